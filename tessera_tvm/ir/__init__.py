@@ -1,0 +1,1 @@
+"""Reading and building Graph IR: what the front ends, passes and schedules share."""

@@ -1,0 +1,151 @@
+"""Evaluates operators on values known at compile time, with NumPy.
+
+Only operators whose NumPy meaning is exactly their kernel's are here. The rest run with the model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tvm import ir, relax
+
+from tessera_tvm.ir import builder
+from tessera_tvm.ir.graph import dims, op_name, operands, permutation, reduced_axes
+from tessera_tvm.ir.types import Value, is_float, is_static, numpy_dtype, symbols_in, type_shape
+from tessera_tvm.ir.weights import Weight
+
+Evaluator = Callable[..., Any]
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a / b if is_float(a.dtype.name) else (a - np.fmod(a, b)) // b
+
+
+_SAME_NAME = """abs add subtract multiply negative square sqrt exp log sin cos tanh floor ceil trunc
+    sign maximum minimum equal not_equal less less_equal greater greater_equal where isnan isinf
+    isfinite logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor
+    bitwise_not floor_divide"""
+
+_ELEMENTWISE: dict[str, Evaluator] = {name: getattr(np, name) for name in _SAME_NAME.split()} | {
+    "divide": _divide,
+    "mod": np.fmod,
+    "floor_mod": np.mod,
+    "round": np.rint,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "astype": lambda x: x,
+}
+
+
+def _slice(call: Any) -> Evaluator:
+    index = [slice(None)] * call.args[0].ty.ndim
+    axes, *bounds = (dims(arg) for arg in call.args[1:])
+    for axis, *parts in zip(axes, *bounds, strict=True):
+        index[axis] = slice(*parts)
+    return lambda x: x[tuple(index)]
+
+
+def _pad(call: Any) -> Evaluator | None:
+    if call.attrs.pad_mode != "constant":
+        return None
+    widths = np.reshape(dims(call.attrs.pad_width), (-1, 2))
+    return lambda x: np.pad(x, widths, constant_values=call.attrs.pad_value)
+
+
+def _reduce(function: Evaluator) -> Callable[[Any], Evaluator | None]:
+    def prepare(call: Any) -> Evaluator | None:
+        axes = reduced_axes(call)
+        if 0 in type_shape(call.args[0].ty):
+            return None
+        return lambda x: function(x, axis=axes, keepdims=bool(call.attrs.keepdims))
+
+    return prepare
+
+
+# Each entry takes the call, and gives a function of its operands' arrays or None.
+EVALUATORS: dict[str, Callable[[Any], Evaluator | None]] = {
+    "reshape": lambda call: lambda x: x.reshape(type_shape(call.ty)),
+    "expand_dims": lambda call: lambda x: x.reshape(type_shape(call.ty)),
+    "squeeze": lambda call: lambda x: x.reshape(type_shape(call.ty)),
+    "permute_dims": lambda call: lambda x: x.transpose(permutation(call)),
+    "broadcast_to": lambda call: lambda x: np.broadcast_to(x, type_shape(call.ty)),
+    "full": lambda call: lambda x: np.broadcast_to(x, type_shape(call.ty)),
+    "concat": lambda call: lambda *xs: np.concatenate(xs, call.attrs.axis or 0),
+    "flip": lambda call: lambda x: np.flip(x, call.attrs.axis),
+    "take": lambda call: lambda x, i: np.take(x, i, call.attrs.axis, mode="clip"),
+    "arange": lambda call: (
+        lambda: call.args[0].value + call.args[2].value * np.arange(type_shape(call.ty)[0])
+    ),
+    "shape_to_tensor": lambda call: lambda: np.array(dims(call.args[0].values)),
+    "power": lambda call: np.power if is_float(str(call.ty.dtype)) else None,
+    "strided_slice": _slice,
+    "nn.pad": _pad,
+    "sum": _reduce(np.sum),
+    "prod": _reduce(np.prod),
+    "max": _reduce(np.max),
+    "min": _reduce(np.min),
+}
+
+
+def fold(call: Any, sources: list[Weight]) -> Weight | None:
+    """The result of a flat call whose operands are `sources`, if NumPy can compute it."""
+    name = op_name(call)
+    if not isinstance(call.ty, relax.TensorType) or call.ty.shape is None:
+        return None
+    shape, dtype = type_shape(call.ty), str(call.ty.dtype)
+    if not is_static(shape) or symbols_in(call.args):
+        return None
+    if name == "tessera.check":  # a check that fails is left to fail when the model runs
+        return sources[0] if sources[1].array().all() else None
+    function = _ELEMENTWISE.get(name) or (EVALUATORS[name](call) if name in EVALUATORS else None)
+    if function is None:
+        return None
+
+    def make(*arrays: np.ndarray) -> np.ndarray:
+        return np.asarray(function(*arrays)).astype(numpy_dtype(dtype), copy=False)
+
+    return Weight.derived(shape, dtype, make, *sources)
+
+
+def literal(value: Value) -> Weight | None:
+    """The weight behind a constant or a weight parameter of the open builder."""
+    if isinstance(value, ir.GenericConst):
+        return Weight.of(value.value.numpy())
+    return builder.current().weight_of.get(value)
+
+
+def weight(value: Value) -> Weight | None:
+    """The recipe for a value of the open builder, if it depends on constants alone."""
+    open_builder = builder.current()
+    known, stack = open_builder.known, [open_builder.emit(value)]
+    root = stack[0]
+    while stack:
+        top = stack[-1]
+        call = open_builder.producers.get(top)
+        if top in known or call is None:
+            known.setdefault(stack.pop(), literal(top))
+            continue
+        inputs = list(operands(call))
+        if any(x in known and known[x] is None for x in inputs):
+            known[top] = None
+        elif pending := [x for x in inputs if x not in known]:
+            stack.append(pending[0])
+        else:
+            known[top] = fold(call, [source for x in inputs if (source := known[x])])
+    return known[root]
+
+
+def constant_value(value: Value) -> np.ndarray | None:
+    """The array that a value of the open builder always has, or None."""
+    recipe = weight(value)
+    return None if recipe is None else recipe.array()
+
+
+def scalar_value(value: Value) -> Any:
+    """The Python number in a one-element constant or weight, or None."""
+    recipe = literal(value)
+    if recipe is None or any(size != 1 for size in recipe.shape):
+        return None
+    number = recipe.array().reshape(())
+    return float(number) if is_float(recipe.dtype) else number.item()

@@ -1,0 +1,108 @@
+"""Reading flat Relax: operators, operands and who uses what."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from tvm import ir, relax
+
+from tessera_tvm.ir.builder import current
+from tessera_tvm.ir.types import Dim, Value, as_dim
+
+
+def op_name(value: Any) -> str:
+    """The operator that a call applies, without "relax."; empty for anything else."""
+    if isinstance(value, ir.Call) and isinstance(value.op, ir.Op):
+        return str(value.op.name).removeprefix("relax.")
+    return ""
+
+
+def producer(value: Value, *names: str) -> Any:
+    """The call that made `value` in the open builder, if it applies one of `names`."""
+    call = current().producers.get(value)
+    return call if op_name(call) in names else None
+
+
+def operands(value: Any) -> Iterator[Value]:
+    """The variables and constants that a flat expression reads, sizes and shapes aside."""
+    if isinstance(value, ir.Call | ir.Tuple):
+        if isinstance(value.ty, ir.PrimType):
+            return
+        for part in value.args if isinstance(value, ir.Call) else value.fields:
+            yield from operands(part)
+    elif isinstance(value, ir.TupleGetItem):
+        yield value.tuple_value
+    elif isinstance(value, ir.Var | ir.GenericConst) and not isinstance(value.ty, ir.PrimType):
+        yield value
+
+
+def substitute(value: Any, mapping: dict[Any, Any]) -> Any:
+    """A flat expression with its variables replaced."""
+    if isinstance(value, ir.Var):
+        return mapping.get(value, value)
+    if isinstance(value, ir.Tuple):
+        return ir.Tuple([substitute(field, mapping) for field in value.fields])
+    if isinstance(value, ir.TupleGetItem):
+        return ir.TupleGetItem(substitute(value.tuple_value, mapping), value.index, value.span)
+    if isinstance(value, ir.Call) and not isinstance(value.ty, ir.PrimType):
+        return with_args(value, *(substitute(arg, mapping) for arg in value.args))
+    return value
+
+
+def with_args(call: Any, *args: Value) -> Value:
+    """The same operator and attributes on other arguments."""
+    return ir.Call(call.op, list(args), call.attrs, call.ty_args, call.span)
+
+
+def dims(values: Any) -> tuple[Dim, ...]:
+    """An attribute array or a tuple of sizes, as Python ints where they are literal."""
+    return tuple(as_dim(v) for v in (values.fields if isinstance(values, ir.Tuple) else values))
+
+
+def permutation(call: Any) -> tuple[int, ...]:
+    """The axes of a `permute_dims`."""
+    count = call.args[0].ty.ndim
+    if call.attrs.axes is None:
+        return tuple(reversed(range(count)))
+    return tuple(axis % count for axis in dims(call.attrs.axes))
+
+
+def reduced_axes(call: Any) -> tuple[int, ...]:
+    """The axes of a reduction, in increasing order."""
+    count = call.args[0].ty.ndim
+    if call.attrs.axis is None:
+        return tuple(range(count))
+    return tuple(sorted(axis % count for axis in dims(call.attrs.axis)))
+
+
+class Graph:
+    """A flat function's bindings, indexed by variable and by user."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        count = int(function.attrs.get("num_input", len(function.params)))
+        self.inputs, self.weights = list(function.params)[:count], list(function.params)[count:]
+        self.bindings = [binding for block in function.body.blocks for binding in block.bindings]
+        self.values = {binding.var: binding.value for binding in self.bindings}
+        result = function.body.body
+        if isinstance(self.values.get(result), ir.Tuple):
+            self.bindings = [b for b in self.bindings if not b.var.same_as(result)]
+            result = self.values.pop(result)
+        self.outputs = list(result.fields) if isinstance(result, ir.Tuple) else [result]
+        self.users: dict[Any, list[Any]] = defaultdict(list)  # None stands for the caller
+        for var, value in self.values.items():
+            for operand in operands(value):
+                self.users[operand].append(var)
+        for output in self.outputs:
+            self.users[output].append(None)
+
+    def live_bindings(self) -> list[Any]:
+        """The bindings that an output or a symbolic size depends on."""
+        live, kept = set(self.outputs), []
+        for binding in reversed(self.bindings):
+            if binding.var in live or isinstance(binding, relax.MatchCast):
+                kept.append(binding)
+                live.update(operands(binding.value))
+        return kept[::-1]

@@ -1,0 +1,96 @@
+"""The values of a program's weights, which the IR sees only as trailing parameters."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import numpy as np
+
+_EAGER_ELEMENTS = 1 << 14
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """An array, or the recipe for one.
+
+    Folding and packing only extend recipes. They run once, a weight at a time, when the artifact
+    is written, so no intermediate copy of the whole model ever exists.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+    make: Callable[..., np.ndarray]
+    operands: tuple[Weight, ...] = ()
+
+    @staticmethod
+    def of(array: np.ndarray) -> Weight:
+        return Weight(array.shape, array.dtype.name, lambda: array)
+
+    @staticmethod
+    def derived(
+        shape: tuple[int, ...], dtype: str, make: Callable[..., np.ndarray], *operands: Weight
+    ) -> Weight:
+        """The result of `make` on other weights. A small one is computed at once."""
+        weight = Weight(shape, dtype, make, operands)
+        small = all(math.prod(w.shape) <= _EAGER_ELEMENTS for w in (weight, *operands))
+        return Weight.of(weight.array()) if small else weight
+
+    def array(self) -> np.ndarray:
+        """Compute the value. It may be a view of the user's own memory: never write to it."""
+        order = self._steps()
+        readers = Counter(operand for step in order for operand in step.operands)
+        values: dict[Weight, np.ndarray] = {}
+        with np.errstate(all="ignore"):
+            for step in order:
+                values[step] = np.asarray(step.make(*(values[w] for w in step.operands)))
+                for operand in step.operands:
+                    readers[operand] -= 1
+                    if not readers[operand]:
+                        del values[operand]
+        return values[self]
+
+    def _steps(self) -> list[Weight]:
+        order: dict[Weight, None] = {}
+        stack = [self]
+        while stack:
+            pending = [w for w in stack[-1].operands if w not in order]
+            if pending:
+                stack += pending
+            else:
+                order[stack.pop()] = None
+        return list(order)
+
+
+class Weights(dict[str, Weight]):
+    """Weights by the name of their parameter."""
+
+    def add(self, hint: str, weight: Weight) -> str:
+        """Store a weight under a fresh name close to `hint`, and return the name."""
+        name = stem = re.sub(r"\W", "_", hint, flags=re.ASCII)
+        serial = len(self)
+        while name in self:
+            name, serial = f"{stem}_{serial}", serial + 1
+        self[name] = weight
+        return name
+
+    @contextmanager
+    def active(self) -> Iterator[Weights]:
+        """Make these the weights that builders and passes read and extend."""
+        token = _ACTIVE.set(self)
+        try:
+            yield self
+        finally:
+            _ACTIVE.reset(token)
+
+
+_ACTIVE: ContextVar[Weights] = ContextVar("weights")
+
+
+def active_weights() -> Weights:
+    return _ACTIVE.get()

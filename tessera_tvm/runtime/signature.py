@@ -1,0 +1,83 @@
+"""How a model is called: its tensors, their symbolic sizes, and how they nest."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A size that is chosen anew at each call, within inclusive bounds."""
+
+    name: str
+    low: int = 0
+    high: int | None = None
+
+
+@dataclass(frozen=True)
+class SymbolicDim:
+    """A dimension of `scale * symbol + offset`."""
+
+    symbol: str
+    scale: int = 1
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One flat input or output. None is a dimension of an output that compiled code works out."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | SymbolicDim | None, ...]
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The nesting of arguments or results, as plain data.
+
+    | kind         | holds                                                                  |
+    |--------------|------------------------------------------------------------------------|
+    | `tensor`     | `value`: an index into the flat inputs or outputs                      |
+    | `number`     | as `tensor`, for a 0-d tensor that the user sees as a Python number    |
+    | `constant`   | `value`: None, a bool, a number or a string that was fixed at export   |
+    | `tuple`      | `children`                                                             |
+    | `list`       | `children`                                                             |
+    | `dict`       | `children`, one for each of `keys`                                     |
+    | `object`     | as `dict`; `value` is "module:qualname" of a class that takes the keys |
+    |              | as keyword arguments (named tuples, dataclasses, Hugging Face outputs) |
+    """
+
+    kind: Literal["tensor", "number", "constant", "tuple", "list", "dict", "object"]
+    value: Any = None
+    children: tuple[Tree, ...] = ()
+    keys: tuple[str | int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An argument of the call. It can be given by name, and by position if `positional`."""
+
+    name: str
+    tree: Tree
+    positional: bool = True
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The compiled function's flat `inputs` and `outputs`, and the user's view of them.
+
+    `state` pairs an input that the model keeps between calls with the name of the weight that
+    holds its first value. `updates` pairs an output with the input, the caller's or the state's,
+    that it overwrites after a call that succeeded.
+    """
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    parameters: tuple[Parameter, ...]
+    result: Tree
+    symbols: tuple[Symbol, ...] = ()
+    state: tuple[tuple[int, str], ...] = ()
+    updates: tuple[tuple[int, int], ...] = ()
+    framework: Literal["torch", "numpy"] = "numpy"  # of the results, when no input says
