@@ -36,6 +36,9 @@ def _attention_type(call: Any) -> Any:
 
 _attention = define("attention", _attention_type)
 _check = define("check", _like_first)
+_bitcast = define(
+    "bitcast", lambda call: tensor_type(type_shape(call.args[0].ty), str(call.attrs["dtype"]))
+)
 _libm = define("libm", _like_first)
 
 
@@ -73,3 +76,8 @@ def check(value: Value, ok: Value, *, code: str, message: str, hint: str) -> Val
 def libm(function: str, *operands: Value) -> Value:
     """A function of C's math library, such as "log1p", on float operands of one shape."""
     return _libm(*operands, function=function)
+
+
+def bitcast(value: Value, dtype: str) -> Value:
+    """The same bits, read as another dtype of the same width."""
+    return _bitcast(value, dtype=dtype)
