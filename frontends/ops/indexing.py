@@ -1,0 +1,111 @@
+"""Gathers. Every index is checked against its axis before it is used."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+from tvm import tirx
+from tvm.relax import op as R
+
+from tessera_tvm.frontends.ops import shapes
+from tessera_tvm.frontends.ops.promotion import add, cast, ge, lt, mul, where
+from tessera_tvm.ir import ops
+from tessera_tvm.ir.builder import dtype, emit, rank, read_sizes, shape
+from tessera_tvm.ir.types import Dim, Value, numel
+
+
+def checked(index: Value, size: Dim, *, wrap: bool = True) -> Value:
+    """Indices into an axis, as int64 from 0. Negative ones count from the end if `wrap`."""
+    index = cast(index, "int64")
+    if shapes.is_empty(shape(index)):
+        return index
+    ok = R.logical_and(ge(index, -size if wrap else 0), lt(index, size))
+    message = f"index {{value}} is out of range for an axis of size {size}"
+    hint = "check the indices that are passed to the model, such as token ids and positions"
+    index = emit(ops.check(index, ok, code="E_ILLEGAL_ADDRESS", message=message, hint=hint))
+    return where(lt(index, 0), add(index, size), index) if wrap else index
+
+
+def require(ok: Value, message: str, *, code: str, hint: str) -> None:
+    """Fail the call at this point unless the one-element `ok` is true."""
+    ok = shapes.reshape(ok, (1,))
+    passed = ops.check(cast(ok, "int64"), ok, code=code, message=message, hint=hint)
+    # Reading a size keeps the check alive although no result depends on it.
+    read_sizes(emit(passed), [tirx.Var("checked", "int64")])
+
+
+def lookup(x: Value, index: Value, axis: int) -> Value:
+    """`take`, for int64 indices that are known to be in range."""
+    x, index = emit(x), emit(index)
+    axis %= rank(x)
+    sizes = shapes.replaced(shape(x), axis, *shape(index))
+    if shapes.is_empty(sizes) or shapes.is_empty(shape(x)):
+        return shapes.full(sizes, 0, dtype(x))
+    return emit(R.take(x, index, axis, mode="clip"))
+
+
+def take(x: Value, index: Value, axis: int, *, wrap: bool = True) -> Value:
+    """`x` with `axis` replaced by the axes of `index`."""
+    x = emit(x)
+    return lookup(x, checked(index, shape(x)[axis], wrap=wrap), axis)
+
+
+def offsets(indices: Sequence[Value], sizes: Sequence[Dim]) -> Value:
+    """Row-major positions from one in-range index tensor for each of `sizes`, broadcast."""
+    common = shapes.broadcast_shapes(*map(shape, indices))
+    aligned = [shapes.align(index, common) for index in indices]
+    steps = zip(aligned[1:], sizes[1:], strict=True)
+    return reduce(lambda total, step: add(mul(total, step[1]), step[0]), steps, aligned[0])
+
+
+def element_offsets(sizes: Sequence[Dim], index: Value, axis: int) -> Value:
+    """Row-major positions of the elements that in-range `index` picks along `axis`."""
+    grid = [shapes.iota(size, len(sizes) - 1 - i) for i, size in enumerate(shape(index))]
+    return offsets(shapes.replaced(grid, axis % len(sizes), index), sizes)
+
+
+def lookup_elements(x: Value, index: Value, axis: int) -> Value:
+    """`gather_elements`, for int64 indices that are known to be in range."""
+    x = emit(x)
+    return lookup(shapes.flatten(x), element_offsets(shape(x), emit(index), axis), 0)
+
+
+def gather_elements(x: Value, index: Value, axis: int, *, wrap: bool = True) -> Value:
+    """`y[i, j] = x[index[i, j], j]` for axis 0. `index` may be smaller than `x` on other axes."""
+    x = emit(x)
+    return lookup_elements(x, checked(index, shape(x)[axis], wrap=wrap), axis)
+
+
+class Selection:
+    """NumPy's advanced indexing, as a choice of positions along one merged axis.
+
+    `indices` has an integer tensor, or None for a whole axis, for each leading axis.
+    """
+
+    def __init__(self, sizes: Sequence[Dim], indices: Sequence[Value | None]) -> None:
+        picked = {axis: index for axis, index in enumerate(indices) if index is not None}
+        axes = list(picked)
+        rest = [axis for axis in range(len(sizes)) if axis not in picked]
+        # Indices that are not neighbours put their axes first.
+        self.axis = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+        self.order = [*rest[: self.axis], *axes, *rest[self.axis :]]
+        lengths, kept = [sizes[axis] for axis in axes], [sizes[axis] for axis in rest]
+        self.merged = (*kept[: self.axis], numel(lengths), *kept[self.axis :])
+        self.positions = offsets([checked(picked[axis], sizes[axis]) for axis in axes], lengths)
+        self.shape = shapes.replaced(self.merged, self.axis, *shape(self.positions))
+        self._permuted = [sizes[axis] for axis in self.order]
+
+    def merge(self, x: Value) -> Value:
+        return shapes.reshape(shapes.permute(x, self.order), self.merged)
+
+    def unmerge(self, x: Value) -> Value:
+        inverse = [self.order.index(axis) for axis in range(len(self.order))]
+        return shapes.permute(shapes.reshape(x, self._permuted), inverse)
+
+
+def index(x: Value, indices: Sequence[Value | None]) -> Value:
+    """`x[indices]` as in NumPy, where None stands for `:`."""
+    x = emit(x)
+    selection = Selection(shape(x), indices)
+    return lookup(selection.merge(x), selection.positions, selection.axis)

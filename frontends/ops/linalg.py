@@ -1,0 +1,146 @@
+"""Matrix products, einsum and the LU factorization."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import tirx
+from tvm.relax import op as R
+
+from tessera_tvm.frontends.ops import indexing, shapes
+from tessera_tvm.frontends.ops.promotion import add, cast, eq, mul, where, widen
+from tessera_tvm.frontends.ops.reduction import reduce
+from tessera_tvm.ir.builder import dtype, emit, rank, shape
+from tessera_tvm.ir.loops import Loops, custom_kernel, load
+from tessera_tvm.ir.types import Value, as_expr, is_one, numel
+
+Term = tuple[Value, list[str]]  # a tensor, and a label for each of its axes
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """NumPy's matmul, for operands of one dtype."""
+    a, b = emit(a), emit(b)
+    batch = shapes.broadcast_shapes(shape(a)[:-2], shape(b)[:-2])
+    rows, depth, columns = shape(a)[-2:-1], shape(a)[-1], shape(b)[1:][-1:]
+    sizes = (*batch, *rows, *columns)
+    if shapes.is_empty((*sizes, depth)):
+        return shapes.full(sizes, 0, dtype(a))
+    a = shapes.align(a, (*batch, *rows, depth)) if rows else shapes.unsqueeze(a, 0)
+    b = shapes.align(b, (*batch, depth, *columns)) if columns else shapes.reshape(b, (depth, 1))
+    return shapes.reshape(R.matmul(a, b), sizes)
+
+
+def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
+    """`x @ weight^T + bias`."""
+    product = matmul(x, shapes.swap_axes(weight, 0, -1))
+    return product if bias is None else add(product, shapes.align(bias, shape(product)))
+
+
+def diagonal(x: Value, offset: int = 0, first: int = -2, second: int = -1) -> Value:
+    """The diagonal of two axes, as a new last axis."""
+    x = emit(x)
+    first, second = first % rank(x), second % rank(x)
+    x = shapes.permute(x, [a for a in range(rank(x)) if a not in (first, second)] + [first, second])
+    *batch, rows, columns = shape(x)
+    row, column = max(-offset, 0), max(offset, 0)
+    length = shapes.max_dim(shapes.min_dim(rows - row, columns - column), 0)
+    positions = add(mul(shapes.iota(length), columns + 1), row * columns + column)
+    return indexing.lookup(shapes.reshape(x, (*batch, rows * columns)), positions, -1)
+
+
+def _labels(subscripts: str, dots: int) -> list[str]:
+    before, ellipsis, after = subscripts.partition("...")
+    return [*before, *(f".{i}" for i in reversed(range(dots if ellipsis else 0))), *after]
+
+
+def _simplified(term: Term, needed: Sequence[str]) -> Term:
+    """A term with each label once, and without the labels that nothing else needs."""
+    x, labels = term
+    while repeated := [label for label, count in Counter(labels).items() if count > 1]:
+        pair = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
+        x = diagonal(x, 0, *pair)
+        labels = [label for axis, label in enumerate(labels) if axis not in pair] + repeated[:1]
+    x = reduce("sum", x, [axis for axis, label in enumerate(labels) if label not in needed])
+    return x, [label for label in labels if label in needed]
+
+
+def _contract(left: Term, right: Term, needed: Sequence[str]) -> Term:
+    left, right = _simplified(left, [*needed, *right[1]]), _simplified(right, [*needed, *left[1]])
+    sizes: dict[str, Any] = {}
+    for x, labels in (left, right):
+        sizes |= {k: n for k, n in zip(labels, shape(x), strict=True) if is_one(sizes.get(k, 1))}
+    shared = [label for label in left[1] if label in right[1]]
+    batch, depth = [k for k in shared if k in needed], [k for k in shared if k not in needed]
+    rows, columns = ([k for k in labels if k not in shared] for _, labels in (left, right))
+
+    def matrices(term: Term, *groups: list[str]) -> Value:
+        order = [label for group in groups for label in group]
+        x = shapes.permute(term[0], [term[1].index(label) for label in order])
+        x = shapes.broadcast_to(x, [sizes[label] for label in order])
+        return shapes.reshape(x, [numel(sizes[label] for label in group) for group in groups])
+
+    product = matmul(matrices(left, batch, rows, depth), matrices(right, batch, depth, columns))
+    labels = batch + rows + columns
+    return shapes.reshape(product, [sizes[label] for label in labels]), labels
+
+
+def einsum(equation: str, operands: Sequence[Value]) -> Value:
+    """NumPy's einsum, as matrix products from left to right."""
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    pairs = zip(map(emit, operands), inputs.split(","), strict=True)
+    terms = [(x, _labels(text, rank(x) - len(text) + 3)) for x, text in pairs]
+    counts = Counter(label for _, labels in terms for label in labels)
+    if not arrow:
+        output = "..." + "".join(sorted(k for k, n in counts.items() if n == 1 and k.isalpha()))
+    wanted = _labels(output, sum(label.startswith(".") for label in counts))
+    result = terms.pop(0)
+    while terms:
+        term = terms.pop(0)
+        result = _contract(result, term, wanted + [k for _, labels in terms for k in labels])
+    x, labels = _simplified(result, wanted)
+    return shapes.permute(x, [labels.index(label) for label in wanted])
+
+
+def _eliminate(loops: Loops, source: Any, lu: Any, pivots: Any) -> None:
+    count, rows, columns = source.shape
+    with loops.range(count, "b", parallel=True) as b:
+        with loops.range(rows) as i, loops.range(columns, "j") as j:
+            loops.store(lu, load(source, b, i, j), b, i, j)
+        with loops.range(pivots.shape[1], "k") as k:
+            loops.store(pivots, as_expr(k), b, k)
+            with loops.range(rows - k) as i:
+                best = tirx.abs(load(lu, b, load(pivots, b, k), k))
+                with loops.when(tirx.abs(load(lu, b, k + i, k)) > best):
+                    loops.store(pivots, as_expr(k + i), b, k)
+            held = loops.local("held", str(source.dtype))
+            with loops.range(columns, "j") as j:
+                loops.store(held, load(lu, b, k, j), 0)
+                loops.store(lu, load(lu, b, load(pivots, b, k), j), b, k, j)
+                loops.store(lu, load(held, 0), b, load(pivots, b, k), j)
+            with loops.when(tirx.abs(load(lu, b, k, k)) > 0), loops.range(rows - k - 1) as i:
+                row = k + 1 + i
+                loops.store(lu, load(lu, b, row, k) / load(lu, b, k, k), b, row, k)
+                with loops.range(columns - k - 1, "j") as j:
+                    change = load(lu, b, row, k) * load(lu, b, k, k + 1 + j)
+                    loops.store(lu, load(lu, b, row, k + 1 + j) - change, b, row, k + 1 + j)
+
+
+def lu_factor(x: Value) -> tuple[Value, Value]:
+    """L and U in one matrix, and the row (from 0) that each step swapped with, as in LAPACK."""
+    wide = widen(x)
+    *batch, rows, columns = shape(wide)
+    stacked, steps = (numel(batch), rows, columns), shapes.min_dim(rows, columns)
+    if shapes.is_empty(stacked):
+        return x, shapes.full((*batch, steps), 0, "int64")
+    results = [(stacked, dtype(wide)), ((stacked[0], steps), "int64")]
+    lu, pivots = custom_kernel("lu_factor", [shapes.reshape(wide, stacked)], results, _eliminate)
+    return cast(shapes.reshape(lu, shape(wide)), dtype(x)), shapes.reshape(pivots, (*batch, steps))
+
+
+def determinant(x: Value) -> Value:
+    lu, pivots = lu_factor(widen(x))
+    factors = diagonal(lu)
+    signed = where(eq(pivots, shapes.iota(shape(pivots)[-1])), factors, R.negative(factors))
+    return cast(reduce("prod", signed, [-1]), dtype(x))

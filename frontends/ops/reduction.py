@@ -1,0 +1,93 @@
+"""Reductions and running reductions. A `kind` is "sum", "prod", "max", "min" or "mean"."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import tirx
+from tvm.relax import op as R
+
+from tessera_tvm.frontends.ops import shapes
+from tessera_tvm.frontends.ops.promotion import accumulator, add, cast, eq, ne, sub, where, widen
+from tessera_tvm.ir.builder import dtype, emit, rank, shape
+from tessera_tvm.ir.loops import Loops, custom_kernel, load
+from tessera_tvm.ir.types import Value, highest, is_float, is_one, lowest
+
+
+def identity(kind: str, of: str) -> float | int:
+    """What a reduction of no elements gives."""
+    return {"sum": 0, "prod": 1, "mean": math.nan, "max": lowest(of), "min": highest(of)}[kind]
+
+
+def reduce(kind: str, x: Value, axes: Sequence[int] | None, keepdims: bool = False) -> Value:
+    """Reduce over `axes`: all of them if None, and none if empty."""
+    x = emit(x)
+    sizes = shape(x)
+    chosen = range(len(sizes)) if axes is None else sorted({a % len(sizes) for a in axes if sizes})
+    kept = [1 if a in chosen else n for a, n in enumerate(sizes) if keepdims or a not in chosen]
+    if shapes.is_empty(sizes):
+        return shapes.full(kept, identity(kind, dtype(x)), dtype(x))
+    if all(is_one(sizes[axis]) for axis in chosen):
+        return shapes.reshape(x, kept)
+    return emit(getattr(R, kind)(x, list(chosen), keepdims))
+
+
+def arg_reduce(
+    kind: str, x: Value, axis: int, keepdims: bool = False, *, last: bool = False
+) -> Value:
+    """The int64 position of the first (or `last`) "max" or "min". NaN counts as both."""
+    x = emit(x)
+    axis %= rank(x)
+    size = shape(x)[axis]
+    found = eq(x, reduce(kind, x, [axis], True))
+    if is_float(dtype(x)):
+        found = R.logical_or(found, ne(x, x))
+    candidates = where(found, shapes.iota(size, rank(x) - 1 - axis), 0 if last else size - 1)
+    return reduce("max" if last else "min", candidates, [axis], keepdims)
+
+
+def log_sum_exp(x: Value, axes: Sequence[int] | None, keepdims: bool = False) -> Value:
+    wide = widen(x)
+    peak = reduce("max", wide, axes, True)
+    peak = where(R.isinf(peak), 0, peak)
+    total = reduce("sum", R.exp(sub(wide, peak)), axes, keepdims)
+    return cast(add(R.log(total), shapes.reshape(peak, shape(total))), dtype(x))
+
+
+def loop_dtype(of: str) -> str:
+    """The dtype in which a hand-written kernel handles `of`."""
+    return "int32" if of == "bool" else accumulator(of)
+
+
+def combine(kind: str, a: Any, b: Any) -> Any:
+    """One step of a reduction, on TIR scalars. NaN propagates."""
+    if kind in ("sum", "prod"):
+        return a + b if kind == "sum" else a * b
+    better = b > a if kind == "max" else b < a
+    return tirx.Select(tirx.Or(better, tirx.isnan(b)) if is_float(str(b.ty)) else better, b, a)
+
+
+def scan(kind: str, x: Value, axis: int) -> Value:
+    """The inclusive running reduction along `axis`."""
+    x = emit(x)
+    if rank(x) == 0 or shapes.is_empty(shape(x)):
+        return x
+    sizes = outer, size, inner = shapes.around(shape(x), axis % rank(x))
+    working = loop_dtype(dtype(x))
+    # A long float32 sum drifts; PyTorch too keeps the running value in float64.
+    running = "float64" if is_float(working) else working
+
+    def write(loops: Loops, source: Any, result: Any) -> None:
+        with loops.range(outer, "o", parallel=True) as o, loops.range(inner, "j") as j:
+            total = loops.local("total", running)
+            loops.store(total, tirx.const(identity(kind, running), running), 0)
+            with loops.range(size) as i:
+                value = tirx.Cast(running, load(source, o, i, j))
+                loops.store(total, combine(kind, load(total, 0), value), 0)
+                loops.store(result, tirx.Cast(working, load(total, 0)), o, i, j)
+
+    operand = shapes.reshape(cast(x, working), sizes)
+    (result,) = custom_kernel(f"running_{kind}", [operand], [(sizes, working)], write)
+    return cast(shapes.reshape(result, shape(x)), dtype(x))

@@ -1,0 +1,67 @@
+"""Scatters. Updates apply in order, so the last of several to one place wins."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tessera_tvm.frontends.ops import indexing, shapes
+from tessera_tvm.frontends.ops.promotion import cast
+from tessera_tvm.frontends.ops.reduction import combine, loop_dtype
+from tessera_tvm.ir.builder import dtype, emit, shape
+from tessera_tvm.ir.loops import Loops, custom_kernel, load
+from tessera_tvm.ir.types import Value, numel
+
+
+def scatter(x: Value, positions: Value, updates: Value, axis: int, reduce: str | None) -> Value:
+    """The inverse of `indexing.lookup`. `reduce` is None, "sum", "prod", "max" or "min"."""
+    x, positions = emit(x), shapes.flatten(positions)
+    outer, size, inner = shapes.around(shape(x), axis)
+    count, working = numel(shape(positions)), loop_dtype(dtype(x))
+    if shapes.is_empty((outer, size, inner, count)):
+        return x
+
+    def write(loops: Loops, source: Any, places: Any, values: Any, result: Any) -> None:
+        with loops.range(outer, "o", parallel=True) as o:
+            with loops.range(size) as i, loops.range(inner, "j") as j:
+                loops.store(result, load(source, o, i, j), o, i, j)
+            with loops.range(count, "k") as k, loops.range(inner, "j") as j:
+                place, value = load(places, k), load(values, o, k, j)
+                if reduce:
+                    value = combine(reduce, load(result, o, place, j), value)
+                loops.store(result, value, o, place, j)
+
+    operands = [
+        shapes.reshape(cast(x, working), (outer, size, inner)),
+        positions,
+        shapes.reshape(cast(updates, working), (outer, count, inner)),
+    ]
+    (result,) = custom_kernel("scatter", operands, [((outer, size, inner), working)], write)
+    return cast(shapes.reshape(result, shape(x)), dtype(x))
+
+
+def scatter_elements(
+    x: Value,
+    index: Value,
+    updates: Value,
+    axis: int,
+    reduce: str | None = None,
+    *,
+    wrap: bool = True,
+) -> Value:
+    """The inverse of `indexing.gather_elements`. `updates` has the shape of `index`."""
+    x = emit(x)
+    index = indexing.checked(index, shape(x)[axis], wrap=wrap)
+    positions = indexing.element_offsets(shape(x), index, axis)
+    return shapes.reshape(scatter(shapes.flatten(x), positions, updates, 0, reduce), shape(x))
+
+
+def index_put(
+    x: Value, indices: Sequence[Value | None], updates: Value, reduce: str | None = None
+) -> Value:
+    """`x` after `x[indices] = updates` as in NumPy, where None stands for `:`."""
+    x = emit(x)
+    selection = indexing.Selection(shape(x), indices)
+    updates = shapes.broadcast_to(updates, selection.shape)
+    merged = scatter(selection.merge(x), selection.positions, updates, selection.axis, reduce)
+    return selection.unmerge(merged)

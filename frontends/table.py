@@ -1,0 +1,55 @@
+"""What the converter tables of both front ends have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tessera_tvm.errors import Location, ModelImportError
+
+_PLACES_SHOWN = 3
+
+
+class Unsupported(Exception):
+    """Raised by a converter to refuse a use of its operator.
+
+    The message completes the operator's name: `Unsupported("with mode='cubic'")`.
+    """
+
+
+class Missing:
+    """Collects the operators that could not be converted, so that one error names them all."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, dict[Location, None]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def add(self, operator: str, where: Location, refusal: str = "") -> None:
+        """Record an operator that has no converter, or whose converter gave `refusal`."""
+        text = (
+            f"{operator} is not supported {refusal}" if refusal else f"{operator} has no converter"
+        )
+        self._places.setdefault(text, {})[where] = None
+
+    def error(self, hints: Iterable[str] = ()) -> ModelImportError:
+        """The one error that lists everything recorded."""
+        first, places = next(iter(self._places.items()))
+        lines = [f"  {text}: {_listed(list(at))}" for text, at in self._places.items()]
+        if len(lines) > 1:
+            message = "\n".join([f"{len(lines)} operators cannot be converted", *lines])
+        else:
+            message = first if len(places) == 1 else lines[0].strip()
+        return ModelImportError(
+            message,
+            code="E_UNSUPPORTED_OP",
+            where=next(iter(places)),
+            hints=list(hints)
+            or ["compute it outside the model, or register a converter with @tessera.converts"],
+        )
+
+
+def _listed(places: list[Location]) -> str:
+    shown = ", ".join(str(place) for place in places[:_PLACES_SHOWN])
+    rest = len(places) - _PLACES_SHOWN
+    return f"{shown} and {rest} more" if rest > 0 else shown
