@@ -1,0 +1,84 @@
+"""Padding and cropping, in every mode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from tvm.relax import op as R
+
+from tessera_tvm.errors import ModelImportError
+from tessera_tvm.frontends.ops import arithmetic as A
+from tessera_tvm.ir.builder import dtype, emit, shape
+from tessera_tvm.ir.evaluate import constant_value
+from tessera_tvm.ir.types import Dim, Value, as_expr, is_static, simplify
+
+Mode = Literal["constant", "reflect", "edge", "wrap"]
+
+
+def pad(
+    x: Value, widths: Sequence[tuple[Dim, Dim]], mode: Mode = "constant", value: A.Operand = 0
+) -> Value:
+    """Grow the last `len(widths)` axes by (before, after) each. A negative width crops."""
+    x = emit(x)
+    widths = [(0, 0)] * (len(shape(x)) - len(widths)) + [tuple(map(simplify, w)) for w in widths]
+    flat = [width for pair in widths for width in pair]
+    for size, (before, after) in zip(shape(x), widths, strict=True):
+        if is_static((size, before, after)) and size + before + after < 0:
+            raise ModelImportError(f"padding by ({before}, {after}) removes over {size} elements")
+    if mode == "constant":
+        value = A.tensor(value, dtype(x))
+        number = _as_double(value)
+        if number is not None and is_static(flat) and min(flat, default=0) >= 0:
+            return emit(R.nn.pad(x, flat, "constant", number)) if any(flat) else x
+    for axis, (before, after) in enumerate(widths):
+        if is_static((before, after)) and before <= 0 and after <= 0:
+            x = _crop(x, axis, -before, -after)
+        elif mode == "constant":
+            x = _pad_constant(x, axis, before, after, value)
+        else:
+            x = _pad_from_input(x, axis, before, after, mode)
+    return x
+
+
+def _as_double(value: Value) -> float | None:
+    """The value, if it is known and a double holds it exactly."""
+    known = constant_value(value)
+    if known is None:
+        return None
+    number = known.reshape(()).item()
+    return float(number) if float(number) == number else None
+
+
+def _crop(x: Value, axis: int, before: int, after: int) -> Value:
+    if not before and not after:
+        return x
+    end = as_expr(shape(x)[axis] - after)
+    return emit(R.strided_slice(x, [axis], [before], [end], [1], assume_inbound=True))
+
+
+def _pad_constant(x: Value, axis: int, before: Dim, after: Dim, value: Value) -> Value:
+    """Append one slice of `value` and gather, which is safe even if the axis is empty."""
+    sizes = list(shape(x))
+    size, sizes[axis] = sizes[axis], 1
+    filler = R.broadcast_to(R.reshape(value, []), [as_expr(s) for s in sizes])
+    source = A.sub(A.iota(simplify(size + before + after)), before)
+    source = A.where(A.within(source, 0, size), source, size)
+    return emit(R.take(R.concat([x, filler], axis), source, axis, mode="clip"))
+
+
+def _pad_from_input(x: Value, axis: int, before: Dim, after: Dim, mode: Mode) -> Value:
+    if mode == "wrap" and is_static((before, after)):  # the period is what cropping leaves
+        x = _crop(x, axis, max(-before, 0), max(-after, 0))
+        before, after = max(before, 0), max(after, 0)
+    size = shape(x)[axis]
+    if isinstance(size, int) and size == 0:
+        raise ModelImportError(f"an empty axis cannot be padded in {mode} mode")
+    source = A.sub(A.iota(simplify(size + before + after)), before)
+    if mode == "wrap":
+        source = A.floor_mod(source, A.maximum(A.tensor(size, "int64"), 1))
+    elif mode == "reflect":
+        period = A.maximum(A.tensor(2 * size - 2, "int64"), 1)
+        source = A.floor_mod(source, period)
+        source = A.minimum(source, A.sub(period, source))
+    return emit(R.take(x, A.clamp(source, 0, size - 1), axis, mode="clip"))

@@ -1,0 +1,89 @@
+"""Sampling an image at computed coordinates."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import reduce
+from typing import Literal
+
+from tvm.relax import op as R
+
+from tessera_tvm.frontends.ops import arithmetic as A
+from tessera_tvm.frontends.ops.resize import Mode, cubic_weight
+from tessera_tvm.ir.builder import dtype, emit, rank, shape
+from tessera_tvm.ir.types import Dim, Value, as_expr, numel
+
+Padding = Literal["zeros", "border", "reflection"]
+
+
+def grid_sample(x: Value, grid: Value, mode: Mode, padding: Padding, align_corners: bool) -> Value:
+    """`grid` is (batch, *output, axis), from -1 to 1, with the innermost axis of `x` first."""
+    x, grid = emit(x), A.widen(grid)
+    lengths, coordinates = shape(x)[2:], []
+    for i, length in enumerate(lengths):
+        unit = R.take(grid, A.tensor(len(lengths) - 1 - i, "int64"), rank(grid) - 1, "clip")
+        if align_corners:
+            coordinates.append(A.mul(A.div(A.add(unit, 1), 2), length - 1))
+        else:
+            coordinates.append(A.div(A.sub(A.mul(A.add(unit, 1), length), 1), 2))
+    return sample(x, coordinates, mode, padding, align_corners)
+
+
+def sample(
+    x: Value,
+    coordinates: Sequence[Value],
+    mode: Mode = "linear",
+    padding: Padding = "zeros",
+    align_corners: bool = False,
+) -> Value:
+    """(batch, channel, *output) from one tensor (batch, *output) of pixel coordinates an axis."""
+    batch, channels, *lengths = shape(x)
+    taps = [
+        _taps(emit(R.expand_dims(coordinate, [1])), length, mode, padding, align_corners)
+        for coordinate, length in zip(coordinates, lengths, strict=True)
+    ]
+    flat = R.reshape(x, [as_expr(numel(shape(x)))])
+    flat = emit(flat) if mode == "nearest" else A.tensor(flat, dtype(coordinates[0]))
+    planes = R.reshape(A.iota(batch * channels), [as_expr(batch), as_expr(channels)])
+    planes = A.along(planes, 0, rank(coordinates[0]) + 1)
+    terms = []
+    for corner in itertools.product(*taps):
+        index, inside = planes, []
+        for (position, _), length in zip(corner, lengths, strict=True):
+            inside.append(A.within(position, 0, length))
+            pixel = A.tensor(A.where(inside[-1], position, 0), "int64")
+            index = A.add(A.mul(index, length), pixel)
+        term = A.where(reduce(A.both, inside), R.take(flat, index, 0, "clip"), 0)
+        if mode != "nearest":
+            term = A.mul(term, reduce(A.mul, (weight for _, weight in corner)))
+        terms.append(term)
+    return A.tensor(reduce(A.add, terms), dtype(x))
+
+
+def _taps(
+    coordinate: Value, length: Dim, mode: Mode, padding: Padding, align_corners: bool
+) -> list[tuple[Value, Value]]:
+    """The whole positions that a coordinate reads along one axis, each with its weight."""
+    if mode == "cubic":
+        positions = [A.add(R.floor(coordinate), offset) for offset in (-1, 0, 1, 2)]
+        weights = [cubic_weight(emit(R.abs(A.sub(coordinate, p))), -0.75) for p in positions]
+        positions = [_bring_inside(p, length, padding, align_corners) for p in positions]
+        return list(zip(positions, weights, strict=True))
+    coordinate = _bring_inside(coordinate, length, padding, align_corners)
+    if mode == "nearest":
+        return [(emit(R.round(coordinate)), None)]
+    low = emit(R.floor(coordinate))
+    fraction = A.sub(coordinate, low)
+    return [(low, A.sub(1, fraction)), (A.add(low, 1), fraction)]
+
+
+def _bring_inside(coordinate: Value, length: Dim, padding: Padding, align_corners: bool) -> Value:
+    if padding == "zeros":
+        return coordinate
+    if padding == "reflection":
+        margin, span = (0.0, length - 1) if align_corners else (0.5, length)
+        period = A.maximum(A.tensor(2 * span, dtype(coordinate)), 1)
+        phase = A.floor_mod(R.abs(A.add(coordinate, margin)), period)
+        coordinate = A.sub(A.minimum(phase, A.sub(period, phase)), margin)
+    return A.clamp(coordinate, 0, length - 1)
