@@ -1,0 +1,211 @@
+"""The `.tessera` file, which docs/artifact.md describes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import mmap
+import os
+import secrets
+import stat
+import struct
+import zlib
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from tessera_tvm.errors import ArtifactError, Location
+from tessera_tvm.runtime.artifact import Artifact, Machine, Site
+from tessera_tvm.runtime.listing import LEVELS
+from tessera_tvm.runtime.signature import (
+    Parameter,
+    Signature,
+    Symbol,
+    SymbolicDim,
+    TensorSpec,
+    Tree,
+)
+from tessera_tvm.runtime.tensors import numpy_dtype
+
+MAGIC = b"\x89TESSERA"
+VERSION = 1
+
+# Magic, version, CRC-32 of all that follows the prefix, offset of the header, size of the file.
+_PREFIX = struct.Struct("<8sIIQQ")
+_WEIGHT_ALIGNMENT = 1 << 16  # the largest page size in use
+
+# The dataclasses that a header may hold, each written as {"<class name>": [its fields]}.
+_RECORDS = {
+    cls.__name__: cls
+    for cls in (
+        Location,
+        Machine,
+        Parameter,
+        Signature,
+        Site,
+        Symbol,
+        SymbolicDim,
+        TensorSpec,
+        Tree,
+    )
+}
+
+
+def is_artifact(path: str | os.PathLike[str]) -> bool:
+    """Whether a file starts as an artifact does, whatever its name."""
+    with contextlib.suppress(OSError):
+        if Path(path).is_file():
+            with open(path, "rb") as file:
+                return file.read(len(MAGIC)) == MAGIC
+    return False
+
+
+def write(artifact: Artifact, path: str | os.PathLike[str]) -> None:
+    """Replace the file in one step, so that no reader, and no loaded model, sees half of it."""
+    target = Path(os.path.realpath(path))
+    temporary = target.parent / f".tessera-{secrets.token_hex(8)}.tmp"
+    try:
+        if target.exists() and not target.is_file():
+            raise OSError("it is not a regular file")
+        with open(temporary, "xb") as file:
+            _write_contents(artifact, file)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    except OSError as error:
+        raise ArtifactError(
+            f"cannot write {os.fspath(path)}: {error.strerror or error}",
+            code="E_ARTIFACT_IO",
+            hints="name a file in a folder that exists, is writable and has room",
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+def _write_contents(artifact: Artifact, file: BinaryIO) -> None:
+    checksum = 0
+
+    def section(data: Any, alignment: int = 1) -> tuple[int, int]:
+        nonlocal checksum
+        for part in (bytes(-file.tell() % alignment), data):
+            file.write(part)
+            checksum = zlib.crc32(part, checksum)
+        return file.tell() - len(data), len(data)
+
+    file.seek(_PREFIX.size)
+    header = {
+        "name": artifact.name,
+        "signature": _encode(artifact.signature),
+        "machine": _encode(artifact.machine),
+        "sites": _encode(artifact.sites),
+        "arena_bytes": int(artifact.arena_bytes),
+        "library": section(artifact.library),
+        "ir": {level: section(zlib.compress(artifact.ir(level).encode())) for level in LEVELS},
+        "state": [section(first.tobytes()) for first in artifact.state],
+        "weights": section(artifact.weights.data, _WEIGHT_ALIGNMENT),
+    }
+    offset, size = section(json.dumps(header).encode())
+    file.seek(0)
+    file.write(_PREFIX.pack(MAGIC, VERSION, checksum, offset, offset + size))
+
+
+def read(path: str | os.PathLike[str]) -> Artifact:
+    """Check the whole file, and return an artifact whose weights are mapped from it."""
+    name = os.fspath(path)
+    contents = _map(name)
+    header_offset = _verify(contents, name)
+    try:
+        return _parse(contents, json.loads(bytes(contents[header_offset:])))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise _damaged(name, "its header cannot be read") from error
+
+
+def _map(name: str) -> memoryview:
+    try:
+        status = os.stat(name)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError("it is not a regular file")
+        if not status.st_size:
+            raise _damaged(name, "it is empty")
+        with open(name, "rb") as file:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except ArtifactError:
+        raise
+    except OSError as error:
+        raise ArtifactError(
+            f"cannot read {name}: {error.strerror or error}",
+            code="E_ARTIFACT_IO",
+            hints="give the path of a file that model.save or `tessera compile` wrote",
+        ) from error
+
+
+def _verify(contents: memoryview, name: str) -> int:
+    """Check the prefix and the checksum, and return the offset of the header."""
+    if not MAGIC.startswith(contents[: len(MAGIC)]):
+        raise ArtifactError(
+            f"{name} is not a Tessera artifact",
+            hints="if it is an ONNX or PyTorch model, pass it to compile rather than load",
+        )
+    if len(contents) < _PREFIX.size:
+        raise _damaged(name, f"it is truncated to {len(contents)} bytes")
+    _, version, checksum, header_offset, size = _PREFIX.unpack_from(contents)
+    if version != VERSION:
+        raise ArtifactError(
+            f"{name} has format version {version}, but this release reads version {VERSION}",
+            hints="compile the model again, or load it with the release that saved it",
+        )
+    if len(contents) != size:
+        fault = "truncated" if len(contents) < size else "too long"
+        raise _damaged(name, f"it is {fault}, with {len(contents):,} bytes in place of {size:,}")
+    if zlib.crc32(contents[_PREFIX.size :]) != checksum:
+        raise _damaged(name, "its checksum does not match")
+    return header_offset
+
+
+def _parse(contents: memoryview, header: dict[str, Any]) -> Artifact:
+    def section(place: list[int]) -> memoryview:
+        offset, size = place
+        if not 0 <= offset <= offset + size <= len(contents):
+            raise ValueError("a section lies outside the file")
+        return contents[offset : offset + size]
+
+    signature = _decode(header["signature"])
+    state_specs = [signature.inputs[index] for index, _ in signature.state]
+    texts = {level: section(header["ir"][level]) for level in LEVELS}
+    return Artifact(
+        name=header["name"],
+        signature=signature,
+        library=bytes(section(header["library"])),
+        weights=np.frombuffer(section(header["weights"]), np.uint8),
+        state=tuple(
+            np.frombuffer(section(place), numpy_dtype(spec.dtype)).reshape(spec.shape)
+            for spec, place in zip(state_specs, header["state"], strict=True)
+        ),
+        arena_bytes=header["arena_bytes"],
+        sites=_decode(header["sites"]),
+        machine=_decode(header["machine"]),
+        ir=lambda level: zlib.decompress(texts[level]).decode(),
+    )
+
+
+def _damaged(name: str, how: str) -> ArtifactError:
+    return ArtifactError(f"{name} is damaged: {how}", hints="copy it again, or compile it again")
+
+
+def _encode(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        fields = [_encode(getattr(value, field.name)) for field in dataclasses.fields(value)]
+        return {type(value).__name__: fields}
+    if isinstance(value, tuple | list):
+        return [_encode(item) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, dict):
+        ((name, fields),) = value.items()
+        return _RECORDS[name](*_decode(fields))
+    return tuple(map(_decode, value)) if isinstance(value, list) else value

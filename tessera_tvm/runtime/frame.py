@@ -1,0 +1,119 @@
+"""What one thread needs to call a model: its arena, and the arrays that pass the arguments."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from tessera_tvm import errors
+from tessera_tvm.runtime.artifact import Artifact, Site
+from tessera_tvm.runtime.library import (
+    FAILED_ALLOCATION,
+    FAILED_ASSERTION,
+    Arguments,
+    Library,
+    release,
+)
+from tessera_tvm.runtime.outputs import Output, out_of_memory
+
+Shape = tuple[int, ...]
+
+
+class Frame:
+    """The Python side of a `Frame` in native/call.c. Set `inputs`, then `run`."""
+
+    def __init__(self, library: Library, artifact: Artifact) -> None:
+        self._library, self._artifact = library, artifact
+        self._handle = library.open_frame(artifact.arena_bytes)
+        if not self._handle:
+            raise out_of_memory(artifact.arena_bytes, "the model's intermediate values")
+        release(self, _close, library, self._handle)
+
+        signature = artifact.signature
+        ends = [0, *itertools.accumulate(len(spec.shape) for spec in signature.outputs)]
+        self._spans = [slice(*pair) for pair in itertools.pairwise(ends)]  # of each output's dims
+        self._allocators = [Output(spec) for spec in signature.outputs]
+        self._measured: list[int] | None = None  # the sizes that `_shapes` is for
+        self._shapes: list[Shape | None] = []
+
+        self.inputs = (ctypes.c_void_p * len(signature.inputs))()
+        self._outputs = (ctypes.c_void_p * len(signature.outputs))()
+        self._sizes = (ctypes.c_int64 * len(signature.symbols))()
+        self._dims = (ctypes.c_int64 * ends[-1])()
+        arrays = (self.inputs, self._outputs, self._sizes, self._dims)
+        self._arguments = arguments = Arguments.from_address(self._handle)
+        addresses = map(ctypes.addressof, arrays)
+        arguments.inputs, arguments.outputs, arguments.sizes, arguments.dims = addresses
+        arguments.weights = artifact.weights.ctypes.data
+
+    def run(self, sizes: list[int]) -> list[np.ndarray]:
+        """Call the compiled code with these values of the symbols, and return the flat outputs."""
+        if sizes != self._measured:
+            self._measure(sizes)
+        results: list = [None] * len(self._shapes)
+        for index, shape in enumerate(self._shapes):
+            if shape is None:
+                self._outputs[index] = None
+                self._measured = None  # the call overwrites the -1 in `_dims`
+            else:
+                results[index], self._outputs[index] = self._allocators[index].allocate(shape)
+        if self._library.run(self._handle):
+            raise self._failure()
+        if self._measured is None:
+            return [self._copy_out(i) if out is None else out for i, out in enumerate(results)]
+        return results
+
+    @contextmanager
+    def profiling(self) -> Iterator[np.ndarray]:
+        """Add the nanoseconds that calls spend at each site to the array that this yields."""
+        nanoseconds = np.zeros(len(self._artifact.sites), np.int64)
+        self._arguments.site_ns = nanoseconds.ctypes.data
+        try:
+            yield nanoseconds
+        finally:
+            self._arguments.site_ns = None
+
+    def _measure(self, sizes: list[int]) -> None:
+        self._measured = None
+        self._sizes[:] = sizes
+        if self._library.measure(self._handle):
+            raise self._failure()
+        shapes = (tuple(self._dims[span]) for span in self._spans)
+        self._shapes = [shape if min(shape, default=0) >= 0 else None for shape in shapes]
+        self._measured = sizes
+
+    def _copy_out(self, index: int) -> np.ndarray:
+        """Take an output whose size depended on data out of the native heap."""
+        shape, allocator = tuple(self._dims[self._spans[index]]), self._allocators[index]
+        if min(shape) < 0:
+            raise errors.LaunchError(
+                f"these inputs give output '{allocator.spec.name}' the impossible shape {shape}",
+                hints="an input is probably too small for the model",
+            )
+        array, address = allocator.allocate(shape)
+        ctypes.memmove(address, self._outputs[index], array.nbytes)
+        return array
+
+    def _failure(self) -> errors.RuntimeError:
+        failure, sites = self._arguments.failure, self._artifact.sites
+        site = sites[failure.site] if 0 <= failure.site < len(sites) else Site("main", ())
+        where = site.locations[0] if site.locations else f"kernel {site.kernel}"
+        if failure.cause == FAILED_ALLOCATION:
+            return out_of_memory(failure.bytes, "an intermediate value", where)
+        if site.code:
+            message = site.message.replace("{value}", str(failure.value))
+            hints = [site.hint] if site.hint else []
+            return errors.RuntimeError(message, code=site.code, where=where, hints=hints)
+        message = f"kernel {site.kernel} failed"
+        if failure.cause == FAILED_ASSERTION:
+            message += f": {failure.message.decode(errors='replace')}"
+        return errors.RuntimeError(message, where=where)
+
+
+def _close(library: Library, handle: int) -> None:
+    """Taking the library as an argument keeps it loaded until its last frame is closed."""
+    library.close_frame(handle)

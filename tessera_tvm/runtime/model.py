@@ -1,0 +1,180 @@
+"""The compiled model that users call."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tessera_tvm import config
+from tessera_tvm.errors import OptionError
+from tessera_tvm.runtime import container, host
+from tessera_tvm.runtime.artifact import Artifact, Site
+from tessera_tvm.runtime.frame import Frame
+from tessera_tvm.runtime.inputs import Input, Sizes, check_overwritable, format_spec
+from tessera_tvm.runtime.library import Library
+from tessera_tvm.runtime.listing import Listing, check_level
+from tessera_tvm.runtime.signature import Signature
+from tessera_tvm.runtime.structure import flatten_arguments, leaves, rebuilder
+from tessera_tvm.runtime.tensors import is_torch, to_torch
+
+MAX_THREADS = 1024
+
+_models: weakref.WeakSet[CompiledModel] = weakref.WeakSet()
+
+
+class CompiledModel:
+    """A model as native code. Call it as you called the original, from any number of threads."""
+
+    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+        self._artifact = artifact
+        self._threads = resolve_threads(threads)
+        self._library: Library | None = None  # loaded by the first call
+        self._local = threading.local()
+        self._lock = threading.RLock()  # for loading the library, and for the state
+
+        signature = artifact.signature
+        self._inputs = [Input(spec, signature) for spec in signature.inputs]
+        self._rebuild = rebuilder(signature.result)
+        self._state = {
+            index: np.array(first, order="C")
+            for (index, _), first in zip(signature.state, artifact.state, strict=True)
+        }
+        # The usual call needs no flattening: its arguments are the flat inputs.
+        is_flat = all(
+            p.positional and p.tree.kind == "tensor" and p.tree.value == index
+            for index, p in enumerate(signature.parameters)
+        )
+        self._flat_count = len(signature.parameters) if is_flat and not self._state else -1
+        _models.add(self)
+
+    @property
+    def signature(self) -> Signature:
+        """The inputs and outputs: their names, dtypes, shapes and nesting."""
+        return self._artifact.signature
+
+    @property
+    def threads(self) -> int:
+        """How many threads work on a call, the caller included."""
+        return self._threads
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        if not named and len(inputs) == self._flat_count:
+            return self._run(inputs)
+        flat = [self._state.get(index) for index in range(len(self._inputs))]
+        flatten_arguments(self.signature.parameters, inputs, named, flat)
+        if not self._state:
+            return self._run(flat)
+        with self._lock:
+            return self._run(flat)
+
+    def inspect(self, level: str = "graph") -> Listing:
+        """The model at one level of the compiler: "graph", "schedule", "tile" or "target"."""
+        check_level(level)
+        return Listing(level, self._artifact.ir(level))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as one file for `load`. Any state is saved with its first values."""
+        container.write(self._artifact, path)
+
+    def __repr__(self) -> str:
+        artifact, signature = self._artifact, self.signature
+        inputs = (signature.inputs[x.value] for p in signature.parameters for x in leaves(p.tree))
+        outputs = (signature.outputs[x.value] for x in leaves(signature.result))
+        return (
+            f"<CompiledModel {artifact.name}({', '.join(map(format_spec, inputs))})"
+            f" -> ({', '.join(map(format_spec, outputs))}) for {artifact.machine.name},"
+            f" {artifact.weights.nbytes / 1e6:.1f} MB of weights, threads={self._threads}>"
+        )
+
+    def _run(self, values: Sequence[Any]) -> Any:
+        signature = self._artifact.signature
+        frame = self._frame()
+        torch = sys.modules.get("torch")
+        sizes: Sizes = {}
+        dense: list[Any] = [None] * len(values)  # keeps any copies alive through the call
+        convert = None
+        for index, value in enumerate(values):
+            if torch is not None and isinstance(value, torch.Tensor):
+                dense[index], frame.inputs[index] = self._inputs[index].from_torch(value, sizes)
+                convert = to_torch
+            else:
+                dense[index], frame.inputs[index] = self._inputs[index].from_numpy(value, sizes)
+        for _, index in signature.updates:
+            if index not in self._state:
+                check_overwritable(index, values, signature.inputs)
+        results = frame.run(
+            [sizes[s.name][0] if s.name in sizes else s.low for s in signature.symbols]
+        )
+        for output, index in signature.updates:
+            _overwrite(values[index], results[output])
+        return self._rebuild(results, convert or self._conversion_without_tensors(values))
+
+    def _conversion_without_tensors(self, values: Sequence[Any]) -> Any:
+        """Results are arrays, unless a torch model was given nothing that says either way."""
+        if self.signature.framework == "torch" and sys.modules.get("torch"):
+            given = (value for index, value in enumerate(values) if index not in self._state)
+            if not any(isinstance(value, np.ndarray | np.generic) for value in given):
+                return to_torch
+        return np.asarray
+
+    def _frame(self) -> Frame:
+        try:
+            return self._local.frame
+        except AttributeError:
+            pass
+        with self._lock:
+            if self._library is None:
+                host.check_runs_here(self._artifact.machine)
+                self._library = Library(self._artifact.library, self._threads)
+        self._local.frame = Frame(self._library, self._artifact)
+        return self._local.frame
+
+    def _profile(self, inputs: tuple[Any, ...], repeats: int) -> list[tuple[Site, float]]:
+        """Each site with the mean seconds that a call spends there, after one call to warm up."""
+        self(*inputs)
+        with self._frame().profiling() as nanoseconds:
+            for _ in range(repeats):
+                self(*inputs)
+        return list(zip(self._artifact.sites, (nanoseconds / repeats / 1e9).tolist(), strict=True))
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> CompiledModel:
+    """Read a model that `save` wrote. It holds native code, so load only files that you trust."""
+    return CompiledModel(container.read(path), threads)
+
+
+def resolve_threads(threads: int | None) -> int:
+    """The number of threads that the option asks for."""
+    if threads is None:
+        return min(config.usable_cores(), MAX_THREADS)
+    is_count = isinstance(threads, numbers.Integral) and not isinstance(threads, bool)
+    if not is_count or not 1 <= threads <= MAX_THREADS:
+        raise OptionError(
+            f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}",
+            hints="leave it out to use every core that the process may use",
+        )
+    return int(threads)
+
+
+def _overwrite(target: Any, result: np.ndarray) -> None:
+    if isinstance(target, np.ndarray):
+        np.copyto(target, result)
+    elif is_torch(target):
+        with sys.modules["torch"].inference_mode(target.is_inference()):
+            target.detach().copy_(to_torch(result))
+
+
+def _renew_locks() -> None:
+    """The thread that held a lock at a fork does not exist in the child."""
+    for model in _models:
+        model._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)

@@ -1,0 +1,69 @@
+/* The native runtime, which is linked into every compiled model.
+ *
+ * Each loaded model has its own copy of its library, so a global here belongs to one model. */
+#ifndef TESSERA_RUNTIME_H
+#define TESSERA_RUNTIME_H
+
+#define _GNU_SOURCE
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <time.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+static inline int64_t now_ns(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+/* heap.c: memory that one thread reuses from call to call. */
+
+typedef struct {
+  struct Block* chunks;
+  size_t capacity; /* of all chunks together; with none, what the next one should hold */
+} Heap;
+
+void* map_pages(size_t bytes);
+void unmap_pages(void* pages, size_t bytes);
+void* heap_alloc(Heap* heap, int64_t bytes);
+void heap_free(void* data);
+void heap_reset(Heap* heap);
+void heap_release(Heap* heap);
+
+/* call.c: the state of a call. */
+
+enum { FAILED_CHECK, FAILED_ALLOCATION, FAILED_ASSERTION };
+
+/* Why a call failed. library.py mirrors this layout. */
+typedef struct {
+  int32_t site;
+  _Atomic int32_t cause;
+  _Atomic int64_t value; /* what a check refused */
+  int64_t bytes;         /* what could not be allocated */
+  char message[512];     /* what an assertion said */
+} Failure;
+
+/* A thread that runs generated code: a caller or a worker. */
+typedef struct {
+  Heap heap;
+  int64_t expected_tasks;
+  Failure* failure; /* of the call that it is working for */
+} Thread;
+
+extern _Thread_local Thread* this_thread;
+
+/* pool.c: parallel loops. */
+
+/* TVM's TVMParallelGroupEnv and FTVMParallelLambda. */
+typedef struct {
+  void* sync_handle;
+  int32_t num_task;
+} TaskGroup;
+typedef int (*Task)(int index, TaskGroup* group, void* closure);
+
+int pool_launch(Task task, void* closure, int num_task);
+void pool_wake(void);
+
+#endif

@@ -1,0 +1,72 @@
+"""Memory for results."""
+
+from __future__ import annotations
+
+import math
+import sys
+
+import numpy as np
+
+from tessera_tvm import errors
+from tessera_tvm.runtime.inputs import format_shape
+from tessera_tvm.runtime.signature import TensorSpec
+from tessera_tvm.runtime.tensors import numpy_dtype
+
+_ALIGNMENT = 64
+
+
+class _Buffer:
+    """Aligned bytes. Every array or tensor that can reach them holds a reference to `memory`."""
+
+    __slots__ = ("address", "memory", "offset", "size")
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.memory = np.empty(size + _ALIGNMENT, np.uint8)
+        start = self.memory.ctypes.data
+        self.offset = -start % _ALIGNMENT
+        self.address = start + self.offset
+
+    def references(self) -> int:
+        return sys.getrefcount(self.memory)
+
+
+_UNUSED = _Buffer(0).references()
+
+
+class Output:
+    """Allocates one output for one calling thread.
+
+    Fresh memory costs a page fault for every page, which for a large result can rival the model's
+    own time. So the last two buffers are kept, and one is used again once the caller has dropped
+    everything that refers to it. Two, since in `y = model(x)` the last `y` lives through the call.
+    """
+
+    def __init__(self, spec: TensorSpec) -> None:
+        self.spec = spec
+        self._dtype = numpy_dtype(spec.dtype)
+        self._buffers: list[_Buffer] = []
+
+    def allocate(self, shape: tuple[int, ...]) -> tuple[np.ndarray, int]:
+        """An uninitialised array that nothing else refers to, and its address."""
+        size = math.prod(shape) * self._dtype.itemsize
+        try:
+            for buffer in self._buffers:
+                if size <= buffer.size <= 2 * size and buffer.references() == _UNUSED:
+                    break
+            else:
+                buffer = _Buffer(size)
+                self._buffers = [buffer, *self._buffers[:1]]
+            return np.ndarray(shape, self._dtype, buffer.memory, buffer.offset), buffer.address
+        except (MemoryError, ValueError, OverflowError):
+            what = f"output '{self.spec.name}' of shape {format_shape(shape)}"
+            raise out_of_memory(size, what) from None
+
+
+def out_of_memory(size: int, what: str, where: errors.Location | str = "") -> errors.RuntimeError:
+    return errors.RuntimeError(
+        f"cannot allocate {size:,} bytes for {what}",
+        code="E_OOM",
+        where=where,
+        hints="use smaller inputs, and check any input whose values decide a size",
+    )

@@ -1,0 +1,176 @@
+"""Takes a call's arguments apart, and puts its results together, as the signature's trees say."""
+
+from __future__ import annotations
+
+import dataclasses
+import reprlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tessera_tvm.errors import LaunchError
+from tessera_tvm.runtime.signature import Parameter, Tree
+
+Convert = Callable[[np.ndarray], Any]
+Rebuild = Callable[[Sequence[np.ndarray], Convert], Any]
+
+
+class ClassName(str):
+    """The value of an "object" tree: "module:qualname", which also remembers the class itself.
+
+    A name alone cannot find a class that was defined inside a function.
+    """
+
+    cls: type
+
+    @classmethod
+    def of(cls, named: type) -> ClassName:
+        name = cls(f"{named.__module__}:{named.__qualname__}")
+        name.cls = named
+        return name
+
+
+class Record(dict[Any, Any]):
+    """Stands in for a result whose class is not imported: `r.logits`, `r["logits"]` or `r[0]`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the result has no {name!r}, only {list(self)}")
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, int | slice):
+            return tuple(self.values())[key]
+        return super().__getitem__(key)
+
+
+def leaves(tree: Tree) -> Iterator[Tree]:
+    """The tensors and numbers of a tree, in order."""
+    if tree.kind in ("tensor", "number"):
+        yield tree
+    for child in tree.children:
+        yield from leaves(child)
+
+
+def flatten_arguments(
+    parameters: Sequence[Parameter], args: Sequence[Any], named: Mapping[str, Any], flat: list[Any]
+) -> None:
+    """Put each tensor of a call at its index in `flat`."""
+    positional = [parameter.name for parameter in parameters if parameter.positional]
+    if len(args) > len(positional):
+        problem = f"expected {len(positional)} positional inputs, but got {len(args)}"
+        raise _wrong_call(problem, parameters)
+    given = dict(zip(positional, args, strict=False))
+    for name, value in named.items():
+        if name in given:
+            raise _wrong_call(f"input '{name}' was given twice", parameters)
+        given[name] = value
+    names = [parameter.name for parameter in parameters]
+    if unknown := [name for name in given if name not in names]:
+        raise _wrong_call(f"there is no input named {_quoted(unknown)}", parameters)
+    if missing := [name for name in names if name not in given]:
+        problem = f"expected {len(names)} inputs, but got {len(given)}: missing {_quoted(missing)}"
+        raise _wrong_call(problem, parameters)
+    for parameter in parameters:
+        _flatten(parameter.tree, given[parameter.name], parameter.name, flat)
+
+
+def _flatten(tree: Tree, value: Any, path: str, flat: list[Any]) -> None:
+    if tree.kind in ("tensor", "number"):
+        flat[tree.value] = value
+    elif tree.kind == "constant":
+        if not _is_same_constant(tree.value, value):
+            raise LaunchError(
+                f"input '{path}' was fixed at {tree.value!r} when the model was compiled, "
+                f"but it is {reprlib.repr(value)}",
+                code="E_LAUNCH_INVALID_ARGUMENT",
+                hints="compile the model again for this value, or make the input a tensor",
+            )
+    else:
+        keys = tree.keys or range(len(tree.children))
+        for key, child, item in zip(keys, tree.children, _items(tree, value, path), strict=True):
+            _flatten(child, item, f"{path}[{key!r}]", flat)
+
+
+def _is_same_constant(fixed: Any, value: Any) -> bool:
+    if isinstance(value, np.generic):
+        value = value.item()
+    # 1, 1.0 and True promote differently. Floats compare as text for the sake of NaN and -0.0.
+    if isinstance(fixed, float):
+        return isinstance(value, float) and repr(fixed) == repr(value)
+    kinds = (bool, int, str, type(None))
+    return all(isinstance(fixed, k) == isinstance(value, k) for k in kinds) and fixed == value
+
+
+def _items(tree: Tree, value: Any, path: str) -> Sequence[Any]:
+    """The parts of a container, in the order of the tree's children."""
+    came = f"a {type(value).__name__}"
+    if tree.kind in ("tuple", "list"):
+        wanted = f"a {tree.kind} of {len(tree.children)} items"
+        if isinstance(value, tuple | list):
+            if len(value) == len(tree.children):
+                return value
+            came += f" of {len(value)}"
+    else:
+        kind = "dict" if tree.kind == "dict" else tree.value.partition(":")[2]
+        wanted = f"a {kind} with {_quoted(tree.keys)}"
+        if isinstance(value, Mapping):
+            if set(value) == set(tree.keys):
+                return [value[key] for key in tree.keys]
+            came += f" with {_quoted(list(value))}"
+        elif tree.kind == "object" and all(hasattr(value, str(key)) for key in tree.keys):
+            return [getattr(value, str(key)) for key in tree.keys]
+    raise LaunchError(
+        f"input '{path}' must be {wanted}, but it is {came}", code="E_LAUNCH_INVALID_ARGUMENT"
+    )
+
+
+def _wrong_call(problem: str, parameters: Sequence[Parameter]) -> LaunchError:
+    names = [p.name if p.positional else f"{p.name}=..." for p in parameters]
+    hint = f"call it as model({', '.join(names)})"
+    return LaunchError(problem, code="E_LAUNCH_INVALID_ARGUMENT", hints=hint)
+
+
+def _quoted(names: Sequence[Any]) -> str:
+    return ", ".join(map(repr, names)) or "nothing"
+
+
+def rebuilder(tree: Tree, used: set[int] | None = None) -> Rebuild:
+    """A function from the flat outputs, and a conversion for each, to the model's result."""
+    used = set() if used is None else used
+    value, keys = tree.value, tree.keys
+    if tree.kind == "constant":
+        return lambda flat, convert: value
+    if tree.kind == "number":
+        return lambda flat, convert: flat[value].item()
+    if tree.kind == "tensor":
+        if value in used:  # results never alias each other
+            return lambda flat, convert: convert(flat[value].copy())
+        used.add(value)
+        return lambda flat, convert: convert(flat[value])
+    parts = [rebuilder(child, used) for child in tree.children]
+    makers: dict[str, Callable[[list[Any]], Any]] = {
+        "tuple": tuple,
+        "list": list,
+        "dict": lambda items: dict(zip(keys, items, strict=True)),
+        "object": lambda items: _find_class(value)(**dict(zip(map(str, keys), items, strict=True))),
+    }
+    make = makers[tree.kind]
+    return lambda flat, convert: make([part(flat, convert) for part in parts])
+
+
+def _find_class(name: str) -> type:
+    """The class of that name, if it is a plain holder of fields that is imported already."""
+    if isinstance(name, ClassName):
+        return name.cls
+    module, _, qualname = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in qualname.split("."):
+        found = getattr(found, "__dict__", {}).get(part)  # getattr could import lazily
+    if not isinstance(found, type):
+        return Record
+    is_named_tuple = issubclass(found, tuple) and hasattr(found, "_fields")
+    holds_fields = is_named_tuple or issubclass(found, dict) or dataclasses.is_dataclass(found)
+    return found if holds_fields else Record

@@ -1,0 +1,58 @@
+"""NumPy arrays and torch tensors, side by side. Torch is used only if the caller imported it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from tessera_tvm.errors import LaunchError
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype:
+    """The dtype of that name, from NumPy or else from ml_dtypes."""
+    if hasattr(np, name):
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def dtype_name(tensor: Any) -> str:
+    """The name of an array's or a tensor's dtype, whatever its byte order."""
+    if is_torch(tensor):
+        return str(tensor.dtype).removeprefix("torch.")
+    return tensor.dtype.name
+
+
+def to_torch(array: np.ndarray) -> Any:
+    """A tensor that shares the array's memory."""
+    torch = sys.modules["torch"]
+    if array.dtype.isbuiltin != 2:  # 2 marks a dtype from outside NumPy
+        return torch.from_numpy(array)
+    if not hasattr(torch, array.dtype.name):
+        raise LaunchError(
+            f"a result has dtype {array.dtype.name}, which torch lacks",
+            code="E_LAUNCH_INVALID_DTYPE",
+            hints="call the model with NumPy arrays",
+        )
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """The values of a CPU tensor, an array or a number, without a copy where none is needed."""
+    if not is_torch(value):
+        return np.asarray(value)
+    dtype = numpy_dtype(dtype_name(value))
+    if dtype.isbuiltin != 2:
+        return value.numpy(force=True)
+    bits = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
+    return value.detach().resolve_neg().view(bits).numpy().view(dtype)
