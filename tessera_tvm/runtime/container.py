@@ -7,7 +7,6 @@ import dataclasses
 import json
 import mmap
 import os
-import secrets
 import stat
 import struct
 import zlib
@@ -18,6 +17,7 @@ import numpy as np
 
 from tessera_tvm.errors import ArtifactError, Location
 from tessera_tvm.runtime.artifact import Artifact, Machine, Site
+from tessera_tvm.runtime.files import replacing
 from tessera_tvm.runtime.listing import LEVELS
 from tessera_tvm.runtime.signature import (
     Parameter,
@@ -63,26 +63,8 @@ def is_artifact(path: str | os.PathLike[str]) -> bool:
 
 
 def write(artifact: Artifact, path: str | os.PathLike[str]) -> None:
-    """Replace the file in one step, so that no reader, and no loaded model, sees half of it."""
-    target = Path(os.path.realpath(path))
-    temporary = target.parent / f".tessera-{secrets.token_hex(8)}.tmp"
-    try:
-        if target.exists() and not target.is_file():
-            raise OSError("it is not a regular file")
-        with open(temporary, "xb") as file:
-            _write_contents(artifact, file)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    except OSError as error:
-        raise ArtifactError(
-            f"cannot write {os.fspath(path)}: {error.strerror or error}",
-            code="E_ARTIFACT_IO",
-            hints="name a file in a folder that exists, is writable and has room",
-        ) from error
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
+    with replacing(path) as file:
+        _write_contents(artifact, file)
 
 
 def _write_contents(artifact: Artifact, file: BinaryIO) -> None:

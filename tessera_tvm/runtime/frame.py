@@ -6,6 +6,7 @@ import ctypes
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -41,10 +42,10 @@ class Frame:
         self._shapes: list[Shape | None] = []
 
         self.inputs = (ctypes.c_void_p * len(signature.inputs))()
-        self._outputs = (ctypes.c_void_p * len(signature.outputs))()
-        self._sizes = (ctypes.c_int64 * len(signature.symbols))()
+        self._outputs: Any = (ctypes.c_void_p * len(signature.outputs))()
+        self._sizes: Any = (ctypes.c_int64 * len(signature.symbols))()
         self._dims = (ctypes.c_int64 * ends[-1])()
-        arrays = (self.inputs, self._outputs, self._sizes, self._dims)
+        arrays: tuple[Any, ...] = (self.inputs, self._outputs, self._sizes, self._dims)
         self._arguments = arguments = Arguments.from_address(self._handle)
         addresses = map(ctypes.addressof, arrays)
         arguments.inputs, arguments.outputs, arguments.sizes, arguments.dims = addresses
@@ -82,19 +83,23 @@ class Frame:
         self._sizes[:] = sizes
         if self._library.measure(self._handle):
             raise self._failure()
-        shapes = (tuple(self._dims[span]) for span in self._spans)
-        self._shapes = [shape if min(shape, default=0) >= 0 else None for shape in shapes]
+        shapes = [self._shape(index, lowest=-1) for index in range(len(self._spans))]
+        self._shapes = [None if -1 in shape else shape for shape in shapes]
         self._measured = sizes
+
+    def _shape(self, index: int, lowest: int) -> Shape:
+        shape = tuple(self._dims[self._spans[index]])
+        if min(shape, default=0) < lowest:
+            name = self._allocators[index].spec.name
+            raise errors.LaunchError(
+                f"these inputs give output '{name}' the impossible shape {list(shape)}",
+                hints="an input is probably too small for the model",
+            )
+        return shape
 
     def _copy_out(self, index: int) -> np.ndarray:
         """Take an output whose size depended on data out of the native heap."""
-        shape, allocator = tuple(self._dims[self._spans[index]]), self._allocators[index]
-        if min(shape) < 0:
-            raise errors.LaunchError(
-                f"these inputs give output '{allocator.spec.name}' the impossible shape {shape}",
-                hints="an input is probably too small for the model",
-            )
-        array, address = allocator.allocate(shape)
+        array, address = self._allocators[index].allocate(self._shape(index, lowest=0))
         ctypes.memmove(address, self._outputs[index], array.nbytes)
         return array
 

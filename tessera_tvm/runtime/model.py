@@ -136,12 +136,15 @@ class CompiledModel:
         self._local.frame = Frame(self._library, self._artifact)
         return self._local.frame
 
-    def _profile(self, inputs: tuple[Any, ...], repeats: int) -> list[tuple[Site, float]]:
+    def _profile(
+        self, inputs: tuple[Any, ...], repeats: int, named: dict[str, Any] | None = None
+    ) -> list[tuple[Site, float]]:
         """Each site with the mean seconds that a call spends there, after one call to warm up."""
-        self(*inputs)
+        named = named or {}
+        self(*inputs, **named)
         with self._frame().profiling() as nanoseconds:
             for _ in range(repeats):
-                self(*inputs)
+                self(*inputs, **named)
         return list(zip(self._artifact.sites, (nanoseconds / repeats / 1e9).tolist(), strict=True))
 
 

@@ -1,0 +1,1 @@
+"""Comparisons with other runtimes. Run them from the repository's root with `python -m`."""

@@ -1,0 +1,56 @@
+"""The pretrained models that are measured, and their inputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_IMAGE = (1, 3, 224, 224)
+
+
+@dataclass(frozen=True)
+class Case:
+    checkpoint: str
+    auto_class: str
+    shape: tuple[int, ...]  # two dimensions mean token ids, which come with a mask
+    submodule: str = ""
+
+    def load(self) -> tuple[Any, tuple[Any, ...]]:
+        """A float32 module that returns one tensor, and seeded inputs for it."""
+        import torch
+        import transformers
+
+        class FirstOutput(torch.nn.Module):
+            def __init__(self, inner: torch.nn.Module) -> None:
+                super().__init__()
+                self.inner = inner
+
+            def forward(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+                return (self.inner(x) if mask is None else self.inner(x, attention_mask=mask))[0]
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        loader = getattr(transformers, self.auto_class)
+        whole = loader.from_pretrained(self.checkpoint, dtype=torch.float32)
+        whole.config.use_cache = False
+        module = FirstOutput(whole.get_submodule(self.submodule)).eval()
+
+        random = torch.Generator().manual_seed(0)
+        if len(self.shape) != 2:
+            return module, (torch.randn(self.shape, generator=random),)
+        batch, length = self.shape
+        ids = torch.randint(whole.config.vocab_size, self.shape, generator=random)
+        unpadded = torch.arange(length) < length * 7 // 8
+        return module, (ids, unpadded.long().repeat(batch, 1))
+
+
+CASES = {
+    "minilm": Case(_MINILM, "AutoModel", (1, 128)),
+    "minilm-short": Case(_MINILM, "AutoModel", (1, 16)),
+    "minilm-batch": Case(_MINILM, "AutoModel", (8, 256)),
+    "distilgpt2": Case("distilbert/distilgpt2", "AutoModelForCausalLM", (1, 128)),
+    "resnet50": Case("microsoft/resnet-50", "AutoModelForImageClassification", _IMAGE),
+    "vit": Case("google/vit-base-patch16-224", "AutoModelForImageClassification", _IMAGE),
+    "whisper-encoder": Case("openai/whisper-tiny", "AutoModel", (1, 80, 3000), "encoder"),
+}

@@ -1,0 +1,176 @@
+"""Compare Tessera's latency and time to a first result with those of other CPU runtimes.
+
+    python -m benchmarks.compare [CASE ...]
+
+Every runner has a process of its own, and they are timed in turns, so that drift in the machine's
+speed falls on all alike. A runner whose output differs from eager PyTorch's is not timed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+import statistics
+import sys
+import tempfile
+import time
+import timeit
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.cases import CASES
+from benchmarks.common import cpu_name, fresh_process, markdown_table
+from benchmarks.runners import FROM_ONNX, FROM_TORCH, OURS, PEERS, Call
+from tessera_tvm.config import usable_cores
+
+TOLERANCE = 1e-4  # of the error's norm, relative to the output's
+TURN_SECONDS = 0.5
+PAUSE_SECONDS = 0.3  # between turns: OpenMP's idle threads spin for 0.2 s
+
+_call: Call  # in a runner's process, what it times
+
+
+@dataclass
+class Result:
+    first_seconds: float
+    turns: list[float] = field(default_factory=list)  # the median seconds of each
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.turns)
+
+
+Results = dict[str, dict[str, Result]]  # by case, then by runner
+
+
+def prepare(case: str, folder: Path, with_onnx: bool) -> None:
+    """Save the inputs, eager's output and the ONNX file, so that no runner is charged for them."""
+    import torch
+
+    module, inputs = CASES[case].load()
+    np.savez(folder / "inputs.npz", *inputs)
+    with torch.no_grad():
+        np.save(folder / "expected.npy", module(*inputs))
+    if with_onnx:
+        torch.onnx.export(module, inputs, folder / "model.onnx", verbose=False)
+
+
+def start(case: str, runner: str, folder: Path, threads: int) -> float:
+    """Build a runner with empty caches, check it, and return the seconds to its first result."""
+    global _call
+    for variable in ("TORCHINDUCTOR_CACHE_DIR", "TESSERA_CACHE_DIR"):
+        os.environ[variable] = str(folder / f"{runner}-cache")
+    if runner in FROM_TORCH:
+        import torch
+
+        torch.set_num_threads(threads)
+        torch.set_grad_enabled(False)
+        build = functools.partial(FROM_TORCH[runner], *CASES[case].load())
+    else:
+        inputs = list(np.load(folder / "inputs.npz").values())
+        build = functools.partial(FROM_ONNX[runner], str(folder / "model.onnx"), inputs)
+    began = time.perf_counter()
+    _call = build(threads)
+    actual = np.asarray(_call())
+    seconds = time.perf_counter() - began
+
+    expected = np.load(folder / "expected.npy")
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        raise ValueError(f"its output is {actual.dtype}{list(actual.shape)}")
+    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    if not error < TOLERANCE:
+        raise ValueError(f"its output is off by {error:.1e}")
+    return seconds
+
+
+def take_turn() -> float:
+    warm_up = timeit.timeit(_call, number=1)
+    calls = max(2, round(TURN_SECONDS / warm_up))
+    return statistics.median(timeit.repeat(_call, number=1, repeat=calls))
+
+
+def measure(case: str, runners: list[str], threads: int, turns: int) -> dict[str, Result]:
+    """The result of each runner that works."""
+    results = {}
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        with fresh_process() as process:
+            process.submit(prepare, case, folder, any(r in FROM_ONNX for r in runners)).result()
+        processes = {runner: stack.enter_context(fresh_process()) for runner in runners}
+        for runner, process in processes.items():
+            started = process.submit(start, case, runner, folder, threads)
+            if error := started.exception():
+                print(f"{case}: {runner} failed: {error}", file=sys.stderr)
+            else:
+                results[runner] = Result(started.result())
+        for _ in range(turns):
+            for runner, result in results.items():
+                time.sleep(PAUSE_SECONDS)
+                result.turns.append(processes[runner].submit(take_turn).result())
+    figures = ", ".join(f"{runner} {1e3 * r.seconds:.2f} ms" for runner, r in results.items())
+    print(f"{case}: {figures}", file=sys.stderr)
+    return results
+
+
+def speedup(row: dict[str, Result], runner: str) -> float | None:
+    """How many times faster a runner is than the fastest peer."""
+    peers = [row[peer].seconds for peer in PEERS if peer in row]
+    return min(peers) / row[runner].seconds if peers and runner in row else None
+
+
+def latency_table(results: Results, runners: list[str]) -> str:
+    def times(ratio: float | None) -> str:
+        return "-" if ratio is None else f"{ratio:.2f}x"
+
+    ours = [runner for runner in runners if runner in OURS]
+    rows = []
+    for case, row in results.items():
+        cells = {runner: f"{1e3 * result.seconds:.2f}" for runner, result in row.items()}
+        if row:
+            best = min(row, key=lambda runner: row[runner].seconds)
+            cells[best] = f"**{cells[best]}**"
+        ratios = (times(speedup(row, runner)) for runner in ours)
+        rows.append([case, *(cells.get(runner, "failed") for runner in runners), *ratios])
+    columns = ([speedup(row, runner) for row in results.values()] for runner in ours)
+    means = (None if None in column else statistics.geometric_mean(column) for column in columns)
+    rows.append(["geometric mean", *[""] * len(runners), *map(times, means)])
+    return markdown_table(["Latency, ms", *runners, *(f"{r} / best peer" for r in ours)], rows)
+
+
+def first_result_table(results: Results, runners: list[str]) -> str:
+    rows = (
+        [case, *(f"{row[r].first_seconds:.1f}" if r in row else "failed" for r in runners)]
+        for case, row in results.items()
+    )
+    return markdown_table(["First result, s", *runners], rows)
+
+
+def main() -> int:
+    everyone = [*OURS, *PEERS]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(CASES)}")
+    parser.add_argument("--runners", nargs="+", choices=everyone, default=everyone)
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--turns", type=int, default=7)
+    args = parser.parse_args()
+    if unknown := set(args.cases) - set(CASES):
+        parser.error(f"no case named {', '.join(unknown)}; there are {', '.join(CASES)}")
+    if min(args.threads, args.turns) < 1:
+        parser.error("--threads and --turns must be at least 1")
+
+    results = {c: measure(c, args.runners, args.threads, args.turns) for c in args.cases or CASES}
+    packages = ["torch", *(name for name in ("onnxruntime", "openvino") if name in args.runners)]
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
+    print(f"{cpu_name()}, {args.threads} threads, float32; {versions}.\n")
+    print(latency_table(results, args.runners), end="\n\n")
+    print(first_result_table(results, args.runners))
+    return int(any(len(row) < len(args.runners) for row in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,78 @@
+"""Measure the memory that compiling a model takes, and that its loaded artifact holds.
+
+python -m benchmarks.memory [CASE]
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import tessera_tvm
+from benchmarks.cases import CASES
+from benchmarks.common import fresh_process, markdown_table
+
+
+def _status(field: str) -> int:
+    """One of the kernel's figures for this process, in bytes."""
+    text = Path("/proc/self/status").read_text()
+    return 1024 * int(re.findall(rf"^{field}:\s*(\d+) kB", text, re.MULTILINE)[0])
+
+
+def _reset_peak() -> int:
+    """Make the peak resident size the present one, and return it."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return _status("VmRSS")
+
+
+def while_compiling(case: str, folder: Path) -> dict[str, int]:
+    import torch
+
+    module, inputs = CASES[case].load()
+    np.savez(folder / "inputs.npz", *inputs)
+    with torch.no_grad():
+        module(*inputs)  # a checkpoint is memory-mapped, so it is resident only once it is used
+    before = _reset_peak()
+    model = tessera_tvm.compile(module, inputs)
+    peak = _status("VmHWM") - before
+    model.save(folder / "model.tessera")
+    return {
+        "The model's weights": sum(p.nbytes for p in module.parameters()),
+        "Peak while compiling, above the loaded model (the compiler's import included)": peak,
+        "The artifact's file": (folder / "model.tessera").stat().st_size,
+    }
+
+
+def once_loaded(folder: Path) -> dict[str, int]:
+    inputs = list(np.load(folder / "inputs.npz").values())
+    before, private = _reset_peak(), _status("RssAnon")
+    model = tessera_tvm.load(folder / "model.tessera")
+    for _ in range(3):
+        model(*inputs)
+    return {
+        "Peak while loading the artifact and calling it": _status("VmHWM") - before,
+        "Resident afterwards": _status("VmRSS") - before,
+        "Of that, not shared with other processes": _status("RssAnon") - private,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("case", nargs="?", choices=CASES, default="vit")
+    case = parser.parse_args().case
+    with tempfile.TemporaryDirectory() as folder:
+        with fresh_process() as process:
+            sizes = process.submit(while_compiling, case, Path(folder)).result()
+        with fresh_process() as process:
+            sizes |= process.submit(once_loaded, Path(folder)).result()
+    weights = sizes["The model's weights"]
+    rows = ([what, f"{size / 1e6:.0f}", f"{size / weights:.2f}"] for what, size in sizes.items())
+    print(markdown_table([case, "MB", "Times the weights"], rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""How each runtime turns a model into a function that runs it once, in float32."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Call = Callable[[], Any]
+
+
+def eager(module: Any, inputs: tuple[Any, ...], threads: int) -> Call:
+    return lambda: module(*inputs)
+
+
+def inductor(module: Any, inputs: tuple[Any, ...], threads: int) -> Call:
+    import torch
+
+    # Freezing lets Inductor fold and pack the weights, as the other compilers do.
+    return eager(torch.compile(module, options={"freezing": True}), inputs, threads)
+
+
+def tessera(module: Any, inputs: tuple[Any, ...], threads: int) -> Call:
+    import tessera_tvm
+
+    return eager(tessera_tvm.compile(module, inputs, threads=threads), inputs, threads)
+
+
+def tessera_onnx(path: str, inputs: list[np.ndarray], threads: int) -> Call:
+    import tessera_tvm
+
+    model = tessera_tvm.compile(path, threads=threads)
+    return lambda: model(*inputs)
+
+
+def onnx_runtime(path: str, inputs: list[np.ndarray], threads: int) -> Call:
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+    by_name = dict(zip((value.name for value in session.get_inputs()), inputs, strict=True))
+    return lambda: session.run(None, by_name)[0]
+
+
+def open_vino(path: str, inputs: list[np.ndarray], threads: int) -> Call:
+    sys.modules["openvino_telemetry"] = None  # or importing OpenVINO reports its use
+    import openvino
+
+    # Left alone, it computes in bfloat16 on the CPUs that have it.
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    request = openvino.compile_model(path, "CPU", settings).create_infer_request()
+    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
+FROM_TORCH = {"tessera": tessera, "eager": eager, "inductor": inductor}
+FROM_ONNX = {"tessera-onnx": tessera_onnx, "onnxruntime": onnx_runtime, "openvino": open_vino}
+OURS = ("tessera", "tessera-onnx")
+PEERS = ("eager", "inductor", "onnxruntime", "openvino")

@@ -1,0 +1,42 @@
+"""The `tessera` command. It imports PyTorch and TVM only when a model has to be compiled."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from tessera_tvm.cli import report
+from tessera_tvm.cli.arguments import build_parser
+from tessera_tvm.errors import OptionError, TesseraError
+
+__all__ = ["main"]
+
+FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        args = build_parser().parse_args(words)
+        # Whatever the user's model prints must not mix with our output.
+        with contextlib.redirect_stdout(sys.stderr):
+            facts = args.command(args)
+        print(json.dumps({"ok": True, **facts}) if args.json else report.render(facts), flush=True)
+    except TesseraError as error:
+        if "--traceback" in words:
+            raise
+        if "--json" in words:
+            print(json.dumps({"ok": False, "error": report.describe_error(error)}))
+        else:
+            print(error, file=sys.stderr)
+        return MISUSED if isinstance(error, OptionError) else FAILED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # as in `tessera ir model.onnx | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    return 0

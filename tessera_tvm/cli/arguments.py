@@ -1,0 +1,115 @@
+"""The commands' options."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable
+from importlib import metadata
+from typing import NoReturn
+
+from tessera_tvm.cli import commands
+from tessera_tvm.cli.report import Facts
+from tessera_tvm.cli.sources import EXAMPLES
+from tessera_tvm.errors import OptionError
+from tessera_tvm.runtime.listing import LEVELS
+
+_MODEL_HELP = f"a .onnx, .pt2 or .tessera file, model.py[:name], or {' or '.join(EXAMPLES)}"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(message, hints=f"see `{self.prog} --help`")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="tessera",
+        description="Compile PyTorch and ONNX models, then run, check and time them.",
+        epilog=f"Try: tessera bench {next(iter(EXAMPLES))} --verify",
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("tessera-tvm"))
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[argparse.Namespace], Facts]) -> argparse.ArgumentParser:
+        sub = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
+        sub.set_defaults(command=run)
+        sub.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+        sub.add_argument("--json", action="store_true", help="print one JSON object")
+        sub.add_argument("--traceback", action="store_true", help="show where an error was raised")
+        _add_input_options(sub)
+        _add_compile_options(sub)
+        if name != "ir":
+            _add_run_options(sub)
+        return sub
+
+    add = command("compile", commands.compile_).add_argument
+    add("-o", "--output", metavar="FILE", help="default: the model's name, with .tessera")
+    add = command("run", commands.run).add_argument
+    add("-o", "--output", metavar="FILE", help="save the outputs as .npy (if only one) or .npz")
+    add = command("bench", commands.bench).add_argument
+    add("--seconds", type=_non_negative(float), default=2.0, help="how long to time (default: 2)")
+    add("--profile", action="store_true", help="also list the slowest kernels")
+    add = command("ir", commands.ir).add_argument
+    add("--level", choices=LEVELS, default="graph", help="default: graph")
+    return parser
+
+
+def _add_input_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("inputs (those not given are made at random)").add_argument
+    add(
+        "-i",
+        "--input",
+        action="append",
+        default=[],
+        metavar="[NAME=]FILE",
+        help="a .npy file, or a .npz file of several inputs",
+    )
+    add(
+        "--shape",
+        action="append",
+        default=[],
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="the shape of a random input, such as ids=1x128:int64",
+    )
+    add("--seed", type=_non_negative(int), default=0, help="of the random inputs (default: 0)")
+
+
+def _add_compile_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("compiling").add_argument
+    add("--target", help="such as cpu (the default: this machine) or cpu:x86-64-v3")
+    add("-O", "--opt-level", type=int, metavar="N", help="default: 2")
+    add(
+        "--disable-pass",
+        action="append",
+        dest="disabled_passes",
+        metavar="NAME",
+        help="turn off a pass or a rule",
+    )
+    add(
+        "--no-guards",
+        action="store_false",
+        dest="guards",
+        default=None,
+        help="do not check indices and divisors at run time",
+    )
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("running").add_argument
+    add("--threads", type=int, metavar="N", help="default: every core that the process may use")
+    add("--verify", action="store_true", help="compare the outputs with the source framework's")
+    add(
+        "--tolerance",
+        type=_non_negative(float),
+        help="the error that --verify allows, relative to an output's largest value",
+    )
+
+
+def _non_negative(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 <= kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be finite and not negative, but is {text}")
+        return kind(text)
+
+    return number

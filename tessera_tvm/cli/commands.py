@@ -1,0 +1,183 @@
+"""The commands. Each takes the parsed arguments and returns what it found."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tessera_tvm
+from tessera_tvm.cli.arrays import check_output_path, write_arrays
+from tessera_tvm.cli.display import showing_progress
+from tessera_tvm.cli.feeds import Feed, as_arguments, choose_inputs, example_from, parse_feeds
+from tessera_tvm.cli.report import Facts, describe_arrays
+from tessera_tvm.cli.sources import Source, open_source
+from tessera_tvm.cli.verify import named_outputs, verify
+from tessera_tvm.errors import OptionError
+from tessera_tvm.runtime.model import CompiledModel, load
+
+_COMPILE_OPTIONS = {
+    "target": "--target",
+    "opt_level": "--opt-level",
+    "disabled_passes": "--disable-pass",
+    "guards": "--no-guards",
+}
+_FEWEST_CALLS = 5
+_PROFILE_ROWS = 15
+
+
+def compile_(args: Namespace) -> Facts:
+    """Compile a model, and save it as a .tessera file."""
+    source, feeds = _open(args)
+    if source.is_compiled:
+        raise OptionError(f"{args.model} is compiled already", hints="use `tessera run` or `bench`")
+    path = args.output or f"{source.name}.tessera"
+    _check_destination(path, args)
+    model, facts = _build(source, args)
+    if args.verify:
+        _call(model, source, feeds, args, facts)
+    model.save(path)
+    return facts | _saved(path)
+
+
+def run(args: Namespace) -> Facts:
+    """Call a model once, and describe or save its outputs."""
+    source, feeds = _open(args)
+    if args.output:
+        check_output_path(args.output, 1)
+        _check_destination(args.output, args)
+    model, facts = _build(source, args)
+    _, outputs = _call(model, source, feeds, args, facts)
+    if not args.output:
+        return facts
+    check_output_path(args.output, len(outputs))
+    write_arrays(args.output, outputs)
+    return facts | _saved(args.output)
+
+
+def bench(args: Namespace) -> Facts:
+    """Time a model's calls."""
+    source, feeds = _open(args)
+    model, facts = _build(source, args)
+    inputs, _ = _call(model, source, feeds, args, facts)
+    positional, named = as_arguments(model.signature, inputs)
+    _time(lambda: model(*positional, **named), args.seconds / 10)  # to warm up
+    milliseconds = 1e3 * np.array(_time(lambda: model(*positional, **named), args.seconds))
+    facts["latency"] = {
+        "median_ms": float(np.median(milliseconds)),
+        "min_ms": float(milliseconds.min()),
+        "p90_ms": float(np.percentile(milliseconds, 90)),
+        "calls": len(milliseconds),
+        "threads": model.threads,
+    }
+    if args.profile:
+        sites = model._profile(tuple(positional), len(milliseconds), named)
+        total = sum(seconds for _, seconds in sites) or 1.0
+        facts["profile"] = [
+            {
+                "kernel": site.kernel,
+                "where": str(site.locations[0]) if site.locations else "",
+                "ms": 1e3 * seconds,
+                "share": seconds / total,
+            }
+            for site, seconds in sorted(sites, key=lambda row: -row[1])[:_PROFILE_ROWS]
+        ]
+    return facts
+
+
+def ir(args: Namespace) -> Facts:
+    """Print a model at one level of the compiler."""
+    source, _ = _open(args)
+    if source.is_compiled:
+        listing = load(source.model).inspect(args.level)
+    else:
+        with showing_progress(source.name):
+            program = tessera_tvm.import_model(
+                source.model, source.example_inputs, dynamic_shapes=source.dynamic_shapes
+            )
+            listing = program.lower(args.level, **_compile_options(args))
+    return {"model": source.name, "level": args.level, "text": str(listing)}
+
+
+def _compile_options(args: Namespace) -> dict[str, Any]:
+    """Those that were given, so that the defaults are the compiler's own."""
+    options = {name: getattr(args, name) for name in _COMPILE_OPTIONS}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _open(args: Namespace) -> tuple[Source, list[Feed]]:
+    feeds = parse_feeds(args.input, args.shape)
+    source = open_source(args.model)
+    if source.is_compiled:
+        flags = [_COMPILE_OPTIONS[name] for name in _compile_options(args)]
+        if flags := flags + ["--verify"] * getattr(args, "verify", False):
+            raise OptionError(
+                f"{flags[0]} needs the model's source, but {args.model} is compiled already",
+                hints="give the .onnx, .pt2 or .py file that it was compiled from",
+            )
+    elif not source.is_file and source.example_inputs is None:
+        if not feeds:
+            raise OptionError(
+                f"{args.model} needs example inputs",
+                hints="give --shape or --input for each, or define example_inputs in the file",
+            )
+        return dataclasses.replace(source, example_inputs=example_from(feeds, args.seed)), []
+    return source, feeds
+
+
+def _check_destination(path: str, args: Namespace) -> None:
+    """Find out before compiling that the result has nowhere to go."""
+    if not Path(path).parent.is_dir():
+        raise OptionError(f"cannot write {path}: there is no folder {Path(path).parent}")
+    if os.path.realpath(path) == os.path.realpath(args.model):
+        raise OptionError(f"writing {path} would replace the model", hints="choose another name")
+
+
+def _build(source: Source, args: Namespace) -> tuple[CompiledModel, Facts]:
+    start = time.perf_counter()
+    if source.is_compiled:
+        model = load(source.model, args.threads)
+        return model, {"model": source.name, "load_seconds": time.perf_counter() - start}
+    with showing_progress(source.name):
+        model = tessera_tvm.compile(
+            source.model,
+            source.example_inputs,
+            dynamic_shapes=source.dynamic_shapes,
+            threads=args.threads,
+            **_compile_options(args),
+        )
+    return model, {"model": source.name, "compile_seconds": time.perf_counter() - start}
+
+
+def _call(
+    model: CompiledModel, source: Source, feeds: list[Feed], args: Namespace, facts: Facts
+) -> tuple[dict[int, np.ndarray], dict[str, np.ndarray]]:
+    """Make the first call, check it if asked to, and add both to the facts."""
+    signature = model.signature
+    inputs = choose_inputs(signature, feeds, source.example_inputs, args.seed)
+    positional, named = as_arguments(signature, inputs)
+    outputs = named_outputs(signature, model(*positional, **named))
+    facts["inputs"] = describe_arrays({signature.inputs[i].name: x for i, x in inputs.items()})
+    facts["outputs"] = describe_arrays(outputs)
+    if args.verify:
+        facts["verified"] = verify(source, signature, inputs, outputs, args.tolerance)
+    return inputs, outputs
+
+
+def _time(call: Callable[[], Any], seconds: float) -> list[float]:
+    times: list[float] = []
+    stop = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < stop or len(times) < _FEWEST_CALLS:
+        call()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _saved(path: str) -> Facts:
+    return {"saved": {"path": path, "bytes": os.path.getsize(path)}}

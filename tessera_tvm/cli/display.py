@@ -1,0 +1,29 @@
+"""Shows what the compiler is doing, on a terminal."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def showing_progress(name: str) -> Iterator[None]:
+    """Keep one line on standard error up to date with the current step, and erase it afterwards."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    from tessera_tvm.compiler.progress import listening
+
+    columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task(f"{name}: starting", total=None)
+
+        def show(phase: str, step: str) -> None:
+            progress.update(task, description=f"{name}: {phase}: {step}")
+
+        with listening(show):
+            yield

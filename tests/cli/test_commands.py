@@ -1,0 +1,193 @@
+"""The `tessera` command, from its arguments to what it prints and writes."""
+
+import contextlib
+import json
+import os
+import pty
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from tessera_tvm.cli import main
+from tessera_tvm.cli.verify import relative_error
+
+ONNX_TEXT = """
+<ir_version: 10, opset_import: ["": 18]>
+lookup (int64[batch, length] ids, float[batch, length] x) => (float[batch, length] y, float s)
+<float[3] table = {1, 2, 4}> {
+    found = Gather(table, ids)
+    y = Mul(found, x)
+    s = ReduceSum<keepdims=0>(y)
+}
+"""
+
+PYTHON_TEXT = """
+import torch
+print("loading")
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+
+def with_inputs():
+    return Net(), (torch.ones(2, 4),)
+
+def scale(x, *, factor):
+    return {"scaled": x * factor}
+
+def two_faced(x):
+    return x + (1.0 if torch.compiler.is_exporting() else 2.0)
+
+def broken():
+    raise KeyError("no checkpoint")
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("with space")
+    onnx.save(onnx.parser.parse_model(ONNX_TEXT), folder / "lookup.onnx")
+    (folder / "net.py").write_text(PYTHON_TEXT)
+    np.save(folder / "far.npy", np.array([[7]]))
+    with contextlib.chdir(folder):
+        assert main(["compile", "lookup.onnx"]) == 0
+    return folder
+
+
+@pytest.fixture
+def tessera(folder, monkeypatch, capsys):
+    """Runs a command with --json, checks its status, and returns what it printed."""
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(command, status=0):
+        capsys.readouterr()
+        actual = main([*command.split(), "--json"])
+        facts = json.loads(capsys.readouterr().out)
+        assert (actual, facts["ok"]) == (status, status == 0), facts
+        return facts
+
+    return run
+
+
+@pytest.mark.parametrize("example", ["resnet18", "bert"])
+def test_one_command_compiles_checks_and_times_an_example(capsys, example):
+    assert main(["bench", f"example:{example}", "--verify", "--profile", "--seconds", "0"]) == 0
+    printed = capsys.readouterr().out
+    for part in ("compiled", "against PyTorch", "ms median", "slowest"):
+        assert part in printed
+
+
+def test_files_in_and_out(tessera):
+    ids, x = np.array([[2, 0, 1]]), np.array([[1, 2, 3]], np.float32)
+    np.savez("both.npz", x=x, ids=ids)
+    np.save("ids.npy", ids)
+    np.save("x.npy", x)
+    for inputs in ("-i both.npz", "-i ids.npy -i x.npy", "-i x.npy -i ids=ids.npy"):
+        tessera(f"run lookup.tessera {inputs} -o out.npz")
+        with np.load("out.npz") as saved:
+            assert {k: v.tolist() for k, v in saved.items()} == {"y": [[4, 2, 6]], "s": 12}
+        os.remove("out.npz")
+
+
+def test_one_shape_decides_the_others(tessera):
+    facts = tessera("bench lookup.tessera --shape ids=3x50 --seconds 0 --threads 1")
+    assert [array["shape"] for array in facts["inputs"]] == [[3, 50], [3, 50]]
+    assert facts["latency"]["threads"] == 1
+
+
+@pytest.mark.parametrize("reference", ["ONNX Runtime", "ONNX's reference evaluator"])
+def test_verify_onnx(tessera, monkeypatch, reference):
+    if reference != "ONNX Runtime":
+        monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert tessera("run lookup.onnx --verify -O 0")["verified"]["reference"] == reference
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        ("net.py:Net --shape 5x4", [5, 3]),
+        ("net.py:with_inputs", [2, 3]),
+        ("net.py:scale --shape x=2:int64 --shape factor=2", [2]),
+    ],
+)
+def test_python_sources(tessera, model, shape):
+    assert tessera(f"run {model} --verify -o y.npy")["verified"]["error"] < 1e-5
+    assert list(np.load("y.npy").shape) == shape
+
+
+def test_an_exported_program(tessera):
+    torch.export.save(torch.export.export(torch.nn.Linear(4, 3), (torch.ones(2, 4),)), "net.pt2")
+    assert tessera("compile net.pt2 --verify")["verified"]["reference"] == "PyTorch"
+    assert tessera("run net.tessera")["outputs"][0]["shape"] == [2, 3]
+
+
+def test_a_wrong_answer_fails_and_saves_nothing(tessera):
+    facts = tessera("compile net.py:two_faced --shape 3 --verify -o wrong.tessera", status=1)
+    assert facts["error"]["code"] == "E_VERIFY_MISMATCH"
+    assert not Path("wrong.tessera").exists()
+
+
+@pytest.mark.parametrize("model", ["lookup.onnx", "lookup.tessera"])
+def test_ir(tessera, model):
+    assert "take" in tessera(f"ir {model}")["text"]
+    assert "define" in tessera(f"ir {model} --level target")["text"]
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "message"),
+    [
+        ("run missing.onnx", 1, "missing.onnx"),
+        ("run missing.tessera", 1, "No such file"),
+        ("run example:nothing", 2, "no example:nothing"),
+        ("run net.py", 1, "nothing named 'model'"),
+        ("run net.py:Net", 2, "needs example inputs"),
+        ("run net.py:broken", 1, "KeyError: 'no checkpoint'"),
+        ("run lookup.onnx --disable-pass nonsense", 2, "nonsense"),
+        ("run lookup.tessera --verify", 2, "needs the model's source"),
+        ("run lookup.tessera --shape 2by3", 2, "cannot read the shape"),
+        ("run lookup.tessera --shape z=2", 1, "no input named 'z'"),
+        ("run lookup.tessera --shape 2", 1, "'ids' must have shape [batch, length]"),
+        ("run lookup.tessera -i net.py", 2, "not a .npy or .npz file"),
+        ("run lookup.tessera -i far.npy", 1, "index 7"),
+        ("run lookup.tessera -o two.npy", 2, "cannot save 2 outputs"),
+        ("compile lookup.onnx -o lookup.onnx", 2, "would replace the model"),
+        ("compile lookup.onnx -o nowhere/m.tessera", 2, "no folder nowhere"),
+        ("bench lookup.tessera --seconds nan", 2, "must be finite"),
+        ("frobnicate", 2, "invalid choice"),
+    ],
+)
+def test_failures_are_explained(tessera, command, status, message):
+    assert message in tessera(command, status)["error"]["message"]
+
+
+def test_progress_shows_on_a_terminal(tessera, monkeypatch):
+    screen, terminal = pty.openpty()
+    monkeypatch.setenv("TERM", "xterm")
+    with open(terminal, "w") as stream, contextlib.redirect_stderr(stream):
+        tessera("ir lookup.onnx")
+        shown = b""
+        os.set_blocking(screen, False)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                shown += os.read(screen, 4096)
+    os.close(screen)
+    assert b"lookup: compile: " in shown
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "error"),
+    [
+        ([1.0, np.nan, np.inf], [2.0, np.nan, np.inf], 0.5),
+        ([1.0, np.nan], [1.0, 2.0], np.inf),
+        ([np.inf], [-np.inf], np.inf),
+        ([2**62 + 1], [2**62], 2.0**-62),
+        ([], [], 0.0),
+    ],
+)
+def test_relative_error(actual, expected, error):
+    assert relative_error(np.array(actual), np.array(expected)) == error
