@@ -48,7 +48,7 @@ def write_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
     plain = {k: v.astype(np.float32) if v.dtype.isbuiltin == 2 else v for k, v in arrays.items()}
     with replacing(path) as file:
         if Path(path).suffix.lower() == ".npy":
-            np.save(file, *plain.values())
+            np.save(file, next(iter(plain.values())))
             return
         # Not np.savez, which would take an output named "file" for its own argument.
         with zipfile.ZipFile(file, "w") as archive:
