@@ -155,10 +155,21 @@ def rebuilder(tree: Tree, used: set[int] | None = None) -> Rebuild:
         "tuple": tuple,
         "list": list,
         "dict": lambda items: dict(zip(keys, items, strict=True)),
-        "object": lambda items: _find_class(value)(**dict(zip(map(str, keys), items, strict=True))),
+        "object": lambda items: _construct(_find_class(value), dict(zip(keys, items, strict=True))),
     }
     make = makers[tree.kind]
     return lambda flat, convert: make([part(flat, convert) for part in parts])
+
+
+def _construct(cls: type, fields: dict[Any, Any]) -> Any:
+    if hasattr(cls, "n_sequence_fields"):  # a struct sequence, such as torch.max returns
+        return cls(fields.values())
+    if issubclass(cls, dict) and not dataclasses.is_dataclass(cls):
+        return cls(fields)
+    try:
+        return cls(**fields)
+    except (TypeError, AttributeError):  # it needs torch tensors, or it has changed since export
+        return Record(fields)
 
 
 def _find_class(name: str) -> type:
@@ -171,6 +182,6 @@ def _find_class(name: str) -> type:
         found = getattr(found, "__dict__", {}).get(part)  # getattr could import lazily
     if not isinstance(found, type):
         return Record
-    is_named_tuple = issubclass(found, tuple) and hasattr(found, "_fields")
+    is_named_tuple = issubclass(found, tuple) and hasattr(found, "__match_args__")
     holds_fields = is_named_tuple or issubclass(found, dict) or dataclasses.is_dataclass(found)
     return found if holds_fields else Record

@@ -133,6 +133,19 @@ def test_results_get_their_class_or_a_record(artifact):
         np.testing.assert_array_equal(record.b, 3 * X)
 
 
+@pytest.mark.parametrize(
+    ("name", "keys", "cls"),
+    [
+        ("torch.return_types:max", ("values", "indices"), torch.return_types.max),
+        ("collections:OrderedDict", (0, 1), collections.OrderedDict),
+    ],
+)
+def test_results_of_classes_that_take_no_keywords(artifact, name, keys, cls):
+    result = variant(artifact, result=Tree("object", name, (FIRST, SECOND), keys))(X, 0)
+    assert type(result) is cls
+    np.testing.assert_array_equal(result[1], 3 * X[X > 0])
+
+
 @pytest.mark.parametrize("convert", [np.array, torch.tensor])
 def test_a_later_call_leaves_results_alone(model, convert):
     # Only views are kept, so the buffers must stay out of use for the views' sake.
