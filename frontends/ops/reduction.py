@@ -18,6 +18,8 @@ from tessera_tvm.ir.types import Value, highest, is_float, is_one, lowest
 
 def identity(kind: str, of: str) -> float | int:
     """What a reduction of no elements gives."""
+    if kind == "logaddexp":
+        return -math.inf
     return {"sum": 0, "prod": 1, "mean": math.nan, "max": lowest(of), "min": highest(of)}[kind]
 
 
@@ -65,12 +67,15 @@ def combine(kind: str, a: Any, b: Any) -> Any:
     """One step of a reduction, on TIR scalars. NaN propagates."""
     if kind in ("sum", "prod"):
         return a + b if kind == "sum" else a * b
+    if kind == "logaddexp":
+        peak = combine("max", a, b)
+        return tirx.Select(tirx.isinf(peak), peak, peak + tirx.log1p(tirx.exp(-tirx.abs(a - b))))
     better = b > a if kind == "max" else b < a
     return tirx.Select(tirx.Or(better, tirx.isnan(b)) if is_float(str(b.ty)) else better, b, a)
 
 
 def scan(kind: str, x: Value, axis: int) -> Value:
-    """The inclusive running reduction along `axis`."""
+    """The inclusive running reduction along `axis`. `kind` may also be "logaddexp"."""
     x = emit(x)
     if rank(x) == 0 or shapes.is_empty(shape(x)):
         return x

@@ -61,7 +61,10 @@ def index_put(
 ) -> Value:
     """`x` after `x[indices] = updates` as in NumPy, where None stands for `:`."""
     x = emit(x)
-    selection = indexing.Selection(shape(x), indices)
+    return put(x, indexing.Selection(shape(x), indices), updates, reduce)
+
+
+def put(x: Value, selection: indexing.Selection, updates: Value, reduce: str | None) -> Value:
     updates = shapes.broadcast_to(updates, selection.shape)
     merged = scatter(selection.merge(x), selection.positions, updates, selection.axis, reduce)
     return selection.unmerge(merged)

@@ -1,0 +1,134 @@
+"""Convolution and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tessera_tvm.frontends.ops import convolution, pooling, shapes
+from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.ir.builder import rank, shape
+from tessera_tvm.ir.types import Value
+
+Ints = Sequence[int] | int
+
+
+def _each(values: Ints, count: int) -> list[int]:
+    """One value for each spatial axis, where a single one stands for all."""
+    listed = [values] if isinstance(values, int) else list(values)
+    return listed * count if len(listed) == 1 else listed
+
+
+def _batched(x: Value, count: int, function: Callable[[Value], Value]) -> Value:
+    """Apply a function of (batch, channel, *spatial) to a tensor whose batch axis is optional."""
+    if rank(x) == count + 2:
+        return function(x)
+    return shapes.select(function(shapes.unsqueeze(x, 0)), 0, 0)
+
+
+@converts(aten.conv1d, aten.conv2d, aten.conv3d)
+def conv(
+    x: Value, weight: Value, bias: Any, stride: Ints, padding: Any, dilation: Ints, groups: int
+) -> Value:
+    count = rank(weight) - 2
+    strides, dilations = _each(stride, count), _each(dilation, count)
+    if padding == "same":
+        totals = [d * (size - 1) for d, size in zip(dilations, shape(weight)[2:], strict=True)]
+        pads = [(total // 2, total - total // 2) for total in totals]
+    else:
+        pads = [(pad, pad) for pad in _each(0 if padding == "valid" else padding, count)]
+    options: dict[str, Any] = dict(strides=strides, pads=pads, dilations=dilations, groups=groups)
+    return _batched(x, count, lambda x: convolution.convolution(x, weight, bias, **options))
+
+
+@converts(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+def conv_transpose(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Ints,
+    padding: Ints,
+    output_padding: Ints,
+    groups: int,
+    dilation: Ints,
+) -> Value:
+    count = rank(weight) - 2
+
+    def apply(x: Value) -> Value:
+        return convolution.transposed_convolution(
+            x,
+            weight,
+            bias,
+            strides=_each(stride, count),
+            pads=[(pad, pad) for pad in _each(padding, count)],
+            dilations=_each(dilation, count),
+            output_padding=_each(output_padding, count),
+            groups=groups,
+        )
+
+    return _batched(x, count, apply)
+
+
+@converts(aten.convolution)
+def any_convolution(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+) -> Value:
+    if transposed:
+        return conv_transpose(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return conv(x, weight, bias, stride, padding, dilation, groups)
+
+
+def _windows(
+    count: int, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
+) -> list[pooling.Window]:
+    parts = (_each(part, count) for part in (kernel, stride or kernel, dilation, padding, padding))
+    return [pooling.Window(k, s, d, a, b, ceil_mode) for k, s, d, a, b in zip(*parts, strict=True)]
+
+
+def _pools(count: int) -> None:
+    def operator(name: str) -> Any:
+        return getattr(aten, name.replace("#", f"{count}d"))
+
+    @converts(operator("max_pool#"))
+    def max_pool(x: Value, *geometry: Any) -> Value:
+        return _batched(x, count, lambda x: pooling.max_pool(x, _windows(count, *geometry)))
+
+    @converts(operator("max_pool#_with_indices"))
+    def max_pool_with_indices(x: Value, *geometry: Any) -> tuple[Value, Value]:
+        windows = _windows(count, *geometry)
+        indices = _batched(x, count, lambda x: pooling.max_pool_indices(x, windows))
+        return max_pool(x, *geometry), indices
+
+    @converts(operator("avg_pool#"))
+    def average_pool(
+        x: Value, kernel: Ints, stride: Ints, padding: Ints, ceil_mode: bool, *divisor: Any
+    ) -> Value:
+        windows = _windows(count, kernel, stride, padding, 1, ceil_mode)
+        return _batched(x, count, lambda x: pooling.average_pool(x, windows, *divisor))
+
+    @converts(operator("adaptive_avg_pool#"))
+    def adaptive_average_pool(x: Value, _sizes: Any, *, call: Call) -> Value:
+        return _batched(x, count, lambda x: pooling.adaptive_average_pool(x, call.shape[-count:]))
+
+    @converts(operator("adaptive_max_pool#"))
+    def adaptive_max_pool(x: Value, _sizes: Any, *, call: Call) -> tuple[Value, Value]:
+        sizes = call.shape[-count:]
+        return (
+            _batched(x, count, lambda x: pooling.adaptive_max_pool(x, sizes)),
+            _batched(x, count, lambda x: pooling.adaptive_max_pool_indices(x, sizes)),
+        )
+
+    if count > 1:
+        converts(operator("_adaptive_avg_pool#"))(adaptive_average_pool)
+
+
+for _count in (1, 2, 3):
+    _pools(_count)

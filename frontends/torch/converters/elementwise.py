@@ -1,0 +1,216 @@
+"""Arithmetic, comparisons and logic, with PyTorch's type promotion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tvm.relax import op as R
+
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops import shapes
+from tessera_tvm.frontends.ops.special import libm
+from tessera_tvm.frontends.table import Unsupported
+from tessera_tvm.frontends.torch.table import Call, aten, converts, overloads, prims
+from tessera_tvm.ir.builder import dtype, emit, rank
+from tessera_tvm.ir.types import Value, highest, is_float, lowest, numpy_dtype
+
+Operator = Callable[..., Value]
+
+
+def operands(call: Call, *values: Any, common: str = "") -> list[Value]:
+    """The operands in the dtype that PyTorch computes in. Scalars skip 16-bit rounding."""
+    common = common or call.dtype
+    rounded = (P.cast(x, common) if P.is_tensor(x) and rank(x) else x for x in values)
+    return [shapes.align(P.cast(x, P.accumulator(common)), call.shape) for x in rounded]
+
+
+def named(names: str) -> list[Any]:
+    """The tensor overloads of the ATen operators and primitives with these names."""
+    packets = [getattr(space, name, None) for name in names.split() for space in (aten, prims)]
+    found = [op for packet in packets if packet for op in overloads(packet)]
+    return [op for op in found if [str(r.type) for r in op._schema.returns] == ["Tensor"]]
+
+
+def _unary(names: str, function: Operator) -> None:
+    @converts(*named(names))
+    def convert(x: Any, *, call: Call) -> Value:
+        return P.cast(function(*operands(call, x)), call.dtype)
+
+
+def _binary(names: str, function: Operator) -> None:
+    @converts(*named(names))
+    def convert(a: Any, b: Any, *, call: Call) -> Value:
+        return P.cast(function(*operands(call, a, b)), call.dtype)
+
+
+def _comparison(names: str, function: Operator) -> None:
+    @converts(*named(names))
+    def convert(a: Any, b: Any, *, call: Call) -> Value:
+        return function(*(shapes.align(P.cast(x, call.promoted), call.shape) for x in (a, b)))
+
+
+def _predicate(name: str, on_integers: bool) -> None:
+    @converts(*named(name))
+    def convert(x: Value, *, call: Call) -> Value:
+        if is_float(dtype(x)):
+            return getattr(R, name)(P.widen(x))
+        return shapes.full(call.shape, on_integers, "bool")
+
+
+def _if_float(function: Operator) -> Operator:
+    return lambda x: function(x) if is_float(dtype(x)) else x
+
+
+def _logical(on_bools: Operator, on_integers: Operator) -> Operator:
+    return lambda *xs: (on_bools if dtype(xs[0]) == "bool" else on_integers)(*xs)
+
+
+def _sign(x: Value) -> Value:
+    if dtype(x) == "bool":
+        return x
+    return P.sub(P.cast(P.gt(x, 0), dtype(x)), P.cast(P.lt(x, 0), dtype(x)))
+
+
+def _shift(left: bool, x: Value, count: Value) -> Value:
+    """Shifts by the width or more, which the hardware leaves undefined, move every bit out."""
+    width = 8 * numpy_dtype(dtype(x)).itemsize
+    valid = emit(R.logical_and(P.ge(count, 0), P.lt(count, width)))
+    shifted = emit((R.left_shift if left else R.right_shift)(x, P.where(valid, count, width - 1)))
+    return P.where(valid, shifted, 0) if left or dtype(x).startswith("u") else shifted
+
+
+for _name in "exp log sqrt rsqrt sin cos tanh erf sigmoid".split():
+    _unary(_name, getattr(R, _name))
+for _name in "tan asin acos atan sinh cosh asinh acosh atanh".split():
+    _unary(_name, partial(libm, _name))
+for _name in "expm1 exp2 log1p log2 log10 erfc lgamma".split():
+    _unary(_name, partial(libm, _name))
+for _name in "floor ceil trunc round".split():
+    _unary(_name, _if_float(getattr(R, _name)))
+for _name in "atan2 hypot copysign".split():
+    _binary(_name, partial(libm, _name))
+for _name in "and or xor".split():
+    _bitwise = _logical(getattr(R, f"logical_{_name}"), getattr(R, f"bitwise_{_name}"))
+    _binary(f"bitwise_{_name} __{_name}__ logical_{_name}", _bitwise)
+for _name in "eq ne lt le gt ge".split():
+    _comparison(_name, getattr(P, _name))
+_unary("abs", lambda x: x if dtype(x).startswith(("u", "bool")) else R.abs(x))
+_unary("neg", lambda x: R.negative(x) if is_float(dtype(x)) else P.sub(0, x))
+_unary("sign sgn", _sign)
+_unary("reciprocal", lambda x: P.div(1, x))
+_unary("square", lambda x: P.mul(x, x))
+_unary("bitwise_not logical_not", _logical(R.logical_not, R.bitwise_not))
+_binary("mul", P.mul)
+_binary("true_divide", P.div)
+_binary("floor_divide", P.floor_div)
+_binary("remainder", P.floor_mod)
+_binary("fmod", R.mod)
+_binary("maximum", P.maximum)
+_binary("minimum", P.minimum)
+_binary("fmax", lambda a, b: P.where(R.logical_or(P.gt(a, b), P.ne(b, b)), a, b))
+_binary("fmin", lambda a, b: P.where(R.logical_or(P.lt(a, b), P.ne(b, b)), a, b))
+_binary("bitwise_left_shift __lshift__ shift_left", partial(_shift, True))
+_binary("bitwise_right_shift __rshift__ shift_right_arithmetic", partial(_shift, False))
+_predicate("isnan", False)
+_predicate("isinf", False)
+_predicate("isfinite", True)
+
+
+def _scaled(x: Value, factor: Any) -> Value:
+    return (
+        x if isinstance(factor, int | float) and factor == 1 else P.mul(x, P.cast(factor, dtype(x)))
+    )
+
+
+@converts(*named("add"))
+def add(a: Any, b: Any, *, alpha: Any = 1, call: Call) -> Value:
+    a, b = operands(call, a, b)
+    return P.cast(P.add(a, _scaled(b, alpha)), call.dtype)
+
+
+@converts(*named("sub"))
+def sub(a: Any, b: Any, *, alpha: Any = 1, call: Call) -> Value:
+    a, b = operands(call, a, b)
+    return P.cast(P.sub(a, _scaled(b, alpha)), call.dtype)
+
+
+@converts(*named("rsub"))
+def rsub(a: Any, b: Any, *, alpha: Any = 1, call: Call) -> Value:
+    return sub(b, a, alpha=alpha, call=call)
+
+
+@converts(*named("div"))
+def div(a: Any, b: Any, *, rounding_mode: str | None = None, call: Call) -> Value:
+    quotient = (P.floor_div if rounding_mode == "floor" else P.div)(*operands(call, a, b))
+    quotient = P.cast(quotient, call.dtype)
+    return _if_float(R.trunc)(quotient) if rounding_mode == "trunc" else quotient
+
+
+_POWERS: dict[float, Operator] = {
+    1: lambda x: x,
+    2: lambda x: P.mul(x, x),
+    3: lambda x: P.mul(P.mul(x, x), x),
+    0.5: R.sqrt,
+    -0.5: R.rsqrt,
+    -1: lambda x: P.div(1, x),
+    -2: lambda x: P.div(1, P.mul(x, x)),
+}
+
+
+@converts(*named("pow"))
+def power(base: Any, exponent: Any, *, call: Call) -> Value:
+    a, b = operands(call, base, exponent)
+    if call.dtype == "bool":
+        return R.logical_or(a, R.logical_not(b))
+    simple = isinstance(exponent, int | float) and is_float(call.dtype) and exponent in _POWERS
+    return P.cast(_POWERS[exponent](a) if simple else P.power(a, b), call.dtype)
+
+
+@converts(aten.round.decimals)
+def round_decimals(x: Value, *, decimals: int, call: Call) -> Value:
+    scale, unscale = (P.mul, P.div) if decimals >= 0 else (P.div, P.mul)
+    factor = 10.0 ** abs(decimals)
+    return P.cast(unscale(R.round(scale(P.widen(x), factor)), factor), call.dtype)
+
+
+@converts(*named("nextafter"))
+def next_after(a: Value, b: Value, *, call: Call) -> Value:
+    if call.dtype != P.accumulator(call.dtype):
+        raise Unsupported(f"for {call.dtype}")
+    return libm("nextafter", *operands(call, a, b))
+
+
+@converts(*named("signbit"))
+def signbit(x: Value) -> Value:
+    if not is_float(dtype(x)):
+        return P.lt(x, 0)
+    return P.lt(libm("copysign", *P.alike(1, P.widen(x))), 0)
+
+
+@converts(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
+@converts(prims.where)
+def where(condition: Value, a: Any, b: Any, *, call: Call) -> Value:
+    values = (P.cast(condition, "bool"), P.cast(a, call.dtype), P.cast(b, call.dtype))
+    return R.where(*(shapes.align(x, call.shape) for x in values))
+
+
+@converts(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(x: Value, mask: Value, value: Any, *, call: Call) -> Value:
+    return where(mask, value, x, call=call)
+
+
+@converts(aten.clamp, aten.clip, aten.clamp_min, aten.hardtanh)
+def clamp(x: Value, low: Any = None, high: Any = None, *, call: Call) -> Value:
+    def bound(value: Any) -> Value | None:
+        if isinstance(value, int) and not is_float(call.dtype):  # it must not wrap around
+            value = min(max(value, lowest(call.dtype)), highest(call.dtype))
+        return None if value is None else operands(call, value)[0]
+
+    return P.cast(P.clamp(*operands(call, x), bound(low), bound(high)), call.dtype)
+
+
+@converts(aten.clamp_max)
+def clamp_max(x: Value, high: Any, *, call: Call) -> Value:
+    return clamp(x, None, high, call=call)

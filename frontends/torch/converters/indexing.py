@@ -1,0 +1,186 @@
+"""Gathers and scatters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tessera_tvm.frontends.ops import indexing, reduction, scatter, shapes, sorting
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.torch.converters.views import storage_positions
+from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
+from tessera_tvm.ir.builder import dtype, rank, shape
+from tessera_tvm.ir.types import Value, is_float, is_one, numel
+
+_REDUCTIONS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min", "mean": "sum"}
+
+
+def _with_axis(x: Value) -> Value:
+    """PyTorch indexes a 0-d tensor as if it had one axis."""
+    return shapes.reshape(x, shape(x) or (1,))
+
+
+def _is_mask(index: Value | None) -> bool:
+    return index is not None and dtype(index) in ("bool", "uint8")
+
+
+def _without_masks(indices: Sequence[Value | None]) -> list[Value | None]:
+    return [
+        i for index in indices for i in (sorting.nonzero(index) if _is_mask(index) else [index])
+    ]
+
+
+@converts(aten.embedding)
+def embedding(weight: Value, indices: Value, *_for_gradients: Any) -> Value:
+    return indexing.take(weight, indices, 0, wrap=False)
+
+
+@converts(aten.index_select.default)
+def index_select(x: Value, dim: int, index: Value, *, call: Call) -> Value:
+    return shapes.reshape(indexing.take(_with_axis(x), index, dim, wrap=False), call.shape)
+
+
+@converts(aten.gather.default)
+def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool, call: Call) -> Value:
+    picked = indexing.gather_elements(_with_axis(x), _with_axis(index), dim, wrap=False)
+    return shapes.reshape(picked, call.shape)
+
+
+@converts(aten.take)
+def take(x: Value, index: Value) -> Value:
+    return indexing.take(shapes.flatten(x), index, 0)
+
+
+def _broadcastable(indices: Sequence[Value | None], call: Call) -> list[Value | None]:
+    """Indices without masks. Counts that depend on data must agree with their neighbours'."""
+    plain = _without_masks(indices)
+    tensors = [index for index in plain if index is not None]
+    common = shapes.broadcast_shapes(*map(shape, tensors))
+    for index in tensors:
+        for own, size in zip(shape(index)[::-1], common[::-1], strict=False):
+            if not is_one(own):
+                call.sizes.require_equal(own, size)
+    return plain
+
+
+@converts(aten.index.Tensor, aten._unsafe_index)
+def index(x: Value, indices: Sequence[Value | None], *, call: Call) -> Value:
+    return indexing.index(x, _broadcastable(indices, call))
+
+
+@converts(aten.masked_select)
+def masked_select(x: Value, mask: Value) -> Value:
+    x, mask = shapes.broadcast(x, mask)
+    return indexing.lookup(shapes.flatten(x), sorting.true_positions(mask), 0)
+
+
+@converts(aten.index_put, aten._unsafe_index_put)
+def index_put(
+    x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool, *, call: Call
+) -> Value:
+    values, mask = P.cast(values, call.dtype), indices[-1]
+    if _is_mask(mask) and all(i is None for i in indices[:-1]) and is_one(numel(shape(values))):
+        trailing = [1] * (rank(x) - rank(mask) - len(indices) + 1)
+        mask = shapes.align(shapes.reshape(mask, (*shape(mask), *trailing)), shape(x))
+        value = shapes.reshape(values, ())
+        return P.where(P.cast(mask, "bool"), P.add(x, value) if accumulate else value, x)
+    selection = indexing.Selection(shape(x), _broadcastable(indices, call))
+    values = shapes.reshape(values, shape(values)[max(rank(values) - len(selection.shape), 0) :])
+    for own, size in zip(shape(values)[::-1], selection.shape[::-1], strict=False):
+        if not is_one(own):
+            call.sizes.require_equal(own, size)
+    return scatter.put(x, selection, values, "sum" if accumulate else None)
+
+
+@converts(aten.masked_scatter)
+def masked_scatter(x: Value, mask: Value, source: Value, *, call: Call) -> Value:
+    mask = shapes.broadcast_to(mask, call.shape)
+    counts = reduction.scan("sum", P.cast(shapes.flatten(mask), "int64"), 0)
+    positions = shapes.reshape(P.maximum(P.sub(counts, 1), 0), call.shape)
+    padded = shapes.flatten(source)
+    if shapes.is_empty(shape(padded)):
+        padded, positions = shapes.full([1], 0, call.dtype), P.cast(mask, "int64")
+    return P.where(mask, indexing.take(padded, positions, 0, wrap=False), x)
+
+
+def _reduced(x: Value, updates: Value, reduce: str | None, include_self: bool, write: Any) -> Value:
+    """A scatter with one of PyTorch's reductions; `write(x, updates, kind)` does the plain one."""
+    kind = _REDUCTIONS.get(reduce, reduce) if reduce else None
+    start = x
+    if kind and not include_self:
+        neutral = shapes.full(shape(updates), reduction.identity(kind, dtype(x)), dtype(x))
+        start = write(x, neutral, None)
+    total = write(start, updates, kind)
+    if reduce != "mean":
+        return total
+    ones = shapes.full(shape(updates), 1, "int64")
+    counts = write(shapes.full(shape(x), int(include_self), "int64"), ones, "sum")
+    return (P.div if is_float(dtype(x)) else P.floor_div)(total, P.maximum(counts, 1))
+
+
+@converts(aten.scatter_reduce.two)
+@converts(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter_elements(
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Any,
+    *,
+    reduce: str | None = None,
+    include_self: bool = True,
+    call: Call,
+) -> Value:
+    if shapes.is_empty(shape(index)):
+        return x
+    index, source = _with_axis(index), P.cast(source, call.dtype)
+    for axis, size in enumerate(shape(index) if rank(source) else ()):
+        source = shapes.narrow(source, axis, 0, size)
+
+    def write(target: Value, updates: Value, kind: str | None) -> Value:
+        return scatter.scatter_elements(target, index, updates, dim, kind, wrap=False)
+
+    updates = shapes.broadcast_to(source, shape(index))
+    return shapes.reshape(_reduced(_with_axis(x), updates, reduce, include_self, write), call.shape)
+
+
+@converts(aten.scatter_add.default)
+def scatter_add(x: Value, dim: int, index: Value, source: Value, *, call: Call) -> Value:
+    return scatter_elements(x, dim, index, source, reduce="sum", call=call)
+
+
+@converts(aten.index_copy.default, aten.index_reduce)
+def index_copy(
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Value,
+    reduce: Any = None,
+    *,
+    include_self: bool = True,
+) -> Value:
+    target = _with_axis(x)
+    axis = dim % rank(target)
+    positions = indexing.checked(index, shape(target)[axis], wrap=False)
+
+    def write(target: Value, updates: Value, kind: str | None) -> Value:
+        return scatter.scatter(target, positions, updates, axis, kind)
+
+    return shapes.reshape(_reduced(target, source, reduce, include_self, write), shape(x))
+
+
+@converts(aten.index_add.default)
+def index_add(x: Value, dim: int, index: Value, source: Value, *, alpha: Any) -> Value:
+    return index_copy(x, dim, index, P.mul(source, alpha), "sum")
+
+
+@converts(aten.put)
+def put(x: Value, index: Value, source: Value, accumulate: bool) -> Value:
+    positions, kind = indexing.checked(index, numel(shape(x))), "sum" if accumulate else None
+    return shapes.reshape(scatter.scatter(shapes.flatten(x), positions, source, 0, kind), shape(x))
+
+
+@converts(aten.as_strided_scatter, prims.as_strided_scatter)
+def as_strided_scatter(
+    x: Value, source: Value, sizes: Any, strides: Any, offset: Any, *, call: Call
+) -> Value:
+    return put(x, storage_positions(call.examples[0], sizes, strides, offset, call), source, False)

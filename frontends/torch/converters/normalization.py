@@ -1,0 +1,92 @@
+"""Normalization layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+from tvm.relax import op as R
+
+from tessera_tvm.frontends.ops import normalization, shapes
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.table import Unsupported
+from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.frontends.torch.tensors import dtype_name
+from tessera_tvm.ir.builder import dtype, rank
+from tessera_tvm.ir.types import Value, numpy_dtype
+
+
+@converts(aten.layer_norm)
+def layer_norm(
+    x: Value, sizes: Sequence[int], weight: Any, bias: Any, eps: float, *_: Any
+) -> Value:
+    return normalization.layer_norm(x, rank(x) - len(sizes), weight, bias, eps)
+
+
+@converts(aten.native_layer_norm)
+def native_layer_norm(
+    x: Value, sizes: Sequence[int], weight: Any, bias: Any, eps: float, *, call: Call
+) -> list[Value]:
+    mean, variance = normalization.moments(x, range(rank(x) - len(sizes), rank(x)))
+    statistics = (mean, R.rsqrt(P.add(variance, eps)))
+    saved = [P.cast(part, dtype_name(call.result[1].dtype)) for part in statistics]
+    return [layer_norm(x, sizes, weight, bias, eps), *saved]
+
+
+@converts(aten.rms_norm)
+def rms_norm(x: Value, sizes: Sequence[int], weight: Value | None, eps: float | None) -> Value:
+    if eps is None:
+        eps = float(ml_dtypes.finfo(numpy_dtype(P.accumulator(dtype(x)))).eps)
+    return normalization.rms_norm(x, rank(x) - len(sizes), weight, eps)
+
+
+@converts(aten.group_norm)
+def group_norm(x: Value, groups: int, weight: Any, bias: Any, eps: float, *_: Any) -> Value:
+    return normalization.group_norm(x, groups, weight, bias, eps)
+
+
+@converts(aten.batch_norm)
+def batch_norm(
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    variance: Value | None,
+    training: bool,
+    _momentum: float,
+    eps: float,
+    *_: Any,
+) -> Value:
+    if training:
+        moments = normalization.moments(x, [0, *range(2, rank(x))])
+        mean, variance = map(shapes.flatten, moments)
+    return normalization.batch_norm(x, mean, variance, weight, bias, eps)
+
+
+@converts(aten._native_batch_norm_legit_no_training)
+def inference_batch_norm(
+    x: Value, weight: Any, bias: Any, mean: Any, variance: Any, _: float, eps: float, *, call: Call
+) -> list[Value]:
+    saved = call.result[1]
+    if not shapes.is_empty(saved.shape):
+        raise Unsupported("with saved statistics")
+    empty = shapes.full(saved.shape, 0, dtype_name(saved.dtype))
+    return [normalization.batch_norm(x, mean, variance, weight, bias, eps), empty, empty]
+
+
+@converts(aten.instance_norm)
+def instance_norm(
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    variance: Value | None,
+    use_input_stats: bool,
+    _momentum: float,
+    eps: float,
+    *_: Any,
+) -> Value:
+    if use_input_stats:
+        return normalization.instance_norm(x, weight, bias, eps)
+    return normalization.batch_norm(x, mean, variance, weight, bias, eps)

@@ -1,0 +1,93 @@
+"""Random operators. They follow PyTorch's distributions, but not its sequence of numbers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm.relax import op as R
+
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops import random, shapes, sorting
+from tessera_tvm.frontends.ops.reduction import reduce, scan
+from tessera_tvm.frontends.table import Unsupported
+from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
+from tessera_tvm.ir.builder import dtype, shape
+from tessera_tvm.ir.types import Dim, Value
+
+
+@converts(aten.rand, aten.rand_like)
+def rand(_shape: Any, *, call: Call) -> Value:
+    return random.uniform(call.random_key(), call.shape, call.dtype)
+
+
+@converts(aten.randn, aten.randn_like)
+def randn(_shape: Any, *, call: Call) -> Value:
+    return random.normal(call.random_key(), call.shape, call.dtype)
+
+
+@converts(aten.uniform)
+def uniform(x: Value, low: float, high: float, *, call: Call) -> Value:
+    return P.add(P.mul(rand(x, call=call), high - low), low)
+
+
+@converts(aten.normal, aten.normal_functional, prims.normal)
+def normal(*_shape: Any, mean: Any, std: Any, call: Call) -> Value:
+    return P.add(P.mul(randn(None, call=call), std), mean)
+
+
+@converts(aten.exponential)
+def exponential(_like: Value, rate: float, *, call: Call) -> Value:
+    draws = random.uniform(call.random_key(), call.shape, "float64")
+    return P.cast(P.div(R.log(P.sub(1, draws)), -rate), call.dtype)
+
+
+@converts(aten.randint, aten.randint_like)
+def randint(*_shape: Any, low: Any = 0, high: Any, call: Call) -> Value:
+    draws = random.bits(call.random_key(), call.shape)
+    return P.cast(P.add(P.floor_mod(draws, P.sub(high, low)), low), call.dtype)
+
+
+@converts(aten.randperm)
+def randperm(count: Dim, *, call: Call) -> Value:
+    return P.cast(sorting.argsort(random.bits(call.random_key(), [count]), 0), call.dtype)
+
+
+def _with_chance(chance: Any, call: Call) -> Value:
+    return P.lt(random.uniform(call.random_key(), call.shape, "float32"), chance)
+
+
+@converts(aten.bernoulli)
+def bernoulli(x: Value, chance: Any = None, *, call: Call) -> Value:
+    return P.cast(_with_chance(x if chance is None else chance, call), call.dtype)
+
+
+@converts(aten.multinomial)
+def multinomial(weights: Value, count: Dim, replacement: bool, *, call: Call) -> Value:
+    weights = P.cast(weights, "float64")
+    if replacement:
+        draws = random.uniform(call.random_key(), call.shape, "float64")
+        ends = scan("sum", weights, -1)
+        return sorting.search_sorted(ends, P.mul(draws, reduce("max", ends, [-1], True)), True)
+    # Each class waits an exponential time with its weight as the rate, and the first ones win.
+    waits = R.negative(R.log(random.uniform(call.random_key(), shape(weights), "float64")))
+    return sorting.top_k(P.div(weights, waits), count, -1)[1]
+
+
+@converts(aten.native_dropout)
+def native_dropout(x: Value, rate: float, train: bool | None, *, call: Call) -> tuple[Value, Value]:
+    if train is False or rate == 0:
+        return x, shapes.full(call.shape, True, "bool")
+    kept = _with_chance(1 - rate, call)
+    return P.mul(P.mul(x, P.cast(kept, dtype(x))), 0 if rate == 1 else 1 / (1 - rate)), kept
+
+
+@converts(aten.dropout)
+def dropout(x: Value, rate: float, train: bool, *, call: Call) -> Value:
+    return native_dropout(x, rate, train, call=call)[0] if train and rate else x
+
+
+@converts(aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+def inactive_dropout(x: Value, rate: float, train: bool) -> Value:
+    if train and rate:
+        raise Unsupported("in training mode")
+    return x

@@ -1,0 +1,100 @@
+"""Reductions and running reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm.relax import op as R
+
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops import shapes
+from tessera_tvm.frontends.ops.reduction import arg_reduce, log_sum_exp, reduce, scan
+from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
+from tessera_tvm.ir.builder import dtype, rank, shape
+from tessera_tvm.ir.types import Value, numel
+
+Axes = Sequence[int] | int | None
+
+
+def _axes(dim: Axes) -> Sequence[int] | None:
+    """To most operators an empty list means every axis."""
+    return [dim] if isinstance(dim, int) else dim or None
+
+
+def _plain(kind: str, *operators: Any) -> None:
+    @converts(*operators)
+    def convert(x: Value, dim: Axes = None, keepdim: bool = False, *, call: Call) -> Value:
+        return reduce(kind, P.cast(x, call.dtype), _axes(dim), keepdim)
+
+
+def _exact_axes(kind: str, through: str | None, *operators: Any) -> None:
+    @converts(*operators)
+    def convert(x: Value, dim: Axes = None, keepdim: bool = False, *, call: Call) -> Value:
+        axes = [dim] if isinstance(dim, int) else dim
+        return P.cast(reduce(kind, P.cast(x, through or call.dtype), axes, keepdim), call.dtype)
+
+
+def _extreme(kind: str) -> None:
+    @converts(getattr(aten, f"arg{kind}"))
+    def position(x: Value, dim: int | None, keepdim: bool, *, call: Call) -> Value:
+        if dim is None or rank(x) == 0:
+            return shapes.reshape(arg_reduce(kind, shapes.flatten(x), 0), call.shape)
+        return arg_reduce(kind, x, dim, keepdim)
+
+    @converts(getattr(aten, kind).dim)
+    def with_position(x: Value, dim: int, keepdim: bool, *, call: Call) -> tuple[Value, Value]:
+        return reduce(kind, x, [dim], keepdim), position(x, dim, keepdim, call=call)
+
+    @converts(getattr(aten, f"cum{kind}").default)
+    def running(x: Value, dim: int) -> tuple[Value, Value]:
+        if rank(x) == 0:
+            return x, P.cast(0, "int64")
+        values, steps = scan(kind, x, dim), shapes.iota(shape(x)[dim], rank(x) - 1 - dim % rank(x))
+        record = R.logical_or(P.eq(x, values), P.ne(x, x))
+        return values, scan("max", P.where(record, steps, 0), dim)
+
+
+_plain("sum", aten.sum.default, aten.sum.dim_IntList)
+_plain("mean", aten.mean.default, aten.mean.dim)
+_plain("prod", aten.prod.default, aten.prod.dim_int)
+_plain("max", aten.amax, aten.max.default)
+_plain("min", aten.amin, aten.min.default)
+_exact_axes("max", "bool", aten.any.default, aten.any.dim, aten.any.dims)
+_exact_axes("min", "bool", aten.all.default, aten.all.dim, aten.all.dims)
+for _kind, _name in (("sum", "sum"), ("prod", "prod"), ("max", "amax"), ("min", "amin")):
+    _exact_axes(_kind, None, getattr(prims, _name))
+_extreme("max")
+_extreme("min")
+
+
+@converts(aten.var.correction, prims.var)
+def variance(
+    x: Value, dim: Axes, *, correction: float | None, keepdim: bool = False, call: Call
+) -> Value:
+    axes, wide = _axes(dim), P.widen(x)
+    centred = P.sub(wide, reduce("mean", wide, axes, True))
+    count = numel(shape(x) if axes is None or rank(x) == 0 else [shape(x)[a] for a in axes])
+    freedom = P.sub(P.cast(count, dtype(wide)), 1 if correction is None else correction)
+    squares = reduce("sum", P.mul(centred, centred), axes, keepdim)
+    return P.cast(P.div(squares, P.maximum(freedom, 0)), call.dtype)
+
+
+@converts(aten.logsumexp.default)
+def logsumexp(x: Value, dim: Axes, keepdim: bool, *, call: Call) -> Value:
+    return log_sum_exp(P.cast(x, call.dtype), _axes(dim), keepdim)
+
+
+@converts(aten.cumsum.default)
+def cumsum(x: Value, dim: int, *, call: Call) -> Value:
+    return scan("sum", P.cast(x, call.dtype), dim)
+
+
+@converts(aten.cumprod.default)
+def cumprod(x: Value, dim: int, *, call: Call) -> Value:
+    return scan("prod", P.cast(x, call.dtype), dim)
+
+
+@converts(aten.logcumsumexp.default, aten._logcumsumexp)
+def logcumsumexp(x: Value, dim: int) -> Value:
+    return scan("logaddexp", x, dim)

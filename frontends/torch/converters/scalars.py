@@ -1,0 +1,41 @@
+"""Python numbers that are read from tensors, and assertions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tessera_tvm.frontends.ops import indexing, shapes
+from tessera_tvm.frontends.ops.promotion import cast
+from tessera_tvm.frontends.torch.sizes import expression
+from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.ir.types import Value
+
+
+@converts(aten.item, aten._local_scalar_dense, aten.is_nonzero)
+def item(x: Value, *, call: Call) -> Any:
+    x, sizes = shapes.reshape(x, ()), call.sizes
+    if isinstance(call.result, int | float):  # of a constant
+        return call.result
+    if isinstance(call.result, torch.SymInt):
+        return sizes.settle(sizes.read(x), call.result)
+    is_float = isinstance(call.result, torch.SymFloat)
+    x = cast(x, "float64" if is_float else "bool")
+    for symbol in sizes.unknown(expression(call.result)):
+        if is_float:
+            sizes.define_float(symbol, x)
+        else:
+            sizes.settle(sizes.read(x), symbol)
+    return x
+
+
+@converts(aten._assert_async)
+def assert_true(x: Value, message: str = "an assertion in the model failed") -> None:
+    hint = "the model itself rejects these inputs"
+    indexing.require(cast(x, "bool"), message, code="E_ASSERTION_FAILED", hint=hint)
+
+
+@converts(aten._assert_tensor_metadata, aten.sym_constrain_range, aten.sym_constrain_range_for_size)
+def known_at_export(*_: Any, dtype: Any = None, min: Any = None, max: Any = None) -> None:
+    """Types are checked at import, and export follows each range with assertions of its own."""

@@ -1,0 +1,152 @@
+"""Sorting, searching, order statistics, and results whose size depends on the data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tessera_tvm.frontends.ops import indexing, scatter, shapes, sorting
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.reduction import reduce, scan
+from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.ir.builder import rank, shape
+from tessera_tvm.ir.types import Dim, Value
+
+
+@converts(aten.sort.default, aten.sort.stable)
+def sort(x: Value, *, dim: int, descending: bool, stable: bool = True) -> tuple[Value, Value]:
+    return sorting.sort(x, dim, descending)
+
+
+@converts(aten.argsort.default, aten.argsort.stable)
+def argsort(x: Value, *, dim: int, descending: bool, stable: bool = True) -> Value:
+    return sorting.argsort(x, dim, descending)
+
+
+@converts(aten.topk)
+def topk(x: Value, k: Dim, dim: int, largest: bool, _sorted: bool, *, call: Call) -> Any:
+    if rank(x):
+        call.sizes.require(k <= shape(x)[dim], f"there are at least {k} elements to choose from")
+    return sorting.top_k(x, k, dim, largest)
+
+
+def _ranked(x: Value, place: Value, dim: int, call: Call) -> list[Value]:
+    """The value at `place` in sorted order, and its position."""
+    x = shapes.reshape(x, shape(x) or (1,))
+    place = shapes.broadcast_to(place, shapes.replaced(shape(x), dim % rank(x), 1))
+    picked = (indexing.gather_elements(part, place, dim) for part in sorting.sort(x, dim))
+    return [shapes.reshape(part, call.shape) for part in picked]
+
+
+@converts(aten.kthvalue.default)
+def kthvalue(x: Value, k: Dim, dim: int, _keepdim: bool, *, call: Call) -> list[Value]:
+    return _ranked(x, P.cast(k - 1, "int64"), dim, call)
+
+
+def _median(operator: Any, skip_nan: bool) -> None:
+    @converts(operator.dim)
+    def along(x: Value, dim: int, _keepdim: bool, *, call: Call) -> list[Value]:
+        count = reduce("sum", P.cast(P.eq(x, x), "int64"), [dim], True)
+        middle = P.div(P.maximum(P.sub(count, 1), 0), 2)
+        if not skip_nan:  # the first NaN follows the numbers
+            middle = P.where(P.lt(count, (shape(x) or (1,))[dim]), count, middle)
+        return _ranked(x, middle, dim, call)
+
+    @converts(operator.default)
+    def overall(x: Value, *, call: Call) -> Value:
+        if shapes.is_empty(shape(x)):
+            return P.cast(float("nan"), call.dtype)
+        return along(shapes.flatten(x), 0, False, call=call)[0]
+
+
+_median(aten.median, skip_nan=False)
+_median(aten.nanmedian, skip_nan=True)
+
+
+@converts(aten.mode.default)
+def mode(x: Value, dim: int, _keepdim: bool, *, call: Call) -> list[Value]:
+    rows = shapes.move_axis(shapes.reshape(x, shape(x) or (1,)), dim, -1)
+    ordered, _ = sorting.sort(rows, -1)
+    ends = sorting.search_sorted(ordered, ordered, right=True)
+    _, longest = sorting.top_k(P.sub(ends, sorting.search_sorted(ordered, ordered)), 1, -1)
+    return _ranked(rows, P.sub(indexing.lookup_elements(ends, longest, -1), 1), -1, call)
+
+
+@converts(aten.searchsorted)
+def searchsorted(
+    table: Value,
+    values: Any,
+    *,
+    out_int32: bool,
+    right: bool,
+    side: str | None = None,
+    sorter: Value | None = None,
+    call: Call,
+) -> Value:
+    if sorter is not None:
+        table = indexing.gather_elements(table, sorter, -1, wrap=False)
+    table, values = P.cast(table, call.promoted), P.cast(values, call.promoted)
+    return P.cast(sorting.search_sorted(table, values, right or side == "right"), call.dtype)
+
+
+@converts(aten.bucketize)
+def bucketize(values: Any, table: Value, *, out_int32: bool, right: bool, call: Call) -> Value:
+    return searchsorted(table, values, out_int32=out_int32, right=right, call=call)
+
+
+@converts(aten.nonzero)
+def nonzero(x: Value) -> Value:
+    if rank(x) == 0:
+        return shapes.full((*shape(sorting.true_positions(x)), 0), 0, "int64")
+    return shapes.stack(sorting.nonzero(x), 1)
+
+
+@converts(aten.nonzero_static)
+def nonzero_static(x: Value, *, size: Dim, fill_value: int) -> Value:
+    found = nonzero(x)
+    filler = shapes.full((size, rank(x)), fill_value, "int64")
+    return shapes.narrow(shapes.concat([found, filler], 0), 0, 0, size)
+
+
+def _unique(x: Value, dim: int | None, consecutive: bool, call: Call) -> list[Value | None]:
+    found = sorting.unique(
+        shapes.flatten(x) if dim is None else x, dim or 0, consecutive=consecutive
+    )
+    inverse = shapes.reshape(found.inverse, shape(x)) if dim is None else found.inverse
+    # What was not asked for is an empty placeholder in PyTorch.
+    extras = zip((inverse, found.counts), call.result[1:], strict=False)
+    kept = [shapes.full(e.shape, 0, "int64") if shapes.is_empty(e.shape) else v for v, e in extras]
+    return [found.values, *kept]
+
+
+@converts(aten._unique, aten._unique2)
+def unique(x: Value, *_wanted: bool, call: Call) -> Any:
+    return _unique(x, None, False, call)
+
+
+@converts(aten.unique_dim)
+def unique_dim(x: Value, dim: int, *_wanted: bool, call: Call) -> Any:
+    return _unique(x, dim, False, call)
+
+
+@converts(aten.unique_consecutive)
+def unique_consecutive(x: Value, *_wanted: bool, dim: int | None, call: Call) -> Any:
+    return _unique(x, dim, True, call)
+
+
+@converts(aten.repeat_interleave.Tensor)
+def repeat_interleave(repeats: Value, *, output_size: Any, call: Call) -> Value:
+    repeats = indexing.checked(shapes.flatten(repeats), 1 << 62, wrap=False)
+    total = call.sizes.settle(call.sizes.read(reduce("sum", repeats, None)), call.result.shape[0])
+    ends = scan("sum", repeats, 0)
+    return P.cast(sorting.search_sorted(ends, shapes.iota(total), right=True), call.dtype)
+
+
+@converts(aten.bincount)
+def bincount(x: Value, weights: Value | None, at_least: Dim, *, call: Call) -> Value:
+    x = P.cast(x, "int64")
+    length = call.sizes.read(P.maximum(P.add(reduce("max", x, None), 1), at_least))
+    weights = (
+        shapes.full(shape(x), 1, call.dtype) if weights is None else P.cast(weights, call.dtype)
+    )
+    zeros = shapes.full([length], 0, call.dtype)
+    return scatter.scatter(zeros, indexing.checked(x, length, wrap=False), weights, 0, "sum")

@@ -1,0 +1,71 @@
+"""Expands one call that has no converter into simpler operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tessera_tvm.frontends.torch.mutation import is_pure
+from tessera_tvm.frontends.torch.table import overloads
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
+
+
+def decomposes(*operators: Any) -> Callable[[Function], Function]:
+    """Register PyTorch code that computes operators, where PyTorch has none that suits us."""
+
+    def register(function: Function) -> Function:
+        for operator in operators:
+            DECOMPOSITIONS.update(dict.fromkeys(overloads(operator), function))
+        return function
+
+    return register
+
+
+def _definitions(op: OpOverload) -> Iterator[Callable[..., Any]]:
+    if op in DECOMPOSITIONS:
+        yield DECOMPOSITIONS[op]
+    if op._can_decompose():  # what eager PyTorch itself runs
+        yield op.decompose
+    if op in decomposition_table:
+        yield decomposition_table[op]
+
+
+def _trace(definition: Callable[..., Any], node: Node, inputs: Sequence[Node]) -> GraphModule:
+    def run(*values: Any) -> Any:
+        given = dict(zip(inputs, values, strict=True))
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), given.__getitem__)
+        result = definition(*args, **kwargs)
+        if result is NotImplemented:
+            raise NotImplementedError
+        return result
+
+    examples = [x.meta["val"] for x in inputs]
+    with torch.no_grad():
+        module = make_fx(run, tracing_mode="fake")(*examples)
+        if not is_pure(module):
+            pure = dispatch_functionalize(run, FunctionalTensorMode())
+            module = make_fx(lambda *values: pure(*values), tracing_mode="fake")(*examples)
+    module.graph.eliminate_dead_code()
+    return module
+
+
+def expansion(op: OpOverload, node: Node) -> GraphModule | None:
+    """A graph that computes `node` from `node.all_input_nodes` without `op`, if there is one."""
+    for definition in _definitions(op):
+        try:
+            module = _trace(definition, node, node.all_input_nodes)
+        except Exception:  # a definition may not handle these arguments, or symbolic sizes
+            continue
+        if is_pure(module) and all(inner.target is not op for inner in module.graph.nodes):
+            return module
+    return None

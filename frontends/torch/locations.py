@@ -1,0 +1,56 @@
+"""Finds the line of the user's own code behind a graph node or an exception."""
+
+from __future__ import annotations
+
+import re
+import sysconfig
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
+
+from tessera_tvm import errors
+from tessera_tvm.errors import Location
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, errors.__file__))
+_STANDARD = sysconfig.get_path("stdlib")
+_TRACING = threading.RLock()
+
+
+def _is_users(file: str) -> bool:
+    standard = file.startswith(_STANDARD) and "-packages" not in file
+    return not (standard or file.startswith((*_LIBRARIES, "<eval_with_key>", "<frozen")))
+
+
+@contextmanager
+def recording_user_lines() -> Iterator[None]:
+    """Make export record the user's innermost frame, not only those of methods named forward."""
+
+    def innermost(_: Any, frames: traceback.StackSummary) -> traceback.StackSummary:
+        return traceback.StackSummary.from_list([f for f in frames if _is_users(f.filename)][-1:])
+
+    tracer: Any = _ModuleStackTracer
+    with _TRACING:
+        previous, tracer._filter_traceback_frames = tracer._filter_traceback_frames, innermost
+        try:
+            yield
+        finally:
+            tracer._filter_traceback_frames = previous
+
+
+def of_node(node: torch.fx.Node) -> Location:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    file, line = next((frame for frame in reversed(frames) if _is_users(frame[0])), ("", 0))
+    modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return Location(file, int(line), modules[-1] if modules else "", node.name)
+
+
+def of_exception(error: BaseException) -> Location:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
+    return Location(frames[-1].filename, frames[-1].lineno or 0) if frames else Location()

@@ -1,0 +1,62 @@
+"""The symbolic sizes of a program's inputs: their names and ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tessera_tvm.errors import ModelImportError
+from tessera_tvm.frontends.torch.sizes import Sizes, expression
+from tessera_tvm.runtime.signature import Symbol, SymbolicDim
+
+
+def _named_dim(entry: Any, axis: int) -> Any:
+    """The `torch.export.Dim` behind one axis of an entry of `dynamic_shapes`, if it has a name."""
+    dim = (entry if isinstance(entry, dict) else dict(enumerate(entry or ()))).get(axis)
+    return getattr(dim, "root", dim) if isinstance(dim, torch.export.Dim) else None
+
+
+class InputSymbols:
+    def __init__(self, ranges: Mapping[Any, Any], sizes: Sizes) -> None:
+        self._ranges, self._sizes = ranges, sizes
+        self._symbols: dict[Any, Symbol] = {}
+        self.environment: Any = None
+
+    @property
+    def declared(self) -> tuple[Symbol, ...]:
+        return tuple(self._symbols.values())
+
+    def declare(self, examples: Sequence[Any], dims: Mapping[int, Any]) -> None:
+        named: dict[Any, Any] = {}
+        for position, example in enumerate(examples):
+            for axis, size in enumerate(getattr(example, "shape", ())):
+                for symbol in expression(size).free_symbols:
+                    self.environment = size.node.shape_env
+                    named[symbol] = named.get(symbol) or _named_dim(dims.get(position), axis)
+        for symbol, dim in named.items():
+            bounds = self._ranges.get(symbol) or self.environment.var_to_range[symbol]
+            low, high = int(bounds.lower), int(bounds.upper) if bounds.upper.is_Integer else None
+            if low <= 2:  # Tracing takes every size to be 2 or more, and means it to cover 1.
+                low = dim.min if dim else min(low, 1)
+            taken = {known.name for known in self._symbols.values()}
+            name = dim.__name__ if dim and dim.__name__ not in taken else str(symbol)
+            self._symbols[symbol] = Symbol(name, low, high)
+            self._sizes.declare(symbol, name, low, high)
+
+    def describe(self, shape: Sequence[Any]) -> tuple[int | SymbolicDim, ...]:
+        return tuple(self._describe(expression(size)) for size in shape)
+
+    def _describe(self, expr: Any) -> int | SymbolicDim:
+        if expr.is_Integer:
+            return int(expr)
+        offset, term = expr.as_coeff_Add()
+        scale, symbol = term.as_coeff_Mul()
+        if symbol not in self._symbols or not (scale.is_Integer and scale > 0):
+            raise ModelImportError(
+                f"an input has the size {expr}, which is not of the form a * size + b",
+                code="E_SHAPE_MISMATCH",
+                hints=["make fewer sizes dynamic, or derive this one from a single Dim"],
+            )
+        return SymbolicDim(self._symbols[symbol].name, int(scale), int(offset))

@@ -1,0 +1,143 @@
+"""The table of converters, and how an operator's arguments reach one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+from tessera_tvm.errors import OptionError
+from tessera_tvm.frontends.table import Unsupported
+from tessera_tvm.frontends.torch.sizes import Sizes
+from tessera_tvm.frontends.torch.tensors import dtype_name
+from tessera_tvm.ir.types import Shape, Value
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+aten: Any = torch.ops.aten
+prims: Any = torch.ops.prims
+
+# These say where and how a tensor is stored, which never changes its values.
+_STORAGE = {"device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad"}
+
+
+@dataclass(frozen=True)
+class Call:
+    """What PyTorch knows of one call. A converter asks for it with a keyword parameter `call`."""
+
+    examples: Sequence[Any]  # the positional arguments, with fake tensors for tensors
+    result: Any  # likewise
+    sizes: Sizes
+    random_key: Callable[[], Value]
+
+    @property
+    def _first(self) -> Any:
+        return self.result[0] if isinstance(self.result, tuple | list) else self.result
+
+    @property
+    def dtype(self) -> str:
+        """The dtype of the (first) result."""
+        return dtype_name(self._first.dtype)
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the (first) result."""
+        return self.sizes.shape(self._first)
+
+    @property
+    def promoted(self) -> str:
+        """The dtype to which PyTorch promotes the first two arguments."""
+        stand_ins = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+        a, b = (stand_ins.get(type(x), x) for x in self.examples[:2])
+        return dtype_name(torch.result_type(a, b))
+
+
+def arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of the operator's schema by name, with the defaults filled in."""
+    return {
+        formal.name: args[i] if i < len(args) else kwargs.get(formal.name, formal.default_value)
+        for i, formal in enumerate(op._schema.arguments)
+    }
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Any]
+
+    @cached_property
+    def _parameters(self) -> tuple[float, set[str]]:
+        """How many arguments the function takes by position, and which by name."""
+        formals = inspect.signature(self.function).parameters.values()
+        kinds = [formal.kind for formal in formals]
+        count = sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)
+        names = {formal.name for formal in formals if formal.kind == formal.KEYWORD_ONLY}
+        return float("inf") if inspect.Parameter.VAR_POSITIONAL in kinds else count, names
+
+    def __call__(self, op: OpOverload, given: Mapping[str, Any], call: Call) -> Any:
+        count, names = self._parameters
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {"call": call} if "call" in names else {}
+        for formal in op._schema.arguments:
+            name, value = formal.name, given[formal.name]
+            if name in names:
+                kwargs[name] = value
+            elif not formal.kwarg_only and len(args) < count:
+                args.append(value)
+            elif name in _STORAGE or (name == "dtype" and "call" in names):
+                continue
+            elif not _is_default(value, formal):
+                plain = isinstance(value, int | float | str | torch.dtype)
+                raise Unsupported(f"with {name}={value!r}" if plain else f"with a given {name}")
+        return self.function(*args, **kwargs)
+
+
+def _is_default(value: Any, formal: Any) -> bool:
+    plain = isinstance(value, int | float | str | list)
+    return value is None or (plain and formal.has_default_value() and value == formal.default_value)
+
+
+CONVERTERS: dict[OpOverload, Converter] = {}
+
+
+def overloads(operator: Any) -> list[OpOverload]:
+    """The overloads that an operator, its name or its `torch.library.custom_op` stands for."""
+    if isinstance(operator, str):
+        found: Any = torch.ops
+        for part in operator.replace("::", ".").split("."):
+            found = getattr(found, part, None)
+        return overloads(found) if found is not None else _not_an_operator(operator)
+    if isinstance(operator, OpOverloadPacket):
+        every = (getattr(operator, name) for name in operator.overloads())
+        return [op for op in every if not op._schema.is_mutable]
+    op = getattr(operator, "_opoverload", operator)
+    return [op] if isinstance(op, OpOverload) else _not_an_operator(operator)
+
+
+def _not_an_operator(operator: Any) -> Any:
+    raise OptionError(
+        f"{operator!r} is not a PyTorch operator",
+        phase="import",
+        hints=["name one as torch.ops.aten.add.Tensor, or as 'mylib::my_op' once it is defined"],
+    )
+
+
+def converts(*operators: Any) -> Callable[[Function], Function]:
+    """Register a function as the converter of ATen or custom operators.
+
+    Its positional parameters take the schema's arguments in order, and its keyword-only ones take
+    them by name. Tensors arrive as Relax values, and it returns one for each result. A call that
+    sets an argument which the function does not take is refused. It may refuse others by raising
+    `Unsupported`, and ask for a `Call` with a keyword-only parameter named `call`.
+    """
+
+    def register(function: Function) -> Function:
+        for operator in operators:
+            CONVERTERS.update(dict.fromkeys(overloads(operator), Converter(function)))
+        return function
+
+    return register
