@@ -1,1 +1,1 @@
-
+"""The passes of the four levels. `pipeline` puts them in order."""

@@ -1,1 +1,1 @@
-
+"""The phases, in order: export, import, lower, generate code, link."""

@@ -17,6 +17,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
+from tessera_tvm.ir.graph import live_bindings, make_function, op_name
 from tessera_tvm.ir.types import Dim, Shape, Value, as_expr, numpy_dtype, tensor_type, type_shape
 from tessera_tvm.ir.weights import Weight, active_weights
 
@@ -86,13 +87,12 @@ class Builder:
         return self.blocks.match_cast(self.emit(value), ty)
 
     def function(self, inputs: Sequence[Any], outputs: Sequence[Value]) -> Any:
-        """Close the function. The weights that it reads follow `inputs` as parameters."""
+        """Close the function, less its dead code. The weights it reads follow `inputs`."""
         result = self.blocks.emit_output(self.emit(ir.Tuple(list(outputs))))
         block, self._open = self.blocks._end_block(), False
-        body = self.blocks.normalize(relax.SeqExpr([block], result))
-        used = set(relax.analysis.free_vars(body))
+        bindings, used = live_bindings(block.bindings, [result])
         weights = [var for var in self.weight_of if var in used]
-        return relax.Function([*inputs, *weights], body).with_attr("num_input", len(inputs))
+        return make_function([*inputs, *weights], bindings, result, {"num_input": len(inputs)})
 
     def finish(self, inputs: Sequence[Any], outputs: Sequence[Value]) -> Any:
         """Close the function and return a module that has it as `main`."""
@@ -108,6 +108,12 @@ def current() -> Builder:
 
 def emit(expr: Value) -> Value:
     return current().emit(expr)
+
+
+def producer(value: Value, *names: str) -> Any:
+    """The call that made `value` in the open builder, if it applies one of `names`."""
+    call = current().producers.get(value)
+    return call if op_name(call) in names else None
 
 
 def type_of(value: Value) -> Any:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tvm import ir, relax
 
-from tessera_tvm.ir.builder import current
 from tessera_tvm.ir.types import Dim, Value, as_dim
 
 
@@ -17,12 +16,6 @@ def op_name(value: Any) -> str:
     if isinstance(value, ir.Call) and isinstance(value.op, ir.Op):
         return str(value.op.name).removeprefix("relax.")
     return ""
-
-
-def producer(value: Value, *names: str) -> Any:
-    """The call that made `value` in the open builder, if it applies one of `names`."""
-    call = current().producers.get(value)
-    return call if op_name(call) in names else None
 
 
 def operands(value: Any) -> Iterator[Value]:
@@ -40,7 +33,7 @@ def operands(value: Any) -> Iterator[Value]:
 
 def substitute(value: Any, mapping: dict[Any, Any]) -> Any:
     """A flat expression with its variables replaced."""
-    if isinstance(value, ir.Var):
+    if isinstance(value, ir.Var | ir.GenericConst):
         return mapping.get(value, value)
     if isinstance(value, ir.Tuple):
         return ir.Tuple([substitute(field, mapping) for field in value.fields])
@@ -98,11 +91,27 @@ class Graph:
         for output in self.outputs:
             self.users[output].append(None)
 
-    def live_bindings(self) -> list[Any]:
-        """The bindings that an output or a symbolic size depends on."""
-        live, kept = set(self.outputs), []
-        for binding in reversed(self.bindings):
-            if binding.var in live or isinstance(binding, relax.MatchCast):
-                kept.append(binding)
-                live.update(operands(binding.value))
-        return kept[::-1]
+    def with_bindings(self, bindings: Sequence[Any]) -> Any:
+        """The same function with other bindings for the same variables."""
+        function, result = self.function, self.function.body.body
+        last = relax.VarBinding(result, function.body.blocks[-1].bindings[-1].value)
+        return make_function(function.params, [*bindings, last], result, function.attrs.items())
+
+
+def live_bindings(bindings: Sequence[Any], roots: Sequence[Any]) -> tuple[list[Any], set[Any]]:
+    """The bindings that `roots` or a symbolic size depend on, and every value that they read."""
+    live, kept = set(roots), []
+    for binding in reversed(bindings):
+        if binding.var in live or isinstance(binding, relax.MatchCast):
+            kept.append(binding)
+            live.update(operands(binding.value))
+    return kept[::-1], live
+
+
+def make_function(
+    parameters: Sequence[Any], bindings: Sequence[Any], result: Any, attrs: Any = None
+) -> Any:
+    """A function of one dataflow block, from bindings that have their types already."""
+    body = relax.SeqExpr([relax.DataflowBlock(list(bindings))], result)
+    relax.expr._update_type(body, result.ty)
+    return relax.Function(list(parameters), body, result.ty).with_attrs(dict(attrs or {}))

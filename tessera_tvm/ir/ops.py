@@ -51,6 +51,7 @@ def attention(
     scale: float,
     causal: bool = False,
     zero_empty_rows: bool = False,
+    zero_nan_rows: bool = False,
 ) -> Value:
     """`softmax(scale * query @ key^T + mask) @ value` for each batch and head.
 
@@ -59,9 +60,11 @@ def attention(
     added to the scores, has their dtype and rank 4, and broadcasts to (batch, head, query, key).
     `causal` hides key j from query i when j > i. A query whose scores are all minus infinity
     gives zeros if `zero_empty_rows`, as PyTorch does, and NaN otherwise, as a softmax does.
+    `zero_nan_rows` gives zeros wherever the softmax is NaN, whatever the cause.
     """
     operands = (query, key, value) if mask is None else (query, key, value, mask)
-    return _attention(*operands, scale=scale, causal=causal, zero_empty_rows=zero_empty_rows)
+    rows = {"zero_empty_rows": zero_empty_rows, "zero_nan_rows": zero_nan_rows}
+    return _attention(*operands, scale=float(scale), causal=causal, **rows)
 
 
 def check(value: Value, ok: Value, *, code: str, message: str, hint: str) -> Value:

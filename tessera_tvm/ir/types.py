@@ -54,8 +54,28 @@ def is_static(shape: Iterable[Dim]) -> bool:
     return all(isinstance(size, int) for size in shape)
 
 
+def is_empty(shape: Iterable[Dim]) -> bool:
+    """Whether a tensor of this shape never has any element."""
+    return any(isinstance(size, int) and size == 0 for size in shape)
+
+
 def numel(shape: Iterable[Dim]) -> Dim:
     return as_dim(math.prod(shape))
+
+
+def matching_axes(a: Shape, b: Shape) -> list[tuple[slice, slice]]:
+    """Cut two shapes of one size into the shortest runs of axes that have equal products."""
+    runs, i, j = [], 0, 0
+    while i < len(a) and j < len(b):
+        ends = ((p, q) for p in range(i + 1, len(a) + 1) for q in range(j + 1, len(b) + 1))
+        end = next(((p, q) for p, q in ends if same_dim(numel(a[i:p]), numel(b[j:q]))), None)
+        if end is None:
+            break
+        runs.append((slice(i, end[0]), slice(j, end[1])))
+        i, j = end
+    if i < len(a) or j < len(b):
+        runs.append((slice(i, len(a)), slice(j, len(b))))
+    return runs
 
 
 def symbols_in(node: Any) -> list[Any]:

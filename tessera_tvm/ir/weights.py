@@ -72,10 +72,10 @@ class Weights(dict[str, Weight]):
 
     def add(self, hint: str, weight: Weight) -> str:
         """Store a weight under a fresh name close to `hint`, and return the name."""
-        name = stem = re.sub(r"\W", "_", hint, flags=re.ASCII)
-        serial = len(self)
+        name = re.sub(r"\W", "_", hint, flags=re.ASCII)
+        stem, serial = re.sub(r"__\d+$", "", name), len(self)
         while name in self:
-            name, serial = f"{stem}_{serial}", serial + 1
+            name, serial = f"{stem}__{serial}", serial + 1
         self[name] = weight
         return name
 

@@ -1,0 +1,72 @@
+"""Takes a Relax module that the user made. Every parameter of `main` is an input."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import tvm
+from tvm import ir, relax
+
+from tessera_tvm.errors import ModelImportError
+from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.types import symbols_in, type_shape
+from tessera_tvm.ir.weights import Weights
+from tessera_tvm.runtime.signature import (
+    Parameter,
+    Signature,
+    Symbol,
+    SymbolicDim,
+    TensorSpec,
+    Tree,
+)
+
+
+def import_relax(module: Any) -> Imported:
+    functions = {name.name_hint: (name, f) for name, f in module.functions_items()}
+    name, main = functions.get("main", (None, None))
+    if not isinstance(main, relax.Function):
+        raise _refusal("the module has no Relax function called main", "name its entry point main")
+    symbols = [symbol.name for symbol in symbols_in([var.ty for var in main.params])]
+    if len(set(symbols)) < len(symbols):
+        raise _refusal("two different sizes have one name", "share the variable, or rename one")
+    inputs = tuple(map(_input, main.params))
+    outputs: list[TensorSpec] = []
+    result = _result(main.body.body.ty, outputs, itertools.count())
+    signature = Signature(
+        inputs,
+        tuple(outputs),
+        tuple(Parameter(spec.name, Tree("tensor", n)) for n, spec in enumerate(inputs)),
+        result,
+        tuple(map(Symbol, symbols)),
+    )
+    entry = {name: main.with_attr("num_input", len(inputs))}
+    others = {n: f.without_attr("num_input") for n, f in functions.values()}
+    return Imported(tvm.IRModule(others | entry), Weights(), signature, "main")
+
+
+def _input(var: Any) -> TensorSpec:
+    ty = var.ty
+    typed = isinstance(ty, relax.TensorType) and ty.shape is not None and ty.dtype is not None
+    if not typed or not all(isinstance(n, int | ir.Var) for n in type_shape(ty)):
+        raise _refusal(
+            f"the parameter {var.name} has the type {ty}",
+            "give it a tensor type with a dtype, and a number or a variable for each dimension",
+        )
+    shape = [n if isinstance(n, int) else SymbolicDim(n.name) for n in type_shape(ty)]
+    return TensorSpec(var.name, str(ty.dtype), tuple(shape))
+
+
+def _result(ty: Any, outputs: list[TensorSpec], numbers: Iterator[int]) -> Tree:
+    if isinstance(ty, ir.TupleType):
+        return Tree("tuple", children=tuple(_result(part, outputs, numbers) for part in ty.fields))
+    if not isinstance(ty, relax.TensorType) or ty.shape is None:
+        raise _refusal(f"main returns {ty}", "return tensors whose shapes are known")
+    number, shape = next(numbers), tuple(n if isinstance(n, int) else None for n in type_shape(ty))
+    outputs.append(TensorSpec(f"output_{number}", str(ty.dtype), shape))
+    return Tree("tensor", number)
+
+
+def _refusal(message: str, hint: str) -> ModelImportError:
+    return ModelImportError(message, where="main", hints=[hint])

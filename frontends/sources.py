@@ -1,0 +1,80 @@
+"""Picks the front end for a source. Each is imported only when it is needed."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from tessera_tvm.errors import ExportError, OptionError
+from tessera_tvm.ir.imported import Imported
+from tessera_tvm.runtime.container import is_artifact
+from tessera_tvm.runtime.model import CompiledModel
+
+_TORCH_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")  # zip, pickle
+_KINDS = "give a torch.nn.Module, a function, an ExportedProgram, an ONNX model, a Relax module, or the path of a .pt2 or .onnx file"
+
+
+def import_source(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Imported:
+    if isinstance(source, str | os.PathLike):
+        source = Path(source)
+    kind = _file_kind(source) if isinstance(source, Path) else _object_kind(source)
+    if kind == "torch":
+        from tessera_tvm.frontends.torch import import_torch
+
+        return import_torch(source, example_inputs, dynamic_shapes)
+    if dynamic_shapes is not None:
+        raise OptionError(
+            "dynamic_shapes applies only to PyTorch models",
+            where="dynamic_shapes",
+            hints=["leave it out: the model's own symbolic dimensions stay symbolic"],
+        )
+    if kind == "onnx":
+        from tessera_tvm.frontends.onnx import import_onnx
+
+        return import_onnx(source, example_inputs)
+    from tessera_tvm.frontends.relax import import_relax
+
+    return import_relax(source)
+
+
+def _object_kind(source: Any) -> str:
+    onnx = sys.modules.get("onnx")
+    if isinstance(source, tvm.IRModule):
+        return "relax"
+    if onnx is not None and isinstance(source, onnx.ModelProto):
+        return "onnx"
+    if isinstance(source, CompiledModel):
+        raise _compiled_already("this model")
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(source, torch.export.ExportedProgram):
+        return "torch"
+    if callable(source) or isinstance(source, dict):  # the front end explains a bare state dict
+        return "torch"
+    raise ExportError(f"cannot compile a {type(source).__name__}", where="source", hints=[_KINDS])
+
+
+def _file_kind(path: Path) -> str:
+    """A file is known by its content, whatever its name."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(4)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise ExportError(
+            f"cannot read {path}: {reason}", where=str(path), hints=[_KINDS]
+        ) from None
+    if is_artifact(path):
+        raise _compiled_already(str(path))
+    return "torch" if start.startswith(_TORCH_STARTS) else "onnx"
+
+
+def _compiled_already(what: str) -> ExportError:
+    return ExportError(
+        f"{what} is compiled already",
+        where="source",
+        hints=["call it, or open a saved one with tessera_tvm.load"],
+    )

@@ -1,0 +1,1 @@
+"""Graph IR optimisations. None depends on the target."""

@@ -1,0 +1,87 @@
+"""Merges the query, key and value projections of one input into a single matmul."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm.relax import op as R
+
+from tessera_tvm.ir.builder import constant, dtype, emit, rank, shape
+from tessera_tvm.ir.graph import Graph, op_name
+from tessera_tvm.ir.location import join_spans
+from tessera_tvm.ir.types import Value, numpy_dtype
+from tessera_tvm.ir.windows import CONVOLUTIONS
+from tessera_tvm.passes.rewrite import rewriter, rule
+
+_REACH = 10  # operators between a projection and its attention: heads, norms, rotary embeddings
+
+
+@dataclass(frozen=True)
+class _Projection:
+    result: Any  # the variable of the matmul, or of the bias added to it
+    matmul: Any
+    bias: Any
+
+
+def _feeds_attention(graph: Graph, var: Any) -> bool:
+    reached = {var}
+    for _ in range(_REACH):
+        reached = {user for x in reached for user in graph.users[x] if user is not None}
+        names = {user: op_name(graph.values[user]) for user in reached}
+        if "tessera.attention" in names.values():
+            return True
+        reached = {user for user, name in names.items() if name not in ("matmul", *CONVOLUTIONS)}
+    return False
+
+
+def _projection(var: Any, source: Any) -> _Projection | None:
+    driver = rewriter()
+    graph, call = driver.graph, driver.graph.values.get(var)
+    if op_name(call) != "matmul" or not call.args[0].same_as(source):
+        return None
+    weights = call.args[1]
+    if weights not in driver.weight_of or rank(weights) != 2 or not _feeds_attention(graph, var):
+        return None
+    users = graph.users[var]
+    total = graph.values.get(users[0]) if len(users) == 1 else None
+    for bias in total.args if op_name(total) == "add" else ():
+        if bias in driver.weight_of and shape(bias) == shape(weights)[1:]:
+            return _Projection(users[0], call, bias)
+    return _Projection(var, call, None)
+
+
+def _merge(source: Any) -> dict[Any, Value]:
+    """A slice of one merged product for the result of each projection of `source`."""
+    driver = rewriter()
+    found = [p for var in driver.graph.users[source] if (p := _projection(var, source))]
+    if len(found) < 2:
+        return {}
+    widths = [shape(p.matmul)[-1] for p in found]
+    with driver.at(join_spans(p.matmul.span for p in found)):
+        weights = R.concat([p.matmul.args[1] for p in found], 1)
+        merged = emit(R.matmul(driver.mapped.get(source, source), weights))
+        if any(p.bias is not None for p in found):
+            zeros = [np.zeros(width, numpy_dtype(dtype(merged))) for width in widths]
+            biases = [
+                constant(z) if p.bias is None else p.bias for p, z in zip(found, zeros, strict=True)
+            ]
+            merged = emit(R.add(merged, R.concat(biases, 0)))
+    ends = np.cumsum(widths).tolist()
+    return {
+        p.result: R.strided_slice(
+            merged, [rank(merged) - 1], [end - width], [end], assume_inbound=True
+        )
+        for p, width, end in zip(found, widths, ends, strict=True)
+    }
+
+
+@rule("matmul", "add")
+def merge_projections(call: Any) -> Value:
+    driver = rewriter()
+    original = driver.graph.values[driver.origin]
+    if op_name(original) == "matmul" and (source := original.args[0]) not in driver.notes:
+        driver.notes[source] = True  # first, since the merged product comes through here too
+        driver.notes.update({(var,): part for var, part in _merge(source).items()})
+    return driver.notes.pop((driver.origin,), None)

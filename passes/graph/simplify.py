@@ -1,0 +1,126 @@
+"""Removes movement that cancels out and arithmetic that changes nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from tvm.relax import op as R
+
+from tessera_tvm.ir.builder import dtype, emit, producer, scalar, shape
+from tessera_tvm.ir.evaluate import scalar_value
+from tessera_tvm.ir.graph import dims, op_name, permutation, reduced_axes, with_args
+from tessera_tvm.ir.types import (
+    Value,
+    is_float,
+    is_one,
+    matching_axes,
+    numel,
+    numpy_dtype,
+    same_shape,
+)
+from tessera_tvm.passes.rewrite import rule
+
+
+@rule("reshape", "broadcast_to", "nn.pad", "strided_slice")
+def same_shape_is_identity(call: Any) -> Value:
+    if op_name(call) == "strided_slice" and not call.attrs.assume_inbound:
+        return None
+    if op_name(call) == "nn.pad" and any(dims(call.attrs.pad_width)):
+        return None
+    return call.args[0] if same_shape(shape(call), shape(call.args[0])) else None
+
+
+@rule("concat")
+def concat_of_one(call: Any) -> Value:
+    parts = call.args[0].fields
+    return parts[0] if len(parts) == 1 else None
+
+
+@rule("astype")
+def needless_cast(call: Any) -> Value:
+    """A cast to the same dtype, or back from one that lost nothing."""
+    (x,) = call.args
+    if dtype(x) == dtype(call):
+        return x
+    inner = producer(x, "astype")
+    if inner is None or dtype(inner.args[0]) != dtype(call):
+        return None
+    narrow, wide = numpy_dtype(dtype(call)), numpy_dtype(dtype(x))
+    exact = np.can_cast(narrow, wide, "safe") and narrow.itemsize < wide.itemsize
+    return inner.args[0] if exact else None
+
+
+@rule("reshape", "broadcast_to")
+def merge_repeats(call: Any) -> Value:
+    inner = producer(call.args[0], op_name(call))
+    return None if inner is None else with_args(call, inner.args[0], call.args[1])
+
+
+@rule("permute_dims")
+def merge_permutes(call: Any) -> Value:
+    axes = permutation(call)
+    if axes == tuple(range(len(axes))):
+        return call.args[0]
+    inner = producer(call.args[0], "permute_dims")
+    if inner is None:
+        return None
+    return R.permute_dims(inner.args[0], [permutation(inner)[axis] for axis in axes])
+
+
+@rule("reshape")
+def permute_without_reshapes(call: Any) -> Value:
+    """Exporters merge the batch axes of a tensor, transpose it, and split them again."""
+    middle = producer(call.args[0], "permute_dims")
+    inner = None if middle is None else producer(middle.args[0], "reshape")
+    if inner is None:
+        return None
+    source, merged, axes = inner.args[0], shape(inner), permutation(middle)
+    parts: list[range] = []
+    for ours, theirs in matching_axes(merged, shape(source)):
+        if ours.stop - ours.start != 1:
+            return None
+        parts.append(range(theirs.start, theirs.stop))
+    order = [axis for n in axes for axis in parts[n]]
+    return R.reshape(R.permute_dims(source, order), shape(call))
+
+
+@rule("multiply", "divide", "add", "subtract")
+def neutral_operand(call: Any) -> Value:
+    """Times one, or for integers plus zero. For floats, -0.0 + 0.0 is another number."""
+    name = op_name(call)
+    neutral = 1 if name in ("multiply", "divide") else 0
+    if not neutral and is_float(dtype(call)):
+        return None
+    orders = (call.args, call.args[::-1]) if name in ("multiply", "add") else (call.args,)
+    for x, other in orders:
+        if scalar_value(other) == neutral and same_shape(shape(x), shape(call)):
+            return x
+    return None
+
+
+@rule("power")
+def small_power(call: Any) -> Value:
+    """The exponents that PyTorch also computes without `pow`."""
+    x, exponent = call.args[0], scalar_value(call.args[1])
+    if not is_float(dtype(x)) or not same_shape(shape(x), shape(call)):
+        return None
+    if exponent in (2, 3):
+        square = R.multiply(x, x)
+        return square if exponent == 2 else R.multiply(square, x)
+    if exponent in (-1, -2):
+        return R.divide(scalar(1, dtype(x)), x if exponent == -1 else R.multiply(x, x))
+    unary = {1: emit, 0.5: R.sqrt, -0.5: R.rsqrt}.get(exponent)
+    return unary(x) if unary else None
+
+
+@rule("divide")
+def sum_over_count(call: Any) -> Value:
+    total = producer(call.args[0], "sum")
+    if total is None or dtype(call) not in ("float32", "float64"):
+        return None
+    axes, divisor = reduced_axes(total), scalar_value(call.args[1])
+    count = numel(shape(total.args[0])[axis] for axis in axes)
+    if not isinstance(count, int) or count != divisor or is_one(count):
+        return None
+    return R.reshape(R.mean(total.args[0], axes, total.attrs.keepdims), shape(call))

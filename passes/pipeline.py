@@ -1,0 +1,111 @@
+"""The whole pipeline, from imported Relax to Tile IR. `target.codegen` takes it from there."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import tvm
+
+from tessera_tvm.errors import OptionError, TesseraError
+from tessera_tvm.passes.context import context
+from tessera_tvm.passes.failure import internal_error
+from tessera_tvm.passes.graph import (
+    activations,
+    attention,
+    batch_norm,
+    norms,
+    projections,
+    simplify,
+)
+from tessera_tvm.passes.graph.constants import fold_constants
+from tessera_tvm.passes.rewrite import rules_of
+from tessera_tvm.passes.sanitize import dtypes, guards, spellings
+from tessera_tvm.passes.sanitize.prepare import prepare
+from tessera_tvm.passes.schedule import decompose, layout, legalize, memory, outline, packing, plans
+from tessera_tvm.passes.step import PREFIX, Step
+from tessera_tvm.passes.tile.kernels import emit_kernels
+from tessera_tvm.passes.verify import verify
+
+_CLEANUP = (fold_constants, *rules_of(simplify))
+
+SANITIZE = (
+    Step("prepare", 0, transform=prepare),
+    Step("sanitize", 0, rules_of(spellings, dtypes, guards)),
+)
+
+LEVELS: dict[str, tuple[Step, ...]] = {
+    "graph": (
+        # The sanitizers, then the user's own passes, come first.
+        Step("simplify", 1, _CLEANUP),
+        Step("recognize", 2, (*_CLEANUP, *rules_of(activations, norms, attention))),
+        Step("fold_batch_norm", 2, (*_CLEANUP, *rules_of(batch_norm))),
+        Step("merge_qkv", 2, (*_CLEANUP, *rules_of(projections))),
+    ),
+    "schedule": (
+        Step("decompose", 0, rules_of(decompose)),
+        Step("channels_last", 2, (*_CLEANUP, *rules_of(layout))),
+        Step("pack_weights", 2, (*_CLEANUP, *rules_of(packing))),
+        Step("legalize", 0, transform=legalize.legalize),
+        Step("fuse", 2, transform=outline.fuse),
+        Step("outline", 0, transform=outline.outline),
+        Step("plan_kernels", 0, transform=plans.plan_kernels),
+        Step("plan_memory", 0, transform=memory.plan_memory),
+    ),
+    "tile": (Step("emit_kernels", 0, transform=emit_kernels),),
+}
+
+Announce = Callable[[str], None]
+
+
+def lower(module: Any, level: str, extra_passes: Sequence[Any], announce: Announce) -> Any:
+    """Take a module from the level before `level` to `level`, under the active context."""
+    if level == "graph":
+        module = _run_steps(module, SANITIZE, announce)
+        verify(module, level)
+        for extra in extra_passes:
+            module = _run_steps(_run(extra, module, announce), SANITIZE, announce)
+            verify(module, level)
+    module = _run_steps(module, LEVELS[level], announce)
+    verify(module, level)
+    return module
+
+
+def _run_steps(module: Any, steps: Sequence[Step], announce: Announce) -> Any:
+    for step in steps:
+        if step.opt_level <= context().opt_level and step.name not in context().disabled:
+            module = _run(step.as_pass(), module, announce, step.name if step.opt_level else None)
+    return module
+
+
+def _run(tvm_pass: Any, module: Any, announce: Announce, optional: str | None = None) -> Any:
+    name = str(tvm_pass.info.name).removeprefix(PREFIX)
+    announce(name)
+    try:
+        # A pass may update its module in place, and the caller's must stay as it is.
+        return tvm_pass(tvm.IRModule(dict(module.functions_items())))
+    except Exception as copy:
+        error, context().raised = context().raised or copy, None
+    if isinstance(error, TesseraError) or not isinstance(error, Exception):
+        raise error
+    raise internal_error(f"the pass {name}", error, optional=optional) from error
+
+
+def disabled_names(names: Iterable[str]) -> frozenset[str]:
+    """Check the names of passes and rules that a user wants left out."""
+    steps = [*SANITIZE, *(step for steps in LEVELS.values() for step in steps)]
+    rules = [*(rule for step in steps for rule in step.rules), *rules_of(legalize)]
+    required = {s.name: not s.opt_level for s in steps} | {r.name: r.required for r in rules}
+    optional = [name for name, needed in required.items() if not needed]
+    chosen = [str(name).removeprefix(PREFIX) for name in names]
+    for name in (name for name in chosen if name not in optional):
+        close = difflib.get_close_matches(name, optional, n=1)
+        raise OptionError(
+            f"{name!r} is required, and cannot be disabled"
+            if name in required
+            else f"there is no pass or rule called {name!r}",
+            where="disabled_passes",
+            hints=[*(f"did you mean {c!r}?" for c in close), f"optional: {', '.join(optional)}"],
+        )
+    return frozenset(chosen)

@@ -1,0 +1,138 @@
+"""The one driver that runs every rewrite rule.
+
+It rebuilds each function from first binding to last. A rule sees a flat, typed call whose operands
+are already rewritten, and returns a replacement or None. Replacements are rewritten in turn, take
+the call's source location, and share any call that was made before.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, relax
+
+from tessera_tvm.errors import TesseraError
+from tessera_tvm.ir import builder
+from tessera_tvm.ir.graph import Graph, op_name, operands, substitute
+from tessera_tvm.ir.location import location
+from tessera_tvm.ir.types import Value
+from tessera_tvm.passes.context import Rewrite, context
+from tessera_tvm.passes.failure import internal_error
+
+ANY = "*"
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    operators: frozenset[str]
+    apply: Callable[[Any], Value | None]
+    required: bool = False
+
+
+def rule(*operators: str, required: bool = False) -> Callable[[Callable[[Any], Any]], Rule]:
+    """Make a function a rule, named after it, for calls of `operators` (or of `ANY`)."""
+    return lambda apply: Rule(apply.__name__, frozenset(operators), apply, required)
+
+
+def rules_of(*modules: Any) -> tuple[Rule, ...]:
+    """The rules in some Python modules, in order."""
+    return tuple(x for module in modules for x in vars(module).values() if isinstance(x, Rule))
+
+
+class Rewriter(builder.Builder):
+    def __init__(self, blocks: Any, function: Any, step: str, rules: Iterable[Rule]) -> None:
+        super().__init__(blocks)
+        self.graph = Graph(function)  # as it was before this pass
+        self.origin: Any = None  # the variable of `graph` that is being rewritten
+        self.mapped: dict[Any, Value] = {}
+        self.notes: dict[Any, Any] = {}  # for a rule to remember things by
+        self._step, self._rules = step, list(rules)
+        self._by_operator: dict[str, list[Rule]] = {}
+        self._uses: Counter[Any] = Counter()
+        self._made: dict[Any, list[Any]] = defaultdict(list)
+        self.weight_of.update({var: self.weights[var.name] for var in self.graph.weights})
+
+    def run(self) -> list[Value]:
+        """Rewrite every binding, and return the outputs."""
+        for binding in self.graph.bindings:
+            self.origin, value = binding.var, substitute(binding.value, self.mapped)
+            with self.at(binding.value.span):
+                if isinstance(binding, relax.MatchCast):
+                    result = self.match_cast(value, binding.ty)
+                else:
+                    result = self.emit(value)
+            self.mapped[binding.var] = result
+            forwarded = any(result.same_as(operand) for operand in operands(value))
+            self._uses[result] += len(self.graph.users[binding.var]) - forwarded
+        return [self.mapped.get(output, output) for output in self.graph.outputs]
+
+    def used_once(self, value: Value) -> bool:
+        return self._uses[value] <= 1
+
+    def use_count(self, value: Value) -> int:
+        return self._uses[value]
+
+    def bind(self, value: Value) -> Value:
+        name = op_name(value)
+        variables = (x for x in operands(value) if isinstance(x, ir.Var))
+        made = self._made[name, tvm_ffi.structural_hash(value.ty), *variables]
+        for earlier, result in made:
+            if tvm_ffi.structural_equal(earlier, value):
+                return result
+        if name not in self._by_operator:
+            wanted = {name, ANY} if name else set()
+            self._by_operator[name] = [r for r in self._rules if r.operators & wanted]
+        attempts = (self._attempt(candidate, value) for candidate in self._by_operator[name])
+        result = next((result for result in attempts if result is not None), None)
+        made.append((value, super().bind(value) if result is None else result))
+        return made[-1][1]
+
+    def _attempt(self, candidate: Rule, call: Any) -> Value | None:
+        try:
+            replacement = candidate.apply(call)
+            if replacement is None:
+                return None
+            context().rewrites.append(Rewrite(self._step, candidate.name, self.span))
+            return self.emit(replacement)
+        except TesseraError as error:
+            error.place(location(self.span))
+            raise
+        except Exception as error:
+            optional = None if candidate.required else candidate.name
+            raise internal_error(
+                f"the rule {candidate.name}", error, self.span, optional
+            ) from error
+
+
+def rewriter() -> Rewriter:
+    """The driver that is running the current rule."""
+    current = builder.current()
+    assert isinstance(current, Rewriter)
+    return current
+
+
+def graph_functions(module: Any) -> list[tuple[Any, Any]]:
+    """The Relax functions that call kernels, as opposed to being one."""
+    items = module.functions_items()
+    return [(n, f) for n, f in items if isinstance(f, relax.Function) and "num_input" in f.attrs]
+
+
+def rewrite(
+    module: Any,
+    step: str,
+    rules: Sequence[Rule],
+    outputs: Callable[[list[Value]], list[Value]] = lambda values: values,
+) -> Any:
+    """Apply rules throughout a module. `outputs` may replace each function's results."""
+    blocks, done = relax.BlockBuilder(module), {}
+    for name, function in graph_functions(module):
+        with Rewriter(blocks, function, step, rules) as driver:
+            rebuilt = driver.function(driver.graph.inputs, outputs(driver.run()))
+        done[name] = rebuilt.with_attrs(dict(function.attrs.items()))
+    return tvm.IRModule(dict(blocks.get().functions_items()) | done)

@@ -1,0 +1,1 @@
+"""Graph IR passes that every model needs: one spelling for each operator, and repairs."""

@@ -1,0 +1,91 @@
+"""Brings any straight-line Relax module into the form that the other passes expect."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import ir, relax
+
+from tessera_tvm.errors import CompileError
+from tessera_tvm.ir import builder
+from tessera_tvm.ir.graph import operands, substitute
+from tessera_tvm.ir.location import location
+from tessera_tvm.passes.rewrite import graph_functions
+
+
+def prepare(module: Any) -> Any:
+    """One flat dataflow block a function, a flat tuple as its result, and arrays as weights."""
+    names = {name for name, _ in graph_functions(module)} | {module.get_global_var("main")}
+    blocks, done = relax.BlockBuilder(module), {}
+    for name in names:
+        done[name] = _flatten(module[name], blocks)
+    kept = dict(blocks.get().functions_items())
+    return tvm.IRModule({n: f for n, f in kept.items() if not isinstance(f, relax.Function)} | done)
+
+
+def _flatten(function: Any, blocks: Any) -> Any:
+    count = int(function.attrs.get("num_input", len(function.params)))
+    with builder.Builder(blocks) as flat:
+        parameters = list(function.params)
+        flat.weight_of.update({var: flat.weights[var.name] for var in parameters[count:]})
+        outputs = leaves(_inline(function.body, {}, blocks.get()))
+        result = flat.function(parameters[:count], outputs)
+    return result.with_attrs(dict(function.attrs.items()) | {"num_input": count})
+
+
+def leaves(value: Any) -> list[Any]:
+    """The tensors in a possibly nested tuple, in order."""
+    value = builder.emit(value)
+    if not isinstance(value.ty, ir.TupleType):
+        return [value]
+    return [x for n in range(len(value.ty.fields)) for x in leaves(ir.TupleGetItem(value, n))]
+
+
+def _inline(body: Any, mapped: dict[Any, Any], module: Any) -> Any:
+    flat = builder.current()
+    for binding in (binding for block in body.blocks for binding in block.bindings):
+        with flat.at(binding.value.span or flat.span):
+            value = _lift_arrays(substitute(binding.value, mapped), mapped)
+            if isinstance(binding, relax.MatchCast) and not binding.ty.is_base_of(binding.value.ty):
+                mapped[binding.var] = flat.match_cast(value, binding.ty)
+            elif isinstance(value, ir.Call) and isinstance(value.op, ir.GlobalVar):
+                mapped[binding.var] = _inline_call(value, module)
+            elif isinstance(value, relax.If | relax.Function):
+                raise _unsupported(f"a Relax {type(value).__name__} inside a function")
+            else:
+                mapped[binding.var] = flat.emit(value)
+    return _lift_arrays(substitute(body.body, mapped), mapped)
+
+
+def _inline_call(call: Any, module: Any) -> Any:
+    callee = module[call.op]
+    if not isinstance(callee, relax.Function) or relax.analysis.detect_recursion(module):
+        raise _unsupported(f"a direct or recursive call of {call.op.name_hint}")
+    sizes = {
+        ours: theirs
+        for parameter, arg in zip(callee.params, call.args, strict=True)
+        if isinstance(parameter.ty, relax.TensorType) and parameter.ty.shape is not None
+        for ours, theirs in zip(parameter.ty.shape.values, arg.ty.shape.values, strict=True)
+        if isinstance(ours, ir.Var)
+    }
+    callee = callee.bind_symbolic_vars(sizes) if sizes else callee
+    return _inline(callee.body, dict(zip(callee.params, call.args, strict=True)), module)
+
+
+def _lift_arrays(value: Any, mapped: dict[Any, Any]) -> Any:
+    arrays = [x for x in operands(value) if isinstance(x, ir.GenericConst) and x.ty.ndim]
+    for array in arrays:
+        if array not in mapped:
+            mapped[array] = builder.constant(np.asarray(array.value.numpy()))
+    return substitute(value, mapped) if arrays else value
+
+
+def _unsupported(what: str) -> CompileError:
+    return CompileError(
+        f"{what} is not supported",
+        code="E_UNSUPPORTED_OP",
+        where=location(builder.current().span),
+        hints=["give Tessera a straight-line function"],
+    )

@@ -1,0 +1,137 @@
+"""One spelling for each thing that Relax can say in several ways."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm import ir, relax
+from tvm.relax import op as R
+
+from tessera_tvm.ir import ops
+from tessera_tvm.ir.builder import dtype, emit, rank, scalar, shape
+from tessera_tvm.ir.graph import dims, op_name, with_args
+from tessera_tvm.ir.types import Value, is_static, numel, simplify
+from tessera_tvm.passes.rewrite import rule
+
+
+@rule("expand_dims", "squeeze", "flatten", "nn.batch_flatten", required=True)
+def as_reshape(call: Any) -> Value:
+    return None if call.ty.shape is None else R.reshape(call.args[0], shape(call))
+
+
+@rule("reshape", "broadcast_to", required=True)
+def literal_shape(call: Any) -> Value:
+    """A shape held in a variable is written out."""
+    if isinstance(call.args[1], relax.ShapeExpr) or call.args[1].ty.values is None:
+        return None
+    return with_args(call, call.args[0], relax.ShapeExpr(call.args[1].ty.values))
+
+
+@rule("zeros", "ones", "full", "zeros_like", "ones_like", "full_like", required=True)
+def as_broadcast(call: Any) -> Value:
+    name = op_name(call).removesuffix("_like")
+    if name == "full":
+        return R.broadcast_to(R.astype(call.args[1], dtype(call)), shape(call))
+    return R.broadcast_to(scalar(name == "ones", dtype(call)), shape(call))
+
+
+@rule("split", required=True)
+def split_as_slices(call: Any) -> Value:
+    axis, start, parts = call.attrs.axis % rank(call.args[0]), 0, []
+    for part in call.ty.fields:
+        end = simplify(start + part.shape.values[axis])
+        parts.append(R.strided_slice(call.args[0], [axis], [start], [end], assume_inbound=True))
+        start = end
+    return ir.Tuple(parts)
+
+
+@rule("strided_slice", required=True)
+def slice_in_range(call: Any) -> Value:
+    """Static bounds that count from the end, or lie past it, are brought into range."""
+    source, bounds = call.args[0], [dims(arg) for arg in call.args[1:]]
+    axes, starts, ends = bounds[:3]
+    steps = bounds[3] if len(bounds) > 3 else (1,) * len(axes)
+    sizes = [shape(source)[axis] for axis in axes]
+    if call.attrs.assume_inbound or not is_static((*starts, *ends, *steps, *sizes)):
+        return None
+    if any(step < 0 for step in steps):
+        return None
+    ranges = [range(n)[a:b:c] for n, a, b, c in zip(sizes, starts, ends, steps, strict=True)]
+    starts, ends = tuple(r.start for r in ranges), tuple(max(r.stop, r.start) for r in ranges)
+    return R.strided_slice(source, axes, starts, ends, steps, assume_inbound=True)
+
+
+@rule("take", required=True)
+def take_along_an_axis(call: Any) -> Value:
+    source, indices = call.args
+    if isinstance(indices.ty, ir.PrimType):
+        return with_args(call, source, R.reshape(R.shape_to_tensor(relax.ShapeExpr([indices])), ()))
+    if call.attrs.axis is not None:
+        return None
+    return R.take(R.reshape(source, (numel(shape(source)),)), indices, 0, call.attrs.mode)
+
+
+@rule("square", required=True)
+def square_as_product(call: Any) -> Value:
+    return R.multiply(call.args[0], call.args[0])
+
+
+@rule("clip", required=True)
+def clip_as_extrema(call: Any) -> Value:
+    x, *bounds = call.args
+    if not all(isinstance(bound, ir.Constant) for bound in bounds):
+        return None
+    low, high = (scalar(bound.value, dtype(x)) for bound in bounds)
+    return R.minimum(R.maximum(x, low), high)
+
+
+@rule("nn.dropout", required=True)
+def inference_dropout(call: Any) -> Value:
+    return ir.Tuple([call.args[0], R.ones_like(call.args[0])])
+
+
+@rule("nn.batch_norm", required=True)
+def inference_batch_norm(call: Any) -> Value:
+    if call.attrs.training:
+        return None
+    x, gamma, beta, mean, variance = call.args
+    scale = R.rsqrt(R.add(variance, scalar(call.attrs.epsilon, dtype(variance))))
+    scale = emit(R.multiply(scale, gamma) if call.attrs.scale else scale)
+    shift = R.negative(R.multiply(mean, scale))
+    shift = R.add(shift, beta) if call.attrs.center else shift
+    sizes = (*shape(gamma), *(1,) * (rank(x) - 1 - call.attrs.axis % rank(x)))
+    result = R.add(R.multiply(x, R.reshape(scale, sizes)), R.reshape(shift, sizes))
+    return ir.Tuple([result, mean, variance])
+
+
+@rule("nn.layer_norm", required=True)
+def explicit_affine(call: Any) -> Value:
+    x, gamma, beta = call.args
+    if call.attrs.scale and call.attrs.center:
+        return None
+    gamma = gamma if call.attrs.scale else R.ones_like(gamma)
+    beta = beta if call.attrs.center else R.zeros_like(beta)
+    return R.nn.layer_norm(x, gamma, beta, list(call.attrs.axes), call.attrs.epsilon)
+
+
+@rule("matmul", required=True)
+def matmul_of_matrices(call: Any) -> Value:
+    """A vector operand becomes a matrix of one row or column."""
+    left, right = call.args
+    if min(rank(left), rank(right)) > 1:
+        return None
+    left = left if rank(left) > 1 else R.reshape(left, (1, *shape(left)))
+    right = right if rank(right) > 1 else R.reshape(right, (*shape(right), 1))
+    return R.reshape(with_args(call, left, right), shape(call))
+
+
+@rule("nn.attention", "nn.attention_bias", required=True)
+def own_attention(call: Any) -> Value:
+    query, key, value, *bias = call.args
+    attrs, depth = call.attrs, shape(query)[-1]
+    if attrs.window_size is not None or attrs.causal_mask not in (None, "TopLeft"):
+        return None
+    if (attrs.scale is None and not isinstance(depth, int)) or any(rank(x) != 4 for x in bias):
+        return None
+    scale = depth**-0.5 if attrs.scale is None else float(attrs.scale)
+    return ops.attention(query, key, value, *bias, scale=scale, causal=bool(attrs.causal_mask))

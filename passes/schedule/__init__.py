@@ -1,0 +1,1 @@
+"""From Graph IR to Schedule IR: layouts, packing, fusion, plans and memory."""

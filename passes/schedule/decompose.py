@@ -1,0 +1,117 @@
+"""Readies attention, softmax and norms for their kernels, or spells them out where none applies.
+
+Below opt level 2 all are spelled out, which makes those levels a reference for the kernels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tvm.relax import op as R
+
+from tessera_tvm.ir import packed
+from tessera_tvm.ir.builder import dtype, emit, rank, scalar, shape
+from tessera_tvm.ir.graph import op_name, with_args
+from tessera_tvm.ir.types import Value, is_one, is_static, same_dim
+from tessera_tvm.passes.context import context
+from tessera_tvm.passes.rewrite import rule
+from tessera_tvm.schedules.cpu.attention import MOST_FEATURES, panel_width
+from tessera_tvm.schedules.cpu.vector import register_dtype
+
+
+def _tuned() -> bool:
+    return context().opt_level >= 2
+
+
+def _widely(call: Any, compute: Callable[..., Value]) -> Value:
+    """`compute` on the call's operands, with 16-bit floats rounded only at the end."""
+    wide = register_dtype(dtype(call))
+    operands = [x if dtype(x) == wide else emit(R.astype(x, wide)) for x in call.args]
+    result = compute(*operands)
+    return result if wide == dtype(call) else R.astype(result, dtype(call))
+
+
+@rule("nn.softmax", "nn.log_softmax", required=True)
+def spell_out_softmax(call: Any) -> Value:
+    axis = call.attrs.axis % rank(call)
+    if _tuned() and axis == rank(call) - 1:
+        return None
+
+    def softmax(x: Value) -> Value:
+        shifted = emit(R.subtract(x, R.max(x, axis, keepdims=True)))
+        weights = emit(R.exp(shifted))
+        total = R.sum(weights, axis, keepdims=True)
+        if op_name(call) == "nn.softmax":
+            return R.divide(weights, total)
+        return R.subtract(shifted, R.log(total))
+
+    return _widely(call, softmax)
+
+
+@rule("nn.layer_norm", "nn.rms_norm", required=True)
+def spell_out_norm(call: Any) -> Value:
+    axes = [axis % rank(call) for axis in call.attrs.axes]
+    if _tuned() and axes == list(range(rank(call) - len(axes), rank(call))):
+        return None
+    sizes = [size if axis in axes else 1 for axis, size in enumerate(shape(call))]
+
+    def spread(affine: Value) -> Value:
+        return R.reshape(R.permute_dims(affine, [axes.index(a) for a in sorted(axes)]), sizes)
+
+    def norm(x: Value, gamma: Value, beta: Value = None) -> Value:
+        if beta is not None:
+            x = emit(R.subtract(x, R.mean(x, axes, keepdims=True)))
+        variance = R.mean(R.multiply(x, x), axes, keepdims=True)
+        scale = R.rsqrt(R.add(variance, scalar(call.attrs.epsilon, dtype(x))))
+        result = R.multiply(R.multiply(x, scale), spread(gamma))
+        return result if beta is None else R.add(result, spread(beta))
+
+    return _widely(call, norm)
+
+
+@rule("tessera.attention", required=True)
+def spell_out_attention(call: Any) -> Value:
+    attrs, (batch, queries, heads, _) = call.attrs, shape(call)
+    features = [shape(operand)[-1] for operand in call.args[1:3]]
+    if _tuned() and is_static(features) and all(0 < n <= MOST_FEATURES for n in features):
+        return None
+
+    def by_head(x: Value) -> Value:
+        _, length, own, size = shape(x)
+        x = R.permute_dims(x, (0, 2, 1, 3))
+        if same_dim(own, heads):
+            return x
+        x = R.reshape(x, (batch, own, 1, length, size))
+        x = R.broadcast_to(x, (batch, own, heads // own, length, size))
+        return R.reshape(x, (batch, heads, length, size))
+
+    def attend(query: Value, key: Value, value: Value, mask: Value = None) -> Value:
+        wide = dtype(query)
+        hidden, zero = scalar(-math.inf, wide), scalar(0, wide)
+        scores = R.matmul(by_head(query), R.permute_dims(by_head(key), (0, 1, 3, 2)))
+        scores = R.multiply(scores, scalar(attrs["scale"], wide))
+        scores = scores if mask is None else R.add(scores, mask)
+        if attrs["causal"]:
+            rows = R.reshape(R.arange(0, queries, 1, "int64"), (queries, 1))
+            scores = R.where(R.less(rows, R.arange(0, shape(key)[1], 1, "int64")), hidden, scores)
+        scores = emit(scores)
+        weights = emit(R.nn.softmax(scores, -1))
+        if attrs["zero_nan_rows"]:
+            weights = R.where(R.isnan(weights), zero, weights)
+        elif attrs["zero_empty_rows"]:
+            weights = R.where(R.equal(R.max(scores, -1, keepdims=True), hidden), zero, weights)
+        return R.permute_dims(R.matmul(weights, by_head(value)), (0, 2, 1, 3))
+
+    return _widely(call, attend)
+
+
+@rule("tessera.attention", required=True)
+def pack_mask(call: Any) -> Value:
+    """Attention runs along queries. Layers that share a mask share its transposed copy."""
+    if len(call.args) < 4 or rank(call.args[3]) == 5 or is_one(shape(call.args[3])[2]):
+        return None
+    width = panel_width(call, context().target)
+    mask = packed.pack(R.permute_dims(call.args[3], (0, 1, 3, 2)), width)
+    return with_args(call, *call.args[:3], mask)

@@ -1,0 +1,99 @@
+"""Puts channels last in convolutional networks.
+
+Each convolution and pool is wrapped in transposes. The one that follows it then sinks through
+whatever works in any layout, until it cancels against the next or reaches the edge of the network.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm.relax import op as R
+
+from tessera_tvm.ir.builder import emit, producer, rank, shape
+from tessera_tvm.ir.graph import dims, op_name, permutation, reduced_axes, with_args
+from tessera_tvm.ir.types import Value
+from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window, channels_last
+from tessera_tvm.passes.rewrite import rule
+from tessera_tvm.schedules.cpu import elementwise
+from tessera_tvm.schedules.cpu.families import family_of
+
+
+def _to_last(count: int) -> tuple[int, ...]:
+    return (0, *range(2, count), 1)
+
+
+def _to_first(count: int) -> tuple[int, ...]:
+    return (0, count - 1, *range(1, count - 1))
+
+
+def _was_last(value: Value) -> bool:
+    call = producer(value, "permute_dims")
+    return call is not None and rank(value) > 2 and permutation(call) == _to_first(rank(value))
+
+
+def _last(value: Value, count: int) -> Value:
+    """An operand that broadcasts to a channels-first tensor of rank `count`, for channels last."""
+    if not rank(value):
+        return value
+    if rank(value) < count:
+        value = R.reshape(value, (*(1,) * (count - rank(value)), *shape(value)))
+    return R.permute_dims(value, _to_last(count))
+
+
+def _first(value: Value) -> Value:
+    value = emit(value)
+    return R.permute_dims(value, _to_first(rank(value)))
+
+
+@rule(*CONVOLUTIONS, *POOLS)
+def window_channels_last(call: Any) -> Value:
+    window = Window.of(call)
+    wanted, filters = f"N{window.names}C", f"{window.names}IO"
+    if op_name(call) in POOLS:
+        settled = window.channels_last or not _was_last(call.args[0])
+    else:
+        settled = window.channels_last and call.attrs.kernel_layout == filters
+    if settled or family_of(call) is None:
+        return None
+    operands = [R.permute_dims(call.args[0], [window.layout.index(name) for name in wanted])]
+    if op_name(call) in CONVOLUTIONS:
+        order = [call.attrs.kernel_layout.index(name) for name in filters]
+        operands.append(R.permute_dims(call.args[1], order))
+    result = channels_last(call, *operands)
+    return R.permute_dims(result, [wanted.index(name) for name in window.layout])
+
+
+@rule(*elementwise.OPERATORS)
+def elementwise_channels_last(call: Any) -> Value:
+    if not any(rank(x) == rank(call) and _was_last(x) for x in call.args):
+        return None
+    return _first(with_args(call, *(_last(x, rank(call)) for x in call.args)))
+
+
+@rule("nn.pad")
+def pad_channels_last(call: Any) -> Value:
+    if not _was_last(call.args[0]) or call.attrs.pad_mode != "constant":
+        return None
+    widths = dims(call.attrs.pad_width)
+    moved = [widths[2 * axis + side] for axis in _to_last(rank(call)) for side in (0, 1)]
+    return _first(R.nn.pad(_last(call.args[0], rank(call)), moved, pad_value=call.attrs.pad_value))
+
+
+@rule("concat")
+def concat_channels_last(call: Any) -> Value:
+    parts, count = call.args[0].fields, rank(call)
+    if not any(map(_was_last, parts)):
+        return None
+    axis = _to_last(count).index((call.attrs.axis or 0) % count)
+    return _first(R.concat([_last(part, count) for part in parts], axis))
+
+
+@rule("sum", "mean", "max", "min")
+def reduction_channels_last(call: Any) -> Value:
+    (x,) = call.args
+    if not _was_last(x):
+        return None
+    axes = [_to_last(rank(x)).index(axis) for axis in reduced_axes(call)]
+    reduced = getattr(R, op_name(call))(_last(x, rank(x)), axes, keepdims=True)
+    return R.reshape(_first(reduced), shape(call))

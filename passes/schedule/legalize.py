@@ -1,0 +1,61 @@
+"""Gives every remaining operator a kernel, and every result and operand its own memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm import ir
+from tvm.relax import op as R
+
+from tessera_tvm.errors import CompileError
+from tessera_tvm.ir import builder
+from tessera_tvm.ir.graph import op_name, operands, substitute
+from tessera_tvm.ir.types import Value
+from tessera_tvm.ir.weights import Weight
+from tessera_tvm.passes.rewrite import ANY, rewrite, rewriter, rule
+from tessera_tvm.schedules.cpu.families import family_of
+
+_ON_MEMORY = ("call_tir", "reshape", "tensor_to_shape")
+
+
+@rule(ANY, required=True)
+def stock_kernel(call: Any) -> Value:
+    """An operator outside our families takes TVM's own definition, and keeps its location."""
+    if op_name(call) in _ON_MEMORY or family_of(call) is not None:
+        return None
+    legalize = call.op.get_attr("FLegalize")
+    result = None if legalize is None else legalize(rewriter().blocks, call)
+    if result is None or result.same_as(call):
+        raise CompileError(
+            f"{call.op.name} has no kernel for these operands",
+            code="E_UNSUPPORTED_OP",
+            hints=["write it with other Relax operators, or as a TIR function under call_tir"],
+        )
+    return result
+
+
+@rule(*_ON_MEMORY, required=True)
+def constant_in_memory(call: Any) -> Value:
+    """Only our own kernels take a number as an immediate."""
+    numbers = [x for x in operands(call) if isinstance(x, ir.GenericConst)]
+    stored = {x: rewriter().weight(Weight.of(x.value.numpy())) for x in numbers}
+    return substitute(call, stored) if stored else None
+
+
+def _own_outputs(outputs: list[Value]) -> list[Value]:
+    """Copy each result that is an input, a weight or another result: callers own what they get."""
+    driver, taken, owned = rewriter(), set(), []
+    for output in outputs:
+        root = output
+        while (view := builder.producer(root, "reshape")) is not None:
+            root = view.args[0]
+        if root in taken or root not in driver.producers:
+            copy = driver.blocks.normalize(R.broadcast_to(output, builder.shape(output)))
+            output = builder.Builder.bind(driver, copy)  # past the driver, which would share it
+        taken.add(root)
+        owned.append(output)
+    return owned
+
+
+def legalize(module: Any) -> Any:
+    return rewrite(module, "legalize", (stock_kernel, constant_in_memory), _own_outputs)

@@ -1,0 +1,87 @@
+"""Plans where intermediate tensors live.
+
+Those of static size get fixed offsets in one arena, and share space when their lifetimes do not
+overlap. Those of symbolic size are taken from the runtime's arena for exactly their lifetime.
+"""
+
+from __future__ import annotations
+
+import bisect
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import ir, relax
+
+from tessera_tvm.ir.graph import Graph, op_name, operands
+from tessera_tvm.ir.types import Dim, nbytes, type_shape
+from tessera_tvm.passes.rewrite import graph_functions
+from tessera_tvm.passes.schedule.plans import callee
+
+OFFSETS, ARENA_BYTES = "tessera.offsets", "tessera.arena_bytes"
+ALIGNMENT = 64
+
+
+@dataclass(eq=False)
+class Block:
+    """The memory that one result of a kernel is written to."""
+
+    size: Dim
+    first: int  # the bindings between which it is needed, inclusive
+    last: int
+    output: int | None = None  # which of the function's results it is
+
+
+def find_blocks(graph: Graph) -> tuple[list[Block], dict[Any, list[Block]]]:
+    """Every block in order of birth, and the blocks behind each variable."""
+    blocks: list[Block] = []
+    behind: dict[Any, list[Block]] = {}
+    for position, (var, value) in enumerate(graph.values.items()):
+        sources = [block for x in operands(value) for block in behind.get(x, ())]
+        if isinstance(value, ir.TupleGetItem):
+            behind[var] = [sources[value.index]]
+        elif callee(value) is None:
+            behind[var] = sources if op_name(value) in ("reshape", "tensor_to_shape") else []
+        else:
+            types = [var.ty] if isinstance(var.ty, relax.TensorType) else var.ty.fields
+            sizes = [nbytes(type_shape(ty), str(ty.dtype)) for ty in types]
+            behind[var] = [Block(size, position, position) for size in sizes]
+            blocks += behind[var]
+        for block in sources:
+            block.last = position
+    for number, output in enumerate(graph.outputs):
+        behind[output][0].output = number
+    return blocks, behind
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _offsets(blocks: list[Block]) -> tuple[list[int], int]:
+    """First fit, in order of birth: the lowest addresses are reused most, and stay in cache."""
+    offsets, end = [], 0
+    live: list[tuple[int, int, int]] = []  # (offset, size, last use), by offset
+    for block in blocks:
+        if block.output is not None or not isinstance(block.size, int):
+            offsets.append(-1)
+            continue
+        live = [entry for entry in live if entry[2] >= block.first]
+        offset, size = 0, aligned(block.size)
+        for start, length, _ in live:
+            if offset + size <= start:
+                break
+            offset = max(offset, start + length)
+        bisect.insort(live, (offset, size, block.last))
+        offsets.append(offset)
+        end = max(end, offset + size)
+    return offsets, end
+
+
+def plan_memory(module: Any) -> Any:
+    """Record each block's offset (-1 if it has none) and the arena's size on the function."""
+    functions = dict(module.functions_items())
+    for name, function in graph_functions(module):
+        offsets, size = _offsets(find_blocks(Graph(function))[0])
+        functions[name] = function.with_attrs({OFFSETS: offsets, ARENA_BYTES: size})
+    return tvm.IRModule(functions)

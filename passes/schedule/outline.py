@@ -1,0 +1,82 @@
+"""Moves each group of operators into a function of its own. Equal groups share one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, relax
+
+from tessera_tvm.ir.graph import Graph, live_bindings, make_function, op_name, operands, substitute
+from tessera_tvm.ir.location import join_spans
+from tessera_tvm.ir.types import symbols_in
+from tessera_tvm.passes.rewrite import graph_functions
+from tessera_tvm.passes.schedule import grouping
+from tessera_tvm.schedules.cpu import movement
+from tessera_tvm.schedules.cpu.kernel import is_pointwise
+
+
+def fuse(module: Any) -> Any:
+    return _outline(module, grouping.fused_operators)
+
+
+def outline(module: Any) -> Any:
+    """A kernel for each operator that has none yet."""
+    return _outline(module, grouping.single_operators)
+
+
+def _outline(module: Any, find_groups: Callable[[Graph], grouping.Groups]) -> Any:
+    functions = dict(module.functions_items())
+    shared: dict[Any, Any] = {}
+    for name, function in graph_functions(module):
+        graph = Graph(function)
+        groups, bindings = find_groups(graph), []
+        for binding in graph.bindings:
+            if binding.var in groups:
+                binding = relax.VarBinding(
+                    binding.var, _call(graph, groups[binding.var], functions, shared)
+                )
+            bindings.append(binding)
+        functions[name] = graph.with_bindings(live_bindings(bindings, graph.outputs)[0])
+    return tvm.IRModule(functions)
+
+
+def _call(graph: Graph, group: list[Any], functions: dict[Any, Any], shared: dict[Any, Any]) -> Any:
+    calls, inside = [graph.values[var] for var in group], set(group)
+    read = (x for call in calls for x in operands(call) if isinstance(x, ir.Var))
+    inputs = list(dict.fromkeys(x for x in read if x not in inside))
+    sizes = symbols_in([[x.ty for x in inputs], *([call.ty, *_sizes_of(call)] for call in calls)])
+
+    mapped = {x: relax.Var(f"x{n}", x.ty) for n, x in enumerate(inputs)}
+    parameters, bindings = [*mapped.values(), *sizes], []
+    for var, call in zip(group, calls, strict=True):
+        kind = relax.Var if var.same_as(group[-1]) else relax.DataflowVar
+        args = [substitute(arg, mapped) for arg in call.args]
+        mapped[var] = kind(_word(call), var.ty)
+        value = ir.Call(call.op, args, call.attrs, call.ty_args, call.span, var.ty)
+        bindings.append(relax.VarBinding(mapped[var], value))
+    kernel = make_function(parameters, bindings, mapped[group[-1]], {"Primitive": True})
+
+    key = tvm_ffi.StructuralKey(kernel)
+    if key not in shared:
+        shared[key] = ir.GlobalVar(f"{_name(calls)}_{len(functions)}")
+        relax.expr._update_type(shared[key], kernel.ty)
+        functions[shared[key]] = kernel
+    # The anchor's place comes first, since errors and profiles name the first.
+    span = join_spans(call.span for call in sorted(calls, key=is_pointwise))
+    return ir.Call(shared[key], [*inputs, *sizes], None, [], span, group[-1].ty)
+
+
+def _sizes_of(call: Any) -> list[Any]:
+    return [arg for arg in call.args if next(operands(arg), None) is None]
+
+
+def _word(call: Any) -> str:
+    return op_name(call).rpartition(".")[2].removeprefix("packed_")
+
+
+def _name(calls: list[Any]) -> str:
+    working = [call for call in calls if op_name(call) not in movement.VIEWS] or calls
+    return "_".join(list(dict.fromkeys(map(_word, working)))[:4])

@@ -1,0 +1,100 @@
+"""Lowers a Tile IR kernel to a C function of raw pointers and sizes that returns a status.
+
+The host function is generated along with the kernels, so they need none of the packed calling
+convention's checks.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+
+from tessera_tvm.ir.types import as_expr
+from tessera_tvm.schedules.cpu import fallback
+from tessera_tvm.schedules.cpu.emitter import OFFENDING_VALUE
+from tessera_tvm.schedules.family import plan_fields
+
+
+def symbol_of(name: Any) -> str:
+    return "kernel_" + re.sub(r"\W", "_", name.name_hint, flags=re.ASCII)
+
+
+def implied_sizes(function: Any) -> dict[Any, tuple[int, int]]:
+    """The symbols that only a buffer's shape gives, each with that parameter and axis.
+
+    They become further parameters, in this order.
+    """
+    given, implied = set(function.params), {}
+    for position, parameter in enumerate(function.params):
+        for axis, size in enumerate(parameter.shape if tirx.is_buffer_var(parameter) else ()):
+            if isinstance(size, ir.Var) and size not in given:
+                implied.setdefault(size, (position, axis))
+    return implied
+
+
+def c_function(name: str, parameters: list[Any], statements: list[Any], target: Any) -> Any:
+    body = tirx.SeqStmt([*statements, tirx.Return(tirx.IntImm("int32", 0))])
+    attrs = {"global_symbol": name, "target": target, "tirx.noalias": True}
+    return tirx.PrimFunc(parameters, body, ir.PrimType("int32")).with_attrs(attrs)
+
+
+def _apply(function: Any, *passes: Any) -> Any:
+    module = tvm.IRModule({"main": function})
+    return tvm.transform.Sequential(passes)(module)["main"]
+
+
+def _lower_blocks(function: Any) -> Any:
+    """What TVM's pipeline does to a scheduled function, less its simplifier's float rewrites."""
+    blocks, loops = s_tir.transform, tirx.transform
+    return _apply(
+        function,
+        blocks.CanonicalizeLoop(),
+        blocks.LowerInitBlock(),
+        blocks.PlanAndUpdateBufferAllocationLocation(),
+        blocks.ConvertBlocksToOpaque(),
+        blocks.CompactBufferAllocation(),
+        blocks.LowerMatchBuffer(),
+        blocks.LowerOpaqueBlock(),
+        loops.FlattenBuffer(),
+        loops.BF16ComputeLegalize(),
+        loops.VectorizeLoop(),
+        loops.UnrollLoop(),
+    )
+
+
+def _tell_runtime(statement: Any) -> Any:
+    """The runtime learns a parallel loop's trip count, and the value that failed a check."""
+    if isinstance(statement, tirx.For) and statement.kind == tirx.ForKind.PARALLEL:
+        function, value = "tessera_expect_tasks", statement.extent
+    elif isinstance(statement, tirx.AttrStmt) and statement.attr_key == OFFENDING_VALUE:
+        function, value, statement = "tessera_note", statement.value, statement.body
+    else:
+        return statement
+    call = tirx.call_extern("void", function, as_expr(value).astype("int64"))
+    return tirx.SeqStmt([tirx.Evaluate(call), statement])
+
+
+def lower_kernel(name: Any, function: Any, target: Any) -> Any:
+    sizes, foreign = implied_sizes(function), plan_fields(function)["family"] == fallback.NAME
+    if foreign:
+        function = _lower_blocks(function.with_attr("target", target))
+    parameters, statements = [], []
+    for parameter in function.params:
+        if tirx.is_buffer_var(parameter):
+            pointer = tirx.Var(parameter.name, ir.PointerType(ir.PrimType("uint8"), "global"))
+            statements.append(tirx.DeclBuffer(parameter, data=pointer))
+            parameter = pointer
+        parameters.append(parameter)
+    body = tvm_ffi.structural_map(function.body, ((tirx.For, tirx.AttrStmt), _tell_runtime))
+    for key, value in (("device_id", 0), ("device_type", 1)) if foreign else ():  # for workspaces
+        body = tirx.AttrStmt("default", key, tirx.IntImm("int32", value), body)
+    lowered = c_function(symbol_of(name), [*parameters, *sizes], [*statements, body], target)
+    if foreign:
+        lowered = _apply(
+            lowered, tirx.transform.BF16StorageLegalize(), tirx.transform.LowerTVMBuiltin()
+        )
+    return lowered

@@ -1,0 +1,1 @@
+"""From Schedule IR to Tile IR: plans are carried out."""

@@ -1,0 +1,69 @@
+"""What must hold at each level. A failure names the call and the user's line."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import ir, relax, tirx
+
+from tessera_tvm.errors import CompileError
+from tessera_tvm.ir.graph import Graph, op_name, operands
+from tessera_tvm.ir.location import location
+from tessera_tvm.passes.rewrite import graph_functions
+from tessera_tvm.passes.schedule.plans import callee
+from tessera_tvm.schedules.family import PLAN
+
+DTYPES = {"bool", "float16", "bfloat16", "float32", "float64"}
+DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+
+
+def _typed(module: Any, binding: Any) -> str | None:
+    ty = binding.var.ty
+    if isinstance(binding, relax.MatchCast):
+        sizes = isinstance(ty, relax.ShapeType) and all(isinstance(n, ir.Var) for n in ty.values)
+        return None if sizes else "casts to a type that only a run could check"
+    for part in ty.fields if isinstance(ty, ir.TupleType) else [ty]:
+        if not isinstance(part, relax.TensorType):
+            continue
+        if not isinstance(part.shape, relax.ShapeExpr):
+            return "has a result whose shape cannot be inferred"
+        if str(part.dtype) not in DTYPES:
+            return f"has a result of the unsupported dtype {part.dtype}"
+    return None
+
+
+def _planned(module: Any, binding: Any) -> str | None:
+    name, value = callee(binding.value), binding.value
+    if name is not None:
+        return None if PLAN in module[name].attrs else "is a kernel without a plan"
+    free = op_name(value) in ("reshape", "tensor_to_shape") or isinstance(value, ir.TupleGetItem)
+    return None if free or isinstance(binding, relax.MatchCast) else "belongs to no kernel"
+
+
+def _scheduled(module: Any, binding: Any) -> str | None:
+    name = callee(binding.value)
+    return None if name is None or isinstance(module[name], tirx.PrimFunc) else "is not TIR"
+
+
+_CHECKS: dict[str, tuple[Callable[[Any, Any], str | None], ...]] = {
+    "graph": (_typed,),
+    "schedule": (_typed, _planned),
+    "tile": (_planned, _scheduled),
+}
+
+
+def verify(module: Any, level: str) -> None:
+    for _, function in graph_functions(module):
+        graph, defined = Graph(function), set(function.params)
+        for binding in graph.bindings:
+            reads = (x for x in operands(binding.value) if isinstance(x, ir.Var))
+            problems = [f"reads {x.name} before it is defined" for x in reads if x not in defined]
+            problems += filter(None, (check(module, binding) for check in _CHECKS[level]))
+            if problems:
+                raise CompileError(
+                    f"in {level} IR, {op_name(binding.value) or binding.var.name} {problems[0]}",
+                    where=location(binding.value.span),
+                    hints=["if the module or a pass is your own, give every tensor a full type"],
+                )
+            defined.add(binding.var)

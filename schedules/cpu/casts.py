@@ -1,0 +1,65 @@
+"""Conversions between dtypes, and between memory and registers.
+
+A 16-bit float sits in a register as the float32 of the same value.
+"""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from tessera_tvm.ir.types import is_float, lowest
+from tessera_tvm.schedules.cpu import vector as vec
+from tessera_tvm.schedules.cpu.emitter import Emitter
+from tessera_tvm.schedules.cpu.vector import Vector
+
+
+def from_storage(stored: Vector, dtype: str) -> Vector:
+    if dtype == "bool":
+        return tirx.Not(vec.equal(stored, 0))
+    if dtype == "bfloat16":
+        bits = vec.cast(stored, "uint32")
+        return vec.reinterpret(bits << vec.like(16, bits), "float32")
+    return vec.cast(stored, vec.register_dtype(dtype))
+
+
+def to_storage(e: Emitter, value: Vector, dtype: str) -> Vector:
+    if dtype != "bfloat16":
+        return vec.cast(value, vec.storage_dtype(dtype))
+    value = e.keep(value)
+    bits = vec.reinterpret(value, "uint32")
+    odd = (bits >> vec.like(16, bits)) & vec.like(1, bits)
+    nearest_even = (bits + odd + vec.like(0x7FFF, bits)) >> vec.like(16, bits)
+    return vec.cast(vec.select(tirx.isnan(value), 0x7FC0, nearest_even), "uint16")
+
+
+def rounded(e: Emitter, value: Vector, dtype: str) -> Vector:
+    """A computed value, as a tensor of `dtype` would hold it."""
+    if dtype not in vec.HALF_FLOATS:
+        return value
+    return from_storage(e.keep(to_storage(e, value, dtype)), dtype)
+
+
+def convert(value: Vector, dtype: str) -> Vector:
+    if dtype == "bool":
+        return value if vec.element(value) == "bool" else tirx.Not(vec.equal(value, 0))
+    if is_float(vec.element(value)) and not is_float(dtype):
+        return _truncate(value, dtype)
+    if vec.element(value) == "bool":
+        value = vec.cast(value, "uint8")
+    return vec.cast(value, vec.register_dtype(dtype))
+
+
+def _truncate(value: Vector, dtype: str) -> Vector:
+    """Float to integer. LLVM leaves an overflow undefined; this gives what x86 does."""
+    wide = "int32" if dtype in ("int8", "uint8", "int16", "uint16", "int32") else "int64"
+    limit = vec.like(-float(lowest(wide)), value)
+    whole = vec.select(tirx.abs(value) < limit, vec.cast(value, wide), lowest(wide))
+    if dtype != "uint64":
+        return vec.cast(whole, dtype)
+    upper_half = vec.both(value >= limit, value < limit + limit)
+    return vec.select(upper_half, vec.cast(value, dtype), vec.cast(whole, dtype))
+
+
+def bitcast(e: Emitter, value: Vector, source: str, dtype: str) -> Vector:
+    stored = to_storage(e, value, source)
+    return from_storage(vec.reinterpret(stored, vec.storage_dtype(dtype)), dtype)

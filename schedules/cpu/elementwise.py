@@ -1,0 +1,212 @@
+"""What each elementwise operator computes, on values in registers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tvm import tirx
+
+from tessera_tvm.ir.graph import op_name
+from tessera_tvm.ir.types import is_float, numpy_dtype
+from tessera_tvm.schedules.cpu import casts, functions
+from tessera_tvm.schedules.cpu import index as ix
+from tessera_tvm.schedules.cpu import vector as vec
+from tessera_tvm.schedules.cpu.emitter import Emitter
+from tessera_tvm.schedules.cpu.vector import Vector
+
+Formula = Callable[..., Vector]  # of the emitter and the operands
+
+
+def _floating(x: Vector) -> bool:
+    return is_float(vec.element(x))
+
+
+def _signed(x: Vector) -> bool:
+    return not vec.element(x).startswith("u")
+
+
+def _negative(x: Vector) -> Vector:
+    return x * vec.like(-1, x) if _floating(x) else _wrapping(operator.sub, vec.like(0, x), x)
+
+
+def _abs(x: Vector) -> Vector:
+    return tirx.abs(x) if _floating(x) else vec.select(x < vec.like(0, x), _negative(x), x)
+
+
+def _sign(x: Vector) -> Vector:
+    zero = vec.like(0, x)
+    below = vec.select(x < zero, -1, x) if _signed(x) else x
+    return vec.select(x > zero, 1, below)
+
+
+def _wrapping(function: Callable[[Vector, Vector], Vector], a: Vector, b: Vector) -> Vector:
+    """Integer overflow wraps around. TVM tells LLVM that signed arithmetic never overflows."""
+    dtype = vec.element(a)
+    if not dtype.startswith("int"):
+        return function(a, b)
+    return vec.cast(function(vec.cast(a, "u" + dtype), vec.cast(b, "u" + dtype)), dtype)
+
+
+def _divide_integers(e: Emitter, a: Vector, b: Vector) -> tuple[Vector, Vector]:
+    """The truncated quotient and remainder. The divisors that would trap never reach the CPU."""
+    flips = vec.equal(b, -1) if _signed(b) else vec.equal(b, 0)
+    safe = e.keep(vec.select(vec.either(vec.equal(b, 0), flips), 1, b))
+    return e.keep(vec.select(flips, _negative(a), tirx.Div(a, safe))), e.keep(tirx.Mod(a, safe))
+
+
+def _divide(e: Emitter, a: Vector, b: Vector) -> Vector:
+    return tirx.Div(a, b) if _floating(a) else _divide_integers(e, a, b)[0]
+
+
+def _mod(e: Emitter, a: Vector, b: Vector) -> Vector:
+    return e.keep(functions.libm(e, "fmod", a, b) if _floating(a) else _divide_integers(e, a, b)[1])
+
+
+def _floor_differs(remainder: Vector, b: Vector) -> Vector:
+    zero = vec.like(0, b)
+    opposite = tirx.Not(vec.equal(remainder < zero, b < zero))
+    return vec.both(tirx.Not(vec.equal(remainder, 0)), opposite)
+
+
+def _floor_mod(e: Emitter, a: Vector, b: Vector) -> Vector:
+    remainder = _mod(e, a, b)
+    return vec.select(_floor_differs(remainder, b), remainder + b, remainder)
+
+
+def _floor_divide(e: Emitter, a: Vector, b: Vector) -> Vector:
+    remainder = _mod(e, a, b)
+    quotient = e.keep(_divide(e, a - remainder if _floating(a) else a, b))
+    quotient = e.keep(vec.select(_floor_differs(remainder, b), quotient - vec.like(1, a), quotient))
+    if not _floating(a):
+        return quotient
+    return vec.select(vec.equal(b, 0), tirx.Div(a, b), tirx.nearbyint(quotient))
+
+
+def _power(e: Emitter, base: Vector, exponent: Vector) -> Vector:
+    if _floating(base):
+        return functions.libm(e, "pow", base, exponent)
+    one = vec.like(1, base)
+    result, square, bits = e.register(one), e.register(base), e.register(exponent)
+    with e.range(8 * numpy_dtype(vec.element(base)).itemsize, "bit"):
+        product = _wrapping(operator.mul, result.get(), square.get())
+        result.set(vec.select(vec.equal(bits.get() & one, 0), result.get(), product))
+        square.set(_wrapping(operator.mul, square.get(), square.get()))
+        bits.set(bits.get() >> one)
+    fraction = vec.both(exponent < vec.like(0, base), tirx.Not(vec.equal(_abs(base), 1)))
+    return vec.select(fraction, 0, result.get())
+
+
+def _shift(a: Vector, b: Vector, left: bool) -> Vector:
+    """Shifting by the width or more, or by a negative count, shifts every bit out."""
+    width = 8 * numpy_dtype(vec.element(a)).itemsize
+    fits = vec.both(b >= vec.like(0, b), b < vec.like(width, b))
+    count = vec.select(fits, b, width - 1)
+    if left:
+        return vec.select(fits, _wrapping(operator.lshift, a, count), 0)
+    return a >> count if _signed(a) else vec.select(fits, a >> count, 0)
+
+
+def _on_floats(function: Callable[[Vector], Vector]) -> Callable[[Vector], Vector]:
+    return lambda x: function(x) if _floating(x) else x
+
+
+def _magnitude_is(compare: Callable[..., Vector]) -> Callable[[Vector], Vector]:
+    def test(x: Vector) -> Vector:
+        x = x if _floating(x) else casts.convert(x, "float32")
+        return compare(tirx.abs(x), vec.like(float("inf"), x))
+
+    return test
+
+
+def _logical(combine: Callable[..., Vector]) -> Callable[..., Vector]:
+    return lambda *xs: combine(*(casts.convert(x, "bool") for x in xs))
+
+
+def _differ(a: Vector, b: Vector) -> Vector:
+    return tirx.Not(vec.equal(a, b))
+
+
+def _bitwise(on_bits: Callable[..., Vector], on_bools: Callable[..., Vector]) -> Formula:
+    return lambda *xs: (on_bools if vec.element(xs[0]) == "bool" else on_bits)(*xs)
+
+
+_EXPRESSIONS: dict[str, Callable[..., Vector]] = {
+    "add": partial(_wrapping, operator.add),
+    "subtract": partial(_wrapping, operator.sub),
+    "multiply": partial(_wrapping, operator.mul),
+    "negative": _negative,
+    "abs": _abs,
+    "sign": _sign,
+    "maximum": vec.maximum,
+    "minimum": vec.minimum,
+    "nn.relu": lambda x: vec.larger(vec.like(0, x), x),
+    "sqrt": tirx.sqrt,
+    "rsqrt": lambda x: tirx.Div(vec.like(1, x), tirx.sqrt(x)),
+    "floor": _on_floats(tirx.floor),
+    "ceil": _on_floats(tirx.ceil),
+    "trunc": _on_floats(tirx.trunc),
+    "round": _on_floats(tirx.nearbyint),
+    "isnan": lambda x: tirx.isnan(x if _floating(x) else casts.convert(x, "float32")),
+    "isinf": _magnitude_is(vec.equal),
+    "isfinite": _magnitude_is(operator.lt),
+    "equal": vec.equal,
+    "not_equal": _differ,
+    "less": tirx.LT,
+    "less_equal": tirx.LE,
+    "greater": tirx.GT,
+    "greater_equal": tirx.GE,
+    "logical_and": _logical(vec.both),
+    "logical_or": _logical(vec.either),
+    "logical_xor": _logical(_differ),
+    "logical_not": _logical(tirx.Not),
+    "bitwise_and": _bitwise(operator.and_, vec.both),
+    "bitwise_or": _bitwise(operator.or_, vec.either),
+    "bitwise_xor": _bitwise(operator.xor, _differ),
+    "bitwise_not": _bitwise(operator.invert, tirx.Not),
+    "left_shift": partial(_shift, left=True),
+    "right_shift": partial(_shift, left=False),
+    "where": vec.select,
+}
+
+_ROUTINES: dict[str, Formula] = {
+    "divide": _divide,
+    "mod": _mod,
+    "floor_divide": _floor_divide,
+    "floor_mod": _floor_mod,
+    "power": _power,
+    "exp": functions.exp,
+    "erf": functions.erf,
+    "tanh": functions.tanh,
+    "sigmoid": functions.sigmoid,
+    "nn.gelu": functions.gelu,
+    "nn.gelu_tanh": functions.gelu_tanh,
+    "nn.silu": functions.silu,
+}
+
+_LIBM = {"log", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"}
+_LIBM |= {"sinh", "cosh", "asinh", "acosh", "atanh"}
+
+# Worth computing once, rather than again for each element that it is broadcast to.
+COSTLY = frozenset({*_ROUTINES, *_LIBM, "sqrt", "rsqrt", "tessera.libm"})
+OPERATORS = COSTLY | {*_EXPRESSIONS, "astype", "tessera.bitcast"}
+
+
+def apply(e: Emitter, call: Any, operands: list[Vector]) -> Vector:
+    """The value of an elementwise call, given its operands' values."""
+    name, dtype = op_name(call), str(call.ty.dtype)
+    count = max(map(ix.lane_count, operands))
+    operands = [vec.splat(x, count) for x in operands]
+    if name == "tessera.bitcast":
+        return casts.bitcast(e, operands[0], str(call.args[0].ty.dtype), dtype)
+    if name == "astype":
+        value = casts.convert(operands[0], dtype)
+    elif name in _EXPRESSIONS:
+        value = _EXPRESSIONS[name](*operands)
+    elif name in _ROUTINES:
+        value = _ROUTINES[name](e, *operands)
+    else:
+        value = functions.libm(e, name if name in _LIBM else call.attrs["function"], *operands)
+    return casts.rounded(e, value, dtype)

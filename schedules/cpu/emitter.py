@@ -1,0 +1,175 @@
+"""The loops and vector idioms that every CPU kernel is written with.
+
+Vectors are explicit: TVM's loop vectorizer miscompiles a binding that it has to scalarize, and
+predicates tails where a narrower vector or a clamped row costs nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tvm import ir, tirx
+
+from tessera_tvm.ir.loops import Loops, load
+from tessera_tvm.ir.types import Dim, as_expr
+from tessera_tvm.schedules.cpu import index as ix
+from tessera_tvm.schedules.cpu import vector as vec
+from tessera_tvm.schedules.cpu.index import Coord
+from tessera_tvm.schedules.cpu.vector import Vector
+
+Combine = Callable[[Vector, Vector], Vector]
+
+
+class Register:
+    """A mutable scalar or vector. LLVM keeps it in a machine register."""
+
+    def __init__(self, loops: Loops, value: Vector, name: str) -> None:
+        self._loops, self._count = loops, ix.lane_count(value)
+        self._slot = loops.local(name, str(value.ty))
+        self.set(value)
+
+    def get(self) -> Vector:
+        return load(self._slot, 0)
+
+    def set(self, value: Vector) -> None:
+        self._loops.store(self._slot, vec.splat(value, self._count), 0)
+
+
+class Emitter(Loops):
+    def register(self, value: Vector, name: str = "acc") -> Register:
+        return Register(self, value, name)
+
+    def keep(self, value: Vector, name: str = "v") -> Vector:
+        """Compute a value once, here.
+
+        A register, unlike a TIR binding, is opaque to TVM's simplifier, which treats floats as
+        real numbers and fails on vector comparisons.
+        """
+        if isinstance(value, ir.Constant):
+            return value
+        if vec.element(value) == "bool":
+            return tirx.Not(vec.equal(self.keep(vec.cast(value, "int8"), name), 0))
+        return self.register(value, name).get()
+
+    def get(self, array: Any, at: Coord) -> Vector:
+        return load(array, ix.expr(at))
+
+    def put(self, array: Any, at: Coord, value: Vector) -> None:
+        self.store(array, vec.splat(value, ix.lane_count(at)), ix.expr(at))
+
+    def prefetch(self, array: Any, at: Dim) -> None:
+        """Ask for a cache line to be brought into L2. Any address is safe."""
+        address = tirx.address_of(load(array, at))
+        self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))
+
+    @contextmanager
+    def between(self, start: Dim, stop: Dim, name: str = "i") -> Iterator[Dim]:
+        with self.range(stop - start, name) as offset:
+            yield ix.add(start, offset)
+
+    @contextmanager
+    def tasks(self, count: Dim, cost: Dim, grain: int) -> Iterator[Dim]:
+        """Loop over `count` units of `cost` each, about `grain` to a task; 0 is one thread."""
+        size = self.let(ix.most(ix.div(grain, ix.most(cost, 1)), 1), "per_task") if grain else count
+        if not grain or (isinstance(count, int) and isinstance(size, int) and count <= size):
+            with self.range(count, "unit") as unit:
+                yield unit
+            return
+        with self.range(ix.ceil_div(count, size), "task", parallel=True) as task:
+            start = self.let(ix.mul(task, size), "start")
+            even = isinstance(size, int) and (size == 1 or _divides(size, count))
+            with self.range(size if even else ix.least(size, count - start), "unit") as offset:
+                yield self.let(ix.add(start, offset), "unit")
+
+    def for_lanes(
+        self, count: Dim, width: int, body: Callable[[Coord], None], start: Dim = 0
+    ) -> None:
+        """Run `body` over `count` places from `start` (a multiple of `width`), in vectors.
+
+        A static tail is one narrower vector; a symbolic tail goes an element at a time.
+        """
+        count = self.let(count, "count")
+        whole, rest = ix.div(count, width), ix.mod(count, width)
+        if not isinstance(whole, int) or whole:
+            with self.range(whole, "j") as j:
+                body(ix.lanes_at(ix.add(start, ix.mul(j, width)), width, aligned=True))
+        tail = ix.add(start, ix.mul(whole, width))
+        if not isinstance(rest, int):
+            with self.range(rest, "j") as j:
+                body(ix.add(tail, j))
+        elif rest:
+            body(ix.lanes_at(tail, rest))
+
+    def fold(
+        self,
+        count: Dim,
+        width: int,
+        identity: Vector,
+        combine: Combine,
+        term: Callable[[Coord], Vector],
+    ) -> Vector:
+        """Combine `term` over `count` places into one scalar."""
+        chains = 4 if width > 1 and (not isinstance(count, int) or count >= 8 * width) else 1
+        partials = [self.register(vec.splat(identity, width)) for _ in range(chains)]
+        rest = self.register(identity)
+        step = chains * width
+        done: Dim = 0
+        if chains > 1:  # independent chains hide the latency of `combine`
+            with self.range(ix.div(count, step), "j") as j:
+                for n, partial in enumerate(partials):
+                    at = ix.Lanes(ix.add(ix.mul(j, step), n * width), width, aligned=True)
+                    partial.set(combine(partial.get(), self.keep(term(at))))
+            done = self.let(ix.mul(ix.div(count, step), step), "done")
+
+        def finish(at: Coord) -> None:
+            value = self.keep(vec.splat(term(at), ix.lane_count(at)))
+            if ix.lane_count(at) == width:
+                partials[0].set(combine(partials[0].get(), value))
+            else:
+                rest.set(combine(rest.get(), self.horizontal(value, combine)))
+
+        self.for_lanes(count - done, width, finish, done)
+        total = partials[0].get()
+        for partial in partials[1:]:
+            total = self.keep(combine(total, partial.get()))
+        return self.keep(combine(rest.get(), self.horizontal(total, combine)))
+
+    def horizontal(self, value: Vector, combine: Combine) -> Vector:
+        """Combine a vector's lanes, by halves."""
+        count = ix.lane_count(value)
+        if count == 1:
+            return value
+        half, lanes = count // 2, list(range(count))
+        low, high = vec.shuffle([value], lanes[:half]), vec.shuffle([value], lanes[half : 2 * half])
+        total = self.horizontal(self.keep(combine(low, high)), combine)
+        return self.keep(combine(total, vec.shuffle([value], lanes[-1:]))) if count % 2 else total
+
+    def transpose(self, rows: list[Vector]) -> list[Vector]:
+        """Transpose a square of vectors, a power of two wide, by swapping ever smaller blocks."""
+        count, rows = len(rows), list(rows)
+        block = count // 2
+        while block:
+            upper = [n + count - block if n & block else n for n in range(count)]
+            for r in (r for r in range(count) if not r & block):
+                pair = [rows[r], rows[r + block]]
+                rows[r] = self.keep(vec.shuffle(pair, upper))
+                rows[r + block] = self.keep(vec.shuffle(pair, [n + block for n in upper]))
+            block //= 2
+        return rows
+
+    def fail_unless(self, condition: Vector, value: Vector) -> None:
+        """Stop the call, reporting `value`. A parallel loop would swallow this."""
+        with self.when(tirx.Not(condition)):
+            stop = tirx.AssertStmt(
+                condition, ir.StringImm("RuntimeError"), [ir.StringImm("a run-time check failed")]
+            )
+            self.add(tirx.AttrStmt(as_expr(0), OFFENDING_VALUE, value, stop))
+
+
+OFFENDING_VALUE = "tessera.offending_value"
+
+
+def _divides(size: int, count: Dim) -> bool:
+    return isinstance(count, int) and count % size == 0

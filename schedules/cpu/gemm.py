@@ -1,0 +1,219 @@
+"""The cache-tiled product behind matmul, batched matmul, GEMV and convolution.
+
+A task multiplies a block of row tiles by a group of panels. The group stays in L2 while the tiles
+pass over it, and meanwhile each tile prefetches its share of the panels that come next, so weights
+arrive from memory behind the arithmetic. The left operand is read where it lies.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from tessera_tvm.ir.types import Dim, is_one, numel, numpy_dtype, type_shape
+from tessera_tvm.schedules.cpu import casts, products
+from tessera_tvm.schedules.cpu import index as ix
+from tessera_tvm.schedules.cpu import vector as vec
+from tessera_tvm.schedules.cpu.index import Coord
+from tessera_tvm.schedules.cpu.kernel import Kernel
+from tessera_tvm.schedules.cpu.tile import UNROLL, RowTiles, Tile, tile_rows, typical
+from tessera_tvm.schedules.cpu.vector import Vector
+from tessera_tvm.schedules.family import Family, Plan
+from tessera_tvm.target import CpuTarget
+
+_LINE_BYTES = 64
+_STACK_BYTES = 128 << 10  # for partial sums
+_LAUNCH_CYCLES = 4000  # below this, a product is not worth waking the pool for
+
+
+@dataclass(frozen=True)
+class GemmPlan(Plan):
+    rows: int  # of the register tile
+    vectors: int  # per row; the panels were packed this wide
+    lanes: int
+    tiles: int  # to a task, at most
+    panels: int  # to a task
+    passes: int  # over the depth; more than one keeps partial sums on the stack
+    prefetches: int  # cache lines for each unrolled block of the depth
+    parallel: bool
+
+
+def choose(call: Any, target: CpuTarget) -> GemmPlan:
+    product, dtype = products.describe(call), str(call.ty.dtype)
+    width, lanes = type_shape(call.args[1].ty)[-1], target.lanes(dtype)
+    vectors, itemsize = width // lanes, numpy_dtype(dtype).itemsize
+    rows = tile_rows(target, vectors, product.rows)
+    tiles = ix.ceil_div(typical(product.rows), rows)
+    panels, depth = ix.ceil_div(typical(product.columns), width), typical(product.depth)
+    batch = product.batch if isinstance(product.batch, int) else 1
+
+    budget = target.l2_bytes * 2 // 5  # beside the next group, and the rows passing through
+    panel_bytes = depth * width * itemsize
+    passes = ix.ceil_div(panel_bytes, budget) if tiles > 1 else 1
+    if not is_one(product.segments):
+        passes = product.segments if passes > 1 and isinstance(product.segments, int) else 1
+    widest = min(max(budget * passes // panel_bytes, 1), panels, 64)
+    tile_cycles = depth * max(rows * vectors / 2, 4)
+
+    def cycles(choice: tuple[int, int]) -> float:
+        block, group = choice
+        # Whatever a task fetches from beyond L2 costs about a cycle for every 32 bytes.
+        fetched = (block * rows * depth * itemsize + group * panel_bytes) / 32
+        task = block * group * tile_cycles + fetched + 200
+        count = batch * ix.ceil_div(tiles, block) * ix.ceil_div(panels, group)
+        work = batch * tiles * panels * tile_cycles + count * (fetched + 200)
+        idle = (-count % target.cores) / target.cores + 0.25  # the last round, and uneven threads
+        return work / target.cores + idle * task * (target.cores > 1)
+
+    def fits(block: int, group: int) -> bool:
+        return passes == 1 or block * rows * group * width * 8 <= 2 * _STACK_BYTES or block == 1
+
+    blocks = sorted({ix.ceil_div(tiles, n) for n in range(1, min(tiles, 256) + 1)})
+    choices = itertools.product(blocks, range(1, widest + 1))
+    block, group = min((c for c in choices if fits(*c)), key=cycles)
+
+    static = all(isinstance(n, int) for n in (product.batch, product.rows, product.columns))
+    sharing = block if isinstance(product.rows, int) else min(block, 3)
+    streams = panels * panel_bytes > budget or tiles == block
+    return GemmPlan(
+        f"{rows * vectors} accumulators of {target.registers} registers; "
+        f"{group * panel_bytes // passes >> 10} KB of panels stay in a {target.l2_bytes >> 10} KB L2",
+        rows,
+        vectors,
+        lanes,
+        tiles=block,
+        panels=group,
+        passes=passes,
+        prefetches=ix.ceil_div(UNROLL * width * itemsize, _LINE_BYTES * sharing) if streams else 0,
+        parallel=not static or batch * tiles * panels * tile_cycles > _LAUNCH_CYCLES,
+    )
+
+
+class _Schedule:
+    def __init__(self, kernel: Kernel, plan: GemmPlan) -> None:
+        self.kernel, self.e, self.plan = kernel, kernel.e, plan
+        self.product = products.describe(kernel.call)
+        self.left, self.right = kernel.call.args[:2]
+        self.width = plan.vectors * plan.lanes
+        self.stride = plan.panels * self.width  # of the sums on the stack
+        self.tiles = RowTiles(self.product.rows, plan.rows)
+        self.panel_count = ix.ceil_div(self.product.columns, self.width)
+        self.panel_size = ix.mul(self.product.depth, self.width)
+
+    def emit(self) -> None:
+        e, plan, tiles = self.e, self.plan, self.tiles
+        blocks = e.let(ix.ceil_div(tiles.count, plan.tiles), "blocks")
+        grid = (self.product.batch, blocks, ix.ceil_div(self.panel_count, plan.panels))
+        with e.range(numel(grid), "task", parallel=plan.parallel) as task:
+            self.item, block, group = (e.let(c) for c in ix.unravel(task, grid))
+            first = e.let(ix.div(ix.mul(block, tiles.count), blocks), "first_tile")
+            self.count = e.let(ix.div(ix.mul(block + 1, tiles.count), blocks) - first, "tiles")
+            self.first_panel = e.let(ix.mul(group, plan.panels), "first_panel")
+            height = plan.rows * (plan.tiles if plan.passes > 1 else 1)
+            self.sums = e.local("sums", self.kernel.dtype, height * self.stride)
+            with e.range(plan.passes, "depth") as depth_pass, e.range(self.count, "tile") as nth:
+                tile = e.let(ix.add(first, nth), "tile")
+                top = e.let(tiles.start(tile), "top")
+                base = ix.mul(nth, plan.rows * self.stride) if plan.passes > 1 else 0
+                tiles.dispatch(
+                    e, tile, lambda rows: self._multiply(rows, top, base, nth, depth_pass)
+                )
+                if plan.passes == 1:
+                    self._finish(top, tiles.size(tile), base)
+                else:
+                    with e.when(depth_pass + 1 >= plan.passes):
+                        self._finish(top, tiles.size(tile), base)
+
+    def _clipped(self, total: Dim, start: Dim, size: int) -> Dim:
+        """How many of `size` from `start` lie within `total`."""
+        if isinstance(total, int) and (total % size == 0 or total < size):
+            return min(total, size)
+        return ix.least(total - start, size)
+
+    def _multiply(self, rows: int, top: Dim, base: Dim, nth: Dim, depth_pass: Dim) -> None:
+        e, plan, product = self.e, self.plan, self.product
+        numbers = [ix.add(top, row) for row in range(rows)]
+        if self.tiles.overhangs:
+            numbers = [ix.least(number, product.rows - 1) for number in numbers]
+        offsets = [e.let(product.row_offset(self.item, number), "row") for number in numbers]
+
+        with e.range(self._clipped(self.panel_count, self.first_panel, plan.panels), "p") as p:
+
+            def slot(row: int, column: Coord) -> Coord:
+                return ix.add(
+                    column, ix.add(ix.add(base, row * self.stride), ix.mul(p, self.width))
+                )
+
+            zero = vec.splat(vec.number(0, self.kernel.dtype), plan.lanes)
+            tile = Tile(e, rows, plan.vectors, plan.lanes, lambda *_: zero)
+            if plan.passes > 1:
+                with e.when(depth_pass > 0):
+                    tile.set(lambda row, column: e.get(self.sums, slot(row, column)))
+            number = ix.add(ix.mul(product.matrix(self.item), self.panel_count), self.first_panel)
+            panel = e.let(ix.mul(ix.add(number, p), self.panel_size), "panel")
+            self._sweep(tile, offsets, panel, nth, depth_pass)
+            for row, column, total in tile.results():
+                e.put(self.sums, slot(row, column), total)
+
+    def _sweep(self, tile: Tile, offsets: list[Dim], panel: Dim, nth: Dim, depth_pass: Dim) -> None:
+        """Accumulate one pass over the depth of one panel."""
+        e, plan, product = self.e, self.plan, self.product
+        run, cut = product.run, plan.passes > 1 and is_one(product.segments)
+        if cut:
+            run = ix.mul(ix.ceil_div(product.run, plan.passes * UNROLL), UNROLL)
+        with e.range(product.segments if plan.passes == 1 else 1, "segment") as inner:
+            segment = ix.add(depth_pass, inner)
+            start = e.let(ix.mul(segment, run), "start")
+            shift = start if cut else e.let(product.segment_offset(segment), "shift")
+            source = e.let(ix.add(panel, ix.mul(start, self.width)), "source")
+
+            # What this panel's place in the cache holds next: its next pass, or the next group.
+            ahead = ix.add(source, ix.mul(self.panel_size, plan.panels))
+            if plan.passes > 1:
+                later = ix.expr(ix.add(source, ix.mul(run, self.width)))
+                next_group = ix.expr(ix.add(panel, ix.mul(self.panel_size, plan.panels)))
+                ahead = vec.select(depth_pass + 1 < plan.passes, later, next_group)
+            pace = e.let(ix.ceil_div(UNROLL * self.width, self.count), "pace")
+            ahead = e.let(ix.add(ahead, ix.mul(ix.mul(nth, pace), ix.div(run, UNROLL))), "ahead")
+            gap = e.let(ix.div(pace, max(plan.prefetches, 1)), "gap")
+
+            def prefetch(block: Dim) -> None:
+                for n in range(plan.prefetches):
+                    line = ix.add(ix.add(ahead, ix.mul(block, pace)), ix.mul(n, gap))
+                    e.prefetch(self.kernel.memory[self.right], line)
+
+            def right(k: Dim, column: Coord) -> Vector:
+                return self._load(self.right, ix.add(column, ix.add(source, ix.mul(k, self.width))))
+
+            tile.accumulate(
+                e.let(ix.most(ix.least(run, product.run - start), 0), "run") if cut else run,
+                lambda row, k: self._load(self.left, ix.add(ix.add(offsets[row], shift), k)),
+                right,
+                prefetch,
+            )
+
+    def _load(self, tensor: Any, at: Coord) -> Vector:
+        return casts.from_storage(self.e.get(self.kernel.memory[tensor], at), str(tensor.ty.dtype))
+
+    def _finish(self, top: Dim, rows: Dim, base: Dim) -> None:
+        """Run the fused consumers over finished sums, and store them."""
+        e, product = self.e, self.product
+        start = ix.mul(self.first_panel, self.width)
+        with e.range(rows, "row") as row:
+            sums = e.let(ix.add(base, ix.mul(row, self.stride)) - start, "sums")
+
+            def store(column: Coord) -> None:
+                at = product.place(self.item, ix.add(top, row), column)
+                self.kernel.write(at, e.get(self.sums, ix.add(column, sums)))
+
+            count = self._clipped(product.columns, start, self.stride)
+            e.for_lanes(count, self.plan.lanes, store, start)
+
+
+def emit(kernel: Kernel, plan: GemmPlan) -> None:
+    _Schedule(kernel, plan).emit()
+
+
+MATMUL = Family("matmul", ("tessera.packed_matmul",), GemmPlan, choose, emit, inlined=())
+CONVOLUTION = Family("convolution", ("tessera.packed_conv",), GemmPlan, choose, emit, inlined=())

@@ -1,0 +1,192 @@
+"""Index arithmetic that stays in Python for static sizes and keeps track of contiguous lanes.
+
+A coordinate is an int, a scalar expression, `Lanes`, or any vector expression (a gather).
+Everything here is non-negative where it is divided.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from tvm import tirx
+
+from tessera_tvm.ir.types import Dim, Shape, as_dim, as_expr, is_one, matching_axes, numel
+
+Coord: TypeAlias = Any
+
+
+@dataclass(frozen=True, eq=False)
+class Lanes:
+    """The coordinates `base + stride * lane`. `aligned`: unit stride, from a multiple of count."""
+
+    base: Dim
+    count: int
+    stride: Dim = 1
+    aligned: bool = False
+
+
+def lanes_at(base: Dim, count: int, aligned: bool = False) -> Coord:
+    return base if count == 1 else Lanes(base, count, aligned=aligned)
+
+
+def expr(coord: Coord) -> Any:
+    if isinstance(coord, Lanes):
+        return tirx.Ramp(as_expr(coord.base), as_expr(coord.stride), coord.count)
+    return as_expr(coord)
+
+
+def lane_count(value: Any) -> int:
+    if isinstance(value, Lanes):
+        return value.count
+    return 1 if isinstance(value, int | float) else int(value.ty.dtype.lanes)
+
+
+def _is(coord: Coord, number: int) -> bool:
+    return isinstance(coord, int) and coord == number
+
+
+def add(a: Coord, b: Coord) -> Coord:
+    if _is(a, 0) or _is(b, 0):
+        return b if _is(a, 0) else a
+    if isinstance(b, Lanes):
+        a, b = b, a
+    if not isinstance(a, Lanes):
+        return a + b
+    if isinstance(b, Lanes):
+        return Lanes(add(a.base, b.base), a.count, add(a.stride, b.stride))
+    if lane_count(b) > 1:
+        return expr(a) + b
+    aligned = a.aligned and isinstance(b, int) and b % a.count == 0
+    return Lanes(add(a.base, b), a.count, a.stride, aligned)
+
+
+def mul(a: Coord, factor: Dim) -> Coord:
+    if _is(a, 0) or _is(factor, 1):
+        return a
+    if isinstance(a, Lanes):
+        return Lanes(mul(a.base, factor), a.count, mul(a.stride, factor))
+    return a * factor
+
+
+def _within_one_block(a: Coord, size: Dim) -> bool:
+    return isinstance(a, Lanes) and a.aligned and isinstance(size, int) and size % a.count == 0
+
+
+def div(a: Coord, size: Dim) -> Coord:
+    if _is(size, 1) or _is(a, 0):
+        return a
+    if _within_one_block(a, size):
+        return div(a.base, size)
+    if isinstance(a, int) and isinstance(size, int):
+        return a // size
+    return tirx.truncdiv(expr(a), expr(size))
+
+
+def mod(a: Coord, size: Dim) -> Coord:
+    if _is(size, 1) or _is(a, 0):
+        return 0
+    if _within_one_block(a, size):
+        return Lanes(mod(a.base, size), a.count, aligned=True)
+    if isinstance(a, int) and isinstance(size, int):
+        return a % size
+    return tirx.truncmod(expr(a), expr(size))
+
+
+def ceil_div(a: Dim, size: Dim) -> Dim:
+    return div(add(a, size - 1), size)
+
+
+def least(a: Coord, b: Coord) -> Coord:
+    both = isinstance(a, int) and isinstance(b, int)
+    return min(a, b) if both else as_dim(tirx.min(expr(a), expr(b)))
+
+
+def most(a: Coord, b: Coord) -> Coord:
+    both = isinstance(a, int) and isinstance(b, int)
+    return max(a, b) if both else as_dim(tirx.max(expr(a), expr(b)))
+
+
+def clamp(a: Coord, size: Dim) -> Coord:
+    """The nearest coordinate on an axis of `size`."""
+    return most(least(a, size - 1), 0)
+
+
+def inside(a: Coord, size: Dim) -> Any:
+    return tirx.And(expr(a) >= as_expr(0), expr(a) < as_expr(size))
+
+
+def ravel(coords: Sequence[Coord], shape: Sequence[Dim]) -> Coord:
+    flat: Coord = 0
+    for coord, size in zip(coords, shape, strict=True):
+        flat = add(mul(flat, size), coord)
+    return flat
+
+
+def unravel(flat: Coord, shape: Sequence[Dim]) -> tuple[Coord, ...]:
+    coords = []
+    for axis in reversed(range(len(shape))):
+        if all(is_one(size) for size in shape[:axis]):
+            coords.append(0 if is_one(shape[axis]) else flat)
+            flat = 0
+        else:
+            size = 1 if _is(shape[axis], 0) else shape[axis]
+            coords.append(mod(flat, size))
+            flat = div(flat, size)
+    return tuple(reversed(coords))
+
+
+class Index:
+    """A place in a tensor, known by its coordinates, its flat offset, or both.
+
+    Operands of the same shape are read at the flat offset, so no division is ever needed for them.
+    """
+
+    def __init__(self, shape: Shape, coords: Sequence[Coord] | None = None, flat: Coord = None):
+        self.shape = shape
+        self.tail: tuple[int, Coord] = (0, 0)  # the offset within so many trailing axes
+        if coords is not None:
+            self.coords = tuple(coords)
+        if flat is not None:
+            self.flat = flat
+
+    @cached_property
+    def coords(self) -> tuple[Coord, ...]:
+        return unravel(self.flat, self.shape)
+
+    @cached_property
+    def flat(self) -> Coord:
+        return ravel(self.coords, self.shape)
+
+    @staticmethod
+    def in_row(shape: Shape, row: Dim, column: Coord, axes: int = 1) -> Index:
+        """The place at `column` of the last `axes` axes, in `row` of all the others."""
+        split = max(len(shape) - axes, 0)
+        coords = (*unravel(row, shape[:split]), *unravel(column, shape[split:]))
+        at = Index(shape, coords, add(mul(row, numel(shape[split:])), column))
+        at.tail = (len(shape) - split, column)
+        return at
+
+    def broadcast_from(self, shape: Shape) -> Index:
+        """The place in an operand of `shape` that broadcasts to this one."""
+        lead = len(self.shape) - len(shape)
+        same = [is_one(a) == is_one(b) for a, b in zip(shape, self.shape[lead:], strict=True)]
+        if not lead and all(same):
+            return self
+        coords = [c if kept else 0 for c, kept in zip(self.coords[lead:], same, strict=True)]
+        at = Index(shape, coords)
+        axes, column = self.tail
+        split = len(shape) - axes
+        if axes > 1 and split >= 0 and all(same[split:]):
+            at.tail = self.tail
+            at.flat = add(mul(ravel(coords[:split], shape[:split]), numel(shape[split:])), column)
+        return at
+
+    def reshaped(self, shape: Shape) -> Index:
+        """The same element in another shape. Only axes that merge or split are recomputed."""
+        coords: list[Coord] = []
+        for ours, theirs in matching_axes(self.shape, shape):
+            coords += unravel(ravel(self.coords[ours], self.shape[ours]), shape[theirs])
+        return Index(shape, coords, self.flat)

@@ -1,0 +1,113 @@
+"""One fused Relax function, as the schedule of its family sees it.
+
+The function holds at most one anchor (a product, a reduction, ...). What comes before the anchor
+is computed as it is read, and what comes after as it is written, so neither touches memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import ir, tirx
+
+from tessera_tvm.ir import loops
+from tessera_tvm.ir.graph import Graph, op_name
+from tessera_tvm.ir.types import Shape, Value, is_float, numel, type_shape
+from tessera_tvm.schedules.cpu import casts, elementwise, movement
+from tessera_tvm.schedules.cpu import vector as vec
+from tessera_tvm.schedules.cpu.emitter import Emitter
+from tessera_tvm.schedules.cpu.index import Coord, Index
+from tessera_tvm.schedules.cpu.vector import Vector
+
+
+def is_pointwise(value: Any) -> bool:
+    name = op_name(value)
+    return name in elementwise.OPERATORS or name in movement.OPERATORS
+
+
+def anchor_of(graph: Graph) -> Any:
+    """The variable that holds the anchor's result; the output, where there is no anchor."""
+    anchors = (var for var, value in graph.values.items() if not is_pointwise(value))
+    return next(anchors, graph.outputs[0])
+
+
+class Kernel:
+    def __init__(self, function: Any) -> None:
+        self.graph = Graph(function)
+        self.e = Emitter()
+        self.output = self.graph.outputs[0]
+        self.anchor = anchor_of(self.graph)
+        self.call = self.graph.values[self.anchor]
+        self.shape: Shape = type_shape(self.anchor.ty)
+        self.dtype = vec.register_dtype(str(self.anchor.ty.dtype))
+        self.memory: dict[Any, Any] = {}  # the flat buffer behind each tensor
+        self._parameters = [self._declare(var, var.name) for var in function.params]
+        self._parameters.append(self._declare(self.output, "out"))
+        self._out = self.memory.pop(self.output)
+
+    def _declare(self, var: Any, name: str) -> Any:
+        if isinstance(var.ty, ir.PrimType):
+            return var
+        shape, dtype = type_shape(var.ty), str(var.ty.dtype)
+        tensor = loops.buffer(name, shape, dtype)
+        self.memory[var] = loops.buffer(f"{name}_flat", (numel(shape),), vec.storage_dtype(dtype))
+        self.e.add(tirx.DeclBuffer(self.memory[var], data=tensor.data))
+        return tensor
+
+    def read(self, value: Value, at: Index | Sequence[Coord]) -> Vector:
+        """An element, or a vector of them, of any tensor before the anchor."""
+        reader = Reader(self)
+        return reader(value, at) if isinstance(at, Index) else reader.at(value, at)
+
+    def write(self, at: Index, result: Vector | None = None) -> None:
+        """Store the output for the anchor's `result` at a place in the anchor's shape."""
+        reader = Reader(self)
+        if result is not None:
+            dtype = str(self.anchor.ty.dtype)
+            reader.result = self.e.keep(casts.rounded(self.e, result, dtype))
+        shape = type_shape(self.output.ty)
+        value = reader(self.output, at if self.output.same_as(self.anchor) else at.reshaped(shape))
+        self.e.put(self._out, at.flat, casts.to_storage(self.e, value, str(self.output.ty.dtype)))
+
+    def finish(self) -> Any:
+        return tirx.PrimFunc(self._parameters, self.e.body()).with_attr("tirx.noalias", True)
+
+
+class Reader:
+    """Evaluates tensors at places, within one stretch of straight-line code."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.e = kernel.e
+        self.result: Vector = None
+        self._kernel = kernel
+        self._done: dict[tuple[Any, Index], Vector] = {}
+
+    def at(self, value: Value, coords: Sequence[Coord]) -> Vector:
+        return self(value, Index(type_shape(value.ty), coords))
+
+    def __call__(self, value: Value, at: Index) -> Vector:
+        if (value, at) not in self._done:
+            self._done[value, at] = self._evaluate(value, at)
+        return self._done[value, at]
+
+    def _evaluate(self, value: Value, at: Index) -> Vector:
+        kernel, dtype = self._kernel, str(value.ty.dtype)
+        if isinstance(value, ir.GenericConst):
+            return self._immediate(value.value.numpy(), dtype)
+        if value in kernel.memory:
+            return self.e.keep(casts.from_storage(self.e.get(kernel.memory[value], at.flat), dtype))
+        if self.result is not None and value.same_as(kernel.anchor):
+            return self.result
+        call = kernel.graph.values[value]
+        name = op_name(call)
+        if name in movement.OPERATORS:
+            return movement.OPERATORS[name](self, call, at)
+        operands = [self(x, at.broadcast_from(type_shape(x.ty))) for x in call.args]
+        return self.e.keep(elementwise.apply(self.e, call, operands), name.rpartition(".")[2])
+
+    def _immediate(self, array: Any, dtype: str) -> Vector:
+        """A constant, hidden in a register: TVM would fold `x * 0.0` to 0 even where x is NaN."""
+        number = float(array) if is_float(dtype) else int(array)
+        held = "uint8" if dtype == "bool" else vec.register_dtype(dtype)
+        return casts.convert(self.e.register(vec.number(number, held), "constant").get(), dtype)

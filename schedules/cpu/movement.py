@@ -1,0 +1,113 @@
+"""Operators that only choose elements. Each maps a place in its result to one in its operand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tessera_tvm.ir.graph import dims, permutation
+from tessera_tvm.ir.types import as_expr, type_shape
+from tessera_tvm.schedules.cpu import casts
+from tessera_tvm.schedules.cpu import index as ix
+from tessera_tvm.schedules.cpu import vector as vec
+from tessera_tvm.schedules.cpu.index import Coord, Index
+from tessera_tvm.schedules.cpu.vector import Vector
+
+if TYPE_CHECKING:
+    from tessera_tvm.schedules.cpu.kernel import Reader
+
+
+def _reshape(read: Reader, call: Any, at: Index) -> Vector:
+    return read(call.args[0], at.reshaped(type_shape(call.args[0].ty)))
+
+
+def _broadcast(read: Reader, call: Any, at: Index) -> Vector:
+    return read(call.args[0], at.broadcast_from(type_shape(call.args[0].ty)))
+
+
+def _permute(read: Reader, call: Any, at: Index) -> Vector:
+    axes = permutation(call)
+    return read.at(call.args[0], [at.coords[axes.index(axis)] for axis in range(len(axes))])
+
+
+def _slice(read: Reader, call: Any, at: Index) -> Vector:
+    coords = list(at.coords)
+    axes, starts, _, *steps = (dims(arg) for arg in call.args[1:])
+    for axis, start, step in zip(axes, starts, steps[0] if steps else [1] * len(axes), strict=True):
+        coords[axis] = ix.add(ix.mul(coords[axis], step), start)
+    return read.at(call.args[0], coords)
+
+
+def _flip(read: Reader, call: Any, at: Index) -> Vector:
+    coords, axis = list(at.coords), int(call.attrs.axis)
+    coords[axis] = ix.add(ix.mul(coords[axis], -1), at.shape[axis] - 1)
+    return read.at(call.args[0], coords)
+
+
+def _take(read: Reader, call: Any, at: Index) -> Vector:
+    source, indices = call.args
+    axis = int(call.attrs.axis or 0) % source.ty.ndim
+    end = axis + indices.ty.ndim
+    chosen = vec.cast(read.at(indices, at.coords[axis:end]), "int64")
+    place = read.e.keep(ix.clamp(chosen, type_shape(source.ty)[axis]), "place")
+    return read.at(source, (*at.coords[:axis], place, *at.coords[end:]))
+
+
+def padded(read: Reader, source: Any, coords: list[Coord], axes: list[int], fill: float) -> Vector:
+    """An element of `source`, or `fill` where a coordinate on one of `axes` lies outside."""
+    shape, coords, valid = type_shape(source.ty), list(coords), None
+    for axis in axes:
+        within = ix.inside(coords[axis], shape[axis])
+        valid = within if valid is None else vec.both(valid, within)
+        coords[axis] = ix.clamp(coords[axis], shape[axis])
+    value = read.at(source, coords)
+    return value if valid is None else read.e.keep(vec.select(valid, value, fill))
+
+
+def _pad(read: Reader, call: Any, at: Index) -> Vector:
+    widths = dims(call.attrs.pad_width)
+    coords = [ix.add(c, -before) for c, before in zip(at.coords, widths[::2], strict=True)]
+    axes = [axis for axis in range(len(coords)) if any(widths[2 * axis : 2 * axis + 2])]
+    value = padded(read, call.args[0], coords, axes, call.attrs.pad_value)
+    return casts.rounded(read.e, value, str(call.ty.dtype)) if call.attrs.pad_value else value
+
+
+def _pack(read: Reader, call: Any, at: Index) -> Vector:
+    *batch, panel, depth, lane = at.coords
+    width, columns = call.attrs["width"], type_shape(call.args[0].ty)[-1]
+    coords = [*batch, depth, ix.add(lane, ix.mul(panel, width))]
+    if isinstance(columns, int) and columns % width == 0:
+        return read.at(call.args[0], coords)
+    return padded(read, call.args[0], coords, [len(coords) - 1], 0)
+
+
+def _arange(read: Reader, call: Any, at: Index) -> Vector:
+    start, _, step = call.args
+    dtype = str(call.ty.dtype)
+    wide = "float64" if "float" in str(start.ty) + str(step.ty) else "int64"
+    value = vec.cast(ix.expr(at.flat), wide) * vec.cast(step, wide) + vec.cast(start, wide)
+    return casts.rounded(read.e, casts.convert(read.e.keep(value), dtype), dtype)
+
+
+def _sizes(read: Reader, call: Any, at: Index) -> Vector:
+    *others, value = (as_expr(size) for size in dims(call.args[0].values))
+    for position, size in enumerate(others):
+        value = vec.select(vec.equal(ix.expr(at.flat), position), size, value)
+    return read.e.keep(value)
+
+
+OPERATORS: dict[str, Callable[[Reader, Any, Index], Vector]] = {
+    "reshape": _reshape,
+    "broadcast_to": _broadcast,
+    "permute_dims": _permute,
+    "strided_slice": _slice,
+    "flip": _flip,
+    "take": _take,
+    "nn.pad": _pad,
+    "tessera.pack": _pack,
+    "arange": _arange,
+    "shape_to_tensor": _sizes,
+}
+
+# These cost nothing but index arithmetic, so every kernel that reads one repeats it.
+VIEWS = frozenset(OPERATORS) - {"take", "nn.pad", "tessera.pack"}

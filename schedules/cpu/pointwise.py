@@ -1,0 +1,113 @@
+"""Kernels that compute each element alone: chains of elementwise and movement operators,
+concatenations, and run-time checks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tessera_tvm.ir.graph import op_name
+from tessera_tvm.ir.types import Dim, Shape, is_empty, is_one, numel, type_shape
+from tessera_tvm.schedules.cpu import casts, movement
+from tessera_tvm.schedules.cpu import index as ix
+from tessera_tvm.schedules.cpu import vector as vec
+from tessera_tvm.schedules.cpu.emitter import Emitter
+from tessera_tvm.schedules.cpu.index import Coord, Index
+from tessera_tvm.schedules.cpu.kernel import Kernel
+from tessera_tvm.schedules.family import Family, Plan
+from tessera_tvm.target import CpuTarget
+
+
+@dataclass(frozen=True)
+class LoopPlan(Plan):
+    lanes: int = 1
+    grain: int = 0  # elements to a parallel task; 0 keeps the kernel on one thread
+
+
+def task_grain(target: CpuTarget) -> int:
+    """Elements that make a task worth handing out: an L1 cache of them."""
+    return target.l1_bytes // 4
+
+
+def choose(call: Any, target: CpuTarget) -> LoopPlan:
+    lanes = target.lanes(str(call.ty.dtype))
+    return LoopPlan("one register at a time, an L1 cache to a task", lanes, task_grain(target))
+
+
+def for_elements(
+    e: Emitter, plan: LoopPlan, shape: Shape, body: Callable[[Index], None], axes: int = 1
+) -> None:
+    """Run `body` over a shape, with vectors along its last `axes` axes."""
+    while axes < len(shape) and is_one(numel(shape[-axes:])):
+        axes += 1
+    split = max(len(shape) - axes, 0)
+    rows, length = numel(shape[:split]), numel(shape[split:])
+    span = plan.grain // plan.lanes * plan.lanes  # long rows are cut into pieces of this size
+    whole = not span or (isinstance(length, int) and length <= span)
+    pieces = 1 if whole else e.let(ix.ceil_div(length, span), "pieces")
+    with e.tasks(ix.mul(rows, pieces), length if whole else ix.least(length, span), span) as unit:
+        row, start = e.let(ix.div(unit, pieces), "row"), ix.mul(ix.mod(unit, pieces), span)
+
+        def visit(column: Coord) -> None:
+            body(Index.in_row(shape, row, column, axes))
+
+        e.for_lanes(length if whole else ix.least(length - start, span), plan.lanes, visit, start)
+
+
+def _contiguous_axes(kernel: Kernel) -> int:
+    """How many trailing axes can be walked as one: every operand has them all, or none of them."""
+    if any(op_name(call) in movement.OPERATORS for call in kernel.graph.values.values()):
+        return 1
+    tails = [[is_one(n) for n in reversed(type_shape(x.ty))] for x in kernel.memory]
+    ours = [is_one(n) for n in reversed(kernel.shape)]
+    for axes in range(len(ours), 1, -1):
+        if all(tail[:axes] == ours[:axes] or all(tail[:axes]) for tail in tails):
+            return axes
+    return 1
+
+
+def _emit_map(kernel: Kernel, plan: LoopPlan) -> None:
+    for_elements(kernel.e, plan, kernel.shape, kernel.write, _contiguous_axes(kernel))
+
+
+def _emit_concat(kernel: Kernel, plan: LoopPlan) -> None:
+    axis = int(kernel.call.attrs.axis or 0) % len(kernel.shape)
+    offset: Dim = 0
+    for part in kernel.call.args[0].fields:
+        shape = type_shape(part.ty)
+
+        def copy(at: Index, part: Any = part, offset: Dim = offset) -> None:
+            coords = list(at.coords)
+            coords[axis] = ix.add(coords[axis], offset)
+            kernel.write(Index(kernel.shape, coords), kernel.read(part, at))
+
+        if not is_empty(shape):
+            for_elements(kernel.e, plan, shape, copy)
+        offset = ix.add(offset, shape[axis])
+
+
+def _emit_check(kernel: Kernel, plan: LoopPlan) -> None:
+    """Copy in vectors while counting failures; only then look for the first."""
+    e, (value, ok) = kernel.e, kernel.call.args
+
+    def failed(flat: Coord) -> Any:
+        at = Index(kernel.shape, flat=flat)
+        kernel.write(at, kernel.read(value, at))
+        return vec.select(kernel.read(ok, at), 0, vec.number(1, "int32"))
+
+    count = numel(kernel.shape)
+    failures = e.fold(count, plan.lanes, vec.number(0, "int32"), vec.larger, failed)
+    with e.when(failures > 0), e.range(count) as flat:
+        at = Index(kernel.shape, flat=flat)
+        e.fail_unless(kernel.read(ok, at), casts.convert(kernel.read(value, at), "int64"))
+
+
+def _choose_check(call: Any, target: CpuTarget) -> LoopPlan:
+    return LoopPlan("one thread, so that a failure can stop the call", target.lanes("int64"))
+
+
+MAP = Family("pointwise", (), LoopPlan, choose, _emit_map)
+CONCAT = Family("concat", ("concat",), LoopPlan, choose, _emit_concat, epilogue=False)
+CHECK = Family("check", ("tessera.check",), LoopPlan, _choose_check, _emit_check, epilogue=False)

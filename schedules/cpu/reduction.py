@@ -1,0 +1,153 @@
+"""Reductions, pooling, depthwise convolution, and products too thin to be worth packing."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from tessera_tvm.ir.graph import op_name
+from tessera_tvm.ir.types import Dim, as_expr, is_float, is_one, numel, type_shape
+from tessera_tvm.schedules.cpu import index as ix
+from tessera_tvm.schedules.cpu import terms
+from tessera_tvm.schedules.cpu import vector as vec
+from tessera_tvm.schedules.cpu.emitter import Emitter
+from tessera_tvm.schedules.cpu.index import Coord, Index
+from tessera_tvm.schedules.cpu.kernel import Kernel, Reader
+from tessera_tvm.schedules.cpu.pointwise import LoopPlan, task_grain
+from tessera_tvm.schedules.cpu.terms import Terms
+from tessera_tvm.schedules.cpu.vector import Vector
+from tessera_tvm.schedules.family import Family
+from tessera_tvm.target import CpuTarget
+
+_LONGEST_FLOAT32_SUM = 1024  # terms in one chain, after which rounding errors start to show
+_TILE_ROWS = 4
+
+
+@dataclass(frozen=True)
+class ReductionPlan(LoopPlan):
+    along: bool = False  # lanes run along the terms, rather than across results
+    rows: int = 1  # results that are accumulated together, across
+    unroll: bool = False  # the last axis of the window
+
+
+def choose(call: Any, target: CpuTarget) -> ReductionPlan:
+    what = terms.OPERATORS[op_name(call)](call)
+    lanes, grain = target.lanes(str(call.ty.dtype)), 4 * task_grain(target)
+    if what.contiguous:
+        return ReductionPlan("the terms of a result are contiguous", lanes, grain, along=True)
+    _, height, _ = _as_matrices(type_shape(call.ty))
+    rows = min(height, _TILE_ROWS) if isinstance(height, int) else _TILE_ROWS
+    short = isinstance(what.extents[-1], int) and what.extents[-1] <= 7
+    reason = "neighbouring results are contiguous; several rows hide the latency"
+    return ReductionPlan(reason, lanes, grain, rows=max(rows, 1), unroll=short)
+
+
+def _as_matrices(shape: Sequence[Dim]) -> tuple[Dim, Dim, Dim]:
+    """A shape as (count, height, width), with trailing axes of one element left out."""
+    sizes = [1, 1, *shape]
+    while len(sizes) > 2 and is_one(sizes[-1]):
+        sizes.pop()
+    return numel(sizes[:-2]), sizes[-2], sizes[-1]
+
+
+@contextmanager
+def _window(e: Emitter, extents: Sequence[Dim]) -> Iterator[list[Dim]]:
+    with ExitStack() as stack:
+        yield [stack.enter_context(e.range(extent, "step")) for extent in extents]
+
+
+def _accumulator(kernel: Kernel, what: Terms, chains: int) -> str:
+    """Long sums of float32 are kept in float64; they are bound by memory either way."""
+    count = numel(what.extents)
+    long = not isinstance(count, int) or count > _LONGEST_FLOAT32_SUM * chains
+    sums = what.combine is operator.add and op_name(kernel.call) in ("sum", "mean")
+    return "float64" if long and sums and is_float(kernel.dtype) else kernel.dtype
+
+
+def _result(kernel: Kernel, what: Terms, total: Vector) -> Vector:
+    if not is_one(what.divisor):
+        floating = is_float(kernel.dtype)
+        count = as_expr(what.divisor if floating else ix.most(what.divisor, 1))
+        divisor = kernel.e.register(vec.cast(count, vec.element(total))).get()
+        total = tirx.Div(total, vec.splat(divisor, ix.lane_count(total)))
+    return vec.cast(total, kernel.dtype)
+
+
+def _emit_along(kernel: Kernel, plan: ReductionPlan, what: Terms) -> None:
+    e, dtype = kernel.e, _accumulator(kernel, what, plan.lanes)
+    identity = vec.number(what.identity, dtype)
+    with e.tasks(numel(kernel.shape), numel(what.extents), plan.grain) as unit:
+        at, total = Index(kernel.shape, flat=unit), e.register(identity)
+        with _window(e, what.extents[:-1]) as outer:
+
+            def term(last: Coord) -> Vector:
+                return vec.cast(what.term(Reader(kernel), at.coords, [*outer, last]), dtype)
+
+            part = e.fold(what.extents[-1], plan.lanes, identity, what.combine, term)
+            total.set(what.combine(total.get(), part))
+        kernel.write(at, _result(kernel, what, total.get()))
+
+
+def _emit_across(kernel: Kernel, plan: ReductionPlan, what: Terms) -> None:
+    e, dtype = kernel.e, _accumulator(kernel, what, 1)
+    count, height, width = _as_matrices(kernel.shape)
+    tiles, span = ix.ceil_div(height, plan.rows), 16 * plan.lanes
+    pieces = ix.ceil_div(width, span)
+    looped = what.extents[:-1] if plan.unroll else what.extents
+    unrolled = [[n] for n in range(what.extents[-1])] if plan.unroll else [[]]
+    cost = ix.mul(ix.mul(ix.least(width, span), plan.rows), numel(what.extents))
+
+    with e.tasks(numel((count, tiles, pieces)), cost, plan.grain) as unit:
+        matrix, tile, piece = (e.let(c) for c in ix.unravel(unit, (count, tiles, pieces)))
+        # A tile that overhangs repeats its last row.
+        top = ix.mul(tile, plan.rows)
+        top = e.let(top, "top")
+        even = isinstance(height, int) and height % plan.rows == 0
+
+        def place(row: Dim, column: Coord) -> Index:
+            y = ix.add(top, row)
+            y = y if even else ix.least(y, height - 1)
+            flat = ix.ravel((matrix, y, column), (count, height, width))
+            at = Index((count, height, width), (matrix, y, column), flat)
+            return at.reshaped(kernel.shape)
+
+        def accumulate(column: Coord) -> None:
+            lanes = ix.lane_count(column)
+            places = [place(row, column).coords for row in range(plan.rows)]
+            totals = [
+                e.register(vec.splat(vec.number(what.identity, dtype), lanes)) for _ in places
+            ]
+            with _window(e, looped) as outer:
+                for last, (at, total) in itertools.product(
+                    unrolled, zip(places, totals, strict=True)
+                ):
+                    term = vec.cast(what.term(Reader(kernel), at, [*outer, *last]), dtype)
+                    total.set(what.combine(total.get(), term))
+            spill = e.local("tile", dtype, plan.rows * lanes)
+            for row, total in enumerate(totals):
+                e.put(spill, ix.lanes_at(row * lanes, lanes), total.get())
+            with e.range(plan.rows, "row") as row:
+                total = e.get(spill, ix.lanes_at(ix.mul(row, lanes), lanes))
+                kernel.write(place(row, column), _result(kernel, what, total))
+
+        start = ix.mul(piece, span)
+        length = width if is_one(pieces) else ix.least(width - start, span)
+        e.for_lanes(length, plan.lanes, accumulate, start)
+
+
+def emit(kernel: Kernel, plan: ReductionPlan) -> None:
+    what = terms.OPERATORS[op_name(kernel.call)](kernel.call)
+    (_emit_along if plan.along else _emit_across)(kernel, plan, what)
+
+
+_ONCE = ("sum", "mean", "prod", "max", "min")  # these read each element once
+REDUCTION = Family("reduction", _ONCE, ReductionPlan, choose, emit)
+WINDOW = Family(
+    "window", set(terms.OPERATORS) - set(_ONCE), ReductionPlan, choose, emit, inlined=()
+)

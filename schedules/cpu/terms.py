@@ -1,0 +1,127 @@
+"""Operators that combine terms over a window: reductions, pooling, and unpacked products."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tessera_tvm.ir.graph import op_name, reduced_axes
+from tessera_tvm.ir.types import Dim, Shape, highest, is_one, lowest, numel, type_shape
+from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window
+from tessera_tvm.schedules.cpu import index as ix
+from tessera_tvm.schedules.cpu import movement
+from tessera_tvm.schedules.cpu import vector as vec
+from tessera_tvm.schedules.cpu.emitter import Combine
+from tessera_tvm.schedules.cpu.index import Coord, Index
+from tessera_tvm.schedules.cpu.kernel import Reader
+from tessera_tvm.schedules.cpu.vector import Vector
+
+Coords = Sequence[Coord]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """`result[at] = combine of term(read, at, step) for step in extents`, over `divisor`."""
+
+    extents: Shape
+    term: Callable[[Reader, Coords, Coords], Vector]
+    combine: Combine = operator.add
+    identity: float = 0
+    divisor: Dim = 1
+    contiguous: bool = False  # the last of `extents` runs along memory
+
+
+def _reduction(call: Any) -> Terms:
+    source, name, dtype = call.args[0], op_name(call), str(call.ty.dtype)
+    shape, axes = type_shape(source.ty), reduced_axes(call)
+    # Reduced axes at the end are one stretch of memory, walked as a single axis.
+    split = len(shape)
+    while split and (split - 1 in axes or is_one(shape[split - 1])):
+        split -= 1
+    outer = [axis for axis in axes if axis < split]
+    kept = [axis for axis in range(len(shape)) if call.attrs.keepdims or axis not in axes]
+
+    def term(read: Reader, at: Coords, step: Coords) -> Vector:
+        coords = dict(zip(kept, at, strict=True)) | dict(zip(outer, step, strict=False))
+        lead = [coords[axis] for axis in range(split)]
+        if split == len(shape):
+            return read.at(source, lead)
+        row = ix.ravel(lead, shape[:split])
+        place = Index.in_row(shape, row, step[-1], len(shape) - split)
+        place.coords = (*lead, *place.coords[split:])
+        return read(source, place)
+
+    length = numel(shape[split:])
+    extents = (*(shape[axis] for axis in outer), length)
+    combine, identity = {
+        "prod": (operator.mul, 1),
+        "max": (vec.maximum, lowest(dtype)),
+        "min": (vec.minimum, highest(dtype)),
+    }.get(name, (operator.add, 0))
+    divisor = numel(extents) if name == "mean" else 1
+    return Terms(extents, term, combine, identity, divisor, contiguous=not is_one(length))
+
+
+def _matmul(call: Any) -> Terms:
+    left, right = call.args
+    a, b = type_shape(left.ty), type_shape(right.ty)
+    batch = type_shape(call.ty)[:-2]
+
+    def term(read: Reader, at: Coords, step: Coords) -> Vector:
+        outer = Index(batch, at[:-2])
+        x = read.at(left, (*outer.broadcast_from(a[:-2]).coords, at[-2], step[0]))
+        return x * read.at(right, (*outer.broadcast_from(b[:-2]).coords, step[0], at[-1]))
+
+    return Terms((a[-1],), term, contiguous=is_one(b[-1]))
+
+
+def _windowed(
+    read: Reader, call: Any, at: Coords, taps: Coords, channel: Coord, fill: float
+) -> Vector:
+    window = Window.of(call)
+    coords, padded_axes = list(at), []
+    coords[window.channel_axis] = channel
+    for n, axis in enumerate(window.spatial_axes):
+        start = ix.add(ix.mul(at[axis], window.strides[n]), -window.before[n])
+        coords[axis] = ix.add(start, ix.mul(taps[n], window.dilation[n]))
+        if window.before[n] or window.after[n]:
+            padded_axes.append(axis)
+    return movement.padded(read, call.args[0], coords, padded_axes, fill)
+
+
+def _pool(call: Any) -> Terms:
+    window, is_max = Window.of(call), "max" in op_name(call)
+    fill = lowest(str(call.ty.dtype)) if is_max else 0
+
+    def term(read: Reader, at: Coords, step: Coords) -> Vector:
+        return _windowed(read, call, at, step, at[window.channel_axis], fill)
+
+    if is_max:
+        return Terms(window.size, term, vec.maximum, fill)
+    return Terms(window.size, term, divisor=numel(window.size))
+
+
+def _convolution(call: Any) -> Terms:
+    window, filters, groups = Window.of(call), call.args[1], int(call.attrs.groups)
+    layout = str(call.attrs.kernel_layout)
+    sizes = dict(zip(layout, type_shape(filters.ty), strict=True))
+
+    def term(read: Reader, at: Coords, step: Coords) -> Vector:
+        inner, *taps = step
+        out = at[window.channel_axis]
+        group = 0 if groups == 1 else ix.div(out, sizes["O"] // groups)
+        pixel = _windowed(read, call, at, taps, ix.add(ix.mul(group, sizes["I"]), inner), 0)
+        coords = {"O": out, "I": inner} | dict(zip(window.names, taps, strict=True))
+        return pixel * read.at(filters, [coords[name] for name in layout])
+
+    return Terms((sizes["I"], *window.size), term)
+
+
+OPERATORS: dict[str, Callable[[Any], Terms]] = {
+    **dict.fromkeys(("sum", "mean", "prod", "max", "min"), _reduction),
+    **dict.fromkeys(POOLS, _pool),
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
+    "matmul": _matmul,
+}

@@ -1,0 +1,103 @@
+"""Values in registers: scalars and vectors that mix freely."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+from tvm import tirx
+
+from tessera_tvm.ir.types import is_float
+from tessera_tvm.schedules.cpu.index import lane_count
+
+Vector: TypeAlias = Any  # a TIR expression of one or more lanes
+
+HALF_FLOATS = ("float16", "bfloat16")
+
+
+def register_dtype(dtype: str) -> str:
+    """What a tensor's elements are computed as."""
+    return "float32" if dtype in HALF_FLOATS else dtype
+
+
+def storage_dtype(dtype: str) -> str:
+    """What a tensor's elements are loaded and stored as."""
+    return {"bool": "uint8", "bfloat16": "uint16"}.get(dtype, dtype)
+
+
+def element(value: Vector) -> str:
+    return str(value.ty).partition("x")[0]
+
+
+def with_lanes(dtype: str, count: int) -> str:
+    return dtype if count == 1 else f"{dtype}x{count}"
+
+
+def number(value: float, dtype: str) -> Vector:
+    return tirx.FloatImm(dtype, value) if is_float(dtype) else tirx.IntImm(dtype, int(value))
+
+
+def like(value: float, other: Vector) -> Vector:
+    return splat(number(value, element(other)), lane_count(other))
+
+
+def splat(value: Vector, count: int) -> Vector:
+    return value if lane_count(value) == count else tirx.Broadcast(value, count)
+
+
+def cast(value: Vector, dtype: str) -> Vector:
+    if element(value) == dtype:
+        return value
+    return tirx.Cast(with_lanes(dtype, lane_count(value)), value)
+
+
+def reinterpret(value: Vector, dtype: str) -> Vector:
+    if element(value) == dtype:
+        return value
+    return tirx.reinterpret(with_lanes(dtype, lane_count(value)), value)
+
+
+def select(condition: Vector, a: Vector, b: Vector) -> Vector:
+    """`a` where `condition`, else `b`. One of them may be a Python number."""
+    a = like(a, b) if isinstance(a, int | float) else a
+    b = like(b, a) if isinstance(b, int | float) else b
+    count = max(map(lane_count, (condition, a, b)))
+    return tirx.Select(splat(condition, count), splat(a, count), splat(b, count))
+
+
+def equal(a: Vector, b: Vector) -> Vector:
+    b = like(b, a) if isinstance(b, int | float) else b
+    count = max(lane_count(a), lane_count(b))
+    return tirx.EQ(splat(a, count), splat(b, count))
+
+
+def both(a: Vector, b: Vector) -> Vector:
+    count = max(lane_count(a), lane_count(b))
+    return tirx.And(splat(a, count), splat(b, count))
+
+
+def either(a: Vector, b: Vector) -> Vector:
+    count = max(lane_count(a), lane_count(b))
+    return tirx.Or(splat(a, count), splat(b, count))
+
+
+def larger(a: Vector, b: Vector) -> Vector:
+    """The one-instruction maximum: `b` if either is NaN."""
+    return select(a > b, a, b)
+
+
+def smaller(a: Vector, b: Vector) -> Vector:
+    """The one-instruction minimum: `b` if either is NaN."""
+    return select(a < b, a, b)
+
+
+def maximum(a: Vector, b: Vector) -> Vector:
+    """The maximum that is NaN if either is."""
+    return select(either(a > b, tirx.isnan(a)), a, b) if is_float(element(a)) else larger(a, b)
+
+
+def minimum(a: Vector, b: Vector) -> Vector:
+    return select(either(a < b, tirx.isnan(a)), a, b) if is_float(element(a)) else smaller(a, b)
+
+
+def shuffle(vectors: list[Vector], lanes: list[int]) -> Vector:
+    return tirx.Shuffle(vectors, [tirx.IntImm("int32", lane) for lane in lanes])

@@ -1,0 +1,45 @@
+"""What a kernel family is, and how its plans ride on functions."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+PLAN = "tessera.plan"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every decision about one kernel. Families add fields of plain values."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Family:
+    """Kernels around one kind of anchor.
+
+    `choose(call, target)` gives the default plan for an anchor and `emit(kernel, plan)` carries any
+    plan out. Producers are fused into the `inlined` arguments (None: all of them), and elementwise
+    consumers into the result if `epilogue`.
+    """
+
+    name: str
+    anchors: Collection[str]
+    plan: type[Plan]
+    choose: Callable[..., Plan]
+    emit: Callable[..., None]
+    inlined: Collection[int] | None = None
+    epilogue: bool = True
+
+
+def with_plan(function: Any, family: str, plan: Plan) -> Any:
+    return function.with_attr(PLAN, {"family": family, **dataclasses.asdict(plan)})
+
+
+def plan_fields(function: Any) -> dict[str, Any]:
+    """The plan on a function, with its "family", as plain values."""
+    fields = function.attrs[PLAN].items()
+    return {str(key): getattr(value, "value", value) for key, value in fields}

@@ -1,0 +1,65 @@
+"""`compile` and `import_model`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from tessera_tvm.compiler import progress
+from tessera_tvm.compiler.assemble import assemble
+from tessera_tvm.compiler.link import find_compiler
+from tessera_tvm.compiler.lowering import Lowering
+from tessera_tvm.compiler.options import check_options
+from tessera_tvm.compiler.program import Program
+from tessera_tvm.errors import OptionError
+from tessera_tvm.frontends.sources import import_source
+from tessera_tvm.runtime.model import CompiledModel
+
+
+def import_model(source: Any, example_inputs: Any = None, *, dynamic_shapes: Any = None) -> Program:
+    """Export and import a model, without compiling it. The arguments are those of `compile`."""
+    if not isinstance(source, Program):
+        progress.announce("import", "export and import")
+        return Program(import_source(source, example_inputs, dynamic_shapes))
+    if dynamic_shapes is not None:
+        raise OptionError(
+            "a Program's shapes were fixed when it was imported",
+            where="dynamic_shapes",
+            hints=["give dynamic_shapes to import_model"],
+        )
+    return source
+
+
+def compile(
+    source: Any,
+    example_inputs: Any = None,
+    *,
+    target: Any = "cpu",
+    dynamic_shapes: Any = None,
+    opt_level: int = 2,
+    disabled_passes: Iterable[str] = (),
+    extra_passes: Iterable[Any] = (),
+    threads: int | None = None,
+    guards: bool = True,
+) -> CompiledModel:
+    """Compile a model into one that is called like it.
+
+    Args:
+        source: A `torch.nn.Module`, a function of tensors, an `ExportedProgram`, an ONNX
+            `ModelProto`, a Relax `IRModule`, a `Program`, or the path of a `.pt2` or ONNX file.
+        example_inputs: A tuple of arguments, or a dict of keyword arguments, to trace with.
+        target: "cpu" for this machine, "cpu:<name>" for another, or an LLVM `tvm.target.Target`.
+        dynamic_shapes: As `torch.export` takes them. An ONNX file's own just work.
+        opt_level: 0 runs plain loops, 1 adds cleanup, vectors and threads, and 2 everything else.
+        disabled_passes: Names of passes or single rules to leave out.
+        extra_passes: TVM passes to run on Graph IR, after the sanitizers.
+        threads: How many cores a call uses. By default, all that the process may use.
+        guards: Whether indices and integer divisors are checked as the model runs.
+
+    Raises:
+        TesseraError: With the phase that failed, the place in the model, and hints.
+    """
+    options = check_options(target, opt_level, disabled_passes, extra_passes, threads, guards)
+    find_compiler(options.target.triple)
+    program = import_model(source, example_inputs, dynamic_shapes=dynamic_shapes)
+    return CompiledModel(assemble(Lowering(program._imported, options)), threads)

@@ -1,0 +1,63 @@
+"""Links the generated code and lays out the weights: the end of every compilation."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tessera_tvm.compiler import progress, text
+from tessera_tvm.compiler.link import link
+from tessera_tvm.compiler.lowering import Lowering
+from tessera_tvm.errors import CompileError
+from tessera_tvm.ir.types import nbytes, numpy_dtype
+from tessera_tvm.passes.target.host import Layout
+from tessera_tvm.runtime.artifact import Artifact, Machine, allocate_weights
+
+
+def assemble(lowering: Lowering) -> Artifact:
+    code, imported, target = lowering.code(), lowering.imported, lowering.options.target
+    progress.announce("compile", "link")
+    try:
+        with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
+            library = link(code.write_objects(Path(folder)), target.triple)
+    except OSError as error:
+        raise CompileError(
+            f"cannot write object files: {error}",
+            code="E_TOOLCHAIN",
+            hints=["point TMPDIR at a writable folder with free space"],
+        ) from error
+    progress.announce("compile", "pack weights")
+    return Artifact(
+        imported.name,
+        imported.signature,
+        library,
+        _fill_weights(code.layout),
+        tuple(np.array(imported.weights[name].array()) for _, name in imported.signature.state),
+        code.layout.arena_bytes,
+        tuple(code.layout.sites),
+        Machine(target.cpu, target.triple, target.features),
+        _texts(lowering.modules, code.units),
+    )
+
+
+def _fill_weights(layout: Layout) -> np.ndarray:
+    memory = allocate_weights(layout.weight_bytes)
+    for weight, offset in layout.weights.items():
+        space = memory[offset : offset + nbytes(weight.shape, weight.dtype)]
+        space.view(numpy_dtype(weight.dtype)).reshape(weight.shape)[...] = weight.array()
+    return memory
+
+
+def _texts(modules: dict[str, Any], units: list[Any]) -> Callable[[str], str]:
+    """Holds the IR alone, so that a compiled model does not keep its source's weights alive."""
+
+    @cache
+    def level_text(level: str) -> str:
+        return text.target_text(units) if level == "target" else text.module_text(modules[level])
+
+    return level_text

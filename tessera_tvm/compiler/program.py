@@ -1,0 +1,48 @@
+"""An imported model, ready to be lowered or compiled any number of times."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from tessera_tvm.compiler.lowering import Lowering
+from tessera_tvm.compiler.options import check_options
+from tessera_tvm.ir.imported import Imported
+from tessera_tvm.runtime.listing import Listing, check_level
+from tessera_tvm.runtime.signature import Signature
+
+
+class Program:
+    """What `import_model` returns. Its weights are views of the source's until it is compiled."""
+
+    def __init__(self, imported: Imported) -> None:
+        self._imported = imported
+
+    @property
+    def module(self) -> Any:
+        """The Relax module as it was imported. Weights are the trailing parameters of `main`."""
+        return self._imported.module
+
+    @property
+    def signature(self) -> Signature:
+        return self._imported.signature
+
+    def lower(
+        self,
+        level: str = "graph",
+        *,
+        target: Any = "cpu",
+        opt_level: int = 2,
+        disabled_passes: Iterable[str] = (),
+        extra_passes: Iterable[Any] = (),
+        threads: int | None = None,
+        guards: bool = True,
+    ) -> Listing:
+        """The IR at "graph", "schedule", "tile" or "target". Nothing is linked or run."""
+        check_level(level)
+        options = check_options(target, opt_level, disabled_passes, extra_passes, threads, guards)
+        return Lowering(self._imported, options).listing(level)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(spec.name for spec in self.signature.inputs)
+        return f"<Program {self._imported.name}({inputs})>"

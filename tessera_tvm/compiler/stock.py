@@ -1,0 +1,44 @@
+"""Tessera's passes as a pipeline for `tvm.compile`, whose result runs on TVM's own VM."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import ir, relax
+
+from tessera_tvm.compiler.lowering import Lowering
+from tessera_tvm.compiler.options import check_options
+from tessera_tvm.frontends.relax import import_relax
+from tessera_tvm.ir.graph import Graph, make_function
+from tessera_tvm.runtime.signature import Tree
+
+
+def relax_pipeline(**options: Any) -> Any:
+    """`options` are those of `Program.lower`. The target is the one that TVM compiles for."""
+
+    def run(module: Any, _: Any) -> Any:
+        target = tvm.target.Target.current(allow_none=True) or "cpu"
+        imported = import_relax(module)
+        lowering = Lowering(imported, check_options(**{"target": target, **options}))
+        tile = lowering.module("tile")
+        graph = Graph(tile["main"])
+        nested = _nested(imported.signature.result, iter(graph.outputs))
+        nested = relax.BlockBuilder().normalize(nested)
+        result = relax.Var("result", nested.ty)
+        bindings = [*graph.bindings, relax.VarBinding(result, nested)]
+        main = make_function(graph.function.params, bindings, result)
+        arrays = {v: np.array(lowering.weights[v.name].array(), order="C") for v in graph.weights}
+        main = main.bind_params({var: relax.const(array) for var, array in arrays.items()})
+        tile["main"] = main.with_attr("global_symbol", "main")
+        return relax.get_pipeline("default_build")(tile)
+
+    return tvm.transform.module_pass(run, opt_level=0, name="tessera")
+
+
+def _nested(tree: Tree, outputs: Iterator[Any]) -> Any:
+    if tree.kind == "tensor":
+        return next(outputs)
+    return ir.Tuple([_nested(child, outputs) for child in tree.children])

@@ -1,0 +1,143 @@
+"""Each level as text for a person to read."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import ir, relax
+
+from tessera_tvm.ir.graph import Graph, dims, op_name
+from tessera_tvm.ir.location import locations
+from tessera_tvm.ir.types import as_dim, type_shape
+from tessera_tvm.passes.schedule import memory
+from tessera_tvm.passes.schedule.plans import callee
+from tessera_tvm.schedules.family import PLAN, plan_fields
+
+_MOST_PLACES = 3
+
+
+def module_text(module: Any) -> str:
+    """`main` first, then the kernels in the order of their first calls.
+
+    Relax is printed a call to a line, with the user's source beside it; TIR as TVMScript.
+    """
+    names = [module.get_global_var("main")]
+    for name in names:
+        if isinstance(module[name], relax.Function):
+            values = Graph(module[name]).values.values()
+            called = [x for v in values if isinstance(v, ir.Call) for x in (v.op, *v.args)]
+            names += dict.fromkeys(
+                x for x in called if isinstance(x, ir.GlobalVar) and x not in names
+            )
+    return "\n\n".join(_function_text(name.name_hint, module[name]) for name in names)
+
+
+def target_text(units: Sequence[Any]) -> str:
+    """The optimised LLVM IR of every unit, then its assembly, without debugging directives."""
+    noise = re.compile(r"^(\s*(#dbg_|\.loc\s|\.cfi_|\.file\s)|!|\.Ltmp\d+:).*\n|, !\w+ !\d+", re.M)
+    llvm = [noise.sub("", unit.inspect_source("ll")) for unit in units]
+    assembly = [
+        noise.sub("", unit.inspect_source("asm")).partition("\t.section\t.debug")[0]
+        for unit in units
+    ]
+    return "\n".join(["; LLVM IR", *llvm, "; Assembly", *assembly])
+
+
+def _function_text(name: str, function: Any) -> str:
+    lines = []
+    if PLAN in function.attrs:
+        plan = plan_fields(function)
+        family, reason = plan.pop("family"), plan.pop("reason")
+        fields = ", ".join(f"{key}={value}" for key, value in sorted(plan.items()))
+        lines += [f"# plan: {family}({fields})", f"# reason: {reason}"]
+    if isinstance(function, relax.Function):
+        return "\n".join([*lines, *_Printer(function).lines(name)]) + "\n"
+    script = function.without_attr(PLAN).script(name=name)
+    script = re.sub(r"T\.int64\((-?\d+)\)", r"\1", script).replace(", layout=None", "")
+    script = re.sub(r"^def main\(", f"def {name}(", script[script.index("@T.") :], flags=re.M)
+    return "\n".join([*lines, script]) + "\n"
+
+
+class _Printer:
+    def __init__(self, function: Any) -> None:
+        self.function, self.graph = function, Graph(function)
+        self.names: dict[Any, str] = {var: var.name for var in function.params}
+        self.names |= {var: f"v{n}" for n, var in enumerate(self.graph.values)}
+        self.notes: dict[Any, list[str]] = {var: [] for var in self.graph.values}
+        if memory.OFFSETS in function.attrs:
+            blocks, behind = memory.find_blocks(self.graph)
+            offsets = dict(zip(blocks, function.attrs[memory.OFFSETS], strict=True))
+            for var in (
+                var for var, value in self.graph.values.items() if callee(value) is not None
+            ):
+                self.notes[var] = [_storage(block, int(offsets[block])) for block in behind[var]]
+
+    def lines(self, name: str) -> list[str]:
+        graph, attrs = self.graph, self.function.attrs
+        lines = [f"def {name}("]
+        lines += [f"    {var.name}: {_type(var.ty)}," for var in graph.inputs]
+        lines += [f"    {var.name}: {_type(var.ty)},  # weight" for var in graph.weights]
+        lines.append("):")
+        if memory.ARENA_BYTES in attrs:
+            lines.append(f"    # arena: {int(attrs[memory.ARENA_BYTES]):,} bytes")
+        for var, value in graph.values.items():
+            # A kernel is shared between call sites, so only its callers have places.
+            places = [] if PLAN in attrs else [str(place) for place in locations(value.span)]
+            places = list(dict.fromkeys(places))
+            if len(places) > _MOST_PLACES:
+                places[_MOST_PLACES:] = [f"{len(places) - _MOST_PLACES} more"]
+            notes = "; ".join(filter(None, [*self.notes[var], *places]))
+            line = f"    {self.names[var]}: {_type(var.ty)} = {self._expr(value)}"
+            lines.append(f"{line}  # {notes}" if notes else line)
+        return [*lines, f"    return {', '.join(map(self._expr, graph.outputs))}"]
+
+    def _expr(self, value: Any) -> str:
+        if isinstance(value, ir.GlobalVar):
+            return str(value.name_hint)
+        if isinstance(value, ir.GenericConst):
+            return f"{value.ty.dtype}({value.value.numpy()!s})"
+        if isinstance(value, ir.Tuple | relax.ShapeExpr):
+            parts = value.fields if isinstance(value, ir.Tuple) else value.values
+            return f"[{', '.join(map(self._expr, parts))}]"
+        if isinstance(value, ir.TupleGetItem):
+            return f"{self._expr(value.tuple_value)}[{value.index}]"
+        if isinstance(value, ir.Call) and not isinstance(value.ty, ir.PrimType):
+            parts = [*map(self._expr, value.args), *_attributes(value.attrs)]
+            return f"{op_name(value) or value.op.name_hint}({', '.join(parts)})"
+        return self.names.get(value) or _size(value)
+
+
+def _storage(block: memory.Block, offset: int) -> str:
+    if block.output is not None:
+        return f"output {block.output}"
+    return f"arena + {offset}" if offset >= 0 else "sized at run time"
+
+
+def _size(size: Any) -> str:
+    return re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(as_dim(size))).replace("T.", "")
+
+
+def _type(ty: Any) -> str:
+    if isinstance(ty, relax.TensorType):
+        return f"{ty.dtype}[{', '.join(map(_size, type_shape(ty))) or '()'}]"
+    if isinstance(ty, ir.TupleType):
+        return f"tuple[{', '.join(map(_type, ty.fields))}]"
+    return str(ty).removeprefix("R.").removeprefix("T.")
+
+
+def _attributes(attrs: Any) -> list[str]:
+    if attrs is None:
+        return []
+    if isinstance(attrs, ir.DictAttrs):
+        pairs = sorted(attrs.items())
+    else:
+        pairs = [(f.name, getattr(attrs, f.name)) for f in attrs.__tvm_ffi_type_info__.fields]
+    return [f"{key}={_plain(value)!r}" for key, value in pairs if value is not None]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str):
+        return str(value)
+    return list(dims(value)) if isinstance(value, Sequence) else getattr(value, "value", value)

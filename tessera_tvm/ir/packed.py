@@ -1,0 +1,70 @@
+"""Schedule IR's operators: products whose right operand is laid out for a register tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from tessera_tvm.ir.evaluate import EVALUATORS
+from tessera_tvm.ir.ops import define
+from tessera_tvm.ir.types import Shape, Value, as_expr, simplify, tensor_type, type_shape
+
+
+def _pack_type(call: Any) -> Any:
+    *batch, depth, columns = type_shape(call.args[0].ty)
+    width = call.attrs["width"]
+    panels = simplify((columns + width - 1) // width)
+    return tensor_type((*batch, panels, depth, width), str(call.args[0].ty.dtype))
+
+
+def _product_type(call: Any) -> Any:
+    return relax.TensorType(call.args[2], str(call.args[1].ty.dtype))
+
+
+def _evaluate_pack(call: Any) -> Callable[[np.ndarray], np.ndarray]:
+    shape, width = type_shape(call.ty), call.attrs["width"]
+
+    def run(matrix: np.ndarray) -> np.ndarray:
+        panels = np.zeros(shape, matrix.dtype)
+        for panel in range(shape[-3]):
+            columns = matrix[..., panel * width : (panel + 1) * width]
+            panels[..., panel, :, : columns.shape[-1]] = columns
+        return panels
+
+    return run
+
+
+_pack = define("pack", _pack_type)
+_matmul = define("packed_matmul", _product_type)
+_convolution = define("packed_conv", _product_type)
+EVALUATORS["tessera.pack"] = _evaluate_pack
+
+
+def pack(matrix: Value, width: int) -> Value:
+    """(..., depth, columns) as (..., panels, depth, width); the last panel ends in zeros."""
+    return _pack(matrix, width=width)
+
+
+def matmul(left: Value, panels: Value, shape: Shape) -> Value:
+    """`left @ right` of the given shape, where `panels` is `pack(right)`."""
+    return _matmul(left, panels, relax.ShapeExpr([as_expr(size) for size in shape]))
+
+
+def convolution(
+    image: Value,
+    panels: Value,
+    shape: Shape,
+    *,
+    window: Sequence[int],
+    strides: Sequence[int],
+    dilation: Sequence[int],
+) -> Value:
+    """An unpadded, channels-last convolution.
+
+    `panels` packs the filters as (groups, window x input channels, output channels).
+    """
+    sizes = relax.ShapeExpr([as_expr(size) for size in shape])
+    return _convolution(image, panels, sizes, window=window, strides=strides, dilation=dilation)
