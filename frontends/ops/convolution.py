@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tvm.relax import op as R
 
 from tessera_tvm.errors import ModelImportError
-from tessera_tvm.frontends.ops import arithmetic as A
+from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.padding import pad
+from tessera_tvm.frontends.ops.positions import along
+from tessera_tvm.frontends.ops.shapes import reshape
 from tessera_tvm.ir.builder import emit, rank, shape
-from tessera_tvm.ir.types import Dim, Value, as_expr, is_static
+from tessera_tvm.ir.types import Dim, Value, is_static
 
 Pads = Sequence[tuple[Dim, Dim]]  # (before, after) for each spatial axis
 
@@ -54,9 +57,9 @@ def transposed_convolution(
     x, weight = emit(x), emit(weight)
     channels, per_group, *kernel = shape(weight)
     spatial = range(len(kernel))
-    grouped = _reshape(weight, (groups, channels // groups, per_group, *kernel))
+    grouped = reshape(weight, (groups, channels // groups, per_group, *kernel))
     weight = R.permute_dims(grouped, [0, 2, 1, *(3 + i for i in spatial)])
-    weight = _reshape(weight, (groups * per_group, channels // groups, *kernel))
+    weight = reshape(weight, (groups * per_group, channels // groups, *kernel))
     crops = [(-b, extra - a) for (b, a), extra in zip(pads, output_padding, strict=True)]
     if max(dilations) == 1 < max(strides) and not any(kernel[i] % strides[i] for i in spatial):
         return _add_bias(pad(_by_phases(x, weight, strides, groups), crops), bias)
@@ -80,15 +83,17 @@ def _by_phases(x: Value, weight: Value, strides: Sequence[int], groups: int) -> 
     outputs, inputs, *kernel = shape(weight)
     count = len(kernel)
     taps = [size // stride for size, stride in zip(kernel, strides, strict=True)]
-    split = _reshape(weight, (outputs, inputs, *_interleave(taps, strides)))
+    split = reshape(weight, (outputs, inputs, *_interleave(taps, strides)))
     order = [0, *range(3, 2 + 2 * count, 2), 1, *range(2, 2 + 2 * count, 2)]
-    phases = _flip_kernel(_reshape(R.permute_dims(split, order), (-1, inputs, *taps)))
+    phases = _flip_kernel(
+        reshape(R.permute_dims(split, order), (outputs * math.prod(strides), inputs, *taps))
+    )
     ones, pads = [1] * count, [(size - 1, size - 1) for size in taps]
     y = convolution(x, phases, None, strides=ones, pads=pads, dilations=ones, groups=groups)
     batch, _, *sizes = shape(y)
     order = [0, 1, *_interleave(range(2 + count, 2 + 2 * count), range(2, 2 + count))]
-    y = R.permute_dims(_reshape(y, (batch, outputs, *strides, *sizes)), order)
-    return _reshape(y, (batch, outputs, *(n * s for n, s in zip(sizes, strides, strict=True))))
+    y = R.permute_dims(reshape(y, (batch, outputs, *strides, *sizes)), order)
+    return reshape(y, (batch, outputs, *(n * s for n, s in zip(sizes, strides, strict=True))))
 
 
 def _spread(x: Value, strides: Sequence[int]) -> Value:
@@ -96,9 +101,9 @@ def _spread(x: Value, strides: Sequence[int]) -> Value:
     if max(strides) == 1:
         return x
     batch, channels, *sizes = shape(x)
-    x = _reshape(x, (batch, channels, *_interleave(sizes, [1] * len(sizes))))
+    x = reshape(x, (batch, channels, *_interleave(sizes, [1] * len(sizes))))
     x = pad(x, _interleave([(0, 0)] * len(sizes), [(0, stride - 1) for stride in strides]))
-    return _reshape(x, (batch, channels, *(n * s for n, s in zip(sizes, strides, strict=True))))
+    return reshape(x, (batch, channels, *(n * s for n, s in zip(sizes, strides, strict=True))))
 
 
 def _flip_kernel(weight: Value) -> Value:
@@ -111,9 +116,5 @@ def _interleave(first: Sequence[Dim], second: Sequence[Dim]) -> list[Dim]:
     return [item for pair in zip(first, second, strict=True) for item in pair]
 
 
-def _reshape(x: Value, sizes: Sequence[Dim]) -> Value:
-    return emit(R.reshape(x, [as_expr(size) for size in sizes]))
-
-
 def _add_bias(y: Value, bias: Value | None) -> Value:
-    return y if bias is None else A.add(y, A.along(bias, 1, rank(y)))
+    return y if bias is None else P.add(y, along(bias, 1, rank(y)))

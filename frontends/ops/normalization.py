@@ -6,17 +6,18 @@ from collections.abc import Sequence
 
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.ops import arithmetic as A
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import along
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.types import Value, as_expr, numel, same_shape
 
 
 def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     """The mean and the biased variance, in at least float32, with the axes kept."""
-    x = A.widen(x)
+    x = P.widen(x)
     mean = emit(R.mean(x, list(axes), keepdims=True))
-    centred = A.sub(x, mean)
-    return mean, emit(R.mean(A.mul(centred, centred), list(axes), keepdims=True))
+    centred = P.sub(x, mean)
+    return mean, emit(R.mean(P.mul(centred, centred), list(axes), keepdims=True))
 
 
 def layer_norm(x: Value, axis: int, weight: Value | None, bias: Value | None, eps: float) -> Value:
@@ -26,7 +27,7 @@ def layer_norm(x: Value, axis: int, weight: Value | None, bias: Value | None, ep
     if _fits(weight, x, axis) and _fits(bias, x, axis):
         gamma, beta = _parameter(weight, x, axis, 1), _parameter(bias, x, axis, 0)
         return emit(R.nn.layer_norm(x, gamma, beta, axes, eps))
-    return _affine(layer_norm(A.widen(x), axis, None, None, eps), weight, bias, dtype(x))
+    return _affine(layer_norm(P.widen(x), axis, None, None, eps), weight, bias, dtype(x))
 
 
 def rms_norm(x: Value, axis: int, weight: Value | None, eps: float) -> Value:
@@ -34,18 +35,18 @@ def rms_norm(x: Value, axis: int, weight: Value | None, eps: float) -> Value:
     if _fits(weight, x, axis):
         axes = list(range(axis % rank(x), rank(x)))
         return emit(R.nn.rms_norm(x, _parameter(weight, x, axis, 1), axes, eps))
-    return _affine(rms_norm(A.widen(x), axis, None, eps), weight, None, dtype(x))
+    return _affine(rms_norm(P.widen(x), axis, None, eps), weight, None, dtype(x))
 
 
 def batch_norm(
     x: Value, mean: Value, variance: Value, weight: Value | None, bias: Value | None, eps: float
 ) -> Value:
     """Normalize with given statistics, which line up with the axes of `x` from the channel on."""
-    wide = A.widen(x)
-    factor = A.div(1, R.sqrt(A.add(A.tensor(variance, dtype(wide)), eps)))
-    factor = factor if weight is None else A.mul(factor, weight)
-    shift = A.sub(0 if bias is None else A.tensor(bias, dtype(wide)), A.mul(factor, mean))
-    return _affine(wide, A.along(factor, 1, rank(x)), A.along(shift, 1, rank(x)), dtype(x))
+    wide = P.widen(x)
+    factor = P.div(1, R.sqrt(P.add(P.cast(variance, dtype(wide)), eps)))
+    factor = factor if weight is None else P.mul(factor, weight)
+    shift = P.sub(0 if bias is None else P.cast(bias, dtype(wide)), P.mul(factor, mean))
+    return _affine(wide, along(factor, 1, rank(x)), along(shift, 1, rank(x)), dtype(x))
 
 
 def group_norm(
@@ -55,10 +56,10 @@ def group_norm(
     x = emit(x)
     batch, channels, *rest = shape(x)
     rows = [as_expr(size) for size in (batch, groups, channels // groups * numel(rest))]
-    grouped = emit(R.reshape(A.widen(x), rows))
+    grouped = emit(R.reshape(P.widen(x), rows))
     mean, variance = moments(grouped, [2])
-    normal = A.mul(A.sub(grouped, mean), A.div(1, R.sqrt(A.add(variance, eps))))
-    weight, bias = (p if p is None else A.along(p, 1, rank(x)) for p in (weight, bias))
+    normal = P.mul(P.sub(grouped, mean), P.div(1, R.sqrt(P.add(variance, eps))))
+    weight, bias = (p if p is None else along(p, 1, rank(x)) for p in (weight, bias))
     return _affine(emit(R.reshape(normal, x.ty.shape)), weight, bias, dtype(x))
 
 
@@ -76,9 +77,9 @@ def _parameter(given: Value | None, x: Value, axis: int, default: int) -> Value:
     if given is not None:
         return given
     sizes = [as_expr(size) for size in shape(x)[axis:]]
-    return emit(R.full(sizes, A.tensor(default, dtype(x)), dtype(x)))
+    return emit(R.full(sizes, P.cast(default, dtype(x)), dtype(x)))
 
 
 def _affine(y: Value, weight: Value | None, bias: Value | None, result: str) -> Value:
-    y = y if weight is None else A.mul(y, weight)
-    return A.tensor(y if bias is None else A.add(y, bias), result)
+    y = y if weight is None else P.mul(y, weight)
+    return P.cast(y if bias is None else P.add(y, bias), result)

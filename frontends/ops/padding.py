@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from tvm.relax import op as R
 
 from tessera_tvm.errors import ModelImportError
-from tessera_tvm.frontends.ops import arithmetic as A
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import within
+from tessera_tvm.frontends.ops.shapes import iota
 from tessera_tvm.ir.builder import dtype, emit, shape
 from tessera_tvm.ir.evaluate import constant_value
 from tessera_tvm.ir.types import Dim, Value, as_expr, is_static, simplify
@@ -17,7 +19,7 @@ Mode = Literal["constant", "reflect", "edge", "wrap"]
 
 
 def pad(
-    x: Value, widths: Sequence[tuple[Dim, Dim]], mode: Mode = "constant", value: A.Operand = 0
+    x: Value, widths: Sequence[tuple[Dim, Dim]], mode: Mode = "constant", value: Any = 0
 ) -> Value:
     """Grow the last `len(widths)` axes by (before, after) each. A negative width crops."""
     x = emit(x)
@@ -27,7 +29,7 @@ def pad(
         if is_static((size, before, after)) and size + before + after < 0:
             raise ModelImportError(f"padding by ({before}, {after}) removes over {size} elements")
     if mode == "constant":
-        value = A.tensor(value, dtype(x))
+        value = P.cast(value, dtype(x))
         number = _as_double(value)
         if number is not None and is_static(flat) and min(flat, default=0) >= 0:
             return emit(R.nn.pad(x, flat, "constant", number)) if any(flat) else x
@@ -62,8 +64,8 @@ def _pad_constant(x: Value, axis: int, before: Dim, after: Dim, value: Value) ->
     sizes = list(shape(x))
     size, sizes[axis] = sizes[axis], 1
     filler = R.broadcast_to(R.reshape(value, []), [as_expr(s) for s in sizes])
-    source = A.sub(A.iota(simplify(size + before + after)), before)
-    source = A.where(A.within(source, 0, size), source, size)
+    source = P.sub(iota(simplify(size + before + after)), before)
+    source = P.where(within(source, 0, size), source, size)
     return emit(R.take(R.concat([x, filler], axis), source, axis, mode="clip"))
 
 
@@ -74,11 +76,11 @@ def _pad_from_input(x: Value, axis: int, before: Dim, after: Dim, mode: Mode) ->
     size = shape(x)[axis]
     if isinstance(size, int) and size == 0:
         raise ModelImportError(f"an empty axis cannot be padded in {mode} mode")
-    source = A.sub(A.iota(simplify(size + before + after)), before)
+    source = P.sub(iota(simplify(size + before + after)), before)
     if mode == "wrap":
-        source = A.floor_mod(source, A.maximum(A.tensor(size, "int64"), 1))
+        source = P.floor_mod(source, P.maximum(P.cast(size, "int64"), 1))
     elif mode == "reflect":
-        period = A.maximum(A.tensor(2 * size - 2, "int64"), 1)
-        source = A.floor_mod(source, period)
-        source = A.minimum(source, A.sub(period, source))
-    return emit(R.take(x, A.clamp(source, 0, size - 1), axis, mode="clip"))
+        period = P.maximum(P.cast(2 * size - 2, "int64"), 1)
+        source = P.floor_mod(source, period)
+        source = P.minimum(source, P.sub(period, source))
+    return emit(R.take(x, P.clamp(source, 0, size - 1), axis, mode="clip"))

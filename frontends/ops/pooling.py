@@ -10,8 +10,10 @@ from functools import reduce
 from tvm.relax import op as R
 
 from tessera_tvm.errors import ModelImportError
-from tessera_tvm.frontends.ops import arithmetic as A
+from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.padding import pad
+from tessera_tvm.frontends.ops.positions import along, within
+from tessera_tvm.frontends.ops.shapes import iota
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.types import Dim, Value, highest, is_static, lowest, simplify
 
@@ -47,8 +49,8 @@ class Window:
     def positions(self, length: Dim) -> Value:
         """The input position of each (window, tap). It may lie outside the input."""
         count = (length + self.before + self.overhang(length) - self.reach) // self.stride + 1
-        starts = A.sub(A.mul(A.iota(simplify(count)), self.stride), self.before)
-        return A.add(A.along(starts, 0, 2), A.mul(A.iota(self.size), self.dilation))
+        starts = P.sub(P.mul(iota(simplify(count)), self.stride), self.before)
+        return P.add(along(starts, 0, 2), P.mul(iota(self.size), self.dilation))
 
 
 def max_pool(x: Value, windows: Sequence[Window]) -> Value:
@@ -59,7 +61,7 @@ def max_pool_indices(x: Value, windows: Sequence[Window]) -> Value:
     """Where each maximum lies in its flattened plane: the first one, or the last NaN."""
     lengths = shape(x)[2:]
     taps = [window.positions(n) for window, n in zip(windows, lengths, strict=True)]
-    return _argmax(x, [(p, A.within(p, 0, n)) for p, n in zip(taps, lengths, strict=True)])
+    return _argmax(x, [(p, within(p, 0, n)) for p, n in zip(taps, lengths, strict=True)])
 
 
 def sum_pool(x: Value, windows: Sequence[Window]) -> Value:
@@ -73,18 +75,18 @@ def average_pool(
     x = emit(x)
     if divisor is not None:
         volume = math.prod(window.size for window in windows)
-        return A.tensor(A.mul(_slide(_AVERAGE, A.widen(x), windows, 0), volume / divisor), dtype(x))
+        return P.cast(P.mul(_slide(_AVERAGE, P.widen(x), windows, 0), volume / divisor), dtype(x))
     factors = []
     for axis, (window, length) in enumerate(zip(windows, shape(x)[2:], strict=True), 2):
         start, stop = (-window.before, length + window.after) if count_padding else (0, length)
         margins = (window.before + start, length + window.overhang(length) - stop)
         if not all(isinstance(m := simplify(margin), int) and m <= 0 for margin in margins):
-            counted = A.tensor(A.within(window.positions(length), start, stop), "float64")
-            factors.append(A.along(A.div(window.size, R.sum(counted, [1])), axis, rank(x)))
+            counted = P.cast(within(window.positions(length), start, stop), "float64")
+            factors.append(along(P.div(window.size, R.sum(counted, [1])), axis, rank(x)))
     if not factors:
         return _slide(_AVERAGE, x, windows, 0)
-    mean = _slide(_AVERAGE, A.widen(x), windows, 0)
-    return A.tensor(A.mul(mean, reduce(A.mul, factors)), dtype(x))
+    mean = _slide(_AVERAGE, P.widen(x), windows, 0)
+    return P.cast(P.mul(mean, reduce(P.mul, factors)), dtype(x))
 
 
 def adaptive_average_pool(x: Value, sizes: Sequence[Dim]) -> Value:
@@ -93,13 +95,13 @@ def adaptive_average_pool(x: Value, sizes: Sequence[Dim]) -> Value:
         return emit(R.mean(x, list(range(2, rank(x))), keepdims=True))
     if windows := _even_windows(x, sizes):
         return average_pool(x, windows)
-    y = A.widen(x)
+    y = P.widen(x)
     for axis, size in enumerate(sizes, 2):
         positions, valid = _adaptive_taps(shape(x)[axis], size)
-        taps = A.where(A.along(valid, axis, rank(x) + 1), R.take(y, positions, axis, "clip"), 0)
-        count = R.sum(A.tensor(valid, dtype(y)), [1])
-        y = A.div(R.sum(taps, [axis + 1]), A.along(count, axis, rank(x)))
-    return A.tensor(y, dtype(x))
+        taps = P.where(along(valid, axis, rank(x) + 1), R.take(y, positions, axis, "clip"), 0)
+        count = R.sum(P.cast(valid, dtype(y)), [1])
+        y = P.div(R.sum(taps, [axis + 1]), along(count, axis, rank(x)))
+    return P.cast(y, dtype(x))
 
 
 def adaptive_max_pool(x: Value, sizes: Sequence[Dim]) -> Value:
@@ -138,22 +140,22 @@ def _even_windows(x: Value, sizes: Sequence[Dim]) -> list[Window]:
 
 def _adaptive_taps(length: Dim, size: Dim) -> tuple[Value, Value]:
     """The position of each (window, tap), and whether it counts. Spare taps repeat the last."""
-    index = A.along(A.iota(size), 0, 2)
-    start = A.floor_div(A.mul(index, length), size)
-    last = A.floor_div(A.sub(A.mul(A.add(index, 1), length), 1), size)
-    positions = A.add(start, A.iota(simplify((length + size - 1) // size + 1)))
-    return A.minimum(positions, last), A.at_most(positions, last)
+    index = along(iota(size), 0, 2)
+    start = P.floor_div(P.mul(index, length), size)
+    last = P.floor_div(P.sub(P.mul(P.add(index, 1), length), 1), size)
+    positions = P.add(start, iota(simplify((length + size - 1) // size + 1)))
+    return P.minimum(positions, last), P.le(positions, last)
 
 
 def _argmax(x: Value, taps: Sequence[tuple[Value, Value]]) -> Value:
     lengths, full_rank = shape(x)[2:], 2 + 2 * len(taps)
-    flat, valid = A.tensor(0, "int64"), A.tensor(True, "bool")
+    flat, valid = P.cast(0, "int64"), P.cast(True, "bool")
     for i, (positions, inside) in enumerate(taps):
         x = emit(R.take(x, positions, 2 + 2 * i, "clip"))
-        flat = A.add(A.mul(flat, lengths[i]), A.along(positions, 2 + 2 * i, full_rank))
-        valid = A.both(valid, A.along(inside, 2 + 2 * i, full_rank))
+        flat = P.add(P.mul(flat, lengths[i]), along(positions, 2 + 2 * i, full_rank))
+        valid = R.logical_and(valid, along(inside, 2 + 2 * i, full_rank))
     axes = list(range(3, full_rank, 2))
-    best = R.max(A.where(valid, x, lowest(dtype(x))), axes, keepdims=True)
-    first = R.min(A.where(A.both(valid, A.equal(x, best)), flat, highest("int64")), axes)
-    last_nan = emit(R.max(A.where(A.both(valid, R.not_equal(x, x)), flat, -1), axes))
-    return A.where(A.less(last_nan, 0), first, last_nan)
+    best = R.max(P.where(valid, x, lowest(dtype(x))), axes, keepdims=True)
+    first = R.min(P.where(R.logical_and(valid, P.eq(x, best)), flat, highest("int64")), axes)
+    last_nan = emit(R.max(P.where(R.logical_and(valid, R.not_equal(x, x)), flat, -1), axes))
+    return P.where(P.lt(last_nan, 0), first, last_nan)

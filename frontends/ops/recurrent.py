@@ -9,7 +9,7 @@ from typing import Any, Literal
 from tvm import tirx
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.ops import arithmetic as A
+from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import dtype, emit, shape
 from tessera_tvm.ir.loops import Loops, custom_kernel, load
 from tessera_tvm.ir.types import Dim, Value, as_expr
@@ -64,30 +64,30 @@ def recurrent(
     Returns every hidden state, the last one, and an LSTM's last memory. Steps beyond a sequence's
     entry in `lengths` give zeros and leave its states alone.
     """
-    wide = A.widen(x)
+    wide = P.widen(x)
     real, (steps, batch, _) = dtype(wide), shape(wide)
     rows, features = shape(cell.hidden_weight)
     size = rows // {"rnn": 1, "gru": 3, "lstm": 4}[cell.kind]
 
     def given(value: Value | None, *sizes: Dim) -> Value:
         return R.broadcast_to(
-            A.tensor(0 if value is None else value, real), list(map(as_expr, sizes))
+            P.cast(0 if value is None else value, real), list(map(as_expr, sizes))
         )
 
-    inputs = emit(R.matmul(wide, R.permute_dims(A.tensor(cell.input_weight, real))))
+    inputs = emit(R.matmul(wide, R.permute_dims(P.cast(cell.input_weight, real))))
     operands = {
-        "inputs": inputs if cell.input_bias is None else A.add(inputs, cell.input_bias),
-        "weight": R.permute_dims(A.tensor(cell.hidden_weight, real)),
+        "inputs": inputs if cell.input_bias is None else P.add(inputs, cell.input_bias),
+        "weight": R.permute_dims(P.cast(cell.hidden_weight, real)),
         "bias": given(cell.hidden_bias, rows),
         "first_hidden": given(hidden, batch, features),
         "first_memory": given(memory, batch, size),
     }
     if lengths is not None:
-        operands["lengths"] = A.tensor(lengths, "int64")
+        operands["lengths"] = P.cast(lengths, "int64")
     if cell.peepholes is not None:
-        operands["peepholes"] = A.tensor(cell.peepholes, real)
+        operands["peepholes"] = P.cast(cell.peepholes, real)
     if cell.projection is not None:
-        operands["projection"] = R.permute_dims(A.tensor(cell.projection, real))
+        operands["projection"] = R.permute_dims(P.cast(cell.projection, real))
     results = {
         "states": (steps, batch, features),
         "hidden": (batch, features),
@@ -103,7 +103,7 @@ def recurrent(
 
     types = [(sizes, real) for sizes in results.values()]
     states, hidden, memory, *_ = custom_kernel(cell.kind, list(operands.values()), types, write)
-    return A.tensor(states, dtype(x)), A.tensor(hidden, dtype(x)), A.tensor(memory, dtype(x))
+    return P.cast(states, dtype(x)), P.cast(hidden, dtype(x)), P.cast(memory, dtype(x))
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ from typing import Literal
 
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.ops import arithmetic as A
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import along, within
 from tessera_tvm.frontends.ops.resize import Mode, cubic_weight
+from tessera_tvm.frontends.ops.shapes import iota
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.types import Dim, Value, as_expr, numel
 
@@ -19,14 +21,14 @@ Padding = Literal["zeros", "border", "reflection"]
 
 def grid_sample(x: Value, grid: Value, mode: Mode, padding: Padding, align_corners: bool) -> Value:
     """`grid` is (batch, *output, axis), from -1 to 1, with the innermost axis of `x` first."""
-    x, grid = emit(x), A.widen(grid)
+    x, grid = emit(x), P.widen(grid)
     lengths, coordinates = shape(x)[2:], []
     for i, length in enumerate(lengths):
-        unit = R.take(grid, A.tensor(len(lengths) - 1 - i, "int64"), rank(grid) - 1, "clip")
+        unit = R.take(grid, P.cast(len(lengths) - 1 - i, "int64"), rank(grid) - 1, "clip")
         if align_corners:
-            coordinates.append(A.mul(A.div(A.add(unit, 1), 2), length - 1))
+            coordinates.append(P.mul(P.div(P.add(unit, 1), 2), length - 1))
         else:
-            coordinates.append(A.div(A.sub(A.mul(A.add(unit, 1), length), 1), 2))
+            coordinates.append(P.div(P.sub(P.mul(P.add(unit, 1), length), 1), 2))
     return sample(x, coordinates, mode, padding, align_corners)
 
 
@@ -44,21 +46,21 @@ def sample(
         for coordinate, length in zip(coordinates, lengths, strict=True)
     ]
     flat = R.reshape(x, [as_expr(numel(shape(x)))])
-    flat = emit(flat) if mode == "nearest" else A.tensor(flat, dtype(coordinates[0]))
-    planes = R.reshape(A.iota(batch * channels), [as_expr(batch), as_expr(channels)])
-    planes = A.along(planes, 0, rank(coordinates[0]) + 1)
+    flat = emit(flat) if mode == "nearest" else P.cast(flat, dtype(coordinates[0]))
+    planes = R.reshape(iota(batch * channels), [as_expr(batch), as_expr(channels)])
+    planes = along(planes, 0, rank(coordinates[0]) + 1)
     terms = []
     for corner in itertools.product(*taps):
         index, inside = planes, []
         for (position, _), length in zip(corner, lengths, strict=True):
-            inside.append(A.within(position, 0, length))
-            pixel = A.tensor(A.where(inside[-1], position, 0), "int64")
-            index = A.add(A.mul(index, length), pixel)
-        term = A.where(reduce(A.both, inside), R.take(flat, index, 0, "clip"), 0)
+            inside.append(within(position, 0, length))
+            pixel = P.cast(P.where(inside[-1], position, 0), "int64")
+            index = P.add(P.mul(index, length), pixel)
+        term = P.where(reduce(R.logical_and, inside), R.take(flat, index, 0, "clip"), 0)
         if mode != "nearest":
-            term = A.mul(term, reduce(A.mul, (weight for _, weight in corner)))
+            term = P.mul(term, reduce(P.mul, (weight for _, weight in corner)))
         terms.append(term)
-    return A.tensor(reduce(A.add, terms), dtype(x))
+    return P.cast(reduce(P.add, terms), dtype(x))
 
 
 def _taps(
@@ -66,16 +68,16 @@ def _taps(
 ) -> list[tuple[Value, Value]]:
     """The whole positions that a coordinate reads along one axis, each with its weight."""
     if mode == "cubic":
-        positions = [A.add(R.floor(coordinate), offset) for offset in (-1, 0, 1, 2)]
-        weights = [cubic_weight(emit(R.abs(A.sub(coordinate, p))), -0.75) for p in positions]
+        positions = [P.add(R.floor(coordinate), offset) for offset in (-1, 0, 1, 2)]
+        weights = [cubic_weight(emit(R.abs(P.sub(coordinate, p))), -0.75) for p in positions]
         positions = [_bring_inside(p, length, padding, align_corners) for p in positions]
         return list(zip(positions, weights, strict=True))
     coordinate = _bring_inside(coordinate, length, padding, align_corners)
     if mode == "nearest":
         return [(emit(R.round(coordinate)), None)]
     low = emit(R.floor(coordinate))
-    fraction = A.sub(coordinate, low)
-    return [(low, A.sub(1, fraction)), (A.add(low, 1), fraction)]
+    fraction = P.sub(coordinate, low)
+    return [(low, P.sub(1, fraction)), (P.add(low, 1), fraction)]
 
 
 def _bring_inside(coordinate: Value, length: Dim, padding: Padding, align_corners: bool) -> Value:
@@ -83,7 +85,7 @@ def _bring_inside(coordinate: Value, length: Dim, padding: Padding, align_corner
         return coordinate
     if padding == "reflection":
         margin, span = (0.0, length - 1) if align_corners else (0.5, length)
-        period = A.maximum(A.tensor(2 * span, dtype(coordinate)), 1)
-        phase = A.floor_mod(R.abs(A.add(coordinate, margin)), period)
-        coordinate = A.sub(A.minimum(phase, A.sub(period, phase)), margin)
-    return A.clamp(coordinate, 0, length - 1)
+        period = P.maximum(P.cast(2 * span, dtype(coordinate)), 1)
+        phase = P.floor_mod(R.abs(P.add(coordinate, margin)), period)
+        coordinate = P.sub(P.minimum(phase, P.sub(period, phase)), margin)
+    return P.clamp(coordinate, 0, length - 1)
