@@ -47,7 +47,7 @@ def _trace(definition: Callable[..., Any], node: Node, inputs: Sequence[Node]) -
         result = definition(*args, **kwargs)
         if result is NotImplemented:
             raise NotImplementedError
-        return result
+        return tuple(result) if isinstance(result, tuple) else result  # not a named tuple
 
     examples = [x.meta["val"] for x in inputs]
     with torch.no_grad():

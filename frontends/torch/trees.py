@@ -54,7 +54,7 @@ def _cache(spec: Any, children: tuple[Tree, ...], role: str) -> Tree:
         raise _refusal(spec.type, role)
     pairs = zip(*(child.children for child in children), strict=True)
     layers = Tree("list", children=tuple(Tree("tuple", children=pair) for pair in pairs))
-    return Tree("object", _CACHE, (layers,), ("ddp_cache_data",))
+    return Tree("object", ClassName.of(spec.type), (layers,), ("ddp_cache_data",))
 
 
 def tree(spec: Any, leaves: Iterator[Tree], role: str) -> Tree:
