@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import sympy
+import torch
+from torch.export.graph_signature import InputKind
 
 from tessera_tvm.frontends.torch.sizes import Sizes
 
@@ -19,6 +22,26 @@ def _rules_out_one(guard: Any) -> bool:
     if not isinstance(guard, sympy.Ne) or any("Mod" in type(s).__name__ for s in guard.args):
         return False
     return any(side in (0, 1) for side in guard.args)
+
+
+def restore(program: Any) -> None:
+    """Put a loaded program's guards, which a file holds as Python text, back in its environment.
+
+    This trusts the file no further than loading did: PyTorch evaluates its sizes too.
+    """
+    if not program._guards_code:
+        return
+    specs = zip(program.graph_signature.input_specs, program.graph.nodes, strict=False)
+    flat = [node.meta["val"] for spec, node in specs if spec.kind == InputKind.USER_INPUT]
+    args, kwargs = program.call_spec.in_spec.unflatten(flat)
+    names = program.module_call_graph[0].signature.forward_arg_names or ()
+    inputs = dict(zip(names, args, strict=False)) | kwargs
+    # A variadic parameter's elements are saved as name_0, name_1 and so on.
+    for stem in {name.removesuffix("_0") for name in names} - set(inputs):
+        inputs[stem] = [x for name, x in inputs.items() if name.rpartition("_")[0] == stem]
+    scope = {"L": inputs, "math": math, "torch": torch, "max": torch.sym_max, "min": torch.sym_min}
+    for text in program._guards_code:
+        bool(eval(text, scope))  # asking for a symbolic condition's truth records it
 
 
 class Guards:

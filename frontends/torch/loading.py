@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 
 from tessera_tvm.errors import ExportError
+from tessera_tvm.frontends.torch import guards
 
 SAVE_HINT = (
     "build the model, load its weights, and pass the module itself or a file written by "
@@ -49,6 +50,8 @@ def load(path: Path) -> ExportedProgram:
     try:
         with path.open("rb") as file:
             programs = load_pt2(file).exported_programs
+        for program in programs.values():
+            guards.restore(program)
     except Exception as error:
         hint = "import the modules that define its custom operators and output classes first, or "
         reason = str(error).strip().partition("\n")[0]

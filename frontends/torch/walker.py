@@ -126,9 +126,9 @@ class Walker:
         results = [x for x in pytree.tree_leaves(example) if isinstance(x, torch.Tensor)]
         for tensor in results:
             require_plain(tensor)
-        if results and all(shapes.is_empty(x.shape) for x in results):
-            if _FAILED is not (empty := self._stand_in(example)):
-                return empty
+        is_empty = results and all(shapes.is_empty(x.shape) for x in results)
+        if is_empty and (empty := self._stand_in(example)) is not _FAILED:
+            return empty
         if op not in CONVERTERS:
             return self._expand(op, node, args, kwargs, _NoConverter())
         call = Call(map_arg(node.args, _example), example, self.sizes, self.random_key)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from tessera_tvm.frontends.ops import convolution, pooling, shapes
@@ -37,8 +38,8 @@ def conv(
         pads = [(total // 2, total - total // 2) for total in totals]
     else:
         pads = [(pad, pad) for pad in _each(0 if padding == "valid" else padding, count)]
-    options: dict[str, Any] = dict(strides=strides, pads=pads, dilations=dilations, groups=groups)
-    return _batched(x, count, lambda x: convolution.convolution(x, weight, bias, **options))
+    apply = partial(convolution.convolution, strides=strides, pads=pads, dilations=dilations)
+    return _batched(x, count, lambda x: apply(x, weight, bias, groups=groups))
 
 
 @converts(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)

@@ -81,20 +81,20 @@ def _shift(left: bool, x: Value, count: Value) -> Value:
     return P.where(valid, shifted, 0) if left or dtype(x).startswith("u") else shifted
 
 
-for _name in "exp log sqrt rsqrt sin cos tanh erf sigmoid".split():
+for _name in ["exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"]:
     _unary(_name, getattr(R, _name))
-for _name in "tan asin acos atan sinh cosh asinh acosh atanh".split():
+for _name in ["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]:
     _unary(_name, partial(libm, _name))
-for _name in "expm1 exp2 log1p log2 log10 erfc lgamma".split():
+for _name in ["expm1", "exp2", "log1p", "log2", "log10", "erfc", "lgamma"]:
     _unary(_name, partial(libm, _name))
-for _name in "floor ceil trunc round".split():
+for _name in ["floor", "ceil", "trunc", "round"]:
     _unary(_name, _if_float(getattr(R, _name)))
-for _name in "atan2 hypot copysign".split():
+for _name in ["atan2", "hypot", "copysign"]:
     _binary(_name, partial(libm, _name))
-for _name in "and or xor".split():
+for _name in ["and", "or", "xor"]:
     _bitwise = _logical(getattr(R, f"logical_{_name}"), getattr(R, f"bitwise_{_name}"))
     _binary(f"bitwise_{_name} __{_name}__ logical_{_name}", _bitwise)
-for _name in "eq ne lt le gt ge".split():
+for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
     _comparison(_name, getattr(P, _name))
 _unary("abs", lambda x: x if dtype(x).startswith(("u", "bool")) else R.abs(x))
 _unary("neg", lambda x: R.negative(x) if is_float(dtype(x)) else P.sub(0, x))

@@ -1,0 +1,116 @@
+"""Signatures, state, weights, files and refusals."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tessera_tvm as tessera
+from tessera_tvm.errors import ExportError, ModelImportError
+from tessera_tvm.frontends.ops.promotion import mul
+from tessera_tvm.frontends.torch import converts, import_torch
+
+
+@dataclass
+class Result:
+    total: torch.Tensor
+    nothing: None = None
+
+
+def test_keywords_and_nested_results():
+    def model(x, *, extra, scale):
+        return {"result": Result(x + extra["bias"] * scale), "pair": (x.max(0), None)}
+
+    inputs = {"x": torch.randn(3), "extra": {"bias": torch.randn(3)}, "scale": 2}
+    actual, expected = tessera.compile(model, inputs)(**inputs), model(**inputs)
+    assert isinstance(actual["result"], Result) and actual["result"].nothing is None
+    torch.testing.assert_close(actual["result"].total, expected["result"].total)
+    assert actual["pair"][0].indices == expected["pair"][0].indices
+
+
+def test_buffers_last_between_calls_and_inputs_are_updated():
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(2))
+
+        def forward(self, x):
+            self.total += x
+            x.mul_(2)
+            return self.total + 0
+
+    x = torch.ones(2)
+    model = tessera.compile(Total(), (x,))
+    assert [model(x).tolist(), model(x).tolist(), x.tolist()] == [[1, 1], [3, 3], [4, 4]]
+
+
+def test_tied_weights_are_held_once_and_not_copied():
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5, bias=False))
+    model[1].weight = model[0].weight
+    (weight,) = import_torch(model, torch.tensor([1])).weights.values()
+    assert np.shares_memory(weight.array(), model[0].weight.detach().numpy())
+
+
+def test_missing_operators_are_listed_together_with_their_lines():
+    def model(x):
+        values = torch.linalg.eigvalsh(x)
+        return torch.geqrf(x + values)
+
+    with pytest.raises(ModelImportError, match=r"(?s)eigvalsh.*test_programs.*geqrf") as caught:
+        import_torch(model, torch.eye(3))
+    assert caught.value.code == "E_UNSUPPORTED_OP"
+    assert "eigvalsh" in caught.value.location.source
+
+
+def test_a_branch_on_data_names_its_line():
+    def model(x):
+        return x if x.sum() > 0 else -x
+
+    with pytest.raises(ExportError, match=r"torch\.where") as caught:
+        import_torch(model, torch.ones(2))
+    assert "x.sum() > 0" in caught.value.location.source
+
+
+def test_training_mode_is_named():
+    with pytest.raises(ExportError, match="training mode"):
+        import_torch(nn.Sequential(nn.Dropout()), torch.ones(2))
+
+
+def test_files(tmp_path):
+    model, x, path = nn.Linear(2, 3), torch.randn(1, 2), tmp_path / "model.pt2"
+    torch.export.save(torch.export.export(model, (x,)), path)
+    torch.testing.assert_close(tessera.compile(path)(x), model(x))
+    path.write_bytes(path.read_bytes()[:500])
+    with pytest.raises(ExportError, match="truncated"):
+        import_torch(path)
+    torch.save(model.state_dict(), path)
+    with pytest.raises(ExportError, match="state dict"):
+        import_torch(path)
+
+
+def test_a_custom_converter_refuses_the_arguments_it_does_not_take():
+    @torch.library.custom_op("tessera_test::triple", mutates_args=())
+    def triple(x: torch.Tensor, shift: int = 0) -> torch.Tensor:
+        return 3 * x + shift
+
+    triple.register_fake(lambda x, shift=0: torch.empty_like(x))
+    converts(triple)(lambda x: mul(x, 3))
+    x = torch.randn(4)
+    torch.testing.assert_close(tessera.compile(lambda x: triple(x), (x,))(x), 3 * x)
+    with pytest.raises(ModelImportError, match="shift=1"):
+        import_torch(lambda x: triple(x, 1), x)
+
+
+def test_a_saved_program_keeps_the_conditions_that_tracing_relied_on(tmp_path):
+    class Branch(nn.Module):
+        def forward(self, x):
+            return x + 1 if x.shape[0] % 3 == 1 else x - 1
+
+    shapes, path = ({0: torch.export.Dim.AUTO},), tmp_path / "model.pt2"
+    torch.export.save(torch.export.export(Branch(), (torch.ones(4),), dynamic_shapes=shapes), path)
+    model = tessera.compile(path)
+    assert model(torch.ones(7)).tolist() == [2] * 7
+    with pytest.raises(tessera.errors.TesseraError, match="exported assuming"):
+        model(torch.ones(5))
