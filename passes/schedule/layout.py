@@ -14,9 +14,11 @@ from tessera_tvm.ir.builder import emit, producer, rank, shape
 from tessera_tvm.ir.graph import dims, op_name, permutation, reduced_axes, with_args
 from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window, channels_last
-from tessera_tvm.passes.rewrite import rule
+from tessera_tvm.passes.rewrite import rewriter, rule
 from tessera_tvm.schedules.cpu import elementwise
 from tessera_tvm.schedules.cpu.families import family_of
+
+_SINKING = "sinking"
 
 
 def _to_last(count: int) -> tuple[int, ...]:
@@ -28,8 +30,11 @@ def _to_first(count: int) -> tuple[int, ...]:
 
 
 def _was_last(value: Value) -> bool:
-    call = producer(value, "permute_dims")
-    return call is not None and rank(value) > 2 and permutation(call) == _to_first(rank(value))
+    """Whether `value` is the transpose of a tensor that this pass made channels-last."""
+    call, notes = producer(value, "permute_dims"), rewriter().notes
+    if call is None or call.args[0] not in notes or _SINKING in notes:
+        return False
+    return permutation(call) == _to_first(rank(value))
 
 
 def _last(value: Value, count: int) -> Value:
@@ -42,7 +47,11 @@ def _last(value: Value, count: int) -> Value:
 
 
 def _first(value: Value) -> Value:
+    notes = rewriter().notes
+    notes[_SINKING] = True  # at rank 3, the transposes just put on operands would sink right back
     value = emit(value)
+    notes.pop(_SINKING)
+    notes[value] = True
     return R.permute_dims(value, _to_first(rank(value)))
 
 
@@ -60,7 +69,8 @@ def window_channels_last(call: Any) -> Value:
     if op_name(call) in CONVOLUTIONS:
         order = [call.attrs.kernel_layout.index(name) for name in filters]
         operands.append(R.permute_dims(call.args[1], order))
-    result = channels_last(call, *operands)
+    result = emit(channels_last(call, *operands))
+    rewriter().notes[result] = True
     return R.permute_dims(result, [wanted.index(name) for name in window.layout])
 
 

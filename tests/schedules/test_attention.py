@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+import tessera_tvm as tessera
+from tessera_tvm.ir import ops
+from tests.relax_kit import module_of, noise, run
+
+
+def reference(query, key, value, mask=None, causal=False):
+    q, k, v = (torch.tensor(x).transpose(1, 2) for x in (query, key, value))
+    mask = None if mask is None else torch.tensor(mask)
+    result = F.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=causal, scale=0.3, enable_gqa=True
+    )
+    return result.transpose(1, 2).numpy()
+
+
+def attend(*operands, causal=False):
+    return ops.attention(*operands, scale=0.3, causal=causal, zero_empty_rows=True)
+
+
+def operands(batch, queries, keys):
+    return noise(batch, queries, 4, 20), noise(batch, keys, 2, 20), noise(batch, keys, 2, 7)
+
+
+def hiding(*shape):
+    return np.where(noise(*shape) > 0.5, -np.inf, noise(*shape, seed=1)).astype("f4")
+
+
+def test_masks_and_grouped_heads_over_several_blocks(target):
+    q, k, v = operands(2, 197, 700)
+    full, keys = hiding(2, 1, 197, 700), hiding(2, 4, 1, 700)
+    full[0, 0, 3] = -np.inf  # a query that sees nothing
+    full[1, 0, 5, :600] = -np.inf  # one that sees nothing in the first blocks
+
+    def variants(q, k, v, full, keys):
+        return attend(q, k, v, full), attend(q, k, v, keys), attend(q, k, v, causal=True)
+
+    expected = reference(q, k, v, full), reference(q, k, v, keys), reference(q, k, v, causal=True)
+    results = run(variants, q, k, v, full, keys, target=target)
+    np.testing.assert_allclose(results, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("opt_level", [0, 2])
+def test_symbolic_lengths(opt_level):
+    shapes = ("b", "q", 4, 20), ("b", "k", 2, 20), ("b", "k", 2, 7), (1, 1, "q", "k")
+
+    def variants(q, k, v, mask):
+        return attend(q, k, v, mask), attend(q, k, v, causal=True)
+
+    module = module_of(variants, *((shape, "float32") for shape in shapes))
+    model = tessera.compile(module, opt_level=opt_level)
+    for batch, queries, keys in [(1, 1, 1), (2, 1, 300), (1, 290, 3), (3, 33, 33)]:
+        inputs, mask = operands(batch, queries, keys), hiding(1, 1, queries, keys)
+        expected = reference(*inputs, mask), reference(*inputs, causal=True)
+        np.testing.assert_allclose(model(*inputs, mask), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_nan_reaches_only_its_own_query():
+    q, k, v = operands(1, 9, 9)
+    q[0, 4, 1, 0] = np.nan
+    result = run(attend, q, k, v)
+    assert np.argwhere(np.isnan(result).any(-1)).tolist() == [[0, 4, 1]]
+
+
+def test_the_score_matrix_is_never_stored():
+    x = ((1, 4096, 2, 16), "float32")
+    assert "# arena: 0 bytes" in tessera.import_model(module_of(attend, x, x, x)).lower("schedule")
