@@ -1,6 +1,6 @@
 """Stateless random numbers: each element is a hash of a key and of its position.
 
-A key is a 0-d int64 tensor. The hash is SplitMix64, so results do not depend on threads or target.
+A key is a 0-d integer tensor. The hash is SplitMix64, so results do not depend on threads or target.
 """
 
 from __future__ import annotations
@@ -19,26 +19,23 @@ from tessera_tvm.ir.types import Dim, Value, numel
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
-def _signed(word: int) -> int:
-    return word - (1 << 64) if word >> 63 else word
-
-
-def _top_bits(x: Value, count: int) -> Value:
-    shifted = R.right_shift(x, cast(64 - count, "int64"))
-    return emit(R.bitwise_and(shifted, cast((1 << count) - 1, "int64")))
+def _word(value: Any) -> Value:
+    """The hash relies on wrapping around, which LLVM promises only for unsigned integers."""
+    return cast(value, "uint64")
 
 
 def derive(key: Value, counter: Any) -> Value:
-    """Independent keys, or 64 random bits, for each value of an int64 `counter`."""
-    x = add(key, mul(add(cast(counter, "int64"), 1), _signed(0x9E3779B97F4A7C15)))
+    """Independent keys, or 64 random bits, for each value of an integer `counter`."""
+    x = add(_word(key), mul(add(_word(counter), 1), 0x9E3779B97F4A7C15))
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x = mul(R.bitwise_xor(x, _top_bits(x, 64 - shift)), _signed(factor))
-    return emit(R.bitwise_xor(x, _top_bits(x, 64 - 31)))
+        x = mul(R.bitwise_xor(x, R.right_shift(x, _word(shift))), factor)
+    return emit(R.bitwise_xor(x, R.right_shift(x, _word(31))))
 
 
 def bits(key: Value, sizes: Sequence[Dim], count: int = 63) -> Value:
     """int64 values of `count` random bits."""
-    return shapes.reshape(_top_bits(derive(key, shapes.iota(numel(sizes))), count), sizes)
+    words = derive(key, shapes.iota(numel(sizes)))
+    return shapes.reshape(cast(R.right_shift(words, _word(64 - count)), "int64"), sizes)
 
 
 def uniform(key: Value, sizes: Sequence[Dim], of: str) -> Value:

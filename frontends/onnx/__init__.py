@@ -1,0 +1,81 @@
+"""The ONNX front end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from tvm import ir, relax
+
+from tessera_tvm.errors import ModelImportError
+from tessera_tvm.frontends.onnx import converters, narrow, schemas, sizes  # noqa: F401
+from tessera_tvm.frontends.onnx.dtypes import storage_dtype
+from tessera_tvm.frontends.onnx.inputs import declared_inputs
+from tessera_tvm.frontends.onnx.loading import load
+from tessera_tvm.frontends.onnx.registry import converts
+from tessera_tvm.frontends.onnx.tensors import Tensors
+from tessera_tvm.frontends.onnx.walker import Walker
+from tessera_tvm.ir.builder import Builder, shape
+from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.types import tensor_type
+from tessera_tvm.ir.weights import Weights
+from tessera_tvm.runtime.signature import (
+    Parameter,
+    Signature,
+    Symbol,
+    SymbolicDim,
+    TensorSpec,
+    Tree,
+)
+
+__all__ = ["converts", "import_onnx"]
+
+
+def import_onnx(source: onnx.ModelProto | Path, example_inputs: Any = None) -> Imported:
+    """Convert a model to Graph IR. The file's symbolic sizes stay symbolic.
+
+    `example_inputs` are checked against the file, and supply any rank that it omits.
+    """
+    path = None if isinstance(source, onnx.ModelProto) else Path(source)
+    model = load(source if path is None else path)
+    with Weights().active() as weights, Builder() as builder, sizes.tracking():
+        inputs = {
+            name: narrow.tagged(relax.Var(name, tensor_type(dims, storage_dtype(dtype))), dtype)
+            for name, (dims, dtype) in declared_inputs(model.graph, example_inputs).items()
+        }
+        outputs = Walker(model, Tensors(path)).convert(inputs)
+        signature = _signature(inputs, [info.name for info in model.graph.output], outputs)
+        module = builder.finish(
+            [narrow.stored(x) for x in inputs.values()], [narrow.stored(x) for x in outputs]
+        )
+    return Imported(module, weights, signature, path.stem if path else model.graph.name or "model")
+
+
+def _signature(inputs: dict[str, Any], names: Sequence[str], outputs: Sequence[Any]) -> Signature:
+    dims = [size for x in inputs.values() for size in shape(narrow.stored(x))]
+    symbols = {size: size.name for size in dims if not isinstance(size, int)}
+
+    def spec(name: str, value: Any) -> TensorSpec:
+        if not schemas.is_tensor(value):
+            raise ModelImportError(
+                f"output '{name}' is a sequence or an empty optional",
+                code="E_UNSUPPORTED_OP",
+                hints="return tensors: ConcatFromSequence joins a sequence into one",
+            )
+        return TensorSpec(name, narrow.element_type(value), tuple(map(dim, shape(narrow.stored(value)))))
+
+    def dim(size: Any) -> int | SymbolicDim | None:
+        if isinstance(size, int):
+            return size
+        return SymbolicDim(symbols[size]) if isinstance(size, ir.Var) and size in symbols else None
+
+    leaves = tuple(Tree("tensor", i) for i in range(len(outputs)))
+    return Signature(
+        inputs=tuple(spec(*pair) for pair in inputs.items()),
+        outputs=tuple(map(spec, names, outputs)),
+        parameters=tuple(Parameter(name, Tree("tensor", i)) for i, name in enumerate(inputs)),
+        result=leaves[0] if len(leaves) == 1 else Tree("tuple", children=leaves),
+        symbols=tuple(Symbol(name) for name in symbols.values()),
+    )

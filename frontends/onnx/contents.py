@@ -1,0 +1,182 @@
+"""Follows arithmetic on sizes, so that a shape computed inside the graph stays symbolic."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import ir, tirx
+
+from tessera_tvm.ir import evaluate
+from tessera_tvm.ir.builder import current, dtype, emit, shape
+from tessera_tvm.ir.graph import dims, op_name, operands, reduced_axes
+from tessera_tvm.ir.types import Dim, Value, as_dim, as_expr, is_float, is_static, symbols_in
+
+LARGEST_SIZE = 2**40
+_MOST_ELEMENTS = 256
+_MOVES = {"reshape", "expand_dims", "squeeze", "permute_dims", "broadcast_to", "full"}
+_MOVES |= {"concat", "flip", "strided_slice"}
+
+
+def simplified(size: Dim) -> Dim:
+    """`size`, simplified with the knowledge that no symbol is negative."""
+    size = as_dim(size)
+    return size if isinstance(size, int) else as_dim(_analyzer(size).simplify(size))
+
+
+def provable(condition: Any) -> bool:
+    if isinstance(condition, bool):
+        return condition
+    return bool(_analyzer(condition).can_prove(condition))
+
+
+def _analyzer(expression: Any) -> Any:
+    analyzer = tvm.sym.Analyzer()
+    for symbol in symbols_in(expression):
+        analyzer.bind(symbol, ir.Range(as_expr(0), as_expr(LARGEST_SIZE)))
+    return analyzer
+
+
+class _Undecided(Exception):
+    """The answer depends on the sizes in a way that cannot be followed."""
+
+
+def _less(a: Dim, b: Dim) -> bool:
+    if provable(a < b):
+        return True
+    if provable(a >= b):
+        return False
+    raise _Undecided
+
+
+def _equal(a: Dim, b: Dim) -> bool:
+    gap = simplified(a - b)
+    if isinstance(gap, int):
+        return gap == 0
+    if provable(gap > 0) or provable(gap < 0):
+        return False
+    raise _Undecided
+
+
+def _division(function: Callable[[Any, Any], Any], truncates: bool) -> Callable[[Dim, Dim], Dim]:
+    def divide(a: Dim, b: Dim) -> Dim:
+        if isinstance(b, int) and b == 0:
+            raise _Undecided
+        if truncates and not (provable(a >= 0) and provable(b >= 0)):
+            raise _Undecided
+        if isinstance(b, int):
+            return function(a, b)
+        if (quotient := exact_quotient([a], [b])) is None:
+            raise _Undecided  # the kernel guards a divisor of zero, and a shape would not
+        return quotient if function is operator.floordiv else 0
+
+    return divide
+
+
+def exact_quotient(numerator: list[Dim], denominator: list[Dim]) -> Dim | None:
+    """The ratio of two products, if every symbolic factor of the denominator cancels."""
+    above, below = _factors(numerator), _factors(denominator)
+    for factor in (f for f in below if not isinstance(f, int)):
+        same = [i for i, other in enumerate(above) if provable(simplified(other - factor) == 0)]
+        if not same:
+            return None
+        del above[same[0]]
+    top, bottom = (math.prod(f for f in side if isinstance(f, int)) for side in (above, below))
+    if bottom == 0 or top % bottom:
+        return None
+    return simplified(math.prod(f for f in above if not isinstance(f, int)) * (top // bottom))
+
+
+def _factors(sizes: list[Dim]) -> list[Dim]:
+    found = []
+    for size in map(as_dim, sizes):
+        found += _factors([size.a, size.b]) if isinstance(size, tirx.Mul) else [size]
+    return found
+
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negative": lambda a: 0 - a,
+    "abs": lambda a: 0 - a if _less(a, 0) else a,
+    "divide": _division(operator.floordiv, truncates=True),
+    "mod": _division(operator.mod, truncates=True),
+    "floor_divide": _division(operator.floordiv, truncates=False),
+    "floor_mod": _division(operator.mod, truncates=False),
+    "minimum": lambda a, b: tirx.min(as_expr(a), as_expr(b)),
+    "maximum": lambda a, b: tirx.max(as_expr(a), as_expr(b)),
+    "equal": _equal,
+    "not_equal": lambda a, b: not _equal(a, b),
+    "less": _less,
+    "greater": lambda a, b: _less(b, a),
+    "less_equal": lambda a, b: not _less(b, a),
+    "greater_equal": lambda a, b: not _less(a, b),
+    "where": lambda condition, a, b: a if condition else b,
+}
+
+
+class Contents:
+    """The elements of small integer tensors, as ints and expressions of symbolic sizes."""
+
+    def __init__(self) -> None:
+        self._memo: dict[Value, np.ndarray | None] = {}
+
+    def of(self, value: Value) -> np.ndarray | None:
+        """An object array, or None if the elements depend on data."""
+        value = emit(value)
+        if value not in self._memo:
+            self._memo[value] = self._follow(value)
+        return self._memo[value]
+
+    def _follow(self, value: Value) -> np.ndarray | None:
+        sizes = shape(value)
+        if is_float(dtype(value)) or not is_static(sizes) or math.prod(sizes) > _MOST_ELEMENTS:
+            return None
+        if (known := evaluate.constant_value(value)) is not None:
+            return known.astype(object)
+        call = current().producers.get(value)
+        name = op_name(call)
+        if name == "shape_to_tensor":
+            return _objects(dims(call.args[0].values), sizes)
+        if not name or name == "call_tir" or dtype(value) not in ("int32", "int64", "bool"):
+            return None
+        arrays = [array for x in operands(call) if (array := self.of(x)) is not None]
+        if len(arrays) != len(list(operands(call))):
+            return None
+        try:
+            return _apply(name, call, arrays, sizes)
+        except _Undecided:
+            return None
+
+
+def _apply(name: str, call: Any, arrays: list[np.ndarray], sizes: tuple[int, ...]) -> np.ndarray:
+    if name == "astype":
+        truth = str(call.ty.dtype) == "bool"
+        return _objects([not _equal(x, 0) if truth else x + 0 for x in arrays[0].flat], sizes)
+    if name in _ELEMENTWISE:
+        columns = [np.broadcast_to(array, sizes).flat for array in arrays]
+        return _objects(list(map(_ELEMENTWISE[name], *columns)), sizes)
+    if name == "tessera.check" and arrays[1].all():
+        return arrays[0]
+    if name in ("sum", "prod"):
+        result = getattr(np, name)(arrays[0], reduced_axes(call), keepdims=True)
+        return _objects(list(result.flat), sizes)
+    if name == "take" and is_static(arrays[1].flat):
+        order = np.arange(arrays[0].size).reshape(arrays[0].shape)
+        picked = np.take(order, arrays[1].astype(np.int64), call.attrs.axis, mode="clip")
+        return _objects([arrays[0].flat[i] for i in np.ravel(picked)], sizes)
+    if name in _MOVES and not symbols_in(call.args) and (move := evaluate.EVALUATORS[name](call)):
+        return _objects(list(move(*arrays).flat), sizes)
+    raise _Undecided
+
+
+def _objects(elements: Any, sizes: tuple[int, ...]) -> np.ndarray:
+    array = np.empty(len(elements), object)
+    for i, element in enumerate(elements):
+        array[i] = simplified(element)
+    return array.reshape(sizes)

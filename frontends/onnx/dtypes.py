@@ -1,0 +1,40 @@
+"""ONNX's element types, by their NumPy or ml_dtypes names."""
+
+from __future__ import annotations
+
+import re
+
+import onnx
+
+from tessera_tvm.frontends.table import Unsupported
+from tessera_tvm.ir.types import numpy_dtype
+
+_NATIVE = re.compile(r"bool|u?int(8|16|32|64)|b?float16|float32|float64")
+
+
+def dtype_name(code: int) -> str:
+    try:
+        name = onnx.helper.tensor_dtype_to_np_dtype(code).name
+    except KeyError:
+        raise Unsupported(f"with the unknown element type {code}") from None
+    if name == "object" or name.startswith("complex"):
+        raise Unsupported(f"with {'string' if name == 'object' else name} tensors")
+    return name
+
+
+def dtype_code(name: str) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(numpy_dtype(name))
+
+
+def is_narrow(name: str) -> bool:
+    """Whether this is one of the types of 8 bits or fewer that the IR lacks."""
+    return not _NATIVE.fullmatch(name)
+
+
+def storage_dtype(name: str) -> str:
+    return "uint8" if is_narrow(name) else name
+
+
+def bit_width(name: str) -> int:
+    digits = re.search(r"\d+", name)
+    return int(digits.group()) if digits else 8

@@ -1,0 +1,101 @@
+"""Reads a model, and refuses a damaged or outsized one before anything is allocated for it."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from tessera_tvm.errors import ExportError
+
+MAX_NESTING = 24  # of graphs in graphs, and of functions that call functions
+OLDEST_OPSET = 7
+_PROTOBUF_LIMIT = 2**31
+
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
+    b"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the model",
+    b"<": "an HTML or XML page, as a failed download leaves",
+    b"{": "JSON text",
+    b"\x80\x02": "a Python pickle",
+    b"\x80\x04": "a Python pickle",
+    b"\x1f\x8b": "a gzip archive",
+}
+
+
+def load(source: onnx.ModelProto | Path) -> onnx.ModelProto:
+    """The model, with its external data left on disk."""
+    model = source if isinstance(source, onnx.ModelProto) else _parse(source)
+    where = "" if model is source else str(source)
+    if not model.HasField("graph") or not model.graph.output:
+        message = "the ONNX model has no graph with outputs"
+        raise ExportError(message, where=where, hints="it may be truncated, or another kind of file")
+    if not model.opset_import:
+        message = "the ONNX model names no operator set"
+        raise ExportError(message, where=where, hints="it may be truncated: export it again")
+    version, newest = opsets(model).get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
+    if version > newest:
+        message = f"the model uses opset {version}, and the installed onnx knows up to {newest}"
+        raise ExportError(message, where=where, hints="upgrade onnx, or export for an older opset")
+    _check_nesting(model.graph, 0, where)
+    return model
+
+
+def opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {domain_name(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def domain_name(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def _check_nesting(graph: onnx.GraphProto, depth: int, where: str) -> None:
+    if depth > MAX_NESTING:
+        message = f"the model nests graphs more than {MAX_NESTING} deep"
+        raise ExportError(message, where=where, hints="flatten its control flow")
+    for node in graph.node:
+        for inner in subgraphs(node):
+            _check_nesting(inner, depth + 1, where)
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    def refuse(cause: str, hint: str) -> ExportError:
+        return ExportError(f"{path.name} {cause}", where=str(path), hints=hint)
+
+    try:
+        if not path.is_file():
+            raise refuse("is not a file" if path.exists() else "does not exist", "check the path")
+        size = path.stat().st_size
+        if size == 0:
+            raise refuse("is empty", "export or download the model again")
+        if size >= _PROTOBUF_LIMIT:
+            hint = "save the model with its weights as external data"
+            raise refuse("is over 2 GiB, which no ONNX file can be", hint)
+        # Parsing from a mapping leaves protobuf's own copy of the weights as the only one.
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            for magic, kind in _OTHER_FORMATS.items():
+                if data[: len(magic)] == magic:
+                    raise refuse(f"is not an ONNX model: it is {kind}", "pass an .onnx file")
+            model = onnx.ModelProto()
+            with memoryview(data) as view:
+                try:
+                    model.ParseFromString(view)  # type: ignore[arg-type]
+                    return model
+                except DecodeError:
+                    starts_well = data[0] == 0x08  # the tag of ir_version
+    except OSError as error:
+        raise refuse(f"cannot be read: {error.strerror}", "check its permissions") from None
+    if starts_well:
+        cause = "is a truncated or damaged ONNX file, or nests graphs too deeply"
+        raise refuse(cause, "export or download the model again")
+    raise refuse("is not an ONNX model", "pass an .onnx file")

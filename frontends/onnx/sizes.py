@@ -1,0 +1,242 @@
+"""Sizes that are symbolic, or that only the running model knows, and the checks on them.
+
+ONNX promises nothing about symbolic sizes, so what cannot be proved here is checked at run time.
+No symbol is ever negative.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm import tirx
+from tvm.relax import op as R
+
+from tessera_tvm.errors import ModelImportError
+from tessera_tvm.frontends.onnx.contents import LARGEST_SIZE, Contents, provable, simplified
+from tessera_tvm.frontends.ops import indexing, reduction, shapes
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import within
+from tessera_tvm.frontends.table import Unsupported
+from tessera_tvm.ir.builder import emit, rank, read_sizes, shape, size_tensor
+from tessera_tvm.ir.types import Dim, Shape, Value, as_expr, is_one, is_static, numel, symbols_in
+
+_CODE = "E_SHAPE_MISMATCH"
+_HINT = "check the shapes of the model's inputs, and any sizes or axes that are passed to it"
+
+
+@dataclass
+class _State:
+    contents: Contents = field(default_factory=Contents)
+    names: set[str] = field(default_factory=set)
+    required: set[Any] = field(default_factory=set)
+    broadcasts: dict[Any, Dim] = field(default_factory=dict)
+
+
+_STATE: ContextVar[_State] = ContextVar("sizes")
+
+
+@contextmanager
+def tracking() -> Iterator[None]:
+    """The scope of one model's import."""
+    token = _STATE.set(_State())
+    try:
+        yield
+    finally:
+        _STATE.reset(token)
+
+
+def symbol(hint: str) -> Any:
+    """A new symbolic size, with a name that no other has."""
+    names = _STATE.get().names
+    name = stem = re.sub(r"\W+", "_", hint, flags=re.ASCII)
+    while name in names:
+        name = f"{stem}_{len(names)}" if name == stem else name + "_"
+    names.add(name)
+    return tirx.Var(name, "int64")
+
+
+def known(x: Value | Sequence[int]) -> list[Dim] | None:
+    """The elements of an integer tensor or attribute, unless they depend on data."""
+    if isinstance(x, list | tuple):
+        return list(x)
+    array = _STATE.get().contents.of(x)
+    return None if array is None else list(array.flat)
+
+
+def static(x: Value | Sequence[int]) -> list[int] | None:
+    elements = known(x)
+    return elements if elements is not None and is_static(elements) else None
+
+
+def fixed(x: Value | Sequence[int], what: str) -> list[int]:
+    """The elements of a tensor that must be a constant."""
+    if (elements := static(x)) is None:
+        raise Unsupported(f"with {what} given at run time")
+    return elements
+
+
+def count(x: Value) -> int:
+    """The number of elements in a tensor of sizes or axes."""
+    if not isinstance(total := numel(shape(x)), int):
+        raise Unsupported("with a result whose rank is known only at run time")
+    return total
+
+
+def read(x: Value | Sequence[int], what: str = "a size") -> list[Dim]:
+    """The elements of an integer tensor as sizes. None may be negative."""
+    if (elements := known(x)) is not None:
+        for element in elements:
+            require_at_most(0, element, f"{what} is negative")
+        return elements
+    flat = P.cast(shapes.flatten(x), "int64")
+    symbols = [symbol("size") for _ in range(count(flat))]
+    if symbols:
+        require(within(flat, 0, LARGEST_SIZE), f"{what} is negative or far too large")
+        read_sizes(flat, symbols)
+    return symbols
+
+
+def read_signed(x: Value | Sequence[int]) -> list[Dim]:
+    if (elements := known(x)) is not None:
+        return elements
+    above, below = read(P.maximum(x, 0)), read(P.maximum(R.negative(x), 0))
+    return [a - b for a, b in zip(above, below, strict=True)]
+
+
+def require(ok: Value, message: str) -> None:
+    """Fail, now or when the model runs, unless every element of `ok` is true."""
+    ok = emit(ok)
+    if (elements := static(ok)) is None:
+        everywhere = P.cast(reduction.reduce("min", P.cast(ok, "int32"), None), "bool")
+        indexing.require(everywhere, message, code=_CODE, hint=_HINT)
+    elif not all(elements):
+        raise mismatch(message)
+
+
+def mismatch(message: str) -> ModelImportError:
+    return ModelImportError(message, code=_CODE, hints="check the model with onnx.checker")
+
+
+def require_at_most(a: Dim, b: Dim, message: str) -> None:
+    if not provable(a <= b) and _first_time("<=", a, b):
+        require(P.le(P.cast(a, "int64"), b), message)
+
+
+def require_equal(a: Dim, b: Dim, what: str) -> None:
+    if not equal(a, b) and _first_time("==", a, b):
+        require(P.eq(P.cast(a, "int64"), b), f"{what} differ: {a} and {b}")
+
+
+def equal(a: Dim, b: Dim) -> bool:
+    gap = simplified(a - b)
+    return isinstance(gap, int) and gap == 0
+
+
+def _key(*sizes: Dim) -> Any:
+    return (*map(str, sizes), *map(hash, symbols_in([as_expr(size) for size in sizes])))
+
+
+def _first_time(relation: str, a: Dim, b: Dim) -> bool:
+    required, key = _STATE.get().required, (relation, _key(a, b))
+    fresh = key not in required
+    required.add(key)
+    return fresh
+
+
+def conform(x: Value, sizes: Sequence[Dim], what: str) -> Value:
+    """`x`, which must have the shape `sizes`, spelled that way."""
+    if rank(x) != len(sizes):
+        raise mismatch(f"{what} has shape {shape(x)}, and needs {tuple(sizes)}")
+    for own, size in zip(shape(x), sizes, strict=True):
+        require_equal(own, size, f"the sizes of {what} and of its operator")
+    return shapes.reshape(x, sizes)
+
+
+def axis_index(axis: int, of_rank: int) -> int:
+    """An axis counted from the front."""
+    if not -of_rank <= axis < of_rank:
+        raise mismatch(f"axis {axis} is out of range for a tensor of rank {of_rank}")
+    return axis % of_rank
+
+
+def axis_mask(axes: Value, of_rank: int) -> Value:
+    """For each axis, 1 if `axes`, which is given at run time, names it, and otherwise 0."""
+    named = shapes.unsqueeze(indexing.checked(shapes.flatten(axes), of_rank), 1)
+    return reduction.reduce("max", P.cast(P.eq(named, shapes.iota(of_rank)), "int64"), [0])
+
+
+def without_axes(sizes: Sequence[Dim], mask: Value, removed: int) -> list[Dim]:
+    """The sizes whose entry in a run-time `mask` is 0."""
+    require(P.eq(reduction.reduce("sum", mask, None), removed), "an axis is named twice")
+    kept = P.sub(1, mask)
+    places = P.mul(reduction.scan("sum", kept, 0), kept)
+    chosen = P.eq(places, P.add(shapes.iota(len(sizes) - removed, 1), 1))
+    return read(reduction.reduce("sum", P.where(chosen, size_tensor(sizes), 0), [1]))
+
+
+def common_shape(*operands: Sequence[Dim]) -> Shape:
+    """The shape that others broadcast to. A symbolic size may turn out to be 1."""
+    result: list[Dim] = [1] * max(map(len, operands), default=0)
+    for sizes in operands:
+        for axis, size in enumerate(sizes, len(result) - len(sizes)):
+            result[axis] = _common_size(result[axis], size)
+    return tuple(result)
+
+
+def _is_capped(size: Dim, full: Dim) -> bool:
+    """Whether `size` is `min(full, n)`, as a slice of a table is. It is 1 only if `full` is."""
+    if not isinstance(size, tirx.Min):
+        return False
+    pairs = ((size.a, size.b), (size.b, size.a))
+    return any(equal(a, full) and provable(b > 1) for a, b in pairs)
+
+
+def _common_size(a: Dim, b: Dim) -> Dim:
+    if is_one(a) or is_one(b) or equal(a, b):
+        return b if is_one(a) else a
+    for part, full in ((a, b), (b, a)):
+        if _is_capped(part, full):
+            require_equal(part, full, "sizes that must broadcast")
+            return full
+    memo = _STATE.get().broadcasts
+    if _key(a, b) not in memo:
+        first, second = P.cast(a, "int64"), P.cast(b, "int64")
+        either_one = R.logical_or(P.eq(first, 1), P.eq(second, 1))
+        message = f"sizes {a} and {b} cannot be broadcast together"
+        require(R.logical_or(either_one, P.eq(first, second)), message)
+        literal = [size for size in (a, b) if isinstance(size, int)]
+        (size,) = literal or read(P.where(P.eq(first, 1), second, first))
+        for pair in ((a, b), (a, size), (b, size)):
+            memo[_key(*pair)] = memo[_key(*pair[::-1])] = size
+    return memo[_key(a, b)]
+
+
+def stretch(x: Value, sizes: Sequence[Dim]) -> Value:
+    """`x` with each size a literal 1 or that of `sizes`, which came from `common_shape`."""
+    x = emit(x)
+    for axis, size in enumerate(sizes[len(sizes) - rank(x) :]):
+        own = shape(x)[axis]
+        if not (is_one(own) or equal(own, size) or _is_capped(own, size)):
+            x = indexing.lookup(x, P.minimum(shapes.iota(size), own - 1), axis)
+    return shapes.align(x, sizes)
+
+
+def broadcastable(*values: Value) -> list[Value]:
+    """The operands of an elementwise operator, in shapes that Relax can broadcast."""
+    common = common_shape(*map(shape, values))
+    return [stretch(x, common) for x in values]
+
+
+def onto(x: Value, sizes: Sequence[Dim], what: str) -> Value:
+    """`x`, ready to broadcast to `sizes` without enlarging them."""
+    common = common_shape(sizes, shape(x))
+    if len(common) != len(sizes):
+        raise mismatch(f"{what} has shape {shape(x)}, which does not broadcast to {tuple(sizes)}")
+    for size, wanted in zip(common, sizes, strict=True):
+        require_equal(size, wanted, f"the sizes of {what} and of its operator")
+    return shapes.align(stretch(x, common), sizes)
