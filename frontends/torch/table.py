@@ -134,10 +134,10 @@ def converts(*operators: Any) -> Callable[[Function], Function]:
     sets an argument which the function does not take is refused. It may refuse others by raising
     `Unsupported`, and ask for a `Call` with a keyword-only parameter named `call`.
     """
+    every = [op for operator in operators for op in overloads(operator)]
 
     def register(function: Function) -> Function:
-        for operator in operators:
-            CONVERTERS.update(dict.fromkeys(overloads(operator), Converter(function)))
+        CONVERTERS.update(dict.fromkeys(every, Converter(function)))
         return function
 
     return register

@@ -1,0 +1,73 @@
+"""`tessera.converts`: how a user adds an operator to either front end."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tessera_tvm.errors import OptionError
+from tessera_tvm.frontends.table import Unsupported
+
+__all__ = ["Unsupported", "converts"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_USAGE = (
+    "write @tessera.converts(torch.ops.mylib.my_op) for PyTorch, "
+    'or @tessera.converts("my.domain::MyOp") for ONNX'
+)
+
+
+def converts(*operators: Any, since: int | None = None) -> Callable[[Function], Function]:
+    """Register a function as the converter of operators, in place of any that they had.
+
+    The function takes the operator's tensors as Relax values, and returns one for each result.
+    PyTorch's other arguments come by position or, for keyword-only parameters, by name; ONNX's
+    attributes come by name. A use that sets one which the function does not take is refused.
+
+    Args:
+        operators: ATen or custom PyTorch operators, and names of ONNX operators such as "Relu" or
+            "my.domain::MyOp". A name that PyTorch also defines, "mylib::my_op", serves both.
+        since: The first ONNX opset that the converter serves. By default it serves them all.
+
+    Raises:
+        OptionError: If something is not an operator.
+    """
+    names = [op for op in operators if isinstance(op, str)]
+    others = [op for op in operators if not isinstance(op, str) or _torch_defines(op)]
+    if not operators or not all(names) or (others and "torch" not in sys.modules):
+        raise _misuse(f"converts needs operators, and got {operators!r}")
+    if since is not None and not (names and isinstance(since, int) and since > 0):
+        raise _misuse(f"since={since!r} is not the opset of an ONNX operator")
+
+    registrars = []
+    if others:
+        from tessera_tvm.frontends.torch import table
+
+        registrars.append(table.converts(*others))
+    if names:
+        from tessera_tvm.frontends.onnx import registry
+
+        registrars.append(registry.converts(*names, since=since or 1))
+
+    def register(function: Function) -> Function:
+        if not callable(function):
+            raise _misuse(f"a converter is a function, not a {type(function).__name__}")
+        for registrar in registrars:
+            registrar(function)
+        return function
+
+    return register
+
+
+def _torch_defines(name: str) -> bool:
+    space, _, rest = name.replace("::", ".", 1).partition(".")
+    torch = sys.modules.get("torch")
+    if torch is None or not (space.isidentifier() and rest):
+        return False
+    return hasattr(getattr(torch.ops, space), rest.partition(".")[0])
+
+
+def _misuse(problem: str) -> OptionError:
+    return OptionError(problem, phase="import", where="converts", hints=[_USAGE])
