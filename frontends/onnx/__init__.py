@@ -64,7 +64,9 @@ def _signature(inputs: dict[str, Any], names: Sequence[str], outputs: Sequence[A
                 code="E_UNSUPPORTED_OP",
                 hints="return tensors: ConcatFromSequence joins a sequence into one",
             )
-        return TensorSpec(name, narrow.element_type(value), tuple(map(dim, shape(narrow.stored(value)))))
+        return TensorSpec(
+            name, narrow.element_type(value), tuple(map(dim, shape(narrow.stored(value))))
+        )
 
     def dim(size: Any) -> int | SymbolicDim | None:
         if isinstance(size, int):

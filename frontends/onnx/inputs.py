@@ -20,7 +20,9 @@ _ANONYMOUS = ("", "?", "None", "-1")  # names that do not tie two sizes together
 
 def declared_inputs(graph: onnx.GraphProto, examples: Any) -> dict[str, tuple[Shape, str]]:
     """The shape and dtype of each input. One that has an initializer is a weight instead."""
-    weights = {t.name for t in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
+    weights = {t.name for t in graph.initializer} | {
+        t.values.name for t in graph.sparse_initializer
+    }
     infos = [info for info in graph.input if info.name not in weights]
     given = _by_name([info.name for info in infos], examples)
     symbols: dict[str, Dim] = {}

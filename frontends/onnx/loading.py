@@ -32,7 +32,9 @@ def load(source: onnx.ModelProto | Path) -> onnx.ModelProto:
     where = "" if model is source else str(source)
     if not model.HasField("graph") or not model.graph.output:
         message = "the ONNX model has no graph with outputs"
-        raise ExportError(message, where=where, hints="it may be truncated, or another kind of file")
+        raise ExportError(
+            message, where=where, hints="it may be truncated, or another kind of file"
+        )
     if not model.opset_import:
         message = "the ONNX model names no operator set"
         raise ExportError(message, where=where, hints="it may be truncated: export it again")

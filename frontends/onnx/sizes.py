@@ -137,6 +137,29 @@ def equal(a: Dim, b: Dim) -> bool:
     return isinstance(gap, int) and gap == 0
 
 
+def at_least(low: Dim, size: Dim) -> Dim:
+    return simplified(tirx.max(as_expr(size), as_expr(low)))
+
+
+def at_most(high: Dim, size: Dim) -> Dim:
+    return simplified(tirx.min(as_expr(size), as_expr(high)))
+
+
+def quotient(size: Dim, parts: int, what: str) -> Dim:
+    """`size` divided into equal parts."""
+    problem = f"{what}, {size}, is not a multiple of {parts}"
+    if parts < 1:
+        raise mismatch(problem)
+    require_at_most(simplified(size % parts), 0, problem)
+    return simplified(size // parts)
+
+
+def scalar(x: Value, what: str) -> Value:
+    """A tensor of one element, without its axes."""
+    require_equal(numel(shape(x)), 1, f"the number of elements in {what} and 1")
+    return shapes.reshape(x, ())
+
+
 def _key(*sizes: Dim) -> Any:
     return (*map(str, sizes), *map(hash, symbols_in([as_expr(size) for size in sizes])))
 
@@ -162,6 +185,31 @@ def axis_index(axis: int, of_rank: int) -> int:
     if not -of_rank <= axis < of_rank:
         raise mismatch(f"axis {axis} is out of range for a tensor of rank {of_rank}")
     return axis % of_rank
+
+
+def axis_indices(axes: Sequence[int], of_rank: int) -> list[int]:
+    """Distinct axes, counted from the front."""
+    found = [axis_index(axis, of_rank) for axis in axes]
+    if len(set(found)) < len(found):
+        raise mismatch(f"an axis is named twice in {list(axes)}")
+    return found
+
+
+def for_each_axis(values: Value, axes: Value, of_rank: int, default: Any) -> Value:
+    """One of `values` for each axis that the run-time `axes` names, and `default` for the rest."""
+    named = axis_mask(axes, of_rank)
+    require(P.eq(reduction.reduce("sum", named, None), count(axes)), "an axis is named twice")
+    chosen = P.eq(indexing.checked(axes, of_rank), shapes.iota(of_rank, 1))
+    return P.where(
+        P.gt(named, 0), reduction.reduce("sum", P.where(chosen, values, 0), [1]), default
+    )
+
+
+def around_axis(sizes: Sequence[Dim], axis: Value) -> list[Dim]:
+    """`shapes.around` for an axis that is given at run time."""
+    side = P.clamp(P.sub(shapes.iota(len(sizes)), indexing.checked(axis, len(sizes))), -1, 1)
+    chosen = P.eq(side, P.sub(shapes.iota(3, 1), 1))
+    return read(reduction.reduce("prod", P.where(chosen, size_tensor(sizes), 1), [1]))
 
 
 def axis_mask(axes: Value, of_rank: int) -> Value:

@@ -85,7 +85,9 @@ class Tensors:
 
         def make() -> np.ndarray:
             dense = np.zeros(sizes, values.dtype)
-            dense.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, sizes)] = values
+            dense.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, sizes)] = (
+                values
+            )
             return dense
 
         return Weight(sizes, values.dtype.name, make)

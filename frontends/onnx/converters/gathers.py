@@ -1,0 +1,158 @@
+"""Gathers, scatters and selections. Every index is checked."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx.registry import choice, converts
+from tessera_tvm.frontends.ops import indexing, scatter, shapes, sorting
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import along, within
+from tessera_tvm.frontends.table import Unsupported
+from tessera_tvm.ir.builder import constant, rank, shape, size_tensor
+from tessera_tvm.ir.evaluate import constant_value
+from tessera_tvm.ir.types import Value
+
+_REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
+
+
+@converts("Gather", narrow_types="moved")
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = sizes.axis_index(axis, rank(x))
+    size = shape(x)[axis]
+    if rank(indices) == 0 and isinstance(size, int):
+        (position,) = sizes.static(indices) or [size]
+        if -size <= position < size:
+            return shapes.select(x, axis, position % size)
+    return indexing.take(x, indices, axis)
+
+
+def _elements_axis(x: Value, indices: Value, axis: int) -> int:
+    axis = sizes.axis_index(axis, rank(x))
+    if rank(indices) != rank(x):
+        raise sizes.mismatch(f"the indices have rank {rank(indices)}, and the data {rank(x)}")
+    for other in (other for other in range(rank(x)) if other != axis):
+        problem = f"the indices are larger than the data along axis {other}"
+        sizes.require_at_most(shape(indices)[other], shape(x)[other], problem)
+    return axis
+
+
+@converts("GatherElements")
+def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return indexing.gather_elements(x, indices, _elements_axis(x, indices, axis))
+
+
+def _coordinates(x: Value, indices: Value, batch_axes: int = 0) -> list[Value]:
+    """One index tensor for each leading axis of `x`, from tuples along the last axis."""
+    depth = shape(indices)[-1]
+    if not isinstance(depth, int):
+        raise Unsupported("with a result whose rank is known only at run time")
+    if not 0 < depth <= rank(x) - batch_axes or not 0 <= batch_axes < rank(indices):
+        raise sizes.mismatch(
+            f"indices of shape {shape(indices)} do not fit data of shape {shape(x)}"
+        )
+    batch = shape(x)[:batch_axes]
+    indices = sizes.conform(indices, (*batch, *shape(indices)[batch_axes:]), "the indices")
+    grid = [shapes.iota(size, rank(indices) - 2 - axis) for axis, size in enumerate(batch)]
+    return grid + [shapes.select(indices, -1, i) for i in range(depth)]
+
+
+@converts("GatherND", "com.microsoft::GatherND")
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return indexing.index(x, _coordinates(x, indices, batch_dims))
+
+
+@converts("ScatterElements", "Scatter")
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    axis, kind = _elements_axis(x, indices, axis), choice("reduction", reduction, *_REDUCTIONS)
+    updates = sizes.conform(updates, shape(indices), "the updates")
+    return scatter.scatter_elements(x, indices, updates, axis, _REDUCTIONS[kind])
+
+
+@converts("ScatterND")
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    kind = choice("reduction", reduction, *_REDUCTIONS)
+    selection = indexing.Selection(shape(x), _coordinates(x, indices))
+    updates = sizes.conform(updates, selection.shape, "the updates")
+    return scatter.put(x, selection, updates, _REDUCTIONS[kind])
+
+
+@converts("TensorScatter", narrow_types="moved")
+def tensor_scatter(
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Value:
+    axis = sizes.axis_index(axis, rank(cache))
+    own, length = shape(cache), shape(update)[axis]
+    update = sizes.conform(update, shapes.replaced(own, axis, length), "the update")
+    sizes.require_at_most(length, own[axis], "the update is longer than the cache")
+    starts = shapes.full(own[:1], 0, "int64") if starts is None else starts
+    starts = along(sizes.conform(starts, own[:1], "the write indices"), 0, len(own))
+    places = P.add(starts, shapes.iota(length, len(own) - 1 - axis))
+    if choice("mode", mode, "linear", "circular") == "circular":
+        places = P.floor_mod(places, own[axis])
+    places = shapes.broadcast_to(places, shape(update))
+    return scatter.scatter_elements(cache, places, update, axis, wrap=False)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    batch_axis, time_axis = sizes.axis_indices([batch_axis, time_axis], 2)
+    steps = shape(x)[time_axis]
+    lengths = sizes.conform(lengths, [shape(x)[batch_axis]], "the lengths")
+    sizes.require(within(lengths, 0, steps + 1), "a sequence's length is out of range")
+    lengths, time = along(lengths, batch_axis, rank(x)), shapes.iota(steps, rank(x) - 1 - time_axis)
+    source = P.where(P.lt(time, lengths), P.sub(P.sub(lengths, 1), time), time)
+    return indexing.lookup_elements(x, shapes.broadcast_to(source, shape(x)), time_axis)
+
+
+@converts("Compress")
+def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    x, axis = (shapes.flatten(x), 0) if axis is None else (x, sizes.axis_index(axis, rank(x)))
+    length = sizes.at_most(shape(condition)[0], shape(x)[axis])
+    return indexing.lookup(x, sorting.true_positions(shapes.narrow(condition, 0, 0, length)), axis)
+
+
+@converts("NonZero")
+def nonzero(x: Value) -> Value:
+    if (known := constant_value(x)) is not None:
+        return constant(np.array(np.nonzero(np.atleast_1d(known)), np.int64))
+    return shapes.stack(sorting.nonzero(shapes.reshape(x, shape(x) or (1,))), 0)
+
+
+@converts("TopK")
+def top_k_by_attribute(x: Value, *, k: int, axis: int = -1) -> tuple[Value, Value]:
+    return top_k(x, size_tensor([k]), axis=axis)
+
+
+@converts("TopK", since=10)
+def top_k(
+    x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Value, Value]:
+    """The result is sorted either way, which `sorted=0` allows."""
+    axis = sizes.axis_index(axis, rank(x))
+    (count,) = sizes.read(sizes.scalar(k, "k"), "k")
+    sizes.require_at_most(count, shape(x)[axis], "k is larger than the axis")
+    return sorting.top_k(x, count, axis, bool(largest))
+
+
+@converts("Unique")
+def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
+    x, axis = (shapes.flatten(x), 0) if axis is None else (x, sizes.axis_index(axis, rank(x)))
+    found = sorting.unique(x, axis)
+    if sorted:
+        return tuple(found)
+    order = sorting.argsort(found.first, 0)
+    return (
+        indexing.lookup(found.values, order, axis),
+        indexing.lookup(found.first, order, 0),
+        indexing.lookup(sorting.argsort(order, 0), found.inverse, 0),
+        indexing.lookup(found.counts, order, 0),
+    )

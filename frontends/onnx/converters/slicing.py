@@ -1,0 +1,120 @@
+"""Slices and padding, whose bounds and axes may all be given at run time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx.contents import LARGEST_SIZE, provable
+from tessera_tvm.frontends.onnx.registry import choice, converts
+from tessera_tvm.frontends.ops import indexing, padding, shapes
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.ir.builder import dtype, rank, shape, size_tensor
+from tessera_tvm.ir.types import Dim, Value, is_static
+
+
+@converts("Slice")
+def slice_by_attributes(
+    x: Value, *, starts: list[int], ends: list[int], axes: list[int] | None = None
+) -> Value:
+    return slice_(x, *(size_tensor(v) for v in (starts, ends, axes) if v is not None))
+
+
+@converts("Slice", since=10, narrow_types="moved")
+def slice_(
+    x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    count = sizes.count(starts)
+    axes = size_tensor(range(count)) if axes is None else axes
+    steps = size_tensor([1] * count) if steps is None else steps
+    starts, ends, axes, steps = (
+        P.cast(sizes.conform(v, [count], "a slice's bounds"), "int64")
+        for v in (starts, ends, axes, steps)
+    )
+    sizes.require(P.ne(steps, 0), "the step of a slice is zero")
+    named = sizes.static(axes)
+    if named is None:
+        defaults = ((starts, 0), (ends, LARGEST_SIZE), (steps, 1))
+        starts, ends, steps = (sizes.for_each_axis(v, axes, rank(x), d) for v, d in defaults)
+        named = list(range(rank(x)))
+    for i, axis in enumerate(sizes.axis_indices(named, rank(x))):
+        bounds = [shapes.select(v, 0, i) for v in (starts, ends, steps)]
+        sliced = _by_sizes(x, axis, *bounds)
+        x = _by_data(x, axis, *bounds) if sliced is None else sliced
+    return x
+
+
+def _position(bound: Value, size: Dim, low: int, high: Dim) -> Dim | None:
+    """A bound counted from the front and brought into range, if its sign is known."""
+    (index,) = sizes.known(bound) or [None]
+    if isinstance(index, int) and abs(index) >= LARGEST_SIZE:
+        return high if index > 0 else sizes.at_most(high, low)
+    if index is not None and provable(index >= 0):
+        return sizes.at_most(high, index)
+    if index is not None and provable(index < 0):
+        return sizes.at_most(high, sizes.at_least(low, index + size))
+    return None
+
+
+def _by_sizes(x: Value, axis: int, start: Value, end: Value, steps: Value) -> Value | None:
+    size, (step,) = shape(x)[axis], sizes.static(steps) or [0]
+    high = size if step > 0 else size - 1
+    first, last = _position(start, size, 0, high), _position(end, size, -(step < 0), high)
+    if not step or first is None or last is None:
+        return None
+    step = max(min(step, LARGEST_SIZE), -LARGEST_SIZE)
+    span = last - first if step > 0 else first - last
+    length = sizes.at_least(0, (span + abs(step) - 1) // abs(step))
+    if step > 0 and (step == 1 or is_static([length])):
+        return shapes.narrow(x, axis, first, length, step)
+    return indexing.lookup(x, P.add(P.mul(shapes.iota(length), step), first), axis)
+
+
+def _by_data(x: Value, axis: int, start: Value, end: Value, step: Value) -> Value:
+    size, step = shape(x)[axis], P.clamp(step, -LARGEST_SIZE, LARGEST_SIZE)
+    back = P.cast(P.lt(step, 0), "int64")
+    start, end = (P.where(P.lt(v, 0), P.add(v, size), v) for v in (start, end))
+    start, end = (
+        P.clamp(start, 0, P.sub(size, back)),
+        P.clamp(end, P.sub(0, back), P.sub(size, back)),
+    )
+    length = P.sub(0, P.floor_div(P.sub(start, end), P.where(P.eq(step, 0), 1, step)))
+    (count,) = sizes.read(P.maximum(length, 0))
+    return indexing.lookup(x, P.add(P.mul(shapes.iota(count), step), start), axis)
+
+
+@converts("Pad")
+def pad_by_attributes(
+    x: Value, *, pads: list[int], mode: str = "constant", value: float = 0
+) -> Value:
+    return pad(x, size_tensor(pads), P.cast(value, dtype(x)), mode=mode)
+
+
+@converts("Pad", since=11, narrow_types="moved")
+def pad(
+    x: Value,
+    pads: Value,
+    value: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: Any = "constant",
+) -> Value:
+    choice("mode", mode, "constant", "reflect", "edge", "wrap")
+    axes = size_tensor(range(rank(x))) if axes is None else axes
+    count, named = sizes.count(axes), sizes.static(axes)
+    sides = shapes.split(sizes.conform(pads, [2 * count], "the padding"), 0, [count, count])
+    if named is None:
+        sides = [sizes.for_each_axis(side, axes, rank(x), 0) for side in sides]
+        named = list(range(rank(x)))
+    widths: list[tuple[Dim, Dim]] = [(0, 0)] * rank(x)
+    pairs = zip(*map(sizes.read_signed, sides), strict=True)
+    for axis, (before, after) in zip(sizes.axis_indices(named, rank(x)), pairs, strict=True):
+        size, widths[axis] = shape(x)[axis], (before, after)
+        sizes.require_at_most(
+            0, size + before + after, "negative padding removes more than there is"
+        )
+        if mode != "constant":
+            filled = sizes.at_most(1, size + before + after)
+            sizes.require_at_most(filled, size, f"an empty axis cannot be padded in {mode} mode")
+    absent = value is None or shapes.is_empty(shape(value))
+    return padding.pad(x, widths, mode, 0 if absent else sizes.scalar(value, "the padding value"))
