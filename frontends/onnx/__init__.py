@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from tvm import ir, relax
 
 from tessera_tvm.errors import ModelImportError
-from tessera_tvm.frontends.onnx import converters, narrow, schemas, sizes  # noqa: F401
+from tessera_tvm.frontends.onnx import converters, entropy, narrow, schemas, sizes  # noqa: F401
 from tessera_tvm.frontends.onnx.dtypes import storage_dtype
 from tessera_tvm.frontends.onnx.inputs import declared_inputs
 from tessera_tvm.frontends.onnx.loading import load
 from tessera_tvm.frontends.onnx.registry import converts
 from tessera_tvm.frontends.onnx.tensors import Tensors
 from tessera_tvm.frontends.onnx.walker import Walker
+from tessera_tvm.frontends.ops.promotion import add
 from tessera_tvm.ir.builder import Builder, shape
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.ir.types import tensor_type
-from tessera_tvm.ir.weights import Weights
+from tessera_tvm.ir.weights import Weight, Weights
 from tessera_tvm.runtime.signature import (
     Parameter,
     Signature,
@@ -40,17 +43,38 @@ def import_onnx(source: onnx.ModelProto | Path, example_inputs: Any = None) -> I
     """
     path = None if isinstance(source, onnx.ModelProto) else Path(source)
     model = load(source if path is None else path)
-    with Weights().active() as weights, Builder() as builder, sizes.tracking():
+    with (
+        Weights().active() as weights,
+        Builder() as builder,
+        sizes.tracking(),
+        entropy.tracking() as randomness,
+    ):
         inputs = {
             name: narrow.tagged(relax.Var(name, tensor_type(dims, storage_dtype(dtype))), dtype)
             for name, (dims, dtype) in declared_inputs(model.graph, example_inputs).items()
         }
         outputs = Walker(model, Tensors(path)).convert(inputs)
         signature = _signature(inputs, [info.name for info in model.graph.output], outputs)
+        if randomness.counter is not None:
+            first = weights.add("random_counter_first", Weight.of(np.zeros(1, np.int64)))
+            signature = _with_counter(signature, first)
+            inputs[""], outputs = randomness.counter, [*outputs, add(randomness.counter, 1)]
         module = builder.finish(
             [narrow.stored(x) for x in inputs.values()], [narrow.stored(x) for x in outputs]
         )
     return Imported(module, weights, signature, path.stem if path else model.graph.name or "model")
+
+
+def _with_counter(signature: Signature, first: str) -> Signature:
+    """The signature with a last, hidden input and output: the number of calls so far."""
+    spec, slot = TensorSpec("random.counter", "int64", (1,)), len(signature.inputs)
+    return replace(
+        signature,
+        inputs=(*signature.inputs, spec),
+        outputs=(*signature.outputs, spec),
+        state=((slot, first),),
+        updates=((len(signature.outputs), slot),),
+    )
 
 
 def _signature(inputs: dict[str, Any], names: Sequence[str], outputs: Sequence[Any]) -> Signature:

@@ -137,6 +137,8 @@ class Contents:
         sizes = shape(value)
         if is_float(dtype(value)) or not is_static(sizes) or math.prod(sizes) > _MOST_ELEMENTS:
             return None
+        if 0 in sizes:
+            return np.empty(sizes, object)
         if (known := evaluate.constant_value(value)) is not None:
             return known.astype(object)
         call = current().producers.get(value)

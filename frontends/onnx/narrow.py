@@ -57,8 +57,10 @@ def convert(x: Any, to: str, saturate: bool = True, round_mode: str = "up") -> A
     if not is_narrow(to):
         return P.cast(x, to)
     if not is_float(to):
-        mask = P.cast(2 ** ml_dtypes.iinfo(numpy_dtype(to)).bits - 1, "int64")
-        codes = R.bitwise_and(P.cast(x, "int64"), mask)
+        limits = ml_dtypes.iinfo(numpy_dtype(to))
+        if is_float(dtype(x)):  # out of range is undefined, and ONNX's reference gives zero
+            x = P.where(R.logical_and(P.gt(x, limits.min - 1), P.lt(x, limits.max + 1)), x, 0)
+        codes = R.bitwise_and(P.cast(x, "int64"), P.cast(2**limits.bits - 1, "int64"))
     elif to == "float8_e8m0fnu":
         codes = _encode_exponent(P.cast(x, "float32"), saturate, round_mode)
     else:

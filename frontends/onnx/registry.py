@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 import onnx
@@ -29,6 +29,10 @@ class Node:
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])
+
+    def standing_for(self, operator: str) -> Node:
+        """This use, for the converter of another operator that does part of the work."""
+        return replace(self, operator=operator)
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,7 @@ def converts(
     value, or a tuple for several outputs; a list is one sequence. It serves the opsets from
     `since` until another converter takes over, and replaces any earlier one for the same opset.
     `narrow_types` says what happens to `Narrow` inputs: "moved" passes their bits alone.
+    Returning `NotImplemented` leaves the node to the operator's function body in ONNX.
     """
 
     def register(function: Function) -> Function:

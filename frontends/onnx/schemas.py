@@ -11,6 +11,7 @@ import onnx
 from tessera_tvm.errors import ModelImportError
 from tessera_tvm.frontends.onnx import narrow
 from tessera_tvm.frontends.onnx.dtypes import dtype_code
+from tessera_tvm.frontends.onnx.ragged import Empty, Ragged
 from tessera_tvm.ir.builder import shape
 
 _OPTION = onnx.defs.OpSchema.FormalParameterOption
@@ -30,7 +31,7 @@ def has_body(schema: Any) -> bool:
 
 def is_tensor(value: Any) -> bool:
     """Whether a value is a tensor, and not a sequence or an absent optional."""
-    return value is not None and not isinstance(value, list)
+    return value is not None and not isinstance(value, list | Empty | Ragged)
 
 
 def check_inputs(schema: Any, inputs: Sequence[Any]) -> None:

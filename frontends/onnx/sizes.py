@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm import tirx
@@ -44,6 +44,19 @@ _STATE: ContextVar[_State] = ContextVar("sizes")
 def tracking() -> Iterator[None]:
     """The scope of one model's import."""
     token = _STATE.set(_State())
+    try:
+        yield
+    finally:
+        _STATE.reset(token)
+
+
+@contextmanager
+def nested() -> Iterator[None]:
+    """The scope of a branch or a loop's body. What is checked there holds only there."""
+    outer = _STATE.get()
+    token = _STATE.set(
+        replace(outer, required=set(outer.required), broadcasts=dict(outer.broadcasts))
+    )
     try:
         yield
     finally:

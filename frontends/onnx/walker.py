@@ -1,6 +1,7 @@
 """Converts a graph node by node, inlining subgraphs and functions.
 
-A value is a Relax tensor, a `Narrow` one, a list (a sequence) or None (an absent optional).
+A value is a Relax tensor, a `Narrow` one, None (an absent optional), or a sequence: a list, or one
+of the types in `ragged`.
 """
 
 from __future__ import annotations
@@ -155,21 +156,36 @@ class Walker:
             if unknown := [name for name in attributes if name not in schema.attributes]:
                 raise Unsupported(f"with the attribute {', '.join(unknown)}")
             schemas.check_inputs(schema, inputs)
-        if converter is None:
-            call = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
-            call.attribute.extend(attributes.values())
-            body = schemas.function_body(schema, opset, call, inputs)
-            if not body.node:
-                raise Unsupported("with these attributes and types")
-            return self._call(body, inputs, attributes, scope, where)
+        if converter is not None:
+            results = self._convert(converter, node, list(inputs), attributes, scope)
+            if results[0] is not NotImplemented:
+                return results
+        call = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+        call.attribute.extend(attributes.values())
+        body = schemas.function_body(schema, opset, call, inputs)
+        if not body.node:
+            raise Unsupported("with these attributes and types")
+        return self._call(body, inputs, attributes, scope, where)
 
+    def _convert(
+        self,
+        converter: registry.Converter,
+        node: onnx.NodeProto,
+        inputs: list[Any],
+        attributes: Mapping[str, onnx.AttributeProto],
+        scope: Scope,
+    ) -> list[Any]:
         def run(graph: onnx.GraphProto, arguments: Sequence[Any]) -> list[Any]:
             names = [value.name for value in graph.input]
+            if len(names) != len(arguments):
+                message = f"a subgraph takes {len(names)} inputs, and is given {len(arguments)}"
+                raise ModelImportError(message, hints=_CHECKER)
             return self._graph(graph, dict(zip(names, arguments, strict=True)), scope)
 
         while inputs and not node.input[len(inputs) - 1]:
             inputs.pop()
         values = {name: self._attribute(attribute) for name, attribute in attributes.items()}
+        opset = scope.opsets.get(domain_name(node.domain), 1)
         return converter(registry.Node(node.op_type, opset, list(node.output), run), inputs, values)
 
     def _call(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from tessera_tvm.frontends.onnx import sizes
@@ -12,9 +14,21 @@ from tessera_tvm.frontends.ops.positions import along, within
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.builder import constant, rank, shape, size_tensor
 from tessera_tvm.ir.evaluate import constant_value
-from tessera_tvm.ir.types import Value
+from tessera_tvm.ir.types import Value, is_float
 
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
+
+
+def _scattered(
+    put: Callable[[Value, Value, str | None], Value], x: Value, updates: Value, how: str
+) -> Value:
+    """`put(x, updates, reduce)` for one of ONNX's reductions. A mean includes the old element."""
+    if choice("reduction", how, "mean", *_REDUCTIONS) != "mean":
+        return put(x, updates, _REDUCTIONS[how])
+    wide = "float64" if is_float(dtype(x)) else "uint64" if dtype(x) == "uint64" else "int64"
+    total = put(P.cast(x, wide), P.cast(updates, wide), "sum")
+    counts = put(shapes.full(shape(x), 1, wide), shapes.full(shape(updates), 1, wide), "sum")
+    return P.cast((P.div if is_float(wide) else P.floor_div)(total, counts), dtype(x))
 
 
 @converts("Gather", narrow_types="moved")
@@ -67,17 +81,20 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    axis, kind = _elements_axis(x, indices, axis), choice("reduction", reduction, *_REDUCTIONS)
+    axis = _elements_axis(x, indices, axis)
     updates = sizes.conform(updates, shape(indices), "the updates")
-    return scatter.scatter_elements(x, indices, updates, axis, _REDUCTIONS[kind])
+
+    def put(x: Value, updates: Value, reduce: str | None) -> Value:
+        return scatter.scatter_elements(x, indices, updates, axis, reduce)
+
+    return _scattered(put, x, updates, reduction)
 
 
 @converts("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    kind = choice("reduction", reduction, *_REDUCTIONS)
     selection = indexing.Selection(shape(x), _coordinates(x, indices))
     updates = sizes.conform(updates, selection.shape, "the updates")
-    return scatter.put(x, selection, updates, _REDUCTIONS[kind])
+    return _scattered(lambda x, *rest: scatter.put(x, selection, *rest), x, updates, reduction)
 
 
 @converts("TensorScatter", narrow_types="moved")

@@ -42,8 +42,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if (rank(a), rank(b)) != (2, 2):
-        raise sizes.mismatch(f"Gemm needs two matrices, and has shapes {shape(a)} and {shape(b)}")
+    if rank(b) != 2:
+        raise sizes.mismatch(f"Gemm needs a matrix on the right, and has shape {shape(b)}")
     y = fused_matmul(a, b, alpha=alpha, transA=transA, transB=transB)
     if c is None or beta == 0:
         return y

@@ -92,7 +92,12 @@ def arg_reduce(
     return reduction.arg_reduce(kind, x, axis, bool(keepdims), last=bool(select_last_index))
 
 
-_RUNNING = {"CumSum": "sum", "CumProd": "prod", "LogCumSumExp": "logaddexp"}
+@converts("LogCumSumExp")
+def running_log_sum_exp(x: Value, *, axis: int = 0) -> Value:
+    return reduction.scan("logaddexp", x, sizes.axis_index(axis, rank(x)))
+
+
+_RUNNING = {"CumSum": "sum", "CumProd": "prod"}
 
 
 @converts(*_RUNNING)

@@ -1,0 +1,189 @@
+"""The operators of object detectors: suppressing boxes, and pooling regions."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tvm import tirx
+from tvm.relax import op as R
+
+from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx.registry import Node, choice, converts
+from tessera_tvm.frontends.ops import indexing, shapes, sorting
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.ir.builder import dtype, shape, size_tensor
+from tessera_tvm.ir.loops import Loops, custom_kernel, load
+from tessera_tvm.ir.types import Value, as_expr
+
+
+def _suppress(
+    loops: Loops,
+    boxes: Any,
+    order: Any,
+    eligible: Any,
+    most: Any,
+    limit: Any,
+    kept: Any,
+    chosen: Any,
+) -> None:
+    """Flag, in order of score, each box that overlaps no earlier choice by over `limit`."""
+    batches, classes, count = order.shape
+    zero = tirx.const(0, "float32")
+
+    def area(corners: Sequence[Any]) -> Any:
+        return tirx.max(corners[2] - corners[0], zero) * tirx.max(corners[3] - corners[1], zero)
+
+    with loops.range(batches, "b") as b, loops.range(classes, "c", parallel=True) as c:
+        found = loops.local("found", "int64")
+        loops.store(found, as_expr(0), 0)
+        with loops.range(count) as i:
+            loops.store(
+                kept,
+                tirx.Select(load(found, 0) < load(most, 0), load(eligible, b, c, i), as_expr(0)),
+                b,
+                c,
+                i,
+            )
+            with loops.when(load(kept, b, c, i) > 0):
+                box = [loops.let(load(boxes, b, load(order, b, c, i), k)) for k in range(4)]
+                with loops.range(load(found, 0), "j") as j:
+                    other = [loops.let(load(boxes, b, load(chosen, b, c, j), k)) for k in range(4)]
+                    shared = loops.let(
+                        area(
+                            [(tirx.max if k < 2 else tirx.min)(box[k], other[k]) for k in range(4)]
+                        )
+                    )
+                    ratio = shared / (area(box) + area(other) - shared)
+                    with loops.when(tirx.And(shared > zero, ratio > load(limit, 0))):
+                        loops.store(kept, as_expr(0), b, c, i)
+                loops.store(chosen, load(order, b, c, i), b, c, load(found, 0))
+                loops.store(found, load(found, 0) + load(kept, b, c, i), 0)
+
+
+@converts("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Value,
+    scores: Value,
+    most: Value | None = None,
+    overlap: Value | None = None,
+    threshold: Value | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Value:
+    dims = batches, _, count = shape(scores)
+    first, second = shapes.split(sizes.conform(boxes, (batches, count, 4), "the boxes"), 2, [2, 2])
+    if center_point_box:
+        corners = [P.sub(first, P.div(second, 2)), P.add(first, P.div(second, 2))]
+    else:
+        corners = [P.minimum(first, second), P.maximum(first, second)]
+    ranked, order = sorting.sort(scores, 2, descending=True)
+    eligible = shapes.full(dims, True, "bool")
+    if threshold is not None:
+        eligible = P.gt(ranked, sizes.scalar(threshold, "the score threshold"))
+    limits = [
+        shapes.reshape(P.cast(0 if x is None else sizes.scalar(x, "a limit"), of), [1])
+        for x, of in ((most, "int64"), (overlap, "float32"))
+    ]
+    operands = [shapes.concat(corners, 2), order, P.cast(eligible, "int64"), *limits]
+    kept, _ = custom_kernel("suppress", operands, [(dims, "int64")] * 2, _suppress)
+    batch, kind, place = sorting.nonzero(kept)
+    box = indexing.lookup(shapes.flatten(order), indexing.offsets([batch, kind, place], dims), 0)
+    return shapes.stack([batch, kind, box], 1)
+
+
+def _neighbours(loops: Loops, position: Any, length: Any) -> list[tuple[Any, Any]]:
+    """The two pixels around a position, with their weights, which are zero well outside."""
+    real = position.ty.dtype
+    zero, one, size = tirx.const(0, real), tirx.const(1, real), tirx.Cast(real, length)
+    inside = loops.let(tirx.And(position >= -one, position <= size))
+    place = loops.let(tirx.Select(inside, tirx.max(tirx.min(position, size - one), zero), zero))
+    low = loops.let(tirx.Cast("int64", place))
+    fraction = loops.let(place - tirx.Cast(real, low))
+    pixels = ((low, one - fraction), (tirx.min(low + 1, length - 1), fraction))
+    return [(pixel, tirx.Select(inside, weight, zero)) for pixel, weight in pixels]
+
+
+def _align(
+    average: bool, loops: Loops, x: Any, images: Any, starts: Any, bins: Any, grids: Any, y: Any
+) -> None:
+    regions, channels, *cells = y.shape
+    real = str(x.dtype)
+    with (
+        loops.range(regions, "r", parallel=True) as r,
+        loops.range(cells[0], "row") as row,
+        loops.range(cells[1], "column") as column,
+    ):
+        counts = [loops.let(load(grids, r, axis)) for axis in (0, 1)]
+        samples = loops.let(counts[0] * counts[1])
+        first = tirx.Select(
+            samples > 0, tirx.const(0 if average else -math.inf, real), tirx.const(0, real)
+        )
+        with loops.range(channels, "c") as c:
+            loops.store(y, first, r, c, row, column)
+        with loops.range(counts[0], "i") as i, loops.range(counts[1], "j") as j:
+            taps = []
+            for axis, (cell, step) in enumerate(((row, i), (column, j))):
+                size = load(bins, r, axis)
+                within_cell = (
+                    (tirx.Cast(real, as_expr(step)) + 0.5) * size / tirx.Cast(real, counts[axis])
+                )
+                position = (
+                    load(starts, r, axis) + tirx.Cast(real, as_expr(cell)) * size + within_cell
+                )
+                taps.append(_neighbours(loops, loops.let(position), x.shape[2 + axis]))
+            with loops.range(channels, "c") as c:
+                terms = [
+                    u * v * load(x, load(images, r), c, p, q)
+                    for (p, u), (q, v) in itertools.product(*taps)
+                ]
+                if average:
+                    value = load(y, r, c, row, column) + sum(terms[1:], terms[0]) / tirx.Cast(
+                        real, samples
+                    )
+                else:
+                    value = functools.reduce(tirx.max, terms, load(y, r, c, row, column))
+                loops.store(y, value, r, c, row, column)
+
+
+_MOST_SAMPLES = 1 << 14  # along one side of a cell
+
+
+@converts("RoiAlign")
+def roi_align(
+    x: Value,
+    regions: Value,
+    images: Value,
+    *,
+    coordinate_transformation_mode: str | None = None,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    node: Node,
+) -> Value:
+    centres = coordinate_transformation_mode or (
+        "half_pixel" if node.opset >= 16 else "output_half_pixel"
+    )
+    choice("coordinate_transformation_mode", centres, "half_pixel", "output_half_pixel")
+    (batch, channels, height, width), (count,) = shape(x), shape(images)
+    sizes.require_at_most(1, height * width, "the image is empty")
+    corners = P.mul(P.widen(sizes.conform(regions, (count, 4), "the regions")), spatial_scale)
+    corners = P.sub(corners, 0.5) if centres == "half_pixel" else corners
+    ends, starts = shapes.split(R.flip(corners, 1), 1, [2, 2])  # as (y, x)
+    extents = P.sub(ends, starts) if centres == "half_pixel" else P.maximum(P.sub(ends, starts), 1)
+    bins = P.div(extents, size_tensor([output_height, output_width]))
+    grids = shapes.full((count, 2), sampling_ratio, "int64")
+    if sampling_ratio <= 0:
+        sizes.require(P.le(bins, _MOST_SAMPLES), "a region is far larger than any image")
+        grids = P.cast(R.ceil(P.clamp(bins, 0, _MOST_SAMPLES)), "int64")
+    images = P.clamp(indexing.checked(images, batch, wrap=False), 0, batch - 1)
+    write = partial(_align, choice("mode", mode, "avg", "max") == "avg")
+    result = ((count, channels, output_height, output_width), dtype(bins))
+    (y,) = custom_kernel("roi_align", [P.widen(x), images, starts, bins, grids], [result], write)
+    return P.cast(y, dtype(x))

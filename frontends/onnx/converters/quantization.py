@@ -1,0 +1,189 @@
+"""Quantizing and dequantizing, for a whole tensor, along an axis or in blocks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from tvm.relax import op as R
+
+from tessera_tvm.frontends.onnx import narrow, sizes
+from tessera_tvm.frontends.onnx.contents import simplified
+from tessera_tvm.frontends.onnx.dtypes import dtype_name
+from tessera_tvm.frontends.onnx.registry import choice, converts
+from tessera_tvm.frontends.ops import indexing, linalg, reduction, shapes
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import along, within
+from tessera_tvm.frontends.table import Unsupported
+from tessera_tvm.ir.builder import constant, dtype, emit, rank, shape
+from tessera_tvm.ir.types import Dim, Value, is_float, is_one, numel, numpy_dtype
+
+
+def spread(parameter: Any, x: Value, axis: int, block_size: int = 0) -> Value:
+    """A scale or a zero point, ready to broadcast against `x`."""
+    parameter, own = narrow.decode(parameter), shape(x)
+    if is_one(numel(shape(parameter))):
+        return shapes.reshape(parameter, ())
+    axis = sizes.axis_index(axis, len(own))
+    if not block_size:
+        return along(
+            sizes.onto(parameter, own[axis : axis + 1], "a scale or zero point"), axis, len(own)
+        )
+    blocks = simplified((own[axis] + block_size - 1) // block_size)
+    parameter = sizes.conform(
+        parameter, shapes.replaced(own, axis, blocks), "a scale or zero point"
+    )
+    return indexing.lookup(parameter, P.floor_div(shapes.iota(own[axis]), block_size), axis)
+
+
+def saturated(x: Value, to: str) -> Any:
+    """Whole numbers in a float tensor, brought into the range of an integer type."""
+    limits = ml_dtypes.iinfo(numpy_dtype(to))
+    x = P.cast(x, "float64") if limits.bits > 16 else P.widen(x)
+    bounded = P.where(P.gt(x, limits.min), P.minimum(x, limits.max), limits.min)
+    return narrow.convert(P.cast(bounded, "int32"), to)
+
+
+@converts("QuantizeLinear", "com.microsoft::QuantizeLinear", narrow_types="handled")
+def quantize(
+    x: Value,
+    scale: Any,
+    zero: Any = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Any:
+    to = "uint8" if zero is None else narrow.element_type(zero)
+    to, scale = dtype_name(output_dtype) if output_dtype else to, spread(scale, x, axis, block_size)
+    real = dtype_name(precision) if precision else dtype(scale)
+    y = P.widen(P.div(P.cast(x, real if is_float(real) else "float64"), scale))
+    y = y if is_float(to) else emit(R.round(y))
+    y = y if zero is None else P.add(y, spread(zero, x, axis, block_size))
+    return narrow.convert(y, to, bool(saturate)) if is_float(to) else saturated(y, to)
+
+
+@converts("DequantizeLinear", "com.microsoft::DequantizeLinear", narrow_types="handled")
+def dequantize(
+    x: Any,
+    scale: Any,
+    zero: Any = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    x = narrow.decode(x)
+    scale = spread(scale, x, axis, block_size)
+    y = P.cast(x, "float32")
+    y = y if zero is None else P.sub(y, spread(zero, x, axis, block_size))
+    return P.cast(P.mul(y, scale), dtype_name(output_dtype) if output_dtype else dtype(scale))
+
+
+@converts("DynamicQuantizeLinear")
+def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
+    low = P.minimum(reduction.reduce("min", x, None), 0)
+    high = P.maximum(reduction.reduce("max", x, None), 0)
+    scale = P.where(P.eq(low, high), 1, P.div(P.sub(high, low), 255))
+    zero = saturated(R.round(P.sub(0, P.div(low, scale))), "uint8")
+    return quantize(x, scale, zero), scale, zero
+
+
+def unpacked(data: Value, bits: int, count: Dim) -> Value:
+    """The first `count` unsigned codes along the last axis of packed bytes, lowest bits first."""
+    if bits < 8:
+        weights = constant(np.array([1 << shift for shift in range(0, 8, bits)], np.uint8))
+        codes = P.floor_mod(P.floor_div(shapes.unsqueeze(data, -1), weights), 1 << bits)
+        data = shapes.reshape(codes, (*shape(data)[:-1], shape(data)[-1] * (8 // bits)))
+    sizes.require_at_most(count, shape(data)[-1], "a packed tensor is too short")
+    return shapes.narrow(data, -1, 0, count)
+
+
+def _rows(x: Value, count: int, what: str) -> Value:
+    return shapes.reshape(x, (count, sizes.quotient(numel(shape(x)), count, f"the size of {what}")))
+
+
+@converts("com.microsoft::MatMulNBits")
+def matmul_n_bits(
+    a: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Value:
+    """`accuracy_level` is the least precision allowed, and the product has the input's own."""
+    choice("weight_prepacked", weight_prepacked, 0)
+    blocks = -(-K // block_size)
+    codes = P.cast(
+        unpacked(_rows(packed, N, "the weights"), choice("bits", bits, 2, 4, 8), K), "float32"
+    )
+    block = P.floor_div(shapes.iota(K), block_size) if groups is None else groups
+
+    def by_column(table: Value) -> Value:
+        table = sizes.conform(table, (N, blocks), "the scales or zero points")
+        return indexing.take(table, sizes.conform(block, [K], "g_idx"), 1, wrap=False)
+
+    if zeros is None:
+        codes = P.sub(codes, 1 << (bits - 1))
+    else:
+        zeros = _rows(zeros, N, "the zero points")
+        codes = P.sub(
+            codes, by_column(zeros if is_float(dtype(zeros)) else unpacked(zeros, bits, blocks))
+        )
+    weight = P.cast(P.mul(codes, by_column(_rows(scales, N, "the scales"))), dtype(a))
+    a = sizes.conform(a, (*shape(a)[:-1], K), "the input")
+    return linalg.linear(a, weight, bias if bias is None else sizes.conform(bias, [N], "the bias"))
+
+
+@converts("com.microsoft::GatherBlockQuantized", narrow_types="handled")
+def gather_block_quantized(
+    data: Any,
+    indices: Value,
+    scales: Value,
+    zeros: Any = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    """The rows are gathered first, so the table stays quantized."""
+    if is_float(of := narrow.element_type(data)):
+        raise Unsupported(f"with {of} tensors")
+    gather_axis, axis = sizes.axis_indices([gather_axis, quantize_axis], rank(scales))
+    if of == "uint8":
+        choice("quantize_axis", axis, rank(scales) - 1)
+    size, indices = shape(scales)[gather_axis], P.cast(indices, "int64")
+    inside = within(indices, -size, size)  # any other index gives zeros
+    places = P.where(inside, P.where(P.lt(indices, 0), P.add(indices, size), indices), 0)
+
+    def gathered(x: Any) -> Any:
+        sizes.require_equal(
+            shape(narrow.stored(x))[gather_axis], size, "the tables' numbers of rows"
+        )
+        return narrow.tagged(
+            indexing.lookup(narrow.stored(x), places, gather_axis), narrow.element_type(x)
+        )
+
+    data, scales, zeros = (x if x is None else gathered(x) for x in (data, scales, zeros))
+    if of == "uint8":
+        data = unpacked(data, choice("bits", bits, 2, 4, 8), shape(data)[-1] * 8 // bits)
+        zeros = (
+            P.cast(1 << (bits - 1), of)
+            if zeros is None
+            else unpacked(zeros, bits, shape(scales)[-1])
+        )
+    axis += (rank(indices) - 1) * (axis > gather_axis)
+    y = dequantize(data, scales, zeros, axis=axis, block_size=block_size)
+    return P.where(along(inside, gather_axis, rank(y)), y, 0)

@@ -1,0 +1,322 @@
+"""Operators on quantized tensors. Products are summed exactly, in int32."""
+
+from __future__ import annotations
+
+from tvm.relax import op as R
+
+from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx.converters import activation, products, reductions, views, windows
+from tessera_tvm.frontends.onnx.converters.quantization import (
+    dequantize,
+    dynamic_quantize,
+    quantize,
+    saturated,
+    spread,
+)
+from tessera_tvm.frontends.onnx.converters.windows import Ints
+from tessera_tvm.frontends.onnx.registry import Node, converts
+from tessera_tvm.frontends.ops import pooling, shapes
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.ir.builder import dtype, emit, rank, shape
+from tessera_tvm.ir.types import Value
+
+
+def _of_matrix(parameter: Value, x: Value, axis: int) -> Value:
+    """A scale or a zero point for the whole of `x`, or for each row or column."""
+    if rank(parameter) < 2:
+        return spread(parameter, x, axis)
+    return sizes.onto(parameter, shape(x), "a scale or zero point")
+
+
+def _centred(x: Value, zero: Value | None, axis: int) -> Value:
+    wide = P.cast(x, "int32")
+    return wide if zero is None else P.sub(wide, _of_matrix(zero, x, axis))
+
+
+def _requantized(total: Value, factor: Value, zero: Value) -> Value:
+    steps = R.round(P.mul(P.cast(total, "float32"), factor))
+    return saturated(P.add(steps, sizes.scalar(zero, "the result's zero point")), dtype(zero))
+
+
+def _scales(a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
+    return P.mul(P.widen(_of_matrix(a_scale, a, -2)), _of_matrix(b_scale, b, -1))
+
+
+@converts("MatMulInteger", "com.microsoft::MatMulInteger16")
+def matmul_integer(
+    a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+) -> Value:
+    return products.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
+
+
+@converts("QLinearMatMul")
+def matmul(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    factor = P.div(_scales(a, a_scale, b, b_scale), sizes.scalar(scale, "the result's scale"))
+    return _requantized(matmul_integer(a, b, a_zero, b_zero), factor, zero)
+
+
+@converts("com.microsoft::MatMulIntegerToFloat")
+def matmul_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    y = P.mul(
+        P.cast(matmul_integer(a, b, a_zero, b_zero), "float32"), _scales(a, a_scale, b, b_scale)
+    )
+    return P.cast(
+        y if bias is None else P.add(y, sizes.onto(bias, shape(y), "the bias")), dtype(a_scale)
+    )
+
+
+@converts("com.microsoft::DynamicQuantizeMatMul")
+def dynamic_matmul(
+    a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    codes, a_scale, a_zero = dynamic_quantize(a)
+    return matmul_to_float(codes, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@converts("com.microsoft::QGemm")
+def gemm(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    c: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    a, b = (shapes.swap_axes(x, 0, 1) if swap else x for x, swap in ((a, transA), (b, transB)))
+    total = products.gemm(_centred(a, a_zero, -2), _centred(b, b_zero, -1), c)
+    factor = P.mul(_scales(a, a_scale, b, b_scale), alpha)
+    if scale is None or zero is None:
+        return P.mul(P.cast(total, "float32"), factor)
+    return _requantized(total, P.div(factor, sizes.scalar(scale, "the result's scale")), zero)
+
+
+@converts("ConvInteger")
+def conv_integer(
+    x: Value,
+    weight: Value,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    return windows.conv(
+        _centred(x, x_zero, 1),
+        _centred(weight, weight_zero, 0),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+
+
+def _channels_first(x: Value, channels_last: int) -> Value:
+    return shapes.move_axis(x, -1, 1) if channels_last else x
+
+
+def _restored(x: Value, channels_last: int) -> Value:
+    return shapes.move_axis(x, 1, -1) if channels_last else x
+
+
+@converts("QLinearConv", "com.microsoft::QLinearConv")
+def conv(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    weight: Value,
+    weight_scale: Value,
+    weight_zero: Value,
+    scale: Value,
+    zero: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    channels_last: int = 0,
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    total = windows.conv(
+        _centred(_channels_first(x, channels_last), x_zero, 1),
+        _centred(weight, weight_zero, 0),
+        bias,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    factor = P.mul(spread(weight_scale, total, 1), sizes.scalar(x_scale, "the input's scale"))
+    y = _requantized(total, P.div(factor, sizes.scalar(scale, "the result's scale")), zero)
+    return _restored(y, channels_last)
+
+
+def _like(x: Value, y: Value, scale: Value, zero: Value | None) -> Value:
+    """The real `y`, quantized to the type of `x`."""
+    return quantize(emit(y), scale, P.cast(0, dtype(x)) if zero is None else zero)
+
+
+@converts("com.microsoft::QLinearAdd", "com.microsoft::QLinearMul")
+def arithmetic(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    node: Node,
+) -> Value:
+    operands = sizes.broadcastable(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
+    return _like(a, (P.add if node.operator == "QLinearAdd" else P.mul)(*operands), scale, zero)
+
+
+@converts("com.microsoft::QLinearWhere")
+def where(
+    condition: Value,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    choices = dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero)
+    return _like(a, R.where(*sizes.broadcastable(condition, *choices)), scale, zero)
+
+
+@converts("com.microsoft::QLinearConcat")
+def concat(scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
+    parts = [dequantize(*triples[i : i + 3]) for i in range(0, len(triples), 3)]
+    return quantize(views.concat(*parts, axis=axis), scale, zero)
+
+
+@converts("com.microsoft::QLinearSigmoid")
+def sigmoid(
+    x: Value, x_scale: Value, x_zero: Value, scale: Value, zero: Value | None = None
+) -> Value:
+    return _like(x, R.sigmoid(dequantize(x, x_scale, x_zero)), scale, zero)
+
+
+@converts("com.microsoft::QLinearLeakyRelu")
+def leaky_relu(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    alpha: float = 0.01,
+) -> Value:
+    return _like(x, activation.leaky_relu(dequantize(x, x_scale, x_zero), alpha=alpha), scale, zero)
+
+
+@converts("com.microsoft::QLinearSoftmax")
+def softmax(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    scale: Value,
+    zero: Value,
+    *,
+    opset: int,
+    axis: int = -1,
+    node: Node,
+) -> Value:
+    function = activation.softmax if opset >= 13 else activation.softmax_of_trailing_axes
+    y = function(dequantize(x, x_scale, x_zero), axis=axis, node=node.standing_for("Softmax"))
+    return _like(x, y, scale, zero)
+
+
+@converts("com.microsoft::QLinearReduceMean")
+def reduce_mean(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axes: list[int],
+    keepdims: int = 1,
+    node: Node,
+) -> Value:
+    real, mean = dequantize(x, x_scale, x_zero), node.standing_for("ReduceMean")
+    return _like(x, reductions.reduce(real, axes=axes, keepdims=keepdims, node=mean), scale, zero)
+
+
+@converts("com.microsoft::QLinearGlobalAveragePool")
+def global_average_pool(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    scale: Value,
+    zero: Value,
+    *,
+    channels_last: int = 0,
+    node: Node,
+) -> Value:
+    y = windows.global_pool(
+        _channels_first(dequantize(x, x_scale, x_zero), channels_last), node=node
+    )
+    return _like(x, _restored(y, channels_last), scale, zero)
+
+
+@converts("com.microsoft::QLinearAveragePool")
+def average_pool(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    kernel_shape: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    real = _channels_first(dequantize(x, x_scale, x_zero), channels_last)
+    slides = windows.windows(
+        shape(real)[2:], kernel_shape, strides, None, pads, auto_pad, ceil_mode
+    )
+    y = pooling.average_pool(real, slides, bool(count_include_pad))
+    return _like(x, _restored(y, channels_last), scale, zero)

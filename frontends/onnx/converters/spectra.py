@@ -1,0 +1,161 @@
+"""Fourier transforms, as matrix products in float64, and the mel filter bank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import onnx
+from tvm.relax import op as R
+
+from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx.contents import simplified
+from tessera_tvm.frontends.onnx.dtypes import dtype_name
+from tessera_tvm.frontends.onnx.registry import Node, converts
+from tessera_tvm.frontends.ops import indexing, linalg, padding, shapes
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import within
+from tessera_tvm.frontends.table import Unsupported
+from tessera_tvm.ir.builder import dtype, emit, rank, shape, size_tensor
+from tessera_tvm.ir.types import Dim, Value
+
+Complex = tuple[Value, Value]
+_LARGEST_DENSE = 64
+
+
+def _roots(rows: Dim, columns: Dim, order: Dim, sign: int) -> Complex:
+    """`exp(sign * 2 pi i * row * column / order)`."""
+    order = sizes.at_least(1, order)
+    turns = P.floor_mod(P.mul(shapes.iota(rows, 1), shapes.iota(columns)), order)
+    angles = P.div(P.mul(P.cast(turns, "float64"), sign * 2 * math.pi), order)
+    return emit(R.cos(angles)), emit(R.sin(angles))
+
+
+def _times(a: Complex, b: Complex, product: Callable[[Value, Value], Value]) -> Complex:
+    real = P.sub(product(a[0], b[0]), product(a[1], b[1]))
+    return real, P.add(product(a[0], b[1]), product(a[1], b[0]))
+
+
+def _each(x: Complex, function: Callable[..., Value], *arguments: Any) -> Complex:
+    return function(x[0], *arguments), function(x[1], *arguments)
+
+
+def _transform(x: Complex, sign: int) -> Complex:
+    """Along the last axis. A static length is factored, as in Cooley and Tukey's algorithm."""
+    *batch, size = shape(x[0])
+    large = isinstance(size, int) and size > _LARGEST_DENSE
+    rows = max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0) if large else 1
+    if rows == 1:
+        return _times(x, _roots(size, size, size, sign), linalg.matmul)
+    x = _each(_each(x, shapes.reshape, (*batch, rows, size // rows)), shapes.swap_axes, -2, -1)
+    x = _times(_transform(x, sign), _roots(size // rows, rows, size, sign), P.mul)
+    x = _transform(_each(x, shapes.swap_axes, -2, -1), sign)
+    return _each(_each(x, shapes.swap_axes, -2, -1), shapes.reshape, (*batch, size))
+
+
+def _parts(x: Value) -> Complex:
+    x = P.cast(x, "float64")
+    if not isinstance(count := shape(x)[-1], int):
+        raise Unsupported("when only the running model knows whether the signal is complex")
+    if count not in (1, 2):
+        raise sizes.mismatch(f"the last axis of a signal has size {count}, and needs 1 or 2")
+    real = shapes.select(x, -1, 0)
+    return real, shapes.select(x, -1, 1) if count == 2 else shapes.full(shape(real), 0, "float64")
+
+
+@converts("DFT")
+def fourier(
+    x: Value,
+    length: Value | None = None,
+    given: Value | None = None,
+    *,
+    axis: int | None = None,
+    inverse: int = 0,
+    onesided: int = 0,
+    node: Node,
+) -> Value:
+    axis = (1 if node.opset < 20 else -2) if axis is None else axis
+    given = P.cast(axis, "int64") if given is None else sizes.scalar(given, "the axis")
+    own = shape(x)[:-1]
+    given = P.where(P.lt(given, 0), P.add(given, rank(x)), given)
+    named = sizes.static(given)
+    dims = (
+        shapes.around(own, sizes.axis_index(named[0], len(own)))
+        if named
+        else sizes.around_axis(own, given)
+    )
+    parts = _each(_parts(shapes.reshape(x, (*dims, shape(x)[-1]))), shapes.swap_axes, 1, 2)
+    to_real = inverse and onesided
+    natural = 2 * (dims[1] - 1) if to_real else dims[1]
+    (size,) = sizes.read([natural] if length is None else sizes.scalar(length, "the length"))
+    if to_real:  # the missing half mirrors the given one, so each inner bin counts twice
+        bins = shapes.iota(dims[1])
+        weights = P.add(
+            P.cast(P.le(P.mul(bins, 2), size), "float64"), within(P.mul(bins, 2), 1, size)
+        )
+        parts = _each(parts, P.mul, weights)
+    parts = _transform(_each(parts, padding.pad, [(0, size - dims[1])]), 1 if inverse else -1)
+    parts = _each(parts, P.div, size) if inverse else parts
+    y = shapes.stack(parts[:1] if to_real else parts, 3)
+    y = shapes.swap_axes(
+        shapes.narrow(y, 2, 0, size // 2 + 1) if onesided and not inverse else y, 1, 2
+    )
+    if named:
+        result = list(shapes.replaced(own, named[0], shape(y)[1]))
+    else:
+        result = sizes.read(
+            P.where(P.eq(shapes.iota(len(own)), given), shape(y)[1], size_tensor(own))
+        )
+    return P.cast(shapes.reshape(y, (*result, shape(y)[-1])), dtype(x))
+
+
+@converts("STFT")
+def short_time_fourier(
+    x: Value,
+    step: Value,
+    window: Value | None = None,
+    length: Value | None = None,
+    *,
+    onesided: int = 1,
+) -> Value:
+    x = shapes.unsqueeze(x, 2) if rank(x) == 2 else x
+    total, (hop,) = shape(x)[1], sizes.read(sizes.scalar(step, "the step"))
+    (size,) = shape(window) if window is not None else [total]
+    if length is not None:
+        (size,) = sizes.read(sizes.scalar(length, "the frame length"))
+    sizes.require_at_most(1, hop, "the step between frames is zero")
+    sizes.require_at_most(size, total, "a frame is longer than the signal")
+    starts = P.mul(shapes.iota(simplified((total - size) // sizes.at_least(1, hop) + 1), 1), hop)
+    frames = _each(_parts(x), indexing.lookup, P.add(starts, shapes.iota(size)), 1)
+    if window is not None:
+        frames = _each(frames, P.mul, sizes.conform(window, [size], "the window"))
+    y = shapes.stack(_transform(frames, -1), 3)
+    return P.cast(shapes.narrow(y, 2, 0, size // 2 + 1) if onesided else y, dtype(x))
+
+
+@converts("MelWeightMatrix")
+def mel_weights(
+    bands: Value,
+    length: Value,
+    rate: Value,
+    low: Value,
+    high: Value,
+    *,
+    output_datatype: int = onnx.TensorProto.FLOAT,
+) -> Value:
+    (count,), (size,) = (sizes.read(sizes.scalar(x, "a size")) for x in (bands, length))
+    rate, low, high = (P.cast(sizes.scalar(x, "a frequency"), "float64") for x in (rate, low, high))
+    low, high = (emit(R.log(P.add(P.div(hertz, 700), 1))) for hertz in (low, high))
+    mels = P.add(P.mul(P.div(P.sub(high, low), count + 2), shapes.iota(count + 2)), low)
+    edges = emit(R.floor(P.div(P.mul(P.mul(P.sub(R.exp(mels), 1), 700), size + 1), rate)))
+    left, centre, right = (shapes.narrow(edges, 0, start, count) for start in range(3))
+    bins = P.cast(shapes.iota(size // 2 + 1, 1), "float64")
+    rising, falling = (
+        P.div(P.sub(bins, left), P.sub(centre, left)),
+        P.div(P.sub(right, bins), P.sub(right, centre)),
+    )
+    weights = P.where(P.eq(bins, centre), 1, P.where(P.lt(bins, centre), rising, falling))
+    return P.cast(
+        P.maximum(P.where(P.ne(weights, weights), 0, weights), 0), dtype_name(output_datatype)
+    )
