@@ -134,8 +134,7 @@ def _rows_in_data(lengths: Value, outer: Dim) -> Value:
 
 
 def joined(sequence: Ragged, axis: int, stacked: bool) -> Value:
-    sizes.require_at_most(1, sequence.length, "an empty sequence cannot be joined")
-    first = indexing.lookup(sequence.dims, P.cast(0, "int64"), 0)
+    first = P.maximum(reduction.reduce("max", sequence.dims, [0]), 0)
     dims = sequence.shape_from(first)
     axis = sizes.axis_index(axis, len(dims) + stacked)
     free = P.eq(shapes.iota(_WIDTH), -1 if stacked else axis)

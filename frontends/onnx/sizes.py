@@ -22,7 +22,7 @@ from tessera_tvm.frontends.ops import indexing, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import within
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.ir.builder import emit, rank, read_sizes, shape, size_tensor
+from tessera_tvm.ir.builder import current, emit, rank, read_sizes, shape, size_tensor
 from tessera_tvm.ir.types import Dim, Shape, Value, as_expr, is_one, is_static, numel, symbols_in
 
 _CODE = "E_SHAPE_MISMATCH"
@@ -32,7 +32,7 @@ _HINT = "check the shapes of the model's inputs, and any sizes or axes that are 
 @dataclass
 class _State:
     contents: Contents = field(default_factory=Contents)
-    names: set[str] = field(default_factory=set)
+    names: dict[str, Any] = field(default_factory=dict)
     required: set[Any] = field(default_factory=set)
     broadcasts: dict[Any, Dim] = field(default_factory=dict)
 
@@ -69,8 +69,13 @@ def symbol(hint: str) -> Any:
     name = stem = re.sub(r"\W+", "_", hint, flags=re.ASCII)
     while name in names:
         name = f"{stem}_{len(names)}" if name == stem else name + "_"
-    names.add(name)
-    return tirx.Var(name, "int64")
+    names[name] = tirx.Var(name, "int64")
+    return names[name]
+
+
+def defined() -> set[Any]:
+    """Every symbolic size so far."""
+    return {*_STATE.get().names.values(), *symbols_in([x.ty for x in current().producers])}
 
 
 def known(x: Value | Sequence[int]) -> list[Dim] | None:

@@ -70,15 +70,14 @@ def _pad_constant(x: Value, axis: int, before: Dim, after: Dim, value: Value) ->
 
 
 def _pad_from_input(x: Value, axis: int, before: Dim, after: Dim, mode: Mode) -> Value:
-    if mode == "wrap" and is_static((before, after)):  # the period is what cropping leaves
-        x = _crop(x, axis, max(-before, 0), max(-after, 0))
-        before, after = max(before, 0), max(after, 0)
     size = shape(x)[axis]
     if isinstance(size, int) and size == 0:
         raise ModelImportError(f"an empty axis cannot be padded in {mode} mode")
     source = P.sub(iota(simplify(size + before + after)), before)
     if mode == "wrap":
-        source = P.floor_mod(source, P.maximum(P.cast(size, "int64"), 1))
+        start, cut = (P.maximum(-width, 0) for width in (before, after))
+        period = P.maximum(P.sub(size, P.add(start, cut)), 1)  # what cropping leaves
+        source = P.add(P.floor_mod(P.sub(source, start), period), start)
     elif mode == "reflect":
         period = P.maximum(P.cast(2 * size - 2, "int64"), 1)
         source = P.floor_mod(source, period)

@@ -9,14 +9,14 @@ from typing import Any
 import onnx
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.onnx import carried, entropy, narrow, schemas, sizes
+from tessera_tvm.frontends.onnx import carried, entropy, narrow, ragged, schemas, sizes
 from tessera_tvm.frontends.onnx.registry import Node, converts
 from tessera_tvm.frontends.ops import indexing, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir import control
-from tessera_tvm.ir.builder import emit, rank, shape
-from tessera_tvm.ir.types import Dim, Value
+from tessera_tvm.ir.builder import dtype, emit, rank, shape
+from tessera_tvm.ir.types import Dim, Value, symbols_in
 
 Step = Callable[[Value, list[Any]], tuple[Value, list[Any], list[Value]]]
 _UNROLLED_NODES = 256
@@ -51,16 +51,39 @@ def branch(
             forms[:] = change.forms
 
 
+class _Unstackable(Exception):
+    """The sizes of a loop's outputs, whose dtypes these are, are worked out inside it."""
+
+
 def _repeat(
     step: Step, first: int, running: Value, state: list[Any]
 ) -> tuple[list[Any], list[Value]]:
     """Call `step(number, state)` while it says to go on. Returns the state and stacked outputs."""
-    forms = list(map(carried.form_of, state))
+    count = len(state)
+
+    def collect(number: Value, both: list[Any]) -> tuple[Value, list[Any], list[Value]]:
+        running, after, outputs = step(number, both[:count])
+        longer = map(ragged.appended, both[count:], (ragged.of([x]) for x in outputs))
+        return running, [*after, *longer], []
+
+    try:
+        return _iterate(step, first, running, state)
+    except _Unstackable as outputs:
+        both, _ = _iterate(collect, first, running, [*state, *map(ragged.Empty, outputs.args)])
+    return both[:count], [ragged.joined(x, 0, stacked=True) for x in both[count:]]
+
+
+def _iterate(
+    step: Step, first: int, running: Value, state: list[Any]
+) -> tuple[list[Any], list[Value]]:
+    forms, outer = list(map(carried.form_of, state)), sizes.defined()
 
     def body(tensors: list[Value]) -> control.Iteration:
         number = tensors[0]
         with sizes.nested(), entropy.iteration(number):
             running, after, outputs = step(number, carried.restore(tensors[1:], forms))
+            if not outer.issuperset(symbols_in([emit(x).ty for x in outputs])):
+                raise _Unstackable(*map(dtype, outputs))
             return running, [P.add(number, 1), *carried.flatten(after, forms)], outputs
 
     while True:

@@ -12,7 +12,7 @@ from tessera_tvm.frontends.ops import indexing, scatter, shapes, sorting
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import along, within
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.ir.builder import constant, rank, shape, size_tensor
+from tessera_tvm.ir.builder import constant, dtype, rank, shape, size_tensor
 from tessera_tvm.ir.evaluate import constant_value
 from tessera_tvm.ir.types import Value, is_float
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import Any
+
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx import integers, sizes
 from tessera_tvm.frontends.onnx.converters import activation, products, reductions, views, windows
 from tessera_tvm.frontends.onnx.converters.quantization import (
     dequantize,
@@ -17,8 +20,9 @@ from tessera_tvm.frontends.onnx.converters.windows import Ints
 from tessera_tvm.frontends.onnx.registry import Node, converts
 from tessera_tvm.frontends.ops import pooling, shapes
 from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import along
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
-from tessera_tvm.ir.types import Value
+from tessera_tvm.ir.types import Value, numel
 
 
 def _of_matrix(parameter: Value, x: Value, axis: int) -> Value:
@@ -28,9 +32,17 @@ def _of_matrix(parameter: Value, x: Value, axis: int) -> Value:
     return sizes.onto(parameter, shape(x), "a scale or zero point")
 
 
-def _centred(x: Value, zero: Value | None, axis: int) -> Value:
-    wide = P.cast(x, "int32")
-    return wide if zero is None else P.sub(wide, _of_matrix(zero, x, axis))
+def _convolved(
+    x: Value, x_zero: Value | None, weight: Value, weight_zero: Value | None, **options: Any
+) -> Value:
+    return integers.product(
+        partial(windows.conv, **options),
+        integers.Operand(x, x_zero if x_zero is None else spread(x_zero, x, 1), 1),
+        integers.Operand(
+            weight, weight_zero if weight_zero is None else spread(weight_zero, weight, 0), 1
+        ),
+        numel(shape(weight)[2:]),
+    )
 
 
 def _requantized(total: Value, factor: Value, zero: Value) -> Value:
@@ -46,7 +58,9 @@ def _scales(a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
 def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    return products.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
+    left = integers.Operand(a, a_zero if a_zero is None else _of_matrix(a_zero, a, -2), -1)
+    b_zero = b_zero if b_zero is None else _of_matrix(b_zero, b, -1)
+    return integers.product(products.matmul, left, integers.Operand(b, b_zero, max(rank(b) - 2, 0)))
 
 
 @converts("QLinearMatMul")
@@ -107,7 +121,8 @@ def gemm(
     transB: int = 0,
 ) -> Value:
     a, b = (shapes.swap_axes(x, 0, 1) if swap else x for x, swap in ((a, transA), (b, transB)))
-    total = products.gemm(_centred(a, a_zero, -2), _centred(b, b_zero, -1), c)
+    total = matmul_integer(a, b, a_zero, b_zero)
+    total = total if c is None else P.add(total, sizes.onto(c, shape(total), "the bias"))
     factor = P.mul(_scales(a, a_scale, b, b_scale), alpha)
     if scale is None or zero is None:
         return P.mul(P.cast(total, "float32"), factor)
@@ -128,9 +143,11 @@ def conv_integer(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    return windows.conv(
-        _centred(x, x_zero, 1),
-        _centred(weight, weight_zero, 0),
+    return _convolved(
+        x,
+        x_zero,
+        weight,
+        weight_zero,
         auto_pad=auto_pad,
         dilations=dilations,
         group=group,
@@ -168,10 +185,11 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    total = windows.conv(
-        _centred(_channels_first(x, channels_last), x_zero, 1),
-        _centred(weight, weight_zero, 0),
-        bias,
+    total = _convolved(
+        _channels_first(x, channels_last),
+        x_zero,
+        weight,
+        weight_zero,
         auto_pad=auto_pad,
         dilations=dilations,
         group=group,
@@ -179,6 +197,8 @@ def conv(
         pads=pads,
         strides=strides,
     )
+    if bias is not None:
+        total = P.add(total, along(sizes.conform(bias, shape(total)[1:2], "the bias"), 1, rank(x)))
     factor = P.mul(spread(weight_scale, total, 1), sizes.scalar(x_scale, "the input's scale"))
     y = _requantized(total, P.div(factor, sizes.scalar(scale, "the result's scale")), zero)
     return _restored(y, channels_last)

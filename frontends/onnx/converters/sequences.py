@@ -87,6 +87,7 @@ def erase(sequence: Any, position: Value | None = None) -> Any:
 @converts("ConcatFromSequence")
 def concat(sequence: Any, *, axis: int, new_axis: int = 0) -> Value:
     if not isinstance(sequence, list):
+        sizes.require_at_most(1, _length(sequence), "an empty sequence cannot be joined")
         return ragged.joined(ragged.of(sequence), axis, bool(new_axis))
     if new_axis:
         sequence = [views.unsqueeze(x, axes=[axis]) for x in sequence]

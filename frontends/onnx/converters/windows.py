@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.contents import simplified
+from tessera_tvm.frontends.onnx.contents import provable, simplified
 from tessera_tvm.frontends.onnx.registry import Node, choice, converts
 from tessera_tvm.frontends.ops import convolution, indexing, pooling, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
@@ -169,11 +169,18 @@ def pool(
 ) -> tuple[Value, ...]:
     slides = windows(shape(x)[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     if node.operator == "AveragePool":
+        if count_include_pad and any(map(_dilated_overhang, slides, shape(x)[2:])):
+            raise Unsupported("with dilations, ceil_mode and count_include_pad together")
         return (pooling.average_pool(x, slides, bool(count_include_pad)),)
     if node.operator == "LpPool":
         return (_lp(x, p, lambda powers: pooling.sum_pool(powers, slides)),)
     y = pooling.max_pool(x, slides)
     return (y, _max_indices(x, slides, bool(storage_order))) if node.wants(1) else (y,)
+
+
+def _dilated_overhang(window: Window, length: Dim) -> bool:
+    """ONNX's reference and ONNX Runtime disagree on the divisor of such a last window."""
+    return window.dilation > 1 and not provable(window.overhang(length) <= window.after)
 
 
 def _max_indices(x: Value, slides: list[Window], column_major: bool) -> Value:
