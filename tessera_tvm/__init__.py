@@ -14,10 +14,26 @@ from tessera_tvm.runtime.model import CompiledModel, load
 if TYPE_CHECKING:
     from tessera_tvm.compiler.api import compile, import_model
     from tessera_tvm.compiler.program import Program
+    from tessera_tvm.frontends.extend import Unsupported, converts
 
-__all__ = ["CompiledModel", "Program", "compile", "errors", "import_model", "load"]
+__all__ = [
+    "CompiledModel",
+    "Program",
+    "Unsupported",
+    "compile",
+    "converts",
+    "errors",
+    "import_model",
+    "load",
+]
 
-_LAZY = {"compile": "compiler.api", "import_model": "compiler.api", "Program": "compiler.program"}
+_LAZY = {
+    "compile": "compiler.api",
+    "import_model": "compiler.api",
+    "Program": "compiler.program",
+    "converts": "frontends.extend",
+    "Unsupported": "frontends.extend",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,8 @@
-"""Brings any straight-line Relax module into the form that the other passes expect."""
+"""Brings any Relax module into the form that the other passes expect."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,18 @@ import tvm
 from tvm import ir, relax
 
 from tessera_tvm.errors import CompileError
-from tessera_tvm.ir import builder
-from tessera_tvm.ir.graph import operands, substitute
+from tessera_tvm.ir import builder, control
+from tessera_tvm.ir.graph import Graph, is_control, operands, substitute
 from tessera_tvm.ir.location import location
-from tessera_tvm.passes.rewrite import graph_functions
 
 
 def prepare(module: Any) -> Any:
     """One flat dataflow block a function, a flat tuple as its result, and arrays as weights."""
-    names = {name for name, _ in graph_functions(module)} | {module.get_global_var("main")}
-    blocks, done = relax.BlockBuilder(module), {}
+    names, blocks, done = [module.get_global_var("main")], relax.BlockBuilder(module), {}
     for name in names:
-        done[name] = _flatten(module[name], blocks)
+        done[name] = _flatten(blocks.get()[name], blocks)
+        controls = filter(is_control, Graph(done[name]).values.values())
+        names += [x for call in controls for x in call.args if isinstance(x, ir.GlobalVar)]
     kept = dict(blocks.get().functions_items())
     return tvm.IRModule({n: f for n, f in kept.items() if not isinstance(f, relax.Function)} | done)
 
@@ -52,11 +53,26 @@ def _inline(body: Any, mapped: dict[Any, Any], module: Any) -> Any:
                 mapped[binding.var] = flat.match_cast(value, binding.ty)
             elif isinstance(value, ir.Call) and isinstance(value.op, ir.GlobalVar):
                 mapped[binding.var] = _inline_call(value, module)
-            elif isinstance(value, relax.If | relax.Function):
-                raise _unsupported(f"a Relax {type(value).__name__} inside a function")
+            elif isinstance(value, relax.If):
+                mapped[binding.var] = _inline_if(value, mapped, module)
+            elif isinstance(value, relax.Function):
+                raise _unsupported("a Relax function inside a function")
             else:
                 mapped[binding.var] = flat.emit(value)
     return _lift_arrays(substitute(body.body, mapped), mapped)
+
+
+def _inline_if(choice: Any, mapped: dict[Any, Any], module: Any) -> Any:
+    def branch(body: Any) -> list[Any]:
+        return leaves(_inline(body, dict(mapped), module))
+
+    def nested(ty: Any) -> Any:
+        is_tuple = isinstance(ty, ir.TupleType)
+        return ir.Tuple([nested(part) for part in ty.fields]) if is_tuple else next(results)
+
+    branches = (partial(branch, body) for body in (choice.true_branch, choice.false_branch))
+    results = iter(control.cond(substitute(choice.cond, mapped), *branches))
+    return builder.emit(nested(choice.ty))
 
 
 def _inline_call(call: Any, module: Any) -> Any:
@@ -87,5 +103,5 @@ def _unsupported(what: str) -> CompileError:
         f"{what} is not supported",
         code="E_UNSUPPORTED_OP",
         where=location(builder.current().span),
-        hints=["give Tessera a straight-line function"],
+        hints=["call other functions of the module, without recursion"],
     )

@@ -15,7 +15,7 @@ from tessera_tvm.ir.weights import Weight
 from tessera_tvm.passes.rewrite import ANY, rewrite, rewriter, rule
 from tessera_tvm.schedules.cpu.families import family_of
 
-_ON_MEMORY = ("call_tir", "reshape", "tensor_to_shape")
+_ON_MEMORY = ("call_tir", "reshape", "tensor_to_shape", "tessera.cond", "tessera.loop")
 
 
 @rule(ANY, required=True)

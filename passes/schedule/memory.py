@@ -13,7 +13,7 @@ from typing import Any
 import tvm
 from tvm import ir, relax
 
-from tessera_tvm.ir.graph import Graph, op_name, operands
+from tessera_tvm.ir.graph import Graph, is_control, op_name, operands
 from tessera_tvm.ir.types import Dim, nbytes, type_shape
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule.plans import callee
@@ -40,7 +40,7 @@ def find_blocks(graph: Graph) -> tuple[list[Block], dict[Any, list[Block]]]:
         sources = [block for x in operands(value) for block in behind.get(x, ())]
         if isinstance(value, ir.TupleGetItem):
             behind[var] = [sources[value.index]]
-        elif callee(value) is None:
+        elif callee(value) is None and not is_control(value):
             behind[var] = sources if op_name(value) in ("reshape", "tensor_to_shape") else []
         else:
             types = [var.ty] if isinstance(var.ty, relax.TensorType) else var.ty.fields

@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm import ir, tirx
 
-from tessera_tvm.ir.graph import Graph
+from tessera_tvm.ir.graph import Graph, is_control
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.schedules.cpu import fallback
@@ -31,7 +31,7 @@ def plan_kernels(module: Any) -> Any:
 
 def callee(value: Any) -> Any:
     """The global name of the kernel that a binding runs, if it runs one."""
-    if not isinstance(value, ir.Call):
+    if not isinstance(value, ir.Call) or is_control(value):
         return None
     names = (x for x in (value.op, *value.args[:1]) if isinstance(x, ir.GlobalVar))
     return next(names, None)

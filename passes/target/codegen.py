@@ -17,7 +17,8 @@ from tessera_tvm.ir.weights import Weights
 from tessera_tvm.passes.failure import internal_error
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule.plans import callee
-from tessera_tvm.passes.target.host import Layout, host_functions
+from tessera_tvm.passes.target.calls import Layout
+from tessera_tvm.passes.target.host import host_functions
 from tessera_tvm.passes.target.kernels import lower_kernel
 from tessera_tvm.target import CpuTarget
 

@@ -13,6 +13,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from tessera_tvm.ir.loops import buffer
 from tessera_tvm.ir.types import as_expr
 from tessera_tvm.schedules.cpu import fallback
 from tessera_tvm.schedules.cpu.emitter import OFFENDING_VALUE
@@ -78,18 +79,33 @@ def _tell_runtime(statement: Any) -> Any:
     return tirx.SeqStmt([tirx.Evaluate(call), statement])
 
 
+def _as_bits(tensor: Any, body: Any) -> tuple[Any, Any]:
+    """A uint16 buffer in the place of one whose address alone the body uses."""
+    bits = buffer(tensor.name, tensor.shape, "uint16")
+
+    def replace(call: Any) -> Any:
+        return bits.data if len(call.args) == 1 and tensor.same_as(call.args[0]) else call
+
+    return bits, tvm_ffi.structural_map(body, (ir.Call, replace))
+
+
 def lower_kernel(name: Any, function: Any, target: Any) -> Any:
     sizes, foreign = implied_sizes(function), plan_fields(function)["family"] == fallback.NAME
     if foreign:
         function = _lower_blocks(function.with_attr("target", target))
-    parameters, statements = [], []
+    parameters, statements, body = [], [], function.body
     for parameter in function.params:
         if tirx.is_buffer_var(parameter):
-            pointer = tirx.Var(parameter.name, ir.PointerType(ir.PrimType("uint8"), "global"))
+            # LLVM crashes on any mention of bfloat16. TVM removes it from its own kernels.
+            half = str(parameter.dtype) == "bfloat16"
+            if half and not foreign:
+                parameter, body = _as_bits(parameter, body)
+            element = ir.PrimType("bfloat16" if half and foreign else "uint8")
+            pointer = tirx.Var(parameter.name, ir.PointerType(element, "global"))
             statements.append(tirx.DeclBuffer(parameter, data=pointer))
             parameter = pointer
         parameters.append(parameter)
-    body = tvm_ffi.structural_map(function.body, ((tirx.For, tirx.AttrStmt), _tell_runtime))
+    body = tvm_ffi.structural_map(body, ((tirx.For, tirx.AttrStmt), _tell_runtime))
     for key, value in (("device_id", 0), ("device_type", 1)) if foreign else ():  # for workspaces
         body = tirx.AttrStmt("default", key, tirx.IntImm("int32", value), body)
     lowered = c_function(symbol_of(name), [*parameters, *sizes], [*statements, body], target)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -155,22 +156,18 @@ class _Schedule:
     def _load_block(self, start: Dim, count: Dim) -> None:
         """Copy keys and values to the stack, repeating the last to fill a register tile."""
         e, rows = self.e, self.plan.key_rows
+
+        def copy(tensor: Any, place: tuple[Dim, ...], block: Any, row: Dim, at: Coord) -> None:
+            e.put(block, ix.add(at, row), self.kernel.read(tensor, (*place, at)))
+
         for tensor, block in ((self.key, self.key_block), (self.value, self.value_block)):
             _, _, heads, length = type_shape(tensor.ty)
             head = e.let(ix.div(self.head, ix.div(self.heads, heads)), "head")
             with e.range(ix.mul(ix.ceil_div(count, rows), rows), "key") as n:
                 place = (self.item, e.let(ix.add(start, ix.least(n, count - 1)), "key"), head)
-
-                def copy(
-                    at: Coord,
-                    tensor: Any = tensor,
-                    block: Any = block,
-                    place: Any = place,
-                    row: Dim = ix.mul(n, length),
-                ) -> None:
-                    e.put(block, ix.add(at, row), self.kernel.read(tensor, (*place, at)))
-
-                e.for_lanes(length, self.plan.lanes, copy)
+                e.for_lanes(
+                    length, self.plan.lanes, partial(copy, tensor, place, block, ix.mul(n, length))
+                )
 
     def _score(self, panel: Dim, keys: Dim) -> None:
         e, plan = self.e, self.plan

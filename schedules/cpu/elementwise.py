@@ -29,7 +29,7 @@ def _signed(x: Vector) -> bool:
 
 
 def _negative(x: Vector) -> Vector:
-    return x * vec.like(-1, x) if _floating(x) else _wrapping(operator.sub, vec.like(0, x), x)
+    return x * vec.like(-1, x) if _floating(x) else vec.subtract(vec.like(0, x), x)
 
 
 def _abs(x: Vector) -> Vector:
@@ -40,14 +40,6 @@ def _sign(x: Vector) -> Vector:
     zero = vec.like(0, x)
     below = vec.select(x < zero, -1, x) if _signed(x) else x
     return vec.select(x > zero, 1, below)
-
-
-def _wrapping(function: Callable[[Vector, Vector], Vector], a: Vector, b: Vector) -> Vector:
-    """Integer overflow wraps around. TVM tells LLVM that signed arithmetic never overflows."""
-    dtype = vec.element(a)
-    if not dtype.startswith("int"):
-        return function(a, b)
-    return vec.cast(function(vec.cast(a, "u" + dtype), vec.cast(b, "u" + dtype)), dtype)
 
 
 def _divide_integers(e: Emitter, a: Vector, b: Vector) -> tuple[Vector, Vector]:
@@ -73,7 +65,7 @@ def _floor_differs(remainder: Vector, b: Vector) -> Vector:
 
 def _floor_mod(e: Emitter, a: Vector, b: Vector) -> Vector:
     remainder = _mod(e, a, b)
-    return vec.select(_floor_differs(remainder, b), remainder + b, remainder)
+    return vec.select(_floor_differs(remainder, b), vec.add(remainder, b), remainder)
 
 
 def _floor_divide(e: Emitter, a: Vector, b: Vector) -> Vector:
@@ -91,9 +83,9 @@ def _power(e: Emitter, base: Vector, exponent: Vector) -> Vector:
     one = vec.like(1, base)
     result, square, bits = e.register(one), e.register(base), e.register(exponent)
     with e.range(8 * numpy_dtype(vec.element(base)).itemsize, "bit"):
-        product = _wrapping(operator.mul, result.get(), square.get())
+        product = vec.multiply(result.get(), square.get())
         result.set(vec.select(vec.equal(bits.get() & one, 0), result.get(), product))
-        square.set(_wrapping(operator.mul, square.get(), square.get()))
+        square.set(vec.multiply(square.get(), square.get()))
         bits.set(bits.get() >> one)
     fraction = vec.both(exponent < vec.like(0, base), tirx.Not(vec.equal(_abs(base), 1)))
     return vec.select(fraction, 0, result.get())
@@ -105,7 +97,7 @@ def _shift(a: Vector, b: Vector, left: bool) -> Vector:
     fits = vec.both(b >= vec.like(0, b), b < vec.like(width, b))
     count = vec.select(fits, b, width - 1)
     if left:
-        return vec.select(fits, _wrapping(operator.lshift, a, count), 0)
+        return vec.select(fits, a << count, 0)
     return a >> count if _signed(a) else vec.select(fits, a >> count, 0)
 
 
@@ -134,9 +126,9 @@ def _bitwise(on_bits: Callable[..., Vector], on_bools: Callable[..., Vector]) ->
 
 
 _EXPRESSIONS: dict[str, Callable[..., Vector]] = {
-    "add": partial(_wrapping, operator.add),
-    "subtract": partial(_wrapping, operator.sub),
-    "multiply": partial(_wrapping, operator.mul),
+    "add": vec.add,
+    "subtract": vec.subtract,
+    "multiply": vec.multiply,
     "negative": _negative,
     "abs": _abs,
     "sign": _sign,

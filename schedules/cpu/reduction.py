@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -66,7 +65,7 @@ def _accumulator(kernel: Kernel, what: Terms, chains: int) -> str:
     """Long sums of float32 are kept in float64; they are bound by memory either way."""
     count = numel(what.extents)
     long = not isinstance(count, int) or count > _LONGEST_FLOAT32_SUM * chains
-    sums = what.combine is operator.add and op_name(kernel.call) in ("sum", "mean")
+    sums = op_name(kernel.call) in ("sum", "mean")
     return "float64" if long and sums and is_float(kernel.dtype) else kernel.dtype
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +26,7 @@ class Terms:
 
     extents: Shape
     term: Callable[[Reader, Coords, Coords], Vector]
-    combine: Combine = operator.add
+    combine: Combine = vec.add
     identity: float = 0
     divisor: Dim = 1
     contiguous: bool = False  # the last of `extents` runs along memory
@@ -56,10 +55,10 @@ def _reduction(call: Any) -> Terms:
     length = numel(shape[split:])
     extents = (*(shape[axis] for axis in outer), length)
     combine, identity = {
-        "prod": (operator.mul, 1),
+        "prod": (vec.multiply, 1),
         "max": (vec.maximum, lowest(dtype)),
         "min": (vec.minimum, highest(dtype)),
-    }.get(name, (operator.add, 0))
+    }.get(name, (vec.add, 0))
     divisor = numel(extents) if name == "mean" else 1
     return Terms(extents, term, combine, identity, divisor, contiguous=not is_one(length))
 
@@ -72,7 +71,8 @@ def _matmul(call: Any) -> Terms:
     def term(read: Reader, at: Coords, step: Coords) -> Vector:
         outer = Index(batch, at[:-2])
         x = read.at(left, (*outer.broadcast_from(a[:-2]).coords, at[-2], step[0]))
-        return x * read.at(right, (*outer.broadcast_from(b[:-2]).coords, step[0], at[-1]))
+        y = read.at(right, (*outer.broadcast_from(b[:-2]).coords, step[0], at[-1]))
+        return vec.multiply(x, y)
 
     return Terms((a[-1],), term, contiguous=is_one(b[-1]))
 
@@ -114,7 +114,7 @@ def _convolution(call: Any) -> Terms:
         group = 0 if groups == 1 else ix.div(out, sizes["O"] // groups)
         pixel = _windowed(read, call, at, taps, ix.add(ix.mul(group, sizes["I"]), inner), 0)
         coords = {"O": out, "I": inner} | dict(zip(window.names, taps, strict=True))
-        return pixel * read.at(filters, [coords[name] for name in layout])
+        return vec.multiply(pixel, read.at(filters, [coords[name] for name in layout]))
 
     return Terms((sizes["I"], *window.size), term)
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 from tvm import tirx
 
-from tessera_tvm.ir.types import is_float
+from tessera_tvm.ir.types import is_float, numpy_dtype
 from tessera_tvm.schedules.cpu.index import lane_count
 
 Vector: TypeAlias = Any  # a TIR expression of one or more lanes
@@ -66,6 +69,8 @@ def select(condition: Vector, a: Vector, b: Vector) -> Vector:
 
 def equal(a: Vector, b: Vector) -> Vector:
     b = like(b, a) if isinstance(b, int | float) else b
+    if element(a) == "bool":  # TVM would compare them as floats
+        a, b = cast(a, "uint8"), cast(b, "uint8")
     count = max(lane_count(a), lane_count(b))
     return tirx.EQ(splat(a, count), splat(b, count))
 
@@ -78,6 +83,25 @@ def both(a: Vector, b: Vector) -> Vector:
 def either(a: Vector, b: Vector) -> Vector:
     count = max(lane_count(a), lane_count(b))
     return tirx.Or(splat(a, count), splat(b, count))
+
+
+def _wrapping(function: Callable[[Vector, Vector], Vector], a: Vector, b: Vector) -> Vector:
+    """Integer overflow wraps around.
+
+    TVM tells LLVM that arithmetic of 32 bits or more never overflows, signed or not. At twice the
+    width that is true, and LLVM narrows it again without the promise.
+    """
+    dtype = element(a)
+    bits = 8 * numpy_dtype(dtype).itemsize
+    if is_float(dtype) or bits < 32:
+        return function(a, b)
+    a, b = (cast(cast(x, f"int{bits}"), f"int{2 * bits}") for x in (a, b))
+    return cast(function(a, b), dtype)
+
+
+add = partial(_wrapping, operator.add)
+subtract = partial(_wrapping, operator.sub)
+multiply = partial(_wrapping, operator.mul)
 
 
 def larger(a: Vector, b: Vector) -> Vector:

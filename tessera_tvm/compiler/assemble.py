@@ -15,7 +15,7 @@ from tessera_tvm.compiler.link import link
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.errors import CompileError
 from tessera_tvm.ir.types import nbytes, numpy_dtype
-from tessera_tvm.passes.target.host import Layout
+from tessera_tvm.passes.target.calls import Layout
 from tessera_tvm.runtime.artifact import Artifact, Machine, allocate_weights
 
 

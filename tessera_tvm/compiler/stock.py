@@ -11,8 +11,9 @@ from tvm import ir, relax
 
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
+from tessera_tvm.errors import CompileError
 from tessera_tvm.frontends.relax import import_relax
-from tessera_tvm.ir.graph import Graph, make_function
+from tessera_tvm.ir.graph import Graph, is_control, make_function
 from tessera_tvm.runtime.signature import Tree
 
 
@@ -25,6 +26,12 @@ def relax_pipeline(**options: Any) -> Any:
         lowering = Lowering(imported, check_options(**{"target": target, **options}))
         tile = lowering.module("tile")
         graph = Graph(tile["main"])
+        if any(map(is_control, graph.values.values())):
+            raise CompileError(
+                "TVM's VM cannot run Tessera's branches and loops",
+                code="E_UNSUPPORTED_OP",
+                hints="compile the module with tessera_tvm.compile",
+            )
         nested = _nested(imported.signature.result, iter(graph.outputs))
         nested = relax.BlockBuilder().normalize(nested)
         result = relax.Var("result", nested.ty)

@@ -86,11 +86,15 @@ class Builder:
         """Give `value` the type `ty`, which defines the symbols that are new in it."""
         return self.blocks.match_cast(self.emit(value), ty)
 
+    def close(self) -> list[Any]:
+        """Stop collecting, and return every binding."""
+        self._open = False
+        return list(self.blocks._end_block().bindings)
+
     def function(self, inputs: Sequence[Any], outputs: Sequence[Value]) -> Any:
         """Close the function, less its dead code. The weights it reads follow `inputs`."""
         result = self.blocks.emit_output(self.emit(ir.Tuple(list(outputs))))
-        block, self._open = self.blocks._end_block(), False
-        bindings, used = live_bindings(block.bindings, [result])
+        bindings, used = live_bindings(self.close(), [result])
         weights = [var for var in self.weight_of if var in used]
         return make_function([*inputs, *weights], bindings, result, {"num_input": len(inputs)})
 

@@ -18,6 +18,10 @@ def op_name(value: Any) -> str:
     return ""
 
 
+def is_control(value: Any) -> bool:
+    return op_name(value) in ("tessera.cond", "tessera.loop")
+
+
 def operands(value: Any) -> Iterator[Value]:
     """The variables and constants that a flat expression reads, sizes and shapes aside."""
     if isinstance(value, ir.Call | ir.Tuple):
@@ -99,10 +103,10 @@ class Graph:
 
 
 def live_bindings(bindings: Sequence[Any], roots: Sequence[Any]) -> tuple[list[Any], set[Any]]:
-    """The bindings that `roots` or a symbolic size depend on, and every value that they read."""
+    """The bindings that `roots` need or that may define a size, and every value they read."""
     live, kept = set(roots), []
     for binding in reversed(bindings):
-        if binding.var in live or isinstance(binding, relax.MatchCast):
+        if binding.var in live or isinstance(binding, relax.MatchCast) or is_control(binding.value):
             kept.append(binding)
             live.update(operands(binding.value))
     return kept[::-1], live

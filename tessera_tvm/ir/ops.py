@@ -12,12 +12,17 @@ from tessera_tvm.ir.types import Value, tensor_type, type_shape
 InferType = Callable[[Any], Any]
 
 
-def define(name: str, infer: InferType) -> Callable[..., Value]:
-    """Register the pure operator `tessera.<name>`; returns `make(*args, **attrs)`."""
+def declare(name: str, infer: InferType) -> Any:
+    """Register the pure operator `tessera.<name>`."""
     full = f"tessera.{name}"
     ir.register_op_attr(full, "FPurity", True)
     ir.register_op_attr(full, "FInferType", lambda call, _: infer(call))
-    op = ir.Op.get(full)
+    return ir.Op.get(full)
+
+
+def define(name: str, infer: InferType) -> Callable[..., Value]:
+    """As `declare`, but returns `make(*args, **attrs)`."""
+    op = declare(name, infer)
 
     def make(*args: Value, **attrs: Any) -> Value:
         return ir.Call(op, list(args), ir.make_node("ir.DictAttrs", **attrs))

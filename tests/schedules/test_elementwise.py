@@ -46,6 +46,9 @@ def test_integer_pairs_wrap_and_round_like_torch(dtype):
     table = BINARY | {
         R.divide: lambda a, b: torch.div(a, b, rounding_mode="trunc"),
         R.power: torch.pow,
+        lambda a, _: R.negative(a): lambda a, _: -a,
+        lambda a, _: R.abs(a): lambda a, _: a.abs(),
+        lambda a, _: const(0, dtype) - a: lambda a, _: 0 - a,
         R.left_shift: torch.bitwise_left_shift,
         R.right_shift: torch.bitwise_right_shift,
     }
@@ -106,3 +109,9 @@ def test_movement_fuses_with_arithmetic(target):
 def test_an_operator_without_a_family_runs_in_parallel():
     x = noise(300, 200)
     np.testing.assert_array_equal(run(lambda x: R.tile(R.tril(x), 2), x), np.tile(np.tril(x), 2))
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.bool_])
+def test_an_operator_without_a_family_takes_any_dtype(dtype):
+    x = noise(9, 20).round().astype(dtype)
+    np.testing.assert_array_equal(run(R.tril, x).astype("f4"), np.tril(x).astype("f4"))

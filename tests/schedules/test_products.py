@@ -112,7 +112,7 @@ def test_unpacked_convolutions(opt_level):
 def test_a_deep_convolution_of_symbolic_size(target):
     w = noise(20, 64, 3, 3)
     spec = (("n", 64, "h", "w"), "float32")
-    small = dataclasses.replace(target, l2_bytes=32 << 10)
+    small = dataclasses.replace(target, l2_bytes=16 << 10)
     model = tessera.compile(module_of(lambda x: convolve(x, w, padding=1), spec), target=small)
     assert "passes=3," in model.inspect("schedule")
     for x in (noise(1, 64, 1, 1), noise(2, 64, 9, 5)):
@@ -122,6 +122,6 @@ def test_a_deep_convolution_of_symbolic_size(target):
 @pytest.mark.parametrize(("dtype", "rtol"), [("float16", 1e-3), ("float64", 1e-12)])
 def test_other_floats_accumulate_widely(dtype, rtol):
     x, w = np.abs(noise(9, 3000, dtype=dtype)), np.abs(noise(3000, 21, dtype=dtype))
-    result = run(lambda x: R.matmul(x, const(w)), x)
+    result = run(lambda x: R.matmul(x, const(w, dtype)), x)
     assert result.dtype == dtype
     np.testing.assert_allclose(result, x.astype("f8") @ w.astype("f8"), rtol=rtol)

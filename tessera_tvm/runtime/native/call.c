@@ -113,6 +113,10 @@ void* tessera_alloc(int64_t bytes) {
 
 void tessera_free(void* data) { heap_free(data); }
 
+void tessera_copy(void* target, const void* source, int64_t bytes) {
+  memcpy(target, source, (size_t)bytes);
+}
+
 /* TVM's runtime interface, as far as its generated code uses it. */
 
 void TVMFFIErrorSetRaisedFromCStrParts(const char* kind, const char** parts, int32_t count) {

@@ -1,0 +1,150 @@
+"""Writes the host's statements for a Relax function: placing tensors, and calling kernels."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm import ir, relax, tirx
+
+from tessera_tvm.ir import loops
+from tessera_tvm.ir.graph import Graph, is_control, op_name
+from tessera_tvm.ir.location import locations
+from tessera_tvm.ir.types import Dim, as_expr, nbytes
+from tessera_tvm.ir.weights import Weight, Weights
+from tessera_tvm.passes.schedule import memory
+from tessera_tvm.passes.target import control
+from tessera_tvm.passes.target.kernels import implied_sizes, symbol_of
+from tessera_tvm.passes.tile.kernels import FAILURE
+from tessera_tvm.runtime.artifact import Site
+
+
+@dataclass
+class Layout:
+    """What the generated code assumes of the memory that it is handed."""
+
+    weights: dict[Weight, int] = field(default_factory=dict)  # offsets
+    weight_bytes: int = 0
+    arena_bytes: int = 0
+    sites: list[Site] = field(default_factory=list)
+
+    def place(self, weight: Weight) -> int:
+        if weight not in self.weights:
+            self.weights[weight] = self.weight_bytes
+            self.weight_bytes += memory.aligned(nbytes(weight.shape, weight.dtype))
+        return self.weights[weight]
+
+
+@dataclass
+class Calls:
+    loops: loops.Loops
+    module: Any
+    weights: Weights
+    layout: Layout
+    weight_base: Any
+    arena_base: Any
+    defined: set[Any]  # the symbolic sizes that have been given a value
+
+    def run(self, function: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        """The addresses of the results. One whose place in `outputs` is None gets a new block."""
+        graph = Graph(function)
+        blocks, behind = memory.find_blocks(graph)
+        offsets = dict(zip(blocks, function.attrs[memory.OFFSETS], strict=True))
+        arena = self.arena_base + as_expr(self.layout.arena_bytes)
+        self.layout.arena_bytes += int(function.attrs[memory.ARENA_BYTES])
+
+        address = dict(zip(graph.inputs, inputs, strict=True))
+        for var in graph.weights:
+            address[var] = self.weight_base + as_expr(self.layout.place(self.weights[var.name]))
+        placed: dict[memory.Block, Any] = {}
+        releases: dict[int, list[Any]] = defaultdict(list)
+
+        def place(block: memory.Block, filled: Any = None) -> Any:
+            """`filled` is a block of the heap that holds the value already."""
+            if block.output is not None and outputs[block.output] is not None:
+                placed[block] = outputs[block.output]
+            elif offsets[block] >= 0:
+                placed[block] = arena + as_expr(int(offsets[block]))
+            else:
+                placed[block] = self.allocate(block.size) if filled is None else filled
+                if block.output is None:
+                    releases[block.last].append(placed[block])
+                return placed[block]
+            if filled is not None:
+                self.copy(placed[block], filled, block.size)
+                self.free(filled)
+            return placed[block]
+
+        for position, binding in enumerate(graph.bindings):
+            var, value = binding.var, binding.value
+            if isinstance(binding, relax.MatchCast):
+                self._read_sizes(address[value], binding.ty.values)
+            elif isinstance(value, ir.TupleGetItem):
+                address[var] = placed[behind[var][0]]
+            elif op_name(value) == "call_tir":
+                self.enter(value.args[0].name_hint, value.span, self.module[value.args[0]].attrs)
+                results = [place(block) for block in behind[var]]
+                self._call(value, [address.get(x, x) for x in value.args[1].fields], results)
+                address[var] = results[0]
+            elif is_control(value):
+                given = [address[x] for x in value.args if not isinstance(x, ir.GlobalVar)]
+                for pair in zip(behind[var], control.emit(self, value, given), strict=True):
+                    place(*pair)
+            else:
+                address[var] = address[value.args[0]]
+            for block in releases.pop(position, ()):
+                self.free(block)
+        return [address[output] for output in graph.outputs]
+
+    def stop_if(self, failed: Any) -> None:
+        with self.loops.when(failed):
+            self.loops.add(tirx.Evaluate(tirx.tvm_throw_last_error()))  # returns -1
+
+    def allocate(self, size: Dim) -> Any:
+        block = self.loops.local("block", "int64")
+        self.loops.store(block, tirx.call_extern("int64", "tessera_alloc", as_expr(size)), 0)
+        self.stop_if(tirx.EQ(loops.load(block, 0), as_expr(0)))
+        return loops.load(block, 0)
+
+    def free(self, address: Any) -> None:
+        self.loops.add(tirx.Evaluate(tirx.call_extern("void", "tessera_free", address)))
+
+    def copy(self, target: Any, source: Any, size: Dim) -> None:
+        call = tirx.call_extern("void", "tessera_copy", target, source, as_expr(size))
+        self.loops.add(tirx.Evaluate(call))
+
+    def array_at(self, address: Any, dtype: str, size: int) -> Any:
+        array = loops.buffer("values", (size,), dtype)
+        pointer = tirx.call_intrin(array.data.ty, "tirx.reinterpret", address)
+        self.loops.add(tirx.DeclBuffer(array, data=pointer))
+        return array
+
+    def define(self, symbol: Any, value: Any) -> None:
+        self.loops.add(tirx.Bind(symbol, value))
+        self.defined.add(symbol)
+
+    def _checked(self, function: str, *args: Any) -> None:
+        self.stop_if(tirx.NE(tirx.call_extern("int32", function, *args), tirx.IntImm("int32", 0)))
+
+    def enter(self, name: str, span: Any, attrs: Any) -> None:
+        """Tell the runtime where the call is, which also lets it stop the call."""
+        sites = self.layout.sites
+        failure = {key: str(text) for key, text in attrs.get(FAILURE, {}).items()}
+        self._checked("tessera_enter", tirx.IntImm("int32", len(sites)))
+        sites.append(Site(name, tuple(locations(span)), **failure))
+
+    def _call(self, call: Any, operands: list[Any], results: list[Any]) -> None:
+        name, (result_type,) = call.args[0], call.ty_args
+        types = [x.ty for x in call.args[1].fields]
+        types += result_type.fields if isinstance(result_type, ir.TupleType) else [result_type]
+        sizes = [
+            types[n].shape.values[axis] for n, axis in implied_sizes(self.module[name]).values()
+        ]
+        self._checked(symbol_of(name), *operands, *results, *sizes)
+
+    def _read_sizes(self, address: Any, symbols: Sequence[Any]) -> None:
+        values = self.array_at(address, "int64", len(symbols))
+        for n, symbol in enumerate(symbols):
+            self.define(symbol, loops.load(values, n))

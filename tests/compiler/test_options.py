@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+import torch
+import tvm
+from tvm import relax
+from tvm.relax import const
+from tvm.relax import op as R
+
+import tessera_tvm as tessera
+from tests.relax_kit import module_of, noise
+
+X, W = noise(5, 24), noise(24, 40)
+EXPECTED = np.maximum(X @ W + 1, 0)
+
+
+def layer():
+    return module_of(lambda x: R.nn.relu(R.matmul(x, const(W)) + const(1.0)), X)
+
+
+def kernels(model):
+    np.testing.assert_allclose(model(X), EXPECTED, atol=1e-5)
+    return len(model._artifact.sites)
+
+
+def test_only_level_two_fuses():
+    assert [kernels(tessera.compile(layer(), opt_level=n)) for n in range(3)] == [3, 3, 1]
+
+
+def test_passes_and_single_rules_can_be_disabled():
+    assert kernels(tessera.compile(layer(), disabled_passes=["fuse"])) == 3
+    unpacked = tessera.compile(layer(), disabled_passes="pack_matmul")
+    assert kernels(unpacked) == 1 and "packed" not in unpacked.inspect("schedule")
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"disabled_passes": ["fuze"]}, "did you mean 'fuse'"),
+        ({"disabled_passes": ["legalize"]}, "is required"),
+        ({"disabled_passes": ["bool_order"]}, "is required"),
+        ({"extra_passes": [print]}, "not a TVM pass"),
+        ({"opt_level": 7}, "no opt level 7"),
+        ({"target": "tpu"}, "no back end"),
+        ({"target": "cpu:z80"}, "no CPU called 'z80'"),
+        ({"threads": 0}, "threads must be"),
+    ],
+)
+def test_a_bad_option_is_named(options, text):
+    with pytest.raises(tessera.errors.OptionError, match=text):
+        tessera.compile(layer(), **options)
+
+
+def test_a_pass_of_the_users_changes_the_model():
+    @relax.expr_functor.mutator
+    class ReluToAbs(relax.PyExprMutator):
+        def visit_call_(self, call):
+            call = self.visit_expr_post_order(call)
+            return R.abs(call.args[0]) if call.op.name == "relax.nn.relu" else call
+
+    @relax.transform.function_pass(opt_level=0)
+    def replace(function, module, _):
+        return ReluToAbs(module).visit_expr(function)
+
+    passes = [relax.transform.DeadCodeElimination(), replace, relax.transform.LegalizeOps()]
+    model = tessera.compile(layer(), extra_passes=passes)
+    np.testing.assert_allclose(model(X), np.abs(X @ W + 1), atol=1e-5)
+
+
+def test_a_failing_pass_is_named():
+    @tvm.transform.module_pass(opt_level=0, name="Broken")
+    def broken(module, _):
+        raise KeyError("lost")
+
+    with pytest.raises(tessera.errors.CompileError, match=r"the pass Broken failed.*lost"):
+        tessera.compile(layer(), extra_passes=[broken])
+
+
+def test_every_level_prints_and_a_program_can_be_lowered_again():
+    def scaled(x):
+        return torch.tanh(x @ torch.tensor(W))
+
+    program = tessera.import_model(scaled, (torch.tensor(X),))
+    line = f"test_options.py:{scaled.__code__.co_firstlineno + 1}"
+    assert line in program.lower("graph") and line in program.lower("schedule")
+    assert "# plan: matmul(" in program.lower("schedule") and "T.Buffer" in program.lower("tile")
+    assert "; Assembly" in program.lower("target")
+    assert str(tessera.compile(program).inspect("schedule")) == str(program.lower("schedule"))
+
+
+def test_weights_are_copied_when_the_model_is_compiled():
+    linear = torch.nn.Linear(24, 3).eval().requires_grad_(False)
+    x = torch.tensor(X)
+    expected, model = linear(x), tessera.compile(linear, (x,), opt_level=0)
+    linear.weight.zero_(), linear.bias.zero_()
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_tvm_can_use_the_pipeline():
+    executable = tvm.compile(layer(), target="llvm", relax_pipeline="tessera")
+    result = relax.VirtualMachine(executable, tvm.cpu())["main"](tvm.runtime.tensor(X))
+    np.testing.assert_allclose(result.numpy(), EXPECTED, atol=1e-5)
+
+
+def test_the_pinned_ffi_can_serialise_a_module():
+    module = layer()
+    tvm.ir.assert_structural_equal(tvm.ir.load_json(tvm.ir.save_json(module)), module)
