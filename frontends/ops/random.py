@@ -20,7 +20,7 @@ _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
 def _word(value: Any) -> Value:
-    """The hash relies on wrapping around, which LLVM promises only for unsigned integers."""
+    """The hash shifts zeros in, so its words are unsigned."""
     return cast(value, "uint64")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -13,9 +14,11 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tessera_tvm.frontends.torch.mutation import is_pure
-from tessera_tvm.frontends.torch.table import overloads
+from tessera_tvm.frontends.torch.table import aten, overloads
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_LOG = logging.getLogger(__name__)
 
 DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 
@@ -31,7 +34,7 @@ def decomposes(*operators: Any) -> Callable[[Function], Function]:
     return register
 
 
-def _definitions(op: OpOverload) -> Iterator[Callable[..., Any]]:
+def definitions(op: OpOverload) -> Iterator[Callable[..., Any]]:
     if op in DECOMPOSITIONS:
         yield DECOMPOSITIONS[op]
     if op._can_decompose():  # what eager PyTorch itself runs
@@ -40,32 +43,39 @@ def _definitions(op: OpOverload) -> Iterator[Callable[..., Any]]:
         yield decomposition_table[op]
 
 
-def _trace(definition: Callable[..., Any], node: Node, inputs: Sequence[Node]) -> GraphModule:
+def traced(run: Callable[..., Any], examples: Sequence[Any]) -> GraphModule | None:
+    """The graph of a function, without writes to tensors, if PyTorch can trace one."""
+    try:
+        with torch.no_grad():
+            module = make_fx(run, tracing_mode="fake")(*examples)
+            if not is_pure(module):
+                pure = dispatch_functionalize(run, FunctionalTensorMode())
+                module = make_fx(lambda *values: pure(*values), tracing_mode="fake")(*examples)
+    except Exception:  # a definition may not handle these arguments, or symbolic sizes
+        _LOG.debug("a decomposition could not be traced", exc_info=True)
+        return None
+    module.graph.eliminate_dead_code(
+        lambda node: node.is_impure() or node.target is aten._linalg_check_errors.default
+    )
+    return module if is_pure(module) else None
+
+
+def _apply(definition: Callable[..., Any], node: Node) -> Callable[..., Any]:
     def run(*values: Any) -> Any:
-        given = dict(zip(inputs, values, strict=True))
+        given = dict(zip(node.all_input_nodes, values, strict=True))
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), given.__getitem__)
         result = definition(*args, **kwargs)
         if result is NotImplemented:
             raise NotImplementedError
         return tuple(result) if isinstance(result, tuple) else result  # not a named tuple
 
-    examples = [x.meta["val"] for x in inputs]
-    with torch.no_grad():
-        module = make_fx(run, tracing_mode="fake")(*examples)
-        if not is_pure(module):
-            pure = dispatch_functionalize(run, FunctionalTensorMode())
-            module = make_fx(lambda *values: pure(*values), tracing_mode="fake")(*examples)
-    module.graph.eliminate_dead_code()
-    return module
+    return run
 
 
 def expansion(op: OpOverload, node: Node) -> GraphModule | None:
     """A graph that computes `node` from `node.all_input_nodes` without `op`, if there is one."""
-    for definition in _definitions(op):
-        try:
-            module = _trace(definition, node, node.all_input_nodes)
-        except Exception:  # a definition may not handle these arguments, or symbolic sizes
-            continue
-        if is_pure(module) and all(inner.target is not op for inner in module.graph.nodes):
+    for definition in definitions(op):
+        module = traced(_apply(definition, node), [x.meta["val"] for x in node.all_input_nodes])
+        if module is not None and all(inner.target is not op for inner in module.graph.nodes):
             return module
     return None

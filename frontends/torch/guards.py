@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import sympy
@@ -49,6 +51,15 @@ class Guards:
 
     def __init__(self, environment: Any, sizes: Sizes) -> None:
         self._environment, self._sizes, self._seen = environment, sizes, 0
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """A guard that is checked inside a branch must be checked again after it."""
+        seen = self._seen
+        try:
+            yield
+        finally:
+            self._seen = seen
 
     def check_new(self) -> None:
         guards = self._environment.guards if self._environment else []

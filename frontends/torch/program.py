@@ -14,14 +14,15 @@ from tessera_tvm.errors import ModelImportError
 from tessera_tvm.frontends.ops import random, shapes
 from tessera_tvm.frontends.ops.promotion import add, cast, is_tensor
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.frontends.torch import trees
+from tessera_tvm.frontends.torch import locations, trees
+from tessera_tvm.frontends.torch.complex import Complex
 from tessera_tvm.frontends.torch.export import Exported
 from tessera_tvm.frontends.torch.guards import Guards
 from tessera_tvm.frontends.torch.mutation import purified
 from tessera_tvm.frontends.torch.sizes import Sizes
 from tessera_tvm.frontends.torch.symbols import InputSymbols
 from tessera_tvm.frontends.torch.tensors import dtype_name, require_plain, to_numpy
-from tessera_tvm.frontends.torch.walker import Walker
+from tessera_tvm.frontends.torch.walker import Walker, constant
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.ir.types import Value, tensor_type
@@ -138,9 +139,11 @@ class _Importer:
                 _dtype(name, tensor)
                 values[node] = self._state(name, to_numpy(tensor).copy())
             else:
-                memory = (tensor.data_ptr(), _dtype(name, tensor), tensor.shape, tensor.stride())
+                _dtype(name, tensor.real)
+                layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
+                memory = (tensor.data_ptr(), *layout)
                 if memory not in self.held:
-                    self.held[memory] = builder.constant(to_numpy(tensor), name)
+                    self.held[memory] = constant(tensor, name)
                 values[node] = self.held[memory]
         return values
 
@@ -177,6 +180,11 @@ class _Importer:
                 continue
             if value is None or isinstance(value, int | float | str):
                 yield Tree("constant", value)
+            elif isinstance(value, Complex):
+                hint = "return torch.view_as_real of it, or its parts"
+                error = _refusal("a result of the model is complex", hint)
+                error.place(locations.of_node(node))
+                raise error
             elif isinstance(node.meta["val"], torch.Tensor):
                 yield Tree("tensor", self._output(name, value))
             else:

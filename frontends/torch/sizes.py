@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
@@ -90,6 +91,15 @@ class Sizes:
         """Add a size that the caller chooses."""
         self._sizes[symbol] = var = tirx.Var(name, "int64")
         self._analyzer.update(var, tvm.sym.ConstIntBound(low, high or 1 << 40))
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Forget on leaving whatever was defined or checked inside."""
+        outer = dict(self._sizes), dict(self._floats), set(self._checked)
+        try:
+            yield
+        finally:
+            self._sizes, self._floats, self._checked = outer
 
     def unknown(self, expr: Any) -> list[Any]:
         return [s for s in expr.free_symbols if s not in self._sizes and s not in self._floats]

@@ -102,6 +102,14 @@ def _is_default(value: Any, formal: Any) -> bool:
 
 
 CONVERTERS: dict[OpOverload, Converter] = {}
+# Operators of other libraries, which exist only once the user has imported those.
+BY_NAME: dict[str, Converter] = {}
+
+
+def converter_of(target: Any) -> Converter | None:
+    if not isinstance(target, OpOverload):
+        return None
+    return CONVERTERS.get(target) or BY_NAME.get(target.name())
 
 
 def overloads(operator: Any) -> list[OpOverload]:

@@ -1,9 +1,11 @@
-"""Converts an FX graph node by node, and holds each result to what PyTorch says it is."""
+"""Converts an FX graph node by node."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
@@ -12,21 +14,24 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.errors import Location, ModelImportError, TesseraError
-from tessera_tvm.frontends.ops import shapes
-from tessera_tvm.frontends.ops.promotion import is_tensor
+from tessera_tvm.frontends.ops import random, shapes
+from tessera_tvm.frontends.ops.promotion import cast
 from tessera_tvm.frontends.table import Missing, Unsupported
+from tessera_tvm.frontends.torch import complex as complex_
 from tessera_tvm.frontends.torch import locations
+from tessera_tvm.frontends.torch.complex import Complex
+from tessera_tvm.frontends.torch.conform import NUMBERS, REPORT_HINT, conform
+from tessera_tvm.frontends.torch.control import CONTROL
 from tessera_tvm.frontends.torch.decompose import expansion
 from tessera_tvm.frontends.torch.guards import Guards
 from tessera_tvm.frontends.torch.mutation import pure_twin
 from tessera_tvm.frontends.torch.sizes import Sizes, expression
-from tessera_tvm.frontends.torch.table import CONVERTERS, Call, arguments, aten
+from tessera_tvm.frontends.torch.table import Call, arguments, aten, converter_of
 from tessera_tvm.frontends.torch.tensors import dtype_name, require_plain, to_numpy
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.location import to_span
 from tessera_tvm.ir.types import Value
 
-_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 _FAILED = object()  # the value of a node that could not be converted, or that depends on one
 _MAX_EXPANSIONS = 12  # nested ones; PyTorch defines some operators in terms of each other
 
@@ -35,6 +40,12 @@ _REGIONS = {
     torch.ops.higher_order.wrap_with_set_grad_enabled: 1,
     torch.ops.higher_order.wrap_with_autocast: 4,
 }
+
+
+def constant(tensor: torch.Tensor, name: str = "constant") -> Any:
+    if tensor.is_complex():
+        return Complex(constant(tensor.real, f"{name}.real"), constant(tensor.imag, f"{name}.imag"))
+    return builder.constant(to_numpy(tensor), name)
 
 
 def _name(target: Any) -> str:
@@ -52,10 +63,12 @@ class _NoConverter(Unsupported):
 
 
 class Walker:
-    def __init__(self, sizes: Sizes, guards: Guards, random_key: Callable[[], Value]) -> None:
-        self.sizes, self.guards, self.random_key = sizes, guards, random_key
+    def __init__(self, sizes: Sizes, guards: Guards, new_key: Callable[[], Value]) -> None:
+        self.sizes, self.guards, self._new_key = sizes, guards, new_key
         self.missing = Missing()
-        self._expanding: list[Any] = []
+        self._expanding = 0
+        self._layout_symbols: set[Any] = set()
+        self._steps: tuple[Value, ...] = ()  # the counters of the loops around the current node
 
     def run(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
         """Convert a graph, and return its results. Failures are collected in `missing`."""
@@ -63,19 +76,30 @@ class Walker:
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 held = operator.attrgetter(node.target)(module)
-                is_array = isinstance(held, torch.Tensor)
-                values[node] = builder.constant(to_numpy(held)) if is_array else held
+                values[node] = constant(held) if isinstance(held, torch.Tensor) else held
             elif node.op == "call_function":
-                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
                 convert = self._convert if self._expanding else self._convert_located
-                values[node] = convert(node, args, kwargs)
+                values[node] = convert(node, {x: values[x] for x in node.all_input_nodes})
         return map_arg(module.graph.output_node().args[0], values.__getitem__)
 
-    def _convert_located(self, node: Node, args: Any, kwargs: Any) -> Any:
+    @contextmanager
+    def scope(self, *step: Value) -> Iterator[None]:
+        """A branch, or one `step` of a loop: what is defined or checked inside stays there."""
+        outer, self._steps = self._steps, self._steps + step
+        try:
+            with self.sizes.scope(), self.guards.scope():
+                yield
+        finally:
+            self._steps = outer
+
+    def _random_key(self) -> Value:
+        return reduce(random.derive, self._steps, self._new_key())
+
+    def _convert_located(self, node: Node, inputs: dict[Node, Any]) -> Any:
         where, name = locations.of_node(node), _name(node.target)
         try:
             with builder.current().at(to_span(where)):
-                return self._convert(node, args, kwargs)
+                return self._convert(node, inputs)
         except Unsupported as refusal:
             self.missing.add(name, where, str(refusal))
         except TesseraError as error:
@@ -90,6 +114,9 @@ class Walker:
         """Something of the right type, so that the walk can go on to find what else is missing."""
         if isinstance(example, tuple | list):
             return [self._stand_in(part) for part in example]
+        if complex_.is_complex(example):
+            part = self._stand_in(complex_.part_like(example))
+            return part if part is _FAILED else Complex(part, part)
         if isinstance(example, torch.Tensor):
             try:
                 return shapes.full(self.sizes.shape(example), 0, dtype_name(example.dtype))
@@ -97,95 +124,101 @@ class Walker:
                 pass
         return _FAILED
 
-    def _convert(self, node: Node, args: Any, kwargs: Any) -> Any:
+    def _convert(self, node: Node, inputs: dict[Node, Any]) -> Any:
         target, example = pure_twin(node) or node.target, _example(node)
+        args = map_arg(node.args, inputs.__getitem__)
         if target in _REGIONS:
             body, *operands = args[_REGIONS[target] :]
             return self.run(body, operands)
-        if self.missing and any(x is _FAILED for x in pytree.tree_leaves((args, kwargs))):
+        if self.missing and any(x is _FAILED for x in inputs.values()):
             return self._stand_in(example)
         if target is operator.getitem:
             return args[0][args[1]]
-        if isinstance(example, _NUMBERS) and target not in CONVERTERS:
-            return self._number(example)
+        if isinstance(example, NUMBERS) and not converter_of(target):
+            return self._number(target, example)
         if target is aten._assert_scalar.default:
-            return self.sizes.assume(expression(map_arg(node.args[0], _example)))
+            claim = expression(map_arg(node.args[0], _example))
+            return None if args[0] is None else self.sizes.assume(claim)
+        if target in CONTROL:
+            return conform(CONTROL[target](self, *args), example, self.sizes)
         if not isinstance(target, OpOverload):
             raise _NoConverter
-        return self._conform(self._operator(target, node, args, kwargs), example)
+        value = conform(self._operator(target, node, inputs), example, self.sizes)
+        if not self._expanding:
+            _require_used_results(node, value)
+        return value
 
-    def _number(self, example: Any) -> Any:
+    def _number(self, target: Any, example: Any) -> Any:
+        """A number's value, or None if it only says where a view lies in PyTorch's memory."""
+        unknown = self.sizes.unknown(expression(example))
+        if target in (aten.sym_storage_offset.default, aten.sym_stride.int):
+            self._layout_symbols.update(unknown)
+        if self._layout_symbols.intersection(unknown):
+            return None
         if isinstance(example, torch.SymInt):
             return self.sizes.dim(example)
         return (
             example if isinstance(example, int | float) else self.sizes.tensor(expression(example))
         )
 
-    def _operator(self, op: OpOverload, node: Node, args: Any, kwargs: Any) -> Any:
+    def _operator(self, op: OpOverload, node: Node, inputs: dict[Node, Any]) -> Any:
         example = _example(node)
         results = [x for x in pytree.tree_leaves(example) if isinstance(x, torch.Tensor)]
         for tensor in results:
-            require_plain(tensor)
+            require_plain(complex_.part_like(tensor) if tensor.is_complex() else tensor)
         is_empty = results and all(shapes.is_empty(x.shape) for x in results)
         if is_empty and (empty := self._stand_in(example)) is not _FAILED:
             return empty
-        if op not in CONVERTERS:
-            return self._expand(op, node, args, kwargs, _NoConverter())
-        call = Call(map_arg(node.args, _example), example, self.sizes, self.random_key)
-        try:
-            return CONVERTERS[op](op, arguments(op, args, kwargs), call)
-        except Unsupported as refusal:
-            return self._expand(op, node, args, kwargs, refusal)
+        if complex_.involves_complex(node) and results:
+            return self._on_parts(op, node, list(inputs.values()))
+        if any(x is None and isinstance(_example(n), NUMBERS) for n, x in inputs.items()):
+            raise Unsupported("with a stride or an offset that depends on data")
+        refusal: Unsupported = _NoConverter()
+        if converter := converter_of(op):
+            call = Call(map_arg(node.args, _example), example, self.sizes, self._random_key)
+            given = arguments(op, *map_arg((node.args, node.kwargs), inputs.__getitem__))
+            try:
+                return converter(op, given, call)
+            except Unsupported as error:
+                refusal = error
+        return self._expand(expansion(op, node), list(inputs.values()), refusal)
 
-    def _expand(
-        self, op: OpOverload, node: Node, args: Any, kwargs: Any, refusal: Exception
-    ) -> Any:
-        module = expansion(op, node) if len(self._expanding) < _MAX_EXPANSIONS else None
-        if module is None:
+    def _on_parts(self, op: OpOverload, node: Node, inputs: list[Any]) -> Any:
+        refusal, example = Unsupported("for complex numbers"), _example(node)
+        if (module := complex_.expansion_on_parts(op, node)) is None:
+            return self._expand(expansion(op, node), inputs, refusal)
+        parts = self._expand(module, complex_.flat_parts(inputs), refusal)
+        parts = [cast(part, dtype_name(example.dtype.to_real())) for part in parts]
+        if not any(self.sizes.unknown(expression(size)) for size in example.shape):
+            parts = [shapes.broadcast_to(part, self.sizes.shape(example)) for part in parts]
+        return Complex(*parts) if example.is_complex() else parts[0]
+
+    def _expand(self, module: GraphModule | None, inputs: list[Any], refusal: Exception) -> Any:
+        if module is None or self._expanding == _MAX_EXPANSIONS:
             raise refusal
         self.guards.check_new()
-        flat = (pytree.tree_leaves(part) for part in ((node.args, node.kwargs), (args, kwargs)))
-        values = {x: value for x, value in zip(*flat, strict=True) if isinstance(x, Node)}
-        self._expanding.append(op)
+        self._expanding += 1
         try:
-            return self.run(module, [values[x] for x in node.all_input_nodes])
+            return self.run(module, inputs)
         except _NoConverter as inner:
             raise refusal from inner
         finally:
-            self._expanding.pop()
-
-    def _conform(self, value: Any, example: Any) -> Any:
-        """A converter's result, checked against PyTorch's and with its sizes spelled the same."""
-        if value is None or example is None:
-            return None
-        if isinstance(example, tuple | list):
-            if not isinstance(value, tuple | list):  # one Relax call with several results
-                value = [builder.emit(builder.emit(value)[i]) for i in range(len(example))]
-            return [self._conform(*pair) for pair in zip(value, example, strict=True)]
-        if not isinstance(example, torch.Tensor):
-            return value
-        value = builder.emit(value)
-        if not is_tensor(value):
-            raise TypeError(f"its converter gave {value!r}, which is not a tensor")
-        got, dtype = builder.shape(value), builder.dtype(value)
-        pairs = list(zip(got, example.shape, strict=False))
-        differ = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
-        if differ or len(got) != example.ndim or dtype != dtype_name(example.dtype):
-            raise ModelImportError(
-                f"a converter gave {dtype}{list(got)} where PyTorch has "
-                f"{dtype_name(example.dtype)}{list(example.shape)}",
-                code="E_SHAPE_MISMATCH",
-                hints=[_REPORT_HINT],
-            )
-        if all(isinstance(size, int) for pair in pairs for size in pair):
-            return value
-        return shapes.reshape(value, [self.sizes.settle(*pair) for pair in pairs])
+            self._expanding -= 1
 
 
-_REPORT_HINT = "if the converter is not your own this is a fault in Tessera: please report it"
+def _require_used_results(node: Node, value: Any) -> None:
+    """A converter may leave out, as None, a result that the model does not use."""
+    example = _example(node)
+    if value is None and isinstance(example, torch.Tensor):
+        raise TypeError("its converter returned nothing")
+    for user in node.users:
+        if user.target is operator.getitem and user.users:
+            position: Any = user.args[1]
+            if value[position] is None and example[position] is not None:
+                raise Unsupported(f"when its result {position} is used")
 
 
 def _fault(name: str, where: Location, error: Exception) -> ModelImportError:
     reason = str(error).strip().partition("\n")[0]
     message = f"{name} could not be converted: {type(error).__name__}: {reason}"
-    return ModelImportError(message, where=where, hints=[_REPORT_HINT])
+    return ModelImportError(message, where=where, hints=[REPORT_HINT])

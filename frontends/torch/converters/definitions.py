@@ -48,9 +48,40 @@ def cdist(a: Tensor, b: Tensor, p: float, _mode: int | None) -> Tensor:
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
 
 
-@decomposes(aten.linalg_slogdet.default)
-def slogdet(x: Tensor) -> Sequence[Tensor]:
-    lu, pivots, _ = torch.linalg.lu_factor_ex(x)
-    factors = lu.diagonal(0, -2, -1)
-    swapped = pivots != torch.arange(1, x.shape[-1] + 1)
-    return torch.where(swapped, -factors, factors).sign().prod(-1), factors.abs().log().sum(-1)
+@decomposes(aten.resize)
+def resize(x: Tensor, sizes: Sequence[int], *, memory_format: Any = None) -> Tensor:
+    if not x.is_contiguous() or memory_format not in (None, torch.contiguous_format):
+        raise NotImplementedError
+    return aten.constant_pad_nd(x.flatten(), (0, math.prod(sizes) - x.numel())).reshape(sizes)
+
+
+@decomposes(aten.frexp.Tensor)
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    wide = x.double()
+    shift = (wide.abs() < 1) * 64  # so that subnormal numbers have an exponent field too
+    bits = (wide * 2.0 ** shift.double()).view(torch.int64)
+    plain = x.isfinite() & (x != 0)
+    mantissa = ((bits & ~(0x7FF << 52)) | (1022 << 52)).view(torch.float64)
+    exponent = ((bits >> 52) & 0x7FF) - 1022 - shift
+    return torch.where(plain, mantissa.to(x.dtype), x), (exponent * plain).int()
+
+
+@decomposes(aten.lcm.default)
+def lcm(a: Tensor, b: Tensor) -> Tensor:
+    divisor = a.gcd(b)
+    return (a.div(divisor + (divisor == 0), rounding_mode="trunc") * b).abs()
+
+
+@decomposes(aten._unsafe_masked_index)
+def masked_index(x: Tensor, mask: Tensor, indices: Sequence[Any], fill: Any) -> Tensor:
+    return aten.index(x, _clamped(x, indices)).masked_fill(~mask, fill)
+
+
+@decomposes(aten._unsafe_masked_index_put_accumulate)
+def masked_accumulate(x: Tensor, mask: Tensor, indices: Sequence[Any], values: Tensor) -> Tensor:
+    return aten.index_put(x, _clamped(x, indices), values.masked_fill(~mask, 0), True)
+
+
+def _clamped(x: Tensor, indices: Sequence[Any]) -> list[Any]:
+    pairs = zip(indices, x.shape, strict=False)
+    return [index if index is None else index.clamp(-size, size - 1) for index, size in pairs]

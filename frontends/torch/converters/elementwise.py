@@ -87,6 +87,8 @@ for _name in ["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "
     _unary(_name, partial(libm, _name))
 for _name in ["expm1", "exp2", "log1p", "log2", "log10", "erfc", "lgamma"]:
     _unary(_name, partial(libm, _name))
+for _name in ["j0", "j1", "y0", "y1"]:
+    _unary(f"special_bessel_{_name}", partial(libm, _name))
 for _name in ["floor", "ceil", "trunc", "round"]:
     _unary(_name, _if_float(getattr(R, _name)))
 for _name in ["atan2", "hypot", "copysign"]:
@@ -97,7 +99,7 @@ for _name in ["and", "or", "xor"]:
 for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
     _comparison(_name, getattr(P, _name))
 _unary("abs", lambda x: x if dtype(x).startswith(("u", "bool")) else R.abs(x))
-_unary("neg", lambda x: R.negative(x) if is_float(dtype(x)) else P.sub(0, x))
+_unary("neg _neg_view", lambda x: R.negative(x) if is_float(dtype(x)) else P.sub(0, x))
 _unary("sign sgn", _sign)
 _unary("reciprocal", lambda x: P.div(1, x))
 _unary("square", lambda x: P.mul(x, x))

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
-from tessera_tvm.frontends.ops import linalg, shapes
+from tvm import tirx
+
+from tessera_tvm.frontends.ops import indexing, linalg, shapes
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.ops.reduction import reduce
+from tessera_tvm.frontends.ops.reduction import scan
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.frontends.torch.table import BY_NAME, Call, Converter, aten, converts
 from tessera_tvm.ir import ops
-from tessera_tvm.ir.builder import dtype, shape
+from tessera_tvm.ir.builder import dtype, rank, read_sizes, shape
 from tessera_tvm.ir.types import Value, is_one, numel
 
 converts(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)(
@@ -28,6 +31,27 @@ def add_product(bias: Value, a: Value, b: Value, *, beta: Any, alpha: Any) -> Va
     if beta == 0:  # even a NaN in the bias is ignored
         return product
     return P.add(product, shapes.align(bias if beta == 1 else P.mul(bias, beta), shape(product)))
+
+
+@converts(aten._grouped_mm)
+def grouped_product(x: Value, weights: Value, ends: Value | None) -> Value:
+    """Each run of rows times its own matrix, as a mixture of experts needs. Spare rows are zero."""
+    if ends is None:
+        return linalg.matmul(x, weights)
+    if (rank(x), rank(weights)) != (2, 3) or not isinstance(count := shape(weights)[0], int):
+        raise Unsupported("unless a matrix is multiplied by a fixed number of matrices")
+    rows = shape(x)[0]
+    edges = [0, *(tirx.Var(f"end{group}", "int64") for group in range(count))]
+    read_sizes(scan("max", indexing.checked(ends, rows + 1, wrap=False), 0), edges[1:])
+    products = [
+        linalg.matmul(shapes.narrow(x, 0, start, end - start), shapes.select(weights, 0, group))
+        for group, (start, end) in enumerate(pairwise(edges))
+    ]
+    spare = shapes.full((rows - edges[-1], shape(weights)[2]), 0, dtype(x))
+    return shapes.concat([*products, spare], 0)
+
+
+BY_NAME["transformers::grouped_mm_fallback"] = Converter(grouped_product)
 
 
 @converts(aten.einsum)
@@ -78,21 +102,3 @@ def attention(
         zero_empty_rows=True,
     )
     return shapes.reshape(shapes.swap_axes(result, 1, 2), call.shape)
-
-
-@converts(aten.linalg_det, aten.det)
-def determinant(x: Value) -> Value:
-    return linalg.determinant(x)
-
-
-@converts(aten.linalg_lu_factor_ex)
-def lu_factor(x: Value, *, check_errors: bool) -> tuple[Value, Value, Value]:
-    lu, pivots = linalg.lu_factor(x)
-    return lu, P.cast(P.add(pivots, 1), "int32"), _first_true(P.eq(linalg.diagonal(lu), 0))
-
-
-def _first_true(flags: Value) -> Value:
-    """LAPACK's status: the position, from 1, of the first flag along the last axis, or 0."""
-    size = shape(flags)[-1]
-    first = reduce("min", P.where(flags, shapes.iota(size), size), [-1])
-    return P.cast(P.where(P.lt(first, size), P.add(first, 1), 0), "int32")

@@ -4,29 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
-from tessera_tvm.frontends.ops import indexing, shapes
+from tessera_tvm.frontends.ops import indexing
 from tessera_tvm.frontends.ops.promotion import cast
-from tessera_tvm.frontends.torch.sizes import expression
-from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.frontends.torch.table import aten, converts
 from tessera_tvm.ir.types import Value
 
 
 @converts(aten.item, aten._local_scalar_dense, aten.is_nonzero)
-def item(x: Value, *, call: Call) -> Any:
-    x, sizes = shapes.reshape(x, ()), call.sizes
-    if isinstance(call.result, int | float):  # of a constant
-        return call.result
-    if isinstance(call.result, torch.SymInt):
-        return sizes.settle(sizes.read(x), call.result)
-    is_float = isinstance(call.result, torch.SymFloat)
-    x = cast(x, "float64" if is_float else "bool")
-    for symbol in sizes.unknown(expression(call.result)):
-        if is_float:
-            sizes.define_float(symbol, x)
-        else:
-            sizes.settle(sizes.read(x), symbol)
+def item(x: Value) -> Value:
+    """The walker turns a tensor into a number wherever PyTorch has one."""
     return x
 
 

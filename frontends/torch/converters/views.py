@@ -14,14 +14,23 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
 from tessera_tvm.ir.builder import emit, rank, shape
-from tessera_tvm.ir.types import Dim, Value, is_static, numel
+from tessera_tvm.ir.types import Dim, Value, as_expr, is_static, numel
 
 
 @converts(aten.view.default, aten.view_copy.default, aten._unsafe_view, aten.reshape)
 @converts(aten.view_as, aten.reshape_as, aten._reshape_alias, aten.ravel)
-@converts(aten.flatten.using_ints, aten.unflatten.int, aten.squeeze, aten.unsqueeze)
+@converts(aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze)
 @converts(prims.reshape, prims.squeeze, prims.collapse_view, prims.split_dim)
 def reshape(x: Value, *_shape: Any, call: Call) -> Value:
+    return shapes.reshape(x, call.shape)
+
+
+@converts(aten.squeeze)
+def squeeze(x: Value, axes: Any = None, *, call: Call) -> Value:
+    """Export keeps a symbolic axis, where eager PyTorch would drop it if its size were 1."""
+    for axis in range(rank(x)) if axes is None else [axes] if isinstance(axes, int) else axes:
+        if rank(x) and not isinstance(size := shape(x)[axis], int):
+            call.sizes.require(tirx.NE(size, as_expr(1)), f"squeeze keeps an axis of size {size}")
     return shapes.reshape(x, call.shape)
 
 
@@ -53,6 +62,21 @@ def flip(x: Value, axes: Sequence[int]) -> Value:
     for axis in axes if rank(x) else ():
         x = emit(R.flip(x, axis % rank(x)))
     return x
+
+
+@converts(aten.roll)
+def roll(x: Value, shifts: Sequence[Dim], axes: Sequence[int], *, call: Call) -> Value:
+    x = x if axes and rank(x) else shapes.flatten(x)
+    for shift, axis in zip(shifts, axes or [0], strict=True):
+        size = shape(x)[axis]
+        if is_static((shift, size)):
+            x = shapes.concat(
+                shapes.split(x, axis, [size - shift % size, shift % size])[::-1], axis
+            )
+        else:
+            positions = P.floor_mod(P.sub(shapes.iota(size), shift), shapes.max_dim(size, 1))
+            x = indexing.lookup(x, positions, axis)
+    return shapes.reshape(x, call.shape)
 
 
 def _from_start(position: Dim, size: Dim, call: Call) -> Dim:

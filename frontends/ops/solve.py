@@ -1,0 +1,89 @@
+"""Triangular systems, Cholesky factors and row swaps, for batches of matrices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm import tirx
+
+from tessera_tvm.frontends.ops import shapes
+from tessera_tvm.frontends.ops.promotion import cast
+from tessera_tvm.ir.builder import dtype, shape
+from tessera_tvm.ir.loops import Loops, custom_kernel, load
+from tessera_tvm.ir.types import Value, as_expr, numel
+
+
+def _stacked(x: Value) -> Value:
+    """The matrices in float64, with one batch axis."""
+    return shapes.reshape(cast(x, "float64"), (numel(shape(x)[:-2]), *shape(x)[-2:]))
+
+
+def solve_triangular(a: Value, b: Value, *, upper: bool, unit: bool = False) -> Value:
+    """The x for which `a @ x == b`. The other triangle, and a `unit` diagonal, are not read."""
+    batch = shapes.broadcast_shapes(shape(a)[:-2], shape(b)[:-2])
+    a, b = (shapes.broadcast_to(x, (*batch, *shape(x)[-2:])) for x in (a, b))
+    size, columns = shape(b)[-2:]
+
+    def place(i: Any) -> Any:
+        return size - 1 - i if upper else i
+
+    def write(loops: Loops, matrix: Any, right: Any, x: Any) -> None:
+        with loops.range(numel(batch), "b", parallel=True) as n, loops.range(size) as i:
+            row = place(i)
+            with loops.range(columns, "j") as j:
+                loops.store(x, load(right, n, row, j), n, row, j)
+            with loops.range(i, "k") as k, loops.range(columns, "j") as j:
+                known = load(matrix, n, row, place(k)) * load(x, n, place(k), j)
+                loops.store(x, load(x, n, row, j) - known, n, row, j)
+            if not unit:
+                with loops.range(columns, "j") as j:
+                    loops.store(x, load(x, n, row, j) / load(matrix, n, row, row), n, row, j)
+
+    operands = [_stacked(a), _stacked(b)]
+    (x,) = custom_kernel("solve_triangular", operands, [(shape(operands[1]), "float64")], write)
+    return cast(shapes.reshape(x, shape(b)), dtype(b))
+
+
+def cholesky(x: Value) -> Value:
+    """The lower factor, from the lower triangle. If there is none, its diagonal is not positive."""
+
+    def write(loops: Loops, source: Any, factor: Any) -> None:
+        count, size, _ = source.shape
+        with loops.range(count, "b", parallel=True) as n, loops.range(size) as i:
+            with loops.range(size, "j") as j:
+                loops.store(factor, tirx.const(0, "float64"), n, i, j)
+            with loops.range(i + 1, "j") as j:
+                rest = loops.local("rest", "float64")
+                loops.store(rest, load(source, n, i, j), 0)
+                with loops.range(j, "k") as k:
+                    product = load(factor, n, i, k) * load(factor, n, j, k)
+                    loops.store(rest, load(rest, 0) - product, 0)
+                with loops.when(as_expr(j) < as_expr(i)):
+                    loops.store(factor, load(rest, 0) / load(factor, n, j, j), n, i, j)
+                with loops.otherwise():
+                    loops.store(factor, tirx.sqrt(load(rest, 0)), n, i, j)
+
+    matrices = _stacked(x)
+    (factor,) = custom_kernel("cholesky", [matrices], [(shape(matrices), "float64")], write)
+    return cast(shapes.reshape(factor, shape(x)), dtype(x))
+
+
+def swapped_order(pivots: Value, size: Any) -> Value:
+    """0 to `size` - 1 after each position i was swapped with the in-range `pivots[..., i]`."""
+    *batch, steps = shape(pivots)
+    if shapes.is_empty(shape(pivots)):
+        return shapes.broadcast_to(shapes.iota(size), (*batch, size))
+
+    def write(loops: Loops, swaps: Any, order: Any) -> None:
+        with loops.range(numel(batch), "b", parallel=True) as n:
+            with loops.range(size) as i:
+                loops.store(order, as_expr(i), n, i)
+            with loops.range(steps) as i:
+                held = loops.local("held", "int64")
+                loops.store(held, load(order, n, i), 0)
+                loops.store(order, load(order, n, load(swaps, n, i)), n, i)
+                loops.store(order, load(held, 0), n, load(swaps, n, i))
+
+    rows = shapes.reshape(pivots, (numel(batch), steps))
+    (order,) = custom_kernel("swapped_order", [rows], [((numel(batch), size), "int64")], write)
+    return shapes.reshape(order, (*batch, size))

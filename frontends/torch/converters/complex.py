@@ -1,0 +1,120 @@
+"""Arithmetic and data movement on complex tensors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tessera_tvm.frontends.torch.complex import Complex, on_parts
+from tessera_tvm.frontends.torch.table import aten, overloads, prims
+
+# Each acts on the two parts separately. The number is the position of each tensor of data.
+_LINEAR = {
+    (0,): """alias clone contiguous detach lift_fresh_copy resolve_conj resolve_neg view.default
+        _unsafe_view reshape squeeze unsqueeze expand permute transpose.int t select.int
+        slice.Tensor index.Tensor index_select gather flip roll repeat diagonal.default unfold neg
+        sum mean cumsum cat stack""",
+    (0, 1): "add.Tensor add.Scalar sub.Tensor sub.Scalar copy.default slice_scatter select_scatter",
+    (0, 2): "index_put",
+    (1, 2): "where.self",
+}
+
+
+def parts(x: Any) -> Any:
+    """A tensor or a number as a `Complex`, and a list of them as a `Complex` of lists."""
+    if isinstance(x, list | tuple):
+        return Complex([parts(y).real for y in x], [parts(y).imag for y in x])
+    if isinstance(x, Tensor):
+        return Complex(x, torch.zeros_like(x))
+    return Complex(x.real, x.imag) if isinstance(x, Complex | complex) else Complex(x, 0)
+
+
+def _linear(op: Any, data: tuple[int, ...], *args: Any, **kwargs: Any) -> Complex:
+    if any(isinstance(x, complex) for x in kwargs.values()):
+        raise NotImplementedError
+    if kwargs.get("dtype"):
+        kwargs["dtype"] = kwargs["dtype"].to_real()
+
+    def side(name: str) -> Any:
+        own = (getattr(parts(x), name) if i in data else x for i, x in enumerate(args))
+        return op(*own, **kwargs)
+
+    return Complex(side("real"), side("imag"))
+
+
+for _data, _names in _LINEAR.items():
+    for _op in (op for name in _names.split() for op in overloads(f"aten.{name}")):
+        on_parts(_op)(partial(_linear, _op, _data))
+
+
+def bilinear(product: Callable[[Any, Any], Any], a: Any, b: Any) -> Complex:
+    """A product of which either operand may be real."""
+    if not isinstance(a, Complex | complex):
+        return parts(b).map(partial(product, a))
+    if not isinstance(b, Complex | complex):
+        return parts(a).map(lambda part: product(part, b))
+    return Complex(
+        product(a.real, b.real) - product(a.imag, b.imag),
+        product(a.real, b.imag) + product(a.imag, b.real),
+    )
+
+
+on_parts(aten.mul.Tensor, aten.mul.Scalar)(partial(bilinear, operator.mul))
+on_parts(aten.matmul, aten.mm.default, aten.bmm.default)(partial(bilinear, torch.matmul))
+on_parts(aten.complex.default)(Complex)
+on_parts(aten.view_as_complex)(lambda x: Complex(x[..., 0], x[..., 1]))
+on_parts(aten.view_as_real)(lambda x: torch.stack([x.real, x.imag], -1))
+on_parts(aten.real)(lambda x: x.real)
+on_parts(aten.imag)(lambda x: x.imag)
+on_parts(aten.abs)(lambda x: torch.hypot(x.real, x.imag))
+on_parts(aten.angle.default)(lambda x: torch.atan2(x.imag, x.real))
+on_parts(aten.log.default)(
+    lambda x: Complex(torch.hypot(x.real, x.imag).log(), torch.atan2(x.imag, x.real))
+)
+on_parts(aten.exp.default)(lambda x: polar(x.real.exp(), x.imag))
+on_parts(aten.zeros, aten.zeros_like, aten.new_zeros, aten.empty, aten.empty_like, aten.new_empty)(
+    lambda *_, **__: Complex(0, 0)
+)
+on_parts(aten.ones, aten.ones_like, aten.new_ones)(lambda *_, **__: Complex(1, 0))
+on_parts(aten.full, aten.full_like, aten.fill, aten.scalar_tensor)(lambda *xs, **_: parts(xs[-1]))
+
+
+@on_parts(aten.conj, aten._conj, aten.conj_physical, aten._conj_physical)
+def conjugate(x: Complex) -> Complex:
+    return Complex(x.real, -x.imag)
+
+
+@on_parts(aten.polar.default)
+def polar(size: Tensor, angle: Tensor) -> Complex:
+    return Complex(size * angle.cos(), size * angle.sin())
+
+
+@on_parts(aten.div.Tensor, aten.div.Scalar)
+def divide(a: Any, b: Any) -> Complex:
+    if not isinstance(b, Complex | complex):
+        return parts(a).map(lambda part: part / b)
+    size = abs(b) if isinstance(b, complex) else torch.hypot(b.real, b.imag)
+    turned = bilinear(operator.mul, a, conjugate(parts(b)).map(lambda part: part / size))
+    return turned.map(lambda part: part / size)
+
+
+@on_parts(aten.reciprocal)
+def reciprocal(x: Complex) -> Complex:
+    return divide(1, x)
+
+
+@on_parts(aten.constant_pad_nd)
+def pad(x: Complex, widths: Any, value: Any = 0) -> Complex:
+    return _linear(aten.constant_pad_nd, (0, 2), x, widths, value)
+
+
+@on_parts(aten._to_copy, prims.convert_element_type)
+def convert(x: Any, dtype: Any = None, **_storage: Any) -> Any:
+    if dtype == torch.bool:
+        return (x.real != 0) | (x.imag != 0)
+    return parts(x) if dtype is None or dtype.is_complex else x.real
