@@ -71,6 +71,16 @@ def recognize_norm(call: Any) -> Value:
     return None
 
 
+@rule("nn.layer_norm", "nn.rms_norm")
+def stored_affine(call: Any) -> Value:
+    """Constant folding leaves a broadcast alone, but a norm reads its scale and shift from memory."""
+    x, *affine = call.args
+    known = {a: w for a in affine if not evaluate.literal(a) and (w := evaluate.weight(a))}
+    if not known:
+        return None
+    return with_args(call, x, *(rewriter().weight(known[a]) if a in known else a for a in affine))
+
+
 def _is_filled(value: Value, number: float) -> bool:
     weight = evaluate.literal(value)
     return weight is not None and bool((weight.array() == number).all())

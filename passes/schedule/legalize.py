@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tvm import ir
+from tvm import ir, relax
 from tvm.relax import op as R
 
 from tessera_tvm.errors import CompileError
@@ -14,8 +14,20 @@ from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.passes.rewrite import ANY, rewrite, rewriter, rule
 from tessera_tvm.schedules.cpu.families import family_of
+from tessera_tvm.schedules.cpu.vector import HALF_FLOATS
 
 _ON_MEMORY = ("call_tir", "reshape", "tensor_to_shape", "tessera.cond", "tessera.loop")
+
+
+def _widened(call: Any) -> Value | None:
+    """TVM's definitions accumulate in their operands' dtype, so 16-bit floats go in as float32."""
+    if not isinstance(call.ty, relax.TensorType) or str(call.ty.dtype) not in HALF_FLOATS:
+        return None
+    half = str(call.ty.dtype)
+    wide = {
+        x: builder.emit(R.astype(x, "float32")) for x in operands(call) if builder.dtype(x) == half
+    }
+    return R.astype(substitute(call, wide), half) if wide else None
 
 
 @rule(ANY, required=True)
@@ -23,6 +35,8 @@ def stock_kernel(call: Any) -> Value:
     """An operator outside our families takes TVM's own definition, and keeps its location."""
     if op_name(call) in _ON_MEMORY or family_of(call) is not None:
         return None
+    if (wide := _widened(call)) is not None:
+        return wide
     legalize = call.op.get_attr("FLegalize")
     result = None if legalize is None else legalize(rewriter().blocks, call)
     if result is None or result.same_as(call):

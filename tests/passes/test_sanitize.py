@@ -61,7 +61,7 @@ def test_running_sums_and_wide_accumulators():
     )
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int32", "int64"])
+@pytest.mark.parametrize("dtype", ["int16", "int32", "int64"])
 def test_indices_of_any_width_are_checked(dtype):
     x, good, bad = (
         noise(3, 200),

@@ -6,8 +6,10 @@ import pytest
 import torch
 from tvm.relax import const
 from tvm.relax import op as R
+from tvm.relax.transform import LegalizeOps
 
-from tests.relax_kit import noise, run
+import tessera_tvm as tessera
+from tests.relax_kit import module_of, noise, run
 
 FLOATS = [0.0, -0.0, 0.5, 1.5, 2.5, -2.5, 3.0, -7.25, 1e6, 6.2831853, math.inf, -math.inf, math.nan]
 
@@ -115,3 +117,9 @@ def test_an_operator_without_a_family_runs_in_parallel():
 def test_an_operator_without_a_family_takes_any_dtype(dtype):
     x = noise(9, 20).round().astype(dtype)
     np.testing.assert_array_equal(run(R.tril, x).astype("f4"), np.tril(x).astype("f4"))
+
+
+def test_a_users_own_bfloat16_kernel():
+    x = noise(9, 20).astype(ml_dtypes.bfloat16)
+    module = LegalizeOps()(module_of(lambda x: x * x, x))
+    np.testing.assert_array_equal(tessera.compile(module)(x).astype("f4"), (x * x).astype("f4"))

@@ -1,0 +1,63 @@
+"""Orderings and statistics for which TVM has no CPU kernel, drops NaN, or sums too narrowly.
+
+NaN sorts above infinity, and is both the largest and the smallest element.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm import ir
+from tvm.relax import op as R
+
+from tessera_tvm.frontends.ops import normalization, padding, reduction, shapes, sorting
+from tessera_tvm.frontends.ops.promotion import cast
+from tessera_tvm.ir.builder import dtype, rank, shape
+from tessera_tvm.ir.graph import op_name, reduced_axes
+from tessera_tvm.ir.types import Value, is_float
+from tessera_tvm.passes.rewrite import rule
+
+
+def _along_axis(call: Any) -> tuple[Value, int]:
+    """The operand and the axis; without one, the operand is flattened."""
+    x, axis = call.args[0], call.attrs.axis
+    return (shapes.flatten(x), 0) if axis is None else (x, int(axis) % rank(x))
+
+
+@rule("argmax", "argmin", required=True)
+def nan_in_arg_extrema(call: Any) -> Value:
+    found = reduction.arg_reduce(op_name(call).removeprefix("arg"), *_along_axis(call))
+    return shapes.reshape(cast(found, dtype(call)), shape(call))
+
+
+@rule("sort", "argsort", required=True)
+def stable_sort(call: Any) -> Value:
+    values, order = sorting.sort(*_along_axis(call), bool(call.attrs.descending))
+    return values if op_name(call) == "sort" else cast(order, dtype(call))
+
+
+@rule("topk", required=True)
+def stable_top_k(call: Any) -> Value:
+    x, axis = _along_axis(call)
+    count = int(call.attrs.k) if call.attrs.k > 0 else shape(x)[axis]
+    values, order = sorting.top_k(x, count, axis, bool(call.attrs.largest))
+    order = cast(order, str(call.attrs.dtype))
+    return {"values": values, "indices": order}.get(call.attrs.ret_type, ir.Tuple([values, order]))
+
+
+@rule("cumsum", "cumprod", required=True)
+def running_total(call: Any) -> Value:
+    (x, axis), kind = _along_axis(call), op_name(call).removeprefix("cum")
+    if call.attrs.exclusive:
+        widths = [(1, -1), *[(0, 0)] * (rank(x) - 1 - axis)]
+        x = padding.pad(x, widths, value=reduction.identity(kind, dtype(x)))
+    return reduction.scan(kind, cast(x, dtype(call)), axis)
+
+
+@rule("variance", "std", required=True)
+def wide_variance(call: Any) -> Value:
+    if not is_float(dtype(call)):
+        return None
+    _, variance = normalization.moments(call.args[0], reduced_axes(call))
+    result = R.sqrt(variance) if op_name(call) == "std" else variance
+    return shapes.reshape(cast(result, dtype(call)), shape(call))
