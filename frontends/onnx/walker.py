@@ -25,6 +25,7 @@ from tessera_tvm.frontends.onnx.loading import (
     subgraphs,
 )
 from tessera_tvm.frontends.onnx.locations import node_location
+from tessera_tvm.frontends.onnx.order import in_order
 from tessera_tvm.frontends.onnx.tensors import Tensors, check_size
 from tessera_tvm.frontends.table import Missing, Unsupported
 from tessera_tvm.ir.builder import constant, current, dtype, emit, shape
@@ -93,7 +94,7 @@ class Walker:
                 f"over {MAX_NODES:,} nodes",
                 hints="look for a function that calls itself",
             )
-        for node in nodes:
+        for node in in_order(nodes):
             self._node(node, scope)
         results = [_lookup(name, scope) for name in outputs]
         if any(result is _FAILED for result in results):

@@ -113,12 +113,22 @@ def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     return P.cast(P.where(P.lt(real, -lambd), P.add(real, bias), above), dtype(x))
 
 
+def _log_softmax(x: Value, axis: int) -> Value:
+    """ONNX asks for a result near zero to keep its digits, so the peak's 1 stays out of the sum."""
+    wide = P.widen(x)
+    shifted = P.sub(wide, reduction.reduce("max", wide, [axis], True))
+    peaks = P.cast(P.eq(shifted, 0), dtype(wide))
+    ties = P.sub(reduction.reduce("sum", peaks, [axis], True), 1)
+    rest = reduction.reduce("sum", P.sub(R.exp(shifted), peaks), [axis], True)
+    return P.cast(P.sub(shifted, special.libm("log1p", P.add(rest, ties))), dtype(x))
+
+
 def _hardmax(x: Value, axis: int) -> Value:
     places = shapes.iota(shape(x)[axis], rank(x) - 1 - axis)
     return P.cast(P.eq(reduction.arg_reduce("max", x, axis, True), places), dtype(x))
 
 
-_ALONG_AN_AXIS = {"Softmax": R.nn.softmax, "LogSoftmax": R.nn.log_softmax, "Hardmax": _hardmax}
+_ALONG_AN_AXIS = {"Softmax": R.nn.softmax, "LogSoftmax": _log_softmax, "Hardmax": _hardmax}
 
 
 @converts(*_ALONG_AN_AXIS, since=13)

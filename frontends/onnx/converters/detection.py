@@ -14,7 +14,7 @@ from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.registry import Node, choice, converts
-from tessera_tvm.frontends.ops import indexing, shapes, sorting
+from tessera_tvm.frontends.ops import indexing, shapes, sorting, special
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import dtype, shape, size_tensor
 from tessera_tvm.ir.loops import Loops, custom_kernel, load
@@ -182,8 +182,47 @@ def roi_align(
     if sampling_ratio <= 0:
         sizes.require(P.le(bins, _MOST_SAMPLES), "a region is far larger than any image")
         grids = P.cast(R.ceil(P.clamp(bins, 0, _MOST_SAMPLES)), "int64")
-    images = P.clamp(indexing.checked(images, batch, wrap=False), 0, batch - 1)
+    images = indexing.checked(images, batch, wrap=False)
     write = partial(_align, choice("mode", mode, "avg", "max") == "avg")
     result = ((count, channels, output_height, output_width), dtype(bins))
     (y,) = custom_kernel("roi_align", [P.widen(x), images, starts, bins, grids], [result], write)
     return P.cast(y, dtype(x))
+
+
+@converts("MaxRoiPool")
+def max_roi_pool(
+    x: Value, regions: Value, *, pooled_shape: list[int], spatial_scale: float = 1.0
+) -> Value:
+    (batch, channels, *lengths), count = shape(x), shape(regions)[0]
+    regions = P.widen(sizes.conform(regions, (count, 5), "the regions"))
+    images = indexing.checked(shapes.select(regions, 1, 0), batch, wrap=False)
+    corners = special.libm("round", P.mul(regions, spatial_scale))
+    edges = []
+    for column, cells, length in zip((2, 1), pooled_shape, lengths, strict=True):
+        start, end = (shapes.narrow(corners, 1, column + shift, 1) for shift in (0, 2))
+        step = P.div(P.maximum(P.add(P.sub(end, start), 1), 1), cells)
+        for rounding, shift in ((R.floor, 0), (R.ceil, 1)):
+            edge = P.add(rounding(P.mul(step, P.add(shapes.iota(cells), shift))), start)
+            edges.append(P.clamp(P.cast(edge, "int64"), 0, length))
+    result = ((count, channels, *pooled_shape), dtype(regions))
+    (y,) = custom_kernel("max_roi_pool", [P.widen(x), images, *edges], [result], _pool)
+    return P.cast(y, dtype(x))
+
+
+def _pool(
+    loops: Loops, x: Any, images: Any, top: Any, bottom: Any, left: Any, right: Any, y: Any
+) -> None:
+    regions, channels, rows, columns = y.shape
+    with (
+        loops.range(regions, "r", parallel=True) as r,
+        loops.range(channels, "c") as c,
+        loops.range(rows, "row") as row,
+        loops.range(columns, "column") as column,
+    ):
+        up, near = load(top, r, row), load(left, r, column)
+        height, width = load(bottom, r, row) - up, load(right, r, column) - near
+        lowest, zero = (tirx.const(value, str(x.dtype)) for value in (-math.inf, 0))
+        loops.store(y, tirx.Select(tirx.min(height, width) > 0, lowest, zero), r, c, row, column)
+        with loops.range(height, "i") as i, loops.range(width, "j") as j:
+            pixel = load(x, load(images, r), c, up + i, near + j)
+            loops.store(y, tirx.max(load(y, r, c, row, column), pixel), r, c, row, column)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import ml_dtypes
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import narrow, sizes
@@ -19,7 +20,7 @@ from tessera_tvm.frontends.ops.positions import within
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.evaluate import scalar_value
-from tessera_tvm.ir.types import Value, is_float
+from tessera_tvm.ir.types import Value, is_float, numpy_dtype
 
 Operator = Callable[..., Value]
 
@@ -157,12 +158,15 @@ def is_inf(x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -> Val
 
 @converts("Clip")
 def clip_by_attributes(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
-    return P.clamp(x, min, max)
+    return clip(x, *(bound if bound is None else P.cast(bound, dtype(x)) for bound in (min, max)))
 
 
 @converts("Clip", since=11)
 def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    return P.clamp(x, *(b if b is None else sizes.scalar(b, "a bound") for b in (low, high)))
+    """An absent bound is the type's largest finite number, so infinities are clipped too."""
+    limit = float(ml_dtypes.finfo(numpy_dtype(dtype(x))).max) if is_float(dtype(x)) else None
+    low = limit and -limit if low is None else sizes.scalar(low, "a bound")
+    return P.clamp(x, low, limit if high is None else sizes.scalar(high, "a bound"))
 
 
 @converts("Cast", narrow_types="handled")

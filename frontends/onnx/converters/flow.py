@@ -67,13 +67,13 @@ def _repeat(
         return running, [*after, *longer], []
 
     try:
-        return _iterate(step, first, running, state)
+        return iterate(step, first, running, state)
     except _Unstackable as outputs:
-        both, _ = _iterate(collect, first, running, [*state, *map(ragged.Empty, outputs.args)])
+        both, _ = iterate(collect, first, running, [*state, *map(ragged.Empty, outputs.args)])
     return both[:count], [ragged.joined(x, 0, stacked=True) for x in both[count:]]
 
 
-def _iterate(
+def iterate(
     step: Step, first: int, running: Value, state: list[Any]
 ) -> tuple[list[Any], list[Value]]:
     forms, outer = list(map(carried.form_of, state)), sizes.defined()

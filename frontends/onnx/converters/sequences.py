@@ -8,13 +8,12 @@ import onnx
 
 from tessera_tvm.frontends.onnx import ragged, schemas, sizes
 from tessera_tvm.frontends.onnx.contents import simplified
-from tessera_tvm.frontends.onnx.converters import views
+from tessera_tvm.frontends.onnx.converters import flow, views
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.ragged import Empty, Ragged
 from tessera_tvm.frontends.onnx.registry import Node, converts
 from tessera_tvm.frontends.ops import indexing, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.builder import dtype, rank, shape
 from tessera_tvm.ir.evaluate import constant_value
 from tessera_tvm.ir.types import Dim, Value
@@ -118,15 +117,26 @@ def split(x: Value, given: Value | None = None, *, axis: int = 0, keepdims: int 
 @converts("SequenceMap")
 def sequence_map(first: Any, *rest: Any, body: onnx.GraphProto, node: Node) -> tuple[Any, ...]:
     sequences = [x for x in (first, *rest) if not schemas.is_tensor(x)]
+    for sequence in sequences:
+        sizes.require_equal(_length(sequence), _length(first), "the lengths of mapped sequences")
     if not all(isinstance(sequence, list) for sequence in sequences):
-        raise Unsupported("on a sequence that is empty or whose length is known only at run time")
-    if any(len(sequence) != len(first) for sequence in sequences):
-        raise sizes.mismatch("the sequences of a SequenceMap differ in length")
+        return _mapped_in_a_loop([first, *rest], body, node)
     rows = [
         node.run(body, [x[i] if isinstance(x, list) else x for x in (first, *rest)])
         for i in range(len(first))
     ]
     return tuple(map(list, zip(*rows, strict=True)))
+
+
+def _mapped_in_a_loop(inputs: list[Any], body: onnx.GraphProto, node: Node) -> tuple[Any, ...]:
+    count = _length(inputs[0])
+
+    def step(number: Value, made: list[Any]) -> tuple[Value, list[Any], list[Value]]:
+        arguments = [x if schemas.is_tensor(x) else ragged.at(ragged.of(x), number) for x in inputs]
+        return P.lt(P.add(number, 1), count), list(map(insert, made, node.run(body, arguments))), []
+
+    nothing = [empty(dtype=output.type.tensor_type.elem_type) for output in body.output]
+    return tuple(flow.iterate(step, 0, P.lt(0, count), nothing)[0])
 
 
 @converts("Optional", narrow_types="handled")

@@ -1,0 +1,39 @@
+"""Sorts a graph's nodes. ONNX asks for them sorted, and not every tool obeys."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import onnx
+
+from tessera_tvm.frontends.onnx.loading import subgraphs
+
+
+def _reads(node: onnx.NodeProto) -> set[str]:
+    """The names that a node uses, and that its subgraphs take from around it."""
+    names = set(node.input)
+    for graph in subgraphs(node):
+        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        names |= {output.name for output in graph.output}.union(*map(_reads, graph.node)) - own
+    return names
+
+
+def in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """The nodes, with each put off until its inputs are made. Those in a cycle come last."""
+    pending = {name for node in nodes for name in node.output if name}
+    reads = list(map(_reads, nodes))
+    waiting: dict[str, list[int]] = defaultdict(list)
+    order = []
+    ready = list(reversed(range(len(nodes))))
+    while ready:
+        i = ready.pop()
+        if unmade := reads[i] & pending:
+            waiting[min(unmade)].append(i)
+            continue
+        order.append(i)
+        pending.difference_update(nodes[i].output)
+        ready += (j for name in nodes[i].output for j in waiting.pop(name, ()))
+    order += sorted(i for stuck in waiting.values() for i in stuck)
+    return [nodes[i] for i in order]

@@ -1,0 +1,132 @@
+"""Damaged files, external data, limits, and what is refused."""
+
+import numpy as np
+import onnx
+import pytest
+
+import tessera_tvm as tessera
+from tessera_tvm.errors import ExportError, ModelImportError, OptionError
+from tests.frontends.onnx.kit import f32, i64, model_of, noise
+
+FEED = {"x": noise(2, 64)}
+WEIGHT = noise(64, 300)
+
+
+def linear():
+    return model_of("y = MatMul(x, w)", FEED, w=WEIGHT)
+
+
+@pytest.fixture
+def external(tmp_path):
+    path = tmp_path / "model" / "Linear.BIN"
+    path.parent.mkdir()
+    onnx.save(linear(), path, "protobuf", save_as_external_data=True, location="weights")
+    return path
+
+
+def edit_external(path, **entries):
+    model = onnx.load(path, "protobuf", load_external_data=False)
+    for entry in model.graph.initializer[0].external_data:
+        entry.value = entries.get(entry.key, entry.value)
+    path.write_bytes(model.SerializeToString())
+
+
+def test_external_data_in_a_file_of_any_name(external):
+    np.testing.assert_allclose(tessera.compile(external)(**FEED), FEED["x"] @ WEIGHT, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda path: path.with_name("weights").unlink(), "weights is missing"),
+        (lambda path: path.with_name("weights").write_bytes(b"short"), "weights is truncated"),
+        (lambda path: edit_external(path, offset="-4"), "at offset -4"),
+        (lambda path: edit_external(path, length="many"), "not a number"),
+        (
+            lambda path: path.write_bytes(linear().SerializeToString()[:5000]),
+            "truncated or damaged",
+        ),
+        (lambda path: path.write_bytes(b""), "is empty"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS"),
+        (lambda path: path.write_text("<html>Not found</html>"), "HTML"),
+        (lambda path: path.unlink(), "cannot read"),
+    ],
+)
+def test_damage_is_named(external, damage, cause):
+    damage(external)
+    with pytest.raises(ExportError, match=cause):
+        tessera.compile(external)
+
+
+@pytest.mark.parametrize("way", ["relative", "absolute", "link"])
+def test_external_data_outside_the_folder_is_refused(external, tmp_path, way):
+    outside = external.with_name("weights").rename(tmp_path / "weights")
+    if way == "link":
+        external.with_name("weights").symlink_to(outside)
+    else:
+        edit_external(external, location="../weights" if way == "relative" else str(outside))
+    with pytest.raises(ExportError, match="outside the model's folder"):
+        tessera.compile(external)
+
+
+def test_sizes_past_the_limit_are_refused():
+    stored, computed = linear(), model_of("y = ConstantOfShape(s)", {}, s=i64([2**30, 2**30]))
+    stored.graph.initializer[0].dims[:] = [2**30, 2**30]
+    for model in (stored, computed):
+        with pytest.raises(ExportError, match="impossible shape"):
+            tessera.compile(model)
+
+
+def test_deep_nesting_is_refused():
+    nodes = "y = Neg(x)"
+    for _ in range(26):
+        other = "else_branch = b () => (y) { y = Neg(x) }"
+        nodes = f"y = If(c) <then_branch = a () => (y) {{ {nodes} }}, {other}>"
+    with pytest.raises(ExportError, match="more than 24 deep"):
+        tessera.compile(model_of(nodes, {**FEED, "c": np.array(True)}))
+
+
+def test_every_missing_operator_is_listed_at_once():
+    model = model_of('a = my.First(x)  b = my.Second(a)  c = Gelu<approximate="fast">(x)', FEED)
+    with pytest.raises(ModelImportError) as caught:
+        tessera.compile(model)
+    assert caught.value.code == "E_UNSUPPORTED_OP"
+    assert all(
+        text in caught.value.message for text in ("my::First", "my::Second", "approximate='fast'")
+    )
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        ("y = Add(x, i)", "inputs of one type"),
+        ("y = Add(x, three)", "cannot be broadcast"),
+        ("y = Relu(nothing)", "used before anything defines it"),
+        ("y = Relu<fast=1>(x)", "attribute fast"),
+        ("y = Softmax<axis=2>(x)", "axis 2 is out of range"),
+        ("y = Reshape(x, i)", "element counts"),
+        ("y = MatMul(x, x)", "inner sizes"),
+        ("y = Transpose<perm=[0,0]>(x)", "named twice"),
+        ("y = SequenceConstruct(x)", "is a sequence"),
+    ],
+)
+def test_invalid_graphs_are_refused(nodes, cause):
+    with pytest.raises(ModelImportError, match=cause):
+        tessera.compile(model_of(nodes, FEED, i=i64([5]), three=f32([1, 2, 3])))
+
+
+def test_opsets_out_of_range_are_refused():
+    with pytest.raises(ExportError, match="opset 999"):
+        tessera.compile(model_of("y = Relu(x)", FEED, opset=999))
+    with pytest.raises(ModelImportError, match="only from 7"):
+        tessera.compile(model_of("y = Add(x, x)", FEED, opset=6))
+
+
+def test_example_inputs_are_checked_and_supply_a_missing_rank():
+    with pytest.raises(OptionError, match=r"takes float32\[2, 64\]"):
+        tessera.compile(linear(), (noise(2, 3),))
+    model = model_of("y = Neg(x)", FEED)
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    with pytest.raises(ModelImportError, match="rank of input 'x'"):
+        tessera.compile(model)
+    np.testing.assert_array_equal(tessera.compile(model, FEED)(f32([[1], [2]])), [[-1], [-2]])

@@ -1,0 +1,102 @@
+"""The operators in files that ONNX Runtime's transformer optimizer wrote."""
+
+import numpy as np
+import pytest
+
+from tests.frontends.onnx.kit import check, codes, i32, i64, noise
+
+MS = "com.microsoft"
+
+
+def test_norms_and_activations():
+    def feed(batch, length):
+        ids = codes(batch, length, dtype=np.int32, low=0, high=1)
+        mask = (np.arange(length) < np.arange(1, batch + 1)[:, None]).astype(np.int32)
+        return {"x": noise(batch, length, 8), "ids": ids, "mask": mask}
+
+    check(
+        f"""a, mean, inverse, total = {MS}.SkipLayerNormalization<epsilon=0.01>(x, x, g, b, b)
+        c, "", "", again = {MS}.SkipSimplifiedLayerNormalization(x, x, g, b)
+        d = SimplifiedLayerNormalization(x, g)
+        e, counts, sum = {MS}.EmbedLayerNormalization(ids, ids, t, t, t, g, b, mask)
+        f = {MS}.Gelu(x)  h = {MS}.BiasGelu(x, b)  i = {MS}.FastGelu(x, b)  j = {MS}.QuickGelu(x)
+        k = {MS}.FusedMatMul<alpha=0.5, transB=1>(x, x)
+        l = {MS}.FusedMatMul<transBatchA=1, transBatchB=1, transA=1>(x, x)""",
+        feed(2, 5),
+        feed(1, 3),
+        opset=16,
+        g=noise(8),
+        b=noise(8),
+        t=noise(6, 8),
+    )
+
+
+def test_attention_with_masks_and_caches():
+    def feed(batch, length, past):
+        lengths = codes(batch, dtype=np.int32, low=1, high=length)
+        return {
+            "x": noise(batch, length, 8),
+            "lengths": lengths,
+            "past": noise(2, batch, 2, past, 4),
+            "flags": (np.arange(length) < lengths[:, None]).astype(np.int32),
+            "cache": noise(batch, 2, past, 4),
+            "scores": noise(1, 2, length, length + past),
+        }
+
+    compiled = check(
+        f"""a = {MS}.Attention<num_heads=2>(x, w, b, lengths)
+        c = {MS}.Attention<num_heads=2, qkv_hidden_sizes=[6,6,12], mask_filter_value=-2.0>(x, w,
+            b, flags)
+        d, present = {MS}.Attention<num_heads=2, unidirectional=1, scale=0.1>(x, w, b, "", past)
+        e = {MS}.MultiHeadAttention<num_heads=2, unidirectional=1>(x, x, x, b, flags)
+        f, keys, values = {MS}.MultiHeadAttention<num_heads=2>(x, x, x, "", "", scores, cache,
+            cache)
+        g = {MS}.MultiHeadAttention<num_heads=2>(x, cache, cache, b)""",
+        feed(2, 5, 3),
+        feed(3, 1, 6),
+        w=noise(8, 24) / 2,
+        b=noise(24),
+    )
+    assert str(compiled.inspect("graph")).count("tessera.attention") == 6
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "do_rotary=1",
+        "do_rotary=1, rotary_interleaved=1, local_window_size=2, softcap=2.0, smooth_softmax=1",
+    ],
+)
+def test_group_query_attention(options):
+    def feed(length, room, ends):
+        batch = len(ends)
+        return {
+            "q": noise(batch, length, 64),
+            "k": noise(batch, length, 32),
+            "v": noise(batch, length, 32),
+            "past": noise(batch, 2, room, 16),
+            "last": i32(ends) - 1,
+            "total": i32(max(ends)),
+        }
+
+    check(
+        f"""y, keys, values = {MS}.GroupQueryAttention<num_heads=4, kv_num_heads=2, {options}>
+            (q, k, v, past, past, last, total, cos, sin)""",
+        feed(4, 0, [4, 4]),
+        feed(1, 5, [6, 3]),
+        feed(3, 2, [5]),
+        feed(1, 9, [4]),
+        cos=np.cos(noise(12, 8)),
+        sin=np.sin(noise(12, 8)),
+    )
+
+
+def test_rotary_embedding():
+    check(
+        f"""a = {MS}.RotaryEmbedding(x, start, cos, sin)
+        b = {MS}.RotaryEmbedding<interleaved=1>(x, places, cos, sin)
+        c = {MS}.RotaryEmbedding<num_heads=2, rotary_embedding_dim=4>(x, places, cos, sin)""",
+        {"x": noise(2, 3, 16), "start": i64([2]), "places": i64([[0, 1, 2], [5, 3, 3]])},
+        cos=noise(8, 2),
+        sin=noise(8, 2),
+    )
