@@ -14,11 +14,13 @@ from tvm.relax import op as R
 from tessera_tvm.ir import packed
 from tessera_tvm.ir.builder import dtype, emit, rank, scalar, shape
 from tessera_tvm.ir.graph import op_name, with_args
-from tessera_tvm.ir.types import Value, is_one, is_static, same_dim
+from tessera_tvm.ir.types import Value, is_float, is_one, is_static, numel, same_dim
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
 from tessera_tvm.schedules.cpu.attention import MOST_FEATURES, panel_width
 from tessera_tvm.schedules.cpu.vector import register_dtype
+
+_LONG, _MOST_PIECES = 1 << 17, 64
 
 
 def _tuned() -> bool:
@@ -69,6 +71,21 @@ def spell_out_norm(call: Any) -> Value:
         return result if beta is None else R.add(result, spread(beta))
 
     return _widely(call, norm)
+
+
+@rule("sum", "mean", "max", "min")
+def split_long_reduction(call: Any) -> Value:
+    """Threads share a reduction's results, so one with a single result is done in two steps."""
+    (x,) = call.args
+    count = numel(shape(x))
+    if not (_tuned() and is_one(numel(shape(call))) and isinstance(count, int) and count > _LONG):
+        return None
+    pieces = next(n for n in range(_MOST_PIECES, 0, -1) if count % n == 0)
+    if pieces == 1 or (op_name(call) == "mean" and not is_float(dtype(x))):
+        return None
+    reduce = getattr(R, op_name(call))
+    total = _widely(call, lambda x: reduce(reduce(R.reshape(x, (pieces, count // pieces)), 1)))
+    return R.reshape(total, shape(call))
 
 
 @rule("tessera.attention", required=True)

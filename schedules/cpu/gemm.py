@@ -11,7 +11,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from tessera_tvm.ir.types import Dim, is_one, numel, numpy_dtype, type_shape
+from tessera_tvm.ir.types import Dim, is_one, is_static, numel, numpy_dtype, type_shape
 from tessera_tvm.schedules.cpu import casts, products
 from tessera_tvm.schedules.cpu import index as ix
 from tessera_tvm.schedules.cpu import vector as vec
@@ -24,6 +24,7 @@ from tessera_tvm.target import CpuTarget
 
 _LINE_BYTES = 64
 _STACK_BYTES = 128 << 10  # for partial sums
+_FEW_TILES = 4  # up to this many, a product waits for its weights rather than for arithmetic
 _LAUNCH_CYCLES = 4000  # below this, a product is not worth waking the pool for
 
 
@@ -64,7 +65,8 @@ def choose(call: Any, target: CpuTarget) -> GemmPlan:
         count = batch * ix.ceil_div(tiles, block) * ix.ceil_div(panels, group)
         work = batch * tiles * panels * tile_cycles + count * (fetched + 200)
         idle = (-count % target.cores) / target.cores + 0.25  # the last round, and uneven threads
-        return work / target.cores + idle * task * (target.cores > 1)
+        exposed = group * panel_bytes / passes / 8  # nothing hides a thread's first fetch
+        return work / target.cores + idle * task * (target.cores > 1) + exposed
 
     def fits(block: int, group: int) -> bool:
         return passes == 1 or block * rows * group * width * 8 <= 2 * _STACK_BYTES or block == 1
@@ -74,7 +76,7 @@ def choose(call: Any, target: CpuTarget) -> GemmPlan:
     block, group = min((c for c in choices if fits(*c)), key=cycles)
 
     static = all(isinstance(n, int) for n in (product.batch, product.rows, product.columns))
-    sharing = block if isinstance(product.rows, int) else min(block, 3)
+    sharing = block if isinstance(product.rows, int) else min(block, 2)
     streams = panels * panel_bytes > budget or tiles == block
     return GemmPlan(
         f"{rows * vectors} accumulators of {target.registers} registers; "
@@ -100,16 +102,20 @@ class _Schedule:
         self.tiles = RowTiles(self.product.rows, plan.rows)
         self.panel_count = ix.ceil_div(self.product.columns, self.width)
         self.panel_size = ix.mul(self.product.depth, self.width)
+        self.group: Dim = plan.panels
+        if not isinstance(self.tiles.count, int) and plan.panels > 1:
+            sizes = ix.expr(1), ix.expr(plan.panels)
+            self.group = self.e.let(vec.select(self.tiles.count <= _FEW_TILES, *sizes), "group")
 
     def emit(self) -> None:
         e, plan, tiles = self.e, self.plan, self.tiles
         blocks = e.let(ix.ceil_div(tiles.count, plan.tiles), "blocks")
-        grid = (self.product.batch, blocks, ix.ceil_div(self.panel_count, plan.panels))
+        grid = (self.product.batch, blocks, ix.ceil_div(self.panel_count, self.group))
         with e.range(numel(grid), "task", parallel=plan.parallel) as task:
             self.item, block, group = (e.let(c) for c in ix.unravel(task, grid))
             first = e.let(ix.div(ix.mul(block, tiles.count), blocks), "first_tile")
             self.count = e.let(ix.div(ix.mul(block + 1, tiles.count), blocks) - first, "tiles")
-            self.first_panel = e.let(ix.mul(group, plan.panels), "first_panel")
+            self.first_panel = e.let(ix.mul(group, self.group), "first_panel")
             height = plan.rows * (plan.tiles if plan.passes > 1 else 1)
             self.sums = e.local("sums", self.kernel.dtype, height * self.stride)
             with e.range(plan.passes, "depth") as depth_pass, e.range(self.count, "tile") as nth:
@@ -125,9 +131,9 @@ class _Schedule:
                     with e.when(depth_pass + 1 >= plan.passes):
                         self._finish(top, tiles.size(tile), base)
 
-    def _clipped(self, total: Dim, start: Dim, size: int) -> Dim:
+    def _clipped(self, total: Dim, start: Dim, size: Dim) -> Dim:
         """How many of `size` from `start` lie within `total`."""
-        if isinstance(total, int) and (total % size == 0 or total < size):
+        if is_static((total, size)) and (total % size == 0 or total < size):
             return min(total, size)
         return ix.least(total - start, size)
 
@@ -138,7 +144,7 @@ class _Schedule:
             numbers = [ix.least(number, product.rows - 1) for number in numbers]
         offsets = [e.let(product.row_offset(self.item, number), "row") for number in numbers]
 
-        with e.range(self._clipped(self.panel_count, self.first_panel, plan.panels), "p") as p:
+        with e.range(self._clipped(self.panel_count, self.first_panel, self.group), "p") as p:
 
             def slot(row: int, column: Coord) -> Coord:
                 return ix.add(
@@ -169,19 +175,25 @@ class _Schedule:
             source = e.let(ix.add(panel, ix.mul(start, self.width)), "source")
 
             # What this panel's place in the cache holds next: its next pass, or the next group.
-            ahead = ix.add(source, ix.mul(self.panel_size, plan.panels))
+            ahead = ix.add(source, ix.mul(self.panel_size, self.group))
             if plan.passes > 1:
                 later = ix.expr(ix.add(source, ix.mul(run, self.width)))
-                next_group = ix.expr(ix.add(panel, ix.mul(self.panel_size, plan.panels)))
+                next_group = ix.expr(ix.add(panel, ix.mul(self.panel_size, self.group)))
                 ahead = vec.select(depth_pass + 1 < plan.passes, later, next_group)
             pace = e.let(ix.ceil_div(UNROLL * self.width, self.count), "pace")
             ahead = e.let(ix.add(ahead, ix.mul(ix.mul(nth, pace), ix.div(run, UNROLL))), "ahead")
             gap = e.let(ix.div(pace, max(plan.prefetches, 1)), "gap")
 
+            line = _LINE_BYTES // numpy_dtype(str(self.right.ty.dtype)).itemsize
+
             def prefetch(block: Dim) -> None:
-                for n in range(plan.prefetches):
-                    line = ix.add(ix.add(ahead, ix.mul(block, pace)), ix.mul(n, gap))
-                    e.prefetch(self.kernel.memory[self.right], line)
+                panels, first = self.kernel.memory[self.right], ix.add(ahead, ix.mul(block, pace))
+                if plan.prefetches:
+                    e.prefetch(panels, first)
+                if plan.prefetches > 1:
+                    with e.when(ix.expr(pace) > line):  # with many tiles, a line each is enough
+                        for n in range(1, plan.prefetches):
+                            e.prefetch(panels, ix.add(first, ix.mul(n, gap)))
 
             def right(k: Dim, column: Coord) -> Vector:
                 return self._load(self.right, ix.add(column, ix.add(source, ix.mul(k, self.width))))
@@ -207,7 +219,7 @@ class _Schedule:
                 at = product.place(self.item, ix.add(top, row), column)
                 self.kernel.write(at, e.get(self.sums, ix.add(column, sums)))
 
-            count = self._clipped(product.columns, start, self.stride)
+            count = self._clipped(product.columns, start, ix.mul(self.group, self.width))
             e.for_lanes(count, self.plan.lanes, store, start)
 
 

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 from tvm.relax import op as R
 
 import tessera_tvm as tessera
-from tests.relax_kit import module_of, noise, run
+from tests.relax_kit import fired, module_of, noise, run
 
 
 def test_every_choice_of_axes(target):
@@ -86,3 +86,15 @@ def test_softmax_and_norms_of_symbolic_length(opt_level):
     model = tessera.compile(module, opt_level=opt_level)
     for length in (2, 8, 133):
         check_rows(model, length)
+
+
+def test_one_long_reduction_is_shared_between_threads():
+    x = noise(701, 3, 100) + 1
+
+    def totals(x):
+        return R.sum(x), R.mean(x), R.max(x)
+
+    assert fired(module_of(totals, x))["split_long_reduction"] == 3
+    np.testing.assert_allclose(
+        run(totals, x), [x.sum(dtype="f8"), x.mean(dtype="f8"), x.max()], 1e-6
+    )
