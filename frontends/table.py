@@ -20,7 +20,7 @@ class Missing:
     """Collects the operators that could not be converted, so that one error names them all."""
 
     def __init__(self) -> None:
-        self._places: dict[str, dict[Location, None]] = {}
+        self._places: dict[str, dict[str, Location]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._places)
@@ -30,7 +30,7 @@ class Missing:
         text = (
             f"{operator} is not supported {refusal}" if refusal else f"{operator} has no converter"
         )
-        self._places.setdefault(text, {})[where] = None
+        self._places.setdefault(text, {}).setdefault(str(where), where)
 
     def error(self, hints: Iterable[str] = ()) -> ModelImportError:
         """The one error that lists everything recorded."""
@@ -43,13 +43,13 @@ class Missing:
         return ModelImportError(
             message,
             code="E_UNSUPPORTED_OP",
-            where=next(iter(places)),
+            where=next(iter(places.values())),
             hints=list(hints)
             or ["compute it outside the model, or register a converter with @tessera.converts"],
         )
 
 
-def _listed(places: list[Location]) -> str:
-    shown = ", ".join(str(place) for place in places[:_PLACES_SHOWN])
+def _listed(places: list[str]) -> str:
+    shown = ", ".join(places[:_PLACES_SHOWN])
     rest = len(places) - _PLACES_SHOWN
     return f"{shown} and {rest} more" if rest > 0 else shown

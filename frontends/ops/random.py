@@ -1,6 +1,6 @@
 """Stateless random numbers: each element is a hash of a key and of its position.
 
-A key is a 0-d integer tensor. The hash is SplitMix64, so results do not depend on threads or target.
+A key is a 0-d integer tensor. The hash is SplitMix64; threads and target do not change it.
 """
 
 from __future__ import annotations

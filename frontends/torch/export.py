@@ -6,6 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,18 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.errors import ExportError
-from tessera_tvm.frontends.torch import loading, locations, trees
+from tessera_tvm.frontends.torch import attributes, dynamic, loading, locations, sequences, trees
 from tessera_tvm.frontends.torch.tensors import as_example
 from tessera_tvm.frontends.torch.training import check_mode
 
 # What PyTorch's message or exception class says, and what to do about it.
 _HINTS = {
     "data-dependent": "Python cannot branch or loop on a tensor's value in an exported model: "
-    "use torch.where, or state what always holds with torch._check",
+    "use torch.where, torch.cond or torch.while_loop, or state what holds with torch._check",
     "Constraints violated": "the model does not work for every size in dynamic_shapes: narrow "
     "the range, or use torch.export.Dim.AUTO",
     "dynamic_shapes": "dynamic_shapes needs one entry for each input, as in torch.export.export",
+    "register it as buffer": "keep a tensor that the model changes in a registered buffer",
     "numpy": "NumPy cannot be traced: use torch operators inside the model",
     "not a known type": "return tensors, in tuples, lists, dicts or dataclasses",
 }
@@ -111,24 +113,6 @@ def _positional_names(bound: inspect.BoundArguments) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _dims_by_input(bound: inspect.BoundArguments, dynamic_shapes: Any) -> dict[int, Any]:
-    """The entry of `dynamic_shapes` for each tensor, by its position among the flat inputs."""
-    entries: dict[int, Any] = {}
-
-    def pair(value: Any, entry: Any) -> None:
-        if isinstance(value, torch.Tensor):
-            entries[id(value)] = entry
-        elif isinstance(value, Mapping | tuple | list) and isinstance(entry, dict | tuple | list):
-            keys = list(value) if isinstance(value, Mapping) else range(len(value))
-            by_key = entry if isinstance(entry, dict) else dict(zip(keys, entry, strict=False))
-            for key in keys:
-                pair(value[key], by_key.get(key))
-
-    pair(bound.arguments, dynamic_shapes)
-    leaves = pytree.tree_leaves((bound.args, bound.kwargs))
-    return {i: entries[id(x)] for i, x in enumerate(leaves) if entries.get(id(x))}
-
-
 def _trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
     module = _as_module(source)
     bound = _arguments(module, example_inputs)
@@ -138,17 +122,21 @@ def _trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, bound.args, bound.kwargs)
         trees.register_classes(bound.arguments)
         bound.arguments = pytree.tree_map(as_example, bound.arguments)
-        with locations.recording_user_lines():
-            program = torch.export.export(
-                module, bound.args, bound.kwargs, dynamic_shapes=dynamic_shapes, strict=False
+        bound.arguments = dynamic.widened(bound, dynamic_shapes)
+        dims = dynamic.dims_by_input(bound, dynamic_shapes)
+        run = partial(torch.export.export, module, bound.args, bound.kwargs, strict=False)
+        with locations.recording_user_lines(), sequences.any_length():
+            widest = partial(
+                dynamic.with_widest_ranges, partial(run, dynamic_shapes=dynamic_shapes)
             )
+            program = attributes.export_with_state(module, partial(widest, dims))
     except Exception as error:
         raise failure("torch.export could not trace the model", error) from error
     finally:
         hook.remove()
     check_mode(program, module.training)
     name = getattr(source, "__name__", type(source).__name__).strip("<>")
-    return Exported(program, name, _positional_names(bound), _dims_by_input(bound, dynamic_shapes))
+    return Exported(program, name, _positional_names(bound), dims)
 
 
 def failure(what: str, error: Exception) -> ExportError:

@@ -47,7 +47,7 @@ class _Importer:
         self.exported, self.weights = exported, weights
         self.program = purified(exported.program)
         self.sizes = Sizes()
-        self.symbols = InputSymbols(self.program.range_constraints, self.sizes)
+        self.symbols = InputSymbols(exported.program.range_constraints, self.sizes)
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
         self.input_specs: list[TensorSpec] = []
@@ -64,7 +64,7 @@ class _Importer:
         nodes = self.program.graph.find_nodes(op="placeholder")
         placeholders = list(zip(signature.input_specs, nodes, strict=True))
         given = [node for spec, node in placeholders if spec.kind == InputKind.USER_INPUT]
-        self.symbols.declare([node.meta["val"] for node in given], self.exported.dims)
+        self.symbols.declare({node.name: node.meta["val"] for node in given}, self.exported.dims)
         values: dict[Any, Any] = {}
         parameters = self._parameters(self._arguments(given, values))
         values |= self._weights([pair for pair in placeholders if pair[1] not in values])

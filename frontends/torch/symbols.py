@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from tessera_tvm.errors import ModelImportError
+from tessera_tvm.frontends.torch.dynamic import dims_by_axis
 from tessera_tvm.frontends.torch.sizes import Sizes, expression
 from tessera_tvm.runtime.signature import Symbol, SymbolicDim
 
 
 def _named_dim(entry: Any, axis: int) -> Any:
     """The `torch.export.Dim` behind one axis of an entry of `dynamic_shapes`, if it has a name."""
-    dim = (entry if isinstance(entry, dict) else dict(enumerate(entry or ()))).get(axis)
+    dim = dims_by_axis(entry).get(axis)
     return getattr(dim, "root", dim) if isinstance(dim, torch.export.Dim) else None
 
 
@@ -28,12 +29,15 @@ class InputSymbols:
     def declared(self) -> tuple[Symbol, ...]:
         return tuple(self._symbols.values())
 
-    def declare(self, examples: Sequence[Any], dims: Mapping[int, Any]) -> None:
+    def declare(self, examples: Mapping[str, Any], dims: Mapping[int, Any]) -> None:
         named: dict[Any, Any] = {}
-        for position, example in enumerate(examples):
+        places: dict[Any, str] = {}
+        for position, (input_name, example) in enumerate(examples.items()):
             for axis, size in enumerate(getattr(example, "shape", ())):
                 for symbol in expression(size).free_symbols:
                     self.environment = size.node.shape_env
+                    plain = expression(size) == symbol
+                    places.setdefault(symbol, f"{input_name}_dim{axis}" if plain else str(symbol))
                     named[symbol] = named.get(symbol) or _named_dim(dims.get(position), axis)
         for symbol, dim in named.items():
             bounds = self._ranges.get(symbol) or self.environment.var_to_range[symbol]
@@ -41,7 +45,7 @@ class InputSymbols:
             if low <= 2:  # Tracing takes every size to be 2 or more, and means it to cover 1.
                 low = dim.min if dim else min(low, 1)
             taken = {known.name for known in self._symbols.values()}
-            name = dim.__name__ if dim and dim.__name__ not in taken else str(symbol)
+            name = dim.__name__ if dim and dim.__name__ not in taken else places[symbol]
             self._symbols[symbol] = Symbol(name, low, high)
             self._sizes.declare(symbol, name, low, high)
 

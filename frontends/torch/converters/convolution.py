@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from tvm.relax import op as R
+
 from tessera_tvm.frontends.ops import convolution, pooling, shapes
+from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.torch.table import Call, aten, converts
-from tessera_tvm.ir.builder import rank, shape
-from tessera_tvm.ir.types import Value
+from tessera_tvm.ir.builder import dtype, rank, shape
+from tessera_tvm.ir.types import Value, is_float
 
 Ints = Sequence[int] | int
 
@@ -94,6 +97,19 @@ def _windows(
     return [pooling.Window(k, s, d, a, b, ceil_mode) for k, s, d, a, b in zip(*parts, strict=True)]
 
 
+def _average(
+    x: Value, windows: list[pooling.Window], count_padding: bool, divisor: int | None = None
+) -> Value:
+    if is_float(dtype(x)):
+        return pooling.average_pool(x, windows, count_padding, divisor)
+    # Integers are summed and then divided, which rounds towards zero once.
+    ones = shapes.full((1, 1, *shape(x)[2:]), 1, "float64")
+    share = pooling.average_pool(ones, windows, count_padding, divisor)
+    counts = R.round(P.div(pooling.sum_pool(ones, windows), share))
+    sums = R.round(pooling.sum_pool(P.cast(x, "float64"), windows))
+    return P.cast(P.div(sums, counts), dtype(x))
+
+
 def _pools(count: int) -> None:
     def operator(name: str) -> Any:
         return getattr(aten, name.replace("#", f"{count}d"))
@@ -113,7 +129,7 @@ def _pools(count: int) -> None:
         x: Value, kernel: Ints, stride: Ints, padding: Ints, ceil_mode: bool, *divisor: Any
     ) -> Value:
         windows = _windows(count, kernel, stride, padding, 1, ceil_mode)
-        return _batched(x, count, lambda x: pooling.average_pool(x, windows, *divisor))
+        return _batched(x, count, lambda x: _average(x, windows, *divisor))
 
     @converts(operator("adaptive_avg_pool#"))
     def adaptive_average_pool(x: Value, _sizes: Any, *, call: Call) -> Value:

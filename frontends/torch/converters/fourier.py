@@ -1,4 +1,4 @@
-"""Discrete Fourier transforms, as matrix products. Long ones are split by Cooley and Tukey's rule."""
+"""Discrete Fourier transforms, as matrix products. Cooley and Tukey's rule splits long ones."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from tessera_tvm.frontends.ops import indexing, reduction, scatter, shapes, sorting
 from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import along
 from tessera_tvm.frontends.torch.converters.views import storage_positions
 from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
 from tessera_tvm.ir.builder import dtype, rank, shape
@@ -171,6 +172,16 @@ def index_copy(
 @converts(aten.index_add.default)
 def index_add(x: Value, dim: int, index: Value, source: Value, *, alpha: Any) -> Value:
     return index_copy(x, dim, index, P.mul(source, alpha), "sum")
+
+
+@converts(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Value, dim: int, index: Value, value: Any) -> Value:
+    sizes = shape(_with_axis(x))
+    positions = indexing.checked(index, sizes[dim])
+    marks = shapes.full(shape(positions), True, "bool")
+    chosen = scatter.scatter(shapes.full([sizes[dim]], False, "bool"), positions, marks, 0, None)
+    chosen = along(chosen, dim % len(sizes), len(sizes))
+    return shapes.reshape(P.where(chosen, P.cast(value, dtype(x)), _with_axis(x)), shape(x))
 
 
 @converts(aten.put)

@@ -1,0 +1,88 @@
+"""Reads `dynamic_shapes`, and keeps export from narrowing it without need."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental import _config
+from torch.utils import _pytree as pytree
+
+
+def dims_by_axis(entry: Any) -> dict[int, Any]:
+    """One tensor's entry of `dynamic_shapes`, which may be a list, as a dict."""
+    return entry if isinstance(entry, dict) else dict(enumerate(entry or ()))
+
+
+def dims_by_input(bound: inspect.BoundArguments, dynamic_shapes: Any) -> dict[int, Any]:
+    """The entry of `dynamic_shapes` for each tensor, by its position among the flat inputs."""
+    entries: dict[int, Any] = {}
+
+    def pair(value: Any, entry: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            entries[id(value)] = entry
+        elif isinstance(value, Mapping | tuple | list) and isinstance(entry, dict | tuple | list):
+            keys = list(value) if isinstance(value, Mapping) else range(len(value))
+            by_key = entry if isinstance(entry, dict) else dict(zip(keys, entry, strict=False))
+            for key in keys:
+                pair(value[key], by_key.get(key))
+
+    pair(bound.arguments, dynamic_shapes)
+    leaves = pytree.tree_leaves((bound.args, bound.kwargs))
+    return {i: entries[id(x)] for i, x in enumerate(leaves) if entries.get(id(x))}
+
+
+def widened(bound: inspect.BoundArguments, dynamic_shapes: Any) -> Any:
+    """The arguments, with 2 for each size that must vary: export fixes a size of 0 or 1."""
+    leaves = pytree.tree_leaves((bound.args, bound.kwargs))
+    wider = {}
+    for position, entry in dims_by_input(bound, dynamic_shapes).items():
+        x = leaves[position]
+        sizes = list(x.shape)
+        for axis, dim in dims_by_axis(entry).items():
+            if isinstance(dim, Dim) and hasattr(dim, "root"):
+                if sizes[axis] in (dim.fn(0), dim.fn(1)):
+                    sizes[axis] = dim.fn(2)
+            elif isinstance(dim, Dim) or getattr(dim, "type", None) == Dim.DYNAMIC.type:
+                sizes[axis] = max(sizes[axis], 2)
+        wider[id(x)] = x if sizes == list(x.shape) else x.new_zeros(sizes)
+    return pytree.tree_map(lambda x: wider.get(id(x), x), bound.arguments)
+
+
+def with_widest_ranges(
+    export: Callable[[], ExportedProgram], dims: Mapping[int, Any]
+) -> ExportedProgram:
+    """Export, and again in PyTorch's size-oblivious mode if that may allow smaller sizes.
+
+    By default PyTorch rules out every size for which some tensor, such as `x[1:]`, would have an
+    axis of 1. The other mode does not, but fails on some models that the default handles.
+    """
+
+    def oblivious() -> ExportedProgram | None:
+        try:
+            with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+                return export()
+        except Exception:
+            return None
+
+    try:
+        program = export()
+    except Exception as error:
+        if "Constraints violated" in str(error) and (wider := oblivious()):
+            return wider
+        raise
+    asked = {
+        getattr(dim, "min", 0) for entry in dims.values() for dim in dims_by_axis(entry).values()
+    }
+    ranges = _input_ranges(program)
+    narrowed = any(bounds.lower > 2 and int(bounds.lower) not in asked for bounds in ranges)
+    wider = oblivious() if narrowed else None
+    return wider if wider and len(_input_ranges(wider)) == len(ranges) else program
+
+
+def _input_ranges(program: ExportedProgram) -> list[Any]:
+    ranges = program.range_constraints.items()
+    return [bounds for size, bounds in ranges if size.is_Symbol and size.name.startswith("s")]
