@@ -15,7 +15,10 @@ from tessera_tvm.runtime.container import is_artifact
 from tessera_tvm.runtime.model import CompiledModel
 
 _TORCH_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")  # zip, pickle
-_KINDS = "give a torch.nn.Module, a function, an ExportedProgram, an ONNX model, a Relax module, or the path of a .pt2 or .onnx file"
+_KINDS = (
+    "give a torch.nn.Module, a function, an ExportedProgram, an ONNX model, a Relax module, "
+    "or the path of a .pt2 or .onnx file"
+)
 
 
 def import_source(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Imported:

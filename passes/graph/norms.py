@@ -73,7 +73,7 @@ def recognize_norm(call: Any) -> Value:
 
 @rule("nn.layer_norm", "nn.rms_norm")
 def stored_affine(call: Any) -> Value:
-    """Constant folding leaves a broadcast alone, but a norm reads its scale and shift from memory."""
+    """Folding leaves a broadcast alone, but a norm reads its scale and shift from memory."""
     x, *affine = call.args
     known = {a: w for a in affine if not evaluate.literal(a) and (w := evaluate.weight(a))}
     if not known:
@@ -112,7 +112,7 @@ def absorb_affine(call: Any) -> Value:
 def recognize_softmax(call: Any) -> Value:
     """Only the stable form: without the maximum, large inputs overflow where a softmax does not."""
     weights, total = producer(call.args[0], "exp"), _trailing(call.args[1], "sum")
-    shifted = None if weights is None else producer(weights.args[0], "subtract")
+    shifted: Any = None if weights is None else producer(weights.args[0], "subtract")
     peak = None if shifted is None else _trailing(shifted.args[1], "max")
     if not (total and peak and total[1] == peak[1] == 1 and dtype(call) in _FLOATS):
         return None

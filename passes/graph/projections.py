@@ -38,14 +38,15 @@ def _feeds_attention(graph: Graph, var: Any) -> bool:
 
 def _projection(var: Any, source: Any) -> _Projection | None:
     driver = rewriter()
-    graph, call = driver.graph, driver.graph.values.get(var)
+    graph = driver.graph
+    call: Any = graph.values.get(var)
     if op_name(call) != "matmul" or not call.args[0].same_as(source):
         return None
     weights = call.args[1]
     if weights not in driver.weight_of or rank(weights) != 2 or not _feeds_attention(graph, var):
         return None
     users = graph.users[var]
-    total = graph.values.get(users[0]) if len(users) == 1 else None
+    total: Any = graph.values.get(users[0]) if len(users) == 1 else None
     for bias in total.args if op_name(total) == "add" else ():
         if bias in driver.weight_of and shape(bias) == shape(weights)[1:]:
             return _Projection(users[0], call, bias)

@@ -94,7 +94,7 @@ def _follows(call: Any, shape: Any, chain: list[Any]) -> bool:
 
 
 def _uses_by(graph: Graph, user: Any, var: Any, uses: Any) -> Iterator[_Use | None]:
-    """How `user` would read `var` inside each kernel that computes it; None if it must be stored."""
+    """How `user` would read `var` in each kernel that computes it; None if it must be stored."""
     if user not in uses:
         yield None
         return

@@ -29,7 +29,8 @@ def implied_sizes(function: Any) -> dict[Any, tuple[int, int]]:
 
     They become further parameters, in this order.
     """
-    given, implied = set(function.params), {}
+    given = set(function.params)
+    implied: dict[Any, tuple[int, int]] = {}
     for position, parameter in enumerate(function.params):
         for axis, size in enumerate(parameter.shape if tirx.is_buffer_var(parameter) else ()):
             if isinstance(size, ir.Var) and size not in given:

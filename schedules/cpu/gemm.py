@@ -80,7 +80,7 @@ def choose(call: Any, target: CpuTarget) -> GemmPlan:
     streams = panels * panel_bytes > budget or tiles == block
     return GemmPlan(
         f"{rows * vectors} accumulators of {target.registers} registers; "
-        f"{group * panel_bytes // passes >> 10} KB of panels stay in a {target.l2_bytes >> 10} KB L2",
+        f"{group * panel_bytes // passes >> 10} KB of panels in a {target.l2_bytes >> 10} KB L2",
         rows,
         vectors,
         lanes,

@@ -14,7 +14,7 @@ from tessera_tvm.schedules.cpu.index import Coord, Index
 
 @dataclass(frozen=True)
 class Product:
-    """A row's terms lie in `segments` stretches of `run` contiguous elements of the left operand."""
+    """A row's terms lie in `segments` contiguous stretches of the left operand, `run` long."""
 
     batch: Dim
     rows: Dim

@@ -54,11 +54,12 @@ def _reduction(call: Any) -> Terms:
 
     length = numel(shape[split:])
     extents = (*(shape[axis] for axis in outer), length)
-    combine, identity = {
+    kinds: dict[str, tuple[Combine, float]] = {
         "prod": (vec.multiply, 1),
         "max": (vec.maximum, lowest(dtype)),
         "min": (vec.minimum, highest(dtype)),
-    }.get(name, (vec.add, 0))
+    }
+    combine, identity = kinds.get(name, (vec.add, 0))
     divisor = numel(extents) if name == "mean" else 1
     return Terms(extents, term, combine, identity, divisor, contiguous=not is_one(length))
 

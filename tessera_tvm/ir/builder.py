@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tvm
@@ -35,7 +35,7 @@ class Builder:
         self.weight_of: dict[Any, Weight] = {}
         self.known: dict[Any, Weight | None] = {}  # the memo of `evaluate.weight`
 
-    def __enter__(self) -> Builder:
+    def __enter__(self) -> Self:
         self._token = _CURRENT.set(self)
         self.blocks._begin_dataflow_block()
         self._open = True

@@ -46,6 +46,10 @@ def _slice(call: Any) -> Evaluator:
     return lambda x: x[tuple(index)]
 
 
+def _power(call: Any) -> Evaluator | None:
+    return np.power if is_float(str(call.ty.dtype)) else None
+
+
 def _pad(call: Any) -> Evaluator | None:
     if call.attrs.pad_mode != "constant":
         return None
@@ -64,7 +68,7 @@ def _reduce(function: Evaluator) -> Callable[[Any], Evaluator | None]:
 
 
 # Each entry takes the call, and gives a function of its operands' arrays or None.
-EVALUATORS: dict[str, Callable[[Any], Evaluator | None]] = {
+EVALUATORS: dict[str, Callable[[Any], Any]] = {
     "reshape": lambda call: lambda x: x.reshape(type_shape(call.ty)),
     "expand_dims": lambda call: lambda x: x.reshape(type_shape(call.ty)),
     "squeeze": lambda call: lambda x: x.reshape(type_shape(call.ty)),
@@ -78,7 +82,7 @@ EVALUATORS: dict[str, Callable[[Any], Evaluator | None]] = {
         lambda: call.args[0].value + call.args[2].value * np.arange(type_shape(call.ty)[0])
     ),
     "shape_to_tensor": lambda call: lambda: np.array(dims(call.args[0].values)),
-    "power": lambda call: np.power if is_float(str(call.ty.dtype)) else None,
+    "power": _power,
     "strided_slice": _slice,
     "nn.pad": _pad,
     "sum": _reduce(np.sum),
