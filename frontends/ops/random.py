@@ -16,7 +16,7 @@ from tessera_tvm.frontends.ops.promotion import accumulator, add, cast, mul, sub
 from tessera_tvm.ir.builder import emit
 from tessera_tvm.ir.types import Dim, Value, numel
 
-_SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
+SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
 def _word(value: Any) -> Value:
@@ -40,7 +40,7 @@ def bits(key: Value, sizes: Sequence[Dim], count: int = 63) -> Value:
 
 def uniform(key: Value, sizes: Sequence[Dim], of: str) -> Value:
     """Floats in [0, 1)."""
-    count = _SIGNIFICANT_BITS[of]
+    count = SIGNIFICANT_BITS[of]
     return cast(mul(cast(bits(key, sizes, count), accumulator(of)), 2.0**-count), of)
 
 

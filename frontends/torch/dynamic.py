@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
+from torch.export.dynamic_shapes import _tree_map_with_path
 from torch.fx.experimental import _config
 from torch.utils import _pytree as pytree
 
@@ -15,6 +16,29 @@ from torch.utils import _pytree as pytree
 def dims_by_axis(entry: Any) -> dict[int, Any]:
     """One tensor's entry of `dynamic_shapes`, which may be a list, as a dict."""
     return entry if isinstance(entry, dict) else dict(enumerate(entry or ()))
+
+
+def completed(bound: inspect.BoundArguments, dynamic_shapes: Any) -> Any:
+    """A dict by argument name as export wants it: with every argument, and `**kwargs` nested."""
+    if not isinstance(dynamic_shapes, dict):
+        return dynamic_shapes
+    rest, result = dict(dynamic_shapes), {}
+
+    def entry(name: str, value: Any) -> Any:
+        return rest.pop(name) if name in rest else _static(value)
+
+    for name, value in bound.arguments.items():
+        variadic = bound.signature.parameters[name].kind == inspect.Parameter.VAR_KEYWORD
+        if variadic and name not in rest:
+            result[name] = {key: entry(key, item) for key, item in value.items()}
+        else:
+            result[name] = entry(name, value)
+    return result | rest
+
+
+def _static(value: Any) -> Any:
+    """The entry that fixes every size. Export wants a list for each class that is not built in."""
+    return _tree_map_with_path(lambda *_: None, value, tree_name="inputs")
 
 
 def dims_by_input(bound: inspect.BoundArguments, dynamic_shapes: Any) -> dict[int, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,7 +29,8 @@ _HINTS = {
     "dynamic_shapes": "dynamic_shapes needs one entry for each input, as in torch.export.export",
     "register it as buffer": "keep a tensor that the model changes in a registered buffer",
     "numpy": "NumPy cannot be traced: use torch operators inside the model",
-    "not a known type": "return tensors, in tuples, lists, dicts or dataclasses",
+    "not a known type": "return tensors, in tuples, lists, dicts or dataclasses; for a Hugging "
+    "Face model, pass use_cache=False",
 }
 _DEFAULT_HINT = "check that model(*example_inputs) runs, and that torch.export.export accepts it"
 
@@ -116,16 +118,18 @@ def _positional_names(bound: inspect.BoundArguments) -> tuple[str, ...]:
 def _trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
     module = _as_module(source)
     bound = _arguments(module, example_inputs)
-    hook = module.register_forward_hook(lambda _, __, result: trees.register_classes(result))
+    hook = module.register_forward_hook(lambda _, __, result: trees.exportable(result))
     try:
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, bound.args, bound.kwargs)
         trees.register_classes(bound.arguments)
         bound.arguments = pytree.tree_map(as_example, bound.arguments)
+        dynamic_shapes = dynamic.completed(bound, dynamic_shapes)
         bound.arguments = dynamic.widened(bound, dynamic_shapes)
         dims = dynamic.dims_by_input(bound, dynamic_shapes)
         run = partial(torch.export.export, module, bound.args, bound.kwargs, strict=False)
-        with locations.recording_user_lines(), sequences.any_length():
+        with locations.recording_user_lines(), sequences.any_length(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*_flat_weights")  # an RNN's list of its parameters
             widest = partial(
                 dynamic.with_widest_ranges, partial(run, dynamic_shapes=dynamic_shapes)
             )

@@ -23,9 +23,15 @@ _STANDARD = sysconfig.get_path("stdlib")
 _TRACING = threading.RLock()
 
 
-def _is_users(file: str) -> bool:
+def _is_users(file: str, line: int | None) -> bool:
+    if (file, line) == ("<string>", 1):  # a wrapper that PyTorch generates
+        return False
     standard = file.startswith(_STANDARD) and "-packages" not in file
     return not (standard or file.startswith((*_LIBRARIES, "<eval_with_key>", "<frozen")))
+
+
+def _users(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    return [frame for frame in frames if _is_users(frame.filename, frame.lineno)]
 
 
 @contextmanager
@@ -33,7 +39,7 @@ def recording_user_lines() -> Iterator[None]:
     """Make export record the user's innermost frame, not only those of methods named forward."""
 
     def innermost(_: Any, frames: traceback.StackSummary) -> traceback.StackSummary:
-        return traceback.StackSummary.from_list([f for f in frames if _is_users(f.filename)][-1:])
+        return traceback.StackSummary.from_list(_users(frames)[-1:])
 
     tracer: Any = _ModuleStackTracer
     with _TRACING:
@@ -46,11 +52,11 @@ def recording_user_lines() -> Iterator[None]:
 
 def of_node(node: torch.fx.Node) -> Location:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    file, line = next((frame for frame in reversed(frames) if _is_users(frame[0])), ("", 0))
+    file, line = next((at for at in reversed(frames) if _is_users(at[0], int(at[1]))), ("", 0))
     modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     return Location(file, int(line), modules[-1] if modules else "", node.name)
 
 
 def of_exception(error: BaseException) -> Location:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
+    frames = _users(traceback.extract_tb(error.__traceback__))
     return Location(frames[-1].filename, frames[-1].lineno or 0) if frames else Location()

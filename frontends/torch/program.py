@@ -67,6 +67,9 @@ class _Importer:
         self.symbols.declare({node.name: node.meta["val"] for node in given}, self.exported.dims)
         values: dict[Any, Any] = {}
         parameters = self._parameters(self._arguments(given, values))
+        for node in given:
+            if isinstance(example := node.meta["val"], torch.SymInt):
+                values[node] = self.symbols.read(node.name, values[node], example)
         values |= self._weights([pair for pair in placeholders if pair[1] not in values])
 
         guards = Guards(self.symbols.environment, self.sizes)
@@ -106,6 +109,9 @@ class _Importer:
             if isinstance(example, torch.Tensor):
                 values[node] = self._input(node.name, _dtype(node.name, example), example.shape)
                 yield Tree("tensor", len(self.inputs) - 1)
+            elif isinstance(example, torch.SymInt):
+                values[node] = self._input(node.name, "int64", ())
+                yield Tree("number", len(self.inputs) - 1)
             elif example is None or isinstance(example, int | float | str):
                 values[node] = example
                 yield Tree("constant", example)

@@ -40,6 +40,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "And": tirx.And,
     "Or": tirx.Or,
     "Not": tirx.Not,
+    "Piecewise": tirx.Select,
 }
 _ON_TENSORS: dict[str, Callable[..., Any]] = {
     "Add": P.add,
@@ -66,11 +67,22 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
     "And": R.logical_and,
     "Or": R.logical_or,
     "Not": R.logical_not,
+    "Piecewise": P.where,
 }
 
 
 def _apply(function: Callable[..., Any], operands: list[Any]) -> Any:
-    return function(*operands) if len(operands) == 1 else reduce(function, operands)
+    if len(operands) == 1 or function in (tirx.Select, P.where):
+        return function(*operands)
+    return reduce(function, operands)
+
+
+def _function_of(expr: Any) -> tuple[str, Any]:
+    """The name of an expression's function, and its operands."""
+    if isinstance(expr, sympy.Piecewise):
+        (value, condition), *rest = expr.args
+        return "Piecewise", [condition, value, sympy.Piecewise(*rest)]
+    return type(expr).__name__, expr.args
 
 
 def expression(number: Any) -> Any:
@@ -120,7 +132,7 @@ class Sizes:
             return tirx.const(bool(expr), "bool")
         if isinstance(expr, sympy.Integer):
             return as_expr(int(expr))
-        name, parts = type(expr).__name__, expr.args
+        name, parts = _function_of(expr)
         if name in ("Pow", "PowByNatural") and parts[1].is_Integer and parts[1] > 0:
             name, parts = "Mul", [parts[0]] * int(parts[1])
         operands = [self._exact(part) for part in parts]
@@ -131,7 +143,9 @@ class Sizes:
     def _size(self, expr: Any) -> Any:
         if (exact := self._exact(expr)) is not None:
             return exact
-        if type(expr).__name__ in _ON_SIZES and all(part.is_integer for part in expr.args):
+        if type(expr).__name__ in _ON_SIZES and all(
+            getattr(a, "is_integer", False) for a in expr.args
+        ):
             return _apply(_ON_SIZES[type(expr).__name__], [self._size(a) for a in expr.args])
         self._sizes[expr] = self.read(self.tensor(expr))
         return self._sizes[expr]
@@ -144,9 +158,10 @@ class Sizes:
             return P.cast(float(expr), "float64")
         if (exact := self._exact(expr)) is not None:
             return _truth(exact) if str(exact.ty) == "bool" else P.cast(exact, "float64")
-        if type(expr).__name__ not in _ON_TENSORS:
+        name, parts = _function_of(expr)
+        if name not in _ON_TENSORS:
             raise Unsupported(f"with the symbolic number {expr}")
-        return emit(_apply(_ON_TENSORS[type(expr).__name__], [self.tensor(a) for a in expr.args]))
+        return emit(_apply(_ON_TENSORS[name], [self.tensor(part) for part in parts]))
 
     def read(self, value: Value) -> Dim:
         """A new symbolic size, from a one-element tensor."""

@@ -10,6 +10,7 @@ import torch
 from tessera_tvm.errors import ModelImportError
 from tessera_tvm.frontends.torch.dynamic import dims_by_axis
 from tessera_tvm.frontends.torch.sizes import Sizes, expression
+from tessera_tvm.ir.types import Dim, Value
 from tessera_tvm.runtime.signature import Symbol, SymbolicDim
 
 
@@ -48,6 +49,17 @@ class InputSymbols:
             name = dim.__name__ if dim and dim.__name__ not in taken else places[symbol]
             self._symbols[symbol] = Symbol(name, low, high)
             self._sizes.declare(symbol, name, low, high)
+
+    def read(self, name: str, value: Value, example: torch.SymInt) -> Dim:
+        """The size that a dynamic integer argument holds, checked against its range."""
+        expr, self.environment = expression(example), example.node.shape_env
+        size = self._sizes.settle(self._sizes.read(value), example)
+        bounds = self._ranges.get(expr) or self.environment.bound_sympy(expr)
+        if bounds.lower.is_Integer:
+            self._sizes.require(size >= int(bounds.lower), f"{name} is at least {bounds.lower}")
+        if bounds.upper.is_Integer:
+            self._sizes.require(size <= int(bounds.upper), f"{name} is at most {bounds.upper}")
+        return size
 
     def describe(self, shape: Sequence[Any]) -> tuple[int | SymbolicDim, ...]:
         return tuple(self._describe(expression(size)) for size in shape)

@@ -15,6 +15,9 @@ from tessera_tvm.runtime.signature import Tree
 from tessera_tvm.runtime.structure import ClassName
 
 _CACHE = "transformers.cache_utils:DynamicCache"
+_PAIRED_CACHE = "transformers.cache_utils:EncoderDecoderCache"
+_LAYER = "transformers.cache_utils:DynamicLayer"
+_WINDOW_LAYER = "transformers.cache_utils:DynamicSlidingWindowLayer"
 
 
 def _path(kind: type) -> str:
@@ -36,6 +39,36 @@ def register_classes(value: Any) -> None:
             executorch.register_dynamic_cache_export_support()
 
 
+def _is_plain_cache(cache: Any) -> bool:
+    return all(_path(type(layer)) == _LAYER for layer in cache.layers)
+
+
+def _is_cache(value: Any) -> bool:
+    return _path(type(value)) in (_CACHE, _PAIRED_CACHE)
+
+
+def _as_tuples(cache: Any) -> Any:
+    """A cache that no constructor rebuilds from its tensors, as a tuple of them for each layer."""
+    if _path(type(cache)) == _PAIRED_CACHE:
+        halves = [cache.self_attention_cache, cache.cross_attention_cache]
+    elif _is_cache(cache) and not _is_plain_cache(cache):
+        halves = [cache]
+    else:
+        return cache
+    layers = list(zip(*(half.layers for half in halves), strict=False))
+    if any(_path(type(x)) not in (_LAYER, _WINDOW_LAYER) for layer in layers for x in layer):
+        return cache
+    return tuple(tuple(t for x in layer for t in (x.keys, x.values)) for layer in layers)
+
+
+def exportable(result: Any) -> Any:
+    """What a model returned, in a form that export can look inside."""
+    if any(map(_is_cache, pytree.tree_leaves(result, _is_cache))):
+        result = pytree.tree_map(_as_tuples, result, is_leaf=_is_cache)
+    register_classes(result)
+    return result
+
+
 def _refusal(kind: type, role: str) -> ModelImportError:
     return ModelImportError(
         f"a {kind.__qualname__} cannot be {role} of a compiled model",
@@ -48,13 +81,15 @@ def _refusal(kind: type, role: str) -> ModelImportError:
 
 
 def _cache(spec: Any, children: tuple[Tree, ...], role: str) -> Tree:
-    """A key-value cache, as the argument from which its constructor rebuilds it."""
-    cache = spec.unflatten([torch.empty(1, 1, 1, 1)] * spec.num_leaves)
-    if role != "a result" or any(layer.is_sliding for layer in cache.layers):
+    """A key-value cache: read by its attributes, and rebuilt by its constructor."""
+    if not _is_plain_cache(spec.unflatten([torch.empty(1, 1, 1, 1)] * spec.num_leaves)):
         raise _refusal(spec.type, role)
-    pairs = zip(*(child.children for child in children), strict=True)
-    layers = Tree("list", children=tuple(Tree("tuple", children=pair) for pair in pairs))
-    return Tree("object", ClassName.of(spec.type), (layers,), ("ddp_cache_data",))
+    pairs = list(zip(*(child.children for child in children), strict=True))
+    if role == "a result":
+        key, layers = "ddp_cache_data", [Tree("tuple", children=pair) for pair in pairs]
+    else:
+        key, layers = "layers", [Tree("object", _LAYER, pair, ("keys", "values")) for pair in pairs]
+    return Tree("object", ClassName.of(spec.type), (Tree("list", children=tuple(layers)),), (key,))
 
 
 def tree(spec: Any, leaves: Iterator[Tree], role: str) -> Tree:

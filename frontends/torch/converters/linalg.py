@@ -102,3 +102,18 @@ def attention(
         zero_empty_rows=True,
     )
     return shapes.reshape(shapes.swap_axes(result, 1, 2), call.shape)
+
+
+@converts(aten._scaled_dot_product_flash_attention_for_cpu)
+def flash_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    *,
+    is_causal: bool,
+    attn_mask: Any,
+    scale: Any,
+    call: Call,
+) -> tuple[Value, None]:
+    options: Any = {"is_causal": is_causal, "scale": scale, "enable_gqa": True, "call": call}
+    return attention(query, key, value, attn_mask, **options), None

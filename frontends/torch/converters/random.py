@@ -12,7 +12,7 @@ from tessera_tvm.frontends.ops.reduction import reduce, scan
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
 from tessera_tvm.ir.builder import dtype, shape
-from tessera_tvm.ir.types import Dim, Value
+from tessera_tvm.ir.types import Dim, Value, highest, is_float
 
 
 @converts(aten.rand, aten.rand_like)
@@ -45,6 +45,20 @@ def exponential(_like: Value, rate: float, *, call: Call) -> Value:
 def randint(*_shape: Any, low: Any = 0, high: Any, call: Call) -> Value:
     draws = random.bits(call.random_key(), call.shape)
     return P.cast(P.add(P.floor_mod(draws, P.sub(high, low)), low), call.dtype)
+
+
+@converts(aten.random.default)
+def any_integer(_like: Value, *, call: Call) -> Value:
+    """From 0 to the last of the integers that the dtype holds without a gap."""
+    if is_float(call.dtype):
+        return randint(high=2 ** random.SIGNIFICANT_BITS[call.dtype] + 1, call=call)
+    count = min(int(highest(call.dtype)).bit_length(), 63)
+    return P.cast(random.bits(call.random_key(), call.shape, count), call.dtype)
+
+
+@converts(aten.random.to)
+def integer_below(_like: Value, high: int, *, call: Call) -> Value:
+    return randint(high=high, call=call)
 
 
 @converts(aten.randperm)

@@ -22,9 +22,18 @@ def _axes(dim: Axes) -> Sequence[int] | None:
     return [dim] if isinstance(dim, int) else dim or None
 
 
+def _require_elements(x: Value, dim: Axes, call: Call) -> None:
+    """PyTorch refuses the extreme of nothing, but export does not check a symbolic size."""
+    for axis in (_axes(dim) or range(rank(x))) if rank(x) else ():
+        size = shape(x)[axis]
+        call.sizes.require(size > 0, f"max and min have elements to choose from ({size} > 0)")
+
+
 def _plain(kind: str, *operators: Any) -> None:
     @converts(*operators)
     def convert(x: Value, dim: Axes = None, keepdim: bool = False, *, call: Call) -> Value:
+        if kind in ("max", "min"):
+            _require_elements(x, dim, call)
         return reduce(kind, P.cast(x, call.dtype), _axes(dim), keepdim)
 
 
@@ -38,6 +47,7 @@ def _exact_axes(kind: str, through: str | None, *operators: Any) -> None:
 def _extreme(kind: str) -> None:
     @converts(getattr(aten, f"arg{kind}"))
     def position(x: Value, dim: int | None, keepdim: bool, *, call: Call) -> Value:
+        _require_elements(x, dim, call)
         if dim is None or rank(x) == 0:
             return shapes.reshape(arg_reduce(kind, shapes.flatten(x), 0), call.shape)
         return arg_reduce(kind, x, dim, keepdim)
