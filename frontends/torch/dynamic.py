@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import wraps
+from inspect import Parameter
 from typing import Any
 
 import torch
@@ -18,22 +21,37 @@ def dims_by_axis(entry: Any) -> dict[int, Any]:
     return entry if isinstance(entry, dict) else dict(enumerate(entry or ()))
 
 
-def completed(bound: inspect.BoundArguments, dynamic_shapes: Any) -> Any:
-    """A dict by argument name as export wants it: with every argument, and `**kwargs` nested."""
-    if not isinstance(dynamic_shapes, dict):
-        return dynamic_shapes
-    rest, result = dict(dynamic_shapes), {}
+@contextmanager
+def naming_keywords(module: torch.nn.Module, bound: inspect.BoundArguments) -> Iterator[None]:
+    """Give `forward` the signature of `bound`: export cannot match sizes to a `**kwargs`."""
+    original, own = module.forward, vars(module).get("forward")
+    if list(inspect.signature(original).parameters) == list(bound.signature.parameters):
+        yield
+        return
+    forward: Any = wraps(original)(lambda *args, **kwargs: original(*args, **kwargs))
+    forward.__signature__, module.forward = bound.signature, forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if own is not None:
+            module.forward = own
 
-    def entry(name: str, value: Any) -> Any:
-        return rest.pop(name) if name in rest else _static(value)
 
-    for name, value in bound.arguments.items():
-        variadic = bound.signature.parameters[name].kind == inspect.Parameter.VAR_KEYWORD
-        if variadic and name not in rest:
-            result[name] = {key: entry(key, item) for key, item in value.items()}
-        else:
-            result[name] = entry(name, value)
-    return result | rest
+def completed(bound: inspect.BoundArguments, shapes: Any) -> tuple[inspect.BoundArguments, Any]:
+    """The call with a parameter for each of its `**kwargs`, and `shapes` for every argument."""
+    formals = list(bound.signature.parameters.values())
+    if shapes is None or not formals:
+        return bound, shapes
+    if formals[-1].kind == Parameter.VAR_KEYWORD and (name := formals[-1].name) in bound.arguments:
+        formals[-1:] = [Parameter(key, Parameter.KEYWORD_ONLY) for key in bound.arguments[name]]
+        bound = bound.signature.replace(parameters=formals).bind(*bound.args, **bound.kwargs)
+        if isinstance(shapes, dict) and isinstance(shapes.get(name), dict):
+            shapes = {key: entry for key, entry in shapes.items() if key != name} | shapes[name]
+    if isinstance(shapes, dict):
+        missing = bound.arguments.keys() - shapes.keys()
+        shapes = shapes | {key: _static(bound.arguments[key]) for key in missing}
+    return bound, shapes
 
 
 def _static(value: Any) -> Any:

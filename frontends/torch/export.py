@@ -118,29 +118,39 @@ def _positional_names(bound: inspect.BoundArguments) -> tuple[str, ...]:
 def _trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
     module = _as_module(source)
     bound = _arguments(module, example_inputs)
-    hook = module.register_forward_hook(lambda _, __, result: trees.exportable(result))
     try:
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, bound.args, bound.kwargs)
         trees.register_classes(bound.arguments)
         bound.arguments = pytree.tree_map(as_example, bound.arguments)
-        dynamic_shapes = dynamic.completed(bound, dynamic_shapes)
+        bound, dynamic_shapes = dynamic.completed(bound, dynamic_shapes)
         bound.arguments = dynamic.widened(bound, dynamic_shapes)
         dims = dynamic.dims_by_input(bound, dynamic_shapes)
-        run = partial(torch.export.export, module, bound.args, bound.kwargs, strict=False)
-        with locations.recording_user_lines(), sequences.any_length(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*_flat_weights")  # an RNN's list of its parameters
-            widest = partial(
-                dynamic.with_widest_ranges, partial(run, dynamic_shapes=dynamic_shapes)
-            )
-            program = attributes.export_with_state(module, partial(widest, dims))
+        once = partial(_export_once, module, bound, dynamic_shapes)
+        program = attributes.export_with_state(
+            module, lambda: dynamic.with_widest_ranges(once, dims)
+        )
     except Exception as error:
         raise failure("torch.export could not trace the model", error) from error
-    finally:
-        hook.remove()
     check_mode(program, module.training)
     name = getattr(source, "__name__", type(source).__name__).strip("<>")
     return Exported(program, name, _positional_names(bound), dims)
+
+
+def _export_once(
+    module: torch.nn.Module, bound: inspect.BoundArguments, dynamic_shapes: Any
+) -> ExportedProgram:
+    with (
+        locations.recording_user_lines(),
+        sequences.any_length(),
+        dynamic.naming_keywords(module, bound),
+        module.register_forward_hook(lambda _, __, result: trees.exportable(result)),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", ".*_flat_weights")  # an RNN's list of its parameters
+        return torch.export.export(
+            module, bound.args, bound.kwargs, dynamic_shapes=dynamic_shapes, strict=False
+        )
 
 
 def failure(what: str, error: Exception) -> ExportError:

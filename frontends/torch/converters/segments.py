@@ -82,7 +82,7 @@ def _limits(x: Tensor, given: Any, margin: float) -> tuple[Tensor, Tensor]:
     if given is None and x.numel():
         low, high = x.min(), x.max()
     else:
-        low, high = (x.new_full((), limit) for limit in given or (0, 0))
+        low, high = (x.new_full((), limit) for limit in given or (0, 1))
     apart = (low == high).to(x.dtype) * margin
     return low - apart, high + apart
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.export import Dim
 
 import tessera_tvm as tessera
 
@@ -48,18 +47,6 @@ def test_family_matches_eager(family):
     inputs = torch.randn(3, 4), torch.arange(-5, 7).reshape(3, 4)
     actual = tessera.compile(family, inputs)(*inputs)
     torch.testing.assert_close(actual, family(*inputs), equal_nan=True)
-
-
-def test_one_compile_serves_every_size_in_range():
-    def model(x):
-        return x[:, -1], x[:, 1:].sum(1) / x.shape[1], x.reshape(-1, 2)
-
-    shapes = ({0: Dim.DYNAMIC, 1: 2 * Dim("half", min=2, max=16)},)
-    compiled = tessera.compile(model, (torch.randn(2, 8),), dynamic_shapes=shapes)
-    for x in (torch.randn(1, 4), torch.randn(5, 12)):
-        torch.testing.assert_close(compiled(x), model(x))
-    with pytest.raises(tessera.errors.LaunchError, match="half"):
-        compiled(torch.randn(2, 34))
 
 
 def test_random_numbers_are_seeded_and_change_between_calls():

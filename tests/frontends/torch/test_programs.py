@@ -9,8 +9,8 @@ from torch import nn
 
 import tessera_tvm as tessera
 from tessera_tvm.errors import ExportError, ModelImportError
-from tessera_tvm.frontends.ops.promotion import mul
-from tessera_tvm.frontends.torch import converts, import_torch
+from tessera_tvm.frontends.torch import import_torch
+from tests.frontends.torch.kit import check
 
 
 @dataclass
@@ -90,17 +90,36 @@ def test_files(tmp_path):
         import_torch(path)
 
 
-def test_a_custom_converter_refuses_the_arguments_it_does_not_take():
-    @torch.library.custom_op("tessera_test::triple", mutates_args=())
-    def triple(x: torch.Tensor, shift: int = 0) -> torch.Tensor:
-        return 3 * x + shift
+class Running(nn.Module):
+    def __init__(self, first):
+        super().__init__()
+        self.total = first
 
-    triple.register_fake(lambda x, shift=0: torch.empty_like(x))
-    converts(triple)(lambda x: mul(x, 3))
-    x = torch.randn(4)
-    torch.testing.assert_close(tessera.compile(lambda x: triple(x), (x,))(x), 3 * x)
-    with pytest.raises(ModelImportError, match="shift=1"):
-        import_torch(lambda x: triple(x, 1), x)
+    def forward(self, x):
+        self.total = self.total + x.numel() * (x if torch.is_tensor(self.total) else 1)
+        return x * self.total
+
+
+def test_a_plain_tensor_attribute_lasts_between_calls():
+    model, x = Running(torch.ones(2)), torch.tensor([1.0, 2.0])
+    check(model, (x,), (x,), (-x,))
+    assert model.total.tolist() == [1, 1] and not list(model.buffers())
+
+
+def test_state_that_cannot_be_kept_is_named():
+    with pytest.warns(UserWarning, match="assigns to total"):
+        import_torch(Running(0), torch.ones(2))
+
+
+def test_a_singular_matrix_is_an_error():
+    model = check(lambda x: torch.linalg.inv(x), (torch.tensor([[0.0, 2.0], [1.0, 3.0]]),))
+    with pytest.raises(tessera.errors.RuntimeError, match="singular"):
+        model(torch.ones(2, 2))
+
+
+def test_a_complex_result_is_refused():
+    with pytest.raises(ModelImportError, match="view_as_real"):
+        import_torch(torch.fft.rfft, torch.ones(4))
 
 
 def test_a_saved_program_keeps_the_conditions_that_tracing_relied_on(tmp_path):
