@@ -141,7 +141,7 @@ class Contents:
             return np.empty(sizes, object)
         if (known := evaluate.constant_value(value)) is not None:
             return known.astype(object)
-        call = current().producers.get(value)
+        call: Any = current().producers.get(value)
         name = op_name(call)
         if name == "shape_to_tensor":
             return _objects(dims(call.args[0].values), sizes)

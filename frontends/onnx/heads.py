@@ -36,6 +36,11 @@ def swapped(x: Value) -> Value:
     return shapes.swap_axes(x, 1, 2)
 
 
+def cached(past: Value | None) -> Dim:
+    """The number of positions in a cache."""
+    return 0 if past is None else shape(past)[-2]
+
+
 def after(past: Value | None, x: Value) -> Value:
     """`x` behind the positions in a cache."""
     if past is None:

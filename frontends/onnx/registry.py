@@ -83,7 +83,7 @@ def converts(
     The node's inputs are its positional arguments, None where one is left out. Its attributes are
     keyword-only arguments, and any that the function does not name is refused. It returns a
     value, or a tuple for several outputs; a list is one sequence. It serves the opsets from
-    `since` until another converter takes over, and replaces any earlier one for the same opset.
+    `since` on, in place of any that was registered before it.
     `narrow_types` says what happens to `Narrow` inputs: "moved" passes their bits alone.
     Returning `NotImplemented` leaves the node to the operator's function body in ONNX.
     """
@@ -99,8 +99,7 @@ def converts(
 
 
 def find(domain: str, name: str, opset: int) -> Converter | None:
-    candidates = [c for c in _CONVERTERS.get((domain, name), ()) if c.since <= opset]
-    return max(candidates, key=lambda converter: converter.since, default=None)
+    return next((c for c in _CONVERTERS.get((domain, name), ()) if c.since <= opset), None)
 
 
 def registered() -> list[str]:

@@ -131,14 +131,14 @@ def _hardmax(x: Value, axis: int) -> Value:
 _ALONG_AN_AXIS = {"Softmax": R.nn.softmax, "LogSoftmax": _log_softmax, "Hardmax": _hardmax}
 
 
-@converts(*_ALONG_AN_AXIS, since=13)
-def softmax(x: Value, *, axis: int = -1, node: Node) -> Value:
-    axis = sizes.axis_index(axis, rank(x))
-    return x if shapes.is_empty(shape(x)) else _ALONG_AN_AXIS[node.operator](x, axis)
-
-
 @converts(*_ALONG_AN_AXIS)
 def softmax_of_trailing_axes(x: Value, *, axis: int = 1, node: Node) -> Value:
     axis = sizes.axis_index(axis, rank(x))
     rows = shapes.reshape(x, (*shape(x)[:axis], numel(shape(x)[axis:])))
     return shapes.reshape(softmax(rows, node=node), shape(x))
+
+
+@converts(*_ALONG_AN_AXIS, since=13)
+def softmax(x: Value, *, axis: int = -1, node: Node) -> Value:
+    axis = sizes.axis_index(axis, rank(x))
+    return x if shapes.is_empty(shape(x)) else _ALONG_AN_AXIS[node.operator](x, axis)

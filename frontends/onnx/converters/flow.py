@@ -178,25 +178,6 @@ def _with_axes(tensors: Sequence[Value], axes: Sequence[int]) -> list[tuple[Valu
     return [(x, sizes.axis_index(axis, rank(x))) for x, axis in pairs]
 
 
-@converts("Scan", since=9)
-def scan(
-    *operands: Value,
-    body: onnx.GraphProto,
-    num_scan_inputs: int,
-    scan_input_axes: Sequence[int] = (),
-    scan_input_directions: Sequence[int] = (),
-    scan_output_axes: Sequence[int] = (),
-    scan_output_directions: Sequence[int] = (),
-    node: Node,
-) -> tuple[Value, ...]:
-    state, inputs = list(operands[:-num_scan_inputs]), list(operands[-num_scan_inputs:])
-    inputs = [shapes.move_axis(x, axis, 0) for x, axis in _with_axes(inputs, scan_input_axes)]
-    inputs = _directed(inputs, scan_input_directions)
-    state, outputs = _scan(partial(node.run, body), state, inputs, _common_length(inputs))
-    placed = _with_axes(_directed(outputs, scan_output_directions), scan_output_axes)
-    return *state, *(shapes.move_axis(x, 0, axis) for x, axis in placed)
-
-
 @converts("Scan")
 def batched_scan(
     lengths: Value | None,
@@ -222,3 +203,22 @@ def batched_scan(
         )
 
     return tuple(_scan(one, [], operands, _common_length(operands))[1])
+
+
+@converts("Scan", since=9)
+def scan(
+    *operands: Value,
+    body: onnx.GraphProto,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+    node: Node,
+) -> tuple[Value, ...]:
+    state, inputs = list(operands[:-num_scan_inputs]), list(operands[-num_scan_inputs:])
+    inputs = [shapes.move_axis(x, axis, 0) for x, axis in _with_axes(inputs, scan_input_axes)]
+    inputs = _directed(inputs, scan_input_directions)
+    state, outputs = _scan(partial(node.run, body), state, inputs, _common_length(inputs))
+    placed = _with_axes(_directed(outputs, scan_output_directions), scan_output_axes)
+    return *state, *(shapes.move_axis(x, 0, axis) for x, axis in placed)

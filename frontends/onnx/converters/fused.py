@@ -124,7 +124,7 @@ _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "Tanh": lambda x, *_: R.tanh(x),
     "Sigmoid": lambda x, *_: R.sigmoid(x),
     "HardSwish": lambda x, *_: activation.hard_swish(x),
-    "LeakyRelu": lambda x, alpha, *_: activation.leaky_relu(x, alpha=alpha),
+    "LeakyRelu": lambda x, *values: activation.leaky_relu(x, alpha=values[0]),
     "HardSigmoid": lambda x, alpha, beta: activation.hard_sigmoid(x, alpha=alpha, beta=beta),
     "Clip": P.clamp,
 }

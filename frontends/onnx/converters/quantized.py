@@ -1,4 +1,4 @@
-"""Operators on quantized tensors. Products are summed exactly, in int32."""
+"""Matrix products and convolutions of quantized tensors."""
 
 from __future__ import annotations
 
@@ -8,20 +8,18 @@ from typing import Any
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import integers, sizes
-from tessera_tvm.frontends.onnx.converters import activation, products, reductions, views, windows
+from tessera_tvm.frontends.onnx.converters import products, windows
 from tessera_tvm.frontends.onnx.converters.quantization import (
-    dequantize,
     dynamic_quantize,
-    quantize,
     saturated,
     spread,
 )
 from tessera_tvm.frontends.onnx.converters.windows import Ints
-from tessera_tvm.frontends.onnx.registry import Node, converts
-from tessera_tvm.frontends.ops import pooling, shapes
+from tessera_tvm.frontends.onnx.registry import converts
 from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.positions import along
-from tessera_tvm.ir.builder import dtype, emit, rank, shape
+from tessera_tvm.ir.builder import dtype, rank, shape
 from tessera_tvm.ir.types import Value, numel
 
 
@@ -157,11 +155,11 @@ def conv_integer(
     )
 
 
-def _channels_first(x: Value, channels_last: int) -> Value:
+def channels_first(x: Value, channels_last: int) -> Value:
     return shapes.move_axis(x, -1, 1) if channels_last else x
 
 
-def _restored(x: Value, channels_last: int) -> Value:
+def restored(x: Value, channels_last: int) -> Value:
     return shapes.move_axis(x, 1, -1) if channels_last else x
 
 
@@ -186,7 +184,7 @@ def conv(
     strides: Ints = None,
 ) -> Value:
     total = _convolved(
-        _channels_first(x, channels_last),
+        channels_first(x, channels_last),
         x_zero,
         weight,
         weight_zero,
@@ -201,142 +199,4 @@ def conv(
         total = P.add(total, along(sizes.conform(bias, shape(total)[1:2], "the bias"), 1, rank(x)))
     factor = P.mul(spread(weight_scale, total, 1), sizes.scalar(x_scale, "the input's scale"))
     y = _requantized(total, P.div(factor, sizes.scalar(scale, "the result's scale")), zero)
-    return _restored(y, channels_last)
-
-
-def _like(x: Value, y: Value, scale: Value, zero: Value | None) -> Value:
-    """The real `y`, quantized to the type of `x`."""
-    return quantize(emit(y), scale, P.cast(0, dtype(x)) if zero is None else zero)
-
-
-@converts("com.microsoft::QLinearAdd", "com.microsoft::QLinearMul")
-def arithmetic(
-    a: Value,
-    a_scale: Value,
-    a_zero: Value,
-    b: Value,
-    b_scale: Value,
-    b_zero: Value,
-    scale: Value,
-    zero: Value | None = None,
-    *,
-    node: Node,
-) -> Value:
-    operands = sizes.broadcastable(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
-    return _like(a, (P.add if node.operator == "QLinearAdd" else P.mul)(*operands), scale, zero)
-
-
-@converts("com.microsoft::QLinearWhere")
-def where(
-    condition: Value,
-    a: Value,
-    a_scale: Value,
-    a_zero: Value,
-    b: Value,
-    b_scale: Value,
-    b_zero: Value,
-    scale: Value,
-    zero: Value,
-) -> Value:
-    choices = dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero)
-    return _like(a, R.where(*sizes.broadcastable(condition, *choices)), scale, zero)
-
-
-@converts("com.microsoft::QLinearConcat")
-def concat(scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
-    parts = [dequantize(*triples[i : i + 3]) for i in range(0, len(triples), 3)]
-    return quantize(views.concat(*parts, axis=axis), scale, zero)
-
-
-@converts("com.microsoft::QLinearSigmoid")
-def sigmoid(
-    x: Value, x_scale: Value, x_zero: Value, scale: Value, zero: Value | None = None
-) -> Value:
-    return _like(x, R.sigmoid(dequantize(x, x_scale, x_zero)), scale, zero)
-
-
-@converts("com.microsoft::QLinearLeakyRelu")
-def leaky_relu(
-    x: Value,
-    x_scale: Value,
-    x_zero: Value,
-    scale: Value,
-    zero: Value | None = None,
-    *,
-    alpha: float = 0.01,
-) -> Value:
-    return _like(x, activation.leaky_relu(dequantize(x, x_scale, x_zero), alpha=alpha), scale, zero)
-
-
-@converts("com.microsoft::QLinearSoftmax")
-def softmax(
-    x: Value,
-    x_scale: Value,
-    x_zero: Value,
-    scale: Value,
-    zero: Value,
-    *,
-    opset: int,
-    axis: int = -1,
-    node: Node,
-) -> Value:
-    function = activation.softmax if opset >= 13 else activation.softmax_of_trailing_axes
-    y = function(dequantize(x, x_scale, x_zero), axis=axis, node=node.standing_for("Softmax"))
-    return _like(x, y, scale, zero)
-
-
-@converts("com.microsoft::QLinearReduceMean")
-def reduce_mean(
-    x: Value,
-    x_scale: Value,
-    x_zero: Value,
-    scale: Value,
-    zero: Value | None = None,
-    *,
-    axes: list[int],
-    keepdims: int = 1,
-    node: Node,
-) -> Value:
-    real, mean = dequantize(x, x_scale, x_zero), node.standing_for("ReduceMean")
-    return _like(x, reductions.reduce(real, axes=axes, keepdims=keepdims, node=mean), scale, zero)
-
-
-@converts("com.microsoft::QLinearGlobalAveragePool")
-def global_average_pool(
-    x: Value,
-    x_scale: Value,
-    x_zero: Value,
-    scale: Value,
-    zero: Value,
-    *,
-    channels_last: int = 0,
-    node: Node,
-) -> Value:
-    y = windows.global_pool(
-        _channels_first(dequantize(x, x_scale, x_zero), channels_last), node=node
-    )
-    return _like(x, _restored(y, channels_last), scale, zero)
-
-
-@converts("com.microsoft::QLinearAveragePool")
-def average_pool(
-    x: Value,
-    x_scale: Value,
-    x_zero: Value,
-    scale: Value,
-    zero: Value | None = None,
-    *,
-    kernel_shape: list[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    channels_last: int = 0,
-    count_include_pad: int = 0,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Value:
-    real = _channels_first(dequantize(x, x_scale, x_zero), channels_last)
-    slides = windows.windows(
-        shape(real)[2:], kernel_shape, strides, None, pads, auto_pad, ceil_mode
-    )
-    y = pooling.average_pool(real, slides, bool(count_include_pad))
-    return _like(x, _restored(y, channels_last), scale, zero)
+    return restored(y, channels_last)

@@ -3,9 +3,11 @@
 import numpy as np
 import onnx
 import pytest
+from tvm import relax
 
 import tessera_tvm as tessera
 from tessera_tvm.errors import ExportError, ModelImportError, OptionError
+from tessera_tvm.frontends.onnx import registry
 from tests.frontends.onnx.kit import f32, i64, model_of, noise
 
 FEED = {"x": noise(2, 64)}
@@ -130,3 +132,11 @@ def test_example_inputs_are_checked_and_supply_a_missing_rank():
     with pytest.raises(ModelImportError, match="rank of input 'x'"):
         tessera.compile(model)
     np.testing.assert_array_equal(tessera.compile(model, FEED)(f32([[1], [2]])), [[-1], [-2]])
+
+
+def test_a_registered_converter_serves_every_opset(monkeypatch):
+    table = registry._CONVERTERS
+    monkeypatch.setitem(table, ("", "Softmax"), list(table["", "Softmax"]))
+    tessera.converts("Softmax")(lambda x: relax.op.negative(x))
+    compiled = tessera.compile(model_of("y = Softmax(x)", FEED))
+    np.testing.assert_array_equal(compiled(**FEED), -FEED["x"])
