@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +24,25 @@ _KINDS = (
 )
 
 
-def import_source(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Imported:
+@dataclass(frozen=True)
+class ExportedSource:
+    """What the export phase gives: the front end's own form of a model, and how to import it."""
+
+    kind: str  # "torch", "onnx" or "relax"
+    model: Any
+    convert: Callable[[], Imported]
+
+
+def export_source(source: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedSource:
     if isinstance(source, str | os.PathLike):
         source = Path(source)
     kind = _file_kind(source) if isinstance(source, Path) else _object_kind(source)
     if kind == "torch":
-        from tessera_tvm.frontends.torch import import_torch
+        from tessera_tvm.frontends.torch.export import export
+        from tessera_tvm.frontends.torch.program import import_program
 
-        return import_torch(source, example_inputs, dynamic_shapes)
+        exported = export(source, example_inputs, dynamic_shapes)
+        return ExportedSource(kind, exported.program, partial(import_program, exported))
     if dynamic_shapes is not None:
         raise OptionError(
             "dynamic_shapes applies only to PyTorch models",
@@ -38,10 +52,10 @@ def import_source(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Impo
     if kind == "onnx":
         from tessera_tvm.frontends.onnx import import_onnx
 
-        return import_onnx(source, example_inputs)
+        return ExportedSource(kind, source, partial(import_onnx, source, example_inputs))
     from tessera_tvm.frontends.relax import import_relax
 
-    return import_relax(source)
+    return ExportedSource(kind, source, partial(import_relax, source))
 
 
 def _object_kind(source: Any) -> str:

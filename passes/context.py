@@ -2,22 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+from tessera_tvm.ir.location import location
+from tessera_tvm.logging import LOG, TRACE
 from tessera_tvm.target import CpuTarget
+
+Kind = Literal["required", "optional", "plan"]
 
 
 @dataclass(frozen=True)
 class Rewrite:
-    """One application of a rule."""
+    """One change to the model: a rule applied, a group fused, a user's pass, or a tuned plan."""
 
     step: str
-    rule: str
+    rule: str  # empty for a user's pass
     span: Any
+    kind: Kind = "optional"
+
+
+@dataclass(frozen=True)
+class Probe:
+    """How a bisection limits and watches a compilation.
+
+    Only the first `limits[kind]` rewrites of a kind are made. Those are the same in every run.
+    """
+
+    limits: Mapping[str, int] = field(default_factory=dict)
+    trying: Callable[[Rewrite], None] | None = None
+    made: Callable[[Rewrite], None] | None = None
 
 
 @dataclass
@@ -26,8 +44,11 @@ class Context:
     opt_level: int = 2
     disabled: frozenset[str] = frozenset()
     guards: bool = True
+    probe: Probe = field(default_factory=Probe)
+    step: str = ""  # the pass that is running
     rewrites: list[Rewrite] = field(default_factory=list)
     raised: BaseException | None = None  # by a step; TVM passes on only a copy of its text
+    _counts: Counter[str] = field(default_factory=Counter)
 
     @contextmanager
     def active(self) -> Iterator[Context]:
@@ -36,6 +57,26 @@ class Context:
             yield self
         finally:
             _ACTIVE.reset(token)
+
+    def has_room(self, kind: Kind) -> bool:
+        return kind not in self.probe.limits or self._counts[kind] < self.probe.limits[kind]
+
+    def trying(self, rule: str, span: Any) -> None:
+        """Say what is about to run, in case it never returns."""
+        if self.probe.trying:
+            self.probe.trying(Rewrite(self.step, rule, span))
+
+    def allows(self, rule: str, span: Any, kind: Kind = "optional") -> bool:
+        """Whether to make a rewrite. If so, it is recorded as made."""
+        if rule in self.disabled or not self.has_room(kind):
+            return False
+        self._counts[kind] += 1
+        self.rewrites.append(Rewrite(self.step, rule, span, kind))
+        if self.probe.made:
+            self.probe.made(self.rewrites[-1])
+        if LOG.isEnabledFor(TRACE):
+            LOG.log(TRACE, "%s: %s at %s", self.step, rule, location(span))
+        return True
 
 
 _ACTIVE: ContextVar[Context] = ContextVar("context")

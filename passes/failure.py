@@ -7,6 +7,30 @@ from typing import Any
 from tessera_tvm.errors import CompileError
 from tessera_tvm.ir.location import location
 
+# What TVM and LLVM say, what it means, and what to do.
+_KNOWN = (
+    (
+        ("Cannot decide min_value", "Cannot decide max_value"),
+        "TVM cannot take the maximum or minimum of bools",
+        "cast the tensor to uint8 first, or leave the operator to Tessera's sanitizers",
+    ),
+    (
+        ("must have the same datatype", "x->dtype == y->dtype", "mismatched types"),
+        "an operator was given operands of different dtypes",
+        "Relax never promotes: cast one operand with R.astype",
+    ),
+    (
+        ("Invalid operand types for FCmp", "Floating-point arithmetic operators only work"),
+        "TVM treated bools as floats",
+        "cast them to an integer dtype first, or leave the operator to Tessera's sanitizers",
+    ),
+    (
+        ("Cannot infer shape", "not broadcastable", "cannot be broadcast"),
+        "TVM could not work out the shape of a result",
+        "give every tensor a full shape, and use one variable for sizes that are equal",
+    ),
+)
+
 
 def internal_error(
     what: str,
@@ -17,6 +41,13 @@ def internal_error(
 ) -> CompileError:
     """`optional` is the name under which the failing pass or rule can be disabled."""
     detail = next((line.strip() for line in str(cause).splitlines() if line.strip()), "")
-    hint = f'try disabled_passes=["{optional}"]' if optional else "try a lower opt_level"
     message = f"{what} failed with {type(cause).__name__}: {detail[:400]}"
-    return CompileError(message, code=code, where=location(span) if span else what, hints=[hint])
+    hints = [
+        f'try disabled_passes=["{optional}"]' if optional else "tessera.bisect finds a way around"
+    ]
+    for signs, meaning, hint in _KNOWN:
+        if any(sign in str(cause) for sign in signs):
+            message, hints = f"{meaning}: {message}", [hint, *hints]
+            break
+    code = "E_OOM" if isinstance(cause, MemoryError) else code
+    return CompileError(message, code=code, where=location(span) if span else what, hints=hints)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import tvm
 
@@ -44,52 +45,72 @@ LEVELS: dict[str, tuple[Step, ...]] = {
         Step("merge_qkv", 2, (*_CLEANUP, *rules_of(projections))),
     ),
     "schedule": (
-        Step("decompose", 0, rules_of(decompose)),
+        Step("decompose", 0, rules_of(decompose), choices=decompose.CHOICES),
         Step("channels_last", 2, (*_CLEANUP, *rules_of(layout))),
         Step("pack_weights", 2, (*_CLEANUP, *rules_of(packing))),
         Step("legalize", 0, transform=legalize.legalize),
-        Step("fuse", 2, transform=outline.fuse),
+        Step("fuse", 2, transform=outline.fuse, code="E_SCHEDULE_FUSE_FAIL"),
         Step("outline", 0, transform=outline.outline),
-        Step("plan_kernels", 0, transform=plans.plan_kernels),
+        Step("plan_kernels", 0, transform=plans.plan_kernels, choices=plans.CHOICES),
         Step("plan_memory", 0, transform=memory.plan_memory),
     ),
     "tile": (Step("emit_kernels", 0, transform=emit_kernels),),
 }
 
-Announce = Callable[[str], None]
+
+class Observer(Protocol):
+    def starting(self, name: str) -> None: ...
+
+    def finished(self, name: str, module: Any) -> None: ...
 
 
-def lower(module: Any, level: str, extra_passes: Sequence[Any], announce: Announce) -> Any:
+def lower(module: Any, level: str, extra_passes: Sequence[Any], observer: Observer) -> Any:
     """Take a module from the level before `level` to `level`, under the active context."""
     if level == "graph":
-        module = _run_steps(module, SANITIZE, announce)
-        verify(module, level)
+        module = _run_steps(module, SANITIZE, observer, level)
         for extra in extra_passes:
-            module = _run_steps(_run(extra, module, announce), SANITIZE, announce)
-            verify(module, level)
-    module = _run_steps(module, LEVELS[level], announce)
+            context().step = name = str(extra.info.name)
+            if context().allows("", None):
+                module = _run(extra, module, observer)
+                with blaming(name):  # what cannot be sanitized now was fine before it
+                    module = _run_steps(module, SANITIZE, observer, level)
+    return _run_steps(module, LEVELS[level], observer, level)
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Name the pass behind any error that is raised inside."""
+    try:
+        yield
+    except TesseraError as error:
+        error.pass_name = name
+        raise
+
+
+def _run_steps(module: Any, steps: Sequence[Step], observer: Observer, level: str) -> Any:
+    for step in steps:
+        if step.opt_level <= context().opt_level and step.name not in context().disabled:
+            module = _run(step.as_pass(), module, observer, step)
     verify(module, level)
     return module
 
 
-def _run_steps(module: Any, steps: Sequence[Step], announce: Announce) -> Any:
-    for step in steps:
-        if step.opt_level <= context().opt_level and step.name not in context().disabled:
-            module = _run(step.as_pass(), module, announce, step.name if step.opt_level else None)
+def _run(tvm_pass: Any, module: Any, observer: Observer, step: Step | None = None) -> Any:
+    context().step = name = step.name if step else str(tvm_pass.info.name)
+    observer.starting(name)
+    with blaming(name):
+        try:
+            # A pass may update its module in place, and the caller's must stay as it is.
+            module = tvm_pass(tvm.IRModule(dict(module.functions_items())))
+        except Exception as copy:
+            error, context().raised = context().raised or copy, None
+            if isinstance(error, TesseraError) or not isinstance(error, Exception):
+                raise error from error.__cause__
+            optional = name if step and step.opt_level else None
+            code = step.code if step else Step.code
+            raise internal_error(f"the pass {name}", error, None, optional, code) from error
+    observer.finished(name, module)
     return module
-
-
-def _run(tvm_pass: Any, module: Any, announce: Announce, optional: str | None = None) -> Any:
-    name = str(tvm_pass.info.name).removeprefix(PREFIX)
-    announce(name)
-    try:
-        # A pass may update its module in place, and the caller's must stay as it is.
-        return tvm_pass(tvm.IRModule(dict(module.functions_items())))
-    except Exception as copy:
-        error, context().raised = context().raised or copy, None
-    if isinstance(error, TesseraError) or not isinstance(error, Exception):
-        raise error
-    raise internal_error(f"the pass {name}", error, optional=optional) from error
 
 
 def disabled_names(names: Iterable[str]) -> frozenset[str]:
@@ -97,6 +118,7 @@ def disabled_names(names: Iterable[str]) -> frozenset[str]:
     steps = [*SANITIZE, *(step for steps in LEVELS.values() for step in steps)]
     rules = [*(rule for step in steps for rule in step.rules), *rules_of(legalize)]
     required = {s.name: not s.opt_level for s in steps} | {r.name: r.required for r in rules}
+    required |= {choice: False for step in steps for choice in step.choices}
     optional = [name for name, needed in required.items() if not needed]
     chosen = [str(name).removeprefix(PREFIX) for name in names]
     for name in (name for name in chosen if name not in optional):

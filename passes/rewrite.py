@@ -21,7 +21,7 @@ from tessera_tvm.ir import builder
 from tessera_tvm.ir.graph import Graph, op_name, operands, substitute
 from tessera_tvm.ir.location import location
 from tessera_tvm.ir.types import Value
-from tessera_tvm.passes.context import Rewrite, context
+from tessera_tvm.passes.context import Kind, context
 from tessera_tvm.passes.failure import internal_error
 
 ANY = "*"
@@ -46,13 +46,13 @@ def rules_of(*modules: Any) -> tuple[Rule, ...]:
 
 
 class Rewriter(builder.Builder):
-    def __init__(self, blocks: Any, function: Any, step: str, rules: Iterable[Rule]) -> None:
+    def __init__(self, blocks: Any, function: Any, rules: Iterable[Rule]) -> None:
         super().__init__(blocks)
         self.graph = Graph(function)  # as it was before this pass
         self.origin: Any = None  # the variable of `graph` that is being rewritten
         self.mapped: dict[Any, Value] = {}
         self.notes: dict[Any, Any] = {}  # for a rule to remember things by
-        self._step, self._rules = step, list(rules)
+        self._rules = list(rules)
         self._by_operator: dict[str, list[Rule]] = {}
         self._uses: Counter[Any] = Counter()
         self._made: dict[Any, list[Any]] = defaultdict(list)
@@ -94,11 +94,15 @@ class Rewriter(builder.Builder):
         return made[-1][1]
 
     def _attempt(self, candidate: Rule, call: Any) -> Value | None:
+        shared = context()
+        kind: Kind = "required" if candidate.required else "optional"
+        if not shared.has_room(kind):
+            return None
+        shared.trying(candidate.name, self.span)
         try:
             replacement = candidate.apply(call)
-            if replacement is None:
+            if replacement is None or not shared.allows(candidate.name, self.span, kind):
                 return None
-            context().rewrites.append(Rewrite(self._step, candidate.name, self.span))
             return self.emit(replacement)
         except TesseraError as error:
             error.place(location(self.span))
@@ -125,14 +129,13 @@ def graph_functions(module: Any) -> list[tuple[Any, Any]]:
 
 def rewrite(
     module: Any,
-    step: str,
     rules: Sequence[Rule],
     outputs: Callable[[list[Value]], list[Value]] = lambda values: values,
 ) -> Any:
     """Apply rules throughout a module. `outputs` may replace each function's results."""
     blocks, done = relax.BlockBuilder(module), {}
     for name, function in graph_functions(module):
-        with Rewriter(blocks, function, step, rules) as driver:
+        with Rewriter(blocks, function, rules) as driver:
             rebuilt = driver.function(driver.graph.inputs, outputs(driver.run()))
         done[name] = rebuilt.with_attrs(dict(function.attrs.items()))
     return tvm.IRModule(dict(blocks.get().functions_items()) | done)

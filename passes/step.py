@@ -19,13 +19,16 @@ PREFIX = "tessera."
 class Step:
     """Either `rules` for the driver, or a `transform` of the whole module.
 
-    It runs from `opt_level` up. A step of level 0 is required, and cannot be disabled.
+    It runs from `opt_level` up. A step of level 0 is required, and cannot be disabled. Its
+    `choices` can be, like rules: they name what it asks `Context.allows` about.
     """
 
     name: str
     opt_level: int
     rules: Sequence[Rule] = ()
     transform: Callable[[Any], Any] | None = None
+    choices: Sequence[str] = ()
+    code: str = "E_GRAPH_INVALID"  # of an internal failure
 
     def as_pass(self) -> Any:
         def run(module: Any, _: Any) -> Any:
@@ -43,4 +46,4 @@ class Step:
         present = {ANY, *(op_name(value) for graph in graphs for value in graph.values.values())}
         if not any(rule.operators & present for rule in rules):
             return module
-        return rewrite(module, self.name, rules)
+        return rewrite(module, rules)

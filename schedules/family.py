@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 PLAN = "tessera.plan"
 
@@ -15,6 +15,11 @@ class Plan:
     """Every decision about one kernel. Families add fields of plain values."""
 
     reason: str
+
+    PLAIN: ClassVar[dict[str, Any]] = {}  # the fields that make it the simplest plan of its family
+
+    def plain(self) -> Self:
+        return dataclasses.replace(self, reason="plain loops, as a reference", **self.PLAIN)
 
 
 @dataclass(frozen=True)

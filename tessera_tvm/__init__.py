@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tessera_tvm import errors
+from tessera_tvm import errors, logging
 from tessera_tvm.runtime.model import CompiledModel, load
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ __all__ = [
     "errors",
     "import_model",
     "load",
+    "logging",
 ]
 
 _LAZY = {

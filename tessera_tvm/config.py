@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Iterator
@@ -19,6 +20,34 @@ def c_compiler() -> list[str]:
         return shlex.split(command)
     except ValueError:
         return [command]
+
+
+def is_set(variable: str) -> bool:
+    """Whether a switch such as TESSERA_DEBUG_IR is on."""
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def log_level() -> str:
+    return os.environ.get("TESSERA_LOG_LEVEL", "").strip()
+
+
+def debug_root() -> Path:
+    return Path(os.environ.get("TESSERA_DEBUG_DIR") or "tessera-debug")
+
+
+def tessera_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith("TESSERA_")}
+
+
+def free_memory() -> int:
+    """The bytes that the process could still use, given the machine and its container."""
+    available = re.search(r"MemAvailable:\s*(\d+) kB", _read(Path("/proc/meminfo")))
+    page = os.sysconf("SC_PAGE_SIZE")
+    free = 1024 * int(available[1]) if available else os.sysconf("SC_AVPHYS_PAGES") * page
+    group = Path("/sys/fs/cgroup")
+    limit, used = _read(group / "memory.max").strip(), _read(group / "memory.stat")
+    anonymous = re.search(r"^anon (\d+)", used, re.MULTILINE)
+    return min(free, int(limit) - int(anonymous[1])) if limit.isdigit() and anonymous else free
 
 
 def usable_cores() -> int:

@@ -6,19 +6,49 @@ import builtins
 import linecache
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, ClassVar
 
 __all__ = [
+    "CODES",
+    "TESSERA_OK",
     "ArtifactError",
+    "AutotuneError",
     "CompileError",
+    "DistributedError",
     "ExportError",
     "LaunchError",
     "Location",
     "ModelImportError",
+    "NumericsError",
     "OptionError",
     "RuntimeError",
+    "Severity",
     "TesseraError",
+    "TimeoutError",
 ]
+
+
+TESSERA_OK = "TESSERA_OK"
+
+# Every code, which never changes its meaning. docs/errors.md explains them.
+CODES = frozenset(
+    """TESSERA_OK E_UNKNOWN E_INVALID_OPTION E_EXPORT_FAILED E_UNSUPPORTED_OP E_GRAPH_INVALID
+    E_SHAPE_MISMATCH E_SCHEDULE_FUSE_FAIL E_TILE_LOWERING E_TARGET_CODEGEN E_TOOLCHAIN
+    E_LAUNCH_INVALID_ARGUMENT E_LAUNCH_INVALID_SHAPE E_LAUNCH_INVALID_DTYPE E_LAUNCH_BAD_LAYOUT
+    E_LAUNCH_DEVICE_MISMATCH E_OOM E_ILLEGAL_ADDRESS E_MISALIGNED_ACCESS E_DIVISION_BY_ZERO
+    E_ASSERTION_FAILED E_TIMEOUT E_CRASH E_VERIFY_MISMATCH E_NAN_INF E_ARTIFACT_IO
+    E_ARTIFACT_INVALID E_ARTIFACT_WRONG_MACHINE E_LAUNCH_STREAM_BUSY E_DRIVER E_COMM_INIT E_TOPOLOGY
+    E_DESYNC E_TIMEOUT_COMM E_LOSS_SCALING E_NONDETERMINISTIC E_TUNE_SPACE_EMPTY E_TUNE_MEASURE_FAIL
+    E_CACHE_IO""".split()  # noqa: SIM905
+)
+
+
+class Severity(StrEnum):
+    FATAL = "FATAL"  # the process that was doing the work is gone
+    ERROR = "ERROR"  # the call failed
+    WARNING = "WARNING"  # it succeeded, but something is unusual
+    INFO = "INFO"
 
 
 @dataclass(frozen=True)
@@ -46,6 +76,7 @@ class TesseraError(Exception):
     """The base of every error that Tessera raises.
 
     `where` is text; `location` is the same place as data, when it lies in the model.
+    `pass_name` is the compiler's pass that was running, if one was.
     """
 
     default_code: ClassVar[str] = "E_UNKNOWN"
@@ -59,12 +90,14 @@ class TesseraError(Exception):
         where: Location | str = "",
         hints: Iterable[str] = (),
         phase: str | None = None,
+        severity: Severity = Severity.ERROR,
     ) -> None:
         super().__init__(message)
         self.message = message
         self.code = code or self.default_code
         self.phase = phase or self.default_phase
-        self.severity = "ERROR"
+        self.severity = severity
+        self.pass_name = ""
         self.hints = [hints] if isinstance(hints, str) else list(hints)
         self.location: Location | None = None
         self.where = ""
@@ -77,7 +110,8 @@ class TesseraError(Exception):
             self.location = where if isinstance(where, Location) else None
 
     def __str__(self) -> str:
-        lines = [f"{self.code}: {self.message} ({self.phase})"]
+        stage = f"{self.phase}, pass {self.pass_name}" if self.pass_name else self.phase
+        lines = [f"{self.code}: {self.message} ({stage})"]
         if self.where:
             lines.append(f"  where: {self.where}")
         if self.location and self.location.source:
@@ -85,6 +119,11 @@ class TesseraError(Exception):
         if self.hints:
             lines.append("  hints: " + "\n         ".join(self.hints))
         return "\n".join(lines)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The error as data that JSON can hold."""
+        names = ("code", "phase", "severity", "message", "where", "hints", "pass_name")
+        return {name: getattr(self, name) for name in names}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.message,), self.__dict__
@@ -127,6 +166,33 @@ class RuntimeError(TesseraError, builtins.RuntimeError):
     """The compiled code stopped while it was running."""
 
     default_phase = "run"
+
+
+class TimeoutError(TesseraError, builtins.TimeoutError):
+    """A call ran past its `timeout`, and was stopped."""
+
+    default_code = "E_TIMEOUT"
+    default_phase = "run"
+
+
+class NumericsError(TesseraError, ArithmeticError):
+    """Results differ from the reference's, or are NaN where those are not."""
+
+    default_code = "E_VERIFY_MISMATCH"
+    default_phase = "verify"
+
+
+class DistributedError(TesseraError, builtins.RuntimeError):
+    """Ranks could not communicate, or disagree."""
+
+    default_code = "E_COMM_INIT"
+    default_phase = "run"
+
+
+class AutotuneError(TesseraError, builtins.RuntimeError):
+    """Tuning found or could measure no candidate, or could not store its records."""
+
+    default_code = "E_TUNE_MEASURE_FAIL"
 
 
 class ArtifactError(TesseraError, OSError):

@@ -20,11 +20,17 @@ from tessera_tvm.passes.rewrite import rule
 from tessera_tvm.schedules.cpu.attention import MOST_FEATURES, panel_width
 from tessera_tvm.schedules.cpu.vector import register_dtype
 
+CHOICES = ("softmax_kernel", "norm_kernel", "attention_kernel")
+
 _LONG, _MOST_PIECES = 1 << 17, 64
 
 
 def _tuned() -> bool:
     return context().opt_level >= 2
+
+
+def _keeps(choice: str, call: Any) -> bool:
+    return _tuned() and context().allows(choice, call.span)
 
 
 def _widely(call: Any, compute: Callable[..., Value]) -> Value:
@@ -38,7 +44,7 @@ def _widely(call: Any, compute: Callable[..., Value]) -> Value:
 @rule("nn.softmax", "nn.log_softmax", required=True)
 def spell_out_softmax(call: Any) -> Value:
     axis = call.attrs.axis % rank(call)
-    if _tuned() and axis == rank(call) - 1:
+    if axis == rank(call) - 1 and _keeps("softmax_kernel", call):
         return None
 
     def softmax(x: Value) -> Value:
@@ -55,7 +61,7 @@ def spell_out_softmax(call: Any) -> Value:
 @rule("nn.layer_norm", "nn.rms_norm", required=True)
 def spell_out_norm(call: Any) -> Value:
     axes = [axis % rank(call) for axis in call.attrs.axes]
-    if _tuned() and axes == list(range(rank(call) - len(axes), rank(call))):
+    if axes == list(range(rank(call) - len(axes), rank(call))) and _keeps("norm_kernel", call):
         return None
     sizes = [size if axis in axes else 1 for axis, size in enumerate(shape(call))]
 
@@ -92,7 +98,8 @@ def split_long_reduction(call: Any) -> Value:
 def spell_out_attention(call: Any) -> Value:
     attrs, (batch, queries, heads, _) = call.attrs, shape(call)
     features = [shape(operand)[-1] for operand in call.args[1:3]]
-    if _tuned() and is_static(features) and all(0 < n <= MOST_FEATURES for n in features):
+    fits = is_static(features) and all(0 < n <= MOST_FEATURES for n in features)
+    if rank(call.args[-1]) == 5 or (fits and _keeps("attention_kernel", call)):  # 5: `pack_mask`
         return None
 
     def by_head(x: Value) -> Value:

@@ -72,4 +72,4 @@ def _own_outputs(outputs: list[Value]) -> list[Value]:
 
 
 def legalize(module: Any) -> Any:
-    return rewrite(module, "legalize", (stock_kernel, constant_in_memory), _own_outputs)
+    return rewrite(module, (stock_kernel, constant_in_memory), _own_outputs)

@@ -12,6 +12,7 @@ from tvm import ir, relax
 from tessera_tvm.ir.graph import Graph, live_bindings, make_function, op_name, operands, substitute
 from tessera_tvm.ir.location import join_spans
 from tessera_tvm.ir.types import symbols_in
+from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule import grouping
 from tessera_tvm.schedules.cpu import movement
@@ -19,7 +20,22 @@ from tessera_tvm.schedules.cpu.kernel import is_pointwise
 
 
 def fuse(module: Any) -> Any:
-    return _outline(module, grouping.fused_operators)
+    return _outline(module, _allowed_groups)
+
+
+def _allowed_groups(graph: Graph) -> grouping.Groups:
+    groups = grouping.fused_operators(graph)
+    return {
+        root: groups[root]
+        for root in graph.values
+        if root in groups
+        and (len(groups[root]) == 1 or context().allows("fuse", _span(graph, groups[root])))
+    }
+
+
+def _span(graph: Graph, group: list[Any]) -> Any:
+    """The anchor's place comes first, since errors and profiles name the first."""
+    return join_spans(c.span for c in sorted((graph.values[v] for v in group), key=is_pointwise))
 
 
 def outline(module: Any) -> Any:
@@ -64,9 +80,7 @@ def _call(graph: Graph, group: list[Any], functions: dict[Any, Any], shared: dic
         shared[key] = ir.GlobalVar(f"{_name(calls)}_{len(functions)}")
         relax.expr._update_type(shared[key], kernel.ty)
         functions[shared[key]] = kernel
-    # The anchor's place comes first, since errors and profiles name the first.
-    span = join_spans(call.span for call in sorted(calls, key=is_pointwise))
-    return ir.Call(shared[key], [*inputs, *sizes], None, [], span, group[-1].ty)
+    return ir.Call(shared[key], [*inputs, *sizes], None, [], _span(graph, group), group[-1].ty)
 
 
 def _sizes_of(call: Any) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import tvm
@@ -12,11 +11,11 @@ from tessera_tvm.ir.graph import Graph, is_control
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.schedules.cpu import fallback
-from tessera_tvm.schedules.cpu.families import family_of
+from tessera_tvm.schedules.cpu.families import FAMILIES, family_of
 from tessera_tvm.schedules.cpu.kernel import anchor_of
 from tessera_tvm.schedules.family import Plan, with_plan
 
-_PLAIN = {"lanes": 1, "grain": 0, "rows": 1, "unroll": False, "parallel": False}
+CHOICES = tuple(f"plan_{name}" for name in (*FAMILIES, fallback.NAME))
 
 
 def plan_kernels(module: Any) -> Any:
@@ -25,7 +24,7 @@ def plan_kernels(module: Any) -> Any:
     for value in [v for function in functions.values() for v in Graph(function).values.values()]:
         name = callee(value)
         if name is not None and name not in functions:
-            functions[name] = _planned(module[name])
+            functions[name] = _planned(module[name], value.span)
     return tvm.IRModule(functions)
 
 
@@ -37,19 +36,17 @@ def callee(value: Any) -> Any:
     return next(names, None)
 
 
-def _planned(function: Any) -> Any:
+def _planned(function: Any, span: Any) -> Any:
+    context().trying("", span)
     target = context().target
+    plan: Plan
     if isinstance(function, tirx.PrimFunc):
-        return with_plan(function, fallback.NAME, _for_level(fallback.choose(function, target)))
-    graph = Graph(function)
-    anchor = graph.values[anchor_of(graph)]
-    family = family_of(anchor)
-    assert family is not None
-    return with_plan(function, family.name, _for_level(family.choose(anchor, target)))
-
-
-def _for_level(plan: Plan) -> Plan:
-    if context().opt_level > 0:
-        return plan
-    plain: dict[str, Any] = {name: value for name, value in _PLAIN.items() if hasattr(plan, name)}
-    return dataclasses.replace(plan, reason="opt level 0 runs plain loops", **plain)
+        name, plan = fallback.NAME, fallback.choose(function, target)
+    else:
+        graph = Graph(function)
+        anchor = graph.values[anchor_of(graph)]
+        family = family_of(anchor)
+        assert family is not None
+        name, plan = family.name, family.choose(anchor, target)
+    tuned = context().opt_level > 0 and context().allows(f"plan_{name}", span, "plan")
+    return with_plan(function, name, plan if tuned else plan.plain())

@@ -13,8 +13,10 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from tessera_tvm import config
 from tessera_tvm.ir.loops import buffer
 from tessera_tvm.ir.types import as_expr
+from tessera_tvm.passes.target.bounds import with_bounds_checks
 from tessera_tvm.schedules.cpu import fallback
 from tessera_tvm.schedules.cpu.emitter import OFFENDING_VALUE
 from tessera_tvm.schedules.family import plan_fields
@@ -106,6 +108,8 @@ def lower_kernel(name: Any, function: Any, target: Any) -> Any:
             statements.append(tirx.DeclBuffer(parameter, data=pointer))
             parameter = pointer
         parameters.append(parameter)
+    if config.is_set("TESSERA_KERNEL_ASSERT"):
+        body = with_bounds_checks(body)
     body = tvm_ffi.structural_map(body, ((tirx.For, tirx.AttrStmt), _tell_runtime))
     for key, value in (("device_id", 0), ("device_type", 1)) if foreign else ():  # for workspaces
         body = tirx.AttrStmt("default", key, tirx.IntImm("int32", value), body)

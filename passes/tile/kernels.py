@@ -9,6 +9,7 @@ from tvm import ir, relax
 
 from tessera_tvm.ir.graph import Graph, op_name
 from tessera_tvm.ir.types import is_empty, type_shape
+from tessera_tvm.passes.context import context
 from tessera_tvm.passes.failure import internal_error
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule.plans import callee
@@ -45,6 +46,7 @@ def emit_kernels(module: Any) -> Any:
 
 
 def _emit(name: str, function: Any, span: Any) -> Any:
+    context().trying("", span)
     fields = plan_fields(function)
     family = fields.pop("family")
     try:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from tvm import tirx
 
@@ -36,6 +36,8 @@ class AttentionPlan(Plan):
     key_rows: int  # of the register tile that computes scores
     value_rows: int  # of the register tile that accumulates results
     keys: int  # in a block; a multiple of `key_rows`
+
+    PLAIN: ClassVar = dict.fromkeys(("panels", "key_rows", "value_rows", "keys"), 1)
 
 
 def panel_width(call: Any, target: CpuTarget) -> int:

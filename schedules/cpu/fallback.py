@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tvm import s_tir, tirx
 
@@ -22,6 +22,8 @@ NAME = "fallback"
 @dataclass(frozen=True)
 class FallbackPlan(Plan):
     parallel: bool
+
+    PLAIN: ClassVar = {"parallel": False}
 
 
 def choose(function: Any, target: CpuTarget) -> FallbackPlan:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tessera_tvm.ir.types import Dim, is_one, is_static, numel, numpy_dtype, type_shape
 from tessera_tvm.schedules.cpu import casts, products
@@ -38,6 +38,11 @@ class GemmPlan(Plan):
     passes: int  # over the depth; more than one keeps partial sums on the stack
     prefetches: int  # cache lines for each unrolled block of the depth
     parallel: bool
+
+    PLAIN: ClassVar = dict.fromkeys(("rows", "tiles", "panels", "passes"), 1) | {
+        "prefetches": 0,
+        "parallel": False,
+    }
 
 
 def choose(call: Any, target: CpuTarget) -> GemmPlan:

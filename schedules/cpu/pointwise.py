@@ -6,7 +6,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import Dim, Shape, is_empty, is_one, numel, type_shape
@@ -24,6 +24,8 @@ from tessera_tvm.target import CpuTarget
 class LoopPlan(Plan):
     lanes: int = 1
     grain: int = 0  # elements to a parallel task; 0 keeps the kernel on one thread
+
+    PLAIN: ClassVar = {"lanes": 1, "grain": 0}
 
 
 def task_grain(target: CpuTarget) -> int:

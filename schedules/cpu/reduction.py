@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tvm import tirx
 
@@ -33,6 +33,8 @@ class ReductionPlan(LoopPlan):
     along: bool = False  # lanes run along the terms, rather than across results
     rows: int = 1  # results that are accumulated together, across
     unroll: bool = False  # the last axis of the window
+
+    PLAIN: ClassVar = LoopPlan.PLAIN | {"rows": 1, "unroll": False}
 
 
 def choose(call: Any, target: CpuTarget) -> ReductionPlan:

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tvm import tirx
 
@@ -29,6 +29,8 @@ _LONGEST_FLOAT32_ROW = 1 << 15  # longer sums are kept in float64
 @dataclass(frozen=True)
 class RowPlan(LoopPlan):
     staged: bool = False  # keep intermediate rows on the stack, rather than compute them again
+
+    PLAIN: ClassVar = LoopPlan.PLAIN | {"staged": False}
 
 
 def _axes(call: Any) -> int:

@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "--traceback" in words:
             raise
         if "--json" in words:
-            print(json.dumps({"ok": False, "error": report.describe_error(error)}))
+            print(json.dumps({"ok": False, "error": error.as_dict()}))
         else:
             print(error, file=sys.stderr)
         return MISUSED if isinstance(error, OptionError) else FAILED

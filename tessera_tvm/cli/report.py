@@ -7,14 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tessera_tvm.errors import TesseraError
-
 Facts = dict[str, Any]
-
-
-def describe_error(error: TesseraError) -> Facts:
-    names = ("code", "phase", "severity", "message", "where", "hints")
-    return {name: getattr(error, name) for name in names}
 
 
 def describe_arrays(arrays: Mapping[str, np.ndarray]) -> list[Facts]:

@@ -12,15 +12,18 @@ from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.compiler.program import Program
 from tessera_tvm.errors import OptionError
-from tessera_tvm.frontends.sources import import_source
-from tessera_tvm.runtime.model import CompiledModel
+from tessera_tvm.frontends.sources import export_source
+from tessera_tvm.logging import LOG
+from tessera_tvm.runtime.model import CompiledModel, check_timeout
 
 
 def import_model(source: Any, example_inputs: Any = None, *, dynamic_shapes: Any = None) -> Program:
     """Export and import a model, without compiling it. The arguments are those of `compile`."""
     if not isinstance(source, Program):
-        progress.announce("import", "export and import")
-        return Program(import_source(source, example_inputs, dynamic_shapes))
+        progress.announce("export", "read or trace the model")
+        exported = export_source(source, example_inputs, dynamic_shapes)
+        progress.announce("import", "convert its operators")
+        return Program(exported.convert())
     if dynamic_shapes is not None:
         raise OptionError(
             "a Program's shapes were fixed when it was imported",
@@ -41,6 +44,7 @@ def compile(
     extra_passes: Iterable[Any] = (),
     threads: int | None = None,
     guards: bool = True,
+    timeout: float | None = None,
 ) -> CompiledModel:
     """Compile a model into one that is called like it.
 
@@ -51,15 +55,20 @@ def compile(
         target: "cpu" for this machine, "cpu:<name>" for another, or an LLVM `tvm.target.Target`.
         dynamic_shapes: As `torch.export` takes them. An ONNX file's own just work.
         opt_level: 0 runs plain loops, 1 adds cleanup, vectors and threads, and 2 everything else.
+            3 is the same as 2.
         disabled_passes: Names of passes or single rules to leave out.
         extra_passes: TVM passes to run on Graph IR, after the sanitizers.
         threads: How many cores a call uses. By default, all that the process may use.
         guards: Whether indices and integer divisors are checked as the model runs.
+        timeout: The seconds after which a call is stopped, at its next kernel or iteration.
 
     Raises:
         TesseraError: With the phase that failed, the place in the model, and hints.
     """
     options = check_options(target, opt_level, disabled_passes, extra_passes, threads, guards)
+    check_timeout(timeout)
     find_compiler(options.target.triple)
     program = import_model(source, example_inputs, dynamic_shapes=dynamic_shapes)
-    return CompiledModel(assemble(Lowering(program._imported, options)), threads)
+    model = CompiledModel(assemble(Lowering(program._imported, options)), threads, timeout)
+    LOG.info("compiled %r", model)
+    return model

@@ -13,7 +13,7 @@ import numpy as np
 from tessera_tvm.compiler import progress, text
 from tessera_tvm.compiler.link import link
 from tessera_tvm.compiler.lowering import Lowering
-from tessera_tvm.errors import CompileError
+from tessera_tvm.errors import CompileError, TesseraError
 from tessera_tvm.ir.types import nbytes, numpy_dtype
 from tessera_tvm.passes.target.calls import Layout
 from tessera_tvm.runtime.artifact import Artifact, Machine, allocate_weights
@@ -24,14 +24,18 @@ def assemble(lowering: Lowering) -> Artifact:
     progress.announce("compile", "link")
     try:
         with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
-            library = link(code.write_objects(Path(folder)), target.triple)
+            objects = code.write_objects(Path(folder))
+            lowering.keeper.objects(objects)
+            library = link(objects, target.triple)
+    except TesseraError:
+        raise
     except OSError as error:
         raise CompileError(
             f"cannot write object files: {error}",
             code="E_TOOLCHAIN",
             hints=["point TMPDIR at a writable folder with free space"],
         ) from error
-    progress.announce("compile", "pack weights")
+    progress.announce("compile", "write_weights")
     return Artifact(
         imported.name,
         imported.signature,

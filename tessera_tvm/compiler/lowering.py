@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from functools import partial
+import time
 from typing import Any
 
 from tessera_tvm.compiler import progress, text
+from tessera_tvm.compiler.debugging import Keeper
 from tessera_tvm.compiler.options import Options
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.ir.weights import Weights
+from tessera_tvm.logging import LOG
 from tessera_tvm.passes import pipeline
 from tessera_tvm.passes.target import codegen
 from tessera_tvm.runtime.listing import Listing
@@ -23,15 +25,26 @@ class Lowering:
         self.weights = Weights(imported.weights)
         self.modules: dict[str, Any] = {}
         self._code: codegen.Code | None = None
+        self.keeper, self._started = Keeper(imported.name), 0.0
+
+    def starting(self, name: str) -> None:
+        progress.announce("compile", name)
+        self._started = time.perf_counter()
+
+    def finished(self, name: str, module: Any) -> None:
+        LOG.debug("%s took %.3f s", name, time.perf_counter() - self._started)
+        self.keeper.module(name, module)
 
     def module(self, level: str) -> Any:
         """The IRModule at "graph", "schedule" or "tile"."""
-        module, announce = self.imported.module, partial(progress.announce, "compile")
+        module = self.imported.module
+        if not self.modules:
+            self.keeper.module("import", module)
         for name in pipeline.LEVELS:
             if name not in self.modules:
                 with self.weights.active(), self.context.active():
                     extra = self.options.extra_passes
-                    self.modules[name] = pipeline.lower(module, name, extra, announce)
+                    self.modules[name] = pipeline.lower(module, name, extra, self)
             module = self.modules[name]
             if name == level:
                 break
@@ -40,9 +53,11 @@ class Lowering:
     def code(self) -> codegen.Code:
         if self._code is None:
             module, symbols = self.module("tile"), self.imported.signature.symbols
-            progress.announce("compile", "generate code")
+            progress.announce("compile", "generate_code")
             names = [symbol.name for symbol in symbols]
-            self._code = codegen.generate(module, self.weights, names, self.options.target)
+            with pipeline.blaming("generate_code"):
+                self._code = codegen.generate(module, self.weights, names, self.options.target)
+            self.keeper.code(self._code.units)
         return self._code
 
     def listing(self, level: str) -> Listing:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import tvm
 
+from tessera_tvm import config
 from tessera_tvm.errors import OptionError
-from tessera_tvm.passes.context import Context
+from tessera_tvm.passes.context import Context, Probe
 from tessera_tvm.passes.pipeline import disabled_names
 from tessera_tvm.runtime.model import resolve_threads
 from tessera_tvm.target import CpuTarget, resolve
@@ -22,9 +23,10 @@ class Options:
     disabled: frozenset[str]
     extra_passes: tuple[Any, ...]
     guards: bool
+    probe: Probe = field(default_factory=Probe)
 
     def context(self) -> Context:
-        return Context(self.target, self.opt_level, self.disabled, self.guards)
+        return Context(self.target, self.opt_level, self.disabled, self.guards, self.probe)
 
 
 def check_options(
@@ -35,7 +37,7 @@ def check_options(
     threads: int | None = None,
     guards: bool = True,
 ) -> Options:
-    if isinstance(opt_level, bool) or opt_level not in (0, 1, 2):
+    if isinstance(opt_level, bool) or opt_level not in (0, 1, 2, 3):
         raise OptionError(
             f"there is no opt level {opt_level!r}",
             where="opt_level",
@@ -50,6 +52,8 @@ def check_options(
                 hints=["give an instance, or wrap a function with tvm.transform.module_pass"],
             )
     disabled = disabled_names(_several(disabled_passes))
+    if config.is_set("TESSERA_DISABLE_FUSION"):
+        disabled |= {"fuse"}
     cpu = resolve(target, resolve_threads(threads))
     return Options(cpu, int(opt_level), disabled, extra, bool(guards))
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+
+from tessera_tvm.logging import LOG
 
 Listener = Callable[[str, str], None]
 
@@ -22,5 +25,6 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 def announce(phase: str, step: str) -> None:
+    LOG.log(logging.DEBUG if phase == "compile" else logging.INFO, "%s: %s", phase, step)
     if listener := _LISTENER.get():
         listener(phase, step)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tessera_tvm import config
 from tessera_tvm.errors import CompileError, Location
 from tessera_tvm.runtime.signature import Signature
 
@@ -57,7 +58,7 @@ def allocate_weights(nbytes: int) -> np.ndarray:
         pages = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
         raise CompileError(
-            f"cannot allocate {nbytes:,} bytes for the weights",
+            f"cannot allocate {nbytes:,} bytes for the weights, with {config.free_memory():,} free",
             code="E_OOM",
             hints="free some memory, or compile on a larger machine",
         ) from error

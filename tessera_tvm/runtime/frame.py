@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +17,9 @@ from tessera_tvm.runtime.artifact import Artifact, Site
 from tessera_tvm.runtime.library import (
     FAILED_ALLOCATION,
     FAILED_ASSERTION,
+    FAILED_BOUNDS,
+    FAILED_DEADLINE,
+    FAILED_INTERRUPT,
     Arguments,
     Library,
     release,
@@ -27,7 +32,7 @@ Shape = tuple[int, ...]
 class Frame:
     """The Python side of a `Frame` in native/call.c. Set `inputs`, then `run`."""
 
-    def __init__(self, library: Library, artifact: Artifact) -> None:
+    def __init__(self, library: Library, artifact: Artifact, timeout: float | None) -> None:
         self._library, self._artifact = library, artifact
         self._handle = library.open_frame(artifact.arena_bytes)
         if not self._handle:
@@ -50,6 +55,15 @@ class Frame:
         addresses = map(ctypes.addressof, arrays)
         arguments.inputs, arguments.outputs, arguments.sizes, arguments.dims = addresses
         arguments.weights = artifact.weights.ctypes.data
+        arguments.timeout_ns = 0 if timeout is None else max(int(min(timeout, 1e9) * 1e9), 1)
+        if threading.current_thread() is threading.main_thread():
+            names = "PyGILState_Ensure", "PyOS_InterruptOccurred", "PyGILState_Release"
+            hooks = (ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in names)
+            arguments.lock, arguments.interrupted, arguments.unlock = hooks
+
+    def copy_site_to(self, address: int) -> None:
+        """Keep the int32 at `address` up to date with the site that is running."""
+        self._arguments.site_copy = address
 
     def run(self, sizes: list[int]) -> list[np.ndarray]:
         """Call the compiled code with these values of the symbols, and return the flat outputs."""
@@ -63,7 +77,10 @@ class Frame:
             else:
                 results[index], self._outputs[index] = self._allocators[index].allocate(shape)
         if self._library.run(self._handle):
-            raise self._failure()
+            if self._arguments.failure.cause != FAILED_INTERRUPT:
+                raise self._failure()
+            self._interrupt()
+            return self.run(sizes)  # the program's own handler chose to go on
         if self._measured is None:
             return [self._copy_out(i) if out is None else out for i, out in enumerate(results)]
         return results
@@ -103,10 +120,36 @@ class Frame:
         ctypes.memmove(address, self._outputs[index], array.nbytes)
         return array
 
-    def _failure(self) -> errors.RuntimeError:
-        failure, sites = self._arguments.failure, self._artifact.sites
-        site = sites[failure.site] if 0 <= failure.site < len(sites) else Site("main", ())
-        where = site.locations[0] if site.locations else f"kernel {site.kernel}"
+    def _site(self) -> tuple[Site, errors.Location | str]:
+        number, sites = self._arguments.failure.site, self._artifact.sites
+        site = sites[number] if 0 <= number < len(sites) else Site("main", ())
+        return site, site.locations[0] if site.locations else f"kernel {site.kernel}"
+
+    def _interrupt(self) -> None:
+        """Deliver the signal that the native code took. It stays a KeyboardInterrupt."""
+        where = self._site()[1]
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt as interrupt:
+            error = errors.TimeoutError("the call was stopped by Ctrl-C", where=where)
+            interrupt.__dict__.update(error.__dict__)
+            raise interrupt from error
+
+    def _failure(self) -> errors.TesseraError:
+        failure, (site, where) = self._arguments.failure, self._site()
+        if failure.cause == FAILED_DEADLINE:
+            return errors.TimeoutError(
+                f"the call ran past its timeout of {self._arguments.timeout_ns / 1e9:g} s",
+                where=where,
+                hints="look for a loop that never ends, or raise the timeout",
+            )
+        if failure.cause == FAILED_BOUNDS:
+            return errors.RuntimeError(
+                f"kernel {site.kernel} reached element {failure.value} of {failure.bytes}",
+                code="E_ILLEGAL_ADDRESS",
+                where=where,
+                hints="unless the kernel is your own, this is a fault in Tessera: run tessera.bisect",
+            )
         if failure.cause == FAILED_ALLOCATION:
             return out_of_memory(failure.bytes, "an intermediate value", where)
         if site.code:
@@ -116,7 +159,7 @@ class Frame:
         message = f"kernel {site.kernel} failed"
         if failure.cause == FAILED_ASSERTION:
             message += f": {failure.message.decode(errors='replace')}"
-        return errors.RuntimeError(message, where=where)
+        return errors.RuntimeError(message, where=where, hints="check the kernel's own assertions")
 
 
 def _close(library: Library, handle: int) -> None:

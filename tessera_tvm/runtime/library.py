@@ -13,7 +13,14 @@ from typing import Any
 
 from tessera_tvm.errors import ArtifactError
 
-FAILED_CHECK, FAILED_ALLOCATION, FAILED_ASSERTION = range(3)
+(
+    FAILED_CHECK,
+    FAILED_ALLOCATION,
+    FAILED_ASSERTION,
+    FAILED_BOUNDS,
+    FAILED_DEADLINE,
+    FAILED_INTERRUPT,
+) = range(6)
 
 _serial_numbers = itertools.count()
 _dlclose = ctypes.CFUNCTYPE(c_int32, c_void_p)(("dlclose", ctypes.CDLL(None)))
@@ -41,6 +48,11 @@ class Arguments(ctypes.Structure):
         ("dims", c_void_p),
         ("weights", c_void_p),
         ("site_ns", c_void_p),
+        ("site_copy", c_void_p),
+        ("timeout_ns", c_int64),
+        ("lock", c_void_p),
+        ("interrupted", c_void_p),
+        ("unlock", c_void_p),
         ("failure", Failure),
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 import os
 import sys
@@ -13,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from tessera_tvm import config
-from tessera_tvm.errors import OptionError
-from tessera_tvm.runtime import container, host
+from tessera_tvm.errors import OptionError, TesseraError
+from tessera_tvm.runtime import container, dumps, host
 from tessera_tvm.runtime.artifact import Artifact, Site
 from tessera_tvm.runtime.frame import Frame
 from tessera_tvm.runtime.inputs import Input, Sizes, check_overwritable, format_spec
@@ -22,7 +23,7 @@ from tessera_tvm.runtime.library import Library
 from tessera_tvm.runtime.listing import Listing, check_level
 from tessera_tvm.runtime.signature import Signature
 from tessera_tvm.runtime.structure import flatten_arguments, leaves, rebuilder
-from tessera_tvm.runtime.tensors import is_torch, to_torch
+from tessera_tvm.runtime.tensors import is_torch, to_numpy, to_torch
 
 MAX_THREADS = 1024
 
@@ -32,8 +33,11 @@ _models: weakref.WeakSet[CompiledModel] = weakref.WeakSet()
 class CompiledModel:
     """A model as native code. Call it as you called the original, from any number of threads."""
 
-    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+    def __init__(
+        self, artifact: Artifact, threads: int | None = None, timeout: float | None = None
+    ) -> None:
         self._artifact = artifact
+        self._timeout = check_timeout(timeout)
         self._threads = resolve_threads(threads)
         self._library: Library | None = None  # loaded by the first call
         self._local = threading.local()
@@ -109,12 +113,31 @@ class CompiledModel:
         for _, index in signature.updates:
             if index not in self._state:
                 check_overwritable(index, values, signature.inputs)
-        results = frame.run(
-            [sizes[s.name][0] if s.name in sizes else s.low for s in signature.symbols]
-        )
+        try:
+            results = frame.run(
+                [sizes[s.name][0] if s.name in sizes else s.low for s in signature.symbols]
+            )
+        except TesseraError as error:
+            if config.is_set("TESSERA_DUMP_STATE"):
+                self._dump(dense, error)
+            raise
         for output, index in signature.updates:
             _overwrite(values[index], results[output])
         return self._rebuild(results, convert or self._conversion_without_tensors(values))
+
+    def _dump(self, values: Sequence[Any], error: TesseraError) -> None:
+        """Keep the model, with its present state, and the inputs of a call that failed."""
+        artifact = dataclasses.replace(self._artifact, state=tuple(self._state.values()))
+        inputs = [to_numpy(value) for n, value in enumerate(values) if n not in self._state]
+        try:
+            folder = dumps.debug_folder(artifact.name)
+            with dumps.new_folder(folder) as new:
+                container.write(artifact, new / "model.tessera")
+                options = {"threads": self._threads, "timeout": self._timeout}
+                dumps.write(new, "model.tessera", inputs, options, error.as_dict())
+            error.hints.append(f"replay it with: tessera triage {folder}")
+        except TesseraError as problem:
+            error.hints.append(f"no dump was kept: {problem.message}")
 
     def _conversion_without_tensors(self, values: Sequence[Any]) -> Any:
         """Results are arrays, unless a torch model was given nothing that says either way."""
@@ -133,7 +156,7 @@ class CompiledModel:
             if self._library is None:
                 host.check_runs_here(self._artifact.machine)
                 self._library = Library(self._artifact.library, self._threads)
-        self._local.frame = Frame(self._library, self._artifact)
+        self._local.frame = Frame(self._library, self._artifact, self._timeout)
         return self._local.frame
 
     def _profile(
@@ -148,9 +171,11 @@ class CompiledModel:
         return list(zip(self._artifact.sites, (nanoseconds / repeats / 1e9).tolist(), strict=True))
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> CompiledModel:
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, timeout: float | None = None
+) -> CompiledModel:
     """Read a model that `save` wrote. It holds native code, so load only files that you trust."""
-    return CompiledModel(container.read(path), threads)
+    return CompiledModel(container.read(path), threads, timeout)
 
 
 def resolve_threads(threads: int | None) -> int:
@@ -164,6 +189,17 @@ def resolve_threads(threads: int | None) -> int:
             hints="leave it out to use every core that the process may use",
         )
     return int(threads)
+
+
+def check_timeout(timeout: float | None) -> float | None:
+    if timeout is None:
+        return None
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout > 0:
+        raise OptionError(
+            f"timeout must be a positive number of seconds, not {timeout!r}",
+            hints="leave it out for no limit",
+        )
+    return float(timeout)
 
 
 def _overwrite(target: Any, result: np.ndarray) -> None:

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from tessera_tvm import errors
+from tessera_tvm import config, errors
 from tessera_tvm.runtime.inputs import format_shape
 from tessera_tvm.runtime.signature import TensorSpec
 from tessera_tvm.runtime.tensors import numpy_dtype
@@ -65,7 +65,7 @@ class Output:
 
 def out_of_memory(size: int, what: str, where: errors.Location | str = "") -> errors.RuntimeError:
     return errors.RuntimeError(
-        f"cannot allocate {size:,} bytes for {what}",
+        f"cannot allocate {size:,} bytes for {what}, with {config.free_memory():,} free",
         code="E_OOM",
         where=where,
         hints="use smaller inputs, and check any input whose values decide a size",

@@ -19,6 +19,12 @@ typedef struct {
   int64_t* dims;
   uint8_t* weights;
   int64_t* site_ns; /* time spent at each site, or NULL when not profiling */
+  volatile int32_t* site_copy; /* where another process can see the site, or NULL */
+  int64_t timeout_ns;          /* 0 for none */
+  /* Python's way to ask whether Ctrl-C was pressed, or NULL. It needs the interpreter's lock. */
+  int (*lock)(void);
+  int (*interrupted)(void);
+  void (*unlock)(int);
   Failure failure;
 } Arguments;
 
@@ -28,8 +34,10 @@ typedef struct {
   Thread thread;
   uint8_t* arena;
   size_t arena_bytes;
-  int64_t entered_ns;
+  int64_t entered_ns, started_ns, polled_ns;
 } Frame;
+
+#define POLL_NS 100000000 /* between looks for Ctrl-C */
 
 _Thread_local Thread* this_thread;
 static _Thread_local Frame* this_frame;
@@ -77,6 +85,7 @@ EXPORT int32_t tessera_frame_measure(Frame* frame) {
 EXPORT int32_t tessera_frame_run(Frame* frame) {
   pool_wake(); /* so that workers are up by the first parallel loop */
   Arguments* arguments = begin(frame);
+  frame->started_ns = frame->polled_ns = now_ns();
   int32_t status = tessera_main(arguments->inputs, arguments->outputs, arguments->sizes,
                                 arguments->dims, arguments->weights, frame->arena);
   if (arguments->site_ns) charge_site(frame);
@@ -84,12 +93,35 @@ EXPORT int32_t tessera_frame_run(Frame* frame) {
   return status || arguments->failure.cause != FAILED_CHECK;
 }
 
+/* Why the call must stop now, or FAILED_CHECK if it may go on. */
+static int32_t reason_to_stop(Frame* frame) {
+  Arguments* arguments = &frame->arguments;
+  if (!arguments->timeout_ns && !arguments->interrupted) return FAILED_CHECK;
+  int64_t now = now_ns();
+  if (arguments->timeout_ns && now - frame->started_ns > arguments->timeout_ns) {
+    return FAILED_DEADLINE;
+  }
+  if (!arguments->interrupted || now - frame->polled_ns < POLL_NS) return FAILED_CHECK;
+  frame->polled_ns = now;
+  int state = arguments->lock();
+  int interrupted = arguments->interrupted();
+  arguments->unlock(state);
+  return interrupted ? FAILED_INTERRUPT : FAILED_CHECK;
+}
+
 /* Called by generated code. */
 
 int32_t tessera_enter(int32_t site) {
   Frame* frame = this_frame;
   if (frame->arguments.failure.cause != FAILED_CHECK) return -1;
+  int32_t reason = reason_to_stop(frame);
+  if (reason != FAILED_CHECK) {
+    if (frame->arguments.failure.site < 0) frame->arguments.failure.site = site;
+    frame->arguments.failure.cause = reason;
+    return -1;
+  }
   if (frame->arguments.site_ns) charge_site(frame);
+  if (frame->arguments.site_copy) *frame->arguments.site_copy = site;
   frame->arguments.failure.site = site;
   return 0;
 }
@@ -102,6 +134,17 @@ void tessera_expect_tasks(int64_t tasks) { this_thread->expected_tasks = tasks >
 static bool is_first_failure(Failure* failure, int32_t cause) {
   int32_t unset = FAILED_CHECK;
   return atomic_compare_exchange_strong(&failure->cause, &unset, cause);
+}
+
+int64_t tessera_bound(int64_t first, int64_t last, int64_t size) {
+  bool first_fits = first >= 0 && first < size;
+  if (first_fits && last >= 0 && last < size) return first;
+  Failure* failure = this_thread->failure;
+  if (is_first_failure(failure, FAILED_BOUNDS)) {
+    failure->value = first_fits ? last : first;
+    failure->bytes = size;
+  }
+  return last < first ? first - last : 0;
 }
 
 void* tessera_alloc(int64_t bytes) {

@@ -34,14 +34,21 @@ void heap_release(Heap* heap);
 
 /* call.c: the state of a call. */
 
-enum { FAILED_CHECK, FAILED_ALLOCATION, FAILED_ASSERTION };
+enum {
+  FAILED_CHECK,
+  FAILED_ALLOCATION,
+  FAILED_ASSERTION,
+  FAILED_BOUNDS,
+  FAILED_DEADLINE,
+  FAILED_INTERRUPT
+};
 
 /* Why a call failed. library.py mirrors this layout. */
 typedef struct {
   int32_t site;
   _Atomic int32_t cause;
   _Atomic int64_t value; /* what a check refused */
-  int64_t bytes;         /* what could not be allocated */
+  int64_t bytes;         /* what could not be allocated, or the size that an index passed */
   char message[512];     /* what an assertion said */
 } Failure;
 

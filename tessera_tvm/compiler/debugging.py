@@ -1,0 +1,47 @@
+"""Keeps the IR and the objects of a compilation, when the environment asks for them."""
+
+from __future__ import annotations
+
+import itertools
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tessera_tvm import config
+from tessera_tvm.compiler import text
+from tessera_tvm.logging import LOG
+from tessera_tvm.runtime.dumps import debug_folder
+
+
+class Keeper:
+    def __init__(self, name: str) -> None:
+        self._name, self._numbers = name, itertools.count()
+
+    @cached_property
+    def _folder(self) -> Path:
+        folder = debug_folder(self._name)
+        LOG.warning("keeping the files of %s in %s", self._name, folder)
+        return folder
+
+    def module(self, after: str, module: Any) -> None:
+        if not config.is_set("TESSERA_DEBUG_IR"):
+            return
+        try:
+            listing = text.module_text(module)
+        except Exception:  # a user's module, or what their pass made of one, need not be flat
+            listing = module.script()
+        self._write(f"{next(self._numbers):02}-{Path(after).name}.txt", listing.encode())
+
+    def code(self, units: list[Any]) -> None:
+        if config.is_set("TESSERA_DEBUG_IR"):
+            self._write(f"{next(self._numbers):02}-target.txt", text.target_text(units).encode())
+
+    def objects(self, paths: list[Path]) -> None:
+        for path in paths if config.is_set("TESSERA_KEEP_PTX") else ():
+            self._write(path.name, path.read_bytes())
+
+    def _write(self, name: str, contents: bytes) -> None:
+        try:
+            (self._folder / name).write_bytes(contents)
+        except OSError as error:
+            LOG.warning("cannot keep %s: %s", name, error)

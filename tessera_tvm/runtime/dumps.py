@@ -1,0 +1,112 @@
+"""Crash dumps: a folder with a model, the inputs that it failed on, and what happened."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tessera_tvm import config
+from tessera_tvm.errors import ArtifactError, OptionError
+from tessera_tvm.runtime.tensors import numpy_dtype
+
+MANIFEST = "dump.json"
+_FORMAT, _VERSION = "tessera-dump", 1
+
+
+@dataclass(frozen=True)
+class Dump:
+    model: Path
+    inputs: list[np.ndarray]  # the caller's flat inputs, in order
+    options: dict[str, Any]
+    plugins: list[Path]
+    failure: dict[str, Any]
+
+
+def debug_folder(name: str) -> Path:
+    """A new, empty folder for what the debugging variables ask to keep."""
+    root = config.debug_root()
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=f"{Path(name).name}-", dir=root))
+    except OSError as error:
+        message = f"cannot write to {root}: {error.strerror}"
+        raise OptionError(message, hints="point TESSERA_DEBUG_DIR at a writable folder") from None
+
+
+@contextlib.contextmanager
+def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A folder that appears whole if the block succeeds. It replaces only an empty one or a dump."""
+    target = Path(os.path.realpath(path))
+    temporary = target.parent / f".tessera-{secrets.token_hex(8)}.tmp"
+    try:
+        temporary.mkdir(parents=True)
+        yield temporary
+        if (target / MANIFEST).is_file():
+            shutil.copytree(temporary, target, dirs_exist_ok=True)
+        else:
+            temporary.replace(target)
+    except OSError as error:
+        raise ArtifactError(
+            f"cannot write {os.fspath(path)}: {error.strerror or error}",
+            code="E_ARTIFACT_IO",
+            hints="name a new or empty folder in a writable place",
+        ) from error
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def write(
+    folder: Path,
+    model: str,
+    inputs: Sequence[np.ndarray],
+    options: dict[str, Any],
+    failure: dict[str, Any],
+    plugins: Sequence[str] = (),
+) -> None:
+    """Complete a folder that holds the files `model` and `plugins` already."""
+    # Bytes, since NumPy's files cannot name dtypes such as bfloat16.
+    np.savez(folder / "inputs.npz", *(np.frombuffer(x.tobytes(), np.uint8) for x in inputs))
+    manifest = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "model": model,
+        "inputs": [{"dtype": x.dtype.name, "shape": x.shape} for x in inputs],
+        "options": options,
+        "plugins": list(plugins),
+        "failure": failure,
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+
+
+def is_dump(path: str | os.PathLike[str]) -> bool:
+    return os.path.isfile(os.path.join(path, MANIFEST))
+
+
+def read(path: str | os.PathLike[str]) -> Dump:
+    folder = Path(path)
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text())
+        if (manifest["format"], manifest["version"]) != (_FORMAT, _VERSION):
+            raise ValueError(f"this release reads version {_VERSION}, not {manifest['version']}")
+        with np.load(folder / "inputs.npz") as stored:
+            inputs = [
+                stored[f"arr_{n}"].view(numpy_dtype(spec["dtype"])).reshape(spec["shape"])
+                for n, spec in enumerate(manifest["inputs"])
+            ]
+        model, *plugins = (folder / Path(x).name for x in (manifest["model"], *manifest["plugins"]))
+        return Dump(model, inputs, dict(manifest["options"]), plugins, dict(manifest["failure"]))
+    except Exception as error:
+        raise ArtifactError(
+            f"{folder} is not a crash dump that can be read: {error}",
+            hints="copy the whole folder again, or upgrade Tessera",
+        ) from error
