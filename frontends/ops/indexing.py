@@ -21,7 +21,7 @@ def checked(index: Value, size: Dim, *, wrap: bool = True) -> Value:
     if shapes.is_empty(shape(index)):
         return index
     ok = R.logical_and(ge(index, -size if wrap else 0), lt(index, size))
-    message = f"index {{value}} is out of range for an axis of size {size}"
+    message = f"index {{value}} is out of range for an axis of size {shapes.spelled(size)}"
     hint = "check the indices that are passed to the model, such as token ids and positions"
     index = emit(ops.check(index, ok, code="E_ILLEGAL_ADDRESS", message=message, hint=hint))
     return where(lt(index, 0), add(index, size), index) if wrap else index

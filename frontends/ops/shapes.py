@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,11 @@ from tessera_tvm.ir.types import (
 def is_empty(sizes: Sequence[Dim]) -> bool:
     """Whether a shape is known to have no elements."""
     return any(isinstance(size, int) and size == 0 for size in sizes)
+
+
+def spelled(size: Any) -> str:
+    """A size, or a text that mentions some, without TVMScript's notation."""
+    return re.sub(r"\bT\.", "", re.sub(r"\bT\.int64\((-?\d+)\)", r"\1", str(size)))
 
 
 def min_dim(a: Dim, b: Dim) -> Dim:

@@ -55,7 +55,7 @@ def _recording_assignments(module: torch.nn.Module) -> Iterator[list[_Attribute]
 
     def compare(*_: Any) -> None:
         found[:] = [
-            _Attribute(*key, original[key])
+            _Attribute(key[0], key[1], key[2], original[key])
             for key, value in traced.items()
             if key in original and _differs(value, vars(key[0]).get(key[1]))
         ]

@@ -68,7 +68,7 @@ def expansion_on_parts(op: OpOverload, node: Node) -> GraphModule | None:
 
     def run(*flat: Any) -> list[Any]:
         rest = iter(flat)
-        given = {
+        given: dict[Node, Any] = {
             x: Complex(next(rest), next(rest)) if is_complex(example) else next(rest)
             for x, example in examples.items()
         }

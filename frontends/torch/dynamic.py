@@ -85,7 +85,7 @@ def widened(bound: inspect.BoundArguments, dynamic_shapes: Any) -> Any:
         x = leaves[position]
         sizes = list(x.shape)
         for axis, dim in dims_by_axis(entry).items():
-            if isinstance(dim, Dim) and hasattr(dim, "root"):
+            if hasattr(dim, "root"):  # derived from another
                 if sizes[axis] in (dim.fn(0), dim.fn(1)):
                     sizes[axis] = dim.fn(2)
             elif isinstance(dim, Dim) or getattr(dim, "type", None) == Dim.DYNAMIC.type:

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.errors import ExportError
-from tessera_tvm.frontends.torch import attributes, dynamic, loading, locations, sequences, trees
+from tessera_tvm.frontends.torch import attributes, dynamic, loading, locations, symbolic, trees
 from tessera_tvm.frontends.torch.tensors import as_example
 from tessera_tvm.frontends.torch.training import check_mode
 
@@ -142,7 +142,7 @@ def _export_once(
 ) -> ExportedProgram:
     with (
         locations.recording_user_lines(),
-        sequences.any_length(),
+        symbolic.any_length(),
         dynamic.naming_keywords(module, bound),
         module.register_forward_hook(lambda _, __, result: trees.exportable(result)),
         warnings.catch_warnings(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,11 @@ import sympy
 import torch
 from torch.export.graph_signature import InputKind
 
+from tessera_tvm.errors import Location
+from tessera_tvm.frontends.torch import locations
 from tessera_tvm.frontends.torch.sizes import Sizes
+from tessera_tvm.ir import builder
+from tessera_tvm.ir.location import to_span
 
 
 def _rules_out_one(guard: Any) -> bool:
@@ -46,6 +51,12 @@ def restore(program: Any) -> None:
         bool(eval(text, scope))  # asking for a symbolic condition's truth records it
 
 
+def _origin(guard: Any) -> Location:
+    frame = guard.sloc.framework_loc
+    known = isinstance(frame, traceback.FrameSummary) and locations.is_users(frame.filename, 0)
+    return Location(frame.filename, frame.lineno) if known else Location(module="the inputs' sizes")
+
+
 class Guards:
     """Checks a shape environment's guards, which decompositions can add to."""
 
@@ -67,5 +78,6 @@ class Guards:
             merged = {s: self._environment.replace(s) for s in self._sizes.unknown(guard.expr)}
             expr = guard.expr.xreplace(merged)
             if not self._sizes.unknown(expr) and not _rules_out_one(expr):
-                self._sizes.assume(expr)
+                with builder.current().at(builder.current().span or to_span(_origin(guard))):
+                    self._sizes.assume(expr)
         self._seen = len(guards)

@@ -11,10 +11,13 @@ from torch.export.pt2_archive._package import load_pt2
 from tessera_tvm.errors import ExportError
 from tessera_tvm.frontends.torch import guards
 
+_PICKLE_START = b"\x80"
+
 SAVE_HINT = (
     "build the model, load its weights, and pass the module itself or a file written by "
     "torch.export.save(torch.export.export(model, inputs), 'model.pt2')"
 )
+_CHECKPOINT = "a state dict or another pickled checkpoint, which has weights but no graph"
 _DAMAGED_HINT = "copy the file again, or write it again with torch.export.save"
 
 
@@ -26,8 +29,19 @@ def _other_kind(members: list[str]) -> str | None:
     if "constants.pkl" in names:
         return "a TorchScript archive"
     if "data.pkl" in names:
-        return "a state dict or another checkpoint from torch.save, which has weights but no graph"
+        return _CHECKPOINT
     return "a zip archive of another kind"
+
+
+def _inspect(path: Path) -> tuple[str | None, str | None]:
+    """What other kind of file this is, if any, and otherwise its first damaged member."""
+    with path.open("rb") as file:
+        if file.read(1) == _PICKLE_START:
+            return _CHECKPOINT, None
+        with zipfile.ZipFile(file) as archive:
+            kind = _other_kind(archive.namelist())
+            # PyTorch's reader does not compare checksums, so it would load damaged weights.
+            return kind, None if kind else archive.testzip()
 
 
 def load(path: Path) -> ExportedProgram:
@@ -35,10 +49,7 @@ def load(path: Path) -> ExportedProgram:
         return ExportError(f"{path.name} {problem}", where=str(path), hints=[hint])
 
     try:
-        with zipfile.ZipFile(path) as archive:
-            kind = _other_kind(archive.namelist())
-            # PyTorch's reader does not compare checksums, so it would load damaged weights.
-            damaged = None if kind else archive.testzip()
+        kind, damaged = _inspect(path)
     except OSError as error:
         raise failure(f"cannot be read: {error.strerror}", "check the path") from None
     except Exception:

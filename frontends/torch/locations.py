@@ -23,7 +23,7 @@ _STANDARD = sysconfig.get_path("stdlib")
 _TRACING = threading.RLock()
 
 
-def _is_users(file: str, line: int | None) -> bool:
+def is_users(file: str, line: int | None) -> bool:
     if (file, line) == ("<string>", 1):  # a wrapper that PyTorch generates
         return False
     standard = file.startswith(_STANDARD) and "-packages" not in file
@@ -31,7 +31,7 @@ def _is_users(file: str, line: int | None) -> bool:
 
 
 def _users(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:
-    return [frame for frame in frames if _is_users(frame.filename, frame.lineno)]
+    return [frame for frame in frames if is_users(frame.filename, frame.lineno)]
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def recording_user_lines() -> Iterator[None]:
 
 def of_node(node: torch.fx.Node) -> Location:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    file, line = next((at for at in reversed(frames) if _is_users(at[0], int(at[1]))), ("", 0))
+    file, line = next((at for at in reversed(frames) if is_users(at[0], int(at[1]))), ("", 0))
     modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     return Location(file, int(line), modules[-1] if modules else "", node.name)
 

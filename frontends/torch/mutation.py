@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from tessera_tvm.frontends.torch import sequences
+from tessera_tvm.frontends.torch import symbolic
 from tessera_tvm.frontends.torch.export import failure
 from tessera_tvm.frontends.torch.table import arguments, aten
 
@@ -86,7 +86,7 @@ def purified(program: ExportedProgram) -> ExportedProgram:
     if is_pure(program.graph_module):
         return program
     try:
-        with warnings.catch_warnings(), sequences.any_length(), _idle_dropout_as_view(program):
+        with warnings.catch_warnings(), symbolic.any_length(), _idle_dropout_as_view(program):
             warnings.simplefilter("ignore", FutureWarning)
             return program.run_decompositions({})
     except Exception as error:

@@ -25,7 +25,7 @@ from tessera_tvm.frontends.torch.tensors import dtype_name, require_plain, to_nu
 from tessera_tvm.frontends.torch.walker import Walker, constant
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.imported import Imported
-from tessera_tvm.ir.types import Value, tensor_type
+from tessera_tvm.ir.types import Value, is_one, same_dim, tensor_type
 from tessera_tvm.ir.weights import Weight, Weights
 from tessera_tvm.runtime.signature import Parameter, Signature, TensorSpec, Tree
 
@@ -133,7 +133,7 @@ class _Importer:
     def _weights(self, placeholders: list[tuple[Any, Any]]) -> dict[Any, Value]:
         tensors = {**self.program.state_dict, **self.program.constants}
         written = {spec.target for spec in self.program.graph_signature.output_specs}
-        values = {}
+        values: dict[Any, Any] = {}
         for spec, node in placeholders:
             name, tensor = spec.target, tensors.get(spec.target)
             if not node.users and name not in written:
@@ -173,8 +173,12 @@ class _Importer:
 
     def _update(self, name: str, value: Value) -> None:
         target = self.inputs[self.slots[name]]
-        if builder.rank(value) > builder.rank(target):
-            raise _refusal(f"the model changes the shape of {name}", "return the new value instead")
+        sizes = zip(builder.shape(value)[::-1], builder.shape(target)[::-1], strict=False)
+        resized = any(not (is_one(new) or same_dim(new, old)) for new, old in sizes)
+        if resized or builder.rank(value) > builder.rank(target):
+            raise _refusal(
+                f"the model changes the shape of {name}", "pass it in and return it instead"
+            )
         value = shapes.broadcast_to(cast(value, builder.dtype(target)), builder.shape(target))
         self.updates.append((self._output(f"{name}.new", value), self.slots[name]))
 

@@ -213,5 +213,6 @@ def _truth(condition: Any) -> Value:
 
 
 def _require(ok: Value, claim: str) -> None:
+    claim = shapes.spelled(claim)
     message = f"the model was exported assuming that {claim}, which is false for these inputs"
     indexing.require(ok, message, code="E_SHAPE_MISMATCH", hint=_EXPORT_HINT)

@@ -106,7 +106,7 @@ def tree(spec: Any, leaves: Iterator[Tree], role: str) -> Tree:
         return Tree("tuple" if issubclass(kind, tuple) else "list", children=children)
     if _path(kind) == _CACHE:
         return _cache(spec, children, role)
-    if dataclasses.is_dataclass(kind) and not issubclass(kind, Mapping):
+    if not issubclass(kind, Mapping) and hasattr(kind, "__dataclass_fields__"):
         present, absent = context
         nones = (Tree("constant"),) * len(absent)
         return Tree("object", ClassName.of(kind), children + nones, (*present, *absent))

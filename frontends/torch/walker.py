@@ -126,7 +126,7 @@ class Walker:
 
     def _convert(self, node: Node, inputs: dict[Node, Any]) -> Any:
         target, example = pure_twin(node) or node.target, _example(node)
-        args = map_arg(node.args, inputs.__getitem__)
+        args: Any = map_arg(node.args, inputs.__getitem__)
         if target in _REGIONS:
             body, *operands = args[_REGIONS[target] :]
             return self.run(body, operands)

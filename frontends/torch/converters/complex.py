@@ -76,7 +76,6 @@ on_parts(aten.angle.default)(lambda x: torch.atan2(x.imag, x.real))
 on_parts(aten.log.default)(
     lambda x: Complex(torch.hypot(x.real, x.imag).log(), torch.atan2(x.imag, x.real))
 )
-on_parts(aten.exp.default)(lambda x: polar(x.real.exp(), x.imag))
 on_parts(aten.zeros, aten.zeros_like, aten.new_zeros, aten.empty, aten.empty_like, aten.new_empty)(
     lambda *_, **__: Complex(0, 0)
 )
@@ -92,6 +91,11 @@ def conjugate(x: Complex) -> Complex:
 @on_parts(aten.polar.default)
 def polar(size: Tensor, angle: Tensor) -> Complex:
     return Complex(size * angle.cos(), size * angle.sin())
+
+
+@on_parts(aten.exp.default)
+def exp(x: Complex) -> Complex:
+    return polar(x.real.exp(), x.imag)
 
 
 @on_parts(aten.div.Tensor, aten.div.Scalar)

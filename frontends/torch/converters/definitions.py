@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tessera_tvm.frontends.torch.decompose import decomposes
+from tessera_tvm.frontends.torch.symbolic import take_along_dim
 from tessera_tvm.frontends.torch.table import aten
 
 
@@ -29,6 +30,17 @@ def angle(x: Tensor) -> Tensor:
 def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     product = ((a[..., None, None, :] @ weight).squeeze(-2) * b[..., None, :]).sum(-1)
     return product if bias is None else product + bias
+
+
+decomposes(aten.take_along_dim.default)(take_along_dim)
+
+
+@decomposes(aten.cosine_similarity)
+def cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    dtype = torch.result_type(a, b)
+    pair = torch.broadcast_tensors(a.to(dtype), b.to(dtype))
+    a, b = (x / torch.linalg.vector_norm(x, 2, dim, True).clamp(min=eps) for x in pair)
+    return (a * b).sum(dim)
 
 
 @decomposes(aten.diagonal_scatter)
@@ -69,7 +81,7 @@ def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
 @decomposes(aten.lcm.default)
 def lcm(a: Tensor, b: Tensor) -> Tensor:
     divisor = a.gcd(b)
-    return (a.div(divisor + (divisor == 0), rounding_mode="trunc") * b).abs()
+    return a.div(divisor + (divisor == 0), rounding_mode="trunc").abs() * b.abs()
 
 
 @decomposes(aten._unsafe_masked_index)

@@ -210,7 +210,7 @@ def clamp(x: Value, low: Any = None, high: Any = None, *, call: Call) -> Value:
             value = min(max(value, lowest(call.dtype)), highest(call.dtype))
         return None if value is None else operands(call, value)[0]
 
-    return P.cast(P.clamp(*operands(call, x), bound(low), bound(high)), call.dtype)
+    return P.cast(P.clamp(operands(call, x)[0], bound(low), bound(high)), call.dtype)
 
 
 @converts(aten.clamp_max)

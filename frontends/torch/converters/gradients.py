@@ -44,7 +44,7 @@ def convolution_backward(
 ) -> Any:
     geometry = [_each(part, x.ndim - 2) for part in (stride, padding, dilation)]
     extra = [0 if transposed else step - 1 for step in geometry[0]]  # enough to cover any remainder
-    of_input = torch.convolution(grad, weight, None, *geometry, not transposed, extra, groups)
+    of_input = aten.convolution(grad, weight, None, *geometry, not transposed, extra, groups)
     results = (
         of_input[tuple(map(slice, x.shape))],
         _filter_gradient(*((grad, x) if transposed else (x, grad)), weight, geometry, groups),

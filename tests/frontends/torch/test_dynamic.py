@@ -33,7 +33,9 @@ def test_sizes_of_one_work_as_examples_and_after_slicing():
 
 def test_images_of_any_size():
     def model(x):
-        return F.max_pool2d(x, 3, 2, 1), F.interpolate(x, scale_factor=1.5, mode="bilinear")
+        pooled = F.max_pool2d(x, 3, 2, 1), F.max_pool1d(x[0], 2)
+        paired = F.cosine_similarity(x, x + 1), x.take_along_dim(x[:, :1].argmax(2, True), 2)
+        return pooled, paired, F.interpolate(x, scale_factor=1.5, mode="bilinear")
 
     calls = [(noise(1, 2, *sizes),) for sizes in ((8, 9), (11, 6))]
     check(model, *calls, dynamic_shapes=({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},), rtol=1e-4, atol=1e-5)

@@ -9,7 +9,8 @@ from torch import nn
 
 import tessera_tvm as tessera
 from tessera_tvm.errors import ExportError, ModelImportError
-from tessera_tvm.frontends.torch import import_torch
+from tessera_tvm.frontends.torch.export import export
+from tessera_tvm.frontends.torch.program import import_program
 from tests.frontends.torch.kit import check
 
 
@@ -49,7 +50,7 @@ def test_buffers_last_between_calls_and_inputs_are_updated():
 def test_tied_weights_are_held_once_and_not_copied():
     model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5, bias=False))
     model[1].weight = model[0].weight
-    (weight,) = import_torch(model, torch.tensor([1])).weights.values()
+    (weight,) = import_program(export(model, torch.tensor([1]), None)).weights.values()
     assert np.shares_memory(weight.array(), model[0].weight.detach().numpy())
 
 
@@ -59,7 +60,7 @@ def test_missing_operators_are_listed_together_with_their_lines():
         return torch.geqrf(x + values)
 
     with pytest.raises(ModelImportError, match=r"(?s)eigvalsh.*test_programs.*geqrf") as caught:
-        import_torch(model, torch.eye(3))
+        tessera.import_model(model, torch.eye(3))
     assert caught.value.code == "E_UNSUPPORTED_OP"
     assert "eigvalsh" in caught.value.location.source
 
@@ -69,13 +70,13 @@ def test_a_branch_on_data_names_its_line():
         return x if x.sum() > 0 else -x
 
     with pytest.raises(ExportError, match=r"torch\.where") as caught:
-        import_torch(model, torch.ones(2))
+        tessera.import_model(model, torch.ones(2))
     assert "x.sum() > 0" in caught.value.location.source
 
 
 def test_training_mode_is_named():
     with pytest.raises(ExportError, match="training mode"):
-        import_torch(nn.Sequential(nn.Dropout()), torch.ones(2))
+        tessera.import_model(nn.Sequential(nn.Dropout()), torch.ones(2))
 
 
 def test_files(tmp_path):
@@ -84,10 +85,11 @@ def test_files(tmp_path):
     torch.testing.assert_close(tessera.compile(path)(x), model(x))
     path.write_bytes(path.read_bytes()[:500])
     with pytest.raises(ExportError, match="truncated"):
-        import_torch(path)
-    torch.save(model.state_dict(), path)
-    with pytest.raises(ExportError, match="state dict"):
-        import_torch(path)
+        tessera.import_model(path)
+    for zipped in (True, False):
+        torch.save(model.state_dict(), path, _use_new_zipfile_serialization=zipped)
+        with pytest.raises(ExportError, match="state dict"):
+            tessera.import_model(path)
 
 
 class Running(nn.Module):
@@ -107,8 +109,10 @@ def test_a_plain_tensor_attribute_lasts_between_calls():
 
 
 def test_state_that_cannot_be_kept_is_named():
+    with pytest.raises(ModelImportError, match="changes the shape of total"):
+        tessera.import_model(Running(torch.ones(1)), torch.ones(2))
     with pytest.warns(UserWarning, match="assigns to total"):
-        import_torch(Running(0), torch.ones(2))
+        tessera.import_model(Running(0), torch.ones(2))
 
 
 def test_a_singular_matrix_is_an_error():
@@ -119,7 +123,7 @@ def test_a_singular_matrix_is_an_error():
 
 def test_a_complex_result_is_refused():
     with pytest.raises(ModelImportError, match="view_as_real"):
-        import_torch(torch.fft.rfft, torch.ones(4))
+        tessera.import_model(torch.fft.rfft, torch.ones(4))
 
 
 def test_a_saved_program_keeps_the_conditions_that_tracing_relied_on(tmp_path):
