@@ -15,6 +15,8 @@ from torch.export.dynamic_shapes import _tree_map_with_path
 from torch.fx.experimental import _config
 from torch.utils import _pytree as pytree
 
+from tessera_tvm.errors import ExportError
+
 
 def dims_by_axis(entry: Any) -> dict[int, Any]:
     """One tensor's entry of `dynamic_shapes`, which may be a list, as a dict."""
@@ -85,6 +87,11 @@ def widened(bound: inspect.BoundArguments, dynamic_shapes: Any) -> Any:
         x = leaves[position]
         sizes = list(x.shape)
         for axis, dim in dims_by_axis(entry).items():
+            if axis not in range(-x.ndim, x.ndim):
+                raise ExportError(
+                    f"dynamic_shapes names axis {axis!r} of an input whose shape is {sizes}",
+                    hints=["give each tensor a dict from its axes, counted from 0, to Dims"],
+                )
             if hasattr(dim, "root"):  # derived from another
                 if sizes[axis] in (dim.fn(0), dim.fn(1)):
                     sizes[axis] = dim.fn(2)

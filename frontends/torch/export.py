@@ -130,6 +130,8 @@ def _trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
         program = attributes.export_with_state(
             module, lambda: dynamic.with_widest_ranges(once, dims)
         )
+    except ExportError:
+        raise
     except Exception as error:
         raise failure("torch.export could not trace the model", error) from error
     check_mode(program, module.training)

@@ -14,10 +14,10 @@ from tessera_tvm.ir.types import Dim, Value
 from tessera_tvm.runtime.signature import Symbol, SymbolicDim
 
 
-def _named_dim(entry: Any, axis: int) -> Any:
-    """The `torch.export.Dim` behind one axis of an entry of `dynamic_shapes`, if it has a name."""
+def _stated_dim(entry: Any, axis: int) -> Any:
+    """The `Dim` behind one axis of an entry of `dynamic_shapes`, if it has a name or a minimum."""
     dim = dims_by_axis(entry).get(axis)
-    return getattr(dim, "root", dim) if isinstance(dim, torch.export.Dim) else None
+    return getattr(dim, "root", dim) if getattr(dim, "min", None) is not None else None
 
 
 class InputSymbols:
@@ -39,14 +39,15 @@ class InputSymbols:
                     self.environment = size.node.shape_env
                     plain = expression(size) == symbol
                     places.setdefault(symbol, f"{input_name}_dim{axis}" if plain else str(symbol))
-                    named[symbol] = named.get(symbol) or _named_dim(dims.get(position), axis)
+                    named[symbol] = named.get(symbol) or _stated_dim(dims.get(position), axis)
         for symbol, dim in named.items():
             bounds = self._ranges.get(symbol) or self.environment.var_to_range[symbol]
             low, high = int(bounds.lower), int(bounds.upper) if bounds.upper.is_Integer else None
             if low <= 2:  # Tracing takes every size to be 2 or more, and means it to cover 1.
                 low = dim.min if dim else min(low, 1)
             taken = {known.name for known in self._symbols.values()}
-            name = dim.__name__ if dim and dim.__name__ not in taken else places[symbol]
+            name = getattr(dim, "__name__", places[symbol])
+            name = places[symbol] if name in taken else name
             self._symbols[symbol] = Symbol(name, low, high)
             self._sizes.declare(symbol, name, low, high)
 

@@ -141,6 +141,8 @@ class Walker:
             return None if args[0] is None else self.sizes.assume(claim)
         if target in CONTROL:
             return conform(CONTROL[target](self, *args), example, self.sizes)
+        if _name(target).startswith("auto_functionalized"):
+            raise Unsupported(f"for {_name(args[0])}, which writes to its arguments")
         if not isinstance(target, OpOverload):
             raise _NoConverter
         value = conform(self._operator(target, node, inputs), example, self.sizes)

@@ -109,7 +109,7 @@ def test_a_plain_tensor_attribute_lasts_between_calls():
 
 
 def test_state_that_cannot_be_kept_is_named():
-    with pytest.raises(ModelImportError, match="changes the shape of total"):
+    with pytest.raises(ExportError, match="changes the shape or the dtype of total"):
         tessera.import_model(Running(torch.ones(1)), torch.ones(2))
     with pytest.warns(UserWarning, match="assigns to total"):
         tessera.import_model(Running(0), torch.ones(2))
