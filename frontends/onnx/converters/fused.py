@@ -8,7 +8,13 @@ from collections.abc import Callable, Sequence
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.converters import activation, products, windows
+from tessera_tvm.frontends.onnx.converters import products, windows
+from tessera_tvm.frontends.onnx.converters.activation import (
+    fast_gelu,
+    hard_sigmoid,
+    hard_swish,
+    leaky_relu,
+)
 from tessera_tvm.frontends.onnx.converters.windows import Ints
 from tessera_tvm.frontends.onnx.registry import choice, converts
 from tessera_tvm.frontends.ops import indexing, normalization, reduction, shapes
@@ -96,7 +102,7 @@ def bias_split_gelu(x: Value, bias: Value) -> Value:
 
 @converts("com.microsoft::GemmFastGelu")
 def gemm_fast_gelu(x: Value, weight: Value, bias: Value | None = None) -> Value:
-    return activation.fast_gelu(products.matmul(x, weight), bias)
+    return fast_gelu(products.matmul(x, weight), bias)
 
 
 @converts("com.microsoft::GroupNorm")
@@ -123,9 +129,9 @@ _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "Relu": lambda x, *_: R.nn.relu(x),
     "Tanh": lambda x, *_: R.tanh(x),
     "Sigmoid": lambda x, *_: R.sigmoid(x),
-    "HardSwish": lambda x, *_: activation.hard_swish(x),
-    "LeakyRelu": lambda x, *values: activation.leaky_relu(x, alpha=values[0]),
-    "HardSigmoid": lambda x, alpha, beta: activation.hard_sigmoid(x, alpha=alpha, beta=beta),
+    "HardSwish": lambda x, *_: hard_swish(x),
+    "LeakyRelu": lambda x, *values: leaky_relu(x, alpha=values[0]),
+    "HardSigmoid": lambda x, alpha, beta: hard_sigmoid(x, alpha=alpha, beta=beta),
     "Clip": P.clamp,
 }
 

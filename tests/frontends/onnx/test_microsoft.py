@@ -91,6 +91,18 @@ def test_group_query_attention(options):
     )
 
 
+def test_products_fused_with_activations():
+    check(
+        f"""a = {MS}.FusedConv<activation="LeakyRelu", activation_params=[0.3]>(x, w, b)
+        c = {MS}.FusedConv<activation="Clip", activation_params=[-1.0, 2.0]>(x, w, b, a)
+        d = {MS}.FusedGemm<activation="HardSigmoid", activation_alpha=0.4, activation_beta=0.1,
+            transA=1>(m, m, b)""",
+        {"x": noise(1, 2, 4, 4), "m": noise(5, 3)},
+        w=noise(3, 2, 2, 2),
+        b=noise(3),
+    )
+
+
 def test_rotary_embedding():
     check(
         f"""a = {MS}.RotaryEmbedding(x, start, cos, sin)
