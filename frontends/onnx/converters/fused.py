@@ -131,7 +131,7 @@ _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "Sigmoid": lambda x, *_: R.sigmoid(x),
     "HardSwish": lambda x, *_: hard_swish(x),
     "LeakyRelu": lambda x, *values: leaky_relu(x, alpha=values[0]),
-    "HardSigmoid": lambda x, alpha, beta: hard_sigmoid(x, alpha=alpha, beta=beta),
+    "HardSigmoid": lambda x, *values: hard_sigmoid(x, alpha=values[0], beta=values[1]),
     "Clip": P.clamp,
 }
 
