@@ -27,7 +27,7 @@ from tessera_tvm.passes.sanitize.prepare import prepare
 from tessera_tvm.passes.schedule import decompose, layout, legalize, memory, outline, packing, plans
 from tessera_tvm.passes.step import PREFIX, Step
 from tessera_tvm.passes.tile.kernels import emit_kernels
-from tessera_tvm.passes.verify import verify
+from tessera_tvm.passes.verify import verify, verify_interface
 
 _CLEANUP = (fold_constants, *rules_of(simplify))
 
@@ -71,9 +71,10 @@ def lower(module: Any, level: str, extra_passes: Sequence[Any], observer: Observ
         for extra in extra_passes:
             context().step = name = str(extra.info.name)
             if context().allows("", None):
-                module = _run(extra, module, observer)
+                before, module = module, _run(extra, module, observer)
                 with blaming(name):  # what cannot be sanitized now was fine before it
                     module = _run_steps(module, SANITIZE, observer, level)
+                    verify_interface(before, module)
     return _run_steps(module, LEVELS[level], observer, level)
 
 

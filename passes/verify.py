@@ -10,6 +10,8 @@ from tvm import ir, relax, tirx
 from tessera_tvm.errors import CompileError
 from tessera_tvm.ir.graph import Graph, is_control, op_name, operands
 from tessera_tvm.ir.location import location
+from tessera_tvm.ir.types import type_shape
+from tessera_tvm.ir.weights import active_weights
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule.plans import callee
 from tessera_tvm.schedules.family import PLAN
@@ -52,6 +54,25 @@ _CHECKS: dict[str, tuple[Callable[[Any, Any], str | None], ...]] = {
     "schedule": (_typed, _planned),
     "tile": (_planned, _scheduled),
 }
+
+
+def _interface(module: Any) -> tuple[list[str], int]:
+    graph = Graph(module["main"])
+    return [str(x.ty) for x in graph.inputs], len(graph.outputs)
+
+
+def verify_interface(before: Any, after: Any) -> None:
+    """Callers and weights are laid out for the original, so a user's pass must keep to it."""
+    weights = active_weights()
+    stored = (x for _, function in graph_functions(after) for x in Graph(function).weights)
+    if _interface(before) != _interface(after) or any(
+        (type_shape(x.ty), str(x.ty.dtype)) != (weights[x.name].shape, weights[x.name].dtype)
+        for x in stored
+    ):
+        raise CompileError(
+            "the pass changed the types of main's parameters, or the number of its results",
+            hints=["keep them as they are, and convert inside the function"],
+        )
 
 
 def verify(module: Any, level: str) -> None:

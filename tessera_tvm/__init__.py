@@ -15,26 +15,45 @@ if TYPE_CHECKING:
     from tessera_tvm.compiler.api import compile, import_model
     from tessera_tvm.compiler.program import Program
     from tessera_tvm.frontends.extend import Unsupported, converts
+    from tessera_tvm.harness.bisection import bisect
+    from tessera_tvm.harness.minimize import minimize
+    from tessera_tvm.harness.report import Report
+    from tessera_tvm.harness.risks import find_risks
+    from tessera_tvm.harness.tables import triage_components, triage_folder
+    from tessera_tvm.harness.triage import scan_opt_levels, triage
 
 __all__ = [
     "CompiledModel",
     "Program",
+    "Report",
     "Unsupported",
+    "bisect",
     "compile",
     "converts",
     "errors",
+    "find_risks",
     "import_model",
     "load",
     "logging",
+    "minimize",
+    "scan_opt_levels",
+    "triage",
+    "triage_components",
+    "triage_folder",
 ]
 
-_LAZY = {
-    "compile": "compiler.api",
-    "import_model": "compiler.api",
-    "Program": "compiler.program",
-    "converts": "frontends.extend",
-    "Unsupported": "frontends.extend",
+_MODULES = {
+    "compiler.api": ("compile", "import_model"),
+    "compiler.program": ("Program",),
+    "frontends.extend": ("Unsupported", "converts"),
+    "harness.bisection": ("bisect",),
+    "harness.minimize": ("minimize",),
+    "harness.report": ("Report",),
+    "harness.risks": ("find_risks",),
+    "harness.tables": ("triage_components", "triage_folder"),
+    "harness.triage": ("scan_opt_levels", "triage"),
 }
+_LAZY = {name: module for module, names in _MODULES.items() for name in names}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,6 +38,11 @@ def debug_root() -> Path:
 
 def tessera_variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name.startswith("TESSERA_")}
+
+
+def use_temporary_folder(folder: Path) -> None:
+    """Send the temporary files of this process, and of those that it starts, to `folder`."""
+    os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
 
 
 def free_memory() -> int:

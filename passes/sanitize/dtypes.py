@@ -1,4 +1,4 @@
-"""Repairs for dtypes that TVM refuses or computes wrongly. Each keeps the result's dtype."""
+"""Repairs for dtypes that TVM refuses or computes wrongly."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _LOGIC = {
     "minimum": R.logical_and,
     "subtract": R.logical_xor,
 }
+_OTHER_PAIRS = """divide floor_divide mod floor_mod power matmul equal not_equal less less_equal
+    greater greater_equal bitwise_and bitwise_or bitwise_xor left_shift right_shift"""
 
 
 def _on_bools(call: Any) -> bool:
@@ -27,6 +29,16 @@ def _on_bools(call: Any) -> bool:
 
 def _widened(call: Any, wide: str) -> Value:
     return with_args(call, *(R.astype(arg, wide) for arg in call.args))
+
+
+@rule(*_LOGIC, *_OTHER_PAIRS.split(), "where", required=True)
+def bool_beside_a_number(call: Any) -> Value:
+    """Relax lets a bool meet any dtype, and then fails or computes in the first operand's."""
+    *condition, a, b = call.args
+    if dtype(a) == dtype(b) or "bool" not in (dtype(a), dtype(b)):
+        return None
+    pair = (R.astype(a, dtype(b)), b) if dtype(a) == "bool" else (a, R.astype(b, dtype(a)))
+    return with_args(call, *condition, *pair)
 
 
 @rule(*_LOGIC, required=True)

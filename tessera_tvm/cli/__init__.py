@@ -25,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Whatever the user's model prints must not mix with our output.
         with contextlib.redirect_stdout(sys.stderr):
             facts = args.command(args)
+        status = facts.pop("status", 0)
         print(json.dumps({"ok": True, **facts}) if args.json else report.render(facts), flush=True)
     except TesseraError as error:
         if "--traceback" in words:
@@ -39,4 +40,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `tessera ir model.onnx | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
-    return 0
+    return status

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import NoReturn
 
-from tessera_tvm.cli import commands
+from tessera_tvm.cli import commands, diagnosis
 from tessera_tvm.cli.report import Facts
-from tessera_tvm.cli.sources import EXAMPLES
 from tessera_tvm.errors import OptionError
+from tessera_tvm.harness.sources import EXAMPLES
 from tessera_tvm.runtime.listing import LEVELS
 
 _MODEL_HELP = f"a .onnx, .pt2 or .tessera file, model.py[:name], or {' or '.join(EXAMPLES)}"
@@ -40,7 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
         _add_input_options(sub)
         _add_compile_options(sub)
         if name != "ir":
-            _add_run_options(sub)
+            _add_run_options(sub, diagnoses=run.__module__ == diagnosis.__name__)
         return sub
 
     add = command("compile", commands.compile_).add_argument
@@ -52,6 +52,44 @@ def build_parser() -> argparse.ArgumentParser:
     add("--profile", action="store_true", help="also list the slowest kernels")
     add = command("ir", commands.ir).add_argument
     add("--level", choices=LEVELS, default="graph", help="default: graph")
+    add("--risks", action="store_true", help="list bool arithmetic, mixed dtypes and the like")
+    add = command("triage", diagnosis.triage).add_argument
+    add(
+        "-o",
+        "--output",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="save the report as .json, .md or JUnit .xml",
+    )
+    add("--dump", metavar="FOLDER", help="write a crash dump there if the model fails")
+    add(
+        "--components",
+        nargs="?",
+        const=1,
+        type=_non_negative(int),
+        metavar="DEPTH",
+        help="a row for each submodule",
+    )
+    add(
+        "--git-bisect",
+        nargs="?",
+        const="any",
+        choices=["any", *filter(None, diagnosis.STATUS)],
+        help="exit as `git bisect run` wants, for a failure in this phase",
+    )
+    command("bisect", diagnosis.bisect)
+    add = command("reduce", diagnosis.reduce).add_argument
+    add("-o", "--output", default="repro", metavar="FOLDER", help="default: repro")
+    add(
+        "--budget",
+        type=_non_negative(float),
+        default=600.0,
+        help="seconds to search (default: 600)",
+    )
+    doctor = subparsers.add_parser("doctor", help=diagnosis.doctor.__doc__)
+    doctor.set_defaults(command=diagnosis.doctor)
+    doctor.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
 
@@ -87,6 +125,13 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
         help="turn off a pass or a rule",
     )
     add(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a .py file or a module with your own converters and extra_passes",
+    )
+    add(
         "--no-guards",
         action="store_false",
         dest="guards",
@@ -95,14 +140,19 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_run_options(parser: argparse.ArgumentParser) -> None:
+def _add_run_options(parser: argparse.ArgumentParser, diagnoses: bool) -> None:
     add = parser.add_argument_group("running").add_argument
     add("--threads", type=int, metavar="N", help="default: every core that the process may use")
-    add("--verify", action="store_true", help="compare the outputs with the source framework's")
+    if diagnoses:
+        add("--timeout", type=float, metavar="S", help="for each attempt (default: 600)")
+        add("--memory-limit", type=_non_negative(float), metavar="MB", help="for each attempt")
+    else:
+        add("--timeout", type=float, metavar="S", help="stop a call that runs longer")
+        add("--verify", action="store_true", help="compare the outputs with the source's")
     add(
         "--tolerance",
         type=_non_negative(float),
-        help="the error that --verify allows, relative to an output's largest value",
+        help="the error that is allowed, relative to an output's largest value",
     )
 
 

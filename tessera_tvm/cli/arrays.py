@@ -1,15 +1,38 @@
-"""Reads and writes .npy and .npz files."""
+"""Reads the inputs that the command line names, and writes outputs."""
 
 from __future__ import annotations
 
+import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tessera_tvm.errors import OptionError
+from tessera_tvm.harness.feeds import Feed
 from tessera_tvm.runtime.files import replacing
+
+
+def parse_feeds(files: Sequence[str], shapes: Sequence[str]) -> list[Feed]:
+    feeds = []
+    for text in files:
+        name, _, path = ("", "", text) if Path(text).exists() else text.rpartition("=")
+        arrays = read_arrays(path)
+        if name and len(arrays) != 1:
+            raise OptionError(f"{path} holds {len(arrays)} arrays, so it cannot be input '{name}'")
+        feeds += [Feed(name or key, array.shape, array=array) for key, array in arrays]
+    return feeds + [_parse_shape(text) for text in shapes]
+
+
+def _parse_shape(text: str) -> Feed:
+    match = re.fullmatch(r"(?:(.+)=)?(\d+(?:[x,]\d+)*)?(?::(\w+))?", text)
+    if not match:
+        raise OptionError(f"cannot read the shape {text!r}", hints="write it as in ids=1x128:int64")
+    name, dims, dtype = match.groups()
+    if dtype and not re.fullmatch(r"bool|u?int(8|16|32|64)|float(16|32|64)|bfloat16", dtype):
+        raise OptionError(f"there is no dtype {dtype!r}", hints="use a name such as float32")
+    return Feed(name, tuple(map(int, re.findall(r"\d+", dims or ""))), dtype)
 
 
 def read_arrays(path: str) -> list[tuple[str | None, np.ndarray]]:

@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 
 import tessera_tvm
-from tessera_tvm.cli.arrays import check_output_path, write_arrays
+from tessera_tvm.cli.arrays import check_output_path, parse_feeds, write_arrays
 from tessera_tvm.cli.display import showing_progress
-from tessera_tvm.cli.feeds import Feed, as_arguments, choose_inputs, example_from, parse_feeds
 from tessera_tvm.cli.report import Facts, describe_arrays
-from tessera_tvm.cli.sources import Source, open_source
-from tessera_tvm.cli.verify import named_outputs, verify
 from tessera_tvm.errors import OptionError
+from tessera_tvm.harness import plugins
+from tessera_tvm.harness.compare import named_outputs
+from tessera_tvm.harness.feeds import Feed, as_arguments, choose_inputs, example_from
+from tessera_tvm.harness.sources import Source, open_source
+from tessera_tvm.harness.subject import Subject
 from tessera_tvm.runtime.model import CompiledModel, load
 
 _COMPILE_OPTIONS = {
@@ -27,6 +29,7 @@ _COMPILE_OPTIONS = {
     "opt_level": "--opt-level",
     "disabled_passes": "--disable-pass",
     "guards": "--no-guards",
+    "extra_passes": "--plugin",
 }
 _FEWEST_CALLS = 5
 _PROFILE_ROWS = 15
@@ -34,7 +37,7 @@ _PROFILE_ROWS = 15
 
 def compile_(args: Namespace) -> Facts:
     """Compile a model, and save it as a .tessera file."""
-    source, feeds = _open(args)
+    source, feeds = open_model(args)
     if source.is_compiled:
         raise OptionError(f"{args.model} is compiled already", hints="use `tessera run` or `bench`")
     path = args.output or f"{source.name}.tessera"
@@ -48,7 +51,7 @@ def compile_(args: Namespace) -> Facts:
 
 def run(args: Namespace) -> Facts:
     """Call a model once, and describe or save its outputs."""
-    source, feeds = _open(args)
+    source, feeds = open_model(args)
     if args.output:
         check_output_path(args.output, 1)
         _check_destination(args.output, args)
@@ -63,7 +66,7 @@ def run(args: Namespace) -> Facts:
 
 def bench(args: Namespace) -> Facts:
     """Time a model's calls."""
-    source, feeds = _open(args)
+    source, feeds = open_model(args)
     model, facts = _build(source, args)
     inputs, _ = _call(model, source, feeds, args, facts)
     positional, named = as_arguments(model.signature, inputs)
@@ -93,7 +96,12 @@ def bench(args: Namespace) -> Facts:
 
 def ir(args: Namespace) -> Facts:
     """Print a model at one level of the compiler."""
-    source, _ = _open(args)
+    source, _ = open_model(args)
+    if args.risks:
+        given = source.model, source.example_inputs
+        risks = tessera_tvm.find_risks(*given, dynamic_shapes=source.dynamic_shapes)
+        found = [{"kind": r.kind, "message": r.message, "where": str(r.location)} for r in risks]
+        return {"model": source.name, "risks": found, "text": "\n".join(map(str, risks)) or "none"}
     if source.is_compiled:
         listing = load(source.model).inspect(args.level)
     else:
@@ -101,21 +109,23 @@ def ir(args: Namespace) -> Facts:
             program = tessera_tvm.import_model(
                 source.model, source.example_inputs, dynamic_shapes=source.dynamic_shapes
             )
-            listing = program.lower(args.level, **_compile_options(args))
+            listing = program.lower(args.level, **compile_options(args))
     return {"model": source.name, "level": args.level, "text": str(listing)}
 
 
-def _compile_options(args: Namespace) -> dict[str, Any]:
+def compile_options(args: Namespace) -> dict[str, Any]:
     """Those that were given, so that the defaults are the compiler's own."""
-    options = {name: getattr(args, name) for name in _COMPILE_OPTIONS}
+    options = {name: getattr(args, name, None) for name in _COMPILE_OPTIONS}
+    options["extra_passes"] = plugins.load(args.plugin) or None
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _open(args: Namespace) -> tuple[Source, list[Feed]]:
+def open_model(args: Namespace) -> tuple[Source, list[Feed]]:
     feeds = parse_feeds(args.input, args.shape)
+    plugins.load(args.plugin)
     source = open_source(args.model)
     if source.is_compiled:
-        flags = [_COMPILE_OPTIONS[name] for name in _compile_options(args)]
+        flags = [_COMPILE_OPTIONS[name] for name in compile_options(args)]
         if flags := flags + ["--verify"] * getattr(args, "verify", False):
             raise OptionError(
                 f"{flags[0]} needs the model's source, but {args.model} is compiled already",
@@ -142,7 +152,7 @@ def _check_destination(path: str, args: Namespace) -> None:
 def _build(source: Source, args: Namespace) -> tuple[CompiledModel, Facts]:
     start = time.perf_counter()
     if source.is_compiled:
-        model = load(source.model, args.threads)
+        model = load(source.model, args.threads, timeout=args.timeout)
         return model, {"model": source.name, "load_seconds": time.perf_counter() - start}
     with showing_progress(source.name):
         model = tessera_tvm.compile(
@@ -150,7 +160,8 @@ def _build(source: Source, args: Namespace) -> tuple[CompiledModel, Facts]:
             source.example_inputs,
             dynamic_shapes=source.dynamic_shapes,
             threads=args.threads,
-            **_compile_options(args),
+            timeout=args.timeout,
+            **compile_options(args),
         )
     return model, {"model": source.name, "compile_seconds": time.perf_counter() - start}
 
@@ -166,7 +177,13 @@ def _call(
     facts["inputs"] = describe_arrays({signature.inputs[i].name: x for i, x in inputs.items()})
     facts["outputs"] = describe_arrays(outputs)
     if args.verify:
-        facts["verified"] = verify(source, signature, inputs, outputs, args.tolerance)
+        subject = Subject(source.name, lambda: (source, feeds), args.seed)
+        subject.signature, subject.arrays = signature, inputs
+        verdict = subject.verify(outputs, args.tolerance)
+        if verdict is None or subject.expected is None:
+            message = "a model that draws random numbers cannot be verified"
+            raise OptionError(message, hints="leave out --verify", phase="verify")
+        facts["verified"] = {"reference": subject.expected.reference, "error": verdict.error}
     return inputs, outputs
 
 

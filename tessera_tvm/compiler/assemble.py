@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import tempfile
 from collections.abc import Callable
 from functools import cache
@@ -14,9 +15,12 @@ from tessera_tvm.compiler import progress, text
 from tessera_tvm.compiler.link import link
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.errors import CompileError, TesseraError
-from tessera_tvm.ir.types import nbytes, numpy_dtype
+from tessera_tvm.ir.graph import Graph
+from tessera_tvm.ir.types import nbytes, numpy_dtype, type_shape
 from tessera_tvm.passes.target.calls import Layout
+from tessera_tvm.passes.verify import DTYPES
 from tessera_tvm.runtime.artifact import Artifact, Machine, allocate_weights
+from tessera_tvm.runtime.signature import Signature, TensorSpec
 
 
 def assemble(lowering: Lowering) -> Artifact:
@@ -38,7 +42,7 @@ def assemble(lowering: Lowering) -> Artifact:
     progress.announce("compile", "write_weights")
     return Artifact(
         imported.name,
-        imported.signature,
+        _with_result_types(imported.signature, lowering.modules["tile"]),
         library,
         _fill_weights(code.layout),
         tuple(np.array(imported.weights[name].array()) for _, name in imported.signature.state),
@@ -47,6 +51,24 @@ def assemble(lowering: Lowering) -> Artifact:
         Machine(target.cpu, target.triple, target.features),
         _texts(lowering.modules, code.units),
     )
+
+
+def _with_result_types(signature: Signature, module: Any) -> Signature:
+    """A sanitizer or a user's pass may have changed the type of a result."""
+
+    def actual(spec: TensorSpec, ty: Any) -> TensorSpec:
+        dtype, sizes = str(ty.dtype), type_shape(ty)
+        is_storage = dtype == "uint8" and spec.dtype not in DTYPES  # of a narrow type
+        fits = len(sizes) == len(spec.shape) and all(
+            stated == size
+            for stated, size in zip(spec.shape, sizes, strict=True)
+            if isinstance(stated, int) and isinstance(size, int)
+        )
+        shape = spec.shape if fits else tuple(n if isinstance(n, int) else None for n in sizes)
+        return TensorSpec(spec.name, spec.dtype if is_storage else dtype, shape)
+
+    types = (output.ty for output in Graph(module["main"]).outputs)
+    return dataclasses.replace(signature, outputs=tuple(map(actual, signature.outputs, types)))
 
 
 def _fill_weights(layout: Layout) -> np.ndarray:

@@ -61,6 +61,11 @@ def link(objects: Sequence[Path], triple: str) -> bytes:
         return _build(compiler, [*_LINK_FLAGS, *objects, native, "-lm", "-pthread"])
 
 
+def prepare_runtime(triple: str) -> None:
+    """Compile the native runtime now, rather than in the first link."""
+    _compiled_runtime(find_compiler(triple))
+
+
 @functools.cache
 def _compiled_runtime(compiler: tuple[str, ...]) -> bytes:
     return _build(compiler, [*_COMPILE_FLAGS, "-r", "-nostdlib", *sorted(_SOURCES.glob("*.c"))])

@@ -16,6 +16,8 @@ from tessera_tvm.runtime.signature import Parameter, Tree
 Convert = Callable[[np.ndarray], Any]
 Rebuild = Callable[[Sequence[np.ndarray], Convert], Any]
 
+_KEY_VALUE_CACHE = "transformers.cache_utils:DynamicCache"
+
 
 class ClassName(str):
     """The value of an "object" tree: "module:qualname", which also remembers the class itself.
@@ -184,4 +186,4 @@ def _find_class(name: str) -> type:
         return Record
     is_named_tuple = issubclass(found, tuple) and hasattr(found, "__match_args__")
     holds_fields = is_named_tuple or issubclass(found, dict) or dataclasses.is_dataclass(found)
-    return found if holds_fields else Record
+    return found if holds_fields or name == _KEY_VALUE_CACHE else Record

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tessera_tvm.cli import main
-from tessera_tvm.cli.verify import relative_error
+from tessera_tvm.harness.compare import relative_error
 
 ONNX_TEXT = """
 <ir_version: 10, opset_import: ["": 18]>

@@ -104,3 +104,14 @@ def test_tvm_can_use_the_pipeline():
 def test_the_pinned_ffi_can_serialise_a_module():
     module = layer()
     tvm.ir.assert_structural_equal(tvm.ir.load_json(tvm.ir.save_json(module)), module)
+
+
+def test_a_pass_may_change_a_results_type_but_not_an_inputs():
+    def swapped(module):
+        return tvm.transform.module_pass(lambda *_: module, opt_level=0, name="Swap")
+
+    wider = module_of(lambda x: R.astype(R.reshape(x, (-1,)), "float64"), X)
+    result = tessera.compile(layer(), extra_passes=[swapped(wider)])(X)
+    np.testing.assert_array_equal(result, X.ravel().astype("f8"), strict=True)
+    with pytest.raises(tessera.errors.CompileError, match=r"types of main's parameters.*pass Swap"):
+        tessera.compile(layer(), extra_passes=[swapped(module_of(R.exp, W))])

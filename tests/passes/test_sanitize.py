@@ -103,3 +103,12 @@ def test_dividing_an_integer_by_zero_is_an_error_unless_guards_are_off():
     with pytest.raises(tessera.errors.RuntimeError, match="E_DIVISION_BY_ZERO"):
         run(R.floor_mod, a, zeros)
     assert run(R.floor_mod, a, zeros, guards=False).shape == (5,)
+
+
+def test_a_bool_beside_a_number_counts_as_zero_or_one():
+    x, mask = np.float32([0.5, -2, 1]), np.array([True, False, True])
+
+    def model(x, mask):
+        return x + mask, mask * x - x * mask, R.less(mask, x), R.where(mask, mask, x)
+
+    check(model, (x + mask, x * 0, mask < x, np.where(mask, mask, x)), x, mask)

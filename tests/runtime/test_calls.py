@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 """What a call accepts and refuses, and what it gives back."""
 
 import collections
@@ -198,3 +200,19 @@ def test_inspect_and_repr(model):
 def test_a_bad_thread_count_is_refused(artifact, threads):
     with pytest.raises(OptionError, match="threads"):
         CompiledModel(artifact, threads)
+
+
+def test_the_codes_of_calls_and_files_that_cannot_work(artifact, model, tmp_path):
+    x = np.ones(4, np.float32)
+    updating = replace(artifact, signature=replace(artifact.signature, updates=((0, 0),)))
+    foreign = replace(artifact, machine=replace(artifact.machine, triple="riscv64-linux-gnu"))
+    attempts = {
+        "E_LAUNCH_INVALID_ARGUMENT": lambda: model(x),
+        "E_LAUNCH_BAD_LAYOUT": lambda: CompiledModel(updating)(np.broadcast_to(x[0], 4), 0),
+        "E_ARTIFACT_IO": lambda: model.save(tmp_path / "no" / "folder"),
+        "E_ARTIFACT_WRONG_MACHINE": lambda: CompiledModel(foreign)(x, 0),
+    }
+    for code, attempt in attempts.items():
+        with pytest.raises(errors.TesseraError) as caught:
+            attempt()
+        assert caught.value.code == code and caught.value.hints

@@ -1,19 +1,23 @@
-"""Turns the MODEL argument into something to compile or load."""
+"""Opens what a user names as a model, and runs their code without letting it raise."""
 
 from __future__ import annotations
 
 import importlib.util
 import inspect
+import os
 import sys
+import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from tessera_tvm.errors import ExportError, Location, OptionError, TesseraError
 from tessera_tvm.runtime.container import is_artifact
+from tessera_tvm.runtime.model import CompiledModel, load
 
 # Each is a function in examples.py.
 EXAMPLES = {"example:resnet18": "resnet18", "example:bert": "bert"}
@@ -21,12 +25,23 @@ EXAMPLES = {"example:resnet18": "resnet18", "example:bert": "bert"}
 
 @dataclass(frozen=True)
 class Source:
-    """A model's file, or a PyTorch module or function with what it takes to export it."""
+    """A model or its file, with what it takes to export it."""
 
     name: str
     model: Any
     example_inputs: tuple[Any, ...] | dict[str, Any] | None = None
     dynamic_shapes: Any = None
+
+    @staticmethod
+    def of(model: Any, example_inputs: Any, dynamic_shapes: Any) -> Source:
+        if isinstance(model, str | os.PathLike):
+            return Source(Path(model).name, Path(model), example_inputs, dynamic_shapes)
+        name = str(getattr(model, "__name__", type(model).__name__)).strip("<>")
+        return Source(name, model, example_inputs, dynamic_shapes)
+
+    def load(self, threads: int | None = None) -> CompiledModel:
+        """The model, if it `is_compiled`."""
+        return load(self.model, threads) if self.is_file else self.model
 
     @property
     def is_file(self) -> bool:
@@ -35,7 +50,7 @@ class Source:
     @property
     def is_compiled(self) -> bool:
         if not self.is_file:
-            return False
+            return isinstance(self.model, CompiledModel)
         # A file too damaged to recognise is still best explained by the loader.
         return is_artifact(self.model) or self.model.suffix.lower() == ".tessera"
 
@@ -53,7 +68,7 @@ def open_source(argument: str) -> Source:
 def _open_example(argument: str) -> Source:
     if argument not in EXAMPLES:
         raise OptionError(f"there is no {argument}", hints=f"use one of {', '.join(EXAMPLES)}")
-    from tessera_tvm.cli import examples
+    from tessera_tvm.harness import examples
 
     return Source(EXAMPLES[argument], *getattr(examples, EXAMPLES[argument])())
 
@@ -64,7 +79,7 @@ def _open_python(path: Path, name: str) -> Source:
     import torch
 
     with user_code(f"running {path}"):
-        names = _execute(path)
+        names = vars(execute(path))
         if name not in names:
             raise ExportError(
                 f"{path} defines nothing named '{name}'",
@@ -90,7 +105,7 @@ def _open_python(path: Path, name: str) -> Source:
     return Source(path.stem, model, inputs, names.get("dynamic_shapes"))
 
 
-def _execute(path: Path) -> dict[str, Any]:
+def execute(path: Path) -> ModuleType:
     """Import the file, letting it import its neighbours as a script could."""
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_model"
     spec = importlib.util.spec_from_file_location(name, path.resolve())
@@ -99,7 +114,7 @@ def _execute(path: Path) -> dict[str, Any]:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.resolve().parent))
     spec.loader.exec_module(module)
-    return vars(module)
+    return module
 
 
 def _is_factory(value: Any) -> bool:
@@ -109,8 +124,22 @@ def _is_factory(value: Any) -> bool:
     return all(p.default is not p.empty for p in inspect.signature(value).parameters.values())
 
 
+def innermost_user_line(frames: Iterable[tuple[str, int]]) -> Location | str:
+    """The last (file, line) that is not Python's, Tessera's, TVM's or PyTorch's own."""
+    packages = (sys.modules.get(name) for name in ("tessera_tvm", "torch", "tvm", "tvm_ffi"))
+    libraries = tuple(f"{Path(p.__file__).parent}/" for p in packages if p and p.__file__)
+    standard = sysconfig.get_path("stdlib")
+    places = [
+        Location(file, line)
+        for file, line in frames
+        if not file.startswith((*libraries, "<frozen", "<eval_with_key", "python/tvm_ffi"))
+        and not (file.startswith(standard) and "-packages" not in file)
+    ]
+    return places[-1] if places else ""
+
+
 @contextmanager
-def user_code(action: str, phase: str = "export") -> Iterator[None]:
+def user_code(action: str, phase: str = "export", code: str = "E_EXPORT_FAILED") -> Iterator[None]:
     """Report a failure in code that is not ours as an error with a place, not as a traceback."""
     try:
         yield
@@ -118,15 +147,10 @@ def user_code(action: str, phase: str = "export") -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        ours = str(Path(__file__).parent.parent)
-        places = [
-            Location(frame.filename, frame.lineno or 0)
-            for frame in frames
-            if not frame.filename.startswith((ours, sys.prefix, sys.base_prefix, "<"))
-        ]
-        raise ExportError(
+        raise (ExportError if code == "E_EXPORT_FAILED" else TesseraError)(
             f"{action} raised {type(error).__name__}: {error}",
-            where=places[-1] if places else "",
-            hints="add --traceback to see all of it",
+            code="E_OOM" if isinstance(error, MemoryError) else code,
+            where=innermost_user_line((frame.filename, frame.lineno or 0) for frame in frames),
+            hints="the traceback is in a report's details, and --traceback shows it",
             phase=phase,
         ) from error

@@ -1,16 +1,13 @@
-"""The inputs of a call: from --input, from --shape, from the model's example, or at random."""
+"""The inputs of a call: from files, from shapes, from the model's example, or at random."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tessera_tvm.cli.arrays import read_arrays
 from tessera_tvm.errors import LaunchError, OptionError
 from tessera_tvm.runtime.signature import Signature, SymbolicDim, TensorSpec
 from tessera_tvm.runtime.structure import flatten_arguments, leaves, rebuilder
@@ -23,33 +20,12 @@ _FREE_BATCH, _FREE_SIZE = 1, 64  # for a symbolic size that nothing decides: on 
 
 @dataclass(frozen=True)
 class Feed:
-    """What the command line says about one input: its values, or only its shape."""
+    """What is given of one input: its values, or only its shape."""
 
     name: str | None
     shape: tuple[int, ...]
     dtype: str | None = None
     array: np.ndarray | None = None
-
-
-def parse_feeds(files: Sequence[str], shapes: Sequence[str]) -> list[Feed]:
-    feeds = []
-    for text in files:
-        name, _, path = ("", "", text) if Path(text).exists() else text.rpartition("=")
-        arrays = read_arrays(path)
-        if name and len(arrays) != 1:
-            raise OptionError(f"{path} holds {len(arrays)} arrays, so it cannot be input '{name}'")
-        feeds += [Feed(name or key, array.shape, array=array) for key, array in arrays]
-    return feeds + [_parse_shape(text) for text in shapes]
-
-
-def _parse_shape(text: str) -> Feed:
-    match = re.fullmatch(r"(?:(.+)=)?(\d+(?:[x,]\d+)*)?(?::(\w+))?", text)
-    if not match:
-        raise OptionError(f"cannot read the shape {text!r}", hints="write it as in ids=1x128:int64")
-    name, dims, dtype = match.groups()
-    if dtype and not re.fullmatch(r"bool|u?int(8|16|32|64)|float(16|32|64)|bfloat16", dtype):
-        raise OptionError(f"there is no dtype {dtype!r}", hints="use a name such as float32")
-    return Feed(name, tuple(map(int, re.findall(r"\d+", dims or ""))), dtype)
 
 
 def example_from(feeds: Sequence[Feed], seed: int) -> Example:

@@ -1,0 +1,115 @@
+"""The commands that find out why a model fails. Each gives its text, and its exit status."""
+
+from __future__ import annotations
+
+import dataclasses
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tessera_tvm.cli.commands import compile_options, open_model
+from tessera_tvm.cli.report import Facts
+from tessera_tvm.errors import OptionError, Severity
+from tessera_tvm.runtime import dumps
+
+if TYPE_CHECKING:
+    from tessera_tvm.harness.report import Report
+    from tessera_tvm.harness.subject import Subject
+    from tessera_tvm.harness.trial import Settings
+
+STATUS = {None: 0, "export": 10, "import": 11, "compile": 12, "run": 13, "verify": 14}
+_GIT_BAD, _GIT_SKIP = 1, 125
+
+
+def _options(args: Namespace) -> dict[str, Any]:
+    given = {name: getattr(args, name) for name in ("threads", "timeout", "tolerance")}
+    given["memory_limit"] = args.memory_limit and int(args.memory_limit * 1e6)
+    return compile_options(args) | {k: v for k, v in given.items() if v is not None}
+
+
+def _open(args: Namespace) -> tuple[Subject, Settings]:
+    """A Python file is run later, in the child."""
+    from tessera_tvm.harness.replay import open_subject
+    from tessera_tvm.harness.subject import Subject
+
+    subject, settings = open_subject(args.model, None, _options(args))
+    if not dumps.is_dump(args.model):
+        subject = Subject(Path(args.model).name, lambda: open_model(args), args.seed)
+    return subject, settings
+
+
+def _facts(result: Any, status: int) -> Facts:
+    return {**result.as_dict(), "ok": not status, "text": repr(result), "status": status}
+
+
+def _git_status(report: Report, wanted: str) -> int:
+    """A commit that cannot show whether it has the fault is skipped."""
+    from tessera_tvm.harness.report import PHASES
+
+    if report.phase is None:
+        return 0
+    if report.category == "environment":
+        return _GIT_SKIP
+    if wanted in ("any", report.phase):
+        return _GIT_BAD
+    return _GIT_SKIP if PHASES.index(report.phase) < PHASES.index(wanted) else 0
+
+
+def triage(args: Namespace) -> Facts:
+    """Say whether a model works, and if not, in which phase and why."""
+    from tessera_tvm.harness import tables
+    from tessera_tvm.harness.triage import examine
+
+    result: Any
+    is_folder = Path(args.model).is_dir() and not dumps.is_dump(args.model)
+    if not is_folder and args.components is None:
+        result = examine(*_open(args), args.dump)
+        reports = [result]
+    elif args.dump:
+        raise OptionError("--dump is for one model", hints="triage the one that fails by itself")
+    else:
+        if is_folder:
+            result = tables.triage_folder(args.model, **_options(args))
+        else:
+            result = tables.components(*_open(args), args.components)
+        reports = list(result.values())
+    for path in args.output:
+        is_junit = Path(path).suffix.lower() == ".xml" and not isinstance(result, tables.Table)
+        (tables.Table({result.model: result}) if is_junit else result).save(path)
+    statuses = (
+        _git_status(r, args.git_bisect) if args.git_bisect else STATUS[r.phase] for r in reports
+    )
+    return _facts(result, min(filter(None, statuses), default=0))
+
+
+def bisect(args: Namespace) -> Facts:
+    """Find the pass and the rewrite behind a failure, and options that avoid it."""
+    from tessera_tvm.harness.bisection import search
+
+    result = search(*_open(args))
+    return _facts(result, STATUS[result.report.phase])
+
+
+def reduce(args: Namespace) -> Facts:
+    """Shrink a failing model, and write a script that reproduces the failure."""
+    from tessera_tvm.harness.minimize import shrink
+
+    with dumps.new_folder(args.output):  # finds out now if the folder cannot be used
+        pass
+    result = shrink(*_open(args), args.budget)
+    script, facts = result.save(args.output), _facts(result, STATUS[result.report.phase])
+    return facts | {"script": str(script), "text": f"{facts['text']}\nRun: python {script}"}
+
+
+def doctor(_: Namespace) -> Facts:
+    """Check the installation and the tool chains."""
+    from tessera_tvm.harness.doctor import examine
+
+    checks, lines = examine(), []
+    for check in checks:
+        state = "ok" if check.severity == Severity.INFO else check.severity.lower()
+        lines.append(f"{state:<8}{check.name:<16}{check.message}")
+        lines += [f"{'':<24}{check.hint}"] if check.hint else []
+    status = int(any(check.severity == Severity.ERROR for check in checks))
+    found = [dataclasses.asdict(check) for check in checks]
+    return {"ok": not status, "checks": found, "text": "\n".join(lines), "status": status}

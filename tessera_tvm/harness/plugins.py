@@ -1,0 +1,76 @@
+"""Modules of a user's own converters and passes.
+
+Importing one registers its converters. The passes in its list `extra_passes` join the pipeline.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tessera_tvm.errors import OptionError
+from tessera_tvm.harness.sources import execute, user_code
+
+_OPENED: dict[Any, ModuleType] = {}  # by contents, so that a dump's copy of one is not run again
+
+
+def open_plugin(name: str | os.PathLike[str]) -> ModuleType:
+    """`name` is a Python file, or a module that can be imported."""
+    path = Path(name)
+    with user_code(f"importing the plugin {path}"):
+        if path.suffix != ".py":
+            path = Path(importlib.import_module(str(name)).__file__ or "")
+            return _OPENED.setdefault(path.read_bytes(), sys.modules[str(name)])
+        if (contents := path.read_bytes()) not in _OPENED:
+            _OPENED[contents] = execute(path)
+        return _OPENED[contents]
+
+
+def load(names: Any) -> list[Any]:
+    """Import plugins, and return their passes."""
+    names = [names] if isinstance(names, str | os.PathLike) else names
+    return [extra for name in names for extra in getattr(open_plugin(name), "extra_passes", ())]
+
+
+def _passes_in(module: ModuleType) -> Iterator[Any]:
+    import tvm
+
+    listed = vars(module).get("extra_passes")
+    values = [*(listed if isinstance(listed, list | tuple) else ()), *vars(module).values()]
+    return (value for value in values if issubclass(type(value), tvm.transform.Pass))
+
+
+def files_behind(passes: Sequence[Any]) -> list[Path]:
+    """The files of every plugin in use. A dump needs them, for converters as well as `passes`."""
+    modules = list(_OPENED.values())
+    for wanted in passes:
+        others = (m for name, m in list(sys.modules.items()) if name != "__main__" and _is_plain(m))
+        holders = (m for m in (*modules, *others) if any(p is wanted for p in _passes_in(m)))
+        modules += [holder] if (holder := next(holders, None)) else []
+    files = (Path(module.__file__ or "") for module in modules)
+    return [file for file in dict.fromkeys(files) if file.is_file()]
+
+
+def _is_plain(module: Any) -> bool:
+    return type(module) is ModuleType and str(vars(module).get("__file__")).endswith(".py")
+
+
+def find_pass(name: str, modules: Iterable[ModuleType]) -> Any:
+    """The pass of that name in one of `modules`, or else TVM's own with its default arguments."""
+    from tvm import relax
+
+    for candidate in (candidate for module in modules for candidate in _passes_in(module)):
+        if candidate.info.name == name:
+            return candidate
+    try:
+        return getattr(relax.transform, name)()
+    except (AttributeError, TypeError):
+        raise OptionError(
+            f"the dump needs the pass {name}, which was not defined in a module of its own",
+            hints="give it as extra_passes, or in a file with --plugin",
+        ) from None

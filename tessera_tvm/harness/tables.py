@@ -1,0 +1,177 @@
+"""Triage of many models at once: the submodules of one, or the files in a folder."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from tessera_tvm.errors import OptionError
+from tessera_tvm.harness.replay import open_subject
+from tessera_tvm.harness.report import PHASES, Report
+from tessera_tvm.harness.sources import open_source
+from tessera_tvm.harness.subject import Subject
+from tessera_tvm.harness.trial import Settings, run_trial, supervise
+from tessera_tvm.runtime.files import replacing
+
+_SUFFIXES = (".onnx", ".pt2", ".py", ".tessera")
+
+
+class Table(dict[str, Report]):
+    """Reports by name."""
+
+    @property
+    def ok(self) -> bool:
+        return all(report.ok for report in self.values())
+
+    def _rows(self) -> list[list[str]]:
+        rows = [["", *PHASES, "cause"]]
+        for name, report in self.items():
+            passed = PHASES.index(report.phase) if report.phase else len(PHASES)
+            cells = [*["ok"] * passed, "FAIL", *["-"] * len(PHASES)][: len(PHASES)]
+            cause = "" if report.ok else f"{report.category}: {report.message.splitlines()[0][:80]}"
+            rows.append([name, *cells, cause])
+        return rows
+
+    def summary(self) -> str:
+        failures = Counter(f"{r.phase}/{r.category}" for r in self.values() if not r.ok)
+        kinds = "".join(f"; {count} {kind}" for kind, count in failures.most_common())
+        return f"{len(self) - failures.total()} of {len(self)} ok{kinds}"
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join([*lines, self.summary()])
+
+    def to_markdown(self) -> str:
+        head, *rows = ([cell.replace("|", "\\|") for cell in row] for row in self._rows())
+        lines = (f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+        return "\n".join(lines) + f"\n\n{self.summary()}\n"
+
+    _repr_markdown_ = to_markdown
+
+    def as_dict(self) -> dict[str, Any]:
+        reports = {name: report.as_dict() for name, report in self.items()}
+        return {"format": "tessera-table", "version": 1, "ok": self.ok, "reports": reports}
+
+    def to_junit(self) -> str:
+        failures = sum(not report.ok for report in self.values())
+        suite = ElementTree.Element(
+            "testsuite", name="tessera", tests=str(len(self)), failures=str(failures)
+        )
+        for name, report in self.items():
+            seconds = f"{sum(report.seconds.values()):.3f}"
+            case = ElementTree.SubElement(
+                suite, "testcase", classname="tessera", name=name, time=seconds
+            )
+            if not report.ok:
+                kind = f"{report.phase}/{report.category}"
+                ElementTree.SubElement(
+                    case, "failure", type=kind, message=report.message
+                ).text = repr(report)
+        ElementTree.indent(suite)
+        text = ElementTree.tostring(suite, "unicode", xml_declaration=True)
+        return re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "", text) + "\n"  # which XML cannot hold
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JUnit XML if the name ends in .xml, Markdown if in .md, and otherwise JSON."""
+        write = {".xml": self.to_junit, ".md": self.to_markdown}.get(Path(path).suffix.lower())
+        with replacing(path) as file:
+            file.write((write() if write else json.dumps(self.as_dict(), indent=2)).encode())
+
+
+def triage_folder(folder: str | os.PathLike[str], **options: Any) -> Table:
+    """A report for each .onnx, .pt2, .tessera and .py file below a folder. `options` as `triage`."""
+    _, settings = open_subject(None, None, options)
+    files = sorted(
+        f for f in Path(folder).rglob("*") if f.suffix.lower() in _SUFFIXES and f.is_file()
+    )
+    files = [file for file in files if not file.name.startswith("_")]
+    if not files:
+        raise OptionError(
+            f"there is no model in {os.fspath(folder)}", hints=f"name files {', '.join(_SUFFIXES)}"
+        )
+
+    def subject(file: Path) -> Subject:
+        return Subject(str(file.relative_to(folder)), lambda: (open_source(str(file)), ()))
+
+    return Table({s.name: run_trial(s, settings).report for s in map(subject, files)})
+
+
+def triage_components(
+    source: Any, example_inputs: Any = None, *, depth: int = 1, **options: Any
+) -> Table:
+    """A report for each submodule of a PyTorch model, on the inputs that one run gives it.
+
+    It goes `depth` levels down, and further into whatever fails. `options` are as for `triage`.
+    """
+    return components(*open_subject(source, example_inputs, options), depth)
+
+
+def components(subject: Subject, settings: Settings, depth: int) -> Table:
+    def work() -> Table:
+        model, table = subject.source.model, Table()
+        captured = _capture(subject)
+
+        def visit(path: str, module: Any, level: int) -> None:
+            for name, child in _called_children(path, module, captured):
+                part = Subject.of(child, captured[child])
+                part.name = name
+                table[name] = run_trial(part, settings).report
+                if level < depth or not table[name].ok:
+                    visit(f"{name}.", child, level + 1)
+
+        table["(whole)"] = run_trial(subject, settings).report
+        visit("", model, 1)
+        return table
+
+    found = supervise(subject, settings, work, exporting=False)
+    return Table({"(whole)": found}) if isinstance(found, Report) else found
+
+
+def _called_children(path: str, module: Any, captured: Any) -> Iterator[tuple[str, Any]]:
+    """Lists and dicts of modules are never called themselves, so they are looked through."""
+    for name, child in module.named_children():
+        if child in captured:
+            yield path + name, child
+        else:
+            yield from _called_children(f"{path}{name}.", child, captured)
+
+
+def _capture(subject: Subject) -> dict[Any, Any]:
+    """The arguments of each submodule's first call. If the model raises, of those reached."""
+    import torch
+    from torch.utils import _pytree as pytree
+
+    model, given = subject.source.model, subject.source.example_inputs
+    if not isinstance(model, torch.nn.Module) or given is None:
+        raise OptionError(
+            "components are those of an nn.Module", hints="give one, with example inputs"
+        )
+    captured: dict[Any, Any] = {}
+
+    def copied(value: Any) -> Any:
+        return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), value)
+
+    def record(module: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
+        if module not in captured:
+            names = inspect.signature(module.forward).parameters
+            captured[module] = copied(
+                dict(zip(names, args, strict=False)) | named if named else args
+            )
+
+    hooks = [m.register_forward_pre_hook(record, with_kwargs=True) for m in model.modules()]
+    given = copied(given if isinstance(given, Mapping | tuple | list) else (given,))
+    with torch.no_grad(), contextlib.suppress(Exception):  # the rows show what went wrong
+        model(**given) if isinstance(given, Mapping) else model(*given)
+    for hook in hooks:
+        hook.remove()
+    return captured

@@ -1,0 +1,93 @@
+"""`triage` and `scan_opt_levels`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Any
+
+from tessera_tvm.harness import isolation
+from tessera_tvm.harness.operators import Operator
+from tessera_tvm.harness.replay import open_subject, save_dump
+from tessera_tvm.harness.report import Report
+from tessera_tvm.harness.shrinking import Search
+from tessera_tvm.harness.subject import Subject
+from tessera_tvm.harness.trial import (
+    DEFAULT_TIMEOUT,
+    Settings,
+    at_operator,
+    attempt,
+    preload,
+    report_of,
+    run_trial,
+    supervise,
+)
+
+_MISMATCHES = ("E_VERIFY_MISMATCH", "E_NAN_INF")
+
+
+def triage(
+    source: Any,
+    example_inputs: Any = None,
+    *,
+    dump: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Report:
+    """Export, import, compile, run and verify a model in a child process, and say what happened.
+
+    Args:
+        source: Anything that `compile` takes, an artifact, or the folder of a crash dump.
+        example_inputs: As for `compile`. A file's inputs are made at random if none are given.
+        dump: A folder for a crash dump, which is written only if the model fails after export.
+        **options: Those of `compile`, except that `timeout` (default 600) limits the whole
+            attempt; `memory_limit` in bytes; and `tolerance`, relative to an output's largest value.
+
+    Raises:
+        OptionError: If an option is wrong. A failure of the model is a report, never an exception.
+    """
+    return examine(*open_subject(source, example_inputs, options), dump)
+
+
+def examine(
+    subject: Subject, settings: Settings, dump: str | os.PathLike[str] | None = None
+) -> Report:
+    def work() -> Report:
+        report = attempt(subject, settings)
+        if report.code not in _MISMATCHES:
+            return report
+        isolation.send(report)  # in case the search is the end of this process
+        first = first_divergence(subject, settings, report)
+        return at_operator(report, first) if first else report
+
+    preload()
+    outcome = isolation.isolated(work, settings.limits)
+    found = [event for event in outcome.events if isinstance(event, Report)]
+    report = found[0] if outcome.death and found else report_of(outcome, subject, settings)
+    if dump is None or report.ok or report.phase == "export":
+        return report
+    return dataclasses.replace(
+        report, hints=(*report.hints, save_dump(subject, settings, report, dump))
+    )
+
+
+def first_divergence(subject: Subject, settings: Settings, report: Report) -> Operator | None:
+    if subject.graph is None:
+        return None
+    search = Search(subject.graph, settings, report, settings.limits.seconds or DEFAULT_TIMEOUT)
+    first = search.first_failing()
+    return None if first is None else subject.graph.operators[first]
+
+
+def scan_opt_levels(source: Any, example_inputs: Any = None, **options: Any) -> dict[int, Report]:
+    """A report for each opt level. The arguments are those of `triage`."""
+    subject, settings = open_subject(source, example_inputs, options)
+
+    def work() -> list[Report]:
+        return [run_trial(subject, settings.changed(opt_level=n)).report for n in range(3)]
+
+    found = supervise(subject, settings, work)
+    reports = [found] * 3 if isinstance(found, Report) else found
+    return {
+        level: dataclasses.replace(report, options=report.options | {"opt_level": level})
+        for level, report in enumerate([*reports, reports[-1]])  # 3 compiles as 2 does
+    }

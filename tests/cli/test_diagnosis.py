@@ -1,0 +1,76 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tessera_tvm.cli import main
+
+MODELS = """
+import torch
+
+example_inputs = (torch.linspace(-1, 1, 8),)
+good = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Tanh())
+
+def branching(x):
+    return x if x.sum() > 0 else -x
+
+def sensitive(x):
+    return torch.maximum(x.log(), x.cos()) * 2
+"""
+STOCK = "from tvm import relax\nextra_passes = [relax.transform.LegalizeOps()]\n"
+
+
+@pytest.fixture
+def tessera(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("nets.py").write_text(MODELS), Path("stock.py").write_text(STOCK)
+
+    def call(command):
+        status = main([*command.split(), "--json"])
+        return status, json.loads(capsys.readouterr().out)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        ("nets.py:good", 0),
+        ("nets.py:good --components", 0),
+        ("nets.py:branching", 10),
+        ("nets.py:sensitive --plugin stock.py", 14),
+        ("nets.py:branching --git-bisect", 1),
+        ("nets.py:branching --git-bisect verify", 125),
+        ("nets.py:sensitive --plugin stock.py --git-bisect compile", 0),
+        ("missing.onnx --git-bisect", 125),
+        ("nets.py:good -O 9", 2),
+    ],
+)
+def test_exit_status(tessera, command, status):
+    assert tessera(f"triage {command}")[0] == status
+
+
+def test_from_a_failure_to_a_workaround_and_a_small_model(tessera):
+    tessera("triage nets.py:sensitive --plugin stock.py --dump dump -o report.md -o junit.xml")
+    assert "torch.maximum(" in Path("report.md").read_text()
+    assert 'failures="1"' in Path("junit.xml").read_text()
+    _, found = tessera("bisect dump")
+    assert (found["culprit"], found["workaround"]) == ("LegalizeOps", {"extra_passes": []})
+    _, small = tessera("reduce dump -o small")
+    assert [op["kind"] for op in small["operators"]] == ["aten.maximum"]
+    assert tessera("triage small")[0] == 14
+
+
+def test_doctor_names_what_is_broken(tessera, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-cc")
+    status, facts = tessera("doctor")
+    broken = [check["name"] for check in facts["checks"] if check["severity"] == "ERROR"]
+    assert (status, broken) == (1, ["C compiler", "a small model"])
+
+
+def test_the_example_script(tessera):
+    script = Path(__file__).parents[2] / "examples" / "bisect_opt_levels.py"
+    done = subprocess.run([sys.executable, script], text=True, capture_output=True)
+    assert "culprit    FastGelu" in done.stdout and "works again" in done.stdout, done.stderr

@@ -1,0 +1,182 @@
+import json
+import subprocess
+import sys
+import textwrap
+from xml.etree import ElementTree
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import tessera_tvm as tessera
+from tests.harness import faults
+from tests.harness.faults import X, graph, net
+
+
+def test_a_healthy_model_passes_every_phase_and_keeps_its_state():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x, *, scale):
+            self.calls += 1
+            return {"y": x.add_(1) * scale + self.calls}
+
+    model, x = Counter().eval(), X.clone()
+    report = tessera.triage(model, {"x": x, "scale": 2.0})
+    assert (report.ok, report.code, report.phase, report.severity) == (
+        True,
+        "TESSERA_OK",
+        None,
+        "INFO",
+    )
+    assert list(report.seconds) == ["export", "import", "compile", "run", "verify"]
+    assert model.calls == 0 and torch.equal(x, X)
+
+
+def test_a_crash_names_the_users_line_and_the_kernel(monkeypatch):
+    def model(x):
+        y = x.exp()
+        return y @ X.T
+
+    faults.in_tuned_matmul(monkeypatch, faults.far_store)
+    report = tessera.triage(model, (X,))
+    assert "SIGSEGV, in kernel matmul" in report.message and report.severity == "FATAL"
+    assert report.location.source == "return y @ X.T"
+    assert tessera.triage(faults.hang, (X,), timeout=2).location.source == "time.sleep(1000)"
+
+
+@pytest.mark.parametrize(
+    ("fault", "operator"),
+    [
+        ("wrong_rewrite", "aten.tanh"),
+        ("pass_makes_nan", "aten.tanh"),
+        ("wrong_rewrite_of_an_onnx_model", "Exp"),
+    ],
+)
+def test_a_mismatch_names_the_first_operator_that_diverges(fault, operator, monkeypatch):
+    source, inputs, options = faults.FAULTS[fault].build(monkeypatch)
+    report = tessera.triage(source, inputs, **options)
+    assert report.operator == operator and report.location.node
+
+
+def test_rounding_is_a_warning_unless_a_tolerance_is_given():
+    x = torch.randn(8, 4096, generator=torch.Generator().manual_seed(0)) + 1e4
+
+    def cancelling(x):
+        return x.sum(1) - x.flip(1).cumsum(1)[:, -1]
+
+    report = tessera.triage(cancelling, (x,))
+    assert report.ok and report.severity == "WARNING" and "rounding" in report.message
+    assert tessera.triage(cancelling, (x,), tolerance=1e-4).category == "numerical_mismatch"
+
+
+def test_nan_that_the_reference_gives_too_is_a_warning_with_its_origin():
+    report = tessera.triage(lambda x: (x + 1).log().tanh(), (X,))
+    assert (report.ok, report.severity, report.operator) == (True, "WARNING", "aten.log")
+
+
+def test_a_wrong_option_is_raised_and_not_reported():
+    for options in ({"opt_levle": 1}, {"timeout": -1}, {"disabled_passes": ["nothing"]}):
+        with pytest.raises(tessera.errors.OptionError):
+            tessera.triage(net(), (X,), **options)
+
+
+def test_reports_save_and_load(tmp_path):
+    report = tessera.triage(lambda x: faults.twice(x), (X,), opt_level=1)
+    report.save(tmp_path / "r.json"), report.save(tmp_path / "r.md")
+    assert tessera.Report.load(tmp_path / "r.json") == report
+    assert all(
+        text in (tmp_path / "r.md").read_text() for text in ("faults.twice", "opt_level: `1`")
+    )
+    (tmp_path / "r.json").write_text(json.dumps(report.as_dict() | {"version": 2}))
+    with pytest.raises(tessera.errors.ArtifactError, match="reads version 1"):
+        tessera.Report.load(tmp_path / "r.json")
+
+
+def test_a_script_without_a_guard_that_has_used_its_threads(tmp_path):
+    script = """
+        import torch, tessera_tvm
+        print("once")
+        class Net(torch.nn.Module):
+            def forward(self, x):
+                return (x @ x).softmax(-1)
+        x = torch.rand(400, 400) / 20
+        tessera_tvm.compile(Net().eval(), (x,))(x), Net()(x)
+        print(tessera_tvm.triage(Net().eval(), (x,), timeout=100).code)
+    """
+    done = subprocess.run(
+        [sys.executable], input=textwrap.dedent(script), text=True, capture_output=True
+    )
+    assert done.stdout == "once\nTESSERA_OK\n", done.stderr
+
+
+def test_scanning_opt_levels(monkeypatch):
+    source, inputs, _ = faults.wrong_rewrite(monkeypatch)
+    reports = tessera.scan_opt_levels(source, inputs)
+    assert {level: r.ok for level, r in reports.items()} == {0: True, 1: True, 2: False, 3: False}
+
+
+class Odd(nn.Module):
+    def forward(self, x, scale=1.0):
+        return faults.twice(x) * scale
+
+
+class Blocks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.good, self.odd = net(), nn.ModuleList([nn.Sequential(nn.ReLU(), Odd()), Odd()])
+
+    def forward(self, x):
+        return self.odd[1](self.odd[0](self.good(x)), scale=3.0)
+
+
+def test_components_are_opened_where_they_fail():
+    table = tessera.triage_components(Blocks().eval(), (X,))
+    phases = {"(whole)": "import", "good": None, "odd.0": "import", "odd.0.0": None}
+    assert {k: r.phase for k, r in table.items()} == phases | {
+        "odd.0.1": "import",
+        "odd.1": "import",
+    }
+    assert "2 of 6 ok; 4 import/unsupported_op" in repr(table)
+
+
+def test_a_folder_gives_junit(tmp_path):
+    onnx.save(graph("(float[N] x) => (float[N] y) {y = Relu(x)}"), tmp_path / "good.onnx")
+    torch.export.save(torch.export.export(net(), (X,)), tmp_path / "good.pt2")
+    (tmp_path / "crash.py").write_text("import os; print('\\x1b'); os.abort()")
+    tessera.triage_folder(tmp_path).save(tmp_path / "junit.xml")
+    suite = ElementTree.parse(tmp_path / "junit.xml").getroot()
+    kinds = {case.get("name"): [failure.get("type") for failure in case] for case in suite}
+    assert kinds == {"crash.py": ["export/native_error"], "good.onnx": [], "good.pt2": []}
+
+
+def test_risks_are_found_with_their_lines():
+    def model(x, n, mask):
+        a = x + mask * -100.0
+        b = x * n
+        c = (x * x.exp()).to(torch.int8)
+        return a, b, c, n // n.flip(0), x + mask.float()
+
+    risks = tessera.find_risks(model, (X, X.long(), X > 0))
+    first = model.__code__.co_firstlineno
+    found = [(risk.kind, risk.location.line - first) for risk in risks]
+    kinds = "bool_arithmetic", "mixed_dtypes", "narrowing_cast", "integer_division"
+    assert found == list(zip(kinds, (1, 2, 3, 4), strict=True))
+
+
+def test_a_dump_replays_for_each_kind_of_source(tmp_path):
+    lookup = graph("(float[3] x, int64[1] i) => (float[1] y) {y = Gather(x, i)}")
+    module = faults.module_of(lambda x, i: faults.R.take(x, i, 0), np.ones(3, "f4"), np.array([7]))
+    cases = [
+        (lookup, (np.ones(3, "f4"), np.array([7]))),
+        (module, (np.ones(3, "f4"), np.array([7]))),
+        (lambda x, i: x[i], {"x": torch.ones(3).bfloat16(), "i": torch.tensor([7])}),
+    ]
+    for n, (source, inputs) in enumerate(cases):
+        report = tessera.triage(source, inputs, dump=tmp_path / str(n), opt_level=1)
+        again = tessera.triage(tmp_path / str(n))
+        assert "index 7" in again.message and again.options == report.options == {"opt_level": 1}
