@@ -26,6 +26,8 @@ def _rules_out_one(guard: Any) -> bool:
     """
     if isinstance(guard, sympy.And | sympy.Or):
         return (all if isinstance(guard, sympy.And) else any)(map(_rules_out_one, guard.args))
+    if isinstance(guard, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge):
+        return guard.gts.is_Symbol and guard.lts == (1 if guard.rel_op in ("<", ">") else 2)
     if not isinstance(guard, sympy.Ne) or any("Mod" in type(s).__name__ for s in guard.args):
         return False
     return any(side in (0, 1) for side in guard.args)

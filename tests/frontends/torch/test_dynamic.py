@@ -31,6 +31,13 @@ def test_sizes_of_one_work_as_examples_and_after_slicing():
     check(model, *calls, dynamic_shapes={"x": {0: Dim("batch"), 1: Dim("length", min=1)}})
 
 
+def test_a_wider_range_for_one_size_does_not_narrow_another():
+    def model(x):
+        return (x.contiguous() if x.shape[0] > 1 else x)[:, 1:] * 2
+
+    check(model, (noise(3, 5),), (noise(1, 2),), dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},))
+
+
 def test_images_of_any_size():
     def model(x):
         pooled = F.max_pool2d(x, 3, 2, 1), F.max_pool1d(x[0], 2)
