@@ -15,6 +15,7 @@ from tessera_tvm.ir.types import Dim, is_one, is_static, numel, numpy_dtype, typ
 from tessera_tvm.schedules.cpu import casts, products
 from tessera_tvm.schedules.cpu import index as ix
 from tessera_tvm.schedules.cpu import vector as vec
+from tessera_tvm.schedules.cpu.emitter import LINE_BYTES
 from tessera_tvm.schedules.cpu.index import Coord
 from tessera_tvm.schedules.cpu.kernel import Kernel
 from tessera_tvm.schedules.cpu.tile import UNROLL, RowTiles, Tile, tile_rows, typical
@@ -22,7 +23,6 @@ from tessera_tvm.schedules.cpu.vector import Vector
 from tessera_tvm.schedules.family import Family, Plan
 from tessera_tvm.target import CpuTarget
 
-_LINE_BYTES = 64
 _STACK_BYTES = 128 << 10  # for partial sums
 _FEW_TILES = 4  # up to this many, a product waits for its weights rather than for arithmetic
 _LAUNCH_CYCLES = 4000  # below this, a product is not worth waking the pool for
@@ -92,7 +92,7 @@ def choose(call: Any, target: CpuTarget) -> GemmPlan:
         tiles=block,
         panels=group,
         passes=passes,
-        prefetches=ix.ceil_div(UNROLL * width * itemsize, _LINE_BYTES * sharing) if streams else 0,
+        prefetches=ix.ceil_div(UNROLL * width * itemsize, LINE_BYTES * sharing) if streams else 0,
         parallel=not static or batch * tiles * panels * tile_cycles > _LAUNCH_CYCLES,
     )
 
@@ -122,7 +122,7 @@ class _Schedule:
             self.count = e.let(ix.div(ix.mul(block + 1, tiles.count), blocks) - first, "tiles")
             self.first_panel = e.let(ix.mul(group, self.group), "first_panel")
             height = plan.rows * (plan.tiles if plan.passes > 1 else 1)
-            self.sums = e.local("sums", self.kernel.dtype, height * self.stride)
+            self.sums = e.scratch("sums", self.kernel.dtype, height * self.stride)
             with e.range(plan.passes, "depth") as depth_pass, e.range(self.count, "tile") as nth:
                 tile = e.let(ix.add(first, nth), "tile")
                 top = e.let(tiles.start(tile), "top")
@@ -189,7 +189,7 @@ class _Schedule:
             ahead = e.let(ix.add(ahead, ix.mul(ix.mul(nth, pace), ix.div(run, UNROLL))), "ahead")
             gap = e.let(ix.div(pace, max(plan.prefetches, 1)), "gap")
 
-            line = _LINE_BYTES // numpy_dtype(str(self.right.ty.dtype)).itemsize
+            line = LINE_BYTES // numpy_dtype(str(self.right.ty.dtype)).itemsize
 
             def prefetch(block: Dim) -> None:
                 panels, first = self.kernel.memory[self.right], ix.add(ahead, ix.mul(block, pace))

@@ -31,7 +31,7 @@ from typing import Any, NoReturn
 from tessera_tvm import config
 
 _POLL_SECONDS = 0.02
-_OUTPUT_BYTES = 8000
+_OUTPUT_BYTES = 32_000
 _PR_SET_PDEATHSIG = 1
 
 
@@ -148,8 +148,8 @@ def _watch(
             return
         if seconds is not None and time.monotonic() - started > seconds:
             into.death = "timeout"
-            os.kill(pid, signal.SIGUSR2)  # for its stack
-            time.sleep(10 * _POLL_SECONDS)
+            os.kill(pid, signal.SIGUSR2)  # it prints its stack, and dies
+            pipe.poll(2)
             return
 
 
@@ -196,7 +196,9 @@ def _detach(folder: Path, parent: int) -> None:
     _inherited.extend((sys.stdout, sys.stderr))
     sys.stdout = sys.stderr = os.fdopen(output, "w", buffering=1, errors="replace")
     faulthandler.enable(output, all_threads=False)
-    faulthandler.register(signal.SIGUSR2, output, all_threads=False)
+    faulthandler.unregister(signal.SIGUSR2)  # the child of a child has its parent's
+    signal.signal(signal.SIGUSR2, signal.SIG_DFL)
+    faulthandler.register(signal.SIGUSR2, output, all_threads=False, chain=True)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # OpenMP's threads are gone, and it would wait for them
 

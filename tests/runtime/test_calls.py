@@ -1,15 +1,14 @@
-from dataclasses import replace
-
 """What a call accepts and refuses, and what it gives back."""
 
 import collections
 import dataclasses
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from tessera_tvm.errors import LaunchError, OptionError
+from tessera_tvm.errors import LaunchError, OptionError, TesseraError
 from tessera_tvm.runtime.model import CompiledModel
 from tessera_tvm.runtime.signature import Parameter, Symbol, SymbolicDim, TensorSpec, Tree
 from tessera_tvm.runtime.structure import ClassName, Record
@@ -213,6 +212,6 @@ def test_the_codes_of_calls_and_files_that_cannot_work(artifact, model, tmp_path
         "E_ARTIFACT_WRONG_MACHINE": lambda: CompiledModel(foreign)(x, 0),
     }
     for code, attempt in attempts.items():
-        with pytest.raises(errors.TesseraError) as caught:
+        with pytest.raises(TesseraError) as caught:
             attempt()
         assert caught.value.code == code and caught.value.hints
