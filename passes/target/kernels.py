@@ -14,12 +14,14 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from tessera_tvm import config
-from tessera_tvm.ir.loops import buffer
-from tessera_tvm.ir.types import as_expr
+from tessera_tvm.ir.loops import buffer, load
+from tessera_tvm.ir.types import as_dim, as_expr, numpy_dtype
 from tessera_tvm.passes.target.bounds import with_bounds_checks
 from tessera_tvm.schedules.cpu import fallback
-from tessera_tvm.schedules.cpu.emitter import OFFENDING_VALUE
+from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, OFFENDING_VALUE
 from tessera_tvm.schedules.family import plan_fields
+
+_REGISTER_SIZED = 64  # elements; LLVM may keep an array this small out of memory
 
 
 def symbol_of(name: Any) -> str:
@@ -82,6 +84,18 @@ def _tell_runtime(statement: Any) -> Any:
     return tirx.SeqStmt([tirx.Evaluate(call), statement])
 
 
+def _line_aligned(allocation: Any) -> Any:
+    """TVM aligns an array on the stack to 16 bytes, where a wide load may straddle two lines."""
+    array, size = allocation.buffer, as_dim(allocation.buffer.shape[0])
+    if size <= _REGISTER_SIZED:
+        return allocation
+    itemsize = numpy_dtype(str(array.dtype)).itemsize
+    room = buffer(f"{array.name}_room", (size + LINE_BYTES // itemsize,), str(array.dtype), "local")
+    gap = (0 - tirx.reinterpret("int64", tirx.address_of(load(room, 0)))) & as_expr(LINE_BYTES - 1)
+    start = tirx.address_of(load(room, tirx.truncdiv(gap, as_expr(itemsize))))
+    return tirx.SeqStmt([tirx.AllocBuffer(room), tirx.DeclBuffer(array, data=start)])
+
+
 def _as_bits(tensor: Any, body: Any) -> tuple[Any, Any]:
     """A uint16 buffer in the place of one whose address alone the body uses."""
     bits = buffer(tensor.name, tensor.shape, "uint16")
@@ -110,6 +124,8 @@ def lower_kernel(name: Any, function: Any, target: Any) -> Any:
         parameters.append(parameter)
     if config.is_set("TESSERA_KERNEL_ASSERT"):
         body = with_bounds_checks(body)
+    if not foreign:
+        body = tvm_ffi.structural_map(body, (tirx.AllocBuffer, _line_aligned))
     body = tvm_ffi.structural_map(body, ((tirx.For, tirx.AttrStmt), _tell_runtime))
     for key, value in (("device_id", 0), ("device_type", 1)) if foreign else ():  # for workspaces
         body = tirx.AttrStmt("default", key, tirx.IntImm("int32", value), body)

@@ -97,12 +97,12 @@ class _Schedule:
             count = e.let(ix.least(self.queries - self.first, span), "queries")
             panels = e.let(ix.ceil_div(count, self.width), "panels")
             # `scaled` and `totals` are (panel, feature, query); the statistics (panel, query).
-            self.scaled = e.scratch("queries", dtype, span * self.depth)
-            self.totals = e.scratch("totals", dtype, span * self.features)
-            self.peaks, self.sums = e.scratch("peaks", dtype, span), e.scratch("sums", dtype, span)
-            self.key_block = e.scratch("keys", dtype, plan.keys * self.depth)
-            self.value_block = e.scratch("values", dtype, plan.keys * self.features)
-            self.scores = e.scratch("scores", dtype, plan.keys * self.width)
+            self.scaled = e.local("queries", dtype, span * self.depth)
+            self.totals = e.local("totals", dtype, span * self.features)
+            self.peaks, self.sums = e.local("peaks", dtype, span), e.scratch("sums", dtype, span)
+            self.key_block = e.local("keys", dtype, plan.keys * self.depth)
+            self.value_block = e.local("values", dtype, plan.keys * self.features)
+            self.scores = e.local("scores", dtype, plan.keys * self.width)
 
             self._for_vectors(count, self._load_queries, whole_panels=True)
             visible = self._visible(ix.add(self.first, count))
@@ -274,7 +274,7 @@ class _Schedule:
             dropped = tirx.Not(total > self.constant(0))
         else:
             dropped = vec.equal(total, 0) if self.attrs["zero_empty_rows"] else None
-        staging = e.scratch("staging", self.kernel.dtype, lanes * lanes)
+        staging = e.local("staging", self.kernel.dtype, lanes * lanes)
 
         def result(feature: Dim) -> Vector:
             value = e.get(self.totals, self._slot(panel, self.features, feature, column)) * scale

@@ -12,8 +12,8 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tessera_tvm.ir.loops import Loops, buffer, load
-from tessera_tvm.ir.types import Dim, as_expr, numpy_dtype
+from tessera_tvm.ir.loops import Loops, load
+from tessera_tvm.ir.types import Dim, as_expr
 from tessera_tvm.schedules.cpu import index as ix
 from tessera_tvm.schedules.cpu import vector as vec
 from tessera_tvm.schedules.cpu.index import Coord
@@ -42,16 +42,6 @@ class Register:
 class Emitter(Loops):
     def register(self, value: Vector, name: str = "acc") -> Register:
         return Register(self, value, name)
-
-    def scratch(self, name: str, dtype: str, size: int) -> Any:
-        """An array on the stack that starts a cache line. TVM aligns its own to 16 bytes."""
-        itemsize = numpy_dtype(dtype).itemsize
-        room = self.local(f"{name}_room", dtype, size + LINE_BYTES // itemsize)
-        address = tirx.reinterpret("int64", tirx.address_of(load(room, 0)))
-        skip = self.keep(ix.div((0 - address) & as_expr(LINE_BYTES - 1), itemsize), "skip")
-        array = buffer(name, (size,), dtype, "local")
-        self.add(tirx.DeclBuffer(array, data=tirx.address_of(load(room, skip))))
-        return array
 
     def keep(self, value: Vector, name: str = "v") -> Vector:
         """Compute a value once, here.

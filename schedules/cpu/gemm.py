@@ -122,7 +122,7 @@ class _Schedule:
             self.count = e.let(ix.div(ix.mul(block + 1, tiles.count), blocks) - first, "tiles")
             self.first_panel = e.let(ix.mul(group, self.group), "first_panel")
             height = plan.rows * (plan.tiles if plan.passes > 1 else 1)
-            self.sums = e.scratch("sums", self.kernel.dtype, height * self.stride)
+            self.sums = e.local("sums", self.kernel.dtype, height * self.stride)
             with e.range(plan.passes, "depth") as depth_pass, e.range(self.count, "tile") as nth:
                 tile = e.let(ix.add(first, nth), "tile")
                 top = e.let(tiles.start(tile), "top")

@@ -62,7 +62,7 @@ class _Row:
         """The reader for the first pass over `elements`, and the one for later passes."""
         if not self.plan.staged:
             return elements, elements
-        scratch = self.e.scratch("row", self.kernel.dtype, self.length)
+        scratch = self.e.local("row", self.kernel.dtype, self.length)
 
         def first(column: Coord) -> Vector:
             value = self.e.keep(elements(column))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tessera_tvm.errors import TesseraError
 
 ADVICE = {
-    "environment": "Fix the installation, the files or the resources. `tessera doctor` checks them.",
+    "environment": "Fix the installation, the files or the resources. Run `tessera doctor`.",
     "assertion": "Fix it: either the expectation is wrong, or the code that broke it is.",
     "unsupported_op": "Add a converter or rewrite the line. Otherwise skip, and name the operator.",
     "numerical_mismatch": "Fix it, and never skip it. `tessera bisect` finds a checked workaround.",

@@ -88,7 +88,7 @@ def compare(
                 by_rounding = True
                 continue
         if count := int(np.sum(np.isfinite(wanted) & ~np.isfinite(actual))):
-            message = f"output '{name}' has {count} NaN or infinite values that {expected.reference} has not"
+            message = f"output '{name}' has {count} NaN or infinite values, unlike the reference"
             raise _mismatch(message, "E_NAN_INF")
         raise _mismatch(
             f"output '{name}' differs from that of {expected.reference} by {error:.1e} of its "

@@ -26,7 +26,7 @@ def open_subject(
     options = dict(options)
     dynamic_shapes = options.pop("dynamic_shapes", None)
     if added := plugins.load(options.pop("plugins", ())):
-        given = check_options(extra_passes=options.get("extra_passes")).extra_passes
+        given = check_options(extra_passes=options.get("extra_passes", ())).extra_passes
         options["extra_passes"] = [*given, *added]
     if isinstance(source, str | os.PathLike) and dumps.is_dump(source):
         subject, stored = _open_dump(Path(source), "extra_passes" in options)

@@ -56,7 +56,8 @@ class Report:
 
     @staticmethod
     def of_error(model: str, error: TesseraError) -> Report:
-        facts = error.as_dict() | {"hints": tuple(error.hints), "location": error.location}
+        facts = error.as_dict()
+        facts.update(hints=tuple(error.hints), location=error.location)
         cause = error.__cause__
         details = "".join(traceback.format_exception(cause, limit=-12)) if cause else ""
         return Report(model, category=categorize(error), details=details, **facts)

@@ -40,7 +40,7 @@ class Search:
         return key in self.reports and self.reports[key].same_failure(self._failure)
 
     def first_failing(self) -> int | None:
-        """The operator that ends the shortest failing prefix. Short ones, being cheap, come first."""
+        """The operator that ends the shortest failing prefix. Short, cheap ones come first."""
         isolation.note((self._failure.phase, "", "", ()))
         total, place = self._graph.reachable, self._failure.location
         for n, operator in enumerate(self._graph.operators[:total]):

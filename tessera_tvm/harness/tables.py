@@ -89,7 +89,7 @@ class Table(dict[str, Report]):
 
 
 def triage_folder(folder: str | os.PathLike[str], **options: Any) -> Table:
-    """A report for each .onnx, .pt2, .tessera and .py file below a folder. `options` as `triage`."""
+    """A report for each .onnx, .pt2, .tessera and .py file below a folder, as by `triage`."""
     _, settings = open_subject(None, None, options)
     files = sorted(
         f for f in Path(folder).rglob("*") if f.suffix.lower() in _SUFFIXES and f.is_file()

@@ -40,7 +40,7 @@ def triage(
         example_inputs: As for `compile`. A file's inputs are made at random if none are given.
         dump: A folder for a crash dump, which is written only if the model fails after export.
         **options: Those of `compile`, except that `timeout` (default 600) limits the whole
-            attempt; `memory_limit` in bytes; and `tolerance`, relative to an output's largest value.
+            attempt; `memory_limit` in bytes; `tolerance`; and `plugins`.
 
     Raises:
         OptionError: If an option is wrong. A failure of the model is a report, never an exception.

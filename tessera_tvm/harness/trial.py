@@ -230,7 +230,7 @@ def _death(outcome: Outcome, limits: Limits) -> TesseraError:
     }.get(outcome.death) or (
         "E_CRASH",
         f"the process crashed with {outcome.death}",
-        "`tessera bisect` finds the pass behind it; TESSERA_KERNEL_ASSERT=1 checks kernels' accesses",
+        "`tessera bisect` finds the pass behind it; TESSERA_KERNEL_ASSERT=1 checks kernels",
     )
     phase, step, _, place = outcome.note or ("export", "", "", ())
     error = TesseraError(message, code=code, phase=phase, hints=hint, severity=Severity.FATAL)

@@ -45,7 +45,7 @@ def debug_folder(name: str) -> Path:
 
 @contextlib.contextmanager
 def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A folder that appears whole if the block succeeds. It replaces only an empty one or a dump."""
+    """A folder that appears whole if the block succeeds. It may replace only a dump."""
     target = Path(os.path.realpath(path))
     temporary = target.parent / f".tessera-{secrets.token_hex(8)}.tmp"
     try:

@@ -148,7 +148,7 @@ class Frame:
                 f"kernel {site.kernel} reached element {failure.value} of {failure.bytes}",
                 code="E_ILLEGAL_ADDRESS",
                 where=where,
-                hints="unless the kernel is your own, this is a fault in Tessera: run tessera.bisect",
+                hints="unless the kernel is your own, the fault is Tessera's: run tessera.bisect",
             )
         if failure.cause == FAILED_ALLOCATION:
             return out_of_memory(failure.bytes, "an intermediate value", where)
