@@ -60,7 +60,7 @@ def test_an_argument_that_the_converter_does_not_take_is_refused():
     ],
 )
 def test_a_wrong_converter_is_caught_at_its_line(convert, message):
-    triple = custom_op("wrong")
+    triple = custom_op(f"wrong_{id(convert)}")
     tessera.converts(triple)(convert)
     with pytest.raises(ModelImportError, match=message) as caught:
         tessera.import_model(lambda x: triple(x), torch.randn(4))
