@@ -99,7 +99,7 @@ class _Schedule:
             # `scaled` and `totals` are (panel, feature, query); the statistics (panel, query).
             self.scaled = e.local("queries", dtype, span * self.depth)
             self.totals = e.local("totals", dtype, span * self.features)
-            self.peaks, self.sums = e.local("peaks", dtype, span), e.scratch("sums", dtype, span)
+            self.peaks, self.sums = e.local("peaks", dtype, span), e.local("sums", dtype, span)
             self.key_block = e.local("keys", dtype, plan.keys * self.depth)
             self.value_block = e.local("values", dtype, plan.keys * self.features)
             self.scores = e.local("scores", dtype, plan.keys * self.width)
