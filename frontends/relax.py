@@ -43,7 +43,7 @@ def import_relax(module: Any) -> Imported:
     )
     entry = {name: main.with_attr("num_input", len(inputs))}
     others = {n: f.without_attr("num_input") for n, f in functions.values()}
-    return Imported(tvm.IRModule(others | entry), Weights(), signature, "main")
+    return Imported(tvm.IRModule(others | entry), Weights(), signature, "main", sizes_checked=False)
 
 
 def _input(var: Any) -> TensorSpec:
@@ -62,7 +62,10 @@ def _result(ty: Any, outputs: list[TensorSpec], numbers: Iterator[int]) -> Tree:
     if isinstance(ty, ir.TupleType):
         return Tree("tuple", children=tuple(_result(part, outputs, numbers) for part in ty.fields))
     if not isinstance(ty, relax.TensorType) or ty.shape is None:
-        raise _refusal(f"main returns {ty}", "return tensors whose shapes are known")
+        raise _refusal(
+            f"main returns {ty}",
+            "every operator needs a shape that Relax can infer: use one variable for equal sizes",
+        )
     number, shape = next(numbers), tuple(n if isinstance(n, int) else None for n in type_shape(ty))
     outputs.append(TensorSpec(f"output_{number}", str(ty.dtype), shape))
     return Tree("tensor", number)

@@ -45,6 +45,7 @@ class Context:
     disabled: frozenset[str] = frozenset()
     guards: bool = True
     probe: Probe = field(default_factory=Probe)
+    sizes_checked: bool = True  # by the front end
     step: str = ""  # the pass that is running
     rewrites: list[Rewrite] = field(default_factory=list)
     raised: BaseException | None = None  # by a step; TVM passes on only a copy of its text

@@ -15,9 +15,7 @@ from tessera_tvm.ir.graph import op_name, with_args
 from tessera_tvm.ir.types import Shape, Value, is_one, numel, same_shape
 from tessera_tvm.passes.rewrite import rewriter, rule
 
-# A fill this low hides a key whatever its score was. Adding `_HIDDEN` does the same, and also
-# swallows the score, so a row with every key hidden stays uniform.
-_LOW_FILL, _HIDDEN = -1e9, -1e30
+_LOW_FILL = -1e9  # a fill this low is taken to hide its key
 
 
 @dataclass
@@ -27,6 +25,7 @@ class _Scores:
     product: Any
     scale: float = 1.0
     masks: list[tuple[Value, Shape]] = field(default_factory=list)
+    selects: bool = False  # a mask replaces scores, rather than being added to them
     filled: bool = False  # a mask stands for a finite fill, so it must be the only one
 
 
@@ -70,8 +69,8 @@ def _scores(value: Value, depth: int = 8) -> _Scores | None:
             fill = _uniform(other)
             if fill is None or not fill <= _LOW_FILL or (found.masks and math.isfinite(fill)):
                 continue
-            found.filled = math.isfinite(fill)
-            terms = [scalar(term, dtype(x)) for term in (0, min(fill, _HIDDEN))]
+            found.selects, found.filled = True, math.isfinite(fill)
+            terms = [scalar(term, dtype(x)) for term in (0, min(fill, ops.HIDDEN))]
             other = emit(R.where(call.args[0], *terms[:: 1 if x.same_as(call.args[1]) else -1]))
         found.masks.append((other, sizes))
         return found
@@ -141,6 +140,7 @@ def recognize_attention(call: Any) -> Value:
         mask,
         scale=scores.scale * query_scale * key_scale,
         zero_nan_rows=softmax[1],
+        mask_fills=scores.selects,
     )
     return R.reshape(R.permute_dims(result, (0, 2, 1, 3)), shape(call))
 

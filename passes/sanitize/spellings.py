@@ -10,7 +10,8 @@ from tvm.relax import op as R
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, rank, scalar, shape
 from tessera_tvm.ir.graph import dims, op_name, with_args
-from tessera_tvm.ir.types import Value, is_static, numel, simplify
+from tessera_tvm.ir.types import Value, is_static, numel, same_shape, simplify
+from tessera_tvm.ir.windows import Window
 from tessera_tvm.passes.rewrite import rule
 
 
@@ -112,6 +113,35 @@ def explicit_affine(call: Any) -> Value:
     gamma = gamma if call.attrs.scale else R.ones_like(gamma)
     beta = beta if call.attrs.center else R.zeros_like(beta)
     return R.nn.layer_norm(x, gamma, beta, list(call.attrs.axes), call.attrs.epsilon)
+
+
+@rule("nn.max_pool1d", "nn.max_pool2d", "nn.max_pool3d", required=True)
+def ceil_mode_as_padding(call: Any) -> Value:
+    """TVM's own kernel, which would take it otherwise, drops NaN."""
+    if not call.attrs.ceil_mode or not call.attrs.layout.isalpha():
+        return None
+    window, after = Window.of(call), []
+    for n, axis in enumerate(window.spatial_axes):
+        last = (shape(call)[axis] - 1) * window.strides[n] + (window.size[n] - 1) * window.dilation[
+            n
+        ]
+        needed = simplify(last + 1 - window.before[n] - shape(call.args[0])[axis])
+        after.append(
+            max(needed, 0) if isinstance(needed, int) else window.after[n] + window.strides[n] - 1
+        )
+    pool = getattr(R.nn, op_name(call).removeprefix("nn."))
+    layouts = {"layout": window.layout, "out_layout": call.attrs.out_layout}
+    result = emit(
+        pool(
+            call.args[0],
+            window.size,
+            window.strides,
+            (*window.before, *after),
+            window.dilation,
+            **layouts,
+        )
+    )
+    return result if same_shape(shape(result), shape(call)) else None
 
 
 @rule("matmul", required=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from tvm.relax import op as R
 
-from tessera_tvm.ir import packed
+from tessera_tvm.ir import ops, packed
 from tessera_tvm.ir.builder import dtype, emit, rank, scalar, shape
 from tessera_tvm.ir.graph import op_name, with_args
 from tessera_tvm.ir.types import Value, is_float, is_one, is_static, numel, same_dim
@@ -116,7 +116,10 @@ def spell_out_attention(call: Any) -> Value:
         hidden, zero = scalar(-math.inf, wide), scalar(0, wide)
         scores = R.matmul(by_head(query), R.permute_dims(by_head(key), (0, 1, 3, 2)))
         scores = R.multiply(scores, scalar(attrs["scale"], wide))
-        scores = scores if mask is None else R.add(scores, mask)
+        if mask is not None:
+            scores = R.add(scores, mask)
+            if attrs["mask_fills"]:
+                scores = R.where(R.less_equal(mask, scalar(ops.HIDDEN, wide)), mask, scores)
         if attrs["causal"]:
             rows = R.reshape(R.arange(0, queries, 1, "int64"), (queries, 1))
             scores = R.where(R.less(rows, R.arange(0, shape(key)[1], 1, "int64")), hidden, scores)

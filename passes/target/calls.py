@@ -37,6 +37,17 @@ class Layout:
         return self.weights[weight]
 
 
+def _saturated(size: Dim) -> Any:
+    """A number of bytes, which is too large to allocate where its product would wrap around."""
+
+    def roughly(part: Any) -> Any:
+        is_product = isinstance(part, tirx.Mul)
+        return roughly(part.a) * roughly(part.b) if is_product else part.astype("float64")
+
+    size = as_expr(size)
+    return tirx.Select(roughly(size) < tirx.const(2.0**62, "float64"), size, as_expr(1 << 62))
+
+
 @dataclass
 class Calls:
     loops: loops.Loops
@@ -104,7 +115,7 @@ class Calls:
 
     def allocate(self, size: Dim) -> Any:
         block = self.loops.local("block", "int64")
-        self.loops.store(block, tirx.call_extern("int64", "tessera_alloc", as_expr(size)), 0)
+        self.loops.store(block, tirx.call_extern("int64", "tessera_alloc", _saturated(size)), 0)
         self.stop_if(tirx.EQ(loops.load(block, 0), as_expr(0)))
         return loops.load(block, 0)
 

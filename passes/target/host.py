@@ -17,6 +17,7 @@ from tessera_tvm.ir.types import Dim, as_dim, as_expr, symbols_in, type_shape
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.passes.target.calls import Calls, Layout
 from tessera_tvm.passes.target.kernels import c_function
+from tessera_tvm.runtime.library import DATA_DEPENDENT
 
 
 class _Entry:
@@ -56,7 +57,9 @@ def host_functions(
     sizing = _Entry("tessera_output_dims", ("sizes", "dims"))
     sizing.bind_sizes(symbols)
     for n, size in enumerate(dims):
-        sizing.loops.store(sizing.arrays["dims"], as_expr(size if known(size) else -1), n)
+        sizing.loops.store(
+            sizing.arrays["dims"], as_expr(size if known(size) else DATA_DEPENDENT), n
+        )
 
     main = _Entry("tessera_main", ("inputs", "outputs", "sizes", "dims"), ("weights", "arena"))
     main.bind_sizes(symbols)

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 from tvm import tirx
 
+from tessera_tvm.ir.ops import HIDDEN
 from tessera_tvm.ir.types import Dim, is_one, numel, type_shape
 from tessera_tvm.schedules.cpu import functions
 from tessera_tvm.schedules.cpu import index as ix
@@ -191,7 +192,10 @@ class _Schedule:
             # Rank 5 is packed as (batch, head, panel, key, query); rank 4 is the same for all.
             place = (ix.div(start, self.width), key, column) if len(shape) == 5 else (0, key)
             coords = zip((self.item, self.head, *place), shape, strict=True)
-            score = score + self.kernel.read(self.mask, [0 if is_one(n) else c for c, n in coords])
+            mask = self.kernel.read(self.mask, [0 if is_one(n) else c for c, n in coords])
+            score = score + mask
+            if self.attrs["mask_fills"]:
+                score = vec.select(mask <= vec.like(HIDDEN, mask), mask, score)
         if self.attrs["causal"]:
             lane = vec.cast(ix.expr(column), "int32")
             score = vec.select(lane >= vec.cast(ix.expr(key - start), "int32"), score, -math.inf)
@@ -272,13 +276,15 @@ class _Schedule:
         scale = e.keep(self.constant(1) / total)
         if self.attrs["zero_nan_rows"]:
             dropped = tirx.Not(total > self.constant(0))
-        else:
-            dropped = vec.equal(total, 0) if self.attrs["zero_empty_rows"] else None
+        elif self.attrs["zero_empty_rows"]:
+            dropped = vec.equal(total, 0)
+        else:  # with no keys at all, the result is an empty sum
+            dropped = vec.equal(ix.expr(self.keys), 0)
         staging = e.local("staging", self.kernel.dtype, lanes * lanes)
 
         def result(feature: Dim) -> Vector:
             value = e.get(self.totals, self._slot(panel, self.features, feature, column)) * scale
-            return e.keep(value if dropped is None else vec.select(dropped, 0, value))
+            return e.keep(vec.select(dropped, 0, value))
 
         def transpose(at: Coord) -> None:
             count, first = ix.lane_count(at), at.base if isinstance(at, ix.Lanes) else at

@@ -6,11 +6,12 @@ Everything here is non-negative where it is divided.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import Any, TypeAlias
 
+import tvm_ffi
 from tvm import tirx
 
 from tessera_tvm.ir.types import Dim, Shape, as_dim, as_expr, is_one, matching_axes, numel
@@ -138,6 +139,17 @@ def unravel(flat: Coord, shape: Sequence[Dim]) -> tuple[Coord, ...]:
     return tuple(reversed(coords))
 
 
+def _shared(derive: Callable[[Index, Shape], Index]) -> Callable[[Index, Shape], Index]:
+    @wraps(derive)
+    def remembered(at: Index, shape: Shape) -> Index:
+        key = derive, *(n if isinstance(n, int) else tvm_ffi.StructuralKey(n) for n in shape)
+        if key not in at._derived:
+            at._derived[key] = derive(at, shape)
+        return at._derived[key]
+
+    return remembered
+
+
 class Index:
     """A place in a tensor, known by its coordinates, its flat offset, or both.
 
@@ -147,6 +159,7 @@ class Index:
     def __init__(self, shape: Shape, coords: Sequence[Coord] | None = None, flat: Coord = None):
         self.shape = shape
         self.tail: tuple[int, Coord] = (0, 0)  # the offset within so many trailing axes
+        self._derived: dict[Any, Index] = {}  # so that equal places are one object
         if coords is not None:
             self.coords = tuple(coords)
         if flat is not None:
@@ -169,6 +182,7 @@ class Index:
         at.tail = (len(shape) - split, column)
         return at
 
+    @_shared
     def broadcast_from(self, shape: Shape) -> Index:
         """The place in an operand of `shape` that broadcasts to this one."""
         lead = len(self.shape) - len(shape)
@@ -184,6 +198,7 @@ class Index:
             at.flat = add(mul(ravel(coords[:split], shape[:split]), numel(shape[split:])), column)
         return at
 
+    @_shared
     def reshaped(self, shape: Shape) -> Index:
         """The same element in another shape. Only axes that merge or split are recomputed."""
         coords: list[Coord] = []

@@ -83,6 +83,10 @@ class Reader:
         self._kernel = kernel
         self._done: dict[tuple[Any, Index], Vector] = {}
 
+    def anew(self) -> Reader:
+        """A reader for a branch, whose values the code after it must not use."""
+        return Reader(self._kernel)
+
     def at(self, value: Value, coords: Sequence[Coord]) -> Vector:
         return self(value, Index(type_shape(value.ty), coords))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tessera_tvm.ir.graph import dims, permutation
-from tessera_tvm.ir.types import as_expr, type_shape
+from tessera_tvm.ir.types import as_expr, numel, type_shape
 from tessera_tvm.schedules.cpu import casts
 from tessera_tvm.schedules.cpu import index as ix
 from tessera_tvm.schedules.cpu import vector as vec
@@ -50,7 +50,21 @@ def _take(read: Reader, call: Any, at: Index) -> Vector:
     end = axis + indices.ty.ndim
     chosen = vec.cast(read.at(indices, at.coords[axis:end]), "int64")
     place = read.e.keep(ix.clamp(chosen, type_shape(source.ty)[axis]), "place")
-    return read.at(source, (*at.coords[:axis], place, *at.coords[end:]))
+    return _clamped(read, source, [*at.coords[:axis], place, *at.coords[end:]], [axis])
+
+
+def _clamped(read: Reader, source: Any, coords: list[Coord], axes: list[int]) -> Vector:
+    """Read at coordinates that were clamped on `axes`. If one of those is empty, nothing is read."""
+    count = numel(type_shape(source.ty)[axis] for axis in axes)
+    if isinstance(count, int) and count:
+        return read.at(source, coords)
+    dtype = str(source.ty.dtype)
+    held = "uint8" if dtype == "bool" else vec.register_dtype(dtype)
+    value = read.e.register(vec.splat(vec.number(0, held), max(map(ix.lane_count, coords))))
+    if not isinstance(count, int):
+        with read.e.when(count > 0):
+            value.set(vec.cast(read.anew().at(source, coords), held))
+    return casts.convert(value.get(), dtype)
 
 
 def padded(read: Reader, source: Any, coords: list[Coord], axes: list[int], fill: float) -> Vector:
@@ -60,7 +74,7 @@ def padded(read: Reader, source: Any, coords: list[Coord], axes: list[int], fill
         within = ix.inside(coords[axis], shape[axis])
         valid = within if valid is None else vec.both(valid, within)
         coords[axis] = ix.clamp(coords[axis], shape[axis])
-    value = read.at(source, coords)
+    value = _clamped(read, source, coords, axes)
     return value if valid is None else read.e.keep(vec.select(valid, value, fill))
 
 

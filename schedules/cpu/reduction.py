@@ -65,6 +65,8 @@ def _window(e: Emitter, extents: Sequence[Dim]) -> Iterator[list[Dim]]:
 
 def _accumulator(kernel: Kernel, what: Terms, chains: int) -> str:
     """Long sums of float32 are kept in float64; they are bound by memory either way."""
+    if not is_float(kernel.dtype) and not is_one(what.divisor):  # a mean must not wrap around
+        return "uint64" if kernel.dtype == "uint64" else "int64"
     count = numel(what.extents)
     long = not isinstance(count, int) or count > _LONGEST_FLOAT32_SUM * chains
     sums = op_name(kernel.call) in ("sum", "mean")

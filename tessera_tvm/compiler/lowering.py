@@ -22,6 +22,7 @@ class Lowering:
     def __init__(self, imported: Imported, options: Options) -> None:
         self.imported, self.options = imported, options
         self.context = options.context()
+        self.context.sizes_checked = imported.sizes_checked
         self.weights = Weights(imported.weights)
         self.modules: dict[str, Any] = {}
         self._code: codegen.Code | None = None

@@ -51,7 +51,7 @@ def _power(call: Any) -> Evaluator | None:
 
 
 def _pad(call: Any) -> Evaluator | None:
-    if call.attrs.pad_mode != "constant":
+    if call.attrs.pad_mode != "constant" or min(dims(call.attrs.pad_width), default=0) < 0:
         return None
     widths = np.reshape(dims(call.attrs.pad_width), (-1, 2))
     return lambda x: np.pad(x, widths, constant_values=call.attrs.pad_value)
@@ -62,7 +62,9 @@ def _reduce(function: Evaluator) -> Callable[[Any], Evaluator | None]:
         axes = reduced_axes(call)
         if 0 in type_shape(call.args[0].ty):
             return None
-        return lambda x: function(x, axis=axes, keepdims=bool(call.attrs.keepdims))
+        accumulates = function in (np.sum, np.prod) and is_float(str(call.ty.dtype))
+        wide = {"dtype": np.float64} if accumulates else {}
+        return lambda x: function(x, axis=axes, keepdims=bool(call.attrs.keepdims), **wide)
 
     return prepare
 

@@ -21,3 +21,4 @@ class Imported:
     weights: Weights
     signature: Signature
     name: str = "model"
+    sizes_checked: bool = True  # whether it checks the sizes that its operators rely on

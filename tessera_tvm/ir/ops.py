@@ -9,6 +9,8 @@ from tvm import ir
 
 from tessera_tvm.ir.types import Value, tensor_type, type_shape
 
+HIDDEN = -1e30
+
 InferType = Callable[[Any], Any]
 
 
@@ -57,6 +59,7 @@ def attention(
     causal: bool = False,
     zero_empty_rows: bool = False,
     zero_nan_rows: bool = False,
+    mask_fills: bool = False,
 ) -> Value:
     """`softmax(scale * query @ key^T + mask) @ value` for each batch and head.
 
@@ -65,11 +68,12 @@ def attention(
     added to the scores, has their dtype and rank 4, and broadcasts to (batch, head, query, key).
     `causal` hides key j from query i when j > i. A query whose scores are all minus infinity
     gives zeros if `zero_empty_rows`, as PyTorch does, and NaN otherwise, as a softmax does.
-    `zero_nan_rows` gives zeros wherever the softmax is NaN, whatever the cause.
+    `zero_nan_rows` gives zeros wherever the softmax is NaN, whatever the cause. With
+    `mask_fills`, a mask of `HIDDEN` or lower replaces the score, even one that is NaN.
     """
     operands = (query, key, value) if mask is None else (query, key, value, mask)
     rows = {"zero_empty_rows": zero_empty_rows, "zero_nan_rows": zero_nan_rows}
-    return _attention(*operands, scale=float(scale), causal=causal, **rows)
+    return _attention(*operands, scale=float(scale), causal=causal, mask_fills=mask_fills, **rows)
 
 
 def check(value: Value, ok: Value, *, code: str, message: str, hint: str) -> Value:

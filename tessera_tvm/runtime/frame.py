@@ -15,6 +15,7 @@ import numpy as np
 from tessera_tvm import errors
 from tessera_tvm.runtime.artifact import Artifact, Site
 from tessera_tvm.runtime.library import (
+    DATA_DEPENDENT,
     FAILED_ALLOCATION,
     FAILED_ASSERTION,
     FAILED_BOUNDS,
@@ -73,7 +74,7 @@ class Frame:
         for index, shape in enumerate(self._shapes):
             if shape is None:
                 self._outputs[index] = None
-                self._measured = None  # the call overwrites the -1 in `_dims`
+                self._measured = None  # the call overwrites the marks in `_dims`
             else:
                 results[index], self._outputs[index] = self._allocators[index].allocate(shape)
         if self._library.run(self._handle):
@@ -100,13 +101,13 @@ class Frame:
         self._sizes[:] = sizes
         if self._library.measure(self._handle):
             raise self._failure()
-        shapes = [self._shape(index, lowest=-1) for index in range(len(self._spans))]
-        self._shapes = [None if -1 in shape else shape for shape in shapes]
+        shapes = map(self._shape, range(len(self._spans)))
+        self._shapes = [None if DATA_DEPENDENT in shape else shape for shape in shapes]
         self._measured = sizes
 
-    def _shape(self, index: int, lowest: int) -> Shape:
+    def _shape(self, index: int) -> Shape:
         shape = tuple(self._dims[self._spans[index]])
-        if min(shape, default=0) < lowest:
+        if any(DATA_DEPENDENT < size < 0 for size in shape):
             name = self._allocators[index].spec.name
             raise errors.LaunchError(
                 f"these inputs give output '{name}' the impossible shape {list(shape)}",
@@ -116,7 +117,7 @@ class Frame:
 
     def _copy_out(self, index: int) -> np.ndarray:
         """Take an output whose size depended on data out of the native heap."""
-        array, address = self._allocators[index].allocate(self._shape(index, lowest=0))
+        array, address = self._allocators[index].allocate(self._shape(index))
         ctypes.memmove(address, self._outputs[index], array.nbytes)
         return array
 

@@ -22,6 +22,8 @@ from tessera_tvm.errors import ArtifactError
     FAILED_INTERRUPT,
 ) = range(6)
 
+DATA_DEPENDENT = -(1 << 62)  # in place of a dimension of an output
+
 _serial_numbers = itertools.count()
 _dlclose = ctypes.CFUNCTYPE(c_int32, c_void_p)(("dlclose", ctypes.CDLL(None)))
 

@@ -134,3 +134,33 @@ def test_constants_fold_and_equal_kernels_are_shared():
 def test_a_long_chain_reuses_its_memory():
     layers = nn.Sequential(*(nn.Linear(32, 32) for _ in range(12))).eval()
     assert check(layers, X)[1]._artifact.arena_bytes == 2 * X.nbytes
+
+
+@pytest.mark.parametrize("fill", [-math.inf, -1e9])
+@pytest.mark.parametrize("disabled", [[], ["attention_kernel"]])
+def test_a_filled_key_may_hold_anything(fill, disabled):
+    def attend(q, k, hidden):
+        return (q @ k.mT).masked_fill(hidden, fill).softmax(-1) @ q
+
+    hidden, keys = torch.arange(9) >= 6, X.clone()
+    keys[:, 6], keys[:, 7] = math.nan, math.inf
+    compiled = tessera.compile(attend, (X, keys, hidden), disabled_passes=disabled)
+    assert "tessera.attention(" in compiled.inspect("graph")
+    torch.testing.assert_close(compiled(X, keys, hidden), attend(X, keys, hidden))
+
+
+def test_a_folded_sum_accumulates_widely():
+    ones = torch.ones(5000, 2)
+    halves = ones.half(), ones.bfloat16()
+    rules, compiled = check(lambda x: [x + w.sum(0) for w in halves], torch.zeros(2))
+    assert rules["fold_constants"] and "sum(" not in compiled.inspect("graph")
+
+
+def test_a_fused_chain_that_changes_rank_is_computed_once():
+    def model(x, a):
+        for _ in range(12):
+            x = ((x + a) * (x * a)).reshape(8)
+        return x
+
+    compiled = check(model, torch.rand(8) / 2, torch.rand(1, 8))[1]
+    assert str(compiled.inspect("tile")).count("\n") < 1000

@@ -112,3 +112,29 @@ def test_a_bool_beside_a_number_counts_as_zero_or_one():
         return x + mask, mask * x - x * mask, R.less(mask, x), R.where(mask, mask, x)
 
     check(model, (x + mask, x * 0, mask < x, np.where(mask, mask, x)), x, mask)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "good", "bad"),
+    [
+        (R.matmul, [(6, "n"), ("m", 4)], [(6, 2), (2, 4)], [(6, 5), (2, 4)]),
+        (lambda x: R.reshape(x, (4, 5)), [("n", 2)], [(10, 2)], [(6, 2)]),
+        (lambda x: R.sum(R.nn.max_pool1d(x, 5)), [(1, 1, "n")], [(1, 1, 6)], [(1, 1, 3)]),
+    ],
+)
+def test_sizes_that_relax_takes_on_trust_are_checked(function, shapes, good, bad):
+    model = tessera.compile(module_of(function, *((shape, "float32") for shape in shapes)))
+    assert np.isfinite(model(*(noise(*shape) for shape in good))).all()
+    with pytest.raises(tessera.errors.RuntimeError, match="E_SHAPE_MISMATCH"):
+        model(*(noise(*shape) for shape in bad))
+
+
+def test_a_partial_window_keeps_nan_and_an_integer_mean_does_not_wrap():
+    x, small = noise(1, 1, 6, 6), np.full(200, 100, "i1")
+    x[0, 0, 2, 2] = NAN
+    pooled = torch.nn.functional.max_pool2d(torch.tensor(x), 3, 2, ceil_mode=True).numpy()
+
+    def model(x, small):
+        return R.nn.max_pool2d(x, 3, 2, ceil_mode=True), R.mean(small)
+
+    check(model, (pooled, np.int8(100)), x, small)

@@ -74,7 +74,7 @@ static int churn(int64_t n) {
 
 int32_t tessera_output_dims(int64_t* sizes, int64_t* dims) {
   dims[0] = sizes[0];
-  dims[1] = -1;
+  dims[1] = -((int64_t)1 << 62);
   return 0;
 }
 

@@ -68,3 +68,10 @@ def test_nan_reaches_only_its_own_query():
 def test_the_score_matrix_is_never_stored():
     x = ((1, 4096, 2, 16), "float32")
     assert "# arena: 0 bytes" in tessera.import_model(module_of(attend, x, x, x)).lower("schedule")
+
+
+def test_no_keys_give_zeros():
+    q, k, v = operands(1, 3, 0)
+    shapes = ((1, "k", 2, 20), "float32"), ((1, "k", 2, 7), "float32")
+    model = tessera.compile(module_of(lambda *xs: ops.attention(*xs, scale=1), q, *shapes))
+    np.testing.assert_array_equal(model(q, k, v), np.zeros((1, 3, 4, 7)))

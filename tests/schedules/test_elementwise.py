@@ -123,3 +123,23 @@ def test_a_users_own_bfloat16_kernel():
     x = noise(9, 20).astype(ml_dtypes.bfloat16)
     module = LegalizeOps()(module_of(lambda x: x * x, x))
     np.testing.assert_array_equal(tessera.compile(module)(x).astype("f4"), (x * x).astype("f4"))
+
+
+def test_padding_an_empty_tensor_reads_nothing(monkeypatch):
+    def padded(x):
+        return R.nn.pad(R.flatten(R.permute_dims(x)), [1, 2], pad_value=7.0)
+
+    monkeypatch.setenv("TESSERA_KERNEL_ASSERT", "1")
+    model = tessera.compile(module_of(padded, (("n", 3), "float32")))
+    for x in (noise(0, 3), noise(11, 3)):
+        np.testing.assert_array_equal(model(x), np.pad(x.T.ravel(), (1, 2), constant_values=7))
+
+
+def test_a_size_that_would_overflow_is_out_of_memory():
+    def huge(k):
+        return torch.ones(k.item(), k.item()).cumsum(0).sum()
+
+    model = tessera.compile(huge, (torch.tensor(3),))
+    with pytest.raises(tessera.errors.RuntimeError, match=r"E_OOM.*free"):
+        model(torch.tensor(2**31))
+    assert model(torch.tensor(3)) == 18
