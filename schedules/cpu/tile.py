@@ -18,6 +18,7 @@ TYPICAL_SIZE = 256  # what plans assume of a symbolic size
 # Each row of a tile is a stream through memory and takes an address register. More than this
 # would exhaust those, and the ways of an L1 set when the rows are a multiple of 4 KB apart.
 _MOST_ROWS = 8
+_STEP_OVERHEAD = 2.5  # cycles; fitted to attention, where 24 accumulators beat 16 by a tenth
 
 
 def typical(size: Dim) -> int:
@@ -41,7 +42,7 @@ def tile_vectors(target: CpuTarget, dtype: str, rows: Dim, columns: Dim) -> int:
         # L2 and the broadcasts from L1, which costs a little even when the ports keep up.
         step = max(height * vectors / 2, (height + vectors) / 2, 4) + 0.15 * vectors + 0.05 * height
         panels = ix.ceil_div(typical(columns), vectors * target.lanes(dtype))
-        return step * panels / height
+        return (step + _STEP_OVERHEAD) * panels / height
 
     return min(range(1, 5), key=cycles)
 
