@@ -16,7 +16,10 @@ from tessera_tvm.ir import builder
 from tessera_tvm.ir.types import Value
 
 NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
-REPORT_HINT = "if the converter is not your own this is a fault in Tessera: please report it"
+REPORT_HINT = (
+    "check that the model runs on these inputs in PyTorch, outside autocast; if it does, and the "
+    "converter is not your own, please report this"
+)
 
 
 def conform(value: Any, example: Any, sizes: Sizes) -> Any:

@@ -126,7 +126,8 @@ def _trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
         bound, dynamic_shapes = dynamic.completed(bound, dynamic_shapes)
         bound.arguments = dynamic.widened(bound, dynamic_shapes)
         dims = dynamic.dims_by_input(bound, dynamic_shapes)
-        once = partial(_export_once, module, bound, dynamic_shapes)
+        by_name = isinstance(example_inputs, Mapping)
+        once = partial(_export_once, module, bound, dynamic_shapes, by_name)
         program = attributes.export_with_state(
             module, lambda: dynamic.with_widest_ranges(once, dims)
         )
@@ -140,9 +141,18 @@ def _trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
 
 
 def _export_once(
-    module: torch.nn.Module, bound: inspect.BoundArguments, dynamic_shapes: Any
+    module: torch.nn.Module, bound: inspect.BoundArguments, dynamic_shapes: Any, by_name: bool
 ) -> ExportedProgram:
+    def as_given(_: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        """Keywords are exported by position where they can be, and a decorator may mind."""
+        return (
+            ((), dict(zip(_positional_names(bound), args, strict=True)) | named)
+            if by_name
+            else None
+        )
+
     with (
+        module.register_forward_pre_hook(as_given, prepend=True, with_kwargs=True),
         locations.recording_user_lines(),
         symbolic.any_length(),
         dynamic.naming_keywords(module, bound),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sysconfig
 import threading
@@ -21,6 +22,10 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, errors.__file__))
 _STANDARD = sysconfig.get_path("stdlib")
 _TRACING = threading.RLock()
+# A child must not inherit PyTorch half patched by another thread's export.
+os.register_at_fork(
+    before=_TRACING.acquire, after_in_parent=_TRACING.release, after_in_child=_TRACING.release
+)
 
 
 def is_users(file: str, line: int | None) -> bool:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 
 from tessera_tvm.cli import report
 from tessera_tvm.cli.arguments import build_parser
@@ -15,6 +17,19 @@ from tessera_tvm.errors import OptionError, TesseraError
 __all__ = ["main"]
 
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+GIT_SKIP, GIT_ABORT = 125, 255
+
+
+@contextlib.contextmanager
+def _cleaning_up_on_sigterm() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = build_parser().parse_args(words)
         # Whatever the user's model prints must not mix with our output.
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), _cleaning_up_on_sigterm():
             facts = args.command(args)
         status = facts.pop("status", 0)
         print(json.dumps({"ok": True, **facts}) if args.json else report.render(facts), flush=True)
@@ -34,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(json.dumps({"ok": False, "error": error.as_dict()}))
         else:
             print(error, file=sys.stderr)
+        if "--git-bisect" in words:  # to git, any status below 125 says that the commit is bad
+            return GIT_ABORT if isinstance(error, OptionError) else GIT_SKIP
         return MISUSED if isinstance(error, OptionError) else FAILED
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -23,6 +23,7 @@ from tessera_tvm.harness.feeds import Feed, as_arguments, choose_inputs, example
 from tessera_tvm.harness.sources import Source, open_source
 from tessera_tvm.harness.subject import Subject
 from tessera_tvm.runtime.model import CompiledModel, load
+from tessera_tvm.runtime.structure import leaves
 
 _COMPILE_OPTIONS = {
     "target": "--target",
@@ -41,7 +42,7 @@ def compile_(args: Namespace) -> Facts:
     if source.is_compiled:
         raise OptionError(f"{args.model} is compiled already", hints="use `tessera run` or `bench`")
     path = args.output or f"{source.name}.tessera"
-    _check_destination(path, args)
+    check_destination(path, args)
     model, facts = _build(source, args)
     if args.verify:
         _call(model, source, feeds, args, facts)
@@ -54,7 +55,7 @@ def run(args: Namespace) -> Facts:
     source, feeds = open_model(args)
     if args.output:
         check_output_path(args.output, 1)
-        _check_destination(args.output, args)
+        check_destination(args.output, args)
     model, facts = _build(source, args)
     _, outputs = _call(model, source, feeds, args, facts)
     if not args.output:
@@ -116,13 +117,13 @@ def ir(args: Namespace) -> Facts:
 def compile_options(args: Namespace) -> dict[str, Any]:
     """Those that were given, so that the defaults are the compiler's own."""
     options = {name: getattr(args, name, None) for name in _COMPILE_OPTIONS}
-    options["extra_passes"] = plugins.load(args.plugin) or None
+    options["extra_passes"] = plugins.passes_of(plugins.open_all(args.plugin)) or None
     return {name: value for name, value in options.items() if value is not None}
 
 
 def open_model(args: Namespace) -> tuple[Source, list[Feed]]:
     feeds = parse_feeds(args.input, args.shape)
-    plugins.load(args.plugin)
+    plugins.open_all(args.plugin)
     source = open_source(args.model)
     if source.is_compiled:
         flags = [_COMPILE_OPTIONS[name] for name in compile_options(args)]
@@ -141,7 +142,7 @@ def open_model(args: Namespace) -> tuple[Source, list[Feed]]:
     return source, feeds
 
 
-def _check_destination(path: str, args: Namespace) -> None:
+def check_destination(path: str, args: Namespace) -> None:
     """Find out before compiling that the result has nowhere to go."""
     if not Path(path).parent.is_dir():
         raise OptionError(f"cannot write {path}: there is no folder {Path(path).parent}")
@@ -172,14 +173,18 @@ def _call(
     """Make the first call, check it if asked to, and add both to the facts."""
     signature = model.signature
     inputs = choose_inputs(signature, feeds, source.example_inputs, args.seed)
-    positional, named = as_arguments(signature, inputs)
-    outputs = named_outputs(signature, model(*positional, **named))
+    subject = Subject(source.name, lambda: (source, feeds), args.seed)
+    subject.signature, subject.arrays = signature, inputs
+    if args.verify:
+        checked = subject.call(model)
+        outputs = dict(list(checked.items())[: len(list(leaves(signature.result)))])
+    else:
+        positional, named = as_arguments(signature, inputs)
+        outputs = named_outputs(signature, model(*positional, **named))
     facts["inputs"] = describe_arrays({signature.inputs[i].name: x for i, x in inputs.items()})
     facts["outputs"] = describe_arrays(outputs)
     if args.verify:
-        subject = Subject(source.name, lambda: (source, feeds), args.seed)
-        subject.signature, subject.arrays = signature, inputs
-        verdict = subject.verify(outputs, args.tolerance)
+        verdict = subject.verify(checked, args.tolerance)
         if verdict is None or subject.expected is None:
             message = "a model that draws random numbers cannot be verified"
             raise OptionError(message, hints="leave out --verify", phase="verify")

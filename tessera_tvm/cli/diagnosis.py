@@ -7,7 +7,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tessera_tvm.cli.commands import compile_options, open_model
+from tessera_tvm.cli.arrays import parse_feeds
+from tessera_tvm.cli.commands import check_destination, compile_options, open_model
 from tessera_tvm.cli.report import Facts
 from tessera_tvm.errors import OptionError, Severity
 from tessera_tvm.runtime import dumps
@@ -24,7 +25,9 @@ _GIT_BAD, _GIT_SKIP = 1, 125
 def _options(args: Namespace) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in ("threads", "timeout", "tolerance")}
     given["memory_limit"] = args.memory_limit and int(args.memory_limit * 1e6)
-    return compile_options(args) | {k: v for k, v in given.items() if v is not None}
+    options = compile_options(args) | {k: v for k, v in given.items() if v is not None}
+    options.pop("extra_passes", None)  # the plugins bring them
+    return options | {"plugins": args.plugin}
 
 
 def _open(args: Namespace) -> tuple[Subject, Settings]:
@@ -32,10 +35,20 @@ def _open(args: Namespace) -> tuple[Subject, Settings]:
     from tessera_tvm.harness.replay import open_subject
     from tessera_tvm.harness.subject import Subject
 
+    _check_inputs(args)
     subject, settings = open_subject(args.model, None, _options(args))
     if not dumps.is_dump(args.model):
         subject = Subject(Path(args.model).name, lambda: open_model(args), args.seed)
     return subject, settings
+
+
+def _check_inputs(args: Namespace) -> None:
+    """A wrong option must not look like a failure of the model."""
+    if parse_feeds(args.input, args.shape) and Path(args.model).is_dir():
+        raise OptionError(
+            "a crash dump or a folder of models takes no --input or --shape",
+            hints="name the model's own file",
+        )
 
 
 def _facts(result: Any, status: int) -> Facts:
@@ -61,6 +74,9 @@ def triage(args: Namespace) -> Facts:
     from tessera_tvm.harness.triage import examine
 
     result: Any
+    _check_inputs(args)
+    for path in args.output:
+        check_destination(path, args)
     is_folder = Path(args.model).is_dir() and not dumps.is_dump(args.model)
     if not is_folder and args.components is None:
         result = examine(*_open(args), args.dump)
@@ -94,8 +110,7 @@ def reduce(args: Namespace) -> Facts:
     """Shrink a failing model, and write a script that reproduces the failure."""
     from tessera_tvm.harness.minimize import shrink
 
-    with dumps.new_folder(args.output):  # finds out now if the folder cannot be used
-        pass
+    dumps.check_destination(args.output)
     result = shrink(*_open(args), args.budget)
     script, facts = result.save(args.output), _facts(result, STATUS[result.report.phase])
     return facts | {"script": str(script), "text": f"{facts['text']}\nRun: python {script}"}

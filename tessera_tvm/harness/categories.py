@@ -34,9 +34,14 @@ _BY_CODE = {
 _BY_TEXT = {
     "device_mismatch": r"same device|different devices|expected device|device propagation",
     "dtype_mismatch": r"\bdtypes?\b|datatype|scalar type|bools|of one type|input type|"
-    r"mismatched types|not implemented for '|is \w+\d, but",
-    "unsupported_op": r"data-dependent|not supported|unsupported|not a known type|cannot be traced",
+    r"mismatched types|not implemented for '|is \w+\d, but|is (\w+)\[.* takes (?!\1)",
+    "unsupported_op": r"data-dependent|not supported|unsupported|not a known type|cannot be traced|"
+    r"TorchScript",
 }
+
+_BAD_FILE = (
+    r"cannot (be )?read|missing$|no file|not exist|truncated|damaged|empty|not an? (ONNX|file|exp)"
+)
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
@@ -52,10 +57,11 @@ def categorize(error: TesseraError) -> str:
     causes = [cause for cause in _causes(error) if not isinstance(cause, TesseraError)]
     if any(isinstance(cause, ImportError | OSError | MemoryError) for cause in causes):
         return "environment"
-    if error.phase == "export" and not causes:  # the file, or the kind of thing that was given
+    if error.phase == "export" and not causes and re.search(_BAD_FILE, error.message):
         return "environment"
+    text = re.sub(r"'[^' ]*'", "''", error.message)  # without the user's own names
     for category, pattern in _BY_TEXT.items():
-        if re.search(pattern, error.message, re.IGNORECASE):
+        if re.search(pattern, text, re.IGNORECASE):
             return category
     if error.code == "E_VERIFY_MISMATCH":
         return "numerical_mismatch"

@@ -17,6 +17,7 @@ from tessera_tvm.runtime.tensors import to_numpy
 
 _TOLERANCES = {"float64": 1e-4, "float32": 1e-4, "float16": 1e-2}
 _COARSE_TOLERANCE = 5e-2  # for bfloat16 and narrower floats
+_MASK_SIZE = 1e4
 _ROUNDING_FACTOR = 4  # how much further from the float64 result than the reference we may be
 
 
@@ -24,6 +25,7 @@ _ROUNDING_FACTOR = 4  # how much further from the float64 result than the refere
 class Expected:
     reference: str
     outputs: Sequence[np.ndarray]
+    is_stand_in: bool = False  # for a source framework that cannot run the model
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,14 @@ def named_outputs(signature: Signature, result: Any) -> dict[str, np.ndarray]:
     return outputs
 
 
-def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+def _scale(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The largest expected value. Huge ones that match exactly are masks, and would hide errors."""
+    size = np.abs(expected.astype(np.float64))
+    counted = np.isfinite(size) & ((size < _MASK_SIZE) | (actual != expected))
+    return float(size.max(where=counted, initial=0.0)) or 1.0
+
+
+def relative_error(actual: np.ndarray, expected: np.ndarray, scale: float | None = None) -> float:
     """The largest difference over the largest expected value. NaN and infinity must match."""
     if np.array_equal(actual, expected):
         return 0.0
@@ -56,7 +65,19 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     difference = np.abs(got[finite] - want[finite]).max(initial=0.0)
     if expected.dtype.kind in "iu":  # float64 cannot tell large neighbours apart
         difference = max(difference, 1.0)
-    return float(difference / (np.abs(want[finite]).max(initial=0.0) or 1.0))
+    return float(difference / (scale or _scale(actual, expected)))
+
+
+def _is_rounding(actual: np.ndarray, wanted: np.ndarray, exact: np.ndarray, allowed: float) -> bool:
+    if exact.shape != wanted.shape:
+        return False
+    scale, masks = (
+        _scale(actual, wanted),
+        (actual == wanted) & (np.abs(wanted.astype("f8")) >= _MASK_SIZE),
+    )
+    exact = np.where(masks, wanted.astype(exact.dtype), exact)
+    ours, theirs = (relative_error(array, exact, scale) for array in (actual, wanted))
+    return ours <= allowed or (math.isfinite(theirs) and ours <= _ROUNDING_FACTOR * theirs)
 
 
 def compare(
@@ -81,19 +102,17 @@ def compare(
         worst = max(worst, error)
         if error <= allowed:
             continue
-        exact = exact_outputs() if tolerance is None else None
-        if exact is not None and len(exact) == len(outputs):
-            ours, theirs = (relative_error(array, exact[n]) for array in (actual, wanted))
-            if ours <= allowed or (math.isfinite(theirs) and ours <= _ROUNDING_FACTOR * theirs):
-                by_rounding = True
-                continue
+        exact = (exact_outputs() if tolerance is None else None) or ()
+        if n < len(exact) and _is_rounding(actual, wanted, exact[n], allowed):
+            by_rounding = True
+            continue
         if count := int(np.sum(np.isfinite(wanted) & ~np.isfinite(actual))):
             message = f"output '{name}' has {count} NaN or infinite values, unlike the reference"
             raise _mismatch(message, "E_NAN_INF")
         raise _mismatch(
             f"output '{name}' differs from that of {expected.reference} by {error:.1e} of its "
             f"largest value, and {allowed:g} is allowed"
-            + ("" if exact is None else "; a float64 run shows that this is not rounding")
+            + ("" if n >= len(exact) else "; a float64 run shows that this is not rounding")
         )
     return Verdict(worst, by_rounding)
 

@@ -58,8 +58,10 @@ def choose_inputs(
             d.scale * sizes[d.symbol] + d.offset if isinstance(d, SymbolicDim) else int(d or 0)
             for d in spec.shape
         )
-        if index not in fed and shapes.get(index) == shape:
-            arrays[index] = to_numpy(defaults[index]).astype(numpy_dtype(spec.dtype))
+        if index not in fed and index in shapes and (shapes[index] == shape or not fed):
+            is_number = isinstance(defaults[index], int | float)
+            dtype = numpy_dtype(spec.dtype) if is_number else None
+            arrays[index] = np.array(to_numpy(defaults[index]), dtype)
         else:
             arrays[index] = _values(
                 fed.get(index, Feed(None, shape)), spec.name, spec.dtype, random

@@ -165,7 +165,10 @@ def _end(pid: int) -> int:
     for kill in (os.killpg, os.kill):  # the child may not have made its group yet
         with contextlib.suppress(OSError):
             kill(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    try:
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    except ChildProcessError:  # the program ignores SIGCHLD, so the status is lost
+        return 1
 
 
 def _serve(work: Callable[[], Any], child: _Child, folder: Path, parent: int) -> NoReturn:

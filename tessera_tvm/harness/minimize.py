@@ -21,16 +21,19 @@ from tessera_tvm.runtime import dumps
 _SCRIPT = """\
 {summary}
 #
-# The model, its inputs and its options are in this folder. The exit status is 1 while it fails.
+# The model, its inputs and its options are in this folder. The exit status is 1 while
+# it fails in this way, 2 if it fails in another, and 0 once it works.
 
 import sys
 from pathlib import Path
 
 import tessera_tvm as tessera
 
-report = tessera.triage(Path(__file__).parent)
+folder = Path(__file__).parent
+report = tessera.triage(folder)
 print(report)
-sys.exit(0 if report.ok else 1)
+recorded = tessera.Report.load(folder / "report.json")
+sys.exit(0 if report.ok else 1 if report.same_failure(recorded) else 2)
 """
 
 
@@ -79,6 +82,8 @@ def minimize(
 
 
 def shrink(subject: Subject, settings: Settings, budget: float) -> Reduction:
+    if not isinstance(budget, int | float) or not budget >= 0:
+        raise OptionError(f"budget cannot be {budget!r}", hints="give a number of seconds")
     found = supervise(
         subject, settings, lambda: _shrink(subject, settings, budget), importing=False
     )

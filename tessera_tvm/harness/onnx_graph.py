@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,8 @@ def run_reference(source: onnx.ModelProto | Path, feed: dict[str, Any]) -> Expec
         model = source if isinstance(source, Path) else source.SerializeToString()
         with contextlib.suppress(Exception):
             session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    if session and all(getattr(x, "dtype", np.dtype(int)).isbuiltin != 2 for x in feed.values()):
+    values = [*session.get_inputs(), *session.get_outputs()] if session else []
+    if session and not any(re.search(r"bfloat|float[48]|int[24]\b", x.type) for x in values):
         return Expected("ONNX Runtime", session.run(None, feed))
     return Expected("ONNX's reference evaluator", _evaluate(whole_model(source), feed))
 

@@ -23,6 +23,8 @@ def open_plugin(name: str | os.PathLike[str]) -> ModuleType:
     """`name` is a Python file, or a module that can be imported."""
     path = Path(name)
     with user_code(f"importing the plugin {path}"):
+        if path.suffix != ".py" and Path(f"{name}.py").is_file():
+            path = Path(f"{name}.py")
         if path.suffix != ".py":
             path = Path(importlib.import_module(str(name)).__file__ or "")
             return _OPENED.setdefault(path.read_bytes(), sys.modules[str(name)])
@@ -31,10 +33,12 @@ def open_plugin(name: str | os.PathLike[str]) -> ModuleType:
         return _OPENED[contents]
 
 
-def load(names: Any) -> list[Any]:
-    """Import plugins, and return their passes."""
-    names = [names] if isinstance(names, str | os.PathLike) else names
-    return [extra for name in names for extra in getattr(open_plugin(name), "extra_passes", ())]
+def open_all(names: Any) -> list[ModuleType]:
+    return list(map(open_plugin, [names] if isinstance(names, str | os.PathLike) else names or ()))
+
+
+def passes_of(modules: Iterable[ModuleType]) -> list[Any]:
+    return [extra for module in modules for extra in getattr(module, "extra_passes", ())]
 
 
 def _passes_in(module: ModuleType) -> Iterator[Any]:
@@ -45,9 +49,9 @@ def _passes_in(module: ModuleType) -> Iterator[Any]:
     return (value for value in values if issubclass(type(value), tvm.transform.Pass))
 
 
-def files_behind(passes: Sequence[Any]) -> list[Path]:
-    """The files of every plugin in use. A dump needs them, for converters as well as `passes`."""
-    modules = list(_OPENED.values())
+def files_behind(plugins: Sequence[ModuleType], passes: Sequence[Any]) -> list[Path]:
+    """The files of the plugins, and of any other modules that define `passes`."""
+    modules = list(plugins)
     for wanted in passes:
         others = (m for name, m in list(sys.modules.items()) if name != "__main__" and _is_plain(m))
         holders = (m for m in (*modules, *others) if any(p is wanted for p in _passes_in(m)))

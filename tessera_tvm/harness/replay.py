@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import tvm
 
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.errors import OptionError, TesseraError
@@ -17,6 +21,7 @@ from tessera_tvm.harness.sources import Source, user_code
 from tessera_tvm.harness.subject import Subject
 from tessera_tvm.harness.trial import Settings
 from tessera_tvm.runtime import dumps
+from tessera_tvm.runtime.tensors import to_numpy
 
 
 def open_subject(
@@ -25,73 +30,89 @@ def open_subject(
     """What the arguments of the harness's functions describe."""
     options = dict(options)
     dynamic_shapes = options.pop("dynamic_shapes", None)
-    if added := plugins.load(options.pop("plugins", ())):
+    modules = plugins.open_all(options.pop("plugins", ()))
+    if added := plugins.passes_of(modules):
         given = check_options(extra_passes=options.get("extra_passes", ())).extra_passes
         options["extra_passes"] = [*given, *added]
     if isinstance(source, str | os.PathLike) and dumps.is_dump(source):
-        subject, stored = _open_dump(Path(source), "extra_passes" in options)
-        options = stored | options
+        dump = dumps.read(source)
+        modules += plugins.open_all(dump.plugins)
+        stored = {name: value for name, value in dump.options.items() if value is not None}
+        if "extra_passes" in stored.keys() - options.keys():
+            stored["extra_passes"] = [plugins.find_pass(n, modules) for n in stored["extra_passes"]]
+        subject, options = _subject_of(dump, Path(source).resolve().name), stored | options
     else:
         subject = Subject.of(source, example_inputs, dynamic_shapes)
-    return subject, Settings.of(**options)
+    return subject, dataclasses.replace(Settings.of(**options), plugins=tuple(modules))
 
 
-def _open_dump(folder: Path, has_passes: bool) -> tuple[Subject, dict[str, Any]]:
-    dump = dumps.read(folder)
-    options = {name: value for name, value in dump.options.items() if value is not None}
-    modules = [plugins.open_plugin(path) for path in dump.plugins]
-    if "extra_passes" in options and not has_passes:
-        options["extra_passes"] = [plugins.find_pass(n, modules) for n in options["extra_passes"]]
-    feeds = [Feed(None, array.shape, array=array) for array in dump.inputs]
-
+def _subject_of(dump: dumps.Dump, name: str) -> Subject:
     def opener() -> tuple[Source, list[Feed]]:
         model: Any = dump.model
-        if dump.model.suffix == ".json":
-            import tvm
+        if model.suffix == ".onnx":
+            return Source(name, model, tuple(dump.inputs) or None), []
+        if model.suffix == ".json":
+            model = tvm.ir.load_json(model.read_text())
+        elif dump.operators:
+            from tessera_tvm.harness.torch_graph import define_operators
 
-            model = tvm.ir.load_json(dump.model.read_text())
-        return Source(folder.resolve().name, model), feeds
+            define_operators(dump.operators)
+        return Source(name, model), [Feed(None, x.shape, array=x) for x in dump.inputs]
 
-    return Subject(folder.resolve().name, opener), options
+    return Subject(name, opener)
 
 
-def _write_model(subject: Subject, folder: Path) -> str:
+def _write_model(subject: Subject, folder: Path) -> tuple[str, list[str]]:
+    """The file's name, and the schemas of the custom operators in it."""
     model = subject.exported.model if subject.exported else subject.source.model
     if subject.kind == "compiled":
-        subject.source.load().save(folder / (name := "model.tessera"))
-    elif subject.exported is None:
+        subject.source.load().save(folder / "model.tessera")
+        return "model.tessera", []
+    if subject.exported is None:
         raise OptionError("a Program cannot be saved", hints="give its source instead")
-    elif subject.kind == "torch":
-        import torch
+    if subject.kind == "torch":
+        from tessera_tvm.harness.torch_graph import save_alone
 
-        torch.export.save(model, folder / (name := "model.pt2"))
-    elif subject.kind == "onnx":
+        return "model.pt2", save_alone(model, folder / "model.pt2")
+    if subject.kind == "onnx":
         import onnx
 
         from tessera_tvm.harness.onnx_graph import whole_model
 
-        whole, name = whole_model(model), "model.onnx"
-        outside = isinstance(model, Path) and any(len(t.dims) for t in whole.graph.initializer)
-        onnx.save(whole, folder / name, save_as_external_data=outside, location="weights.bin")
-    else:
-        import tvm
+        outside = {"save_as_external_data": isinstance(model, Path), "location": "weights.bin"}
+        onnx.save(whole_model(model), folder / "model.onnx", **outside)  # type: ignore[arg-type]
+        return "model.onnx", []
+    (folder / "model.json").write_text(tvm.ir.save_json(model))
+    return "model.json", []
 
-        (folder / (name := "model.json")).write_text(tvm.ir.save_json(model))
-    return name
+
+def _inputs(subject: Subject, report: Report) -> list[np.ndarray]:
+    if report.phase != "import":
+        return [array for _, array in sorted(subject.arrays.items())]
+    given = subject.source.example_inputs  # of which only an ONNX import looks at any
+    if subject.kind != "onnx" or given is None or subject.exported is None:
+        return []
+    if isinstance(given, Mapping):
+        from tessera_tvm.harness.onnx_graph import whole_model
+
+        names = (info.name for info in whole_model(subject.exported.model).graph.input)
+        given = [given[name] for name in names if name in given]
+    return list(map(to_numpy, given if isinstance(given, tuple | list) else [given]))
 
 
 def write_dump(subject: Subject, settings: Settings, report: Report, folder: Path) -> None:
-    """Fill an empty folder. This runs the export, so it belongs in a child."""
+    """Fill an empty folder. This runs the export and alters its result, so it is for a child."""
     with user_code("saving the model", report.phase or "export", "E_ARTIFACT_IO"):
-        name = _write_model(subject, folder)
-        inputs = [] if report.phase == "import" else list(subject.arrays.values())
-    files = plugins.files_behind(check_options(**settings.options).extra_passes)
+        inputs = _inputs(subject, report)
+        name, operators = _write_model(subject, folder)
+    files = plugins.files_behind(settings.plugins, check_options(**settings.options).extra_passes)
     for file in files:
         shutil.copy(file, folder)
     limits = {"timeout": settings.limits.seconds, "memory_limit": settings.limits.memory}
     options = settings.described() | limits | {"tolerance": settings.tolerance}
-    dumps.write(folder, name, inputs, options, report.as_dict(), [file.name for file in files])
-    report.save(folder / "report.md")
+    dumps.write(folder, name, inputs, options, report.as_dict(), [f.name for f in files], operators)
+    for file_name in ("report.md", "report.json"):
+        report.save(folder / file_name)
 
 
 def save_dump(

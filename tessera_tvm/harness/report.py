@@ -14,6 +14,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from tessera_tvm import config
 from tessera_tvm.errors import TESSERA_OK, ArtifactError, Location, Severity, TesseraError
 from tessera_tvm.harness.categories import ADVICE, categorize
 from tessera_tvm.runtime.files import replacing
@@ -52,7 +53,9 @@ class Report:
     options: dict[str, Any] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)  # of each phase that finished
     details: str = ""  # a traceback, and what the child printed
-    versions: dict[str, str] = field(default_factory=versions)
+    versions: dict[str, str] = field(
+        default_factory=lambda: versions() | config.tessera_variables()
+    )
 
     @staticmethod
     def of_error(model: str, error: TesseraError) -> Report:

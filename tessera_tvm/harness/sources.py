@@ -146,11 +146,13 @@ def user_code(action: str, phase: str = "export", code: str = "E_EXPORT_FAILED")
     except TesseraError:
         raise
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
+        frames = [(f.filename, f.lineno or 0) for f in traceback.extract_tb(error.__traceback__)]
+        if isinstance(error, SyntaxError) and error.filename:
+            frames.append((error.filename, error.lineno or 0))
         raise (ExportError if code == "E_EXPORT_FAILED" else TesseraError)(
             f"{action} raised {type(error).__name__}: {error}",
             code="E_OOM" if isinstance(error, MemoryError) else code,
-            where=innermost_user_line((frame.filename, frame.lineno or 0) for frame in frames),
+            where=innermost_user_line(frames),
             hints="the traceback is in a report's details, and --traceback shows it",
             phase=phase,
         ) from error

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,8 +16,9 @@ from tessera_tvm.errors import NumericsError, OptionError
 from tessera_tvm.harness.compare import Expected, Verdict, compare, named_outputs
 from tessera_tvm.harness.feeds import Feed, as_arguments, choose_inputs
 from tessera_tvm.harness.operators import OperatorGraph
-from tessera_tvm.harness.sources import Source, user_code
+from tessera_tvm.harness.sources import Source, open_source, user_code
 from tessera_tvm.runtime.signature import Signature
+from tessera_tvm.runtime.structure import flatten_arguments, leaves
 from tessera_tvm.runtime.tensors import to_numpy, to_torch
 
 if TYPE_CHECKING:
@@ -35,11 +38,24 @@ class Subject:
 
     def __init__(self, name: str, opener: Opener, seed: int = 0) -> None:
         self.name, self._opener, self._seed = name, opener, seed
+        self.may_be_torch = False  # if so, it pays to import PyTorch's tracer before forking
 
     @staticmethod
     def of(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> Subject:
         source = Source.of(model, example_inputs, dynamic_shapes)
-        return Subject(source.name, lambda: (source, ()))
+
+        def opener() -> tuple[Source, tuple[()]]:
+            if not (source.is_file and re.search(r"\.py(:\w+)?$", source.name)):
+                return source, ()
+            given = {"example_inputs": example_inputs, "dynamic_shapes": dynamic_shapes}
+            given = {name: value for name, value in given.items() if value is not None}
+            return dataclasses.replace(open_source(str(model)), **given), ()
+
+        subject = Subject(source.name, opener)
+        subject.may_be_torch = callable(model) or not (
+            source.is_file or hasattr(model, "opset_import")
+        )
+        return subject
 
     @cached_property
     def _opened(self) -> tuple[Source, Sequence[Feed]]:
@@ -99,41 +115,75 @@ class Subject:
         """A copy of each flat input. What nothing gives is made at random."""
         return choose_inputs(self.signature, self._opened[1], self.example, self._seed)
 
-    def call(self, model: Any) -> dict[str, np.ndarray]:
-        """The outputs of a compiled model. It gets the user's own objects, if it changes none."""
-        example = None if self._opened[1] or self.signature.updates else self.example
-        if example is None:
-            args, named = as_arguments(self.signature, self.arrays)
-        else:
-            args, named = ([], example) if isinstance(example, dict) else (list(example), {})
-        return named_outputs(self.signature, model(*args, **named))
+    def _arguments(self, for_torch: bool) -> tuple[list[Any], dict[str, Any]]:
+        """The user's own objects where possible, or copies if they might be changed."""
+        example = None if self._opened[1] else self.example
+        copied = for_torch or any(
+            n not in dict(self.signature.state) for _, n in self.signature.updates
+        )
+        if example is None or (copied and self.kind != "torch"):
+            return as_arguments(self.signature, self.arrays, to_torch if for_torch else np.asarray)
+        if copied:
+            from tessera_tvm.harness.torch_graph import copy_tensors
+
+            example = copy_tensors(example)
+        return ([], dict(example)) if isinstance(example, dict) else (list(example), {})
+
+    def call(self, model: Any, for_torch: bool = False) -> dict[str, np.ndarray]:
+        """The results, then the inputs that it modified. State shows in a second call's results."""
+        signature, outputs = self.signature, {}
+        for suffix in ("", " of the second call")[: 1 + bool(signature.state)]:
+            args, named = self._arguments(for_torch)
+            flat: list[Any] = [None] * len(signature.inputs)
+            if signature.updates:
+                flatten_arguments(signature.parameters, args, named, flat)
+            found = named_outputs(signature, model(*args, **named))
+            modified = (n for _, n in signature.updates if flat[n] is not None)
+            found |= {
+                f"{signature.inputs[n].name} as modified": to_numpy(flat[n]) for n in modified
+            }
+            outputs |= {
+                name + suffix: x.copy() if signature.state else x for name, x in found.items()
+            }
+        return outputs
 
     @cached_property
     def expected(self) -> Expected | None:
         """None if nothing can say: for an artifact, and for a model that draws random numbers."""
-        signature = self.signature
-        if self.kind == "compiled" or any(
-            "random" in signature.inputs[n].name for n, _ in signature.state
-        ):
+        state = [self.signature.inputs[n].name for n, _ in self.signature.state]
+        if self.kind == "compiled" or "random.counter" in state:
             return None
         if self.exported is None or self.kind == "relax":
-            plain = tessera_tvm.compile(self.program, opt_level=0)
-            return Expected("opt level 0", list(self.call(plain).values()))
+            return Expected("opt level 0", self._at_level_zero())
         with user_code("the reference", phase="verify", code="E_REFERENCE_FAILED"):
             if self.kind == "torch":
                 return Expected("PyTorch", self._run_torch(self.exported.model))
             from tessera_tvm.harness.onnx_graph import run_reference
 
-            return run_reference(self.exported.model, self._feed())
+            try:
+                return run_reference(self.exported.model, self._feed())
+            except NotImplementedError:  # an operator that only the user's converter knows
+                return Expected("opt level 0", self._at_level_zero(), is_stand_in=True)
+
+    def _at_level_zero(self) -> list[np.ndarray]:
+        return list(self.call(tessera_tvm.compile(self.program, opt_level=0)).values())
 
     def _run_torch(self, program: Any) -> list[np.ndarray]:
         import torch
 
+        from tessera_tvm.frontends.torch.trees import exportable
+
         saved = self.source.is_file or self.source.model is program
-        args, named = as_arguments(self.signature, self.arrays, to_torch)
+        model = program.module() if saved else self.source.model
+
+        def eager(*args: Any, **named: Any) -> Any:
+            if saved:  # it takes arguments only as they were exported
+                by_position = [p.name for p in self.signature.parameters if p.positional]
+                args += tuple(named.pop(name) for name in by_position[len(args) :])
+            return exportable(model(*args, **named))
+
         with torch.no_grad(), self._keeping_state(program):
-            result = (program.module() if saved else self.source.model)(*args, **named)
-            return [x.copy() for x in named_outputs(self.signature, result).values()]
+            return list(self.call(eager, for_torch=True).values())
 
     @contextlib.contextmanager
     def _keeping_state(self, program: Any) -> Iterator[None]:
@@ -157,7 +207,9 @@ class Subject:
             return OnnxGraph(self.exported.model, self._feed())
         from tessera_tvm.harness.torch_graph import TorchGraph
 
-        return TorchGraph(self.exported.model, *as_arguments(self.signature, self.arrays, to_torch))
+        return TorchGraph(
+            self.exported.model, [to_torch(x.copy()) for _, x in sorted(self.arrays.items())]
+        )
 
     @cached_property
     def graph_without_import(self) -> OperatorGraph | None:
@@ -176,7 +228,11 @@ class Subject:
 
         if model.example_inputs is None:
             raise OptionError("the program has no example inputs", hints="export it again")
-        return TorchGraph(model, *model.example_inputs)
+        return TorchGraph(model)
+
+    @property
+    def _result_count(self) -> int:
+        return len(list(leaves(self.signature.result)))
 
     @cached_property
     def _export_is_faithful(self) -> bool:
@@ -185,7 +241,8 @@ class Subject:
             return True
         try:
             results = {name: to_numpy(self.graph.values[name]) for name in self.graph.results}
-            compare(results, self.expected, None, lambda: None)
+            first_call = self.expected.outputs[: self._result_count]
+            compare(results, Expected("", first_call), None, lambda: None)
         except NumericsError:
             return False
         except (KeyError, ValueError):  # it cannot be run, or its results cannot be lined up
@@ -195,7 +252,8 @@ class Subject:
     @cached_property
     def _in_float64(self) -> list[np.ndarray] | None:
         try:
-            return self.graph.in_float64() if self.graph and self._export_is_faithful else None
+            exact = self.graph.in_float64() if self.graph and self._export_is_faithful else []
+            return exact if len(exact) == self._result_count else None
         except Exception:  # some operators have no float64 form
             return None
 

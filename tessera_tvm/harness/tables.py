@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import json
 import os
 import re
@@ -22,6 +21,7 @@ from tessera_tvm.harness.trial import Settings, run_trial, supervise
 from tessera_tvm.runtime.files import replacing
 
 _SUFFIXES = (".onnx", ".pt2", ".py", ".tessera")
+_DEFINES_MODEL = re.compile(rb"^(def |class |from \S+ import .*)?\bmodel\b", re.MULTILINE)
 
 
 class Table(dict[str, Report]):
@@ -94,7 +94,11 @@ def triage_folder(folder: str | os.PathLike[str], **options: Any) -> Table:
     files = sorted(
         f for f in Path(folder).rglob("*") if f.suffix.lower() in _SUFFIXES and f.is_file()
     )
-    files = [file for file in files if not file.name.startswith("_")]
+    files = [
+        file
+        for file in files
+        if file.suffix.lower() != ".py" or _DEFINES_MODEL.search(file.read_bytes())
+    ]
     if not files:
         raise OptionError(
             f"there is no model in {os.fspath(folder)}", hints=f"name files {', '.join(_SUFFIXES)}"
@@ -117,13 +121,16 @@ def triage_components(
 
 
 def components(subject: Subject, settings: Settings, depth: int) -> Table:
+    if not isinstance(depth, int):
+        raise OptionError(f"depth cannot be {depth!r}", hints="give a number of levels")
+
     def work() -> Table:
         model, table = subject.source.model, Table()
         captured = _capture(subject)
 
         def visit(path: str, module: Any, level: int) -> None:
             for name, child in _called_children(path, module, captured):
-                part = Subject.of(child, captured[child])
+                part = captured[child]
                 part.name = name
                 table[name] = run_trial(part, settings).report
                 if level < depth or not table[name].ok:
@@ -147,29 +154,35 @@ def _called_children(path: str, module: Any, captured: Any) -> Iterator[tuple[st
 
 
 def _capture(subject: Subject) -> dict[Any, Any]:
-    """The arguments of each submodule's first call. If the model raises, of those reached."""
+    """Each submodule with its first call's arguments. If the model raises, those reached."""
     import torch
-    from torch.utils import _pytree as pytree
+
+    from tessera_tvm.harness.torch_graph import copy_tensors
 
     model, given = subject.source.model, subject.source.example_inputs
     if not isinstance(model, torch.nn.Module) or given is None:
         raise OptionError(
             "components are those of an nn.Module", hints="give one, with example inputs"
         )
-    captured: dict[Any, Any] = {}
+    captured: dict[Any, Subject] = {}
 
-    def copied(value: Any) -> Any:
-        return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), value)
+    class Called(torch.nn.Module):
+        """For a call with both kinds of argument, which example inputs cannot express."""
+
+        def __init__(self, module: Any) -> None:
+            super().__init__()
+            self.module, self.training = module, module.training
+
+        def forward(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+            return self.module(*args, **named)
 
     def record(module: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
         if module not in captured:
-            names = inspect.signature(module.forward).parameters
-            captured[module] = copied(
-                dict(zip(names, args, strict=False)) | named if named else args
-            )
+            call = (Called(module), (args, named)) if args and named else (module, named or args)
+            captured[module] = Subject.of(call[0], copy_tensors(call[1]))
 
     hooks = [m.register_forward_pre_hook(record, with_kwargs=True) for m in model.modules()]
-    given = copied(given if isinstance(given, Mapping | tuple | list) else (given,))
+    given = copy_tensors(given if isinstance(given, Mapping | tuple | list) else (given,))
     with torch.no_grad(), contextlib.suppress(Exception):  # the rows show what went wrong
         model(**given) if isinstance(given, Mapping) else model(*given)
     for hook in hooks:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.frontends.torch import locations
+from tessera_tvm.frontends.torch.tensors import as_example
 from tessera_tvm.harness.operators import Operator, OperatorGraph, Piece
 from tessera_tvm.runtime.tensors import to_numpy
 
@@ -36,17 +39,34 @@ def _is_operator(node: Node) -> bool:
     )
 
 
-def _copied(value: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), value)
+def copy_tensors(value: Any) -> Any:
+    """The same nesting, with a new tensor for each tensor or array."""
+    tensors = pytree.tree_map(as_example, value)
+    return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), tensors)
+
+
+def _placeholder_values(program: Any, inputs: Sequence[Any] | None) -> Iterator[Any]:
+    weights = {**program.state_dict, **program.constants}
+    given = iter(pytree.tree_leaves(program.example_inputs) if inputs is None else inputs)
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
+        example = node.meta.get("val")
+        if spec.kind != InputKind.USER_INPUT:
+            yield weights.get(spec.target)
+        elif inputs is None or _is_tensor(node):
+            yield next(given)
+        else:
+            yield int(next(given)) if isinstance(example, torch.SymInt) else example
 
 
 class TorchGraph(OperatorGraph):
-    def __init__(self, program: Any, args: Sequence[Any], named: dict[str, Any]) -> None:
+    """`inputs` are the caller's flat ones, constants aside. By default, the program's examples."""
+
+    def __init__(self, program: Any, inputs: Sequence[Any] | None = None) -> None:
         self._module, signature = program.graph_module, program.graph_signature
         self._all = {node.name: node for node in self._module.graph.nodes}
         placeholders = self._module.graph.find_nodes(op="placeholder")
-        given = program._graph_module_flat_inputs(tuple(args), named)
-        self._given = dict(zip(placeholders, given, strict=True))
+        self._given = dict(zip(placeholders, _placeholder_values(program, inputs), strict=True))
         kinds = zip(placeholders, signature.input_specs, strict=True)
         self._variable = {node for node, spec in kinds if spec.kind == InputKind.USER_INPUT}
         for node in self._all.values():
@@ -89,7 +109,7 @@ class TorchGraph(OperatorGraph):
 
     def _evaluate(self) -> tuple[dict[str, Any], int]:
         schemas = (getattr(node.target, "_schema", None) for node in self._nodes)
-        keep = _copied if any(s and s.is_mutable for s in schemas) else lambda value: value
+        keep = copy_tensors if any(s and s.is_mutable for s in schemas) else lambda value: value
         values: dict[str, Any] = {}
         try:
             self._run(keep, lambda node, value: values.update({node.name: keep(value)}))
@@ -136,7 +156,7 @@ class TorchGraph(OperatorGraph):
             elif not isinstance(value, torch.Tensor):
                 return value
             elif node not in self._variable:
-                root.register_buffer(f"{node.name}_", value.detach())
+                root.register_buffer(f"{node.name}_", value.detach().clone())
                 return graph.get_attr(f"{node.name}_")
             else:
                 inputs.append(node)
@@ -157,5 +177,39 @@ class TorchGraph(OperatorGraph):
             }
             for x in inputs
         )
-        tensors = tuple(_copied(self.values[x.name]) for x in inputs)
+        tensors = tuple(copy_tensors(self.values[x.name]) for x in inputs)
         return Piece(GraphModule(root, graph).eval(), tensors, dims if any(dims) else None)
+
+
+def save_alone(program: Any, path: Path) -> list[str]:
+    """Save a program so that it loads without the user's classes; this changes it.
+
+    Returns the schemas of its custom operators, which `define_operators` takes.
+    """
+    call = program.module_call_graph[0].signature
+    call.out_spec = pytree.tree_structure((0,) * call.out_spec.num_leaves)
+    if not _is_plain(call.in_spec):
+        flat = tuple(pytree.tree_leaves(program.example_inputs))
+        call.in_spec, call.forward_arg_names = pytree.tree_structure((flat, {})), None
+        program._example_inputs, program._guards_code = (flat, {}), []
+    torch.export.save(program, path)
+    graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, GraphModule))
+    targets = {node.target for graph in graphs for node in graph.nodes}
+    custom = (
+        op for op in targets if isinstance(op, torch._ops.OpOverload) and op.namespace != "aten"
+    )
+    return sorted(str(op._schema) for op in custom)
+
+
+def _is_plain(spec: Any) -> bool:
+    return spec.is_leaf() or (
+        spec.type in (tuple, list, dict) and all(map(_is_plain, spec.children()))
+    )
+
+
+def define_operators(schemas: Sequence[str]) -> None:
+    """Declare those that nothing defines, so that a graph with them loads. They cannot run."""
+    for schema in schemas:
+        name, bracket, rest = schema.partition("(")
+        with contextlib.suppress(RuntimeError):  # it exists
+            torch.library.define(name, bracket + rest)

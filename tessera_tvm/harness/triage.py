@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from typing import Any
 
 from tessera_tvm.harness import isolation
@@ -22,7 +23,9 @@ from tessera_tvm.harness.trial import (
     run_trial,
     supervise,
 )
+from tessera_tvm.runtime.dumps import check_destination
 
+_TIES = "if its input has equal elements, both answers are right: the order of ties is unspecified"
 _MISMATCHES = ("E_VERIFY_MISMATCH", "E_NAN_INF")
 
 
@@ -57,9 +60,13 @@ def examine(
             return report
         isolation.send(report)  # in case the search is the end of this process
         first = first_divergence(subject, settings, report)
+        if first and re.search(r"topk|sort|mode|median|kthvalue", first.kind, re.IGNORECASE):
+            report = dataclasses.replace(report, hints=(*report.hints, _TIES))
         return at_operator(report, first) if first else report
 
-    preload()
+    if dump is not None:
+        check_destination(dump)
+    preload(subject)
     outcome = isolation.isolated(work, settings.limits)
     found = [event for event in outcome.events if isinstance(event, Report)]
     report = found[0] if outcome.death and found else report_of(outcome, subject, settings)

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, TypeVar
 
 from tessera_tvm.compiler import progress
@@ -19,6 +20,7 @@ from tessera_tvm.compiler.link import find_compiler, prepare_runtime
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.errors import Location, OptionError, Severity, TesseraError
+from tessera_tvm.frontends.sources import export_source
 from tessera_tvm.harness import isolation
 from tessera_tvm.harness.isolation import Limits, Outcome
 from tessera_tvm.harness.report import Report
@@ -42,6 +44,7 @@ class Settings:
     options: Mapping[str, Any]
     limits: Limits
     tolerance: float | None = None
+    plugins: tuple[ModuleType, ...] = ()
 
     @staticmethod
     def of(
@@ -174,6 +177,9 @@ def _passed(subject: Subject, verdict: Any, outputs: Mapping[str, Any]) -> Repor
         )
         return dataclasses.replace(warning, message=f"it runs, but was not verified: {cause}")
     message = f"it is within {verdict.error:.1e} of {subject.expected.reference}"
+    if subject.expected.is_stand_in:
+        message += ", which stands in because no reference knows all of its operators"
+        return dataclasses.replace(warning, message=message)
     if verdict.by_rounding:
         message += ": more than the tolerance, but a float64 run shows that rounding explains it"
         return dataclasses.replace(warning, message=message)
@@ -270,23 +276,24 @@ def supervise(
             with phase("import"):
                 _ = exporting and importing and subject.signature
         try:
-            return work()
+            with user_code("the search", "compile", "E_UNKNOWN"):
+                return work()
         except TesseraError as error:
             return error
 
-    preload()
+    preload(subject)
     outcome = isolation.isolated(prepared, settings.limits)
     if isinstance(outcome.value, TesseraError):
         raise outcome.value
     return report_of(outcome, subject, settings) if outcome.death else outcome.value
 
 
-def preload() -> None:
+def preload(subject: Subject) -> None:
     """Import here, once, what every child would otherwise import for itself."""
     with contextlib.suppress(Exception):  # a child meets it again, and reports it
         if "onnx" in sys.modules:
             importlib.import_module("tessera_tvm.frontends.onnx")
-        if "torch" in sys.modules:
+        if subject.may_be_torch and "torch" in sys.modules:
             _export_once()
 
 
@@ -295,5 +302,4 @@ def _export_once() -> None:
     """PyTorch imports most of its tracer at the first export."""
     import torch
 
-    importlib.import_module("tessera_tvm.frontends.torch")
-    torch.export.export(torch.nn.ReLU(), (torch.ones(1),))
+    export_source(torch.nn.ReLU().eval(), (torch.ones(1),), None).convert()

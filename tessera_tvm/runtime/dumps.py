@@ -29,7 +29,7 @@ class Dump:
     inputs: list[np.ndarray]  # the caller's flat inputs, in order
     options: dict[str, Any]
     plugins: list[Path]
-    failure: dict[str, Any]
+    operators: list[str]  # the schemas of a PyTorch model's custom ones
 
 
 def debug_folder(name: str) -> Path:
@@ -72,6 +72,7 @@ def write(
     options: dict[str, Any],
     failure: dict[str, Any],
     plugins: Sequence[str] = (),
+    operators: Sequence[str] = (),
 ) -> None:
     """Complete a folder that holds the files `model` and `plugins` already."""
     # Bytes, since NumPy's files cannot name dtypes such as bfloat16.
@@ -83,9 +84,20 @@ def write(
         "inputs": [{"dtype": x.dtype.name, "shape": x.shape} for x in inputs],
         "options": options,
         "plugins": list(plugins),
+        "operators": list(operators),
         "failure": failure,
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+
+
+def check_destination(path: str | os.PathLike[str]) -> None:
+    """Find out before the work that `new_folder` would refuse this path."""
+    if (
+        os.path.lexists(path)
+        and not is_dump(path)
+        and not (os.path.isdir(path) and not os.listdir(path))
+    ):
+        raise OptionError(f"{os.fspath(path)} exists already", hints="name a new or empty folder")
 
 
 def is_dump(path: str | os.PathLike[str]) -> bool:
@@ -104,7 +116,7 @@ def read(path: str | os.PathLike[str]) -> Dump:
                 for n, spec in enumerate(manifest["inputs"])
             ]
         model, *plugins = (folder / Path(x).name for x in (manifest["model"], *manifest["plugins"]))
-        return Dump(model, inputs, dict(manifest["options"]), plugins, dict(manifest["failure"]))
+        return Dump(model, inputs, dict(manifest["options"]), plugins, list(manifest["operators"]))
     except Exception as error:
         raise ArtifactError(
             f"{folder} is not a crash dump that can be read: {error}",

@@ -122,6 +122,8 @@ def _items(tree: Tree, value: Any, path: str) -> Sequence[Any]:
             if set(value) == set(tree.keys):
                 return [value[key] for key in tree.keys]
             came += f" with {_quoted(list(value))}"
+        elif tree.value == _KEY_VALUE_CACHE and tree.keys != ("layers",):  # as a result
+            return [[(layer.keys, layer.values) for layer in value.layers]]
         elif tree.kind == "object" and all(hasattr(value, str(key)) for key in tree.keys):
             return [getattr(value, str(key)) for key in tree.keys]
     raise LaunchError(

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable
 
@@ -157,7 +158,7 @@ def missing_file(_):
 
 @fault("export", "environment", "E_EXPORT_FAILED")
 def not_a_model(_):
-    return case(__file__)
+    return case(sys.executable)
 
 
 @fault("export", "environment", "E_EXPORT_FAILED")

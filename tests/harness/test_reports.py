@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import tessera_tvm as tessera
@@ -147,7 +148,8 @@ def test_components_are_opened_where_they_fail():
 def test_a_folder_gives_junit(tmp_path):
     onnx.save(graph("(float[N] x) => (float[N] y) {y = Relu(x)}"), tmp_path / "good.onnx")
     torch.export.save(torch.export.export(net(), (X,)), tmp_path / "good.pt2")
-    (tmp_path / "crash.py").write_text("import os; print('\\x1b'); os.abort()")
+    (tmp_path / "crash.py").write_text("import os\nmodel = os.abort()")
+    (tmp_path / "layers.py").write_text("WIDTH = 3")
     tessera.triage_folder(tmp_path).save(tmp_path / "junit.xml")
     suite = ElementTree.parse(tmp_path / "junit.xml").getroot()
     kinds = {case.get("name"): [failure.get("type") for failure in case] for case in suite}
@@ -180,3 +182,71 @@ def test_a_dump_replays_for_each_kind_of_source(tmp_path):
         report = tessera.triage(source, inputs, dump=tmp_path / str(n), opt_level=1)
         again = tessera.triage(tmp_path / str(n))
         assert "index 7" in again.message and again.options == report.options == {"opt_level": 1}
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("random_walk", torch.zeros(3, 16))
+
+    def forward(self, x):
+        y = self.random_walk + x
+        self.random_walk.copy_(y.tanh())
+        return y
+
+
+def writes_its_input(x):
+    y = x * 2
+    x.copy_(x.tanh())
+    return y
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Remembering().eval(),
+        writes_its_input,
+        lambda x: x.tanh().masked_fill(x > 1, -1e9),
+        lambda x: x.tanh() - 1e9 * (x > 1),
+    ],
+)
+def test_a_wrong_value_cannot_hide(model):
+    assert tessera.triage(model, (X,)).severity == "INFO"
+    wrong = tessera.triage(model, (X,), extra_passes=[faults.replacing("tanh", faults.R.sigmoid)])
+    assert (wrong.code, wrong.operator) == ("E_VERIFY_MISMATCH", "aten.tanh")
+
+
+def test_a_language_model_with_its_cache(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 9}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**sizes, num_hidden_layers=1)
+    ).eval()
+    inputs = {"input_ids": torch.tensor([[1, 5, 8]]), "attention_mask": torch.ones(1, 3).long()}
+    table = tessera.triage_components(model, inputs)
+    assert table.ok and list(table) == ["(whole)", "model", "lm_head"], table
+    inputs["input_ids"][0, 0] = 9
+    tessera.triage(model, inputs, dump=tmp_path / "dump")
+    assert "index 9" in tessera.triage(tmp_path / "dump").message
+    assert torch.export.load(tmp_path / "dump/model.pt2").call_spec.out_spec.type is tuple
+
+
+def test_inputs_that_do_not_fit_are_kept_in_a_dump(tmp_path):
+    relu = graph("(float[3] x) => (float[3] y) {y = Relu(x)}")
+    cases = {
+        "assertion": (torch.export.export(Remembering().eval(), (X,)), (X[:2],)),
+        "dtype_mismatch": (relu, {"x": np.ones(3)}),
+    }
+    for category, case in cases.items():
+        report = tessera.triage(*case, dump=tmp_path / category)
+        assert report.category == category and report.same_failure(
+            tessera.triage(tmp_path / category)
+        )
+
+
+def test_an_operator_that_only_a_plugin_knows(tmp_path):
+    (tmp_path / "doubling.py").write_text(
+        "import tessera_tvm\ntessera_tvm.converts('my::Doubled')(lambda x: x + x)"
+    )
+    model = graph("(float[3] x) => (bfloat16[3] z) {y = my.Doubled(x) z = Cast<to=16>(y)}")
+    report = tessera.triage(model, plugins=[tmp_path / "doubling.py"])
+    assert report.ok and "stands in" in report.message

@@ -120,3 +120,9 @@ def test_the_script_reproduces_alone_with_the_users_pass(tmp_path):
     (tmp_path / "my_passes.py").unlink()
     done = subprocess.run([sys.executable, script], cwd="/", text=True, capture_output=True)
     assert done.returncode == 1 and "verify failed" in done.stdout and "aten.maximum" in done.stdout
+
+
+def test_the_script_needs_no_definition_of_a_custom_operator(tmp_path):
+    script = tessera.minimize(lambda x: faults.twice(x.relu()), (X,)).save(tmp_path / "repro")
+    done = subprocess.run([sys.executable, script], cwd="/", text=True, capture_output=True)
+    assert done.returncode == 1 and "faults.twice has no converter" in done.stdout
