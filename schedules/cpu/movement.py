@@ -54,7 +54,7 @@ def _take(read: Reader, call: Any, at: Index) -> Vector:
 
 
 def _clamped(read: Reader, source: Any, coords: list[Coord], axes: list[int]) -> Vector:
-    """Read at coordinates that were clamped on `axes`. If one of those is empty, nothing is read."""
+    """Read at coordinates that were clamped on `axes`. If one of those is empty, read nothing."""
     count = numel(type_shape(source.ty)[axis] for axis in axes)
     if isinstance(count, int) and count:
         return read.at(source, coords)

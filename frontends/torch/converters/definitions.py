@@ -97,3 +97,14 @@ def masked_accumulate(x: Tensor, mask: Tensor, indices: Sequence[Any], values: T
 def _clamped(x: Tensor, indices: Sequence[Any]) -> list[Any]:
     pairs = zip(indices, x.shape, strict=False)
     return [index if index is None else index.clamp(-size, size - 1) for index, size in pairs]
+
+
+@decomposes(aten.linspace)
+def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Any:
+    """Eager PyTorch makes integers of the ends first, and its own decomposition does not."""
+    if dtype is None or dtype.is_floating_point or dtype.is_complex:
+        return NotImplemented
+    start, end = (torch.as_tensor(x, dtype=torch.float64).trunc() for x in (start, end))
+    step, index = (end - start) / max(steps - 1, 1), torch.arange(steps)
+    from_start = (index < steps // 2) | (index == 0)
+    return torch.where(from_start, start + step * index, end - step * (steps - 1 - index)).to(dtype)

@@ -60,3 +60,11 @@ def test_random_numbers_are_seeded_and_change_between_calls():
     assert torch.equal(first, build()(x))
     assert not torch.equal(first, second)
     assert abs(first.mean()) < 0.03 and abs(first.std() - 1) < 0.03
+
+
+def test_an_integer_linspace_truncates_its_ends_first():
+    def spaced(end):
+        return [torch.linspace(4.3, end, steps, dtype=torch.int64) for steps in (1, 2, 50)]
+
+    end = torch.tensor(-1.7)
+    torch.testing.assert_close(tessera.compile(spaced, (end,))(end), spaced(end))
