@@ -89,7 +89,7 @@ def _write_model(subject: Subject, folder: Path) -> tuple[str, list[str]]:
 def _inputs(subject: Subject, report: Report) -> list[np.ndarray]:
     if report.phase != "import":
         return [array for _, array in sorted(subject.arrays.items())]
-    given = subject.source.example_inputs  # of which only an ONNX import looks at any
+    given: Any = subject.source.example_inputs  # of which only an ONNX import looks at any
     if subject.kind != "onnx" or given is None or subject.exported is None:
         return []
     if isinstance(given, Mapping):

@@ -131,7 +131,8 @@ class Subject:
 
     def call(self, model: Any, for_torch: bool = False) -> dict[str, np.ndarray]:
         """The results, then the inputs that it modified. State shows in a second call's results."""
-        signature, outputs = self.signature, {}
+        signature = self.signature
+        outputs: dict[str, np.ndarray] = {}
         for suffix in ("", " of the second call")[: 1 + bool(signature.state)]:
             args, named = self._arguments(for_torch)
             flat: list[Any] = [None] * len(signature.inputs)
