@@ -21,6 +21,21 @@ class Case:
         import torch
         import transformers
 
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        loader = getattr(transformers, self.auto_class)
+        return self._around(loader.from_pretrained(self.checkpoint, dtype=torch.float32))
+
+    def from_config(self, config: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
+        """As `load`, with fresh weights."""
+        import transformers
+
+        settings = transformers.AutoConfig.for_model(**config)
+        return self._around(getattr(transformers, self.auto_class).from_config(settings).float())
+
+    def _around(self, whole: Any) -> tuple[Any, tuple[Any, ...]]:
+        import torch
+
         class FirstOutput(torch.nn.Module):
             def __init__(self, inner: torch.nn.Module) -> None:
                 super().__init__()
@@ -29,10 +44,6 @@ class Case:
             def forward(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
                 return (self.inner(x) if mask is None else self.inner(x, attention_mask=mask))[0]
 
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        loader = getattr(transformers, self.auto_class)
-        whole = loader.from_pretrained(self.checkpoint, dtype=torch.float32)
         whole.config.use_cache = False
         module = FirstOutput(whole.get_submodule(self.submodule)).eval()
 

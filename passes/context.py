@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from tessera_tvm.ir.location import location
 from tessera_tvm.logging import LOG, TRACE
-from tessera_tvm.target import CpuTarget
+from tessera_tvm.target import Target
 
 Kind = Literal["required", "optional", "plan"]
 
@@ -40,11 +40,12 @@ class Probe:
 
 @dataclass
 class Context:
-    target: CpuTarget
+    target: Target
     opt_level: int = 2
     disabled: frozenset[str] = frozenset()
     guards: bool = True
     probe: Probe = field(default_factory=Probe)
+    precision: str | None = None
     sizes_checked: bool = True  # by the front end
     step: str = ""  # the pass that is running
     rewrites: list[Rewrite] = field(default_factory=list)

@@ -17,6 +17,7 @@ from tessera_tvm.passes.graph import (
     attention,
     batch_norm,
     norms,
+    precision,
     projections,
     simplify,
 )
@@ -24,10 +25,20 @@ from tessera_tvm.passes.graph.constants import fold_constants
 from tessera_tvm.passes.rewrite import rules_of
 from tessera_tvm.passes.sanitize import dtypes, guards, indices, sizes, spellings, statistics
 from tessera_tvm.passes.sanitize.prepare import prepare
-from tessera_tvm.passes.schedule import decompose, layout, legalize, memory, outline, packing, plans
+from tessera_tvm.passes.schedule import (
+    decompose,
+    layout,
+    legalize,
+    memory,
+    outline,
+    packing,
+    plans,
+    tiling,
+)
 from tessera_tvm.passes.step import PREFIX, Step
 from tessera_tvm.passes.tile.kernels import emit_kernels
 from tessera_tvm.passes.verify import verify, verify_interface
+from tessera_tvm.target import CpuTarget, GpuTarget
 
 _CLEANUP = (fold_constants, *rules_of(simplify))
 
@@ -43,11 +54,13 @@ LEVELS: dict[str, tuple[Step, ...]] = {
         Step("recognize", 2, (*_CLEANUP, *rules_of(activations, norms, attention))),
         Step("fold_batch_norm", 2, (*_CLEANUP, *rules_of(batch_norm))),
         Step("merge_qkv", 2, (*_CLEANUP, *rules_of(projections))),
+        Step("lower_precision", 0, transform=precision.lower_precision),
     ),
     "schedule": (
         Step("decompose", 0, rules_of(decompose), choices=decompose.CHOICES),
         Step("channels_last", 2, (*_CLEANUP, *rules_of(layout))),
-        Step("pack_weights", 2, (*_CLEANUP, *rules_of(packing))),
+        Step("pack_weights", 2, (*_CLEANUP, *rules_of(packing)), targets=(CpuTarget,)),
+        Step("tile_products", 2, (*_CLEANUP, *rules_of(tiling)), targets=(GpuTarget,)),
         Step("legalize", 0, transform=legalize.legalize),
         Step("fuse", 2, transform=outline.fuse, code="E_SCHEDULE_FUSE_FAIL"),
         Step("outline", 0, transform=outline.outline),
@@ -90,7 +103,8 @@ def blaming(name: str) -> Iterator[None]:
 
 def _run_steps(module: Any, steps: Sequence[Step], observer: Observer, level: str) -> Any:
     for step in steps:
-        if step.opt_level <= context().opt_level and step.name not in context().disabled:
+        wanted = step.opt_level <= context().opt_level and step.name not in context().disabled
+        if wanted and isinstance(context().target, step.targets):
             module = _run(step.as_pass(), module, observer, step)
     verify(module, level)
     return module

@@ -11,6 +11,7 @@ import tvm
 from tessera_tvm.ir.graph import Graph, op_name
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import ANY, Rule, graph_functions, rewrite
+from tessera_tvm.target import CpuTarget, GpuTarget
 
 PREFIX = "tessera."
 
@@ -29,6 +30,7 @@ class Step:
     transform: Callable[[Any], Any] | None = None
     choices: Sequence[str] = ()
     code: str = "E_GRAPH_INVALID"  # of an internal failure
+    targets: tuple[type, ...] = (CpuTarget, GpuTarget)
 
     def as_pass(self) -> Any:
         def run(module: Any, _: Any) -> Any:

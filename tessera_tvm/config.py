@@ -36,6 +36,10 @@ def debug_root() -> Path:
     return Path(os.environ.get("TESSERA_DEBUG_DIR") or "tessera-debug")
 
 
+def rocm_root() -> Path:
+    return Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
+
+
 def tessera_variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name.startswith("TESSERA_")}
 

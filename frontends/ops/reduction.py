@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +12,8 @@ from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.promotion import accumulator, add, cast, eq, ne, sub, where, widen
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.loops import Loops, custom_kernel, load
-from tessera_tvm.ir.types import Value, highest, is_float, is_one, lowest
-
-
-def identity(kind: str, of: str) -> float | int:
-    """What a reduction of no elements gives."""
-    if kind == "logaddexp":
-        return -math.inf
-    return {"sum": 0, "prod": 1, "mean": math.nan, "max": lowest(of), "min": highest(of)}[kind]
+from tessera_tvm.ir.running import combine, identity
+from tessera_tvm.ir.types import Value, is_float, is_one
 
 
 def reduce(kind: str, x: Value, axes: Sequence[int] | None, keepdims: bool = False) -> Value:
@@ -63,17 +56,6 @@ def loop_dtype(of: str) -> str:
     return "int32" if of == "bool" else accumulator(of)
 
 
-def combine(kind: str, a: Any, b: Any) -> Any:
-    """One step of a reduction, on TIR scalars. NaN propagates."""
-    if kind in ("sum", "prod"):
-        return a + b if kind == "sum" else a * b
-    if kind == "logaddexp":
-        peak = combine("max", a, b)
-        return tirx.Select(tirx.isinf(peak), peak, peak + tirx.log1p(tirx.exp(-tirx.abs(a - b))))
-    better = b > a if kind == "max" else b < a
-    return tirx.Select(tirx.Or(better, tirx.isnan(b)) if is_float(str(b.ty)) else better, b, a)
-
-
 def scan(kind: str, x: Value, axis: int) -> Value:
     """The inclusive running reduction along `axis`. `kind` may also be "logaddexp"."""
     x = emit(x)
@@ -94,5 +76,7 @@ def scan(kind: str, x: Value, axis: int) -> Value:
                 loops.store(result, tirx.Cast(working, load(total, 0)), o, i, j)
 
     operand = shapes.reshape(cast(x, working), sizes)
-    (result,) = custom_kernel(f"running_{kind}", [operand], [(sizes, working)], write)
+    (result,) = custom_kernel(
+        f"running_{kind}", [operand], [(sizes, working)], write, f"scan.{kind}"
+    )
     return cast(shapes.reshape(result, shape(x)), dtype(x))

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tvm import tirx
+
 from tessera_tvm.frontends.ops import indexing, shapes
 from tessera_tvm.frontends.ops.promotion import cast
-from tessera_tvm.frontends.ops.reduction import combine, loop_dtype
+from tessera_tvm.frontends.ops.reduction import loop_dtype
 from tessera_tvm.ir.builder import dtype, emit, shape
 from tessera_tvm.ir.loops import Loops, custom_kernel, load
-from tessera_tvm.ir.types import Value, numel
+from tessera_tvm.ir.running import combine
+from tessera_tvm.ir.types import Value, as_expr, numel
 
 
 def scatter(x: Value, positions: Value, updates: Value, axis: int, reduce: str | None) -> Value:
@@ -26,7 +29,9 @@ def scatter(x: Value, positions: Value, updates: Value, axis: int, reduce: str |
             with loops.range(size) as i, loops.range(inner, "j") as j:
                 loops.store(result, load(source, o, i, j), o, i, j)
             with loops.range(count, "k") as k, loops.range(inner, "j") as j:
-                place, value = load(places, k), load(values, o, k, j)
+                # Without guards, a place may lie outside.
+                place = tirx.max(tirx.min(load(places, k), as_expr(size) - 1), as_expr(0))
+                value = load(values, o, k, j)
                 if reduce:
                     value = combine(reduce, load(result, o, place, j), value)
                 loops.store(result, value, o, place, j)
@@ -36,7 +41,8 @@ def scatter(x: Value, positions: Value, updates: Value, axis: int, reduce: str |
         positions,
         shapes.reshape(cast(updates, working), (outer, count, inner)),
     ]
-    (result,) = custom_kernel("scatter", operands, [((outer, size, inner), working)], write)
+    results = [((outer, size, inner), working)]
+    (result,) = custom_kernel("scatter", operands, results, write, f"scatter.{reduce or 'last'}")
     return cast(shapes.reshape(result, shape(x)), dtype(x))
 
 

@@ -82,7 +82,9 @@ def argsort(x: Value, axis: int, descending: bool = False) -> Value:
     keys = shapes.move_axis(R.bitwise_not(_keys(x)) if descending else _keys(x), axis, -1)
     table = (numel(shape(keys)[:-1]), shape(keys)[-1])
     results = [(table, "int64")] * 2
-    order, _ = custom_kernel("argsort", [shapes.reshape(keys, table)], results, _merge_sort)
+    order, _ = custom_kernel(
+        "argsort", [shapes.reshape(keys, table)], results, _merge_sort, "argsort"
+    )
     return shapes.move_axis(shapes.reshape(order, shape(keys)), -1, axis)
 
 
@@ -111,7 +113,8 @@ def search_sorted(table: Value, values: Value, right: bool = False) -> Value:
     count = shape(values)[-1] if rank(table) > 1 else numel(shape(values))
 
     def write(loops: Loops, sorted_rows: Any, sought: Any, result: Any) -> None:
-        with loops.range(rows, "row", parallel=True) as row, loops.range(count) as i:
+        with loops.range(rows * count, "place", parallel=True) as place:
+            row, i = as_expr(place) // count, as_expr(place) % count
             bounds = loops.local("bounds", "int64", 2)
             loops.store(bounds, as_expr(0), 0)
             loops.store(bounds, as_expr(size), 1)
@@ -145,7 +148,7 @@ def true_positions(mask: Value) -> Value:
             loops.store(result, as_expr(i), load(found, 0))
             loops.store(found, load(found, 0) + 1, 0)
 
-    return custom_kernel("true_positions", [flags], [((count,), "int64")], write)[0]
+    return custom_kernel("true_positions", [flags], [((count,), "int64")], write, "positions")[0]
 
 
 def nonzero(x: Value) -> list[Value]:

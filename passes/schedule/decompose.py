@@ -14,11 +14,13 @@ from tvm.relax import op as R
 from tessera_tvm.ir import ops, packed
 from tessera_tvm.ir.builder import dtype, emit, rank, scalar, shape
 from tessera_tvm.ir.graph import op_name, with_args
-from tessera_tvm.ir.types import Value, is_float, is_one, is_static, numel, same_dim
+from tessera_tvm.ir.types import Value, is_float, is_one, numel, same_dim
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
-from tessera_tvm.schedules.cpu.attention import MOST_FEATURES, panel_width
-from tessera_tvm.schedules.cpu.vector import register_dtype
+from tessera_tvm.schedules.common.vector import register_dtype
+from tessera_tvm.schedules.cpu.attention import panel_width
+from tessera_tvm.schedules.families import family_of
+from tessera_tvm.target import CpuTarget
 
 CHOICES = ("softmax_kernel", "norm_kernel", "attention_kernel")
 
@@ -97,8 +99,7 @@ def split_long_reduction(call: Any) -> Value:
 @rule("tessera.attention", required=True)
 def spell_out_attention(call: Any) -> Value:
     attrs, (batch, queries, heads, _) = call.attrs, shape(call)
-    features = [shape(operand)[-1] for operand in call.args[1:3]]
-    fits = is_static(features) and all(0 < n <= MOST_FEATURES for n in features)
+    fits = family_of(call, context().target) is not None
     if rank(call.args[-1]) == 5 or (fits and _keeps("attention_kernel", call)):  # 5: `pack_mask`
         return None
 
@@ -136,9 +137,12 @@ def spell_out_attention(call: Any) -> Value:
 
 @rule("tessera.attention", required=True)
 def pack_mask(call: Any) -> Value:
-    """Attention runs along queries. Layers that share a mask share its transposed copy."""
+    """On a CPU, attention runs along queries. Layers share a mask's transposed copy."""
+    target = context().target
     if len(call.args) < 4 or rank(call.args[3]) == 5 or is_one(shape(call.args[3])[2]):
         return None
-    width = panel_width(call, context().target)
+    if not isinstance(target, CpuTarget):
+        return None
+    width = panel_width(call, target)
     mask = packed.pack(R.permute_dims(call.args[3], (0, 1, 3, 2)), width)
     return with_args(call, *call.args[:3], mask)

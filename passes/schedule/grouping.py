@@ -15,9 +15,10 @@ from tvm import ir
 
 from tessera_tvm.ir.graph import Graph, op_name, operands
 from tessera_tvm.ir.types import is_one, numel, same_dim, same_shape, type_shape
-from tessera_tvm.schedules.cpu import elementwise, movement
-from tessera_tvm.schedules.cpu.families import family_of
-from tessera_tvm.schedules.cpu.kernel import is_pointwise
+from tessera_tvm.passes.context import context
+from tessera_tvm.schedules.common import elementwise, movement
+from tessera_tvm.schedules.common.kernel import is_pointwise
+from tessera_tvm.schedules.families import family_of
 
 Groups = dict[Any, list[Any]]  # a kernel's result -> the variables that it computes, in order
 
@@ -35,7 +36,11 @@ class _Use:
 
 def single_operators(graph: Graph) -> Groups:
     values = graph.values.items()
-    return {var: [var] for var, call in values if family_of(call) and op_name(call) != "reshape"}
+    return {
+        var: [var]
+        for var, call in values
+        if family_of(call, context().target) and op_name(call) != "reshape"
+    }
 
 
 def fused_operators(graph: Graph) -> Groups:
@@ -43,7 +48,7 @@ def fused_operators(graph: Graph) -> Groups:
     members: Groups = defaultdict(list)
     uses: dict[Any, set[_Use]] = {}
     for var, call in reversed(graph.values.items()):
-        if not is_pointwise(call) and (family := family_of(call)):
+        if not is_pointwise(call) and (family := family_of(call, context().target)):
             chain = _epilogue(graph, var, position, uses) if family.epilogue else [var]
             members[chain[-1]] = chain
             uses.update({member: {_Use(chain[-1], "result")} for member in chain})
@@ -99,7 +104,7 @@ def _uses_by(graph: Graph, user: Any, var: Any, uses: Any) -> Iterator[_Use | No
         yield None
         return
     call = graph.values[user]
-    name, family = op_name(call), family_of(call)
+    name, family = op_name(call), family_of(call, context().target)
     assert family is not None
     grows = not same_dim(numel(type_shape(var.ty)), numel(type_shape(user.ty)))
     for use in uses[user]:

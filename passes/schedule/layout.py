@@ -14,9 +14,10 @@ from tessera_tvm.ir.builder import emit, producer, rank, shape
 from tessera_tvm.ir.graph import dims, op_name, permutation, reduced_axes, with_args
 from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window, channels_last
+from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rewriter, rule
-from tessera_tvm.schedules.cpu import elementwise
-from tessera_tvm.schedules.cpu.families import family_of
+from tessera_tvm.schedules.common import elementwise
+from tessera_tvm.schedules.families import family_of
 
 _SINKING = "sinking"
 
@@ -63,7 +64,7 @@ def window_channels_last(call: Any) -> Value:
         settled = window.channels_last or not _was_last(call.args[0])
     else:
         settled = window.channels_last and call.attrs.kernel_layout == filters
-    if settled or family_of(call) is None:
+    if settled or family_of(call, context().target) is None:
         return None
     operands = [R.permute_dims(call.args[0], [window.layout.index(name) for name in wanted])]
     if op_name(call) in CONVOLUTIONS:

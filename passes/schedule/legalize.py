@@ -12,9 +12,10 @@ from tessera_tvm.ir import builder
 from tessera_tvm.ir.graph import op_name, operands, substitute
 from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.weights import Weight
+from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import ANY, rewrite, rewriter, rule
-from tessera_tvm.schedules.cpu.families import family_of
-from tessera_tvm.schedules.cpu.vector import HALF_FLOATS
+from tessera_tvm.schedules.common.vector import HALF_FLOATS
+from tessera_tvm.schedules.families import family_of
 
 _ON_MEMORY = ("call_tir", "reshape", "tensor_to_shape", "tessera.cond", "tessera.loop")
 
@@ -33,7 +34,7 @@ def _widened(call: Any) -> Value | None:
 @rule(ANY, required=True)
 def stock_kernel(call: Any) -> Value:
     """An operator outside our families takes TVM's own definition, and keeps its location."""
-    if op_name(call) in _ON_MEMORY or family_of(call) is not None:
+    if op_name(call) in _ON_MEMORY or family_of(call, context().target) is not None:
         return None
     if (wide := _widened(call)) is not None:
         return wide

@@ -15,8 +15,8 @@ from tessera_tvm.ir.types import symbols_in
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule import grouping
-from tessera_tvm.schedules.cpu import movement
-from tessera_tvm.schedules.cpu.kernel import is_pointwise
+from tessera_tvm.schedules.common import movement
+from tessera_tvm.schedules.common.kernel import is_pointwise
 
 
 def fuse(module: Any) -> Any:
@@ -88,7 +88,7 @@ def _sizes_of(call: Any) -> list[Any]:
 
 
 def _word(call: Any) -> str:
-    return op_name(call).rpartition(".")[2].removeprefix("packed_")
+    return op_name(call).rpartition(".")[2].removeprefix("packed_").removeprefix("tiled_")
 
 
 def _name(calls: list[Any]) -> str:

@@ -16,15 +16,17 @@ from tessera_tvm.ir.types import Dim, Value, is_empty, is_float, is_one, is_stat
 from tessera_tvm.ir.windows import CONVOLUTIONS, Window, channels_last
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
-from tessera_tvm.schedules.cpu.families import family_of
+from tessera_tvm.schedules.common.vector import register_dtype
 from tessera_tvm.schedules.cpu.tile import tile_vectors
-from tessera_tvm.schedules.cpu.vector import register_dtype
+from tessera_tvm.schedules.families import family_of
+from tessera_tvm.target import CpuTarget
 
 _FEWEST_COLUMNS = 4  # of a group; narrower convolutions run across channels instead
 
 
 def _width(call: Any, rows: Dim, columns: Dim) -> int:
     target = context().target
+    assert isinstance(target, CpuTarget)
     return tile_vectors(target, dtype(call), rows, columns) * target.lanes(dtype(call))
 
 
@@ -57,7 +59,7 @@ def pack_convolution(call: Any) -> Value:
     window, (image, filters), groups = Window.of(call), call.args, int(call.attrs.groups)
     if not window.channels_last or call.attrs.kernel_layout != f"{window.names}IO":
         return None
-    if family_of(call) is None or _empty(call) or not is_static(shape(filters)):
+    if family_of(call, context().target) is None or _empty(call) or not is_static(shape(filters)):
         return None
     padded = any(window.before + window.after)
     if padded:

@@ -5,17 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import tvm
-from tvm import ir, tirx
+from tvm import ir
 
 from tessera_tvm.ir.graph import Graph, is_control
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import graph_functions
-from tessera_tvm.schedules.cpu import fallback
-from tessera_tvm.schedules.cpu.families import FAMILIES, family_of
-from tessera_tvm.schedules.cpu.kernel import anchor_of
-from tessera_tvm.schedules.family import Plan, with_plan
+from tessera_tvm.schedules import families
+from tessera_tvm.schedules.family import with_plan
 
-CHOICES = tuple(f"plan_{name}" for name in (*FAMILIES, fallback.NAME))
+CHOICES = tuple(f"plan_{name}" for name in families.NAMES)
 
 
 def plan_kernels(module: Any) -> Any:
@@ -39,14 +37,7 @@ def callee(value: Any) -> Any:
 def _planned(function: Any, span: Any) -> Any:
     context().trying("", span)
     target = context().target
-    plan: Plan
-    if isinstance(function, tirx.PrimFunc):
-        name, plan = fallback.NAME, fallback.choose(function, target)
-    else:
-        graph = Graph(function)
-        anchor = graph.values[anchor_of(graph)]
-        family = family_of(anchor)
-        assert family is not None
-        name, plan = family.name, family.choose(anchor, target)
-    tuned = context().opt_level > 0 and context().allows(f"plan_{name}", span, "plan")
-    return with_plan(function, name, plan if tuned else plan.plain())
+    family, subject = families.subject_of(function, target)
+    plan = family.choose(subject, target)
+    tuned = context().opt_level > 0 and context().allows(f"plan_{family.name}", span, "plan")
+    return with_plan(function, family.name, plan if tuned else plan.plain())

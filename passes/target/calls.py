@@ -17,8 +17,8 @@ from tessera_tvm.ir.weights import Weight, Weights
 from tessera_tvm.passes.schedule import memory
 from tessera_tvm.passes.target import control
 from tessera_tvm.passes.target.kernels import implied_sizes, symbol_of
-from tessera_tvm.passes.tile.kernels import FAILURE
 from tessera_tvm.runtime.artifact import Site
+from tessera_tvm.schedules.family import FAILURE
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Layout:
     weight_bytes: int = 0
     arena_bytes: int = 0
     sites: list[Site] = field(default_factory=list)
+    reads_back: bool = False  # whether what the host does depends on a tensor's values
 
     def place(self, weight: Weight) -> int:
         if weight not in self.weights:
@@ -57,6 +58,7 @@ class Calls:
     weight_base: Any
     arena_base: Any
     defined: set[Any]  # the symbolic sizes that have been given a value
+    on_gpu: bool = False
 
     def run(self, function: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """The addresses of the results. One whose place in `outputs` is None gets a new block."""
@@ -113,20 +115,33 @@ class Calls:
         with self.loops.when(failed):
             self.loops.add(tirx.Evaluate(tirx.tvm_throw_last_error()))  # returns -1
 
+    def _memory(self, action: str) -> str:
+        return f"tessera_device_{action}" if self.on_gpu else f"tessera_{action}"
+
     def allocate(self, size: Dim) -> Any:
         block = self.loops.local("block", "int64")
-        self.loops.store(block, tirx.call_extern("int64", "tessera_alloc", _saturated(size)), 0)
+        self.loops.store(
+            block, tirx.call_extern("int64", self._memory("alloc"), _saturated(size)), 0
+        )
         self.stop_if(tirx.EQ(loops.load(block, 0), as_expr(0)))
         return loops.load(block, 0)
 
     def free(self, address: Any) -> None:
-        self.loops.add(tirx.Evaluate(tirx.call_extern("void", "tessera_free", address)))
+        self.loops.add(tirx.Evaluate(tirx.call_extern("void", self._memory("free"), address)))
 
     def copy(self, target: Any, source: Any, size: Dim) -> None:
-        call = tirx.call_extern("void", "tessera_copy", target, source, as_expr(size))
+        call = tirx.call_extern("void", self._memory("copy"), target, source, as_expr(size))
         self.loops.add(tirx.Evaluate(call))
 
     def array_at(self, address: Any, dtype: str, size: int) -> Any:
+        """A tensor for the host to read, before it asks for another."""
+        self.layout.reads_back = True
+        if self.on_gpu:
+            count = as_expr(nbytes((size,), dtype))
+            address = self.loops.let(
+                tirx.call_extern("int64", "tessera_device_read", address, count)
+            )
+            self.stop_if(tirx.EQ(address, as_expr(0)))
         array = loops.buffer("values", (size,), dtype)
         pointer = tirx.call_intrin(array.data.ty, "tirx.reinterpret", address)
         self.loops.add(tirx.DeclBuffer(array, data=pointer))

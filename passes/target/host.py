@@ -18,6 +18,7 @@ from tessera_tvm.ir.weights import Weights
 from tessera_tvm.passes.target.calls import Calls, Layout
 from tessera_tvm.passes.target.kernels import c_function
 from tessera_tvm.runtime.library import DATA_DEPENDENT
+from tessera_tvm.target import GpuTarget, Target
 
 
 class _Entry:
@@ -42,7 +43,7 @@ class _Entry:
 
 
 def host_functions(
-    module: Any, weights: Weights, symbol_names: Sequence[str], target: Any
+    module: Any, weights: Weights, symbol_names: Sequence[str], target: Target
 ) -> tuple[list[Any], Layout]:
     """`tessera_main` and `tessera_output_dims`, which the runtime's header describes."""
     graph = Graph(module["main"])
@@ -70,7 +71,15 @@ def host_functions(
         for n, shape in enumerate(shapes)
     ]
     bases = main.numbers["weights"], main.numbers["arena"]
-    calls = Calls(main.loops, module, weights, layout, *bases, defined=set(by_name.values()))
+    calls = Calls(
+        main.loops,
+        module,
+        weights,
+        layout,
+        *bases,
+        set(by_name.values()),
+        isinstance(target, GpuTarget),
+    )
     results = calls.run(graph.function, inputs, slots)
     for n, (slot, result) in enumerate(zip(slots, results, strict=True)):
         if slot is None:
@@ -78,4 +87,4 @@ def host_functions(
     for n, size in enumerate(dims):
         if not known(size):
             main.loops.store(arrays["dims"], as_dim(size), n)
-    return [main.finish(target), sizing.finish(target)], layout
+    return [main.finish(target.llvm), sizing.finish(target.llvm)], layout

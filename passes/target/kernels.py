@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 from typing import Any
 
-import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
@@ -17,7 +16,7 @@ from tessera_tvm import config
 from tessera_tvm.ir.loops import buffer, load
 from tessera_tvm.ir.types import as_dim, as_expr, numpy_dtype
 from tessera_tvm.passes.target.bounds import with_bounds_checks
-from tessera_tvm.schedules.cpu import fallback
+from tessera_tvm.schedules.common.blocks import apply
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, OFFENDING_VALUE
 from tessera_tvm.schedules.family import plan_fields
 
@@ -48,15 +47,10 @@ def c_function(name: str, parameters: list[Any], statements: list[Any], target: 
     return tirx.PrimFunc(parameters, body, ir.PrimType("int32")).with_attrs(attrs)
 
 
-def _apply(function: Any, *passes: Any) -> Any:
-    module = tvm.IRModule({"main": function})
-    return tvm.transform.Sequential(passes)(module)["main"]
-
-
 def _lower_blocks(function: Any) -> Any:
     """What TVM's pipeline does to a scheduled function, less its simplifier's float rewrites."""
     blocks, loops = s_tir.transform, tirx.transform
-    return _apply(
+    return apply(
         function,
         blocks.CanonicalizeLoop(),
         blocks.LowerInitBlock(),
@@ -107,7 +101,7 @@ def _as_bits(tensor: Any, body: Any) -> tuple[Any, Any]:
 
 
 def lower_kernel(name: Any, function: Any, target: Any) -> Any:
-    sizes, foreign = implied_sizes(function), plan_fields(function)["family"] == fallback.NAME
+    sizes, foreign = implied_sizes(function), plan_fields(function)["family"] == "fallback"
     if foreign:
         function = _lower_blocks(function.with_attr("target", target))
     parameters, statements, body = [], [], function.body
@@ -131,7 +125,7 @@ def lower_kernel(name: Any, function: Any, target: Any) -> Any:
         body = tirx.AttrStmt("default", key, tirx.IntImm("int32", value), body)
     lowered = c_function(symbol_of(name), [*parameters, *sizes], [*statements, body], target)
     if foreign:
-        lowered = _apply(
+        lowered = apply(
             lowered, tirx.transform.BF16StorageLegalize(), tirx.transform.LowerTVMBuiltin()
         )
     return lowered

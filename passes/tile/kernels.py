@@ -7,18 +7,17 @@ from typing import Any
 import tvm
 from tvm import ir, relax
 
+from tessera_tvm.errors import TesseraError
 from tessera_tvm.ir.graph import Graph, op_name
-from tessera_tvm.ir.types import is_empty, type_shape
+from tessera_tvm.ir.location import location
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.failure import internal_error
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule.plans import callee
-from tessera_tvm.schedules.cpu import fallback
-from tessera_tvm.schedules.cpu.families import FAMILIES
-from tessera_tvm.schedules.cpu.kernel import Kernel
-from tessera_tvm.schedules.family import PLAN, plan_fields
-
-FAILURE = "tessera.failure"  # on a kernel that can fail: the code, message and hint to report
+from tessera_tvm.passes.tile.limits import verify_kernel
+from tessera_tvm.schedules.families import carry_out, families
+from tessera_tvm.schedules.family import plan_fields
+from tessera_tvm.target import Target
 
 
 def emit_kernels(module: Any) -> Any:
@@ -32,8 +31,11 @@ def emit_kernels(module: Any) -> Any:
                 bindings.append(binding)
                 continue
             if old not in renamed:
+                context().trying("", call.span)
                 renamed[old] = new = ir.GlobalVar(old.name_hint)
-                functions[new] = _emit(old.name_hint, module[old], call.span)
+                functions[new] = emit_kernel(
+                    old.name_hint, module[old], context().target, call.span
+                )
                 relax.expr._update_type(new, functions[new].ty)
             args = call.args[1] if op_name(call) == "call_tir" else ir.Tuple(call.args)
             ty = binding.var.ty
@@ -45,19 +47,16 @@ def emit_kernels(module: Any) -> Any:
     return tvm.IRModule(functions)
 
 
-def _emit(name: str, function: Any, span: Any) -> Any:
-    context().trying("", span)
+def emit_kernel(name: str, function: Any, target: Target, span: Any = None) -> Any:
     fields = plan_fields(function)
-    family = fields.pop("family")
+    family = families(target)[fields.pop("family")]
     try:
-        if family == fallback.NAME:
-            return fallback.emit(function, fallback.FallbackPlan(**fields))
-        kernel = Kernel(function)
-        if not is_empty(type_shape(kernel.output.ty)):
-            FAMILIES[family].emit(kernel, FAMILIES[family].plan(**fields))
+        kernel = carry_out(function, family, family.plan(**fields), target)
+        verify_kernel(kernel, target)
+    except TesseraError as error:
+        error.place(location(span))
+        error.place(f"kernel {name}")
+        raise
     except Exception as error:
         raise internal_error(f"the kernel {name}", error, span, code="E_TILE_LOWERING") from error
-    attrs = {PLAN: function.attrs[PLAN]}
-    if op_name(kernel.call) == "tessera.check":
-        attrs[FAILURE] = dict(kernel.call.attrs.items())
-    return kernel.finish().with_attrs(attrs)
+    return kernel

@@ -15,18 +15,18 @@ from typing import Any, ClassVar
 from tvm import tirx
 
 from tessera_tvm.ir.ops import HIDDEN
-from tessera_tvm.ir.types import Dim, is_one, numel, type_shape
-from tessera_tvm.schedules.cpu import functions
-from tessera_tvm.schedules.cpu import index as ix
-from tessera_tvm.schedules.cpu import vector as vec
-from tessera_tvm.schedules.cpu.index import Coord, Index
-from tessera_tvm.schedules.cpu.kernel import Kernel
-from tessera_tvm.schedules.cpu.tile import RowTiles, Tile, tile_rows, tile_vectors, typical
-from tessera_tvm.schedules.cpu.vector import Vector
-from tessera_tvm.schedules.family import Family, Plan
+from tessera_tvm.ir.types import Dim, is_one, is_static, numel, type_shape
+from tessera_tvm.schedules.common import functions
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.cpu.emitter import CpuKernel
+from tessera_tvm.schedules.cpu.tile import RowTiles, Tile, tile_rows, tile_vectors
+from tessera_tvm.schedules.family import Family, Plan, typical
 from tessera_tvm.target import CpuTarget
 
-MOST_FEATURES = 512  # a head's state lives on the stack
+_MOST_FEATURES = 512  # a head's state lives on the stack
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def choose(call: Any, target: CpuTarget) -> AttentionPlan:
 
 
 class _Schedule:
-    def __init__(self, kernel: Kernel, plan: AttentionPlan) -> None:
+    def __init__(self, kernel: CpuKernel, plan: AttentionPlan) -> None:
         self.kernel, self.e, self.plan, self.attrs = kernel, kernel.e, plan, kernel.call.attrs
         self.query, self.key, self.value, *masks = kernel.call.args
         self.mask = masks[0] if masks else None
@@ -308,10 +308,15 @@ def _resized(vector: Vector, lanes: int) -> Vector:
     )
 
 
-def emit(kernel: Kernel, plan: AttentionPlan) -> None:
+def emit(kernel: CpuKernel, plan: AttentionPlan) -> None:
     _Schedule(kernel, plan).emit()
 
 
+def _takes(call: Any, target: CpuTarget) -> bool:
+    features = [type_shape(operand.ty)[-1] for operand in call.args[1:3]]
+    return is_static(features) and all(0 < n <= _MOST_FEATURES for n in features)
+
+
 ATTENTION = Family(
-    "attention", ("tessera.attention",), AttentionPlan, choose, emit, inlined=(0, 1, 2)
+    "attention", ("tessera.attention",), AttentionPlan, choose, emit, (0, 1, 2), takes=_takes
 )

@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tessera_tvm.ir.types import Dim, is_one, is_static, numel, numpy_dtype, type_shape
-from tessera_tvm.schedules.cpu import casts, products
-from tessera_tvm.schedules.cpu import index as ix
-from tessera_tvm.schedules.cpu import vector as vec
-from tessera_tvm.schedules.cpu.emitter import LINE_BYTES
-from tessera_tvm.schedules.cpu.index import Coord
-from tessera_tvm.schedules.cpu.kernel import Kernel
-from tessera_tvm.schedules.cpu.tile import UNROLL, RowTiles, Tile, tile_rows, typical
-from tessera_tvm.schedules.cpu.vector import Vector
-from tessera_tvm.schedules.family import Family, Plan
+from tessera_tvm.schedules.common import casts
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.index import Coord
+from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.cpu import products
+from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
+from tessera_tvm.schedules.cpu.tile import UNROLL, RowTiles, Tile, tile_rows
+from tessera_tvm.schedules.family import Family, Plan, typical
 from tessera_tvm.target import CpuTarget
 
 _STACK_BYTES = 128 << 10  # for partial sums
@@ -98,7 +98,7 @@ def choose(call: Any, target: CpuTarget) -> GemmPlan:
 
 
 class _Schedule:
-    def __init__(self, kernel: Kernel, plan: GemmPlan) -> None:
+    def __init__(self, kernel: CpuKernel, plan: GemmPlan) -> None:
         self.kernel, self.e, self.plan = kernel, kernel.e, plan
         self.product = products.describe(kernel.call)
         self.left, self.right = kernel.call.args[:2]
@@ -228,7 +228,7 @@ class _Schedule:
             e.for_lanes(count, self.plan.lanes, store, start)
 
 
-def emit(kernel: Kernel, plan: GemmPlan) -> None:
+def emit(kernel: CpuKernel, plan: GemmPlan) -> None:
     _Schedule(kernel, plan).emit()
 
 

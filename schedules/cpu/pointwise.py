@@ -8,14 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import Dim, Shape, is_empty, is_one, numel, type_shape
-from tessera_tvm.schedules.cpu import casts, movement
-from tessera_tvm.schedules.cpu import index as ix
-from tessera_tvm.schedules.cpu import vector as vec
-from tessera_tvm.schedules.cpu.emitter import Emitter
-from tessera_tvm.schedules.cpu.index import Coord, Index
-from tessera_tvm.schedules.cpu.kernel import Kernel
+from tessera_tvm.schedules.common import casts
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.cpu.emitter import CpuEmitter, CpuKernel
 from tessera_tvm.schedules.family import Family, Plan
 from tessera_tvm.target import CpuTarget
 
@@ -39,7 +37,7 @@ def choose(call: Any, target: CpuTarget) -> LoopPlan:
 
 
 def for_elements(
-    e: Emitter, plan: LoopPlan, shape: Shape, body: Callable[[Index], None], axes: int = 1
+    e: CpuEmitter, plan: LoopPlan, shape: Shape, body: Callable[[Index], None], axes: int = 1
 ) -> None:
     """Run `body` over a shape, with vectors along its last `axes` axes."""
     while axes < len(shape) and is_one(numel(shape[-axes:])):
@@ -58,23 +56,11 @@ def for_elements(
         e.for_lanes(length if whole else ix.least(length - start, span), plan.lanes, visit, start)
 
 
-def _contiguous_axes(kernel: Kernel) -> int:
-    """How many trailing axes can be walked as one: every operand has them all, or none of them."""
-    if any(op_name(call) in movement.OPERATORS for call in kernel.graph.values.values()):
-        return 1
-    tails = [[is_one(n) for n in reversed(type_shape(x.ty))] for x in kernel.memory]
-    ours = [is_one(n) for n in reversed(kernel.shape)]
-    for axes in range(len(ours), 1, -1):
-        if all(tail[:axes] == ours[:axes] or all(tail[:axes]) for tail in tails):
-            return axes
-    return 1
+def _emit_map(kernel: CpuKernel, plan: LoopPlan) -> None:
+    for_elements(kernel.e, plan, kernel.shape, kernel.write, kernel.contiguous_axes())
 
 
-def _emit_map(kernel: Kernel, plan: LoopPlan) -> None:
-    for_elements(kernel.e, plan, kernel.shape, kernel.write, _contiguous_axes(kernel))
-
-
-def _emit_concat(kernel: Kernel, plan: LoopPlan) -> None:
+def _emit_concat(kernel: CpuKernel, plan: LoopPlan) -> None:
     axis = int(kernel.call.attrs.axis or 0) % len(kernel.shape)
     offset: Dim = 0
     for part in kernel.call.args[0].fields:
@@ -90,7 +76,7 @@ def _emit_concat(kernel: Kernel, plan: LoopPlan) -> None:
         offset = ix.add(offset, shape[axis])
 
 
-def _emit_check(kernel: Kernel, plan: LoopPlan) -> None:
+def _emit_check(kernel: CpuKernel, plan: LoopPlan) -> None:
     """Copy in vectors while counting failures; only then look for the first."""
     e, (value, ok) = kernel.e, kernel.call.args
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from tessera_tvm.ir.graph import dims, op_name
 from tessera_tvm.ir.types import Dim, is_one, numel, type_shape
-from tessera_tvm.schedules.cpu import index as ix
-from tessera_tvm.schedules.cpu.index import Coord, Index
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common.index import Coord, Index
 
 
 @dataclass(frozen=True)

@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tvm import tirx
-
 from tessera_tvm.ir.graph import op_name
-from tessera_tvm.ir.types import Dim, as_expr, is_float, is_one, numel, type_shape
-from tessera_tvm.schedules.cpu import index as ix
-from tessera_tvm.schedules.cpu import terms
-from tessera_tvm.schedules.cpu import vector as vec
-from tessera_tvm.schedules.cpu.emitter import Emitter
-from tessera_tvm.schedules.cpu.index import Coord, Index
-from tessera_tvm.schedules.cpu.kernel import Kernel, Reader
+from tessera_tvm.ir.types import Dim, is_one, numel, type_shape
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import terms
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common.kernel import Reader
+from tessera_tvm.schedules.common.terms import Terms
+from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.pointwise import LoopPlan, task_grain
-from tessera_tvm.schedules.cpu.terms import Terms
-from tessera_tvm.schedules.cpu.vector import Vector
 from tessera_tvm.schedules.family import Family
 from tessera_tvm.target import CpuTarget
 
-_LONGEST_FLOAT32_SUM = 1024  # terms in one chain, after which rounding errors start to show
 _TILE_ROWS = 4
 
 
@@ -57,48 +53,23 @@ def _as_matrices(shape: Sequence[Dim]) -> tuple[Dim, Dim, Dim]:
     return numel(sizes[:-2]), sizes[-2], sizes[-1]
 
 
-@contextmanager
-def _window(e: Emitter, extents: Sequence[Dim]) -> Iterator[list[Dim]]:
-    with ExitStack() as stack:
-        yield [stack.enter_context(e.range(extent, "step")) for extent in extents]
-
-
-def _accumulator(kernel: Kernel, what: Terms, chains: int) -> str:
-    """Long sums of float32 are kept in float64; they are bound by memory either way."""
-    if not is_float(kernel.dtype) and not is_one(what.divisor):  # a mean must not wrap around
-        return "uint64" if kernel.dtype == "uint64" else "int64"
-    count = numel(what.extents)
-    long = not isinstance(count, int) or count > _LONGEST_FLOAT32_SUM * chains
-    sums = op_name(kernel.call) in ("sum", "mean")
-    return "float64" if long and sums and is_float(kernel.dtype) else kernel.dtype
-
-
-def _result(kernel: Kernel, what: Terms, total: Vector) -> Vector:
-    if not is_one(what.divisor):
-        floating = is_float(kernel.dtype)
-        count = as_expr(what.divisor if floating else ix.most(what.divisor, 1))
-        divisor = kernel.e.register(vec.cast(count, vec.element(total))).get()
-        total = tirx.Div(total, vec.splat(divisor, ix.lane_count(total)))
-    return vec.cast(total, kernel.dtype)
-
-
-def _emit_along(kernel: Kernel, plan: ReductionPlan, what: Terms) -> None:
-    e, dtype = kernel.e, _accumulator(kernel, what, plan.lanes)
+def _emit_along(kernel: CpuKernel, plan: ReductionPlan, what: Terms) -> None:
+    e, dtype = kernel.e, terms.accumulator(kernel, what, plan.lanes)
     identity = vec.number(what.identity, dtype)
     with e.tasks(numel(kernel.shape), numel(what.extents), plan.grain) as unit:
         at, total = Index(kernel.shape, flat=unit), e.register(identity)
-        with _window(e, what.extents[:-1]) as outer:
+        with terms.window(e, what.extents[:-1]) as outer:
 
             def term(last: Coord) -> Vector:
                 return vec.cast(what.term(Reader(kernel), at.coords, [*outer, last]), dtype)
 
             part = e.fold(what.extents[-1], plan.lanes, identity, what.combine, term)
             total.set(what.combine(total.get(), part))
-        kernel.write(at, _result(kernel, what, total.get()))
+        kernel.write(at, terms.result(kernel, what, total.get()))
 
 
-def _emit_across(kernel: Kernel, plan: ReductionPlan, what: Terms) -> None:
-    e, dtype = kernel.e, _accumulator(kernel, what, 1)
+def _emit_across(kernel: CpuKernel, plan: ReductionPlan, what: Terms) -> None:
+    e, dtype = kernel.e, terms.accumulator(kernel, what, 1)
     count, height, width = _as_matrices(kernel.shape)
     tiles, span = ix.ceil_div(height, plan.rows), 16 * plan.lanes
     pieces = ix.ceil_div(width, span)
@@ -126,7 +97,7 @@ def _emit_across(kernel: Kernel, plan: ReductionPlan, what: Terms) -> None:
             totals = [
                 e.register(vec.splat(vec.number(what.identity, dtype), lanes)) for _ in places
             ]
-            with _window(e, looped) as outer:
+            with terms.window(e, looped) as outer:
                 for last, (at, total) in itertools.product(
                     unrolled, zip(places, totals, strict=True)
                 ):
@@ -137,20 +108,17 @@ def _emit_across(kernel: Kernel, plan: ReductionPlan, what: Terms) -> None:
                 e.put(spill, ix.lanes_at(row * lanes, lanes), total.get())
             with e.range(plan.rows, "row") as row:
                 total = e.get(spill, ix.lanes_at(ix.mul(row, lanes), lanes))
-                kernel.write(place(row, column), _result(kernel, what, total))
+                kernel.write(place(row, column), terms.result(kernel, what, total))
 
         start = ix.mul(piece, span)
         length = width if is_one(pieces) else ix.least(width - start, span)
         e.for_lanes(length, plan.lanes, accumulate, start)
 
 
-def emit(kernel: Kernel, plan: ReductionPlan) -> None:
+def emit(kernel: CpuKernel, plan: ReductionPlan) -> None:
     what = terms.OPERATORS[op_name(kernel.call)](kernel.call)
     (_emit_along if plan.along else _emit_across)(kernel, plan, what)
 
 
-_ONCE = ("sum", "mean", "prod", "max", "min")  # these read each element once
-REDUCTION = Family("reduction", _ONCE, ReductionPlan, choose, emit)
-WINDOW = Family(
-    "window", set(terms.OPERATORS) - set(_ONCE), ReductionPlan, choose, emit, inlined=()
-)
+REDUCTION = Family("reduction", terms.ONCE, ReductionPlan, choose, emit)
+WINDOW = Family("window", terms.WINDOWS, ReductionPlan, choose, emit, inlined=())

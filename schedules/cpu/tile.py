@@ -6,23 +6,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tessera_tvm.ir.types import Dim
-from tessera_tvm.schedules.cpu import index as ix
-from tessera_tvm.schedules.cpu.emitter import Emitter, Register
-from tessera_tvm.schedules.cpu.index import Coord
-from tessera_tvm.schedules.cpu.vector import Vector
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common.emitter import Emitter, Register
+from tessera_tvm.schedules.common.index import Coord
+from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.family import typical
 from tessera_tvm.target import CpuTarget
 
 UNROLL = 4
-TYPICAL_SIZE = 256  # what plans assume of a symbolic size
 
 # Each row of a tile is a stream through memory and takes an address register. More than this
 # would exhaust those, and the ways of an L1 set when the rows are a multiple of 4 KB apart.
 _MOST_ROWS = 8
 _STEP_OVERHEAD = 2.5  # cycles; fitted to attention, where 24 accumulators beat 16 by a tenth
-
-
-def typical(size: Dim) -> int:
-    return max(size, 1) if isinstance(size, int) else TYPICAL_SIZE
 
 
 def tile_rows(target: CpuTarget, vectors: int, rows: Dim) -> int:

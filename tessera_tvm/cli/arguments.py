@@ -115,7 +115,11 @@ def _add_input_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_compile_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("compiling").add_argument
-    add("--target", help="such as cpu (the default: this machine) or cpu:x86-64-v3")
+    add(
+        "--target", help="such as cpu (the default), cpu:x86-64-v3, cuda, cuda:sm_90 or rocm:gfx942"
+    )
+    add("--precision", help="tf32, fp16 or bf16, for the operands of float32 products")
+    add("--emulate", action="store_true", default=None, help="run a GPU's kernels on the CPU")
     add("-O", "--opt-level", type=int, metavar="N", help="default: 2")
     add(
         "--disable-pass",

@@ -28,6 +28,8 @@ from tessera_tvm.runtime.structure import leaves
 _COMPILE_OPTIONS = {
     "target": "--target",
     "opt_level": "--opt-level",
+    "precision": "--precision",
+    "emulate": "--emulate",
     "disabled_passes": "--disable-pass",
     "guards": "--no-guards",
     "extra_passes": "--plugin",
@@ -184,7 +186,9 @@ def _call(
     facts["inputs"] = describe_arrays({signature.inputs[i].name: x for i, x in inputs.items()})
     facts["outputs"] = describe_arrays(outputs)
     if args.verify:
-        verdict = subject.verify(checked, args.tolerance)
+        from tessera_tvm.harness.trial import tolerance_for
+
+        verdict = subject.verify(checked, tolerance_for(args.precision, args.tolerance))
         if verdict is None or subject.expected is None:
             message = "a model that draws random numbers cannot be verified"
             raise OptionError(message, hints="leave out --verify", phase="verify")

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tessera_tvm.compiler import progress
-from tessera_tvm.compiler.assemble import assemble
-from tessera_tvm.compiler.link import find_compiler
+from tessera_tvm.compiler.assemble import assemble, check_toolchain
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.compiler.program import Program
@@ -40,11 +39,13 @@ def compile(
     target: Any = "cpu",
     dynamic_shapes: Any = None,
     opt_level: int = 2,
+    precision: str | None = None,
     disabled_passes: Iterable[str] = (),
     extra_passes: Iterable[Any] = (),
     threads: int | None = None,
     guards: bool = True,
     timeout: float | None = None,
+    emulate: bool = False,
 ) -> CompiledModel:
     """Compile a model into one that is called like it.
 
@@ -52,22 +53,27 @@ def compile(
         source: A `torch.nn.Module`, a function of tensors, an `ExportedProgram`, an ONNX
             `ModelProto`, a Relax `IRModule`, a `Program`, or the path of a `.pt2` or ONNX file.
         example_inputs: A tuple of arguments, or a dict of keyword arguments, to trace with.
-        target: "cpu" for this machine, "cpu:<name>" for another, or an LLVM `tvm.target.Target`.
+        target: "cpu" for this machine, "cuda" or "rocm" for its GPU, one of those with the name of
+            another ("cpu:znver4", "cuda:sm_90", "rocm:gfx942"), or a `tvm.target.Target`.
         dynamic_shapes: As `torch.export` takes them. An ONNX file's own just work.
         opt_level: 0 runs plain loops, 1 adds cleanup, vectors and threads, and 2 everything else.
             3 is the same as 2.
+        precision: "tf32", "fp16" or "bf16" lets float32 products round their operands to that.
         disabled_passes: Names of passes or single rules to leave out.
         extra_passes: TVM passes to run on Graph IR, after the sanitizers.
         threads: How many cores a call uses. By default, all that the process may use.
         guards: Whether indices and integer divisors are checked as the model runs.
         timeout: The seconds after which a call is stopped, at its next kernel or iteration.
+        emulate: Run a GPU's kernels on the CPU, slowly, and check every access that they make.
 
     Raises:
         TesseraError: With the phase that failed, the place in the model, and hints.
     """
-    options = check_options(target, opt_level, disabled_passes, extra_passes, threads, guards)
+    options = check_options(
+        target, opt_level, disabled_passes, extra_passes, threads, guards, precision, emulate
+    )
     check_timeout(timeout)
-    find_compiler(options.target.triple)
+    check_toolchain(options.target)
     program = import_model(source, example_inputs, dynamic_shapes=dynamic_shapes)
     model = CompiledModel(assemble(Lowering(program._imported, options)), threads, timeout)
     LOG.info("compiled %r", model)

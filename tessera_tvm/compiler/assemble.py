@@ -12,25 +12,36 @@ from typing import Any
 import numpy as np
 
 from tessera_tvm.compiler import progress, text
-from tessera_tvm.compiler.link import link
+from tessera_tvm.compiler.link import find_compiler, link
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.errors import CompileError, TesseraError
 from tessera_tvm.ir.graph import Graph
 from tessera_tvm.ir.types import nbytes, numpy_dtype, type_shape
 from tessera_tvm.passes.target.calls import Layout
+from tessera_tvm.passes.target.gpu.code import check_tools
 from tessera_tvm.passes.verify import DTYPES
 from tessera_tvm.runtime.artifact import Artifact, Machine, allocate_weights
 from tessera_tvm.runtime.signature import Signature, TensorSpec
+from tessera_tvm.target import GpuTarget, Target
+
+
+def check_toolchain(target: Target) -> None:
+    """Find out before the work that a tool is missing."""
+    find_compiler(target.triple)
+    if isinstance(target, GpuTarget):
+        check_tools(target)
 
 
 def assemble(lowering: Lowering) -> Artifact:
     code, imported, target = lowering.code(), lowering.imported, lowering.options.target
+    host = target.host if isinstance(target, GpuTarget) else target
     progress.announce("compile", "link")
     try:
         with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
             objects = code.write_objects(Path(folder))
             lowering.keeper.objects(objects)
             library = link(objects, target.triple)
+        device = code.device.packed(not code.layout.reads_back) if code.device else None
     except TesseraError:
         raise
     except OSError as error:
@@ -48,8 +59,9 @@ def assemble(lowering: Lowering) -> Artifact:
         tuple(np.array(imported.weights[name].array()) for _, name in imported.signature.state),
         code.layout.arena_bytes,
         tuple(code.layout.sites),
-        Machine(target.cpu, target.triple, target.features),
-        _texts(lowering.modules, code.units),
+        Machine(host.cpu, host.triple, host.features),
+        _texts(lowering.modules, code.units, code.device),
+        device,
     )
 
 
@@ -79,11 +91,13 @@ def _fill_weights(layout: Layout) -> np.ndarray:
     return memory
 
 
-def _texts(modules: dict[str, Any], units: list[Any]) -> Callable[[str], str]:
+def _texts(modules: dict[str, Any], units: list[Any], device: Any) -> Callable[[str], str]:
     """Holds the IR alone, so that a compiled model does not keep its source's weights alive."""
 
     @cache
     def level_text(level: str) -> str:
-        return text.target_text(units) if level == "target" else text.module_text(modules[level])
+        if level == "target":
+            return text.target_text(units, device)
+        return text.module_text(modules[level])
 
     return level_text

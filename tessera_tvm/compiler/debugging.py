@@ -10,6 +10,7 @@ from typing import Any
 from tessera_tvm import config
 from tessera_tvm.compiler import text
 from tessera_tvm.logging import LOG
+from tessera_tvm.passes.target.codegen import Code
 from tessera_tvm.runtime.dumps import debug_folder
 
 
@@ -32,9 +33,13 @@ class Keeper:
             listing = module.script()
         self._write(f"{next(self._numbers):02}-{Path(after).name}.txt", listing.encode())
 
-    def code(self, units: list[Any]) -> None:
+    def code(self, code: Code) -> None:
         if config.is_set("TESSERA_DEBUG_IR"):
-            self._write(f"{next(self._numbers):02}-target.txt", text.target_text(units).encode())
+            listing = text.target_text(code.units, code.device)
+            self._write(f"{next(self._numbers):02}-target.txt", listing.encode())
+        if config.is_set("TESSERA_KEEP_PTX") and code.device:
+            for name, contents in code.device.files():
+                self._write(name, contents)
 
     def objects(self, paths: list[Path]) -> None:
         for path in paths if config.is_set("TESSERA_KEEP_PTX") else ():

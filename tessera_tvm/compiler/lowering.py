@@ -58,10 +58,10 @@ class Lowering:
             names = [symbol.name for symbol in symbols]
             with pipeline.blaming("generate_code"):
                 self._code = codegen.generate(module, self.weights, names, self.options.target)
-            self.keeper.code(self._code.units)
+            self.keeper.code(self._code)
         return self._code
 
     def listing(self, level: str) -> Listing:
         if level == "target":
-            return Listing(level, text.target_text(self.code().units))
+            return Listing(level, text.target_text(self.code().units, self.code().device))
         return Listing(level, text.module_text(self.module(level)))

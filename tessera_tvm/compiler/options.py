@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tvm
@@ -11,22 +11,26 @@ import tvm
 from tessera_tvm import config
 from tessera_tvm.errors import OptionError
 from tessera_tvm.passes.context import Context, Probe
+from tessera_tvm.passes.graph.precision import PRECISIONS
 from tessera_tvm.passes.pipeline import disabled_names
 from tessera_tvm.runtime.model import resolve_threads
-from tessera_tvm.target import CpuTarget, resolve
+from tessera_tvm.target import GpuTarget, Target, resolve
 
 
 @dataclass(frozen=True)
 class Options:
-    target: CpuTarget
+    target: Target
     opt_level: int
     disabled: frozenset[str]
     extra_passes: tuple[Any, ...]
     guards: bool
+    precision: str | None = None
     probe: Probe = field(default_factory=Probe)
 
     def context(self) -> Context:
-        return Context(self.target, self.opt_level, self.disabled, self.guards, self.probe)
+        return Context(
+            self.target, self.opt_level, self.disabled, self.guards, self.probe, self.precision
+        )
 
 
 def check_options(
@@ -36,6 +40,8 @@ def check_options(
     extra_passes: Iterable[Any] = (),
     threads: int | None = None,
     guards: bool = True,
+    precision: str | None = None,
+    emulate: bool = False,
 ) -> Options:
     if isinstance(opt_level, bool) or opt_level not in (0, 1, 2, 3):
         raise OptionError(
@@ -54,8 +60,30 @@ def check_options(
     disabled = disabled_names(_several(disabled_passes))
     if config.is_set("TESSERA_DISABLE_FUSION"):
         disabled |= {"fuse"}
-    cpu = resolve(target, resolve_threads(threads))
-    return Options(cpu, int(opt_level), disabled, extra, bool(guards))
+    if precision not in (None, *PRECISIONS):
+        raise OptionError(
+            f"there is no precision {precision!r}",
+            where="precision",
+            hints=f"use None for the model's own, or one of {', '.join(PRECISIONS)}",
+        )
+    machine = _adjusted(resolve(target, resolve_threads(threads)), precision, bool(emulate))
+    return Options(machine, int(opt_level), disabled, extra, bool(guards), precision)
+
+
+def _adjusted(target: Target, precision: str | None, emulate: bool) -> Target:
+    if isinstance(target, GpuTarget):
+        return replace(
+            target,
+            tf32=precision == "tf32",
+            emulated=emulate,
+            mmas=() if config.is_set("TESSERA_DISABLE_TENSORCORES") else target.mmas,
+            pipeline=target.pipeline and not config.is_set("TESSERA_DISABLE_PIPELINE"),
+        )
+    if emulate:
+        raise OptionError(
+            "only a GPU can be emulated", where="emulate", hints='add target="cuda" or "rocm"'
+        )
+    return target
 
 
 def _several(given: Any) -> tuple[Any, ...]:

@@ -33,14 +33,18 @@ class Program:
         *,
         target: Any = "cpu",
         opt_level: int = 2,
+        precision: str | None = None,
         disabled_passes: Iterable[str] = (),
         extra_passes: Iterable[Any] = (),
         threads: int | None = None,
         guards: bool = True,
+        emulate: bool = False,
     ) -> Listing:
         """The IR at "graph", "schedule", "tile" or "target". Nothing is linked or run."""
         check_level(level)
-        options = check_options(target, opt_level, disabled_passes, extra_passes, threads, guards)
+        options = check_options(
+            target, opt_level, disabled_passes, extra_passes, threads, guards, precision, emulate
+        )
         return Lowering(self._imported, options).listing(level)
 
     def __repr__(self) -> str:

@@ -11,10 +11,11 @@ from tvm import ir, relax
 
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
-from tessera_tvm.errors import CompileError
+from tessera_tvm.errors import CompileError, OptionError
 from tessera_tvm.frontends.relax import import_relax
 from tessera_tvm.ir.graph import Graph, is_control, make_function
 from tessera_tvm.runtime.signature import Tree
+from tessera_tvm.target import CpuTarget
 
 
 def relax_pipeline(**options: Any) -> Any:
@@ -24,6 +25,9 @@ def relax_pipeline(**options: Any) -> Any:
         target = tvm.target.Target.current(allow_none=True) or "cpu"
         imported = import_relax(module)
         lowering = Lowering(imported, check_options(**{"target": target, **options}))
+        if not isinstance(lowering.options.target, CpuTarget):
+            message = "TVM's VM cannot launch Tessera's GPU kernels"
+            raise OptionError(message, where="target", hints="use tessera_tvm.compile")
         tile = lowering.module("tile")
         graph = Graph(tile["main"])
         if any(map(is_control, graph.values.values())):

@@ -13,6 +13,7 @@ from tessera_tvm.ir.location import locations
 from tessera_tvm.ir.types import as_dim, type_shape
 from tessera_tvm.passes.schedule import memory
 from tessera_tvm.passes.schedule.plans import callee
+from tessera_tvm.passes.target.gpu.code import GpuCode
 from tessera_tvm.schedules.family import PLAN, plan_fields
 
 _MOST_PLACES = 3
@@ -34,8 +35,10 @@ def module_text(module: Any) -> str:
     return "\n\n".join(_function_text(name.name_hint, module[name]) for name in names)
 
 
-def target_text(units: Sequence[Any]) -> str:
-    """The optimised LLVM IR of every unit, then its assembly, without debugging directives."""
+def target_text(units: Sequence[Any], device: GpuCode | None) -> str:
+    """A GPU's kernels; or the optimised LLVM IR, then its assembly, less debugging directives."""
+    if device is not None:
+        return device.text()
     noise = re.compile(r"^(\s*(#dbg_|\.loc\s|\.cfi_|\.file\s)|!|\.Ltmp\d+:).*\n|, !\w+ !\d+", re.M)
     llvm = [noise.sub("", unit.inspect_source("ll")) for unit in units]
     assembly = [

@@ -28,6 +28,21 @@ cpu = resolve("cpu", 1)
 print(f"{cpu.cpu}, {8 * cpu.vector_bytes}-bit vectors")
 """
 
+_GPU_TARGETS = {
+    "CUDA tools": '"cuda"',
+    "ROCm tools": '"rocm"',
+    "GPU emulator": '"cuda", emulate=True',
+}
+_GPU_TOOLS = """
+from tessera_tvm.compiler.options import check_options
+from tessera_tvm.errors import TesseraError
+from tessera_tvm.passes.target.gpu.code import check_tools
+try:
+    print(check_tools(check_options({}).target))
+except TesseraError as error:
+    raise SystemExit(": ".join([error.message, *error.hints]))
+"""
+
 
 @dataclass(frozen=True)
 class Check:
@@ -54,6 +69,10 @@ def examine() -> list[Check]:
         ),
         Check("variables", Severity.INFO, variables or "none are set"),
         _script("TVM's LLVM", _TARGET, reinstall),
+        *(
+            _script(name, _GPU_TOOLS.format(options), "see docs/gpu.md", Severity.WARNING)
+            for name, options in _GPU_TARGETS.items()
+        ),
         _script("a small model", _SMOKE_TEST, "fix the errors above first"),
     ]
 
@@ -90,15 +109,15 @@ def _toolchain(name: str, architecture: str, severity: Severity) -> Check:
     return Check(name, Severity.INFO, " ".join(find_compiler(triple)))
 
 
-def _script(name: str, text: str, hint: str) -> Check:
+def _script(name: str, text: str, hint: str, severity: Severity = Severity.ERROR) -> Check:
     """In a new interpreter, since importing a broken library may crash it."""
     try:
         done = subprocess.run(
             [sys.executable, "-c", text], capture_output=True, text=True, timeout=_SECONDS
         )
     except subprocess.TimeoutExpired:
-        return Check(name, Severity.ERROR, f"no answer in {_SECONDS} s", hint)
+        return Check(name, severity, f"no answer in {_SECONDS} s", hint)
     if done.returncode:
         last = done.stderr.strip().rpartition("\n")[2]
-        return Check(name, Severity.ERROR, last or f"it ended with status {done.returncode}", hint)
+        return Check(name, severity, last or f"it ended with status {done.returncode}", hint)
     return Check(name, Severity.INFO, done.stdout.strip().rpartition("\n")[2])

@@ -15,8 +15,8 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from tessera_tvm.compiler import progress
-from tessera_tvm.compiler.assemble import assemble
-from tessera_tvm.compiler.link import find_compiler, prepare_runtime
+from tessera_tvm.compiler.assemble import assemble, check_toolchain
+from tessera_tvm.compiler.link import prepare_runtime
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.errors import Location, OptionError, Severity, TesseraError
@@ -34,7 +34,22 @@ from tessera_tvm.runtime.model import CompiledModel, check_timeout
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 600.0
-_COMPILE_OPTIONS = ("target", "opt_level", "disabled_passes", "extra_passes", "threads", "guards")
+_COMPILE_OPTIONS = (
+    "target",
+    "opt_level",
+    "disabled_passes",
+    "extra_passes",
+    "threads",
+    "guards",
+    "precision",
+    "emulate",
+)
+# What a lower precision is allowed, relative to an output's largest value.
+_TOLERANCES = {"tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
+
+
+def tolerance_for(precision: str | None, given: float | None) -> float | None:
+    return _TOLERANCES.get(precision or "") if given is None else given
 
 
 @dataclass(frozen=True)
@@ -65,7 +80,7 @@ class Settings:
             )
         check_options(**options)
         limits = Limits(check_timeout(timeout), int(memory_limit) if memory_limit else None)
-        return Settings(options, limits, tolerance)
+        return Settings(options, limits, tolerance_for(options.get("precision"), tolerance))
 
     def changed(self, **options: Any) -> Settings:
         return dataclasses.replace(self, options={**self.options, **options})
@@ -139,7 +154,7 @@ def _compile(subject: Subject, settings: Settings, probe: Probe) -> CompiledMode
     if subject.source.is_compiled:
         return subject.source.load(settings.options.get("threads"))
     options = dataclasses.replace(check_options(**settings.options), probe=probe)
-    find_compiler(options.target.triple)
+    check_toolchain(options.target)
     artifact = assemble(Lowering(subject.program._imported, options))
     return CompiledModel(artifact, settings.options.get("threads"))
 

@@ -6,6 +6,8 @@ Only operators whose NumPy meaning is exactly their kernel's are here. The rest 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -15,12 +17,9 @@ from tessera_tvm.ir import builder
 from tessera_tvm.ir.graph import dims, op_name, operands, permutation, reduced_axes
 from tessera_tvm.ir.types import Value, is_float, is_static, numpy_dtype, symbols_in, type_shape
 from tessera_tvm.ir.weights import Weight
+from tessera_tvm.runtime import arrays
 
 Evaluator = Callable[..., Any]
-
-
-def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return a / b if is_float(a.dtype.name) else (a - np.fmod(a, b)) // b
 
 
 _SAME_NAME = """abs add subtract multiply negative square sqrt exp log sin cos tanh floor ceil trunc
@@ -29,12 +28,12 @@ _SAME_NAME = """abs add subtract multiply negative square sqrt exp log sin cos t
     bitwise_not floor_divide"""
 
 _ELEMENTWISE: dict[str, Evaluator] = {name: getattr(np, name) for name in _SAME_NAME.split()} | {
-    "divide": _divide,
+    "divide": arrays.divide,
     "mod": np.fmod,
     "floor_mod": np.mod,
     "round": np.rint,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "astype": lambda x: x,
+    "rsqrt": arrays.rsqrt,
+    "astype": np.asarray,
 }
 
 
@@ -43,7 +42,7 @@ def _slice(call: Any) -> Evaluator:
     axes, *bounds = (dims(arg) for arg in call.args[1:])
     for axis, *parts in zip(axes, *bounds, strict=True):
         index[axis] = slice(*parts)
-    return lambda x: x[tuple(index)]
+    return itemgetter(tuple(index))
 
 
 def _power(call: Any) -> Evaluator | None:
@@ -54,7 +53,7 @@ def _pad(call: Any) -> Evaluator | None:
     if call.attrs.pad_mode != "constant" or min(dims(call.attrs.pad_width), default=0) < 0:
         return None
     widths = np.reshape(dims(call.attrs.pad_width), (-1, 2))
-    return lambda x: np.pad(x, widths, constant_values=call.attrs.pad_value)
+    return partial(np.pad, pad_width=widths, constant_values=call.attrs.pad_value)
 
 
 def _reduce(function: Evaluator) -> Callable[[Any], Evaluator | None]:
@@ -64,22 +63,25 @@ def _reduce(function: Evaluator) -> Callable[[Any], Evaluator | None]:
             return None
         accumulates = function in (np.sum, np.prod) and is_float(str(call.ty.dtype))
         wide = {"dtype": np.float64} if accumulates else {}
-        return lambda x: function(x, axis=axes, keepdims=bool(call.attrs.keepdims), **wide)
+        return partial(function, axis=axes, keepdims=bool(call.attrs.keepdims), **wide)
 
     return prepare
 
 
 # Each entry takes the call, and gives a function of its operands' arrays or None.
+# Those functions pickle, where they have operands.
 EVALUATORS: dict[str, Callable[[Any], Any]] = {
-    "reshape": lambda call: lambda x: x.reshape(type_shape(call.ty)),
-    "expand_dims": lambda call: lambda x: x.reshape(type_shape(call.ty)),
-    "squeeze": lambda call: lambda x: x.reshape(type_shape(call.ty)),
-    "permute_dims": lambda call: lambda x: x.transpose(permutation(call)),
-    "broadcast_to": lambda call: lambda x: np.broadcast_to(x, type_shape(call.ty)),
-    "full": lambda call: lambda x: np.broadcast_to(x, type_shape(call.ty)),
-    "concat": lambda call: lambda *xs: np.concatenate(xs, call.attrs.axis or 0),
-    "flip": lambda call: lambda x: np.flip(x, call.attrs.axis),
-    "take": lambda call: lambda x, i: np.take(x, i, call.attrs.axis, mode="clip"),
+    **dict.fromkeys(
+        ("reshape", "expand_dims", "squeeze"),
+        lambda call: methodcaller("reshape", type_shape(call.ty)),
+    ),
+    **dict.fromkeys(
+        ("broadcast_to", "full"), lambda call: partial(np.broadcast_to, shape=type_shape(call.ty))
+    ),
+    "permute_dims": lambda call: methodcaller("transpose", permutation(call)),
+    "concat": lambda call: partial(arrays.concat, call.attrs.axis or 0),
+    "flip": lambda call: partial(np.flip, axis=call.attrs.axis),
+    "take": lambda call: partial(np.take, axis=call.attrs.axis, mode="clip"),
     "arange": lambda call: (
         lambda: call.args[0].value + call.args[2].value * np.arange(type_shape(call.ty)[0])
     ),
@@ -107,10 +109,7 @@ def fold(call: Any, sources: list[Weight]) -> Weight | None:
     function = _ELEMENTWISE.get(name) or (EVALUATORS[name](call) if name in EVALUATORS else None)
     if function is None:
         return None
-
-    def make(*arrays: np.ndarray) -> np.ndarray:
-        return np.asarray(function(*arrays)).astype(numpy_dtype(dtype), copy=False)
-
+    make = partial(arrays.converted, function, numpy_dtype(dtype))
     return Weight.derived(shape, dtype, make, *sources)
 
 

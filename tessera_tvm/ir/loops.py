@@ -11,6 +11,8 @@ from tvm import ir, relax, tirx
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.types import Dim, Shape, Value, as_dim, as_expr, symbols_in, tensor_type
 
+MEANING = "tessera.meaning"
+
 
 def buffer(name: str, shape: Sequence[Dim], dtype: str, scope: str = "") -> Any:
     sizes = [as_expr(size) for size in shape]
@@ -97,11 +99,13 @@ def custom_kernel(
     operands: Sequence[Value],
     results: Sequence[tuple[Shape, str]],
     write: Callable[..., None],
+    meaning: str = "",
 ) -> list[Value]:
     """An operator given as loops: `write(loops, *input_buffers, *result_buffers)`.
 
     For what is not a map or a reduction, such as a sort or a scatter. The results start
-    uninitialised, and scratch memory is one more result. It is never fused.
+    uninitialised, and scratch memory is one more result. It is never fused. A target that knows
+    the `meaning` may compute the results in its own way.
     """
     values = [builder.emit(operand) for operand in operands]
     inputs = [buffer(f"x{i}", builder.shape(x), builder.dtype(x)) for i, x in enumerate(values)]
@@ -110,6 +114,7 @@ def custom_kernel(
     write(loops, *inputs, *outputs)
     sizes = symbols_in([as_expr(size) for array in (*inputs, *outputs) for size in array.shape])
     function = tirx.PrimFunc([*inputs, *sizes, *outputs], loops.body())
+    function = function.with_attr(MEANING, meaning) if meaning else function
     callee = builder.current().blocks.add_func(function.with_attr("tirx.noalias", True), name)
     types = [tensor_type(*result) for result in results]
     call = builder.emit(relax.call_tir(callee, (*values, *sizes), types))

@@ -65,7 +65,7 @@ def attention(
 
     The operands and the result are (batch, position, head, feature), with equal batch sizes. Keys
     and values may have fewer heads: each then serves a run of consecutive query heads. `mask` is
-    added to the scores, has their dtype and rank 4, and broadcasts to (batch, head, query, key).
+    added to the scores, is a float of rank 4, and broadcasts to (batch, head, query, key).
     `causal` hides key j from query i when j > i. A query whose scores are all minus infinity
     gives zeros if `zero_empty_rows`, as PyTorch does, and NaN otherwise, as a softmax does.
     `zero_nan_rows` gives zeros wherever the softmax is NaN, whatever the cause. With

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
 from tvm import relax
 
 from tessera_tvm.ir.evaluate import EVALUATORS
 from tessera_tvm.ir.ops import define
 from tessera_tvm.ir.types import Shape, Value, as_expr, simplify, tensor_type, type_shape
+from tessera_tvm.runtime import arrays
 
 
 def _pack_type(call: Any) -> Any:
@@ -20,27 +21,14 @@ def _pack_type(call: Any) -> Any:
     return tensor_type((*batch, panels, depth, width), str(call.args[0].ty.dtype))
 
 
-def _product_type(call: Any) -> Any:
+def product_type(call: Any) -> Any:
     return relax.TensorType(call.args[2], str(call.args[1].ty.dtype))
 
 
-def _evaluate_pack(call: Any) -> Callable[[np.ndarray], np.ndarray]:
-    shape, width = type_shape(call.ty), call.attrs["width"]
-
-    def run(matrix: np.ndarray) -> np.ndarray:
-        panels = np.zeros(shape, matrix.dtype)
-        for panel in range(shape[-3]):
-            columns = matrix[..., panel * width : (panel + 1) * width]
-            panels[..., panel, :, : columns.shape[-1]] = columns
-        return panels
-
-    return run
-
-
 _pack = define("pack", _pack_type)
-_matmul = define("packed_matmul", _product_type)
-_convolution = define("packed_conv", _product_type)
-EVALUATORS["tessera.pack"] = _evaluate_pack
+_matmul = define("packed_matmul", product_type)
+_convolution = define("packed_conv", product_type)
+EVALUATORS["tessera.pack"] = lambda call: partial(arrays.pack, int(call.attrs["width"]))
 
 
 def pack(matrix: Value, width: int) -> Value:

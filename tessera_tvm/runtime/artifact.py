@@ -36,6 +36,33 @@ class Machine:
     features: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Launchable:
+    """A kernel on a GPU."""
+
+    name: str
+    binary: int  # which holds it
+    threads: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class DeviceCode:
+    """The kernels that the library launches, by their numbers."""
+
+    vendor: str
+    arch: str
+    emulated: bool  # then the one binary is a library for the CPU
+    replayable: bool  # whether the launches depend on sizes and addresses alone
+    kernels: tuple[Launchable, ...] = field(repr=False)
+    binaries: tuple[bytes, ...] = field(repr=False)
+    ptx: tuple[bytes, ...] = field(repr=False)  # of each binary, for newer GPUs
+
+    @property
+    def name(self) -> str:
+        return f"{self.vendor}:{self.arch}" + " (emulated)" * self.emulated
+
+
 @dataclass(frozen=True, eq=False)
 class Artifact:
     """Everything that it takes to run, inspect and save a model."""
@@ -49,6 +76,7 @@ class Artifact:
     sites: tuple[Site, ...] = field(repr=False)
     machine: Machine
     ir: Callable[[str], str] = field(repr=False)  # the text of a level
+    device: DeviceCode | None = None
 
 
 def allocate_weights(nbytes: int) -> np.ndarray:

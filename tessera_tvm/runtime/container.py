@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tessera_tvm.errors import ArtifactError, Location
-from tessera_tvm.runtime.artifact import Artifact, Machine, Site
+from tessera_tvm.runtime.artifact import Artifact, DeviceCode, Launchable, Machine, Site
 from tessera_tvm.runtime.files import replacing
 from tessera_tvm.runtime.listing import LEVELS
 from tessera_tvm.runtime.signature import (
@@ -30,16 +30,18 @@ from tessera_tvm.runtime.signature import (
 from tessera_tvm.runtime.tensors import numpy_dtype
 
 MAGIC = b"\x89TESSERA"
-VERSION = 1
+VERSION = 2  # adds code for a GPU; a model without any is written as version 1
 
 # Magic, version, CRC-32 of all that follows the prefix, offset of the header, size of the file.
 _PREFIX = struct.Struct("<8sIIQQ")
 _WEIGHT_ALIGNMENT = 1 << 16  # the largest page size in use
+_DEVICE_FIELDS = ("vendor", "arch", "emulated", "replayable", "kernels")
 
 # The dataclasses that a header may hold, each written as {"<class name>": [its fields]}.
 _RECORDS = {
     cls.__name__: cls
     for cls in (
+        Launchable,
         Location,
         Machine,
         Parameter,
@@ -78,7 +80,7 @@ def _write_contents(artifact: Artifact, file: BinaryIO) -> None:
         return file.tell() - len(data), len(data)
 
     file.seek(_PREFIX.size)
-    header = {
+    header: dict[str, Any] = {
         "name": artifact.name,
         "signature": _encode(artifact.signature),
         "machine": _encode(artifact.machine),
@@ -89,9 +91,15 @@ def _write_contents(artifact: Artifact, file: BinaryIO) -> None:
         "state": [section(first.tobytes()) for first in artifact.state],
         "weights": section(artifact.weights.data, _WEIGHT_ALIGNMENT),
     }
+    if device := artifact.device:
+        header["device"] = {
+            **{key: _encode(getattr(device, key)) for key in _DEVICE_FIELDS},
+            "binaries": [section(zlib.compress(binary)) for binary in device.binaries],
+            "ptx": [section(zlib.compress(text)) for text in device.ptx],
+        }
     offset, size = section(json.dumps(header).encode())
     file.seek(0)
-    file.write(_PREFIX.pack(MAGIC, VERSION, checksum, offset, offset + size))
+    file.write(_PREFIX.pack(MAGIC, VERSION if device else 1, checksum, offset, offset + size))
 
 
 def read(path: str | os.PathLike[str]) -> Artifact:
@@ -101,7 +109,14 @@ def read(path: str | os.PathLike[str]) -> Artifact:
     header_offset = _verify(contents, name)
     try:
         return _parse(contents, json.loads(bytes(contents[header_offset:])))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        zlib.error,
+    ) as error:
         raise _damaged(name, "its header cannot be read") from error
 
 
@@ -134,9 +149,9 @@ def _verify(contents: memoryview, name: str) -> int:
     if len(contents) < _PREFIX.size:
         raise _damaged(name, f"it is truncated to {len(contents)} bytes")
     _, version, checksum, header_offset, size = _PREFIX.unpack_from(contents)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise ArtifactError(
-            f"{name} has format version {version}, but this release reads version {VERSION}",
+            f"{name} has format version {version}, but this release reads up to version {VERSION}",
             hints="compile the model again, or load it with the release that saved it",
         )
     if len(contents) != size:
@@ -157,6 +172,11 @@ def _parse(contents: memoryview, header: dict[str, Any]) -> Artifact:
     signature = _decode(header["signature"])
     state_specs = [signature.inputs[index] for index, _ in signature.state]
     texts = {level: section(header["ir"][level]) for level in LEVELS}
+    if device := header.get("device"):
+        code = (
+            tuple(zlib.decompress(section(x)) for x in device[key]) for key in ("binaries", "ptx")
+        )
+        device = DeviceCode(*(_decode(device[key]) for key in _DEVICE_FIELDS), *code)
     return Artifact(
         name=header["name"],
         signature=signature,
@@ -170,6 +190,7 @@ def _parse(contents: memoryview, header: dict[str, Any]) -> Artifact:
         sites=_decode(header["sites"]),
         machine=_decode(header["machine"]),
         ir=lambda level: zlib.decompress(texts[level]).decode(),
+        device=device,
     )
 
 

@@ -35,7 +35,7 @@ class Frame:
 
     def __init__(self, library: Library, artifact: Artifact, timeout: float | None) -> None:
         self._library, self._artifact = library, artifact
-        self._handle = library.open_frame(artifact.arena_bytes)
+        self._handle = library.open_frame(0 if artifact.device else artifact.arena_bytes)
         if not self._handle:
             raise out_of_memory(artifact.arena_bytes, "the model's intermediate values")
         release(self, _close, library, self._handle)
@@ -76,8 +76,8 @@ class Frame:
                 self._outputs[index] = None
                 self._measured = None  # the call overwrites the marks in `_dims`
             else:
-                results[index], self._outputs[index] = self._allocators[index].allocate(shape)
-        if self._library.run(self._handle):
+                results[index], self._outputs[index] = self._allocate(index, shape)
+        if self._execute():
             if self._arguments.failure.cause != FAILED_INTERRUPT:
                 raise self._failure()
             self._interrupt()
@@ -85,6 +85,12 @@ class Frame:
         if self._measured is None:
             return [self._copy_out(i) if out is None else out for i, out in enumerate(results)]
         return results
+
+    def _allocate(self, index: int, shape: Shape) -> tuple[Any, int]:
+        return self._allocators[index].allocate(shape)
+
+    def _execute(self) -> int:
+        return self._library.run(self._handle)
 
     @contextmanager
     def profiling(self) -> Iterator[np.ndarray]:
@@ -117,7 +123,7 @@ class Frame:
 
     def _copy_out(self, index: int) -> np.ndarray:
         """Take an output whose size depended on data out of the native heap."""
-        array, address = self._allocators[index].allocate(self._shape(index))
+        array, address = self._allocate(index, self._shape(index))
         ctypes.memmove(address, self._outputs[index], array.nbytes)
         return array
 

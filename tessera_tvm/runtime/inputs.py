@@ -10,10 +10,11 @@ import numpy as np
 
 from tessera_tvm.errors import LaunchError
 from tessera_tvm.runtime.signature import Signature, Symbol, SymbolicDim, TensorSpec
-from tessera_tvm.runtime.tensors import dtype_name, is_torch, numpy_dtype, to_numpy
+from tessera_tvm.runtime.tensors import dtype_name, footprint, is_torch, numpy_dtype
 
 Sizes = dict[str, tuple[int, str, int]]  # a symbol's value, and the input and axis that gave it
 
+_GPU_ALIGNMENT = 16  # of the widest access
 _NOTHING = np.empty(1, np.complex128)  # where an empty tensor points, so that no pointer is null
 
 
@@ -44,14 +45,17 @@ class Input:
         self._static_shape = spec.shape if all(type(dim) is int for dim in spec.shape) else None
         self._torch_dtype = None
 
-    def from_torch(self, tensor: Any, sizes: Sizes) -> tuple[Any, int]:
+    def from_torch(self, tensor: Any, sizes: Sizes, on_gpu: bool = False) -> tuple[Any, int]:
         """A dense, aligned tensor of the same values, and its address."""
+        alignment = self.dtype.itemsize
         if not tensor.is_cpu:
-            raise LaunchError(
-                f"input '{self.spec.name}' must be on the CPU, but it is on {tensor.device}",
-                code="E_LAUNCH_DEVICE_MISMATCH",
-                hints="move it with .cpu()",
-            )
+            if not (on_gpu and tensor.is_cuda):
+                raise LaunchError(
+                    f"input '{self.spec.name}' must be on the CPU, but it is on {tensor.device}",
+                    code="E_LAUNCH_DEVICE_MISMATCH",
+                    hints="move it with .cpu(), or compile the model for that device",
+                )
+            alignment = _GPU_ALIGNMENT
         if tensor.dtype is not self._torch_dtype:
             self._check_dtype(tensor)
             self._torch_dtype = tensor.dtype
@@ -65,7 +69,7 @@ class Input:
             if tensor.numel():
                 raise self._not_dense(tensor)
             return tensor, _NOTHING.ctypes.data
-        if not tensor.is_contiguous() or tensor.is_neg() or address % self.dtype.itemsize:
+        if not tensor.is_contiguous() or tensor.is_neg() or address % alignment:
             layout = sys.modules["torch"].contiguous_format
             tensor = tensor.detach().clone(memory_format=layout).resolve_neg()
             address = tensor.data_ptr()
@@ -171,11 +175,11 @@ class Input:
 
 def check_overwritable(index: int, values: Sequence[Any], specs: Sequence[TensorSpec]) -> None:
     """Refuse an input that the model modifies, if writing it back would not do what eager does."""
-    target = to_numpy(values[index])
+    target = footprint(values[index])
     if not target.size:
         return
     others = (other for other in range(len(values)) if other != index)
-    shared = next((i for i in others if np.shares_memory(target, to_numpy(values[i]))), None)
+    shared = next((i for i in others if np.shares_memory(target, footprint(values[i]))), None)
     if shared is not None:
         problem = f"shares memory with input '{specs[shared].name}'"
     elif not target.flags.writeable:

@@ -9,6 +9,7 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from ctypes import c_char, c_int32, c_int64, c_void_p
+from functools import cached_property
 from typing import Any
 
 from tessera_tvm.errors import ArtifactError
@@ -20,12 +21,16 @@ from tessera_tvm.errors import ArtifactError
     FAILED_BOUNDS,
     FAILED_DEADLINE,
     FAILED_INTERRUPT,
-) = range(6)
+    FAILED_DRIVER,
+    FAILED_ALIGNMENT,
+    FAILED_RACE,
+    FAILED_BARRIER,
+) = range(10)
 
 DATA_DEPENDENT = -(1 << 62)  # in place of a dimension of an output
 
 _serial_numbers = itertools.count()
-_dlclose = ctypes.CFUNCTYPE(c_int32, c_void_p)(("dlclose", ctypes.CDLL(None)))
+close_library = ctypes.CFUNCTYPE(c_int32, c_void_p)(("dlclose", ctypes.CDLL(None)))
 
 
 class Failure(ctypes.Structure):
@@ -55,6 +60,7 @@ class Arguments(ctypes.Structure):
         ("lock", c_void_p),
         ("interrupted", c_void_p),
         ("unlock", c_void_p),
+        ("device", c_void_p),
         ("failure", Failure),
     )
 
@@ -63,22 +69,27 @@ class Library:
     """A private copy of the library, with its own thread pool. Both go when this object does."""
 
     def __init__(self, image: bytes, threads: int) -> None:
+        self._dll = open_library(image)
         try:
-            self._dll = _open(image)
             self.open_frame = self._function("tessera_frame_open", c_void_p, c_int64)
             self.close_frame = self._function("tessera_frame_close", None, c_void_p)
             self.measure = self._function("tessera_frame_measure", c_int32, c_void_p)
             self.run = self._function("tessera_frame_run", c_int32, c_void_p)
             open_pool = self._function("tessera_pool_open", c_int32, c_int32)
             close_pool = self._function("tessera_pool_close", None)
-        except (OSError, AttributeError) as error:
-            raise ArtifactError(
-                f"cannot load the model's code: {error}",
-                hints="if it was compiled on a system with a newer C library, compile it here",
-            ) from error
+        except AttributeError as error:
+            raise _unloadable(error) from error
         release(self, _close, close_pool, self._dll._handle)
         if open_pool(threads):
             raise ArtifactError("out of memory for the thread pool", code="E_OOM")
+
+    @cached_property
+    def settle(self) -> Any:
+        return self._function("tessera_frame_settle", c_int32, c_void_p)
+
+    @cached_property
+    def close_device(self) -> Any:
+        return self._function("tessera_device_close", None, c_void_p)
 
     def _function(self, name: str, result: Any, *arguments: Any) -> Any:
         function = self._dll[name]
@@ -93,7 +104,21 @@ def release(owner: object, action: Callable[..., None], *arguments: Any) -> None
 
 def _close(close_pool: Callable[[], None], handle: int) -> None:
     close_pool()
-    _dlclose(handle)
+    close_library(handle)
+
+
+def _unloadable(error: Exception) -> ArtifactError:
+    return ArtifactError(
+        f"cannot load the model's code: {error}",
+        hints="if it was compiled on a system with a newer C library, compile it here",
+    )
+
+
+def open_library(image: bytes) -> ctypes.CDLL:
+    try:
+        return _open(image)
+    except OSError as error:
+        raise _unloadable(error) from error
 
 
 def _open(image: bytes) -> ctypes.CDLL:

@@ -28,7 +28,9 @@ class Listing:
     @property
     def language(self) -> str:
         """The name of the Pygments lexer for the text."""
-        return "llvm" if self.level == "target" else "python"
+        if self.level != "target":
+            return "python"
+        return "cpp" if self.text.startswith("//") else "llvm"
 
     def __str__(self) -> str:
         return self.text

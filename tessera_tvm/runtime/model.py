@@ -18,6 +18,9 @@ from tessera_tvm.errors import OptionError, TesseraError
 from tessera_tvm.runtime import container, dumps, host
 from tessera_tvm.runtime.artifact import Artifact, Site
 from tessera_tvm.runtime.frame import Frame
+from tessera_tvm.runtime.gpu import tensors as gpu_tensors
+from tessera_tvm.runtime.gpu.frame import GpuFrame
+from tessera_tvm.runtime.gpu.resident import Resident
 from tessera_tvm.runtime.inputs import Input, Sizes, check_overwritable, format_spec
 from tessera_tvm.runtime.library import Library
 from tessera_tvm.runtime.listing import Listing, check_level
@@ -38,8 +41,9 @@ class CompiledModel:
     ) -> None:
         self._artifact = artifact
         self._timeout = check_timeout(timeout)
-        self._threads = resolve_threads(threads)
+        self._threads = min(resolve_threads(threads), 1 if artifact.device else MAX_THREADS)
         self._library: Library | None = None  # loaded by the first call
+        self._resident: Resident | None = None
         self._local = threading.local()
         self._lock = threading.RLock()  # for loading the library, and for the state
 
@@ -89,47 +93,71 @@ class CompiledModel:
 
     def __repr__(self) -> str:
         artifact, signature = self._artifact, self.signature
+        where = artifact.device or artifact.machine
         inputs = (signature.inputs[x.value] for p in signature.parameters for x in leaves(p.tree))
         outputs = (signature.outputs[x.value] for x in leaves(signature.result))
         return (
             f"<CompiledModel {artifact.name}({', '.join(map(format_spec, inputs))})"
-            f" -> ({', '.join(map(format_spec, outputs))}) for {artifact.machine.name},"
+            f" -> ({', '.join(map(format_spec, outputs))}) for {where.name},"
             f" {artifact.weights.nbytes / 1e6:.1f} MB of weights, threads={self._threads}>"
         )
 
     def _run(self, values: Sequence[Any]) -> Any:
         signature = self._artifact.signature
-        frame = self._frame()
+        ordinal = self._device_of(values) if self._artifact.device else None
+        frame, on_gpu = self._frame(ordinal), ordinal is not None
         torch = sys.modules.get("torch")
         sizes: Sizes = {}
         dense: list[Any] = [None] * len(values)  # keeps any copies alive through the call
         convert = None
         for index, value in enumerate(values):
             if torch is not None and isinstance(value, torch.Tensor):
-                dense[index], frame.inputs[index] = self._inputs[index].from_torch(value, sizes)
+                checked = self._inputs[index].from_torch(value, sizes, on_gpu)
+                dense[index], frame.inputs[index] = checked
                 convert = to_torch
             else:
                 dense[index], frame.inputs[index] = self._inputs[index].from_numpy(value, sizes)
         for _, index in signature.updates:
             if index not in self._state:
                 check_overwritable(index, values, signature.inputs)
+        given = [sizes[s.name][0] if s.name in sizes else s.low for s in signature.symbols]
         try:
-            results = frame.run(
-                [sizes[s.name][0] if s.name in sizes else s.low for s in signature.symbols]
-            )
+            if isinstance(frame, GpuFrame):
+                results = frame.call(dense, given, on_gpu)
+            else:
+                results = frame.run(given)
         except TesseraError as error:
             if config.is_set("TESSERA_DUMP_STATE"):
                 self._dump(dense, error)
             raise
         for output, index in signature.updates:
-            _overwrite(values[index], results[output])
+            if not (self._resident and index in self._state):
+                _overwrite(values[index], results[output])
+        if on_gpu:
+            return self._rebuild(results, _unchanged)
         return self._rebuild(results, convert or self._conversion_without_tensors(values))
+
+    def _device_of(self, values: Sequence[Any]) -> int | None:
+        """The GPU that the inputs are on, if they are on one. It must be the model's."""
+        ordinal = gpu_tensors.common_device(values, self.signature.inputs, self._state)
+        if ordinal is None:
+            return None
+        if self._artifact.device and self._artifact.device.emulated:
+            message = f"the inputs are on GPU:{ordinal}, but an emulated model runs on the CPU"
+            raise gpu_tensors.mismatch(message, "move them with .cpu(), or leave out emulate=True")
+        self._frame(ordinal)
+        if self._resident and ordinal != self._resident.gpu.ordinal:
+            message = f"the inputs are on GPU:{ordinal}, but the model is on {self._resident.gpu}"
+            raise gpu_tensors.mismatch(message, "move them, or load a second copy of the model")
+        return ordinal
 
     def _dump(self, values: Sequence[Any], error: TesseraError) -> None:
         """Keep the model, with its present state, and the inputs of a call that failed."""
         artifact = dataclasses.replace(self._artifact, state=tuple(self._state.values()))
-        inputs = [to_numpy(value) for n, value in enumerate(values) if n not in self._state]
         try:
+            if self._resident:  # which fails, and keeps the inputs unread, if the GPU is lost
+                self._resident.read_state(self._state)
+            inputs = [to_numpy(value) for n, value in enumerate(values) if n not in self._state]
             folder = dumps.debug_folder(artifact.name)
             with dumps.new_folder(folder) as new:
                 container.write(artifact, new / "model.tessera")
@@ -147,7 +175,8 @@ class CompiledModel:
                 return to_torch
         return np.asarray
 
-    def _frame(self) -> Frame:
+    def _frame(self, ordinal: int | None = None) -> Frame:
+        """The thread's own. The first call decides which GPU the model is on."""
         try:
             return self._local.frame
         except AttributeError:
@@ -156,7 +185,12 @@ class CompiledModel:
             if self._library is None:
                 host.check_runs_here(self._artifact.machine)
                 self._library = Library(self._artifact.library, self._threads)
-        self._local.frame = Frame(self._library, self._artifact, self._timeout)
+            if (code := self._artifact.device) and self._resident is None:
+                if ordinal is None:
+                    ordinal = 0 if code.emulated else gpu_tensors.default_device()
+                self._resident = Resident(code, self._artifact.weights, self._state, ordinal)
+        parts = self._library, self._artifact, self._timeout
+        self._local.frame = GpuFrame(*parts, self._resident) if self._resident else Frame(*parts)
         return self._local.frame
 
     def _profile(
@@ -202,12 +236,16 @@ def check_timeout(timeout: float | None) -> float | None:
     return float(timeout)
 
 
-def _overwrite(target: Any, result: np.ndarray) -> None:
+def _unchanged(tensor: Any) -> Any:
+    return tensor
+
+
+def _overwrite(target: Any, result: Any) -> None:
     if isinstance(target, np.ndarray):
-        np.copyto(target, result)
+        np.copyto(target, to_numpy(result))
     elif is_torch(target):
         with sys.modules["torch"].inference_mode(target.is_inference()):
-            target.detach().copy_(to_torch(result))
+            target.detach().copy_(result if is_torch(result) else to_torch(result))
 
 
 def _renew_locks() -> None:

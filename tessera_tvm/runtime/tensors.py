@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -48,11 +49,21 @@ def to_torch(array: np.ndarray) -> Any:
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    """The values of a CPU tensor, an array or a number, without a copy where none is needed."""
+    """The values of a tensor, an array or a number, without a copy where none is needed."""
     if not is_torch(value):
         return np.asarray(value)
     dtype = numpy_dtype(dtype_name(value))
     if dtype.isbuiltin != 2:
         return value.numpy(force=True)
     bits = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
-    return value.detach().resolve_neg().view(bits).numpy().view(dtype)
+    return value.detach().resolve_neg().view(bits).numpy(force=True).view(dtype)
+
+
+def footprint(value: Any) -> np.ndarray:
+    """An array that lies where a value does, to compare addresses by. It may not be readable."""
+    if not is_torch(value) or value.is_cpu or not value.numel():
+        return to_numpy(value)
+    size = value.element_size()
+    layout = {"shape": tuple(value.shape), "strides": tuple(size * n for n in value.stride())}
+    interface = {"version": 3, "typestr": f"|V{size}", "data": (value.data_ptr(), False), **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -24,7 +24,6 @@ from tessera_tvm.ir.graph import op_name
 from tessera_tvm.passes import pipeline
 from tessera_tvm.passes.rewrite import Rule, rewriter
 from tessera_tvm.passes.schedule import grouping
-from tessera_tvm.passes.tile import kernels
 from tessera_tvm.schedules.cpu import families
 from tests.relax_kit import module_of
 
@@ -132,7 +131,7 @@ def in_tuned_matmul(patch, damage):
         if plan.rows > 1:
             damage(kernel)
 
-    patch.setitem(kernels.FAMILIES, "matmul", dataclasses.replace(family, emit=emit))
+    patch.setitem(families.FAMILIES, "matmul", dataclasses.replace(family, emit=emit))
 
 
 def far_store(kernel):

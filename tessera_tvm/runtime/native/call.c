@@ -25,6 +25,7 @@ typedef struct {
   int (*lock)(void);
   int (*interrupted)(void);
   void (*unlock)(int);
+  Device* device; /* NULL on a CPU */
   Failure failure;
 } Arguments;
 
@@ -63,6 +64,7 @@ static Arguments* begin(Frame* frame) {
   this_frame = frame;
   this_thread = &frame->thread;
   heap_reset(&frame->thread.heap); /* not sooner: it held the last call's data-dependent outputs */
+  if ((this_device = frame->arguments.device)) device_reset(this_device);
   Failure* failure = &frame->arguments.failure;
   failure->site = -1;
   atomic_init(&failure->cause, FAILED_CHECK);
@@ -71,6 +73,7 @@ static Arguments* begin(Frame* frame) {
 }
 
 static void charge_site(Frame* frame) {
+  if (this_device) this_device->synchronize(this_device->stream);
   int64_t now = now_ns();
   int32_t site = frame->arguments.failure.site;
   if (site >= 0) frame->arguments.site_ns[site] += now - frame->entered_ns;
@@ -86,11 +89,18 @@ EXPORT int32_t tessera_frame_run(Frame* frame) {
   pool_wake(); /* so that workers are up by the first parallel loop */
   Arguments* arguments = begin(frame);
   frame->started_ns = frame->polled_ns = now_ns();
+  uint8_t* arena = this_device ? this_device->arena : frame->arena;
   int32_t status = tessera_main(arguments->inputs, arguments->outputs, arguments->sizes,
-                                arguments->dims, arguments->weights, frame->arena);
+                                arguments->dims, arguments->weights, arena);
   if (arguments->site_ns) charge_site(frame);
   /* TVM ignores the status of a parallel loop in some places, so trust the record as well. */
   return status || arguments->failure.cause != FAILED_CHECK;
+}
+
+/* Wait for a GPU, and return whether a kernel or the driver has failed. */
+EXPORT int32_t tessera_frame_settle(Frame* frame) {
+  this_thread = &frame->thread;
+  return device_settle(frame->arguments.device);
 }
 
 /* Why the call must stop now, or FAILED_CHECK if it may go on. */

@@ -40,7 +40,8 @@ enum {
   FAILED_ASSERTION,
   FAILED_BOUNDS,
   FAILED_DEADLINE,
-  FAILED_INTERRUPT
+  FAILED_INTERRUPT,
+  FAILED_DRIVER /* the kernels' header goes on from here */
 };
 
 /* Why a call failed. library.py mirrors this layout. */
@@ -60,6 +61,37 @@ typedef struct {
 } Thread;
 
 extern _Thread_local Thread* this_thread;
+
+/* device.c: kernels on a GPU. gpu/resident.py and gpu/frame.py mirror these layouts. */
+
+typedef struct {
+  void* function;
+  uint32_t threads, shared_bytes;
+} Kernel;
+
+typedef struct {
+  /* The driver's own functions. Each returns 0 or the number of an error. */
+  int (*launch)(void* function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                unsigned shared_bytes, void* stream, void** parameters, void** extra);
+  int (*allocate)(int64_t* address, size_t bytes);
+  int (*release)(int64_t address);
+  int (*copy)(int64_t target, int64_t source, size_t bytes, void* stream);
+  int (*upload)(int64_t target, const void* source, size_t bytes, void* stream);
+  int (*download)(void* target, int64_t source, size_t bytes, void* stream);
+  int (*synchronize)(void* stream);
+  void* stream;
+  const Kernel* kernels;
+  int64_t status; /* where kernels record the first failure */
+  uint8_t* arena;
+  struct Span* spans; /* its heap */
+  void* read_back;
+  int64_t capacity;
+} Device;
+
+extern _Thread_local Device* this_device;
+
+void device_reset(Device* device);
+int32_t device_settle(Device* device);
 
 /* pool.c: parallel loops. */
 

@@ -11,11 +11,11 @@ from tvm import tirx
 
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import is_float, numpy_dtype
-from tessera_tvm.schedules.cpu import casts, functions
-from tessera_tvm.schedules.cpu import index as ix
-from tessera_tvm.schedules.cpu import vector as vec
-from tessera_tvm.schedules.cpu.emitter import Emitter
-from tessera_tvm.schedules.cpu.vector import Vector
+from tessera_tvm.schedules.common import casts, functions
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.emitter import Emitter
+from tessera_tvm.schedules.common.vector import Vector
 
 Formula = Callable[..., Vector]  # of the emitter and the operands
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from tvm import tirx
 
 from tessera_tvm.ir.types import is_float, numpy_dtype
-from tessera_tvm.schedules.cpu.index import lane_count
+from tessera_tvm.schedules.common.index import lane_count
 
 Vector: TypeAlias = Any  # a TIR expression of one or more lanes
 

@@ -1,4 +1,4 @@
-"""The machine that code is generated for, reduced to what plans are derived from."""
+"""A CPU, reduced to what plans are derived from."""
 
 from __future__ import annotations
 
@@ -45,18 +45,13 @@ class CpuTarget:
         return self.vector_bytes // (8 if dtype.endswith("64") else 4)
 
 
-def resolve(target: Any, cores: int) -> CpuTarget:
-    """The description of what a user named as `target`."""
-    if isinstance(target, CpuTarget):
-        return target
-    if isinstance(target, tvm.target.Target) and target.kind.name == "llvm":
-        options = target.attrs
-        triple = str(options.get("mtriple", _host_triple()))
-        attributes = tuple(map(str, options.get("mattr", ())))
-        return _describe(str(options.get("mcpu", "generic")), triple, attributes, cores)
-    kind, _, name = target.partition(":") if isinstance(target, str) else ("", "", "")
-    if kind not in ("cpu", "llvm"):
-        raise OptionError(f"there is no back end for the target {target!r}", hints=[_HINT])
+def from_llvm(options: Any, cores: int) -> CpuTarget:
+    triple = str(options.get("mtriple", _host_triple()))
+    attributes = tuple(map(str, options.get("mattr", ())))
+    return _describe(str(options.get("mcpu", "generic")), triple, attributes, cores)
+
+
+def named(name: str, cores: int) -> CpuTarget:
     if name in ("", "native"):
         return _host(cores)
     name = _ALIASES.get(name, name)

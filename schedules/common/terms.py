@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from tvm import tirx
+
 from tessera_tvm.ir.graph import op_name, reduced_axes
-from tessera_tvm.ir.types import Dim, Shape, highest, is_one, lowest, numel, type_shape
+from tessera_tvm.ir.types import (
+    Dim,
+    Shape,
+    as_expr,
+    highest,
+    is_float,
+    is_one,
+    lowest,
+    numel,
+    type_shape,
+)
 from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window
-from tessera_tvm.schedules.cpu import index as ix
-from tessera_tvm.schedules.cpu import movement
-from tessera_tvm.schedules.cpu import vector as vec
-from tessera_tvm.schedules.cpu.emitter import Combine
-from tessera_tvm.schedules.cpu.index import Coord, Index
-from tessera_tvm.schedules.cpu.kernel import Reader
-from tessera_tvm.schedules.cpu.vector import Vector
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import movement
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.emitter import Combine, Emitter
+from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common.kernel import Kernel, Reader
+from tessera_tvm.schedules.common.vector import Vector
 
 Coords = Sequence[Coord]
+
+_LONGEST_FLOAT32_SUM = 1024  # terms in one chain, after which rounding errors start to show
 
 
 @dataclass(frozen=True)
@@ -65,17 +80,18 @@ def _reduction(call: Any) -> Terms:
 
 
 def _matmul(call: Any) -> Terms:
-    left, right = call.args
+    left, right = call.args[:2]
     a, b = type_shape(left.ty), type_shape(right.ty)
-    batch = type_shape(call.ty)[:-2]
+    batch, transposed = type_shape(call.ty)[:-2], op_name(call) == "tessera.gemv"
 
     def term(read: Reader, at: Coords, step: Coords) -> Vector:
         outer = Index(batch, at[:-2])
         x = read.at(left, (*outer.broadcast_from(a[:-2]).coords, at[-2], step[0]))
-        y = read.at(right, (*outer.broadcast_from(b[:-2]).coords, step[0], at[-1]))
+        place = (at[-1], step[0]) if transposed else (step[0], at[-1])
+        y = read.at(right, (*outer.broadcast_from(b[:-2]).coords, *place))
         return vec.multiply(x, y)
 
-    return Terms((a[-1],), term, contiguous=is_one(b[-1]))
+    return Terms((a[-1],), term, contiguous=transposed or is_one(b[-1]))
 
 
 def _windowed(
@@ -120,9 +136,37 @@ def _convolution(call: Any) -> Terms:
     return Terms((sizes["I"], *window.size), term)
 
 
+ONCE = ("sum", "mean", "prod", "max", "min")  # these read each element once
+WINDOWS = (*POOLS, *CONVOLUTIONS, "matmul")
+
 OPERATORS: dict[str, Callable[[Any], Terms]] = {
-    **dict.fromkeys(("sum", "mean", "prod", "max", "min"), _reduction),
+    **dict.fromkeys(ONCE, _reduction),
     **dict.fromkeys(POOLS, _pool),
     **dict.fromkeys(CONVOLUTIONS, _convolution),
-    "matmul": _matmul,
+    **dict.fromkeys(("matmul", "tessera.gemv"), _matmul),
 }
+
+
+@contextmanager
+def window(e: Emitter, extents: Sequence[Dim]) -> Iterator[list[Dim]]:
+    with ExitStack() as stack:
+        yield [stack.enter_context(e.range(extent, "step")) for extent in extents]
+
+
+def accumulator(kernel: Kernel[Any], what: Terms, chains: int) -> str:
+    """Long sums of float32 are kept in float64; they are bound by memory either way."""
+    if not is_float(kernel.dtype) and not is_one(what.divisor):  # a mean must not wrap around
+        return "uint64" if kernel.dtype == "uint64" else "int64"
+    count = numel(what.extents)
+    long = not isinstance(count, int) or count > _LONGEST_FLOAT32_SUM * chains
+    sums = op_name(kernel.call) in ("sum", "mean")
+    return "float64" if long and sums and is_float(kernel.dtype) else kernel.dtype
+
+
+def result(kernel: Kernel[Any], what: Terms, total: Vector) -> Vector:
+    if not is_one(what.divisor):
+        floating = is_float(kernel.dtype)
+        count = as_expr(what.divisor if floating else ix.most(what.divisor, 1))
+        divisor = kernel.e.register(vec.cast(count, vec.element(total))).get()
+        total = tirx.Div(total, vec.splat(divisor, ix.lane_count(total)))
+    return vec.cast(total, kernel.dtype)

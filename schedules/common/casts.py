@@ -8,9 +8,9 @@ from __future__ import annotations
 from tvm import tirx
 
 from tessera_tvm.ir.types import is_float, lowest
-from tessera_tvm.schedules.cpu import vector as vec
-from tessera_tvm.schedules.cpu.emitter import Emitter
-from tessera_tvm.schedules.cpu.vector import Vector
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.emitter import Emitter
+from tessera_tvm.schedules.common.vector import Vector
 
 
 def from_storage(stored: Vector, dtype: str) -> Vector:

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from tessera_tvm.schedules.cpu import index as ix
-from tessera_tvm.schedules.cpu import vector as vec
-from tessera_tvm.schedules.cpu.emitter import Emitter
-from tessera_tvm.schedules.cpu.vector import Vector
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.emitter import Emitter
+from tessera_tvm.schedules.common.vector import Vector
 
 # Coefficients, from the constant term up.
 # exp(r) for |r| <= ln(2) / 2, to 3e-9 and to 9e-8.
@@ -33,6 +33,8 @@ _LOG_ERFC = (-0.000353719309, -1.12704004, -0.638225676, -0.10303737, 0.02180531
 _LOG2_TAIL = (-0.999999889, -1.15111046, -0.459164185, -0.052635404, 0.00727499206,
               -0.000306999258, -0.000112513862, 2.3215911e-05, -1.43322523e-06)  # fmt: skip
 
+HARDWARE_EXP2 = "hardware_exp2"
+
 _LN2 = math.log(2)
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 _ROUND = 1.5 * 2**23  # adding it rounds to an integer, which the low bits then hold
@@ -42,8 +44,8 @@ def libm(e: Emitter, function: str, *operands: Vector) -> Vector:
     """Call C's `function` on each lane."""
     dtype, count = vec.element(operands[0]), max(map(ix.lane_count, operands))
     name = function + ("f" if dtype == "float32" else "")
-    if count == 1:
-        return tirx.call_pure_extern(dtype, name, *operands)
+    if count == 1 or e.scalar_machine:
+        return tirx.call_pure_extern(vec.with_lanes(dtype, count), name, *operands)
     arrays = [e.local("lanes", dtype, count) for _ in operands]
     for array, operand in zip(arrays, operands, strict=True):
         e.put(array, ix.Lanes(0, count), operand)
@@ -94,6 +96,8 @@ def exp_of_negative(e: Emitter, x: Vector) -> Vector:
     """A cheaper exp for x <= 0 or NaN, which gives 0 in place of subnormals."""
     if _double(x):
         return libm(e, "exp", x)
+    if e.scalar_machine:
+        return _exp2_of_negative(e, x * (1 / _LN2))
     x = e.keep(vec.larger(vec.like(-88, x), x))
     shifted = e.keep(x * (1 / _LN2) + (_ROUND + 127))
     r = e.keep(e.keep(shifted - (_ROUND + 127)) * -_LN2 + x)
@@ -101,6 +105,8 @@ def exp_of_negative(e: Emitter, x: Vector) -> Vector:
 
 
 def _exp2_of_negative(e: Emitter, x: Vector) -> Vector:
+    if e.scalar_machine:
+        return tirx.call_pure_extern(str(x.ty), HARDWARE_EXP2, x)
     x = e.keep(vec.larger(vec.like(-127, x), x))
     shifted = e.keep(x + (_ROUND + 127))
     fraction = e.keep(x - e.keep(shifted - (_ROUND + 127)))

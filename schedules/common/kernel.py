@@ -7,18 +7,20 @@ is computed as it is read, and what comes after as it is written, so neither tou
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from tvm import ir, tirx
 
 from tessera_tvm.ir import loops
 from tessera_tvm.ir.graph import Graph, op_name
-from tessera_tvm.ir.types import Shape, Value, is_float, numel, type_shape
-from tessera_tvm.schedules.cpu import casts, elementwise, movement
-from tessera_tvm.schedules.cpu import vector as vec
-from tessera_tvm.schedules.cpu.emitter import Emitter
-from tessera_tvm.schedules.cpu.index import Coord, Index
-from tessera_tvm.schedules.cpu.vector import Vector
+from tessera_tvm.ir.types import Shape, Value, is_float, is_one, numel, type_shape
+from tessera_tvm.schedules.common import casts, elementwise, movement
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.emitter import Emitter
+from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common.vector import Vector
+
+E = TypeVar("E", bound=Emitter)
 
 
 def is_pointwise(value: Any) -> bool:
@@ -32,10 +34,10 @@ def anchor_of(graph: Graph) -> Any:
     return next(anchors, graph.outputs[0])
 
 
-class Kernel:
-    def __init__(self, function: Any) -> None:
+class Kernel(Generic[E]):
+    def __init__(self, function: Any, emitter: E) -> None:
         self.graph = Graph(function)
-        self.e = Emitter()
+        self.e = emitter
         self.output = self.graph.outputs[0]
         self.anchor = anchor_of(self.graph)
         self.call = self.graph.values[self.anchor]
@@ -60,6 +62,26 @@ class Kernel:
         reader = Reader(self)
         return reader(value, at) if isinstance(at, Index) else reader.at(value, at)
 
+    def locate(self, value: Value, at: Index) -> tuple[Any, Coord] | None:
+        """The array and the offset at which an element is stored; None if it is computed."""
+        while value not in self.memory:
+            call = self.graph.values.get(value)
+            if op_name(call) not in movement.SOURCES:
+                return None
+            value, at = call.args[0], movement.SOURCES[op_name(call)](call, at)
+        return self.memory[value], at.flat
+
+    def contiguous_axes(self) -> int:
+        """How many trailing axes can be walked as one: each operand has them all, or none."""
+        if any(op_name(call) in movement.OPERATORS for call in self.graph.values.values()):
+            return 1
+        tails = [[is_one(n) for n in reversed(type_shape(x.ty))] for x in self.memory]
+        ours = [is_one(n) for n in reversed(self.shape)]
+        for axes in range(len(ours), 1, -1):
+            if all(tail[:axes] == ours[:axes] or all(tail[:axes]) for tail in tails):
+                return axes
+        return 1
+
     def write(self, at: Index, result: Vector | None = None) -> None:
         """Store the output for the anchor's `result` at a place in the anchor's shape."""
         reader = Reader(self)
@@ -77,7 +99,7 @@ class Kernel:
 class Reader:
     """Evaluates tensors at places, within one stretch of straight-line code."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel[Any]) -> None:
         self.e = kernel.e
         self.result: Vector = None
         self._kernel = kernel

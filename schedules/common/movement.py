@@ -5,43 +5,58 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tessera_tvm.ir.graph import dims, permutation
+from tessera_tvm.ir.graph import dims, op_name, permutation
 from tessera_tvm.ir.types import as_expr, numel, type_shape
-from tessera_tvm.schedules.cpu import casts
-from tessera_tvm.schedules.cpu import index as ix
-from tessera_tvm.schedules.cpu import vector as vec
-from tessera_tvm.schedules.cpu.index import Coord, Index
-from tessera_tvm.schedules.cpu.vector import Vector
+from tessera_tvm.schedules.common import casts
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common.vector import Vector
 
 if TYPE_CHECKING:
-    from tessera_tvm.schedules.cpu.kernel import Reader
+    from tessera_tvm.schedules.common.kernel import Reader
 
 
-def _reshape(read: Reader, call: Any, at: Index) -> Vector:
-    return read(call.args[0], at.reshaped(type_shape(call.args[0].ty)))
+def _reshape(call: Any, at: Index) -> Index:
+    return at.reshaped(type_shape(call.args[0].ty))
 
 
-def _broadcast(read: Reader, call: Any, at: Index) -> Vector:
-    return read(call.args[0], at.broadcast_from(type_shape(call.args[0].ty)))
+def _broadcast(call: Any, at: Index) -> Index:
+    return at.broadcast_from(type_shape(call.args[0].ty))
 
 
-def _permute(read: Reader, call: Any, at: Index) -> Vector:
+def _permute(call: Any, at: Index) -> Index:
     axes = permutation(call)
-    return read.at(call.args[0], [at.coords[axes.index(axis)] for axis in range(len(axes))])
+    coords = [at.coords[axes.index(axis)] for axis in range(len(axes))]
+    return Index(type_shape(call.args[0].ty), coords)
 
 
-def _slice(read: Reader, call: Any, at: Index) -> Vector:
+def _slice(call: Any, at: Index) -> Index:
     coords = list(at.coords)
     axes, starts, _, *steps = (dims(arg) for arg in call.args[1:])
     for axis, start, step in zip(axes, starts, steps[0] if steps else [1] * len(axes), strict=True):
         coords[axis] = ix.add(ix.mul(coords[axis], step), start)
-    return read.at(call.args[0], coords)
+    return Index(type_shape(call.args[0].ty), coords)
 
 
-def _flip(read: Reader, call: Any, at: Index) -> Vector:
+def _flip(call: Any, at: Index) -> Index:
     coords, axis = list(at.coords), int(call.attrs.axis)
     coords[axis] = ix.add(ix.mul(coords[axis], -1), at.shape[axis] - 1)
-    return read.at(call.args[0], coords)
+    return Index(at.shape, coords)
+
+
+# Views of one operand, each as the place in it of a place in the result.
+SOURCES: dict[str, Callable[[Any, Index], Index]] = {
+    "reshape": _reshape,
+    "broadcast_to": _broadcast,
+    "permute_dims": _permute,
+    "strided_slice": _slice,
+    "flip": _flip,
+}
+
+
+def _view(read: Reader, call: Any, at: Index) -> Vector:
+    return read(call.args[0], SOURCES[op_name(call)](call, at))
 
 
 def _take(read: Reader, call: Any, at: Index) -> Vector:
@@ -111,11 +126,7 @@ def _sizes(read: Reader, call: Any, at: Index) -> Vector:
 
 
 OPERATORS: dict[str, Callable[[Reader, Any, Index], Vector]] = {
-    "reshape": _reshape,
-    "broadcast_to": _broadcast,
-    "permute_dims": _permute,
-    "strided_slice": _slice,
-    "flip": _flip,
+    **dict.fromkeys(SOURCES, _view),
     "take": _take,
     "nn.pad": _pad,
     "tessera.pack": _pack,

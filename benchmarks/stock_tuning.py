@@ -1,0 +1,107 @@
+"""Stock MetaSchedule on single operators, as the peer of `benchmarks.tuning`.
+
+It keeps each kernel that was its best so far, with the time at which it was found.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import te, topi
+from tvm.s_tir import meta_schedule as ms
+
+from tessera_tvm.target import resolve
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`define(*placeholders)` for TVM. If there are two operands, the second is a weight."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    define: Callable[..., Any]
+
+    def function(self) -> Any:
+        operands = [te.placeholder(shape, name=f"x{n}") for n, shape in enumerate(self.shapes)]
+        function = te.create_prim_func([*operands, self.define(*operands)])
+        # MetaSchedule may then repack the weight, at no cost to the kernel.
+        return function.with_attr("layout_free_buffers", [1]) if operands[1:] else function
+
+
+OPERATORS = {
+    "matmul": Operator(((197, 768), (768, 3072)), lambda x, w: topi.nn.matmul(x, w)),
+    "convolution": Operator(
+        ((1, 28, 28, 128), (3, 3, 128, 128)), lambda x, w: topi.nn.conv2d_nhwc(x, w, 1, 1, 1)
+    ),
+    "softmax": Operator(((1536, 512),), topi.nn.softmax),
+}
+
+
+def _target(threads: int) -> Any:
+    return tvm.target.Target(dict(resolve("cpu", threads).llvm.export()) | {"num-cores": threads})
+
+
+def _build(module: Any, target: Any, _: Any = None) -> Any:
+    """The default build, less an import that outlasts the builder's timeout."""
+    import tvm
+
+    repacked = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)
+    return tvm.tirx.build(repacked(module), target=target)
+
+
+def search(name: str, seconds: float, threads: int, path: Path) -> None:
+    """Write [(seconds of tuning, trials, the best module so far)] to `path`."""
+    import tvm.s_tir.tensor_intrin  # slow, so it is left out of the budget
+
+    found: list[tuple[float, int, str]] = []
+    best, trials, start = float("inf"), 0, time.perf_counter()
+
+    @tvm.ir.utils.derived_object
+    class Watch(ms.measure_callback.PyMeasureCallback):
+        def apply(self, _: Any, task: int, candidates: Any, built: Any, results: Any) -> None:
+            nonlocal best, trials
+            elapsed, trials = time.perf_counter() - start, trials + len(results)
+            for candidate, result in zip(candidates, results, strict=True):
+                if result.run_secs and (mean := np.mean([*map(float, result.run_secs)])) < best:
+                    best = float(mean)
+                    found[:] = [entry for entry in found if entry[0] != elapsed]
+                    found.append((elapsed, trials, tvm.ir.save_json(candidate.sch.mod)))
+            path.write_text(json.dumps({"trials": trials, "found": found}))
+            if elapsed >= seconds:
+                raise RuntimeError("out of time")  # the scheduler has no other way to stop
+
+    callbacks = [*ms.measure_callback.MeasureCallback.create("default"), Watch()]
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(RuntimeError):
+        ms.tune_tir(
+            OPERATORS[name].function(),
+            _target(threads),
+            folder,
+            max_trials_global=1 << 20,
+            num_trials_per_iter=32,
+            builder=ms.builder.LocalBuilder(max_workers=threads, f_build=_build),
+            cost_model=ms.cost_model.XGBModel(num_warmup_samples=32, num_tuning_cores=threads),
+            measure_callbacks=callbacks,
+            num_tuning_cores=threads,
+            seed=0,
+        )
+    if time.perf_counter() - start < seconds:
+        raise SystemExit(f"MetaSchedule gave up on {name} early")
+
+
+def timer(module_json: str, threads: int) -> Callable[[], float]:
+    """A function that times a kept kernel, in seconds a call."""
+    module = tvm.ir.load_json(module_json)
+    described = ms.arg_info.ArgInfo.from_entry_func(module, remove_preproc=True)
+    random = np.random.default_rng(0)
+    arrays = [random.standard_normal([*map(int, x.shape)], np.float32) for x in described]
+    tensors = [tvm.runtime.tensor(array) for array in arrays]
+    evaluate = _build(module, _target(threads)).time_evaluator("main", tvm.cpu(), min_repeat_ms=100)
+    return lambda: float(evaluate(*tensors).mean)

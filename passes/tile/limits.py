@@ -1,0 +1,82 @@
+"""Refuses a GPU kernel that the device could not launch or execute, before any code exists."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from tvm import ir, tirx
+
+from tessera_tvm.errors import CompileError
+from tessera_tvm.ir.types import numpy_dtype
+from tessera_tvm.schedules.gpu import atoms
+from tessera_tvm.schedules.gpu.emitter import OFFSET
+from tessera_tvm.schedules.gpu.facts import Facts
+from tessera_tvm.schedules.gpu.launches import (
+    array_bytes,
+    extern_name,
+    is_launch,
+    nodes_in,
+    shared_bytes,
+)
+from tessera_tvm.target import GpuTarget, Target
+
+_PRIVATE_BYTES = 64 << 10
+_DTYPES = {"f16": "float16", "bf16": "bfloat16", "tf32": "float32"}
+# The bytes to which a function's operands in shared or global memory must be aligned.
+_ALIGNMENTS = {"load_matrices": 16, "load_matrices_transposed": 16, "load_words": 8}
+_ALIGNMENTS |= {f"copy_async<{nbytes}>": nbytes for nbytes in (4, 8, 16)}
+
+
+def verify_kernel(function: Any, target: Target) -> None:
+    if isinstance(target, GpuTarget):
+        for launch in filter(is_launch, nodes_in(function.body, tirx.For)):
+            _verify_resources(launch, target)
+            _verify_instructions(launch, target)
+
+
+def _refusal(message: str, hint: str) -> CompileError:
+    return CompileError(message, code="E_TILE_LOWERING", hints=hint)
+
+
+def _verify_resources(launch: Any, target: GpuTarget) -> None:
+    if (threads := int(launch.body.extent)) > target.max_threads:
+        raise _refusal(
+            f"a block has {threads} threads, and {target.arch} allows {target.max_threads}",
+            "change the tile sizes: use fewer threads, and give each more work",
+        )
+    if (needed := shared_bytes(launch)) > target.shared_bytes:
+        raise _refusal(
+            f"a block needs {needed:,} bytes of shared memory, "
+            f"and {target.arch} has {target.shared_bytes:,}",
+            "change the tile sizes or the dtype, or use fewer pipeline stages",
+        )
+    private = [x.buffer for x in nodes_in(launch, tirx.AllocBuffer) if OFFSET not in x.annotations]
+    total = sum(map(array_bytes, private))
+    if not isinstance(total, int) or total > _PRIVATE_BYTES:
+        raise _refusal(
+            f"a thread's own arrays must have a fixed size of at most {_PRIVATE_BYTES:,} bytes",
+            "allocate large or symbolic arrays outside the function's loops",
+        )
+
+
+def _verify_instructions(launch: Any, target: GpuTarget) -> None:
+    facts = Facts()
+    for bind in nodes_in(launch, tirx.Bind):
+        facts.bind(bind.var, bind.value)
+    for call in nodes_in(launch, ir.Call):
+        name = extern_name(call)
+        if found := re.fullmatch(r"mma_(m\d+n\d+k\d+)_(\w+)", name):
+            shape, dtype = found[1], _DTYPES.get(found[2], found[2])
+            if not any((mma.shape, mma.dtype) == (shape, dtype) for mma in target.mmas):
+                raise atoms.no_such_shape(target, dtype, shape)
+        for element in nodes_in(call, ir.TensorLoad) if name in _ALIGNMENTS else ():
+            itemsize = numpy_dtype(str(element.source.dtype)).itemsize
+            aligned = facts.of(element.indices[-1]).multiple * itemsize
+            if element.source.scope() != "local" and aligned % _ALIGNMENTS[name]:
+                raise CompileError(
+                    f"{name} requires {8 * _ALIGNMENTS[name]}-bit alignment, "
+                    f"but a fragment is aligned to only {8 * aligned} bits",
+                    code="E_MISALIGNED_ACCESS",
+                    hints="align the rows of shared memory: pad them to a multiple of 16 bytes",
+                )

@@ -1,0 +1,1 @@
+"""What kernels compute, whatever the device: operators, indices and fusion."""

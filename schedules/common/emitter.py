@@ -1,0 +1,66 @@
+"""Values in registers and arrays, as every kernel writes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import ir, tirx
+
+from tessera_tvm.ir.loops import Loops, load
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.index import Coord
+from tessera_tvm.schedules.common.vector import Vector
+
+Combine = Callable[[Vector, Vector], Vector]
+
+
+class Register:
+    """A mutable scalar or vector. The code generator keeps it in a machine register."""
+
+    def __init__(self, loops: Loops, value: Vector, name: str) -> None:
+        self._loops, self._count = loops, ix.lane_count(value)
+        self._slot = loops.local(name, str(value.ty))
+        self.set(value)
+
+    def get(self) -> Vector:
+        return load(self._slot, 0)
+
+    def set(self, value: Vector) -> None:
+        self._loops.store(self._slot, vec.splat(value, self._count), 0)
+
+
+class Emitter(Loops):
+    scalar_machine = False  # a vector stands for separate scalars, and 2**x is an instruction
+
+    def register(self, value: Vector, name: str = "acc") -> Register:
+        return Register(self, value, name)
+
+    def keep(self, value: Vector, name: str = "v") -> Vector:
+        """Compute a value once, here.
+
+        A register, unlike a TIR binding, is opaque to TVM's simplifier, which treats floats as
+        real numbers and fails on vector comparisons.
+        """
+        if isinstance(value, ir.Constant):
+            return value
+        if vec.element(value) == "bool":
+            return tirx.Not(vec.equal(self.keep(vec.cast(value, "int8"), name), 0))
+        return self.register(value, name).get()
+
+    def get(self, array: Any, at: Coord) -> Vector:
+        return load(array, ix.expr(at))
+
+    def put(self, array: Any, at: Coord, value: Vector) -> None:
+        self.store(array, vec.splat(value, ix.lane_count(at)), ix.expr(at))
+
+    def horizontal(self, value: Vector, combine: Combine) -> Vector:
+        """Combine a vector's lanes, by halves."""
+        count = ix.lane_count(value)
+        if count == 1:
+            return value
+        half, lanes = count // 2, list(range(count))
+        low, high = vec.shuffle([value], lanes[:half]), vec.shuffle([value], lanes[half : 2 * half])
+        total = self.horizontal(self.keep(combine(low, high)), combine)
+        return self.keep(combine(total, vec.shuffle([value], lanes[-1:]))) if count % 2 else total

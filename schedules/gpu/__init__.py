@@ -1,0 +1,1 @@
+"""The kernel families of a GPU. CUDA and ROCm share them all."""

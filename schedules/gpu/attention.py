@@ -1,0 +1,255 @@
+"""Flash attention: a block of queries meets the keys a tile at a time, with an online softmax.
+
+Each warp owns some queries, so the softmax needs only shuffles between the lanes of a row.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tvm import tirx
+
+from tessera_tvm.ir.ops import HIDDEN
+from tessera_tvm.ir.types import Dim, as_expr, is_one, is_static, numel, numpy_dtype, type_shape
+from tessera_tvm.schedules.common import casts, functions
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.family import Family, Plan, typical
+from tessera_tvm.schedules.gpu import atoms
+from tessera_tvm.schedules.gpu.emitter import GpuKernel, below, fitting, widest
+from tessera_tvm.schedules.gpu.staging import SharedTile, Stage, inside, pipeline
+from tessera_tvm.schedules.gpu.warp import WarpTile, drain_bytes, moved
+from tessera_tvm.target import GpuTarget
+
+
+@dataclass(frozen=True)
+class AttentionPlan(Plan):
+    queries: int  # to a warp
+    warps: int
+    keys: int  # to a step
+    stages: int
+    padding: int
+    mma: str
+
+    PLAIN: ClassVar = {"stages": 1}
+
+
+def _padded_features(call: Any) -> tuple[int, int]:
+    """Those of a key and of a value, in whole atoms."""
+    depth, features = (type_shape(x.ty)[-1] for x in call.args[1:3])
+    return ix.ceil_div(depth, 16) * 16, ix.ceil_div(features, 16) * 16
+
+
+def candidates(call: Any, target: GpuTarget) -> Iterator[AttentionPlan]:
+    """Every plan that fits the registers and the shared memory."""
+    sizes = [type_shape(x.ty)[-1] for x in call.args[1:3]]
+    if not is_static(sizes) or not all(sizes):
+        return
+    dtype, (depth, features) = str(call.ty.dtype), _padded_features(call)
+    mma, itemsize, padding = (
+        atoms.best_shape(target, dtype),
+        numpy_dtype(dtype).itemsize,
+        widest(dtype),
+    )
+    atom, words = atoms.atom_for(target, dtype, mma), max(itemsize // 4, 1)
+    lanes = min(fitting(padding, size) for size in sizes)
+    for queries, warps, keys, stages in itertools.product(
+        (8, 16, 32), (1, 2, 4, 8), (16, 32, 64), (2, 1) if target.pipeline else (1,)
+    ):
+        scores = queries * keys // target.warp * words
+        sums = queries * features // target.warp * words
+        copies = keys * (depth + features) / lanes / (warps * target.warp)
+        # An operand that is computed as it is read waits in registers, and so does a mask.
+        registers = (
+            scores * (3 if call.args[3:] else 2) + sums + copies * (2 + lanes * itemsize / 4)
+        )
+        elements = warps * queries * (depth + padding + (0 if atom.chains else keys + padding))
+        elements += stages * keys * (depth + features + 2 * padding)
+        shared = max(elements * itemsize, drain_bytes(atom, features, warps))
+        if queries % atom.m == 0 and registers <= 208 and shared <= target.shared_bytes:
+            reason = f"{shared >> 10} of {target.shared_bytes >> 10} KB of shared memory"
+            yield AttentionPlan(reason, queries, warps, keys, stages, padding, mma)
+
+
+def cycles(call: Any, target: GpuTarget, plan: AttentionPlan) -> float:
+    """A processor's time, from rates that are typical of one. It ranks plans, and no more."""
+    batch, queries, heads, _ = type_shape(call.ty)
+    span, width = plan.queries * plan.warps, sum(_padded_features(call))
+    itemsize = numpy_dtype(str(call.ty.dtype)).itemsize
+    sequences = math.prod(n for n in (batch, heads) if isinstance(n, int))
+    blocks = ix.ceil_div(sequences * ix.ceil_div(typical(queries), span), target.processors)
+    rate = 128 if plan.mma == atoms.PLAIN else 3072 / itemsize
+    arithmetic = span * (plan.keys * (width / rate + 0.1) + 2) * max(4 / plan.warps / blocks, 1)
+    memory = plan.keys * width * itemsize * (plan.warps / 128 + 1 / 40)
+    step = arithmetic + memory + (60 if plan.stages > 1 else 600) / min(blocks, 2)
+    return blocks * step * ix.ceil_div(typical(type_shape(call.args[1].ty)[1]), plan.keys)
+
+
+def choose(call: Any, target: GpuTarget) -> AttentionPlan:
+    best = min(candidates(call, target), key=lambda plan: cycles(call, target, plan))
+    return dataclasses.replace(best, reason=f"the fewest estimated cycles, in {best.reason}")
+
+
+class _Schedule:
+    def __init__(self, kernel: GpuKernel, plan: AttentionPlan) -> None:
+        self.kernel, self.e, self.plan, self.attrs = kernel, kernel.e, plan, kernel.call.attrs
+        self.query, self.key, self.value, *masks = kernel.call.args
+        self.mask = masks[0] if masks else None
+        _, self.queries, self.heads, self.features = kernel.shape
+        self.keys, self.span = type_shape(self.key.ty)[1], plan.queries * plan.warps
+        self.atom = atoms.atom_for(self.e.target, str(kernel.call.ty.dtype), plan.mma)
+        self.lines = sorted({row for row, _ in self.atom.cells})  # a lane's rows in an atom
+
+    def number(self, value: float) -> Vector:
+        return vec.number(value, self.kernel.dtype)
+
+    def emit(self) -> None:
+        e, plan, (depth, width) = self.e, self.plan, _padded_features(self.kernel.call)
+        grid = (self.kernel.shape[0], self.heads, ix.ceil_div(self.queries, self.span))
+        with e.launch(numel(grid), plan.warps * e.target.warp) as block:
+            self.item, self.head, number = (e.let(c) for c in ix.unravel(block, grid))
+            # Under a causal mask the last queries take longest, so they start first.
+            first = e.let(ix.most(grid[2] - 1 - number, 0) * self.span, "first_query")
+            self.own = e.let(ix.div(e.thread, e.target.warp) * plan.queries, "own")
+            self.top = e.let(first + self.own, "top")
+            queries = self._stage(self.query, first, (self.span, depth), 1)
+            keys = self._stage(self.key, 0, (plan.keys, depth), plan.stages)
+            values = self._stage(self.value, 0, (plan.keys, width), plan.stages)
+            queries.fetch(0, 0)
+            queries.deposit(0)
+
+            self.totals = WarpTile(e, self.atom, plan.queries, width, plan.keys)
+            count = self.totals.down * len(self.lines)
+            self.peaks, self.sums = (
+                e.local(x, self.kernel.dtype, count) for x in ("peaks", "sums")
+            )
+            with e.unrolled(count) as n:
+                e.put(self.peaks, n, self.number(-math.inf))
+                e.put(self.sums, n, self.number(0))
+            visible = ix.least(self.keys, first + self.span) if self.attrs["causal"] else self.keys
+            steps = ix.ceil_div(visible, plan.keys)
+            with pipeline(e, (keys, values), steps, plan.stages, queries.is_async) as (step, slot):
+                scores = WarpTile(e, self.atom, plan.queries, plan.keys, depth)
+                scores.accumulate(moved(queries.tile(0), self.own), keys.tile(slot))
+                self._weigh(scores, e.let(step * plan.keys, "first_key"))
+                weights = scores if self.atom.chains else self._shared_weights(scores)
+                self.totals.accumulate(weights, values.tile(slot, along_depth=False))
+            self._normalise()
+            self.totals.drain(self.features, self._write)
+
+    def _stage(self, tensor: Any, start: Dim, tile: tuple[int, int], slots: int) -> Stage:
+        shape = _, positions, heads, length = type_shape(tensor.ty)
+        head = self.e.let(ix.div(self.head, ix.div(self.heads, heads)), "head")
+
+        def place(step: Dim, row: Dim, column: Coord) -> Any:
+            position = self.e.let(start + step * tile[0] + row, "position")
+            within = below(position, positions, tile[0]), inside(column, length, tile[1])
+            return Index(shape, (self.item, position, head, column)), within
+
+        return Stage(self.kernel, tensor, place, tile, length, slots, self.plan.padding)
+
+    @contextmanager
+    def _line(self, tile: WarpTile, i: Dim, line: int) -> Iterator[list[tuple[Dim, Dim, Dim]]]:
+        """As `WarpTile.strip`, for the cells of one of the lane's rows."""
+        with tile.strip(i) as cells:
+            pairs = zip(cells, self.atom.cells, strict=True)
+            yield [cell for cell, (row, _) in pairs if row == line]
+
+    def _masked(self, score: Vector, query: Dim, key: Dim) -> Vector:
+        score = self.e.keep(score * self.number(self.attrs["scale"]))
+        exists = below(key, self.keys, self.plan.keys)
+        if self.mask is not None:
+            place = ix.least(query, self.queries - 1), ix.least(key, self.keys - 1)
+            coords = zip((self.item, self.head, *place), type_shape(self.mask.ty), strict=True)
+            mask = self.kernel.read(self.mask, [0 if is_one(n) else c for c, n in coords])
+            score = score + mask
+            if self.attrs["mask_fills"]:
+                score = vec.select(mask <= vec.like(HIDDEN, mask), mask, score)
+        if self.attrs["causal"]:
+            score = vec.select(key <= query, score, -math.inf)
+        return score if exists is None else vec.select(exists, score, -math.inf)
+
+    def _weigh(self, scores: WarpTile, first_key: Dim) -> None:
+        """Turn a tile's scores into weights, and scale down what earlier tiles gave."""
+        e, atom = self.e, self.atom
+        with e.unrolled(scores.down, "i") as i:
+            for n, line in enumerate(self.lines):
+                at = i * len(self.lines) + n
+                before = e.keep(e.get(self.peaks, at))
+                peak = e.register(before, "peak")
+                with self._line(scores, i, line) as cells:
+                    for slot, row, column in cells:
+                        query, key = e.let(self.top + i * atom.m + row), e.let(first_key + column)
+                        e.put(scores.sums, slot, self._masked(e.get(scores.sums, slot), query, key))
+                        peak.set(vec.larger(e.get(scores.sums, slot), peak.get()))
+                highest = e.across_lanes(peak.get(), atom.row_lanes, vec.larger)
+                e.put(self.peaks, at, highest)
+                # A query that has seen only minus infinity must not subtract it from itself.
+                shift = e.keep(vec.select(vec.equal(highest, -math.inf), 0, highest), "shift")
+                decay = e.keep(functions.exp_of_negative(e, e.keep(before - shift)), "decay")
+                total = e.register(e.get(self.sums, at) * decay, "total")
+                with self._line(scores, i, line) as cells:
+                    for slot, _, _ in cells:
+                        below_peak = e.keep(e.get(scores.sums, slot) - shift)
+                        e.put(scores.sums, slot, functions.exp_of_negative(e, below_peak))
+                        total.set(total.get() + e.get(scores.sums, slot))
+                e.put(self.sums, at, total.get())
+                with self._line(self.totals, i, line) as cells:
+                    for slot, _, _ in cells:
+                        e.put(self.totals.sums, slot, e.get(self.totals.sums, slot) * decay)
+
+    def _shared_weights(self, scores: WarpTile) -> SharedTile:
+        e, dtype, stride = self.e, self.atom.dtype, self.plan.keys + self.plan.padding
+        array = e.shared("weights", vec.storage_dtype(dtype), self.span * stride)
+        tile = moved(SharedTile(array, 0, stride), self.own)
+        with e.unrolled(scores.down, "i") as i, scores.strip(i) as cells:
+            for slot, row, column in cells:
+                weight = casts.to_storage(e, e.get(scores.sums, slot), dtype)
+                e.put(array, tile.at(i * self.atom.m + row, column), weight)
+        e.warp_barrier()
+        return tile
+
+    def _normalise(self) -> None:
+        e, results = self.e, self.totals.sums
+        with e.unrolled(self.totals.down, "i") as i:
+            for n, line in enumerate(self.lines):
+                part = e.keep(e.get(self.sums, i * len(self.lines) + n))
+                total = e.across_lanes(part, self.atom.row_lanes, vec.add)
+                scale = e.keep(self.number(1) / total)
+                if self.attrs["zero_nan_rows"]:
+                    dropped = tirx.Not(total > self.number(0))
+                elif self.attrs["zero_empty_rows"]:
+                    dropped = vec.equal(total, 0)
+                else:  # with no keys at all, the result is an empty sum
+                    dropped = vec.equal(as_expr(self.keys), 0)
+                with self._line(self.totals, i, line) as cells:
+                    for slot, _, _ in cells:
+                        e.put(results, slot, vec.select(dropped, 0, e.get(results, slot) * scale))
+
+    def _write(self, row: Dim, column: Coord, values: Vector) -> None:
+        query = self.e.let(self.top + row, "query")
+        within = below(query, self.queries, self.span), inside(column, self.features, 16)
+        with self.e.provided(*within):
+            at = Index(self.kernel.shape, (self.item, query, self.head, column))
+            self.kernel.write(at, values)
+
+
+def emit(kernel: GpuKernel, plan: AttentionPlan) -> None:
+    _Schedule(kernel, plan).emit()
+
+
+def _takes(call: Any, target: GpuTarget) -> bool:
+    return any(candidates(call, target))
+
+
+ATTENTION = Family(
+    "attention", ("tessera.attention",), AttentionPlan, choose, emit, (0, 1, 2), takes=_takes
+)

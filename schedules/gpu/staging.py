@@ -1,0 +1,181 @@
+"""Brings tiles of an operand into shared memory, ahead of the arithmetic that needs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from tessera_tvm.ir.types import Dim, Value, as_expr, numpy_dtype
+from tessera_tvm.schedules.common import casts
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.gpu.emitter import (
+    GpuEmitter,
+    GpuKernel,
+    address,
+    all_of,
+    below,
+    fitting,
+    widest,
+)
+
+# Of (step, row, column) in a tile: the place in the tensor, and what must hold for it to exist.
+Place = Callable[[Dim, Dim, Coord], tuple[Index, Sequence[Any]]]
+
+
+@dataclass(frozen=True)
+class SharedTile:
+    array: Any
+    start: Dim
+    stride: int
+    along_depth: bool = True  # rows are a product's rows or columns; otherwise they are its depth
+
+    def at(self, outer: Dim, k: Coord) -> Coord:
+        row, column = (outer, k) if self.along_depth else (k, outer)
+        return ix.add(column, ix.add(self.start, ix.mul(row, self.stride)))
+
+
+def start_of(column: Coord) -> Dim:
+    return column.base if isinstance(column, ix.Lanes) else column
+
+
+class Stage:
+    """A ring of `slots` tiles of `shape`, whose rows run along stretches of length `run`.
+
+    What lies outside the tensor reads as zero. Where the device can, and the operand is stored
+    and aligned, the copy is asynchronous. Otherwise it waits in registers until `deposit`.
+    """
+
+    def __init__(
+        self,
+        kernel: GpuKernel,
+        tensor: Value,
+        place: Place,
+        shape: tuple[int, int],
+        run: Dim,
+        slots: int,
+        padding: int,
+    ) -> None:
+        self.kernel, self.e, self.tensor, self.place = kernel, kernel.e, tensor, place
+        self.dtype, (self.rows, self.length) = str(tensor.ty.dtype), shape
+        self.lanes = fitting(fitting(widest(self.dtype), run), self.length)
+        self.stride = self.length + padding
+        self.nbytes = self.lanes * numpy_dtype(self.dtype).itemsize
+        stored = vec.storage_dtype(self.dtype)
+        self.array = self.e.shared("tiles", stored, slots * self.rows * self.stride)
+        self.turns = ix.ceil_div(self.rows * self.length // self.lanes, self.e.block_size)
+        self.is_async = self._can_copy_directly()
+        if not self.is_async:
+            self.held = self.e.local("fetched", stored, self.turns * self.lanes)
+
+    def _can_copy_directly(self) -> bool:
+        e = self.e
+        if not (e.target.async_copy and e.target.pipeline) or self.nbytes < 4:
+            return False
+        with e.discarded(), self._chunks() as (_, row, column):
+            at, _ = self.place(tirx.Var("step", "int64"), row, column)
+            found = self.kernel.locate(self.tensor, at)
+        whole = found is not None and ix.lane_count(found[1]) == self.lanes
+        return whole and found is not None and e.facts.is_aligned_run(ix.expr(found[1]))
+
+    @contextmanager
+    def _chunks(self) -> Iterator[tuple[Coord, Dim, Coord]]:
+        """Each of this thread's chunks: its place in the registers, its row and its columns."""
+        e, to_a_row = self.e, self.length // self.lanes
+        with e.unrolled(self.turns, "turn") as turn:
+            if e.block_size % to_a_row:
+                number = e.let(turn * e.block_size + e.thread, "chunk")
+                row, chunk = ix.div(number, to_a_row), ix.mod(number, to_a_row)
+            else:  # the same, in a form that shows what every turn shares
+                row = ix.div(e.thread, to_a_row) + turn * (e.block_size // to_a_row)
+                chunk = ix.mod(e.thread, to_a_row)
+            row, column = e.let(row, "row"), e.let(ix.mul(chunk, self.lanes), "column")
+            exact = self.rows * to_a_row % e.block_size == 0
+            with e.provided(None if exact else row < self.rows):
+                lanes = self.lanes
+                yield ix.lanes_at(turn * lanes, lanes), row, ix.lanes_at(column, lanes, True)
+
+    def tile(self, slot: Dim, along_depth: bool = True) -> SharedTile:
+        start = ix.mul(slot, self.rows * self.stride)
+        return SharedTile(self.array, start, self.stride, along_depth)
+
+    def fetch(self, step: Dim, slot: Dim) -> None:
+        e = self.e
+        with self._chunks() as (register, row, column):
+            at, conditions = self.place(step, row, column)
+            exists, found = all_of(*conditions), self.kernel.locate(self.tensor, at)
+            if self.is_async and found is not None:
+                offset = as_expr(start_of(found[1]))
+                offset = offset if exists is None else tirx.Select(exists, offset, as_expr(0))
+                target = address(self.array, self.tile(slot).at(row, start_of(column)))
+                source = address(found[0], offset)
+                flag = tirx.const(True) if exists is None else exists
+                e.call(f"copy_async<{self.nbytes}>", target, source, flag)
+                return
+            if exists is not None:
+                e.put(self.held, register, vec.number(0, vec.storage_dtype(self.dtype)))
+            with e.provided(exists):
+                if found is None:
+                    value = casts.to_storage(e, self.kernel.read(self.tensor, at), self.dtype)
+                else:
+                    value = e.get(*found)
+                e.put(self.held, register, value)
+
+    def deposit(self, slot: Dim) -> None:
+        if not self.is_async:
+            with self._chunks() as (register, row, column):
+                at = self.tile(slot).at(row, column)
+                self.e.put(self.array, at, self.e.get(self.held, register))
+
+
+def inside(column: Coord, size: Dim, tile: int) -> Any:
+    """Whether a chunk lies within `size`, which its lanes divide."""
+    return below(start_of(column), size, tile)
+
+
+@contextmanager
+def pipeline(
+    e: GpuEmitter, stages: Sequence[Stage], steps: Dim, slots: int, waits: bool = False
+) -> Iterator[tuple[Dim, Dim]]:
+    """A loop that yields each step and the slot of its tiles, and fetches `slots - 1` ahead.
+
+    `waits` says that asynchronous copies were started before it, which the first step needs.
+    """
+    is_async = waits or any(stage.is_async for stage in stages)
+    ahead = slots - 1
+
+    def start(step: Dim, slot: Dim, deposit: bool) -> None:
+        with e.when(as_expr(step) < steps):
+            for stage in stages:
+                stage.fetch(step, slot)
+            for stage in stages if deposit else ():
+                stage.deposit(slot)
+        if is_async:
+            e.call("commit_copies")
+
+    if ahead:
+        with e.range(ahead, "early") as early:
+            start(early, early, deposit=True)
+    with e.range(steps, "step") as step:
+        if not ahead:
+            e.barrier()
+            start(step, 0, deposit=True)
+        if is_async:
+            e.call(f"wait_copies<{max(ahead - 1, 0)}>")
+        e.barrier()  # this step's tiles are whole, and nothing reads the last step's any more
+        if ahead:
+            refilled = e.let(ix.mod(step + ahead, slots), "refilled")
+            start(step + ahead, refilled, deposit=False)
+        yield step, e.let(ix.mod(step, slots), "slot")
+        if ahead and not all(stage.is_async for stage in stages):
+            with e.when(as_expr(step + ahead) < steps):
+                for stage in stages:
+                    stage.deposit(refilled)
+    if waits:  # with no step at all, they would still be in flight
+        e.call("commit_copies")
+        e.call("wait_copies<0>")

@@ -1,0 +1,92 @@
+"""What a model keeps on its GPU for all threads: kernels, weights and state."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping
+from ctypes import byref, c_uint32, c_void_p
+from typing import Any
+
+import numpy as np
+
+from tessera_tvm.errors import ArtifactError
+from tessera_tvm.runtime.artifact import DeviceCode
+from tessera_tvm.runtime.gpu.driver import NO_BINARY, Driver, Gpu, system_driver
+from tessera_tvm.runtime.library import close_library, open_library, release
+
+_MAX_DYNAMIC_SHARED_BYTES = 8  # the attribute's number
+_SHARED_BYTES_UNASKED = 48 << 10
+
+
+class Kernel(ctypes.Structure):
+    """`Kernel` in native/runtime.h."""
+
+    _fields_ = (("function", c_void_p), ("threads", c_uint32), ("shared_bytes", c_uint32))
+
+
+def _driver(code: DeviceCode) -> Driver:
+    if not code.emulated:
+        return system_driver(code.vendor)
+    driver = Driver(open_library(code.binaries[0]), "emulated")
+    release(driver, close_library, driver.library._handle)
+    return driver
+
+
+class Resident:
+    def __init__(
+        self, code: DeviceCode, weights: np.ndarray, state: Mapping[int, np.ndarray], ordinal: int
+    ) -> None:
+        self.code, self.gpu = code, Gpu(_driver(code), ordinal)
+        self._undo: list[tuple[Any, ...]] = []
+        release(self, self.gpu.undo, self._undo)
+        driver = self.gpu.driver
+        with self.gpu.current():
+            modules = [self._load(number) for number in range(len(code.binaries))]
+            self.kernels = (Kernel * len(code.kernels))()
+            for n, kernel in enumerate(code.kernels):
+                function = driver.make("function", modules[kernel.binary], kernel.name.encode())
+                if kernel.shared_bytes > _SHARED_BYTES_UNASKED and "set_attribute" in driver.raw:
+                    limit = _MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes
+                    if driver.raw["set_attribute"](function, *limit):
+                        raise self._wrong_machine("has too little shared memory")
+                self.kernels[n] = Kernel(function, kernel.threads, kernel.shared_bytes)
+            self.weights = self._place(weights, "the weights")
+            self.state = {n: self._place(value, "the model's state") for n, value in state.items()}
+            driver.call("synchronize", None)
+
+    def _load(self, number: int) -> int:
+        """A GPU of another generation compiles the PTX, if it is no older than the target."""
+        driver, module = self.gpu.driver, c_void_p()
+        status = driver.raw["load"](byref(module), self.code.binaries[number])
+        if status == NO_BINARY:
+            ptx = self.code.ptx[number : number + 1]
+            if not ptx or driver.raw["load"](byref(module), ptx[0]):
+                raise self._wrong_machine("is of another kind")
+        elif status:
+            raise driver.error(status, "loading the kernels")
+        self._undo.append(("unload", module.value))
+        return module.value or 0
+
+    def _wrong_machine(self, problem: str) -> ArtifactError:
+        return ArtifactError(
+            f"the model was compiled for {self.code.name}, but {self.gpu} {problem}",
+            code="E_ARTIFACT_WRONG_MACHINE",
+            hints=f'compile it here with target="{self.code.vendor}"',
+        )
+
+    def _place(self, array: np.ndarray, what: str) -> int:
+        address = self.gpu.allocate(array.nbytes, what)
+        self._undo.append(("release", address))
+        if array.nbytes:
+            self.gpu.driver.call("upload", address, array.ctypes.data, array.nbytes, None)
+        return address
+
+    def read_state(self, state: Mapping[int, np.ndarray]) -> None:
+        """Bring the host's copies up to date."""
+        with self.gpu.current():
+            for n, array in state.items():
+                if array.nbytes:
+                    self.gpu.driver.call(
+                        "download", array.ctypes.data, self.state[n], array.nbytes, None
+                    )
+            self.gpu.driver.call("synchronize", None)
