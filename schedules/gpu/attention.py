@@ -26,7 +26,7 @@ from tessera_tvm.schedules.family import Family, Plan, typical
 from tessera_tvm.schedules.gpu import atoms
 from tessera_tvm.schedules.gpu.emitter import GpuKernel, below, fitting, widest
 from tessera_tvm.schedules.gpu.staging import SharedTile, Stage, inside, pipeline
-from tessera_tvm.schedules.gpu.warp import WarpTile, drain_bytes, moved
+from tessera_tvm.schedules.gpu.warp import WarpTile, drain_bytes, moved, resident
 from tessera_tvm.target import GpuTarget
 
 
@@ -46,6 +46,14 @@ def _padded_features(call: Any) -> tuple[int, int]:
     """Those of a key and of a value, in whole atoms."""
     depth, features = (type_shape(x.ty)[-1] for x in call.args[1:3])
     return ix.ceil_div(depth, 16) * 16, ix.ceil_div(features, 16) * 16
+
+
+def _shared_bytes(call: Any, atom: atoms.Atom, plan: AttentionPlan) -> int:
+    (depth, features), padding = _padded_features(call), plan.padding
+    weights = 0 if atom.chains else plan.keys + padding
+    elements = plan.warps * plan.queries * (depth + padding + weights)
+    elements += plan.stages * plan.keys * (depth + features + 2 * padding)
+    return max(elements * numpy_dtype(atom.dtype).itemsize, drain_bytes(atom, features, plan.warps))
 
 
 def candidates(call: Any, target: GpuTarget) -> Iterator[AttentionPlan]:
@@ -69,14 +77,12 @@ def candidates(call: Any, target: GpuTarget) -> Iterator[AttentionPlan]:
         copies = keys * (depth + features) / lanes / (warps * target.warp)
         # An operand that is computed as it is read waits in registers, and so does a mask.
         registers = (
-            scores * (3 if call.args[3:] else 2) + sums + copies * (2 + lanes * itemsize / 4)
+            scores * (2.5 if call.args[3:] else 1.5) + sums + copies * (2 + lanes * itemsize / 4)
         )
-        elements = warps * queries * (depth + padding + (0 if atom.chains else keys + padding))
-        elements += stages * keys * (depth + features + 2 * padding)
-        shared = max(elements * itemsize, drain_bytes(atom, features, warps))
-        if queries % atom.m == 0 and registers <= 208 and shared <= target.shared_bytes:
-            reason = f"{shared >> 10} of {target.shared_bytes >> 10} KB of shared memory"
-            yield AttentionPlan(reason, queries, warps, keys, stages, padding, mma)
+        plan = AttentionPlan("", queries, warps, keys, stages, padding, mma)
+        fits = registers <= 200 and _shared_bytes(call, atom, plan) <= target.shared_bytes
+        if fits and queries % atom.m == 0:
+            yield plan
 
 
 def cycles(call: Any, target: GpuTarget, plan: AttentionPlan) -> float:
@@ -87,15 +93,19 @@ def cycles(call: Any, target: GpuTarget, plan: AttentionPlan) -> float:
     sequences = math.prod(n for n in (batch, heads) if isinstance(n, int))
     blocks = ix.ceil_div(sequences * ix.ceil_div(typical(queries), span), target.processors)
     rate = 128 if plan.mma == atoms.PLAIN else 3072 / itemsize
-    arithmetic = span * (plan.keys * (width / rate + 0.1) + 2) * max(4 / plan.warps / blocks, 1)
+    atom, threads = atoms.atom_for(target, str(call.ty.dtype), plan.mma), plan.warps * target.warp
+    sums = span * (plan.keys + _padded_features(call)[1])
+    together = min(blocks, resident(target, _shared_bytes(call, atom, plan), threads, sums))
+    arithmetic = span * (plan.keys * (width / rate + 0.1) + 2) * max(6 / plan.warps / together, 1)
     memory = plan.keys * width * itemsize * (plan.warps / 128 + 1 / 40)
-    step = arithmetic + memory + (60 if plan.stages > 1 else 600) / min(blocks, 2)
+    step = arithmetic + memory + (400 if plan.stages > 1 else 1200) / together
     return blocks * step * ix.ceil_div(typical(type_shape(call.args[1].ty)[1]), plan.keys)
 
 
 def choose(call: Any, target: GpuTarget) -> AttentionPlan:
     best = min(candidates(call, target), key=lambda plan: cycles(call, target, plan))
-    return dataclasses.replace(best, reason=f"the fewest estimated cycles, in {best.reason}")
+    reason = f"the fewest estimated cycles on {target.processors} processors, among those that fit"
+    return dataclasses.replace(best, reason=reason)
 
 
 class _Schedule:

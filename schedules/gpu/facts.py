@@ -50,10 +50,11 @@ def _quotient(a: Known, b: Known) -> Known | None:
     return Known(0, a.high // max(b.low, 1), a.multiple // b.low if exact else 1)
 
 
-def _remainder(a: Known, b: Known) -> Known | None:
-    if a.low < 0 or b.low <= 0:
-        return None
-    return Known(0, min(a.high, b.high - 1), min(a.multiple, b.multiple))
+def _remainder(a: Known, b: Known) -> Known:
+    multiple, largest = min(a.multiple, b.multiple), max(b.high, -b.low)
+    if a.low < 0 or b.low < 0:
+        return Known(-largest, largest, multiple)
+    return Known(0, min(a.high, max(b.high - 1, 0)), multiple)
 
 
 def _either(a: Known, b: Known, low: Any = min, high: Any = max) -> Known:

@@ -20,11 +20,12 @@ from tessera_tvm.schedules.family import Family, Plan, typical
 from tessera_tvm.schedules.gpu import atoms, products
 from tessera_tvm.schedules.gpu.emitter import GpuKernel, below, fitting, widest
 from tessera_tvm.schedules.gpu.staging import Stage, inside, pipeline
-from tessera_tvm.schedules.gpu.warp import WarpTile, moved
+from tessera_tvm.schedules.gpu.warp import WarpTile, moved, resident
 from tessera_tvm.target import GpuTarget
 
 _SIZES = (16, 32, 64, 128, 256)
 _WARPS = ((2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
+_LATENCY = 800  # cycles, of global memory
 _BAND = 8  # rows of blocks that run together, and so share the right operand in L2
 
 
@@ -90,15 +91,17 @@ def cycles(call: Any, target: GpuTarget, plan: GemmPlan) -> float:
     tiles = ix.ceil_div(typical(product.rows), plan.rows)
     tiles *= ix.ceil_div(typical(product.columns), plan.columns)
     blocks = ix.ceil_div(batch * tiles, target.processors)
-    resident = min(target.shared_bytes // _shared_bytes(plan, product.transposed, itemsize), 3)
+    shared_bytes = _shared_bytes(plan, product.transposed, itemsize)
+    threads = plan.warps_down * plan.warps_across * target.warp
+    together = min(blocks, resident(target, shared_bytes, threads, plan.rows * plan.columns))
     arithmetic = plan.rows * plan.columns / (128 if plan.mma == atoms.PLAIN else 3072 / itemsize)
     shared = (plan.rows * plan.warps_across + plan.columns * plan.warps_down) * itemsize / 128
     fetched = (plan.rows + plan.columns) * itemsize / 40
     busy = plan.depth * (max(arithmetic, shared, fetched) + 0.2 * (shared + fetched))
-    together = min(blocks, resident)
     # Other blocks, and tiles that are fetched ahead, hide the memory's latency and the barrier.
-    step = max(busy + 60 / together, 600 / max(plan.stages - 1, 0.5) / together)
-    ends = (600 + plan.rows * plan.columns / 8) / together
+    waiting = _LATENCY / max(plan.stages - 1, 0.5) / together
+    step = max(busy + 150 / together, waiting) + 0.2 * waiting
+    ends = (_LATENCY + plan.rows * plan.columns / 8) / together
     return blocks * (ix.ceil_div(typical(product.depth), plan.depth) * step + ends)
 
 

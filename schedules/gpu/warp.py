@@ -15,14 +15,22 @@ from tessera_tvm.schedules.common.vector import Vector
 from tessera_tvm.schedules.gpu.atoms import Atom, no_such_shape
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter, fitting
 from tessera_tvm.schedules.gpu.staging import SharedTile
+from tessera_tvm.target import GpuTarget
 
 _PADDING = 4
+_OTHER_REGISTERS = 96  # of a thread, for operands and addresses
 
 
 def drain_bytes(atom: Atom, columns: int, warps: int) -> int:
     """The shared memory that `WarpTile.drain` needs."""
     itemsize = numpy_dtype(vec.register_dtype(atom.dtype)).itemsize
     return warps * atom.m * (columns + _PADDING) * itemsize
+
+
+def resident(target: GpuTarget, shared_bytes: int, threads: int, sums: int) -> int:
+    """How many blocks, each with so many sums, a processor can hold."""
+    registers = 2048 * target.warp // (sums + _OTHER_REGISTERS * threads)
+    return max(min(target.shared_bytes // shared_bytes, registers, 4), 1)
 
 
 def moved(tile: SharedTile, outer: Dim, k: Dim = 0) -> SharedTile:

@@ -36,6 +36,7 @@ def test_half_products_use_matrix_instructions_and_spill_nothing(target, machine
     listing = model.inspect("target")
     used = {k: v for k, v in resources(listing).items() if re.search("matmul|conv|attention", k)}
     assert len(used) == 3
+    assert ("fetched" in listing) == (machine == EM_AMDGPU)  # NVIDIA's copies skip the registers
     for name, row in used.items():
         assert instruction in assembly_of(listing, name)
         assert row["registers"] > 0 and row["shared_bytes"] > 0

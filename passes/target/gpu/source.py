@@ -252,6 +252,8 @@ class _Printer(Expressions):
             self.statement(node.body)
 
     def _on_ifthenelse(self, node: Any) -> None:
+        if isinstance(node.condition, tirx.IntImm) and node.condition.value:
+            return self.statement(node.then_case)
         with self.block(f"if ({self.scalar(node.condition)})"):
             self.statement(node.then_case)
         if node.else_case is not None:
