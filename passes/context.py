@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from tessera_tvm.ir.location import location
 from tessera_tvm.logging import LOG, TRACE
+from tessera_tvm.runtime.tuning.records import Key, Lookup, kept
 from tessera_tvm.target import Target
 
 Kind = Literal["required", "optional", "plan"]
@@ -46,6 +47,8 @@ class Context:
     guards: bool = True
     probe: Probe = field(default_factory=Probe)
     precision: str | None = None
+    tuned: Lookup = kept
+    records: dict[Key, Any] = field(default_factory=dict)  # what `tuned` has answered
     sizes_checked: bool = True  # by the front end
     step: str = ""  # the pass that is running
     rewrites: list[Rewrite] = field(default_factory=list)

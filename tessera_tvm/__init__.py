@@ -12,6 +12,7 @@ from tessera_tvm import errors, logging
 from tessera_tvm.runtime.model import CompiledModel, load
 
 if TYPE_CHECKING:
+    from tessera_tvm import autotune
     from tessera_tvm.compiler.api import compile, import_model
     from tessera_tvm.compiler.program import Program
     from tessera_tvm.frontends.extend import Unsupported, converts
@@ -21,12 +22,14 @@ if TYPE_CHECKING:
     from tessera_tvm.harness.risks import find_risks
     from tessera_tvm.harness.tables import triage_components, triage_folder
     from tessera_tvm.harness.triage import scan_opt_levels, triage
+    from tessera_tvm.tuning.api import tune
 
 __all__ = [
     "CompiledModel",
     "Program",
     "Report",
     "Unsupported",
+    "autotune",
     "bisect",
     "compile",
     "converts",
@@ -40,6 +43,7 @@ __all__ = [
     "triage",
     "triage_components",
     "triage_folder",
+    "tune",
 ]
 
 _MODULES = {
@@ -52,6 +56,7 @@ _MODULES = {
     "harness.risks": ("find_risks",),
     "harness.tables": ("triage_components", "triage_folder"),
     "harness.triage": ("scan_opt_levels", "triage"),
+    "tuning.api": ("tune",),
 }
 _LAZY = {name: module for module, names in _MODULES.items() for name in names}
 
@@ -59,10 +64,12 @@ _LAZY = {name: module for module, names in _MODULES.items() for name in names}
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("tessera-tvm")
+    if name == "autotune":
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY})
+    return sorted({*globals(), *__all__})

@@ -36,6 +36,11 @@ def debug_root() -> Path:
     return Path(os.environ.get("TESSERA_DEBUG_DIR") or "tessera-debug")
 
 
+def cache_folder() -> Path:
+    chosen = os.environ.get("TESSERA_CACHE_DIR")
+    return Path(os.path.expanduser(chosen or "~/.tessera/autotune"))
+
+
 def rocm_root() -> Path:
     return Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
 

@@ -1,6 +1,7 @@
 """Runs float32 products on 16-bit operands, if `precision` asks for it.
 
-Sums are still kept in float32, and so is everything between the products.
+Sums are still kept in float32, and so is everything between the products. Attention's result, an
+average of its values, is rounded as they are.
 """
 
 from __future__ import annotations
@@ -29,8 +30,12 @@ def narrow_product(call: Any) -> Value:
     if any(dtype(x) != "float32" for x in (call, call.args[0])):
         return None
     operands = [R.astype(x, _narrow()) for x in call.args[:3]]  # a mask keeps its range
-    if op_name(call) == "matmul":  # whose attributes may name the result's dtype
-        return R.astype(R.matmul(*operands), "float32")
+    if op_name(call) == "matmul":
+        return R.matmul(*operands, out_dtype="float32")
+    if op_name(call) in CONVOLUTIONS:
+        names = "strides padding dilation groups data_layout kernel_layout out_layout"
+        attrs = {name: getattr(call.attrs, name) for name in names.split()}
+        return getattr(R.nn, op_name(call)[3:])(*operands, **attrs, out_dtype="float32")
     return R.astype(with_args(call, *operands, *call.args[3:]), "float32")
 
 

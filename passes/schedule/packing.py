@@ -16,18 +16,22 @@ from tessera_tvm.ir.types import Dim, Value, is_empty, is_float, is_one, is_stat
 from tessera_tvm.ir.windows import CONVOLUTIONS, Window, channels_last
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
+from tessera_tvm.passes.schedule.tuned import tuned_vectors
+from tessera_tvm.runtime.tuning.records import Key
 from tessera_tvm.schedules.common.vector import register_dtype
 from tessera_tvm.schedules.cpu.tile import tile_vectors
 from tessera_tvm.schedules.families import family_of
+from tessera_tvm.schedules.tuning.keys import convolution_key, matmul_key
 from tessera_tvm.target import CpuTarget
 
 _FEWEST_COLUMNS = 4  # of a group; narrower convolutions run across channels instead
 
 
-def _width(call: Any, rows: Dim, columns: Dim) -> int:
+def _width(call: Any, rows: Dim, columns: Dim, key: Key) -> int:
     target = context().target
     assert isinstance(target, CpuTarget)
-    return tile_vectors(target, dtype(call), rows, columns) * target.lanes(dtype(call))
+    vectors = tuned_vectors(key) or tile_vectors(target, dtype(call), rows, columns)
+    return vectors * target.lanes(dtype(call))
 
 
 def _widened(left: Value) -> Value:
@@ -45,13 +49,14 @@ def pack_matmul(call: Any) -> Value:
     left, right = call.args
     *batch, rows, columns = shape(call)
     if is_one(numel(shape(right)[:-2])):
-        rows = numel((*batch, rows))
+        batch, rows = [], numel((*batch, rows))
     # Packing at run time reads the operand once more, which a single row cannot repay.
     thin = is_one(columns) or (is_one(rows) and evaluate.literal(right) is None)
     if thin or _empty(call) or not is_float(dtype(call)):
         return None
-    panels = packed.pack(right, _width(call, rows, columns))
-    return packed.matmul(_widened(left), panels, shape(call))
+    key = matmul_key((numel(batch), rows, columns, shape(left)[-1]), dtype(right), context().target)
+    panels = packed.pack(right, _width(call, rows, columns, key))
+    return packed.matmul(_widened(left), panels, shape(call), dtype(call))
 
 
 @rule(*CONVOLUTIONS)
@@ -69,16 +74,14 @@ def pack_convolution(call: Any) -> Value:
     if groups > 1 and columns < _FEWEST_COLUMNS:
         return channels_last(call, image, filters, padded=True) if padded else None
     if groups == 1 and all(n == 1 for n in window.size + window.strides):
-        return R.matmul(image, R.reshape(filters, (depth, columns)))
+        return R.matmul(image, R.reshape(filters, (depth, columns)), dtype(call))
     matrices = R.permute_dims(R.reshape(filters, (depth, groups, columns)), (1, 0, 2))
-    return packed.convolution(
-        _widened(image),
-        packed.pack(matrices, _width(call, numel(shape(call)[:-1]), columns)),
-        shape(call),
-        window=window.size,
-        strides=window.strides,
-        dilation=window.dilation,
+    steps = {"window": window.size, "strides": window.strides, "dilation": window.dilation}
+    key = convolution_key(
+        shape(image), shape(call), groups, steps, dtype(filters), context().target
     )
+    panels = packed.pack(matrices, _width(call, numel(shape(call)[:-1]), columns, key))
+    return packed.convolution(_widened(image), panels, shape(call), dtype(call), **steps)
 
 
 @rule("permute_dims")

@@ -10,10 +10,11 @@ from tvm import ir
 from tessera_tvm.ir.graph import Graph, is_control
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import graph_functions
+from tessera_tvm.passes.schedule.tuned import CHOICE, tuned_plan
 from tessera_tvm.schedules import families
 from tessera_tvm.schedules.family import with_plan
 
-CHOICES = tuple(f"plan_{name}" for name in families.NAMES)
+CHOICES = (*(f"plan_{name}" for name in families.NAMES), CHOICE)
 
 
 def plan_kernels(module: Any) -> Any:
@@ -38,6 +39,6 @@ def _planned(function: Any, span: Any) -> Any:
     context().trying("", span)
     target = context().target
     family, subject = families.subject_of(function, target)
-    plan = family.choose(subject, target)
-    tuned = context().opt_level > 0 and context().allows(f"plan_{family.name}", span, "plan")
-    return with_plan(function, family.name, plan if tuned else plan.plain())
+    plan = tuned_plan(function, family, subject) or family.choose(subject, target)
+    allowed = context().opt_level > 0 and context().allows(f"plan_{family.name}", span, "plan")
+    return with_plan(function, family.name, plan if allowed else plan.plain())

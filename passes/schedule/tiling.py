@@ -40,8 +40,8 @@ def tile_matmul(call: Any) -> Value:
     if transposed:
         right = R.permute_dims(right, (*range(last - 1), last, last - 1))
     if is_one(rows):
-        return tiled.gemv(left, right, shape(call)) if transposed else None
-    return tiled.matmul(left, right, shape(call), transposed=transposed)
+        return tiled.gemv(left, right, shape(call), dtype(call)) if transposed else None
+    return tiled.matmul(left, right, shape(call), dtype(call), transposed=transposed)
 
 
 @rule(*CONVOLUTIONS)
@@ -56,11 +56,11 @@ def tile_convolution(call: Any) -> Value:
     if groups > 1 and columns // groups < _FEWEST_COLUMNS:
         return None
     if groups == 1 and set(window.size + window.strides) == {1} and not any(call.attrs.padding):
-        return R.matmul(image, R.reshape(filters, (channels, columns)))
+        return R.matmul(image, R.reshape(filters, (channels, columns)), dtype(call))
     filters = R.permute_dims(filters, (len(taps) + 1, *range(len(taps) + 1)))
-    missing = -channels % widest(dtype(call)) if groups == 1 else 0
+    missing = -channels % widest(dtype(image)) if groups == 1 else 0
     if missing:  # such as an image's three colours; whole copies are far faster
         widths = [0] * (2 * rank(image) - 1) + [missing]
         image, filters = R.nn.pad(image, widths), R.nn.pad(filters, widths)
     filters = R.reshape(filters, (columns, numel(taps) * (channels + missing)))
-    return tiled.convolution(image, filters, shape(call), window, groups)
+    return tiled.convolution(image, filters, shape(call), dtype(call), window, groups)

@@ -96,7 +96,8 @@ def _for_gpu(module: Any, spans: dict[Any, Any], target: GpuTarget) -> tuple[lis
     """The host functions that launch kernels, and the kernels."""
     check_tools(target)
     kernels: list[DeviceKernel] = []
-    stubs, origins = [], {}
+    stubs: list[Any] = []
+    origins: dict[str, tuple[str, Any]] = {}
     for name, span in spans.items():
         origin, first = (name.name_hint, span), len(kernels)
         with _blaming(*origin):

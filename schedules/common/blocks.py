@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
+
+from tessera_tvm.ir.types import symbols_in
 
 
 def apply(function: Any, *passes: Any) -> Any:
@@ -26,3 +29,23 @@ def parallelized(function: Any, keep_innermost: bool) -> Any:
             with contextlib.suppress(s_tir.ScheduleError):
                 schedule.parallel(schedule.fuse(*outer))
     return schedule.mod["main"]
+
+
+def is_open_to_rules(function: Any) -> bool:
+    """Whether MetaSchedule's generic rules can schedule it: it has blocks, and no symbolic size."""
+    shapes = [x.shape if tirx.is_buffer_var(x) else x for x in function.params]
+    return bool(function.attrs.get("s_tir", False)) and not symbols_in(shapes)
+
+
+def replayed(function: Any, trace: str) -> Any:
+    """The function as a trace of those rules, in JSON, schedules it."""
+    schedule = s_tir.Schedule(function)
+    s_tir.Trace.apply_json_to_schedule(json.loads(trace), schedule)
+    return schedule.mod["main"]
+
+
+def replays(function: Any, trace: str) -> bool:
+    try:
+        return not trace or replayed(function, trace) is not None
+    except Exception:  # TVM refuses with whichever class is nearest
+        return False

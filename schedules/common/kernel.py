@@ -66,7 +66,7 @@ class Kernel(Generic[E]):
         """The array and the offset at which an element is stored; None if it is computed."""
         while value not in self.memory:
             call = self.graph.values.get(value)
-            if op_name(call) not in movement.SOURCES:
+            if call is None or op_name(call) not in movement.SOURCES:
                 return None
             value, at = call.args[0], movement.SOURCES[op_name(call)](call, at)
         return self.memory[value], at.flat

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from tvm import tirx
 
 from tessera_tvm.ir.types import as_dim, numel
-from tessera_tvm.schedules.common.blocks import parallelized
+from tessera_tvm.schedules.common.blocks import parallelized, replayed
 from tessera_tvm.schedules.cpu.pointwise import task_grain
 from tessera_tvm.schedules.family import Family, Plan
 from tessera_tvm.target import CpuTarget
@@ -20,8 +20,9 @@ from tessera_tvm.target import CpuTarget
 @dataclass(frozen=True)
 class FallbackPlan(Plan):
     parallel: bool
+    trace: str = ""  # of MetaSchedule's rules, in place of our own schedule
 
-    PLAIN: ClassVar = {"parallel": False}
+    PLAIN: ClassVar = {"parallel": False, "trace": ""}
 
 
 def choose(function: Any, target: CpuTarget) -> FallbackPlan:
@@ -34,6 +35,8 @@ def choose(function: Any, target: CpuTarget) -> FallbackPlan:
 
 
 def emit(function: Any, plan: FallbackPlan, target: CpuTarget) -> Any:
+    if plan.trace:
+        return replayed(function, plan.trace)
     return parallelized(function, keep_innermost=True) if plan.parallel else function
 
 

@@ -45,40 +45,61 @@ class GemmPlan(Plan):
     }
 
 
+class _Cost:
+    """The cycles that a product takes with one register tile."""
+
+    def __init__(self, call: Any, target: CpuTarget, rows: int, vectors: int) -> None:
+        product, dtype = products.describe(call), str(call.ty.dtype)
+        width, depth = vectors * target.lanes(dtype), typical(product.depth)
+        self.cores, self.itemsize = target.cores, numpy_dtype(dtype).itemsize
+        self.batch = product.batch if isinstance(product.batch, int) else 1
+        self.tiles = ix.ceil_div(typical(product.rows), rows)
+        self.panels = ix.ceil_div(typical(product.columns), width)
+        self.tile_bytes, self.panel_bytes = (n * depth * self.itemsize for n in (rows, width))
+        self.tile_cycles = depth * max(rows * vectors / 2, 4)
+        self.arithmetic = self.batch * self.tiles * self.panels * self.tile_cycles
+
+    def cycles(self, block: int, group: int, passes: int) -> float:
+        """With tasks of `block` tiles by `group` panels."""
+        # Whatever a task fetches from beyond L2 costs about a cycle for every 32 bytes.
+        overhead = (block * self.tile_bytes + group * self.panel_bytes) / 32 + 200
+        task = block * group * self.tile_cycles + overhead
+        count = self.batch * ix.ceil_div(self.tiles, block) * ix.ceil_div(self.panels, group)
+        idle = (-count % self.cores) / self.cores + 0.25  # the last round, and uneven threads
+        exposed = group * self.panel_bytes / passes / 8  # nothing hides a thread's first fetch
+        work = self.arithmetic + count * overhead
+        return work / self.cores + idle * task * (self.cores > 1) + exposed
+
+
+def cycles(call: Any, target: CpuTarget, plan: GemmPlan) -> float:
+    shared = _Cost(call, target, plan.rows, plan.vectors).cycles(
+        plan.tiles, plan.panels, plan.passes
+    )
+    return shared if plan.parallel else shared * target.cores
+
+
 def choose(call: Any, target: CpuTarget) -> GemmPlan:
-    product, dtype = products.describe(call), str(call.ty.dtype)
-    width, lanes = type_shape(call.args[1].ty)[-1], target.lanes(dtype)
-    vectors, itemsize = width // lanes, numpy_dtype(dtype).itemsize
+    product, lanes = products.describe(call), target.lanes(str(call.ty.dtype))
+    width = type_shape(call.args[1].ty)[-1]
+    vectors = width // lanes
     rows = tile_rows(target, vectors, product.rows)
-    tiles = ix.ceil_div(typical(product.rows), rows)
-    panels, depth = ix.ceil_div(typical(product.columns), width), typical(product.depth)
-    batch = product.batch if isinstance(product.batch, int) else 1
+    cost = _Cost(call, target, rows, vectors)
+    tiles, panels, panel_bytes, itemsize = cost.tiles, cost.panels, cost.panel_bytes, cost.itemsize
 
     budget = target.l2_bytes * 2 // 5  # beside the next group, and the rows passing through
-    panel_bytes = depth * width * itemsize
     passes = ix.ceil_div(panel_bytes, budget) if tiles > 1 else 1
     if not is_one(product.segments):
         passes = product.segments if passes > 1 and isinstance(product.segments, int) else 1
     widest = min(max(budget * passes // panel_bytes, 1), panels, 64)
-    tile_cycles = depth * max(rows * vectors / 2, 4)
-
-    def cycles(choice: tuple[int, int]) -> float:
-        block, group = choice
-        # Whatever a task fetches from beyond L2 costs about a cycle for every 32 bytes.
-        fetched = (block * rows * depth * itemsize + group * panel_bytes) / 32
-        task = block * group * tile_cycles + fetched + 200
-        count = batch * ix.ceil_div(tiles, block) * ix.ceil_div(panels, group)
-        work = batch * tiles * panels * tile_cycles + count * (fetched + 200)
-        idle = (-count % target.cores) / target.cores + 0.25  # the last round, and uneven threads
-        exposed = group * panel_bytes / passes / 8  # nothing hides a thread's first fetch
-        return work / target.cores + idle * task * (target.cores > 1) + exposed
 
     def fits(block: int, group: int) -> bool:
         return passes == 1 or block * rows * group * width * 8 <= 2 * _STACK_BYTES or block == 1
 
     blocks = sorted({ix.ceil_div(tiles, n) for n in range(1, min(tiles, 256) + 1)})
     choices = itertools.product(blocks, range(1, widest + 1))
-    block, group = min((c for c in choices if fits(*c)), key=cycles)
+    block, group = min(
+        (c for c in choices if fits(*c)), key=lambda c: cost.cycles(c[0], c[1], passes)
+    )
 
     static = all(isinstance(n, int) for n in (product.batch, product.rows, product.columns))
     sharing = block if isinstance(product.rows, int) else min(block, 2)
@@ -93,7 +114,7 @@ def choose(call: Any, target: CpuTarget) -> GemmPlan:
         panels=group,
         passes=passes,
         prefetches=ix.ceil_div(UNROLL * width * itemsize, LINE_BYTES * sharing) if streams else 0,
-        parallel=not static or batch * tiles * panels * tile_cycles > _LAUNCH_CYCLES,
+        parallel=not static or cost.arithmetic > _LAUNCH_CYCLES,
     )
 
 

@@ -9,15 +9,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from tessera_tvm.errors import CompileError
-from tessera_tvm.ir.types import as_dim, as_expr, numel
+from tessera_tvm.ir.types import as_dim, as_expr, numel, same_dim
 from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common.blocks import apply, parallelized
+from tessera_tvm.schedules.common.blocks import apply, parallelized, replayed
 from tessera_tvm.schedules.family import Family, Plan
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter
 from tessera_tvm.schedules.gpu.launches import array_bytes, nodes_in
@@ -30,6 +30,9 @@ _EXTENT = "thread_extent"
 class FallbackPlan(Plan):
     threads: int
     parallel: bool  # find the parallel loops of a function that has blocks
+    trace: str = ""  # of MetaSchedule's rules, in place of our own schedule
+
+    PLAIN: ClassVar = {"trace": ""}
 
 
 def _axes(statement: Any) -> list[Any]:
@@ -80,6 +83,15 @@ def _is_declaration(statement: Any) -> bool:
     return isinstance(statement, tirx.AllocBuffer | tirx.DeclBuffer)
 
 
+def _joined(statements: list[Any]) -> Iterator[Any]:
+    """Neighbours that run on one thread share a launch."""
+    for apart, group in itertools.groupby(
+        statements, lambda x: _is_spread(x) or _is_declaration(x)
+    ):
+        run = list(group)
+        yield from run if apart or len(run) == 1 else [tirx.SeqStmt(run)]
+
+
 def _unless_failed(e: GpuEmitter) -> Any:
     """Such a kernel may trust an index that an earlier kernel's guard has refused."""
     return e.when(tirx.call_extern("bool", "call.is_sound"))
@@ -95,6 +107,8 @@ def _launch_bound(e: GpuEmitter, statement: Any) -> None:
         raise _refusal("binds threads inside another statement")
     axes = _axes(statement)
     extents = {str(x.node.thread_tag): as_dim(x.value.astype("int64")) for x in axes}
+    if any(not same_dim(extents[str(x.node.thread_tag)], x.value.astype("int64")) for x in axes):
+        raise _refusal("binds loops of different lengths to one thread axis")
     tags = [[f"{kind}Idx.{axis}" for axis in "zyx"] for kind in ("block", "thread")]
     if unknown := set(extents).difference(*tags):
         raise _refusal(f"binds a loop to {min(unknown)}")
@@ -123,8 +137,11 @@ def _launch_bound(e: GpuEmitter, statement: Any) -> None:
 
 def emit(function: Any, plan: FallbackPlan, target: GpuTarget) -> Any:
     if function.attrs.get("s_tir", False):
-        spread = parallelized(function, keep_innermost=False) if plan.parallel else function
-        function = _lower_blocks(spread)
+        if plan.trace:
+            function = replayed(function, plan.trace)
+        elif plan.parallel:
+            function = parallelized(function, keep_innermost=False)
+        function = _lower_blocks(function)
     if _axes(function.body):
         function = apply(function, *map(s_tir.transform.ThreadSync, ("shared", "shared.dyn")))
     e, statements = GpuEmitter(target), list(_statements(function.body))
@@ -134,7 +151,7 @@ def emit(function: Any, plan: FallbackPlan, target: GpuTarget) -> Any:
         if _axes(function.body):
             raise _refusal("reads memory before it binds threads")
         statements[first:] = [tirx.SeqStmt([*statements[first:], tirx.Evaluate(0)])]
-    for statement in statements:
+    for statement in _joined(statements):
         if _is_declaration(statement):
             e.add(statement)
         elif _axes(statement):

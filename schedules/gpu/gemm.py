@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from tessera_tvm.ir.graph import op_name
@@ -48,6 +48,11 @@ class GemmPlan(Plan):
     }
 
 
+def _dtype(call: Any) -> str:
+    """Of the operands."""
+    return str(call.args[1].ty.dtype)
+
+
 def _shared_bytes(plan: GemmPlan, transposed: bool, itemsize: int) -> int:
     right = (plan.columns, plan.depth) if transposed else (plan.depth, plan.columns)
     tiles = (plan.rows, plan.depth), right
@@ -56,7 +61,7 @@ def _shared_bytes(plan: GemmPlan, transposed: bool, itemsize: int) -> int:
 
 def candidates(call: Any, target: GpuTarget) -> Iterator[GemmPlan]:
     """Every plan that fits the registers and the shared memory."""
-    product, dtype = products.describe(call), str(call.ty.dtype)
+    product, dtype = products.describe(call), _dtype(call)
     mma, itemsize, most = (
         atoms.best_shape(target, dtype),
         numpy_dtype(dtype).itemsize,
@@ -86,7 +91,7 @@ def candidates(call: Any, target: GpuTarget) -> Iterator[GemmPlan]:
 
 def cycles(call: Any, target: GpuTarget, plan: GemmPlan) -> float:
     """A processor's time, from rates that are typical of one. It ranks plans, and no more."""
-    product, itemsize = products.describe(call), numpy_dtype(str(call.ty.dtype)).itemsize
+    product, itemsize = products.describe(call), numpy_dtype(_dtype(call)).itemsize
     batch = product.batch if isinstance(product.batch, int) else 4
     tiles = ix.ceil_div(typical(product.rows), plan.rows)
     tiles *= ix.ceil_div(typical(product.columns), plan.columns)
@@ -107,13 +112,13 @@ def cycles(call: Any, target: GpuTarget, plan: GemmPlan) -> float:
 
 def choose(call: Any, target: GpuTarget) -> GemmPlan:
     best = min(candidates(call, target), key=lambda plan: cycles(call, target, plan))
-    product, itemsize = products.describe(call), numpy_dtype(str(call.ty.dtype)).itemsize
+    product, itemsize = products.describe(call), numpy_dtype(_dtype(call)).itemsize
     used = _shared_bytes(best, product.transposed, itemsize)
     reason = (
         f"the fewest estimated cycles on {target.processors} processors, "
         f"in {used >> 10} of {target.shared_bytes >> 10} KB of shared memory"
     )
-    return GemmPlan(**vars(best) | {"reason": reason})
+    return replace(best, reason=reason)
 
 
 def _tile_of(kernel: GpuKernel, block: Dim, down: Dim, across: Dim) -> tuple[Dim, Dim, Dim]:
@@ -128,7 +133,7 @@ def _tile_of(kernel: GpuKernel, block: Dim, down: Dim, across: Dim) -> tuple[Dim
 
 def emit(kernel: GpuKernel, plan: GemmPlan) -> None:
     e, product, warp = kernel.e, products.describe(kernel.call), kernel.e.target.warp
-    atom = atoms.atom_for(e.target, str(kernel.call.ty.dtype), plan.mma)
+    atom = atoms.atom_for(e.target, _dtype(kernel.call), plan.mma)
     down, across = ix.ceil_div(product.rows, plan.rows), ix.ceil_div(product.columns, plan.columns)
     threads = plan.warps_down * plan.warps_across * warp
     with e.launch(numel((product.batch, down, across)), threads) as block:

@@ -58,3 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
     return status
+
+
+def tune_main() -> int:
+    """`tessera-tune` is another name for `tessera tune`."""
+    return main(["tune", *sys.argv[1:]])

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import NoReturn
 
-from tessera_tvm.cli import commands, diagnosis
+from tessera_tvm.cli import commands, diagnosis, tuning
 from tessera_tvm.cli.report import Facts
 from tessera_tvm.errors import OptionError
 from tessera_tvm.harness.sources import EXAMPLES
@@ -39,7 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--traceback", action="store_true", help="show where an error was raised")
         _add_input_options(sub)
         _add_compile_options(sub)
-        if name != "ir":
+        if name not in ("ir", "tune"):
             _add_run_options(sub, diagnoses=run.__module__ == diagnosis.__name__)
         return sub
 
@@ -87,10 +87,31 @@ def build_parser() -> argparse.ArgumentParser:
         default=600.0,
         help="seconds to search (default: 600)",
     )
+    _add_tuning_options(command("tune", tuning.tune))
+    cache = subparsers.add_parser("cache", help=tuning.cache.__doc__)
+    cache.set_defaults(command=tuning.cache)
+    cache.add_argument("action", choices=("list", "export", "merge", "clear"))
+    cache.add_argument("file", nargs="?", metavar="FILE", help="to export to, or to merge")
+    cache.add_argument("--json", action="store_true", help="print one JSON object")
     doctor = subparsers.add_parser("doctor", help=diagnosis.doctor.__doc__)
     doctor.set_defaults(command=diagnosis.doctor)
     doctor.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
+
+
+def _add_tuning_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("tuning").add_argument
+    add("--budget", type=_non_negative(float), default=60.0, help="seconds to search (default: 60)")
+    add("--dry-run", action="store_true", help="list the kernels and their plans, and tune nothing")
+    add("--verbose", action="store_true", help="print each candidate")
+    add("--sizes", action="append", default=[], metavar="NAME=N,...", help="of symbolic dimensions")
+    add("--reorder", action="store_true", help="also try plans that add in another order")
+    add(
+        "--rpc", metavar="HOST:PORT[/KEY]", help="measure on a TVM RPC server, or through a tracker"
+    )
+    add("--kit", metavar="FILE", help="write the candidates there, to be measured elsewhere")
+    add("--threads", type=int, metavar="N", help="default: every core that the process may use")
+    add("-o", "--output", metavar="FILE", help="also save the tuned model")
 
 
 def _add_input_options(parser: argparse.ArgumentParser) -> None:

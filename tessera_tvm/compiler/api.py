@@ -13,6 +13,7 @@ from tessera_tvm.compiler.program import Program
 from tessera_tvm.errors import OptionError
 from tessera_tvm.frontends.sources import export_source
 from tessera_tvm.logging import LOG
+from tessera_tvm.passes.schedule import tuned
 from tessera_tvm.runtime.model import CompiledModel, check_timeout
 
 
@@ -57,7 +58,7 @@ def compile(
             another ("cpu:znver4", "cuda:sm_90", "rocm:gfx942"), or a `tvm.target.Target`.
         dynamic_shapes: As `torch.export` takes them. An ONNX file's own just work.
         opt_level: 0 runs plain loops, 1 adds cleanup, vectors and threads, and 2 everything else.
-            3 is the same as 2.
+            3 also tunes, for a few seconds, the kernels that have no tuning record yet.
         precision: "tf32", "fp16" or "bf16" lets float32 products round their operands to that.
         disabled_passes: Names of passes or single rules to leave out.
         extra_passes: TVM passes to run on Graph IR, after the sanitizers.
@@ -75,6 +76,12 @@ def compile(
     check_timeout(timeout)
     check_toolchain(options.target)
     program = import_model(source, example_inputs, dynamic_shapes=dynamic_shapes)
-    model = CompiledModel(assemble(Lowering(program._imported, options)), threads, timeout)
+    if options.opt_level == 3 and tuned.CHOICE not in options.disabled:
+        from tessera_tvm.tuning.api import tuned_briefly
+
+        artifact = tuned_briefly(program._imported, options, example_inputs)
+    else:
+        artifact = assemble(Lowering(program._imported, options))
+    model = CompiledModel(artifact, threads, timeout)
     LOG.info("compiled %r", model)
     return model

@@ -14,6 +14,7 @@ from tessera_tvm.passes.context import Context, Probe
 from tessera_tvm.passes.graph.precision import PRECISIONS
 from tessera_tvm.passes.pipeline import disabled_names
 from tessera_tvm.runtime.model import resolve_threads
+from tessera_tvm.runtime.tuning.records import Lookup, kept
 from tessera_tvm.target import GpuTarget, Target, resolve
 
 
@@ -26,10 +27,17 @@ class Options:
     guards: bool
     precision: str | None = None
     probe: Probe = field(default_factory=Probe)
+    tuned: Lookup = kept
 
     def context(self) -> Context:
         return Context(
-            self.target, self.opt_level, self.disabled, self.guards, self.probe, self.precision
+            self.target,
+            self.opt_level,
+            self.disabled,
+            self.guards,
+            self.probe,
+            self.precision,
+            self.tuned,
         )
 
 
@@ -47,7 +55,7 @@ def check_options(
         raise OptionError(
             f"there is no opt level {opt_level!r}",
             where="opt_level",
-            hints=["use 0 (plain loops), 1 (no fusion) or 2 (everything)"],
+            hints=["use 0 (plain loops), 1 (no fusion), 2 (everything) or 3 (a search too)"],
         )
     extra = _several(extra_passes)
     for candidate in extra:

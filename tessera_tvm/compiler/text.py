@@ -53,7 +53,9 @@ def _function_text(name: str, function: Any) -> str:
     if PLAN in function.attrs:
         plan = plan_fields(function)
         family, reason = plan.pop("family"), plan.pop("reason")
-        fields = ", ".join(f"{key}={value}" for key, value in sorted(plan.items()))
+        fields = ", ".join(
+            f"{key}={str(value)[:40]}" for key, value in sorted(plan.items()) if value != ""
+        )
         lines += [f"# plan: {family}({fields})", f"# reason: {reason}"]
     if isinstance(function, relax.Function):
         return "\n".join([*lines, *_Printer(function).lines(name)]) + "\n"

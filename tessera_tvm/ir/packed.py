@@ -22,7 +22,7 @@ def _pack_type(call: Any) -> Any:
 
 
 def product_type(call: Any) -> Any:
-    return relax.TensorType(call.args[2], str(call.args[1].ty.dtype))
+    return relax.TensorType(call.args[2], str(call.attrs["dtype"]))
 
 
 _pack = define("pack", _pack_type)
@@ -36,15 +36,16 @@ def pack(matrix: Value, width: int) -> Value:
     return _pack(matrix, width=width)
 
 
-def matmul(left: Value, panels: Value, shape: Shape) -> Value:
+def matmul(left: Value, panels: Value, shape: Shape, dtype: str) -> Value:
     """`left @ right` of the given shape, where `panels` is `pack(right)`."""
-    return _matmul(left, panels, relax.ShapeExpr([as_expr(size) for size in shape]))
+    return _matmul(left, panels, relax.ShapeExpr([as_expr(size) for size in shape]), dtype=dtype)
 
 
 def convolution(
     image: Value,
     panels: Value,
     shape: Shape,
+    dtype: str,
     *,
     window: Sequence[int],
     strides: Sequence[int],
@@ -55,4 +56,6 @@ def convolution(
     `panels` packs the filters as (groups, window x input channels, output channels).
     """
     sizes = relax.ShapeExpr([as_expr(size) for size in shape])
-    return _convolution(image, panels, sizes, window=window, strides=strides, dilation=dilation)
+    return _convolution(
+        image, panels, sizes, dtype=dtype, window=window, strides=strides, dilation=dilation
+    )

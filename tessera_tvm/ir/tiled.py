@@ -20,20 +20,29 @@ def _sizes(shape: Shape) -> Any:
     return relax.ShapeExpr([as_expr(size) for size in shape])
 
 
-def matmul(left: Value, right: Value, shape: Shape, *, transposed: bool) -> Value:
+def matmul(left: Value, right: Value, shape: Shape, dtype: str, *, transposed: bool) -> Value:
     """`left @ right` of the given shape. If `transposed`, `right` is (..., columns, depth)."""
-    return _matmul(left, right, _sizes(shape), transposed=transposed)
+    return _matmul(left, right, _sizes(shape), dtype=dtype, transposed=transposed)
 
 
-def gemv(left: Value, right: Value, shape: Shape) -> Value:
+def gemv(left: Value, right: Value, shape: Shape, dtype: str) -> Value:
     """As a transposed `matmul`, with too few rows to be worth a tile."""
-    return _gemv(left, right, _sizes(shape))
+    return _gemv(left, right, _sizes(shape), dtype=dtype)
 
 
-def convolution(image: Value, filters: Value, shape: Shape, window: Window, groups: int) -> Value:
+def convolution(
+    image: Value, filters: Value, shape: Shape, dtype: str, window: Window, groups: int
+) -> Value:
     """A channels-last convolution, with filters as (output channels, window x input channels)."""
     steps = {"strides": window.strides, "dilation": window.dilation}
     padding = {"before": window.before, "after": window.after}
     return _convolution(
-        image, filters, _sizes(shape), window=window.size, groups=groups, **steps, **padding
+        image,
+        filters,
+        _sizes(shape),
+        dtype=dtype,
+        window=window.size,
+        groups=groups,
+        **steps,
+        **padding,
     )

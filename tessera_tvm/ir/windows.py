@@ -58,8 +58,13 @@ def channels_last(call: Any, *operands: Value, padded: bool = False) -> Value:
     window = Window.of(call)
     make, layout = getattr(relax.op.nn, op_name(call).removeprefix("nn.")), f"N{window.names}C"
     padding = (0,) * 2 * len(window.size) if padded else window.before + window.after
-    options = {"strides": window.strides, "padding": padding, "dilation": window.dilation}
+    options: dict[str, Any] = {
+        "strides": window.strides,
+        "padding": padding,
+        "dilation": window.dilation,
+    }
     if op_name(call) in POOLS:
         return make(*operands, window.size, count_include_pad=True, layout=layout, **options)
     layouts = {"data_layout": layout, "kernel_layout": f"{window.names}IO"}
+    options["out_dtype"] = str(call.ty.dtype)
     return make(*operands, groups=call.attrs.groups, **layouts, **options)

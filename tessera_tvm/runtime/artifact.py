@@ -54,6 +54,7 @@ class DeviceCode:
     arch: str
     emulated: bool  # then the one binary is a library for the CPU
     replayable: bool  # whether the launches depend on sizes and addresses alone
+    checks: bool  # whether a kernel may record a failure
     kernels: tuple[Launchable, ...] = field(repr=False)
     binaries: tuple[bytes, ...] = field(repr=False)
     ptx: tuple[bytes, ...] = field(repr=False)  # of each binary, for newer GPUs

@@ -35,7 +35,7 @@ VERSION = 2  # adds code for a GPU; a model without any is written as version 1
 # Magic, version, CRC-32 of all that follows the prefix, offset of the header, size of the file.
 _PREFIX = struct.Struct("<8sIIQQ")
 _WEIGHT_ALIGNMENT = 1 << 16  # the largest page size in use
-_DEVICE_FIELDS = ("vendor", "arch", "emulated", "replayable", "kernels")
+_DEVICE_FIELDS = ("vendor", "arch", "emulated", "replayable", "checks", "kernels")
 
 # The dataclasses that a header may hold, each written as {"<class name>": [its fields]}.
 _RECORDS = {

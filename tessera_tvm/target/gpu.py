@@ -38,6 +38,7 @@ class GpuTarget:
     warp: int
     shared_bytes: int  # that one block may use
     processors: int
+    bandwidth: float  # of its memory, in bytes a second
     mmas: tuple[Mma, ...]
     async_copy: bool  # from global to shared memory, past the registers
     max_threads: int = 1024
@@ -62,21 +63,24 @@ class GpuTarget:
 _TENSOR_CORES = (Mma("float16", 16, 8, 16), Mma("bfloat16", 16, 8, 16), Mma("float32", 16, 8, 8))
 _MATRIX_CORES = (Mma("float16", 16, 16, 16), Mma("bfloat16", 16, 16, 16), Mma("float32", 16, 16, 8))
 
-# A block's shared memory in KB, the processors of a typical product, and matrix instructions.
-_ARCHITECTURES: dict[str, dict[str, tuple[int, int, tuple[Mma, ...]]]] = {
+# A block's shared memory in KB, a typical product's processors and GB/s, and matrix instructions.
+_ARCHITECTURES: dict[str, dict[str, tuple[int, int, int, tuple[Mma, ...]]]] = {
     "cuda": {
-        "sm_75": (64, 40, ()),
-        "sm_80": (163, 108, _TENSOR_CORES),
-        "sm_86": (99, 84, _TENSOR_CORES),
-        "sm_87": (163, 16, _TENSOR_CORES),
-        "sm_89": (99, 128, _TENSOR_CORES),
-        "sm_90": (227, 132, _TENSOR_CORES),
-        "sm_100": (227, 148, _TENSOR_CORES),
-        "sm_103": (227, 148, _TENSOR_CORES),
-        "sm_120": (99, 170, _TENSOR_CORES),
-        "sm_121": (99, 48, _TENSOR_CORES),
+        "sm_75": (64, 40, 320, ()),
+        "sm_80": (163, 108, 2039, _TENSOR_CORES),
+        "sm_86": (99, 84, 936, _TENSOR_CORES),
+        "sm_87": (163, 16, 205, _TENSOR_CORES),
+        "sm_89": (99, 128, 1008, _TENSOR_CORES),
+        "sm_90": (227, 132, 3350, _TENSOR_CORES),
+        "sm_100": (227, 148, 8000, _TENSOR_CORES),
+        "sm_103": (227, 148, 8000, _TENSOR_CORES),
+        "sm_120": (99, 170, 1792, _TENSOR_CORES),
+        "sm_121": (99, 48, 273, _TENSOR_CORES),
     },
-    "rocm": {"gfx90a": (64, 104, _MATRIX_CORES[:2]), "gfx942": (64, 304, _MATRIX_CORES)},
+    "rocm": {
+        "gfx90a": (64, 104, 1638, _MATRIX_CORES[:2]),
+        "gfx942": (64, 304, 5300, _MATRIX_CORES),
+    },
 }
 _PORTABLE_KB = 99  # what every NVIDIA GPU from sm_80 on gives a block
 
@@ -93,7 +97,7 @@ def named(vendor: str, name: str) -> GpuTarget:
             where="target",
             hints=f"the {vendor} targets are {', '.join(known)}",
         )
-    kilobytes, processors, mmas = known[arch]
+    kilobytes, processors, gigabytes, mmas = known[arch]
     return GpuTarget(
         vendor,
         arch,
@@ -101,6 +105,7 @@ def named(vendor: str, name: str) -> GpuTarget:
         warp=32 if is_cuda else 64,
         shared_bytes=(kilobytes if chosen else min(kilobytes, _PORTABLE_KB)) << 10,
         processors=processors,
+        bandwidth=gigabytes * 1e9,
         mmas=mmas,
         async_copy=is_cuda and bool(mmas),
     )

@@ -1,19 +1,23 @@
 """Faults that the verifier refuses, and those that the emulator finds."""
 
 import itertools
+from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
 import tvm
-from tvm import relax, s_tir, te
+from tvm import ir, relax, s_tir, te, tirx
 from tvm.relax import op as R
 
 import tessera_tvm as tessera
 from tessera_tvm.errors import CompileError
 from tessera_tvm.ir import ops
+from tessera_tvm.ir.loops import custom_kernel, load
+from tessera_tvm.ir.types import as_expr
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter
 from tests.gpu.kit import force_plan, matmul
-from tests.relax_kit import module_of, noise
+from tests.relax_kit import module_of, noise, program_of
 
 
 @pytest.mark.parametrize(
@@ -63,6 +67,41 @@ def test_a_kernel_that_the_user_scheduled_runs_or_is_refused():
     np.testing.assert_array_equal(model(x), x.reshape(-1, 128)[:, ::-1].ravel())
     with pytest.raises(CompileError, match="2048 threads"):
         tessera.compile(scheduled_by_hand(2048), target="cuda", emulate=True)
+
+
+def test_axes_of_two_lengths_are_refused():
+    def write(loops, x, y):
+        for start, count in ((0, 64), (64, 32)):
+            axis = tirx.IterVar(
+                None, tirx.Var("i", "int64"), tirx.IterVar.ThreadIndex, "threadIdx.x"
+            )
+            bound = partial(tirx.AttrStmt, axis, "thread_extent", as_expr(count))
+            scopes.enter_context(loops.nested(bound))
+            loops.store(y, load(x, axis.var), axis.var + start)
+        scopes.close()
+
+    scopes = ExitStack()
+    program = program_of(
+        lambda x: custom_kernel("two", [x], [((96,), "float32")], write), noise(64)
+    )
+    with pytest.raises(CompileError, match="different lengths"):
+        program.lower("tile", target="cuda")
+
+
+def test_an_assertion_makes_the_call_wait_and_read_back_arrays_may_alias():
+    def write(loops, x, y):
+        loops.add(
+            tirx.AssertStmt(load(x, 0) > 0.0, ir.StringImm("RuntimeError"), [ir.StringImm("x")])
+        )
+        loops.store(y, load(x, 0), 0)
+        loops.store(y, load(y, 0), 1)
+
+    program = program_of(lambda x: custom_kernel("f", [x], [((2,), "float32")], write), noise(1))
+    model = tessera.compile(program, target="cuda", emulate=True)
+    assert model._artifact.device.checks
+    assert str(model.inspect("target")).count("__restrict__") == 1
+    with pytest.raises(tessera.errors.RuntimeError, match="kernel f failed"):
+        model(-np.ones(1, "f4"))
 
 
 def _attention():

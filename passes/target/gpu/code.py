@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tessera_tvm import config
 from tessera_tvm.passes.target.gpu import cuda, emulator, rocm
 from tessera_tvm.passes.target.gpu.source import DeviceKernel
 from tessera_tvm.passes.target.gpu.units import Unit, source_of
@@ -42,8 +43,18 @@ class GpuCode:
         )
         binaries = [emulator.link(self.units)] if emulated else [x.binary for x in self.units]
         ptx = [x.assembly.encode() for x in self.units] if _platform(target) == "cuda" else []
+        checks = config.is_set("TESSERA_KERNEL_ASSERT") or any(
+            "call.fail_check(" in kernel.text for unit in self.units for kernel in unit.kernels
+        )
         return DeviceCode(
-            target.vendor, target.arch, emulated, replayable, kernels, tuple(binaries), tuple(ptx)
+            target.vendor,
+            target.arch,
+            emulated,
+            replayable,
+            checks,
+            kernels,
+            tuple(binaries),
+            tuple(ptx),
         )
 
     def text(self) -> str:

@@ -149,6 +149,8 @@ class Expressions(ABC):
             unsigned = "u64" if working in ("i64", "u64") else "u32"
             pairs = zip(_converted(unsigned, a), b, strict=True)
             return [f"{result}({x} {_DIVISIONS[kind]} {y})" for x, y in pairs]
+        if kind is tirx.LShift and working in ("int", "i64"):  # bits may leave through the sign
+            a, working = _converted("u32" if working == "int" else "u64", a), "unsigned"
         if kind in _FUNCTIONS:
             lanes = _called(_FUNCTIONS[kind], a, b)
         else:

@@ -27,7 +27,7 @@ from tessera_tvm.passes.target.gpu.expressions import (
 )
 from tessera_tvm.schedules.common.index import ravel
 from tessera_tvm.schedules.gpu.emitter import ACCESS_BYTES, OFFSET
-from tessera_tvm.schedules.gpu.launches import shared_bytes
+from tessera_tvm.schedules.gpu.launches import nodes_in, shared_bytes
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ class DeviceKernel:
 
 
 def print_launch(name: str, launch: Any) -> DeviceKernel:
-    printer, inner = _Printer(), launch.body
+    read = {load.source for load in nodes_in(launch, ir.TensorLoad)}
+    written = {store.buffer for store in nodes_in(launch, tirx.BufferStore)}
+    printer, inner = _Printer(read & written), launch.body
     for loop, function in ((launch, "block_index()"), (inner, "thread_index()")):
         printer.facts.bind_loop(loop.loop_var, loop.extent)
         printer.define(loop.loop_var, [function])
@@ -68,8 +70,9 @@ def _element_type(array: Any) -> str:
 
 
 class _Printer(Expressions):
-    def __init__(self) -> None:
+    def __init__(self, read_back: set[Any]) -> None:
         super().__init__()
+        self._read_back = read_back
         self.lines: list[str] = []
         self.parameters: dict[Any, str] = {}
         self._depth, self._taken = 1, Counter[str]()
@@ -120,7 +123,9 @@ class _Printer(Expressions):
     def _view(self, array: Any) -> str:
         if array not in self._memory:
             name = self._memory[array] = self._name(array.name.removesuffix("_flat"))
-            self.parameters[array] = f"{_element_type(array)}* __restrict__ {name}_data"
+            # `restrict` would let a store be dropped that another thread reads after a barrier.
+            qualifier = "" if array in self._read_back else " __restrict__"
+            self.parameters[array] = f"{_element_type(array)}*{qualifier} {name}_data"
         return self._memory[array]
 
     def _offset(self, array: Any, indices: Any) -> Any:

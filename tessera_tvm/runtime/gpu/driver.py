@@ -90,7 +90,7 @@ class Driver:
 
     def call(self, function: str, *arguments: Any) -> None:
         if code := self.raw[function](*arguments):
-            raise self.error(code, FUNCTIONS[function][self.name == "HIP"])
+            raise self.error(code, str(FUNCTIONS[function][self.name == "HIP"]))
 
     def make(self, function: str, *arguments: Any) -> int:
         """Call a function whose first parameter receives a handle or an address."""

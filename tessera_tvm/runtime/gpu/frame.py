@@ -51,6 +51,7 @@ class Device(ctypes.Structure):
             for name in ("stream", "kernels", "status", "arena", "spans", "read_back")
         ),
         ("capacity", c_int64),
+        ("most_threads", c_int64),
     )
 
 
@@ -70,6 +71,7 @@ class GpuFrame(Frame):
         undo: list[tuple[Any, ...]] = []
         release(self, _close, resident, library, undo, self._buffers)
         with self._gpu.current():
+            device.most_threads = (1 << 32 if driver.name == "HIP" else 1 << 62) - 1
             device.kernels = ctypes.addressof(resident.kernels)
             device.arena = self._buffer("arena", artifact.arena_bytes, "intermediate values")
             device.status = self._buffer("status", _STATUS_BYTES, "the call's status")
@@ -87,7 +89,7 @@ class GpuFrame(Frame):
         signature = artifact.signature
         self._wanted = {leaf.value for leaf in leaves(signature.result)}
         self._wanted |= {output for output, n in signature.updates if n not in resident.state}
-        can_fail = resident.code.emulated or any(site.code for site in artifact.sites)
+        can_fail = resident.code.emulated or resident.code.checks
         self._always_waits = can_fail or bool(resident.state) or timeout is not None
         self._to_host = self._waits = self._abandoned = False
 
@@ -106,7 +108,7 @@ class GpuFrame(Frame):
                 if n in state:
                     self.inputs[n] = state[n]
                 elif not tensors.is_on_gpu(value):
-                    self.inputs[n] = self._upload(n, self.inputs[n], value.nbytes)
+                    self.inputs[n] = self._upload(n, self.inputs[n] or 0, value.nbytes)
             self._abandoned = True
             results = self.run(sizes)
             self._deliver(results)

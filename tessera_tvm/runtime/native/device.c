@@ -34,7 +34,9 @@ int32_t tessera_device_launch(int64_t number, int64_t blocks, int64_t count, int
   Device* device = this_device;
   const Kernel* kernel = &device->kernels[number];
   if (blocks <= 0) return 0;
-  if (blocks > INT32_MAX) return refused(INVALID_VALUE);
+  if (blocks > INT32_MAX || blocks * kernel->threads > device->most_threads) {
+    return refused(INVALID_VALUE);
+  }
   int64_t site = this_thread->failure->site;
   void* parameters[count + 2];
   parameters[0] = &device->status, parameters[1] = &site;

@@ -86,6 +86,7 @@ typedef struct {
   struct Span* spans; /* its heap */
   void* read_back;
   int64_t capacity;
+  int64_t most_threads; /* of one launch */
 } Device;
 
 extern _Thread_local Device* this_device;

@@ -1,0 +1,175 @@
+"""What tuning gains: on the pretrained models, from a bad start, and beside stock MetaSchedule."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from tvm.relax import const
+from tvm.relax import op as R
+
+import tessera_tvm as tessera
+from benchmarks import stock_tuning
+from benchmarks.cases import CASES
+from benchmarks.common import cpu_name, fresh_process, markdown_table
+from tessera_tvm import autotune, config
+from tessera_tvm.compiler.assemble import assemble
+from tessera_tvm.compiler.lowering import Lowering
+from tessera_tvm.schedules.cpu.families import FAMILIES
+from tessera_tvm.tuning.api import open_session
+from tests.relax_kit import module_of, noise
+
+_OURS = {
+    "matmul": R.matmul,
+    "convolution": partial(R.nn.conv2d, padding=1, data_layout="NHWC", kernel_layout="HWIO"),
+    "softmax": R.nn.softmax,
+}
+_OUR_MARKS, _STOCK_MARKS = (0, 10, 30, 60), (60, 120, 300, 600)
+
+
+def _timer(model: Any, inputs: Any, seconds: float = 0.1) -> Callable[[], float]:
+    def once() -> float:
+        model(*inputs)
+        count, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < seconds:
+            model(*inputs)
+            count += 1
+        return elapsed / count
+
+    return once
+
+
+def _in_turns(timers: Mapping[Any, Callable[[], float]], turns: int = 21) -> dict[Any, float]:
+    """Median milliseconds."""
+    times: dict[Any, list[float]] = {name: [] for name in timers}
+    for turn in range(turns):
+        for name in list(timers)[:: 1 if turn % 2 else -1]:
+            times[name].append(timers[name]())
+    return {name: 1e3 * statistics.median(values) for name, values in times.items()}
+
+
+def _start_plainly() -> Any:
+    """Products get one row of accumulators, one thread and no prefetching."""
+    families = {}
+    for name in ("matmul", "convolution"):
+        choose = partial(lambda f, call, target: f(call, target).plain(), FAMILIES[name].choose)
+        families[name] = dataclasses.replace(FAMILIES[name], choose=choose)
+    return mock.patch.dict(FAMILIES, families)
+
+
+def models(args: argparse.Namespace) -> str:
+    rows = []
+    for name in args.only or CASES:
+        autotune.clear()
+        module, inputs = CASES[name].load()
+        program = tessera.import_model(module, inputs)
+        built = {"default": tessera.compile(program)}
+        with _start_plainly() if args.bad else mock.patch.dict(FAMILIES):
+            built |= {"start": tessera.compile(program)} if args.bad else {}
+            built["tuned"] = tessera.tune(program, inputs, budget=args.budget)
+        assert np.array_equal(built["tuned"](*inputs), built["default"](*inputs))
+        ms = _in_turns({key: _timer(model, inputs) for key, model in built.items()})
+        records = autotune.records()
+        counts = sum(len(x["trials"]) for x in records), sum(bool(x["kept"]) for x in records)
+        ratio = f"{ms['default'] / ms['tuned']:.3f}"
+        rows.append([name, *(f"{x:.2f}" for x in ms.values()), ratio, *map(str, counts)])
+        print(
+            *rows[-1],
+            *(f"\n  {x['key']['shape']} {x['kept']}" for x in records if x["kept"]),
+            flush=True,
+        )
+    times = [f"{key.capitalize()} ms" for key in built]
+    return markdown_table(["Case", *times, "Default / tuned", "Candidates", "Plans kept"], rows)
+
+
+@cache
+def _stock_timer(module_json: str, threads: int) -> Callable[[], float]:
+    return stock_tuning.timer(module_json, threads)
+
+
+def _time_stock(module_json: str, threads: int) -> float:
+    seconds = _stock_timer(module_json, threads)()
+    time.sleep(0.05)  # for its threads to stop spinning
+    return seconds
+
+
+def _our_curve(name: str) -> dict[int, Callable[[], float]]:
+    """The best plan at each mark; at the last, the model that `tune` returned by then."""
+    x, *weights = (noise(*shape) for shape in stock_tuning.OPERATORS[name].shapes)
+    start, found = time.perf_counter(), []
+    session = open_session(
+        module_of(lambda x: _OURS[name](x, *map(const, weights)), x), (x,), None, None, False
+    )
+    session.tune(
+        _OUR_MARKS[-1] - 8, notify=lambda *pair: found.append((time.perf_counter() - start, *pair))
+    )
+    print(f"{name}: {len(found)} candidates in {time.perf_counter() - start:.0f} s", flush=True)
+    artifacts = {}
+    for mark in _OUR_MARKS[:-1]:
+        early = [(task.key, x) for at, task, x in found if at <= mark and (x.ratio or 1) < 1]
+        best = {key: (x, "stable") for key, x in sorted(early, key=lambda pair: -pair[1].ratio)}
+        artifacts[mark] = assemble(
+            Lowering(session.imported, dataclasses.replace(session.options, tuned=best.get))
+        )
+    artifacts[_OUR_MARKS[-1]] = session.artifact
+    return {mark: _timer(tessera.CompiledModel(built), (x,)) for mark, built in artifacts.items()}
+
+
+def operators(args: argparse.Namespace) -> str:
+    threads, rows = config.usable_cores(), []
+    os.environ["TVM_NUM_THREADS"] = str(threads)  # or TVM would use half of them
+    args.stock.mkdir(exist_ok=True)
+    for name in args.only or _OURS:
+        path = args.stock / f"{name}.json"
+        with fresh_process() as stock:  # TVM's pool pins the thread that uses it
+            if not path.exists():
+                stock.submit(stock_tuning.search, name, _STOCK_MARKS[-1], threads, path).result()
+            found, timers = json.loads(path.read_text())["found"], {}
+            for mark in _STOCK_MARKS:
+                # The batch that was under way at the mark counts.
+                best = [entry for entry in found if entry[0] <= mark + 30] or found[:1]
+                timers["stock", mark] = partial(
+                    lambda text, pool: pool.submit(_time_stock, text, threads).result(),
+                    best[-1][2],
+                    stock,
+                )
+            timers |= {("ours", mark): timer for mark, timer in _our_curve(name).items()}
+            ms = _in_turns(timers, 15)
+        ratio = ms["stock", _STOCK_MARKS[-1]] / ms["ours", _OUR_MARKS[-1]]
+        rows.append([name, *(f"{x:.3f}" for x in ms.values()), f"{ratio:.2f}"])
+        print(*rows[-1], flush=True)
+    return markdown_table(["ms", *(f"{who} {mark} s" for who, mark in ms), "Stock / ours"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=("models", "operators"))
+    parser.add_argument("--only", nargs="*", metavar="NAME")
+    parser.add_argument("--budget", type=float, default=120, help="seconds for each model")
+    parser.add_argument("--bad", action="store_true", help="start from the plainest plans")
+    parser.add_argument(
+        "--stock",
+        type=Path,
+        default=Path("stock-tuning"),
+        help="a folder that keeps MetaSchedule's kernels",
+    )
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TESSERA_CACHE_DIR"] = folder
+        table = (models if args.what == "models" else operators)(args)
+    print(f"\n{cpu_name()}, {config.usable_cores()} threads\n\n{table}")
+
+
+if __name__ == "__main__":
+    main()

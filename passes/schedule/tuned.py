@@ -1,0 +1,44 @@
+"""Takes a kernel's plan from its tuning record."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tessera_tvm.logging import LOG
+from tessera_tvm.passes.context import context
+from tessera_tvm.runtime.tuning.records import Key, Trial
+from tessera_tvm.schedules.family import Family, Plan
+from tessera_tvm.schedules.tuning.keys import key_of
+from tessera_tvm.schedules.tuning.spaces import MOST_VECTORS, space_of
+
+CHOICE = "tuned_plans"
+
+
+def _kept(key: Key) -> tuple[Trial, str] | None:
+    shared = context()
+    if shared.opt_level < 2 or CHOICE in shared.disabled:
+        return None
+    if key not in shared.records:  # so that packing and planning see the same one
+        shared.records[key] = shared.tuned(key)
+    return shared.records[key]
+
+
+def tuned_vectors(key: Key) -> int | None:
+    """How wide a product's weights must be packed for its record."""
+    found = _kept(key)
+    vectors = found[0].plan.get("vectors") if found else None
+    return vectors if type(vectors) is int and 1 <= vectors <= MOST_VECTORS else None
+
+
+def tuned_plan(function: Any, family: Family, subject: Any) -> Plan | None:
+    """A record may be old or come from elsewhere, so its plan must be one that tuning could try."""
+    target = context().target
+    key = key_of(function, family, subject, target)
+    if not (found := _kept(key)):
+        return None
+    trial, policy = found
+    reason = f"tuned: {1 / trial.ratio:.2f} times the default's speed" if trial.ratio else "tuned"
+    plan = space_of(family, subject, target, policy).plan(trial.plan, reason)
+    if plan is None:
+        LOG.warning("skipping the tuning record of %s: its plan does not fit the kernel", key)
+    return plan

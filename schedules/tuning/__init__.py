@@ -1,0 +1,1 @@
+"""What tuning may vary in each family's plans, and how its records are found."""

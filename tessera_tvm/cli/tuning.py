@@ -1,0 +1,64 @@
+"""The commands that tune a model and look after the records."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from tessera_tvm import autotune, config
+from tessera_tvm.cli.commands import check_destination, compile_options, open_model
+from tessera_tvm.cli.report import Facts
+from tessera_tvm.errors import OptionError
+from tessera_tvm.harness.feeds import as_arguments, choose_inputs
+from tessera_tvm.runtime.model import CompiledModel
+
+
+def _sizes(text: str) -> dict[str, int]:
+    pairs = [part.partition("=") for part in text.split(",")]
+    if not all(name and value.isdigit() for name, _, value in pairs):
+        raise OptionError(f"cannot read the sizes {text!r}", hints="such as batch=1,length=128")
+    return {name.strip(): int(value) for name, _, value in pairs}
+
+
+def tune(args: Namespace) -> Facts:
+    """Search for faster plans, which later compiles use."""
+    from tessera_tvm.compiler.api import import_model
+    from tessera_tvm.tuning.api import open_session, run_session
+
+    sizes, (source, feeds) = list(map(_sizes, args.sizes)), open_model(args)
+    if source.is_compiled:
+        raise OptionError(f"{args.model} is compiled already", hints="give the model's source")
+    for path in filter(None, (args.output, args.kit)):
+        check_destination(path, args)
+    examples = source.example_inputs
+    program = import_model(source.model, examples, dynamic_shapes=source.dynamic_shapes)
+    if feeds:
+        inputs = choose_inputs(program.signature, feeds, examples, args.seed)
+        positional, named = as_arguments(program.signature, inputs)
+        names = (parameter.name for parameter in program.signature.parameters)
+        examples = dict(zip(names, positional, strict=False)) | named
+    options = compile_options(args) | {"threads": args.threads}
+    session = open_session(program, examples, None, sizes, args.reorder, **options)
+    if not args.dry_run:
+        run_session(session, args.budget, args.rpc, args.kit, args.verbose)
+        if args.output:
+            CompiledModel(session.artifact).save(args.output)
+    return session.report.as_dict() | {"text": session.report.table(args.verbose)}
+
+
+def cache(args: Namespace) -> Facts:
+    """List, export, merge or clear the tuning records."""
+    if (args.file is None) == (args.action in ("export", "merge")):
+        raise OptionError("export and merge take a file, and list and clear take none")
+    if args.action != "list":
+        count = getattr(autotune, args.action)(*filter(None, [args.file]))
+        done = {"export": "exported", "merge": "merged", "clear": "removed"}[args.action]
+        return {"count": count, "text": f"{done} {count} records"}
+    records, lines = autotune.records(), []
+    for record in records:
+        kept, trials = record["kept"], record["trials"]
+        measured = sum(trial["measured"] for trial in trials)
+        state = f"{1 / kept['ratio']:.2f}x the default" if kept else "the default stands"
+        counts = f"{measured} measured, {len(trials) - measured} not measured"
+        lines.append(f"{' '.join(filter(None, record['key'].values()))}: {state} ({counts})")
+    lines.append(f"{len(records)} records in {config.cache_folder()}")
+    return {"records": records, "text": "\n".join(lines)}

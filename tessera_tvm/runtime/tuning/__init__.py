@@ -1,0 +1,1 @@
+"""The parts of tuning that a machine with no compiler needs: measuring, and records."""

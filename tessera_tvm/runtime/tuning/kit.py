@@ -1,0 +1,60 @@
+"""Check and time the kit's candidates on this machine, and write the tuning records."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import tempfile
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from tessera_tvm.errors import TesseraError
+from tessera_tvm.runtime.tuning import judging, records
+from tessera_tvm.runtime.tuning.records import Record, Trial
+from tessera_tvm.runtime.tuning.worker import Worker
+
+MANIFEST = "candidates.json"  # for each kernel: its record so far, and [plan, job] pairs
+
+
+def _judge(record: Record, candidates: list[Any], worker: Worker, stop: float) -> Record:
+    jobs = {Trial(plan).identity: job for plan, job in candidates}
+    in_time = (pair for pair in candidates if time.monotonic() < stop)
+    trials = [judging.trial_of(plan, worker.run(job)) for plan, job in in_time]
+    winner, again = judging.final(
+        judging.finalists(trials),
+        lambda trial: worker.run(jobs[trial.identity] | {"seconds": judging.SECONDS_AGAIN}),
+    )
+    return record.merged(dataclasses.replace(record, kept=winner, trials=(*trials, *again)))
+
+
+def main(archive: str) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-o", "--output", default="records.json")
+    parser.add_argument("--budget", type=float, default=float("inf"), help="in seconds")
+    args = parser.parse_args()
+    stop, done = time.monotonic() + args.budget, []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Worker(Path(folder))) as worker,
+    ):
+        with zipfile.ZipFile(archive) as bundle:
+            bundle.extractall(folder)
+        try:
+            for encoded, candidates in json.loads(Path(folder, MANIFEST).read_text()):
+                job = candidates[0][1]
+                alone = worker.run(job | {"models": job["models"][:1], "seconds": 0})
+                if alone.get("code") in ("E_DRIVER", "E_ARTIFACT_WRONG_MACHINE"):
+                    raise SystemExit(f"E_TUNE_MEASURE_FAIL: {alone['error']}")
+                done.append(record := _judge(records.decode(encoded), candidates, worker, stop))
+                records.export(args.output, done)
+                print(
+                    record.key, f"{record.kept.ratio:.3f}" if record.kept else "no gain", flush=True
+                )
+            records.export(args.output, done)
+        except TesseraError as error:
+            raise SystemExit(str(error)) from None
+    print(f"On the compiling machine: tessera cache merge {args.output}")

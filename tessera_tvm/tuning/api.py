@@ -1,0 +1,108 @@
+"""`tune`, and the short search of opt level 3."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+from tessera_tvm.compiler.api import import_model
+from tessera_tvm.compiler.assemble import check_toolchain
+from tessera_tvm.compiler.options import Options, check_options
+from tessera_tvm.errors import AutotuneError, OptionError
+from tessera_tvm.ir.imported import Imported
+from tessera_tvm.logging import LOG
+from tessera_tvm.runtime.artifact import Artifact
+from tessera_tvm.runtime.model import CompiledModel, check_timeout
+from tessera_tvm.runtime.tuning import records
+from tessera_tvm.tuning.feeds import Feeds
+from tessera_tvm.tuning.report import is_watched, showing_trials
+from tessera_tvm.tuning.session import Session
+
+SHORT_SECONDS = 15.0
+_OPTIONS = ("precision", "disabled_passes", "extra_passes", "threads", "guards", "emulate")
+
+
+def tune(
+    source: Any,
+    example_inputs: Any = None,
+    *,
+    target: Any = "cpu",
+    budget: float = 60.0,
+    sizes: Mapping[str, int] | Sequence[Mapping[str, int]] | None = None,
+    reorder: bool = False,
+    rpc: str | None = None,
+    kit: str | os.PathLike[str] | None = None,
+    verbose: bool = False,
+    dynamic_shapes: Any = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> CompiledModel:
+    """Compile a model, and search for plans that make it faster. Later compiles use them.
+
+    Ctrl-C keeps what was found, and the next run goes on from there.
+
+    Args:
+        budget: The seconds to search for. Compiling and timing the whole model come on top.
+        sizes: The values of symbolic sizes to tune at, or several sets of them. By default, the
+            example's.
+        reorder: Also try plans that add in another order, and so round differently.
+        rpc: Measure on "host:port" of a TVM RPC server, or "host:port/key" of a tracker.
+        kit: Measure nothing, and write the candidates to this file, to be run on another machine.
+        verbose: Print each candidate, and the table of results.
+        options: Like the rest, as `compile` takes them.
+    """
+    check_timeout(timeout)
+    session = open_session(
+        source, example_inputs, dynamic_shapes, sizes, reorder, target=target, **options
+    )
+    run_session(session, budget, rpc, kit, verbose)
+    if verbose or is_watched():
+        print(session.report.table(verbose), file=sys.stderr)
+    return CompiledModel(session.artifact, options.get("threads"), timeout)
+
+
+def open_session(
+    source: Any, examples: Any, dynamic_shapes: Any, sizes: Any, reorder: bool, **options: Any
+) -> Session:
+    if options.pop("opt_level", 2) not in (2, 3):
+        raise OptionError("tuning starts from opt level 2", where="opt_level", hints="leave it out")
+    if unknown := set(options) - {"target", *_OPTIONS}:
+        hint = f"from compile, tune takes {', '.join(_OPTIONS)}"
+        raise OptionError(f"there is no option {min(unknown)!r}", hints=hint)
+    checked = check_options(**options)
+    check_toolchain(checked.target)
+    imported = import_model(source, examples, dynamic_shapes=dynamic_shapes)._imported
+    feeds = Feeds(imported.signature, examples, sizes)
+    return Session(imported, checked, feeds, "fast" if reorder else "stable")
+
+
+def run_session(session: Session, budget: float, rpc: Any, kit: Any, verbose: bool) -> None:
+    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
+        raise OptionError(
+            f"the budget cannot be {budget!r}", where="budget", hints="give seconds, from 0 up"
+        )
+    if rpc is not None and kit is not None:
+        raise OptionError("rpc and kit are two ways to measure elsewhere", hints="give one of them")
+    if kit is not None and not (budget and os.path.isdir(os.path.dirname(os.path.abspath(kit)))):
+        raise OptionError(
+            f"cannot write the kit {os.fspath(kit)}",
+            hints="give it a budget, and a folder that exists",
+        )
+    with showing_trials(budget, verbose) as notify:
+        session.tune(float(budget), rpc, kit and os.fspath(kit), notify)
+
+
+def tuned_briefly(imported: Imported, options: Options, examples: Any) -> Artifact:
+    """Search only for the kernels that have no record. Failing to is no reason not to compile."""
+    session = Session(imported, options, Feeds(imported.signature, examples, None), "stable")
+    known = {task.key: records.find(task.key) for task in session.tasks}
+    session.tasks = [task for task in session.tasks if not known[task.key]]
+    try:
+        session.tune(SHORT_SECONDS)
+    except AutotuneError as error:
+        LOG.warning("compiling without a search: %s", error)
+    return session.artifact

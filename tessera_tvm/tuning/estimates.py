@@ -1,0 +1,46 @@
+"""What a kernel costs, where nothing can be measured."""
+
+from __future__ import annotations
+
+import math
+
+from tvm import ir
+
+from tessera_tvm.ir.graph import op_name
+from tessera_tvm.ir.types import nbytes
+from tessera_tvm.target import CpuTarget, Target
+from tessera_tvm.tuning.tasks import Task, shape_at
+
+HERTZ = 2e9  # the cost models count cycles, and only their ratios matter to a search
+
+
+def bandwidth(target: Target) -> float:
+    """Bytes a second from memory."""
+    return 10e9 * min(target.cores, 16) if isinstance(target, CpuTarget) else target.bandwidth
+
+
+def least_bytes(task: Task) -> int:
+    """Of the operands and results, at the first sizes."""
+    ty = task.call.ty
+    types = [*(x.ty for x in task.tensors), *(ty.fields if isinstance(ty, ir.TupleType) else [ty])]
+    return sum(nbytes(shape_at(x, task.sizes[0]), str(x.dtype)) for x in types)
+
+
+def flops(task: Task) -> float:
+    name = task.family.name
+    if name not in ("matmul", "convolution", "attention"):
+        return 0
+    call = task.anchor
+    left, right, result = (shape_at(x.ty, task.sizes[0]) for x in (*call.args[:2], call))
+    if name == "attention":
+        return 2 * math.prod(result[:3]) * right[1] * (right[3] + result[3])
+    packed = op_name(call).startswith("tessera.packed_")
+    return 2 * math.prod(result) * (left[-1] if name == "matmul" else right[-2 if packed else -1])
+
+
+def seconds(task: Task) -> float:
+    """A roofline, for one call of the kernel."""
+    target = task.options.target
+    width = target.cores * target.vector_bytes if isinstance(target, CpuTarget) else 0
+    rate = width or vars(target)["processors"] * (2048 if task.key.dtype.endswith("16") else 256)
+    return max(flops(task) / rate / HERTZ, least_bytes(task) / bandwidth(target)) + 2e-6

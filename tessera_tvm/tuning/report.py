@@ -1,0 +1,99 @@
+"""What a tuning run did, as data and as a table."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tessera_tvm.runtime.tuning.records import Key, Trial
+
+_MOST_ROWS = 12
+
+
+@dataclass(frozen=True)
+class Row:
+    key: Key
+    where: str
+    sites: int
+    plans: int  # in its space, at most
+    before: float  # seconds in a call of the model
+    after: float
+    trials: list[Trial]  # of this run
+    kept: Trial | None
+
+
+@dataclass
+class Report:
+    model: str
+    sizes: list[dict[str, int]]
+    measured: bool = False
+    before: float = 0.0
+    after: float = 0.0
+    rows: list[Row] = field(default_factory=list)
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def table(self, verbose: bool = False) -> str:
+        times = ["before ms", "after ms"] if self.measured else ["estimated ms", "plans"]
+        lines = [["kernel", "sites", *times, "tried", "failed", "plan"]]
+        for row in self.rows if verbose else self.rows[:_MOST_ROWS]:
+            second = f"{1e3 * row.after:.3f}" if self.measured else f"{row.plans:,}"
+            counts = len(row.trials), sum(not x.ratio for x in row.trials)
+            plan = (plan_text(row.kept.plan) if verbose else "tuned") if row.kept else "default"
+            name = str(row.key)[: None if verbose else 56]
+            lines.append(
+                [name, str(row.sites), f"{1e3 * row.before:.3f}", second, *map(str, counts), plan]
+            )
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        text = [
+            "  ".join([first.ljust(widths[0]), *map(str.rjust, middle, widths[1:]), last])
+            for first, *middle, last in lines
+        ]
+        if len(self.rows) >= len(lines):
+            text.append(f"and {len(self.rows) - len(lines) + 1} smaller kernels")
+        at = "".join(f" at {plan_text(sizes)}" for sizes in self.sizes if sizes)
+        if not self.measured:
+            return "\n".join([*text, f"{self.model}{at}: not measured"])
+        change = f"{1e3 * self.before:.3f} ms before, {1e3 * self.after:.3f} ms after"
+        return "\n".join([*text, f"{self.model}{at}: {change} ({self.before / self.after:.3f}x)"])
+
+
+def plan_text(fields: dict[str, Any]) -> str:
+    return " ".join(f"{name}={str(value)[:24]}" for name, value in fields.items())
+
+
+def is_watched() -> bool:
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
+@contextlib.contextmanager
+def showing_trials(budget: float, verbose: bool) -> Iterator[Callable[[Any, Trial], None]]:
+    """Yields what to call after each trial. A bar is drawn where someone is watching."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    console, start, count = Console(stderr=True), time.monotonic(), 0
+    columns = BarColumn(), TextColumn("{task.description}", markup=False)
+    # With no thread to refresh it, it neither disturbs a timing nor holds a lock at a fork.
+    bar = Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not is_watched()
+    )
+    line = bar.add_task("profiling", total=budget)
+
+    def notify(task: Any, trial: Trial) -> None:
+        nonlocal count
+        count += 1
+        if verbose:
+            outcome = trial.note or f"{trial.ratio:.3f}" + " (not measured)" * (not trial.measured)
+            print(f"{task.key}: {plan_text(trial.plan)}: {outcome}", file=sys.stderr)
+        text = f"{count} candidates; {str(task.key)[:50]}"
+        bar.update(line, completed=time.monotonic() - start, description=text, refresh=True)
+
+    with bar if is_watched() else contextlib.nullcontext():
+        yield notify

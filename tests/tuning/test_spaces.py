@@ -1,0 +1,71 @@
+"""Random plans of every space build, and give the default's bits."""
+
+import pytest
+from tvm.relax import const
+from tvm.relax import op as R
+
+from tessera_tvm.ir import ops
+from tessera_tvm.runtime.tuning.records import Trial
+from tessera_tvm.tuning.api import open_session
+from tessera_tvm.tuning.bench import Bench
+from tessera_tvm.tuning.session import open_machine
+from tessera_tvm.tuning.strategy import Evolution, new_cost_model
+from tests.relax_kit import module_of, noise
+
+
+def model(dtype):
+    def run(x, image, q):
+        filters = const(noise(3, 3, 8, 40, dtype=dtype), dtype)
+        layouts = {"data_layout": "NHWC", "kernel_layout": "HWIO"}
+        return (
+            R.matmul(x, const(noise(72, 101, dtype=dtype), dtype)),
+            R.nn.conv2d(image, filters, padding=1, **layouts),
+            ops.attention(q, q, q, scale=0.2, causal=True),
+            R.nn.softmax(x),
+            R.sum(image, 1),
+            R.einsum((x, x), "ik,jk->ij"),
+        )
+
+    shapes = (53, 72), (1, 9, 11, 8), (1, 75, 2, 24)
+    return module_of(run, *((shape, dtype) for shape in shapes))
+
+
+def sample(task, count):
+    """A random walk, which strays further from the default than a short search does."""
+    strategy, plans = Evolution(task, (), new_cost_model(), count), {}
+    if task.space.takes_traces:
+        return strategy._ranked()[:count]
+    plan = strategy.default
+    for step in range(400 * count):
+        child = strategy._child([plan])
+        plan = child if task.space.plan(child) else plan
+        if step % 400 == 399:
+            plans[Trial(plan).identity] = plan
+    return list(plans.values())
+
+
+def problems(module, count, measure, reorder=False, **options):
+    session, found = open_session(module, None, None, None, reorder, **options), {}
+    with open_machine(None) as machine:
+        for task in session.tasks:
+            bench, plans = Bench(task, machine, 0), sample(task, count)
+            assert plans, task.key
+            for plan, problem in zip(plans, bench.build(plans), strict=True):
+                if measure and not problem:
+                    problem = bench.measure(plan, 0).get("error")
+                found[f"{task.family.name} {plan}"] = problem
+    assert {"matmul", "convolution", "attention", "rows", "fallback"} <= {
+        x.split()[0] for x in found
+    }
+    return {name: problem for name, problem in found.items() if problem}
+
+
+@pytest.mark.parametrize("reorder", [False, True])
+def test_cpu_plans(reorder):
+    assert not problems(model("float32"), 2, True, reorder)
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942"])
+@pytest.mark.parametrize("emulate", [False, True])
+def test_gpu_plans(target, emulate):
+    assert not problems(model("float16"), 2, emulate, target=target, emulate=emulate)
