@@ -61,14 +61,14 @@ class Contest:
             return
         for values in itertools.product(*given.values()):
             config = dict(zip(given, values, strict=True))
-            base = (
-                operators.with_tile(self.task, config["tiles"])
-                if "tiles" in config
-                else self.default
-            )
-            plan = base and base | {
-                name: x for name, x in config.items() if name in base and name != "tiles"
-            }
+            fields = {name: x for name, x in config.items() if name != "fuse_bias"}
+            tile = fields.pop("tiles") if isinstance(fields.get("tiles"), list | tuple) else None
+            if tile and self.task.family.name not in operators.TILED:
+                raise self._empty(
+                    f"its {self.task.family.name} kernel has no tiles, only the default's fields"
+                )
+            base = operators.with_tile(self.task, tile) if tile else self.default
+            plan = base and base | fields
             yield config, plan if plan and space.plan(plan) else None
 
     def _candidate(self, config: Any, plan: Fields, seconds: float | None = None) -> Candidate:
@@ -154,12 +154,12 @@ class Contest:
             trials = (
                 Trial(dict(x.plan), self.task.space.estimate(dict(x.plan)), False) for x, _ in built
             )
-            records.save([Record(self.key, None, tuple(trials), self.task.shapes())])
+            records.save([Record(self.key, None, tuple(trials))])
         ranking = self._ranked(list(filter(self._allowed, measured or ranking)))
         if not ranking:
             raise self._empty("none meets the constraints")
         if measured and (kept := self._gains.get(id(ranking[0]))):
-            records.save([Record(self.key, kept, (), self.task.shapes())])
+            records.save([Record(self.key, kept)])
         return ranking
 
     def _measure(
@@ -168,24 +168,24 @@ class Contest:
         calls = Feeds(self.model.signature, None, None).write(machine.folder)
         rest = {
             "seconds": judging.SECONDS_AGAIN,
-            "tolerance": tolerance_of(self.key),
             "timeout": _TIMEOUT,
         }
         earlier = getattr(records.find(self.key), "kept", None)
         found, trials = [], []
         self._gains: dict[int, Trial] = {}
         for candidate, path in built:
+            fused = candidate.config.get("fuse_bias", True)
+            # A fused bias may join the last multiplication, which then rounds once less.
+            rest["tolerance"] = tolerance_of(
+                self.key if fused else dataclasses.replace(self.key, policy="fast")
+            )
             result = machine.run(new_job([baseline, path], calls, self.options.target, **rest))
             if result.get("code") in NO_DEVICE and mode == "hybrid":
                 return None
-            trial, fused = (
-                judging.trial_of(dict(candidate.plan), result),
-                candidate.config.get("fuse_bias", True),
-            )
+            trial = judging.trial_of(dict(candidate.plan), result)
             if result.get("code") in NO_DEVICE:
-                trials = [trial]
                 break
-            trials += [trial] if fused or trial.note else []
+            trials += [trial] if fused else []
             if trial.ratio:
                 found.append(self._candidate(candidate.config, trial.plan, sum(result["sites"][1])))
                 better = not earlier or statistics.median(result["ratios"]) < (earlier.ratio or 1)
@@ -193,9 +193,9 @@ class Contest:
                     self._gains[id(found[-1])] = trial
         if not found:
             raise AutotuneError(
-                f"no candidate for {self.key} could be measured: {trials[-1].note}",
+                f"no candidate for {self.key} could be measured: {trial.note}",
                 where=self.key.arch,
                 hints='mode="hybrid" or "cost_model" needs no device',
             )
-        records.save([Record(self.key, None, tuple(trials), self.task.shapes())])
+        records.save([Record(self.key, None, tuple(trials))])
         return found

@@ -20,6 +20,8 @@ from tessera_tvm.target import CpuTarget
 from tessera_tvm.tuning import estimates
 from tessera_tvm.tuning.tasks import Task, shape_at
 
+TILED = ("matmul", "convolution", "attention")
+
 
 def model_of(signature: Signature, with_bias: bool) -> Imported:
     dtype, sizes, blocks = signature.computed_dtype, signature.shard, relax.BlockBuilder()
@@ -69,8 +71,6 @@ def with_tile(task: Task, tile: tuple[int, int, int]) -> Fields | None:
     (rows, columns, depth), space, usual = tile, task.space, fields_of(task.space.default)
     knobs, is_attention = space.knobs, task.family.name == "attention"
     keys = {"keys": columns} if is_attention and "keys" in knobs else {}
-    if task.family.name not in ("matmul", "convolution", "attention"):
-        return None
     if isinstance(task.options.target, CpuTarget):
         width, (_, height, breadth, length) = usual["vectors"] * usual["lanes"], _extents(task)
         if is_attention:
@@ -118,7 +118,7 @@ def result_bytes(task: Task) -> int:
 
 def bytes_moved(task: Task, plan: Fields) -> int:
     """What its tiles fetch from beyond a core's or a processor's own memory, and its result."""
-    if task.family.name not in ("matmul", "convolution", "attention"):
+    if task.family.name not in TILED:
         return estimates.least_bytes(task)
     (batch, rows, columns, depth), width = (
         _extents(task),

@@ -140,8 +140,11 @@ def plan(
     _require(are_lists, "candidates", candidates, "give a list of values for each name")
     for tile in given.get("tiles", ()):
         is_tile = isinstance(tile, list | tuple) and len(tile) == 3 and _are_counts(tile)
-        _require(is_tile, "a tile", tile, "give (rows, columns, depth)")
-    wanted = (objectives,) if isinstance(objectives, str) else tuple(objectives or ())
+        is_count = _are_counts([tile])  # a CPU product's own field of that name
+        _require(is_tile or is_count, "a tile", tile, "give (rows, columns, depth)")
+    wanted: tuple[Any, ...] = (
+        tuple(objectives) if isinstance(objectives, list | tuple) else (objectives,)
+    )
     _require(
         bool(wanted) and all(x in METRICS for x in wanted),
         "objectives",

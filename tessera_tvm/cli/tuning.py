@@ -14,7 +14,7 @@ from tessera_tvm.runtime.model import CompiledModel
 
 def _sizes(text: str) -> dict[str, int]:
     pairs = [part.partition("=") for part in text.split(",")]
-    if not all(name and value.isdigit() for name, _, value in pairs):
+    if not all(name and value.isdecimal() for name, _, value in pairs):
         raise OptionError(f"cannot read the sizes {text!r}", hints="such as batch=1,length=128")
     return {name.strip(): int(value) for name, _, value in pairs}
 

@@ -12,7 +12,7 @@ from typing import Any
 from tessera_tvm.compiler.api import import_model
 from tessera_tvm.compiler.assemble import check_toolchain
 from tessera_tvm.compiler.options import Options, check_options
-from tessera_tvm.errors import AutotuneError, OptionError
+from tessera_tvm.errors import AutotuneError, LaunchError, OptionError
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.logging import LOG
 from tessera_tvm.runtime.artifact import Artifact
@@ -87,6 +87,8 @@ def run_session(session: Session, budget: float, rpc: Any, kit: Any, verbose: bo
         )
     if rpc is not None and kit is not None:
         raise OptionError("rpc and kit are two ways to measure elsewhere", hints="give one of them")
+    if not isinstance(kit, str | os.PathLike | None):
+        raise OptionError(f"{kit!r} is not a path", where="kit", hints="name a file")
     if kit is not None and not (budget and os.path.isdir(os.path.dirname(os.path.abspath(kit)))):
         raise OptionError(
             f"cannot write the kit {os.fspath(kit)}",
@@ -98,11 +100,16 @@ def run_session(session: Session, budget: float, rpc: Any, kit: Any, verbose: bo
 
 def tuned_briefly(imported: Imported, options: Options, examples: Any) -> Artifact:
     """Search only for the kernels that have no record. Failing to is no reason not to compile."""
-    session = Session(imported, options, Feeds(imported.signature, examples, None), "stable")
-    known = {task.key: records.find(task.key) for task in session.tasks}
-    session.tasks = [task for task in session.tasks if not known[task.key]]
     try:
-        session.tune(SHORT_SECONDS)
+        feeds = Feeds(imported.signature, examples, None)
+    except LaunchError:  # an ONNX model's examples need not be a whole call
+        feeds = Feeds(imported.signature, None, None)
+    session = Session(imported, options, feeds, "stable")
+    session.tasks = [x for x in session.tasks if not (records.find(x.key) or x.record(())).is_known]
+    try:
+        session.tune(SHORT_SECONDS, unmeasured=False)
+        if session.report.measured:
+            records.save(records.Record(task.key, settled=True) for task in session.tasks)
     except AutotuneError as error:
         LOG.warning("compiling without a search: %s", error)
     return session.artifact

@@ -34,7 +34,7 @@ class Feeds:
             for n, spec in self._specs.items():
                 value = to_numpy(flat[n]) if is_torch(flat[n]) else flat[n]
                 self._examples[n], _ = Input(spec, signature).from_numpy(value, given)
-        known = {name: value for name, (value, _, _) in given.items()}
+        known = {name: value for name, (value, _, _) in given.items() if value}
         several = wanted if isinstance(wanted, Sequence) and wanted else [wanted or {}]
         self.sizes = [self._complete(signature.symbols, known, x) for x in several]
 
@@ -51,7 +51,7 @@ class Feeds:
         }
         sizes = {}
         for symbol in symbols:
-            name, high = symbol.name, symbol.high or 1 << 62
+            name, high = symbol.name, max(1 << 62 if symbol.high is None else symbol.high, 1)
             guess = min(max(_GUESSES[name not in leading], symbol.low), high)
             value = wanted.get(name, known.get(name, guess))
             if not isinstance(value, Integral) or not max(symbol.low, 1) <= int(value) <= high:

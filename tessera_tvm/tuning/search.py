@@ -10,7 +10,7 @@ from typing import Any
 
 from tessera_tvm import config
 from tessera_tvm.runtime.tuning import judging, records
-from tessera_tvm.runtime.tuning.records import Key, Record, Trial
+from tessera_tvm.runtime.tuning.records import Key, Trial
 from tessera_tvm.tuning.bench import Bench, Machine
 from tessera_tvm.tuning.strategy import Evolution, new_cost_model, plan_in
 from tessera_tvm.tuning.tasks import Task
@@ -29,9 +29,6 @@ class Progress:
     trials: list[Trial] = field(default_factory=list)  # of this search
     is_done: bool = False
 
-    def save(self, trials: Sequence[Trial], kept: Trial | None = None) -> None:
-        records.save([Record(self.task.key, kept, tuple(trials), self.task.shapes())])
-
 
 class Search:
     def __init__(
@@ -49,7 +46,7 @@ class Search:
 
     def _start(self, task: Task) -> Progress:
         record = records.find(task.key)
-        earlier = record.trials if record and record.sizes == task.shapes() else ()
+        earlier = [x for x in record.trials if x.sizes == task.sizes_text] if record else []
         batch = min(max(2 * config.usable_cores(), 4), 16)
         strategy = Evolution(task, earlier, self._cost_models[task.family.name], batch)
         return Progress(task, Bench(task, self.machine, self._model_bytes), strategy)
@@ -100,7 +97,7 @@ class Search:
         progress.is_done = not plans or (
             len(progress.trials) >= 8 and not any(x.ratio for x in progress.trials)
         )
-        progress.save(trials)
+        records.save([progress.task.record(trials)])
         for trial in trials:
             self._notify(progress.task, trial)
 
@@ -111,7 +108,7 @@ class Search:
             chosen, bench = self._finalists(progress), progress.bench
             bench.build([trial.plan for trial in chosen])
             winner, again = judging.final(chosen, bench.measure_again)
-            progress.save(again)
+            records.save([progress.task.record(again)])
             if winner:
                 found[key] = winner
         return found

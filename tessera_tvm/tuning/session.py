@@ -128,9 +128,7 @@ class Session:
         save_bare(self.artifact, machine.folder / "before")
         result = self._run_models(machine, ["before"], 0.2)
         if result.get("code") in NO_DEVICE and isinstance(machine, Worker):
-            LOG.warning(
-                "candidates will be built and ranked, but not measured: %s", result["error"]
-            )
+            LOG.warning("candidates are not measured: %s", result["error"])
             return False
         if "error" in result:
             raise AutotuneError(
@@ -179,18 +177,22 @@ class Session:
         rpc: str | None = None,
         kit_path: str | None = None,
         notify: Callable[[Task, Trial], None] = lambda task, trial: None,
+        unmeasured: bool = True,
     ) -> None:
+        """`unmeasured`: whether to build and rank candidates where none can run."""
         if not self.tasks or not budget:
             return
         records.save(())
         with open_machine(rpc) as machine, _deferring_ctrl_c() as stopped:
             can_measure = kit_path is None and self._profile(machine)
+            if not (can_measure or unmeasured):
+                return
             search = Search(self.tasks, machine, self.artifact.weights.nbytes, can_measure, notify)
             search.run(budget, stopped)
             found = search.winners()
             new = {k: x for k, x in found.items() if x.plan != getattr(self._kept(k), "plan", None)}
             kept, before, after = self._confirm(machine, new)
-            records.save(Record(x.key, kept.get(x.key), (), x.shapes()) for x in self.tasks)
+            records.save(Record(key, trial) for key, trial in kept.items())
             self._describe(search.started, before, after)
             if kit_path is not None:
                 _write_kit(kit_path, search)
@@ -224,5 +226,5 @@ def _write_kit(path: str, search: Search) -> None:
                 }
                 candidates.append([trial.plan, job])
         if candidates:
-            manifest.append([records.encode(Record(task.key, sizes=task.shapes())), candidates])
+            manifest.append([records.encode(Record(task.key)), task.sizes_text, candidates])
     write_bundle(path, kit.__name__, files | {kit.MANIFEST: json.dumps(manifest).encode()})

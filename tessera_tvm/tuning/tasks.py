@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +25,7 @@ from tessera_tvm.passes.schedule.memory import plan_memory
 from tessera_tvm.passes.schedule.plans import callee
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.signature import Signature, Symbol, SymbolicDim, TensorSpec, Tree
-from tessera_tvm.runtime.tuning.records import Fields, Key
+from tessera_tvm.runtime.tuning.records import Fields, Key, Record, Trial, at_sizes
 from tessera_tvm.schedules.families import subject_of
 from tessera_tvm.schedules.family import Family, with_plan
 from tessera_tvm.schedules.tuning.keys import key_of
@@ -67,6 +68,14 @@ class Task:
         given = self.call.args[1].fields if op_name(self.call) == "call_tir" else self.call.args
         sizes = [x for x in given if isinstance(x.ty, ir.PrimType)]
         return symbols_in([self.call.ty, *sizes, *(x.ty for x in self.tensors)])
+
+    @property
+    def sizes_text(self) -> str:
+        values = (",".join(str(sizes[x.name]) for x in self.symbols) for sizes in self.sizes)
+        return " ".join(dict.fromkeys(values))
+
+    def record(self, trials: Iterable[Trial], kept: Trial | None = None) -> Record:
+        return Record(self.key, kept, at_sizes(self.sizes_text, trials))
 
     def shapes(self) -> list[list[list[int]]]:
         """Of the operands, at each of the sizes."""
@@ -114,9 +123,7 @@ class Task:
                 is_cold = x in self.weights and isinstance(self.options.target, CpuTarget)
                 specs.append({"shape": shape, "dtype": str(x.ty.dtype)})
                 specs[-1]["copies"] = max(copies, 1) if is_cold else 1
-                specs[-1]["limit"] = (
-                    1 if self.family.name == "fallback" else 100
-                )  # it may trust them
+                specs[-1]["limit"] = 2 if self.family.name == "fallback" else 100  # may be indices
             if (position := self._panels()) is not None:
                 specs[position]["shape"] = [size_at(n, sizes) for n in self._matrix()]
                 specs[position]["widths"] = [x["vectors"] * x["lanes"] for x in (default, plan)]

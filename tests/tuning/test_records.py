@@ -67,7 +67,7 @@ def test_a_later_releases_record_is_left_alone(records, caplog):
 def test_version_1_opens():
     assert autotune.merge(Path(__file__).with_name("records-v1.json")) == 1
     assert store.find(KEY) == Record(
-        KEY, Trial({"rows": 2}, 0.9), (Trial({"rows": 3}, None, True, "E_CRASH"),), [[2, 4]]
+        KEY, Trial({"rows": 2}, 0.9), (Trial({"rows": 3}, None, True, "E_CRASH"),)
     )
 
 
@@ -103,6 +103,12 @@ def test_export_and_merge(tmp_path):
     store.save([Record(KEY, measured, (measured,))])
     assert autotune.merge(tmp_path / "all.json") == len(autotune.records()) == 2
     assert store.find(KEY) == Record(KEY, measured, (measured,))
+
+
+def test_trials_at_other_sizes_are_kept_apart():
+    trials = Trial({"rows": 1}, 0.7, sizes="8"), Trial({"rows": 1}, 1.2, sizes="512")
+    store.save([*(Record(KEY, trials=(trial,)) for trial in trials), Record(KEY)])
+    assert store.find(KEY).trials == trials
 
 
 def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):

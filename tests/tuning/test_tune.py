@@ -95,7 +95,7 @@ def test_symbolic_sizes_are_tuned_where_the_user_says(monkeypatch):
     module = layer((("n", 256), "float32"))
     model = tessera.tune(module, budget=LONG, sizes=[{"n": 7}, {"n": 90}])
     assert is_tuned(model)
-    assert [shapes[0] for shapes in autotune.records()[0]["sizes"]] == [[7, 256], [90, 256]]
+    assert {trial["sizes"] for trial in autotune.records()[0]["trials"]} == {"7 90"}
     np.testing.assert_array_equal(model(X[:33]), tessera.compile(layer())(X)[:33])
     with pytest.raises(OptionError, match="sizes are: n"):
         tessera.tune(module, sizes={"batch": 1})

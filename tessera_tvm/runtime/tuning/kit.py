@@ -17,10 +17,12 @@ from tessera_tvm.runtime.tuning import judging, records
 from tessera_tvm.runtime.tuning.records import Record, Trial
 from tessera_tvm.runtime.tuning.worker import Worker
 
-MANIFEST = "candidates.json"  # for each kernel: its record so far, and [plan, job] pairs
+MANIFEST = "candidates.json"  # for each kernel: an empty record, its sizes, and [plan, job] pairs
 
 
-def _judge(record: Record, candidates: list[Any], worker: Worker, stop: float) -> Record:
+def _judge(
+    record: Record, sizes: str, candidates: list[Any], worker: Worker, stop: float
+) -> Record:
     jobs = {Trial(plan).identity: job for plan, job in candidates}
     in_time = (pair for pair in candidates if time.monotonic() < stop)
     trials = [judging.trial_of(plan, worker.run(job)) for plan, job in in_time]
@@ -28,7 +30,9 @@ def _judge(record: Record, candidates: list[Any], worker: Worker, stop: float) -
         judging.finalists(trials),
         lambda trial: worker.run(jobs[trial.identity] | {"seconds": judging.SECONDS_AGAIN}),
     )
-    return record.merged(dataclasses.replace(record, kept=winner, trials=(*trials, *again)))
+    return record.merged(
+        dataclasses.replace(record, kept=winner, trials=records.at_sizes(sizes, (*trials, *again)))
+    )
 
 
 def main(archive: str) -> None:
@@ -44,12 +48,14 @@ def main(archive: str) -> None:
         with zipfile.ZipFile(archive) as bundle:
             bundle.extractall(folder)
         try:
-            for encoded, candidates in json.loads(Path(folder, MANIFEST).read_text()):
+            for encoded, sizes, candidates in json.loads(Path(folder, MANIFEST).read_text()):
                 job = candidates[0][1]
                 alone = worker.run(job | {"models": job["models"][:1], "seconds": 0})
                 if alone.get("code") in ("E_DRIVER", "E_ARTIFACT_WRONG_MACHINE"):
                     raise SystemExit(f"E_TUNE_MEASURE_FAIL: {alone['error']}")
-                done.append(record := _judge(records.decode(encoded), candidates, worker, stop))
+                done.append(
+                    record := _judge(records.decode(encoded), sizes, candidates, worker, stop)
+                )
                 records.export(args.output, done)
                 print(
                     record.key, f"{record.kept.ratio:.3f}" if record.kept else "no gain", flush=True

@@ -9,12 +9,12 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tessera_tvm import config
-from tessera_tvm.errors import AutotuneError
+from tessera_tvm.errors import AutotuneError, OptionError
 from tessera_tvm.logging import LOG
 from tessera_tvm.runtime.files import replacing
 
@@ -47,6 +47,7 @@ class Trial:
     ratio: float | None = None  # of its time to the default plan's; None if it failed
     measured: bool = True  # if not, the ratio is a cost model's
     note: str = ""
+    sizes: str = ""  # the values of the kernel's symbols, where it was timed
 
     def __post_init__(self) -> None:
         is_ratio = self.ratio is None or (isinstance(self.ratio, int | float) and self.ratio > 0)
@@ -63,14 +64,21 @@ class Record:
     key: Key
     kept: Trial | None = None  # what compiles use
     trials: tuple[Trial, ...] = ()
-    sizes: list[Any] = field(default_factory=list)  # the operands' shapes, where they were timed
+    settled: bool = False  # opt level 3 has had its turn, whether or not it reached this kernel
+
+    @property
+    def is_known(self) -> bool:
+        return self.settled or bool(self.kept) or any(trial.measured for trial in self.trials)
 
     def merged(self, newer: Record) -> Record:
         """A measurement is never replaced by an estimate. The newer choice stands."""
-        older = self.trials if self.sizes == newer.sizes else ()
-        ordered = sorted((*older, *newer.trials), key=lambda trial: trial.measured)
-        trials = {trial.identity: trial for trial in ordered}
-        return Record(self.key, newer.kept or self.kept, tuple(trials.values()), newer.sizes)
+        ordered = sorted((*self.trials, *newer.trials), key=lambda trial: trial.measured)
+        trials = tuple({(trial.identity, trial.sizes): trial for trial in ordered}.values())
+        return Record(self.key, newer.kept or self.kept, trials, self.settled or newer.settled)
+
+
+def at_sizes(sizes: str, trials: Iterable[Trial]) -> tuple[Trial, ...]:
+    return tuple(dataclasses.replace(trial, sizes=sizes) for trial in trials)
 
 
 Lookup = Callable[[Key], tuple[Trial, str] | None]
@@ -98,8 +106,10 @@ def decode(data: Any) -> Record:
         if data["format"] != FORMAT or data["sha256"] != _digest(body):
             raise ValueError("its checksum does not match")
         best = body["kept"] and Trial(**body["kept"])
+        if best and not best.ratio:
+            raise ValueError("it keeps a plan that failed")
         trials = tuple(Trial(**trial) for trial in body["trials"])
-        return Record(Key(**body["key"]), best, trials, list(body["sizes"]))
+        return Record(Key(**body["key"]), best, trials, bool(body["settled"]))
     except (TypeError, LookupError) as error:
         raise ValueError("it is not a tuning record") from error
 
@@ -189,12 +199,19 @@ def clear() -> int:
     return len(paths)
 
 
+def _check_path(path: Any) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(f"{path!r} is not a path", hints="name a file")
+
+
 def export(path: str | os.PathLike[str], records: Iterable[Record]) -> None:
+    _check_path(path)
     with _failing_as(f"write {os.fspath(path)}"):
         _write(path, [encode(record) for record in records])
 
 
 def exported(path: str | os.PathLike[str]) -> list[Record]:
+    _check_path(path)
     with _failing_as(f"read {os.fspath(path)}"):
         try:
             items = json.loads(Path(path).read_bytes())
