@@ -9,6 +9,27 @@ _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _IMAGE = (1, 3, 224, 224)
 
 
+# Architectures that are built with seeded weights, and what their configurations need.
+_SEEDED: dict[str, dict[str, Any]] = {
+    "mobilenet_v2": {},
+    "convnext": {"layer_scale_init_value": 0.5},
+    "efficientnet": {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280},
+}
+
+
+def _settle_norms(module: Any, inputs: tuple[Any, ...]) -> None:
+    """Give batch norms the statistics of an input, or the signal would die out."""
+    import torch
+
+    norms = [x for x in module.modules() if isinstance(x, torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.reset_parameters()
+        norm.train().momentum = 1.0
+    with torch.no_grad():
+        module(*inputs)
+    module.eval()
+
+
 @dataclass(frozen=True)
 class Case:
     checkpoint: str
@@ -23,6 +44,13 @@ class Case:
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+        if self.checkpoint in _SEEDED:
+            torch.manual_seed(0)
+            module, inputs = self.from_config(
+                {"model_type": self.checkpoint, **_SEEDED[self.checkpoint]}
+            )
+            _settle_norms(module, inputs)
+            return module, inputs
         loader = getattr(transformers, self.auto_class)
         return self._around(loader.from_pretrained(self.checkpoint, dtype=torch.float32))
 
@@ -65,3 +93,5 @@ CASES = {
     "vit": Case("google/vit-base-patch16-224", "AutoModelForImageClassification", _IMAGE),
     "whisper-encoder": Case("openai/whisper-tiny", "AutoModel", (1, 80, 3000), "encoder"),
 }
+DEPTHWISE = {name: Case(name, "AutoModel", _IMAGE) for name in _SEEDED}
+ALL_CASES = CASES | DEPTHWISE

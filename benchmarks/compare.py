@@ -23,9 +23,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.cases import CASES
+from benchmarks.cases import ALL_CASES, CASES
 from benchmarks.common import cpu_name, fresh_process, markdown_table
-from benchmarks.runners import FROM_ONNX, FROM_TORCH, OURS, PEERS, Call
+from benchmarks.runners import AVX2_VARIABLES, FROM_ONNX, FROM_TORCH, OURS, PEERS, Call
 from tessera_tvm.config import usable_cores
 
 TOLERANCE = 1e-4  # of the error's norm, relative to the output's
@@ -52,7 +52,7 @@ def prepare(case: str, folder: Path, with_onnx: bool) -> None:
     """Save the inputs, eager's output and the ONNX file, so that no runner is charged for them."""
     import torch
 
-    module, inputs = CASES[case].load()
+    module, inputs = ALL_CASES[case].load()
     np.savez(folder / "inputs.npz", *inputs)
     with torch.no_grad():
         np.save(folder / "expected.npy", module(*inputs))
@@ -70,7 +70,7 @@ def start(case: str, runner: str, folder: Path, threads: int) -> float:
 
         torch.set_num_threads(threads)
         torch.set_grad_enabled(False)
-        build = functools.partial(FROM_TORCH[runner], *CASES[case].load())
+        build = functools.partial(FROM_TORCH[runner], *ALL_CASES[case].load())
     else:
         inputs = list(np.load(folder / "inputs.npz").values())
         build = functools.partial(FROM_ONNX[runner], str(folder / "model.onnx"), inputs)
@@ -157,9 +157,14 @@ def main() -> int:
     parser.add_argument("--runners", nargs="+", choices=everyone, default=everyone)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--avx2", action="store_true", help="hold every runner to AVX2")
     args = parser.parse_args()
-    if unknown := set(args.cases) - set(CASES):
-        parser.error(f"no case named {', '.join(unknown)}; there are {', '.join(CASES)}")
+    if args.avx2:
+        os.environ.update(AVX2_VARIABLES)
+        if "avx512" in cpu_name():  # ONNX Runtime has no such switch
+            args.runners = [runner for runner in args.runners if runner != "onnxruntime"]
+    if unknown := set(args.cases) - set(ALL_CASES):
+        parser.error(f"no case named {', '.join(unknown)}; there are {', '.join(ALL_CASES)}")
     if min(args.threads, args.turns) < 1:
         parser.error("--threads and --turns must be at least 1")
 

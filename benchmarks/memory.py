@@ -17,16 +17,16 @@ from benchmarks.cases import CASES
 from benchmarks.common import fresh_process, markdown_table
 
 
-def _status(field: str) -> int:
+def status(field: str) -> int:
     """One of the kernel's figures for this process, in bytes."""
     text = Path("/proc/self/status").read_text()
     return 1024 * int(re.findall(rf"^{field}:\s*(\d+) kB", text, re.MULTILINE)[0])
 
 
-def _reset_peak() -> int:
+def reset_peak() -> int:
     """Make the peak resident size the present one, and return it."""
     Path("/proc/self/clear_refs").write_text("5")
-    return _status("VmRSS")
+    return status("VmRSS")
 
 
 def while_compiling(case: str, folder: Path) -> dict[str, int]:
@@ -36,9 +36,9 @@ def while_compiling(case: str, folder: Path) -> dict[str, int]:
     np.savez(folder / "inputs.npz", *inputs)
     with torch.no_grad():
         module(*inputs)  # a checkpoint is memory-mapped, so it is resident only once it is used
-    before = _reset_peak()
+    before = reset_peak()
     model = tessera_tvm.compile(module, inputs)
-    peak = _status("VmHWM") - before
+    peak = status("VmHWM") - before
     model.save(folder / "model.tessera")
     return {
         "The model's weights": sum(p.nbytes for p in module.parameters()),
@@ -49,14 +49,14 @@ def while_compiling(case: str, folder: Path) -> dict[str, int]:
 
 def once_loaded(folder: Path) -> dict[str, int]:
     inputs = list(np.load(folder / "inputs.npz").values())
-    before, private = _reset_peak(), _status("RssAnon")
+    before, private = reset_peak(), status("RssAnon")
     model = tessera_tvm.load(folder / "model.tessera")
     for _ in range(3):
         model(*inputs)
     return {
-        "Peak while loading the artifact and calling it": _status("VmHWM") - before,
-        "Resident afterwards": _status("VmRSS") - before,
-        "Of that, not shared with other processes": _status("RssAnon") - private,
+        "Peak while loading the artifact and calling it": status("VmHWM") - before,
+        "Resident afterwards": status("VmRSS") - before,
+        "Of that, not shared with other processes": status("RssAnon") - private,
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,14 @@ from typing import Any
 import numpy as np
 
 Call = Callable[[], Any]
+
+_TARGET = "BENCHMARK_TARGET"
+AVX2_VARIABLES = {
+    _TARGET: "cpu:x86-64-v3",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
 
 
 def eager(module: Any, inputs: tuple[Any, ...], threads: int) -> Call:
@@ -25,13 +34,16 @@ def inductor(module: Any, inputs: tuple[Any, ...], threads: int) -> Call:
 def tessera(module: Any, inputs: tuple[Any, ...], threads: int) -> Call:
     import tessera_tvm
 
-    return eager(tessera_tvm.compile(module, inputs, threads=threads), inputs, threads)
+    model = tessera_tvm.compile(
+        module, inputs, target=os.environ.get(_TARGET, "cpu"), threads=threads
+    )
+    return eager(model, inputs, threads)
 
 
 def tessera_onnx(path: str, inputs: list[np.ndarray], threads: int) -> Call:
     import tessera_tvm
 
-    model = tessera_tvm.compile(path, threads=threads)
+    model = tessera_tvm.compile(path, target=os.environ.get(_TARGET, "cpu"), threads=threads)
     return lambda: model(*inputs)
 
 

@@ -16,6 +16,7 @@ from tessera_tvm.passes.graph import (
     activations,
     attention,
     batch_norm,
+    integers,
     norms,
     precision,
     projections,
@@ -34,6 +35,7 @@ from tessera_tvm.passes.schedule import (
     packing,
     plans,
     tiling,
+    winograd,
 )
 from tessera_tvm.passes.step import PREFIX, Step
 from tessera_tvm.passes.tile.kernels import emit_kernels
@@ -50,6 +52,7 @@ SANITIZE = (
 LEVELS: dict[str, tuple[Step, ...]] = {
     "graph": (
         # The sanitizers, then the user's own passes, come first.
+        Step("integer_products", 2, rules_of(integers)),
         Step("simplify", 1, _CLEANUP),
         Step("recognize", 2, (*_CLEANUP, *rules_of(activations, norms, attention))),
         Step("fold_batch_norm", 2, (*_CLEANUP, *rules_of(batch_norm))),
@@ -59,6 +62,7 @@ LEVELS: dict[str, tuple[Step, ...]] = {
     "schedule": (
         Step("decompose", 0, rules_of(decompose), choices=decompose.CHOICES),
         Step("channels_last", 2, (*_CLEANUP, *rules_of(layout))),
+        Step("winograd", 2, (*_CLEANUP, *rules_of(winograd)), targets=(CpuTarget,)),
         Step("pack_weights", 2, (*_CLEANUP, *rules_of(packing)), targets=(CpuTarget,)),
         Step("tile_products", 2, (*_CLEANUP, *rules_of(tiling)), targets=(GpuTarget,)),
         Step("legalize", 0, transform=legalize.legalize),

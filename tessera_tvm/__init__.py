@@ -9,15 +9,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tessera_tvm import errors, logging
+from tessera_tvm.runtime.generator import Generator
 from tessera_tvm.runtime.model import CompiledModel, load
 
 if TYPE_CHECKING:
     from tessera_tvm import autotune
     from tessera_tvm.compiler.api import compile, import_model
+    from tessera_tvm.compiler.generation import compile_generator
     from tessera_tvm.compiler.program import Program
     from tessera_tvm.frontends.extend import Unsupported, converts
     from tessera_tvm.harness.bisection import bisect
     from tessera_tvm.harness.minimize import minimize
+    from tessera_tvm.harness.precision import mix_precision
     from tessera_tvm.harness.report import Report
     from tessera_tvm.harness.risks import find_risks
     from tessera_tvm.harness.tables import triage_components, triage_folder
@@ -26,12 +29,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CompiledModel",
+    "Generator",
     "Program",
     "Report",
     "Unsupported",
     "autotune",
     "bisect",
     "compile",
+    "compile_generator",
     "converts",
     "errors",
     "find_risks",
@@ -39,6 +44,7 @@ __all__ = [
     "load",
     "logging",
     "minimize",
+    "mix_precision",
     "scan_opt_levels",
     "triage",
     "triage_components",
@@ -48,6 +54,8 @@ __all__ = [
 
 _MODULES = {
     "compiler.api": ("compile", "import_model"),
+    "compiler.generation": ("compile_generator",),
+    "harness.precision": ("mix_precision",),
     "compiler.program": ("Program",),
     "frontends.extend": ("Unsupported", "converts"),
     "harness.bisection": ("bisect",),

@@ -41,6 +41,11 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(chosen or "~/.tessera/autotune"))
 
 
+def kernel_folder() -> Path:
+    chosen = os.environ.get("TESSERA_CACHE_DIR")
+    return Path(os.path.expanduser(chosen or "~/.tessera"), "kernels")
+
+
 def rocm_root() -> Path:
     return Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
 

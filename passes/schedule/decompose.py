@@ -12,11 +12,11 @@ from typing import Any
 from tvm.relax import op as R
 
 from tessera_tvm.ir import ops, packed
-from tessera_tvm.ir.builder import dtype, emit, rank, scalar, shape
+from tessera_tvm.ir.builder import dtype, emit, producer, rank, scalar, shape
 from tessera_tvm.ir.graph import op_name, with_args
 from tessera_tvm.ir.types import Value, is_float, is_one, numel, same_dim
 from tessera_tvm.passes.context import context
-from tessera_tvm.passes.rewrite import rule
+from tessera_tvm.passes.rewrite import rewriter, rule
 from tessera_tvm.schedules.common.vector import register_dtype
 from tessera_tvm.schedules.cpu.attention import panel_width
 from tessera_tvm.schedules.families import family_of
@@ -133,6 +133,30 @@ def spell_out_attention(call: Any) -> Value:
         return R.permute_dims(R.matmul(weights, by_head(value)), (0, 2, 1, 3))
 
     return _widely(call, attend)
+
+
+def _read_in_place(value: Value) -> Value | None:
+    """The same value, if it is a view of a concatenation that nothing else needs."""
+    call = producer(value, "concat", "reshape", "permute_dims", "broadcast_to")
+    if call is None or not rewriter().used_once(value):
+        return None
+    if op_name(call) != "concat":
+        inner = _read_in_place(call.args[0])
+        return None if inner is None else with_args(call, inner, *call.args[1:])
+    parts, axis = call.args[0].fields, (call.attrs.axis or 0) % rank(call)
+    return packed.join(*parts, axis=axis) if len(parts) == 2 and axis < rank(call) - 1 else None
+
+
+@rule("tessera.attention")
+def attend_to_parts(call: Any) -> Value:
+    """A cache and the newest keys are never copied into one tensor."""
+    if not _tuned() or not isinstance(context().target, CpuTarget):
+        return None
+    found = [_read_in_place(x) for x in call.args[1:3]]
+    if all(x is None for x in found):
+        return None
+    operands = (old if new is None else new for old, new in zip(call.args[1:], found, strict=False))
+    return with_args(call, call.args[0], *operands, *call.args[3:])
 
 
 @rule("tessera.attention", required=True)

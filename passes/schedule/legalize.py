@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from tvm import ir, relax
 from tvm.relax import op as R
 
 from tessera_tvm.errors import CompileError
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.graph import op_name, operands, substitute
+from tessera_tvm.ir.quantized import INT4_GROUP
 from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.passes.context import context
@@ -29,6 +31,18 @@ def _widened(call: Any) -> Value | None:
         x: builder.emit(R.astype(x, "float32")) for x in operands(call) if builder.dtype(x) == half
     }
     return R.astype(substitute(call, wide), half) if wide else None
+
+
+@rule("tessera.int4_matmul", required=True)
+def spell_out_int4(call: Any) -> Value:
+    left, codes, scales = call.args
+    groups, columns = builder.shape(scales)
+    shifts = builder.constant(np.array([[0], [4]], np.uint8))
+    halves = R.right_shift(R.reshape(codes, (groups, INT4_GROUP // 2, 1, columns)), shifts)
+    numbers = R.astype(R.bitwise_and(halves, builder.scalar(15, "uint8")), builder.dtype(call))
+    centred = R.subtract(numbers, builder.scalar(8, builder.dtype(call)))
+    weights = R.multiply(centred, R.reshape(scales, (groups, 1, 1, columns)))
+    return R.matmul(left, R.reshape(weights, (groups * INT4_GROUP, columns)))
 
 
 @rule(ANY, required=True)
@@ -73,4 +87,4 @@ def _own_outputs(outputs: list[Value]) -> list[Value]:
 
 
 def legalize(module: Any) -> Any:
-    return rewrite(module, (stock_kernel, constant_in_memory), _own_outputs)
+    return rewrite(module, (spell_out_int4, stock_kernel, constant_in_memory), _own_outputs)

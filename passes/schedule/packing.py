@@ -10,7 +10,7 @@ from typing import Any
 from tvm.relax import op as R
 
 from tessera_tvm.ir import evaluate, packed
-from tessera_tvm.ir.builder import dtype, emit, shape
+from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.graph import permutation
 from tessera_tvm.ir.types import Dim, Value, is_empty, is_float, is_one, is_static, numel
 from tessera_tvm.ir.windows import CONVOLUTIONS, Window, channels_last
@@ -19,6 +19,7 @@ from tessera_tvm.passes.rewrite import rule
 from tessera_tvm.passes.schedule.tuned import tuned_vectors
 from tessera_tvm.runtime.tuning.records import Key
 from tessera_tvm.schedules.common.vector import register_dtype
+from tessera_tvm.schedules.cpu import dots
 from tessera_tvm.schedules.cpu.tile import tile_vectors
 from tessera_tvm.schedules.families import family_of
 from tessera_tvm.schedules.tuning.keys import convolution_key, matmul_key
@@ -27,17 +28,42 @@ from tessera_tvm.target import CpuTarget
 _FEWEST_COLUMNS = 4  # of a group; narrower convolutions run across channels instead
 
 
-def _width(call: Any, rows: Dim, columns: Dim, key: Key) -> int:
+def _target() -> CpuTarget:
     target = context().target
     assert isinstance(target, CpuTarget)
-    vectors = tuned_vectors(key) or tile_vectors(target, dtype(call), rows, columns)
-    return vectors * target.lanes(dtype(call))
+    return target
 
 
-def _widened(left: Value) -> Value:
+def _group(call: Any) -> int:
+    """How many terms a lane takes at once."""
+    kinds = tuple(map(dtype, call.args))
+    has_dot = kinds == ("uint8", "int8") or (kinds == ("bfloat16",) * 2 and _target().bfloat16_dot)
+    is_whole = is_static(shape(call.args[1])) and getattr(call.attrs, "groups", 1) == 1
+    return dots.GROUPS[kinds[1]] if has_dot and is_whole else 1
+
+
+def _panels(call: Any, matrix: Value, rows: Dim, group: int, key: Key | None) -> Value:
+    target, matrix = _target(), emit(matrix)
+    *batch, depth, columns = shape(matrix)
+    dot = dots.best_dot(target, dtype(matrix)) if group > 1 else ""
+    vectors = (key and tuned_vectors(key)) or tile_vectors(target, dtype(call), rows, columns, dot)
+    if group > 1:
+        runs = R.reshape(matrix, (*batch, depth // group, group, columns))
+        mixed = R.permute_dims(runs, (*range(len(batch) + 1), len(batch) + 2, len(batch) + 1))
+        matrix = R.reshape(mixed, (*batch, depth // group, columns * group))
+    return packed.pack(matrix, vectors * target.lanes(dtype(call)) * group)
+
+
+def _in_whole_groups(x: Value, axis: int, group: int) -> Value:
+    widths = [0] * 2 * rank(x)
+    widths[2 * axis + 1] = -shape(x)[axis] % group if group > 1 else 0
+    return emit(R.nn.pad(x, widths)) if any(widths) else x
+
+
+def _widened(left: Value, group: int = 1) -> Value:
     """The left operand is broadcast many times, so 16-bit floats are converted beforehand."""
     wide = register_dtype(dtype(left))
-    return left if wide == dtype(left) else R.astype(left, wide)
+    return left if wide == dtype(left) or group > 1 else R.astype(left, wide)
 
 
 def _empty(call: Any) -> bool:
@@ -52,11 +78,21 @@ def pack_matmul(call: Any) -> Value:
         batch, rows = [], numel((*batch, rows))
     # Packing at run time reads the operand once more, which a single row cannot repay.
     thin = is_one(columns) or (is_one(rows) and evaluate.literal(right) is None)
-    if thin or _empty(call) or not is_float(dtype(call)):
+    group = _group(call)
+    if thin or _empty(call) or not (is_float(dtype(call)) or group > 1):
         return None
-    key = matmul_key((numel(batch), rows, columns, shape(left)[-1]), dtype(right), context().target)
-    panels = packed.pack(right, _width(call, rows, columns, key))
-    return packed.matmul(_widened(left), panels, shape(call), dtype(call))
+    left, right = _in_whole_groups(left, -1, group), _in_whole_groups(right, -2, group)
+    depth = shape(left)[-1] // group if group > 1 else shape(left)[-1]
+    key = matmul_key((numel(batch), rows, columns, depth), dtype(right), _target())
+    panels = _panels(call, right, rows, group, key)
+    return packed.matmul(_widened(left, group), panels, shape(call), dtype(call), group=group)
+
+
+@rule("tessera.int4_matmul")
+def pack_int4_matmul(call: Any) -> Value:
+    left, *weights = call.args
+    codes, scales = (_panels(call, x, numel(shape(call)[:-1]), 1, None) for x in weights)
+    return packed.matmul(left, codes, shape(call), dtype(call), scales)
 
 
 @rule(*CONVOLUTIONS)
@@ -66,22 +102,26 @@ def pack_convolution(call: Any) -> Value:
         return None
     if family_of(call, context().target) is None or _empty(call) or not is_static(shape(filters)):
         return None
-    padded = any(window.before + window.after)
+    group, padded = _group(call), any(window.before + window.after)
+    if not (is_float(dtype(call)) or group > 1):
+        return None
     if padded:
         widths = [n for pair in zip(window.before, window.after, strict=True) for n in pair]
         image = emit(R.nn.pad(image, [0, 0, *widths, 0, 0]))
-    depth, columns = numel(shape(filters)[:-1]), shape(filters)[-1] // groups
+    columns = shape(filters)[-1] // groups
     if groups > 1 and columns < _FEWEST_COLUMNS:
         return channels_last(call, image, filters, padded=True) if padded else None
     if groups == 1 and all(n == 1 for n in window.size + window.strides):
-        return R.matmul(image, R.reshape(filters, (depth, columns)), dtype(call))
+        return R.matmul(image, R.reshape(filters, shape(filters)[-2:]), dtype(call))
+    image, filters = _in_whole_groups(image, -1, group), _in_whole_groups(filters, -2, group)
+    depth = numel(shape(filters)[:-1])
     matrices = R.permute_dims(R.reshape(filters, (depth, groups, columns)), (1, 0, 2))
     steps = {"window": window.size, "strides": window.strides, "dilation": window.dilation}
-    key = convolution_key(
-        shape(image), shape(call), groups, steps, dtype(filters), context().target
+    key = convolution_key(shape(image), shape(call), groups, steps, dtype(filters), _target())
+    panels = _panels(call, matrices, numel(shape(call)[:-1]), group, key)
+    return packed.convolution(
+        _widened(image, group), panels, shape(call), dtype(call), group=group, **steps
     )
-    panels = packed.pack(matrices, _width(call, numel(shape(call)[:-1]), columns, key))
-    return packed.convolution(_widened(image), panels, shape(call), dtype(call), **steps)
 
 
 @rule("permute_dims")

@@ -8,20 +8,48 @@ from tvm.relax import op as R
 
 from tessera_tvm.ir import evaluate, tiled
 from tessera_tvm.ir.builder import dtype, producer, rank, shape
-from tessera_tvm.ir.graph import permutation
+from tessera_tvm.ir.graph import op_name, permutation
 from tessera_tvm.ir.types import Value, is_empty, is_float, is_one, is_static, numel
-from tessera_tvm.ir.windows import CONVOLUTIONS, Window
+from tessera_tvm.ir.windows import CONVOLUTIONS, Window, product_like
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
 from tessera_tvm.passes.schedule.packing import permute_as_reshape  # noqa: F401 (a rule here too)
 from tessera_tvm.schedules.families import family_of
 from tessera_tvm.schedules.gpu.emitter import widest
 
+_EXACT_TERMS = 512  # of 255 times 128 each, within the 24 bits of a float32
 _FEWEST_COLUMNS = 8  # of a group; narrower convolutions run across channels instead
 
 
 def _worth_tiling(call: Any) -> bool:
     return is_float(dtype(call)) and not any(is_empty(shape(x)) for x in call.args)
+
+
+@rule("matmul", *CONVOLUTIONS)
+def codes_as_floats(call: Any) -> Value:
+    """A GPU has no 8-bit kernels here. float32 is exact, on a sum that is cut short enough."""
+    if tuple(map(dtype, call.args)) != ("uint8", "int8") or not is_static(shape(call.args[1])):
+        return None
+    if op_name(call) == "matmul":
+        axes, taps = (rank(call.args[0]) - 1, rank(call.args[1]) - 2), 1
+    else:
+        axes, taps = (
+            (Window.of(call).channel_axis, call.attrs.kernel_layout.index("I")),
+            numel(Window.of(call).size),
+        )
+    depth, most = shape(call.args[1])[axes[1]], _EXACT_TERMS // taps
+    if not most or not depth or getattr(call.attrs, "groups", 1) > 1:
+        return None
+    total = None
+    for start in range(0, depth, most):
+        ends = [start], [min(start + most, depth)]
+        a, b = (
+            R.astype(R.strided_slice(x, [axis], *ends, assume_inbound=True), "float32")
+            for x, axis in zip(call.args, axes, strict=True)
+        )
+        part = R.astype(product_like(call, a, b, "float32"), "int32")
+        total = part if total is None else R.add(total, part)
+    return total
 
 
 @rule("matmul")

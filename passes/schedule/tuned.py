@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tessera_tvm.ir.graph import op_name
+from tessera_tvm.ir.packed import group_of
 from tessera_tvm.ir.types import type_shape
 from tessera_tvm.logging import LOG
 from tessera_tvm.passes.context import context
@@ -42,7 +43,7 @@ def tuned_plan(function: Any, family: Family, subject: Any) -> Plan | None:
     reason = f"tuned: {1 / trial.ratio:.2f} times the default's speed" if trial.ratio else "chosen"
     plan = space_of(family, subject, target, policy).plan(trial.plan, reason)
     if op_name(subject).startswith("tessera.packed_") and plan is not None:
-        width = vars(plan)["vectors"] * vars(plan)["lanes"]
+        width = vars(plan)["vectors"] * vars(plan)["lanes"] * group_of(subject)
         plan = plan if width == type_shape(subject.args[1].ty)[-1] else None
     if plan is None:
         LOG.warning("skipping the tuning record of %s: its plan does not fit the kernel", key)

@@ -168,7 +168,7 @@ class Calls:
         sizes = [
             types[n].shape.values[axis] for n, axis in implied_sizes(self.module[name]).values()
         ]
-        self._checked(symbol_of(name), *operands, *results, *sizes)
+        self._checked(symbol_of(name, self.module[name]), *operands, *results, *sizes)
 
     def _read_sizes(self, address: Any, symbols: Sequence[Any]) -> None:
         values = self.array_at(address, "int64", len(symbols))

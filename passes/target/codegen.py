@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import tirx
 
 from tessera_tvm import config
 from tessera_tvm.errors import TesseraError
@@ -21,29 +21,32 @@ from tessera_tvm.ir.weights import Weights
 from tessera_tvm.passes.failure import internal_error
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule.plans import callee
+from tessera_tvm.passes.target import cache
 from tessera_tvm.passes.target.calls import Layout
 from tessera_tvm.passes.target.gpu.code import GpuCode, build_unit, check_tools
 from tessera_tvm.passes.target.gpu.source import DeviceKernel
 from tessera_tvm.passes.target.gpu.stubs import split_kernel
 from tessera_tvm.passes.target.host import host_functions
-from tessera_tvm.passes.target.kernels import lower_kernel
+from tessera_tvm.passes.target.kernels import SYMBOL, lower_kernel, symbol_of
+from tessera_tvm.passes.target.units import Unit
 from tessera_tvm.target import GpuTarget, Target
 
 _CODE = "E_TARGET_CODEGEN"
-_KERNELS_TO_A_UNIT = 4
+_MOST_GPU_KERNELS = 16  # to a unit
 
 
 @dataclass(frozen=True)
 class Code:
-    """Optimised LLVM modules; the last holds the host function."""
+    """The last unit holds the host function."""
 
-    units: list[Any]
+    units: list[Unit]
     layout: Layout
     device: GpuCode | None
 
     def write_objects(self, folder: Path) -> list[Path]:
         paths = [folder / f"unit{n}.o" for n in range(len(self.units))]
-        _each(lambda pair: pair[0].write_to_file(str(pair[1])), zip(self.units, paths, strict=True))
+        for unit, path in zip(self.units, paths, strict=True):
+            path.write_bytes(unit.object_file())
         return paths
 
 
@@ -51,11 +54,6 @@ def _each(function: Any, items: Any) -> list[Any]:
     """LLVM runs without the interpreter's lock, and each module has its own context."""
     with ThreadPoolExecutor(config.usable_cores()) as pool:
         return list(pool.map(function, items))
-
-
-def _build(functions: Sequence[Any], target: Any) -> Any:
-    module = tvm.IRModule({str(f.attrs["global_symbol"]): f for f in functions})
-    return tvm.get_global_func("target.build.llvm")(tirx.transform.LowerIntrin()(module), target)
 
 
 @contextmanager
@@ -85,11 +83,30 @@ def _in_units(build: Any, items: Sequence[Any], size: int, blame: Any) -> list[A
     return _each(unit, (items[n : n + size] for n in range(0, len(items), size)))
 
 
-def _for_cpu(module: Any, spans: dict[Any, Any], llvm: Any) -> list[Any]:
-    def build(names: Sequence[Any]) -> Any:
-        return _build([lower_kernel(name, module[name], llvm) for name in names], llvm)
+def _for_cpu(module: Any, spans: dict[Any, Any], llvm: Any, cached: bool) -> tuple[list[Unit], Any]:
+    """A unit for each kernel, and the module with each kernel's symbol.
 
-    return _in_units(build, list(spans), _KERNELS_TO_A_UNIT, lambda x: (x.name_hint, spans[x]))
+    A symbol comes from the kernel's contents, so that other models can use its object file.
+    """
+    functions = dict(module.functions_items())
+    units: dict[str, tuple[Any, Unit]] = {}
+    for name in spans:
+        stem = re.sub(r"_\d+$", "", symbol_of(name, functions[name]))
+        key = cache.digest(functions[name].with_attr(SYMBOL, stem), llvm)
+        functions[name] = function = functions[name].with_attr(SYMBOL, f"{stem}_{key[:8]}")
+        lower = partial(_lowered, name, function, llvm)
+        units.setdefault(key, (name, Unit(lower, llvm, key if cached else None)))
+
+    def build(pair: tuple[Any, Unit]) -> Unit:
+        with _blaming(pair[0].name_hint, spans[pair[0]]):
+            pair[1].object_file()
+        return pair[1]
+
+    return _each(build, units.values()), tvm.IRModule(functions)
+
+
+def _lowered(name: Any, function: Any, llvm: Any) -> list[Any]:
+    return [lower_kernel(name, function, llvm)]
 
 
 def _for_gpu(module: Any, spans: dict[Any, Any], target: GpuTarget) -> tuple[list[Any], GpuCode]:
@@ -103,22 +120,28 @@ def _for_gpu(module: Any, spans: dict[Any, Any], target: GpuTarget) -> tuple[lis
         with _blaming(*origin):
             stubs.append(split_kernel(name, module[name], kernels, target.llvm))
         origins |= {kernel.name: origin for kernel in kernels[first:]}
-    size = min(-(-len(kernels) // config.usable_cores()), 4 * _KERNELS_TO_A_UNIT) or 1
+    size = min(-(-len(kernels) // config.usable_cores()), _MOST_GPU_KERNELS) or 1
     units = _in_units(partial(build_unit, target=target), kernels, size, lambda x: origins[x.name])
-    return [_build(stubs, target.llvm)] if stubs else [], GpuCode(target, units)
+    return [Unit(lambda: stubs, target.llvm, None)] if stubs else [], GpuCode(target, units)
 
 
-def generate(module: Any, weights: Weights, symbols: Sequence[str], target: Target) -> Code:
+def generate(
+    module: Any, weights: Weights, symbols: Sequence[str], target: Target, cached: bool
+) -> Code:
     calls = [v for _, function in graph_functions(module) for v in Graph(function).values.values()]
     spans: dict[Any, Any] = {}
     for call in (call for call in calls if callee(call) is not None):
         spans.setdefault(callee(call), call.span)
+    device = None
     if isinstance(target, GpuTarget):
         units, device = _for_gpu(module, spans, target)
     else:
-        units, device = _for_cpu(module, spans, target.llvm), None
-    try:
+        units, module = _for_cpu(module, spans, target.llvm, cached)
+    with _blaming("the host function", None):
         host, layout = host_functions(module, weights, symbols, target)
-        return Code([*units, _build(host, target.llvm)], layout, device)
-    except Exception as error:
-        raise internal_error("code generation for the host function", error, code=_CODE) from error
+        units.append(
+            Unit(lambda: host, target.llvm, cache.digest(host, target.llvm) if cached else None)
+        )
+        for unit in units:
+            unit.object_file()
+    return Code(units, layout, device)

@@ -20,11 +20,13 @@ from tessera_tvm.schedules.common.blocks import apply
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, OFFENDING_VALUE
 from tessera_tvm.schedules.family import plan_fields
 
+SYMBOL = "tessera.symbol"
 _REGISTER_SIZED = 64  # elements; LLVM may keep an array this small out of memory
 
 
-def symbol_of(name: Any) -> str:
-    return "kernel_" + re.sub(r"\W", "_", name.name_hint, flags=re.ASCII)
+def symbol_of(name: Any, function: Any) -> str:
+    plain = "kernel_" + re.sub(r"\W", "_", name.name_hint, flags=re.ASCII)
+    return str(function.attrs.get(SYMBOL, plain))
 
 
 def implied_sizes(function: Any) -> dict[Any, tuple[int, int]]:
@@ -102,6 +104,7 @@ def _as_bits(tensor: Any, body: Any) -> tuple[Any, Any]:
 
 def lower_kernel(name: Any, function: Any, target: Any) -> Any:
     sizes, foreign = implied_sizes(function), plan_fields(function)["family"] == "fallback"
+    symbol = symbol_of(name, function)
     if foreign:
         function = _lower_blocks(function.with_attr("target", target))
     parameters, statements, body = [], [], function.body
@@ -123,7 +126,7 @@ def lower_kernel(name: Any, function: Any, target: Any) -> Any:
     body = tvm_ffi.structural_map(body, ((tirx.For, tirx.AttrStmt), _tell_runtime))
     for key, value in (("device_id", 0), ("device_type", 1)) if foreign else ():  # for workspaces
         body = tirx.AttrStmt("default", key, tirx.IntImm("int32", value), body)
-    lowered = c_function(symbol_of(name), [*parameters, *sizes], [*statements, body], target)
+    lowered = c_function(symbol, [*parameters, *sizes], [*statements, body], target)
     if foreign:
         lowered = apply(
             lowered, tirx.transform.BF16StorageLegalize(), tirx.transform.LowerTVMBuiltin()

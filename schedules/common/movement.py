@@ -110,6 +110,25 @@ def _pack(read: Reader, call: Any, at: Index) -> Vector:
     return padded(read, call.args[0], coords, [len(coords) - 1], 0)
 
 
+def _join(read: Reader, call: Any, at: Index) -> Vector:
+    axis, dtype, e = int(call.attrs["axis"]), str(call.ty.dtype), read.e
+    sizes, place = [type_shape(part.ty)[axis] for part in call.args], at.coords[axis]
+    is_first = ix.expr(place) < as_expr(sizes[0])
+    sides = [
+        [*at.coords[:axis], x, *at.coords[axis + 1 :]] for x in (place, ix.add(place, 0 - sizes[0]))
+    ]
+    if ix.lane_count(place) > 1:
+        pairs = zip(call.args, sides, strict=True)
+        return e.keep(vec.select(is_first, *(padded(read, x, c, [axis], 0) for x, c in pairs)))
+    count = max(map(ix.lane_count, at.coords))
+    value = e.register(vec.splat(vec.number(0, vec.register_dtype(dtype)), count))
+    with e.when(is_first):
+        value.set(read.anew().at(call.args[0], sides[0]))
+    with e.otherwise():
+        value.set(read.anew().at(call.args[1], sides[1]))
+    return value.get()
+
+
 def _arange(read: Reader, call: Any, at: Index) -> Vector:
     start, _, step = call.args
     dtype = str(call.ty.dtype)
@@ -130,9 +149,10 @@ OPERATORS: dict[str, Callable[[Reader, Any, Index], Vector]] = {
     "take": _take,
     "nn.pad": _pad,
     "tessera.pack": _pack,
+    "tessera.join": _join,
     "arange": _arange,
     "shape_to_tensor": _sizes,
 }
 
 # These cost nothing but index arithmetic, so every kernel that reads one repeats it.
-VIEWS = frozenset(OPERATORS) - {"take", "nn.pad", "tessera.pack"}
+VIEWS = frozenset(OPERATORS) - {"take", "nn.pad", "tessera.pack", "tessera.join"}

@@ -79,6 +79,12 @@ def _reduction(call: Any) -> Terms:
     return Terms(extents, term, combine, identity, divisor, contiguous=not is_one(length))
 
 
+def _product(call: Any, a: Vector, b: Vector) -> Vector:
+    """The operands may be narrower than the sums."""
+    dtype = vec.register_dtype(str(call.ty.dtype))
+    return vec.multiply(vec.cast(a, dtype), vec.cast(b, dtype))
+
+
 def _matmul(call: Any) -> Terms:
     left, right = call.args[:2]
     a, b = type_shape(left.ty), type_shape(right.ty)
@@ -89,7 +95,7 @@ def _matmul(call: Any) -> Terms:
         x = read.at(left, (*outer.broadcast_from(a[:-2]).coords, at[-2], step[0]))
         place = (at[-1], step[0]) if transposed else (step[0], at[-1])
         y = read.at(right, (*outer.broadcast_from(b[:-2]).coords, *place))
-        return vec.multiply(x, y)
+        return _product(call, x, y)
 
     return Terms((a[-1],), term, contiguous=transposed or is_one(b[-1]))
 
@@ -131,7 +137,7 @@ def _convolution(call: Any) -> Terms:
         group = 0 if groups == 1 else ix.div(out, sizes["O"] // groups)
         pixel = _windowed(read, call, at, taps, ix.add(ix.mul(group, sizes["I"]), inner), 0)
         coords = {"O": out, "I": inner} | dict(zip(window.names, taps, strict=True))
-        return vec.multiply(pixel, read.at(filters, [coords[name] for name in layout]))
+        return _product(call, pixel, read.at(filters, [coords[name] for name in layout]))
 
     return Terms((sizes["I"], *window.size), term)
 

@@ -9,18 +9,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, ClassVar
 
-from tvm import tirx
-
-from tessera_tvm.ir.ops import HIDDEN
-from tessera_tvm.ir.types import Dim, is_one, is_static, numel, type_shape
+from tessera_tvm.ir.types import Dim, is_static, numel, type_shape
 from tessera_tvm.schedules.common import functions
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.index import Coord, Index
 from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.cpu import decoding
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.tile import RowTiles, Tile, tile_rows, tile_vectors
 from tessera_tvm.schedules.family import Family, Plan, typical
@@ -113,6 +111,7 @@ class _Schedule:
                 with e.range(panels, "panel") as panel:
                     end = ix.least(ix.mul(panel + 1, self.width), count) + self.first
                     keys = e.let(ix.least(self._visible(end) - start, plan.keys), "keys")
+                    keys = self._without_hidden_end(panel, start, keys)
                     with e.when(ix.expr(keys) > 0):
                         self._score(panel, keys)
                         self._accumulate(panel, keys, self._weigh(panel, start, keys))
@@ -185,17 +184,29 @@ class _Schedule:
             for row, column, total in tile.results():
                 e.put(self.scores, self._slot(0, 0, top + row, column), total)
 
+    def _mask_at(self, panel: Dim, key: Dim, column: Coord) -> Vector:
+        number = ix.add(ix.div(self.first, self.width), panel)
+        return decoding.read_mask(self.kernel, self.item, self.head, (number, key, column))
+
+    def _without_hidden_end(self, panel: Dim, start: Dim, keys: Dim) -> Dim:
+        """Leave out the last keys of a block, while the mask hides them from the whole panel."""
+        if self.mask is None:
+            return keys
+        e = self.e
+        count, goes_on = e.register(ix.expr(keys), "keys"), e.register(ix.expr(keys), "goes_on")
+        with e.loop_while(goes_on.get() > 0):
+            last = e.let(ix.add(start, count.get() - 1), "last")
+            hidden = [vec.equal(self._mask_at(panel, last, x), -math.inf) for x in self.columns]
+            seen = vec.select(reduce(vec.both, hidden), 0, vec.number(1, "int32"))
+            is_hidden = e.keep(vec.equal(e.horizontal(e.keep(seen), vec.larger), 0))
+            count.set(count.get() - vec.cast(is_hidden, "int64"))
+            goes_on.set(vec.select(is_hidden, count.get(), 0))
+        return e.let(count.get(), "keys")
+
     def _masked(self, score: Vector, panel: Dim, key: Dim, column: Coord) -> Vector:
         start = ix.add(self.first, ix.mul(panel, self.width))
         if self.mask is not None:
-            shape = type_shape(self.mask.ty)
-            # Rank 5 is packed as (batch, head, panel, key, query); rank 4 is the same for all.
-            place = (ix.div(start, self.width), key, column) if len(shape) == 5 else (0, key)
-            coords = zip((self.item, self.head, *place), shape, strict=True)
-            mask = self.kernel.read(self.mask, [0 if is_one(n) else c for c, n in coords])
-            score = score + mask
-            if self.attrs["mask_fills"]:
-                score = vec.select(mask <= vec.like(HIDDEN, mask), mask, score)
+            score = decoding.masked(self.kernel, score, self._mask_at(panel, key, column))
         if self.attrs["causal"]:
             lane = vec.cast(ix.expr(column), "int32")
             score = vec.select(lane >= vec.cast(ix.expr(key - start), "int32"), score, -math.inf)
@@ -274,12 +285,7 @@ class _Schedule:
         e, lanes = self.e, self.plan.lanes
         total = e.keep(e.get(self.sums, self._slot(panel, 1, 0, column)))
         scale = e.keep(self.constant(1) / total)
-        if self.attrs["zero_nan_rows"]:
-            dropped = tirx.Not(total > self.constant(0))
-        elif self.attrs["zero_empty_rows"]:
-            dropped = vec.equal(total, 0)
-        else:  # with no keys at all, the result is an empty sum
-            dropped = vec.equal(ix.expr(self.keys), 0)
+        dropped = decoding.is_dropped(self.kernel, total)
         staging = e.local("staging", self.kernel.dtype, lanes * lanes)
 
         def result(feature: Dim) -> Vector:
@@ -309,7 +315,16 @@ def _resized(vector: Vector, lanes: int) -> Vector:
 
 
 def emit(kernel: CpuKernel, plan: AttentionPlan) -> None:
-    _Schedule(kernel, plan).emit()
+    queries = kernel.shape[1]
+    if not isinstance(queries, int):
+        with kernel.e.when(queries <= decoding.FEW_QUERIES):
+            decoding.emit(kernel, plan.lanes)
+        with kernel.e.otherwise():
+            _Schedule(kernel, plan).emit()
+    elif queries <= decoding.FEW_QUERIES:
+        decoding.emit(kernel, plan.lanes)
+    else:
+        _Schedule(kernel, plan).emit()
 
 
 def _takes(call: Any, target: CpuTarget) -> bool:

@@ -8,23 +8,26 @@ arrive from memory behind the arithmetic. The left operand is read where it lies
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
+from tessera_tvm.ir.packed import group_of
 from tessera_tvm.ir.types import Dim, is_one, is_static, numel, numpy_dtype, type_shape
-from tessera_tvm.schedules.common import casts
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.index import Coord
-from tessera_tvm.schedules.common.vector import Vector
-from tessera_tvm.schedules.cpu import products
+from tessera_tvm.schedules.cpu import dots, products
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
+from tessera_tvm.schedules.cpu.operands import operands_of, step_bytes
 from tessera_tvm.schedules.cpu.tile import UNROLL, RowTiles, Tile, tile_rows
 from tessera_tvm.schedules.family import Family, Plan, typical
 from tessera_tvm.target import CpuTarget
 
 _STACK_BYTES = 128 << 10  # for partial sums
 _FEW_TILES = 4  # up to this many, a product waits for its weights rather than for arithmetic
+_NEAR_BYTES = 8 << 10
 _LAUNCH_CYCLES = 4000  # below this, a product is not worth waking the pool for
 
 
@@ -38,6 +41,7 @@ class GemmPlan(Plan):
     passes: int  # over the depth; more than one keeps partial sums on the stack
     prefetches: int  # cache lines for each unrolled block of the depth
     parallel: bool
+    dot: str = ""  # the dot product that takes a step, if it has several terms
 
     PLAIN: ClassVar = dict.fromkeys(("rows", "tiles", "panels", "passes"), 1) | {
         "prefetches": 0,
@@ -55,7 +59,8 @@ class _Cost:
         self.batch = product.batch if isinstance(product.batch, int) else 1
         self.tiles = ix.ceil_div(typical(product.rows), rows)
         self.panels = ix.ceil_div(typical(product.columns), width)
-        self.tile_bytes, self.panel_bytes = (n * depth * self.itemsize for n in (rows, width))
+        self.tile_bytes = rows * depth * self.itemsize
+        self.panel_bytes = math.ceil(width * depth * step_bytes(call))
         self.tile_cycles = depth * max(rows * vectors / 2, 4)
         self.arithmetic = self.batch * self.tiles * self.panels * self.tile_cycles
 
@@ -66,7 +71,7 @@ class _Cost:
         task = block * group * self.tile_cycles + overhead
         count = self.batch * ix.ceil_div(self.tiles, block) * ix.ceil_div(self.panels, group)
         idle = (-count % self.cores) / self.cores + 0.25  # the last round, and uneven threads
-        exposed = group * self.panel_bytes / passes / 8  # nothing hides a thread's first fetch
+        exposed = group * self.panel_bytes / passes / 3  # nothing hides a thread's first fetch
         work = self.arithmetic + count * overhead
         return work / self.cores + idle * task * (self.cores > 1) + exposed
 
@@ -80,14 +85,17 @@ def cycles(call: Any, target: CpuTarget, plan: GemmPlan) -> float:
 
 def choose(call: Any, target: CpuTarget) -> GemmPlan:
     product, lanes = products.describe(call), target.lanes(str(call.ty.dtype))
-    width = type_shape(call.args[1].ty)[-1]
+    width = type_shape(call.args[1].ty)[-1] // group_of(call)
+    dot = dots.best_dot(target, str(call.args[1].ty.dtype)) if group_of(call) > 1 else ""
     vectors = width // lanes
-    rows = tile_rows(target, vectors, product.rows)
+    rows = tile_rows(target, vectors, product.rows, dot)
     cost = _Cost(call, target, rows, vectors)
-    tiles, panels, panel_bytes, itemsize = cost.tiles, cost.panels, cost.panel_bytes, cost.itemsize
+    tiles, panels, panel_bytes = cost.tiles, cost.panels, cost.panel_bytes
 
     budget = target.l2_bytes * 2 // 5  # beside the next group, and the rows passing through
     passes = ix.ceil_div(panel_bytes, budget) if tiles > 1 else 1
+    if 1 < tiles <= _FEW_TILES:  # short passes keep the prefetches close ahead
+        passes = max(passes, min(panel_bytes // _NEAR_BYTES, 8))
     if not is_one(product.segments):
         passes = product.segments if passes > 1 and isinstance(product.segments, int) else 1
     widest = min(max(budget * passes // panel_bytes, 1), panels, 64)
@@ -113,8 +121,11 @@ def choose(call: Any, target: CpuTarget) -> GemmPlan:
         tiles=block,
         panels=group,
         passes=passes,
-        prefetches=ix.ceil_div(UNROLL * width * itemsize, LINE_BYTES * sharing) if streams else 0,
+        prefetches=math.ceil(UNROLL * width * step_bytes(call) / LINE_BYTES / sharing)
+        if streams
+        else 0,
         parallel=not static or cost.arithmetic > _LAUNCH_CYCLES,
+        dot=dot,
     )
 
 
@@ -122,8 +133,8 @@ class _Schedule:
     def __init__(self, kernel: CpuKernel, plan: GemmPlan) -> None:
         self.kernel, self.e, self.plan = kernel, kernel.e, plan
         self.product = products.describe(kernel.call)
-        self.left, self.right = kernel.call.args[:2]
         self.width = plan.vectors * plan.lanes
+        self.operands = operands_of(kernel, self.width, plan.dot, plan.lanes)
         self.stride = plan.panels * self.width  # of the sums on the stack
         self.tiles = RowTiles(self.product.rows, plan.rows)
         self.panel_count = ix.ceil_div(self.product.columns, self.width)
@@ -206,33 +217,31 @@ class _Schedule:
                 later = ix.expr(ix.add(source, ix.mul(run, self.width)))
                 next_group = ix.expr(ix.add(panel, ix.mul(self.panel_size, self.group)))
                 ahead = vec.select(depth_pass + 1 < plan.passes, later, next_group)
+            if not isinstance(self.tiles.count, int) or self.tiles.count == 1:
+                near = ix.add(source, int(_NEAR_BYTES / step_bytes(self.kernel.call)))
+                ahead = vec.select(ix.expr(self.tiles.count) <= 1, ix.expr(near), ix.expr(ahead))
             pace = e.let(ix.ceil_div(UNROLL * self.width, self.count), "pace")
             ahead = e.let(ix.add(ahead, ix.mul(ix.mul(nth, pace), ix.div(run, UNROLL))), "ahead")
             gap = e.let(ix.div(pace, max(plan.prefetches, 1)), "gap")
 
-            line = LINE_BYTES // numpy_dtype(str(self.right.ty.dtype)).itemsize
+            line, operands = int(LINE_BYTES / step_bytes(self.kernel.call)), self.operands
 
             def prefetch(block: Dim) -> None:
-                panels, first = self.kernel.memory[self.right], ix.add(ahead, ix.mul(block, pace))
+                first = ix.add(ahead, ix.mul(block, pace))
                 if plan.prefetches:
-                    e.prefetch(panels, first)
+                    operands.prefetch(first)
                 if plan.prefetches > 1:
                     with e.when(ix.expr(pace) > line):  # with many tiles, a line each is enough
                         for n in range(1, plan.prefetches):
-                            e.prefetch(panels, ix.add(first, ix.mul(n, gap)))
-
-            def right(k: Dim, column: Coord) -> Vector:
-                return self._load(self.right, ix.add(column, ix.add(source, ix.mul(k, self.width))))
+                            operands.prefetch(ix.add(first, ix.mul(n, gap)))
 
             tile.accumulate(
                 e.let(ix.most(ix.least(run, product.run - start), 0), "run") if cut else run,
-                lambda row, k: self._load(self.left, ix.add(ix.add(offsets[row], shift), k)),
-                right,
+                lambda row, k: operands.left(ix.add(ix.add(offsets[row], shift), k)),
+                partial(operands.right, source),
                 prefetch,
+                operands.multiply_add,
             )
-
-    def _load(self, tensor: Any, at: Coord) -> Vector:
-        return casts.from_storage(self.e.get(self.kernel.memory[tensor], at), str(tensor.ty.dtype))
 
     def _finish(self, top: Dim, rows: Dim, base: Dim) -> None:
         """Run the fused consumers over finished sums, and store them."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tessera_tvm.ir.graph import dims, op_name
+from tessera_tvm.ir.packed import group_of
 from tessera_tvm.ir.types import Dim, is_one, numel, type_shape
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common.index import Coord, Index
@@ -31,8 +32,14 @@ class Product:
         return ix.mul(self.segments, self.run)
 
 
+def _in_steps(call: Any, shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    """The left operand's shape, if a step of the depth takes a group of terms."""
+    return (*shape[:-1], ix.div(shape[-1], group_of(call)))
+
+
 def _matmul(call: Any) -> Product:
     left, right, shape = (type_shape(x.ty) for x in (call.args[0], call.args[1], call))
+    left = _in_steps(call, left)
     shared = is_one(numel(right[:-3]))  # then the whole batch is one tall matrix
     batch = () if shared else shape[:-2]
     rows, depth = numel(shape[:-1]) if shared else shape[-2], left[-1]
@@ -60,6 +67,7 @@ def _matmul(call: Any) -> Product:
 def _convolution(call: Any) -> Product:
     """Rows are output pixels, and the batch is the groups. No patch is ever copied."""
     image, panels, shape = (type_shape(x.ty) for x in (call.args[0], call.args[1], call))
+    image = _in_steps(call, image)
     window, strides, dilation = (dims(call.attrs[key]) for key in ("window", "strides", "dilation"))
     groups = panels[0]
     channels, columns = image[-1] // groups, shape[-1] // groups

@@ -10,6 +10,7 @@ from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common.emitter import Emitter, Register
 from tessera_tvm.schedules.common.index import Coord
 from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.cpu.dots import spare_registers
 from tessera_tvm.schedules.family import typical
 from tessera_tvm.target import CpuTarget
 
@@ -21,19 +22,20 @@ _MOST_ROWS = 8
 _STEP_OVERHEAD = 2.5  # cycles; fitted to attention, where 24 accumulators beat 16 by a tenth
 
 
-def tile_rows(target: CpuTarget, vectors: int, rows: Dim) -> int:
+def tile_rows(target: CpuTarget, vectors: int, rows: Dim, dot: str = "") -> int:
     """The height of tile that cuts `rows` most evenly, beside `vectors` and one broadcast."""
-    most = min((target.registers - vectors - 1) // vectors, _MOST_ROWS)
+    free = target.registers - vectors - 1 - spare_registers(dot, vectors)
+    most = min(max(free // vectors, 1), _MOST_ROWS)
     if not isinstance(rows, int):
         return most
     return ix.ceil_div(typical(rows), ix.ceil_div(typical(rows), most))
 
 
-def tile_vectors(target: CpuTarget, dtype: str, rows: Dim, columns: Dim) -> int:
+def tile_vectors(target: CpuTarget, dtype: str, rows: Dim, columns: Dim, dot: str = "") -> int:
     """The width of tile, in registers, that takes the fewest cycles for a product of this size."""
 
     def cycles(vectors: int) -> float:
-        height = tile_rows(target, vectors, rows)
+        height = tile_rows(target, vectors, rows, dot)
         # Two FMA ports with a latency of four cycles, and two load ports. The vectors stream from
         # L2 and the broadcasts from L1, which costs a little even when the ports keep up.
         step = max(height * vectors / 2, (height + vectors) / 2, 4) + 0.15 * vectors + 0.05 * height
@@ -61,6 +63,7 @@ class Tile:
         left: Callable[[int, Dim], Vector],
         right: Callable[[Dim, Coord], Vector],
         each_block: Callable[[Dim], None] | None = None,
+        multiply_add: Callable[..., Vector] = lambda left, right, total: right * left + total,
     ) -> None:
         """Add `left(row, k) * right(k, column)` for each k; `each_block` runs every few."""
         e = self.e
@@ -70,7 +73,7 @@ class Tile:
             for row, totals in enumerate(self.totals):
                 scalar = e.keep(left(row, k), "left")
                 for total, vector in zip(totals, vectors, strict=True):
-                    total.set(vector * scalar + total.get())
+                    total.set(multiply_add(scalar, vector, total.get()))
 
         blocks, rest = e.let(ix.div(depth, UNROLL), "blocks"), ix.mod(depth, UNROLL)
         if not isinstance(blocks, int) or blocks:
@@ -129,4 +132,10 @@ class RowTiles:
         with e.when(ix.expr(tile) < ix.expr(self.tall)):
             body(self.height)
         with e.otherwise():
-            body(self.height - 1)
+            if isinstance(self.rows, int) or self.height <= 2:
+                body(self.height - 1)
+                return
+            with e.when(ix.expr(self.rows) > 1):
+                body(self.height - 1)
+            with e.otherwise():  # as when text is generated
+                body(1)

@@ -15,6 +15,7 @@ from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common.rows import as_rows
 from tessera_tvm.schedules.cpu import gemm as cpu_gemm
 from tessera_tvm.schedules.cpu import products
+from tessera_tvm.schedules.cpu.dots import spare_registers
 from tessera_tvm.schedules.family import Family, Plan, typical
 from tessera_tvm.schedules.gpu import attention as gpu_attention
 from tessera_tvm.schedules.gpu import gemm as gpu_gemm
@@ -85,12 +86,15 @@ def _cpu_product(default: Any, call: Any, target: CpuTarget) -> Space:
         "prefetches": range(9),
         "parallel": _EITHER,
     }
+    if call.args[3:]:  # its scales are packed too
+        del knobs["vectors"]
 
     def fits(plan: Any) -> bool:
         width = plan.vectors * plan.lanes
         held = plan.rows * (plan.tiles if plan.passes > 1 else 1) * plan.panels * width
         return (
-            (plan.rows + 1) * plan.vectors < target.registers
+            (plan.rows + 1) * plan.vectors + spare_registers(plan.dot, plan.vectors)
+            < target.registers
             and held * target.vector_bytes // plan.lanes <= _STACK_BYTES
             and plan.tiles <= ix.ceil_div(rows, plan.rows)
             and plan.panels <= ix.ceil_div(typical(product.columns), width)

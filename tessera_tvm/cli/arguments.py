@@ -139,7 +139,8 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--target", help="such as cpu (the default), cpu:x86-64-v3, cuda, cuda:sm_90 or rocm:gfx942"
     )
-    add("--precision", help="tf32, fp16 or bf16, for the operands of float32 products")
+    add("--precision", help="tf32, fp16, bf16, int8, int8-weights or int4-weights")
+    add("--keep-float32", action="append", metavar="LAYER", help="leave it out of --precision")
     add("--emulate", action="store_true", default=None, help="run a GPU's kernels on the CPU")
     add("-O", "--opt-level", type=int, metavar="N", help="default: 2")
     add(

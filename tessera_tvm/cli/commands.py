@@ -29,6 +29,7 @@ _COMPILE_OPTIONS = {
     "target": "--target",
     "opt_level": "--opt-level",
     "precision": "--precision",
+    "keep_float32": "--keep-float32",
     "emulate": "--emulate",
     "disabled_passes": "--disable-pass",
     "guards": "--no-guards",

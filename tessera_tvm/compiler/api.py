@@ -41,6 +41,7 @@ def compile(
     dynamic_shapes: Any = None,
     opt_level: int = 2,
     precision: str | None = None,
+    keep_float32: Iterable[str] = (),
     disabled_passes: Iterable[str] = (),
     extra_passes: Iterable[Any] = (),
     threads: int | None = None,
@@ -59,7 +60,9 @@ def compile(
         dynamic_shapes: As `torch.export` takes them. An ONNX file's own just work.
         opt_level: 0 runs plain loops, 1 adds cleanup, vectors and threads, and 2 everything else.
             3 also tunes, for a few seconds, the kernels that have no tuning record yet.
-        precision: "tf32", "fp16" or "bf16" lets float32 products round their operands to that.
+        precision: What float32 products round their operands to: "tf32", "fp16", "bf16" or
+            "int8"; or their weights alone, with "int8-weights" or "int4-weights".
+        keep_float32: Paths of modules, or names of ONNX nodes, that `precision` leaves alone.
         disabled_passes: Names of passes or single rules to leave out.
         extra_passes: TVM passes to run on Graph IR, after the sanitizers.
         threads: How many cores a call uses. By default, all that the process may use.
@@ -71,7 +74,15 @@ def compile(
         TesseraError: With the phase that failed, the place in the model, and hints.
     """
     options = check_options(
-        target, opt_level, disabled_passes, extra_passes, threads, guards, precision, emulate
+        target,
+        opt_level,
+        disabled_passes,
+        extra_passes,
+        threads,
+        guards,
+        precision,
+        emulate,
+        keep_float32,
     )
     check_timeout(timeout)
     check_toolchain(options.target)

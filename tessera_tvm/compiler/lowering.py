@@ -57,7 +57,9 @@ class Lowering:
             progress.announce("compile", "generate_code")
             names = [symbol.name for symbol in symbols]
             with pipeline.blaming("generate_code"):
-                self._code = codegen.generate(module, self.weights, names, self.options.target)
+                self._code = codegen.generate(
+                    module, self.weights, names, self.options.target, self.options.cached
+                )
             self.keeper.code(self._code)
         return self._code
 

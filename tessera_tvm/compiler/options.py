@@ -11,7 +11,7 @@ import tvm
 from tessera_tvm import config
 from tessera_tvm.errors import OptionError
 from tessera_tvm.passes.context import Context, Probe
-from tessera_tvm.passes.graph.precision import PRECISIONS
+from tessera_tvm.passes.graph.precision import PRECISIONS, QUANTIZED
 from tessera_tvm.passes.pipeline import disabled_names
 from tessera_tvm.runtime.model import resolve_threads
 from tessera_tvm.runtime.tuning.records import Lookup, kept
@@ -28,6 +28,9 @@ class Options:
     precision: str | None = None
     probe: Probe = field(default_factory=Probe)
     tuned: Lookup = kept
+    keep_float32: tuple[str, ...] = ()
+    gates: dict[str, Any] | None = None
+    cached: bool = True  # whether kernels go through the cache of object files
 
     def context(self) -> Context:
         return Context(
@@ -38,6 +41,8 @@ class Options:
             self.probe,
             self.precision,
             self.tuned,
+            self.keep_float32,
+            self.gates,
         )
 
 
@@ -50,6 +55,7 @@ def check_options(
     guards: bool = True,
     precision: str | None = None,
     emulate: bool = False,
+    keep_float32: Iterable[str] = (),
 ) -> Options:
     if isinstance(opt_level, bool) or opt_level not in (0, 1, 2, 3):
         raise OptionError(
@@ -75,11 +81,17 @@ def check_options(
             hints=f"use None for the model's own, or one of {', '.join(PRECISIONS)}",
         )
     machine = _adjusted(resolve(target, resolve_threads(threads)), precision, bool(emulate))
-    return Options(machine, int(opt_level), disabled, extra, bool(guards), precision)
+    layers = tuple(map(str, _several(keep_float32)))
+    return Options(
+        machine, int(opt_level), disabled, extra, bool(guards), precision, keep_float32=layers
+    )
 
 
 def _adjusted(target: Target, precision: str | None, emulate: bool) -> Target:
     if isinstance(target, GpuTarget):
+        if precision in QUANTIZED:
+            message = f"there are no {precision} kernels for a GPU"
+            raise OptionError(message, where="precision", hints='use "fp16" or "bf16"')
         return replace(
             target,
             tf32=precision == "tf32",

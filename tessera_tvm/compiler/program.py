@@ -34,6 +34,7 @@ class Program:
         target: Any = "cpu",
         opt_level: int = 2,
         precision: str | None = None,
+        keep_float32: Iterable[str] = (),
         disabled_passes: Iterable[str] = (),
         extra_passes: Iterable[Any] = (),
         threads: int | None = None,
@@ -43,7 +44,15 @@ class Program:
         """The IR at "graph", "schedule", "tile" or "target". Nothing is linked or run."""
         check_level(level)
         options = check_options(
-            target, opt_level, disabled_passes, extra_passes, threads, guards, precision, emulate
+            target,
+            opt_level,
+            disabled_passes,
+            extra_passes,
+            threads,
+            guards,
+            precision,
+            emulate,
+            keep_float32,
         )
         return Lowering(self._imported, options).listing(level)
 

@@ -40,9 +40,9 @@ def target_text(units: Sequence[Any], device: GpuCode | None) -> str:
     if device is not None:
         return device.text()
     noise = re.compile(r"^(\s*(#dbg_|\.loc\s|\.cfi_|\.file\s)|!|\.Ltmp\d+:).*\n|, !\w+ !\d+", re.M)
-    llvm = [noise.sub("", unit.inspect_source("ll")) for unit in units]
+    llvm = [noise.sub("", unit.module().inspect_source("ll")) for unit in units]
     assembly = [
-        noise.sub("", unit.inspect_source("asm")).partition("\t.section\t.debug")[0]
+        noise.sub("", unit.module().inspect_source("asm")).partition("\t.section\t.debug")[0]
         for unit in units
     ]
     return "\n".join(["; LLVM IR", *llvm, "; Assembly", *assembly])

@@ -42,10 +42,18 @@ _COMPILE_OPTIONS = (
     "threads",
     "guards",
     "precision",
+    "keep_float32",
     "emulate",
 )
 # What a lower precision is allowed, relative to an output's largest value.
-_TOLERANCES = {"tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
+_TOLERANCES = {
+    "tf32": 1e-2,
+    "fp16": 1e-2,
+    "bf16": 8e-2,
+    "int8": 0.15,
+    "int8-weights": 0.1,
+    "int4-weights": 0.5,
+}
 
 
 def tolerance_for(precision: str | None, given: float | None) -> float | None:
@@ -74,7 +82,7 @@ class Settings:
         for name, value in (("memory_limit", memory_limit), ("tolerance", tolerance)):
             if value is not None and not (isinstance(value, int | float) and value >= 0):
                 raise OptionError(f"{name} cannot be {value!r}", hints="give a number from 0 up")
-        for name in {"disabled_passes", "extra_passes"} & set(options):
+        for name in {"disabled_passes", "extra_passes", "keep_float32"} & set(options):
             options[name] = (
                 list(options[name]) if isinstance(options[name], Iterator) else options[name]
             )
@@ -90,6 +98,7 @@ class Settings:
         checked = check_options(**self.options)
         plain = {
             "target": str(self.options.get("target")),
+            "keep_float32": list(checked.keep_float32),
             "disabled_passes": sorted(checked.disabled),
             "extra_passes": [str(extra.info.name) for extra in checked.extra_passes],
         }

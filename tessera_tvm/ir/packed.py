@@ -21,6 +21,12 @@ def _pack_type(call: Any) -> Any:
     return tensor_type((*batch, panels, depth, width), str(call.args[0].ty.dtype))
 
 
+def _join_type(call: Any) -> Any:
+    (first, second), axis = (list(type_shape(x.ty)) for x in call.args), int(call.attrs["axis"])
+    first[axis] = simplify(first[axis] + second[axis])
+    return tensor_type(first, str(call.args[0].ty.dtype))
+
+
 def product_type(call: Any) -> Any:
     return relax.TensorType(call.args[2], str(call.attrs["dtype"]))
 
@@ -28,6 +34,7 @@ def product_type(call: Any) -> Any:
 _pack = define("pack", _pack_type)
 _matmul = define("packed_matmul", product_type)
 _convolution = define("packed_conv", product_type)
+join = define("join", _join_type)  # `concat` of two tensors along `axis`, to be read in place
 EVALUATORS["tessera.pack"] = lambda call: partial(arrays.pack, int(call.attrs["width"]))
 
 
@@ -36,9 +43,20 @@ def pack(matrix: Value, width: int) -> Value:
     return _pack(matrix, width=width)
 
 
-def matmul(left: Value, panels: Value, shape: Shape, dtype: str) -> Value:
-    """`left @ right` of the given shape, where `panels` is `pack(right)`."""
-    return _matmul(left, panels, relax.ShapeExpr([as_expr(size) for size in shape]), dtype=dtype)
+def group_of(call: Any) -> int:
+    """How many rows of a product's right operand were interleaved, before it was packed."""
+    return int(call.attrs["group"])
+
+
+def matmul(
+    left: Value, panels: Value, shape: Shape, dtype: str, *scales: Value, group: int = 1
+) -> Value:
+    """`left @ right` of the given shape, where `panels` is `pack(right)`.
+
+    With `scales`, packed alike, the two are those of an `int4_matmul`.
+    """
+    sizes = relax.ShapeExpr([as_expr(size) for size in shape])
+    return _matmul(left, panels, sizes, *scales, dtype=dtype, group=group)
 
 
 def convolution(
@@ -50,6 +68,7 @@ def convolution(
     window: Sequence[int],
     strides: Sequence[int],
     dilation: Sequence[int],
+    group: int = 1,
 ) -> Value:
     """An unpadded, channels-last convolution.
 
@@ -57,5 +76,12 @@ def convolution(
     """
     sizes = relax.ShapeExpr([as_expr(size) for size in shape])
     return _convolution(
-        image, panels, sizes, dtype=dtype, window=window, strides=strides, dilation=dilation
+        image,
+        panels,
+        sizes,
+        dtype=dtype,
+        group=group,
+        window=window,
+        strides=strides,
+        dilation=dilation,
     )

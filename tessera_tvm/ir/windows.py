@@ -68,3 +68,14 @@ def channels_last(call: Any, *operands: Value, padded: bool = False) -> Value:
     layouts = {"data_layout": layout, "kernel_layout": f"{window.names}IO"}
     options["out_dtype"] = str(call.ty.dtype)
     return make(*operands, groups=call.attrs.groups, **layouts, **options)
+
+
+def product_like(call: Any, a: Value, b: Value, dtype: str, padded: bool = False) -> Value:
+    """A matmul or convolution like `call`, of other operands, whose sums are of `dtype`."""
+    if op_name(call) == "matmul":
+        return relax.op.matmul(a, b, dtype)
+    names = "strides padding dilation groups data_layout kernel_layout out_layout"
+    options = {name: getattr(call.attrs, name) for name in names.split()} | (
+        {"padding": 0} if padded else {}
+    )
+    return getattr(relax.op.nn, op_name(call).removeprefix("nn."))(a, b, **options, out_dtype=dtype)

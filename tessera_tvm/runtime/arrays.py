@@ -33,3 +33,10 @@ def pack(width: int, matrix: np.ndarray) -> np.ndarray:
         columns = matrix[..., panel * width : (panel + 1) * width]
         panels[..., panel, :, : columns.shape[-1]] = columns
     return panels
+
+
+def sandwich(matrix: np.ndarray, filters: np.ndarray) -> np.ndarray:
+    """`matrix @ f @ matrix.T` over the first two axes, which become one. It rounds once."""
+    both = np.kron(matrix, matrix)
+    result = both @ filters.reshape(both.shape[1], -1).astype(np.float64)
+    return result.astype(filters.dtype).reshape(-1, *filters.shape[2:])

@@ -13,7 +13,7 @@ from tessera_tvm.errors import ArtifactError
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[BinaryIO]:
     """A new file that takes the path's place if the block succeeds.
 
     No reader sees half of it, and a model that maps the old file keeps the old contents.
@@ -26,7 +26,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         with open(temporary, "xb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:  # against a power cut
+                os.fsync(file.fileno())
         temporary.replace(target)
     except OSError as error:
         raise ArtifactError(

@@ -19,7 +19,7 @@ _HINT = 'use "cpu" for this machine, or name one: "cpu:x86-64-v3", "cpu:znver4",
 
 # Instruction sets that generated code can use, and that a loaded artifact therefore asks for.
 _INSTRUCTION_SETS = """sse3 ssse3 sse4.1 sse4.2 popcnt avx avx2 fma f16c bmi bmi2 movbe avx512f
-    avx512bw avx512cd avx512dq avx512vl avx512vbmi neon sve"""
+    avx512bw avx512cd avx512dq avx512vl avx512vbmi avx512vnni avxvnni avx512bf16 neon sve"""
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class CpuTarget:
     l1_bytes: int
     l2_bytes: int
     cores: int
+    bfloat16_dot: bool = False  # whether products of bfloat16 stay in that dtype
 
     @property
     def llvm(self) -> Any:
@@ -118,4 +119,5 @@ def _describe(
         l1_bytes=(caches or {}).get(1, 32 << 10),
         l2_bytes=(caches or {}).get(2, 1 << 20 if width == 64 else 512 << 10),
         cores=cores,
+        bfloat16_dot="avx512bf16" in features,
     )

@@ -23,7 +23,15 @@ from tessera_tvm.tuning.report import is_watched, showing_trials
 from tessera_tvm.tuning.session import Session
 
 SHORT_SECONDS = 15.0
-_OPTIONS = ("precision", "disabled_passes", "extra_passes", "threads", "guards", "emulate")
+_OPTIONS = (
+    "precision",
+    "keep_float32",
+    "disabled_passes",
+    "extra_passes",
+    "threads",
+    "guards",
+    "emulate",
+)
 
 
 def tune(

@@ -18,6 +18,7 @@ from tessera_tvm.compiler.options import Options
 from tessera_tvm.ir.graph import Graph, make_function, op_name, operands, substitute
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.ir.location import location
+from tessera_tvm.ir.packed import group_of
 from tessera_tvm.ir.types import Dim, as_expr, nbytes, simplify, symbols_in, tensor_type, type_shape
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.passes.rewrite import graph_functions
@@ -83,7 +84,7 @@ class Task:
 
     def _panels(self) -> int | None:
         """Which operand was packed for the plan's `vectors`."""
-        if not op_name(self.anchor).startswith("tessera.packed_"):
+        if not op_name(self.anchor).startswith("tessera.packed_") or self.anchor.args[3:]:
             return None
         return list(self.function.params).index(self.anchor.args[1])
 
@@ -92,7 +93,7 @@ class Task:
         position, default = self._panels(), self.space.default
         if position is None or vectors == vars(default)["vectors"]:
             return self
-        old, width = self.function.params[position], (vectors or 1) * vars(default)["lanes"]
+        old, width = self.function.params[position], self._width(vectors or 1)
         *batch, depth, columns = self._matrix()
         sizes = (*batch, simplify((columns + width - 1) // width), depth, width)
         new, given = (relax.Var("panels", tensor_type(sizes, str(old.ty.dtype))) for _ in range(2))
@@ -105,11 +106,14 @@ class Task:
         call = _typed(self.call, {self.call.args[position]: given})
         return dataclasses.replace(self, function=function, call=call)
 
+    def _width(self, vectors: int) -> int:
+        return int(vectors * vars(self.space.default)["lanes"] * group_of(self.anchor))
+
     def _matrix(self) -> tuple[Dim, ...]:
         """The shape of what was packed."""
         *batch, _, depth, _ = type_shape(self.anchor.args[1].ty)
         groups = batch[0] if self.family.name == "convolution" else 1
-        return (*batch, depth, type_shape(self.anchor.ty)[-1] // groups)
+        return (*batch, depth, type_shape(self.anchor.ty)[-1] // groups * group_of(self.anchor))
 
     def inputs(self, plan: Fields, model_bytes: int) -> list[list[dict[str, Any]]]:
         """The `calls` of a job that compares `plan` with the default."""
@@ -126,7 +130,7 @@ class Task:
                 specs[-1]["limit"] = 2 if self.family.name == "fallback" else 100  # may be indices
             if (position := self._panels()) is not None:
                 specs[position]["shape"] = [size_at(n, sizes) for n in self._matrix()]
-                specs[position]["widths"] = [x["vectors"] * x["lanes"] for x in (default, plan)]
+                specs[position]["widths"] = [self._width(x["vectors"]) for x in (default, plan)]
             markers = ({"shape": [0, sizes[x.name]], "dtype": "float32"} for x in self.symbols)
             calls.append([*specs, *markers])
         return calls
@@ -160,7 +164,10 @@ class Task:
         tree = Tree("tuple", children=tuple(Tree("tensor", n) for n in compared))
         symbols = tuple(Symbol(x.name) for x in self.symbols)
         signature = Signature(tuple(specs), tuple(map(_spec, results)), (), tree, symbols)
-        lowering = Lowering(Imported(module, Weights(), signature, "candidate"), self.options)
+        lowering = Lowering(
+            Imported(module, Weights(), signature, "candidate"),
+            dataclasses.replace(self.options, cached=False),
+        )
         lowering.modules |= {"graph": module, "schedule": module}
         return assemble(lowering)
 

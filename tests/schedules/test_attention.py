@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
+from tvm.relax import op as R
 
 import tessera_tvm as tessera
 from tessera_tvm.ir import ops
@@ -75,3 +76,18 @@ def test_no_keys_give_zeros():
     shapes = ((1, "k", 2, 20), "float32"), ((1, "k", 2, 7), "float32")
     model = tessera.compile(module_of(lambda *xs: ops.attention(*xs, scale=1), q, *shapes))
     np.testing.assert_array_equal(model(q, k, v), np.zeros((1, 3, 4, 7)))
+
+
+@pytest.mark.parametrize("queries", [1, 2, 60])
+def test_a_cache_and_new_keys_are_read_apart(target, queries):
+    q, k, v = operands(2, queries, 150)
+    mask = hiding(1, 1, queries, 150)
+    mask[..., 100:] = -np.inf  # whole blocks to skip
+
+    def step(q, old_k, new_k, old_v, new_v, mask):
+        return attend(q, R.concat([old_k, new_k], 1), R.concat([old_v, new_v], 1), mask)
+
+    inputs = q, k[:, :70], k[:, 70:], v[:, :70], v[:, 70:], mask
+    model = tessera.compile(module_of(step, *inputs), target=target)
+    assert "concat" not in model.inspect("schedule")
+    np.testing.assert_allclose(model(*inputs), reference(q, k, v, mask), rtol=1e-4, atol=1e-5)

@@ -125,3 +125,17 @@ def test_other_floats_accumulate_widely(dtype, rtol):
     result = run(lambda x: R.matmul(x, const(w, dtype)), x)
     assert result.dtype == dtype
     np.testing.assert_allclose(result, x.astype("f8") @ w.astype("f8"), rtol=rtol)
+
+
+@pytest.mark.parametrize(
+    ("image", "columns", "padding", "tile"),
+    [((2, 70, 30, 27), 75, 1, 4), ((1, 256, 13, 14), 200, (0, 2), 2)],
+)
+def test_winograd(target, image, columns, padding, tile):
+    x, w = noise(*image), noise(columns, image[1], 3, 3)
+    spec = (("n", *image[1:]), "float32")
+    module = module_of(lambda x: R.nn.relu(convolve(x, w, padding=padding)), spec)
+    model = tessera.compile(module, target=target)
+    assert "# plan: winograd" in model.inspect("schedule")
+    assert f"tile={tile}" in model.inspect("schedule") or target.vector_bytes < 64
+    close(model(x), F.conv2d(torch.tensor(x), torch.tensor(w), padding=padding).relu().numpy())

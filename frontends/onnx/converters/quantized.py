@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.onnx import integers, sizes
+from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.converters import products, windows
 from tessera_tvm.frontends.onnx.converters.quantization import (
     dynamic_quantize,
@@ -20,7 +19,7 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.positions import along
 from tessera_tvm.ir.builder import dtype, rank, shape
-from tessera_tvm.ir.types import Value, numel
+from tessera_tvm.ir.types import Value
 
 
 def _of_matrix(parameter: Value, x: Value, axis: int) -> Value:
@@ -30,17 +29,19 @@ def _of_matrix(parameter: Value, x: Value, axis: int) -> Value:
     return sizes.onto(parameter, shape(x), "a scale or zero point")
 
 
+def _centred(codes: Value, zero: Value | None) -> Value:
+    wide = P.cast(codes, "int32")
+    return wide if zero is None else P.sub(wide, P.cast(zero, "int32"))
+
+
 def _convolved(
     x: Value, x_zero: Value | None, weight: Value, weight_zero: Value | None, **options: Any
 ) -> Value:
-    return integers.product(
-        partial(windows.conv, **options),
-        integers.Operand(x, x_zero if x_zero is None else spread(x_zero, x, 1), 1),
-        integers.Operand(
-            weight, weight_zero if weight_zero is None else spread(weight_zero, weight, 0), 1
-        ),
-        numel(shape(weight)[2:]),
+    image = _centred(x, x_zero if x_zero is None else spread(x_zero, x, 1))
+    filters = _centred(
+        weight, weight_zero if weight_zero is None else spread(weight_zero, weight, 0)
     )
+    return windows.conv(image, filters, **options)
 
 
 def _requantized(total: Value, factor: Value, zero: Value) -> Value:
@@ -56,9 +57,10 @@ def _scales(a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
 def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    left = integers.Operand(a, a_zero if a_zero is None else _of_matrix(a_zero, a, -2), -1)
-    b_zero = b_zero if b_zero is None else _of_matrix(b_zero, b, -1)
-    return integers.product(products.matmul, left, integers.Operand(b, b_zero, max(rank(b) - 2, 0)))
+    left = _centred(a, a_zero if a_zero is None else _of_matrix(a_zero, a, -2))
+    return products.matmul(
+        left, _centred(b, b_zero if b_zero is None else _of_matrix(b_zero, b, -1))
+    )
 
 
 @converts("QLinearMatMul")

@@ -72,7 +72,7 @@ class _Stub:
 
 def split_kernel(name: Any, function: Any, kernels: list[DeviceKernel], llvm: Any) -> Any:
     """The host function. Its device kernels join `kernels`, and it launches them by position."""
-    stub = _Stub(symbol_of(name), function.body, kernels)
+    stub = _Stub(symbol_of(name, function), function.body, kernels)
     arrays = filter(tirx.is_buffer_var, function.params)
     stub.addresses = {array: tirx.Var(array.name, "int64") for array in arrays}
     parameters = [stub.addresses.get(parameter, parameter) for parameter in function.params]

@@ -1,0 +1,111 @@
+"""What a model costs apart from its arithmetic: compiling, loading, a call, and memory.
+
+Every figure comes from a new process, and leaves imports out.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tempfile
+import time
+import timeit
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tessera_tvm as tessera
+from benchmarks import compare, memory
+from benchmarks.cases import CASES
+from benchmarks.common import fresh_process, markdown_table
+from benchmarks.runners import onnx_runtime
+from tessera_tvm.config import usable_cores
+
+
+def compiling(case: str, folder: Path, save: bool) -> float:
+    """The seconds from an exported program to a compiled model."""
+    import torch
+
+    module, inputs = CASES[case].load()
+    exported = torch.export.export(module, inputs)
+    tessera.compile(torch.nn.ReLU().eval(), (torch.ones(1),))  # for the imports
+    start = time.perf_counter()
+    model = tessera.compile(exported)
+    seconds = time.perf_counter() - start
+    if save:
+        model.save(folder / "model.tessera")
+    return seconds
+
+
+def running(runner: str, folder: Path) -> tuple[float, int]:
+    """The seconds to load, and the peak memory through a few calls."""
+    import onnxruntime  # noqa: F401
+
+    inputs = list(np.load(folder / "inputs.npz").values())
+    before, start = memory.reset_peak(), time.perf_counter()
+    if runner == "tessera":
+        model = tessera.load(folder / "model.tessera")
+        seconds, call = time.perf_counter() - start, lambda: model(*inputs)
+    else:
+        call = onnx_runtime(str(folder / "model.onnx"), inputs, usable_cores())
+        seconds = time.perf_counter() - start
+    for _ in range(3):
+        call()
+    return seconds, memory.status("VmHWM") - before
+
+
+def call_overhead() -> dict[str, float]:
+    import torch
+
+    x = torch.ones(16)
+    model = tessera.compile(torch.nn.ReLU().eval(), (x,))
+    kernel = sum(seconds for _, seconds in model._profile((x,), 1000))
+    calls = {"torch": lambda: model(x), "NumPy": lambda array=x.numpy(): model(array)}  # noqa: B008
+    return {
+        name: min(timeit.repeat(call, number=5000, repeat=5)) / 5000 - kernel
+        for name, call in calls.items()
+    }
+
+
+def _alone(function: Any, *arguments: Any) -> Any:
+    with fresh_process() as process:
+        return process.submit(function, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("cases", nargs="*", default=["minilm", "resnet50", "vit"])
+    rows = []
+    for case in parser.parse_args().cases:
+        with tempfile.TemporaryDirectory() as name:
+            os.environ["TESSERA_CACHE_DIR"], folder = name, Path(name)
+            _alone(compare.prepare, case, folder, True)
+            cold, cached = (_alone(compiling, case, folder, save) for save in (False, True))
+            (load, ours), (_, theirs) = (
+                _alone(running, x, folder) for x in ("tessera", "onnxruntime")
+            )
+        rows.append(
+            [
+                case,
+                *(f"{x:.2f}" for x in (cold, cached, load)),
+                *(f"{x / 1e6:.0f}" for x in (ours, theirs)),
+            ]
+        )
+    header = [
+        "Case",
+        "Cold compile, s",
+        "Cached, s",
+        "Load, s",
+        "Peak MB",
+        "ONNX Runtime's peak MB",
+    ]
+    print(markdown_table(header, rows), end="\n\n")
+    for name, seconds in _alone(call_overhead).items():
+        print(
+            f"A call with {name} inputs costs {1e6 * seconds:.1f} microseconds beyond its kernel."
+        )
+
+
+if __name__ == "__main__":
+    main()

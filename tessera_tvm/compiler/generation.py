@@ -1,0 +1,40 @@
+"""`compile_generator`."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import Any
+
+from tessera_tvm.compiler import api
+from tessera_tvm.errors import OptionError
+from tessera_tvm.runtime.generator import Generator
+
+_USUAL_LENGTH = 2048
+
+
+def compile_generator(model: Any, max_length: int | None = None, **options: Any) -> Generator:
+    """Compile a Hugging Face causal language model, with a key-value cache.
+
+    Args:
+        max_length: The most tokens in a sequence. By default 2,048, or the model's limit if lower.
+        options: As `compile` takes them. `precision="int8-weights"` or `"int4-weights"` is faster.
+    """
+    from torch.export import Dim
+
+    from tessera_tvm.frontends.torch.causal import as_step
+
+    with as_step(model) as (step, examples):
+        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+        length = min(limit, _USUAL_LENGTH) if max_length is None else max_length
+        if not isinstance(length, Integral) or not 8 <= int(length) <= limit:
+            hint = f"this model takes from 8 to {limit} tokens"
+            raise OptionError(f"max_length cannot be {length!r}", where="max_length", hints=hint)
+        count, past = Dim("count", min=1, max=int(length)), Dim("past", min=0, max=int(length) - 1)
+        sizes = {0: count}, tuple({0: past} for _ in examples[1:])
+        program = api.import_model(step, examples, dynamic_shapes=sizes)
+    try:
+        return Generator(api.compile(program, **options))
+    except TypeError as error:
+        if "unexpected keyword" not in str(error):
+            raise
+        raise OptionError(str(error), hints="the options are compile's") from None

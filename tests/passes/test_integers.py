@@ -1,0 +1,63 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+from tvm.relax import const
+from tvm.relax import op as R
+
+import tessera_tvm as tessera
+from tests.relax_kit import fired, module_of
+
+RANDOM = np.random.default_rng(0)
+
+
+def codes(dtype, *shape):
+    return RANDOM.integers(256, size=shape).astype("u1").view(dtype)
+
+
+def centred(x, zero, dtype="int32"):
+    x, zero = (const(v, v.dtype.name) if isinstance(v, np.ndarray) else v for v in (x, zero))
+    return R.astype(x, dtype) - R.astype(zero, dtype)
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "cuda", "emulate": True}], ids=str)
+@pytest.mark.parametrize(("left", "right"), list(itertools.product(["uint8", "int8"], repeat=2)))
+def test_products_of_codes_are_exact(left, right, options):
+    a, rows, image, zero = (
+        codes(left, 2, 9, 1031),
+        codes(left, 9, 1),
+        codes(left, 2, 7, 6, 5),
+        codes(left),
+    )
+    b, columns = codes(right, 1031, 21), codes(right, 21)
+    filters, channels = codes(right, 10, 7, 3, 3), codes(right, 10, 1, 1, 1)
+
+    def products(a, rows, image, zero):
+        convolved = R.nn.conv2d(centred(image, zero), centred(filters, channels), padding=(1, 2))
+        return R.matmul(centred(a, rows), centred(b, columns)), convolved
+
+    module = module_of(products, a, rows, image, zero)
+    assert fired(module)["recognize_integer_product"] == 2
+    dense, convolved = tessera.compile(module, **options)(a, rows, image, zero)
+    np.testing.assert_array_equal(dense, (a.astype("i8") - rows) @ (b.astype("i8") - columns))
+    wide = (torch.tensor(x.astype("f8") - z) for x, z in ((image, zero), (filters, channels)))
+    np.testing.assert_array_equal(convolved, F.conv2d(*wide, padding=(1, 2)))
+
+
+@pytest.mark.parametrize(("scale_shape", "count"), [((12, 1), 1), ((40,), 0)])
+def test_dequantized_operands(scale_shape, count):
+    """A scale that varies along the sum cannot be taken out of it."""
+    a, b, zero = codes("uint8", 5, 40), codes("int8", 12, 40), np.array(7, "u1")
+    scale = RANDOM.random(scale_shape, np.float32)
+
+    def product(a):
+        weights = R.astype(const(b, "int8"), "float32") * const(scale)
+        return R.matmul(centred(a, zero, "float32") * const(0.5), R.permute_dims(weights))
+
+    assert fired(module_of(product, a))["recognize_integer_product"] == count
+    expected = (a - 7.0) * 0.5 @ (b * scale.astype("f8")).T
+    np.testing.assert_allclose(
+        tessera.compile(module_of(product, a))(a), expected, rtol=1e-6, atol=0.05
+    )
