@@ -57,12 +57,12 @@ def onnx_runtime(path: str, inputs: list[np.ndarray], threads: int) -> Call:
     return lambda: session.run(None, by_name)[0]
 
 
-def open_vino(path: str, inputs: list[np.ndarray], threads: int) -> Call:
+def open_vino(path: str, inputs: list[np.ndarray], threads: int, precision: str = "f32") -> Call:
     sys.modules["openvino_telemetry"] = None  # or importing OpenVINO reports its use
     import openvino
 
     # Left alone, it computes in bfloat16 on the CPUs that have it.
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
     request = openvino.compile_model(path, "CPU", settings).create_infer_request()
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 

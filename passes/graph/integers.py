@@ -18,7 +18,7 @@ from tessera_tvm.ir.types import Value, is_empty, is_one, is_static, numel, same
 from tessera_tvm.ir.windows import CONVOLUTIONS, Window, product_like
 from tessera_tvm.passes.rewrite import rule
 
-_CODES = ("uint8", "int8")
+_CODES, _SUMS = ("uint8", "int8"), ("int32", "float32")
 LONGEST_SUM = 1 << 15  # of terms that cannot overflow int32
 
 
@@ -54,6 +54,8 @@ def _quantized(value: Value) -> Quantized | None:
         return found and Quantized(
             *(emit(with_args(moved, x)) if x is not None and rank(x) else x for x in parts)
         )
+    if dtype(value) not in _SUMS:  # a narrower one might not hold the codes or their differences
+        return None
     sizes, scale, zero = shape(value), None, None
     if dtype(value) == "float32" and (scaled := producer(value, "multiply")) is not None:
         value, scale = scaled.args
@@ -164,7 +166,7 @@ def is_plain_product(call: Any) -> bool:
 
 @rule("matmul", *CONVOLUTIONS)
 def recognize_integer_product(call: Any) -> Value:
-    if dtype(call) not in ("int32", "float32") or not is_plain_product(call):
+    if dtype(call) not in _SUMS or not is_plain_product(call):
         return None
     a, b = map(_quantized, call.args)
     if a is None or b is None:

@@ -86,12 +86,11 @@ def _generic_traces(task: Task, seed: int) -> Iterator[str]:
     target, rules = task.options.target, ms.schedule_rule
     if isinstance(target, CpuTarget):
         described = tvm.target.Target(dict(target.llvm.export()) | {"num-cores": target.cores})
-        may_reorder = task.key.policy != "stable"
-        chosen = [
-            x
-            for x in ms.ScheduleRule.create("llvm")
-            if may_reorder or not isinstance(x, rules.AddRFactor)
-        ]
+        reordering = (rules.AddRFactor,) if task.key.policy == "stable" else ()
+        left_out = (rules.ParallelizeVectorizeUnroll, *reordering)
+        chosen = [x for x in ms.ScheduleRule.create("llvm") if not isinstance(x, left_out)]
+        # The stock rule unrolls up to 512 steps of 64 lanes, on which LLVM can spend minutes.
+        chosen.insert(-1, rules.ParallelizeVectorizeUnroll(16, 2 * target.lanes(), [0, 16], True))
         after = [
             x for x in ms.Postproc.create("llvm") if not isinstance(x, ms.postproc.RewriteLayout)
         ]

@@ -65,7 +65,7 @@ def test_a_wrong_file_is_explained(model, path, tmp_path):
     good = path.read_bytes()
     for contents, message in [
         (b"\x08\x0a\x12\x07pytorch", "not a Tessera artifact"),
-        (good[:8] + b"\x02" + good[9:], "format version 2"),
+        (good[:8] + b"\x63" + good[9:], "format version 99"),
         (good[:-1], "truncated"),
     ]:
         path.write_bytes(contents)

@@ -80,7 +80,10 @@ int64_t tessera_device_alloc(int64_t bytes) {
   while (*link && ((*link)->used || (*link)->size < size)) link = &(*link)->next;
   if (bytes < 0 || (!*link && !(*link = grow(device, size)))) {
     Failure* failure = this_thread->failure;
-    if (failure->cause == FAILED_CHECK) failure->cause = FAILED_ALLOCATION, failure->bytes = bytes;
+    if (failure->cause == FAILED_CHECK) {
+      failure->cause = FAILED_ALLOCATION;
+      failure->bytes = bytes;
+    }
     return 0;
   }
   Span *span = *link, *rest = span->size > size ? malloc(sizeof(Span)) : NULL;
@@ -124,8 +127,10 @@ int32_t device_settle(Device* device) {
   if (refused(device->synchronize(device->stream))) return -1;
   if (!status.site) return 0;
   Failure* failure = this_thread->failure;
-  failure->site = status.site - 1, failure->cause = status.cause;
-  failure->value = status.value, failure->bytes = status.size;
+  failure->site = status.site - 1;
+  failure->cause = status.cause;
+  failure->value = status.value;
+  failure->bytes = status.size;
   device->upload(device->status, &clear, sizeof clear, device->stream);
   device->synchronize(device->stream);
   return -1;

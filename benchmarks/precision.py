@@ -1,7 +1,8 @@
-"""int8 beside ONNX Runtime's and OpenVINO's: the time of a call, and the error against float32.
+"""int8 and bfloat16 beside the peers': the time of a call, and the error against float32.
 
-The peers run the file that ONNX Runtime's quantizer makes: dynamic for transformers, and calibrated
-for convolutional networks. `tessera-onnx` runs that same file, and `tessera` quantizes for itself.
+For int8, the peers run the file that ONNX Runtime's quantizer makes: dynamic for transformers, and
+calibrated for convolutional networks. `tessera-onnx` runs that file, and `tessera` quantizes for
+itself.
 """
 
 from __future__ import annotations
@@ -20,10 +21,10 @@ import numpy as np
 from benchmarks import compare
 from benchmarks.cases import CASES
 from benchmarks.common import cpu_name, fresh_process, markdown_table
-from benchmarks.runners import FROM_ONNX, eager
+from benchmarks.runners import FROM_ONNX, OURS, eager, open_vino
 from tessera_tvm.config import usable_cores
 
-RUNNERS = ("tessera", "tessera-onnx", "onnxruntime", "openvino")
+RUNNERS = {"int8": (*OURS, "onnxruntime", "openvino"), "bf16": ("tessera", "openvino")}
 
 
 def quantize(case: str, folder: Path) -> None:
@@ -31,7 +32,6 @@ def quantize(case: str, folder: Path) -> None:
     from onnxruntime import quantization
 
     logging.disable(logging.WARNING)
-    compare.prepare(case, folder, True)
     model = onnx.load(folder / "model.onnx")
     del model.graph.value_info[:]  # the quantizer's own inference disagrees with some
     names, inputs = [x.name for x in model.graph.input], np.load(folder / "inputs.npz").values()
@@ -49,59 +49,56 @@ def quantize(case: str, folder: Path) -> None:
         quantization.quantize_dynamic(model, folder / "int8.onnx", ["MatMul"], **options)
 
 
-def start(case: str, runner: str, folder: Path, threads: int) -> float:
+def start(case: str, runner: str, precision: str, folder: Path) -> float:
     """Build a runner, and return the norm of its error relative to the output's."""
+    threads, arrays = usable_cores(), list(np.load(folder / "inputs.npz").values())
     if runner == "tessera":
         import tessera_tvm
 
         module, inputs = CASES[case].load()
-        compare._call = eager(
-            tessera_tvm.compile(module, inputs, precision="int8"), inputs, threads
-        )
+        model = tessera_tvm.compile(module, inputs, precision=precision)
+        compare._call = eager(model, inputs, threads)
+    elif precision == "bf16":
+        compare._call = open_vino(str(folder / "model.onnx"), arrays, threads, precision)
     else:
-        arrays = list(np.load(folder / "inputs.npz").values())
         compare._call = FROM_ONNX[runner](str(folder / "int8.onnx"), arrays, threads)
     expected = np.load(folder / "expected.npy")
     return float(np.linalg.norm(np.asarray(compare._call()) - expected) / np.linalg.norm(expected))
 
 
-def measure(case: str, turns: int) -> list[str]:
+def measure(case: str, precision: str, turns: int) -> list[str]:
+    runners = RUNNERS[precision]
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         with fresh_process() as process:
-            process.submit(quantize, case, folder).result()
-        processes = {runner: stack.enter_context(fresh_process()) for runner in RUNNERS}
-        started = {
-            name: x.submit(start, case, name, folder, usable_cores())
-            for name, x in processes.items()
-        }
+            process.submit(compare.prepare, case, folder, True).result()
+            if precision == "int8":
+                process.submit(quantize, case, folder).result()
+        processes = {runner: stack.enter_context(fresh_process()) for runner in runners}
+        started = {x: processes[x].submit(start, case, x, precision, folder) for x in runners}
         errors = {name: future.result() for name, future in started.items()}
-        times: dict[str, list[float]] = {name: [] for name in RUNNERS}
+        times: dict[str, list[float]] = {name: [] for name in runners}
         for _ in range(turns):
             for name, process in processes.items():
                 time.sleep(compare.PAUSE_SECONDS)
                 times[name].append(1e3 * process.submit(compare.take_turn).result())
     ms = {name: statistics.median(values) for name, values in times.items()}
-    best = min(ms[name] for name in RUNNERS[2:])
-    row = [
-        case,
-        *(f"{ms[x]:.2f} ({errors[x]:.1%})" for x in RUNNERS),
-        *(f"{best / ms[x]:.2f}x" for x in RUNNERS[:2]),
-    ]
-    print(*row, flush=True)
-    return row
+    best = min(ms[name] for name in runners if name not in OURS)
+    ratios = [f"{best / ms[name]:.2f}x" for name in runners if name in OURS]
+    return [case, *(f"{ms[x]:.2f} ({errors[x]:.2%})" for x in runners), *ratios]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("precision", choices=RUNNERS)
     parser.add_argument("cases", nargs="*", default=["minilm", "resnet50", "vit"])
     parser.add_argument("--turns", type=int, default=5)
     args = parser.parse_args()
-    rows = [measure(case, args.turns) for case in args.cases]
-    print(f"\n{cpu_name()}, {usable_cores()} threads\n")
-    print(
-        markdown_table(["ms (error)", *RUNNERS, *(f"{x} / best peer" for x in RUNNERS[:2])], rows)
-    )
+    rows = [measure(case, args.precision, args.turns) for case in args.cases]
+    runners = RUNNERS[args.precision]
+    ratios = [f"{name} / best peer" for name in runners if name in OURS]
+    print(f"{cpu_name()}, {usable_cores()} threads\n")
+    print(markdown_table([f"{args.precision}: ms (error)", *runners, *ratios], rows))
 
 
 if __name__ == "__main__":
