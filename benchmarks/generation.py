@@ -40,13 +40,9 @@ def bandwidth(memory: np.ndarray) -> float:
 
 
 def eager_tokens(model: Any, prompt: list[int], count: int) -> list[int]:
-    options = {
-        "max_new_tokens": count,
-        "min_new_tokens": count,
-        "do_sample": False,
-        "eos_token_id": None,
-    }
-    return model.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
+    ids = torch.tensor([prompt])
+    options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
+    return model.generate(ids, attention_mask=ids >= 0, **options)[0, len(prompt) :].tolist()
 
 
 def seconds(call: Callable[[], Any]) -> float:
@@ -69,6 +65,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--turns", type=int, default=3)
     args = parser.parse_args()
+    transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         args.model, dtype=torch.float32

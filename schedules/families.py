@@ -14,6 +14,7 @@ from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window
 from tessera_tvm.schedules.common.kernel import Kernel, anchor_of, is_pointwise
 from tessera_tvm.schedules.cpu import families as cpu
 from tessera_tvm.schedules.cpu.emitter import CpuEmitter
+from tessera_tvm.schedules.cpu.pointwise import fill_border
 from tessera_tvm.schedules.family import FAILURE, Family, Plan, with_plan
 from tessera_tvm.schedules.gpu import families as gpu
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter
@@ -82,7 +83,10 @@ def carry_out(function: Any, family: Family, plan: Plan, target: Target) -> Any:
     """The Tile IR of a kernel."""
     if isinstance(function, tirx.PrimFunc):
         return with_plan(family.emit(function, plan, target), family.name, plan)
-    kernel = Kernel(function, GpuEmitter(target) if isinstance(target, GpuTarget) else CpuEmitter())
+    emitter = GpuEmitter(target) if isinstance(target, GpuTarget) else CpuEmitter()
+    kernel: Kernel[Any] = Kernel(function, emitter)
+    if kernel.padding is not None and not isinstance(target, GpuTarget):
+        fill_border(kernel, target)
     if not is_empty(type_shape(kernel.output.ty)):
         family.emit(kernel, plan)
     function = with_plan(kernel.finish(), family.name, plan)

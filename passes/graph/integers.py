@@ -15,7 +15,7 @@ from tessera_tvm.ir import evaluate
 from tessera_tvm.ir.builder import constant, dtype, emit, producer, rank, scalar, shape
 from tessera_tvm.ir.graph import op_name, with_args
 from tessera_tvm.ir.types import Value, is_empty, is_one, is_static, numel, same_shape
-from tessera_tvm.ir.windows import CONVOLUTIONS, Window, product_like
+from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window, product_like
 from tessera_tvm.passes.rewrite import rule
 
 _CODES, _SUMS = ("uint8", "int8"), ("int32", "float32")
@@ -176,3 +176,21 @@ def recognize_integer_product(call: Any) -> Value:
         if any(not is_one(shape(x)[axis]) for x in varying for axis in axes):
             return None
     return integer_product(call, a, b)
+
+
+@rule(*(name for name in POOLS if "max" in name))
+def pool_codes(call: Any) -> Value:
+    """With one positive scale, the largest code stands for the largest value."""
+    found = _quantized(call.args[0]) if dtype(call) == "float32" else None
+    if found is None or found.scale is None or (found.zero is not None and rank(found.zero)):
+        return None
+    scale, window = evaluate.constant_value(found.scale), Window.of(call)
+    reach = min(window.size) if set(window.dilation) == {1} else 1  # no window is all padding
+    if scale is None or scale.ndim or not 0 < scale < np.inf:
+        return None
+    if call.attrs.ceil_mode or max(window.before + window.after) >= reach:
+        return None
+    pooled = R.astype(with_args(call, found.codes), "float32")
+    if found.zero is not None:
+        pooled = R.subtract(pooled, R.astype(found.zero, "float32"))
+    return R.multiply(pooled, found.scale)

@@ -1,6 +1,6 @@
 """Runs float32 products on narrower operands, if `precision` asks for it.
 
-Sums are kept in float32 or int32, and everything between the products in float32. On a GPU,
+Sums are kept in float32 or int32, and everything between the products in float32. Where it gains,
 attention counts as a product, and its result, an average of its values, is rounded as they are.
 """
 
@@ -57,12 +57,17 @@ def _is_within(layer: str, name: str) -> bool:
     return layer == name or layer.startswith(f"{name}.")
 
 
+def _narrows_attention() -> bool:
+    target = context().target
+    return isinstance(target, GpuTarget) or (context().precision == "bf16" and target.bfloat16_dot)
+
+
 @rule("matmul", *CONVOLUTIONS, "tessera.attention", required=True)
 def narrow_product(call: Any) -> Value:
     shared, driver = context(), rewriter()
     if any(dtype(x) != "float32" for x in (call, *call.args[:2])):
         return None
-    if op_name(call) == "tessera.attention" and not isinstance(shared.target, GpuTarget):
+    if op_name(call) == "tessera.attention" and not _narrows_attention():
         return None
     layers = _layers(driver.span)
     shared.layers.update(dict.fromkeys(layers))

@@ -57,12 +57,12 @@ def _merge(source: Any) -> dict[Any, Value]:
     """A slice of one merged product for the result of each projection of `source`."""
     driver = rewriter()
     found = [p for var in driver.graph.users[source] if (p := _projection(var, source))]
-    if len(found) < 2:
+    if len(found) < 2 or len({(dtype(p.matmul), dtype(p.matmul.args[1])) for p in found}) > 1:
         return {}
     widths = [shape(p.matmul)[-1] for p in found]
     with driver.at(join_spans(p.matmul.span for p in found)):
         weights = R.concat([p.matmul.args[1] for p in found], 1)
-        merged = emit(R.matmul(driver.mapped.get(source, source), weights))
+        merged = emit(R.matmul(driver.mapped.get(source, source), weights, dtype(found[0].matmul)))
         if any(p.bias is not None for p in found):
             zeros = [np.zeros(width, numpy_dtype(dtype(merged))) for width in widths]
             biases = [

@@ -1,7 +1,8 @@
 """Decides which operators share a kernel.
 
-First each anchor takes the elementwise operators that follow it. Then, from the outputs back, each
-other operator joins its consumer if that computes it exactly once; a view joins all of them.
+First each anchor takes the elementwise operators that follow it, and on a CPU a last padding. Then,
+from the outputs back, each other operator joins its consumer if that computes it exactly once; a
+view joins all of them.
 """
 
 from __future__ import annotations
@@ -13,12 +14,13 @@ from typing import Any
 
 from tvm import ir
 
-from tessera_tvm.ir.graph import Graph, op_name, operands
-from tessera_tvm.ir.types import is_one, numel, same_dim, same_shape, type_shape
+from tessera_tvm.ir.graph import Graph, dims, op_name, operands
+from tessera_tvm.ir.types import is_empty, is_one, numel, same_dim, same_shape, type_shape
 from tessera_tvm.passes.context import context
 from tessera_tvm.schedules.common import elementwise, movement
 from tessera_tvm.schedules.common.kernel import is_pointwise
 from tessera_tvm.schedules.families import family_of
+from tessera_tvm.target import CpuTarget
 
 Groups = dict[Any, list[Any]]  # a kernel's result -> the variables that it computes, in order
 
@@ -79,13 +81,35 @@ def _epilogue(graph: Graph, anchor: Any, position: dict[Any, int], taken: Any) -
         if None in waiting or not waiting:
             break
         user = min(waiting, key=position.__getitem__)
-        if user in taken or not _follows(graph.values[user], shape, chain):
+        if user in taken:  # which can widen codes as it reads them, so fewer bytes are stored
+            return chain[: _last_codes(graph, chain[:best]) or best]
+        if waiting == {user} and _pads(graph.values[user], shape):
+            return [*chain, user]
+        if not _follows(graph.values[user], shape, chain):
             break
         chain.append(user)
-        closed = all(u in chain for member in chain[:-1] for u in graph.users[member])
-        if closed and op_name(graph.values[user]) != "reshape":
+        if _is_closed(graph, chain) and op_name(graph.values[user]) != "reshape":
             best = len(chain)
     return chain[:best]
+
+
+def _is_closed(graph: Graph, chain: list[Any]) -> bool:
+    return all(user in set(chain) for member in chain[:-1] for user in graph.users[member])
+
+
+def _last_codes(graph: Graph, chain: list[Any]) -> int:
+    """The length of the longest start of a chain that gives 8-bit integers; 0 if none does."""
+    ends = (n for n, var in enumerate(chain, 1) if str(var.ty.dtype) in ("int8", "uint8"))
+    return max((n for n in ends if _is_closed(graph, chain[:n])), default=0)
+
+
+def _pads(call: Any, shape: Any) -> bool:
+    """Whether results of this shape can be stored straight into the padded tensor."""
+    target = context().target
+    if op_name(call) != "nn.pad" or not isinstance(target, CpuTarget) or is_empty(shape):
+        return False
+    grows = all(isinstance(n, int) and n >= 0 for n in dims(call.attrs.pad_width))
+    return grows and family_of(call, target) is not None
 
 
 def _follows(call: Any, shape: Any, chain: list[Any]) -> bool:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import is_float, numpy_dtype
@@ -186,6 +187,13 @@ COSTLY = frozenset({*_ROUTINES, *_LIBM, "sqrt", "rsqrt", "tessera.libm"})
 OPERATORS = COSTLY | {*_EXPRESSIONS, "astype", "tessera.bitcast"}
 
 
+_CLAMPS = {"maximum": vec.larger, "minimum": vec.smaller}  # where only one side can be NaN
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, ir.GenericConst) and not math.isnan(value.value.numpy())
+
+
 def apply(e: Emitter, call: Any, operands: list[Vector]) -> Vector:
     """The value of an elementwise call, given its operands' values."""
     name, dtype = op_name(call), str(call.ty.dtype)
@@ -195,6 +203,8 @@ def apply(e: Emitter, call: Any, operands: list[Vector]) -> Vector:
         return casts.bitcast(e, operands[0], str(call.args[0].ty.dtype), dtype)
     if name == "astype":
         value = casts.convert(operands[0], dtype)
+    elif name in _CLAMPS and _is_number(call.args[1]):
+        value = _CLAMPS[name](operands[1], operands[0])
     elif name in _EXPRESSIONS:
         value = _EXPRESSIONS[name](*operands)
     elif name in _ROUTINES:

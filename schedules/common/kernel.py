@@ -12,9 +12,10 @@ from typing import Any, Generic, TypeVar
 from tvm import ir, tirx
 
 from tessera_tvm.ir import loops
-from tessera_tvm.ir.graph import Graph, op_name
+from tessera_tvm.ir.graph import Graph, dims, op_name
 from tessera_tvm.ir.types import Shape, Value, is_float, is_one, numel, type_shape
 from tessera_tvm.schedules.common import casts, elementwise, movement
+from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.emitter import Emitter
 from tessera_tvm.schedules.common.index import Coord, Index
@@ -43,6 +44,9 @@ class Kernel(Generic[E]):
         self.call = self.graph.values[self.anchor]
         self.shape: Shape = type_shape(self.anchor.ty)
         self.dtype = vec.register_dtype(str(self.anchor.ty.dtype))
+        last = self.graph.values[self.output]
+        pads = op_name(last) == "nn.pad" and not self.output.same_as(self.anchor)
+        self.padding: Any = last if pads else None  # results go within it; its border is left alone
         self.memory: dict[Any, Any] = {}  # the flat buffer behind each tensor
         self._parameters = [self._declare(var, var.name) for var in function.params]
         self._parameters.append(self._declare(self.output, "out"))
@@ -88,8 +92,16 @@ class Kernel(Generic[E]):
         if result is not None:
             dtype = str(self.anchor.ty.dtype)
             reader.result = self.e.keep(casts.rounded(self.e, result, dtype))
-        shape = type_shape(self.output.ty)
-        value = reader(self.output, at if self.output.same_as(self.anchor) else at.reshaped(shape))
+        last = self.output if self.padding is None else self.padding.args[0]
+        at = at if last.same_as(self.anchor) else at.reshaped(type_shape(last.ty))
+        value = reader(last, at)
+        if self.padding is not None:
+            coords = map(ix.add, at.coords, dims(self.padding.attrs.pad_width)[::2])
+            at = Index(type_shape(self.output.ty), list(coords))
+        self.store(at, value)
+
+    def store(self, at: Index, value: Vector) -> None:
+        """Put a value at a place in the output's shape."""
         self.e.put(self._out, at.flat, casts.to_storage(self.e, value, str(self.output.ty.dtype)))
 
     def finish(self) -> Any:

@@ -1,42 +1,21 @@
-"""Attention with an online softmax: only one block of keys' scores exists at a time.
-
-Queries lie along the lanes and keys along the rows, so both products broadcast from keys and
-values as they are stored, and the softmax needs no horizontal step and no mask for its tail.
-"""
+"""The attention family: its default plan, and which of its schedules carries a plan out."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial, reduce
-from typing import Any, ClassVar
+from typing import Any
 
-from tessera_tvm.ir.types import Dim, is_static, numel, type_shape
-from tessera_tvm.schedules.common import functions
+from tessera_tvm.ir.types import is_static, type_shape
 from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.index import Coord, Index
-from tessera_tvm.schedules.common.vector import Vector
-from tessera_tvm.schedules.cpu import decoding
+from tessera_tvm.schedules.cpu import decoding, dots
+from tessera_tvm.schedules.cpu.blockwise import AttentionPlan, Blockwise
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
-from tessera_tvm.schedules.cpu.tile import RowTiles, Tile, tile_rows, tile_vectors
-from tessera_tvm.schedules.family import Family, Plan, typical
+from tessera_tvm.schedules.cpu.paired import Paired
+from tessera_tvm.schedules.cpu.tile import tile_rows, tile_vectors
+from tessera_tvm.schedules.family import Family, typical
 from tessera_tvm.target import CpuTarget
 
 _MOST_FEATURES = 512  # a head's state lives on the stack
-
-
-@dataclass(frozen=True)
-class AttentionPlan(Plan):
-    lanes: int
-    vectors: int  # of queries, in a panel
-    panels: int  # to a task; they share each block of keys and values
-    key_rows: int  # of the register tile that computes scores
-    value_rows: int  # of the register tile that accumulates results
-    keys: int  # in a block; a multiple of `key_rows`
-
-    PLAIN: ClassVar = dict.fromkeys(("panels", "key_rows", "value_rows", "keys"), 1)
 
 
 def panel_width(call: Any, target: CpuTarget) -> int:
@@ -50,7 +29,9 @@ def choose(call: Any, target: CpuTarget) -> AttentionPlan:
     batch, queries, heads, features = type_shape(call.ty)
     _, keys, _, depth = type_shape(call.args[1].ty)
     width, lanes = panel_width(call, target), target.lanes(str(call.ty.dtype))
-    key_rows = tile_rows(target, width // lanes, keys)
+    pairs = str(call.ty.dtype) == "bfloat16" and target.bfloat16_dot and depth % 2 == 0
+    dot = dots.best_dot(target, "bfloat16") if pairs and lanes > 2 else ""
+    key_rows = tile_rows(target, width // lanes, keys, dot)
     # A block of keys or of values, its scores, and one panel of queries or results share L1.
     widest = max(depth, features)
     fitting = max((target.l1_bytes // 4 - widest * width) // (widest + width), 32)
@@ -68,263 +49,23 @@ def choose(call: Any, target: CpuTarget) -> AttentionPlan:
         width // lanes,
         ix.ceil_div(panels, tasks),
         key_rows,
-        tile_rows(target, width // lanes, features),
+        tile_rows(target, width // lanes, features, dot),
         block,
-    )
-
-
-class _Schedule:
-    def __init__(self, kernel: CpuKernel, plan: AttentionPlan) -> None:
-        self.kernel, self.e, self.plan, self.attrs = kernel, kernel.e, plan, kernel.call.attrs
-        self.query, self.key, self.value, *masks = kernel.call.args
-        self.mask = masks[0] if masks else None
-        _, self.queries, self.heads, self.features = kernel.shape
-        _, self.keys, _, self.depth = type_shape(self.key.ty)
-        self.width = plan.vectors * plan.lanes
-        self.columns = [ix.Lanes(v * plan.lanes, plan.lanes) for v in range(plan.vectors)]
-
-    def constant(self, value: float) -> Vector:
-        return vec.splat(vec.number(value, self.kernel.dtype), self.plan.lanes)
-
-    def emit(self) -> None:
-        e, plan, dtype = self.e, self.plan, self.kernel.dtype
-        span = plan.panels * self.width
-        grid = (self.kernel.shape[0], self.heads, ix.ceil_div(self.queries, span))
-        with e.range(numel(grid), "task", parallel=True) as task:
-            self.item, self.head, block = (e.let(c) for c in ix.unravel(task, grid))
-            self.first = e.let(ix.mul(block, span), "first_query")
-            count = e.let(ix.least(self.queries - self.first, span), "queries")
-            panels = e.let(ix.ceil_div(count, self.width), "panels")
-            # `scaled` and `totals` are (panel, feature, query); the statistics (panel, query).
-            self.scaled = e.local("queries", dtype, span * self.depth)
-            self.totals = e.local("totals", dtype, span * self.features)
-            self.peaks, self.sums = e.local("peaks", dtype, span), e.local("sums", dtype, span)
-            self.key_block = e.local("keys", dtype, plan.keys * self.depth)
-            self.value_block = e.local("values", dtype, plan.keys * self.features)
-            self.scores = e.local("scores", dtype, plan.keys * self.width)
-
-            self._for_vectors(count, self._load_queries, whole_panels=True)
-            visible = self._visible(ix.add(self.first, count))
-            with e.range(ix.ceil_div(visible, plan.keys), "block") as key_block:
-                start = e.let(ix.mul(key_block, plan.keys), "first_key")
-                self._load_block(start, e.let(ix.least(visible - start, plan.keys), "keys"))
-                with e.range(panels, "panel") as panel:
-                    end = ix.least(ix.mul(panel + 1, self.width), count) + self.first
-                    keys = e.let(ix.least(self._visible(end) - start, plan.keys), "keys")
-                    keys = self._without_hidden_end(panel, start, keys)
-                    with e.when(ix.expr(keys) > 0):
-                        self._score(panel, keys)
-                        self._accumulate(panel, keys, self._weigh(panel, start, keys))
-            self._for_vectors(count, self._store_results, whole_panels=False)
-
-    def _visible(self, end: Dim) -> Dim:
-        """How many keys the queries before `end` can see."""
-        return ix.least(self.keys, end) if self.attrs["causal"] else self.keys
-
-    def _for_vectors(self, count: Dim, body: Callable[..., None], whole_panels: bool) -> None:
-        """Run `body(panel, column, queries)` for each register of the task's queries."""
-        e, lanes, vectors = self.e, self.plan.lanes, self.plan.vectors
-        total = ix.mul(ix.ceil_div(count, self.width), vectors)
-        with e.range(total if whole_panels else ix.ceil_div(count, lanes), "vector") as n:
-            start = e.let(ix.add(self.first, ix.mul(n, lanes)), "query")
-            column = ix.Lanes(e.let(ix.mul(ix.mod(n, vectors), lanes)), lanes)
-            body(e.let(ix.div(n, vectors), "panel"), column, start)
-
-    def _slot(self, panel: Dim, height: int, row: Dim, column: Coord) -> Coord:
-        return ix.add(column, ix.mul(ix.add(ix.mul(panel, height), row), self.width))
-
-    def _load_queries(self, panel: Dim, column: Coord, start: Dim) -> None:
-        e, lanes = self.e, self.plan.lanes
-        rows = [e.let(ix.least(ix.add(start, n), self.queries - 1), "row") for n in range(lanes)]
-        scale = self.constant(self.attrs["scale"])
-
-        def transpose(at: Coord) -> None:
-            count, first = ix.lane_count(at), at.base if isinstance(at, ix.Lanes) else at
-            block = [self.kernel.read(self.query, (self.item, row, self.head, at)) for row in rows]
-            widened = [_resized(vec.splat(x, count), lanes) for x in block]
-            for n, vector in enumerate(e.transpose(widened)[:count]):
-                e.put(
-                    self.scaled,
-                    self._slot(panel, self.depth, ix.add(first, n), column),
-                    vector * scale,
-                )
-
-        e.for_lanes(self.depth, lanes, transpose)
-        e.put(self.peaks, self._slot(panel, 1, 0, column), self.constant(-math.inf))
-        e.put(self.sums, self._slot(panel, 1, 0, column), self.constant(0))
-        with e.range(self.features, "feature") as feature:
-            e.put(self.totals, self._slot(panel, self.features, feature, column), self.constant(0))
-
-    def _load_block(self, start: Dim, count: Dim) -> None:
-        """Copy keys and values to the stack, repeating the last to fill a register tile."""
-        e, rows = self.e, self.plan.key_rows
-
-        def copy(tensor: Any, place: tuple[Dim, ...], block: Any, row: Dim, at: Coord) -> None:
-            e.put(block, ix.add(at, row), self.kernel.read(tensor, (*place, at)))
-
-        for tensor, block in ((self.key, self.key_block), (self.value, self.value_block)):
-            _, _, heads, length = type_shape(tensor.ty)
-            head = e.let(ix.div(self.head, ix.div(self.heads, heads)), "head")
-            with e.range(ix.mul(ix.ceil_div(count, rows), rows), "key") as n:
-                place = (self.item, e.let(ix.add(start, ix.least(n, count - 1)), "key"), head)
-                e.for_lanes(
-                    length, self.plan.lanes, partial(copy, tensor, place, block, ix.mul(n, length))
-                )
-
-    def _score(self, panel: Dim, keys: Dim) -> None:
-        e, plan = self.e, self.plan
-        with e.range(ix.ceil_div(keys, plan.key_rows), "tile") as n:
-            top = e.let(ix.mul(n, plan.key_rows), "top")
-            tile = Tile(e, plan.key_rows, plan.vectors, plan.lanes, lambda *_: self.constant(0))
-            tile.accumulate(
-                self.depth,
-                lambda row, k: e.get(self.key_block, ix.add(ix.mul(top + row, self.depth), k)),
-                lambda k, column: e.get(self.scaled, self._slot(panel, self.depth, k, column)),
-            )
-            for row, column, total in tile.results():
-                e.put(self.scores, self._slot(0, 0, top + row, column), total)
-
-    def _mask_at(self, panel: Dim, key: Dim, column: Coord) -> Vector:
-        number = ix.add(ix.div(self.first, self.width), panel)
-        return decoding.read_mask(self.kernel, self.item, self.head, (number, key, column))
-
-    def _without_hidden_end(self, panel: Dim, start: Dim, keys: Dim) -> Dim:
-        """Leave out the last keys of a block, while the mask hides them from the whole panel."""
-        if self.mask is None:
-            return keys
-        e = self.e
-        count, goes_on = e.register(ix.expr(keys), "keys"), e.register(ix.expr(keys), "goes_on")
-        with e.loop_while(goes_on.get() > 0):
-            last = e.let(ix.add(start, count.get() - 1), "last")
-            hidden = [vec.equal(self._mask_at(panel, last, x), -math.inf) for x in self.columns]
-            seen = vec.select(reduce(vec.both, hidden), 0, vec.number(1, "int32"))
-            is_hidden = e.keep(vec.equal(e.horizontal(e.keep(seen), vec.larger), 0))
-            count.set(count.get() - vec.cast(is_hidden, "int64"))
-            goes_on.set(vec.select(is_hidden, count.get(), 0))
-        return e.let(count.get(), "keys")
-
-    def _masked(self, score: Vector, panel: Dim, key: Dim, column: Coord) -> Vector:
-        start = ix.add(self.first, ix.mul(panel, self.width))
-        if self.mask is not None:
-            score = decoding.masked(self.kernel, score, self._mask_at(panel, key, column))
-        if self.attrs["causal"]:
-            lane = vec.cast(ix.expr(column), "int32")
-            score = vec.select(lane >= vec.cast(ix.expr(key - start), "int32"), score, -math.inf)
-        return score
-
-    def _weigh(self, panel: Dim, start: Dim, keys: Dim) -> list[Vector]:
-        """Turn a block's scores into weights; returns what earlier blocks must be scaled by."""
-        e = self.e
-        slots = [self._slot(panel, 1, 0, column) for column in self.columns]
-        before = [e.keep(e.get(self.peaks, slot)) for slot in slots]
-        peaks = [e.register(peak) for peak in before]
-        with e.range(keys, "key") as key:
-            for column, peak in zip(self.columns, peaks, strict=True):
-                at = self._slot(0, 0, key, column)
-                score = e.keep(
-                    self._masked(e.get(self.scores, at), panel, ix.add(start, key), column)
-                )
-                if self.mask is not None or self.attrs["causal"]:
-                    e.put(self.scores, at, score)
-                peak.set(vec.larger(score, peak.get()))
-
-        # A query that has seen only minus infinity so far must not subtract it from itself.
-        shifts = [e.keep(vec.select(vec.equal(p.get(), -math.inf), 0, p.get())) for p in peaks]
-        sums = [e.register(self.constant(0)) for _ in peaks]
-        with e.range(keys, "key") as key:
-            for column, shift, total in zip(self.columns, shifts, sums, strict=True):
-                at = self._slot(0, 0, key, column)
-                weight = e.keep(
-                    functions.exp_of_negative(e, e.keep(e.get(self.scores, at) - shift))
-                )
-                e.put(self.scores, at, weight)
-                total.set(total.get() + weight)
-
-        decays = []
-        for slot, old, peak, shift, total in zip(slots, before, peaks, shifts, sums, strict=True):
-            decays.append(e.keep(functions.exp_of_negative(e, e.keep(old - shift)), "decay"))
-            e.put(self.peaks, slot, peak.get())
-            e.put(self.sums, slot, e.get(self.sums, slot) * decays[-1] + total.get())
-        return decays
-
-    def _accumulate(self, panel: Dim, keys: Dim, decays: list[Vector]) -> None:
-        e, plan = self.e, self.plan
-        tiles = RowTiles(self.features, plan.value_rows)
-        factors = e.local("decays", self.kernel.dtype, self.width)  # frees their registers
-        for column, decay in zip(self.columns, decays, strict=True):
-            e.put(factors, column, decay)
-        with e.range(tiles.count, "tile") as n:
-            top = e.let(tiles.start(n), "top")
-
-            def slot(row: int, column: Coord) -> Coord:
-                return self._slot(panel, self.features, top + row, column)
-
-            def multiply(rows: int) -> None:
-                tile = Tile(
-                    e,
-                    rows,
-                    plan.vectors,
-                    plan.lanes,
-                    lambda row, column: (
-                        e.get(self.totals, slot(row, column)) * e.get(factors, column)
-                    ),
-                )
-                tile.accumulate(
-                    keys,
-                    lambda row, k: e.get(
-                        self.value_block, ix.add(ix.mul(k, self.features), top + row)
-                    ),
-                    lambda k, column: e.get(self.scores, self._slot(0, 0, k, column)),
-                )
-                for row, column, total in tile.results():
-                    e.put(self.totals, slot(row, column), total)
-
-            tiles.dispatch(e, n, multiply)
-
-    def _store_results(self, panel: Dim, column: Coord, start: Dim) -> None:
-        e, lanes = self.e, self.plan.lanes
-        total = e.keep(e.get(self.sums, self._slot(panel, 1, 0, column)))
-        scale = e.keep(self.constant(1) / total)
-        dropped = decoding.is_dropped(self.kernel, total)
-        staging = e.local("staging", self.kernel.dtype, lanes * lanes)
-
-        def result(feature: Dim) -> Vector:
-            value = e.get(self.totals, self._slot(panel, self.features, feature, column)) * scale
-            return e.keep(vec.select(dropped, 0, value))
-
-        def transpose(at: Coord) -> None:
-            count, first = ix.lane_count(at), at.base if isinstance(at, ix.Lanes) else at
-            block = [result(ix.add(first, min(n, count - 1))) for n in range(lanes)]
-            for n, vector in enumerate(e.transpose(block)):
-                e.put(staging, ix.Lanes(n * lanes, lanes), vector)
-            with e.range(ix.least(self.queries - start, lanes), "row") as row:
-                place = Index(self.kernel.shape, (self.item, ix.add(start, row), self.head, at))
-                self.kernel.write(place, e.get(staging, ix.lanes_at(ix.mul(row, lanes), count)))
-
-        e.for_lanes(self.features, lanes, transpose)
-
-
-def _resized(vector: Vector, lanes: int) -> Vector:
-    """A vector lengthened to `lanes` by repeating its last element."""
-    count = ix.lane_count(vector)
-    if count in (1, lanes):
-        return vec.splat(vector, lanes)
-    return vec.shuffle(
-        [vector] * ix.ceil_div(lanes, count), [min(n, count - 1) for n in range(lanes)]
+        dot,
     )
 
 
 def emit(kernel: CpuKernel, plan: AttentionPlan) -> None:
-    queries = kernel.shape[1]
+    queries, schedule = kernel.shape[1], Paired if plan.dot else Blockwise
     if not isinstance(queries, int):
         with kernel.e.when(queries <= decoding.FEW_QUERIES):
             decoding.emit(kernel, plan.lanes)
         with kernel.e.otherwise():
-            _Schedule(kernel, plan).emit()
+            schedule(kernel, plan).emit()
     elif queries <= decoding.FEW_QUERIES:
         decoding.emit(kernel, plan.lanes)
     else:
-        _Schedule(kernel, plan).emit()
+        schedule(kernel, plan).emit()
 
 
 def _takes(call: Any, target: CpuTarget) -> bool:

@@ -6,6 +6,14 @@ lacks the instruction, the same sum is made from narrower ones.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+from tvm import ir, tirx
+
+from tessera_tvm.ir.types import as_expr
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.emitter import Emitter
+from tessera_tvm.schedules.common.vector import Vector
 from tessera_tvm.target import CpuTarget
 
 GROUPS = {"int8": 4, "bfloat16": 2}  # by the weights' dtype: the terms in a lane
@@ -66,7 +74,7 @@ def _bfloat16_pairs(sums: str) -> list[str]:
     return lines
 
 
-def definition(dot: str, lanes: int) -> tuple[str, str]:
+def _definition(dot: str, lanes: int) -> tuple[str, str]:
     """The name of a function of (sums, left words, right words), and its LLVM IR."""
     sums = f"<{lanes} x {'float' if 'bf' in dot else 'i32'}>"
     declaration = ""
@@ -82,3 +90,12 @@ def definition(dot: str, lanes: int) -> tuple[str, str]:
     head = f"define {sums} @{name}({sums} %c, WORDS %a, WORDS %b) {{"
     text = "\n".join([declaration, head, *body, f"ret {sums} %r", "}"])
     return name, text.replace("WORDS", f"<{lanes} x i32>")
+
+
+def imported(e: Emitter, dot: str, lanes: int) -> Callable[[Vector, Vector, Vector], Vector]:
+    """Bring a dot product into a kernel. It takes one left word, right words and the sums."""
+    name, text = _definition(dot, lanes)
+    e.add(tirx.AttrStmt(as_expr(0), "pragma_import_llvm", ir.StringImm(text), tirx.Evaluate(0)))
+    return lambda left, right, total: tirx.call_pure_extern(
+        str(total.ty), name, total, vec.splat(left, lanes), right
+    )

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tvm import ir, tirx
+from tvm import tirx
 
 from tessera_tvm.ir import loops
 from tessera_tvm.ir.packed import group_of
@@ -63,10 +63,7 @@ class Words(Operands):
     def __init__(self, kernel: CpuKernel, width: int, dot: str, lanes: int) -> None:
         super().__init__(kernel, width)
         self.rows, self.panels = map(self._as_words, (self.rows, self.panels))
-        self._function, text = dots.definition(dot, lanes)
-        self.e.add(
-            tirx.AttrStmt(as_expr(0), "pragma_import_llvm", ir.StringImm(text), tirx.Evaluate(0))
-        )
+        self._dot = dots.imported(self.e, dot, lanes)
 
     def _as_words(self, array: Any) -> Any:
         size = ix.div(array.shape[0], group_of(self.kernel.call))
@@ -78,8 +75,7 @@ class Words(Operands):
         return self.e.get((self.rows, self.panels)[position], at)
 
     def multiply_add(self, left: Vector, right: Vector, total: Vector) -> Vector:
-        spread = vec.splat(left, ix.lane_count(right))
-        return tirx.call_pure_extern(str(total.ty), self._function, total, spread, right)
+        return self._dot(left, right, total)
 
 
 class Nibbles(Operands):

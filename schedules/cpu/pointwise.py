@@ -6,8 +6,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
+from tessera_tvm.ir.graph import dims
 from tessera_tvm.ir.types import Dim, Shape, is_empty, is_one, numel, type_shape
 from tessera_tvm.schedules.common import casts
 from tessera_tvm.schedules.common import index as ix
@@ -54,6 +56,29 @@ def for_elements(
             body(Index.in_row(shape, row, column, axes))
 
         e.for_lanes(length if whole else ix.least(length - start, span), plan.lanes, visit, start)
+
+
+def fill_border(kernel: CpuKernel, target: CpuTarget) -> None:
+    """Write what surrounds the results of a kernel that ends by padding them."""
+    call, whole = kernel.padding, type_shape(kernel.output.ty)
+    inner, widths, dtype = (
+        type_shape(call.args[0].ty),
+        dims(call.attrs.pad_width),
+        str(call.ty.dtype),
+    )
+    plan = LoopPlan("", target.lanes(dtype), 8 * task_grain(target))
+    fill = casts.convert(vec.number(call.attrs.pad_value, "float64"), dtype)
+
+    def put(corner: list[Dim], at: Index) -> None:
+        kernel.store(Index(whole, list(map(ix.add, at.coords, corner))), fill)
+
+    for axis in range(len(whole)):
+        before, after = widths[2 * axis : 2 * axis + 2]
+        for start, width in ((0, before), (ix.add(inner[axis], before), after)):
+            corner = [*widths[: 2 * axis : 2], start, *[0] * (len(whole) - axis - 1)]
+            if width:
+                strip = (*inner[:axis], width, *whole[axis + 1 :])
+                for_elements(kernel.e, plan, strip, partial(put, corner))
 
 
 def _emit_map(kernel: CpuKernel, plan: LoopPlan) -> None:

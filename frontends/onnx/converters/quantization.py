@@ -41,7 +41,7 @@ def saturated(x: Value, to: str) -> Any:
     """Whole numbers in a float tensor, brought into the range of an integer type."""
     limits = ml_dtypes.iinfo(numpy_dtype(to))
     x = P.cast(x, "float64") if limits.bits > 16 else P.widen(x)
-    bounded = P.where(P.gt(x, limits.min), P.minimum(x, limits.max), limits.min)
+    bounded = P.minimum(P.where(P.gt(x, limits.min), x, limits.min), limits.max)
     return narrow.convert(P.cast(bounded, "int32"), to)
 
 
