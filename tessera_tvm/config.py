@@ -46,6 +46,10 @@ def kernel_folder() -> Path:
     return Path(os.path.expanduser(chosen or "~/.tessera"), "kernels")
 
 
+def model_folder() -> Path:
+    return kernel_folder().with_name("models")
+
+
 def rocm_root() -> Path:
     return Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
 

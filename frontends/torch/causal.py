@@ -30,6 +30,10 @@ def _refusal(problem: str) -> ExportError:
     )
 
 
+def _idle(*_: Any, **__: Any) -> Any:
+    raise _refusal(f"it was left with the attention {_NAME!r}")
+
+
 class Step(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -118,4 +122,4 @@ def as_step(model: Any) -> Iterator[tuple[Step, tuple[Any, ...]]]:
         yield step, (tokens[4:], *past)
     finally:
         model.set_attn_implementation(before)
-        AttentionInterface.register(_NAME, None)  # or the library would keep the model alive
+        AttentionInterface.register(_NAME, _idle)  # or the library would keep the model alive

@@ -67,14 +67,14 @@ def store(key: str, contents: bytes) -> None:
         with replacing(folder / key, durable=False) as file:
             file.write(_checksum(key, contents) + contents)
         if random.SystemRandom().random() < _PRUNE_ODDS:
-            prune(_MOST_BYTES)
+            prune(folder, _MOST_BYTES)
     except OSError as error:
         LOG.debug("cannot keep a kernel in %s: %s", folder, error)
 
 
-def prune(room: int) -> None:
+def prune(folder: Path, room: int) -> None:
     """Remove the files that were used longest ago, until the rest fit."""
-    files = [(path.stat(), path) for path in config.kernel_folder().glob(_FILES)]
+    files = [(path.stat(), path) for path in folder.glob(_FILES)]
     for status, path in sorted(files, key=lambda pair: -pair[0].st_mtime):
         if (room := room - status.st_size) < 0:
             path.unlink(missing_ok=True)

@@ -42,6 +42,7 @@ class Code:
     units: list[Unit]
     layout: Layout
     device: GpuCode | None
+    sources: Any  # for a CPU, the TIR from which `units_of` makes the units again
 
     def write_objects(self, folder: Path) -> list[Path]:
         paths = [folder / f"unit{n}.o" for n in range(len(self.units))]
@@ -83,8 +84,8 @@ def _in_units(build: Any, items: Sequence[Any], size: int, blame: Any) -> list[A
     return _each(unit, (items[n : n + size] for n in range(0, len(items), size)))
 
 
-def _for_cpu(module: Any, spans: dict[Any, Any], llvm: Any, cached: bool) -> tuple[list[Unit], Any]:
-    """A unit for each kernel, and the module with each kernel's symbol.
+def _for_cpu(module: Any, spans: dict[Any, Any], llvm: Any, cached: bool) -> tuple[Any, Any]:
+    """A name and a unit for each kernel, and the module with each kernel's symbol.
 
     A symbol comes from the kernel's contents, so that other models can use its object file.
     """
@@ -97,16 +98,22 @@ def _for_cpu(module: Any, spans: dict[Any, Any], llvm: Any, cached: bool) -> tup
         lower = partial(_lowered, name, function, llvm)
         units.setdefault(key, (name, Unit(lower, llvm, key if cached else None)))
 
-    def build(pair: tuple[Any, Unit]) -> Unit:
+    def build(pair: tuple[Any, Unit]) -> tuple[Any, Unit]:
         with _blaming(pair[0].name_hint, spans[pair[0]]):
             pair[1].object_file()
-        return pair[1]
+        return pair
 
     return _each(build, units.values()), tvm.IRModule(functions)
 
 
 def _lowered(name: Any, function: Any, llvm: Any) -> list[Any]:
     return [lower_kernel(name, function, llvm)]
+
+
+def units_of(sources: Any, llvm: Any) -> list[Unit]:
+    kernels, host = sources
+    units = [Unit(partial(_lowered, name, tir, llvm), llvm, None) for name, tir in kernels]
+    return [*units, Unit(lambda: host, llvm, None)]
 
 
 def _for_gpu(module: Any, spans: dict[Any, Any], target: GpuTarget) -> tuple[list[Any], GpuCode]:
@@ -132,11 +139,12 @@ def generate(
     spans: dict[Any, Any] = {}
     for call in (call for call in calls if callee(call) is not None):
         spans.setdefault(callee(call), call.span)
-    device = None
+    device, kernels = None, []
     if isinstance(target, GpuTarget):
         units, device = _for_gpu(module, spans, target)
     else:
-        units, module = _for_cpu(module, spans, target.llvm, cached)
+        named, module = _for_cpu(module, spans, target.llvm, cached)
+        units, kernels = [unit for _, unit in named], [(name, module[name]) for name, _ in named]
     with _blaming("the host function", None):
         host, layout = host_functions(module, weights, symbols, target)
         units.append(
@@ -144,4 +152,4 @@ def generate(
         )
         for unit in units:
             unit.object_file()
-    return Code(units, layout, device)
+    return Code(units, layout, device, (kernels, host))

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from tessera_tvm.compiler import progress
-from tessera_tvm.compiler.assemble import assemble, check_toolchain
-from tessera_tvm.compiler.lowering import Lowering
+from tessera_tvm.compiler.assemble import check_toolchain
+from tessera_tvm.compiler.cache import assemble_once
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.compiler.program import Program
 from tessera_tvm.errors import OptionError
@@ -92,7 +92,7 @@ def compile(
 
         artifact = tuned_briefly(program._imported, options, example_inputs)
     else:
-        artifact = assemble(Lowering(program._imported, options))
+        artifact = assemble_once(program._imported, options)
     model = CompiledModel(artifact, threads, timeout)
     LOG.info("compiled %r", model)
     return model

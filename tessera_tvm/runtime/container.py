@@ -35,6 +35,7 @@ VERSION = 2  # adds code for a GPU; a model without any is written as version 1
 # Magic, version, CRC-32 of all that follows the prefix, offset of the header, size of the file.
 _PREFIX = struct.Struct("<8sIIQQ")
 _WEIGHT_ALIGNMENT = 1 << 16  # the largest page size in use
+_CHUNK = 8 << 20
 _DEVICE_FIELDS = ("vendor", "arch", "emulated", "replayable", "checks", "kernels")
 
 # The dataclasses that a header may hold, each written as {"<class name>": [its fields]}.
@@ -64,8 +65,8 @@ def is_artifact(path: str | os.PathLike[str]) -> bool:
     return False
 
 
-def write(artifact: Artifact, path: str | os.PathLike[str]) -> None:
-    with replacing(path) as file:
+def write(artifact: Artifact, path: str | os.PathLike[str], durable: bool = True) -> None:
+    with replacing(path, durable) as file:
         _write_contents(artifact, file)
 
 
@@ -139,6 +140,16 @@ def _map(name: str) -> memoryview:
         ) from error
 
 
+def _checksum(contents: Any) -> int:
+    """Pages are let go as they are read, so the unused rows of an embedding are never resident."""
+    checksum = 0
+    for start in range(0, len(contents), _CHUNK):
+        checksum = zlib.crc32(contents[start or _PREFIX.size : start + _CHUNK], checksum)
+        with contextlib.suppress(OSError):  # a process may have locked its memory
+            contents.obj.madvise(mmap.MADV_DONTNEED, start, _CHUNK)
+    return checksum
+
+
 def _verify(contents: memoryview, name: str) -> int:
     """Check the prefix and the checksum, and return the offset of the header."""
     if not MAGIC.startswith(contents[: len(MAGIC)]):
@@ -157,7 +168,7 @@ def _verify(contents: memoryview, name: str) -> int:
     if len(contents) != size:
         fault = "truncated" if len(contents) < size else "too long"
         raise _damaged(name, f"it is {fault}, with {len(contents):,} bytes in place of {size:,}")
-    if zlib.crc32(contents[_PREFIX.size :]) != checksum:
+    if _checksum(contents) != checksum:
         raise _damaged(name, "its checksum does not match")
     return header_offset
 

@@ -1,10 +1,13 @@
 import os
 
 import numpy as np
+import pytest
+import torch
 from tvm.relax import const
 from tvm.relax import op as R
 
 import tessera_tvm as tessera
+from tessera_tvm.compiler import cache as models
 from tessera_tvm.passes.target import cache
 from tessera_tvm.passes.target.units import Unit
 from tests.relax_kit import module_of, noise
@@ -44,5 +47,49 @@ def test_the_least_used_go_first(records):
         cache.store(key, bytes(100))
         os.utime(records / "kernels" / key, (age, age))
     assert cache.find("a" * 64)
-    cache.prune(300)
+    cache.prune(records / "kernels", 300)
     assert sorted(path.name[0] for path in (records / "kernels").iterdir()) == ["a", "c"]
+
+
+class Deep(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(9, 8)
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(24)))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, ids):
+        self.calls += 1
+        return {"y": self.layers(self.table(ids)) + self.calls}
+
+
+@torch.no_grad()
+def test_a_whole_model_is_kept(monkeypatch, records, caplog):
+    lowered, original = [], models.assemble
+    monkeypatch.setattr(models, "assemble", lambda x: lowered.append(x) or original(x))
+    net, ids = Deep().eval(), torch.arange(5)
+
+    def is_new(**options):
+        lowered.clear()
+        model = tessera.compile(net, (ids,), **options)
+        for _ in range(2):
+            torch.testing.assert_close(model(ids), net(ids))
+        net.calls.zero_()
+        return bool(lowered), model
+
+    (first, cold), (second, cached) = is_new(), is_new()
+    assert (first, second) == (True, False)
+    for level in ("graph", "schedule", "tile", "target"):
+        assert str(cached.inspect(level)) == str(cold.inspect(level))
+    with pytest.raises(tessera.errors.RuntimeError, match=r"test_cache\.py"):
+        cached(ids + 5)
+
+    net.layers[-1].bias[0] += 1
+    assert [is_new()[0], is_new()[0]] == [True, False]
+    assert is_new(guards=False)[0] and is_new(disabled_passes=["fuse"])[0]
+    for path in (records / "models").iterdir():
+        path.write_bytes(path.read_bytes()[:-1])
+    assert is_new()[0] and "damaged" in caplog.text
+    tessera.tune(net, (ids,), budget=1)
+    net.calls.zero_()
+    assert is_new()[0]

@@ -61,3 +61,15 @@ def test_dequantized_operands(scale_shape, count):
     np.testing.assert_allclose(
         tessera.compile(module_of(product, a))(a), expected, rtol=1e-6, atol=0.05
     )
+
+
+@pytest.mark.parametrize(("scale", "count"), [(0.5, 1), (-0.5, 0)])
+def test_pooling_codes(scale, count):
+    x, zero = codes("int8", 1, 5, 7, 7), np.array(9, "i1")
+
+    def pool(x):
+        return R.nn.max_pool2d(centred(x, zero, "float32") * const(scale), 3, 2, 1)
+
+    assert fired(module_of(pool, x))["pool_codes"] == count
+    expected = F.max_pool2d((torch.tensor(x).float() - 9) * scale, 3, 2, 1)
+    np.testing.assert_array_equal(tessera.compile(module_of(pool, x))(x), expected)

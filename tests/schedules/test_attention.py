@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -91,3 +93,18 @@ def test_a_cache_and_new_keys_are_read_apart(target, queries):
     model = tessera.compile(module_of(step, *inputs), target=target)
     assert "concat" not in model.inspect("schedule")
     np.testing.assert_allclose(model(*inputs), reference(q, k, v, mask), rtol=1e-4, atol=1e-5)
+
+
+def test_bfloat16_pairs(target):
+    q, k, v = (torch.tensor(x).bfloat16().float().numpy() for x in operands(2, 75, 301))
+    mask = hiding(2, 1, 75, 301)
+    mask[0, 0, 3], mask[1, ..., 200:] = -np.inf, -np.inf
+
+    def variants(q, k, v, mask):
+        return attend(q, k, v, mask), attend(q, k, v, causal=True)
+
+    target = dataclasses.replace(target, bfloat16_dot=True)
+    model = tessera.compile(module_of(variants, q, k, v, mask), target=target, precision="bf16")
+    assert "attention(dot=" in model.inspect("schedule")
+    expected = reference(q, k, v, mask), reference(q, k, v, causal=True)
+    np.testing.assert_allclose(model(q, k, v, mask), expected, rtol=2**-7, atol=2**-7)

@@ -139,3 +139,17 @@ def test_winograd(target, image, columns, padding, tile):
     assert "# plan: winograd" in model.inspect("schedule")
     assert f"tile={tile}" in model.inspect("schedule") or target.vector_bytes < 64
     close(model(x), F.conv2d(torch.tensor(x), torch.tensor(w), padding=padding).relu().numpy())
+
+
+@pytest.mark.parametrize("groups", [1, 19])
+def test_results_are_stored_within_their_padding(target, groups):
+    w, widths = noise(19, 19 // groups, 3, 3), [0, 1, 2, 0, 0, 3, 1, 2]
+
+    def padded(x):
+        return R.nn.pad(R.nn.relu(convolve(x, w, groups=groups)), widths, pad_value=-2.5)
+
+    model = tessera.compile(module_of(padded, (("n", 19, "h", 9), "float32")), target=target)
+    assert "relu_pad" in model.inspect("schedule")
+    for x in (noise(2, 19, 8, 9), noise(1, 19, 3, 9), noise(0, 19, 4, 9)):
+        y = F.conv2d(torch.tensor(x), torch.tensor(w), groups=groups).relu().numpy()
+        close(model(x), np.pad(y, np.reshape(widths, (4, 2)), constant_values=-2.5))

@@ -137,6 +137,16 @@ def kept(key: Key) -> tuple[Trial, str] | None:
     return (record.kept, key.policy) if record and record.kept else None
 
 
+def fingerprint() -> list[tuple[str, int, int]]:
+    """What changes whenever a record does."""
+    found = []
+    with contextlib.suppress(OSError):
+        for path in sorted(config.cache_folder().glob(_FILES)):
+            with contextlib.suppress(OSError):
+                found.append((path.name, path.stat().st_ino, path.stat().st_mtime_ns))
+    return found
+
+
 def stored() -> list[Record]:
     with _failing_as(f"read {config.cache_folder()}"):
         found = map(_read, sorted(config.cache_folder().glob(_FILES)))

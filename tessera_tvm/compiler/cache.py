@@ -1,0 +1,149 @@
+"""Whole models that earlier compilations made for a CPU, by everything that went into them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+
+from tessera_tvm import config
+from tessera_tvm.compiler import text
+from tessera_tvm.compiler.assemble import assemble
+from tessera_tvm.compiler.link import find_compiler
+from tessera_tvm.compiler.lowering import Lowering
+from tessera_tvm.compiler.options import Options
+from tessera_tvm.errors import ArtifactError
+from tessera_tvm.ir.graph import Graph
+from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.types import nbytes
+from tessera_tvm.ir.weights import Weight
+from tessera_tvm.logging import LOG
+from tessera_tvm.passes.target.cache import prune
+from tessera_tvm.passes.target.codegen import units_of
+from tessera_tvm.runtime import container
+from tessera_tvm.runtime.artifact import Artifact, allocate_weights
+from tessera_tvm.runtime.tuning import records
+from tessera_tvm.target import CpuTarget
+
+_MOST_BYTES = 3 << 30
+_LARGEST_MODEL = 1 << 30
+_FEWEST_OPERATORS = 64  # the passes take no time on fewer
+_WATCHING = ("TESSERA_DISABLE_CACHE", "TESSERA_DEBUG_IR", "TESSERA_KEEP_PTX")
+
+
+def assemble_once(imported: Imported, options: Options) -> Artifact:
+    if not _is_worth_keeping(imported) or not _is_repeatable(options):
+        return assemble(Lowering(imported, options))
+    path, state = config.model_folder() / _digest(imported, options), records.fingerprint()
+    if artifact := _find(path, imported, options.target.llvm):
+        return artifact
+    artifact = assemble(lowering := Lowering(imported, options))
+    if state == records.fingerprint():  # or another process has been tuning meanwhile
+        _store(path, artifact, lowering)
+    return artifact
+
+
+def _is_worth_keeping(imported: Imported) -> bool:
+    size = sum(nbytes(weight.shape, weight.dtype) for weight in imported.weights.values())
+    return (
+        size <= _LARGEST_MODEL and len(Graph(imported.module["main"]).values) >= _FEWEST_OPERATORS
+    )
+
+
+def _is_repeatable(options: Options) -> bool:
+    """Not if the user's own code takes part, or someone wants to see the passes run."""
+    outer = tvm.transform.PassContext.current()
+    theirs = options.extra_passes, outer.instruments, outer.disabled_pass, outer.config
+    watched = any(map(config.is_set, _WATCHING)) or LOG.isEnabledFor(logging.DEBUG)
+    return isinstance(options.target, CpuTarget) and not watched and not any(map(len, theirs))
+
+
+@cache
+def _compiler_version() -> str:
+    digest, package = hashlib.sha256(), Path(config.__file__).parent
+    for folder, children, names in os.walk(package, followlinks=True):
+        children.sort()
+        for name in sorted(name for name in names if name.endswith((".py", ".c", ".h"))):
+            digest.update(Path(folder, name).read_bytes())
+    return " ".join([digest.hexdigest(), *map(metadata.version, ("apache-tvm", "numpy"))])
+
+
+def _weight_digest(weight: Weight) -> str:
+    contents = np.ascontiguousarray(weight.array()).reshape(-1).view(np.uint8)
+    return hashlib.sha256(contents.data).hexdigest()
+
+
+def _digest(imported: Imported, options: Options) -> str:
+    signature = imported.signature
+    with ThreadPoolExecutor(config.usable_cores()) as pool:
+        weights = pool.map(_weight_digest, imported.weights.values())
+        parts = (
+            _compiler_version(),
+            find_compiler(options.target.triple),
+            sorted(config.tessera_variables().items()),
+            records.fingerprint(),
+            sorted(options.disabled),
+            [item for item in vars(options).items() if item[0] not in ("disabled", "tuned")],
+            (imported.name, imported.sizes_checked),
+            (signature.inputs, signature.outputs, signature.symbols, signature.state),
+            tvm.ir.save_json(imported.module),  # with its places, which errors name
+            list(zip(imported.weights, weights, strict=True)),
+        )
+    return hashlib.sha256("\n".join(map(str, parts)).encode()).hexdigest()
+
+
+def _store(path: Path, artifact: Artifact, lowering: Lowering) -> None:
+    """An entry is an artifact that holds its IR serialized, since printing it takes long."""
+    try:
+        whole = tvm_ffi.convert({**lowering.modules, "target": lowering.code().sources})
+        texts = {"graph": tvm.ir.save_json(whole)}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        entry = dataclasses.replace(artifact, ir=lambda level: texts.get(level, ""))
+        container.write(entry, path, durable=False)
+        prune(path.parent, _MOST_BYTES)
+    except (OSError, ArtifactError) as error:
+        LOG.debug("cannot keep the model in %s: %s", path.parent, error)
+
+
+def _find(path: Path, imported: Imported, llvm: Any) -> Artifact | None:
+    if not os.path.exists(path):
+        return None
+    try:
+        entry = container.read(path)
+    except ArtifactError as error:
+        LOG.warning("compiling again, since %s", error.message)
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    weights = allocate_weights(entry.weights.nbytes)  # a file's pages are not huge ones
+    weights[:] = entry.weights
+    return dataclasses.replace(
+        entry,
+        signature=dataclasses.replace(imported.signature, outputs=entry.signature.outputs),
+        weights=weights,
+        state=tuple(map(np.array, entry.state)),
+        ir=_texts(entry.ir("graph"), llvm),
+    )
+
+
+def _texts(serialized: str, llvm: Any) -> Callable[[str], str]:
+    @cache
+    def level_text(level: str) -> str:
+        found = tvm.ir.load_json(serialized)[level]
+        if level == "target":
+            return text.target_text(units_of(found, llvm), None)
+        return text.module_text(found)
+
+    return level_text
