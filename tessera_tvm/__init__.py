@@ -13,10 +13,12 @@ from tessera_tvm.runtime.generator import Generator
 from tessera_tvm.runtime.model import CompiledModel, load
 
 if TYPE_CHECKING:
-    from tessera_tvm import autotune
+    from tessera_tvm import autotune, graph, profile, profiler
     from tessera_tvm.compiler.api import compile, import_model
     from tessera_tvm.compiler.generation import compile_generator
     from tessera_tvm.compiler.program import Program
+    from tessera_tvm.explorer.comparison import compare
+    from tessera_tvm.explorer.view import explore
     from tessera_tvm.frontends.extend import Unsupported, converts
     from tessera_tvm.harness.bisection import bisect
     from tessera_tvm.harness.minimize import minimize
@@ -35,16 +37,21 @@ __all__ = [
     "Unsupported",
     "autotune",
     "bisect",
+    "compare",
     "compile",
     "compile_generator",
     "converts",
     "errors",
+    "explore",
     "find_risks",
+    "graph",
     "import_model",
     "load",
     "logging",
     "minimize",
     "mix_precision",
+    "profile",
+    "profiler",
     "scan_opt_levels",
     "triage",
     "triage_components",
@@ -57,6 +64,8 @@ _MODULES = {
     "compiler.generation": ("compile_generator",),
     "harness.precision": ("mix_precision",),
     "compiler.program": ("Program",),
+    "explorer.comparison": ("compare",),
+    "explorer.view": ("explore",),
     "frontends.extend": ("Unsupported", "converts"),
     "harness.bisection": ("bisect",),
     "harness.minimize": ("minimize",),
@@ -72,7 +81,7 @@ _LAZY = {name: module for module, names in _MODULES.items() for name in names}
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("tessera-tvm")
-    if name == "autotune":
+    if name in ("autotune", "graph", "profile", "profiler"):
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -32,6 +32,10 @@ def log_level() -> str:
     return os.environ.get("TESSERA_LOG_LEVEL", "").strip()
 
 
+def trace_file() -> str:
+    return os.environ.get("TESSERA_PROF_TRACE", "").strip()
+
+
 def debug_root() -> Path:
     return Path(os.environ.get("TESSERA_DEBUG_DIR") or "tessera-debug")
 

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import builtins
+import itertools
 import linecache
+import os
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, ClassVar
+
+from tessera_tvm.display import Document, facts
 
 __all__ = [
     "CODES",
@@ -120,6 +125,19 @@ class TesseraError(Exception):
         if self.hints:
             lines.append("  hints: " + "\n         ".join(self.hints))
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        source = self.location.source if self.location else ""
+        rows = ("phase", self.phase), ("pass", self.pass_name), ("where", self.where), ("", source)
+        hints = (("hint", hint) for hint in self.hints)
+        return Document(self.code, self.message, facts(*rows, *hints))._repr_html_()
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of the compiler's frames. `%debug` still has them."""
+        package, frames = os.path.dirname(__file__), traceback.extract_tb(self.__traceback__)
+        theirs = itertools.takewhile(lambda x: not x.filename.startswith(package), frames)
+        shown = [x for x in theirs if "/IPython/" not in x.filename]
+        return [*map(str.rstrip, traceback.format_list(shown)), f"{type(self).__name__}: {self}"]
 
     def as_dict(self) -> dict[str, Any]:
         """The error as data that JSON can hold."""

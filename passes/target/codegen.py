@@ -42,6 +42,7 @@ class Code:
     units: list[Unit]
     layout: Layout
     device: GpuCode | None
+    symbols: dict[str, list[str]]  # by kernel, the names of its functions in the generated code
     sources: Any  # for a CPU, the TIR from which `units_of` makes the units again
 
     def write_objects(self, folder: Path) -> list[Path]:
@@ -116,20 +117,23 @@ def units_of(sources: Any, llvm: Any) -> list[Unit]:
     return [*units, Unit(lambda: host, llvm, None)]
 
 
-def _for_gpu(module: Any, spans: dict[Any, Any], target: GpuTarget) -> tuple[list[Any], GpuCode]:
-    """The host functions that launch kernels, and the kernels."""
+def _for_gpu(module: Any, spans: dict[Any, Any], target: GpuTarget) -> tuple[Any, GpuCode, Any]:
+    """The host functions that launch kernels, the kernels, and their symbols."""
     check_tools(target)
     kernels: list[DeviceKernel] = []
     stubs: list[Any] = []
     origins: dict[str, tuple[str, Any]] = {}
+    symbols: dict[str, list[str]] = {}
     for name, span in spans.items():
         origin, first = (name.name_hint, span), len(kernels)
         with _blaming(*origin):
             stubs.append(split_kernel(name, module[name], kernels, target.llvm))
         origins |= {kernel.name: origin for kernel in kernels[first:]}
+        symbols[name.name_hint] = [kernel.name for kernel in kernels[first:]]
     size = min(-(-len(kernels) // config.usable_cores()), _MOST_GPU_KERNELS) or 1
     units = _in_units(partial(build_unit, target=target), kernels, size, lambda x: origins[x.name])
-    return [Unit(lambda: stubs, target.llvm, None)] if stubs else [], GpuCode(target, units)
+    launchers = [Unit(lambda: stubs, target.llvm, None)] if stubs else []
+    return launchers, GpuCode(target, units), symbols
 
 
 def generate(
@@ -141,10 +145,11 @@ def generate(
         spans.setdefault(callee(call), call.span)
     device, kernels = None, []
     if isinstance(target, GpuTarget):
-        units, device = _for_gpu(module, spans, target)
+        units, device, linked = _for_gpu(module, spans, target)
     else:
         named, module = _for_cpu(module, spans, target.llvm, cached)
         units, kernels = [unit for _, unit in named], [(name, module[name]) for name, _ in named]
+        linked = {name.name_hint: [symbol_of(name, module[name])] for name in spans}
     with _blaming("the host function", None):
         host, layout = host_functions(module, weights, symbols, target)
         units.append(
@@ -152,4 +157,4 @@ def generate(
         )
         for unit in units:
             unit.object_file()
-    return Code(units, layout, device, (kernels, host))
+    return Code(units, layout, device, linked, (kernels, host))

@@ -63,3 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def tune_main() -> int:
     """`tessera-tune` is another name for `tessera tune`."""
     return main(["tune", *sys.argv[1:]])
+
+
+def prof_main() -> int:
+    """`tessera-prof` is another name for `tessera prof`."""
+    return main(["prof", *sys.argv[1:]])

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import NoReturn
 
-from tessera_tvm.cli import commands, diagnosis, tuning
+from tessera_tvm.cli import commands, diagnosis, profiling, tuning
 from tessera_tvm.cli.report import Facts
 from tessera_tvm.errors import OptionError
 from tessera_tvm.harness.sources import EXAMPLES
@@ -53,6 +53,15 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("ir", commands.ir).add_argument
     add("--level", choices=LEVELS, default="graph", help="default: graph")
     add("--risks", action="store_true", help="list bool arithmetic, mixed dtypes and the like")
+    add("--html", metavar="FILE", help="write the explorer there, even if compiling fails")
+    add = command("prof", profiling.prof).add_argument
+    add("--seconds", type=_non_negative(float), default=1.0, help="how long to time (default: 1)")
+    add("--metrics", metavar="NAME,...", help="flops, bandwidth or occupancy (default: all)")
+    add("--trace", metavar="FILE", help="write a Chrome trace, which Perfetto opens")
+    add("--roofline", metavar="FILE", help="write a roofline plot, as SVG")
+    add("-o", "--output", metavar="FILE", help="save the profile, as JSON")
+    add("--compare", metavar="FILE", help="also show what has changed since a saved profile")
+    add("--crash-dump", metavar="FOLDER", help="try the model apart first, and dump it if it fails")
     add = command("triage", diagnosis.triage).add_argument
     add(
         "-o",

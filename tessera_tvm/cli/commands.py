@@ -46,9 +46,9 @@ def compile_(args: Namespace) -> Facts:
         raise OptionError(f"{args.model} is compiled already", hints="use `tessera run` or `bench`")
     path = args.output or f"{source.name}.tessera"
     check_destination(path, args)
-    model, facts = _build(source, args)
+    model, facts = build_model(source, args)
     if args.verify:
-        _call(model, source, feeds, args, facts)
+        first_call(model, source, feeds, args, facts)
     model.save(path)
     return facts | _saved(path)
 
@@ -59,8 +59,8 @@ def run(args: Namespace) -> Facts:
     if args.output:
         check_output_path(args.output, 1)
         check_destination(args.output, args)
-    model, facts = _build(source, args)
-    _, outputs = _call(model, source, feeds, args, facts)
+    model, facts = build_model(source, args)
+    _, outputs = first_call(model, source, feeds, args, facts)
     if not args.output:
         return facts
     check_output_path(args.output, len(outputs))
@@ -71,11 +71,11 @@ def run(args: Namespace) -> Facts:
 def bench(args: Namespace) -> Facts:
     """Time a model's calls."""
     source, feeds = open_model(args)
-    model, facts = _build(source, args)
-    inputs, _ = _call(model, source, feeds, args, facts)
+    model, facts = build_model(source, args)
+    inputs, _ = first_call(model, source, feeds, args, facts)
     positional, named = as_arguments(model.signature, inputs)
-    _time(lambda: model(*positional, **named), args.seconds / 10)  # to warm up
-    milliseconds = 1e3 * np.array(_time(lambda: model(*positional, **named), args.seconds))
+    time_calls(lambda: model(*positional, **named), args.seconds / 10)  # to warm up
+    milliseconds = 1e3 * np.array(time_calls(lambda: model(*positional, **named), args.seconds))
     facts["latency"] = {
         "median_ms": float(np.median(milliseconds)),
         "min_ms": float(milliseconds.min()),
@@ -100,7 +100,9 @@ def bench(args: Namespace) -> Facts:
 
 def ir(args: Namespace) -> Facts:
     """Print a model at one level of the compiler."""
-    source, _ = open_model(args)
+    source, feeds = open_model(args)
+    if args.html:
+        return _explore(source, feeds, args)
     if args.risks:
         given = source.model, source.example_inputs
         risks = tessera_tvm.find_risks(*given, dynamic_shapes=source.dynamic_shapes)
@@ -115,6 +117,22 @@ def ir(args: Namespace) -> Facts:
             )
             listing = program.lower(args.level, **compile_options(args))
     return {"model": source.name, "level": args.level, "text": str(listing)}
+
+
+def _explore(source: Source, feeds: list[Feed], args: Namespace) -> Facts:
+    from tessera_tvm.explorer import builds, view
+
+    check_destination(args.html, args)
+    options = compile_options(args)
+    options |= {"dynamic_shapes": source.dynamic_shapes} if source.dynamic_shapes else {}
+    with showing_progress(source.name):
+        build = builds.build(source.model, source.example_inputs, options)
+    build.feeds, build.seed = feeds, args.seed
+    view.view_of(build, measure=True).save(args.html)
+    if build.error:
+        build.error.hints.append(f"{args.html} shows the model up to there")
+        raise build.error
+    return {"model": source.name} | _saved(args.html)
 
 
 def compile_options(args: Namespace) -> dict[str, Any]:
@@ -153,7 +171,7 @@ def check_destination(path: str, args: Namespace) -> None:
         raise OptionError(f"writing {path} would replace the model", hints="choose another name")
 
 
-def _build(source: Source, args: Namespace) -> tuple[CompiledModel, Facts]:
+def build_model(source: Source, args: Namespace) -> tuple[CompiledModel, Facts]:
     start = time.perf_counter()
     if source.is_compiled:
         model = load(source.model, args.threads, timeout=args.timeout)
@@ -170,7 +188,7 @@ def _build(source: Source, args: Namespace) -> tuple[CompiledModel, Facts]:
     return model, {"model": source.name, "compile_seconds": time.perf_counter() - start}
 
 
-def _call(
+def first_call(
     model: CompiledModel, source: Source, feeds: list[Feed], args: Namespace, facts: Facts
 ) -> tuple[dict[int, np.ndarray], dict[str, np.ndarray]]:
     """Make the first call, check it if asked to, and add both to the facts."""
@@ -197,7 +215,7 @@ def _call(
     return inputs, outputs
 
 
-def _time(call: Callable[[], Any], seconds: float) -> list[float]:
+def time_calls(call: Callable[[], Any], seconds: float) -> list[float]:
     times: list[float] = []
     stop = time.perf_counter() + seconds
     while (start := time.perf_counter()) < stop or len(times) < _FEWEST_CALLS:

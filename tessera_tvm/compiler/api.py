@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from tessera_tvm.compiler import progress
 from tessera_tvm.compiler.assemble import check_toolchain
@@ -16,6 +18,20 @@ from tessera_tvm.logging import LOG
 from tessera_tvm.passes.schedule import tuned
 from tessera_tvm.runtime.model import CompiledModel, check_timeout
 
+Made = TypeVar("Made")
+
+_latest: deque[weakref.ref[Any]] = deque(maxlen=16)
+
+
+def _noted(made: Made) -> Made:
+    _latest.append(weakref.ref(made))
+    return made
+
+
+def latest() -> Any:
+    """The newest model or program that still exists; None if there is none."""
+    return next(filter(None, (reference() for reference in reversed(list(_latest)))), None)
+
 
 def import_model(source: Any, example_inputs: Any = None, *, dynamic_shapes: Any = None) -> Program:
     """Export and import a model, without compiling it. The arguments are those of `compile`."""
@@ -23,7 +39,7 @@ def import_model(source: Any, example_inputs: Any = None, *, dynamic_shapes: Any
         progress.announce("export", "read or trace the model")
         exported = export_source(source, example_inputs, dynamic_shapes)
         progress.announce("import", "convert its operators")
-        return Program(exported.convert())
+        return _noted(Program(exported.convert()))
     if dynamic_shapes is not None:
         raise OptionError(
             "a Program's shapes were fixed when it was imported",
@@ -95,4 +111,4 @@ def compile(
         artifact = assemble_once(program._imported, options)
     model = CompiledModel(artifact, threads, timeout)
     LOG.info("compiled %r", model)
-    return model
+    return _noted(model)

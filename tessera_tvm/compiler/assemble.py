@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import tempfile
-from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tessera_tvm.compiler import progress, text
+from tessera_tvm.compiler import progress
+from tessera_tvm.compiler.facts import kernel_facts
 from tessera_tvm.compiler.link import find_compiler, link
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.errors import CompileError, TesseraError
@@ -60,8 +59,9 @@ def assemble(lowering: Lowering) -> Artifact:
         code.layout.arena_bytes,
         tuple(code.layout.sites),
         Machine(host.cpu, host.triple, host.features),
-        _texts(lowering.modules, code.units, code.device),
+        lowering.trail,
         device,
+        kernel_facts(lowering.modules["schedule"], code),
     )
 
 
@@ -89,15 +89,3 @@ def _fill_weights(layout: Layout) -> np.ndarray:
         space = memory[offset : offset + nbytes(weight.shape, weight.dtype)]
         space.view(numpy_dtype(weight.dtype)).reshape(weight.shape)[...] = weight.array()
     return memory
-
-
-def _texts(modules: dict[str, Any], units: list[Any], device: Any) -> Callable[[str], str]:
-    """Holds the IR alone, so that a compiled model does not keep its source's weights alive."""
-
-    @cache
-    def level_text(level: str) -> str:
-        if level == "target":
-            return text.target_text(units, device)
-        return text.module_text(modules[level])
-
-    return level_text

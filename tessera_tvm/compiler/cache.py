@@ -7,23 +7,20 @@ import dataclasses
 import hashlib
 import logging
 import os
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
 
 from tessera_tvm import config
-from tessera_tvm.compiler import text
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.link import find_compiler
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import Options
+from tessera_tvm.compiler.trail import Trail
 from tessera_tvm.errors import ArtifactError
 from tessera_tvm.ir.graph import Graph
 from tessera_tvm.ir.imported import Imported
@@ -31,11 +28,10 @@ from tessera_tvm.ir.types import nbytes
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.logging import LOG
 from tessera_tvm.passes.target.cache import prune
-from tessera_tvm.passes.target.codegen import units_of
 from tessera_tvm.runtime import container
 from tessera_tvm.runtime.artifact import Artifact, allocate_weights
 from tessera_tvm.runtime.tuning import records
-from tessera_tvm.target import CpuTarget
+from tessera_tvm.target import CpuTarget, Target
 
 _MOST_BYTES = 3 << 30
 _LARGEST_MODEL = 1 << 30
@@ -47,7 +43,7 @@ def assemble_once(imported: Imported, options: Options) -> Artifact:
     if not _is_worth_keeping(imported) or not _is_repeatable(options):
         return assemble(Lowering(imported, options))
     path, state = config.model_folder() / _digest(imported, options), records.fingerprint()
-    if artifact := _find(path, imported, options.target.llvm):
+    if artifact := _find(path, imported, options.target):
         return artifact
     artifact = assemble(lowering := Lowering(imported, options))
     if state == records.fingerprint():  # or another process has been tuning meanwhile
@@ -107,8 +103,7 @@ def _digest(imported: Imported, options: Options) -> str:
 def _store(path: Path, artifact: Artifact, lowering: Lowering) -> None:
     """An entry is an artifact that holds its IR serialized, since printing it takes long."""
     try:
-        whole = tvm_ffi.convert({**lowering.modules, "target": lowering.code().sources})
-        texts = {"graph": tvm.ir.save_json(whole)}
+        texts = {"graph": lowering.trail.serialized(lowering.code().sources)}
         path.parent.mkdir(parents=True, exist_ok=True)
         entry = dataclasses.replace(artifact, ir=lambda level: texts.get(level, ""))
         container.write(entry, path, durable=False)
@@ -117,7 +112,7 @@ def _store(path: Path, artifact: Artifact, lowering: Lowering) -> None:
         LOG.debug("cannot keep the model in %s: %s", path.parent, error)
 
 
-def _find(path: Path, imported: Imported, llvm: Any) -> Artifact | None:
+def _find(path: Path, imported: Imported, target: Target) -> Artifact | None:
     if not os.path.exists(path):
         return None
     try:
@@ -134,16 +129,5 @@ def _find(path: Path, imported: Imported, llvm: Any) -> Artifact | None:
         signature=dataclasses.replace(imported.signature, outputs=entry.signature.outputs),
         weights=weights,
         state=tuple(map(np.array, entry.state)),
-        ir=_texts(entry.ir("graph"), llvm),
+        ir=Trail(target, stored=entry.ir("graph")),
     )
-
-
-def _texts(serialized: str, llvm: Any) -> Callable[[str], str]:
-    @cache
-    def level_text(level: str) -> str:
-        found = tvm.ir.load_json(serialized)[level]
-        if level == "target":
-            return text.target_text(units_of(found, llvm), None)
-        return text.module_text(found)
-
-    return level_text

@@ -27,10 +27,7 @@ class Keeper:
     def module(self, after: str, module: Any) -> None:
         if not config.is_set("TESSERA_DEBUG_IR"):
             return
-        try:
-            listing = text.module_text(module)
-        except Exception:  # a user's module, or what their pass made of one, need not be flat
-            listing = module.script()
+        listing = text.any_module_text(module)
         self._write(f"{next(self._numbers):02}-{Path(after).name}.txt", listing.encode())
 
     def code(self, code: Code) -> None:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from typing import Any
 
-from tessera_tvm.compiler import progress, text
+from tessera_tvm.compiler import progress
 from tessera_tvm.compiler.debugging import Keeper
 from tessera_tvm.compiler.options import Options
+from tessera_tvm.compiler.trail import Stage, Trail
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.logging import LOG
 from tessera_tvm.passes import pipeline
 from tessera_tvm.passes.target import codegen
-from tessera_tvm.runtime.listing import Listing
 
 
 class Lowering:
@@ -24,17 +25,24 @@ class Lowering:
         self.context = options.context()
         self.context.sizes_checked = imported.sizes_checked
         self.weights = Weights(imported.weights)
-        self.modules: dict[str, Any] = {}
+        self.trail = Trail(options.target)
+        self.modules = self.trail.modules
         self._code: codegen.Code | None = None
         self.keeper, self._started = Keeper(imported.name), 0.0
+        self._rewrites_seen = 0
 
     def starting(self, name: str) -> None:
         progress.announce("compile", name)
         self._started = time.perf_counter()
 
     def finished(self, name: str, module: Any) -> None:
-        LOG.debug("%s took %.3f s", name, time.perf_counter() - self._started)
-        self.keeper.module(name, module)
+        seconds, made = time.perf_counter() - self._started, self.context.rewrites
+        LOG.debug("%s took %.3f s", name, seconds)
+        rules = Counter(x.rule for x in made[self._rewrites_seen :] if x.rule)
+        self._rewrites_seen = len(made)
+        self.trail.stages.append(Stage(name, seconds, dict(rules), module))
+        if module is not None:
+            self.keeper.module(name, module)
 
     def module(self, level: str) -> Any:
         """The IRModule at "graph", "schedule" or "tile"."""
@@ -54,16 +62,20 @@ class Lowering:
     def code(self) -> codegen.Code:
         if self._code is None:
             module, symbols = self.module("tile"), self.imported.signature.symbols
-            progress.announce("compile", "generate_code")
+            self.starting("generate_code")
             names = [symbol.name for symbol in symbols]
             with pipeline.blaming("generate_code"):
                 self._code = codegen.generate(
                     module, self.weights, names, self.options.target, self.options.cached
                 )
+            self.trail.units, self.trail.device = self._code.units, self._code.device
+            self.finished("generate_code", None)
             self.keeper.code(self._code)
         return self._code
 
-    def listing(self, level: str) -> Listing:
+    def text(self, level: str) -> str:
         if level == "target":
-            return Listing(level, text.target_text(self.code().units, self.code().device))
-        return Listing(level, text.module_text(self.module(level)))
+            self.code()
+        else:
+            self.module(level)
+        return self.trail(level)

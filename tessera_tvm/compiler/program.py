@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
+from tessera_tvm.compiler.editing import read_edited
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
+from tessera_tvm.display import Document, facts, scaled
 from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.types import nbytes
 from tessera_tvm.runtime.listing import Listing, check_level
+from tessera_tvm.runtime.model import interface
 from tessera_tvm.runtime.signature import Signature
 
 
@@ -54,7 +59,18 @@ class Program:
             emulate,
             keep_float32,
         )
-        return Lowering(self._imported, options).listing(level)
+        lowering = Lowering(self._imported, options)
+        text = lowering.text(level)
+        if level != "graph":
+            return Listing(level, text)
+        graph = replace(self._imported, module=lowering.module(level), weights=lowering.weights)
+        return Listing(level, text, lambda edited: Program(read_edited(graph, edited)))
+
+    def _repr_html_(self) -> str:
+        weights = self._imported.weights.values()
+        size = scaled(sum(nbytes(x.shape, x.dtype) for x in weights), "B")
+        rows = *interface(self.signature), ("weights", f"{size}, in {len(weights)} tensors")
+        return Document(f"Program {self._imported.name}", facts(*rows))._repr_html_()
 
     def __repr__(self) -> str:
         inputs = ", ".join(spec.name for spec in self.signature.inputs)

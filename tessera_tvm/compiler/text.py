@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import keyword
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from tvm import ir, relax
 
+from tessera_tvm.errors import Location
 from tessera_tvm.ir.graph import Graph, dims, op_name
 from tessera_tvm.ir.location import locations
 from tessera_tvm.ir.types import as_dim, type_shape
@@ -16,10 +18,17 @@ from tessera_tvm.passes.schedule.plans import callee
 from tessera_tvm.passes.target.gpu.code import GpuCode
 from tessera_tvm.schedules.family import PLAN, plan_fields
 
+Line = tuple[str, list[Location]]  # with the places that it came from
+
+UNIT = "; Unit"  # starts each of the parts that LLVM compiled separately
 _MOST_PLACES = 3
 
 
 def module_text(module: Any) -> str:
+    return "".join(f"{line}\n" for line, _ in module_lines(module))
+
+
+def module_lines(module: Any) -> list[Line]:
     """`main` first, then the kernels in the order of their first calls.
 
     Relax is printed a call to a line, with the user's source beside it; TIR as TVMScript.
@@ -32,7 +41,15 @@ def module_text(module: Any) -> str:
             names += dict.fromkeys(
                 x for x in called if isinstance(x, ir.GlobalVar) and x not in names
             )
-    return "\n\n".join(_function_text(name.name_hint, module[name]) for name in names)
+    gap: list[Line] = [("", [])] * 2
+    return [x for name in names for x in (*gap, *_function_lines(name.name_hint, module[name]))][2:]
+
+
+def any_module_text(module: Any) -> str:
+    try:
+        return module_text(module)
+    except Exception:  # a user's module, or what their pass made of one, need not be flat
+        return str(module.script())
 
 
 def target_text(units: Sequence[Any], device: GpuCode | None) -> str:
@@ -45,30 +62,49 @@ def target_text(units: Sequence[Any], device: GpuCode | None) -> str:
         noise.sub("", unit.module().inspect_source("asm")).partition("\t.section\t.debug")[0]
         for unit in units
     ]
+    llvm, assembly = ([f"{UNIT}\n{part}" for part in parts] for parts in (llvm, assembly))
     return "\n".join(["; LLVM IR", *llvm, "; Assembly", *assembly])
 
 
-def _function_text(name: str, function: Any) -> str:
-    lines = []
-    if PLAN in function.attrs:
-        plan = plan_fields(function)
-        family, reason = plan.pop("family"), plan.pop("reason")
-        fields = ", ".join(
-            f"{key}={str(value)[:40]}" for key, value in sorted(plan.items()) if value != ""
-        )
-        lines += [f"# plan: {family}({fields})", f"# reason: {reason}"]
+def plan_text(function: Any) -> tuple[str, str]:
+    """A kernel's plan, and the reason for it."""
+    plan = plan_fields(function)
+    family, reason = plan.pop("family"), plan.pop("reason")
+    fields = (f"{key}={str(value)[:40]}" for key, value in sorted(plan.items()) if value != "")
+    return f"{family}({', '.join(fields)})", str(reason)
+
+
+def one_line(text: Any) -> str:
+    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in str(text))
+
+
+def _function_lines(name: str, function: Any) -> list[Line]:
+    notes = plan_text(function) if PLAN in function.attrs else ()
+    labelled = zip(("plan", "reason"), notes, strict=False)
+    lines: list[Line] = [(f"# {label}: {note}", []) for label, note in labelled]
     if isinstance(function, relax.Function):
-        return "\n".join([*lines, *_Printer(function).lines(name)]) + "\n"
+        return [*lines, *_Printer(function).lines(name)]
     script = function.without_attr(PLAN).script(name=name)
     script = re.sub(r"T\.int64\((-?\d+)\)", r"\1", script).replace(", layout=None", "")
     script = re.sub(r"^def main\(", f"def {name}(", script[script.index("@T.") :], flags=re.M)
-    return "\n".join([*lines, script]) + "\n"
+    return [*lines, *((line, []) for line in script.split("\n"))]
+
+
+def parameter_names(function: Any) -> dict[Any, str]:
+    """Distinct Python names, unlike those of the values in between."""
+    names: dict[str, Any] = {}
+    for var in function.params:
+        name = re.sub(r"\W", "_", var.name, flags=re.ASCII)
+        while name in names or keyword.iskeyword(name) or re.fullmatch(r"\d.*|v\d+|", name):
+            name = f"_{name}"
+        names[name] = var
+    return {var: name for name, var in names.items()}
 
 
 class _Printer:
     def __init__(self, function: Any) -> None:
         self.function, self.graph = function, Graph(function)
-        self.names: dict[Any, str] = {var: var.name for var in function.params}
+        self.names = parameter_names(function)
         self.names |= {var: f"v{n}" for n, var in enumerate(self.graph.values)}
         self.notes: dict[Any, list[str]] = {var: [] for var in self.graph.values}
         if memory.OFFSETS in function.attrs:
@@ -79,30 +115,31 @@ class _Printer:
             ):
                 self.notes[var] = [_storage(block, int(offsets[block])) for block in behind[var]]
 
-    def lines(self, name: str) -> list[str]:
+    def lines(self, name: str) -> list[Line]:
         graph, attrs = self.graph, self.function.attrs
-        lines = [f"def {name}("]
-        lines += [f"    {var.name}: {_type(var.ty)}," for var in graph.inputs]
-        lines += [f"    {var.name}: {_type(var.ty)},  # weight" for var in graph.weights]
-        lines.append("):")
+        head = [f"def {name}("]
+        head += [f"    {self.names[x]}: {type_text(x.ty)}," for x in graph.inputs]
+        head += [f"    {self.names[x]}: {type_text(x.ty)},  # weight" for x in graph.weights]
+        head.append("):")
         if memory.ARENA_BYTES in attrs:
-            lines.append(f"    # arena: {int(attrs[memory.ARENA_BYTES]):,} bytes")
+            head.append(f"    # arena: {int(attrs[memory.ARENA_BYTES]):,} bytes")
+        lines: list[Line] = [(line, []) for line in head]
         for var, value in graph.values.items():
             # A kernel is shared between call sites, so only its callers have places.
-            places = [] if PLAN in attrs else [str(place) for place in locations(value.span)]
-            places = list(dict.fromkeys(places))
-            if len(places) > _MOST_PLACES:
-                places[_MOST_PLACES:] = [f"{len(places) - _MOST_PLACES} more"]
-            notes = "; ".join(filter(None, [*self.notes[var], *places]))
-            line = f"    {self.names[var]}: {_type(var.ty)} = {self._expr(value)}"
-            lines.append(f"{line}  # {notes}" if notes else line)
-        return [*lines, f"    return {', '.join(map(self._expr, graph.outputs))}"]
+            places = [] if PLAN in attrs else locations(value.span)
+            shown = list(dict.fromkeys(map(one_line, places)))
+            if len(shown) > _MOST_PLACES:
+                shown[_MOST_PLACES:] = [f"{len(shown) - _MOST_PLACES} more"]
+            notes = "; ".join(filter(None, [*self.notes[var], *shown]))
+            line = f"    {self.names[var]}: {type_text(var.ty)} = {self._expr(value)}"
+            lines.append((f"{line}  # {notes}" if notes else line, places))
+        return [*lines, (f"    return {', '.join(map(self._expr, graph.outputs))}", [])]
 
     def _expr(self, value: Any) -> str:
         if isinstance(value, ir.GlobalVar):
             return str(value.name_hint)
         if isinstance(value, ir.GenericConst):
-            return f"{value.ty.dtype}({value.value.numpy()!s})"
+            return f"{value.ty.dtype}({'...' if value.ty.ndim else value.value.numpy()!s})"
         if isinstance(value, ir.Tuple | relax.ShapeExpr):
             parts = value.fields if isinstance(value, ir.Tuple) else value.values
             return f"[{', '.join(map(self._expr, parts))}]"
@@ -111,7 +148,7 @@ class _Printer:
         if isinstance(value, ir.Call) and not isinstance(value.ty, ir.PrimType):
             parts = [*map(self._expr, value.args), *_attributes(value.attrs)]
             return f"{op_name(value) or value.op.name_hint}({', '.join(parts)})"
-        return self.names.get(value) or _size(value)
+        return self.names.get(value) or size_text(value)
 
 
 def _storage(block: memory.Block, offset: int) -> str:
@@ -120,15 +157,15 @@ def _storage(block: memory.Block, offset: int) -> str:
     return f"arena + {offset}" if offset >= 0 else "sized at run time"
 
 
-def _size(size: Any) -> str:
+def size_text(size: Any) -> str:
     return re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(as_dim(size))).replace("T.", "")
 
 
-def _type(ty: Any) -> str:
+def type_text(ty: Any) -> str:
     if isinstance(ty, relax.TensorType):
-        return f"{ty.dtype}[{', '.join(map(_size, type_shape(ty))) or '()'}]"
+        return f"{ty.dtype}[{', '.join(map(size_text, type_shape(ty))) or '()'}]"
     if isinstance(ty, ir.TupleType):
-        return f"tuple[{', '.join(map(_type, ty.fields))}]"
+        return f"tuple[{', '.join(map(type_text, ty.fields))}]"
     return str(ty).removeprefix("R.").removeprefix("T.")
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tessera_tvm import config
+from tessera_tvm.display import Document, facts
 from tessera_tvm.errors import TESSERA_OK, ArtifactError, Location, Severity, TesseraError
 from tessera_tvm.harness.categories import ADVICE, categorize
 from tessera_tvm.runtime.files import replacing
@@ -105,15 +106,16 @@ class Report:
     def to_markdown(self) -> str:
         """The report, for pasting into a bug report."""
         parts = [f"### {self._title()}", _fenced(repr(self).partition("\n")[2])]
-        facts = {**self.options, **self.versions}
-        parts.append("\n".join(f"- {name}: `{value}`" for name, value in facts.items()))
+        setting = {**self.options, **self.versions}
+        parts.append("\n".join(f"- {name}: `{value}`" for name, value in setting.items()))
         if self.details:
             parts.append(
                 f"<details><summary>Output</summary>\n\n{_fenced(self.details)}\n\n</details>"
             )
         return "\n\n".join(parts) + "\n"
 
-    _repr_markdown_ = to_markdown
+    def _repr_html_(self) -> str:
+        return Document(self._title(), self.message, facts(*self._rows()))._repr_html_()
 
     def as_dict(self) -> dict[str, Any]:
         derived = {"format": _FORMAT, "version": _VERSION, "ok": self.ok, "advice": self.advice}

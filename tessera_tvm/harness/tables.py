@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from tessera_tvm import display
 from tessera_tvm.errors import OptionError
 from tessera_tvm.harness.replay import open_subject
 from tessera_tvm.harness.report import PHASES, Report
@@ -46,17 +47,17 @@ class Table(dict[str, Report]):
         return f"{len(self) - failures.total()} of {len(self)} ok{kinds}"
 
     def __repr__(self) -> str:
-        rows = self._rows()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        return "\n".join([*lines, self.summary()])
+        head, *rows = self._rows()
+        return f"{display.Table(head, rows)}\n{self.summary()}"
 
     def to_markdown(self) -> str:
         head, *rows = ([cell.replace("|", "\\|") for cell in row] for row in self._rows())
         lines = (f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
         return "\n".join(lines) + f"\n\n{self.summary()}\n"
 
-    _repr_markdown_ = to_markdown
+    def _repr_html_(self) -> str:
+        head, *rows = self._rows()
+        return display.Document(self.summary(), display.Table(head, rows))._repr_html_()
 
     def as_dict(self) -> dict[str, Any]:
         reports = {name: report.as_dict() for name, report in self.items()}

@@ -28,6 +28,21 @@ class Site:
 
 
 @dataclass(frozen=True)
+class KernelFacts:
+    """What profiles and the explorer say of a kernel. Costs are formulas in the model's sizes."""
+
+    name: str
+    symbols: tuple[str, ...]  # of its functions at the Target level
+    operators: tuple[str, ...]
+    plan: str
+    reason: str
+    dtype: str  # that it multiplies in
+    flops: str  # empty if unknown
+    bytes: str
+    occupancy: float | None = None  # on a GPU, the share of a processor's threads that it can fill
+
+
+@dataclass(frozen=True)
 class Machine:
     """What the code was generated for. `features` are LLVM's names for what it needs."""
 
@@ -78,6 +93,7 @@ class Artifact:
     machine: Machine
     ir: Callable[[str], str] = field(repr=False)  # the text of a level
     device: DeviceCode | None = None
+    kernels: tuple[KernelFacts, ...] = field(default=(), repr=False)
 
 
 def allocate_weights(nbytes: int) -> np.ndarray:

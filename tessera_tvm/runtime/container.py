@@ -16,7 +16,14 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tessera_tvm.errors import ArtifactError, Location
-from tessera_tvm.runtime.artifact import Artifact, DeviceCode, Launchable, Machine, Site
+from tessera_tvm.runtime.artifact import (
+    Artifact,
+    DeviceCode,
+    KernelFacts,
+    Launchable,
+    Machine,
+    Site,
+)
 from tessera_tvm.runtime.files import replacing
 from tessera_tvm.runtime.listing import LEVELS
 from tessera_tvm.runtime.signature import (
@@ -42,6 +49,7 @@ _DEVICE_FIELDS = ("vendor", "arch", "emulated", "replayable", "checks", "kernels
 _RECORDS = {
     cls.__name__: cls
     for cls in (
+        KernelFacts,
         Launchable,
         Location,
         Machine,
@@ -86,6 +94,7 @@ def _write_contents(artifact: Artifact, file: BinaryIO) -> None:
         "signature": _encode(artifact.signature),
         "machine": _encode(artifact.machine),
         "sites": _encode(artifact.sites),
+        "kernels": _encode(artifact.kernels),
         "arena_bytes": int(artifact.arena_bytes),
         "library": section(artifact.library),
         "ir": {level: section(zlib.compress(artifact.ir(level).encode())) for level in LEVELS},
@@ -190,6 +199,7 @@ def _parse(contents: memoryview, header: dict[str, Any]) -> Artifact:
         device = DeviceCode(*(_decode(device[key]) for key in _DEVICE_FIELDS), *code)
     return Artifact(
         name=header["name"],
+        kernels=_decode(header.get("kernels", [])),
         signature=signature,
         library=bytes(section(header["library"])),
         weights=np.frombuffer(section(header["weights"]), np.uint8),

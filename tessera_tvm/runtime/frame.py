@@ -93,14 +93,15 @@ class Frame:
         return self._library.run(self._handle)
 
     @contextmanager
-    def profiling(self) -> Iterator[np.ndarray]:
-        """Add the nanoseconds that calls spend at each site to the array that this yields."""
-        nanoseconds = np.zeros(len(self._artifact.sites), np.int64)
-        self._arguments.site_ns = nanoseconds.ctypes.data
+    def profiling(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Add up, in the arrays that this yields, each site's nanoseconds and its visits."""
+        count, outer = len(self._artifact.sites), self._arguments.site_ns
+        totals = np.zeros(2 * count + 1, np.int64)
+        self._arguments.site_ns = totals[count:].ctypes.data
         try:
-            yield nanoseconds
+            yield totals[count:-1], totals[:count][::-1]
         finally:
-            self._arguments.site_ns = None
+            self._arguments.site_ns = outer
 
     def _measure(self, sizes: list[int]) -> None:
         self._measured = None

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
+from tessera_tvm.display import Displayed
 from tessera_tvm.errors import OptionError
+from tessera_tvm.runtime.files import replacing
 
 LEVELS = ("graph", "schedule", "tile", "target")
 
@@ -16,11 +21,12 @@ def check_level(level: str) -> None:
 
 
 @dataclass(frozen=True, repr=False)
-class Listing:
+class Listing(Displayed):
     """IR that prints as plain text, and is highlighted in Jupyter."""
 
     level: str
     text: str
+    _reader: Callable[[Any], Any] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         check_level(self.level)
@@ -32,6 +38,17 @@ class Listing:
             return "python"
         return "cpp" if self.text.startswith("//") else "llvm"
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with replacing(path) as file:
+            file.write(self.text.encode())
+
+    def edit(self, text: str | os.PathLike[str]) -> Any:
+        """A `Program` with these weights, from a changed copy of this text or a `Path` to one."""
+        if self._reader is None:
+            hint = 'start from tessera.import_model(...).lower("graph")'
+            raise OptionError("only a Program's Graph IR can be edited", hints=hint)
+        return self._reader(text)
+
     def __str__(self) -> str:
         return self.text
 
@@ -41,7 +58,14 @@ class Listing:
         return part in self.text
 
     def _repr_html_(self) -> str:
-        from pygments import formatters, highlight, lexers
+        return highlighted(self.text, self.language)
 
-        formatter = formatters.get_formatter_by_name("html", noclasses=True, nobackground=True)
-        return highlight(self.text, lexers.get_lexer_by_name(self.language), formatter)
+
+def highlighted(text: str, language: str) -> str:
+    """HTML that scrolls, on a background of its own so that it reads in any theme."""
+    from pygments import formatters, highlight, lexers
+
+    box = "max-height:32em;overflow:auto;white-space:pre;word-break:normal;padding:.5em"
+    styles = f"{box};color:#e6edf3;background:#0d1117"
+    formatter = formatters.HtmlFormatter(noclasses=True, style="github-dark", prestyles=styles)
+    return str(highlight(text, lexers.get_lexer_by_name(language), formatter))

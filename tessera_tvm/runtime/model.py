@@ -7,6 +7,7 @@ import numbers
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from tessera_tvm import config
+from tessera_tvm.display import Document, facts, scaled
 from tessera_tvm.errors import OptionError, TesseraError
-from tessera_tvm.runtime import container, dumps, host
+from tessera_tvm.runtime import container, dumps, host, recording
 from tessera_tvm.runtime.artifact import Artifact, Site
 from tessera_tvm.runtime.frame import Frame
 from tessera_tvm.runtime.gpu import tensors as gpu_tensors
@@ -61,6 +63,7 @@ class CompiledModel:
         )
         self._flat_count = len(signature.parameters) if is_flat and not self._state else -1
         _models.add(self)
+        recording.trace_if_asked()
 
     @property
     def signature(self) -> Signature:
@@ -94,16 +97,28 @@ class CompiledModel:
     def __repr__(self) -> str:
         artifact, signature = self._artifact, self.signature
         where = artifact.device or artifact.machine
-        inputs = (signature.inputs[x.value] for p in signature.parameters for x in leaves(p.tree))
-        outputs = (signature.outputs[x.value] for x in leaves(signature.result))
+        (_, inputs), (_, outputs) = interface(signature)
         return (
-            f"<CompiledModel {artifact.name}({', '.join(map(format_spec, inputs))})"
-            f" -> ({', '.join(map(format_spec, outputs))}) for {where.name},"
+            f"<CompiledModel {artifact.name}({inputs}) -> ({outputs}) for {where.name},"
             f" {artifact.weights.nbytes / 1e6:.1f} MB of weights, threads={self._threads}>"
         )
 
+    def _repr_html_(self) -> str:
+        artifact = self._artifact
+        rows = (
+            *interface(self.signature),
+            ("target", f"{(artifact.device or artifact.machine).name}, threads={self._threads}"),
+            (
+                "kernels",
+                f"{len({x.kernel for x in artifact.sites})}, at {len(artifact.sites)} sites",
+            ),
+            ("weights", scaled(artifact.weights.nbytes, "B")),
+            ("arena", scaled(artifact.arena_bytes, "B")),
+        )
+        return Document(f"CompiledModel {artifact.name}", facts(*rows))._repr_html_()
+
     def _run(self, values: Sequence[Any]) -> Any:
-        signature = self._artifact.signature
+        signature, began = self._artifact.signature, time.perf_counter_ns()
         ordinal = self._device_of(values) if self._artifact.device else None
         frame, on_gpu = self._frame(ordinal), ordinal is not None
         torch = sys.modules.get("torch")
@@ -122,10 +137,11 @@ class CompiledModel:
                 check_overwritable(index, values, signature.inputs)
         given = [sizes[s.name][0] if s.name in sizes else s.low for s in signature.symbols]
         try:
-            if isinstance(frame, GpuFrame):
-                results = frame.call(dense, given, on_gpu)
+            if recording.ACTIVE:
+                with recording.call(self._artifact, self._threads, frame, given, began):
+                    results = _execute(frame, dense, given, on_gpu)
             else:
-                results = frame.run(given)
+                results = _execute(frame, dense, given, on_gpu)
         except TesseraError as error:
             if config.is_set("TESSERA_DUMP_STATE"):
                 self._dump(dense, error)
@@ -199,10 +215,15 @@ class CompiledModel:
         """Each site with the mean seconds that a call spends there, after one call to warm up."""
         named = named or {}
         self(*inputs, **named)
-        with self._frame().profiling() as nanoseconds:
+        with recording.Recorder(self._artifact) as recorder:
             for _ in range(repeats):
                 self(*inputs, **named)
+        nanoseconds = np.sum([x.nanoseconds for x in recorder.totals()], 0)
         return list(zip(self._artifact.sites, (nanoseconds / repeats / 1e9).tolist(), strict=True))
+
+
+def _execute(frame: Frame, dense: list[Any], sizes: list[int], on_gpu: bool) -> list[Any]:
+    return frame.call(dense, sizes, on_gpu) if isinstance(frame, GpuFrame) else frame.run(sizes)
 
 
 def load(
@@ -210,6 +231,14 @@ def load(
 ) -> CompiledModel:
     """Read a model that `save` wrote. It holds native code, so load only files that you trust."""
     return CompiledModel(container.read(path), threads, timeout)
+
+
+def interface(signature: Signature) -> list[tuple[str, str]]:
+    """What a caller gives and gets, as labelled text."""
+    inputs = (signature.inputs[x.value] for p in signature.parameters for x in leaves(p.tree))
+    outputs = (signature.outputs[x.value] for x in leaves(signature.result))
+    sides = ("inputs", inputs), ("outputs", outputs)
+    return [(label, ", ".join(map(format_spec, specs))) for label, specs in sides]
 
 
 def resolve_threads(threads: int | None) -> int:

@@ -59,6 +59,30 @@ class GpuTarget:
         found = (mma for mma in self.mmas if mma.dtype == dtype)
         return next(found, None) if dtype != "float32" or self.tf32 else None
 
+    def occupancy(self, threads: int, registers: int, shared_bytes: int) -> float:
+        """The share of a processor's threads that blocks with these needs can fill."""
+        most_threads, most_blocks, all_registers = _RESIDENT.get(self.arch) or (
+            (2048, 32, 131072) if self.warp == 64 else (1024, 32, 65536)
+        )
+        threads, reserved = -(-threads // self.warp) * self.warp, 1024 * (self.vendor == "cuda")
+        blocks = min(
+            most_blocks,
+            most_threads // threads,
+            all_registers // (threads * 8 * max(-(-registers // 8), 1)),
+            (self.shared_bytes + reserved) // max(shared_bytes + reserved, 1),
+        )
+        return max(blocks, 1) * threads / most_threads
+
+
+# The threads, blocks and registers that one processor holds. For AMD they follow from the wave.
+_RESIDENT = {
+    "sm_75": (1024, 16, 65536),
+    **dict.fromkeys(("sm_80", "sm_90", "sm_100", "sm_103"), (2048, 32, 65536)),
+    **dict.fromkeys(("sm_86", "sm_87"), (1536, 16, 65536)),
+    **dict.fromkeys(("sm_89", "sm_110", "sm_120", "sm_121"), (1536, 24, 65536)),
+    "gfx908": (2560, 40, 65536),
+}
+
 
 _TENSOR_CORES = (Mma("float16", 16, 8, 16), Mma("bfloat16", 16, 8, 16), Mma("float32", 16, 8, 8))
 _MATRIX_CORES = (Mma("float16", 16, 16, 16), Mma("bfloat16", 16, 16, 16), Mma("float32", 16, 16, 8))

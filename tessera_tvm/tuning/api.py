@@ -12,6 +12,7 @@ from typing import Any
 from tessera_tvm.compiler.api import import_model
 from tessera_tvm.compiler.assemble import check_toolchain
 from tessera_tvm.compiler.options import Options, check_options
+from tessera_tvm.display import show
 from tessera_tvm.errors import AutotuneError, LaunchError, OptionError
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.logging import LOG
@@ -69,7 +70,7 @@ def tune(
     )
     run_session(session, budget, rpc, kit, verbose)
     if verbose or is_watched():
-        print(session.report.table(verbose), file=sys.stderr)
+        show(session.report.document(verbose), sys.stderr)
     return CompiledModel(session.artifact, options.get("threads"), timeout)
 
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
 from tvm import ir
 
-from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import nbytes
+from tessera_tvm.schedules import costs
 from tessera_tvm.target import CpuTarget, Target
 from tessera_tvm.tuning.tasks import Task, shape_at
 
@@ -27,15 +25,9 @@ def least_bytes(task: Task) -> int:
 
 
 def flops(task: Task) -> float:
-    name = task.family.name
-    if name not in ("matmul", "convolution", "attention"):
+    if task.family.name not in ("matmul", "convolution", "attention"):
         return 0
-    call = task.anchor
-    left, right, result = (shape_at(x.ty, task.sizes[0]) for x in (*call.args[:2], call))
-    if name == "attention":
-        return 2 * math.prod(result[:3]) * right[1] * (right[3] + result[3])
-    packed = op_name(call).startswith("tessera.packed_")
-    return 2 * math.prod(result) * (left[-1] if name == "matmul" else right[-2 if packed else -1])
+    return float(costs.flops(task.anchor, lambda ty: shape_at(ty, task.sizes[0])))
 
 
 def seconds(task: Task) -> float:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from tessera_tvm.display import Document, Table
 from tessera_tvm.runtime.tuning.records import Key, Trial
 
 _MOST_ROWS = 12
@@ -40,6 +41,9 @@ class Report:
         return dataclasses.asdict(self)
 
     def table(self, verbose: bool = False) -> str:
+        return str(self.document(verbose))
+
+    def document(self, verbose: bool = False) -> Document:
         times = ["before ms", "after ms"] if self.measured else ["estimated ms", "plans"]
         lines = [["kernel", "sites", *times, "tried", "failed", "plan"]]
         for row in self.rows if verbose else self.rows[:_MOST_ROWS]:
@@ -50,18 +54,14 @@ class Report:
             lines.append(
                 [name, str(row.sites), f"{1e3 * row.before:.3f}", second, *map(str, counts), plan]
             )
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        text = [
-            "  ".join([first.ljust(widths[0]), *map(str.rjust, middle, widths[1:]), last])
-            for first, *middle, last in lines
-        ]
-        if len(self.rows) >= len(lines):
-            text.append(f"and {len(self.rows) - len(lines) + 1} smaller kernels")
+        rest = len(self.rows) - len(lines) + 1
         at = "".join(f" at {plan_text(sizes)}" for sizes in self.sizes if sizes)
-        if not self.measured:
-            return "\n".join([*text, f"{self.model}{at}: not measured"])
-        change = f"{1e3 * self.before:.3f} ms before, {1e3 * self.after:.3f} ms after"
-        return "\n".join([*text, f"{self.model}{at}: {change} ({self.before / self.after:.3f}x)"])
+        change = "not measured"
+        if self.measured:
+            change = f"{1e3 * self.before:.3f} ms before, {1e3 * self.after:.3f} ms after"
+            change += f" ({self.before / self.after:.3f}x)"
+        table, more = Table(lines[0], lines[1:], "<>>>>>"), f"and {rest} smaller kernels"
+        return Document(f"{self.model}{at}: {change}", table, more * bool(rest))
 
 
 def plan_text(fields: dict[str, Any]) -> str:

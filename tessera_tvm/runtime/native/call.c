@@ -18,7 +18,7 @@ typedef struct {
   int64_t* sizes;
   int64_t* dims;
   uint8_t* weights;
-  int64_t* site_ns; /* time spent at each site, or NULL when not profiling */
+  int64_t* site_ns; /* time at each site, and at [-1 - site] its visits; NULL if not profiling */
   volatile int32_t* site_copy; /* where another process can see the site, or NULL */
   int64_t timeout_ns;          /* 0 for none */
   /* Python's way to ask whether Ctrl-C was pressed, or NULL. It needs the interpreter's lock. */
@@ -76,7 +76,10 @@ static void charge_site(Frame* frame) {
   if (this_device) this_device->synchronize(this_device->stream);
   int64_t now = now_ns();
   int32_t site = frame->arguments.failure.site;
-  if (site >= 0) frame->arguments.site_ns[site] += now - frame->entered_ns;
+  if (site >= 0) {
+    frame->arguments.site_ns[site] += now - frame->entered_ns;
+    frame->arguments.site_ns[-1 - site] += 1;
+  }
   frame->entered_ns = now;
 }
 

@@ -96,7 +96,7 @@ class _Subject:
 
     def seconds(self, repeats: int) -> np.ndarray:
         """At each site, for one of each call."""
-        with self.model._frame().profiling() as nanoseconds:
+        with self.model._frame().profiling() as (nanoseconds, _):
             for _ in range(repeats):
                 self._turn += 1
                 for operands in self.calls:

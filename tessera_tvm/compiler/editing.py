@@ -1,0 +1,209 @@
+"""Reads Graph IR back from its text, after a person has changed it.
+
+The text is parsed, never run. A call that the original also has keeps the original's attributes,
+so whatever prints can be read; any other is built by the function of that name in `tvm.relax.op`.
+"""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import linecache
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import ir, relax
+
+from tessera_tvm.compiler import text as printing
+from tessera_tvm.errors import Location, ModelImportError, TesseraError
+from tessera_tvm.ir import builder
+from tessera_tvm.ir.graph import Graph, operands, with_args
+from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.location import to_span
+from tessera_tvm.ir.types import as_expr, symbols_in
+from tessera_tvm.passes.verify import DTYPES
+from tessera_tvm.runtime import formulas
+
+_NUMBERS = {"inf": float("inf"), "nan": float("nan")}
+_FORM = "write one operator to a line, such as `y = nn.relu(x)`, and end with a return"
+
+
+def read_edited(original: Imported, edited: Any) -> Imported:
+    source, file = _source(edited)
+    try:
+        functions = ast.parse(source).body
+    except (SyntaxError, ValueError, RecursionError) as error:
+        place = Location(file, getattr(error, "lineno", None) or 0)
+        message = f"the text does not parse: {getattr(error, 'msg', error)}"
+        raise ModelImportError(message, where=place, hints=_FORM) from None
+    before: Any = ast.parse(printing.module_text(original.module)).body
+    if not functions or list(map(ast.dump, functions[1:])) != list(map(ast.dump, before[1:])):
+        hint = "keep the functions after main as they are"
+        raise ModelImportError("only the body of main can be edited", where=file, hints=hint)
+    with original.weights.active():
+        main = _Reader(original, before[0], file).read(functions[0])
+    module = tvm.IRModule(dict(original.module.functions_items()))
+    module["main"] = main
+    return replace(original, module=module, sizes_checked=False)
+
+
+def _source(edited: Any) -> tuple[str, str]:
+    """The text, and the name under which errors can quote it."""
+    if isinstance(edited, os.PathLike):
+        try:
+            source, file = Path(edited).read_text(), os.path.abspath(edited)
+        except (OSError, ValueError) as error:
+            message = f"cannot read {os.fspath(edited)}: {getattr(error, 'strerror', error)}"
+            raise ModelImportError(message, hints="give a file that `save` wrote") from None
+    else:
+        source = str(edited)
+        file = f"graph-ir-{hashlib.sha256(source.encode(errors='replace')).hexdigest()[:6]}"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    return source, file
+
+
+def _with_operands(value: Any, given: Iterator[Any]) -> Any:
+    if next(operands(value), None) is None:
+        return value
+    if isinstance(value, ir.Tuple):
+        return ir.Tuple([_with_operands(part, given) for part in value.fields])
+    if isinstance(value, ir.Call):
+        return with_args(value, *(_with_operands(arg, given) for arg in value.args))
+    return next(given)
+
+
+class _Reader:
+    def __init__(self, original: Imported, before: Any, file: str) -> None:
+        self.function, self.before, self.file = original.module["main"], before, file
+        self.graph, self.signature = Graph(self.function), original.signature
+        self.values = {name: var for var, name in printing.parameter_names(self.function).items()}
+        types = [x.ty for x in (*self.function.params, *self.graph.values)]
+        self.sizes = {printing.size_text(x): x for x in symbols_in(types)}
+        self.known: dict[str, list[tuple[Any, str]]] = defaultdict(list)
+        names = {*self.values, *(line.target.id for line in before.body[:-1])}
+        for line, binding in zip(before.body, self.graph.bindings, strict=False):
+            form = self._form(line.value, names, [])
+            self.known[form].append((binding, ast.dump(line.annotation)))
+
+    def _form(self, node: Any, names: Any, tensors: list[Any]) -> str:
+        """An expression with its tensors taken out, and added to `tensors`."""
+        is_constant = isinstance(node, ast.Call) and ast.unparse(node.func) in DTYPES
+        if is_constant or (isinstance(node, ast.Name) and node.id in names):
+            tensors.append(node)
+            return "_"
+        if not isinstance(node, ast.Call | ast.List):
+            return ast.unparse(node)
+        is_call = isinstance(node, ast.Call)
+        parts = [self._form(x, names, tensors) for x in (node.args if is_call else node.elts)]
+        others = [node.func, *node.keywords] if is_call else []
+        return f"({', '.join([*parts, *map(ast.unparse, others)])})"
+
+    def read(self, main: Any) -> Any:
+        with builder.Builder() as flat:
+            flat.weight_of.update({var: flat.weights[var.name] for var in self.graph.weights})
+            line = main
+            try:
+                if not isinstance(main, ast.FunctionDef) or not self._has_our_parameters(main):
+                    raise ValueError("the parameters of main cannot change")
+                for line in main.body[:-1]:
+                    with flat.at(to_span(Location(self.file, line.lineno))):
+                        self._assign(line)
+                results = self._results(line := main.body[-1])
+            except Exception as error:
+                raise self._refusal(error, line) from None
+            function = flat.function(self.graph.inputs, results)
+        return function.with_attrs(dict(self.function.attrs.items()))
+
+    def _has_our_parameters(self, main: ast.FunctionDef) -> bool:
+        return (main.name, ast.dump(main.args)) == ("main", ast.dump(self.before.args))
+
+    def _refusal(self, error: Exception, line: Any) -> TesseraError:
+        message = str(error).strip().splitlines()[-1:] or [type(error).__name__]
+        refusal = error if isinstance(error, TesseraError) else None
+        refusal = refusal or ModelImportError(message[0][:400], hints=_FORM)
+        refusal.place(Location(self.file, line.lineno))
+        return refusal
+
+    def _assign(self, line: Any) -> None:
+        targets = [line.target] if isinstance(line, ast.AnnAssign) else getattr(line, "targets", [])
+        if len(targets) != 1 or not isinstance(targets[0], ast.Name) or line.value is None:
+            raise ValueError("this line does not give a value to one name")
+        stated = ast.dump(line.annotation) if isinstance(line, ast.AnnAssign) else ""
+        self.values[targets[0].id] = self._tensor(line.value, stated)
+
+    def _results(self, line: Any) -> list[Any]:
+        if not isinstance(line, ast.Return):
+            raise ValueError("main must end with a return")
+        nodes = line.value.elts if isinstance(line.value, ast.Tuple) else filter(None, [line.value])
+        with builder.current().at(to_span(Location(self.file, line.lineno))):
+            results = [self._tensor(node) for node in nodes]
+        if len(results) != len(self.graph.outputs):
+            raise ValueError(f"main must return {len(self.graph.outputs)} tensors")
+        if not all(isinstance(x.ty, relax.TensorType) for x in results):
+            raise ValueError("main can return only tensors")
+        for number, _ in self.signature.updates:
+            if str(results[number].ty) != str(self.graph.outputs[number].ty):
+                raise ValueError(f"result {number} is written back, so its type cannot change")
+        return results
+
+    def _tensor(self, node: Any, stated: str = "") -> Any:
+        nodes: list[Any] = []
+        candidates = self.known.get(self._form(node, self.values, nodes), [])
+        tensors = [self._value(x) for x in nodes] if candidates else []
+        for binding, annotation in sorted(candidates, key=lambda pair: pair[1] != stated):
+            value = binding.value
+            same = [str(x.ty) for x in operands(value)] == [str(x.ty) for x in tensors]
+            if isinstance(binding, relax.MatchCast) and same and annotation == stated:
+                return builder.current().match_cast(tensors[0], binding.ty)
+            # A call that states its result's type holds only for the operands that it had.
+            if isinstance(value, ir.Call) and (same or not value.ty_args):
+                return builder.emit(_with_operands(value, iter(tensors)))
+        if any(isinstance(x.value, ir.Call) for x, _ in candidates):
+            raise ValueError("the types of this call's operands cannot change")
+        result = self._call(node) if isinstance(node, ast.Call) else self._value(node)
+        if not isinstance(getattr(result, "ty", None), relax.TensorType | ir.TupleType):
+            raise ValueError(f"{ast.unparse(node)} is not a tensor")
+        return result
+
+    def _call(self, node: Any) -> Any:
+        name = ast.unparse(node.func)
+        if name in DTYPES:
+            return builder.scalar(*map(self._value, node.args), name)  # type: ignore[call-arg]
+        args = [self._value(x) for x in node.args]
+        attributes = {x.arg: self._value(x.value) for x in node.keywords}
+        known = set(ir.Op.list_op_names())
+        if name in known and name.startswith("tessera."):
+            made = ir.Call(ir.Op.get(name), args, ir.make_node("ir.DictAttrs", **attributes))
+        elif f"relax.{name}" in known and not name.startswith(("call_", "vm.", "builtin.")):
+            made = reduce(getattr, name.split("."), relax.op)(*args, **attributes)
+        else:
+            raise ValueError(f"there is no operator called {name} that can be written here")
+        return builder.emit(made)
+
+    def _value(self, node: Any) -> Any:
+        if isinstance(node, ast.Name) and node.id in self.values:
+            return self.values[node.id]
+        if isinstance(node, ast.Constant):
+            return node.value
+        if isinstance(node, ast.List | ast.Tuple):
+            return [self._value(x) for x in node.elts]
+        if isinstance(node, ast.Subscript):
+            return builder.emit(ir.TupleGetItem(self._value(node.value), self._value(node.slice)))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) not in formulas.FUNCTIONS:
+            return self._call(node) if ast.unparse(node.func) in DTYPES else self._tensor(node)
+        try:
+            return formulas.evaluate(node, self.sizes | _NUMBERS, _SYMBOLIC)
+        except KeyError as error:
+            raise ValueError(f"{error.args[0]} is not defined, or is not a size") from None
+
+
+_SYMBOLIC = {
+    "min": lambda a, b: tvm.tirx.min(as_expr(a), as_expr(b)),
+    "max": lambda a, b: tvm.tirx.max(as_expr(a), as_expr(b)),
+}

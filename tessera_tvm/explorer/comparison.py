@@ -1,0 +1,84 @@
+"""Two builds of a model, side by side."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from tessera_tvm.display import Displayed, Document, Heading, Table, scaled
+from tessera_tvm.errors import OptionError
+from tessera_tvm.explorer import builds, profiles
+from tessera_tvm.explorer.diffs import diff_lines
+from tessera_tvm.explorer.runs import Run
+from tessera_tvm.runtime.artifact import Artifact
+from tessera_tvm.runtime.listing import check_level, highlighted
+
+_ROWS = 12
+
+
+@dataclass(frozen=True, repr=False)
+class Diff(Displayed):
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return highlighted(self.text or "The same.", "diff")
+
+
+def _summary(artifact: Artifact, run: Run | str) -> dict[str, str]:
+    return {
+        "target": (artifact.device or artifact.machine).name,
+        "kernels": str(len({site.kernel for site in artifact.sites})),
+        "launches": str(len(artifact.sites)),
+        "weights": scaled(artifact.weights.nbytes, "B"),
+        "arena": scaled(artifact.arena_bytes, "B"),
+        "a call": f"{1e3 * run.seconds:.3f} ms" if isinstance(run, Run) else "not measured",
+    }
+
+
+def _kinds(artifact: Artifact) -> Counter[str]:
+    return Counter(re.sub(r"_\d+$", "", site.kernel) for site in artifact.sites)
+
+
+class Comparison(Document):
+    def __init__(self, artifacts: list[Artifact], runs: list[Run | str]) -> None:
+        self._artifacts = artifacts
+        first, second = map(_summary, artifacts, runs)
+        old, new = map(_kinds, artifacts)
+        kinds = sorted(old | new, key=lambda kind: -abs(old[kind] - new[kind]))[:_ROWS]
+        launches = [[kind, str(old[kind]), str(new[kind])] for kind in kinds]
+        timed = [run for run in runs if isinstance(run, Run)]
+        super().__init__(
+            f"Two builds of {artifacts[0].name}",
+            Table(["", "before", "after"], [[x, first[x], second[x]] for x in first], "<>>"),
+            *(f"Not measured: {run}" for run in runs if isinstance(run, str) and run),
+            Heading("Launches"),
+            Table(["kernels", "before", "after"], launches, "<>>"),
+            *(profiles.compared(timed[0], timed[1], _ROWS) if len(timed) == 2 else ()),
+        )
+
+    def diff(self, level: str = "schedule") -> Diff:
+        """The two builds' IR at one level, as a unified diff."""
+        check_level(level)
+        before, after = (x.ir(level).splitlines() for x in self._artifacts)
+        return Diff("\n".join(diff_lines(before, after)))
+
+
+def compare(
+    before: Any, after: Any, example_inputs: Any = None, measure: bool = True
+) -> Comparison:
+    """Compare two compiled models, or the paths of two: their kernels, memory, times and IR.
+
+    Those that can run here are timed, on `example_inputs` or else on random ones.
+    """
+    models = [model for x in (before, after) if (model := builds.compiled_model(x, {}))]
+    if len(models) < 2:
+        raise OptionError("only compiled models can be compared", hints="call compile for each")
+    runs = [builds.build(x, example_inputs, {}).measure() if measure else "" for x in models]
+    return Comparison([model._artifact for model in models], runs)

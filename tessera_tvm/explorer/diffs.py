@@ -1,0 +1,24 @@
+"""The difference between two texts of IR."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+
+_NUMBERING = re.compile(r"\bv\d+\b|(?<=\w)_+\d+\b|  # (?:arena \+|output) \d+")
+_CONTEXT = 2
+
+
+def diff_lines(before: Sequence[str], after: Sequence[str]) -> Iterator[str]:
+    """A unified diff, to which a line that has only been renumbered is the same line."""
+    old, new = ([_NUMBERING.sub("", line) for line in side] for side in (before, after))
+    if old == new:
+        return
+    for hunk in difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT):
+        (_, a, _, b, _), (_, _, a_end, _, b_end) = hunk[0], hunk[-1]
+        yield f"@@ -{a + 1},{a_end - a} +{b + 1},{b_end - b} @@"
+        for kind, a, a_end, b, b_end in hunk:
+            if kind != "equal":
+                yield from (f"-{line}" for line in before[a:a_end])
+            yield from (f"{' ' if kind == 'equal' else '+'}{line}" for line in after[b:b_end])

@@ -1,0 +1,145 @@
+"""Says what the compiler decided for a model, and why."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from tvm import relax
+
+from tessera_tvm.compiler import text
+from tessera_tvm.compiler.facts import kernel_facts
+from tessera_tvm.display import Document, Heading, Table, facts, scaled
+from tessera_tvm.explorer.builds import Build, operators
+from tessera_tvm.ir.graph import Graph, is_control, op_name
+from tessera_tvm.ir.location import location
+from tessera_tvm.passes.rewrite import graph_functions
+from tessera_tvm.passes.schedule import memory
+from tessera_tvm.passes.schedule.plans import callee
+from tessera_tvm.schedules import costs
+from tessera_tvm.schedules.common.kernel import is_pointwise
+from tessera_tvm.schedules.families import subject_of
+
+_LAYOUT_PASSES = ("channels_last", "winograd", "pack_weights", "tile_products")
+_LARGEST_VALUES = 5
+
+
+def _short(place: Any) -> str:
+    return text.one_line(place).rpartition("/")[2]
+
+
+def _readers(graph: Graph, var: Any) -> Iterator[Any]:
+    """The calls that read a value, under any shape; None for the caller."""
+    for user in graph.users[var]:
+        call = None if user is None else graph.values[user]
+        if call is None or callee(call) is not None or is_control(call):
+            yield call
+        else:
+            yield from _readers(graph, user)
+
+
+def _why_stored(trail: Any, call: Any, readers: list[Any]) -> str:
+    """The first of the grouping's conditions that keeps a kernel apart from what reads it."""
+    if not any(stage.name == "fuse" for stage in trail.stages):
+        return "fusion is turned off"
+    if None in readers:
+        return "it is also a result"
+    if any(map(is_control, readers)):
+        return "a branch or a loop reads it"
+    if len(readers) > 1:
+        return "several kernels read it, and each would have to compute it again"
+    functions = [trail.modules["schedule"][callee(x)] for x in (call, readers[0])]
+    if not all(isinstance(function, relax.Function) for function in functions):
+        return "one of the two is given as loops, and those are never fused"
+    (family, first), (other, second) = (subject_of(x, trail.target) for x in functions)
+    if not is_pointwise(first) and not is_pointwise(second):
+        return f"a kernel has one anchor, and both {family.name} and {other.name} need to be it"
+    if not is_pointwise(first) and not family.epilogue:
+        return f"a {family.name} kernel takes in nothing that follows it"
+    if not is_pointwise(first):
+        return f"the reader does not follow the {family.name} element for element"
+    if not is_pointwise(second):
+        return f"the {other.name} reads it from memory, or reads its elements more than once"
+    return "the reader takes its elements more than once, or has too many operators already"
+
+
+def _unfused(trail: Any) -> Table:
+    found: dict[tuple[str, str, str], list[Any]] = defaultdict(list)
+    for _, function in graph_functions(trail.modules["schedule"]):
+        graph = Graph(function)
+        for var, call in graph.values.items():
+            readers = list(dict.fromkeys(_readers(graph, var))) if callee(call) is not None else []
+            if names := [x for x in readers if x is not None]:
+                to = ", ".join(getattr(callee(x), "name_hint", op_name(x)) for x in names)
+                found[callee(call).name_hint, to, _why_stored(trail, call, readers)].append(call)
+    rows = [
+        [first, second, str(len(calls)), why, _short(location(calls[0].span))]
+        for (first, second, why), calls in found.items()
+    ]
+    return Table(["kernel", "read by", "times", "why it is stored", "first at"], rows, "<<>")
+
+
+def _rules(trail: Any, layouts: bool) -> Any:
+    rows = [
+        [stage.name, ", ".join(f"{rule} x{count}" for rule, count in stage.rules.items())]
+        for stage in trail.stages
+        if stage.rules and (stage.name in _LAYOUT_PASSES) == layouts
+    ]
+    return Table(["pass", "rules"], rows) if rows else "None."
+
+
+def _memory(trail: Any) -> Iterator[Any]:
+    functions = [function for _, function in graph_functions(trail.modules["schedule"])]
+    graphs = list(map(Graph, functions))
+    weights = sum(costs.size_of(x.ty) for graph in graphs for x in graph.weights)
+    arena = sum(int(function.attrs[memory.ARENA_BYTES]) for function in functions)
+    calls = [x for graph in graphs for x in graph.values.values() if callee(x) is not None]
+    static = [x for x in calls if isinstance(costs.size_of(x.ty), int)]
+    yield facts(
+        ("weights", scaled(weights, "B")),
+        ("arena", scaled(arena, "B")),
+        ("without reuse", scaled(sum(costs.size_of(x.ty) for x in static), "B")),
+        ("sized at run time", len(calls) - len(static)),
+    )
+    largest = {
+        callee(x).name_hint: x.ty for x in sorted(static, key=lambda x: -costs.size_of(x.ty))
+    }
+    rows = [
+        [name, text.type_text(ty), scaled(costs.size_of(ty), "B")] for name, ty in largest.items()
+    ]
+    yield Table(["largest results", "type", "bytes"], rows[:_LARGEST_VALUES], "<<>")
+
+
+def explanation(build: Build) -> Document:
+    trail, artifact = build.trail, build.artifact
+    kernels = artifact.kernels if artifact else kernel_facts(trail.modules["schedule"], None)
+    calls = [x for x in operators(build.lines("schedule")) if x.name != "input"]
+    uses, places = Counter(x.name for x in calls), {x.name: x.places for x in reversed(calls)}
+    fused = [
+        [
+            x.name,
+            str(uses[x.name]),
+            ", ".join(x.operators),
+            "".join(map(_short, places.get(x.name, ())[:1])),
+        ]
+        for x in kernels
+        if len(x.operators) > 1
+    ]
+    parts: list[Any] = [
+        Heading("Fused"),
+        Table(["kernel", "launches", "operators", "first at"], fused, "<>")
+        if fused
+        else "Nothing.",
+        Heading("Tiles"),
+        Table(["kernel", "plan", "reason"], [[x.name, x.plan, x.reason] for x in kernels]),
+    ]
+    if trail is not None:
+        parts[2:2] = Heading("Not fused"), _unfused(trail)
+        parts += [Heading("Layouts"), _rules(trail, True), Heading("Other rewrites")]
+        parts += [_rules(trail, False), Heading("Memory"), *_memory(trail)]
+    elif artifact:
+        sizes = ("weights", artifact.weights.nbytes), ("arena", artifact.arena_bytes)
+        parts += [Heading("Memory"), facts(*((label, scaled(n, "B")) for label, n in sizes))]
+        parts.append("A saved model does not record its passes. Explain its source to see those.")
+    return Document(f"{build.name}: {len(kernels)} kernels", *parts)

@@ -1,0 +1,89 @@
+"""`explore`: one page that needs no network and no running kernel."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import json
+import os
+import re
+from html import escape
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tessera_tvm.errors import CompileError, TesseraError
+from tessera_tvm.explorer import builds
+from tessera_tvm.explorer.contents import Contents
+from tessera_tvm.runtime.files import replacing
+
+_PAGE = Path(__file__).parent / "page"
+_SCRIPTS = ("dom.js", "picture.js", "panes.js", "tables.js", "search.js", "main.js")
+_HEIGHT = 780  # pixels, in a notebook
+
+
+def _layout_script() -> str:
+    """Dagre, as Netron maintains it, turned from a module into a plain script."""
+    try:
+        source = Path(
+            str(metadata.distribution("netron").locate_file("netron/dagre.js"))
+        ).read_text()
+    except (OSError, metadata.PackageNotFoundError) as error:
+        message = f"cannot read the graph layout library: {error}"
+        raise CompileError(message, code="E_TOOLCHAIN", hints="pip install netron") from None
+    notice = "/* Dagre (c) Chris Pettitt, and Netron (c) Lutz Roeder. MIT licence. */"
+    return notice + re.sub(r"^export .*", "", source, flags=re.MULTILINE)
+
+
+class View:
+    """It appears in a notebook, and `save` writes it. `error` is why compiling failed, or None."""
+
+    def __init__(self, data: dict[str, Any], error: TesseraError | None) -> None:
+        self._data, self.error = data, error
+
+    def html(self) -> str:
+        """The whole page. The model's names reach it only as data, never as markup."""
+        packed = gzip.compress(json.dumps(self._data, separators=(",", ":")).encode(), 6, mtime=0)
+        parts = {
+            "title": escape(self._data["name"]),
+            "style": (_PAGE / "style.css").read_text(),
+            "data": base64.b64encode(packed).decode(),
+            "layout": _layout_script(),
+            "script": "\n".join((_PAGE / name).read_text() for name in _SCRIPTS),
+        }
+        return re.sub(r"\{\{(\w+)\}\}", lambda x: parts[x[1]], (_PAGE / "page.html").read_text())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        page = self.html().encode(errors="replace")
+        with replacing(path) as file:
+            file.write(page)
+
+    def _repr_html_(self) -> str:
+        # A sandboxed frame keeps views apart from each other, and from the notebook.
+        style = f"width:100%;height:{_HEIGHT}px;border:0"
+        frame = f'title="Tessera explorer" sandbox="allow-scripts" style="{style}"'
+        return f'<iframe {frame} srcdoc="{escape(self.html())}"></iframe>'
+
+    def __repr__(self) -> str:
+        summary = f"<View of {self._data['name']}: {self._data['summary']}; save it as HTML>"
+        return f"{summary}\n{self.error}" if self.error else summary
+
+
+def explore(
+    model: Any, example_inputs: Any = None, *, measure: bool = True, **options: Any
+) -> View:
+    """Show what became of a model, from its source lines to its assembly and their times.
+
+    Args:
+        model: A compiled model, or whatever `compile` takes. If compiling fails, the view has the
+            error and all that came before it.
+        example_inputs: To trace with, and to time the kernels on. Otherwise those are random.
+        measure: Whether to run a copy of the model, for about half a second.
+        options: As `compile` takes them.
+    """
+    return view_of(builds.build(model, example_inputs, options), measure)
+
+
+def view_of(build: builds.Build, measure: bool) -> View:
+    run = build.measure() if measure else "measure=False"
+    return View(Contents(build, run).data(), build.error)

@@ -1,0 +1,65 @@
+"""Questions about a model's graph.
+
+Each function takes what `compile` takes, with its options, or else a compiled model.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tessera_tvm import display
+from tessera_tvm.compiler import api
+from tessera_tvm.display import Document, Table
+from tessera_tvm.errors import OptionError
+from tessera_tvm.explorer import builds
+from tessera_tvm.explorer.explanation import explanation
+from tessera_tvm.runtime.listing import LEVELS, Listing, check_level
+
+__all__ = ["check", "dump_ir", "explain", "trace"]
+
+
+def check(model: Any, example_inputs: Any = None, **options: Any) -> Document:
+    """Raise a `TesseraError` unless every value is defined, typed and shaped as Graph IR needs."""
+    build = builds.sound_build(model, example_inputs, options, "graph")
+    count = sum(x.name != "input" for x in builds.operators(build.lines("graph")))
+    return Document(f"{build.name}: ok, with {count} operators")
+
+
+def dump_ir(
+    model: Any = None,
+    example_inputs: Any = None,
+    level: str = "graph",
+    *,
+    show: bool = True,
+    **options: Any,
+) -> Listing:
+    """Show and return one level. Without a model, it is of the last one imported or compiled."""
+    if isinstance(example_inputs, str):
+        example_inputs, level = None, example_inputs
+    elif isinstance(model, str) and model in LEVELS:
+        model, level = None, model
+    check_level(level)
+    model = api.latest() if model is None else model
+    if model is None:
+        raise OptionError("there is no model to dump", hints="give one, or compile one first")
+    build = builds.sound_build(model, example_inputs, options, level.removeprefix("target"))
+    listing = Listing(level, build.artifact.ir(level) if build.artifact else build.trail(level))
+    return display.show(listing) if show else listing
+
+
+def trace(model: Any, example_inputs: Any = None, **options: Any) -> Document:
+    """The operators of Graph IR in the order that they run, each with what it waits for."""
+    build = builds.sound_build(model, example_inputs, options, "graph")
+    rows = [
+        [x.value, x.name, ", ".join(x.reads), x.type, "".join(map(str, x.places[:1]))]
+        for x in builds.operators(build.lines("graph"))
+    ]
+    return Document(build.name, Table(["value", "operator", "reads", "type", "from"], rows))
+
+
+def explain(
+    model: Any, example_inputs: Any = None, *, show: bool = True, **options: Any
+) -> Document:
+    """Show and return what fused, what did not and why, the tiles, the layouts and the memory."""
+    report = explanation(builds.sound_build(model, example_inputs, options, "schedule"))
+    return display.show(report) if show else report

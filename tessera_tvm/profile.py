@@ -1,0 +1,12 @@
+"""Where the time of compiled models goes."""
+
+from __future__ import annotations
+
+from tessera_tvm.explorer.profiles import Profile, Session, load
+
+__all__ = ["Profile", "Session", "load", "session"]
+
+
+def session(name: str = "") -> Session:
+    """Record the calls within a `with` block. Its `report()` shows them."""
+    return Session(name, reports=False)

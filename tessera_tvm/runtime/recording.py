@@ -1,0 +1,134 @@
+"""Records what calls spend at each site, and writes that as a Chrome trace."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+
+from tessera_tvm import config
+from tessera_tvm.errors import TesseraError
+from tessera_tvm.logging import LOG
+from tessera_tvm.runtime.artifact import Artifact
+from tessera_tvm.runtime.files import replacing
+from tessera_tvm.runtime.frame import Frame
+
+ACTIVE: list[Recorder] = []
+
+_MOST_EVENTS = 200_000  # on a timeline; later calls count only towards the totals
+_NO_WEIGHTS = np.empty(0, np.uint8)
+
+
+@dataclass(frozen=True)
+class Calls:
+    """One or more calls of a model, at the same sizes."""
+
+    artifact: Artifact
+    threads: int
+    sizes: tuple[int, ...]
+    count: int
+    duration: int  # nanoseconds
+    nanoseconds: np.ndarray  # by site
+    visits: np.ndarray
+
+
+class Recorder:
+    """While it is entered, it sees every thread's calls. With `only`, it takes one model's."""
+
+    def __init__(self, only: Artifact | None = None) -> None:
+        self.only, self._lock = only, threading.Lock()
+        self._totals: dict[tuple[Any, ...], Calls] = {}
+        self._timeline: list[tuple[int, int, Calls]] = []  # with each one's end and thread
+        self._events = 0
+
+    def __enter__(self) -> Self:
+        ACTIVE.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        ACTIVE.remove(self)
+
+    def add(self, call: Calls, end: int) -> None:
+        key = id(call.artifact.sites), call.threads, call.sizes
+        with self._lock:
+            known = self._totals.get(key)
+            # A record must not keep the weights alive.
+            light = known.artifact if known else replace(call.artifact, weights=_NO_WEIGHTS)
+            self._totals[key] = call = replace(call, artifact=light)
+            if known:
+                fields = ("count", "duration", "nanoseconds", "visits")
+                sums = {name: getattr(known, name) + getattr(call, name) for name in fields}
+                self._totals[key] = replace(call, **sums)
+            if self._events < _MOST_EVENTS:
+                self._events += len(call.visits) + 1
+                self._timeline.append((end, threading.get_native_id(), call))
+
+    def totals(self) -> list[Calls]:
+        with self._lock:
+            return list(self._totals.values())
+
+    def save_trace(self, path: str | os.PathLike[str], name: str) -> None:
+        process = {"ph": "M", "name": "process_name", "pid": os.getpid(), "args": {"name": name}}
+        events = [process, *(x for entry in list(self._timeline) for x in _events(*entry))]
+        with replacing(path) as file:
+            file.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode())
+
+
+def _events(end: int, thread: int, call: Calls) -> Iterator[dict[str, Any]]:
+    """Kernels run back to back. A loop's visits to one site are drawn as one."""
+
+    def event(kind: str, name: str, start: int, length: int, **args: Any) -> dict[str, Any]:
+        times = {"ts": start / 1e3, "dur": length / 1e3, "pid": os.getpid(), "tid": thread}
+        return {"ph": "X", "cat": kind, "name": name, **times, "args": args}
+
+    artifact, start = call.artifact, end - int(call.nanoseconds.sum())
+    sizes = {x.name: n for x, n in zip(artifact.signature.symbols, call.sizes, strict=True)}
+    yield event("call", artifact.name, end - call.duration, call.duration, sizes=sizes)
+    for site, length, visits in zip(artifact.sites, call.nanoseconds, call.visits, strict=True):
+        if length:
+            where = str(site.locations[0]) if site.locations else ""
+            # A nanosecond short, so that rounding cannot make neighbours overlap.
+            yield event(
+                "kernel", site.kernel, start, int(length) - 1, where=where, visits=int(visits)
+            )
+            start += int(length)
+
+
+@contextmanager
+def call(
+    artifact: Artifact, threads: int, frame: Frame, sizes: Sequence[int], began: int
+) -> Iterator[None]:
+    with frame.profiling() as (nanoseconds, visits):
+        yield
+    end = time.perf_counter_ns()
+    made = Calls(artifact, threads, tuple(sizes), 1, end - began, nanoseconds, visits)
+    active = list(ACTIVE)
+    for recorder in [x for x in active if x.only is artifact] or [x for x in active if not x.only]:
+        recorder.add(made, end)
+
+
+def trace_if_asked() -> None:
+    if path := config.trace_file():
+        _trace_until_exit(os.path.abspath(path))
+
+
+@cache
+def _trace_until_exit(path: str) -> None:
+    recorder, process = Recorder().__enter__(), os.getpid()
+
+    @atexit.register
+    def save() -> None:
+        try:
+            if recorder.totals() and os.getpid() == process:
+                recorder.save_trace(path, "tessera")
+        except TesseraError as error:
+            LOG.warning("TESSERA_PROF_TRACE: %s", error.message)
