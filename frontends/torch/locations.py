@@ -18,7 +18,7 @@ from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
 from tessera_tvm import errors
 from tessera_tvm.errors import Location
 
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, errors.__file__))
 _STANDARD = sysconfig.get_path("stdlib")
 _TRACING = threading.RLock()

@@ -18,8 +18,10 @@ def prof(args: Namespace) -> Facts:
         commands.check_destination(path, args)
     earlier = profile.load(args.compare) if args.compare else None
     if args.crash_dump:
-        unused = {"output": [], "components": None, "git_bisect": None, "memory_limit": None}
-        outcome = diagnosis.triage(Namespace(**vars(args) | unused, dump=args.crash_dump))
+        unused = dict.fromkeys(("components", "git_bisect", "memory_limit"))
+        outcome = diagnosis.triage(
+            Namespace(**vars(args) | unused | {"output": []}, dump=args.crash_dump)
+        )
         if outcome["status"]:
             return outcome
 

@@ -10,6 +10,7 @@ import ast
 import hashlib
 import linecache
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import ir, relax
 
 from tessera_tvm.compiler import text as printing
@@ -78,6 +80,13 @@ def _with_operands(value: Any, given: Iterator[Any]) -> Any:
     return next(given)
 
 
+def _differences(original: Any, line: Any) -> list[bool]:
+    if not isinstance(line, ast.AnnAssign):
+        return [True, True]
+    parts = ("annotation", "target")
+    return [ast.dump(getattr(original, x)) != ast.dump(getattr(line, x)) for x in parts]
+
+
 class _Reader:
     def __init__(self, original: Imported, before: Any, file: str) -> None:
         self.function, self.before, self.file = original.module["main"], before, file
@@ -85,11 +94,11 @@ class _Reader:
         self.values = {name: var for var, name in printing.parameter_names(self.function).items()}
         types = [x.ty for x in (*self.function.params, *self.graph.values)]
         self.sizes = {printing.size_text(x): x for x in symbols_in(types)}
-        self.known: dict[str, list[tuple[Any, str]]] = defaultdict(list)
+        self.known: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
         names = {*self.values, *(line.target.id for line in before.body[:-1])}
         for line, binding in zip(before.body, self.graph.bindings, strict=False):
             form = self._form(line.value, names, [])
-            self.known[form].append((binding, ast.dump(line.annotation)))
+            self.known[form].append((binding, line))
 
     def _form(self, node: Any, names: Any, tensors: list[Any]) -> str:
         """An expression with its tensors taken out, and added to `tensors`."""
@@ -99,9 +108,9 @@ class _Reader:
             return "_"
         if not isinstance(node, ast.Call | ast.List):
             return ast.unparse(node)
-        is_call = isinstance(node, ast.Call)
-        parts = [self._form(x, names, tensors) for x in (node.args if is_call else node.elts)]
-        others = [node.func, *node.keywords] if is_call else []
+        inner = node.args if isinstance(node, ast.Call) else node.elts
+        others = [node.func, *node.keywords] if isinstance(node, ast.Call) else []
+        parts = [self._form(x, names, tensors) for x in inner]
         return f"({', '.join([*parts, *map(ast.unparse, others)])})"
 
     def read(self, main: Any) -> Any:
@@ -124,7 +133,10 @@ class _Reader:
         return (main.name, ast.dump(main.args)) == ("main", ast.dump(self.before.args))
 
     def _refusal(self, error: Exception, line: Any) -> TesseraError:
-        message = str(error).strip().splitlines()[-1:] or [type(error).__name__]
+        text = re.sub(
+            r'ir\.Op\(.*? name="(?:relax\.)?([\w.]+)".*?support_level=\d+.*?\)', r"\1", str(error)
+        )
+        message = text.strip().splitlines()[-1:] or [type(error).__name__]
         refusal = error if isinstance(error, TesseraError) else None
         refusal = refusal or ModelImportError(message[0][:400], hints=_FORM)
         refusal.place(Location(self.file, line.lineno))
@@ -134,8 +146,7 @@ class _Reader:
         targets = [line.target] if isinstance(line, ast.AnnAssign) else getattr(line, "targets", [])
         if len(targets) != 1 or not isinstance(targets[0], ast.Name) or line.value is None:
             raise ValueError("this line does not give a value to one name")
-        stated = ast.dump(line.annotation) if isinstance(line, ast.AnnAssign) else ""
-        self.values[targets[0].id] = self._tensor(line.value, stated)
+        self.values[targets[0].id] = self._tensor(line.value, line)
 
     def _results(self, line: Any) -> list[Any]:
         if not isinstance(line, ast.Return):
@@ -152,14 +163,26 @@ class _Reader:
                 raise ValueError(f"result {number} is written back, so its type cannot change")
         return results
 
-    def _tensor(self, node: Any, stated: str = "") -> Any:
+    def _tensor(self, node: Any, line: Any = None) -> Any:
+        """Two sizes may print alike, so a line takes after the original that it resembles most."""
         nodes: list[Any] = []
         candidates = self.known.get(self._form(node, self.values, nodes), [])
         tensors = [self._value(x) for x in nodes] if candidates else []
-        for binding, annotation in sorted(candidates, key=lambda pair: pair[1] != stated):
+        for pair in sorted(candidates, key=lambda pair: _differences(pair[1], line)):
+            binding, original = pair
             value = binding.value
-            same = [str(x.ty) for x in operands(value)] == [str(x.ty) for x in tensors]
-            if isinstance(binding, relax.MatchCast) and same and annotation == stated:
+            same = tvm_ffi.structural_equal(
+                [x.ty for x in operands(value)], [x.ty for x in tensors]
+            )
+            if (
+                isinstance(binding, relax.MatchCast)
+                and same
+                and not _differences(original, line)[0]
+            ):
+                candidates[:] = [
+                    x for x in candidates if x is not pair
+                ]  # it defines its sizes once
+                self.sizes |= {printing.size_text(x): x for x in symbols_in([binding.ty])}
                 return builder.current().match_cast(tensors[0], binding.ty)
             # A call that states its result's type holds only for the operands that it had.
             if isinstance(value, ir.Call) and (same or not value.ty_args):

@@ -66,7 +66,7 @@ class Contents:
         }
 
     def _kernels(self) -> list[dict[str, Any]]:
-        places, launches = defaultdict(list), defaultdict(int)
+        places, launches = defaultdict[str, list[int]](list), defaultdict[str, int](int)
         for line, found in self.lines["schedule"]:
             if call := _called(line):
                 places[call] += self._numbers(found)

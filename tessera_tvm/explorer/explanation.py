@@ -54,7 +54,9 @@ def _why_stored(trail: Any, call: Any, readers: list[Any]) -> str:
         return "one of the two is given as loops, and those are never fused"
     (family, first), (other, second) = (subject_of(x, trail.target) for x in functions)
     if not is_pointwise(first) and not is_pointwise(second):
-        return f"a kernel has one anchor, and both {family.name} and {other.name} need to be it"
+        return (
+            f"a kernel has one anchor, and each of these has its own ({family.name}, {other.name})"
+        )
     if not is_pointwise(first) and not family.epilogue:
         return f"a {family.name} kernel takes in nothing that follows it"
     if not is_pointwise(first):
@@ -71,7 +73,7 @@ def _unfused(trail: Any) -> Table:
         for var, call in graph.values.items():
             readers = list(dict.fromkeys(_readers(graph, var))) if callee(call) is not None else []
             if names := [x for x in readers if x is not None]:
-                to = ", ".join(getattr(callee(x), "name_hint", op_name(x)) for x in names)
+                to = ", ".join({getattr(callee(x), "name_hint", op_name(x)): 0 for x in names})
                 found[callee(call).name_hint, to, _why_stored(trail, call, readers)].append(call)
     rows = [
         [first, second, str(len(calls)), why, _short(location(calls[0].span))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from functools import cache
 from typing import Any
 
@@ -17,7 +18,7 @@ from tessera_tvm.logging import LOG
 from tessera_tvm.runtime.model import CompiledModel
 
 PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "int8": "int8"}
-_TRIES = 12
+_FEWEST_TRIES, _SECONDS = 5, 0.4
 
 
 def _least_seconds(left: Any, right: Any, is_weight: bool, **options: Any) -> float | None:
@@ -31,7 +32,10 @@ def _least_seconds(left: Any, right: Any, is_weight: bool, **options: Any) -> fl
     try:
         artifact = assemble(Lowering(import_relax(blocks.get()), check_options(**options)))
         model = CompiledModel(artifact, options["threads"])
-        return min(max(x for _, x in model._profile(tuple(given), 1)) for _ in range(_TRIES))
+        times, stop = list[float](), time.perf_counter() + _SECONDS
+        while len(times) < _FEWEST_TRIES or time.perf_counter() < stop:
+            times.append(max(x for _, x in model._profile(tuple(given), 1)))
+        return min(times)
     except TesseraError as error:
         LOG.warning("cannot measure this machine's peak: %s", error.message)
         return None
@@ -40,7 +44,7 @@ def _least_seconds(left: Any, right: Any, is_weight: bool, **options: Any) -> fl
 @cache
 def arithmetic(device: str, threads: int, dtype: str) -> float | None:
     """FLOPs a second, in a matmul that suits the caches."""
-    rows, depth, columns = (480 * threads, 512, 768) if device == "cpu" else (4096,) * 3
+    rows, depth, columns = (168 * threads, 512, 512) if device == "cpu" else (4096,) * 3
     stored = "float64" if dtype == "float64" else "float32"
     operands = np.ones((rows, depth), stored), np.ones((depth, columns), stored)
     options = {"target": device, "threads": threads, "precision": PRECISIONS.get(dtype)}

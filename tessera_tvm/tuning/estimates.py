@@ -27,7 +27,7 @@ def least_bytes(task: Task) -> int:
 def flops(task: Task) -> float:
     if task.family.name not in ("matmul", "convolution", "attention"):
         return 0
-    return float(costs.flops(task.anchor, lambda ty: shape_at(ty, task.sizes[0])))
+    return float(costs.flops(task.anchor, lambda ty: tuple(shape_at(ty, task.sizes[0]))))
 
 
 def seconds(task: Task) -> float:

@@ -8,9 +8,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from html import escape
 from typing import Any
 
-from tessera_tvm.display import Document, Table
+from tessera_tvm.display import Document, Table, notebook
 from tessera_tvm.runtime.tuning.records import Key, Trial
 
 _MOST_ROWS = 12
@@ -69,22 +70,44 @@ def plan_text(fields: dict[str, Any]) -> str:
 
 
 def is_watched() -> bool:
-    return sys.stderr.isatty() or "ipykernel" in sys.modules
+    return sys.stderr.isatty() or notebook() is not None
+
+
+Bar = Iterator[Callable[[float, str], None]]  # of the share that is done, and some words
+
+
+@contextlib.contextmanager
+def _terminal_bar() -> Bar:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = BarColumn(), TextColumn("{task.description}", markup=False)
+    # With no thread to refresh it, it neither disturbs a timing nor holds a lock at a fork.
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, auto_refresh=False
+    ) as bar:
+        line = bar.add_task("profiling", total=1)
+        yield lambda done, text: bar.update(line, completed=done, description=text, refresh=True)
+
+
+@contextlib.contextmanager
+def _notebook_bar() -> Bar:
+    from IPython.display import HTML, display
+
+    handle = display(HTML("<progress></progress> profiling"), display_id=True)
+    try:
+        yield lambda done, text: handle.update(
+            HTML(f'<progress value="{done}"></progress> {escape(text)}')
+        )
+    finally:
+        handle.update(HTML(""))
 
 
 @contextlib.contextmanager
 def showing_trials(budget: float, verbose: bool) -> Iterator[Callable[[Any, Trial], None]]:
     """Yields what to call after each trial. A bar is drawn where someone is watching."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn
-
-    console, start, count = Console(stderr=True), time.monotonic(), 0
-    columns = BarColumn(), TextColumn("{task.description}", markup=False)
-    # With no thread to refresh it, it neither disturbs a timing nor holds a lock at a fork.
-    bar = Progress(
-        *columns, console=console, transient=True, auto_refresh=False, disable=not is_watched()
-    )
-    line = bar.add_task("profiling", total=budget)
+    start, count = time.monotonic(), 0
+    bar = _notebook_bar if notebook() else _terminal_bar if is_watched() else contextlib.nullcontext
 
     def notify(task: Any, trial: Trial) -> None:
         nonlocal count
@@ -92,8 +115,11 @@ def showing_trials(budget: float, verbose: bool) -> Iterator[Callable[[Any, Tria
         if verbose:
             outcome = trial.note or f"{trial.ratio:.3f}" + " (not measured)" * (not trial.measured)
             print(f"{task.key}: {plan_text(trial.plan)}: {outcome}", file=sys.stderr)
-        text = f"{count} candidates; {str(task.key)[:50]}"
-        bar.update(line, completed=time.monotonic() - start, description=text, refresh=True)
+        if draw:
+            draw(
+                (time.monotonic() - start) / (budget or 1),
+                f"{count} candidates; {str(task.key)[:50]}",
+            )
 
-    with bar if is_watched() else contextlib.nullcontext():
+    with bar() as draw:
         yield notify

@@ -44,14 +44,18 @@ def _bert():
 
 
 def _convolution():
-    layers = torch.nn.Conv2d(3, 4, 3, 2, 1), torch.nn.MaxPool2d(2), torch.nn.Upsample(scale_factor=2)
+    layers = (
+        torch.nn.Conv2d(3, 4, 3, 2, 1),
+        torch.nn.MaxPool2d(2),
+        torch.nn.Upsample(scale_factor=2),
+    )
     return torch.nn.Sequential(*layers).eval(), (torch.randn(1, 3, 8, 8),), None
 
 
 def _irregular():
     def irregular(x):
         y = torch.cond(x.sum() > 0, lambda x: x.cumsum(0), lambda x: x.clamp(max=-np.inf), (x,))
-        return y.sort().values, x[x > 0], y.topk(2).indices
+        return y.sort().values, x[x > 0] * 2, x[x < 0] * 2, y.topk(2).indices
 
     return irregular, (torch.arange(-2.0, 5.0),), None
 

@@ -14,7 +14,9 @@ from tessera_tvm.cli import main
 from tests.explorer.kit import SECRET, broken_pass, example
 
 QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-HOSTILE = """</script><script>window.ran = 1</script><img src=x onerror="window.ran = 1">'"{{data}}"""
+HOSTILE = (
+    """</script><script>window.ran = 1</script><img src=x onerror="window.ran = 1">'"{{data}}"""
+)
 
 
 @pytest.fixture(scope="module")
@@ -107,8 +109,8 @@ def test_a_failed_export_shows_its_line(visit):
 def test_gpu_kernels_have_their_own_code(visit):
     page = visit(tessera.explore(*example(), target="cuda:sm_90"))
     page.locator("#source .link", has_text="torch.softmax").click()
-    expect(page.locator("#target .body")).to_contain_text(".entry softmax")
-    expect(page.locator("#target .body")).not_to_contain_text(".entry matmul")
+    expect(page.locator("#target .body")).to_contain_text(".entry kernel_softmax")
+    expect(page.locator("#target .body")).not_to_contain_text(".entry kernel_matmul")
     expect(page.locator("#detail")).to_contain_text("% occupancy")
 
 

@@ -58,7 +58,9 @@ def test_the_profiler_reports_once_as_it_ends(model, capsys):
 
 def test_symbolic_sizes_are_profiled_apart():
     net = torch.nn.Linear(16, 32, bias=False).eval()
-    model = tessera.compile(net, (X[:, :16],), dynamic_shapes=[{0: torch.export.Dim("n")}], threads=1)
+    model = tessera.compile(
+        net, (X[:, :16],), dynamic_shapes=[{0: torch.export.Dim("n")}], threads=1
+    )
     with tessera.profile.session() as session:
         model(torch.ones(3, 16)), model(torch.ones(5, 16))
     assert {run.rows[0].flops for run in session.runs} == {3 * 1024, 5 * 1024}
@@ -76,7 +78,9 @@ def test_a_trace_nests_kernels_in_their_calls(model, session, tmp_path):
 def test_the_variable_traces_a_whole_process(model, tmp_path):
     model.save(tmp_path / "net.tessera")
     command = [sys.executable, "-m", "tessera_tvm", "run", tmp_path / "net.tessera"]
-    subprocess.run(command, env=os.environ | {"TESSERA_PROF_TRACE": tmp_path / "t.json"}, check=True)
+    subprocess.run(
+        command, env=os.environ | {"TESSERA_PROF_TRACE": tmp_path / "t.json"}, check=True
+    )
     assert "softmax" in (tmp_path / "t.json").read_text()
 
 
@@ -117,4 +121,6 @@ def test_two_builds_are_compared(model):
     assert "the speed" in both and "gelu" in both
     assert any(x[0] == "+" and "packed_matmul" in x for x in str(both.diff()).splitlines())
     assert str(tessera.compare(model, model, measure=False).diff("tile")) == ""
-    assert "Not measured" in tessera.compare(model, tessera.compile(*example(), target="cuda:sm_90"))
+    assert "Not measured" in tessera.compare(
+        model, tessera.compile(*example(), target="cuda:sm_90")
+    )
