@@ -27,7 +27,7 @@ class Table:
         return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)
 
     def _repr_html_(self) -> str:
-        sides = ["right" if side == ">" else "left" for side in self._sides()]
+        sides = ["right;white-space:nowrap" if side == ">" else "left" for side in self._sides()]
 
         def line(tag: str, row: Sequence[str]) -> str:
             pairs = zip(row, sides, strict=True)
