@@ -28,7 +28,7 @@ _KINDS = (
 class ExportedSource:
     """What the export phase gives: the front end's own form of a model, and how to import it."""
 
-    kind: str  # "torch", "onnx" or "relax"
+    kind: str  # "torch", "onnx", "relax" or "language"
     model: Any
     convert: Callable[[], Imported]
 
@@ -49,6 +49,8 @@ def export_source(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Expo
             where="dynamic_shapes",
             hints=["leave it out: the model's own symbolic dimensions stay symbolic"],
         )
+    if kind == "language":
+        return ExportedSource(kind, source, source._import_into_tessera(example_inputs))
     if kind == "onnx":
         from tessera_tvm.frontends.onnx import import_onnx
 
@@ -60,6 +62,8 @@ def export_source(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Expo
 
 def _object_kind(source: Any) -> str:
     onnx = sys.modules.get("onnx")
+    if hasattr(type(source), "_import_into_tessera"):
+        return "language"
     if isinstance(source, tvm.IRModule):
         return "relax"
     if onnx is not None and isinstance(source, onnx.ModelProto):

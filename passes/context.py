@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tessera_tvm.ir.hints import Hint
 from tessera_tvm.ir.location import location
 from tessera_tvm.logging import LOG, TRACE
 from tessera_tvm.runtime.tuning.records import Key, Lookup, kept
@@ -53,6 +54,7 @@ class Context:
     layers: dict[str, None] = field(default_factory=dict)  # that have float32 products
     records: dict[Key, Any] = field(default_factory=dict)  # what `tuned` has answered
     sizes_checked: bool = True  # by the front end
+    hints: Mapping[str, Hint] = field(default_factory=dict)
     step: str = ""  # the pass that is running
     rewrites: list[Rewrite] = field(default_factory=list)
     raised: BaseException | None = None  # by a step; TVM passes on only a copy of its text
@@ -65,6 +67,9 @@ class Context:
             yield self
         finally:
             _ACTIVE.reset(token)
+
+    def hint(self, span: Any) -> Hint:
+        return self.hints.get(location(span).node, Hint()) if self.hints else Hint()
 
     def has_room(self, kind: Kind) -> bool:
         return kind not in self.probe.limits or self._counts[kind] < self.probe.limits[kind]

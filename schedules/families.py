@@ -84,6 +84,7 @@ def carry_out(function: Any, family: Family, plan: Plan, target: Target) -> Any:
     if isinstance(function, tirx.PrimFunc):
         return with_plan(family.emit(function, plan, target), family.name, plan)
     emitter = GpuEmitter(target) if isinstance(target, GpuTarget) else CpuEmitter()
+    emitter.strict = target.strict
     kernel: Kernel[Any] = Kernel(function, emitter)
     if kernel.padding is not None and not isinstance(target, GpuTarget):
         fill_border(kernel, target)

@@ -9,11 +9,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tessera_tvm import errors, logging
+from tessera_tvm.modes import policy
 from tessera_tvm.runtime.generator import Generator
 from tessera_tvm.runtime.model import CompiledModel, load
 
 if TYPE_CHECKING:
-    from tessera_tvm import autotune, graph, profile, profiler
+    from tessera_tvm import autotune, graph, numerics, op, profile, profiler, schedule, tensor
     from tessera_tvm.compiler.api import compile, import_model
     from tessera_tvm.compiler.generation import compile_generator
     from tessera_tvm.compiler.program import Program
@@ -50,9 +51,14 @@ __all__ = [
     "logging",
     "minimize",
     "mix_precision",
+    "numerics",
+    "op",
+    "policy",
     "profile",
     "profiler",
     "scan_opt_levels",
+    "schedule",
+    "tensor",
     "triage",
     "triage_components",
     "triage_folder",
@@ -75,13 +81,23 @@ _MODULES = {
     "harness.triage": ("scan_opt_levels", "triage"),
     "tuning.api": ("tune",),
 }
+_PUBLIC_MODULES = (
+    "autotune",
+    "graph",
+    "numerics",
+    "op",
+    "profile",
+    "profiler",
+    "schedule",
+    "tensor",
+)
 _LAZY = {name: module for module, names in _MODULES.items() for name in names}
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("tessera-tvm")
-    if name in ("autotune", "graph", "profile", "profiler"):
+    if name in _PUBLIC_MODULES:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,6 @@
-"""Questions about a model's graph.
+"""Modules and gradients in the tensor language, and questions about any model's graph.
 
-Each function takes what `compile` takes, with its options, or else a compiled model.
+Each question takes what `compile` takes, with its options, or else a compiled model.
 """
 
 from __future__ import annotations
@@ -13,9 +13,24 @@ from tessera_tvm.display import Document, Table
 from tessera_tvm.errors import OptionError
 from tessera_tvm.explorer import builds
 from tessera_tvm.explorer.explanation import explanation
+from tessera_tvm.lang.autodiff import backward, checkpoint, forward, hvp
+from tessera_tvm.lang.modules import module, training_step
+from tessera_tvm.lang.streams import stream
 from tessera_tvm.runtime.listing import LEVELS, Listing, check_level
 
-__all__ = ["check", "dump_ir", "explain", "trace"]
+__all__ = [
+    "backward",
+    "check",
+    "checkpoint",
+    "dump_ir",
+    "explain",
+    "forward",
+    "hvp",
+    "module",
+    "stream",
+    "trace",
+    "training_step",
+]
 
 
 def check(model: Any, example_inputs: Any = None, **options: Any) -> Document:

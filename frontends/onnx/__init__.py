@@ -12,13 +12,14 @@ import onnx
 from tvm import ir, relax
 
 from tessera_tvm.errors import ModelImportError
-from tessera_tvm.frontends.onnx import converters, entropy, narrow, schemas, sizes  # noqa: F401
+from tessera_tvm.frontends.onnx import converters, entropy, schemas, sizes  # noqa: F401
 from tessera_tvm.frontends.onnx.dtypes import storage_dtype
 from tessera_tvm.frontends.onnx.inputs import declared_inputs
 from tessera_tvm.frontends.onnx.loading import load
 from tessera_tvm.frontends.onnx.registry import converts
 from tessera_tvm.frontends.onnx.tensors import Tensors
 from tessera_tvm.frontends.onnx.walker import Walker
+from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.ops.promotion import add
 from tessera_tvm.ir.builder import Builder, shape
 from tessera_tvm.ir.imported import Imported
@@ -62,7 +63,8 @@ def import_onnx(source: onnx.ModelProto | Path, example_inputs: Any = None) -> I
         module = builder.finish(
             [narrow.stored(x) for x in inputs.values()], [narrow.stored(x) for x in outputs]
         )
-    return Imported(module, weights, signature, path.stem if path else model.graph.name or "model")
+    name = path.stem if path else model.graph.name or "model"
+    return Imported(module, weights, signature, name, drawn_at=randomness.drawn_at)
 
 
 def _with_counter(signature: Signature, first: str) -> Signature:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from tessera_tvm.frontends.onnx import narrow, ragged, schemas, sizes
+from tessera_tvm.frontends.onnx import ragged, schemas, sizes
 from tessera_tvm.frontends.onnx.ragged import Ragged
+from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.types import Value
 

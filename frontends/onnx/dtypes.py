@@ -6,10 +6,9 @@ import re
 
 import onnx
 
+from tessera_tvm.frontends.ops.narrow import is_narrow
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.types import numpy_dtype
-
-_NATIVE = re.compile(r"bool|u?int(8|16|32|64)|b?float16|float32|float64")
 
 
 def dtype_name(code: int) -> str:
@@ -24,11 +23,6 @@ def dtype_name(code: int) -> str:
 
 def dtype_code(name: str) -> int:
     return onnx.helper.np_dtype_to_tensor_dtype(numpy_dtype(name))
-
-
-def is_narrow(name: str) -> bool:
-    """Whether this is one of the types of 8 bits or fewer that the IR lacks."""
-    return not _NATIVE.fullmatch(name)
 
 
 def storage_dtype(name: str) -> str:

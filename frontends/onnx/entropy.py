@@ -11,7 +11,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from tvm import relax
 
+from tessera_tvm.errors import Location
 from tessera_tvm.frontends.ops import random, shapes
+from tessera_tvm.ir import builder
+from tessera_tvm.ir.location import location
 from tessera_tvm.ir.types import Value, tensor_type
 
 
@@ -19,6 +22,7 @@ from tessera_tvm.ir.types import Value, tensor_type
 class Source:
     counter: Value | None = None  # an input of the function, once an operator has needed it
     draws: int = 0
+    drawn_at: Location | None = None  # first
     iterations: list[Value] = field(default_factory=list)  # of the enclosing loops
 
 
@@ -52,6 +56,7 @@ def key(seed: float | None) -> Value:
     if source.counter is None:
         source.counter = relax.Var("random.counter", tensor_type((1,), "int64"))
     source.draws += 1
+    source.drawn_at = source.drawn_at or location(builder.current().span)
     stream = source.draws << 32 if seed is None else int(np.float32(seed).view(np.uint32))
     start = shapes.reshape(source.counter, ())
     return functools.reduce(random.derive, [0, stream, *source.iterations], start)

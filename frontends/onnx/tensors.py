@@ -12,8 +12,8 @@ import onnx
 from onnx import numpy_helper
 
 from tessera_tvm.errors import ExportError
-from tessera_tvm.frontends.onnx import narrow
 from tessera_tvm.frontends.onnx.dtypes import bit_width, dtype_name, storage_dtype
+from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.types import Value, numpy_dtype
 from tessera_tvm.ir.weights import Weight

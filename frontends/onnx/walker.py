@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from tessera_tvm.errors import ExportError, Location, ModelImportError, TesseraError
-from tessera_tvm.frontends.onnx import narrow, registry, schemas, sizes
+from tessera_tvm.frontends.onnx import registry, schemas, sizes
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.loading import (
     MAX_NESTING,
@@ -27,6 +27,7 @@ from tessera_tvm.frontends.onnx.loading import (
 from tessera_tvm.frontends.onnx.locations import node_location
 from tessera_tvm.frontends.onnx.order import in_order
 from tessera_tvm.frontends.onnx.tensors import Tensors, check_size
+from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.table import Missing, Unsupported
 from tessera_tvm.ir.builder import constant, current, dtype, emit, shape
 from tessera_tvm.ir.evaluate import literal

@@ -11,12 +11,16 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 
+from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.torch.decompose import traced
 from tessera_tvm.frontends.torch.table import overloads
+from tessera_tvm.ir.builder import rank
+from tessera_tvm.ir.types import Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 ON_PARTS: dict[OpOverload, Callable[..., Any]] = {}
+TAKE_WHOLE: set[OpOverload] = set()  # their converters take and give a `Complex`
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,15 @@ class Complex:
 
     def map(self, function: Callable[[Any], Any]) -> Complex:
         return Complex(function(self.real), function(self.imag))
+
+
+def from_pairs(pairs: Value) -> Complex:
+    """From the way that memory holds it, with the two parts along a last axis."""
+    return Complex(shapes.select(pairs, -1, 0), shapes.select(pairs, -1, 1))
+
+
+def to_pairs(x: Complex) -> Value:
+    return shapes.stack([x.real, x.imag], rank(x.real))
 
 
 def on_parts(*operators: Any) -> Callable[[Function], Function]:

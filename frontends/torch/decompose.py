@@ -43,20 +43,26 @@ def definitions(op: OpOverload) -> Iterator[Callable[..., Any]]:
         yield decomposition_table[op]
 
 
-def traced(run: Callable[..., Any], examples: Sequence[Any]) -> GraphModule | None:
-    """The graph of a function, without writes to tensors, if PyTorch can trace one."""
-    try:
-        with torch.no_grad():
-            module = make_fx(run, tracing_mode="fake")(*examples)
-            if not is_pure(module):
-                pure = dispatch_functionalize(run, FunctionalTensorMode())
-                module = make_fx(lambda *values: pure(*values), tracing_mode="fake")(*examples)
-    except Exception:  # a definition may not handle these arguments, or symbolic sizes
-        _LOG.debug("a decomposition could not be traced", exc_info=True)
-        return None
+def pure_graph(run: Callable[..., Any], examples: Sequence[Any]) -> GraphModule:
+    """The graph of a function, without writes to tensors."""
+    with torch.no_grad():
+        module = make_fx(run, tracing_mode="fake")(*examples)
+        if not is_pure(module):
+            pure = dispatch_functionalize(module, FunctionalTensorMode())
+            module = make_fx(lambda *values: pure(*values), tracing_mode="fake")(*examples)
     module.graph.eliminate_dead_code(
         lambda node: node.is_impure() or node.target is aten._linalg_check_errors.default
     )
+    return module
+
+
+def traced(run: Callable[..., Any], examples: Sequence[Any]) -> GraphModule | None:
+    """As `pure_graph`, or None if PyTorch cannot trace one."""
+    try:
+        module = pure_graph(run, examples)
+    except Exception:  # a definition may not handle these arguments, or symbolic sizes
+        _LOG.debug("a decomposition could not be traced", exc_info=True)
+        return None
     return module if is_pure(module) else None
 
 

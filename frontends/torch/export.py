@@ -105,7 +105,7 @@ def _arguments(module: torch.nn.Module, inputs: Any) -> inspect.BoundArguments:
         ) from None
 
 
-def _positional_names(bound: inspect.BoundArguments) -> tuple[str, ...]:
+def positional_names(bound: inspect.BoundArguments) -> tuple[str, ...]:
     names: list[str] = []
     for name, formal in bound.signature.parameters.items():
         if formal.kind == formal.VAR_POSITIONAL:
@@ -137,7 +137,7 @@ def _trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
         raise failure("torch.export could not trace the model", error) from error
     check_mode(program, module.training)
     name = getattr(source, "__name__", type(source).__name__).strip("<>")
-    return Exported(program, name, _positional_names(bound), dims)
+    return Exported(program, name, positional_names(bound), dims)
 
 
 def _export_once(
@@ -146,9 +146,7 @@ def _export_once(
     def as_given(_: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         """Keywords are exported by position where they can be, and a decorator may mind."""
         return (
-            ((), dict(zip(_positional_names(bound), args, strict=True)) | named)
-            if by_name
-            else None
+            ((), dict(zip(positional_names(bound), args, strict=True)) | named) if by_name else None
         )
 
     with (

@@ -21,10 +21,10 @@ from tessera_tvm.errors import Location
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, errors.__file__))
 _STANDARD = sysconfig.get_path("stdlib")
-_TRACING = threading.RLock()
+TRACING = threading.RLock()
 # A child must not inherit PyTorch half patched by another thread's export.
 os.register_at_fork(
-    before=_TRACING.acquire, after_in_parent=_TRACING.release, after_in_child=_TRACING.release
+    before=TRACING.acquire, after_in_parent=TRACING.release, after_in_child=TRACING.release
 )
 
 
@@ -47,7 +47,7 @@ def recording_user_lines() -> Iterator[None]:
         return traceback.StackSummary.from_list(_users(frames)[-1:])
 
     tracer: Any = _ModuleStackTracer
-    with _TRACING:
+    with TRACING:
         previous, tracer._filter_traceback_frames = tracer._filter_traceback_frames, innermost
         try:
             yield

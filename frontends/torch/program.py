@@ -10,12 +10,12 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from tvm import relax
 
-from tessera_tvm.errors import ModelImportError
+from tessera_tvm.errors import Location, ModelImportError
 from tessera_tvm.frontends.ops import random, shapes
 from tessera_tvm.frontends.ops.promotion import add, cast, is_tensor
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch import locations, trees
-from tessera_tvm.frontends.torch.complex import Complex
+from tessera_tvm.frontends.torch.complex import Complex, from_pairs, is_complex, part_like, to_pairs
 from tessera_tvm.frontends.torch.export import Exported
 from tessera_tvm.frontends.torch.guards import Guards
 from tessera_tvm.frontends.torch.mutation import purified
@@ -25,6 +25,7 @@ from tessera_tvm.frontends.torch.tensors import dtype_name, require_plain, to_nu
 from tessera_tvm.frontends.torch.walker import Walker, constant
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.location import location, to_span
 from tessera_tvm.ir.types import Value, is_one, same_dim, tensor_type
 from tessera_tvm.ir.weights import Weight, Weights
 from tessera_tvm.runtime.signature import Parameter, Signature, TensorSpec, Tree
@@ -35,7 +36,7 @@ def import_program(exported: Exported) -> Imported:
         importer = _Importer(exported, weights)
         signature = importer.run()
         module = open_builder.finish(importer.inputs, importer.outputs)
-    return Imported(module, weights, signature, exported.name)
+    return Imported(module, weights, signature, exported.name, drawn_at=importer.drawn_at)
 
 
 def _refusal(problem: str, hint: str) -> ModelImportError:
@@ -58,6 +59,7 @@ class _Importer:
         self.held: dict[Any, Value] = {}  # weights by their memory, so tied ones are held once
         self.key: Value | None = None
         self.draws = 0
+        self.drawn_at: Location | None = None
 
     def run(self) -> Signature:
         signature = self.program.graph_signature
@@ -106,7 +108,11 @@ class _Importer:
     def _arguments(self, nodes: list[Any], values: dict[Any, Any]) -> Iterator[Tree]:
         for node in nodes:
             example = node.meta["val"]
-            if isinstance(example, torch.Tensor):
+            if is_complex(example):
+                dtype = _dtype(node.name, part_like(example))
+                values[node] = from_pairs(self._input(node.name, dtype, (*example.shape, 2)))
+                yield Tree("complex", len(self.inputs) - 1)
+            elif isinstance(example, torch.Tensor):
                 values[node] = self._input(node.name, _dtype(node.name, example), example.shape)
                 yield Tree("tensor", len(self.inputs) - 1)
             elif isinstance(example, torch.SymInt):
@@ -159,6 +165,7 @@ class _Importer:
 
     def _random_key(self) -> Value:
         """A key that no other operator or call shares. `torch.manual_seed` fixes the sequence."""
+        self.drawn_at = self.drawn_at or location(builder.current().span)
         if self.key is None:
             seed = np.random.default_rng(torch.initial_seed()).integers(1 << 62, size=1)
             self.key = self._state("random.counter", seed)
@@ -173,6 +180,10 @@ class _Importer:
 
     def _update(self, name: str, value: Value) -> None:
         target = self.inputs[self.slots[name]]
+        if isinstance(value, Complex):
+            raise _refusal(
+                f"the model writes to the complex {name}", "return the new value instead"
+            )
         sizes = zip(builder.shape(value)[::-1], builder.shape(target)[::-1], strict=False)
         resized = any(not (is_one(new) or same_dim(new, old)) for new, old in sizes)
         if resized or builder.rank(value) > builder.rank(target):
@@ -191,10 +202,9 @@ class _Importer:
             if value is None or isinstance(value, int | float | str):
                 yield Tree("constant", value)
             elif isinstance(value, Complex):
-                hint = "return torch.view_as_real of it, or its parts"
-                error = _refusal("a result of the model is complex", hint)
-                error.place(locations.of_node(node))
-                raise error
+                with builder.current().at(to_span(locations.of_node(node))):
+                    pairs = builder.emit(to_pairs(value))
+                yield Tree("complex", self._output(name, pairs))
             elif isinstance(node.meta["val"], torch.Tensor):
                 yield Tree("tensor", self._output(name, value))
             else:

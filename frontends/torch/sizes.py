@@ -104,6 +104,12 @@ class Sizes:
         self._sizes[symbol] = var = tirx.Var(name, "int64")
         self._analyzer.update(var, tvm.sym.ConstIntBound(low, high or 1 << 40))
 
+    def bind(self, symbol: Any, size: Dim) -> None:
+        """Add a size that is defined elsewhere."""
+        self._sizes[symbol] = size
+        if isinstance(size, tvm.ir.Var):
+            self._analyzer.update(size, tvm.sym.ConstIntBound(0, 1 << 40), True)
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Forget on leaving whatever was defined or checked inside."""

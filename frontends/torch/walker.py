@@ -171,7 +171,7 @@ class Walker:
         is_empty = results and all(shapes.is_empty(x.shape) for x in results)
         if is_empty and (empty := self._stand_in(example)) is not _FAILED:
             return empty
-        if complex_.involves_complex(node) and results:
+        if complex_.involves_complex(node) and results and op not in complex_.TAKE_WHOLE:
             return self._on_parts(op, node, list(inputs.values()))
         if any(x is None and isinstance(_example(n), NUMBERS) for n, x in inputs.items()):
             raise Unsupported("with a stride or an offset that depends on data")
@@ -198,12 +198,17 @@ class Walker:
     def _expand(self, module: GraphModule | None, inputs: list[Any], refusal: Exception) -> Any:
         if module is None or self._expanding == _MAX_EXPANSIONS:
             raise refusal
+        try:
+            return self.expand(module, inputs)
+        except _NoConverter as inner:
+            raise refusal from inner
+
+    def expand(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
+        """As `run`, for what one operator stands for: it has that one's place, and fails whole."""
         self.guards.check_new()
         self._expanding += 1
         try:
             return self.run(module, inputs)
-        except _NoConverter as inner:
-            raise refusal from inner
         finally:
             self._expanding -= 1
 

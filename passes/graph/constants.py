@@ -10,15 +10,29 @@ from tvm import ir
 from tessera_tvm.ir import builder, evaluate
 from tessera_tvm.ir.graph import op_name, operands
 from tessera_tvm.ir.types import Value
+from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import ANY, rewriter, rule
 
 _SMALL = 1 << 16  # elements; a larger result is stored only if its operands were about as large
+_BY_HOST = {
+    "exp",
+    "log",
+    "sin",
+    "cos",
+    "tanh",
+    "sigmoid",
+    "power",
+    "sum",
+    "mean",
+}  # NumPy's bits vary
 
 
 @rule(ANY)
 def fold_constants(call: Any) -> Value:
     driver, inputs = rewriter(), list(operands(call))
     if not all(x in driver.weight_of or not isinstance(x, ir.Var) for x in inputs):
+        return None
+    if context().target.strict and op_name(call) in _BY_HOST:
         return None
     sources = [source for x in inputs if (source := evaluate.literal(x))]
     result = evaluate.fold(call, sources)

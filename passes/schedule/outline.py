@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm import ir, relax
 
 from tessera_tvm.ir.graph import Graph, live_bindings, make_function, op_name, operands, substitute
+from tessera_tvm.ir.hints import TILE
 from tessera_tvm.ir.location import join_spans
 from tessera_tvm.ir.types import symbols_in
 from tessera_tvm.passes.context import context
@@ -17,6 +18,7 @@ from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule import grouping
 from tessera_tvm.schedules.common import movement
 from tessera_tvm.schedules.common.kernel import is_pointwise
+from tessera_tvm.schedules.tuning import tiles
 
 
 def fuse(module: Any) -> Any:
@@ -29,6 +31,7 @@ def _allowed_groups(graph: Graph) -> grouping.Groups:
         root: groups[root]
         for root in graph.values
         if root in groups
+        and all(context().hint(graph.values[var].span).fuse for var in groups[root])
         and (len(groups[root]) == 1 or context().allows("fuse", _span(graph, groups[root])))
     }
 
@@ -74,6 +77,9 @@ def _call(graph: Graph, group: list[Any], functions: dict[Any, Any], shared: dic
         value = ir.Call(call.op, args, call.attrs, call.ty_args, call.span, var.ty)
         bindings.append(relax.VarBinding(mapped[var], value))
     kernel = make_function(parameters, bindings, mapped[group[-1]], {"Primitive": True})
+    anchor = min(calls, key=is_pointwise)
+    if (tile := context().hint(anchor.span).tile) and tiles.has_tiles(anchor, context().target):
+        kernel = kernel.with_attr(TILE, list(tile))
 
     key = tvm_ffi.StructuralKey(kernel)
     if key not in shared:

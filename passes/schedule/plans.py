@@ -7,12 +7,17 @@ from typing import Any
 import tvm
 from tvm import ir
 
-from tessera_tvm.ir.graph import Graph, is_control
+from tessera_tvm.errors import CompileError
+from tessera_tvm.ir.graph import Graph, dims, is_control
+from tessera_tvm.ir.hints import TILE
+from tessera_tvm.ir.location import location
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule.tuned import CHOICE, tuned_plan
 from tessera_tvm.schedules import families
-from tessera_tvm.schedules.family import with_plan
+from tessera_tvm.schedules.family import Family, Plan, with_plan
+from tessera_tvm.schedules.tuning import tiles
+from tessera_tvm.schedules.tuning.spaces import space_of
 
 CHOICES = (*(f"plan_{name}" for name in families.NAMES), CHOICE)
 
@@ -35,10 +40,27 @@ def callee(value: Any) -> Any:
     return next(names, None)
 
 
+def _hinted(tile: Any, family: Family, anchor: Any, span: Any) -> Plan:
+    target = context().target
+    space = space_of(family, anchor, target)
+    fields = tiles.with_tile(tile, space, anchor, target)
+    if plan := fields and space.plan(fields, f"the tile {tile} was asked for"):
+        return plan
+    raise CompileError(
+        f"no {family.name} kernel of {anchor.args[1].ty.dtype} on this target has the tile {tile}",
+        code="E_TILE_LOWERING",
+        where=location(span),
+        hints="try smaller sizes that are powers of two, or leave the tile out",
+    )
+
+
 def _planned(function: Any, span: Any) -> Any:
     context().trying("", span)
     target = context().target
     family, subject = families.subject_of(function, target)
+    if TILE in function.attrs:
+        plan = _hinted(dims(function.attrs[TILE]), family, subject, span)
+        return with_plan(function.without_attr(TILE), family.name, plan)
     plan = tuned_plan(function, family, subject) or family.choose(subject, target)
     allowed = context().opt_level > 0 and context().allows(f"plan_{family.name}", span, "plan")
     return with_plan(function, family.name, plan if allowed else plan.plain())

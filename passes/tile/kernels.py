@@ -15,6 +15,7 @@ from tessera_tvm.passes.failure import internal_error
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule.plans import callee
 from tessera_tvm.passes.tile.limits import verify_kernel
+from tessera_tvm.passes.tile.strict import made_strict
 from tessera_tvm.schedules.families import carry_out, families
 from tessera_tvm.schedules.family import plan_fields
 from tessera_tvm.target import Target
@@ -52,6 +53,7 @@ def emit_kernel(name: str, function: Any, target: Target, span: Any = None) -> A
     family = families(target)[fields.pop("family")]
     try:
         kernel = carry_out(function, family, family.plan(**fields), target)
+        kernel = made_strict(kernel, target) if target.strict else kernel
         verify_kernel(kernel, target)
     except TesseraError as error:
         error.place(location(span))

@@ -33,6 +33,7 @@ class Register:
 
 class Emitter(Loops):
     scalar_machine = False  # a vector stands for separate scalars, and 2**x is an instruction
+    strict = False  # as the target is
 
     def register(self, value: Vector, name: str = "acc") -> Register:
         return Register(self, value, name)

@@ -8,13 +8,13 @@ Every argument must have been through `Emitter.keep`.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from tvm import tirx
 
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.emitter import Emitter
+from tessera_tvm.schedules.common.portable import FUNCTIONS, polynomial
 from tessera_tvm.schedules.common.vector import Vector
 
 # Coefficients, from the constant term up.
@@ -34,6 +34,7 @@ _LOG2_TAIL = (-0.999999889, -1.15111046, -0.459164185, -0.052635404, 0.007274992
               -0.000306999258, -0.000112513862, 2.3215911e-05, -1.43322523e-06)  # fmt: skip
 
 HARDWARE_EXP2 = "hardware_exp2"
+ROUNDED = "rounded"  # on a GPU, a product that is not to be fused with a sum
 
 _LN2 = math.log(2)
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
@@ -43,6 +44,9 @@ _ROUND = 1.5 * 2**23  # adding it rounds to an integer, which the low bits then 
 def libm(e: Emitter, function: str, *operands: Vector) -> Vector:
     """Call C's `function` on each lane."""
     dtype, count = vec.element(operands[0]), max(map(ix.lane_count, operands))
+    if e.strict and function in FUNCTIONS:
+        wide = (e.register(vec.cast(vec.splat(x, count), "float64")).get() for x in operands)
+        return vec.cast(FUNCTIONS[function](e, *wide), dtype)
     name = function + ("f" if dtype == "float32" else "")
     if count == 1 or e.scalar_machine:
         return tirx.call_pure_extern(vec.with_lanes(dtype, count), name, *operands)
@@ -58,13 +62,6 @@ def libm(e: Emitter, function: str, *operands: Vector) -> Vector:
 
 def _double(x: Vector) -> bool:
     return vec.element(x) == "float64"
-
-
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
-    total = vec.like(coefficients[-1], x)
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + vec.like(coefficient, x)
-    return total
 
 
 def _power_of_two(biased: Vector) -> Vector:
@@ -89,29 +86,29 @@ def exp(e: Emitter, x: Vector) -> Vector:
     bits = vec.reinterpret(shifted, "uint32")
     biased = e.keep((bits & vec.like(511, bits)) - vec.like(2, bits))
     half = e.keep(biased >> vec.like(1, bits))
-    return e.keep(_polynomial(r, _EXP) * _power_of_two(half)) * _power_of_two(biased - half)
+    return e.keep(polynomial(r, _EXP) * _power_of_two(half)) * _power_of_two(biased - half)
 
 
 def exp_of_negative(e: Emitter, x: Vector) -> Vector:
     """A cheaper exp for x <= 0 or NaN, which gives 0 in place of subnormals."""
     if _double(x):
         return libm(e, "exp", x)
-    if e.scalar_machine:
+    if e.scalar_machine and not e.strict:
         return _exp2_of_negative(e, x * (1 / _LN2))
     x = e.keep(vec.larger(vec.like(-88, x), x))
     shifted = e.keep(x * (1 / _LN2) + (_ROUND + 127))
     r = e.keep(e.keep(shifted - (_ROUND + 127)) * -_LN2 + x)
-    return _polynomial(r, _EXP_SHORT) * _power_of_two(vec.reinterpret(shifted, "uint32"))
+    return polynomial(r, _EXP_SHORT) * _power_of_two(vec.reinterpret(shifted, "uint32"))
 
 
 def _exp2_of_negative(e: Emitter, x: Vector) -> Vector:
-    if e.scalar_machine:
+    if e.scalar_machine and not e.strict:
         return tirx.call_pure_extern(str(x.ty), HARDWARE_EXP2, x)
     x = e.keep(vec.larger(vec.like(-127, x), x))
     shifted = e.keep(x + (_ROUND + 127))
     fraction = e.keep(x - e.keep(shifted - (_ROUND + 127)))
     coefficients = [c * _LN2**n for n, c in enumerate(_EXP_SHORT)]
-    return _polynomial(fraction, coefficients) * _power_of_two(vec.reinterpret(shifted, "uint32"))
+    return polynomial(fraction, coefficients) * _power_of_two(vec.reinterpret(shifted, "uint32"))
 
 
 def _logistic(x: Vector, decay: Vector) -> Vector:
@@ -132,7 +129,7 @@ def tanh(e: Emitter, x: Vector) -> Vector:
     if _double(x):
         return libm(e, "tanh", x)
     size, square = e.keep(tirx.abs(x)), e.keep(x * x)
-    near = e.keep(_polynomial(square, _TANH) * square) * size + size
+    near = e.keep(polynomial(square, _TANH) * square) * size + size
     decay = e.keep(exp_of_negative(e, e.keep(size * -2.0)))
     far = vec.like(1, x) - e.keep((decay + decay) / (decay + 1.0))
     return _with_sign_of(x, vec.select(size < 0.625, near, far))
@@ -142,15 +139,15 @@ def erf(e: Emitter, x: Vector) -> Vector:
     if _double(x):
         return libm(e, "erf", x)
     size = e.keep(vec.smaller(vec.like(4, x), e.keep(tirx.abs(x))))
-    near = _polynomial(e.keep(size * size), _ERF) * size + size
-    far = vec.like(1, x) - e.keep(exp_of_negative(e, e.keep(_polynomial(size, _LOG_ERFC))))
+    near = polynomial(e.keep(size * size), _ERF) * size + size
+    far = vec.like(1, x) - e.keep(exp_of_negative(e, e.keep(polynomial(size, _LOG_ERFC))))
     return _with_sign_of(x, vec.select(size < 1.0, near, far))
 
 
 def gelu(e: Emitter, x: Vector) -> Vector:
     if _double(x):
         return x * vec.like(0.5, x) * libm(e, "erfc", x * vec.like(-math.sqrt(0.5), x))
-    tail = e.keep(_exp2_of_negative(e, e.keep(_polynomial(e.keep(tirx.abs(x)), _LOG2_TAIL))))
+    tail = e.keep(_exp2_of_negative(e, e.keep(polynomial(e.keep(tirx.abs(x)), _LOG2_TAIL))))
     return x * vec.select(x < 0.0, tail, vec.like(1, x) - tail)
 
 
@@ -165,4 +162,4 @@ def silu(e: Emitter, x: Vector) -> Vector:
 def gelu_tanh(e: Emitter, x: Vector) -> Vector:
     """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
     slope = 2 * math.sqrt(2 / math.pi)
-    return _gate(e, x, e.keep(x * _polynomial(e.keep(x * x), (slope, slope * 0.044715))))
+    return _gate(e, x, e.keep(x * polynomial(e.keep(x * x), (slope, slope * 0.044715))))

@@ -36,6 +36,8 @@ class ReductionPlan(LoopPlan):
 def choose(call: Any, target: CpuTarget) -> ReductionPlan:
     what = terms.OPERATORS[op_name(call)](call)
     lanes, grain = target.lanes(str(call.ty.dtype)), 4 * task_grain(target)
+    if what.contiguous and target.strict:
+        return ReductionPlan("strict numerics take the terms in order", 1, grain)
     if what.contiguous:
         return ReductionPlan("the terms of a result are contiguous", lanes, grain, along=True)
     _, height, _ = _as_matrices(type_shape(call.ty))

@@ -41,6 +41,8 @@ def choose(call: Any, target: GpuTarget) -> ReductionPlan:
     what, lanes = terms.OPERATORS[op_name(call)](call), widest(str(call.ty.dtype))
     results, count = typical(numel(type_shape(call.ty))), typical(numel(what.extents))
     idle = power_of_two(target.processors * 1024 // results)  # threads that each result could have
+    if target.strict:
+        return ReductionPlan("strict numerics take the terms in order", THREADS, 1)
     if what.contiguous:
         steps = power_of_two(ix.ceil_div(count, fitting(lanes, what.extents[-1])))
         splits = max(min(steps, target.warp), min(idle, steps // _FEWEST_STEPS, 1024))

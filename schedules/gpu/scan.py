@@ -35,6 +35,8 @@ def _sizes(function: Any) -> tuple[Dim, ...]:
 
 def choose(function: Any, target: GpuTarget) -> ScanPlan:
     _, length, inner = _sizes(function)
+    if target.strict:
+        return ScanPlan("strict numerics take the terms in order", 1)
     if typical(length) < target.warp or (not is_one(inner) and typical(inner) >= target.warp):
         return ScanPlan("lines are short, or neighbouring ones are contiguous", 1)
     threads = min(power_of_two(typical(length)), target.max_threads)

@@ -20,6 +20,7 @@ from tessera_tvm.runtime.tuning import judging, records
 from tessera_tvm.runtime.tuning.measure import LEAST_GAIN, is_gain
 from tessera_tvm.runtime.tuning.records import Fields, Key, Record, Trial
 from tessera_tvm.schedules.tuning.spaces import fields_of
+from tessera_tvm.schedules.tuning.tiles import TILED, with_tile
 from tessera_tvm.tuning import estimates
 from tessera_tvm.tuning.bench import Machine, new_job, tolerance_of
 from tessera_tvm.tuning.building import in_children, save_bare
@@ -63,11 +64,15 @@ class Contest:
             config = dict(zip(given, values, strict=True))
             fields = {name: x for name, x in config.items() if name != "fuse_bias"}
             tile = fields.pop("tiles") if isinstance(fields.get("tiles"), list | tuple) else None
-            if tile and self.task.family.name not in operators.TILED:
+            if tile and self.task.family.name not in TILED:
                 raise self._empty(
                     f"its {self.task.family.name} kernel has no tiles, only the default's fields"
                 )
-            base = operators.with_tile(self.task, tile) if tile else self.default
+            base = (
+                with_tile(tile, space, self.task.anchor, self.options.target)
+                if tile
+                else self.default
+            )
             plan = base and base | fields
             yield config, plan if plan and space.plan(plan) else None
 

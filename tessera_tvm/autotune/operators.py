@@ -15,12 +15,9 @@ from tessera_tvm.ir import ops
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.ir.types import numpy_dtype, tensor_type
 from tessera_tvm.runtime.tuning.records import Fields
-from tessera_tvm.schedules.tuning.spaces import fields_of
-from tessera_tvm.target import CpuTarget
+from tessera_tvm.schedules.tuning.tiles import TILED, extents
 from tessera_tvm.tuning import estimates
 from tessera_tvm.tuning.tasks import Task, shape_at
-
-TILED = ("matmul", "convolution", "attention")
 
 
 def model_of(signature: Signature, with_bias: bool) -> Imported:
@@ -62,56 +59,6 @@ def model_of(signature: Signature, with_bias: bool) -> Imported:
     return import_relax(blocks.get())
 
 
-def with_tile(task: Task, tile: tuple[int, int, int]) -> Fields | None:
-    """The plan that works on (rows, columns, depth) at a time, if there is one.
-
-    Attention's rows are queries and its columns keys. It takes a head's whole depth at once, and
-    where the order of sums must stay, so does its number of keys.
-    """
-    (rows, columns, depth), space, usual = tile, task.space, fields_of(task.space.default)
-    knobs, is_attention = space.knobs, task.family.name == "attention"
-    keys = {"keys": columns} if is_attention and "keys" in knobs else {}
-    if isinstance(task.options.target, CpuTarget):
-        width, (_, height, breadth, length) = usual["vectors"] * usual["lanes"], _extents(task)
-        if is_attention:
-            keys = {
-                name: max(n - n % usual["key_rows"], usual["key_rows"]) for name, n in keys.items()
-            }
-            return usual | keys | {"panels": -(-min(rows, height) // width)}
-        counts = {
-            "tiles": -(-min(rows, height) // usual["rows"]),
-            "panels": -(-min(columns, breadth) // width),
-        }
-        passes = [n for n in knobs["passes"] if n <= -(-length // depth)][::-1]
-        return next((x for n in passes if space.plan(x := usual | counts | {"passes": n})), None)
-    if is_attention:
-        options = [
-            keys | {"queries": n, "warps": rows // n} for n in knobs["queries"] if not rows % n
-        ]
-    else:
-        block = {"rows": rows, "columns": columns, "depth": depth}
-        options = [
-            block | {"warps_down": a, "warps_across": b}
-            for a in knobs["warps_down"]
-            for b in knobs["warps_across"]
-        ]
-    plans = (usual | x | {"stages": n} for x in options for n in knobs["stages"])
-    return min(filter(space.plan, plans), key=space.estimate, default=None)
-
-
-def _extents(task: Task) -> tuple[int, int, int, int]:
-    """The batch, rows, columns and depth of a product; for attention, the columns are keys."""
-    result = shape_at(task.anchor.ty, {})
-    if task.family.name == "attention":
-        return result[0] * result[2], result[1], result[1], result[3]
-    return (
-        1,
-        math.prod(result[:-1]),
-        result[-1],
-        int(estimates.flops(task)) // 2 // math.prod(result),
-    )
-
-
 def result_bytes(task: Task) -> int:
     return math.prod(shape_at(task.anchor.ty, {})) * numpy_dtype(task.key.dtype).itemsize
 
@@ -121,7 +68,7 @@ def bytes_moved(task: Task, plan: Fields) -> int:
     if task.family.name not in TILED:
         return estimates.least_bytes(task)
     (batch, rows, columns, depth), width = (
-        _extents(task),
+        extents(task.anchor),
         plan.get("vectors", 0) * plan.get("lanes", 0),
     )
     if task.family.name == "attention":

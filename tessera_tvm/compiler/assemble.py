@@ -62,6 +62,7 @@ def assemble(lowering: Lowering) -> Artifact:
         lowering.trail,
         device,
         kernel_facts(lowering.modules["schedule"], code),
+        lowering.options.numerics,
     )
 
 

@@ -92,7 +92,7 @@ def _digest(imported: Imported, options: Options) -> str:
             records.fingerprint(),
             sorted(options.disabled),
             [item for item in vars(options).items() if item[0] not in ("disabled", "tuned")],
-            (imported.name, imported.sizes_checked),
+            (imported.name, imported.sizes_checked, imported.hints),
             (signature.inputs, signature.outputs, signature.symbols, signature.state),
             tvm.ir.save_json(imported.module),  # with its places, which errors name
             list(zip(imported.weights, weights, strict=True)),

@@ -10,6 +10,7 @@ from tessera_tvm.compiler import progress
 from tessera_tvm.compiler.debugging import Keeper
 from tessera_tvm.compiler.options import Options
 from tessera_tvm.compiler.trail import Stage, Trail
+from tessera_tvm.errors import NumericsError
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.logging import LOG
@@ -23,7 +24,16 @@ class Lowering:
     def __init__(self, imported: Imported, options: Options) -> None:
         self.imported, self.options = imported, options
         self.context = options.context()
-        self.context.sizes_checked = imported.sizes_checked
+        self.context.sizes_checked, self.context.hints = imported.sizes_checked, imported.hints
+        if imported.drawn_at and options.numerics != "fast":
+            raise NumericsError(
+                f"{imported.drawn_at.node} draws other random numbers at each call, and the"
+                f" numerics profile is {options.numerics}",
+                code="E_NONDETERMINISTIC",
+                phase="compile",
+                where=imported.drawn_at,
+                hints="pass the numbers in, or call .eval() if this is dropout",
+            )
         self.weights = Weights(imported.weights)
         self.trail = Trail(options.target)
         self.modules = self.trail.modules

@@ -10,12 +10,18 @@ import tvm
 
 from tessera_tvm import config
 from tessera_tvm.errors import OptionError
+from tessera_tvm.modes import NUMERICS
 from tessera_tvm.passes.context import Context, Probe
 from tessera_tvm.passes.graph.precision import PRECISIONS, QUANTIZED
 from tessera_tvm.passes.pipeline import disabled_names
+from tessera_tvm.passes.schedule import decompose
 from tessera_tvm.runtime.model import resolve_threads
 from tessera_tvm.runtime.tuning.records import Lookup, kept
-from tessera_tvm.target import GpuTarget, Target, resolve
+from tessera_tvm.target import CpuTarget, GpuTarget, Target, resolve
+
+_NOMINAL_CORES = 8
+# Each sums in an order that the target decides.
+_BY_TARGET = (*decompose.CHOICES, "winograd", "pack_convolution", "tile_convolution")
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class Options:
     keep_float32: tuple[str, ...] = ()
     gates: dict[str, Any] | None = None
     cached: bool = True  # whether kernels go through the cache of object files
+    numerics: str = "fast"
 
     def context(self) -> Context:
         return Context(
@@ -82,9 +89,31 @@ def check_options(
         )
     machine = _adjusted(resolve(target, resolve_threads(threads)), precision, bool(emulate))
     layers = tuple(map(str, _several(keep_float32)))
-    return Options(
+    options = Options(
         machine, int(opt_level), disabled, extra, bool(guards), precision, keep_float32=layers
     )
+    return _reproducible(options, NUMERICS.get())
+
+
+def _reproducible(options: Options, numerics: str) -> Options:
+    """Leave out whatever may round differently with the threads, or with the target."""
+    if numerics == "fast":
+        return options
+    target, disabled = options.target, options.disabled | {"tuned_plans"}
+    if isinstance(target, CpuTarget):
+        target = replace(target, cores=_NOMINAL_CORES)
+    if numerics == "strict":
+        if options.precision:
+            message = (
+                f"each target has its own {options.precision} arithmetic, so it cannot be strict"
+            )
+            raise OptionError(message, where="precision", hints="leave precision out")
+        plain: Any = {"mmas": ()} if isinstance(target, GpuTarget) else {"bfloat16_dot": False}
+        target, disabled = (
+            replace(target, strict=True, **plain),
+            disabled | disabled_names(_BY_TARGET),
+        )
+    return replace(options, target=target, disabled=disabled, numerics=numerics)
 
 
 def _adjusted(target: Target, precision: str | None, emulate: bool) -> Target:

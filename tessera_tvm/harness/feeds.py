@@ -49,6 +49,7 @@ def choose_inputs(
     if example is not None:
         args, named = ((), example) if isinstance(example, dict) else (example, {})
         flatten_arguments(signature.parameters, args, named, defaults)
+    defaults = [None if getattr(x, "is_symbolic", False) else x for x in defaults]
     shapes = {i: np.shape(value) for i, value in enumerate(defaults) if value is not None}
     sizes = _sizes(signature, [*shapes.items(), *((i, feed.shape) for i, feed in fed.items())])
     random = np.random.default_rng(seed)

@@ -70,6 +70,8 @@ def _write_model(subject: Subject, folder: Path) -> tuple[str, list[str]]:
         return "model.tessera", []
     if subject.exported is None:
         raise OptionError("a Program cannot be saved", hints="give its source instead")
+    if subject.kind == "language":
+        model = subject.program._imported.with_constants()
     if subject.kind == "torch":
         from tessera_tvm.harness.torch_graph import save_alone
 

@@ -117,7 +117,7 @@ class Subject:
 
     def _arguments(self, for_torch: bool) -> tuple[list[Any], dict[str, Any]]:
         """The user's own objects where possible, or copies if they might be changed."""
-        example = None if self._opened[1] else self.example
+        example = None if self._opened[1] or self.kind == "language" else self.example
         copied = for_torch or any(
             n not in dict(self.signature.state) for _, n in self.signature.updates
         )
@@ -154,7 +154,7 @@ class Subject:
         state = [self.signature.inputs[n].name for n, _ in self.signature.state]
         if self.kind == "compiled" or "random.counter" in state:
             return None
-        if self.exported is None or self.kind == "relax":
+        if self.exported is None or self.kind in ("relax", "language"):
             return Expected("opt level 0", self._at_level_zero())
         with user_code("the reference", phase="verify", code="E_REFERENCE_FAILED"):
             if self.kind == "torch":
@@ -200,7 +200,7 @@ class Subject:
     @cached_property
     def graph(self) -> OperatorGraph | None:
         """The source's operators, if it is a PyTorch or ONNX model."""
-        if self.exported is None or self.kind == "relax":
+        if self.exported is None or self.kind in ("relax", "language"):
             return None
         if self.kind == "onnx":
             from tessera_tvm.harness.onnx_graph import OnnxGraph
@@ -215,7 +215,7 @@ class Subject:
     @cached_property
     def graph_without_import(self) -> OperatorGraph | None:
         """As `graph`, for a model whose import fails."""
-        if self.exported is None or self.kind == "relax":
+        if self.exported is None or self.kind in ("relax", "language"):
             return None
         model = self.exported.model
         if self.kind == "onnx":

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import tvm
+from tvm import relax
+
+from tessera_tvm.errors import Location
+from tessera_tvm.ir.graph import Graph
+from tessera_tvm.ir.hints import Hint
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.runtime.signature import Signature
 
@@ -22,3 +30,14 @@ class Imported:
     signature: Signature
     name: str = "model"
     sizes_checked: bool = True  # whether it checks the sizes that its operators rely on
+    hints: Mapping[str, Hint] = field(default_factory=dict)  # by the node of a location
+    drawn_at: Location | None = None  # the first operator whose random numbers change between calls
+
+    def with_constants(self) -> Any:
+        """A module that stands alone, since its weights are constants within it."""
+        main = self.module["main"]
+        arrays = {x: np.array(self.weights[x.name].array(), order="C") for x in Graph(main).weights}
+        bound = main.bind_params({x: relax.const(array) for x, array in arrays.items()})
+        module = tvm.IRModule(dict(self.module.functions_items()))
+        module["main"] = bound
+        return module

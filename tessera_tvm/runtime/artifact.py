@@ -94,6 +94,7 @@ class Artifact:
     ir: Callable[[str], str] = field(repr=False)  # the text of a level
     device: DeviceCode | None = None
     kernels: tuple[KernelFacts, ...] = field(default=(), repr=False)
+    numerics: str = "fast"  # the profile that it was compiled under
 
 
 def allocate_weights(nbytes: int) -> np.ndarray:

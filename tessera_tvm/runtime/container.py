@@ -95,6 +95,7 @@ def _write_contents(artifact: Artifact, file: BinaryIO) -> None:
         "machine": _encode(artifact.machine),
         "sites": _encode(artifact.sites),
         "kernels": _encode(artifact.kernels),
+        "numerics": artifact.numerics,
         "arena_bytes": int(artifact.arena_bytes),
         "library": section(artifact.library),
         "ir": {level: section(zlib.compress(artifact.ir(level).encode())) for level in LEVELS},
@@ -200,6 +201,7 @@ def _parse(contents: memoryview, header: dict[str, Any]) -> Artifact:
     return Artifact(
         name=header["name"],
         kernels=_decode(header.get("kernels", [])),
+        numerics=header.get("numerics", "fast"),
         signature=signature,
         library=bytes(section(header["library"])),
         weights=np.frombuffer(section(header["weights"]), np.uint8),

@@ -163,7 +163,8 @@ class Frame:
         if site.code:
             message = site.message.replace("{value}", str(failure.value))
             hints = [site.hint] if site.hint else []
-            return errors.RuntimeError(message, code=site.code, where=where, hints=hints)
+            kind = errors.NumericsError if site.code == "E_NAN_INF" else errors.RuntimeError
+            return kind(message, code=site.code, where=where, hints=hints, phase="run")
         message = f"kernel {site.kernel} failed"
         if failure.cause == FAILED_ASSERTION:
             message += f": {failure.message.decode(errors='replace')}"

@@ -91,6 +91,8 @@ class Input:
     def _as_array(self, value: Any) -> np.ndarray:
         if isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
             return np.asarray(value)
+        if hasattr(value, "is_symbolic"):  # a tensor of the language
+            return value.numpy()
         if isinstance(value, int | float) and not self.spec.shape:
             return self._from_number(value)
         raise self._wrong_type(type(value).__name__, "pass a NumPy array or a torch tensor")

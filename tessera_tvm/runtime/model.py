@@ -16,7 +16,8 @@ import numpy as np
 
 from tessera_tvm import config
 from tessera_tvm.display import Document, facts, scaled
-from tessera_tvm.errors import OptionError, TesseraError
+from tessera_tvm.errors import NumericsError, OptionError, TesseraError
+from tessera_tvm.modes import NUMERICS
 from tessera_tvm.runtime import container, dumps, host, recording
 from tessera_tvm.runtime.artifact import Artifact, Site
 from tessera_tvm.runtime.frame import Frame
@@ -119,6 +120,8 @@ class CompiledModel:
 
     def _run(self, values: Sequence[Any]) -> Any:
         signature, began = self._artifact.signature, time.perf_counter_ns()
+        if (wanted := NUMERICS.get()) != "fast":
+            _require_profile(self._artifact, wanted)
         ordinal = self._device_of(values) if self._artifact.device else None
         frame, on_gpu = self._frame(ordinal), ordinal is not None
         torch = sys.modules.get("torch")
@@ -220,6 +223,17 @@ class CompiledModel:
                 self(*inputs, **named)
         nanoseconds = np.sum([x.nanoseconds for x in recorder.totals()], 0)
         return list(zip(self._artifact.sites, (nanoseconds / repeats / 1e9).tolist(), strict=True))
+
+
+def _require_profile(artifact: Artifact, wanted: str) -> None:
+    """Once it is compiled, any model without random numbers is deterministic."""
+    signature = artifact.signature
+    draws = any(signature.inputs[n].name == "random.counter" for n, _ in signature.state)
+    if draws or (wanted == "strict" and artifact.numerics != wanted):
+        problem = "draws random numbers" if draws else f"was compiled as {artifact.numerics}"
+        message = f"the numerics profile is {wanted}, but {artifact.name} {problem}"
+        hint = "compile it again under this profile"
+        raise NumericsError(message, code="E_NONDETERMINISTIC", phase="run", hints=hint)
 
 
 def _execute(frame: Frame, dense: list[Any], sizes: list[int], on_gpu: bool) -> list[Any]:

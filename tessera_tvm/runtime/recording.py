@@ -44,7 +44,8 @@ class Calls:
 class Recorder:
     """While it is entered, it sees every thread's calls. With `only`, it takes one model's."""
 
-    def __init__(self, only: Artifact | None = None) -> None:
+    def __init__(self, only: Artifact | None = None, is_prompt: bool = False) -> None:
+        self.is_prompt = is_prompt  # whether lazy tensors are computed as they are made
         self.only, self._lock = only, threading.Lock()
         self._totals: dict[tuple[Any, ...], Calls] = {}
         self._timeline: list[tuple[int, int, Calls]] = []  # with each one's end and thread

@@ -41,6 +41,7 @@ class Tree:
     |--------------|------------------------------------------------------------------------|
     | `tensor`     | `value`: an index into the flat inputs or outputs                      |
     | `number`     | as `tensor`, for a 0-d tensor that the user sees as a Python number    |
+    | `complex`    | as `tensor`, for one whose last axis holds a real and an imaginary part |
     | `constant`   | `value`: None, a bool, a number or a string that was fixed at export   |
     | `tuple`      | `children`                                                             |
     | `list`       | `children`                                                             |
@@ -49,7 +50,7 @@ class Tree:
     |              | as keyword arguments (named tuples, dataclasses, Hugging Face outputs) |
     """
 
-    kind: Literal["tensor", "number", "constant", "tuple", "list", "dict", "object"]
+    kind: Literal["tensor", "number", "complex", "constant", "tuple", "list", "dict", "object"]
     value: Any = None
     children: tuple[Tree, ...] = ()
     keys: tuple[str | int, ...] = ()

@@ -12,6 +12,7 @@ import numpy as np
 
 from tessera_tvm.errors import LaunchError
 from tessera_tvm.runtime.signature import Parameter, Tree
+from tessera_tvm.runtime.tensors import as_complex, as_pairs
 
 Convert = Callable[[np.ndarray], Any]
 Rebuild = Callable[[Sequence[np.ndarray], Convert], Any]
@@ -50,7 +51,7 @@ class Record(dict[Any, Any]):
 
 def leaves(tree: Tree) -> Iterator[Tree]:
     """The tensors and numbers of a tree, in order."""
-    if tree.kind in ("tensor", "number"):
+    if tree.kind in ("tensor", "number", "complex"):
         yield tree
     for child in tree.children:
         yield from leaves(child)
@@ -82,6 +83,12 @@ def flatten_arguments(
 def _flatten(tree: Tree, value: Any, path: str, flat: list[Any]) -> None:
     if tree.kind in ("tensor", "number"):
         flat[tree.value] = value
+    elif tree.kind == "complex":
+        if not hasattr(value, "dtype") or "complex" not in str(value.dtype):
+            found = getattr(value, "dtype", type(value).__name__)
+            message, hint = f"input '{path}' must be complex, but it is {found}", "convert it"
+            raise LaunchError(message, code="E_LAUNCH_INVALID_DTYPE", hints=hint)
+        flat[tree.value] = as_pairs(value)
     elif tree.kind == "constant":
         if not _is_same_constant(tree.value, value):
             raise LaunchError(
@@ -149,6 +156,8 @@ def rebuilder(tree: Tree, used: set[int] | None = None) -> Rebuild:
         return lambda flat, convert: value
     if tree.kind == "number":
         return lambda flat, convert: flat[value].item()
+    if tree.kind == "complex":
+        return lambda flat, convert: convert(as_complex(flat[value]))
     if tree.kind == "tensor":
         if value in used:  # results never alias each other
             return lambda flat, convert: convert(flat[value].copy())

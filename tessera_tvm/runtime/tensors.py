@@ -59,6 +59,21 @@ def to_numpy(value: Any) -> np.ndarray:
     return value.detach().resolve_neg().view(bits).numpy(force=True).view(dtype)
 
 
+def as_pairs(value: Any) -> Any:
+    """A complex tensor with its two parts along a new last axis; any other as it is."""
+    if is_torch(value):
+        is_complex = value.is_complex()
+        return sys.modules["torch"].view_as_real(value.resolve_conj()) if is_complex else value
+    array = np.asarray(value)
+    return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
+
+
+def as_complex(pairs: Any) -> Any:
+    if is_torch(pairs):
+        return sys.modules["torch"].view_as_complex(pairs)
+    return pairs.view(f"c{2 * pairs.itemsize}")[..., 0]
+
+
 def footprint(value: Any) -> np.ndarray:
     """An array that lies where a value does, to compare addresses by. It may not be readable."""
     if not is_torch(value) or value.is_cpu or not value.numel():

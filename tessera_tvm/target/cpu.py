@@ -36,6 +36,7 @@ class CpuTarget:
     l2_bytes: int
     cores: int
     bfloat16_dot: bool = False  # whether products of bfloat16 stay in that dtype
+    strict: bool = False  # whether its results must have the bits of every other target
 
     @property
     def llvm(self) -> Any:

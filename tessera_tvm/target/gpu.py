@@ -45,6 +45,7 @@ class GpuTarget:
     tf32: bool = False  # whether float32 products may be rounded to it
     pipeline: bool = True
     emulated: bool = False
+    strict: bool = False  # as a CPU's
 
     @property
     def triple(self) -> str:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.onnx import narrow, sizes
+from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.registry import converts
+from tessera_tvm.frontends.ops import narrow, shapes
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.builder import constant, dtype, rank, shape, size_tensor
 from tessera_tvm.ir.evaluate import scalar_value

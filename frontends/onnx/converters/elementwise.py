@@ -11,11 +11,11 @@ from typing import Any
 import ml_dtypes
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.onnx import narrow, sizes
+from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.dtypes import bit_width, dtype_name, storage_dtype
 from tessera_tvm.frontends.onnx.registry import choice, converts
+from tessera_tvm.frontends.ops import narrow, shapes, special
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.ops import shapes, special
 from tessera_tvm.frontends.ops.positions import within
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, rank, shape

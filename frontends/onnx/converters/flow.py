@@ -9,9 +9,9 @@ from typing import Any
 import onnx
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.onnx import carried, entropy, narrow, ragged, schemas, sizes
+from tessera_tvm.frontends.onnx import carried, entropy, ragged, schemas, sizes
 from tessera_tvm.frontends.onnx.registry import Node, converts
-from tessera_tvm.frontends.ops import indexing, shapes
+from tessera_tvm.frontends.ops import indexing, narrow, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir import control

@@ -8,11 +8,11 @@ import ml_dtypes
 import numpy as np
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.onnx import narrow, sizes
+from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.contents import simplified
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.registry import choice, converts
-from tessera_tvm.frontends.ops import indexing, linalg, reduction, shapes
+from tessera_tvm.frontends.ops import indexing, linalg, narrow, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import along, within
 from tessera_tvm.frontends.table import Unsupported

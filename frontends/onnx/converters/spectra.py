@@ -1,8 +1,7 @@
-"""Fourier transforms, as matrix products in float64, and the mel filter bank."""
+"""Fourier transforms, in float64, and the mel filter bank."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,45 +12,19 @@ from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.contents import simplified
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.registry import Node, converts
-from tessera_tvm.frontends.ops import indexing, linalg, padding, shapes
+from tessera_tvm.frontends.ops import indexing, padding, shapes
 from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.fourier import transform
 from tessera_tvm.frontends.ops.positions import within
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.builder import dtype, emit, rank, shape, size_tensor
-from tessera_tvm.ir.types import Dim, Value
+from tessera_tvm.ir.types import Value
 
 Complex = tuple[Value, Value]
-_LARGEST_DENSE = 64
-
-
-def _roots(rows: Dim, columns: Dim, order: Dim, sign: int) -> Complex:
-    """`exp(sign * 2 pi i * row * column / order)`."""
-    order = sizes.at_least(1, order)
-    turns = P.floor_mod(P.mul(shapes.iota(rows, 1), shapes.iota(columns)), order)
-    angles = P.div(P.mul(P.cast(turns, "float64"), sign * 2 * math.pi), order)
-    return emit(R.cos(angles)), emit(R.sin(angles))
-
-
-def _times(a: Complex, b: Complex, product: Callable[[Value, Value], Value]) -> Complex:
-    real = P.sub(product(a[0], b[0]), product(a[1], b[1]))
-    return real, P.add(product(a[0], b[1]), product(a[1], b[0]))
 
 
 def _each(x: Complex, function: Callable[..., Value], *arguments: Any) -> Complex:
     return function(x[0], *arguments), function(x[1], *arguments)
-
-
-def _transform(x: Complex, sign: int) -> Complex:
-    """Along the last axis. A static length is factored, as in Cooley and Tukey's algorithm."""
-    *batch, size = shape(x[0])
-    large = isinstance(size, int) and size > _LARGEST_DENSE
-    rows = max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0) if large else 1
-    if rows == 1:
-        return _times(x, _roots(size, size, size, sign), linalg.matmul)
-    x = _each(_each(x, shapes.reshape, (*batch, rows, size // rows)), shapes.swap_axes, -2, -1)
-    x = _times(_transform(x, sign), _roots(size // rows, rows, size, sign), P.mul)
-    x = _transform(_each(x, shapes.swap_axes, -2, -1), sign)
-    return _each(_each(x, shapes.swap_axes, -2, -1), shapes.reshape, (*batch, size))
 
 
 def _parts(x: Value) -> Complex:
@@ -95,7 +68,7 @@ def fourier(
             P.cast(P.le(P.mul(bins, 2), size), "float64"), within(P.mul(bins, 2), 1, size)
         )
         parts = _each(parts, P.mul, weights)
-    parts = _transform(_each(parts, padding.pad, [(0, size - dims[1])]), 1 if inverse else -1)
+    parts = transform(*_each(parts, padding.pad, [(0, size - dims[1])]), 1 if inverse else -1)
     parts = _each(parts, P.div, size) if inverse else parts
     y = shapes.stack(parts[:1] if to_real else parts, 3)
     y = shapes.swap_axes(
@@ -130,7 +103,7 @@ def short_time_fourier(
     frames = _each(_parts(x), indexing.lookup, P.add(starts, shapes.iota(size)), 1)
     if window is not None:
         frames = _each(frames, P.mul, sizes.conform(window, [size], "the window"))
-    y = shapes.stack(_transform(frames, -1), 3)
+    y = shapes.stack(transform(*frames, -1), 3)
     return P.cast(shapes.narrow(y, 2, 0, size // 2 + 1) if onesided else y, dtype(x))
 
 

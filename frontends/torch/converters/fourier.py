@@ -1,81 +1,60 @@
-"""Discrete Fourier transforms, as matrix products. Cooley and Tukey's rule splits long ones."""
+"""Discrete Fourier transforms."""
 
 from __future__ import annotations
 
-import math
-import operator
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
+from tvm.relax import op as R
 
-from tessera_tvm.frontends.torch.complex import Complex, on_parts
-from tessera_tvm.frontends.torch.converters.complex import bilinear
-from tessera_tvm.frontends.torch.table import aten
+from tessera_tvm.frontends.ops import fourier, indexing, shapes
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.torch.complex import TAKE_WHOLE, Complex
+from tessera_tvm.frontends.torch.table import aten, converts
+from tessera_tvm.ir.builder import dtype, rank, shape
+from tessera_tvm.ir.types import Dim, Value, numel
 
-_ONE_PRODUCT = 512  # up to this length, splitting saves no time
-_LONGEST_PRIME = 8192  # its matrix takes half a gigabyte
-
-
-def _roots(rows: Any, columns: Any, length: Any, forward: bool, like: Any) -> Complex:
-    """The root of unity to the power row * column."""
-    turns = (torch.arange(rows)[:, None] * torch.arange(columns) % length).double() / length
-    angles = turns * (-math.tau if forward else math.tau)
-    sines = torch.where(turns == 0.5, 0, angles.sin())
-    return Complex(angles.cos(), sines).map(lambda part: part.to(like.real.dtype))
+TAKE_WHOLE.update((aten._fft_c2c.default, aten._fft_r2c.default, aten._fft_c2r.default))
 
 
-def _transform(x: Any, forward: bool, kept: Any = None) -> Complex:
-    """The first `kept` frequencies along the last axis of a real or `Complex` tensor."""
-    length, inner = x.real.shape[-1], 1
-    kept = length if kept is None else kept
-    if isinstance(length, int) and length > _ONE_PRODUCT:
-        inner = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
-        if inner == 1 and length > _LONGEST_PRIME:
-            raise NotImplementedError
-    if inner == 1:
-        return bilinear(torch.matmul, x, _roots(length, kept, length, forward, x))
-    y = _transform(_each(x, lambda part: part.unflatten(-1, (-1, inner)).mT), forward)
-    y = bilinear(operator.mul, y, _roots(inner, length // inner, length, forward, x))
-    y = _transform(y.map(lambda part: part.mT), forward)
-    return y.map(lambda part: part.mT.flatten(-2)[..., :kept])
-
-
-def _each(x: Any, function: Any) -> Any:
-    return x.map(function) if isinstance(x, Complex) else function(x)
-
-
-def _along(x: Any, axes: Sequence[int], forward: bool, kept: Any = None) -> Any:
+def _along(x: Complex, axes: Sequence[int], forward: bool) -> Complex:
     for axis in axes:
-        swap = partial(torch.transpose, dim0=axis, dim1=-1)
-        x = _transform(_each(x, swap), forward, kept).map(swap)
+        real, imag = (
+            part if part is None else shapes.swap_axes(part, axis, -1) for part in (x.real, x.imag)
+        )
+        parts = fourier.transform(real, imag, -1 if forward else 1)
+        x = Complex(*(shapes.swap_axes(part, axis, -1) for part in parts))
     return x
 
 
-def _normalized(x: Any, lengths: Sequence[Any], mode: int) -> Any:
+def _normalized(x: Complex, lengths: Sequence[Dim], mode: int) -> Complex:
     """`mode` is 0 for no scaling, 1 for the root of the length, and 2 for the length."""
-    count = math.prod(lengths)
-    return _each(x, lambda part: part / (count if mode == 2 else count**0.5)) if mode else x
+    if not mode:
+        return x
+    count = P.cast(numel(lengths), dtype(x.real))
+    return x.map(lambda part: P.div(part, count if mode == 2 else R.sqrt(count)))
 
 
-@on_parts(aten._fft_c2c)
+@converts(aten._fft_c2c.default)
 def complex_to_complex(x: Complex, axes: Sequence[int], mode: int, forward: bool) -> Complex:
-    return _normalized(_along(x, axes, forward), [x.real.shape[a] for a in axes], mode)
+    return _normalized(_along(x, axes, forward), [shape(x.real)[a] for a in axes], mode)
 
 
-@on_parts(aten._fft_r2c)
-def real_to_complex(x: Tensor, axes: Sequence[int], mode: int, onesided: bool) -> Complex:
-    y = _along(x, axes[-1:], True, x.shape[axes[-1]] // 2 + 1 if onesided else None)
-    return _normalized(_along(y, axes[:-1], True), [x.shape[a] for a in axes], mode)
+@converts(aten._fft_r2c.default)
+def real_to_complex(x: Value, axes: Sequence[int], mode: int, onesided: bool) -> Complex:
+    y, last = _along(Complex(x, None), axes[-1:], True), axes[-1]
+    if onesided:
+        y = y.map(lambda part: shapes.narrow(part, last, 0, shape(x)[last] // 2 + 1))
+    return _normalized(_along(y, axes[:-1], True), [shape(x)[a] for a in axes], mode)
 
 
-@on_parts(aten._fft_c2r)
-def complex_to_real(x: Complex, axes: Sequence[int], mode: int, length: Any) -> Tensor:
-    half = _along(x, axes[:-1], False).map(lambda part: part.transpose(axes[-1], -1))
-    steps = torch.arange(length)
-    whole = half.map(lambda part: part.index_select(-1, torch.minimum(steps, length - steps)))
-    whole = Complex(whole.real, torch.where(2 * steps > length, -whole.imag, whole.imag))
-    y = _transform(whole, False).real.transpose(axes[-1], -1)
-    return _normalized(y, [y.shape[a] for a in axes], mode)
+@converts(aten._fft_c2r.default)
+def complex_to_real(x: Complex, axes: Sequence[int], mode: int, length: Any) -> Value:
+    last, steps = axes[-1] % rank(x.real), shapes.iota(length)
+    mirrored = P.minimum(steps, P.sub(length, steps))
+    whole = _along(x, axes[:-1], False).map(lambda part: indexing.lookup(part, mirrored, last))
+    is_mirrored = P.gt(P.mul(shapes.iota(length, rank(x.real) - 1 - last), 2), length)
+    y = _along(
+        Complex(whole.real, P.where(is_mirrored, R.negative(whole.imag), whole.imag)), [last], False
+    )
+    return _normalized(y, [shape(y.real)[a] for a in axes], mode).real

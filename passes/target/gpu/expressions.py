@@ -13,7 +13,7 @@ from tvm import ir, tirx
 
 from tessera_tvm.errors import CompileError
 from tessera_tvm.ir.graph import op_name
-from tessera_tvm.schedules.common.functions import HARDWARE_EXP2
+from tessera_tvm.schedules.common.functions import HARDWARE_EXP2, ROUNDED
 from tessera_tvm.schedules.gpu.facts import Facts
 from tessera_tvm.schedules.gpu.launches import extern_name
 
@@ -222,6 +222,8 @@ class Expressions(ABC):
         name, operands = re.sub(r"^\w+\.", "", op_name(node)), list(node.args)
         if function := extern_name(node):
             operands = operands[1:]
+            if function == ROUNDED:
+                return self.lanes(operands[0])
             name = function.removesuffix("f") if element(node) == "float32" else function
             if name not in MATH:
                 is_ours = op_name(node) == "tirx.call_extern" or function == HARDWARE_EXP2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +10,18 @@ import ml_dtypes
 import numpy as np
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.onnx.dtypes import is_narrow
 from tessera_tvm.frontends.ops import indexing
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import constant, dtype, emit
 from tessera_tvm.ir.types import Value, is_float, numpy_dtype
+
+_NATIVE = re.compile(r"bool|u?int(8|16|32|64)|b?float16|float32|float64")
+
+
+def is_narrow(name: str) -> bool:
+    """Whether this is one of the types of 8 bits or fewer that the IR lacks."""
+    return not _NATIVE.fullmatch(name)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,209 @@
+"""Gradients, Jacobian products, Hessian products and checkpoints."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch.utils import _pytree as pytree
+
+from tessera_tvm.lang import dtypes, evaluation, primitives
+from tessera_tvm.lang.nodes import SERIALS, Node, applied, history
+from tessera_tvm.lang.operands import as_tensor, dtype_of
+from tessera_tvm.lang.places import mistake, scoped, wrong_option
+from tessera_tvm.lang.reversal import reverse
+from tessera_tvm.lang.tape import Tape, as_op, is_step, record
+from tessera_tvm.lang.tensors import Tensor, apply, cast
+
+
+def filled(like: Node, number: int) -> Tensor:
+    dtype, shape = like.spec.gradient
+    return apply(primitives.full, shape=shape, value=number, dtype=dtype)
+
+
+def _nodes(tensors: Sequence[Tensor]) -> list[Node]:
+    return [x._node for x in tensors]
+
+
+def _between(outputs: Sequence[Node], wrt: set[Node], stops: Callable[[Node], bool]) -> list[Node]:
+    """The steps on a way from `wrt` to the outputs."""
+    oldest, varied, steps = min(x.serial for x in wrt), set(wrt), []
+    for node in history(outputs, lambda x: x.serial <= oldest or x.is_update or stops(x)):
+        if node.forgotten and not (stops(node) or varied.isdisjoint(x() for x in node.forgotten)):
+            raise mistake(
+                f"the gradient needs the history of a {node.spec} from {node.place.location()},"
+                " which was too long to keep, or was left on another device",
+                "put the whole computation in a @graph.training_step, or use op.stop_gradient",
+                "E_GRAPH_INVALID",
+            )
+        if not (varied.isdisjoint(node.inputs) or node.is_update or stops(node)):
+            varied.add(node)
+            steps.append(node)
+    return steps
+
+
+def pull_back(
+    outputs: Sequence[Tensor],
+    starts: Sequence[Node],
+    seeds: Sequence[Tensor],
+    stops: Callable[[Node], bool] = lambda _: False,
+) -> list[Tensor] | None:
+    """A vector-Jacobian product; None if no output depends on any of `starts`."""
+    ends = _nodes(outputs)
+    copies = _nodes([apply(primitives.identity, x) for x in outputs])  # so there is a step
+    steps = _between(copies, set(starts), stops)
+    if not steps:
+        return None
+    tape, inputs = record(
+        steps, [*(x if x in steps else y for x, y in zip(copies, ends, strict=True)), *starts]
+    )
+    return list(
+        map(Tensor, applied(reverse(tape, len(ends)), (*inputs, *(x._node for x in seeds))))
+    )
+
+
+def varied_tensors(wrt: Any) -> tuple[list[Tensor], Any]:
+    """The tensors, and how they nest."""
+    tensors, nesting = pytree.tree_flatten(list(wrt) if isinstance(wrt, Iterator) else wrt)
+    if not tensors:
+        hint = "a module's parameters are those of its layers, and what tensor.parameter made"
+        raise wrong_option("there is nothing to differentiate with respect to", hint)
+    for x in tensors:
+        if not isinstance(x, Tensor):
+            message = f"a gradient is with respect to tensors, not a {type(x).__name__}"
+            raise wrong_option(message, "make it with tensor.from_numpy, and compute from that")
+        if not dtypes.is_inexact(dtype_of(x)):
+            raise dtypes.wrong_dtype(
+                f"{x._node.spec} has no gradient", "convert it to a float first"
+            )
+    return tensors, nesting
+
+
+def _check_loss(loss: Any) -> None:
+    if not isinstance(loss, Tensor):
+        raise wrong_option(f"a loss is a tensor, not a {type(loss).__name__}", "keep it as one")
+    if loss.size != 1:
+        raise mistake(f"a loss is one number, not {loss._node.spec}", "use op.reduce_sum")
+    if dtypes.KINDS[dtype_of(loss)] != dtypes.FLOAT:
+        raise dtypes.wrong_dtype(f"a loss is a float, not {loss.dtype}", "use op.abs or .astype")
+
+
+def gradients(
+    loss: Any, wrt: list[Tensor], scale: float | None = None, keep_history: bool = False
+) -> list[Tensor]:
+    _check_loss(loss)
+    nodes = [x._node for x in wrt if not x.is_symbolic]
+    if not keep_history and (updated := [x for x in nodes if x.from_gradient]):
+        evaluation.start_afresh(updated)
+    seed = filled(loss._node, 1) if scale is None else filled(loss._node, 1) * scale
+    found = pull_back([loss], _nodes(wrt), [seed])
+    if found is None:
+        raise mistake(
+            "the loss does not depend on any tensor of wrt",
+            "compute it after the last update; to differentiate through updates, use keep_history",
+            "E_GRAPH_INVALID",
+        )
+    for tensor, gradient in zip(wrt, found, strict=True):
+        tensor._is_trained = gradient._node.from_gradient = gradient._node.is_gradient = True
+    return found
+
+
+def backward(loss: Tensor, wrt: Any, *, keep_history: bool = False) -> Any:
+    """The gradient of a loss with respect to each tensor of `wrt`, nested as `wrt` is.
+
+    A tensor of `wrt` that came from an earlier gradient is taken to be an updated parameter, and
+    loses its history. `keep_history` keeps that, to differentiate through several updates.
+    """
+    tensors, nesting = varied_tensors(wrt)
+    return nesting.unflatten(gradients(loss, tensors, keep_history=keep_history))
+
+
+def _directions(given: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
+    directions = [as_tensor(x) for x in pytree.tree_leaves(given)]
+    if [x.shape for x in directions] != [x.shape for x in tensors]:
+        theirs, ours = (
+            ", ".join(str(x._node.spec) for x in side) for side in (directions, tensors)
+        )
+        raise mistake(f"the directions are {theirs}, for {ours}", "give one of each tensor's shape")
+    return [cast(v, x._node.spec.gradient.dtype) for v, x in zip(directions, tensors, strict=True)]
+
+
+def push_forward(
+    outputs: Sequence[Tensor], wrt: Sequence[Node], tangents: Sequence[Tensor], **options: Any
+) -> list[Tensor]:
+    """A gradient is linear in its seed, so differentiating by the seed transposes it."""
+    seeds = [filled(x._node, 0) for x in outputs]
+    found = pull_back(outputs, wrt, seeds, **options)
+    return (found and pull_back(found, _nodes(seeds), tangents)) or seeds
+
+
+def forward(function: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """`function(*primals)`, and its derivative in the direction of `tangents`."""
+    given = pytree.tree_map(
+        as_tensor, tuple(primals) if isinstance(primals, tuple | list) else (primals,)
+    )
+    tensors, nesting = varied_tensors(given)
+    directions = _directions(tangents, tensors)
+    own = [apply(primitives.identity, x) for x in tensors]  # apart from any that it has captured
+    with scoped(is_nested=True):
+        result = function(*nesting.unflatten([apply(primitives.identity, x) for x in own]))
+    outputs, shape = varied_tensors(result)
+    return result, shape.unflatten(push_forward(outputs, _nodes(own), directions))
+
+
+def _called(function: Callable[..., Any], wrt: Any) -> Any:
+    """With no arguments, with `wrt` whole, or with each of its tensors: whichever it takes."""
+    formals = inspect.signature(function).parameters.values()
+    needed = [x for x in formals if x.default is x.empty and x.kind <= x.VAR_POSITIONAL]
+    if not needed:
+        return function()
+    takes_one = len(needed) == 1 and needed[0].kind != needed[0].VAR_POSITIONAL
+    is_several = isinstance(wrt, list | tuple) and not (takes_one and len(wrt) > 1)
+    return function(*wrt) if is_several else function(wrt)
+
+
+def hvp(loss_fn: Any, wrt: Any, dir: Any) -> Any:
+    """The Hessian of a loss times the direction `dir`, nested as `wrt` is."""
+    tensors, nesting = varied_tensors(wrt)
+    directions = _directions(dir, tensors)
+    with scoped(is_nested=True):
+        loss = _called(loss_fn, nesting.unflatten(tensors)) if callable(loss_fn) else loss_fn
+    products = pull_back(gradients(loss, tensors), _nodes(tensors), directions)
+    products = products or [filled(x._node, 0) for x in tensors]
+    for product in products:
+        product._node.from_gradient = product._node.is_gradient = True
+    return nesting.unflatten(products)
+
+
+@functools.lru_cache(maxsize=256)
+def _checkpoint_op(tape: Tape, recomputed: int) -> Any:
+    return as_op(tape, "checkpoint", recomputed)
+
+
+def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function, whose intermediate values a gradient computes again instead of keeping."""
+
+    @functools.wraps(function, updated=())
+    def checkpointed(*args: Any, **named: Any) -> Any:
+        args, named = pytree.tree_map(
+            lambda x: as_tensor(x) if hasattr(x, "shape") else x, (args, named)
+        )
+        leaves = pytree.tree_leaves((args, named))
+        given = dict.fromkeys(x._node for x in leaves if isinstance(x, Tensor))
+        start = next(SERIALS)
+        with scoped(is_nested=True):
+            results, nesting = pytree.tree_flatten(function(*args, **named))
+        made = [x for x in results if isinstance(x, Tensor) and x._node.serial > start]
+        if not made:
+            return nesting.unflatten(results)
+        ends = [x._node for x in made]
+        behind = history(ends, lambda x: x.serial < start)
+        steps = [x for x in behind if x.serial > start and is_step(x)]
+        tape, inputs = record(steps, ends, given)
+        outputs = map(Tensor, applied(_checkpoint_op(tape, len(given)), tuple(inputs)))
+        replaced = dict(zip(map(id, made), outputs, strict=True))
+        return nesting.unflatten([replaced.get(id(x), x) for x in results])
+
+    return checkpointed

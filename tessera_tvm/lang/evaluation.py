@@ -1,0 +1,108 @@
+"""Decides what to compute together, and when history can go."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from tessera_tvm.lang import programs
+from tessera_tvm.lang.nodes import CPU, Node, history
+from tessera_tvm.lang.places import SCOPE, mistake
+from tessera_tvm.lang.tape import is_step, record
+from tessera_tvm.modes import NUMERICS
+from tessera_tvm.runtime import recording
+from tessera_tvm.runtime.tensors import is_torch
+
+MOST_DEPTH = 256
+DEPTH_BYTES = 64 << 10  # of a new value, that count as one operator
+_MOST_HISTORY_BYTES, _NODE_BYTES = 16 << 20, 1 << 10
+
+
+def _is_known(node: Node) -> bool:
+    return node.value() is not None
+
+
+def _stored(node: Node, value: Any) -> Any:
+    """In the layout, and at the alignment, that were asked for."""
+    is_row_major = node.layout == "row_major"
+    if (is_row_major and node.alignment == 1) or is_torch(value):
+        return value
+    memory = np.empty(value.nbytes + 64, np.uint8)
+    start, order = -memory.ctypes.data % 64, "C" if is_row_major else "F"
+    moved: Any = np.ndarray(value.shape, value.dtype, memory, start, order=order)  # type: ignore[call-overload]
+    moved[...] = value
+    return moved
+
+
+def evaluate(roots: Iterable[Node]) -> None:
+    """Give each a value. Whatever the user holds on the way there gets its own too."""
+    wanted = [node for node in dict.fromkeys(roots) if not _is_known(node)]
+    for node in (node for node in wanted if node.is_unbound):
+        raise mistake(
+            f"this {node.spec} has no value, since it depends on a symbolic input",
+            "compile a @graph.module with that input; within one, use op.where in place of `if`",
+            "E_EXPORT_FAILED",
+        )
+    for stream in {stream for node in wanted for stream in node.streams}:
+        stream.synchronize_awaited()
+    for device in dict.fromkeys(node.device or CPU for node in wanted):
+        if own := [x for x in wanted if (x.device or CPU) == device and not _is_known(x)]:
+            _evaluate_together(own, device)
+
+
+def _evaluate_together(wanted: list[Node], device: Any) -> None:
+    nodes = [node for node in history(wanted, _is_known) if not _is_known(node)]
+    held = [x for x in nodes if x.is_held and x.spec.is_static and (x.device or CPU) == device]
+    items = (reference() for node in nodes for reference in node.items)
+    siblings = {x for x in items if x and x.cell() and not _is_known(x)}.difference(nodes)
+    others = sorted((x for x in siblings if x.spec.is_static), key=lambda x: x.serial)
+    outputs = sorted({*wanted, *held, *others}, key=lambda x: x.serial)
+    tape, inputs = record(nodes + others, outputs)
+    numerics = max({NUMERICS.get(), *(x.numerics for x in nodes)}, key=NUMERICS.values.index)
+    values = programs.run(tape, [x.value() for x in inputs], device, numerics)
+    for node, value in zip(outputs, values, strict=True):
+        if cell := node.cell():
+            cell.data = _stored(node, value)
+    for node in nodes + others:
+        node.needs = ()
+    if updates := [node for node in outputs if node.is_update]:
+        start_afresh(updates)
+
+
+def start_afresh(updated: Collection[Node]) -> None:
+    """End the history of new parameters, and of the optimizer's state behind them."""
+    evaluate(updated)
+    behind = history(updated, lambda node: not (node.from_gradient or node.is_update))
+    for node in behind:
+        if node.from_gradient and _is_known(node):
+            node.release()
+    for node in (node for node in updated if _is_known(node)):
+        node.release()
+        node.from_gradient = False
+
+
+def forget(node: Node, behind: Iterable[Node]) -> None:
+    """Let history go, so that a gradient which would need it is refused."""
+    earlier = (y for x in behind for y in (x, *(reference() for reference in x.forgotten)))
+    node.forgotten = [weakref.ref(x) for x in {x for x in earlier if x and x.is_held}]
+    node.release()
+
+
+def _weight(node: Node) -> int:
+    return _NODE_BYTES + (0 if node.data is None or node.is_held else node.data.nbytes)
+
+
+def settle(nodes: Collection[Node], at_once: bool = False) -> None:
+    """Outside modules, keep an expression from growing without end."""
+    if SCOPE.get().is_nested:
+        return
+    nodes = [x for x in nodes if not x.is_unbound and x.spec.is_static and is_step(x)]
+    deep = [node for node in nodes if node.depth > MOST_DEPTH]
+    evaluate(nodes if at_once or any(x.is_prompt for x in recording.ACTIVE) else deep)
+    for node in deep:
+        node.depth, behind = 0, history([node], lambda _: False)
+        if sum(map(_weight, behind)) > _MOST_HISTORY_BYTES and _is_known(node):
+            forget(node, behind)

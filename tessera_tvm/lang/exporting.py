@@ -1,0 +1,93 @@
+"""A module as a program for `tessera.compile`: what it captures becomes weights, or state."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from torch.utils import _pytree as pytree
+
+from tessera_tvm.errors import ExportError, TesseraError
+from tessera_tvm.frontends.torch import locations, trees
+from tessera_tvm.frontends.torch.export import positional_names
+from tessera_tvm.ir.imported import Imported
+from tessera_tvm.lang import evaluation
+from tessera_tvm.lang.importing import Interface, import_tape, leaf
+from tessera_tvm.lang.nodes import Node, history
+from tessera_tvm.lang.tape import is_step, record
+from tessera_tvm.lang.tensors import Tensor
+from tessera_tvm.runtime.signature import Parameter, Tree
+from tessera_tvm.runtime.tensors import to_numpy
+
+
+def _tree(nested: Any, nodes: list[Node], role: str) -> Tree:
+    """Adds the tensors' nodes to `nodes`."""
+    leaves, nesting = pytree.tree_flatten(nested)
+
+    def each() -> Iterator[Tree]:
+        for x in leaves:
+            if isinstance(x, Tensor):
+                nodes.append(x._node)
+                yield leaf(len(nodes) - 1, x._node.spec)
+            elif x is None or isinstance(x, int | float | str):
+                yield Tree("constant", x)
+            else:
+                hint = "use tensors, numbers and strings, in tuples, lists and dicts"
+                raise ExportError(f"a {type(x).__name__} cannot be {role}", hints=hint)
+
+    return trees.tree(nesting, each(), role)
+
+
+def _bound(signature: inspect.Signature, args: Any, named: Any) -> inspect.BoundArguments:
+    try:
+        return signature.bind(*args, **named)
+    except TypeError as error:
+        hint = "give example inputs for its arguments, or call it once first"
+        raise ExportError(f"the module cannot be traced: {error}", hints=hint) from None
+
+
+def export(
+    module: Any, call: Any, signature: inspect.Signature, args: Any, named: Any
+) -> Callable[[], Imported]:
+    """Trace now, and return what imports the trace."""
+    bound, inputs, outputs = _bound(signature, args, named), list[Node](), list[Node]()
+    parameters, names = [], list[str]()
+    given = [*zip(positional_names(bound), bound.args, strict=True), *bound.kwargs.items()]
+    for position, (name, argument) in enumerate(given):
+        tree = _tree(argument, inputs, "an argument")
+        parameters.append(Parameter(name, tree, position < len(bound.args)))
+        count = len(inputs) - len(names)
+        names += [name] if count == 1 else (f"{name}_{n}" for n in range(count))
+    try:
+        result = _tree(module.record(call, args, named), outputs, "a result")
+        changed = {old: tensor._node for tensor, old, _ in call.assigned.values()}
+    except TesseraError:
+        raise
+    except Exception as error:
+        message = f"the module raised {type(error).__name__}: {error}"
+        where, hint = locations.of_exception(error), "check that it runs on these inputs"
+        raise ExportError(message, where=where, hints=hint) from error
+    finally:
+        call.undo_assignments()
+
+    state = [old for old in changed if old not in set(inputs)]
+    inputs += state
+    names += (f"state_{n}" for n in range(len(state)))
+    updates = tuple(zip(itertools.count(len(outputs)), map(inputs.index, changed)))
+    outputs += [*changed.values(), *(x._node for x in call.checks)]
+
+    def is_given(node: Node) -> bool:
+        return node.serial < call.start and (node in changed or node.value() is not None)
+
+    steps = [x for x in history(outputs, is_given) if is_step(x) and not is_given(x)]
+    tape, every = record(steps, outputs, inputs)
+    evaluation.evaluate(known := every[len(inputs) - len(state) :])
+    arrays = [to_numpy(node.value()) for node in known]
+    first = {inputs.index(node): array for node, array in zip(state, arrays, strict=False)}
+    interface = Interface(
+        module.name, names, tuple(parameters), result, arrays[len(state) :], first, updates
+    )
+    return partial(import_tape, tape, interface)

@@ -1,0 +1,107 @@
+"""Checks one model's results on several back ends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tessera_tvm.compiler.api import compile, import_model
+from tessera_tvm.display import Document, Table
+from tessera_tvm.errors import TesseraError
+from tessera_tvm.harness.compare import named_outputs, relative_error
+from tessera_tvm.harness.feeds import as_arguments, choose_inputs
+from tessera_tvm.modes import NUMERICS, Choice
+
+_TARGETS = {"ptx": "cuda", "amdgcn": "rocm", "avx2": "cpu:x86-64-v3", "avx512": "cpu:x86-64-v4"}
+_CANNOT_RUN = ("E_DRIVER", "E_ARTIFACT_WRONG_MACHINE")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`status` is "run", "emulated", "compiled" or "failed". The last two have no comparison."""
+
+    status: str
+    identical: bool | None = None
+    error: float | None = None  # the largest difference, relative to the largest value
+    reason: str = ""
+
+
+class Validation(Document):
+    """`results` has an `Outcome` for each back end, against this CPU."""
+
+    def __init__(self, name: str, profile: str, results: dict[str, Outcome]) -> None:
+        self.results = results
+        bits = {True: "the same", False: "differ", None: "not compared"}
+        rows = [
+            [backend, x.status, bits[x.identical], f"{x.error:.1e}" if x.error else "", x.reason]
+            for backend, x in results.items()
+        ]
+        table = Table(["back end", "status", "bits", "error", "note"], rows)
+        super().__init__(f"{name} against this CPU, under the {profile} profile", table)
+
+    @property
+    def ok(self) -> bool:
+        """Whether every back end gave results, with this CPU's bits."""
+        return all(x.identical for x in self.results.values())
+
+
+def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    """No standard fixes the bits of a NaN."""
+    return (
+        a.shape == b.shape
+        and a[a == a].tobytes() == b[b == b].tobytes()
+        and np.array_equal(a != a, b != b)
+    )
+
+
+def validate_cross_hardware(
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    backends: Iterable[str] = ("avx2", "avx512", "ptx", "rocm"),
+    profile: str = "strict",
+    emulate: bool = True,
+) -> Validation:
+    """Compile a model for each back end, and compare its results with this CPU's.
+
+    Args:
+        model: Whatever `compile` takes. A module that has been called needs no example inputs.
+        backends: "avx2", "avx512", "ptx", "rocm", or any `target`.
+        profile: The numerics profile. Under any but "strict", expect small differences.
+        emulate: Whether to emulate a GPU that this machine lacks.
+    """
+    if example_inputs is not None and not isinstance(example_inputs, tuple | list | dict):
+        example_inputs = (example_inputs,)
+    with Choice(NUMERICS, profile):
+        program = import_model(model, example_inputs)
+        arrays = choose_inputs(program.signature, (), example_inputs, 0)
+
+        def results(built: Any) -> list[np.ndarray]:
+            args, named = as_arguments(program.signature, arrays)
+            return list(named_outputs(program.signature, built(*args, **named)).values())
+
+        def outcome(target: str) -> Outcome:
+            status, built = "run", compile(program, target=target)
+            try:
+                found = results(built)
+            except TesseraError as error:
+                if error.code not in _CANNOT_RUN:
+                    raise
+                if not (emulate and built._artifact.device):
+                    return Outcome("compiled", reason=error.message)
+                status, found = "emulated", results(compile(program, target=target, emulate=True))
+            same = all(map(_same_bits, found, expected))
+            return Outcome(status, same, 0.0 if same else max(map(relative_error, found, expected)))
+
+        expected, outcomes = results(compile(program)), {}
+        for backend in [backends] if isinstance(backends, str) else backends:
+            try:
+                outcomes[backend] = outcome(_TARGETS.get(backend, backend))
+            except TesseraError as error:
+                if error.code == "E_INVALID_OPTION":
+                    raise
+                outcomes[backend] = Outcome("failed", reason=f"{error.code}: {error.message}")
+    return Validation(program._imported.name, profile, outcomes)

@@ -1,0 +1,158 @@
+"""`graph.module` and `graph.training_step`.
+
+A module's Python runs at every call, so nothing that it captures can go stale. Only the
+expression that it records is looked up among the compiled programs.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from torch.utils import _pytree as pytree
+
+from tessera_tvm.lang import evaluation
+from tessera_tvm.lang.nodes import CPU, SERIALS, Cell, Node
+from tessera_tvm.lang.operands import as_tensor
+from tessera_tvm.lang.parameters import parameters_in
+from tessera_tvm.lang.places import SCOPE, here, inside, wrong_option
+from tessera_tvm.lang.tensors import Tensor, stand_in
+from tessera_tvm.runtime.listing import Listing
+
+Made = TypeVar("Made")
+
+
+class Call:
+    """One call of a module. The lists are shared with the calls within it."""
+
+    def __init__(self, module: Module, outer: Call | None) -> None:
+        self.module, self.made = module, Counter[Any]()
+        self.start: int = outer.start if outer else next(SERIALS)
+        self.assigned: dict[int, tuple[Tensor, Node, Cell]] = outer.assigned if outer else {}
+        self.checks: list[Tensor] = outer.checks if outer else []
+
+    def note_assignment(self, tensor: Tensor) -> None:
+        if tensor._node.serial < self.start:
+            self.assigned.setdefault(id(tensor), (tensor, tensor._node, tensor._cell))
+
+    def undo_assignments(self) -> None:
+        for tensor, node, cell in self.assigned.values():
+            tensor._point_at(node, cell)
+
+
+def owned(key: Any, make: Callable[[], Made]) -> Made:
+    """What a module makes at one place in its code is made once, and is among its parameters."""
+    call = SCOPE.get().call
+    if call is None:
+        return make()
+    place = here()[:2], key
+    call.made[place] += 1
+    kept, slot = call.module._owned, (place, call.made[place])
+    if slot not in kept:
+        kept[slot] = make()
+    return kept[slot]
+
+
+def _wrapped(given: Any) -> Any:
+    return as_tensor(given) if hasattr(given, "shape") and hasattr(given, "dtype") else given
+
+
+def _type_only(given: Any) -> Any:
+    return stand_in(given._node.spec) if isinstance(given, Tensor) else given
+
+
+class Module:
+    """A function of tensors whose operators compile together. `tessera.compile` takes one."""
+
+    def __init__(self, function: Callable[..., Any], name: str, is_step: bool = False) -> None:
+        if not callable(function) or isinstance(function, type):
+            raise wrong_option(f"{function!r} is not a function", "give one, or a callable object")
+        functools.update_wrapper(self, function, updated=())
+        self.name: str = name or getattr(function, "__name__", type(function).__name__)
+        self._function, self._is_step = function, is_step
+        self._owned: dict[Any, Any] = {}
+        self._latest: Any = None  # the types of the last call's arguments
+        self._device = CPU
+
+    def __set_name__(self, _: type, attribute: str) -> None:
+        self._attribute = attribute
+
+    def __get__(self, instance: Any, _: Any = None) -> Module:
+        """As a method, it is a module of its own for each object."""
+        if instance is None:
+            return self
+        bound = Module(self._function.__get__(instance), self.name, self._is_step)
+        return vars(instance).setdefault(self._attribute, bound)
+
+    def record(self, call: Call, args: Any, named: Any) -> Any:
+        with inside(self.name, call=call):
+            return self._function(*args, **named)
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        leaves, nesting = pytree.tree_flatten((args, named))
+        leaves = list(map(_wrapped, leaves))
+        self._latest = nesting, list(map(_type_only, leaves))
+        scope = SCOPE.get()
+        call = Call(self, scope.call)
+        if scope.is_nested:
+            return self.record(call, *nesting.unflatten(leaves))
+        try:
+            result = self.record(call, *nesting.unflatten(leaves))
+            changed = [tensor for tensor, _, _ in call.assigned.values()]
+            nodes = [
+                x._node for x in (*pytree.tree_leaves(result), *changed) if isinstance(x, Tensor)
+            ]
+            self._device = next((x.device for x in nodes if x.device), CPU)
+            evaluation.settle(nodes, at_once=True)
+        except BaseException:
+            call.undo_assignments()
+            raise
+        for node in nodes if self._is_step else ():
+            if node.serial > call.start and node.value() is not None:
+                node.release()
+        return result
+
+    def parameters(self) -> list[Tensor]:
+        """Those of the layers, modules and `tensor.parameter`s that it refers to or has made."""
+        return parameters_in([self._function, self._owned])
+
+    def inspect(self, level: str = "graph") -> Listing:
+        """The IR at one level, for the arguments of the latest call."""
+        from tessera_tvm.compiler.api import import_model
+
+        return import_model(self).lower(level, target=self._device.target)
+
+    def _import_into_tessera(self, example_inputs: Any) -> Any:
+        from tessera_tvm.lang.exporting import export
+
+        if example_inputs is None and self._latest:
+            args, named = self._latest[0].unflatten(self._latest[1])
+        elif isinstance(example_inputs, Mapping):
+            args, named = (), dict(example_inputs)
+        else:
+            is_several = isinstance(example_inputs, tuple | list | None)
+            args, named = tuple(example_inputs or ()) if is_several else (example_inputs,), {}
+        args, named = pytree.tree_map(lambda x: _type_only(_wrapped(x)), (args, named))
+        return export(self, Call(self, None), inspect.signature(self._function), args, named)
+
+    def __repr__(self) -> str:
+        return f"<Module {self.name}{inspect.signature(self._function)}>"
+
+
+def _decorator(given: Any, is_step: bool) -> Any:
+    if given is None or isinstance(given, str):
+        return lambda function: Module(function, given or "", is_step)
+    return Module(given, "", is_step)
+
+
+def module(name: Any = None) -> Any:
+    """Make a function a `Module`: `@graph.module`, or `@graph.module("block")`."""
+    return _decorator(name, is_step=False)
+
+
+def training_step(module: Any = None) -> Any:
+    """As `module`, for a step with its gradients and any updates. Its results have no history."""
+    return _decorator(module, is_step=True)

@@ -1,0 +1,158 @@
+"""The expression behind a tensor.
+
+A node keeps its history for the sake of gradients, but not its value: that lies in a cell, which
+only tensors and the nodes that are yet to be computed keep alive.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from tessera_tvm.errors import LaunchError
+from tessera_tvm.lang.operators import Op, Spec
+from tessera_tvm.lang.places import SCOPE, here
+from tessera_tvm.modes import NUMERICS
+
+SERIALS = itertools.count()
+
+
+class Device(NamedTuple):
+    target: str = "cpu"
+    ordinal: int = 0
+    emulated: bool = False
+
+    def __str__(self) -> str:
+        return (
+            f"emulated {self.target}"
+            if self.emulated
+            else self.target + f":{self.ordinal}" * bool(self.ordinal)
+        )
+
+
+CPU = Device()
+
+
+class Cell:
+    data: Any = None
+
+
+def _nothing() -> None:
+    """A weak reference that has died."""
+
+
+class Node:
+    """With no `op`, it is a value, a stand-in for one, or result `index` of its only input."""
+
+    op: Op | None = None
+    inputs: tuple[Node, ...] = ()
+    needs: tuple[Any, ...] = ()  # the cells of the inputs, until it is computed
+    index: int | None = None
+    items: Sequence[Callable[[], Node | None]] = ()  # of an operator with several results
+    name = "input"
+    data: Any = None  # if it has no history
+    cell: Callable[[], Cell | None] = staticmethod(_nothing)
+    handle: Callable[[], Any] = staticmethod(_nothing)
+    device: Device | None = None  # None goes with any
+    layout = "row_major"
+    alignment = 1
+    depth = 0  # about how much history it has gained since that was last weighed
+    is_unbound = False  # it depends on a stand-in
+    is_update = False  # gradients stop here
+    is_gradient = from_gradient = False  # of a loss
+    coordinate = ""  # the axis that it gives positions along
+    forgotten: Sequence[Callable[[], Node | None]] = ()  # what its lost history depended on
+    streams: frozenset[Any] = frozenset()
+
+    def __init__(self, spec: Spec) -> None:
+        scope = SCOPE.get()
+        self.spec, self.serial, self.place = spec, next(SERIALS), here()
+        self.hint, self.numerics = scope.hint, NUMERICS.get()
+
+    def value(self) -> Any:
+        """None if it has not been computed, or has been let go."""
+        cell = self.cell()
+        return self.data if cell is None or cell.data is None else cell.data
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the user still has a tensor for it."""
+        tensor = self.handle()
+        return tensor is not None and tensor._node is self
+
+    def follow(self, inputs: tuple[Node, ...]) -> None:
+        self.inputs, self.needs = inputs, tuple([x.cell() for x in inputs])
+        depth, device = 0, None
+        for x in inputs:
+            depth = max(depth, x.depth)
+            if not x.inputs:
+                x.depth = 0  # a value weighs only on the first to use it
+            if x.device is not device and x.device:
+                if device and device != x.device:
+                    raise _apart(self, device, x.device)
+                device = x.device
+            if x.is_unbound:
+                self.is_unbound = True
+            if x.from_gradient:
+                self.from_gradient = True
+            if x.streams:
+                self.streams |= x.streams
+        self.depth, self.device = depth + 1, device
+
+    def release(self) -> None:
+        """Keep the value, and drop the history."""
+        self.data, self.op, self.index, self.depth = self.value(), None, None, 0
+        self.inputs = self.needs = ()
+        self.numerics = NUMERICS.values[0]
+
+
+def _apart(node: Node, first: Device, second: Device) -> LaunchError:
+    return LaunchError(
+        f"{node.name} has one operand on {first} and another on {second}",
+        code="E_LAUNCH_DEVICE_MISMATCH",
+        where=node.place.location(),
+        hints="move one with .to(device)",
+    )
+
+
+_newest: deque[Callable[[], Node | None]] = deque(maxlen=16)
+
+
+def newest() -> Node | None:
+    """The latest result of an operator that still exists."""
+    return next(filter(None, (reference() for reference in reversed(list(_newest)))), None)
+
+
+def applied(op: Op, inputs: tuple[Node, ...]) -> list[Node]:
+    """A node for each result."""
+    node = Node(op.results[0])
+    node.op, node.name = op, op.definition.name
+    node.follow(inputs)
+    if stream := SCOPE.get().stream:
+        stream.admit(node)
+    _newest.append(weakref.ref(node))
+    if len(op.results) == 1:
+        return [node]
+    items = [Node(spec) for spec in op.results]
+    for index, item in enumerate(items):
+        item.index, item.name = index, node.name
+        item.follow((node,))
+    node.items = [weakref.ref(item) for item in items]
+    return items
+
+
+def history(roots: Iterable[Node], stops: Callable[[Node], bool]) -> list[Node]:
+    """The roots and all behind them, oldest first. Nothing is sought behind a node that stops."""
+    seen = set(roots)
+    waiting = list(seen)
+    while waiting:
+        node = waiting.pop()
+        if node.inputs and not stops(node):
+            for earlier in node.inputs:
+                if earlier not in seen:
+                    seen.add(earlier)
+                    waiting.append(earlier)
+    return sorted(seen, key=lambda node: node.serial)

@@ -1,0 +1,1 @@
+"""The operators that `tessera_tvm.op` offers, a family to a file."""

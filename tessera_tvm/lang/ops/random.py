@@ -1,0 +1,53 @@
+"""Stateless random numbers: each is a hash of the seed and of its position."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tessera_tvm.frontends.ops import random
+from tessera_tvm.ir import builder
+from tessera_tvm.lang import dims, dtypes
+from tessera_tvm.lang.operands import as_tensor, dtype_of, floats, operator
+from tessera_tvm.lang.operators import Spec, primitive
+from tessera_tvm.lang.ops.creation import zeros
+from tessera_tvm.lang.ops.elementwise import where
+from tessera_tvm.lang.ops.shaping import broadcast_to
+from tessera_tvm.lang.places import wrong_option
+from tessera_tvm.lang.tensors import Tensor, apply, cast
+
+
+@primitive(lambda _seed, like, kind, dtype: Spec(dtype, like.shape), is_constant=True)
+def _random(seed: Any, like: Any, kind: str, dtype: str) -> Any:
+    return getattr(random, kind)(random.derive(seed, 0), builder.shape(like), dtype)
+
+
+def _drawn(kind: str, shape: Any, seed: Any, dtype: Any) -> Tensor:
+    key, name = as_tensor(seed), dtypes.named(dtype)
+    if key.shape or dtypes.KINDS[dtype_of(key)] != dtypes.INTEGER:
+        raise wrong_option(f"a seed is one integer, not {key._node.spec}", "use the step's number")
+    if dtypes.KINDS[name] != dtypes.FLOAT or name in dtypes.FP8:
+        raise dtypes.wrong_dtype(
+            f"random numbers cannot be {dtypes.NAMES[name]}", "draw fp32, and convert"
+        )
+    like = broadcast_to(zeros((), "bool"), dims.as_shape(shape))
+    return apply(_random, cast(key, "int64"), like, kind=kind, dtype=name)
+
+
+@operator
+def random_uniform(shape: Any, seed: Any, dtype: Any = "fp32") -> Tensor:
+    """From 0 up to 1. The same seed gives the same numbers, on any device."""
+    return _drawn("uniform", shape, seed, dtype)
+
+
+@operator
+def random_normal(shape: Any, seed: Any, dtype: Any = "fp32") -> Tensor:
+    return _drawn("normal", shape, seed, dtype)
+
+
+@operator
+def dropout(x: Any, rate: float, seed: Any) -> Tensor:
+    """Zero each element with the chance `rate`, and scale the others to keep the mean."""
+    (x,) = floats("dropout", x)
+    if not 0 <= rate < 1:
+        raise wrong_option(f"dropout cannot have the rate {rate}", "use one from 0 up to 1")
+    return where(random_uniform(x.shape, seed) >= rate, x / (1 - rate), 0)

@@ -1,0 +1,78 @@
+"""Where in the user's program an operator is applied, and what surrounds it there."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, NamedTuple
+
+from tessera_tvm.errors import CompileError, Location, OptionError, TesseraError
+from tessera_tvm.frontends.torch.locations import is_users
+from tessera_tvm.ir.hints import Hint
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    module: str
+
+    def location(self, node: str = "") -> Location:
+        return Location(*self, node)
+
+
+class Scope(NamedTuple):
+    module: str = ""
+    call: Any = None  # the innermost call of a module
+    is_nested: bool = False  # if so, nothing runs unless it is asked for
+    hint: Hint = Hint()
+    stream: Any = None
+
+
+SCOPE: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039
+
+
+@contextmanager
+def scoped(**changes: Any) -> Iterator[None]:
+    token = SCOPE.set(SCOPE.get()._replace(**changes))
+    try:
+        yield
+    finally:
+        SCOPE.reset(token)
+
+
+def inside(name: str, **changes: Any) -> Any:
+    """The scope of a part of a model."""
+    outer = SCOPE.get().module
+    return scoped(module=f"{outer}.{name}" if outer else name, is_nested=True, **changes)
+
+
+@cache
+def _is_users(file: str) -> bool:
+    return is_users(file, 0)
+
+
+def here() -> Place:
+    frame = sys._getframe(1)
+    while frame.f_back and not _is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Place(frame.f_code.co_filename, frame.f_lineno, SCOPE.get().module)
+
+
+def mistake(message: str, hint: str, code: str = "E_SHAPE_MISMATCH") -> TesseraError:
+    """An error at the user's line."""
+    kind = OptionError if code == OptionError.default_code else CompileError
+    return kind(message, code=code, where=here().location(), hints=hint, phase="export")
+
+
+def wrong_option(message: str, hint: str) -> TesseraError:
+    return mistake(message, hint, OptionError.default_code)
+
+
+def choice(what: str, name: Any, choices: Any) -> Any:
+    """`name`, if it is one of `choices`."""
+    if not isinstance(name, str) or name not in choices:
+        raise wrong_option(f"there is no {what} {name!r}", f"use one of {', '.join(choices)}")
+    return name

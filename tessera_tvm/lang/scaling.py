@@ -1,0 +1,82 @@
+"""Loss scaling, which keeps float16 gradients within their range."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tessera_tvm.errors import NumericsError
+from tessera_tvm.lang import autodiff, diagnosis
+from tessera_tvm.lang.diagnosis import FINITE, INFINITE, ZERO
+from tessera_tvm.lang.operands import widened
+from tessera_tvm.lang.places import scoped, wrong_option
+from tessera_tvm.lang.tensors import Tensor
+
+_LOWEST, _HIGHEST = 2.0**-14, 2.0**40
+
+
+class LossScaler:
+    """Takes gradients of `scale` times the loss, and divides them by it in float32.
+
+    If `dynamic`, an overflow halves the scale and a gradient that vanishes doubles it, and the
+    gradients are computed again, so no step is lost. It also doubles after `growth_interval` steps.
+    """
+
+    def __init__(
+        self, scale: float = 2.0**15, dynamic: bool = True, growth_interval: int = 2000
+    ) -> None:
+        if not (isinstance(scale, int | float) and 0 < scale < math.inf):
+            raise wrong_option(f"a loss scale cannot be {scale!r}", "use a power of two")
+        self.scale, self.dynamic, self.growth_interval = float(scale), dynamic, growth_interval
+        self._good_steps = 0
+        self._truly_zero: set[int] = set()  # gradients that no scale brought back last time
+
+    def backward(self, loss: Tensor, wrt: Any) -> Any:
+        """As `graph.backward`. Raises `E_LOSS_SCALING`, or `E_NAN_INF` if the loss is at fault."""
+        tensors, nesting = autodiff.varied_tensors(wrt)
+
+        def attempt(scale: float) -> tuple[list[Tensor], list[int]]:
+            with scoped(is_nested=True):
+                scaled = autodiff.gradients(loss, tensors, scale)
+                found = [widened(x) / scale for x in scaled]
+            del scaled
+            of_loss, *states = diagnosis.states([loss, *found])
+            if of_loss >= INFINITE:
+                raise _failure(
+                    loss, of_loss, "the loss is not finite", "E_NAN_INF", "check its inputs"
+                )
+            return found, states
+
+        scale = self.scale
+        found, states = attempt(scale)
+        while (worst := max(states)) >= INFINITE:
+            if not self.dynamic or scale <= _LOWEST:
+                hint = "compute that operator in fp32" if self.dynamic else "use dynamic=True"
+                problem = f"gradients overflow at a scale of {scale:g}"
+                raise _failure(found[states.index(worst)], worst, problem, "E_LOSS_SCALING", hint)
+            found, states = attempt(scale := scale / 2)
+
+        lost, trial = {n for n, x in enumerate(states) if x == ZERO} - self._truly_zero, scale
+        while lost and trial < _HIGHEST:
+            larger, now = attempt(trial := trial * 2)
+            if max(now) >= INFINITE:
+                break
+            if back := {n for n in lost if now[n] == FINITE}:
+                if not self.dynamic:
+                    problem = f"a gradient underflows at a scale of {scale:g}"
+                    raise _failure(
+                        found[min(back)], ZERO, problem, "E_LOSS_SCALING", "use dynamic=True"
+                    )
+                found, states, scale, lost = larger, now, trial, lost - back
+        self._truly_zero = {n for n, x in enumerate(states) if x == ZERO}
+
+        self._good_steps = self._good_steps + 1 if scale == self.scale else 0
+        if self.dynamic and self._good_steps >= self.growth_interval:
+            scale, self._good_steps = min(2 * scale, _HIGHEST), 0
+        self.scale = scale
+        return nesting.unflatten(found)
+
+
+def _failure(tensor: Tensor, state: int, problem: str, code: str, hint: str) -> NumericsError:
+    message, where = diagnosis.origin(tensor, state)
+    return NumericsError(f"{problem}: {message}", code=code, where=where, hints=hint, phase="run")

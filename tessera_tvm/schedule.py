@@ -1,0 +1,5 @@
+"""Steering how the tensor language's operators are scheduled."""
+
+from tessera_tvm.lang.ops.steering import hint
+
+__all__ = ["hint"]

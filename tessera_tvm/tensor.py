@@ -1,0 +1,27 @@
+"""Making the tensors of the tensor language."""
+
+from tessera_tvm.lang.dims import dim
+from tessera_tvm.lang.ops.calculus import coordinate
+from tessera_tvm.lang.ops.creation import (
+    arange,
+    from_dlpack,
+    from_numpy,
+    full,
+    ones,
+    parameter,
+    zeros,
+)
+from tessera_tvm.lang.tensors import Tensor
+
+__all__ = [
+    "Tensor",
+    "arange",
+    "coordinate",
+    "dim",
+    "from_dlpack",
+    "from_numpy",
+    "full",
+    "ones",
+    "parameter",
+    "zeros",
+]
