@@ -190,7 +190,12 @@ class Walker:
         if (module := complex_.expansion_on_parts(op, node)) is None:
             return self._expand(expansion(op, node), inputs, refusal)
         parts = self._expand(module, complex_.flat_parts(inputs), refusal)
-        parts = [cast(part, dtype_name(example.dtype.to_real())) for part in parts]
+        parts = [
+            cast(
+                part, dtype_name(example.dtype.to_real() if example.is_complex() else example.dtype)
+            )
+            for part in parts
+        ]
         if not any(self.sizes.unknown(expression(size)) for size in example.shape):
             parts = [shapes.broadcast_to(part, self.sizes.shape(example)) for part in parts]
         return Complex(*parts) if example.is_complex() else parts[0]

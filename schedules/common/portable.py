@@ -116,6 +116,14 @@ def power(e: Emitter, base: Vector, exponent: Vector) -> Vector:
     return e.keep(select(has_no_root, math.nan, result))
 
 
+def hypot(e: Emitter, a: Vector, b: Vector) -> Vector:
+    a, b = e.keep(tirx.abs(a)), e.keep(tirx.abs(b))
+    large = e.keep(vec.maximum(a, b))
+    ratio = e.keep(select(vec.equal(large, 0), 0, tirx.Div(vec.smaller(a, b), large)))
+    length = large * e.keep(tirx.sqrt(ratio * ratio + like(1, a)))
+    return select(vec.either(vec.equal(a, math.inf), vec.equal(b, math.inf)), math.inf, length)
+
+
 FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "exp": exp,
     "expm1": expm1,
@@ -123,6 +131,7 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "log1p": log1p,
     "tanh": tanh,
     "pow": power,
+    "hypot": hypot,
     "sin": lambda e, x: _sine(e, x, 0),
     "cos": lambda e, x: _sine(e, x, 1),
     "tan": lambda e, x: tirx.Div(_sine(e, x, 0), _sine(e, x, 1)),

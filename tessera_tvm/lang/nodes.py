@@ -85,11 +85,12 @@ class Node:
 
     def follow(self, inputs: tuple[Node, ...]) -> None:
         self.inputs, self.needs = inputs, tuple([x.cell() for x in inputs])
-        depth, device = 0, None
+        depth, added, device = 0, 1, None
         for x in inputs:
-            depth = max(depth, x.depth)
             if not x.inputs:
-                x.depth = 0  # a value weighs only on the first to use it
+                added, x.depth = added + x.depth, 0  # a value weighs only on the first to use it
+            elif x.depth > depth:
+                depth = x.depth
             if x.device is not device and x.device:
                 if device and device != x.device:
                     raise _apart(self, device, x.device)
@@ -100,7 +101,7 @@ class Node:
                 self.from_gradient = True
             if x.streams:
                 self.streams |= x.streams
-        self.depth, self.device = depth + 1, device
+        self.depth, self.device = depth + added, device
 
     def release(self) -> None:
         """Keep the value, and drop the history."""

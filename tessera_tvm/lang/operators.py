@@ -9,12 +9,13 @@ from __future__ import annotations
 import logging
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -107,7 +108,10 @@ class Op:
                     torch.empty(dims.resolved(x.shape, sizes), dtype=torch_dtype(x.dtype))
                     for x in self.operands
                 ]
-            graph = pure_graph(run, [*examples, *sizes.values()])
+            with enable_python_dispatcher() if sizes else nullcontext():  # or C++ fixes sizes
+                graph = pure_graph(run, [*examples, *sizes.values()])
+        for name in (name for name, x in sizes.items() if x.node.expr.is_Integer):
+            raise ValueError(f"it needs a fixed size in place of {name}")
         return Trace(graph, {name: x.node._expr for name, x in sizes.items()}, environment)
 
 

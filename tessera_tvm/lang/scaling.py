@@ -12,13 +12,13 @@ from tessera_tvm.lang.operands import widened
 from tessera_tvm.lang.places import scoped, wrong_option
 from tessera_tvm.lang.tensors import Tensor
 
-_LOWEST, _HIGHEST = 2.0**-14, 2.0**40
+_LOWEST, _HIGHEST = 2.0**-14, 2.0**60
 
 
 class LossScaler:
     """Takes gradients of `scale` times the loss, and divides them by it in float32.
 
-    If `dynamic`, an overflow halves the scale and a gradient that vanishes doubles it, and the
+    If `dynamic`, an overflow halves the scale and a gradient that vanishes raises it, and the
     gradients are computed again, so no step is lost. It also doubles after `growth_interval` steps.
     """
 
@@ -57,17 +57,18 @@ class LossScaler:
             found, states = attempt(scale := scale / 2)
 
         lost, trial = {n for n, x in enumerate(states) if x == ZERO} - self._truly_zero, scale
-        while lost and trial < _HIGHEST:
-            larger, now = attempt(trial := trial * 2)
+        while lost and trial < _HIGHEST:  # up to the largest scale that helps, for the most digits
+            larger, now = attempt(trial := trial * 16)
             if max(now) >= INFINITE:
                 break
-            if back := {n for n in lost if now[n] == FINITE}:
+            if back := [n for n in lost if now[n] == FINITE]:
                 if not self.dynamic:
-                    problem = f"a gradient underflows at a scale of {scale:g}"
-                    raise _failure(
-                        found[min(back)], ZERO, problem, "E_LOSS_SCALING", "use dynamic=True"
+                    problem, hint = (
+                        f"a gradient underflows at a scale of {scale:g}",
+                        "use dynamic=True",
                     )
-                found, states, scale, lost = larger, now, trial, lost - back
+                    raise _failure(found[min(back)], ZERO, problem, "E_LOSS_SCALING", hint)
+                found, states, scale = larger, now, trial
         self._truly_zero = {n for n, x in enumerate(states) if x == ZERO}
 
         self._good_steps = self._good_steps + 1 if scale == self.scale else 0

@@ -48,9 +48,9 @@ def test_elementwise_at_edge_values(dtype):
     expected |= {name: getattr(np, name)(wide[:, None], wide) for name in BINARY}
     expected |= {name: getattr(wide[4:12, None], f"__{name}__")(wide[4:12]) for name in SIGNS}
     expected |= {"clip": wide.clip(-1, 2), "where": np.where(wide > 0, wide, 7), "cube": wide**3}
-    assert_all_close(
-        together(build, x), {k: v.astype(dtype) for k, v in expected.items()}, atol=1e-37
-    )
+    found, expected = together(build, x), {k: v.astype(dtype) for k, v in expected.items()}
+    assert_all_close(found, {"gelu": expected.pop("gelu")}, atol=2e-8)  # its tail is not relative
+    assert_all_close(found, expected, atol=1e-37)
 
 
 def test_integers_wrap_and_reduce_widely():
@@ -234,7 +234,8 @@ def test_complex_arithmetic():
 
     def formulas(z, library):
         named = {
-            name: getattr(library, name)(z) for name in ["abs", "conj", "exp", "log", "sqrt", "real", "imag"]
+            name: getattr(library, name)(z)
+            for name in ["abs", "conj", "exp", "log", "sqrt", "sin", "cos", "real", "imag"]
         }
         return named | {
             "mixed": (z**2 - 1j) / (2 + z) + z**-1,

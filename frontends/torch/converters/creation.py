@@ -37,7 +37,14 @@ def reinterpret(x: Value, *, call: Call) -> Value:
     return x if dtype(x) == call.dtype else ops.bitcast(x, call.dtype)
 
 
-@converts(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten.empty_permuted)
+@converts(
+    aten.zeros,
+    aten._efficientzerotensor,
+    aten.zeros_like,
+    aten.new_zeros,
+    aten.zero,
+    aten.empty_permuted,
+)
 @converts(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)
 def zeros(*_shape: Any, call: Call) -> Value:
     return shapes.full(call.shape, 0, call.dtype)

@@ -57,7 +57,9 @@ def _gradients(gradient: Any, *operands: Any, scale: float, causal: bool) -> lis
     gradient, query, key, value, *masks = (x.to(wide) for x in (gradient, *operands))
     length = query.shape[-2]
     starts = range(0, length, _QUERIES) if isinstance(length, int) and length else [0]
-    of_queries, of_masks, of_key, of_value = [], [], None, None
+    of_queries, of_masks = [], []
+    of_key: Any = None
+    of_value: Any = None
     for start in starts:
         rows = slice(start, start + _QUERIES) if len(starts) > 1 else slice(None)
         block, seed = query[..., rows, :], gradient[..., rows, :]
@@ -75,7 +77,7 @@ def _gradients(gradient: Any, *operands: Any, scale: float, causal: bool) -> lis
         of_weights = seed @ value.mT
         of_scores = weights * (of_weights - (of_weights * weights).sum(-1, True))
         of_queries.append(of_scores @ key * scale)
-        for_key, for_value = (block.mT @ of_scores).mT * scale, (seed.mT @ weights).mT
+        for_key, for_value = block.mT @ of_scores, seed.mT @ weights  # transposed
         of_key = for_key if of_key is None else of_key + for_key
         of_value = for_value if of_value is None else of_value + for_value
         of_masks += [
@@ -84,9 +86,9 @@ def _gradients(gradient: Any, *operands: Any, scale: float, causal: bool) -> lis
             )
             for x in masks
         ]
-    found = [torch.cat(of_queries, -2), of_key, of_value]
+    found = [torch.cat(of_queries, -2), of_key.mT * scale, of_value.mT]
     found += [torch.cat(of_masks, -2).sum_to_size(mask.shape) for mask in masks]
-    return [x.to(operands[0].dtype) for x in found]  # type: ignore[union-attr]
+    return [x.to(operands[0].dtype) for x in found]
 
 
 def _as_bias(given: Any, dtype: str, scores: tuple[Any, ...]) -> Tensor:

@@ -67,7 +67,8 @@ round = _unary("round", torch.round, INTEGER)
 exp, log = _unary("exp", torch.exp, most=COMPLEX), _unary("log", torch.log, most=COMPLEX)
 expm1, log1p = _unary("expm1", torch.expm1), _unary("log1p", torch.log1p)
 sqrt, rsqrt = _unary("sqrt", torch.sqrt, most=COMPLEX), _unary("rsqrt", torch.rsqrt)
-sin, cos, tan = _unary("sin", torch.sin), _unary("cos", torch.cos), _unary("tan", torch.tan)
+sin, cos = _unary("sin", torch.sin, most=COMPLEX), _unary("cos", torch.cos, most=COMPLEX)
+tan = _unary("tan", torch.tan)
 tanh, erf = _unary("tanh", torch.tanh), _unary("erf", torch.erf)
 sigmoid = _unary("sigmoid", torch.sigmoid)
 relu, gelu = _unary("relu", torch.relu, INTEGER), _unary("gelu", F.gelu)
@@ -85,14 +86,7 @@ _power = _binary("power", torch.pow, INTEGER)
 
 @defined
 def _fixed_power(x: Any, exponent: float) -> Any:
-    if not x.is_complex():
-        return x**exponent
-    if exponent % 1:
-        return (x.log() * exponent).exp()
-    result = torch.ones_like(x)
-    for _ in range(builtins.abs(int(exponent))):
-        result = result * x
-    return result if exponent >= 0 else 1 / result
+    return x**exponent
 
 
 @operator
