@@ -1,4 +1,4 @@
-"""Adam in the tensor language, for the training examples. It compiles with the step that uses it."""
+"""Adam in the tensor language. It compiles with the step that uses it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Train a causal transformer to repeat the first half of a random sequence, to a loss under 0.05."""
+"""Train a causal transformer to repeat a random sequence, to a loss under 0.05."""
 
 from __future__ import annotations
 

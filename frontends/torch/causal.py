@@ -22,7 +22,7 @@ _PROBE_TOKENS = 7
 _UNSUPPORTED = ("softcap", "s_aux", "sinks", "position_bias", "alibi", "head_mask")
 
 
-def _refusal(problem: str) -> ExportError:
+def refusal(problem: str) -> ExportError:
     return ExportError(
         f"cannot generate with this model: {problem}",
         code="E_UNSUPPORTED_OP",
@@ -31,13 +31,13 @@ def _refusal(problem: str) -> ExportError:
 
 
 def _idle(*_: Any, **__: Any) -> Any:
-    raise _refusal(f"it was left with the attention {_NAME!r}")
+    raise refusal(f"it was left with the attention {_NAME!r}")
 
 
 class Step(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, has_window: bool) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._has_window = model, has_window
         accepted = inspect.signature(model.forward).parameters
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         self._past: list[Any] = []
@@ -56,7 +56,7 @@ class Step(torch.nn.Module):
                 **self._options,
             )
             if not self._new or len({x.shape[1:] for x in self._new}) > 1:
-                raise _refusal("it does not call the library's attention function with one shape")
+                raise refusal("it does not call the library's attention function with one shape")
             return result.logits[0, -1], torch.stack(self._new)
         finally:
             self._past.clear()
@@ -66,9 +66,9 @@ class Step(torch.nn.Module):
         self, module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any
     ) -> Any:
         if used := [name for name in _UNSUPPORTED if options.get(name) is not None]:
-            raise _refusal(f"its attention uses {used[0]}")
+            raise refusal(f"its attention uses {used[0]}")
         if mask is not None or key.shape != value.shape:
-            raise _refusal("its attention has a mask of its own, or values unlike its keys")
+            raise refusal("its attention has a mask of its own, or values unlike its keys")
         layer, count = len(self._new), query.shape[2]
         self._new.append(torch.stack([x[0].transpose(0, 1) for x in (key, value)], 1))
         if self._past:
@@ -86,30 +86,42 @@ class Step(torch.nn.Module):
     def _window(self, layer: int) -> int | None:
         """A model may leave its window to the mask, which is not made here."""
         config = self.model.config.get_text_config()
-        window, kinds = (
-            getattr(config, "sliding_window", None),
-            getattr(config, "layer_types", None),
-        )
+        window = config.sliding_window if self._has_window else None
+        kinds = getattr(config, "layer_types", None)
         if not kinds:
             return window if getattr(config, "use_sliding_window", True) else None
         if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-            raise _refusal(f"it has layers of the type {min(unknown)}")
+            raise refusal(f"it has layers of the type {min(unknown)}")
         return window if kinds[layer] == "sliding_attention" else None
+
+
+def _obeys_window(model: Any, tokens: Any, expected: Any) -> bool:
+    """A configuration may name a sliding window that its architecture ignores."""
+    config = model.config.get_text_config()
+    if not (window := getattr(config, "sliding_window", None)):
+        return False
+    try:
+        config.sliding_window = 3 if window == 2 else 2
+        with torch.no_grad():
+            return not torch.equal(model(input_ids=tokens[None], use_cache=False).logits, expected)
+    finally:
+        config.sliding_window = window
 
 
 @contextmanager
 def as_step(model: Any) -> Iterator[tuple[Step, tuple[Any, ...]]]:
     """The step and example inputs for it, once it has been found to compute what the model does."""
     if not all(hasattr(model, name) for name in ("forward", "set_attn_implementation")):
-        raise _refusal(f"it is a {type(model).__name__}")
+        raise refusal(f"it is a {type(model).__name__}")
     from transformers import AttentionInterface
 
-    step, before = Step(model).train(model.training), model.config._attn_implementation
     tokens = torch.arange(_PROBE_TOKENS, device=model.device) + 3
     with torch.no_grad():
         expected = getattr(model(input_ids=tokens[None], use_cache=False), "logits", None)
     if expected is None or model.training:
-        raise _refusal("it is in training mode" if model.training else "it gives no logits")
+        raise refusal("it is in training mode" if model.training else "it gives no logits")
+    step = Step(model, _obeys_window(model, tokens, expected)).eval()
+    before = model.config._attn_implementation
     AttentionInterface.register(_NAME, step.attend)
     try:
         model.set_attn_implementation(_NAME)
@@ -118,7 +130,7 @@ def as_step(model: Any) -> Iterator[tuple[Step, tuple[Any, ...]]]:
             logits, _ = step(tokens[4:], *past)
         allowed = 1e-3 if logits.element_size() > 2 else 0.1
         if not (logits - expected[0, -1]).abs().max() <= allowed * expected.abs().max():
-            raise _refusal("it remembers more of earlier tokens than their keys and values")
+            raise refusal("it remembers more of earlier tokens than their keys and values")
         yield step, (tokens[4:], *past)
     finally:
         model.set_attn_implementation(before)

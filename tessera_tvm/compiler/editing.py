@@ -1,7 +1,7 @@
 """Reads Graph IR back from its text, after a person has changed it.
 
-The text is parsed, never run. A call that the original also has keeps the original's attributes,
-so whatever prints can be read; any other is built by the function of that name in `tvm.relax.op`.
+The text is parsed, never run. A call that the original also has, on operands of the same types, is
+kept as it was. Any other is built by the function of that name in `tvm.relax.op`.
 """
 
 from __future__ import annotations
@@ -24,13 +24,14 @@ from tvm import ir, relax
 
 from tessera_tvm.compiler import text as printing
 from tessera_tvm.errors import Location, ModelImportError, TesseraError
-from tessera_tvm.ir import builder
+from tessera_tvm.ir import builder, ops
 from tessera_tvm.ir.graph import Graph, operands, with_args
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.ir.location import to_span
-from tessera_tvm.ir.types import as_expr, symbols_in
+from tessera_tvm.ir.types import as_expr, is_one, same_dim, same_shape, symbols_in
 from tessera_tvm.passes.verify import DTYPES
 from tessera_tvm.runtime import formulas
+from tessera_tvm.schedules.common import elementwise
 
 _NUMBERS = {"inf": float("inf"), "nan": float("nan")}
 _FORM = "write one operator to a line, such as `y = nn.relu(x)`, and end with a return"
@@ -45,6 +46,8 @@ def read_edited(original: Imported, edited: Any) -> Imported:
         message = f"the text does not parse: {getattr(error, 'msg', error)}"
         raise ModelImportError(message, where=place, hints=_FORM) from None
     before: Any = ast.parse(printing.module_text(original.module)).body
+    if len(source.splitlines()) == 1 and os.path.exists(source):
+        raise ModelImportError(f"{source} is a file's name", hints="give it as a pathlib.Path")
     if not functions or list(map(ast.dump, functions[1:])) != list(map(ast.dump, before[1:])):
         hint = "keep the functions after main as they are"
         raise ModelImportError("only the body of main can be edited", where=file, hints=hint)
@@ -85,6 +88,26 @@ def _differences(original: Any, line: Any) -> list[bool]:
         return [True, True]
     parts = ("annotation", "target")
     return [ast.dump(getattr(original, x)) != ast.dump(getattr(line, x)) for x in parts]
+
+
+def _attention(operands: list[Any], attributes: dict[Any, Any]) -> Any:
+    for name, value in attributes.items():
+        if type(value) not in ((int, float) if name == "scale" else (bool,)):
+            raise ValueError(f"{name} cannot be {value!r}")
+    query, key, value, *masks = shapes = [builder.shape(x) for x in operands]
+    fits = {len(x) for x in shapes} == {4} and len(set(map(builder.dtype, operands))) == 1
+    if fits:
+        scores = (query[0], query[2], query[1], key[1])
+        fits = same_shape((query[0], query[3], *key[:3]), (key[0], key[3], *value[:3]))
+        fits &= same_dim(query[2] % key[2], 0)
+        fits &= all(
+            is_one(a) or same_dim(a, b) for x in masks for a, b in zip(x, scores, strict=True)
+        )
+    if not fits:
+        raise ValueError(
+            "attention takes (batch, position, head, feature) operands that fit together"
+        )
+    return ops.attention(*operands, **attributes)
 
 
 class _Reader:
@@ -174,21 +197,13 @@ class _Reader:
             same = tvm_ffi.structural_equal(
                 [x.ty for x in operands(value)], [x.ty for x in tensors]
             )
-            if (
-                isinstance(binding, relax.MatchCast)
-                and same
-                and not _differences(original, line)[0]
-            ):
-                candidates[:] = [
-                    x for x in candidates if x is not pair
-                ]  # it defines its sizes once
-                self.sizes |= {printing.size_text(x): x for x in symbols_in([binding.ty])}
-                return builder.current().match_cast(tensors[0], binding.ty)
-            # A call that states its result's type holds only for the operands that it had.
-            if isinstance(value, ir.Call) and (same or not value.ty_args):
+            if isinstance(binding, relax.MatchCast):
+                if same and not _differences(original, line)[0]:
+                    candidates[:] = [x for x in candidates if x is not pair]  # it defines sizes
+                    self.sizes |= {printing.size_text(x): x for x in symbols_in([binding.ty])}
+                    return builder.current().match_cast(tensors[0], binding.ty)
+            elif isinstance(value, ir.Call) and same:
                 return builder.emit(_with_operands(value, iter(tensors)))
-        if any(isinstance(x.value, ir.Call) for x, _ in candidates):
-            raise ValueError("the types of this call's operands cannot change")
         result = self._call(node) if isinstance(node, ast.Call) else self._value(node)
         if not isinstance(getattr(result, "ty", None), relax.TensorType | ir.TupleType):
             raise ValueError(f"{ast.unparse(node)} is not a tensor")
@@ -200,14 +215,15 @@ class _Reader:
             return builder.scalar(*map(self._value, node.args), name)  # type: ignore[call-arg]
         args = [self._value(x) for x in node.args]
         attributes = {x.arg: self._value(x.value) for x in node.keywords}
-        known = set(ir.Op.list_op_names())
-        if name in known and name.startswith("tessera."):
-            made = ir.Call(ir.Op.get(name), args, ir.make_node("ir.DictAttrs", **attributes))
-        elif f"relax.{name}" in known and not name.startswith(("call_", "vm.", "builtin.")):
-            made = reduce(getattr, name.split("."), relax.op)(*args, **attributes)
-        else:
-            raise ValueError(f"there is no operator called {name} that can be written here")
-        return builder.emit(made)
+        if name == "tessera.attention":
+            return builder.emit(_attention(args, attributes))
+        is_known = f"relax.{name}" in set(ir.Op.list_op_names())
+        if not is_known or name.startswith(("call_", "vm.", "builtin.")):
+            raise ValueError(f"there is no operator {name}, or a call of it cannot change")
+        attributes.pop("assume_inbound", None)  # which held for the bounds that it had
+        if name in elementwise.OPERATORS and any(type(x) in (int, float, bool) for x in args):
+            raise ValueError("a number needs its dtype, as in float32(2.0)")
+        return builder.emit(reduce(getattr, name.split("."), relax.op)(*args, **attributes))
 
     def _value(self, node: Any) -> Any:
         if isinstance(node, ast.Name) and node.id in self.values:
@@ -223,7 +239,11 @@ class _Reader:
         try:
             return formulas.evaluate(node, self.sizes | _NUMBERS, _SYMBOLIC)
         except KeyError as error:
-            raise ValueError(f"{error.args[0]} is not defined, or is not a size") from None
+            is_tensor = error.args[0] in self.values
+            problem = (
+                "takes no arithmetic signs: write add(a, b)" if is_tensor else "is not defined"
+            )
+            raise ValueError(f"{error.args[0]} {problem}") from None
 
 
 _SYMBOLIC = {

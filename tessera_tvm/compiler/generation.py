@@ -21,7 +21,7 @@ def compile_generator(model: Any, max_length: int | None = None, **options: Any)
     """
     from torch.export import Dim
 
-    from tessera_tvm.frontends.torch.causal import as_step
+    from tessera_tvm.frontends.torch.causal import as_step, refusal
 
     with as_step(model) as (step, examples):
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
@@ -32,6 +32,8 @@ def compile_generator(model: Any, max_length: int | None = None, **options: Any)
         count, past = Dim("count", min=1, max=int(length)), Dim("past", min=0, max=int(length) - 1)
         sizes = {0: count}, tuple({0: past} for _ in examples[1:])
         program = api.import_model(step, examples, dynamic_shapes=sizes)
+    if state := [program.signature.inputs[n].name for n, _ in program.signature.state]:
+        raise refusal(f"it changes {state[0]} as the sequence grows, which would outdate the cache")
     try:
         return Generator(api.compile(program, **options))
     except TypeError as error:

@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from tessera_tvm.explorer.runs import Run, run_of
 from tessera_tvm.harness.feeds import Feed, as_arguments, choose_inputs
 from tessera_tvm.runtime import container
 from tessera_tvm.runtime.artifact import Artifact
-from tessera_tvm.runtime.model import CompiledModel, load
+from tessera_tvm.runtime.model import CompiledModel, check_timeout, load
 from tessera_tvm.runtime.recording import Recorder
 
 Line = tuple[str, list[Location]]
@@ -46,6 +46,7 @@ class Build:
     examples: Any = None
     feeds: Sequence[Feed] = ()
     seed: int = 0
+    timeout: float = _TIMEOUT
 
     def lines(self, level: str) -> list[Line]:
         """Of "graph", "schedule" or "tile"; none if the compiler did not get there."""
@@ -69,7 +70,7 @@ class Build:
         if artifact is None or (artifact.device and artifact.device.emulated):
             return "it was not compiled" if artifact is None else "it is emulated"
         try:
-            model = CompiledModel(artifact, self.threads, _TIMEOUT)
+            model = CompiledModel(artifact, self.threads, self.timeout)
             inputs = choose_inputs(artifact.signature, self.feeds, self.examples, self.seed)
             positional, named = as_arguments(artifact.signature, inputs)
             for seconds in (_SECONDS / 5, _SECONDS):  # the first round warms up
@@ -104,7 +105,9 @@ def operators(lines: list[Line]) -> list[Operator]:
 
 def as_examples(given: Any) -> Any:
     """A lone tensor stands for a tuple of one."""
-    return (given,) if hasattr(given, "shape") else tuple(given) if type(given) is list else given
+    if isinstance(given, Mapping):
+        return dict(given)
+    return given if given is None else tuple(given) if isinstance(given, tuple | list) else (given,)
 
 
 def compiled_model(source: Any, options: dict[str, Any]) -> CompiledModel | None:
@@ -133,11 +136,14 @@ def build(source: Any, examples: Any, options: dict[str, Any], until: str = "") 
         trail = artifact.ir.whole() if isinstance(artifact.ir, Trail) else None
         return Build(artifact.name, artifact, trail, None, model.threads, examples)
     shapes, names = options.pop("dynamic_shapes", None), inspect.signature(check_options).parameters
+    timeout = check_timeout(options.pop("timeout", None)) or _TIMEOUT
     if unknown := set(options) - set(names):
-        hint = f"use dynamic_shapes, {', '.join(names)}"
+        hint = f"use dynamic_shapes, timeout, {', '.join(names)}"
         raise OptionError(f"there is no option {min(unknown)!r}", hints=hint)
     checked = check_options(**options)
-    result = Build(type(source).__name__, threads=options.get("threads"), examples=examples)
+    result = Build(
+        type(source).__name__, threads=options.get("threads"), examples=examples, timeout=timeout
+    )
     try:
         lowering = Lowering(
             import_model(source, examples, dynamic_shapes=shapes)._imported, checked

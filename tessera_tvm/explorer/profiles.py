@@ -41,11 +41,17 @@ METRICS: dict[str, dict[str, Callable[[Row], str]]] = {
 def check_metrics(metrics: str | Iterable[str] | None) -> list[str] | None:
     if metrics is None:
         return None
-    names = [x.strip() for x in metrics.split(",")] if isinstance(metrics, str) else list(metrics)
+    is_list = isinstance(metrics, Iterable) and not isinstance(metrics, str)
+    names = [str(x).strip() for x in (metrics if is_list else str(metrics).split(","))]
     if unknown := [name for name in names if name not in METRICS]:
         hint = f"use any of {', '.join(METRICS)}"
         raise OptionError(f"there is no metric {unknown[0]!r}", where="metrics", hints=hint)
     return names
+
+
+def _check_top(top: Any) -> None:
+    if top is not None and not (isinstance(top, int) and top >= 0):
+        raise OptionError(f"top cannot be {top!r}", hints="give a number of rows, or None for all")
 
 
 def _parts(run: Run, metrics: list[str] | None, top: int | None) -> Iterator[Any]:
@@ -118,6 +124,7 @@ class Profile(display.Displayed):
             top: How many rows a table has; None for all.
             show: Whether to print or display the report, as well as return it.
         """
+        _check_top(top)
         chosen, runs = check_metrics(metrics), self.runs
         shown = runs if top is None else runs[:_MOST_RUNS]
         parts = [part for run in shown for part in _parts(run, chosen, top)]
@@ -134,6 +141,7 @@ class Profile(display.Displayed):
 
     def compare(self, earlier: Profile | str | os.PathLike[str], top: int | None = 10) -> Document:
         """What has changed since another profile, or a saved one. Runs pair up by their labels."""
+        _check_top(top)
         other = earlier if isinstance(earlier, Profile) else load(earlier)
         old, parts = other.runs[:], list[Any]()
         only_pair = len(old) == len(self.runs) == 1

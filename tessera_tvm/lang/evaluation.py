@@ -32,7 +32,7 @@ def _stored(node: Node, value: Any) -> Any:
         return value
     memory = np.empty(value.nbytes + 64, np.uint8)
     start, order = -memory.ctypes.data % 64, "C" if is_row_major else "F"
-    moved: Any = np.ndarray(value.shape, value.dtype, memory, start, order=order)  # type: ignore[call-overload]
+    moved: Any = np.ndarray(value.shape, value.dtype, memory, start, order=order)  # type: ignore[arg-type]
     moved[...] = value
     return moved
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from tessera_tvm.errors import ArtifactError
+from tessera_tvm.errors import ArtifactError, OptionError
 
 
 @contextlib.contextmanager
@@ -18,6 +18,8 @@ def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[Bi
 
     No reader sees half of it, and a model that maps the old file keeps the old contents.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(f"{path!r} is not a path", hints="name the file to write")
     target = Path(os.path.realpath(path))
     temporary = target.parent / f".tessera-{secrets.token_hex(8)}.tmp"
     try:

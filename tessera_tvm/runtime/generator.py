@@ -32,6 +32,7 @@ class Generator:
                 f"{model!r} is not a generator's model", hints="use compile_generator"
             )
         self.model, self.max_length, self.position = model, limits["count"] or 0, 0
+        self._changes = 0
         layers = signature.inputs[1:]
         shape: Any = (len(layers), self.max_length, *layers[0].shape[1:])
         self._cache = np.empty(shape, numpy_dtype(layers[0].dtype))  # pages come as they are used
@@ -40,11 +41,14 @@ class Generator:
         """Forget the tokens from `position` on."""
         if not isinstance(position, Integral) or not 0 <= position <= self.position:
             raise OptionError(f"cannot rewind to {position!r}", hints=f"use 0 to {self.position}")
-        self.position = int(position)
+        self.position, self._changes = int(position), self._changes + 1
 
     def feed(self, tokens: Any) -> np.ndarray:
         """Add tokens to the sequence, and return the logits of the one that comes next."""
-        ids = to_numpy(tokens)
+        try:
+            ids = to_numpy(tokens)
+        except ValueError:  # rows of different lengths
+            ids = np.array(tokens, object)
         if ids.dtype.kind not in "iu" or not ids.size or ids.size != (ids.shape or (1,))[-1]:
             raise LaunchError(
                 f"the tokens must be one sequence of integers, not {ids.dtype}{list(ids.shape)}",
@@ -62,6 +66,7 @@ class Generator:
             self._cache[:, end : end + new.shape[1]] = new
             end += new.shape[1]
         self.position = end  # so that a failure leaves the sequence as it was
+        self._changes += 1
         return logits
 
     def generate(
@@ -83,14 +88,28 @@ class Generator:
             )
         if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
             raise OptionError(f"the temperature cannot be {temperature!r}", hints="give 0 or more")
+        stops = set(stop) if isinstance(stop, Set) else set(np.array(stop, object).ravel()) - {None}
+        if not all(isinstance(token, Integral) for token in stops):
+            raise OptionError(f"stop cannot be {stop!r}", hints="give token ids, not their text")
+        if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+            raise OptionError(
+                f"the seed cannot be {seed!r}", hints="give a whole number, 0 or more"
+            )
         self.rewind()
-        stops = set(stop) if isinstance(stop, Set) else set(np.ravel(np.array(stop)).tolist())
         logits = self.feed(prompt)
         count = min(max_new_tokens, self.max_length - self.position)
-        return self._tokens(logits, count, stops, temperature, np.random.default_rng(seed))
+        return self._tokens(
+            logits, count, stops, temperature, np.random.default_rng(seed), self._changes
+        )
 
     def _tokens(
-        self, logits: np.ndarray, count: int, stops: set[int], temperature: float, random: Any
+        self,
+        logits: np.ndarray,
+        count: int,
+        stops: set[int],
+        temperature: float,
+        random: Any,
+        changes: int,
     ) -> Iterator[int]:
         for left in reversed(range(count)):
             if temperature:  # the largest logit plus Gumbel noise is a sample of their softmax
@@ -98,7 +117,13 @@ class Generator:
             yield (token := int(logits.argmax()))
             if token in stops or not left:
                 return
-            logits = self.feed(token)
+            if changes != self._changes:
+                raise LaunchError(
+                    "the generator has gone on to another sequence",
+                    code="E_LAUNCH_INVALID_ARGUMENT",
+                    hints="finish one before the next, or make a Generator(model) for each",
+                )
+            logits, changes = self.feed(token), self._changes
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model. `Generator(tessera.load(path))` needs neither PyTorch nor TVM."""

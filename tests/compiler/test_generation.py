@@ -9,7 +9,7 @@ from tessera_tvm.errors import ExportError, LaunchError, TesseraError
 SIZES = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
 CONFIGS = {
-    "llama": lambda: transformers.LlamaConfig(**SIZES),
+    "llama": lambda: transformers.LlamaConfig(**SIZES, sliding_window=9),  # which it ignores
     "mistral": lambda: transformers.MistralConfig(**SIZES, sliding_window=9),
     "gpt2": lambda: transformers.GPT2Config(vocab_size=99, n_embd=32, n_layer=2, n_head=2),
 }
@@ -46,6 +46,12 @@ def test_generating_saving_and_failing(tmp_path):
     assert list(generator.generate([5, 6, 7], stop={sequence[3]})) == sequence[3:4]
     hot = [list(generator.generate([5], 9, temperature=9, seed=seed)) for seed in (1, 1, 2)]
     assert hot[0] == hot[1] != hot[2]
+
+    earlier, _ = generator.generate([5, 6]), generator.generate([7, 8])
+    with pytest.raises(LaunchError, match="another sequence"):
+        list(earlier)
+    with pytest.raises(TesseraError, match="token ids"):
+        generator.generate([5], stop="</s>")
 
     generator.rewind(2)
     for wrong, kind in (

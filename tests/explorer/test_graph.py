@@ -91,12 +91,23 @@ def test_an_edit_is_compiled_and_has_the_places_of_its_text(listing, tmp_path):
         ("__import__('os').getpid()", "no operator"),
         ("add(x, zeros([3], 'float32'))", "broadcast"),
         ("3", "not a tensor"),
+        ("add(x, 2.0)", "needs its dtype"),
+        ("x + x", "write add"),
+        ("tessera.int4_matmul(x, x, x)", "no operator"),
+        ("tessera.attention(x, x, x, scale=1, causal='False')", "causal cannot be"),
     ],
 )
 def test_a_bad_edit_names_its_line(listing, new, words):
     with pytest.raises(ModelImportError, match=words) as caught:
         listing.edit(listing.text.replace("exp(x)", new))
     assert caught.value.location.line == 4
+
+
+def test_an_edited_slice_stays_within_its_tensor():
+    x = torch.randn(4, 6)
+    listing = tessera.import_model(lambda x: x[1:3] * 2, (x,)).lower("graph")
+    longer = tessera.compile(listing.edit(listing.text.replace("[3]", "[8]")))
+    torch.testing.assert_close(longer(x), x[1:] * 2)
 
 
 def test_only_graph_ir_of_a_program_is_edited(model):

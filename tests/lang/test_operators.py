@@ -13,7 +13,8 @@ from tests.lang.kit import EDGES, assert_all_close, next_line, normal, together
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-SAME = "abs ceil conj cos exp expm1 floor imag isfinite isnan log log1p real round sign sin sqrt tan tanh"
+SAME = """abs ceil conj cos exp expm1 floor imag isfinite isnan log log1p real round sign sin sqrt
+    tan tanh"""
 UNARY = {name: getattr(np, name) for name in SAME.split()} | {
     "erf": special.erf,
     "gelu": lambda x: x * special.ndtr(x),

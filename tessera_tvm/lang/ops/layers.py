@@ -84,7 +84,7 @@ def mlp(
     dtype: Any = "fp32",
     seed: int | None = None,
 ) -> Mlp:
-    """A layer to call: linear maps through the `hidden` sizes, with an activation between each two."""
+    """A layer to call: linear maps through the `hidden` sizes, with activations between."""
     sizes, name = dims.as_shape((in_dim, *dims.as_shape(hidden), out_dim)), dtypes.named(dtype)
     if not all(type(size) is int and size > 0 for size in sizes):
         raise mistake(f"an mlp cannot have the sizes {sizes}", "use positive whole numbers")
@@ -107,7 +107,10 @@ class Router(Layer):
             self.weights = self._new((features, count), features**-0.5, tokens.dtype)
             self.to(tokens.device)
         if self.weights.shape != (features, count) or self.k > count:
-            message = f"a router of {self.weights._node.spec} cannot pick {self.k} of {count} experts for {features} features"
+            message = (
+                f"a router of {self.weights._node.spec} cannot pick {self.k} of {count} experts"
+            )
+            message += f" for {features} features"
             raise mistake(message, "give each mixture a router of its own, and k experts or more")
         logits = widened(tokens) @ widened(self.weights)
         chosen = apply(_is_among_largest, logits, k=self.k)

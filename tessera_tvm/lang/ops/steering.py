@@ -45,7 +45,7 @@ def hint(tile_shape: Any = None, fuse: bool | None = None) -> Iterator[None]:
 
 @operator
 def assert_shape(x: Any, shape: Any) -> Tensor:
-    """Raise unless `x` has this shape. None and "?" match any size, and a name the same one twice."""
+    """Raise unless `x` has this shape. None and "?" match any size; a name matches any one."""
     x, wanted, named = as_tensor(x), tuple(shape), dict[Any, Any]()
 
     def fits(size: Any, actual: Any) -> bool:
@@ -91,7 +91,7 @@ def stop_gradient(x: Any) -> Tensor:
 
 
 def inspect(x: Any = None, level: str = "graph", *, show: bool = True) -> Listing:
-    """Show and return the IR of a tensor's expression; with only a level, of the newest tensor's."""
+    """Show and return a tensor's IR; given only a level, the newest tensor's."""
     x, level = (None, x) if isinstance(x, str) else (x, level)
     if x is not None and not isinstance(x, Tensor) and hasattr(x, "inspect"):
         listing = x.inspect(level)
@@ -112,7 +112,7 @@ def _require_finite(state: Any, message: str) -> Any:
 
 
 def check_numerics(tensors: Any, message: str = "") -> Any:
-    """Return the tensors, or raise `E_NAN_INF` for the operator that first gave a NaN or infinity."""
+    """Return the tensors, or raise `E_NAN_INF` for the operator that gave a NaN or infinity."""
     prefix = f"{message}: " * bool(message)
     given = (as_tensor(x) for x in pytree.tree_leaves(tensors))
     checked = [x for x in given if dtypes.is_inexact(dtype_of(x))]
