@@ -34,8 +34,8 @@ def in_turns(*calls: Callable[[], Any], repeats: int) -> list[float]:
     return list(map(statistics.median, times))
 
 
-def training_steps() -> tuple[Callable[[], float], Callable[[], float]]:
-    """The example's step with Adam, and the same in PyTorch from the same weights."""
+def training_steps() -> tuple[Callable[[], float], ...]:
+    """The example's step with Adam: called, through `compile`, and in PyTorch from the same weights."""
     sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
     example = importlib.import_module("train_transformer")
     model, batch, half = example.Transformer(), example.sequences(0), example.LENGTH // 2
@@ -67,9 +67,10 @@ def training_steps() -> tuple[Callable[[], float], Callable[[], float]]:
         return loss.item()
 
     step = example.training_step(model)
+    whole = tessera.compile(step, (batch,))
     for _ in range(3):
-        np.testing.assert_allclose(float(step(batch)), eager(), rtol=1e-3)
-    return lambda: float(step(batch)), eager
+        np.testing.assert_allclose([float(step(batch)), whole(batch)], eager(), rtol=1e-3)
+    return lambda: float(step(batch)), lambda: float(whole(batch)), eager
 
 
 def transforms(length: int) -> tuple[Callable[[], Any], Callable[[], Any]]:
@@ -96,7 +97,8 @@ def attention_megabytes(length: int, with_gradients: bool) -> float:
 
 
 def main() -> None:
-    timed = {"A training step": in_turns(*training_steps(), repeats=10)}
+    called, compiled, eager = in_turns(*training_steps(), repeats=10)
+    timed = {"A training step": [called, eager], "The same, through `compile`": [compiled, eager]}
     for length in (1 << 16, 65537):
         timed[f"An FFT of {length:,} points"] = in_turns(*transforms(length), repeats=30)
     rows = [[name, f"{a:.2f}", f"{b:.2f}", f"{a / b:.2f}"] for name, (a, b) in timed.items()]

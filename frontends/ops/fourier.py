@@ -15,7 +15,7 @@ from tvm.relax import op as R
 from tessera_tvm.frontends.ops import linalg, padding, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import constant, dtype, emit, shape
-from tessera_tvm.ir.types import Dim, Value, numel
+from tessera_tvm.ir.types import Dim, Value, is_one, numel
 
 Parts = tuple[Value, Value]
 
@@ -74,9 +74,14 @@ def _stockham(real: Value, imag: Value | None, radices: list[int], sign: int) ->
         rest, steps, depth = rest // radix, np.arange(radix), shape(x)[0] * radix
         roots = _roots(np.outer(steps, steps), radix, sign)
         matrix = np.block([[roots.real, -roots.imag], [roots.imag, roots.real]])[:, :depth]
-        x = linalg.matmul(_table(matrix, real), shapes.reshape(x, (depth, rest * run)))
-        if rest > 1:
+        x = shapes.reshape(x, (depth, rest * run))
+        if is_one(run):  # nothing is contiguous yet, so transpose once, and whole
+            x = linalg.matmul(shapes.swap_axes(x, 0, 1), _table(matrix.T, real))
+            x = shapes.swap_axes(shapes.reshape(x, (rest, 2, radix, 1)), 0, 1)
+        else:
+            x = linalg.matmul(_table(matrix, real), x)
             x = shapes.swap_axes(shapes.reshape(x, (2, radix, rest, run)), 1, 2)
+        if rest > 1:
             turns = _roots(np.outer(np.arange(rest), steps), rest * radix, sign)[..., None]
             a, b = (
                 P.mul(shapes.narrow(x, 0, n, 1), _table(np.stack([w.real, w.imag]), real))

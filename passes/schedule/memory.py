@@ -20,6 +20,7 @@ from tessera_tvm.passes.schedule.plans import callee
 
 OFFSETS, ARENA_BYTES = "tessera.offsets", "tessera.arena_bytes"
 ALIGNMENT = 64
+_CACHED_BYTES = 32 << 20
 
 
 @dataclass(eq=False)
@@ -58,24 +59,51 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _offsets(blocks: list[Block]) -> tuple[list[int], int]:
-    """First fit, in order of birth: the lowest addresses are reused most, and stay in cache."""
-    offsets, end = [], 0
+def _lowest_gap(size: int, taken: list[tuple[int, int, int]]) -> int:
+    offset = 0
+    for start, length, _ in taken:
+        if offset + size <= start:
+            break
+        offset = max(offset, start + length)
+    return offset
+
+
+def _oldest_first(sizes: dict[Block, int]) -> tuple[dict[Block, int], int]:
+    """The offsets, and the most that is needed at once."""
+    offsets, peak = {}, 0
     live: list[tuple[int, int, int]] = []  # (offset, size, last use), by offset
-    for block in blocks:
-        if block.output is not None or not isinstance(block.size, int):
-            offsets.append(-1)
-            continue
+    for block, size in sizes.items():
         live = [entry for entry in live if entry[2] >= block.first]
-        offset, size = 0, aligned(block.size)
-        for start, length, _ in live:
-            if offset + size <= start:
-                break
-            offset = max(offset, start + length)
-        bisect.insort(live, (offset, size, block.last))
-        offsets.append(offset)
-        end = max(end, offset + size)
-    return offsets, end
+        offsets[block] = _lowest_gap(size, live)
+        bisect.insort(live, (offsets[block], size, block.last))
+        peak = max(peak, sum(entry[1] for entry in live))
+    return offsets, peak
+
+
+def _largest_first(sizes: dict[Block, int]) -> dict[Block, int]:
+    offsets: dict[Block, int] = {}
+    for block in sorted(sizes, key=lambda block: -sizes[block]):
+        others = (x for x in offsets if x.first <= block.last and block.first <= x.last)
+        offsets[block] = _lowest_gap(
+            sizes[block], sorted((offsets[x], sizes[x], 0) for x in others)
+        )
+    return offsets
+
+
+def _offsets(blocks: list[Block]) -> tuple[list[int], int]:
+    """In order of birth, the lowest addresses are reused most, and stay in cache.
+
+    But small blocks can then scatter large ones, so a large and wasteful arena goes by size.
+    """
+    sizes = {x: aligned(x.size) for x in blocks if x.output is None and isinstance(x.size, int)}
+
+    def end(offsets: dict[Block, int]) -> int:
+        return max((offset + sizes[block] for block, offset in offsets.items()), default=0)
+
+    offsets, peak = _oldest_first(sizes)
+    if end(offsets) > max(1.2 * peak, _CACHED_BYTES):
+        offsets = min(offsets, _largest_first(sizes), key=end)
+    return [offsets.get(block, -1) for block in blocks], end(offsets)
 
 
 def plan_memory(module: Any) -> Any:

@@ -49,6 +49,13 @@ def _is(coord: Coord, number: int) -> bool:
     return isinstance(coord, int) and coord == number
 
 
+def _is_multiple(coord: Coord, count: int) -> bool:
+    if isinstance(coord, tirx.Mul | tirx.Add):
+        either_or_both = any if isinstance(coord, tirx.Mul) else all
+        return either_or_both(_is_multiple(part, count) for part in (coord.a, coord.b))
+    return isinstance(coord, int | tirx.IntImm) and int(coord) % count == 0
+
+
 def add(a: Coord, b: Coord) -> Coord:
     if _is(a, 0) or _is(b, 0):
         return b if _is(a, 0) else a
@@ -60,7 +67,7 @@ def add(a: Coord, b: Coord) -> Coord:
         return Lanes(add(a.base, b.base), a.count, add(a.stride, b.stride))
     if lane_count(b) > 1:
         return expr(a) + b
-    aligned = a.aligned and isinstance(b, int) and b % a.count == 0
+    aligned = a.aligned and _is_multiple(b, a.count)
     return Lanes(add(a.base, b), a.count, a.stride, aligned)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-from tessera_tvm.ir.graph import dims
+from tessera_tvm.ir.graph import dims, op_name, permutation
 from tessera_tvm.ir.types import Dim, Shape, is_empty, is_one, numel, type_shape
 from tessera_tvm.schedules.common import casts
 from tessera_tvm.schedules.common import index as ix
@@ -81,7 +81,48 @@ def fill_border(kernel: CpuKernel, target: CpuTarget) -> None:
                 for_elements(kernel.e, plan, strip, partial(put, corner))
 
 
+def _transposed_axis(kernel: CpuKernel) -> int | None:
+    """If the kernel ends by transposing, the result's axis along which its source is contiguous."""
+    call, last = kernel.call, len(kernel.shape) - 1
+    if op_name(call) == "permute_dims":
+        axis = permutation(call).index(last)
+        return axis if axis != last else None
+    moved = kernel.graph.values.get(call.args[0]) if op_name(call) == "tessera.pack" else None
+    if op_name(moved) == "permute_dims" and permutation(moved)[-2] == last - 1:
+        return last - 1
+    return None
+
+
+def _emit_transposed(kernel: CpuKernel, plan: LoopPlan, axis: int) -> None:
+    """Squares are read by rows and turned in registers, so no cache line is fetched twice."""
+    e, side, shape = kernel.e, plan.lanes, kernel.shape
+    grid = [n // side if a in (axis, len(shape) - 1) else n for a, n in enumerate(shape)]
+    with e.tasks(numel(grid), side * side, plan.grain) as unit:
+        corner = [e.let(coord) for coord in ix.unravel(unit, grid)]
+
+        def place(down: Coord, across: Coord) -> Index:
+            coords = list(corner)
+            coords[axis] = ix.add(down, ix.mul(corner[axis], side))
+            coords[-1] = ix.add(across, ix.mul(corner[-1], side))
+            return Index(shape, coords)
+
+        square, lanes = (
+            e.local("square", kernel.dtype, side * side),
+            ix.Lanes(0, side, aligned=True),
+        )
+        with e.range(side, "row") as row:
+            value = vec.splat(kernel.read(kernel.anchor, place(lanes, row)), side)
+            e.put(square, ix.Lanes(ix.mul(row, side), side), value)
+        rows = [e.keep(e.get(square, ix.Lanes(row * side, side))) for row in range(side)]
+        for number, value in enumerate(e.transpose(rows)):
+            kernel.store(place(number, lanes), value)
+
+
 def _emit_map(kernel: CpuKernel, plan: LoopPlan) -> None:
+    axis = _transposed_axis(kernel) if plan.lanes > 1 and kernel.dtype != "bool" else None
+    sides = () if axis is None else (kernel.shape[axis], kernel.shape[-1])
+    if axis is not None and all(isinstance(n, int) and n % plan.lanes == 0 for n in sides):
+        return _emit_transposed(kernel, plan, axis)
     for_elements(kernel.e, plan, kernel.shape, kernel.write, kernel.contiguous_axes())
 
 

@@ -69,12 +69,16 @@ def _evaluate_together(wanted: list[Node], device: Any) -> None:
     for node in nodes + others:
         node.needs = ()
     if updates := [node for node in outputs if node.is_update]:
-        start_afresh(updates)
+        _end_history(updates)
 
 
 def start_afresh(updated: Collection[Node]) -> None:
     """End the history of new parameters, and of the optimizer's state behind them."""
     evaluate(updated)
+    _end_history(updated)
+
+
+def _end_history(updated: Collection[Node]) -> None:
     behind = history(updated, lambda node: not (node.from_gradient or node.is_update))
     for node in behind:
         if node.from_gradient and _is_known(node):

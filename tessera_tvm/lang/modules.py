@@ -7,9 +7,11 @@ expression that it records is looked up among the compiled programs.
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from torch.utils import _pytree as pytree
@@ -64,6 +66,18 @@ def _type_only(given: Any) -> Any:
     return stand_in(given._node.spec) if isinstance(given, Tensor) else given
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A call makes thousands of nodes and no cycle. Searching them took a fifth of a step."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Module:
     """A function of tensors whose operators compile together. `tessera.compile` takes one."""
 
@@ -99,8 +113,12 @@ class Module:
         call = Call(self, scope.call)
         if scope.is_nested:
             return self.record(call, *nesting.unflatten(leaves))
+        with _collector_paused():
+            return self._run(call, *nesting.unflatten(leaves))
+
+    def _run(self, call: Call, args: Any, named: Any) -> Any:
         try:
-            result = self.record(call, *nesting.unflatten(leaves))
+            result = self.record(call, args, named)
             changed = [tensor for tensor, _, _ in call.assigned.values()]
             nodes = [
                 x._node for x in (*pytree.tree_leaves(result), *changed) if isinstance(x, Tensor)
@@ -113,6 +131,7 @@ class Module:
         for node in nodes if self._is_step else ():
             if node.serial > call.start and node.value() is not None:
                 node.release()
+        call.assigned.clear()
         return result
 
     def parameters(self) -> list[Tensor]:

@@ -87,6 +87,18 @@ def number(given: Any, dtype: str) -> Tensor:
     return _constant(given, dtype, "" if given else repr(given))  # -0.0 equals 0.0
 
 
+def as_float32(operands: Sequence[Any]) -> list[Tensor] | None:
+    """A shortcut past `alike`, for the usual case: fp32 tensors, and Python's floats."""
+    tensors = []
+    for x in operands:
+        if type(x) is float:
+            x = number(x, "float32")
+        elif type(x) is not Tensor or x._node.spec.dtype != "float32":
+            return None
+        tensors.append(x)
+    return tensors
+
+
 def alike(name: str, operands: Sequence[Any], least: int = BOOL) -> tuple[list[Tensor], str]:
     """Operands of one dtype, of at least that kind; and the dtype that the result should have.
 

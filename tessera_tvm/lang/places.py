@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 from typing import Any, NamedTuple
 
 from tessera_tvm.errors import CompileError, Location, OptionError, TesseraError
@@ -49,16 +48,19 @@ def inside(name: str, **changes: Any) -> Any:
     return scoped(module=f"{outer}.{name}" if outer else name, is_nested=True, **changes)
 
 
-@cache
-def _is_users(file: str) -> bool:
-    return is_users(file, 0)
+class _UsersFiles(dict[str, bool]):
+    def __missing__(self, file: str) -> bool:
+        return self.setdefault(file, is_users(file, 0))
+
+
+_IS_USERS = _UsersFiles()
 
 
 def here() -> Place:
     frame = sys._getframe(1)
-    while frame.f_back and not _is_users(frame.f_code.co_filename):
+    while not _IS_USERS[file := frame.f_code.co_filename] and frame.f_back:
         frame = frame.f_back
-    return Place(frame.f_code.co_filename, frame.f_lineno, SCOPE.get().module)
+    return tuple.__new__(Place, (file, frame.f_lineno, SCOPE.get().module))  # which is faster
 
 
 def mistake(message: str, hint: str, code: str = "E_SHAPE_MISMATCH") -> TesseraError:

@@ -170,7 +170,7 @@ def test_attention_and_its_gradient_take_linear_memory():
         return graph.backward((op.flash_attention(q, k, k) * q).sum(), [q, k])
 
     block_of_scores = 512 * 8192 * 4  # of the 16 that there are
-    assert _arena(gradient, (8192, 32), (8192, 32)) < 6 * block_of_scores
+    assert _arena(gradient, (8192, 32), (8192, 32)) < 5 * block_of_scores
     assert _arena(lambda q: op.flash_attention(q, q, q) + 1, (8192, 64)) < 8192 * 64 * 4 * 3
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from tessera_tvm.lang import dtypes
 from tessera_tvm.lang.dtypes import BOOL, COMPLEX, FLOAT, INTEGER, KINDS
-from tessera_tvm.lang.operands import alike, as_tensor, dtype_of, operator
+from tessera_tvm.lang.operands import alike, as_float32, as_tensor, dtype_of, operator
 from tessera_tvm.lang.operators import Definition, defined
 from tessera_tvm.lang.tensors import Tensor, apply, cast
 
@@ -19,6 +19,8 @@ _MOST_FIXED_EXPONENT = 8
 
 
 def _applied(definition: Definition, operands: Any, least: int, most: int) -> Tensor:
+    if least <= FLOAT <= most and (tensors := as_float32(operands)):
+        return apply(definition, *tensors)
     tensors, dtype = alike(definition.name, operands, least)
     if KINDS[dtype] > most:
         message = f"{definition.name} cannot take {dtypes.NAMES[dtype]}"
