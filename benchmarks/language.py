@@ -35,7 +35,7 @@ def in_turns(*calls: Callable[[], Any], repeats: int) -> list[float]:
 
 
 def training_steps() -> tuple[Callable[[], float], ...]:
-    """The example's step with Adam: called, through `compile`, and in PyTorch from the same weights."""
+    """The example's step: called, through `compile`, and in PyTorch from the same weights."""
     sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
     example = importlib.import_module("train_transformer")
     model, batch, half = example.Transformer(), example.sequences(0), example.LENGTH // 2
