@@ -90,13 +90,25 @@ def _check_loss(loss: Any) -> None:
         raise dtypes.wrong_dtype(f"a loss is a float, not {loss.dtype}", "use op.abs or .astype")
 
 
+def _mark_gradient(node: Node, of: Tensor) -> None:
+    """That of a function of coordinates is one too. Any other may update a parameter."""
+    if not of._node.from_coordinate:
+        of._is_trained = node.from_gradient = node.is_gradient = True
+        node.from_coordinate = False
+
+
 def gradients(
     loss: Any, wrt: list[Tensor], scale: float | None = None, keep_history: bool = False
 ) -> list[Tensor]:
     _check_loss(loss)
-    nodes = [x._node for x in wrt if not x.is_symbolic]
-    if not keep_history and (updated := [x for x in nodes if x.from_gradient]):
-        evaluation.start_afresh(updated)
+    for x in (x for x in wrt if x._overwritten > loss._node.serial):
+        raise mistake(
+            f"a {x._node.spec} of wrt was overwritten after the loss was computed",
+            "take every gradient before the first update",
+            "E_GRAPH_INVALID",
+        )
+    if not keep_history:
+        evaluation.start_afresh([x._node for x in wrt if not x.is_symbolic])
     seed = filled(loss._node, 1) if scale is None else filled(loss._node, 1) * scale
     found = pull_back([loss], _nodes(wrt), [seed])
     if found is None:
@@ -106,7 +118,9 @@ def gradients(
             "E_GRAPH_INVALID",
         )
     for tensor, gradient in zip(wrt, found, strict=True):
-        tensor._is_trained = gradient._node.from_gradient = gradient._node.is_gradient = True
+        _mark_gradient(gradient._node, tensor)
+    # With the loss, or a running total of losses would have to compute each one again.
+    evaluation.settle(_nodes([loss, *found]), at_once=True)
     return found
 
 
@@ -147,6 +161,8 @@ def forward(function: Callable[..., Any], primals: Any, tangents: Any) -> tuple[
     tensors, nesting = varied_tensors(given)
     directions = _directions(tangents, tensors)
     own = [apply(primitives.identity, x) for x in tensors]  # apart from any that it has captured
+    for x in own:
+        x._node.from_gradient = False  # or a gradient within would end its history
     with scoped(is_nested=True):
         result = function(*nesting.unflatten([apply(primitives.identity, x) for x in own]))
     outputs, shape = varied_tensors(result)
@@ -172,8 +188,8 @@ def hvp(loss_fn: Any, wrt: Any, dir: Any) -> Any:
         loss = _called(loss_fn, nesting.unflatten(tensors)) if callable(loss_fn) else loss_fn
     products = pull_back(gradients(loss, tensors), _nodes(tensors), directions)
     products = products or [filled(x._node, 0) for x in tensors]
-    for product in products:
-        product._node.from_gradient = product._node.is_gradient = True
+    for tensor, product in zip(tensors, products, strict=True):
+        _mark_gradient(product._node, tensor)
     return nesting.unflatten(products)
 
 
@@ -201,6 +217,8 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         ends = [x._node for x in made]
         behind = history(ends, lambda x: x.serial < start)
         steps = [x for x in behind if x.serial > start and is_step(x)]
+        if any(x.coordinate for x in steps):  # which derivatives must be able to find
+            return nesting.unflatten(results)
         tape, inputs = record(steps, ends, given)
         outputs = map(Tensor, applied(_checkpoint_op(tape, len(given)), tuple(inputs)))
         replaced = dict(zip(map(id, made), outputs, strict=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from tessera_tvm.frontends.torch.locations import is_users
 from tessera_tvm.lang.places import mistake
 
 
@@ -37,7 +39,21 @@ class Dim:
     __floordiv__, __rfloordiv__ = _arithmetic(FloorDiv), _arithmetic(FloorDiv, True)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Dim) and self.expr == other.expr
+        if not isinstance(other, Dim | numbers.Integral):
+            return False
+        theirs = other.expr if isinstance(other, Dim) else int(other)
+        if self.expr == theirs:
+            return True
+        if (
+            is_users(sys._getframe(1).f_code.co_filename, 0)
+            and (self.expr - theirs).is_zero is None
+        ):
+            raise mistake(
+                f"whether {self} equals {other} is not known until the model is called",
+                "give that size a number, or select with op.where",
+                "E_EXPORT_FAILED",
+            )
+        return False
 
     def __hash__(self) -> int:
         return hash(self.expr)

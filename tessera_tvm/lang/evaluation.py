@@ -19,6 +19,7 @@ from tessera_tvm.runtime.tensors import is_torch
 MOST_DEPTH = 256
 DEPTH_BYTES = 64 << 10  # of a new value, that count as one operator
 _MOST_HISTORY_BYTES, _NODE_BYTES = 16 << 20, 1 << 10
+_FREE_VALUES = 4  # the largest of a history, which are the batch and not a sign of a loop
 
 
 def _is_known(node: Node) -> bool:
@@ -72,10 +73,27 @@ def _evaluate_together(wanted: list[Node], device: Any) -> None:
         _end_history(updates)
 
 
-def start_afresh(updated: Collection[Node]) -> None:
-    """End the history of new parameters, and of the optimizer's state behind them."""
+def _since_gradients(node: Node) -> list[Node]:
+    """What lies behind a node, as far back as gradients and what no gradient has reached."""
+    return history([node], lambda x: x.is_gradient or not x.from_gradient)[:-1]
+
+
+def start_afresh(varied: Collection[Node]) -> None:
+    """End the history of new parameters, and of the optimizer's state behind them.
+
+    What was computed from another of `varied` is no parameter, and keeps its history.
+    """
+    behind = {node: _since_gradients(node) for node in varied if node.from_gradient}
+    updated = [
+        node
+        for node, earlier in behind.items()
+        if set(varied).isdisjoint(earlier)
+        and any(x.from_gradient and (x.is_gradient or not x.inputs) for x in (*earlier, node))
+    ]
     evaluate(updated)
     _end_history(updated)
+    for node in updated:  # in case it was a parameter's result after all
+        node.forgotten = [weakref.ref(x) for x in behind[node] if x.is_held and x.from_gradient]
 
 
 def _end_history(updated: Collection[Node]) -> None:
@@ -108,5 +126,6 @@ def settle(nodes: Collection[Node], at_once: bool = False) -> None:
     evaluate(nodes if at_once or any(x.is_prompt for x in recording.ACTIVE) else deep)
     for node in deep:
         node.depth, behind = 0, history([node], lambda _: False)
-        if sum(map(_weight, behind)) > _MOST_HISTORY_BYTES and _is_known(node):
+        weights = sorted(map(_weight, behind))[:-_FREE_VALUES]
+        if sum(weights) > _MOST_HISTORY_BYTES and _is_known(node):
             forget(node, behind)

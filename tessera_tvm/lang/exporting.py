@@ -17,6 +17,7 @@ from tessera_tvm.ir.imported import Imported
 from tessera_tvm.lang import evaluation
 from tessera_tvm.lang.importing import Interface, import_tape, leaf
 from tessera_tvm.lang.nodes import Node, history
+from tessera_tvm.lang.parameters import bindings_in
 from tessera_tvm.lang.tape import is_step, record
 from tessera_tvm.lang.tensors import Tensor
 from tessera_tvm.runtime.signature import Parameter, Tree
@@ -61,6 +62,7 @@ def export(
         parameters.append(Parameter(name, tree, position < len(bound.args)))
         count = len(inputs) - len(names)
         names += [name] if count == 1 else (f"{name}_{n}" for n in range(count))
+    variables, replaced = list(bindings_in(module._function)), set[Node]()
     try:
         result = _tree(module.record(call, args, named), outputs, "a result")
         changed = {old: tensor._node for tensor, old, _ in call.assigned.values()}
@@ -72,6 +74,10 @@ def export(
         raise ExportError(message, where=where, hints=hint) from error
     finally:
         call.undo_assignments()
+        for held, read, write in variables:
+            if isinstance(now := read(), Tensor) and now is not held and now.is_symbolic:
+                write(held)
+                replaced.add(held._node)
 
     state = [old for old in changed if old not in set(inputs)]
     inputs += state
@@ -84,6 +90,12 @@ def export(
 
     steps = [x for x in history(outputs, is_given) if is_step(x) and not is_given(x)]
     tape, every = record(steps, outputs, inputs)
+    for node in replaced.intersection(history(outputs, is_given)):
+        raise ExportError(
+            f"the module reads a {node.spec} that it also replaces, which compiled code cannot do",
+            where=node.place.location(),
+            hints="write `x.assign(new)` in place of `x = new`",
+        )
     evaluation.evaluate(known := every[len(inputs) - len(state) :])
     arrays = [to_numpy(node.value()) for node in known]
     first = {inputs.index(node): array for node, array in zip(state, arrays, strict=False)}

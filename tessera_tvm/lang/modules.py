@@ -63,7 +63,18 @@ def _wrapped(given: Any) -> Any:
 
 
 def _type_only(given: Any) -> Any:
-    return stand_in(given._node.spec) if isinstance(given, Tensor) else given
+    if not isinstance(given, Tensor):
+        return given
+    made = stand_in(given._node.spec)
+    made._node.stand_for(given._node)
+    return made
+
+
+def _are_keywords(function: Any, inputs: Any) -> bool:
+    """A dict may also be the one argument, as a batch often is."""
+    formals = inspect.signature(function).parameters
+    takes_any = any(x.kind == x.VAR_KEYWORD for x in formals.values())
+    return isinstance(inputs, Mapping) and (takes_any or not set(formals).isdisjoint(inputs))
 
 
 @contextmanager
@@ -91,15 +102,19 @@ class Module:
         self._latest: Any = None  # the types of the last call's arguments
         self._device = CPU
 
-    def __set_name__(self, _: type, attribute: str) -> None:
-        self._attribute = attribute
-
     def __get__(self, instance: Any, _: Any = None) -> Module:
         """As a method, it is a module of its own for each object."""
-        if instance is None:
+        if instance is None or not inspect.isfunction(self._function):
             return self
-        bound = Module(self._function.__get__(instance), self.name, self._is_step)
-        return vars(instance).setdefault(self._attribute, bound)
+        if not hasattr(instance, "__dict__"):
+            message = f"a {type(instance).__name__} has only slots, and cannot keep its modules"
+            raise wrong_option(message, "drop the slots, or use a function")
+        owner, bound = vars(instance).get("_tessera_modules", (None, {}))
+        if owner is not instance:  # a shallow copy
+            owner, bound = vars(instance)["_tessera_modules"] = instance, {}
+        if self._function not in bound:
+            bound[self._function] = Module(self._function.__get__(owner), self.name, self._is_step)
+        return bound[self._function]
 
     def record(self, call: Call, args: Any, named: Any) -> Any:
         with inside(self.name, call=call):
@@ -149,7 +164,7 @@ class Module:
 
         if example_inputs is None and self._latest:
             args, named = self._latest[0].unflatten(self._latest[1])
-        elif isinstance(example_inputs, Mapping):
+        elif _are_keywords(self._function, example_inputs):
             args, named = (), dict(example_inputs)
         else:
             is_several = isinstance(example_inputs, tuple | list | None)

@@ -64,6 +64,7 @@ class Node:
     is_update = False  # gradients stop here
     is_gradient = from_gradient = False  # of a loss
     coordinate = ""  # the axis that it gives positions along
+    from_coordinate = False
     forgotten: Sequence[Callable[[], Node | None]] = ()  # what its lost history depended on
     streams: frozenset[Any] = frozenset()
 
@@ -99,9 +100,15 @@ class Node:
                 self.is_unbound = True
             if x.from_gradient:
                 self.from_gradient = True
+            if x.from_coordinate:
+                self.from_coordinate = True
             if x.streams:
                 self.streams |= x.streams
         self.depth, self.device = depth + added, device
+
+    def stand_for(self, other: Node) -> None:
+        """Be the coordinate that it is, if it is one."""
+        self.coordinate, self.from_coordinate = other.coordinate, bool(other.coordinate)
 
     def release(self) -> None:
         """Keep the value, and drop the history."""

@@ -1,38 +1,58 @@
-"""Finds the parameters that a function or an object can reach."""
+"""Finds the tensors that a function or an object can reach."""
 
 from __future__ import annotations
 
 import contextlib
 import dis
 import functools
+import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tessera_tvm.frontends.torch.locations import is_users
 from tessera_tvm.lang.tensors import Tensor
 
 _LIBRARIES = ("torch", "numpy", "tvm")
+_ATTRIBUTE_READS = "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    reads = (x for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
-    yield from (x.argval for x in reads)
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for inner in (x for x in code.co_consts if isinstance(x, types.CodeType)):
-        yield from _names(inner)
+        yield from _instructions(inner)
 
 
 @functools.lru_cache(maxsize=1024)
-def _globals_read(code: types.CodeType) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(_names(code))) if is_users(code.co_filename, 0) else ()
+def _names(code: types.CodeType, *operations: str) -> tuple[str, ...]:
+    used = _instructions(code) if is_users(code.co_filename, 0) else ()
+    return tuple(dict.fromkeys(x.argval for x in used if x.opname in operations))
+
+
+def _cells(function: types.FunctionType) -> Iterator[tuple[Any, Any]]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it has no value yet
+            yield cell, cell.cell_contents
 
 
 def _captured(function: types.FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it has no value yet
-            yield cell.cell_contents
-    yield from map(function.__globals__.get, _globals_read(function.__code__))
+    yield from (contents for _, contents in _cells(function))
+    yield from map(function.__globals__.get, _names(function.__code__, "LOAD_GLOBAL"))
     yield from (function.__defaults__, function.__kwdefaults__)
+
+
+@functools.lru_cache(maxsize=256)
+def _users_classes(kind: type) -> tuple[type, ...]:
+    def is_own(base: type) -> bool:
+        file = getattr(sys.modules.get(base.__module__), "__file__", None) or ""
+        return base.__module__ != "builtins" and is_users(file, 0)
+
+    return tuple(filter(is_own, kind.__mro__))
+
+
+def _is_opaque(whole: Any) -> bool:
+    is_library = type(whole).__module__.startswith(_LIBRARIES)
+    return is_library or isinstance(whole, types.ModuleType | type | Tensor)
 
 
 def _parts(whole: Any) -> Any:
@@ -44,23 +64,66 @@ def _parts(whole: Any) -> Any:
         return _captured(whole)
     if isinstance(whole, types.MethodType):
         return whole.__self__, whole.__func__
+    if isinstance(whole, property):
+        return (whole.fget,)
+    if isinstance(whole, staticmethod | classmethod):
+        return (whole.__func__,)
     if isinstance(whole, functools.partial):
         return whole.func, whole.args, whole.keywords
-    if isinstance(whole, types.ModuleType | type) or type(whole).__module__.startswith(_LIBRARIES):
+    if _is_opaque(whole):
         return ()
-    return getattr(whole, "__dict__", {}).values()
+    members = (x for base in _users_classes(type(whole)) for x in vars(base).items())  # type: ignore[arg-type]
+    slots = (
+        getattr(whole, name, None) for name, x in members if type(x) is types.MemberDescriptorType
+    )
+    return [*getattr(whole, "__dict__", {}).values(), *slots]
+
+
+def _reached(root: Any) -> Iterator[Any]:
+    """In the order of meeting. Of a class, only the members that some reached code names."""
+    seen, waiting = set(), [root]
+    classes, mentioned = dict[type, None](), {"__call__": None}
+    while waiting:
+        item = waiting.pop()
+        if id(item) not in seen and type(item) not in (int, float, str):
+            seen.add(id(item))
+            yield item
+            waiting += reversed(list(_parts(item)))
+            if isinstance(item, types.FunctionType):
+                mentioned |= dict.fromkeys(_names(item.__code__, *_ATTRIBUTE_READS))
+            classes |= dict.fromkeys(_users_classes(item if isinstance(item, type) else type(item)))
+        if not waiting:
+            members = (x for kind in classes for name, x in vars(kind).items() if name in mentioned)
+            waiting = [x for x in members if id(x) not in seen and type(x) not in (int, float, str)]
+            waiting.reverse()
 
 
 def parameters_in(root: Any) -> list[Tensor]:
-    """In the order in which they are first met."""
-    found, seen, waiting = [], set(), [root]
-    while waiting:
-        item = waiting.pop()
-        if id(item) in seen or type(item) in (int, float, str):
-            continue
-        seen.add(id(item))
-        if isinstance(item, Tensor):
-            found += [item] * item._is_parameter
-        else:
-            waiting += reversed(list(_parts(item)))
-    return found
+    return [x for x in _reached(root) if isinstance(x, Tensor) and x._is_parameter]
+
+
+def bindings_in(root: Any) -> Iterator[tuple[Tensor, Callable[[], Any], Callable[[Any], None]]]:
+    """Each variable or entry that holds a tensor, with ways to read it and to set it."""
+    for item in _reached(root):
+        table, keys = item, range(len(item)) if isinstance(item, list) else None
+        if isinstance(item, types.FunctionType):
+            for cell, held in (pair for pair in _cells(item) if isinstance(pair[1], Tensor)):
+                name = cell, "cell_contents"
+                yield held, functools.partial(getattr, *name), functools.partial(setattr, *name)
+            table = item.__globals__
+            keys = [x for x in _names(item.__code__, "STORE_GLOBAL") if x in table]  # type: ignore[assignment]
+        elif not isinstance(item, list | dict):
+            table = {} if _is_opaque(item) else getattr(item, "__dict__", {})
+        for key in (
+            x for x in (list(table) if keys is None else keys) if isinstance(table[x], Tensor)
+        ):
+            yield (
+                table[key],
+                functools.partial(_entry, table, key),
+                functools.partial(table.__setitem__, key),
+            )
+
+
+def _entry(table: Any, key: Any) -> Any:
+    with contextlib.suppress(LookupError):
+        return table[key]

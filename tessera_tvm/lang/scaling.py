@@ -29,7 +29,7 @@ class LossScaler:
             raise wrong_option(f"a loss scale cannot be {scale!r}", "use a power of two")
         self.scale, self.dynamic, self.growth_interval = float(scale), dynamic, growth_interval
         self._good_steps = 0
-        self._truly_zero: set[int] = set()  # gradients that no scale brought back last time
+        self._ceiling = 0.0  # the largest scale without overflow, in the latest search
 
     def backward(self, loss: Tensor, wrt: Any) -> Any:
         """As `graph.backward`. Raises `E_LOSS_SCALING`, or `E_NAN_INF` if the loss is at fault."""
@@ -56,11 +56,15 @@ class LossScaler:
                 raise _failure(found[states.index(worst)], worst, problem, "E_LOSS_SCALING", hint)
             found, states = attempt(scale := scale / 2)
 
-        lost, trial = {n for n, x in enumerate(states) if x == ZERO} - self._truly_zero, scale
+        lost, trial = {n for n, x in enumerate(states) if x == ZERO}, scale
+        if lost and self._ceiling > scale:  # one look, for gradients that are always zero
+            probed = attempt(self._ceiling)[1]
+            lost = set() if all(probed[n] == ZERO for n in lost) else lost
         while lost and trial < _HIGHEST:  # up to the largest scale that helps, for the most digits
             larger, now = attempt(trial := trial * 16)
             if max(now) >= INFINITE:
                 break
+            self._ceiling = trial
             if back := [n for n in lost if now[n] == FINITE]:
                 if not self.dynamic:
                     problem, hint = (
@@ -69,7 +73,6 @@ class LossScaler:
                     )
                     raise _failure(found[min(back)], ZERO, problem, "E_LOSS_SCALING", hint)
                 found, states, scale = larger, now, trial
-        self._truly_zero = {n for n, x in enumerate(states) if x == ZERO}
 
         self._good_steps = self._good_steps + 1 if scale == self.scale else 0
         if self.dynamic and self._good_steps >= self.growth_interval:

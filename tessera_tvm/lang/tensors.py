@@ -46,6 +46,7 @@ class Tensor:
 
     __array_ufunc__ = None  # so that NumPy leaves `array + tensor` to us
     _is_parameter = _is_trained = False
+    _overwritten = -1  # when it last was, as a serial number
 
     def __init__(self, node: Node) -> None:
         self._node, self._cell = node, Cell()
@@ -109,7 +110,8 @@ class Tensor:
             raise wrong_option(f"there is no device {place}", 'use "cpu", or a GPU\'s target')
         moved = value(programs.on_device(self.numpy(), place), self._node.spec.dtype, place)
         evaluation.forget(moved._node, history([self._node], lambda _: False))
-        moved._is_parameter = self._is_parameter
+        moved._is_parameter, moved._node.coordinate = self._is_parameter, self._node.coordinate
+        moved._node.from_coordinate = self._node.from_coordinate
         return moved
 
     def assign(self, new: Any) -> Tensor:
@@ -129,9 +131,11 @@ class Tensor:
                 evaluation.evaluate([old])  # or updates that nothing reads would pile up
             new = apply(primitives.stop_gradient, new)
             new._node.is_update, new._node.device = True, new._node.device or old.device
+            new._node.stand_for(old)
         if call:
             call.note_assignment(self)
         self._point_at(new._node, new._cell)
+        self._overwritten = new._node.serial
         return self
 
     def _point_at(self, node: Node, cell: Cell) -> None:
@@ -206,6 +210,8 @@ class Tensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the values, on the CPU, and no history."""
+        if self.is_symbolic and not self._node.inputs:
+            return stand_in, (self._node.spec,)
         return (
             value,
             (self.numpy(), self._node.spec.dtype, CPU),

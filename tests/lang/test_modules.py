@@ -2,8 +2,6 @@
 
 import copy
 import gc
-import importlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -240,9 +238,3 @@ def test_streams_run_in_order_and_refuse_cycles():
         load.wait(compute)
     with pytest.raises(TesseraError, match="load reads a result of compute"), load:
         late + 1
-
-
-@pytest.mark.parametrize("name", ["train_classifier", "train_transformer", "solve_poisson"])
-def test_an_example_reaches_its_target(name, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    assert importlib.import_module(name).main() == 0

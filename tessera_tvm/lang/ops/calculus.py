@@ -24,7 +24,7 @@ def coordinate(values: Any, name: str) -> Tensor:
     """Positions along the axis `name`, for `op.grad` and `op.laplacian` of what is made of them."""
     (x,) = floats("coordinate", values)
     made = apply(primitives.identity, x)
-    made._node.coordinate = str(name)
+    made._node.coordinate, made._node.from_coordinate = str(name), True
     return made
 
 
@@ -38,6 +38,13 @@ def _coordinates(u: Tensor) -> dict[str, list[Node]]:
     for node in history([u._node], _is_fixed):
         if node.coordinate:
             found.setdefault(node.coordinate, []).append(node)
+        elif node.from_coordinate and not node.inputs:
+            raise mistake(
+                f"a {node.spec} from {node.place.location()} was computed from coordinates, but"
+                " no longer has that history",
+                "take the derivative where it is computed; for differences, use tensor.from_numpy",
+                "E_GRAPH_INVALID",
+            )
     return found
 
 
@@ -86,6 +93,8 @@ def _along(u: Tensor, axis: Any, spacing: Any, order: int, known: dict[str, list
             u = _derivative(u, nodes)
         return u
     index = axis_of(u, _GRID_AXES.get(axis, axis))
+    if isinstance(spacing, tuple | list) and index >= len(spacing):
+        raise mistake(f"there is no spacing for axis {index}", "give one number, or one an axis")
     step = spacing[index] if isinstance(spacing, tuple | list) else spacing
     return apply(_SECOND if order == 2 else _FIRST, u, axis=index) / step**order
 

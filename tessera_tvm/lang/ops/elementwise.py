@@ -45,6 +45,17 @@ def _binary(name: str, formula: Any, least: int = BOOL, most: int = FLOAT) -> Ca
     return _named(name, lambda a, b: _applied(definition, (a, b), least, most))
 
 
+def _comparison(name: str, formula: Any, most: int = FLOAT) -> Callable[..., Tensor]:
+    """A number is rounded as the tensor was, so a narrow float that holds 0.1 equals 0.1."""
+    definition = defined(formula, name)
+
+    def compare(a: Any, b: Any) -> Tensor:
+        tensors, dtype = alike(name, (a, b))
+        return _applied(definition, [cast(x, dtype) for x in tensors], BOOL, most)
+
+    return _named(name, compare)
+
+
 add = _binary("add", torch.add, most=COMPLEX)
 subtract = _binary("subtract", torch.sub, INTEGER, COMPLEX)
 multiply = _binary("multiply", torch.mul, most=COMPLEX)
@@ -53,9 +64,12 @@ floor_divide = _binary("floor_divide", lambda a, b: torch.div(a, b, rounding_mod
 mod = _binary("mod", torch.remainder, INTEGER)
 maximum, minimum = _binary("maximum", torch.maximum), _binary("minimum", torch.minimum)
 atan2 = _binary("atan2", torch.atan2, FLOAT)
-equal, not_equal = _binary("==", torch.eq, most=COMPLEX), _binary("!=", torch.ne, most=COMPLEX)
-less, less_equal = _binary("<", torch.lt), _binary("<=", torch.le)
-greater, greater_equal = _binary(">", torch.gt), _binary(">=", torch.ge)
+equal, not_equal = (
+    _comparison("==", torch.eq, most=COMPLEX),
+    _comparison("!=", torch.ne, most=COMPLEX),
+)
+less, less_equal = _comparison("<", torch.lt), _comparison("<=", torch.le)
+greater, greater_equal = _comparison(">", torch.gt), _comparison(">=", torch.ge)
 bitwise_and = _binary("&", torch.bitwise_and, most=INTEGER)
 bitwise_or = _binary("|", torch.bitwise_or, most=INTEGER)
 bitwise_xor = _binary("^", torch.bitwise_xor, most=INTEGER)
@@ -96,7 +110,7 @@ def power(base: Any, exponent: Any) -> Tensor:
     """Small whole exponents and roots are compiled in, and any other is an operand."""
     is_small = type(exponent) in (int, float) and builtins.abs(exponent) <= _MOST_FIXED_EXPONENT
     if not (is_small and 2 * exponent % 1 == 0):
-        return _power(base, exponent)
+        return _power(base, float(exponent) if type(exponent) is int and exponent < 0 else exponent)
     (x,), _ = alike("power", [base], FLOAT if type(exponent) is float or exponent < 0 else INTEGER)
     return apply(_fixed_power, x, exponent=exponent if exponent % 1 else int(exponent))
 

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from tessera_tvm.compiler.api import import_model
 from tessera_tvm.frontends.ops import sorting
 from tessera_tvm.lang import dims, dtypes, evaluation
-from tessera_tvm.lang.modules import owned
+from tessera_tvm.lang.modules import Module, owned
 from tessera_tvm.lang.operands import as_tensor, axis_of, dtype_of, floats, operator, widened
 from tessera_tvm.lang.operators import Spec, defined, primitive
 from tessera_tvm.lang.ops import elementwise
-from tessera_tvm.lang.ops.creation import from_numpy, full
+from tessera_tvm.lang.ops.creation import from_numpy, full, tensor
 from tessera_tvm.lang.ops.neural import softmax
 from tessera_tvm.lang.ops.shaping import gather
 from tessera_tvm.lang.parameters import parameters_in
 from tessera_tvm.lang.places import choice, inside, mistake, scoped, wrong_option
 from tessera_tvm.lang.tensors import Tensor, apply, cast
+from tessera_tvm.runtime.listing import Listing
 
 _ACTIVATIONS = ("gelu", "relu", "silu", "tanh", "sigmoid", "sin")
 _ROUTERS = {"top2": 2, "topk": 2, "switch": 1}
@@ -70,6 +72,16 @@ class Mlp(Layer):
         evaluation.settle([x._node])
         return x
 
+    def inspect(self, level: str = "graph") -> Listing:
+        """The IR at one level, for a batch of any size."""
+        return import_model(self).lower(level)
+
+    def _import_into_tessera(self, example_inputs: Any) -> Any:
+        first = self.weights[0]
+        batch = tensor(("batch", len(first)), first.dtype)
+        given = batch if example_inputs is None else example_inputs
+        return Module(lambda x: self(x), "mlp")._import_into_tessera(given)
+
     def __repr__(self) -> str:
         return f"<mlp {[len(self.weights[0]), *map(len, self.biases)]}>"
 
@@ -90,7 +102,9 @@ def mlp(
         raise mistake(f"an mlp cannot have the sizes {sizes}", "use positive whole numbers")
     if not callable(activation):
         activation = getattr(elementwise, choice("activation", activation, _ACTIVATIONS))
-    return owned((sizes, name, seed), lambda: Mlp(sizes, activation, name, seed))  # type: ignore[arg-type]
+    layer = owned((sizes, name, seed), lambda: Mlp(sizes, activation, name, seed))  # type: ignore[arg-type]
+    layer._activation = activation  # which may differ between a module's calls
+    return layer
 
 
 class Router(Layer):
@@ -165,7 +179,10 @@ def mixture_of_experts(x: Any, experts: Sequence[Callable[..., Any]], router: Ro
 
     An expert is called with its own tokens alone, as a matrix whose height the data decides.
     """
-    (x,), experts = floats("mixture_of_experts", x), list(experts)
+    (x,), experts = (
+        floats("mixture_of_experts", x),
+        list(experts) if isinstance(experts, Iterable) else [],
+    )
     if not isinstance(router, Router) or not experts or not all(map(callable, experts)):
         hint = "give a list of layers or functions, and what op.router returned"
         raise wrong_option("a mixture needs experts and a router", hint)
@@ -176,9 +193,10 @@ def mixture_of_experts(x: Any, experts: Sequence[Callable[..., Any]], router: Ro
             with inside(f"experts.{number}"):
                 rows = apply(_route, chosen[:, number])
                 result = as_tensor(expert(gather(tokens, rows)))
-                if result.shape[:-1] != rows.shape:
+                is_like_others = total is None or result.shape[1:] == total.shape[1:]
+                if result.shape[:-1] != rows.shape or not is_like_others:
                     message = f"expert {number} gives {result._node.spec}"
-                    raise mistake(message, "return a row for each token")
+                    raise mistake(message, "return a row for each token, as wide as the others'")
                 weighted = widened(result) * gather(gates[:, number : number + 1], rows)
                 if total is None:
                     total = full((tokens.shape[0], result.shape[-1]), 0, weighted.dtype)

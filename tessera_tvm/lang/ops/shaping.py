@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from tessera_tvm import errors
 from tessera_tvm.lang import dims, dtypes
 from tessera_tvm.lang.operands import alike, as_tensor, axis_of, dtype_of, operator
-from tessera_tvm.lang.operators import defined
+from tessera_tvm.lang.operators import defined, typed
 from tessera_tvm.lang.places import here, mistake
 from tessera_tvm.lang.tensors import Tensor, apply, cast
 
@@ -197,18 +197,28 @@ def subscript(x: Tensor, key: Any) -> Tensor:
             indices.append(as_indices("an index", part, size, 0 - size))
             plain.append("tensor")
         axis += 1
-    if indices and any(isinstance(part, int | dims.Dim) for part in plain):
-        return _with_numbers_as_tensors(x, parts)
+    has_number = any(isinstance(part, int | dims.Dim) for part in plain)
+    if indices and (has_number or not all(index.ndim for index in indices)):
+        found = _with_numbers_as_tensors(x, parts)
+        if any(index.ndim for index in indices):
+            return found
+        numbers = (0 if part == "tensor" else part for part in plain)
+        return reshape(
+            found, typed(_subscript, (x._node.spec,), ("key", tuple(numbers))).results[0].shape
+        )
     x = apply(_flip, x, axes=tuple(flipped)) if flipped else x
     return apply(_subscript, x, *indices, key=tuple(plain))
 
 
 def _with_numbers_as_tensors(x: Tensor, parts: list[Any]) -> Tensor:
     """Beside a tensor of indices NumPy counts a number as one, and PyTorch does not."""
-    is_number = [isinstance(part, int | np.integer | dims.Dim) for part in parts]
-    rank = max(np.ndim(part) for part in parts if isinstance(part, Tensor | list | np.ndarray))
-    numbers = (
-        as_tensor(part).reshape([1] * rank) if flag else part
-        for part, flag in zip(parts, is_number, strict=True)
-    )
-    return subscript(x, tuple(numbers))
+
+    def is_number(part: Any) -> bool:
+        return (
+            part is not None
+            and part is not ...
+            and type(part) is not builtins.slice
+            and not as_tensor(part).ndim
+        )
+
+    return subscript(x, tuple(as_tensor(n).reshape(1) if is_number(n) else n for n in parts))

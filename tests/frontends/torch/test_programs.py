@@ -121,9 +121,12 @@ def test_a_singular_matrix_is_an_error():
         model(torch.ones(2, 2))
 
 
-def test_a_complex_result_is_refused():
-    with pytest.raises(ModelImportError, match="view_as_real"):
-        tessera.import_model(torch.fft.rfft, torch.ones(4))
+def test_complex_tensors_go_in_and_come_out():
+    def spectra(x, z):
+        return torch.fft.rfft(x), torch.fft.ifft(z) * z
+
+    given = torch.randn(3, 10), torch.randn(7, dtype=torch.complex64)
+    torch.testing.assert_close(tessera.compile(spectra, given)(*given), spectra(*given))
 
 
 def test_a_saved_program_keeps_the_conditions_that_tracing_relied_on(tmp_path):
