@@ -51,6 +51,7 @@ class Context:
     tuned: Lookup = kept
     keep_float32: tuple[str, ...] = ()
     gates: dict[str, Any] | None = None  # if given, it gets a weight that switches each layer
+    numerics: str = "fast"
     layers: dict[str, None] = field(default_factory=dict)  # that have float32 products
     records: dict[Key, Any] = field(default_factory=dict)  # what `tuned` has answered
     sizes_checked: bool = True  # by the front end

@@ -24,7 +24,15 @@ from tessera_tvm.passes.graph import (
 )
 from tessera_tvm.passes.graph.constants import fold_constants
 from tessera_tvm.passes.rewrite import rules_of
-from tessera_tvm.passes.sanitize import dtypes, guards, indices, sizes, spellings, statistics
+from tessera_tvm.passes.sanitize import (
+    collectives,
+    dtypes,
+    guards,
+    indices,
+    sizes,
+    spellings,
+    statistics,
+)
 from tessera_tvm.passes.sanitize.prepare import prepare
 from tessera_tvm.passes.schedule import (
     decompose,
@@ -46,7 +54,9 @@ _CLEANUP = (fold_constants, *rules_of(simplify))
 
 SANITIZE = (
     Step("prepare", 0, transform=prepare),
-    Step("sanitize", 0, rules_of(sizes, spellings, dtypes, statistics, indices, guards)),
+    Step(
+        "sanitize", 0, rules_of(sizes, spellings, dtypes, statistics, indices, guards, collectives)
+    ),
 )
 
 LEVELS: dict[str, tuple[Step, ...]] = {

@@ -8,7 +8,7 @@ from typing import Any
 from tvm import ir, relax, tirx
 
 from tessera_tvm.errors import CompileError
-from tessera_tvm.ir.graph import Graph, is_control, op_name, operands
+from tessera_tvm.ir.graph import Graph, is_collective, is_control, op_name, operands
 from tessera_tvm.ir.location import location
 from tessera_tvm.ir.types import type_shape
 from tessera_tvm.ir.weights import active_weights
@@ -40,8 +40,8 @@ def _planned(module: Any, binding: Any) -> str | None:
     if name is not None:
         return None if PLAN in module[name].attrs else "is a kernel without a plan"
     free = op_name(value) in ("reshape", "tensor_to_shape") or isinstance(value, ir.TupleGetItem)
-    in_host = free or is_control(value) or isinstance(binding, relax.MatchCast)
-    return None if in_host else "belongs to no kernel"
+    in_host = is_control(value) or is_collective(value) or isinstance(binding, relax.MatchCast)
+    return None if free or in_host else "belongs to no kernel"
 
 
 def _scheduled(module: Any, binding: Any) -> str | None:

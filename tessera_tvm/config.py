@@ -11,6 +11,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from tessera_tvm.errors import OptionError
+
 
 def c_compiler() -> list[str]:
     """The command that $CC names, or an empty list if it is not set."""
@@ -54,6 +56,32 @@ def model_folder() -> Path:
     return kernel_folder().with_name("models")
 
 
+def launcher(variable: str) -> str:
+    """One of those that torchrun sets, such as RANK."""
+    return os.environ.get(variable, "").strip()
+
+
+def local_ranks() -> int:
+    """How many ranks share this machine."""
+    count = launcher("LOCAL_WORLD_SIZE")
+    return max(int(count), 1) if count.isdecimal() else 1
+
+
+def distributed_timeout() -> float:
+    text = os.environ.get("TESSERA_DIST_TIMEOUT", "").strip() or "300"
+    if not re.fullmatch(r"\d{1,7}(\.\d*)?", text) or float(text) < 1:
+        message = f"TESSERA_DIST_TIMEOUT is {text!r}"
+        raise OptionError(message, phase="run", hints="give a number of seconds, 1 or more")
+    return float(text)
+
+
+def prepare_engine() -> None:
+    """Have NCCL raise its failures, and not end the process; and pass on the wish for logs."""
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+    if is_set("TESSERA_DIST_DEBUG"):
+        os.environ.setdefault("NCCL_DEBUG", "INFO")
+
+
 def rocm_root() -> Path:
     return Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
 
@@ -79,10 +107,11 @@ def free_memory() -> int:
 
 
 def usable_cores() -> int:
-    """How many cores this process may keep busy, given its affinity and its cgroups' quotas."""
-    cores = len(os.sched_getaffinity(0))
+    """How many cores this process may keep busy, given its affinity, quotas and fellow ranks."""
+    cores, ranks = len(os.sched_getaffinity(0)), local_ranks()
     quotas = cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
-    return max(1, min([cores, *map(math.ceil, quotas)]))
+    shared = min([os.cpu_count() or cores, *map(math.ceil, quotas)])
+    return max(1, min(cores, shared // ranks))
 
 
 def cpu_quotas(membership: Path, root: Path) -> Iterator[float]:

@@ -10,7 +10,7 @@ from tvm.relax import op as R
 
 from tessera_tvm.errors import CompileError
 from tessera_tvm.ir import builder
-from tessera_tvm.ir.graph import op_name, operands, substitute
+from tessera_tvm.ir.graph import COLLECTIVES, op_name, operands, substitute
 from tessera_tvm.ir.quantized import INT4_GROUP
 from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.weights import Weight
@@ -19,7 +19,14 @@ from tessera_tvm.passes.rewrite import ANY, rewrite, rewriter, rule
 from tessera_tvm.schedules.common.vector import HALF_FLOATS
 from tessera_tvm.schedules.families import family_of
 
-_ON_MEMORY = ("call_tir", "reshape", "tensor_to_shape", "tessera.cond", "tessera.loop")
+_ON_MEMORY = (
+    "call_tir",
+    "reshape",
+    "tensor_to_shape",
+    "tessera.cond",
+    "tessera.loop",
+    *COLLECTIVES,
+)
 
 
 def _widened(call: Any) -> Value | None:

@@ -13,7 +13,7 @@ from typing import Any
 import tvm
 from tvm import ir, relax
 
-from tessera_tvm.ir.graph import Graph, is_control, op_name, operands
+from tessera_tvm.ir.graph import Graph, is_collective, is_control, op_name, operands
 from tessera_tvm.ir.types import Dim, nbytes, type_shape
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule.plans import callee
@@ -33,6 +33,16 @@ class Block:
     output: int | None = None  # which of the function's results it is
 
 
+def _is_spent(graph: Graph, var: Any) -> bool:
+    """Whether the one user of a value may overwrite it."""
+    value = graph.values.get(var)
+    if value is None or len(graph.users[var]) > 1:
+        return False
+    if op_name(value) == "reshape":
+        return _is_spent(graph, value.args[0])
+    return callee(value) is not None or is_collective(value)
+
+
 def find_blocks(graph: Graph) -> tuple[list[Block], dict[Any, list[Block]]]:
     """Every block in order of birth, and the blocks behind each variable."""
     blocks: list[Block] = []
@@ -41,7 +51,9 @@ def find_blocks(graph: Graph) -> tuple[list[Block], dict[Any, list[Block]]]:
         sources = [block for x in operands(value) for block in behind.get(x, ())]
         if isinstance(value, ir.TupleGetItem):
             behind[var] = [sources[value.index]]
-        elif callee(value) is None and not is_control(value):
+        elif op_name(value) == "tessera.all_reduce" and _is_spent(graph, value.args[0]):
+            behind[var] = sources
+        elif callee(value) is None and not is_control(value) and not is_collective(value):
             behind[var] = sources if op_name(value) in ("reshape", "tensor_to_shape") else []
         else:
             types = [var.ty] if isinstance(var.ty, relax.TensorType) else var.ty.fields

@@ -10,12 +10,12 @@ from typing import Any
 from tvm import ir, relax, tirx
 
 from tessera_tvm.ir import loops
-from tessera_tvm.ir.graph import Graph, is_control, op_name
+from tessera_tvm.ir.graph import Graph, is_collective, is_control, op_name
 from tessera_tvm.ir.location import locations
 from tessera_tvm.ir.types import Dim, as_expr, nbytes
 from tessera_tvm.ir.weights import Weight, Weights
 from tessera_tvm.passes.schedule import memory
-from tessera_tvm.passes.target import control
+from tessera_tvm.passes.target import collectives, control
 from tessera_tvm.passes.target.kernels import implied_sizes, symbol_of
 from tessera_tvm.runtime.artifact import Site
 from tessera_tvm.schedules.family import FAILURE
@@ -59,6 +59,7 @@ class Calls:
     arena_base: Any
     defined: set[Any]  # the symbolic sizes that have been given a value
     on_gpu: bool = False
+    emulated: bool = False
 
     def run(self, function: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """The addresses of the results. One whose place in `outputs` is None gets a new block."""
@@ -101,6 +102,11 @@ class Calls:
                 results = [place(block) for block in behind[var]]
                 self._call(value, [address.get(x, x) for x in value.args[1].fields], results)
                 address[var] = results[0]
+            elif is_collective(value):
+                self.enter(op_name(value).removeprefix("tessera."), value.span, {})
+                (block,) = behind[var]
+                address[var] = placed[block] if block in placed else place(block)
+                collectives.emit(self, value, address.get(value.args[0], 0), address[var])
             elif is_control(value):
                 given = [address[x] for x in value.args if not isinstance(x, ir.GlobalVar)]
                 for pair in zip(behind[var], control.emit(self, value, given), strict=True):
@@ -151,14 +157,14 @@ class Calls:
         self.loops.add(tirx.Bind(symbol, value))
         self.defined.add(symbol)
 
-    def _checked(self, function: str, *args: Any) -> None:
+    def checked(self, function: str, *args: Any) -> None:
         self.stop_if(tirx.NE(tirx.call_extern("int32", function, *args), tirx.IntImm("int32", 0)))
 
     def enter(self, name: str, span: Any, attrs: Any) -> None:
         """Tell the runtime where the call is, which also lets it stop the call."""
         sites = self.layout.sites
         failure = {key: str(text) for key, text in attrs.get(FAILURE, {}).items()}
-        self._checked("tessera_enter", tirx.IntImm("int32", len(sites)))
+        self.checked("tessera_enter", tirx.IntImm("int32", len(sites)))
         sites.append(Site(name, tuple(locations(span)), **failure))
 
     def _call(self, call: Any, operands: list[Any], results: list[Any]) -> None:
@@ -168,7 +174,7 @@ class Calls:
         sizes = [
             types[n].shape.values[axis] for n, axis in implied_sizes(self.module[name]).values()
         ]
-        self._checked(symbol_of(name, self.module[name]), *operands, *results, *sizes)
+        self.checked(symbol_of(name, self.module[name]), *operands, *results, *sizes)
 
     def _read_sizes(self, address: Any, symbols: Sequence[Any]) -> None:
         values = self.array_at(address, "int64", len(symbols))

@@ -79,6 +79,7 @@ def host_functions(
         *bases,
         set(by_name.values()),
         isinstance(target, GpuTarget),
+        isinstance(target, GpuTarget) and target.emulated,
     )
     results = calls.run(graph.function, inputs, slots)
     for n, (slot, result) in enumerate(zip(slots, results, strict=True)):

@@ -50,6 +50,7 @@ class Options:
             self.tuned,
             self.keep_float32,
             self.gates,
+            self.numerics,
         )
 
 

@@ -13,7 +13,7 @@ from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.errors import CompileError, OptionError
 from tessera_tvm.frontends.relax import import_relax
-from tessera_tvm.ir.graph import Graph, is_control, make_function
+from tessera_tvm.ir.graph import Graph, is_collective, is_control, make_function
 from tessera_tvm.runtime.signature import Tree
 from tessera_tvm.target import CpuTarget
 
@@ -30,9 +30,9 @@ def relax_pipeline(**options: Any) -> Any:
             raise OptionError(message, where="target", hints="use tessera_tvm.compile")
         tile = lowering.module("tile")
         graph = Graph(tile["main"])
-        if any(map(is_control, graph.values.values())):
+        if any(is_control(x) or is_collective(x) for x in graph.values.values()):
             raise CompileError(
-                "TVM's VM cannot run Tessera's branches and loops",
+                "TVM's VM cannot run Tessera's branches, loops and collectives",
                 code="E_UNSUPPORTED_OP",
                 hints="compile the module with tessera_tvm.compile",
             )

@@ -10,7 +10,8 @@ from typing import Any
 from tvm import ir, relax
 
 from tessera_tvm.errors import Location
-from tessera_tvm.ir.graph import Graph, dims, op_name
+from tessera_tvm.ir.collectives import payload
+from tessera_tvm.ir.graph import Graph, dims, is_collective, op_name
 from tessera_tvm.ir.location import locations
 from tessera_tvm.ir.types import as_dim, type_shape
 from tessera_tvm.passes.schedule import memory
@@ -110,10 +111,11 @@ class _Printer:
         if memory.OFFSETS in function.attrs:
             blocks, behind = memory.find_blocks(self.graph)
             offsets = dict(zip(blocks, function.attrs[memory.OFFSETS], strict=True))
-            for var in (
-                var for var, value in self.graph.values.items() if callee(value) is not None
-            ):
-                self.notes[var] = [_storage(block, int(offsets[block])) for block in behind[var]]
+            for var, value in self.graph.values.items():
+                if is_collective(value):
+                    self.notes[var].append(f"{size_text(payload(value))} bytes")
+                if is_collective(value) or callee(value) is not None:
+                    self.notes[var] += [_storage(x, int(offsets[x])) for x in behind[var]]
 
     def lines(self, name: str) -> list[Line]:
         graph, attrs = self.graph, self.function.attrs

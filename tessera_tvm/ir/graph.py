@@ -9,6 +9,9 @@ from typing import Any
 from tvm import ir, relax
 
 from tessera_tvm.ir.types import Dim, Value, as_dim
+from tessera_tvm.runtime.collectives import KINDS
+
+COLLECTIVES = tuple(f"tessera.{kind}" for kind in KINDS)
 
 
 def op_name(value: Any) -> str:
@@ -20,6 +23,10 @@ def op_name(value: Any) -> str:
 
 def is_control(value: Any) -> bool:
     return op_name(value) in ("tessera.cond", "tessera.loop")
+
+
+def is_collective(value: Any) -> bool:
+    return op_name(value) in COLLECTIVES
 
 
 def operands(value: Any) -> Iterator[Value]:
@@ -103,10 +110,11 @@ class Graph:
 
 
 def live_bindings(bindings: Sequence[Any], roots: Sequence[Any]) -> tuple[list[Any], set[Any]]:
-    """The bindings that `roots` need or that may define a size, and every value they read."""
+    """The bindings that `roots` or other ranks need or that may define a size, and their reads."""
     live, kept = set(roots), []
     for binding in reversed(bindings):
-        if binding.var in live or isinstance(binding, relax.MatchCast) or is_control(binding.value):
+        is_kept = binding.var in live or isinstance(binding, relax.MatchCast)
+        if is_kept or is_control(binding.value) or is_collective(binding.value):
             kept.append(binding)
             live.update(operands(binding.value))
     return kept[::-1], live

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tessera_tvm import errors
+from tessera_tvm.runtime import collectives
 from tessera_tvm.runtime.artifact import Artifact, Site
 from tessera_tvm.runtime.library import (
     DATA_DEPENDENT,
@@ -145,6 +146,11 @@ class Frame:
 
     def _failure(self) -> errors.TesseraError:
         failure, (site, where) = self._arguments.failure, self._site()
+        if isinstance(raised := collectives.take_failure(), errors.TesseraError):
+            raised.place(where)
+            return raised
+        if raised:
+            raise raised
         if failure.cause == FAILED_DEADLINE:
             return errors.TimeoutError(
                 f"the call ran past its timeout of {self._arguments.timeout_ns / 1e9:g} s",

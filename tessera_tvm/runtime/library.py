@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from tessera_tvm.errors import ArtifactError
+from tessera_tvm.runtime import collectives
 
 (
     FAILED_CHECK,
@@ -79,6 +80,7 @@ class Library:
             close_pool = self._function("tessera_pool_close", None)
         except AttributeError as error:
             raise _unloadable(error) from error
+        collectives.connect(self._dll)
         release(self, _close, close_pool, self._dll._handle)
         if open_pool(threads):
             raise ArtifactError("out of memory for the thread pool", code="E_OOM")

@@ -91,6 +91,7 @@ typedef struct {
 
 extern _Thread_local Device* this_device;
 
+void* tessera_device_read(int64_t source, int64_t bytes);
 void device_reset(Device* device);
 int32_t device_settle(Device* device);
 
