@@ -14,7 +14,7 @@ from tessera_tvm.runtime.generator import Generator
 from tessera_tvm.runtime.model import CompiledModel, load
 
 if TYPE_CHECKING:
-    from tessera_tvm import autotune, graph, numerics, op, profile, profiler, schedule, tensor
+    from tessera_tvm import autotune, dist, graph, numerics, op, profile, profiler, schedule, tensor
     from tessera_tvm.compiler.api import compile, import_model
     from tessera_tvm.compiler.generation import compile_generator
     from tessera_tvm.compiler.program import Program
@@ -42,6 +42,7 @@ __all__ = [
     "compile",
     "compile_generator",
     "converts",
+    "dist",
     "errors",
     "explore",
     "find_risks",
@@ -83,6 +84,7 @@ _MODULES = {
 }
 _PUBLIC_MODULES = (
     "autotune",
+    "dist",
     "graph",
     "numerics",
     "op",

@@ -2,6 +2,13 @@
 
 from tessera_tvm.lang.ops.attention import flash_attention
 from tessera_tvm.lang.ops.calculus import grad, laplacian
+from tessera_tvm.lang.ops.collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    broadcast,
+    reduce_scatter,
+)
 from tessera_tvm.lang.ops.creation import tensor
 from tessera_tvm.lang.ops.elementwise import (
     abs,
@@ -79,10 +86,14 @@ __all__ = [
     "abs",
     "add",
     "align",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
     "argmax",
     "argmin",
     "assert_shape",
     "atan2",
+    "broadcast",
     "broadcast_to",
     "ceil",
     "check_numerics",
@@ -132,6 +143,7 @@ __all__ = [
     "reduce_mean",
     "reduce_min",
     "reduce_prod",
+    "reduce_scatter",
     "reduce_sum",
     "relu",
     "reshape",

@@ -32,19 +32,19 @@ def derive(key: Value, counter: Any) -> Value:
     return emit(R.bitwise_xor(x, R.right_shift(x, _word(31))))
 
 
-def bits(key: Value, sizes: Sequence[Dim], count: int = 63) -> Value:
-    """int64 values of `count` random bits."""
-    words = derive(key, shapes.iota(numel(sizes)))
+def bits(key: Value, sizes: Sequence[Dim], count: int = 63, at: Value | None = None) -> Value:
+    """int64 values of `count` random bits, for the positions `at` or else the first."""
+    words = derive(key, shapes.iota(numel(sizes)) if at is None else at)
     return shapes.reshape(cast(R.right_shift(words, _word(64 - count)), "int64"), sizes)
 
 
-def uniform(key: Value, sizes: Sequence[Dim], of: str) -> Value:
+def uniform(key: Value, sizes: Sequence[Dim], of: str, at: Value | None = None) -> Value:
     """Floats in [0, 1)."""
     count = SIGNIFICANT_BITS[of]
-    return cast(mul(cast(bits(key, sizes, count), accumulator(of)), 2.0**-count), of)
+    return cast(mul(cast(bits(key, sizes, count, at), accumulator(of)), 2.0**-count), of)
 
 
-def normal(key: Value, sizes: Sequence[Dim], of: str) -> Value:
+def normal(key: Value, sizes: Sequence[Dim], of: str, at: Value | None = None) -> Value:
     """Standard normal floats, by the Box-Muller transform."""
-    u, v = (uniform(derive(key, stream), sizes, accumulator(of)) for stream in (0, 1))
+    u, v = (uniform(derive(key, stream), sizes, accumulator(of), at) for stream in (0, 1))
     return cast(mul(R.sqrt(mul(R.log(sub(1, u)), -2)), R.cos(mul(v, 2 * math.pi))), of)

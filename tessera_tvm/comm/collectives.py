@@ -31,7 +31,7 @@ _ACCOUNT_BYTES = 1024
 class Claim(NamedTuple):
     """What the ranks that run a sharded program must have in common, beyond its collectives."""
 
-    program: str = ""
+    inputs: str = ""
     values: int = 0  # a digest of its plain tensors
 
 
@@ -132,7 +132,7 @@ def _compare(call: Call, shape: Sequence[int], splits: Sequence[int]) -> None:
     claim, count = CLAIM.get(), len(call.ranks)
     account = call.kind + f" of {call.dtype}{list(shape)}" * bool(call.dtype)
     account += f" ({call.tag})" * bool(call.tag) + f" from position {call.root}" * (call.root >= 0)
-    account += f" in {claim.program}" * bool(claim.program)
+    account += f", from {claim.inputs}" * bool(claim.inputs)
     digest = hashlib.blake2b(f"{account}{claim.values}".encode(), digest_size=8).digest()
     headers = _from_each(call, digest + bytes((ctypes.c_int64 * (2 * count))(*splits)))
     table = [memoryview(x)[8:].cast("q") for x in headers] if splits else []

@@ -16,6 +16,7 @@ from tessera_tvm.explorer.runs import Run, run_of
 from tessera_tvm.harness.feeds import Feed, as_arguments, choose_inputs
 from tessera_tvm.runtime import container
 from tessera_tvm.runtime.artifact import Artifact
+from tessera_tvm.runtime.collectives import KINDS
 from tessera_tvm.runtime.model import CompiledModel, check_timeout, load
 from tessera_tvm.runtime.recording import Recorder
 
@@ -47,6 +48,7 @@ class Build:
     feeds: Sequence[Feed] = ()
     seed: int = 0
     timeout: float = _TIMEOUT
+    plan: Any = None  # of a program that is sharded over a mesh
 
     def lines(self, level: str) -> list[Line]:
         """Of "graph", "schedule" or "tile"; none if the compiler did not get there."""
@@ -69,6 +71,8 @@ class Build:
         artifact = self.artifact
         if artifact is None or (artifact.device and artifact.device.emulated):
             return "it was not compiled" if artifact is None else "it is emulated"
+        if any(site.kernel in KINDS for site in artifact.sites):
+            return "it needs other ranks; use dist.profile"
         try:
             model = CompiledModel(artifact, self.threads, self.timeout)
             inputs = choose_inputs(artifact.signature, self.feeds, self.examples, self.seed)

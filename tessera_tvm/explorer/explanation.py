@@ -12,7 +12,8 @@ from tessera_tvm.compiler import text
 from tessera_tvm.compiler.facts import kernel_facts
 from tessera_tvm.display import Document, Heading, Table, facts, scaled
 from tessera_tvm.explorer.builds import Build, operators
-from tessera_tvm.ir.graph import Graph, is_control, op_name
+from tessera_tvm.ir.collectives import group_of, kind_of, payload
+from tessera_tvm.ir.graph import Graph, is_collective, is_control, op_name
 from tessera_tvm.ir.location import location
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule import memory
@@ -33,7 +34,7 @@ def _readers(graph: Graph, var: Any) -> Iterator[Any]:
     """The calls that read a value, under any shape; None for the caller."""
     for user in graph.users[var]:
         call = None if user is None else graph.values[user]
-        if call is None or callee(call) is not None or is_control(call):
+        if call is None or callee(call) is not None or is_control(call) or is_collective(call):
             yield call
         else:
             yield from _readers(graph, user)
@@ -47,6 +48,8 @@ def _why_stored(trail: Any, call: Any, readers: list[Any]) -> str:
         return "it is also a result"
     if any(map(is_control, readers)):
         return "a branch or a loop reads it"
+    if any(map(is_collective, readers)):
+        return "it goes to other ranks"
     if len(readers) > 1:
         return "several kernels read it, and each would have to compute it again"
     functions = [trail.modules["schedule"][callee(x)] for x in (call, readers[0])]
@@ -113,7 +116,26 @@ def _memory(trail: Any) -> Iterator[Any]:
     yield Table(["largest results", "type", "bytes"], rows[:_LARGEST_VALUES], "<<>")
 
 
-def explanation(build: Build) -> Document:
+def _collectives(trail: Any) -> Iterator[Any]:
+    graphs = [Graph(function) for _, function in graph_functions(trail.modules["schedule"])]
+    rows = Counter(
+        (
+            kind_of(x),
+            ", ".join(map(str, group_of(x).ranks)),
+            f"{size:,}" if isinstance(size := payload(x), int) else text.size_text(size),
+            group_of(x).reason,
+            _short(location(x.span)),
+        )
+        for graph in graphs
+        for x in filter(is_collective, graph.values.values())
+    )
+    if rows:
+        yield Heading("Collectives")
+        cells = [[kind, str(count), *rest] for (kind, *rest), count in rows.items()]
+        yield Table(["collective", "times", "ranks", "bytes", "reason", "at"], cells, "<><>")
+
+
+def explanation(build: Build, *first: Any) -> Document:
     trail, artifact = build.trail, build.artifact
     kernels = artifact.kernels if artifact else kernel_facts(trail.modules["schedule"], None)
     calls = [x for x in operators(build.lines("schedule")) if x.name != "input"]
@@ -138,10 +160,11 @@ def explanation(build: Build) -> Document:
     ]
     if trail is not None:
         parts[2:2] = Heading("Not fused"), _unfused(trail)
+        parts[:0] = _collectives(trail)
         parts += [Heading("Layouts"), _rules(trail, True), Heading("Other rewrites")]
         parts += [_rules(trail, False), Heading("Memory"), *_memory(trail)]
     elif artifact:
         sizes = ("weights", artifact.weights.nbytes), ("arena", artifact.arena_bytes)
         parts += [Heading("Memory"), facts(*((label, scaled(n, "B")) for label, n in sizes))]
         parts.append("A saved model does not record its passes. Explain its source to see those.")
-    return Document(f"{build.name}: {len(kernels)} kernels", *parts)
+    return Document(f"{build.name}: {len(kernels)} kernels", *first, *parts)

@@ -10,12 +10,14 @@ from typing import Any
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.lang import dtypes, evaluation, primitives
-from tessera_tvm.lang.nodes import SERIALS, Node, applied, history
+from tessera_tvm.lang.nodes import SERIALS, Node, history
 from tessera_tvm.lang.operands import as_tensor, dtype_of
-from tessera_tvm.lang.places import mistake, scoped, wrong_option
+from tessera_tvm.lang.operators import typed
+from tessera_tvm.lang.places import SCOPE, mistake, scoped, wrong_option
 from tessera_tvm.lang.reversal import reverse
+from tessera_tvm.lang.sharding import placing
 from tessera_tvm.lang.tape import Tape, as_op, is_step, record
-from tessera_tvm.lang.tensors import Tensor, apply, cast
+from tessera_tvm.lang.tensors import Tensor, apply, cast, results_of
 
 
 def filled(like: Node, number: int) -> Tensor:
@@ -44,6 +46,12 @@ def _between(outputs: Sequence[Node], wrt: set[Node], stops: Callable[[Node], bo
     return steps
 
 
+def _placed_like(gradient: Tensor, of: Node) -> Tensor:
+    reason = "reason", "a gradient is summed, and lies where its tensor does"
+    op = typed(placing.like, (gradient._node.spec, of.spec), reason)
+    return results_of(op, (gradient._node, of))[0]
+
+
 def pull_back(
     outputs: Sequence[Tensor],
     starts: Sequence[Node],
@@ -59,9 +67,8 @@ def pull_back(
     tape, inputs = record(
         steps, [*(x if x in steps else y for x, y in zip(copies, ends, strict=True)), *starts]
     )
-    return list(
-        map(Tensor, applied(reverse(tape, len(ends)), (*inputs, *(x._node for x in seeds))))
-    )
+    found = results_of(reverse(tape, len(ends)), (*inputs, *(x._node for x in seeds)))
+    return list(map(_placed_like, found, starts)) if found[0].mesh else found
 
 
 def varied_tensors(wrt: Any) -> tuple[list[Tensor], Any]:
@@ -166,7 +173,9 @@ def forward(function: Callable[..., Any], primals: Any, tangents: Any) -> tuple[
     with scoped(is_nested=True):
         result = function(*nesting.unflatten([apply(primitives.identity, x) for x in own]))
     outputs, shape = varied_tensors(result)
-    return result, shape.unflatten(push_forward(outputs, _nodes(own), directions))
+    slopes = push_forward(outputs, _nodes(own), directions)
+    evaluation.settle(_nodes(outputs + slopes))
+    return result, shape.unflatten(slopes)
 
 
 def _called(function: Callable[..., Any], wrt: Any) -> Any:
@@ -190,6 +199,7 @@ def hvp(loss_fn: Any, wrt: Any, dir: Any) -> Any:
     products = products or [filled(x._node, 0) for x in tensors]
     for tensor, product in zip(tensors, products, strict=True):
         _mark_gradient(product._node, tensor)
+    evaluation.settle(_nodes(products))
     return nesting.unflatten(products)
 
 
@@ -220,7 +230,10 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         if any(x.coordinate for x in steps):  # which derivatives must be able to find
             return nesting.unflatten(results)
         tape, inputs = record(steps, ends, given)
-        outputs = map(Tensor, applied(_checkpoint_op(tape, len(given)), tuple(inputs)))
+        if call := SCOPE.get().call:  # the checkpoint stands for those that it holds
+            call.effects[:] = (x for x in call.effects if x._node not in set(steps))
+        outputs = results_of(_checkpoint_op(tape, len(given)), tuple(inputs))
+        evaluation.settle(_nodes(outputs))
         replaced = dict(zip(map(id, made), outputs, strict=True))
         return nesting.unflatten([replaced.get(id(x), x) for x in results])
 

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from tessera_tvm.errors import Location
-from tessera_tvm.lang import dtypes, evaluation, programs
+from tessera_tvm.lang import axes, dtypes, evaluation
 from tessera_tvm.lang.nodes import CPU, history
 from tessera_tvm.lang.operators import defined, typed
 from tessera_tvm.lang.places import scoped
+from tessera_tvm.lang.sharding import running
 from tessera_tvm.lang.tape import flattened, is_step, record
 from tessera_tvm.lang.tensors import Tensor, apply
 from tessera_tvm.modes import NUMERICS
@@ -26,7 +27,7 @@ def _state(x: Any) -> Any:
     return torch.nn.functional.pad(codes, (0, 1)).amax()
 
 
-STATE = defined(_state, "check_numerics", is_constant=True)
+STATE = defined(_state, "check_numerics", is_constant=True, axes=axes.reduction("max"))
 
 
 def states(tensors: Sequence[Tensor]) -> list[int]:
@@ -53,10 +54,10 @@ def origin(tensor: Tensor, state: int) -> Origin:
         flat.add(typed(STATE, (flat.specs[x],)), [x], node.hint, node.place)[0] for x in checked
     ]
     numerics = max(node.numerics, NUMERICS.get(), key=NUMERICS.values.index)
-    results = programs.run(
+    results = running.run(
         flat.finish(flags), [x.value() for x in inputs], node.device or CPU, numerics
     )
-    found = dict(zip(checked, map(int, results), strict=True))
+    found = dict(zip(checked, (int(running.plain(x)) for x in results), strict=True))
     while value in made:
         (op, operands, _), place = flat.steps[made[value]], flat.places[made[value]]
         earlier = [x for x in operands if found.get(x) == state]

@@ -11,6 +11,7 @@ import numpy as np
 from tessera_tvm.lang import programs
 from tessera_tvm.lang.nodes import CPU, Node, history
 from tessera_tvm.lang.places import SCOPE, mistake
+from tessera_tvm.lang.sharding import running
 from tessera_tvm.lang.tape import is_step, record
 from tessera_tvm.modes import NUMERICS
 from tessera_tvm.runtime import recording
@@ -38,9 +39,11 @@ def _stored(node: Node, value: Any) -> Any:
     return moved
 
 
-def evaluate(roots: Iterable[Node]) -> None:
+def evaluate(roots: Iterable[Node], with_exchanges: bool = False) -> None:
     """Give each a value. Whatever the user holds on the way there gets its own too."""
-    wanted = [node for node in dict.fromkeys(roots) if not _is_known(node)]
+    wanted, call = [node for node in dict.fromkeys(roots) if not _is_known(node)], SCOPE.get().call
+    if call and (with_exchanges or any(x.is_urgent for x in wanted)):  # in the order of the code
+        wanted += (x._node for x in call.effects if not _is_known(x._node))
     for node in (node for node in wanted if node.is_unbound):
         raise mistake(
             f"this {node.spec} has no value, since it depends on a symbolic input",
@@ -49,26 +52,34 @@ def evaluate(roots: Iterable[Node]) -> None:
         )
     for stream in {stream for node in wanted for stream in node.streams}:
         stream.synchronize_awaited()
-    for device in dict.fromkeys(node.device or CPU for node in wanted):
-        if own := [x for x in wanted if (x.device or CPU) == device and not _is_known(x)]:
-            _evaluate_together(own, device)
+    places = dict.fromkeys((node.device or CPU, node.mesh) for node in wanted)
+    for place in sorted(places, key=lambda place: place[1] is not None):
+        if own := [x for x in wanted if (x.device or CPU, x.mesh) == place and not _is_known(x)]:
+            _evaluate_together(own, *place)
 
 
-def _evaluate_together(wanted: list[Node], device: Any) -> None:
+def _evaluate_together(wanted: list[Node], device: Any, mesh: Any) -> None:
     nodes = [node for node in history(wanted, _is_known) if not _is_known(node)]
-    held = [x for x in nodes if x.is_held and x.spec.is_static and (x.device or CPU) == device]
+    # A plain tensor that is about to be sharded may be too large to keep whole.
+    held = [
+        x
+        for x in nodes
+        if x.is_held and x.spec.is_static and (x.device or CPU, x.mesh) == (device, mesh)
+    ]
     items = (reference() for node in nodes for reference in node.items)
     siblings = {x for x in items if x and x.cell() and not _is_known(x)}.difference(nodes)
     others = sorted((x for x in siblings if x.spec.is_static), key=lambda x: x.serial)
     outputs = sorted({*wanted, *held, *others}, key=lambda x: x.serial)
     tape, inputs = record(nodes + others, outputs)
     numerics = max({NUMERICS.get(), *(x.numerics for x in nodes)}, key=NUMERICS.values.index)
-    values = programs.run(tape, [x.value() for x in inputs], device, numerics)
+    run = running.run if mesh or any(x.is_urgent for x in wanted) else programs.run
+    values = run(tape, [x.value() for x in inputs], device, numerics)
     for node, value in zip(outputs, values, strict=True):
         if cell := node.cell():
-            cell.data = _stored(node, value)
+            cell.data = value if node.mesh else _stored(node, running.plain(value))
     for node in nodes + others:
-        node.needs = ()
+        if not node.is_held or _is_known(node):
+            node.needs, node.is_urgent = (), False
     if updates := [node for node in outputs if node.is_update]:
         _end_history(updates)
 
@@ -118,11 +129,12 @@ def _weight(node: Node) -> int:
 
 
 def settle(nodes: Collection[Node], at_once: bool = False) -> None:
-    """Outside modules, keep an expression from growing without end."""
+    """Outside modules, keep an expression from growing for ever, and other ranks from waiting."""
     if SCOPE.get().is_nested:
         return
     nodes = [x for x in nodes if not x.is_unbound and x.spec.is_static and is_step(x)]
     deep = [node for node in nodes if node.depth > MOST_DEPTH]
+    at_once = at_once or any(x.is_urgent for x in nodes)
     evaluate(nodes if at_once or any(x.is_prompt for x in recording.ACTIVE) else deep)
     for node in deep:
         node.depth, behind = 0, history([node], lambda _: False)

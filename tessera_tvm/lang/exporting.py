@@ -17,8 +17,12 @@ from tessera_tvm.ir.imported import Imported
 from tessera_tvm.lang import evaluation
 from tessera_tvm.lang.importing import Interface, import_tape, leaf
 from tessera_tvm.lang.nodes import Node, history
+from tessera_tvm.lang.operators import typed
 from tessera_tvm.lang.parameters import bindings_in
-from tessera_tvm.lang.tape import is_step, record
+from tessera_tvm.lang.sharding import placing, running
+from tessera_tvm.lang.sharding.creation import kept_part
+from tessera_tvm.lang.sharding.layouts import whole
+from tessera_tvm.lang.tape import Tape, as_op, flattened, is_step, record
 from tessera_tvm.lang.tensors import Tensor
 from tessera_tvm.runtime.signature import Parameter, Tree
 from tessera_tvm.runtime.tensors import to_numpy
@@ -83,23 +87,52 @@ def export(
     inputs += state
     names += (f"state_{n}" for n in range(len(state)))
     updates = tuple(zip(itertools.count(len(outputs)), map(inputs.index, changed)))
-    outputs += [*changed.values(), *(x._node for x in call.checks)]
+    outputs += [*changed.values(), *(x._node for x in (*call.checks, *call.effects))]
 
     def is_given(node: Node) -> bool:
         return node.serial < call.start and (node in changed or node.value() is not None)
 
     steps = [x for x in history(outputs, is_given) if is_step(x) and not is_given(x)]
-    tape, every = record(steps, outputs, inputs)
-    for node in replaced.intersection(history(outputs, is_given)):
+    for node in replaced.intersection(behind := history(outputs, is_given)):
         raise ExportError(
             f"the module reads a {node.spec} that it also replaces, which compiled code cannot do",
             where=node.place.location(),
             hints="write `x.assign(new)` in place of `x = new`",
         )
-    evaluation.evaluate(known := every[len(inputs) - len(state) :])
-    arrays = [to_numpy(node.value()) for node in known]
-    first = {inputs.index(node): array for node, array in zip(state, arrays, strict=False)}
-    interface = Interface(
-        module.name, names, tuple(parameters), result, arrays[len(state) :], first, updates
-    )
+    if running.is_planning():  # shards that only other ranks have, or that none has made yet
+        inputs += (x for x in behind if x.mesh and is_given(x) and x not in changed)
+        names += (f"shard_{n}" for n in range(len(inputs) - len(names)))
+    tape, every = record(steps, outputs, inputs)
+    evaluation.evaluate(known := [*state, *every[len(inputs) :]])
+    values = {node: node.value() for node in known}
+    tape = _localized(tape, every, values, {inputs[n]: output for output, n in updates})
+    arrays = {
+        x: to_numpy(running.plain(values[x]))
+        for x in known
+        if not (x.mesh and running.is_planning())
+    }
+    first = {} if running.is_planning() else {inputs.index(x): arrays[x] for x in state}
+    captured = [arrays[x] for x in every[len(inputs) :]]
+    interface = Interface(module.name, names, tuple(parameters), result, captured, first, updates)
     return partial(import_tape, tape, interface)
+
+
+def _localized(
+    tape: Tape, inputs: list[Node], values: dict[Node, Any], updates: dict[Node, int]
+) -> Tape:
+    """Plain state that is given a sharded value, as an optimizer's is, starts out sharded so."""
+    given = {x: running.known_sharding(x) for x in inputs}
+    if mesh := next((x.mesh for x in given.values() if x), as_op(tape, "").mesh):
+        made = running.planned(tape, tuple(given.values()), mesh).outputs
+        for node in (x for x in updates if x in values and not x.mesh):
+            given[node] = made[updates[node]].sharding
+            if not running.is_planning():
+                values[node] = kept_part(values[node], node.spec, made[updates[node]].sharding)
+        writer, results = flattened(tape)
+        for node, output in updates.items():
+            where = {"mesh": mesh, "sharding": given[node] or whole(mesh, node.spec)}
+            reason = "reason", "a tensor keeps its layout when overwritten"
+            op = typed(placing.exactly, (node.spec,), *where.items(), reason)
+            (results[output],) = writer.add(op, [results[output]], node.hint, node.place)
+        tape = writer.finish(results)
+    return running.localized(tape, list(given.values()))[0]

@@ -21,6 +21,7 @@ from tessera_tvm.lang.nodes import CPU, SERIALS, Cell, Node
 from tessera_tvm.lang.operands import as_tensor
 from tessera_tvm.lang.parameters import parameters_in
 from tessera_tvm.lang.places import SCOPE, here, inside, wrong_option
+from tessera_tvm.lang.sharding import running
 from tessera_tvm.lang.tensors import Tensor, stand_in
 from tessera_tvm.runtime.listing import Listing
 
@@ -35,6 +36,8 @@ class Call:
         self.start: int = outer.start if outer else next(SERIALS)
         self.assigned: dict[int, tuple[Tensor, Node, Cell]] = outer.assigned if outer else {}
         self.checks: list[Tensor] = outer.checks if outer else []
+        self.effects: list[Tensor] = outer.effects if outer else []  # the results of collectives
+        self.exchanges: Counter[Any] = outer.exchanges if outer else Counter()  # by their ranks
 
     def note_assignment(self, tensor: Tensor) -> None:
         if tensor._node.serial < self.start:
@@ -65,8 +68,13 @@ def _wrapped(given: Any) -> Any:
 def _type_only(given: Any) -> Any:
     if not isinstance(given, Tensor):
         return given
-    made = stand_in(given._node.spec)
-    made._node.stand_for(given._node)
+    node, is_inner = given._node, SCOPE.get().is_nested  # where planning at each call is too slow
+    sharding = node.mesh and (
+        running.known_sharding(node)
+        or (running.replicated if is_inner else running.sharding_of)(node)
+    )
+    made = stand_in(node.spec, sharding)
+    made._node.stand_for(node)
     return made
 
 
@@ -135,9 +143,8 @@ class Module:
         try:
             result = self.record(call, args, named)
             changed = [tensor for tensor, _, _ in call.assigned.values()]
-            nodes = [
-                x._node for x in (*pytree.tree_leaves(result), *changed) if isinstance(x, Tensor)
-            ]
+            made = *pytree.tree_leaves(result), *changed, *call.effects
+            nodes = [x._node for x in made if isinstance(x, Tensor)]
             self._device = next((x.device for x in nodes if x.device), CPU)
             evaluation.settle(nodes, at_once=True)
         except BaseException:
@@ -157,7 +164,8 @@ class Module:
         """The IR at one level, for the arguments of the latest call."""
         from tessera_tvm.compiler.api import import_model
 
-        return import_model(self).lower(level, target=self._device.target)
+        with running.planning():
+            return import_model(self).lower(level, target=self._device.target)
 
     def _import_into_tessera(self, example_inputs: Any) -> Any:
         from tessera_tvm.lang.exporting import export

@@ -67,6 +67,9 @@ class Node:
     from_coordinate = False
     forgotten: Sequence[Callable[[], Node | None]] = ()  # what its lost history depended on
     streams: frozenset[Any] = frozenset()
+    mesh: Any = None  # if it is distributed
+    sharding: Any = None  # of a stand-in for such a tensor
+    is_urgent = False  # other ranks may wait for it, so it cannot wait to be read
 
     def __init__(self, spec: Spec) -> None:
         scope = SCOPE.get()
@@ -102,6 +105,12 @@ class Node:
                 self.from_gradient = True
             if x.from_coordinate:
                 self.from_coordinate = True
+            if x.is_urgent:
+                self.is_urgent = True
+            if x.mesh and x.mesh is not self.mesh:
+                if self.mesh and self.mesh != x.mesh:
+                    raise _apart(self, self.mesh, x.mesh)
+                self.mesh = x.mesh
             if x.streams:
                 self.streams |= x.streams
         self.depth, self.device = depth + added, device
@@ -117,12 +126,12 @@ class Node:
         self.numerics = NUMERICS.values[0]
 
 
-def _apart(node: Node, first: Device, second: Device) -> LaunchError:
+def _apart(node: Node, first: Any, second: Any) -> LaunchError:
     return LaunchError(
         f"{node.name} has one operand on {first} and another on {second}",
         code="E_LAUNCH_DEVICE_MISMATCH",
         where=node.place.location(),
-        hints="move one with .to(device)",
+        hints="move one with .to(device)" if isinstance(first, Device) else "use one mesh",
     )
 
 
@@ -137,8 +146,10 @@ def newest() -> Node | None:
 def applied(op: Op, inputs: tuple[Node, ...]) -> list[Node]:
     """A node for each result."""
     node = Node(op.results[0])
-    node.op, node.name = op, op.definition.name
+    node.op, node.name, node.mesh = op, op.definition.name, op.mesh
     node.follow(inputs)
+    if op.communicates or (node.mesh and node.mesh._is_live):
+        node.is_urgent = True
     if stream := SCOPE.get().stream:
         stream.admit(node)
     _newest.append(weakref.ref(node))

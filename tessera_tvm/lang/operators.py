@@ -58,6 +58,11 @@ class Definition:
     gradients: Callable[..., Any] | None = None
     gradient_passes: bool = False  # unchanged, to the first operand
     is_constant: bool = False  # to differentiation
+    # If it is linear in its first operand: the operator, and its parameters, for a gradient.
+    transpose: Callable[[Op], tuple[Definition, dict[str, Any]]] | None = None
+    axes: Callable[[Op], Any] | None = None  # along which it can be divided between ranks
+    placement: Callable[..., Any] | None = None  # the sharding that it asks for
+    communicates: bool = False
 
     def with_gradients(self, function: Callable[..., Any]) -> Callable[..., Any]:
         self.gradients = function
@@ -88,6 +93,20 @@ class Op:
     operands: tuple[Spec, ...]
     results: tuple[Spec, ...] = ()
     tape: Any = field(default=None, repr=False)  # if it stands for several operators
+    # If it is a gradient: of which operator, by which operands, and from which results.
+    origin: tuple[Op, tuple[int, ...], tuple[int, ...]] | None = field(default=None, repr=False)
+
+    @cached_property
+    def mesh(self) -> Any:
+        """That onto which it, or an operator within it, puts a tensor."""
+        inner = (op.mesh for op, _, _ in self.tape.steps) if self.tape else ()
+        return next(filter(None, inner), self.parameters.get("mesh"))
+
+    @cached_property
+    def communicates(self) -> bool:
+        """Whether it is, or holds, a collective that the user asked for."""
+        inner = self.tape.steps if self.tape else ()
+        return self.definition.communicates or any(op.communicates for op, _, _ in inner)
 
     @cached_property
     def trace(self) -> Trace:

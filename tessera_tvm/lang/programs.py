@@ -51,6 +51,16 @@ def _model(tape: Tape, device: Device) -> CompiledModel:
     return model
 
 
+def unallocated_bytes(tape: Tape, device: Device, numerics: str) -> int:
+    """What a run will add to its inputs and results. Only a first run takes an arena."""
+    token = NUMERICS.here.set(numerics)
+    try:
+        model = _model(tape, device)
+    finally:
+        NUMERICS.here.reset(token)
+    return 0 if model._library else model._artifact.arena_bytes
+
+
 def on_device(value: Any, device: Device) -> Any:
     """A GPU's memory is PyTorch's to allocate. Anything else is a NumPy array."""
     if device.target == "cpu" or device.emulated:

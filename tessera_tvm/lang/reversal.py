@@ -14,7 +14,7 @@ from tessera_tvm.lang.tape import Tape, Writer, as_op
 
 
 @lru_cache(maxsize=4096)
-def _pullback(op: Op, wanted: tuple[int, ...], given: tuple[int, ...]) -> Op:
+def pullback(op: Op, wanted: tuple[int, ...], given: tuple[int, ...]) -> Op:
     """From the operands and the gradients of the `given` results, to those of the `wanted`."""
     forward, count = op.definition, len(op.operands)
 
@@ -33,9 +33,8 @@ def _pullback(op: Op, wanted: tuple[int, ...], given: tuple[int, ...]) -> Op:
 
     operands = op.operands + tuple(op.results[n].gradient for n in given)
     results = tuple(op.operands[n].gradient for n in wanted)
-    return Op(
-        Definition(gradients, f"gradient of {forward.name}"), op.parameters, operands, results
-    )
+    definition = Definition(gradients, f"gradient of {forward.name}")
+    return Op(definition, op.parameters, operands, results, origin=(op, wanted, given))
 
 
 class _Sweep:
@@ -75,6 +74,12 @@ class _Sweep:
         seeds = [self.gradients[results[n]] for n in given]
         if op.definition.gradient_passes:
             self.accumulate(step, operands[:1], seeds)
+        elif op.definition.transpose:
+            definition, parameters = op.definition.transpose(op)
+            model = operands[:1] if definition.placement else ()
+            if 0 in wanted:
+                gradient = self.emit(step, definition, *seeds, *model, **parameters)
+                self.accumulate(step, operands[:1], [gradient])
         elif op.tape:  # a checkpoint; the copies keep its second run apart from its first
             count = op.parameters["recomputed"]
             copies = [self.emit(step, primitives.stored, x) for x in operands[:count]]
@@ -85,7 +90,7 @@ class _Sweep:
             self.run(steps)
         else:
             found = writer.add(
-                _pullback(op, wanted, given), (*operands, *seeds), hint, writer.places[step]
+                pullback(op, wanted, given), (*operands, *seeds), hint, writer.places[step]
             )
             self.accumulate(step, (operands[n] for n in wanted), found)
 

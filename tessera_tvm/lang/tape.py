@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from tessera_tvm.ir.hints import Hint
@@ -83,6 +84,19 @@ class Writer:
 
     def finish(self, outputs: Iterable[int]) -> Tape:
         return Tape(self.inputs, tuple(self.steps), tuple(outputs), tuple(self.places))
+
+
+@lru_cache(maxsize=128)
+def merged(tape: Tape) -> Tape:
+    """Flat, and with equal steps made once: a gradient repeats those of its function."""
+    (flat, outputs), writer = flattened(tape), Writer(tape.inputs)
+    values, made = list(range(len(tape.inputs))), dict[tuple[Op, tuple[int, ...]], range]()
+    for (op, reads, hint), place in zip(flat.steps, flat.places, strict=True):
+        key = op, tuple(values[x] for x in reads)
+        if key not in made:
+            made[key] = writer.add(*key, hint, place)
+        values += made[key]
+    return writer.finish(values[x] for x in outputs)
 
 
 def flattened(tape: Tape) -> tuple[Writer, list[int]]:

@@ -7,6 +7,7 @@ import math
 import re
 import weakref
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -15,8 +16,10 @@ import numpy as np
 from tessera_tvm import target
 from tessera_tvm.lang import dtypes, evaluation, primitives, programs
 from tessera_tvm.lang.nodes import CPU, Cell, Device, Node, applied, history
-from tessera_tvm.lang.operators import Definition, Spec, typed
+from tessera_tvm.lang.operators import Definition, Op, Spec, typed
 from tessera_tvm.lang.places import SCOPE, mistake, wrong_option
+from tessera_tvm.lang.sharding import placing, running
+from tessera_tvm.lang.sharding.values import Sharded
 from tessera_tvm.runtime.tensors import is_torch, to_numpy, to_torch
 
 
@@ -77,13 +80,23 @@ class Tensor:
         return self._node.layout
 
     @property
+    def mesh(self) -> Any:
+        """That across which it lies; None for a plain tensor."""
+        return self._node.mesh
+
+    @property
     def is_symbolic(self) -> bool:
         """Whether it only stands for a value."""
         return self._node.is_unbound
 
     def _value(self) -> Any:
+        """All of it, which for a sharded tensor takes every rank."""
         evaluation.evaluate([self._node])
-        return self._node.value()
+        known, mesh = self._node.value(), self._node.mesh
+        if mesh and known.sharding.used and mesh._own_point():
+            where = {"mesh": mesh, "sharding": running.replicated(self._node)}
+            return apply(placing.exactly, self, **where, reason="its values are read")._value()
+        return running.plain(known)
 
     def numpy(self) -> np.ndarray:
         """A copy of the values."""
@@ -108,7 +121,13 @@ class Tensor:
             return self if self._is_parameter else apply(primitives.identity, self)
         if isinstance(target.resolve(name, 1), target.CpuTarget) and place != CPU:
             raise wrong_option(f"there is no device {place}", 'use "cpu", or a GPU\'s target')
-        moved = value(programs.on_device(self.numpy(), place), self._node.spec.dtype, place)
+        evaluation.evaluate([self._node])
+        known = self._node.value()
+        array = programs.on_device(np.array(to_numpy(running.plain(known))), place)
+        if self._node.mesh:
+            moved = distributed(replace(known, shard=array), place)
+        else:
+            moved = value(array, self._node.spec.dtype, place)
         evaluation.forget(moved._node, history([self._node], lambda _: False))
         moved._is_parameter, moved._node.coordinate = self._is_parameter, self._node.coordinate
         moved._node.from_coordinate = self._node.from_coordinate
@@ -126,6 +145,10 @@ class Tensor:
             message = f"{old.spec} cannot be overwritten by {new._node.spec}"
             raise dtypes.wrong_dtype(message, "use `x = ...`, or convert it with .astype")
         new, call = cast(new, dtype), SCOPE.get().call
+        if old.mesh:
+            new = apply(
+                placing.like, new, self, reason="a tensor keeps its layout when overwritten"
+            )
         if is_update or self._is_parameter or (self._is_trained and new._node.from_gradient):
             if old.is_update and not (call or old.is_unbound):
                 evaluation.evaluate([old])  # or updates that nothing reads would pile up
@@ -136,6 +159,8 @@ class Tensor:
             call.note_assignment(self)
         self._point_at(new._node, new._cell)
         self._overwritten = new._node.serial
+        if new._node.is_urgent:
+            evaluation.settle([new._node])
         return self
 
     def _point_at(self, node: Node, cell: Cell) -> None:
@@ -211,7 +236,7 @@ class Tensor:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the values, on the CPU, and no history."""
         if self.is_symbolic and not self._node.inputs:
-            return stand_in, (self._node.spec,)
+            return stand_in, (self._node.spec, self._node.sharding)
         return (
             value,
             (self.numpy(), self._node.spec.dtype, CPU),
@@ -219,7 +244,9 @@ class Tensor:
         )
 
     def __repr__(self) -> str:
-        spec = self._node.spec
+        spec, mesh = self._node.spec, self._node.mesh
+        if mesh and (self._node.value() is None or self.size != 1):  # or it would need every rank
+            return f"Tensor({spec}, {running.sharding_of(self._node)}, on {mesh})"
         values = "symbolic" if self.is_symbolic else np.array2string(self.numpy(), prefix=" " * 7)
         return f"Tensor({values}, {spec}{f', on {self.device}' * (self.device != 'cpu')})"
 
@@ -231,10 +258,26 @@ def value(array: Any, dtype: str, device: Device | None) -> Tensor:
     return Tensor(node)
 
 
-def stand_in(spec: Spec, device: Device | None = None) -> Tensor:
-    node = Node(spec)
-    node.is_unbound, node.device = True, device
+def distributed(sharded: Sharded, device: Device | None) -> Tensor:
+    node = Node(sharded.spec)
+    node.data, node.device, node.mesh = sharded, device, sharded.sharding.mesh
     return Tensor(node)
+
+
+def stand_in(spec: Spec, sharding: Any = None) -> Tensor:
+    node = Node(spec)
+    node.is_unbound, node.sharding, node.mesh = True, sharding, sharding and sharding.mesh
+    return Tensor(node)
+
+
+def results_of(op: Op, inputs: tuple[Node, ...]) -> list[Tensor]:
+    """Within a module, a collective is carried out even if this rank has no use for its result."""
+    results = list(map(Tensor, applied(op, inputs)))
+    if op.communicates and (call := SCOPE.get().call):
+        kept = Tensor(Node(op.results[0]))  # which the user cannot overwrite
+        kept._node, kept._cell = results[0]._node, results[0]._cell
+        call.effects.append(kept)
+    return results
 
 
 def apply(definition: Definition, *operands: Tensor, **parameters: Any) -> Tensor:
@@ -246,10 +289,16 @@ def apply(definition: Definition, *operands: Tensor, **parameters: Any) -> Tenso
             wide = (cast(x, dtypes.carrier(x._node.spec.dtype)) for x in operands)
             result = apply(definition, *wide, **parameters)
             return cast(result, spec.dtype) if result._node.spec.dtype == "float32" else result
-    return Tensor(applied(typed(definition, specs, *parameters.items()), nodes)[0])
+    op = typed(definition, specs, *parameters.items())
+    return results_of(op, nodes)[0] if op.communicates else Tensor(applied(op, nodes)[0])
 
 
-_KEEPING_FP8 = (primitives.fp8, primitives.identity, primitives.stop_gradient)
+_KEEPING_FP8: tuple[Definition, ...] = (
+    primitives.fp8,
+    primitives.identity,
+    primitives.stop_gradient,
+)
+_KEEPING_FP8 += (placing.exactly, placing.like, placing.along)
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:

@@ -11,6 +11,7 @@ from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.ir import builder, ops
 from tessera_tvm.ir.types import numel
 from tessera_tvm.lang import dtypes
+from tessera_tvm.lang.axes import attention
 from tessera_tvm.lang.operands import as_tensor, dtype_of, floats, operator
 from tessera_tvm.lang.operators import Spec, primitive
 from tessera_tvm.lang.ops.elementwise import where
@@ -25,7 +26,7 @@ def _result(query: Spec, _key: Spec, value: Spec, *_mask: Spec, **_: Any) -> Spe
     return Spec(query.dtype, (*query.shape[:-1], value.shape[-1]))
 
 
-@primitive(_result)
+@primitive(_result, axes=attention)
 def _flash_attention(
     query: Any, key: Any, value: Any, *masks: Any, scale: float, causal: bool
 ) -> Any:

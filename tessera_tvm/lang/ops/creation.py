@@ -47,7 +47,7 @@ def from_dlpack(source: Any) -> Tensor:
     return value(foreign.contiguous().clone(), dtypes.named(foreign.dtype), device)
 
 
-def _shape(given: Any) -> tuple[Any, ...]:
+def checked_shape(given: Any) -> tuple[Any, ...]:
     sizes = [given] if isinstance(given, str) or not hasattr(given, "__iter__") else given
     shape = dims.as_shape(f"size{next(_unnamed)}" if x is None or x == "?" else x for x in sizes)
     if any(isinstance(size, int) and size < 0 for size in shape):
@@ -58,7 +58,7 @@ def _shape(given: Any) -> tuple[Any, ...]:
 @operator
 def tensor(shape: Any, dtype: Any = "fp32", layout: str = "row_major") -> Tensor:
     """A tensor whose values do not matter. With a symbolic size, it stands for an input."""
-    spec = Spec(dtypes.named(dtype), _shape(shape))
+    spec = Spec(dtypes.named(dtype), checked_shape(shape))
     made = zeros(spec.shape, dtype) if spec.is_static else stand_in(spec)
     return made if layout == "row_major" else layout_cast(made, layout)
 
@@ -66,7 +66,7 @@ def tensor(shape: Any, dtype: Any = "fp32", layout: str = "row_major") -> Tensor
 @operator
 def full(shape: Any, fill: Any, dtype: Any = None) -> Tensor:
     name = dtype_of(as_tensor(fill)) if dtype is None else dtypes.named(dtype)
-    spec = Spec(name, _shape(shape))
+    spec = Spec(name, checked_shape(shape))
     if isinstance(fill, Tensor | dims.Dim) or not spec.is_static:
         filler = number(fill, name) if type(fill) in NUMBER_KINDS else cast(as_tensor(fill), name)
         return broadcast_to(filler, spec.shape)
@@ -101,7 +101,11 @@ def parameter(array: Any, dtype: Any = None) -> Tensor:
     """A tensor to train: `parameters()` finds it, and `p -= step` is an update."""
 
     def make() -> Tensor:
-        made = from_numpy(array, dtype)
+        if isinstance(array, Tensor) and array.mesh:
+            made = array.astype(dtype or array.dtype)
+            made.assign(made)
+        else:
+            made = from_numpy(array, dtype)
         made._is_parameter = True
         return made
 

@@ -10,12 +10,14 @@ import torch
 import torch.nn.functional as F
 
 from tessera_tvm.lang import dtypes
+from tessera_tvm.lang.axes import divided, elementwise, linear
 from tessera_tvm.lang.dtypes import BOOL, COMPLEX, FLOAT, INTEGER, KINDS
 from tessera_tvm.lang.operands import alike, as_float32, as_tensor, dtype_of, operator
 from tessera_tvm.lang.operators import Definition, defined
 from tessera_tvm.lang.tensors import Tensor, apply, cast
 
 _MOST_FIXED_EXPONENT = 8
+_LINEAR = ("add", "subtract", "negative")
 
 
 def _applied(definition: Definition, operands: Any, least: int, most: int) -> Tensor:
@@ -29,6 +31,10 @@ def _applied(definition: Definition, operands: Any, least: int, most: int) -> Te
     return cast(result, dtype) if dtype_of(result) == dtype_of(tensors[0]) else result
 
 
+def _defined(formula: Any, name: str) -> Definition:
+    return defined(formula, name, axes=linear if name in _LINEAR else elementwise)
+
+
 def _named(name: str, function: Any) -> Callable[..., Tensor]:
     function.__name__ = function.__qualname__ = name
     return operator(function)
@@ -36,18 +42,18 @@ def _named(name: str, function: Any) -> Callable[..., Tensor]:
 
 def _unary(name: str, formula: Any, least: int = FLOAT, most: int = FLOAT) -> Callable[..., Tensor]:
     """Operands are promoted to the kind `least`, and refused beyond `most`."""
-    definition = defined(formula, name)
+    definition = _defined(formula, name)
     return _named(name, lambda x: _applied(definition, (x,), least, most))
 
 
 def _binary(name: str, formula: Any, least: int = BOOL, most: int = FLOAT) -> Callable[..., Tensor]:
-    definition = defined(formula, name)
+    definition = _defined(formula, name)
     return _named(name, lambda a, b: _applied(definition, (a, b), least, most))
 
 
 def _comparison(name: str, formula: Any, most: int = FLOAT) -> Callable[..., Tensor]:
     """A number is rounded as the tensor was, so a narrow float that holds 0.1 equals 0.1."""
-    definition = defined(formula, name)
+    definition = _defined(formula, name)
 
     def compare(a: Any, b: Any) -> Tensor:
         tensors, dtype = alike(name, (a, b))
@@ -100,6 +106,7 @@ conj = _unary("conj", lambda x: x.conj().clone(), BOOL, COMPLEX)
 _power = _binary("power", torch.pow, INTEGER)
 
 
+@divided(elementwise)
 @defined
 def _fixed_power(x: Any, exponent: float) -> Any:
     return x**exponent
@@ -115,7 +122,7 @@ def power(base: Any, exponent: Any) -> Tensor:
     return apply(_fixed_power, x, exponent=exponent if exponent % 1 else int(exponent))
 
 
-_where = defined(torch.where)
+_where = defined(torch.where, axes=elementwise)
 
 
 @operator

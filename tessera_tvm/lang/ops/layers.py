@@ -13,6 +13,8 @@ import torch
 from tessera_tvm.compiler.api import import_model
 from tessera_tvm.frontends.ops import sorting
 from tessera_tvm.lang import dims, dtypes, evaluation
+from tessera_tvm.lang.axes import divided
+from tessera_tvm.lang.axes import rows as by_rows
 from tessera_tvm.lang.modules import Module, owned
 from tessera_tvm.lang.operands import as_tensor, axis_of, dtype_of, floats, operator, widened
 from tessera_tvm.lang.operators import Spec, defined, primitive
@@ -155,6 +157,7 @@ def router(
     return owned((kind, k, seed), lambda: Router(kind, k or usual, None, seed))
 
 
+@divided(by_rows)
 @defined
 def _is_among_largest(logits: Any, k: int) -> Any:
     return (logits.topk(k).indices[..., None] == torch.arange(logits.shape[-1])).any(-2)

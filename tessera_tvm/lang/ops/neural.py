@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tessera_tvm.lang import dtypes
+from tessera_tvm.lang.axes import divided, examples, rows
 from tessera_tvm.lang.operands import as_tensor, axis_of, dtype_of, floats, operator, widened
 from tessera_tvm.lang.operators import defined
 from tessera_tvm.lang.ops.elementwise import where
@@ -15,7 +16,7 @@ from tessera_tvm.lang.ops.shaping import as_indices
 from tessera_tvm.lang.places import choice, mistake
 from tessera_tvm.lang.tensors import Tensor, apply, cast
 
-_SOFTMAX, _LOG_SOFTMAX = defined(torch.softmax), defined(torch.log_softmax)
+_SOFTMAX, _LOG_SOFTMAX = (defined(x, axes=rows) for x in (torch.softmax, torch.log_softmax))
 
 
 @operator
@@ -31,6 +32,7 @@ def log_softmax(x: Any, axis: int = -1) -> Tensor:
     return apply(_LOG_SOFTMAX, x, dim=axis_of(x, axis))
 
 
+@divided(rows)
 @defined
 def _layernorm(x: Any, eps: float) -> Any:
     return F.layer_norm(x, x.shape[-1:], eps=eps)
@@ -54,6 +56,7 @@ def layernorm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -
     return result if bias is None else result + bias
 
 
+@divided(examples)
 @defined
 def _cross_entropy(logits: Any, labels: Any) -> Any:
     return -logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0]

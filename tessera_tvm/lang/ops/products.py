@@ -8,6 +8,7 @@ import torch
 
 from tessera_tvm.ir.types import numpy_dtype
 from tessera_tvm.lang import dims, dtypes
+from tessera_tvm.lang.axes import contraction, divided, product, rows
 from tessera_tvm.lang.dtypes import COMPLEX, INTEGER, KINDS, NAMES
 from tessera_tvm.lang.operands import alike, as_tensor, axis_of, dtype_of, operator
 from tessera_tvm.lang.operators import Definition, defined
@@ -31,7 +32,7 @@ def _product(definition: Definition, operands: Any, accumulate: Any, **parameter
     return result if is_integer else cast(result, dtype)
 
 
-_MATMUL = defined(torch.matmul)
+_MATMUL = defined(torch.matmul, axes=product)
 
 
 @operator
@@ -48,6 +49,7 @@ def matmul(a: Any, b: Any, tile_shape: Any = None, accumulate: Any = None) -> Te
         return _product(_MATMUL, (a, b), accumulate)
 
 
+@divided(contraction)
 @defined
 def _einsum(*operands: Any, equation: str) -> Any:
     return torch.einsum(equation, *operands).to(operands[0].dtype)
@@ -58,7 +60,7 @@ def einsum(equation: str, *operands: Any, accumulate: Any = None) -> Tensor:
     return _product(_einsum, operands, accumulate, equation=equation)
 
 
-_FFT, _IFFT = defined(torch.fft.fft, "fft"), defined(torch.fft.ifft, "ifft")
+_FFT, _IFFT = defined(torch.fft.fft, "fft", axes=rows), defined(torch.fft.ifft, "ifft", axes=rows)
 
 
 def _transform(definition: Definition, given: Any, n: Any, axis: int, norm: str) -> Tensor:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from tessera_tvm.frontends.ops import random
+from tessera_tvm.frontends.ops import random, shapes
+from tessera_tvm.frontends.ops.promotion import add, mul
 from tessera_tvm.ir import builder
 from tessera_tvm.lang import dims, dtypes
+from tessera_tvm.lang.axes import elementwise
 from tessera_tvm.lang.operands import as_tensor, dtype_of, floats, operator
 from tessera_tvm.lang.operators import Spec, primitive
 from tessera_tvm.lang.ops.creation import zeros
@@ -16,9 +18,16 @@ from tessera_tvm.lang.places import wrong_option
 from tessera_tvm.lang.tensors import Tensor, apply, cast
 
 
-@primitive(lambda _seed, like, kind, dtype: Spec(dtype, like.shape), is_constant=True)
-def _random(seed: Any, like: Any, kind: str, dtype: str) -> Any:
-    return getattr(random, kind)(random.derive(seed, 0), builder.shape(like), dtype)
+@primitive(lambda _, like, dtype, **__: Spec(dtype, like.shape), is_constant=True, axes=elementwise)
+def _random(seed: Any, like: Any, kind: str, dtype: str, whole: Any, start: Any) -> Any:
+    """A shard, which begins at `start` of the `whole` shape, counts its positions as that does."""
+    sizes, positions = builder.shape(like), None
+    if any(type(n) is int and n != size for n, size in zip(whole, sizes, strict=True)):
+        positions = builder.scalar(0, "int64")
+        for axis, (n, size, first) in enumerate(zip(whole, sizes, start, strict=True)):
+            own = add(shapes.iota(size, len(sizes) - 1 - axis), first)
+            positions = add(mul(positions, n if type(n) is int else size), own)
+    return getattr(random, kind)(random.derive(seed, 0), sizes, dtype, positions)
 
 
 def _drawn(kind: str, shape: Any, seed: Any, dtype: Any) -> Tensor:
@@ -30,7 +39,9 @@ def _drawn(kind: str, shape: Any, seed: Any, dtype: Any) -> Tensor:
             f"random numbers cannot be {dtypes.NAMES[name]}", "draw fp32, and convert"
         )
     like = broadcast_to(zeros((), "bool"), dims.as_shape(shape))
-    return apply(_random, cast(key, "int64"), like, kind=kind, dtype=name)
+    return apply(
+        _random, cast(key, "int64"), like, kind=kind, dtype=name, whole=like.shape, start=()
+    )
 
 
 @operator

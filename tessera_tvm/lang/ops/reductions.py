@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tessera_tvm.lang import dtypes
+from tessera_tvm.lang.axes import reduction, rows
 from tessera_tvm.lang.dtypes import COMPLEX, FLOAT, KINDS
 from tessera_tvm.lang.operands import alike, as_tensor, axis_of, dtype_of, operator, widened
 from tessera_tvm.lang.operators import Definition, defined
@@ -24,13 +25,13 @@ def _axes(x: Tensor, axis: Any) -> tuple[int, ...]:
     return tuple(axes)
 
 
-def _over(name: str, formula: Callable[..., Any]) -> Definition:
+def _over(name: str, formula: Callable[..., Any], combine: str | None = None) -> Definition:
     """To PyTorch no axes means all of them, so there is always one more to reduce."""
 
     def reduce(x: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
         return formula(x, axes, keepdims) if axes else formula(x[None], (0,), False)
 
-    return defined(reduce, name)
+    return defined(reduce, name, axes=reduction(combine))
 
 
 def _exact_sum(x: Any, axes: Any, keepdims: bool) -> Any:
@@ -52,10 +53,10 @@ def _product(x: Any, axes: Any, keepdims: bool) -> Any:
     return x
 
 
-_SUM = _over("reduce_sum", lambda x, *how: x.sum(*how, dtype=x.dtype))
+_SUM = _over("reduce_sum", lambda x, *how: x.sum(*how, dtype=x.dtype), "sum")
 _STABLE_SUM, _PRODUCT = _over("reduce_sum", _exact_sum), _over("reduce_prod", _product)
-_MAX, _MIN = _over("reduce_max", torch.amax), _over("reduce_min", torch.amin)
-_ALL, _ANY = _over("reduce_all", torch.all), _over("reduce_any", torch.any)
+_MAX, _MIN = _over("reduce_max", torch.amax, "max"), _over("reduce_min", torch.amin, "min")
+_ALL, _ANY = _over("reduce_all", torch.all, "min"), _over("reduce_any", torch.any, "max")
 
 
 @_STABLE_SUM.with_gradients
@@ -129,7 +130,8 @@ def reduce_any(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
     return _reduced(_ANY, cast(as_tensor(x), "bool"), axis, keepdims)
 
 
-_ARGMAX, _ARGMIN, _CUMSUM = defined(torch.argmax), defined(torch.argmin), defined(torch.cumsum)
+_ARGMAX, _ARGMIN = (defined(x, axes=reduction(None)) for x in (torch.argmax, torch.argmin))
+_CUMSUM = defined(torch.cumsum, axes=rows)
 
 
 @operator

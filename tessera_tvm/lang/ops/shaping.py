@@ -12,12 +12,25 @@ import torch.nn.functional as F
 
 from tessera_tvm import errors
 from tessera_tvm.lang import dims, dtypes
+from tessera_tvm.lang.axes import (
+    block,
+    divided,
+    gathering,
+    linear,
+    padding,
+    reshaping,
+    rows,
+    stacking,
+    subscripting,
+    transposition,
+)
 from tessera_tvm.lang.operands import alike, as_tensor, axis_of, dtype_of, operator
 from tessera_tvm.lang.operators import defined, typed
 from tessera_tvm.lang.places import here, mistake
 from tessera_tvm.lang.tensors import Tensor, apply, cast
 
 
+@divided(reshaping)
 @defined
 def _reshape(x: Any, shape: Any) -> Any:
     return x.reshape(shape)
@@ -29,6 +42,7 @@ def reshape(x: Any, shape: Any) -> Tensor:
     return apply(_reshape, as_tensor(x), shape=dims.as_shape(shape))
 
 
+@divided(transposition)
 @defined
 def _transpose(x: Any, axes: Any) -> Any:
     return x.permute(axes)
@@ -42,6 +56,7 @@ def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
     return apply(_transpose, x, axes=tuple(order))
 
 
+@divided(linear)
 @defined
 def _broadcast_to(x: Any, shape: Any) -> Any:
     return x.expand(shape)
@@ -52,6 +67,7 @@ def broadcast_to(x: Any, shape: Any) -> Tensor:
     return apply(_broadcast_to, as_tensor(x), shape=dims.as_shape(shape))
 
 
+@divided(block)
 @defined
 def _slice(x: Any, starts: Any, sizes: Any) -> Any:
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
@@ -68,9 +84,14 @@ def slice(x: Any, starts: Any, sizes: Any) -> Tensor:
     if not len(starts) == len(sizes) == x.ndim:
         message = f"{x._node.spec} cannot be sliced from {starts} by {sizes}"
         raise mistake(message, "give a start and a size for each axis")
+    spans = zip(starts, sizes, x.shape, strict=True)  # an axis that is taken whole may be sharded
+    sizes = tuple(
+        -1 if type(n) is int and (start, size) == (0, n) else size for start, size, n in spans
+    )
     return apply(_slice, x, starts=starts, sizes=sizes)
 
 
+@divided(rows)
 @defined
 def _concat(*parts: Any, axis: int) -> Any:
     if len({part.ndim for part in parts}) > 1:  # PyTorch would skip an empty one
@@ -78,6 +99,7 @@ def _concat(*parts: Any, axis: int) -> Any:
     return torch.cat(parts, axis)
 
 
+@divided(stacking)
 @defined
 def _stack(*parts: Any, axis: int) -> Any:
     return torch.stack(parts, axis)
@@ -100,6 +122,7 @@ def stack(tensors: Sequence[Any], axis: int = 0) -> Tensor:
     return apply(_stack, *_parts("stack", tensors), axis=axis)
 
 
+@divided(padding)
 @defined
 def _pad(x: Any, fill: Any, widths: Any) -> Any:
     is_inside = F.pad(torch.ones_like(x, dtype=torch.bool), widths)
@@ -136,6 +159,7 @@ def as_indices(name: str, given: Any, size: Any, lowest: Any) -> Tensor:
     return cast(indices, "int64")
 
 
+@divided(gathering)
 @defined
 def _gather(x: Any, indices: Any, axis: int) -> Any:
     return x[(*[builtins.slice(None)] * axis, indices.flatten())].reshape(
@@ -151,6 +175,7 @@ def gather(x: Any, indices: Any, axis: int = 0) -> Tensor:
     return apply(_gather, x, as_indices("gather", indices, size, 0 - size), axis=axis)
 
 
+@divided(subscripting)
 @defined
 def _subscript(x: Any, *indices: Any, key: Any) -> Any:
     rest = iter(indices)
@@ -162,6 +187,7 @@ def _subscript(x: Any, *indices: Any, key: Any) -> Any:
     ]
 
 
+@divided(rows)
 @defined
 def _flip(x: Any, axes: Any) -> Any:
     return x.flip(axes)

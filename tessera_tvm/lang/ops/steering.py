@@ -17,7 +17,7 @@ from tessera_tvm.lang.operands import as_tensor, dtype_of, operator
 from tessera_tvm.lang.operators import Spec, primitive
 from tessera_tvm.lang.ops.shaping import transpose
 from tessera_tvm.lang.places import SCOPE, choice, mistake, scoped, wrong_option
-from tessera_tvm.lang.tape import is_step, record
+from tessera_tvm.lang.sharding import running
 from tessera_tvm.lang.tensors import Tensor, apply
 from tessera_tvm.runtime.listing import Listing
 
@@ -90,16 +90,21 @@ def stop_gradient(x: Any) -> Tensor:
     return apply(primitives.stop_gradient, as_tensor(x))
 
 
+def program_behind(node: nodes.Node) -> Any:
+    tape, inputs = running.pending_tape(node)
+    return programs.program_of(
+        running.localized(tape, list(map(running.known_sharding, inputs)))[0]
+    )
+
+
 def inspect(x: Any = None, level: str = "graph", *, show: bool = True) -> Listing:
     """Show and return a tensor's IR; given only a level, the newest tensor's."""
     x, level = (None, x) if isinstance(x, str) else (x, level)
     if x is not None and not isinstance(x, Tensor) and hasattr(x, "inspect"):
         listing = x.inspect(level)
     elif node := nodes.newest() if x is None else as_tensor(x)._node:
-        behind = nodes.history([node], lambda y: y is not node and y.value() is not None)
-        steps = [y for y in behind if is_step(y) and (y is node or y.value() is None)]
-        program = programs.program_of(record(steps, [node])[0])
-        listing = program.lower(level, target=(node.device or nodes.CPU).target)
+        with running.planning():
+            listing = program_behind(node).lower(level, target=(node.device or nodes.CPU).target)
     else:
         raise wrong_option("there is no tensor to inspect", "give one")
     return display.show(listing) if show else listing

@@ -1,0 +1,1 @@
+"""Tensors that lie across a mesh of ranks."""

@@ -1,0 +1,118 @@
+"""Pipelines. Each stage's work lies at one index of a mesh axis, and the rest follows."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch.utils import _pytree as pytree
+
+from tessera_tvm.lang import evaluation
+from tessera_tvm.lang.operands import as_tensor, operator
+from tessera_tvm.lang.ops.shaping import concat, stack
+from tessera_tvm.lang.parameters import parameters_in
+from tessera_tvm.lang.places import SCOPE, inside, mistake, scoped, wrong_option
+from tessera_tvm.lang.sharding import creation, placing, running
+from tessera_tvm.lang.sharding.layouts import whole
+from tessera_tvm.lang.sharding.mesh import Mesh, required
+from tessera_tvm.lang.tensors import Tensor, apply
+
+
+def _micro_batch(x: Tensor, number: int, count: int) -> Tensor:
+    """Every count-th example if they divide evenly, which keeps a sharded batch where it is."""
+    size, *rest = x.shape
+    if size % count:
+        return x[size * number // count : size * (number + 1) // count]
+    return x.reshape(size // count, count, *rest)[:, number]
+
+
+def _joined(parts: Sequence[Tensor], size: int) -> Tensor:
+    if not all(x.ndim for x in parts) or sum(x.shape[0] for x in parts) != size:
+        message = f"the last stage gives {parts[0]._node.spec} for a part of {size} examples"
+        raise mistake(message, "return a row for each example, and reduce them afterwards")
+    if size % len(parts):
+        return concat(parts)
+    return stack(parts, 1).reshape(size, *parts[0].shape[1:])
+
+
+class Pipeline:
+    """What `dist.pipeline` returns."""
+
+    def __init__(self, stages: list[Any], mesh: Mesh, axis: int, micro_batches: int) -> None:
+        self._stages, self._mesh, self._axis, self._count = stages, mesh, axis, micro_batches
+        self._owners = [n * mesh._sizes[axis] // len(stages) for n in range(len(stages))]
+
+    def _place_parameters(self) -> None:
+        """One that several ranks' stages share stays with all of them."""
+        stages = zip(self._stages, self._owners, strict=True)
+        pairs = dict.fromkeys((x, owner) for stage, owner in stages for x in parameters_in(stage))
+        counts = Counter(x for x, _ in pairs)
+        for x, owner in (pair for pair in pairs if counts[pair[0]] == 1):
+            node = x._node
+            own = running.sharding_of(node) if node.mesh else whole(self._mesh, node.spec)
+            want = placing.along.placement(node.spec, own, self._mesh, self._axis, None, owner, "")  # type: ignore[misc]
+            moved = creation.placed(x, want, "a stage holds its own parameters")
+            x._point_at(moved._node, moved._cell)
+
+    def _through(self, values: Any) -> Any:
+        for number, (stage, owner) in enumerate(zip(self._stages, self._owners, strict=True)):
+            where = {"mesh": self._mesh, "axis": self._axis, "dim": None, "owner": owner}
+            with inside(f"stages.{number}"):
+                leaves, nesting = pytree.tree_flatten(values)
+                reason = f"stage {number} of the pipeline takes it"
+                leaves = [
+                    apply(placing.along, as_tensor(x), **where, reason=reason) for x in leaves
+                ]
+                result = stage(*nesting.unflatten(leaves))
+            values = result if type(result) is tuple else (result,)
+        return result
+
+    def __call__(self, *inputs: Any) -> Any:
+        leaves, nesting = pytree.tree_flatten(inputs)
+        tensors = list(map(as_tensor, leaves))
+        sizes = {x.shape[:1] for x in tensors}
+        if len(sizes) != 1 or [type(n) for n in itertools.chain(*sizes)] != [int]:
+            given = ", ".join(str(x._node.spec) for x in tensors) or "no input"
+            raise mistake(f"a pipeline cannot take {given}", "start each with one fixed batch size")
+        ((size,),) = sizes
+        count = max(min(self._count, size), 1)
+        with scoped(is_nested=True):
+            parts = [
+                self._through(nesting.unflatten([_micro_batch(x, n, count) for x in tensors]))
+                for n in range(count)
+            ]
+            result = pytree.tree_map(lambda *each: _joined(each, size), *parts)
+            del parts
+        evaluation.settle([x._node for x in pytree.tree_leaves(result)])
+        return result
+
+    def parameters(self) -> list[Tensor]:
+        return parameters_in(self._stages)
+
+    def __repr__(self) -> str:
+        return f"<pipeline of {len(self._stages)} stages, in {self._count} micro-batches>"
+
+
+@operator
+def pipeline(
+    stages: Iterable[Callable[..., Any]],
+    mesh: Mesh | None = None,
+    axis: str = "pp",
+    micro_batches: int = 1,
+) -> Pipeline:
+    """A layer that calls the stages in turn, spread along a mesh axis, and moves their parameters.
+
+    Its inputs are cut along their first axis into micro-batches, which follow each other through.
+    A stage takes what the last returned; a tuple as several arguments.
+    """
+    listed, mesh = list(stages), required(mesh)
+    if not listed or not all(map(callable, listed)):
+        raise wrong_option("a pipeline needs stages", "give a list of layers or functions")
+    if type(micro_batches) is not int or micro_batches < 1:
+        raise wrong_option(f"there cannot be {micro_batches!r} micro-batches", "use 1 or more")
+    made = Pipeline(listed, mesh, mesh._axis(axis), micro_batches)
+    if not SCOPE.get().is_nested:
+        made._place_parameters()
+    return made
