@@ -80,7 +80,7 @@ def barrier(axis: Any = None, *, mesh: Mesh | None = None) -> None:
         ranks = tuple(range(world_size())) if is_all else required(mesh)._peers(axis)
         evaluation.evaluate((), with_exchanges=True)
         if len(ranks) > 1:
-            collectives.barrier(ranks, str(here().location()))
+            collectives.barrier(ranks, str(here().location()).rpartition("/")[2])
 
 
 def deterministic() -> Choice:

@@ -16,7 +16,15 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.errors import ExportError
-from tessera_tvm.frontends.torch import attributes, dynamic, loading, locations, symbolic, trees
+from tessera_tvm.frontends.torch import (
+    attributes,
+    dtensors,
+    dynamic,
+    loading,
+    locations,
+    symbolic,
+    trees,
+)
 from tessera_tvm.frontends.torch.tensors import as_example
 from tessera_tvm.frontends.torch.training import check_mode
 
@@ -131,6 +139,7 @@ def _trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
         program = attributes.export_with_state(
             module, lambda: dynamic.with_widest_ranges(once, dims)
         )
+        dtensors.localize(program)
     except ExportError:
         raise
     except Exception as error:
@@ -153,6 +162,7 @@ def _export_once(
         module.register_forward_pre_hook(as_given, prepend=True, with_kwargs=True),
         locations.recording_user_lines(),
         symbolic.any_length(),
+        dtensors.exportable(module),
         dynamic.naming_keywords(module, bound),
         module.register_forward_hook(lambda _, __, result: trees.exportable(result)),
         warnings.catch_warnings(),

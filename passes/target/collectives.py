@@ -25,7 +25,7 @@ def emit(calls: Calls, call: Any, source: Any, target: Any) -> None:
         "root": int(call.attrs.get("root", -1)),
         "axes": len(agreed),
         "on_gpu": calls.on_gpu and not calls.emulated,
-        "where": str(location(call.span)),
+        "where": str(location(call.span)).rpartition("/")[2],
     }
     values = [source, target, *buffer_bytes(call), *agreed, *splits]
     numbers = calls.loops.local("numbers", "int64", len(values))

@@ -6,9 +6,11 @@ each rank that gives up reports to the store. At fault is one that was awaited, 
 
 from __future__ import annotations
 
+import contextlib
 import json
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tessera_tvm.comm.launch import named, polling
@@ -24,13 +26,15 @@ class Report(NamedTuple):
     timeout: float = 0.0  # if it ran out
 
 
+def _silent(reports: list[Report]) -> set[int]:
+    return {rank for x in reports for rank in x.awaited} - {x.rank for x in reports}
+
+
 def _verdict(reports: list[Report], is_host_silent: bool) -> Report:
     if known := next((x for x in reports if x.code), None):
         return known
     own, heard = reports[0], {x.rank for x in reports}
-    silent = {rank for x in reports for rank in x.awaited} - heard
-    if is_host_silent and 0 not in heard:
-        silent = {0}
+    silent = {0} if is_host_silent and 0 not in heard else _silent(reports)
     witness = next((x for x in reports if silent.intersection(x.awaited)), own)
     timeout = max(x.timeout for x in reports)
     if not silent:
@@ -45,28 +49,37 @@ def _verdict(reports: list[Report], is_host_silent: bool) -> Report:
     return Report(own.rank, "E_DESYNC" if is_tangled else "E_TIMEOUT_COMM", text)
 
 
-def hold(store: Any, own: Report, seconds: float, is_in_rank_0: bool) -> tuple[str, str]:
+def _is_plain(reports: list[Report]) -> bool:
+    """A rank reports before it closes its connections, so without a timeout someone has died."""
+    has_died = len(_silent(reports)) == 1 and not any(x.timeout for x in reports)
+    return has_died or any(x.code for x in reports)
+
+
+def hold(
+    store: Any, own: Report, close: Callable[[], None], seconds: float, is_in_rank_0: bool
+) -> tuple[str, str]:
     """The code and the message, which every rank that still can will repeat."""
-    reports, answers = [own], list[float]()
+    reports, reported, concluded = [own], threading.Event(), threading.Event()
 
     def listen() -> None:
-        try:
+        with contextlib.suppress(RuntimeError):
             store.append(KEY, json.dumps(own) + "\n")
-            for _ in polling(0.8 * seconds):
-                heard = (Report(*json.loads(line)) for line in store.get(KEY).splitlines())
-                reports[1:] = heard
-                answers.append(time.monotonic())
-                if any(x.code for x in reports):
-                    return
+            reported.set()
+            for _ in polling(0.7 * seconds):
+                reports[1:] = [Report(*json.loads(x)) for x in store.get(KEY).splitlines()]
+                if _is_plain(reports):
+                    break
+            concluded.set()
             store.append(KEY, json.dumps(_verdict(reports, False)) + "\n")
-        except RuntimeError:
-            answers.clear()
+        reported.set()
 
     # The store's host may be the rank that has frozen, and then no call to it returns.
     listener = threading.Thread(target=listen, daemon=True)
     listener.start()
-    listener.join(seconds)
+    reported.wait(0.1 * seconds)
+    close()
+    listener.join(0.8 * seconds)
     if is_in_rank_0 and own.rank == 0:
         time.sleep(seconds / 4)  # for the others to read the verdict
-    verdict = _verdict(list(reports), is_in_rank_0 and (listener.is_alive() or not answers))
+    verdict = _verdict(list(reports), is_in_rank_0 and not concluded.is_set())
     return verdict.code, verdict.text

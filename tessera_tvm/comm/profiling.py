@@ -59,7 +59,7 @@ class Timeline(display.Displayed):
             [
                 *(call.kind, named(call.ranks), str(count), scaled(size, "B")),
                 *(f"{n / 1e6:.2f}" for n in times),
-                *(call.reason, call.where.rpartition("/")[2]),
+                *(call.reason, call.where),
             ]
             for call, (count, size, *times) in self._totals.items()
         ]

@@ -126,8 +126,8 @@ class World:
         self._give_up(Report(self.me.rank, code, message))
 
     def _give_up(self, own: Report) -> NoReturn:
-        self._groups.clear()
-        code, message = inquest.hold(self._store, own, self._grace, hosts_store())
+        close = self._groups.clear
+        code, message = inquest.hold(self._store, own, close, self._grace, hosts_store())
         self._failure = self.error(code, message)
         raise self.error(code, message) from None
 

@@ -108,7 +108,9 @@ def _among(
         raise mistake(message, "pad it, or use dist.shard, whose shards may be unequal")
     if count == 1:
         return apply(primitives.identity, x)
-    words = [asked, *(f"{x} {n}" for x, n in (("split", split), ("join", join)) if n is not None)]
+    words = [asked] * (asked != kind) + [
+        *(f"{x} {n}" for x, n in (("split", split), ("join", join)) if n is not None)
+    ]
     if call:  # to tell it from an equal one, in a gradient's replay and between ranks
         call.exchanges[line.ranks] += 1
         words.append(f"call {call.exchanges[line.ranks]} of the module")

@@ -1,0 +1,127 @@
+"""What one plain process can say of a mesh."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+from torch.distributed.tensor import Replicate, Shard
+
+from benchmarks import memory
+from tessera_tvm import dist, graph, op, tensor
+from tessera_tvm.dist import ShardSpec
+from tessera_tvm.errors import TesseraError
+from tessera_tvm.lang.operators import Spec
+from tessera_tvm.lang.sharding import layouts, routes
+from tests.lang.kit import next_line, normal
+
+
+def test_two_terabytes_are_planned_and_refused_without_allocating():
+    mesh = dist.Mesh(axes=["tp", "pp", "dp"], devices=range(72))
+    layout = ShardSpec(partition=("row", "col"), mesh_axes=("tp", "pp"), block=(128, 128))
+    before = memory.reset_peak()
+    w = dist.tensor(shape=(1_000_000, 1_000_000), layout=layout, mesh=mesh, dtype="bf16")
+    assert mesh.shape == {"tp": 6, "pp": 4, "dp": 3}
+    assert "[833920:1000000, 750336:1000000]" in dist.inspect(w, show=False)
+    assert "83.4 GB" in graph.explain(w, show=False)
+    apply = graph.module(lambda x: op.relu(x @ w))
+    x = dist.tensor((8, 1_000_000), dtype="bf16")
+    report = str(graph.explain(apply, (x,), show=False))
+    assert "ranks 69-71" in report and "relu needs a sum whose terms lie along tp" in report
+    for run in (lambda: apply(x), w.numpy):
+        with pytest.raises(TesseraError, match=r"E_OOM.* TB"):
+            run()
+    assert memory.status("VmHWM") - before < 300e6
+
+
+def test_the_schedule_and_the_report_give_each_collective_its_bytes_and_reason():
+    dist.Mesh({"tp": 4})
+    up = dist.shard(normal(8, 32), [Shard(1)])
+    down = dist.shard(normal(32, 8), ShardSpec("row", "tp"))
+    block = graph.module(lambda x: op.tanh(op.relu(x @ up) @ down))
+    x = normal(16, 8)
+    expected = np.tanh(np.maximum(x @ normal(8, 32), 0) @ normal(32, 8))
+    np.testing.assert_allclose(block(x), expected, atol=1e-5)
+    (line,) = (x for x in str(block.inspect("schedule")).splitlines() if "tessera.all_" in x)
+    assert all(x in line for x in ("all_reduce", "512 bytes", "tanh needs a sum", "test_planning"))
+    rows = [x.split() for x in str(graph.explain(block, show=False)).splitlines()]
+    assert next(x for x in rows if x[:2] == ["ranks", "0-3"])[-3:] == ["768", "B", "1"]
+    with dist.deterministic():
+        assert "in rank order" in str(block.inspect("schedule"))
+
+
+def test_micro_batches_share_one_reduction_of_each_gradient():
+    dist.Mesh({"pp": 2, "dp": 2})
+    model = dist.pipeline([op.mlp(4, [], 4), op.mlp(4, [], 4)], micro_batches=3)
+
+    @graph.module
+    def gradients(x):
+        return graph.backward((model(x) ** 2).sum(), model.parameters())
+
+    x = dist.tensor((12, 4), [Replicate(), Shard(0)])
+    schedule = str(graph.dump_ir(gradients, (x,), "schedule", show=False))
+    assert (schedule.count("tessera.broadcast"), schedule.count("tessera.all_reduce")) == (6, 2)
+    assert "Collectives of other ranks" in graph.explain(gradients, (x,), show=False)
+
+
+def test_shards_tile_the_tensor_and_every_route_arrives():
+    chance, mesh = random.Random(0), dist.Mesh({"a": 3, "b": 2, "c": 2})
+    spec = Spec("float32", (7, 5))
+
+    def any_sharding():
+        axes = chance.sample(mesh.axes, chance.randrange(4))
+        layout = ShardSpec([chance.randrange(2) for _ in axes], axes, chance.choice([1, 2]))
+        return layouts.resolved(layout, mesh, spec)
+
+    for _ in range(200):
+        have, want, covered = any_sharding(), any_sharding(), np.zeros(spec.shape, int)
+        for point in itertools.product(*map(range, mesh.shape.values())):
+            covered[tuple(have.spans(spec.shape, point))] += 1
+        copies = np.prod([n for axis, n in enumerate(mesh.shape.values()) if axis not in have.used])
+        assert (covered == copies).all()
+        assert [have, *(x.after for x in routes.route(have, want))][-1] == want
+
+
+@pytest.mark.parametrize(
+    ("code", "mistake"),
+    [
+        ("E_TOPOLOGY", lambda: dist.Mesh({"a": 2, "b": 2}, range(6))),
+        ("E_INVALID_OPTION", lambda: dist.Mesh(["a", "a"])),
+        ("E_INVALID_OPTION", lambda: dist.Mesh(["a"], [0, 0])),
+        ("E_INVALID_OPTION", lambda: ShardSpec((0, 1), ("a",))),
+        ("E_INVALID_OPTION", lambda: dist.tensor((4, 4), ShardSpec((0, 1), ("a", "a")))),
+        ("E_INVALID_OPTION", lambda: dist.tensor((4,), ShardSpec(0, "z"))),
+        ("E_INVALID_OPTION", lambda: dist.tensor((4,), "row")),
+        ("E_SHAPE_MISMATCH", lambda: dist.tensor((4,), ShardSpec("head", "a"))),
+        ("E_SHAPE_MISMATCH", lambda: dist.tensor(("B",), ShardSpec(0, "a"))),
+        ("E_INVALID_OPTION", lambda: op.all_reduce([1.0], op="median")),
+        ("E_INVALID_OPTION", lambda: op.all_reduce([1.0], axis="z")),
+        ("E_INVALID_OPTION", lambda: dist.tensor_like(tensor.zeros(2))),
+        ("E_INVALID_OPTION", lambda: dist.init(timeout=0)),
+        ("E_SHAPE_MISMATCH", lambda: dist.pipeline([op.reduce_sum], axis="a")(normal(4, 2))),
+        ("E_LAUNCH_DEVICE_MISMATCH", lambda: dist.tensor(2) + dist.tensor(2, mesh=dist.Mesh("b"))),
+    ],
+)
+def test_a_mistake_is_refused_at_its_line(code, mistake):
+    with dist.Mesh({"a": 2}), pytest.raises(TesseraError) as found:
+        mistake()
+    assert (found.value.code, found.value.location.line) == (code, mistake.__code__.co_firstlineno)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"RANK": "2", "WORLD_SIZE": "2"},
+        {"RANK": "1"},
+        {"RANK": "0", "WORLD_SIZE": "two"},
+        {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "4"},
+        {"RANK": "0", "WORLD_SIZE": "2"},
+    ],
+)
+def test_a_broken_environment_is_named(variables, monkeypatch):
+    for name, value in ({"MASTER_PORT": ""} | variables).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(TesseraError, match=r"E_COMM_INIT: rank \d") as found:
+        line = next_line()
+        dist.barrier()
+    assert found.value.location.line == line
