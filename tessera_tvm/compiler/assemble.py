@@ -13,13 +13,14 @@ from tessera_tvm.compiler import progress
 from tessera_tvm.compiler.facts import kernel_facts
 from tessera_tvm.compiler.link import find_compiler, link
 from tessera_tvm.compiler.lowering import Lowering
+from tessera_tvm.compiler.machines import machine_of
 from tessera_tvm.errors import CompileError, TesseraError
 from tessera_tvm.ir.graph import Graph
 from tessera_tvm.ir.types import nbytes, numpy_dtype, type_shape
 from tessera_tvm.passes.target.calls import Layout
 from tessera_tvm.passes.target.gpu.code import check_tools
 from tessera_tvm.passes.verify import DTYPES
-from tessera_tvm.runtime.artifact import Artifact, Machine, allocate_weights
+from tessera_tvm.runtime.artifact import Artifact, allocate_weights
 from tessera_tvm.runtime.signature import Signature, TensorSpec
 from tessera_tvm.target import GpuTarget, Target
 
@@ -58,7 +59,7 @@ def assemble(lowering: Lowering) -> Artifact:
         tuple(np.array(imported.weights[name].array()) for _, name in imported.signature.state),
         code.layout.arena_bytes,
         tuple(code.layout.sites),
-        Machine(host.cpu, host.triple, host.features),
+        machine_of(host),
         lowering.trail,
         device,
         kernel_facts(lowering.modules["schedule"], code),
