@@ -105,6 +105,9 @@ def build_parser() -> argparse.ArgumentParser:
     doctor = subparsers.add_parser("doctor", help=diagnosis.doctor.__doc__)
     doctor.set_defaults(command=diagnosis.doctor)
     doctor.add_argument("--json", action="store_true", help="print one JSON object")
+    include = subparsers.add_parser("include", help=commands.include.__doc__)
+    include.set_defaults(command=commands.include)
+    include.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
 
@@ -146,7 +149,10 @@ def _add_input_options(parser: argparse.ArgumentParser) -> None:
 def _add_compile_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("compiling").add_argument
     add(
-        "--target", help="such as cpu (the default), cpu:x86-64-v3, cuda, cuda:sm_90 or rocm:gfx942"
+        "--target",
+        action="append",
+        help="such as cpu (the default), cpu:x86-64-v3, cuda, cuda:sm_90 or rocm:gfx942;"
+        " repeat it for one artifact with code for several CPUs",
     )
     add("--precision", help="tf32, fp16, bf16, int8, int8-weights or int4-weights")
     add("--keep-float32", action="append", metavar="LAYER", help="leave it out of --precision")

@@ -50,7 +50,7 @@ def compile_(args: Namespace) -> Facts:
     if args.verify:
         first_call(model, source, feeds, args, facts)
     model.save(path)
-    return facts | _saved(path)
+    return facts | {"targets": model.targets} | _saved(path)
 
 
 def run(args: Namespace) -> Facts:
@@ -119,6 +119,12 @@ def ir(args: Namespace) -> Facts:
     return {"model": source.name, "level": args.level, "text": str(listing)}
 
 
+def include(_: Namespace) -> Facts:
+    """Print the folder of the C++ header and its CMake package."""
+    folder = str(Path(tessera_tvm.__file__).with_name("include"))
+    return {"path": folder, "text": folder}
+
+
 def _explore(source: Source, feeds: list[Feed], args: Namespace) -> Facts:
     from tessera_tvm.explorer import builds, view
 
@@ -138,6 +144,8 @@ def _explore(source: Source, feeds: list[Feed], args: Namespace) -> Facts:
 def compile_options(args: Namespace) -> dict[str, Any]:
     """Those that were given, so that the defaults are the compiler's own."""
     options = {name: getattr(args, name, None) for name in _COMPILE_OPTIONS}
+    if args.target and len(args.target) == 1:
+        options["target"] = args.target[0]
     options["extra_passes"] = plugins.passes_of(plugins.open_all(args.plugin)) or None
     return {name: value for name, value in options.items() if value is not None}
 

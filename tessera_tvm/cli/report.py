@@ -56,6 +56,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[Any], Iterable[str]]]] = {
     "model": ("model", lambda name: [name]),
     "compile_seconds": ("compiled", lambda seconds: [f"in {seconds:.1f} s"]),
     "load_seconds": ("loaded", lambda seconds: [f"in {seconds:.2f} s"]),
+    "targets": ("targets", lambda names: [", ".join(names)]),
     "inputs": ("inputs", _arrays),
     "outputs": ("outputs", _arrays),
     "verified": ("verified", lambda v: ["against {reference}: error {error:.1e}".format(**v)]),

@@ -5,17 +5,20 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from tessera_tvm.compiler import progress
 from tessera_tvm.compiler.assemble import check_toolchain
 from tessera_tvm.compiler.cache import assemble_once
-from tessera_tvm.compiler.options import check_options
+from tessera_tvm.compiler.options import Options, check_options, check_targets, several
 from tessera_tvm.compiler.program import Program
 from tessera_tvm.errors import OptionError
 from tessera_tvm.frontends.sources import export_source
 from tessera_tvm.logging import LOG
 from tessera_tvm.passes.schedule import tuned
+from tessera_tvm.runtime import variants
+from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.model import CompiledModel, check_timeout
 
 Made = TypeVar("Made")
@@ -73,6 +76,7 @@ def compile(
         example_inputs: A tuple of arguments, or a dict of keyword arguments, to trace with.
         target: "cpu" for this machine, "cuda" or "rocm" for its GPU, one of those with the name of
             another ("cpu:znver4", "cuda:sm_90", "rocm:gfx942"), or a `tvm.target.Target`.
+            With a list of CPUs the model holds code for each, and uses the best that can run.
         dynamic_shapes: As `torch.export` takes them. An ONNX file's own just work.
         opt_level: 0 runs plain loops, 1 adds cleanup, vectors and threads, and 2 everything else.
             3 also tunes, for a few seconds, the kernels that have no tuning record yet.
@@ -89,26 +93,32 @@ def compile(
     Raises:
         TesseraError: With the phase that failed, the place in the model, and hints.
     """
-    options = check_options(
-        target,
-        opt_level,
-        disabled_passes,
-        extra_passes,
-        threads,
-        guards,
-        precision,
-        emulate,
-        keep_float32,
-    )
+    # These may be iterators, and every target needs them.
+    disabled, extra, kept = map(several, (disabled_passes, extra_passes, keep_float32))
+    wanted = [
+        check_options(one, opt_level, disabled, extra, threads, guards, precision, emulate, kept)
+        for one in check_targets(target)
+    ]
     check_timeout(timeout)
-    check_toolchain(options.target)
+    for options in wanted:
+        check_toolchain(options.target)
     program = import_model(source, example_inputs, dynamic_shapes=dynamic_shapes)
+    made: list[Artifact] = []
+    for options in wanted:
+        made.append(_sharing_weights(_build(program, options, example_inputs), made))
+    model = CompiledModel(variants.choose(made), threads, timeout)
+    LOG.info("compiled %r", model)
+    return _noted(model)
+
+
+def _build(program: Program, options: Options, example_inputs: Any) -> Artifact:
     if options.opt_level == 3 and tuned.CHOICE not in options.disabled:
         from tessera_tvm.tuning.api import tuned_briefly
 
-        artifact = tuned_briefly(program._imported, options, example_inputs)
-    else:
-        artifact = assemble_once(program._imported, options)
-    model = CompiledModel(artifact, threads, timeout)
-    LOG.info("compiled %r", model)
-    return _noted(model)
+        return tuned_briefly(program._imported, options, example_inputs)
+    return assemble_once(program._imported, options)
+
+
+def _sharing_weights(artifact: Artifact, earlier: list[Artifact]) -> Artifact:
+    equal = (x.weights for x in earlier if variants.same_bytes(x.weights, artifact.weights))
+    return replace(artifact, weights=next(equal, artifact.weights))

@@ -9,12 +9,14 @@ from typing import Any
 import tvm
 
 from tessera_tvm import config
+from tessera_tvm.compiler.machines import machine_of
 from tessera_tvm.errors import OptionError
 from tessera_tvm.modes import NUMERICS
 from tessera_tvm.passes.context import Context, Probe
 from tessera_tvm.passes.graph.precision import PRECISIONS, QUANTIZED
 from tessera_tvm.passes.pipeline import disabled_names
 from tessera_tvm.passes.schedule import decompose
+from tessera_tvm.runtime.host import architecture
 from tessera_tvm.runtime.model import resolve_threads
 from tessera_tvm.runtime.tuning.records import Lookup, kept
 from tessera_tvm.target import CpuTarget, GpuTarget, Target, resolve
@@ -70,7 +72,7 @@ def check_options(
             where="opt_level",
             hints=["use 0 (plain loops), 1 (no fusion), 2 (everything) or 3 (a search too)"],
         )
-    extra = _several(extra_passes)
+    extra = several(extra_passes)
     for candidate in extra:
         if not isinstance(candidate, tvm.transform.Pass):
             raise OptionError(
@@ -78,7 +80,7 @@ def check_options(
                 where="extra_passes",
                 hints=["give an instance, or wrap a function with tvm.transform.module_pass"],
             )
-    disabled = disabled_names(_several(disabled_passes))
+    disabled = disabled_names(several(disabled_passes))
     if config.is_set("TESSERA_DISABLE_FUSION"):
         disabled |= {"fuse"}
     if precision not in (None, *PRECISIONS):
@@ -87,12 +89,34 @@ def check_options(
             where="precision",
             hints=f"use None for the model's own, or one of {', '.join(PRECISIONS)}",
         )
+    if isinstance(target, list | tuple):
+        raise OptionError(
+            "only compile takes several targets", where="target", hints="give one of them"
+        )
     machine = _adjusted(resolve(target, resolve_threads(threads)), precision, bool(emulate))
-    layers = tuple(map(str, _several(keep_float32)))
+    layers = tuple(map(str, several(keep_float32)))
     options = Options(
         machine, int(opt_level), disabled, extra, bool(guards), precision, keep_float32=layers
     )
     return _reproducible(options, NUMERICS.get())
+
+
+def check_targets(target: Any) -> list[Any]:
+    """One target, or several CPUs. Of those that the same machines can run, the first is kept."""
+    if not isinstance(target, list | tuple):
+        return [target]
+    if len(target) == 1:
+        return list(target)
+    hint = 'give one target, or several CPUs: ["cpu:x86-64-v3", "cpu:x86-64-v4"]'
+    if not target:
+        raise OptionError("the list of targets is empty", where="target", hints=hint)
+    distinct: dict[Any, Any] = {}
+    for given in target:
+        if not isinstance(cpu := resolve(given, 1), CpuTarget):
+            message = f"{given} is a GPU, which needs an artifact of its own"
+            raise OptionError(message, where="target", hints=hint)
+        distinct.setdefault((architecture(cpu.triple), machine_of(cpu).features), given)
+    return list(distinct.values())
 
 
 def _reproducible(options: Options, numerics: str) -> Options:
@@ -135,7 +159,7 @@ def _adjusted(target: Target, precision: str | None, emulate: bool) -> Target:
     return target
 
 
-def _several(given: Any) -> tuple[Any, ...]:
+def several(given: Any) -> tuple[Any, ...]:
     if given is None:
         return ()
     return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)

@@ -95,6 +95,7 @@ class Artifact:
     device: DeviceCode | None = None
     kernels: tuple[KernelFacts, ...] = field(default=(), repr=False)
     numerics: str = "fast"  # the profile that it was compiled under
+    others: tuple[Artifact, ...] = field(default=(), repr=False)  # the model for other CPUs
 
 
 def allocate_weights(nbytes: int) -> np.ndarray:

@@ -10,12 +10,14 @@ import os
 import stat
 import struct
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from tessera_tvm.errors import ArtifactError, Location
+from tessera_tvm.runtime import variants
 from tessera_tvm.runtime.artifact import (
     Artifact,
     DeviceCode,
@@ -24,7 +26,7 @@ from tessera_tvm.runtime.artifact import (
     Machine,
     Site,
 )
-from tessera_tvm.runtime.files import replacing
+from tessera_tvm.runtime.files import path_name, replacing
 from tessera_tvm.runtime.listing import LEVELS
 from tessera_tvm.runtime.signature import (
     Parameter,
@@ -37,7 +39,7 @@ from tessera_tvm.runtime.signature import (
 from tessera_tvm.runtime.tensors import numpy_dtype
 
 MAGIC = b"\x89TESSERA"
-VERSION = 2  # adds code for a GPU; a model without any is written as version 1
+VERSION = 3  # the newest; a file has the oldest that can hold it
 
 # Magic, version, CRC-32 of all that follows the prefix, offset of the header, size of the file.
 _PREFIX = struct.Struct("<8sIIQQ")
@@ -78,17 +80,39 @@ def write(artifact: Artifact, path: str | os.PathLike[str], durable: bool = True
         _write_contents(artifact, file)
 
 
+class _Sections:
+    """Appends sections to a file, equal ones only once, and keeps their checksum."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.checksum = file, 0
+        self._written: list[tuple[int, Any]] = []
+
+    def add(self, data: Any, alignment: int = 1) -> tuple[int, int]:
+        for offset, earlier in self._written:
+            if not offset % alignment and variants.same_bytes(earlier, data):
+                return offset, len(data)
+        for part in (bytes(-self.file.tell() % alignment), data):
+            self.file.write(part)
+            self.checksum = zlib.crc32(part, self.checksum)
+        self._written.append((offset := self.file.tell() - len(data), data))
+        return offset, len(data)
+
+
 def _write_contents(artifact: Artifact, file: BinaryIO) -> None:
-    checksum = 0
-
-    def section(data: Any, alignment: int = 1) -> tuple[int, int]:
-        nonlocal checksum
-        for part in (bytes(-file.tell() % alignment), data):
-            file.write(part)
-            checksum = zlib.crc32(part, checksum)
-        return file.tell() - len(data), len(data)
-
     file.seek(_PREFIX.size)
+    sections = _Sections(file)
+    parts = [_write_variant(variant, sections.add) for variant in variants.best_first(artifact)]
+    header = {"variants": parts} if artifact.others else parts[0]
+    offset, size = sections.add(json.dumps(header).encode())
+    file.seek(0)
+    file.write(_PREFIX.pack(MAGIC, _version_of(header), sections.checksum, offset, offset + size))
+
+
+def _version_of(header: dict[str, Any]) -> int:
+    return 3 if "variants" in header else 2 if "device" in header else 1
+
+
+def _write_variant(artifact: Artifact, section: Callable[..., tuple[int, int]]) -> dict[str, Any]:
     header: dict[str, Any] = {
         "name": artifact.name,
         "signature": _encode(artifact.signature),
@@ -108,18 +132,22 @@ def _write_contents(artifact: Artifact, file: BinaryIO) -> None:
             "binaries": [section(zlib.compress(binary)) for binary in device.binaries],
             "ptx": [section(zlib.compress(text)) for text in device.ptx],
         }
-    offset, size = section(json.dumps(header).encode())
-    file.seek(0)
-    file.write(_PREFIX.pack(MAGIC, VERSION if device else 1, checksum, offset, offset + size))
+    return header
 
 
 def read(path: str | os.PathLike[str]) -> Artifact:
     """Check the whole file, and return an artifact whose weights are mapped from it."""
-    name = os.fspath(path)
+    name = path_name(path)
     contents = _map(name)
-    header_offset = _verify(contents, name)
+    version, header_offset = _verify(contents, name)
     try:
-        return _parse(contents, json.loads(bytes(contents[header_offset:])))
+        # The checksum leaves out the prefix, so the header has to agree with that.
+        if contents[header_offset] != ord("{"):
+            raise ValueError("the header is not where the prefix says")
+        header = json.loads(bytes(contents[header_offset:]))
+        if version != _version_of(header):
+            raise _damaged(name, f"its contents are not of format version {version}")
+        return variants.choose([_parse(contents, x) for x in header.get("variants", [header])])
     except (
         ValueError,
         LookupError,
@@ -146,6 +174,7 @@ def _map(name: str) -> memoryview:
         raise ArtifactError(
             f"cannot read {name}: {error.strerror or error}",
             code="E_ARTIFACT_IO",
+            where=name,
             hints="give the path of a file that model.save or `tessera compile` wrote",
         ) from error
 
@@ -160,11 +189,12 @@ def _checksum(contents: Any) -> int:
     return checksum
 
 
-def _verify(contents: memoryview, name: str) -> int:
-    """Check the prefix and the checksum, and return the offset of the header."""
+def _verify(contents: memoryview, name: str) -> tuple[int, int]:
+    """Check the prefix and the checksum, and return the version and the offset of the header."""
     if not MAGIC.startswith(contents[: len(MAGIC)]):
         raise ArtifactError(
             f"{name} is not a Tessera artifact",
+            where=name,
             hints="if it is an ONNX or PyTorch model, pass it to compile rather than load",
         )
     if len(contents) < _PREFIX.size:
@@ -173,6 +203,7 @@ def _verify(contents: memoryview, name: str) -> int:
     if not 1 <= version <= VERSION:
         raise ArtifactError(
             f"{name} has format version {version}, but this release reads up to version {VERSION}",
+            where=name,
             hints="compile the model again, or load it with the release that saved it",
         )
     if len(contents) != size:
@@ -180,7 +211,7 @@ def _verify(contents: memoryview, name: str) -> int:
         raise _damaged(name, f"it is {fault}, with {len(contents):,} bytes in place of {size:,}")
     if _checksum(contents) != checksum:
         raise _damaged(name, "its checksum does not match")
-    return header_offset
+    return version, header_offset
 
 
 def _parse(contents: memoryview, header: dict[str, Any]) -> Artifact:
@@ -218,7 +249,8 @@ def _parse(contents: memoryview, header: dict[str, Any]) -> Artifact:
 
 
 def _damaged(name: str, how: str) -> ArtifactError:
-    return ArtifactError(f"{name} is damaged: {how}", hints="copy it again, or compile it again")
+    hint = "copy it again, or compile it again"
+    return ArtifactError(f"{name} is damaged: {how}", where=name, hints=hint)
 
 
 def _encode(value: Any) -> Any:

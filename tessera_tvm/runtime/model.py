@@ -76,6 +76,12 @@ class CompiledModel:
         """How many threads work on a call, the caller included."""
         return self._threads
 
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """What it holds code for. Calls use the first."""
+        variants = self._artifact, *self._artifact.others
+        return tuple(x.device.name if x.device else f"cpu:{x.machine.name}" for x in variants)
+
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         if not named and len(inputs) == self._flat_count:
             return self._run(inputs)
@@ -172,7 +178,7 @@ class CompiledModel:
 
     def _dump(self, values: Sequence[Any], error: TesseraError) -> None:
         """Keep the model, with its present state, and the inputs of a call that failed."""
-        artifact = dataclasses.replace(self._artifact, state=tuple(self._state.values()))
+        artifact = dataclasses.replace(self._artifact, state=tuple(self._state.values()), others=())
         try:
             if self._resident:  # which fails, and keeps the inputs unread, if the GPU is lost
                 self._resident.read_state(self._state)
@@ -202,7 +208,7 @@ class CompiledModel:
             pass
         with self._lock:
             if self._library is None:
-                host.check_runs_here(self._artifact.machine)
+                host.check_runs_here(*(x.machine for x in (self._artifact, *self._artifact.others)))
                 self._library = Library(self._artifact.library, self._threads)
             if (code := self._artifact.device) and self._resident is None:
                 if ordinal is None:
