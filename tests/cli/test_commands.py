@@ -191,3 +191,16 @@ def test_progress_shows_on_a_terminal(tessera, monkeypatch):
 )
 def test_relative_error(actual, expected, error):
     assert relative_error(np.array(actual), np.array(expected)) == error
+
+
+def test_a_repeated_target_makes_one_artifact(tessera):
+    targets = "--target cpu:aarch64 --target cpu:x86-64"
+    facts = tessera(f"compile lookup.onnx {targets} --verify -o both.tessera")
+    assert sorted(facts["targets"]) == ["cpu:aarch64", "cpu:x86-64"]
+    assert tessera("run both.tessera")["outputs"] == facts["outputs"]
+    for command in ("ir", "triage"):
+        assert "several" in tessera(f"{command} lookup.onnx {targets}", 2)["error"]["message"]
+
+
+def test_the_cpp_header_can_be_found(tessera):
+    assert {"tessera.h", "TesseraConfig.cmake"} <= set(os.listdir(tessera("include")["path"]))

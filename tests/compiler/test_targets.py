@@ -1,12 +1,14 @@
 import re
 
+import numpy as np
 import pytest
 from tvm.relax import const
 from tvm.relax import op as R
 
 import tessera_tvm as tessera
+from tessera_tvm.runtime import host
 from tessera_tvm.runtime.host import architecture, is_native
-from tests.relax_kit import module_of, noise
+from tests.relax_kit import module_of, noise, run
 
 X = noise(48, 64)
 
@@ -36,3 +38,29 @@ def test_a_model_for_another_architecture_is_saved_and_refuses_to_run(tmp_path):
         tessera.errors.ArtifactError, match=architecture(model._artifact.machine.triple)
     ):
         model(X)
+
+
+def test_several_cpus_are_one_model_that_uses_the_best(tmp_path, monkeypatch):
+    names = ["cpu:x86-64-v3", "cpu:x86-64", "cpu:bdver2", "cpu:avx2"]
+    model = tessera.compile(layer(), target=names, disabled_passes=iter(["fuse"]))
+    assert sorted(model.targets) == sorted(names[:3])  # the last is another name for the first
+    variants = {x.machine.name: x for x in (model._artifact, *model._artifact.others)}
+    assert all(len(x.sites) > 1 for x in variants.values())
+    assert "fma4" in variants["bdver2"].machine.features
+    model.save(tmp_path / "m")
+    expected = run(lambda x: R.nn.gelu(R.matmul(x, const(noise(64, 192)))), X, opt_level=0)
+    here = host._cpu_flags()
+    for hidden, best in [({"fma4"}, "cpu:x86-64-v3"), ({"fma4", "bmi2"}, "cpu:x86-64")]:
+        monkeypatch.setattr(host, "_cpu_flags", lambda hidden=hidden: here - hidden)
+        loaded = tessera.load(tmp_path / "m")
+        assert loaded.targets[0] == best
+        np.testing.assert_allclose(loaded(X), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [([], "empty"), (["cpu", "cuda:sm_90"], "is a GPU"), (["cpu", "cpu:z80"], "z80")],
+)
+def test_a_wrong_list_of_targets_is_refused(target, message):
+    with pytest.raises(tessera.errors.OptionError, match=message):
+        tessera.compile(layer(), target=target)

@@ -1,10 +1,15 @@
+import fcntl
+import os
 import platform
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import tessera_tvm
 from tessera_tvm.compiler.link import find_compiler, link
 from tessera_tvm.errors import Location
 from tessera_tvm.runtime.artifact import Artifact, Machine, Site, allocate_weights
@@ -19,6 +24,7 @@ from tessera_tvm.runtime.signature import (
 )
 
 TRIPLE = f"{platform.machine()}-linux-gnu"
+HERE, PACKAGE = Path(__file__).parent, Path(tessera_tvm.__file__).parent
 
 
 @pytest.fixture(scope="session")
@@ -55,3 +61,44 @@ def artifact(kernels):
 @pytest.fixture
 def model(artifact):
     return CompiledModel(artifact, threads=3)
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """The file of each format version. samples/make.py has their model."""
+    return {int(path.stem[-1]): path for path in HERE.glob("samples/version?.tessera")}
+
+
+@pytest.fixture(scope="session")
+def bare_python(tmp_path_factory):
+    """The command of a Python that has NumPy and Tessera, no other package, and no compiler."""
+    folder = tmp_path_factory.mktemp("bare")
+    for package in (PACKAGE, *Path(np.__file__).parents[1].glob("numpy*")):
+        (folder / package.name).symlink_to(package)
+    return ["env", "-i", "PATH=", f"PYTHONPATH={folder}", sys.executable, "-S"]
+
+
+@pytest.fixture(scope="session")
+def programs(tmp_path_factory):
+    """A folder with the C++ example as `status` and `throwing`, and embedded.cpp as `embedded`."""
+    root = tmp_path_factory.getbasetemp()
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "c++ build"
+    folder.mkdir(exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # one worker builds for all
+        if not (folder / "embedded").exists():
+            build_programs(folder)
+    return folder
+
+
+def build_programs(folder):
+    include, warnings = PACKAGE / "include", ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+    configure = ["cmake", "-S", HERE.parents[1] / "examples/cpp", "-B", folder]
+    configure += [f"-DTessera_DIR={include}", f"-DCMAKE_CXX_FLAGS={' '.join(warnings)}"]
+    for name, throws in (("status", "OFF"), ("throwing", "ON")):
+        subprocess.run([*configure, f"-DTESSERA_EXCEPTIONS={throws}"], check=True)
+        subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
+        shutil.move(folder / "run_model", folder / name)
+    flags = ["-std=c++17", "-fno-exceptions", *warnings, "-I", include, "-o", folder / "embedded"]
+    libraries = [folder / "libtessera.a", "-lz", "-ldl", "-pthread"]
+    subprocess.run(["c++", *flags, HERE / "embedded.cpp", *libraries], check=True)

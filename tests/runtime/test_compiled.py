@@ -2,7 +2,6 @@
 
 import collections
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -11,6 +10,7 @@ import pytest
 import torch
 
 import tessera_tvm as tessera
+from tests.runtime.cpp_kit import contents, failure_of, outputs_of, run_example
 
 Found = collections.namedtuple("Found", "hidden positive")
 
@@ -63,22 +63,39 @@ def test_callers_with_their_own_sizes_and_failures(lookup):
         list(callers.map(call, range(2, 700, 7)))
 
 
-def test_it_runs_where_only_numpy_is_installed(lookup, tmp_path):
-    module, model = lookup
+def test_it_gives_the_same_bits_where_only_numpy_is_installed(lookup, bare_python, tmp_path):
+    _, model = lookup
     model.save(tmp_path / "lookup.tessera")
     script = """
-import sys
-sys.modules.update(dict.fromkeys(["torch", "tvm", "tvm_ffi", "onnx"]))
-import numpy, tessera_tvm
+import importlib.util, numpy, tessera_tvm
+assert not any(map(importlib.util.find_spec, ["torch", "tvm", "onnx"]))
 numpy.savez("found.npz", **tessera_tvm.load("lookup.tessera")(numpy.arange(40)))
 """
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env={"PATH": ""}, check=True)
+    subprocess.run([*bare_python, "-c", script], cwd=tmp_path, check=True)
     with np.load(tmp_path / "found.npz") as saved:
-        actual = {name: torch.tensor(array) for name, array in saved.items()}
-    torch.testing.assert_close(actual, module(torch.arange(40))._asdict())
+        for name, expected in model(np.arange(40))._asdict().items():
+            assert saved[name].tobytes() == expected.tobytes()
 
 
-def test_state_is_shared_by_threads_and_saved_as_it_began(tmp_path):
+@pytest.mark.parametrize("mode", ["status", "throwing"])
+def test_cpp_gives_the_same_bits_and_the_same_line(lookup, programs, mode, tmp_path):
+    _, model = lookup
+    model.save(tmp_path / "lookup.tessera")
+    ids = np.arange(3000) % 50
+    result = run_example(programs / mode, tmp_path / "lookup.tessera", ids)
+    assert result.stdout.splitlines()[0] == model.targets[0]
+    assert contents(outputs_of(result, tmp_path)) == contents(model(ids))
+
+    ids[7] = 99
+    with pytest.raises(tessera.errors.RuntimeError, match="index 99 ") as caught:
+        model(ids)
+    result = run_example(programs / mode, tmp_path / "lookup.tessera", ids)
+    assert result.stderr.startswith("caught ") == (mode == "throwing")
+    assert failure_of(result) == (caught.value.code, caught.value.message, caught.value.where)
+    assert f"{__file__}:{caught.value.location.line} in table" in result.stderr
+
+
+def test_state_is_shared_by_threads_and_saved_as_it_began(programs, tmp_path):
     model = tessera.compile(Accumulator().eval(), (torch.ones(3, dtype=torch.bfloat16),))
     inputs = [torch.ones(3, dtype=torch.bfloat16) for _ in range(100)]
     with ThreadPoolExecutor(4) as callers:
@@ -89,3 +106,4 @@ def test_state_is_shared_by_threads_and_saved_as_it_began(tmp_path):
     model.save(tmp_path / "accumulator.tessera")
     total = tessera.load(tmp_path / "accumulator.tessera")(np.full(3, 2, ml_dtypes.bfloat16))
     assert (total.dtype, total.tolist()) == (ml_dtypes.bfloat16, [2, 2, 2])
+    subprocess.run([programs / "embedded", "state", tmp_path / "accumulator.tessera"], check=True)

@@ -1,15 +1,18 @@
 """Saving and loading."""
 
 import dataclasses
+import errno
 import mmap
+import os
 import platform
+import signal
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from tessera_tvm.errors import ArtifactError
+from tessera_tvm.errors import ArtifactError, OptionError
 from tessera_tvm.runtime import container, host
 from tessera_tvm.runtime.artifact import Machine
 from tessera_tvm.runtime.model import CompiledModel, load
@@ -50,15 +53,56 @@ def test_a_failed_save_leaves_the_old_file(artifact, path):
     assert path.read_bytes() == before
 
 
-def test_any_truncation_or_flipped_bit_is_noticed(path):
-    good = path.read_bytes()
-    for place in [*range(40), *range(40, len(good), 1009), len(good) - 1]:
-        flipped = bytearray(good)
-        flipped[place] ^= 1
-        for contents in (good[:place], flipped):
-            path.write_bytes(contents)
-            with pytest.raises(ArtifactError):
-                load(path)
+@pytest.mark.parametrize("fault", ["kill", "full disk"])
+def test_a_save_that_is_cut_short_leaves_the_old_file(path, bare_python, fault):
+    script = """
+import resource, signal, sys, tessera_tvm
+model, fault = tessera_tvm.load(sys.argv[1]), sys.argv[2]
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL if fault == "kill" else signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
+model.save(sys.argv[1])
+"""
+    before, inode = path.read_bytes(), path.stat().st_ino
+    result = subprocess.run([*bare_python, "-B", "-c", script, path, fault], capture_output=True)
+    if fault == "kill":
+        assert result.returncode == -signal.SIGXFSZ
+    else:
+        assert f"E_ARTIFACT_IO: cannot write {path}".encode() in result.stderr
+    assert (path.read_bytes(), path.stat().st_ino) == (before, inode)
+    if fault != "kill" or has_nameless_files(path.parent):
+        assert list(path.parent.iterdir()) == [path]
+
+
+def has_nameless_files(folder):
+    try:
+        os.close(os.open(folder, os.O_TMPFILE | os.O_RDWR))
+    except OSError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("lacking", [None, "open", "link"])
+def test_a_private_file_stays_private_on_any_file_system(model, path, monkeypatch, lacking):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EOPNOTSUPP, "not supported")
+
+    before = path.read_bytes()
+    path.write_bytes(b"old")
+    path.chmod(0o600)
+    with monkeypatch.context() as patch:
+        if lacking:
+            patch.setattr(os, lacking, refuse)
+        model.save(path)
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (before, 0o600)
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("name", [None, 3, "a\0b"])
+def test_what_is_no_path_is_refused(model, name):
+    for action in (load, model.save):
+        with pytest.raises(OptionError, match="is not a path"):
+            action(name)
 
 
 def test_a_wrong_file_is_explained(model, path, tmp_path):

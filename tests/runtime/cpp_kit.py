@@ -1,0 +1,34 @@
+"""Runs the C++ example on arrays."""
+
+import re
+import subprocess
+
+import numpy as np
+
+
+def run_example(program, model, *inputs, launcher=()):
+    """Its files go beside the model."""
+    arguments = []
+    for n, array in enumerate(inputs):
+        array.tofile(model.with_name(f"input{n}.bin"))
+        arguments.append(f"{array.dtype}:{'x'.join(map(str, array.shape))}:input{n}.bin")
+    command = [*launcher, program, model, *arguments]
+    return subprocess.run(command, cwd=model.parent, capture_output=True, text=True, timeout=120)
+
+
+def outputs_of(result, folder):
+    assert result.returncode == 0, result.stderr
+    return [
+        np.fromfile(folder / name, dtype).reshape([int(n) for n in shape.split("x") if n])
+        for dtype, shape, name in re.findall(r" (\w+):([\dx]*):(\S+)$", result.stdout, re.MULTILINE)
+    ]
+
+
+def failure_of(result):
+    """Its code, message and place."""
+    assert result.returncode == 1, result
+    return re.search(r"(E_\w+): (.*)\n  where: (.+)\n  hints: .+", result.stderr).groups()
+
+
+def contents(arrays):
+    return [(array.dtype, array.shape, array.tobytes()) for array in arrays]

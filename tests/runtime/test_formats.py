@@ -1,0 +1,171 @@
+"""The samples of each format version, whole and damaged, in Python and in C++."""
+
+import json
+import re
+import shutil
+import struct
+import subprocess
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tessera_tvm as tessera
+from tessera_tvm.errors import ArtifactError
+from tessera_tvm.runtime import container, host, processor
+from tessera_tvm.runtime.artifact import Machine
+from tessera_tvm.runtime.listing import LEVELS
+from tests.runtime.cpp_kit import contents, failure_of, outputs_of, run_example
+
+IDS = np.array([2, 0, 1])
+EXPECTED = contents([np.array([4, 0, 2], np.float32), np.array([[0, 2]])])
+VERSIONS = range(1, container.VERSION + 1)
+
+
+@pytest.fixture
+def copy(samples, tmp_path):
+    return lambda version: Path(shutil.copy(samples[version], tmp_path))
+
+
+def header_of(path):
+    """As docs/artifact.md describes it."""
+    data = path.read_bytes()
+    magic, version, checksum, offset, size = struct.unpack_from("<8sIIQQ", data)
+    assert (magic, checksum, size) == (b"\x89TESSERA", zlib.crc32(data[32:]), len(data))
+    return version, json.loads(data[offset:])
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_sample_opens_whole_and_saves_whole(samples, version, tmp_path):
+    model = tessera.load(samples[version])
+    model.save(tmp_path / "again")
+    again = tessera.load(tmp_path / "again")
+    assert header_of(samples[version])[0] == header_of(tmp_path / "again")[0] == version
+    assert contents(model(IDS)) == contents(again(IDS)) == EXPECTED
+    assert (again.targets, again.signature) == (model.targets, model.signature)
+    for level in LEVELS:
+        assert str(again.inspect(level)) == str(model.inspect(level)) != ""
+    with pytest.raises(tessera.errors.RuntimeError, match="index 5 ") as caught:
+        model(IDS + 3 * (IDS == 2))
+    assert caught.value.where == "node lookup"
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_sample_names_no_path(samples, version):
+    first = container.read(samples[version])
+    texts = [x.ir(level).encode() for x in (first, *first.others) for level in LEVELS]
+    for text in (samples[version].read_bytes(), *texts, *getattr(first.device, "binaries", ())):
+        assert not re.findall(rb"(?<![\w.])(?:/[a-z]{3,}){2,}", text)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_cpp_runs_a_sample_unless_it_is_for_a_gpu(programs, copy, version, tmp_path):
+    result = run_example(programs / "status", copy(version), IDS)
+    if version == 2:
+        code, message, _ = failure_of(result)
+        assert code == "E_ARTIFACT_WRONG_MACHINE" and "GPU cuda:sm_80" in message
+    else:
+        assert contents(outputs_of(result, tmp_path)) == EXPECTED
+
+
+def damage(path):
+    """Spoils the file in one way after another, and yields what the error has to say of each."""
+    good = path.read_bytes()
+    header = int.from_bytes(good[16:24], "little")
+    # The checksum finds any change of one byte after the prefix, so a spread stands for those.
+    places = [*range(32, header, 2003), *range(header, len(good), 101), len(good) - 1]
+    flips = [(place, 1 << place % 8) for place in places]
+    flips += [(place, 1 << bit) for place in range(32) for bit in range(8)]
+    flips += [(place, mask) for place in (8, 16) for mask in range(1, 256)]
+    with open(path, "r+b", buffering=0) as file:
+
+        def put(place, value):
+            file.seek(place)
+            file.write(bytes([value]))
+
+        for place, mask in flips:
+            put(place, good[place] ^ mask)
+            words = "not a Tessera" if place < 8 else "version" if place < 12 else "damaged"
+            yield "checksum" if place >= 32 else words
+            put(place, good[place])
+        put(8, container.VERSION + 1)
+        yield f"has format version {container.VERSION + 1}"
+        put(8, good[8])
+        put(len(good), 0)
+        yield "too long"
+        for size in (len(good) - 1, header, *range(header, 40, -9973), *range(40, -1, -1)):
+            file.truncate(size)
+            yield "truncated" if size else "empty"
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_damaged_or_newer_file_is_refused_by_name(programs, copy, version):
+    path = copy(version)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([programs / "embedded", "watch", path], **pipes) as cpp:
+        for words in damage(path):
+            with pytest.raises(ArtifactError) as caught:
+                tessera.load(path)
+            print(file=cpp.stdin, flush=True)
+            python = caught.value.code, caught.value.message, caught.value.where
+            for code, message, where in (python, cpp.stdout.readline()[:-1].split("\t")):
+                assert (code, where) == ("E_ARTIFACT_INVALID", str(path))
+                assert words in message.removeprefix(str(path)) != message
+
+
+def test_a_header_offset_is_not_taken_for_white_space(artifact, tmp_path):
+    container.write(replace(artifact, weights=np.full(8, ord(" "), np.uint8)), tmp_path / "m")
+    data = bytearray((tmp_path / "m").read_bytes())
+    data[16] -= 1
+    (tmp_path / "m").write_bytes(data)
+    with pytest.raises(ArtifactError, match="header"):
+        tessera.load(tmp_path / "m")
+
+
+def test_a_file_is_saved_the_same_whichever_variant_runs(samples, tmp_path, monkeypatch):
+    tessera.load(samples[3]).save(tmp_path / "here")
+    monkeypatch.setattr(host, "_cpu_flags", frozenset)
+    model = tessera.load(samples[3])
+    assert model.targets == ("cpu:x86-64", "cpu:aarch64", "cpu:x86-64-v3")
+    model.save(tmp_path / "there")
+    assert (tmp_path / "there").read_bytes() == (tmp_path / "here").read_bytes()
+    variants = header_of(tmp_path / "there")[1]["variants"]
+    assert len({tuple(x["library"]) for x in variants}) == 3
+    assert len({tuple(x["weights"]) for x in variants}) == 1
+
+
+def test_an_old_cpu_gets_old_code_or_an_error(programs, bare_python, copy, tmp_path):
+    """QEMU stops a program at an instruction that its CPU lacks."""
+    qemu = [shutil.which("qemu-x86_64") or "qemu-x86_64", "-cpu", "Nehalem"]
+    path, new = copy(3), tmp_path / "new"
+    first = container.read(path)
+    variants = [x for x in (first, *first.others) if x.machine.name != "x86-64"]
+    container.write(replace(variants[0], others=(replace(variants[1], others=()),)), new)
+
+    result = run_example(programs / "status", path, IDS, launcher=qemu)
+    assert result.stdout.startswith("cpu:x86-64\n")
+    assert contents(outputs_of(result, tmp_path)) == EXPECTED
+    code, message, _ = failure_of(run_example(programs / "status", new, IDS, launcher=qemu))
+    assert code == "E_ARTIFACT_WRONG_MACHINE" and re.search("aarch64.*lacks.*avx2", message)
+
+    script = """
+import sys, numpy, tessera_tvm
+for model in map(tessera_tvm.load, sys.argv[1:]):
+    print(model.targets[0], model(numpy.array([2, 0, 1]))[0])
+"""
+    command = [*bare_python[:-2], *qemu, *bare_python[-2:], "-c", script, path, new]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.stdout == "cpu:x86-64 [4. 0. 2.]\n"
+    assert re.search("E_ARTIFACT_WRONG_MACHINE.*aarch64.*lacks.*avx2", result.stderr)
+
+
+def test_python_and_cpp_find_the_same_instruction_sets(programs, artifact, tmp_path):
+    machine = Machine("all", artifact.machine.triple, (*processor.INSTRUCTION_SETS, "unheard-of"))
+    container.write(replace(artifact, machine=machine), tmp_path / "m")
+    _, message, _ = failure_of(run_example(programs / "status", tmp_path / "m"))
+    assert message.endswith(host.obstacle(machine)) and message.endswith("unheard-of")
+    source = Path(tessera.__file__).with_name("include") / "tessera_cpu.cpp"
+    rows = " ".join([*processor.X86_SETS.values(), *processor.ARM_SETS.values()])
+    assert re.findall(r"[\w.]+:\d+", source.read_text()) == rows.split()
