@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from tessera_tvm.errors import ModelImportError
+from tessera_tvm.errors import Location, ModelImportError
 from tessera_tvm.frontends.torch.dynamic import dims_by_axis
 from tessera_tvm.frontends.torch.sizes import Sizes, expression
+from tessera_tvm.ir import builder
+from tessera_tvm.ir.location import to_span
 from tessera_tvm.ir.types import Dim, Value
 from tessera_tvm.runtime.signature import Symbol, SymbolicDim
 
@@ -50,6 +52,29 @@ class InputSymbols:
             name = places[symbol] if name in taken else name
             self._symbols[symbol] = Symbol(name, low, high)
             self._sizes.declare(symbol, name, low, high)
+        axes = {
+            expression(size): f"{input_name}_dim{axis}"
+            for input_name, example in examples.items()
+            for axis, size in enumerate(getattr(example, "shape", ()))
+        }
+        compound = [size for size in axes if not (size.is_Integer or self._affine(size))]
+        given = {symbol for size in axes.keys() - compound for symbol in size.free_symbols}
+        for size in compound:
+            self._derive(size, axes[size], given)
+
+    def _derive(self, size: Any, name: str, given: set[Any]) -> None:
+        """A size such as `past + new` is a symbol of its own, which is checked against the rest."""
+        if not size.free_symbols <= given:
+            raise ModelImportError(
+                f"an input has the size {size}, whose parts are the sizes of no input",
+                code="E_SHAPE_MISMATCH",
+                hints=["make fewer sizes dynamic, or derive this one from a single Dim"],
+            )
+        wanted = self._sizes.dim(size)
+        self._symbols[size] = Symbol(name)
+        self._sizes.declare(size, name, 0, None)
+        with builder.current().at(to_span(Location(module="the inputs' sizes"))):
+            self._sizes.require_equal(self._sizes.dim(size), wanted)
 
     def read(self, name: str, value: Value, example: torch.SymInt) -> Dim:
         """The size that a dynamic integer argument holds, checked against its range."""
@@ -68,12 +93,11 @@ class InputSymbols:
     def _describe(self, expr: Any) -> int | SymbolicDim:
         if expr.is_Integer:
             return int(expr)
+        return self._affine(expr) or SymbolicDim(self._symbols[expr].name)
+
+    def _affine(self, expr: Any) -> SymbolicDim | None:
         offset, term = expr.as_coeff_Add()
         scale, symbol = term.as_coeff_Mul()
-        if symbol not in self._symbols or not (scale.is_Integer and scale > 0):
-            raise ModelImportError(
-                f"an input has the size {expr}, which is not of the form a * size + b",
-                code="E_SHAPE_MISMATCH",
-                hints=["make fewer sizes dynamic, or derive this one from a single Dim"],
-            )
+        if not (symbol.is_Symbol and scale.is_Integer and scale > 0):
+            return None
         return SymbolicDim(self._symbols[symbol].name, int(scale), int(offset))
