@@ -1,0 +1,46 @@
+"""Compare torch.compile(backend="tessera") with tessera.compile, in turns.
+
+python -m benchmarks.dynamo
+"""
+
+from __future__ import annotations
+
+import argparse
+from functools import partial
+
+import tessera_tvm
+from benchmarks.cases import ALL_CASES
+from benchmarks.common import cpu_name, fresh_process, markdown_table
+from benchmarks.overheads import relative_times
+
+
+def measure(name: str) -> list[str]:
+    import torch
+
+    module, inputs = ALL_CASES[name].load()
+    direct = partial(tessera_tvm.compile(module, inputs), *inputs)
+    through = partial(torch.compile(module, backend="tessera", fullgraph=True), *inputs)
+    row = [name]
+    for grad in (False, True):
+        with torch.set_grad_enabled(grad):
+            torch.testing.assert_close(through(), direct(), rtol=1e-4, atol=1e-4)
+            seconds, (ratio,) = relative_times([direct, through])
+        if not grad:
+            row += [f"{1e3 * seconds:.2f}", f"{1e3 * seconds * ratio:.2f}"]
+        row.append(f"{ratio:.3f}")
+    return row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--cases", nargs="+", choices=ALL_CASES, default=["minilm", "resnet50"])
+    rows = []
+    for name in parser.parse_args().cases:
+        with fresh_process() as process:
+            rows.append(process.submit(measure, name).result())
+    header = ["Case", "tessera.compile, ms", "torch.compile, ms", "Ratio", "Ratio in grad mode"]
+    print(f"{cpu_name()}\n\n{markdown_table(header, rows)}")
+
+
+if __name__ == "__main__":
+    main()

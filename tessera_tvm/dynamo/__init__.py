@@ -1,0 +1,29 @@
+"""The backend of `torch.compile(model, backend="tessera")`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from tessera_tvm.dynamo.calls import CompiledGraph
+from tessera_tvm.dynamo.captured import Captured
+
+__all__ = ["backend"]
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """Take a graph from Dynamo. `options` are keyword arguments of `tessera_tvm.compile`.
+
+    The graph is compiled by its first call. An error raised here instead would be wrapped in one of
+    Dynamo's, or swallowed in favour of eager PyTorch.
+    """
+    compiled = CompiledGraph(Captured(module, example_inputs), dict(options or {}), mode)
+    return compiled.call

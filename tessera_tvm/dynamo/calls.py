@@ -1,0 +1,156 @@
+"""Runs one of Dynamo's graphs, and compiles it whenever no code fits a call."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from tessera_tvm.compiler.api import compile
+from tessera_tvm.compiler.program import Program
+from tessera_tvm.dynamo import gradients, seals
+from tessera_tvm.dynamo.captured import Captured
+from tessera_tvm.dynamo.folding import Build, Folder
+from tessera_tvm.dynamo.overlaps import Span, shared_spans
+from tessera_tvm.dynamo.results import Results
+from tessera_tvm.dynamo.tracing import Recipe, trace
+from tessera_tvm.errors import OptionError, TesseraError
+from tessera_tvm.ir.imported import Imported
+from tessera_tvm.logging import LOG
+
+_MOST_VARIANTS = 16  # of one build; each has its own copy of the folded weights
+_OPTIONS = sorted(
+    {*inspect.signature(compile).parameters} - {"source", "example_inputs", "dynamic_shapes"}
+)
+_OTHER_SIZES = ("E_LAUNCH_INVALID_SHAPE", "E_LAUNCH_INVALID_ARGUMENT", "E_SHAPE_MISMATCH")
+
+
+class _Variant:
+    """A compiled model, and the calls that it is for."""
+
+    def __init__(
+        self, captured: Captured, recipe: Recipe, imported: Imported, args: Any, options: Any
+    ) -> None:
+        self.recipe, self.extents = recipe, captured.extents(args)
+        self._passed = recipe.passed(captured)
+        self._draws = len(imported.signature.parameters) > len(self._passed) + len(recipe.spans)
+        examples = (*self._inputs(args), *[torch.zeros(1, dtype=torch.int64)] * self._draws)
+        self._model = compile(Program(imported), examples, **options)
+
+    def suits(self, args: Sequence[Any], spans: tuple[Span, ...]) -> bool:
+        floats = self.recipe.floats.items()
+        return spans == self.recipe.spans and all(repr(args[n].item()) == x for n, x in floats)
+
+    def _inputs(self, args: Sequence[Any]) -> list[Any]:
+        return [*map(args.__getitem__, self._passed), *(x.of(args) for x in self.recipe.spans)]
+
+    def run(self, args: Sequence[Any]) -> Any:
+        seed = [torch.randint(1 << 62, (1,), device="cpu")] if self._draws else []
+        return self._model(*self._inputs(args), *seed)
+
+
+class CompiledGraph:
+    def __init__(self, captured: Captured, options: dict[str, Any], mode: str | None) -> None:
+        self._captured, self._options, self._mode = captured, options, mode
+        self._folder: Folder | None = None
+        self._written: frozenset[int] = frozenset()
+        self._floats: dict[int, str] = {}  # those that have had one value so far
+        self._lock = threading.RLock()
+
+    @cached_property
+    def _results(self) -> Results:
+        return Results(self._captured)
+
+    def call(self, *args: Any) -> Any:
+        captured = self._captured
+        if torch.autograd.forward_ad._current_level >= 0:
+            gradients.refuse(captured.place)
+        try:
+            results = self._results.assemble(args, self._run(args), self._written)
+        except TesseraError as error:
+            error.place(captured.place)
+            raise
+        if captured.grad_modes:
+            torch.set_grad_enabled(captured.grad_modes[-1])
+        return results
+
+    def _start(self, args: Sequence[Any]) -> Folder:
+        if self._mode is not None:
+            hint = 'leave it out; options={"opt_level": 3} searches for faster kernels'
+            raise OptionError(f"there is no mode {self._mode!r}", where="mode", hints=hint)
+        if unknown := [name for name in self._options if name not in _OPTIONS]:
+            hint = f"the options are {', '.join(_OPTIONS)}"
+            raise OptionError(f"there is no option {unknown[0]!r}", where="options", hints=hint)
+        self._floats = {n: repr(args[n].item()) for n in self._captured.floats}
+        self._folder = Folder(n for n in self._captured.weights if seals.is_plain(args[n]))
+        return self._folder
+
+    def _run(self, args: Sequence[Any]) -> Any:
+        captured, folder = self._captured, self._folder or self._start(args)
+        spans = shared_spans(args, captured.tensors, self._written) if self._written else ()
+        if spans:
+            folder.bar(view.index for span in spans for view in span.views)
+        build = folder.build_for(args)
+        variants, may_vary = build.variants, True
+        for variant in variants:
+            if not variant.suits(args, spans):
+                continue
+            try:
+                return variant.run(args)
+            except TesseraError as error:
+                # Export can assume more of the sizes than Dynamo did. Nothing has been written.
+                is_own = variant.extents == captured.extents(args)
+                if error.code not in _OTHER_SIZES or (is_own and not variant.recipe.is_dynamic):
+                    raise
+                may_vary &= not is_own
+        with self._lock:
+            if variants is build.variants:  # or another thread has compiled meanwhile
+                self._compile(folder, build, args, spans, may_vary)
+        return self._run(args)
+
+    def _recipes(
+        self, build: Build, args: Sequence[Any], spans: tuple[Span, ...], may_vary: bool
+    ) -> Iterator[Recipe]:
+        """From the one that serves the most calls, to the one that is surest to trace."""
+        floats = {n: repr(args[n].item()) for n in self._captured.floats}
+        self._floats = {n: text for n, text in self._floats.items() if floats[n] == text}
+        is_dynamic = may_vary and bool(self._captured.extents(args))
+        recipe = Recipe(list(build.marks), floats, spans, is_dynamic, self._results.computed)
+        if may_vary and self._floats != floats:
+            yield replace(recipe, floats=self._floats)
+        yield recipe
+        if is_dynamic:
+            yield replace(recipe, is_dynamic=False)
+
+    def _compile(
+        self, folder: Folder, build: Build, args: Any, spans: tuple[Span, ...], may_vary: bool
+    ) -> None:
+        """Add a variant to the build, or else learn of a write that calls for another."""
+        recipes = list(self._recipes(build, args, spans, may_vary))
+        for recipe in recipes:
+            try:
+                imported, written = trace(self._captured, recipe, args)
+                break
+            except TesseraError as error:
+                if recipe is recipes[-1]:
+                    raise
+                LOG.info("fixing more of a graph's numbers, since %s", error.message)
+        self._written |= written
+        folder.bar(written)
+        overlaps = shared_spans(args, self._captured.tensors, self._written)
+        if written.intersection(build.marks) or overlaps != spans:
+            return
+        if len(build.variants) == _MOST_VARIANTS:
+            warnings.warn(
+                f"the graph that ends at {self._captured.place} keeps being compiled, since one of "
+                "its operators needs a fixed size or number, and that changes from call to call",
+                stacklevel=1,
+            )
+        variant = _Variant(self._captured, recipe, imported, args, self._options)
+        build.variants = [variant, *build.variants[: _MOST_VARIANTS - 1]]

@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+from tessera_tvm.dynamo import calls
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The models that the backend compiles during a test, which starts with no Dynamo cache."""
+    made, original = [], calls.compile
+
+    def recording(*args, **options):
+        made.append(original(*args, **options))
+        return made[-1]
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    monkeypatch.setattr(calls, "compile", recording)
+    return made

@@ -1,0 +1,170 @@
+"""Through torch.compile, weights are folded, and yet never stale."""
+
+import copy
+import gc
+import io
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+X = torch.linspace(-1, 1, 160).reshape(2, 80)
+
+pytestmark = pytest.mark.usefixtures("compiles")
+
+
+def layer():
+    return nn.Linear(80, 80)  # too large to be read at every call
+
+
+def compiled(model):
+    return torch.compile(model, backend="tessera", options={"opt_level": 1})
+
+
+def check(fast, model, x=X):
+    with torch.no_grad():
+        torch.testing.assert_close(fast(x), model(x))
+
+
+def inputs_of(model):
+    return len(model.signature.inputs)
+
+
+def step(model):
+    model.weight.grad = torch.ones_like(model.weight)
+    torch.optim.Adam([model.weight], lr=0.1, fused=True).step()
+
+
+def through_numpy(model):
+    model.weight.detach().numpy()[3, 5] += 1
+
+
+CHANGES = {
+    "in place": lambda m: m.weight.detach().mul_(2),
+    "optimizer": step,
+    "load_state_dict": lambda m: m.load_state_dict(layer().state_dict()),
+    "data assigned": lambda m: setattr(m.weight, "data", torch.randn(80, 80)),
+    "data transposed": lambda m: setattr(m.weight, "data", m.weight.data.t()),
+    "data in place": lambda m: m.weight.data[7].mul_(2),
+    "numpy": through_numpy,
+    "replaced": lambda m: setattr(m, "weight", nn.Parameter(torch.randn(80, 80) / 9)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_is_seen(change, compiles):
+    model = layer()
+    fast = compiled(model)
+    check(fast, model)
+    change(model)
+    check(fast, model)
+    assert [inputs_of(x) for x in compiles] == [1, 1]
+
+
+def test_reading_weights_compiles_nothing(compiles):
+    model = layer()
+    state, history = model.state_dict(), model(X)
+    address, fast = model.weight.data_ptr(), compiled(model)
+    check(fast, model)
+    torch.save(state, io.BytesIO())
+    assert model.weight.detach().numpy().any() and history.grad_fn
+    check(fast, model)
+    check(compiled(twin := copy.deepcopy(model)), twin)
+    assert [inputs_of(x) for x in compiles] == [1]
+    assert model.weight.data_ptr() == address
+
+
+@pytest.mark.parametrize("lend", [torch.Tensor.numpy, np.from_dlpack])
+@pytest.mark.parametrize("early", [True, False])
+def test_an_array_that_outlives_a_call(lend, early):
+    model = layer()
+    fast = compiled(model)
+    if not early:
+        check(fast, model)
+    arrays = [lend(x.detach()) for x in model.parameters()]
+    for array in arrays:
+        check(fast, model)
+        array += 0.25
+    check(fast, model)
+
+
+def test_memory_that_belongs_to_an_array(compiles):
+    model, array = layer(), np.ones((80, 80), np.float32)
+    model.weight.data = torch.from_numpy(array)
+    check(fast := compiled(model), model)
+    array[2] = 3
+    assert model.weight[2, 0] == 3
+    check(fast, model)
+    assert [inputs_of(x) for x in compiles] == [2]
+
+
+def test_weights_mapped_from_a_file_are_folded(tmp_path, compiles):
+    model = layer()
+    torch.save(model.state_dict(), tmp_path / "weights.pt")
+    state = torch.load(tmp_path / "weights.pt", mmap=True)
+    model.load_state_dict(state, assign=True)
+    check(fast := compiled(model), model)
+    state["weight"].mul_(2)
+    assert torch.equal(model.weight, state["weight"])
+    check(fast, model)
+    assert [inputs_of(x) for x in compiles] == [1, 1]
+
+
+def test_instances_take_turns(compiles):
+    models = [layer() for _ in range(4)]
+    for model in models * 2:
+        check(compiled(model), model)
+    assert [inputs_of(x) for x in compiles] == [1, 1, 3]
+
+
+def test_one_graph_does_not_hide_a_change_from_another():
+    class Twice(nn.Linear):
+        def forward(self, x):
+            x = x @ self.weight
+            torch._dynamo.graph_break()
+            return x @ self.weight.T
+
+    model = Twice(80, 80)
+    fast = compiled(model)
+    for _ in range(2):
+        check(fast, model)
+    model.weight.data.mul_(0.5)
+    check(fast, model)
+
+
+def test_restless_weights_become_inputs_until_they_rest(compiles):
+    model = layer()
+    fast = compiled(model)
+    for _ in range(150):
+        model.weight.data.mul_(-0.99)
+        check(fast, model)
+    assert [inputs_of(x) for x in compiles] == [1, 1, 2]  # the bias stays folded
+    for _ in range(400):
+        check(fast, model)
+    assert [inputs_of(x) for x in compiles] == [1, 1, 2, 1]
+    model.weight.data.add_(0.1)
+    check(fast, model)
+    assert len(compiles) == 4
+
+
+def test_buffers_that_the_model_writes(compiles):
+    model = nn.Sequential(layer(), nn.BatchNorm1d(80))
+    eager, fast = copy.deepcopy(model), compiled(model)
+    for _ in range(3):
+        x = torch.randn(16, 80)
+        torch.testing.assert_close(fast(x), eager(x))
+        torch.testing.assert_close(model.state_dict(), eager.state_dict())
+        for each in model, eager:
+            each[1].running_mean.data += 1
+    assert [inputs_of(x) for x in compiles] == [4]
+
+
+def test_compiled_weights_go_with_the_model(compiles):
+    model = layer()
+    check(compiled(model), model)
+    code = weakref.ref(compiles.pop())
+    del model
+    gc.collect()
+    assert code() is None
