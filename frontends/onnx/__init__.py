@@ -37,13 +37,17 @@ from tessera_tvm.runtime.signature import (
 __all__ = ["converts", "import_onnx"]
 
 
-def import_onnx(source: onnx.ModelProto | Path, example_inputs: Any = None) -> Imported:
+def import_onnx(
+    source: onnx.ModelProto | Path, example_inputs: Any = None, *, path: Path | None = None
+) -> Imported:
     """Convert a model to Graph IR. The file's symbolic sizes stay symbolic.
 
-    `example_inputs` are checked against the file, and supply any rank that it omits.
+    `example_inputs` are checked against the file, and supply any rank that it omits. `path` is
+    the file that a `ModelProto` was read from, beside which its external data lies.
     """
-    path = None if isinstance(source, onnx.ModelProto) else Path(source)
-    model = load(source if path is None else path)
+    if not isinstance(source, onnx.ModelProto):
+        source = path = Path(source)
+    model = load(source)
     with (
         Weights().active() as weights,
         Builder() as builder,

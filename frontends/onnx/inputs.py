@@ -29,7 +29,7 @@ def declared_inputs(graph: onnx.GraphProto, examples: Any) -> dict[str, tuple[Sh
     inputs = {}
     for info in infos:
         example = given.get(info.name)
-        inputs[info.name] = _shape(info, example, symbols), _dtype(info)
+        inputs[info.name] = _shape(info, example, symbols), declared_dtype(info)
     _check_examples(inputs, given)
     return inputs
 
@@ -49,7 +49,7 @@ def _by_name(names: Sequence[str], examples: Any) -> dict[str, Any]:
     return dict(examples)
 
 
-def _dtype(info: onnx.ValueInfoProto) -> str:
+def declared_dtype(info: onnx.ValueInfoProto) -> str:
     try:
         if (kind := info.type.WhichOneof("value")) != "tensor_type":
             raise Unsupported(f"with {kind or 'no type'}")
@@ -63,7 +63,7 @@ def _dtype(info: onnx.ValueInfoProto) -> str:
 
 
 def _shape(info: onnx.ValueInfoProto, example: Any, symbols: dict[str, Dim]) -> Shape:
-    _dtype(info)
+    declared_dtype(info)
     if not info.type.tensor_type.HasField("shape"):
         if example is None:
             message = f"the file does not give the rank of input '{info.name}'"

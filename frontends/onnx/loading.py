@@ -28,7 +28,7 @@ _OTHER_FORMATS = {
 
 def load(source: onnx.ModelProto | Path) -> onnx.ModelProto:
     """The model, with its external data left on disk."""
-    model = source if isinstance(source, onnx.ModelProto) else _parse(source)
+    model = source if isinstance(source, onnx.ModelProto) else _read(source)
     where = "" if model is source else str(source)
     if not model.HasField("graph") or not model.graph.output:
         message = "the ONNX model has no graph with outputs"
@@ -70,7 +70,15 @@ def _check_nesting(graph: onnx.GraphProto, depth: int, where: str) -> None:
             _check_nesting(inner, depth + 1, where)
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def parse(data: bytes) -> onnx.ModelProto:
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError:
+        hint = "pass the whole of an .onnx file, or its path as a str"
+        raise ExportError("the bytes are not an ONNX model", where="bytes", hints=hint) from None
+
+
+def _read(path: Path) -> onnx.ModelProto:
     def refuse(cause: str, hint: str) -> ExportError:
         return ExportError(f"{path.name} {cause}", where=str(path), hints=hint)
 

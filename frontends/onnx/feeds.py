@@ -1,0 +1,120 @@
+"""Runs a model on any feed that ONNX allows, which is more than one compiled signature takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tessera_tvm.errors import LaunchError, OptionError
+from tessera_tvm.frontends.onnx import import_onnx
+from tessera_tvm.frontends.onnx.inputs import declared_dtype
+from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.types import numpy_dtype
+
+_OPTIONS = "opt_level precision keep_float32 disabled_passes extra_passes threads guards timeout"
+
+
+def check_option_names(options: Mapping[str, Any]) -> None:
+    """Allow the options of `compile` that leave a model on this CPU."""
+    if unknown := [name for name in options if name not in _OPTIONS.split()]:
+        hint = f"the options are {_OPTIONS.replace(' ', ', ')}"
+        raise OptionError(f"there is no option {unknown[0]!r}", where=unknown[0], hints=hint)
+
+
+class Runner:
+    """Compiles with `build` at once if it can, and again for each unusual kind of feed."""
+
+    def __init__(
+        self, model: onnx.ModelProto, path: Path | None, build: Callable[[Imported], Any]
+    ) -> None:
+        self._model, self._path, self._build = model, path, build
+        graph = model.graph
+        stored = {
+            x.name for x in (*graph.initializer, *(x.values for x in graph.sparse_initializer))
+        }
+        self.required = {x.name: x for x in graph.input if x.name not in stored}
+        # Before IR version 4, every initializer had to be listed as an input.
+        listed = graph.input if model.ir_version >= 4 else ()
+        self.overridable = {x.name: x for x in listed if x.name in stored}
+        self.outputs = [x.name for x in graph.output]
+        self._inputs = self.required | self.overridable
+        self._unranked = [
+            name
+            for name, x in self._inputs.items()
+            if x.type.HasField("tensor_type") and not x.type.tensor_type.HasField("shape")
+        ]
+        self._compiled: dict[Any, Any] = {}
+        if not any(name in self.required for name in self._unranked):
+            self._variant(dict.fromkeys(self.required), tied=True)
+
+    def run(self, feed: Mapping[str, Any]) -> list[np.ndarray]:
+        """Every output, in the graph's order."""
+        arrays = self._arrays(feed)
+        try:
+            results = self._variant(arrays, tied=True)(**arrays)
+        except LaunchError:
+            if not self._names_disagree(arrays):
+                raise
+            results = self._variant(arrays, tied=False)(**arrays)
+        return list(results) if isinstance(results, tuple) else [results]
+
+    def _arrays(self, feed: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        if not isinstance(feed, Mapping):
+            raise self._wrong_feed(f"the feed must be a dict, but it is a {type(feed).__name__}")
+        if unknown := [name for name in feed if name not in self._inputs]:
+            raise self._wrong_feed(f"the model has no input named {unknown[0]!r}")
+        if missing := [name for name in self.required if name not in feed]:
+            raise self._wrong_feed(f"the feed lacks the input {missing[0]!r}")
+        return {name: self._array(name, value) for name, value in feed.items()}
+
+    def _array(self, name: str, value: Any) -> np.ndarray:
+        """Python's numbers and lists take the input's dtype. An array's must match."""
+        if isinstance(value, onnx.TensorProto):
+            return onnx.numpy_helper.to_array(value)
+        is_untyped = type(value) in (list, tuple, bool, int, float)
+        dtype = numpy_dtype(declared_dtype(self._inputs[name])) if is_untyped else None
+        try:
+            return np.asarray(value, dtype)
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+            raise self._wrong_feed(f"input {name!r} is not an array: {error}") from None
+
+    def _wrong_feed(self, problem: str) -> LaunchError:
+        hint = f"give a NumPy array for each of: {', '.join(self.required)}"
+        return LaunchError(problem, code="E_LAUNCH_INVALID_ARGUMENT", where="the feed", hints=hint)
+
+    def _names_disagree(self, arrays: Mapping[str, np.ndarray]) -> bool:
+        """Exporters often give one name to sizes that differ, and other runtimes do not mind."""
+        sizes = {
+            (dim.dim_param, size)
+            for name, x in arrays.items()
+            for dim, size in zip(
+                self._inputs[name].type.tensor_type.shape.dim, x.shape, strict=False
+            )
+            if dim.dim_param
+        }
+        return len(sizes) > len(dict(sizes))
+
+    def _variant(self, arrays: Mapping[str, Any], tied: bool) -> Any:
+        overridden = tuple(name for name in self.overridable if name in arrays)
+        examples = {name: arrays[name] for name in self._unranked if name in arrays}
+        key = overridden, tuple(x.ndim for x in examples.values()), tied
+        if key not in self._compiled:
+            model = self._model if tied and not overridden else self._edited(overridden, tied)
+            self._compiled[key] = self._build(import_onnx(model, examples, path=self._path))
+        return self._compiled[key]
+
+    def _edited(self, overridden: tuple[str, ...], tied: bool) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
+        for tensors in model.graph.initializer, model.graph.sparse_initializer:
+            for n in reversed(range(len(tensors))):
+                if getattr(tensors[n], "values", tensors[n]).name in overridden:  # type: ignore[union-attr]
+                    del tensors[n]
+        for info in () if tied else model.graph.input:
+            for dim in info.type.tensor_type.shape.dim:
+                dim.ClearField("dim_param")
+        return model

@@ -1,0 +1,137 @@
+"""`InferenceSession` against ONNX Runtime's own, and the ONNX backend."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper, parser
+
+from tessera_tvm import errors, onnx_backend, session
+
+MODEL = parser.parse_model("""
+    <ir_version: 9, opset_import: ["": 18], producer_name: "maker", metadata_props: ["a": "b"]>
+    net (float[N, 2] x, float[2] w, int64[N] "ids:0", float16[?] h)
+        => (float[?, ?] y, double[M] z, float[] both, float16[-1] same)
+    <float[2] w = {1, 2}>
+    {
+        y = Add(x, w)
+        z = Cast<to = 11>("ids:0")
+        both = Concat<axis = 0>(x, y)
+        same = Identity(h)
+    }
+""")
+FEED = {"x": np.ones((3, 2), np.float32), "ids:0": np.arange(3), "h": np.ones(1, np.float16)}
+
+
+def both(source, **arguments):
+    return session.InferenceSession(source, **arguments), onnxruntime.InferenceSession(source)
+
+
+def assert_same(ours, theirs):
+    assert type(ours) is type(theirs) is list
+    for a, b in zip(ours, theirs, strict=True):
+        np.testing.assert_array_equal(a, b, strict=True)
+
+
+@pytest.fixture(scope="module")
+def sessions(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TESSERA_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        return both(MODEL.SerializeToString(), providers=session.get_available_providers())
+
+
+def test_descriptions(sessions):
+    for method in ("get_inputs", "get_outputs", "get_overridable_initializers"):
+        ours, theirs = ([(x.name, x.type, x.shape) for x in getattr(s, method)()] for s in sessions)
+        assert ours == theirs
+    ours, theirs = (x.get_modelmeta() for x in sessions)
+    assert vars(ours) == {name: getattr(theirs, name) for name in dir(theirs) if name[0] != "_"}
+    assert sessions[0].get_providers() == sessions[1].get_providers()
+
+
+@pytest.mark.parametrize(
+    ("names", "changes"),
+    [
+        (None, {}),
+        (["both", "y"], {"x": [[1, 2]], "ids:0": [7]}),
+        ([], {"w": np.array([5, 6], np.float32)}),
+        (["z"], {"ids:0": np.arange(5)}),
+    ],
+    ids=["all", "lists", "initializer", "sizes that share a name"],
+)
+def test_results(sessions, names, changes):
+    assert_same(*(x.run(names, FEED | changes) for x in sessions))
+
+
+@pytest.mark.parametrize(
+    ("names", "feed", "text"),
+    [
+        (["nope"], FEED, "no output named 'nope'"),
+        (None, FEED | {"nope": 1}, "no input named 'nope'"),
+        (None, {"x": FEED["x"]}, "lacks the input 'ids:0'"),
+        (None, FEED | {"x": np.ones((3, 2))}, "must have dtype float32"),
+        (None, FEED | {"x": np.ones((3, 4), np.float32)}, "must have shape"),
+        (None, FEED | {"x": [[1], [2, 3]]}, "not an array"),
+        (None, list(FEED.values()), "must be a dict"),
+    ],
+)
+def test_wrong_calls(sessions, names, feed, text):
+    with pytest.raises(errors.LaunchError, match=text):
+        sessions[0].run(names, feed)
+
+
+def test_external_data_and_an_input_of_any_rank(tmp_path):
+    model = parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        net (float[] x) => (float[] y) { y = Mul(x, w) }
+    """)
+    model.graph.initializer.append(numpy_helper.from_array(np.arange(2000, dtype="f"), "w"))
+    onnx.save(model, tmp_path / "net.onnx", save_as_external_data=True)
+    pair = both(tmp_path / "net.onnx")
+    for shape in ((), (2, 1)):
+        assert_same(*(x.run(None, {"x": np.full(shape, 2, "f")}) for x in pair))
+
+
+def test_options():
+    made = []
+    for module in session, onnxruntime:
+        options = module.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.graph_optimization_level = module.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.add_free_dimension_override_by_name("N", 3)
+        with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
+            providers = [("CUDAExecutionProvider", {}), "CPUExecutionProvider"]
+            made.append(module.InferenceSession(MODEL.SerializeToString(), options, providers))
+    assert_same(*(x.run(None, FEED) for x in made))
+    assert [x.get_inputs()[0].shape for x in made] == [[3, 2]] * 2
+    assert [x.threads for x in made[0]._runner._compiled.values()] == [1]
+
+
+@pytest.mark.parametrize("source", [b"not a model", b"", "missing.onnx", 3])
+def test_wrong_sources(source):
+    with pytest.raises(errors.ExportError):
+        session.InferenceSession(source)
+
+
+def test_the_backend_runs_a_model(sessions):
+    expected = sessions[1].run(None, FEED)
+    prepared = onnx_backend.prepare(MODEL, threads=1)
+    assert_same(list(prepared.run(list(FEED.values()))), expected)
+    np.testing.assert_array_equal(onnx_backend.run_model(MODEL, FEED)["both"], expected[2])
+    with pytest.raises(errors.LaunchError, match="expected 3 inputs"):
+        prepared.run(FEED["x"])
+
+
+def test_the_backend_runs_a_node():
+    x = np.array([-2, 0.5, 3], np.float32)
+    new = helper.make_node("Clip", ["x", "", "high"], ["y"])
+    old = helper.make_node("Clip", ["x"], ["y"], min=0.0)
+    assert onnx_backend.run_node(new, [x, np.float32(1)]).y.tolist() == [-2, 0.5, 1]
+    assert onnx_backend.run_node(old, [x], opset_version=10)[0].tolist() == [0, 0.5, 3]
+
+
+@pytest.mark.parametrize("arguments", [{"device": "CUDA"}, {"speed": 1}, {"opt_level": 9}])
+def test_the_backend_refuses(arguments):
+    assert onnx_backend.supports_device("CPU") and not onnx_backend.supports_device("CUDA")
+    with pytest.raises(errors.OptionError):
+        onnx_backend.prepare(MODEL, **arguments)
