@@ -28,11 +28,13 @@ if TYPE_CHECKING:
     from tessera_tvm.harness.risks import find_risks
     from tessera_tvm.harness.tables import triage_components, triage_folder
     from tessera_tvm.harness.triage import scan_opt_levels, triage
+    from tessera_tvm.session import InferenceSession
     from tessera_tvm.tuning.api import tune
 
 __all__ = [
     "CompiledModel",
     "Generator",
+    "InferenceSession",
     "Program",
     "Report",
     "Unsupported",
@@ -80,6 +82,7 @@ _MODULES = {
     "harness.risks": ("find_risks",),
     "harness.tables": ("triage_components", "triage_folder"),
     "harness.triage": ("scan_opt_levels", "triage"),
+    "session": ("InferenceSession",),
     "tuning.api": ("tune",),
 }
 _PUBLIC_MODULES = (

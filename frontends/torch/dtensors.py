@@ -52,7 +52,7 @@ def _expand(
     """Insert, before `node`, what `run` does to the sources' shards."""
 
     def on_shards(*shards: Any) -> Any:
-        pairs = zip(shards, map(wholes.get, sources), strict=True)
+        pairs: Any = zip(shards, map(wholes.get, sources), strict=True)
         given = (
             type(x)(shard, x._spec, requires_grad=False) if _is_dtensor(x) else shard
             for shard, x in pairs

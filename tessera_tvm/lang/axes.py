@@ -209,6 +209,5 @@ def of(op: Op) -> Axes:
         return Axes(operands + seeds, tuple(operands[n] for n in wanted))
     if op.definition.axes and not any(0 in x.shape for x in (*op.operands, *op.results)):
         return op.definition.axes(op)
-    return Axes(
-        *(tuple((None,) * len(x.shape) for x in side) for side in (op.operands, op.results))
-    )
+    whole = [tuple((None,) * len(x.shape) for x in side) for side in (op.operands, op.results)]
+    return Axes(whole[0], whole[1])

@@ -232,11 +232,14 @@ class CompiledModel:
 
 
 def _require_profile(artifact: Artifact, wanted: str) -> None:
-    """Once it is compiled, any model without random numbers is deterministic."""
-    signature = artifact.signature
+    """Once it is compiled, a model is deterministic unless it draws or adds across ranks."""
+    signature, has = artifact.signature, artifact.numerics
     draws = any(signature.inputs[n].name == "random.counter" for n, _ in signature.state)
-    if draws or (wanted == "strict" and artifact.numerics != wanted):
-        problem = "draws random numbers" if draws else f"was compiled as {artifact.numerics}"
+    adds = has == "fast" and any(
+        x.kernel in ("all_reduce", "reduce_scatter") for x in artifact.sites
+    )
+    if draws or adds or (wanted == "strict" and has != wanted):
+        problem = "draws random numbers" if draws else f"was compiled as {has}"
         message = f"the numerics profile is {wanted}, but {artifact.name} {problem}"
         hint = "compile it again under this profile"
         raise NumericsError(message, code="E_NONDETERMINISTIC", phase="run", hints=hint)

@@ -24,7 +24,8 @@ def _converts(*names: str) -> Any:
 def _group(name: Any, reason: str, tag: str = "") -> Group:
     if not engine.is_initialized():
         raise Unsupported("before torch.distributed.init_process_group")
-    group = engine.distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
+    resolve: Any = engine.distributed_c10d._resolve_process_group
+    group = resolve(name) if isinstance(name, str) else name
     ranks = tuple(engine.get_process_group_ranks(group))
     return Group(ranks, engine.get_rank(), engine.get_world_size(), f"the model {reason}", tag)
 

@@ -113,7 +113,7 @@ def _frozen(given: Any) -> Any:
     return tuple(given) if isinstance(given, list) else given
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class ShardSpec:
     """Divides each tensor axis of `partition` along the mesh axis, or axes, beside it.
 
@@ -122,19 +122,20 @@ class ShardSpec:
     rank has the whole tensor.
     """
 
-    partition: Any = ()
-    mesh_axes: Any = ()
-    block: Any = None
+    partition: tuple[Any, ...]
+    mesh_axes: tuple[Any, ...]
+    block: tuple[int, ...]
 
-    def __post_init__(self) -> None:
-        partition, axes = _listed(self.partition), _listed(self.mesh_axes)
-        blocks = self.block if isinstance(self.block, tuple | list) else [self.block] * len(axes)
-        blocks = tuple(1 if n is None else n for n in blocks)
-        if not len(partition) == len(axes) == len(blocks):
-            raise wrong_option(f"{self} has lists of unequal length", "give one entry an axis")
+    def __init__(self, partition: Any = (), mesh_axes: Any = (), block: Any = None) -> None:
+        dims, axes = _listed(partition), _listed(mesh_axes)
+        blocks = block if isinstance(block, tuple | list) else [block] * len(axes)
+        blocks = [1 if n is None else n for n in blocks]
+        if not len(dims) == len(axes) == len(blocks):
+            message = f"{partition!r} cannot be sharded along {mesh_axes!r} in blocks of {blocks}"
+            raise wrong_option(message, "give one entry of each for every sharded axis")
         if not all(isinstance(n, numbers.Integral) and int(n) > 0 for n in blocks):
-            raise wrong_option(f"{self.block!r} is not a block", "use positive whole numbers")
-        vars(self).update(partition=partition, mesh_axes=axes, block=tuple(map(int, blocks)))
+            raise wrong_option(f"{block!r} is not a block", "use positive whole numbers")
+        vars(self).update(partition=dims, mesh_axes=axes, block=tuple(map(int, blocks)))
 
 
 def _tensor_axis(given: Any, spec: Spec) -> int:

@@ -159,7 +159,7 @@ class _Planner:
 
     def backwards(self) -> None:
         """Drop what nothing needs. Of a whole value, compute only the part that is needed."""
-        wanted, common, live = defaultdict(set), set(), []
+        wanted, common, live = defaultdict(set), set[int](), []
         for number, sharding in self.plan.outputs:
             wanted[number].add(sharding)
         for (op, reads, _), results, _ in (steps := self.steps)[::-1]:
