@@ -34,7 +34,7 @@ def derive(key: Value, counter: Any) -> Value:
 
 def bits(key: Value, sizes: Sequence[Dim], count: int = 63, at: Value | None = None) -> Value:
     """int64 values of `count` random bits, for the positions `at` or else the first."""
-    words = derive(key, shapes.iota(numel(sizes)) if at is None else at)
+    words = derive(key, shapes.reshape(shapes.iota(numel(sizes)), sizes) if at is None else at)
     return shapes.reshape(cast(R.right_shift(words, _word(64 - count)), "int64"), sizes)
 
 

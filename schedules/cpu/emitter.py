@@ -30,6 +30,12 @@ class CpuEmitter(Emitter):
         address = tirx.address_of(load(array, at))
         self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))
 
+    def unknown_one(self) -> Any:
+        """The number 1, which LLVM cannot know to be that."""
+        one = tirx.const(1, "float32")
+        fenced = tirx.call_llvm_pure_intrin("float32", "llvm.arithmetic.fence", one)
+        return self.let(fenced.astype("int64"), "one")
+
     @contextmanager
     def between(self, start: Dim, stop: Dim, name: str = "i") -> Iterator[Dim]:
         with self.range(stop - start, name) as offset:

@@ -174,6 +174,10 @@ class _Schedule:
             return min(total, size)
         return ix.least(total - start, size)
 
+    def _finished_columns(self) -> Dim:
+        start, most = (ix.mul(n, self.width) for n in (self.first_panel, self.group))
+        return self._clipped(self.product.columns, start, most)
+
     def _multiply(self, rows: int, top: Dim, base: Dim, nth: Dim, depth_pass: Dim) -> None:
         e, plan, product = self.e, self.plan, self.product
         numbers = [ix.add(top, row) for row in range(rows)]
@@ -181,7 +185,12 @@ class _Schedule:
             numbers = [ix.least(number, product.rows - 1) for number in numbers]
         offsets = [e.let(product.row_offset(self.item, number), "row") for number in numbers]
 
-        with e.range(self._clipped(self.panel_count, self.first_panel, self.group), "p") as p:
+        count = self._clipped(self.panel_count, self.first_panel, self.group)
+        if is_one(count) and not is_static([self._finished_columns()]):
+            # LLVM gives registers to the deepest loop, which would now be the epilogue's: its
+            # constants would push the sums out. So keep this loop, with a 1 that it cannot see.
+            count = e.unknown_one()
+        with e.range(count, "p") as p:
 
             def slot(row: int, column: Coord) -> Coord:
                 return ix.add(
@@ -254,8 +263,7 @@ class _Schedule:
                 at = product.place(self.item, ix.add(top, row), column)
                 self.kernel.write(at, e.get(self.sums, ix.add(column, sums)))
 
-            count = self._clipped(product.columns, start, ix.mul(self.group, self.width))
-            e.for_lanes(count, self.plan.lanes, store, start)
+            e.for_lanes(self._finished_columns(), self.plan.lanes, store, start)
 
 
 def emit(kernel: CpuKernel, plan: GemmPlan) -> None:

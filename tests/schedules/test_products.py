@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -153,3 +154,13 @@ def test_results_are_stored_within_their_padding(target, groups):
     for x in (noise(2, 19, 8, 9), noise(1, 19, 3, 9), noise(0, 19, 4, 9)):
         y = F.conv2d(torch.tensor(x), torch.tensor(w), groups=groups).relu().numpy()
         close(model(x), np.pad(y, np.reshape(widths, (4, 2)), constant_values=-2.5))
+
+
+@pytest.mark.parametrize("cpu", ["x86-64-v3", "znver4"])
+def test_a_ragged_epilogue_leaves_the_sums_in_registers(cpu):
+    layer, x = torch.nn.Linear(2048, 1000), torch.randn(512, 2048)
+    program = tessera.import_model(lambda x: F.gelu(layer(x)), (x,))
+    assembly = str(program.lower("target", target=f"cpu:{cpu}"))
+    loops = re.findall(r"^(\.LBB\w+):.*\n((?:\t.*\n)+?)\tj\w+\t\1\n", assembly, re.MULTILINE)
+    hot = [body for _, body in loops if body.count("vfmadd231ps") >= 40]
+    assert hot and not any(re.search(r"mm\d+, -?\d*\(%rsp\)", body) for body in hot)
