@@ -13,7 +13,7 @@ from tessera_tvm.errors import LaunchError, OptionError
 from tessera_tvm.frontends.onnx import import_onnx
 from tessera_tvm.frontends.onnx.inputs import declared_dtype
 from tessera_tvm.ir.imported import Imported
-from tessera_tvm.ir.types import numpy_dtype
+from tessera_tvm.runtime.tensors import numpy_dtype
 
 _OPTIONS = "opt_level precision keep_float32 disabled_passes extra_passes threads guards timeout"
 

@@ -15,7 +15,7 @@ from tessera_tvm.frontends.ops.positions import along
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, rank, shape
-from tessera_tvm.ir.types import Dim, Value, is_static
+from tessera_tvm.ir.types import Dim, Value, is_static, working_dtype
 
 
 def split(x: Value, count: int) -> Value:
@@ -77,7 +77,7 @@ def attend(
     sizes.quotient(count, groups, "the number of query heads")
     key = sizes.conform(key, (batch, keys, groups, depth), "the keys")
     value = sizes.conform(value, (batch, keys, groups, shape(value)[3]), "the values")
-    of, real, scale = dtype(query), P.accumulator(dtype(query)), scale or depth**-0.5
+    of, real, scale = dtype(query), working_dtype(dtype(query)), scale or depth**-0.5
     fused = not softcap and sinks is None
     causal = fused and causal_offset is not None and sizes.equal(causal_offset, 0)
     terms = [P.cast(sizes.onto(m, (batch, count, queries, keys), "a mask"), real) for m in masks]

@@ -8,13 +8,13 @@ from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.padding import pad
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.collectives import Group, collective
-from tessera_tvm.ir.types import Dim, Shape, Value, numel, same_dim, simplify
+from tessera_tvm.ir.types import Dim, Shape, Value, is_empty, numel, same_dim, simplify
 
 
 def padded(x: Value, axis: int, length: Dim) -> Value:
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * rank(x)
     widths[axis] = 0, simplify(length - shape(x)[axis])
-    if shapes.is_empty(shape(x)):
+    if is_empty(shape(x)):
         return shapes.full(shapes.replaced(shape(x), axis, length), 0, dtype(x))
     return x if same_dim(shape(x)[axis], length) else emit(pad(x, widths))
 

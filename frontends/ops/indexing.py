@@ -12,13 +12,13 @@ from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.promotion import add, cast, ge, lt, mul, where
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, rank, read_sizes, shape
-from tessera_tvm.ir.types import Dim, Value, numel
+from tessera_tvm.ir.types import Dim, Value, is_empty, numel
 
 
 def checked(index: Value, size: Dim, *, wrap: bool = True) -> Value:
     """Indices into an axis, as int64 from 0. Negative ones count from the end if `wrap`."""
     index = cast(index, "int64")
-    if shapes.is_empty(shape(index)):
+    if is_empty(shape(index)):
         return index
     ok = R.logical_and(ge(index, -size if wrap else 0), lt(index, size))
     message = f"index {{value}} is out of range for an axis of size {shapes.spelled(size)}"
@@ -40,7 +40,7 @@ def lookup(x: Value, index: Value, axis: int) -> Value:
     x, index = emit(x), emit(index)
     axis %= rank(x)
     sizes = shapes.replaced(shape(x), axis, *shape(index))
-    if shapes.is_empty(sizes) or shapes.is_empty(shape(x)):
+    if is_empty(sizes) or is_empty(shape(x)):
         return shapes.full(sizes, 0, dtype(x))
     return emit(R.take(x, index, axis, mode="clip"))
 

@@ -14,7 +14,7 @@ from tessera_tvm.frontends.ops.promotion import add, cast, eq, mul, where, widen
 from tessera_tvm.frontends.ops.reduction import reduce
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.loops import Loops, custom_kernel, load
-from tessera_tvm.ir.types import Value, as_expr, is_one, numel
+from tessera_tvm.ir.types import Value, as_expr, is_empty, is_one, numel
 
 Term = tuple[Value, list[str]]  # a tensor, and a label for each of its axes
 
@@ -25,7 +25,7 @@ def matmul(a: Value, b: Value) -> Value:
     batch = shapes.broadcast_shapes(shape(a)[:-2], shape(b)[:-2])
     rows, depth, columns = shape(a)[-2:-1], shape(a)[-1], shape(b)[1:][-1:]
     sizes = (*batch, *rows, *columns)
-    if shapes.is_empty((*sizes, depth)):
+    if is_empty((*sizes, depth)):
         return shapes.full(sizes, 0, dtype(a))
     a = shapes.align(a, (*batch, *rows, depth)) if rows else shapes.unsqueeze(a, 0)
     b = shapes.align(b, (*batch, depth, *columns)) if columns else shapes.reshape(b, (depth, 1))
@@ -132,7 +132,7 @@ def lu_factor(x: Value) -> tuple[Value, Value]:
     wide = widen(x)
     *batch, rows, columns = shape(wide)
     stacked, steps = (numel(batch), rows, columns), shapes.min_dim(rows, columns)
-    if shapes.is_empty(stacked):
+    if is_empty(stacked):
         return x, shapes.full((*batch, steps), 0, "int64")
     results = [(stacked, dtype(wide)), ((stacked[0], steps), "int64")]
     lu, pivots = custom_kernel("lu_factor", [shapes.reshape(wide, stacked)], results, _eliminate)

@@ -9,7 +9,7 @@ from tvm import ir
 from tvm.relax import op as R
 
 from tessera_tvm.ir.builder import dtype, emit, scalar, size_tensor
-from tessera_tvm.ir.types import Value, as_dim
+from tessera_tvm.ir.types import Value, as_dim, working_dtype
 
 
 def is_tensor(x: Any) -> bool:
@@ -26,15 +26,10 @@ def cast(x: Any, to: str) -> Value:
     return x if dtype(x) == to else emit(R.astype(x, to))
 
 
-def accumulator(of: str) -> str:
-    """The dtype in which a chain of operators on `of` keeps its intermediate values."""
-    return "float32" if of in ("float16", "bfloat16") else of
-
-
 def widen(x: Value) -> Value:
     """`x`, in float32 if it is a 16-bit float."""
     x = emit(x)
-    return cast(x, accumulator(dtype(x)))
+    return cast(x, working_dtype(dtype(x)))
 
 
 def alike(*operands: Any) -> list[Value]:

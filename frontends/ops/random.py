@@ -12,9 +12,9 @@ from typing import Any
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import shapes
-from tessera_tvm.frontends.ops.promotion import accumulator, add, cast, mul, sub
+from tessera_tvm.frontends.ops.promotion import add, cast, mul, sub
 from tessera_tvm.ir.builder import emit
-from tessera_tvm.ir.types import Dim, Value, numel
+from tessera_tvm.ir.types import Dim, Value, numel, working_dtype
 
 SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
@@ -41,10 +41,10 @@ def bits(key: Value, sizes: Sequence[Dim], count: int = 63, at: Value | None = N
 def uniform(key: Value, sizes: Sequence[Dim], of: str, at: Value | None = None) -> Value:
     """Floats in [0, 1)."""
     count = SIGNIFICANT_BITS[of]
-    return cast(mul(cast(bits(key, sizes, count, at), accumulator(of)), 2.0**-count), of)
+    return cast(mul(cast(bits(key, sizes, count, at), working_dtype(of)), 2.0**-count), of)
 
 
 def normal(key: Value, sizes: Sequence[Dim], of: str, at: Value | None = None) -> Value:
     """Standard normal floats, by the Box-Muller transform."""
-    u, v = (uniform(derive(key, stream), sizes, accumulator(of), at) for stream in (0, 1))
+    u, v = (uniform(derive(key, stream), sizes, working_dtype(of), at) for stream in (0, 1))
     return cast(mul(R.sqrt(mul(R.log(sub(1, u)), -2)), R.cos(mul(v, 2 * math.pi))), of)

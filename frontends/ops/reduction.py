@@ -9,11 +9,11 @@ from tvm import tirx
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import shapes
-from tessera_tvm.frontends.ops.promotion import accumulator, add, cast, eq, ne, sub, where, widen
+from tessera_tvm.frontends.ops.promotion import add, cast, eq, ne, sub, where, widen
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.loops import Loops, custom_kernel, load
 from tessera_tvm.ir.running import combine, identity
-from tessera_tvm.ir.types import Value, is_float, is_one
+from tessera_tvm.ir.types import Value, is_empty, is_float, is_one, working_dtype
 
 
 def reduce(kind: str, x: Value, axes: Sequence[int] | None, keepdims: bool = False) -> Value:
@@ -22,7 +22,7 @@ def reduce(kind: str, x: Value, axes: Sequence[int] | None, keepdims: bool = Fal
     sizes = shape(x)
     chosen = range(len(sizes)) if axes is None else sorted({a % len(sizes) for a in axes if sizes})
     kept = [1 if a in chosen else n for a, n in enumerate(sizes) if keepdims or a not in chosen]
-    if shapes.is_empty(sizes):
+    if is_empty(sizes):
         return shapes.full(kept, identity(kind, dtype(x)), dtype(x))
     if all(is_one(sizes[axis]) for axis in chosen):
         return shapes.reshape(x, kept)
@@ -53,13 +53,13 @@ def log_sum_exp(x: Value, axes: Sequence[int] | None, keepdims: bool = False) ->
 
 def loop_dtype(of: str) -> str:
     """The dtype in which a hand-written kernel handles `of`."""
-    return "int32" if of == "bool" else accumulator(of)
+    return "int32" if of == "bool" else working_dtype(of)
 
 
 def scan(kind: str, x: Value, axis: int) -> Value:
     """The inclusive running reduction along `axis`. `kind` may also be "logaddexp"."""
     x = emit(x)
-    if rank(x) == 0 or shapes.is_empty(shape(x)):
+    if rank(x) == 0 or is_empty(shape(x)):
         return x
     sizes = outer, size, inner = shapes.around(shape(x), axis % rank(x))
     working = loop_dtype(dtype(x))

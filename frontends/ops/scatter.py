@@ -13,7 +13,7 @@ from tessera_tvm.frontends.ops.reduction import loop_dtype
 from tessera_tvm.ir.builder import dtype, emit, shape
 from tessera_tvm.ir.loops import Loops, custom_kernel, load
 from tessera_tvm.ir.running import combine
-from tessera_tvm.ir.types import Value, as_expr, numel
+from tessera_tvm.ir.types import Value, as_expr, is_empty, numel
 
 
 def scatter(x: Value, positions: Value, updates: Value, axis: int, reduce: str | None) -> Value:
@@ -21,7 +21,7 @@ def scatter(x: Value, positions: Value, updates: Value, axis: int, reduce: str |
     x, positions = emit(x), shapes.flatten(positions)
     outer, size, inner = shapes.around(shape(x), axis)
     count, working = numel(shape(positions)), loop_dtype(dtype(x))
-    if shapes.is_empty((outer, size, inner, count)):
+    if is_empty((outer, size, inner, count)):
         return x
 
     def write(loops: Loops, source: Any, places: Any, values: Any, result: Any) -> None:

@@ -16,16 +16,12 @@ from tessera_tvm.ir.types import (
     Shape,
     Value,
     as_expr,
+    is_empty,
     is_one,
     numel,
     same_shape,
     simplify,
 )
-
-
-def is_empty(sizes: Sequence[Dim]) -> bool:
-    """Whether a shape is known to have no elements."""
-    return any(isinstance(size, int) and size == 0 for size in sizes)
 
 
 def spelled(size: Any) -> str:

@@ -10,7 +10,7 @@ from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.promotion import cast
 from tessera_tvm.ir.builder import dtype, shape
 from tessera_tvm.ir.loops import Loops, custom_kernel, load
-from tessera_tvm.ir.types import Value, as_expr, numel
+from tessera_tvm.ir.types import Value, as_expr, is_empty, numel
 
 
 def _stacked(x: Value) -> Value:
@@ -71,7 +71,7 @@ def cholesky(x: Value) -> Value:
 def swapped_order(pivots: Value, size: Any) -> Value:
     """0 to `size` - 1 after each position i was swapped with the in-range `pivots[..., i]`."""
     *batch, steps = shape(pivots)
-    if shapes.is_empty(shape(pivots)):
+    if is_empty(shape(pivots)):
         return shapes.broadcast_to(shapes.iota(size), (*batch, size))
 
     def write(loops: Loops, swaps: Any, order: Any) -> None:

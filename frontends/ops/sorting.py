@@ -23,7 +23,7 @@ from tessera_tvm.frontends.ops.scatter import scatter
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, rank, read_sizes, shape
 from tessera_tvm.ir.loops import Loops, custom_kernel, load
-from tessera_tvm.ir.types import Dim, Value, as_expr, highest, is_float, lowest, numel
+from tessera_tvm.ir.types import Dim, Value, as_expr, highest, is_empty, is_float, lowest, numel
 
 
 def _keys(x: Value) -> Value:
@@ -77,7 +77,7 @@ def _merge_sort(loops: Loops, keys: Any, order: Any, spare: Any) -> None:
 def argsort(x: Value, axis: int, descending: bool = False) -> Value:
     """The int64 positions that sort `x` along `axis`. Equal elements keep their order."""
     x = emit(x)
-    if rank(x) == 0 or shapes.is_empty(shape(x)):
+    if rank(x) == 0 or is_empty(shape(x)):
         return shapes.full(shape(x), 0, "int64")
     keys = shapes.move_axis(R.bitwise_not(_keys(x)) if descending else _keys(x), axis, -1)
     table = (numel(shape(keys)[:-1]), shape(keys)[-1])
@@ -108,7 +108,7 @@ def search_sorted(table: Value, values: Value, right: bool = False) -> Value:
     """Where `values` would go in the last axis of `table`: one row, or one for each of theirs."""
     table, values = _keys(table), _keys(values)
     rows, size = numel(shape(table)[:-1]), shape(table)[-1]
-    if shapes.is_empty((rows, size, *shape(values))):
+    if is_empty((rows, size, *shape(values))):
         return shapes.full(shape(values), 0, "int64")
     count = shape(values)[-1] if rank(table) > 1 else numel(shape(values))
 
@@ -138,7 +138,7 @@ def true_positions(mask: Value) -> Value:
     (size,) = shape(flags)
     count = tirx.Var("count", "int64")
     read_sizes(reduce("sum", flags, [0], True), [count])
-    if shapes.is_empty([size]):
+    if is_empty([size]):
         return shapes.full([count], 0, "int64")
 
     def write(loops: Loops, source: Any, result: Any) -> None:

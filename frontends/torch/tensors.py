@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.ir.types import numpy_dtype
+from tessera_tvm.runtime.tensors import numpy_dtype
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
 _DTYPES = {getattr(torch, name): name for name in _NAMES.split()}

@@ -30,7 +30,7 @@ from tessera_tvm.frontends.torch.table import Call, arguments, aten, converter_o
 from tessera_tvm.frontends.torch.tensors import dtype_name, require_plain, to_numpy
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.location import to_span
-from tessera_tvm.ir.types import Value
+from tessera_tvm.ir.types import Value, is_empty
 
 _FAILED = object()  # the value of a node that could not be converted, or that depends on one
 _MAX_EXPANSIONS = 12  # nested ones; PyTorch defines some operators in terms of each other
@@ -168,7 +168,7 @@ class Walker:
         results = [x for x in pytree.tree_leaves(example) if isinstance(x, torch.Tensor)]
         for tensor in results:
             require_plain(complex_.part_like(tensor) if tensor.is_complex() else tensor)
-        is_empty = results and all(shapes.is_empty(x.shape) for x in results)
+        is_empty = results and all(is_empty(x.shape) for x in results)
         is_awaited = op.namespace == "_c10d_functional"  # by other ranks, whatever this one gets
         if is_empty and not is_awaited and (empty := self._stand_in(example)) is not _FAILED:
             return empty

@@ -14,10 +14,9 @@ from tvm.relax import op as R
 from tessera_tvm.ir import ops, packed
 from tessera_tvm.ir.builder import dtype, emit, producer, rank, scalar, shape
 from tessera_tvm.ir.graph import op_name, with_args
-from tessera_tvm.ir.types import Value, is_float, is_one, numel, same_dim
+from tessera_tvm.ir.types import Value, is_float, is_one, numel, same_dim, working_dtype
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rewriter, rule
-from tessera_tvm.schedules.common.vector import register_dtype
 from tessera_tvm.schedules.cpu.attention import panel_width
 from tessera_tvm.schedules.families import family_of
 from tessera_tvm.target import CpuTarget
@@ -37,7 +36,7 @@ def _keeps(choice: str, call: Any) -> bool:
 
 def _widely(call: Any, compute: Callable[..., Value]) -> Value:
     """`compute` on the call's operands, with 16-bit floats rounded only at the end."""
-    wide = register_dtype(dtype(call))
+    wide = working_dtype(dtype(call))
     operands = [x if dtype(x) == wide else emit(R.astype(x, wide)) for x in call.args]
     result = compute(*operands)
     return result if wide == dtype(call) else R.astype(result, dtype(call))

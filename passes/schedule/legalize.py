@@ -12,11 +12,10 @@ from tessera_tvm.errors import CompileError
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.graph import COLLECTIVES, op_name, operands, substitute
 from tessera_tvm.ir.quantized import INT4_GROUP
-from tessera_tvm.ir.types import Value
+from tessera_tvm.ir.types import HALF_FLOATS, Value
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import ANY, rewrite, rewriter, rule
-from tessera_tvm.schedules.common.vector import HALF_FLOATS
 from tessera_tvm.schedules.families import family_of
 
 _ON_MEMORY = (

@@ -12,13 +12,21 @@ from tvm.relax import op as R
 from tessera_tvm.ir import evaluate, packed
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.graph import permutation
-from tessera_tvm.ir.types import Dim, Value, is_empty, is_float, is_one, is_static, numel
+from tessera_tvm.ir.types import (
+    Dim,
+    Value,
+    is_empty,
+    is_float,
+    is_one,
+    is_static,
+    numel,
+    working_dtype,
+)
 from tessera_tvm.ir.windows import CONVOLUTIONS, Window, channels_last
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
 from tessera_tvm.passes.schedule.tuned import tuned_vectors
 from tessera_tvm.runtime.tuning.records import Key
-from tessera_tvm.schedules.common.vector import register_dtype
 from tessera_tvm.schedules.cpu import dots
 from tessera_tvm.schedules.cpu.tile import tile_vectors
 from tessera_tvm.schedules.families import family_of
@@ -62,7 +70,7 @@ def _in_whole_groups(x: Value, axis: int, group: int) -> Value:
 
 def _widened(left: Value, group: int = 1) -> Value:
     """The left operand is broadcast many times, so 16-bit floats are converted beforehand."""
-    wide = register_dtype(dtype(left))
+    wide = working_dtype(dtype(left))
     return left if wide == dtype(left) or group > 1 else R.astype(left, wide)
 
 

@@ -14,8 +14,9 @@ from tvm import ir, s_tir, tirx
 
 from tessera_tvm import config
 from tessera_tvm.ir.loops import buffer, load
-from tessera_tvm.ir.types import as_dim, as_expr, numpy_dtype
+from tessera_tvm.ir.types import as_dim, as_expr
 from tessera_tvm.passes.target.bounds import with_bounds_checks
+from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common.blocks import apply
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, OFFENDING_VALUE
 from tessera_tvm.schedules.family import plan_fields

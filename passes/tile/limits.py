@@ -8,7 +8,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from tessera_tvm.errors import CompileError
-from tessera_tvm.ir.types import numpy_dtype
+from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.gpu import atoms
 from tessera_tvm.schedules.gpu.emitter import OFFSET
 from tessera_tvm.schedules.gpu.facts import Facts

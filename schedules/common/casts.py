@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from tvm import tirx
 
-from tessera_tvm.ir.types import is_float, lowest
+from tessera_tvm.ir.types import HALF_FLOATS, is_float, lowest, working_dtype
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.emitter import Emitter
 from tessera_tvm.schedules.common.vector import Vector
@@ -19,7 +19,7 @@ def from_storage(stored: Vector, dtype: str) -> Vector:
     if dtype == "bfloat16":
         bits = vec.cast(stored, "uint32")
         return vec.reinterpret(bits << vec.like(16, bits), "float32")
-    return vec.cast(stored, vec.register_dtype(dtype))
+    return vec.cast(stored, working_dtype(dtype))
 
 
 def to_storage(e: Emitter, value: Vector, dtype: str) -> Vector:
@@ -34,7 +34,7 @@ def to_storage(e: Emitter, value: Vector, dtype: str) -> Vector:
 
 def rounded(e: Emitter, value: Vector, dtype: str) -> Vector:
     """A computed value, as a tensor of `dtype` would hold it."""
-    if dtype not in vec.HALF_FLOATS:
+    if dtype not in HALF_FLOATS:
         return value
     return from_storage(e.keep(to_storage(e, value, dtype)), dtype)
 
@@ -46,7 +46,7 @@ def convert(value: Vector, dtype: str) -> Vector:
         return _truncate(value, dtype)
     if vec.element(value) == "bool":
         value = vec.cast(value, "uint8")
-    return vec.cast(value, vec.register_dtype(dtype))
+    return vec.cast(value, working_dtype(dtype))
 
 
 def _truncate(value: Vector, dtype: str) -> Vector:

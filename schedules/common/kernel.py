@@ -13,7 +13,7 @@ from tvm import ir, tirx
 
 from tessera_tvm.ir import loops
 from tessera_tvm.ir.graph import Graph, dims, op_name
-from tessera_tvm.ir.types import Shape, Value, is_float, is_one, numel, type_shape
+from tessera_tvm.ir.types import Shape, Value, is_float, is_one, numel, type_shape, working_dtype
 from tessera_tvm.schedules.common import casts, elementwise, movement
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
@@ -43,7 +43,7 @@ class Kernel(Generic[E]):
         self.anchor = anchor_of(self.graph)
         self.call = self.graph.values[self.anchor]
         self.shape: Shape = type_shape(self.anchor.ty)
-        self.dtype = vec.register_dtype(str(self.anchor.ty.dtype))
+        self.dtype = working_dtype(str(self.anchor.ty.dtype))
         last = self.graph.values[self.output]
         pads = op_name(last) == "nn.pad" and not self.output.same_as(self.anchor)
         self.padding: Any = last if pads else None  # results go within it; its border is left alone
@@ -147,5 +147,5 @@ class Reader:
     def _immediate(self, array: Any, dtype: str) -> Vector:
         """A constant, hidden in a register: TVM would fold `x * 0.0` to 0 even where x is NaN."""
         number = float(array) if is_float(dtype) else int(array)
-        held = "uint8" if dtype == "bool" else vec.register_dtype(dtype)
+        held = "uint8" if dtype == "bool" else working_dtype(dtype)
         return casts.convert(self.e.register(vec.number(number, held), "constant").get(), dtype)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tessera_tvm.ir.graph import dims, op_name, permutation
-from tessera_tvm.ir.types import as_expr, numel, type_shape
+from tessera_tvm.ir.types import as_expr, numel, type_shape, working_dtype
 from tessera_tvm.schedules.common import casts
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
@@ -74,7 +74,7 @@ def _clamped(read: Reader, source: Any, coords: list[Coord], axes: list[int]) ->
     if isinstance(count, int) and count:
         return read.at(source, coords)
     dtype = str(source.ty.dtype)
-    held = "uint8" if dtype == "bool" else vec.register_dtype(dtype)
+    held = "uint8" if dtype == "bool" else working_dtype(dtype)
     value = read.e.register(vec.splat(vec.number(0, held), max(map(ix.lane_count, coords))))
     if not isinstance(count, int):
         with read.e.when(count > 0):
@@ -121,7 +121,7 @@ def _join(read: Reader, call: Any, at: Index) -> Vector:
         pairs = zip(call.args, sides, strict=True)
         return e.keep(vec.select(is_first, *(padded(read, x, c, [axis], 0) for x, c in pairs)))
     count = max(map(ix.lane_count, at.coords))
-    value = e.register(vec.splat(vec.number(0, vec.register_dtype(dtype)), count))
+    value = e.register(vec.splat(vec.number(0, working_dtype(dtype)), count))
     with e.when(is_first):
         value.set(read.anew().at(call.args[0], sides[0]))
     with e.otherwise():

@@ -20,6 +20,7 @@ from tessera_tvm.ir.types import (
     lowest,
     numel,
     type_shape,
+    working_dtype,
 )
 from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window
 from tessera_tvm.schedules.common import index as ix
@@ -81,7 +82,7 @@ def _reduction(call: Any) -> Terms:
 
 def _product(call: Any, a: Vector, b: Vector) -> Vector:
     """The operands may be narrower than the sums."""
-    dtype = vec.register_dtype(str(call.ty.dtype))
+    dtype = working_dtype(str(call.ty.dtype))
     return vec.multiply(vec.cast(a, dtype), vec.cast(b, dtype))
 
 

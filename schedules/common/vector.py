@@ -9,17 +9,11 @@ from typing import Any, TypeAlias
 
 from tvm import tirx
 
-from tessera_tvm.ir.types import is_float, numpy_dtype
+from tessera_tvm.ir.types import is_float
+from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common.index import lane_count
 
 Vector: TypeAlias = Any  # a TIR expression of one or more lanes
-
-HALF_FLOATS = ("float16", "bfloat16")
-
-
-def register_dtype(dtype: str) -> str:
-    """What a tensor's elements are computed as."""
-    return "float32" if dtype in HALF_FLOATS else dtype
 
 
 def storage_dtype(dtype: str) -> str:

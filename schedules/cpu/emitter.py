@@ -37,11 +37,6 @@ class CpuEmitter(Emitter):
         return self.let(fenced.astype("int64"), "one")
 
     @contextmanager
-    def between(self, start: Dim, stop: Dim, name: str = "i") -> Iterator[Dim]:
-        with self.range(stop - start, name) as offset:
-            yield ix.add(start, offset)
-
-    @contextmanager
     def tasks(self, count: Dim, cost: Dim, grain: int) -> Iterator[Dim]:
         """Loop over `count` units of `cost` each, about `grain` to a task; 0 is one thread."""
         size = self.let(ix.most(ix.div(grain, ix.most(cost, 1)), 1), "per_task") if grain else count

@@ -14,7 +14,8 @@ from functools import partial
 from typing import Any, ClassVar
 
 from tessera_tvm.ir.packed import group_of
-from tessera_tvm.ir.types import Dim, is_one, is_static, numel, numpy_dtype, type_shape
+from tessera_tvm.ir.types import Dim, is_one, is_static, numel, type_shape
+from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.index import Coord

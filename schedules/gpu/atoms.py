@@ -9,10 +9,9 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from tessera_tvm.errors import CompileError
-from tessera_tvm.ir.types import Dim
+from tessera_tvm.ir.types import Dim, working_dtype
 from tessera_tvm.schedules.common import casts
 from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter, address, widest
 from tessera_tvm.schedules.gpu.staging import SharedTile
 from tessera_tvm.target import GpuTarget
@@ -134,7 +133,7 @@ class Fma(Atom):
     row_lanes = n = 8
 
     def __init__(self, dtype: str, warp: int) -> None:
-        self.dtype, self.word_dtype = dtype, vec.register_dtype(dtype)
+        self.dtype, self.word_dtype = dtype, working_dtype(dtype)
         self.m = warp // 8
         self.k = self.words = min(widest(dtype), 4)
 

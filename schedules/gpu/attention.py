@@ -16,7 +16,8 @@ from typing import Any, ClassVar
 from tvm import tirx
 
 from tessera_tvm.ir.ops import HIDDEN
-from tessera_tvm.ir.types import Dim, as_expr, is_one, is_static, numel, numpy_dtype, type_shape
+from tessera_tvm.ir.types import Dim, as_expr, is_one, is_static, numel, type_shape
+from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common import casts, functions
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec

@@ -13,7 +13,8 @@ from typing import Any
 from tvm import tirx
 
 from tessera_tvm.ir.loops import buffer, load
-from tessera_tvm.ir.types import Dim, Shape, as_dim, as_expr, numpy_dtype
+from tessera_tvm.ir.types import Dim, Shape, as_dim, as_expr
+from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.emitter import Combine, Emitter

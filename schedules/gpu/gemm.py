@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from tessera_tvm.ir.graph import op_name
-from tessera_tvm.ir.types import Dim, numel, numpy_dtype
+from tessera_tvm.ir.types import Dim, numel
+from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common.index import Coord
 from tessera_tvm.schedules.common.vector import Vector

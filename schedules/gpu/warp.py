@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tessera_tvm.ir.types import Dim, numpy_dtype
+from tessera_tvm.ir.types import Dim, working_dtype
+from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.index import Coord
@@ -23,7 +24,7 @@ _OTHER_REGISTERS = 96  # of a thread, for operands and addresses
 
 def drain_bytes(atom: Atom, columns: int, warps: int) -> int:
     """The shared memory that `WarpTile.drain` needs."""
-    itemsize = numpy_dtype(vec.register_dtype(atom.dtype)).itemsize
+    itemsize = numpy_dtype(working_dtype(atom.dtype)).itemsize
     return warps * atom.m * (columns + _PADDING) * itemsize
 
 
@@ -46,7 +47,7 @@ class WarpTile:
         self.e, self.atom, self.depth = e, atom, depth
         self.down, self.across = rows // atom.m, columns // atom.n
         self.lane = e.let(ix.mod(e.thread, e.target.warp), "lane")
-        self.dtype, count = vec.register_dtype(atom.dtype), rows * columns // e.target.warp
+        self.dtype, count = working_dtype(atom.dtype), rows * columns // e.target.warp
         self.sums = e.local("sums", self.dtype, count)
         with e.unrolled(count) as n:
             e.put(self.sums, n, vec.number(0, self.dtype))

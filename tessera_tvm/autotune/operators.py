@@ -13,7 +13,8 @@ from tessera_tvm.autotune.requests import Signature
 from tessera_tvm.frontends.relax import import_relax
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.imported import Imported
-from tessera_tvm.ir.types import numpy_dtype, tensor_type
+from tessera_tvm.ir.types import tensor_type
+from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.runtime.tuning.records import Fields
 from tessera_tvm.schedules.tuning.tiles import TILED, extents
 from tessera_tvm.tuning import estimates

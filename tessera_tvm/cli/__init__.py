@@ -60,6 +60,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def ir_main() -> int:
+    """`tessera-mlir` is another name for `tessera ir`."""
+    return main(["ir", *sys.argv[1:]])
+
+
 def tune_main() -> int:
     """`tessera-tune` is another name for `tessera tune`."""
     return main(["tune", *sys.argv[1:]])

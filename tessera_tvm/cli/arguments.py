@@ -51,7 +51,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--seconds", type=_non_negative(float), default=2.0, help="how long to time (default: 2)")
     add("--profile", action="store_true", help="also list the slowest kernels")
     add = command("ir", commands.ir).add_argument
-    add("--level", choices=LEVELS, default="graph", help="default: graph")
+    add("--level", "--emit", type=_level, choices=LEVELS, default="graph", help="default: graph")
+    add("--debug", action="store_true", help="also log each pass, with its time")
     add("--risks", action="store_true", help="list bool arithmetic, mixed dtypes and the like")
     add("--html", metavar="FILE", help="write the explorer there, even if compiling fails")
     add = command("prof", profiling.prof).add_argument
@@ -195,6 +196,11 @@ def _add_run_options(parser: argparse.ArgumentParser, diagnoses: bool) -> None:
         type=_non_negative(float),
         help="the error that is allowed, relative to an output's largest value",
     )
+
+
+def _level(text: str) -> str:
+    """Such as "tile" or "tile-ir"."""
+    return text.removesuffix("-ir")
 
 
 def _non_negative(kind: Callable[[str], float]) -> Callable[[str], float]:

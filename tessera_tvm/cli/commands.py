@@ -100,6 +100,8 @@ def bench(args: Namespace) -> Facts:
 
 def ir(args: Namespace) -> Facts:
     """Print a model at one level of the compiler."""
+    if args.debug:
+        tessera_tvm.logging.set_level("DEBUG")
     source, feeds = open_model(args)
     if args.html:
         return _explore(source, feeds, args)

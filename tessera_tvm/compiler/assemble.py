@@ -16,12 +16,13 @@ from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.machines import machine_of
 from tessera_tvm.errors import CompileError, TesseraError
 from tessera_tvm.ir.graph import Graph
-from tessera_tvm.ir.types import nbytes, numpy_dtype, type_shape
+from tessera_tvm.ir.types import nbytes, type_shape
 from tessera_tvm.passes.target.calls import Layout
 from tessera_tvm.passes.target.gpu.code import check_tools
 from tessera_tvm.passes.verify import DTYPES
 from tessera_tvm.runtime.artifact import Artifact, allocate_weights
 from tessera_tvm.runtime.signature import Signature, TensorSpec
+from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.target import GpuTarget, Target
 
 

@@ -14,10 +14,11 @@ from tessera_tvm.compiler.options import check_options
 from tessera_tvm.errors import Location
 from tessera_tvm.ir.graph import Graph, op_name, operands
 from tessera_tvm.ir.location import location
-from tessera_tvm.ir.types import is_float, is_integer, numpy_dtype
+from tessera_tvm.ir.types import is_float, is_integer
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.sanitize.prepare import prepare
+from tessera_tvm.runtime.tensors import numpy_dtype
 
 _DIVISIONS = {"divide", "floor_divide", "mod", "floor_mod"}
 _ARITHMETIC = {"add", "subtract", "multiply", "power", "matmul", "maximum", "minimum", *_DIVISIONS}

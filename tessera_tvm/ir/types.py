@@ -6,17 +6,20 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import tvm
 import tvm_ffi
 from tvm import ir, relax, tirx
+
+from tessera_tvm.runtime.tensors import numpy_dtype
 
 Value: TypeAlias = Any  # a Relax expression
 Dim: TypeAlias = Any  # an int, or an int64 expression over symbolic sizes
 Shape: TypeAlias = tuple[Dim, ...]
 
 _ANALYZER = tvm.sym.Analyzer()
+
+HALF_FLOATS = ("float16", "bfloat16")
 
 
 def as_dim(size: Dim) -> Dim:
@@ -106,8 +109,9 @@ def is_integer(dtype: str) -> bool:
     return "int" in dtype
 
 
-def numpy_dtype(dtype: str) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, dtype, dtype))
+def working_dtype(dtype: str) -> str:
+    """That in which a chain of operators keeps its intermediate values."""
+    return "float32" if dtype in HALF_FLOATS else dtype
 
 
 def nbytes(shape: Iterable[Dim], dtype: str) -> Dim:

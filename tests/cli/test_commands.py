@@ -12,7 +12,7 @@ import onnx
 import pytest
 import torch
 
-from tessera_tvm.cli import main
+from tessera_tvm.cli import ir_main, main
 from tessera_tvm.harness.compare import relative_error
 
 ONNX_TEXT = """
@@ -136,6 +136,14 @@ def test_a_wrong_answer_fails_and_saves_nothing(tessera):
 def test_ir(tessera, model):
     assert "take" in tessera(f"ir {model}")["text"]
     assert "define" in tessera(f"ir {model} --level target")["text"]
+
+
+def test_ir_by_its_other_name(tessera, monkeypatch, capsys, caplog):
+    monkeypatch.setattr(sys, "argv", ["tessera-mlir", "lookup.onnx", "--emit=tile-ir", "--debug"])
+    with caplog.at_level("WARNING", "tessera_tvm"):
+        caplog.handler.setLevel(0)
+        assert ir_main() == 0
+    assert "@T." in capsys.readouterr().out and "emit_kernels" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tessera_tvm.frontends.onnx.registry import Node, choice, converts
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import reduction, shapes, special
 from tessera_tvm.ir.builder import dtype, rank, shape
-from tessera_tvm.ir.types import Value, is_float, numel
+from tessera_tvm.ir.types import Value, is_empty, is_float, numel
 
 
 @converts("Relu")
@@ -141,4 +141,4 @@ def softmax_of_trailing_axes(x: Value, *, axis: int = 1, node: Node) -> Value:
 @converts(*_ALONG_AN_AXIS, since=13)
 def softmax(x: Value, *, axis: int = -1, node: Node) -> Value:
     axis = sizes.axis_index(axis, rank(x))
-    return x if shapes.is_empty(shape(x)) else _ALONG_AN_AXIS[node.operator](x, axis)
+    return x if is_empty(shape(x)) else _ALONG_AN_AXIS[node.operator](x, axis)

@@ -16,7 +16,7 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import along, within
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.builder import dtype, rank, shape
-from tessera_tvm.ir.types import Dim, Value, numel
+from tessera_tvm.ir.types import Dim, Value, numel, working_dtype
 
 
 @converts("Attention")
@@ -50,7 +50,7 @@ def attention(
     key, value = heads.after(past_key, key), heads.after(past_value, value)
     masks = []
     if mask is not None:
-        real = P.accumulator(dtype(query))
+        real = working_dtype(dtype(query))
         mask = heads.hiding(mask, real) if dtype(mask) == "bool" else P.cast(mask, real)
         if node.opset >= 24 and rank(mask):  # the keys beyond a short mask are hidden
             missing = sizes.at_least(0, shape(key)[1] - shape(mask)[-1])
@@ -63,7 +63,7 @@ def attention(
 
 def _padding_mask(mask: Value, query: Value, keys: Dim, fill: float) -> Value:
     """From flags for each key, or from each sequence's length, or its end and then its start."""
-    batch, real = shape(query)[0], P.accumulator(dtype(query))
+    batch, real = shape(query)[0], working_dtype(dtype(query))
     if rank(mask) > 3:
         raise Unsupported(f"with a mask of rank {rank(mask)}")
     if rank(mask) > 1:

@@ -15,7 +15,7 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.builder import constant, dtype, rank, shape, size_tensor
 from tessera_tvm.ir.evaluate import scalar_value
-from tessera_tvm.ir.types import Dim, Value, is_float, numel
+from tessera_tvm.ir.types import Dim, Value, is_float, numel, working_dtype
 
 
 @converts("Constant", narrow_types="handled")
@@ -64,7 +64,7 @@ def size_of(x: Any) -> Value:
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     of = dtype(start)
     start, limit, delta = (sizes.scalar(x, "a bound") for x in (start, limit, delta))
-    if of != P.accumulator(of):
+    if of != working_dtype(of):
         start, limit, delta = (P.cast(x, dtype_name(stash_type)) for x in (start, limit, delta))
     sizes.require(P.ne(delta, 0), "the step of a range is zero")
     steps = P.cast(shapes.iota(_range_length(start, limit, delta)), dtype(start))

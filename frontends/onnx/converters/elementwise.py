@@ -20,7 +20,8 @@ from tessera_tvm.frontends.ops.positions import within
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.evaluate import scalar_value
-from tessera_tvm.ir.types import Value, is_float, numpy_dtype
+from tessera_tvm.ir.types import Value, is_float, working_dtype
+from tessera_tvm.runtime.tensors import numpy_dtype
 
 Operator = Callable[..., Value]
 
@@ -119,7 +120,7 @@ def power(base: Value, exponent: Value) -> Value:
     if rank(exponent) <= rank(base) and (number := scalar_value(exponent)) in _POWERS:
         return P.cast(_POWERS[number](P.widen(base)), of)
     if is_float(of):
-        working = "float64" if dtype(exponent) == "float64" else P.accumulator(of)
+        working = "float64" if dtype(exponent) == "float64" else working_dtype(of)
     else:
         working = "float64" if is_float(dtype(exponent)) else "int64"
     return P.cast(P.power(*(P.cast(x, working) for x in sizes.broadcastable(base, exponent))), of)

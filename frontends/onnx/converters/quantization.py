@@ -17,7 +17,8 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import along, within
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.builder import constant, dtype, emit, rank, shape
-from tessera_tvm.ir.types import Dim, Value, is_float, is_one, numel, numpy_dtype
+from tessera_tvm.ir.types import Dim, Value, is_float, is_one, numel
+from tessera_tvm.runtime.tensors import numpy_dtype
 
 
 def spread(parameter: Any, x: Value, axis: int, block_size: int = 0) -> Value:

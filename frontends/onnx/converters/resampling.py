@@ -23,11 +23,11 @@ from tessera_tvm.frontends.ops import (
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import constant, dtype, rank, shape, size_tensor
 from tessera_tvm.ir.evaluate import constant_value
-from tessera_tvm.ir.types import Dim, Value, numel
+from tessera_tvm.ir.types import Dim, Value, is_empty, numel
 
 
 def _present(x: Value | None) -> bool:
-    return x is not None and not shapes.is_empty(shape(x))
+    return x is not None and not is_empty(shape(x))
 
 
 def _numbers(x: Value, count: int, what: str) -> list[Any]:

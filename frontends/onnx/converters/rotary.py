@@ -10,7 +10,7 @@ from tessera_tvm.frontends.ops import indexing, padding, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import along, within
 from tessera_tvm.ir.builder import dtype, rank, shape
-from tessera_tvm.ir.types import Dim, Value
+from tessera_tvm.ir.types import Dim, Value, working_dtype
 
 
 def _angles(positions: Value, *tables: Value) -> list[Value]:
@@ -131,7 +131,7 @@ def group_query_attention(
     stop = shapes.reshape(P.add(steps, 1), (batch, 1, length, 1))
     start = P.sub(stop, local_window_size) if local_window_size >= 0 else 0
     visible = within(shapes.iota(room), start, P.minimum(stop, along(ends, 0, 4)))
-    masks = [heads.hiding(visible, P.accumulator(dtype(query)))]
+    masks = [heads.hiding(visible, working_dtype(dtype(query)))]
     if score_bias is not None:
         masks.append(padding.pad(score_bias, [(0, room - shape(score_bias)[-1])]))
     if sinks is None and smooth_softmax == 1:

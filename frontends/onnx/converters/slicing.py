@@ -10,7 +10,7 @@ from tessera_tvm.frontends.onnx.registry import choice, converts
 from tessera_tvm.frontends.ops import indexing, padding, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import dtype, rank, shape, size_tensor
-from tessera_tvm.ir.types import Dim, Value, is_static
+from tessera_tvm.ir.types import Dim, Value, is_empty, is_static
 
 
 @converts("Slice")
@@ -116,5 +116,5 @@ def pad(
         if mode != "constant":
             filled = sizes.at_most(1, size + before + after)
             sizes.require_at_most(filled, size, f"an empty axis cannot be padded in {mode} mode")
-    absent = value is None or shapes.is_empty(shape(value))
+    absent = value is None or is_empty(shape(value))
     return padding.pad(x, widths, mode, 0 if absent else sizes.scalar(value, "the padding value"))

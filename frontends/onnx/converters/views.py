@@ -11,7 +11,7 @@ from tessera_tvm.frontends.onnx.registry import Node, choice, converts
 from tessera_tvm.frontends.ops import indexing, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import rank, shape, size_tensor
-from tessera_tvm.ir.types import Dim, Shape, Value, is_one, is_static, numel
+from tessera_tvm.ir.types import Dim, Shape, Value, is_empty, is_one, is_static, numel
 
 
 @converts("Identity", narrow_types="handled")
@@ -121,7 +121,7 @@ def tile(x: Value, repeats: Value) -> Value:
 def concat(first: Value, *rest: Value, axis: int) -> Value:
     axis = sizes.axis_index(axis, rank(first))
     # ONNX Runtime ignores the other sizes of a part that is empty along the axis.
-    parts = [x for x in (first, *rest) if not shapes.is_empty(shape(x)[axis : axis + 1])] or [first]
+    parts = [x for x in (first, *rest) if not is_empty(shape(x)[axis : axis + 1])] or [first]
     own = shape(parts[0])
     parts = [
         sizes.conform(x, shapes.replaced(own, axis, *shape(x)[axis : axis + 1]), "a joined tensor")

@@ -10,7 +10,8 @@ from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype
-from tessera_tvm.ir.types import Value, is_float, numpy_dtype
+from tessera_tvm.ir.types import Value, is_float
+from tessera_tvm.runtime.tensors import numpy_dtype
 
 
 @converts(aten.alias, aten.clone, aten.contiguous, aten.detach, aten.detach_.default)

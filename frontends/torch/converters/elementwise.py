@@ -14,7 +14,8 @@ from tessera_tvm.frontends.ops.special import libm
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import Call, aten, converts, overloads, prims
 from tessera_tvm.ir.builder import dtype, emit, rank
-from tessera_tvm.ir.types import Value, highest, is_float, lowest, numpy_dtype
+from tessera_tvm.ir.types import Value, highest, is_float, lowest, working_dtype
+from tessera_tvm.runtime.tensors import numpy_dtype
 
 Operator = Callable[..., Value]
 
@@ -23,7 +24,7 @@ def operands(call: Call, *values: Any, common: str = "") -> list[Value]:
     """The operands in the dtype that PyTorch computes in. Scalars skip 16-bit rounding."""
     common = common or call.dtype
     rounded = (P.cast(x, common) if P.is_tensor(x) and rank(x) else x for x in values)
-    return [shapes.align(P.cast(x, P.accumulator(common)), call.shape) for x in rounded]
+    return [shapes.align(P.cast(x, working_dtype(common)), call.shape) for x in rounded]
 
 
 def named(names: str) -> list[Any]:
@@ -179,7 +180,7 @@ def round_decimals(x: Value, *, decimals: int, call: Call) -> Value:
 
 @converts(*named("nextafter"))
 def next_after(a: Value, b: Value, *, call: Call) -> Value:
-    if call.dtype != P.accumulator(call.dtype):
+    if call.dtype != working_dtype(call.dtype):
         raise Unsupported(f"for {call.dtype}")
     return libm("nextafter", *operands(call, a, b))
 

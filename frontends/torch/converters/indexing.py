@@ -11,7 +11,7 @@ from tessera_tvm.frontends.ops.positions import along
 from tessera_tvm.frontends.torch.converters.views import storage_positions
 from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
 from tessera_tvm.ir.builder import dtype, rank, shape
-from tessera_tvm.ir.types import Value, is_float, is_one, numel
+from tessera_tvm.ir.types import Value, is_empty, is_float, is_one, numel
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min", "mean": "sum"}
 
@@ -99,7 +99,7 @@ def masked_scatter(x: Value, mask: Value, source: Value, *, call: Call) -> Value
     counts = reduction.scan("sum", P.cast(shapes.flatten(mask), "int64"), 0)
     positions = shapes.reshape(P.maximum(P.sub(counts, 1), 0), call.shape)
     padded = shapes.flatten(source)
-    if shapes.is_empty(shape(padded)):
+    if is_empty(shape(padded)):
         padded, positions = shapes.full([1], 0, call.dtype), P.cast(mask, "int64")
     return P.where(mask, indexing.take(padded, positions, 0, wrap=False), x)
 
@@ -131,7 +131,7 @@ def scatter_elements(
     include_self: bool = True,
     call: Call,
 ) -> Value:
-    if shapes.is_empty(shape(index)):
+    if is_empty(shape(index)):
         return x
     index, source = _with_axis(index), P.cast(source, call.dtype)
     for axis, size in enumerate(shape(index) if rank(source) else ()):

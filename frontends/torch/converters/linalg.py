@@ -16,7 +16,7 @@ from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import BY_NAME, Call, Converter, aten, converts
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, rank, read_sizes, shape
-from tessera_tvm.ir.types import Value, is_one, numel
+from tessera_tvm.ir.types import Value, is_empty, is_one, numel
 
 converts(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)(
     linalg.matmul
@@ -74,7 +74,7 @@ def attention(
     features = shape(query)[-1]
     if not isinstance(features if scale is None else scale, int | float):
         raise Unsupported("with a symbolic scale")
-    if shapes.is_empty(shape(key)):
+    if is_empty(shape(key)):
         raise Unsupported("with no keys")
     *batch, heads, _, _ = (1, *call.shape)[len(call.shape) > 2 :]
 

@@ -14,7 +14,8 @@ from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import Call, aten, converts
 from tessera_tvm.frontends.torch.tensors import dtype_name
 from tessera_tvm.ir.builder import dtype, rank
-from tessera_tvm.ir.types import Value, numpy_dtype
+from tessera_tvm.ir.types import Value, is_empty, working_dtype
+from tessera_tvm.runtime.tensors import numpy_dtype
 
 
 @converts(aten.layer_norm)
@@ -37,7 +38,7 @@ def native_layer_norm(
 @converts(aten.rms_norm)
 def rms_norm(x: Value, sizes: Sequence[int], weight: Value | None, eps: float | None) -> Value:
     if eps is None:
-        eps = float(ml_dtypes.finfo(numpy_dtype(P.accumulator(dtype(x)))).eps)
+        eps = float(ml_dtypes.finfo(numpy_dtype(working_dtype(dtype(x)))).eps)
     return normalization.rms_norm(x, rank(x) - len(sizes), weight, eps)
 
 
@@ -69,7 +70,7 @@ def inference_batch_norm(
     x: Value, weight: Any, bias: Any, mean: Any, variance: Any, _: float, eps: float, *, call: Call
 ) -> list[Value]:
     saved = call.result[1]
-    if not shapes.is_empty(saved.shape):
+    if not is_empty(saved.shape):
         raise Unsupported("with saved statistics")
     empty = shapes.full(saved.shape, 0, dtype_name(saved.dtype))
     return [normalization.batch_norm(x, mean, variance, weight, bias, eps), empty, empty]

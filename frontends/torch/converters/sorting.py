@@ -9,7 +9,7 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.reduction import reduce, scan
 from tessera_tvm.frontends.torch.table import Call, aten, converts
 from tessera_tvm.ir.builder import rank, shape
-from tessera_tvm.ir.types import Dim, Value
+from tessera_tvm.ir.types import Dim, Value, is_empty
 
 
 @converts(aten.sort.default, aten.sort.stable)
@@ -53,7 +53,7 @@ def _median(operator: Any, skip_nan: bool) -> None:
 
     @converts(operator.default)
     def overall(x: Value, *, call: Call) -> Value:
-        if shapes.is_empty(shape(x)):
+        if is_empty(shape(x)):
             return P.cast(float("nan"), call.dtype)
         return along(shapes.flatten(x), 0, False, call=call)[0]
 
@@ -114,7 +114,7 @@ def _unique(x: Value, dim: int | None, consecutive: bool, call: Call) -> list[Va
     inverse = shapes.reshape(found.inverse, shape(x)) if dim is None else found.inverse
     # What was not asked for is an empty placeholder in PyTorch.
     extras = zip((inverse, found.counts), call.result[1:], strict=False)
-    kept = [shapes.full(e.shape, 0, "int64") if shapes.is_empty(e.shape) else v for v, e in extras]
+    kept = [shapes.full(e.shape, 0, "int64") if is_empty(e.shape) else v for v, e in extras]
     return [found.values, *kept]
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tessera_tvm.ir.types import as_dim, as_expr, numel, numpy_dtype
+from tessera_tvm.ir.types import as_dim, as_expr, numel
 from tessera_tvm.passes.target.gpu.expressions import (
     TYPES,
     Expressions,
@@ -25,6 +25,7 @@ from tessera_tvm.passes.target.gpu.expressions import (
     lane_count,
     unsupported,
 )
+from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common.index import ravel
 from tessera_tvm.schedules.gpu.emitter import ACCESS_BYTES, OFFSET
 from tessera_tvm.schedules.gpu.launches import nodes_in, shared_bytes
