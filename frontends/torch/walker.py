@@ -168,9 +168,9 @@ class Walker:
         results = [x for x in pytree.tree_leaves(example) if isinstance(x, torch.Tensor)]
         for tensor in results:
             require_plain(complex_.part_like(tensor) if tensor.is_complex() else tensor)
-        is_empty = results and all(is_empty(x.shape) for x in results)
+        is_void = results and all(is_empty(x.shape) for x in results)
         is_awaited = op.namespace == "_c10d_functional"  # by other ranks, whatever this one gets
-        if is_empty and not is_awaited and (empty := self._stand_in(example)) is not _FAILED:
+        if is_void and not is_awaited and (empty := self._stand_in(example)) is not _FAILED:
             return empty
         if complex_.involves_complex(node) and results and op not in complex_.TAKE_WHOLE:
             return self._on_parts(op, node, list(inputs.values()))
