@@ -35,11 +35,26 @@ MODULES = {
 }
 # Results that no public function's annotation leads to.
 RESULTS = ["lang.modules:Module"]
+# What other parts of the package call, and users should not: members, and constructors.
+INTERNAL = {
+    "BackendRep",
+    "CompiledModel",
+    "Module.record",
+    "Program",
+    "Report.of_error",
+    "Router.gates",
+    "Session",
+    "Stream.admit",
+    "Stream.synchronize_awaited",
+    "Tensor",
+    "TesseraError.place",
+}
 HEAD = """# API reference
 
 <!-- Written by docs/list_api.py. Edit the docstrings, and run it. -->
 
 Every public name, with the first paragraph of its docstring. `help()` has the rest, and the types.
+A name that is not on this page is internal, and may change.
 """
 
 
@@ -113,6 +128,7 @@ class Reference:
         base = next((base for base in cls.__mro__[1:] if base in self.listed), None)
         has_init = any("__init__" in vars(each) for each in filter(_ours, cls.__mro__))
         is_made = is_made and has_init and not (base and cls.__init__ is base.__init__)
+        is_made = is_made and name not in INTERNAL
         about = [_summary(cls), f"Extends `{self.listed[base]}`." if base else ""]
         if fields := [field for field in _fields(cls) if not (base and field in _fields(base))]:
             about.append(f"Has {', '.join(f'`{field}`' for field in fields)}.")
@@ -123,7 +139,7 @@ class Reference:
             if not (base and issubclass(base, each)):
                 members |= vars(each)
         for key, member in sorted(members.items()):
-            if key.startswith("_") and key != "__call__":
+            if (key.startswith("_") and key != "__call__") or f"{name}.{key}" in INTERNAL:
                 continue
             if isinstance(member, property | functools.cached_property):
                 getter = member.fget if isinstance(member, property) else member.func
