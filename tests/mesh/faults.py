@@ -13,7 +13,7 @@ import numpy as np
 
 from tessera_tvm import dist, graph, op
 from tessera_tvm.errors import DistributedError
-from tests.dist.kit import free_port
+from tests.mesh.kit import free_port
 
 TIMEOUT = 4
 ONES = np.ones(4, np.float32)

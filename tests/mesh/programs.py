@@ -82,12 +82,20 @@ def collectives():
     for name, results in theirs(every).items():
         close(values[name], results[RANK], name=name)
         loss = sum((y * y).sum() * seeds[n, 0, 0] for n, y in enumerate(results))
-        close(gradients[name], torch.autograd.grad(loss, every, retain_graph=True)[0][RANK], 1e-4, name)
+        close(
+            gradients[name],
+            torch.autograd.grad(loss, every, retain_graph=True)[0][RANK],
+            1e-4,
+            name,
+        )
 
-    odd = np.float32([np.nan if RANK == root else 0, RANK])
+    odd = np.float32([np.nan if root == RANK else 0, RANK])
     close(op.all_reduce(odd, "max"), [np.nan, root])
     close(op.all_reduce(tensor.from_numpy([0.5 + 1j], "complex64")), [COUNT * (0.5 + 1j)])
-    close(op.all_reduce(tensor.from_numpy([256 if RANK else 1.5], "bf16")), tensor.from_numpy([256 * root + 1.5], "bf16").numpy())
+    close(
+        op.all_reduce(tensor.from_numpy([256 if RANK else 1.5], "bf16")),
+        tensor.from_numpy([256 * root + 1.5], "bf16").numpy(),
+    )
     # Neither a result that only one rank reads, nor one that a rank drops, leaves any waiting.
     total = op.all_reduce(np.int16([RANK + 1]))
     graph.module(lambda x: [op.broadcast(x)][:RANK])(odd)
@@ -161,22 +169,35 @@ def transformer():
     shapes = (11, 16), *[(16, 16)] * 4, (16, 40), (40, 16)
     plain = [tensor.parameter(normal(*x, seed=n) / 4) for n, x in enumerate(shapes)]
     cuts = None, "col", "col", "col", "row", "col", "row"
-    weights = [dist.shard(x, cut and ShardSpec(cut, "tp"), mesh) for x, cut in zip(plain, cuts, strict=True)]
+    weights = [
+        dist.shard(x, cut and ShardSpec(cut, "tp"), mesh)
+        for x, cut in zip(plain, cuts, strict=True)
+    ]
     twins = twins_of(plain)
 
     @graph.module
     def model(ids):
         table, *inner, out, up, down = weights
         x = op.gather(table, dist.shard(ids, ShardSpec("batch", "dp")))
-        heads = [op.transpose((op.layernorm(x) @ w).reshape(4, 5, 4, 4), (0, 2, 1, 3)) for w in inner]
-        x = x + op.transpose(op.flash_attention(*heads, causal=True), (0, 2, 1, 3)).reshape(4, 5, 16) @ out
+        heads = [
+            op.transpose((op.layernorm(x) @ w).reshape(4, 5, 4, 4), (0, 2, 1, 3)) for w in inner
+        ]
+        x = (
+            x
+            + op.transpose(op.flash_attention(*heads, causal=True), (0, 2, 1, 3)).reshape(4, 5, 16)
+            @ out
+        )
         return (x + op.gelu(op.layernorm(x) @ up) @ down) @ table.T
 
     def reference(ids, labels):
         table, *inner, out, up, down = twins
         x = table[ids]
         heads = [(F.layer_norm(x, [16]) @ w).view(4, 5, 4, 4).transpose(1, 2) for w in inner]
-        x = x + F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2) @ out
+        x = (
+            x
+            + F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
+            @ out
+        )
         logits = (x + F.gelu(F.layer_norm(x, [16]) @ up) @ down) @ table.T
         return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
@@ -208,7 +229,9 @@ def data_parallel():
     """Each rank loads only its own part of a batch that does not divide evenly."""
     dist.Mesh(["dp"])
     (model,), twins, reference = stages_and_twins(1)
-    inner = graph.training_step(lambda x, y: descend(op.cross_entropy(model(x), y), model.parameters()))
+    inner = graph.training_step(
+        lambda x, y: descend(op.cross_entropy(model(x), y), model.parameters())
+    )
 
     def step(*batch):
         own = slice(RANK * -(-9 // COUNT), (RANK + 1) * -(-9 // COUNT))
@@ -263,9 +286,13 @@ OPERATORS = {
     "stable": lambda x, y: op.reduce_sum(x, 1, stable=True) + op.reduce_prod(y, 1),
     "reshape": lambda x, y: x.reshape(18, 2, 2) + y.reshape(3, 24).reshape(18, 2, 2),
     "rows": lambda x, y: op.softmax(x, 1) + op.layernorm(y) + op.cumsum(x, 0),
-    "pieces": lambda x, y: op.concat([x[:, ::-2, None, 1:], op.slice(y, (0, 1, 1), (3, 3, 3))[:, :, None]], 2),
+    "pieces": lambda x, y: op.concat(
+        [x[:, ::-2, None, 1:], op.slice(y, (0, 1, 1), (3, 3, 3))[:, :, None]], 2
+    ),
     "joined": lambda x, y: op.pad(op.stack([x, y], 1), ((0, 0), (0, 0), (1, 2), (0, 0)), 3),
-    "gather": lambda x, y: op.gather(x, (y[0] > 0).astype("int64"), 1) + y[[2, 0, 1]][:, :, :, None],
+    "gather": lambda x, y: (
+        op.gather(x, (y[0] > 0).astype("int64"), 1) + y[[2, 0, 1]][:, :, :, None]
+    ),
     "attention": lambda x, y: op.flash_attention(x, y, x * y, mask=y[:1, :, :1] * y[0, :, 1]),
     "fourier": lambda x, y: abs(op.fft(x, axis=1) * y),
     "loss": lambda x, y: op.cross_entropy(x, op.argmax(y, 2)),
@@ -292,7 +319,11 @@ def any_layout():
         for number, name in enumerate(list(OPERATORS)[:: 1 if rounds else 3]):
             layouts = [random_layout(chance, mesh, 3) for _ in range(3)]
             found = outcome(name, layouts, *arrays)
-            for pair in zip(found, outcome(name, (), *arrays), strict=True) if number % COUNT == RANK else ():
+            for pair in (
+                zip(found, outcome(name, (), *arrays), strict=True)
+                if number % COUNT == RANK
+                else ()
+            ):
                 close(pair[0], pair[1].numpy(), 2e-4, (seed, name, layouts))
 
 
@@ -351,7 +382,9 @@ def emulated_gpu():
 def mistakes():
     """When every rank sees a mistake, all go on."""
     dist.Mesh(["dp"])
-    with pytest.raises(TesseraError, match=r"rank 0: all_reduce of float32\[2, 3\].*\[3, 2\]") as found:
+    with pytest.raises(
+        TesseraError, match=r"rank 0: all_reduce of float32\[2, 3\].*\[3, 2\]"
+    ) as found:
         op.all_reduce(normal(2, 3) if RANK == 0 else normal(3, 2))
     assert (found.value.code, found.value.location.file) == ("E_DESYNC", __file__)
     with pytest.raises(TesseraError, match=r"E_DESYNC.*must be the same on every rank"):

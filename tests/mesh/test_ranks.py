@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.dist.kit import python, torchrun
+from tests.mesh.kit import python, torchrun
 
 HERE = Path(__file__).parent
 JOBS = {
