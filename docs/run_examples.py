@@ -2,7 +2,7 @@
 
     python docs/run_examples.py [PAGE.md ...]
 
-A page's blocks run in order, in one fresh process and one empty folder.
+A page's blocks run in order, in a process of their own and an empty folder.
 
 - A `python` block is executed, and a `c` block is checked by the compiler.
 - Each line of an `sh` block is a command. It must succeed, or end in `# exits with N`.
@@ -15,6 +15,7 @@ What cannot run here follows one of the comments in `ELSEWHERE`, and is listed w
 from __future__ import annotations
 
 import argparse
+import multiprocessing
 import os
 import re
 import signal
@@ -180,46 +181,44 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
+def _run_apart(page: Path, scratch: Path) -> None:
+    os.setpgid(0, 0)
+    log = os.open(scratch / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(log, stream.fileno())
+    (scratch / "page").mkdir()
+    os.chdir(scratch / "page")
+    os.environ.update(
+        PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        PYTHONPATH=str(ROOT),
+        TESSERA_CACHE_DIR=str(scratch / "cache"),
+        # torchrun's ranks meet on the loopback address, at a port of their own.
+        GLOO_SOCKET_IFNAME="lo",
+        PET_MASTER_ADDR="127.0.0.1",
+        PET_MASTER_PORT=str(_free_port()),
+    )
+    _run_here(page)
+
+
 def run_page(page: Path) -> bool:
     start = time.monotonic()
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
-        folder = Path(scratch, "page")
-        folder.mkdir()
-        environment = os.environ | {
-            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-            "PYTHONPATH": str(ROOT),
-            "PYTHONUNBUFFERED": "1",
-            "TESSERA_CACHE_DIR": str(Path(scratch, "cache")),
-            # torchrun's ranks meet on the loopback address, at a port of their own.
-            "GLOO_SOCKET_IFNAME": "lo",
-            "PET_MASTER_ADDR": "127.0.0.1",
-            "PET_MASTER_PORT": str(_free_port()),
-        }
-        child = subprocess.Popen(
-            [sys.executable, str(Path(__file__).resolve()), "--here", str(page)],
-            cwd=folder,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            process_group=0,
-        )
-        try:
-            child.wait(PAGE_SECONDS)
-        except subprocess.TimeoutExpired:
+    with tempfile.TemporaryDirectory() as scratch:
+        child = multiprocessing.Process(target=_run_apart, args=(page, Path(scratch)))
+        child.start()
+        child.join(PAGE_SECONDS)
+        if child.is_alive():
             os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
-        log.seek(0)
-        output = log.read()
+            child.join()
+        output = Path(scratch, "log").read_text(errors="replace")
 
     verdict = f"ok     {os.path.relpath(page, ROOT)}"
-    if child.returncode:
+    if child.exitcode:
         # The last step that began. After a crash or a hang, nothing else names the line.
         begun = list(re.finditer(r"^-- (\S+:\d+)$", output, re.M))
         where, tail = (begun[-1][1], output[begun[-1].start() :]) if begun else (page, output)
-        verdict = f"{tail}\nFAILED {where}, with status {child.returncode}"
+        verdict = f"{tail}\nFAILED {where}, with status {child.exitcode}"
     print(f"{verdict} ({time.monotonic() - start:.0f} s)", flush=True)
-    return child.returncode == 0
+    return child.exitcode == 0
 
 
 def main() -> int:
@@ -233,6 +232,9 @@ def main() -> int:
         return 0
 
     steps = {page: found for page in args.pages if (found := steps_of(page))}
+    multiprocessing.set_start_method("forkserver")
+    if len(steps) > 1:  # these take longer to import than most pages take to run
+        multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.export", "tvm.relax"])
     # Commands take longest, and a long page that starts last would leave a core idle.
     order = sorted(steps, key=lambda page: -sum(step.kind == "sh" for step in steps[page]))
     with ThreadPoolExecutor(2) as pool:
