@@ -1,3 +1,6 @@
+import gc
+import logging
+
 import pytest
 
 
@@ -7,3 +10,11 @@ def records(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("records")
     monkeypatch.setenv("TESSERA_CACHE_DIR", str(folder))
     return folder
+
+
+def pytest_collection_finish():
+    """What the imports made lives for ever. Searching it for cycles took a seventh of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    # pytest listens to loggers that do not propagate, and PyTorch then describes every tensor.
+    logging.getLogger("torch.__trace").propagate = True

@@ -9,12 +9,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.errors import ExportError
@@ -31,6 +33,34 @@ def _shards(nested: Any) -> Any:
     return pytree.tree_map(lambda x: x._local_tensor if _is_dtensor(x) else x, nested)
 
 
+def _is_cut_by_rows(layer: Any) -> bool:
+    is_usual = getattr(layer.forward, "__func__", None) is torch.nn.Embedding.forward
+    is_cut = is_usual and _is_dtensor(layer.weight) and layer.max_norm is None
+    return is_cut and any(x.is_shard(0) for x in layer.weight.placements)
+
+
+def _looked_up(layer: Any, ids: Any) -> Any:
+    """Each rank gives the rows that it has, and zeros for the others.
+
+    DTensor's own rule hides a mask in the result's layout, where export loses it.
+    """
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    table = layer.weight
+    mesh, cuts = table.device_mesh, table.placements
+    if _is_dtensor(ids):
+        ids = ids.redistribute(placements=[Replicate()] * mesh.ndim).to_local()
+    with unset_fake_temporarily(), disable_proxy_modes_tracing():
+        (count, _), (first, _) = compute_local_shape_and_global_offset(table.shape, mesh, cuts)
+    # An index that no rank has is left as it is, so that every rank refuses it.
+    is_foreign = ((ids < first) | (ids >= first + count)) & (ids >= 0) & (ids < len(table))
+    own = table.to_local() if count else table.to_local().new_zeros(1, table.to_local().shape[1])
+    rows = torch.ops.aten.embedding(own, (ids - first).masked_fill(is_foreign, 0))
+    layout = [Partial() if x.is_shard(0) else Shard(ids.ndim) if x.is_shard(1) else x for x in cuts]
+    return DTensor.from_local(rows.masked_fill(is_foreign[..., None], 0), mesh, layout)
+
+
 @contextmanager
 def exportable(module: torch.nn.Module) -> Iterator[None]:
     """Export can record the making of a DTensor only if its layout counts as a constant."""
@@ -39,10 +69,14 @@ def exportable(module: torch.nn.Module) -> Iterator[None]:
         yield
         return
     pytree.register_constant(kind)
+    for layer in (tables := list(filter(_is_cut_by_rows, module.modules()))):
+        layer.forward = partial(_looked_up, layer)
     try:  # with gradients on, what a parallel layer returns may not be written to
         with torch.no_grad() if any(map(_is_dtensor, module.parameters())) else nullcontext():
             yield
     finally:
+        for layer in tables:
+            del layer.forward
         pytree._deregister_pytree_node(kind)
 
 

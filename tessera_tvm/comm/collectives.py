@@ -13,7 +13,6 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -21,18 +20,12 @@ from typing import Any, NamedTuple
 import torch
 
 from tessera_tvm import config
+from tessera_tvm.comm.claims import CLAIM, Claim, check_rank, mishaps
 from tessera_tvm.comm.launch import launch, named
 from tessera_tvm.comm.world import WORLD
 from tessera_tvm.errors import DistributedError
 
 _ACCOUNT_BYTES = 1024
-
-
-class Claim(NamedTuple):
-    """What the ranks that run a sharded program must have in common, beyond its collectives."""
-
-    inputs: str = ""
-    values: int = 0  # a digest of its plain tensors
 
 
 class Call(NamedTuple):
@@ -62,7 +55,6 @@ class Event(NamedTuple):
     ended: int  # and when it was over
 
 
-CLAIM: ContextVar[Claim] = ContextVar("claim", default=Claim())  # noqa: B039
 LISTENERS: list[Callable[[Event], None]] = []
 
 
@@ -116,6 +108,11 @@ def _disagreement(call: Call, account: str, values: int, splits: Sequence[int]) 
             found[text].append(rank)
         return found
 
+    failed, latest = mishaps()
+    if len(set(told(str(failed)))) > 1:
+        failures = sides(told(latest)).items()
+        causes = (f"{named(ranks)} failed with {text}" for text, ranks in failures if text)
+        WORLD.abandon("E_DESYNC", "the ranks are out of step, since " + "; ".join(causes))
     if len(set(told(account))) == 1 and len(digests := sides(told(str(values)))) > 1:
         return (
             "a plain tensor that meets a distributed one must be the same on every rank, but "
@@ -129,11 +126,12 @@ def _disagreement(call: Call, account: str, values: int, splits: Sequence[int]) 
 
 
 def _compare(call: Call, shape: Sequence[int], splits: Sequence[int]) -> None:
-    claim, count = CLAIM.get(), len(call.ranks)
+    claim, count = CLAIM.get() or Claim(), len(call.ranks)
     account = call.kind + f" of {call.dtype}{list(shape)}" * bool(call.dtype)
     account += f" ({call.tag})" * bool(call.tag) + f" from position {call.root}" * (call.root >= 0)
     account += f", from {claim.inputs}" * bool(claim.inputs)
-    digest = hashlib.blake2b(f"{account}{claim.values}".encode(), digest_size=8).digest()
+    said = f"{account} {claim.values} {mishaps()[0]}"
+    digest = hashlib.blake2b(said.encode(), digest_size=8).digest()
     headers = _from_each(call, digest + bytes((ctypes.c_int64 * (2 * count))(*splits)))
     table = [memoryview(x)[8:].cast("q") for x in headers] if splits else []
     pairs = ((a, b) for a in range(len(table)) for b in range(count))
@@ -163,15 +161,6 @@ def _start(group: Any, call: Call, source: Any, target: Any, splits: list[int]) 
     return group.allreduce([target])
 
 
-def _check_rank(call: Call) -> None:
-    if (me := launch())[:2] != (call.rank, call.world):
-        raise DistributedError(
-            f"the program is for rank {call.rank} of {call.world}, not {me.rank} of {me.size}",
-            code="E_TOPOLOGY",
-            hints="each rank compiles, saves and loads a program of its own",
-        )
-
-
 def _meet(call: Call, numbers: Sequence[int]) -> None:
     source, target, given, made, *rest = numbers
     shape, width = rest[: call.axes], getattr(torch, call.dtype or "uint8").itemsize
@@ -180,7 +169,7 @@ def _meet(call: Call, numbers: Sequence[int]) -> None:
         line = f"tessera: rank {call.rank}: {call}, {size:,} bytes, {call.dtype}{shape}"
         sys.stderr.write(line + f": {call.reason}" * bool(call.reason) + "\n")
     with WORLD.lock, torch.inference_mode(False):
-        _check_rank(call)
+        check_rank(call.rank, call.world)
         arrived = time.perf_counter_ns()
         _compare(call, shape, splits)
         met = time.perf_counter_ns()

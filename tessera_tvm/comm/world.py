@@ -96,14 +96,19 @@ class World:
         return self._groups[ranks, on_gpu]
 
     def _await(self, name: str, ranks: tuple[int, ...], what: str) -> None:
-        store = self.connect()
+        """The first member to decide does so for all, or one that comes late would go on to wait,
+        in the engine, for one that has given up."""
+        store, outcome = self.connect(), "timed out"
         store.set(f"{name}/here{self.me.rank}", "")
         for _ in polling(self.patience.total_seconds()):
             if store.check([f"{name}/here{rank}" for rank in ranks]):
-                return
+                outcome = "met"
+                break
             if store.check([inquest.KEY]):
-                self.lost(what, ranks, "another rank has given up")
-        self.lost(what, ranks, "timed out")
+                outcome = "another rank has given up"
+                break
+        if (outcome := store.compare_set(f"{name}/outcome", "", outcome).decode()) != "met":
+            self.lost(what, ranks, outcome)
 
     def agree(self, subject: str, text: str, code: str) -> None:
         """Fail if the first rank to speak of a subject said otherwise. It waits for none."""

@@ -94,7 +94,7 @@ def _toolchain(name: str, architecture: str, severity: Severity) -> Check:
 def _llvm() -> str:
     from tessera_tvm.target import resolve
 
-    cpu = resolve("cpu", 1)
+    cpu: Any = resolve("cpu", 1)
     return f"{cpu.cpu}, {8 * cpu.vector_bytes}-bit vectors"
 
 
@@ -113,7 +113,8 @@ def _gpu_tools(target: str, **options: Any) -> str:
     from tessera_tvm.compiler.options import check_options
     from tessera_tvm.passes.target.gpu.code import check_tools
 
-    return check_tools(check_options(target, **options).target)
+    gpu: Any = check_options(target, **options).target
+    return check_tools(gpu)
 
 
 _GPU = Severity.WARNING, "see docs/gpu.md"

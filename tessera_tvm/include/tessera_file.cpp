@@ -178,6 +178,10 @@ void read_variant(const Json& header, std::string_view file, Artifact& artifact)
     return bytes;
   };
   const Json& signature = header.at("signature").at("Signature");
+  if (signature.size() > 8) {
+    fail("E_TOPOLOGY", "the model is one rank's part of a sharded module", artifact.path,
+         "call it from Python, as that rank");
+  }
   for (const Json& record : signature.at(4)) {
     const Json &fields = record.at("Symbol"), &high = fields.at(2);
     bool is_bounded = high.is_number_integer() && high.get<uint64_t>() < INT64_MAX;

@@ -36,7 +36,7 @@ def _between(outputs: Sequence[Node], wrt: set[Node], stops: Callable[[Node], bo
         if node.forgotten and not (stops(node) or varied.isdisjoint(x() for x in node.forgotten)):
             raise mistake(
                 f"the gradient needs the history of a {node.spec} from {node.place.location()},"
-                " which was too long to keep, or was left on another device",
+                " which was too long to keep, or was left on another device or in another layout",
                 "put the whole computation in a @graph.training_step, or use op.stop_gradient",
                 "E_GRAPH_INVALID",
             )

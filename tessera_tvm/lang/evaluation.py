@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tessera_tvm.lang import programs
-from tessera_tvm.lang.nodes import CPU, Node, history
+from tessera_tvm.lang.nodes import CPU, MOST_HISTORY_BYTES, Node, history
 from tessera_tvm.lang.places import SCOPE, mistake
 from tessera_tvm.lang.sharding import running
 from tessera_tvm.lang.tape import is_step, record
@@ -17,9 +17,7 @@ from tessera_tvm.modes import NUMERICS
 from tessera_tvm.runtime import recording
 from tessera_tvm.runtime.tensors import is_torch
 
-MOST_DEPTH = 256
-DEPTH_BYTES = 64 << 10  # of a new value, that count as one operator
-_MOST_HISTORY_BYTES, _NODE_BYTES = 16 << 20, 1 << 10
+_NODE_BYTES = 1 << 10
 _FREE_VALUES = 4  # the largest of a history, which are the batch and not a sign of a loop
 
 
@@ -133,11 +131,11 @@ def settle(nodes: Collection[Node], at_once: bool = False) -> None:
     if SCOPE.get().is_nested:
         return
     nodes = [x for x in nodes if not x.is_unbound and x.spec.is_static and is_step(x)]
-    deep = [node for node in nodes if node.depth > MOST_DEPTH]
+    deep = [node for node in nodes if node.is_heavy]
     at_once = at_once or any(x.is_urgent for x in nodes)
     evaluate(nodes if at_once or any(x.is_prompt for x in recording.ACTIVE) else deep)
     for node in deep:
-        node.depth, behind = 0, history([node], lambda _: False)
+        node.depth, node.bulk, behind = 0, frozenset(), history([node], lambda _: False)
         weights = sorted(map(_weight, behind))[:-_FREE_VALUES]
-        if sum(weights) > _MOST_HISTORY_BYTES and _is_known(node):
+        if sum(weights) > MOST_HISTORY_BYTES and _is_known(node):
             forget(node, behind)

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
+from tessera_tvm.comm.claims import combined
+from tessera_tvm.comm.launch import launch
 from tessera_tvm.errors import ExportError, TesseraError
 from tessera_tvm.frontends.torch import locations, trees
 from tessera_tvm.frontends.torch.export import positional_names
@@ -22,9 +24,11 @@ from tessera_tvm.lang.parameters import bindings_in
 from tessera_tvm.lang.sharding import placing, running
 from tessera_tvm.lang.sharding.creation import kept_part
 from tessera_tvm.lang.sharding.layouts import whole
+from tessera_tvm.lang.sharding.planning import Plan
+from tessera_tvm.lang.sharding.values import digest_of
 from tessera_tvm.lang.tape import Tape, as_op, flattened, is_step, record
 from tessera_tvm.lang.tensors import Tensor
-from tessera_tvm.runtime.signature import Parameter, Tree
+from tessera_tvm.runtime.signature import Parameter, Share, Tree
 from tessera_tvm.runtime.tensors import to_numpy
 
 
@@ -103,25 +107,34 @@ def export(
         inputs += (x for x in behind if x.mesh and is_given(x) and x not in changed)
         names += (f"shard_{n}" for n in range(len(inputs) - len(names)))
     tape, every = record(steps, outputs, inputs)
-    evaluation.evaluate(known := [*state, *every[len(inputs) :]])
-    values = {node: node.value() for node in known}
-    tape = _localized(tape, every, values, {inputs[n]: output for output, n in updates})
-    arrays = {
-        x: to_numpy(running.plain(values[x]))
-        for x in known
-        if not (x.mesh and running.is_planning())
-    }
-    first = {} if running.is_planning() else {inputs.index(x): arrays[x] for x in state}
-    captured = [arrays[x] for x in every[len(inputs) :]]
-    interface = Interface(module.name, names, tuple(parameters), result, captured, first, updates)
-    return partial(import_tape, tape, interface)
+    # A plan is only looked at, so it needs no state, which may be too large to exist.
+    stored, weights = [] if running.is_planning() else state, every[len(inputs) :]
+    evaluation.evaluate([*stored, *weights])
+    values = {node: node.value() for node in (*state, *weights)}
+    tape, plan = _localized(tape, every, values, {inputs[n]: output for output, n in updates})
+    first = {inputs.index(x): to_numpy(running.plain(values[x])) for x in stored}
+    captured = [to_numpy(running.plain(values[x])) for x in weights]
+    share = None if running.is_planning() else _share(plan, every, len(inputs), values)
+    parts = names, tuple(parameters), result, captured, first, updates, share
+    return partial(import_tape, tape, Interface(module.name, *parts))
+
+
+def _share(
+    plan: Plan | None, nodes: list[Node], inputs: int, values: dict[Node, Any]
+) -> Share | None:
+    """The first `inputs` of the nodes are given at each call."""
+    if plan is None or (me := launch()).size == 1:
+        return None
+    known = (x for n, x in enumerate(nodes) if x in values and (x.mesh or n in plan.common))
+    digest = combined(digest_of(values[x]) for x in known)
+    return Share(me.rank, me.size, digest, tuple(n for n in plan.common if n < inputs))
 
 
 def _localized(
     tape: Tape, inputs: list[Node], values: dict[Node, Any], updates: dict[Node, int]
-) -> Tape:
+) -> tuple[Tape, Plan | None]:
     """Plain state that is given a sharded value, as an optimizer's is, starts out sharded so."""
-    given = {x: running.known_sharding(x) for x in inputs}
+    given = {x: running.sharding_of(x) if x.mesh else None for x in inputs}
     if mesh := next((x.mesh for x in given.values() if x), as_op(tape, "").mesh):
         made = running.planned(tape, tuple(given.values()), mesh).outputs
         for node in (x for x in updates if x in values and not x.mesh):
@@ -135,4 +148,4 @@ def _localized(
             op = typed(placing.exactly, (node.spec,), *where.items(), reason)
             (results[output],) = writer.add(op, [results[output]], node.hint, node.place)
         tape = writer.finish(results)
-    return running.localized(tape, list(given.values()))[0]
+    return running.localized(tape, list(given.values()))

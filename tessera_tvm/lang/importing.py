@@ -27,6 +27,7 @@ from tessera_tvm.lang.operators import Op, Spec
 from tessera_tvm.lang.tape import Tape, flattened
 from tessera_tvm.runtime.signature import (
     Parameter,
+    Share,
     Signature,
     Symbol,
     SymbolicDim,
@@ -49,6 +50,7 @@ class Interface:
     captured: Sequence[np.ndarray] = ()
     state: Mapping[int, np.ndarray] = field(default_factory=dict)  # first values, by input
     updates: tuple[tuple[int, int], ...] = ()
+    share: Share | None = None
 
 
 def leaf(number: int, spec: Spec) -> Tree:
@@ -182,4 +184,5 @@ def import_tape(tape: Tape, interface: Interface) -> Imported:
         )
         module = flat.finish(variables, results)
     call = interface.parameters, interface.result, symbols, state, interface.updates
-    return Imported(module, weights, Signature(inputs, outputs, *call), interface.name, hints=hints)
+    signature = Signature(inputs, outputs, *call, share=interface.share)
+    return Imported(module, weights, signature, interface.name, hints=hints)

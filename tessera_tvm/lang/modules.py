@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from torch.utils import _pytree as pytree
 
+from tessera_tvm.comm.claims import Mishaps
 from tessera_tvm.lang import evaluation
 from tessera_tvm.lang.nodes import CPU, SERIALS, Cell, Node
 from tessera_tvm.lang.operands import as_tensor
@@ -108,7 +109,7 @@ class Module:
         self._function, self._is_step = function, is_step
         self._owned: dict[Any, Any] = {}
         self._latest: Any = None  # the types of the last call's arguments
-        self._device = CPU
+        self._device, self._mishaps = CPU, Mishaps()
 
     def __get__(self, instance: Any, _: Any = None) -> Module:
         """As a method, it is a module of its own for each object."""
@@ -136,7 +137,7 @@ class Module:
         call = Call(self, scope.call)
         if scope.is_nested:
             return self.record(call, *nesting.unflatten(leaves))
-        with _collector_paused():
+        with _collector_paused(), self._mishaps.watching():
             return self._run(call, *nesting.unflatten(leaves))
 
     def _run(self, call: Call, args: Any, named: Any) -> Any:

@@ -18,6 +18,8 @@ from tessera_tvm.lang.places import SCOPE, here
 from tessera_tvm.modes import NUMERICS
 
 SERIALS = itertools.count()
+MOST_HISTORY_BYTES = 16 << 20
+_MOST_DEPTH, _LARGE_BYTES = 256, 64 << 10
 
 
 class Device(NamedTuple):
@@ -59,7 +61,10 @@ class Node:
     device: Device | None = None  # None goes with any
     layout = "row_major"
     alignment = 1
-    depth = 0  # about how much history it has gained since that was last weighed
+    # What its history has gained since that was last weighed: operators in a row, and large values
+    # as their serial numbers and bytes.
+    depth = 0
+    bulk: frozenset[tuple[int, int]] = frozenset()
     is_unbound = False  # it depends on a stand-in
     is_update = False  # gradients stop here
     is_gradient = from_gradient = False  # of a loss
@@ -89,12 +94,14 @@ class Node:
 
     def follow(self, inputs: tuple[Node, ...]) -> None:
         self.inputs, self.needs = inputs, tuple([x.cell() for x in inputs])
-        depth, added, device = 0, 1, None
+        depth, device = 0, None
         for x in inputs:
-            if not x.inputs:
-                added, x.depth = added + x.depth, 0  # a value weighs only on the first to use it
-            elif x.depth > depth:
+            if x.depth > depth:
                 depth = x.depth
+            if x.bulk:
+                self.bulk |= x.bulk
+                if not x.inputs:  # a value weighs only on the first to use it
+                    x.bulk = frozenset()
             if x.device is not device and x.device:
                 if device and device != x.device:
                     raise _apart(self, device, x.device)
@@ -113,7 +120,17 @@ class Node:
                 self.mesh = x.mesh
             if x.streams:
                 self.streams |= x.streams
-        self.depth, self.device = depth + added, device
+        self.depth, self.device = depth + 1, device
+
+    def weigh(self) -> None:
+        """For a new value."""
+        if self.data.nbytes >= _LARGE_BYTES:
+            self.bulk = frozenset([(self.serial, self.data.nbytes)])
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether its history is due to be weighed."""
+        return self.depth > _MOST_DEPTH or sum(n for _, n in self.bulk) > MOST_HISTORY_BYTES
 
     def stand_for(self, other: Node) -> None:
         """Be the coordinate that it is, if it is one."""
@@ -122,6 +139,7 @@ class Node:
     def release(self) -> None:
         """Keep the value, and drop the history."""
         self.data, self.op, self.index, self.depth = self.value(), None, None, 0
+        self.bulk = frozenset() if self.inputs else self.bulk
         self.inputs = self.needs = ()
         self.numerics = NUMERICS.values[0]
 

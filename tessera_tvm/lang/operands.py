@@ -43,7 +43,7 @@ def operator(function: Function) -> Function:
                 f"{name} cannot take these arguments: {error}", "see its help()"
             ) from None
         if type(result) is Tensor and (
-            recording.ACTIVE or result._node.is_urgent or result._node.depth > evaluation.MOST_DEPTH
+            recording.ACTIVE or result._node.is_urgent or result._node.is_heavy
         ):
             evaluation.settle([result._node])
         return result

@@ -28,6 +28,7 @@ class Scope(NamedTuple):
     is_nested: bool = False  # if so, nothing runs unless it is asked for
     hint: Hint = Hint()
     stream: Any = None
+    micro_batch: Any = None  # within a pipeline that has several
 
 
 SCOPE: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039

@@ -50,6 +50,7 @@ class Tensor:
     __array_ufunc__ = None  # so that NumPy leaves `array + tensor` to us
     _is_parameter = _is_trained = False
     _overwritten = -1  # when it last was, as a serial number
+    _placed_from: int | None = None  # the serial number of what dist.shard made it from
 
     def __init__(self, node: Node) -> None:
         self._node, self._cell = node, Cell()
@@ -135,9 +136,10 @@ class Tensor:
 
     def assign(self, new: Any) -> Tensor:
         """Take another value, of this shape, in this dtype. No gradient flows back through that."""
-        return self._become(_operator("creation.like")(self, new), is_update=True)
+        moves = isinstance(new, Tensor) and new._placed_from == self._node.serial
+        return self._become(_operator("creation.like")(self, new), is_update=True, moves=moves)
 
-    def _become(self, new: Tensor, is_update: bool = False) -> Tensor:
+    def _become(self, new: Tensor, is_update: bool = False, moves: bool = False) -> Tensor:
         old, dtype = self._node, self._node.spec.dtype
         if new.shape != self.shape:
             raise mistake(f"{old.spec} cannot be overwritten by {new._node.spec}", "use `x = ...`")
@@ -145,7 +147,7 @@ class Tensor:
             message = f"{old.spec} cannot be overwritten by {new._node.spec}"
             raise dtypes.wrong_dtype(message, "use `x = ...`, or convert it with .astype")
         new, call = cast(new, dtype), SCOPE.get().call
-        if old.mesh:
+        if old.mesh and not moves:
             new = apply(
                 placing.like, new, self, reason="a tensor keeps its layout when overwritten"
             )
@@ -254,13 +256,16 @@ class Tensor:
 def value(array: Any, dtype: str, device: Device | None) -> Tensor:
     """A tensor that takes the array as its own."""
     node = Node(Spec(dtype, tuple(array.shape)))
-    node.data, node.device, node.depth = array, device, array.nbytes // evaluation.DEPTH_BYTES
+    node.data, node.device = array, device
+    node.weigh()
     return Tensor(node)
 
 
 def distributed(sharded: Sharded, device: Device | None) -> Tensor:
     node = Node(sharded.spec)
     node.data, node.device, node.mesh = sharded, device, sharded.sharding.mesh
+    if sharded.shard is not None:
+        node.weigh()
     return Tensor(node)
 
 

@@ -5,24 +5,35 @@ from __future__ import annotations
 import ctypes
 import importlib
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from tessera_tvm.errors import DistributedError
+from tessera_tvm.runtime.signature import Share
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 
 _raised = threading.local()  # no exception can pass through compiled code
 
 
+def _engine(name: str) -> Any:
+    try:
+        return importlib.import_module(f"tessera_tvm.comm.{name}")
+    except ImportError as error:
+        message = f"the model is one rank's, and needs PyTorch: {error}"
+        raise DistributedError(message, hints="install torch") from None
+
+
+def taking_part(share: Share | None, values: Sequence[Any]) -> Any:
+    """The context for a call that other ranks make too."""
+    claims = _engine("claims")
+    return claims.claiming(claims.of_model(share, values))
+
+
 @ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_int64)
 def _hook(description: bytes, numbers: Any, count: int) -> int:
     try:
-        engine = importlib.import_module("tessera_tvm.comm.collectives")
-        engine.perform(description, numbers[:count])
-    except ImportError as error:
-        _raised.error = DistributedError(
-            f"the model has collectives, which need PyTorch: {error}", hints="install torch"
-        )
+        _engine("collectives").perform(description, numbers[:count])
     except BaseException as error:
         _raised.error = error
     else:

@@ -30,6 +30,7 @@ from tessera_tvm.runtime.files import path_name, replacing
 from tessera_tvm.runtime.listing import LEVELS
 from tessera_tvm.runtime.signature import (
     Parameter,
+    Share,
     Signature,
     Symbol,
     SymbolicDim,
@@ -56,6 +57,7 @@ _RECORDS = {
         Location,
         Machine,
         Parameter,
+        Share,
         Signature,
         Site,
         Symbol,
@@ -256,7 +258,8 @@ def _damaged(name: str, how: str) -> ArtifactError:
 def _encode(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         fields = [_encode(getattr(value, field.name)) for field in dataclasses.fields(value)]
-        return {type(value).__name__: fields}
+        is_whole = isinstance(value, Signature) and not value.share
+        return {type(value).__name__: fields[:-1] if is_whole else fields}
     if isinstance(value, tuple | list):
         return [_encode(item) for item in value]
     return value.item() if isinstance(value, np.generic) else value

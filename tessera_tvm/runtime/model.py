@@ -18,7 +18,7 @@ from tessera_tvm import config
 from tessera_tvm.display import Document, facts, scaled
 from tessera_tvm.errors import NumericsError, OptionError, TesseraError
 from tessera_tvm.modes import NUMERICS
-from tessera_tvm.runtime import container, dumps, host, recording
+from tessera_tvm.runtime import collectives, container, dumps, host, recording
 from tessera_tvm.runtime.artifact import Artifact, Site
 from tessera_tvm.runtime.frame import Frame
 from tessera_tvm.runtime.gpu import tensors as gpu_tensors
@@ -63,6 +63,9 @@ class CompiledModel:
             for index, p in enumerate(signature.parameters)
         )
         self._flat_count = len(signature.parameters) if is_flat and not self._state else -1
+        self._is_shared = signature.share or any(
+            x.kernel in collectives.KINDS for x in artifact.sites
+        )
         _models.add(self)
         recording.trace_if_asked()
 
@@ -125,6 +128,12 @@ class CompiledModel:
         return Document(f"CompiledModel {artifact.name}", facts(*rows))._repr_html_()
 
     def _run(self, values: Sequence[Any]) -> Any:
+        if not self._is_shared:
+            return self._compute(values)
+        with collectives.taking_part(self.signature.share, values):
+            return self._compute(values)
+
+    def _compute(self, values: Sequence[Any]) -> Any:
         signature, began = self._artifact.signature, time.perf_counter_ns()
         if (wanted := NUMERICS.get()) != "fast":
             _require_profile(self._artifact, wanted)

@@ -66,12 +66,22 @@ class Parameter:
 
 
 @dataclass(frozen=True)
+class Share:
+    """Says that a program is one rank's part of a sharded module."""
+
+    rank: int
+    world: int
+    digest: int  # of the plain tensors among its weights, which every rank should have alike
+    common: tuple[int, ...]  # the inputs that every rank must give alike
+
+
+@dataclass(frozen=True)
 class Signature:
     """The compiled function's flat `inputs` and `outputs`, and the user's view of them.
 
     `state` pairs an input that the model keeps between calls with the name of the weight that
     holds its first value. `updates` pairs an output with the input, the caller's or the state's,
-    that it overwrites after a call that succeeded.
+    that it overwrites after a call that succeeded. `share` is set only in one rank's program.
     """
 
     inputs: tuple[TensorSpec, ...]
@@ -82,3 +92,4 @@ class Signature:
     state: tuple[tuple[int, str], ...] = ()
     updates: tuple[tuple[int, int], ...] = ()
     framework: Literal["torch", "numpy"] = "numpy"  # of the results, when no input says
+    share: Share | None = None

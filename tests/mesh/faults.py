@@ -11,7 +11,8 @@ import time
 
 import numpy as np
 
-from tessera_tvm import dist, graph, op
+import tessera_tvm as tessera
+from tessera_tvm import dist, errors, graph, op
 from tessera_tvm.errors import DistributedError
 from tests.mesh.kit import free_port
 
@@ -56,6 +57,21 @@ def other_order():
     return lambda: dist.barrier("a" if dist.rank() in (0, 3) else "b")
 
 
+def bad_batch(fails_in_python):
+    def job():
+        dist.Mesh(["a"])
+        step = graph.module(lambda ids: op.all_reduce(op.gather(ONES, ids)))
+        step = step if fails_in_python else tessera.compile(step, (np.int64([0]),))
+        for index in (4 * dist.rank(), 0):
+            try:
+                step(np.int64([index]))
+            except errors.TesseraError as error:
+                if error.code != "E_ILLEGAL_ADDRESS":
+                    raise
+
+    return lambda: job
+
+
 def joining():
     return lambda: dist.init(timeout=TIMEOUT)
 
@@ -67,6 +83,8 @@ JOBS = {
     "stalled": (one_stops(2, None), [4] * 4, 2),
     "host frozen": (one_stops(0, signal.SIGSTOP), [4] * 4, 0),
     "shapes": (other_shapes, [4] * 4, None),
+    "bad batch": (bad_batch(True), [2] * 2, None),
+    "bad compiled batch": (bad_batch(False), [2] * 2, None),
     "order": (other_order, [4] * 4, None),
     "meshes": (other_meshes, [2] * 2, None),
     "too large": (joining, [3] * 2, None),

@@ -398,29 +398,58 @@ def mistakes():
     dist.barrier()
 
 
+def unlike_ranks():
+    """Each way in which ranks' own values could be taken for common ones."""
+    dist.Mesh(["dp"])
+    rows, own = ShardSpec(0, "dp"), normal(4, 4, seed=RANK)
+    replicated, cut = dist.shard(normal(4, 4)), dist.shard(normal(4, 4), rows)
+    by_input = tessera.compile(graph.module(lambda x: x @ cut), (own,))
+    by_weight = tessera.compile(graph.module(lambda x: (x @ own).sum()), (cut,))
+    for run in (
+        lambda: op.all_reduce(own @ replicated),
+        lambda: dist.from_local(own, None) @ cut,
+        lambda: by_input(own),
+        lambda: by_weight(dist.local(cut).numpy()),
+    ):
+        with pytest.raises(TesseraError, match=r"E_DESYNC.*must be the same on every rank"):
+            run()
+    close(by_input(normal(4, 4)), normal(4, 4) @ normal(4, 4))
+
+    alone = tessera.compile(graph.module(lambda x: cut * x), (np.float32(2),))
+    with tempfile.NamedTemporaryFile() as file:
+        alone.save(file.name)
+        loaded = tessera.load(file.name)
+    close(loaded(np.float32(2)), 2 * dist.local(cut).numpy())
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(TesseraError, match="E_TOPOLOGY"):
+        patch.setenv("RANK", str(1 - RANK))
+        loaded(np.float32(2))
+
+
 def imported():
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import Shard, parallel
+    from torch.distributed.tensor import Replicate, Shard, parallel
 
     class Block(nn.Module):
         def __init__(self):
             super().__init__()
-            self.norm = nn.LayerNorm(16)
+            self.table, self.norm = nn.Embedding(11, 16), nn.LayerNorm(16)
             self.q, self.k, self.v, self.out = (nn.Linear(16, 16) for _ in range(4))
             self.up, self.down = nn.Linear(16, 24), nn.Linear(24, 16)
             self.head = nn.Linear(16, 7)
 
-        def forward(self, x):
+        def forward(self, ids):
+            x = self.table(ids)
             heads = [f(x).unflatten(-1, (-1, 4)).transpose(1, 2) for f in (self.q, self.k, self.v)]
             x = self.out(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
             x += 1
             return self.head(self.down(F.gelu(self.up(self.norm(x)))))
 
     torch.manual_seed(0)
-    model, x = Block().eval(), torch.randn(2, 8, 16)
+    model, x = Block().eval(), torch.arange(16).view(2, 8) % 11
     expected = model(x)
     torch.distributed.init_process_group("gloo")
     styles = {name: parallel.ColwiseParallel() for name in "qkv"} | {
+        "table": parallel.RowwiseParallel(input_layouts=Replicate()),
         "out": parallel.RowwiseParallel(output_layouts=Shard(1)),
         "norm": parallel.SequenceParallel(),
         "up": parallel.ColwiseParallel(input_layouts=Shard(1)),

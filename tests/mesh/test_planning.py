@@ -125,3 +125,51 @@ def test_a_broken_environment_is_named(variables, monkeypatch):
         line = next_line()
         dist.barrier()
     assert found.value.location.line == line
+
+
+@pytest.mark.parametrize("size", [4, 1_000_000])
+def test_explaining_a_step_leaves_its_weights_alone(size):
+    dist.Mesh({"tp": 2})
+    w = tensor.parameter(dist.shard(op.random_normal((size, size), 1), ShardSpec("col", "tp")))
+
+    @graph.training_step
+    def step(x):
+        w.assign(w - graph.backward(loss := (x @ w).sum(), w))
+        return loss
+
+    assert "all_reduce" in graph.explain(step, (op.tensor((2, size)),), show=False)
+    if size == 4:
+        np.testing.assert_array_equal(w.numpy(), op.random_normal((4, 4), 1).numpy())
+
+
+@pytest.mark.parametrize("batch", [8, 7])
+def test_micro_batches_drop_what_the_whole_batch_would(batch):
+    def stage(x, absent):
+        return op.dropout(op.dropout(x.reshape(-1, 3), 0.5, 1).reshape(*x.shape), 0.25, 2), absent
+
+    mesh, x = dist.Mesh({"pp": 2}), normal(batch, 6)
+    found, absent = dist.pipeline([stage, stage], mesh, micro_batches=4)(x, None)
+    assert absent is None
+    np.testing.assert_array_equal(
+        found.numpy(), stage(*stage(tensor.from_numpy(x), None))[0].numpy()
+    )
+    with pytest.raises(TesseraError, match="would draw the same numbers"):
+        dist.pipeline([lambda x: x + op.random_normal(x.shape, 1)], mesh, micro_batches=4)(x)
+
+
+def test_a_weight_is_cut_anew_and_a_gradient_passes_a_cut():
+    dist.Mesh({"tp": 2})
+    w = tensor.parameter(normal(4, 4))
+    loss = dist.shard(np.ones((2, 4), np.float32) @ w, ShardSpec("batch", "tp")).sum()
+    assert (graph.backward(loss, w).numpy() == 2).all()
+    for axis, part in (("row", "[2:4, 0:4]"), ("col", "[0:4, 2:4]")):
+        w.assign(dist.shard(w, ShardSpec(axis, "tp")))
+        assert part in dist.inspect(w, show=False)
+
+
+def test_a_running_total_lets_go_of_its_batches():
+    total, batch, before = 0, normal(1024, 1024), memory.reset_peak()
+    for _ in range(100):
+        total = total + tensor.from_numpy(batch).mean()
+    assert total.item() == pytest.approx(100 * batch.mean(), rel=1e-3)
+    assert memory.status("VmHWM") - before < 200 << 20

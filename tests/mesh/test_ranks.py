@@ -8,7 +8,7 @@ from tests.mesh.kit import python, torchrun
 HERE = Path(__file__).parent
 JOBS = {
     2: "collectives in_place attention_block transformer data_parallel pipeline only_its_shard"
-    " compiled_step emulated_gpu mistakes imported",
+    " compiled_step emulated_gpu mistakes unlike_ranks imported",
     4: "ordered_sums attention_block transformer data_parallel pipeline_with_data"
     " pipeline_with_tensors random_numbers any_layout",
 }
@@ -35,6 +35,8 @@ def test_every_survivor_names_the_fault():
         "stalled": ("E_TIMEOUT_COMM", "rank 2 did not reach all_reduce"),
         "host frozen": ("E_TIMEOUT_COMM", "rank 0 did not reach all_reduce"),
         "shapes": ("E_DESYNC", "float32[4]", "rank 3: all_reduce of float32[5]"),
+        "bad batch": ("E_DESYNC", "out of step, since rank 1 failed with E_ILLEGAL_ADDRESS"),
+        "bad compiled batch": ("E_DESYNC", "rank 1 failed with E_ILLEGAL_ADDRESS"),
         "order": ("E_DESYNC", "ranks 0-3 waited for each other"),
         "meshes": ("E_TOPOLOGY", "{'a': 1, 'b': 2}", "{'a': 2, 'b': 1}"),
         "too large": ("E_COMM_INIT", "rank 2 did not join"),

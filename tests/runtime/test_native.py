@@ -1,5 +1,6 @@
 """The thread pool, the heap and failures, driven by kernels.c."""
 
+import ctypes
 import gc
 import os
 import resource
@@ -34,6 +35,7 @@ def mapped_libraries():
 
 
 def resident_bytes():
+    ctypes.CDLL(None).malloc_trim(0)  # what glibc keeps of freed memory depends on earlier tests
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 

@@ -123,7 +123,7 @@ def _relaid(line: _Line, x: Tensor, asked: str, dim: int | None = None) -> Tenso
     assert line.mesh
     for axis in line.mesh._axes(line.axis):
         where = {"mesh": line.mesh, "axis": axis, "dim": dim, "owner": None}
-        x = apply(placing.along, x, **where, reason=f"op.{asked} asks for it")
+        x = apply(placing.asked, x, **where, reason=f"op.{asked} asks for it")
     return x
 
 

@@ -14,7 +14,7 @@ from tessera_tvm.lang.operators import Spec, primitive
 from tessera_tvm.lang.ops.creation import zeros
 from tessera_tvm.lang.ops.elementwise import where
 from tessera_tvm.lang.ops.shaping import broadcast_to
-from tessera_tvm.lang.places import wrong_option
+from tessera_tvm.lang.places import SCOPE, mistake, scoped, wrong_option
 from tessera_tvm.lang.tensors import Tensor, apply, cast
 
 
@@ -39,6 +39,12 @@ def _drawn(kind: str, shape: Any, seed: Any, dtype: Any) -> Tensor:
             f"random numbers cannot be {dtypes.NAMES[name]}", "draw fp32, and convert"
         )
     like = broadcast_to(zeros((), "bool"), dims.as_shape(shape))
+    if (batch := SCOPE.get().micro_batch) and like.shape[:1] == (batch.size,):
+        raise mistake(
+            "every micro-batch of the pipeline would draw the same numbers here",
+            "draw them outside the pipeline, and give them to it as an input",
+            "E_GRAPH_INVALID",
+        )
     return apply(
         _random, cast(key, "int64"), like, kind=kind, dtype=name, whole=like.shape, start=()
     )
@@ -55,10 +61,22 @@ def random_normal(shape: Any, seed: Any, dtype: Any = "fp32") -> Tensor:
     return _drawn("normal", shape, seed, dtype)
 
 
+def _chances(x: Tensor, seed: Any) -> Tensor:
+    """A micro-batch takes its own part of what the whole batch would draw."""
+    batch = SCOPE.get().micro_batch
+    with scoped(micro_batch=None):
+        if batch and x.shape[:1] == (batch.size,):
+            return batch.of(random_uniform((batch.batch, *x.shape[1:]), seed))
+        if batch and type(x.size) is int and x.size % batch.size == 0:
+            every = random_uniform((batch.batch, x.size // batch.size), seed)
+            return batch.of(every).reshape(*x.shape)
+        return random_uniform(x.shape, seed)
+
+
 @operator
 def dropout(x: Any, rate: float, seed: Any) -> Tensor:
     """Zero each element with the chance `rate`, and scale the others to keep the mean."""
     (x,) = floats("dropout", x)
     if not 0 <= rate < 1:
         raise wrong_option(f"dropout cannot have the rate {rate}", "use one from 0 up to 1")
-    return where(random_uniform(x.shape, seed) >= rate, x / (1 - rate), 0)
+    return where(_chances(x, seed) >= rate, x / (1 - rate), 0)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tessera_tvm.lang import dtypes, evaluation
-from tessera_tvm.lang.nodes import history
+from tessera_tvm.lang.nodes import Node, history
 from tessera_tvm.lang.operands import as_tensor, operator
 from tessera_tvm.lang.operators import Spec
 from tessera_tvm.lang.ops.creation import checked_shape
@@ -99,10 +99,15 @@ def kept_part(known: Any, spec: Spec, want: Sharding) -> Sharded | None:
     return made
 
 
+def _is_from_parameter(node: Node) -> bool:
+    held = (x.handle() for x in history([node], lambda x: x.is_update) if x.is_held)
+    return any(x._is_parameter for x in held)
+
+
 def placed(x: Tensor, want: Sharding, reason: str) -> Tensor:
-    """Outside a module, the result lets go of whatever whole tensor it was cut from."""
+    """Outside a module, the result lets go of the whole tensor, unless that came of a parameter."""
     node, is_outside = x._node, not SCOPE.get().is_nested and not x.is_symbolic
-    is_fresh = is_outside and (node.mesh is None or x._is_parameter)
+    is_fresh = is_outside and (x._is_parameter or not (node.mesh or _is_from_parameter(node)))
     made = apply(placing.exactly, x, mesh=want.mesh, sharding=want, reason=reason)
     if (
         is_fresh
@@ -114,6 +119,7 @@ def placed(x: Tensor, want: Sharding, reason: str) -> Tensor:
     if is_fresh and made._node.value() is not None:
         evaluation.forget(made._node, history([node], lambda _: False))
     made._is_parameter = is_outside and x._is_parameter
+    made._placed_from = node.serial if is_outside else None
     if not made._node.inputs:
         made._node.coordinate, made._node.from_coordinate = node.coordinate, node.from_coordinate
     return made
@@ -140,6 +146,8 @@ def from_local(part: Any, layout: Any, mesh: Mesh | None = None, shape: Any = No
         shape = [size * count for size, count in zip(own.shape, counts, strict=True)]
     spec = Spec(own.dtype, checked_shape(shape))
     made = Sharded(spec, resolved(layout, mesh, spec), x._value())
+    if not made.sharding.used:
+        made.digest = digest_of(made.shard)
     if made.own != own:
         message = f"this rank's shard of {spec} is {made.own}, not {own}"
         raise mistake(message, "give the whole shape; dist.inspect shows how that is cut")

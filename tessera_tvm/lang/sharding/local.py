@@ -14,6 +14,7 @@ from tessera_tvm.lang import dtypes, primitives
 from tessera_tvm.lang.operators import Definition, Op, Spec, typed
 from tessera_tvm.lang.places import Place
 from tessera_tvm.lang.reversal import pullback
+from tessera_tvm.lang.sharding import placing
 from tessera_tvm.lang.sharding.layouts import Sharding
 from tessera_tvm.lang.sharding.mesh import Point
 from tessera_tvm.lang.sharding.planning import Computed, Moved, Plan, Value
@@ -69,6 +70,7 @@ class _Share:
     def __init__(self, plan: Plan, point: Point) -> None:
         self.plan, self.point = plan, point
         self.writer = Writer(tuple(map(self.spec, plan.inputs)))
+        self.met = {x.move.axis for x in plan.collectives}
         self.numbers = {value: n for n, value in enumerate(plan.inputs)}
 
     def spec(self, value: Value) -> Spec:
@@ -88,9 +90,24 @@ class _Share:
         """What this rank never computed is empty, unread, or its term of a sum of nothing."""
         return self.numbers[value] if value in self.numbers else self.zeros(self.spec(value), place)
 
+    def _meet(self, axis: int, reason: str, place: Place) -> None:
+        """Ranks compare their plain tensors only in a collective. Without one, a sum of each rank's
+        own loss under a replicated model would silently be that loss."""
+        mesh, spec = self.plan.mesh, Spec("float32", (1,))
+        ranks = tuple(map(mesh._rank, mesh._line(self.point, axis)))
+        if axis not in self.met and len(ranks) > 1:
+            self.met.add(axis)
+            group = Group(ranks, mesh._rank(self.point), len(mesh.devices), reason)
+            op = typed(
+                _MOVES["all_reduce"], (spec,), ("result", spec), ("arguments", (group, "sum"))
+            )
+            self.writer.add(op, [self.zeros(spec, place)], Hint(), place)
+
     def compute(self, step: Computed) -> None:
         op, first = step.op, step.results[0]
         operands, results = (list(map(self.spec, x)) for x in (step.operands, step.results))
+        if op.definition is placing.asked:
+            self._meet(op.parameters["axis"], op.parameters["reason"], step.place)
         if op.definition.placement:
             if step.operands[0] in self.numbers:
                 self.numbers[first] = self.numbers[step.operands[0]]

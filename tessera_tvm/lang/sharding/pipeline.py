@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.lang import evaluation
+from tessera_tvm.lang.micro_batches import MicroBatch
 from tessera_tvm.lang.operands import as_tensor, operator
 from tessera_tvm.lang.ops.shaping import concat, stack
 from tessera_tvm.lang.parameters import parameters_in
@@ -20,15 +22,15 @@ from tessera_tvm.lang.sharding.mesh import Mesh, required
 from tessera_tvm.lang.tensors import Tensor, apply
 
 
-def _micro_batch(x: Tensor, number: int, count: int) -> Tensor:
-    """Every count-th example if they divide evenly, which keeps a sharded batch where it is."""
-    size, *rest = x.shape
-    if size % count:
-        return x[size * number // count : size * (number + 1) // count]
-    return x.reshape(size // count, count, *rest)[:, number]
+def _each(function: Callable[[Tensor], Any], nested: Any) -> Any:
+    """None, which may stand for an absent mask, stays as it is."""
+    return pytree.tree_map(lambda x: x if x is None else function(as_tensor(x)), nested)
 
 
-def _joined(parts: Sequence[Tensor], size: int) -> Tensor:
+def _joined(results: Sequence[Any], size: int) -> Tensor | None:
+    if results[0] is None:
+        return None
+    parts = list(map(as_tensor, results))
     if not all(x.ndim for x in parts) or sum(x.shape[0] for x in parts) != size:
         message = f"the last stage gives {parts[0]._node.spec} for a part of {size} examples"
         raise mistake(message, "return a row for each example, and reduce them afterwards")
@@ -60,18 +62,16 @@ class Pipeline:
         for number, (stage, owner) in enumerate(zip(self._stages, self._owners, strict=True)):
             where = {"mesh": self._mesh, "axis": self._axis, "dim": None, "owner": owner}
             with inside(f"stages.{number}"):
-                leaves, nesting = pytree.tree_flatten(values)
                 reason = f"stage {number} of the pipeline takes it"
-                leaves = [
-                    apply(placing.along, as_tensor(x), **where, reason=reason) for x in leaves
-                ]
-                result = stage(*nesting.unflatten(leaves))
+                result = stage(
+                    *_each(partial(apply, placing.along, **where, reason=reason), values)
+                )
             values = result if type(result) is tuple else (result,)
         return result
 
     def __call__(self, *inputs: Any) -> Any:
-        leaves, nesting = pytree.tree_flatten(inputs)
-        tensors = list(map(as_tensor, leaves))
+        inputs = _each(as_tensor, inputs)
+        tensors = [x for x in pytree.tree_leaves(inputs) if x is not None]
         sizes = {x.shape[:1] for x in tensors}
         if len(sizes) != 1 or [type(n) for n in itertools.chain(*sizes)] != [int]:
             given = ", ".join(str(x._node.spec) for x in tensors) or "no input"
@@ -79,13 +79,13 @@ class Pipeline:
         ((size,),) = sizes
         count = max(min(self._count, size), 1)
         with scoped(is_nested=True):
-            parts = [
-                self._through(nesting.unflatten([_micro_batch(x, n, count) for x in tensors]))
-                for n in range(count)
-            ]
+            parts = []
+            for batch in (MicroBatch(n, count, size) for n in range(count)):
+                with scoped(micro_batch=batch if count > 1 else None):
+                    parts.append(self._through(_each(batch.of, inputs)))
             result = pytree.tree_map(lambda *each: _joined(each, size), *parts)
             del parts
-        evaluation.settle([x._node for x in pytree.tree_leaves(result)])
+        evaluation.settle([x._node for x in pytree.tree_leaves(result) if x is not None])
         return result
 
     def parameters(self) -> list[Tensor]:

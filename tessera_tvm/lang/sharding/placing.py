@@ -51,3 +51,7 @@ def along(
     if dim is not None:
         return rest.cut_evenly(spec.shape, dim, axis)
     return rest.with_owner(axis, owner if mesh._sizes[axis] > 1 else None)
+
+
+# As `along`, for a collective that the user wrote: the ranks meet even if nothing has to move.
+asked = _placing("shard")(along.placement)  # type: ignore[arg-type]

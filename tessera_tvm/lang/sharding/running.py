@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
-from tessera_tvm.comm.collectives import CLAIM, Claim
+from tessera_tvm.comm.claims import Claim, claiming, combined
 from tessera_tvm.lang import programs
 from tessera_tvm.lang.nodes import Device, Node, history
 from tessera_tvm.lang.sharding.layouts import Sharding, size_of, whole
@@ -86,26 +85,31 @@ def localized(tape: Tape, given: Sequence[Sharding | None]) -> tuple[Tape, Plan 
     return _share(tape, plan, mesh._own_point()), plan
 
 
+def _require_room(own: Tape, shared: Sequence[Sharded], device: Device, numerics: str) -> None:
+    needed = sum(x.unallocated for x in shared) + sum(map(size_of, as_op(own, "").results))
+    require_memory(needed, "its shards")
+    needed += programs.unallocated_bytes(own, device, numerics)
+    require_memory(needed, "its shards and intermediate values")
+
+
 def run(tape: Tape, values: Sequence[Any], device: Device, numerics: str) -> list[Any]:
     """If anything is distributed, every result is a `Sharded`."""
-    own, plan = localized(tape, [x.sharding if isinstance(x, Sharded) else None for x in values])
-    if plan is None:
-        return programs.run(own, values, device, numerics)
-    shared = [x for x in values if isinstance(x, Sharded)]
-    if device.target == "cpu":
-        needed = sum(x.unallocated for x in shared) + sum(map(size_of, as_op(own, "").results))
-        require_memory(needed, "its shards")
-        needed += programs.unallocated_bytes(own, device, numerics)
-        require_memory(needed, "its shards and intermediate values")
-    digests = [*(x.digest for x in shared), *(digest_of(values[n]) for n in plan.common)]
-    digest = zlib.crc32(repr(digests).encode())
-    inputs = [str(x.spec) for x in shared] + [str(tape.inputs[n]) for n in plan.common]
-    token = CLAIM.set(Claim(", ".join(list(dict.fromkeys(inputs))[:_SHOWN_INPUTS]), digest))
+    token = _PLANS.set(None)  # a value that is read while planning must be the real one
     try:
-        arrays = [x.array() if isinstance(x, Sharded) else x for x in values]
-        results = programs.run(own, arrays, device, numerics)
+        given = [x.sharding if isinstance(x, Sharded) else None for x in values]
+        own, plan = localized(tape, given)
     finally:
-        CLAIM.reset(token)
+        _PLANS.reset(token)
+    if plan is None:
+        with claiming(Claim()):
+            return programs.run(own, values, device, numerics)
+    shared = [x for x in values if isinstance(x, Sharded)]
+    digest = combined([*(x.digest for x in shared), *(digest_of(values[n]) for n in plan.common)])
+    inputs = [str(x.spec) for x in shared] + [str(tape.inputs[n]) for n in plan.common]
+    with claiming(Claim(", ".join(list(dict.fromkeys(inputs))[:_SHOWN_INPUTS]), digest)):
+        if device.target == "cpu":
+            _require_room(own, shared, device, numerics)
+        results = programs.run(own, list(map(plain, values)), device, numerics)
     made = zip(plan.outputs, results, strict=True)
     return [Sharded(plan.specs[x.number], x.sharding, array, None, digest) for x, array in made]
 

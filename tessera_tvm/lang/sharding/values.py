@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import os
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tessera_tvm import config, errors
+from tessera_tvm.comm.claims import sampled
 from tessera_tvm.comm.launch import launch
 from tessera_tvm.display import scaled
 from tessera_tvm.lang.operators import Spec
 from tessera_tvm.lang.places import here
 from tessera_tvm.lang.sharding.layouts import Sharding, size_of
-from tessera_tvm.runtime.tensors import is_torch, to_numpy
 
-_SAMPLES = 1021  # a prime, so that they do not all fall in one column
 _NEGLIGIBLE_BYTES = 32 << 20
 
 
@@ -54,16 +50,7 @@ class Sharded:
 
 
 def digest_of(value: Any) -> int:
-    """Of a sample, which is enough to notice another seed or another batch."""
-    if isinstance(value, Sharded):
-        return value.digest
-    size = value.numel() if is_torch(value) else value.size
-    places = (
-        np.linspace(0, size - 1, min(size, _SAMPLES), dtype=np.int64) if size > 1 else slice(None)
-    )
-    return zlib.crc32(
-        (to_numpy(value.flatten()[places]) if is_torch(value) else value.flat[places]).tobytes()
-    )
+    return value.digest if isinstance(value, Sharded) else sampled(value)
 
 
 def require_memory(size: int, what: str) -> None:
