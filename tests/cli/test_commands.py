@@ -75,6 +75,7 @@ def tessera(folder, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("example", ["resnet18", "bert"])
+@pytest.mark.slow
 def test_one_command_compiles_checks_and_times_an_example(capsys, example):
     assert main(["bench", f"example:{example}", "--verify", "--profile", "--seconds", "0"]) == 0
     printed = capsys.readouterr().out

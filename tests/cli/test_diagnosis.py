@@ -85,6 +85,7 @@ def test_doctor_outlives_a_library_that_crashes(monkeypatch, tmp_path):
     assert checks["a small model"].message == "no libtorch"
 
 
+@pytest.mark.slow
 def test_the_example_script(tessera):
     script = Path(__file__).parents[2] / "examples" / "bisect_opt_levels.py"
     done = subprocess.run([sys.executable, script], text=True, capture_output=True)

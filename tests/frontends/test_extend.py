@@ -73,6 +73,7 @@ def test_what_is_not_an_operator_is_refused(operators):
         tessera.converts(*operators)
 
 
+@pytest.mark.slow
 def test_an_onnx_converter_does_not_load_the_pytorch_front_end():
     script = (
         "import sys, tessera_tvm as tessera; tessera.converts('my.domain::Same')(lambda x: x);"

@@ -7,9 +7,12 @@ import tessera_tvm as tessera
 from benchmarks.kit.judge import error_of
 from tessera_tvm.schedules.gpu.families import FAMILIES
 from tests.gpu import cases
+from tests.marks import with_slow
 
 
-@pytest.mark.parametrize("name", cases.NAMES)
+@pytest.mark.parametrize(
+    "name", with_slow(cases.NAMES, "resnet", "llama-f16", "bert-mixed", "products-f64")
+)
 def test_both_vendors_match_the_reference(name):
     case = cases.make(name)
     program = tessera.import_model(case.module, case.calls[0], dynamic_shapes=case.dynamic_shapes)

@@ -1,4 +1,7 @@
+import pytest
+
 TESTS = """
+import pytest
 import torch
 
 X = torch.ones(3)
@@ -14,6 +17,7 @@ def test_known(assert_compiles):
 """
 
 
+@pytest.mark.slow
 def test_failures_are_summed_up(pytester):
     pytester.makepyfile(TESTS)
     result = pytester.runpytest_subprocess()

@@ -98,6 +98,7 @@ def test_reports_save_and_load(tmp_path):
         tessera.Report.load(tmp_path / "r.json")
 
 
+@pytest.mark.slow
 def test_a_script_without_a_guard_that_has_used_its_threads(tmp_path):
     script = """
         import torch, tessera_tvm

@@ -27,6 +27,7 @@ def broken_transformer(monkeypatch):
     return transformers.BertModel(config).eval(), (torch.randint(50, (1, 8)),)
 
 
+@pytest.mark.slow
 def test_a_rewrite_in_a_transformer_is_found_within_twelve_compiles(broken_transformer):
     found = tessera.bisect(*broken_transformer)
     assert (found.culprit, found.rewrite.rule) == ("recognize", "planted")
@@ -34,6 +35,7 @@ def test_a_rewrite_in_a_transformer_is_found_within_twelve_compiles(broken_trans
     assert found.workaround == {"disabled_passes": ["planted"]} and found.compiles <= 12
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_transformer_shrinks_to_its_operator(monkeypatch, broken_transformer):
     # A piece has no modules to go by, so the rule goes by what the operator computes.
     model, inputs = broken_transformer
@@ -122,6 +124,7 @@ def test_the_script_reproduces_alone_with_the_users_pass(tmp_path):
     assert done.returncode == 1 and "verify failed" in done.stdout and "aten.maximum" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_script_needs_no_definition_of_a_custom_operator(tmp_path):
     script = tessera.minimize(lambda x: faults.twice(x.relu()), (X,)).save(tmp_path / "repro")
     done = subprocess.run([sys.executable, script], cwd="/", text=True, capture_output=True)

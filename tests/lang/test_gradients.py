@@ -7,6 +7,7 @@ import tessera_tvm as tessera
 from tessera_tvm import graph, op, tensor
 from tessera_tvm.errors import TesseraError
 from tests.lang.kit import normal
+from tests.marks import with_slow
 
 GATE, MASK = normal(6, 3, dtype=np.float64), normal(4, 4) > 0.5
 EXPERTS = [op.mlp(6, [5], 6, dtype="fp64", seed=n) for n in range(3)]
@@ -54,7 +55,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", with_slow(CASES, "experts", "fourier", "grid"))
 def test_derivatives(name):
     point, direction = (
         [normal(4, 6, dtype=np.float64, seed=n) for n in pair] for pair in ((1, 2), (3, 4))

@@ -49,6 +49,7 @@ def test_strict_gives_an_imported_model_the_same_bits_everywhere():
         torch.testing.assert_close(tessera.compile(net, (x,))(x), net(x), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_strict_gives_a_gradient_the_same_bits_everywhere():
     @graph.module
     def step(x, w, ids):

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.marks import with_slow
 from tests.mesh.kit import python, torchrun
 
 HERE = Path(__file__).parent
@@ -14,7 +15,7 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("count", JOBS)
+@pytest.mark.parametrize("count", with_slow(JOBS, 4))
 def test_ranks_match_one_process(count):
     names = JOBS[count].split()
     output = torchrun(count, HERE / "programs.py", *names, TESSERA_DIST_DEBUG="1")
@@ -23,6 +24,7 @@ def test_ranks_match_one_process(count):
     assert f"tessera: rank {count - 1}: all_reduce among ranks" in output
 
 
+@pytest.mark.slow
 def test_a_plain_process_runs_the_same_programs():
     names = "collectives", "attention_block", "data_parallel", "pipeline"
     assert python(HERE / "programs.py", *names).count("passed on rank 0") == len(names)

@@ -10,6 +10,7 @@ from tessera_tvm.tuning.api import open_session
 from tessera_tvm.tuning.bench import Bench
 from tessera_tvm.tuning.session import open_machine
 from tessera_tvm.tuning.strategy import Evolution, new_cost_model
+from tests.marks import with_slow
 from tests.relax_kit import module_of, noise
 
 
@@ -65,7 +66,7 @@ def test_cpu_plans(reorder):
     assert not problems(model("float32"), 2, True, reorder)
 
 
-@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942"])
+@pytest.mark.parametrize("target", with_slow(["cuda:sm_90", "rocm:gfx942"], "rocm:gfx942"))
 @pytest.mark.parametrize("emulate", [False, True])
 def test_gpu_plans(target, emulate):
     assert not problems(model("float16"), 2, emulate, target=target, emulate=emulate)

@@ -77,6 +77,7 @@ def test_a_candidate_that_is_wrong_crashes_or_hangs_is_rejected(fault, code, mon
     np.testing.assert_array_equal(model(X), expected)
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_what_was_found_and_the_next_run_goes_on(monkeypatch):
     start_badly(monkeypatch)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -89,6 +90,7 @@ def test_ctrl_c_keeps_what_was_found_and_the_next_run_goes_on(monkeypatch):
     assert len(identities) == len(first) + len(second) == len(autotune.records()[0]["trials"])
 
 
+@pytest.mark.slow
 def test_symbolic_sizes_are_tuned_where_the_user_says(monkeypatch):
     start_badly(monkeypatch)
     after_trials(monkeypatch, 8)
@@ -121,6 +123,7 @@ def test_a_kit_is_measured_elsewhere_and_merged(monkeypatch, tmp_path):
     assert is_tuned(tessera.compile(layer()))
 
 
+@pytest.mark.slow
 def test_rpc(monkeypatch):
     from tvm import rpc
 

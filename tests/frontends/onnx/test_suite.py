@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import onnx
+import pytest
 from onnx.backend.test.loader import load_model_tests
 
 import tessera_tvm as tessera
@@ -28,6 +29,7 @@ def array(value):
     )
 
 
+@pytest.mark.slow
 def test_most_cases_pass_and_the_rest_are_refused_by_name():
     with warnings.catch_warnings(action="ignore"):
         cases = sorted(filter(is_fair, load_model_tests(kind="node")), key=lambda case: case.name)
