@@ -3,6 +3,9 @@ import logging
 
 import pytest
 
+# Searching the millions of objects that the imports make for cycles took a seventh of the time.
+gc.set_threshold(50_000, 20, 100)
+
 
 @pytest.fixture(autouse=True)
 def records(tmp_path_factory, monkeypatch):
@@ -13,8 +16,5 @@ def records(tmp_path_factory, monkeypatch):
 
 
 def pytest_collection_finish():
-    """What the imports made lives for ever. Searching it for cycles took a seventh of the time."""
-    gc.freeze()
-    gc.set_threshold(50_000)
-    # pytest listens to loggers that do not propagate, and PyTorch then describes every tensor.
+    """pytest listens to loggers that do not propagate, and PyTorch then describes every tensor."""
     logging.getLogger("torch.__trace").propagate = True
