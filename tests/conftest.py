@@ -3,8 +3,7 @@ import logging
 
 import pytest
 
-# Searching the millions of objects that the imports make for cycles took a seventh of the time.
-gc.set_threshold(50_000, 20, 100)
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -16,5 +15,6 @@ def records(tmp_path_factory, monkeypatch):
 
 
 def pytest_collection_finish():
-    """pytest listens to loggers that do not propagate, and PyTorch then describes every tensor."""
+    gc.freeze()  # searching what the imports made for cycles would take a seventh of the time
+    # pytest listens to loggers that do not propagate, and PyTorch then describes every tensor.
     logging.getLogger("torch.__trace").propagate = True

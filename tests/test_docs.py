@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -37,8 +38,8 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_api_reference_is_current():
-    result = script("list_api.py", "--check")
-    assert result.returncode == 0, result.stderr
+    page = runpy.run_path(str(ROOT / "docs" / "list_api.py"))["page"]()
+    assert page == (ROOT / "docs" / "api.md").read_text(), "run python docs/list_api.py"
 
 
 @pytest.mark.parametrize(

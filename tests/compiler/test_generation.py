@@ -5,6 +5,7 @@ import transformers
 
 import tessera_tvm as tessera
 from tessera_tvm.errors import ExportError, LaunchError, TesseraError
+from tests.marks import with_slow
 
 SIZES = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
@@ -26,7 +27,7 @@ def logits_of(model, tokens):
     return model(torch.tensor(tokens)[None]).logits[0].numpy()
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", with_slow(CONFIGS, "mistral", "gpt2"))
 def test_any_cut_of_a_sequence_gives_the_models_logits(name):
     model = build(CONFIGS[name]())
     generator, expected = tessera.compile_generator(model, 96), logits_of(model, TOKENS)

@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional as F
 
 import tessera_tvm as tessera
+from tests.marks import with_slow
 
 SIZES = (1, 2, 3, 7, 16, 17, 33)
 DTYPES = (torch.float32, torch.float32, torch.float64, torch.int64, torch.int32, torch.bool)
@@ -80,7 +81,10 @@ def random_graph(seed):
     return model, tuple(inputs)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TESSERA_TEST_GRAPHS", 16))))
+@pytest.mark.parametrize(
+    "seed",
+    range(int(os.environ.get("TESSERA_TEST_GRAPHS", 0))) or with_slow(range(16), *range(8, 16)),
+)
 def test_levels_zero_and_two_agree_with_eager(seed):
     model, inputs = random_graph(seed)
     program = tessera.import_model(model, inputs)

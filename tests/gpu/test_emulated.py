@@ -9,10 +9,10 @@ from tessera_tvm.schedules.gpu.families import FAMILIES
 from tests.gpu import cases
 from tests.marks import with_slow
 
+SLOW = "products-bf16 products-f64 attention-bf16 attention-tf32 bert-mixed llama llama-f16 resnet"
 
-@pytest.mark.parametrize(
-    "name", with_slow(cases.NAMES, "resnet", "llama-f16", "bert-mixed", "products-f64")
-)
+
+@pytest.mark.parametrize("name", with_slow(cases.NAMES, *SLOW.split()))
 def test_both_vendors_match_the_reference(name):
     case = cases.make(name)
     program = tessera.import_model(case.module, case.calls[0], dynamic_shapes=case.dynamic_shapes)

@@ -19,7 +19,10 @@ BERT = {"model_type": "bert", "hidden_size": 160, "intermediate_size": 320, "voc
 BERT |= {"num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-@pytest.mark.parametrize("options", [{"target": "cpu"}, {"target": "cuda", "emulate": True}])
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param({"target": "cpu"}, marks=pytest.mark.slow), {"target": "cuda", "emulate": True}],
+)
 def test_a_kit_runs_without_the_compiler(options, tmp_path):
     kit = build.Kit(options)
     kit.add_test("rows")

@@ -111,6 +111,7 @@ extra_passes = [relax.transform.LegalizeOps()]
 """
 
 
+@pytest.mark.slow
 def test_the_script_reproduces_alone_with_the_users_pass(tmp_path):
     (tmp_path / "my_passes.py").write_text(PLUGIN)
 

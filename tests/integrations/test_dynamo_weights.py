@@ -10,9 +10,19 @@ import pytest
 import torch
 from torch import nn
 
+from tests.marks import with_slow
+
 X = torch.linspace(-1, 1, 160).reshape(2, 80)
 
 pytestmark = pytest.mark.usefixtures("compiles")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def thawed():
+    """In a frozen heap, the backend cannot find who holds a weight, and folds fewer."""
+    gc.unfreeze()
+    yield
+    gc.freeze()
 
 
 def layer():
@@ -77,7 +87,7 @@ def test_reading_weights_compiles_nothing(compiles):
 
 
 @pytest.mark.parametrize("lend", [torch.Tensor.numpy, np.from_dlpack])
-@pytest.mark.parametrize("early", [True, False])
+@pytest.mark.parametrize("early", with_slow([True, False], False))
 def test_an_array_that_outlives_a_call(lend, early):
     model = layer()
     fast = compiled(model)
