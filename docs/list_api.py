@@ -1,4 +1,4 @@
-"""Rewrites api.md from the code. With --check, fails if it is out of date."""
+"""Rewrites api.md from the code."""
 
 from __future__ import annotations
 

@@ -1,6 +1,5 @@
 """The thread pool, the heap and failures, driven by kernels.c."""
 
-import ctypes
 import gc
 import os
 import resource
@@ -35,7 +34,6 @@ def mapped_libraries():
 
 
 def resident_bytes():
-    ctypes.CDLL(None).malloc_trim(0)  # what glibc keeps of freed memory depends on earlier tests
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
@@ -118,7 +116,9 @@ def test_the_memory_of_a_thread_goes_with_it(model):
             caller.submit(model, x, PLAIN).result()
 
     x = np.ones(1 << 20, np.float32)
-    call_from_new_thread()
+    # New threads take glibc's arenas in turn, and each arena keeps what was last freed in it.
+    for _ in range(16 * os.cpu_count()):
+        call_from_new_thread()
     before = resident_bytes()
     for _ in range(30):
         call_from_new_thread()
