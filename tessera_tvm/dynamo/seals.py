@@ -80,16 +80,19 @@ class Survey:
         storage = tensor.untyped_storage()
         if torch._C._storage_Use_Count(storage._cdata) <= 2:  # the tensor, and `storage`
             return False
-        return gc.get_freeze_count() > 0 or storage._cdata in self._held_natively
+        return self._held_natively is None or storage._cdata in self._held_natively
 
     @cached_property
-    def _held_natively(self) -> set[int]:
+    def _held_natively(self) -> set[int] | None:
         """The storages of tensors that neither a Python container nor a view holds.
 
         An array keeps its memory alive through such a tensor; a state dict or autograd does not.
+        None if `gc.freeze` hides tensors. Its count cannot tell: Python 3.12 freezes some itself.
         """
         gc.collect()
-        objects = gc.get_objects()
+        objects, oldest = gc.get_objects(), vars(torch)
+        if not any(x is oldest for x in objects):
+            return None
         tensors = {id(x): x for x in objects if type(x) in _PLAIN}
         bases = [x._base for x in tensors.values()]
         for held in (*bases, *gc.get_referents(*objects)):

@@ -178,3 +178,13 @@ def test_compiled_weights_go_with_the_model(compiles):
     del model
     gc.collect()
     assert code() is None
+
+
+def test_an_array_in_a_frozen_heap_is_not_missed():
+    model = layer()
+    array = model.weight.detach().numpy()
+    gc.freeze()
+    check(fast := compiled(model), model)
+    array += 1
+    check(fast, model)
+    gc.unfreeze()
