@@ -171,6 +171,11 @@ Site read_site(const Json& fields) {
   return {kernel, where, fields.at(2), fields.at(3), fields.at(4)};
 }
 
+bool is_collective(const Site& site) {
+  auto kinds = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"};
+  return std::count(kinds.begin(), kinds.end(), site.kernel);
+}
+
 void read_variant(const Json& header, std::string_view file, Artifact& artifact) {
   auto section = [&](const Json& place) {
     std::string_view bytes = file.substr(place.at(0), place.at(1));
@@ -178,10 +183,6 @@ void read_variant(const Json& header, std::string_view file, Artifact& artifact)
     return bytes;
   };
   const Json& signature = header.at("signature").at("Signature");
-  if (signature.size() > 8) {
-    fail("E_TOPOLOGY", "the model is one rank's part of a sharded module", artifact.path,
-         "call it from Python, as that rank");
-  }
   for (const Json& record : signature.at(4)) {
     const Json &fields = record.at("Symbol"), &high = fields.at(2);
     bool is_bounded = high.is_number_integer() && high.get<uint64_t>() < INT64_MAX;
@@ -203,6 +204,11 @@ void read_variant(const Json& header, std::string_view file, Artifact& artifact)
                                   index_into(artifact.inputs, pair.at(1)));
   }
   for (const Json& site : header.at("sites")) artifact.sites.push_back(read_site(site.at("Site")));
+  bool has_share = signature.size() > 8;
+  if (has_share || std::any_of(artifact.sites.begin(), artifact.sites.end(), is_collective)) {
+    fail("E_TOPOLOGY", "the model is one rank's part of a distributed job", artifact.path,
+         "call it from Python, as that rank");
+  }
   artifact.name = header.at("name");
   artifact.library = section(header.at("library"));
   artifact.weights = section(header.at("weights"));

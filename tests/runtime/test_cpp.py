@@ -10,8 +10,9 @@ import pytest
 
 from tessera_tvm.errors import Location, TesseraError
 from tessera_tvm.runtime.artifact import Site
+from tessera_tvm.runtime.collectives import KINDS
 from tessera_tvm.runtime.model import CompiledModel
-from tessera_tvm.runtime.signature import Parameter, Symbol, SymbolicDim, TensorSpec, Tree
+from tessera_tvm.runtime.signature import Parameter, Share, Symbol, SymbolicDim, TensorSpec, Tree
 from tests.runtime.cpp_kit import contents, failure_of, outputs_of, run_example
 
 X, PLAIN = np.arange(-2, 6, dtype=np.float32), np.array(0)
@@ -80,6 +81,12 @@ def test_nested_results_and_all_of_pythons_json_are_read(both, artifact, tmp_pat
         "-8",
         "caf\ufffd \U0001f642.py:7 in block",
     )
+
+
+@pytest.mark.parametrize("kind", [None, *KINDS])
+def test_one_ranks_program_is_refused(both, artifact, tmp_path, kind):
+    _, cpp = both((*artifact.sites, Site(kind, ()))) if kind else both(share=Share(0, 2, 0, ()))
+    assert failure_of(cpp(X, PLAIN))[::2] == ("E_TOPOLOGY", str(tmp_path / "m"))
 
 
 def test_misuse_is_a_status(programs, samples):
