@@ -4,12 +4,13 @@ import torch
 from tvm import relax
 
 SECRET = 0.7316425
+WIDE = 192  # every target's panels divide it, so no weight is padded
 
 
 class Block(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down = torch.nn.Linear(32, 64), torch.nn.Linear(64, 32)
+        self.up, self.down = torch.nn.Linear(32, WIDE), torch.nn.Linear(WIDE, 32)
         self.norm = torch.nn.LayerNorm(32)
         torch.nn.init.constant_(self.up.bias, SECRET)
 

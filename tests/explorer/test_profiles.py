@@ -12,7 +12,7 @@ import torch
 import tessera_tvm as tessera
 from tessera_tvm.cli import main
 from tessera_tvm.errors import ArtifactError, OptionError
-from tests.explorer.kit import example
+from tests.explorer.kit import WIDE, example
 
 X = torch.ones(8, 32)
 
@@ -35,8 +35,8 @@ def test_a_session_counts_calls_flops_and_bytes(session):
     assert all("kit.py" in row.where for row in run.rows)
     up = next(row for name, row in run.by_kernel().items() if "gelu" in name)
     assert up.visits == 4
-    assert up.flops == 4 * (2 * 8 * 32 * 64 + 2 * 8 * 64)
-    assert up.bytes == 4 * 4 * (8 * 32 + 32 * 64 + 64 + 8 * 64)
+    assert up.flops == 4 * (2 * 8 * 32 * WIDE + 2 * 8 * WIDE)
+    assert up.bytes == 4 * 4 * (8 * 32 + 32 * WIDE + WIDE + 8 * WIDE)
     assert run.by_module()["blocks.*.up"].flops == up.flops
 
 
