@@ -16,6 +16,7 @@ import threading
 import weakref
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -95,7 +96,9 @@ class Survey:
             return None
         tensors = {id(x): x for x in objects if type(x) in _PLAIN}
         bases = [x._base for x in tensors.values()]
-        for held in (*bases, *gc.get_referents(*objects)):
+        # Early Python 3.12 counts freed objects among `_asyncio`'s referents, and then hangs.
+        holders = (x for x in objects if type(x) is not ModuleType)
+        for held in (*bases, *gc.get_referents(*holders)):
             tensors.pop(id(held), None)
         with_memory = filter(torch._C._has_storage, tensors.values())
         return {torch._C._storage_id(x) for x in with_memory}  # type: ignore[attr-defined]

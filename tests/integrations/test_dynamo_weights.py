@@ -3,6 +3,8 @@
 import copy
 import gc
 import io
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -84,6 +86,22 @@ def test_reading_weights_compiles_nothing(compiles):
     check(compiled(twin := copy.deepcopy(model)), twin)
     assert [inputs_of(x) for x in compiles] == [1]
     assert model.weight.data_ptr() == address
+
+
+AFTER_ASYNCIO = """
+import asyncio, torch
+from tessera_tvm.dynamo.seals import Survey
+
+asyncio.run(asyncio.sleep(0.001))
+for _ in range(3):
+    weight = torch.ones(80, 80)
+    state = {"weight": weight.detach()}
+    assert Survey().mark(weight)
+"""
+
+
+def test_looking_for_a_weights_holders_survives_asyncio():
+    subprocess.run([sys.executable, "-c", AFTER_ASYNCIO], check=True, timeout=60)
 
 
 @pytest.mark.parametrize("lend", [torch.Tensor.numpy, np.from_dlpack])
