@@ -74,6 +74,7 @@ def loads(path):
         assert "tessera-model" not in Path("/proc/self/maps").read_text()
         files = os.listdir("/proc/self/fd")
         gc.collect()  # only now: what the system counts must not wait for the collector
+        sys._clear_type_cache()  # it keeps a few hundred names, more or fewer by chance
         return len(files), mappings(), resident_bytes(), sys.getallocatedblocks()
 
     idle = threads()
