@@ -52,7 +52,8 @@ class Context:
     keep_float32: tuple[str, ...] = ()
     gates: dict[str, Any] | None = None  # if given, it gets a weight that switches each layer
     numerics: str = "fast"
-    layers: dict[str, None] = field(default_factory=dict)  # that have float32 products
+    whole_model: bool = False  # so a precision that finds nothing to act on is refused
+    layers: dict[str, None] = field(default_factory=dict)  # that have floating-point products
     records: dict[Key, Any] = field(default_factory=dict)  # what `tuned` has answered
     sizes_checked: bool = True  # by the front end
     hints: Mapping[str, Hint] = field(default_factory=dict)

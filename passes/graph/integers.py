@@ -110,8 +110,8 @@ def _padded(call: Any, a: Quantized) -> Value:
     return emit(R.bitwise_xor(R.nn.pad(R.bitwise_xor(a.codes, code), widths), code))
 
 
-def integer_product(call: Any, a: Quantized, b: Quantized) -> Value:
-    """The product `call` of two quantized operands, in its dtype."""
+def integer_product(call: Any, a: Quantized, b: Quantized, result_dtype: str) -> Value:
+    """The product `call`, of two quantized operands."""
     a, b = _as_dtype(a, "uint8"), _as_dtype(b, "int8")
     is_matmul, (_, axes) = op_name(call) == "matmul", summed_axes(call)
     pads = not is_matmul and a.zero is not None and any(call.attrs.padding)
@@ -136,7 +136,7 @@ def integer_product(call: Any, a: Quantized, b: Quantized) -> Value:
         total = R.subtract(
             total, R.multiply(by_column(call, emit(R.sum(weights, axes, keepdims=True))), a.zero)
         )
-    total = R.astype(total, dtype(call))
+    total = R.astype(total, result_dtype)
     scales = [
         x
         for x in (a.scale, b.scale if b.scale is None else by_column(call, b.scale))
@@ -175,7 +175,7 @@ def recognize_integer_product(call: Any) -> Value:
         varying = (x for x in (operand.zero, operand.scale) if x is not None and rank(x))
         if any(not is_one(shape(x)[axis]) for x in varying for axis in axes):
             return None
-    return integer_product(call, a, b)
+    return integer_product(call, a, b, dtype(call))
 
 
 @rule(*(name for name in POOLS if "max" in name))

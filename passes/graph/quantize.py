@@ -1,4 +1,7 @@
-"""Products with quantized weights, and perhaps activations, in place of float32 ones."""
+"""Products with quantized weights, and perhaps activations, in place of floating-point ones.
+
+Whatever the operands' dtype, they are quantized from float32, and the result is in float32.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from typing import Any
 from tvm.relax import op as R
 
 from tessera_tvm.ir import evaluate
-from tessera_tvm.ir.builder import emit, producer, rank, scalar, shape
+from tessera_tvm.ir.builder import dtype, emit, producer, rank, scalar, shape
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.quantized import INT4_GROUP, int4_matmul
 from tessera_tvm.ir.types import Value, numel
@@ -27,6 +30,10 @@ def _number(value: float) -> Value:
     return scalar(value, "float32")
 
 
+def _widened(value: Value) -> Value:
+    return value if dtype(value) == "float32" else emit(R.astype(value, "float32"))
+
+
 def _is_worth_it(call: Any) -> bool:
     if evaluate.weight(call.args[1]) is None or not is_plain_product(call):
         return False
@@ -37,7 +44,7 @@ def _is_worth_it(call: Any) -> bool:
 
 def _weights(call: Any) -> Quantized:
     """Symmetric, with a scale for each column."""
-    weights = call.args[1]
+    weights = _widened(call.args[1])
     largest = R.max(R.abs(weights), summed_axes(call)[1], keepdims=True)
     scale = emit(R.divide(R.maximum(largest, _number(_TINY)), _number(127)))
     return Quantized(emit(R.astype(R.round(R.divide(weights, scale)), "int8")), None, scale)
@@ -52,8 +59,8 @@ def _is_never_negative(value: Value) -> bool:
 
 def _activations(call: Any) -> Quantized:
     """With a scale for each row or image, which is found as the model runs."""
-    x, axes = call.args[0], summed_axes(call)[0]
-    unsigned = _is_never_negative(x)
+    x, axes = _widened(call.args[0]), summed_axes(call)[0]
+    unsigned = _is_never_negative(call.args[0])
     largest = x if unsigned else R.abs(x)
     if op_name(call) != "matmul":  # a line at a time first, which threads can share
         first = Window.of(call).spatial_axes[0]
@@ -67,14 +74,16 @@ def _activations(call: Any) -> Quantized:
 
 
 def int8(call: Any) -> Value:
-    return integer_product(call, _activations(call), _weights(call)) if _is_worth_it(call) else None
+    if not _is_worth_it(call):
+        return None
+    return integer_product(call, _activations(call), _weights(call), "float32")
 
 
 def int8_weights(call: Any) -> Value:
     if op_name(call) != "matmul" or not _is_worth_it(call):
         return None
     weights = _weights(call)
-    return R.multiply(R.matmul(call.args[0], weights.codes, "float32"), weights.scale)
+    return R.multiply(R.matmul(_widened(call.args[0]), weights.codes, "float32"), weights.scale)
 
 
 def int4_weights(call: Any) -> Value:
@@ -85,7 +94,7 @@ def int4_weights(call: Any) -> Value:
     depth, columns = shape(weights)
     if depth % INT4_GROUP:
         return int8_weights(call)
-    groups = emit(R.reshape(weights, (depth // INT4_GROUP, INT4_GROUP, columns)))
+    groups = emit(R.reshape(_widened(weights), (depth // INT4_GROUP, INT4_GROUP, columns)))
     high, low = (emit(extreme(groups, 1, keepdims=True)) for extreme in (R.max, R.min))
     largest = emit(R.where(R.greater(R.negative(low), high), low, high))
     scales = emit(R.where(R.equal(largest, _number(0)), _number(1), R.divide(largest, _number(-8))))
@@ -93,4 +102,5 @@ def int4_weights(call: Any) -> Value:
     pairs = R.reshape(R.astype(codes, "uint8"), (depth // 2, 2, columns))
     halves = R.astype(R.reshape(R.arange(1, 17, 15, "int64"), (2, 1)), "uint8")
     packed = R.sum(R.multiply(pairs, halves), 1)
-    return int4_matmul(call.args[0], packed, R.reshape(scales, (numel(shape(scales)[:1]), columns)))
+    scales = R.reshape(scales, (numel(shape(scales)[:1]), columns))
+    return int4_matmul(_widened(call.args[0]), packed, scales)

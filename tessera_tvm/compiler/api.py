@@ -12,7 +12,7 @@ from tessera_tvm.compiler import progress
 from tessera_tvm.compiler.assemble import check_toolchain
 from tessera_tvm.compiler.cache import assemble_once
 from tessera_tvm.compiler.options import Options, check_options, check_targets, several
-from tessera_tvm.compiler.program import Program
+from tessera_tvm.compiler.program import Program, Subgraph
 from tessera_tvm.errors import OptionError
 from tessera_tvm.frontends.sources import export_source
 from tessera_tvm.logging import LOG
@@ -80,8 +80,9 @@ def compile(
         dynamic_shapes: As `torch.export` takes them. An ONNX file's own just work.
         opt_level: 0 runs plain loops, 1 adds cleanup, vectors and threads, and 2 everything else.
             3 also tunes, for a few seconds, the kernels that have no tuning record yet.
-        precision: What float32 products round their operands to: "tf32", "fp16", "bf16" or
-            "int8"; or their weights alone, with "int8-weights" or "int4-weights".
+        precision: What products round their operands to: "tf32", "fp16", "bf16" or "int8"; or
+            their weights alone, with "int8-weights" or "int4-weights". The model may be in
+            float32, float16 or bfloat16.
         keep_float32: Paths of modules, or names of ONNX nodes, that `precision` leaves alone.
         disabled_passes: Names of passes or single rules to leave out.
         extra_passes: TVM passes to run on Graph IR, after the sanitizers.
@@ -105,6 +106,7 @@ def compile(
     program = import_model(source, example_inputs, dynamic_shapes=dynamic_shapes)
     made: list[Artifact] = []
     for options in wanted:
+        options = replace(options, whole_model=not isinstance(program, Subgraph))
         made.append(_sharing_weights(_build(program, options, example_inputs), made))
     model = CompiledModel(variants.choose(made), threads, timeout)
     LOG.info("compiled %r", model)

@@ -40,6 +40,7 @@ class Options:
     gates: dict[str, Any] | None = None
     cached: bool = True  # whether kernels go through the cache of object files
     numerics: str = "fast"
+    whole_model: bool = False  # and not a part that was cut from it, which an option may miss
 
     def context(self) -> Context:
         return Context(
@@ -53,6 +54,7 @@ class Options:
             self.keep_float32,
             self.gates,
             self.numerics,
+            self.whole_model,
         )
 
 

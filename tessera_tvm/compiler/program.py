@@ -59,7 +59,7 @@ class Program:
             emulate,
             keep_float32,
         )
-        lowering = Lowering(self._imported, options)
+        lowering = Lowering(self._imported, replace(options, whole_model=True))
         text = lowering.text(level)
         if level != "graph":
             return Listing(level, text)
@@ -75,3 +75,7 @@ class Program:
     def __repr__(self) -> str:
         inputs = ", ".join(spec.name for spec in self.signature.inputs)
         return f"<Program {self._imported.name}({inputs})>"
+
+
+class Subgraph(Program):
+    """One of several graphs that make up a model, so it may have no product for `precision`."""

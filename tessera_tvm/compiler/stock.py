@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,8 @@ def relax_pipeline(**options: Any) -> Any:
     def run(module: Any, _: Any) -> Any:
         target = tvm.target.Target.current(allow_none=True) or "cpu"
         imported = import_relax(module)
-        lowering = Lowering(imported, check_options(**{"target": target, **options}))
+        checked = check_options(**{"target": target, **options})
+        lowering = Lowering(imported, replace(checked, whole_model=True))
         if not isinstance(lowering.options.target, CpuTarget):
             message = "TVM's VM cannot launch Tessera's GPU kernels"
             raise OptionError(message, where="target", hints="use tessera_tvm.compile")

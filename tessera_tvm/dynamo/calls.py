@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tessera_tvm.compiler.api import compile
-from tessera_tvm.compiler.program import Program
+from tessera_tvm.compiler.program import Subgraph
 from tessera_tvm.dynamo import gradients, seals
 from tessera_tvm.dynamo.captured import Captured
 from tessera_tvm.dynamo.folding import Build, Folder
@@ -41,7 +41,7 @@ class _Variant:
         self._passed = recipe.passed(captured)
         self._draws = len(imported.signature.parameters) > len(self._passed) + len(recipe.spans)
         examples = (*self._inputs(args), *[torch.zeros(1, dtype=torch.int64)] * self._draws)
-        self._model = compile(Program(imported), examples, **options)
+        self._model = compile(Subgraph(imported), examples, **options)
 
     def suits(self, args: Sequence[Any], spans: tuple[Span, ...]) -> bool:
         floats = self.recipe.floats.items()

@@ -6,6 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -82,7 +83,7 @@ def open_session(
     if unknown := set(options) - {"target", *_OPTIONS}:
         hint = f"from compile, tune takes {', '.join(_OPTIONS)}"
         raise OptionError(f"there is no option {min(unknown)!r}", hints=hint)
-    checked = check_options(**options)
+    checked = replace(check_options(**options), whole_model=True)
     check_toolchain(checked.target)
     imported = import_model(source, examples, dynamic_shapes=dynamic_shapes)._imported
     feeds = Feeds(imported.signature, examples, sizes)

@@ -1,11 +1,14 @@
 import dataclasses
 
+import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import tessera_tvm as tessera
+from tessera_tvm.errors import OptionError
 from tessera_tvm.target import resolve
 
 
@@ -107,5 +110,71 @@ def test_the_layer_that_cannot_bear_int8_is_found():
     again = tessera.compile(net, samples[0], precision="int8", keep_float32=found.keep_float32)
     assert 0 < error_of(again(*samples[0]), net(*samples[0])) <= 0.03
     assert torch.equal(again(*samples[0]), found.model(*samples[0]))
-    with pytest.raises(tessera.errors.OptionError, match="no layer called 'two'"):
+    with pytest.raises(OptionError, match="no layer called 'two'"):
         tessera.compile(net, samples[0], precision="int8", keep_float32=["two"])
+
+
+def _slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"),
+    [
+        (torch.bfloat16, "int8-weights"),
+        (torch.bfloat16, "int4-weights"),
+        (torch.float16, "int8"),
+        _slow(torch.bfloat16, "int8"),
+        _slow(torch.float16, "int8-weights"),
+        _slow(torch.float16, "int4-weights"),
+    ],
+)
+@torch.no_grad()
+def test_a_16_bit_model_is_quantized_as_its_float32_copy_is(dtype, precision):
+    torch.manual_seed(0)
+    net, x = nn.Linear(64, 64, bias=False).to(dtype), torch.randn(3, 64).to(dtype)
+    model, own = tessera.compile(net, (x,), precision=precision), net(x)
+    wide = tessera.compile(net.float(), (x.float(),), precision=precision)
+    torch.testing.assert_close(model(x), wide(x.float()).to(dtype), rtol=0, atol=0)
+    assert not torch.equal(model(x), own)
+    assert model._artifact.weights.nbytes < 0.6 * 2 * net.weight.numel()
+
+
+@pytest.mark.parametrize("options", [{}, _slow({"target": "cuda", "emulate": True})], ids=str)
+def test_an_onnx_model_in_float16_is_rounded_to_bfloat16(options):
+    graph = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        net (float16[4, 32] a, float16[32, 32] b) => (float16[4, 32] y) { y = MatMul(a, b) }
+    """)
+    a, b = np.full((4, 32), 1 + 2**-10, np.float16), np.eye(32, dtype=np.float16)
+    result = tessera.compile(graph, precision="bf16", **options)(a, b)
+    np.testing.assert_array_equal(result, np.ones_like(a), strict=True)
+
+
+def test_positions_are_not_rounded():
+    def angles(positions, frequencies, x):
+        return frequencies[:, None] @ positions[None], x @ x
+
+    inputs = torch.arange(1000.0, 1008), torch.rand(4), torch.ones(4, 4)
+    model = tessera.compile(angles, inputs, precision="bf16", opt_level=0)
+    torch.testing.assert_close(model(*inputs), angles(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("net", "dtype", "options"),
+    [
+        (nn.ReLU(), torch.float32, {"precision": "bf16"}),
+        (nn.Linear(16, 4), torch.float64, {"precision": "int8"}),
+        (nn.Conv1d(16, 4, 3), torch.float32, {"precision": "int8-weights"}),
+        (nn.Linear(16, 4), torch.bfloat16, {"precision": "tf32", "target": "cuda:sm_90"}),
+    ],
+)
+def test_a_precision_with_nothing_to_act_on_is_refused(net, dtype, options):
+    program = tessera.import_model(net.to(dtype), (torch.ones(1, 16, 16, dtype=dtype),))
+    with pytest.raises(OptionError, match="would change nothing"):
+        program.lower(**options)
+
+
+def test_the_precision_that_a_model_has_is_accepted():
+    program = tessera.import_model(nn.Linear(16, 4).bfloat16(), (torch.ones(2, 16).bfloat16(),))
+    assert program.lower(precision="bf16").text == program.lower().text
