@@ -1,4 +1,4 @@
-"""What Tessera takes from the process's environment. No other module reads it."""
+"""What Tessera takes from the process's environment. Only `affinity` also reads it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from tessera_tvm import affinity
 from tessera_tvm.errors import OptionError
 
 
@@ -108,10 +109,18 @@ def free_memory() -> int:
 
 def usable_cores() -> int:
     """How many cores this process may keep busy, given its affinity, quotas and fellow ranks."""
-    cores, ranks = len(os.sched_getaffinity(0)), local_ranks()
+    cores, ranks = affinity.allowed_cpus(), local_ranks()
     quotas = cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
     shared = min([os.cpu_count() or cores, *map(math.ceil, quotas)])
     return max(1, min(cores, shared // ranks))
+
+
+def default_threads() -> int:
+    """The usable cores, or fewer if OMP_NUM_THREADS says so. A list's first number counts."""
+    asked = re.fullmatch(
+        r"\s*\+?0*([1-9][0-9]{0,8})\s*(,.*)?", os.environ.get("OMP_NUM_THREADS", "")
+    )
+    return min(usable_cores(), int(asked[1])) if asked else usable_cores()
 
 
 def cpu_quotas(membership: Path, root: Path) -> Iterator[float]:

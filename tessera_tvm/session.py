@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from tessera_tvm.compiler.program import Program
 from tessera_tvm.frontends.onnx import loading
 from tessera_tvm.frontends.onnx.described import NodeArg, describe, describe_outputs
 from tessera_tvm.frontends.onnx.feeds import Runner, check_option_names
+from tessera_tvm.ir.imported import Imported
+from tessera_tvm.runtime.model import CompiledModel
 
 __all__ = [
     "ExecutionMode",
@@ -128,7 +131,7 @@ class InferenceSession:
             for dim in info.type.tensor_type.shape.dim:
                 if dim.dim_param in settings._sizes:
                     dim.dim_value = settings._sizes[dim.dim_param]
-        self._runner = Runner(self._model, path, lambda x: compile(Program(x), **options))
+        self._runner = Runner(self._model, path, partial(_build, **options))
         self._outputs: list[NodeArg] | None = None
 
     def run(
@@ -183,6 +186,10 @@ class InferenceSession:
         for name in (x[0] if isinstance(x, tuple) else x for x in entries):
             if name != _PROVIDER:
                 warnings.warn(f"there is no {name}, so the model runs on the CPU", stacklevel=2)
+
+
+def _build(imported: Imported, **options: Any) -> CompiledModel:
+    return compile(Program(imported), **options)
 
 
 def _checked(settings: Any) -> SessionOptions:

@@ -13,7 +13,7 @@ from typing import Any
 
 import tvm
 
-from tessera_tvm import config
+from tessera_tvm import affinity, config
 from tessera_tvm.errors import TesseraError
 from tessera_tvm.ir.graph import Graph
 from tessera_tvm.ir.location import location
@@ -55,7 +55,7 @@ class Code:
 def _each(function: Any, items: Any) -> list[Any]:
     """LLVM runs without the interpreter's lock, and each module has its own context."""
     with ThreadPoolExecutor(config.usable_cores()) as pool:
-        return list(pool.map(function, items))
+        return list(pool.map(affinity.unpinned(function), items))
 
 
 @contextmanager

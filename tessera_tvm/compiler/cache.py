@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import tvm
 
-from tessera_tvm import config
+from tessera_tvm import affinity, config
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.link import find_compiler
 from tessera_tvm.compiler.lowering import Lowering
@@ -29,7 +29,7 @@ from tessera_tvm.ir.weights import Weight
 from tessera_tvm.logging import LOG
 from tessera_tvm.passes.target.cache import prune
 from tessera_tvm.runtime import container
-from tessera_tvm.runtime.artifact import Artifact, allocate_weights
+from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.tuning import records
 from tessera_tvm.target import CpuTarget, Target
 
@@ -84,7 +84,7 @@ def _weight_digest(weight: Weight) -> str:
 def _digest(imported: Imported, options: Options) -> str:
     signature = imported.signature
     with ThreadPoolExecutor(config.usable_cores()) as pool:
-        weights = pool.map(_weight_digest, imported.weights.values())
+        weights = pool.map(affinity.unpinned(_weight_digest), imported.weights.values())
         parts = (
             _compiler_version(),
             find_compiler(options.target.triple),
@@ -122,12 +122,8 @@ def _find(path: Path, imported: Imported, target: Target) -> Artifact | None:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)
-    weights = allocate_weights(entry.weights.nbytes)  # a file's pages are not huge ones
-    weights[:] = entry.weights
     return dataclasses.replace(
         entry,
         signature=dataclasses.replace(imported.signature, outputs=entry.signature.outputs),
-        weights=weights,
-        state=tuple(map(np.array, entry.state)),
         ir=Trail(target, stored=entry.ir("graph")),
     )

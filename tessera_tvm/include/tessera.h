@@ -108,8 +108,11 @@ struct TensorInfo {
 };
 
 struct Options {
-  int threads = 0;     // that work on a call, the caller included; 0 for every usable core
+  int threads = 0;     // that work on a call, the caller included; 0 for the default
   double timeout = 0;  // the seconds after which a call is stopped; 0 for no limit
+  // Use the weights in the file's own pages, which processes share, and do not copy them. Nothing
+  // may then write into the file while the model is loaded.
+  bool mmap = false;
 };
 
 // The tag lets files that are built in the two modes be linked together.

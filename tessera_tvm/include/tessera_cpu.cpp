@@ -1,5 +1,4 @@
 // What this machine can run. runtime/processor.py has the same tables.
-#include <sched.h>
 #include <sys/auxv.h>
 
 #include <algorithm>
@@ -123,10 +122,14 @@ std::string obstacle(const Machine& machine) {
   return missing.empty() ? "" : "this CPU lacks " + joined(missing, [](auto name) { return name; });
 }
 
-// As `usable_cores` in config.py: the affinity, within the quota of each cgroup of the process.
-int usable_cores() {
-  cpu_set_t allowed;
-  int cores = sched_getaffinity(0, sizeof allowed, &allowed) ? CPU_SETSIZE : CPU_COUNT(&allowed);
+// As in config.py: the affinity, within OMP_NUM_THREADS and the quota of each cgroup.
+int default_threads() {
+  int cores = allowed_cpus(), asked = 0;
+  if (const char* text = std::getenv("OMP_NUM_THREADS")) {
+    char next = ',';  // a list's first number counts
+    std::istringstream(text) >> asked >> next;
+    if (asked > 0 && next == ',') cores = std::min(cores, asked);
+  }
   std::ifstream membership("/proc/self/cgroup");
   for (std::string number, controllers, group; std::getline(membership, number, ':') &&
                                                std::getline(membership, controllers, ':') &&

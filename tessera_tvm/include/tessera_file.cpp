@@ -1,15 +1,10 @@
 // Reads the .tessera file, as runtime/container.py does.
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <zlib.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
+#include <exception>
 #include <nlohmann/json.hpp>
 
-#include "tessera_internal.h"
+#include "tessera_image.h"
 
 namespace tessera::detail {
 namespace {
@@ -19,54 +14,12 @@ using std::to_string;
 
 constexpr std::string_view kMagic = "\x89TESSERA";
 constexpr uint32_t kNewestVersion = 3;
-constexpr size_t kChunk = 8 << 20;
 
-struct Prefix {
-  char magic[8];
-  uint32_t version, checksum;
-  uint64_t header, size;
-};
-
-[[noreturn]] void damaged(const std::string& path, const std::string& how) {
-  fail("E_ARTIFACT_INVALID", path + " is damaged: " + how, path,
-       "copy it again, or compile it again");
-}
-
-std::string_view map_file(const std::string& path, std::shared_ptr<void>& mapping) {
-  auto unreadable = [&](const std::string& why) {
-    fail("E_ARTIFACT_IO", "cannot read " + path + ": " + why, path,
-         "give the path of a file that model.save or `tessera compile` wrote");
-  };
-  Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));  // a pipe would block
-  struct stat status = {};
-  if (file.number < 0 || fstat(file.number, &status)) unreadable(std::strerror(errno));
-  if (!S_ISREG(status.st_mode)) unreadable("it is not a regular file");
-  size_t size = static_cast<size_t>(status.st_size);
-  if (!size) damaged(path, "it is empty");
-  void* start = mmap(nullptr, size, PROT_READ, MAP_SHARED, file.number, 0);
-  if (start == MAP_FAILED) unreadable(std::strerror(errno));
-  mapping.reset(start, [size](void* pages) { munmap(pages, size); });
-  return {static_cast<const char*>(start), size};
-}
-
-// Pages are let go as they are read, so the unused rows of an embedding are never resident.
-uint32_t checksum_of(std::string_view file) {
-  uLong checksum = 0;
-  for (size_t start = 0; start < file.size(); start += kChunk) {
-    std::string_view chunk = file.substr(start, kChunk), part = chunk;
-    if (!start) part.remove_prefix(sizeof(Prefix));
-    checksum = crc32_z(checksum, reinterpret_cast<const Bytef*>(part.data()), part.size());
-    madvise(const_cast<char*>(chunk.data()), chunk.size(), MADV_DONTNEED);
-  }
-  return static_cast<uint32_t>(checksum);
-}
-
-Prefix verify(std::string_view file, const std::string& path) {
-  if (file.substr(0, kMagic.size()) != kMagic.substr(0, file.size())) {
-    fail("E_ARTIFACT_INVALID", path + " is not a Tessera artifact", path,
-         "if it is an ONNX or PyTorch model, compile it with `tessera compile`");
-  }
+Prefix read_prefix(Image& image, const std::string& path) {
+  std::string_view file = image.bytes();
   Prefix prefix;
+  image.fetch(0, std::min(file.size(), sizeof prefix));
+  if (file.substr(0, kMagic.size()) != kMagic.substr(0, file.size())) image.refuse_foreign();
   std::string size = to_string(file.size()) + " bytes";
   if (file.size() < sizeof prefix) damaged(path, "it is truncated to " + size);
   std::memcpy(&prefix, file.data(), sizeof prefix);
@@ -80,7 +33,6 @@ Prefix verify(std::string_view file, const std::string& path) {
     std::string fault = file.size() < prefix.size ? "truncated" : "too long";
     damaged(path, "it is " + fault + ", with " + size + " in place of " + to_string(prefix.size));
   }
-  if (checksum_of(file) != prefix.checksum) damaged(path, "its checksum does not match");
   return prefix;
 }
 
@@ -233,13 +185,8 @@ const Json& choose(const Json& variants, Artifact& artifact) {
        "run it on a machine of that kind, or add this CPU to its targets");
 }
 
-}  // namespace
-
-Artifact read_artifact(const std::string& path) {
-  Artifact artifact;
-  artifact.path = path;
-  std::string_view file = map_file(path, artifact.mapping);
-  Prefix prefix = verify(file, path);
+void read_header(std::string_view file, const Prefix& prefix, Artifact& artifact) {
+  const std::string& path = artifact.path;
   try {
     // The checksum leaves out the prefix, so the header has to agree with that.
     require(file.at(prefix.header) == '{');
@@ -262,6 +209,28 @@ Artifact read_artifact(const std::string& path) {
   } catch (const std::logic_error&) {
     damaged(path, "its header cannot be read");
   }
+}
+
+}  // namespace
+
+Artifact read_artifact(const std::string& path, bool shared) {
+  Artifact artifact;
+  artifact.path = path;
+  Image image(path, shared, artifact.mapping);
+  Prefix prefix = read_prefix(image, path);
+  // The header says which sections to keep, so it comes first. A wrong checksum outranks its faults.
+  size_t header = std::clamp<uint64_t>(prefix.header, sizeof prefix, prefix.size);
+  image.fetch(header, prefix.size);
+  std::exception_ptr fault;
+  try {
+    read_header(image.bytes(), prefix, artifact);
+  } catch (const TesseraException&) {
+    fault = std::current_exception();
+  }
+  if (image.checksum(header, artifact) != prefix.checksum) {
+    damaged(path, "its checksum does not match");
+  }
+  if (fault) std::rethrow_exception(fault);
   return artifact;
 }
 

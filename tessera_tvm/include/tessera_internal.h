@@ -2,6 +2,7 @@
 #ifndef TESSERA_INTERNAL_H
 #define TESSERA_INTERNAL_H
 
+#include <sched.h>
 #include <unistd.h>
 
 #include <mutex>
@@ -67,7 +68,7 @@ struct Machine {
 };
 
 struct Artifact {
-  std::shared_ptr<void> mapping;  // of the file, which the views below point into
+  std::shared_ptr<void> mapping;  // of the file or its copy, which the views below point into
   std::string name, path, target;
   std::vector<Spec> inputs, outputs;
   std::vector<size_t> given, returned;  // the inputs and outputs that the caller sees
@@ -80,13 +81,38 @@ struct Artifact {
 };
 
 // Checks the whole file, and gives the best variant that this CPU can run.
-Artifact read_artifact(const std::string& path);
+Artifact read_artifact(const std::string& path, bool shared);
 
 // tessera_cpu.cpp: this machine.
 
 bool is_native(const Machine& machine);
 std::string obstacle(const Machine& machine);  // why its code cannot run here; empty if it can
-int usable_cores();
+int default_threads();
+
+// tessera_affinity.cpp: the cores that a call may use, when OpenMP has pinned the calling thread.
+
+struct Binding {
+  std::vector<cpu_set_t> masks;  // that OpenMP may have given one of the program's own threads
+  cpu_set_t every;               // the CPUs of all its places
+  int processors;                // how many the process had before
+  int (*in_parallel)();
+};
+
+std::optional<Binding> openmp_binding();
+int allowed_cpus();
+
+// While it lives, a thread that OpenMP has bound may run in every place, as may those it starts.
+class Unpinned {
+ public:
+  explicit Unpinned(const std::optional<Binding>& binding);
+  Unpinned(const Unpinned&) = delete;
+  ~Unpinned();
+  bool was_bound() const { return was_bound_; }
+
+ private:
+  cpu_set_t own_;
+  bool was_bound_ = false;
+};
 
 // tessera_inputs.cpp: the tensors of a call.
 
@@ -123,7 +149,10 @@ class Library {
   ~Library();
   Frame borrow_frame();
   void measure(Arguments& frame) const { check(measure_(&frame), frame); }
-  void run(Arguments& frame) const { check(run_(&frame), frame); }
+  void run(Arguments& frame) const {
+    Unpinned unpinned(binding_);  // a call may start the workers, which inherit its affinity
+    check(run_(&frame), frame);
+  }
 
  private:
   template <class Function>
@@ -133,6 +162,7 @@ class Library {
 
   const Artifact& artifact_;
   const double timeout_;
+  const std::optional<Binding> binding_ = openmp_binding();
   Descriptor image_;
   std::shared_ptr<void> handle_;
   Arguments* (*open_frame_)(int64_t);

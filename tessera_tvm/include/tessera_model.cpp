@@ -63,7 +63,7 @@ Status status_of(Action action) {
 class Model::Loaded {
  public:
   Loaded(const std::string& path, const Options& options)
-      : artifact(read_artifact(path)), library_(artifact, options) {
+      : artifact(read_artifact(path, options.mmap)), library_(artifact, options) {
     for (const auto& [index, first] : artifact.state) {
       const Spec& spec = artifact.inputs[index];
       Shape shape = describe(spec).shape;
@@ -181,8 +181,8 @@ Status Model::try_load(const std::string& path, const Options& options) {
       fail("E_INVALID_OPTION", "timeout must be a number of seconds, 0 or more", "timeout",
            "leave it at 0 for no limit");
     }
-    int threads = options.threads ? options.threads : std::min(usable_cores(), kMostThreads);
-    loaded_ = std::make_unique<Loaded>(path, Options{threads, options.timeout});
+    int threads = options.threads ? options.threads : std::min(default_threads(), kMostThreads);
+    loaded_ = std::make_unique<Loaded>(path, Options{threads, options.timeout, options.mmap});
   });
 }
 

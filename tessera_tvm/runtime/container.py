@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
+import io
 import json
 import mmap
 import os
@@ -17,7 +19,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tessera_tvm.errors import ArtifactError, Location
-from tessera_tvm.runtime import variants
+from tessera_tvm.runtime import filetypes, snapshots, variants
 from tessera_tvm.runtime.artifact import (
     Artifact,
     DeviceCode,
@@ -46,6 +48,7 @@ VERSION = 3  # the newest; a file has the oldest that can hold it
 _PREFIX = struct.Struct("<8sIIQQ")
 _WEIGHT_ALIGNMENT = 1 << 16  # the largest page size in use
 _CHUNK = 8 << 20
+_VARIANTS_START = b'{"variants"'
 _DEVICE_FIELDS = ("vendor", "arch", "emulated", "replayable", "checks", "kernels")
 
 # The dataclasses that a header may hold, each written as {"<class name>": [its fields]}.
@@ -79,7 +82,7 @@ def is_artifact(path: str | os.PathLike[str]) -> bool:
 
 def write(artifact: Artifact, path: str | os.PathLike[str], durable: bool = True) -> None:
     with replacing(path, durable) as file:
-        _write_contents(artifact, file)
+        write_contents(artifact, file)
 
 
 class _Sections:
@@ -100,7 +103,7 @@ class _Sections:
         return offset, len(data)
 
 
-def _write_contents(artifact: Artifact, file: BinaryIO) -> None:
+def write_contents(artifact: Artifact, file: BinaryIO) -> None:
     file.seek(_PREFIX.size)
     sections = _Sections(file)
     parts = [_write_variant(variant, sections.add) for variant in variants.best_first(artifact)]
@@ -137,11 +140,45 @@ def _write_variant(artifact: Artifact, section: Callable[..., tuple[int, int]]) 
     return header
 
 
-def read(path: str | os.PathLike[str]) -> Artifact:
-    """Check the whole file, and return an artifact whose weights are mapped from it."""
+def read(path: str | os.PathLike[str], shared: bool = False) -> Artifact:
+    """Check the whole file, and return an artifact that no later change to the file can reach.
+
+    With `shared`, the weights stay in the file's own pages instead.
+    """
     name = path_name(path)
-    contents = _map(name)
-    version, header_offset = _verify(contents, name)
+    try:
+        if not stat.S_ISREG(os.stat(name).st_mode):
+            raise OSError("it is not a regular file" + " but a folder" * os.path.isdir(name))
+        with open(name, "rb") as file:
+            return read_contents(file, name, shared)
+    except ArtifactError:
+        raise
+    except OSError as error:
+        code, hint = (
+            "E_ARTIFACT_IO",
+            "give the path of a file that model.save or `tessera compile` wrote",
+        )
+        if error.errno == errno.ENOMEM:
+            code, hint = "E_OOM", "free some memory, or load it with mmap=True"
+        message = f"cannot read {name}: {error.strerror or error}"
+        raise ArtifactError(message, code=code, where=name, hints=hint) from error
+
+
+def read_contents(file: io.BufferedIOBase, name: str, shared: bool = False) -> Artifact:
+    start = file.read(filetypes.START_BYTES)
+    size = file.seek(0, os.SEEK_END)
+    _, _, header_offset = _check_prefix(start, size, name)
+    if shared:
+        contents = snapshots.mapped(file)
+    elif _has_variants(file, min(header_offset, size)):  # all but one will lie unused
+        contents = snapshots.on_disk(file, size)
+    else:
+        contents = snapshots.in_memory(file, size)
+    # The copy is what gets checked, since the file may have changed while it was read.
+    start = bytes(contents[: filetypes.START_BYTES])
+    version, checksum, header_offset = _check_prefix(start, len(contents), name)
+    if _checksum(contents) != checksum:
+        raise _damaged(name, "its checksum does not match")
     try:
         # The checksum leaves out the prefix, so the header has to agree with that.
         if contents[header_offset] != ord("{"):
@@ -161,59 +198,51 @@ def read(path: str | os.PathLike[str]) -> Artifact:
         raise _damaged(name, "its header cannot be read") from error
 
 
-def _map(name: str) -> memoryview:
-    try:
-        status = os.stat(name)
-        if not stat.S_ISREG(status.st_mode):
-            raise OSError("it is not a regular file")
-        if not status.st_size:
-            raise _damaged(name, "it is empty")
-        with open(name, "rb") as file:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except ArtifactError:
-        raise
-    except OSError as error:
-        raise ArtifactError(
-            f"cannot read {name}: {error.strerror or error}",
-            code="E_ARTIFACT_IO",
-            where=name,
-            hints="give the path of a file that model.save or `tessera compile` wrote",
-        ) from error
+def _has_variants(file: io.BufferedIOBase, header_offset: int) -> bool:
+    file.seek(header_offset)
+    return file.read(len(_VARIANTS_START)) == _VARIANTS_START
 
 
-def _checksum(contents: Any) -> int:
-    """Pages are let go as they are read, so the unused rows of an embedding are never resident."""
+def _checksum(contents: memoryview) -> int:
+    """A file's pages are let go as they are read, so that those never used are not resident."""
     checksum = 0
     for start in range(0, len(contents), _CHUNK):
         checksum = zlib.crc32(contents[start or _PREFIX.size : start + _CHUNK], checksum)
-        with contextlib.suppress(OSError):  # a process may have locked its memory
-            contents.obj.madvise(mmap.MADV_DONTNEED, start, _CHUNK)
+        if isinstance(contents.obj, mmap.mmap):
+            with contextlib.suppress(OSError):  # a process may have locked its memory
+                contents.obj.madvise(mmap.MADV_DONTNEED, start, _CHUNK)
     return checksum
 
 
-def _verify(contents: memoryview, name: str) -> tuple[int, int]:
-    """Check the prefix and the checksum, and return the version and the offset of the header."""
-    if not MAGIC.startswith(contents[: len(MAGIC)]):
-        raise ArtifactError(
-            f"{name} is not a Tessera artifact",
-            where=name,
-            hints="if it is an ONNX or PyTorch model, pass it to compile rather than load",
-        )
-    if len(contents) < _PREFIX.size:
-        raise _damaged(name, f"it is truncated to {len(contents)} bytes")
-    _, version, checksum, header_offset, size = _PREFIX.unpack_from(contents)
+def _check_prefix(start: bytes, length: int, name: str) -> tuple[int, int, int]:
+    """The version, the checksum and the header's offset, of a file of `length` bytes."""
+    if not start:
+        raise _damaged(name, "it is empty")
+    if not MAGIC.startswith(start[: len(MAGIC)]):
+        raise _foreign(name, filetypes.identify(start))
+    if len(start) < _PREFIX.size:
+        raise _damaged(name, f"it is truncated to {len(start)} bytes")
+    _, version, checksum, header_offset, size = _PREFIX.unpack_from(start)
     if not 1 <= version <= VERSION:
         raise ArtifactError(
             f"{name} has format version {version}, but this release reads up to version {VERSION}",
             where=name,
             hints="compile the model again, or load it with the release that saved it",
         )
-    if len(contents) != size:
-        fault = "truncated" if len(contents) < size else "too long"
-        raise _damaged(name, f"it is {fault}, with {len(contents):,} bytes in place of {size:,}")
-    if _checksum(contents) != checksum:
-        raise _damaged(name, "its checksum does not match")
-    return version, header_offset
+    if length != size:
+        fault = "truncated" if length < size else "too long"
+        raise _damaged(name, f"it is {fault}, with {length:,} bytes in place of {size:,}")
+    return version, checksum, header_offset
+
+
+def _foreign(name: str, found: filetypes.FileType | None) -> ArtifactError:
+    message = f"{name} is not a Tessera artifact" + (
+        f": it is {found.description}" if found else ""
+    )
+    hint = "if it is an ONNX or PyTorch model, pass it to compile rather than load"
+    return ArtifactError(
+        message, where=name, hints=found.hint if found and found.is_placeholder else hint
+    )
 
 
 def _parse(contents: memoryview, header: dict[str, Any]) -> Artifact:
@@ -225,7 +254,7 @@ def _parse(contents: memoryview, header: dict[str, Any]) -> Artifact:
 
     signature = _decode(header["signature"])
     state_specs = [signature.inputs[index] for index, _ in signature.state]
-    texts = {level: section(header["ir"][level]) for level in LEVELS}
+    texts = {level: bytes(section(header["ir"][level])) for level in LEVELS}
     if device := header.get("device"):
         code = (
             tuple(zlib.decompress(section(x)) for x in device[key]) for key in ("binaries", "ptx")
@@ -239,7 +268,7 @@ def _parse(contents: memoryview, header: dict[str, Any]) -> Artifact:
         library=bytes(section(header["library"])),
         weights=np.frombuffer(section(header["weights"]), np.uint8),
         state=tuple(
-            np.frombuffer(section(place), numpy_dtype(spec.dtype)).reshape(spec.shape)
+            np.frombuffer(bytes(section(place)), numpy_dtype(spec.dtype)).reshape(spec.shape)
             for spec, place in zip(state_specs, header["state"], strict=True)
         ),
         arena_bytes=header["arena_bytes"],

@@ -37,6 +37,16 @@ class Generator:
         shape: Any = (len(layers), self.max_length, *layers[0].shape[1:])
         self._cache = np.empty(shape, numpy_dtype(layers[0].dtype))  # pages come as they are used
 
+    def __getstate__(self) -> tuple[CompiledModel, np.ndarray]:
+        """A copy or a pickle goes on from the same position, with a cache of its own."""
+        return self.model, self._cache[:, : self.position]
+
+    def __setstate__(self, saved: tuple[CompiledModel, np.ndarray]) -> None:
+        model, cache = saved
+        Generator.__init__(self, model)
+        self.position = cache.shape[1]
+        self._cache[:, : self.position] = cache
+
     def rewind(self, position: int = 0) -> None:
         """Forget the tokens from `position` on."""
         if not isinstance(position, Integral) or not 0 <= position <= self.position:

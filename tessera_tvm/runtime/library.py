@@ -12,6 +12,7 @@ from ctypes import c_char, c_int32, c_int64, c_void_p
 from functools import cached_property
 from typing import Any
 
+from tessera_tvm import affinity
 from tessera_tvm.errors import ArtifactError
 from tessera_tvm.runtime import collectives
 
@@ -75,7 +76,8 @@ class Library:
             self.open_frame = self._function("tessera_frame_open", c_void_p, c_int64)
             self.close_frame = self._function("tessera_frame_close", None, c_void_p)
             self.measure = self._function("tessera_frame_measure", c_int32, c_void_p)
-            self.run = self._function("tessera_frame_run", c_int32, c_void_p)
+            # A call may start the workers, which inherit its affinity.
+            self.run = affinity.unpinned(self._function("tessera_frame_run", c_int32, c_void_p))
             open_pool = self._function("tessera_pool_open", c_int32, c_int32)
             close_pool = self._function("tessera_pool_close", None)
         except AttributeError as error:

@@ -18,7 +18,7 @@ from tessera_tvm import config
 from tessera_tvm.display import Document, facts, scaled
 from tessera_tvm.errors import NumericsError, OptionError, TesseraError
 from tessera_tvm.modes import NUMERICS
-from tessera_tvm.runtime import collectives, container, dumps, host, recording
+from tessera_tvm.runtime import collectives, container, dumps, host, pickling, recording
 from tessera_tvm.runtime.artifact import Artifact, Site
 from tessera_tvm.runtime.frame import Frame
 from tessera_tvm.runtime.gpu import tensors as gpu_tensors
@@ -44,6 +44,7 @@ class CompiledModel:
     ) -> None:
         self._artifact = artifact
         self._timeout = check_timeout(timeout)
+        self._asked_threads = threads
         self._threads = min(resolve_threads(threads), 1 if artifact.device else MAX_THREADS)
         self._library: Library | None = None  # loaded by the first call
         self._resident: Resident | None = None
@@ -103,6 +104,19 @@ class CompiledModel:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as one file for `load`. Any state is saved with its first values."""
         container.write(self._artifact, path)
+
+    def __getstate__(self) -> pickling.ModelState:
+        """A copy or a pickle starts from the present state, and then has its own."""
+        with self._lock:
+            if self._resident:
+                self._resident.read_state(self._state)
+            state = {index: value.copy() for index, value in self._state.items()}
+        return pickling.Shared(self._artifact), self._asked_threads, self._timeout, state
+
+    def __setstate__(self, saved: pickling.ModelState) -> None:
+        shared, threads, timeout, state = saved
+        CompiledModel.__init__(self, shared.artifact, threads, timeout)
+        self._state = {index: value.copy() for index, value in state.items()}
 
     def __repr__(self) -> str:
         artifact, signature = self._artifact, self.signature
@@ -259,10 +273,21 @@ def _execute(frame: Frame, dense: list[Any], sizes: list[int], on_gpu: bool) -> 
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, *, timeout: float | None = None
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    timeout: float | None = None,
+    mmap: bool = False,
 ) -> CompiledModel:
-    """Read a model that `save` wrote. It holds native code, so load only files that you trust."""
-    return CompiledModel(container.read(path), threads, timeout)
+    """Read a model that `save` wrote. It holds native code, so load only files that you trust.
+
+    With `mmap=True` the weights are not copied, and processes that map one file share them. Nothing
+    may then write into that file while the model lives.
+    """
+    if not isinstance(mmap, bool):
+        hint = "give True to share the file's pages, or leave it out"
+        raise OptionError(f"mmap must be True or False, not {mmap!r}", where="mmap", hints=hint)
+    return CompiledModel(container.read(path, shared=mmap), threads, timeout)
 
 
 def interface(signature: Signature) -> list[tuple[str, str]]:
@@ -276,7 +301,7 @@ def interface(signature: Signature) -> list[tuple[str, str]]:
 def resolve_threads(threads: int | None) -> int:
     """The number of threads that the option asks for."""
     if threads is None:
-        return min(config.usable_cores(), MAX_THREADS)
+        return min(config.default_threads(), MAX_THREADS)
     is_count = isinstance(threads, numbers.Integral) and not isinstance(threads, bool)
     if not is_count or not 1 <= threads <= MAX_THREADS:
         raise OptionError(

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -47,6 +50,13 @@ def test_generating_saving_and_failing(tmp_path):
     assert list(generator.generate([5, 6, 7], stop={sequence[3]})) == sequence[3:4]
     hot = [list(generator.generate([5], 9, temperature=9, seed=seed)) for seed in (1, 1, 2)]
     assert hot[0] == hot[1] != hot[2]
+
+    generator.rewind()
+    generator.feed([5, 6])
+    copies = copy.copy(generator), pickle.loads(pickle.dumps(generator))
+    generator.rewind()
+    generator.feed([9, 9, 9])
+    assert [other.feed([7]).argmax() for other in copies] == [sequence[3]] * 2
 
     earlier, _ = generator.generate([5, 6]), generator.generate([7, 8])
     with pytest.raises(LaunchError, match="another sequence"):

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import pickle
 import re
 import types
 from collections import Counter
@@ -189,6 +190,8 @@ def test_state_stays_on_the_device_and_inputs_are_updated():
     model = tessera.compile(Counting().eval(), (x.clone(),), target="rocm", emulate=True)
     assert [model(x)[0].item() for _ in range(4)] == [1, 3, 7, 15]
     assert x.tolist() == [16] * 3
+    other = pickle.loads(pickle.dumps(model))
+    assert [each(torch.ones(3))[0].item() for each in (other, other, model)] == [16, 17, 16]
 
 
 def test_an_intermediate_value_that_cannot_fit():

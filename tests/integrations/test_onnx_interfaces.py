@@ -1,5 +1,7 @@
 """`InferenceSession` against ONNX Runtime's own, and the ONNX backend."""
 
+import pickle
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -78,6 +80,12 @@ def test_results(sessions, names, changes):
 def test_wrong_calls(sessions, names, feed, text):
     with pytest.raises(errors.LaunchError, match=text):
         sessions[0].run(names, feed)
+
+
+def test_a_pickled_session_can_still_compile_for_a_new_feed(sessions):
+    other = pickle.loads(pickle.dumps(sessions[0]))
+    for feed in (FEED, FEED | {"w": np.full(2, 5, np.float32)}):
+        assert_same(other.run(None, feed), sessions[1].run(None, feed))
 
 
 def test_external_data_and_an_input_of_any_rank(tmp_path):

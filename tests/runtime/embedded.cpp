@@ -1,6 +1,7 @@
 // Uses the C++ API as a long-lived program does, built without exceptions: embedded CASE MODEL.
 #include <dirent.h>
 #include <malloc.h>
+#include <sched.h>
 #include <tessera.h>
 #include <unistd.h>
 
@@ -162,6 +163,36 @@ void misuse(const char* path) {
   CHECK(moved.run({{"int64", {0}, null, 0}}, out).ok() && out[1].size() == 0);
 }
 
+// The weights may be large, and the file may hold more of them for other CPUs.
+void overwritten(const char* path) {
+  Model shared, model;
+  CHECK(shared.load(path, {1, 0, true}).ok());
+  call_sample(shared, 9, 0);
+  long before = resident_bytes();
+  CHECK(model.load(path, {1}).ok());
+  std::cout << resident_bytes() - before << std::endl;
+  std::ofstream(path) << std::string(1 << 17, 'x');
+  call_sample(model, 9, 0);
+  CHECK(!truncate(path, 0));
+  call_sample(model, 9, 0);
+}
+
+// Prints how many CPUs the caller may use after a call, and then each worker.
+void threads(const char* path) {
+  Model model;
+  CHECK(model.load(path).ok());
+  call_sample(model, 20000, 0);
+  DIR* folder = opendir("/proc/self/task");
+  while (dirent* entry = readdir(folder)) {
+    cpu_set_t mask;
+    int thread = std::atoi(entry->d_name);
+    if (thread && !sched_getaffinity(thread, sizeof mask, &mask)) {
+      std::cout << CPU_COUNT(&mask) << ' ';
+    }
+  }
+  closedir(folder);
+}
+
 // Loads the file again for each line of input, and says how that went.
 void watch(const char* path) {
   for (std::string line; std::getline(std::cin, line);) {
@@ -172,7 +203,8 @@ void watch(const char* path) {
 
 int main(int, char** argv) {
   std::pair<std::string, void (*)(const char*)> cases[] = {
-      {"calls", calls}, {"loads", loads}, {"state", state}, {"misuse", misuse}, {"watch", watch}};
+      {"calls", calls}, {"loads", loads},     {"state", state},            {"misuse", misuse},
+      {"watch", watch}, {"threads", threads}, {"overwritten", overwritten}};
   for (const auto& [name, run] : cases) {
     if (name == argv[1]) return run(argv[2]), 0;
   }

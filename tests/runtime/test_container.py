@@ -5,6 +5,7 @@ import errno
 import mmap
 import os
 import platform
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 
 from tessera_tvm.errors import ArtifactError, OptionError
-from tessera_tvm.runtime import container, host
+from tessera_tvm.runtime import container, host, snapshots
 from tessera_tvm.runtime.artifact import Machine
 from tessera_tvm.runtime.model import CompiledModel, load
 
@@ -43,6 +44,53 @@ def test_saving_over_a_loaded_file_is_safe(artifact, path):
     CompiledModel(dataclasses.replace(artifact, weights=weights)).save(path)
     np.testing.assert_array_equal(old(X, 0)[0], 3 * X)
     np.testing.assert_array_equal(load(path)(X, 0)[0], 5 * X)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("left", [0, 1], ids=["truncated", "overwritten"])
+def test_writing_into_a_loaded_file_changes_nothing(samples, tmp_path, version, left):
+    path = shutil.copyfile(samples[version], tmp_path / "live")
+    load(path).save(tmp_path / "before")
+    model = load(path)
+    path.write_bytes(b"\x7f" * path.stat().st_size * left)
+    assert model(np.array([2, 0, 1]))[0].tolist() == [4, 0, 2]
+    model.save(tmp_path / "after")  # which reads the IR and every variant
+    assert (tmp_path / "after").read_bytes() == (tmp_path / "before").read_bytes()
+
+
+def test_variants_load_without_a_temporary_folder(samples, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", "/no such folder")
+    assert load(samples[3])(np.array([2, 1]))[0].tolist() == [4, 2]
+
+
+@pytest.mark.parametrize(("change", "words"), [(b"", "truncated"), (b"\1" * 70_000, "damaged")])
+def test_a_file_that_changes_during_the_load_is_refused(path, monkeypatch, change, words):
+    copy = snapshots.in_memory
+
+    def overtaken(*arguments):
+        path.write_bytes(path.read_bytes()[:1000] + change)
+        return copy(*arguments)
+
+    monkeypatch.setattr(snapshots, "in_memory", overtaken)
+    with pytest.raises(ArtifactError, match=words):
+        load(path)
+
+
+def test_the_file_is_mapped_only_on_request(path):
+    for shared in (False, True):
+        model = load(path, mmap=shared)
+        np.testing.assert_array_equal(model(X, 0)[0], 3 * X)
+        with open("/proc/self/maps") as maps:
+            assert (str(path) in maps.read()) == shared
+    with pytest.raises(OptionError, match="mmap"):
+        load(path, mmap="no")
+
+
+def test_a_file_larger_than_memory_is_refused_but_can_be_mapped(path, monkeypatch):
+    monkeypatch.setattr("tessera_tvm.config.free_memory", lambda: 1000)
+    with pytest.raises(ArtifactError, match=r"(?s)E_OOM.*mmap=True"):
+        load(path)
+    np.testing.assert_array_equal(load(path, mmap=True)(X, 0)[0], 3 * X)
 
 
 def test_a_failed_save_leaves_the_old_file(artifact, path):

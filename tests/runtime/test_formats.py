@@ -1,6 +1,7 @@
 """The samples of each format version, whole and damaged, in Python and in C++."""
 
 import json
+import mmap
 import re
 import shutil
 import struct
@@ -113,6 +114,42 @@ def test_a_damaged_or_newer_file_is_refused_by_name(programs, copy, version):
             for code, message, where in (python, cpp.stdout.readline()[:-1].split("\t")):
                 assert (code, where) == ("E_ARTIFACT_INVALID", str(path))
                 assert words in message.removeprefix(str(path)) != message
+
+
+def test_one_variant_stays_in_memory_and_outlives_its_file(programs, samples, tmp_path):
+    size, first = 32 << 20, container.read(samples[3])
+    main, *others = (
+        replace(x, weights=np.append(x.weights, np.full(size, n, np.uint8)), others=())
+        for n, x in enumerate((first, *first.others))
+    )
+    container.write(replace(main, others=tuple(others)), path := tmp_path / "m", durable=False)
+
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    before, model = resident(), tessera.load(path)
+    assert contents(model(IDS)) == EXPECTED
+    assert resident() - before < 2 * size
+    assert int(subprocess.check_output([programs / "embedded", "overwritten", path])) < 2 * size
+
+
+@pytest.mark.parametrize(
+    ("start", "words"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:1f\nsize 9\n", "Git LFS"),
+        (b"\n<!DOCTYPE html>\n<title>Sign in</title>", "HTML page"),
+        (b'\x80\x02\0\0\0\0\0\0{"w":{"dtype":"F32"', "safetensors"),
+        (b"\x14\0\0\0ORTM\0\0", ".ort"),
+        (b"GGUF\3\0\0\0", "GGUF"),
+        (b"PK\3\4", "torch.save"),
+    ],
+)
+def test_another_kind_of_file_is_named_alike(programs, tmp_path, start, words):
+    (path := tmp_path / "m").write_bytes(start)
+    with pytest.raises(ArtifactError, match=words) as caught:
+        tessera.load(path)
+    python = caught.value.code, caught.value.message, caught.value.where
+    assert failure_of(run_example(programs / "status", path)) == python
 
 
 def test_a_header_offset_is_not_taken_for_white_space(artifact, tmp_path):

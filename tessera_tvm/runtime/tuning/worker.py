@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from tessera_tvm import affinity
 from tessera_tvm.errors import TesseraError
 from tessera_tvm.runtime.tuning.measure import Job, run_job
 
@@ -27,7 +28,7 @@ class Worker:
         """The job's `timeout` is in seconds."""
         if self._process is None:
             # In a session of its own, Ctrl-C does not pass for the candidate's fault.
-            self._process = subprocess.Popen(
+            self._process = affinity.unpinned(subprocess.Popen)(
                 [sys.executable, "-c", _START, *sys.path],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

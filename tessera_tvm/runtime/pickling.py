@@ -1,0 +1,63 @@
+"""How an artifact travels in a pickle: as the bytes of its file, and the classes of its results."""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import pkgutil
+import secrets
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tessera_tvm.runtime import container
+from tessera_tvm.runtime.artifact import Artifact
+from tessera_tvm.runtime.signature import Signature
+from tessera_tvm.runtime.structure import ClassName
+
+# A token finds a class again in the process that pickled it, even one defined inside a function.
+_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Holds an artifact, which never changes: a deep copy shares it, and a pickle carries it."""
+
+    artifact: Artifact
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Shared:
+        return self
+
+    def __reduce__(self) -> tuple[Callable[..., Shared], tuple[bytes, Signature]]:
+        container.write_contents(self.artifact, file := io.BytesIO())
+        return _restore_artifact, (file.getvalue(), self.artifact.signature)
+
+
+# A model's artifact, its `threads` and `timeout` options, and its present state by input.
+ModelState = tuple[Shared, int | None, float | None, dict[int, np.ndarray]]
+
+
+def _restore_artifact(contents: bytes, signature: Signature) -> Shared:
+    """The variant is chosen anew, for the CPU that unpickles it."""
+    artifact = container.read_contents(io.BytesIO(contents), "the pickled model")
+    with_classes = replace(signature, outputs=artifact.signature.outputs)
+    return Shared(replace(artifact, signature=with_classes))
+
+
+def _reduce_class(name: ClassName) -> tuple[Callable[..., str], tuple[str, str]]:
+    return _restore_class, (str(name), _tokens.setdefault(name.cls, secrets.token_hex(16)))
+
+
+def _restore_class(name: str, token: str) -> str:
+    """A class that this process cannot import is left as a name, as in a loaded artifact."""
+    if known := [cls for cls, own in list(_tokens.items()) if own == token]:
+        return ClassName.of(known[0])
+    try:
+        return ClassName.of(pkgutil.resolve_name(name))
+    except (ImportError, AttributeError, ValueError):
+        return name
+
+
+copyreg.pickle(ClassName, _reduce_class)  # type: ignore[arg-type]
