@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,10 +15,10 @@ import tvm
 
 from tessera_tvm.errors import ExportError, OptionError
 from tessera_tvm.ir.imported import Imported
+from tessera_tvm.runtime import filetypes
 from tessera_tvm.runtime.container import is_artifact
 from tessera_tvm.runtime.model import CompiledModel
 
-_TORCH_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")  # zip, pickle
 _KINDS = (
     "give a torch.nn.Module, a function, an ExportedProgram, an ONNX model, a Relax module, "
     "or the path of a .pt2 or .onnx file"
@@ -73,16 +74,20 @@ def _object_kind(source: Any) -> str:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(source, torch.export.ExportedProgram):
         return "torch"
-    if callable(source) or isinstance(source, dict):  # the front end explains a bare state dict
+    if callable(source) or isinstance(source, Mapping):  # the front end explains a bare state dict
         return "torch"
     raise ExportError(f"cannot compile a {type(source).__name__}", where="source", hints=[_KINDS])
 
 
 def _file_kind(path: Path) -> str:
     """A file is known by its content, whatever its name."""
+    if os.path.isdir(path):
+        raise _folder_error(path)
     try:
+        if path.exists() and not path.is_file():  # opening a pipe would wait for its writer
+            raise OSError(errno.EINVAL, "it is not a regular file")
         with path.open("rb") as file:
-            start = file.read(4)
+            found = filetypes.identify(file.read(filetypes.START_BYTES))
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise ExportError(
@@ -90,7 +95,21 @@ def _file_kind(path: Path) -> str:
         ) from None
     if is_artifact(path):
         raise _compiled_already(str(path))
-    return "torch" if start.startswith(_TORCH_STARTS) else "onnx"
+    if found in (filetypes.ZIP, filetypes.PICKLE):
+        return "torch"
+    if found:
+        message = f"{path.name} is {found.description}"
+        raise ExportError(message, where=str(path), hints=found.hint)
+    return "onnx"
+
+
+def _folder_error(path: Path) -> ExportError:
+    hint = _KINDS
+    if models := sorted([*path.glob("*.onnx"), *path.glob("*/*.onnx"), *path.glob("*.pt2")]):
+        hint = f"name a model in it, such as {models[0]}"
+    elif os.path.isfile(path / "config.json"):
+        hint = "load it with transformers' from_pretrained, and give the module"
+    return ExportError(f"{path} is a folder, not a model", where=str(path), hints=hint)
 
 
 def _compiled_already(what: str) -> ExportError:

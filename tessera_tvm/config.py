@@ -14,6 +14,8 @@ from pathlib import Path
 from tessera_tvm import affinity
 from tessera_tvm.errors import OptionError
 
+DEFAULT_DEBUG_ROOT = Path("tessera-debug")
+
 
 def c_compiler() -> list[str]:
     """The command that $CC names, or an empty list if it is not set."""
@@ -40,17 +42,20 @@ def trace_file() -> str:
 
 
 def debug_root() -> Path:
-    return Path(os.environ.get("TESSERA_DEBUG_DIR") or "tessera-debug")
+    return Path(os.environ.get("TESSERA_DEBUG_DIR") or DEFAULT_DEBUG_ROOT)
+
+
+def chosen_cache_folder() -> Path | None:
+    chosen = os.environ.get("TESSERA_CACHE_DIR")
+    return Path(os.path.expanduser(chosen)) if chosen else None
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("TESSERA_CACHE_DIR")
-    return Path(os.path.expanduser(chosen or "~/.tessera/autotune"))
+    return chosen_cache_folder() or Path(os.path.expanduser("~/.tessera/autotune"))
 
 
 def kernel_folder() -> Path:
-    chosen = os.environ.get("TESSERA_CACHE_DIR")
-    return Path(os.path.expanduser(chosen or "~/.tessera"), "kernels")
+    return Path(chosen_cache_folder() or os.path.expanduser("~/.tessera"), "kernels")
 
 
 def model_folder() -> Path:

@@ -10,20 +10,11 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from tessera_tvm.errors import ExportError
+from tessera_tvm.runtime import filetypes
 
 MAX_NESTING = 24  # of graphs in graphs, and of functions that call functions
 OLDEST_OPSET = 7
 _PROTOBUF_LIMIT = 2**31
-
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
-    b"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the model",
-    b"<": "an HTML or XML page, as a failed download leaves",
-    b"{": "JSON text",
-    b"\x80\x02": "a Python pickle",
-    b"\x80\x04": "a Python pickle",
-    b"\x1f\x8b": "a gzip archive",
-}
 
 
 def load(source: onnx.ModelProto | Path) -> onnx.ModelProto:
@@ -71,6 +62,9 @@ def _check_nesting(graph: onnx.GraphProto, depth: int, where: str) -> None:
 
 
 def parse(data: bytes) -> onnx.ModelProto:
+    if found := filetypes.identify(data[: filetypes.START_BYTES]):
+        message = f"the bytes are not an ONNX model: their file is {found.description}"
+        raise ExportError(message, where="bytes", hints=found.hint)
     try:
         return onnx.ModelProto.FromString(data)
     except DecodeError:
@@ -85,17 +79,14 @@ def _read(path: Path) -> onnx.ModelProto:
     try:
         if not path.is_file():
             raise refuse("is not a file" if path.exists() else "does not exist", "check the path")
-        size = path.stat().st_size
-        if size == 0:
-            raise refuse("is empty", "export or download the model again")
-        if size >= _PROTOBUF_LIMIT:
+        with path.open("rb") as file:
+            if found := filetypes.identify(file.read(filetypes.START_BYTES)):
+                raise refuse(f"is not an ONNX model: it is {found.description}", found.hint)
+        if path.stat().st_size >= _PROTOBUF_LIMIT:
             hint = "save the model with its weights as external data"
             raise refuse("is over 2 GiB, which no ONNX file can be", hint)
         # Parsing from a mapping leaves protobuf's own copy of the weights as the only one.
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            for magic, kind in _OTHER_FORMATS.items():
-                if data[: len(magic)] == magic:
-                    raise refuse(f"is not an ONNX model: it is {kind}", "pass an .onnx file")
             model = onnx.ModelProto()
             with memoryview(data) as view:
                 try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from onnx import numpy_helper
 
 from tessera_tvm.errors import ExportError
 from tessera_tvm.frontends.onnx.dtypes import bit_width, dtype_name, storage_dtype
+from tessera_tvm.frontends.onnx.external import ExternalData, damaged
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.types import Value
@@ -36,8 +36,7 @@ class Tensors:
     """Reads the tensors of one model. `path` is its file, if it came from one."""
 
     def __init__(self, path: Path | None) -> None:
-        self._path = path
-        self._files: dict[Path, np.ndarray] = {}
+        self._external = ExternalData(path)
 
     def value(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
         """The tensor as a constant of the open builder."""
@@ -64,17 +63,17 @@ class Tensors:
             return data.view(numpy_dtype(stored)).reshape(sizes)
 
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            data = self._external(tensor, length)
-            return Weight(sizes, stored, lambda: decode(data))
+            read = self._external.reader(tensor, length)
+            return Weight(sizes, stored, lambda: decode(read()))
         if tensor.HasField("raw_data"):
             if len(tensor.raw_data) != length:
-                raise _damaged(tensor, f"holds {len(tensor.raw_data)} bytes and needs {length}")
+                raise damaged(tensor, f"holds {len(tensor.raw_data)} bytes and needs {length}")
             # Protobuf copies the bytes at each access, so they are fetched only when they are used.
             return Weight(sizes, stored, lambda: decode(np.frombuffer(tensor.raw_data, np.uint8)))
         try:
             return Weight.of(numpy_helper.to_array(tensor).view(numpy_dtype(stored)))
         except ValueError:
-            raise _damaged(tensor, f"has too few or too many values for shape {sizes}") from None
+            raise damaged(tensor, f"has too few or too many values for shape {sizes}") from None
 
     def _sparse(self, tensor: onnx.SparseTensorProto) -> Weight:
         sizes = tuple(tensor.dims)
@@ -82,7 +81,7 @@ class Tensors:
         values, places = self._dense(tensor.values).array(), self._dense(tensor.indices).array()
         limits = math.prod(sizes) if places.ndim == 1 else np.array(sizes)
         if len(places) != len(values) or np.any(places < 0) or np.any(places >= limits):
-            raise _damaged(tensor.values, "has sparse indices that do not fit it")
+            raise damaged(tensor.values, "has sparse indices that do not fit it")
 
         def make() -> np.ndarray:
             dense = np.zeros(sizes, values.dtype)
@@ -93,59 +92,6 @@ class Tensors:
 
         return Weight(sizes, values.dtype.name, make)
 
-    def _external(self, tensor: onnx.TensorProto, length: int) -> np.ndarray:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        file = self._locate(tensor.name, entries.get("location", ""))
-        try:
-            offset, stated = int(entries.get("offset", 0)), int(entries.get("length", length))
-        except ValueError:
-            raise _damaged(tensor, "has an offset or a length that is not a number") from None
-        if offset < 0 or stated != length:
-            raise _damaged(tensor, f"needs {length} bytes, not {stated} at offset {offset}")
-        data = self._mapped(file)
-        if offset + length > data.size:
-            raise ExportError(
-                f"the external data file {entries['location']} is truncated: tensor "
-                f"'{tensor.name}' ends at byte {offset + length:,} of {data.size:,}",
-                where=str(file),
-                hints="export or download the model again",
-            )
-        return data[offset : offset + length]
-
-    def _locate(self, name: str, location: str) -> Path:
-        if self._path is None:
-            raise ExportError(
-                f"tensor '{name}' is in the external data file {location}, which was not loaded",
-                hints="pass the path of the model instead of a ModelProto",
-            )
-        folder = self._path.parent.resolve()
-        file = Path(os.path.realpath(folder / location.replace("\0", "")))
-        # In a download cache, the model and its data are both links into one other folder.
-        beside_model = file.parent == self._path.resolve().parent
-        if not (file.is_relative_to(folder) or beside_model):
-            raise ExportError(
-                f"tensor '{name}' names external data outside the model's folder: {location}",
-                where=str(self._path),
-                hints="keep the data beside the model, and name it by a relative path",
-            )
-        if not os.path.isfile(file):
-            raise ExportError(
-                f"the external data file {location} is missing",
-                where=str(self._path),
-                hints=f"the weights are kept in a separate file: put it in {folder}",
-            )
-        return file
-
-    def _mapped(self, file: Path) -> np.ndarray:
-        if file not in self._files:
-            try:
-                data = np.memmap(file, mode="r") if file.stat().st_size else np.empty(0, np.uint8)
-            except OSError as error:
-                message = f"the external data file {file.name} cannot be read: {error.strerror}"
-                raise ExportError(message, where=str(file), hints="check its permissions") from None
-            self._files[file] = np.asarray(data)
-        return self._files[file]
-
 
 def _unpack(data: np.ndarray, bits: int) -> np.ndarray:
     """A byte for each element of a stream of `bits`-wide ones, lowest bits first."""
@@ -155,7 +101,3 @@ def _unpack(data: np.ndarray, bits: int) -> np.ndarray:
     stream = np.unpackbits(data, bitorder="little")
     elements = stream[: stream.size // bits * bits].reshape(-1, bits)
     return np.packbits(elements, axis=1, bitorder="little").ravel()
-
-
-def _damaged(tensor: onnx.TensorProto, cause: str) -> ExportError:
-    return ExportError(f"tensor '{tensor.name}' {cause}", hints="export the model again")

@@ -16,11 +16,11 @@ import tvm_ffi
 
 from tessera_tvm import config
 from tessera_tvm.logging import LOG
+from tessera_tvm.runtime import privacy
 from tessera_tvm.runtime.files import replacing
 
 _MOST_BYTES = 512 << 20
 _PRUNE_ODDS = 1 / 256  # for each file that is added
-_FILES = "[0-9a-f]" * 64
 
 
 @cache
@@ -63,8 +63,8 @@ def store(key: str, contents: bytes) -> None:
     """A cache that cannot be written only makes the next compile slower."""
     folder = config.kernel_folder()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / key, durable=False) as file:
+        privacy.make_folder(folder)
+        with replacing(folder / key, durable=False, private=True) as file:
             file.write(_checksum(key, contents) + contents)
         if random.SystemRandom().random() < _PRUNE_ODDS:
             prune(folder, _MOST_BYTES)
@@ -74,7 +74,7 @@ def store(key: str, contents: bytes) -> None:
 
 def prune(folder: Path, room: int) -> None:
     """Remove the files that were used longest ago, until the rest fit."""
-    files = [(path.stat(), path) for path in folder.glob(_FILES)]
+    files = [(path.stat(), path) for path in folder.glob(privacy.ENTRY_NAMES)]
     for status, path in sorted(files, key=lambda pair: -pair[0].st_mtime):
         if (room := room - status.st_size) < 0:
             path.unlink(missing_ok=True)

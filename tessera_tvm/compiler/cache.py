@@ -28,8 +28,9 @@ from tessera_tvm.ir.types import nbytes
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.logging import LOG
 from tessera_tvm.passes.target.cache import prune
-from tessera_tvm.runtime import container
+from tessera_tvm.runtime import container, privacy
 from tessera_tvm.runtime.artifact import Artifact
+from tessera_tvm.runtime.files import replacing
 from tessera_tvm.runtime.tuning import records
 from tessera_tvm.target import CpuTarget, Target
 
@@ -40,6 +41,7 @@ _WATCHING = ("TESSERA_DISABLE_CACHE", "TESSERA_DEBUG_IR", "TESSERA_KEEP_PTX")
 
 
 def assemble_once(imported: Imported, options: Options) -> Artifact:
+    privacy.restrict_caches()
     if not _is_worth_keeping(imported) or not _is_repeatable(options):
         return assemble(Lowering(imported, options))
     path, state = config.model_folder() / _digest(imported, options), records.fingerprint()
@@ -104,9 +106,10 @@ def _store(path: Path, artifact: Artifact, lowering: Lowering) -> None:
     """An entry is an artifact that holds its IR serialized, since printing it takes long."""
     try:
         texts = {"graph": lowering.trail.serialized(lowering.code().sources)}
-        path.parent.mkdir(parents=True, exist_ok=True)
+        privacy.make_folder(path.parent)
         entry = dataclasses.replace(artifact, ir=lambda level: texts.get(level, ""))
-        container.write(entry, path, durable=False)
+        with replacing(path, durable=False, private=True) as file:
+            container.write_contents(entry, file)
         prune(path.parent, _MOST_BYTES)
     except (OSError, ArtifactError) as error:
         LOG.debug("cannot keep the model in %s: %s", path.parent, error)

@@ -12,6 +12,7 @@ from tessera_tvm.compiler import text
 from tessera_tvm.logging import LOG
 from tessera_tvm.passes.target.codegen import Code
 from tessera_tvm.runtime.dumps import debug_folder
+from tessera_tvm.runtime.files import replacing
 
 
 class Keeper:
@@ -44,6 +45,7 @@ class Keeper:
 
     def _write(self, name: str, contents: bytes) -> None:
         try:
-            (self._folder / name).write_bytes(contents)
+            with replacing(self._folder / name, durable=False, private=True) as file:
+                file.write(contents)
         except OSError as error:
             LOG.warning("cannot keep %s: %s", name, error)

@@ -15,6 +15,7 @@ from tessera_tvm.errors import ArtifactError, OptionError
 from tessera_tvm.explorer.roofline import Roofline
 from tessera_tvm.explorer.runs import Row, Run, run_of
 from tessera_tvm.runtime.files import replacing
+from tessera_tvm.runtime.filetypes import refuse_placeholder
 from tessera_tvm.runtime.recording import Recorder
 
 _FORMAT, _VERSION = "tessera-profile", 1
@@ -205,6 +206,7 @@ class Session(Profile):
 def load(path: str | os.PathLike[str]) -> Profile:
     """Read a profile that `save` wrote."""
     try:
+        refuse_placeholder(path)
         data = json.loads(Path(path).read_text())
         if (data["format"], data["version"]) != (_FORMAT, _VERSION):
             raise ValueError(f"this release reads version {_VERSION} of {_FORMAT}")

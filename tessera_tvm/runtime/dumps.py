@@ -17,6 +17,7 @@ import numpy as np
 
 from tessera_tvm import config
 from tessera_tvm.errors import ArtifactError, OptionError
+from tessera_tvm.runtime import filetypes, privacy
 from tessera_tvm.runtime.tensors import numpy_dtype
 
 MANIFEST = "dump.json"
@@ -33,10 +34,15 @@ class Dump:
 
 
 def debug_folder(name: str) -> Path:
-    """A new, empty folder for what the debugging variables ask to keep."""
+    """A new, empty and private folder for what the debugging variables ask to keep."""
     root = config.debug_root()
     try:
-        root.mkdir(parents=True, exist_ok=True)
+        privacy.make_folder(root)
+        if root == config.DEFAULT_DEBUG_ROOT:
+            privacy.restrict(root)
+        for manifest in root.glob(f"*-????????/{MANIFEST}"):  # the names that mkdtemp gives
+            if _is_ours(manifest.parent):
+                privacy.restrict(manifest.parent)
         return Path(tempfile.mkdtemp(prefix=f"{Path(name).name}-", dir=root))
     except OSError as error:
         message = f"cannot write to {root}: {error.strerror}"
@@ -45,15 +51,20 @@ def debug_folder(name: str) -> Path:
 
 @contextlib.contextmanager
 def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A folder that appears whole if the block succeeds. It may replace only a dump."""
+    """A folder of private files, which appears if the block succeeds. It replaces only a dump."""
     target = Path(os.path.realpath(path))
     temporary = target.parent / f".tessera-{secrets.token_hex(8)}.tmp"
     try:
-        temporary.mkdir(parents=True)
+        privacy.make_folder(temporary)
         yield temporary
-        if (target / MANIFEST).is_file():
+        for file in temporary.iterdir():
+            privacy.restrict(file)
+        if _is_ours(target):
+            privacy.restrict(target)
             shutil.copytree(temporary, target, dirs_exist_ok=True)
         else:
+            if target.is_dir():  # the user's own, and empty
+                shutil.copymode(target, temporary)
             temporary.replace(target)
     except OSError as error:
         raise ArtifactError(
@@ -94,7 +105,7 @@ def check_destination(path: str | os.PathLike[str]) -> None:
     """Find out before the work that `new_folder` would refuse this path."""
     if (
         os.path.lexists(path)
-        and not is_dump(path)
+        and not _is_ours(Path(path))
         and not (os.path.isdir(path) and not os.listdir(path))
     ):
         raise OptionError(f"{os.fspath(path)} exists already", hints="name a new or empty folder")
@@ -104,8 +115,19 @@ def is_dump(path: str | os.PathLike[str]) -> bool:
     return os.path.isfile(os.path.join(path, MANIFEST))
 
 
+def _is_ours(folder: Path) -> bool:
+    """Whether Tessera wrote the folder's manifest. Other programs' files may have that name."""
+    try:
+        return bool(json.loads((folder / MANIFEST).read_bytes())["format"] == _FORMAT)
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
 def read(path: str | os.PathLike[str]) -> Dump:
     folder = Path(path)
+    for file in (folder / MANIFEST, folder / "inputs.npz", folder / "model.json"):
+        if found := filetypes.placeholder(file):
+            raise ArtifactError(f"{file} is {found.description}", where=str(file), hints=found.hint)
     try:
         manifest = json.loads((folder / MANIFEST).read_text())
         if (manifest["format"], manifest["version"]) != (_FORMAT, _VERSION):

@@ -20,10 +20,13 @@ def path_name(path: str | os.PathLike[str]) -> str:
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[BinaryIO]:
+def replacing(
+    path: str | os.PathLike[str], durable: bool = True, private: bool = False
+) -> Iterator[BinaryIO]:
     """A new file that takes the path's place if the block succeeds.
 
-    No reader sees half of it, and a model that maps the old file keeps the old contents.
+    No reader sees half of it, and a model that maps the old file keeps the old contents. It has
+    the old file's mode, or the umask's, unless it is `private` to its owner.
     """
     name = path_name(path)
     target = Path(os.path.realpath(name))
@@ -31,9 +34,8 @@ def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[Bi
     try:
         if target.exists() and not target.is_file():
             raise OSError("it is not a regular file")
-        with _creating(temporary) as file:
-            with contextlib.suppress(OSError):  # a private file stays private
-                os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
+        mode = 0o600 if private else target.stat().st_mode & 0o777 if target.exists() else None
+        with _creating(temporary, mode) as file:
             yield file
             file.flush()
             if durable:  # against a power cut
@@ -52,25 +54,33 @@ def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[Bi
 
 
 @contextlib.contextmanager
-def _creating(path: Path) -> Iterator[BinaryIO]:
+def _creating(path: Path, mode: int | None) -> Iterator[BinaryIO]:
     """Where the system allows, the file has no name until it is whole, so a kill leaves nothing."""
     try:
-        descriptor = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
+        descriptor, is_named = _open(path.parent, os.O_TMPFILE, mode), False
     except OSError:
-        descriptor = None
-    with open(path, "xb") if descriptor is None else open(descriptor, "w+b") as file:
+        descriptor, is_named = _open(path, os.O_CREAT | os.O_EXCL, mode), True
+    with open(descriptor, "w+b") as file:
         yield file
-        if descriptor is not None:
-            _give_name(file, path)
+        if not is_named:
+            _give_name(file, path, mode)
 
 
-def _give_name(file: BinaryIO, path: Path) -> None:
+def _open(path: Path, flags: int, mode: int | None) -> int:
+    """The file is never more open than `mode`, and ends with that mode whatever the umask."""
+    descriptor = os.open(path, flags | os.O_RDWR, 0o666 if mode is None else mode)
+    if mode is not None:
+        with contextlib.suppress(OSError):  # the file system may have no modes
+            os.fchmod(descriptor, mode)
+    return descriptor
+
+
+def _give_name(file: BinaryIO, path: Path, mode: int | None) -> None:
     try:
         # An absolute path ignores src_dir_fd, but without one Python would not follow the link.
         os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
     except OSError:  # as when /proc is not mounted
-        with open(path, "xb") as named:
-            os.fchmod(named.fileno(), os.fstat(file.fileno()).st_mode & 0o777)
+        with open(_open(path, os.O_CREAT | os.O_EXCL, mode), "wb") as named:
             file.seek(0)
             shutil.copyfileobj(file, named)
             named.flush()

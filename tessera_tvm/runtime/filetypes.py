@@ -29,6 +29,7 @@ _UNPACK = "unpack it, and give the file inside"
 _ORIGINAL = "give the PyTorch or ONNX model that it was converted from"
 _WEIGHTS_ONLY = "build the model in PyTorch, load these weights into it, and give the module"
 
+NUMPY = FileType("a NumPy array", rb"\x93NUMPY", "give it as an input, and a model as the model")
 ZIP = FileType("a zip archive, such as torch.save writes", rb"PK\x03\x04", _WEIGHTS_ONLY)
 PICKLE = FileType("a Python pickle, such as torch.save wrote", rb"\x80[\x02-\x05]", _WEIGHTS_ONLY)
 
@@ -71,11 +72,11 @@ _FILE_TYPES = (
     FileType("a TensorRT engine", rb"ftrt", _ORIGINAL),
     FileType("an OpenVINO model", _BLANK + rb"(<\?xml[^>]*>\s*)?<net\s", _ORIGINAL),
     FileType("an HDF5 file, such as Keras writes", rb"\x89HDF", "export the model to ONNX"),
-    FileType("a NumPy array", rb"\x93NUMPY", "give it as an input, and a model as the model"),
+    NUMPY,
     FileType("a Tessera artifact", rb"\x89TESSERA", "open it with tessera_tvm.load"),
     FileType("a gzip archive", rb"\x1f\x8b", _UNPACK),
     FileType("a compressed archive", rb"\xfd7zXZ|BZh\d1AY|\x28\xb5\x2f\xfd|7z\xbc\xaf", _UNPACK),
-    FileType("a tar archive", rb".{257}ustar", _UNPACK),
+    FileType("a tar archive", rb".{257}ustar(\x0000|  \0)", _UNPACK),
     ZIP,
     PICKLE,
     FileType("XML text", _BLANK + rb"<[?!\w][ -~]{3}", _DOWNLOAD),
@@ -103,3 +104,9 @@ def placeholder(path: str | os.PathLike[str]) -> FileType | None:
     """The type of the file, if it only stands in for the real one."""
     found = identify_file(path)
     return found if found and found.is_placeholder else None
+
+
+def refuse_placeholder(path: str | os.PathLike[str]) -> None:
+    """Raise an OSError that says what the file is and what to do, if it is not the real one."""
+    if found := placeholder(path):
+        raise OSError(f"it is {found.description}: {found.hint}")

@@ -98,6 +98,10 @@ def test_external_data_and_an_input_of_any_rank(tmp_path):
     pair = both(tmp_path / "net.onnx")
     for shape in ((), (2, 1)):
         assert_same(*(x.run(None, {"x": np.full(shape, 2, "f")}) for x in pair))
+    (data,) = (x for x in tmp_path.iterdir() if x.name != "net.onnx")
+    data.write_bytes(bytes(8004))
+    with pytest.raises(errors.ExportError, match="has changed"):  # a new rank compiles again
+        pair[0].run(None, {"x": np.ones(1, "f")})
 
 
 def test_options():

@@ -132,7 +132,11 @@ def has_nameless_files(folder):
 
 @pytest.mark.parametrize("lacking", [None, "open", "link"])
 def test_a_private_file_stays_private_on_any_file_system(model, path, monkeypatch, lacking):
-    def refuse(*args, **kwargs):
+    real_open = os.open
+
+    def refuse(source, flags, *args, **kwargs):
+        if lacking == "open" and flags & os.O_TMPFILE != os.O_TMPFILE:
+            return real_open(source, flags, *args, **kwargs)
         raise OSError(errno.EOPNOTSUPP, "not supported")
 
     before = path.read_bytes()

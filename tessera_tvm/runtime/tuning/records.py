@@ -10,16 +10,18 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tessera_tvm import config
 from tessera_tvm.errors import AutotuneError, OptionError
 from tessera_tvm.logging import LOG
+from tessera_tvm.runtime import filetypes, privacy
 from tessera_tvm.runtime.files import replacing
 
 FORMAT, VERSION = "tessera-tuning", 1
-_FILES = "[0-9a-f]" * 32 + ".json"
+_FILES = privacy.RECORD_NAMES
 
 Fields = dict[str, Any]  # of a plan, less its reason
 
@@ -123,7 +125,9 @@ def _read(path: Path) -> Record | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RecursionError) as error:
-        LOG.warning("skipping the tuning record %s: %s", path, error)
+        found = filetypes.placeholder(path)
+        reason = f"it is {found.description}" if found else error
+        LOG.warning("skipping the tuning record %s: %s", path, reason)
         return None
 
 
@@ -171,8 +175,9 @@ def _locked() -> Iterator[Path]:
     """Writers take turns. Readers need not, since a file is replaced whole."""
     folder = config.cache_folder()
     with _failing_as(f"write the tuning cache in {folder}"):
-        folder.mkdir(parents=True, exist_ok=True)
-        with open(folder / "lock", "a") as lock:
+        privacy.make_folder(folder)
+        privacy.restrict_caches()
+        with open(folder / "lock", "a", opener=partial(os.open, mode=0o600)) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield folder
 
@@ -184,7 +189,7 @@ def save(records: Iterable[Record]) -> None:
             path = folder / record.key.file_name
             if not _is_newer(path):
                 older = _read(path)
-                _write(path, encode(older.merged(record) if older else record))
+                _write(path, encode(older.merged(record) if older else record), private=True)
 
 
 def _is_newer(path: Path) -> bool:
@@ -195,8 +200,8 @@ def _is_newer(path: Path) -> bool:
     return False
 
 
-def _write(path: str | os.PathLike[str], data: Any) -> None:
-    with replacing(path) as file:
+def _write(path: str | os.PathLike[str], data: Any, private: bool = False) -> None:
+    with replacing(path, private=private) as file:
         file.write(json.dumps(data).encode())
 
 
@@ -204,7 +209,7 @@ def clear() -> int:
     """Remove every record, and whatever a killed writer left. Returns the number of records."""
     with _locked() as folder:
         paths = list(folder.glob(_FILES))
-        for path in (*paths, *folder.glob(".tessera-*.tmp")):
+        for path in (*paths, *folder.glob(privacy.TEMPORARY_NAMES)):
             path.unlink()
     return len(paths)
 
@@ -223,6 +228,7 @@ def export(path: str | os.PathLike[str], records: Iterable[Record]) -> None:
 def exported(path: str | os.PathLike[str]) -> list[Record]:
     _check_path(path)
     with _failing_as(f"read {os.fspath(path)}"):
+        filetypes.refuse_placeholder(path)
         try:
             items = json.loads(Path(path).read_bytes())
         except (ValueError, RecursionError):

@@ -1,5 +1,7 @@
 """Damaged files, external data, limits, and what is refused."""
 
+import hashlib
+
 import numpy as np
 import onnx
 import pytest
@@ -12,6 +14,7 @@ from tests.frontends.onnx.kit import f32, i64, model_of, noise
 
 FEED = {"x": noise(2, 64)}
 WEIGHT = noise(64, 300)
+LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:1f\nsize 76800\n"
 
 
 def linear():
@@ -33,6 +36,48 @@ def edit_external(path, **entries):
     path.write_bytes(model.SerializeToString())
 
 
+def replace_external(path, **entries):
+    """Leave the location as the only other entry."""
+    model = onnx.load(path, "protobuf", load_external_data=False)
+    del (listed := model.graph.initializer[0].external_data)[1:]
+    for key, value in entries.items():
+        listed.add(key=key, value=value)
+    path.write_bytes(model.SerializeToString())
+
+
+def append_byte(path):
+    path.with_name("weights").write_bytes(WEIGHT.tobytes() + b"\0")
+
+
+def test_external_data_that_changes_after_the_import_is_refused(external):
+    replace_external(external, checksum=hashlib.sha1(WEIGHT.tobytes()).hexdigest())
+    program = tessera.import_model(external)
+    external.with_name("weights").write_bytes(b"short")
+    with pytest.raises(ExportError, match="has changed"):
+        tessera.compile(program)
+
+
+@pytest.mark.parametrize(
+    ("contents", "words"),
+    [
+        (b'\x80\x02\0\0\0\0\0\0{"w":{"dtype":"F32"', "safetensors"),  # it starts as a pickle does
+        (b"\x14\0\0\0ORTM\0\0", r"\.ort file"),
+        (b"GGUF\3\0\0\0", "GGUF"),
+        (b"Entry not found", "failed download"),
+        (b'{"architectures": []}', "JSON"),
+    ],
+)
+def test_another_kind_of_file_is_named(tmp_path, contents, words):
+    (path := tmp_path / "model.onnx").write_bytes(contents)
+    for action in (tessera.compile, tessera.InferenceSession):
+        with pytest.raises(ExportError, match=words):
+            action(path)
+    with pytest.raises(ExportError, match=words):
+        tessera.InferenceSession(contents)
+    with pytest.raises(ExportError, match=r"(?s)is a folder.*model\.onnx"):
+        tessera.compile(tmp_path)
+
+
 def test_external_data_in_a_file_of_any_name(external):
     np.testing.assert_allclose(tessera.compile(external)(**FEED), FEED["x"] @ WEIGHT, atol=1e-4)
 
@@ -42,6 +87,11 @@ def test_external_data_in_a_file_of_any_name(external):
     [
         (lambda path: path.with_name("weights").unlink(), "weights is missing"),
         (lambda path: path.with_name("weights").write_bytes(b"short"), "weights is truncated"),
+        (lambda path: path.with_name("weights").write_bytes(b""), "weights is empty"),
+        (lambda path: path.with_name("weights").write_text(LFS), "weights is a Git LFS pointer"),
+        (lambda path: path.with_name("weights").write_text("<html>" * 20_000), "HTML"),
+        (lambda path: replace_external(path, checksum="0" * 40), "checksum"),
+        (lambda path: (replace_external(path), append_byte(path)), "weights is too long"),
         (lambda path: edit_external(path, offset="-4"), "at offset -4"),
         (lambda path: edit_external(path, length="many"), "not a number"),
         (

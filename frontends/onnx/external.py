@@ -1,0 +1,138 @@
+"""The files beside an ONNX model that hold its weights."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from tessera_tvm.errors import ExportError
+from tessera_tvm.runtime import filetypes
+
+Stamp = tuple[int, int, int]  # a file's inode, size and time of change
+
+
+def damaged(tensor: onnx.TensorProto, cause: str) -> ExportError:
+    return ExportError(f"tensor '{tensor.name}' {cause}", hints="export the model again")
+
+
+def _stamp(file: Path) -> Stamp | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def stamps(model: onnx.ModelProto, path: Path | None) -> dict[Path, Stamp | None]:
+    """The present state of the files that hold the initializers of the model at `path`."""
+    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+    names = {entry.value.replace("\0", "") for entry in entries if entry.key == "location"}
+    return {path.parent / name: _stamp(path.parent / name) for name in names} if path else {}
+
+
+def check_unchanged(earlier: dict[Path, Stamp | None]) -> None:
+    """Refuse to go on with files that differ from what `stamps` found."""
+    for file, stamp in earlier.items():
+        now = _stamp(file)
+        if not (now and stamp) or now[1:] != stamp[1:]:
+            raise _changed(file)
+
+
+def _changed(file: Path) -> ExportError:
+    message = f"the external data file {file.name} has changed since the model was read"
+    return ExportError(message, where=str(file), hints="read the model again")
+
+
+class _Mapping:
+    """One file's bytes, which are read only when a weight is needed."""
+
+    def __init__(self, file: Path) -> None:
+        self._file, self._stamp = file, _stamp(file)
+        try:
+            data = np.memmap(file, mode="r") if file.stat().st_size else np.empty(0, np.uint8)
+        except OSError as error:
+            message = f"the external data file {file.name} cannot be read: {error.strerror}"
+            raise ExportError(message, where=str(file), hints="check its permissions") from None
+        self._data = np.asarray(data)
+        found = filetypes.placeholder(file) if data.size else None
+        if found:
+            message = f"the external data file {file.name} is {found.description}"
+            raise ExportError(message, where=str(file), hints=found.hint)
+        self._digest = ""
+
+    def data(self) -> np.ndarray:
+        """A write into the file would show through. Its removal or replacement would not."""
+        now = _stamp(self._file)
+        if now and self._stamp and now[0] == self._stamp[0] and now != self._stamp:
+            raise _changed(self._file)
+        return self._data
+
+    def digest(self) -> str:
+        self._digest = self._digest or hashlib.sha1(self.data().data).hexdigest()
+        return self._digest
+
+
+class ExternalData:
+    """Finds and checks the data of one model. `path` is its file, if it came from one."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._files: dict[Path, _Mapping] = {}
+
+    def reader(self, tensor: onnx.TensorProto, length: int) -> Callable[[], np.ndarray]:
+        """A function that gives the tensor's `length` bytes."""
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        file = self._locate(tensor.name, entries.get("location", ""))
+        try:
+            offset, stated = int(entries.get("offset", 0)), int(entries.get("length", length))
+        except ValueError:
+            raise damaged(tensor, "has an offset or a length that is not a number") from None
+        if offset < 0 or stated != length:
+            raise damaged(tensor, f"needs {length} bytes, not {stated} at offset {offset}")
+        if file not in self._files:
+            self._files[file] = _Mapping(file)
+        mapping, end = self._files[file], offset + length
+
+        def refusal(problem: str) -> ExportError:
+            message = f"the external data file {entries['location']} {problem}"
+            return ExportError(message, where=str(file), hints="export or download the model again")
+
+        size, is_whole_file = mapping.data().size, not {"offset", "length"} & entries.keys()
+        if end > size or (is_whole_file and end < size):
+            fault = "too long" if end < size else "truncated" if size else "empty"
+            raise refusal(f"is {fault}: tensor '{tensor.name}' ends at byte {end:,} of {size:,}")
+        # ONNX defines it as the whole file's, and some writers give the tensor's own.
+        if (checksum := entries.get("checksum", "").lower()) and checksum != mapping.digest():
+            own = hashlib.sha1(mapping.data()[offset:end].data).hexdigest()
+            if checksum != own:
+                raise refusal(f"does not match the checksum of tensor '{tensor.name}'")
+        return lambda: mapping.data()[offset:end]
+
+    def _locate(self, name: str, location: str) -> Path:
+        if self._path is None:
+            raise ExportError(
+                f"tensor '{name}' is in the external data file {location}, which was not loaded",
+                hints="pass the path of the model instead of a ModelProto",
+            )
+        folder = self._path.parent.resolve()
+        file = Path(os.path.realpath(folder / location.replace("\0", "")))
+        # In a download cache, the model and its data are both links into one other folder.
+        beside_model = file.parent == self._path.resolve().parent
+        if not (file.is_relative_to(folder) or beside_model):
+            raise ExportError(
+                f"tensor '{name}' names external data outside the model's folder: {location}",
+                where=str(self._path),
+                hints="keep the data beside the model, and name it by a relative path",
+            )
+        if not os.path.isfile(file):
+            raise ExportError(
+                f"the external data file {location} is missing",
+                where=str(self._path),
+                hints=f"the weights are kept in a separate file: put it in {folder}",
+            )
+        return file
