@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from tessera_tvm.cli import report
-from tessera_tvm.cli.arguments import build_parser
+from tessera_tvm.cli.arguments import parse
 from tessera_tvm.errors import OptionError, TesseraError
 
 __all__ = ["main"]
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        args = build_parser().parse_args(words)
+        args = parse(words)
         # Whatever the user's model prints must not mix with our output.
         with contextlib.redirect_stdout(sys.stderr), _cleaning_up_on_sigterm():
             facts = args.command(args)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import metadata
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from tessera_tvm.cli import commands, diagnosis, profiling, tuning
+from tessera_tvm.cli import commands, conflicts, diagnosis, profiling, tuning
 from tessera_tvm.cli.report import Facts
 from tessera_tvm.errors import OptionError
 from tessera_tvm.harness.sources import EXAMPLES
@@ -18,8 +18,22 @@ _MODEL_HELP = f"a .onnx, .pt2 or .tessera file, model.py[:name], or {' or '.join
 
 
 class _Parser(argparse.ArgumentParser):
+    """It takes no abbreviations, by which `--trace` would pass for `--traceback`."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
     def error(self, message: str) -> NoReturn:
         raise OptionError(message, hints=f"see `{self.prog} --help`")
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """The arguments. `given` names those that differ from their defaults."""
+    args = (parser := build_parser()).parse_args(words)
+    defaults = vars(parser.parse_args([args.name, "model"]) if "model" in args else args)
+    args.given = {name for name, value in vars(args).items() if value != defaults[name]}
+    conflicts.check(args)
+    return args
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -29,7 +43,7 @@ def build_parser() -> argparse.ArgumentParser:
         epilog=f"Try: tessera bench {next(iter(EXAMPLES))} --verify",
     )
     parser.add_argument("--version", action="version", version=metadata.version("tessera-tvm"))
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="name")
 
     def command(name: str, run: Callable[[argparse.Namespace], Facts]) -> argparse.ArgumentParser:
         sub = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
@@ -135,7 +149,7 @@ def _add_input_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[NAME=]FILE",
-        help="a .npy file, or a .npz file of several inputs",
+        help="a .npy, .npz or .pt file, with one input or several",
     )
     add(
         "--shape",

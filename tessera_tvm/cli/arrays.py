@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+import os
 import re
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from tessera_tvm.cli import torch_inputs
 from tessera_tvm.errors import OptionError
 from tessera_tvm.harness.feeds import Feed
+from tessera_tvm.runtime import filetypes
 from tessera_tvm.runtime.files import replacing
 
 
 def parse_feeds(files: Sequence[str], shapes: Sequence[str]) -> list[Feed]:
     feeds = []
     for text in files:
-        name, _, path = ("", "", text) if Path(text).exists() else text.rpartition("=")
-        arrays = read_arrays(path)
-        if name and len(arrays) != 1:
-            raise OptionError(f"{path} holds {len(arrays)} arrays, so it cannot be input '{name}'")
-        feeds += [Feed(name or key, array.shape, array=array) for key, array in arrays]
+        feeds += [Feed(key, array.shape, array=array) for key, array in read_arrays(*split(text))]
     return feeds + [_parse_shape(text) for text in shapes]
+
+
+def split(text: str) -> tuple[str, str | None]:
+    """The path and the name in `[NAME=]FILE`. Either may hold `=`, so the file decides."""
+    cuts = [(text[at + 1 :], text[:at] or None) for at, x in enumerate(text) if x == "="]
+    found = [cut for cut in ((text, None), *cuts) if os.path.exists(cut[0])]
+    # With no such file, this only decides which path the error names.
+    return found[0] if found else cuts[0] if re.match(r"[^/=]+=", text) else (text, None)
 
 
 def _parse_shape(text: str) -> Feed:
@@ -35,24 +43,46 @@ def _parse_shape(text: str) -> Feed:
     return Feed(name, tuple(map(int, re.findall(r"\d+", dims or ""))), dtype)
 
 
-def read_arrays(path: str) -> list[tuple[str | None, np.ndarray]]:
-    """The arrays of a file, each with its name if it has one."""
+def read_arrays(path: str, name: str | None) -> list[tuple[str | None, np.ndarray]]:
+    """The arrays of a file that was given for the input `name`, each with its name, if any."""
+    found = filetypes.identify_file(path)
+    hint = "write it with numpy.save, numpy.savez or torch.save"
     try:
-        with open(path, "rb") as file:
-            if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
-                raise ValueError("it is not a .npy or .npz file")
-            file.seek(0)
-            loaded = np.load(file, allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                return [(None, loaded)]
-            # np.savez calls the arrays that were given without names arr_0, arr_1 and so on.
-            return [(None if k.startswith("arr_") else k, np.asarray(v)) for k, v in loaded.items()]
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+        arrays = _read(path, name, found)
+        if not arrays:
+            raise ValueError("it holds no array")
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise OptionError(
             f"cannot read the input {path}: {getattr(error, 'strerror', None) or error}",
-            hints="write it with numpy.save or numpy.savez",
+            where=path,
+            hints=found.hint if found and found.is_placeholder else hint,
             phase="run",
         ) from error
+    return [(name, arrays[0][1])] if name and len(arrays) == 1 else arrays
+
+
+def _read(
+    path: str, name: str | None, found: filetypes.FileType | None
+) -> list[tuple[str | None, np.ndarray]]:
+    if found is filetypes.NUMPY:
+        return [(None, np.load(path, allow_pickle=False))]
+    if found is filetypes.PICKLE:
+        return torch_inputs.read(path, name)
+    if found is not filetypes.ZIP:
+        with open(path, "rb"):  # which explains a path that is missing, or a folder
+            kind = f"{found.description}, and " if found else ""
+            raise ValueError(f"it is {kind}not a .npy, .npz or .pt file")
+    with zipfile.ZipFile(path) as archive:
+        members, damaged = archive.namelist(), archive.testzip()
+    if damaged:  # PyTorch's reader does not compare checksums
+        raise ValueError("it is damaged")
+    if not all(member.endswith(".npy") for member in members):
+        return torch_inputs.read(path, name)
+    if name and len(members) > 1:
+        raise ValueError(f"it holds {len(members)} arrays, so it cannot be input '{name}'")
+    with np.load(path, allow_pickle=False) as loaded:
+        # np.savez calls the arrays that were given without names arr_0, arr_1 and so on.
+        return [(None if re.fullmatch(r"arr_\d+", k) else k, v) for k, v in loaded.items()]
 
 
 def check_output_path(path: str, count: int) -> None:

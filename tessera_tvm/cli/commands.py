@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import os
 import time
 from argparse import Namespace
@@ -13,7 +14,8 @@ from typing import Any
 import numpy as np
 
 import tessera_tvm
-from tessera_tvm.cli.arrays import check_output_path, parse_feeds, write_arrays
+from tessera_tvm.cli import conflicts
+from tessera_tvm.cli.arrays import check_output_path, parse_feeds, split, write_arrays
 from tessera_tvm.cli.display import showing_progress
 from tessera_tvm.cli.report import Facts, describe_arrays
 from tessera_tvm.errors import OptionError
@@ -25,16 +27,6 @@ from tessera_tvm.harness.subject import Subject
 from tessera_tvm.runtime.model import CompiledModel, load
 from tessera_tvm.runtime.structure import leaves
 
-_COMPILE_OPTIONS = {
-    "target": "--target",
-    "opt_level": "--opt-level",
-    "precision": "--precision",
-    "keep_float32": "--keep-float32",
-    "emulate": "--emulate",
-    "disabled_passes": "--disable-pass",
-    "guards": "--no-guards",
-    "extra_passes": "--plugin",
-}
 _FEWEST_CALLS = 5
 _PROFILE_ROWS = 15
 
@@ -145,7 +137,7 @@ def _explore(source: Source, feeds: list[Feed], args: Namespace) -> Facts:
 
 def compile_options(args: Namespace) -> dict[str, Any]:
     """Those that were given, so that the defaults are the compiler's own."""
-    options = {name: getattr(args, name, None) for name in _COMPILE_OPTIONS}
+    options = {name: getattr(args, name, None) for name in conflicts.COMPILE_FLAGS}
     if args.target and len(args.target) == 1:
         options["target"] = args.target[0]
     options["extra_passes"] = plugins.passes_of(plugins.open_all(args.plugin)) or None
@@ -157,28 +149,50 @@ def open_model(args: Namespace) -> tuple[Source, list[Feed]]:
     plugins.open_all(args.plugin)
     source = open_source(args.model)
     if source.is_compiled:
-        flags = [_COMPILE_OPTIONS[name] for name in compile_options(args)]
-        if flags := flags + ["--verify"] * getattr(args, "verify", False):
-            raise OptionError(
-                f"{flags[0]} needs the model's source, but {args.model} is compiled already",
-                hints="give the .onnx, .pt2 or .py file that it was compiled from",
-            )
+        conflicts.refuse_for_artifact(args)
     elif not source.is_file and source.example_inputs is None:
         if not feeds:
             raise OptionError(
                 f"{args.model} needs example inputs",
                 hints="give --shape or --input for each, or define example_inputs in the file",
             )
-        return dataclasses.replace(source, example_inputs=example_from(feeds, args.seed)), []
+        example = example_from(_all_named(feeds, source.model), args.seed)
+        return dataclasses.replace(source, example_inputs=example), []
+    else:
+        conflicts.refuse_unused_inputs(args)
     return source, feeds
 
 
+def _all_named(feeds: list[Feed], model: Callable[..., object]) -> list[Feed]:
+    """If some inputs have names, give the others those of the remaining parameters."""
+    taken = [feed.name for feed in feeds if feed.name]
+    if twice := [name for name in taken if taken.count(name) > 1]:
+        raise OptionError(f"input '{twice[0]}' was given twice", where="--input", hints="drop one")
+    if len(taken) in (0, len(feeds)):
+        return feeds
+    parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
+    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    free = [x.name for x in parameters if x.kind in kinds and x.name not in taken]
+    if len(free) < len(feeds) - len(taken):
+        message = "cannot tell which parameters the inputs without names are for"
+        raise OptionError(message, where="--input", hints="name all of them, or none")
+    return [feed if feed.name else dataclasses.replace(feed, name=free.pop(0)) for feed in feeds]
+
+
 def check_destination(path: str, args: Namespace) -> None:
-    """Find out before compiling that the result has nowhere to go."""
+    """Find out before compiling that the result has nowhere to go, or would replace a source."""
     if not Path(path).parent.is_dir():
-        raise OptionError(f"cannot write {path}: there is no folder {Path(path).parent}")
-    if os.path.realpath(path) == os.path.realpath(args.model):
-        raise OptionError(f"writing {path} would replace the model", hints="choose another name")
+        message = f"cannot write {path}: there is no folder {Path(path).parent}"
+        raise OptionError(message, where=path, hints="create it, or choose another place")
+    sources = {
+        "the model": [args.model, args.model.rpartition(":")[0]],
+        "an input": [split(text)[0] for text in args.input],
+        "a plugin": args.plugin,
+    }
+    for what, files in sources.items():
+        if os.path.realpath(path) in map(os.path.realpath, filter(None, files)):
+            message = f"writing {path} would replace {what}"
+            raise OptionError(message, where=path, hints="choose another name")
 
 
 def build_model(source: Source, args: Namespace) -> tuple[CompiledModel, Facts]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 
 from tessera_tvm import profile
 from tessera_tvm.cli import commands, diagnosis
 from tessera_tvm.cli.report import Facts
+from tessera_tvm.errors import OptionError
 from tessera_tvm.explorer.profiles import check_metrics
 from tessera_tvm.harness.feeds import as_arguments
 
@@ -14,8 +16,12 @@ from tessera_tvm.harness.feeds import as_arguments
 def prof(args: Namespace) -> Facts:
     """Profile a model by kernel and by module."""
     metrics = check_metrics(args.metrics)
-    for path in filter(None, (args.trace, args.roofline, args.output)):
+    paths = list(filter(None, (args.trace, args.roofline, args.output)))
+    for path in paths:
         commands.check_destination(path, args)
+    if len(set(map(os.path.realpath, paths))) < len(paths):
+        message = "two of --trace, --roofline and --output name one file"
+        raise OptionError(message, where="--output", hints="give each its own")
     earlier = profile.load(args.compare) if args.compare else None
     if args.crash_dump:
         unused = dict.fromkeys(("components", "git_bisect", "memory_limit"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 
 from tessera_tvm import autotune, config
@@ -29,6 +30,9 @@ def tune(args: Namespace) -> Facts:
         raise OptionError(f"{args.model} is compiled already", hints="give the model's source")
     for path in filter(None, (args.output, args.kit)):
         check_destination(path, args)
+    if args.output and args.kit and os.path.realpath(args.output) == os.path.realpath(args.kit):
+        message = "--kit and --output name one file"
+        raise OptionError(message, where="--output", hints="give each its own")
     examples = source.example_inputs
     program = import_model(source.model, examples, dynamic_shapes=source.dynamic_shapes)
     if feeds:

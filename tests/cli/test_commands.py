@@ -39,6 +39,12 @@ def with_inputs():
 def scale(x, *, factor):
     return {"scaled": x * factor}
 
+def minus(a, b):
+    return a - b
+
+def nested():
+    return lambda batch: batch["a"][0] - batch["b"], ({"a": [torch.ones(1)], "b": torch.ones(1)},)
+
 def two_faced(x):
     return x + (1.0 if torch.compiler.is_exporting() else 2.0)
 
@@ -93,6 +99,40 @@ def test_files_in_and_out(tessera):
         with np.load("out.npz") as saved:
             assert {k: v.tolist() for k, v in saved.items()} == {"y": [[4, 2, 6]], "s": 12}
         os.remove("out.npz")
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_inputs_that_torch_saved(tessera, legacy):
+    ids, x = torch.tensor([[2, 0, 1]]), torch.tensor([[1.0, 2, 3]], requires_grad=True)
+    os.makedirs("epoch=3", exist_ok=True)
+    for name, value in {"dict": {"x": x, "ids": ids}, "tuple": (ids, x), "i": ids, "x": x}.items():
+        torch.save(value, f"epoch=3/{name}.pt", _use_new_zipfile_serialization=not legacy)
+    for inputs in ("epoch=3/dict.pt", "epoch=3/tuple.pt", "epoch=3/x.pt -i ids=epoch=3/i.pt"):
+        assert tessera(f"run lookup.tessera -i {inputs}")["outputs"][1]["max"] == 12
+
+
+class MakesFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+def test_an_input_file_runs_no_code_and_is_named_if_it_is_no_input(tessera):
+    torch.save({"x": MakesFolder()}, "code.pt")
+    torch.save({"x": "text"}, "text.pt")
+    torch.save(torch.eye(2).to_sparse(), "sparse.pt")
+    Path("lfs.pt").write_text("version https://git-lfs.github.com/spec/v1\n")
+    said = {"code": "could run code", "text": "x is a str", "sparse": "sparse", "lfs": "Git LFS"}
+    for name, words in said.items():
+        assert words in tessera(f"run lookup.tessera -i {name}.pt", 2)["error"]["message"]
+    assert not Path("made").exists()
+
+
+def test_nested_and_partly_named_inputs_reach_their_parameters(tessera):
+    torch.save({"b": torch.tensor([1.0]), "a": [torch.tensor([5.0])]}, "batch.pt")
+    assert tessera("run net.py:nested -i batch=batch.pt")["outputs"][0]["max"] == 4
+    np.save("one.npy", np.float32([1]))
+    np.save("five.npy", np.float32([5]))
+    assert tessera("run net.py:minus -i b=one.npy -i five.npy")["outputs"][0]["max"] == 4
 
 
 def test_one_shape_decides_the_others(tessera):
@@ -161,12 +201,26 @@ def test_ir_by_its_other_name(tessera, monkeypatch, capsys, caplog):
         ("run lookup.tessera --shape 2by3", 2, "cannot read the shape"),
         ("run lookup.tessera --shape z=2", 1, "no input named 'z'"),
         ("run lookup.tessera --shape 2", 1, "'ids' must have shape [batch, length]"),
-        ("run lookup.tessera -i net.py", 2, "not a .npy or .npz file"),
+        ("run lookup.tessera -i net.py", 2, "not a .npy, .npz or .pt file"),
         ("run lookup.tessera -i far.npy", 1, "index 7"),
         ("run lookup.tessera -o two.npy", 2, "cannot save 2 outputs"),
         ("compile lookup.onnx -o lookup.onnx", 2, "would replace the model"),
         ("compile lookup.onnx -o nowhere/m.tessera", 2, "no folder nowhere"),
         ("bench lookup.tessera --seconds nan", 2, "must be finite"),
+        ("compile net.py:Net --shape 2x4 -o net.py", 2, "would replace the model"),
+        ("run lookup.tessera -i ids=far.npy -o far.npy", 2, "would replace an input"),
+        ("run lookup.tessera -i ids=a=b/gone.npy", 2, "input a=b/gone.npy: No such file"),
+        ("run lookup.onnx --tolerance 1", 2, "--tolerance has no effect without --verify"),
+        ("run lookup.tessera --trace", 2, "unrecognized arguments"),
+        ("run lookup.tessera -O 2", 2, "--opt-level has no effect"),
+        ("compile lookup.onnx --shape ids=1x8", 2, "--shape has no effect"),
+        ("compile lookup.onnx --timeout 3", 2, "--timeout has no effect"),
+        ("ir net.py:with_inputs --shape 5x4", 2, "--shape has no effect"),
+        ("ir lookup.onnx --risks --no-guards", 2, "--no-guards has no effect"),
+        ("ir lookup.onnx --html a.html --level tile", 2, "--level has no effect"),
+        ("tune lookup.onnx --dry-run -o m.tessera", 2, "--output has no effect"),
+        ("triage . --components", 2, "--components has no effect"),
+        ("prof lookup.tessera --trace a.json -o a.json", 2, "name one file"),
         ("frobnicate", 2, "invalid choice"),
     ],
 )

@@ -1,0 +1,89 @@
+"""Refuses the options that would have no effect, given the command and its other options."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from collections.abc import Callable
+
+from tessera_tvm.errors import OptionError
+from tessera_tvm.runtime import dumps
+
+# The flag of each compile option, by its name in the parsed arguments and in `compile`.
+COMPILE_FLAGS = {
+    "target": "--target",
+    "opt_level": "--opt-level",
+    "precision": "--precision",
+    "keep_float32": "--keep-float32",
+    "emulate": "--emulate",
+    "disabled_passes": "--disable-pass",
+    "guards": "--no-guards",
+}
+
+
+def refuse(args: Namespace, names: str, when: str, hint: str = "leave it out") -> None:
+    """Raise if the command line gives any of these options, which do nothing `when`."""
+    for name in names.split():
+        if name in args.given:
+            flag = COMPILE_FLAGS.get(name, "--" + name.replace("_", "-"))
+            raise OptionError(f"{flag} has no effect {when}", where=flag, hints=hint)
+
+
+def refuse_for_artifact(args: Namespace) -> None:
+    """An artifact is not compiled again, and has no reference to be compared with."""
+    when = f"here: it needs the model's source, but {args.model} is compiled already"
+    hint = "give the .onnx, .pt2 or .py file that it was compiled from"
+    refuse(args, " ".join([*COMPILE_FLAGS, "plugin verify tolerance debug risks"]), when, hint)
+
+
+def refuse_unused_inputs(args: Namespace) -> None:
+    """For a model that is exported without the command line's inputs."""
+    hint = "the model has its own shapes: change them in its file, or where it is exported"
+    if args.name == "compile" and not args.verify:
+        refuse(args, "input shape seed", "on this model without --verify", hint)
+    if args.name == "ir" and not args.html:
+        refuse(args, "input shape seed", "on this model without --html", hint)
+    if args.name == "tune" and not (args.input or args.shape):
+        refuse(args, "seed", "on tuning without --input or --shape")
+
+
+def _check_running(args: Namespace) -> None:
+    if not args.verify and not getattr(args, "crash_dump", None):
+        refuse(args, "tolerance", "without --verify", "add --verify")
+    if args.name == "compile" and not args.verify:
+        refuse(args, "timeout", "on an artifact", "give it to `tessera run`, or to tessera.load")
+
+
+def _check_ir(args: Namespace) -> None:
+    if args.html:
+        refuse(args, "level risks", "with --html, whose page shows every level")
+    if args.risks:
+        refuse(args, " ".join(["level", *COMPILE_FLAGS]), "with --risks, which compiles nothing")
+
+
+def _check_tune(args: Namespace) -> None:
+    if args.dry_run:
+        refuse(args, "output kit rpc budget", "with --dry-run, which tunes nothing")
+
+
+def _check_diagnosis(args: Namespace) -> None:
+    if args.memory_limit == 0:
+        refuse(args, "memory_limit", "at 0", "give megabytes, or leave it out for no limit")
+    if dumps.is_dump(args.model):
+        refuse(args, "seed", "on a crash dump, which has its own inputs")
+    elif os.path.isdir(args.model):
+        refuse(args, "seed components", "on a folder of models", "name one model's file")
+
+
+_CHECKS: dict[str, Callable[[Namespace], None]] = {
+    **dict.fromkeys(("compile", "run", "bench", "prof"), _check_running),
+    **dict.fromkeys(("triage", "bisect", "reduce"), _check_diagnosis),
+    "ir": _check_ir,
+    "tune": _check_tune,
+}
+
+
+def check(args: Namespace) -> None:
+    """What can be told before the model is opened."""
+    if args.name in _CHECKS:
+        _CHECKS[args.name](args)
