@@ -45,11 +45,19 @@ def size_of(ty: Any) -> Dim:
     return nbytes(type_shape(ty), str(ty.dtype)) if isinstance(ty, relax.TensorType) else 0
 
 
+def _is_kept_in_reserve(var: relax.Var, call: ir.Call) -> bool:
+    return op_name(call) == "tessera.winograd_output" and not call.args[0].same_as(var)
+
+
 def traffic(graph: Graph) -> Dim:
-    """Each operand and result once. Of a table or a sliced tensor, only what is taken."""
+    """Each operand and result once. Of a table or a sliced tensor, only what is taken.
+
+    Winograd's output transform needs the image and the filters only for a spoilt tile.
+    """
 
     def read(var: Any) -> Dim:
         users = [graph.values[user] for user in graph.users[var] if user is not None]
+        users = [x for x in users if not _is_kept_in_reserve(var, x)]
         picks = (op_name(x) in ("take", "strided_slice") and x.args[0].same_as(var) for x in users)
         return sum(size_of(x.ty) for x in users) if all(picks) else size_of(var.ty)
 

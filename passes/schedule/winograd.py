@@ -65,4 +65,5 @@ def winograd_convolution(call: Any) -> Value:
     stacked = ((tile + 2) ** 2, sizes[0] * (counts[0] * counts[1]), filters.shape[2])
     tiles = winograd.spread(call.args[0], tile, counts, window.before, stacked)
     weights = rewriter().weight(winograd.transformed(filters, tile), call.args[1].name)
-    return winograd.gather(R.matmul(tiles, weights), tile, sizes)
+    products = R.matmul(tiles, weights)
+    return winograd.gather(products, call.args[0], call.args[1], tile, window.before, sizes)

@@ -119,3 +119,11 @@ def minimum(a: Vector, b: Vector) -> Vector:
 
 def shuffle(vectors: list[Vector], lanes: list[int]) -> Vector:
     return tirx.Shuffle(vectors, [tirx.IntImm("int32", lane) for lane in lanes])
+
+
+def lengthened(vector: Vector, lanes: int) -> Vector:
+    """A vector lengthened to `lanes` by repeating its last element."""
+    count = lane_count(vector)
+    if count in (1, lanes):
+        return splat(vector, lanes)
+    return shuffle([vector] * -(-lanes // count), [min(n, count - 1) for n in range(lanes)])

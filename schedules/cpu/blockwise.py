@@ -122,7 +122,7 @@ class Blockwise:
         def transpose(at: Coord) -> None:
             count, first = ix.lane_count(at), at.base if isinstance(at, ix.Lanes) else at
             block = [self.kernel.read(self.query, (self.item, row, self.head, at)) for row in rows]
-            widened = [_resized(vec.splat(x, count), lanes) for x in block]
+            widened = [vec.lengthened(vec.splat(x, count), lanes) for x in block]
             for n, vector in enumerate(self._query_steps(e.transpose(widened)[:count])):
                 step = ix.add(ix.div(first, self.group), n)
                 e.put(self.scaled, self._slot(panel, self.steps, step, column), vector)
@@ -286,13 +286,3 @@ class Blockwise:
                 self.kernel.write(place, e.get(staging, ix.lanes_at(ix.mul(row, lanes), count)))
 
         e.for_lanes(self.features, lanes, transpose)
-
-
-def _resized(vector: Vector, lanes: int) -> Vector:
-    """A vector lengthened to `lanes` by repeating its last element."""
-    count = ix.lane_count(vector)
-    if count in (1, lanes):
-        return vec.splat(vector, lanes)
-    return vec.shuffle(
-        [vector] * ix.ceil_div(lanes, count), [min(n, count - 1) for n in range(lanes)]
-    )

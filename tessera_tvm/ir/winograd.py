@@ -52,9 +52,14 @@ def spread(
     return _spread(image, _sizes(shape), tile=tile, counts=counts, before=before)
 
 
-def gather(products: Value, tile: int, shape: Shape) -> Value:
-    """(place, tile, channel) as a channels-last result."""
-    return _gather(products, _sizes(shape), tile=tile)
+def gather(
+    products: Value, image: Value, filters: Value, tile: int, before: Sequence[int], shape: Shape
+) -> Value:
+    """(place, tile, channel) as a channels-last result.
+
+    The image and its HWIO filters are read only for a tile that has to be convolved directly.
+    """
+    return _gather(products, _sizes(shape), image, filters, tile=tile, before=before)
 
 
 def transformed(filters: Weight, tile: int) -> Weight:

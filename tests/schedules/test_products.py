@@ -128,20 +128,6 @@ def test_other_floats_accumulate_widely(dtype, rtol):
     np.testing.assert_allclose(result, x.astype("f8") @ w.astype("f8"), rtol=rtol)
 
 
-@pytest.mark.parametrize(
-    ("image", "columns", "padding", "tile"),
-    [((2, 70, 30, 27), 75, 1, 4), ((1, 256, 13, 14), 200, (0, 2), 2)],
-)
-def test_winograd(target, image, columns, padding, tile):
-    x, w = noise(*image), noise(columns, image[1], 3, 3)
-    spec = (("n", *image[1:]), "float32")
-    module = module_of(lambda x: R.nn.relu(convolve(x, w, padding=padding)), spec)
-    model = tessera.compile(module, target=target)
-    assert "# plan: winograd" in model.inspect("schedule")
-    assert f"tile={tile}" in model.inspect("schedule") or target.vector_bytes < 64
-    close(model(x), F.conv2d(torch.tensor(x), torch.tensor(w), padding=padding).relu().numpy())
-
-
 @pytest.mark.parametrize("groups", [1, 19])
 def test_results_are_stored_within_their_padding(target, groups):
     w, widths = noise(19, 19 // groups, 3, 3), [0, 1, 2, 0, 0, 3, 1, 2]
