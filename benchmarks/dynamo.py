@@ -19,15 +19,17 @@ def measure(name: str) -> list[str]:
 
     module, inputs = ALL_CASES[name].load()
     direct = partial(tessera_tvm.compile(module, inputs), *inputs)
-    through = partial(torch.compile(module, backend="tessera", fullgraph=True), *inputs)
+    calls = [direct]
+    for options in ({}, {"freezing": True}):
+        fast = torch.compile(module, backend="tessera", fullgraph=True, options=options)
+        calls.append(partial(fast, *inputs))
     row = [name]
     for grad in (False, True):
         with torch.set_grad_enabled(grad):
-            torch.testing.assert_close(through(), direct(), rtol=1e-4, atol=1e-4)
-            seconds, (ratio,) = relative_times([direct, through])
-        if not grad:
-            row += [f"{1e3 * seconds:.2f}", f"{1e3 * seconds * ratio:.2f}"]
-        row.append(f"{ratio:.3f}")
+            for call in calls[1:]:
+                torch.testing.assert_close(call(), direct(), rtol=1e-4, atol=1e-4)
+            seconds, ratios = relative_times(calls)
+        row += [f"{1e3 * seconds:.2f}"] * (not grad) + [f"{ratio:.3f}" for ratio in ratios]
     return row
 
 
@@ -38,7 +40,8 @@ def main() -> None:
     for name in parser.parse_args().cases:
         with fresh_process() as process:
             rows.append(process.submit(measure, name).result())
-    header = ["Case", "tessera.compile, ms", "torch.compile, ms", "Ratio", "Ratio in grad mode"]
+    header = ["Case", "tessera.compile, ms", "Default", "Freezing"]
+    header += ["Default, grad mode", "Freezing, grad mode"]
     print(f"{cpu_name()}\n\n{markdown_table(header, rows)}")
 
 

@@ -20,7 +20,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """Take a graph from Dynamo. `options` are keyword arguments of `tessera_tvm.compile`.
+    """Take a graph from Dynamo. `options` are keywords of `tessera_tvm.compile`, and `freezing`.
 
     The graph is compiled by its first call. An error raised here instead would be wrapped in one of
     Dynamo's, or swallowed in favour of eager PyTorch.

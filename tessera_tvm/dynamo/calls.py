@@ -13,20 +13,21 @@ from typing import Any
 import torch
 
 from tessera_tvm.compiler.api import compile
-from tessera_tvm.compiler.program import Subgraph
-from tessera_tvm.dynamo import gradients, seals
+from tessera_tvm.compiler.program import Program, Subgraph
+from tessera_tvm.dynamo import digests, gradients
 from tessera_tvm.dynamo.captured import Captured
 from tessera_tvm.dynamo.folding import Build, Folder
 from tessera_tvm.dynamo.overlaps import Span, shared_spans
 from tessera_tvm.dynamo.results import Results
 from tessera_tvm.dynamo.tracing import Recipe, trace
 from tessera_tvm.errors import OptionError, TesseraError
-from tessera_tvm.ir.imported import Imported
 from tessera_tvm.logging import LOG
+from tessera_tvm.runtime.model import resolve_threads
 
 _MOST_VARIANTS = 16  # of one build; each has its own copy of the folded weights
 _OPTIONS = sorted(
-    {*inspect.signature(compile).parameters} - {"source", "example_inputs", "dynamic_shapes"}
+    {"freezing", *inspect.signature(compile).parameters}
+    - {"source", "example_inputs", "dynamic_shapes"}
 )
 _OTHER_SIZES = ("E_LAUNCH_INVALID_SHAPE", "E_LAUNCH_INVALID_ARGUMENT", "E_SHAPE_MISMATCH")
 
@@ -35,13 +36,13 @@ class _Variant:
     """A compiled model, and the calls that it is for."""
 
     def __init__(
-        self, captured: Captured, recipe: Recipe, imported: Imported, args: Any, options: Any
+        self, captured: Captured, recipe: Recipe, program: Program, args: Any, options: Any
     ) -> None:
         self.recipe, self.extents = recipe, captured.extents(args)
         self._passed = recipe.passed(captured)
-        self._draws = len(imported.signature.parameters) > len(self._passed) + len(recipe.spans)
+        self._draws = len(program.signature.parameters) > len(self._passed) + len(recipe.spans)
         examples = (*self._inputs(args), *[torch.zeros(1, dtype=torch.int64)] * self._draws)
-        self._model = compile(Subgraph(imported), examples, **options)
+        self._model = compile(program, examples, **options)
 
     def suits(self, args: Sequence[Any], spans: tuple[Span, ...]) -> bool:
         floats = self.recipe.floats.items()
@@ -58,6 +59,8 @@ class _Variant:
 class CompiledGraph:
     def __init__(self, captured: Captured, options: dict[str, Any], mode: str | None) -> None:
         self._captured, self._options, self._mode = captured, options, mode
+        self._is_frozen = options.pop("freezing", False)
+        self._must_use_options = captured.is_whole
         self._folder: Folder | None = None
         self._written: frozenset[int] = frozenset()
         self._floats: dict[int, str] = {}  # those that have had one value so far
@@ -87,8 +90,13 @@ class CompiledGraph:
         if unknown := [name for name in self._options if name not in _OPTIONS]:
             hint = f"the options are {', '.join(_OPTIONS)}"
             raise OptionError(f"there is no option {unknown[0]!r}", where="options", hints=hint)
+        if not isinstance(self._is_frozen, bool):
+            message = f"freezing must be True or False, not {self._is_frozen!r}"
+            raise OptionError(message, where="options", hints="leave it out if weights may change")
         self._floats = {n: repr(args[n].item()) for n in self._captured.floats}
-        self._folder = Folder(n for n in self._captured.weights if seals.is_plain(args[n]))
+        weights = (n for n in self._captured.weights if digests.is_plain(args[n]))
+        threads = resolve_threads(self._options.get("threads"))
+        self._folder = Folder(weights, self._is_frozen, threads)
         return self._folder
 
     def _run(self, args: Sequence[Any]) -> Any:
@@ -121,7 +129,7 @@ class CompiledGraph:
         floats = {n: repr(args[n].item()) for n in self._captured.floats}
         self._floats = {n: text for n, text in self._floats.items() if floats[n] == text}
         is_dynamic = may_vary and bool(self._captured.extents(args))
-        recipe = Recipe(list(build.marks), floats, spans, is_dynamic, self._results.computed)
+        recipe = Recipe(list(build.folded), floats, spans, is_dynamic, self._results.computed)
         if may_vary and self._floats != floats:
             yield replace(recipe, floats=self._floats)
         yield recipe
@@ -144,7 +152,9 @@ class CompiledGraph:
         self._written |= written
         folder.bar(written)
         overlaps = shared_spans(args, self._captured.tensors, self._written)
-        if written.intersection(build.marks) or overlaps != spans:
+        if written.intersection(build.folded) or overlaps != spans:
+            return
+        if not folder.confirm(build, args):  # or the code would not be what its digests say
             return
         if len(build.variants) == _MOST_VARIANTS:
             warnings.warn(
@@ -152,5 +162,8 @@ class CompiledGraph:
                 "its operators needs a fixed size or number, and that changes from call to call",
                 stacklevel=1,
             )
-        variant = _Variant(self._captured, recipe, imported, args, self._options)
+        # Once the options have had an effect, weights that become inputs may take it away.
+        program = (Program if self._must_use_options else Subgraph)(imported)
+        variant = _Variant(self._captured, recipe, program, args, self._options)
+        self._must_use_options = False
         build.variants = [variant, *build.variants[: _MOST_VARIANTS - 1]]

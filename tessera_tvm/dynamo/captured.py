@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._dynamo import symbolic_convert
 from torch.fx import GraphModule, Node
 
 from tessera_tvm.errors import Location
@@ -44,12 +45,25 @@ def _is_weight(node: Node, value: torch.Tensor) -> bool:
     """Dynamo marks the tensors that a module holds."""
     marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     is_fixed = all(isinstance(size, int) for size in example(node).shape)
-    return is_fixed and bool(marked or isinstance(value, torch.nn.Parameter))
+    return (
+        is_fixed and bool(marked or isinstance(value, torch.nn.Parameter)) and not _is_table(node)
+    )
+
+
+def _is_table(node: Node) -> bool:
+    """Folding gains nothing for a table of which a call only looks up some rows."""
+    return all(user.target is torch.nn.functional.embedding for user in node.users)
+
+
+def _is_fullgraph() -> bool:
+    """Whether Dynamo is tracing under `fullgraph=True`, so that the model has no other graph."""
+    return bool(getattr(getattr(symbolic_convert.tls, "current_tx", None), "one_graph", False))
 
 
 class Captured:
     def __init__(self, module: GraphModule, values: Sequence[Any]) -> None:
         self.module = module
+        self.is_whole = _is_fullgraph()
         self.nodes: list[Node] = list(module.graph.find_nodes(op="placeholder"))
         self.results: list[Any] = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
         self.floats = [n for n, node in enumerate(self.nodes) if _is_float(node)]

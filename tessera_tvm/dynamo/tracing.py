@@ -111,7 +111,7 @@ class _Whole(torch.nn.Module):
         super().__init__()
         self.captured, self.recipe = captured, recipe
         self.cast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        for n in recipe.folded:  # copies, since reading them through NumPy would break the seals
+        for n in recipe.folded:  # copies, so that no later write reaches the compile
             self.register_buffer(captured.nodes[n].name, _copy(args[n]))
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:

@@ -221,8 +221,19 @@ def test_a_failed_call_names_its_line(compiles):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"options": {"speed": 1}}, {"options": {"opt_level": 9}}, {"mode": "max-autotune"}]
+    "settings",
+    [
+        {"options": {"speed": 1}},
+        {"options": {"opt_level": 9}},
+        {"options": {"freezing": "no"}},
+        {"mode": "max-autotune"},
+    ],
 )
 def test_wrong_options(settings):
     with pytest.raises(errors.OptionError):
         compiled(lambda x: x + 1, **settings)(torch.ones(2))
+
+
+def test_a_precision_that_a_whole_model_cannot_use_is_refused():
+    with pytest.raises(errors.OptionError, match="would change nothing"):
+        compiled(lambda x: x + 1, fullgraph=True, options={"precision": "int8"})(torch.ones(2))

@@ -1,10 +1,9 @@
 """Through torch.compile, weights are folded, and yet never stale."""
 
 import copy
+import ctypes
 import gc
 import io
-import subprocess
-import sys
 import weakref
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+from tessera_tvm.dynamo import digests
 from tests.marks import with_slow
 
 X = torch.linspace(-1, 1, 160).reshape(2, 80)
@@ -19,16 +19,8 @@ X = torch.linspace(-1, 1, 160).reshape(2, 80)
 pytestmark = pytest.mark.usefixtures("compiles")
 
 
-@pytest.fixture(autouse=True, scope="module")
-def thawed():
-    """In a frozen heap, the backend cannot find who holds a weight, and folds fewer."""
-    gc.unfreeze()
-    yield
-    gc.freeze()
-
-
 def layer():
-    return nn.Linear(80, 80)  # too large to be read at every call
+    return nn.Linear(80, 80)
 
 
 def compiled(model):
@@ -88,20 +80,47 @@ def test_reading_weights_compiles_nothing(compiles):
     assert model.weight.data_ptr() == address
 
 
-AFTER_ASYNCIO = """
-import asyncio, torch
-from tessera_tvm.dynamo.seals import Survey
+def test_a_write_through_an_earlier_pointer_or_before_a_lazy_clone():
+    model = layer()
+    pointer, fast = model.weight.data_ptr(), compiled(model)
+    check(fast, model)
+    ctypes.memset(pointer + 400, 0, 40)
+    check(fast, model)
+    model.weight.data.add_(1)
+    torch._lazy_clone(model.weight.detach())
+    check(fast, model)
 
-asyncio.run(asyncio.sleep(0.001))
-for _ in range(3):
-    weight = torch.ones(80, 80)
-    state = {"weight": weight.detach()}
-    assert Survey().mark(weight)
-"""
+
+def test_every_part_of_a_large_or_strided_tensor_is_hashed():
+    whole = torch.zeros(1200, 1000)
+    tensors = {0: whole.t()[1:], 1: whole[0, :9]}
+    seen = {tuple(digests.of(tensors, threads).items()) for threads in (1, 3)}
+    assert len(seen) == 1
+    for place in ((0, 1), (600, 500), (-1, -1)):
+        whole[place] = 1
+        seen.add(tuple(digests.of(tensors, 3).items()))
+    assert len(seen) == 4
 
 
-def test_looking_for_a_weights_holders_survives_asyncio():
-    subprocess.run([sys.executable, "-c", AFTER_ASYNCIO], check=True, timeout=60)
+def test_frozen_weights_are_read_only_after_a_tracked_change(compiles, monkeypatch):
+    models, options = [layer(), layer()], {"opt_level": 1, "freezing": True}
+    fast = [torch.compile(x, backend="tessera", options=options) for x in models]
+    for pair in zip(fast, models, strict=True):
+        check(*pair)
+    with monkeypatch.context() as patch:
+        patch.delattr(digests, "of")
+        check(fast[0], models[0])
+    models[0].load_state_dict(models[1].state_dict())
+    check(fast[0], models[0])
+    assert [inputs_of(x) for x in compiles] == [1, 1]
+
+
+def test_an_embedding_is_an_input(compiles):
+    model, ids = nn.Sequential(nn.Embedding(9, 80), layer()), torch.tensor([2, 7])
+    check(fast := compiled(model), model, ids)
+    model[0].weight.data.neg_()
+    check(fast, model, ids)
+    assert [inputs_of(x) for x in compiles] == [2]
 
 
 @pytest.mark.parametrize("lend", [torch.Tensor.numpy, np.from_dlpack])
@@ -118,14 +137,14 @@ def test_an_array_that_outlives_a_call(lend, early):
     check(fast, model)
 
 
-def test_memory_that_belongs_to_an_array(compiles):
-    model, array = layer(), np.ones((80, 80), np.float32)
+def test_weights_stay_in_the_users_memmap(tmp_path):
+    np.ones((80, 80), np.float32).tofile(tmp_path / "weights")
+    model, array = layer(), np.memmap(tmp_path / "weights", np.float32, "c", shape=(80, 80))
     model.weight.data = torch.from_numpy(array)
     check(fast := compiled(model), model)
     array[2] = 3
     assert model.weight[2, 0] == 3
     check(fast, model)
-    assert [inputs_of(x) for x in compiles] == [2]
 
 
 def test_weights_mapped_from_a_file_are_folded(tmp_path, compiles):
@@ -196,13 +215,3 @@ def test_compiled_weights_go_with_the_model(compiles):
     del model
     gc.collect()
     assert code() is None
-
-
-def test_an_array_in_a_frozen_heap_is_not_missed():
-    model = layer()
-    array = model.weight.detach().numpy()
-    gc.freeze()
-    check(fast := compiled(model), model)
-    array += 1
-    check(fast, model)
-    gc.unfreeze()
