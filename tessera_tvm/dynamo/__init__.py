@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from tessera_tvm.dynamo.attributes import lift
 from tessera_tvm.dynamo.calls import CompiledGraph
 from tessera_tvm.dynamo.captured import Captured
 
@@ -25,5 +26,6 @@ def backend(
     The graph is compiled by its first call. An error raised here instead would be wrapped in one of
     Dynamo's, or swallowed in favour of eager PyTorch.
     """
-    compiled = CompiledGraph(Captured(module, example_inputs), dict(options or {}), mode)
-    return compiled.call
+    module, held = lift(module)
+    captured = Captured(module, [*example_inputs, *held])
+    return CompiledGraph(captured, held, dict(options or {}), mode).call

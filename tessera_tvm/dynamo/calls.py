@@ -19,9 +19,10 @@ from tessera_tvm.dynamo.captured import Captured
 from tessera_tvm.dynamo.folding import Build, Folder
 from tessera_tvm.dynamo.overlaps import Span, shared_spans
 from tessera_tvm.dynamo.results import Results
-from tessera_tvm.dynamo.tracing import Recipe, trace
-from tessera_tvm.errors import OptionError, TesseraError
+from tessera_tvm.dynamo.tracing import Recipe, Traced, trace
+from tessera_tvm.errors import LaunchError, OptionError, TesseraError
 from tessera_tvm.logging import LOG
+from tessera_tvm.passes.graph.precision import QUANTIZED
 from tessera_tvm.runtime.model import resolve_threads
 
 _MOST_VARIANTS = 16  # of one build; each has its own copy of the folded weights
@@ -32,21 +33,34 @@ _OPTIONS = sorted(
 _OTHER_SIZES = ("E_LAUNCH_INVALID_SHAPE", "E_LAUNCH_INVALID_ARGUMENT", "E_SHAPE_MISMATCH")
 
 
+def _layout(x: torch.Tensor) -> tuple[Any, ...]:
+    return x.shape, x.dtype, x.device, x.stride() if x.layout == torch.strided else None
+
+
 class _Variant:
     """A compiled model, and the calls that it is for."""
 
     def __init__(
-        self, captured: Captured, recipe: Recipe, program: Program, args: Any, options: Any
+        self, captured: Captured, recipe: Recipe, traced: Traced, args: Any, options: Any
     ) -> None:
         self.recipe, self.extents = recipe, captured.extents(args)
+        self._constants = dict(enumerate(filter(digests.is_plain, traced.constants)))
+        self._snapshot = self._constants_now()
+        program = (Program if captured.is_whole else Subgraph)(traced.imported)
         self._passed = recipe.passed(captured)
         self._draws = len(program.signature.parameters) > len(self._passed) + len(recipe.spans)
         examples = (*self._inputs(args), *[torch.zeros(1, dtype=torch.int64)] * self._draws)
         self._model = compile(program, examples, **options)
 
     def suits(self, args: Sequence[Any], spans: tuple[Span, ...]) -> bool:
-        floats = self.recipe.floats.items()
-        return spans == self.recipe.spans and all(repr(args[n].item()) == x for n, x in floats)
+        return (
+            spans == self.recipe.spans
+            and all(repr(args[n].item()) == text for n, text in self.recipe.floats.items())
+            and (not self._constants or self._constants_now() == self._snapshot)
+        )
+
+    def _constants_now(self) -> tuple[Any, ...]:
+        return digests.of(self._constants), *map(_layout, self._constants.values())
 
     def _inputs(self, args: Sequence[Any]) -> list[Any]:
         return [*map(args.__getitem__, self._passed), *(x.of(args) for x in self.recipe.spans)]
@@ -57,10 +71,14 @@ class _Variant:
 
 
 class CompiledGraph:
-    def __init__(self, captured: Captured, options: dict[str, Any], mode: str | None) -> None:
+    """`held` are the graph's last arguments, which Dynamo neither passes nor checks."""
+
+    def __init__(
+        self, captured: Captured, held: list[Any], options: dict[str, Any], mode: str | None
+    ) -> None:
         self._captured, self._options, self._mode = captured, options, mode
+        self._held, self._layouts = held, list(map(_layout, held))
         self._is_frozen = options.pop("freezing", False)
-        self._must_use_options = captured.is_whole
         self._folder: Folder | None = None
         self._written: frozenset[int] = frozenset()
         self._floats: dict[int, str] = {}  # those that have had one value so far
@@ -75,6 +93,7 @@ class CompiledGraph:
         if torch.autograd.forward_ad._current_level >= 0:
             gradients.refuse(captured.place)
         try:
+            args = (*args, *self._checked_held(len(args)))
             results = self._results.assemble(args, self._run(args), self._written)
         except TesseraError as error:
             error.place(captured.place)
@@ -82,6 +101,17 @@ class CompiledGraph:
         if captured.grad_modes:
             torch.set_grad_enabled(captured.grad_modes[-1])
         return results
+
+    def _checked_held(self, start: int) -> list[Any]:
+        for n, (tensor, layout) in enumerate(zip(self._held, self._layouts, strict=True), start):
+            if _layout(tensor) != layout:
+                raise LaunchError(
+                    f"{self._captured.name(n)} has another shape, layout, dtype or device than "
+                    "when Dynamo captured it as a constant",
+                    code="E_LAUNCH_INVALID_ARGUMENT",
+                    hints="call torch.compiler.reset() after such a change",
+                )
+        return self._held
 
     def _start(self, args: Sequence[Any]) -> Folder:
         if self._mode is not None:
@@ -96,7 +126,8 @@ class CompiledGraph:
         self._floats = {n: repr(args[n].item()) for n in self._captured.floats}
         weights = (n for n in self._captured.weights if digests.is_plain(args[n]))
         threads = resolve_threads(self._options.get("threads"))
-        self._folder = Folder(weights, self._is_frozen, threads)
+        must_fold = self._options.get("precision") in tuple(QUANTIZED)
+        self._folder = Folder(weights, self._is_frozen, must_fold, threads)
         return self._folder
 
     def _run(self, args: Sequence[Any]) -> Any:
@@ -143,27 +174,24 @@ class CompiledGraph:
         recipes = list(self._recipes(build, args, spans, may_vary))
         for recipe in recipes:
             try:
-                imported, written = trace(self._captured, recipe, args)
+                traced = trace(self._captured, recipe, args)
                 break
             except TesseraError as error:
                 if recipe is recipes[-1]:
                     raise
                 LOG.info("fixing more of a graph's numbers, since %s", error.message)
-        self._written |= written
-        folder.bar(written)
+        self._written |= traced.written
+        folder.bar(traced.written)
         overlaps = shared_spans(args, self._captured.tensors, self._written)
-        if written.intersection(build.folded) or overlaps != spans:
+        if traced.written.intersection(build.folded) or overlaps != spans:
             return
         if not folder.confirm(build, args):  # or the code would not be what its digests say
             return
         if len(build.variants) == _MOST_VARIANTS:
             warnings.warn(
                 f"the graph that ends at {self._captured.place} keeps being compiled, since one of "
-                "its operators needs a fixed size or number, and that changes from call to call",
+                "its operators needs a fixed size, number or tensor that changes from call to call",
                 stacklevel=1,
             )
-        # Once the options have had an effect, weights that become inputs may take it away.
-        program = (Program if self._must_use_options else Subgraph)(imported)
-        variant = _Variant(self._captured, recipe, program, args, self._options)
-        self._must_use_options = False
+        variant = _Variant(self._captured, recipe, traced, args, self._options)
         build.variants = [variant, *build.variants[: _MOST_VARIANTS - 1]]

@@ -18,6 +18,7 @@ import xxhash
 
 from tessera_tvm import affinity, config
 from tessera_tvm.dynamo.overlaps import reach
+from tessera_tvm.errors import LaunchError
 
 Digests = dict[int, bytes]  # by a tensor's position among a graph's arguments
 
@@ -37,6 +38,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def _memory(tensor: torch.Tensor) -> memoryview:
     """The bytes from a tensor's first element to its last."""
     count = tensor.numel() if tensor.is_contiguous() else reach(tensor.shape, tensor.stride())
+    if (tensor.storage_offset() + count) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        raise LaunchError(
+            f"the memory of a weight of shape {list(tensor.shape)} has been freed",
+            code="E_LAUNCH_INVALID_ARGUMENT",
+            hints="load the weight before the call",
+        )
     return memoryview((ctypes.c_char * (count * tensor.itemsize)).from_address(address(tensor)))
 
 
@@ -56,7 +63,7 @@ def _hash_parts(
 _hash_anywhere = cache(lambda: affinity.unpinned(_hash_parts))
 
 
-def of(tensors: Mapping[int, torch.Tensor], threads: int) -> Digests:
+def of(tensors: Mapping[int, torch.Tensor], threads: int = 1) -> Digests:
     """The digest of each plain tensor. Shapes, strides and dtypes are left to Dynamo's guards."""
     digests: Digests = {}
     parts = []

@@ -55,10 +55,16 @@ def _versions(build: Build, args: Sequence[Any]) -> list[int]:
 
 
 class Folder:
-    """The builds of one graph. `threads` is how many may hash its weights."""
+    """The builds of one graph. `threads` is how many may hash its weights.
 
-    def __init__(self, weights: Iterable[int], is_frozen: bool, threads: int) -> None:
+    Weights that keep changing become inputs, unless they are frozen or `must_fold` is set.
+    """
+
+    def __init__(
+        self, weights: Iterable[int], is_frozen: bool, must_fold: bool, threads: int
+    ) -> None:
         self._weights, self._is_frozen, self._threads = list(weights), is_frozen, threads
+        self._must_fold = must_fold or is_frozen
         self._instances: dict[tuple[int, ...], _Instance] = {}  # by the weights' addresses
         self._restless: set[int] = set()
         self._latest: Digests = {}
@@ -130,7 +136,7 @@ class Folder:
         return build
 
     def _new_build(self, now: Digests) -> Build:
-        self._builds += 1
+        self._builds += not self._must_fold
         if self._builds > _EAGER_FOLDS + _PARTIAL_FOLDS:
             self._restless = set(self._weights)
         elif self._builds > _EAGER_FOLDS:

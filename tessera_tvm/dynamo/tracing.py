@@ -24,6 +24,7 @@ from tessera_tvm.ir.imported import Imported
 from tessera_tvm.runtime.signature import Parameter, Tree
 
 _HIGHER = torch.ops.higher_order
+_SEED = "random.counter"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,13 @@ class Recipe:
         spanned = (view.index for span in self.spans for view in span.views)
         everything = {*captured.tensors, *captured.floats, *captured.integers}
         return sorted(everything - {*self.folded, *self.floats, *spanned})
+
+
+@dataclass(frozen=True)
+class Traced:
+    imported: Imported
+    written: set[int]  # the arguments that the graph writes to, outside the spans
+    constants: list[torch.Tensor]  # compiled in, such as those that an opaque function closes over
 
 
 class _Replay(Interpreter):
@@ -172,8 +180,7 @@ def _export(captured: Captured, recipe: Recipe, args: Sequence[Any]) -> Exported
     return Exported(program, "graph")
 
 
-def trace(captured: Captured, recipe: Recipe, args: Sequence[Any]) -> tuple[Imported, set[int]]:
-    """The graph as Relax, and the arguments that it writes to, outside the spans."""
+def trace(captured: Captured, recipe: Recipe, args: Sequence[Any]) -> Traced:
     for span in recipe.spans:
         if len({args[view.index].dtype for view in span.views}) > 1:
             names = " and ".join(captured.name(view.index) for view in span.views)
@@ -196,13 +203,20 @@ def trace(captured: Captured, recipe: Recipe, args: Sequence[Any]) -> tuple[Impo
     trees = zip(recipe.passed(captured), (x.tree for x in signature.parameters), strict=False)
     written = {n for n, tree in trees if tree.kind == "tensor" and tree.value in slots}
     written |= {n for n in recipe.folded if captured.nodes[n].name in kept}
-    return _with_seed(imported), written
+    if kept - {_SEED, *(captured.nodes[n].name for n in recipe.folded)}:
+        raise ModelImportError(
+            "the graph writes to a tensor that is hidden from Dynamo",
+            code="E_UNSUPPORTED_OP",
+            hints="pass the tensor as an argument to the function that writes to it",
+        )
+    constants = [x for x in exported.program.constants.values() if isinstance(x, torch.Tensor)]
+    return Traced(_with_seed(imported), written, constants)
 
 
 def _with_seed(imported: Imported) -> Imported:
     """Make the random key an argument. As state, it would start the same in every graph."""
     signature = imported.signature
-    slots = [n for n, _ in signature.state if signature.inputs[n].name == "random.counter"]
+    slots = [n for n, _ in signature.state if signature.inputs[n].name == _SEED]
     signature = replace(
         signature,
         parameters=(*signature.parameters, *(Parameter("seed", Tree("tensor", n)) for n in slots)),

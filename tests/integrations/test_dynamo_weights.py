@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+from tessera_tvm import errors
 from tessera_tvm.dynamo import digests
 from tests.marks import with_slow
 
@@ -113,6 +114,55 @@ def test_frozen_weights_are_read_only_after_a_tracked_change(compiles, monkeypat
     models[0].load_state_dict(models[1].state_dict())
     check(fast[0], models[0])
     assert [inputs_of(x) for x in compiles] == [1, 1]
+
+
+def test_every_instance_is_quantized(compiles):
+    for model in [layer() for _ in range(3)]:
+        fast = torch.compile(model, backend="tessera", options={"precision": "int8-weights"})
+        assert 1e-5 < (fast(X) - model(X)).abs().max() < 0.02
+    assert [inputs_of(x) for x in compiles] == [1, 1, 1]
+
+
+def test_weights_that_dynamo_keeps_in_its_graph(compiles):
+    model = layer()
+    with torch._dynamo.config.patch(install_free_tensors=True):
+        check(fast := compiled(model), model)
+        model.weight.data.mul_(2)
+        check(fast, model)
+    assert [inputs_of(x) for x in compiles] == [1, 1]
+
+
+def test_a_tensor_with_a_static_address_is_read_and_written():
+    total = torch.zeros(2, 80)
+    torch._dynamo.mark_static_address(total, guard=True)
+    fast = compiled(lambda x: total.add_(x) * 2)
+    torch.testing.assert_close(fast(X), X * 2)
+    total.data.mul_(3)
+    torch.testing.assert_close(fast(X), X * 8)
+    torch.testing.assert_close(total, X * 4)
+    total.data = torch.zeros(80, 2).t()
+    with pytest.raises(errors.LaunchError, match="another shape, layout"):
+        fast(X)
+
+
+def test_a_tensor_that_is_hidden_from_dynamo():
+    hidden = torch.randn(80, 80) / 9
+    read = torch._dynamo.nonstrict_trace(lambda x: x @ hidden)
+    fast = compiled(lambda x: read(x) + 1)
+    for change in (torch.clone, torch.neg_, torch.t):
+        hidden.data = change(hidden.data)
+        torch.testing.assert_close(fast(X), X @ hidden + 1)
+    write = torch._dynamo.nonstrict_trace(lambda x: hidden.add_(x[0]) + 1)
+    with pytest.raises(errors.TesseraError):
+        compiled(lambda x: write(x) + 1)(X)
+
+
+def test_a_weight_whose_memory_was_freed_is_refused():
+    model = layer()
+    check(fast := compiled(model), model)
+    model.weight.untyped_storage().resize_(0)
+    with torch.no_grad(), pytest.raises(errors.LaunchError, match="has been freed"):
+        fast(X)
 
 
 def test_an_embedding_is_an_input(compiles):
