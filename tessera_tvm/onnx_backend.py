@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from tessera_tvm.compiler.program import Program
 from tessera_tvm.errors import ExportError, LaunchError, OptionError
 from tessera_tvm.frontends.onnx import loading
 from tessera_tvm.frontends.onnx.feeds import Runner, check_option_names
+from tessera_tvm.ir.imported import Imported
+from tessera_tvm.runtime.model import CompiledModel
 
 __all__ = ["Backend", "BackendRep", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -35,12 +38,19 @@ def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
     return dict(zip(names, values, strict=True))
 
 
+def _build(imported: Imported, **options: Any) -> CompiledModel:
+    return compile(Program(imported), **options)
+
+
 class BackendRep(base.BackendRep):
     """A compiled model."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._outputs = base.namedtupledict("Outputs", runner.outputs)
+
+    def __reduce__(self) -> tuple[type[BackendRep], tuple[Runner]]:
+        return type(self), (self._runner,)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position or name, for a list or a dict of arrays, or for one array."""
@@ -66,7 +76,7 @@ class Backend(base.Backend):
         check_option_names(options)
         own = onnx.ModelProto()  # some feeds compile later, and the caller may edit its model
         own.CopyFrom(loading.load(model))
-        return BackendRep(Runner(own, None, lambda x: compile(Program(x), **options)))
+        return BackendRep(Runner(own, None, partial(_build, **options)))
 
     @classmethod
     def run_node(

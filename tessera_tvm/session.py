@@ -59,7 +59,7 @@ class ExecutionMode(IntEnum):
     ORT_PARALLEL = 1
 
 
-@dataclass
+@dataclass(slots=True)  # so that a misspelt setting is refused, as ONNX Runtime does
 class SessionOptions:
     """The thread count and fixed dimensions take effect. The rest only tunes ONNX Runtime."""
 
@@ -74,6 +74,11 @@ class SessionOptions:
     optimized_model_filepath: str = ""
     log_severity_level: int = -1
     log_verbosity_level: int = 0
+    logid: str = ""
+    profile_file_prefix: str = "onnxruntime_profile_"
+    execution_order: int = 0
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
     _sizes: dict[str, int] = field(default_factory=dict, repr=False)
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
 

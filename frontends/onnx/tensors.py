@@ -17,11 +17,13 @@ from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.weights import Weight
+from tessera_tvm.runtime import filetypes
 from tessera_tvm.runtime.tensors import numpy_dtype
 
 MAX_ELEMENTS = 2**38
 MAX_RANK = 32
 _SMALL = 1 << 14
+_LFS_START = b"version https://git-lfs"
 
 
 def check_size(name: str, sizes: Sequence[int]) -> None:
@@ -30,6 +32,16 @@ def check_size(name: str, sizes: Sequence[int]) -> None:
             f"tensor '{name}' has the impossible shape {tuple(sizes[: MAX_RANK + 1])}",
             hints=f"a tensor may have up to {MAX_RANK} axes and {MAX_ELEMENTS:,} elements",
         )
+
+
+def _check_raw_data(tensor: onnx.TensorProto, length: int) -> None:
+    """`onnx.load` fills a tensor from its external file, even from the start of an LFS pointer."""
+    data = tensor.raw_data
+    if 8 <= len(data) <= filetypes.START_BYTES and _LFS_START.startswith(data[: len(_LFS_START)]):
+        message = f"tensor '{tensor.name}' was read from {filetypes.LFS_POINTER.description}"
+        raise ExportError(message, hints=filetypes.LFS_POINTER.hint)
+    if len(data) != length:
+        raise damaged(tensor, f"holds {len(data)} bytes and needs {length}")
 
 
 class Tensors:
@@ -66,8 +78,7 @@ class Tensors:
             read = self._external.reader(tensor, length)
             return Weight(sizes, stored, lambda: decode(read()))
         if tensor.HasField("raw_data"):
-            if len(tensor.raw_data) != length:
-                raise damaged(tensor, f"holds {len(tensor.raw_data)} bytes and needs {length}")
+            _check_raw_data(tensor, length)
             # Protobuf copies the bytes at each access, so they are fetched only when they are used.
             return Weight(sizes, stored, lambda: decode(np.frombuffer(tensor.raw_data, np.uint8)))
         try:

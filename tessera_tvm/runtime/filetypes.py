@@ -29,6 +29,12 @@ _UNPACK = "unpack it, and give the file inside"
 _ORIGINAL = "give the PyTorch or ONNX model that it was converted from"
 _WEIGHTS_ONLY = "build the model in PyTorch, load these weights into it, and give the module"
 
+LFS_POINTER = FileType(
+    "a Git LFS pointer",
+    _BLANK + rb"version https://(git-lfs|hawser)\.github\.com/spec/",
+    "run `git lfs install && git lfs pull` in its repository to fetch the real file",
+    True,
+)
 NUMPY = FileType("a NumPy array", rb"\x93NUMPY", "give it as an input, and a model as the model")
 ZIP = FileType("a zip archive, such as torch.save writes", rb"PK\x03\x04", _WEIGHTS_ONLY)
 PICKLE = FileType("a Python pickle, such as torch.save wrote", rb"\x80[\x02-\x05]", _WEIGHTS_ONLY)
@@ -36,12 +42,7 @@ PICKLE = FileType("a Python pickle, such as torch.save wrote", rb"\x80[\x02-\x05
 # The first match wins. A safetensors file starts with a length, which can look like any magic.
 _FILE_TYPES = (
     FileType("empty", rb"\Z", "write or download it again", True),
-    FileType(
-        "a Git LFS pointer",
-        _BLANK + rb"version https://(git-lfs|hawser)\.github\.com/spec/",
-        "run `git lfs install && git lfs pull` in its repository to fetch the real file",
-        True,
-    ),
+    LFS_POINTER,
     FileType(
         "a git-annex pointer", rb"(\.\./)*(\.git)?/annex/objects/", "run `git annex get`", True
     ),

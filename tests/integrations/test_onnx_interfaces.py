@@ -88,6 +88,20 @@ def test_a_pickled_session_can_still_compile_for_a_new_feed(sessions):
         assert_same(other.run(None, feed), sessions[1].run(None, feed))
 
 
+def test_a_prepared_model_is_pickled(sessions):
+    other = pickle.loads(pickle.dumps(onnx_backend.prepare(MODEL)))
+    assert_same(list(other.run(FEED)), sessions[1].run(None, FEED))
+
+
+def test_session_options_have_onnx_runtimes_settings_and_no_others():
+    options, theirs = session.SessionOptions(), onnxruntime.SessionOptions()
+    for name, member in vars(onnxruntime.SessionOptions).items():
+        if isinstance(member, property):
+            setattr(options, name, getattr(theirs, name))
+    with pytest.raises(AttributeError):
+        options.intra_op_threads = 1
+
+
 def test_external_data_and_an_input_of_any_rank(tmp_path):
     model = parser.parse_model("""
         <ir_version: 9, opset_import: ["": 18]>

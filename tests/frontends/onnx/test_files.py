@@ -110,6 +110,16 @@ def test_damage_is_named(external, damage, cause):
         tessera.compile(external)
 
 
+@pytest.mark.parametrize("size", [2, 16])
+def test_a_git_lfs_pointer_that_onnx_read_as_weights_is_named(tmp_path, size):
+    model = model_of("y = Add(x, w)", {"x": noise(size)}, w=noise(size))
+    path = tmp_path / "model.onnx"
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    path.with_name("weights").write_text(LFS)
+    with pytest.raises(ExportError, match="'w' was read from a Git LFS pointer"):
+        tessera.compile(onnx.load(path))
+
+
 @pytest.mark.parametrize("way", ["relative", "absolute", "link"])
 def test_external_data_outside_the_folder_is_refused(external, tmp_path, way):
     outside = external.with_name("weights").rename(tmp_path / "weights")
