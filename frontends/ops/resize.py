@@ -44,8 +44,7 @@ class Axis:
 class Method:
     """How to resize, in ONNX's terms.
 
-    PyTorch's modes all set `by_step`. Its "nearest" is asymmetric and its "nearest-exact" is
-    tf_half_pixel_for_nn, both rounding by floor. Its antialiasing excludes what is outside, and
+    PyTorch's linear and cubic modes set `by_step`. Its antialiasing excludes what is outside, and
     has a `cubic` of -0.5.
     """
 
@@ -87,12 +86,13 @@ def cubic_weight(distance: Value, a: float) -> Value:
     """Keys' cubic convolution kernel at a non-negative distance."""
     near = P.add(P.mul(P.mul(P.sub(P.mul(distance, a + 2), a + 3), distance), distance), 1)
     far = P.mul(P.sub(P.mul(P.add(P.mul(P.sub(distance, 5), distance), 8), distance), 4), a)
-    return P.where(P.le(distance, 1), near, P.where(P.lt(distance, 2), far, 0))
+    return P.where(P.le(distance, 1), near, P.where(P.ge(distance, 2), 0, far))
 
 
 def _is_identity(axis: Axis, length: Dim, method: Method) -> bool:
     shifted = method.coordinates == "tf_half_pixel_for_nn" and method.rounding != "floor"
-    if shifted or not all(isinstance(bound, float) for bound in axis.region):
+    reads_neighbours = method.by_step and method.mode == "cubic" and not method.antialias
+    if shifted or reads_neighbours or not all(isinstance(bound, float) for bound in axis.region):
         return False
     unscaled = axis.scale is None or (isinstance(axis.scale, int | float) and axis.scale == 1)
     return unscaled and axis.region == (0.0, 1.0) and same_dim(axis.size, length)
@@ -104,17 +104,31 @@ def _scale(axis: Axis, length: Dim, real: str) -> Value:
     return P.cast(axis.scale, real)
 
 
+def step_of(axis: Axis, length: Dim, real: str) -> Value:
+    """The input pixels to one output pixel, rounded as PyTorch rounds that."""
+    if axis.scale is None:
+        return P.div(P.cast(length, real), axis.size)
+    return P.cast(P.div(1, P.cast(axis.scale, "float64")), real)
+
+
+def stepped_centres(size: Dim, step: Value) -> Value:
+    """`step * (i + 0.5) - 0.5`, rounded only once, as PyTorch's fused multiply-add does.
+
+    Which pixels are read at a tie depends on that. In float64, a product of float32s is exact.
+    """
+    middles = P.add(P.cast(iota(size), "float64"), 0.5)
+    return P.cast(P.sub(P.mul(middles, step), 0.5), dtype(step))
+
+
 def _source_positions(axis: Axis, length: Dim, method: Method, real: str) -> Value:
     """The input coordinate of each output position."""
     index, size = P.cast(iota(axis.size), real), P.cast(axis.size, real)
     scale, gaps = _scale(axis, length, real), P.maximum(P.sub(size, 1), 1)
 
     def unscale(position: Value) -> Value:
-        if not method.by_step:
-            return P.div(position, scale)
-        if axis.scale is None:
-            return P.mul(position, P.div(length, size))
-        return P.mul(position, P.div(1, P.cast(axis.scale, "float64")))
+        if method.by_step:
+            return P.mul(position, step_of(axis, length, real))
+        return P.div(position, scale)
 
     if method.coordinates == "asymmetric":
         return unscale(index)
@@ -127,6 +141,8 @@ def _source_positions(axis: Axis, length: Dim, method: Method, real: str) -> Val
         extent = P.mul(P.sub(end, start), length - 1)
         offset = P.where(P.lt(1, size), P.div(P.mul(index, extent), gaps), P.mul(extent, 0.5))
         return P.add(offset, P.mul(start, length - 1))
+    if method.by_step and not method.antialias:
+        return stepped_centres(axis.size, step_of(axis, length, real))
     centre = unscale(P.add(index, 0.5))
     if method.coordinates == "tf_half_pixel_for_nn":
         return centre
@@ -147,37 +163,68 @@ def _nearest(source: Value, rounding: Rounding) -> Value:
 
 
 def _interpolate(x: Value, axis: Axis, source: Value, method: Method) -> Value:
+    """It reads the pixels that the reference reads, since a NaN spreads even by a weight of 0."""
     length, real = shape(x)[axis.axis], dtype(source)
     radius: Dim = 1 if method.mode == "linear" else 2
-    stretch = P.cast(1, real)
+    stretch, source, is_read = P.cast(1, real), along(source, 0, 2), None
     if method.antialias:  # shrinking widens the filter by the same factor
         stretch = P.minimum(_scale(axis, length, real), 1)
+        support = P.mul(P.maximum(step_of(axis, length, real), 1), radius)
         radius = _as_size(P.cast(R.ceil(P.div(radius, stretch)), "int64"))
-    source = along(source, 0, 2)
-    taps = P.add(R.floor(source), P.sub(P.cast(iota(2 * radius), real), radius - 1))
+    elif method.mode == "linear":
+        return _linear(x, axis, source, method)
+    taps = P.add(_floor(source, method), P.sub(P.cast(iota(2 * radius), real), radius - 1))
     distance = P.mul(R.abs(P.sub(taps, source)), stretch)
     if method.mode == "linear":
         weights = P.maximum(P.sub(1, distance), 0)
     else:
         weights = cubic_weight(distance, method.cubic)
     if method.exclude_outside:
-        weights = P.where(within(taps, 0, length), weights, 0)
+        is_read = within(taps, 0, length)
+        weights = P.where(is_read, weights, 0)
     if method.exclude_outside or method.antialias:
         weights = P.div(weights, R.sum(weights, [1], keepdims=True))
-    return _weighted_sum(x, axis.axis, P.cast(taps, "int64"), weights)
+    if method.antialias:
+        ends = (side(P.add(source, 0.5), support) for side in (P.sub, P.add))
+        window = within(taps, *(R.floor(P.add(end, 0.5)) for end in ends))
+        is_read = window if is_read is None else emit(R.logical_and(is_read, window))
+    return _weighted_sum(x, axis.axis, P.cast(taps, "int64"), weights, is_read)
 
 
-def _weighted_sum(x: Value, axis: int, taps: Value, weights: Value) -> Value:
-    """`taps` and `weights` are (output position, tap). Taps outside read the edge."""
-    count = shape(taps)[1]
+def _floor(source: Value, method: Method) -> Value:
+    """PyTorch takes it in float32, whatever the dtype."""
+    rounded = P.cast(source, "float32") if method.by_step and not method.antialias else source
+    return P.cast(R.floor(rounded), dtype(source))
+
+
+def _linear(x: Value, axis: Axis, source: Value, method: Method) -> Value:
+    length, source = shape(x)[axis.axis], P.maximum(source, 0)
+    low = P.minimum(_floor(source, method), length - 1)
+    share, second = P.clamp(P.sub(source, low), 0, 1), iota(2)
+    if method.by_step:  # an axis that keeps its size is not mixed with its neighbours
+        second = P.where(P.eq(axis.size, length), 0, second)
+    else:  # ONNX Runtime takes half of the last pixel twice
+        share = P.where(P.eq(low, length - 1), 0.5, share)
+    weights = P.where(P.eq(iota(2), 0), P.sub(1, share), share)
+    return _weighted_sum(x, axis.axis, P.add(P.cast(low, "int64"), second), weights)
+
+
+def _weighted_sum(
+    x: Value, axis: int, taps: Value, weights: Value, is_read: Value | None = None
+) -> Value:
+    """The last three are (output position, tap). Taps outside read the edge."""
+
+    def product(index: Value, weight: Value, counts: Value | None = None) -> Value:
+        pixels = emit(R.take(x, index, axis, "clip"))
+        if counts is not None:
+            pixels = P.where(along(counts, axis, rank(pixels)), pixels, 0)
+        return P.mul(pixels, along(weight, axis, rank(pixels)))
+
+    count, tables = shape(taps)[1], [t for t in (taps, weights, is_read) if t is not None]
     if not isinstance(count, int) or count > 4:
-        products = P.mul(R.take(x, taps, axis, "clip"), along(weights, axis, rank(x) + 1))
-        return emit(R.sum(products, [axis + 1]))
-    terms = []
-    for tap in range(count):
-        index, weight = (R.take(t, P.cast(tap, "int64"), 1, "clip") for t in (taps, weights))
-        terms.append(P.mul(R.take(x, index, axis, "clip"), along(weight, axis, rank(x))))
-    return reduce(P.add, terms)
+        return emit(R.sum(product(*tables), [axis + 1]))
+    columns = ([R.take(t, P.cast(tap, "int64"), 1, "clip") for t in tables] for tap in range(count))
+    return reduce(P.add, (product(*column) for column in columns))
 
 
 def _as_size(value: Value) -> Dim:

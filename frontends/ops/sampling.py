@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Literal
 
 from tvm.relax import op as R
@@ -41,8 +41,13 @@ def sample(
 ) -> Value:
     """(batch, channel, *output) from one tensor (batch, *output) of pixel coordinates an axis."""
     batch, channels, *lengths = shape(x)
+    is_volume = len(lengths) == 3  # PyTorch's kernel for those treats NaN in its own way
     taps = [
-        _taps(emit(R.expand_dims(coordinate, [1])), length, mode, padding, align_corners)
+        _taps(
+            emit(R.expand_dims(coordinate, [1])),
+            mode,
+            partial(_bring_inside, length, padding, align_corners, length - 1 if is_volume else 0),
+        )
         for coordinate, length in zip(coordinates, lengths, strict=True)
     ]
     flat = R.reshape(x, [as_expr(numel(shape(x)))])
@@ -56,23 +61,27 @@ def sample(
             inside.append(within(position, 0, length))
             pixel = P.cast(P.where(inside[-1], position, 0), "int64")
             index = P.add(P.mul(index, length), pixel)
-        term = P.where(reduce(R.logical_and, inside), R.take(flat, index, 0, "clip"), 0)
+        is_inside = emit(reduce(R.logical_and, inside))
+        term = P.where(is_inside, R.take(flat, index, 0, "clip"), 0)
         if mode != "nearest":
-            term = P.mul(term, reduce(P.mul, (weight for _, weight in corner)))
+            weight = reduce(P.mul, (weight for _, weight in corner))
+            term = P.mul(term, P.where(is_inside, weight, 0) if is_volume else weight)
         terms.append(term)
     return P.cast(reduce(P.add, terms), dtype(x))
 
 
 def _taps(
-    coordinate: Value, length: Dim, mode: Mode, padding: Padding, align_corners: bool
+    coordinate: Value, mode: Mode, inside: Callable[[Value], Value]
 ) -> list[tuple[Value, Value]]:
     """The whole positions that a coordinate reads along one axis, each with its weight."""
     if mode == "cubic":
-        positions = [P.add(R.floor(coordinate), offset) for offset in (-1, 0, 1, 2)]
-        weights = [cubic_weight(emit(R.abs(P.sub(coordinate, p))), -0.75) for p in positions]
-        positions = [_bring_inside(p, length, padding, align_corners) for p in positions]
-        return list(zip(positions, weights, strict=True))
-    coordinate = _bring_inside(coordinate, length, padding, align_corners)
+        low = emit(R.floor(coordinate))
+        fraction = P.sub(coordinate, low)
+        return [
+            (inside(P.add(low, offset)), cubic_weight(emit(R.abs(P.sub(fraction, offset))), -0.75))
+            for offset in (-1, 0, 1, 2)
+        ]
+    coordinate = inside(coordinate)
     if mode == "nearest":
         return [(emit(R.round(coordinate)), None)]
     low = emit(R.floor(coordinate))
@@ -80,7 +89,9 @@ def _taps(
     return [(low, P.sub(1, fraction)), (P.add(low, 1), fraction)]
 
 
-def _bring_inside(coordinate: Value, length: Dim, padding: Padding, align_corners: bool) -> Value:
+def _bring_inside(
+    length: Dim, padding: Padding, align_corners: bool, for_nan: Dim, coordinate: Value
+) -> Value:
     if padding == "zeros":
         return coordinate
     if padding == "reflection":
@@ -88,4 +99,4 @@ def _bring_inside(coordinate: Value, length: Dim, padding: Padding, align_corner
         period = P.maximum(P.cast(2 * span, dtype(coordinate)), 1)
         phase = P.floor_mod(R.abs(P.add(coordinate, margin)), period)
         coordinate = P.sub(P.minimum(phase, P.sub(period, phase)), margin)
-    return P.clamp(coordinate, 0, length - 1)
+    return P.where(R.isnan(coordinate), for_nan, P.clamp(coordinate, 0, length - 1))

@@ -8,40 +8,38 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch._prims_common import is_contiguous_for_memory_format_or_false
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import linalg, sampling, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.reduction import reduce
-from tessera_tvm.frontends.ops.resize import Axis, Method, resize
+from tessera_tvm.frontends.ops.resize import Axis, Method, resize, step_of, stepped_centres
 from tessera_tvm.frontends.torch.table import Call, aten, converts
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.builder import dtype, shape
-from tessera_tvm.ir.types import Dim, Shape, Value, same_dim
+from tessera_tvm.ir.types import Dim, Value, same_dim
 
-_NEAREST = Method("nearest", "asymmetric", by_step=True)
-_NEAREST_EXACT = Method("nearest", "tf_half_pixel_for_nn", by_step=True)
 _LINEAR = Method("linear", by_step=True)
 _CUBIC = Method("cubic", by_step=True)
 _SMOOTH_LINEAR = replace(_LINEAR, antialias=True, exclude_outside=True)
 _SMOOTH_CUBIC = replace(_CUBIC, antialias=True, exclude_outside=True, cubic=-0.5)
-_SHORTCUT_LIMIT = 128  # of output height plus width
+_SMALL_IMAGE = 128  # output height plus width, up to which PyTorch uses its channels-last kernel
 
 
-def _effective_scale(scale: Any, length: Dim, sizes: Shape, i: int, method: Method) -> Any:
-    """Some of PyTorch's kernels copy or double an axis by its sizes alone, whatever the scale."""
+def _each_scale(scales: Sequence[Any], count: int) -> Sequence[Any]:
+    """`scales` is one list for all the spatial axes, or one argument for each."""
+    if len(scales) == 1 and isinstance(scales[0], list | tuple | None):
+        return scales[0] or [None] * count
+    return scales
+
+
+def _unless_same_size(scale: Any, length: Dim, size: Dim) -> Any:
+    """PyTorch's linear and antialiasing kernels ignore the scale of an axis that keeps its size."""
     if scale is None or (isinstance(scale, int | float) and scale == int(scale)):
         return scale
-    if method.mode == "linear" or method.antialias:
-        factors, applies = [1], P.cast(True, "bool")
-    elif method == _NEAREST and len(sizes) == 2:
-        factors, applies = [1, 2], P.le(sum(sizes), _SHORTCUT_LIMIT)
-    else:
-        return scale
-    for factor in factors:
-        exact = R.logical_and(applies, P.eq(sizes[i], factor * length))
-        scale = P.where(exact, factor, P.cast(scale, "float64"))
-    return scale
+    return P.where(P.eq(size, length), 1, P.cast(scale, "float64"))
 
 
 def _corner_scale(length: Dim, size: Dim) -> Value:
@@ -50,23 +48,23 @@ def _corner_scale(length: Dim, size: Dim) -> Value:
 
 
 def _resized(x: Value, scales: Sequence[Any], method: Method, call: Call) -> Value:
-    """`scales` is one list for all the spatial axes, or one argument for each."""
     lengths, sizes = shape(x)[2:], call.shape[2:]
-    if len(scales) == 1 and isinstance(scales[0], list | tuple | None):
-        scales = scales[0] or [None] * len(sizes)
+    scales = _each_scale(scales, len(sizes))
     if method.coordinates != "align_corners":
-        pairs = enumerate(zip(scales, lengths, strict=True))
-        scales = [_effective_scale(*pair, sizes, i, method) for i, pair in pairs]
+        if method.mode == "linear" or method.antialias:
+            scales = list(map(_unless_same_size, scales, lengths, sizes))
     elif method.antialias:
         scales = list(map(_corner_scale, lengths, sizes))
         method = replace(method, coordinates="half_pixel")
     else:
         scales = [None] * len(sizes)
     axes = [Axis(2 + i, *pair) for i, pair in enumerate(zip(sizes, scales, strict=True))]
-    in_bytes = dtype(x) == "uint8" and method.mode != "nearest"
+    in_bytes = dtype(x) == "uint8"
     if method.mode == "linear" or method.antialias or in_bytes:
         axes = [axis for axis in axes if not same_dim(axis.size, shape(x)[axis.axis])]
     if not in_bytes:
+        if method.mode == "linear" and not method.antialias and len(axes) < len(sizes):
+            x = P.where(R.isinf(x), math.nan, x)  # along such an axis, PyTorch takes x + 0 * x
         return resize(x, axes, method)
     for axis in reversed(axes):
         x = _resize_bytes(x, axis, method)
@@ -88,10 +86,48 @@ def _resize_bytes(x: Value, axis: Axis, method: Method) -> Value:
     return shapes.swap_axes(P.cast(rounded, "uint8"), axis.axis, -1)
 
 
-def _nearest(method: Method, *operators: Any) -> None:
+def _takes_channels_last_kernel(x: Value, call: Call) -> Value:
+    """PyTorch has two kernels for the nearest modes, which break ties differently."""
+    sizes = call.shape[2:]
+    layout = {2: torch.channels_last, 3: torch.channels_last_3d}.get(len(sizes))
+    is_last = layout and is_contiguous_for_memory_format_or_false(
+        call.examples[0], memory_format=layout
+    )
+    by_layout = P.gt(shape(x)[1], 3) if is_last else P.cast(False, "bool")
+    return R.logical_or(by_layout, P.le(sum(sizes), _SMALL_IMAGE)) if len(sizes) == 2 else by_layout
+
+
+def _nearest_positions(axis: Axis, length: Dim, real: str, is_exact: bool, is_last: Value) -> Value:
+    """The arithmetic is PyTorch's, rounding for rounding."""
+    index, step = shapes.iota(axis.size), step_of(axis, length, real)
+    if is_exact:
+        general = P.add(P.maximum(stepped_centres(axis.size, step), 0), 0.5)
+    else:
+        general = P.mul(step, index)
+    own = P.cast(index, "float32")
+    last = P.mul(P.add(own, 0.5) if is_exact else own, step_of(axis, length, "float32"))
+    for factor in () if is_exact else (2, 1):
+        last = P.where(P.eq(axis.size, factor * length), P.div(own, factor), last)
+    return P.cast(R.floor(P.where(is_last, last, general)), "int64")
+
+
+def _nearest(is_exact: bool, *operators: Any) -> None:
     @converts(*operators)
     def convert(x: Value, _sizes: Any, *scales: Any, call: Call) -> Value:
-        return _resized(x, scales, method, call)
+        real = "float64" if dtype(x) == "float64" else "float32"
+        is_last = builder.emit(_takes_channels_last_kernel(x, call))
+        for at, scale in reversed(list(enumerate(_each_scale(scales, len(call.shape) - 2), 2))):
+            axis, length = Axis(at, call.shape[at], scale), shape(x)[at]
+            if isinstance(scale, int | float) and math.log2(scale).is_integer() and scale > 1:
+                positions = P.floor_div(shapes.iota(axis.size), int(scale))  # nothing rounds
+            elif (scale is None or (type(scale) is float and scale == 1)) and same_dim(
+                axis.size, length
+            ):
+                continue
+            else:
+                positions = _nearest_positions(axis, length, real, is_exact, is_last)
+            x = builder.emit(R.take(x, positions, at, "clip"))
+        return x
 
 
 def _interpolating(method: Method, *operators: Any) -> None:
@@ -101,8 +137,8 @@ def _interpolating(method: Method, *operators: Any) -> None:
         return _resized(x, scales, aligned, call)
 
 
-_nearest(_NEAREST, *(getattr(aten, f"upsample_nearest{n}d") for n in (1, 2, 3)))
-_nearest(_NEAREST_EXACT, *(getattr(aten, f"_upsample_nearest_exact{n}d") for n in (1, 2, 3)))
+_nearest(False, *(getattr(aten, f"upsample_nearest{n}d") for n in (1, 2, 3)))
+_nearest(True, *(getattr(aten, f"_upsample_nearest_exact{n}d") for n in (1, 2, 3)))
 _interpolating(_LINEAR, aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
 _interpolating(_CUBIC, aten.upsample_bicubic2d)
 _interpolating(_SMOOTH_LINEAR, aten._upsample_bilinear2d_aa)
