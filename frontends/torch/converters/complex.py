@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -91,60 +91,6 @@ def polar(size: Tensor, angle: Tensor) -> Complex:
     return Complex(size * angle.cos(), size * angle.sin())
 
 
-@on_parts(aten.exp.default)
-def exp(x: Complex) -> Complex:
-    return polar(x.real.exp(), x.imag)
-
-
-@on_parts(aten.log.default)
-def log(x: Complex) -> Complex:
-    return Complex(torch.hypot(x.real, x.imag).log(), torch.atan2(x.imag, x.real))
-
-
-@on_parts(aten.div.Tensor, aten.div.Scalar)
-def divide(a: Any, b: Any) -> Complex:
-    if not isinstance(b, Complex | complex):
-        return parts(a).map(lambda part: part / b)
-    size = abs(b) if isinstance(b, complex) else torch.hypot(b.real, b.imag)
-    turned = bilinear(operator.mul, a, conjugate(parts(b)).map(lambda part: part / size))
-    return turned.map(lambda part: part / size)
-
-
-@on_parts(aten.reciprocal)
-def reciprocal(x: Complex) -> Complex:
-    return divide(1, x)
-
-
-@on_parts(aten.sqrt.default)
-def sqrt(x: Complex) -> Complex:
-    """The larger part is found first, so that nothing cancels."""
-    large = (torch.hypot(x.real, x.imag) / 2 + x.real.abs() / 2).sqrt()
-    small = torch.where(large == 0, 0, x.imag.abs() / (2 * large))
-    is_left = x.real < 0
-    return Complex(
-        torch.where(is_left, small, large), torch.where(is_left, large, small).copysign(x.imag)
-    )
-
-
-@on_parts(aten.pow.Tensor_Scalar)
-def power(x: Any, exponent: Any) -> Complex:
-    x = parts(x)
-    if exponent in range(-8, 9):
-        one = Complex(torch.ones_like(x.real), torch.zeros_like(x.real))
-        factors = [x] * abs(int(exponent.real)) or [one]
-        whole = reduce(partial(bilinear, operator.mul), factors)
-        return reciprocal(whole) if exponent.real < 0 else whole
-    if isinstance(exponent, complex):
-        return exp(bilinear(operator.mul, log(x), exponent))
-    return polar(torch.hypot(x.real, x.imag) ** exponent, torch.atan2(x.imag, x.real) * exponent)
-
-
-@on_parts(aten.sgn.default)
-def direction(x: Complex) -> Complex:
-    size = torch.hypot(x.real, x.imag)
-    return x.map(lambda part: torch.where(size == 0, 0, part / size))
-
-
 @on_parts(aten.eq.Tensor, aten.eq.Scalar)
 def equal(a: Any, b: Any) -> Tensor:
     return (parts(a).real == parts(b).real) & (parts(a).imag == parts(b).imag)
@@ -152,12 +98,6 @@ def equal(a: Any, b: Any) -> Tensor:
 
 on_parts(aten.ne.Tensor, aten.ne.Scalar)(lambda a, b: ~equal(a, b))
 on_parts(aten.isnan.default)(lambda x: x.real.isnan() | x.imag.isnan())
-on_parts(aten.sin.default)(
-    lambda x: Complex(x.real.sin() * x.imag.cosh(), x.real.cos() * x.imag.sinh())
-)
-on_parts(aten.cos.default)(
-    lambda x: Complex(x.real.cos() * x.imag.cosh(), -x.real.sin() * x.imag.sinh())
-)
 
 
 @on_parts(aten.constant_pad_nd)

@@ -119,6 +119,42 @@ def test_resizing():
     check(model, (IMAGE,), **LOOSE)
 
 
+def test_nearest_modes_break_ties_as_pytorch_does():
+    def model(line, image, like):
+        size, modes = like.shape[0], ("nearest", "nearest-exact")
+        pairs = [(line, size), (image, (5, size))]
+        return [F.interpolate(x, sizes, mode=mode) for x, sizes in pairs for mode in modes]
+
+    pairs = [(6, 9), (2, 41), (2, 47), (14, 46), (26, 22), (2, 141), (10, 155), (6, 6), (7, 14)]
+    calls = [(noise(1, 2, n), noise(1, 2, 3, n), noise(size)) for n, size in pairs]
+    free = torch.export.Dim.DYNAMIC
+    check(model, *calls, dynamic_shapes=({2: free}, {3: free}, {0: free}), rtol=0, atol=0)
+
+
+def test_resizing_spreads_nan_as_pytorch_does():
+    def model(x):
+        options = [{"mode": "bilinear"}, {"mode": "bicubic"}]
+        options += [{"mode": "bilinear", "antialias": True}]
+        return [F.interpolate(x, size, **each) for each in options for size in ((7, 27), (3, 4))]
+
+    image = IMAGE.clone()
+    image[0, 0, 1, 1] = image[0, 1, -2, -1] = image[1, 2, 3, 4] = NAN
+    check(model, (image,), **LOOSE)
+
+
+def test_a_grid_may_hold_nan_and_infinity():
+    def model(x, grid):
+        volume, points = x[:, None], torch.cat([grid, grid[..., :1]], -1)[:, None]
+        options = [("bilinear", "border"), ("nearest", "reflection"), ("bilinear", "zeros")]
+        return [
+            *(F.grid_sample(x, grid, *each, False) for each in [*options, ("bicubic", "border")]),
+            *(F.grid_sample(volume, points, *each, False) for each in options[::2]),
+        ]
+
+    values = tensor([NAN, INF, -INF, 0.3, -1.2])
+    check(model, (IMAGE[:1], torch.cartesian_prod(values, values)[None, None]), **LOOSE)
+
+
 def test_no_argument_is_ignored():
     def model(x):
         return [
@@ -160,6 +196,30 @@ def test_complex_values_inside_a_model():
         return power, torch.view_as_real(turned / (x[:, ::2] + 2j)), frames.abs()
 
     check(model, (noise(2, 600),), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_complex_functions_at_overflow_and_special_values(dtype):
+    def model(x, y):
+        results = [x.exp(), x.log(), x.sqrt(), x.sin(), x.cos(), x.sinh(), x.cosh()]
+        results += [y / y.roll(7), y.reciprocal(), y / 0j, y**-0.5]
+        return list(map(torch.view_as_real, results))
+
+    def plane(*sizes):
+        sides = tensor([*sizes, *(-x for x in sizes), NAN], dtype=dtype)
+        return torch.view_as_complex(torch.cartesian_prod(sides, sides))
+
+    limits = torch.finfo(dtype)
+    edge = math.log(limits.max)
+    x = plane(0.0, limits.tiny * 4, 0.5, 2, edge + 0.3, edge * 1.5, limits.max * 0.9, INF)
+    check(model, (x, plane(0.0, 0.3, 2, limits.max**0.6, INF)), rtol=1e-5, atol=limits.tiny)
+
+
+def test_complex_powers_overflow_only_where_their_values_do():
+    def model(x):
+        return torch.view_as_real(x**-8), torch.view_as_real(x.real.to(x.dtype) ** 5)
+
+    check(model, (tensor([1e10 + 0j, 1e10 + 1e10j, 2 + 1j]),))
 
 
 def test_special_functions():

@@ -1,0 +1,146 @@
+"""Division and the elementary functions of complex tensors.
+
+No part overflows unless its true value does, and zeros, infinities and NaNs give what C's
+<complex.h> gives, on which PyTorch is built.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from functools import partial, reduce
+
+import torch
+from torch import Tensor, where
+
+from tessera_tvm.frontends.torch.complex import Complex, on_parts
+from tessera_tvm.frontends.torch.converters.complex import bilinear, parts
+from tessera_tvm.frontends.torch.table import aten
+
+Operand = Complex | Tensor | complex
+
+_LARGE = 20  # beyond which cosh(x) and sinh(x) round to exp(x) / 2, even in float64
+_MOST_FACTORS = 8
+
+_multiply = partial(bilinear, operator.mul)
+
+
+def _times_i(x: Complex) -> Complex:
+    return Complex(-x.imag, x.real)
+
+
+def _over_i(x: Complex) -> Complex:
+    return Complex(x.imag, -x.real)
+
+
+def _times_exp(factor: Tensor, exponent: Tensor, scale: float = 1) -> Tensor:
+    """`factor * exp(exponent) * scale`, which is exactly 0 if `factor` is."""
+    is_large = exponent > math.log(torch.finfo(exponent.dtype).max) - 1
+    first = where(is_large, exponent / 4, exponent).exp()
+    rest = where(is_large, first, 1)
+    return where(factor == 0, factor, factor * (first * scale) * rest * rest * rest)
+
+
+def _times_cosh(factor: Tensor, x: Tensor) -> Tensor:
+    return where(x.abs() < _LARGE, factor * x.cosh(), _times_exp(factor, x.abs(), 0.5))
+
+
+def _times_sinh(factor: Tensor, x: Tensor) -> Tensor:
+    large = _times_exp(where(x < 0, -factor, factor), x.abs(), 0.5)
+    return where(x == 0, x, where(x.abs() < _LARGE, factor * x.sinh(), large))
+
+
+def _cosine(x: Complex) -> Tensor:
+    """The cosine of the imaginary part; 1 if that is NaN but the result is sure to be infinite."""
+    return where(x.real.isinf() & ~x.imag.isfinite(), 1, x.imag.cos())
+
+
+@on_parts(aten.exp.default)
+def exp(x: Complex) -> Complex:
+    sine = where((x.real == -math.inf) & ~x.imag.isfinite(), 0, x.imag.sin())
+    return Complex(_times_exp(_cosine(x), x.real), _times_exp(sine, x.real))
+
+
+@on_parts(aten.cosh.default)
+def cosh(x: Complex) -> Complex:
+    return Complex(_times_cosh(_cosine(x), x.real), _times_sinh(x.imag.sin(), x.real))
+
+
+@on_parts(aten.sinh.default)
+def sinh(x: Complex) -> Complex:
+    real = _times_sinh(_cosine(x), where(x.imag.isfinite(), x.real, x.real.abs()))
+    return Complex(real, _times_cosh(x.imag.sin(), x.real))
+
+
+on_parts(aten.cos.default)(lambda x: cosh(_times_i(x)))
+on_parts(aten.sin.default)(lambda x: _times_i(sinh(_over_i(x))))
+
+
+@on_parts(aten.log.default)
+def log(x: Complex) -> Complex:
+    sizes = x.real.abs(), x.imag.abs()
+    large, small = torch.maximum(*sizes), torch.minimum(*sizes)
+    ratio = where(small == 0, 0, small / large)
+    real = where(x.real.isinf() | x.imag.isinf(), math.inf, large.log() + (ratio**2).log1p() / 2)
+    return Complex(real, torch.atan2(x.imag, x.real))
+
+
+@on_parts(aten.div.Tensor, aten.div.Scalar)
+def divide(a: Operand, b: Operand) -> Complex:
+    """Smith's method, which divides by the larger part of `b` and squares nothing."""
+    top = parts(a)
+    if not isinstance(b, Complex | complex):
+        return top.map(lambda part: part / b)
+    if isinstance(b, complex):
+        b = parts(b).map(partial(top.real.new_full, (), dtype=torch.result_type(top.real, 1.0)))
+    is_flat = b.real.abs() >= b.imag.abs()
+    large, small = where(is_flat, b.real, b.imag), where(is_flat, b.imag, b.real)
+    ratio = small / large
+    real = where(is_flat, top.real + top.imag * ratio, top.real * ratio + top.imag)
+    imag = where(is_flat, top.imag - top.real * ratio, top.imag * ratio - top.real)
+    is_zero = is_flat & (large == 0)
+    size = where(is_zero, 0, large + small * ratio)
+    return Complex(where(is_zero, top.real, real) / size, where(is_zero, top.imag, imag) / size)
+
+
+@on_parts(aten.reciprocal)
+def reciprocal(x: Complex) -> Complex:
+    return divide(1, x)
+
+
+@on_parts(aten.sqrt.default)
+def sqrt(x: Complex) -> Complex:
+    """The larger part is found first, so that nothing cancels."""
+    size = torch.maximum(x.real.abs(), x.imag.abs())
+    root = where(size < 1, 2.0**32, torch.full_like(size, 0.5))  # of a scale that keeps it normal
+    real, imag = x.real * root**2, x.imag * root**2
+    large = ((torch.hypot(real, imag) + real.abs()) / 2).sqrt() / root
+    small = where(large == 0, 0, x.imag.abs() / (2 * large))
+    large, small = (where(x.imag.isinf(), math.inf, part) for part in (large, small))
+    is_left = x.real < 0
+    return Complex(where(is_left, small, large), where(is_left, large, small).copysign(x.imag))
+
+
+@on_parts(aten.pow.Tensor_Scalar)
+def power(base: Complex | Tensor, exponent: complex) -> Complex:
+    x = parts(base)
+    if exponent == 0:
+        return Complex(1, 0)
+    if exponent in (0.5, -0.5):
+        return sqrt(x) if exponent == 0.5 else reciprocal(sqrt(x))
+    general = exp(_multiply(log(x), complex(exponent)))
+    if exponent not in range(-_MOST_FACTORS, _MOST_FACTORS + 1):
+        return general
+    whole = reduce(_multiply, [x] * abs(int(exponent.real)))
+    product = reciprocal(whole) if exponent.real < 0 else whole
+    if exponent in range(-2, 4):  # which PyTorch multiplies out too
+        return product
+    size = whole.real.abs() + whole.imag.abs()
+    fits = size.isfinite() & (size >= torch.finfo(size.dtype).tiny)
+    return Complex(where(fits, product.real, general.real), where(fits, product.imag, general.imag))
+
+
+@on_parts(aten.sgn.default)
+def direction(x: Complex) -> Complex:
+    size = torch.hypot(x.real, x.imag)
+    return x.map(lambda part: where(size == 0, 0, part / size))
