@@ -153,5 +153,6 @@ def average_pool(
     slides = windows.windows(
         shape(real)[2:], kernel_shape, strides, None, pads, auto_pad, ceil_mode
     )
+    windows.require_pixels(real)
     y = pooling.average_pool(real, slides, bool(count_include_pad))
     return _like(x, restored(y, channels_last), scale, zero)

@@ -61,7 +61,7 @@ def windows(
         ceil = bool(ceil_mode) and not mode.startswith("SAME")
         window = Window(kernel[i], stride, dilations[i], sides[0], sides[1], ceil)
         padded = length + window.before + window.overhang(length)
-        sizes.require_at_most(reach - stride, padded, "the input is smaller than the kernel")
+        sizes.require_at_most(reach, padded, "the padded input is smaller than the kernel")
         result.append(window)
     return result
 
@@ -138,7 +138,7 @@ def conv_transpose(
             crop = before, simplified(full - output_shape[i - count] - before)
         elif mode.startswith("SAME"):
             crop = _halves(sizes.at_least(0, full - length * strides[i]), mode == "SAME_UPPER")
-        sizes.require_at_most(sum(crop), full, "the padding removes more than the whole result")
+        sizes.require_at_most(sum(crop) + 1, full, "the padding removes the whole result")
         crops.append(crop)
     return convolution.transposed_convolution(
         x,
@@ -150,6 +150,11 @@ def conv_transpose(
         output_padding=extra,
         groups=group,
     )
+
+
+def require_pixels(x: Value) -> None:
+    for length in shape(x)[2:]:
+        sizes.require_at_most(1, length, "an axis to pool over is empty")
 
 
 @converts("MaxPool", "AveragePool", "LpPool")
@@ -168,6 +173,7 @@ def pool(
     node: Node,
 ) -> tuple[Value, ...]:
     slides = windows(shape(x)[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    require_pixels(x)
     if node.operator == "AveragePool":
         if count_include_pad and any(map(_dilated_overhang, slides, shape(x)[2:])):
             raise Unsupported("with dilations, ceil_mode and count_include_pad together")
@@ -201,10 +207,12 @@ def _lp(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(x: Value, *, node: Node) -> Value:
+    require_pixels(x)
     kind = "max" if node.operator == "GlobalMaxPool" else "mean"
     return reduction.reduce(kind, x, range(2, rank(x)), True)
 
 
 @converts("GlobalLpPool")
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    require_pixels(x)
     return _lp(x, p, lambda powers: reduction.reduce("sum", powers, range(2, rank(x)), True))

@@ -285,3 +285,35 @@ def test_random_operators_follow_their_distributions_and_change_with_each_call()
     np.testing.assert_allclose([x.mean() for x in first], [3, 1, 0.25, 0.9, 0.25], rtol=0.08)
     np.testing.assert_allclose([x.std() for x in first], [3**-0.5, 3, 0.433, 0.3, 0.25], rtol=0.05)
     assert not any(map(np.array_equal, first, second))
+
+
+@pytest.mark.parametrize(
+    ("node", "least"),
+    [
+        ("Conv<strides=[2]>(x, w)", 3),
+        ("ConvTranspose<pads=[2,2]>(x, w)", 3),
+        ("MaxPool<kernel_shape=[3], strides=[2], ceil_mode=1>(x)", 2),
+        ("AveragePool<kernel_shape=[3], pads=[2,2]>(x)", 1),
+        ("GlobalMaxPool(x)", 1),
+    ],
+)
+def test_an_input_too_small_for_one_window_is_refused(node, least):
+    weight, small = noise(1, 1, 3), noise(1, 1, least - 1)
+    compiled = check(f"y = {node}", {"x": noise(1, 1, least)}, {"x": noise(1, 1, 8)}, w=weight)
+    with pytest.raises(tessera.errors.RuntimeError, match="E_SHAPE_MISMATCH"):
+        compiled(small)
+    with pytest.raises(tessera.errors.ModelImportError, match="E_SHAPE_MISMATCH"):
+        tessera.compile(model_of(f"y = {node}", {"x": small}, w=weight))
+
+
+def test_resizing_spreads_nan_as_onnx_runtime_does():
+    x = noise(1, 2, 4, 5)
+    x[0, 0, 1, 1] = x[0, 1, 2, 3] = np.nan
+    check(
+        """linear = Resize<mode="linear">(x, "", "", sizes)
+        corners = Resize<mode="linear", coordinate_transformation_mode="align_corners">(
+            x, "", "", sizes)
+        cubic = Resize<mode="cubic">(x, "", "", sizes)""",
+        {"x": x},
+        sizes=i64([1, 2, 12, 9]),
+    )
