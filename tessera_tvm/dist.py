@@ -16,7 +16,7 @@ from tessera_tvm.lang import evaluation
 from tessera_tvm.lang.places import here, wrong_option
 from tessera_tvm.lang.sharding.creation import from_local, local, shard, tensor, tensor_like
 from tessera_tvm.lang.sharding.layouts import ShardSpec
-from tessera_tvm.lang.sharding.mesh import Mesh, required
+from tessera_tvm.lang.sharding.mesh import Mesh, current, required
 from tessera_tvm.lang.sharding.pipeline import pipeline
 from tessera_tvm.lang.sharding.reports import inspect
 from tessera_tvm.modes import NUMERICS, Choice
@@ -75,7 +75,7 @@ def world_size() -> int:
 
 def barrier(axis: Any = None, *, mesh: Mesh | None = None) -> None:
     """Wait for every rank, or for those along an axis of the mesh."""
-    is_all = axis is None or (world_size() == 1 and mesh is None)
+    is_all = mesh is None and (axis is None or (world_size() == 1 and current() is None))
     with _at_callers_line():
         ranks = tuple(range(world_size())) if is_all else required(mesh)._peers(axis)
         evaluation.evaluate((), with_exchanges=True)

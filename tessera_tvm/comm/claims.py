@@ -16,8 +16,6 @@ from tessera_tvm.errors import DistributedError
 from tessera_tvm.runtime.signature import Share
 from tessera_tvm.runtime.tensors import is_torch, to_numpy
 
-_SAMPLES = 1021  # a prime, so that they do not all fall in one column
-
 
 class Claim(NamedTuple):
     """What the ranks that run a sharded program must have in common, beyond its collectives."""
@@ -59,15 +57,9 @@ def mishaps() -> tuple[list[int], str]:
     return [x.digest for x in found], found[-1].latest if found else ""
 
 
-def sampled(array: Any) -> int:
-    """A digest of a sample, which is enough to notice another seed or another batch."""
-    size = array.numel() if is_torch(array) else array.size
-    places = (
-        np.linspace(0, size - 1, min(size, _SAMPLES), dtype=np.int64) if size > 1 else slice(None)
-    )
-    return zlib.crc32(
-        (to_numpy(array.flatten()[places]) if is_torch(array) else array.flat[places]).tobytes()
-    )
+def checksum(array: Any) -> int:
+    """A digest of every value of an array or a tensor."""
+    return zlib.crc32(np.ascontiguousarray(to_numpy(array)).reshape(-1).view(np.uint8).data)
 
 
 def combined(digests: Iterable[int]) -> int:
@@ -103,5 +95,5 @@ def of_model(share: Share | None, values: Sequence[Any]) -> Claim:
         return Claim()
     check_rank(share.rank, share.world)
     common = (values[n] for n in share.common)
-    digests = (sampled(x) for x in common if is_torch(x) or isinstance(x, np.ndarray | np.generic))
+    digests = (checksum(x) for x in common if is_torch(x) or isinstance(x, np.ndarray | np.generic))
     return Claim(values=combined([share.digest, *digests]))

@@ -185,6 +185,26 @@ def perform(description: bytes, numbers: Sequence[int]) -> None:
     _meet(_described(description), numbers)
 
 
+def require_equal_copies(what: str, part: int, digest: int, where: str) -> None:
+    """Among all ranks. Those that name the same `part` of a tensor must have the same digest."""
+    me = launch()
+    call = Call("comparison", tuple(range(me.size)), me.rank, me.size, tag=what, where=where)
+    with WORLD.lock:
+        _meet(call, (0, 0, 0, 0))
+        answers = _from_each(call, bytes((ctypes.c_int64 * 2)(part, digest)))
+    parts: dict[bytes, dict[bytes, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank, answer in enumerate(answers):
+        parts[answer[:8]][answer[8:]].append(rank)
+    for copies in (x for x in parts.values() if len(x) > 1):
+        raise DistributedError(
+            f"rank {me.rank}: {what} differs between {' and '.join(map(named, copies.values()))},"
+            " which should hold copies of the same values",
+            code="E_DESYNC",
+            where=where,
+            hints="give them the same values, or shard the tensor along that axis of the mesh",
+        )
+
+
 def barrier(ranks: tuple[int, ...], where: str) -> None:
     me = launch()
     _meet(Call("barrier", ranks, me.rank, me.size, where=where), (0, 0, 0, 0))

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from tessera_tvm.lang import dtypes, evaluation, primitives
+from tessera_tvm.lang import dtypes, evaluation, primitives, retention
+from tessera_tvm.lang.dependencies import is_differentiable
 from tessera_tvm.lang.nodes import SERIALS, Node, history
 from tessera_tvm.lang.operands import as_tensor, dtype_of
 from tessera_tvm.lang.operators import typed
@@ -33,13 +34,6 @@ def _between(outputs: Sequence[Node], wrt: set[Node], stops: Callable[[Node], bo
     """The steps on a way from `wrt` to the outputs."""
     oldest, varied, steps = min(x.serial for x in wrt), set(wrt), []
     for node in history(outputs, lambda x: x.serial <= oldest or x.is_update or stops(x)):
-        if node.forgotten and not (stops(node) or varied.isdisjoint(x() for x in node.forgotten)):
-            raise mistake(
-                f"the gradient needs the history of a {node.spec} from {node.place.location()},"
-                " which was too long to keep, or was left on another device or in another layout",
-                "put the whole computation in a @graph.training_step, or use op.stop_gradient",
-                "E_GRAPH_INVALID",
-            )
         if not (varied.isdisjoint(node.inputs) or node.is_update or stops(node)):
             varied.add(node)
             steps.append(node)
@@ -61,6 +55,7 @@ def pull_back(
     """A vector-Jacobian product; None if no output depends on any of `starts`."""
     ends = _nodes(outputs)
     copies = _nodes([apply(primitives.identity, x) for x in outputs])  # so there is a step
+    retention.require_history(copies, set(starts), stops)
     steps = _between(copies, set(starts), stops)
     if not steps:
         return None
@@ -97,6 +92,31 @@ def _check_loss(loss: Any) -> None:
         raise dtypes.wrong_dtype(f"a loss is a float, not {loss.dtype}", "use op.abs or .astype")
 
 
+def _check_current(loss: Tensor, wrt: Sequence[Tensor]) -> None:
+    """A gradient is with respect to a tensor's present value, so the loss must use no other."""
+    if not (overwritten := {x for x in wrt if x._overwritten >= 0}):
+        return
+    for x in (x for x in overwritten if x._overwritten > loss._node.serial):
+        raise mistake(
+            f"a {x._node.spec} of wrt was overwritten after the loss was computed",
+            "take every gradient before the first update",
+            "E_GRAPH_INVALID",
+        )
+    oldest, present = min(x._first_serial for x in overwritten), set(_nodes(wrt))
+
+    def stops(node: Node) -> bool:
+        is_carried = node.is_assigned or node.is_gradient or node in present
+        return is_carried or node.serial <= oldest or not is_differentiable(node)
+
+    for node in history([loss._node], stops):
+        if node.handle() in overwritten and node not in present:
+            raise mistake(
+                f"a {node.spec} of wrt was overwritten after a part of the loss was computed",
+                "take the gradient before the update, or use op.stop_gradient on the older part",
+                "E_GRAPH_INVALID",
+            )
+
+
 def _mark_gradient(node: Node, of: Tensor) -> None:
     """That of a function of coordinates is one too. Any other may update a parameter."""
     if not of._node.from_coordinate:
@@ -108,12 +128,7 @@ def gradients(
     loss: Any, wrt: list[Tensor], scale: float | None = None, keep_history: bool = False
 ) -> list[Tensor]:
     _check_loss(loss)
-    for x in (x for x in wrt if x._overwritten > loss._node.serial):
-        raise mistake(
-            f"a {x._node.spec} of wrt was overwritten after the loss was computed",
-            "take every gradient before the first update",
-            "E_GRAPH_INVALID",
-        )
+    _check_current(loss, wrt)
     if not keep_history:
         evaluation.start_afresh([x._node for x in wrt if not x.is_symbolic])
     seed = filled(loss._node, 1) if scale is None else filled(loss._node, 1) * scale
@@ -121,11 +136,12 @@ def gradients(
     if found is None:
         raise mistake(
             "the loss does not depend on any tensor of wrt",
-            "compute it after the last update; to differentiate through updates, use keep_history",
+            "compute it from those tensors, after their last update",
             "E_GRAPH_INVALID",
         )
     for tensor, gradient in zip(wrt, found, strict=True):
         _mark_gradient(gradient._node, tensor)
+        gradient._node.keeps_history = keep_history
     # With the loss, or a running total of losses would have to compute each one again.
     evaluation.settle(_nodes([loss, *found]), at_once=True)
     return found
@@ -134,8 +150,8 @@ def gradients(
 def backward(loss: Tensor, wrt: Any, *, keep_history: bool = False) -> Any:
     """The gradient of a loss with respect to each tensor of `wrt`, nested as `wrt` is.
 
-    A tensor of `wrt` that came from an earlier gradient is taken to be an updated parameter, and
-    loses its history. `keep_history` keeps that, to differentiate through several updates.
+    A tensor of `wrt` that came from an earlier gradient keeps its history through a few small inner
+    steps. `keep_history` keeps it through any number, of any size.
     """
     tensors, nesting = varied_tensors(wrt)
     return nesting.unflatten(gradients(loss, tensors, keep_history=keep_history))
@@ -227,12 +243,13 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         ends = [x._node for x in made]
         behind = history(ends, lambda x: x.serial < start)
         steps = [x for x in behind if x.serial > start and is_step(x)]
-        if any(x.coordinate for x in steps):  # which derivatives must be able to find
+        if any(x.coordinate or x.is_update for x in steps):  # which derivatives must find
             return nesting.unflatten(results)
         tape, inputs = record(steps, ends, given)
         if call := SCOPE.get().call:  # the checkpoint stands for those that it holds
             call.effects[:] = (x for x in call.effects if x._node not in set(steps))
         outputs = results_of(_checkpoint_op(tape, len(given)), tuple(inputs))
+        retention.enclosed(_nodes(outputs), ends, steps)
         evaluation.settle(_nodes(outputs))
         replaced = dict(zip(map(id, made), outputs, strict=True))
         return nesting.unflatten([replaced.get(id(x), x) for x in results])

@@ -43,11 +43,13 @@ def divided(rule: Rule) -> Callable[[Definition], Definition]:
 
 
 def _labels(spec: Spec, names: Iterable[Hashable]) -> Labels:
+    return tuple(None if x is None else Along(x) for _, x in zip(spec.shape, names, strict=True))
+
+
+def _divisible(specs: Sequence[Spec], every: Sequence[Labels]) -> tuple[Labels, ...]:
     """An axis of one element is broadcast, and a symbolic one is never divided."""
-    pairs = zip(spec.shape, names, strict=True)
-    return tuple(
-        Along(x) if x is not None and type(n) is int and n != 1 else None for n, x in pairs
-    )
+    pairs = (zip(x.shape, labels, strict=True) for x, labels in zip(specs, every, strict=True))
+    return tuple(tuple(x if type(n) is int and n != 1 else None for n, x in each) for each in pairs)
 
 
 def _named(op: Op, *names: Iterable[Hashable], **traits: Any) -> Axes:
@@ -208,6 +210,8 @@ def of(op: Op) -> Axes:
         seeds = tuple(axes.results[n] for n in given)
         return Axes(operands + seeds, tuple(operands[n] for n in wanted))
     if op.definition.axes and not any(0 in x.shape for x in (*op.operands, *op.results)):
-        return op.definition.axes(op)
+        axes = op.definition.axes(op)
+        operands = _divisible(op.operands, axes.operands)
+        return axes._replace(operands=operands, results=_divisible(op.results, axes.results))
     whole = [tuple((None,) * len(x.shape) for x in side) for side in (op.operands, op.results)]
     return Axes(whole[0], whole[1])

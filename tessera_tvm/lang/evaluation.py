@@ -1,24 +1,20 @@
-"""Decides what to compute together, and when history can go."""
+"""Decides what to compute together, and when."""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
-from tessera_tvm.lang import programs
-from tessera_tvm.lang.nodes import CPU, MOST_HISTORY_BYTES, Node, history
+from tessera_tvm.lang import programs, retention
+from tessera_tvm.lang.nodes import CPU, Node, history
 from tessera_tvm.lang.places import SCOPE, mistake
 from tessera_tvm.lang.sharding import running
 from tessera_tvm.lang.tape import is_step, record
 from tessera_tvm.modes import NUMERICS
 from tessera_tvm.runtime import recording
 from tessera_tvm.runtime.tensors import is_torch
-
-_NODE_BYTES = 1 << 10
-_FREE_VALUES = 4  # the largest of a history, which are the batch and not a sign of a loop
 
 
 def _is_known(node: Node) -> bool:
@@ -51,12 +47,16 @@ def evaluate(roots: Iterable[Node], with_exchanges: bool = False) -> None:
     for stream in {stream for node in wanted for stream in node.streams}:
         stream.synchronize_awaited()
     places = dict.fromkeys((node.device or CPU, node.mesh) for node in wanted)
+    computed: list[Node] = []
     for place in sorted(places, key=lambda place: place[1] is not None):
         if own := [x for x in wanted if (x.device or CPU, x.mesh) == place and not _is_known(x)]:
-            _evaluate_together(own, *place)
+            computed += _evaluate_together(own, *place)
+    if assigned := [node for node in computed if node.is_assigned and _is_known(node)]:
+        retention.after_assignments(assigned)
 
 
-def _evaluate_together(wanted: list[Node], device: Any, mesh: Any) -> None:
+def _evaluate_together(wanted: list[Node], device: Any, mesh: Any) -> list[Node]:
+    """Returns the nodes that it gave values."""
     nodes = [node for node in history(wanted, _is_known) if not _is_known(node)]
     # A plain tensor that is about to be sharded may be too large to keep whole.
     held = [
@@ -78,8 +78,7 @@ def _evaluate_together(wanted: list[Node], device: Any, mesh: Any) -> None:
     for node in nodes + others:
         if not node.is_held or _is_known(node):
             node.needs, node.is_urgent = (), False
-    if updates := [node for node in outputs if node.is_update]:
-        _end_history(updates)
+    return outputs
 
 
 def _since_gradients(node: Node) -> list[Node]:
@@ -88,9 +87,9 @@ def _since_gradients(node: Node) -> list[Node]:
 
 
 def start_afresh(varied: Collection[Node]) -> None:
-    """End the history of new parameters, and of the optimizer's state behind them.
+    """Compute those that a gradient has updated, so that a loop's steps are separate programs.
 
-    What was computed from another of `varied` is no parameter, and keeps its history.
+    What was computed from another of `varied` is an activation, and is left as it is.
     """
     behind = {node: _since_gradients(node) for node in varied if node.from_gradient}
     updated = [
@@ -100,30 +99,8 @@ def start_afresh(varied: Collection[Node]) -> None:
         and any(x.from_gradient and (x.is_gradient or not x.inputs) for x in (*earlier, node))
     ]
     evaluate(updated)
-    _end_history(updated)
-    for node in updated:  # in case it was a parameter's result after all
-        node.forgotten = [weakref.ref(x) for x in behind[node] if x.is_held and x.from_gradient]
-
-
-def _end_history(updated: Collection[Node]) -> None:
-    behind = history(updated, lambda node: not (node.from_gradient or node.is_update))
-    for node in behind:
-        if node.from_gradient and _is_known(node):
-            node.release()
-    for node in (node for node in updated if _is_known(node)):
-        node.release()
-        node.from_gradient = False
-
-
-def forget(node: Node, behind: Iterable[Node]) -> None:
-    """Let history go, so that a gradient which would need it is refused."""
-    earlier = (y for x in behind for y in (x, *(reference() for reference in x.forgotten)))
-    node.forgotten = [weakref.ref(x) for x in {x for x in earlier if x and x.is_held}]
-    node.release()
-
-
-def _weight(node: Node) -> int:
-    return _NODE_BYTES + (0 if node.data is None or node.is_held else node.data.nbytes)
+    if updated := [node for node in updated if node.from_gradient]:
+        retention.after_steps(updated)
 
 
 def settle(nodes: Collection[Node], at_once: bool = False) -> None:
@@ -135,7 +112,4 @@ def settle(nodes: Collection[Node], at_once: bool = False) -> None:
     at_once = at_once or any(x.is_urgent for x in nodes)
     evaluate(nodes if at_once or any(x.is_prompt for x in recording.ACTIVE) else deep)
     for node in deep:
-        node.depth, node.bulk, behind = 0, frozenset(), history([node], lambda _: False)
-        weights = sorted(map(_weight, behind))[:-_FREE_VALUES]
-        if sum(weights) > MOST_HISTORY_BYTES and _is_known(node):
-            forget(node, behind)
+        retention.forget_if_heavy(node)

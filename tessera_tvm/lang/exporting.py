@@ -25,7 +25,7 @@ from tessera_tvm.lang.sharding import placing, running
 from tessera_tvm.lang.sharding.creation import kept_part
 from tessera_tvm.lang.sharding.layouts import whole
 from tessera_tvm.lang.sharding.planning import Plan
-from tessera_tvm.lang.sharding.values import digest_of
+from tessera_tvm.lang.sharding.values import Sharded, digest_of
 from tessera_tvm.lang.tape import Tape, as_op, flattened, is_step, record
 from tessera_tvm.lang.tensors import Tensor
 from tessera_tvm.runtime.signature import Parameter, Share, Tree
@@ -111,6 +111,9 @@ def export(
     stored, weights = [] if running.is_planning() else state, every[len(inputs) :]
     evaluation.evaluate([*stored, *weights])
     values = {node: node.value() for node in (*state, *weights)}
+    for value in () if running.is_planning() else values.values():
+        if isinstance(value, Sharded):
+            value.compare_copies()
     tape, plan = _localized(tape, every, values, {inputs[n]: output for output, n in updates})
     first = {inputs.index(x): to_numpy(running.plain(values[x])) for x in stored}
     captured = [to_numpy(running.plain(values[x])) for x in weights]
@@ -127,7 +130,8 @@ def _share(
         return None
     known = (x for n, x in enumerate(nodes) if x in values and (x.mesh or n in plan.common))
     digest = combined(digest_of(values[x]) for x in known)
-    return Share(me.rank, me.size, digest, tuple(n for n in plan.common if n < inputs))
+    copies = (n for n, x in enumerate(nodes) if x.sharding and not x.sharding.used)
+    return Share(me.rank, me.size, digest, tuple(n for n in (*plan.common, *copies) if n < inputs))
 
 
 def _localized(

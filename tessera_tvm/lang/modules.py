@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.comm.claims import Mishaps
-from tessera_tvm.lang import evaluation
+from tessera_tvm.lang import evaluation, retention
 from tessera_tvm.lang.nodes import CPU, SERIALS, Cell, Node
 from tessera_tvm.lang.operands import as_tensor
 from tessera_tvm.lang.parameters import parameters_in
@@ -151,9 +151,9 @@ class Module:
         except BaseException:
             call.undo_assignments()
             raise
-        for node in nodes if self._is_step else ():
-            if node.serial > call.start and node.value() is not None:
-                node.release()
+        if self._is_step:
+            own = (x for x in nodes if x.serial > call.start and x.value() is not None)
+            retention.forget(dict.fromkeys(own), retention.STEP)
         call.assigned.clear()
         return result
 

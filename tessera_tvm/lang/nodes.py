@@ -7,17 +7,22 @@ only tensors and the nodes that are yet to be computed keep alive.
 from __future__ import annotations
 
 import itertools
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tessera_tvm.errors import LaunchError
 from tessera_tvm.lang.operators import Op, Spec
 from tessera_tvm.lang.places import SCOPE, here
 from tessera_tvm.modes import NUMERICS
 
+if TYPE_CHECKING:
+    from tessera_tvm.lang.dependencies import Cut, Summary
+
 SERIALS = itertools.count()
+_SERIAL = operator.attrgetter("serial")
 MOST_HISTORY_BYTES = 16 << 20
 _MOST_DEPTH, _LARGE_BYTES = 256, 64 << 10
 
@@ -55,7 +60,7 @@ class Node:
     index: int | None = None
     items: Sequence[Callable[[], Node | None]] = ()  # of an operator with several results
     name = "input"
-    data: Any = None  # if it has no history
+    data: Any = None  # if it has no history, or was assigned
     cell: Callable[[], Cell | None] = staticmethod(_nothing)
     handle: Callable[[], Any] = staticmethod(_nothing)
     device: Device | None = None  # None goes with any
@@ -66,11 +71,14 @@ class Node:
     depth = 0
     bulk: frozenset[tuple[int, int]] = frozenset()
     is_unbound = False  # it depends on a stand-in
-    is_update = False  # gradients stop here
+    is_assigned = False
+    is_update = False  # an assignment to a parameter, which no gradient passes
     is_gradient = from_gradient = False  # of a loss
+    keeps_history = False  # a gradient that updates do not take for a constant
     coordinate = ""  # the axis that it gives positions along
     from_coordinate = False
-    forgotten: Sequence[Callable[[], Node | None]] = ()  # what its lost history depended on
+    cut: Cut | None = None
+    summary: Summary | None = None
     streams: frozenset[Any] = frozenset()
     mesh: Any = None  # if it is distributed
     sharding: Any = None  # of a stand-in for such a tensor
@@ -91,6 +99,15 @@ class Node:
         """Whether the user still has a tensor for it."""
         tensor = self.handle()
         return tensor is not None and tensor._node is self
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.is_held and self.handle()._is_parameter
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it is a parameter, or a gradient was taken with respect to its tensor."""
+        return self.is_parameter or (self.is_held and self.handle()._is_trained)
 
     def follow(self, inputs: tuple[Node, ...]) -> None:
         self.inputs, self.needs = inputs, tuple([x.cell() for x in inputs])
@@ -141,6 +158,7 @@ class Node:
         self.data, self.op, self.index, self.depth = self.value(), None, None, 0
         self.bulk = frozenset() if self.inputs else self.bulk
         self.inputs = self.needs = ()
+        self.summary = None
         self.numerics = NUMERICS.values[0]
 
 
@@ -192,4 +210,4 @@ def history(roots: Iterable[Node], stops: Callable[[Node], bool]) -> list[Node]:
                 if earlier not in seen:
                     seen.add(earlier)
                     waiting.append(earlier)
-    return sorted(seen, key=lambda node: node.serial)
+    return sorted(seen, key=_SERIAL)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tessera_tvm.errors import TesseraError
-from tessera_tvm.lang import dtypes, evaluation
+from tessera_tvm.lang import dtypes, evaluation, primitives
 from tessera_tvm.lang.dims import Dim
 from tessera_tvm.lang.dtypes import BOOL, COMPLEX, FLOAT, INTEGER, KINDS, NAMES, wrong_dtype
 from tessera_tvm.lang.operators import defined, torch_dtype
@@ -51,12 +51,26 @@ def operator(function: Function) -> Function:
     return public  # type: ignore[return-value]
 
 
+def holds_tensors(items: Sequence[object]) -> bool:
+    kinds = set(map(type, items))
+    nested = (x for x in items if isinstance(x, list | tuple)) if kinds & {list, tuple} else ()
+    return Tensor in kinds or any(map(holds_tensors, nested))
+
+
+def _stacked(items: Sequence[object]) -> Tensor:
+    """NumPy would read the tensors' values, and lose their history."""
+    parts, dtype = alike("stack", items)
+    return cast(apply(primitives.stack, *parts, axis=0), dtype)
+
+
 def as_tensor(given: Any) -> Tensor:
     """An array is copied, and keeps its dtype. Python's floats become fp32."""
     if type(given) is Tensor:
         return given
     if isinstance(given, Dim):
         return number(given, "int64")
+    if isinstance(given, list | tuple) and holds_tensors(given):
+        return _stacked(given)
     array = to_numpy(given)
     dtype = dtypes.named(array.dtype)
     if not hasattr(given, "dtype"):
@@ -73,9 +87,11 @@ def _size(size: Any, dtype: str) -> Any:
 def _constant(given: Any, dtype: str, _spelling: str) -> Tensor:
     try:
         with np.errstate(over="ignore"):
-            return value(np.array(given, numpy_dtype(dtype)), dtype, None)
+            made = value(np.array(given, numpy_dtype(dtype)), dtype, None)
     except OverflowError:
         raise wrong_dtype(f"{NAMES[dtype]} cannot hold {given}", "widen it with .astype") from None
+    del made._node.handle  # the cache holds it, and the user does not
+    return made
 
 
 def number(given: Any, dtype: str) -> Tensor:

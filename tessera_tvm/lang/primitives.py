@@ -65,3 +65,9 @@ def add(a: Any, b: Any) -> Any:
 @defined
 def full(shape: tuple[Any, ...], value: int, dtype: str) -> Any:
     return torch.full(shape, value, dtype=torch_dtype(dtype))
+
+
+@axes.divided(axes.stacking)
+@defined
+def stack(*parts: torch.Tensor, axis: int) -> torch.Tensor:
+    return torch.stack(parts, axis)

@@ -27,6 +27,10 @@ class LossScaler:
     ) -> None:
         if not (isinstance(scale, int | float) and 0 < scale < math.inf):
             raise wrong_option(f"a loss scale cannot be {scale!r}", "use a power of two")
+        if type(growth_interval) is not int or growth_interval < 1:
+            raise wrong_option(
+                f"a scale cannot grow every {growth_interval!r} steps", "use 1 or more"
+            )
         self.scale, self.dynamic, self.growth_interval = float(scale), dynamic, growth_interval
         self._good_steps = 0
         self._ceiling = 0.0  # the largest scale without overflow, in the latest search

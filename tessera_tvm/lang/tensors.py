@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from tessera_tvm import target
-from tessera_tvm.lang import dtypes, evaluation, primitives, programs
-from tessera_tvm.lang.nodes import CPU, Cell, Device, Node, applied, history
+from tessera_tvm.lang import dtypes, evaluation, primitives, programs, retention
+from tessera_tvm.lang.nodes import CPU, Cell, Device, Node, applied
 from tessera_tvm.lang.operators import Definition, Op, Spec, typed
 from tessera_tvm.lang.places import SCOPE, mistake, wrong_option
 from tessera_tvm.lang.sharding import placing, running
@@ -50,6 +50,7 @@ class Tensor:
     __array_ufunc__ = None  # so that NumPy leaves `array + tensor` to us
     _is_parameter = _is_trained = False
     _overwritten = -1  # when it last was, as a serial number
+    _first_serial = -1  # that of its first value, once it has been overwritten
     _placed_from: int | None = None  # the serial number of what dist.shard made it from
 
     def __init__(self, node: Node) -> None:
@@ -129,17 +130,17 @@ class Tensor:
             moved = distributed(replace(known, shard=array), place)
         else:
             moved = value(array, self._node.spec.dtype, place)
-        evaluation.forget(moved._node, history([self._node], lambda _: False))
+        retention.copied(moved._node, self._node, retention.MOVED)
         moved._is_parameter, moved._node.coordinate = self._is_parameter, self._node.coordinate
         moved._node.from_coordinate = self._node.from_coordinate
         return moved
 
     def assign(self, new: Any) -> Tensor:
-        """Take another value, of this shape, in this dtype. No gradient flows back through that."""
+        """Take another value, of this shape, in this dtype. For a parameter, that is an update."""
         moves = isinstance(new, Tensor) and new._placed_from == self._node.serial
-        return self._become(_operator("creation.like")(self, new), is_update=True, moves=moves)
+        return self._become(_operator("creation.like")(self, new), assigns=True, moves=moves)
 
-    def _become(self, new: Tensor, is_update: bool = False, moves: bool = False) -> Tensor:
+    def _become(self, new: Tensor, assigns: bool = False, moves: bool = False) -> Tensor:
         old, dtype = self._node, self._node.spec.dtype
         if new.shape != self.shape:
             raise mistake(f"{old.spec} cannot be overwritten by {new._node.spec}", "use `x = ...`")
@@ -151,19 +152,28 @@ class Tensor:
             new = apply(
                 placing.like, new, self, reason="a tensor keeps its layout when overwritten"
             )
-        if is_update or self._is_parameter or (self._is_trained and new._node.from_gradient):
-            if old.is_update and not (call or old.is_unbound):
-                evaluation.evaluate([old])  # or updates that nothing reads would pile up
-            new = apply(primitives.stop_gradient, new)
-            new._node.is_update, new._node.device = True, new._node.device or old.device
+        is_step = self._is_trained and new._node.from_gradient and not retention.is_derived(old)
+        is_update = self._is_parameter or is_step or (assigns and bool(old.coordinate))
+        if assigns or is_update:
+            if old.is_assigned and not (call or old.is_unbound):
+                evaluation.evaluate([old])  # or assignments that nothing reads would pile up
+            new = apply(primitives.stop_gradient if is_update else primitives.identity, new)
+            new._node.is_assigned, new._node.is_update = True, is_update
+            new._node.device = new._node.device or old.device
+        if is_update:
             new._node.stand_for(old)
         if call:
             call.note_assignment(self)
-        self._point_at(new._node, new._cell)
-        self._overwritten = new._node.serial
+        self._take(new)
         if new._node.is_urgent:
             evaluation.settle([new._node])
         return self
+
+    def _take(self, new: Tensor) -> None:
+        if self._overwritten < 0:
+            self._first_serial = self._node.serial
+        self._point_at(new._node, new._cell)
+        self._overwritten = new._node.serial
 
     def _point_at(self, node: Node, cell: Cell) -> None:
         self._node, self._cell, node.handle = node, cell, weakref.ref(self)

@@ -109,18 +109,6 @@ def test_gradients_nest_as_wrt_does_and_reach_through_values_that_were_read():
     assert graph.backward(found["w"].sum(), w).numpy().tolist() == [6, 6]
 
 
-def test_an_update_ends_history_unless_it_is_kept():
-    def after_two_steps(**options):
-        w = first = tensor.from_numpy(1.0)
-        for _ in range(2):
-            w = w - 0.25 * graph.backward(w * w, w, **options)
-        return graph.backward(w, first)
-
-    assert float(after_two_steps(keep_history=True)) == 0.25
-    with pytest.raises(TesseraError, match="does not depend"):
-        after_two_steps()
-
-
 def test_a_gradient_through_lost_history_is_refused():
     x = tensor.from_numpy([1.0])
     back = (x * 2).to("cuda:sm_90", emulate=True).to("cpu")
@@ -132,6 +120,20 @@ def test_narrow_casts_pass_gradients():
     x = tensor.from_numpy([1.1, 2.2])
     rounded = x.astype("fp8_e4m3").astype("bf16")
     assert graph.backward((rounded * rounded).sum(), x).numpy().tolist() == [2.25, 4.5]
+
+
+def test_a_derivative_in_space_follows_its_points():
+    xs = np.linspace(0, 1, 4, dtype=np.float32)
+    x, u = tensor.coordinate(xs, "x"), tensor.zeros(4)
+    found = [op.grad(f, "x") for f in (x[::-1] ** 2, u.assign(x**2), op.grad(x**3, "x"))]
+    np.testing.assert_allclose(op.stack(found), [2 * xs[::-1], 2 * xs, 6 * xs], rtol=1e-6)
+    op.grad(x - op.stop_gradient(x.mean()), "x")
+    op.laplacian(u, spacing=0.5)
+    for mixed in (x - x.mean(), op.softmax(x), x - x[0], op.cumsum(x)):
+        with pytest.raises(TesseraError, match="several points"):
+            op.grad(mixed, "x")
+    with pytest.raises(TesseraError, match="has no spacing"):
+        op.grad(x**2, "x", spacing=0.5)
 
 
 def test_derivatives_by_coordinates_are_exact():

@@ -415,6 +415,20 @@ def unlike_ranks():
             run()
     close(by_input(normal(4, 4)), normal(4, 4) @ normal(4, 4))
 
+    one_apart = np.zeros((4, 4096), np.float32)
+    one_apart[1, 2] = RANK
+    by_copy = tessera.compile(graph.module(lambda x: x @ cut), (replicated,))
+    for run in (
+        lambda: (cut @ one_apart).sum(),
+        lambda: by_copy(own),
+        lambda: dist.tensor((4, 4), fill=RANK) * 2,
+        lambda: dist.tensor((4, 4), fill=lambda spans: own[spans]) * 2,
+        lambda: dist.shard(dist.tensor((4, 4), fill=lambda spans: own[spans]), rows) * 2,
+    ):
+        with pytest.raises(TesseraError, match=r"E_DESYNC.*differs between rank 0 and rank 1"):
+            run()
+    close(dist.tensor((4, 4), fill=lambda spans: normal(4, 4)[spans]) * 2, 2 * normal(4, 4))
+
     alone = tessera.compile(graph.module(lambda x: cut * x), (np.float32(2),))
     with tempfile.NamedTemporaryFile() as file:
         alone.save(file.name)
@@ -423,6 +437,17 @@ def unlike_ranks():
     with pytest.MonkeyPatch.context() as patch, pytest.raises(TesseraError, match="E_TOPOLOGY"):
         patch.setenv("RANK", str(1 - RANK))
         loaded(np.float32(2))
+
+
+def partial_copies():
+    mesh = dist.Mesh(["tp", "dp"])
+    rows = ShardSpec(0, "dp")
+    parts = [normal(2, 4, seed=n) for n in range(mesh.size("dp"))]
+    close(dist.from_local(parts[mesh.index("dp")], rows) * 2, 2 * np.concatenate(parts))
+    with pytest.raises(TesseraError, match=r"E_DESYNC.*should hold copies"):
+        dist.from_local(normal(2, 4, seed=RANK), rows) * 2
+    with pytest.raises(TesseraError, match=r"E_DESYNC.*should hold copies"):
+        dist.tensor((4, 4), rows, fill=lambda _: normal(2, 4, seed=RANK)) * 2
 
 
 def imported():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from torch.distributed.tensor import Replicate, Shard
 
+import tessera_tvm as tessera
 from benchmarks import memory
 from tessera_tvm import dist, graph, op, tensor
 from tessera_tvm.dist import ShardSpec
@@ -173,3 +174,31 @@ def test_a_running_total_lets_go_of_its_batches():
         total = total + tensor.from_numpy(batch).mean()
     assert total.item() == pytest.approx(100 * batch.mean(), rel=1e-3)
     assert memory.status("VmHWM") - before < 200 << 20
+
+
+@pytest.mark.parametrize("micro_batches", [2, 4])
+def test_a_stage_that_combines_examples_is_refused(micro_batches):
+    dist.Mesh(["pp"])
+    x = op.tensor((4, 3, 6))
+
+    def trace(stage):
+        layer = dist.pipeline([op.relu, stage], micro_batches=micro_batches)
+        return tessera.import_model(graph.module(lambda x: layer(x)), (x,))
+
+    trace(lambda x: op.layernorm(x.reshape(-1, 6)).reshape(x.shape) + x - x.mean(1, keepdims=True))
+    trace(lambda x: op.flash_attention(x, x, x, causal=True)[:, 0])
+    for stage in (lambda x: x - x.mean(0), lambda x: op.softmax(x, 0), lambda x: x - x[0]):
+        with pytest.raises(TesseraError, match="combines the examples"):
+            trace(stage)
+
+
+def test_options_that_would_be_ignored_are_refused():
+    with pytest.raises(TesseraError, match="given twice"):
+        dist.Mesh({"tp": 2}, shape=(4,))
+    dist.Mesh({"tp": 2})
+    x = dist.tensor((4, 4), ShardSpec(1, "tp"))
+    for call in (lambda: op.all_gather(x, dim=0), lambda: op.all_to_all(x, concat_dim=0)):
+        with pytest.raises(TesseraError, match="cannot be joined along 0"):
+            call()
+    with pytest.raises(TesseraError, match="no mesh axis"):
+        dist.barrier("dp")

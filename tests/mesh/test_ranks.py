@@ -11,7 +11,7 @@ JOBS = {
     2: "collectives in_place attention_block transformer data_parallel pipeline only_its_shard"
     " compiled_step emulated_gpu mistakes unlike_ranks imported",
     4: "ordered_sums attention_block transformer data_parallel pipeline_with_data"
-    " pipeline_with_tensors random_numbers any_layout",
+    " pipeline_with_tensors random_numbers any_layout partial_copies",
 }
 
 

@@ -12,7 +12,7 @@ from tessera_tvm.ir import builder, ops
 from tessera_tvm.ir.types import numel
 from tessera_tvm.lang import dtypes
 from tessera_tvm.lang.axes import attention
-from tessera_tvm.lang.operands import as_tensor, dtype_of, floats, operator
+from tessera_tvm.lang.operands import as_tensor, dtype_of, floats, operator, widened
 from tessera_tvm.lang.operators import Spec, primitive
 from tessera_tvm.lang.ops.elementwise import where
 from tessera_tvm.lang.ops.shaping import broadcast_to
@@ -110,7 +110,12 @@ def _as_bias(given: Any, dtype: str, scores: tuple[Any, ...]) -> Tensor:
 
 @operator
 def flash_attention(
-    q: Any, k: Any, v: Any, mask: Any = None, causal: bool = False, scale: float | None = None
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    causal: bool = False,
+    scale: float | Tensor | None = None,
 ) -> Tensor:
     """`softmax(scale * q @ k^T + mask) @ v`, for operands of shape (..., length, features).
 
@@ -131,5 +136,7 @@ def flash_attention(
         raise mistake(f"flash_attention cannot take {given}", hint)
     dtype, scores = dtypes.carrier(dtype_of(q)), (*q.shape[:-1], k.shape[-2])
     masks = [] if mask is None else [_as_bias(mask, dtype, scores)]
+    if isinstance(scale, Tensor):  # which may be learned
+        q, scale = cast(widened(q) * scale.reshape(()), dtype_of(q)), 1.0
     factor = q.shape[-1] ** -0.5 if scale is None else float(scale)
     return apply(_flash_attention, q, k, v, *masks, scale=factor, causal=bool(causal))

@@ -146,6 +146,18 @@ def _shards(line: _Line, x: Tensor) -> tuple[Tensor, int]:
     return x.reshape(*x.shape[:dim], count, length, *x.shape[dim + 1 :]), dim
 
 
+def _require_joined(line: _Line, x: Tensor, option: str, dim: int | None) -> None:
+    """The shards of a distributed tensor can only join along the axis that was cut."""
+    assert line.mesh
+    if dim is None:
+        return
+    axes, cuts = line.mesh._axes(line.axis), running.sharding_of(x._node).cuts
+    dims = [n for n, each in enumerate(cuts) if any(cut.axis in axes for cut in each)]
+    if dims not in ([], [axis_of(x, dim)]):
+        message = f"{x._node.spec} is cut along axis {dims[0]}, and cannot be joined along {dim}"
+        raise wrong_option(message, f"leave out {option}, or work on dist.local(x)")
+
+
 def _reduced(line: _Line, x: Tensor, op: str, asked: str, split: int | None = None) -> Tensor:
     reduce = getattr(reductions, f"reduce_{choice('reduction', op, _REDUCTIONS)}")
     if x._node.mesh:
@@ -189,24 +201,33 @@ def reduce_scatter(
 
 
 @_collective
-def all_gather(x: Any, axis: Any = None, dim: int = 0, *, mesh: Mesh | None = None) -> Tensor:
-    """The parts joined along `dim`, on every rank. Shards join along the axis that was cut."""
+def all_gather(
+    x: Any, axis: Any = None, dim: int | None = None, *, mesh: Mesh | None = None
+) -> Tensor:
+    """The parts joined on every rank, along `dim`: by default 0, or the axis that was cut."""
     line = _line(x, axis, mesh)
     if x._node.mesh:
+        _require_joined(line, x, "dim", dim)
         return _relaid(line, x, "all_gather")
     x = x if x.ndim else x[None]
-    return _among(line, "all_gather", x, "all_gather", join=axis_of(x, dim))
+    return _among(line, "all_gather", x, "all_gather", join=axis_of(x, dim or 0))
 
 
 @_collective
 def all_to_all(
-    x: Any, axis: Any = None, split_dim: int = 0, concat_dim: int = 0, *, mesh: Mesh | None = None
+    x: Any,
+    axis: Any = None,
+    split_dim: int = 0,
+    concat_dim: int | None = None,
+    *,
+    mesh: Mesh | None = None,
 ) -> Tensor:
     """Each rank deals equal pieces along `split_dim`, and joins what it gets along `concat_dim`."""
     line, split = _line(x, axis, mesh), axis_of(x, split_dim)
     if x._node.mesh:
+        _require_joined(line, x, "concat_dim", concat_dim)
         return _relaid(line, x, "all_to_all", split)
-    return _among(line, "all_to_all", x, "all_to_all", split, axis_of(x, concat_dim))
+    return _among(line, "all_to_all", x, "all_to_all", split, axis_of(x, concat_dim or 0))
 
 
 @_collective

@@ -11,10 +11,17 @@ import torch
 from tessera_tvm.lang import dims, dtypes
 from tessera_tvm.lang.modules import owned
 from tessera_tvm.lang.nodes import CPU, Device
-from tessera_tvm.lang.operands import NUMBER_KINDS, as_tensor, dtype_of, number, operator
+from tessera_tvm.lang.operands import (
+    NUMBER_KINDS,
+    as_tensor,
+    dtype_of,
+    holds_tensors,
+    number,
+    operator,
+)
 from tessera_tvm.lang.operators import Spec, defined, torch_dtype
 from tessera_tvm.lang.ops.shaping import broadcast_to
-from tessera_tvm.lang.ops.steering import layout_cast
+from tessera_tvm.lang.ops.steering import layout_cast, stop_gradient
 from tessera_tvm.lang.places import mistake
 from tessera_tvm.lang.tensors import Tensor, apply, cast, stand_in, value
 from tessera_tvm.runtime.tensors import numpy_dtype, to_numpy
@@ -26,8 +33,9 @@ _unnamed = itertools.count()
 def from_numpy(array: Any, dtype: Any = None) -> Tensor:
     """A copy of an array, of nested lists or of a number."""
     if dtype is None:
-        source = as_tensor(array.numpy() if isinstance(array, Tensor) else array)._node
-        return value(source.data, source.spec.dtype, CPU)
+        source = as_tensor(array)
+        is_copy = source is not array and not source._node.inputs
+        return value(source._node.data if is_copy else source.numpy(), dtype_of(source), CPU)
     name = dtypes.named(dtype)
     return value(np.array(to_numpy(array), numpy_dtype(name), order="C"), name, CPU)
 
@@ -64,6 +72,7 @@ def tensor(shape: Any, dtype: Any = "fp32", layout: str = "row_major") -> Tensor
 
 @operator
 def full(shape: Any, fill: Any, dtype: Any = None) -> Tensor:
+    fill = as_tensor(fill) if isinstance(fill, list | tuple) and holds_tensors(fill) else fill
     name = dtype_of(as_tensor(fill)) if dtype is None else dtypes.named(dtype)
     spec = Spec(name, checked_shape(shape))
     if isinstance(fill, Tensor | dims.Dim) or not spec.is_static:
@@ -102,13 +111,14 @@ def parameter(array: Any, dtype: Any = None) -> Tensor:
     def make() -> Tensor:
         if isinstance(array, Tensor) and array.mesh:
             made = array.astype(dtype or array.dtype)
-            made.assign(made)
+            made._is_parameter = True
+            made.assign(stop_gradient(made))
         else:
             made = from_numpy(array, dtype)
         made._is_parameter = True
         return made
 
-    return owned(("parameter", np.shape(array)), make)
+    return owned(("parameter", np.shape(array), dtype and dtypes.named(dtype)), make)
 
 
 @operator

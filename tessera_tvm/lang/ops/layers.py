@@ -49,8 +49,8 @@ class Layer:
     def to(self, device: str, emulate: bool = False) -> Self:
         """Move the parameters."""
         for parameter in self.parameters():
-            moved = parameter.to(device, emulate)
-            parameter._point_at(moved._node, moved._cell)
+            if (moved := parameter.to(device, emulate)) is not parameter:
+                parameter._take(moved)
         return self
 
 
@@ -153,6 +153,8 @@ def router(
             f"a {kind} router cannot have k={k!r}", 'use "topk", with k of 1 or more'
         )
     if weights is not None:
+        if seed is not None:
+            raise wrong_option("a router with weights draws none", "give weights or a seed")
         return Router(kind, k or usual, as_tensor(weights), 0)
     return owned((kind, k, seed), lambda: Router(kind, k or usual, None, seed))
 

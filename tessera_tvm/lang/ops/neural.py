@@ -13,7 +13,7 @@ from tessera_tvm.lang.operands import as_tensor, axis_of, dtype_of, floats, oper
 from tessera_tvm.lang.operators import defined
 from tessera_tvm.lang.ops.elementwise import where
 from tessera_tvm.lang.ops.shaping import as_indices
-from tessera_tvm.lang.places import choice, mistake
+from tessera_tvm.lang.places import choice, mistake, wrong_option
 from tessera_tvm.lang.tensors import Tensor, apply, cast
 
 _SOFTMAX, _LOG_SOFTMAX = (defined(x, axes=rows) for x in (torch.softmax, torch.log_softmax))
@@ -51,6 +51,8 @@ def layernorm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -
     """Over the last axis."""
     (x,) = floats("layernorm", x)
     axis_of(x, -1)
+    if isinstance(eps, Tensor):
+        raise wrong_option("eps is compiled in, and cannot be a tensor", "give a number")
     result = cast(apply(_layernorm, widened(x), eps=float(eps)), dtype_of(x))
     result = result if weight is None else result * weight
     return result if bias is None else result + bias

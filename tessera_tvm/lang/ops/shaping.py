@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from tessera_tvm import errors
-from tessera_tvm.lang import dims, dtypes
+from tessera_tvm.lang import dims, dtypes, primitives
 from tessera_tvm.lang.axes import (
     block,
     divided,
@@ -20,7 +20,6 @@ from tessera_tvm.lang.axes import (
     padding,
     reshaping,
     rows,
-    stacking,
     subscripting,
     transposition,
 )
@@ -99,12 +98,6 @@ def _concat(*parts: Any, axis: int) -> Any:
     return torch.cat(parts, axis)
 
 
-@divided(stacking)
-@defined
-def _stack(*parts: Any, axis: int) -> Any:
-    return torch.stack(parts, axis)
-
-
 def _parts(name: str, tensors: Any) -> list[Tensor]:
     if not (parts := list(map(as_tensor, tensors))):
         raise mistake(f"{name} has nothing to join", "give at least one tensor")
@@ -119,7 +112,7 @@ def concat(tensors: Sequence[Any], axis: int = 0) -> Tensor:
 
 @operator
 def stack(tensors: Sequence[Any], axis: int = 0) -> Tensor:
-    return apply(_stack, *_parts("stack", tensors), axis=axis)
+    return apply(primitives.stack, *_parts("stack", tensors), axis=axis)
 
 
 @divided(padding)

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tessera_tvm.lang import dtypes, evaluation
+from tessera_tvm.lang import dtypes, evaluation, retention
 from tessera_tvm.lang.nodes import Node, history
 from tessera_tvm.lang.operands import as_tensor, operator
 from tessera_tvm.lang.operators import Spec
 from tessera_tvm.lang.ops.creation import checked_shape
-from tessera_tvm.lang.places import SCOPE, mistake, wrong_option
+from tessera_tvm.lang.places import SCOPE, here, mistake, wrong_option
 from tessera_tvm.lang.sharding import placing, routes, running
 from tessera_tvm.lang.sharding.layouts import Sharding, resolved, whole
 from tessera_tvm.lang.sharding.mesh import Mesh, required
@@ -42,7 +42,7 @@ def _declared(spec: Spec, sharding: Sharding, fill: Any) -> Tensor:
             raise mistake(message, "return the part that the slices select")
         return array
 
-    made = Sharded(spec, sharding, None, make, 0 if number is None else digest_of(number))
+    made = Sharded(spec, sharding, None, make, 0 if number is None else digest_of(number), here())
     return distributed(made, None)
 
 
@@ -93,8 +93,9 @@ def kept_part(known: Any, spec: Spec, want: Sharding) -> Sharded | None:
         ]
         return part.clone() if is_torch(part) else part.copy()
 
-    made = Sharded(spec, want, None, make, digest)
+    made = Sharded(spec, want, None, make, digest, source=source if source.is_unchecked else None)
     if point and source.shard is not None:  # so that the rest can be freed
+        made.compare_copies()
         made.array()
     return made
 
@@ -117,7 +118,8 @@ def placed(x: Tensor, want: Sharding, reason: str) -> Tensor:
         made = distributed(kept, node.device)
     evaluation.settle([made._node])
     if is_fresh and made._node.value() is not None:
-        evaluation.forget(made._node, history([node], lambda _: False))
+        made._node.release()
+        retention.copied(made._node, node, retention.RELAID)
     made._is_parameter = is_outside and x._is_parameter
     made._placed_from = node.serial if is_outside else None
     if not made._node.inputs:
@@ -146,21 +148,23 @@ def from_local(part: Any, layout: Any, mesh: Mesh | None = None, shape: Any = No
         shape = [size * count for size, count in zip(own.shape, counts, strict=True)]
     spec = Spec(own.dtype, checked_shape(shape))
     made = Sharded(spec, resolved(layout, mesh, spec), x._value())
-    if not made.sharding.used:
+    if made.sharding.used:
+        made.given_at = here()
+    else:
         made.digest = digest_of(made.shard)
     if made.own != own:
         message = f"this rank's shard of {spec} is {made.own}, not {own}"
         raise mistake(message, "give the whole shape; dist.inspect shows how that is cut")
     result = distributed(made, x._node.device)
-    evaluation.forget(result._node, history([x._node], lambda _: False))
+    retention.copied(result._node, x._node, retention.LOCAL)
     return result
 
 
 @operator
 def local(x: Any) -> Tensor:
-    """This rank's shard, as a plain tensor. No gradient flows back through it."""
+    """This rank's shard, as a plain tensor. A gradient through it is refused."""
     node = (x := as_tensor(x))._node
     evaluation.evaluate([node])
     result = value(running.plain(node.value()), node.spec.dtype, node.device)
-    evaluation.forget(result._node, history([node], lambda _: False))
+    retention.copied(result._node, node, retention.LOCAL)
     return result

@@ -56,8 +56,16 @@ class Mesh:
         names = tuple(axes) if isinstance(axes, Iterable) and not isinstance(axes, str) else (axes,)
         if not names or not all(isinstance(x, str) for x in names) or len(set(names)) < len(names):
             raise wrong_option(f"{axes!r} are not the axes of a mesh", "give distinct names")
-        given = axes.values() if isinstance(axes, Mapping) and shape is None else shape
-        sizes = list(given) if isinstance(given, Iterable) else [given or -1] * len(names)
+        if isinstance(axes, Mapping) and shape is not None:
+            raise wrong_option(
+                "the sizes of a mesh are given twice", "drop shape, or list the axes"
+            )
+        given = axes.values() if isinstance(axes, Mapping) else shape
+        sizes = (
+            list(given)
+            if isinstance(given, Iterable)
+            else [-1 if given is None else given] * len(names)
+        )
         if len(sizes) != len(names) or not all(_is_whole(n, 1) or n == -1 for n in sizes):
             raise wrong_option(f"{given!r} are not sizes for {names}", "give one each, or -1")
         self.axes, self.devices = names, _ranks(devices, sizes)

@@ -10,8 +10,9 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from tessera_tvm.lang import evaluation
+from tessera_tvm.lang import evaluation, mixing
 from tessera_tvm.lang.micro_batches import MicroBatch
+from tessera_tvm.lang.nodes import Node, history
 from tessera_tvm.lang.operands import as_tensor, operator
 from tessera_tvm.lang.ops.shaping import concat, stack
 from tessera_tvm.lang.parameters import parameters_in
@@ -19,6 +20,7 @@ from tessera_tvm.lang.places import SCOPE, inside, mistake, scoped, wrong_option
 from tessera_tvm.lang.sharding import creation, placing, running
 from tessera_tvm.lang.sharding.layouts import whole
 from tessera_tvm.lang.sharding.mesh import Mesh, required
+from tessera_tvm.lang.tape import is_step, record
 from tessera_tvm.lang.tensors import Tensor, apply
 
 
@@ -39,6 +41,25 @@ def _joined(results: Sequence[Any], size: int) -> Tensor | None:
     return stack(parts, 1).reshape(size, *parts[0].shape[1:])
 
 
+def _nodes(nested: object) -> list[Node]:
+    return [x._node for x in pytree.tree_leaves(nested) if isinstance(x, Tensor)]
+
+
+def _require_independence(inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+    """A statistic of a micro-batch would silently stand for that of the batch."""
+    newest = max(x.serial for x in inputs)
+    behind = history(outputs, lambda x: x.serial <= newest)
+    tape, _ = record([x for x in behind if x.serial > newest and is_step(x)], outputs, inputs)
+    for state in mixing.follow(tape, len(inputs), 0):
+        if isinstance(state, mixing.Mixed):
+            raise mistake(
+                f"{state.name} at {state.place.location()} combines the examples of a batch, and"
+                " would see only those of a micro-batch",
+                "move it out of the pipeline, or use micro_batches=1",
+                "E_GRAPH_INVALID",
+            )
+
+
 class Pipeline:
     """What `dist.pipeline` returns."""
 
@@ -56,7 +77,7 @@ class Pipeline:
             own = running.sharding_of(node) if node.mesh else whole(self._mesh, node.spec)
             want = placing.along.placement(node.spec, own, self._mesh, self._axis, None, owner, "")  # type: ignore[misc]
             moved = creation.placed(x, want, "a stage holds its own parameters")
-            x._point_at(moved._node, moved._cell)
+            x._take(moved)
 
     def _through(self, values: Any) -> Any:
         for number, (stage, owner) in enumerate(zip(self._stages, self._owners, strict=True)):
@@ -82,10 +103,14 @@ class Pipeline:
             parts = []
             for batch in (MicroBatch(n, count, size) for n in range(count)):
                 with scoped(micro_batch=batch if count > 1 else None):
-                    parts.append(self._through(_each(batch.of, inputs)))
+                    given = _each(batch.of, inputs)
+                    starts = _nodes(given)
+                    parts.append(self._through(given))
+                if count > 1 and batch.number == count - 1:  # which is the largest
+                    _require_independence(starts, _nodes(parts[-1]))
             result = pytree.tree_map(lambda *each: _joined(each, size), *parts)
-            del parts
-        evaluation.settle([x._node for x in pytree.tree_leaves(result) if x is not None])
+            del parts, given, starts
+        evaluation.settle(_nodes(result))
         return result
 
     def parameters(self) -> list[Tensor]:

@@ -109,6 +109,8 @@ def run(tape: Tape, values: Sequence[Any], device: Device, numerics: str) -> lis
     with claiming(Claim(", ".join(list(dict.fromkeys(inputs))[:_SHOWN_INPUTS]), digest)):
         if device.target == "cpu":
             _require_room(own, shared, device, numerics)
+        for x in shared:
+            x.compare_copies()
         results = programs.run(own, list(map(plain, values)), device, numerics)
     made = zip(plan.outputs, results, strict=True)
     return [Sharded(plan.specs[x.number], x.sharding, array, None, digest) for x, array in made]

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tessera_tvm import config, errors
-from tessera_tvm.comm.claims import sampled
+from tessera_tvm.comm.claims import checksum, combined
+from tessera_tvm.comm.collectives import require_equal_copies
 from tessera_tvm.comm.launch import launch
 from tessera_tvm.display import scaled
 from tessera_tvm.lang.operators import Spec
-from tessera_tvm.lang.places import here
+from tessera_tvm.lang.places import Place, here
 from tessera_tvm.lang.sharding.layouts import Sharding, size_of
 
 _NEGLIGIBLE_BYTES = 32 << 20
+_SMALL_BYTES = 4 << 10  # whose digest is quicker to compute again than to look up
+
+_digests: dict[int, int] = {}  # by the identities of living arrays, which never change
 
 
 @dataclass(eq=False)
@@ -27,6 +32,9 @@ class Sharded:
     shard: Any = None
     make: Callable[[], Any] | None = None  # the shard, at its first use
     digest: int = 0  # of the plain values that it came from, which every rank should share
+    # Where each rank gave its own values for it, until the ranks have compared their copies.
+    given_at: Place | None = None
+    source: Sharded | None = None  # that `make` cuts it from, whose copies are still to compare
 
     @property
     def own(self) -> Spec:
@@ -48,9 +56,35 @@ class Sharded:
             self.shard, self.make = self.make(), None
         return self.shard
 
+    @property
+    def is_unchecked(self) -> bool:
+        return bool(self.given_at or self.source)
+
+    def compare_copies(self) -> None:
+        """A collective, at the first use of a tensor of which several ranks hold the same part."""
+        sharding, mesh = self.sharding, self.sharding.mesh
+        if self.source:
+            self.source.compare_copies()
+            self.source = None
+            self.array()
+        if self.given_at is None or (point := mesh._own_point()) is None:
+            return
+        if any(size > 1 and n not in sharding.used for n, size in enumerate(mesh._sizes)):
+            part = combined(point[axis] for axis in sorted(sharding.used))
+            where = str(self.given_at.location())
+            require_equal_copies(f"a {self.spec}", part, checksum(self.array()), where)
+        self.given_at = None
+
 
 def digest_of(value: Any) -> int:
-    return value.digest if isinstance(value, Sharded) else sampled(value)
+    if isinstance(value, Sharded):
+        return value.digest
+    if value.nbytes <= _SMALL_BYTES:
+        return checksum(value)
+    if id(value) not in _digests:
+        _digests[id(value)] = checksum(value)
+        weakref.finalize(value, _digests.pop, id(value), None)
+    return _digests[id(value)]
 
 
 def require_memory(size: int, what: str) -> None:
