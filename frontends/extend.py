@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 from tessera_tvm.errors import OptionError
@@ -12,7 +16,9 @@ from tessera_tvm.frontends.table import Unsupported
 __all__ = ["Unsupported", "converts"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Withheld = dict[str, list[Callable[[], object]]]
 
+_WITHHELD: ContextVar[Withheld | None] = ContextVar("withheld", default=None)
 _USAGE = (
     "write @tessera.converts(torch.ops.mylib.my_op) for PyTorch, "
     'or @tessera.converts("my.domain::MyOp") for ONNX'
@@ -54,11 +60,26 @@ def converts(*operators: Any, since: int | None = None) -> Callable[[Function], 
     def register(function: Function) -> Function:
         if not callable(function):
             raise _misuse(f"a converter is a function, not a {type(function).__name__}")
-        for registrar in registrars:
-            registrar(function)
+        registrations = [partial(registrar, function) for registrar in registrars]
+        if (withheld := _WITHHELD.get()) is not None:
+            withheld[sys._getframe(1).f_globals.get("__name__", "")] += registrations
+            return function
+        for registration in registrations:
+            registration()
         return function
 
     return register
+
+
+@contextmanager
+def withholding() -> Iterator[Withheld]:
+    """Collect the registrations that are asked for inside, by module, and make none of them."""
+    withheld: Withheld = defaultdict(list)
+    token = _WITHHELD.set(withheld)
+    try:
+        yield withheld
+    finally:
+        _WITHHELD.reset(token)
 
 
 def _torch_defines(name: str) -> bool:

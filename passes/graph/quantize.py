@@ -50,17 +50,17 @@ def _weights(call: Any) -> Quantized:
     return Quantized(emit(R.astype(R.round(R.divide(weights, scale)), "int8")), None, scale)
 
 
-def _is_never_negative(value: Value) -> bool:
+def is_never_negative(value: Value) -> bool:
     step = producer(value, "permute_dims", "reshape", "mean", *POOLS)
     return (
-        producer(value, "nn.relu") is not None if step is None else _is_never_negative(step.args[0])
+        producer(value, "nn.relu") is not None if step is None else is_never_negative(step.args[0])
     )
 
 
 def _activations(call: Any) -> Quantized:
     """With a scale for each row or image, which is found as the model runs."""
     x, axes = _widened(call.args[0]), summed_axes(call)[0]
-    unsigned = _is_never_negative(call.args[0])
+    unsigned = is_never_negative(call.args[0])
     largest = x if unsigned else R.abs(x)
     if op_name(call) != "matmul":  # a line at a time first, which threads can share
         first = Window.of(call).spatial_axes[0]

@@ -210,6 +210,14 @@ def _add_run_options(parser: argparse.ArgumentParser, diagnoses: bool) -> None:
         type=_non_negative(float),
         help="the error that is allowed, relative to an output's largest value",
     )
+    add(
+        "--sample",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="also verify on the inputs in this .npz, .npy or .pt file; repeat it for each call",
+    )
+    add("--no-vary", action="store_true", help="verify on no other values or sizes")
 
 
 def _level(text: str) -> str:

@@ -18,15 +18,17 @@ from tessera_tvm.cli import conflicts
 from tessera_tvm.cli.arrays import check_output_path, parse_feeds, split, write_arrays
 from tessera_tvm.cli.display import showing_progress
 from tessera_tvm.cli.report import Facts, describe_arrays
-from tessera_tvm.errors import OptionError
+from tessera_tvm.errors import OptionError, TesseraError
 from tessera_tvm.harness import plugins
-from tessera_tvm.harness.compare import named_outputs
-from tessera_tvm.harness.feeds import Feed, as_arguments, choose_inputs, example_from
+from tessera_tvm.harness.compare import Outputs, named_outputs
+from tessera_tvm.harness.feeds import Feed, as_arguments, example_from
+from tessera_tvm.harness.samples import Given, Recipe, Sample, Sampling
 from tessera_tvm.harness.sources import Source, open_source
 from tessera_tvm.harness.subject import Subject
 from tessera_tvm.runtime.model import CompiledModel, load
 from tessera_tvm.runtime.structure import leaves
 
+_VERIFIED = ("reference", "error", "loss", "samples", "refused")
 _FEWEST_CALLS = 5
 _PROFILE_ROWS = 15
 
@@ -146,18 +148,21 @@ def compile_options(args: Namespace) -> dict[str, Any]:
 
 def open_model(args: Namespace) -> tuple[Source, list[Feed]]:
     feeds = parse_feeds(args.input, args.shape)
-    plugins.open_all(args.plugin)
+    plugins.activate(plugins.open_all(args.plugin))
     source = open_source(args.model)
     if source.is_compiled:
         conflicts.refuse_for_artifact(args)
     elif not source.is_file and source.example_inputs is None:
+        feeds = feeds or parse_feeds(getattr(args, "sample", [])[:1], [])
         if not feeds:
             raise OptionError(
                 f"{args.model} needs example inputs",
                 hints="give --shape or --input for each, or define example_inputs in the file",
             )
         example = example_from(_all_named(feeds, source.model), args.seed)
-        return dataclasses.replace(source, example_inputs=example), []
+        tensors = example.values() if isinstance(example, dict) else example
+        made_up = tuple(x for x, feed in zip(tensors, feeds, strict=True) if feed.array is None)
+        return dataclasses.replace(source, example_inputs=example, placeholders=made_up), []
     else:
         conflicts.refuse_unused_inputs(args)
     return source, feeds
@@ -186,7 +191,7 @@ def check_destination(path: str, args: Namespace) -> None:
         raise OptionError(message, where=path, hints="create it, or choose another place")
     sources = {
         "the model": [args.model, args.model.rpartition(":")[0]],
-        "an input": [split(text)[0] for text in args.input],
+        "an input": [split(text)[0] for text in (*args.input, *getattr(args, "sample", ()))],
         "a plugin": args.plugin,
     }
     for what, files in sources.items():
@@ -217,26 +222,55 @@ def first_call(
 ) -> tuple[dict[int, np.ndarray], dict[str, np.ndarray]]:
     """Make the first call, check it if asked to, and add both to the facts."""
     signature = model.signature
-    inputs = choose_inputs(signature, feeds, source.example_inputs, args.seed)
-    subject = Subject(source.name, lambda: (source, feeds), args.seed)
-    subject.signature, subject.arrays = signature, inputs
+    sampling = Sampling.of(**sampling_options(args))
+    subject = Subject(source.name, lambda: (source, feeds), sampling)
+    subject.signature = signature
     if args.verify:
-        checked = subject.call(model)
+        sample, checked, verified = _verify(subject, model, args)
         outputs = dict(list(checked.items())[: len(list(leaves(signature.result)))])
     else:
-        positional, named = as_arguments(signature, inputs)
+        sample = subject.sampler.sample(Recipe())
+        positional, named = as_arguments(signature, sample.arrays)
         outputs = named_outputs(signature, model(*positional, **named))
-    facts["inputs"] = describe_arrays({signature.inputs[i].name: x for i, x in inputs.items()})
+    inputs = describe_arrays({signature.inputs[i].name: x for i, x in sample.arrays.items()})
+    facts["inputs"] = [x | {"made_up": x["name"] in sample.made_up} for x in inputs]
     facts["outputs"] = describe_arrays(outputs)
     if args.verify:
-        from tessera_tvm.harness.trial import tolerance_for
+        facts["verified"] = verified
+    return sample.arrays, outputs
 
-        verdict = subject.verify(checked, tolerance_for(args.precision, args.tolerance))
-        if verdict is None or subject.expected is None:
-            message = "a model that draws random numbers cannot be verified"
-            raise OptionError(message, hints="leave out --verify", phase="verify")
-        facts["verified"] = {"reference": subject.expected.reference, "error": verdict.error}
-    return inputs, outputs
+
+def sampling_options(args: Namespace) -> dict[str, Any]:
+    """Those that were given, as `triage` takes them."""
+    samples = [Given(feeds=parse_feeds([file], [])) for file in args.sample]
+    options = {"samples": samples, "seed": args.seed}
+    return {k: v for k, v in options.items() if v} | ({"vary": False} if args.no_vary else {})
+
+
+def _verify(
+    subject: Subject, model: CompiledModel, args: Namespace
+) -> tuple[Sample, Outputs, Facts]:
+    """The first sample with its outputs, and the verdict."""
+    from tessera_tvm.harness.settings import Settings
+    from tessera_tvm.harness.verification import Verification
+
+    if subject.draws_random_numbers:
+        message = "a model that draws random numbers cannot be verified against its source"
+        hints = ["leave out --verify", "`tessera triage` compares it with opt level 0"]
+        raise OptionError(message, where="--verify", hints=hints, phase="verify")
+    options = compile_options(args) | {"threads": args.threads}
+    if isinstance(options.get("target"), list):
+        options["target"] = model.targets[0]
+    verification = Verification(subject, model, Settings.of(None, None, args.tolerance, **options))
+    try:
+        findings = verification.run()
+    except TesseraError as error:
+        if verification.sample and not verification.sample.is_given:
+            error.message += f"; the inputs were {verification.sample}"
+        raise
+    assert findings.first is not None
+    verified = {name: getattr(findings, name) for name in _VERIFIED}
+    return *findings.first, verified
 
 
 def time_calls(call: Callable[[], Any], seconds: float) -> list[float]:

@@ -33,7 +33,9 @@ def refuse_for_artifact(args: Namespace) -> None:
     """An artifact is not compiled again, and has no reference to be compared with."""
     when = f"here: it needs the model's source, but {args.model} is compiled already"
     hint = "give the .onnx, .pt2 or .py file that it was compiled from"
-    refuse(args, " ".join([*COMPILE_FLAGS, "plugin verify tolerance debug risks"]), when, hint)
+    refuse(
+        args, " ".join([*COMPILE_FLAGS, "plugin verify tolerance no_vary debug risks"]), when, hint
+    )
 
 
 def refuse_unused_inputs(args: Namespace) -> None:
@@ -49,7 +51,7 @@ def refuse_unused_inputs(args: Namespace) -> None:
 
 def _check_running(args: Namespace) -> None:
     if not args.verify and not getattr(args, "crash_dump", None):
-        refuse(args, "tolerance", "without --verify", "add --verify")
+        refuse(args, "tolerance sample no_vary", "without --verify", "add --verify")
     if args.name == "compile" and not args.verify:
         refuse(args, "timeout", "on an artifact", "give it to `tessera run`, or to tessera.load")
 
@@ -70,9 +72,9 @@ def _check_diagnosis(args: Namespace) -> None:
     if args.memory_limit == 0:
         refuse(args, "memory_limit", "at 0", "give megabytes, or leave it out for no limit")
     if dumps.is_dump(args.model):
-        refuse(args, "seed", "on a crash dump, which has its own inputs")
+        refuse(args, "seed no_vary", "on a crash dump, which has its own inputs")
     elif os.path.isdir(args.model):
-        refuse(args, "seed components", "on a folder of models", "name one model's file")
+        refuse(args, "sample components", "on a folder of models", "name one model's file")
 
 
 _CHECKS: dict[str, Callable[[Namespace], None]] = {

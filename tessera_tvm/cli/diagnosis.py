@@ -7,16 +7,23 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tessera_tvm.cli import conflicts
 from tessera_tvm.cli.arrays import parse_feeds
-from tessera_tvm.cli.commands import check_destination, compile_options, open_model
+from tessera_tvm.cli.commands import (
+    check_destination,
+    compile_options,
+    open_model,
+    sampling_options,
+)
 from tessera_tvm.cli.report import Facts
 from tessera_tvm.errors import OptionError, Severity
+from tessera_tvm.harness.sources import Source
 from tessera_tvm.runtime import dumps
 
 if TYPE_CHECKING:
     from tessera_tvm.harness.report import Report
+    from tessera_tvm.harness.settings import Settings
     from tessera_tvm.harness.subject import Subject
-    from tessera_tvm.harness.trial import Settings
 
 STATUS = {None: 0, "export": 10, "import": 11, "compile": 12, "run": 13, "verify": 14}
 _GIT_BAD, _GIT_SKIP = 1, 125
@@ -27,7 +34,7 @@ def _options(args: Namespace) -> dict[str, Any]:
     given["memory_limit"] = args.memory_limit and int(args.memory_limit * 1e6)
     options = compile_options(args) | {k: v for k, v in given.items() if v is not None}
     options.pop("extra_passes", None)  # the plugins bring them
-    return options | {"plugins": args.plugin}
+    return options | sampling_options(args) | {"plugins": args.plugin}
 
 
 def _open(args: Namespace) -> tuple[Subject, Settings]:
@@ -36,9 +43,12 @@ def _open(args: Namespace) -> tuple[Subject, Settings]:
     from tessera_tvm.harness.subject import Subject
 
     _check_inputs(args)
+    if is_artifact := Source.of(args.model, None, None).is_compiled:
+        conflicts.refuse_for_artifact(args)
     subject, settings = open_subject(args.model, None, _options(args))
     if not dumps.is_dump(args.model):
-        subject = Subject(Path(args.model).name, lambda: open_model(args), args.seed)
+        subject = Subject(Path(args.model).name, lambda: open_model(args), subject.sampling)
+        subject.is_artifact = is_artifact
     return subject, settings
 
 

@@ -38,7 +38,19 @@ def _arrays(arrays: list[Facts]) -> Iterable[str]:
     for array in arrays:
         span = f"  from {array['min']:.4g} to {array['max']:.4g}" if "min" in array else ""
         odd = f"  ({array['not_finite']} NaN or infinite)" if array["not_finite"] else ""
-        yield f"{array['name']}: {array['dtype']}{array['shape']}{span}{odd}"
+        origin = "  (made up)" if array.get("made_up") else ""
+        yield f"{array['name']}: {array['dtype']}{array['shape']}{span}{odd}{origin}"
+
+
+def _verified(facts: Facts) -> Iterable[str]:
+    from tessera_tvm.harness.report import list_samples
+
+    yield "against {reference}: error {error:.1e}".format(**facts)
+    if facts["loss"] is not None:
+        yield "and against a simulation of its precision, which costs {loss:.1e}".format(**facts)
+    yield "on inputs: " + list_samples(facts["samples"])
+    if facts["refused"]:
+        yield "it refuses inputs: " + "; ".join(facts["refused"])
 
 
 def _latency(facts: Facts) -> Iterable[str]:
@@ -59,7 +71,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[Any], Iterable[str]]]] = {
     "targets": ("targets", lambda names: [", ".join(names)]),
     "inputs": ("inputs", _arrays),
     "outputs": ("outputs", _arrays),
-    "verified": ("verified", lambda v: ["against {reference}: error {error:.1e}".format(**v)]),
+    "verified": ("verified", _verified),
     "latency": ("latency", _latency),
     "profile": ("slowest", _profile),
     "saved": ("saved", lambda v: [f"{v['path']} ({v['bytes']:,} bytes)"]),

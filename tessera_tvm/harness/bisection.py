@@ -15,9 +15,10 @@ from tessera_tvm.compiler.options import check_options
 from tessera_tvm.errors import OptionError
 from tessera_tvm.harness.replay import open_subject
 from tessera_tvm.harness.report import Report
+from tessera_tvm.harness.settings import Settings
 from tessera_tvm.harness.subject import Subject
 from tessera_tvm.harness.triage import first_divergence
-from tessera_tvm.harness.trial import Change, Settings, Trial, run_trial, supervise
+from tessera_tvm.harness.trial import Change, Trial, run_trial, supervise
 from tessera_tvm.passes.pipeline import LEVELS, disabled_names
 
 _MOST_FAULTS = 4
@@ -68,6 +69,7 @@ def bisect(source: Any, example_inputs: Any = None, **options: Any) -> Bisection
 
 
 def search(subject: Subject, settings: Settings) -> Bisection:
+    subject.require_source("bisect")
     found = supervise(subject, settings, _Bisector(subject, settings).run)
     if isinstance(found, Report):
         return Bisection(found)
@@ -110,6 +112,12 @@ class _Bisector:
         return Bisection(first.report, culprit, fault.change, workaround, self._compiles)
 
     def _locate(self, changes: dict[str, Any], failed: Trial) -> _Fault:
+        if self._settings(changes).options.get("precision") and failed.report.phase == "verify":
+            # The build without the precision is verified too, and numbers its rewrites otherwise.
+            plain = changes | {"precision": None, "keep_float32": ()}
+            if (again := self._trial(plain)).report.same_failure(failed.report):
+                changes, failed = plain, again
+
         def fails(**limits: int) -> bool:
             return self._trial(changes, **limits).report.same_failure(failed.report)
 
@@ -142,6 +150,7 @@ class _Bisector:
             return dataclasses.replace(failed.trying, pass_name=name, kind="required")
         place = failed.report.location
         if failed.report.phase == "verify":
+            self._subject.focus(failed.recipe)
             first = first_divergence(self._subject, self._settings(changes), failed.report)
             place = first.location if first else None
         return next(

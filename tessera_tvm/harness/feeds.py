@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tessera_tvm.errors import LaunchError, OptionError
+from tessera_tvm.harness.sizes import batch_symbols, shape_at
 from tessera_tvm.runtime.signature import Signature, SymbolicDim, TensorSpec
 from tessera_tvm.runtime.structure import flatten_arguments, leaves, rebuilder
 from tessera_tvm.runtime.tensors import numpy_dtype, to_numpy, to_torch
@@ -41,33 +42,55 @@ def choose_inputs(
     signature: Signature, feeds: Sequence[Feed], example: Example | None, seed: int
 ) -> dict[int, np.ndarray]:
     """An array for each of the caller's flat inputs, by index."""
+    random, specs = np.random.default_rng(seed), signature.inputs
+    return {
+        index: _values(feed, specs[index].name, specs[index].dtype, random)
+        for index, feed in _completed(signature, feeds, example).items()
+    }
+
+
+def given_inputs(
+    signature: Signature,
+    feeds: Sequence[Feed],
+    example: Example | None,
+    placeholders: Sequence[object] = (),
+) -> set[int]:
+    """The flat inputs whose values are the user's, unlike the example's `placeholders`."""
+    made_up = set(map(id, placeholders))
+    flat, completed = _flat(signature, example), _completed(signature, feeds, example)
+    return {n for n, x in completed.items() if x.array is not None and id(flat[n]) not in made_up}
+
+
+def _flat(signature: Signature, example: Example | None) -> list[Any]:
+    flat: list[Any] = [None] * len(signature.inputs)
+    if example is not None:
+        args, named = ((), example) if isinstance(example, dict) else (example, {})
+        flatten_arguments(signature.parameters, args, named, flat)
+    return flat
+
+
+def _completed(
+    signature: Signature, feeds: Sequence[Feed], example: Example | None
+) -> dict[int, Feed]:
+    """A feed for each flat input: the one given, or the example's values, or only a shape."""
     specs = {
         x.value: signature.inputs[x.value] for p in signature.parameters for x in leaves(p.tree)
     }
     fed = _assign(feeds, specs)
-    defaults: list[Any] = [None] * len(signature.inputs)
-    if example is not None:
-        args, named = ((), example) if isinstance(example, dict) else (example, {})
-        flatten_arguments(signature.parameters, args, named, defaults)
-    defaults = [None if getattr(x, "is_symbolic", False) else x for x in defaults]
+    defaults = [None if getattr(x, "is_symbolic", False) else x for x in _flat(signature, example)]
     shapes = {i: np.shape(value) for i, value in enumerate(defaults) if value is not None}
-    sizes = _sizes(signature, [*shapes.items(), *((i, feed.shape) for i, feed in fed.items())])
-    random = np.random.default_rng(seed)
-    arrays = {}
+    sizes = sizes_of(signature, [*shapes.items(), *((i, feed.shape) for i, feed in fed.items())])
+    completed = {}
     for index, spec in specs.items():
-        shape = tuple(
-            d.scale * sizes[d.symbol] + d.offset if isinstance(d, SymbolicDim) else int(d or 0)
-            for d in spec.shape
-        )
+        shape = shape_at(spec, sizes)
         if index not in fed and index in shapes and (shapes[index] == shape or not fed):
             is_number = isinstance(defaults[index], int | float)
             dtype = numpy_dtype(spec.dtype) if is_number else None
-            arrays[index] = np.array(to_numpy(defaults[index]), dtype)
+            array = np.array(to_numpy(defaults[index]), dtype)
+            completed[index] = Feed(None, array.shape, array.dtype.name, array)
         else:
-            arrays[index] = _values(
-                fed.get(index, Feed(None, shape)), spec.name, spec.dtype, random
-            )
-    return arrays
+            completed[index] = fed.get(index, Feed(None, shape))
+    return completed
 
 
 def as_arguments(
@@ -103,11 +126,9 @@ def _assign(feeds: Sequence[Feed], specs: dict[int, TensorSpec]) -> dict[int, Fe
     return fed
 
 
-def _sizes(signature: Signature, shapes: Sequence[tuple[int, tuple[int, ...]]]) -> dict[str, int]:
+def sizes_of(signature: Signature, shapes: Sequence[tuple[int, tuple[int, ...]]]) -> dict[str, int]:
     """A value for each symbol: from the last of the inputs' shapes that has it, or a default."""
-    leading = [spec.shape[0] for spec in signature.inputs if spec.shape]
-    batches = {dim.symbol for dim in leading if isinstance(dim, SymbolicDim)}
-    sizes = {}
+    batches, sizes = batch_symbols(signature), {}
     for symbol in signature.symbols:
         size = max(symbol.low, _FREE_BATCH if symbol.name in batches else _FREE_SIZE)
         sizes[symbol.name] = size if symbol.high is None else min(size, symbol.high)
@@ -127,7 +148,7 @@ def _values(feed: Feed, name: str, dtype: str, random: np.random.Generator) -> n
                 f"cannot make an input of shape {list(feed.shape)}: {error}"
             ) from None
     # A .npy file cannot hold bfloat16 and its like, so float32 stands in for them.
-    if numpy_dtype(dtype).isbuiltin == 2 and feed.array.dtype == np.float32:
+    if numpy_dtype(dtype).isbuiltin == 2 and feed.array.dtype == np.float32 and not feed.dtype:
         return feed.array.astype(numpy_dtype(dtype))
     return feed.array
 

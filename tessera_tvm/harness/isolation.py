@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import marshal
 import mmap
 import os
@@ -26,6 +27,7 @@ from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 from tessera_tvm import config
@@ -204,6 +206,23 @@ def _detach(folder: Path, parent: int) -> None:
     faulthandler.register(signal.SIGUSR2, output, all_threads=False, chain=True)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # OpenMP's threads are gone, and it would wait for them
+        _unshare_tensors(torch)
+
+
+def _unshare_tensors(torch: ModuleType) -> None:
+    """A fork does not copy shared memory, so writing to such a tensor would change the user's."""
+    if not re.search(rb" rw-s .*/torch_", Path("/proc/self/maps").read_bytes()):
+        return
+    copies = {}
+    for x in gc.get_objects():
+        if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided:
+            storage = x.untyped_storage() if x.is_cpu and torch._C._has_storage(x) else None
+            if storage is not None and storage.is_shared():
+                if storage.data_ptr() not in copies:
+                    copies[storage.data_ptr()] = storage.clone()
+                    _inherited.append(storage)  # freeing it could remove the parent's file
+                place = x.storage_offset(), x.shape, x.stride()
+                x.data = x.new_empty(0).set_(copies[storage.data_ptr()], *place)
 
 
 _inherited: list[Any] = []

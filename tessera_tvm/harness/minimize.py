@@ -13,9 +13,10 @@ from tessera_tvm.errors import OptionError
 from tessera_tvm.harness.operators import Operator
 from tessera_tvm.harness.replay import open_subject, write_dump
 from tessera_tvm.harness.report import Report
+from tessera_tvm.harness.settings import DEFAULT_TIMEOUT, Settings
 from tessera_tvm.harness.shrinking import Search
 from tessera_tvm.harness.subject import Subject
-from tessera_tvm.harness.trial import DEFAULT_TIMEOUT, Settings, run_trial, supervise
+from tessera_tvm.harness.trial import run_trial, simplest_settings, supervise
 from tessera_tvm.runtime import dumps
 
 _SCRIPT = """\
@@ -82,8 +83,10 @@ def minimize(
 
 
 def shrink(subject: Subject, settings: Settings, budget: float) -> Reduction:
-    if not isinstance(budget, int | float) or not budget >= 0:
-        raise OptionError(f"budget cannot be {budget!r}", hints="give a number of seconds")
+    if isinstance(budget, bool) or not isinstance(budget, int | float) or not budget >= 0:
+        raise OptionError(
+            f"budget cannot be {budget!r}", where="budget", hints="give a number of seconds"
+        )
     found = supervise(
         subject, settings, lambda: _shrink(subject, settings, budget), importing=False
     )
@@ -102,7 +105,9 @@ def _no_graph(report: Report) -> OptionError:
 
 
 def _shrink(subject: Subject, settings: Settings, budget: float) -> Reduction:
-    failure = run_trial(subject, settings).report
+    trial = run_trial(subject, settings)
+    failure = trial.report
+    subject.focus(trial.recipe)
     if failure.ok:
         raise OptionError(
             "the model does not fail", hints="give the inputs and options that it fails with"
@@ -113,7 +118,7 @@ def _shrink(subject: Subject, settings: Settings, budget: float) -> Reduction:
         graph := subject.graph if failure.phase != "import" else subject.graph_without_import
     ) is None:
         raise OptionError("only PyTorch and ONNX models can be shrunk", hints="try `bisect`")
-    search = Search(graph, settings, failure, budget)
+    search = Search(graph, simplest_settings(subject, settings, failure), failure, budget)
     if (last := search.first_failing()) is not None:
         search.fewest(last)
     failing = [key for key in search.reports if search.fails(key) and last in (None, key[-1])]
@@ -122,7 +127,7 @@ def _shrink(subject: Subject, settings: Settings, budget: float) -> Reduction:
         (search.subject(chosen), search.reports[chosen]) if chosen else (subject, failure)
     )
     with tempfile.TemporaryDirectory() as folder:
-        write_dump(small, settings, report, Path(folder))
+        write_dump(small, search.settings if chosen else settings, report, Path(folder))
         files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
     operators = tuple(graph.operators[n] for n in chosen or range(len(graph.operators)))
     return Reduction(report, operators, len(graph.operators), 1 + len(search.reports), files)

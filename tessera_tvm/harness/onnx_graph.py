@@ -15,7 +15,6 @@ from onnx import helper, numpy_helper
 
 from tessera_tvm.frontends.onnx.loading import subgraphs
 from tessera_tvm.frontends.onnx.locations import node_location
-from tessera_tvm.harness.compare import Expected
 from tessera_tvm.harness.operators import Operator, OperatorGraph, Piece
 
 _NARROW_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
@@ -25,22 +24,30 @@ def whole_model(source: onnx.ModelProto | Path) -> onnx.ModelProto:
     return source if isinstance(source, onnx.ModelProto) else onnx.load(source, format="protobuf")
 
 
-def run_reference(source: onnx.ModelProto | Path, feed: dict[str, Any]) -> Expected:
-    """In ONNX Runtime if it is installed and takes the model, and otherwise in ONNX's evaluator."""
-    session = None
-    if importlib.util.find_spec("onnxruntime"):
-        import onnxruntime
+class Runner:
+    """ONNX Runtime if it is installed and takes the model, and otherwise ONNX's evaluator."""
 
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = 4
-        model = source if isinstance(source, Path) else source.SerializeToString()
-        with contextlib.suppress(Exception):
-            session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    values = [*session.get_inputs(), *session.get_outputs()] if session else []
-    if session and not any(re.search(r"bfloat|float[48]|int[24]\b", x.type) for x in values):
-        return Expected("ONNX Runtime", session.run(None, feed))
-    return Expected("ONNX's reference evaluator", _evaluate(whole_model(source), feed))
+    def __init__(self, source: onnx.ModelProto | Path) -> None:
+        self._source, session = source, None
+        if importlib.util.find_spec("onnxruntime"):
+            import onnxruntime
+
+            options = onnxruntime.SessionOptions()
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.log_severity_level = 4
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            model = source if isinstance(source, Path) else source.SerializeToString()
+            with contextlib.suppress(Exception):
+                session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        values = [*session.get_inputs(), *session.get_outputs()] if session else []
+        has_numpy_types = not any(re.search(r"bfloat|float[48]|int[24]\b", x.type) for x in values)
+        self._session = session if has_numpy_types else None
+        self.name = "ONNX Runtime" if self._session else "ONNX's reference evaluator"
+
+    def __call__(self, feed: dict[str, Any]) -> list[Any]:
+        if self._session:
+            return self._session.run(None, feed)
+        return _evaluate(whole_model(self._source), feed)
 
 
 def _evaluate(model: onnx.ModelProto, feed: dict[str, Any]) -> list[Any]:
@@ -97,7 +104,7 @@ class OnnxGraph(OperatorGraph):
         for n, op in enumerate(self.operators):
             try:
                 model, feed = self._cut([n], op.writes, values, set(op.reads))
-                values.update(zip(op.writes, run_reference(model, feed).outputs, strict=True))
+                values.update(zip(op.writes, Runner(model)(feed), strict=True))
             except Exception:  # the reference refuses this operator too
                 return values, n
         return values, len(self.operators)

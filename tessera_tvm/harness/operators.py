@@ -66,6 +66,11 @@ class OperatorGraph(ABC):
         """How many operators, from the first, have real values for their operands."""
         return min(self._evaluated[1] + 1, len(self.operators))
 
+    @property
+    def fails(self) -> bool:
+        """Whether the source's framework refuses to run one of the operators."""
+        return self._evaluated[1] < len(self.operators)
+
     def outputs_of(self, chosen: Sequence[int]) -> list[str]:
         """What the chosen operators give to the rest. Anything else stays free to be fused."""
         inside = set(chosen)

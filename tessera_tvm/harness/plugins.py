@@ -1,14 +1,17 @@
 """Modules of a user's own converters and passes.
 
-Importing one registers its converters. The passes in its list `extra_passes` join the pipeline.
+The passes in one's list `extra_passes` join the pipeline. Its converters are registered only by
+`activate`, in the process that does the work, so that they cannot change a later verdict.
 """
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +20,7 @@ from tessera_tvm.errors import OptionError
 from tessera_tvm.harness.sources import execute, user_code
 
 _OPENED: dict[Any, ModuleType] = {}  # by contents, so that a dump's copy of one is not run again
+_CONVERTERS: dict[ModuleType, list[Callable[[], object]]] = {}
 
 
 def open_plugin(name: str | os.PathLike[str]) -> ModuleType:
@@ -25,12 +29,41 @@ def open_plugin(name: str | os.PathLike[str]) -> ModuleType:
     with user_code(f"importing the plugin {path}"):
         if path.suffix != ".py" and Path(f"{name}.py").is_file():
             path = Path(f"{name}.py")
-        if path.suffix != ".py":
-            path = Path(importlib.import_module(str(name)).__file__ or "")
-            return _OPENED.setdefault(path.read_bytes(), sys.modules[str(name)])
+        is_file = path.suffix == ".py"
+        if not is_file:
+            spec = importlib.util.find_spec(str(name))
+            if spec is None or not spec.origin:
+                raise ModuleNotFoundError(f"No module named {str(name)!r}")
+            path = Path(spec.origin)
         if (contents := path.read_bytes()) not in _OPENED:
-            _OPENED[contents] = execute(path)
+            _OPENED[contents] = _load(
+                lambda: execute(path) if is_file else import_module(str(name))
+            )
         return _OPENED[contents]
+
+
+def _load(importer: Callable[[], ModuleType]) -> ModuleType:
+    from tessera_tvm.frontends.extend import withholding
+
+    withheld: dict[str, list[Callable[[], object]]] = {}
+    try:
+        with withholding() as withheld:
+            module = importer()
+        if own := withheld.pop(module.__name__, None):
+            _CONVERTERS[module] = own
+            del sys.modules[module.__name__]  # so that the user's own import registers them
+    finally:
+        for register in chain(*withheld.values()):  # of modules that are not imported again
+            register()
+    return module
+
+
+def activate(modules: Iterable[ModuleType]) -> None:
+    """Register the plugins' converters, for the rest of this process."""
+    for module in modules:
+        sys.modules.setdefault(module.__name__, module)
+        for register in _CONVERTERS.get(module, ()):
+            register()
 
 
 def open_all(names: Any) -> list[ModuleType]:

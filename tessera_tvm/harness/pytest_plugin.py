@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pytest
@@ -17,12 +17,13 @@ _PROPERTY = "tessera_failure"
 def assert_compiles(request: pytest.FixtureRequest) -> Callable[..., Any]:
     """Triage a model, and fail the test unless it compiles, runs and matches its reference.
 
-    It takes the arguments of `tessera_tvm.triage`, and returns the report. `skip` maps categories
-    to reasons: a failure of one of those skips the test.
+    It takes the arguments of `tessera_tvm.triage`, such as `samples`, and returns the report.
+    `skip` maps categories to reasons: a failure of one of those skips the test.
     """
 
     def check(*arguments: Any, skip: dict[str, str] | None = None, **options: Any) -> Any:
         __tracebackhide__ = True
+        _check_categories(skip or {})
         report = tessera_tvm.triage(*arguments, **options)
         if report.ok:
             return report
@@ -32,6 +33,15 @@ def assert_compiles(request: pytest.FixtureRequest) -> Callable[..., Any]:
         raise AssertionError(repr(report))
 
     return check
+
+
+def _check_categories(skip: object) -> None:
+    from tessera_tvm.errors import OptionError
+    from tessera_tvm.harness.categories import ADVICE
+
+    if not isinstance(skip, Mapping) or not set(skip) <= set(ADVICE):
+        hint = f"give a dict of reasons, whose keys are among: {', '.join(ADVICE)}"
+        raise OptionError(f"skip cannot be {skip!r}", where="skip", hints=hint)
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

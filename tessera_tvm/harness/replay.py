@@ -13,13 +13,15 @@ import numpy as np
 import tvm
 
 from tessera_tvm.compiler.options import check_options
+from tessera_tvm.compiler.program import Program
 from tessera_tvm.errors import OptionError, TesseraError
 from tessera_tvm.harness import isolation, plugins
 from tessera_tvm.harness.feeds import Feed
 from tessera_tvm.harness.report import Report
+from tessera_tvm.harness.samples import Sampling
+from tessera_tvm.harness.settings import COMPILE_OPTIONS, Settings
 from tessera_tvm.harness.sources import Source, user_code
 from tessera_tvm.harness.subject import Subject
-from tessera_tvm.harness.trial import Settings
 from tessera_tvm.runtime import dumps
 from tessera_tvm.runtime.tensors import to_numpy
 
@@ -30,23 +32,54 @@ def open_subject(
     """What the arguments of the harness's functions describe."""
     options = dict(options)
     dynamic_shapes = options.pop("dynamic_shapes", None)
-    modules = plugins.open_all(options.pop("plugins", ()))
+    choices = {name: options.pop(name) for name in ("samples", "vary", "seed") if name in options}
+    named = plugins.open_all(options.pop("plugins", ()))
+    modules = list(named)
     if added := plugins.passes_of(modules):
         given = check_options(extra_passes=options.get("extra_passes", ())).extra_passes
         options["extra_passes"] = [*given, *added]
-    if isinstance(source, str | os.PathLike) and dumps.is_dump(source):
+    is_dump = isinstance(source, str | os.PathLike) and dumps.is_dump(source)
+    if is_dump:
+        own = {"example_inputs": example_inputs, "dynamic_shapes": dynamic_shapes}
+        for name, value in own.items():
+            if value is not None:
+                message = f"a crash dump has its own {name}"
+                raise OptionError(message, where=name, hints="give other calls as samples")
         dump = dumps.read(source)
         modules += plugins.open_all(dump.plugins)
         stored = {name: value for name, value in dump.options.items() if value is not None}
         if "extra_passes" in stored.keys() - options.keys():
             stored["extra_passes"] = [plugins.find_pass(n, modules) for n in stored["extra_passes"]]
-        subject, options = _subject_of(dump, Path(source).resolve().name), stored | options
+        sampling = Sampling.of(**{"vary": False} | choices)
+        subject = _subject_of(dump, Path(source).resolve().name, sampling)
     else:
-        subject = Subject.of(source, example_inputs, dynamic_shapes)
-    return subject, dataclasses.replace(Settings.of(**options), plugins=tuple(modules))
+        stored = {}
+        subject = Subject.of(source, example_inputs, dynamic_shapes, Sampling.of(**choices))
+    settings = Settings.of(**stored | options)
+    asked = options | choices | {"dynamic_shapes": dynamic_shapes, "plugins": named or None}
+    _refuse_unused(subject, source, example_inputs is not None or is_dump, asked)
+    return subject, dataclasses.replace(settings, plugins=tuple(modules))
 
 
-def _subject_of(dump: dumps.Dump, name: str) -> Subject:
+def _refuse_unused(
+    subject: Subject, source: object, has_inputs: bool, options: Mapping[str, Any]
+) -> None:
+    given = {name for name, value in options.items() if value is not None}
+    for name in (*COMPILE_OPTIONS, "dynamic_shapes", "tolerance", "plugins"):
+        if name in given and name != "threads":
+            subject.require_source(name)
+    if options.get("vary"):
+        subject.require_source("vary")
+    if "dynamic_shapes" in given and isinstance(source, Program):
+        message = "dynamic_shapes has no effect on a Program, whose sizes are decided"
+        raise OptionError(message, where="dynamic_shapes", hints="give it to import_model")
+    varies = subject.sampling.vary and not subject.is_artifact
+    if "seed" in given and not varies and (has_inputs or subject.sampling.samples):
+        message = "seed has no effect where the inputs are given and not varied"
+        raise OptionError(message, where="seed", hints="leave it out")
+
+
+def _subject_of(dump: dumps.Dump, name: str, sampling: Sampling) -> Subject:
     def opener() -> tuple[Source, list[Feed]]:
         model: Any = dump.model
         if model.suffix == ".onnx":
@@ -59,7 +92,9 @@ def _subject_of(dump: dumps.Dump, name: str) -> Subject:
             define_operators(dump.operators)
         return Source(name, model), [Feed(None, x.shape, array=x) for x in dump.inputs]
 
-    return Subject(name, opener)
+    subject = Subject(name, opener, sampling)
+    subject.is_artifact = dump.model.suffix == ".tessera"
+    return subject
 
 
 def _write_model(subject: Subject, folder: Path) -> tuple[str, list[str]]:
@@ -105,6 +140,7 @@ def _inputs(subject: Subject, report: Report) -> list[np.ndarray]:
 def write_dump(subject: Subject, settings: Settings, report: Report, folder: Path) -> None:
     """Fill an empty folder. This runs the export and alters its result, so it is for a child."""
     with user_code("saving the model", report.phase or "export", "E_ARTIFACT_IO"):
+        plugins.activate(settings.plugins)
         inputs = _inputs(subject, report)
         name, operators = _write_model(subject, folder)
     files = plugins.files_behind(settings.plugins, check_options(**settings.options).extra_passes)

@@ -8,6 +8,8 @@ import os
 import platform
 import re
 import traceback
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
@@ -51,6 +53,7 @@ class Report:
     hints: tuple[str, ...] = ()
     pass_name: str = ""  # the pass that was running
     operator: str = ""  # the first that diverges from the reference, or gives NaN
+    inputs: tuple[str, ...] = ()  # each sample's origin and sizes; after a failure, that sample's
     options: dict[str, Any] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)  # of each phase that finished
     details: str = ""  # a traceback, and what the child printed
@@ -89,7 +92,8 @@ class Report:
         return self.code, self.phase, self.category, self.pass_name, words[:12]
 
     def _rows(self) -> list[tuple[str, str]]:
-        rows = [("operator", self.operator), ("pass", self.pass_name), ("where", self.where)]
+        rows = [("inputs", list_samples(self.inputs)), ("operator", self.operator)]
+        rows += [("pass", self.pass_name), ("where", self.where)]
         rows.append(("", self.location.source if self.location else ""))
         rows += [("" if n else "hints", hint) for n, hint in enumerate(self.hints)]
         return [(label, text) for label, text in [*rows, ("advice", self.advice)] if text]
@@ -137,12 +141,17 @@ class Report:
             data = json.loads(Path(path).read_text())
             if (data["format"], data["version"]) != (_FORMAT, _VERSION):
                 raise ValueError(f"this release reads version {_VERSION}, not {data['version']}")
-            data["hints"] = tuple(data["hints"])
+            data["hints"], data["inputs"] = tuple(data["hints"]), tuple(data.get("inputs", ()))
             data["location"] = data["location"] and Location(**data["location"])
             return Report(**{f.name: data[f.name] for f in dataclasses.fields(Report)})
         except (OSError, ValueError, KeyError, TypeError) as error:
             message = f"{os.fspath(path)} is not a report that can be read: {error}"
             raise ArtifactError(message, hints="give a JSON file that Report.save wrote") from error
+
+
+def list_samples(descriptions: Iterable[str]) -> str:
+    counts = Counter(descriptions).items()
+    return "; ".join(text if n == 1 else f"{text}, {n} times" for text, n in counts)
 
 
 def _fenced(text: str) -> str:

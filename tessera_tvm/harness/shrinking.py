@@ -8,16 +8,19 @@ from collections.abc import Sequence
 from tessera_tvm.harness import isolation
 from tessera_tvm.harness.operators import OperatorGraph
 from tessera_tvm.harness.report import Report
+from tessera_tvm.harness.samples import Sampling
+from tessera_tvm.harness.settings import Settings
 from tessera_tvm.harness.sources import Source
 from tessera_tvm.harness.subject import Subject
-from tessera_tvm.harness.trial import Settings, run_trial
+from tessera_tvm.harness.trial import run_trial
 
 
 class Search:
     """Compiles pieces of a graph, each against its own reference, until `budget` seconds pass."""
 
     def __init__(self, graph: OperatorGraph, settings: Settings, failure: Report, budget: float):
-        self._graph, self._settings, self._failure = graph, settings, failure
+        self._graph, self._failure = graph, failure
+        self.settings = settings.without("keep_float32")  # a piece has no layers to name
         self._deadline = time.monotonic() + budget
         self.reports: dict[tuple[int, ...], Report] = {}
 
@@ -30,13 +33,15 @@ class Search:
             piece = self._graph.extract(chosen)
             return Source(self._failure.model, piece.source, piece.inputs, piece.dynamic_shapes), ()
 
-        return Subject(self._failure.model, opener)
+        piece = Subject(self._failure.model, opener, Sampling(vary=False))
+        piece.is_piece = True
+        return piece
 
     def fails(self, chosen: Sequence[int]) -> bool:
         """Whether these operators alone fail as the whole model does."""
         key = tuple(chosen)
         if key not in self.reports and not self.expired:
-            self.reports[key] = run_trial(self.subject(key), self._settings).report
+            self.reports[key] = run_trial(self.subject(key), self.settings).report
         return key in self.reports and self.reports[key].same_failure(self._failure)
 
     def first_failing(self) -> int | None:

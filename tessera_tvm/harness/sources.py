@@ -31,6 +31,7 @@ class Source:
     model: Any
     example_inputs: tuple[Any, ...] | dict[str, Any] | None = None
     dynamic_shapes: Any = None
+    placeholders: tuple[object, ...] = ()  # those of the example inputs whose values were made up
 
     @staticmethod
     def of(model: Any, example_inputs: Any, dynamic_shapes: Any) -> Source:

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import tessera_tvm
-from tessera_tvm.errors import NumericsError, OptionError
-from tessera_tvm.harness.compare import Expected, Verdict, compare, named_outputs
-from tessera_tvm.harness.feeds import Feed, as_arguments, choose_inputs
+from tessera_tvm.errors import OptionError, TesseraError
+from tessera_tvm.harness.calls import Caller
+from tessera_tvm.harness.compare import Outputs
+from tessera_tvm.harness.feeds import Example, Feed
+from tessera_tvm.harness.isolation import Limits
 from tessera_tvm.harness.operators import OperatorGraph
-from tessera_tvm.harness.sources import Source, open_source, user_code
+from tessera_tvm.harness.samples import Given, Recipe, Sample, Sampler, Sampling, as_example
+from tessera_tvm.harness.sources import Source, open_source
 from tessera_tvm.runtime.signature import Signature
-from tessera_tvm.runtime.structure import flatten_arguments, leaves
-from tessera_tvm.runtime.tensors import to_numpy, to_torch
 
 if TYPE_CHECKING:
     from tessera_tvm.compiler.program import Program
     from tessera_tvm.frontends.sources import ExportedSource
-
-_UNFAITHFUL = (
-    "the exported graph differs from the model in PyTorch too: look for Python state, or code that "
-    "acts otherwise while it is traced"
-)
+    from tessera_tvm.harness.domains import Domains
+    from tessera_tvm.harness.references import Reference
 
 Opener = Callable[[], tuple[Source, Sequence[Feed]]]
 
@@ -36,12 +33,21 @@ Opener = Callable[[], tuple[Source, Sequence[Feed]]]
 class Subject:
     """`opener` gives the source, and any inputs that replace its examples. It may run user code."""
 
-    def __init__(self, name: str, opener: Opener, seed: int = 0) -> None:
-        self.name, self._opener, self._seed = name, opener, seed
+    def __init__(self, name: str, opener: Opener, sampling: Sampling | None = None) -> None:
+        self.name, self._opener, self.sampling = name, opener, sampling or Sampling()
         self.may_be_torch = False  # if so, it pays to import PyTorch's tracer before forking
+        self.is_piece = False  # of a model, so an option may find nothing in it to act on
+        self.is_artifact = False  # known without opening it
+        self._recipe, self._exports_with_a_sample = Recipe(), False
+        self._reference: Reference | None = None
 
     @staticmethod
-    def of(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> Subject:
+    def of(
+        model: Any,
+        example_inputs: Any = None,
+        dynamic_shapes: Any = None,
+        sampling: Sampling | None = None,
+    ) -> Subject:
         source = Source.of(model, example_inputs, dynamic_shapes)
 
         def opener() -> tuple[Source, tuple[()]]:
@@ -51,15 +57,29 @@ class Subject:
             given = {name: value for name, value in given.items() if value is not None}
             return dataclasses.replace(open_source(str(model)), **given), ()
 
-        subject = Subject(source.name, opener)
+        subject = Subject(source.name, opener, sampling)
         subject.may_be_torch = callable(model) or not (
             source.is_file or hasattr(model, "opset_import")
         )
+        subject.is_artifact = source.is_compiled
         return subject
+
+    def require_source(self, option: str) -> None:
+        if self.is_artifact:
+            raise OptionError(
+                f"{option} needs the model's source, but {self.name} is compiled already",
+                where=option,
+                hints="give the model that it was compiled from",
+            )
 
     @cached_property
     def _opened(self) -> tuple[Source, Sequence[Feed]]:
-        return self._opener()
+        source, feeds = self._opener()
+        samples = self.sampling.samples
+        if source.example_inputs is None and samples and samples[0].example:
+            self._exports_with_a_sample = True
+            source = dataclasses.replace(source, example_inputs=samples[0].example)
+        return source, feeds
 
     @property
     def source(self) -> Source:
@@ -87,16 +107,12 @@ class Subject:
 
     @property
     def kind(self) -> str:
-        return (
-            self.exported.kind
-            if self.exported
-            else "compiled"
-            if self.source.is_compiled
-            else "relax"
-        )
+        if self.exported:
+            return self.exported.kind
+        return "compiled" if self.source.is_compiled else "relax"
 
     @cached_property
-    def example(self) -> tuple[Any, ...] | dict[str, Any] | None:
+    def example(self) -> Example | None:
         """The user's own arguments, or those that a saved program was exported with."""
         given = self.source.example_inputs
         if (
@@ -106,93 +122,81 @@ class Subject:
         ):
             names = [parameter.name for parameter in self.signature.parameters] if saved[1] else []
             return dict(zip(names, saved[0], strict=False)) | saved[1] if names else tuple(saved[0])
-        if given is None or isinstance(given, Mapping):
-            return None if given is None else dict(given)
-        return tuple(given) if isinstance(given, tuple | list) else (given,)
+        return as_example(given)
 
     @cached_property
+    def sampler(self) -> Sampler:
+        feeds, samples = self._opened[1], list(self.sampling.samples)
+        example, placeholders = self.example, self.source.placeholders
+        # What a sample's files do not give comes from the example.
+        given = [x if x.example is not None else Given(example, x.feeds) for x in samples]
+        has_own = example is not None and not self._exports_with_a_sample
+        if feeds or has_own or not samples:
+            given.insert(0, Given(example, feeds, placeholders))
+        return Sampler(self.signature, given, self.sampling.seed, self._domains)
+
+    def _domains(self) -> Domains | None:
+        from tessera_tvm.harness.domains import Domains
+
+        return None if self.kind == "compiled" else Domains(self.program._imported)
+
+    @cached_property
+    def caller(self) -> Caller:
+        return Caller(self.signature, self.kind, self.example)
+
+    def focus(self, recipe: Recipe) -> None:
+        """Choose the sample that `arrays` and `graph` have, and so a dump and a search."""
+        if recipe != self._recipe:
+            self._recipe = recipe
+            vars(self).pop("graph", None)
+
+    @property
     def arrays(self) -> dict[int, np.ndarray]:
-        """A copy of each flat input. What nothing gives is made at random."""
-        return choose_inputs(self.signature, self._opened[1], self.example, self._seed)
+        """Each flat input of the sample in focus."""
+        return self.sampler.sample(self._recipe).arrays
 
-    def _arguments(self, for_torch: bool) -> tuple[list[Any], dict[str, Any]]:
-        """The user's own objects where possible, or copies if they might be changed."""
-        example = None if self._opened[1] or self.kind == "language" else self.example
-        copied = for_torch or any(
-            n not in dict(self.signature.state) for _, n in self.signature.updates
-        )
-        if example is None or (copied and self.kind != "torch"):
-            return as_arguments(self.signature, self.arrays, to_torch if for_torch else np.asarray)
-        if copied:
-            from tessera_tvm.harness.torch_graph import copy_tensors
-
-            example = copy_tensors(example)
-        return ([], dict(example)) if isinstance(example, dict) else (list(example), {})
-
-    def call(self, model: Any, for_torch: bool = False) -> dict[str, np.ndarray]:
-        """The results, then the inputs that it modified. State shows in a second call's results."""
+    @property
+    def draws_random_numbers(self) -> bool:
         signature = self.signature
-        outputs: dict[str, np.ndarray] = {}
-        for suffix in ("", " of the second call")[: 1 + bool(signature.state)]:
-            args, named = self._arguments(for_torch)
-            flat: list[Any] = [None] * len(signature.inputs)
-            if signature.updates:
-                flatten_arguments(signature.parameters, args, named, flat)
-            found = named_outputs(signature, model(*args, **named))
-            modified = (n for _, n in signature.updates if flat[n] is not None)
-            found |= {
-                f"{signature.inputs[n].name} as modified": to_numpy(flat[n]) for n in modified
-            }
-            outputs |= {
-                name + suffix: x.copy() if signature.state else x for name, x in found.items()
-            }
-        return outputs
+        return any(signature.inputs[n].name == "random.counter" for n, _ in signature.state)
 
     @cached_property
-    def expected(self) -> Expected | None:
-        """None if nothing can say: for an artifact, and for a model that draws random numbers."""
-        state = [self.signature.inputs[n].name for n, _ in self.signature.state]
-        if self.kind == "compiled" or "random.counter" in state:
-            return None
+    def level_zero(self) -> Reference:
+        from tessera_tvm.compiler.options import check_options
+        from tessera_tvm.harness.references import CompiledReference
+
+        options = check_options(opt_level=0)
+        return CompiledReference("opt level 0", self.caller, self.program._imported, options)
+
+    def reference(self, limits: Limits) -> Reference:
+        """`limits` are for any process of its own that it runs in."""
+        if self._reference is None:
+            self._reference = self._open_reference(limits)
+        return self._reference
+
+    def _open_reference(self, limits: Limits) -> Reference:
         if self.exported is None or self.kind in ("relax", "language"):
-            return Expected("opt level 0", self._at_level_zero())
-        with user_code("the reference", phase="verify", code="E_REFERENCE_FAILED"):
-            if self.kind == "torch":
-                return Expected("PyTorch", self._run_torch(self.exported.model))
-            from tessera_tvm.harness.onnx_graph import run_reference
+            return self.level_zero
+        if self.draws_random_numbers:  # which are the same at every opt level
+            return self.level_zero
+        model = self.exported.model
+        if self.kind == "onnx":
+            from tessera_tvm.harness.onnx_reference import OnnxReference
 
-            try:
-                return run_reference(self.exported.model, self._feed())
-            except NotImplementedError:  # an operator that only the user's converter knows
-                return Expected("opt level 0", self._at_level_zero(), is_stand_in=True)
+            return OnnxReference(self.caller, lambda: self.program._imported, model)
+        from tessera_tvm.harness.torch_reference import TorchReference
 
-    def _at_level_zero(self) -> list[np.ndarray]:
-        return list(self.call(tessera_tvm.compile(self.program, opt_level=0)).values())
+        eager = None if self.source.is_file or self.source.model is model else self.source.model
+        return TorchReference(self.caller, lambda: self.program._imported, model, eager, limits)
 
-    def _run_torch(self, program: Any) -> list[np.ndarray]:
-        import torch
-
-        from tessera_tvm.frontends.torch.trees import exportable
-
-        saved = self.source.is_file or self.source.model is program
-        model = program.module() if saved else self.source.model
-
-        def eager(*args: Any, **named: Any) -> Any:
-            if saved:  # it takes arguments only as they were exported
-                by_position = [p.name for p in self.signature.parameters if p.positional]
-                args += tuple(named.pop(name) for name in by_position[len(args) :])
-            return exportable(model(*args, **named))
-
-        with torch.no_grad(), self._keeping_state(program):
-            return list(self.call(eager, for_torch=True).values())
-
-    @contextlib.contextmanager
-    def _keeping_state(self, program: Any) -> Iterator[None]:
-        tensors = [*program.buffers(), *program.constants.values()] if self.signature.state else []
-        copies = [(x, x.clone()) for x in tensors if hasattr(x, "clone")]
-        yield
-        for tensor, copy in copies:
-            tensor.copy_(copy)
+    def expected(self, sample: Sample, limits: Limits) -> Outputs:
+        try:
+            return self.reference(limits).run(sample)
+        except TesseraError as error:
+            if self.kind != "onnx" or not isinstance(error.__cause__, NotImplementedError):
+                raise
+        self._reference = self.level_zero  # for an operator that only the user's converter knows
+        return self._reference.run(sample)
 
     def _feed(self) -> dict[str, np.ndarray]:
         return {self.signature.inputs[n].name: array for n, array in self.arrays.items()}
@@ -208,9 +212,7 @@ class Subject:
             return OnnxGraph(self.exported.model, self._feed())
         from tessera_tvm.harness.torch_graph import TorchGraph
 
-        return TorchGraph(
-            self.exported.model, [to_torch(x.copy()) for _, x in sorted(self.arrays.items())]
-        )
+        return TorchGraph.of_arrays(self.exported.model, self.arrays)
 
     @cached_property
     def graph_without_import(self) -> OperatorGraph | None:
@@ -223,47 +225,10 @@ class Subject:
 
             whole = whole_model(model)
             inputs = Source(self.name, inputs_alone(whole), self.source.example_inputs)
-            stand_in = Subject(self.name, lambda: (inputs, self._opened[1]), self._seed)
+            stand_in = Subject(self.name, lambda: (inputs, self._opened[1]), self.sampling)
             return OnnxGraph(whole, stand_in._feed())
         from tessera_tvm.harness.torch_graph import TorchGraph
 
         if model.example_inputs is None:
             raise OptionError("the program has no example inputs", hints="export it again")
         return TorchGraph(model)
-
-    @property
-    def _result_count(self) -> int:
-        return len(list(leaves(self.signature.result)))
-
-    @cached_property
-    def _export_is_faithful(self) -> bool:
-        """Whether the exported graph, run by PyTorch, gives what the model itself does."""
-        if self.kind != "torch" or self.graph is None or self.expected is None:
-            return True
-        try:
-            results = {name: to_numpy(self.graph.values[name]) for name in self.graph.results}
-            first_call = self.expected.outputs[: self._result_count]
-            compare(results, Expected("", first_call), None, lambda: None)
-        except NumericsError:
-            return False
-        except (KeyError, ValueError):  # it cannot be run, or its results cannot be lined up
-            pass
-        return True
-
-    @cached_property
-    def _in_float64(self) -> list[np.ndarray] | None:
-        try:
-            exact = self.graph.in_float64() if self.graph and self._export_is_faithful else []
-            return exact if len(exact) == self._result_count else None
-        except Exception:  # some operators have no float64 form
-            return None
-
-    def verify(self, outputs: dict[str, np.ndarray], tolerance: float | None) -> Verdict | None:
-        if self.expected is None:
-            return None
-        try:
-            return compare(outputs, self.expected, tolerance, lambda: self._in_float64)
-        except NumericsError as error:
-            if not self._export_is_faithful:
-                error.hints.insert(0, _UNFAITHFUL)
-            raise

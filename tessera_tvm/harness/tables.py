@@ -9,17 +9,26 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
 from tessera_tvm import display
+from tessera_tvm.compiler.options import check_options
 from tessera_tvm.errors import OptionError
+from tessera_tvm.harness.feeds import Example
 from tessera_tvm.harness.replay import open_subject
 from tessera_tvm.harness.report import PHASES, Report
-from tessera_tvm.harness.sources import open_source
+from tessera_tvm.harness.samples import Given, Recipe, Sampling, as_example
+from tessera_tvm.harness.settings import COMPILE_OPTIONS, Settings
+from tessera_tvm.harness.sources import Source, open_source
 from tessera_tvm.harness.subject import Subject
-from tessera_tvm.harness.trial import Settings, run_trial, supervise
+from tessera_tvm.harness.trial import run_trial, supervise
 from tessera_tvm.runtime.files import replacing
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_Call = tuple["nn.Module", Example]
 
 _SUFFIXES = (".onnx", ".pt2", ".py", ".tessera")
 _DEFINES_MODEL = re.compile(rb"^(def |class |from \S+ import .*)?\bmodel\b", re.MULTILINE)
@@ -91,7 +100,10 @@ class Table(dict[str, Report]):
 
 def triage_folder(folder: str | os.PathLike[str], **options: Any) -> Table:
     """A report for each .onnx, .pt2, .tessera and .py file below a folder, as by `triage`."""
-    _, settings = open_subject(None, None, options)
+    for name in {"dynamic_shapes", "samples"} & set(options):
+        hint = "give it to triage, with that model"
+        raise OptionError(f"{name} is for one model, not a folder", where=name, hints=hint)
+    blank, settings = open_subject(None, None, options)
     files = sorted(
         f for f in Path(folder).rglob("*") if f.suffix.lower() in _SUFFIXES and f.is_file()
     )
@@ -105,10 +117,15 @@ def triage_folder(folder: str | os.PathLike[str], **options: Any) -> Table:
             f"there is no model in {os.fspath(folder)}", hints=f"name files {', '.join(_SUFFIXES)}"
         )
 
-    def subject(file: Path) -> Subject:
-        return Subject(str(file.relative_to(folder)), lambda: (open_source(str(file)), ()))
+    def report(file: Path) -> Report:
+        subject = Subject(
+            str(file.relative_to(folder)), lambda: (open_source(str(file)), ()), blank.sampling
+        )
+        if Source.of(file, None, None).is_compiled:  # whose report shows that it had no options
+            return run_trial(subject, settings.without(*set(COMPILE_OPTIONS) - {"threads"})).report
+        return run_trial(subject, settings).report
 
-    return Table({s.name: run_trial(s, settings).report for s in map(subject, files)})
+    return Table({found.model: found for found in map(report, files)})
 
 
 def triage_components(
@@ -122,27 +139,43 @@ def triage_components(
 
 
 def components(subject: Subject, settings: Settings, depth: int) -> Table:
-    if not isinstance(depth, int):
-        raise OptionError(f"depth cannot be {depth!r}", hints="give a number of levels")
+    if isinstance(depth, bool) or not isinstance(depth, int) or depth < 1:
+        hint = "give a number of levels, from 1 up"
+        raise OptionError(f"depth cannot be {depth!r}", where="depth", hints=hint)
 
     def work() -> Table:
-        model, table = subject.source.model, Table()
-        captured = _capture(subject)
+        model, example = _module_of(subject)
+        whole = run_trial(subject, settings)
+        table, calls = Table({"(whole)": whole.report}), _capture(model, example)
+        failing = {}
+        if whole.report.inputs and not whole.report.ok:
+            sample = subject.sampler.sample(whole.recipe)
+            if sample.example is None or whole.recipe != Recipe():
+                args, named = subject.caller.arguments(sample, is_eager=True)
+                failing = _capture(model, tuple(args), named)
 
-        def visit(path: str, module: Any, level: int) -> None:
-            for name, child in _called_children(path, module, captured):
-                part = captured[child]
-                part.name = name
-                table[name] = run_trial(part, settings).report
+        def visit(path: str, module: nn.Module, level: int) -> None:
+            for name, child in _called_children(path, module, calls):
+                part = _component(name, calls[child], failing.get(child))
+                inner = "" if calls[child][0] is child else "module."
+                table[name] = run_trial(part, _settings_within(settings, name, inner)).report
                 if level < depth or not table[name].ok:
                     visit(f"{name}.", child, level + 1)
 
-        table["(whole)"] = run_trial(subject, settings).report
         visit("", model, 1)
         return table
 
     found = supervise(subject, settings, work, exporting=False)
     return Table({"(whole)": found}) if isinstance(found, Report) else found
+
+
+def _settings_within(settings: Settings, path: str, prefix: str) -> Settings:
+    """The settings for the submodule at `path`, whose layers' names then start with `prefix`."""
+    kept = check_options(**settings.options).keep_float32
+    if any(f"{path}.".startswith(f"{name}.") for name in kept):
+        return settings.without_precision()
+    inner = [prefix + name.removeprefix(f"{path}.") for name in kept if name.startswith(f"{path}.")]
+    return settings.changed(keep_float32=inner) if inner else settings.without("keep_float32")
 
 
 def _called_children(path: str, module: Any, captured: Any) -> Iterator[tuple[str, Any]]:
@@ -154,18 +187,43 @@ def _called_children(path: str, module: Any, captured: Any) -> Iterator[tuple[st
             yield from _called_children(f"{path}{name}.", child, captured)
 
 
-def _capture(subject: Subject) -> dict[Any, Any]:
+def _module_of(subject: Subject) -> tuple[nn.Module, Example]:
+    import torch
+
+    model, example = subject.source.model, as_example(subject.source.example_inputs)
+    if not isinstance(model, torch.nn.Module) or example is None:
+        raise OptionError(
+            "components are those of an nn.Module", hints="give one, with example inputs"
+        )
+    return model, example
+
+
+def _component(name: str, call: _Call, failing: _Call | None) -> Subject:
+    """A submodule, whose sizes are dynamic where the model's failing sample changes them."""
+    import torch
+
+    (module, example), sampling, shapes = call, Sampling(vary=False), None
+    if failing:
+        sampling, shapes = (
+            Sampling([Given(failing[1])], vary=False),
+            torch.export.AdditionalInputs(),
+        )
+        for inputs in (example, failing[1]):
+            shapes.add(*((), inputs) if isinstance(inputs, dict) else (inputs,))
+    part = Subject.of(module, example, shapes, sampling)
+    part.name, part.is_piece = name, True
+    return part
+
+
+def _capture(
+    model: nn.Module, example: Example, named: dict[str, Any] | None = None
+) -> dict[nn.Module, _Call]:
     """Each submodule with its first call's arguments. If the model raises, those reached."""
     import torch
 
     from tessera_tvm.harness.torch_graph import copy_tensors
 
-    model, given = subject.source.model, subject.source.example_inputs
-    if not isinstance(model, torch.nn.Module) or given is None:
-        raise OptionError(
-            "components are those of an nn.Module", hints="give one, with example inputs"
-        )
-    captured: dict[Any, Subject] = {}
+    captured: dict[nn.Module, _Call] = {}
 
     class Called(torch.nn.Module):
         """For a call with both kinds of argument, which example inputs cannot express."""
@@ -180,12 +238,12 @@ def _capture(subject: Subject) -> dict[Any, Any]:
     def record(module: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
         if module not in captured:
             call = (Called(module), (args, named)) if args and named else (module, named or args)
-            captured[module] = Subject.of(call[0], copy_tensors(call[1]))
+            captured[module] = call[0], copy_tensors(call[1])
 
     hooks = [m.register_forward_pre_hook(record, with_kwargs=True) for m in model.modules()]
-    given = copy_tensors(given if isinstance(given, Mapping | tuple | list) else (given,))
+    given = copy_tensors(example)
     with torch.no_grad(), contextlib.suppress(Exception):  # the rows show what went wrong
-        model(**given) if isinstance(given, Mapping) else model(*given)
+        model(**given) if isinstance(given, Mapping) else model(*given, **named or {})
     for hook in hooks:
         hook.remove()
     return captured

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from tessera_tvm.frontends.torch import locations
 from tessera_tvm.frontends.torch.tensors import as_example
 from tessera_tvm.harness.operators import Operator, OperatorGraph, Piece
-from tessera_tvm.runtime.tensors import to_numpy
+from tessera_tvm.runtime.tensors import to_numpy, to_torch
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _METADATA_CHECK = torch.ops.aten._assert_tensor_metadata.default
@@ -82,6 +82,12 @@ class TorchGraph(OperatorGraph):
             and isinstance(node, Node)
             and isinstance(node.meta.get("val"), (torch.Tensor, *_SYMBOLIC))
         ]
+
+    @staticmethod
+    def of_arrays(
+        program: torch.export.ExportedProgram, arrays: Mapping[int, np.ndarray]
+    ) -> TorchGraph:
+        return TorchGraph(program, [to_torch(x.copy()) for _, x in sorted(arrays.items())])
 
     def _describe(self, node: Node) -> Operator:
         parts = [user for user in node.users if user.target is operator.getitem]

@@ -7,17 +7,18 @@ import os
 import re
 from typing import Any
 
+from tessera_tvm.errors import OptionError
 from tessera_tvm.harness import isolation
 from tessera_tvm.harness.operators import Operator
 from tessera_tvm.harness.replay import open_subject, save_dump
 from tessera_tvm.harness.report import Report
+from tessera_tvm.harness.settings import DEFAULT_TIMEOUT, Settings
 from tessera_tvm.harness.shrinking import Search
 from tessera_tvm.harness.subject import Subject
 from tessera_tvm.harness.trial import (
-    DEFAULT_TIMEOUT,
-    Settings,
     at_operator,
     attempt,
+    last_sample,
     preload,
     report_of,
     run_trial,
@@ -40,10 +41,12 @@ def triage(
 
     Args:
         source: Anything that `compile` takes, an artifact, or the folder of a crash dump.
-        example_inputs: As for `compile`. A file's inputs are made at random if none are given.
+        example_inputs: As for `compile`. A file's inputs are made up if none are given.
         dump: A folder for a crash dump, which is written only if the model fails after export.
         **options: Those of `compile`, except that `timeout` (default 600) limits the whole
-            attempt; `memory_limit` in bytes; `tolerance`; and `plugins`.
+            attempt. `samples` is a list of further calls, each a tuple or a dict of arguments.
+            Other values and sizes are tried too, from `seed`, unless `vary` is False. There are
+            also `memory_limit` in bytes, `tolerance` and `plugins`.
 
     Raises:
         OptionError: If an option is wrong. A failure of the model is a report, never an exception.
@@ -60,7 +63,7 @@ def examine(
             return report
         isolation.send(report)  # in case the search is the end of this process
         first = first_divergence(subject, settings, report)
-        if first and re.search(r"topk|sort|mode|median|kthvalue", first.kind, re.IGNORECASE):
+        if first and re.search(r"mode|median|kthvalue", first.kind, re.IGNORECASE):
             report = dataclasses.replace(report, hints=(*report.hints, _TIES))
         return at_operator(report, first) if first else report
 
@@ -70,8 +73,13 @@ def examine(
     outcome = isolation.isolated(work, settings.limits)
     found = [event for event in outcome.events if isinstance(event, Report)]
     report = found[0] if outcome.death and found else report_of(outcome, subject, settings)
-    if dump is None or report.ok or report.phase == "export":
+    if dump is None or report.ok:
         return report
+    if report.phase == "export":
+        hint = "no dump was written: there is no graph before export"
+        return dataclasses.replace(report, hints=(*report.hints, hint))
+    if last := last_sample(outcome):
+        subject.focus(last.recipe)
     return dataclasses.replace(
         report, hints=(*report.hints, save_dump(subject, settings, report, dump))
     )
@@ -87,14 +95,18 @@ def first_divergence(subject: Subject, settings: Settings, report: Report) -> Op
 
 def scan_opt_levels(source: Any, example_inputs: Any = None, **options: Any) -> dict[int, Report]:
     """A report for each opt level. The arguments are those of `triage`."""
+    if "opt_level" in options:
+        hint = "leave it out, or give it to triage"
+        raise OptionError("the scan tries every opt level", where="opt_level", hints=hint)
     subject, settings = open_subject(source, example_inputs, options)
+    subject.require_source("scan_opt_levels")
 
     def work() -> list[Report]:
-        return [run_trial(subject, settings.changed(opt_level=n)).report for n in range(3)]
+        return [run_trial(subject, settings.changed(opt_level=n)).report for n in range(4)]
 
     found = supervise(subject, settings, work)
-    reports = [found] * 3 if isinstance(found, Report) else found
+    reports = [found] * 4 if isinstance(found, Report) else found
     return {
         level: dataclasses.replace(report, options=report.options | {"opt_level": level})
-        for level, report in enumerate([*reports, reports[-1]])  # 3 compiles as 2 does
+        for level, report in enumerate(reports)
     }

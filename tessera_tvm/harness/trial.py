@@ -11,98 +11,31 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import ModuleType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tessera_tvm.compiler import progress
 from tessera_tvm.compiler.assemble import assemble, check_toolchain
 from tessera_tvm.compiler.link import prepare_runtime
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
-from tessera_tvm.errors import Location, OptionError, Severity, TesseraError
+from tessera_tvm.errors import Location, Severity, TesseraError
 from tessera_tvm.frontends.sources import export_source
-from tessera_tvm.harness import isolation
+from tessera_tvm.harness import isolation, plugins
 from tessera_tvm.harness.isolation import Limits, Outcome
-from tessera_tvm.harness.report import Report
+from tessera_tvm.harness.operators import Operator
+from tessera_tvm.harness.report import PHASES, Report
+from tessera_tvm.harness.samples import Recipe
+from tessera_tvm.harness.settings import Settings
 from tessera_tvm.harness.sources import innermost_user_line, user_code
 from tessera_tvm.harness.subject import Subject
+from tessera_tvm.harness.verification import Findings, Trying, Verification
 from tessera_tvm.ir.location import location
 from tessera_tvm.passes.context import Probe, Rewrite
+from tessera_tvm.passes.schedule import tuned
 from tessera_tvm.runtime.artifact import Site
-from tessera_tvm.runtime.model import CompiledModel, check_timeout
+from tessera_tvm.runtime.model import CompiledModel
 
 T = TypeVar("T")
-
-DEFAULT_TIMEOUT = 600.0
-_COMPILE_OPTIONS = (
-    "target",
-    "opt_level",
-    "disabled_passes",
-    "extra_passes",
-    "threads",
-    "guards",
-    "precision",
-    "keep_float32",
-    "emulate",
-)
-# What a lower precision is allowed, relative to an output's largest value.
-_TOLERANCES = {
-    "tf32": 1e-2,
-    "fp16": 1e-2,
-    "bf16": 8e-2,
-    "int8": 0.15,
-    "int8-weights": 0.1,
-    "int4-weights": 0.5,
-}
-
-
-def tolerance_for(precision: str | None, given: float | None) -> float | None:
-    return _TOLERANCES.get(precision or "") if given is None else given
-
-
-@dataclass(frozen=True)
-class Settings:
-    """How a model is compiled and judged, and what each attempt may use."""
-
-    options: Mapping[str, Any]
-    limits: Limits
-    tolerance: float | None = None
-    plugins: tuple[ModuleType, ...] = ()
-
-    @staticmethod
-    def of(
-        timeout: float | None = DEFAULT_TIMEOUT,
-        memory_limit: int | None = None,
-        tolerance: float | None = None,
-        **options: Any,
-    ) -> Settings:
-        if unknown := [name for name in options if name not in _COMPILE_OPTIONS]:
-            hint = f"compile's options are dynamic_shapes, {', '.join(_COMPILE_OPTIONS)}"
-            raise OptionError(f"there is no option {unknown[0]!r}", hints=hint)
-        for name, value in (("memory_limit", memory_limit), ("tolerance", tolerance)):
-            if value is not None and not (isinstance(value, int | float) and value >= 0):
-                raise OptionError(f"{name} cannot be {value!r}", hints="give a number from 0 up")
-        for name in {"disabled_passes", "extra_passes", "keep_float32"} & set(options):
-            options[name] = (
-                list(options[name]) if isinstance(options[name], Iterator) else options[name]
-            )
-        check_options(**options)
-        limits = Limits(check_timeout(timeout), int(memory_limit) if memory_limit else None)
-        return Settings(options, limits, tolerance_for(options.get("precision"), tolerance))
-
-    def changed(self, **options: Any) -> Settings:
-        return dataclasses.replace(self, options={**self.options, **options})
-
-    def described(self) -> dict[str, Any]:
-        """The options that were given, as plain data."""
-        checked = check_options(**self.options)
-        plain = {
-            "target": str(self.options.get("target")),
-            "keep_float32": list(checked.keep_float32),
-            "disabled_passes": sorted(checked.disabled),
-            "extra_passes": [str(extra.info.name) for extra in checked.extra_passes],
-        }
-        return {name: plain.get(name, value) for name, value in self.options.items()}
 
 
 @dataclass(frozen=True)
@@ -128,6 +61,7 @@ class Trial:
     report: Report
     changes: list[Change] = field(default_factory=list)  # if they were asked for
     trying: Change | None = None  # when the compile phase failed
+    recipe: Recipe = field(default_factory=Recipe)  # of the last sample that was tried
 
 
 class _Phases:
@@ -148,7 +82,7 @@ class _Phases:
             if not (phase == "import" and error.phase == "export"):  # a file is read on import
                 error.phase = phase
             raise
-        self.seconds[phase] = time.perf_counter() - start
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start
 
     def starting(self, phase: str, step: str) -> None:
         isolation.note((phase, step, "", ()))
@@ -162,9 +96,17 @@ class _Phases:
 def _compile(subject: Subject, settings: Settings, probe: Probe) -> CompiledModel:
     if subject.source.is_compiled:
         return subject.source.load(settings.options.get("threads"))
-    options = dataclasses.replace(check_options(**settings.options), probe=probe)
+    options = dataclasses.replace(
+        check_options(**settings.options), whole_model=not subject.is_piece
+    )
     check_toolchain(options.target)
-    artifact = assemble(Lowering(subject.program._imported, options))
+    imported = subject.program._imported
+    is_searched = options.opt_level == 3 and tuned.CHOICE not in options.disabled
+    if is_searched and not probe.limits and not subject.is_piece:
+        from tessera_tvm.tuning.api import tuned_briefly
+
+        tuned_briefly(imported, options, subject.example)  # which leaves its plans as records
+    artifact = assemble(Lowering(imported, dataclasses.replace(options, probe=probe)))
     return CompiledModel(artifact, settings.options.get("threads"))
 
 
@@ -174,50 +116,66 @@ def attempt(
     """Go through the phases in this process. With `limits`, each change is sent as an event."""
     phase = _Phases()
     made = None if limits is None else lambda rewrite: isolation.send(Change.of(rewrite))
+    verification = None
     try:
         with phase("export"):
+            plugins.activate(settings.plugins)
             subject.exported  # noqa: B018
         with phase("import"):
             subject.signature  # noqa: B018
         with phase("compile"), progress.listening(phase.starting):
             model = _compile(subject, settings, Probe(limits or {}, phase.trying, made))
-        with phase("run"):
-            isolation.send(model._artifact.sites)
-            model._frame().copy_site_to(isolation.site_address())
-            outputs = subject.call(model)
+        isolation.send(model._artifact.sites)
+        verification = Verification(subject, model, settings, phase, limits)
+        findings = verification.run()
         with phase("verify"):
-            verdict = subject.verify(outputs, settings.tolerance)
-            report = _passed(subject, verdict, outputs)
+            report = _passed(subject, settings, findings)
     except TesseraError as error:
         report = Report.of_error(subject.name, error)
+        if verification and verification.sample:
+            report = dataclasses.replace(report, inputs=(str(verification.sample),))
+        phase.seconds = {
+            x: phase.seconds[x] for x in PHASES[: PHASES.index(error.phase)] if x in phase.seconds
+        }
     return dataclasses.replace(report, seconds=phase.seconds, options=settings.described())
 
 
-def _passed(subject: Subject, verdict: Any, outputs: Mapping[str, Any]) -> Report:
-    warning = Report(subject.name, severity=Severity.WARNING)
-    if verdict is None or subject.expected is None:
-        cause = (
-            "an artifact has no source" if subject.kind == "compiled" else "it draws random numbers"
-        )
-        return dataclasses.replace(warning, message=f"it runs, but was not verified: {cause}")
-    message = f"it is within {verdict.error:.1e} of {subject.expected.reference}"
-    if subject.expected.is_stand_in:
-        message += ", which stands in because no reference knows all of its operators"
-        return dataclasses.replace(warning, message=message)
-    if verdict.by_rounding:
-        message += ": more than the tolerance, but a float64 run shows that rounding explains it"
-        return dataclasses.replace(warning, message=message)
-    if not any((array != array).any() for array in outputs.values()):
-        return Report(subject.name, message=message)
-    warning = dataclasses.replace(warning, message=f"{message}, but both give NaN")
-    if subject.graph and (first := subject.graph.first_with_nan()):
-        return at_operator(warning, first)
-    return warning
+def _passed(subject: Subject, settings: Settings, findings: Findings) -> Report:
+    report = Report(subject.name, message=findings.summary(), inputs=tuple(findings.samples))
+    if not findings.reference:
+        caveat = "an artifact has no source"
+    elif findings.reference == "opt level 0" and _is_level_zero(settings):
+        caveat = "that is the same program, so it was only run"
+    elif subject.draws_random_numbers:
+        caveat = "it was not verified against its source, which draws other random numbers"
+    elif findings.reference == "opt level 0" and subject.kind == "onnx":
+        caveat = "opt level 0 stands in because no reference knows all of its operators"
+    elif findings.by_rounding:
+        caveat = "that is more than the tolerance, but rounding explains it"
+    elif findings.with_nan:
+        caveat = "both give NaN"
+        subject.focus(findings.with_nan)
+        if subject.graph and (first := subject.graph.first_with_nan()):
+            report = at_operator(report, first)
+    else:
+        return report
+    message = f"{report.message}; {caveat}"
+    return dataclasses.replace(report, message=message, severity=Severity.WARNING)
 
 
-def at_operator(report: Report, operator: Any) -> Report:
+def _is_level_zero(settings: Settings) -> bool:
+    options = check_options(**settings.options)
+    is_plain = not options.extra_passes and not options.precision
+    return is_plain and options.opt_level == 0 and "target" not in settings.options
+
+
+def at_operator(report: Report, operator: Operator) -> Report:
     place = operator.location
     return dataclasses.replace(report, operator=operator.kind, where=str(place), location=place)
+
+
+def last_sample(outcome: Outcome) -> Trying | None:
+    return next((event for event in outcome.events[::-1] if isinstance(event, Trying)), None)
 
 
 def run_trial(
@@ -227,7 +185,16 @@ def run_trial(
     report = report_of(outcome, subject, settings)
     phase, step, rule, place = outcome.note or ("", "", "", ())
     trying = Change(step, rule, Location(*place)) if phase == "compile" else None
-    return Trial(report, [event for event in outcome.events if isinstance(event, Change)], trying)
+    changes, last = [x for x in outcome.events if isinstance(x, Change)], last_sample(outcome)
+    return Trial(report, changes, trying, last.recipe if last else Recipe())
+
+
+def simplest_settings(subject: Subject, settings: Settings, failure: Report) -> Settings:
+    """The settings without their precision, if the model fails alike without it."""
+    if not settings.options.get("precision") or failure.phase != "verify":
+        return settings
+    plain = settings.without_precision()
+    return plain if run_trial(subject, plain).report.same_failure(failure) else settings
 
 
 def report_of(outcome: Outcome, subject: Subject, settings: Settings) -> Report:
@@ -236,7 +203,9 @@ def report_of(outcome: Outcome, subject: Subject, settings: Settings) -> Report:
         details = outcome.value.details + ("" if outcome.value.ok else outcome.output)
         return dataclasses.replace(outcome.value, details=details)
     report = Report.of_error(subject.name, _death(outcome, settings.limits))
-    return dataclasses.replace(report, details=outcome.output, options=settings.described())
+    inputs = (last.description,) if (last := last_sample(outcome)) else ()
+    options = settings.described()
+    return dataclasses.replace(report, inputs=inputs, details=outcome.output, options=options)
 
 
 def _death(outcome: Outcome, limits: Limits) -> TesseraError:
@@ -296,6 +265,7 @@ def supervise(
         with contextlib.suppress(TesseraError):
             prepare_runtime(check_options(**settings.options).target.triple)
             with phase("export"):
+                plugins.activate(settings.plugins)
                 _ = subject.exported if exporting else subject.source
             with phase("import"):
                 _ = exporting and importing and subject.signature

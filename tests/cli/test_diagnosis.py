@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tessera_tvm.cli import main
@@ -90,3 +91,14 @@ def test_the_example_script(tessera):
     script = Path(__file__).parents[2] / "examples" / "bisect_opt_levels.py"
     done = subprocess.run([sys.executable, script], text=True, capture_output=True)
     assert "culprit    FastGelu" in done.stdout and "works again" in done.stdout, done.stderr
+
+
+def test_verifying_on_samples_and_made_up_inputs(tessera):
+    Path("net.py").write_text("import torch\nmodel = torch.nn.Embedding(1000, 2)")
+    np.save("ids.npy", np.array([5, 999])), np.save("bad.npy", np.array([5, 1000]))
+    command = "run net.py --shape 2:int64 --verify --no-vary --sample"
+    _, facts = tessera(f"{command} ids.npy")
+    assert facts["inputs"][0]["made_up"]
+    assert facts["verified"]["samples"] == ["made up", "made up", "given sample 2"]
+    assert tessera(f"{command} bad.npy")[1]["error"]["code"] == "E_ILLEGAL_ADDRESS"
+    assert tessera("run net.py --sample ids.npy")[1]["error"]["where"] == "--sample"

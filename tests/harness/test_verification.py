@@ -1,0 +1,216 @@
+"""Faults that one sample, one scale or a loose tolerance would hide."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from onnx import numpy_helper
+from torch import nn
+from torch.export import Dim
+
+import tessera_tvm as tessera
+from tessera_tvm.harness.compare import Expected, compare
+from tessera_tvm.harness.domains import Domain, Domains
+from tessera_tvm.harness.samples import Recipe
+from tessera_tvm.harness.subject import Subject
+from tessera_tvm.harness.values import Caution
+from tessera_tvm.ir.builder import dtype, emit, scalar
+from tessera_tvm.passes.graph import quantize
+from tests.harness import faults
+from tests.harness.faults import R, X, graph, net, replacing
+
+BATCH = ({0: Dim("batch")},)
+
+
+def encoder():
+    model = graph("""(int64[B, L] ids, int64[B, L] attention_mask) => (float[B, L] y) {
+        x = Gather(table, ids)
+        keep = Cast<to=1>(attention_mask)
+        y = Mul(x, keep)}""")
+    table = np.random.default_rng(0).standard_normal(1000, np.float32)
+    model.graph.initializer.append(numpy_helper.from_array(table, "table"))
+    return model
+
+
+def mean_of_three(x):
+    return R.divide(R.sum(x, [0]), scalar(3, "float32"))
+
+
+def test_ids_are_drawn_over_their_table_and_masks_are_padded():
+    sample = Subject.of(encoder()).sampler.sample(Recipe(0, Caution.NONE, (("B", 3), ("L", 9))))
+    ids, mask = sample.arrays.values()
+    assert (ids.min(), ids.max()) == (0, 999) and len(np.unique(ids)) > 20
+    assert mask[-1].all() and mask[:, 0].all() and not mask[:-1, -1].any()
+    assert str(sample) == "made up (B=3, L=9)"
+
+
+def test_a_domain_is_carried_back_through_offsets_and_casts():
+    small, large = torch.zeros(10, 2), torch.zeros(500, 2)
+
+    def model(a, b, x):
+        return small[a.long().flatten() + 2], large[b], small[b // 4], x * 2
+
+    inputs = torch.zeros(2, 2).int(), torch.zeros(3).long(), torch.zeros(3).long()
+    found = Domains(tessera.import_model(model, inputs)._imported).at({})
+    assert found == {0: Domain(0, 7), 1: Domain(0, 39)}
+
+
+@pytest.mark.parametrize("vary", [True, False])
+@pytest.mark.parametrize(
+    "converter",
+    [
+        "'Mul')(lambda x, keep: x",
+        "'Gather')(lambda x, i, *, axis=0: op.take(x, i.astype('uint8').astype('int64'), axis)",
+    ],
+)
+def test_made_up_inputs_show_a_wrong_converter(converter, vary, tmp_path):
+    plugin = tmp_path / "wrong.py"
+    plugin.write_text(
+        f"import tessera_tvm\nfrom tvm.relax import op\ntessera_tvm.converts({converter})"
+    )
+    report = tessera.triage(encoder(), plugins=[plugin], vary=vary)
+    assert report.code == "E_VERIFY_MISMATCH" and "made up" in report.inputs[0]
+    assert tessera.triage(encoder(), vary=vary).severity == "INFO"  # the converter is gone again
+
+
+def test_other_sizes_are_tried_and_the_failing_one_is_dumped(tmp_path):
+    def model(x):
+        return x.mean(0)
+
+    options = {"dynamic_shapes": BATCH, "extra_passes": [replacing("mean", mean_of_three)]}
+    assert tessera.triage(model, (X,), vary=False, **options).ok
+    report = tessera.triage(model, (X,), dump=tmp_path / "dump", **options)
+    assert (report.operator, report.inputs) == ("aten.mean.dim", ("varied (batch=5)",))
+    again = tessera.triage(tmp_path / "dump", extra_passes=options["extra_passes"])
+    assert again.same_failure(report)
+
+
+def test_a_lookup_that_only_eager_skips_is_no_failure():
+    def model(x, mask):
+        if not torch.compiler.is_compiling() and mask.all():
+            return x * 1
+        return x * mask[torch.arange(x.shape[0])]
+
+    sizes = {0: Dim("rows")}, {0: Dim("flags")}
+    report = tessera.triage(model, (X, torch.ones(3, 16).bool()), dynamic_shapes=sizes)
+    assert report.severity == "INFO" and len(report.inputs) > 4
+
+
+def test_the_users_samples_are_each_verified():
+    wrong = replacing("abs", lambda x: R.minimum(R.abs(x), scalar(50, "float32")))
+    report = tessera.triage(torch.abs, samples=[(X,), (X * 100,)], extra_passes=[wrong])
+    assert (report.code, report.inputs) == ("E_VERIFY_MISMATCH", ("given sample 2",))
+
+
+def test_a_model_for_which_no_inputs_can_be_made_up_does_not_pass():
+    model = graph("(float[N] x) => (float[7, 11] y) <int64[2] s = {7, 11}> {y = Reshape(x, s)}")
+    report = tessera.triage(model)
+    assert report.code == "E_REFERENCE_FAILED" and "--input" in report.hints[0]
+    assert tessera.triage(model, (np.ones(77, "f4"),)).ok
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("kind", ["float32", "float16"])
+def test_a_large_slice_hides_no_other(axis, kind):
+    wanted = np.random.default_rng(0).uniform(0.5, 1, (8, 8, 8))
+    np.moveaxis(wanted, axis, 0)[:2] *= 4000
+    wrong, wanted = np.where(wanted < 2, wanted * 1.05, wanted), wanted.astype(kind)
+    expected = Expected("it", {"y": wanted}, lambda: {"y": wanted.astype("f8")})
+    assert not compare({"y": np.nextafter(wanted, 0 * wanted)}, expected, None).by_rounding
+    for tolerance in (None, 1e-3):
+        with pytest.raises(tessera.errors.NumericsError, match="row or column"):
+            compare({"y": wrong.astype(kind)}, expected, tolerance)
+
+
+def test_a_large_slice_hides_no_other_without_further_runs_of_the_reference():
+    wanted = np.array([[4000, 0.5]] * 32, "f4")
+    with pytest.raises(tessera.errors.NumericsError, match="row or column"):
+        compare({"y": wanted * np.array([1, 1.1], "f4")}, Expected("it", {"y": wanted}), None)
+
+
+def wide_net():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 32)).eval(), (
+        torch.randn(8, 64),
+    )
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8", "int4-weights"])
+def test_a_precision_hides_no_wrong_pass(precision):
+    assert tessera.triage(*wide_net(), precision=precision).severity == "INFO"
+    wrong = replacing("tanh", lambda x: R.multiply(R.tanh(x), scalar(1.01, "float32")))
+    report = tessera.triage(*wide_net(), precision=precision, extra_passes=[wrong], vary=False)
+    assert report.message.startswith(f"even without {precision}")
+
+
+def test_wrong_quantization_differs_from_its_simulation(monkeypatch):
+    right = quantize._weights
+
+    def wrong(call):
+        weights = right(call)
+        return replace(weights, scale=emit(weights.scale * scalar(1.02, "float32")))
+
+    monkeypatch.setattr(quantize, "_weights", wrong)
+    assert "a simulation of int8" in tessera.triage(*wide_net(), precision="int8").message
+
+
+def test_a_small_fault_shows_in_a_bfloat16_model():
+    model, (x,) = wide_net()
+    case = model.bfloat16(), (x.bfloat16(),)
+    assert tessera.triage(*case).ok
+    wrong = replacing("tanh", lambda x: R.multiply(R.tanh(x), scalar(1.03, dtype(x))))
+    assert tessera.triage(*case, extra_passes=[wrong]).code == "E_VERIFY_MISMATCH"
+
+
+def test_a_model_that_draws_random_numbers_is_compared_with_opt_level_0():
+    def model(x):
+        return x.tanh() + torch.rand_like(x)
+
+    report = tessera.triage(model, (X,))
+    assert report.severity == "WARNING" and "opt level 0" in report.message
+    wrong = tessera.triage(model, (X,), extra_passes=[replacing("tanh", R.sigmoid)])
+    assert wrong.code == "E_VERIFY_MISMATCH"
+
+
+class Total(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(16))
+
+    def forward(self, x):
+        return self.total.add_(x.mul_(2).sum(0)) * 1
+
+
+def test_state_and_inputs_in_shared_memory_stay_as_they_were():
+    model, x = Total().eval().share_memory(), (X + 1).share_memory_()
+    report = tessera.triage(model, (x,))
+    assert report.severity == "INFO" and len(report.inputs) > 1
+    assert not model.total.any() and torch.equal(x, X + 1)
+
+
+def test_components_keep_the_layers_that_were_named():
+    model = nn.Sequential(wide_net()[0], nn.Linear(32, 4)).eval()
+    options = {"precision": "int8", "keep_float32": ["0.2", "1"], "vary": False}
+    table = tessera.triage_components(model, wide_net()[1], **options)
+    assert table.ok and table["0"].options["keep_float32"] == ["2"] and not table["1"].options
+
+
+def test_options_that_would_do_nothing_are_refused(tmp_path):
+    program = tessera.import_model(net(), (X,))
+    compiled = tessera.compile(program)
+    (tmp_path / "empty.py").write_text("")
+    cases = [
+        (compiled, {"opt_level": 0}),
+        (compiled, {"tolerance": 0.1}),
+        (compiled, {"plugins": [tmp_path / "empty.py"]}),
+        (program, {"dynamic_shapes": BATCH}),
+        (program, {"seed": 1, "vary": False}),
+        (program, {"samples": [X]}),
+    ]
+    for source, options in cases:
+        with pytest.raises(tessera.errors.OptionError) as caught:
+            tessera.triage(source, (X,), **options)
+        assert caught.value.where == next(iter(options))
+    with pytest.raises(tessera.errors.OptionError, match="every opt level"):
+        tessera.scan_opt_levels(faults.net(), (X,), opt_level=1)
