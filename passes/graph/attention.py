@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm.relax import op as R
 
@@ -15,18 +15,21 @@ from tessera_tvm.ir.graph import op_name, with_args
 from tessera_tvm.ir.types import Shape, Value, is_one, numel, same_shape
 from tessera_tvm.passes.rewrite import rewriter, rule
 
-_LOW_FILL = -1e9  # a fill this low is taken to hide its key
+
+class _Mask(NamedTuple):
+    value: Value
+    met: Shape  # the shape of the scores that it was applied to
+    fills: bool  # it holds `FILLED` where it replaces a score, and zero elsewhere
 
 
 @dataclass
 class _Scores:
-    """`scale * product + sum(masks)`. A mask comes with the shape of the scores that it met."""
+    """`scale * product`, with each of `masks` applied in turn."""
 
     product: Any
     scale: float = 1.0
-    masks: list[tuple[Value, Shape]] = field(default_factory=list)
-    selects: bool = False  # a mask replaces scores, rather than being added to them
-    filled: bool = False  # a mask stands for a finite fill, so it must be the only one
+    masks: list[_Mask] = field(default_factory=list)
+    fill: float = 0.0  # what every mask that replaces scores puts in their place
 
 
 def _uniform(value: Value) -> Any:
@@ -63,16 +66,16 @@ def _scores(value: Value, depth: int = 8) -> _Scores | None:
         return found
     for x, other in (call.args[-2:], call.args[-2:][::-1]):
         found = _scores(x, depth - 1) if same_shape(shape(x), sizes) else None
-        if found is None or found.filled:
-            continue
+        if found is None or (name == "add" and -math.inf < found.fill < 0):
+            continue  # a sum with a finite fill is another fill for each score
         if name == "where":
             fill = _uniform(other)
-            if fill is None or not fill <= _LOW_FILL or (found.masks and math.isfinite(fill)):
+            if fill is None or not fill < 0 or found.fill not in (0, fill):
                 continue
-            found.selects, found.filled = True, math.isfinite(fill)
-            terms = [scalar(term, dtype(x)) for term in (0, min(fill, ops.HIDDEN))]
+            found.fill = fill
+            terms = [scalar(term, dtype(x)) for term in (0, ops.FILLED)]
             other = emit(R.where(call.args[0], *terms[:: 1 if x.same_as(call.args[1]) else -1]))
-        found.masks.append((other, sizes))
+        found.masks.append(_Mask(other, sizes, name == "where"))
         return found
     return None
 
@@ -119,6 +122,27 @@ def _mask_for(mask: Value, met: Shape, grid: Shape) -> Value:
     return _as_heads(emit(R.reshape(mask, sizes)), met[:-2], grid)
 
 
+def _combined(scores: _Scores, grid: Shape) -> Value | None:
+    """The one mask that does what all of them do."""
+    total = None
+    for mask in scores.masks:
+        term = emit(_mask_for(mask.value, mask.met, grid))
+        if not scores.fill:
+            total = term if total is None else R.add(total, term)
+            continue
+        filled, hidden, nan = (scalar(x, dtype(term)) for x in (ops.FILLED, -math.inf, math.nan))
+        if not mask.fills:  # adding infinity spoils a softmax as NaN does, and is no `FILLED`
+            term = emit(R.where(R.equal(term, filled), nan, term))
+        if total is None:
+            total = term
+        elif mask.fills:
+            total = emit(R.where(R.equal(term, filled), filled, total))
+        else:
+            stays = R.logical_and(R.equal(total, filled), R.equal(term, hidden))
+            total = emit(R.where(stays, filled, R.add(total, term)))
+    return total
+
+
 @rule("matmul")
 def recognize_attention(call: Any) -> Value:
     weights, value = call.args
@@ -129,18 +153,14 @@ def recognize_attention(call: Any) -> Value:
     (query, query_scale), (keys, key_scale) = map(_without_scale, scores.product.args)
     batch, own = shape(call)[:-2], shape(scores.product)[:-2]
     grid = (numel(batch[:-1]), batch[-1] if batch else 1)
-    mask = None
-    for term, met in scores.masks:
-        term = _mask_for(term, met, grid)
-        mask = term if mask is None else R.add(mask, term)
     result = ops.attention(
         R.permute_dims(_as_heads(query, own, grid), (0, 2, 1, 3)),
         R.permute_dims(_as_heads(keys, own, grid), (0, 3, 1, 2)),
         R.permute_dims(_as_heads(value, batch, grid), (0, 2, 1, 3)),
-        mask,
+        _combined(scores, grid),
         scale=scores.scale * query_scale * key_scale,
         zero_nan_rows=softmax[1],
-        mask_fills=scores.selects,
+        fill=scores.fill,
     )
     return R.reshape(R.permute_dims(result, (0, 2, 1, 3)), shape(call))
 

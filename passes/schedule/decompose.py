@@ -118,8 +118,9 @@ def spell_out_attention(call: Any) -> Value:
         scores = R.multiply(scores, scalar(attrs["scale"], wide))
         if mask is not None:
             scores = R.add(scores, mask)
-            if attrs["mask_fills"]:
-                scores = R.where(R.less_equal(mask, scalar(ops.HIDDEN, wide)), mask, scores)
+            if attrs["fill"]:
+                filled = R.equal(mask, scalar(ops.FILLED, wide))
+                scores = R.where(filled, scalar(attrs["fill"], wide), scores)
         if attrs["causal"]:
             rows = R.reshape(R.arange(0, queries, 1, "int64"), (queries, 1))
             scores = R.where(R.less(rows, R.arange(0, shape(key)[1], 1, "int64")), hidden, scores)

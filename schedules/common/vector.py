@@ -117,6 +117,12 @@ def minimum(a: Vector, b: Vector) -> Vector:
     return select(either(a < b, tirx.isnan(a)), a, b) if is_float(element(a)) else smaller(a, b)
 
 
+def magnitude(value: Vector) -> Vector:
+    """The bits of a float32's absolute value. As integers they keep its order, with NaN highest."""
+    bits = reinterpret(value, "int32")
+    return bits & like(0x7FFFFFFF, bits)
+
+
 def shuffle(vectors: list[Vector], lanes: list[int]) -> Vector:
     return tirx.Shuffle(vectors, [tirx.IntImm("int32", lane) for lane in lanes])
 

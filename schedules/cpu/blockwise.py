@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, ClassVar
 
-from tessera_tvm.ir.types import Dim, numel, type_shape
-from tessera_tvm.schedules.common import functions
+import numpy as np
+
+from tessera_tvm.ir.types import Dim, Value, numel, type_shape
+from tessera_tvm.schedules.common import attention, functions
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.emitter import Register
@@ -23,6 +25,8 @@ from tessera_tvm.schedules.cpu import decoding
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.tile import RowTiles, Tile
 from tessera_tvm.schedules.family import Plan
+
+_LARGEST_SCORE = 1e38
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,7 @@ class Blockwise:
             self.value_block = e.local("values", self.held, plan.keys * self.features)
             self.scores = e.local("scores", dtype, (plan.keys + 1) * self.width)
             self.weights = self._weights()
+            self.largest = e.register(vec.splat(vec.number(0, "int32"), plan.lanes), "largest")
 
             self._for_vectors(count, self._load_queries, whole_panels=True)
             visible = self._visible(ix.add(self.first, count))
@@ -98,6 +103,14 @@ class Blockwise:
                         self._score(panel, keys)
                         self._accumulate(panel, keys, self._weigh(panel, start, keys))
             self._for_vectors(count, self._store_results, whole_panels=False)
+
+    def _read(self, tensor: Value, place: tuple[Coord, ...]) -> Vector:
+        """Features of a query, key or value. `largest` follows their magnitudes, for a mask."""
+        features = self.kernel.read(tensor, place)
+        if self.mask is not None:
+            whole = vec.lengthened(vec.cast(features, "float32"), self.plan.lanes)
+            self.largest.set(vec.larger(self.e.keep(vec.magnitude(whole)), self.largest.get()))
+        return features
 
     def _visible(self, end: Dim) -> Dim:
         """How many keys the queries before `end` can see."""
@@ -121,7 +134,7 @@ class Blockwise:
 
         def transpose(at: Coord) -> None:
             count, first = ix.lane_count(at), at.base if isinstance(at, ix.Lanes) else at
-            block = [self.kernel.read(self.query, (self.item, row, self.head, at)) for row in rows]
+            block = [self._read(self.query, (self.item, row, self.head, at)) for row in rows]
             widened = [vec.lengthened(vec.splat(x, count), lanes) for x in block]
             for n, vector in enumerate(self._query_steps(e.transpose(widened)[:count])):
                 step = ix.add(ix.div(first, self.group), n)
@@ -138,7 +151,7 @@ class Blockwise:
         e, rows = self.e, self.plan.key_rows
 
         def copy(tensor: Any, place: tuple[Dim, ...], block: Any, row: Dim, at: Coord) -> None:
-            e.put(block, ix.add(at, row), self.kernel.read(tensor, (*place, at)))
+            e.put(block, ix.add(at, row), self._read(tensor, (*place, at)))
 
         for tensor, block in ((self.key, self.key_block), (self.value, self.value_block)):
             _, _, heads, length = type_shape(tensor.ty)
@@ -168,14 +181,21 @@ class Blockwise:
         return decoding.read_mask(self.kernel, self.item, self.head, (number, key, column))
 
     def _without_hidden_end(self, panel: Dim, start: Dim, keys: Dim) -> Dim:
-        """Leave out the last keys of a block, while the mask hides them from the whole panel."""
+        """Leave out the last keys of a block, while the mask hides them from the whole panel.
+
+        Minus infinity hides only a finite score, and a weight of zero only a finite value.
+        """
         if self.mask is None:
             return keys
-        e = self.e
-        count, goes_on = e.register(ix.expr(keys), "keys"), e.register(ix.expr(keys), "goes_on")
+        e, call = self.e, self.kernel.call
+        largest = e.keep(e.horizontal(self.largest.get(), vec.larger))
+        bound = math.sqrt(_LARGEST_SCORE / self.depth / max(abs(self.attrs["scale"]), 1))
+        is_finite = largest < vec.number(int(np.float32(bound).view(np.int32)), "int32")
+        count = e.register(ix.expr(keys), "keys")
+        goes_on = e.register(vec.select(is_finite, ix.expr(keys), 0), "goes_on")
         with e.loop_while(goes_on.get() > 0):
             last = e.let(ix.add(start, count.get() - 1), "last")
-            hidden = [vec.equal(self._mask_at(panel, last, x), -math.inf) for x in self.columns]
+            hidden = [attention.hides(call, self._mask_at(panel, last, x)) for x in self.columns]
             seen = vec.select(reduce(vec.both, hidden), 0, vec.number(1, "int32"))
             is_hidden = e.keep(vec.equal(e.horizontal(e.keep(seen), vec.larger), 0))
             count.set(count.get() - vec.cast(is_hidden, "int64"))
@@ -185,7 +205,7 @@ class Blockwise:
     def _masked(self, score: Vector, panel: Dim, key: Dim, column: Coord) -> Vector:
         start = ix.add(self.first, ix.mul(panel, self.width))
         if self.mask is not None:
-            score = decoding.masked(self.kernel, score, self._mask_at(panel, key, column))
+            score = attention.masked(self.kernel.call, score, self._mask_at(panel, key, column))
         if self.attrs["causal"]:
             lane = vec.cast(ix.expr(column), "int32")
             score = vec.select(lane >= vec.cast(ix.expr(key - start), "int32"), score, -math.inf)
@@ -217,7 +237,10 @@ class Blockwise:
             decays.append(e.keep(functions.exp_of_negative(e, e.keep(old - shift)), "decay"))
             e.put(self.peaks, slot, peak.get())
             e.put(self.sums, slot, e.get(self.sums, slot) * decays[-1] + total.get())
-        return decays
+        return [self._factor(decay) for decay in decays]
+
+    def _factor(self, exponential: Vector) -> Vector:
+        return self.e.keep(attention.factor(self.kernel.call, exponential))
 
     def _exponential(self, key: Dim, column: Coord, shift: Vector) -> Vector:
         score = self.e.get(self.scores, self._slot(0, 0, key, column))
@@ -227,7 +250,7 @@ class Blockwise:
         with self.e.range(keys, "key") as key:
             for column, shift, total in zip(self.columns, shifts, sums, strict=True):
                 weight = self._exponential(key, column, shift)
-                self.e.put(self.weights, self._slot(0, 0, key, column), weight)
+                self.e.put(self.weights, self._slot(0, 0, key, column), self._factor(weight))
                 total.set(total.get() + weight)
 
     def _accumulate(self, panel: Dim, keys: Dim, decays: list[Vector]) -> None:
@@ -268,13 +291,12 @@ class Blockwise:
     def _store_results(self, panel: Dim, column: Coord, start: Dim) -> None:
         e, lanes = self.e, self.plan.lanes
         total = e.keep(e.get(self.sums, self._slot(panel, 1, 0, column)))
-        scale = e.keep(self.constant(1) / total)
-        dropped = decoding.is_dropped(self.kernel, total)
+        scale = e.keep(attention.normalizer(self.kernel.call, total))
         staging = e.local("staging", self.kernel.dtype, lanes * lanes)
 
         def result(feature: Dim) -> Vector:
-            value = e.get(self.totals, self._slot(panel, self.features, feature, column)) * scale
-            return e.keep(vec.select(dropped, 0, value))
+            at = self._slot(panel, self.features, feature, column)
+            return e.keep(e.get(self.totals, at) * scale)
 
         def transpose(at: Coord) -> None:
             count, first = ix.lane_count(at), at.base if isinstance(at, ix.Lanes) else at

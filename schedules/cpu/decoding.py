@@ -10,11 +10,8 @@ import math
 import operator
 from functools import partial
 
-from tvm import tirx
-
-from tessera_tvm.ir.ops import HIDDEN
 from tessera_tvm.ir.types import Dim, is_one, numel, type_shape
-from tessera_tvm.schedules.common import functions
+from tessera_tvm.schedules.common import attention, functions
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.index import Coord, Index
@@ -31,23 +28,6 @@ def read_mask(kernel: CpuKernel, item: Dim, head: Dim, place: tuple[Dim, Dim, Co
     shape = type_shape(mask.ty)
     coords = zip((item, head, *(place if len(shape) == 5 else (0, place[1]))), shape, strict=True)
     return kernel.read(mask, [0 if is_one(n) else c for c, n in coords])
-
-
-def masked(kernel: CpuKernel, score: Vector, mask: Vector) -> Vector:
-    if kernel.call.attrs["mask_fills"]:
-        return vec.select(mask <= vec.like(HIDDEN, mask), mask, score + mask)
-    return score + mask
-
-
-def is_dropped(kernel: CpuKernel, total: Vector) -> Vector:
-    """Whether a query whose weights have this sum gives zeros."""
-    attrs = kernel.call.attrs
-    if attrs["zero_nan_rows"]:
-        return tirx.Not(total > vec.like(0, total))
-    if attrs["zero_empty_rows"]:
-        return vec.equal(total, 0)
-    # With no keys at all, the result is an empty sum.
-    return vec.equal(ix.expr(type_shape(kernel.call.args[1].ty)[1]), 0)
 
 
 def _attend(kernel: CpuKernel, lanes: int, item: Dim, head: Dim, row: Dim) -> None:
@@ -71,15 +51,15 @@ def _attend(kernel: CpuKernel, lanes: int, item: Dim, head: Dim, row: Dim) -> No
             return e.get(scaled, at) * kernel.read(key, (item, number, key_head, at))
 
         result = e.fold(depth, lanes, zero, operator.add, term)
-        return (
-            masked(kernel, result, read_mask(kernel, item, head, (0, number, row)))
-            if masks
-            else result
-        )
+        if not masks:
+            return result
+        mask = read_mask(kernel, item, head, (0, number, row))
+        return attention.masked(kernel.call, result, mask)
 
     def weight(shift: Vector, at: Coord) -> Vector:
-        e.put(scores, at, functions.exp_of_negative(e, e.keep(e.get(scores, at) - shift)))
-        return e.get(scores, at)
+        exponential = e.keep(functions.exp_of_negative(e, e.keep(e.get(scores, at) - shift)))
+        e.put(scores, at, attention.factor(kernel.call, exponential))
+        return exponential
 
     def add(number: Dim, factor: Vector, at: Coord) -> None:
         e.put(
@@ -105,15 +85,15 @@ def _attend(kernel: CpuKernel, lanes: int, item: Dim, head: Dim, row: Dim) -> No
         total.set(
             total.get() * decay + e.fold(_KEYS, lanes, zero, operator.add, partial(weight, shift))
         )
+        decay = e.keep(attention.factor(kernel.call, decay))
         e.for_lanes(features, lanes, lambda at: e.put(totals, at, e.get(totals, at) * decay))
         with e.range(count, "key") as n:
             e.for_lanes(features, lanes, partial(add, ix.add(start, n), e.keep(e.get(scores, n))))
 
-    dropped, inverse = is_dropped(kernel, total.get()), e.keep(vec.like(1, zero) / total.get())
+    inverse = e.keep(attention.normalizer(kernel.call, total.get()))
 
     def store(at: Coord) -> None:
-        result = vec.select(dropped, 0, e.get(totals, at) * inverse)
-        kernel.write(Index(kernel.shape, (item, row, head, at)), result)
+        kernel.write(Index(kernel.shape, (item, row, head, at)), e.get(totals, at) * inverse)
 
     e.for_lanes(features, lanes, store)
 

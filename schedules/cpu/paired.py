@@ -52,7 +52,7 @@ class Paired(Blockwise):
             head = e.let(ix.div(self.head, ix.div(self.heads, type_shape(tensor.ty)[2])), "head")
             key = e.let(ix.add(start, ix.least(number, count - 1)), "key")
             return lambda at: vec.splat(
-                self.kernel.read(tensor, (self.item, key, head, at)), ix.lane_count(at)
+                self._read(tensor, (self.item, key, head, at)), ix.lane_count(at)
             )
 
         def copy_key(read: Any, row: Dim, at: Coord) -> None:
@@ -81,5 +81,6 @@ class Paired(Blockwise):
                 low, high = (
                     self._exponential(ix.add(ix.mul(n, 2), side), column, shift) for side in (0, 1)
                 )
-                e.put(self.weights, self._slot(0, 0, n, column), _pair(low, high, 0x8000))
+                factors = _pair(self._factor(low), self._factor(high), 0x8000)
+                e.put(self.weights, self._slot(0, 0, n, column), factors)
                 total.set(total.get() + (low + high))

@@ -128,7 +128,7 @@ class _OutputTile:
         self.kernel.write(Index(self.kernel.shape, place), value)
 
     def _magnitude(self, value: Vector) -> Vector:
-        return self.e.keep(_magnitude(vec.lengthened(value, self.lanes)))
+        return self.e.keep(vec.magnitude(vec.lengthened(value, self.lanes)))
 
     def _transform(self, channels: Coord) -> None:
         e, size, lanes = self.e, self.size, ix.lane_count(channels)
@@ -180,7 +180,9 @@ class _OutputTile:
             column = e.let(ix.clamp(ix.add(self.left, x) - self.beside, width), "column")
 
             def magnitude(channels: Coord) -> Vector:
-                return _magnitude(self.kernel.read(self.image, (self.item, row, column, channels)))
+                return vec.magnitude(
+                    self.kernel.read(self.image, (self.item, row, column, channels))
+                )
 
             peak = e.fold(depth, self.lanes, zero, vec.larger, magnitude)
             largest.set(vec.larger(peak, largest.get()))
@@ -215,12 +217,6 @@ class _OutputTile:
                 e.put(totals, at, e.get(totals, at) + e.keep(vec.select(inside, total.get(), 0)))
         with e.range(self.rows, "y") as y, e.range(self.columns, "x") as x:
             self._write(y, x, channels, e.get(totals, _slot(self._pixel(y, x), lanes)))
-
-
-def _magnitude(value: Vector) -> Vector:
-    """The bits of an absolute value. As integers they keep its order, with NaN highest."""
-    bits = vec.reinterpret(value, "int32")
-    return bits & vec.like(0x7FFFFFFF, bits)
 
 
 def _divided(magnitude: Vector, divisor: int) -> Vector:

@@ -13,12 +13,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tvm import tirx
-
-from tessera_tvm.ir.ops import HIDDEN
-from tessera_tvm.ir.types import Dim, as_expr, is_one, is_static, numel, type_shape
+from tessera_tvm.ir.types import Dim, is_one, is_static, numel, type_shape
 from tessera_tvm.runtime.tensors import numpy_dtype
-from tessera_tvm.schedules.common import casts, functions
+from tessera_tvm.schedules.common import attention, casts, functions
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.index import Coord, Index
@@ -181,9 +178,7 @@ class _Schedule:
             place = ix.least(query, self.queries - 1), ix.least(key, self.keys - 1)
             coords = zip((self.item, self.head, *place), type_shape(self.mask.ty), strict=True)
             mask = self.kernel.read(self.mask, [0 if is_one(n) else c for c, n in coords])
-            score = score + mask
-            if self.attrs["mask_fills"]:
-                score = vec.select(mask <= vec.like(HIDDEN, mask), mask, score)
+            score = attention.masked(self.kernel.call, score, mask)
         if self.attrs["causal"]:
             score = vec.select(key <= query, score, -math.inf)
         return score if exists is None else vec.select(exists, score, -math.inf)
@@ -210,9 +205,11 @@ class _Schedule:
                 with self._line(scores, i, line) as cells:
                     for slot, _, _ in cells:
                         below_peak = e.keep(e.get(scores.sums, slot) - shift)
-                        e.put(scores.sums, slot, functions.exp_of_negative(e, below_peak))
-                        total.set(total.get() + e.get(scores.sums, slot))
+                        weight = e.keep(functions.exp_of_negative(e, below_peak))
+                        e.put(scores.sums, slot, attention.factor(self.kernel.call, weight))
+                        total.set(total.get() + weight)
                 e.put(self.sums, at, total.get())
+                decay = e.keep(attention.factor(self.kernel.call, decay))
                 with self._line(self.totals, i, line) as cells:
                     for slot, _, _ in cells:
                         e.put(self.totals.sums, slot, e.get(self.totals.sums, slot) * decay)
@@ -234,16 +231,10 @@ class _Schedule:
             for n, line in enumerate(self.lines):
                 part = e.keep(e.get(self.sums, i * len(self.lines) + n))
                 total = e.across_lanes(part, self.atom.row_lanes, vec.add)
-                scale = e.keep(self.number(1) / total)
-                if self.attrs["zero_nan_rows"]:
-                    dropped = tirx.Not(total > self.number(0))
-                elif self.attrs["zero_empty_rows"]:
-                    dropped = vec.equal(total, 0)
-                else:  # with no keys at all, the result is an empty sum
-                    dropped = vec.equal(as_expr(self.keys), 0)
+                scale = e.keep(attention.normalizer(self.kernel.call, total))
                 with self._line(self.totals, i, line) as cells:
                     for slot, _, _ in cells:
-                        e.put(results, slot, vec.select(dropped, 0, e.get(results, slot) * scale))
+                        e.put(results, slot, e.get(results, slot) * scale)
 
     def _write(self, row: Dim, column: Coord, values: Vector) -> None:
         query = self.e.let(self.top + row, "query")

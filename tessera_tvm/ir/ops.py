@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from tvm import ir
 
 from tessera_tvm.ir.types import Value, tensor_type, type_shape
 
-HIDDEN = -1e30
+FILLED = math.inf  # in attention's mask, where `fill` replaces the score
 
 InferType = Callable[[Any], Any]
 
@@ -59,7 +60,7 @@ def attention(
     causal: bool = False,
     zero_empty_rows: bool = False,
     zero_nan_rows: bool = False,
-    mask_fills: bool = False,
+    fill: float = 0.0,
 ) -> Value:
     """`softmax(scale * query @ key^T + mask) @ value` for each batch and head.
 
@@ -67,13 +68,13 @@ def attention(
     and values may have fewer heads: each then serves a run of consecutive query heads. `mask` is
     added to the scores, is a float of rank 4, and broadcasts to (batch, head, query, key).
     `causal` hides key j from query i when j > i. A query whose scores are all minus infinity
-    gives zeros if `zero_empty_rows`, as PyTorch does, and NaN otherwise, as a softmax does.
-    `zero_nan_rows` gives zeros wherever the softmax is NaN, whatever the cause. With
-    `mask_fills`, a mask of `HIDDEN` or lower replaces the score, even one that is NaN.
+    has weights of zero if `zero_empty_rows`, as in PyTorch, and NaN otherwise, as in a softmax.
+    `zero_nan_rows` gives zeros wherever the softmax is NaN, whatever the cause. A `fill`
+    other than zero replaces the score, even one that is NaN, wherever the mask is `FILLED`.
     """
     operands = (query, key, value) if mask is None else (query, key, value, mask)
     rows = {"zero_empty_rows": zero_empty_rows, "zero_nan_rows": zero_nan_rows}
-    return _attention(*operands, scale=float(scale), causal=causal, mask_fills=mask_fills, **rows)
+    return _attention(*operands, scale=float(scale), causal=causal, fill=float(fill), **rows)
 
 
 def check(value: Value, ok: Value, *, code: str, message: str, hint: str) -> Value:
