@@ -142,12 +142,21 @@ def _run(tvm_pass: Any, module: Any, observer: Observer, step: Step | None = Non
     return module
 
 
-def disabled_names(names: Iterable[str]) -> frozenset[str]:
-    """Check the names of passes and rules that a user wants left out."""
+def _required_by_name() -> dict[str, bool]:
     steps = [*SANITIZE, *(step for steps in LEVELS.values() for step in steps)]
     rules = [*(rule for step in steps for rule in step.rules), *rules_of(legalize)]
     required = {s.name: not s.opt_level for s in steps} | {r.name: r.required for r in rules}
-    required |= {choice: False for step in steps for choice in step.choices}
+    return required | {choice: False for step in steps for choice in step.choices}
+
+
+def is_pass_name(name: str) -> bool:
+    """Whether it names one of Tessera's passes, rules or choices."""
+    return name.removeprefix(PREFIX) in _required_by_name()
+
+
+def disabled_names(names: Iterable[str]) -> frozenset[str]:
+    """Check the names of passes and rules that a user wants left out."""
+    required = _required_by_name()
     optional = [name for name, needed in required.items() if not needed]
     chosen = [str(name).removeprefix(PREFIX) for name in names]
     for name in (name for name in chosen if name not in optional):

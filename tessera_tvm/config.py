@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 import os
 import re
@@ -15,6 +16,9 @@ from tessera_tvm import affinity
 from tessera_tvm.errors import OptionError
 
 DEFAULT_DEBUG_ROOT = Path("tessera-debug")
+_VARIABLES = """CACHE_DIR DEBUG_DIR DEBUG_IR DISABLE_CACHE DISABLE_FUSION DISABLE_PIPELINE
+    DISABLE_TENSORCORES DIST_DEBUG DIST_TIMEOUT DUMP_STATE KEEP_PTX KERNEL_ASSERT LOG_LEVEL
+    PROF_TRACE"""
 
 
 def c_compiler() -> list[str]:
@@ -94,6 +98,16 @@ def rocm_root() -> Path:
 
 def tessera_variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name.startswith("TESSERA_")}
+
+
+def misspelt_variables() -> dict[str, str]:
+    """Each variable that is not read but resembles one that is. Others may be another program's."""
+    known, found = _VARIABLES.split(), {}
+    for name in tessera_variables():
+        ending = name.removeprefix("TESSERA_")
+        if ending not in known and (close := difflib.get_close_matches(ending.upper(), known, 1)):
+            found[name] = f"TESSERA_{close[0]}"
+    return found
 
 
 def use_temporary_folder(folder: Path) -> None:

@@ -42,3 +42,6 @@ if _named := config.log_level():
         set_level(_named)
     except OptionError as error:  # a typo in the environment must not break the import
         warnings.warn(f"TESSERA_LOG_LEVEL: {error.message}", stacklevel=1)
+
+for _given, _meant in config.misspelt_variables().items():
+    warnings.warn(f"{_given} has no effect; did you mean {_meant}?", stacklevel=1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,10 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from tessera_tvm.compiler.api import compile
-from tessera_tvm.compiler.program import Program
+from tessera_tvm.compiler.deferred import DeferredCompiler
 from tessera_tvm.errors import ExportError, LaunchError, OptionError
 from tessera_tvm.frontends.onnx import loading
 from tessera_tvm.frontends.onnx.feeds import Runner, check_option_names
-from tessera_tvm.ir.imported import Imported
-from tessera_tvm.runtime.model import CompiledModel
 
 __all__ = ["Backend", "BackendRep", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -38,8 +34,15 @@ def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
     return dict(zip(names, values, strict=True))
 
 
-def _build(imported: Imported, **options: Any) -> CompiledModel:
-    return compile(Program(imported), **options)
+def _check_outputs(outputs: Sequence[np.ndarray], outputs_info: Any) -> None:
+    found = [(x.dtype, x.shape) for x in outputs]
+    try:
+        agrees = found == [(np.dtype(dtype), tuple(shape)) for dtype, shape in outputs_info]
+    except (TypeError, ValueError):
+        agrees = False
+    if not agrees:
+        message = f"the node gives {found}, but outputs_info is {outputs_info!r}"
+        raise OptionError(message, where="outputs_info", hints="leave it out: types are inferred")
 
 
 class BackendRep(base.BackendRep):
@@ -54,6 +57,9 @@ class BackendRep(base.BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position or name, for a list or a dict of arrays, or for one array."""
+        if unknown := [name for name in kwargs if name not in _TOLERANCES]:
+            hint = "give compile's options to prepare"
+            raise OptionError(f"run has no option {unknown[0]!r}", where=unknown[0], hints=hint)
         return self._outputs(*self._runner.run(_by_name(list(self._runner.required), inputs)))
 
 
@@ -62,7 +68,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device.partition(":")[0] == "CPU"
+        return device in ("CPU", "CPU:0")
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
@@ -76,7 +82,7 @@ class Backend(base.Backend):
         check_option_names(options)
         own = onnx.ModelProto()  # some feeds compile later, and the caller may edit its model
         own.CopyFrom(loading.load(model))
-        return BackendRep(Runner(own, None, partial(_build, **options)))
+        return BackendRep(Runner(own, None, DeferredCompiler(options)))
 
     @classmethod
     def run_node(
@@ -87,7 +93,10 @@ class Backend(base.Backend):
         outputs_info: Any = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """Run one operator, of the newest opset or of `opset_version`. Its types are inferred."""
+        """Run one operator, of the newest opset or of `opset_version`. Its types are inferred.
+
+        `outputs_info`, a (dtype, shape) for each output, is checked against the results.
+        """
         feed = _by_name([name for name in node.input if name], inputs)
         arrays = {name: np.asarray(value) for name, value in feed.items()}
         declared = [
@@ -102,7 +111,10 @@ class Backend(base.Backend):
             helper.make_graph([node], node.op_type, declared, results),
             opset_imports=[helper.make_opsetid(*pair) for pair in versions.items()],
         )
-        return cls.run_model(model, arrays, device, **kwargs)
+        outputs = cls.run_model(model, arrays, device, **kwargs)
+        if outputs_info is not None:
+            _check_outputs(outputs, outputs_info)
+        return outputs
 
 
 prepare = Backend.prepare

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,11 @@ import numpy as np
 import onnx
 
 from tessera_tvm import errors
-from tessera_tvm.compiler.api import compile
-from tessera_tvm.compiler.program import Program
+from tessera_tvm.compiler.deferred import DeferredCompiler
+from tessera_tvm.compiler.options import several
 from tessera_tvm.frontends.onnx import loading
 from tessera_tvm.frontends.onnx.described import NodeArg, describe, describe_outputs
 from tessera_tvm.frontends.onnx.feeds import Runner, check_option_names
-from tessera_tvm.ir.imported import Imported
-from tessera_tvm.runtime.model import CompiledModel
 
 __all__ = [
     "ExecutionMode",
@@ -59,9 +57,22 @@ class ExecutionMode(IntEnum):
     ORT_PARALLEL = 1
 
 
+# The level from which ONNX Runtime makes the rewrites that each of these passes makes.
+_PASS_LEVELS = {
+    "fold_batch_norm": GraphOptimizationLevel.ORT_ENABLE_BASIC,
+    **dict.fromkeys(
+        ("integer_products", "recognize", "merge_qkv"), GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    ),
+}
+_MEMORY_SETTINGS = ("enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse")
+
+
 @dataclass(slots=True)  # so that a misspelt setting is refused, as ONNX Runtime does
 class SessionOptions:
-    """The thread count and fixed dimensions take effect. The rest only tunes ONNX Runtime."""
+    """The thread count, the optimization level and fixed dimensions take effect.
+
+    A setting that asks for a file is refused. One that tunes only ONNX Runtime gives a warning.
+    """
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
@@ -77,14 +88,17 @@ class SessionOptions:
     logid: str = ""
     profile_file_prefix: str = "onnxruntime_profile_"
     execution_order: int = 0
-    use_deterministic_compute: bool = False
+    use_deterministic_compute: bool = False  # a session gives the same bits in every run
     use_per_session_threads: bool = True
     _sizes: dict[str, int] = field(default_factory=dict, repr=False)
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         """Compile for one size of a symbolic dimension."""
-        self._sizes[name] = size
+        if not isinstance(size, Integral) or size < 0:
+            message = f"the size of {name!r} cannot be {size!r}"
+            raise errors.OptionError(message, where="size", hints="give a whole number, 0 or more")
+        self._sizes[name] = int(size)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -96,13 +110,15 @@ class SessionOptions:
         return self._entries[key]
 
 
-@dataclass
+@dataclass(slots=True)
 class RunOptions:
     """`terminate` refuses the calls that start after it is set."""
 
     terminate: bool = False
     log_severity_level: int = -1
     log_verbosity_level: int = 0
+    logid: str = ""
+    only_execute_path_to_fetches: bool = False
 
 
 @dataclass(frozen=True)
@@ -130,13 +146,10 @@ class InferenceSession:
         self._settings = settings = _checked(sess_options)
         self.set_providers(providers, provider_options)
         check_option_names(options)
-        options.setdefault("threads", settings.intra_op_num_threads or None)
+        compiler = DeferredCompiler(_compile_options(settings, options))
         path, self._model = _read(path_or_bytes)
-        for info in self._model.graph.input:
-            for dim in info.type.tensor_type.shape.dim:
-                if dim.dim_param in settings._sizes:
-                    dim.dim_value = settings._sizes[dim.dim_param]
-        self._runner = Runner(self._model, path, partial(_build, **options))
+        _fix_dimensions(self._model, settings._sizes)
+        self._runner = Runner(self._model, path, compiler)
         self._outputs: list[NodeArg] | None = None
 
     def run(
@@ -154,9 +167,8 @@ class InferenceSession:
                 where="output_names",
                 hints=f"give None, or a list of some of: {', '.join(known)}",
             )
-        if run_options is not None and run_options.terminate:
-            hint = "set run_options.terminate to False"
-            raise errors.TimeoutError("the call was terminated", where="run_options", hints=hint)
+        if run_options is not None:
+            _check_run_options(run_options)
         results = self._runner.run(input_feed)
         return [results[known.index(name)] for name in output_names] if output_names else results
 
@@ -191,10 +203,58 @@ class InferenceSession:
         for name in (x[0] if isinstance(x, tuple) else x for x in entries):
             if name != _PROVIDER:
                 warnings.warn(f"there is no {name}, so the model runs on the CPU", stacklevel=2)
+        inline = (x[1:] for x in entries if isinstance(x, tuple))
+        if any(map(any, inline)) or any(provider_options or ()):
+            warnings.warn("provider options have no effect", stacklevel=2)
 
 
-def _build(imported: Imported, **options: Any) -> CompiledModel:
-    return compile(Program(imported), **options)
+def _compile_options(settings: SessionOptions, options: dict[str, Any]) -> dict[str, Any]:
+    """The session's keywords, with what its `SessionOptions` add to them."""
+    threads, given = settings.intra_op_num_threads or None, options.get("threads")
+    if None not in (threads, given) and threads != given:
+        message = f"threads is {given!r}, but intra_op_num_threads is {threads!r}"
+        raise errors.OptionError(message, where="threads", hints="give one of them")
+    level = settings.graph_optimization_level
+    if level not in list(GraphOptimizationLevel):
+        message, hint = f"there is no optimization level {level!r}", "give a GraphOptimizationLevel"
+        raise errors.OptionError(message, where="graph_optimization_level", hints=hint)
+    disabled = [name for name, least in _PASS_LEVELS.items() if int(level) < least]
+    return options | {
+        "threads": threads if given is None else given,
+        "disabled_passes": [*several(options.get("disabled_passes")), *disabled],
+    }
+
+
+def _fix_dimensions(model: onnx.ModelProto, sizes: Mapping[str, int]) -> None:
+    dims = [dim for info in model.graph.input for dim in info.type.tensor_type.shape.dim]
+    for name, size in sizes.items():
+        named = [dim for dim in dims if name and dim.dim_param == name]
+        if not named:  # which is no error, since one SessionOptions may serve several models
+            warnings.warn(f"no input has a dimension named {name!r} to override", stacklevel=3)
+        for dim in named:
+            dim.dim_value = size
+
+
+def _warn_of_unmet(settings: SessionOptions | RunOptions, unmet: Sequence[str]) -> None:
+    """These change no result, and refusing them would stop a program that ONNX Runtime runs."""
+    if settings.log_severity_level in (0, 1) or settings.log_verbosity_level:
+        unmet = [*unmet, "the log level (use tessera_tvm.logging.set_level)"]
+    if unmet:
+        message = f"these {type(settings).__name__} have no effect: {', '.join(unmet)}"
+        warnings.warn(message, stacklevel=4)
+
+
+def _check_run_options(settings: Any) -> None:
+    if not isinstance(settings, RunOptions):
+        kind = f"{type(settings).__module__}.{type(settings).__name__}"
+        hint = "pass a tessera_tvm.session.RunOptions"
+        raise errors.OptionError(f"run_options is a {kind}", where="run_options", hints=hint)
+    if settings.terminate:
+        hint = "set run_options.terminate to False"
+        raise errors.TimeoutError("the call was terminated", where="run_options", hints=hint)
+    _warn_of_unmet(
+        settings, ["only_execute_path_to_fetches"] * settings.only_execute_path_to_fetches
+    )
 
 
 def _checked(settings: Any) -> SessionOptions:
@@ -202,10 +262,19 @@ def _checked(settings: Any) -> SessionOptions:
         kind = f"{type(settings).__module__}.{type(settings).__name__}"
         hint = "pass a tessera_tvm.session.SessionOptions"
         raise errors.OptionError(f"sess_options is a {kind}", where="sess_options", hints=hint)
-    for name in ("enable_profiling", "optimized_model_filepath"):
-        if getattr(settings, name, None):
-            warnings.warn(f"SessionOptions.{name} is ignored: no file is written", stacklevel=3)
-    return settings or SessionOptions()
+    if settings is None:
+        return SessionOptions()
+    for name, hint in (
+        ("enable_profiling", "TESSERA_PROF_TRACE=FILE writes a trace of every call"),
+        ("optimized_model_filepath", "tessera_tvm.compile(path).save(FILE) keeps a compiled model"),
+    ):
+        if getattr(settings, name):
+            message = f"SessionOptions.{name} asks for a file that is not written"
+            raise errors.OptionError(message, where=name, hints=["leave it out", hint])
+    unmet = [x for x in (*_MEMORY_SETTINGS, "use_per_session_threads") if not getattr(settings, x)]
+    unmet += [name for name in ("execution_mode", "execution_order") if getattr(settings, name)]
+    _warn_of_unmet(settings, [*unmet, *settings._entries])
+    return settings
 
 
 def _read(source: Any) -> tuple[Path | None, onnx.ModelProto]:

@@ -134,7 +134,12 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="REGEX", help="of the entries' names")
     parser.add_argument("-o", "--output", type=Path, default=Path("kit.pyz"))
     args = parser.parse_args()
-    kit, wanted = Kit({"target": args.target}), re.compile(args.only).search
+    kit = Kit({"target": args.target})
+    has_tf32 = getattr(check_options(args.target).target, "has_tf32", False)
+
+    def wanted(name: str) -> bool:
+        return bool(re.search(args.only, name)) and (has_tf32 or "tf32" not in name)
+
     for name in filter(wanted, cases.NAMES):
         kit.add_test(name)
     for name in filter(wanted, OPERATORS):

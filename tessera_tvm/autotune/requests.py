@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
+from tessera_tvm.compiler.options import check_flag
 from tessera_tvm.errors import OptionError
 
 # Each operator's sizes, and the one that each axis of a mesh divides.
@@ -19,6 +20,7 @@ OPERATORS = {
     "softmax": ("rows, length", {"dp": 0}),
     "layernorm": ("rows, length", {"dp": 0}),
 }
+_MESH_AXES = ("dp", "tp", "pp")  # a pipeline's stages hold whole operators
 # No kernel reads fp8, and float16 holds every value of it.
 _DTYPES = {"fp8_e4m3": "float16", "fp8_e5m2": "float16", "fp16": "float16", "bf16": "bfloat16"}
 _DTYPES |= {"fp32": "float32", "fp64": "float64"}
@@ -107,6 +109,7 @@ def signature(
     _require(
         isinstance(mesh, Mapping) and _are_counts(mesh.values()), "mesh", mesh, 'such as {"tp": 8}'
     )
+    _require(set(mesh) <= set(_MESH_AXES), "mesh", mesh, f"the axes are {', '.join(_MESH_AXES)}")
     _require(policy in ("stable", "fast"), "policy", policy, 'use "stable" or "fast"')
     product = re.sub(r"[\s_-]", "", str(arch).upper())
     target = next((t for t, names in _PRODUCTS.items() if product in names.split()), str(arch))
@@ -142,6 +145,8 @@ def plan(
         is_tile = isinstance(tile, list | tuple) and len(tile) == 3 and _are_counts(tile)
         is_count = _are_counts([tile])  # a CPU product's own field of that name
         _require(is_tile or is_count, "a tile", tile, "give (rows, columns, depth)")
+    for fused in given.get("fuse_bias", ()):
+        check_flag("fuse_bias", fused)
     wanted: tuple[Any, ...] = (
         tuple(objectives) if isinstance(objectives, list | tuple) else (objectives,)
     )
@@ -153,7 +158,7 @@ def plan(
     )
     _require(isinstance(constraints or {}, Mapping), "constraints", constraints, "give a dict")
     bounds, limits = dict(constraints or {}), []
-    deterministic = bool(bounds.pop("deterministic", False))
+    deterministic = check_flag("deterministic", bounds.pop("deterministic", False))
     for name, bound in bounds.items():
         found = re.fullmatch(r"\s*(<=|>=|<|>)\s*(\d*\.?\d+(?:e[-+]?\d+)?)\s*", str(bound))
         hint = f'bound one of {", ".join(METRICS)}, as in "<0.85"'

@@ -58,7 +58,7 @@ def compile(
     *,
     target: Any = "cpu",
     dynamic_shapes: Any = None,
-    opt_level: int = 2,
+    opt_level: int | None = None,
     precision: str | None = None,
     keep_float32: Iterable[str] = (),
     disabled_passes: Iterable[str] = (),
@@ -80,6 +80,7 @@ def compile(
         dynamic_shapes: As `torch.export` takes them. An ONNX file's own just work.
         opt_level: 0 runs plain loops, 1 adds cleanup, vectors and threads, and 2 everything else.
             3 also tunes, for a few seconds, the kernels that have no tuning record yet.
+            By default 2, or the level of an enclosing `PassContext` if that is lower.
         precision: What products round their operands to: "tf32", "fp16", "bf16" or "int8"; or
             their weights alone, with "int8-weights" or "int4-weights". The model may be in
             float32, float16 or bfloat16.

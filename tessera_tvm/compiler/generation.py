@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from numbers import Integral
 from typing import Any
 
@@ -10,6 +11,9 @@ from tessera_tvm.errors import OptionError
 from tessera_tvm.runtime.generator import Generator
 
 _USUAL_LENGTH = 2048
+_OPTIONS = sorted(
+    {*inspect.signature(api.compile).parameters} - {"source", "example_inputs", "dynamic_shapes"}
+)
 
 
 def compile_generator(model: Any, max_length: int | None = None, **options: Any) -> Generator:
@@ -23,6 +27,9 @@ def compile_generator(model: Any, max_length: int | None = None, **options: Any)
 
     from tessera_tvm.frontends.torch.causal import as_step, refusal
 
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        hint = f"the options are max_length, {', '.join(_OPTIONS)}"
+        raise OptionError(f"there is no option {unknown[0]!r}", where=unknown[0], hints=hint)
     with as_step(model) as (step, examples):
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
         length = min(limit, _USUAL_LENGTH) if max_length is None else max_length
@@ -34,9 +41,4 @@ def compile_generator(model: Any, max_length: int | None = None, **options: Any)
         program = api.import_model(step, examples, dynamic_shapes=sizes)
     if state := [program.signature.inputs[n].name for n, _ in program.signature.state]:
         raise refusal(f"it changes {state[0]} as the sequence grows, which would outdate the cache")
-    try:
-        return Generator(api.compile(program, **options))
-    except TypeError as error:
-        if "unexpected keyword" not in str(error):
-            raise
-        raise OptionError(str(error), hints="the options are compile's") from None
+    return Generator(api.compile(program, **options))

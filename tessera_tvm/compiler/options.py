@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import tvm
 
 from tessera_tvm import config
+from tessera_tvm.compiler import pass_context
 from tessera_tvm.compiler.machines import machine_of
 from tessera_tvm.errors import OptionError
 from tessera_tvm.modes import NUMERICS
@@ -19,7 +21,7 @@ from tessera_tvm.passes.schedule import decompose
 from tessera_tvm.runtime.host import architecture
 from tessera_tvm.runtime.model import resolve_threads
 from tessera_tvm.runtime.tuning.records import Lookup, kept
-from tessera_tvm.target import CpuTarget, GpuTarget, Target, resolve
+from tessera_tvm.target import CpuTarget, GpuTarget, Target, described_cores, resolve
 
 _NOMINAL_CORES = 8
 # Each sums in an order that the target decides.
@@ -60,7 +62,7 @@ class Options:
 
 def check_options(
     target: Any = "cpu",
-    opt_level: int = 2,
+    opt_level: int | None = None,
     disabled_passes: Iterable[str] = (),
     extra_passes: Iterable[Any] = (),
     threads: int | None = None,
@@ -69,6 +71,7 @@ def check_options(
     emulate: bool = False,
     keep_float32: Iterable[str] = (),
 ) -> Options:
+    opt_level = pass_context.opt_level() if opt_level is None else opt_level
     if isinstance(opt_level, bool) or opt_level not in (0, 1, 2, 3):
         raise OptionError(
             f"there is no opt level {opt_level!r}",
@@ -83,7 +86,7 @@ def check_options(
                 where="extra_passes",
                 hints=["give an instance, or wrap a function with tvm.transform.module_pass"],
             )
-    disabled = disabled_names(several(disabled_passes))
+    disabled = disabled_names([*several(disabled_passes), *pass_context.disabled_passes(extra)])
     if config.is_set("TESSERA_DISABLE_FUSION"):
         disabled |= {"fuse"}
     if precision not in (None, *PRECISIONS):
@@ -96,12 +99,54 @@ def check_options(
         raise OptionError(
             "only compile takes several targets", where="target", hints="give one of them"
         )
-    machine = _adjusted(resolve(target, resolve_threads(threads)), precision, bool(emulate))
-    layers = tuple(map(str, several(keep_float32)))
+    machine = resolve(
+        target, resolve_threads(described_cores(target) if threads is None else threads)
+    )
+    _check_for_target(machine, precision, threads)
     options = Options(
-        machine, int(opt_level), disabled, extra, bool(guards), precision, keep_float32=layers
+        _adjusted(machine, precision, check_flag("emulate", emulate)),
+        int(opt_level),
+        disabled,
+        pass_context.enabled(extra),
+        check_flag("guards", guards),
+        precision,
+        keep_float32=_kept_layers(keep_float32, precision),
     )
     return _reproducible(options, NUMERICS.get())
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """The truth of any other value may be the opposite of what it says, as that of "false" is."""
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise OptionError(f"{name} cannot be {value!r}", where=name, hints="give True or False")
+    return bool(value)
+
+
+def _kept_layers(keep_float32: Iterable[str], precision: str | None) -> tuple[str, ...]:
+    layers = tuple(map(str, several(keep_float32)))
+    if layers and precision in (None, "tf32"):
+        raise OptionError(
+            f"keep_float32 has no effect with precision={precision!r}",
+            where="keep_float32",
+            hints='leave it out, or give a precision to exempt the layers from, such as "bf16"',
+        )
+    return layers
+
+
+def _check_for_target(target: Target, precision: str | None, threads: int | None) -> None:
+    if precision == "tf32" and not (isinstance(target, GpuTarget) and target.has_tf32):
+        name = target.arch if isinstance(target, GpuTarget) else "a CPU"
+        raise OptionError(
+            f"{name} has no TF32 instructions, so precision='tf32' would change nothing",
+            where="precision",
+            hints='leave it out, or use "bf16" or "fp16"',
+        )
+    if isinstance(target, GpuTarget) and precision in QUANTIZED:
+        message = f"there are no {precision} kernels for a GPU"
+        raise OptionError(message, where="precision", hints='use "fp16" or "bf16"')
+    if isinstance(target, GpuTarget) and threads not in (None, 1):
+        message = f"one thread launches a GPU's kernels, so threads={threads} would change nothing"
+        raise OptionError(message, where="threads", hints="leave it out")
 
 
 def check_targets(target: Any) -> list[Any]:
@@ -126,6 +171,9 @@ def _reproducible(options: Options, numerics: str) -> Options:
     """Leave out whatever may round differently with the threads, or with the target."""
     if numerics == "fast":
         return options
+    if options.opt_level == 3:
+        message = f"opt level 3 searches for tuned plans, and the {numerics} profile uses none"
+        raise OptionError(message, where="opt_level", hints="leave it out")
     target, disabled = options.target, options.disabled | {"tuned_plans"}
     if isinstance(target, CpuTarget):
         target = replace(target, cores=_NOMINAL_CORES)
@@ -145,9 +193,6 @@ def _reproducible(options: Options, numerics: str) -> Options:
 
 def _adjusted(target: Target, precision: str | None, emulate: bool) -> Target:
     if isinstance(target, GpuTarget):
-        if precision in QUANTIZED:
-            message = f"there are no {precision} kernels for a GPU"
-            raise OptionError(message, where="precision", hints='use "fp16" or "bf16"')
         return replace(
             target,
             tf32=precision == "tf32",

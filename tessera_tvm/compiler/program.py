@@ -37,7 +37,7 @@ class Program:
         level: str = "graph",
         *,
         target: Any = "cpu",
-        opt_level: int = 2,
+        opt_level: int | None = None,
         precision: str | None = None,
         keep_float32: Iterable[str] = (),
         disabled_passes: Iterable[str] = (),

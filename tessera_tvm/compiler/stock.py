@@ -10,6 +10,7 @@ import numpy as np
 import tvm
 from tvm import ir, relax
 
+from tessera_tvm.compiler import pass_context
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.errors import CompileError, OptionError
@@ -25,7 +26,8 @@ def relax_pipeline(**options: Any) -> Any:
     def run(module: Any, _: Any) -> Any:
         target = tvm.target.Target.current(allow_none=True) or "cpu"
         imported = import_relax(module)
-        checked = check_options(**{"target": target, **options})
+        with pass_context.without_tvm_names():
+            checked = check_options(**{"target": target, **options})
         lowering = Lowering(imported, replace(checked, whole_model=True))
         if not isinstance(lowering.options.target, CpuTarget):
             message = "TVM's VM cannot launch Tessera's GPU kernels"
@@ -44,11 +46,22 @@ def relax_pipeline(**options: Any) -> Any:
         bindings = [*graph.bindings, relax.VarBinding(result, nested)]
         main = make_function(graph.function.params, bindings, result)
         arrays = {v: np.array(lowering.weights[v.name].array(), order="C") for v in graph.weights}
-        main = main.bind_params({var: relax.const(array) for var, array in arrays.items()})
+        main = main.bind_params({v: relax.const(x, str(x.dtype)) for v, x in arrays.items()})
         tile["main"] = main.with_attr("global_symbol", "main")
-        return relax.get_pipeline("default_build")(tile)
+        return _lowering_for_the_vm()(tile)
 
     return tvm.transform.module_pass(run, opt_level=0, name="tessera")
+
+
+def _lowering_for_the_vm() -> Any:
+    """TVM's default build from the point where it has kernels.
+
+    Its search for reshapes among them fails on any scheduled kernel that has one operand.
+    """
+    names = """ToNonDataflow RemovePurityChecking CallTIRRewrite StaticPlanBlockMemory
+        LowerAllocTensor KillAfterLastUse LowerRuntimeBuiltin ComputePrimValue VMShapeLower
+        AttachGlobalSymbol"""
+    return tvm.transform.Sequential([getattr(relax.transform, name)() for name in names.split()])
 
 
 def _nested(tree: Tree, outputs: Iterator[Any]) -> Any:

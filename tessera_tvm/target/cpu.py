@@ -50,7 +50,13 @@ class CpuTarget:
 def from_llvm(options: Any, cores: int) -> CpuTarget:
     triple = str(options.get("mtriple", _host_triple()))
     attributes = tuple(map(str, options.get("mattr", ())))
-    return _describe(str(options.get("mcpu", "generic")), triple, attributes, cores)
+    name = str(options.get("mcpu", "generic"))
+    if name not in codegen.llvm_get_cpu_archlist(_llvm_target("generic", triple, ())):
+        hints = ["give the mtriple that it belongs to", _HINT]
+        raise OptionError(
+            f"LLVM knows no CPU called {name!r} for {triple}", where="target", hints=hints
+        )
+    return _describe(name, triple, attributes, cores)
 
 
 def named(name: str, cores: int) -> CpuTarget:

@@ -55,6 +55,10 @@ class GpuTarget:
     def llvm(self) -> Any:
         return self.host.llvm
 
+    @property
+    def has_tf32(self) -> bool:
+        return any(mma.dtype == "float32" for mma in self.mmas)
+
     def mma(self, dtype: str) -> Mma | None:
         """The instruction for products of this dtype, if one may be used."""
         found = (mma for mma in self.mmas if mma.dtype == dtype)

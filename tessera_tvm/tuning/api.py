@@ -12,20 +12,23 @@ from typing import Any
 
 from tessera_tvm.compiler.api import import_model
 from tessera_tvm.compiler.assemble import check_toolchain
-from tessera_tvm.compiler.options import Options, check_options
+from tessera_tvm.compiler.options import Options, check_flag, check_options
 from tessera_tvm.display import show
 from tessera_tvm.errors import AutotuneError, LaunchError, OptionError
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.logging import LOG
+from tessera_tvm.passes.schedule import tuned
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.model import CompiledModel, check_timeout
 from tessera_tvm.runtime.tuning import records
+from tessera_tvm.target import GpuTarget
 from tessera_tvm.tuning.feeds import Feeds
 from tessera_tvm.tuning.report import is_watched, showing_trials
 from tessera_tvm.tuning.session import Session
 
 SHORT_SECONDS = 15.0
 _OPTIONS = (
+    "opt_level",
     "precision",
     "keep_float32",
     "disabled_passes",
@@ -66,6 +69,7 @@ def tune(
         options: Like the rest, as `compile` takes them.
     """
     check_timeout(timeout)
+    check_flag("verbose", verbose)
     session = open_session(
         source, example_inputs, dynamic_shapes, sizes, reorder, target=target, **options
     )
@@ -78,16 +82,28 @@ def tune(
 def open_session(
     source: Any, examples: Any, dynamic_shapes: Any, sizes: Any, reorder: bool, **options: Any
 ) -> Session:
-    if options.pop("opt_level", 2) not in (2, 3):
-        raise OptionError("tuning starts from opt level 2", where="opt_level", hints="leave it out")
+    policy = "fast" if check_flag("reorder", reorder) else "stable"
     if unknown := set(options) - {"target", *_OPTIONS}:
         hint = f"from compile, tune takes {', '.join(_OPTIONS)}"
         raise OptionError(f"there is no option {min(unknown)!r}", hints=hint)
     checked = replace(check_options(**options), whole_model=True)
+    _check_tunable(checked)
     check_toolchain(checked.target)
     imported = import_model(source, examples, dynamic_shapes=dynamic_shapes)._imported
     feeds = Feeds(imported.signature, examples, sizes)
-    return Session(imported, checked, feeds, "fast" if reorder else "stable")
+    return Session(imported, checked, feeds, policy)
+
+
+def _check_tunable(options: Options) -> None:
+    """Refuse the options under which no plan that is found would be used."""
+    if options.opt_level < 2:
+        raise OptionError("tuning starts from opt level 2", where="opt_level", hints="leave it out")
+    if options.numerics != "fast":
+        message = f"the {options.numerics} numerics profile uses no tuned plans"
+        raise OptionError(message, where="numerics", hints='tune under the "fast" profile')
+    if tuned.CHOICE in options.disabled:
+        message = f"with {tuned.CHOICE} disabled, no plan that is found would be used"
+        raise OptionError(message, where="disabled_passes", hints="leave that name out")
 
 
 def run_session(session: Session, budget: float, rpc: Any, kit: Any, verbose: bool) -> None:
@@ -104,6 +120,13 @@ def run_session(session: Session, budget: float, rpc: Any, kit: Any, verbose: bo
             f"cannot write the kit {os.fspath(kit)}",
             hints="give it a budget, and a folder that exists",
         )
+    if kit is not None and not session.tasks:
+        message = f"{session.imported.name} has no kernel to tune, so there is no kit to write"
+        raise OptionError(message, where="kit", hints="compile it as it is")
+    target = session.options.target
+    if rpc is not None and (not budget or (isinstance(target, GpuTarget) and target.emulated)):
+        hint = "give a budget, and leave emulate out"
+        raise OptionError(f"nothing would be measured on {rpc}", where="rpc", hints=hint)
     with showing_trials(budget, verbose) as notify:
         session.tune(float(budget), rpc, kit and os.fspath(kit), notify)
 

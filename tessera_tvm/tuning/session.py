@@ -123,6 +123,7 @@ class Session:
     def _profile(self, machine: Machine) -> bool:
         """Give each task its measured time. False if the machine cannot run the target's code."""
         if isinstance(self.options.target, GpuTarget) and self.options.target.emulated:
+            LOG.warning("candidates are not measured: the emulator's times say nothing of a GPU")
             return False
         self._calls = self.feeds.write(machine.folder)
         save_bare(self.artifact, machine.folder / "before")

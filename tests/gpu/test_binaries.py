@@ -56,7 +56,7 @@ def test_float32_uses_matrix_instructions_only_as_tf32():
     program = tessera.import_model(matmul(dtype="float32")[0])
     assert "mma_" not in program.lower("tile", target="cuda:sm_90")
     assert "mma_m16n8k8_tf32" in program.lower("tile", target="cuda:sm_90", precision="tf32")
-    assert "mma_" not in program.lower("tile", target="rocm:gfx90a", precision="tf32")
+    assert "mma_" not in program.lower("tile", target="rocm:gfx90a")
 
 
 @pytest.mark.parametrize(

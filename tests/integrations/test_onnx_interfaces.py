@@ -1,6 +1,7 @@
 """`InferenceSession` against ONNX Runtime's own, and the ONNX backend."""
 
 import pickle
+import warnings
 
 import numpy as np
 import onnx
@@ -8,7 +9,7 @@ import onnxruntime
 import pytest
 from onnx import helper, numpy_helper, parser
 
-from tessera_tvm import errors, onnx_backend, session
+from tessera_tvm import errors, numerics, onnx_backend, session
 
 MODEL = parser.parse_model("""
     <ir_version: 9, opset_import: ["": 18], producer_name: "maker", metadata_props: ["a": "b"]>
@@ -133,6 +134,85 @@ def test_options():
     assert [x.threads for x in made[0]._runner._compiled.values()] == [1]
 
 
+ANY_RANK = parser.parse_model("""
+    <ir_version: 9, opset_import: ["": 18]>
+    net (float[] x) => (float[] y) { gate = Sigmoid(x)  y = Mul(x, gate) }
+""").SerializeToString()  # so a session compiles nothing before its first call
+
+
+def session_with(keywords=None, **settings):
+    return session.InferenceSession(ANY_RANK, session.SessionOptions(**settings), **keywords or {})
+
+
+def compiled_for(made, shape):
+    made.run(None, {"x": np.ones(shape, "f")})
+    return list(made._runner._compiled.values())[-1]
+
+
+def test_the_optimization_level_takes_effect():
+    levels = session.GraphOptimizationLevel
+    for level, is_fused in (levels.ORT_ENABLE_BASIC, False), (levels.ORT_ENABLE_EXTENDED, True):
+        model = compiled_for(session_with(graph_optimization_level=level), 3)
+        assert ("silu" in model.inspect("graph")) == is_fused
+
+
+def test_a_later_compile_has_the_sessions_options():
+    with numerics.profile("deterministic"):
+        made = session_with({"disabled_passes": iter(["recognize"])})
+    for shape in (3, (3, 2)):
+        model = compiled_for(made, shape)
+        assert "silu" not in model.inspect("graph") and model._artifact.numerics == "deterministic"
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        ({"enable_profiling": True}, "asks for a file"),
+        ({"optimized_model_filepath": "best.onnx"}, "asks for a file"),
+        ({"graph_optimization_level": "all"}, "no optimization level"),
+        ({"intra_op_num_threads": 1, "keywords": {"threads": 2}}, "intra_op_num_threads is 1"),
+        ({"keywords": {"precision": "int3"}}, "no precision"),
+    ],
+)
+def test_settings_that_are_refused(settings, text):
+    with pytest.raises(errors.OptionError, match=text):
+        session_with(**settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        ({"enable_cpu_mem_arena": False}, "enable_cpu_mem_arena"),
+        ({"execution_mode": session.ExecutionMode.ORT_PARALLEL}, "execution_mode"),
+        ({"log_severity_level": 0}, "log level"),
+        ({"_entries": {"session.disable_prepacking": "1"}}, "disable_prepacking"),
+        ({"_sizes": {"batch": 1}}, "no input has a dimension named 'batch'"),
+        ({"keywords": {"providers": [("CPUExecutionProvider", {"a": 1})]}}, "provider options"),
+    ],
+)
+def test_settings_that_only_tune_onnx_runtime_are_named(settings, text):
+    with pytest.warns(UserWarning, match=text):
+        session_with(**settings)
+
+
+def test_settings_that_already_hold_are_accepted():
+    with warnings.catch_warnings(action="error"):
+        keywords = {"providers": [("CPUExecutionProvider", {})]}
+        session_with(
+            keywords, inter_op_num_threads=1, log_severity_level=3, use_deterministic_compute=True
+        )
+
+
+def test_run_options(sessions):
+    options = session.RunOptions()
+    assert_same(sessions[0].run(None, FEED, options), sessions[1].run(None, FEED))
+    with pytest.raises(AttributeError):
+        options.terminated = True
+    options.only_execute_path_to_fetches = True
+    with pytest.warns(UserWarning, match="only_execute_path_to_fetches"):
+        sessions[0].run(None, FEED, options)
+
+
 @pytest.mark.parametrize("source", [b"not a model", b"", "missing.onnx", 3])
 def test_wrong_sources(source):
     with pytest.raises(errors.ExportError):
@@ -146,6 +226,8 @@ def test_the_backend_runs_a_model(sessions):
     np.testing.assert_array_equal(onnx_backend.run_model(MODEL, FEED)["both"], expected[2])
     with pytest.raises(errors.LaunchError, match="expected 3 inputs"):
         prepared.run(FEED["x"])
+    with pytest.raises(errors.OptionError, match="run has no option 'threads'"):
+        prepared.run(FEED, threads=2)
 
 
 def test_the_backend_runs_a_node():
@@ -153,7 +235,10 @@ def test_the_backend_runs_a_node():
     new = helper.make_node("Clip", ["x", "", "high"], ["y"])
     old = helper.make_node("Clip", ["x"], ["y"], min=0.0)
     assert onnx_backend.run_node(new, [x, np.float32(1)]).y.tolist() == [-2, 0.5, 1]
-    assert onnx_backend.run_node(old, [x], opset_version=10)[0].tolist() == [0, 0.5, 3]
+    (y,) = onnx_backend.run_node(old, [x], opset_version=10, outputs_info=[("float32", (3,))])
+    assert y.tolist() == [0, 0.5, 3]
+    with pytest.raises(errors.OptionError, match="outputs_info"):
+        onnx_backend.run_node(old, [x], opset_version=10, outputs_info=[("float64", (3,))])
 
 
 @pytest.mark.parametrize("arguments", [{"device": "CUDA"}, {"speed": 1}, {"opt_level": 9}])

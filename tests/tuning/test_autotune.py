@@ -79,6 +79,8 @@ def test_errors():
     for wrong in (
         lambda: autotune.signature("matmul", (1, 2)),
         lambda: autotune.signature("matmul", (1, 2, 3), arch="abacus"),
+        lambda: autotune.signature("matmul", (1, 2, 3), mesh={"TP": 2}),
+        lambda: attention(fuse_bias=["no"]),
         lambda: autotune.search(attention(colour=[1])),
         lambda: autotune.search(attention(), "guess"),
     ):

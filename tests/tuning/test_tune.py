@@ -156,7 +156,16 @@ def test_the_commands(tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "options", [{"budget": -1}, {"rpc": "nowhere"}, {"opt_level": 0}, {"trials": 3}]
+    "options",
+    [
+        {"budget": -1},
+        {"rpc": "nowhere"},
+        {"opt_level": 0},
+        {"trials": 3},
+        {"reorder": "no"},
+        {"disabled_passes": ["tuned_plans"]},
+        {"rpc": "nowhere", "budget": 0},
+    ],
 )
 def test_wrong_options(options):
     with pytest.raises(OptionError):
