@@ -108,3 +108,6 @@ def test_bfloat16_pairs(target):
     assert "attention(dot=" in model.inspect("schedule")
     expected = reference(q, k, v, mask), reference(q, k, v, causal=True)
     np.testing.assert_allclose(model(q, k, v, mask), expected, rtol=2**-7, atol=2**-7)
+    v[1, -1] = np.nan  # which the mask hides, in a block that is otherwise skipped
+    masked = model(q, k, v, mask)[0]
+    assert np.isnan(masked[1]).all() and not np.isnan(masked[0, :3]).any()
