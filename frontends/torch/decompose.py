@@ -13,6 +13,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from tessera_tvm.frontends.torch import decisions
 from tessera_tvm.frontends.torch.mutation import is_pure
 from tessera_tvm.frontends.torch.table import aten, overloads
 
@@ -45,7 +46,7 @@ def definitions(op: OpOverload) -> Iterator[Callable[..., Any]]:
 
 def pure_graph(run: Callable[..., Any], examples: Sequence[Any]) -> GraphModule:
     """The graph of a function, without writes to tensors."""
-    with torch.no_grad():
+    with torch.no_grad(), decisions.watching():
         module = make_fx(run, tracing_mode="fake")(*examples)
         if not is_pure(module):
             pure = dispatch_functionalize(module, FunctionalTensorMode())

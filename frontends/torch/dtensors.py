@@ -69,15 +69,23 @@ def exportable(module: torch.nn.Module) -> Iterator[None]:
         yield
         return
     pytree.register_constant(kind)
-    for layer in (tables := list(filter(_is_cut_by_rows, module.modules()))):
-        layer.forward = partial(_looked_up, layer)
     try:  # with gradients on, what a parallel layer returns may not be written to
         with torch.no_grad() if any(map(_is_dtensor, module.parameters())) else nullcontext():
             yield
     finally:
+        pytree._deregister_pytree_node(kind)
+
+
+@contextmanager
+def replacing_lookups(module: torch.nn.Module) -> Iterator[None]:
+    tables = list(filter(_is_cut_by_rows, module.modules())) if _MODULE in sys.modules else []
+    for layer in tables:
+        layer.forward = partial(_looked_up, layer)
+    try:
+        yield
+    finally:
         for layer in tables:
             del layer.forward
-        pytree._deregister_pytree_node(kind)
 
 
 def _expand(

@@ -1,13 +1,10 @@
-"""The export phase: from whatever the user has to an `ExportedProgram`."""
+"""The export phase: from whatever the user has to the graphs that PyTorch traces from it."""
 
 from __future__ import annotations
 
 import inspect
 import os
-import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,42 +12,17 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from tessera_tvm.errors import ExportError
-from tessera_tvm.frontends.torch import (
-    attributes,
-    dtensors,
-    dynamic,
-    loading,
-    locations,
-    symbolic,
-    trees,
-)
-from tessera_tvm.frontends.torch.tensors import as_example
+from tessera_tvm.errors import ExportError, TesseraError
+from tessera_tvm.frontends.torch import layouts, loading, locations, trees
+from tessera_tvm.frontends.torch.aliases import Memory
+from tessera_tvm.frontends.torch.capture import ambient, dynamic, merging, search
+from tessera_tvm.frontends.torch.capture.shell import Call
+from tessera_tvm.frontends.torch.cases import Case, Exported, Variable, environment_of, example_of
+from tessera_tvm.frontends.torch.failures import failure
+from tessera_tvm.frontends.torch.mutation import purified
+from tessera_tvm.frontends.torch.sizes import expression
+from tessera_tvm.frontends.torch.tensors import as_tensor
 from tessera_tvm.frontends.torch.training import check_mode
-
-# What PyTorch's message or exception class says, and what to do about it.
-_HINTS = {
-    "data-dependent": "Python cannot branch or loop on a tensor's value in an exported model: "
-    "use torch.where, torch.cond or torch.while_loop, or state what holds with torch._check",
-    "Constraints violated": "the model does not work for every size in dynamic_shapes: narrow "
-    "the range, or use torch.export.Dim.AUTO",
-    "dynamic_shapes": "dynamic_shapes needs one entry for each input, as in torch.export.export",
-    "register it as buffer": "keep a tensor that the model changes in a registered buffer",
-    "numpy": "NumPy cannot be traced: use torch operators inside the model",
-    "not a known type": "return tensors, in tuples, lists, dicts or dataclasses; for a Hugging "
-    "Face model, pass use_cache=False",
-}
-_DEFAULT_HINT = "check that model(*example_inputs) runs, and that torch.export.export accepts it"
-
-
-@dataclass(frozen=True)
-class Exported:
-    """A program, and what only its source can tell."""
-
-    program: ExportedProgram
-    name: str = "model"
-    positional: tuple[str, ...] = ()  # the source's parameters that can be given by position
-    dims: Mapping[int, Any] = field(default_factory=dict)  # `dynamic_shapes` by flat input
 
 
 class _Function(torch.nn.Module):
@@ -69,19 +41,57 @@ class _Function(torch.nn.Module):
 
 
 def export(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
-    if not isinstance(source, ExportedProgram | str | os.PathLike):
-        return _trace(source, example_inputs, dynamic_shapes)
-    if dynamic_shapes is not None:
-        raise ExportError(
-            "dynamic_shapes cannot change a program that is already exported",
-            hints=["pass dynamic_shapes to torch.export.export, or compile the module itself"],
-        )
-    if isinstance(source, ExportedProgram):
-        exported = Exported(source)
-    else:
-        exported = Exported(loading.load(Path(source)), Path(source).stem)
-    check_mode(exported.program, training=None)
-    return exported
+    with ambient.without_autocast() as dtypes:
+        if not isinstance(source, ExportedProgram | str | os.PathLike):
+            return _trace(source, example_inputs, dynamic_shapes, dtypes)
+        if dynamic_shapes is not None:
+            raise ExportError(
+                "dynamic_shapes cannot change a program that is already exported",
+                hints=["pass dynamic_shapes to torch.export.export, or compile the module itself"],
+            )
+        if isinstance(source, ExportedProgram):
+            program, name = source, "model"
+        else:
+            program, name = loading.load(Path(source)), Path(source).stem
+        check_mode(program, training=None)
+        return of_program(program, name, dtypes)
+
+
+def of_program(
+    program: ExportedProgram,
+    name: str,
+    autocast: dict[str, torch.dtype] | None = None,
+    checks_layouts: bool = True,
+) -> Exported:
+    """A program that is traced already, whose guards all hold as they do in its own module."""
+    memory = Memory(program)
+    required = layouts.requirements(memory) if checks_layouts else layouts.Requirements()
+    call = program.module_call_graph[0].signature
+    args, kwargs = program.call_spec.in_spec.children()
+    known = (call and call.forward_arg_names) or ()
+    names = [known[n] if n < len(known) else f"arg{n}" for n in range(args.num_children)]
+    spec = pytree.TreeSpec(dict, [*names, *kwargs.context], [*args.children(), *kwargs.children()])
+    environment, variables = environment_of(program), {}
+    for symbol in environment.backed_var_to_val if environment else ():
+        bounds = program.range_constraints.get(symbol) or environment.var_to_range[symbol]  # type: ignore[union-attr]
+        low, high = (int(x) if x.is_Integer else None for x in (bounds.lower, bounds.upper))
+        # Tracing takes every size to be 2 or more, and means it to cover 1.
+        variables[symbol] = Variable(1 if low == 2 and symbol.is_positive else low, high)
+    with ambient.without_autocast():
+        pure = purified(memory, autocast)
+    case = Case(
+        pure,
+        trees.parameters(spec, names),
+        trees.numbered(program.call_spec.out_spec, "a result"),
+        symbols={symbol: symbol for symbol in variables},
+        regions=(tuple(x for x in required.conditions if x.expr.free_symbols <= variables.keys()),),
+    )
+    formulas = tuple(tuple(map(expression, _sizes(example_of(x)))) for x in case.arguments)
+    return Exported(name, program, (case,), variables, formulas, tuple(required.layouts.values()))
+
+
+def _sizes(example: Any) -> tuple[Any, ...]:
+    return (example,) if isinstance(example, torch.SymInt) else getattr(example, "shape", ())
 
 
 def _as_module(source: Any) -> torch.nn.Module:
@@ -123,59 +133,28 @@ def positional_names(bound: inspect.BoundArguments) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _trace(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
+def _trace(
+    source: Any, example_inputs: Any, dynamic_shapes: Any, autocast: dict[str, torch.dtype]
+) -> Exported:
     module = _as_module(source)
     bound = _arguments(module, example_inputs)
+    name = getattr(source, "__name__", type(source).__name__).strip("<>")
     try:
-        if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
-            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, bound.args, bound.kwargs)
-        trees.register_classes(bound.arguments)
-        bound.arguments = pytree.tree_map(as_example, bound.arguments)
-        bound, dynamic_shapes = dynamic.completed(bound, dynamic_shapes)
-        bound.arguments = dynamic.widened(bound, dynamic_shapes)
-        dims = dynamic.dims_by_input(bound, dynamic_shapes)
-        by_name = isinstance(example_inputs, Mapping)
-        once = partial(_export_once, module, bound, dynamic_shapes, by_name)
-        program = attributes.export_with_state(
-            module, lambda: dynamic.with_widest_ranges(once, dims)
-        )
-        dtensors.localize(program)
-    except ExportError:
+        with locations.TRACING, trees.registering():
+            if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
+                dynamic_shapes = dynamic_shapes.dynamic_shapes(module, bound.args, bound.kwargs)
+            trees.register_classes(bound.arguments)
+            bound.arguments = pytree.tree_map(as_tensor, bound.arguments)
+            leaves, variables = dynamic.read(bound, dynamic_shapes)
+            positional = positional_names(bound)
+            spec = pytree.tree_structure(
+                dict(zip(positional, bound.args, strict=True)) | bound.kwargs
+            )
+            call = Call(
+                module, spec, positional, isinstance(example_inputs, Mapping), leaves, autocast
+            )
+            return merging.merged(name, search.search(call, variables), leaves, variables)
+    except TesseraError:
         raise
     except Exception as error:
         raise failure("torch.export could not trace the model", error) from error
-    check_mode(program, module.training)
-    name = getattr(source, "__name__", type(source).__name__).strip("<>")
-    return Exported(program, name, positional_names(bound), dims)
-
-
-def _export_once(
-    module: torch.nn.Module, bound: inspect.BoundArguments, dynamic_shapes: Any, by_name: bool
-) -> ExportedProgram:
-    def as_given(_: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        """Keywords are exported by position where they can be, and a decorator may mind."""
-        return (
-            ((), dict(zip(positional_names(bound), args, strict=True)) | named) if by_name else None
-        )
-
-    with (
-        module.register_forward_pre_hook(as_given, prepend=True, with_kwargs=True),
-        locations.recording_user_lines(),
-        symbolic.any_length(),
-        dtensors.exportable(module),
-        dynamic.naming_keywords(module, bound),
-        module.register_forward_hook(lambda _, __, result: trees.exportable(result)),
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", ".*_flat_weights")  # an RNN's list of its parameters
-        return torch.export.export(
-            module, bound.args, bound.kwargs, dynamic_shapes=dynamic_shapes, strict=False
-        )
-
-
-def failure(what: str, error: Exception) -> ExportError:
-    """One of PyTorch's exceptions, cut down to its first paragraph and given a place and a hint."""
-    text = f"{type(error).__name__}: {str(error).strip()}"
-    hints = [hint for sign, hint in _HINTS.items() if sign in text][:1] or [_DEFAULT_HINT]
-    summary = "\n".join(text.partition("\n\n")[0].splitlines()[:6])
-    return ExportError(f"{what}: {summary}", where=locations.of_exception(error), hints=hints)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import sympy
 import torch
 from torch.export.graph_signature import InputKind
 
@@ -17,20 +16,6 @@ from tessera_tvm.frontends.torch import locations
 from tessera_tvm.frontends.torch.sizes import Sizes
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.location import to_span
-
-
-def _rules_out_one(guard: Any) -> bool:
-    """Whether a guard only says that some size is not 0 or 1.
-
-    Tracing asks that of every size, to choose strides. Like PyTorch, we let such sizes through.
-    """
-    if isinstance(guard, sympy.And | sympy.Or):
-        return (all if isinstance(guard, sympy.And) else any)(map(_rules_out_one, guard.args))
-    if isinstance(guard, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge):
-        return guard.gts.is_Symbol and guard.lts == (1 if guard.rel_op in ("<", ">") else 2)
-    if not isinstance(guard, sympy.Ne) or any("Mod" in type(s).__name__ for s in guard.args):
-        return False
-    return any(side in (0, 1) for side in guard.args)
 
 
 def restore(program: Any) -> None:
@@ -62,8 +47,8 @@ def _origin(guard: Any) -> Location:
 class Guards:
     """Checks a shape environment's guards, which decompositions can add to."""
 
-    def __init__(self, environment: Any, sizes: Sizes) -> None:
-        self._environment, self._sizes, self._seen = environment, sizes, 0
+    def __init__(self, environment: Any, sizes: Sizes, seen: int = 0) -> None:
+        self._environment, self._sizes, self._seen = environment, sizes, seen
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -79,7 +64,7 @@ class Guards:
         for guard in guards[self._seen :]:
             merged = {s: self._environment.replace(s) for s in self._sizes.unknown(guard.expr)}
             expr = guard.expr.xreplace(merged)
-            if not self._sizes.unknown(expr) and not _rules_out_one(expr):
+            if not self._sizes.unknown(expr):
                 with builder.current().at(builder.current().span or to_span(_origin(guard))):
                     self._sizes.assume(expr)
         self._seen = len(guards)

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from tessera_tvm.frontends.torch import symbolic
-from tessera_tvm.frontends.torch.export import failure
-from tessera_tvm.frontends.torch.table import arguments, aten
+from tessera_tvm.errors import ExportError
+from tessera_tvm.frontends.torch import decisions, locations, symbolic, views
+from tessera_tvm.frontends.torch.aliases import Memory, all_nodes, kind_of, written_operands
+from tessera_tvm.frontends.torch.cases import example_of
+from tessera_tvm.frontends.torch.failures import failure
+from tessera_tvm.frontends.torch.table import aten
 
 _UPDATES = "add sub mul div relu silu gelu sigmoid tanh hardtanh hardswish leaky_relu clamp"
 _PURE_TWINS = {getattr(aten, f"{name}_"): getattr(aten, name) for name in _UPDATES.split()}
-_DROPOUTS = {
-    getattr(aten, f"{kind}dropout").default for kind in ("", "feature_", "alpha_", "feature_alpha_")
-}
-_MAKERS = "batch_norm conv1d conv2d conv3d group_norm layer_norm linear matmul"
-_FRESH = {*_PURE_TWINS.values(), *(getattr(aten, name) for name in _MAKERS.split())}
+_FRESH = {*_PURE_TWINS.values(), *views.MAKERS}
+# Functionalization inverts these views with their gradients, which sum or drop elements.
+_LOSSY = {aten.broadcast_to, aten.expand, aten.expand_as, aten.unfold}
+_SAME_ELEMENTS = {aten.alias, aten.contiguous, aten.detach, aten.detach_, aten.to}
+_IDEMPOTENT = {aten.fill_, aten.zero_}
 
 
 def pure_twin(node: Node) -> OpOverload | None:
@@ -34,9 +38,9 @@ def pure_twin(node: Node) -> OpOverload | None:
     if getattr(target, "overloadpacket", None) not in _PURE_TWINS:
         return None
     written: Any = node.args[0]
-    maker = getattr(written.target, "overloadpacket", None)
-    dtypes = {getattr(x.meta.get("val"), "dtype", None) for x in node.all_input_nodes}
-    if len(written.users) > 1 or len(dtypes) > 1 or not (maker in _FRESH or maker in _PURE_TWINS):
+    dtypes = {getattr(example_of(x), "dtype", None) for x in node.all_input_nodes}
+    is_fresh = kind_of(written) in _FRESH or kind_of(written) in _PURE_TWINS
+    if len(written.users) > 1 or len(dtypes) > 1 or not is_fresh:
         return None
     return getattr(_PURE_TWINS[target.overloadpacket], target._overloadname, None)
 
@@ -46,48 +50,112 @@ def _needs_rewrite(node: Node) -> bool:
         return bool(node.args[2])  # the casts that it implies are not in the graph yet
     if getattr(node.target, "__module__", None) == "torch._functorch.predispatch":
         return True  # nor are the axes that vmap adds
-    if not isinstance(node.target, OpOverload) or node.target is aten.detach_.default:
-        return False
-    if node.target._schema.is_mutable:
-        return pure_twin(node) is None
-    # Norms update their running statistics although their schemas do not say so.
-    given = arguments(node.target, node.args, node.kwargs)
-    updating = given.get("training") or given.get("use_input_stats")
-    declared = node.target is aten._native_batch_norm_legit_functional.default
-    return bool(updating) and given.get("running_mean") is not None and not declared
+    return bool(written_operands(node)) and pure_twin(node) is None
 
 
 def is_pure(module: GraphModule) -> bool:
-    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
-    return not any(_needs_rewrite(node) for graph in graphs for node in graph.nodes)
+    return not any(map(_needs_rewrite, all_nodes(module)))
 
 
-@contextmanager
-def _idle_dropout_as_view(program: ExportedProgram) -> Iterator[None]:
-    """Idle dropout returns its operand itself, but PyTorch's rewriting takes it for a copy."""
-    graphs = [part for part in program.graph_module.modules() if isinstance(part, GraphModule)]
-    idle = {
-        node: (node.target, node.args)
-        for part in graphs
-        for node in part.graph.nodes
-        if node.target in _DROPOUTS and not all(node.args[1:])
-    }
-    for node in idle:
-        node.target, node.args = aten.alias.default, node.args[:1]
+def purified(memory: Memory, autocast: Mapping[str, torch.dtype] | None = None) -> ExportedProgram:
+    """The program with its writes to buffers and inputs as extra results. This uses `memory` up."""
+    if is_pure(memory.original.graph_module) and not autocast:
+        return memory.original
+    program = memory.program
+    for device, dtype in (autocast or {}).items():
+        _under_autocast(program.graph, device, dtype)
+    chains = [(node, memory.chain(written)) for node, written in memory.writes]
+    moved: dict[Node, Node] = {}
+    for node, chain in chains:
+        if any(kind_of(view) in _LOSSY for view in chain[1:]):
+            _write_by_position(
+                program.graph, node, [moved.get(x, x) for x in chain if x not in moved]
+            )
+            moved[node] = chain[-1]
+    program = views.with_graph(program, GraphModule(program.graph_module, program.graph))
     try:
-        yield
-    finally:
-        for node, (target, args) in idle.items():
-            node.target, node.args = target, args
-
-
-def purified(program: ExportedProgram) -> ExportedProgram:
-    """The program with its writes to buffers and inputs as extra results."""
-    if is_pure(program.graph_module):
-        return program
-    try:
-        with warnings.catch_warnings(), symbolic.any_length(), _idle_dropout_as_view(program):
+        with (
+            warnings.catch_warnings(),
+            symbolic.any_length(),
+            decisions.watching(),
+            torch.no_grad(),
+        ):
             warnings.simplefilter("ignore", FutureWarning)
             return program.run_decompositions({})
     except Exception as error:
         raise failure("the model's in-place operators could not be rewritten", error) from error
+
+
+def _under_autocast(graph: Graph, device: str, dtype: torch.dtype) -> None:
+    with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
+        mode = graph.call_function(torch.amp._enter_autocast, (device, dtype, True, False))
+    with graph.inserting_before(graph.output_node()):
+        graph.call_function(torch.amp._exit_autocast, (mode,))
+
+
+def _write_by_position(graph: Graph, write: Node, chain: list[Node]) -> None:
+    """Write to a copy of the last view, and scatter that into the memory that it is a view of.
+
+    The same views of a tensor of positions say where each element goes.
+    """
+    (target, *others), base = written_operands(write), chain[0]
+    if others or (_overlaps(example_of(target)) and kind_of(write) not in _IDEMPOTENT):
+        raise _refusal(write, "writes to a view in which elements share memory")
+    with graph.inserting_before(write):
+        positions = graph.call_function(_positions, (base,))
+        for source, view in zip(chain, chain[1:], strict=False):  # noqa: RUF007
+            if not _is_replayable(source, view):
+                raise _refusal(write, f"writes through {view.target} and an unfold or expand")
+            if kind_of(view) not in _SAME_ELEMENTS and not written_operands(view):
+                rest = view.args[1:]
+                positions = graph.call_function(view.target, (positions, *rest), view.kwargs)  # type: ignore[arg-type]
+        values = graph.call_function(aten.clone.default, (target,))
+    write.replace_all_uses_with(target)
+    if write.args[0] is target:
+        write.update_arg(0, values)
+    else:
+        write.replace_input_with(target, values)
+    with graph.inserting_after(write):
+        graph.call_function(_scatter, (base, positions, write))
+    for node in graph.nodes:
+        if node.op == "call_function" and not node.meta:
+            node.meta = {key: x for key, x in write.meta.items() if key != "val"}
+
+
+def _is_replayable(source: Node, view: Node) -> bool:
+    """Whether a view takes the same elements from a tensor of any dtype and layout."""
+    if view.target is operator.getitem or not isinstance(example_of(view), torch.Tensor):
+        return True
+    is_reshaped = torch.Tag.inplace_view in getattr(view.target, "tags", ())
+    is_same_dtype = example_of(source).dtype == example_of(view).dtype
+    return is_same_dtype and not is_reshaped and kind_of(view) is not aten.as_strided
+
+
+def _positions(base: torch.Tensor) -> torch.Tensor:
+    positions = torch.arange(base.numel(), device=base.device).view(base.shape)
+    return torch.empty_like(base, dtype=torch.int64).copy_(positions)
+
+
+def _scatter(base: torch.Tensor, positions: torch.Tensor, values: torch.Tensor) -> None:
+    flat = base.reshape(-1).index_put((positions.reshape(-1),), values.reshape(-1))
+    base.copy_(flat.view(base.shape))
+
+
+torch.fx.node.has_side_effect(_scatter)
+
+
+def _overlaps(view: torch.Tensor) -> bool:
+    """Whether two elements may lie in one place. A symbolic size is taken to be more than 1."""
+    sizes = (n if isinstance(n, int) else max(optimization_hint(n, 2), 2) for n in view.shape)
+    strides = (optimization_hint(n, 2) for n in view.stride())
+    reach = 1
+    for stride, size in sorted(x for x in zip(strides, sizes, strict=True) if x[1] > 1):
+        if stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def _refusal(write: Node, problem: str) -> ExportError:
+    hint = "write to a clone of the view, or index the tensor itself"
+    return ExportError(f"{write.target} {problem}", where=locations.of_node(write), hints=[hint])

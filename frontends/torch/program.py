@@ -1,167 +1,282 @@
-"""The import phase: an exported program's inputs, weights, state and results."""
+"""The import phase: a traced model's inputs, weights, state and results."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import sympy
 import torch
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
 from tvm import relax
 
-from tessera_tvm.errors import Location, ModelImportError
-from tessera_tvm.frontends.ops import random, shapes
-from tessera_tvm.frontends.ops.promotion import add, cast, is_tensor
+from tessera_tvm.errors import Location, ModelImportError, TesseraError
+from tessera_tvm.frontends.ops import indexing, random, shapes
+from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch import locations, trees
+from tessera_tvm.frontends.torch.capture import ambient
+from tessera_tvm.frontends.torch.cases import (
+    Case,
+    Exported,
+    Slot,
+    environment_of,
+    example_of,
+    weights_of,
+)
 from tessera_tvm.frontends.torch.complex import Complex, from_pairs, is_complex, part_like, to_pairs
-from tessera_tvm.frontends.torch.export import Exported
+from tessera_tvm.frontends.torch.dispatch import Dispatch
 from tessera_tvm.frontends.torch.guards import Guards
-from tessera_tvm.frontends.torch.mutation import purified
 from tessera_tvm.frontends.torch.sizes import Sizes
-from tessera_tvm.frontends.torch.symbols import InputSymbols
-from tessera_tvm.frontends.torch.tensors import dtype_name, require_plain, to_numpy
+from tessera_tvm.frontends.torch.symbols import Formulas, InputSymbols
+from tessera_tvm.frontends.torch.table import aten
+from tessera_tvm.frontends.torch.tensors import dtype_name, overlap, require_plain, to_numpy
 from tessera_tvm.frontends.torch.walker import Walker, constant
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.ir.location import location, to_span
 from tessera_tvm.ir.types import Value, is_one, same_dim, tensor_type
 from tessera_tvm.ir.weights import Weight, Weights
-from tessera_tvm.runtime.signature import Parameter, Signature, TensorSpec, Tree
+from tessera_tvm.logging import LOG
+from tessera_tvm.runtime.signature import Layout, Signature, TensorSpec, Tree
+from tessera_tvm.runtime.tensors import numpy_dtype
+
+_LARGEST_COUNT = 1 << 53  # so that a Python int that keeps growing is refused before it wraps round
+_NUMBER_DTYPES: dict[type, str] = {
+    **dict.fromkeys((bool, torch.SymBool), "bool"),
+    **dict.fromkeys((int, torch.SymInt), "int64"),
+    **dict.fromkeys((float, torch.SymFloat), "float64"),
+}
 
 
 def import_program(exported: Exported) -> Imported:
-    with Weights().active() as weights, builder.Builder() as open_builder:
-        importer = _Importer(exported, weights)
-        signature = importer.run()
-        module = open_builder.finish(importer.inputs, importer.outputs)
-    return Imported(module, weights, signature, exported.name, drawn_at=importer.drawn_at)
+    """A case for other sizes than the example's is left out if it cannot be imported."""
+    while True:
+        with (
+            ambient.without_autocast(),
+            Weights().active() as weights,
+            builder.Builder() as open_builder,
+        ):
+            importer = _Importer(exported, weights)
+            try:
+                signature = importer.run()
+            except TesseraError as error:
+                if (failed := importer.converting) is None or failed.is_needed:
+                    raise
+                LOG.debug("some sizes will be refused: %s", error.message)
+                cases = tuple(case for case in exported.cases if case is not failed)
+                if {case.next_stage for case in cases} - {case.stage for case in cases}:
+                    raise
+                exported = dataclasses.replace(exported, cases=cases)
+                continue
+            module = open_builder.finish(importer.inputs, importer.outputs)
+        return Imported(module, weights, signature, exported.name, drawn_at=importer.drawn_at)
 
 
 def _refusal(problem: str, hint: str) -> ModelImportError:
     return ModelImportError(problem, code="E_UNSUPPORTED_OP", hints=[hint])
 
 
+def _identifier(name: str) -> str:
+    return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+
+
 class _Importer:
     def __init__(self, exported: Exported, weights: Weights) -> None:
-        self.exported, self.weights = exported, weights
-        self.program = purified(exported.program)
+        self.exported, self.cases, self.weights = exported, exported.cases, weights
         self.sizes = Sizes()
-        self.symbols = InputSymbols(exported.program.range_constraints, self.sizes)
+        self.symbols = InputSymbols(exported.variables, self.sizes)
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
         self.input_specs: list[TensorSpec] = []
         self.output_specs: list[TensorSpec] = []
         self.state: list[tuple[int, str]] = []
         self.updates: list[tuple[int, int]] = []
-        self.slots: dict[str, int] = {}  # the flat input for each name that a result can update
+        self.places: dict[str | Slot, int] = {}  # the flat input for each thing that can be updated
+        self.arguments: list[Any] = []
+        self.slots: dict[Slot, Value] = {}
         self.held: dict[Any, Value] = {}  # weights by their memory, so tied ones are held once
         self.key: Value | None = None
         self.draws = 0
         self.drawn_at: Location | None = None
+        self.converting: Case | None = None
 
     def run(self) -> Signature:
-        signature = self.program.graph_signature
-        nodes = self.program.graph.find_nodes(op="placeholder")
-        placeholders = list(zip(signature.input_specs, nodes, strict=True))
-        given = [node for spec, node in placeholders if spec.kind == InputKind.USER_INPUT]
-        self.symbols.declare({node.name: node.meta["val"] for node in given}, self.exported.dims)
-        values: dict[Any, Any] = {}
-        parameters = self._parameters(self._arguments(given, values))
-        for node in given:
-            if isinstance(example := node.meta["val"], torch.SymInt):
-                values[node] = self.symbols.read(node.name, values[node], example)
-        values |= self._weights([pair for pair in placeholders if pair[1] not in values])
+        first, formulas = self.cases[0], self.exported.formulas
+        kept = [x for case in self.cases for x in (*case.reads, *case.writes)]
+        kept = list(dict.fromkeys(kept)) if self.exported.has_state else []
+        given = [(x.name, formula) for x, formula in zip(first.arguments, formulas, strict=True)]
+        tensors = [x for x, node in zip(given, first.arguments, strict=True) if _is_tensor(node)]
+        self.symbols.declare([*tensors, *((_identifier(x.name), _shape(x)) for x in kept)])
+        leaves = [self._argument(*pair) for pair in zip(first.arguments, formulas, strict=True)]
+        self.slots = {slot: self._slot(slot) for slot in kept}
+        has_stages = any(case.stage for case in self.cases)
+        stage = self._state("stage", np.zeros((), np.int64)) if has_stages else None
 
-        guards = Guards(self.symbols.environment, self.sizes)
-        guards.check_new()
-        walker = Walker(self.sizes, guards, self._random_key)
-        results = walker.run(self.program.graph_module, [values[node] for node in nodes])
-        if walker.missing:
-            raise walker.missing.error()
-
-        result = trees.tree(self.program.call_spec.out_spec, self._results(results), "a result")
-        for spec, value in zip(signature.output_specs, results, strict=True):
-            if spec.kind != OutputKind.USER_OUTPUT:
-                self._update(str(spec.target), value)
+        results, updates = self._effects(stage)
+        leaf = functools.cache(lambda n: self._result(results[n], n))
+        result = trees.with_leaves(first.result, leaf)
+        assignments = [
+            dataclasses.replace(x, contents=trees.with_leaves(x.contents, leaf))
+            for x in first.assignments
+        ]
+        for target, value in updates.items():
+            self._update(target, value)
         if self.key is not None:
-            self._update("random.counter", add(self.key, 1))
+            self._update("random.counter", P.add(self.key, 1))
         return Signature(
             tuple(self.input_specs),
             tuple(self.output_specs),
-            parameters,
+            tuple(
+                dataclasses.replace(x, tree=trees.with_leaves(x.tree, leaves.__getitem__))
+                for x in first.parameters
+            ),
             result,
             self.symbols.declared,
             tuple(self.state),
             tuple(self.updates),
             "torch",
+            assignments=tuple(assignments),
+            layouts=tuple(_placed(x, leaves[x.input]) for x in self.exported.layouts),
         )
 
-    def _input(self, name: str, dtype: str, shape: Any) -> Value:
-        self.slots[name] = len(self.inputs)
+    def _input(self, name: str, dtype: str, shape: Formulas) -> Value:
+        while any(spec.name == name for spec in self.input_specs):
+            name += "_"
+        self.places[name] = len(self.inputs)
         self.input_specs.append(TensorSpec(name, dtype, self.symbols.describe(shape)))
         sizes = [self.sizes.dim(size) for size in shape]
-        self.inputs.append(relax.Var(name.replace(".", "_"), tensor_type(sizes, dtype)))
+        self.inputs.append(relax.Var(_identifier(name), tensor_type(sizes, dtype)))
         return self.inputs[-1]
 
-    def _arguments(self, nodes: list[Any], values: dict[Any, Any]) -> Iterator[Tree]:
-        for node in nodes:
-            example = node.meta["val"]
-            if is_complex(example):
-                dtype = _dtype(node.name, part_like(example))
-                values[node] = from_pairs(self._input(node.name, dtype, (*example.shape, 2)))
-                yield Tree("complex", len(self.inputs) - 1)
-            elif isinstance(example, torch.Tensor):
-                values[node] = self._input(node.name, _dtype(node.name, example), example.shape)
-                yield Tree("tensor", len(self.inputs) - 1)
-            elif isinstance(example, torch.SymInt):
-                values[node] = self._input(node.name, "int64", ())
-                yield Tree("number", len(self.inputs) - 1)
-            elif example is None or isinstance(example, int | float | str):
-                values[node] = example
-                yield Tree("constant", example)
-            else:
-                hint = "pass a number that changes between calls as a 0-d tensor"
-                raise _refusal(f"input {node.name} is a {type(example).__name__}", hint)
+    def _argument(self, node: Node, formulas: Formulas) -> Tree:
+        example, place = example_of(node), len(self.inputs)
+        if is_complex(example):
+            dtype, shape = _dtype(node.name, part_like(example)), (*formulas, sympy.Integer(2))
+            self.arguments.append(from_pairs(self._input(node.name, dtype, shape)))
+            return Tree("complex", place)
+        if isinstance(example, torch.Tensor):
+            self.arguments.append(self._input(node.name, _dtype(node.name, example), formulas))
+            return Tree("tensor", place)
+        if formulas and not formulas[0].is_Integer:
+            number = self._input(node.name, "int64", ())
+            self.arguments.append(self.symbols.read(node.name, number, formulas[0]))
+            return Tree("number", place)
+        if not (formulas or example is None or isinstance(example, int | float | str)):
+            hint = "pass a number that changes between calls as a 0-d tensor"
+            raise _refusal(f"input {node.name} is a {type(example).__name__}", hint)
+        self.arguments.append(int(formulas[0]) if formulas else example)
+        return Tree("constant", self.arguments[-1])
 
-    def _parameters(self, leaves: Iterator[Tree]) -> tuple[Parameter, ...]:
-        args, kwargs = trees.tree(self.program.call_spec.in_spec, leaves, "an argument").children
-        call = self.program.module_call_graph[0].signature
-        known = self.exported.positional or (call and call.forward_arg_names) or ()
-        names = [known[i] if i < len(known) else f"arg{i}" for i in range(len(args.children))]
-        named = zip(kwargs.keys, kwargs.children, strict=True)
-        return (
-            *map(Parameter, names, args.children),
-            *(Parameter(str(name), tree, positional=False) for name, tree in named),
-        )
+    def _slot(self, slot: Slot) -> Value:
+        """A slot that stage 0 lacks starts as zeros, which nothing reads."""
+        dtype = numpy_dtype(_dtype(slot.name, torch.empty(0, dtype=slot.dtype, device="meta")))
+        if (first := self.exported.first.get(slot)) is None:
+            first = np.zeros([size if isinstance(size, int) else 0 for size in slot.shape], dtype)
+        first = to_numpy(first) if isinstance(first, torch.Tensor) else first
+        self.places[slot] = len(self.inputs)
+        value = self._state(slot.name, np.array(first, dtype, order="C"), _shape(slot))
+        if slot.symbol is not None:
+            self.symbols.read(slot.name, value, slot.symbol)
+        return value
 
-    def _weights(self, placeholders: list[tuple[Any, Any]]) -> dict[Any, Value]:
-        tensors = {**self.program.state_dict, **self.program.constants}
-        written = {spec.target for spec in self.program.graph_signature.output_specs}
-        values: dict[Any, Any] = {}
-        for spec, node in placeholders:
-            name, tensor = spec.target, tensors.get(spec.target)
-            if not node.users and name not in written:
-                values[node] = None
-            elif not isinstance(tensor, torch.Tensor) or tensor.is_meta:
-                hint = "load the model's weights, as plain tensors, before compiling"
-                raise _refusal(f"{name or node.name} is not a tensor that holds data", hint)
-            elif name in written:
-                _dtype(name, tensor)
-                values[node] = self._state(name, to_numpy(tensor).copy())
-            else:
-                _dtype(name, tensor.real)
-                layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
-                memory = (tensor.data_ptr(), *layout)
-                if memory not in self.held:
-                    self.held[memory] = constant(tensor, name)
-                values[node] = self.held[memory]
+    def _state(self, name: str, first: np.ndarray, shape: Formulas | None = None) -> Value:
+        self.state.append((len(self.inputs), self.weights.add(f"{name}_first", Weight.of(first))))
+        return self._input(name, first.dtype.name, shape or sympy.sympify(first.shape))
+
+    def _effects(self, stage: Value | None) -> tuple[list[Any], dict[str | Slot, Value]]:
+        """The flat results, and the new value of whatever some case changes."""
+        targets: list[str | Slot] = [x for case in self.cases for x in _changed(case)]
+        targets = [x for x in dict.fromkeys(targets) if isinstance(x, str) or x in self.slots]
+        first, is_single = self.cases[0], len(self.cases) == 1
+        sides = zip(*(case.results for case in self.cases), strict=True)
+        varying = [n for n, side in enumerate(sides) if is_single or not _is_constant(side)]
+
+        def convert(case: Case) -> list[Any]:
+            results, changes = self._convert(case)
+            own = [results[n] for n in varying]
+            own = own if is_single else [_carried(results[n], case.results[n]) for n in varying]
+            new = [changes[x] if x in changes else self.inputs[self.places[x]] for x in targets]
+            return [*own, *new, *([] if stage is None else [P.cast(case.next_stage, "int64")])]
+
+        values = Dispatch(self.cases, self.sizes, stage).run(convert)
+        results = list(first.results)
+        for n, value in zip(varying, values, strict=False):
+            is_pairs = not is_single and is_complex(example_of(results[n]))
+            results[n] = from_pairs(value) if is_pairs else value
+        staged = [] if stage is None else [self.input_specs[self.inputs.index(stage)].name]
+        return results, dict(zip((*targets, *staged), values[len(varying) :], strict=True))
+
+    def _convert(self, case: Case) -> tuple[list[Any], dict[str | Slot, Value]]:
+        self.converting, program = case, case.program
+        with self.sizes.scope():
+            self.sizes.translate(case.symbols)
+            values = self._weights(case)
+            given = (*self.arguments, *map(self._read, case.reads))
+            values |= {x: self._fitted(y, x) for x, y in zip(case.inputs, given, strict=True)}
+            guards = Guards(environment_of(program), self.sizes, case.known_guards)
+            guards.check_new()
+            walker = Walker(self.sizes, guards, self._random_key)
+            placeholders = program.graph.find_nodes(op="placeholder")
+            flat = walker.run(program.graph_module, [values[node] for node in placeholders])
+            if walker.missing:
+                raise walker.missing.error()
+        pairs = list(zip(program.graph_signature.output_specs, flat, strict=True))
+        outputs = [value for spec, value in pairs if spec.kind == OutputKind.USER_OUTPUT]
+        changes: dict[str | Slot, Value] = {
+            spec.target: self._overwriting(spec.target, value, values)
+            for spec, value in pairs
+            if spec.kind != OutputKind.USER_OUTPUT and spec.target
+        }
+        written = zip(case.writes, outputs[len(case.results) :], strict=True)
+        changes |= {slot: _kept(slot, value) for slot, value in written if slot in self.slots}
+        self.converting = None
+        return outputs[: len(case.results)], changes
+
+    def _read(self, slot: Slot) -> Any:
+        if slot in self.slots or slot.kind is int:
+            return self.slots.get(slot)
+        first = self.exported.first[slot]
+        return P.cast(first, "float64") if slot.kind is float else self._weight(slot.name, first)
+
+    def _fitted(self, value: Any, node: Node) -> Any:
+        """An input, with its sizes spelled as one case has them."""
+        example = example_of(node)
+        if not isinstance(example, torch.Tensor):
+            return self.sizes.dim(example) if isinstance(example, torch.SymInt) else example
+        fit = functools.partial(shapes.reshape, sizes=self.sizes.shape(example))
+        return value.map(fit) if isinstance(value, Complex) else fit(value)
+
+    def _weights(self, case: Case) -> dict[Node, Any]:
+        """Only a program that was exported elsewhere writes to its weights."""
+        signature = case.program.graph_signature
+        names = {spec.arg.name: str(spec.target) for spec in signature.input_specs}
+        written = {spec.target for spec in signature.output_specs}
+        tensors = weights_of(case.program)
+        used = {x: tensor for x, tensor in tensors.items() if x.users or names[x.name] in written}
+        values: dict[Node, Any] = dict.fromkeys(tensors)
+        for node, tensor in used.items():
+            if (name := names[node.name]) not in written:
+                values[node] = self._weight(name, tensor)
+                continue
+            _dtype(name, _with_data(name, tensor))
+            if sum(overlap(tensor, other) for other in used.values()) > 1:
+                problem = f"the model writes to {name}, which shares memory with another weight"
+                raise _refusal(problem, "compile the module itself, or clone one of them")
+            values[node] = self._state(name, to_numpy(tensor).copy())
         return values
 
-    def _state(self, name: str, first: np.ndarray) -> Value:
-        self.state.append((len(self.inputs), self.weights.add(f"{name}_first", Weight.of(first))))
-        return self._input(name, first.dtype.name, first.shape)
+    def _weight(self, name: str, tensor: Any) -> Value:
+        _dtype(name, _with_data(name, tensor).real)
+        memory = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
+        if memory not in self.held:
+            self.held[memory] = constant(tensor, name)
+        return self.held[memory]
 
     def _random_key(self) -> Value:
         """A key that no other operator or call shares. `torch.manual_seed` fixes the sequence."""
@@ -172,44 +287,94 @@ class _Importer:
         self.draws += 1
         return random.derive(random.derive(shapes.reshape(self.key, ()), 0), self.draws)
 
+    def _overwriting(self, name: str, value: Value, values: dict[Node, Any]) -> Value:
+        """The new value of an input or a buffer, with that one's dtype and shape."""
+        if isinstance(value, Complex):
+            problem = f"the model writes to the complex {name}"
+            raise _refusal(problem, "return the new value instead")
+        whole = self.inputs[self.places[name]]
+        target = next((values[node] for node in values if node.name == name), whole)
+        sizes = zip(builder.shape(value)[::-1], builder.shape(target)[::-1], strict=False)
+        resized = any(not (is_one(new) or same_dim(new, old)) for new, old in sizes)
+        if resized or builder.rank(value) > builder.rank(target):
+            problem = f"the model changes the shape of {name}"
+            raise _refusal(problem, "pass it in and return it instead")
+        value = shapes.broadcast_to(P.cast(value, builder.dtype(target)), builder.shape(target))
+        return shapes.reshape(value, builder.shape(whole))
+
     def _output(self, name: str, value: Value) -> int:
         shape = tuple(size if isinstance(size, int) else None for size in builder.shape(value))
         self.output_specs.append(TensorSpec(name, builder.dtype(value), shape))
         self.outputs.append(value)
         return len(self.outputs) - 1
 
-    def _update(self, name: str, value: Value) -> None:
-        target = self.inputs[self.slots[name]]
-        if isinstance(value, Complex):
-            raise _refusal(
-                f"the model writes to the complex {name}", "return the new value instead"
-            )
-        sizes = zip(builder.shape(value)[::-1], builder.shape(target)[::-1], strict=False)
-        resized = any(not (is_one(new) or same_dim(new, old)) for new, old in sizes)
-        if resized or builder.rank(value) > builder.rank(target):
-            raise _refusal(
-                f"the model changes the shape of {name}", "pass it in and return it instead"
-            )
-        value = shapes.broadcast_to(cast(value, builder.dtype(target)), builder.shape(target))
-        self.updates.append((self._output(f"{name}.new", value), self.slots[name]))
+    def _update(self, target: str | Slot, value: Value) -> None:
+        place = self.places[target]
+        self.updates.append((self._output(f"{self.input_specs[place].name}.new", value), place))
 
-    def _results(self, values: Any) -> Iterator[Tree]:
-        specs, nodes = self.program.graph_signature.output_specs, self.program.graph.output_node()
-        for spec, node, value in zip(specs, nodes.args[0], values, strict=True):
-            name = f"output_{len(self.outputs)}"
-            if spec.kind != OutputKind.USER_OUTPUT:
-                continue
-            if value is None or isinstance(value, int | float | str):
-                yield Tree("constant", value)
-            elif isinstance(value, Complex):
-                with builder.current().at(to_span(locations.of_node(node))):
-                    pairs = builder.emit(to_pairs(value))
-                yield Tree("complex", self._output(name, pairs))
-            elif isinstance(node.meta["val"], torch.Tensor):
-                yield Tree("tensor", self._output(name, value))
-            else:
-                number = value if is_tensor(value) else cast(value, "int64")
-                yield Tree("number", self._output(name, number))
+    def _result(self, value: Any, position: int) -> Tree:
+        node, name = self.cases[0].results[position], f"output_{len(self.outputs)}"
+        if value is None or isinstance(value, int | float | str):
+            return Tree("constant", value)
+        if isinstance(value, Complex):
+            with builder.current().at(to_span(locations.of_node(node))):
+                return Tree("complex", self._output(name, builder.emit(to_pairs(value))))
+        number = value if P.is_tensor(value) else P.cast(value, "int64")
+        return Tree("tensor" if _is_tensor(node) else "number", self._output(name, number))
+
+
+def _is_tensor(node: Any) -> bool:
+    return isinstance(example_of(node), torch.Tensor)
+
+
+def _is_constant(outputs: Sequence[Any]) -> bool:
+    """Whether every case gives the same Python value."""
+    return not any(isinstance(x, Node) for x in outputs) and len(set(map(repr, outputs))) == 1
+
+
+def _shape(slot: Slot) -> Formulas:
+    return tuple(map(sympy.sympify, slot.shape))
+
+
+def _changed(case: Case) -> Iterator[str | Slot]:
+    specs = case.program.graph_signature.output_specs
+    yield from (x.target for x in specs if x.kind != OutputKind.USER_OUTPUT and x.target)
+    old = dict(zip(case.reads, case.inputs[len(case.arguments) :], strict=True))
+    for slot, new in zip(case.writes, case.outputs[len(case.results) :], strict=True):
+        is_copy = isinstance(new, Node) and new.target is aten.clone.default
+        if slot not in old or (new.args[0] if is_copy else new) is not old[slot]:
+            yield slot
+
+
+def _carried(value: Any, node: Any) -> Value:
+    """Only real tensors leave a branch."""
+    if isinstance(value, Complex):
+        return to_pairs(value)
+    return value if _is_tensor(node) else P.cast(value, _NUMBER_DTYPES[type(example_of(node))])
+
+
+def _kept(slot: Slot, value: Any) -> Value:
+    value = P.cast(value, dtype_name(slot.dtype))
+    if slot.kind is int:
+        with builder.current().at(to_span(Location(module=slot.name))):
+            is_small = P.le(relax.op.abs(value), _LARGEST_COUNT)
+            message = f"{slot.name} has grown beyond 2**53"
+            indexing.require(is_small, message, code="E_SHAPE_MISMATCH", hint="keep it as a float")
+    return value
+
+
+def _placed(layout: Layout, leaf: Tree) -> Layout:
+    """A layout for a flat input, where a complex tensor has one more axis."""
+    parts = leaf.kind == "complex"
+    order, steps = layout.order + (len(layout.order),) * parts, layout.steps + (1,) * parts
+    return Layout(leaf.value, order, steps, layout.from_start)
+
+
+def _with_data(name: str, tensor: Any) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
+        hint = "load the model's weights, as plain tensors, before compiling"
+        raise _refusal(f"{name} is not a tensor that holds data", hint)
+    return tensor
 
 
 def _dtype(name: str, tensor: torch.Tensor) -> str:

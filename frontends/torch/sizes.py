@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any
@@ -41,6 +41,13 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "Or": tirx.Or,
     "Not": tirx.Not,
     "Piecewise": tirx.Select,
+}
+# For conditions that are evaluated whether or not those before them hold.
+_WITHOUT_TRAPS = _ON_SIZES | {
+    name: lambda a, b, divide=_ON_SIZES[name]: divide(
+        a, tirx.Select(tirx.EQ(b, as_expr(0)), as_expr(1), b)
+    )  # type: ignore[misc]
+    for name in ("FloorDiv", "CleanDiv", "Mod", "PythonMod")
 }
 _ON_TENSORS: dict[str, Callable[..., Any]] = {
     "Add": P.add,
@@ -110,6 +117,11 @@ class Sizes:
         if isinstance(size, tvm.ir.Var):
             self._analyzer.update(size, tvm.sym.ConstIntBound(0, 1 << 40), True)
 
+    def translate(self, symbols: Mapping[Any, Any]) -> None:
+        """Add PyTorch's symbols for one graph, each as a formula of those that are declared."""
+        known = {symbol: x for symbol, x in symbols.items() if not self.unknown(x)}
+        self._sizes |= {symbol: self.dim(formula) for symbol, formula in known.items()}
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Forget on leaving whatever was defined or checked inside."""
@@ -130,7 +142,7 @@ class Sizes:
     def shape(self, tensor: Any) -> Shape:
         return tuple(map(self.dim, tensor.shape))
 
-    def _exact(self, expr: Any) -> Any:
+    def _exact(self, expr: Any, table: Mapping[str, Any] = _ON_SIZES) -> Any:
         """An integer or boolean expression in TIR, or None if it needs floats."""
         if expr in self._sizes:
             return as_expr(self._sizes[expr])
@@ -141,10 +153,10 @@ class Sizes:
         name, parts = _function_of(expr)
         if name in ("Pow", "PowByNatural") and parts[1].is_Integer and parts[1] > 0:
             name, parts = "Mul", [parts[0]] * int(parts[1])
-        operands = [self._exact(part) for part in parts]
+        operands = [self._exact(part, table) for part in parts]
         if name not in _ON_SIZES or any(operand is None for operand in operands):
             return None
-        return _apply(_ON_SIZES[name], operands)
+        return _apply(table[name], operands)
 
     def _size(self, expr: Any) -> Any:
         if (exact := self._exact(expr)) is not None:
@@ -168,6 +180,20 @@ class Sizes:
         if name not in _ON_TENSORS:
             raise Unsupported(f"with the symbolic number {expr}")
         return emit(_apply(_ON_TENSORS[name], [self.tensor(part) for part in parts]))
+
+    def truth(self, condition: Any) -> Value:
+        """A condition as a 0-d tensor, in which a division by zero gives some number."""
+        exact = self._exact(condition, _WITHOUT_TRAPS)
+        if exact is None:
+            return self.tensor(condition)
+        is_known = self.proves(exact) or self.proves(tirx.Not(exact))
+        return _truth(self.proves(exact) if is_known else exact)
+
+    def is_certain(self, condition: Any) -> bool:
+        return (exact := self._exact(condition)) is not None and self.proves(exact)
+
+    def spelled(self, condition: Any) -> str:
+        return shapes.spelled(condition if (exact := self._exact(condition)) is None else exact)
 
     def read(self, value: Value) -> Dim:
         """A new symbolic size, from a one-element tensor."""
@@ -213,8 +239,8 @@ class Sizes:
 
 
 def _truth(condition: Any) -> Value:
-    if isinstance(condition, bool):
-        return P.cast(condition, "bool")
+    if isinstance(condition, bool | tirx.IntImm):
+        return P.cast(bool(condition), "bool")
     return P.cast(P.cast(tirx.Select(condition, as_expr(1), as_expr(0)), "int64"), "bool")
 
 

@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.nn import functional as F
 
 from tessera_tvm.frontends.torch.table import arguments, aten
 
@@ -61,6 +63,22 @@ def any_length() -> Iterator[None]:
             stack.enter_context(_replaced(op.py_kernels, _KEY, kernel))
             stack.enter_context(_replaced(decomposition_table, op, kernel))
             op._dispatch_cache.clear()
+        yield
+
+
+def _decided(value: Any) -> Any:
+    return bool(value) if isinstance(value, torch.SymBool) else value
+
+
+@contextmanager
+def deciding_flags() -> Iterator[None]:
+    """Let attention take `is_causal=n > 1`, where PyTorch's argument parser wants a real bool."""
+    attention = F.scaled_dot_product_attention
+
+    def attend(*args: Any, **named: Any) -> Any:
+        return attention(*map(_decided, args), **{k: _decided(x) for k, x in named.items()})
+
+    with patch.object(F, "scaled_dot_product_attention", attend):
         yield
 
 

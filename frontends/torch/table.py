@@ -65,6 +65,13 @@ def arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     }
 
 
+def draws_randomly(node: torch.fx.Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    given = arguments(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
+    return all(given.get(name, True) for name in ("train", "training", "dropout_p", "dropout"))
+
+
 @dataclass(frozen=True)
 class Converter:
     function: Callable[..., Any]

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.runtime.tensors import numpy_dtype
+from tessera_tvm.runtime import layouts
+from tessera_tvm.runtime.tensors import footprint, numpy_dtype, to_torch
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
 _DTYPES = {getattr(torch, name): name for name in _NAMES.split()}
@@ -35,16 +38,47 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
+def is_plain(value: Any) -> TypeGuard[torch.Tensor]:
+    """Whether a value is a tensor with memory of the usual kind."""
+    is_usual = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return (
+        is_usual and value.layout == torch.strided and not (value.is_nested or value.is_quantized)
+    )
+
+
+def as_tensor(value: Any) -> Any:
+    """A tensor for an array; anything else as it is."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    array = np.asarray(value)
+    is_viewable = array.flags.writeable and min(array.strides, default=0) >= 0
+    return to_torch(array if is_viewable else array.copy())
+
+
 def as_example(value: Any) -> Any:
-    """A fresh contiguous tensor for a tensor or an array; anything else as it is.
+    """A fresh tensor for a tensor or an array; anything else as it is.
 
     Export would otherwise take one tensor that is passed twice to be one input.
     """
-    if isinstance(value, np.ndarray | np.generic):
-        array = np.array(value, order="C")
-        if array.dtype.name == "bfloat16":
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(array)
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        return value.detach().clone(memory_format=torch.contiguous_format)
-    return value
+    value = as_tensor(value)
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return value.detach().clone() if is_dense else value
+
+
+def layout_of(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The order and the steps of a `Layout`, at the sizes that a fake tensor was traced at."""
+    sides = tensor.shape, tensor.stride()
+    return layouts.describe(*([optimization_hint(n, 2) for n in side] for side in sides))
+
+
+def strided_like(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A real tensor of any shape with the example's layout. Its values mean nothing."""
+    strides = layouts.strides(*layout_of(example), shape)
+    return torch.empty_strided(shape, strides, dtype=example.dtype, device=example.device)
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two real tensors have an element in the same place."""
+    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr() or a.is_meta:
+        return False
+    return np.shares_memory(footprint(a), footprint(b))

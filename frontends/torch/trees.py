@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.errors import ModelImportError
-from tessera_tvm.runtime.signature import Tree
+from tessera_tvm.runtime.signature import Parameter, Tree
 from tessera_tvm.runtime.structure import ClassName
 
 _CACHE = "transformers.cache_utils:DynamicCache"
@@ -24,6 +28,23 @@ def _path(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
+_REGISTERED: ContextVar[list[type]] = ContextVar("registered")
+
+
+@contextmanager
+def registering() -> Iterator[None]:
+    """Take what `register_classes` adds to PyTorch's tables out again afterwards."""
+    token = _REGISTERED.set(added := [])  # type: ignore[var-annotated]
+    try:
+        yield
+    finally:
+        _REGISTERED.reset(token)
+        for kind in added:
+            pytree._deregister_pytree_node(kind)
+            if kind in fx_pytree.SUPPORTED_NODES:
+                fx_pytree._deregister_pytree_flatten_spec(kind)
+
+
 def register_classes(value: Any) -> None:
     """Let export look inside the dataclasses and Hugging Face caches that `value` holds."""
     for leaf in pytree.tree_leaves(value):
@@ -32,18 +53,20 @@ def register_classes(value: Any) -> None:
             continue
         if dataclasses.is_dataclass(kind):
             torch.export.register_dataclass(kind, serialized_type_name=f"{_path(kind)}@{id(kind)}")
+            _REGISTERED.get().append(kind)
             register_classes(leaf)
         elif _path(kind) == _CACHE:
             from transformers.integrations import executorch
 
             executorch.register_dynamic_cache_export_support()
+            _REGISTERED.get().append(kind)
 
 
 def _is_plain_cache(cache: Any) -> bool:
     return all(_path(type(layer)) == _LAYER for layer in cache.layers)
 
 
-def _is_cache(value: Any) -> bool:
+def is_cache(value: Any) -> bool:
     return _path(type(value)) in (_CACHE, _PAIRED_CACHE)
 
 
@@ -51,7 +74,7 @@ def _as_tuples(cache: Any) -> Any:
     """A cache that no constructor rebuilds from its tensors, as a tuple of them for each layer."""
     if _path(type(cache)) == _PAIRED_CACHE:
         halves = [cache.self_attention_cache, cache.cross_attention_cache]
-    elif _is_cache(cache) and not _is_plain_cache(cache):
+    elif is_cache(cache) and not _is_plain_cache(cache):
         halves = [cache]
     else:
         return cache
@@ -63,9 +86,8 @@ def _as_tuples(cache: Any) -> Any:
 
 def exportable(result: Any) -> Any:
     """What a model returned, in a form that export can look inside."""
-    if any(map(_is_cache, pytree.tree_leaves(result, _is_cache))):
-        result = pytree.tree_map(_as_tuples, result, is_leaf=_is_cache)
-    register_classes(result)
+    if any(map(is_cache, pytree.tree_leaves(result, is_cache))):
+        result = pytree.tree_map(_as_tuples, result, is_leaf=is_cache)
     return result
 
 
@@ -115,3 +137,28 @@ def tree(spec: Any, leaves: Iterator[Tree], role: str) -> Tree:
             return Tree("dict", None, children, tuple(context))
         return Tree("object", ClassName.of(kind), children, tuple(context))
     raise _refusal(kind, role)
+
+
+def is_builtin(spec: pytree.TreeSpec) -> bool:
+    return spec.is_leaf() or (
+        spec.type in (tuple, list, dict) and all(map(is_builtin, spec.children()))
+    )
+
+
+def numbered(spec: pytree.TreeSpec, role: str) -> Tree:
+    """A tree whose leaves hold their own positions, whatever their kinds."""
+    return tree(spec, (Tree("tensor", n) for n in itertools.count()), role)
+
+
+def parameters(spec: pytree.TreeSpec, positional: Sequence[str]) -> tuple[Parameter, ...]:
+    """The parameters of a call, from the spec of a dict of its arguments."""
+    whole = numbered(spec, "an argument")
+    named = zip(map(str, whole.keys), whole.children, strict=True)
+    return tuple(Parameter(name, part, name in positional) for name, part in named)
+
+
+def with_leaves(whole: Tree, leaf: Callable[[int], Tree]) -> Tree:
+    """A `numbered` tree with `leaf(position)` for each leaf."""
+    if whole.kind == "tensor":
+        return leaf(whole.value)
+    return dataclasses.replace(whole, children=tuple(with_leaves(x, leaf) for x in whole.children))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from tvm import ir, relax, tirx
@@ -30,12 +31,24 @@ class Layout:
     arena_bytes: int = 0
     sites: list[Site] = field(default_factory=list)
     reads_back: bool = False  # whether what the host does depends on a tensor's values
+    _offsets: dict[Weight, int] = field(default_factory=dict)  # of those that are shared too
+    _relatives: dict[Hashable, list[tuple[Weight, Any]]] = field(default_factory=dict)
+    _digest: Callable[[Weight], str] = field(default_factory=lambda: cache(Weight.digest))
 
-    def place(self, weight: Weight) -> int:
-        if weight not in self.weights:
-            self.weights[weight] = self.weight_bytes
-            self.weight_bytes += memory.aligned(nbytes(weight.shape, weight.dtype))
-        return self.weights[weight]
+    def place(self, weight: Weight, function: Any) -> int:
+        """Two branches that pack one weight alike have a recipe each, but share the bytes."""
+        if weight not in self._offsets:
+            key = weight.shape, weight.dtype, weight.sources()
+            relatives = self._relatives.setdefault(key, [])
+            others = (x for x, user in relatives if not user.same_as(function))
+            if (
+                twin := next((x for x in others if self._digest(x) == self._digest(weight)), None)
+            ) is None:
+                twin, self.weights[weight] = weight, self.weight_bytes
+                self.weight_bytes += memory.aligned(nbytes(weight.shape, weight.dtype))
+                relatives.append((weight, function))
+            self._offsets[weight] = self.weights[twin]
+        return self._offsets[weight]
 
 
 def _saturated(size: Dim) -> Any:
@@ -71,7 +84,9 @@ class Calls:
 
         address = dict(zip(graph.inputs, inputs, strict=True))
         for var in graph.weights:
-            address[var] = self.weight_base + as_expr(self.layout.place(self.weights[var.name]))
+            address[var] = self.weight_base + as_expr(
+                self.layout.place(self.weights[var.name], function)
+            )
         placed: dict[memory.Block, Any] = {}
         releases: dict[int, list[Any]] = defaultdict(list)
 

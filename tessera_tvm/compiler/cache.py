@@ -12,7 +12,6 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-import numpy as np
 import tvm
 
 from tessera_tvm import affinity, config
@@ -78,15 +77,10 @@ def _compiler_version() -> str:
     return " ".join([digest.hexdigest(), *map(metadata.version, ("apache-tvm", "numpy"))])
 
 
-def _weight_digest(weight: Weight) -> str:
-    contents = np.ascontiguousarray(weight.array()).reshape(-1).view(np.uint8)
-    return hashlib.sha256(contents.data).hexdigest()
-
-
 def _digest(imported: Imported, options: Options) -> str:
     signature = imported.signature
     with ThreadPoolExecutor(config.usable_cores()) as pool:
-        weights = pool.map(affinity.unpinned(_weight_digest), imported.weights.values())
+        weights = pool.map(affinity.unpinned(Weight.digest), imported.weights.values())
         parts = (
             _compiler_version(),
             find_compiler(options.target.triple),
@@ -95,7 +89,13 @@ def _digest(imported: Imported, options: Options) -> str:
             sorted(options.disabled),
             [item for item in vars(options).items() if item[0] not in ("disabled", "tuned")],
             (imported.name, imported.sizes_checked, imported.hints),
-            (signature.inputs, signature.outputs, signature.symbols, signature.state),
+            (
+                signature.inputs,
+                signature.outputs,
+                signature.symbols,
+                signature.state,
+                signature.updates,
+            ),
             tvm.ir.save_json(imported.module),  # with its places, which errors name
             list(zip(imported.weights, weights, strict=True)),
         )

@@ -17,8 +17,10 @@ from tessera_tvm.dynamo.captured import Captured, module_path, place
 from tessera_tvm.dynamo.overlaps import Span, reach
 from tessera_tvm.dynamo.substitutes import SUBSTITUTES
 from tessera_tvm.errors import ModelImportError, TesseraError
-from tessera_tvm.frontends.torch import locations, symbolic
-from tessera_tvm.frontends.torch.export import Exported, failure
+from tessera_tvm.frontends.torch import decisions, symbolic
+from tessera_tvm.frontends.torch.cases import Exported
+from tessera_tvm.frontends.torch.export import of_program
+from tessera_tvm.frontends.torch.failures import failure
 from tessera_tvm.frontends.torch.program import import_program
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.runtime.signature import Parameter, Tree
@@ -167,7 +169,7 @@ def _export(captured: Captured, recipe: Recipe, args: Sequence[Any]) -> Exported
         dims[position] = Dim.AUTO if n in captured.integers else axes or None
     whole, shapes = _Whole(captured, recipe, args), (tuple(dims),) if any(dims) else None
     with (
-        locations.TRACING,
+        decisions.watching(),
         symbolic.any_length(),
         fx_traceback.preserve_node_meta(),
         torch.autocast("cpu", enabled=False),
@@ -177,7 +179,7 @@ def _export(captured: Captured, recipe: Recipe, args: Sequence[Any]) -> Exported
     for part in program.graph_module.modules():
         for node in part.graph.nodes if isinstance(part, GraphModule) else ():
             node.meta["nn_module_stack"] = {"module": (module_path(node), "")}
-    return Exported(program, "graph")
+    return of_program(program, "graph", checks_layouts=False)  # Dynamo guards the strides
 
 
 def trace(captured: Captured, recipe: Recipe, args: Sequence[Any]) -> Traced:

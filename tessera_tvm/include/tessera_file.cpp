@@ -13,7 +13,7 @@ using Json = nlohmann::json;
 using std::to_string;
 
 constexpr std::string_view kMagic = "\x89TESSERA";
-constexpr uint32_t kNewestVersion = 3;
+constexpr uint32_t kNewestVersion = 4;
 
 Prefix read_prefix(Image& image, const std::string& path) {
   std::string_view file = image.bytes();
@@ -147,16 +147,27 @@ void read_variant(const Json& header, std::string_view file, Artifact& artifact)
     add_leaves(parameter.at("Parameter").at(1), artifact.inputs, artifact.given);
   }
   add_leaves(signature.at(3), artifact.outputs, artifact.returned);
+  // A caller has no containers to update, so it gets their new contents after the results.
+  for (const Json& assignment : signature.size() > 9 ? signature[9] : Json::array()) {
+    std::vector<size_t> leaves, &returned = artifact.returned;
+    add_leaves(assignment.at("Assignment").at(1), artifact.outputs, leaves);
+    for (size_t leaf : leaves) {
+      if (!std::count(returned.begin(), returned.end(), leaf)) returned.push_back(leaf);
+    }
+  }
   for (const Json& pair : signature.at(5)) {
-    std::string_view first = section(header.at("state").at(artifact.state.size()));
-    artifact.state.emplace_back(index_into(artifact.inputs, pair.at(0)), first);
+    size_t number = artifact.state.size(), input = index_into(artifact.inputs, pair.at(0));
+    Shape shape;
+    for (const Dim& dim : artifact.inputs[input].shape) shape.push_back(dim.offset);
+    if (header.contains("state_shapes")) shape = header["state_shapes"].at(number).get<Shape>();
+    artifact.state.push_back({input, shape, section(header.at("state").at(number))});
   }
   for (const Json& pair : signature.at(6)) {
     artifact.updates.emplace_back(index_into(artifact.outputs, pair.at(0)),
                                   index_into(artifact.inputs, pair.at(1)));
   }
   for (const Json& site : header.at("sites")) artifact.sites.push_back(read_site(site.at("Site")));
-  bool has_share = signature.size() > 8;
+  bool has_share = signature.size() > 8 && !signature[8].is_null();
   if (has_share || std::any_of(artifact.sites.begin(), artifact.sites.end(), is_collective)) {
     fail("E_TOPOLOGY", "the model is one rank's part of a distributed job", artifact.path,
          "call it from Python, as that rank");
@@ -191,18 +202,20 @@ void read_header(std::string_view file, const Prefix& prefix, Artifact& artifact
     // The checksum leaves out the prefix, so the header has to agree with that.
     require(file.at(prefix.header) == '{');
     Json header = Json::parse(standard_json(std::string(file.substr(prefix.header))));
-    uint32_t version = header.contains("variants") ? 3 : header.contains("device") ? 2 : 1;
+    bool is_several = header.contains("variants"), is_gpu = header.contains("device");
+    uint32_t version = is_several ? 3 : is_gpu ? 2 : 1;
+    if ((is_several ? header["variants"].at(0) : header).contains("state_shapes")) version = 4;
     if (version != prefix.version) {
       damaged(path, "its contents are not of format version " + to_string(prefix.version));
     }
-    if (version == 2) {
+    if (is_gpu) {
       std::string vendor = header["device"].at("vendor"), arch = header["device"].at("arch");
       fail("E_ARTIFACT_WRONG_MACHINE",
            "the model was compiled for the GPU " + vendor + ":" + arch +
                ", but the C++ API runs models on the CPU",
            path, "load it from Python, or compile it for a CPU");
     }
-    Json variants = version == 3 ? std::move(header["variants"]) : Json::array({header});
+    Json variants = is_several ? std::move(header["variants"]) : Json::array({header});
     read_variant(choose(variants, artifact), file, artifact);
   } catch (const Json::exception&) {
     damaged(path, "its header cannot be read");

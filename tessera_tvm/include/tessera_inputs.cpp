@@ -115,7 +115,8 @@ std::optional<size_t> byte_count(const Spec& spec, const Shape& shape) {
   return std::count(shape.begin(), shape.end(), 0) ? 0 : static_cast<size_t>(bytes);
 }
 
-Shape check_inputs(const Artifact& artifact, const std::vector<View>& inputs) {
+Shape check_inputs(const Artifact& artifact, const std::vector<View>& inputs,
+                   const std::map<size_t, Tensor>& state) {
   const std::vector<size_t>& given = artifact.given;
   if (inputs.size() != given.size()) {
     auto names = joined(given, [&](size_t index) { return artifact.inputs[index].name; });
@@ -128,6 +129,9 @@ Shape check_inputs(const Artifact& artifact, const std::vector<View>& inputs) {
   for (size_t at = 0; at < inputs.size(); at++) {
     check_memory(artifact.inputs[given[at]], inputs[at]);
     bind(artifact.inputs[given[at]], inputs[at].shape, artifact.symbols, sizes);
+  }
+  for (const auto& [index, tensor] : state) {
+    bind(artifact.inputs[index], tensor.shape, artifact.symbols, sizes);
   }
   for (const auto& update : artifact.updates) {
     for (size_t at = 0; at < inputs.size(); at++) {

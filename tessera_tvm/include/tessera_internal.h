@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <mutex>
+#include <map>
 #include <optional>
 #include <string_view>
 
@@ -67,14 +68,20 @@ struct Machine {
   std::vector<std::string> features;
 };
 
+struct FirstState {
+  size_t input;
+  Shape shape;
+  std::string_view bytes;
+};
+
 struct Artifact {
   std::shared_ptr<void> mapping;  // of the file or its copy, which the views below point into
   std::string name, path, target;
   std::vector<Spec> inputs, outputs;
   std::vector<size_t> given, returned;  // the inputs and outputs that the caller sees
   std::vector<Symbol> symbols;
-  std::vector<std::pair<size_t, std::string_view>> state;  // an input, and its first value
-  std::vector<std::pair<size_t, size_t>> updates;          // an output, and the input it replaces
+  std::vector<FirstState> state;
+  std::vector<std::pair<size_t, size_t>> updates;  // an output, and the input it replaces
   std::vector<Site> sites;
   std::string_view library, weights;
   int64_t arena_bytes;
@@ -118,7 +125,9 @@ class Unpinned {
 
 std::string format_shape(const Shape& shape);
 std::optional<size_t> byte_count(const Spec& spec, const Shape& shape);  // none if impossible
-Shape check_inputs(const Artifact& artifact, const std::vector<View>& inputs);  // gives the symbols
+// Gives the symbols' values. `state` is by input.
+Shape check_inputs(const Artifact& artifact, const std::vector<View>& inputs,
+                   const std::map<size_t, Tensor>& state);
 
 // tessera_library.cpp: the model's code.
 

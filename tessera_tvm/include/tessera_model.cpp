@@ -64,16 +64,17 @@ class Model::Loaded {
  public:
   Loaded(const std::string& path, const Options& options)
       : artifact(read_artifact(path, options.mmap)), library_(artifact, options) {
-    for (const auto& [index, first] : artifact.state) {
+    for (const auto& [index, shape, first] : artifact.state) {
       const Spec& spec = artifact.inputs[index];
-      Shape shape = describe(spec).shape;
       if (byte_count(spec, shape) != first.size()) contradiction(spec);
       state_.emplace(index, allocate(spec, shape, first.data()));
     }
   }
 
   std::vector<Tensor> run(const std::vector<View>& inputs) {
-    Shape sizes = check_inputs(artifact, inputs);
+    std::unique_lock<std::mutex> turn(state_mutex_, std::defer_lock);
+    if (!artifact.state.empty()) turn.lock();
+    Shape sizes = check_inputs(artifact, inputs, state_);
     std::vector<void*> addresses(artifact.inputs.size());
     std::vector<Tensor> copies;  // of the inputs that are unaligned, or null because they are empty
     for (size_t at = 0; at < inputs.size(); at++) {
@@ -84,8 +85,6 @@ class Model::Loaded {
       }
       addresses[artifact.given[at]] = data;
     }
-    std::unique_lock<std::mutex> turn(state_mutex_, std::defer_lock);
-    if (!state_.empty()) turn.lock();
     for (const auto& [index, tensor] : state_) addresses[index] = tensor.memory.get();
     std::vector<Tensor> flat = call(addresses, sizes);
 
@@ -143,12 +142,19 @@ class Model::Loaded {
     return tensors;
   }
 
-  void overwrite(const std::vector<View>& inputs, size_t input, const Tensor& value) {
+  void overwrite(const std::vector<View>& inputs, size_t input, Tensor& value) {
     auto store = [&](const View& target) {
       if (target.bytes != value.bytes) contradiction(artifact.inputs[input]);
       if (value.bytes) std::memcpy(const_cast<void*>(target.data), value.memory.get(), value.bytes);
     };
-    if (auto kept = state_.find(input); kept != state_.end()) store(kept->second.view());
+    if (auto kept = state_.find(input); kept != state_.end()) {
+      const std::vector<Dim>& dims = artifact.inputs[input].shape;
+      if (std::any_of(dims.begin(), dims.end(), [](const Dim& dim) { return dim.symbol; })) {
+        kept->second = std::move(value);  // it can change its shape
+      } else {
+        store(kept->second.view());
+      }
+    }
     for (size_t at = 0; at < inputs.size(); at++) {
       if (artifact.given[at] == input) store(inputs[at]);
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import re
 from collections import Counter
@@ -54,6 +55,15 @@ class Weight:
                     if not readers[operand]:
                         del values[operand]
         return values[self]
+
+    def digest(self) -> str:
+        contents = np.ascontiguousarray(self.array()).reshape(-1).view(np.uint8)
+        return hashlib.sha256(contents.data).hexdigest()
+
+    def sources(self) -> frozenset[Weight]:
+        """The large arrays that the recipe starts from."""
+        leaves = (step for step in self._steps() if not step.operands)
+        return frozenset(x for x in leaves if x is self or math.prod(x.shape) > _EAGER_ELEMENTS)
 
     def _steps(self) -> list[Weight]:
         order: dict[Weight, None] = {}

@@ -31,6 +31,8 @@ from tessera_tvm.runtime.artifact import (
 from tessera_tvm.runtime.files import path_name, replacing
 from tessera_tvm.runtime.listing import LEVELS
 from tessera_tvm.runtime.signature import (
+    Assignment,
+    Layout,
     Parameter,
     Share,
     Signature,
@@ -42,7 +44,7 @@ from tessera_tvm.runtime.signature import (
 from tessera_tvm.runtime.tensors import numpy_dtype
 
 MAGIC = b"\x89TESSERA"
-VERSION = 3  # the newest; a file has the oldest that can hold it
+VERSION = 4  # the newest; a file has the oldest that can hold it
 
 # Magic, version, CRC-32 of all that follows the prefix, offset of the header, size of the file.
 _PREFIX = struct.Struct("<8sIIQQ")
@@ -55,8 +57,10 @@ _DEVICE_FIELDS = ("vendor", "arch", "emulated", "replayable", "checks", "kernels
 _RECORDS = {
     cls.__name__: cls
     for cls in (
+        Assignment,
         KernelFacts,
         Launchable,
+        Layout,
         Location,
         Machine,
         Parameter,
@@ -114,6 +118,8 @@ def write_contents(artifact: Artifact, file: BinaryIO) -> None:
 
 
 def _version_of(header: dict[str, Any]) -> int:
+    if any("state_shapes" in variant for variant in header.get("variants", [header])):
+        return 4
     return 3 if "variants" in header else 2 if "device" in header else 1
 
 
@@ -131,6 +137,9 @@ def _write_variant(artifact: Artifact, section: Callable[..., tuple[int, int]]) 
         "state": [section(first.tobytes()) for first in artifact.state],
         "weights": section(artifact.weights.data, _WEIGHT_ALIGNMENT),
     }
+    signature = artifact.signature
+    if signature.resizable or signature.assignments or signature.layouts:
+        header["state_shapes"] = [first.shape for first in artifact.state]
     if device := artifact.device:
         header["device"] = {
             **{key: _encode(getattr(device, key)) for key in _DEVICE_FIELDS},
@@ -254,6 +263,7 @@ def _parse(contents: memoryview, header: dict[str, Any]) -> Artifact:
 
     signature = _decode(header["signature"])
     state_specs = [signature.inputs[index] for index, _ in signature.state]
+    shapes = header.get("state_shapes") or [spec.shape for spec in state_specs]
     texts = {level: bytes(section(header["ir"][level])) for level in LEVELS}
     if device := header.get("device"):
         code = (
@@ -268,8 +278,8 @@ def _parse(contents: memoryview, header: dict[str, Any]) -> Artifact:
         library=bytes(section(header["library"])),
         weights=np.frombuffer(section(header["weights"]), np.uint8),
         state=tuple(
-            np.frombuffer(bytes(section(place)), numpy_dtype(spec.dtype)).reshape(spec.shape)
-            for spec, place in zip(state_specs, header["state"], strict=True)
+            np.frombuffer(bytes(section(place)), numpy_dtype(spec.dtype)).reshape(shape)
+            for spec, place, shape in zip(state_specs, header["state"], shapes, strict=True)
         ),
         arena_bytes=header["arena_bytes"],
         sites=_decode(header["sites"]),
@@ -287,8 +297,9 @@ def _damaged(name: str, how: str) -> ArtifactError:
 def _encode(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         fields = [_encode(getattr(value, field.name)) for field in dataclasses.fields(value)]
-        is_whole = isinstance(value, Signature) and not value.share
-        return {type(value).__name__: fields[:-1] if is_whole else fields}
+        while isinstance(value, Signature) and not fields[-1]:  # for readers of older versions
+            fields.pop()
+        return {type(value).__name__: fields}
     if isinstance(value, tuple | list):
         return [_encode(item) for item in value]
     return value.item() if isinstance(value, np.generic) else value

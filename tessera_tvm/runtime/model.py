@@ -18,8 +18,9 @@ from tessera_tvm import config
 from tessera_tvm.display import Document, facts, scaled
 from tessera_tvm.errors import NumericsError, OptionError, TesseraError
 from tessera_tvm.modes import NUMERICS
-from tessera_tvm.runtime import collectives, container, dumps, host, pickling, recording
+from tessera_tvm.runtime import collectives, container, dumps, host, layouts, pickling, recording
 from tessera_tvm.runtime.artifact import Artifact, Site
+from tessera_tvm.runtime.assignments import Assignments
 from tessera_tvm.runtime.frame import Frame
 from tessera_tvm.runtime.gpu import tensors as gpu_tensors
 from tessera_tvm.runtime.gpu.frame import GpuFrame
@@ -58,6 +59,7 @@ class CompiledModel:
             index: np.array(first, order="C")
             for (index, _), first in zip(signature.state, artifact.state, strict=True)
         }
+        self._resizable = signature.resizable  # which stays on the host, even for a GPU
         # The usual call needs no flattening: its arguments are the flat inputs.
         is_flat = all(
             p.positional and p.tree.kind == "tensor" and p.tree.value == index
@@ -89,12 +91,13 @@ class CompiledModel:
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         if not named and len(inputs) == self._flat_count:
             return self._run(inputs)
-        flat = [self._state.get(index) for index in range(len(self._inputs))]
-        flatten_arguments(self.signature.parameters, inputs, named, flat)
+        signature, flat = self.signature, [None] * len(self._inputs)
+        given = flatten_arguments(signature.parameters, inputs, named, flat)
+        assignments = Assignments(signature, given) if signature.assignments else None
         if not self._state:
-            return self._run(flat)
+            return self._run(flat, assignments)
         with self._lock:
-            return self._run(flat)
+            return self._run([self._state.get(n, x) for n, x in enumerate(flat)], assignments)
 
     def inspect(self, level: str = "graph") -> Listing:
         """The model at one level of the compiler: "graph", "schedule", "tile" or "target"."""
@@ -141,13 +144,13 @@ class CompiledModel:
         )
         return Document(f"CompiledModel {artifact.name}", facts(*rows))._repr_html_()
 
-    def _run(self, values: Sequence[Any]) -> Any:
+    def _run(self, values: Sequence[Any], assignments: Assignments | None = None) -> Any:
         if not self._is_shared:
-            return self._compute(values)
+            return self._compute(values, assignments)
         with collectives.taking_part(self.signature.share, values):
-            return self._compute(values)
+            return self._compute(values, assignments)
 
-    def _compute(self, values: Sequence[Any]) -> Any:
+    def _compute(self, values: Sequence[Any], assignments: Assignments | None) -> Any:
         signature, began = self._artifact.signature, time.perf_counter_ns()
         if (wanted := NUMERICS.get()) != "fast":
             _require_profile(self._artifact, wanted)
@@ -167,6 +170,8 @@ class CompiledModel:
         for _, index in signature.updates:
             if index not in self._state:
                 check_overwritable(index, values, signature.inputs)
+        for layout in signature.layouts:
+            layouts.check(layout, values[layout.input], signature.inputs[layout.input].name)
         given = [sizes[s.name][0] if s.name in sizes else s.low for s in signature.symbols]
         try:
             if recording.ACTIVE:
@@ -179,11 +184,14 @@ class CompiledModel:
                 self._dump(dense, error)
             raise
         for output, index in signature.updates:
-            if not (self._resident and index in self._state):
+            if index in self._resizable:
+                self._state[index] = to_numpy(results[output])
+            elif not (self._resident and index in self._state):
                 _overwrite(values[index], results[output])
-        if on_gpu:
-            return self._rebuild(results, _unchanged)
-        return self._rebuild(results, convert or self._conversion_without_tensors(values))
+        deliver = _unchanged if on_gpu else convert or self._conversion_without_tensors(values)
+        if assignments:
+            assignments.carry_out(results, deliver)
+        return self._rebuild(results, deliver)
 
     def _device_of(self, values: Sequence[Any]) -> int | None:
         """The GPU that the inputs are on, if they are on one. It must be the model's."""
@@ -236,7 +244,8 @@ class CompiledModel:
             if (code := self._artifact.device) and self._resident is None:
                 if ordinal is None:
                     ordinal = 0 if code.emulated else gpu_tensors.default_device()
-                self._resident = Resident(code, self._artifact.weights, self._state, ordinal)
+                fixed = {n: x for n, x in self._state.items() if n not in self._resizable}
+                self._resident = Resident(code, self._artifact.weights, fixed, ordinal)
         parts = self._library, self._artifact, self._timeout
         self._local.frame = GpuFrame(*parts, self._resident) if self._resident else Frame(*parts)
         return self._local.frame

@@ -48,9 +48,12 @@ class Tree:
     | `dict`       | `children`, one for each of `keys`                                     |
     | `object`     | as `dict`; `value` is "module:qualname" of a class that takes the keys |
     |              | as keyword arguments (named tuples, dataclasses, Hugging Face outputs) |
+    | `argument`   | only in an assignment; `keys`: the path of something that was passed in |
     """
 
-    kind: Literal["tensor", "number", "complex", "constant", "tuple", "list", "dict", "object"]
+    kind: Literal[
+        "tensor", "number", "complex", "constant", "tuple", "list", "dict", "object", "argument"
+    ]
     value: Any = None
     children: tuple[Tree, ...] = ()
     keys: tuple[str | int, ...] = ()
@@ -63,6 +66,31 @@ class Parameter:
     name: str
     tree: Tree
     positional: bool = True
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """New contents for a container among the arguments: a list, a dict or a key-value cache.
+
+    Its `path` is the name of a parameter, followed by the keys that lead to the container.
+    """
+
+    path: tuple[str | int, ...]
+    contents: Tree
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an input must lie in memory, because the original model could tell.
+
+    `order` has the axes from the outermost in. Each has a step: 1 if its elements follow one
+    another, 2 if they have gaps between them, and 0 if they are broadcast.
+    """
+
+    input: int
+    order: tuple[int, ...]
+    steps: tuple[int, ...]
+    from_start: bool = False  # whether its storage offset must be 0
 
 
 @dataclass(frozen=True)
@@ -93,3 +121,11 @@ class Signature:
     updates: tuple[tuple[int, int], ...] = ()
     framework: Literal["torch", "numpy"] = "numpy"  # of the results, when no input says
     share: Share | None = None
+    assignments: tuple[Assignment, ...] = ()
+    layouts: tuple[Layout, ...] = ()
+
+    @property
+    def resizable(self) -> frozenset[int]:
+        """The inputs that are state, and whose shapes can change from one call to the next."""
+        shapes = ((n, self.inputs[n].shape) for n, _ in self.state)
+        return frozenset(n for n, shape in shapes if not all(isinstance(x, int) for x in shape))

@@ -59,8 +59,8 @@ def leaves(tree: Tree) -> Iterator[Tree]:
 
 def flatten_arguments(
     parameters: Sequence[Parameter], args: Sequence[Any], named: Mapping[str, Any], flat: list[Any]
-) -> None:
-    """Put each tensor of a call at its index in `flat`."""
+) -> dict[str, Any]:
+    """Put each tensor of a call at its index in `flat`, and return the arguments by name."""
     positional = [parameter.name for parameter in parameters if parameter.positional]
     if len(args) > len(positional):
         problem = f"expected {len(positional)} positional inputs, but got {len(args)}"
@@ -78,6 +78,7 @@ def flatten_arguments(
         raise _wrong_call(problem, parameters)
     for parameter in parameters:
         _flatten(parameter.tree, given[parameter.name], parameter.name, flat)
+    return given
 
 
 def _flatten(tree: Tree, value: Any, path: str, flat: list[Any]) -> None:
@@ -99,7 +100,7 @@ def _flatten(tree: Tree, value: Any, path: str, flat: list[Any]) -> None:
             )
     else:
         keys = tree.keys or range(len(tree.children))
-        for key, child, item in zip(keys, tree.children, _items(tree, value, path), strict=True):
+        for key, child, item in zip(keys, tree.children, parts(tree, value, path), strict=True):
             _flatten(child, item, f"{path}[{key!r}]", flat)
 
 
@@ -113,7 +114,7 @@ def _is_same_constant(fixed: Any, value: Any) -> bool:
     return all(isinstance(fixed, k) == isinstance(value, k) for k in kinds) and fixed == value
 
 
-def _items(tree: Tree, value: Any, path: str) -> Sequence[Any]:
+def parts(tree: Tree, value: Any, path: str) -> Sequence[Any]:
     """The parts of a container, in the order of the tree's children."""
     came = f"a {type(value).__name__}"
     if tree.kind in ("tuple", "list"):
@@ -129,8 +130,10 @@ def _items(tree: Tree, value: Any, path: str) -> Sequence[Any]:
             if set(value) == set(tree.keys):
                 return [value[key] for key in tree.keys]
             came += f" with {_quoted(list(value))}"
-        elif tree.value == _KEY_VALUE_CACHE and tree.keys != ("layers",):  # as a result
-            return [[(layer.keys, layer.values) for layer in value.layers]]
+        elif tree.value == _KEY_VALUE_CACHE and hasattr(value, "layers"):
+            filled = [layer for layer in value.layers if layer.keys is not None]
+            is_result = tree.keys != ("layers",)
+            return [[(x.keys, x.values) for x in filled] if is_result else filled]
         elif tree.kind == "object" and all(hasattr(value, str(key)) for key in tree.keys):
             return [getattr(value, str(key)) for key in tree.keys]
     raise LaunchError(
@@ -163,7 +166,7 @@ def rebuilder(tree: Tree, used: set[int] | None = None) -> Rebuild:
             return lambda flat, convert: convert(flat[value].copy())
         used.add(value)
         return lambda flat, convert: convert(flat[value])
-    parts = [rebuilder(child, used) for child in tree.children]
+    children = [rebuilder(child, used) for child in tree.children]
     makers: dict[str, Callable[[list[Any]], Any]] = {
         "tuple": tuple,
         "list": list,
@@ -171,7 +174,7 @@ def rebuilder(tree: Tree, used: set[int] | None = None) -> Rebuild:
         "object": lambda items: _construct(_find_class(value), dict(zip(keys, items, strict=True))),
     }
     make = makers[tree.kind]
-    return lambda flat, convert: make([part(flat, convert) for part in parts])
+    return lambda flat, convert: make([part(flat, convert) for part in children])
 
 
 def _construct(cls: type, fields: dict[Any, Any]) -> Any:

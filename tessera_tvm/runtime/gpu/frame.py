@@ -87,7 +87,8 @@ class GpuFrame(Frame):
         self._arguments.device, self._arguments.weights = ctypes.addressof(device), resident.weights
 
         signature = artifact.signature
-        self._wanted = {leaf.value for leaf in leaves(signature.result)}
+        trees = signature.result, *(x.contents for x in signature.assignments)
+        self._wanted = {leaf.value for tree in trees for leaf in leaves(tree)}
         self._wanted |= {output for output, n in signature.updates if n not in resident.state}
         can_fail = resident.code.emulated or resident.code.checks
         self._always_waits = can_fail or bool(resident.state) or timeout is not None

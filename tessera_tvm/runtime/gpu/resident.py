@@ -85,7 +85,7 @@ class Resident:
         """Bring the host's copies up to date."""
         with self.gpu.current():
             for n, array in state.items():
-                if array.nbytes:
+                if array.nbytes and n in self.state:
                     self.gpu.driver.call(
                         "download", array.ctypes.data, self.state[n], array.nbytes, None
                     )

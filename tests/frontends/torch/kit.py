@@ -1,7 +1,10 @@
 """Compares a compiled model with eager PyTorch."""
 
+import collections
 import copy
+import types
 
+import numpy as np
 import torch
 
 import tessera_tvm as tessera
@@ -20,3 +23,16 @@ def check(model, *calls, dynamic_shapes=None, **tolerance):
 
 def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def contents(value):
+    """All that a module holds, as data that is equal only if nothing was changed or replaced."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return id(value), type(value), value.shape, repr(value.tolist())
+    if isinstance(value, dict):
+        return id(value), {key: contents(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | collections.deque):
+        return id(value), [contents(item) for item in value]
+    if hasattr(value, "__dict__") and not isinstance(value, types.FunctionType | type):
+        return contents(vars(value))
+    return repr(value)

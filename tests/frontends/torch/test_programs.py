@@ -108,13 +108,6 @@ def test_a_plain_tensor_attribute_lasts_between_calls():
     assert model.total.tolist() == [1, 1] and not list(model.buffers())
 
 
-def test_state_that_cannot_be_kept_is_named():
-    with pytest.raises(ExportError, match="changes the shape or the dtype of total"):
-        tessera.import_model(Running(torch.ones(1)), torch.ones(2))
-    with pytest.warns(UserWarning, match="assigns to total"):
-        tessera.import_model(Running(0), torch.ones(2))
-
-
 def test_a_singular_matrix_is_an_error():
     model = check(lambda x: torch.linalg.inv(x), (torch.tensor([[0.0, 2.0], [1.0, 3.0]]),))
     with pytest.raises(tessera.errors.RuntimeError, match="singular"):

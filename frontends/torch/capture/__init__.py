@@ -1,0 +1,1 @@
+"""Traces Python code as often as its branches and its state need, and leaves it unchanged."""

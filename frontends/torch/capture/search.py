@@ -1,0 +1,217 @@
+"""Decides which calls to trace: the example, the calls after it, and each branch's other side."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import sympy
+from torch.export import ExportedProgram
+
+from tessera_tvm.errors import ExportError, Location, TesseraError
+from tessera_tvm.frontends.torch.aliases import Memory
+from tessera_tvm.frontends.torch.capture import dynamic, regions, traces
+from tessera_tvm.frontends.torch.capture.dynamic import Point, Variables
+from tessera_tvm.frontends.torch.capture.shell import Call, Shell
+from tessera_tvm.frontends.torch.capture.standins import WasRead
+from tessera_tvm.frontends.torch.capture.state import (
+    STATE_HINT,
+    Stage,
+    State,
+    changed_paths,
+    refusal,
+)
+from tessera_tvm.frontends.torch.capture.traces import Trace
+from tessera_tvm.frontends.torch.cases import Region, Variable
+from tessera_tvm.frontends.torch.decisions import Purpose
+from tessera_tvm.frontends.torch.failures import failure
+from tessera_tvm.frontends.torch.locations import of_exception
+from tessera_tvm.logging import LOG
+
+MAX_TRACES = 24
+_MAX_CONDITIONS = 3  # that are turned round on one line; a loop has as many as it has trips
+
+
+class _Urgency(enum.IntEnum):
+    NEEDED = enum.auto()  # the example, and the calls that follow it
+    NEXT_CALL = enum.auto()
+    BRANCH = enum.auto()
+    SHAPE = enum.auto()
+
+
+class _Outdated(Exception):
+    """More is known about the model's state than when the search began."""
+
+
+@dataclass(frozen=True)
+class Found:
+    first: ExportedProgram  # the example's call, from before anything was made a slot
+    traces: list[Trace]
+    start: Stage
+    bounds: dict[sympy.Symbol, Variable]
+
+
+def search(call: Call, variables: Variables) -> Found:
+    state, programs = State(call.module), []  # type: ignore[var-annotated]
+    while True:
+        attempt = _Search(call, variables, state, programs)
+        try:
+            attempt.run()
+        except _Outdated:
+            continue
+        return Found(programs[0], attempt.traces, attempt.stages[0], attempt.bounds)
+
+
+class _Search:
+    def __init__(
+        self, call: Call, variables: Variables, state: State, first: list[ExportedProgram]
+    ) -> None:
+        self._call, self._state, self._first = call, state, first
+        self._example, self._version = variables.example, state.version
+        self.bounds = dict(variables.bounds)
+        self.stages: list[Stage] = []
+        self.traces: list[Trace] = []
+        self._tried: dict[int, list[Region]] = defaultdict(list)  # by stage
+        self._turned: dict[tuple[int, Location], set[sympy.Basic]] = defaultdict(set)
+        self._goals: list[tuple[_Urgency, int, int, Callable[[], Point | None]]] = []
+        self._serial = itertools.count()
+
+    def run(self) -> None:
+        start = self._state.first_stage()
+        wide = dynamic.widened(self._call.leaves, self._example, self.bounds)
+        stage = self._number(start)
+        try:
+            self._trace(_Urgency.NEEDED, stage, {**wide, **start.point()})
+        except TesseraError:
+            if wide == self._example:
+                raise
+            # The example's size of 1 may be broadcast, and other sizes may still agree.
+            self._visit(_Urgency.NEEDED, start, self._example)
+            self._pursue()
+            growing = [x for x in wide if wide[x] != self._example[x]]
+            if all(trace.case.values.get(x) == 1 for trace in self.traces for x in growing):
+                raise
+        else:
+            self._visit(_Urgency.NEXT_CALL, start, self._example)
+            self._pursue()
+
+    def _pursue(self) -> None:
+        while self._goals:
+            urgency, _, stage, find = heapq.heappop(self._goals)
+            if (point := find()) is None or not self._is_new(stage, point):
+                continue
+            if sum(map(len, self._tried.values())) < MAX_TRACES:
+                self._trace(urgency, stage, point)
+            elif urgency is _Urgency.NEEDED:
+                raise self._endless(stage)
+            else:
+                return
+
+    def _number(self, stage: Stage) -> int:
+        known = (n for n, x in enumerate(self.stages) if not changed_paths(x, stage))
+        if (number := next(known, len(self.stages))) == len(self.stages):
+            self.stages.append(stage)
+            self.bounds |= {x: Variable(0 if dynamic.is_size(x) else None) for x in stage.point()}
+        return number
+
+    def _visit(self, urgency: _Urgency, stage: Stage, sizes: Point) -> int:
+        """Plan a call with the arguments' variables at `sizes`, and return the stage's number."""
+        number, point = (
+            self._number(stage),
+            {**{x: sizes[x] for x in self._example}, **stage.point()},
+        )
+        self._plan(urgency, number, lambda: point)
+        return number
+
+    def _plan(self, urgency: _Urgency, stage: int, find: Callable[[], Point | None]) -> None:
+        heapq.heappush(self._goals, (urgency, next(self._serial), stage, find))
+
+    def _is_new(self, stage: int, point: Point) -> bool:
+        return not any(regions.holds(region, point) for region in self._tried[stage])
+
+    def _trace(self, urgency: _Urgency, stage: int, point: Point) -> None:
+        shell = Shell(self._call, self._state, self.stages[stage], point, self.bounds)
+        try:
+            trace = self._attempt(shell, urgency is _Urgency.NEEDED)
+        except TesseraError as error:
+            self._branch_from(shell, stage, _failed(traces.region_of(shell)))
+            if urgency is _Urgency.NEEDED:
+                raise
+            LOG.debug("calls such as %s will be refused: %s", point, error.message)
+            return
+        next_urgency = min(urgency, _Urgency.NEXT_CALL)
+        after = self._visit(next_urgency, shell.after, point)
+        case = dataclasses.replace(
+            trace.case, stage=stage, next_stage=after, is_needed=urgency is _Urgency.NEEDED
+        )
+        self.traces.append(dataclasses.replace(trace, case=case))
+        self._branch_from(shell, stage, case.regions[0])
+
+    def _attempt(self, shell: Shell, is_needed: bool) -> Trace:
+        try:
+            memory = Memory(traces.exported(shell))
+            self._first += [] if self._first else [shell.without_effects(memory.original)]
+            traces.learn_writes(memory, self._state)
+            self._state.learn(shell.stage, shell.after)
+            if self._state.version == self._version:
+                return traces.finished(shell, memory)
+        except WasRead as read:
+            if not self._state.keep_literal([read.path]):
+                raise _unreadable(read) from None
+        except TesseraError:
+            raise
+        except Exception as error:
+            numbers = (slot.path for slot in shell.stage.slots if is_needed)
+            if not self._state.keep_literal(numbers):
+                when = " on a later call" if self.traces else ""
+                raise failure(f"torch.export could not trace the model{when}", error) from error
+        raise _Outdated
+
+    def _branch_from(self, shell: Shell, stage: int, region: Region) -> None:
+        point = shell.point
+        self._tried[stage].append(region)
+        if shell.fixed.keys() - self._example.keys():
+            wider = dynamic.widened(shell.stage.leaves(), point, self.bounds)
+            self._plan(_Urgency.BRANCH, stage, lambda: wider)
+        for index, condition in enumerate(region):
+            if condition.purpose is not Purpose.REQUIREMENT:
+                find = partial(self._other_side, stage, region, index, point)
+                self._plan(_Urgency[condition.purpose.name], stage, find)
+
+    def _other_side(self, stage: int, region: Region, index: int, point: Point) -> Point | None:
+        condition = region[index]
+        turned = self._turned[stage, condition.where]
+        if len(turned) >= _MAX_CONDITIONS and condition.expr not in turned:
+            return None
+        found = regions.other_side(region, index, point, self.bounds, partial(self._is_new, stage))
+        turned |= {condition.expr} if found else set()
+        return found
+
+    def _endless(self, stage: int) -> ExportError:
+        paths = changed_paths(self.stages[stage - 1], self.stages[stage])
+        paths = paths or [slot.path for slot in self.stages[stage].slots]
+        problem = (
+            "the model changes {name} at every call, in a way that compiled code cannot follow"
+        )
+        return refusal(problem, paths[0])
+
+
+def _failed(region: Region) -> Region:
+    """The last question of a trace that failed is often the check that it failed."""
+    is_check = region and isinstance(region[-1].expr, sympy.Ne)
+    last = [dataclasses.replace(region[-1], purpose=Purpose.BRANCH)] if is_check else region[-1:]
+    return (*region[:-1], *last)
+
+
+def _unreadable(read: WasRead) -> ExportError:
+    return ExportError(
+        f"the model uses {read.what}, which would be the same at every call once it is compiled",
+        where=of_exception(read),
+        hints=["draw random numbers with torch" if "random" in read.what else STATE_HINT],
+    )

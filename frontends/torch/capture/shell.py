@@ -1,0 +1,279 @@
+"""Exports one call of a model, in one stage and at one point, and puts its objects back."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest.mock import patch
+
+import sympy
+import torch
+from torch._export import non_strict_utils
+from torch.export import ExportedProgram, _trace
+from torch.fx import GraphModule, Interpreter
+from torch.fx.traceback import preserve_node_meta
+from torch.utils import _pytree as pytree
+
+from tessera_tvm.errors import ExportError
+from tessera_tvm.frontends.torch import decisions, dtensors, locations, symbolic, trees, views
+from tessera_tvm.frontends.torch.capture import ambient, dynamic, standins
+from tessera_tvm.frontends.torch.capture.arguments import Arguments
+from tessera_tvm.frontends.torch.capture.dynamic import Leaf, Point
+from tessera_tvm.frontends.torch.capture.methods import Methods
+from tessera_tvm.frontends.torch.capture.objects import Path
+from tessera_tvm.frontends.torch.capture.state import Stage, State
+from tessera_tvm.frontends.torch.cases import Slot, Variable
+from tessera_tvm.frontends.torch.sizes import expression
+from tessera_tvm.runtime.signature import Assignment, Tree
+
+_SLOTS = "tessera_state"
+_TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A model and the structure of its arguments."""
+
+    module: torch.nn.Module
+    spec: pytree.TreeSpec  # of a dict of the arguments
+    positional: tuple[str, ...]
+    by_name: bool  # whether the model gets the positional ones as keywords too
+    leaves: list[Leaf]
+    autocast: dict[str, torch.dtype]
+
+
+class Shell:
+    """One trace. After `export`, its attributes say what the model did."""
+
+    result: Tree
+    assignments: tuple[Assignment, ...]
+    after: Stage
+
+    def __init__(
+        self,
+        call: Call,
+        state: State,
+        stage: Stage,
+        point: Point,
+        bounds: Mapping[sympy.Symbol, Variable],
+        contradicts: bool = False,
+    ) -> None:
+        self.call, self._state, self._bounds = call, state, bounds
+        self.stage, self.point = stage, point
+        self.leaves = [*call.leaves, *stage.leaves()]
+        self.fixed = dynamic.fixed_at(self.leaves, point)
+        self.decisions, self.seeding = decisions.Decisions(), ambient.Seeding()
+        self._methods = Methods(contradicts)
+
+    def export(self) -> ExportedProgram:
+        call = self.call
+        inputs = [leaf.at(self.point) for leaf in self.leaves]
+        named = call.spec.unflatten(inputs[: len(call.leaves)])
+        named |= {_SLOTS: inputs[len(call.leaves) :]} if self.stage.slots else {}
+        is_dynamic = any(leaf.sizes for leaf in self.leaves)
+        shapes = dynamic.for_export(named, self.leaves, self.fixed) if is_dynamic else None
+        self._root = self._stand_in(list(named))
+        self._weights = _weights(self._root)
+        args = tuple(named.pop(name) for name in call.positional)
+        try:
+            with _exporting(call), self.seeding.installed():
+                return torch.export.export(
+                    self._root, args, named, dynamic_shapes=shapes, strict=False
+                )
+        finally:
+            self._state.origin.restore()
+
+    def contradicting(self) -> Shell:
+        """The same trace again, with the wrong answer to each `is_contiguous`."""
+        return Shell(self.call, self._state, self.stage, self.point, self._bounds, True)
+
+    def without_effects(self, program: ExportedProgram) -> ExportedProgram:
+        """The traced program with the result as its only output, and the example as its inputs."""
+        module, count = program.graph_module, self._result_leaves
+        if len(program.graph.output_node().args[0]) > count:
+            graph = copy.deepcopy(program.graph)
+            graph.output_node().args = (graph.output_node().args[0][:count],)
+            module = GraphModule(module, graph)
+        alone, (root, *parts) = views.with_graph(program, module), program.module_call_graph
+        signature = replace(root.signature, out_spec=pytree.tree_structure((0,) * count))  # type: ignore[type-var]
+        flat = tuple(leaf.with_values(self.point) for leaf in self.call.leaves)
+        if not trees.is_builtin(signature.in_spec):  # its classes will not stay registered
+            signature.in_spec, signature.forward_arg_names = pytree.tree_structure((flat, {})), None
+            alone._guards_code = []
+        alone._module_call_graph = [replace(root, signature=signature), *parts]
+        alone._example_inputs = signature.in_spec.unflatten(flat)
+        return alone
+
+    def _stand_in(self, names: list[str]) -> torch.nn.Module:
+        """A module with the model's parts under the same names, whose `forward` is ours."""
+        root, own = torch.nn.Module(), vars(self.call.module)
+        vars(root).update({name: x for name, x in own.items() if isinstance(x, torch.Tensor)})
+        vars(root).update({name: own[name].copy() for name in _TABLES}, training=own["training"])
+
+        def forward(*args: Any, **named: Any) -> Any:
+            return self._forward(dict(zip(self.call.positional, args, strict=True)) | named)
+
+        kinds = inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+        formals = [inspect.Parameter(x, kinds[x in self.call.positional]) for x in names]
+        forward.__signature__ = inspect.Signature(formals)  # type: ignore[attr-defined]
+        root.forward = forward
+        return root
+
+    def _forward(self, named: dict[str, Any]) -> Any:
+        self._state_sizes(pytree.tree_leaves(named))
+        given = zip(self.stage.slots, named.pop(_SLOTS, ()), strict=True)
+        slots = {slot: _opened(slot, x, self.stage.slots[slot]) for slot, x in given}
+        fakes = _weights(self._root)
+        fake_of = {id(self._weights[name]): fake for name, fake in fakes.items()}
+        real_of = {id(fake): self._weights[name] for name, fake in fakes.items()}
+        tensors = {id(self.stage.slots[x]): slots[x] for x in slots if x.kind is torch.Tensor}
+        numbers = {x.path: slots[x] for x in slots if x.kind is not torch.Tensor}
+
+        def installed(path: Path, value: object) -> object:
+            return numbers.get(path, tensors.get(id(value), fake_of.get(id(value), value)))
+
+        def kept(path: Path, value: object) -> object:
+            value = self._methods.current(self._state.hide(path, value))
+            return bool(value) if type(value) is torch.SymBool else real_of.get(id(value), value)
+
+        for path, tensor in self._state.origin.fixed.items():
+            if isinstance(slot := self.stage.key.get(path), Slot):
+                self._methods.move(tensor, slots[slot])
+        arguments = Arguments(named)
+        self.stage.objects.restore(installed)
+        try:
+            with decisions.watching(self.decisions):
+                result = self._run(named)
+                is_same = not slots and not self._methods.has_moved
+                is_same = is_same and self.stage.objects.is_current(installed)
+                self.after = (
+                    self.stage if is_same else self._state.stage(self._state.snapshot(kept))
+                )
+        finally:
+            self._state.origin.restore()
+        return self._outputs(result, arguments)
+
+    def _state_sizes(self, inputs: list[Any]) -> None:
+        """Name the symbols, and tell PyTorch the relations and bounds that the user stated."""
+        symbols: dict[sympy.Symbol, sympy.Expr] = {}
+        firsts: dict[sympy.Expr, torch.SymInt] = {}
+        for leaf, x in zip(self.leaves, inputs, strict=True):
+            for axis, formula in leaf.sizes.items():
+                if isinstance(size := x if axis is None else x.shape[axis], torch.SymInt):
+                    symbols[expression(size)] = formula
+                    _relate(size, formula, firsts, self._bounds)
+        self.decisions.symbols = symbols
+
+    def _run(self, named: dict[str, Any]) -> Any:
+        call, inputs = self.call, pytree.tree_leaves(named)
+        args = [] if call.by_name else [named[name] for name in call.positional]
+        keywords = dict(list(named.items())[len(args) :])
+        with (
+            dtensors.replacing_lookups(call.module),
+            standins.unread_draws(),
+            ambient.autocast(call.autocast),
+            self._methods,
+        ):
+            result = _callable(call.module)(*args, **keywords)
+        if any(self._methods.current(x) is not x for x in inputs):
+            raise ExportError(
+                "the model gives an input other memory, through `.data =`",
+                hints=["write to it with copy_, or assign the new tensor to a variable"],
+            )
+        return result
+
+    def _outputs(self, result: Any, arguments: Arguments) -> Any:
+        result = trees.exportable(result)
+        trees.register_classes(result)
+        flat, spec = pytree.tree_flatten(result)
+        self.result, self._result_leaves = trees.numbered(spec, "a result"), len(flat)
+        positions = {id(x): n for n, x in enumerate(flat) if isinstance(x, torch.Tensor)}
+
+        def output(value: Any) -> int:
+            flat.extend([] if id(value) in positions else [value])
+            return positions.get(id(value), len(flat) - 1)
+
+        self.assignments = tuple(arguments.assignments(output))
+        slots = (float(x) if isinstance(x, float) else x for x in self.after.slots.values())
+        return tuple(map(self._methods.current, (*flat, *slots)))
+
+
+def _relate(
+    size: torch.SymInt,
+    formula: sympy.Expr,
+    firsts: dict[sympy.Expr, torch.SymInt],
+    bounds: Mapping[sympy.Symbol, Variable],
+) -> None:
+    offset, term = formula.as_coeff_Add()
+    (variable,) = term.free_symbols
+    scale, scaled = int(term.as_coeff_Mul()[0]), size - int(offset)
+    if term in firsts or variable in firsts:
+        torch._check(scaled == (firsts[term] if term in firsts else scale * firsts[variable]))
+        return
+    firsts[term], allowed = scaled, bounds[variable]
+    if scale > 1:
+        torch._check(scaled % scale == 0)
+    if allowed.low is not None:
+        torch._check(scaled >= scale * allowed.low)
+    if allowed.high is not None:
+        torch._check(scaled <= scale * allowed.high)
+
+
+def _opened(slot: Slot, given: Any, before: Any) -> Any:
+    """What the model's objects hold for a slot. A write to a tensor goes to a copy of the input."""
+    if slot.kind is not torch.Tensor:
+        return given.item() if slot.kind is float else given
+    own = given.clone()
+    own._is_param = isinstance(before, torch.nn.Parameter)
+    return own
+
+
+def _weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict((*parameters, *module.named_buffers(remove_duplicate=False)))
+
+
+def _callable(module: torch.nn.Module) -> Callable[..., Any]:
+    """A graph is interpreted, so that its nodes keep the lines that they came from."""
+    if not isinstance(module, GraphModule):
+        # The tracer's own `__call__` would first fail to find the module among the root's parts.
+        is_usual = type(module).__call__ is torch.nn.Module.__call__
+        return module._wrapped_call_impl if is_usual else module
+
+    def run(*args: Any, **named: Any) -> Any:
+        with preserve_node_meta():
+            return Interpreter(module).run(*args, *named.values())
+
+    return run
+
+
+def _ignore(*_: object, **__: object) -> None:
+    pass
+
+
+@contextmanager
+def _exporting(call: Call) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in (
+            locations.recording_user_lines(),
+            ambient.keeping_settings(),
+            ambient.sparing_real_tensors(),
+            decisions.watching(),
+            symbolic.any_length(),
+            dtensors.exportable(call.module),
+            # Export's own handling of assignments would undo or repeat ours.
+            patch.object(_trace, "_detect_attribute_assignment", nullcontext),
+            patch.object(_trace, "register_buffer_assignment_hook", _ignore),
+            # The regions say for which sizes the graph holds, so export need not solve for that.
+            patch.object(_trace, "produce_guards_and_solve_constraints", _ignore),
+            patch.object(non_strict_utils, "_constrain_user_specified_dimhint_range", _ignore),
+            symbolic.deciding_flags(),
+            warnings.catch_warnings(),
+        ):
+            stack.enter_context(context)
+        yield
