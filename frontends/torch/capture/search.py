@@ -92,7 +92,7 @@ class _Search:
             if wide == self._example:
                 raise
             # The example's size of 1 may be broadcast, and other sizes may still agree.
-            self._visit(_Urgency.NEEDED, start, self._example)
+            self._trace(_Urgency.NEEDED, stage, {**self._example, **start.point()})
             self._pursue()
             growing = [x for x in wide if wide[x] != self._example[x]]
             if all(trace.case.values.get(x) == 1 for trace in self.traces for x in growing):
@@ -104,7 +104,9 @@ class _Search:
     def _pursue(self) -> None:
         while self._goals:
             urgency, _, stage, find = heapq.heappop(self._goals)
-            if (point := find()) is None or not self._is_new(stage, point):
+            point = find()
+            served = (x.case.regions[0] for x in self.traces if x.case.stage == stage)
+            if point is None or any(regions.holds(region, point) for region in served):
                 continue
             if sum(map(len, self._tried.values())) < MAX_TRACES:
                 self._trace(urgency, stage, point)
