@@ -12,15 +12,14 @@ from torch.utils import _pytree as pytree
 
 from tessera_tvm.comm.claims import combined
 from tessera_tvm.comm.launch import launch
-from tessera_tvm.errors import ExportError, TesseraError
-from tessera_tvm.frontends.torch import locations, trees
+from tessera_tvm.errors import ExportError
+from tessera_tvm.frontends.torch import trees
 from tessera_tvm.frontends.torch.export import positional_names
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.lang import evaluation
 from tessera_tvm.lang.importing import Interface, import_tape, leaf
 from tessera_tvm.lang.nodes import Node, history
 from tessera_tvm.lang.operators import typed
-from tessera_tvm.lang.parameters import bindings_in
 from tessera_tvm.lang.sharding import placing, running
 from tessera_tvm.lang.sharding.creation import kept_part
 from tessera_tvm.lang.sharding.layouts import whole
@@ -28,6 +27,7 @@ from tessera_tvm.lang.sharding.planning import Plan
 from tessera_tvm.lang.sharding.values import Sharded, digest_of
 from tessera_tvm.lang.tape import Tape, as_op, flattened, is_step, record
 from tessera_tvm.lang.tensors import Tensor
+from tessera_tvm.lang.tracing import trace
 from tessera_tvm.runtime.signature import Parameter, Share, Tree
 from tessera_tvm.runtime.tensors import to_numpy
 
@@ -70,22 +70,8 @@ def export(
         parameters.append(Parameter(name, tree, position < len(bound.args)))
         count = len(inputs) - len(names)
         names += [name] if count == 1 else (f"{name}_{n}" for n in range(count))
-    variables, replaced = list(bindings_in(module._function)), set[Node]()
-    try:
-        result = _tree(module.record(call, args, named), outputs, "a result")
-        changed = {old: tensor._node for tensor, old, _ in call.assigned.values()}
-    except TesseraError:
-        raise
-    except Exception as error:
-        message = f"the module raised {type(error).__name__}: {error}"
-        where, hint = locations.of_exception(error), "check that it runs on these inputs"
-        raise ExportError(message, where=where, hints=hint) from error
-    finally:
-        call.undo_assignments()
-        for held, read, write in variables:
-            if isinstance(now := read(), Tensor) and now is not held and now.is_symbolic:
-                write(held)
-                replaced.add(held._node)
+    returned, changed, _ = trace(call, args, named)
+    result = _tree(returned, outputs, "a result")
 
     state = [old for old in changed if old not in set(inputs)]
     inputs += state
@@ -96,13 +82,8 @@ def export(
     def is_given(node: Node) -> bool:
         return node.serial < call.start and (node in changed or node.value() is not None)
 
-    steps = [x for x in history(outputs, is_given) if is_step(x) and not is_given(x)]
-    for node in replaced.intersection(behind := history(outputs, is_given)):
-        raise ExportError(
-            f"the module reads a {node.spec} that it also replaces, which compiled code cannot do",
-            where=node.place.location(),
-            hints="write `x.assign(new)` in place of `x = new`",
-        )
+    behind = history(outputs, is_given)
+    steps = [x for x in behind if is_step(x) and not is_given(x)]
     if running.is_planning():  # shards that only other ranks have, or that none has made yet
         inputs += (x for x in behind if x.mesh and is_given(x) and x not in changed)
         names += (f"shard_{n}" for n in range(len(inputs) - len(names)))

@@ -41,7 +41,8 @@ class Call:
         self.exchanges: Counter[Any] = outer.exchanges if outer else Counter()  # by their ranks
 
     def note_assignment(self, tensor: Tensor) -> None:
-        if tensor._node.serial < self.start:
+        is_owned = tensor._is_parameter and not tensor._node.inputs  # so it outlives this call
+        if tensor._node.serial < self.start or is_owned:
             self.assigned.setdefault(id(tensor), (tensor, tensor._node, tensor._cell))
 
     def undo_assignments(self) -> None:

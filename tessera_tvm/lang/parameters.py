@@ -7,7 +7,7 @@ import dis
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tessera_tvm.frontends.torch.locations import is_users
@@ -24,7 +24,7 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType, *operations: str) -> tuple[str, ...]:
+def names_in(code: types.CodeType, *operations: str) -> tuple[str, ...]:
     used = _instructions(code) if is_users(code.co_filename, 0) else ()
     return tuple(dict.fromkeys(x.argval for x in used if x.opname in operations))
 
@@ -37,7 +37,7 @@ def _cells(function: types.FunctionType) -> Iterator[tuple[Any, Any]]:
 
 def _captured(function: types.FunctionType) -> Iterator[Any]:
     yield from (contents for _, contents in _cells(function))
-    yield from map(function.__globals__.get, _names(function.__code__, "LOAD_GLOBAL"))
+    yield from map(function.__globals__.get, names_in(function.__code__, "LOAD_GLOBAL"))
     yield from (function.__defaults__, function.__kwdefaults__)
 
 
@@ -72,14 +72,26 @@ def _parts(whole: Any) -> Any:
         return whole.func, whole.args, whole.keywords
     if _is_opaque(whole):
         return ()
-    members = (x for base in _users_classes(type(whole)) for x in vars(base).items())  # type: ignore[arg-type]
-    slots = (
-        getattr(whole, name, None) for name, x in members if type(x) is types.MemberDescriptorType
-    )
-    return [*getattr(whole, "__dict__", {}).values(), *slots]
+    return [
+        *getattr(whole, "__dict__", {}).values(),
+        *(getattr(whole, x, None) for x in _slots(whole)),
+    ]
 
 
-def _reached(root: Any) -> Iterator[Any]:
+def _slots(whole: object) -> list[str]:
+    tables = map(vars, _users_classes(type(whole)))  # type: ignore[arg-type]
+    members = (x for table in tables if "__slots__" in table for x in table.items())
+    return [name for name, x in members if type(x) is types.MemberDescriptorType]
+
+
+def attributes_of(whole: object) -> tuple[dict[str, object], list[str]]:
+    """The `__dict__` and the slots of one of the user's own objects."""
+    if _users_classes(type(whole)) or isinstance(whole, types.SimpleNamespace):  # type: ignore[arg-type]
+        return ({}, []) if _is_opaque(whole) else (getattr(whole, "__dict__", {}), _slots(whole))
+    return {}, []
+
+
+def reached(root: Any) -> Iterator[Any]:
     """In the order of meeting. Of a class, only the members that some reached code names."""
     seen, waiting = set(), [root]
     classes, mentioned = dict[type, None](), {"__call__": None}
@@ -90,7 +102,7 @@ def _reached(root: Any) -> Iterator[Any]:
             yield item
             waiting += reversed(list(_parts(item)))
             if isinstance(item, types.FunctionType):
-                mentioned |= dict.fromkeys(_names(item.__code__, *_ATTRIBUTE_READS))
+                mentioned |= dict.fromkeys(names_in(item.__code__, *_ATTRIBUTE_READS))
             classes |= dict.fromkeys(_users_classes(item if isinstance(item, type) else type(item)))
         if not waiting:
             members = (x for kind in classes for name, x in vars(kind).items() if name in mentioned)
@@ -99,31 +111,4 @@ def _reached(root: Any) -> Iterator[Any]:
 
 
 def parameters_in(root: Any) -> list[Tensor]:
-    return [x for x in _reached(root) if isinstance(x, Tensor) and x._is_parameter]
-
-
-def bindings_in(root: Any) -> Iterator[tuple[Tensor, Callable[[], Any], Callable[[Any], None]]]:
-    """Each variable or entry that holds a tensor, with ways to read it and to set it."""
-    for item in _reached(root):
-        table, keys = item, range(len(item)) if isinstance(item, list) else None
-        if isinstance(item, types.FunctionType):
-            for cell, held in (pair for pair in _cells(item) if isinstance(pair[1], Tensor)):
-                name = cell, "cell_contents"
-                yield held, functools.partial(getattr, *name), functools.partial(setattr, *name)
-            table = item.__globals__
-            keys = [x for x in _names(item.__code__, "STORE_GLOBAL") if x in table]  # type: ignore[assignment]
-        elif not isinstance(item, list | dict):
-            table = {} if _is_opaque(item) else getattr(item, "__dict__", {})
-        for key in (
-            x for x in (list(table) if keys is None else keys) if isinstance(table[x], Tensor)
-        ):
-            yield (
-                table[key],
-                functools.partial(_entry, table, key),
-                functools.partial(table.__setitem__, key),
-            )
-
-
-def _entry(table: Any, key: Any) -> Any:
-    with contextlib.suppress(LookupError):
-        return table[key]
+    return [x for x in reached(root) if isinstance(x, Tensor) and x._is_parameter]

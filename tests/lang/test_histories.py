@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -129,6 +130,67 @@ def test_tracing_leaves_a_replaced_attribute_as_it_was():
     with pytest.raises(TesseraError, match="also replaces"):
         tessera.compile(counter.add)
     close(counter.add(XS), 2 * XS)
+
+
+def _in_a_tuple(state, x):
+    state.pair = (state.pair[0] + x, None)
+    return state.pair[0]
+
+
+def _from_none(state, x):
+    state.last = x if state.last is None else state.last + x
+    return state.last
+
+
+def _in_a_list(state, x):
+    state.seen.append(x)
+    return sum(state.seen)
+
+
+def _without_an_input(state, x):
+    state.scale = state.scale * 2
+    return x * state.scale
+
+
+def _as_a_counter(state, x):
+    state.steps += 1
+    return x * (state.steps > 100)
+
+
+def _in_a_generator(state, x):
+    return x + state.random.random(5, np.float32)
+
+
+@pytest.mark.parametrize(
+    "step", [_in_a_tuple, _from_none, _in_a_list, _without_an_input, _as_a_counter, _in_a_generator]
+)
+def test_state_that_compiled_code_would_lose_is_refused(step):
+    state = types.SimpleNamespace(pair=(tensor.zeros(5), None), last=None, seen=[], steps=0)
+    state.scale, state.random = tensor.ones(5), np.random.default_rng(0)
+    before = dict(vars(state))
+    with pytest.raises(TesseraError, match=r"E_EXPORT_FAILED.*compiled code cannot"):
+        tessera.compile(graph.module(lambda x: step(state, x)), (XS,))
+    assert all(vars(state)[name] is held for name, held in before.items())
+    assert not state.seen
+
+
+def test_what_a_first_call_makes_or_notes_does_not_stop_compiling():
+    notes = {"seen": []}
+
+    @graph.training_step
+    def step(x):
+        if "table" not in notes:
+            notes["table"] = op.abs(tensor.from_numpy(-XS))
+        w = tensor.parameter(XS)
+        w += x * notes["table"]
+        notes["seen"].append(w)
+        notes["last"] = w * x
+        return w
+
+    compiled = tessera.compile(step, (XS,))
+    assert "last" not in notes
+    close([compiled(XS), compiled(XS)], [XS + XS**2, XS + 2 * XS**2])
+    close(step(XS), XS + XS**2)
 
 
 def test_a_large_batch_keeps_its_history_and_a_loss_is_computed_with_its_gradients():
