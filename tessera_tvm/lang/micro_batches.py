@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tessera_tvm.errors import TesseraError
+from tessera_tvm.lang.places import Place, mistake
 from tessera_tvm.lang.tensors import Tensor
 
 
@@ -25,3 +27,11 @@ class MicroBatch(NamedTuple):
         if self.batch % self.among:
             return x[self._span]
         return x.reshape(self.size, self.among, *x.shape[1:])[:, self.number]
+
+
+def repeated_numbers(place: Place) -> TesseraError:
+    return mistake(
+        f"every micro-batch of the pipeline would draw the same numbers at {place.location()}",
+        "draw them outside the pipeline, and give them to it as an input",
+        "E_GRAPH_INVALID",
+    )

@@ -22,6 +22,7 @@ class Mixed(NamedTuple):
 
     name: str
     place: Place
+    is_drawn: bool = False  # or else it gave each position random numbers of its own
 
 
 class Followed(NamedTuple):
@@ -30,7 +31,13 @@ class Followed(NamedTuple):
     axis: int | None
 
 
-State = Mixed | Followed | None  # None does not depend on the input
+class Drawn(NamedTuple):
+    """It depends on random numbers from this place, and not on the input."""
+
+    place: Place
+
+
+State = Mixed | Followed | Drawn | None  # None does not depend on the input
 _REARRANGED = Followed(None)
 
 
@@ -44,6 +51,9 @@ def _through(op: Op, states: Sequence[State], result: int, place: Place) -> Stat
         return states[0]
     if mixed := next((x for x in states if isinstance(x, Mixed)), None):
         return mixed
+    drawn = {n: x for n, x in enumerate(states) if isinstance(x, Drawn)}
+    if not any(isinstance(x, Followed) for x in states):
+        return next(iter(drawn.values()))
     if not (op.origin or op.definition.axes):
         return _REARRANGED
     rule = op.definition.axes(op) if op.definition.axes else axes.of(op)
@@ -52,6 +62,9 @@ def _through(op: Op, states: Sequence[State], result: int, place: Place) -> Stat
     if not (found := {labels[axis] for axis, labels in dependent if axis is not None}):
         return _REARRANGED
     along, own = found.pop(), [x and x.label for x in rule.results[result]]
+    for n, state in drawn.items():
+        if along and along in rule.operands[n]:
+            return Mixed("random", state.place, is_drawn=True)
     is_shared = not found and all(along in labels for _, labels in dependent)
     if along is None or along.scale != 1 or along.label not in own or not is_shared:
         return _REARRANGED if op.origin or _selects(op) else Mixed(op.definition.name, place)
@@ -69,5 +82,8 @@ def follow(tape: Tape, count: int, axis: int, differentiably: bool = False) -> t
         for number, spec in enumerate(op.results):
             is_constant = op.definition.is_constant or not dtypes.is_inexact(spec.dtype)
             is_reached = any(given) and not (differentiably and is_constant)
-            states.append(_through(op, given, number, place) if is_reached else None)
+            if op.definition.name == "random" and not differentiably:
+                states.append(Drawn(place))
+            else:
+                states.append(_through(op, given, number, place) if is_reached else None)
     return tuple(states[x] for x in outputs)

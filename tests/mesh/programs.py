@@ -439,6 +439,23 @@ def unlike_ranks():
         loaded(np.float32(2))
 
 
+def half_sums():
+    """Each rank's term is too large for fp16, and they cancel."""
+    dist.Mesh(["tp"])
+    signs = np.float16([[300, 300, -300, -299], [1, 2, 3, 4]])
+    x, w = dist.shard(signs, ShardSpec(1, "tp")), np.full((4, 2), 300, np.float16)
+    close(x @ w, [[300, 300], [3000, 3000]])
+    close(
+        graph.module(lambda: dist.shard((x @ w).T - x @ w, ShardSpec(0, "tp")))(),
+        [[0, 2700], [-2700, 0]],
+    )
+    v, rows = (
+        tensor.parameter(np.zeros((2, 1), np.float16)),
+        dist.shard(signs.T, ShardSpec(0, "tp")),
+    )
+    close(graph.module(lambda: graph.backward((rows @ v * 300).sum(), v))(), [[300], [3000]])
+
+
 def partial_copies():
     mesh = dist.Mesh(["tp", "dp"])
     rows = ShardSpec(0, "dp")

@@ -190,6 +190,13 @@ def test_a_stage_that_combines_examples_is_refused(micro_batches):
     for stage in (lambda x: x - x.mean(0), lambda x: op.softmax(x, 0), lambda x: x - x[0]):
         with pytest.raises(TesseraError, match="combines the examples"):
             trace(stage)
+    trace(lambda x: op.dropout(x, 0.5, 1) @ op.random_normal((6, 6), 1))
+
+    def noisy(x):
+        return (x[:, 0].T + op.random_normal((6, x.shape[0]), 1) * 0.1).T
+
+    with pytest.raises(TesseraError, match="would draw the same numbers"):
+        trace(noisy)
 
 
 def test_options_that_would_be_ignored_are_refused():

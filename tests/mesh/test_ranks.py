@@ -9,7 +9,7 @@ from tests.mesh.kit import python, torchrun
 HERE = Path(__file__).parent
 JOBS = {
     2: "collectives in_place attention_block transformer data_parallel pipeline only_its_shard"
-    " compiled_step emulated_gpu mistakes unlike_ranks imported",
+    " compiled_step emulated_gpu mistakes unlike_ranks half_sums imported",
     4: "ordered_sums attention_block transformer data_parallel pipeline_with_data"
     " pipeline_with_tensors random_numbers any_layout partial_copies",
 }

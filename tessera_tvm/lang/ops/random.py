@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tessera_tvm.frontends.ops import random, shapes
@@ -9,12 +11,13 @@ from tessera_tvm.frontends.ops.promotion import add, mul
 from tessera_tvm.ir import builder
 from tessera_tvm.lang import dims, dtypes
 from tessera_tvm.lang.axes import elementwise
+from tessera_tvm.lang.micro_batches import repeated_numbers
 from tessera_tvm.lang.operands import as_tensor, dtype_of, floats, operator
-from tessera_tvm.lang.operators import Spec, primitive
+from tessera_tvm.lang.operators import Definition, Spec, primitive
 from tessera_tvm.lang.ops.creation import zeros
 from tessera_tvm.lang.ops.elementwise import where
 from tessera_tvm.lang.ops.shaping import broadcast_to
-from tessera_tvm.lang.places import SCOPE, mistake, scoped, wrong_option
+from tessera_tvm.lang.places import SCOPE, here, scoped, wrong_option
 from tessera_tvm.lang.tensors import Tensor, apply, cast
 
 
@@ -30,7 +33,10 @@ def _random(seed: Any, like: Any, kind: str, dtype: str, whole: Any, start: Any)
     return getattr(random, kind)(random.derive(seed, 0), sizes, dtype, positions)
 
 
-def _drawn(kind: str, shape: Any, seed: Any, dtype: Any) -> Tensor:
+_FOR_DROPOUT = replace(_random, name="dropout")  # which micro-batches share out
+
+
+def _drawn(kind: str, shape: Any, seed: Any, dtype: Any, source: Definition = _random) -> Tensor:
     key, name = as_tensor(seed), dtypes.named(dtype)
     if key.shape or dtypes.KINDS[dtype_of(key)] != dtypes.INTEGER:
         raise wrong_option(f"a seed is one integer, not {key._node.spec}", "use the step's number")
@@ -40,13 +46,9 @@ def _drawn(kind: str, shape: Any, seed: Any, dtype: Any) -> Tensor:
         )
     like = broadcast_to(zeros((), "bool"), dims.as_shape(shape))
     if (batch := SCOPE.get().micro_batch) and like.shape[:1] == (batch.size,):
-        raise mistake(
-            "every micro-batch of the pipeline would draw the same numbers here",
-            "draw them outside the pipeline, and give them to it as an input",
-            "E_GRAPH_INVALID",
-        )
+        raise repeated_numbers(here())
     return apply(
-        _random, cast(key, "int64"), like, kind=kind, dtype=name, whole=like.shape, start=()
+        source, cast(key, "int64"), like, kind=kind, dtype=name, whole=like.shape, start=()
     )
 
 
@@ -64,13 +66,14 @@ def random_normal(shape: Any, seed: Any, dtype: Any = "fp32") -> Tensor:
 def _chances(x: Tensor, seed: Any) -> Tensor:
     """A micro-batch takes its own part of what the whole batch would draw."""
     batch = SCOPE.get().micro_batch
+    draw = partial(_drawn, "uniform", seed=seed, dtype="fp32", source=_FOR_DROPOUT)
     with scoped(micro_batch=None):
         if batch and x.shape[:1] == (batch.size,):
-            return batch.of(random_uniform((batch.batch, *x.shape[1:]), seed))
+            return batch.of(draw((batch.batch, *x.shape[1:])))
         if batch and type(x.size) is int and x.size % batch.size == 0:
-            every = random_uniform((batch.batch, x.size // batch.size), seed)
+            every = draw((batch.batch, x.size // batch.size))
             return batch.of(every).reshape(*x.shape)
-        return random_uniform(x.shape, seed)
+        return draw(x.shape)
 
 
 @operator

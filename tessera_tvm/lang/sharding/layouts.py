@@ -77,10 +77,15 @@ class Sharding(NamedTuple):
             yield slice(start, stop)
 
     def part(self, spec: Spec, point: Point) -> Spec:
-        """A rank that holds none of it has an extra axis, of no length."""
+        """A rank that holds none of it has an extra axis, of no length.
+
+        A term of an fp16 sum is held in fp32, since it may overflow where the sum does not.
+        """
+        is_widened = spec.dtype == "float16" and self.terms and self.combine == "sum"
+        dtype = "float32" if is_widened else spec.dtype
         if not self.holds(point):
-            return Spec(spec.dtype, (0, *spec.shape))
-        return Spec(spec.dtype, tuple(x.stop - x.start for x in self.spans(spec.shape, point)))
+            return Spec(dtype, (0, *spec.shape))
+        return Spec(dtype, tuple(x.stop - x.start for x in self.spans(spec.shape, point)))
 
     def placements(self) -> dict[str, str]:
         """By mesh axis, in DTensor's words."""

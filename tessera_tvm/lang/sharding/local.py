@@ -53,6 +53,10 @@ def _overlap(a: slice, b: slice) -> int:
     return max(min(a.stop, b.stop) - max(a.start, b.start), 0)
 
 
+def _widened(spec: Spec) -> Spec:
+    return spec._replace(dtype="float32") if spec.dtype == "float16" else spec
+
+
 def _resized(op: Op, operands: Sequence[Spec], results: Sequence[Spec], start: Any) -> Op:
     """The same operator on shards. One that takes its result's shape or origin gets the shard's."""
     if op.origin:
@@ -90,6 +94,12 @@ class _Share:
         """What this rank never computed is empty, unread, or its term of a sum of nothing."""
         return self.numbers[value] if value in self.numbers else self.zeros(self.spec(value), place)
 
+    def converted(self, number: int, dtype: str, place: Place) -> int:
+        if (spec := self.writer.specs[number]).dtype == dtype:
+            return number
+        op = typed(primitives.astype, (spec,), ("dtype", dtype))
+        return self.writer.add(op, [number], Hint(), place)[0]
+
     def _meet(self, axis: int, reason: str, place: Place) -> None:
         """Ranks compare their plain tensors only in a collective. Without one, a sum of each rank's
         own loss under a replicated model would silently be that loss."""
@@ -118,11 +128,15 @@ class _Share:
         ):
             return
         start = tuple(x.start for x in first.sharding.spans(op.results[0].shape, self.point))
-        unread = len(operands) - len(step.reads)
+        unread, dtypes_wanted = len(operands) - len(step.reads), [x.dtype for x in results]
+        if dtypes_wanted != [x.dtype for x in op.results]:  # it gives a term of an fp16 sum
+            operands, results = (list(map(_widened, side)) for side in (operands, results))
         reads = [self.zeros(x, step.place) for x in operands[:unread]]
-        reads += [self.get(x, step.place) for x in step.reads]
+        for value, spec in zip(step.reads, operands[unread:], strict=True):
+            reads.append(self.converted(self.get(value, step.place), spec.dtype, step.place))
         made = self.writer.add(_resized(op, operands, results, start), reads, step.hint, step.place)
-        self.numbers.update(zip(step.results, made, strict=True))
+        for value, number, dtype in zip(step.results, made, dtypes_wanted, strict=True):
+            self.numbers[value] = self.converted(number, dtype, step.place)
 
     def _arguments(self, step: Moved, members: list[Point]) -> tuple[Any, ...]:
         move, mesh, spec = step.move, self.plan.mesh, self.plan.specs[step.number]
@@ -160,11 +174,12 @@ class _Share:
             return
         given = self.get(source if move.before.holds(self.point) else target, step.place)
         result = self.spec(target if move.after.holds(self.point) else source)
-        parameters = ("result", result), ("arguments", self._arguments(step, members))
+        received = result._replace(dtype=self.writer.specs[given].dtype)
+        parameters = ("result", received), ("arguments", self._arguments(step, members))
         op = typed(_MOVES[move.kind], (self.writer.specs[given],), *parameters)
         (made,) = self.writer.add(op, [given], Hint(), step.place)
         if move.after.holds(self.point):
-            self.numbers[target] = made
+            self.numbers[target] = self.converted(made, result.dtype, step.place)
 
 
 def share_of(plan: Plan, point: Point) -> Tape:

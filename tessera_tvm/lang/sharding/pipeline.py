@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.lang import evaluation, mixing
-from tessera_tvm.lang.micro_batches import MicroBatch
+from tessera_tvm.lang.micro_batches import MicroBatch, repeated_numbers
 from tessera_tvm.lang.nodes import Node, history
 from tessera_tvm.lang.operands import as_tensor, operator
 from tessera_tvm.lang.ops.shaping import concat, stack
@@ -51,6 +51,8 @@ def _require_independence(inputs: Sequence[Node], outputs: Sequence[Node]) -> No
     behind = history(outputs, lambda x: x.serial <= newest)
     tape, _ = record([x for x in behind if x.serial > newest and is_step(x)], outputs, inputs)
     for state in mixing.follow(tape, len(inputs), 0):
+        if isinstance(state, mixing.Mixed) and state.is_drawn:
+            raise repeated_numbers(state.place)
         if isinstance(state, mixing.Mixed):
             raise mistake(
                 f"{state.name} at {state.place.location()} combines the examples of a batch, and"
