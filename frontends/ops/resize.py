@@ -29,6 +29,8 @@ Coordinates = Literal[
     "tf_crop_and_resize",
 ]
 
+_TIE = 1e-6  # ONNX Runtime takes a position this near to a half for a tie
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -143,11 +145,13 @@ def _source_positions(axis: Axis, length: Dim, method: Method, real: str) -> Val
         return P.add(offset, P.mul(start, length - 1))
     if method.by_step and not method.antialias:
         return stepped_centres(axis.size, step_of(axis, length, real))
+    if method.coordinates == "half_pixel_symmetric":  # rounded as in ONNX Runtime
+        offset = P.mul(P.mul(P.sub(1, P.div(size, P.mul(scale, length))), length), 0.5)
+        centre = P.div(P.add(P.cast(index, "float64"), 0.5), scale)
+        return P.cast(P.sub(P.add(centre, offset), 0.5), real)
     centre = unscale(P.add(index, 0.5))
     if method.coordinates == "tf_half_pixel_for_nn":
         return centre
-    if method.coordinates == "half_pixel_symmetric":
-        centre = P.add(centre, P.mul(P.sub(length, P.div(size, scale)), 0.5))
     if method.coordinates == "pytorch_half_pixel":
         return P.where(P.lt(1, size), P.sub(centre, 0.5), 0)
     return P.sub(centre, 0.5)
@@ -155,9 +159,9 @@ def _source_positions(axis: Axis, length: Dim, method: Method, real: str) -> Val
 
 def _nearest(source: Value, rounding: Rounding) -> Value:
     if rounding == "round_prefer_floor":
-        source = P.sub(source, 0.5)
+        source = P.sub(P.cast(source, "float64"), 0.5 + _TIE)
     elif rounding == "round_prefer_ceil":
-        source = P.add(source, 0.5)
+        source = P.add(P.cast(source, "float64"), 0.5 + _TIE)
     up = rounding in ("ceil", "round_prefer_floor")
     return P.cast(R.ceil(source) if up else R.floor(source), "int64")
 

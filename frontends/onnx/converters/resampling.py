@@ -149,7 +149,7 @@ def grid_sample(
     )
     return sampling.grid_sample(
         x,
-        grid,
+        P.where(R.isfinite(grid), grid, -1),  # as in ONNX Runtime
         choice("mode", mode.removeprefix("bi"), *get_args(resize.Mode)),
         choice("padding_mode", padding_mode, *get_args(sampling.Padding)),
         bool(align_corners),

@@ -1,5 +1,7 @@
 """Each kind of silent fault, against ONNX Runtime."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -317,3 +319,23 @@ def test_resizing_spreads_nan_as_onnx_runtime_does():
         {"x": x},
         sizes=i64([1, 2, 12, 9]),
     )
+
+
+def test_nearest_resizing_breaks_ties_as_onnx_runtime_does():
+    modes = [
+        ("half_pixel", "round_prefer_floor"),
+        ("asymmetric", "round_prefer_ceil"),
+        ("half_pixel_symmetric", "floor"),
+    ]
+    nodes = (
+        f'{mode} = Resize<coordinate_transformation_mode="{mode}", nearest_mode="{rounding}">'
+        '(x, "", "", sizes)'
+        for mode, rounding in modes
+    )
+    pairs = itertools.product(range(2, 22), range(1, 44))
+    check(" ".join(nodes), *({"x": noise(1, n), "sizes": i64([1, size])} for n, size in pairs))
+
+
+def test_a_grid_may_hold_nan_and_infinity():
+    grid = f32([[[[np.nan, 0.3], [np.inf, 0.2], [0.1, -np.inf]]]])
+    check("y = GridSample(x, grid)", {"x": noise(1, 1, 3, 4), "grid": grid})
