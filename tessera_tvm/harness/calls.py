@@ -28,7 +28,7 @@ class Caller:
 
     def __init__(self, signature: Signature, kind: str, example: Example | None) -> None:
         self.signature, self._kind, self._example = signature, kind, example
-        self._writes_inputs = any(n not in dict(signature.state) for _, n in signature.updates)
+        self._writes_inputs = writes_inputs(signature)
 
     def __call__(self, model: Model, sample: Sample, is_eager: bool = False) -> Outputs:
         """The results, then the inputs that it modified. State shows in a second call's results."""
@@ -78,6 +78,10 @@ class Caller:
             id(flat[n]): to_torch(x.copy()) for n, x in sample.arrays.items() if is_torch(flat[n])
         }
         return pytree.tree_map(lambda leaf: new.get(id(leaf), leaf), template)
+
+
+def writes_inputs(signature: Signature) -> bool:
+    return any(n not in dict(signature.state) for _, n in signature.updates)
 
 
 def split(example: Example) -> Arguments:

@@ -26,8 +26,10 @@ _TOLERANCES = {"float64": 1e-4, "float32": 1e-4, "float16": 1e-2}
 _COARSE_TOLERANCE = 5e-2  # for bfloat16 and narrower floats
 _LAST_PLACE = {"float16": 2.0**-10, "bfloat16": 2.0**-7}  # what one rounding may change
 _MASK_SIZE = 1e4
+_UNDERFLOW = 2.0**-120  # a kernel may flush what is about this small to zero
 _HEADROOM = 4  # how much smaller than the whole a slice must be to have a scale of its own
 _THIN = 16  # a slice with fewer elements may be small by chance
+_THIN_LIFT = 25  # how much more is allowed in such a slice, at most, in float32
 _ROUNDING_FACTOR = 4  # how many times the reference's own rounding error ours may be
 _FLOAT32_FACTOR = 128  # the same within a slice in float32, where sums differ most in their order
 _AVERAGE_FACTOR, _FEWEST_AVERAGED = 2.0, 128  # the same for the root mean square
@@ -112,19 +114,20 @@ def _gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(gap), gap, 0.0)
 
 
-def _along_axes(sizes: np.ndarray, quantile: float) -> np.ndarray:
+def _along_axes(sizes: np.ndarray, quantile: float, lift: float = math.inf) -> np.ndarray:
     """For each element, the largest of `sizes` in the smallest slice that it lies in.
 
     A slice is what one index of one axis selects. A slice that is thin or all zeros counts as at
-    least that `quantile` of the slices beside it.
+    least that `quantile` of the slices beside it, but as no more than `lift` times its own size.
     """
     scales = [np.asarray(sizes.max())]
     for axis in (axis for axis, length in enumerate(sizes.shape) if length > 1):
         largest = sizes.max(tuple(set(range(sizes.ndim)) - {axis}), keepdims=True)
         if largest.any():
             floor = np.quantile(largest[largest > 0], quantile, method="lower")
+            largest = np.where(largest == 0, floor, largest)
             is_thin = sizes.size < _THIN * largest.size
-            scales.append(np.where((largest == 0) | is_thin, np.maximum(largest, floor), largest))
+            scales.append(np.clip(floor, largest, lift * largest) if is_thin else largest)
     return np.broadcast_to(reduce(np.minimum, scales), sizes.shape)
 
 
@@ -153,6 +156,10 @@ class _Comparison:
     def _of(self, runs: Sequence[Outputs]) -> list[np.ndarray]:
         found = (run[self._name] for run in runs if self._name in run)
         return [array for array in found if array.shape == self._wanted.shape]
+
+    @property
+    def _lift(self) -> float:
+        return _THIN_LIFT if self._is_default and not self._expected.is_narrow() else math.inf
 
     @cached_property
     def _exact(self) -> np.ndarray | None:
@@ -197,8 +204,8 @@ class _Comparison:
             return None
         gap, sizes = _gap(actual, self._wanted), _gap(self._wanted, np.zeros(()))
         is_mask = (sizes >= _MASK_SIZE) & (gap <= min(self._allowed_in_slice, 2.0**-7) * sizes)
-        gap, sizes = np.where(is_mask, 0.0, gap), np.where(is_mask, 0.0, sizes)
-        scale = _along_axes(sizes, 0.1 if self._is_default else 0.5)
+        gap, sizes = np.where(is_mask | (gap < _UNDERFLOW), 0.0, gap), np.where(is_mask, 0.0, sizes)
+        scale = _along_axes(sizes, 0.1 if self._is_default else 0.5, self._lift)
         if not scale.all() or not (gap > self._allowed_in_slice * scale).any():
             return None
         errors = gap / scale
@@ -213,15 +220,15 @@ class _Comparison:
             return None
         index = [int(n) for n in np.unravel_index(over.argmax(), over.shape)]
         return self._differs(
-            f"{over.max():.1e} of the largest value in its row or column, at {index}, and"
-            f" {self._allowed_in_slice:.2g} is allowed; rounding does not explain it"
+            f"at least {over.max():.1e} of the largest value in its row or column, at {index},"
+            f" and {self._allowed_in_slice:.2g} is allowed; rounding does not explain it"
         )
 
     def _excess(
         self, errors: np.ndarray, noises: Sequence[np.ndarray], scale: np.ndarray
     ) -> np.ndarray:
         """The errors that neither the tolerance nor the reference's own noise covers, and zeros."""
-        noise = _along_axes(reduce(np.maximum, noises), 0.5) / scale
+        noise = _along_axes(reduce(np.maximum, noises), 0.5, self._lift) / scale
         over = np.where(errors > self._allowed_in_slice, errors, 0.0)
         if not self._expected.is_narrow():
             return np.where(errors > _FLOAT32_FACTOR * noise, over, 0.0)

@@ -7,13 +7,13 @@ through casts, views, offsets, branches and loops until it reaches an input.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 from tvm import ir
 
 from tessera_tvm.compiler.options import check_options
+from tessera_tvm.harness.values import Domain
 from tessera_tvm.ir import evaluate
 from tessera_tvm.ir.graph import Graph, is_control, op_name, operands
 from tessera_tvm.ir.types import Value, is_integer, symbols_in, type_shape
@@ -34,19 +34,6 @@ MOVES = frozenset(
 )
 # These leave an index alone if it is in range.
 _LIMITS = ("minimum", "maximum", "clip", "abs", "mod", "floor_mod", "bitwise_and")
-
-
-@dataclass(frozen=True)
-class Domain:
-    """The integers from `low` to `high`, both included."""
-
-    low: int
-    high: int
-    is_size: bool = False  # they set a tensor's shape, so larger ones cost memory
-
-    def __and__(self, other: Domain) -> Domain:
-        low, high = max(self.low, other.low), min(self.high, other.high)
-        return Domain(low, high, self.is_size or other.is_size) if low <= high else self
 
 
 _SIZES = Domain(1, 4, is_size=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from tessera_tvm.compiler.assemble import assemble, check_toolchain
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.errors import NumericsError, OptionError
+from tessera_tvm.harness.calls import writes_inputs
 from tessera_tvm.harness.compare import named_outputs
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.runtime.artifact import Artifact
@@ -35,7 +37,8 @@ class MixedPrecision:
 
 def _outputs(artifact: Artifact, samples: Sequence[Any], threads: int | None) -> list[np.ndarray]:
     model = CompiledModel(artifact, threads)  # a new one, for any state to start afresh
-    results = (model(**x) if isinstance(x, Mapping) else model(*x) for x in samples)
+    calls = map(copy.deepcopy, samples) if writes_inputs(model.signature) else samples
+    results = (model(**x) if isinstance(x, Mapping) else model(*x) for x in calls)
     return [x for result in results for x in named_outputs(model.signature, result).values()]
 
 

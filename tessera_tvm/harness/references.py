@@ -21,7 +21,7 @@ from tessera_tvm.harness.nudges import Nudge
 from tessera_tvm.harness.samples import Sample
 from tessera_tvm.ir.graph import Graph, op_name
 from tessera_tvm.ir.imported import Imported
-from tessera_tvm.ir.types import HALF_FLOATS, nbytes
+from tessera_tvm.ir.types import HALF_FLOATS, Value, nbytes
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.runtime.artifact import Artifact, allocate_weights
@@ -58,12 +58,7 @@ class Reference(ABC):
         """Whether the model computes with 16-bit floats, and does not only store them."""
         functions = graph_functions(self._imported().module)
         calls = (x for _, function in functions for x in Graph(function).values.values())
-        return any(
-            str(getattr(x.ty, "dtype", "")) in HALF_FLOATS
-            for call in calls
-            if op_name(call) and op_name(call) not in MOVES
-            for x in (call, *call.args)
-        )
+        return any(map(_rounds_to_half, calls))
 
     def nudges(self) -> list[Nudge]:
         return nudges.nudges(self.is_narrow)
@@ -88,6 +83,14 @@ class Reference(ABC):
             cache(lambda: runs(self.shakes())),
             lambda: self.is_narrow,
         )
+
+
+def _rounds_to_half(call: Value) -> bool:
+    name = op_name(call)
+    if not name or name in MOVES - {"astype"}:
+        return False
+    values = (call,) if name == "astype" else (call, *call.args)
+    return any(str(getattr(x.ty, "dtype", "")) in HALF_FLOATS for x in values)
 
 
 def _nudged(sample: Sample, nudge: Nudge) -> Sample:

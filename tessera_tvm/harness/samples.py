@@ -14,12 +14,12 @@ import numpy as np
 from tessera_tvm.errors import OptionError
 from tessera_tvm.harness.feeds import Example, Feed, choose_inputs, given_inputs, sizes_of
 from tessera_tvm.harness.sizes import SizeChoices, Sizes, shape_at
-from tessera_tvm.harness.values import Caution, Request, make_values
+from tessera_tvm.harness.values import Caution, Domain, Request, make_values
 from tessera_tvm.runtime.signature import Signature
 from tessera_tvm.runtime.structure import leaves
 
 if TYPE_CHECKING:
-    from tessera_tvm.harness.domains import Domain, Domains
+    from tessera_tvm.harness.domains import Domains
 
 
 @dataclass(frozen=True)

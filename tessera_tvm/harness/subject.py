@@ -129,7 +129,7 @@ class Subject:
         feeds, samples = self._opened[1], list(self.sampling.samples)
         example, placeholders = self.example, self.source.placeholders
         # What a sample's files do not give comes from the example.
-        given = [x if x.example is not None else Given(example, x.feeds) for x in samples]
+        given = [Given(example, x.feeds, placeholders) if x.example is None else x for x in samples]
         has_own = example is not None and not self._exports_with_a_sample
         if feeds or has_own or not samples:
             given.insert(0, Given(example, feeds, placeholders))

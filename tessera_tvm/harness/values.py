@@ -4,14 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from tessera_tvm.harness.domains import Domain
-
 _SMALL_INTEGERS = 10
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The integers from `low` to `high`, both included."""
+
+    low: int
+    high: int
+    is_size: bool = False  # they set a tensor's shape, so larger ones cost memory
+
+    def __and__(self, other: Domain) -> Domain:
+        low, high = max(self.low, other.low), min(self.high, other.high)
+        return Domain(low, high, self.is_size or other.is_size) if low <= high else self
 
 
 class Caution(IntEnum):
@@ -85,6 +94,9 @@ def _like(
     is_uniform = wide.min() == wide.max()
     if domain and is_whole:
         values = _indices(request, domain, caution, random)
+    elif is_uniform and not is_float and wide.size > 1 and not caution and wide.min() >= 0:
+        most = int(example.flat[0])  # a placeholder, or lengths that leave no padding
+        return _indices(request, Domain(1, most) if most > 1 else Domain(0, 1), caution, random)
     elif not shape or "mask" in name or (is_whole and not (is_float and is_uniform)):
         return resized
     elif is_uniform and is_whole and wide.size > 1:

@@ -11,16 +11,20 @@ from torch.export import Dim
 
 import tessera_tvm as tessera
 from tessera_tvm.harness.compare import Expected, compare
-from tessera_tvm.harness.domains import Domain, Domains
+from tessera_tvm.harness.domains import Domains
 from tessera_tvm.harness.samples import Recipe
 from tessera_tvm.harness.subject import Subject
-from tessera_tvm.harness.values import Caution
+from tessera_tvm.harness.values import Caution, Domain, Request, make_values
 from tessera_tvm.ir.builder import dtype, emit, scalar
 from tessera_tvm.passes.graph import quantize
 from tests.harness import faults
 from tests.harness.faults import R, X, graph, net, replacing
 
 BATCH = ({0: Dim("batch")},)
+
+
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def encoder():
@@ -56,7 +60,7 @@ def test_a_domain_is_carried_back_through_offsets_and_casts():
     assert found == {0: Domain(0, 7), 1: Domain(0, 39)}
 
 
-@pytest.mark.parametrize("vary", [True, False])
+@pytest.mark.parametrize("vary", [slow(True), False])
 @pytest.mark.parametrize(
     "converter",
     [
@@ -129,6 +133,20 @@ def test_a_large_slice_hides_no_other_without_further_runs_of_the_reference():
         compare({"y": wanted * np.array([1, 1.1], "f4")}, Expected("it", {"y": wanted}), None)
 
 
+def test_one_small_value_shows_among_many_large_ones():
+    wanted = np.array([[4000] * 30 + [0.5]], "f4")
+    wrong = np.where(wanted < 1, wanted * 1.05, wanted)
+    expected = Expected("it", {"y": wanted}, lambda: {"y": wanted.astype("f8") * (1 + 1e-7)})
+    with pytest.raises(tessera.errors.NumericsError, match=r"at \[0, 30\]"):
+        compare({"y": wrong}, expected, None)
+
+
+def test_lengths_that_leave_no_padding_are_shortened():
+    request = Request("n", (4,), np.dtype("i8"), example=np.full(4, 8))
+    lengths = make_values(request, Caution.NONE, np.random.default_rng(0))
+    assert (lengths.min(), lengths.max()) == (1, 8)
+
+
 def wide_net():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 32)).eval(), (
@@ -136,7 +154,7 @@ def wide_net():
     )
 
 
-@pytest.mark.parametrize("precision", ["bf16", "int8", "int4-weights"])
+@pytest.mark.parametrize("precision", ["bf16", slow("int8"), slow("int4-weights")])
 def test_a_precision_hides_no_wrong_pass(precision):
     assert tessera.triage(*wide_net(), precision=precision).severity == "INFO"
     wrong = replacing("tanh", lambda x: R.multiply(R.tanh(x), scalar(1.01, "float32")))
@@ -155,14 +173,18 @@ def test_wrong_quantization_differs_from_its_simulation(monkeypatch):
     assert "a simulation of int8" in tessera.triage(*wide_net(), precision="int8").message
 
 
-def test_a_small_fault_shows_in_a_bfloat16_model():
-    model, (x,) = wide_net()
-    case = model.bfloat16(), (x.bfloat16(),)
+@pytest.mark.parametrize("has_products", [False, slow(True)])
+def test_a_small_fault_shows_in_a_bfloat16_model(has_products):
+    case = (
+        (wide_net()[0].bfloat16() if has_products else torch.tanh),
+        (wide_net()[1][0].bfloat16(),),
+    )
     assert tessera.triage(*case).ok
     wrong = replacing("tanh", lambda x: R.multiply(R.tanh(x), scalar(1.03, dtype(x))))
     assert tessera.triage(*case, extra_passes=[wrong]).code == "E_VERIFY_MISMATCH"
 
 
+@pytest.mark.slow
 def test_a_model_that_draws_random_numbers_is_compared_with_opt_level_0():
     def model(x):
         return x.tanh() + torch.rand_like(x)
@@ -189,6 +211,17 @@ def test_state_and_inputs_in_shared_memory_stay_as_they_were():
     assert not model.total.any() and torch.equal(x, X + 1)
 
 
+@pytest.mark.slow
+def test_mixing_precisions_leaves_the_samples_alone():
+    model, (x,) = wide_net()
+    before = x.clone()
+    found = tessera.mix_precision(
+        lambda x: model(x.mul_(2)), [(x,)], precision="bf16", tolerance=0.05
+    )
+    assert torch.equal(x, before) and not found.keep_float32
+
+
+@pytest.mark.slow
 def test_components_keep_the_layers_that_were_named():
     model = nn.Sequential(wide_net()[0], nn.Linear(32, 4)).eval()
     options = {"precision": "int8", "keep_float32": ["0.2", "1"], "vary": False}
