@@ -32,6 +32,7 @@ class ExportedSource:
     kind: str  # "torch", "onnx", "relax" or "language"
     model: Any
     convert: Callable[[], Imported]
+    has_branches: bool = False  # so `model` is only one of several traces
 
 
 def export_source(source: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedSource:
@@ -43,7 +44,8 @@ def export_source(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Expo
         from tessera_tvm.frontends.torch.program import import_program
 
         exported = export(source, example_inputs, dynamic_shapes)
-        return ExportedSource(kind, exported.program, partial(import_program, exported))
+        convert = partial(import_program, exported)
+        return ExportedSource(kind, exported.program, convert, len(exported.cases) > 1)
     if dynamic_shapes is not None:
         raise OptionError(
             "dynamic_shapes applies only to PyTorch models",

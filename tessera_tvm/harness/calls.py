@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from tessera_tvm.harness.compare import Outputs, named_outputs
+from tessera_tvm.harness.compare import Outputs, mismatch, named_outputs
 from tessera_tvm.harness.feeds import Example, as_arguments
 from tessera_tvm.harness.samples import Sample
 from tessera_tvm.runtime.signature import Signature, Tree
-from tessera_tvm.runtime.structure import flatten_arguments
+from tessera_tvm.runtime.structure import flatten_arguments, parts, rebuilder
 from tessera_tvm.runtime.tensors import is_torch, to_numpy, to_torch
 
 Arguments = tuple[list[Any], dict[str, Any]]
 Model = Callable[..., object]
 
-_MODIFIED, _SECOND = " as modified", " of the second call"
+_MODIFIED, _AFTER, _SECOND = " as modified", " after the call", " of the second call"
+_LEAVES = ("tensor", "number", "complex", "constant")
 
 
 class Caller:
@@ -37,51 +38,81 @@ class Caller:
         for suffix in ("", _SECOND)[: 1 + bool(signature.state)]:
             args, named = self.arguments(sample, is_eager)
             flat: list[Any] = [None] * len(signature.inputs)
-            flatten_arguments(signature.parameters, args, named, flat)
+            given = flatten_arguments(signature.parameters, args, named, flat)
             found = named_outputs(signature, model(*args, **named))
             for n, before in sample.arrays.items():
                 after = to_numpy(flat[n]) if is_torch(flat[n]) else flat[n]
                 if isinstance(after, np.ndarray) and after.tobytes() != before.tobytes():
                     found[signature.inputs[n].name + _MODIFIED] = after
+            found |= self._containers(given)
             outputs |= {name + suffix: np.array(x) for name, x in found.items()}
         return outputs
+
+    def _containers(self, arguments: dict[str, Any]) -> Outputs:
+        """What the lists, dicts and caches among the arguments hold after a call."""
+        if self._kind != "torch":
+            return {}
+        from tessera_tvm.harness.torch_arguments import contents
+
+        names = (p.name for p in self.signature.parameters if p.tree.kind not in _LEAVES)
+        found = (pair for name in names for pair in contents(arguments[name], name))
+        return {path + _AFTER: to_numpy(value) for path, value in found}
 
     def completed(self, outputs: Outputs, other: Outputs, sample: Sample) -> Outputs:
         """`outputs`, with the unchanged value of each input that only `other` modified."""
         inputs = {self.signature.inputs[n].name + _MODIFIED: x for n, x in sample.arrays.items()}
-        missing = (name for name in other if name not in outputs)
-        return {**outputs, **{name: inputs[name.removesuffix(_SECOND)] for name in missing}}
+        completed = dict(outputs)
+        for name in (name for name in other if name not in outputs):
+            if (unchanged := inputs.get(name.removesuffix(_SECOND))) is None:
+                raise mismatch(f"only one of the model and its reference has {name}")
+            completed[name] = unchanged
+        return completed
 
     def arguments(self, sample: Sample, is_eager: bool) -> Arguments:
         """The user's own objects where possible, so that their strides and devices are tried."""
-        example, copied = sample.example, is_eager or self._writes_inputs
-        has_classes = any(_has_classes(p.tree) for p in self.signature.parameters)
-        if self._kind == "torch" and (example is not None or has_classes):
+        example, copied, signature = sample.example, is_eager or self._writes_inputs, self.signature
+        is_plain = not signature.layouts and not any(
+            _has_classes(p.tree) for p in signature.parameters
+        )
+        if self._kind == "torch" and (example is not None or not is_plain):
             if example is None or copied:
                 example = self._tensors(sample)
         elif copied or self._kind == "language":
             example = None
         if example is None:
-            return as_arguments(self.signature, sample.arrays, to_torch if is_eager else np.asarray)
+            return as_arguments(signature, sample.arrays, to_torch if is_eager else np.asarray)
         return split(example)
 
     def _tensors(self, sample: Sample) -> Example | None:
-        from torch.utils import _pytree as pytree
+        """A copy of the sample's objects, or of the example's with the sample's values."""
+        from tessera_tvm.harness.torch_arguments import copy_tensors, laid_out, with_same_strides
 
-        from tessera_tvm.harness.torch_graph import copy_tensors
-
+        layouts = {layout.input: layout for layout in self.signature.layouts}
+        if sample.example is not None and layouts:
+            return copy_tensors(sample.example, with_same_strides)
         if sample.example is not None or self._example is None:
             return copy_tensors(sample.example)
-        template, flat = copy_tensors(self._example), [None] * len(self.signature.inputs)
-        flatten_arguments(self.signature.parameters, *split(template), flat)
-        new = {
-            id(flat[n]): to_torch(x.copy()) for n, x in sample.arrays.items() if is_torch(flat[n])
-        }
-        return pytree.tree_map(lambda leaf: new.get(id(leaf), leaf), template)
+        template, parameters, new = copy_tensors(self._example), self.signature.parameters, {}
+        given = flatten_arguments(parameters, *split(template), [None] * len(self.signature.inputs))
+        arrays: Any = {n: array.copy() for n, array in sample.arrays.items()}
+        for leaf, old in (pair for p in parameters for pair in _tensors_in(p.tree, given[p.name])):
+            x = rebuilder(leaf)(arrays, to_torch)
+            is_laid_out = leaf.kind == "tensor" and leaf.value in layouts
+            new[id(old)] = laid_out(x, layouts[leaf.value]) if is_laid_out else x
+        return copy_tensors(template, lambda leaf: new.get(id(leaf), leaf))
+
+
+def _tensors_in(tree: Tree, value: object) -> Iterator[tuple[Tree, object]]:
+    if tree.kind in ("tensor", "complex"):
+        yield tree, value
+    elif tree.children:
+        for child, part in zip(tree.children, parts(tree, value, ""), strict=True):
+            yield from _tensors_in(child, part)
 
 
 def writes_inputs(signature: Signature) -> bool:
-    return any(n not in dict(signature.state) for _, n in signature.updates)
+    state = dict(signature.state)
+    return bool(signature.assignments) or any(n not in state for _, n in signature.updates)
 
 
 def split(example: Example) -> Arguments:

@@ -97,7 +97,7 @@ def _subject_of(dump: dumps.Dump, name: str, sampling: Sampling) -> Subject:
     return subject
 
 
-def _write_model(subject: Subject, folder: Path) -> tuple[str, list[str]]:
+def _write_model(subject: Subject, folder: Path, has_run: bool) -> tuple[str, list[str]]:
     """The file's name, and the schemas of the custom operators in it."""
     model = subject.exported.model if subject.exported else subject.source.model
     if subject.kind == "compiled":
@@ -110,6 +110,7 @@ def _write_model(subject: Subject, folder: Path) -> tuple[str, list[str]]:
     if subject.kind == "torch":
         from tessera_tvm.harness.torch_graph import save_alone
 
+        model = subject.traced_at(subject.sample) if has_run else model
         return "model.pt2", save_alone(model, folder / "model.pt2")
     if subject.kind == "onnx":
         import onnx
@@ -142,7 +143,7 @@ def write_dump(subject: Subject, settings: Settings, report: Report, folder: Pat
     with user_code("saving the model", report.phase or "export", "E_ARTIFACT_IO"):
         plugins.activate(settings.plugins)
         inputs = _inputs(subject, report)
-        name, operators = _write_model(subject, folder)
+        name, operators = _write_model(subject, folder, report.phase in ("run", "verify"))
     files = plugins.files_behind(settings.plugins, check_options(**settings.options).extra_passes)
     for file in files:
         shutil.copy(file, folder)

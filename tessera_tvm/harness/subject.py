@@ -22,6 +22,8 @@ from tessera_tvm.harness.sources import Source, open_source
 from tessera_tvm.runtime.signature import Signature
 
 if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
     from tessera_tvm.compiler.program import Program
     from tessera_tvm.frontends.sources import ExportedSource
     from tessera_tvm.harness.domains import Domains
@@ -40,6 +42,7 @@ class Subject:
         self.is_artifact = False  # known without opening it
         self._recipe, self._exports_with_a_sample = Recipe(), False
         self._reference: Reference | None = None
+        self._traces: dict[tuple[int, ...], ExportedProgram] = {}
 
     @staticmethod
     def of(
@@ -151,9 +154,13 @@ class Subject:
             vars(self).pop("graph", None)
 
     @property
+    def sample(self) -> Sample:
+        return self.sampler.sample(self._recipe)
+
+    @property
     def arrays(self) -> dict[int, np.ndarray]:
         """Each flat input of the sample in focus."""
-        return self.sampler.sample(self._recipe).arrays
+        return self.sample.arrays
 
     @property
     def draws_random_numbers(self) -> bool:
@@ -167,6 +174,38 @@ class Subject:
 
         options = check_options(opt_level=0)
         return CompiledReference("opt level 0", self.caller, self.program._imported, options)
+
+    @property
+    def _is_traceable(self) -> bool:
+        source, exported = self.source, self.exported
+        is_torch = exported is not None and exported.kind == "torch"
+        return (
+            is_torch and not source.is_file and source.model is not getattr(exported, "model", None)
+        )
+
+    def traced_at(self, sample: Sample) -> ExportedProgram:
+        """A PyTorch model's program for a sample, whose sizes may take other branches."""
+        from tessera_tvm.frontends.sources import export_source
+
+        assert self.exported is not None
+        source, sizes = self.source, tuple(sample.sizes.values())
+        # A dynamic trace takes every size to be 2 or more.
+        is_static = self.exported.has_branches and min(sizes, default=2) < 2
+        is_example = not is_static and sample.sizes == self.sampler.sample(Recipe()).sizes
+        if is_example or not self._is_traceable:
+            return self.exported.model
+        if sizes not in self._traces:
+            args, named = self.caller.arguments(sample, is_eager=True)
+            names = (parameter.name for parameter in self.signature.parameters)
+            by_name = named or isinstance(self.example, dict)
+            example = dict(zip(names, args, strict=False)) | named if by_name else tuple(args)
+            shapes = None if is_static else source.dynamic_shapes
+            try:
+                traced = export_source(source.model, example, shapes)
+            except TesseraError:
+                traced = self.exported
+            self._traces[sizes] = traced.model
+        return self._traces[sizes]
 
     def reference(self, limits: Limits) -> Reference:
         """`limits` are for any process of its own that it runs in."""
@@ -186,8 +225,10 @@ class Subject:
             return OnnxReference(self.caller, lambda: self.program._imported, model)
         from tessera_tvm.harness.torch_reference import TorchReference
 
-        eager = None if self.source.is_file or self.source.model is model else self.source.model
-        return TorchReference(self.caller, lambda: self.program._imported, model, eager, limits)
+        eager = self.source.model if self._is_traceable else None
+        return TorchReference(
+            self.caller, lambda: self.program._imported, model, self.traced_at, eager, limits
+        )
 
     def expected(self, sample: Sample, limits: Limits) -> Outputs:
         try:
@@ -212,7 +253,7 @@ class Subject:
             return OnnxGraph(self.exported.model, self._feed())
         from tessera_tvm.harness.torch_graph import TorchGraph
 
-        return TorchGraph.of_arrays(self.exported.model, self.arrays)
+        return TorchGraph.of_arrays(self.traced_at(self.sample), self.arrays)
 
     @cached_property
     def graph_without_import(self) -> OperatorGraph | None:

@@ -221,7 +221,7 @@ def _capture(
     """Each submodule with its first call's arguments. If the model raises, those reached."""
     import torch
 
-    from tessera_tvm.harness.torch_graph import copy_tensors
+    from tessera_tvm.harness.torch_arguments import copy_tensors
 
     captured: dict[nn.Module, _Call] = {}
 

@@ -15,8 +15,8 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.frontends.torch import locations
-from tessera_tvm.frontends.torch.tensors import as_example
 from tessera_tvm.harness.operators import Operator, OperatorGraph, Piece
+from tessera_tvm.harness.torch_arguments import copy_tensors
 from tessera_tvm.runtime.tensors import to_numpy, to_torch
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -37,12 +37,6 @@ def _is_operator(node: Node) -> bool:
     return gives_tensors or (
         any(map(_is_tensor, node.all_input_nodes)) and "sym_" not in str(node.target)
     )
-
-
-def copy_tensors(value: Any) -> Any:
-    """The same nesting, with a new tensor for each tensor or array."""
-    tensors = pytree.tree_map(as_example, value)
-    return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), tensors)
 
 
 def _placeholder_values(program: Any, inputs: Sequence[Any] | None) -> Iterator[Any]:

@@ -42,11 +42,13 @@ class TorchReference(Reference):
         caller: Caller,
         imported: Callable[[], Imported],
         program: ExportedProgram,
+        traced_at: Callable[[Sample], ExportedProgram],
         model: Model | None,
         limits: isolation.Limits,
     ) -> None:
         super().__init__(caller, imported)
         self._program, self._is_saved, self._limits = program, model is None, limits
+        self._traced_at = traced_at
         self._model: Model = program.module() if model is None else model
 
     def run(self, sample: Sample, nudge: Nudge | None = None) -> Outputs:
@@ -115,7 +117,7 @@ class TorchReference(Reference):
                 tensor.data = original
 
     def graph(self, sample: Sample) -> TorchGraph:
-        return TorchGraph.of_arrays(self._program, sample.arrays)
+        return TorchGraph.of_arrays(self._traced_at(sample), sample.arrays)
 
     def _is_faithful(self, graph: TorchGraph, outputs: Outputs) -> bool:
         """Whether the exported graph, run by PyTorch, gives what the model itself does."""

@@ -1,6 +1,6 @@
 """Faults that one sample, one scale or a loose tolerance would hide."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -23,8 +23,8 @@ from tests.harness.faults import R, X, graph, net, replacing
 BATCH = ({0: Dim("batch")},)
 
 
-def slow(value):
-    return pytest.param(value, marks=pytest.mark.slow)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def encoder():
@@ -193,6 +193,42 @@ def test_a_model_that_draws_random_numbers_is_compared_with_opt_level_0():
     assert report.severity == "WARNING" and "opt level 0" in report.message
     wrong = tessera.triage(model, (X,), extra_passes=[replacing("tanh", R.sigmoid)])
     assert wrong.code == "E_VERIFY_MISMATCH"
+
+
+@pytest.mark.parametrize(("operator", "size"), [("tanh", 1), slow("sin", 259)])
+def test_a_fault_in_another_branch_is_placed_and_dumped(operator, size, tmp_path):
+    def model(x):
+        return x.tanh() if x.shape[0] == 1 else x.exp() if x.shape[0] < 100 else x.sin()
+
+    passes = [replacing(operator, R.sigmoid)]
+    report = tessera.triage(
+        model, (X,), dynamic_shapes=BATCH, extra_passes=passes, dump=tmp_path / "d"
+    )
+    assert (report.operator, report.inputs) == (f"aten.{operator}", (f"varied (batch={size})",))
+    assert tessera.triage(tmp_path / "d", extra_passes=passes).same_failure(report)
+
+
+@dataclass
+class Memory:
+    last: torch.Tensor
+    history: list
+
+
+def test_what_a_model_leaves_in_its_arguments_is_compared():
+    def model(memory):
+        memory.history.append(memory.last.tanh())
+        memory.last = memory.last + 1
+        return memory.last * 2
+
+    assert tessera.triage(model, (Memory(X, []),)).severity == "INFO"
+    wrong = tessera.triage(model, (Memory(X, []),), extra_passes=[replacing("tanh", R.sigmoid)])
+    assert "memory.history[0] after the call" in wrong.message
+
+
+@pytest.mark.parametrize("x", [X.T, slow(X[:, ::2]), slow(X[:1].expand(3, 16))])
+def test_varied_inputs_keep_a_layout_that_matters(x):
+    report = tessera.triage(lambda x: x.contiguous().mul_(2) + 1, (x,))
+    assert report.ok and report.inputs == ("given", "varied")
 
 
 class Total(nn.Module):

@@ -1,0 +1,63 @@
+"""Copies and lists the tensors in a PyTorch model's arguments, whatever holds them."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from tessera_tvm.frontends.torch.tensors import as_example, as_tensor
+from tessera_tvm.runtime import layouts
+from tessera_tvm.runtime.signature import Layout
+
+
+def _attributes(value: object) -> dict[str, Any] | None:
+    """Those of a dataclass, or of a Hugging Face cache or its layer. Pytrees see into neither."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value)}
+    return dict(vars(value)) if type(value).__module__ == "transformers.cache_utils" else None
+
+
+def copy_tensors(value: Any, copier: Callable[[Any], Any] = as_example) -> Any:
+    """New containers, with what `copier` gives for each leaf: by default, a new tensor."""
+
+    def copied(leaf: Any) -> Any:
+        if (attributes := _attributes(leaf)) is None:
+            return copier(leaf)
+        holder = copy.copy(leaf)
+        for name, item in attributes.items():
+            object.__setattr__(holder, name, copy_tensors(item, copier))
+        return holder
+
+    return pytree.tree_map(copied, value)
+
+
+def contents(value: object, path: str) -> Iterator[tuple[str, object]]:
+    """Each tensor, array and number in a container, with its path."""
+    for keys, leaf in pytree.tree_leaves_with_path(value):
+        place = path + pytree.keystr(keys)
+        if isinstance(leaf, torch.Tensor | np.ndarray | int | float):
+            yield place, leaf
+        for name, item in (_attributes(leaf) or {}).items():
+            yield from contents(item, f"{place}.{name}")
+
+
+def with_same_strides(value: Any) -> Any:
+    """A copy of a tensor that keeps even its gaps and its broadcast axes."""
+    x = as_tensor(value)
+    if not isinstance(x, torch.Tensor):
+        return x
+    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+
+
+def laid_out(x: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """A tensor in that layout. Along a broadcast axis it has the first of `x`'s slices."""
+    shape = x.shape
+    strides = layouts.strides(layout.order, layout.steps, shape)
+    x = x[tuple(slice(None if stride else 1) for stride in strides)]
+    return x.new_empty_strided(x.shape, strides).copy_(x).expand(shape)
