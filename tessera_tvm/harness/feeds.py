@@ -58,7 +58,9 @@ def given_inputs(
     """The flat inputs whose values are the user's, unlike the example's `placeholders`."""
     made_up = set(map(id, placeholders))
     flat, completed = _flat(signature, example), _completed(signature, feeds, example)
-    return {n for n, x in completed.items() if x.array is not None and id(flat[n]) not in made_up}
+    fed = set(map(id, feeds))
+    known = (n for n, x in completed.items() if id(x) in fed or id(flat[n]) not in made_up)
+    return {n for n in known if completed[n].array is not None}
 
 
 def _flat(signature: Signature, example: Example | None) -> list[Any]:
