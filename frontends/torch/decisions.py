@@ -40,7 +40,8 @@ _SYMBOLIC_NUMBERS = tuple(
 _DISPATCHERS = ("__torch_dispatch__", "proxy_call")
 _STRIDE_RULES = re.compile(
     "contiguous|strides|non_overlapping|channels_last|memory_format|physical_perm|should_fold"
-    "|_from_cache_entry|tensor_metadata|_reshape_view_helper|collapse_view|TensorUtils|Contiguity"
+    "|_from_cache_entry|tensor_metadata|_reshape_view_helper|collapse_view"
+    "|TensorUtils|Contiguity|LinearAlgebra"
 )
 _RELATIONS = {
     "__eq__": sympy.Eq,
@@ -107,7 +108,8 @@ def _only_excludes_small(fact: sympy.Basic) -> bool:
         return bool(fact.lts == (1 if fact.rel_op in ("<", ">") else 2))
     if not isinstance(fact, sympy.Ne) or any("Mod" in type(x).__name__ for x in fact.args):
         return False
-    return any(side in (0, 1) for side in fact.args)
+    left, right = fact.args
+    return left in (0, 1) or right in (0, 1) or (left / right).is_Symbol or (right / left).is_Symbol
 
 
 def _purpose(fact: sympy.Basic, in_operator: bool) -> Purpose:

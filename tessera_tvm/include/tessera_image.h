@@ -74,7 +74,7 @@ class Image {
   // use, and of all shared ones, so that the unused rows of an embedding are never resident.
   uint32_t checksum(size_t header, const Artifact& artifact) {
     std::vector<std::string_view> used = {artifact.library, artifact.weights};
-    for (const auto& [index, first] : artifact.state) used.push_back(first);
+    for (const FirstState& first : artifact.state) used.push_back(first.bytes);
     uLong sum = 0;
     for (size_t start = 0; start < size_; start += kChunk) {
       size_t first = std::max(start, sizeof(Prefix)), end = std::min(start + kChunk, size_);

@@ -296,7 +296,11 @@ def load(
     if not isinstance(mmap, bool):
         hint = "give True to share the file's pages, or leave it out"
         raise OptionError(f"mmap must be True or False, not {mmap!r}", where="mmap", hints=hint)
-    return CompiledModel(container.read(path, shared=mmap), threads, timeout)
+    artifact = container.read(path, shared=mmap)
+    if artifact.device and threads is not None and resolve_threads(threads) > 1:
+        message = f"one thread launches a GPU's kernels, so threads={threads} would change nothing"
+        raise OptionError(message, where="threads", hints="leave it out")
+    return CompiledModel(artifact, threads, timeout)
 
 
 def interface(signature: Signature) -> list[tuple[str, str]]:

@@ -112,6 +112,20 @@ void loads(const char* path) {
   CHECK(resident_bytes() - resident < 1 << 20 && mallinfo2().uordblks < heap + 200 * 8);
 }
 
+// The model adds 1 to its ids, gives twice all that it has seen, and adds them to a dict's total.
+void growing(const char* path) {
+  Model model;
+  CHECK(model.load(path).ok() && model.inputs().size() == 2 && model.outputs().size() == 2);
+  for (int64_t call = 1; call < 4; call++) {
+    int64_t ids[2] = {call, call}, total = 10;
+    Tensors out;
+    CHECK(model.run({{"int64", {2}, ids, sizeof ids}, {"int64", {}, &total, 8}}, out).ok());
+    CHECK(out[0].shape == tessera::Shape{1 + 2 * call} && ids[0] == call + 1);
+    CHECK(static_cast<int64_t*>(out[0].memory.get())[2 * call] == 2 * ids[1]);
+    CHECK(*static_cast<int64_t*>(out[1].memory.get()) == 10 + 2 * ids[1]);
+  }
+}
+
 // The model adds x to three bfloat16 totals, gives those, and negates x.
 void state(const char* path) {
   constexpr uint16_t one = 0x3F80, minus_one = 0xBF80;
@@ -204,7 +218,7 @@ void watch(const char* path) {
 int main(int, char** argv) {
   std::pair<std::string, void (*)(const char*)> cases[] = {
       {"calls", calls}, {"loads", loads},     {"state", state},            {"misuse", misuse},
-      {"watch", watch}, {"threads", threads}, {"overwritten", overwritten}};
+      {"watch", watch}, {"threads", threads}, {"overwritten", overwritten}, {"growing", growing}};
   for (const auto& [name, run] : cases) {
     if (name == argv[1]) return run(argv[2]), 0;
   }

@@ -23,6 +23,7 @@ from tests.runtime.cpp_kit import contents, failure_of, outputs_of, run_example
 IDS = np.array([2, 0, 1])
 EXPECTED = contents([np.array([4, 0, 2], np.float32), np.array([[0, 2]])])
 VERSIONS = range(1, container.VERSION + 1)
+LOOKUPS = (1, 2, 3)  # the samples that are one model
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def header_of(path):
     return version, json.loads(data[offset:])
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", LOOKUPS)
 def test_a_sample_opens_whole_and_saves_whole(samples, version, tmp_path):
     model = tessera.load(samples[version])
     model.save(tmp_path / "again")
@@ -61,7 +62,7 @@ def test_a_sample_names_no_path(samples, version):
         assert not re.findall(rb"(?<![\w.])(?:/[a-z]{3,}){2,}", text)
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", LOOKUPS)
 def test_cpp_runs_a_sample_unless_it_is_for_a_gpu(programs, copy, version, tmp_path):
     result = run_example(programs / "status", copy(version), IDS)
     if version == 2:
@@ -69,6 +70,18 @@ def test_cpp_runs_a_sample_unless_it_is_for_a_gpu(programs, copy, version, tmp_p
         assert code == "E_ARTIFACT_WRONG_MACHINE" and "GPU cuda:sm_80" in message
     else:
         assert contents(outputs_of(result, tmp_path)) == EXPECTED
+
+
+def test_the_sample_with_growing_state_opens_whole_and_saves_whole(programs, samples, tmp_path):
+    tessera.load(samples[4]).save(tmp_path / "again")
+    for path in (samples[4], tmp_path / "again"):
+        model, memory, ids = tessera.load(path), {"total": np.array(0)}, IDS.copy()
+        assert header_of(path)[0] == 4 and model(ids, memory).tolist() == [14, 6, 2, 4]
+        assert model(ids[:1], memory).tolist() == [14, 6, 2, 4, 8]
+        assert (ids.tolist(), memory["total"]) == ([4, 1, 2], 10)
+        with pytest.raises(tessera.errors.LaunchError, match="layout of input 'ids'"):
+            model(ids[::2], memory)
+        subprocess.run([programs / "embedded", "growing", path], check=True)
 
 
 def damage(path):

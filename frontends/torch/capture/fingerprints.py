@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
+from tessera_tvm.frontends.torch.capture.dynamic import solved
 from tessera_tvm.frontends.torch.cases import SYMBOLIC, Case, Slot, example_of, weights_of
 from tessera_tvm.frontends.torch.table import arguments, aten, draws_randomly
 from tessera_tvm.frontends.torch.tensors import is_plain
@@ -116,6 +117,8 @@ class _Graph:
             return self._numbers.number(kind is aten.expand, args[0], result)
         op = node.target
         given: Any = arguments(op, args, kwargs) if isinstance(op, OpOverload) else (args, kwargs)
+        if kind is aten.slice:  # whose end the result's shape gives
+            given |= {"start": given["start"] or 0, "end": None}
         if kind is aten.scaled_dot_product_attention:
             keys = self.describe(example_of(node.args[1]).shape[-2])
             given["is_causal"] &= keys != 1  # every query sees the first key
@@ -152,11 +155,18 @@ def covers(general: Case, special: Case) -> bool:
     )
     if len(set(map(repr, structures))) > 1 or any(a != b for a, b in fixed):
         return False
-    numbers = Fingerprints()
+    numbers, known = Fingerprints(), {**dict(_fixed_terms(special)), **special.values}
     try:
-        return numbers.of(general, special.values) == numbers.of(special, special.values)
+        return numbers.of(general, known) == numbers.of(special, known)
     except (ArithmeticError, AssertionError, TypeError):  # a formula has no value at these sizes
         return False
+
+
+def _fixed_terms(case: Case) -> Iterator[tuple[sympy.Expr, sympy.Expr]]:
+    """The terms, such as `n // 20`, that a case's conditions give one value."""
+    for fact in (x.expr for x in case.regions[0] if x.expr.is_Equality and x.expr.rhs.is_Integer):
+        if (value := solved(fact.lhs, fact.rhs)).is_Integer:
+            yield fact.lhs.as_coeff_Add()[1].as_coeff_Mul()[1], value
 
 
 def is_stateless(cases: Sequence[Case], first: Mapping[Slot, Any]) -> bool:

@@ -47,17 +47,20 @@ def other_side(
     point: Point,
     bounds: Mapping[sympy.Symbol, Variable],
     is_new: Callable[[Point], bool],
+    usual: Region,
 ) -> Point | None:
     """A new point near `point` at which the condition at `index` is the first to fail.
 
-    It is best if eager PyTorch accepts it, so points that meet the later requirements come first.
+    It is best if eager PyTorch accepts it. So the points come first that meet the requirements of
+    this region, and keep equal the sizes that are equal in the `usual` one.
     """
     condition, second_best = region[index], None
     required = [x for x in region if x.purpose is Purpose.REQUIREMENT]
+    ties = [x for x in usual if x != condition and x.expr.is_Equality and holds([x], point)]
     for change in _changes(condition, point):
         if _value(condition.expr, {**point, **change}) is not False:
             continue
-        moved = _with_equal_sizes(required, point, change)
+        moved = _with_equal_sizes([*required, *ties], point, change)
         is_allowed = all(_is_within(moved[x], bounds[x]) for x in moved)
         if is_allowed and holds(region[:index], moved) and not holds([condition], moved):
             if is_new(moved) and holds(required, moved):

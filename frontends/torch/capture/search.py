@@ -142,9 +142,11 @@ class _Search:
         try:
             trace = self._attempt(shell, urgency is _Urgency.NEEDED)
         except TesseraError as error:
-            self._branch_from(shell, stage, _failed(traces.region_of(shell)))
+            region = traces.region_of(shell)
             if urgency is _Urgency.NEEDED:
+                self._branch_from(shell, stage, _ending_in_branch(region))
                 raise
+            self._branch_from(shell, stage, region)
             LOG.debug("calls such as %s will be refused: %s", point, error.message)
             return
         next_urgency = min(urgency, _Urgency.NEXT_CALL)
@@ -191,7 +193,9 @@ class _Search:
         turned = self._turned[stage, condition.where]
         if len(turned) >= _MAX_CONDITIONS and condition.expr not in turned:
             return None
-        found = regions.other_side(region, index, point, self.bounds, partial(self._is_new, stage))
+        usual = next((x.case.regions[0] for x in self.traces if x.case.stage == stage), ())
+        is_new = partial(self._is_new, stage)
+        found = regions.other_side(region, index, point, self.bounds, is_new, usual)
         turned |= {condition.expr} if found else set()
         return found
 
@@ -204,7 +208,7 @@ class _Search:
         return refusal(problem, paths[0])
 
 
-def _failed(region: Region) -> Region:
+def _ending_in_branch(region: Region) -> Region:
     """The last question of a trace that failed is often the check that it failed."""
     is_check = region and isinstance(region[-1].expr, sympy.Ne)
     last = [dataclasses.replace(region[-1], purpose=Purpose.BRANCH)] if is_check else region[-1:]

@@ -14,6 +14,7 @@ from unittest.mock import patch
 import sympy
 import torch
 from torch._export import non_strict_utils
+from torch._subclasses import fake_tensor
 from torch.export import ExportedProgram, _trace
 from torch.fx import GraphModule, Interpreter
 from torch.fx.traceback import preserve_node_meta
@@ -272,6 +273,7 @@ def _exporting(call: Call) -> Iterator[None]:
             # The regions say for which sizes the graph holds, so export need not solve for that.
             patch.object(_trace, "produce_guards_and_solve_constraints", _ignore),
             patch.object(non_strict_utils, "_constrain_user_specified_dimhint_range", _ignore),
+            patch.object(fake_tensor.log, "disabled", True),  # it prints each exception
             symbolic.deciding_flags(),
             warnings.catch_warnings(),
         ):

@@ -37,15 +37,30 @@ def test_an_output_class_survives_saving(tmp_path):
     assert caught.value.location.module == "embeddings.word_embeddings"
 
 
-def test_a_cache_goes_in_and_comes_out():
+def test_a_cache_is_filled_and_then_grows_in_place():
     config = transformers.GPT2Config(vocab_size=30, n_embd=16, n_layer=1, n_head=2)
     model = transformers.GPT2LMHeadModel(config).eval()
-    with torch.no_grad():
-        inputs = {"input_ids": IDS[:, :1], "past_key_values": model(IDS).past_key_values}
-    actual, expected = tessera.compile(model, inputs)(**inputs), model(**inputs)
-    torch.testing.assert_close(actual.logits, expected.logits)
-    (got,), (wanted,) = actual.past_key_values.layers, expected.past_key_values.layers
-    torch.testing.assert_close((got.keys, got.values), (wanted.keys, wanted.values))
+    ours, theirs = (
+        transformers.DynamicCache(config=config),
+        transformers.DynamicCache(config=config),
+    )
+    prefill = tessera.compile(model, {"input_ids": IDS, "past_key_values": ours})
+    prefill(input_ids=IDS, past_key_values=ours)
+    model(input_ids=IDS, past_key_values=theirs)
+    past = [{2: Dim.DYNAMIC}]
+    shapes = {"input_ids": {1: Dim.DYNAMIC}, "past_key_values": [past, past]}
+    step = tessera.compile(
+        model, {"input_ids": IDS, "past_key_values": ours}, dynamic_shapes=shapes
+    )
+    for ids in (IDS[:, :1], IDS[:, 1:], IDS[:, 2:3]):
+        actual = step(input_ids=ids, past_key_values=ours)
+        torch.testing.assert_close(
+            actual.logits, model(input_ids=ids, past_key_values=theirs).logits
+        )
+        for (got,) in (actual.past_key_values.layers, ours.layers):
+            (wanted,) = theirs.layers
+            torch.testing.assert_close((got.keys, got.values), (wanted.keys, wanted.values))
+    assert "cond" not in step.inspect("graph")
 
 
 def test_a_mixture_of_experts_with_a_sliding_window():

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import onnx
+import torch
 
 import tessera_tvm as tessera
 
@@ -19,8 +20,30 @@ OPTIONS = {
     2: {"target": "cuda:sm_80", "emulate": True},
     3: {"target": ["cpu:x86-64", "cpu:x86-64-v3", "cpu:aarch64"]},
 }
+# Version 4 is for state that grows, an argument that is updated and a layout that is required.
+MODULE = """
+class Sample(torch.nn.Module):
+    past = torch.tensor([7])
+
+    def forward(self, ids, memory):
+        self.past = torch.cat([self.past, ids.contiguous().add_(1)])
+        memory["total"] = memory["total"] + ids.sum()
+        return self.past * 2
+"""
+
+
+def compiled(version):
+    if version in OPTIONS:
+        return tessera.compile(onnx.parser.parse_model(MODEL), threads=2, **OPTIONS[version])
+    exec(compile(MODULE, "sample", "exec"), names := {"torch": torch})
+    inputs, shapes = (
+        (torch.arange(3), {"total": torch.tensor(0)}),
+        {"ids": {0: torch.export.Dim("n")}},
+    )
+    return tessera.compile(names["Sample"](), inputs, dynamic_shapes=shapes, target="cpu:x86-64")
+
 
 if __name__ == "__main__":
-    for version, options in OPTIONS.items():
+    for version in (*OPTIONS, 4):
         if not (path := Path(__file__).with_name(f"version{version}.tessera")).exists():
-            tessera.compile(onnx.parser.parse_model(MODEL), threads=2, **options).save(path)
+            compiled(version).save(path)
