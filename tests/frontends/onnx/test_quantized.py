@@ -107,6 +107,7 @@ def test_a_network_that_onnx_runtime_quantized(form, tmp_path):
         Calibration(),
         form,
         per_channel=True,
+        reduce_range=True,  # without VNNI, ONNX Runtime's own sums of 8-bit products saturate
         activation_type=unsigned,
         weight_type=unsigned,
     )
