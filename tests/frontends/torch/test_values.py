@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn, tensor
 
 from tests.frontends.torch.kit import check, noise
+from tests.marks import with_slow
 
 NAN, INF = math.nan, math.inf
 IMAGE = noise(2, 3, 7, 9)
@@ -198,7 +199,7 @@ def test_complex_values_inside_a_model():
     check(model, (noise(2, 600),), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", with_slow([torch.float32, torch.float64], torch.float64))
 def test_complex_functions_at_overflow_and_special_values(dtype):
     def model(x, y):
         results = [x.exp(), x.log(), x.sqrt(), x.sin(), x.cos(), x.sinh(), x.cosh()]
