@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node, map_arg
@@ -31,6 +32,7 @@ from tessera_tvm.frontends.torch.tensors import dtype_name, require_plain, to_nu
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.location import to_span
 from tessera_tvm.ir.types import Value, is_empty
+from tessera_tvm.ir.weights import Weight
 
 _FAILED = object()  # the value of a node that could not be converted, or that depends on one
 _MAX_EXPANSIONS = 12  # nested ones; PyTorch defines some operators in terms of each other
@@ -45,7 +47,18 @@ _REGIONS = {
 def constant(tensor: torch.Tensor, name: str = "constant") -> Any:
     if tensor.is_complex():
         return Complex(constant(tensor.real, f"{name}.real"), constant(tensor.imag, f"{name}.imag"))
-    return builder.constant(to_numpy(tensor), name)
+    if not tensor.ndim or tensor.is_inference():
+        return builder.constant(to_numpy(tensor), name)
+    array, version = to_numpy(tensor), tensor._version
+
+    def unchanged() -> np.ndarray:
+        """The array is not a copy, and small weights are folded sooner than large ones."""
+        if tensor._version != version:
+            hint = "import the model again after changing its weights"
+            raise ModelImportError(f"{name} has changed since the model was imported", hints=hint)
+        return array
+
+    return builder.current().weight(Weight(array.shape, array.dtype.name, unchanged), name)
 
 
 def _name(target: Any) -> str:

@@ -54,6 +54,14 @@ def test_tied_weights_are_held_once_and_not_copied():
     assert np.shares_memory(weight.array(), model[0].weight.detach().numpy())
 
 
+def test_weights_that_change_between_import_and_compile_are_not_mixed():
+    model = nn.Linear(3, 2)
+    program = tessera.import_model(model, torch.ones(3))
+    nn.init.zeros_(model.weight)
+    with pytest.raises(tessera.errors.TesseraError, match="weight has changed since"):
+        tessera.compile(program)
+
+
 def test_missing_operators_are_listed_together_with_their_lines():
     def model(x):
         values = torch.linalg.eigvalsh(x)
