@@ -110,7 +110,7 @@ def _write_model(subject: Subject, folder: Path, has_run: bool) -> tuple[str, li
     if subject.kind == "torch":
         from tessera_tvm.harness.torch_graph import save_alone
 
-        model = subject.traced_at(subject.sample) if has_run else model
+        model = subject.traced_at(subject.sample, dynamic=True) if has_run else model
         return "model.pt2", save_alone(model, folder / "model.pt2")
     if subject.kind == "onnx":
         import onnx

@@ -42,7 +42,7 @@ class Subject:
         self.is_artifact = False  # known without opening it
         self._recipe, self._exports_with_a_sample = Recipe(), False
         self._reference: Reference | None = None
-        self._traces: dict[tuple[int, ...], ExportedProgram] = {}
+        self._traces: dict[tuple[tuple[int, ...], bool], ExportedProgram] = {}
 
     @staticmethod
     def of(
@@ -183,29 +183,34 @@ class Subject:
             is_torch and not source.is_file and source.model is not getattr(exported, "model", None)
         )
 
-    def traced_at(self, sample: Sample) -> ExportedProgram:
-        """A PyTorch model's program for a sample, whose sizes may take other branches."""
+    def traced_at(self, sample: Sample, dynamic: bool = False) -> ExportedProgram:
+        """A PyTorch model's program for a sample, whose sizes may take other branches.
+
+        A `dynamic` one keeps the symbolic sizes, and takes much longer to trace.
+        """
         from tessera_tvm.frontends.sources import export_source
 
         assert self.exported is not None
-        source, sizes = self.source, tuple(sample.sizes.values())
-        # A dynamic trace takes every size to be 2 or more.
-        is_static = self.exported.has_branches and min(sizes, default=2) < 2
-        is_example = not is_static and sample.sizes == self.sampler.sample(Recipe()).sizes
-        if is_example or not self._is_traceable:
+        sizes, has_branches = tuple(sample.sizes.values()), self.exported.has_branches
+        if has_branches and min(sizes, default=2) < 2:
+            dynamic, is_traced = False, False  # a dynamic trace takes every size to be 2 or more
+        else:
+            is_example = sample.sizes == self.sampler.sample(Recipe()).sizes
+            is_traced = is_example or not (has_branches or dynamic)
+        if is_traced or not self._is_traceable:
             return self.exported.model
-        if sizes not in self._traces:
+        if (sizes, dynamic) not in self._traces:
             args, named = self.caller.arguments(sample, is_eager=True)
             names = (parameter.name for parameter in self.signature.parameters)
             by_name = named or isinstance(self.example, dict)
             example = dict(zip(names, args, strict=False)) | named if by_name else tuple(args)
-            shapes = None if is_static else source.dynamic_shapes
+            shapes = self.source.dynamic_shapes if dynamic else None
             try:
-                traced = export_source(source.model, example, shapes)
+                traced = export_source(self.source.model, example, shapes)
             except TesseraError:
                 traced = self.exported
-            self._traces[sizes] = traced.model
-        return self._traces[sizes]
+            self._traces[sizes, dynamic] = traced.model
+        return self._traces[sizes, dynamic]
 
     def reference(self, limits: Limits) -> Reference:
         """`limits` are for any process of its own that it runs in."""
@@ -253,7 +258,7 @@ class Subject:
             return OnnxGraph(self.exported.model, self._feed())
         from tessera_tvm.harness.torch_graph import TorchGraph
 
-        return TorchGraph.of_arrays(self.traced_at(self.sample), self.arrays)
+        return TorchGraph.of_arrays(self.traced_at(self.sample, dynamic=True), self.arrays)
 
     @cached_property
     def graph_without_import(self) -> OperatorGraph | None:

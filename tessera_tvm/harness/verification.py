@@ -194,9 +194,12 @@ class Verification:
 
     def _is_out_of_range(self, sample: Sample) -> bool:
         """Whether the source's own graph fails too. Eager may skip a lookup, as of a full mask."""
+        if self._subject.kind != "torch":
+            return False
+        from tessera_tvm.harness.torch_graph import TorchGraph
+
         with self._phase("verify"):
-            graph = self._subject.graph if self._subject.kind == "torch" else None
-            return graph is not None and graph.fails
+            return TorchGraph.of_arrays(self._subject.traced_at(sample), sample.arrays).fails
 
     def _runs_at_level_zero(self, sample: Sample) -> bool:
         """If so, it was a pass that made the model refuse the sample."""
