@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.errors import ExportError, TesseraError
@@ -137,6 +138,9 @@ def _trace(
     source: Any, example_inputs: Any, dynamic_shapes: Any, autocast: dict[str, torch.dtype]
 ) -> Exported:
     module = _as_module(source)
+    if any(map(is_lazy, (*module.parameters(), *module.buffers()))):
+        hint = "call it once, so that it makes them"
+        raise ExportError("the model has lazy layers without weights", hints=[hint])
     bound = _arguments(module, example_inputs)
     name = getattr(source, "__name__", type(source).__name__).strip("<>")
     try:

@@ -35,6 +35,11 @@ def is_users(file: str, line: int | None) -> bool:
     return not (standard or file.startswith((*_LIBRARIES, "<eval_with_key>", "<frozen")))
 
 
+def is_library(file: str) -> bool:
+    """Whether a file belongs to Python or to any installed package."""
+    return "-packages" in file or not is_users(file, 0)
+
+
 def _users(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:
     return [frame for frame in frames if is_users(frame.filename, frame.lineno)]
 

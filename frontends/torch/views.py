@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import optimization_hint
@@ -21,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 from tessera_tvm.frontends.torch.cases import example_of
 from tessera_tvm.frontends.torch.table import aten
+from tessera_tvm.frontends.torch.tensors import is_plain
 
 _NO_GRAD = torch.ops.higher_order.wrap_with_set_grad_enabled
 _AUTOCAST = torch.ops.higher_order.wrap_with_autocast
@@ -126,9 +128,19 @@ class _Copy:
 def explicit(program: ExportedProgram) -> ExportedProgram:
     result = _Copy()
     inputs = [result.graph.node_copy(x) for x in program.graph.find_nodes(op="placeholder")]
+    firsts: dict[object, Node] = {}
+    spares = {}  # a buffer's other names, which are left unused, since writes go to the first
+    for n, spec in enumerate(program.graph_signature.input_specs):
+        tensor = program.state_dict.get(spec.target) if spec.kind == InputKind.BUFFER else None
+        if is_plain(tensor) and tensor.numel():
+            memory = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            if firsts.setdefault(memory, inputs[n]) is not inputs[n]:
+                inputs[n], spares[spec.target] = firsts[memory], torch.empty_like(tensor)
     output = result.graph.output(tuple(result.inline(program.graph_module, inputs)))
     output.meta = dict(program.graph.output_node().meta)
-    return with_graph(program, GraphModule(result.root, result.graph))
+    changed = with_graph(program, GraphModule(result.root, result.graph))
+    changed._state_dict = {**program.state_dict, **spares}
+    return changed
 
 
 def with_graph(program: ExportedProgram, module: GraphModule) -> ExportedProgram:

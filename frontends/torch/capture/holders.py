@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 Items = dict[Hashable, object]
 
@@ -163,6 +165,21 @@ class _Generator:
             self.target.state = state
 
 
+@dataclass(frozen=True)
+class _TorchGenerator:
+    target: torch.Generator
+
+    def read(self) -> Items:
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            return {"__bytes__": Opaque(self.target.get_state().numpy().tobytes())}
+
+    def write(self, items: Any) -> None:
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            self.target.set_state(
+                torch.frombuffer(bytearray(items["__bytes__"]), dtype=torch.uint8)
+            )
+
+
 def global_generators() -> tuple[object, ...]:
     """The generators behind the functions of `random` and `numpy.random`."""
     return random.random.__self__, np.random.get_bit_generator()  # type: ignore[attr-defined]
@@ -180,6 +197,8 @@ def of_contents(value: object) -> Holder | None:
         return _Cell(value)
     if type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
         return _Array(value) if value.nbytes else None
+    if type(value) is torch.Generator and value is not torch.default_generator:
+        return _TorchGenerator(value)
     if isinstance(value, np.random.Generator):
         return _Generator(value.bit_generator)
     if isinstance(value, np.random.RandomState):

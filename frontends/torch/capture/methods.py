@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from tessera_tvm.frontends.torch.table import aten
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _GET_DATA = torch.Tensor.data.__get__  # type: ignore[attr-defined]
+_WRITES = re.compile(r"(?!requires_grad)[a-z]\w*_|__(setitem|iadd|isub|imul|idiv|itruediv)__")
 _QUESTIONS = (torch.Tensor.is_contiguous, torch.Tensor.stride, torch.Tensor.storage_offset)
 
 
@@ -28,6 +30,7 @@ class Methods(TorchFunctionMode):
         super().__init__()
         self._contradicts = contradicts
         self._moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.written: list[torch.Tensor] = []  # real ones, which a trace may go on to fail at
         self._requires_grad: list[tuple[torch.Tensor, bool]] = []
 
     @property
@@ -68,6 +71,7 @@ class Methods(TorchFunctionMode):
         if function == _GET_DATA:  # whose result export would lose track of
             return tensor.detach()
         if type(tensor) is not FakeTensor:
+            self.written += [tensor] if _WRITES.fullmatch(getattr(function, "__name__", "")) else []
             self._requires_grad += [(tensor, tensor.requires_grad)] * _sets_requires_grad(function)
         elif function is torch.Tensor.contiguous:
             # Both names stay apart in the graph, even if this call returns the tensor itself.

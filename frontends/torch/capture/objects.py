@@ -24,7 +24,7 @@ from torch.utils import _pytree as pytree
 
 from tessera_tvm.frontends.torch.capture import holders
 from tessera_tvm.frontends.torch.capture.holders import Holder, Items
-from tessera_tvm.frontends.torch.locations import is_users
+from tessera_tvm.frontends.torch.locations import is_library, is_users
 
 Path = tuple[Hashable, ...]
 Substitute = Callable[[Path, object], object]
@@ -87,10 +87,6 @@ def map_tuples(function: Substitute, path: Path, value: object) -> object:
 
 def _unchanged(_: Path, value: object) -> object:
     return value
-
-
-def _is_installed(file: str) -> bool:
-    return "-packages" in file or not is_users(file, 0)
 
 
 def _file_of(kind: type) -> str | None:
@@ -176,6 +172,7 @@ class Snapshot:
         self._names: _Names = after._names if after else _Walk.names_for(root)
         walk = _Walk(root, self._names, substitute, after.originals if after else None)
         self.entries, self._held, self._caches = walk.entries, walk.held, walk.caches
+        self.namespaces = walk.namespaces  # the globals of the user's own code
         self.fixed = walk.fixed  # the tensors that cannot be replaced, such as a default argument
         self.originals: frozenset[int] = after.originals if after else frozenset(walk.seen)
 
@@ -206,6 +203,7 @@ class _Walk:
     ) -> None:
         self.entries: dict[Path, object] = {}
         self.fixed: dict[Path, torch.Tensor] = {}
+        self.namespaces: list[dict[str, object]] = []
         self.held: list[_Held] = []
         self.caches: list[functools._lru_cache_wrapper[object]] = []
         self.seen: dict[int, Path] = {}
@@ -248,7 +246,7 @@ class _Walk:
             return self._enter_class(path, value)
         elif isinstance(value, types.ModuleType):
             file = vars(value).get("__file__") or ""
-            if not _is_installed(file) and value.__name__ not in sys.builtin_module_names:
+            if not is_library(file) and value.__name__ not in sys.builtin_module_names:
                 self._enter_namespace(path, vars(value), False)
             elif value.__name__ in _RANDOM_MODULES and not is_installed:
                 self._follow(path, {"__generators__": holders.global_generators()}, False)
@@ -283,7 +281,7 @@ class _Walk:
         code = function.__code__
         if is_users(code.co_filename, 0):
             self._learn(code)
-            in_package = _is_installed(code.co_filename)
+            in_package = is_library(code.co_filename)
             self._enter_namespace((*path, "__globals__"), function.__globals__, in_package)
             is_installed &= in_package  # a closure belongs to whoever holds the function
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
@@ -296,7 +294,7 @@ class _Walk:
         file = _file_of(kind)
         if file is None or not is_users(file, 0):
             return False
-        self._hold(path, holders.ClassAttributes(kind), self._names, _is_installed(file))
+        self._hold(path, holders.ClassAttributes(kind), self._names, is_library(file))
         special = {k: v for k, v in vars(kind).items() if k.startswith("__") and callable(v)}
         special.pop("__init__", None)
         self._follow((*path, "__methods__"), special | {"__bases__": kind.__bases__}, True)
@@ -305,6 +303,7 @@ class _Walk:
     def _enter_namespace(self, path: Path, names: dict[str, object], is_installed: bool) -> None:
         if id(names) not in self.seen:
             self.seen[id(names)] = path
+            self.namespaces += [] if is_installed else [names]
             self._hold(path, holders.Mapping(names), self._names, is_installed)
 
     def _hold(self, path: Path, holder: Holder, names: _Names | None, is_installed: bool) -> None:
@@ -334,7 +333,7 @@ class _Walk:
         if not self._is_learning:
             return
         names = _names_in(code)
-        if not _is_installed(code.co_filename) and not _DYNAMIC_ACCESS.isdisjoint(names):
+        if not is_library(code.co_filename) and not _DYNAMIC_ACCESS.isdisjoint(names):
             self._names.is_dynamic = True
         for name in names - self._names.known:
             self._queue += self._waiting.pop(name, ())

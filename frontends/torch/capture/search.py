@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from tessera_tvm.errors import ExportError, Location, TesseraError
 from tessera_tvm.frontends.torch.aliases import Memory
-from tessera_tvm.frontends.torch.capture import dynamic, regions, traces
+from tessera_tvm.frontends.torch.capture import dynamic, regions, standalone, traces
 from tessera_tvm.frontends.torch.capture.dynamic import Point, Variables
 from tessera_tvm.frontends.torch.capture.shell import Call, Shell
 from tessera_tvm.frontends.torch.capture.standins import WasRead
@@ -51,7 +51,7 @@ class _Outdated(Exception):
 
 @dataclass(frozen=True)
 class Found:
-    first: ExportedProgram  # the example's call, from before anything was made a slot
+    first: ExportedProgram
     traces: list[Trace]
     start: Stage
     bounds: dict[sympy.Symbol, Variable]
@@ -160,7 +160,7 @@ class _Search:
     def _attempt(self, shell: Shell, is_needed: bool) -> Trace:
         try:
             memory = Memory(traces.exported(shell))
-            self._first += [] if self._first else [shell.without_effects(memory.original)]
+            self._first += [] if self._first else [standalone.first_call(shell, memory.original)]
             traces.learn_writes(memory, self._state)
             self._state.learn(shell.stage, shell.after)
             if self._state.version == self._version:
@@ -172,7 +172,9 @@ class _Search:
             raise
         except Exception as error:
             numbers = (slot.path for slot in shell.stage.slots if is_needed)
-            if not self._state.keep_literal(numbers):
+            for tensor in shell.methods.written:
+                self._state.note_written(tensor)
+            if self._state.version == self._version and not self._state.keep_literal(numbers):
                 when = " on a later call" if self.traces else ""
                 raise failure(f"torch.export could not trace the model{when}", error) from error
         raise _Outdated

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
+import enum
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
@@ -21,11 +21,12 @@ from torch.fx.traceback import preserve_node_meta
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.errors import ExportError
-from tessera_tvm.frontends.torch import decisions, dtensors, locations, symbolic, trees, views
+from tessera_tvm.frontends.torch import decisions, dtensors, locations, symbolic, trees
 from tessera_tvm.frontends.torch.capture import ambient, dynamic, standins
 from tessera_tvm.frontends.torch.capture.arguments import Arguments
 from tessera_tvm.frontends.torch.capture.dynamic import Leaf, Point
 from tessera_tvm.frontends.torch.capture.methods import Methods
+from tessera_tvm.frontends.torch.capture.numbers import Numbers
 from tessera_tvm.frontends.torch.capture.objects import Path
 from tessera_tvm.frontends.torch.capture.state import Stage, State
 from tessera_tvm.frontends.torch.cases import Slot, Variable
@@ -34,6 +35,14 @@ from tessera_tvm.runtime.signature import Assignment, Tree
 
 _SLOTS = "tessera_state"
 _TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+
+
+class Probe(enum.Enum):
+    """What a trace gets another answer to."""
+
+    LAYOUT = enum.auto()  # `is_contiguous()`
+    TEXT = enum.auto()  # a symbolic number as text
+    IDENTITY = enum.auto()  # `a is b`, for a tensor that the example has twice
 
 
 @dataclass(frozen=True)
@@ -62,14 +71,15 @@ class Shell:
         stage: Stage,
         point: Point,
         bounds: Mapping[sympy.Symbol, Variable],
-        contradicts: bool = False,
+        probe: Probe | None = None,
     ) -> None:
         self.call, self._state, self._bounds = call, state, bounds
         self.stage, self.point = stage, point
         self.leaves = [*call.leaves, *stage.leaves()]
         self.fixed = dynamic.fixed_at(self.leaves, point)
         self.decisions, self.seeding = decisions.Decisions(), ambient.Seeding()
-        self._methods = Methods(contradicts)
+        self.methods, self.numbers = Methods(probe is Probe.LAYOUT), Numbers(probe is Probe.TEXT)
+        self._probe = probe
 
     def export(self) -> ExportedProgram:
         call = self.call
@@ -89,26 +99,8 @@ class Shell:
         finally:
             self._state.origin.restore()
 
-    def contradicting(self) -> Shell:
-        """The same trace again, with the wrong answer to each `is_contiguous`."""
-        return Shell(self.call, self._state, self.stage, self.point, self._bounds, True)
-
-    def without_effects(self, program: ExportedProgram) -> ExportedProgram:
-        """The traced program with the result as its only output, and the example as its inputs."""
-        module, count = program.graph_module, self._result_leaves
-        if len(program.graph.output_node().args[0]) > count:
-            graph = copy.deepcopy(program.graph)
-            graph.output_node().args = (graph.output_node().args[0][:count],)
-            module = GraphModule(module, graph)
-        alone, (root, *parts) = views.with_graph(program, module), program.module_call_graph
-        signature = replace(root.signature, out_spec=pytree.tree_structure((0,) * count))  # type: ignore[type-var]
-        flat = tuple(leaf.with_values(self.point) for leaf in self.call.leaves)
-        if not trees.is_builtin(signature.in_spec):  # its classes will not stay registered
-            signature.in_spec, signature.forward_arg_names = pytree.tree_structure((flat, {})), None
-            alone._guards_code = []
-        alone._module_call_graph = [replace(root, signature=signature), *parts]
-        alone._example_inputs = signature.in_spec.unflatten(flat)
-        return alone
+    def probing(self, probe: Probe) -> Shell:
+        return Shell(self.call, self._state, self.stage, self.point, self._bounds, probe)
 
     def _stand_in(self, names: list[str]) -> torch.nn.Module:
         """A module with the model's parts under the same names, whose `forward` is ours."""
@@ -139,18 +131,19 @@ class Shell:
             return numbers.get(path, tensors.get(id(value), fake_of.get(id(value), value)))
 
         def kept(path: Path, value: object) -> object:
-            value = self._methods.current(self._state.hide(path, value))
+            value = self.methods.current(self._state.hide(path, value))
             return bool(value) if type(value) is torch.SymBool else real_of.get(id(value), value)
 
         for path, tensor in self._state.origin.fixed.items():
             if isinstance(slot := self.stage.key.get(path), Slot):
-                self._methods.move(tensor, slots[slot])
+                self.methods.move(tensor, slots[slot])
+        named = self._joined(named) if self._probe is Probe.IDENTITY else named
         arguments = Arguments(named)
         self.stage.objects.restore(installed)
         try:
             with decisions.watching(self.decisions):
                 result = self._run(named)
-                is_same = not slots and not self._methods.has_moved
+                is_same = not slots and not self.methods.has_moved
                 is_same = is_same and self.stage.objects.is_current(installed)
                 self.after = (
                     self.stage if is_same else self._state.stage(self._state.snapshot(kept))
@@ -158,6 +151,13 @@ class Shell:
         finally:
             self._state.origin.restore()
         return self._outputs(result, arguments)
+
+    def _joined(self, named: dict[str, Any]) -> dict[str, Any]:
+        firsts: dict[int, Any] = {}
+        pairs = zip(self.call.leaves, pytree.tree_leaves(named), strict=True)
+        return self.call.spec.unflatten(
+            [firsts.setdefault(id(x.example), y) if torch.is_tensor(y) else y for x, y in pairs]
+        )
 
     def _state_sizes(self, inputs: list[Any]) -> None:
         """Name the symbols, and tell PyTorch the relations and bounds that the user stated."""
@@ -177,11 +177,12 @@ class Shell:
         with (
             dtensors.replacing_lookups(call.module),
             standins.unread_draws(),
+            self.numbers.installed(self.stage.objects.namespaces),
             ambient.autocast(call.autocast),
-            self._methods,
+            self.methods,
         ):
             result = _callable(call.module)(*args, **keywords)
-        if any(self._methods.current(x) is not x for x in inputs):
+        if any(self.methods.current(x) is not x for x in inputs):
             raise ExportError(
                 "the model gives an input other memory, through `.data =`",
                 hints=["write to it with copy_, or assign the new tensor to a variable"],
@@ -192,7 +193,7 @@ class Shell:
         result = trees.exportable(result)
         trees.register_classes(result)
         flat, spec = pytree.tree_flatten(result)
-        self.result, self._result_leaves = trees.numbered(spec, "a result"), len(flat)
+        self.result = trees.numbered(spec, "a result")
         positions = {id(x): n for n, x in enumerate(flat) if isinstance(x, torch.Tensor)}
 
         def output(value: Any) -> int:
@@ -201,7 +202,7 @@ class Shell:
 
         self.assignments = tuple(arguments.assignments(output))
         slots = (float(x) if isinstance(x, float) else x for x in self.after.slots.values())
-        return tuple(map(self._methods.current, (*flat, *slots)))
+        return tuple(map(self.methods.current, (*flat, *slots)))
 
 
 def _relate(
@@ -274,6 +275,7 @@ def _exporting(call: Call) -> Iterator[None]:
             patch.object(_trace, "produce_guards_and_solve_constraints", _ignore),
             patch.object(non_strict_utils, "_constrain_user_specified_dimhint_range", _ignore),
             patch.object(fake_tensor.log, "disabled", True),  # it prints each exception
+            patch.object(_trace, "print", _ignore, create=True),  # and this the graph so far
             symbolic.deciding_flags(),
             warnings.catch_warnings(),
         ):

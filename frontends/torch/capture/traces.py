@@ -14,8 +14,8 @@ from torch.fx import Node
 from tessera_tvm.errors import ExportError
 from tessera_tvm.frontends.torch import dtensors, layouts, locations, trees
 from tessera_tvm.frontends.torch.aliases import Memory, all_nodes
-from tessera_tvm.frontends.torch.capture import dynamic, fingerprints
-from tessera_tvm.frontends.torch.capture.shell import Shell
+from tessera_tvm.frontends.torch.capture import dynamic, probes
+from tessera_tvm.frontends.torch.capture.shell import Probe, Shell
 from tessera_tvm.frontends.torch.capture.state import State
 from tessera_tvm.frontends.torch.cases import (
     Case,
@@ -83,7 +83,10 @@ def finished(shell: Shell, memory: Memory) -> Trace:
     ]
     may_ignore = layouts.asks_if_contiguous(memory) and required[0] != required[1]
     case = dataclasses.replace(case, program=purified(memory))
-    needs = required[may_ignore and _is_same_if_contradicted(shell, case)]
+    probes.check_text(shell, case, _retrace)
+    probes.check_identity(shell, case, _retrace)
+    # `if not x.is_contiguous(): x = x.contiguous()` requires nothing of a layout.
+    needs = required[may_ignore and probes.is_same_under(Probe.LAYOUT, shell, case, _retrace)]
     known = (x for x in needs.conditions if x.expr.free_symbols <= case.symbols.keys())
     more = (dataclasses.replace(x, expr=x.expr.xreplace(case.symbols)) for x in known)
     region = (*case.regions[0], *(x for x in more if x.expr.free_symbols))
@@ -91,14 +94,9 @@ def finished(shell: Shell, memory: Memory) -> Trace:
     return Trace(case, dict(_ranges(case)), needs.layouts, written, owners)
 
 
-def _is_same_if_contradicted(shell: Shell, case: Case) -> bool:
-    """`if not x.is_contiguous(): x = x.contiguous()` requires nothing of a layout."""
-    try:
-        program = exported(other := shell.contradicting())
-        contradicted = dataclasses.replace(_case(other, program), program=purified(Memory(program)))
-    except Exception:
-        return False
-    return fingerprints.covers(case, contradicted)
+def _retrace(shell: Shell) -> Case:
+    program = exported(shell)
+    return dataclasses.replace(_case(shell, program), program=purified(Memory(program)))
 
 
 def region_of(shell: Shell) -> Region:

@@ -18,7 +18,7 @@ def chunks(x):
 
 
 def alone(x):
-    return x if x.shape[0] == 1 else x - x.mean(0)
+    return x if len(x) == 1 else x - x.mean(0)
 
 
 def empty(x):
@@ -108,6 +108,15 @@ def test_a_size_that_the_model_fixes_is_named_with_its_line():
     with pytest.raises(ExportError, match="fixes rows at 4") as caught:
         tessera.import_model(model, (noise(4, 2),), dynamic_shapes=ROWS)
     assert "range(" in caught.value.location.source
+
+
+def test_a_size_as_text_or_a_repeated_input_may_not_decide_results():
+    with pytest.raises(ExportError, match="text of a number"):
+        tessera.import_model(lambda x: x * len(str(x.shape[0])), (noise(4),), dynamic_shapes=ROWS)
+    x = noise(3, 1, 4)
+    with pytest.raises(ExportError, match="the same object"):
+        tessera.import_model(lambda a, b: a * 2 if a is b else a - b, (x, x))
+    check(nn.MultiheadAttention(4, 2).eval(), (x, x, x), (x, x + 1, x * 2))
 
 
 def test_choices_of_strides_do_not_narrow_the_sizes():

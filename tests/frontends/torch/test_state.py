@@ -4,6 +4,7 @@ import collections
 import copy
 import functools
 import itertools
+import math
 import random
 import types
 from dataclasses import dataclass
@@ -180,6 +181,28 @@ def test_a_tensor_with_two_names_is_one():
 
     total = torch.zeros(3)
     over_calls(Net(step, ["first", "second"], first=total, second=total, listed=[total]))
+
+
+def test_an_exported_buffer_with_two_names_is_one():
+    layer, x = (
+        Net(lambda self, x: self.total.add_(x) * 2, ["total"], total=torch.zeros(3)),
+        noise(3),
+    )
+    model = tessera.compile(torch.export.export(nn.Sequential(layer, layer), (x,)))
+    for _ in range(3):
+        torch.testing.assert_close(model(x), layer(layer(x)))
+
+
+def test_counters_act_as_python_numbers_do():
+    def step(self, x):
+        self.calls += 1
+        self.count += 1
+        self.turn = 1 - self.turn
+        print(f"call {self.calls:3d} with {x.shape}")
+        scale = math.sqrt(self.calls) if isinstance(self.calls, int) else 0
+        return x * scale + self.count.item() + {"turn 1": 5}.get(f"turn {self.turn}", 0)
+
+    over_calls(Net(step, calls=0, count=torch.tensor(0), turn=0))
 
 
 def reads_its_log(self, x):
