@@ -77,7 +77,7 @@ def of_program(
         bounds = program.range_constraints.get(symbol) or environment.var_to_range[symbol]  # type: ignore[union-attr]
         low, high = (int(x) if x.is_Integer else None for x in (bounds.lower, bounds.upper))
         # Tracing takes every size to be 2 or more, and means it to cover 1.
-        variables[symbol] = Variable(1 if low == 2 and symbol.is_positive else low, high)
+        variables[symbol] = Variable(1 if low == 2 != high and symbol.is_positive else low, high)
     with ambient.without_autocast():
         pure = purified(memory, autocast)
     case = Case(

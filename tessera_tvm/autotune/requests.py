@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
-from tessera_tvm.compiler.options import check_flag
 from tessera_tvm.errors import OptionError
+from tessera_tvm.modes import check_flag
 
 # Each operator's sizes, and the one that each axis of a mesh divides.
 OPERATORS = {

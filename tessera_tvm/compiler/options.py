@@ -6,14 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import tvm
 
 from tessera_tvm import config
 from tessera_tvm.compiler import pass_context
 from tessera_tvm.compiler.machines import machine_of
 from tessera_tvm.errors import OptionError
-from tessera_tvm.modes import NUMERICS
+from tessera_tvm.modes import NUMERICS, check_flag
 from tessera_tvm.passes.context import Context, Probe
 from tessera_tvm.passes.graph.precision import PRECISIONS, QUANTIZED
 from tessera_tvm.passes.pipeline import disabled_names
@@ -113,13 +112,6 @@ def check_options(
         keep_float32=_kept_layers(keep_float32, precision),
     )
     return _reproducible(options, NUMERICS.get())
-
-
-def check_flag(name: str, value: Any) -> bool:
-    """The truth of any other value may be the opposite of what it says, as that of "false" is."""
-    if not isinstance(value, int | np.bool_) or value not in (0, 1):
-        raise OptionError(f"{name} cannot be {value!r}", where=name, hints="give True or False")
-    return bool(value)
 
 
 def _kept_layers(keep_float32: Iterable[str], precision: str | None) -> tuple[str, ...]:

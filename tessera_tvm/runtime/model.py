@@ -185,7 +185,7 @@ class CompiledModel:
             raise
         for output, index in signature.updates:
             if index in self._resizable:
-                self._state[index] = to_numpy(results[output])
+                self._state[index] = to_numpy(results[output]).copy()
             elif not (self._resident and index in self._state):
                 _overwrite(values[index], results[output])
         deliver = _unchanged if on_gpu else convert or self._conversion_without_tensors(values)

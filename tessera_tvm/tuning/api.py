@@ -12,11 +12,12 @@ from typing import Any
 
 from tessera_tvm.compiler.api import import_model
 from tessera_tvm.compiler.assemble import check_toolchain
-from tessera_tvm.compiler.options import Options, check_flag, check_options
+from tessera_tvm.compiler.options import Options, check_options
 from tessera_tvm.display import show
 from tessera_tvm.errors import AutotuneError, LaunchError, OptionError
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.logging import LOG
+from tessera_tvm.modes import check_flag
 from tessera_tvm.passes.schedule import tuned
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.model import CompiledModel, check_timeout

@@ -19,6 +19,8 @@ from torch.export import ExportedProgram, _trace
 from torch.fx import GraphModule, Interpreter
 from torch.fx.traceback import preserve_node_meta
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from tessera_tvm.errors import ExportError
 from tessera_tvm.frontends.torch import decisions, dtensors, locations, symbolic, trees
@@ -167,6 +169,8 @@ class Shell:
             for axis, formula in leaf.sizes.items():
                 if isinstance(size := x if axis is None else x.shape[axis], torch.SymInt):
                     symbols[expression(size)] = formula
+                    if axis is not None:  # or PyTorch would simplify as if it were at least 2
+                        size.node.shape_env.var_to_range[expression(size)] = ValueRanges(1, int_oo)
                     _relate(size, formula, firsts, self._bounds)
         self.decisions.symbols = symbols
 

@@ -21,6 +21,11 @@ def alone(x):
     return x if len(x) == 1 else x - x.mean(0)
 
 
+def small(x):
+    x = x.clone().mul_(2)
+    return x + 1 if max(x.shape[0], 2) == 2 else x
+
+
 def empty(x):
     return x.new_ones(2) if x.shape[0] == 0 else x.amax(0)
 
@@ -36,6 +41,7 @@ def nested(x):
     [
         (chunks, (200, 40, 64, 65, 1)),
         (alone, (1, 3, 2)),
+        (small, (3, 2, 1)),
         (empty, (3, 0, 1)),
         (nested, (6, 7, 1, 101, 102, 99)),
     ],
