@@ -1,10 +1,9 @@
-"""The import phase: a traced model's inputs, weights, state and results."""
+"""The import phase: converts a traced model's cases, and gives it a signature."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,11 +14,17 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 from tvm import relax
 
-from tessera_tvm.errors import Location, ModelImportError, TesseraError
-from tessera_tvm.frontends.ops import indexing, random, shapes
+from tessera_tvm.errors import Location, TesseraError
+from tessera_tvm.frontends.ops import indexing, shapes
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch import locations, trees
+from tessera_tvm.frontends.torch.boundary import (
+    Boundary,
+    checked_dtype,
+    identifier,
+    refusal,
+    with_data,
+)
 from tessera_tvm.frontends.torch.capture import ambient
 from tessera_tvm.frontends.torch.cases import (
     Case,
@@ -35,17 +40,18 @@ from tessera_tvm.frontends.torch.guards import Guards
 from tessera_tvm.frontends.torch.sizes import Sizes
 from tessera_tvm.frontends.torch.symbols import Formulas, InputSymbols
 from tessera_tvm.frontends.torch.table import aten
-from tessera_tvm.frontends.torch.tensors import dtype_name, overlap, require_plain, to_numpy
-from tessera_tvm.frontends.torch.walker import Walker, constant
+from tessera_tvm.frontends.torch.tensors import dtype_name, overlap, to_numpy
+from tessera_tvm.frontends.torch.walker import Walker
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.imported import Imported
-from tessera_tvm.ir.location import location, to_span
-from tessera_tvm.ir.types import Value, is_one, same_dim, tensor_type
-from tessera_tvm.ir.weights import Weight, Weights
+from tessera_tvm.ir.location import to_span
+from tessera_tvm.ir.types import Value, is_one, same_dim
+from tessera_tvm.ir.weights import Weights
 from tessera_tvm.logging import LOG
-from tessera_tvm.runtime.signature import Layout, Signature, TensorSpec, Tree
+from tessera_tvm.runtime.signature import Layout, Signature, Tree
 from tessera_tvm.runtime.tensors import numpy_dtype
 
+_STAGE = "model.stage"
 _LARGEST_COUNT = 1 << 53  # so that a Python int that keeps growing is refused before it wraps round
 _NUMBER_DTYPES: dict[type, str] = {
     **dict.fromkeys((bool, torch.SymBool), "bool"),
@@ -74,36 +80,20 @@ def import_program(exported: Exported) -> Imported:
                     raise
                 exported = dataclasses.replace(exported, cases=cases)
                 continue
-            module = open_builder.finish(importer.inputs, importer.outputs)
-        return Imported(module, weights, signature, exported.name, drawn_at=importer.drawn_at)
-
-
-def _refusal(problem: str, hint: str) -> ModelImportError:
-    return ModelImportError(problem, code="E_UNSUPPORTED_OP", hints=[hint])
-
-
-def _identifier(name: str) -> str:
-    return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+            module = open_builder.finish(importer.boundary.inputs, importer.boundary.outputs)
+        return Imported(
+            module, weights, signature, exported.name, drawn_at=importer.boundary.drawn_at
+        )
 
 
 class _Importer:
     def __init__(self, exported: Exported, weights: Weights) -> None:
-        self.exported, self.cases, self.weights = exported, exported.cases, weights
+        self.exported, self.cases = exported, exported.cases
         self.sizes = Sizes()
         self.symbols = InputSymbols(exported.variables, self.sizes)
-        self.inputs: list[Value] = []
-        self.outputs: list[Value] = []
-        self.input_specs: list[TensorSpec] = []
-        self.output_specs: list[TensorSpec] = []
-        self.state: list[tuple[int, str]] = []
-        self.updates: list[tuple[int, int]] = []
-        self.places: dict[str | Slot, int] = {}  # the flat input for each thing that can be updated
+        self.boundary = Boundary(self.symbols, self.sizes, weights)
         self.arguments: list[Any] = []
         self.slots: dict[Slot, Value] = {}
-        self.held: dict[Any, Value] = {}  # weights by their memory, so tied ones are held once
-        self.key: Value | None = None
-        self.draws = 0
-        self.drawn_at: Location | None = None
         self.converting: Case | None = None
 
     def run(self) -> Signature:
@@ -112,11 +102,13 @@ class _Importer:
         kept = list(dict.fromkeys(kept)) if self.exported.has_state else []
         given = [(x.name, formula) for x, formula in zip(first.arguments, formulas, strict=True)]
         tensors = [x for x, node in zip(given, first.arguments, strict=True) if _is_tensor(node)]
-        self.symbols.declare([*tensors, *((_identifier(x.name), _shape(x)) for x in kept)])
+        self.symbols.declare(
+            [*tensors, *((identifier(x.name), sympy.sympify(x.shape)) for x in kept)]
+        )
         leaves = [self._argument(*pair) for pair in zip(first.arguments, formulas, strict=True)]
         self.slots = {slot: self._slot(slot) for slot in kept}
         has_stages = any(case.stage for case in self.cases)
-        stage = self._state("stage", np.zeros((), np.int64)) if has_stages else None
+        stage = self.boundary.add_state(_STAGE, np.zeros((), np.int64)) if has_stages else None
 
         results, updates = self._effects(stage)
         leaf = functools.cache(lambda n: self._result(results[n], n))
@@ -126,68 +118,61 @@ class _Importer:
             for x in first.assignments
         ]
         for target, value in updates.items():
-            self._update(target, value)
-        if self.key is not None:
-            self._update("random.counter", P.add(self.key, 1))
+            self.boundary.add_update(target, value)
+        if self.boundary.key is not None:
+            self.boundary.add_update("random.counter", P.add(self.boundary.key, 1))
         return Signature(
-            tuple(self.input_specs),
-            tuple(self.output_specs),
+            tuple(self.boundary.input_specs),
+            tuple(self.boundary.output_specs),
             tuple(
                 dataclasses.replace(x, tree=trees.with_leaves(x.tree, leaves.__getitem__))
                 for x in first.parameters
             ),
             result,
             self.symbols.declared,
-            tuple(self.state),
-            tuple(self.updates),
+            tuple(self.boundary.state),
+            tuple(self.boundary.updates),
             "torch",
             assignments=tuple(assignments),
             layouts=tuple(_placed(x, leaves[x.input]) for x in self.exported.layouts),
         )
 
-    def _input(self, name: str, dtype: str, shape: Formulas) -> Value:
-        while any(spec.name == name for spec in self.input_specs):
-            name += "_"
-        self.places[name] = len(self.inputs)
-        self.input_specs.append(TensorSpec(name, dtype, self.symbols.describe(shape)))
-        sizes = [self.sizes.dim(size) for size in shape]
-        self.inputs.append(relax.Var(_identifier(name), tensor_type(sizes, dtype)))
-        return self.inputs[-1]
-
     def _argument(self, node: Node, formulas: Formulas) -> Tree:
-        example, place = example_of(node), len(self.inputs)
+        example, place = example_of(node), len(self.boundary.inputs)
         if is_complex(example):
-            dtype, shape = _dtype(node.name, part_like(example)), (*formulas, sympy.Integer(2))
-            self.arguments.append(from_pairs(self._input(node.name, dtype, shape)))
+            dtype, shape = (
+                checked_dtype(node.name, part_like(example)),
+                (*formulas, sympy.Integer(2)),
+            )
+            self.arguments.append(from_pairs(self.boundary.add_input(node.name, dtype, shape)))
             return Tree("complex", place)
         if isinstance(example, torch.Tensor):
-            self.arguments.append(self._input(node.name, _dtype(node.name, example), formulas))
+            self.arguments.append(
+                self.boundary.add_input(node.name, checked_dtype(node.name, example), formulas)
+            )
             return Tree("tensor", place)
         if formulas and not formulas[0].is_Integer:
-            number = self._input(node.name, "int64", ())
+            number = self.boundary.add_input(node.name, "int64", ())
             self.arguments.append(self.symbols.read(node.name, number, formulas[0]))
             return Tree("number", place)
         if not (formulas or example is None or isinstance(example, int | float | str)):
             hint = "pass a number that changes between calls as a 0-d tensor"
-            raise _refusal(f"input {node.name} is a {type(example).__name__}", hint)
+            raise refusal(f"input {node.name} is a {type(example).__name__}", hint)
         self.arguments.append(int(formulas[0]) if formulas else example)
         return Tree("constant", self.arguments[-1])
 
     def _slot(self, slot: Slot) -> Value:
         """A slot that stage 0 lacks starts as zeros, which nothing reads."""
-        dtype = numpy_dtype(_dtype(slot.name, torch.empty(0, dtype=slot.dtype, device="meta")))
+        dtype = numpy_dtype(
+            checked_dtype(slot.name, torch.empty(0, dtype=slot.dtype, device="meta"))
+        )
         if (first := self.exported.first.get(slot)) is None:
             first = np.zeros([size if isinstance(size, int) else 0 for size in slot.shape], dtype)
         first = to_numpy(first) if isinstance(first, torch.Tensor) else first
-        self.places[slot] = len(self.inputs)
-        value = self._state(slot.name, np.array(first, dtype, order="C"), _shape(slot))
+        value = self.boundary.add_state(slot.name, np.array(first, dtype, order="C"), slot)
         if slot.symbol is not None:
             self.symbols.read(slot.name, value, slot.symbol)
         return value
-
-    def _state(self, name: str, first: np.ndarray, shape: Formulas | None = None) -> Value:
-        self.state.append((len(self.inputs), self.weights.add(f"{name}_first", Weight.of(first))))
-        return self._input(name, first.dtype.name, shape or sympy.sympify(first.shape))
 
     def _effects(self, stage: Value | None) -> tuple[list[Any], dict[str | Slot, Value]]:
         """The flat results, and the new value of whatever some case changes."""
@@ -201,7 +186,10 @@ class _Importer:
             results, changes = self._convert(case)
             own = [results[n] for n in varying]
             own = own if is_single else [_carried(results[n], case.results[n]) for n in varying]
-            new = [changes[x] if x in changes else self.inputs[self.places[x]] for x in targets]
+            new = [
+                changes[x] if x in changes else self.boundary.inputs[self.boundary.places[x]]
+                for x in targets
+            ]
             return [*own, *new, *([] if stage is None else [P.cast(case.next_stage, "int64")])]
 
         values = Dispatch(self.cases, self.sizes, stage).run(convert)
@@ -209,7 +197,7 @@ class _Importer:
         for n, value in zip(varying, values, strict=False):
             is_pairs = not is_single and is_complex(example_of(results[n]))
             results[n] = from_pairs(value) if is_pairs else value
-        staged = [] if stage is None else [self.input_specs[self.inputs.index(stage)].name]
+        staged = [] if stage is None else [_STAGE]
         return results, dict(zip((*targets, *staged), values[len(varying) :], strict=True))
 
     def _convert(self, case: Case) -> tuple[list[Any], dict[str | Slot, Value]]:
@@ -221,7 +209,7 @@ class _Importer:
             values |= {x: self._fitted(y, x) for x, y in zip(case.inputs, given, strict=True)}
             guards = Guards(environment_of(program), self.sizes, case.known_guards)
             guards.check_new()
-            walker = Walker(self.sizes, guards, self._random_key)
+            walker = Walker(self.sizes, guards, self.boundary.random_key)
             placeholders = program.graph.find_nodes(op="placeholder")
             flat = walker.run(program.graph_module, [values[node] for node in placeholders])
             if walker.missing:
@@ -242,7 +230,11 @@ class _Importer:
         if slot in self.slots or slot.kind is int:
             return self.slots.get(slot)
         first = self.exported.first[slot]
-        return P.cast(first, "float64") if slot.kind is float else self._weight(slot.name, first)
+        return (
+            P.cast(first, "float64")
+            if slot.kind is float
+            else self.boundary.weight(slot.name, first)
+        )
 
     def _fitted(self, value: Any, node: Node) -> Any:
         """An input, with its sizes spelled as one case has them."""
@@ -262,65 +254,43 @@ class _Importer:
         values: dict[Node, Any] = dict.fromkeys(tensors)
         for node, tensor in used.items():
             if (name := names[node.name]) not in written:
-                values[node] = self._weight(name, tensor)
+                values[node] = self.boundary.weight(name, tensor)
                 continue
-            _dtype(name, _with_data(name, tensor))
+            checked_dtype(name, with_data(name, tensor))
             if sum(overlap(tensor, other) for other in used.values()) > 1:
                 problem = f"the model writes to {name}, which shares memory with another weight"
-                raise _refusal(problem, "compile the module itself, or clone one of them")
-            values[node] = self._state(name, to_numpy(tensor).copy())
+                raise refusal(problem, "compile the module itself, or clone one of them")
+            values[node] = self.boundary.add_state(name, to_numpy(tensor).copy())
         return values
-
-    def _weight(self, name: str, tensor: Any) -> Value:
-        _dtype(name, _with_data(name, tensor).real)
-        memory = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
-        if memory not in self.held:
-            self.held[memory] = constant(tensor, name)
-        return self.held[memory]
-
-    def _random_key(self) -> Value:
-        """A key that no other operator or call shares. `torch.manual_seed` fixes the sequence."""
-        self.drawn_at = self.drawn_at or location(builder.current().span)
-        if self.key is None:
-            seed = np.random.default_rng(torch.initial_seed()).integers(1 << 62, size=1)
-            self.key = self._state("random.counter", seed)
-        self.draws += 1
-        return random.derive(random.derive(shapes.reshape(self.key, ()), 0), self.draws)
 
     def _overwriting(self, name: str, value: Value, values: dict[Node, Any]) -> Value:
         """The new value of an input or a buffer, with that one's dtype and shape."""
         if isinstance(value, Complex):
             problem = f"the model writes to the complex {name}"
-            raise _refusal(problem, "return the new value instead")
-        whole = self.inputs[self.places[name]]
+            raise refusal(problem, "return the new value instead")
+        whole = self.boundary.inputs[self.boundary.places[name]]
         target = next((values[node] for node in values if node.name == name), whole)
         sizes = zip(builder.shape(value)[::-1], builder.shape(target)[::-1], strict=False)
         resized = any(not (is_one(new) or same_dim(new, old)) for new, old in sizes)
         if resized or builder.rank(value) > builder.rank(target):
             problem = f"the model changes the shape of {name}"
-            raise _refusal(problem, "pass it in and return it instead")
+            raise refusal(problem, "pass it in and return it instead")
         value = shapes.broadcast_to(P.cast(value, builder.dtype(target)), builder.shape(target))
         return shapes.reshape(value, builder.shape(whole))
 
-    def _output(self, name: str, value: Value) -> int:
-        shape = tuple(size if isinstance(size, int) else None for size in builder.shape(value))
-        self.output_specs.append(TensorSpec(name, builder.dtype(value), shape))
-        self.outputs.append(value)
-        return len(self.outputs) - 1
-
-    def _update(self, target: str | Slot, value: Value) -> None:
-        place = self.places[target]
-        self.updates.append((self._output(f"{self.input_specs[place].name}.new", value), place))
-
     def _result(self, value: Any, position: int) -> Tree:
-        node, name = self.cases[0].results[position], f"output_{len(self.outputs)}"
+        node, name = self.cases[0].results[position], f"output_{len(self.boundary.outputs)}"
         if value is None or isinstance(value, int | float | str):
             return Tree("constant", value)
         if isinstance(value, Complex):
             with builder.current().at(to_span(locations.of_node(node))):
-                return Tree("complex", self._output(name, builder.emit(to_pairs(value))))
+                return Tree(
+                    "complex", self.boundary.add_output(name, builder.emit(to_pairs(value)))
+                )
         number = value if P.is_tensor(value) else P.cast(value, "int64")
-        return Tree("tensor" if _is_tensor(node) else "number", self._output(name, number))
+        return Tree(
+            "tensor" if _is_tensor(node) else "number", self.boundary.add_output(name, number)
+        )
 
 
 def _is_tensor(node: Any) -> bool:
@@ -330,10 +300,6 @@ def _is_tensor(node: Any) -> bool:
 def _is_constant(outputs: Sequence[Any]) -> bool:
     """Whether every case gives the same Python value."""
     return not any(isinstance(x, Node) for x in outputs) and len(set(map(repr, outputs))) == 1
-
-
-def _shape(slot: Slot) -> Formulas:
-    return tuple(map(sympy.sympify, slot.shape))
 
 
 def _changed(case: Case) -> Iterator[str | Slot]:
@@ -368,19 +334,3 @@ def _placed(layout: Layout, leaf: Tree) -> Layout:
     parts = leaf.kind == "complex"
     order, steps = layout.order + (len(layout.order),) * parts, layout.steps + (1,) * parts
     return Layout(leaf.value, order, steps, layout.from_start)
-
-
-def _with_data(name: str, tensor: Any) -> torch.Tensor:
-    if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
-        hint = "load the model's weights, as plain tensors, before compiling"
-        raise _refusal(f"{name} is not a tensor that holds data", hint)
-    return tensor
-
-
-def _dtype(name: str, tensor: torch.Tensor) -> str:
-    try:
-        require_plain(tensor)
-    except Unsupported as refusal:
-        hint = "use dense tensors of a real dtype; split a complex one into its two parts"
-        raise _refusal(f"{name} cannot be compiled: there is no support {refusal}", hint) from None
-    return dtype_name(tensor.dtype)

@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import Any
 
 from tessera_tvm.errors import OptionError
-from tessera_tvm.modes import check_flag
+from tessera_tvm.runtime.flags import check_flag
 
 # Each operator's sizes, and the one that each axis of a mesh divides.
 OPERATORS = {

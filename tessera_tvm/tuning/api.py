@@ -17,9 +17,9 @@ from tessera_tvm.display import show
 from tessera_tvm.errors import AutotuneError, LaunchError, OptionError
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.logging import LOG
-from tessera_tvm.modes import check_flag
 from tessera_tvm.passes.schedule import tuned
 from tessera_tvm.runtime.artifact import Artifact
+from tessera_tvm.runtime.flags import check_flag
 from tessera_tvm.runtime.model import CompiledModel, check_timeout
 from tessera_tvm.runtime.tuning import records
 from tessera_tvm.target import GpuTarget

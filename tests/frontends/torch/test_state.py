@@ -69,7 +69,7 @@ def test_tensors_and_numbers_last_wherever_they_are():
         decay=1.0,
     )
     model = over_calls(net)
-    assert "stage" not in [model.signature.inputs[n].name for n, _ in model.signature.state]
+    assert "model.stage" not in [model.signature.inputs[n].name for n, _ in model.signature.state]
 
 
 def test_closures_defaults_and_modules_behind_a_lambda():
