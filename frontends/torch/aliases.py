@@ -20,6 +20,7 @@ from tessera_tvm.frontends.torch.cases import example_of
 from tessera_tvm.frontends.torch.table import arguments, aten
 
 LAYOUT_READS = "tessera_layout_reads"  # in a node's meta: the methods that asked about its layout
+NO_COPY = "no copy"  # among those: `contiguous` gave the tensor itself, and so left no node
 
 # These give a view of some layouts, and a copy of others.
 _VIEW_OR_COPY = {aten.contiguous, aten.flatten, aten.ravel, aten.reshape, aten.reshape_as}
@@ -123,12 +124,17 @@ class Memory:
 
     def layout_reads(self) -> dict[Node, set[str]]:
         """The tensors whose layouts the model asks about, with the questions."""
-        nodes = all_nodes(self.original.graph_module)
-        if not any(LAYOUT_READS in x.meta or kind_of(x) in _READS_LAYOUT for x in nodes):
+        nodes = list(all_nodes(self.original.graph_module))
+        idle = set() if any(map(written_operands, nodes)) else {NO_COPY}
+        if not any(
+            x.meta.get(LAYOUT_READS, idle) - idle or kind_of(x) in _READS_LAYOUT for x in nodes
+        ):
             return {}
         reads: dict[Any, set[str]] = defaultdict(set)
         for node in self.program.graph.nodes:
             reads[node] |= node.meta.get(LAYOUT_READS, set())
+            if NO_COPY in reads[node] and not self._is_written_after(node):
+                reads[node].remove(NO_COPY)
             if (question := _READS_LAYOUT.get(kind_of(node))) and isinstance(
                 node.target, OpOverload
             ):
@@ -137,6 +143,9 @@ class Memory:
                     {question} if offset is None else {question, "storage_offset"}
                 )
         return {node: questions for node, questions in reads.items() if questions}
+
+    def _is_written_after(self, node: Node) -> bool:
+        return any(x > node and self.root(target) is self.root(node) for x, target in self.writes)
 
     def doubtful_bases(self) -> list[Node]:
         """The tensors whose layouts decide whether a write can be seen somewhere else.

@@ -132,9 +132,8 @@ def _purpose(fact: sympy.Basic, in_operator: bool) -> Purpose:
             break
     if is_check or (rules and rules[0].startswith("_verify")):
         return Purpose.REQUIREMENT
-    if any(map(_STRIDE_RULES.search, (*rules, source))) or rules[:1] == [
-        "conv"
-    ]:  # which picks a backend
+    picks_backend = rules[:1] == ["conv"]
+    if picks_backend or any(map(_STRIDE_RULES.search, (*rules, source))):
         return Purpose.STRIDE
     if not in_operator and not _is_dispatching() and (is_direct or not rules):
         return Purpose.BRANCH
@@ -214,7 +213,8 @@ def _expression(number: Any) -> sympy.Basic:
 
 def _is_models_own() -> bool:
     helpers = (*_SYMBOLIC_NUMBERS, f"{_TORCH}_export/non_strict_utils.py")  # its max and min
-    asker = next(x for x in _stack() if x.f_code.co_filename not in helpers)
+    frames = (x for x in _stack() if "torch_function" not in x.f_code.co_name)
+    asker = next(x for x in frames if x.f_code.co_filename not in helpers)
     return locations.is_users(asker.f_code.co_filename, 0) and not _is_dispatching()
 
 

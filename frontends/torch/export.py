@@ -14,9 +14,9 @@ from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.errors import ExportError, TesseraError
-from tessera_tvm.frontends.torch import layouts, loading, locations, trees
+from tessera_tvm.frontends.torch import autocast, layouts, loading, locations, trees
 from tessera_tvm.frontends.torch.aliases import Memory
-from tessera_tvm.frontends.torch.capture import ambient, dynamic, merging, search
+from tessera_tvm.frontends.torch.capture import dynamic, merging, search
 from tessera_tvm.frontends.torch.capture.shell import Call
 from tessera_tvm.frontends.torch.cases import Case, Exported, Variable, environment_of, example_of
 from tessera_tvm.frontends.torch.failures import failure
@@ -42,7 +42,7 @@ class _Function(torch.nn.Module):
 
 
 def export(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
-    with ambient.without_autocast() as dtypes:
+    with autocast.suspended() as dtypes:
         if not isinstance(source, ExportedProgram | str | os.PathLike):
             return _trace(source, example_inputs, dynamic_shapes, dtypes)
         if dynamic_shapes is not None:
@@ -61,7 +61,7 @@ def export(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
 def of_program(
     program: ExportedProgram,
     name: str,
-    autocast: dict[str, torch.dtype] | None = None,
+    dtypes: autocast.Dtypes | None = None,
     checks_layouts: bool = True,
 ) -> Exported:
     """A program that is traced already, whose guards all hold as they do in its own module."""
@@ -78,8 +78,8 @@ def of_program(
         low, high = (int(x) if x.is_Integer else None for x in (bounds.lower, bounds.upper))
         # Tracing takes every size to be 2 or more, and means it to cover 1.
         variables[symbol] = Variable(1 if low == 2 != high and symbol.is_positive else low, high)
-    with ambient.without_autocast():
-        pure = purified(memory, autocast)
+    with autocast.suspended():
+        pure = purified(memory, dtypes)
     case = Case(
         pure,
         trees.parameters(spec, names),
@@ -135,7 +135,7 @@ def positional_names(bound: inspect.BoundArguments) -> tuple[str, ...]:
 
 
 def _trace(
-    source: Any, example_inputs: Any, dynamic_shapes: Any, autocast: dict[str, torch.dtype]
+    source: Any, example_inputs: Any, dynamic_shapes: Any, dtypes: autocast.Dtypes
 ) -> Exported:
     module = _as_module(source)
     if any(map(is_lazy, (*module.parameters(), *module.buffers()))):
@@ -155,7 +155,7 @@ def _trace(
                 dict(zip(positional, bound.args, strict=True)) | bound.kwargs
             )
             call = Call(
-                module, spec, positional, isinstance(example_inputs, Mapping), leaves, autocast
+                module, spec, positional, isinstance(example_inputs, Mapping), leaves, dtypes
             )
             return merging.merged(name, search.search(call, variables), leaves, variables)
     except TesseraError:

@@ -31,10 +31,6 @@ class Requirements:
     conditions: tuple[Condition, ...] = ()  # in PyTorch's symbols
 
 
-def asks_if_contiguous(memory: Memory) -> bool:
-    return any("is_contiguous" in questions for questions in memory.layout_reads().values())
-
-
 def requirements(memory: Memory, ignored: frozenset[str] = frozenset()) -> Requirements:
     """`ignored` are the questions about layouts whose answers are known to change nothing."""
     reads = {node: x - ignored for node, x in memory.layout_reads().items() if x - ignored}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,9 +13,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from tessera_tvm.errors import ExportError
-from tessera_tvm.frontends.torch import decisions, locations, symbolic, views
+from tessera_tvm.frontends.torch import autocast, decisions, locations, symbolic, views
 from tessera_tvm.frontends.torch.aliases import Memory, all_nodes, kind_of, written_operands
-from tessera_tvm.frontends.torch.cases import example_of
+from tessera_tvm.frontends.torch.cases import example_of, user_outputs
 from tessera_tvm.frontends.torch.failures import failure
 from tessera_tvm.frontends.torch.table import aten
 
@@ -57,21 +56,22 @@ def is_pure(module: GraphModule) -> bool:
     return not any(map(_needs_rewrite, all_nodes(module)))
 
 
-def purified(memory: Memory, autocast: Mapping[str, torch.dtype] | None = None) -> ExportedProgram:
-    """The program with its writes to buffers and inputs as extra results. This uses `memory` up."""
-    if is_pure(memory.original.graph_module) and not autocast:
+def purified(memory: Memory, dtypes: autocast.Dtypes | None = None) -> ExportedProgram:
+    """The program with its writes to buffers and inputs as extra results. This uses `memory` up.
+
+    `dtypes` are those of an autocast around a program that was traced without it.
+    """
+    if is_pure(memory.original.graph_module) and not dtypes:
         return memory.original
     program = memory.program
-    for device, dtype in (autocast or {}).items():
-        _under_autocast(program.graph, device, dtype)
+    autocast.wrap(program.graph, dtypes or {})
     chains = [(node, memory.chain(written)) for node, written in memory.writes]
-    moved: dict[Node, Node] = {}
+    autocast.expand_composites(program.graph)
+    replaced: set[Node] = set()
     for node, chain in chains:
         if any(kind_of(view) in _LOSSY for view in chain[1:]):
-            _write_by_position(
-                program.graph, node, [moved.get(x, x) for x in chain if x not in moved]
-            )
-            moved[node] = chain[-1]
+            _write_by_position(program.graph, node, [x for x in chain if x not in replaced])
+            replaced.add(node)
     program = views.with_graph(program, GraphModule(program.graph_module, program.graph))
     try:
         with (
@@ -81,16 +81,17 @@ def purified(memory: Memory, autocast: Mapping[str, torch.dtype] | None = None) 
             torch.no_grad(),
         ):
             warnings.simplefilter("ignore", FutureWarning)
-            return program.run_decompositions({})
+            pure = program.run_decompositions({})
     except Exception as error:
-        raise failure("the model's in-place operators could not be rewritten", error) from error
+        raise failure("the model's writes and casts could not be rewritten", error) from error
+    if not dtypes and _result_dtypes(pure) != _result_dtypes(memory.original):
+        hint = "cast the operands yourself, in place of autocast"
+        raise ExportError("the model's casts could not be reproduced", hints=[hint])
+    return pure
 
 
-def _under_autocast(graph: Graph, device: str, dtype: torch.dtype) -> None:
-    with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
-        mode = graph.call_function(torch.amp._enter_autocast, (device, dtype, True, False))
-    with graph.inserting_before(graph.output_node()):
-        graph.call_function(torch.amp._exit_autocast, (mode,))
+def _result_dtypes(program: ExportedProgram) -> list[torch.dtype | None]:
+    return [getattr(example_of(x), "dtype", None) for x in user_outputs(program)]
 
 
 def _write_by_position(graph: Graph, write: Node, chain: list[Node]) -> None:

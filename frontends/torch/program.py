@@ -17,7 +17,7 @@ from tvm import relax
 from tessera_tvm.errors import Location, TesseraError
 from tessera_tvm.frontends.ops import indexing, shapes
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.torch import locations, trees
+from tessera_tvm.frontends.torch import autocast, locations, trees
 from tessera_tvm.frontends.torch.boundary import (
     Boundary,
     checked_dtype,
@@ -25,7 +25,6 @@ from tessera_tvm.frontends.torch.boundary import (
     refusal,
     with_data,
 )
-from tessera_tvm.frontends.torch.capture import ambient
 from tessera_tvm.frontends.torch.cases import (
     Case,
     Exported,
@@ -37,7 +36,7 @@ from tessera_tvm.frontends.torch.cases import (
 from tessera_tvm.frontends.torch.complex import Complex, from_pairs, is_complex, part_like, to_pairs
 from tessera_tvm.frontends.torch.dispatch import Dispatch
 from tessera_tvm.frontends.torch.guards import Guards
-from tessera_tvm.frontends.torch.sizes import Sizes
+from tessera_tvm.frontends.torch.sizes import Sizes, expression
 from tessera_tvm.frontends.torch.symbols import Formulas, InputSymbols
 from tessera_tvm.frontends.torch.table import aten
 from tessera_tvm.frontends.torch.tensors import dtype_name, overlap, to_numpy
@@ -52,7 +51,7 @@ from tessera_tvm.runtime.signature import Layout, Signature, Tree
 from tessera_tvm.runtime.tensors import numpy_dtype
 
 _STAGE = "model.stage"
-_LARGEST_COUNT = 1 << 53  # so that a Python int that keeps growing is refused before it wraps round
+_LARGEST_INT = 2.0**62
 _NUMBER_DTYPES: dict[type, str] = {
     **dict.fromkeys((bool, torch.SymBool), "bool"),
     **dict.fromkeys((int, torch.SymInt), "int64"),
@@ -64,7 +63,7 @@ def import_program(exported: Exported) -> Imported:
     """A case for other sizes than the example's is left out if it cannot be imported."""
     while True:
         with (
-            ambient.without_autocast(),
+            autocast.suspended(),
             Weights().active() as weights,
             builder.Builder() as open_builder,
         ):
@@ -214,6 +213,9 @@ class _Importer:
             flat = walker.run(program.graph_module, [values[node] for node in placeholders])
             if walker.missing:
                 raise walker.missing.error()
+            for slot, new in zip(case.writes, case.outputs[len(case.results) :], strict=True):
+                if slot in self.slots and slot.kind is int:
+                    self._require_small(slot, expression(example_of(new)))
         pairs = list(zip(program.graph_signature.output_specs, flat, strict=True))
         outputs = [value for spec, value in pairs if spec.kind == OutputKind.USER_OUTPUT]
         changes: dict[str | Slot, Value] = {
@@ -222,9 +224,20 @@ class _Importer:
             if spec.kind != OutputKind.USER_OUTPUT and spec.target
         }
         written = zip(case.writes, outputs[len(case.results) :], strict=True)
-        changes |= {slot: _kept(slot, value) for slot, value in written if slot in self.slots}
+        changes |= {
+            x: P.cast(value, dtype_name(x.dtype)) for x, value in written if x in self.slots
+        }
         self.converting = None
         return outputs[: len(case.results)], changes
+
+    def _require_small(self, slot: Slot, formula: sympy.Expr) -> None:
+        """Python's ints have no limit, so one that grows is refused before it wraps round."""
+        with builder.current().at(to_span(Location(module=slot.name))):
+            for term in sympy.ordered({formula, *formula.atoms(sympy.Mul)}):
+                factors = map(self.sizes.tensor, sympy.Mul.make_args(term))
+                is_small = P.le(relax.op.abs(functools.reduce(P.mul, factors)), _LARGEST_INT)
+                message, hint = f"computing {slot.name} passes 2**62", "keep it smaller"
+                indexing.require(is_small, message, code="E_SHAPE_MISMATCH", hint=hint)
 
     def _read(self, slot: Slot) -> Any:
         if slot in self.slots or slot.kind is int:
@@ -317,16 +330,6 @@ def _carried(value: Any, node: Any) -> Value:
     if isinstance(value, Complex):
         return to_pairs(value)
     return value if _is_tensor(node) else P.cast(value, _NUMBER_DTYPES[type(example_of(node))])
-
-
-def _kept(slot: Slot, value: Any) -> Value:
-    value = P.cast(value, dtype_name(slot.dtype))
-    if slot.kind is int:
-        with builder.current().at(to_span(Location(module=slot.name))):
-            is_small = P.le(relax.op.abs(value), _LARGEST_COUNT)
-            message = f"{slot.name} has grown beyond 2**53"
-            indexing.require(is_small, message, code="E_SHAPE_MISMATCH", hint="keep it as a float")
-    return value
 
 
 def _placed(layout: Layout, leaf: Tree) -> Layout:

@@ -20,6 +20,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils import _pytree as pytree
 
+from tessera_tvm.frontends.torch import decisions
 from tessera_tvm.frontends.torch.cases import example_of
 from tessera_tvm.frontends.torch.table import aten
 from tessera_tvm.frontends.torch.tensors import is_plain
@@ -44,21 +45,25 @@ def _on_meta(example: Any) -> Any:
     return torch.empty_strided(shape, strides, dtype=example.dtype, device="meta")
 
 
-def gives_view(node: Node) -> bool:
-    """Whether a result shares memory with an operand, which only running the operator can tell."""
+def run_without_data(node: Node) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The operands and results of one operator on meta tensors. Both are empty if it needs data."""
     operands = {x: _on_meta(example_of(x)) for x in node.all_input_nodes}
-    args, kwargs = torch.fx.node.map_aggregate(
+    call: Any = torch.fx.node.map_aggregate(
         map_arg((node.args, node.kwargs), operands.__getitem__),
         lambda x: torch.device("meta") if isinstance(x, torch.device) else x,
-    )  # type: ignore[misc]
+    )
     try:
-        results = node.target(*args, **kwargs)  # type: ignore[operator]
-    except Exception:  # it needs data, so it computes something
-        return False
-    tensors = [
-        [x for x in pytree.tree_leaves(side) if torch.is_tensor(x)] for side in (results, operands)
-    ]
-    return any(torch._C._is_alias_of(a, b) for a in tensors[0] for b in tensors[1])  # type: ignore[attr-defined]
+        results = node.target(*call[0], **call[1])  # type: ignore[operator]
+    except Exception:
+        return [], []
+    given, made = (filter(torch.is_tensor, pytree.tree_leaves(x)) for x in (operands, results))
+    return list(given), list(made)
+
+
+def gives_view(node: Node) -> bool:
+    """Whether a result shares memory with an operand, which only running the operator can tell."""
+    operands, results = run_without_data(node)
+    return any(torch._C._is_alias_of(a, b) for a in results for b in operands)  # type: ignore[attr-defined]
 
 
 def _hides_view(node: Node) -> bool:
@@ -68,7 +73,9 @@ def _hides_view(node: Node) -> bool:
     return not any(x.alias_info for x in op._schema.arguments) and gives_view(node)
 
 
-def _definition(node: Node) -> GraphModule:
+def definition(node: Node) -> GraphModule:
+    """The graph of a composite operator's parts, from `node.all_input_nodes`."""
+
     def run(*values: Any) -> Any:
         given = dict(zip(node.all_input_nodes, values, strict=True))
         args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
@@ -79,7 +86,7 @@ def _definition(node: Node) -> GraphModule:
     def as_views(*values: Any) -> Any:
         return pytree.tree_map_only(torch.Tensor, aten.alias.default, run(*values))
 
-    with torch.no_grad():
+    with torch.no_grad(), decisions.watching():
         return make_fx(as_views, tracing_mode="fake")(*map(example_of, node.all_input_nodes))
 
 
@@ -110,7 +117,7 @@ class _Copy:
         if node.target is operator.getitem and not isinstance(args[0], Node):
             return args[0][args[1]]
         if place is None and _hides_view(node):
-            return self.inline(_definition(node), [value(x) for x in node.all_input_nodes], node)
+            return self.inline(definition(node), [value(x) for x in node.all_input_nodes], node)
         made = self.graph.node_copy(node, value)
         made.meta = (place.meta | {"val": example_of(node)}) if place else made.meta
         return made

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+IN_ORDER = "in order"  # the value of a dict argument whose keys must come as in the example
+
 
 @dataclass(frozen=True)
 class Symbol:
@@ -45,7 +47,7 @@ class Tree:
     | `constant`   | `value`: None, a bool, a number or a string that was fixed at export   |
     | `tuple`      | `children`                                                             |
     | `list`       | `children`                                                             |
-    | `dict`       | `children`, one for each of `keys`                                     |
+    | `dict`       | `children`, one for each of `keys`; `value` may be `IN_ORDER`          |
     | `object`     | as `dict`; `value` is "module:qualname" of a class that takes the keys |
     |              | as keyword arguments (named tuples, dataclasses, Hugging Face outputs) |
     | `argument`   | only in an assignment; `keys`: the path of something that was passed in |

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tessera_tvm.errors import LaunchError
-from tessera_tvm.runtime.signature import Parameter, Tree
+from tessera_tvm.runtime.signature import IN_ORDER, Parameter, Tree
 from tessera_tvm.runtime.tensors import as_complex, as_pairs
 
 Convert = Callable[[np.ndarray], Any]
@@ -127,9 +127,17 @@ def parts(tree: Tree, value: Any, path: str) -> Sequence[Any]:
         kind = "dict" if tree.kind == "dict" else tree.value.partition(":")[2]
         wanted = f"a {kind} with {_quoted(tree.keys)}"
         if isinstance(value, Mapping):
-            if set(value) == set(tree.keys):
+            if tree.value == IN_ORDER and tuple(value) != tree.keys:
+                wanted += " in that order, which the model's results depend on"
+            elif set(value) == set(tree.keys):
                 return [value[key] for key in tree.keys]
             came += f" with {_quoted(list(value))}"
+        elif (
+            tree.value == _KEY_VALUE_CACHE
+            and tree.keys == ("layers",)
+            and (other := _other_layer(value))
+        ):
+            wanted, came = "a DynamicCache of plain layers", f"one with a {other}"
         elif tree.value == _KEY_VALUE_CACHE and hasattr(value, "layers"):
             filled = [layer for layer in value.layers if layer.keys is not None]
             is_result = tree.keys != ("layers",)
@@ -139,6 +147,12 @@ def parts(tree: Tree, value: Any, path: str) -> Sequence[Any]:
     raise LaunchError(
         f"input '{path}' must be {wanted}, but it is {came}", code="E_LAUNCH_INVALID_ARGUMENT"
     )
+
+
+def _other_layer(cache: Any) -> str | None:
+    """The class of a cache's layer that does more than append, as a sliding one does."""
+    kinds = (type(layer) for layer in getattr(cache, "layers", ()) if hasattr(layer, "update"))
+    return next((kind.__name__ for kind in kinds if kind.__name__ != "DynamicLayer"), None)
 
 
 def _wrong_call(problem: str, parameters: Sequence[Parameter]) -> LaunchError:

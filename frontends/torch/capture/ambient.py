@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch._subclasses import fake_tensor
+from torch._tensor_str import PRINT_OPTS
 
-_DEVICES = ("cpu", "cuda")
+_ATTENTIONS = ("flash", "mem_efficient", "math", "cudnn")
 _FLAGS = (
     (torch.backends.mkldnn, "enabled"),
     (torch.backends.mkldnn.matmul, "fp32_precision"),  # type: ignore[attr-defined]
@@ -24,6 +25,16 @@ _FLAGS = (
 _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], object]], ...] = (
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.get_default_dtype, torch.set_default_dtype),
+    (torch._C._get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    (torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32),
+    (lambda: dict(vars(PRINT_OPTS)), vars(PRINT_OPTS).update),
+    *(
+        (
+            getattr(torch.backends.cuda, f"{x}_sdp_enabled"),
+            getattr(torch.backends.cuda, f"enable_{x}_sdp"),
+        )
+        for x in _ATTENTIONS
+    ),
     (torch.get_num_threads, torch.set_num_threads),
     (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
@@ -32,31 +43,22 @@ _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], object]], ...] = (
 )
 
 
+def _setting(read: Callable[[], Any]) -> Any:
+    try:
+        return read()
+    except RuntimeError:  # the older flags for TF32 cannot be read once the newer ones are in use
+        return None
+
+
 @contextmanager
 def keeping_settings() -> Iterator[None]:
-    before = [read() for read, _ in _SETTINGS]
+    before = [_setting(read) for read, _ in _SETTINGS]
     try:
         yield
     finally:
         for (read, write), value in zip(_SETTINGS, before, strict=True):
-            if read() != value:
+            if value is not None and _setting(read) != value:
                 write(value)
-
-
-@contextmanager
-def autocast(dtypes: dict[str, torch.dtype], enabled: bool = True) -> Iterator[None]:
-    with ExitStack() as stack:
-        for device, dtype in dtypes.items():
-            stack.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
-        yield
-
-
-@contextmanager
-def without_autocast() -> Iterator[dict[str, torch.dtype]]:
-    """Turn the caller's autocast off, and give the dtype that it had for each kind of device."""
-    dtypes = {x: torch.get_autocast_dtype(x) for x in _DEVICES if torch.is_autocast_enabled(x)}
-    with autocast(dtypes, enabled=False):
-        yield dtypes
 
 
 class Seeding:

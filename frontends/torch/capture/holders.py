@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import pickle
 import random
+import threading
 import types
+from array import array
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -15,6 +18,8 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 Items = dict[Hashable, object]
+
+_BULK_ITEMS = 1000
 
 
 class Holder(Protocol):
@@ -148,6 +153,40 @@ class _Array:
         self.target[...] = values.reshape(self.target.shape)
 
 
+class _Copied(Opaque):
+    contents: Any
+
+
+@dataclass(frozen=True)
+class _Bulk:
+    """A buffer, or a large container of plain values such as a vocabulary, taken as one value."""
+
+    target: Any
+
+    def read(self) -> Items:
+        contents = copy.copy(self.target)
+        if isinstance(contents, array | bytearray):
+            copied = _Copied(contents)
+        else:
+            parts = (*contents, *contents.values()) if isinstance(contents, dict) else contents
+            copied = _Copied(array("Q", map(id, parts)))
+        copied.contents = contents
+        return {"__bytes__": copied}
+
+    def write(self, items: Any) -> None:
+        contents = items["__bytes__"].contents
+        if isinstance(contents, dict):
+            Mapping(self.target).write(contents)
+        else:
+            self.target[:] = contents
+
+
+def _is_bulk(value: Any) -> bool:
+    if type(value) not in (list, dict) or len(value) < _BULK_ITEMS:
+        return isinstance(value, array | bytearray)
+    return set(map(type, value.values() if isinstance(value, dict) else value)) <= {int, float, str}
+
+
 @dataclass(frozen=True)
 class _Generator:
     target: Any
@@ -187,6 +226,8 @@ def global_generators() -> tuple[object, ...]:
 
 def of_contents(value: object) -> Holder | None:
     """The holder of a container's items, if `value` is one."""
+    if _is_bulk(value):
+        return _Bulk(value)
     if isinstance(value, dict):
         return Mapping(value)
     if isinstance(value, list | deque):
@@ -211,7 +252,8 @@ def of_contents(value: object) -> Holder | None:
 def of_attributes(value: object) -> Iterator[Holder]:
     """The holders of an instance's `__dict__` and `__slots__`."""
     try:
-        attributes = object.__getattribute__(value, "__dict__")
+        reader = threading.local if isinstance(value, threading.local) else object
+        attributes = reader.__getattribute__(value, "__dict__")  # type: ignore[arg-type]
     except (AttributeError, TypeError):
         attributes = None
     if isinstance(attributes, dict):

@@ -14,7 +14,7 @@ from tessera_tvm.frontends.torch.capture.dynamic import Leaf, Variables, is_size
 from tessera_tvm.frontends.torch.capture.search import Found
 from tessera_tvm.frontends.torch.capture.traces import Trace
 from tessera_tvm.frontends.torch.cases import Case, Exported, Region, Variable, example_of
-from tessera_tvm.runtime.signature import Layout
+from tessera_tvm.runtime.signature import IN_ORDER, Layout
 
 Values = Mapping[sympy.Symbol, sympy.Expr]
 
@@ -29,6 +29,8 @@ def merged(name: str, found: Found, leaves: Sequence[Leaf], variables: Variables
     has_slots = any(case.writes or case.stage for case in cases)
     has_state = has_slots and not fingerprints.is_stateless(cases, found.start.slots)
     cases = [case for case in cases if has_state or case.stage == 0]
+    ordered = (x.case.parameters for x in traces if IN_ORDER in repr(x.case.parameters))
+    cases[0] = dataclasses.replace(cases[0], parameters=next(ordered, cases[0].parameters))
     bounds = {x: _range(x, stated, traces) for x, stated in found.bounds.items()}
     for variable in (x for x in variables.bounds if x in variables.required):
         _check_range(variable, variables.bounds[variable], bounds[variable], cases)

@@ -13,18 +13,19 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from tessera_tvm.frontends.torch.aliases import LAYOUT_READS
+from tessera_tvm.frontends.torch.aliases import LAYOUT_READS, NO_COPY
 from tessera_tvm.frontends.torch.locations import is_users
-from tessera_tvm.frontends.torch.table import aten
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _GET_DATA = torch.Tensor.data.__get__  # type: ignore[attr-defined]
 _WRITES = re.compile(r"(?!requires_grad)[a-z]\w*_|__(setitem|iadd|isub|imul|idiv|itruediv)__")
-_QUESTIONS = (torch.Tensor.is_contiguous, torch.Tensor.stride, torch.Tensor.storage_offset)
+_QUESTIONS = tuple(
+    getattr(torch.Tensor, x) for x in ("is_contiguous", "stride", "storage_offset", "dim_order")
+)
 
 
 class Methods(TorchFunctionMode):
-    """With `contradicts`, `is_contiguous` answers wrongly, to show whether the answer matters."""
+    """With `contradicts`, `is_contiguous` answers wrongly, and `contiguous` always copies."""
 
     def __init__(self, contradicts: bool = False) -> None:
         super().__init__()
@@ -73,16 +74,27 @@ class Methods(TorchFunctionMode):
         if type(tensor) is not FakeTensor:
             self.written += [tensor] if _WRITES.fullmatch(getattr(function, "__name__", "")) else []
             self._requires_grad += [(tensor, tensor.requires_grad)] * _sets_requires_grad(function)
-        elif function is torch.Tensor.contiguous:
-            # Both names stay apart in the graph, even if this call returns the tensor itself.
-            return aten.contiguous.default(aten.alias.default(tensor), *args[1:], **kwargs)
-        elif function is torch.Tensor.to and "memory_format" in kwargs:
-            return function(aten.alias.default(tensor), *args[1:], **kwargs)
-        elif function in _QUESTIONS and is_users(sys._getframe(1).f_code.co_filename, 0):
+        elif function is torch.Tensor.contiguous or _sets_layout(function, kwargs):
+            if (result := function(*args, **kwargs)) is tensor:
+                _note(tensor, NO_COPY)
+                return tensor.clone() if self._contradicts else tensor
+            return result
+        elif function in _QUESTIONS and _is_asked_by_user():
             _note(tensor, function.__name__)
             if self._contradicts and function is torch.Tensor.is_contiguous:
                 return not function(*args, **kwargs)
         return function(*args, **kwargs)
+
+
+def _sets_layout(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
+    return function is torch.Tensor.to and "memory_format" in kwargs
+
+
+def _is_asked_by_user() -> bool:
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name in ("handle_torch_function", "dim_order"):
+        frame = frame.f_back
+    return is_users(frame.f_code.co_filename, 0)
 
 
 def _sets_requires_grad(function: Callable[..., Any]) -> bool:

@@ -3,8 +3,8 @@
 The walk follows every attribute of an `nn.Module`, and the contents of containers and closures. Of
 other objects, classes and global namespaces it follows only the names that the reachable code
 mentions, so it leaves alone what merely lives beside the model, and other threads may be using. The
-globals and class attributes of installed packages count only where they hold tensors, since the
-rest are registries that a first call fills.
+globals and class attributes of installed packages count only where they hold tensors or numbers,
+since the rest are registries that a first call fills.
 """
 
 from __future__ import annotations
@@ -19,11 +19,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.frontends.torch.capture import holders
 from tessera_tvm.frontends.torch.capture.holders import Holder, Items
+from tessera_tvm.frontends.torch.capture.standins import is_stand_in
 from tessera_tvm.frontends.torch.locations import is_library, is_users
 
 Path = tuple[Hashable, ...]
@@ -32,12 +33,15 @@ Substitute = Callable[[Path, object], object]
 _ABSENT = object()
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _CACHED = type(functools.cache(print))
+_CACHE_DEPTH = 6
+_CODE = (type, types.FunctionType, types.ModuleType)
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _DYNAMIC_ACCESS = frozenset({"getattr", "setattr", "vars", "__dict__"})
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _CLOSED_PACKAGES = frozenset(
     {"_pytest", "asyncio", "concurrent", "logging", "sympy", "tessera_tvm", "threading", "tvm"}
 )
-_OPEN_PARTS_OF_TORCH = ("torch.ao", "torch.distributions", "torch.nn.utils")
+_OPEN_PARTS_OF_TORCH = ("torch.ao", "torch.distributions", "torch.optim", "torch.nn.utils")
 _RANDOM_MODULES = ("numpy", "numpy.random", "random")
 # The attributes through which each kind of callable reaches the code and values that it wraps.
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -82,7 +86,11 @@ def map_tuples(function: Substitute, path: Path, value: object) -> object:
     items = [map_tuples(function, (*path, n), item) for n, item in enumerate(value)]
     if all(new is old for new, old in zip(items, value, strict=True)):
         return value
-    return getattr(type(value), "_make", type(value))(items)
+    if type(value) is torch.Size or pytree.is_structseq_instance(value):
+        return type(value)(items)
+    made = tuple.__new__(type(value), items)
+    getattr(made, "__dict__", {}).update(getattr(value, "__dict__", {}))
+    return made
 
 
 def _unchanged(_: Path, value: object) -> object:
@@ -110,8 +118,21 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner, (x for x in code.co_consts if isinstance(x, str)))
 
 
-def _holds_tensor(value: object) -> bool:
-    return any(isinstance(x, torch.Tensor) for x in pytree.tree_leaves(value))
+def _is_data(value: object) -> bool:
+    return isinstance(value, torch.Tensor) or type(value) in _NUMBERS
+
+
+def _holds_data(value: object) -> bool:
+    return any(map(_is_data, pytree.tree_leaves(value)))
+
+
+def _holds_fake(cache: object) -> bool:
+    found = gc.get_referents(cache)
+    for _ in range(_CACHE_DEPTH):
+        if any(isinstance(x, FakeTensor) for x in found):
+            return True
+        found = gc.get_referents(*(x for x in found if not isinstance(x, _CODE)))
+    return False
 
 
 class _Names:
@@ -155,7 +176,7 @@ class _Held:
 
     def _is_models(self, key: Hashable, change: tuple[object, object]) -> bool:
         """Whether a change can be the model's state, and not that of a package or a thread."""
-        return self._watches(key) and (not self.is_installed or _holds_tensor(change))
+        return self._watches(key) and (not self.is_installed or _holds_data(change))
 
 
 class Snapshot:
@@ -172,8 +193,8 @@ class Snapshot:
         self._names: _Names = after._names if after else _Walk.names_for(root)
         walk = _Walk(root, self._names, substitute, after.originals if after else None)
         self.entries, self._held, self._caches = walk.entries, walk.held, walk.caches
-        self.namespaces = walk.namespaces  # the globals of the user's own code
-        self.fixed = walk.fixed  # the tensors that cannot be replaced, such as a default argument
+        self.namespaces = walk.namespaces  # the globals of the model's code
+        self.fixed = walk.fixed  # the values that cannot be replaced, such as a default argument
         self.originals: frozenset[int] = after.originals if after else frozenset(walk.seen)
 
     def is_current(self, substitute: Substitute = _unchanged) -> bool:
@@ -185,8 +206,8 @@ class Snapshot:
         for held in self._held:
             if (items := held.wanted(substitute)) is not None:
                 held.holder.write(items)
-        for cache in self._caches:  # which cannot be edited, and refills itself
-            if any(map(is_fake, pytree.tree_leaves(gc.get_referents(cache)))):
+        for cache, misses in self._caches:  # which cannot be edited, and refills itself
+            if cache.cache_info().misses != misses and _holds_fake(cache):
                 cache.cache_clear()
 
 
@@ -202,10 +223,10 @@ class _Walk:
         is_learning: bool = False,
     ) -> None:
         self.entries: dict[Path, object] = {}
-        self.fixed: dict[Path, torch.Tensor] = {}
+        self.fixed: dict[Path, object] = {}
         self.namespaces: list[dict[str, object]] = []
         self.held: list[_Held] = []
-        self.caches: list[functools._lru_cache_wrapper[object]] = []
+        self.caches: list[tuple[functools._lru_cache_wrapper[object], int]] = []
         self.seen: dict[int, Path] = {}
         self._names, self._substitute, self._originals = names, substitute, originals
         self._is_learning = is_learning
@@ -225,8 +246,11 @@ class _Walk:
 
     def _visit(self, path: Path, value: object, is_installed: bool) -> None:
         entry = value
-        if type(value) in _ATOMS or isinstance(value, torch.Tensor):
+        if type(value) in _ATOMS or type(value) in _NUMBERS or is_stand_in(value):
             pass
+        elif isinstance(value, torch.Tensor):
+            if type(value) is torch.Tensor and not is_installed:
+                self._hold((*path, "__dict__"), holders.Mapping(vars(value)), self._names, False)
         elif isinstance(value, tuple):
             entry = Container(type(value), None, (*range(len(value)),))
             self._queue += (((*path, n), item, is_installed) for n, item in enumerate(value))
@@ -235,7 +259,7 @@ class _Walk:
         elif self._enter(path, value, is_installed):
             keys = (*contents.read(),) if (contents := holders.of_contents(value)) else ()
             self.seen[id(value)], entry = path, Container(type(value), value, keys)
-        if not is_installed or isinstance(value, torch.Tensor):
+        if not is_installed or _is_data(value):
             self.entries[path] = entry
 
     def _enter(self, path: Path, value: object, is_installed: bool) -> bool:
@@ -253,7 +277,9 @@ class _Walk:
         elif isinstance(value, weakref.ref):
             self._follow(path, {"__referent__": value()}, is_installed)
         elif wrapped := _WRAPPERS.get(type(value)):
-            self.caches += [value] if isinstance(value, _CACHED) else []
+            self.caches += (
+                [(value, value.cache_info().misses)] if isinstance(value, _CACHED) else []
+            )
             parts = {f"__{name}": getattr(value, name) for name in wrapped}
             self._follow(path, parts, is_installed)
         else:
@@ -264,16 +290,16 @@ class _Walk:
         if contents := holders.of_contents(value):
             self._hold(path, contents, None, is_installed)
         is_module = isinstance(value, torch.nn.Module)
-        if is_installed or (not is_module and _is_closed(type(value))):
+        if not is_module and _is_closed(type(value)):
             return bool(contents)
         is_new = self._originals is not None and id(value) not in self._originals
         is_plain = _file_of(type(value)) is None or _is_standard(type(value))
-        is_open = is_module or is_new or is_plain or self._names.is_dynamic
+        is_open = not is_installed and (is_module or is_new or is_plain or self._names.is_dynamic)
         attributes = list(holders.of_attributes(value))
         for holder in attributes:
             place = (*path, "__dict__") if contents else path
-            self._hold(place, holder, None if is_open else self._names, False)
-        if attributes:
+            self._hold(place, holder, None if is_open else self._names, is_installed)
+        if attributes and not is_installed:
             self._queue.append(((*path, "__class__"), type(value), True))
         return bool(contents or attributes)
 
@@ -283,6 +309,8 @@ class _Walk:
             self._learn(code)
             in_package = is_library(code.co_filename)
             self._enter_namespace((*path, "__globals__"), function.__globals__, in_package)
+            imports = () if in_package else sorted(_names_in(code) & sys.modules.keys())
+            self._follow(path, {f"__{name}": sys.modules[name] for name in imports}, False)
             is_installed &= in_package  # a closure belongs to whoever holds the function
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         defaults = {"__defaults__": function.__defaults__, "__keywords__": function.__kwdefaults__}
@@ -303,7 +331,7 @@ class _Walk:
     def _enter_namespace(self, path: Path, names: dict[str, object], is_installed: bool) -> None:
         if id(names) not in self.seen:
             self.seen[id(names)] = path
-            self.namespaces += [] if is_installed else [names]
+            self.namespaces.append(names)
             self._hold(path, holders.Mapping(names), self._names, is_installed)
 
     def _hold(self, path: Path, holder: Holder, names: _Names | None, is_installed: bool) -> None:
@@ -325,8 +353,7 @@ class _Walk:
             self._queue.append((place, map_tuples(self._substitute, place, value), is_installed))
 
     def _note_fixed(self, path: Path, value: object) -> object:
-        if isinstance(value, torch.Tensor):
-            self.fixed[path] = value
+        self.fixed[path] = value
         return value
 
     def _learn(self, code: types.CodeType) -> None:
@@ -341,5 +368,6 @@ class _Walk:
 
 
 def _is_standard(kind: type) -> bool:
-    """Python's own classes, such as `UserDict`, keep their contents under names of their own."""
-    return kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    """Python's and PyTorch's classes keep their contents under names that no model mentions."""
+    package = kind.__module__.partition(".")[0]
+    return package == "torch" or package in sys.stdlib_module_names

@@ -2,37 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from tessera_tvm.errors import ExportError
 from tessera_tvm.frontends.torch.capture import fingerprints
+from tessera_tvm.frontends.torch.capture.numbers import DependsOnText
+from tessera_tvm.frontends.torch.capture.objects import Path
 from tessera_tvm.frontends.torch.capture.shell import Probe, Shell
+from tessera_tvm.frontends.torch.capture.standins import WasRead
 from tessera_tvm.frontends.torch.capture.state import changed_paths
 from tessera_tvm.frontends.torch.cases import Case, weights_of
 from tessera_tvm.frontends.torch.table import draws_randomly
+from tessera_tvm.runtime.signature import IN_ORDER, Tree
 
 Retrace = Callable[[Shell], Case]
 
+_MAX_ANSWERINGS = 8
 
-class DependsOnText(ValueError):
-    """Not a Tessera error yet, since a counter may still be traced value by value."""
+
+def _changes(other: Shell, shell: Shell, case: Case, retrace: Retrace) -> list[Path] | None:
+    """None if the results differ under a probe, and otherwise where the model's objects do."""
+    try:
+        probed = retrace(other)
+    except Exception:
+        return None
+    return changed_paths(shell.after, other.after) if fingerprints.covers(case, probed) else None
 
 
 def is_same_under(probe: Probe, shell: Shell, case: Case, retrace: Retrace) -> bool:
-    try:
-        probed = retrace(other := shell.probing(probe))
-    except Exception:
-        return False
-    return fingerprints.covers(case, probed) and not changed_paths(shell.after, other.after)
+    return _changes(shell.probing(probe), shell, case, retrace) == []
+
+
+def _is_harmless(other: Shell, shell: Shell, case: Case, retrace: Retrace) -> bool:
+    """What a probe changes in the objects may still be a log, which later traces will show."""
+    paths = _changes(other, shell, case, retrace)
+    return paths is not None and (not paths or shell.state.stop_reading(paths))
 
 
 def check_text(shell: Shell, case: Case, retrace: Retrace) -> None:
     """A size may be printed, but not be a key or a name."""
-    if shell.numbers.were_spelled and not is_same_under(Probe.TEXT, shell, case, retrace):
-        raise DependsOnText("its results depend on the text of a number that changes between calls")
+    if shell.numbers.were_spelled and not _is_harmless(
+        shell.probing(Probe.TEXT), shell, case, retrace
+    ):
+        raise DependsOnText
+
+
+def check_stand_ins(shell: Shell, case: Case, retrace: Retrace) -> None:
+    """Every way of answering the model's questions about stand-ins must give the same results."""
+    tried: set[frozenset[Hashable]] = {frozenset()}
+    pending = [(frozenset[Hashable](), shell)]
+    for true_at, traced in pending:
+        for place, stand_in in traced.questions.asked.items():
+            if (answers := true_at | {place}) not in tried:
+                other = shell.probing(Probe.STAND_IN, answers)
+                if len(tried) == _MAX_ANSWERINGS or not _is_harmless(other, shell, case, retrace):
+                    raise WasRead(stand_in)
+                tried.add(answers)
+                pending.append((answers, other))
+
+
+def with_key_order(shell: Shell, case: Case, retrace: Retrace) -> Case:
+    """A model that goes through the items of a dict argument needs them in the example's order."""
+    parameters = tuple(replace(x, tree=_in_order(x.tree)) for x in case.parameters)
+    is_free = parameters == case.parameters or is_same_under(Probe.ORDER, shell, case, retrace)
+    return case if is_free else replace(case, parameters=parameters)
+
+
+def _in_order(tree: Tree) -> Tree:
+    value = IN_ORDER if tree.kind == "dict" and len(tree.keys) > 1 else tree.value
+    return replace(tree, value=value, children=tuple(map(_in_order, tree.children)))
 
 
 def check_identity(shell: Shell, case: Case, retrace: Retrace) -> None:
@@ -49,7 +92,9 @@ def check_identity(shell: Shell, case: Case, retrace: Retrace) -> None:
     inputs = [leaf.with_values(shell.point) for leaf in shell.call.leaves]
     try:
         apart, together = (_evaluated(x.program, inputs) for x in (case, joined))
-        torch.testing.assert_close(apart, together, rtol=0.02, atol=0.01, equal_nan=True)
+        for a, b in zip(apart, together, strict=True):
+            scale = float(b.nan_to_num(0, 0, 0).abs().max()) if _has_floats(b) else 0
+            torch.testing.assert_close(a, b, rtol=0, atol=scale / 50, equal_nan=True)
     except AssertionError:
         raise ExportError(
             "the model's results depend on whether two of its inputs are the same object",
@@ -57,11 +102,15 @@ def check_identity(shell: Shell, case: Case, retrace: Retrace) -> None:
         ) from None
 
 
+def _has_floats(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() > 0
+
+
 def _operators(case: Case) -> list[object]:
     calls = (x for x in case.program.graph.nodes if x.op == "call_function")
     return [(x.target, [y for y in x.args if isinstance(y, int | float | str)]) for x in calls]
 
 
-def _evaluated(program: ExportedProgram, inputs: list[object]) -> object:
+def _evaluated(program: ExportedProgram, inputs: list[object]) -> list[Any]:
     with torch.no_grad():
         return program.graph_module(*weights_of(program).values(), *inputs)

@@ -66,7 +66,7 @@ def other_side(
             if is_new(moved) and holds(required, moved):
                 return moved
             second_best = second_best or (moved if is_new(moved) else None)
-    return second_best if condition.purpose is Purpose.BRANCH else None
+    return second_best
 
 
 def _is_within(value: int, allowed: Variable) -> bool:

@@ -19,7 +19,7 @@ from tessera_tvm.frontends.torch.aliases import Memory
 from tessera_tvm.frontends.torch.capture import dynamic, regions, standalone, traces
 from tessera_tvm.frontends.torch.capture.dynamic import Point, Variables
 from tessera_tvm.frontends.torch.capture.shell import Call, Shell
-from tessera_tvm.frontends.torch.capture.standins import WasRead
+from tessera_tvm.frontends.torch.capture.standins import DRAW, Unread, WasRead
 from tessera_tvm.frontends.torch.capture.state import (
     STATE_HINT,
     Stage,
@@ -35,7 +35,7 @@ from tessera_tvm.frontends.torch.locations import of_exception
 from tessera_tvm.logging import LOG
 
 MAX_TRACES = 24
-_MAX_CONDITIONS = 3  # that are turned round on one line; a loop has as many as it has trips
+_MAX_CONDITIONS = 8  # on the arguments' sizes on one line; a loop has as many as it has trips
 
 
 class _Urgency(enum.IntEnum):
@@ -164,20 +164,28 @@ class _Search:
             traces.learn_writes(memory, self._state)
             self._state.learn(shell.stage, shell.after)
             if self._state.version == self._version:
-                return traces.finished(shell, memory)
+                trace = traces.finished(shell, memory)
+                if self._state.version == self._version:
+                    return trace
         except WasRead as read:
             if not self._state.keep_literal([read.path]):
                 raise _unreadable(read) from None
         except TesseraError:
             raise
         except Exception as error:
-            numbers = (slot.path for slot in shell.stage.slots if is_needed)
-            for tensor in shell.methods.written:
-                self._state.note_written(tensor)
-            if self._state.version == self._version and not self._state.keep_literal(numbers):
+            if not self._learn_from_failure(shell, is_needed):
                 when = " on a later call" if self.traces else ""
                 raise failure(f"torch.export could not trace the model{when}", error) from error
         raise _Outdated
+
+    def _learn_from_failure(self, shell: Shell, is_needed: bool) -> bool:
+        """Whether a trace may have failed for a reason of ours, which the next will not have."""
+        for tensor in shell.methods.written:
+            self._state.note_written(tensor)
+        if self._state.version != self._version or not is_needed:
+            return self._state.version != self._version
+        is_len = shell.numbers.were_lengths and self._state.keep_len()
+        return is_len or self._state.keep_literal(shell.stage.key)
 
     def _branch_from(self, shell: Shell, stage: int, region: Region) -> None:
         point = shell.point
@@ -193,7 +201,8 @@ class _Search:
     def _other_side(self, stage: int, region: Region, index: int, point: Point) -> Point | None:
         condition = region[index]
         turned = self._turned[stage, condition.where]
-        if len(turned) >= _MAX_CONDITIONS and condition.expr not in turned:
+        is_of_state = condition.expr.free_symbols.isdisjoint(self._example)
+        if len(turned) >= _MAX_CONDITIONS and condition.expr not in turned and not is_of_state:
             return None
         usual = next((x.case.regions[0] for x in self.traces if x.case.stage == stage), ())
         is_new = partial(self._is_new, stage)
@@ -204,6 +213,8 @@ class _Search:
     def _endless(self, stage: int) -> ExportError:
         paths = changed_paths(self.stages[stage - 1], self.stages[stage])
         paths = paths or [slot.path for slot in self.stages[stage].slots]
+        if "__bytes__" in paths[0] and paths[0][:-1] in self._state.origin.fixed:
+            return _unreadable(WasRead(Unread((), DRAW)))
         problem = (
             "the model changes {name} at every call, in a way that compiled code cannot follow"
         )

@@ -8,13 +8,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch.fx import Node
 
+from tessera_tvm.frontends.torch.capture.objects import Container
 from tessera_tvm.frontends.torch.capture.state import Stage, refusal
 from tessera_tvm.frontends.torch.capture.traces import Trace
 from tessera_tvm.frontends.torch.cases import Slot, example_of, weights_of
 from tessera_tvm.frontends.torch.tensors import is_plain, layout_of, overlap
+from tessera_tvm.runtime.tensors import footprint
 
 
 def check(traces: Sequence[Trace], first: Stage) -> None:
@@ -48,6 +51,9 @@ def _shared(traces: Sequence[Trace], first: Stage) -> set[Slot]:
     used = {id(x): x for table in weights for node, x in table if node.users and is_plain(x)}
     others = [*tensors.values(), *used.values()]
     shared = {slot for slot, x in tensors.items() if sum(overlap(x, y) for y in others) > 1}
+    entries = first.objects.entries.values()
+    arrays = [x.target for x in entries if type(x) is Container and x.kind is np.ndarray]
+    shared |= {s for s, x in tensors.items() for y in arrays if np.shares_memory(footprint(x), y)}
     for trace in traces:
         counts = Counter(trace.owners.values())
         for slot, owner in trace.owners.items():

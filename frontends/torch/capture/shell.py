@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import enum
 import inspect
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import sympy
 import torch
-from torch._export import non_strict_utils
-from torch._subclasses import fake_tensor
-from torch.export import ExportedProgram, _trace
+from torch._subclasses.fake_tensor import is_fake
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter
 from torch.fx.traceback import preserve_node_meta
 from torch.utils import _pytree as pytree
@@ -23,8 +19,8 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from tessera_tvm.errors import ExportError
-from tessera_tvm.frontends.torch import decisions, dtensors, locations, symbolic, trees
-from tessera_tvm.frontends.torch.capture import ambient, dynamic, standins
+from tessera_tvm.frontends.torch import autocast, decisions, dtensors, trees
+from tessera_tvm.frontends.torch.capture import ambient, dynamic, patches, standins
 from tessera_tvm.frontends.torch.capture.arguments import Arguments
 from tessera_tvm.frontends.torch.capture.dynamic import Leaf, Point
 from tessera_tvm.frontends.torch.capture.methods import Methods
@@ -44,6 +40,8 @@ class Probe(enum.Enum):
 
     LAYOUT = enum.auto()  # `is_contiguous()`
     TEXT = enum.auto()  # a symbolic number as text
+    STAND_IN = enum.auto()  # an `if` on a stand-in
+    ORDER = enum.auto()  # the order of the keys in the dicts among the arguments
     IDENTITY = enum.auto()  # `a is b`, for a tensor that the example has twice
 
 
@@ -56,7 +54,7 @@ class Call:
     positional: tuple[str, ...]
     by_name: bool  # whether the model gets the positional ones as keywords too
     leaves: list[Leaf]
-    autocast: dict[str, torch.dtype]
+    dtypes: autocast.Dtypes
 
 
 class Shell:
@@ -74,14 +72,15 @@ class Shell:
         point: Point,
         bounds: Mapping[sympy.Symbol, Variable],
         probe: Probe | None = None,
+        true_at: frozenset[Hashable] = frozenset(),
     ) -> None:
-        self.call, self._state, self._bounds = call, state, bounds
+        self.call, self.state, self._bounds = call, state, bounds
         self.stage, self.point = stage, point
         self.leaves = [*call.leaves, *stage.leaves()]
         self.fixed = dynamic.fixed_at(self.leaves, point)
         self.decisions, self.seeding = decisions.Decisions(), ambient.Seeding()
         self.methods, self.numbers = Methods(probe is Probe.LAYOUT), Numbers(probe is Probe.TEXT)
-        self._probe = probe
+        self.questions, self._probe = standins.Questions(true_at), probe
 
     def export(self) -> ExportedProgram:
         call = self.call
@@ -94,15 +93,15 @@ class Shell:
         self._weights = _weights(self._root)
         args = tuple(named.pop(name) for name in call.positional)
         try:
-            with _exporting(call), self.seeding.installed():
+            with patches.exporting(call.module), self.seeding.installed():
                 return torch.export.export(
                     self._root, args, named, dynamic_shapes=shapes, strict=False
                 )
         finally:
-            self._state.origin.restore()
+            self.state.origin.restore()
 
-    def probing(self, probe: Probe) -> Shell:
-        return Shell(self.call, self._state, self.stage, self.point, self._bounds, probe)
+    def probing(self, probe: Probe, true_at: frozenset[Hashable] = frozenset()) -> Shell:
+        return Shell(self.call, self.state, self.stage, self.point, self._bounds, probe, true_at)
 
     def _stand_in(self, names: list[str]) -> torch.nn.Module:
         """A module with the model's parts under the same names, whose `forward` is ours."""
@@ -124,6 +123,8 @@ class Shell:
         given = zip(self.stage.slots, named.pop(_SLOTS, ()), strict=True)
         slots = {slot: _opened(slot, x, self.stage.slots[slot]) for slot, x in given}
         fakes = _weights(self._root)
+        for fake, leaf in zip(pytree.tree_leaves(named), self.call.leaves, strict=True):
+            _with_attributes(fake, leaf.example)
         fake_of = {id(self._weights[name]): fake for name, fake in fakes.items()}
         real_of = {id(fake): self._weights[name] for name, fake in fakes.items()}
         tensors = {id(self.stage.slots[x]): slots[x] for x in slots if x.kind is torch.Tensor}
@@ -133,13 +134,16 @@ class Shell:
             return numbers.get(path, tensors.get(id(value), fake_of.get(id(value), value)))
 
         def kept(path: Path, value: object) -> object:
-            value = self.methods.current(self._state.hide(path, value))
+            value = self.methods.current(self.state.hide(path, value))
             return bool(value) if type(value) is torch.SymBool else real_of.get(id(value), value)
 
-        for path, tensor in self._state.origin.fixed.items():
-            if isinstance(slot := self.stage.key.get(path), Slot):
+        for path, tensor in self.state.origin.fixed.items():
+            slot = self.stage.key.get(path)
+            if isinstance(slot, Slot) and isinstance(tensor, torch.Tensor):
                 self.methods.move(tensor, slots[slot])
         named = self._joined(named) if self._probe is Probe.IDENTITY else named
+        if self._probe is Probe.ORDER:
+            named = {name: _reversed(value) for name, value in named.items()}
         arguments = Arguments(named)
         self.stage.objects.restore(installed)
         try:
@@ -147,11 +151,9 @@ class Shell:
                 result = self._run(named)
                 is_same = not slots and not self.methods.has_moved
                 is_same = is_same and self.stage.objects.is_current(installed)
-                self.after = (
-                    self.stage if is_same else self._state.stage(self._state.snapshot(kept))
-                )
+                self.after = self.stage if is_same else self.state.stage(self.state.snapshot(kept))
         finally:
-            self._state.origin.restore()
+            self.state.origin.restore()
         return self._outputs(result, arguments)
 
     def _joined(self, named: dict[str, Any]) -> dict[str, Any]:
@@ -180,12 +182,12 @@ class Shell:
         keywords = dict(list(named.items())[len(args) :])
         with (
             dtensors.replacing_lookups(call.module),
-            standins.unread_draws(),
-            self.numbers.installed(self.stage.objects.namespaces),
-            ambient.autocast(call.autocast),
+            self.questions.installed(),
+            self.numbers.installed(self.stage.objects.namespaces, self.state.keeps_len),
+            autocast.under(call.dtypes),
             self.methods,
         ):
-            result = _callable(call.module)(*args, **keywords)
+            result = _called(call.module, args, keywords)
         if any(self.methods.current(x) is not x for x in inputs):
             raise ExportError(
                 "the model gives an input other memory, through `.data =`",
@@ -197,6 +199,8 @@ class Shell:
         result = trees.exportable(result)
         trees.register_classes(result)
         flat, spec = pytree.tree_flatten(result)
+        for stand_in in filter(standins.is_stand_in, flat):
+            raise standins.WasRead(stand_in)
         self.result = trees.numbered(spec, "a result")
         positions = {id(x): n for n, x in enumerate(flat) if isinstance(x, torch.Tensor)}
 
@@ -230,13 +234,29 @@ def _relate(
         torch._check(scaled <= scale * allowed.high)
 
 
+def _reversed(value: Any) -> Any:
+    def turned(x: Any) -> Any:
+        return {key: _reversed(x[key]) for key in reversed(x)} if type(x) is dict else x
+
+    return pytree.tree_map(turned, value, is_leaf=lambda x: type(x) is dict)
+
+
+def _with_attributes(fake: Any, real: Any) -> Any:
+    """Give a fake tensor the attributes that the user set on the real one."""
+    if isinstance(real, torch.Tensor) and not is_fake(real):
+        vars(fake).update(
+            {k: x for k, x in vars(real).items() if k[0] != "_" and not hasattr(fake, k)}
+        )
+    return fake
+
+
 def _opened(slot: Slot, given: Any, before: Any) -> Any:
     """What the model's objects hold for a slot. A write to a tensor goes to a copy of the input."""
     if slot.kind is not torch.Tensor:
         return given.item() if slot.kind is float else given
     own = given.clone()
     own._is_param = isinstance(before, torch.nn.Parameter)
-    return own
+    return _with_attributes(own, before)
 
 
 def _weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -244,44 +264,12 @@ def _weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict((*parameters, *module.named_buffers(remove_duplicate=False)))
 
 
-def _callable(module: torch.nn.Module) -> Callable[..., Any]:
-    """A graph is interpreted, so that its nodes keep the lines that they came from."""
-    if not isinstance(module, GraphModule):
-        # The tracer's own `__call__` would first fail to find the module among the root's parts.
-        is_usual = type(module).__call__ is torch.nn.Module.__call__
-        return module._wrapped_call_impl if is_usual else module
-
-    def run(*args: Any, **named: Any) -> Any:
-        with preserve_node_meta():
-            return Interpreter(module).run(*args, *named.values())
-
-    return run
-
-
-def _ignore(*_: object, **__: object) -> None:
-    pass
-
-
-@contextmanager
-def _exporting(call: Call) -> Iterator[None]:
-    with ExitStack() as stack:
-        for context in (
-            locations.recording_user_lines(),
-            ambient.keeping_settings(),
-            ambient.sparing_real_tensors(),
-            decisions.watching(),
-            symbolic.any_length(),
-            dtensors.exportable(call.module),
-            # Export's own handling of assignments would undo or repeat ours.
-            patch.object(_trace, "_detect_attribute_assignment", nullcontext),
-            patch.object(_trace, "register_buffer_assignment_hook", _ignore),
-            # The regions say for which sizes the graph holds, so export need not solve for that.
-            patch.object(_trace, "produce_guards_and_solve_constraints", _ignore),
-            patch.object(non_strict_utils, "_constrain_user_specified_dimhint_range", _ignore),
-            patch.object(fake_tensor.log, "disabled", True),  # it prints each exception
-            patch.object(_trace, "print", _ignore, create=True),  # and this the graph so far
-            symbolic.deciding_flags(),
-            warnings.catch_warnings(),
-        ):
-            stack.enter_context(context)
-        yield
+def _called(module: torch.nn.Module, args: list[Any], keywords: dict[str, Any]) -> Any:
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    has_hooks = any(getattr(x, "__module__", "") != "torch.export._unlift" for x in hooks)
+    if isinstance(module, GraphModule) and not keywords and not has_hooks:
+        with preserve_node_meta():  # so that its nodes keep the lines that they came from
+            return Interpreter(module).run(*args)
+    # The tracer's own `__call__` would first fail to find the module among the root's parts.
+    is_usual = type(module).__call__ is torch.nn.Module.__call__
+    return (module._wrapped_call_impl if is_usual else module)(*args, **keywords)

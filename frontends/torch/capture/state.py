@@ -91,7 +91,8 @@ class State:
         self._numbers: set[Path] = set()
         self._axes: dict[tuple[Path, int], set[int]] = defaultdict(set)  # by path and rank
         self._unread: set[Path] = set()
-        self._literal: set[Path] = set()  # found to need their real values
+        self._literal = set(self.origin.fixed)  # these need, or cannot lose, their real values
+        self.keeps_len = False  # whether `len` must give a real int
         self._seen: dict[Path, list[Hashable]] = {}
         self._symbols: dict[tuple[Path, int, int], sympy.Symbol] = {}
 
@@ -105,12 +106,12 @@ class State:
 
     def hide(self, path: Path, value: object) -> object:
         """A stand-in for a value that no trace may read, or else the value."""
-        if type(value) is Unread or value is None:
+        if standins.is_stand_in(value) or value is None:
             return value
         if path in self._unread:
-            return Unread(path, name_of(path))
+            return Unread(path, name_of(path), value)
         if standins.is_consumed_by_reading(value):
-            return Unread((), f"the iterator {name_of(path)}")
+            return Unread((), f"the iterator {name_of(path)}", value)
         return value
 
     def stage(self, objects: Snapshot) -> Stage:
@@ -197,6 +198,18 @@ class State:
             known |= new
             self.version += voids
 
+    def stop_reading(self, paths: list[Path]) -> bool:
+        """Put stand-ins at these paths from now on. False if one of them is known to be read."""
+        is_possible = self._literal.isdisjoint(paths) and not self._unread.issuperset(paths)
+        self._add(self._unread, paths if is_possible else [])
+        return is_possible
+
+    def keep_len(self) -> bool:
+        """Give up the `len` that keeps a size symbolic. False if that was done before."""
+        self.version += (is_new := not self.keeps_len)
+        self.keeps_len = True
+        return is_new
+
     def note_written(self, tensor: torch.Tensor) -> bool:
         """Make a slot of a tensor that the model writes to. False if it cannot be reached."""
         found = [id(x) for _, x in self.originals() if _is_same_memory(x, tensor)]
@@ -245,7 +258,7 @@ def _description(value: Any) -> Hashable:
         is_code = isinstance(value.target, type | types.ModuleType)
         code = value.target.__code__ if value.kind is types.FunctionType else None
         return value.kind, value.keys, id(value.target) if is_code else code
-    if kind is Unread:
+    if standins.is_stand_in(value):
         return (Unread,)
     if kind in _FLOATS or kind is complex or isinstance(value, np.generic):
         return kind, repr(value)  # for the sake of NaN and -0.0

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from tessera_tvm.errors import ExportError
 from tessera_tvm.frontends.torch import dtensors, layouts, locations, trees
-from tessera_tvm.frontends.torch.aliases import Memory, all_nodes
+from tessera_tvm.frontends.torch.aliases import NO_COPY, Memory, all_nodes
 from tessera_tvm.frontends.torch.capture import dynamic, probes
 from tessera_tvm.frontends.torch.capture.shell import Probe, Shell
 from tessera_tvm.frontends.torch.capture.state import State
@@ -79,11 +79,14 @@ def finished(shell: Shell, memory: Memory) -> Trace:
     is_quiet = is_pure(memory.original.graph_module) and not case.writes
     written, owners = (frozenset(), {}) if is_quiet else _slot_effects(case, memory)
     required = [
-        layouts.requirements(memory, x) for x in (frozenset(), frozenset({"is_contiguous"}))
+        layouts.requirements(memory, x)
+        for x in (frozenset(), frozenset({"is_contiguous", NO_COPY}))
     ]
-    may_ignore = layouts.asks_if_contiguous(memory) and required[0] != required[1]
+    may_ignore = required[0] != required[1]
     case = dataclasses.replace(case, program=purified(memory))
     probes.check_text(shell, case, _retrace)
+    probes.check_stand_ins(shell, case, _retrace)
+    case = probes.with_key_order(shell, case, _retrace)
     probes.check_identity(shell, case, _retrace)
     # `if not x.is_contiguous(): x = x.contiguous()` requires nothing of a layout.
     needs = required[may_ignore and probes.is_same_under(Probe.LAYOUT, shell, case, _retrace)]

@@ -59,6 +59,16 @@ def test_a_model_that_cannot_tell_takes_every_layout():
     assert not check(model, *calls[::-1]).signature.layouts
 
 
+def test_contiguous_gives_the_tensor_itself_where_it_can():
+    def model(x):
+        y = x.contiguous()
+        return (y.clone() if y is x else y).mul_(2)
+
+    x = noise(2, 3)
+    assert torch.equal(tessera.compile(model, (x,))(x), 2 * noise(2, 3))
+    assert torch.equal(x, noise(2, 3))
+
+
 def test_a_size_of_one_turns_a_copy_into_a_view():
     def model(x):
         y = x * 1
@@ -117,6 +127,15 @@ def test_a_saved_program_has_the_same_views(tmp_path):
     torch.testing.assert_close((model(ours), ours), (Net()(theirs), theirs))
     with pytest.raises(LaunchError, match="layout"):
         model(LAYOUTS["contiguous"]())
+
+
+def test_autocast_reaches_into_composite_operators():
+    def model(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            padded = nn.functional.pad((x @ x)[None], (1, 1), mode="reflect")
+            return torch.einsum("ij,kj->ik", x @ x, x), torch.inner(x, x), padded
+
+    check(model, (noise(4, 4).round(),))
 
 
 def test_autocast_around_the_compile_applies_to_modules_and_programs():

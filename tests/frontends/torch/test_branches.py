@@ -42,6 +42,8 @@ def nested(x):
         (chunks, (200, 40, 64, 65, 1)),
         (alone, (1, 3, 2)),
         (small, (3, 2, 1)),
+        (lambda x: x.sum(0) / max(len(x), 1), (3, 0, 1)),
+        (lambda x: x[1:-1] * (2 if type(len(x)) is int else 3), (5, 1, 2)),
         (empty, (3, 0, 1)),
         (nested, (6, 7, 1, 101, 102, 99)),
     ],

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import random
+import threading
 import types
 from dataclasses import dataclass
 
@@ -161,9 +162,10 @@ def only_writes(self, x):
     self.calls += 1
     self.last = x
     self.history.append(x.mean())
-    self.label = f"call {len(self.label)}{self.label}" if self.training else "eval"
-    skips = random.random()
-    return x if self.training and skips < 0.1 else x * self.table
+    if len(self.history) > 100:
+        self.history.pop(0)
+    self.label = f"call {self.calls}"
+    return x if random.random() < 0.1 and self.training else x * self.table
 
 
 def test_caches_and_logs_are_not_state():
@@ -205,9 +207,47 @@ def test_counters_act_as_python_numbers_do():
     over_calls(Net(step, calls=0, count=torch.tensor(0), turn=0))
 
 
+def test_a_thread_local_a_tensors_attribute_and_a_class_counter():
+    def make():
+        class Counted(Net):
+            calls = 0
+
+        def step(self, x):
+            Counted.calls += 1
+            self.local.total, self.scale.last = self.local.total + x, self.scale.last - x
+            return self.local.total * Counted.calls + self.scale.last * len(self.scale.data)
+
+        net = Counted(step, local=threading.local(), scale=torch.ones(3))
+        net.local.total, net.scale.last = torch.zeros(3), torch.ones(3)
+        return net
+
+    net, eager, x = make(), make(), noise(3)
+    model = tessera.compile(net, (x,))
+    torch.testing.assert_close([model(x) for _ in range(3)], [eager(x) for _ in range(3)])
+    torch.testing.assert_close(net(x), make()(x))
+
+
+def test_a_counter_is_refused_before_it_wraps_round():
+    def step(self, x):
+        self.seed = (self.seed * 2**50 + 1) % 1000003
+        return x * (self.seed % 7)
+
+    model = over_calls(Net(step, seed=1), (2,))
+    with pytest.raises(tessera.errors.RuntimeError, match="computing seed passes"):
+        model(noise(2, 3))
+
+
+def test_a_dict_must_keep_its_order_only_if_the_model_goes_through_it():
+    table = {"a": torch.ones(1), "b": torch.zeros(1)}
+    turned = dict(reversed(table.items()))
+    check(lambda x: x["a"] - x["b"], (table,), (turned,))
+    with pytest.raises(LaunchError, match="in that order"):
+        check(lambda x: torch.cat(list(x.values())), (table,), (turned,))
+
+
 def reads_its_log(self, x):
     self.log.append(x)
-    return sum(self.log)
+    return x * 2 if len(self.log) > 100 else x
 
 
 def writes_to_its_input(self, x):
@@ -237,6 +277,8 @@ WHOLE = torch.zeros(4, 3)
         (Net(lambda self, x: self.a.add_(1)[0] + self.b, a=WHOLE, b=WHOLE[1]), "shares memory"),
         (Net(lambda self, x: x * next(self.steps), steps=itertools.count()), "iterator steps"),
         (Net(lambda self, x: x * random.random()), "random number"),
+        (Net(lambda self, x: x * self.draw(0, 1), draw=random.gauss), "random number"),
+        (Net(lambda self, x: x if random.random() < 0.01 else -x), "random number"),
         (Net(seeds), "seeds PyTorch's generator"),
     ],
 )
@@ -261,6 +303,7 @@ def test_a_failed_compile_leaves_the_objects_and_pytorch_as_they_were():
         self.inner.bias.requires_grad_(False)
         torch.set_default_dtype(torch.float64)
         torch.set_grad_enabled(False)
+        torch.set_float32_matmul_precision("medium")
         return memory.total if memory.total.sum() > 0 else -memory.total
 
     net = Net(step, ["total"], total=torch.zeros(3), listed=[], inner=nn.Linear(3, 3))
@@ -269,6 +312,7 @@ def test_a_failed_compile_leaves_the_objects_and_pytorch_as_they_were():
         tessera.import_model(lambda memory: net(memory), (Memory(noise(3)),))
     assert contents(net) == before and net.inner.bias.requires_grad
     assert torch.get_default_dtype() == torch.float32 and torch.is_grad_enabled()
+    assert torch.get_float32_matmul_precision() == "highest"
     assert Memory not in pytree.SUPPORTED_NODES
 
 

@@ -61,6 +61,11 @@ def test_a_cache_is_filled_and_then_grows_in_place():
             (wanted,) = theirs.layers
             torch.testing.assert_close((got.keys, got.values), (wanted.keys, wanted.values))
     assert "cond" not in step.inspect("graph")
+    sliding = transformers.cache_utils.DynamicSlidingWindowLayer(4)
+    sliding.update(wanted.keys, wanted.values)
+    ours.layers[0] = sliding
+    with pytest.raises(tessera.errors.LaunchError, match="SlidingWindow"):
+        step(input_ids=IDS, past_key_values=ours)
 
 
 def test_a_mixture_of_experts_with_a_sliding_window():
