@@ -21,7 +21,6 @@ import sys
 import tempfile
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
@@ -31,6 +30,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from tessera_tvm import config
+from tessera_tvm.forking import fork
 
 _POLL_SECONDS = 0.02
 _OUTPUT_BYTES = 32_000
@@ -97,8 +97,8 @@ def isolated(work: Callable[[], Any], limits: Limits) -> Outcome:
     reader, writer = Pipe(duplex=False)
     with tempfile.TemporaryDirectory(prefix="tessera-") as folder, reader, _pausing_the_clock():
         parent, resident = os.getpid(), _resident(os.getpid())
-        with writer, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            if not (pid := os.fork()):
+        with writer:
+            if not (pid := fork()):
                 _serve(work, _Child(writer, shared), Path(folder), parent)
         try:
             _watch(pid, reader, shared, limits.seconds, resident + outcome.memory, outcome)

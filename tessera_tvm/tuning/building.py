@@ -10,7 +10,6 @@ import dataclasses
 import multiprocessing
 import os
 import signal
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from multiprocessing.connection import wait
@@ -24,6 +23,7 @@ from tessera_tvm import config
 from tessera_tvm.compiler import progress
 from tessera_tvm.compiler.link import prepare_runtime
 from tessera_tvm.errors import TesseraError
+from tessera_tvm.forking import fork
 from tessera_tvm.runtime import container
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.tuning.records import Fields, Trial
@@ -63,10 +63,8 @@ def in_children(works: Sequence[Callable[[], None]]) -> list[str]:
         while waiting or running:
             while waiting and len(running) < config.usable_cores():
                 (number, work), (reader, writer) = waiting.pop(0), multiprocessing.Pipe(False)
-                with warnings.catch_warnings():  # of other threads, whose locks a build never takes
-                    warnings.simplefilter("ignore", DeprecationWarning)
-                    if not (pid := os.fork()):
-                        _child(work, writer)
+                if not (pid := fork()):
+                    _child(work, writer)
                 writer.close()
                 running[reader] = number, pid
             for ready in wait(list(running)):
