@@ -5,6 +5,20 @@ from __future__ import annotations
 import gc
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def fork() -> int:
@@ -13,15 +27,17 @@ def fork() -> int:
     A dead object may own threads, as an ONNX Runtime session does. They do not exist in the child,
     so its destructor would wait for ever.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        # Python warns of other threads, whose locks our children do not take.
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            pid = os.fork()
-        if not pid:
+    # Python warns of other threads, whose locks our children do not take.
+    with _without_collecting(), warnings.catch_warnings(action="ignore"):
+        if not (pid := os.fork()):
             gc.freeze()
-        return pid
-    finally:
-        if was_enabled:
-            gc.enable()
+    return pid
+
+
+def inherited_objects() -> list[Any]:
+    """In a child, `gc.get_objects`, which by itself leaves out what `fork` froze."""
+    with _without_collecting():
+        gc.unfreeze()
+        objects = gc.get_objects()
+        gc.freeze()
+    return objects

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
-import gc
 import marshal
 import mmap
 import os
@@ -30,7 +29,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from tessera_tvm import config
-from tessera_tvm.forking import fork
+from tessera_tvm.forking import fork, inherited_objects
 
 _POLL_SECONDS = 0.02
 _OUTPUT_BYTES = 32_000
@@ -214,7 +213,7 @@ def _unshare_tensors(torch: ModuleType) -> None:
     if not re.search(rb" rw-s .*/torch_", Path("/proc/self/maps").read_bytes()):
         return
     copies = {}
-    for x in gc.get_objects():
+    for x in inherited_objects():
         if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided:
             storage = x.untyped_storage() if x.is_cpu and torch._C._has_storage(x) else None
             if storage is not None and storage.is_shared():

@@ -41,6 +41,7 @@ def _assert_same_everywhere(model, inputs):
     assert found.results["avx2"].status == "run"
 
 
+@pytest.mark.slow
 def test_strict_gives_an_imported_model_the_same_bits_everywhere():
     torch.manual_seed(0)
     net, x = Net().eval(), torch.randn(1, 16, 12, 12)

@@ -30,6 +30,7 @@ def test_a_plain_process_runs_the_same_programs():
     assert python(HERE / "programs.py", *names).count("passed on rank 0") == len(names)
 
 
+@pytest.mark.slow
 def test_every_survivor_names_the_fault():
     expected = {
         "killed": ("E_TIMEOUT_COMM", "rank 3 exited or died"),

@@ -16,6 +16,7 @@ import tessera_tvm as tessera
 from tessera_tvm.errors import ExportError, TesseraError
 from tests.frontends.torch import random_modules
 from tests.frontends.torch.kit import contents
+from tests.marks import with_slow
 
 # The only reasons for which one of these modules may be refused.
 REFUSALS = ("share memory", "shares memory", "depend on the layout", "the model fixes")
@@ -59,7 +60,7 @@ def outcomes(seed):
     return found
 
 
-@pytest.mark.parametrize("first", [0, 8])
+@pytest.mark.parametrize("first", with_slow(range(0, 200, 8), *range(8, 200, 8)))
 def test_random_modules_match_eager(first):
     counts = collections.Counter(x for seed in range(first, first + 8) for x in outcomes(seed))
     assert counts["call matched"] > 4 * (counts["sizes refused"] + 8 * counts["module refused"])
