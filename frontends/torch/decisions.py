@@ -105,7 +105,9 @@ def _only_excludes_small(fact: sympy.Basic) -> bool:
     if isinstance(fact, sympy.And | sympy.Or):
         return (all if isinstance(fact, sympy.And) else any)(map(_only_excludes_small, fact.args))
     if isinstance(fact, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge):
-        return bool(fact.lts == (1 if fact.rel_op in ("<", ">") else 2))
+        if fact.rel_op in ("<", ">"):
+            return bool(fact.lts == 1 or (fact.gts / fact.lts).is_Symbol)
+        return bool(fact.lts == 2)
     if not isinstance(fact, sympy.Ne) or any("Mod" in type(x).__name__ for x in fact.args):
         return False
     left, right = fact.args
@@ -121,7 +123,7 @@ def _purpose(fact: sympy.Basic, in_operator: bool) -> Purpose:
         is_check |= name == "expect_true"
         source = asker.f_locals.get("file") or source  # the C++ file that asks, if one does
         # C++ calls the methods of a SymNode, and Python goes through another function first.
-        is_direct |= "sym_node" not in asker.f_code.co_filename and "evaluate" not in name
+        is_direct = "sym_node" not in asker.f_code.co_filename and "evaluate" not in name
         asker = next(frames)
     rules = []
     for frame in (asker, *frames):
@@ -135,7 +137,7 @@ def _purpose(fact: sympy.Basic, in_operator: bool) -> Purpose:
     picks_backend = rules[:1] == ["conv"]
     if picks_backend or any(map(_STRIDE_RULES.search, (*rules, source))):
         return Purpose.STRIDE
-    if not in_operator and not _is_dispatching() and (is_direct or not rules):
+    if not (in_operator or _is_dispatching()) and (is_direct or not rules):
         return Purpose.BRANCH
     if _only_excludes_small(fact) and not any("slice" in name for name in rules[:1]):
         return Purpose.STRIDE  # or whether to broadcast, which a later requirement settles

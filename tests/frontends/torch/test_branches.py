@@ -8,6 +8,7 @@ from torch.export import Dim
 
 import tessera_tvm as tessera
 from tessera_tvm.errors import ExportError, TesseraError
+from tessera_tvm.frontends.torch.export import export
 from tests.frontends.torch.kit import check, noise
 
 ROWS = ({0: Dim("rows")},)
@@ -137,6 +138,14 @@ def test_choices_of_strides_do_not_narrow_the_sizes():
     calls = [(noise(n, 4, h, w),) for n, h, w in ((2, 14, 19), (1, 2, 2), (3, 1, 5), (1, 4, 1))]
     shapes = (dict.fromkeys((0, 2, 3), Dim.DYNAMIC),)
     check(model, *calls, dynamic_shapes=shapes, atol=1e-4, rtol=1e-4)
+
+
+def test_contiguous_is_no_branch():
+    def model(x):
+        return x.transpose(1, 2).contiguous().view(-1, 4).contiguous()
+
+    (case,) = export(model, (noise(2, 4, 3),), ROWS).cases
+    assert case.regions == ((),)
 
 
 def test_an_exported_program_refuses_what_its_own_module_does():
