@@ -17,7 +17,7 @@ from tvm import relax
 from tessera_tvm.errors import Location, TesseraError
 from tessera_tvm.frontends.ops import indexing, shapes
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.torch import autocast, locations, trees
+from tessera_tvm.frontends.torch import autocast, decisions, locations, trees
 from tessera_tvm.frontends.torch.boundary import (
     Boundary,
     checked_dtype,
@@ -201,7 +201,8 @@ class _Importer:
 
     def _convert(self, case: Case) -> tuple[list[Any], dict[str | Slot, Value]]:
         self.converting, program = case, case.program
-        with self.sizes.scope():
+        # A converter may ask about an example's layout, which must not become a guard.
+        with self.sizes.scope(), decisions.watching():
             self.sizes.translate(case.symbols)
             values = self._weights(case)
             given = (*self.arguments, *map(self._read, case.reads))

@@ -140,6 +140,13 @@ def test_choices_of_strides_do_not_narrow_the_sizes():
     check(model, *calls, dynamic_shapes=shapes, atol=1e-4, rtol=1e-4)
 
 
+def test_a_converter_that_asks_about_a_layout_does_not_narrow_the_sizes():
+    def model(x):
+        return F.interpolate(x.permute(0, 3, 1, 2), scale_factor=2.0)
+
+    check(model, (noise(2, 3, 3, 4),), (noise(1, 3, 3, 4),), dynamic_shapes=ROWS)
+
+
 def test_contiguous_is_no_branch():
     def model(x):
         return x.transpose(1, 2).contiguous().view(-1, 4).contiguous()
