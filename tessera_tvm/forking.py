@@ -11,7 +11,7 @@ from typing import Any
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -28,7 +28,7 @@ def fork() -> int:
     so its destructor would wait for ever.
     """
     # Python warns of other threads, whose locks our children do not take.
-    with _without_collecting(), warnings.catch_warnings(action="ignore"):
+    with collector_paused(), warnings.catch_warnings(action="ignore"):
         if not (pid := os.fork()):
             gc.freeze()
     return pid
@@ -36,7 +36,7 @@ def fork() -> int:
 
 def inherited_objects() -> list[Any]:
     """In a child, `gc.get_objects`, which by itself leaves out what `fork` froze."""
-    with _without_collecting():
+    with collector_paused():
         gc.unfreeze()
         objects = gc.get_objects()
         gc.freeze()

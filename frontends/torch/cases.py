@@ -19,7 +19,8 @@ from tessera_tvm.frontends.torch.sizes import expression
 from tessera_tvm.runtime.signature import Assignment, Layout, Parameter, Tree
 
 Region = tuple[Condition, ...]  # the sizes for which all of the conditions hold
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+NUMBER_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+SYMBOLIC = tuple(NUMBER_TYPES)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tessera_tvm.errors import Location
 from tessera_tvm.frontends.torch import locations
+from tessera_tvm.frontends.torch.sizes import expression
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 _SYMBOLIC_NUMBERS = tuple(
@@ -194,7 +195,7 @@ def _comparing(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         result, watch = original(size, other), _LOCAL.watch
         if not (watch and watch.decisions and isinstance(other, int | torch.SymInt)):
             return result
-        left, right, answer = (_expression(x) for x in (size, other, result))
+        left, right, answer = (expression(x) for x in (size, other, result))
         if name in _EXTREMES and answer in (left, right):
             fact = _EXTREMES[name](answer, left + right - answer, evaluate=False)
         elif name in _RELATIONS and answer in (sympy.true, sympy.false):
@@ -207,10 +208,6 @@ def _comparing(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return compare
-
-
-def _expression(number: Any) -> sympy.Basic:
-    return number.node.expr if hasattr(number, "node") else sympy.sympify(number)
 
 
 def _is_models_own() -> bool:

@@ -14,12 +14,12 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 
-from tessera_tvm.frontends.torch import locations
+from tessera_tvm.frontends.torch import locations, trees
+from tessera_tvm.frontends.torch.cases import SYMBOLIC
 from tessera_tvm.harness.operators import Operator, OperatorGraph, Piece
 from tessera_tvm.harness.torch_arguments import copy_tensors
 from tessera_tvm.runtime.tensors import to_numpy, to_torch
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _METADATA_CHECK = torch.ops.aten._assert_tensor_metadata.default
 
 
@@ -74,7 +74,7 @@ class TorchGraph(OperatorGraph):
             for node, spec in results
             if spec.kind == OutputKind.USER_OUTPUT
             and isinstance(node, Node)
-            and isinstance(node.meta.get("val"), (torch.Tensor, *_SYMBOLIC))
+            and isinstance(node.meta.get("val"), (torch.Tensor, *SYMBOLIC))
         ]
 
     @staticmethod
@@ -147,7 +147,7 @@ class TorchGraph(OperatorGraph):
 
         def bring_in(node: Node) -> Any:
             is_part = node.target is operator.getitem and node.args[0] in mapped
-            is_size = isinstance(node.meta.get("val"), _SYMBOLIC) and not _is_operator(node)
+            is_size = isinstance(node.meta.get("val"), SYMBOLIC) and not _is_operator(node)
             if is_part or (is_size and node.op == "call_function"):
                 return graph.node_copy(node, resolve)
             value = self.values[node.name]
@@ -188,7 +188,7 @@ def save_alone(program: Any, path: Path) -> list[str]:
     """
     call = program.module_call_graph[0].signature
     call.out_spec = pytree.tree_structure((0,) * call.out_spec.num_leaves)
-    if not _is_plain(call.in_spec):
+    if not trees.is_builtin(call.in_spec):
         flat = tuple(pytree.tree_leaves(program.example_inputs))
         call.in_spec, call.forward_arg_names = pytree.tree_structure((flat, {})), None
         program._example_inputs, program._guards_code = (flat, {}), []
@@ -199,12 +199,6 @@ def save_alone(program: Any, path: Path) -> list[str]:
         op for op in targets if isinstance(op, torch._ops.OpOverload) and op.namespace != "aten"
     )
     return sorted(str(op._schema) for op in custom)
-
-
-def _is_plain(spec: Any) -> bool:
-    return spec.is_leaf() or (
-        spec.type in (tuple, list, dict) and all(map(_is_plain, spec.children()))
-    )
 
 
 def define_operators(schemas: Sequence[str]) -> None:

@@ -7,16 +7,15 @@ expression that it records is looked up among the compiled programs.
 from __future__ import annotations
 
 import functools
-import gc
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.comm.claims import Mishaps
+from tessera_tvm.forking import collector_paused
 from tessera_tvm.lang import evaluation, retention
 from tessera_tvm.lang.nodes import CPU, SERIALS, Cell, Node
 from tessera_tvm.lang.operands import as_tensor
@@ -87,18 +86,6 @@ def _are_keywords(function: Any, inputs: Any) -> bool:
     return isinstance(inputs, Mapping) and (takes_any or not set(formals).isdisjoint(inputs))
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A call makes thousands of nodes and no cycle. Searching them took a fifth of a step."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 class Module:
     """A function of tensors whose operators compile together. `tessera.compile` takes one."""
 
@@ -138,7 +125,8 @@ class Module:
         call = Call(self, scope.call)
         if scope.is_nested:
             return self.record(call, *nesting.unflatten(leaves))
-        with _collector_paused(), self._mishaps.watching():
+        # A call makes thousands of nodes and no cycle. Searching them took a fifth of a step.
+        with collector_paused(), self._mishaps.watching():
             return self._run(call, *nesting.unflatten(leaves))
 
     def _run(self, call: Call, args: Any, named: Any) -> Any:

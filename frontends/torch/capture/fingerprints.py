@@ -12,7 +12,14 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.frontends.torch.capture.dynamic import solved
-from tessera_tvm.frontends.torch.cases import SYMBOLIC, Case, Slot, example_of, weights_of
+from tessera_tvm.frontends.torch.cases import (
+    NUMBER_TYPES,
+    SYMBOLIC,
+    Case,
+    Slot,
+    example_of,
+    weights_of,
+)
 from tessera_tvm.frontends.torch.table import arguments, aten, draws_randomly
 from tessera_tvm.frontends.torch.tensors import is_plain
 
@@ -85,8 +92,7 @@ class _Graph:
         if not isinstance(example, SYMBOLIC):
             return example
         expr = sympy.sympify(self._case.size(example).xreplace(self._values))
-        kinds: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-        return expr if expr.free_symbols else kinds[type(example)](expr)
+        return expr if expr.free_symbols else NUMBER_TYPES[type(example)](expr)
 
     def run(self, known: dict[Node, Any]) -> list[Print]:
         program = self._case.program

@@ -13,12 +13,18 @@ from tessera_tvm.frontends.torch.capture import fingerprints, sharing
 from tessera_tvm.frontends.torch.capture.dynamic import Leaf, Variables, is_size
 from tessera_tvm.frontends.torch.capture.search import Found
 from tessera_tvm.frontends.torch.capture.traces import Trace
-from tessera_tvm.frontends.torch.cases import Case, Exported, Region, Variable, example_of
+from tessera_tvm.frontends.torch.cases import (
+    NUMBER_TYPES,
+    Case,
+    Exported,
+    Region,
+    Variable,
+    example_of,
+)
 from tessera_tvm.runtime.signature import IN_ORDER, Layout
 
 Values = Mapping[sympy.Symbol, sympy.Expr]
 
-_NUMBER_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _RANGE_HINT = "narrow that range in dynamic_shapes, or use torch.export.Dim.AUTO"
 
 
@@ -81,7 +87,7 @@ def _outline(case: Case) -> Hashable:
     def kind(value: object) -> object:
         if isinstance(value, torch.Tensor):
             return value.dtype, value.ndim
-        return value if isinstance(value, str) else _NUMBER_TYPES.get(type(value), type(value))
+        return value if isinstance(value, str) else NUMBER_TYPES.get(type(value), type(value))
 
     return repr((case.result, case.assignments, [kind(example_of(x)) for x in case.results]))
 
