@@ -26,7 +26,7 @@ import numpy as np
 from benchmarks.cases import ALL_CASES, CASES
 from benchmarks.common import cpu_name, fresh_process, markdown_table
 from benchmarks.runners import AVX2_VARIABLES, FROM_ONNX, FROM_TORCH, OURS, PEERS, Call
-from tessera_tvm.config import usable_cores
+from tessera_tvm.base.config import usable_cores
 
 TOLERANCE = 1e-4  # of the error's norm, relative to the output's
 TURN_SECONDS = 0.5

@@ -16,7 +16,7 @@ import transformers
 
 import tessera_tvm as tessera
 from benchmarks.common import cpu_name, markdown_table
-from tessera_tvm.config import usable_cores
+from tessera_tvm.base.config import usable_cores
 from tessera_tvm.runtime.artifact import allocate_weights
 
 PROMPT = "Explain, step by step, how a compiler turns source code into a running program."

@@ -22,7 +22,7 @@ from benchmarks import compare
 from benchmarks.cases import CASES
 from benchmarks.common import cpu_name, fresh_process, markdown_table
 from benchmarks.runners import FROM_ONNX, OURS, eager, open_vino
-from tessera_tvm.config import usable_cores
+from tessera_tvm.base.config import usable_cores
 
 RUNNERS = {"int8": (*OURS, "onnxruntime", "openvino"), "bf16": ("tessera", "openvino")}
 

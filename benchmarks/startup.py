@@ -20,7 +20,7 @@ from benchmarks import compare, memory
 from benchmarks.cases import CASES
 from benchmarks.common import fresh_process, markdown_table
 from benchmarks.runners import onnx_runtime
-from tessera_tvm.config import usable_cores
+from tessera_tvm.base.config import usable_cores
 
 
 def compiling(case: str, folder: Path, save: bool) -> float:

@@ -19,7 +19,7 @@ import tvm
 from tvm import te, topi
 from tvm.s_tir import meta_schedule as ms
 
-from tessera_tvm.target import resolve
+from tessera_tvm.base.target import resolve
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ import tessera_tvm as tessera
 from benchmarks import stock_tuning
 from benchmarks.cases import CASES
 from benchmarks.common import cpu_name, fresh_process, markdown_table
-from tessera_tvm import autotune, config
+from tessera_tvm import autotune
+from tessera_tvm.base import config
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.schedules.cpu.families import FAMILIES

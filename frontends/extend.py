@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
-from tessera_tvm.errors import OptionError
+from tessera_tvm.base.errors import OptionError
 from tessera_tvm.frontends.table import Unsupported
 
 __all__ = ["Unsupported", "converts"]

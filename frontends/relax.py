@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 from tvm import ir, relax
 
-from tessera_tvm.errors import ModelImportError
+from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.ir.types import symbols_in, type_shape
 from tessera_tvm.ir.weights import Weights

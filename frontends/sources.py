@@ -13,9 +13,9 @@ from typing import Any
 
 import tvm
 
-from tessera_tvm.errors import ExportError, OptionError
+from tessera_tvm.base import filetypes
+from tessera_tvm.base.errors import ExportError, OptionError
 from tessera_tvm.ir.imported import Imported
-from tessera_tvm.runtime import filetypes
 from tessera_tvm.runtime.container import is_artifact
 from tessera_tvm.runtime.model import CompiledModel
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tessera_tvm.errors import Location, ModelImportError
+from tessera_tvm.base.errors import Location, ModelImportError
 
 _PLACES_SHOWN = 3
 

@@ -9,11 +9,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tessera_tvm.base.logging import LOG, TRACE
+from tessera_tvm.base.target import Target
+from tessera_tvm.base.tuning_records import Key, Lookup, kept
 from tessera_tvm.ir.hints import Hint
 from tessera_tvm.ir.location import location
-from tessera_tvm.logging import LOG, TRACE
-from tessera_tvm.runtime.tuning.records import Key, Lookup, kept
-from tessera_tvm.target import Target
 
 Kind = Literal["required", "optional", "plan"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tessera_tvm.errors import CompileError
+from tessera_tvm.base.errors import CompileError
 from tessera_tvm.ir.location import location
 
 # What TVM and LLVM say, what it means, and what to do.

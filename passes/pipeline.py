@@ -9,28 +9,28 @@ from typing import Any, Protocol
 
 import tvm
 
-from tessera_tvm.errors import OptionError, TesseraError
+from tessera_tvm.base.errors import OptionError, TesseraError
+from tessera_tvm.base.target import CpuTarget, GpuTarget
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.failure import internal_error
 from tessera_tvm.passes.graph import (
     activations,
     attention,
     batch_norm,
-    integers,
     norms,
-    precision,
     projections,
     simplify,
 )
 from tessera_tvm.passes.graph.constants import fold_constants
+from tessera_tvm.passes.quantization import integers, precision
 from tessera_tvm.passes.rewrite import rules_of
 from tessera_tvm.passes.sanitize import (
+    canonicalize,
     collectives,
     dtypes,
     guards,
     indices,
     sizes,
-    spellings,
     statistics,
 )
 from tessera_tvm.passes.sanitize.prepare import prepare
@@ -48,14 +48,15 @@ from tessera_tvm.passes.schedule import (
 from tessera_tvm.passes.step import PREFIX, Step
 from tessera_tvm.passes.tile.kernels import emit_kernels
 from tessera_tvm.passes.verify import verify, verify_interface
-from tessera_tvm.target import CpuTarget, GpuTarget
 
 _CLEANUP = (fold_constants, *rules_of(simplify))
 
 SANITIZE = (
     Step("prepare", 0, transform=prepare),
     Step(
-        "sanitize", 0, rules_of(sizes, spellings, dtypes, statistics, indices, guards, collectives)
+        "sanitize",
+        0,
+        rules_of(sizes, canonicalize, dtypes, statistics, indices, guards, collectives),
     ),
 )
 

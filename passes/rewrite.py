@@ -16,7 +16,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
-from tessera_tvm.errors import TesseraError
+from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.graph import Graph, op_name, operands, substitute
 from tessera_tvm.ir.location import location

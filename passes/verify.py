@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm import ir, relax, tirx
 
-from tessera_tvm.errors import CompileError
+from tessera_tvm.base.errors import CompileError
 from tessera_tvm.ir.graph import Graph, is_collective, is_control, op_name, operands
 from tessera_tvm.ir.location import location
 from tessera_tvm.ir.types import type_shape

@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm import relax, tirx
 
+from tessera_tvm.base.target import GpuTarget, Target
 from tessera_tvm.ir.graph import Graph, dims, op_name
 from tessera_tvm.ir.loops import MEANING
 from tessera_tvm.ir.types import is_empty, type_shape
@@ -18,7 +19,6 @@ from tessera_tvm.schedules.cpu.pointwise import fill_border
 from tessera_tvm.schedules.family import FAILURE, Family, Plan, with_plan
 from tessera_tvm.schedules.gpu import families as gpu
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter
-from tessera_tvm.target import GpuTarget, Target
 
 NAMES = tuple({**cpu.FAMILIES, **gpu.FAMILIES})
 
@@ -79,7 +79,7 @@ def subject_of(function: Any, target: Target) -> tuple[Family, Any]:
     return family, anchor
 
 
-def carry_out(function: Any, family: Family, plan: Plan, target: Target) -> Any:
+def lower_kernel(function: Any, family: Family, plan: Plan, target: Target) -> Any:
     """The Tile IR of a kernel."""
     if isinstance(function, tirx.PrimFunc):
         return with_plan(family.emit(function, plan, target), family.name, plan)

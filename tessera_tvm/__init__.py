@@ -9,26 +9,26 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tessera_tvm import errors, logging
-from tessera_tvm.modes import policy
-from tessera_tvm.runtime.generator import Generator
+from tessera_tvm.base.modes import policy
+from tessera_tvm.generation.generator import Generator
 from tessera_tvm.runtime.model import CompiledModel, load
 
 if TYPE_CHECKING:
     from tessera_tvm import autotune, dist, graph, numerics, op, profile, profiler, schedule, tensor
-    from tessera_tvm.compiler.api import compile, import_model
-    from tessera_tvm.compiler.generation import compile_generator
     from tessera_tvm.compiler.program import Program
+    from tessera_tvm.debug.batch import triage_components, triage_folder
+    from tessera_tvm.debug.bisection import bisect
+    from tessera_tvm.debug.minimize import minimize
+    from tessera_tvm.debug.report import Report
+    from tessera_tvm.debug.risks import find_risks
+    from tessera_tvm.debug.triage import scan_opt_levels, triage
+    from tessera_tvm.driver.api import compile, import_model
     from tessera_tvm.explorer.comparison import compare
     from tessera_tvm.explorer.view import explore
     from tessera_tvm.frontends.extend import Unsupported, converts
-    from tessera_tvm.harness.bisection import bisect
-    from tessera_tvm.harness.minimize import minimize
-    from tessera_tvm.harness.precision import mix_precision
-    from tessera_tvm.harness.report import Report
-    from tessera_tvm.harness.risks import find_risks
-    from tessera_tvm.harness.tables import triage_components, triage_folder
-    from tessera_tvm.harness.triage import scan_opt_levels, triage
-    from tessera_tvm.session import InferenceSession
+    from tessera_tvm.generation.compile import compile_generator
+    from tessera_tvm.integrations.inference_session import InferenceSession
+    from tessera_tvm.quantization.search import mix_precision
     from tessera_tvm.tuning.api import tune
 
 __all__ = [
@@ -69,20 +69,20 @@ __all__ = [
 ]
 
 _MODULES = {
-    "compiler.api": ("compile", "import_model"),
-    "compiler.generation": ("compile_generator",),
-    "harness.precision": ("mix_precision",),
+    "driver.api": ("compile", "import_model"),
+    "generation.compile": ("compile_generator",),
+    "quantization.search": ("mix_precision",),
     "compiler.program": ("Program",),
     "explorer.comparison": ("compare",),
     "explorer.view": ("explore",),
     "frontends.extend": ("Unsupported", "converts"),
-    "harness.bisection": ("bisect",),
-    "harness.minimize": ("minimize",),
-    "harness.report": ("Report",),
-    "harness.risks": ("find_risks",),
-    "harness.tables": ("triage_components", "triage_folder"),
-    "harness.triage": ("scan_opt_levels", "triage"),
-    "session": ("InferenceSession",),
+    "debug.bisection": ("bisect",),
+    "debug.minimize": ("minimize",),
+    "debug.report": ("Report",),
+    "debug.risks": ("find_risks",),
+    "debug.batch": ("triage_components", "triage_folder"),
+    "debug.triage": ("scan_opt_levels", "triage"),
+    "integrations.inference_session": ("InferenceSession",),
     "tuning.api": ("tune",),
 }
 _PUBLIC_MODULES = (

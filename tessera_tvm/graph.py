@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from tessera_tvm import display
-from tessera_tvm.compiler import api
-from tessera_tvm.display import Document, Table
-from tessera_tvm.errors import OptionError
+from tessera_tvm.base import display
+from tessera_tvm.base.display import Document, Table
+from tessera_tvm.base.errors import OptionError
+from tessera_tvm.driver import api
 from tessera_tvm.explorer import builds
 from tessera_tvm.explorer.explanation import explanation
 from tessera_tvm.lang.autodiff import backward, checkpoint, forward, hvp
@@ -71,7 +71,7 @@ def dump_ir(
     if model is None:
         raise OptionError("there is no model to dump", hints="give one, or compile one first")
     build = _build(model, example_inputs, options, level.removeprefix("target"))
-    listing = Listing(level, build.artifact.ir(level) if build.artifact else build.trail(level))
+    listing = Listing(level, build.artifact.ir(level) if build.artifact else build.trace(level))
     return display.show(listing) if show else listing
 
 

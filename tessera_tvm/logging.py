@@ -1,47 +1,5 @@
 """Tessera's log. It is the standard `logging` logger called "tessera_tvm"."""
 
-from __future__ import annotations
-
-import logging
-import warnings
-
-from tessera_tvm import config
-from tessera_tvm.errors import OptionError
+from tessera_tvm.base.logging import set_level
 
 __all__ = ["set_level"]
-
-TRACE = 5
-LOG = logging.getLogger("tessera_tvm")
-
-_LEVELS = {
-    "FATAL": logging.FATAL,
-    "ERROR": logging.ERROR,
-    "WARNING": logging.WARNING,
-    "INFO": logging.INFO,
-    "DEBUG": logging.DEBUG,
-    "TRACE": TRACE,
-}
-
-
-def set_level(level: str) -> None:
-    """Log at "FATAL", "ERROR", "WARNING", "INFO", "DEBUG" or "TRACE".
-
-    Messages go to standard error, unless the program has set up logging of its own.
-    """
-    if str(level).upper() not in _LEVELS:
-        raise OptionError(f"there is no log level {level!r}", hints=f"use {', '.join(_LEVELS)}")
-    LOG.setLevel(_LEVELS[level.upper()])
-    if not LOG.hasHandlers():
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("tessera: %(message)s"))
-        LOG.addHandler(handler)
-
-
-if _named := config.log_level():
-    try:
-        set_level(_named)
-    except OptionError as error:  # a typo in the environment must not break the import
-        warnings.warn(f"TESSERA_LOG_LEVEL: {error.message}", stacklevel=1)
-
-for _given, _meant in config.misspelt_variables().items():
-    warnings.warn(f"{_given} has no effect; did you mean {_meant}?", stacklevel=1)

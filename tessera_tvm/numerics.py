@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tessera_tvm.modes import NUMERICS, Choice
+from tessera_tvm.base.modes import NUMERICS, Choice
 
 if TYPE_CHECKING:
     from tessera_tvm.lang.hardware import validate_cross_hardware

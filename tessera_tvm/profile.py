@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tessera_tvm.explorer.profiles import Profile, Session, load
+from tessera_tvm.profiling.profiles import Profile, Session, load
 
 __all__ = ["Profile", "Session", "load", "session"]
 

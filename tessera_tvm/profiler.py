@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tessera_tvm.explorer.profiles import Session
+from tessera_tvm.profiling.profiles import Session
 
 __all__ = ["session"]
 

@@ -25,13 +25,13 @@ import tessera_tvm as tessera
 from benchmarks.cases import CASES, Case
 from benchmarks.kit.judge import sampled, seeded
 from benchmarks.kit.operators import OPERATORS, Operator
+from tessera_tvm.base.tensors import to_numpy
 from tessera_tvm.compiler.assemble import assemble
-from tessera_tvm.compiler.bundle import write_bundle
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.runtime import container
-from tessera_tvm.runtime.tensors import to_numpy
+from tessera_tvm.tuning.bundle import write_bundle
 from tests.gpu import cases
 
 _MOST_BYTES = 64 << 20

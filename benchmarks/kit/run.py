@@ -22,10 +22,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from benchmarks.kit.judge import error_of, sampled
+from tessera_tvm.base.tensors import to_torch
 from tessera_tvm.runtime import container
 from tessera_tvm.runtime.artifact import allocate_weights
 from tessera_tvm.runtime.model import CompiledModel
-from tessera_tvm.runtime.tensors import to_torch
 
 _SLOWEST = 8  # kernels that are listed
 

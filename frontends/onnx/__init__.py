@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from tvm import ir, relax
 
-from tessera_tvm.errors import ModelImportError
+from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.onnx import converters, entropy, schemas, sizes  # noqa: F401
 from tessera_tvm.frontends.onnx.dtypes import storage_dtype
 from tessera_tvm.frontends.onnx.inputs import declared_inputs

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from tessera_tvm.frontends.onnx import ragged, schemas, sizes
-from tessera_tvm.frontends.onnx.ragged import Ragged
+from tessera_tvm.frontends.onnx import dynamic_sequences, schemas, sizes
+from tessera_tvm.frontends.onnx.dynamic_sequences import Ragged
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.types import Value
@@ -21,7 +21,7 @@ class Form:
     kind: Literal["tensor", "absent", "list", "ragged"]
     narrow_type: str = ""
     length: int = 0  # of a list
-    template: ragged.Template = None
+    template: dynamic_sequences.Template = None
 
 
 class Changed(Exception):
@@ -44,7 +44,10 @@ def form_of(value: Any) -> Form:
 def _widened(form: Form, value: Any) -> Form:
     found = form_of(value)
     if form.kind == "ragged" and found.kind in ("list", "ragged"):
-        return replace(form, template=ragged.merged(form.template, ragged.of(value).template))
+        return replace(
+            form,
+            template=dynamic_sequences.merged(form.template, dynamic_sequences.of(value).template),
+        )
     if form.kind == "list" and found.kind in ("list", "ragged") and found != form:
         return Form("ragged")
     if found != form:
@@ -64,7 +67,7 @@ def flatten(values: Sequence[Any], forms: Sequence[Form]) -> list[Value]:
     tensors = []
     for value, form in zip(values, forms, strict=True):
         if form.kind == "ragged":
-            sequence = ragged.of(value)
+            sequence = dynamic_sequences.of(value)
             tensors += [sequence.data, sequence.dims]
         elif form.kind != "absent":
             tensors += value if form.kind == "list" else [narrow.stored(value)]

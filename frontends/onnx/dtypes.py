@@ -6,9 +6,9 @@ import re
 
 import onnx
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.ops.narrow import is_narrow
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 
 def dtype_name(code: int) -> str:

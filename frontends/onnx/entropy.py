@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from tvm import relax
 
-from tessera_tvm.errors import Location
+from tessera_tvm.base.errors import Location
 from tessera_tvm.frontends.ops import random, shapes
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.location import location

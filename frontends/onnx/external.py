@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tessera_tvm.errors import ExportError
-from tessera_tvm.runtime import filetypes
+from tessera_tvm.base import filetypes
+from tessera_tvm.base.errors import ExportError
 
 Stamp = tuple[int, int, int]  # a file's inode, size and time of change
 

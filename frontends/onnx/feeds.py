@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tessera_tvm.errors import LaunchError, OptionError
+from tessera_tvm.base.errors import LaunchError, OptionError
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.onnx import external, import_onnx
 from tessera_tvm.frontends.onnx.inputs import declared_dtype
 from tessera_tvm.ir.imported import Imported
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 _OPTIONS = "opt_level precision keep_float32 disabled_passes extra_passes threads guards timeout"
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tessera_tvm.errors import ModelImportError, OptionError
+from tessera_tvm.base.errors import ModelImportError, OptionError
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.tensors import check_size

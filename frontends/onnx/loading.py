@@ -9,8 +9,8 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from tessera_tvm.errors import ExportError
-from tessera_tvm.runtime import filetypes
+from tessera_tvm.base import filetypes
+from tessera_tvm.base.errors import ExportError
 
 MAX_NESTING = 24  # of graphs in graphs, and of functions that call functions
 OLDEST_OPSET = 7

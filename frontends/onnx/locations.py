@@ -6,7 +6,7 @@ import re
 
 import onnx
 
-from tessera_tvm.errors import Location
+from tessera_tvm.base.errors import Location
 
 _FRAME = re.compile(r'^\s*File "(.+\.py)", line (\d{1,9})', re.MULTILINE)
 _TORCHSCRIPT_FRAME = re.compile(r"^(.+\.py)\((\d{1,9})\): ", re.MULTILINE)

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import onnx
 
-from tessera_tvm.errors import ModelImportError
+from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.table import Unsupported
 

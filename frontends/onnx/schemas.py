@@ -8,9 +8,9 @@ from typing import Any
 
 import onnx
 
-from tessera_tvm.errors import ModelImportError
+from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.onnx.dtypes import dtype_code
-from tessera_tvm.frontends.onnx.ragged import Empty, Ragged
+from tessera_tvm.frontends.onnx.dynamic_sequences import Empty, Ragged
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.ir.builder import shape
 

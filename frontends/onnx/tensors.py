@@ -10,15 +10,15 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from tessera_tvm.errors import ExportError
+from tessera_tvm.base import filetypes
+from tessera_tvm.base.errors import ExportError
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.onnx.dtypes import bit_width, dtype_name, storage_dtype
 from tessera_tvm.frontends.onnx.external import ExternalData, damaged
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.weights import Weight
-from tessera_tvm.runtime import filetypes
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 MAX_ELEMENTS = 2**38
 MAX_RANK = 32

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tessera_tvm.errors import ExportError, Location, ModelImportError, TesseraError
+from tessera_tvm.base.errors import ExportError, Location, ModelImportError, TesseraError
 from tessera_tvm.frontends.onnx import registry, schemas, sizes
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.loading import (

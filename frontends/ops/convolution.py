@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tvm.relax import op as R
 
-from tessera_tvm.errors import ModelImportError
+from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.padding import pad
 from tessera_tvm.frontends.ops.positions import along
@@ -102,7 +102,7 @@ def _spread(x: Value, strides: Sequence[int]) -> Value:
         return x
     batch, channels, *sizes = shape(x)
     x = reshape(x, (batch, channels, *_interleave(sizes, [1] * len(sizes))))
-    x = pad(x, _interleave([(0, 0)] * len(sizes), [(0, stride - 1) for stride in strides]))
+    x = pad(x, [(0, after) for stride in strides for after in (0, stride - 1)])
     return reshape(x, (batch, channels, *(n * s for n, s in zip(sizes, strides, strict=True))))
 
 

@@ -10,12 +10,12 @@ import ml_dtypes
 import numpy as np
 from tvm.relax import op as R
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.ops import indexing
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import constant, dtype, emit
 from tessera_tvm.ir.types import Value, is_float
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 _NATIVE = re.compile(r"bool|u?int(8|16|32|64)|b?float16|float32|float64")
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from tvm.relax import op as R
 
-from tessera_tvm.errors import ModelImportError
+from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import within
 from tessera_tvm.frontends.ops.shapes import iota
@@ -23,7 +23,8 @@ def pad(
 ) -> Value:
     """Grow the last `len(widths)` axes by (before, after) each. A negative width crops."""
     x = emit(x)
-    widths = [(0, 0)] * (len(shape(x)) - len(widths)) + [tuple(map(simplify, w)) for w in widths]
+    given = [(simplify(before), simplify(after)) for before, after in widths]
+    widths = [*[(0, 0)] * (len(shape(x)) - len(widths)), *given]
     flat = [width for pair in widths for width in pair]
     for size, (before, after) in zip(shape(x), widths, strict=True):
         if is_static((size, before, after)) and size + before + after < 0:

@@ -9,7 +9,7 @@ from functools import reduce
 
 from tvm.relax import op as R
 
-from tessera_tvm.errors import ModelImportError
+from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.padding import pad
 from tessera_tvm.frontends.ops.positions import along, within

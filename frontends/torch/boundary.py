@@ -10,7 +10,7 @@ import sympy
 import torch
 from tvm import relax
 
-from tessera_tvm.errors import Location, ModelImportError
+from tessera_tvm.base.errors import Location, ModelImportError
 from tessera_tvm.frontends.ops import random, shapes
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.cases import Slot

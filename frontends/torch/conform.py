@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tessera_tvm.errors import ModelImportError
+from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.promotion import cast, is_tensor
 from tessera_tvm.frontends.torch.complex import Complex, part_like

@@ -24,7 +24,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from tessera_tvm.errors import Location
+from tessera_tvm.base.errors import Location
 from tessera_tvm.frontends.torch import locations
 from tessera_tvm.frontends.torch.sizes import expression
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import sympy
 from tvm.relax import op as R
 
-from tessera_tvm.errors import Location
+from tessera_tvm.base.errors import Location
 from tessera_tvm.frontends.ops import indexing
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.torch.cases import Case, Region

@@ -19,7 +19,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.utils import _pytree as pytree
 
-from tessera_tvm.errors import ExportError
+from tessera_tvm.base.errors import ExportError
 from tessera_tvm.frontends.torch import locations
 
 _MODULE = "torch.distributed.tensor"

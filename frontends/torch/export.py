@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
-from tessera_tvm.errors import ExportError, TesseraError
+from tessera_tvm.base.errors import ExportError, TesseraError
 from tessera_tvm.frontends.torch import autocast, layouts, loading, locations, trees
 from tessera_tvm.frontends.torch.aliases import Memory
 from tessera_tvm.frontends.torch.capture import dynamic, merging, search

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tessera_tvm.errors import ExportError
+from tessera_tvm.base.errors import ExportError
 from tessera_tvm.frontends.torch import locations
 
 # What PyTorch's message or exception class says, and what to do about it.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind
 
-from tessera_tvm.errors import Location
+from tessera_tvm.base.errors import Location
 from tessera_tvm.frontends.torch import locations
 from tessera_tvm.frontends.torch.sizes import Sizes
 from tessera_tvm.ir import builder

@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from tessera_tvm.errors import ExportError
+from tessera_tvm.base.errors import ExportError
 from tessera_tvm.frontends.torch import locations
 from tessera_tvm.frontends.torch.aliases import Memory, layout_sources
 from tessera_tvm.frontends.torch.cases import example_of, user_inputs

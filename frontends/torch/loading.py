@@ -8,7 +8,7 @@ from pathlib import Path
 from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 
-from tessera_tvm.errors import ExportError
+from tessera_tvm.base.errors import ExportError
 from tessera_tvm.frontends.torch import guards
 
 _PICKLE_START = b"\x80"

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
 
-from tessera_tvm import errors
-from tessera_tvm.errors import Location
+from tessera_tvm.base import PACKAGE
+from tessera_tvm.base.errors import Location
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
-_LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, errors.__file__))
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{PACKAGE}/")
 _STANDARD = sysconfig.get_path("stdlib")
 TRACING = threading.RLock()
 # A child must not inherit PyTorch half patched by another thread's export.

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from tessera_tvm.errors import ExportError
+from tessera_tvm.base.errors import ExportError
 from tessera_tvm.frontends.torch import autocast, decisions, locations, symbolic, views
 from tessera_tvm.frontends.torch.aliases import Memory, all_nodes, kind_of, written_operands
 from tessera_tvm.frontends.torch.cases import example_of, user_outputs

@@ -14,7 +14,9 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 from tvm import relax
 
-from tessera_tvm.errors import Location, TesseraError
+from tessera_tvm.base.errors import Location, TesseraError
+from tessera_tvm.base.logging import LOG
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.ops import indexing, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.torch import autocast, decisions, locations, trees
@@ -46,9 +48,7 @@ from tessera_tvm.ir.imported import Imported
 from tessera_tvm.ir.location import to_span
 from tessera_tvm.ir.types import Value, is_one, same_dim
 from tessera_tvm.ir.weights import Weights
-from tessera_tvm.logging import LOG
 from tessera_tvm.runtime.signature import Layout, Signature, Tree
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 _STAGE = "model.stage"
 _LARGEST_INT = 2.0**62

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import sympy
 
-from tessera_tvm.errors import Location, ModelImportError
+from tessera_tvm.base.errors import Location, ModelImportError
 from tessera_tvm.frontends.torch.cases import Variable
 from tessera_tvm.frontends.torch.sizes import Sizes
 from tessera_tvm.ir import builder

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
-from tessera_tvm.errors import OptionError
+from tessera_tvm.base.errors import OptionError
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.sizes import Sizes
 from tessera_tvm.frontends.torch.tensors import dtype_name

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
+from tessera_tvm.base.tensors import footprint, numpy_dtype, to_torch
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.runtime import layouts
-from tessera_tvm.runtime.tensors import footprint, numpy_dtype, to_torch
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
 _DTYPES = {getattr(torch, name): name for name in _NAMES.split()}

@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tessera_tvm.errors import ExportError
+from tessera_tvm.base.errors import ExportError
 from tessera_tvm.frontends.torch import locations
 from tessera_tvm.frontends.torch.table import arguments
 

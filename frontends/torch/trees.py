@@ -14,7 +14,7 @@ import torch
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
 
-from tessera_tvm.errors import ModelImportError
+from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.runtime.signature import Parameter, Tree
 from tessera_tvm.runtime.structure import ClassName
 

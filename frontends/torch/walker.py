@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 
-from tessera_tvm.errors import Location, ModelImportError, TesseraError
+from tessera_tvm.base.errors import Location, ModelImportError, TesseraError
 from tessera_tvm.frontends.ops import random, shapes
 from tessera_tvm.frontends.ops.promotion import cast
 from tessera_tvm.frontends.table import Missing, Unsupported

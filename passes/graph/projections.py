@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from tvm.relax import op as R
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.builder import constant, dtype, emit, rank, shape
 from tessera_tvm.ir.graph import Graph, op_name
 from tessera_tvm.ir.location import join_spans
 from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.windows import CONVOLUTIONS
 from tessera_tvm.passes.rewrite import rewriter, rule
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 _REACH = 10  # operators between a projection and its attention: heads, norms, rotary embeddings
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from tvm.relax import op as R
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.builder import dtype, emit, producer, scalar, shape
 from tessera_tvm.ir.evaluate import scalar_value
 from tessera_tvm.ir.graph import dims, op_name, permutation, reduced_axes, with_args
 from tessera_tvm.ir.types import Value, is_float, is_one, matching_axes, numel, same_shape
 from tessera_tvm.passes.rewrite import rule
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 
 @rule("reshape", "broadcast_to", "nn.pad", "strided_slice")

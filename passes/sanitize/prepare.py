@@ -9,7 +9,7 @@ import numpy as np
 import tvm
 from tvm import ir, relax
 
-from tessera_tvm.errors import CompileError
+from tessera_tvm.base.errors import CompileError
 from tessera_tvm.ir import builder, control
 from tessera_tvm.ir.graph import Graph, is_control, operands, substitute
 from tessera_tvm.ir.location import location

@@ -11,6 +11,7 @@ from typing import Any
 
 from tvm.relax import op as R
 
+from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir import ops, packed
 from tessera_tvm.ir.builder import dtype, emit, producer, rank, scalar, shape
 from tessera_tvm.ir.graph import op_name, with_args
@@ -19,7 +20,6 @@ from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rewriter, rule
 from tessera_tvm.schedules.cpu.attention import panel_width
 from tessera_tvm.schedules.families import family_of
-from tessera_tvm.target import CpuTarget
 
 CHOICES = ("softmax_kernel", "norm_kernel", "attention_kernel")
 

@@ -14,13 +14,13 @@ from typing import Any
 
 from tvm import ir
 
+from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.graph import Graph, dims, op_name, operands
 from tessera_tvm.ir.types import is_empty, is_one, numel, same_dim, same_shape, type_shape
 from tessera_tvm.passes.context import context
 from tessera_tvm.schedules.common import elementwise, movement
 from tessera_tvm.schedules.common.kernel import is_pointwise
 from tessera_tvm.schedules.families import family_of
-from tessera_tvm.target import CpuTarget
 
 Groups = dict[Any, list[Any]]  # a kernel's result -> the variables that it computes, in order
 

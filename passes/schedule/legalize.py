@@ -8,7 +8,7 @@ import numpy as np
 from tvm import ir, relax
 from tvm.relax import op as R
 
-from tessera_tvm.errors import CompileError
+from tessera_tvm.base.errors import CompileError
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.graph import COLLECTIVES, op_name, operands, substitute
 from tessera_tvm.ir.quantized import INT4_GROUP

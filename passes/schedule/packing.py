@@ -9,6 +9,8 @@ from typing import Any
 
 from tvm.relax import op as R
 
+from tessera_tvm.base.target import CpuTarget
+from tessera_tvm.base.tuning_records import Key
 from tessera_tvm.ir import evaluate, packed
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.graph import permutation
@@ -26,12 +28,10 @@ from tessera_tvm.ir.windows import CONVOLUTIONS, Window, channels_last
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
 from tessera_tvm.passes.schedule.tuned import tuned_vectors
-from tessera_tvm.runtime.tuning.records import Key
 from tessera_tvm.schedules.cpu import dots
 from tessera_tvm.schedules.cpu.tile import tile_vectors
 from tessera_tvm.schedules.families import family_of
 from tessera_tvm.schedules.tuning.keys import convolution_key, matmul_key
-from tessera_tvm.target import CpuTarget
 
 _FEWEST_COLUMNS = 4  # of a group; narrower convolutions run across channels instead
 

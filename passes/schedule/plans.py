@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 from tvm import ir
 
-from tessera_tvm.errors import CompileError
+from tessera_tvm.base.errors import CompileError
 from tessera_tvm.ir.graph import Graph, dims, is_control
 from tessera_tvm.ir.hints import TILE
 from tessera_tvm.ir.location import location

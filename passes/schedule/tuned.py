@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from tessera_tvm.base.logging import LOG
+from tessera_tvm.base.tuning_records import Key, Trial
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.packed import group_of
 from tessera_tvm.ir.types import type_shape
-from tessera_tvm.logging import LOG
 from tessera_tvm.passes.context import context
-from tessera_tvm.runtime.tuning.records import Key, Trial
 from tessera_tvm.schedules.family import Family, Plan
 from tessera_tvm.schedules.tuning.keys import key_of
 from tessera_tvm.schedules.tuning.spaces import MOST_VECTORS, space_of

@@ -6,13 +6,13 @@ from typing import Any
 
 from tvm.relax import op as R
 
+from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir import evaluate, winograd
 from tessera_tvm.ir.builder import dtype, shape
 from tessera_tvm.ir.types import Value, is_empty, is_static
 from tessera_tvm.ir.windows import Window
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rewriter, rule
-from tessera_tvm.target import CpuTarget
 
 _BYTES_A_CYCLE = 4  # that a core gets from memory
 _LEAST_GAIN = 1.2

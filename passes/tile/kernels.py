@@ -7,7 +7,8 @@ from typing import Any
 import tvm
 from tvm import ir, relax
 
-from tessera_tvm.errors import TesseraError
+from tessera_tvm.base.errors import TesseraError
+from tessera_tvm.base.target import Target
 from tessera_tvm.ir.graph import Graph, op_name
 from tessera_tvm.ir.location import location
 from tessera_tvm.passes.context import context
@@ -16,9 +17,8 @@ from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule.plans import callee
 from tessera_tvm.passes.tile.limits import verify_kernel
 from tessera_tvm.passes.tile.strict import made_strict
-from tessera_tvm.schedules.families import carry_out, families
+from tessera_tvm.schedules.families import families, lower_kernel
 from tessera_tvm.schedules.family import plan_fields
-from tessera_tvm.target import Target
 
 
 def emit_kernels(module: Any) -> Any:
@@ -52,7 +52,7 @@ def emit_kernel(name: str, function: Any, target: Target, span: Any = None) -> A
     fields = plan_fields(function)
     family = families(target)[fields.pop("family")]
     try:
-        kernel = carry_out(function, family, family.plan(**fields), target)
+        kernel = lower_kernel(function, family, family.plan(**fields), target)
         kernel = made_strict(kernel, target) if target.strict else kernel
         verify_kernel(kernel, target)
     except TesseraError as error:

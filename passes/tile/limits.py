@@ -7,8 +7,9 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tessera_tvm.errors import CompileError
-from tessera_tvm.runtime.tensors import numpy_dtype
+from tessera_tvm.base.errors import CompileError
+from tessera_tvm.base.target import GpuTarget, Target
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.schedules.gpu import atoms
 from tessera_tvm.schedules.gpu.emitter import OFFSET
 from tessera_tvm.schedules.gpu.facts import Facts
@@ -19,7 +20,6 @@ from tessera_tvm.schedules.gpu.launches import (
     nodes_in,
     shared_bytes,
 )
-from tessera_tvm.target import GpuTarget, Target
 
 _PRIVATE_BYTES = 64 << 10
 _DTYPES = {"f16": "float16", "bf16": "bfloat16", "tf32": "float32"}

@@ -8,11 +8,11 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from tessera_tvm.errors import NumericsError
+from tessera_tvm.base.errors import NumericsError
+from tessera_tvm.base.target import GpuTarget, Target
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.schedules.common.functions import ROUNDED
 from tessera_tvm.schedules.gpu.launches import nodes_in
-from tessera_tvm.target import GpuTarget, Target
 
 # The math library's functions that each platform rounds in its own way.
 _INEXACT = re.compile(

@@ -10,9 +10,9 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import is_float
-from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common import casts, functions
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec

@@ -5,15 +5,15 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from tvm import tirx
+from tvm import ir, tirx
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.types import is_float
-from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common.index import lane_count
 
-Vector: TypeAlias = Any  # a TIR expression of one or more lanes
+Vector: TypeAlias = ir.Expr  # a TIR expression of one or more lanes
 
 
 def storage_dtype(dtype: str) -> str:

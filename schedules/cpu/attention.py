@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.types import is_static, type_shape
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.cpu import decoding, dots
-from tessera_tvm.schedules.cpu.blockwise import AttentionPlan, Blockwise
+from tessera_tvm.schedules.cpu.bf16_attention import Paired
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
-from tessera_tvm.schedules.cpu.paired import Paired
+from tessera_tvm.schedules.cpu.flash_attention import AttentionPlan, Blockwise
 from tessera_tvm.schedules.cpu.tile import tile_rows, tile_vectors
 from tessera_tvm.schedules.family import Family, typical
-from tessera_tvm.target import CpuTarget
 
 _MOST_FEATURES = 512  # a head's state lives on the stack
 

@@ -10,11 +10,11 @@ from collections.abc import Callable
 
 from tvm import ir, tirx
 
+from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.types import as_expr
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.emitter import Emitter
 from tessera_tvm.schedules.common.vector import Vector
-from tessera_tvm.target import CpuTarget
 
 GROUPS = {"int8": 4, "bfloat16": 2}  # by the weights' dtype: the terms in a lane
 

@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 
 from tvm import tirx
 
+from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.types import as_dim, numel
 from tessera_tvm.schedules.common.blocks import parallelized, replayed
 from tessera_tvm.schedules.cpu.pointwise import task_grain
 from tessera_tvm.schedules.family import Family, Plan
-from tessera_tvm.target import CpuTarget
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
+from tessera_tvm.base.target import CpuTarget
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.packed import group_of
 from tessera_tvm.ir.types import Dim, is_one, is_static, numel, type_shape
-from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.index import Coord
@@ -24,7 +25,6 @@ from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
 from tessera_tvm.schedules.cpu.operands import operands_of, step_bytes
 from tessera_tvm.schedules.cpu.tile import UNROLL, RowTiles, Tile, tile_rows
 from tessera_tvm.schedules.family import Family, Plan, typical
-from tessera_tvm.target import CpuTarget
 
 _STACK_BYTES = 128 << 10  # for partial sums
 _FEW_TILES = 4  # up to this many, a product waits for its weights rather than for arithmetic

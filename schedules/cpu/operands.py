@@ -9,11 +9,11 @@ from typing import Any
 
 from tvm import tirx
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir import loops
 from tessera_tvm.ir.packed import group_of
 from tessera_tvm.ir.quantized import INT4_GROUP
 from tessera_tvm.ir.types import Dim, as_expr
-from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common import casts
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
+from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.graph import dims, op_name, permutation
 from tessera_tvm.ir.types import Dim, Shape, is_empty, is_one, numel, type_shape
 from tessera_tvm.schedules.common import casts
@@ -17,7 +18,6 @@ from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.index import Coord, Index
 from tessera_tvm.schedules.cpu.emitter import CpuEmitter, CpuKernel
 from tessera_tvm.schedules.family import Family, Plan
-from tessera_tvm.target import CpuTarget
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import Dim, is_one, numel, type_shape
 from tessera_tvm.schedules.common import index as ix
@@ -19,7 +20,6 @@ from tessera_tvm.schedules.common.vector import Vector
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.pointwise import LoopPlan, task_grain
 from tessera_tvm.schedules.family import Family
-from tessera_tvm.target import CpuTarget
 
 _TILE_ROWS = 4
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.types import Dim
 from tessera_tvm.schedules.common.emitter import Combine
 from tessera_tvm.schedules.common.index import Coord
@@ -13,7 +14,6 @@ from tessera_tvm.schedules.common.vector import Vector
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.pointwise import LoopPlan, task_grain
 from tessera_tvm.schedules.family import Family
-from tessera_tvm.target import CpuTarget
 
 
 @dataclass(frozen=True)

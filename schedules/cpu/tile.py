@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.types import Dim
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common.emitter import Emitter, Register
@@ -12,7 +13,6 @@ from tessera_tvm.schedules.common.index import Coord
 from tessera_tvm.schedules.common.vector import Vector
 from tessera_tvm.schedules.cpu.dots import spare_registers
 from tessera_tvm.schedules.family import typical
-from tessera_tvm.target import CpuTarget
 
 UNROLL = 4
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from tessera_tvm.errors import CompileError
+from tessera_tvm.base.errors import CompileError
+from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.ir.types import Dim, working_dtype
 from tessera_tvm.schedules.common import casts
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter, address, widest
 from tessera_tvm.schedules.gpu.staging import SharedTile
-from tessera_tvm.target import GpuTarget
 
 PLAIN = "fma"  # in a plan, in place of a matrix instruction's shape
 

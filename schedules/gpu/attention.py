@@ -13,8 +13,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from tessera_tvm.base.target import GpuTarget
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.types import Dim, is_one, is_static, numel, type_shape
-from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common import attention, casts, functions
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
@@ -25,7 +26,6 @@ from tessera_tvm.schedules.gpu import atoms
 from tessera_tvm.schedules.gpu.emitter import GpuKernel, below, fitting, widest
 from tessera_tvm.schedules.gpu.staging import SharedTile, Stage, inside, pipeline
 from tessera_tvm.schedules.gpu.warp import WarpTile, drain_bytes, moved, resident
-from tessera_tvm.target import GpuTarget
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,16 @@ from typing import Any
 
 from tvm import tirx
 
+from tessera_tvm.base.target import GpuTarget
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.loops import buffer, load
 from tessera_tvm.ir.types import Dim, Shape, as_dim, as_expr
-from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.emitter import Combine, Emitter
 from tessera_tvm.schedules.common.kernel import Kernel
 from tessera_tvm.schedules.common.vector import Vector
 from tessera_tvm.schedules.gpu.facts import Facts
-from tessera_tvm.target import GpuTarget
 
 OFFSET = "tessera.offset"  # of a shared array, in bytes
 ACCESS_BYTES = 16  # the widest load or store; every tensor starts at a multiple of it

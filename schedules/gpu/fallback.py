@@ -14,14 +14,14 @@ from typing import Any, ClassVar
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from tessera_tvm.errors import CompileError
+from tessera_tvm.base.errors import CompileError
+from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.ir.types import as_dim, as_expr, numel, same_dim
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common.blocks import apply, parallelized, replayed
 from tessera_tvm.schedules.family import Family, Plan
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter
 from tessera_tvm.schedules.gpu.launches import array_bytes, nodes_in
-from tessera_tvm.target import GpuTarget
 
 _EXTENT = "thread_extent"
 

@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from tessera_tvm.base.target import GpuTarget
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import Dim, numel
-from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common.index import Coord
 from tessera_tvm.schedules.common.vector import Vector
@@ -22,7 +23,6 @@ from tessera_tvm.schedules.gpu import atoms, products
 from tessera_tvm.schedules.gpu.emitter import GpuKernel, below, fitting, widest
 from tessera_tvm.schedules.gpu.staging import Stage, inside, pipeline
 from tessera_tvm.schedules.gpu.warp import WarpTile, moved, resident
-from tessera_tvm.target import GpuTarget
 
 _SIZES = (16, 32, 64, 128, 256)
 _WARPS = ((2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
@@ -142,8 +142,8 @@ def emit(kernel: GpuKernel, plan: GemmPlan) -> None:
         top, first = e.let(tile_row * plan.rows, "top"), e.let(tile_column * plan.columns, "first")
 
         def shifted(at: Coord, start: Dim) -> Coord:
-            count = ix.lane_count(at)
-            return ix.lanes_at(e.let(start + getattr(at, "base", at)), count, aligned=True)
+            base = at.base if hasattr(at, "base") else at
+            return ix.lanes_at(e.let(start + base), ix.lane_count(at), aligned=True)
 
         def left_place(step: Dim, row: Dim, k: Coord) -> Any:
             row, k = shifted(row, top), shifted(k, step * plan.depth)

@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 
 from tvm import tirx
 
+from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.ir.types import Dim, Shape, is_empty, numel, type_shape
 from tessera_tvm.schedules.common import casts
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common.index import Index
 from tessera_tvm.schedules.family import Family, Plan, typical
 from tessera_tvm.schedules.gpu.emitter import THREADS, GpuEmitter, GpuKernel, fitting, widest
-from tessera_tvm.target import GpuTarget
 
 _PARTS_TO_A_LAUNCH = 8
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import Dim, numel, type_shape
 from tessera_tvm.schedules.common import index as ix
@@ -24,7 +25,6 @@ from tessera_tvm.schedules.gpu.emitter import (
     widest,
 )
 from tessera_tvm.schedules.gpu.pointwise import Chunks, ThreadPlan
-from tessera_tvm.target import GpuTarget
 
 _FEWEST_STEPS = 4  # of a thread; fewer would not repay combining the parts
 

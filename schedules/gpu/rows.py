@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.ir.types import Dim
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
@@ -17,7 +18,6 @@ from tessera_tvm.schedules.common.vector import Vector
 from tessera_tvm.schedules.family import Family, typical
 from tessera_tvm.schedules.gpu.emitter import GpuKernel, below, fitting, power_of_two, widest
 from tessera_tvm.schedules.gpu.pointwise import ThreadPlan
-from tessera_tvm.target import GpuTarget
 
 _MOST_HELD = 16  # elements to a thread
 

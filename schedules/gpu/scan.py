@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from tvm import tirx
 
+from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.ir import running
 from tessera_tvm.ir.loops import MEANING, load
 from tessera_tvm.ir.types import Dim, as_dim, as_expr, is_float, is_one
@@ -17,7 +18,6 @@ from tessera_tvm.schedules.common.vector import Vector
 from tessera_tvm.schedules.family import Family, Plan, typical
 from tessera_tvm.schedules.gpu.emitter import THREADS, GpuEmitter, power_of_two
 from tessera_tvm.schedules.gpu.launches import arrays_of
-from tessera_tvm.target import GpuTarget
 
 
 @dataclass(frozen=True)

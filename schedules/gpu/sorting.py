@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from tvm import tirx
 
+from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.ir import running
 from tessera_tvm.ir.loops import MEANING, load
 from tessera_tvm.ir.types import Dim, as_dim, as_expr, numel
@@ -16,7 +17,6 @@ from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.family import Family, Plan
 from tessera_tvm.schedules.gpu.emitter import THREADS, GpuEmitter
 from tessera_tvm.schedules.gpu.launches import arrays_of
-from tessera_tvm.target import GpuTarget
 
 Key = Callable[[Dim, Dim], Any]  # of a row, and a position in it
 

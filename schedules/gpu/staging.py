@@ -9,8 +9,8 @@ from typing import Any
 
 from tvm import tirx
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.types import Dim, Value, as_expr
-from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common import casts
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec

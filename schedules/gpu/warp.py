@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from tessera_tvm.base.target import GpuTarget
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.types import Dim, working_dtype
-from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.index import Coord
@@ -16,7 +17,6 @@ from tessera_tvm.schedules.common.vector import Vector
 from tessera_tvm.schedules.gpu.atoms import Atom, no_such_shape
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter, fitting
 from tessera_tvm.schedules.gpu.staging import SharedTile
-from tessera_tvm.target import GpuTarget
 
 _PADDING = 4
 _OTHER_REGISTERS = 96  # of a thread, for operands and addresses

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tessera_tvm.base.target import CpuTarget, GpuTarget, Target
+from tessera_tvm.base.tuning_records import Fields
 from tessera_tvm.ir.types import is_one, type_shape
-from tessera_tvm.runtime.tuning.records import Fields
 from tessera_tvm.schedules.common import blocks
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common.rows import as_rows
@@ -19,7 +20,6 @@ from tessera_tvm.schedules.cpu.dots import spare_registers
 from tessera_tvm.schedules.family import Family, Plan, typical
 from tessera_tvm.schedules.gpu import attention as gpu_attention
 from tessera_tvm.schedules.gpu import gemm as gpu_gemm
-from tessera_tvm.target import CpuTarget, GpuTarget, Target
 
 MOST_VECTORS = 6
 _STACK_BYTES = 256 << 10

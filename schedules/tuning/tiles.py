@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from tessera_tvm.base.target import CpuTarget, Target
+from tessera_tvm.base.tuning_records import Fields
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import type_shape
-from tessera_tvm.runtime.tuning.records import Fields
 from tessera_tvm.schedules import costs
 from tessera_tvm.schedules.families import family_of
 from tessera_tvm.schedules.family import typical
 from tessera_tvm.schedules.tuning.spaces import Space, fields_of
-from tessera_tvm.target import CpuTarget, Target
 
 TILED = ("matmul", "convolution", "attention")
 

@@ -10,9 +10,9 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 
+from tessera_tvm.base.errors import OptionError, TesseraError
 from tessera_tvm.cli import report
 from tessera_tvm.cli.arguments import parse
-from tessera_tvm.errors import OptionError, TesseraError
 
 __all__ = ["main"]
 

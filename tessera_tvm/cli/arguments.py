@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any, NoReturn
 
+from tessera_tvm.base.errors import OptionError
 from tessera_tvm.cli import commands, conflicts, diagnosis, profiling, tuning
 from tessera_tvm.cli.report import Facts
-from tessera_tvm.errors import OptionError
-from tessera_tvm.harness.sources import EXAMPLES
+from tessera_tvm.debug.sources import EXAMPLES
 from tessera_tvm.runtime.listing import LEVELS
 
 _MODEL_HELP = f"a .onnx, .pt2 or .tessera file, model.py[:name], or {' or '.join(EXAMPLES)}"

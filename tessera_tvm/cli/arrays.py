@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
+from tessera_tvm.base import filetypes
+from tessera_tvm.base.errors import OptionError
+from tessera_tvm.base.files import replacing
 from tessera_tvm.cli import torch_inputs
-from tessera_tvm.errors import OptionError
-from tessera_tvm.harness.feeds import Feed
-from tessera_tvm.runtime import filetypes
-from tessera_tvm.runtime.files import replacing
+from tessera_tvm.verify.feeds import Feed
 
 
 def parse_feeds(files: Sequence[str], shapes: Sequence[str]) -> list[Feed]:

@@ -14,19 +14,19 @@ from typing import Any
 import numpy as np
 
 import tessera_tvm
+from tessera_tvm.base.errors import OptionError, TesseraError
 from tessera_tvm.cli import conflicts
 from tessera_tvm.cli.arrays import check_output_path, parse_feeds, split, write_arrays
 from tessera_tvm.cli.display import showing_progress
 from tessera_tvm.cli.report import Facts, describe_arrays
-from tessera_tvm.errors import OptionError, TesseraError
-from tessera_tvm.harness import plugins
-from tessera_tvm.harness.compare import Outputs, named_outputs
-from tessera_tvm.harness.feeds import Feed, as_arguments, example_from
-from tessera_tvm.harness.samples import Given, Recipe, Sample, Sampling
-from tessera_tvm.harness.sources import Source, open_source
-from tessera_tvm.harness.subject import Subject
+from tessera_tvm.debug import plugins
+from tessera_tvm.debug.sources import Source, open_source
+from tessera_tvm.debug.subject import Subject
 from tessera_tvm.runtime.model import CompiledModel, load
 from tessera_tvm.runtime.structure import leaves
+from tessera_tvm.verify.compare import Outputs, named_outputs
+from tessera_tvm.verify.feeds import Feed, as_arguments, example_from
+from tessera_tvm.verify.samples import Given, Recipe, Sample, Sampling
 
 _VERIFIED = ("reference", "error", "loss", "samples", "refused")
 _FEWEST_CALLS = 5
@@ -251,8 +251,8 @@ def _verify(
     subject: Subject, model: CompiledModel, args: Namespace
 ) -> tuple[Sample, Outputs, Facts]:
     """The first sample with its outputs, and the verdict."""
-    from tessera_tvm.harness.settings import Settings
-    from tessera_tvm.harness.verification import Verification
+    from tessera_tvm.debug.settings import Settings
+    from tessera_tvm.verify.verification import Verification
 
     if subject.draws_random_numbers:
         message = "a model that draws random numbers cannot be verified against its source"

@@ -6,8 +6,8 @@ import os
 from argparse import Namespace
 from collections.abc import Callable
 
-from tessera_tvm.errors import OptionError
-from tessera_tvm.runtime import dumps
+from tessera_tvm.base import dumps
+from tessera_tvm.base.errors import OptionError
 
 # The flag of each compile option, by its name in the parsed arguments and in `compile`.
 COMPILE_FLAGS = {

@@ -7,6 +7,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tessera_tvm.base import dumps
+from tessera_tvm.base.errors import OptionError, Severity
 from tessera_tvm.cli import conflicts
 from tessera_tvm.cli.arrays import parse_feeds
 from tessera_tvm.cli.commands import (
@@ -16,14 +18,12 @@ from tessera_tvm.cli.commands import (
     sampling_options,
 )
 from tessera_tvm.cli.report import Facts
-from tessera_tvm.errors import OptionError, Severity
-from tessera_tvm.harness.sources import Source
-from tessera_tvm.runtime import dumps
+from tessera_tvm.debug.sources import Source
 
 if TYPE_CHECKING:
-    from tessera_tvm.harness.report import Report
-    from tessera_tvm.harness.settings import Settings
-    from tessera_tvm.harness.subject import Subject
+    from tessera_tvm.debug.report import Report
+    from tessera_tvm.debug.settings import Settings
+    from tessera_tvm.debug.subject import Subject
 
 STATUS = {None: 0, "export": 10, "import": 11, "compile": 12, "run": 13, "verify": 14}
 _GIT_BAD, _GIT_SKIP = 1, 125
@@ -39,8 +39,8 @@ def _options(args: Namespace) -> dict[str, Any]:
 
 def _open(args: Namespace) -> tuple[Subject, Settings]:
     """A Python file is run later, in the child."""
-    from tessera_tvm.harness.replay import open_subject
-    from tessera_tvm.harness.subject import Subject
+    from tessera_tvm.debug.replay import open_subject
+    from tessera_tvm.debug.subject import Subject
 
     _check_inputs(args)
     if is_artifact := Source.of(args.model, None, None).is_compiled:
@@ -67,7 +67,7 @@ def _facts(result: Any, status: int) -> Facts:
 
 def _git_status(report: Report, wanted: str) -> int:
     """A commit that cannot show whether it has the fault is skipped."""
-    from tessera_tvm.harness.report import PHASES
+    from tessera_tvm.debug.report import PHASES
 
     if report.phase is None:
         return 0
@@ -80,8 +80,8 @@ def _git_status(report: Report, wanted: str) -> int:
 
 def triage(args: Namespace) -> Facts:
     """Say whether a model works, and if not, in which phase and why."""
-    from tessera_tvm.harness import tables
-    from tessera_tvm.harness.triage import examine
+    from tessera_tvm.debug import batch
+    from tessera_tvm.debug.triage import examine
 
     result: Any
     _check_inputs(args)
@@ -95,13 +95,13 @@ def triage(args: Namespace) -> Facts:
         raise OptionError("--dump is for one model", hints="triage the one that fails by itself")
     else:
         if is_folder:
-            result = tables.triage_folder(args.model, **_options(args))
+            result = batch.triage_folder(args.model, **_options(args))
         else:
-            result = tables.components(*_open(args), args.components)
+            result = batch.components(*_open(args), args.components)
         reports = list(result.values())
     for path in args.output:
-        is_junit = Path(path).suffix.lower() == ".xml" and not isinstance(result, tables.Table)
-        (tables.Table({result.model: result}) if is_junit else result).save(path)
+        is_junit = Path(path).suffix.lower() == ".xml" and not isinstance(result, batch.Table)
+        (batch.Table({result.model: result}) if is_junit else result).save(path)
     statuses = (
         _git_status(r, args.git_bisect) if args.git_bisect else STATUS[r.phase] for r in reports
     )
@@ -110,7 +110,7 @@ def triage(args: Namespace) -> Facts:
 
 def bisect(args: Namespace) -> Facts:
     """Find the pass and the rewrite behind a failure, and options that avoid it."""
-    from tessera_tvm.harness.bisection import search
+    from tessera_tvm.debug.bisection import search
 
     result = search(*_open(args))
     return _facts(result, STATUS[result.report.phase])
@@ -118,7 +118,7 @@ def bisect(args: Namespace) -> Facts:
 
 def reduce(args: Namespace) -> Facts:
     """Shrink a failing model, and write a script that reproduces the failure."""
-    from tessera_tvm.harness.minimize import shrink
+    from tessera_tvm.debug.minimize import shrink
 
     dumps.check_destination(args.output)
     result = shrink(*_open(args), args.budget)
@@ -128,7 +128,7 @@ def reduce(args: Namespace) -> Facts:
 
 def doctor(_: Namespace) -> Facts:
     """Check the installation and the tool chains."""
-    from tessera_tvm.harness.doctor import examine
+    from tessera_tvm.debug.doctor import examine
 
     checks, lines = examine(), []
     for check in checks:

@@ -6,11 +6,11 @@ import os
 from argparse import Namespace
 
 from tessera_tvm import profile
+from tessera_tvm.base.errors import OptionError
 from tessera_tvm.cli import commands, diagnosis
 from tessera_tvm.cli.report import Facts
-from tessera_tvm.errors import OptionError
-from tessera_tvm.explorer.profiles import check_metrics
-from tessera_tvm.harness.feeds import as_arguments
+from tessera_tvm.profiling.profiles import check_metrics
+from tessera_tvm.verify.feeds import as_arguments
 
 
 def prof(args: Namespace) -> Facts:

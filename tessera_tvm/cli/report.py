@@ -43,7 +43,7 @@ def _arrays(arrays: list[Facts]) -> Iterable[str]:
 
 
 def _verified(facts: Facts) -> Iterable[str]:
-    from tessera_tvm.harness.report import list_samples
+    from tessera_tvm.debug.report import list_samples
 
     yield "against {reference}: error {error:.1e}".format(**facts)
     if facts["loss"] is not None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from tessera_tvm.runtime.tensors import is_torch, to_numpy
+from tessera_tvm.base.tensors import is_torch, to_numpy
 
 
 def read(path: str, name: str | None) -> list[tuple[str | None, np.ndarray]]:

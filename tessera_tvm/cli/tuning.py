@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 
-from tessera_tvm import autotune, config
+from tessera_tvm import autotune
+from tessera_tvm.base import config
+from tessera_tvm.base.errors import OptionError
 from tessera_tvm.cli.commands import check_destination, compile_options, open_model
 from tessera_tvm.cli.report import Facts
-from tessera_tvm.errors import OptionError
-from tessera_tvm.harness.feeds import as_arguments, choose_inputs
 from tessera_tvm.runtime.model import CompiledModel
+from tessera_tvm.verify.feeds import as_arguments, choose_inputs
 
 
 def _sizes(text: str) -> dict[str, int]:
@@ -22,7 +23,7 @@ def _sizes(text: str) -> dict[str, int]:
 
 def tune(args: Namespace) -> Facts:
     """Search for faster plans, which later compiles use."""
-    from tessera_tvm.compiler.api import import_model
+    from tessera_tvm.driver.api import import_model
     from tessera_tvm.tuning.api import open_session, run_session
 
     sizes, (source, feeds) = list(map(_sizes, args.sizes)), open_model(args)

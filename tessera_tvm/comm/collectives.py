@@ -19,17 +19,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tessera_tvm import config
-from tessera_tvm.comm.claims import CLAIM, Claim, check_rank, mishaps
+from tessera_tvm.base import config
+from tessera_tvm.base.errors import DistributedError
+from tessera_tvm.comm.desync import CLAIM, Claim, check_rank, mishaps
 from tessera_tvm.comm.launch import launch, named
 from tessera_tvm.comm.world import WORLD
-from tessera_tvm.errors import DistributedError
 
 _ACCOUNT_BYTES = 1024
 
 
 class Call(NamedTuple):
-    """As passes/target/collectives.py describes it."""
+    """As codegen/cpu/collectives.py describes it."""
 
     kind: str
     ranks: tuple[int, ...]

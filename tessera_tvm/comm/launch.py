@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as engine
 
-from tessera_tvm import config
-from tessera_tvm.errors import DistributedError
+from tessera_tvm.base import config
+from tessera_tvm.base.errors import DistributedError
 
 _LAUNCH_HINT = "start every rank with torchrun, which sets RANK, WORLD_SIZE and MASTER_ADDR alike"
 

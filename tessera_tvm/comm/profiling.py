@@ -7,10 +7,10 @@ import time
 from collections import defaultdict
 from typing import Any, Self
 
-from tessera_tvm import display
+from tessera_tvm.base import display
+from tessera_tvm.base.display import Document, Table, facts, scaled
 from tessera_tvm.comm.collectives import LISTENERS, Call, Event
 from tessera_tvm.comm.launch import launch, named
-from tessera_tvm.display import Document, Table, facts, scaled
 from tessera_tvm.runtime.collectives import KINDS
 from tessera_tvm.runtime.recording import Recorder
 

@@ -16,11 +16,11 @@ from typing import Any, NoReturn
 
 import torch.distributed as engine
 
-from tessera_tvm import config
-from tessera_tvm.comm import inquest
-from tessera_tvm.comm.inquest import Report
+from tessera_tvm.base import config
+from tessera_tvm.base.errors import DistributedError
+from tessera_tvm.comm import attribution
+from tessera_tvm.comm.attribution import Report
 from tessera_tvm.comm.launch import Launch, hosts_store, join, launch, polling
-from tessera_tvm.errors import DistributedError
 
 _LINGER = 30.0  # seconds for which the store's host waits, at its exit, for the others
 HINTS = {
@@ -104,7 +104,7 @@ class World:
             if store.check([f"{name}/here{rank}" for rank in ranks]):
                 outcome = "met"
                 break
-            if store.check([inquest.KEY]):
+            if store.check([attribution.KEY]):
                 outcome = "another rank has given up"
                 break
         if (outcome := store.compare_set(f"{name}/outcome", "", outcome).decode()) != "met":
@@ -132,7 +132,7 @@ class World:
 
     def _give_up(self, own: Report) -> NoReturn:
         close = self._groups.clear
-        code, message = inquest.hold(self._store, own, close, self._grace, hosts_store())
+        code, message = attribution.hold(self._store, own, close, self._grace, hosts_store())
         self._failure = self.error(code, message)
         raise self.error(code, message) from None
 
@@ -149,7 +149,7 @@ class World:
                 store = self.connect()
                 store.add("left", 1)
                 for _ in polling(min(_LINGER, self.timeout) if self.me.rank == 0 else 0):
-                    if store.add("left", 0) == self.me.size or store.check([inquest.KEY]):
+                    if store.add("left", 0) == self.me.size or store.check([attribution.KEY]):
                         return
 
 

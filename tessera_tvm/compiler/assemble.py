@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from tessera_tvm.base.errors import CompileError, TesseraError
+from tessera_tvm.base.target import GpuTarget, Target
+from tessera_tvm.base.tensors import numpy_dtype
+from tessera_tvm.codegen.cpu.calls import Layout
+from tessera_tvm.codegen.cpu.machine import machine_of
+from tessera_tvm.codegen.gpu.code import check_tools
+from tessera_tvm.codegen.link import find_compiler, link
 from tessera_tvm.compiler import progress
-from tessera_tvm.compiler.facts import kernel_facts
-from tessera_tvm.compiler.link import find_compiler, link
+from tessera_tvm.compiler.kernel_info import kernel_facts
 from tessera_tvm.compiler.lowering import Lowering
-from tessera_tvm.compiler.machines import machine_of
-from tessera_tvm.errors import CompileError, TesseraError
 from tessera_tvm.ir.graph import Graph
 from tessera_tvm.ir.types import nbytes, type_shape
-from tessera_tvm.passes.target.calls import Layout
-from tessera_tvm.passes.target.gpu.code import check_tools
 from tessera_tvm.passes.verify import DTYPES
 from tessera_tvm.runtime.artifact import Artifact, allocate_weights
 from tessera_tvm.runtime.signature import Signature, TensorSpec
-from tessera_tvm.runtime.tensors import numpy_dtype
-from tessera_tvm.target import GpuTarget, Target
 
 
 def check_toolchain(target: Target) -> None:
@@ -40,7 +40,7 @@ def assemble(lowering: Lowering) -> Artifact:
     try:
         with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
             objects = code.write_objects(Path(folder))
-            lowering.keeper.objects(objects)
+            lowering.dumper.objects(objects)
             library = link(objects, target.triple)
         device = code.device.packed(not code.layout.reads_back) if code.device else None
     except TesseraError:
@@ -61,7 +61,7 @@ def assemble(lowering: Lowering) -> Artifact:
         code.layout.arena_bytes,
         tuple(code.layout.sites),
         machine_of(host),
-        lowering.trail,
+        lowering.trace,
         device,
         kernel_facts(lowering.modules["schedule"], code),
         lowering.options.numerics,

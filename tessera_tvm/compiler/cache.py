@@ -14,24 +14,23 @@ from pathlib import Path
 
 import tvm
 
-from tessera_tvm import affinity, config
+from tessera_tvm.base import PACKAGE, affinity, config, privacy, tuning_records
+from tessera_tvm.base.errors import ArtifactError
+from tessera_tvm.base.files import replacing
+from tessera_tvm.base.logging import LOG
+from tessera_tvm.base.target import CpuTarget, Target
+from tessera_tvm.codegen.link import find_compiler
+from tessera_tvm.codegen.object_cache import prune
 from tessera_tvm.compiler.assemble import assemble
-from tessera_tvm.compiler.link import find_compiler
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import Options
-from tessera_tvm.compiler.trail import Trail
-from tessera_tvm.errors import ArtifactError
+from tessera_tvm.compiler.pass_trace import PassTrace
 from tessera_tvm.ir.graph import Graph
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.ir.types import nbytes
 from tessera_tvm.ir.weights import Weight
-from tessera_tvm.logging import LOG
-from tessera_tvm.passes.target.cache import prune
-from tessera_tvm.runtime import container, privacy
+from tessera_tvm.runtime import container
 from tessera_tvm.runtime.artifact import Artifact
-from tessera_tvm.runtime.files import replacing
-from tessera_tvm.runtime.tuning import records
-from tessera_tvm.target import CpuTarget, Target
 
 _MOST_BYTES = 3 << 30
 _LARGEST_MODEL = 1 << 30
@@ -43,11 +42,11 @@ def assemble_once(imported: Imported, options: Options) -> Artifact:
     privacy.restrict_caches()
     if not _is_worth_keeping(imported) or not _is_repeatable(options):
         return assemble(Lowering(imported, options))
-    path, state = config.model_folder() / _digest(imported, options), records.fingerprint()
+    path, state = config.model_folder() / _digest(imported, options), tuning_records.fingerprint()
     if artifact := _find(path, imported, options.target):
         return artifact
     artifact = assemble(lowering := Lowering(imported, options))
-    if state == records.fingerprint():  # or another process has been tuning meanwhile
+    if state == tuning_records.fingerprint():  # or another process has been tuning meanwhile
         _store(path, artifact, lowering)
     return artifact
 
@@ -69,7 +68,7 @@ def _is_repeatable(options: Options) -> bool:
 
 @cache
 def _compiler_version() -> str:
-    digest, package = hashlib.sha256(), Path(config.__file__).parent
+    digest, package = hashlib.sha256(), PACKAGE
     for folder, children, names in os.walk(package, followlinks=True):
         children.sort()
         for name in sorted(name for name in names if name.endswith((".py", ".c", ".h"))):
@@ -85,7 +84,7 @@ def _digest(imported: Imported, options: Options) -> str:
             _compiler_version(),
             find_compiler(options.target.triple),
             sorted(config.tessera_variables().items()),
-            records.fingerprint(),
+            tuning_records.fingerprint(),
             sorted(options.disabled),
             [item for item in vars(options).items() if item[0] not in ("disabled", "tuned")],
             (imported.name, imported.sizes_checked, imported.hints),
@@ -105,7 +104,7 @@ def _digest(imported: Imported, options: Options) -> str:
 def _store(path: Path, artifact: Artifact, lowering: Lowering) -> None:
     """An entry is an artifact that holds its IR serialized, since printing it takes long."""
     try:
-        texts = {"graph": lowering.trail.serialized(lowering.code().sources)}
+        texts = {"graph": lowering.trace.serialized(lowering.code().sources)}
         privacy.make_folder(path.parent)
         entry = dataclasses.replace(artifact, ir=lambda level: texts.get(level, ""))
         with replacing(path, durable=False, private=True) as file:
@@ -128,5 +127,5 @@ def _find(path: Path, imported: Imported, target: Target) -> Artifact | None:
     return dataclasses.replace(
         entry,
         signature=dataclasses.replace(imported.signature, outputs=entry.signature.outputs),
-        ir=Trail(target, stored=entry.ir("graph")),
+        ir=PassTrace(target, stored=entry.ir("graph")),
     )

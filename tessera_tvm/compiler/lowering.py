@@ -6,16 +6,16 @@ import time
 from collections import Counter
 from typing import Any
 
+from tessera_tvm.base.errors import NumericsError
+from tessera_tvm.base.logging import LOG
+from tessera_tvm.codegen import generate
 from tessera_tvm.compiler import progress
-from tessera_tvm.compiler.debugging import Keeper
+from tessera_tvm.compiler.ir_dumper import IRDumper
 from tessera_tvm.compiler.options import Options
-from tessera_tvm.compiler.trail import Stage, Trail
-from tessera_tvm.errors import NumericsError
+from tessera_tvm.compiler.pass_trace import PassTrace, Stage
 from tessera_tvm.ir.imported import Imported
 from tessera_tvm.ir.weights import Weights
-from tessera_tvm.logging import LOG
 from tessera_tvm.passes import pipeline
-from tessera_tvm.passes.target import codegen
 
 
 class Lowering:
@@ -35,10 +35,10 @@ class Lowering:
                 hints="pass the numbers in, or call .eval() if this is dropout",
             )
         self.weights = Weights(imported.weights)
-        self.trail = Trail(options.target)
-        self.modules = self.trail.modules
-        self._code: codegen.Code | None = None
-        self.keeper, self._started = Keeper(imported.name), 0.0
+        self.trace = PassTrace(options.target)
+        self.modules = self.trace.modules
+        self._code: generate.Code | None = None
+        self.dumper, self._started = IRDumper(imported.name), 0.0
         self._rewrites_seen = 0
 
     def starting(self, name: str) -> None:
@@ -50,15 +50,15 @@ class Lowering:
         LOG.debug("%s took %.3f s", name, seconds)
         rules = Counter(x.rule for x in made[self._rewrites_seen :] if x.rule)
         self._rewrites_seen = len(made)
-        self.trail.stages.append(Stage(name, seconds, dict(rules), module))
+        self.trace.stages.append(Stage(name, seconds, dict(rules), module))
         if module is not None:
-            self.keeper.module(name, module)
+            self.dumper.module(name, module)
 
     def module(self, level: str) -> Any:
         """The IRModule at "graph", "schedule" or "tile"."""
         module = self.imported.module
         if not self.modules:
-            self.keeper.module("import", module)
+            self.dumper.module("import", module)
         for name in pipeline.LEVELS:
             if name not in self.modules:
                 with self.weights.active(), self.context.active():
@@ -69,18 +69,18 @@ class Lowering:
                 break
         return module
 
-    def code(self) -> codegen.Code:
+    def code(self) -> generate.Code:
         if self._code is None:
             module, symbols = self.module("tile"), self.imported.signature.symbols
             self.starting("generate_code")
             names = [symbol.name for symbol in symbols]
             with pipeline.blaming("generate_code"):
-                self._code = codegen.generate(
+                self._code = generate.generate(
                     module, self.weights, names, self.options.target, self.options.cached
                 )
-            self.trail.units, self.trail.device = self._code.units, self._code.device
+            self.trace.units, self.trace.device = self._code.units, self._code.device
             self.finished("generate_code", None)
-            self.keeper.code(self._code)
+            self.dumper.code(self._code)
         return self._code
 
     def text(self, level: str) -> str:
@@ -88,4 +88,4 @@ class Lowering:
             self.code()
         else:
             self.module(level)
-        return self.trail(level)
+        return self.trace(level)

@@ -8,20 +8,20 @@ from typing import Any
 
 import tvm
 
-from tessera_tvm import config
+from tessera_tvm.base import config
+from tessera_tvm.base.errors import OptionError
+from tessera_tvm.base.flags import check_flag
+from tessera_tvm.base.modes import NUMERICS
+from tessera_tvm.base.target import CpuTarget, GpuTarget, Target, described_cores, resolve
+from tessera_tvm.base.tuning_records import Lookup, kept
+from tessera_tvm.codegen.cpu.machine import machine_of
 from tessera_tvm.compiler import pass_context
-from tessera_tvm.compiler.machines import machine_of
-from tessera_tvm.errors import OptionError
-from tessera_tvm.modes import NUMERICS
 from tessera_tvm.passes.context import Context, Probe
-from tessera_tvm.passes.graph.precision import PRECISIONS, QUANTIZED
 from tessera_tvm.passes.pipeline import disabled_names
+from tessera_tvm.passes.quantization.precision import PRECISIONS, QUANTIZED
 from tessera_tvm.passes.schedule import decompose
-from tessera_tvm.runtime.flags import check_flag
 from tessera_tvm.runtime.host import architecture
 from tessera_tvm.runtime.model import resolve_threads
-from tessera_tvm.runtime.tuning.records import Lookup, kept
-from tessera_tvm.target import CpuTarget, GpuTarget, Target, described_cores, resolve
 
 _NOMINAL_CORES = 8
 # Each sums in an order that the target decides.

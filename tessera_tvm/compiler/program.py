@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from tessera_tvm.compiler.editing import read_edited
+from tessera_tvm.base.display import Document, facts, scaled
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
-from tessera_tvm.display import Document, facts, scaled
 from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.parser import read_edited
 from tessera_tvm.ir.types import nbytes
 from tessera_tvm.runtime.listing import Listing, check_level
 from tessera_tvm.runtime.model import interface

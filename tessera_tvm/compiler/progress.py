@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from tessera_tvm.logging import LOG
+from tessera_tvm.base.logging import LOG
 
 Listener = Callable[[str, str], None]
 

@@ -11,14 +11,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tessera_tvm.errors import Location, OptionError, TesseraError
-from tessera_tvm.explorer.runs import Run, run_of
-from tessera_tvm.harness.feeds import Feed, as_arguments, choose_inputs
+from tessera_tvm.base.errors import Location, OptionError, TesseraError
+from tessera_tvm.profiling.runs import Run, run_of
 from tessera_tvm.runtime import container
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.collectives import KINDS
 from tessera_tvm.runtime.model import CompiledModel, check_timeout, load
 from tessera_tvm.runtime.recording import Recorder
+from tessera_tvm.verify.feeds import Feed, as_arguments, choose_inputs
 
 Line = tuple[str, list[Location]]
 
@@ -41,7 +41,7 @@ class Operator(NamedTuple):
 class Build:
     name: str
     artifact: Artifact | None = None
-    trail: Any = None  # a loaded artifact has only the text of its levels
+    trace: Any = None  # a loaded artifact has only the text of its levels
     error: TesseraError | None = None
     threads: int | None = None
     examples: Any = None
@@ -52,10 +52,10 @@ class Build:
 
     def lines(self, level: str) -> list[Line]:
         """Of "graph", "schedule" or "tile"; none if the compiler did not get there."""
-        if self.trail is not None:
-            from tessera_tvm.compiler.text import module_lines
+        if self.trace is not None:
+            from tessera_tvm.ir.printer import module_lines
 
-            return module_lines(self.trail.modules[level]) if level in self.trail.modules else []
+            return module_lines(self.trace.modules[level]) if level in self.trace.modules else []
         if self.artifact is None:
             return []
         known: dict[str, list[Location]] = defaultdict(list)
@@ -128,17 +128,17 @@ def compiled_model(source: Any, options: dict[str, Any]) -> CompiledModel | None
 
 def build(source: Any, examples: Any, options: dict[str, Any], until: str = "") -> Build:
     """Compile, or lower to the level `until`. A model's failure is kept, not raised."""
-    from tessera_tvm.compiler.api import import_model
     from tessera_tvm.compiler.assemble import assemble
     from tessera_tvm.compiler.lowering import Lowering
     from tessera_tvm.compiler.options import check_options
-    from tessera_tvm.compiler.trail import Trail
+    from tessera_tvm.compiler.pass_trace import PassTrace
+    from tessera_tvm.driver.api import import_model
 
     examples, options = as_examples(examples), dict(options)
     if model := compiled_model(source, options):
         artifact = model._artifact
-        trail = artifact.ir.whole() if isinstance(artifact.ir, Trail) else None
-        return Build(artifact.name, artifact, trail, None, model.threads, examples)
+        trace = artifact.ir.whole() if isinstance(artifact.ir, PassTrace) else None
+        return Build(artifact.name, artifact, trace, None, model.threads, examples)
     shapes, names = options.pop("dynamic_shapes", None), inspect.signature(check_options).parameters
     timeout = check_timeout(options.pop("timeout", None)) or _TIMEOUT
     if unknown := set(options) - set(names):
@@ -152,7 +152,7 @@ def build(source: Any, examples: Any, options: dict[str, Any], until: str = "") 
         lowering = Lowering(
             import_model(source, examples, dynamic_shapes=shapes)._imported, checked
         )
-        result.name, result.trail = lowering.imported.name, lowering.trail
+        result.name, result.trace = lowering.imported.name, lowering.trace
         if until:
             lowering.module(until)
         else:

@@ -7,11 +7,12 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from tessera_tvm.display import Displayed, Document, Heading, Table, scaled
-from tessera_tvm.errors import OptionError
-from tessera_tvm.explorer import builds, profiles
+from tessera_tvm.base.display import Displayed, Document, Heading, Table, scaled
+from tessera_tvm.base.errors import OptionError
+from tessera_tvm.explorer import builds
 from tessera_tvm.explorer.diffs import diff_lines
-from tessera_tvm.explorer.runs import Run
+from tessera_tvm.profiling import profiles
+from tessera_tvm.profiling.runs import Run
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.listing import check_level, highlighted
 

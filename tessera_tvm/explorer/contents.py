@@ -9,16 +9,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from tessera_tvm.compiler import text
-from tessera_tvm.compiler.facts import kernel_facts
-from tessera_tvm.display import scaled
-from tessera_tvm.errors import Location
+from tessera_tvm.base.display import scaled
+from tessera_tvm.base.errors import Location
+from tessera_tvm.compiler.kernel_info import kernel_facts
 from tessera_tvm.explorer import sections
 from tessera_tvm.explorer.builds import Build, Line, operators
 from tessera_tvm.explorer.diffs import diff_lines
 from tessera_tvm.explorer.markup import highlight
-from tessera_tvm.explorer.profiles import METRICS
-from tessera_tvm.explorer.runs import Run
+from tessera_tvm.ir import printer
+from tessera_tvm.profiling.profiles import METRICS
+from tessera_tvm.profiling.runs import Run
 from tessera_tvm.runtime.listing import LEVELS
 
 _FOLDERS = re.compile(r"(?<=[#;] )/[^;:]*/(?=[^;/]*:\d)")
@@ -32,8 +32,8 @@ class Contents:
         self.lines = {level: build.lines(level) for level in LEVELS[:-1]}
         self.facts = build.artifact.kernels if build.artifact else ()
         if not build.artifact and self.lines["schedule"]:
-            self.facts = kernel_facts(build.trail.modules["schedule"], None)
-        self.stages = [x for x in build.trail.stages if x.module] if build.trail else []
+            self.facts = kernel_facts(build.trace.modules["schedule"], None)
+        self.stages = [x for x in build.trace.stages if x.module] if build.trace else []
         self.notes = dict.fromkeys((x for x in LEVELS if not self.lines.get(x)), "not reached")
         if (level := next(iter(self.notes))) != "target" and self.stages:
             self.lines[level] = _any_lines(self.stages[-1].module)
@@ -97,7 +97,7 @@ class Contents:
 
     def _passes(self) -> list[dict[str, Any]]:
         passes, before, error = [], list[str](), self.build.error
-        for stage in self.build.trail.stages if self.build.trail else ():
+        for stage in self.build.trace.stages if self.build.trace else ():
             after = before
             if stage.module:
                 after = [_shortened(line) for line, _ in _any_lines(stage.module)]
@@ -126,7 +126,7 @@ class Contents:
                 nodes.append(
                     {
                         "number": "",
-                        "html": highlight([text.one_line(place)], "text")[0],
+                        "html": highlight([printer.one_line(place)], "text")[0],
                         "places": [number],
                     }
                 )
@@ -174,9 +174,9 @@ def _called(line: str) -> str:
 
 def _any_lines(module: Any) -> list[Line]:
     try:
-        return text.module_lines(module)
+        return printer.module_lines(module)
     except Exception:  # what a user's pass gives need not be flat
-        return [(line, []) for line in text.any_module_text(module).splitlines()]
+        return [(line, []) for line in printer.any_module_text(module).splitlines()]
 
 
 def _excerpts(file: str, used: dict[int, list[int]]) -> list[dict[str, Any]]:

@@ -8,10 +8,10 @@ from typing import Any
 
 from tvm import relax
 
-from tessera_tvm.compiler import text
-from tessera_tvm.compiler.facts import kernel_facts
-from tessera_tvm.display import Document, Heading, Table, facts, scaled
+from tessera_tvm.base.display import Document, Heading, Table, facts, scaled
+from tessera_tvm.compiler.kernel_info import kernel_facts
 from tessera_tvm.explorer.builds import Build, operators
+from tessera_tvm.ir import printer
 from tessera_tvm.ir.collectives import group_of, kind_of, payload
 from tessera_tvm.ir.graph import Graph, is_collective, is_control, op_name
 from tessera_tvm.ir.location import location
@@ -27,7 +27,7 @@ _LARGEST_VALUES = 5
 
 
 def _short(place: Any) -> str:
-    return text.one_line(place).rpartition("/")[2]
+    return printer.one_line(place).rpartition("/")[2]
 
 
 def _readers(graph: Graph, var: Any) -> Iterator[Any]:
@@ -40,9 +40,9 @@ def _readers(graph: Graph, var: Any) -> Iterator[Any]:
             yield from _readers(graph, user)
 
 
-def _why_stored(trail: Any, call: Any, readers: list[Any]) -> str:
+def _why_stored(trace: Any, call: Any, readers: list[Any]) -> str:
     """The first of the grouping's conditions that keeps a kernel apart from what reads it."""
-    if not any(stage.name == "fuse" for stage in trail.stages):
+    if not any(stage.name == "fuse" for stage in trace.stages):
         return "fusion is turned off"
     if None in readers:
         return "it is also a result"
@@ -52,10 +52,10 @@ def _why_stored(trail: Any, call: Any, readers: list[Any]) -> str:
         return "it goes to other ranks"
     if len(readers) > 1:
         return "several kernels read it, and each would have to compute it again"
-    functions = [trail.modules["schedule"][callee(x)] for x in (call, readers[0])]
+    functions = [trace.modules["schedule"][callee(x)] for x in (call, readers[0])]
     if not all(isinstance(function, relax.Function) for function in functions):
         return "one of the two is given as loops, and those are never fused"
-    (family, first), (other, second) = (subject_of(x, trail.target) for x in functions)
+    (family, first), (other, second) = (subject_of(x, trace.target) for x in functions)
     if not is_pointwise(first) and not is_pointwise(second):
         return (
             f"a kernel has one anchor, and each of these has its own ({family.name}, {other.name})"
@@ -69,15 +69,15 @@ def _why_stored(trail: Any, call: Any, readers: list[Any]) -> str:
     return "the reader takes its elements more than once, or has too many operators already"
 
 
-def _unfused(trail: Any) -> Table:
+def _unfused(trace: Any) -> Table:
     found: dict[tuple[str, str, str], list[Any]] = defaultdict(list)
-    for _, function in graph_functions(trail.modules["schedule"]):
+    for _, function in graph_functions(trace.modules["schedule"]):
         graph = Graph(function)
         for var, call in graph.values.items():
             readers = list(dict.fromkeys(_readers(graph, var))) if callee(call) is not None else []
             if names := [x for x in readers if x is not None]:
                 to = ", ".join({getattr(callee(x), "name_hint", op_name(x)): 0 for x in names})
-                found[callee(call).name_hint, to, _why_stored(trail, call, readers)].append(call)
+                found[callee(call).name_hint, to, _why_stored(trace, call, readers)].append(call)
     rows = [
         [first, second, str(len(calls)), why, _short(location(calls[0].span))]
         for (first, second, why), calls in found.items()
@@ -85,17 +85,17 @@ def _unfused(trail: Any) -> Table:
     return Table(["kernel", "read by", "times", "why it is stored", "first at"], rows, "<<>")
 
 
-def _rules(trail: Any, layouts: bool) -> Any:
+def _rules(trace: Any, layouts: bool) -> Any:
     rows = [
         [stage.name, ", ".join(f"{rule} x{count}" for rule, count in stage.rules.items())]
-        for stage in trail.stages
+        for stage in trace.stages
         if stage.rules and (stage.name in _LAYOUT_PASSES) == layouts
     ]
     return Table(["pass", "rules"], rows) if rows else "None."
 
 
-def _memory(trail: Any) -> Iterator[Any]:
-    functions = [function for _, function in graph_functions(trail.modules["schedule"])]
+def _memory(trace: Any) -> Iterator[Any]:
+    functions = [function for _, function in graph_functions(trace.modules["schedule"])]
     graphs = list(map(Graph, functions))
     weights = sum(costs.size_of(x.ty) for graph in graphs for x in graph.weights)
     arena = sum(int(function.attrs[memory.ARENA_BYTES]) for function in functions)
@@ -111,18 +111,19 @@ def _memory(trail: Any) -> Iterator[Any]:
         callee(x).name_hint: x.ty for x in sorted(static, key=lambda x: -costs.size_of(x.ty))
     }
     rows = [
-        [name, text.type_text(ty), scaled(costs.size_of(ty), "B")] for name, ty in largest.items()
+        [name, printer.type_text(ty), scaled(costs.size_of(ty), "B")]
+        for name, ty in largest.items()
     ]
     yield Table(["largest results", "type", "bytes"], rows[:_LARGEST_VALUES], "<<>")
 
 
-def _collectives(trail: Any) -> Iterator[Any]:
-    graphs = [Graph(function) for _, function in graph_functions(trail.modules["schedule"])]
+def _collectives(trace: Any) -> Iterator[Any]:
+    graphs = [Graph(function) for _, function in graph_functions(trace.modules["schedule"])]
     rows = Counter(
         (
             kind_of(x),
             ", ".join(map(str, group_of(x).ranks)),
-            f"{size:,}" if isinstance(size := payload(x), int) else text.size_text(size),
+            f"{size:,}" if isinstance(size := payload(x), int) else printer.size_text(size),
             group_of(x).reason,
             _short(location(x.span)),
         )
@@ -136,8 +137,8 @@ def _collectives(trail: Any) -> Iterator[Any]:
 
 
 def explanation(build: Build, *first: Any) -> Document:
-    trail, artifact = build.trail, build.artifact
-    kernels = artifact.kernels if artifact else kernel_facts(trail.modules["schedule"], None)
+    trace, artifact = build.trace, build.artifact
+    kernels = artifact.kernels if artifact else kernel_facts(trace.modules["schedule"], None)
     calls = [x for x in operators(build.lines("schedule")) if x.name != "input"]
     uses, places = Counter(x.name for x in calls), {x.name: x.places for x in reversed(calls)}
     fused = [
@@ -158,11 +159,11 @@ def explanation(build: Build, *first: Any) -> Document:
         Heading("Tiles"),
         Table(["kernel", "plan", "reason"], [[x.name, x.plan, x.reason] for x in kernels]),
     ]
-    if trail is not None:
-        parts[2:2] = Heading("Not fused"), _unfused(trail)
-        parts[:0] = _collectives(trail)
-        parts += [Heading("Layouts"), _rules(trail, True), Heading("Other rewrites")]
-        parts += [_rules(trail, False), Heading("Memory"), *_memory(trail)]
+    if trace is not None:
+        parts[2:2] = Heading("Not fused"), _unfused(trace)
+        parts[:0] = _collectives(trace)
+        parts += [Heading("Layouts"), _rules(trace, True), Heading("Other rewrites")]
+        parts += [_rules(trace, False), Heading("Memory"), *_memory(trace)]
     elif artifact:
         sizes = ("weights", artifact.weights.nbytes), ("arena", artifact.arena_bytes)
         parts += [Heading("Memory"), facts(*((label, scaled(n, "B")) for label, n in sizes))]

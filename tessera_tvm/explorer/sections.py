@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tessera_tvm.compiler.text import UNIT, Line
+from tessera_tvm.ir.printer import UNIT, Line
 from tessera_tvm.runtime.artifact import KernelFacts
 
 _PARTS = {

@@ -12,10 +12,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tessera_tvm.errors import CompileError, TesseraError
+from tessera_tvm.base.errors import CompileError, TesseraError
+from tessera_tvm.base.files import replacing
 from tessera_tvm.explorer import builds
 from tessera_tvm.explorer.contents import Contents
-from tessera_tvm.runtime.files import replacing
 
 _PAGE = Path(__file__).parent / "page"
 _SCRIPTS = ("dom.js", "picture.js", "panes.js", "tables.js", "search.js", "main.js")

@@ -1,4 +1,4 @@
-// What this machine can run. runtime/processor.py has the same tables.
+// What this machine can run. runtime/cpu_features.py has the same tables.
 #include <sys/auxv.h>
 
 #include <algorithm>

@@ -91,7 +91,7 @@ class Image {
     return static_cast<uint32_t>(sum);
   }
 
-  // Says what the file is instead, if it is one of the commonest in runtime/filetypes.py.
+  // Says what the file is instead, if it is one of the commonest in base/filetypes.py.
   [[noreturn]] void refuse_foreign() {
     fetch(std::min(size_, sizeof(Prefix)), std::min<size_t>(size_, 512));
     std::string_view start = bytes().substr(0, 512);

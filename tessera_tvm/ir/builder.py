@@ -17,10 +17,10 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.graph import live_bindings, make_function, op_name
 from tessera_tvm.ir.types import Dim, Shape, Value, as_expr, tensor_type, type_shape
 from tessera_tvm.ir.weights import Weight, active_weights
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 _CURRENT: ContextVar[Builder] = ContextVar("builder")
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from tvm import ir, relax, tirx
 
-from tessera_tvm.errors import ModelImportError
+from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.ir import builder, evaluate, ops
 from tessera_tvm.ir.builder import Builder, dtype, emit, rank, shape
 from tessera_tvm.ir.graph import is_control, live_bindings, operands, substitute

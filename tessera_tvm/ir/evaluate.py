@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from tvm import ir, relax
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.graph import dims, op_name, operands, permutation, reduced_axes
 from tessera_tvm.ir.types import Value, is_float, is_static, symbols_in, type_shape
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.runtime import arrays
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 Evaluator = Callable[..., Any]
 

@@ -10,7 +10,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tessera_tvm.errors import Location
+from tessera_tvm.base.errors import Location
 from tessera_tvm.ir.graph import Graph
 from tessera_tvm.ir.hints import Hint
 from tessera_tvm.ir.weights import Weights

@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import ir
 
-from tessera_tvm.errors import Location
+from tessera_tvm.base.errors import Location
 
 _PREFIX = "tessera:"
 

@@ -11,10 +11,10 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, tirx
 
-from tessera_tvm.runtime.tensors import numpy_dtype
+from tessera_tvm.base.tensors import numpy_dtype
 
-Value: TypeAlias = Any  # a Relax expression
-Dim: TypeAlias = Any  # an int, or an int64 expression over symbolic sizes
+Value: TypeAlias = ir.Expr  # a Relax expression
+Dim: TypeAlias = int | ir.Expr  # an int, or an int64 expression over symbolic sizes
 Shape: TypeAlias = tuple[Dim, ...]
 
 _ANALYZER = tvm.sym.Analyzer()

@@ -15,10 +15,10 @@ from tessera_tvm.lang.nodes import SERIALS, Node, history
 from tessera_tvm.lang.operands import as_tensor, dtype_of
 from tessera_tvm.lang.operators import typed
 from tessera_tvm.lang.places import SCOPE, mistake, scoped, wrong_option
-from tessera_tvm.lang.reversal import reverse
 from tessera_tvm.lang.sharding import placing
 from tessera_tvm.lang.tape import Tape, as_op, is_step, record
 from tessera_tvm.lang.tensors import Tensor, apply, cast, results_of
+from tessera_tvm.lang.vjp import reverse
 
 
 def filled(like: Node, number: int) -> Tensor:

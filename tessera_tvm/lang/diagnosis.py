@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tessera_tvm.errors import Location
+from tessera_tvm.base.errors import Location
+from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.lang import axes, dtypes, evaluation
 from tessera_tvm.lang.nodes import CPU, history
 from tessera_tvm.lang.operators import defined, typed
@@ -15,7 +16,6 @@ from tessera_tvm.lang.places import scoped
 from tessera_tvm.lang.sharding import running
 from tessera_tvm.lang.tape import flattened, is_step, record
 from tessera_tvm.lang.tensors import Tensor, apply
-from tessera_tvm.modes import NUMERICS
 
 ZERO, FINITE, INFINITE, NAN = range(4)
 _WORDS = ("zeros", "", "an infinity", "NaN")

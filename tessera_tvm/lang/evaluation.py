@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from tessera_tvm.base.modes import NUMERICS
+from tessera_tvm.base.tensors import is_torch
 from tessera_tvm.lang import programs, retention
 from tessera_tvm.lang.nodes import CPU, Node, history
 from tessera_tvm.lang.places import SCOPE, mistake
 from tessera_tvm.lang.sharding import running
 from tessera_tvm.lang.tape import is_step, record
-from tessera_tvm.modes import NUMERICS
 from tessera_tvm.runtime import recording
-from tessera_tvm.runtime.tensors import is_torch
 
 
 def _is_known(node: Node) -> bool:

@@ -10,9 +10,10 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from tessera_tvm.comm.claims import combined
+from tessera_tvm.base.errors import ExportError
+from tessera_tvm.base.tensors import to_numpy
+from tessera_tvm.comm.desync import combined
 from tessera_tvm.comm.launch import launch
-from tessera_tvm.errors import ExportError
 from tessera_tvm.frontends.torch import trees
 from tessera_tvm.frontends.torch.export import positional_names
 from tessera_tvm.ir.imported import Imported
@@ -29,7 +30,6 @@ from tessera_tvm.lang.tape import Tape, as_op, flattened, is_step, record
 from tessera_tvm.lang.tensors import Tensor
 from tessera_tvm.lang.tracing import trace
 from tessera_tvm.runtime.signature import Parameter, Share, Tree
-from tessera_tvm.runtime.tensors import to_numpy
 
 
 def _tree(nested: Any, nodes: list[Node], role: str) -> Tree:

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tessera_tvm.compiler.api import compile, import_model
-from tessera_tvm.display import Document, Table
-from tessera_tvm.errors import TesseraError
-from tessera_tvm.harness.compare import named_outputs, relative_error
-from tessera_tvm.harness.feeds import as_arguments, choose_inputs
-from tessera_tvm.modes import NUMERICS, Choice
+from tessera_tvm.base.display import Document, Table
+from tessera_tvm.base.errors import TesseraError
+from tessera_tvm.base.modes import NUMERICS, Choice
+from tessera_tvm.driver.api import compile, import_model
+from tessera_tvm.verify.compare import named_outputs, relative_error
+from tessera_tvm.verify.feeds import as_arguments, choose_inputs
 
 _TARGETS = {"ptx": "cuda", "amdgcn": "rocm", "avx2": "cpu:x86-64-v3", "avx512": "cpu:x86-64-v4"}
 _CANNOT_RUN = ("E_DRIVER", "E_ARTIFACT_WRONG_MACHINE")

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
-from tessera_tvm.errors import ModelImportError, TesseraError
+from tessera_tvm.base.errors import ModelImportError, TesseraError
+from tessera_tvm.base.tensors import as_pairs
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.complex import Complex, from_pairs, to_pairs
@@ -34,7 +35,6 @@ from tessera_tvm.runtime.signature import (
     TensorSpec,
     Tree,
 )
-from tessera_tvm.runtime.tensors import as_pairs
 
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 

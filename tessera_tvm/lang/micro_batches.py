@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tessera_tvm.errors import TesseraError
+from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.lang.places import Place, mistake
 from tessera_tvm.lang.tensors import Tensor
 

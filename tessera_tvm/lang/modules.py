@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from torch.utils import _pytree as pytree
 
-from tessera_tvm.comm.claims import Mishaps
-from tessera_tvm.forking import collector_paused
+from tessera_tvm.base.forking import collector_paused
+from tessera_tvm.comm.desync import Mishaps
 from tessera_tvm.lang import evaluation, retention
 from tessera_tvm.lang.nodes import CPU, SERIALS, Cell, Node
 from tessera_tvm.lang.operands import as_tensor
@@ -152,7 +152,7 @@ class Module:
 
     def inspect(self, level: str = "graph") -> Listing:
         """The IR at one level, for the arguments of the latest call."""
-        from tessera_tvm.compiler.api import import_model
+        from tessera_tvm.driver.api import import_model
 
         with running.planning():
             return import_model(self).lower(level, target=self._device.target)

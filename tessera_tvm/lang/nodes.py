@@ -13,10 +13,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tessera_tvm.errors import LaunchError
+from tessera_tvm.base.errors import LaunchError
+from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.lang.operators import Op, Spec
 from tessera_tvm.lang.places import SCOPE, here
-from tessera_tvm.modes import NUMERICS
 
 if TYPE_CHECKING:
     from tessera_tvm.lang.dependencies import Cut, Summary

@@ -9,16 +9,16 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from tessera_tvm.errors import TesseraError
+from tessera_tvm.base.errors import TesseraError
+from tessera_tvm.base.modes import POLICY
+from tessera_tvm.base.tensors import numpy_dtype, to_numpy
 from tessera_tvm.lang import dtypes, evaluation, primitives
 from tessera_tvm.lang.dims import Dim
 from tessera_tvm.lang.dtypes import BOOL, COMPLEX, FLOAT, INTEGER, KINDS, NAMES, wrong_dtype
 from tessera_tvm.lang.operators import defined, torch_dtype
 from tessera_tvm.lang.places import mistake, wrong_option
 from tessera_tvm.lang.tensors import Tensor, apply, cast, value
-from tessera_tvm.modes import POLICY
 from tessera_tvm.runtime import recording
-from tessera_tvm.runtime.tensors import numpy_dtype, to_numpy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

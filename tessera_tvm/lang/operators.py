@@ -20,7 +20,7 @@ from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from tessera_tvm.errors import TesseraError
+from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.frontends.torch.decompose import pure_graph
 from tessera_tvm.frontends.torch.locations import TRACING
 from tessera_tvm.frontends.torch.sizes import expression

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from tessera_tvm.errors import CompileError, Location, OptionError, TesseraError
+from tessera_tvm.base.errors import CompileError, Location, OptionError, TesseraError
 from tessera_tvm.frontends.torch.locations import is_users
 from tessera_tvm.ir.hints import Hint
 

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from tessera_tvm import errors
-from tessera_tvm.compiler.api import compile
+from tessera_tvm.base import errors
+from tessera_tvm.base.modes import NUMERICS
+from tessera_tvm.base.tensors import is_torch, to_torch
 from tessera_tvm.compiler.program import Program
+from tessera_tvm.driver.api import compile
 from tessera_tvm.lang.importing import Interface, import_tape, leaf
 from tessera_tvm.lang.nodes import Device
 from tessera_tvm.lang.tape import Tape, as_op, flattened
-from tessera_tvm.modes import NUMERICS
 from tessera_tvm.runtime.model import CompiledModel
 from tessera_tvm.runtime.signature import Parameter, Tree
-from tessera_tvm.runtime.tensors import is_torch, to_torch
 
 _MOST_MODELS = 64  # each has an arena and threads of its own
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
-from tessera_tvm.errors import TesseraError
+from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.lang.dependencies import (
     Cut,
     Dependencies,

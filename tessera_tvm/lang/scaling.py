@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tessera_tvm.errors import NumericsError
+from tessera_tvm.base.errors import NumericsError
 from tessera_tvm.lang import autodiff, diagnosis
 from tessera_tvm.lang.diagnosis import FINITE, INFINITE, ZERO
 from tessera_tvm.lang.operands import widened

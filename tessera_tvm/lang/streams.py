@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any, Self
 
-from tessera_tvm.errors import LaunchError
+from tessera_tvm.base.errors import LaunchError
 from tessera_tvm.lang import evaluation
 from tessera_tvm.lang.nodes import Node
 from tessera_tvm.lang.places import SCOPE, here, wrong_option

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from tessera_tvm import target
+from tessera_tvm.base import target
+from tessera_tvm.base.tensors import is_torch, to_numpy, to_torch
 from tessera_tvm.lang import dtypes, evaluation, primitives, programs, retention
 from tessera_tvm.lang.nodes import CPU, Cell, Device, Node, applied
 from tessera_tvm.lang.operators import Definition, Op, Spec, typed
 from tessera_tvm.lang.places import SCOPE, mistake, wrong_option
 from tessera_tvm.lang.sharding import placing, running
 from tessera_tvm.lang.sharding.values import Sharded
-from tessera_tvm.runtime.tensors import is_torch, to_numpy, to_torch
 
 
 @cache

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils import _pytree as pytree
 
-from tessera_tvm.errors import ExportError, TesseraError
+from tessera_tvm.base.errors import ExportError, TesseraError
 from tessera_tvm.frontends.torch import locations
 from tessera_tvm.lang.nodes import Node
 from tessera_tvm.lang.operators import Op

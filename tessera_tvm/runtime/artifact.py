@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tessera_tvm import config
-from tessera_tvm.errors import CompileError, Location
+from tessera_tvm.base import config
+from tessera_tvm.base.errors import CompileError, Location
 from tessera_tvm.runtime.signature import Signature
 
 _HUGE_PAGE = 2 << 20

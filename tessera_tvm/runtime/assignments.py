@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tessera_tvm.errors import LaunchError
+from tessera_tvm.base.errors import LaunchError
 from tessera_tvm.runtime.signature import Assignment, Signature, Tree
 from tessera_tvm.runtime.structure import Convert, parts, rebuilder
 
@@ -40,7 +40,7 @@ class Assignments:
             hints="pass a list or a dict of its own",
         )
 
-    def carry_out(self, outputs: Sequence[np.ndarray], convert: Convert) -> None:
+    def lower_kernel(self, outputs: Sequence[np.ndarray], convert: Convert) -> None:
         used: set[int] = set()
         for assignment in self._assignments:
             target, tree = self._objects[assignment.path], self._resolved(assignment.contents)

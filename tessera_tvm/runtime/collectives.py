@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from tessera_tvm.errors import DistributedError
+from tessera_tvm.base.errors import DistributedError
 from tessera_tvm.runtime.signature import Share
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
@@ -26,7 +26,7 @@ def _engine(name: str) -> Any:
 
 def taking_part(share: Share | None, values: Sequence[Any]) -> Any:
     """The context for a call that other ranks make too."""
-    claims = _engine("claims")
+    claims = _engine("desync")
     return claims.claiming(claims.of_model(share, values))
 
 

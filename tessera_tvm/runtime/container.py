@@ -18,8 +18,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tessera_tvm.errors import ArtifactError, Location
-from tessera_tvm.runtime import filetypes, snapshots, variants
+from tessera_tvm.base import filetypes
+from tessera_tvm.base.errors import ArtifactError, Location
+from tessera_tvm.base.files import path_name, replacing
+from tessera_tvm.base.tensors import numpy_dtype
+from tessera_tvm.runtime import snapshots, variants
 from tessera_tvm.runtime.artifact import (
     Artifact,
     DeviceCode,
@@ -28,7 +31,6 @@ from tessera_tvm.runtime.artifact import (
     Machine,
     Site,
 )
-from tessera_tvm.runtime.files import path_name, replacing
 from tessera_tvm.runtime.listing import LEVELS
 from tessera_tvm.runtime.signature import (
     Assignment,
@@ -41,7 +43,6 @@ from tessera_tvm.runtime.signature import (
     TensorSpec,
     Tree,
 )
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 MAGIC = b"\x89TESSERA"
 VERSION = 4  # the newest; a file has the oldest that can hold it

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tessera_tvm import errors
+from tessera_tvm.base import errors
 from tessera_tvm.runtime import collectives
 from tessera_tvm.runtime.artifact import Artifact, Site
 from tessera_tvm.runtime.library import (

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import platform
 
-from tessera_tvm.errors import ArtifactError
-from tessera_tvm.runtime import processor
+from tessera_tvm.base.errors import ArtifactError
+from tessera_tvm.runtime import cpu_features
 from tessera_tvm.runtime.artifact import Machine
 
 
@@ -44,7 +44,7 @@ def check_runs_here(machine: Machine, *others: Machine) -> None:
 @functools.cache
 def _cpu_flags() -> frozenset[str]:
     try:
-        return processor.present()
+        return cpu_features.present()
     except OSError as error:
         raise ArtifactError(
             f"cannot tell what this CPU supports: {error}",

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tessera_tvm.errors import LaunchError
+from tessera_tvm.base.errors import LaunchError
+from tessera_tvm.base.tensors import dtype_name, footprint, is_torch, numpy_dtype
 from tessera_tvm.runtime.signature import Signature, Symbol, SymbolicDim, TensorSpec
-from tessera_tvm.runtime.tensors import dtype_name, footprint, is_torch, numpy_dtype
 
 Sizes = dict[str, tuple[int, str, int]]  # a symbol's value, and the input and axis that gave it
 

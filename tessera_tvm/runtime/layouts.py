@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tessera_tvm.errors import LaunchError
+from tessera_tvm.base.errors import LaunchError
+from tessera_tvm.base.tensors import is_torch
 from tessera_tvm.runtime.signature import Layout
-from tessera_tvm.runtime.tensors import is_torch
 
 Axes = tuple[int, ...]
 

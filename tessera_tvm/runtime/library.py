@@ -12,8 +12,8 @@ from ctypes import c_char, c_int32, c_int64, c_void_p
 from functools import cached_property
 from typing import Any
 
-from tessera_tvm import affinity
-from tessera_tvm.errors import ArtifactError
+from tessera_tvm.base import affinity
+from tessera_tvm.base.errors import ArtifactError
 from tessera_tvm.runtime import collectives
 
 (

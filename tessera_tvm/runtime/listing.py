@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tessera_tvm.display import Displayed
-from tessera_tvm.errors import OptionError
-from tessera_tvm.runtime.files import replacing
+from tessera_tvm.base.display import Displayed
+from tessera_tvm.base.errors import OptionError
+from tessera_tvm.base.files import replacing
 
 LEVELS = ("graph", "schedule", "tile", "target")
 

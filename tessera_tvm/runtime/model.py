@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from tessera_tvm import config
-from tessera_tvm.display import Document, facts, scaled
-from tessera_tvm.errors import NumericsError, OptionError, TesseraError
-from tessera_tvm.modes import NUMERICS
-from tessera_tvm.runtime import collectives, container, dumps, host, layouts, pickling, recording
+from tessera_tvm.base import config, dumps
+from tessera_tvm.base.display import Document, facts, scaled
+from tessera_tvm.base.errors import NumericsError, OptionError, TesseraError
+from tessera_tvm.base.modes import NUMERICS
+from tessera_tvm.base.tensors import is_torch, to_numpy, to_torch
+from tessera_tvm.runtime import collectives, container, host, layouts, pickling, recording
 from tessera_tvm.runtime.artifact import Artifact, Site
 from tessera_tvm.runtime.assignments import Assignments
 from tessera_tvm.runtime.frame import Frame
@@ -30,7 +31,6 @@ from tessera_tvm.runtime.library import Library
 from tessera_tvm.runtime.listing import Listing, check_level
 from tessera_tvm.runtime.signature import Signature
 from tessera_tvm.runtime.structure import flatten_arguments, leaves, rebuilder
-from tessera_tvm.runtime.tensors import is_torch, to_numpy, to_torch
 
 MAX_THREADS = 1024
 
@@ -190,7 +190,7 @@ class CompiledModel:
                 _overwrite(values[index], results[output])
         deliver = _unchanged if on_gpu else convert or self._conversion_without_tensors(values)
         if assignments:
-            assignments.carry_out(results, deliver)
+            assignments.lower_kernel(results, deliver)
         return self._rebuild(results, deliver)
 
     def _device_of(self, values: Sequence[Any]) -> int | None:

@@ -7,10 +7,10 @@ import sys
 
 import numpy as np
 
-from tessera_tvm import config, errors
+from tessera_tvm.base import config, errors
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.runtime.inputs import format_shape
 from tessera_tvm.runtime.signature import TensorSpec
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 _ALIGNMENT = 64
 

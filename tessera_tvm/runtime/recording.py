@@ -15,11 +15,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from tessera_tvm import config
-from tessera_tvm.errors import TesseraError
-from tessera_tvm.logging import LOG
+from tessera_tvm.base import config
+from tessera_tvm.base.errors import TesseraError
+from tessera_tvm.base.files import replacing
+from tessera_tvm.base.logging import LOG
 from tessera_tvm.runtime.artifact import Artifact
-from tessera_tvm.runtime.files import replacing
 from tessera_tvm.runtime.frame import Frame
 
 ACTIVE: list[Recorder] = []

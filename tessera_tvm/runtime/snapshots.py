@@ -8,8 +8,8 @@ import mmap
 import shutil
 import tempfile
 
-from tessera_tvm import config
-from tessera_tvm.errors import CompileError
+from tessera_tvm.base import config
+from tessera_tvm.base.errors import CompileError
 from tessera_tvm.runtime.artifact import allocate_weights
 
 _CHUNK = 8 << 20

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tessera_tvm.errors import LaunchError
+from tessera_tvm.base.errors import LaunchError
+from tessera_tvm.base.tensors import as_complex, as_pairs
 from tessera_tvm.runtime.signature import IN_ORDER, Parameter, Tree
-from tessera_tvm.runtime.tensors import as_complex, as_pairs
 
 Convert = Callable[[np.ndarray], Any]
 Rebuild = Callable[[Sequence[np.ndarray], Convert], Any]

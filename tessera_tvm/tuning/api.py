@@ -10,19 +10,19 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from tessera_tvm.compiler.api import import_model
+from tessera_tvm.base import tuning_records
+from tessera_tvm.base.display import show
+from tessera_tvm.base.errors import AutotuneError, LaunchError, OptionError
+from tessera_tvm.base.flags import check_flag
+from tessera_tvm.base.logging import LOG
+from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.compiler.assemble import check_toolchain
 from tessera_tvm.compiler.options import Options, check_options
-from tessera_tvm.display import show
-from tessera_tvm.errors import AutotuneError, LaunchError, OptionError
+from tessera_tvm.driver.api import import_model
 from tessera_tvm.ir.imported import Imported
-from tessera_tvm.logging import LOG
 from tessera_tvm.passes.schedule import tuned
 from tessera_tvm.runtime.artifact import Artifact
-from tessera_tvm.runtime.flags import check_flag
 from tessera_tvm.runtime.model import CompiledModel, check_timeout
-from tessera_tvm.runtime.tuning import records
-from tessera_tvm.target import GpuTarget
 from tessera_tvm.tuning.feeds import Feeds
 from tessera_tvm.tuning.report import is_watched, showing_trials
 from tessera_tvm.tuning.session import Session
@@ -139,11 +139,15 @@ def tuned_briefly(imported: Imported, options: Options, examples: Any) -> Artifa
     except LaunchError:  # an ONNX model's examples need not be a whole call
         feeds = Feeds(imported.signature, None, None)
     session = Session(imported, options, feeds, "stable")
-    session.tasks = [x for x in session.tasks if not (records.find(x.key) or x.record(())).is_known]
+    session.tasks = [
+        x for x in session.tasks if not (tuning_records.find(x.key) or x.record(())).is_known
+    ]
     try:
         session.tune(SHORT_SECONDS, unmeasured=False)
         if session.report.measured:
-            records.save(records.Record(task.key, settled=True) for task in session.tasks)
+            tuning_records.save(
+                tuning_records.Record(task.key, settled=True) for task in session.tasks
+            )
     except AutotuneError as error:
         LOG.warning("compiling without a search: %s", error)
     return session.artifact

@@ -10,12 +10,12 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 
-from tessera_tvm.runtime.tuning import judging
-from tessera_tvm.runtime.tuning.measure import Job
-from tessera_tvm.runtime.tuning.records import Fields, Key, Trial
+from tessera_tvm.base.target import CpuTarget, Target
+from tessera_tvm.base.tuning_records import Fields, Key, Trial
 from tessera_tvm.schedules.tuning.spaces import fields_of
-from tessera_tvm.target import CpuTarget, Target
 from tessera_tvm.tuning.building import Builder
+from tessera_tvm.tuning.measurement import judging
+from tessera_tvm.tuning.measurement.measure import Job
 from tessera_tvm.tuning.strategy import as_candidate
 from tessera_tvm.tuning.tasks import Task
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from tvm import ir
 
+from tessera_tvm.base.target import CpuTarget, Target
 from tessera_tvm.ir.types import nbytes
 from tessera_tvm.schedules import costs
-from tessera_tvm.target import CpuTarget, Target
 from tessera_tvm.tuning.tasks import Task, shape_at
 
 HERTZ = 2e9  # the cost models count cycles, and only their ratios matter to a search

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tessera_tvm.errors import OptionError
-from tessera_tvm.logging import LOG
+from tessera_tvm.base.errors import OptionError
+from tessera_tvm.base.logging import LOG
+from tessera_tvm.base.tensors import is_torch, numpy_dtype, to_numpy
 from tessera_tvm.runtime.inputs import Input
 from tessera_tvm.runtime.signature import Signature, Symbol, SymbolicDim, TensorSpec
 from tessera_tvm.runtime.structure import flatten_arguments
-from tessera_tvm.runtime.tensors import is_torch, numpy_dtype, to_numpy
 from tessera_tvm.tuning.tasks import Sizes
 
 _GUESSES = 1, 128  # for a size that leads an input, and for any other

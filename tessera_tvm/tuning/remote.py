@@ -10,9 +10,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tessera_tvm.errors import AutotuneError, OptionError
-from tessera_tvm.runtime.tuning.measure import Job
-from tessera_tvm.tvm_backend import MEASURE
+from tessera_tvm.base.errors import AutotuneError, OptionError
+from tessera_tvm.integrations.tvm_backend import MEASURE
+from tessera_tvm.tuning.measurement.measure import Job
 
 _HINT = "there, install Tessera and run `python -m tvm.exec.rpc_server --host ADDRESS --port PORT`"
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
-from tessera_tvm.display import Document, Table, notebook
-from tessera_tvm.runtime.tuning.records import Key, Trial
+from tessera_tvm.base.display import Document, Table, notebook
+from tessera_tvm.base.tuning_records import Key, Trial
 
 _MOST_ROWS = 12
 

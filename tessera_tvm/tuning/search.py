@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tessera_tvm import config
-from tessera_tvm.runtime.tuning import judging, records
-from tessera_tvm.runtime.tuning.records import Key, Trial
+from tessera_tvm.base import config, tuning_records
+from tessera_tvm.base.tuning_records import Key, Trial
 from tessera_tvm.tuning.bench import Bench, Machine
+from tessera_tvm.tuning.measurement import judging
 from tessera_tvm.tuning.strategy import Evolution, new_cost_model, plan_in
 from tessera_tvm.tuning.tasks import Task
 
@@ -45,7 +45,7 @@ class Search:
         self._cost_models: dict[str, Any] = defaultdict(new_cost_model)
 
     def _start(self, task: Task) -> Progress:
-        record = records.find(task.key)
+        record = tuning_records.find(task.key)
         earlier = [x for x in record.trials if x.sizes == task.sizes_text] if record else []
         batch = min(max(2 * config.usable_cores(), 4), 16)
         strategy = Evolution(task, earlier, self._cost_models[task.family.name], batch)
@@ -97,7 +97,7 @@ class Search:
         progress.is_done = not plans or (
             len(progress.trials) >= 8 and not any(x.ratio for x in progress.trials)
         )
-        records.save([progress.task.record(trials)])
+        tuning_records.save([progress.task.record(trials)])
         for trial in trials:
             self._notify(progress.task, trial)
 
@@ -108,7 +108,7 @@ class Search:
             chosen, bench = self._finalists(progress), progress.bench
             bench.build([trial.plan for trial in chosen])
             winner, again = judging.final(chosen, bench.measure_again)
-            records.save([progress.task.record(again)])
+            tuning_records.save([progress.task.record(again)])
             if winner:
                 found[key] = winner
         return found

@@ -13,23 +13,24 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tessera_tvm.base import tuning_records
+from tessera_tvm.base.errors import AutotuneError
+from tessera_tvm.base.logging import LOG
+from tessera_tvm.base.target import GpuTarget
+from tessera_tvm.base.tuning_records import Key, Record, Trial
 from tessera_tvm.compiler.assemble import assemble
-from tessera_tvm.compiler.bundle import write_bundle
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import Options
-from tessera_tvm.errors import AutotuneError
 from tessera_tvm.ir.imported import Imported
-from tessera_tvm.logging import LOG
 from tessera_tvm.runtime.artifact import Artifact
-from tessera_tvm.runtime.tuning import kit, records
-from tessera_tvm.runtime.tuning.measure import is_gain
-from tessera_tvm.runtime.tuning.records import Key, Record, Trial
-from tessera_tvm.runtime.tuning.worker import Worker
-from tessera_tvm.target import GpuTarget
 from tessera_tvm.tuning import estimates
 from tessera_tvm.tuning.bench import Machine, new_job, tolerance_of
 from tessera_tvm.tuning.building import save_bare
+from tessera_tvm.tuning.bundle import write_bundle
 from tessera_tvm.tuning.feeds import Feeds
+from tessera_tvm.tuning.measurement import kit
+from tessera_tvm.tuning.measurement.measure import is_gain
+from tessera_tvm.tuning.measurement.worker import Worker
 from tessera_tvm.tuning.remote import Remote
 from tessera_tvm.tuning.report import Report, Row
 from tessera_tvm.tuning.search import Search
@@ -85,7 +86,7 @@ class Session:
 
     def _kept(self, key: Key) -> Trial | None:
         for policy in dict.fromkeys((self.policy, "stable")):
-            record = records.find(dataclasses.replace(key, policy=policy))
+            record = tuning_records.find(dataclasses.replace(key, policy=policy))
             if record and record.kept:
                 return dataclasses.replace(record.kept, note=policy)
         return None
@@ -183,7 +184,7 @@ class Session:
         """`unmeasured`: whether to build and rank candidates where none can run."""
         if not self.tasks or not budget:
             return
-        records.save(())
+        tuning_records.save(())
         with open_machine(rpc) as machine, _deferring_ctrl_c() as stopped:
             can_measure = kit_path is None and self._profile(machine)
             if not (can_measure or unmeasured):
@@ -193,7 +194,7 @@ class Session:
             found = search.winners()
             new = {k: x for k, x in found.items() if x.plan != getattr(self._kept(k), "plan", None)}
             kept, before, after = self._confirm(machine, new)
-            records.save(Record(key, trial) for key, trial in kept.items())
+            tuning_records.save(Record(key, trial) for key, trial in kept.items())
             self._describe(search.started, before, after)
             if kit_path is not None:
                 _write_kit(kit_path, search)
@@ -227,5 +228,5 @@ def _write_kit(path: str, search: Search) -> None:
                 }
                 candidates.append([trial.plan, job])
         if candidates:
-            manifest.append([records.encode(Record(task.key)), task.sizes_text, candidates])
+            manifest.append([tuning_records.encode(Record(task.key)), task.sizes_text, candidates])
     write_bundle(path, kit.__name__, files | {kit.MANIFEST: json.dumps(manifest).encode()})

@@ -19,9 +19,9 @@ from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from tessera_tvm.runtime.tuning.records import Fields, Trial
+from tessera_tvm.base.target import CpuTarget
+from tessera_tvm.base.tuning_records import Fields, Trial
 from tessera_tvm.schedules.tuning.spaces import fields_of
-from tessera_tvm.target import CpuTarget
 from tessera_tvm.tuning import estimates
 from tessera_tvm.tuning.tasks import Task
 

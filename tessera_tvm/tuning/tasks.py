@@ -12,6 +12,8 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, tirx
 
+from tessera_tvm.base.target import CpuTarget
+from tessera_tvm.base.tuning_records import Fields, Key, Record, Trial, at_sizes
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import Options
@@ -26,12 +28,10 @@ from tessera_tvm.passes.schedule.memory import plan_memory
 from tessera_tvm.passes.schedule.plans import callee
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.signature import Signature, Symbol, SymbolicDim, TensorSpec, Tree
-from tessera_tvm.runtime.tuning.records import Fields, Key, Record, Trial, at_sizes
 from tessera_tvm.schedules.families import subject_of
 from tessera_tvm.schedules.family import Family, with_plan
 from tessera_tvm.schedules.tuning.keys import key_of
 from tessera_tvm.schedules.tuning.spaces import Space, space_of
-from tessera_tvm.target import CpuTarget
 
 Sizes = dict[str, int]
 

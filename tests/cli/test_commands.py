@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tessera_tvm.cli import ir_main, main
-from tessera_tvm.harness.compare import relative_error
+from tessera_tvm.verify.compare import relative_error
 
 ONNX_TEXT = """
 <ir_version: 10, opset_import: ["": 18]>

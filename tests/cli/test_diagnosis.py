@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tessera_tvm.cli import main
-from tessera_tvm.harness import doctor
+from tessera_tvm.debug import doctor
 
 MODELS = """
 import torch

@@ -7,9 +7,9 @@ from tvm.relax import const
 from tvm.relax import op as R
 
 import tessera_tvm as tessera
+from tessera_tvm.codegen import object_cache
+from tessera_tvm.codegen.cpu.units import Unit
 from tessera_tvm.compiler import cache as models
-from tessera_tvm.passes.target import cache
-from tessera_tvm.passes.target.units import Unit
 from tests.relax_kit import module_of, noise
 
 X = noise(9, 20)
@@ -44,10 +44,10 @@ def test_only_what_changed_is_compiled_again(monkeypatch, records, caplog):
 
 def test_the_least_used_go_first(records):
     for age, key in enumerate(("a" * 64, "b" * 64, "c" * 64)):
-        cache.store(key, bytes(100))
+        object_cache.store(key, bytes(100))
         os.utime(records / "kernels" / key, (age, age))
-    assert cache.find("a" * 64)
-    cache.prune(records / "kernels", 300)
+    assert object_cache.find("a" * 64)
+    object_cache.prune(records / "kernels", 300)
     assert sorted(path.name[0] for path in (records / "kernels").iterdir()) == ["a", "c"]
 
 

@@ -12,7 +12,7 @@ from tvm.relax import op as R
 from tvm.target import Target
 
 import tessera_tvm as tessera
-from tessera_tvm import config
+from tessera_tvm.base import config
 from tessera_tvm.compiler.options import check_options
 from tests.relax_kit import module_of, noise
 

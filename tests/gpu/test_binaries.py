@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import tessera_tvm as tessera
+from tessera_tvm.codegen.gpu import rocm
 from tessera_tvm.errors import CompileError, OptionError
-from tessera_tvm.passes.target.gpu import rocm
 from tests.gpu import cases
 from tests.gpu.kit import heavy, matmul, resources
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 import tessera_tvm as tessera
-from tessera_tvm.harness.categories import ADVICE
-from tessera_tvm.harness.report import PHASES
+from tessera_tvm.debug.categories import ADVICE
+from tessera_tvm.debug.report import PHASES
 from tests.harness.faults import FAULTS
 
 ROOT = Path(__file__).parents[2]

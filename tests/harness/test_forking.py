@@ -1,6 +1,6 @@
 import gc
 
-from tessera_tvm.harness import isolation
+from tessera_tvm.base import isolation
 
 
 def test_a_child_leaves_its_parents_garbage_alone():

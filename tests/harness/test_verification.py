@@ -10,13 +10,13 @@ from torch import nn
 from torch.export import Dim
 
 import tessera_tvm as tessera
-from tessera_tvm.harness.compare import Expected, compare
-from tessera_tvm.harness.domains import Domains
-from tessera_tvm.harness.samples import Recipe
-from tessera_tvm.harness.subject import Subject
-from tessera_tvm.harness.values import Caution, Domain, Request, make_values
+from tessera_tvm.debug.subject import Subject
 from tessera_tvm.ir.builder import dtype, emit, scalar
-from tessera_tvm.passes.graph import quantize
+from tessera_tvm.passes.quantization import weights as quantize
+from tessera_tvm.verify.compare import Expected, compare
+from tessera_tvm.verify.domains import Domains
+from tessera_tvm.verify.samples import Recipe
+from tessera_tvm.verify.values import Caution, Domain, Request, make_values
 from tests.harness import faults
 from tests.harness.faults import R, X, graph, net, replacing
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tessera_tvm.dynamo import calls
+from tessera_tvm.integrations.dynamo import calls
 
 
 @pytest.fixture

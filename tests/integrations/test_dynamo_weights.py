@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from tessera_tvm import errors
-from tessera_tvm.dynamo import digests
+from tessera_tvm.integrations.dynamo import digests
 from tests.marks import with_slow
 
 X = torch.linspace(-1, 1, 160).reshape(2, 80)

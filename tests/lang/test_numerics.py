@@ -8,8 +8,8 @@ import torch
 
 import tessera_tvm as tessera
 from tessera_tvm import graph, numerics, op, tensor
+from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.errors import NumericsError
-from tessera_tvm.modes import NUMERICS
 from tests.lang.kit import EDGES, assert_all_close, next_line, normal, together
 
 BACKENDS = ("avx2", "avx512", "cuda:sm_90", "rocm:gfx942")

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import tessera_tvm as tessera
+from tessera_tvm.base.target import resolve
 from tessera_tvm.errors import OptionError
-from tessera_tvm.target import resolve
 
 
 @pytest.mark.parametrize(

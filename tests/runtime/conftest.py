@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tessera_tvm
-from tessera_tvm.compiler.link import find_compiler, link
+from tessera_tvm.codegen.link import find_compiler, link
 from tessera_tvm.errors import Location
 from tessera_tvm.runtime.artifact import Artifact, Machine, Site, allocate_weights
 from tessera_tvm.runtime.model import CompiledModel

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tessera_tvm import config
+from tessera_tvm.base import config
 
 CPUS = sorted(os.sched_getaffinity(0))[:2]
 BOTH = ",".join(map(str, CPUS))

@@ -87,7 +87,7 @@ def test_the_file_is_mapped_only_on_request(path):
 
 
 def test_a_file_larger_than_memory_is_refused_but_can_be_mapped(path, monkeypatch):
-    monkeypatch.setattr("tessera_tvm.config.free_memory", lambda: 1000)
+    monkeypatch.setattr("tessera_tvm.base.config.free_memory", lambda: 1000)
     with pytest.raises(ArtifactError, match=r"(?s)E_OOM.*mmap=True"):
         load(path)
     np.testing.assert_array_equal(load(path, mmap=True)(X, 0)[0], 3 * X)

@@ -15,7 +15,7 @@ import pytest
 
 import tessera_tvm as tessera
 from tessera_tvm.errors import ArtifactError
-from tessera_tvm.runtime import container, host, processor
+from tessera_tvm.runtime import container, cpu_features, host
 from tessera_tvm.runtime.artifact import Machine
 from tessera_tvm.runtime.listing import LEVELS
 from tests.runtime.cpp_kit import contents, failure_of, outputs_of, run_example
@@ -212,10 +212,12 @@ for model in map(tessera_tvm.load, sys.argv[1:]):
 
 
 def test_python_and_cpp_find_the_same_instruction_sets(programs, artifact, tmp_path):
-    machine = Machine("all", artifact.machine.triple, (*processor.INSTRUCTION_SETS, "unheard-of"))
+    machine = Machine(
+        "all", artifact.machine.triple, (*cpu_features.INSTRUCTION_SETS, "unheard-of")
+    )
     container.write(replace(artifact, machine=machine), tmp_path / "m")
     _, message, _ = failure_of(run_example(programs / "status", tmp_path / "m"))
     assert message.endswith(host.obstacle(machine)) and message.endswith("unheard-of")
     source = Path(tessera.__file__).with_name("include") / "tessera_cpu.cpp"
-    rows = " ".join([*processor.X86_SETS.values(), *processor.ARM_SETS.values()])
+    rows = " ".join([*cpu_features.X86_SETS.values(), *cpu_features.ARM_SETS.values()])
     assert re.findall(r"[\w.]+:\d+", source.read_text()) == rows.split()

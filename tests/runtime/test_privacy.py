@@ -7,9 +7,8 @@ import onnx
 import pytest
 
 import tessera_tvm as tessera
+from tessera_tvm.base import dumps, privacy, tuning_records
 from tessera_tvm.errors import AutotuneError, OptionError, TesseraError
-from tessera_tvm.runtime import dumps, privacy
-from tessera_tvm.runtime.tuning import records
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +34,9 @@ def test_new_caches_are_private(tmp_path, monkeypatch):
     chain = " ".join(f"x{n + 1} = Tanh(x{n})" for n in range(70))
     header = '<ir_version: 9, opset_import: ["": 18]> net (float[4] x0) => (float[4] x70)'
     tessera.compile(onnx.parser.parse_model(f"{header} {{ {chain} }}"), opt_level=1)
-    records.save([records.Record(records.Key("matmul", "1x1x1", "float32", "any"))])
+    tuning_records.save(
+        [tuning_records.Record(tuning_records.Key("matmul", "1x1x1", "float32", "any"))]
+    )
     for pattern in ("models/*", "kernels/*", "*.json"):
         assert list(tmp_path.glob(f"new/cache/{pattern}"))
     assert not open_to_others(tmp_path)
@@ -53,7 +54,7 @@ def test_in_a_folder_of_the_users_only_our_files_change(tmp_path, monkeypatch):
     monkeypatch.setenv("TESSERA_CACHE_DIR", "shared")
     ours = f"models/{'a' * 64}", f"kernels/{'a' * 64}", f"{'b' * 32}.json"
     create(tmp_path / "shared", *ours, "models/mine.onnx", "notes")
-    records.save(())
+    tuning_records.save(())
     theirs = {"shared", "shared/models", "shared/models/mine.onnx", "shared/notes"}
     assert open_to_others(tmp_path) == theirs
 
@@ -87,6 +88,6 @@ def test_a_dump_spares_the_users_folder_and_files(tmp_path):
 def test_a_pointer_in_place_of_records_or_a_dump_is_named(tmp_path):
     (tmp_path / "dump.json").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(AutotuneError, match="git lfs pull"):
-        records.exported("dump.json")
+        tuning_records.exported("dump.json")
     with pytest.raises(TesseraError, match="git lfs pull"):
         dumps.read(tmp_path)

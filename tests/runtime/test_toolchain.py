@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from tessera_tvm import config
-from tessera_tvm.compiler.link import find_compiler, link
+from tessera_tvm.base import config
+from tessera_tvm.codegen.link import find_compiler, link
 from tessera_tvm.errors import CompileError
 
 TRIPLE = f"{platform.machine()}-linux-gnu"

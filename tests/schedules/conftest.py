@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from tessera_tvm.target import resolve
+from tessera_tvm.base.target import resolve
 
 
 def _shaped(name):

@@ -10,9 +10,9 @@ import pytest
 
 import tessera_tvm as tessera
 from tessera_tvm import autotune
+from tessera_tvm.base import tuning_records as store
+from tessera_tvm.base.tuning_records import Key, Record, Trial
 from tessera_tvm.errors import AutotuneError
-from tessera_tvm.runtime.tuning import records as store
-from tessera_tvm.runtime.tuning.records import Key, Record, Trial
 from tessera_tvm.schedules.tuning.spaces import fields_of
 from tessera_tvm.tuning.api import open_session
 from tests.tuning.kit import WEIGHT, X, layer

@@ -4,8 +4,8 @@ import pytest
 from tvm.relax import const
 from tvm.relax import op as R
 
+from tessera_tvm.base.tuning_records import Trial
 from tessera_tvm.ir import ops
-from tessera_tvm.runtime.tuning.records import Trial
 from tessera_tvm.tuning.api import open_session
 from tessera_tvm.tuning.bench import Bench
 from tessera_tvm.tuning.session import open_machine

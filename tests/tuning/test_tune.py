@@ -10,11 +10,11 @@ from tvm import tirx
 import tessera_tvm as tessera
 from tessera_tvm import autotune, cli
 from tessera_tvm.errors import AutotuneError, OptionError
-from tessera_tvm.runtime.tuning.worker import Worker
 from tessera_tvm.schedules.cpu import gemm
 from tessera_tvm.schedules.tuning.spaces import fields_of
 from tessera_tvm.tuning import bench, session
 from tessera_tvm.tuning.api import open_session
+from tessera_tvm.tuning.measurement.worker import Worker
 from tests.tuning.kit import X, after_trials, layer, patch_matmul, start_badly
 
 LONG = 600  # seconds; the number of candidates ends these searches

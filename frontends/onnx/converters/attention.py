@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 
 from tessera_tvm.frontends.onnx import heads, sizes
-from tessera_tvm.frontends.onnx.converters import products, quantized
+from tessera_tvm.frontends.onnx.converters import matmul, quantized
 from tessera_tvm.frontends.onnx.registry import Node, choice, converts
 from tessera_tvm.frontends.ops import padding, shapes
 from tessera_tvm.frontends.ops import promotion as P
@@ -152,7 +152,7 @@ def projected_attention(
     choice("do_rotary", do_rotary, 0)
     choice("past_present_share_buffer", past_present_share_buffer, 0)
     widths = qkv_hidden_sizes or [sizes.quotient(shape(weight)[1], 3, "the weight's width")] * 3
-    y = products.matmul(x, sizes.conform(weight, (shape(weight)[0], sum(widths)), "the weight"))
+    y = matmul.matmul(x, sizes.conform(weight, (shape(weight)[0], sum(widths)), "the weight"))
     y = y if bias is None else P.add(y, sizes.conform(bias, [sum(widths)], "the bias"))
     return _self_attention(
         shapes.split(y, 2, widths),

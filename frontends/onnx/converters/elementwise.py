@@ -11,6 +11,7 @@ from typing import Any
 import ml_dtypes
 from tvm.relax import op as R
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.dtypes import bit_width, dtype_name, storage_dtype
 from tessera_tvm.frontends.onnx.registry import choice, converts
@@ -21,7 +22,6 @@ from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.evaluate import scalar_value
 from tessera_tvm.ir.types import Value, is_float, working_dtype
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 Operator = Callable[..., Value]
 

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.onnx import carried, entropy, ragged, schemas, sizes
+from tessera_tvm.frontends.onnx import carried, dynamic_sequences, entropy, schemas, sizes
 from tessera_tvm.frontends.onnx.registry import Node, converts
 from tessera_tvm.frontends.ops import indexing, narrow, shapes
 from tessera_tvm.frontends.ops import promotion as P
@@ -63,14 +63,18 @@ def _repeat(
 
     def collect(number: Value, both: list[Any]) -> tuple[Value, list[Any], list[Value]]:
         running, after, outputs = step(number, both[:count])
-        longer = map(ragged.appended, both[count:], (ragged.of([x]) for x in outputs))
+        longer = map(
+            dynamic_sequences.appended, both[count:], (dynamic_sequences.of([x]) for x in outputs)
+        )
         return running, [*after, *longer], []
 
     try:
         return iterate(step, first, running, state)
     except _Unstackable as outputs:
-        both, _ = iterate(collect, first, running, [*state, *map(ragged.Empty, outputs.args)])
-    return both[:count], [ragged.joined(x, 0, stacked=True) for x in both[count:]]
+        both, _ = iterate(
+            collect, first, running, [*state, *map(dynamic_sequences.Empty, outputs.args)]
+        )
+    return both[:count], [dynamic_sequences.joined(x, 0, stacked=True) for x in both[count:]]
 
 
 def iterate(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.converters import products, windows
+from tessera_tvm.frontends.onnx.converters import matmul, windows
 from tessera_tvm.frontends.onnx.converters.activation import (
     fast_gelu,
     hard_sigmoid,
@@ -102,7 +102,7 @@ def bias_split_gelu(x: Value, bias: Value) -> Value:
 
 @converts("com.microsoft::GemmFastGelu")
 def gemm_fast_gelu(x: Value, weight: Value, bias: Value | None = None) -> Value:
-    return fast_gelu(products.matmul(x, weight), bias)
+    return fast_gelu(matmul.matmul(x, weight), bias)
 
 
 @converts("com.microsoft::GroupNorm")
@@ -182,7 +182,7 @@ def fused_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    y = products.gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = matmul.gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
     return _ACTIVATIONS[choice("activation", activation, *_ACTIVATIONS)](
         y, activation_alpha, activation_beta
     )

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 from tvm.relax import op as R
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.contents import simplified
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
@@ -18,7 +19,6 @@ from tessera_tvm.frontends.ops.positions import along, within
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.builder import constant, dtype, emit, rank, shape
 from tessera_tvm.ir.types import Dim, Value, is_float, is_one, numel
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 
 def spread(parameter: Any, x: Value, axis: int, block_size: int = 0) -> Value:

@@ -7,7 +7,8 @@ from typing import Any
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.converters import products, windows
+from tessera_tvm.frontends.onnx.converters import matmul as matmuls
+from tessera_tvm.frontends.onnx.converters import windows
 from tessera_tvm.frontends.onnx.converters.quantization import (
     dynamic_quantize,
     saturated,
@@ -58,7 +59,7 @@ def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     left = _centred(a, a_zero if a_zero is None else _of_matrix(a_zero, a, -2))
-    return products.matmul(
+    return matmuls.matmul(
         left, _centred(b, b_zero if b_zero is None else _of_matrix(b_zero, b, -1))
     )
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import onnx
 
-from tessera_tvm.frontends.onnx import ragged, schemas, sizes
+from tessera_tvm.frontends.onnx import dynamic_sequences, schemas, sizes
 from tessera_tvm.frontends.onnx.contents import simplified
 from tessera_tvm.frontends.onnx.converters import flow, views
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
-from tessera_tvm.frontends.onnx.ragged import Empty, Ragged
+from tessera_tvm.frontends.onnx.dynamic_sequences import Empty, Ragged
 from tessera_tvm.frontends.onnx.registry import Node, converts
 from tessera_tvm.frontends.ops import indexing, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
@@ -56,7 +56,11 @@ def length(sequence: Any) -> Value:
 @converts("SequenceAt")
 def at(sequence: Any, position: Value) -> Value:
     place = _position(sequence, position)
-    return sequence[place] if isinstance(place, int) else ragged.at(ragged.of(sequence), place)
+    return (
+        sequence[place]
+        if isinstance(place, int)
+        else dynamic_sequences.at(dynamic_sequences.of(sequence), place)
+    )
 
 
 @converts("SequenceInsert")
@@ -65,12 +69,12 @@ def insert(sequence: Any, x: Value, position: Value | None = None) -> Any:
     place = count if position is None else _position(sequence, position, 1)
     if isinstance(place, int) and not isinstance(sequence, Ragged):
         return [*sequence[:place], x, *sequence[place:]] if count else [x]
-    longer = ragged.appended(ragged.of(sequence), ragged.of([x]))
+    longer = dynamic_sequences.appended(dynamic_sequences.of(sequence), dynamic_sequences.of([x]))
     if position is None:
         return longer
     steps = shapes.iota(count + 1)
     old = P.sub(steps, P.cast(P.gt(steps, place), "int64"))
-    return ragged.picked(longer, P.where(P.eq(steps, place), count, old))
+    return dynamic_sequences.picked(longer, P.where(P.eq(steps, place), count, old))
 
 
 @converts("SequenceErase")
@@ -80,14 +84,16 @@ def erase(sequence: Any, position: Value | None = None) -> Any:
         return [*sequence[:place], *sequence[place + 1 :]] or Empty(dtype(sequence[0]))
     sizes.require_at_most(1, _length(sequence), "an empty sequence has nothing to erase")
     steps = shapes.iota(sizes.at_least(0, _length(sequence) - 1))
-    return ragged.picked(ragged.of(sequence), P.add(steps, P.cast(P.ge(steps, place), "int64")))
+    return dynamic_sequences.picked(
+        dynamic_sequences.of(sequence), P.add(steps, P.cast(P.ge(steps, place), "int64"))
+    )
 
 
 @converts("ConcatFromSequence")
 def concat(sequence: Any, *, axis: int, new_axis: int = 0) -> Value:
     if not isinstance(sequence, list):
         sizes.require_at_most(1, _length(sequence), "an empty sequence cannot be joined")
-        return ragged.joined(ragged.of(sequence), axis, bool(new_axis))
+        return dynamic_sequences.joined(dynamic_sequences.of(sequence), axis, bool(new_axis))
     if new_axis:
         sequence = [views.unsqueeze(x, axes=[axis]) for x in sequence]
     return views.concat(*sequence, axis=axis)
@@ -108,7 +114,7 @@ def split(x: Value, given: Value | None = None, *, axis: int = 0, keepdims: int 
         P.eq(reduction.reduce("sum", given, None), size), "the parts do not fill the axis"
     )
     if not isinstance(count, int) or count > _LONGEST_LIST:
-        return ragged.split(x, axis, given, None, keep)
+        return dynamic_sequences.split(x, axis, given, None, keep)
     known = constant_value(given)
     parts = shapes.split(x, axis, sizes.read(given) if known is None else known.tolist())
     return [part if keep else shapes.select(part, axis, 0) for part in parts] or Empty(dtype(x))
@@ -132,7 +138,10 @@ def _mapped_in_a_loop(inputs: list[Any], body: onnx.GraphProto, node: Node) -> t
     count = _length(inputs[0])
 
     def step(number: Value, made: list[Any]) -> tuple[Value, list[Any], list[Value]]:
-        arguments = [x if schemas.is_tensor(x) else ragged.at(ragged.of(x), number) for x in inputs]
+        arguments = [
+            x if schemas.is_tensor(x) else dynamic_sequences.at(dynamic_sequences.of(x), number)
+            for x in inputs
+        ]
         return P.lt(P.add(number, 1), count), list(map(insert, made, node.run(body, arguments))), []
 
     nothing = [empty(dtype=output.type.tensor_type.elem_type) for output in body.output]

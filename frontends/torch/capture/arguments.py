@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from tessera_tvm.errors import ExportError
+from tessera_tvm.base.errors import ExportError
 from tessera_tvm.frontends.torch import trees
 from tessera_tvm.frontends.torch.capture import holders
 from tessera_tvm.runtime.signature import Assignment, Tree

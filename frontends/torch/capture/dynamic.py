@@ -15,7 +15,7 @@ from torch.export import Dim
 from torch.export.dynamic_shapes import _check_dynamic_shapes, _IntWrapper, _tree_map_with_path
 from torch.utils import _pytree as pytree
 
-from tessera_tvm.errors import ExportError
+from tessera_tvm.base.errors import ExportError
 from tessera_tvm.frontends.torch.cases import Variable
 from tessera_tvm.frontends.torch.tensors import as_example, is_plain, strided_like
 

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import sympy
 import torch
 
-from tessera_tvm.errors import ExportError
+from tessera_tvm.base.errors import ExportError
 from tessera_tvm.frontends.torch.capture import fingerprints, sharing
 from tessera_tvm.frontends.torch.capture.dynamic import Leaf, Variables, is_size
 from tessera_tvm.frontends.torch.capture.search import Found

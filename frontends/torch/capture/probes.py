@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from tessera_tvm.errors import ExportError
+from tessera_tvm.base.errors import ExportError
 from tessera_tvm.frontends.torch.capture import fingerprints
 from tessera_tvm.frontends.torch.capture.numbers import DependsOnText
 from tessera_tvm.frontends.torch.capture.objects import Path

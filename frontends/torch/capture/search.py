@@ -14,7 +14,8 @@ from functools import partial
 import sympy
 from torch.export import ExportedProgram
 
-from tessera_tvm.errors import ExportError, Location, TesseraError
+from tessera_tvm.base.errors import ExportError, Location, TesseraError
+from tessera_tvm.base.logging import LOG
 from tessera_tvm.frontends.torch.aliases import Memory
 from tessera_tvm.frontends.torch.capture import dynamic, regions, standalone, traces
 from tessera_tvm.frontends.torch.capture.dynamic import Point, Variables
@@ -32,7 +33,6 @@ from tessera_tvm.frontends.torch.cases import Region, Variable
 from tessera_tvm.frontends.torch.decisions import Purpose
 from tessera_tvm.frontends.torch.failures import failure
 from tessera_tvm.frontends.torch.locations import of_exception
-from tessera_tvm.logging import LOG
 
 MAX_TRACES = 24
 _MAX_CONDITIONS = 8  # on the arguments' sizes on one line; a loop has as many as it has trips

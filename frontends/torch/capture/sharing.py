@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch.fx import Node
 
+from tessera_tvm.base.tensors import footprint
 from tessera_tvm.frontends.torch.capture.objects import Container
 from tessera_tvm.frontends.torch.capture.state import Stage, refusal
 from tessera_tvm.frontends.torch.capture.traces import Trace
 from tessera_tvm.frontends.torch.cases import Slot, example_of, weights_of
 from tessera_tvm.frontends.torch.tensors import is_plain, layout_of, overlap
-from tessera_tvm.runtime.tensors import footprint
 
 
 def check(traces: Sequence[Trace], first: Stage) -> None:

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from tessera_tvm.errors import ExportError
+from tessera_tvm.base.errors import ExportError
 from tessera_tvm.frontends.torch import autocast, decisions, dtensors, trees
 from tessera_tvm.frontends.torch.capture import ambient, dynamic, patches, standins
 from tessera_tvm.frontends.torch.capture.arguments import Arguments

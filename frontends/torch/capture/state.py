@@ -20,7 +20,7 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from tessera_tvm.errors import ExportError, Location
+from tessera_tvm.base.errors import ExportError, Location
 from tessera_tvm.frontends.torch.capture import standins
 from tessera_tvm.frontends.torch.capture.dynamic import Leaf, Point, new_integer, new_size
 from tessera_tvm.frontends.torch.capture.objects import (

@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tessera_tvm.errors import ExportError
+from tessera_tvm.base.errors import ExportError
 from tessera_tvm.frontends.torch import dtensors, layouts, locations, trees
 from tessera_tvm.frontends.torch.aliases import NO_COPY, Memory, all_nodes
 from tessera_tvm.frontends.torch.capture import dynamic, probes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.table import Unsupported
@@ -11,7 +12,6 @@ from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype
 from tessera_tvm.ir.types import Value, is_float
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 
 @converts(aten.alias, aten.clone, aten.contiguous, aten.detach, aten.detach_.default)

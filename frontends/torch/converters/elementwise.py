@@ -8,6 +8,7 @@ from typing import Any
 
 from tvm.relax import op as R
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.special import libm
@@ -15,7 +16,6 @@ from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import Call, aten, converts, overloads, prims
 from tessera_tvm.ir.builder import dtype, emit, rank
 from tessera_tvm.ir.types import Value, highest, is_float, lowest, working_dtype
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 Operator = Callable[..., Value]
 

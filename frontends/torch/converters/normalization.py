@@ -8,6 +8,7 @@ from typing import Any
 import ml_dtypes
 from tvm.relax import op as R
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.ops import normalization, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
@@ -15,7 +16,6 @@ from tessera_tvm.frontends.torch.table import Call, aten, converts
 from tessera_tvm.frontends.torch.tensors import dtype_name
 from tessera_tvm.ir.builder import dtype, rank
 from tessera_tvm.ir.types import Value, is_empty, working_dtype
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 
 @converts(aten.layer_norm)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tessera_tvm.base.tensors import numpy_dtype, to_numpy
 from tessera_tvm.lang import dims, dtypes
 from tessera_tvm.lang.modules import owned
 from tessera_tvm.lang.nodes import CPU, Device
@@ -24,7 +25,6 @@ from tessera_tvm.lang.ops.shaping import broadcast_to
 from tessera_tvm.lang.ops.steering import layout_cast, stop_gradient
 from tessera_tvm.lang.places import mistake
 from tessera_tvm.lang.tensors import Tensor, apply, cast, stand_in, value
-from tessera_tvm.runtime.tensors import numpy_dtype, to_numpy
 
 _unnamed = itertools.count()
 

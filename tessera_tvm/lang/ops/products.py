@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.lang import dims, dtypes
 from tessera_tvm.lang.axes import contraction, divided, product, rows
 from tessera_tvm.lang.dtypes import COMPLEX, INTEGER, KINDS, NAMES
@@ -13,7 +14,6 @@ from tessera_tvm.lang.operands import alike, as_tensor, axis_of, dtype_of, opera
 from tessera_tvm.lang.operators import Definition, defined
 from tessera_tvm.lang.ops.steering import hint
 from tessera_tvm.lang.tensors import Tensor, apply, cast
-from tessera_tvm.runtime.tensors import numpy_dtype
 
 
 def _product(definition: Definition, operands: Any, accumulate: Any, **parameters: Any) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from tessera_tvm import errors
+from tessera_tvm.base import errors
 from tessera_tvm.lang import dims, dtypes, primitives
 from tessera_tvm.lang.axes import (
     block,

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from tessera_tvm import display
-from tessera_tvm.errors import NumericsError
+from tessera_tvm.base import display
+from tessera_tvm.base.errors import NumericsError
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir import ops
 from tessera_tvm.lang import diagnosis, dims, dtypes, nodes, primitives, programs

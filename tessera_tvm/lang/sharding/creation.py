@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tessera_tvm.base.tensors import is_torch, numpy_dtype, to_numpy
 from tessera_tvm.lang import dtypes, evaluation, retention
 from tessera_tvm.lang.nodes import Node, history
 from tessera_tvm.lang.operands import as_tensor, operator
@@ -19,7 +20,6 @@ from tessera_tvm.lang.sharding.layouts import Sharding, resolved, whole
 from tessera_tvm.lang.sharding.mesh import Mesh, required
 from tessera_tvm.lang.sharding.values import Sharded, digest_of
 from tessera_tvm.lang.tensors import Tensor, apply, distributed, stand_in, value
-from tessera_tvm.runtime.tensors import is_torch, numpy_dtype, to_numpy
 
 Fill = Callable[[tuple[slice, ...]], Any]
 

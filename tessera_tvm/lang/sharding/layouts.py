@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from torch.distributed.tensor import Partial, Replicate, Shard
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.lang.operators import Spec
 from tessera_tvm.lang.places import choice, mistake, wrong_option
 from tessera_tvm.lang.sharding.mesh import Mesh, Point
-from tessera_tvm.runtime.tensors import numpy_dtype
 from tessera_tvm.schedules.family import typical
 
 _NAMED_AXES = {"batch": 0, "head": -3, "row": -2, "seq": -2, "col": -1, "feature": -1}

@@ -13,13 +13,13 @@ from tessera_tvm.ir.hints import Hint
 from tessera_tvm.lang import dtypes, primitives
 from tessera_tvm.lang.operators import Definition, Op, Spec, typed
 from tessera_tvm.lang.places import Place
-from tessera_tvm.lang.reversal import pullback
 from tessera_tvm.lang.sharding import placing
 from tessera_tvm.lang.sharding.layouts import Sharding
 from tessera_tvm.lang.sharding.mesh import Point
 from tessera_tvm.lang.sharding.planning import Computed, Moved, Plan, Value
 from tessera_tvm.lang.sharding.routes import FREE
 from tessera_tvm.lang.tape import Tape, Writer
+from tessera_tvm.lang.vjp import pullback
 
 
 def _broadcast(x: Any, group: Group, root: int) -> Any:

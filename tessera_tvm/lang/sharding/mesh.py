@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import sympy
 
+from tessera_tvm.base.errors import DistributedError
 from tessera_tvm.comm.launch import launch
 from tessera_tvm.comm.world import WORLD
-from tessera_tvm.errors import DistributedError
 from tessera_tvm.lang.places import choice, here, wrong_option
 
 Point = tuple[int, ...]  # an index along each axis

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from tessera_tvm import display
+from tessera_tvm.base import display
+from tessera_tvm.base.display import Document, Heading, Table, facts, scaled
 from tessera_tvm.comm.launch import named
-from tessera_tvm.display import Document, Heading, Table, facts, scaled
 from tessera_tvm.lang.operands import as_tensor
 from tessera_tvm.lang.sharding import running
 from tessera_tvm.lang.sharding.layouts import size_of

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
-from tessera_tvm.comm.claims import Claim, claiming, combined
+from tessera_tvm.comm.desync import Claim, claiming, combined
 from tessera_tvm.lang import programs
 from tessera_tvm.lang.nodes import Device, Node, history
 from tessera_tvm.lang.sharding.layouts import Sharding, size_of, whole

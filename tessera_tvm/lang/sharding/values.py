@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tessera_tvm import config, errors
-from tessera_tvm.comm.claims import checksum, combined
+from tessera_tvm.base import config, errors
+from tessera_tvm.base.display import scaled
 from tessera_tvm.comm.collectives import require_equal_copies
+from tessera_tvm.comm.desync import checksum, combined
 from tessera_tvm.comm.launch import launch
-from tessera_tvm.display import scaled
 from tessera_tvm.lang.operators import Spec
 from tessera_tvm.lang.places import Place, here
 from tessera_tvm.lang.sharding.layouts import Sharding, size_of

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tessera_tvm import config, errors
+from tessera_tvm.base import config, errors
 
 OUT_OF_MEMORY, NO_BINARY, NOT_READY = 2, 209, 600
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tessera_tvm import errors
+from tessera_tvm.base import errors
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.frame import Frame, Shape
 from tessera_tvm.runtime.gpu import tensors

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tessera_tvm.errors import ArtifactError
+from tessera_tvm.base.errors import ArtifactError
 from tessera_tvm.runtime.artifact import DeviceCode
 from tessera_tvm.runtime.gpu.driver import NO_BINARY, Driver, Gpu, system_driver
 from tessera_tvm.runtime.library import close_library, open_library, release

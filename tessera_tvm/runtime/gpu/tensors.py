@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from tessera_tvm.errors import LaunchError
+from tessera_tvm.base.errors import LaunchError
+from tessera_tvm.base.tensors import is_torch, numpy_dtype
 from tessera_tvm.runtime.gpu.driver import Gpu
 from tessera_tvm.runtime.signature import TensorSpec
-from tessera_tvm.runtime.tensors import is_torch, numpy_dtype
 
 
 def is_on_gpu(value: Any) -> bool:

@@ -30,7 +30,7 @@ def test_a_branch_on_a_static_size_may_change_the_rank():
     )
 
 
-COUNTING = """total, trail = Loop(n, go, x) <body = b (int64 i, bool c, float[2] v)
+COUNTING = """total, trace = Loop(n, go, x) <body = b (int64 i, bool c, float[2] v)
         => (bool more, float[2] w, float[2] seen) {
     w = Add(v, one)  seen = Neg(v)  high = ReduceMax<keepdims=0>(w)  more = Less(high, limit) }>"""
 

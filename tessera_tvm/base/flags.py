@@ -1,0 +1,14 @@
+"""Checks an option that is either on or off."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tessera_tvm.base.errors import OptionError
+
+
+def check_flag(name: str, value: object) -> bool:
+    """Refuse all but a bool. The truth of "false" is the opposite of what it says."""
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise OptionError(f"{name} cannot be {value!r}", where=name, hints="give True or False")
+    return bool(value)

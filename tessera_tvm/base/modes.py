@@ -1,0 +1,56 @@
+"""Choices that hold for a whole process, or within a `with` block."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+
+from tessera_tvm.base.errors import OptionError
+
+
+class Setting:
+    """The first of its values is the default."""
+
+    def __init__(self, name: str, *values: str) -> None:
+        self.name, self.values, self.everywhere = name, values, values[0]
+        self.here: ContextVar[str] = ContextVar(name, default="")
+
+    def get(self) -> str:
+        return self.here.get() or self.everywhere
+
+
+class Choice:
+    """Made by a call, it holds for every thread. Entered, it holds for that block alone."""
+
+    def __init__(self, setting: Setting, value: str) -> None:
+        if value not in setting.values:
+            hint = f"use one of {', '.join(setting.values)}"
+            raise OptionError(f"there is no {setting.name} {value!r}", hints=hint)
+        self._setting, self._value = setting, value
+        self._before: tuple[str, str] | None = setting.everywhere, setting.here.get()
+        self._outer: list[str] = []
+        if setting.here.get():
+            setting.here.set(value)  # until the enclosing block ends
+        else:
+            setting.everywhere = value
+
+    def __enter__(self) -> None:
+        setting, outer = self._setting, self._setting.here.get()
+        if self._before:
+            (setting.everywhere, outer), self._before = self._before, None
+        self._outer.append(outer)
+        setting.here.set(self._value)
+
+    def __exit__(self, *_: object) -> None:
+        self._setting.here.set(self._outer.pop())
+
+    def __repr__(self) -> str:
+        return f"<{self._setting.name} {self._value}>"
+
+
+NUMERICS = Setting("numerics profile", "fast", "deterministic", "strict")
+POLICY = Setting("casting policy", "promote", "strict")
+
+
+def policy(name: str) -> Choice:
+    """Whether operands of different dtypes "promote" to a common one, or are refused ("strict")."""
+    return Choice(POLICY, name)

@@ -1,0 +1,58 @@
+"""Keeps caches and dumps, which hold weights and inputs, from other users under any umask."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import os
+import stat
+from pathlib import Path
+
+from tessera_tvm.base import config
+
+ENTRY_NAMES = "[0-9a-f]" * 64  # of a cached model or kernel
+RECORD_NAMES = "[0-9a-f]" * 32 + ".json"
+TEMPORARY_NAMES = ".tessera-*.tmp"
+
+_OTHERS = 0o077
+
+
+def make_folder(path: Path) -> None:
+    """Create a private folder, and private parents for it. One that exists keeps its mode."""
+    for folder in (*reversed(path.parents), path):
+        if not folder.is_dir():
+            with contextlib.suppress(FileExistsError):  # another process was quicker
+                folder.mkdir(0o700)
+                with contextlib.suppress(OSError):  # the file system may have no modes
+                    folder.chmod(0o700)
+
+
+def restrict(path: Path) -> None:
+    """Take away what others may do. A link, and what another user owns, are left alone."""
+    with contextlib.suppress(OSError):
+        status = path.lstat()
+        is_own = status.st_uid == os.geteuid() and not stat.S_ISLNK(status.st_mode)
+        if is_own and status.st_mode & _OTHERS:
+            path.chmod(stat.S_IMODE(status.st_mode) & ~_OTHERS)
+
+
+def restrict_caches() -> None:
+    """Make the caches that exist private, whoever wrote them and under whatever umask."""
+    chosen = config.chosen_cache_folder()
+    for folder, pattern in (
+        (config.model_folder(), ENTRY_NAMES),
+        (config.kernel_folder(), ENTRY_NAMES),
+        (config.cache_folder(), RECORD_NAMES),
+    ):
+        with contextlib.suppress(OSError):
+            if not folder.stat().st_mode & _OTHERS:
+                continue
+            names = os.listdir(folder)
+            ours = fnmatch.filter(names, pattern) + fnmatch.filter(names, TEMPORARY_NAMES)
+            for name in ours:
+                restrict(folder / name)
+            # TESSERA_CACHE_DIR is the user's, and so may be a folder in it that is called `models`.
+            if not chosen or (folder != chosen and len(ours) == len(names)):
+                restrict(folder)
+    if not chosen:
+        restrict(config.model_folder().parent)

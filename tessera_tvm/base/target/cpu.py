@@ -1,0 +1,130 @@
+"""A CPU, reduced to what plans are derived from."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm.target import codegen
+
+from tessera_tvm.base.errors import OptionError
+
+_TRIPLES = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu"}
+_ALIASES = {"avx2": "x86-64-v3", "avx512": "x86-64-v4", "neon": "aarch64", "arm64": "aarch64"}
+_HINT = 'use "cpu" for this machine, or name one: "cpu:x86-64-v3", "cpu:znver4", "cpu:aarch64"'
+
+# Instruction sets that generated code can use, and that a loaded artifact therefore asks for.
+_INSTRUCTION_SETS = """sse3 ssse3 sse4.1 sse4.2 popcnt avx avx2 fma f16c bmi bmi2 movbe avx512f
+    avx512bw avx512cd avx512dq avx512vl avx512vbmi avx512vnni avxvnni avx512bf16 neon sve"""
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    """A CPU. Plans read its widths, caches and cores, never its name."""
+
+    cpu: str
+    triple: str
+    attributes: tuple[str, ...]  # LLVM's mattr, on top of what `cpu` implies
+    features: tuple[str, ...]
+    vector_bytes: int
+    registers: int
+    l1_bytes: int
+    l2_bytes: int
+    cores: int
+    bfloat16_dot: bool = False  # whether products of bfloat16 stay in that dtype
+    strict: bool = False  # whether its results must have the bits of every other target
+
+    @property
+    def llvm(self) -> Any:
+        return _llvm_target(self.cpu, self.triple, self.attributes)
+
+    def lanes(self, dtype: str = "float32") -> int:
+        """Elements to a register. Narrow types are computed 32 bits to a lane."""
+        return self.vector_bytes // (8 if dtype.endswith("64") else 4)
+
+
+def from_llvm(options: Any, cores: int) -> CpuTarget:
+    triple = str(options.get("mtriple", _host_triple()))
+    attributes = tuple(map(str, options.get("mattr", ())))
+    name = str(options.get("mcpu", "generic"))
+    if name not in codegen.llvm_get_cpu_archlist(_llvm_target("generic", triple, ())):
+        hints = ["give the mtriple that it belongs to", _HINT]
+        raise OptionError(
+            f"LLVM knows no CPU called {name!r} for {triple}", where="target", hints=hints
+        )
+    return _describe(name, triple, attributes, cores)
+
+
+def named(name: str, cores: int) -> CpuTarget:
+    if name in ("", "native"):
+        return _host(cores)
+    name = _ALIASES.get(name, name)
+    if name == "aarch64":
+        return _describe("generic", _TRIPLES[name], ("+neon",), cores)
+    for triple in _TRIPLES.values():
+        if name in codegen.llvm_get_cpu_archlist(_llvm_target("generic", triple, ())):
+            return _describe(name, triple, (), cores)
+    raise OptionError(f"LLVM knows no CPU called {name!r}", hints=[_HINT])
+
+
+def _llvm_target(cpu: str, triple: str, attributes: tuple[str, ...]) -> Any:
+    options = {"kind": "llvm", "mcpu": cpu, "mtriple": triple}
+    return tvm.target.Target(options | ({"mattr": list(attributes)} if attributes else {}))
+
+
+def _host_triple() -> str:
+    return _TRIPLES.get(platform.machine()) or str(codegen.llvm_get_system_triple())
+
+
+def _host(cores: int) -> CpuTarget:
+    """This machine. A hypervisor may hide features that the CPU's name implies, so list them."""
+    cpu, triple = str(codegen.llvm_get_system_cpu()), _host_triple()
+    present = tvm_ffi.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    implied = codegen.llvm_get_cpu_features(_llvm_target(cpu, triple, ()))
+    attributes = sorted(
+        f"{'+' if on else '-'}{name}"
+        for name, on in present.items()
+        if (name in implied and not on)
+        or (name not in implied and on and name in _INSTRUCTION_SETS.split())
+    )
+    return _describe(cpu, triple, tuple(attributes), cores, _host_caches())
+
+
+def _host_caches() -> dict[int, int]:
+    sizes = {}
+    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            kind, level, size = ((cache / f).read_text().strip() for f in ("type", "level", "size"))
+            if kind != "Instruction" and size.endswith("K") and int(size[:-1]):
+                sizes[int(level)] = int(size[:-1]) * 1024
+        except (OSError, ValueError):
+            continue
+    return sizes
+
+
+def _describe(
+    cpu: str,
+    triple: str,
+    attributes: tuple[str, ...],
+    cores: int,
+    caches: dict[int, int] | None = None,
+) -> CpuTarget:
+    present = codegen.llvm_get_cpu_features(_llvm_target(cpu, triple, attributes))
+    features = tuple(name for name in _INSTRUCTION_SETS.split() if name in present)
+    width = 64 if "avx512f" in features else 32 if "avx" in features else 16
+    return CpuTarget(
+        cpu,
+        triple,
+        attributes,
+        features,
+        vector_bytes=width,
+        registers=32 if width == 64 or "neon" in features else 16,
+        l1_bytes=(caches or {}).get(1, 32 << 10),
+        l2_bytes=(caches or {}).get(2, 1 << 20 if width == 64 else 512 << 10),
+        cores=cores,
+        bfloat16_dot="avx512bf16" in features,
+    )

@@ -1,0 +1,162 @@
+"""A GPU, reduced to what plans are derived from."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tessera_tvm.base.errors import OptionError
+from tessera_tvm.base.target import cpu
+from tessera_tvm.base.target.cpu import CpuTarget
+
+VENDORS = ("cuda", "rocm")
+
+
+class Mma(NamedTuple):
+    """A matrix instruction. It accumulates in float32, and reads float32 operands as TF32."""
+
+    dtype: str
+    m: int
+    n: int
+    k: int
+
+    @property
+    def shape(self) -> str:
+        return f"m{self.m}n{self.n}k{self.k}"
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    """Plans read its sizes and instructions, never its name."""
+
+    vendor: str
+    arch: str
+    host: CpuTarget  # which runs the code that launches kernels
+    warp: int
+    shared_bytes: int  # that one block may use
+    processors: int
+    bandwidth: float  # of its memory, in bytes a second
+    mmas: tuple[Mma, ...]
+    async_copy: bool  # from global to shared memory, past the registers
+    max_threads: int = 1024
+    tf32: bool = False  # whether float32 products may be rounded to it
+    pipeline: bool = True
+    emulated: bool = False
+    strict: bool = False  # as a CPU's
+
+    @property
+    def triple(self) -> str:
+        return self.host.triple
+
+    @property
+    def llvm(self) -> Any:
+        return self.host.llvm
+
+    @property
+    def has_tf32(self) -> bool:
+        return any(mma.dtype == "float32" for mma in self.mmas)
+
+    def mma(self, dtype: str) -> Mma | None:
+        """The instruction for products of this dtype, if one may be used."""
+        found = (mma for mma in self.mmas if mma.dtype == dtype)
+        return next(found, None) if dtype != "float32" or self.tf32 else None
+
+    def occupancy(self, threads: int, registers: int, shared_bytes: int) -> float:
+        """The share of a processor's threads that blocks with these needs can fill."""
+        most_threads, most_blocks, all_registers = _RESIDENT.get(self.arch) or (
+            (2048, 32, 131072) if self.warp == 64 else (1024, 32, 65536)
+        )
+        threads, reserved = -(-threads // self.warp) * self.warp, 1024 * (self.vendor == "cuda")
+        blocks = min(
+            most_blocks,
+            most_threads // threads,
+            all_registers // (threads * 8 * max(-(-registers // 8), 1)),
+            (self.shared_bytes + reserved) // max(shared_bytes + reserved, 1),
+        )
+        return max(blocks, 1) * threads / most_threads
+
+
+# The threads, blocks and registers that one processor holds. For AMD they follow from the wave.
+_RESIDENT = {
+    "sm_75": (1024, 16, 65536),
+    **dict.fromkeys(("sm_80", "sm_90", "sm_100", "sm_103"), (2048, 32, 65536)),
+    **dict.fromkeys(("sm_86", "sm_87"), (1536, 16, 65536)),
+    **dict.fromkeys(("sm_89", "sm_110", "sm_120", "sm_121"), (1536, 24, 65536)),
+    "gfx908": (2560, 40, 65536),
+}
+
+
+_TENSOR_CORES = (Mma("float16", 16, 8, 16), Mma("bfloat16", 16, 8, 16), Mma("float32", 16, 8, 8))
+_MATRIX_CORES = (Mma("float16", 16, 16, 16), Mma("bfloat16", 16, 16, 16), Mma("float32", 16, 16, 8))
+
+# A block's shared memory in KB, a typical product's processors and GB/s, and matrix instructions.
+_ARCHITECTURES: dict[str, dict[str, tuple[int, int, int, tuple[Mma, ...]]]] = {
+    "cuda": {
+        "sm_75": (64, 40, 320, ()),
+        "sm_80": (163, 108, 2039, _TENSOR_CORES),
+        "sm_86": (99, 84, 936, _TENSOR_CORES),
+        "sm_87": (163, 16, 205, _TENSOR_CORES),
+        "sm_89": (99, 128, 1008, _TENSOR_CORES),
+        "sm_90": (227, 132, 3350, _TENSOR_CORES),
+        "sm_100": (227, 148, 8000, _TENSOR_CORES),
+        "sm_103": (227, 148, 8000, _TENSOR_CORES),
+        "sm_120": (99, 170, 1792, _TENSOR_CORES),
+        "sm_121": (99, 48, 273, _TENSOR_CORES),
+    },
+    "rocm": {
+        "gfx90a": (64, 104, 1638, _MATRIX_CORES[:2]),
+        "gfx942": (64, 304, 5300, _MATRIX_CORES),
+    },
+}
+_PORTABLE_KB = 99  # what every NVIDIA GPU from sm_80 on gives a block
+
+
+def named(vendor: str, name: str) -> GpuTarget:
+    """With no name, this machine's GPU; with none here either, the most portable choice."""
+    known, is_cuda = _ARCHITECTURES[vendor], vendor == "cuda"
+    chosen = name or (_nvidia_here() if is_cuda else _amd_here())
+    arch = chosen or ("sm_80" if is_cuda else "gfx942")
+    arch = arch.removesuffix("a") if is_cuda else arch  # no kernel needs what sm_90a adds
+    if arch not in known:
+        raise OptionError(
+            f"there is no back end for the GPU {vendor}:{chosen}",
+            where="target",
+            hints=f"the {vendor} targets are {', '.join(known)}",
+        )
+    kilobytes, processors, gigabytes, mmas = known[arch]
+    return GpuTarget(
+        vendor,
+        arch,
+        cpu.from_llvm({}, 1),
+        warp=32 if is_cuda else 64,
+        shared_bytes=(kilobytes if chosen else min(kilobytes, _PORTABLE_KB)) << 10,
+        processors=processors,
+        bandwidth=gigabytes * 1e9,
+        mmas=mmas,
+        async_copy=is_cuda and bool(mmas),
+    )
+
+
+def _nvidia_here() -> str:
+    """Another process asks, since one that has started CUDA cannot use it after a fork."""
+    command = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    found = re.match(r"(\d+)\.(\d)", answer)
+    return f"sm_{found[1]}{found[2]}" if found else ""
+
+
+def _amd_here() -> str:
+    for node in sorted(Path("/sys/class/kfd/kfd/topology/nodes").glob("*/properties")):
+        try:
+            found = re.search(r"gfx_target_version (\d+)(\d\d)(\d\d)", node.read_text())
+        except OSError:
+            continue
+        if found:
+            return f"gfx{found[1]}{int(found[2]):x}{int(found[3]):x}"
+    return ""

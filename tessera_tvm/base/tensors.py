@@ -1,0 +1,84 @@
+"""NumPy arrays and torch tensors, side by side. Torch is used only if the caller imported it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tessera_tvm.base.errors import LaunchError
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype:
+    """The dtype of that name, from NumPy or else from ml_dtypes."""
+    if hasattr(np, name):
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def dtype_name(tensor: Any) -> str:
+    """The name of an array's or a tensor's dtype, whatever its byte order."""
+    if is_torch(tensor):
+        return str(tensor.dtype).removeprefix("torch.")
+    return tensor.dtype.name
+
+
+def to_torch(array: np.ndarray) -> Any:
+    """A tensor that shares the array's memory."""
+    torch = sys.modules["torch"]
+    if array.dtype.isbuiltin != 2:  # 2 marks a dtype from outside NumPy
+        return torch.from_numpy(array)
+    if not hasattr(torch, array.dtype.name):
+        raise LaunchError(
+            f"a result has dtype {array.dtype.name}, which torch lacks",
+            code="E_LAUNCH_INVALID_DTYPE",
+            hints="call the model with NumPy arrays",
+        )
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """The values of a tensor, an array or a number, without a copy where none is needed."""
+    if not is_torch(value):
+        return np.asarray(value)
+    dtype = numpy_dtype(dtype_name(value))
+    if dtype.isbuiltin != 2:
+        return value.numpy(force=True)
+    bits = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
+    return value.detach().resolve_neg().view(bits).numpy(force=True).view(dtype)
+
+
+def as_pairs(value: Any) -> Any:
+    """A complex tensor with its two parts along a new last axis; any other as it is."""
+    if is_torch(value):
+        is_complex = value.is_complex()
+        return sys.modules["torch"].view_as_real(value.resolve_conj()) if is_complex else value
+    array = np.asarray(value)
+    return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
+
+
+def as_complex(pairs: Any) -> Any:
+    if is_torch(pairs):
+        return sys.modules["torch"].view_as_complex(pairs)
+    return pairs.view(f"c{2 * pairs.itemsize}")[..., 0]
+
+
+def footprint(value: Any) -> np.ndarray:
+    """An array that lies where a value does, to compare addresses by. It may not be readable."""
+    if not is_torch(value) or value.is_cpu or not value.numel():
+        return to_numpy(value)
+    size = value.element_size()
+    layout = {"shape": tuple(value.shape), "strides": tuple(size * n for n in value.stride())}
+    interface = {"version": 3, "typestr": f"|V{size}", "data": (value.data_ptr(), False), **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,0 +1,243 @@
+"""What tuning found, as one JSON file for each operator. docs/tuning.md describes the format."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tessera_tvm.base import config, filetypes, privacy
+from tessera_tvm.base.errors import AutotuneError, OptionError
+from tessera_tvm.base.files import replacing
+from tessera_tvm.base.logging import LOG
+
+FORMAT, VERSION = "tessera-tuning", 1
+_FILES = privacy.RECORD_NAMES
+
+Fields = dict[str, Any]  # of a plan, less its reason
+
+
+@dataclass(frozen=True)
+class Key:
+    op: str
+    shape: str
+    dtype: str
+    arch: str
+    mesh: str = ""
+    policy: str = "stable"  # or "fast", under which reductions may be reordered
+
+    @property
+    def file_name(self) -> str:
+        return _digest(vars(self))[:32] + ".json"
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.shape} {self.dtype}"
+
+
+@dataclass(frozen=True)
+class Trial:
+    plan: Fields
+    ratio: float | None = None  # of its time to the default plan's; None if it failed
+    measured: bool = True  # if not, the ratio is a cost model's
+    note: str = ""
+    sizes: str = ""  # the values of the kernel's symbols, where it was timed
+
+    def __post_init__(self) -> None:
+        is_ratio = self.ratio is None or (isinstance(self.ratio, int | float) and self.ratio > 0)
+        if not (isinstance(self.plan, dict) and is_ratio):
+            raise ValueError("it is not a tuning record")
+
+    @property
+    def identity(self) -> str:
+        return json.dumps(self.plan, sort_keys=True)
+
+
+@dataclass(frozen=True)
+class Record:
+    key: Key
+    kept: Trial | None = None  # what compiles use
+    trials: tuple[Trial, ...] = ()
+    settled: bool = False  # opt level 3 has had its turn, whether or not it reached this kernel
+
+    @property
+    def is_known(self) -> bool:
+        return self.settled or bool(self.kept) or any(trial.measured for trial in self.trials)
+
+    def merged(self, newer: Record) -> Record:
+        """A measurement is never replaced by an estimate. The newer choice stands."""
+        ordered = sorted((*self.trials, *newer.trials), key=lambda trial: trial.measured)
+        trials = tuple({(trial.identity, trial.sizes): trial for trial in ordered}.values())
+        return Record(self.key, newer.kept or self.kept, trials, self.settled or newer.settled)
+
+
+def at_sizes(sizes: str, trials: Iterable[Trial]) -> tuple[Trial, ...]:
+    return tuple(dataclasses.replace(trial, sizes=sizes) for trial in trials)
+
+
+Lookup = Callable[[Key], tuple[Trial, str] | None]
+
+
+def _digest(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+
+
+def encode(record: Record) -> dict[str, Any]:
+    body = dataclasses.asdict(record)
+    return {"format": FORMAT, "version": VERSION, "record": body, "sha256": _digest(body)}
+
+
+class _Newer(ValueError):
+    """A record that a later release wrote."""
+
+
+def decode(data: Any) -> Record:
+    """Raises ValueError, with the reason."""
+    try:
+        if data["format"] == FORMAT and data["version"] > VERSION:
+            raise _Newer(f"it has version {data['version']}, and this release reads {VERSION}")
+        body = data["record"]
+        if data["format"] != FORMAT or data["sha256"] != _digest(body):
+            raise ValueError("its checksum does not match")
+        best = body["kept"] and Trial(**body["kept"])
+        if best and not best.ratio:
+            raise ValueError("it keeps a plan that failed")
+        trials = tuple(Trial(**trial) for trial in body["trials"])
+        return Record(Key(**body["key"]), best, trials, bool(body["settled"]))
+    except (TypeError, LookupError) as error:
+        raise ValueError("it is not a tuning record") from error
+
+
+def _read(path: Path) -> Record | None:
+    try:
+        record = decode(json.loads(path.read_bytes()))
+        if record.key.file_name != path.name:
+            raise ValueError("it belongs under another name")
+        return record
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, RecursionError) as error:
+        found = filetypes.placeholder(path)
+        reason = f"it is {found.description}" if found else error
+        LOG.warning("skipping the tuning record %s: %s", path, reason)
+        return None
+
+
+def find(key: Key) -> Record | None:
+    return _read(config.cache_folder() / key.file_name)
+
+
+def kept(key: Key) -> tuple[Trial, str] | None:
+    """The plan that compiles use, and the policy under which it was found."""
+    record = find(key)
+    return (record.kept, key.policy) if record and record.kept else None
+
+
+def fingerprint() -> list[tuple[str, int, int]]:
+    """What changes whenever a record does."""
+    found = []
+    with contextlib.suppress(OSError):
+        for path in sorted(config.cache_folder().glob(_FILES)):
+            with contextlib.suppress(OSError):
+                found.append((path.name, path.stat().st_ino, path.stat().st_mtime_ns))
+    return found
+
+
+def stored() -> list[Record]:
+    with _failing_as(f"read {config.cache_folder()}"):
+        found = map(_read, sorted(config.cache_folder().glob(_FILES)))
+        return sorted(filter(None, found), key=lambda record: dataclasses.astuple(record.key))
+
+
+@contextlib.contextmanager
+def _failing_as(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = getattr(error.__cause__ or error, "strerror", None) or error
+        raise AutotuneError(
+            f"cannot {action}: {reason}",
+            code="E_CACHE_IO",
+            hints="check the path and the disk; TESSERA_CACHE_DIR moves the cache",
+        ) from error
+
+
+@contextlib.contextmanager
+def _locked() -> Iterator[Path]:
+    """Writers take turns. Readers need not, since a file is replaced whole."""
+    folder = config.cache_folder()
+    with _failing_as(f"write the tuning cache in {folder}"):
+        privacy.make_folder(folder)
+        privacy.restrict_caches()
+        with open(folder / "lock", "a", opener=partial(os.open, mode=0o600)) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield folder
+
+
+def save(records: Iterable[Record]) -> None:
+    """Merge records into the cache. With none, this only checks that it can be written."""
+    with _locked() as folder:
+        for record in records:
+            path = folder / record.key.file_name
+            if not _is_newer(path):
+                older = _read(path)
+                _write(path, encode(older.merged(record) if older else record), private=True)
+
+
+def _is_newer(path: Path) -> bool:
+    try:
+        decode(json.loads(path.read_bytes()))
+    except (OSError, ValueError, RecursionError) as error:
+        return isinstance(error, _Newer)
+    return False
+
+
+def _write(path: str | os.PathLike[str], data: Any, private: bool = False) -> None:
+    with replacing(path, private=private) as file:
+        file.write(json.dumps(data).encode())
+
+
+def clear() -> int:
+    """Remove every record, and whatever a killed writer left. Returns the number of records."""
+    with _locked() as folder:
+        paths = list(folder.glob(_FILES))
+        for path in (*paths, *folder.glob(privacy.TEMPORARY_NAMES)):
+            path.unlink()
+    return len(paths)
+
+
+def _check_path(path: Any) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(f"{path!r} is not a path", hints="name a file")
+
+
+def export(path: str | os.PathLike[str], records: Iterable[Record]) -> None:
+    _check_path(path)
+    with _failing_as(f"write {os.fspath(path)}"):
+        _write(path, [encode(record) for record in records])
+
+
+def exported(path: str | os.PathLike[str]) -> list[Record]:
+    _check_path(path)
+    with _failing_as(f"read {os.fspath(path)}"):
+        filetypes.refuse_placeholder(path)
+        try:
+            items = json.loads(Path(path).read_bytes())
+        except (ValueError, RecursionError):
+            items = None
+        if not isinstance(items, list):
+            raise OSError("it is not a file of exported tuning records")
+    records = []
+    for number, item in enumerate(items):
+        try:
+            records.append(decode(item))
+        except ValueError as error:
+            LOG.warning("skipping tuning record %d of %s: %s", number, path, error)
+    return records

@@ -1,0 +1,1 @@
+"""Turns Tile IR into binaries, and links them into one shared library."""

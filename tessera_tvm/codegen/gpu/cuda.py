@@ -1,0 +1,72 @@
+"""CUDA C++ to a cubin, with NVRTC. That needs no driver, device or toolkit."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tessera_tvm.base.target import GpuTarget
+from tessera_tvm.codegen.gpu.source import DeviceKernel
+from tessera_tvm.codegen.gpu.units import Resources, Unit, missing, refused, source_of
+
+SOURCE, ASSEMBLY, BINARY = "cu", "ptx", "cubin"
+_HINT = 'install Tessera\'s "cuda" extra: in a clone, pip install ".[cuda]"'
+
+
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except Exception as error:  # the loader has error classes of its own
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise missing(
+            f"compiling for CUDA needs NVRTC, which is missing: {reason}", _HINT
+        ) from error
+    return nvrtc
+
+
+def check(target: GpuTarget) -> str:
+    """Describe the tool chain, or raise if it cannot build for the target."""
+    nvrtc = _nvrtc()
+    version = "NVRTC {1}.{2}".format(*nvrtc.nvrtcVersion())
+    if int(target.arch.removeprefix("sm_")) not in nvrtc.nvrtcGetSupportedArchs()[1]:
+        raise missing(f"{version} cannot compile for {target.arch}", _HINT)
+    return version
+
+
+def build(kernels: Sequence[DeviceKernel], target: GpuTarget) -> Unit:
+    nvrtc = _nvrtc()
+    _, program = nvrtc.nvrtcCreateProgram(
+        source_of("cuda", kernels).encode(), b"kernels.cu", 0, [], []
+    )
+
+    def fetch(what: str) -> bytes:
+        data = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{what}")(program, data)
+        return bytes(data)
+
+    # Kernels say where a product is fused with a sum, so that results match the emulator's.
+    options = [f"-arch={target.arch}", "-std=c++17", "--fmad=false", "--ptxas-options=-v", "-w"]
+    options.append("--no-cache")  # a cached build reports no resources
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [x.encode() for x in options])
+        log = fetch("ProgramLog").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise refused("NVRTC", log)
+        return Unit(kernels, fetch("CUBIN"), fetch("PTX").decode().rstrip("\0"), _resources(log))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _resources(log: str) -> dict[str, Resources]:
+    found = re.findall(
+        r"Compiling entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores"
+        r".*?Used (\d+) registers",
+        log,
+        re.DOTALL,
+    )
+    return {
+        name: Resources(int(used), int(spills), int(stack)) for name, stack, spills, used in found
+    }

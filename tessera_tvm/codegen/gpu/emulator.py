@@ -1,0 +1,55 @@
+"""The same kernels for the CPU, in a library that is also the emulated device's driver."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from tessera_tvm.base.target import GpuTarget
+from tessera_tvm.codegen.gpu.source import DeviceKernel
+from tessera_tvm.codegen.gpu.units import Unit, header, missing, run_tool, source_of
+
+SOURCE, ASSEMBLY, BINARY = "cc", "s", "o"
+_FLAGS = "-std=c++17 -fPIC -fvisibility=hidden -fno-exceptions -fno-strict-aliasing -fwrapv -w"
+_FLAGS += " -ffp-contract=off -U_FORTIFY_SOURCE -fcf-protection=none"  # fibers jump between stacks
+
+
+def check(target: GpuTarget | None = None) -> str:
+    """The path of a C++ compiler."""
+    if path := next(filter(None, map(shutil.which, ("c++", "g++", "clang++"))), None):
+        return path
+    raise missing("the emulator needs a C++ compiler, and none was found", "`apt install g++`")
+
+
+def _compile(source: str, level: str) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
+        Path(folder, "unit.cc").write_text(source)
+        run_tool([check(), *_FLAGS.split(), level, "-c", "unit.cc"], folder)
+        return Path(folder, "unit.o").read_bytes()
+
+
+def build(kernels: Sequence[DeviceKernel], target: GpuTarget) -> Unit:
+    limits = f"{target.warp}, {target.shared_bytes}"
+    entries = (
+        f"ENTRY({x.name}, {len(x.parameters) + 2}, {x.threads}, {limits})\n" for x in kernels
+    )
+    return Unit(kernels, _compile(source_of("emulator", kernels) + "".join(entries), "-O1"))
+
+
+@cache
+def _device() -> bytes:
+    parts = source_of("emulator", ()), header("emulator.cc"), header("emulated_driver.cc")
+    return _compile("\n".join(parts), "-O2")
+
+
+def link(units: Sequence[Unit]) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
+        objects = {f"{n}.o": x for n, x in enumerate([_device(), *(unit.binary for unit in units)])}
+        for name, contents in objects.items():
+            Path(folder, name).write_bytes(contents)
+        flags = ["-shared", "-Wl,-Bsymbolic", "-Wl,-z,defs", "-Wl,--as-needed", "-pthread"]
+        run_tool([check(), *flags, *objects, "-ldl", "-lm", "-o", "device.so"], folder)
+        return Path(folder, "device.so").read_bytes()

@@ -1,0 +1,69 @@
+"""A few device kernels as one translation unit, and what a tool chain makes of it."""
+
+from __future__ import annotations
+
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from tessera_tvm.base import config
+from tessera_tvm.base.errors import CompileError
+from tessera_tvm.codegen.gpu.source import DeviceKernel
+
+
+@dataclass(frozen=True)
+class Resources:
+    registers: int
+    spilled_bytes: int
+    stack_bytes: int  # of a thread's arrays that are not in registers, spills included
+
+
+@dataclass(frozen=True)
+class Unit:
+    kernels: Sequence[DeviceKernel]
+    binary: bytes  # a cubin, an hsaco, or an object file of the emulator
+    assembly: str = ""  # PTX or AMDGCN
+    resources: dict[str, Resources] = field(default_factory=dict)
+
+
+@cache
+def header(name: str) -> str:
+    return (Path(__file__).parent / "headers" / name).read_text()
+
+
+def source_of(platform: str, kernels: Sequence[DeviceKernel]) -> str:
+    """Text that compiles by itself."""
+    math = {name: count for kernel in kernels for name, count in kernel.math.items()}
+    checks = config.is_set("TESSERA_KERNEL_ASSERT") and platform != "emulator"
+    parts = [
+        "#define CHECK_BOUNDS\n" * checks,
+        *map(header, ("types.h", f"{platform}.h", "kernels.h")),
+        *(f"MATH_{count}({name})" for name, count in sorted(math.items())),
+        *(kernel.text for kernel in kernels),
+    ]
+    return "\n".join(parts)
+
+
+def refused(tool: str, log: str) -> CompileError:
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    detail = next((line for line in lines if "error" in line.lower()), lines[-1] if lines else "")
+    return CompileError(
+        f"{tool} refused a kernel: {detail[:400]}",
+        code="E_TARGET_CODEGEN",
+        hints='tessera.bisect finds a way around; program.lower("tile") shows the kernel',
+    )
+
+
+def run_tool(command: Sequence[str], folder: str) -> None:
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise missing(f"cannot run {command[0]}: {error}", "reinstall it") from error
+    if done.returncode:
+        raise refused(Path(command[0]).name, done.stderr or f"status {done.returncode}")
+
+
+def missing(message: str, hint: str) -> CompileError:
+    return CompileError(message, code="E_TOOLCHAIN", hints=hint)

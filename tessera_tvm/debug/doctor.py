@@ -1,0 +1,161 @@
+"""Checks the installation and the tool chains. It works however broken they are."""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+from tessera_tvm.base import config
+from tessera_tvm.base.errors import Severity, TesseraError
+from tessera_tvm.codegen.link import find_compiler, prepare_runtime
+
+_SECONDS = 300
+_REINSTALL = "reinstall Tessera with pip, which brings the versions that it needs"
+_ANSWER = "tessera doctor: "
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    severity: Severity  # INFO if all is well
+    message: str
+    hint: str = ""
+
+
+def examine() -> list[Check]:
+    machine = platform.machine()
+    other = "aarch64" if machine == "x86_64" else "x86_64"
+    variables = " ".join(f"{name}={value}" for name, value in config.tessera_variables().items())
+    return [
+        Check("python", Severity.INFO, f"{platform.python_version()} on {platform.platform()}"),
+        *_packages(),
+        _toolchain("C compiler", machine, Severity.ERROR),
+        _toolchain("cross compiler", other, Severity.WARNING),
+        Check(
+            "resources",
+            Severity.INFO,
+            f"{config.usable_cores()} cores, {config.free_memory() >> 20:,} MB free",
+        ),
+        Check("variables", Severity.INFO, variables or "none are set"),
+        *_probe(),
+    ]
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+def _packages() -> Iterator[Check]:
+    for requirement in metadata.requires("tessera-tvm") or ():
+        if "extra ==" in requirement:
+            continue
+        name, relation, bound, *_ = *re.split("(==|>=)", requirement), ">=", "0"
+        version = _version(name)
+        if version and (
+            fnmatch.fnmatch(version.partition("+")[0], bound)
+            if relation == "=="
+            else _release(version) >= _release(bound)
+        ):
+            yield Check(name, Severity.INFO, version)
+        else:
+            message = f"{version or 'missing'}, and Tessera needs {requirement}"
+            yield Check(name, Severity.ERROR, message, _REINSTALL)
+    if version := _version("onnxruntime"):
+        yield Check("onnxruntime", Severity.INFO, version)
+    else:
+        yield Check("onnxruntime", Severity.WARNING, "missing", "ONNX models verify faster with it")
+
+
+def _toolchain(name: str, architecture: str, severity: Severity) -> Check:
+    triple = f"{architecture}-linux-gnu"
+    try:
+        prepare_runtime(triple)
+    except TesseraError as error:
+        return Check(name, severity, error.message, "; ".join(error.hints))
+    return Check(name, Severity.INFO, " ".join(find_compiler(triple)))
+
+
+def _llvm() -> str:
+    from tessera_tvm.base.target import resolve
+
+    cpu: Any = resolve("cpu", 1)
+    return f"{cpu.cpu}, {8 * cpu.vector_bytes}-bit vectors"
+
+
+def _small_model() -> str:
+    import torch
+
+    from tessera_tvm.debug.triage import triage
+
+    report = triage(torch.nn.Linear(8, 8).eval(), (torch.ones(2, 8),))
+    if not report.ok:
+        raise RuntimeError(report.message)
+    return report.message
+
+
+def _gpu_tools(target: str, **options: Any) -> str:
+    from tessera_tvm.codegen.gpu.code import check_tools
+    from tessera_tvm.compiler.options import check_options
+
+    gpu: Any = check_options(target, **options).target
+    return check_tools(gpu)
+
+
+_GPU = Severity.WARNING, "see docs/gpu.md"
+# Each with how grave a failure is, and its hint. Triage forks, so it comes before CUDA starts.
+_PROBES: list[tuple[str, Callable[[], str], Severity, str]] = [
+    ("TVM's LLVM", _llvm, Severity.ERROR, _REINSTALL),
+    ("a small model", _small_model, Severity.ERROR, "fix the errors above first"),
+    ("CUDA tools", partial(_gpu_tools, "cuda"), *_GPU),
+    ("ROCm tools", partial(_gpu_tools, "rocm"), *_GPU),
+    ("GPU emulator", partial(_gpu_tools, "cuda", emulate=True), *_GPU),
+]
+
+
+def _answer(first: int) -> None:
+    for _, probe, _, _ in _PROBES[first:]:
+        try:
+            answer = True, probe()
+        except TesseraError as error:
+            answer = False, ": ".join([error.message, *error.hints])
+        except Exception as error:
+            answer = False, str(error).strip().rpartition("\n")[2] or repr(error)
+        print(f"\n{_ANSWER}{json.dumps(answer)}", flush=True)
+
+
+def _probe() -> Iterator[Check]:
+    """In a new interpreter, since importing a broken library may crash it. If one does, that is the
+    answer of the probe that was running, and another interpreter takes the rest."""
+    answers: list[tuple[bool, str]] = []
+    while len(answers) < len(_PROBES):
+        command = [sys.executable, "-c", f"from {__name__} import _answer; _answer({len(answers)})"]
+        try:
+            done = subprocess.run(command, capture_output=True, timeout=_SECONDS)
+            last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            output, ending = done.stdout, last or f"it ended with status {done.returncode}"
+        except subprocess.TimeoutExpired as late:
+            output, ending = late.stdout or b"", f"no answer in {_SECONDS} s"
+        answers += map(
+            json.loads, re.findall(f"(?m)^{_ANSWER}(.*)", output.decode(errors="replace"))
+        )
+        answers.append((False, ending))
+    for (name, _, severity, hint), (passed, message) in zip(_PROBES, answers, strict=False):
+        yield (
+            Check(name, Severity.INFO, message) if passed else Check(name, severity, message, hint)
+        )

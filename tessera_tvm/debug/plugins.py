@@ -1,0 +1,113 @@
+"""Modules of a user's own converters and passes.
+
+The passes in one's list `extra_passes` join the pipeline. Its converters are registered only by
+`activate`, in the process that does the work, so that they cannot change a later verdict.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib import import_module
+from itertools import chain
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tessera_tvm.base.errors import OptionError
+from tessera_tvm.debug.sources import execute, user_code
+
+_OPENED: dict[Any, ModuleType] = {}  # by contents, so that a dump's copy of one is not run again
+_CONVERTERS: dict[ModuleType, list[Callable[[], object]]] = {}
+
+
+def open_plugin(name: str | os.PathLike[str]) -> ModuleType:
+    """`name` is a Python file, or a module that can be imported."""
+    path = Path(name)
+    with user_code(f"importing the plugin {path}"):
+        if path.suffix != ".py" and Path(f"{name}.py").is_file():
+            path = Path(f"{name}.py")
+        is_file = path.suffix == ".py"
+        if not is_file:
+            spec = importlib.util.find_spec(str(name))
+            if spec is None or not spec.origin:
+                raise ModuleNotFoundError(f"No module named {str(name)!r}")
+            path = Path(spec.origin)
+        if (contents := path.read_bytes()) not in _OPENED:
+            _OPENED[contents] = _load(
+                lambda: execute(path) if is_file else import_module(str(name))
+            )
+        return _OPENED[contents]
+
+
+def _load(importer: Callable[[], ModuleType]) -> ModuleType:
+    from tessera_tvm.frontends.extend import withholding
+
+    withheld: dict[str, list[Callable[[], object]]] = {}
+    try:
+        with withholding() as withheld:
+            module = importer()
+        if own := withheld.pop(module.__name__, None):
+            _CONVERTERS[module] = own
+            del sys.modules[module.__name__]  # so that the user's own import registers them
+    finally:
+        for register in chain(*withheld.values()):  # of modules that are not imported again
+            register()
+    return module
+
+
+def activate(modules: Iterable[ModuleType]) -> None:
+    """Register the plugins' converters, for the rest of this process."""
+    for module in modules:
+        sys.modules.setdefault(module.__name__, module)
+        for register in _CONVERTERS.get(module, ()):
+            register()
+
+
+def open_all(names: Any) -> list[ModuleType]:
+    return list(map(open_plugin, [names] if isinstance(names, str | os.PathLike) else names or ()))
+
+
+def passes_of(modules: Iterable[ModuleType]) -> list[Any]:
+    return [extra for module in modules for extra in getattr(module, "extra_passes", ())]
+
+
+def _passes_in(module: ModuleType) -> Iterator[Any]:
+    import tvm
+
+    listed = vars(module).get("extra_passes")
+    values = [*(listed if isinstance(listed, list | tuple) else ()), *vars(module).values()]
+    return (value for value in values if issubclass(type(value), tvm.transform.Pass))
+
+
+def files_behind(plugins: Sequence[ModuleType], passes: Sequence[Any]) -> list[Path]:
+    """The files of the plugins, and of any other modules that define `passes`."""
+    modules = list(plugins)
+    for wanted in passes:
+        others = (m for name, m in list(sys.modules.items()) if name != "__main__" and _is_plain(m))
+        holders = (m for m in (*modules, *others) if any(p is wanted for p in _passes_in(m)))
+        modules += [holder] if (holder := next(holders, None)) else []
+    files = (Path(module.__file__ or "") for module in modules)
+    return [file for file in dict.fromkeys(files) if file.is_file()]
+
+
+def _is_plain(module: Any) -> bool:
+    return type(module) is ModuleType and str(vars(module).get("__file__")).endswith(".py")
+
+
+def find_pass(name: str, modules: Iterable[ModuleType]) -> Any:
+    """The pass of that name in one of `modules`, or else TVM's own with its default arguments."""
+    from tvm import relax
+
+    for candidate in (candidate for module in modules for candidate in _passes_in(module)):
+        if candidate.info.name == name:
+            return candidate
+    try:
+        return getattr(relax.transform, name)()
+    except (AttributeError, TypeError):
+        raise OptionError(
+            f"the dump needs the pass {name}, which was not defined in a module of its own",
+            hints="give it as extra_passes, or in a file with --plugin",
+        ) from None

@@ -1,0 +1,158 @@
+"""What triage found out about one model."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import platform
+import re
+import traceback
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tessera_tvm.base import config
+from tessera_tvm.base.display import Document, facts
+from tessera_tvm.base.errors import TESSERA_OK, ArtifactError, Location, Severity, TesseraError
+from tessera_tvm.base.files import replacing
+from tessera_tvm.debug.categories import ADVICE, categorize
+
+PHASES = ("export", "import", "compile", "run", "verify")
+
+_FORMAT, _VERSION = "tessera-report", 1
+
+
+@cache
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "system": platform.platform()}
+    for package in ("tessera-tvm", "apache-tvm", "apache-tvm-ffi", "torch", "onnx", "numpy"):
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            found[package] = "missing"
+    return found
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The verdict on a model. `phase` and `category` are None if nothing failed."""
+
+    model: str
+    code: str = TESSERA_OK
+    phase: str | None = None
+    category: str | None = None
+    severity: str = Severity.INFO
+    message: str = ""
+    where: str = ""
+    location: Location | None = None
+    hints: tuple[str, ...] = ()
+    pass_name: str = ""  # the pass that was running
+    operator: str = ""  # the first that diverges from the reference, or gives NaN
+    inputs: tuple[str, ...] = ()  # each sample's origin and sizes; after a failure, that sample's
+    options: dict[str, Any] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # of each phase that finished
+    details: str = ""  # a traceback, and what the child printed
+    versions: dict[str, str] = field(
+        default_factory=lambda: versions() | config.tessera_variables()
+    )
+
+    @staticmethod
+    def of_error(model: str, error: TesseraError) -> Report:
+        facts = error.as_dict()
+        facts.update(hints=tuple(error.hints), location=error.location)
+        cause = error.__cause__
+        details = "".join(traceback.format_exception(cause, limit=-12)) if cause else ""
+        return Report(model, category=categorize(error), details=details, **facts)
+
+    @property
+    def ok(self) -> bool:
+        return self.code == TESSERA_OK
+
+    @property
+    def advice(self) -> str:
+        """Whether to fix or to skip a failure of this category."""
+        return ADVICE.get(self.category or "", "")
+
+    def same_failure(self, other: Report) -> bool:
+        """Whether two reports show one fault, though perhaps at other sizes or places."""
+        return self._signature() == other._signature()
+
+    def _signature(self) -> tuple[Any, ...]:
+        lines = [line.strip() for line in self.message.splitlines()] or [""]
+        if self.code == "E_UNSUPPORTED_OP":  # its first operator, less the places
+            gist = lines[len(lines) > 1].partition(": ")[0]
+        else:
+            gist = "" if self.phase == "verify" else re.sub(r"'.*?'|\[.*?\]|\(.*?\)", "", lines[0])
+        words = re.findall(r"\b[A-Za-z.]+\b", gist)
+        return self.code, self.phase, self.category, self.pass_name, words[:12]
+
+    def _rows(self) -> list[tuple[str, str]]:
+        rows = [("inputs", list_samples(self.inputs)), ("operator", self.operator)]
+        rows += [("pass", self.pass_name), ("where", self.where)]
+        rows.append(("", self.location.source if self.location else ""))
+        rows += [("" if n else "hints", hint) for n, hint in enumerate(self.hints)]
+        return [(label, text) for label, text in [*rows, ("advice", self.advice)] if text]
+
+    def _title(self) -> str:
+        if self.ok:
+            return f"{self.model}: ok" + ", with a warning" * (self.severity == Severity.WARNING)
+        return f"{self.model}: {self.phase} failed ({self.category}, {self.code})"
+
+    def __repr__(self) -> str:
+        lines = [self._title(), *(f"  {line}" for line in self.message.splitlines())]
+        return "\n".join(lines + [f"  {label:<9}{text}" for label, text in self._rows()])
+
+    def to_markdown(self) -> str:
+        """The report, for pasting into a bug report."""
+        parts = [f"### {self._title()}", _fenced(repr(self).partition("\n")[2])]
+        setting = {**self.options, **self.versions}
+        parts.append("\n".join(f"- {name}: `{value}`" for name, value in setting.items()))
+        if self.details:
+            parts.append(
+                f"<details><summary>Output</summary>\n\n{_fenced(self.details)}\n\n</details>"
+            )
+        return "\n\n".join(parts) + "\n"
+
+    def _repr_html_(self) -> str:
+        return Document(self._title(), self.message, facts(*self._rows()))._repr_html_()
+
+    def as_dict(self) -> dict[str, Any]:
+        derived = {"format": _FORMAT, "version": _VERSION, "ok": self.ok, "advice": self.advice}
+        return derived | dataclasses.asdict(self)
+
+    def to_json(self) -> str:
+        return json.dumps(self.as_dict(), indent=2) + "\n"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write Markdown if the name ends in .md, and otherwise JSON."""
+        is_markdown = Path(path).suffix.lower() == ".md"
+        with replacing(path) as file:
+            file.write((self.to_markdown() if is_markdown else self.to_json()).encode())
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Report:
+        """Read the JSON that `save` wrote."""
+        try:
+            data = json.loads(Path(path).read_text())
+            if (data["format"], data["version"]) != (_FORMAT, _VERSION):
+                raise ValueError(f"this release reads version {_VERSION}, not {data['version']}")
+            data["hints"], data["inputs"] = tuple(data["hints"]), tuple(data.get("inputs", ()))
+            data["location"] = data["location"] and Location(**data["location"])
+            return Report(**{f.name: data[f.name] for f in dataclasses.fields(Report)})
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            message = f"{os.fspath(path)} is not a report that can be read: {error}"
+            raise ArtifactError(message, hints="give a JSON file that Report.save wrote") from error
+
+
+def list_samples(descriptions: Iterable[str]) -> str:
+    counts = Counter(descriptions).items()
+    return "; ".join(text if n == 1 else f"{text}, {n} times" for text, n in counts)
+
+
+def _fenced(text: str) -> str:
+    return f"````text\n{text.rstrip()}\n````"

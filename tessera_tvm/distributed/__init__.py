@@ -1,0 +1,1 @@
+"""Tensors and training across a mesh of processes."""

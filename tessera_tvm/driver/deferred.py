@@ -1,0 +1,36 @@
+"""`compile`'s options, for a caller that compiles later or more than once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tessera_tvm.base.modes import NUMERICS
+from tessera_tvm.compiler.options import check_options
+from tessera_tvm.compiler.program import Program
+from tessera_tvm.driver.api import compile
+from tessera_tvm.ir.imported import Imported
+from tessera_tvm.runtime.model import CompiledModel, check_timeout
+
+
+class DeferredCompiler:
+    """Checks the options now, and keeps them, with the numerics profile, for every compile."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        check_timeout(options.get("timeout"))
+        checked = check_options(**{name: x for name, x in options.items() if name != "timeout"})
+        self._numerics = checked.numerics
+        self._options = {  # the caller's may be iterators, or lists that it goes on to edit
+            **options,
+            "opt_level": checked.opt_level,
+            "disabled_passes": checked.disabled,
+            "extra_passes": checked.extra_passes,
+            "keep_float32": checked.keep_float32,
+        }
+
+    def __call__(self, imported: Imported) -> CompiledModel:
+        token = NUMERICS.here.set(NUMERICS.get() if self._numerics == "fast" else self._numerics)
+        try:
+            return compile(Program(imported), **self._options)
+        finally:
+            NUMERICS.here.reset(token)

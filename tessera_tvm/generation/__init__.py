@@ -1,0 +1,1 @@
+"""Text generation with a compiled language model and a key-value cache."""

@@ -1,1 +1,0 @@
-"""Finds out why a model fails: triage, bisection, shrinking and their reports."""

@@ -1,0 +1,274 @@
+"""ONNX Runtime's Python interface, for code that moves over by changing an import."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tessera_tvm.base import errors
+from tessera_tvm.compiler.options import several
+from tessera_tvm.driver.deferred import DeferredCompiler
+from tessera_tvm.frontends.onnx import loading
+from tessera_tvm.frontends.onnx.described import NodeArg, describe, describe_outputs
+from tessera_tvm.frontends.onnx.feeds import Runner, check_option_names
+
+_PROVIDER = "CPUExecutionProvider"
+
+
+def get_available_providers() -> list[str]:
+    return [_PROVIDER]
+
+
+def get_device() -> str:
+    return "CPU"
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+# The level from which ONNX Runtime makes the rewrites that each of these passes makes.
+_PASS_LEVELS = {
+    "fold_batch_norm": GraphOptimizationLevel.ORT_ENABLE_BASIC,
+    **dict.fromkeys(
+        ("integer_products", "recognize", "merge_qkv"), GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    ),
+}
+_MEMORY_SETTINGS = ("enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse")
+
+
+@dataclass(slots=True)  # so that a misspelt setting is refused, as ONNX Runtime does
+class SessionOptions:
+    """The thread count, the optimization level and fixed dimensions take effect.
+
+    A setting that asks for a file is refused. One that tunes only ONNX Runtime gives a warning.
+    """
+
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    optimized_model_filepath: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    profile_file_prefix: str = "onnxruntime_profile_"
+    execution_order: int = 0
+    use_deterministic_compute: bool = False  # a session gives the same bits in every run
+    use_per_session_threads: bool = True
+    _sizes: dict[str, int] = field(default_factory=dict, repr=False)
+    _entries: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Compile for one size of a symbolic dimension."""
+        if not isinstance(size, Integral) or size < 0:
+            message = f"the size of {name!r} cannot be {size!r}"
+            raise errors.OptionError(message, where="size", hints="give a whole number, 0 or more")
+        self._sizes[name] = int(size)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            hint = "add it with add_session_config_entry"
+            raise errors.OptionError(f"there is no entry {key!r}", where="key", hints=hint)
+        return self._entries[key]
+
+
+@dataclass(slots=True)
+class RunOptions:
+    """`terminate` refuses the calls that start after it is set."""
+
+    terminate: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    only_execute_path_to_fetches: bool = False
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class InferenceSession:
+    """An ONNX model, compiled for this CPU. `options` are keywords of `tessera_tvm.compile`."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        self._settings = settings = _checked(sess_options)
+        self.set_providers(providers, provider_options)
+        check_option_names(options)
+        compiler = DeferredCompiler(_compile_options(settings, options))
+        path, self._model = _read(path_or_bytes)
+        _fix_dimensions(self._model, settings._sizes)
+        self._runner = Runner(self._model, path, compiler)
+        self._outputs: list[NodeArg] | None = None
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[np.ndarray]:
+        """The outputs that are named, or else all of them."""
+        known = self._runner.outputs
+        if unknown := [name for name in output_names or () if name not in known]:
+            raise errors.LaunchError(
+                f"the model has no output named {unknown[0]!r}",
+                code="E_LAUNCH_INVALID_ARGUMENT",
+                where="output_names",
+                hints=f"give None, or a list of some of: {', '.join(known)}",
+            )
+        if run_options is not None:
+            _check_run_options(run_options)
+        results = self._runner.run(input_feed)
+        return [results[known.index(name)] for name in output_names] if output_names else results
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(map(describe, self._runner.required.values()))
+
+    def get_outputs(self) -> list[NodeArg]:
+        self._outputs = self._outputs or describe_outputs(self._model)
+        return list(self._outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return list(map(describe, self._runner.overridable.values()))
+
+    def get_modelmeta(self) -> ModelMetadata:
+        model, graph = self._model, self._model.graph
+        version = model.model_version if model.HasField("model_version") else 2**63 - 1
+        texts = model.producer_name, graph.name, graph.doc_string, model.domain, model.doc_string
+        return ModelMetadata(*texts, version, {x.key: x.value for x in model.metadata_props})
+
+    def get_session_options(self) -> SessionOptions:
+        return self._settings
+
+    def get_providers(self) -> list[str]:
+        return [_PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {_PROVIDER: {}}
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """As ONNX Runtime's build for the CPU does, warn of any other provider and carry on."""
+        entries = [providers] if isinstance(providers, str) else providers or ()
+        for name in (x[0] if isinstance(x, tuple) else x for x in entries):
+            if name != _PROVIDER:
+                warnings.warn(f"there is no {name}, so the model runs on the CPU", stacklevel=2)
+        inline = (x[1:] for x in entries if isinstance(x, tuple))
+        if any(map(any, inline)) or any(provider_options or ()):
+            warnings.warn("provider options have no effect", stacklevel=2)
+
+
+def _compile_options(settings: SessionOptions, options: dict[str, Any]) -> dict[str, Any]:
+    """The session's keywords, with what its `SessionOptions` add to them."""
+    threads, given = settings.intra_op_num_threads or None, options.get("threads")
+    if None not in (threads, given) and threads != given:
+        message = f"threads is {given!r}, but intra_op_num_threads is {threads!r}"
+        raise errors.OptionError(message, where="threads", hints="give one of them")
+    level = settings.graph_optimization_level
+    if level not in list(GraphOptimizationLevel):
+        message, hint = f"there is no optimization level {level!r}", "give a GraphOptimizationLevel"
+        raise errors.OptionError(message, where="graph_optimization_level", hints=hint)
+    disabled = [name for name, least in _PASS_LEVELS.items() if int(level) < least]
+    return options | {
+        "threads": threads if given is None else given,
+        "disabled_passes": [*several(options.get("disabled_passes")), *disabled],
+    }
+
+
+def _fix_dimensions(model: onnx.ModelProto, sizes: Mapping[str, int]) -> None:
+    dims = [dim for info in model.graph.input for dim in info.type.tensor_type.shape.dim]
+    for name, size in sizes.items():
+        named = [dim for dim in dims if name and dim.dim_param == name]
+        if not named:  # which is no error, since one SessionOptions may serve several models
+            warnings.warn(f"no input has a dimension named {name!r} to override", stacklevel=3)
+        for dim in named:
+            dim.dim_value = size
+
+
+def _warn_of_unmet(settings: SessionOptions | RunOptions, unmet: Sequence[str]) -> None:
+    """These change no result, and refusing them would stop a program that ONNX Runtime runs."""
+    if settings.log_severity_level in (0, 1) or settings.log_verbosity_level:
+        unmet = [*unmet, "the log level (use tessera_tvm.logging.set_level)"]
+    if unmet:
+        message = f"these {type(settings).__name__} have no effect: {', '.join(unmet)}"
+        warnings.warn(message, stacklevel=4)
+
+
+def _check_run_options(settings: Any) -> None:
+    if not isinstance(settings, RunOptions):
+        kind = f"{type(settings).__module__}.{type(settings).__name__}"
+        hint = "pass a tessera_tvm.session.RunOptions"
+        raise errors.OptionError(f"run_options is a {kind}", where="run_options", hints=hint)
+    if settings.terminate:
+        hint = "set run_options.terminate to False"
+        raise errors.TimeoutError("the call was terminated", where="run_options", hints=hint)
+    _warn_of_unmet(
+        settings, ["only_execute_path_to_fetches"] * settings.only_execute_path_to_fetches
+    )
+
+
+def _checked(settings: Any) -> SessionOptions:
+    if not isinstance(settings, SessionOptions | None):
+        kind = f"{type(settings).__module__}.{type(settings).__name__}"
+        hint = "pass a tessera_tvm.session.SessionOptions"
+        raise errors.OptionError(f"sess_options is a {kind}", where="sess_options", hints=hint)
+    if settings is None:
+        return SessionOptions()
+    for name, hint in (
+        ("enable_profiling", "TESSERA_PROF_TRACE=FILE writes a trace of every call"),
+        ("optimized_model_filepath", "tessera_tvm.compile(path).save(FILE) keeps a compiled model"),
+    ):
+        if getattr(settings, name):
+            message = f"SessionOptions.{name} asks for a file that is not written"
+            raise errors.OptionError(message, where=name, hints=["leave it out", hint])
+    unmet = [x for x in (*_MEMORY_SETTINGS, "use_per_session_threads") if not getattr(settings, x)]
+    unmet += [name for name in ("execution_mode", "execution_order") if getattr(settings, name)]
+    _warn_of_unmet(settings, [*unmet, *settings._entries])
+    return settings
+
+
+def _read(source: Any) -> tuple[Path | None, onnx.ModelProto]:
+    if isinstance(source, bytes):
+        return None, loading.load(loading.parse(source))
+    if not isinstance(source, str | os.PathLike):
+        message, hint = f"cannot load a {type(source).__name__}", "pass a path, or a file's bytes"
+        raise errors.ExportError(message, where="path_or_bytes", hints=hint)
+    return Path(source).absolute(), loading.load(Path(source))

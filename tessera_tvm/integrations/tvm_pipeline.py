@@ -1,0 +1,70 @@
+"""Tessera's passes as a pipeline for `tvm.compile`, whose result runs on TVM's own VM."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import ir, relax
+
+from tessera_tvm.base.errors import CompileError, OptionError
+from tessera_tvm.base.target import CpuTarget
+from tessera_tvm.compiler import pass_context
+from tessera_tvm.compiler.lowering import Lowering
+from tessera_tvm.compiler.options import check_options
+from tessera_tvm.frontends.relax import import_relax
+from tessera_tvm.ir.graph import Graph, is_collective, is_control, make_function
+from tessera_tvm.runtime.signature import Tree
+
+
+def relax_pipeline(**options: Any) -> Any:
+    """`options` are those of `Program.lower`. The target is the one that TVM compiles for."""
+
+    def run(module: Any, _: Any) -> Any:
+        target = tvm.target.Target.current(allow_none=True) or "cpu"
+        imported = import_relax(module)
+        with pass_context.without_tvm_names():
+            checked = check_options(**{"target": target, **options})
+        lowering = Lowering(imported, replace(checked, whole_model=True))
+        if not isinstance(lowering.options.target, CpuTarget):
+            message = "TVM's VM cannot launch Tessera's GPU kernels"
+            raise OptionError(message, where="target", hints="use tessera_tvm.compile")
+        tile = lowering.module("tile")
+        graph = Graph(tile["main"])
+        if any(is_control(x) or is_collective(x) for x in graph.values.values()):
+            raise CompileError(
+                "TVM's VM cannot run Tessera's branches, loops and collectives",
+                code="E_UNSUPPORTED_OP",
+                hints="compile the module with tessera_tvm.compile",
+            )
+        nested = _nested(imported.signature.result, iter(graph.outputs))
+        nested = relax.BlockBuilder().normalize(nested)
+        result = relax.Var("result", nested.ty)
+        bindings = [*graph.bindings, relax.VarBinding(result, nested)]
+        main = make_function(graph.function.params, bindings, result)
+        arrays = {v: np.array(lowering.weights[v.name].array(), order="C") for v in graph.weights}
+        main = main.bind_params({v: relax.const(x, str(x.dtype)) for v, x in arrays.items()})
+        tile["main"] = main.with_attr("global_symbol", "main")
+        return _lowering_for_the_vm()(tile)
+
+    return tvm.transform.module_pass(run, opt_level=0, name="tessera")
+
+
+def _lowering_for_the_vm() -> Any:
+    """TVM's default build from the point where it has kernels.
+
+    Its search for reshapes among them fails on any scheduled kernel that has one operand.
+    """
+    names = """ToNonDataflow RemovePurityChecking CallTIRRewrite StaticPlanBlockMemory
+        LowerAllocTensor KillAfterLastUse LowerRuntimeBuiltin ComputePrimValue VMShapeLower
+        AttachGlobalSymbol"""
+    return tvm.transform.Sequential([getattr(relax.transform, name)() for name in names.split()])
+
+
+def _nested(tree: Tree, outputs: Iterator[Any]) -> Any:
+    if tree.kind == "tensor":
+        return next(outputs)
+    return ir.Tuple([_nested(child, outputs) for child in tree.children])

@@ -1,0 +1,252 @@
+"""Reads Graph IR back from its text, after a person has changed it.
+
+The text is parsed, never run. A call that the original also has, on operands of the same types, is
+kept as it was. Any other is built by the function of that name in `tvm.relax.op`.
+"""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import linecache
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, relax
+
+from tessera_tvm.base import formulas
+from tessera_tvm.base.errors import Location, ModelImportError, TesseraError
+from tessera_tvm.ir import builder, ops
+from tessera_tvm.ir import printer as printing
+from tessera_tvm.ir.graph import Graph, operands, with_args
+from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.location import to_span
+from tessera_tvm.ir.types import as_expr, is_one, same_dim, same_shape, symbols_in
+from tessera_tvm.passes.verify import DTYPES
+from tessera_tvm.schedules.common import elementwise
+
+_NUMBERS = {"inf": float("inf"), "nan": float("nan")}
+_FORM = "write one operator to a line, such as `y = nn.relu(x)`, and end with a return"
+
+
+def read_edited(original: Imported, edited: Any) -> Imported:
+    source, file = _source(edited)
+    try:
+        functions = ast.parse(source).body
+    except (SyntaxError, ValueError, RecursionError) as error:
+        place = Location(file, getattr(error, "lineno", None) or 0)
+        message = f"the text does not parse: {getattr(error, 'msg', error)}"
+        raise ModelImportError(message, where=place, hints=_FORM) from None
+    before: Any = ast.parse(printing.module_text(original.module)).body
+    if len(source.splitlines()) == 1 and os.path.exists(source):
+        raise ModelImportError(f"{source} is a file's name", hints="give it as a pathlib.Path")
+    if not functions or list(map(ast.dump, functions[1:])) != list(map(ast.dump, before[1:])):
+        hint = "keep the functions after main as they are"
+        raise ModelImportError("only the body of main can be edited", where=file, hints=hint)
+    with original.weights.active():
+        main = _Reader(original, before[0], file).read(functions[0])
+    module = tvm.IRModule(dict(original.module.functions_items()))
+    module["main"] = main
+    return replace(original, module=module, sizes_checked=False)
+
+
+def _source(edited: Any) -> tuple[str, str]:
+    """The text, and the name under which errors can quote it."""
+    if isinstance(edited, os.PathLike):
+        try:
+            source, file = Path(edited).read_text(), os.path.abspath(edited)
+        except (OSError, ValueError) as error:
+            message = f"cannot read {os.fspath(edited)}: {getattr(error, 'strerror', error)}"
+            raise ModelImportError(message, hints="give a file that `save` wrote") from None
+    else:
+        source = str(edited)
+        file = f"graph-ir-{hashlib.sha256(source.encode(errors='replace')).hexdigest()[:6]}"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    return source, file
+
+
+def _with_operands(value: Any, given: Iterator[Any]) -> Any:
+    if next(operands(value), None) is None:
+        return value
+    if isinstance(value, ir.Tuple):
+        return ir.Tuple([_with_operands(part, given) for part in value.fields])
+    if isinstance(value, ir.Call):
+        return with_args(value, *(_with_operands(arg, given) for arg in value.args))
+    return next(given)
+
+
+def _differences(original: Any, line: Any) -> list[bool]:
+    if not isinstance(line, ast.AnnAssign):
+        return [True, True]
+    parts = ("annotation", "target")
+    return [ast.dump(getattr(original, x)) != ast.dump(getattr(line, x)) for x in parts]
+
+
+def _attention(operands: list[Any], attributes: dict[Any, Any]) -> Any:
+    for name, value in attributes.items():
+        if type(value) not in ((int, float) if name == "scale" else (bool,)):
+            raise ValueError(f"{name} cannot be {value!r}")
+    query, key, value, *masks = shapes = [builder.shape(x) for x in operands]
+    fits = {len(x) for x in shapes} == {4} and len(set(map(builder.dtype, operands))) == 1
+    if fits:
+        scores = (query[0], query[2], query[1], key[1])
+        fits = same_shape((query[0], query[3], *key[:3]), (key[0], key[3], *value[:3]))
+        fits &= same_dim(query[2] % key[2], 0)
+        fits &= all(
+            is_one(a) or same_dim(a, b) for x in masks for a, b in zip(x, scores, strict=True)
+        )
+    if not fits:
+        raise ValueError(
+            "attention takes (batch, position, head, feature) operands that fit together"
+        )
+    return ops.attention(*operands, **attributes)
+
+
+class _Reader:
+    def __init__(self, original: Imported, before: Any, file: str) -> None:
+        self.function, self.before, self.file = original.module["main"], before, file
+        self.graph, self.signature = Graph(self.function), original.signature
+        self.values = {name: var for var, name in printing.parameter_names(self.function).items()}
+        types = [x.ty for x in (*self.function.params, *self.graph.values)]
+        self.sizes = {printing.size_text(x): x for x in symbols_in(types)}
+        self.known: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
+        names = {*self.values, *(line.target.id for line in before.body[:-1])}
+        for line, binding in zip(before.body, self.graph.bindings, strict=False):
+            form = self._form(line.value, names, [])
+            self.known[form].append((binding, line))
+
+    def _form(self, node: Any, names: Any, tensors: list[Any]) -> str:
+        """An expression with its tensors taken out, and added to `tensors`."""
+        is_constant = isinstance(node, ast.Call) and ast.unparse(node.func) in DTYPES
+        if is_constant or (isinstance(node, ast.Name) and node.id in names):
+            tensors.append(node)
+            return "_"
+        if not isinstance(node, ast.Call | ast.List):
+            return ast.unparse(node)
+        inner = node.args if isinstance(node, ast.Call) else node.elts
+        others = [node.func, *node.keywords] if isinstance(node, ast.Call) else []
+        parts = [self._form(x, names, tensors) for x in inner]
+        return f"({', '.join([*parts, *map(ast.unparse, others)])})"
+
+    def read(self, main: Any) -> Any:
+        with builder.Builder() as flat:
+            flat.weight_of.update({var: flat.weights[var.name] for var in self.graph.weights})
+            line = main
+            try:
+                if not isinstance(main, ast.FunctionDef) or not self._has_our_parameters(main):
+                    raise ValueError("the parameters of main cannot change")
+                for line in main.body[:-1]:
+                    with flat.at(to_span(Location(self.file, line.lineno))):
+                        self._assign(line)
+                results = self._results(line := main.body[-1])
+            except Exception as error:
+                raise self._refusal(error, line) from None
+            function = flat.function(self.graph.inputs, results)
+        return function.with_attrs(dict(self.function.attrs.items()))
+
+    def _has_our_parameters(self, main: ast.FunctionDef) -> bool:
+        return (main.name, ast.dump(main.args)) == ("main", ast.dump(self.before.args))
+
+    def _refusal(self, error: Exception, line: Any) -> TesseraError:
+        text = re.sub(
+            r'ir\.Op\(.*? name="(?:relax\.)?([\w.]+)".*?support_level=\d+.*?\)', r"\1", str(error)
+        )
+        message = text.strip().splitlines()[-1:] or [type(error).__name__]
+        refusal = error if isinstance(error, TesseraError) else None
+        refusal = refusal or ModelImportError(message[0][:400], hints=_FORM)
+        refusal.place(Location(self.file, line.lineno))
+        return refusal
+
+    def _assign(self, line: Any) -> None:
+        targets = [line.target] if isinstance(line, ast.AnnAssign) else getattr(line, "targets", [])
+        if len(targets) != 1 or not isinstance(targets[0], ast.Name) or line.value is None:
+            raise ValueError("this line does not give a value to one name")
+        self.values[targets[0].id] = self._tensor(line.value, line)
+
+    def _results(self, line: Any) -> list[Any]:
+        if not isinstance(line, ast.Return):
+            raise ValueError("main must end with a return")
+        nodes = line.value.elts if isinstance(line.value, ast.Tuple) else filter(None, [line.value])
+        with builder.current().at(to_span(Location(self.file, line.lineno))):
+            results = [self._tensor(node) for node in nodes]
+        if len(results) != len(self.graph.outputs):
+            raise ValueError(f"main must return {len(self.graph.outputs)} tensors")
+        if not all(isinstance(x.ty, relax.TensorType) for x in results):
+            raise ValueError("main can return only tensors")
+        for number, _ in self.signature.updates:
+            if str(results[number].ty) != str(self.graph.outputs[number].ty):
+                raise ValueError(f"result {number} is written back, so its type cannot change")
+        return results
+
+    def _tensor(self, node: Any, line: Any = None) -> Any:
+        """Two sizes may print alike, so a line takes after the original that it resembles most."""
+        nodes: list[Any] = []
+        candidates = self.known.get(self._form(node, self.values, nodes), [])
+        tensors = [self._value(x) for x in nodes] if candidates else []
+        for pair in sorted(candidates, key=lambda pair: _differences(pair[1], line)):
+            binding, original = pair
+            value = binding.value
+            same = tvm_ffi.structural_equal(
+                [x.ty for x in operands(value)], [x.ty for x in tensors]
+            )
+            if isinstance(binding, relax.MatchCast):
+                if same and not _differences(original, line)[0]:
+                    candidates[:] = [x for x in candidates if x is not pair]  # it defines sizes
+                    self.sizes |= {printing.size_text(x): x for x in symbols_in([binding.ty])}
+                    return builder.current().match_cast(tensors[0], binding.ty)
+            elif isinstance(value, ir.Call) and same:
+                return builder.emit(_with_operands(value, iter(tensors)))
+        result = self._call(node) if isinstance(node, ast.Call) else self._value(node)
+        if not isinstance(getattr(result, "ty", None), relax.TensorType | ir.TupleType):
+            raise ValueError(f"{ast.unparse(node)} is not a tensor")
+        return result
+
+    def _call(self, node: Any) -> Any:
+        name = ast.unparse(node.func)
+        if name in DTYPES:
+            return builder.scalar(*map(self._value, node.args), name)  # type: ignore[call-arg]
+        args = [self._value(x) for x in node.args]
+        attributes = {x.arg: self._value(x.value) for x in node.keywords}
+        if name == "tessera.attention":
+            return builder.emit(_attention(args, attributes))
+        is_known = f"relax.{name}" in set(ir.Op.list_op_names())
+        if not is_known or name.startswith(("call_", "vm.", "builtin.")):
+            raise ValueError(f"there is no operator {name}, or a call of it cannot change")
+        attributes.pop("assume_inbound", None)  # which held for the bounds that it had
+        if name in elementwise.OPERATORS and any(type(x) in (int, float, bool) for x in args):
+            raise ValueError("a number needs its dtype, as in float32(2.0)")
+        return builder.emit(reduce(getattr, name.split("."), relax.op)(*args, **attributes))
+
+    def _value(self, node: Any) -> Any:
+        if isinstance(node, ast.Name) and node.id in self.values:
+            return self.values[node.id]
+        if isinstance(node, ast.Constant):
+            return node.value
+        if isinstance(node, ast.List | ast.Tuple):
+            return [self._value(x) for x in node.elts]
+        if isinstance(node, ast.Subscript):
+            return builder.emit(ir.TupleGetItem(self._value(node.value), self._value(node.slice)))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) not in formulas.FUNCTIONS:
+            return self._call(node) if ast.unparse(node.func) in DTYPES else self._tensor(node)
+        try:
+            return formulas.evaluate(node, self.sizes | _NUMBERS, _SYMBOLIC)
+        except KeyError as error:
+            is_tensor = error.args[0] in self.values
+            problem = (
+                "takes no arithmetic signs: write add(a, b)" if is_tensor else "is not defined"
+            )
+            raise ValueError(f"{error.args[0]} {problem}") from None
+
+
+_SYMBOLIC = {
+    "min": lambda a, b: tvm.tirx.min(as_expr(a), as_expr(b)),
+    "max": lambda a, b: tvm.tirx.max(as_expr(a), as_expr(b)),
+}

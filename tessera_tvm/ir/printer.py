@@ -1,0 +1,187 @@
+"""Each level as text for a person to read."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import ir, relax
+
+from tessera_tvm.base.errors import Location
+from tessera_tvm.codegen.gpu.code import GpuCode
+from tessera_tvm.ir.collectives import payload
+from tessera_tvm.ir.graph import Graph, dims, is_collective, op_name
+from tessera_tvm.ir.location import locations
+from tessera_tvm.ir.types import as_dim, type_shape
+from tessera_tvm.passes.schedule import memory
+from tessera_tvm.passes.schedule.plans import callee
+from tessera_tvm.schedules.family import PLAN, plan_fields
+
+Line = tuple[str, list[Location]]  # with the places that it came from
+
+UNIT = "; Unit"  # starts each of the parts that LLVM compiled separately
+_MOST_PLACES = 3
+
+
+def module_text(module: Any) -> str:
+    return "".join(f"{line}\n" for line, _ in module_lines(module))
+
+
+def module_lines(module: Any) -> list[Line]:
+    """`main` first, then the kernels in the order of their first calls.
+
+    Relax is printed a call to a line, with the user's source beside it; TIR as TVMScript.
+    """
+    names = [module.get_global_var("main")]
+    for name in names:
+        if isinstance(module[name], relax.Function):
+            values = Graph(module[name]).values.values()
+            called = [x for v in values if isinstance(v, ir.Call) for x in (v.op, *v.args)]
+            names += dict.fromkeys(
+                x for x in called if isinstance(x, ir.GlobalVar) and x not in names
+            )
+    gap: list[Line] = [("", [])] * 2
+    return [x for name in names for x in (*gap, *_function_lines(name.name_hint, module[name]))][2:]
+
+
+def any_module_text(module: Any) -> str:
+    try:
+        return module_text(module)
+    except Exception:  # a user's module, or what their pass made of one, need not be flat
+        return str(module.script())
+
+
+def target_text(units: Sequence[Any], device: GpuCode | None) -> str:
+    """A GPU's kernels; or the optimised LLVM IR, then its assembly, less debugging directives."""
+    if device is not None:
+        return device.text()
+    noise = re.compile(r"^(\s*(#dbg_|\.loc\s|\.cfi_|\.file\s)|!|\.Ltmp\d+:).*\n|, !\w+ !\d+", re.M)
+    llvm = [noise.sub("", unit.module().inspect_source("ll")) for unit in units]
+    assembly = [
+        noise.sub("", unit.module().inspect_source("asm")).partition("\t.section\t.debug")[0]
+        for unit in units
+    ]
+    llvm, assembly = ([f"{UNIT}\n{part}" for part in parts] for parts in (llvm, assembly))
+    return "\n".join(["; LLVM IR", *llvm, "; Assembly", *assembly])
+
+
+def plan_text(function: Any) -> tuple[str, str]:
+    """A kernel's plan, and the reason for it."""
+    plan = plan_fields(function)
+    family, reason = plan.pop("family"), plan.pop("reason")
+    fields = (f"{key}={str(value)[:40]}" for key, value in sorted(plan.items()) if value != "")
+    return f"{family}({', '.join(fields)})", str(reason)
+
+
+def one_line(text: Any) -> str:
+    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in str(text))
+
+
+def _function_lines(name: str, function: Any) -> list[Line]:
+    notes = plan_text(function) if PLAN in function.attrs else ()
+    labelled = zip(("plan", "reason"), notes, strict=False)
+    lines: list[Line] = [(f"# {label}: {note}", []) for label, note in labelled]
+    if isinstance(function, relax.Function):
+        return [*lines, *_Printer(function).lines(name)]
+    script = function.without_attr(PLAN).script(name=name)
+    script = re.sub(r"T\.int64\((-?\d+)\)", r"\1", script).replace(", layout=None", "")
+    script = re.sub(r"^def main\(", f"def {name}(", script[script.index("@T.") :], flags=re.M)
+    return [*lines, *((line, []) for line in script.split("\n"))]
+
+
+def parameter_names(function: Any) -> dict[Any, str]:
+    """Distinct Python names, unlike those of the values in between."""
+    names: dict[str, Any] = {}
+    for var in function.params:
+        name = re.sub(r"\W", "_", var.name, flags=re.ASCII)
+        while name in names or keyword.iskeyword(name) or re.fullmatch(r"\d.*|v\d+|", name):
+            name = f"_{name}"
+        names[name] = var
+    return {var: name for name, var in names.items()}
+
+
+class _Printer:
+    def __init__(self, function: Any) -> None:
+        self.function, self.graph = function, Graph(function)
+        self.names = parameter_names(function)
+        self.names |= {var: f"v{n}" for n, var in enumerate(self.graph.values)}
+        self.notes: dict[Any, list[str]] = {var: [] for var in self.graph.values}
+        if memory.OFFSETS in function.attrs:
+            blocks, behind = memory.find_blocks(self.graph)
+            offsets = dict(zip(blocks, function.attrs[memory.OFFSETS], strict=True))
+            for var, value in self.graph.values.items():
+                if is_collective(value):
+                    self.notes[var].append(f"{size_text(payload(value))} bytes")
+                if is_collective(value) or callee(value) is not None:
+                    self.notes[var] += [_storage(x, int(offsets[x])) for x in behind[var]]
+
+    def lines(self, name: str) -> list[Line]:
+        graph, attrs = self.graph, self.function.attrs
+        head = [f"def {name}("]
+        head += [f"    {self.names[x]}: {type_text(x.ty)}," for x in graph.inputs]
+        head += [f"    {self.names[x]}: {type_text(x.ty)},  # weight" for x in graph.weights]
+        head.append("):")
+        if memory.ARENA_BYTES in attrs:
+            head.append(f"    # arena: {int(attrs[memory.ARENA_BYTES]):,} bytes")
+        lines: list[Line] = [(line, []) for line in head]
+        for var, value in graph.values.items():
+            # A kernel is shared between call sites, so only its callers have places.
+            places = [] if PLAN in attrs else locations(value.span)
+            shown = list(dict.fromkeys(map(one_line, places)))
+            if len(shown) > _MOST_PLACES:
+                shown[_MOST_PLACES:] = [f"{len(shown) - _MOST_PLACES} more"]
+            notes = "; ".join(filter(None, [*self.notes[var], *shown]))
+            line = f"    {self.names[var]}: {type_text(var.ty)} = {self._expr(value)}"
+            lines.append((f"{line}  # {notes}" if notes else line, places))
+        return [*lines, (f"    return {', '.join(map(self._expr, graph.outputs))}", [])]
+
+    def _expr(self, value: Any) -> str:
+        if isinstance(value, ir.GlobalVar):
+            return str(value.name_hint)
+        if isinstance(value, ir.GenericConst):
+            return f"{value.ty.dtype}({'...' if value.ty.ndim else value.value.numpy()!s})"
+        if isinstance(value, ir.Tuple | relax.ShapeExpr):
+            parts = value.fields if isinstance(value, ir.Tuple) else value.values
+            return f"[{', '.join(map(self._expr, parts))}]"
+        if isinstance(value, ir.TupleGetItem):
+            return f"{self._expr(value.tuple_value)}[{value.index}]"
+        if isinstance(value, ir.Call) and not isinstance(value.ty, ir.PrimType):
+            parts = [*map(self._expr, value.args), *_attributes(value.attrs)]
+            return f"{op_name(value) or value.op.name_hint}({', '.join(parts)})"
+        return self.names.get(value) or size_text(value)
+
+
+def _storage(block: memory.Block, offset: int) -> str:
+    if block.output is not None:
+        return f"output {block.output}"
+    return f"arena + {offset}" if offset >= 0 else "sized at run time"
+
+
+def size_text(size: Any) -> str:
+    return re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(as_dim(size))).replace("T.", "")
+
+
+def type_text(ty: Any) -> str:
+    if isinstance(ty, relax.TensorType):
+        return f"{ty.dtype}[{', '.join(map(size_text, type_shape(ty))) or '()'}]"
+    if isinstance(ty, ir.TupleType):
+        return f"tuple[{', '.join(map(type_text, ty.fields))}]"
+    return str(ty).removeprefix("R.").removeprefix("T.")
+
+
+def _attributes(attrs: Any) -> list[str]:
+    if attrs is None:
+        return []
+    if isinstance(attrs, ir.DictAttrs):
+        pairs = sorted(attrs.items())
+    else:
+        pairs = [(f.name, getattr(attrs, f.name)) for f in attrs.__tvm_ffi_type_info__.fields]
+    return [f"{key}={_plain(value)!r}" for key, value in pairs if value is not None]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str):
+        return str(value)
+    return list(dims(value)) if isinstance(value, Sequence) else getattr(value, "value", value)

@@ -1,0 +1,127 @@
+"""A model's calls at one set of sizes, as plain data: what a profile is made of."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from tessera_tvm.base import formulas
+from tessera_tvm.base.errors import Location
+from tessera_tvm.runtime.recording import Calls
+
+
+@dataclass(frozen=True)
+class Row:
+    """One site, or the sum of several. Amounts are for one call of the model."""
+
+    kernel: str
+    where: str
+    module: str
+    visits: float
+    seconds: float
+    flops: float | None
+    bytes: float | None
+    arithmetic_seconds: float | None  # that the FLOPs would take at the machine's peak
+    memory_seconds: float | None  # that the bytes would
+    occupancy: float | None
+
+
+@dataclass(frozen=True)
+class Run:
+    model: str
+    target: str
+    threads: int
+    sizes: dict[str, int]
+    calls: int
+    seconds: float  # of a whole call
+    peak_flops: dict[str, float]  # a second, by dtype
+    peak_bytes: float | None
+    rows: tuple[Row, ...]  # by site
+
+    @property
+    def label(self) -> str:
+        return self.model + "".join(f", {name}={size}" for name, size in self.sizes.items())
+
+    def by_kernel(self) -> dict[str, Row]:
+        return self._grouped(lambda row: [row.kernel])
+
+    def by_kind(self) -> dict[str, Row]:
+        """By the kernels' names without their numbers, which differ between builds."""
+        return self._grouped(lambda row: [re.sub(r"_\d+$", "", row.kernel)])
+
+    def by_module(self) -> dict[str, Row]:
+        """A module includes those within it. In its parents' names, `*` stands for any number."""
+        return self._grouped(lambda row: _enclosing(row.module))
+
+    def _grouped(self, keys: Callable[[Row], Iterable[str]]) -> dict[str, Row]:
+        groups: dict[str, list[Row]] = defaultdict(list)
+        for row in (row for row in self.rows if row.visits):
+            for key in keys(row):
+                groups[key].append(row)
+        sums = {key: _summed(rows) for key, rows in groups.items()}
+        return dict(sorted(sums.items(), key=lambda pair: -pair[1].seconds))
+
+
+def _enclosing(module: str) -> list[str]:
+    names = module.split(".")
+    paths = ([*(re.sub(r"^\d+$", "*", x) for x in names[:n]), last] for n, last in enumerate(names))
+    return [".".join(path) or "(top level)" for path in paths]
+
+
+def _summed(rows: list[Row]) -> Row:
+    def total(name: str) -> float | None:
+        known = [x for row in rows if (x := getattr(row, name)) is not None]
+        return sum(known) if known else None
+
+    first, visits, seconds = rows[0], sum(x.visits for x in rows), sum(x.seconds for x in rows)
+    costs = {x: total(x) for x in ("flops", "bytes", "arithmetic_seconds", "memory_seconds")}
+    occupancy = first.occupancy if len({row.kernel for row in rows}) == 1 else None
+    return Row(
+        first.kernel, first.where, first.module, visits, seconds, occupancy=occupancy, **costs
+    )
+
+
+def _peaks(calls: Calls) -> tuple[dict[str, float], float | None]:
+    from tessera_tvm.profiling import peaks
+
+    device = calls.artifact.device
+    if device and device.emulated:
+        return {}, None
+    machine = device.vendor if device else "cpu", calls.threads
+    dtypes = {"float32", *(x.dtype for x in calls.artifact.kernels)}
+    dtypes &= {"float32", "float64", *peaks.PRECISIONS} - {"int8" if device else ""}
+    rates = {dtype: peaks.arithmetic(*machine, dtype) for dtype in sorted(dtypes)}
+    return {dtype: rate for dtype, rate in rates.items() if rate}, peaks.bandwidth(*machine)
+
+
+def run_of(calls: Calls) -> Run:
+    artifact, (rates, bandwidth) = calls.artifact, _peaks(calls)
+    sizes = {x.name: n for x, n in zip(artifact.signature.symbols, calls.sizes, strict=True)}
+    kernels, rows = {x.name: x for x in artifact.kernels}, []
+    for site, nanoseconds, count in zip(
+        artifact.sites, calls.nanoseconds, calls.visits, strict=True
+    ):
+        facts, place = kernels.get(site.kernel), next(iter(site.locations), Location())
+        visits = int(count) / calls.count or float(nanoseconds > 0)
+        costs = (formulas.value_of(getattr(facts, x, ""), sizes) for x in ("flops", "bytes"))
+        flops, moved = (x and x * visits for x in costs)
+        rate = rates.get(facts.dtype if facts else "", rates.get("float32"))
+        rows.append(
+            Row(
+                site.kernel,
+                str(place),
+                place.module,
+                visits,
+                int(nanoseconds) / calls.count / 1e9,
+                flops,
+                moved,
+                flops and rate and flops / rate,
+                moved and bandwidth and moved / bandwidth,
+                facts.occupancy if facts else None,
+            )
+        )
+    target, seconds = (artifact.device or artifact.machine).name, calls.duration / calls.count / 1e9
+    head = artifact.name, target, calls.threads, sizes, calls.count, seconds
+    return Run(*head, rates, bandwidth, tuple(rows))

@@ -1,0 +1,1 @@
+"""Tunes a single operator, with candidates that the user gives."""

@@ -1,0 +1,158 @@
+"""A reference for `precision=`: the model with each narrowed operand rounded, and nothing else.
+
+The products stay in float32, so no quantized kernel runs. The rounding is written from the manual,
+apart from the pass that it checks. Only the choice of which products to narrow is shared.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from tvm.relax import op as R
+
+from tessera_tvm.compiler.lowering import Lowering
+from tessera_tvm.compiler.options import Options, check_options
+from tessera_tvm.frontends.ops.promotion import add, cast, maximum, mul
+from tessera_tvm.ir import evaluate, ops
+from tessera_tvm.ir.builder import Builder, dtype, emit, rank, scalar, shape
+from tessera_tvm.ir.graph import op_name, with_args
+from tessera_tvm.ir.quantized import INT4_GROUP
+from tessera_tvm.ir.types import Value
+from tessera_tvm.ir.weights import Weight, Weights
+from tessera_tvm.ir.windows import product_like
+from tessera_tvm.passes.quantization.integers import summed_axes
+from tessera_tvm.passes.quantization.precision import narrow_product
+from tessera_tvm.passes.quantization.weights import is_never_negative
+from tessera_tvm.passes.rewrite import Rule, rewrite, rewriter
+from tessera_tvm.verify import perturbation
+from tessera_tvm.verify.calls import Caller
+from tessera_tvm.verify.perturbation import Nudge
+from tessera_tvm.verify.references import CompiledReference
+
+_FORMATS = {"fp16": "float16", "bf16": "bfloat16"}
+# A change of the weights that outweighs the errors from rounding the activations.
+_SHAKES = {"tf32": 2.0**-8, "fp16": 2.0**-8, "bf16": 2.0**-5, "int8": 2.0**-3}
+# An operand this near to a tie may round either way: relative to itself, and to an int8 step.
+_NEAR_TIE, _NEAR_INT8_TIE = 2.0**-18, 2.0**-11
+_TINY = 1e-30
+
+
+class Simulation(CompiledReference):
+    """`plain` is the model's lowering without the precision that `options` have."""
+
+    def __init__(self, caller: Caller, plain: Lowering, options: Options) -> None:
+        self._precision = options.precision or ""
+        self._rounding = _Rounding(self._precision)
+        module, weights = plain.module("graph"), Weights(plain.weights)
+        with weights.active(), options.context().active():
+            simulate = Rule("simulate", narrow_product.operators, self._rounding.product, True)
+            module = rewrite(module, [simulate])
+        imported = dataclasses.replace(plain.imported, module=module, weights=weights)
+        plainer = check_options(opt_level=min(options.opt_level, 1), guards=options.guards)
+        plainer = dataclasses.replace(plainer, disabled=options.disabled)
+        super().__init__(f"a simulation of {self._precision}", caller, imported, plainer)
+        if self._precision in _SHAKES:
+            self.is_narrow = True
+
+    def shakes(self) -> list[Nudge]:
+        if self._precision not in _SHAKES:
+            return super().shakes()
+        return perturbation.shakes(True, _SHAKES[self._precision])
+
+    def _nudged_weight(self, weight: Weight, values: np.ndarray, nudge: Nudge) -> np.ndarray:
+        if weight is self._rounding.bias:
+            return np.sign([nudge.size])
+        return super()._nudged_weight(weight, values, nudge)
+
+
+class _Rounding:
+    """`bias` is a weight of 0. At 1 or -1, near ties go up or down, and optional roundings go."""
+
+    def __init__(self, precision: str) -> None:
+        self._precision = precision
+        self.bias = Weight.of(np.zeros(1, np.float32))
+
+    def product(self, call: Value) -> Value | None:
+        driver = rewriter()
+        if self._precision == "tf32":  # which a kernel's plan may or may not use
+            if dtype(call) != "float32":
+                return None
+        elif narrow_product.apply(call) is None:
+            return None
+        if op_name(call) == "tessera.attention":  # whose kernels round its probabilities too
+            parts = [self._optionally_rounded(x) for x in call.args[:3]]
+            result = self._optionally_rounded(_bound(with_args(call, *parts, *call.args[3:])))
+        else:
+            parts = self._operands(call)
+            result = _bound(product_like(call, parts[0], parts[1], "float32"))
+        return driver.emit(cast(result, dtype(call)))
+
+    def _operands(self, call: Value) -> list[Value]:
+        if self._precision == "tf32":
+            return [self._optionally_rounded(x) for x in call.args]
+        if self._precision in _FORMATS:
+            return [self._rounded(cast(x, "float32")) for x in call.args]
+        left, right = call.args
+        axes = summed_axes(call)
+        is_int4 = self._precision == "int4-weights" and shape(right)[0] % INT4_GROUP == 0
+        if is_int4 and rank(right) == 2:
+            weights = _recomputed(right, _as_int4)
+        else:
+            weights = _recomputed(right, partial(_as_int8, tuple(axes[1])))
+        if self._precision != "int8":
+            return [cast(left, "float32"), weights]
+        return [self._as_int8(cast(left, "float32"), axes[0], is_never_negative(left)), weights]
+
+    def _biased(self, like: Value, size: float) -> Value:
+        """`bias * size`, broadcast from a tensor that is no constant, so that nothing folds it."""
+        bias = rewriter().weight(self.bias, "rounding_bias")
+        return mul(mul(R.isfinite(like).astype("float32"), bias), size)
+
+    def _rounded(self, x: Value) -> Value:
+        if evaluate.weight(x) is None:
+            x = mul(x, add(self._biased(x, _NEAR_TIE), 1))
+        if self._precision in _FORMATS:
+            return cast(cast(x, _FORMATS[self._precision]), "float32")
+        bits = add(ops.bitcast(x, "uint32"), 0x1000)
+        tf32 = ops.bitcast(emit(R.bitwise_and(bits, scalar(0xFFFFE000, "uint32"))), "float32")
+        return emit(R.where(R.isfinite(x), tf32, x))
+
+    def _optionally_rounded(self, x: Value) -> Value:
+        x = cast(x, "float32")
+        return emit(R.where(R.equal(self._biased(x, 1), scalar(0, "float32")), self._rounded(x), x))
+
+    def _as_int8(self, x: Value, axes: list[int], is_unsigned: bool) -> Value:
+        largest = maximum(R.max(R.abs(x), axes, keepdims=True), _TINY)
+        factor = emit(R.divide(scalar(255 if is_unsigned else 127, "float32"), largest))
+        steps = R.floor(add(mul(x, factor), add(self._biased(x, _NEAR_INT8_TIE), 0.5)))
+        return emit(R.divide(steps, factor))
+
+
+def _bound(call: Value) -> Value:
+    """A product that the driver does not offer to the rule again."""
+    driver = rewriter()
+    return Builder.bind(driver, driver.blocks.normalize(call))
+
+
+def _recomputed(weights: Value, rounded: Callable[[np.ndarray], np.ndarray]) -> Value:
+    recipe = evaluate.weight(weights)
+    assert recipe is not None  # or the product would not be quantized
+    return rewriter().weight(Weight.derived(recipe.shape, "float32", rounded, recipe), "rounded")
+
+
+def _as_int8(axes: tuple[int, ...], weights: np.ndarray) -> np.ndarray:
+    weights = weights.astype(np.float32)
+    scale = np.maximum(np.abs(weights).max(axes, keepdims=True), np.float32(_TINY)) / 127
+    return np.rint(weights / scale) * scale
+
+
+def _as_int4(weights: np.ndarray) -> np.ndarray:
+    """In each group of rows the weight of largest magnitude is -8 steps, and none is over 7."""
+    groups = weights.astype(np.float32).reshape(-1, INT4_GROUP, weights.shape[1])
+    high, low = groups.max(1, keepdims=True), groups.min(1, keepdims=True)
+    scale = np.where(-low > high, low, high) / -8
+    steps = np.rint(groups / np.where(scale == 0, 1, scale))
+    return (np.minimum(steps, 7) * scale).reshape(weights.shape)

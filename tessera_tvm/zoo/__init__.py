@@ -1,0 +1,1 @@
+"""Real architectures with seeded weights, which `example:NAME` selects on the command line."""
