@@ -12,7 +12,7 @@ import pytest
 from tvm.relax import op as R
 
 import tessera_tvm as tessera
-from tessera_tvm.logging import LOG
+from tessera_tvm.base.logging import LOG
 from tests.relax_kit import module_of, noise, run
 
 X = noise(40, 30)
