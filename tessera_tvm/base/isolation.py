@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
-import marshal
 import mmap
 import os
 import re
@@ -43,12 +42,10 @@ class Limits:
 
 
 class _Shared(ctypes.Structure):
-    """What the parent can still read once the child is dead."""
+    """Memory that a child shares with its parent."""
 
     _fields_ = (
-        ("site", ctypes.c_int32),
         ("children", ctypes.c_int32),  # counts up as the child starts and ends each of its own
-        ("note", ctypes.c_ubyte * 8000),
     )
 
 
@@ -57,8 +54,6 @@ class Outcome:
     value: Any = None
     events: list[Any] = field(default_factory=list)
     death: str = ""  # "timeout", "memory", a signal's name or "exit N"; empty if the work returned
-    note: Any = None
-    site: int = -1
     memory: int = 0  # the limit that applied
     output: str = ""  # the end of what the child printed, and its Python stack if it died
 
@@ -77,21 +72,9 @@ def send(event: Any) -> None:
         _child.pipe.send((False, event))
 
 
-def note(state: Any) -> None:
-    """From a child: replace its outcome's note with plain data. This costs a microsecond."""
-    if _child and len(data := marshal.dumps(state)) <= len(_child.shared.note):
-        ctypes.memmove(_child.shared.note, data, len(data))
-
-
-def site_address() -> int:
-    """In a child: the address of the int32 that becomes its outcome's site."""
-    return ctypes.addressof(_child.shared) if _child else 0
-
-
 def isolated(work: Callable[[], Any], limits: Limits) -> Outcome:
     """Run `work`, whose result must pickle. Time spent in children of its own is not counted."""
     shared = _Shared.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Shared)))
-    shared.site = -1
     outcome = Outcome(memory=limits.memory or config.free_memory() * 9 // 10)
     reader, writer = Pipe(duplex=False)
     with tempfile.TemporaryDirectory(prefix="tessera-") as folder, reader, _pausing_the_clock():
@@ -108,9 +91,6 @@ def isolated(work: Callable[[], Any], limits: Limits) -> Outcome:
         with contextlib.suppress(OSError), Path(folder, "output").open("rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - _OUTPUT_BYTES, 0))
             outcome.output = file.read().decode(errors="replace")
-    with contextlib.suppress(EOFError, ValueError, TypeError):  # none, or only half of one
-        outcome.note = marshal.loads(bytes(shared.note))
-    outcome.site = shared.site
     return outcome
 
 

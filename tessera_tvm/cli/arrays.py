@@ -15,13 +15,15 @@ from tessera_tvm.base import filetypes
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.files import replacing
 from tessera_tvm.cli import torch_inputs
-from tessera_tvm.verify.feeds import Feed
+from tessera_tvm.verify.inputs import GivenInput
 
 
-def parse_feeds(files: Sequence[str], shapes: Sequence[str]) -> list[Feed]:
+def parse_feeds(files: Sequence[str], shapes: Sequence[str]) -> list[GivenInput]:
     feeds = []
     for text in files:
-        feeds += [Feed(key, array.shape, array=array) for key, array in read_arrays(*split(text))]
+        feeds += [
+            GivenInput(key, array.shape, array=array) for key, array in read_arrays(*split(text))
+        ]
     return feeds + [_parse_shape(text) for text in shapes]
 
 
@@ -33,14 +35,14 @@ def split(text: str) -> tuple[str, str | None]:
     return found[0] if found else cuts[0] if re.match(r"[^/=]+=", text) else (text, None)
 
 
-def _parse_shape(text: str) -> Feed:
+def _parse_shape(text: str) -> GivenInput:
     match = re.fullmatch(r"(?:(.+)=)?(\d+(?:[x,]\d+)*)?(?::(\w+))?", text)
     if not match:
         raise OptionError(f"cannot read the shape {text!r}", hints="write it as in ids=1x128:int64")
     name, dims, dtype = match.groups()
     if dtype and not re.fullmatch(r"bool|u?int(8|16|32|64)|float(16|32|64)|bfloat16", dtype):
         raise OptionError(f"there is no dtype {dtype!r}", hints="use a name such as float32")
-    return Feed(name, tuple(map(int, re.findall(r"\d+", dims or ""))), dtype)
+    return GivenInput(name, tuple(map(int, re.findall(r"\d+", dims or ""))), dtype)
 
 
 def read_arrays(path: str, name: str | None) -> list[tuple[str | None, np.ndarray]]:

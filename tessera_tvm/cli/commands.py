@@ -25,7 +25,7 @@ from tessera_tvm.debug.subject import Subject
 from tessera_tvm.runtime.model import CompiledModel, load
 from tessera_tvm.runtime.structure import leaves
 from tessera_tvm.verify.compare import Outputs, named_outputs
-from tessera_tvm.verify.feeds import Feed, as_arguments, example_from
+from tessera_tvm.verify.inputs import GivenInput, as_arguments, example_from
 from tessera_tvm.verify.samples import Given, Recipe, Sample, Sampling
 
 _VERIFIED = ("reference", "error", "loss", "samples", "refused")
@@ -121,7 +121,7 @@ def include(_: Namespace) -> Facts:
     return {"path": folder, "text": folder}
 
 
-def _explore(source: Source, feeds: list[Feed], args: Namespace) -> Facts:
+def _explore(source: Source, feeds: list[GivenInput], args: Namespace) -> Facts:
     from tessera_tvm.explorer import builds, view
 
     check_destination(args.html, args)
@@ -146,7 +146,7 @@ def compile_options(args: Namespace) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def open_model(args: Namespace) -> tuple[Source, list[Feed]]:
+def open_model(args: Namespace) -> tuple[Source, list[GivenInput]]:
     feeds = parse_feeds(args.input, args.shape)
     plugins.activate(plugins.open_all(args.plugin))
     source = open_source(args.model)
@@ -168,7 +168,7 @@ def open_model(args: Namespace) -> tuple[Source, list[Feed]]:
     return source, feeds
 
 
-def _all_named(feeds: list[Feed], model: Callable[..., object]) -> list[Feed]:
+def _all_named(feeds: list[GivenInput], model: Callable[..., object]) -> list[GivenInput]:
     """If some inputs have names, give the others those of the remaining parameters."""
     taken = [feed.name for feed in feeds if feed.name]
     if twice := [name for name in taken if taken.count(name) > 1]:
@@ -218,7 +218,7 @@ def build_model(source: Source, args: Namespace) -> tuple[CompiledModel, Facts]:
 
 
 def first_call(
-    model: CompiledModel, source: Source, feeds: list[Feed], args: Namespace, facts: Facts
+    model: CompiledModel, source: Source, feeds: list[GivenInput], args: Namespace, facts: Facts
 ) -> tuple[dict[int, np.ndarray], dict[str, np.ndarray]]:
     """Make the first call, check it if asked to, and add both to the facts."""
     signature = model.signature

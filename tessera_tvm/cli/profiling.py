@@ -10,7 +10,7 @@ from tessera_tvm.base.errors import OptionError
 from tessera_tvm.cli import commands, diagnosis
 from tessera_tvm.cli.report import Facts
 from tessera_tvm.profiling.profiles import check_metrics
-from tessera_tvm.verify.feeds import as_arguments
+from tessera_tvm.verify.inputs import as_arguments
 
 
 def prof(args: Namespace) -> Facts:

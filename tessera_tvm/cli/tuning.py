@@ -11,7 +11,7 @@ from tessera_tvm.base.errors import OptionError
 from tessera_tvm.cli.commands import check_destination, compile_options, open_model
 from tessera_tvm.cli.report import Facts
 from tessera_tvm.runtime.model import CompiledModel
-from tessera_tvm.verify.feeds import as_arguments, choose_inputs
+from tessera_tvm.verify.inputs import as_arguments, make_inputs
 
 
 def _sizes(text: str) -> dict[str, int]:
@@ -37,7 +37,7 @@ def tune(args: Namespace) -> Facts:
     examples = source.example_inputs
     program = import_model(source.model, examples, dynamic_shapes=source.dynamic_shapes)
     if feeds:
-        inputs = choose_inputs(program.signature, feeds, examples, args.seed)
+        inputs = make_inputs(program.signature, feeds, examples, args.seed)
         positional, named = as_arguments(program.signature, inputs)
         names = (parameter.name for parameter in program.signature.parameters)
         examples = dict(zip(names, positional, strict=False)) | named

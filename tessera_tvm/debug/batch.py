@@ -22,7 +22,7 @@ from tessera_tvm.debug.settings import COMPILE_OPTIONS, Settings
 from tessera_tvm.debug.sources import Source, open_source
 from tessera_tvm.debug.subject import Subject
 from tessera_tvm.debug.trial import run_trial, supervise
-from tessera_tvm.verify.feeds import Example
+from tessera_tvm.verify.inputs import Example
 from tessera_tvm.verify.samples import Given, Recipe, Sampling, as_example
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ from tessera_tvm.debug.report import Report
 from tessera_tvm.debug.settings import COMPILE_OPTIONS, Settings
 from tessera_tvm.debug.sources import Source, user_code
 from tessera_tvm.debug.subject import Subject
-from tessera_tvm.verify.feeds import Feed
+from tessera_tvm.verify.inputs import GivenInput
 from tessera_tvm.verify.samples import Sampling
 
 
@@ -80,7 +80,7 @@ def _refuse_unused(
 
 
 def _subject_of(dump: dumps.Dump, name: str, sampling: Sampling) -> Subject:
-    def opener() -> tuple[Source, list[Feed]]:
+    def opener() -> tuple[Source, list[GivenInput]]:
         model: Any = dump.model
         if model.suffix == ".onnx":
             return Source(name, model, tuple(dump.inputs) or None), []
@@ -90,7 +90,7 @@ def _subject_of(dump: dumps.Dump, name: str, sampling: Sampling) -> Subject:
             from tessera_tvm.verify.torch_graph import define_operators
 
             define_operators(dump.operators)
-        return Source(name, model), [Feed(None, x.shape, array=x) for x in dump.inputs]
+        return Source(name, model), [GivenInput(None, x.shape, array=x) for x in dump.inputs]
 
     subject = Subject(name, opener, sampling)
     subject.is_artifact = dump.model.suffix == ".tessera"

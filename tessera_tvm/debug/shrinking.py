@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from tessera_tvm.base import isolation
+from tessera_tvm.debug import crash_context
 from tessera_tvm.debug.operators import OperatorGraph
 from tessera_tvm.debug.report import Report
 from tessera_tvm.debug.settings import Settings
@@ -46,7 +46,7 @@ class Search:
 
     def first_failing(self) -> int | None:
         """The operator that ends the shortest failing prefix. Short, cheap ones come first."""
-        isolation.note((self._failure.phase, "", "", ()))
+        crash_context.record(self._failure.phase)
         total, place = self._graph.reachable, self._failure.location
         for n, operator in enumerate(self._graph.operators[:total]):
             if place and operator.location == place and self.fails([n]):

@@ -18,7 +18,7 @@ from tessera_tvm.debug.sources import Source, open_source
 from tessera_tvm.runtime.signature import Signature
 from tessera_tvm.verify.calls import Caller
 from tessera_tvm.verify.compare import Outputs
-from tessera_tvm.verify.feeds import Example, Feed
+from tessera_tvm.verify.inputs import Example, GivenInput
 from tessera_tvm.verify.samples import Given, Recipe, Sample, Sampler, Sampling, as_example
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from tessera_tvm.verify.domains import Domains
     from tessera_tvm.verify.references import Reference
 
-Opener = Callable[[], tuple[Source, Sequence[Feed]]]
+Opener = Callable[[], tuple[Source, Sequence[GivenInput]]]
 
 
 class Subject:
@@ -76,7 +76,7 @@ class Subject:
             )
 
     @cached_property
-    def _opened(self) -> tuple[Source, Sequence[Feed]]:
+    def _opened(self) -> tuple[Source, Sequence[GivenInput]]:
         source, feeds = self._opener()
         samples = self.sampling.samples
         if source.example_inputs is None and samples and samples[0].example:

@@ -10,6 +10,7 @@ from typing import Any
 from tessera_tvm.base import isolation
 from tessera_tvm.base.dumps import check_destination
 from tessera_tvm.base.errors import OptionError
+from tessera_tvm.debug.crash_context import run_tracked
 from tessera_tvm.debug.operators import Operator
 from tessera_tvm.debug.replay import open_subject, save_dump
 from tessera_tvm.debug.report import Report
@@ -70,9 +71,9 @@ def examine(
     if dump is not None:
         check_destination(dump)
     preload(subject)
-    outcome = isolation.isolated(work, settings.limits)
+    outcome, context = run_tracked(work, settings.limits)
     found = [event for event in outcome.events if isinstance(event, Report)]
-    report = found[0] if outcome.death and found else report_of(outcome, subject, settings)
+    report = found[0] if outcome.death and found else report_of(outcome, context, subject, settings)
     if dump is None or report.ok:
         return report
     if report.phase == "export":

@@ -21,7 +21,8 @@ from tessera_tvm.compiler import progress
 from tessera_tvm.compiler.assemble import assemble, check_toolchain
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
-from tessera_tvm.debug import plugins
+from tessera_tvm.debug import crash_context, plugins
+from tessera_tvm.debug.crash_context import CrashContext, run_tracked
 from tessera_tvm.debug.operators import Operator
 from tessera_tvm.debug.report import PHASES, Report
 from tessera_tvm.debug.settings import Settings
@@ -74,7 +75,7 @@ class _Phases:
 
     @contextlib.contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        isolation.note((phase, "", "", ()))
+        crash_context.record(phase)
         start = time.perf_counter()
         try:
             with user_code(f"the {phase} phase", phase, "E_UNKNOWN"):
@@ -86,12 +87,12 @@ class _Phases:
         self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start
 
     def starting(self, phase: str, step: str) -> None:
-        isolation.note((phase, step, "", ()))
+        crash_context.record(phase, step)
 
     def trying(self, rewrite: Rewrite) -> None:
         if rewrite.span is not self._span:
             self._span, self._place = rewrite.span, tuple(vars(location(rewrite.span)).values())
-        isolation.note(("compile", rewrite.step, rewrite.rule, self._place))
+        crash_context.record("compile", rewrite.step, rewrite.rule, self._place)
 
 
 def _compile(subject: Subject, settings: Settings, probe: Probe) -> CompiledModel:
@@ -182,10 +183,10 @@ def last_sample(outcome: Outcome) -> Trying | None:
 def run_trial(
     subject: Subject, settings: Settings, limits: Mapping[str, int] | None = None
 ) -> Trial:
-    outcome = isolation.isolated(lambda: attempt(subject, settings, limits), settings.limits)
-    report = report_of(outcome, subject, settings)
-    phase, step, rule, place = outcome.note or ("", "", "", ())
-    trying = Change(step, rule, Location(*place)) if phase == "compile" else None
+    outcome, context = run_tracked(lambda: attempt(subject, settings, limits), settings.limits)
+    report = report_of(outcome, context, subject, settings)
+    is_compiling = context.phase == "compile"
+    trying = Change(context.pass_name, context.rule, context.location) if is_compiling else None
     changes, last = [x for x in outcome.events if isinstance(x, Change)], last_sample(outcome)
     return Trial(report, changes, trying, last.recipe if last else Recipe())
 
@@ -198,18 +199,20 @@ def simplest_settings(subject: Subject, settings: Settings, failure: Report) -> 
     return plain if run_trial(subject, plain).report.same_failure(failure) else settings
 
 
-def report_of(outcome: Outcome, subject: Subject, settings: Settings) -> Report:
+def report_of(
+    outcome: Outcome, context: CrashContext, subject: Subject, settings: Settings
+) -> Report:
     """The report that a child returned, or one of its death."""
     if not outcome.death:
         details = outcome.value.details + ("" if outcome.value.ok else outcome.output)
         return dataclasses.replace(outcome.value, details=details)
-    report = Report.of_error(subject.name, _death(outcome, settings.limits))
+    report = Report.of_error(subject.name, _death(outcome, context, settings.limits))
     inputs = (last.description,) if (last := last_sample(outcome)) else ()
     options = settings.described()
     return dataclasses.replace(report, inputs=inputs, details=outcome.output, options=options)
 
 
-def _death(outcome: Outcome, limits: Limits) -> TesseraError:
+def _death(outcome: Outcome, context: CrashContext, limits: Limits) -> TesseraError:
     code, message, hint = {
         "timeout": (
             "E_TIMEOUT",
@@ -232,19 +235,19 @@ def _death(outcome: Outcome, limits: Limits) -> TesseraError:
         f"the process crashed with {outcome.death}",
         "`tessera bisect` finds the pass behind it; TESSERA_KERNEL_ASSERT=1 checks kernels",
     )
-    phase, step, _, place = outcome.note or ("export", "", "", ())
+    phase = context.phase
     error = TesseraError(message, code=code, phase=phase, hints=hint, severity=Severity.FATAL)
-    error.pass_name = step
+    error.pass_name = context.pass_name
     sites = [
         e for e in outcome.events if isinstance(e, tuple) and all(isinstance(s, Site) for s in e)
     ]
-    if phase == "run" and sites and 0 <= outcome.site < len(sites[0]):
-        site = sites[0][outcome.site]
+    if phase == "run" and sites and 0 <= context.site < len(sites[0]):
+        site = sites[0][context.site]
         error.message += f", in kernel {site.kernel}"
         error.place(site.locations[0] if site.locations else f"kernel {site.kernel}")
     stack = outcome.output.rpartition("(most recent call first)")[2]
     frames = [(file, int(line)) for file, line in re.findall(r'File "(.+)", line (\d+)', stack)]
-    error.place(Location(*place))
+    error.place(context.location)
     error.place(innermost_user_line(frames[::-1]))
     return error
 
@@ -277,10 +280,10 @@ def supervise(
             return error
 
     preload(subject)
-    outcome = isolation.isolated(prepared, settings.limits)
+    outcome, context = run_tracked(prepared, settings.limits)
     if isinstance(outcome.value, TesseraError):
         raise outcome.value
-    return report_of(outcome, subject, settings) if outcome.death else outcome.value
+    return report_of(outcome, context, subject, settings) if outcome.death else outcome.value
 
 
 def preload(subject: Subject) -> None:

@@ -18,7 +18,7 @@ from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.collectives import KINDS
 from tessera_tvm.runtime.model import CompiledModel, check_timeout, load
 from tessera_tvm.runtime.recording import Recorder
-from tessera_tvm.verify.feeds import Feed, as_arguments, choose_inputs
+from tessera_tvm.verify.inputs import GivenInput, as_arguments, make_inputs
 
 Line = tuple[str, list[Location]]
 
@@ -45,7 +45,7 @@ class Build:
     error: TesseraError | None = None
     threads: int | None = None
     examples: Any = None
-    feeds: Sequence[Feed] = ()
+    feeds: Sequence[GivenInput] = ()
     seed: int = 0
     timeout: float = _TIMEOUT
     plan: Any = None  # of a program that is sharded over a mesh
@@ -75,7 +75,7 @@ class Build:
             return "it needs other ranks; use dist.profile"
         try:
             model = CompiledModel(artifact, self.threads, self.timeout)
-            inputs = choose_inputs(artifact.signature, self.feeds, self.examples, self.seed)
+            inputs = make_inputs(artifact.signature, self.feeds, self.examples, self.seed)
             positional, named = as_arguments(artifact.signature, inputs)
             for seconds in (_SECONDS / 5, _SECONDS):  # the first round warms up
                 stop = time.perf_counter() + seconds

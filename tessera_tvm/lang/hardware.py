@@ -13,7 +13,7 @@ from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.base.modes import NUMERICS, Choice
 from tessera_tvm.driver.api import compile, import_model
 from tessera_tvm.verify.compare import named_outputs, relative_error
-from tessera_tvm.verify.feeds import as_arguments, choose_inputs
+from tessera_tvm.verify.inputs import as_arguments, make_inputs
 
 _TARGETS = {"ptx": "cuda", "amdgcn": "rocm", "avx2": "cpu:x86-64-v3", "avx512": "cpu:x86-64-v4"}
 _CANNOT_RUN = ("E_DRIVER", "E_ARTIFACT_WRONG_MACHINE")
@@ -77,7 +77,7 @@ def validate_cross_hardware(
         example_inputs = (example_inputs,)
     with Choice(NUMERICS, profile):
         program = import_model(model, example_inputs)
-        arrays = choose_inputs(program.signature, (), example_inputs, 0)
+        arrays = make_inputs(program.signature, (), example_inputs, 0)
 
         def results(built: Any) -> list[np.ndarray]:
             args, named = as_arguments(program.signature, arrays)

@@ -11,7 +11,7 @@ from tessera_tvm.base.tensors import is_torch, to_numpy, to_torch
 from tessera_tvm.runtime.signature import Signature, Tree
 from tessera_tvm.runtime.structure import flatten_arguments, parts, rebuilder
 from tessera_tvm.verify.compare import Outputs, mismatch, named_outputs
-from tessera_tvm.verify.feeds import Example, as_arguments
+from tessera_tvm.verify.inputs import Example, as_arguments
 from tessera_tvm.verify.samples import Sample
 
 Arguments = tuple[list[Any], dict[str, Any]]

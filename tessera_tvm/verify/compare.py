@@ -87,6 +87,25 @@ def relative_error(actual: np.ndarray, expected: np.ndarray, scale: float | None
     return float(difference / (scale or _scale(actual, expected)))
 
 
+def same_bits(actual: np.ndarray, expected: np.ndarray) -> bool:
+    """Tells whether two arrays are identical, except in the bits of a NaN, which nothing fixes."""
+    is_nan = expected != expected
+    return (
+        np.array_equal(actual != actual, is_nan)
+        and actual[~is_nan].tobytes() == expected[~is_nan].tobytes()
+    )
+
+
+def agrees(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    """Tells whether `relative_error` is within `tolerance`.
+
+    Arrays that do not hold floats must have the same bits, as must any with a tolerance of 0.
+    """
+    if tolerance and "float" in expected.dtype.name:
+        return relative_error(actual, expected) <= tolerance
+    return same_bits(actual, expected)
+
+
 def default_tolerance(dtype: np.dtype) -> float:
     return _TOLERANCES.get(dtype.name, _COARSE_TOLERANCE) if "float" in dtype.name else 0.0
 

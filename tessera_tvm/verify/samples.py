@@ -14,7 +14,7 @@ import numpy as np
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.runtime.signature import Signature
 from tessera_tvm.runtime.structure import leaves
-from tessera_tvm.verify.feeds import Example, Feed, choose_inputs, given_inputs, sizes_of
+from tessera_tvm.verify.inputs import Example, GivenInput, given_inputs, make_inputs, sizes_of
 from tessera_tvm.verify.sizes import SizeChoices, Sizes, shape_at
 from tessera_tvm.verify.values import Caution, Domain, Request, make_values
 
@@ -27,7 +27,7 @@ class Given:
     """What the user says of one call. The feeds replace the example's inputs."""
 
     example: Example | None = None
-    feeds: Sequence[Feed] = ()
+    feeds: Sequence[GivenInput] = ()
     placeholders: Sequence[object] = ()  # the example's tensors whose values are not the user's
 
 
@@ -158,7 +158,7 @@ class Sampler:
 
     def _base(self, position: int) -> Sample:
         signature, call = self._signature, self.given[position]
-        arrays = choose_inputs(signature, call.feeds, call.example, self._seed)
+        arrays = make_inputs(signature, call.feeds, call.example, self._seed)
         given = given_inputs(signature, call.feeds, call.example, call.placeholders)
         made_up = tuple(signature.inputs[n].name for n in arrays if n not in given)
         sizes = sizes_of(signature, [(n, array.shape) for n, array in arrays.items()])

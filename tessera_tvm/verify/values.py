@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
+
+from tessera_tvm.base.tensors import numpy_dtype
 
 _SMALL_INTEGERS = 10
 
@@ -43,6 +46,34 @@ class Request:
     domain: Domain | None = None
     example: np.ndarray | None = None
     is_beside_ids: bool = False  # another input of its shape indexes a table
+
+
+def random_array(
+    shape: Sequence[int],
+    dtype: str,
+    seed: int | np.random.Generator | None,
+    *,
+    name: str = "",
+    limit: int | None = None,
+) -> np.ndarray:
+    """Returns values that a model is likely to accept, without knowing anything of the model.
+
+    Floats are standard normal. Integers lie below `limit`; by default they are 0 or 1, which can
+    index any table, except that uint8 takes its whole range. An input whose `name` shows it to be
+    a mask, token types or positions gets the usual values. A `seed` of None gives new values.
+    """
+    random, kind, name = np.random.default_rng(seed), numpy_dtype(dtype), name.lower()
+    if "mask" in name:
+        return np.ones(shape, kind)
+    if "float" in kind.name:
+        return random.standard_normal(shape).astype(kind)
+    if "type" in name or "segment" in name:
+        return np.zeros(shape, kind)
+    if "position" in name and shape:
+        return np.broadcast_to(np.arange(shape[-1]), shape).astype(kind, order="C")
+    if not limit or kind == np.bool_:
+        limit = 256 if kind == np.uint8 else 2
+    return random.integers(limit, size=shape).astype(kind)
 
 
 def make_values(request: Request, caution: Caution, random: np.random.Generator) -> np.ndarray:

@@ -16,6 +16,7 @@ from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
+from tessera_tvm.debug import crash_context
 from tessera_tvm.debug.settings import Settings
 from tessera_tvm.debug.subject import Subject
 from tessera_tvm.passes.context import Probe
@@ -219,7 +220,7 @@ class Verification:
         with self._phase("run"):
             model = self._model if self._is_fresh else _restarted(self._model)
             self._is_fresh = not model.signature.state
-            if address := isolation.site_address():
+            if address := crash_context.site_address():
                 model._frame().copy_site_to(address)
             return self._subject.caller(model, sample)
 

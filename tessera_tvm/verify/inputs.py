@@ -13,6 +13,7 @@ from tessera_tvm.base.tensors import numpy_dtype, to_numpy, to_torch
 from tessera_tvm.runtime.signature import Signature, SymbolicDim, TensorSpec
 from tessera_tvm.runtime.structure import flatten_arguments, leaves, rebuilder
 from tessera_tvm.verify.sizes import batch_symbols, shape_at
+from tessera_tvm.verify.values import random_array
 
 Example = tuple[Any, ...] | dict[str, Any]
 
@@ -20,7 +21,7 @@ _FREE_BATCH, _FREE_SIZE = 1, 64  # for a symbolic size that nothing decides: on 
 
 
 @dataclass(frozen=True)
-class Feed:
+class GivenInput:
     """What is given of one input: its values, or only its shape."""
 
     name: str | None
@@ -29,7 +30,7 @@ class Feed:
     array: np.ndarray | None = None
 
 
-def example_from(feeds: Sequence[Feed], seed: int) -> Example:
+def example_from(feeds: Sequence[GivenInput], seed: int) -> Example:
     """Tensors to export a PyTorch model with. They go by name only if all of them have one."""
     random = np.random.default_rng(seed)
     arrays = [_values(feed, feed.name or "", "float32", random) for feed in feeds]
@@ -38,8 +39,11 @@ def example_from(feeds: Sequence[Feed], seed: int) -> Example:
     return named if len(named) == len(tensors) else tuple(tensors)
 
 
-def choose_inputs(
-    signature: Signature, feeds: Sequence[Feed], example: Example | None, seed: int
+def make_inputs(
+    signature: Signature,
+    feeds: Sequence[GivenInput] = (),
+    example: Example | None = None,
+    seed: int = 0,
 ) -> dict[int, np.ndarray]:
     """An array for each of the caller's flat inputs, by index."""
     random, specs = np.random.default_rng(seed), signature.inputs
@@ -51,7 +55,7 @@ def choose_inputs(
 
 def given_inputs(
     signature: Signature,
-    feeds: Sequence[Feed],
+    feeds: Sequence[GivenInput],
     example: Example | None,
     placeholders: Sequence[object] = (),
 ) -> set[int]:
@@ -72,8 +76,8 @@ def _flat(signature: Signature, example: Example | None) -> list[Any]:
 
 
 def _completed(
-    signature: Signature, feeds: Sequence[Feed], example: Example | None
-) -> dict[int, Feed]:
+    signature: Signature, feeds: Sequence[GivenInput], example: Example | None
+) -> dict[int, GivenInput]:
     """A feed for each flat input: the one given, or the example's values, or only a shape."""
     specs = {
         x.value: signature.inputs[x.value] for p in signature.parameters for x in leaves(p.tree)
@@ -89,9 +93,9 @@ def _completed(
             is_number = isinstance(defaults[index], int | float)
             dtype = numpy_dtype(spec.dtype) if is_number else None
             array = np.array(to_numpy(defaults[index]), dtype)
-            completed[index] = Feed(None, array.shape, array.dtype.name, array)
+            completed[index] = GivenInput(None, array.shape, array.dtype.name, array)
         else:
-            completed[index] = fed.get(index, Feed(None, shape))
+            completed[index] = fed.get(index, GivenInput(None, shape))
     return completed
 
 
@@ -106,10 +110,10 @@ def as_arguments(
     }
 
 
-def _assign(feeds: Sequence[Feed], specs: dict[int, TensorSpec]) -> dict[int, Feed]:
+def _assign(feeds: Sequence[GivenInput], specs: dict[int, TensorSpec]) -> dict[int, GivenInput]:
     """Give named feeds to the inputs of those names, and the others to the rest in order."""
     indices = {spec.name: index for index, spec in specs.items()}
-    fed: dict[int, Feed] = {}
+    fed: dict[int, GivenInput] = {}
     for feed in sorted(feeds, key=lambda feed: feed.name is None):
         index = (
             indices.get(feed.name) if feed.name else next((i for i in specs if i not in fed), None)
@@ -141,10 +145,10 @@ def sizes_of(signature: Signature, shapes: Sequence[tuple[int, tuple[int, ...]]]
     return sizes
 
 
-def _values(feed: Feed, name: str, dtype: str, random: np.random.Generator) -> np.ndarray:
+def _values(feed: GivenInput, name: str, dtype: str, random: np.random.Generator) -> np.ndarray:
     if feed.array is None:
         try:
-            return _random(name.lower(), feed.shape, numpy_dtype(feed.dtype or dtype), random)
+            return random_array(feed.shape, feed.dtype or dtype, random, name=name)
         except (MemoryError, ValueError) as error:
             raise OptionError(
                 f"cannot make an input of shape {list(feed.shape)}: {error}"
@@ -153,18 +157,3 @@ def _values(feed: Feed, name: str, dtype: str, random: np.random.Generator) -> n
     if numpy_dtype(dtype).isbuiltin == 2 and feed.array.dtype == np.float32 and not feed.dtype:
         return feed.array.astype(numpy_dtype(dtype))
     return feed.array
-
-
-def _random(
-    name: str, shape: tuple[int, ...], dtype: np.dtype, random: np.random.Generator
-) -> np.ndarray:
-    """Values that a model is likely to accept. An integer may be an index into a tiny table."""
-    if "mask" in name:
-        return np.ones(shape, dtype)
-    if "float" in dtype.name:
-        return random.standard_normal(shape).astype(dtype)
-    if "type" in name or "segment" in name:
-        return np.zeros(shape, dtype)
-    if "position" in name and shape:
-        return np.broadcast_to(np.arange(shape[-1]), shape).astype(dtype, order="C")
-    return random.integers(256 if dtype == np.uint8 else 2, size=shape).astype(dtype)
