@@ -28,7 +28,7 @@ from tessera_tvm.base import config
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.schedules.cpu.families import FAMILIES
-from tessera_tvm.tuning.api import open_session
+from tessera_tvm.tuning.api import make_tuner
 from tests.relax_kit import module_of, noise
 
 _OURS = {
@@ -109,10 +109,10 @@ def _our_curve(name: str) -> dict[int, Callable[[], float]]:
     """The best plan at each mark; at the last, the model that `tune` returned by then."""
     x, *weights = (noise(*shape) for shape in stock_tuning.OPERATORS[name].shapes)
     start, found = time.perf_counter(), []
-    session = open_session(
+    tuner = make_tuner(
         module_of(lambda x: _OURS[name](x, *map(const, weights)), x), (x,), None, None, False
     )
-    session.tune(
+    tuner.tune(
         _OUR_MARKS[-1] - 8, notify=lambda *pair: found.append((time.perf_counter() - start, *pair))
     )
     print(f"{name}: {len(found)} candidates in {time.perf_counter() - start:.0f} s", flush=True)
@@ -121,9 +121,9 @@ def _our_curve(name: str) -> dict[int, Callable[[], float]]:
         early = [(task.key, x) for at, task, x in found if at <= mark and (x.ratio or 1) < 1]
         best = {key: (x, "stable") for key, x in sorted(early, key=lambda pair: -pair[1].ratio)}
         artifacts[mark] = assemble(
-            Lowering(session.imported, dataclasses.replace(session.options, tuned=best.get))
+            Lowering(tuner.imported, dataclasses.replace(tuner.options, tuned=best.get))
         )
-    artifacts[_OUR_MARKS[-1]] = session.artifact
+    artifacts[_OUR_MARKS[-1]] = tuner.artifact
     return {mark: _timer(tessera.CompiledModel(built), (x,)) for mark, built in artifacts.items()}
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from tessera_tvm.base.logging import LOG, TRACE
 from tessera_tvm.base.target import Target
-from tessera_tvm.base.tuning_records import Key, Lookup, kept
+from tessera_tvm.base.tuning_records import Key, Lookup, kept_plan
 from tessera_tvm.ir.hints import Hint
 from tessera_tvm.ir.location import location
 
@@ -48,7 +48,7 @@ class Context:
     guards: bool = True
     probe: Probe = field(default_factory=Probe)
     precision: str | None = None
-    tuned: Lookup = kept
+    tuned: Lookup = kept_plan
     keep_float32: tuple[str, ...] = ()
     gates: dict[str, Any] | None = None  # if given, it gets a weight that switches each layer
     numerics: str = "fast"

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from tessera_tvm.base.tensors import footprint, numpy_dtype, to_torch
+from tessera_tvm.base.tensors import address_view, numpy_dtype, to_torch
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.runtime import layouts
 
@@ -81,4 +81,4 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two real tensors have an element in the same place."""
     if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr() or a.is_meta:
         return False
-    return np.shares_memory(footprint(a), footprint(b))
+    return np.shares_memory(address_view(a), address_view(b))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tessera_tvm.base.logging import LOG
-from tessera_tvm.base.tuning_records import Key, Trial
+from tessera_tvm.base.tuning_records import Key, TrialResult
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.packed import group_of
 from tessera_tvm.ir.types import type_shape
@@ -17,7 +17,7 @@ from tessera_tvm.schedules.tuning.spaces import MOST_VECTORS, space_of
 CHOICE = "tuned_plans"
 
 
-def _kept(key: Key) -> tuple[Trial, str] | None:
+def _kept(key: Key) -> tuple[TrialResult, str] | None:
     shared = context()
     if shared.opt_level < 2 or CHOICE in shared.disabled:
         return None

@@ -66,14 +66,14 @@ def model_folder() -> Path:
     return kernel_folder().with_name("models")
 
 
-def launcher(variable: str) -> str:
+def launcher_variable(variable: str) -> str:
     """One of those that torchrun sets, such as RANK."""
     return os.environ.get(variable, "").strip()
 
 
 def local_ranks() -> int:
     """How many ranks share this machine."""
-    count = launcher("LOCAL_WORLD_SIZE")
+    count = launcher_variable("LOCAL_WORLD_SIZE")
     return max(int(count), 1) if count.isdecimal() else 1
 
 
@@ -85,7 +85,7 @@ def distributed_timeout() -> float:
     return float(text)
 
 
-def prepare_engine() -> None:
+def configure_nccl() -> None:
     """Have NCCL raise its failures, and not end the process; and pass on the wish for logs."""
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
     if is_set("TESSERA_DIST_DEBUG"):

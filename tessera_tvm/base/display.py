@@ -57,7 +57,7 @@ def _html(part: Any) -> str:
     return str(part._repr_html_())
 
 
-def notebook() -> Any:
+def notebook_shell() -> Any:
     """The IPython shell, if it has a front end that shows HTML."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return shell if hasattr(shell, "kernel") else None
@@ -69,7 +69,7 @@ class Displayed:
     def _ipython_display_(self) -> None:
         from IPython.display import display
 
-        shell, cell = notebook(), vars(self).get("_shown_in")
+        shell, cell = notebook_shell(), vars(self).get("_shown_in")
         if shell is None or cell != shell.execution_count:
             forms = {"text/plain": str(self), "text/html": _html(self)}
             display(forms, raw=True)
@@ -104,7 +104,7 @@ class Document(Displayed):
 
 def show(report: Shown, file: Any = None) -> Shown:
     """Print or display a report. If a cell then ends with it, it does not appear twice."""
-    if shell := notebook():
+    if shell := notebook_shell():
         vars(report).pop("_shown_in", None)
         report._ipython_display_()
         vars(report)["_shown_in"] = shell.execution_count
@@ -113,12 +113,12 @@ def show(report: Shown, file: Any = None) -> Shown:
     return report
 
 
-def facts(*rows: tuple[str, Any]) -> Table:
+def fact_table(*rows: tuple[str, Any]) -> Table:
     """Labelled values, less the empty ones."""
     return Table(("", ""), [(label, str(value)) for label, value in rows if value])
 
 
-def scaled(number: float | None, unit: str = "") -> str:
+def format_si(number: float | None, unit: str = "") -> str:
     """Three digits and an SI prefix."""
     if number is None:
         return "-"

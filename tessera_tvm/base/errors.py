@@ -12,7 +12,7 @@ from enum import StrEnum
 from typing import Any, ClassVar
 
 from tessera_tvm.base import PACKAGE
-from tessera_tvm.base.display import Document, facts
+from tessera_tvm.base.display import Document, fact_table
 
 TESSERA_OK = "TESSERA_OK"
 
@@ -110,7 +110,7 @@ class TesseraError(Exception):
         source = self.location.source if self.location else ""
         rows = ("phase", self.phase), ("pass", self.pass_name), ("where", self.where), ("", source)
         hints = (("hint", hint) for hint in self.hints)
-        return Document(self.code, self.message, facts(*rows, *hints))._repr_html_()
+        return Document(self.code, self.message, fact_table(*rows, *hints))._repr_html_()
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of the compiler's frames. `%debug` still has them."""

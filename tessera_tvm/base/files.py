@@ -20,7 +20,7 @@ def path_name(path: str | os.PathLike[str]) -> str:
 
 
 @contextlib.contextmanager
-def replacing(
+def atomic_write(
     path: str | os.PathLike[str], durable: bool = True, private: bool = False
 ) -> Iterator[BinaryIO]:
     """A new file that takes the path's place if the block succeeds.

@@ -11,11 +11,11 @@ class Setting:
     """The first of its values is the default."""
 
     def __init__(self, name: str, *values: str) -> None:
-        self.name, self.values, self.everywhere = name, values, values[0]
-        self.here: ContextVar[str] = ContextVar(name, default="")
+        self.name, self.values, self.process_wide = name, values, values[0]
+        self.scoped: ContextVar[str] = ContextVar(name, default="")
 
     def get(self) -> str:
-        return self.here.get() or self.everywhere
+        return self.scoped.get() or self.process_wide
 
 
 class Choice:
@@ -26,22 +26,22 @@ class Choice:
             hint = f"use one of {', '.join(setting.values)}"
             raise OptionError(f"there is no {setting.name} {value!r}", hints=hint)
         self._setting, self._value = setting, value
-        self._before: tuple[str, str] | None = setting.everywhere, setting.here.get()
+        self._before: tuple[str, str] | None = setting.process_wide, setting.scoped.get()
         self._outer: list[str] = []
-        if setting.here.get():
-            setting.here.set(value)  # until the enclosing block ends
+        if setting.scoped.get():
+            setting.scoped.set(value)  # until the enclosing block ends
         else:
-            setting.everywhere = value
+            setting.process_wide = value
 
     def __enter__(self) -> None:
-        setting, outer = self._setting, self._setting.here.get()
+        setting, outer = self._setting, self._setting.scoped.get()
         if self._before:
-            (setting.everywhere, outer), self._before = self._before, None
+            (setting.process_wide, outer), self._before = self._before, None
         self._outer.append(outer)
-        setting.here.set(self._value)
+        setting.scoped.set(self._value)
 
     def __exit__(self, *_: object) -> None:
-        self._setting.here.set(self._outer.pop())
+        self._setting.scoped.set(self._outer.pop())
 
     def __repr__(self) -> str:
         return f"<{self._setting.name} {self._value}>"

@@ -74,7 +74,7 @@ def as_complex(pairs: Any) -> Any:
     return pairs.view(f"c{2 * pairs.itemsize}")[..., 0]
 
 
-def footprint(value: Any) -> np.ndarray:
+def address_view(value: Any) -> np.ndarray:
     """An array that lies where a value does, to compare addresses by. It may not be readable."""
     if not is_torch(value) or value.is_cpu or not value.numel():
         return to_numpy(value)

@@ -16,7 +16,7 @@ from typing import Any
 
 from tessera_tvm.base import config, filetypes, privacy
 from tessera_tvm.base.errors import AutotuneError, OptionError
-from tessera_tvm.base.files import replacing
+from tessera_tvm.base.files import atomic_write
 from tessera_tvm.base.logging import LOG
 
 FORMAT, VERSION = "tessera-tuning", 1
@@ -43,7 +43,7 @@ class Key:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialResult:
     plan: Fields
     ratio: float | None = None  # of its time to the default plan's; None if it failed
     measured: bool = True  # if not, the ratio is a cost model's
@@ -61,35 +61,37 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Record:
+class TuningRecord:
     key: Key
-    kept: Trial | None = None  # what compiles use
-    trials: tuple[Trial, ...] = ()
+    kept: TrialResult | None = None  # what compiles use
+    trials: tuple[TrialResult, ...] = ()
     settled: bool = False  # opt level 3 has had its turn, whether or not it reached this kernel
 
     @property
     def is_known(self) -> bool:
         return self.settled or bool(self.kept) or any(trial.measured for trial in self.trials)
 
-    def merged(self, newer: Record) -> Record:
+    def merged(self, newer: TuningRecord) -> TuningRecord:
         """A measurement is never replaced by an estimate. The newer choice stands."""
         ordered = sorted((*self.trials, *newer.trials), key=lambda trial: trial.measured)
         trials = tuple({(trial.identity, trial.sizes): trial for trial in ordered}.values())
-        return Record(self.key, newer.kept or self.kept, trials, self.settled or newer.settled)
+        return TuningRecord(
+            self.key, newer.kept or self.kept, trials, self.settled or newer.settled
+        )
 
 
-def at_sizes(sizes: str, trials: Iterable[Trial]) -> tuple[Trial, ...]:
+def at_sizes(sizes: str, trials: Iterable[TrialResult]) -> tuple[TrialResult, ...]:
     return tuple(dataclasses.replace(trial, sizes=sizes) for trial in trials)
 
 
-Lookup = Callable[[Key], tuple[Trial, str] | None]
+Lookup = Callable[[Key], tuple[TrialResult, str] | None]
 
 
 def _digest(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
 
-def encode(record: Record) -> dict[str, Any]:
+def encode(record: TuningRecord) -> dict[str, Any]:
     body = dataclasses.asdict(record)
     return {"format": FORMAT, "version": VERSION, "record": body, "sha256": _digest(body)}
 
@@ -98,7 +100,7 @@ class _Newer(ValueError):
     """A record that a later release wrote."""
 
 
-def decode(data: Any) -> Record:
+def decode(data: Any) -> TuningRecord:
     """Raises ValueError, with the reason."""
     try:
         if data["format"] == FORMAT and data["version"] > VERSION:
@@ -106,16 +108,16 @@ def decode(data: Any) -> Record:
         body = data["record"]
         if data["format"] != FORMAT or data["sha256"] != _digest(body):
             raise ValueError("its checksum does not match")
-        best = body["kept"] and Trial(**body["kept"])
+        best = body["kept"] and TrialResult(**body["kept"])
         if best and not best.ratio:
             raise ValueError("it keeps a plan that failed")
-        trials = tuple(Trial(**trial) for trial in body["trials"])
-        return Record(Key(**body["key"]), best, trials, bool(body["settled"]))
+        trials = tuple(TrialResult(**trial) for trial in body["trials"])
+        return TuningRecord(Key(**body["key"]), best, trials, bool(body["settled"]))
     except (TypeError, LookupError) as error:
         raise ValueError("it is not a tuning record") from error
 
 
-def _read(path: Path) -> Record | None:
+def _read(path: Path) -> TuningRecord | None:
     try:
         record = decode(json.loads(path.read_bytes()))
         if record.key.file_name != path.name:
@@ -130,11 +132,11 @@ def _read(path: Path) -> Record | None:
         return None
 
 
-def find(key: Key) -> Record | None:
+def find(key: Key) -> TuningRecord | None:
     return _read(config.cache_folder() / key.file_name)
 
 
-def kept(key: Key) -> tuple[Trial, str] | None:
+def kept_plan(key: Key) -> tuple[TrialResult, str] | None:
     """The plan that compiles use, and the policy under which it was found."""
     record = find(key)
     return (record.kept, key.policy) if record and record.kept else None
@@ -150,7 +152,7 @@ def fingerprint() -> list[tuple[str, int, int]]:
     return found
 
 
-def stored() -> list[Record]:
+def all_records() -> list[TuningRecord]:
     with _failing_as(f"read {config.cache_folder()}"):
         found = map(_read, sorted(config.cache_folder().glob(_FILES)))
         return sorted(filter(None, found), key=lambda record: dataclasses.astuple(record.key))
@@ -181,7 +183,7 @@ def _locked() -> Iterator[Path]:
             yield folder
 
 
-def save(records: Iterable[Record]) -> None:
+def save(records: Iterable[TuningRecord]) -> None:
     """Merge records into the cache. With none, this only checks that it can be written."""
     with _locked() as folder:
         for record in records:
@@ -200,7 +202,7 @@ def _is_newer(path: Path) -> bool:
 
 
 def _write(path: str | os.PathLike[str], data: Any, private: bool = False) -> None:
-    with replacing(path, private=private) as file:
+    with atomic_write(path, private=private) as file:
         file.write(json.dumps(data).encode())
 
 
@@ -218,13 +220,13 @@ def _check_path(path: Any) -> None:
         raise OptionError(f"{path!r} is not a path", hints="name a file")
 
 
-def export(path: str | os.PathLike[str], records: Iterable[Record]) -> None:
+def export(path: str | os.PathLike[str], records: Iterable[TuningRecord]) -> None:
     _check_path(path)
     with _failing_as(f"write {os.fspath(path)}"):
         _write(path, [encode(record) for record in records])
 
 
-def exported(path: str | os.PathLike[str]) -> list[Record]:
+def read_export(path: str | os.PathLike[str]) -> list[TuningRecord]:
     _check_path(path)
     with _failing_as(f"read {os.fspath(path)}"):
         filetypes.refuse_placeholder(path)

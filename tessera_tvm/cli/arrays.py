@@ -13,7 +13,7 @@ import numpy as np
 
 from tessera_tvm.base import filetypes
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.base.files import replacing
+from tessera_tvm.base.files import atomic_write
 from tessera_tvm.cli import torch_inputs
 from tessera_tvm.verify.inputs import GivenInput
 
@@ -101,7 +101,7 @@ def check_output_path(path: str, count: int) -> None:
 def write_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
     """Save the arrays, widening to float32 those whose dtype the formats lack."""
     plain = {k: v.astype(np.float32) if v.dtype.isbuiltin == 2 else v for k, v in arrays.items()}
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         if Path(path).suffix.lower() == ".npy":
             np.save(file, next(iter(plain.values())))
             return

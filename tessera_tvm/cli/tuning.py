@@ -24,7 +24,7 @@ def _sizes(text: str) -> dict[str, int]:
 def tune(args: Namespace) -> Facts:
     """Search for faster plans, which later compiles use."""
     from tessera_tvm.driver.api import import_model
-    from tessera_tvm.tuning.api import open_session, run_session
+    from tessera_tvm.tuning.api import make_tuner, run_tuner
 
     sizes, (source, feeds) = list(map(_sizes, args.sizes)), open_model(args)
     if source.is_compiled:
@@ -42,12 +42,12 @@ def tune(args: Namespace) -> Facts:
         names = (parameter.name for parameter in program.signature.parameters)
         examples = dict(zip(names, positional, strict=False)) | named
     options = compile_options(args) | {"threads": args.threads}
-    session = open_session(program, examples, None, sizes, args.reorder, **options)
+    tuner = make_tuner(program, examples, None, sizes, args.reorder, **options)
     if not args.dry_run:
-        run_session(session, args.budget, args.rpc, args.kit, args.verbose)
+        run_tuner(tuner, args.budget, args.rpc, args.kit, args.verbose)
         if args.output:
-            CompiledModel(session.artifact).save(args.output)
-    return session.report.as_dict() | {"text": session.report.table(args.verbose)}
+            CompiledModel(tuner.artifact).save(args.output)
+    return tuner.report.as_dict() | {"text": tuner.report.table(args.verbose)}
 
 
 def cache(args: Namespace) -> Facts:

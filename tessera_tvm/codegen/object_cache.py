@@ -15,7 +15,7 @@ import tvm
 import tvm_ffi
 
 from tessera_tvm.base import config, privacy
-from tessera_tvm.base.files import replacing
+from tessera_tvm.base.files import atomic_write
 from tessera_tvm.base.logging import LOG
 
 _MOST_BYTES = 512 << 20
@@ -63,7 +63,7 @@ def store(key: str, contents: bytes) -> None:
     folder = config.kernel_folder()
     try:
         privacy.make_folder(folder)
-        with replacing(folder / key, durable=False, private=True) as file:
+        with atomic_write(folder / key, durable=False, private=True) as file:
             file.write(_checksum(key, contents) + contents)
         if random.SystemRandom().random() < _PRUNE_ODDS:
             prune(folder, _MOST_BYTES)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any, Self
 
 from tessera_tvm.base import display
-from tessera_tvm.base.display import Document, Table, facts, scaled
+from tessera_tvm.base.display import Document, Table, fact_table, format_si
 from tessera_tvm.comm.collectives import LISTENERS, Call, Event
 from tessera_tvm.comm.launch import launch, named
 from tessera_tvm.runtime.collectives import KINDS
@@ -54,10 +54,12 @@ class Timeline(display.Displayed):
         rest = max(self._so_far() - computing - waiting - moving, 0)
         shares = {"computing": computing, "waiting for others": waiting, "transferring": moving}
         shares["Python and compiling"] = rest
-        parts: list[Any] = [facts(*((label, f"{n / 1e6:.2f} ms") for label, n in shares.items()))]
+        parts: list[Any] = [
+            fact_table(*((label, f"{n / 1e6:.2f} ms") for label, n in shares.items()))
+        ]
         rows = [
             [
-                *(call.kind, named(call.ranks), str(count), scaled(size, "B")),
+                *(call.kind, named(call.ranks), str(count), format_si(size, "B")),
                 *(f"{n / 1e6:.2f}" for n in times),
                 *(call.reason, call.where),
             ]

@@ -74,7 +74,7 @@ class World:
                 hints="triage a sharded model in one plain process",
             )
         if self._store is None:
-            config.prepare_engine()
+            config.configure_nccl()
             self.me, self.process = launch(), os.getpid()
             self._store = join(self.me, self.patience.total_seconds(), self._grace)
             atexit.register(self._leave)

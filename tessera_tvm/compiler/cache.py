@@ -16,7 +16,7 @@ import tvm
 
 from tessera_tvm.base import PACKAGE, affinity, config, privacy, tuning_records
 from tessera_tvm.base.errors import ArtifactError
-from tessera_tvm.base.files import replacing
+from tessera_tvm.base.files import atomic_write
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.base.target import CpuTarget, Target
 from tessera_tvm.codegen.link import find_compiler
@@ -107,7 +107,7 @@ def _store(path: Path, artifact: Artifact, lowering: Lowering) -> None:
         texts = {"graph": lowering.trace.serialized(lowering.code().sources)}
         privacy.make_folder(path.parent)
         entry = dataclasses.replace(artifact, ir=lambda level: texts.get(level, ""))
-        with replacing(path, durable=False, private=True) as file:
+        with atomic_write(path, durable=False, private=True) as file:
             container.write_contents(entry, file)
         prune(path.parent, _MOST_BYTES)
     except (OSError, ArtifactError) as error:

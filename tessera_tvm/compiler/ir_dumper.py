@@ -9,7 +9,7 @@ from typing import Any
 
 from tessera_tvm.base import config
 from tessera_tvm.base.dumps import debug_folder
-from tessera_tvm.base.files import replacing
+from tessera_tvm.base.files import atomic_write
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.codegen.generate import Code
 from tessera_tvm.ir import printer
@@ -45,7 +45,7 @@ class IRDumper:
 
     def _write(self, name: str, contents: bytes) -> None:
         try:
-            with replacing(self._folder / name, durable=False, private=True) as file:
+            with atomic_write(self._folder / name, durable=False, private=True) as file:
                 file.write(contents)
         except OSError as error:
             LOG.warning("cannot keep %s: %s", name, error)

@@ -13,7 +13,7 @@ from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.flags import check_flag
 from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.base.target import CpuTarget, GpuTarget, Target, described_cores, resolve
-from tessera_tvm.base.tuning_records import Lookup, kept
+from tessera_tvm.base.tuning_records import Lookup, kept_plan
 from tessera_tvm.codegen.cpu.machine import machine_of
 from tessera_tvm.compiler import pass_context
 from tessera_tvm.passes.context import Context, Probe
@@ -37,7 +37,7 @@ class Options:
     guards: bool
     precision: str | None = None
     probe: Probe = field(default_factory=Probe)
-    tuned: Lookup = kept
+    tuned: Lookup = kept_plan
     keep_float32: tuple[str, ...] = ()
     gates: dict[str, Any] | None = None
     cached: bool = True  # whether kernels go through the cache of object files

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from tessera_tvm.base.display import Document, facts, scaled
+from tessera_tvm.base.display import Document, fact_table, format_si
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.ir.imported import Imported
@@ -68,9 +68,9 @@ class Program:
 
     def _repr_html_(self) -> str:
         weights = self._imported.weights.values()
-        size = scaled(sum(nbytes(x.shape, x.dtype) for x in weights), "B")
+        size = format_si(sum(nbytes(x.shape, x.dtype) for x in weights), "B")
         rows = *interface(self.signature), ("weights", f"{size}, in {len(weights)} tensors")
-        return Document(f"Program {self._imported.name}", facts(*rows))._repr_html_()
+        return Document(f"Program {self._imported.name}", fact_table(*rows))._repr_html_()
 
     def __repr__(self) -> str:
         inputs = ", ".join(spec.name for spec in self.signature.inputs)

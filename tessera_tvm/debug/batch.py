@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 
 from tessera_tvm.base import display
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.base.files import replacing
+from tessera_tvm.base.files import atomic_write
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.debug.replay import open_subject
 from tessera_tvm.debug.report import PHASES, Report
@@ -94,7 +94,7 @@ class Table(dict[str, Report]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JUnit XML if the name ends in .xml, Markdown if in .md, and otherwise JSON."""
         write = {".xml": self.to_junit, ".md": self.to_markdown}.get(Path(path).suffix.lower())
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write((write() if write else json.dumps(self.as_dict(), indent=2)).encode())
 
 

@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from tessera_tvm.base import config
-from tessera_tvm.base.display import Document, facts
+from tessera_tvm.base.display import Document, fact_table
 from tessera_tvm.base.errors import TESSERA_OK, ArtifactError, Location, Severity, TesseraError
-from tessera_tvm.base.files import replacing
+from tessera_tvm.base.files import atomic_write
 from tessera_tvm.debug.categories import ADVICE, categorize
 
 PHASES = ("export", "import", "compile", "run", "verify")
@@ -119,7 +119,7 @@ class Report:
         return "\n\n".join(parts) + "\n"
 
     def _repr_html_(self) -> str:
-        return Document(self._title(), self.message, facts(*self._rows()))._repr_html_()
+        return Document(self._title(), self.message, fact_table(*self._rows()))._repr_html_()
 
     def as_dict(self) -> dict[str, Any]:
         derived = {"format": _FORMAT, "version": _VERSION, "ok": self.ok, "advice": self.advice}
@@ -131,7 +131,7 @@ class Report:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write Markdown if the name ends in .md, and otherwise JSON."""
         is_markdown = Path(path).suffix.lower() == ".md"
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write((self.to_markdown() if is_markdown else self.to_json()).encode())
 
     @staticmethod

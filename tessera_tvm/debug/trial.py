@@ -105,9 +105,9 @@ def _compile(subject: Subject, settings: Settings, probe: Probe) -> CompiledMode
     imported = subject.program._imported
     is_searched = options.opt_level == 3 and tuned.CHOICE not in options.disabled
     if is_searched and not probe.limits and not subject.is_piece:
-        from tessera_tvm.tuning.api import tuned_briefly
+        from tessera_tvm.tuning.api import quick_tune
 
-        tuned_briefly(imported, options, subject.example)  # which leaves its plans as records
+        quick_tune(imported, options, subject.example)  # which leaves its plans as records
     artifact = assemble(Lowering(imported, dataclasses.replace(options, probe=probe)))
     return CompiledModel(artifact, settings.options.get("threads"))
 

@@ -116,9 +116,9 @@ def compile(
 
 def _build(program: Program, options: Options, example_inputs: Any) -> Artifact:
     if options.opt_level == 3 and tuned.CHOICE not in options.disabled:
-        from tessera_tvm.tuning.api import tuned_briefly
+        from tessera_tvm.tuning.api import quick_tune
 
-        return tuned_briefly(program._imported, options, example_inputs)
+        return quick_tune(program._imported, options, example_inputs)
     return assemble_once(program._imported, options)
 
 

@@ -29,8 +29,8 @@ class DeferredCompiler:
         }
 
     def __call__(self, imported: Imported) -> CompiledModel:
-        token = NUMERICS.here.set(NUMERICS.get() if self._numerics == "fast" else self._numerics)
+        token = NUMERICS.scoped.set(NUMERICS.get() if self._numerics == "fast" else self._numerics)
         try:
             return compile(Program(imported), **self._options)
         finally:
-            NUMERICS.here.reset(token)
+            NUMERICS.scoped.reset(token)

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from tessera_tvm.base.display import Displayed, Document, Heading, Table, scaled
+from tessera_tvm.base.display import Displayed, Document, Heading, Table, format_si
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.explorer import builds
 from tessera_tvm.explorer.diffs import diff_lines
@@ -37,8 +37,8 @@ def _summary(artifact: Artifact, run: Run | str) -> dict[str, str]:
         "target": (artifact.device or artifact.machine).name,
         "kernels": str(len({site.kernel for site in artifact.sites})),
         "launches": str(len(artifact.sites)),
-        "weights": scaled(artifact.weights.nbytes, "B"),
-        "arena": scaled(artifact.arena_bytes, "B"),
+        "weights": format_si(artifact.weights.nbytes, "B"),
+        "arena": format_si(artifact.arena_bytes, "B"),
         "a call": f"{1e3 * run.seconds:.3f} ms" if isinstance(run, Run) else "not measured",
     }
 

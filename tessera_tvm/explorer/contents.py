@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from tessera_tvm.base.display import scaled
+from tessera_tvm.base.display import format_si
 from tessera_tvm.base.errors import Location
 from tessera_tvm.compiler.kernel_info import kernel_facts
 from tessera_tvm.explorer import sections
@@ -138,7 +138,7 @@ class Contents:
         if artifact is None:
             return "failed"
         time = f"{1e3 * run.seconds:.3f} ms a call" if isinstance(run, Run) else f"not timed: {run}"
-        size = f"{len(self.facts)} kernels, {scaled(artifact.weights.nbytes, 'B')} of weights"
+        size = f"{len(self.facts)} kernels, {format_si(artifact.weights.nbytes, 'B')} of weights"
         return " \N{MIDDLE DOT} ".join([(artifact.device or artifact.machine).name, size, time])
 
     def data(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import relax
 
-from tessera_tvm.base.display import Document, Heading, Table, facts, scaled
+from tessera_tvm.base.display import Document, Heading, Table, fact_table, format_si
 from tessera_tvm.compiler.kernel_info import kernel_facts
 from tessera_tvm.explorer.builds import Build, operators
 from tessera_tvm.ir import printer
@@ -101,17 +101,17 @@ def _memory(trace: Any) -> Iterator[Any]:
     arena = sum(int(function.attrs[memory.ARENA_BYTES]) for function in functions)
     calls = [x for graph in graphs for x in graph.values.values() if callee(x) is not None]
     static = [x for x in calls if isinstance(costs.size_of(x.ty), int)]
-    yield facts(
-        ("weights", scaled(weights, "B")),
-        ("arena", scaled(arena, "B")),
-        ("without reuse", scaled(sum(costs.size_of(x.ty) for x in static), "B")),
+    yield fact_table(
+        ("weights", format_si(weights, "B")),
+        ("arena", format_si(arena, "B")),
+        ("without reuse", format_si(sum(costs.size_of(x.ty) for x in static), "B")),
         ("sized at run time", len(calls) - len(static)),
     )
     largest = {
         callee(x).name_hint: x.ty for x in sorted(static, key=lambda x: -costs.size_of(x.ty))
     }
     rows = [
-        [name, printer.type_text(ty), scaled(costs.size_of(ty), "B")]
+        [name, printer.type_text(ty), format_si(costs.size_of(ty), "B")]
         for name, ty in largest.items()
     ]
     yield Table(["largest results", "type", "bytes"], rows[:_LARGEST_VALUES], "<<>")
@@ -166,6 +166,9 @@ def explanation(build: Build, *first: Any) -> Document:
         parts += [_rules(trace, False), Heading("Memory"), *_memory(trace)]
     elif artifact:
         sizes = ("weights", artifact.weights.nbytes), ("arena", artifact.arena_bytes)
-        parts += [Heading("Memory"), facts(*((label, scaled(n, "B")) for label, n in sizes))]
+        parts += [
+            Heading("Memory"),
+            fact_table(*((label, format_si(n, "B")) for label, n in sizes)),
+        ]
         parts.append("A saved model does not record its passes. Explain its source to see those.")
     return Document(f"{build.name}: {len(kernels)} kernels", *first, *parts)

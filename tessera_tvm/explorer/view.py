@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tessera_tvm.base.errors import CompileError, TesseraError
-from tessera_tvm.base.files import replacing
+from tessera_tvm.base.files import atomic_write
 from tessera_tvm.explorer import builds
 from tessera_tvm.explorer.contents import Contents
 
@@ -55,7 +55,7 @@ class View:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         page = self.html().encode(errors="replace")
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(page)
 
     def _repr_html_(self) -> str:

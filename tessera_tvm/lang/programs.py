@@ -53,11 +53,11 @@ def _model(tape: Tape, device: Device) -> CompiledModel:
 
 def unallocated_bytes(tape: Tape, device: Device, numerics: str) -> int:
     """What a run will add to its inputs and results. Only a first run takes an arena."""
-    token = NUMERICS.here.set(numerics)
+    token = NUMERICS.scoped.set(numerics)
     try:
         model = _model(tape, device)
     finally:
-        NUMERICS.here.reset(token)
+        NUMERICS.scoped.reset(token)
     return 0 if model._library else model._artifact.arena_bytes
 
 
@@ -72,7 +72,7 @@ def on_device(value: Any, device: Device) -> Any:
 
 
 def run(tape: Tape, values: Sequence[Any], device: Device, numerics: str) -> list[Any]:
-    token = NUMERICS.here.set(numerics)
+    token = NUMERICS.scoped.set(numerics)
     try:
         return _model(tape, device)(*[on_device(value, device) for value in values])
     except errors.TesseraError as error:
@@ -82,4 +82,4 @@ def run(tape: Tape, values: Sequence[Any], device: Device, numerics: str) -> lis
             error.where = str(error.location)
         raise
     finally:
-        NUMERICS.here.reset(token)
+        NUMERICS.scoped.reset(token)

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from tessera_tvm.base import display
-from tessera_tvm.base.display import Document, Heading, Table, scaled
+from tessera_tvm.base.display import Document, Heading, Table, format_si
 from tessera_tvm.base.errors import ArtifactError, OptionError
-from tessera_tvm.base.files import replacing
+from tessera_tvm.base.files import atomic_write
 from tessera_tvm.base.filetypes import refuse_placeholder
 from tessera_tvm.profiling.roofline import Roofline
 from tessera_tvm.profiling.runs import Row, Run, run_of
@@ -28,11 +28,11 @@ def _share(part: float | None, whole: float) -> str:
 
 METRICS: dict[str, dict[str, Callable[[Row], str]]] = {
     "flops": {
-        "FLOPs": lambda row: scaled(row.flops),
+        "FLOPs": lambda row: format_si(row.flops),
         "of peak": lambda row: _share(row.arithmetic_seconds, row.seconds),
     },
     "bandwidth": {
-        "bytes": lambda row: scaled(row.bytes),
+        "bytes": lambda row: format_si(row.bytes),
         "of bandwidth": lambda row: _share(row.memory_seconds, row.seconds),
     },
     "occupancy": {"occupancy": lambda row: _share(row.occupancy, 1)},
@@ -74,8 +74,8 @@ def _parts(run: Run, metrics: list[str] | None, top: int | None) -> Iterator[Any
 
     covered = _share(sum(row.seconds for row in run.rows), run.seconds)
     yield Heading(f"{run.label}: {1e3 * run.seconds:.3f} ms a call, {covered} of it in kernels")
-    limits = [f"{scaled(rate, 'FLOP/s')} in {dtype}" for dtype, rate in run.peak_flops.items()]
-    limits += [f"{scaled(run.peak_bytes, 'B/s')} from memory"] if run.peak_bytes else []
+    limits = [f"{format_si(rate, 'FLOP/s')} in {dtype}" for dtype, rate in run.peak_flops.items()]
+    limits += [f"{format_si(run.peak_bytes, 'B/s')} from memory"] if run.peak_bytes else []
     peak = f" Measured peak: {', '.join(limits)}." if limits else ""
     yield f"The mean of {run.calls} calls on {run.target}, threads={run.threads}.{peak}"
     yield from table("kernel", run.by_kernel(), "first used at")
@@ -162,7 +162,7 @@ class Profile(display.Displayed):
     def save(self, path: str | os.PathLike[str]) -> None:
         """As JSON, for `profile.load`."""
         text = json.dumps(self.as_dict(), indent=1) + "\n"
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(text.encode())
 
     def __repr__(self) -> str:

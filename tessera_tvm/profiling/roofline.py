@@ -7,8 +7,8 @@ import os
 from dataclasses import dataclass
 from html import escape
 
-from tessera_tvm.base.display import scaled
-from tessera_tvm.base.files import replacing
+from tessera_tvm.base.display import format_si
+from tessera_tvm.base.files import atomic_write
 from tessera_tvm.profiling.runs import Run
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 620, 25, 280
@@ -69,15 +69,15 @@ class Roofline:
             marks.append(_text(x(tick), _BOTTOM + 16, f"{tick:g}"))
         for tick in y.ticks():
             marks.append(_line("currentColor", 0.2, (_LEFT, y(tick)), (_RIGHT, y(tick))))
-            marks.append(_text(_LEFT - 6, y(tick) + 4, scaled(tick), "end"))
+            marks.append(_text(_LEFT - 6, y(tick) + 4, format_si(tick), "end"))
         for dtype, (knee, rate) in zip(roofs, corners, strict=True):
             first = max(10.0**x.low, 10.0**y.low * knee / rate)
             start = x(first), y(first * rate / knee)
             marks.append(_line("#d9730d", 1, start, (x(knee), y(rate)), (_RIGHT, y(rate))))
-            marks.append(_text(_RIGHT - 4, y(rate) - 5, f"{dtype}: {scaled(rate)}", "end"))
+            marks.append(_text(_RIGHT - 4, y(rate) - 5, f"{dtype}: {format_si(rate)}", "end"))
         for row, (intensity, speed) in zip(rows, points, strict=True):
             radius = 2.5 + 14 * math.sqrt(row.seconds / run.seconds)
-            tip = escape(f"{row.kernel}: {1e3 * row.seconds:.3f} ms, {scaled(speed, 'FLOP/s')}")
+            tip = escape(f"{row.kernel}: {1e3 * row.seconds:.3f} ms, {format_si(speed, 'FLOP/s')}")
             place = f'cx="{x(intensity)}" cy="{y(speed)}" r="{radius:.1f}"'
             marks.append(
                 f'<circle {place} fill="#2f81f7" opacity=".6"><title>{tip}</title></circle>'
@@ -90,5 +90,5 @@ class Roofline:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As an SVG file."""
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(self._repr_html_().encode())

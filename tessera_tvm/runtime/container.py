@@ -20,7 +20,7 @@ import numpy as np
 
 from tessera_tvm.base import filetypes
 from tessera_tvm.base.errors import ArtifactError, Location
-from tessera_tvm.base.files import path_name, replacing
+from tessera_tvm.base.files import atomic_write, path_name
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.runtime import snapshots, variants
 from tessera_tvm.runtime.artifact import (
@@ -86,7 +86,7 @@ def is_artifact(path: str | os.PathLike[str]) -> bool:
 
 
 def write(artifact: Artifact, path: str | os.PathLike[str], durable: bool = True) -> None:
-    with replacing(path, durable) as file:
+    with atomic_write(path, durable) as file:
         write_contents(artifact, file)
 
 

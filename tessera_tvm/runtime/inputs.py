@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tessera_tvm.base.errors import LaunchError
-from tessera_tvm.base.tensors import dtype_name, footprint, is_torch, numpy_dtype
+from tessera_tvm.base.tensors import address_view, dtype_name, is_torch, numpy_dtype
 from tessera_tvm.runtime.signature import Signature, Symbol, SymbolicDim, TensorSpec
 
 Sizes = dict[str, tuple[int, str, int]]  # a symbol's value, and the input and axis that gave it
@@ -177,11 +177,11 @@ class Input:
 
 def check_overwritable(index: int, values: Sequence[Any], specs: Sequence[TensorSpec]) -> None:
     """Refuse an input that the model modifies, if writing it back would not do what eager does."""
-    target = footprint(values[index])
+    target = address_view(values[index])
     if not target.size:
         return
     others = (other for other in range(len(values)) if other != index)
-    shared = next((i for i in others if np.shares_memory(target, footprint(values[i]))), None)
+    shared = next((i for i in others if np.shares_memory(target, address_view(values[i]))), None)
     if shared is not None:
         problem = f"shares memory with input '{specs[shared].name}'"
     elif not target.flags.writeable:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tessera_tvm.base.display import Displayed
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.base.files import replacing
+from tessera_tvm.base.files import atomic_write
 
 LEVELS = ("graph", "schedule", "tile", "target")
 
@@ -39,7 +39,7 @@ class Listing(Displayed):
         return "cpp" if self.text.startswith("//") else "llvm"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(self.text.encode())
 
     def edit(self, text: str | os.PathLike[str]) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tessera_tvm.base import config, dumps
-from tessera_tvm.base.display import Document, facts, scaled
+from tessera_tvm.base.display import Document, fact_table, format_si
 from tessera_tvm.base.errors import NumericsError, OptionError, TesseraError
 from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.base.tensors import is_torch, to_numpy, to_torch
@@ -139,10 +139,10 @@ class CompiledModel:
                 "kernels",
                 f"{len({x.kernel for x in artifact.sites})}, at {len(artifact.sites)} sites",
             ),
-            ("weights", scaled(artifact.weights.nbytes, "B")),
-            ("arena", scaled(artifact.arena_bytes, "B")),
+            ("weights", format_si(artifact.weights.nbytes, "B")),
+            ("arena", format_si(artifact.arena_bytes, "B")),
         )
-        return Document(f"CompiledModel {artifact.name}", facts(*rows))._repr_html_()
+        return Document(f"CompiledModel {artifact.name}", fact_table(*rows))._repr_html_()
 
     def _run(self, values: Sequence[Any], assignments: Assignments | None = None) -> Any:
         if not self._is_shared:

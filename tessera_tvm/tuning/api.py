@@ -27,7 +27,7 @@ from tessera_tvm.tuning.feeds import Feeds
 from tessera_tvm.tuning.report import is_watched, showing_trials
 from tessera_tvm.tuning.session import Session
 
-SHORT_SECONDS = 15.0
+QUICK_SECONDS = 15.0
 _OPTIONS = (
     "opt_level",
     "precision",
@@ -71,16 +71,16 @@ def tune(
     """
     check_timeout(timeout)
     check_flag("verbose", verbose)
-    session = open_session(
+    session = make_tuner(
         source, example_inputs, dynamic_shapes, sizes, reorder, target=target, **options
     )
-    run_session(session, budget, rpc, kit, verbose)
+    run_tuner(session, budget, rpc, kit, verbose)
     if verbose or is_watched():
         show(session.report.document(verbose), sys.stderr)
     return CompiledModel(session.artifact, options.get("threads"), timeout)
 
 
-def open_session(
+def make_tuner(
     source: Any, examples: Any, dynamic_shapes: Any, sizes: Any, reorder: bool, **options: Any
 ) -> Session:
     policy = "fast" if check_flag("reorder", reorder) else "stable"
@@ -107,7 +107,7 @@ def _check_tunable(options: Options) -> None:
         raise OptionError(message, where="disabled_passes", hints="leave that name out")
 
 
-def run_session(session: Session, budget: float, rpc: Any, kit: Any, verbose: bool) -> None:
+def run_tuner(session: Session, budget: float, rpc: Any, kit: Any, verbose: bool) -> None:
     if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
         raise OptionError(
             f"the budget cannot be {budget!r}", where="budget", hints="give seconds, from 0 up"
@@ -132,7 +132,7 @@ def run_session(session: Session, budget: float, rpc: Any, kit: Any, verbose: bo
         session.tune(float(budget), rpc, kit and os.fspath(kit), notify)
 
 
-def tuned_briefly(imported: Imported, options: Options, examples: Any) -> Artifact:
+def quick_tune(imported: Imported, options: Options, examples: Any) -> Artifact:
     """Search only for the kernels that have no record. Failing to is no reason not to compile."""
     try:
         feeds = Feeds(imported.signature, examples, None)
@@ -143,10 +143,10 @@ def tuned_briefly(imported: Imported, options: Options, examples: Any) -> Artifa
         x for x in session.tasks if not (tuning_records.find(x.key) or x.record(())).is_known
     ]
     try:
-        session.tune(SHORT_SECONDS, unmeasured=False)
+        session.tune(QUICK_SECONDS, unmeasured=False)
         if session.report.measured:
             tuning_records.save(
-                tuning_records.Record(task.key, settled=True) for task in session.tasks
+                tuning_records.TuningRecord(task.key, settled=True) for task in session.tasks
             )
     except AutotuneError as error:
         LOG.warning("compiling without a search: %s", error)

@@ -11,7 +11,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 
 from tessera_tvm.base.target import CpuTarget, Target
-from tessera_tvm.base.tuning_records import Fields, Key, Trial
+from tessera_tvm.base.tuning_records import Fields, Key, TrialResult
 from tessera_tvm.schedules.tuning.spaces import fields_of
 from tessera_tvm.tuning.building import Builder
 from tessera_tvm.tuning.measurement import judging
@@ -92,7 +92,7 @@ class Bench:
             self.lost = error  # TVM passes on only a copy of its text
             raise
 
-    def measure_again(self, trial: Trial) -> dict[str, Any]:
+    def measure_again(self, trial: TrialResult) -> dict[str, Any]:
         return self.measure(trial.plan, judging.SECONDS_AGAIN)
 
     def results(self, plans: Sequence[Fields]) -> list[Any]:

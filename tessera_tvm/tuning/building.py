@@ -22,7 +22,7 @@ from tvm.s_tir import meta_schedule as ms
 from tessera_tvm.base import config
 from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.base.forking import fork
-from tessera_tvm.base.tuning_records import Fields, Trial
+from tessera_tvm.base.tuning_records import Fields, TrialResult
 from tessera_tvm.codegen.link import prepare_runtime
 from tessera_tvm.compiler import progress
 from tessera_tvm.runtime import container
@@ -96,7 +96,7 @@ class Builder(ms.builder.PyBuilder):
 
     def file_of(self, plan: Fields) -> Path:
         name = f"{self.task.key.file_name[:12]}-{len(self.names)}.tessera"
-        return self.folder / self.names.setdefault(Trial(plan).identity, name)
+        return self.folder / self.names.setdefault(TrialResult(plan).identity, name)
 
     def _build(self, plan: Fields, path: Path) -> None:
         if not path.exists():

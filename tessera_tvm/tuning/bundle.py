@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Mapping
 
 from tessera_tvm.base import PACKAGE
-from tessera_tvm.base.files import replacing
+from tessera_tvm.base.files import atomic_write
 
 _CARRIED = (
     "*.py",
@@ -26,6 +26,6 @@ def write_bundle(path: str | os.PathLike[str], main: str, files: Mapping[str, by
     sources = [source for pattern in _CARRIED for source in PACKAGE.glob(pattern)]
     contents = {f"tessera_tvm/{x.relative_to(PACKAGE)}": x.read_bytes() for x in sources}
     start = f"import os\nfrom {main} import main\n\nmain(os.path.dirname(__file__))\n"
-    with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, data in {**contents, **files, "__main__.py": start.encode()}.items():
             archive.writestr(name, data)

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
-from tessera_tvm.base.display import Document, Table, notebook
-from tessera_tvm.base.tuning_records import Key, Trial
+from tessera_tvm.base.display import Document, Table, notebook_shell
+from tessera_tvm.base.tuning_records import Key, TrialResult
 
 _MOST_ROWS = 12
 
@@ -25,8 +25,8 @@ class Row:
     plans: int  # in its space, at most
     before: float  # seconds in a call of the model
     after: float
-    trials: list[Trial]  # of this run
-    kept: Trial | None
+    trials: list[TrialResult]  # of this run
+    kept: TrialResult | None
 
 
 @dataclass
@@ -70,7 +70,7 @@ def plan_text(fields: dict[str, Any]) -> str:
 
 
 def is_watched() -> bool:
-    return sys.stderr.isatty() or notebook() is not None
+    return sys.stderr.isatty() or notebook_shell() is not None
 
 
 Bar = Iterator[Callable[[float, str], None]]  # of the share that is done, and some words
@@ -104,12 +104,18 @@ def _notebook_bar() -> Bar:
 
 
 @contextlib.contextmanager
-def showing_trials(budget: float, verbose: bool) -> Iterator[Callable[[Any, Trial], None]]:
+def showing_trials(budget: float, verbose: bool) -> Iterator[Callable[[Any, TrialResult], None]]:
     """Yields what to call after each trial. A bar is drawn where someone is watching."""
     start, count = time.monotonic(), 0
-    bar = _notebook_bar if notebook() else _terminal_bar if is_watched() else contextlib.nullcontext
+    bar = (
+        _notebook_bar
+        if notebook_shell()
+        else _terminal_bar
+        if is_watched()
+        else contextlib.nullcontext
+    )
 
-    def notify(task: Any, trial: Trial) -> None:
+    def notify(task: Any, trial: TrialResult) -> None:
         nonlocal count
         count += 1
         if verbose:

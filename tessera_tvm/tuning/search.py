@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tessera_tvm.base import config, tuning_records
-from tessera_tvm.base.tuning_records import Key, Trial
+from tessera_tvm.base.tuning_records import Key, TrialResult
 from tessera_tvm.tuning.bench import Bench, Machine
 from tessera_tvm.tuning.measurement import judging
 from tessera_tvm.tuning.strategy import Evolution, new_cost_model, plan_in
@@ -26,7 +26,7 @@ class Progress:
     bench: Bench
     strategy: Any
     spent: float = 0.0
-    trials: list[Trial] = field(default_factory=list)  # of this search
+    trials: list[TrialResult] = field(default_factory=list)  # of this search
     is_done: bool = False
 
 
@@ -37,7 +37,7 @@ class Search:
         machine: Machine,
         model_bytes: int,
         can_measure: bool,
-        notify: Callable[[Task, Trial], None],
+        notify: Callable[[Task, TrialResult], None],
     ) -> None:
         self.tasks, self.machine, self.can_measure = list(tasks), machine, can_measure
         self.started: dict[Key, Progress] = {}
@@ -69,7 +69,7 @@ class Search:
             self._round(self.started[task.key])
             self.started[task.key].spent += time.monotonic() - start
 
-    def _finalists(self, progress: Progress) -> list[Trial]:
+    def _finalists(self, progress: Progress) -> list[TrialResult]:
         return judging.finalists(progress.strategy.trials.values()) if self.can_measure else []
 
     def _reserve(self) -> float:
@@ -86,11 +86,11 @@ class Search:
             trials = []
         elif self.can_measure:
             progress.strategy.notify_runner_results(candidates, progress.bench.results(plans))
-            trials = [progress.strategy.trials[Trial(plan).identity] for plan in plans]
+            trials = [progress.strategy.trials[TrialResult(plan).identity] for plan in plans]
         else:
             pairs = zip(plans, progress.bench.build(plans), strict=True)
             trials = [
-                Trial(x, None if bad else progress.task.space.estimate(x), False, bad)
+                TrialResult(x, None if bad else progress.task.space.estimate(x), False, bad)
                 for x, bad in pairs
             ]
         progress.trials += trials
@@ -101,7 +101,7 @@ class Search:
         for trial in trials:
             self._notify(progress.task, trial)
 
-    def winners(self) -> dict[Key, Trial]:
+    def winners(self) -> dict[Key, TrialResult]:
         """Each task's best plan, if it is still faster than the default when timed again."""
         found = {}
         for key, progress in self.started.items():

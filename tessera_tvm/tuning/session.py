@@ -17,7 +17,7 @@ from tessera_tvm.base import tuning_records
 from tessera_tvm.base.errors import AutotuneError
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.base.target import GpuTarget
-from tessera_tvm.base.tuning_records import Key, Record, Trial
+from tessera_tvm.base.tuning_records import Key, TrialResult, TuningRecord
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import Options
@@ -84,15 +84,15 @@ class Session:
         self.report = Report(imported.name, feeds.sizes)
         self._describe({}, {}, {})
 
-    def _kept(self, key: Key) -> Trial | None:
+    def _kept(self, key: Key) -> TrialResult | None:
         for policy in dict.fromkeys((self.policy, "stable")):
             record = tuning_records.find(dataclasses.replace(key, policy=policy))
             if record and record.kept:
                 return dataclasses.replace(record.kept, note=policy)
         return None
 
-    def _lower(self, winners: Mapping[Key, Trial]) -> Lowering:
-        def tuned(key: Key) -> tuple[Trial, str] | None:
+    def _lower(self, winners: Mapping[Key, TrialResult]) -> Lowering:
+        def tuned(key: Key) -> tuple[TrialResult, str] | None:
             winner = winners.get(dataclasses.replace(key, policy=self.policy))
             kept = None if winner else self._kept(key)
             return (winner, self.policy) if winner else (kept, kept.note) if kept else None
@@ -146,8 +146,8 @@ class Session:
         return True
 
     def _confirm(
-        self, machine: Machine, winners: dict[Key, Trial]
-    ) -> tuple[dict[Key, Trial], Any, Any]:
+        self, machine: Machine, winners: dict[Key, TrialResult]
+    ) -> tuple[dict[Key, TrialResult], Any, Any]:
         """Those that the whole model gains from, and each key's seconds without and with them."""
         seconds = max(_MODEL_SECONDS, 2 * _FEWEST_MODEL_TURNS * self.report.before)
         for attempt in ("after", "after-again"):
@@ -178,7 +178,7 @@ class Session:
         budget: float,
         rpc: str | None = None,
         kit_path: str | None = None,
-        notify: Callable[[Task, Trial], None] = lambda task, trial: None,
+        notify: Callable[[Task, TrialResult], None] = lambda task, trial: None,
         unmeasured: bool = True,
     ) -> None:
         """`unmeasured`: whether to build and rank candidates where none can run."""
@@ -194,7 +194,7 @@ class Session:
             found = search.winners()
             new = {k: x for k, x in found.items() if x.plan != getattr(self._kept(k), "plan", None)}
             kept, before, after = self._confirm(machine, new)
-            tuning_records.save(Record(key, trial) for key, trial in kept.items())
+            tuning_records.save(TuningRecord(key, trial) for key, trial in kept.items())
             self._describe(search.started, before, after)
             if kit_path is not None:
                 _write_kit(kit_path, search)
@@ -228,5 +228,7 @@ def _write_kit(path: str, search: Search) -> None:
                 }
                 candidates.append([trial.plan, job])
         if candidates:
-            manifest.append([tuning_records.encode(Record(task.key)), task.sizes_text, candidates])
+            manifest.append(
+                [tuning_records.encode(TuningRecord(task.key)), task.sizes_text, candidates]
+            )
     write_bundle(path, kit.__name__, files | {kit.MANIFEST: json.dumps(manifest).encode()})

@@ -20,7 +20,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 from tessera_tvm.base.target import CpuTarget
-from tessera_tvm.base.tuning_records import Fields, Trial
+from tessera_tvm.base.tuning_records import Fields, TrialResult
 from tessera_tvm.schedules.tuning.spaces import fields_of
 from tessera_tvm.tuning import estimates
 from tessera_tvm.tuning.tasks import Task
@@ -114,11 +114,13 @@ def _generic_traces(task: Task, seed: int) -> Iterator[str]:
 class Evolution(ms.search_strategy.PySearchStrategy):
     """Mutates and crosses the best plans so far, and lets a cost model pick those to measure."""
 
-    def __init__(self, task: Task, earlier: Sequence[Trial], cost_model: Any, batch: int) -> None:
+    def __init__(
+        self, task: Task, earlier: Sequence[TrialResult], cost_model: Any, batch: int
+    ) -> None:
         self.task, self.cost_model, self.batch = task, cost_model, batch
         self.default = fields_of(task.space.default)
         self.trials = {x.identity: x for x in earlier if x.measured and task.space.plan(x.plan)}
-        self.seen = {*self.trials, Trial(self.default).identity}
+        self.seen = {*self.trials, TrialResult(self.default).identity}
         self.random = random.Random(f"{task.key} {len(earlier)}")
         size = [math.log2(1 + x) for x in (estimates.flops(task), estimates.least_bytes(task))]
         self.context = _context(_module(key=str(task.key), size=json.dumps(size)))
@@ -127,7 +129,7 @@ class Evolution(ms.search_strategy.PySearchStrategy):
             (x for x in earlier if not x.measured and x.ratio), key=lambda x: x.ratio or 1
         )
         self.seeds = [*self._defaults_by_width(), *(x.plan for x in ranked[:batch])]
-        self._learn([Trial(self.default, 1.0), *self.trials.values()])
+        self._learn([TrialResult(self.default, 1.0), *self.trials.values()])
 
     def _defaults_by_width(self) -> list[Fields]:
         """The cost model's choice for each way to pack, since most other fields depend on that."""
@@ -137,7 +139,7 @@ class Evolution(ms.search_strategy.PySearchStrategy):
         anchors = (task.for_width(n).anchor for n in nearest)
         return [fields_of(task.family.choose(x, task.options.target)) for x in anchors]
 
-    def _learn(self, trials: Sequence[Trial]) -> None:
+    def _learn(self, trials: Sequence[TrialResult]) -> None:
         results = [ms.runner.RunnerResult([x.ratio] if x.ratio else None, None) for x in trials]
         self.cost_model.update(self.context, [as_candidate(x.plan) for x in trials], results)
 
@@ -165,10 +167,12 @@ class Evolution(ms.search_strategy.PySearchStrategy):
         return child
 
     def _is_new(self, plan: Fields) -> bool:
-        return Trial(plan).identity not in self.seen and self.task.space.plan(plan) is not None
+        return (
+            TrialResult(plan).identity not in self.seen and self.task.space.plan(plan) is not None
+        )
 
     def _ranked(self) -> list[Fields]:
-        space, known = self.task.space, [Trial(self.default, 1.0), *self.trials.values()]
+        space, known = self.task.space, [TrialResult(self.default, 1.0), *self.trials.values()]
         best = sorted((x for x in known if x.ratio), key=lambda x: x.ratio or 1)[:_PARENTS]
         pool: dict[str, Fields] = {}
         for _ in range(self.batch * 2 if self.traces else _POOL * 20):
@@ -176,7 +180,7 @@ class Evolution(ms.search_strategy.PySearchStrategy):
             if self.traces and (trace := next(self.traces, None)):
                 child = self.default | {"trace": trace} if self.random.random() < 0.8 else child
             if self._is_new(child):
-                pool[Trial(child).identity] = child
+                pool[TrialResult(child).identity] = child
             if len(pool) >= _POOL:
                 break
         plans = list(pool.values())
@@ -187,19 +191,21 @@ class Evolution(ms.search_strategy.PySearchStrategy):
 
     def generate_measure_candidates(self) -> list[Any] | None:
         """None once the neighbourhood of the best plans is used up."""
-        self.seeds = list({Trial(x).identity: x for x in self.seeds if self._is_new(x)}.values())
+        self.seeds = list(
+            {TrialResult(x).identity: x for x in self.seeds if self._is_new(x)}.values()
+        )
         chosen = self.seeds[: self.batch - 1]
-        self.seen |= {Trial(x).identity for x in chosen}
+        self.seen |= {TrialResult(x).identity for x in chosen}
         ranked = self._ranked()
         if len(ranked) > self.batch:  # one that the models would not pick, for them to learn from
             ranked.insert(self.batch - 1, ranked.pop(self.random.randrange(len(ranked))))
         chosen += ranked[: self.batch - len(chosen)]
-        self.seen |= {Trial(x).identity for x in chosen}
+        self.seen |= {TrialResult(x).identity for x in chosen}
         return [as_candidate(plan) for plan in chosen] or None
 
     def notify_runner_results(self, candidates: Any, results: Any) -> None:
         trials = [
-            Trial(
+            TrialResult(
                 plan_in(x.sch.mod),
                 float(y.run_secs[0]) if y.run_secs else None,
                 note=str(y.error_msg or ""),

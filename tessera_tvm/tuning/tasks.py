@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 
 from tessera_tvm.base.target import CpuTarget
-from tessera_tvm.base.tuning_records import Fields, Key, Record, Trial, at_sizes
+from tessera_tvm.base.tuning_records import Fields, Key, TrialResult, TuningRecord, at_sizes
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import Options
@@ -75,8 +75,10 @@ class Task:
         values = (",".join(str(sizes[x.name]) for x in self.symbols) for sizes in self.sizes)
         return " ".join(dict.fromkeys(values))
 
-    def record(self, trials: Iterable[Trial], kept: Trial | None = None) -> Record:
-        return Record(self.key, kept, at_sizes(self.sizes_text, trials))
+    def record(
+        self, trials: Iterable[TrialResult], kept: TrialResult | None = None
+    ) -> TuningRecord:
+        return TuningRecord(self.key, kept, at_sizes(self.sizes_text, trials))
 
     def shapes(self) -> list[list[list[int]]]:
         """Of the operands, at each of the sizes."""

@@ -117,7 +117,7 @@ def test_a_script_without_a_guard_that_has_used_its_threads(tmp_path):
 
 
 def test_scanning_opt_levels(monkeypatch):
-    monkeypatch.setattr("tessera_tvm.tuning.api.SHORT_SECONDS", 0)
+    monkeypatch.setattr("tessera_tvm.tuning.api.QUICK_SECONDS", 0)
     source, inputs, _ = faults.wrong_rewrite(monkeypatch)
     reports = tessera.scan_opt_levels(source, inputs)
     assert {level: r.ok for level, r in reports.items()} == {0: True, 1: True, 2: False, 3: False}

@@ -35,7 +35,7 @@ def test_new_caches_are_private(tmp_path, monkeypatch):
     header = '<ir_version: 9, opset_import: ["": 18]> net (float[4] x0) => (float[4] x70)'
     tessera.compile(onnx.parser.parse_model(f"{header} {{ {chain} }}"), opt_level=1)
     tuning_records.save(
-        [tuning_records.Record(tuning_records.Key("matmul", "1x1x1", "float32", "any"))]
+        [tuning_records.TuningRecord(tuning_records.Key("matmul", "1x1x1", "float32", "any"))]
     )
     for pattern in ("models/*", "kernels/*", "*.json"):
         assert list(tmp_path.glob(f"new/cache/{pattern}"))
@@ -88,6 +88,6 @@ def test_a_dump_spares_the_users_folder_and_files(tmp_path):
 def test_a_pointer_in_place_of_records_or_a_dump_is_named(tmp_path):
     (tmp_path / "dump.json").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(AutotuneError, match="git lfs pull"):
-        tuning_records.exported("dump.json")
+        tuning_records.read_export("dump.json")
     with pytest.raises(TesseraError, match="git lfs pull"):
         dumps.read(tmp_path)

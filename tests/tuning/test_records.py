@@ -11,18 +11,18 @@ import pytest
 import tessera_tvm as tessera
 from tessera_tvm import autotune
 from tessera_tvm.base import tuning_records as store
-from tessera_tvm.base.tuning_records import Key, Record, Trial
+from tessera_tvm.base.tuning_records import Key, TrialResult, TuningRecord
 from tessera_tvm.errors import AutotuneError
 from tessera_tvm.schedules.tuning.spaces import fields_of
-from tessera_tvm.tuning.api import open_session
+from tessera_tvm.tuning.api import make_tuner
 from tests.tuning.kit import WEIGHT, X, layer
 
 KEY = Key("matmul", "1x2x3x4", "float32", "cpu:test")
 
 
 def keep(**changes):
-    (task,) = open_session(layer(), None, None, None, False).tasks
-    store.save([Record(task.key, Trial(fields_of(task.space.default) | changes, 0.5))])
+    (task,) = make_tuner(layer(), None, None, None, False).tasks
+    store.save([TuningRecord(task.key, TrialResult(fields_of(task.space.default) | changes, 0.5))])
     return task.key
 
 
@@ -59,26 +59,26 @@ def test_a_damaged_record_is_skipped_and_can_be_replaced(damage, records, caplog
 
 def test_a_later_releases_record_is_left_alone(records, caplog):
     (records / KEY.file_name).write_text(text := json.dumps({"format": store.FORMAT, "version": 2}))
-    store.save([Record(KEY)])
+    store.save([TuningRecord(KEY)])
     assert store.find(KEY) is None and "version 2" in caplog.text
     assert (records / KEY.file_name).read_text() == text
 
 
 def test_version_1_opens():
     assert autotune.merge(Path(__file__).with_name("records-v1.json")) == 1
-    assert store.find(KEY) == Record(
-        KEY, Trial({"rows": 2}, 0.9), (Trial({"rows": 3}, None, True, "E_CRASH"),)
+    assert store.find(KEY) == TuningRecord(
+        KEY, TrialResult({"rows": 2}, 0.9), (TrialResult({"rows": 3}, None, True, "E_CRASH"),)
     )
 
 
 def _write_many(number):
     for n in range(20):
-        store.save([Record(KEY, trials=(Trial({"writer": number, "n": n}, 1.0),))])
+        store.save([TuningRecord(KEY, trials=(TrialResult({"writer": number, "n": n}, 1.0),))])
 
 
 def _die_while_writing():
     os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-    store.save([Record(KEY, Trial({}, 0.1))])
+    store.save([TuningRecord(KEY, TrialResult({}, 0.1))])
 
 
 def test_writers_lose_nothing_and_a_kill_damages_nothing(records):
@@ -97,17 +97,19 @@ def test_writers_lose_nothing_and_a_kill_damages_nothing(records):
 
 
 def test_export_and_merge(tmp_path):
-    measured, guessed = Trial({"rows": 1}, 0.7), Trial({"rows": 1}, 0.2, measured=False)
-    store.save([Record(KEY, trials=(guessed,)), Record(dataclasses.replace(KEY, mesh="tp=2"))])
+    measured, guessed = TrialResult({"rows": 1}, 0.7), TrialResult({"rows": 1}, 0.2, measured=False)
+    store.save(
+        [TuningRecord(KEY, trials=(guessed,)), TuningRecord(dataclasses.replace(KEY, mesh="tp=2"))]
+    )
     assert autotune.export(tmp_path / "all.json") == autotune.clear() == 2
-    store.save([Record(KEY, measured, (measured,))])
+    store.save([TuningRecord(KEY, measured, (measured,))])
     assert autotune.merge(tmp_path / "all.json") == len(autotune.records()) == 2
-    assert store.find(KEY) == Record(KEY, measured, (measured,))
+    assert store.find(KEY) == TuningRecord(KEY, measured, (measured,))
 
 
 def test_trials_at_other_sizes_are_kept_apart():
-    trials = Trial({"rows": 1}, 0.7, sizes="8"), Trial({"rows": 1}, 1.2, sizes="512")
-    store.save([*(Record(KEY, trials=(trial,)) for trial in trials), Record(KEY)])
+    trials = TrialResult({"rows": 1}, 0.7, sizes="8"), TrialResult({"rows": 1}, 1.2, sizes="512")
+    store.save([*(TuningRecord(KEY, trials=(trial,)) for trial in trials), TuningRecord(KEY)])
     assert store.find(KEY).trials == trials
 
 

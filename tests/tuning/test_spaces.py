@@ -4,9 +4,9 @@ import pytest
 from tvm.relax import const
 from tvm.relax import op as R
 
-from tessera_tvm.base.tuning_records import Trial
+from tessera_tvm.base.tuning_records import TrialResult
 from tessera_tvm.ir import ops
-from tessera_tvm.tuning.api import open_session
+from tessera_tvm.tuning.api import make_tuner
 from tessera_tvm.tuning.bench import Bench
 from tessera_tvm.tuning.session import open_machine
 from tessera_tvm.tuning.strategy import Evolution, new_cost_model
@@ -41,12 +41,12 @@ def sample(task, count):
         child = strategy._child([plan])
         plan = child if task.space.plan(child) else plan
         if step % 400 == 399:
-            plans[Trial(plan).identity] = plan
+            plans[TrialResult(plan).identity] = plan
     return list(plans.values())
 
 
 def problems(module, count, measure, reorder=False, **options):
-    session, found = open_session(module, None, None, None, reorder, **options), {}
+    session, found = make_tuner(module, None, None, None, reorder, **options), {}
     with open_machine(None) as machine:
         for task in session.tasks:
             bench, plans = Bench(task, machine, 0), sample(task, count)

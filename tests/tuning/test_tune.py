@@ -13,7 +13,7 @@ from tessera_tvm.errors import AutotuneError, OptionError
 from tessera_tvm.schedules.cpu import gemm
 from tessera_tvm.schedules.tuning.spaces import fields_of
 from tessera_tvm.tuning import bench, session
-from tessera_tvm.tuning.api import open_session
+from tessera_tvm.tuning.api import make_tuner
 from tessera_tvm.tuning.measurement.worker import Worker
 from tests.tuning.kit import X, after_trials, layer, patch_matmul, start_badly
 
@@ -27,7 +27,7 @@ def is_tuned(model):
 def test_a_winner_keeps_the_bits_and_a_second_compile_measures_nothing(monkeypatch):
     start_badly(monkeypatch)
     after_trials(monkeypatch, 8)
-    monkeypatch.setattr("tessera_tvm.tuning.api.SHORT_SECONDS", LONG)
+    monkeypatch.setattr("tessera_tvm.tuning.api.QUICK_SECONDS", LONG)
     expected = tessera.compile(layer())(X)
     first = tessera.compile(layer(), opt_level=3)
     monkeypatch.setattr(Worker, "run", None)
@@ -68,7 +68,7 @@ def test_a_candidate_that_is_wrong_crashes_or_hangs_is_rejected(fault, code, mon
         is_default = fields_of(plan) == default
         gemm.emit(kernel, plan) if is_default else fault(kernel)
 
-    default = fields_of(open_session(layer(), None, None, None, False).tasks[0].space.default)
+    default = fields_of(make_tuner(layer(), None, None, None, False).tasks[0].space.default)
     patch_matmul(monkeypatch, emit=emit)
     monkeypatch.setattr(bench, "_LEAST_TIMEOUT", 0.5 if fault is _hang else LONG)
     tried = after_trials(monkeypatch, 1)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from tessera_tvm.base.tensors import footprint
+from tessera_tvm.base.tensors import address_view
 from tessera_tvm.frontends.torch.capture.objects import Container
 from tessera_tvm.frontends.torch.capture.state import Stage, refusal
 from tessera_tvm.frontends.torch.capture.traces import Trace
@@ -53,7 +53,9 @@ def _shared(traces: Sequence[Trace], first: Stage) -> set[Slot]:
     shared = {slot for slot, x in tensors.items() if sum(overlap(x, y) for y in others) > 1}
     entries = first.objects.entries.values()
     arrays = [x.target for x in entries if type(x) is Container and x.kind is np.ndarray]
-    shared |= {s for s, x in tensors.items() for y in arrays if np.shares_memory(footprint(x), y)}
+    shared |= {
+        s for s, x in tensors.items() for y in arrays if np.shares_memory(address_view(x), y)
+    }
     for trace in traces:
         counts = Counter(trace.owners.values())
         for slot, owner in trace.owners.items():

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tessera_tvm.base import display
-from tessera_tvm.base.display import Document, Heading, Table, facts, scaled
+from tessera_tvm.base.display import Document, Heading, Table, fact_table, format_si
 from tessera_tvm.comm.launch import named
 from tessera_tvm.lang.operands import as_tensor
 from tessera_tvm.lang.sharding import running
@@ -28,10 +28,10 @@ def inspect(x: Any, *, show: bool = True) -> Document:
         part, spans = sharding.part(node.spec, point), sharding.spans(node.spec.shape, point)
         held = f"[{', '.join(f'{x.start}:{x.stop}' for x in spans)}]", str(part)
         cells = held if sharding.holds(point) else ("nothing", "")
-        rows.append([str(rank), *map(str, point), *cells, scaled(size_of(part), "B")])
+        rows.append([str(rank), *map(str, point), *cells, format_si(size_of(part), "B")])
     report = Document(
         f"{node.spec} on {mesh}",
-        facts(*sharding.placements().items(), ("in all", scaled(size_of(node.spec), "B"))),
+        fact_table(*sharding.placements().items(), ("in all", format_si(size_of(node.spec), "B"))),
         Table(["rank", *mesh.axes, "holds", "shard", "bytes"], rows, ">" * (1 + len(mesh.axes))),
     )
     return display.show(report) if show else report
@@ -65,7 +65,7 @@ def _burden(plan: Plan, point: Point) -> tuple[str, ...]:
         *(sum(sizes[x] for x in side) for side in (plan.inputs, plan.outputs)),
         _peak(plan, sizes),
     )
-    return *(scaled(n, "B") for n in (*amounts, sent)), str(len(own))
+    return *(format_si(n, "B") for n in (*amounts, sent)), str(len(own))
 
 
 def plan_parts(plan: Plan) -> Iterator[Any]:
@@ -88,7 +88,7 @@ def plan_parts(plan: Plan) -> Iterator[Any]:
             [
                 x.move.kind,
                 mesh.axes[x.move.axis],
-                scaled(
+                format_si(
                     size_of(
                         x.move.before._replace(owners=()).part(
                             plan.specs[x.number], (0,) * len(point)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tessera_tvm.base import config, errors
-from tessera_tvm.base.display import scaled
+from tessera_tvm.base.display import format_si
 from tessera_tvm.comm.collectives import require_equal_copies
 from tessera_tvm.comm.desync import checksum, combined
 from tessera_tvm.comm.launch import launch
@@ -95,7 +95,7 @@ def require_memory(size: int, what: str) -> None:
     if size > (free := min(config.free_memory(), machine // config.local_ranks())):
         who = f"rank {launch().rank}" if launch().is_launched else "one process, as the whole mesh,"
         raise errors.RuntimeError(
-            f"{who} needs {scaled(size, 'B')} for {what}, and has {scaled(free, 'B')} free",
+            f"{who} needs {format_si(size, 'B')} for {what}, and has {format_si(free, 'B')} free",
             code="E_OOM",
             where=here().location(),
             hints="shard over more ranks, or use a smaller batch; graph.explain gives the sizes",

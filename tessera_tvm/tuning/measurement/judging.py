@@ -6,27 +6,27 @@ import statistics
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tessera_tvm.base.tuning_records import Fields, Trial
+from tessera_tvm.base.tuning_records import Fields, TrialResult
 from tessera_tvm.tuning.measurement.measure import LEAST_GAIN, is_gain
 
 SECONDS, SECONDS_AGAIN = 0.1, 0.4  # for which a candidate is timed
 _FINALISTS = 3
 
 
-def trial_of(plan: Fields, result: dict[str, Any]) -> Trial:
+def trial_of(plan: Fields, result: dict[str, Any]) -> TrialResult:
     if "error" in result:
-        return Trial(plan, note=f"{result['code']}: {result['error']}")
-    return Trial(plan, max(round(statistics.median(result["ratios"]), 4), 1e-4))
+        return TrialResult(plan, note=f"{result['code']}: {result['error']}")
+    return TrialResult(plan, max(round(statistics.median(result["ratios"]), 4), 1e-4))
 
 
-def finalists(trials: Iterable[Trial]) -> list[Trial]:
+def finalists(trials: Iterable[TrialResult]) -> list[TrialResult]:
     fast = [x for x in trials if x.measured and x.ratio and x.ratio <= 1 - LEAST_GAIN]
     return sorted(fast, key=lambda trial: trial.ratio or 1)[:_FINALISTS]
 
 
 def final(
-    chosen: Iterable[Trial], measure: Callable[[Trial], dict[str, Any]]
-) -> tuple[Trial | None, list[Trial]]:
+    chosen: Iterable[TrialResult], measure: Callable[[TrialResult], dict[str, Any]]
+) -> tuple[TrialResult | None, list[TrialResult]]:
     """Time each again, since the fastest of many is partly luck. The winner, and the new trials."""
     results = [(trial.plan, measure(trial)) for trial in chosen]
     proven = [

@@ -14,7 +14,7 @@ from typing import Any
 
 from tessera_tvm.base import tuning_records
 from tessera_tvm.base.errors import TesseraError
-from tessera_tvm.base.tuning_records import Record, Trial
+from tessera_tvm.base.tuning_records import TrialResult, TuningRecord
 from tessera_tvm.tuning.measurement import judging
 from tessera_tvm.tuning.measurement.worker import Worker
 
@@ -22,9 +22,9 @@ MANIFEST = "candidates.json"  # for each kernel: an empty record, its sizes, and
 
 
 def _judge(
-    record: Record, sizes: str, candidates: list[Any], worker: Worker, stop: float
-) -> Record:
-    jobs = {Trial(plan).identity: job for plan, job in candidates}
+    record: TuningRecord, sizes: str, candidates: list[Any], worker: Worker, stop: float
+) -> TuningRecord:
+    jobs = {TrialResult(plan).identity: job for plan, job in candidates}
     in_time = (pair for pair in candidates if time.monotonic() < stop)
     trials = [judging.trial_of(plan, worker.run(job)) for plan, job in in_time]
     winner, again = judging.final(

@@ -11,7 +11,7 @@ from typing import Any
 
 from tessera_tvm.base import tuning_records
 from tessera_tvm.base.errors import AutotuneError, OptionError
-from tessera_tvm.base.tuning_records import Fields, Key, Record, Trial
+from tessera_tvm.base.tuning_records import Fields, Key, TrialResult, TuningRecord
 from tessera_tvm.compiler.assemble import assemble, check_toolchain
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
@@ -113,10 +113,10 @@ class Contest:
         if candidate:
             own, policy = self.task.key, self.task.key.policy
 
-            def tuned(key: Key) -> tuple[Trial, str] | None:
+            def tuned(key: Key) -> tuple[TrialResult, str] | None:
                 # Unfused, only a product's or an attention's key stays the same.
                 is_own = key.shape == own.shape and (key.op == own.op or not fused)
-                return (Trial(dict(candidate.plan)), policy) if is_own else None
+                return (TrialResult(dict(candidate.plan)), policy) if is_own else None
 
             fused = candidate.config.get("fuse_bias", True)
             disabled = frozenset(() if fused else ("fuse",))
@@ -158,14 +158,15 @@ class Contest:
         if measured is None:
             ranking = [*(x for x, _ in built), *ranking[len(chosen) :]]
             trials = (
-                Trial(dict(x.plan), self.task.space.estimate(dict(x.plan)), False) for x, _ in built
+                TrialResult(dict(x.plan), self.task.space.estimate(dict(x.plan)), False)
+                for x, _ in built
             )
-            tuning_records.save([Record(self.key, None, tuple(trials))])
+            tuning_records.save([TuningRecord(self.key, None, tuple(trials))])
         ranking = self._ranked(list(filter(self._allowed, measured or ranking)))
         if not ranking:
             raise self._empty("none meets the constraints")
         if measured and (kept := self._gains.get(id(ranking[0]))):
-            tuning_records.save([Record(self.key, kept)])
+            tuning_records.save([TuningRecord(self.key, kept)])
         return ranking
 
     def _measure(
@@ -178,7 +179,7 @@ class Contest:
         }
         earlier = getattr(tuning_records.find(self.key), "kept", None)
         found, trials = [], []
-        self._gains: dict[int, Trial] = {}
+        self._gains: dict[int, TrialResult] = {}
         for candidate, path in built:
             fused = candidate.config.get("fuse_bias", True)
             # A fused bias may join the last multiplication, which then rounds once less.
@@ -203,5 +204,5 @@ class Contest:
                 where=self.key.arch,
                 hints='mode="hybrid" or "cost_model" needs no device',
             )
-        tuning_records.save([Record(self.key, None, tuple(trials))])
+        tuning_records.save([TuningRecord(self.key, None, tuple(trials))])
         return found
