@@ -10,7 +10,7 @@ import tvm
 from tvm import ir, relax
 
 from tessera_tvm.base.errors import ModelImportError
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.types import symbols_in, type_shape
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.runtime.signature import (
@@ -23,7 +23,7 @@ from tessera_tvm.runtime.signature import (
 )
 
 
-def import_relax(module: Any) -> Imported:
+def import_relax(module: Any) -> ImportedModel:
     functions = {name.name_hint: (name, f) for name, f in module.functions_items()}
     name, main = functions.get("main", (None, None))
     if not isinstance(main, relax.Function):
@@ -43,7 +43,9 @@ def import_relax(module: Any) -> Imported:
     )
     entry = {name: main.with_attr("num_input", len(inputs))}
     others = {n: f.without_attr("num_input") for n, f in functions.values()}
-    return Imported(tvm.IRModule(others | entry), Weights(), signature, "main", sizes_checked=False)
+    return ImportedModel(
+        tvm.IRModule(others | entry), Weights(), signature, "main", sizes_checked=False
+    )
 
 
 def _input(var: Any) -> TensorSpec:

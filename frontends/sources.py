@@ -15,7 +15,7 @@ import tvm
 
 from tessera_tvm.base import filetypes
 from tessera_tvm.base.errors import ExportError, OptionError
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.runtime.container import is_artifact
 from tessera_tvm.runtime.model import CompiledModel
 
@@ -31,7 +31,7 @@ class ExportedSource:
 
     kind: str  # "torch", "onnx", "relax" or "language"
     model: Any
-    convert: Callable[[], Imported]
+    convert: Callable[[], ImportedModel]
     has_branches: bool = False  # so `model` is only one of several traces
 
 

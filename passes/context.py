@@ -29,7 +29,7 @@ class Rewrite:
 
 
 @dataclass(frozen=True)
-class Probe:
+class BisectionHooks:
     """How a bisection limits and watches a compilation.
 
     Only the first `limits[kind]` rewrites of a kind are made. Those are the same in every run.
@@ -46,7 +46,7 @@ class Context:
     opt_level: int = 2
     disabled: frozenset[str] = frozenset()
     guards: bool = True
-    probe: Probe = field(default_factory=Probe)
+    bisection: BisectionHooks = field(default_factory=BisectionHooks)
     precision: str | None = None
     tuned: Lookup = kept_plan
     keep_float32: tuple[str, ...] = ()
@@ -74,12 +74,12 @@ class Context:
         return self.hints.get(location(span).node, Hint()) if self.hints else Hint()
 
     def has_room(self, kind: Kind) -> bool:
-        return kind not in self.probe.limits or self._counts[kind] < self.probe.limits[kind]
+        return kind not in self.bisection.limits or self._counts[kind] < self.bisection.limits[kind]
 
-    def trying(self, rule: str, span: Any) -> None:
+    def report_attempt(self, rule: str, span: Any) -> None:
         """Say what is about to run, in case it never returns."""
-        if self.probe.trying:
-            self.probe.trying(Rewrite(self.step, rule, span))
+        if self.bisection.trying:
+            self.bisection.trying(Rewrite(self.step, rule, span))
 
     def allows(self, rule: str, span: Any, kind: Kind = "optional") -> bool:
         """Whether to make a rewrite. If so, it is recorded as made."""
@@ -87,8 +87,8 @@ class Context:
             return False
         self._counts[kind] += 1
         self.rewrites.append(Rewrite(self.step, rule, span, kind))
-        if self.probe.made:
-            self.probe.made(self.rewrites[-1])
+        if self.bisection.made:
+            self.bisection.made(self.rewrites[-1])
         if LOG.isEnabledFor(TRACE):
             LOG.log(TRACE, "%s: %s at %s", self.step, rule, location(span))
         return True

@@ -18,7 +18,7 @@ from tvm import ir, relax
 
 from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.ir import builder
-from tessera_tvm.ir.graph import Graph, op_name, operands, substitute
+from tessera_tvm.ir.graph import Graph, graph_functions, op_name, operands, substitute
 from tessera_tvm.ir.location import location
 from tessera_tvm.ir.types import Value
 from tessera_tvm.passes.context import Kind, context
@@ -98,7 +98,7 @@ class Rewriter(builder.Builder):
         kind: Kind = "required" if candidate.required else "optional"
         if not shared.has_room(kind):
             return None
-        shared.trying(candidate.name, self.span)
+        shared.report_attempt(candidate.name, self.span)
         try:
             replacement = candidate.apply(call)
             if replacement is None or not shared.allows(candidate.name, self.span, kind):
@@ -119,12 +119,6 @@ def rewriter() -> Rewriter:
     current = builder.current()
     assert isinstance(current, Rewriter)
     return current
-
-
-def graph_functions(module: Any) -> list[tuple[Any, Any]]:
-    """The Relax functions that call kernels, as opposed to being one."""
-    items = module.functions_items()
-    return [(n, f) for n, f in items if isinstance(f, relax.Function) and "num_input" in f.attrs]
 
 
 def rewrite(

@@ -9,9 +9,9 @@ from typing import Any
 import tvm
 
 from tessera_tvm.base.target import CpuTarget, GpuTarget
-from tessera_tvm.ir.graph import Graph, op_name
+from tessera_tvm.ir.graph import Graph, graph_functions, op_name
 from tessera_tvm.passes.context import context
-from tessera_tvm.passes.rewrite import ANY, Rule, graph_functions, rewrite
+from tessera_tvm.passes.rewrite import ANY, Rule, rewrite
 
 PREFIX = "tessera."
 

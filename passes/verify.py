@@ -8,16 +8,19 @@ from typing import Any
 from tvm import ir, relax, tirx
 
 from tessera_tvm.base.errors import CompileError
-from tessera_tvm.ir.graph import Graph, is_collective, is_control, op_name, operands
+from tessera_tvm.ir.graph import (
+    Graph,
+    callee,
+    graph_functions,
+    is_collective,
+    is_control,
+    op_name,
+    operands,
+)
 from tessera_tvm.ir.location import location
-from tessera_tvm.ir.types import type_shape
+from tessera_tvm.ir.plan import PLAN
+from tessera_tvm.ir.types import DTYPES, type_shape
 from tessera_tvm.ir.weights import active_weights
-from tessera_tvm.passes.rewrite import graph_functions
-from tessera_tvm.passes.schedule.plans import callee
-from tessera_tvm.schedules.family import PLAN
-
-DTYPES = {"bool", "float16", "bfloat16", "float32", "float64"}
-DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 
 def _typed(module: Any, binding: Any) -> str | None:

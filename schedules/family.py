@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-PLAN = "tessera.plan"
+from tessera_tvm.ir.plan import PLAN
+
 FAILURE = "tessera.failure"  # on a kernel that can fail: the code, message and hint to report
 
 TYPICAL_SIZE = 256  # what plans assume of a symbolic size
@@ -57,9 +58,3 @@ def by_name(*families: Family) -> dict[str, Family]:
 
 def with_plan(function: Any, family: str, plan: Plan) -> Any:
     return function.with_attr(PLAN, {"family": family, **dataclasses.asdict(plan)})
-
-
-def plan_fields(function: Any) -> dict[str, Any]:
-    """The plan on a function, with its "family", as plain values."""
-    fields = function.attrs[PLAN].items()
-    return {str(key): getattr(value, "value", value) for key, value in fields}

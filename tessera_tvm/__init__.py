@@ -15,14 +15,14 @@ from tessera_tvm.runtime.model import CompiledModel, load
 
 if TYPE_CHECKING:
     from tessera_tvm import autotune, dist, graph, numerics, op, profile, profiler, schedule, tensor
-    from tessera_tvm.compiler.program import Program
+    from tessera_tvm.compiler.program import Program, import_model
     from tessera_tvm.debug.batch import triage_components, triage_folder
     from tessera_tvm.debug.bisection import bisect
     from tessera_tvm.debug.minimize import minimize
     from tessera_tvm.debug.report import Report
     from tessera_tvm.debug.risks import find_risks
     from tessera_tvm.debug.triage import scan_opt_levels, triage
-    from tessera_tvm.driver.api import compile, import_model
+    from tessera_tvm.driver.api import compile
     from tessera_tvm.explorer.comparison import compare
     from tessera_tvm.explorer.view import explore
     from tessera_tvm.frontends.extend import Unsupported, converts
@@ -69,10 +69,10 @@ __all__ = [
 ]
 
 _MODULES = {
-    "driver.api": ("compile", "import_model"),
+    "driver.api": ("compile",),
     "generation.compile": ("compile_generator",),
     "quantization.search": ("mix_precision",),
-    "compiler.program": ("Program",),
+    "compiler.program": ("Program", "import_model"),
     "explorer.comparison": ("compare",),
     "explorer.view": ("explore",),
     "frontends.extend": ("Unsupported", "converts"),

@@ -11,7 +11,7 @@ from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.frontends.relax import import_relax
 from tessera_tvm.ir.builder import Builder, dtype, rank
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.types import tensor_type
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.runtime.signature import TensorSpec, Tree
@@ -59,7 +59,7 @@ def program_of(function, *inputs):
     specs = [TensorSpec(f"y{n}", dtype(x), (None,) * rank(x)) for n, x in enumerate(outputs)]
     result = Tree("tuple", children=tuple(Tree("tensor", n) for n in range(len(specs))))
     signature = dataclasses.replace(plain, outputs=tuple(specs), result=result)
-    return tessera.Program(Imported(module, weights, signature))
+    return tessera.Program(ImportedModel(module, weights, signature))
 
 
 def fired(source, *arguments, **options):

@@ -22,7 +22,7 @@ from tessera_tvm.frontends.onnx.walker import Walker
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.ops.promotion import add
 from tessera_tvm.ir.builder import Builder, shape
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.types import tensor_type
 from tessera_tvm.ir.weights import Weight, Weights
 from tessera_tvm.runtime.signature import (
@@ -39,7 +39,7 @@ __all__ = ["converts", "import_onnx"]
 
 def import_onnx(
     source: onnx.ModelProto | Path, example_inputs: Any = None, *, path: Path | None = None
-) -> Imported:
+) -> ImportedModel:
     """Convert a model to Graph IR. The file's symbolic sizes stay symbolic.
 
     `example_inputs` are checked against the file, and supply any rank that it omits. `path` is
@@ -68,7 +68,7 @@ def import_onnx(
             [narrow.stored(x) for x in inputs.values()], [narrow.stored(x) for x in outputs]
         )
     name = path.stem if path else model.graph.name or "model"
-    return Imported(module, weights, signature, name, drawn_at=randomness.drawn_at)
+    return ImportedModel(module, weights, signature, name, drawn_at=randomness.drawn_at)
 
 
 def _with_counter(signature: Signature, first: str) -> Signature:

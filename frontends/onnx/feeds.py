@@ -13,7 +13,7 @@ from tessera_tvm.base.errors import LaunchError, OptionError
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.onnx import external, import_onnx
 from tessera_tvm.frontends.onnx.inputs import declared_dtype
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 
 _OPTIONS = "opt_level precision keep_float32 disabled_passes extra_passes threads guards timeout"
 
@@ -29,7 +29,7 @@ class Runner:
     """Compiles with `build` at once if it can, and again for each unusual kind of feed."""
 
     def __init__(
-        self, model: onnx.ModelProto, path: Path | None, build: Callable[[Imported], Any]
+        self, model: onnx.ModelProto, path: Path | None, build: Callable[[ImportedModel], Any]
     ) -> None:
         self._model, self._path, self._build = model, path, build
         self._stamps = external.stamps(model, path)

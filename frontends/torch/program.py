@@ -44,7 +44,7 @@ from tessera_tvm.frontends.torch.table import aten
 from tessera_tvm.frontends.torch.tensors import dtype_name, overlap, to_numpy
 from tessera_tvm.frontends.torch.walker import Walker
 from tessera_tvm.ir import builder
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.location import to_span
 from tessera_tvm.ir.types import Value, is_one, same_dim
 from tessera_tvm.ir.weights import Weights
@@ -59,7 +59,7 @@ _NUMBER_DTYPES: dict[type, str] = {
 }
 
 
-def import_program(exported: Exported) -> Imported:
+def import_program(exported: Exported) -> ImportedModel:
     """A case for other sizes than the example's is left out if it cannot be imported."""
     while True:
         with (
@@ -80,7 +80,7 @@ def import_program(exported: Exported) -> Imported:
                 exported = dataclasses.replace(exported, cases=cases)
                 continue
             module = open_builder.finish(importer.boundary.inputs, importer.boundary.outputs)
-        return Imported(
+        return ImportedModel(
             module, weights, signature, exported.name, drawn_at=importer.boundary.drawn_at
         )
 

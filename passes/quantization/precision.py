@@ -18,7 +18,7 @@ from tvm.relax import op as R
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.ir.builder import Builder, dtype, emit
-from tessera_tvm.ir.graph import Graph, op_name, with_args
+from tessera_tvm.ir.graph import Graph, graph_functions, op_name, with_args
 from tessera_tvm.ir.location import locations
 from tessera_tvm.ir.types import Value, is_one, type_shape
 from tessera_tvm.ir.weights import Weight
@@ -26,7 +26,7 @@ from tessera_tvm.ir.windows import CONVOLUTIONS, product_like
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.graph.constants import fold_constants
 from tessera_tvm.passes.quantization import weights
-from tessera_tvm.passes.rewrite import graph_functions, rewrite, rewriter, rule
+from tessera_tvm.passes.rewrite import rewrite, rewriter, rule
 
 _PRODUCTS = ("matmul", *CONVOLUTIONS, "tessera.attention")
 _FLOATS = ("float32", "float16", "bfloat16")

@@ -7,68 +7,17 @@ overlap. Those of symbolic size are taken from the runtime's arena for exactly t
 from __future__ import annotations
 
 import bisect
-from dataclasses import dataclass
 from typing import Any
 
 import tvm
-from tvm import ir, relax
 
-from tessera_tvm.ir.graph import Graph, is_collective, is_control, op_name, operands
-from tessera_tvm.ir.types import Dim, nbytes, type_shape
-from tessera_tvm.passes.rewrite import graph_functions
-from tessera_tvm.passes.schedule.plans import callee
+from tessera_tvm.ir.graph import (
+    Graph,
+    graph_functions,
+)
+from tessera_tvm.ir.memory import ARENA_BYTES, OFFSETS, Block, aligned, find_blocks
 
-OFFSETS, ARENA_BYTES = "tessera.offsets", "tessera.arena_bytes"
-ALIGNMENT = 64
 _CACHED_BYTES = 32 << 20
-
-
-@dataclass(eq=False)
-class Block:
-    """The memory that one result of a kernel is written to."""
-
-    size: Dim
-    first: int  # the bindings between which it is needed, inclusive
-    last: int
-    output: int | None = None  # which of the function's results it is
-
-
-def _is_spent(graph: Graph, var: Any) -> bool:
-    """Whether the one user of a value may overwrite it."""
-    value = graph.values.get(var)
-    if value is None or len(graph.users[var]) > 1:
-        return False
-    if op_name(value) == "reshape":
-        return _is_spent(graph, value.args[0])
-    return callee(value) is not None or is_collective(value)
-
-
-def find_blocks(graph: Graph) -> tuple[list[Block], dict[Any, list[Block]]]:
-    """Every block in order of birth, and the blocks behind each variable."""
-    blocks: list[Block] = []
-    behind: dict[Any, list[Block]] = {}
-    for position, (var, value) in enumerate(graph.values.items()):
-        sources = [block for x in operands(value) for block in behind.get(x, ())]
-        if isinstance(value, ir.TupleGetItem):
-            behind[var] = [sources[value.index]]
-        elif op_name(value) == "tessera.all_reduce" and _is_spent(graph, value.args[0]):
-            behind[var] = sources
-        elif callee(value) is None and not is_control(value) and not is_collective(value):
-            behind[var] = sources if op_name(value) in ("reshape", "tensor_to_shape") else []
-        else:
-            types = [var.ty] if isinstance(var.ty, relax.TensorType) else var.ty.fields
-            sizes = [nbytes(type_shape(ty), str(ty.dtype)) for ty in types]
-            behind[var] = [Block(size, position, position) for size in sizes]
-            blocks += behind[var]
-        for block in sources:
-            block.last = position
-    for number, output in enumerate(graph.outputs):
-        behind[output][0].output = number
-    return blocks, behind
-
-
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def _lowest_gap(size: int, taken: list[tuple[int, int, int]]) -> int:

@@ -9,12 +9,19 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
-from tessera_tvm.ir.graph import Graph, live_bindings, make_function, op_name, operands, substitute
+from tessera_tvm.ir.graph import (
+    Graph,
+    graph_functions,
+    live_bindings,
+    make_function,
+    op_name,
+    operands,
+    substitute,
+)
 from tessera_tvm.ir.hints import TILE
 from tessera_tvm.ir.location import join_spans
 from tessera_tvm.ir.types import symbols_in
 from tessera_tvm.passes.context import context
-from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule import grouping
 from tessera_tvm.schedules.common import movement
 from tessera_tvm.schedules.common.kernel import is_pointwise

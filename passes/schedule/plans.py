@@ -5,14 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import tvm
-from tvm import ir
 
 from tessera_tvm.base.errors import CompileError
-from tessera_tvm.ir.graph import Graph, dims, is_control
+from tessera_tvm.ir.graph import Graph, callee, dims, graph_functions
 from tessera_tvm.ir.hints import TILE
 from tessera_tvm.ir.location import location
 from tessera_tvm.passes.context import context
-from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule.tuned import CHOICE, tuned_plan
 from tessera_tvm.schedules import families
 from tessera_tvm.schedules.family import Family, Plan, with_plan
@@ -32,14 +30,6 @@ def plan_kernels(module: Any) -> Any:
     return tvm.IRModule(functions)
 
 
-def callee(value: Any) -> Any:
-    """The global name of the kernel that a binding runs, if it runs one."""
-    if not isinstance(value, ir.Call) or is_control(value):
-        return None
-    names = (x for x in (value.op, *value.args[:1]) if isinstance(x, ir.GlobalVar))
-    return next(names, None)
-
-
 def _hinted(tile: Any, family: Family, anchor: Any, span: Any) -> Plan:
     target = context().target
     space = space_of(family, anchor, target)
@@ -55,7 +45,7 @@ def _hinted(tile: Any, family: Family, anchor: Any, span: Any) -> Plan:
 
 
 def _planned(function: Any, span: Any) -> Any:
-    context().trying("", span)
+    context().report_attempt("", span)
     target = context().target
     family, subject = families.subject_of(function, target)
     if TILE in function.attrs:

@@ -9,16 +9,14 @@ from tvm import ir, relax
 
 from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.base.target import Target
-from tessera_tvm.ir.graph import Graph, op_name
+from tessera_tvm.ir.graph import Graph, callee, graph_functions, op_name
 from tessera_tvm.ir.location import location
+from tessera_tvm.ir.plan import plan_fields
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.failure import internal_error
-from tessera_tvm.passes.rewrite import graph_functions
-from tessera_tvm.passes.schedule.plans import callee
 from tessera_tvm.passes.tile.limits import verify_kernel
 from tessera_tvm.passes.tile.strict import made_strict
 from tessera_tvm.schedules.families import families, lower_kernel
-from tessera_tvm.schedules.family import plan_fields
 
 
 def emit_kernels(module: Any) -> Any:
@@ -32,7 +30,7 @@ def emit_kernels(module: Any) -> Any:
                 bindings.append(binding)
                 continue
             if old not in renamed:
-                context().trying("", call.span)
+                context().report_attempt("", call.span)
                 renamed[old] = new = ir.GlobalVar(old.name_hint)
                 functions[new] = emit_kernel(
                     old.name_hint, module[old], context().target, call.span

@@ -16,9 +16,10 @@ from tessera_tvm.base.target import CpuTarget, Target
 from tessera_tvm.base.tuning_records import Key
 from tessera_tvm.ir.graph import Graph, dims, op_name
 from tessera_tvm.ir.loops import MEANING
+from tessera_tvm.ir.plan import PLAN
 from tessera_tvm.ir.types import Dim, Shape, as_dim, type_shape
 from tessera_tvm.schedules.cpu import products as cpu_products
-from tessera_tvm.schedules.family import PLAN, Family
+from tessera_tvm.schedules.family import Family
 from tessera_tvm.schedules.gpu import products as gpu_products
 
 

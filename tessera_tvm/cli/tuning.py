@@ -23,7 +23,7 @@ def _sizes(text: str) -> dict[str, int]:
 
 def tune(args: Namespace) -> Facts:
     """Search for faster plans, which later compiles use."""
-    from tessera_tvm.driver.api import import_model
+    from tessera_tvm.compiler.program import import_model
     from tessera_tvm.tuning.api import make_tuner, run_tuner
 
     sizes, (source, feeds) = list(map(_sizes, args.sizes)), open_model(args)

@@ -17,19 +17,17 @@ from tessera_tvm.base import affinity, config
 from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.base.target import GpuTarget, Target
 from tessera_tvm.codegen import object_cache
-from tessera_tvm.codegen.cpu.calls import Layout
-from tessera_tvm.codegen.cpu.host import host_functions
 from tessera_tvm.codegen.cpu.kernels import SYMBOL, lower_kernel, symbol_of
-from tessera_tvm.codegen.cpu.units import Unit
-from tessera_tvm.codegen.gpu.code import GpuCode, build_unit, check_tools
-from tessera_tvm.codegen.gpu.source import DeviceKernel
-from tessera_tvm.codegen.gpu.stubs import split_kernel
-from tessera_tvm.ir.graph import Graph
+from tessera_tvm.codegen.gpu.device_code import GpuCode, build_unit, check_tools
+from tessera_tvm.codegen.gpu.kernel_printer import DeviceKernel
+from tessera_tvm.codegen.gpu.launcher import split_kernel
+from tessera_tvm.codegen.host.entry_points import host_functions
+from tessera_tvm.codegen.host.functions import Layout
+from tessera_tvm.codegen.llvm_unit import Unit
+from tessera_tvm.ir.graph import Graph, callee, graph_functions
 from tessera_tvm.ir.location import location
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.passes.failure import internal_error
-from tessera_tvm.passes.rewrite import graph_functions
-from tessera_tvm.passes.schedule.plans import callee
 
 _CODE = "E_TARGET_CODEGEN"
 _MOST_GPU_KERNELS = 16  # to a unit

@@ -29,7 +29,7 @@ _ACCOUNT_BYTES = 1024
 
 
 class Call(NamedTuple):
-    """As codegen/cpu/collectives.py describes it."""
+    """As codegen/host/collectives.py describes it."""
 
     kind: str
     ranks: tuple[int, ...]

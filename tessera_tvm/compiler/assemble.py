@@ -12,16 +12,15 @@ import numpy as np
 from tessera_tvm.base.errors import CompileError, TesseraError
 from tessera_tvm.base.target import GpuTarget, Target
 from tessera_tvm.base.tensors import numpy_dtype
-from tessera_tvm.codegen.cpu.calls import Layout
 from tessera_tvm.codegen.cpu.machine import machine_of
-from tessera_tvm.codegen.gpu.code import check_tools
+from tessera_tvm.codegen.gpu.device_code import check_tools
+from tessera_tvm.codegen.host.functions import Layout
 from tessera_tvm.codegen.link import find_compiler, link
 from tessera_tvm.compiler import progress
 from tessera_tvm.compiler.kernel_info import kernel_facts
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.ir.graph import Graph
-from tessera_tvm.ir.types import nbytes, type_shape
-from tessera_tvm.passes.verify import DTYPES
+from tessera_tvm.ir.types import DTYPES, nbytes, type_shape
 from tessera_tvm.runtime.artifact import Artifact, allocate_weights
 from tessera_tvm.runtime.signature import Signature, TensorSpec
 
@@ -36,7 +35,7 @@ def check_toolchain(target: Target) -> None:
 def assemble(lowering: Lowering) -> Artifact:
     code, imported, target = lowering.code(), lowering.imported, lowering.options.target
     host = target.host if isinstance(target, GpuTarget) else target
-    progress.announce("compile", "link")
+    progress.report("compile", "link")
     try:
         with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
             objects = code.write_objects(Path(folder))
@@ -51,7 +50,7 @@ def assemble(lowering: Lowering) -> Artifact:
             code="E_TOOLCHAIN",
             hints=["point TMPDIR at a writable folder with free space"],
         ) from error
-    progress.announce("compile", "write_weights")
+    progress.report("compile", "write_weights")
     return Artifact(
         imported.name,
         _with_result_types(imported.signature, lowering.modules["tile"]),

@@ -26,7 +26,7 @@ from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import Options
 from tessera_tvm.compiler.pass_trace import PassTrace
 from tessera_tvm.ir.graph import Graph
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.types import nbytes
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.runtime import container
@@ -38,7 +38,7 @@ _FEWEST_OPERATORS = 64  # the passes take no time on fewer
 _WATCHING = ("TESSERA_DISABLE_CACHE", "TESSERA_DEBUG_IR", "TESSERA_KEEP_PTX")
 
 
-def assemble_once(imported: Imported, options: Options) -> Artifact:
+def assemble_cached(imported: ImportedModel, options: Options) -> Artifact:
     privacy.restrict_caches()
     if not _is_worth_keeping(imported) or not _is_repeatable(options):
         return assemble(Lowering(imported, options))
@@ -51,7 +51,7 @@ def assemble_once(imported: Imported, options: Options) -> Artifact:
     return artifact
 
 
-def _is_worth_keeping(imported: Imported) -> bool:
+def _is_worth_keeping(imported: ImportedModel) -> bool:
     size = sum(nbytes(weight.shape, weight.dtype) for weight in imported.weights.values())
     return (
         size <= _LARGEST_MODEL and len(Graph(imported.module["main"]).values) >= _FEWEST_OPERATORS
@@ -76,7 +76,7 @@ def _compiler_version() -> str:
     return " ".join([digest.hexdigest(), *map(metadata.version, ("apache-tvm", "numpy"))])
 
 
-def _digest(imported: Imported, options: Options) -> str:
+def _digest(imported: ImportedModel, options: Options) -> str:
     signature = imported.signature
     with ThreadPoolExecutor(config.usable_cores()) as pool:
         weights = pool.map(affinity.unpinned(Weight.digest), imported.weights.values())
@@ -114,7 +114,7 @@ def _store(path: Path, artifact: Artifact, lowering: Lowering) -> None:
         LOG.debug("cannot keep the model in %s: %s", path.parent, error)
 
 
-def _find(path: Path, imported: Imported, target: Target) -> Artifact | None:
+def _find(path: Path, imported: ImportedModel, target: Target) -> Artifact | None:
     if not os.path.exists(path):
         return None
     try:

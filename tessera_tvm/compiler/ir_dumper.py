@@ -12,6 +12,7 @@ from tessera_tvm.base.dumps import debug_folder
 from tessera_tvm.base.files import atomic_write
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.codegen.generate import Code
+from tessera_tvm.codegen.listing import target_text
 from tessera_tvm.ir import printer
 
 
@@ -33,7 +34,7 @@ class IRDumper:
 
     def code(self, code: Code) -> None:
         if config.is_set("TESSERA_DEBUG_IR"):
-            listing = printer.target_text(code.units, code.device)
+            listing = target_text(code.units, code.device)
             self._write(f"{next(self._numbers):02}-target.txt", listing.encode())
         if config.is_set("TESSERA_KEEP_PTX") and code.device:
             for name, contents in code.device.files():

@@ -9,10 +9,8 @@ from tvm import relax
 
 from tessera_tvm.codegen.generate import Code
 from tessera_tvm.ir import printer
-from tessera_tvm.ir.graph import Graph, op_name, operands
+from tessera_tvm.ir.graph import Graph, callee, graph_functions, op_name, operands
 from tessera_tvm.ir.packed import group_of
-from tessera_tvm.passes.rewrite import graph_functions
-from tessera_tvm.passes.schedule.plans import callee
 from tessera_tvm.runtime.artifact import KernelFacts
 from tessera_tvm.schedules import costs
 from tessera_tvm.schedules.common.kernel import anchor_of

@@ -12,8 +12,8 @@ from tessera_tvm.codegen import generate
 from tessera_tvm.compiler import progress
 from tessera_tvm.compiler.ir_dumper import IRDumper
 from tessera_tvm.compiler.options import Options
-from tessera_tvm.compiler.pass_trace import PassTrace, Stage
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.compiler.pass_trace import PassRun, PassTrace
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.passes import pipeline
 
@@ -21,7 +21,7 @@ from tessera_tvm.passes import pipeline
 class Lowering:
     """One compilation. Each level is computed when it is first asked for, and kept."""
 
-    def __init__(self, imported: Imported, options: Options) -> None:
+    def __init__(self, imported: ImportedModel, options: Options) -> None:
         self.imported, self.options = imported, options
         self.context = options.context()
         self.context.sizes_checked, self.context.hints = imported.sizes_checked, imported.hints
@@ -42,7 +42,7 @@ class Lowering:
         self._rewrites_seen = 0
 
     def starting(self, name: str) -> None:
-        progress.announce("compile", name)
+        progress.report("compile", name)
         self._started = time.perf_counter()
 
     def finished(self, name: str, module: Any) -> None:
@@ -50,7 +50,7 @@ class Lowering:
         LOG.debug("%s took %.3f s", name, seconds)
         rules = Counter(x.rule for x in made[self._rewrites_seen :] if x.rule)
         self._rewrites_seen = len(made)
-        self.trace.stages.append(Stage(name, seconds, dict(rules), module))
+        self.trace.runs.append(PassRun(name, seconds, dict(rules), module))
         if module is not None:
             self.dumper.module(name, module)
 

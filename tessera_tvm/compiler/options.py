@@ -16,7 +16,7 @@ from tessera_tvm.base.target import CpuTarget, GpuTarget, Target, described_core
 from tessera_tvm.base.tuning_records import Lookup, kept_plan
 from tessera_tvm.codegen.cpu.machine import machine_of
 from tessera_tvm.compiler import pass_context
-from tessera_tvm.passes.context import Context, Probe
+from tessera_tvm.passes.context import BisectionHooks, Context
 from tessera_tvm.passes.pipeline import disabled_names
 from tessera_tvm.passes.quantization.precision import PRECISIONS, QUANTIZED
 from tessera_tvm.passes.schedule import decompose
@@ -36,7 +36,7 @@ class Options:
     extra_passes: tuple[Any, ...]
     guards: bool
     precision: str | None = None
-    probe: Probe = field(default_factory=Probe)
+    bisection: BisectionHooks = field(default_factory=BisectionHooks)
     tuned: Lookup = kept_plan
     keep_float32: tuple[str, ...] = ()
     gates: dict[str, Any] | None = None
@@ -50,7 +50,7 @@ class Options:
             self.opt_level,
             self.disabled,
             self.guards,
-            self.probe,
+            self.bisection,
             self.precision,
             self.tuned,
             self.keep_float32,
@@ -62,6 +62,7 @@ class Options:
 
 def check_options(
     target: Any = "cpu",
+    *,
     opt_level: int | None = None,
     disabled_passes: Iterable[str] = (),
     extra_passes: Iterable[Any] = (),

@@ -10,11 +10,12 @@ import tvm_ffi
 
 from tessera_tvm.base.target import Target
 from tessera_tvm.codegen.generate import units_of
+from tessera_tvm.codegen.listing import target_text
 from tessera_tvm.ir import printer
 
 
 @dataclass(frozen=True)
-class Stage:
+class PassRun:
     """One run of a pass."""
 
     name: str
@@ -28,7 +29,7 @@ class PassTrace:
     """Calling it gives the text of a level, so it serves as an artifact's `ir`."""
 
     target: Target
-    stages: list[Stage] = field(default_factory=list)
+    runs: list[PassRun] = field(default_factory=list)
     modules: dict[str, Any] = field(default_factory=dict)  # by level
     units: list[Any] = field(default_factory=list)
     device: Any = None
@@ -37,20 +38,20 @@ class PassTrace:
 
     def __call__(self, level: str) -> str:
         if level not in self._texts and level == "target":
-            self._texts[level] = printer.target_text(self.whole().units, self.device)
+            self._texts[level] = target_text(self.load().units, self.device)
         elif level not in self._texts:
-            self._texts[level] = printer.module_text(self.whole().modules[level])
+            self._texts[level] = printer.module_text(self.load().modules[level])
         return self._texts[level]
 
     def serialized(self, sources: Any) -> str:
         """For a CPU. `sources` are those of its `Code`."""
-        stages = [list(vars(stage).values()) for stage in self.stages]
+        stages = [list(vars(stage).values()) for stage in self.runs]
         return str(tvm.ir.save_json(tvm_ffi.convert([stages, self.modules, sources])))
 
-    def whole(self) -> PassTrace:
+    def load(self) -> PassTrace:
         if stored := self.stored:
             stages, modules, sources = tvm.ir.load_json(stored)
-            self.stages = [Stage(str(a), b, dict(c.items()), d) for a, b, c, d in stages]
+            self.runs = [PassRun(str(a), b, dict(c.items()), d) for a, b, c, d in stages]
             self.modules, self.units = dict(modules.items()), units_of(sources, self.target.llvm)
             self.stored = ""
         return self

@@ -7,20 +7,24 @@ from dataclasses import replace
 from typing import Any
 
 from tessera_tvm.base.display import Document, fact_table, format_si
+from tessera_tvm.base.errors import OptionError
+from tessera_tvm.compiler import progress, recent
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.frontends.sources import export_source
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.parser import read_edited
 from tessera_tvm.ir.types import nbytes
 from tessera_tvm.runtime.listing import Listing, check_level
 from tessera_tvm.runtime.model import interface
 from tessera_tvm.runtime.signature import Signature
+from tessera_tvm.schedules.common.elementwise import OPERATORS
 
 
 class Program:
     """What `import_model` returns. Its weights are views of the source's until it is compiled."""
 
-    def __init__(self, imported: Imported) -> None:
+    def __init__(self, imported: ImportedModel) -> None:
         self._imported = imported
 
     @property
@@ -50,21 +54,21 @@ class Program:
         check_level(level)
         options = check_options(
             target,
-            opt_level,
-            disabled_passes,
-            extra_passes,
-            threads,
-            guards,
-            precision,
-            emulate,
-            keep_float32,
+            opt_level=opt_level,
+            disabled_passes=disabled_passes,
+            extra_passes=extra_passes,
+            threads=threads,
+            guards=guards,
+            precision=precision,
+            emulate=emulate,
+            keep_float32=keep_float32,
         )
         lowering = Lowering(self._imported, replace(options, whole_model=True))
         text = lowering.text(level)
         if level != "graph":
             return Listing(level, text)
         graph = replace(self._imported, module=lowering.module(level), weights=lowering.weights)
-        return Listing(level, text, lambda edited: Program(read_edited(graph, edited)))
+        return Listing(level, text, lambda edited: Program(read_edited(graph, edited, OPERATORS)))
 
     def _repr_html_(self) -> str:
         weights = self._imported.weights.values()
@@ -79,3 +83,19 @@ class Program:
 
 class Subgraph(Program):
     """One of several graphs that make up a model, so it may have no product for `precision`."""
+
+
+def import_model(source: Any, example_inputs: Any = None, *, dynamic_shapes: Any = None) -> Program:
+    """Export and import a model, without compiling it. The arguments are those of `compile`."""
+    if not isinstance(source, Program):
+        progress.report("export", "read or trace the model")
+        exported = export_source(source, example_inputs, dynamic_shapes)
+        progress.report("import", "convert its operators")
+        return recent.remember(Program(exported.convert()))
+    if dynamic_shapes is not None:
+        raise OptionError(
+            "a Program's shapes were fixed when it was imported",
+            where="dynamic_shapes",
+            hints=["give dynamic_shapes to import_model"],
+        )
+    return source

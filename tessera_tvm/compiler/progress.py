@@ -15,7 +15,7 @@ _LISTENER: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def listen(listener: Listener) -> Iterator[None]:
     """Call `listener(phase, step)` as each step starts."""
     token = _LISTENER.set(listener)
     try:
@@ -24,7 +24,7 @@ def listening(listener: Listener) -> Iterator[None]:
         _LISTENER.reset(token)
 
 
-def announce(phase: str, step: str) -> None:
+def report(phase: str, step: str) -> None:
     LOG.log(logging.DEBUG if phase == "compile" else logging.INFO, "%s: %s", phase, step)
     if listener := _LISTENER.get():
         listener(phase, step)

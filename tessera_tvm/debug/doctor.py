@@ -110,7 +110,7 @@ def _small_model() -> str:
 
 
 def _gpu_tools(target: str, **options: Any) -> str:
-    from tessera_tvm.codegen.gpu.code import check_tools
+    from tessera_tvm.codegen.gpu.device_code import check_tools
     from tessera_tvm.compiler.options import check_options
 
     gpu: Any = check_options(target, **options).target

@@ -12,12 +12,11 @@ from tvm import relax
 from tessera_tvm.base.errors import Location
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.compiler.options import check_options
-from tessera_tvm.driver.api import import_model
-from tessera_tvm.ir.graph import Graph, op_name, operands
+from tessera_tvm.compiler.program import import_model
+from tessera_tvm.ir.graph import Graph, graph_functions, op_name, operands
 from tessera_tvm.ir.location import location
 from tessera_tvm.ir.types import is_float, is_integer
 from tessera_tvm.ir.weights import Weights
-from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.sanitize.prepare import prepare
 
 _DIVISIONS = {"divide", "floor_divide", "mod", "floor_mod"}

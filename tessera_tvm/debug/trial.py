@@ -30,7 +30,7 @@ from tessera_tvm.debug.sources import innermost_user_line, user_code
 from tessera_tvm.debug.subject import Subject
 from tessera_tvm.frontends.sources import export_source
 from tessera_tvm.ir.location import location
-from tessera_tvm.passes.context import Probe, Rewrite
+from tessera_tvm.passes.context import BisectionHooks, Rewrite
 from tessera_tvm.passes.schedule import tuned
 from tessera_tvm.runtime.artifact import Site
 from tessera_tvm.runtime.model import CompiledModel
@@ -95,7 +95,7 @@ class _Phases:
         crash_context.record("compile", rewrite.step, rewrite.rule, self._place)
 
 
-def _compile(subject: Subject, settings: Settings, probe: Probe) -> CompiledModel:
+def _compile(subject: Subject, settings: Settings, bisection: BisectionHooks) -> CompiledModel:
     if subject.source.is_compiled:
         return subject.source.load(settings.options.get("threads"))
     options = dataclasses.replace(
@@ -104,11 +104,11 @@ def _compile(subject: Subject, settings: Settings, probe: Probe) -> CompiledMode
     check_toolchain(options.target)
     imported = subject.program._imported
     is_searched = options.opt_level == 3 and tuned.CHOICE not in options.disabled
-    if is_searched and not probe.limits and not subject.is_piece:
+    if is_searched and not bisection.limits and not subject.is_piece:
         from tessera_tvm.tuning.api import quick_tune
 
         quick_tune(imported, options, subject.example)  # which leaves its plans as records
-    artifact = assemble(Lowering(imported, dataclasses.replace(options, probe=probe)))
+    artifact = assemble(Lowering(imported, dataclasses.replace(options, bisection=bisection)))
     return CompiledModel(artifact, settings.options.get("threads"))
 
 
@@ -125,8 +125,8 @@ def attempt(
             subject.exported  # noqa: B018
         with phase("import"):
             subject.signature  # noqa: B018
-        with phase("compile"), progress.listening(phase.starting):
-            model = _compile(subject, settings, Probe(limits or {}, phase.trying, made))
+        with phase("compile"), progress.listen(phase.starting):
+            model = _compile(subject, settings, BisectionHooks(limits or {}, phase.trying, made))
         isolation.send(model._artifact.sites)
         verification = Verification(subject, model, settings, phase, limits)
         findings = verification.run()

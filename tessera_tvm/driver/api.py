@@ -1,55 +1,22 @@
-"""`compile` and `import_model`."""
+"""`compile`: checks the options, imports the model, and builds it for each target."""
 
 from __future__ import annotations
 
-import weakref
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
-from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.logging import LOG
-from tessera_tvm.compiler import progress
+from tessera_tvm.compiler import recent
 from tessera_tvm.compiler.assemble import check_toolchain
-from tessera_tvm.compiler.cache import assemble_once
+from tessera_tvm.compiler.cache import assemble_cached
 from tessera_tvm.compiler.options import Options, check_options, check_targets, several
-from tessera_tvm.compiler.program import Program, Subgraph
-from tessera_tvm.frontends.sources import export_source
+from tessera_tvm.compiler.program import Program, Subgraph, import_model
 from tessera_tvm.passes.schedule import tuned
 from tessera_tvm.runtime import variants
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.model import CompiledModel, check_timeout
-
-Made = TypeVar("Made")
-
-_latest: deque[weakref.ref[Any]] = deque(maxlen=16)
-
-
-def _noted(made: Made) -> Made:
-    _latest.append(weakref.ref(made))
-    return made
-
-
-def latest() -> Any:
-    """The newest model or program that still exists; None if there is none."""
-    return next(filter(None, (reference() for reference in reversed(list(_latest)))), None)
-
-
-def import_model(source: Any, example_inputs: Any = None, *, dynamic_shapes: Any = None) -> Program:
-    """Export and import a model, without compiling it. The arguments are those of `compile`."""
-    if not isinstance(source, Program):
-        progress.announce("export", "read or trace the model")
-        exported = export_source(source, example_inputs, dynamic_shapes)
-        progress.announce("import", "convert its operators")
-        return _noted(Program(exported.convert()))
-    if dynamic_shapes is not None:
-        raise OptionError(
-            "a Program's shapes were fixed when it was imported",
-            where="dynamic_shapes",
-            hints=["give dynamic_shapes to import_model"],
-        )
-    return source
+from tessera_tvm.tuning.api import quick_tune
 
 
 def compile(
@@ -98,7 +65,17 @@ def compile(
     # These may be iterators, and every target needs them.
     disabled, extra, kept = map(several, (disabled_passes, extra_passes, keep_float32))
     wanted = [
-        check_options(one, opt_level, disabled, extra, threads, guards, precision, emulate, kept)
+        check_options(
+            one,
+            opt_level=opt_level,
+            precision=precision,
+            keep_float32=kept,
+            disabled_passes=disabled,
+            extra_passes=extra,
+            threads=threads,
+            guards=guards,
+            emulate=emulate,
+        )
         for one in check_targets(target)
     ]
     check_timeout(timeout)
@@ -111,15 +88,13 @@ def compile(
         made.append(_sharing_weights(_build(program, options, example_inputs), made))
     model = CompiledModel(variants.choose(made), threads, timeout)
     LOG.info("compiled %r", model)
-    return _noted(model)
+    return recent.remember(model)
 
 
 def _build(program: Program, options: Options, example_inputs: Any) -> Artifact:
     if options.opt_level == 3 and tuned.CHOICE not in options.disabled:
-        from tessera_tvm.tuning.api import quick_tune
-
         return quick_tune(program._imported, options, example_inputs)
-    return assemble_once(program._imported, options)
+    return assemble_cached(program._imported, options)
 
 
 def _sharing_weights(artifact: Artifact, earlier: list[Artifact]) -> Artifact:

@@ -9,7 +9,7 @@ from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.compiler.program import Program
 from tessera_tvm.driver.api import compile
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.runtime.model import CompiledModel, check_timeout
 
 
@@ -28,7 +28,7 @@ class DeferredCompiler:
             "keep_float32": checked.keep_float32,
         }
 
-    def __call__(self, imported: Imported) -> CompiledModel:
+    def __call__(self, imported: ImportedModel) -> CompiledModel:
         token = NUMERICS.scoped.set(NUMERICS.get() if self._numerics == "fast" else self._numerics)
         try:
             return compile(Program(imported), **self._options)

@@ -132,12 +132,12 @@ def build(source: Any, examples: Any, options: dict[str, Any], until: str = "") 
     from tessera_tvm.compiler.lowering import Lowering
     from tessera_tvm.compiler.options import check_options
     from tessera_tvm.compiler.pass_trace import PassTrace
-    from tessera_tvm.driver.api import import_model
+    from tessera_tvm.compiler.program import import_model
 
     examples, options = as_examples(examples), dict(options)
     if model := compiled_model(source, options):
         artifact = model._artifact
-        trace = artifact.ir.whole() if isinstance(artifact.ir, PassTrace) else None
+        trace = artifact.ir.load() if isinstance(artifact.ir, PassTrace) else None
         return Build(artifact.name, artifact, trace, None, model.threads, examples)
     shapes, names = options.pop("dynamic_shapes", None), inspect.signature(check_options).parameters
     timeout = check_timeout(options.pop("timeout", None)) or _TIMEOUT

@@ -33,7 +33,7 @@ class Contents:
         self.facts = build.artifact.kernels if build.artifact else ()
         if not build.artifact and self.lines["schedule"]:
             self.facts = kernel_facts(build.trace.modules["schedule"], None)
-        self.stages = [x for x in build.trace.stages if x.module] if build.trace else []
+        self.stages = [x for x in build.trace.runs if x.module] if build.trace else []
         self.notes = dict.fromkeys((x for x in LEVELS if not self.lines.get(x)), "not reached")
         if (level := next(iter(self.notes))) != "target" and self.stages:
             self.lines[level] = _any_lines(self.stages[-1].module)
@@ -97,7 +97,7 @@ class Contents:
 
     def _passes(self) -> list[dict[str, Any]]:
         passes, before, error = [], list[str](), self.build.error
-        for stage in self.build.trace.stages if self.build.trace else ():
+        for stage in self.build.trace.runs if self.build.trace else ():
             after = before
             if stage.module:
                 after = [_shortened(line) for line, _ in _any_lines(stage.module)]

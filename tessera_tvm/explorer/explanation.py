@@ -11,13 +11,10 @@ from tvm import relax
 from tessera_tvm.base.display import Document, Heading, Table, fact_table, format_si
 from tessera_tvm.compiler.kernel_info import kernel_facts
 from tessera_tvm.explorer.builds import Build, operators
-from tessera_tvm.ir import printer
+from tessera_tvm.ir import memory, printer
 from tessera_tvm.ir.collectives import group_of, kind_of, payload
-from tessera_tvm.ir.graph import Graph, is_collective, is_control, op_name
+from tessera_tvm.ir.graph import Graph, callee, graph_functions, is_collective, is_control, op_name
 from tessera_tvm.ir.location import location
-from tessera_tvm.passes.rewrite import graph_functions
-from tessera_tvm.passes.schedule import memory
-from tessera_tvm.passes.schedule.plans import callee
 from tessera_tvm.schedules import costs
 from tessera_tvm.schedules.common.kernel import is_pointwise
 from tessera_tvm.schedules.families import subject_of
@@ -42,7 +39,7 @@ def _readers(graph: Graph, var: Any) -> Iterator[Any]:
 
 def _why_stored(trace: Any, call: Any, readers: list[Any]) -> str:
     """The first of the grouping's conditions that keeps a kernel apart from what reads it."""
-    if not any(stage.name == "fuse" for stage in trace.stages):
+    if not any(stage.name == "fuse" for stage in trace.runs):
         return "fusion is turned off"
     if None in readers:
         return "it is also a result"
@@ -88,7 +85,7 @@ def _unfused(trace: Any) -> Table:
 def _rules(trace: Any, layouts: bool) -> Any:
     rows = [
         [stage.name, ", ".join(f"{rule} x{count}" for rule, count in stage.rules.items())]
-        for stage in trace.stages
+        for stage in trace.runs
         if stage.rules and (stage.name in _LAYOUT_PASSES) == layouts
     ]
     return Table(["pass", "rules"], rows) if rows else "None."

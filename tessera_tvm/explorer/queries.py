@@ -10,7 +10,7 @@ from typing import Any
 from tessera_tvm.base import display
 from tessera_tvm.base.display import Document, Table
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.driver import api
+from tessera_tvm.compiler import recent
 from tessera_tvm.explorer import builds
 from tessera_tvm.explorer.explanation import explanation
 from tessera_tvm.lang.ops.steering import program_behind
@@ -50,7 +50,7 @@ def dump_ir(
     elif isinstance(model, str) and model in LEVELS:
         model, level = None, model
     check_level(level)
-    model = api.latest() if model is None else model
+    model = recent.latest() if model is None else model
     if model is None:
         raise OptionError("there is no model to dump", hints="give one, or compile one first")
     build = _build(model, example_inputs, options, level.removeprefix("target"))

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tessera_tvm.ir.printer import UNIT, Line
+from tessera_tvm.codegen.listing import UNIT
+from tessera_tvm.ir.printer import Line
 from tessera_tvm.runtime.artifact import KernelFacts
 
 _PARTS = {

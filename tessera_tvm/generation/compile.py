@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from tessera_tvm.base.errors import OptionError
+from tessera_tvm.compiler.program import import_model
 from tessera_tvm.driver import api
 from tessera_tvm.generation.generator import Generator
 
@@ -38,7 +39,7 @@ def compile_generator(model: Any, max_length: int | None = None, **options: Any)
             raise OptionError(f"max_length cannot be {length!r}", where="max_length", hints=hint)
         count, past = Dim("count", min=1, max=int(length)), Dim("past", min=0, max=int(length) - 1)
         sizes = {0: count}, tuple({0: past} for _ in examples[1:])
-        program = api.import_model(step, examples, dynamic_shapes=sizes)
+        program = import_model(step, examples, dynamic_shapes=sizes)
     if state := [program.signature.inputs[n].name for n, _ in program.signature.state]:
         raise refusal(f"it changes {state[0]} as the sequence grows, which would outdate the cache")
     return Generator(api.compile(program, **options))

@@ -29,6 +29,20 @@ def is_collective(value: Any) -> bool:
     return op_name(value) in COLLECTIVES
 
 
+def callee(value: ir.Expr) -> ir.GlobalVar | None:
+    """Returns the global name of the kernel that `value` calls, or None if it calls no kernel."""
+    if not isinstance(value, ir.Call) or is_control(value):
+        return None
+    names = (x for x in (value.op, *value.args[:1]) if isinstance(x, ir.GlobalVar))
+    return next(names, None)
+
+
+def graph_functions(module: ir.IRModule) -> list[tuple[ir.GlobalVar, relax.Function]]:
+    """Returns `main` and the bodies of branches and loops: the functions that are not kernels."""
+    items = module.functions_items()
+    return [(n, f) for n, f in items if isinstance(f, relax.Function) and "num_input" in f.attrs]
+
+
 def operands(value: Any) -> Iterator[Value]:
     """The variables and constants that a flat expression reads, sizes and shapes aside."""
     if isinstance(value, ir.Call | ir.Tuple):

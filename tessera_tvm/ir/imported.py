@@ -18,7 +18,7 @@ from tessera_tvm.runtime.signature import Signature
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportedModel:
     """A model as Relax, as `Builder.finish` makes it.
 
     The inputs and results of `main` are the signature's, in order. Each symbol of the signature

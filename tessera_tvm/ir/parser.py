@@ -12,7 +12,7 @@ import linecache
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -27,17 +27,17 @@ from tessera_tvm.base.errors import Location, ModelImportError, TesseraError
 from tessera_tvm.ir import builder, ops
 from tessera_tvm.ir import printer as printing
 from tessera_tvm.ir.graph import Graph, operands, with_args
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.location import to_span
-from tessera_tvm.ir.types import as_expr, is_one, same_dim, same_shape, symbols_in
-from tessera_tvm.passes.verify import DTYPES
-from tessera_tvm.schedules.common import elementwise
+from tessera_tvm.ir.types import DTYPES, as_expr, is_one, same_dim, same_shape, symbols_in
 
 _NUMBERS = {"inf": float("inf"), "nan": float("nan")}
 _FORM = "write one operator to a line, such as `y = nn.relu(x)`, and end with a return"
 
 
-def read_edited(original: Imported, edited: Any) -> Imported:
+def read_edited(
+    original: ImportedModel, edited: Any, elementwise: Collection[str]
+) -> ImportedModel:
     source, file = _source(edited)
     try:
         functions = ast.parse(source).body
@@ -52,7 +52,7 @@ def read_edited(original: Imported, edited: Any) -> Imported:
         hint = "keep the functions after main as they are"
         raise ModelImportError("only the body of main can be edited", where=file, hints=hint)
     with original.weights.active():
-        main = _Reader(original, before[0], file).read(functions[0])
+        main = _Reader(original, before[0], file, elementwise).read(functions[0])
     module = tvm.IRModule(dict(original.module.functions_items()))
     module["main"] = main
     return replace(original, module=module, sizes_checked=False)
@@ -111,7 +111,10 @@ def _attention(operands: list[Any], attributes: dict[Any, Any]) -> Any:
 
 
 class _Reader:
-    def __init__(self, original: Imported, before: Any, file: str) -> None:
+    def __init__(
+        self, original: ImportedModel, before: Any, file: str, elementwise: Collection[str]
+    ) -> None:
+        self.elementwise = elementwise
         self.function, self.before, self.file = original.module["main"], before, file
         self.graph, self.signature = Graph(self.function), original.signature
         self.values = {name: var for var, name in printing.parameter_names(self.function).items()}
@@ -221,7 +224,7 @@ class _Reader:
         if not is_known or name.startswith(("call_", "vm.", "builtin.")):
             raise ValueError(f"there is no operator {name}, or a call of it cannot change")
         attributes.pop("assume_inbound", None)  # which held for the bounds that it had
-        if name in elementwise.OPERATORS and any(type(x) in (int, float, bool) for x in args):
+        if name in self.elementwise and any(type(x) in (int, float, bool) for x in args):
             raise ValueError("a number needs its dtype, as in float32(2.0)")
         return builder.emit(reduce(getattr, name.split("."), relax.op)(*args, **attributes))
 

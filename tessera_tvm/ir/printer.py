@@ -10,18 +10,15 @@ from typing import Any
 from tvm import ir, relax
 
 from tessera_tvm.base.errors import Location
-from tessera_tvm.codegen.gpu.code import GpuCode
+from tessera_tvm.ir import memory
 from tessera_tvm.ir.collectives import payload
-from tessera_tvm.ir.graph import Graph, dims, is_collective, op_name
+from tessera_tvm.ir.graph import Graph, callee, dims, is_collective, op_name
 from tessera_tvm.ir.location import locations
+from tessera_tvm.ir.plan import PLAN, plan_fields
 from tessera_tvm.ir.types import as_dim, type_shape
-from tessera_tvm.passes.schedule import memory
-from tessera_tvm.passes.schedule.plans import callee
-from tessera_tvm.schedules.family import PLAN, plan_fields
 
 Line = tuple[str, list[Location]]  # with the places that it came from
 
-UNIT = "; Unit"  # starts each of the parts that LLVM compiled separately
 _MOST_PLACES = 3
 
 
@@ -51,20 +48,6 @@ def any_module_text(module: Any) -> str:
         return module_text(module)
     except Exception:  # a user's module, or what their pass made of one, need not be flat
         return str(module.script())
-
-
-def target_text(units: Sequence[Any], device: GpuCode | None) -> str:
-    """A GPU's kernels; or the optimised LLVM IR, then its assembly, less debugging directives."""
-    if device is not None:
-        return device.text()
-    noise = re.compile(r"^(\s*(#dbg_|\.loc\s|\.cfi_|\.file\s)|!|\.Ltmp\d+:).*\n|, !\w+ !\d+", re.M)
-    llvm = [noise.sub("", unit.module().inspect_source("ll")) for unit in units]
-    assembly = [
-        noise.sub("", unit.module().inspect_source("asm")).partition("\t.section\t.debug")[0]
-        for unit in units
-    ]
-    llvm, assembly = ([f"{UNIT}\n{part}" for part in parts] for parts in (llvm, assembly))
-    return "\n".join(["; LLVM IR", *llvm, "; Assembly", *assembly])
 
 
 def plan_text(function: Any) -> tuple[str, str]:

@@ -20,6 +20,9 @@ Shape: TypeAlias = tuple[Dim, ...]
 _ANALYZER = tvm.sym.Analyzer()
 
 HALF_FLOATS = ("float16", "bfloat16")
+# The dtypes that a tensor may have in Graph IR.
+DTYPES = {"bool", *HALF_FLOATS, "float32", "float64"}
+DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 
 def as_dim(size: Dim) -> Dim:

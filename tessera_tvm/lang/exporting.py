@@ -16,7 +16,7 @@ from tessera_tvm.comm.desync import combined
 from tessera_tvm.comm.launch import launch
 from tessera_tvm.frontends.torch import trees
 from tessera_tvm.frontends.torch.export import positional_names
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.lang import evaluation
 from tessera_tvm.lang.importing import Interface, import_tape, leaf
 from tessera_tvm.lang.nodes import Node, history
@@ -60,7 +60,7 @@ def _bound(signature: inspect.Signature, args: Any, named: Any) -> inspect.Bound
 
 def export(
     module: Any, call: Any, signature: inspect.Signature, args: Any, named: Any
-) -> Callable[[], Imported]:
+) -> Callable[[], ImportedModel]:
     """Trace now, and return what imports the trace."""
     bound, inputs, outputs = _bound(signature, args, named), list[Node](), list[Node]()
     parameters, names = [], list[str]()

@@ -11,7 +11,8 @@ import numpy as np
 from tessera_tvm.base.display import Document, Table
 from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.base.modes import NUMERICS, Choice
-from tessera_tvm.driver.api import compile, import_model
+from tessera_tvm.compiler.program import import_model
+from tessera_tvm.driver.api import compile
 from tessera_tvm.verify.compare import named_outputs, relative_error
 from tessera_tvm.verify.inputs import as_arguments, make_inputs
 

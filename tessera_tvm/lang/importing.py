@@ -19,7 +19,7 @@ from tessera_tvm.frontends.torch.sizes import Sizes
 from tessera_tvm.frontends.torch.walker import Walker
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.hints import Hint
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.location import to_span
 from tessera_tvm.ir.types import tensor_type
 from tessera_tvm.ir.weights import Weight, Weights
@@ -149,7 +149,7 @@ def node_name(op: Op, number: int) -> str:
     return f"{op.definition.name}#{number}"
 
 
-def import_tape(tape: Tape, interface: Interface) -> Imported:
+def import_tape(tape: Tape, interface: Interface) -> ImportedModel:
     given = list(zip(interface.names, map(_stored, tape.inputs), strict=False))
     inputs = tuple(
         TensorSpec(name, x.dtype, tuple(_described(n, name) for n in x.shape)) for name, x in given
@@ -185,4 +185,4 @@ def import_tape(tape: Tape, interface: Interface) -> Imported:
         module = flat.finish(variables, results)
     call = interface.parameters, interface.result, symbols, state, interface.updates
     signature = Signature(inputs, outputs, *call, share=interface.share)
-    return Imported(module, weights, signature, interface.name, hints=hints)
+    return ImportedModel(module, weights, signature, interface.name, hints=hints)

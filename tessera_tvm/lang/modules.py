@@ -152,7 +152,7 @@ class Module:
 
     def inspect(self, level: str = "graph") -> Listing:
         """The IR at one level, for the arguments of the latest call."""
-        from tessera_tvm.driver.api import import_model
+        from tessera_tvm.compiler.program import import_model
 
         with running.planning():
             return import_model(self).lower(level, target=self._device.target)

@@ -16,7 +16,7 @@ from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.compiler.assemble import assemble, check_toolchain
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
-from tessera_tvm.driver.api import import_model
+from tessera_tvm.compiler.program import import_model
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.model import CompiledModel

@@ -18,8 +18,8 @@ from tessera_tvm.base.logging import LOG
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.compiler.assemble import check_toolchain
 from tessera_tvm.compiler.options import Options, check_options
-from tessera_tvm.driver.api import import_model
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.compiler.program import import_model
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.passes.schedule import tuned
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.model import CompiledModel, check_timeout
@@ -132,7 +132,7 @@ def run_tuner(session: Session, budget: float, rpc: Any, kit: Any, verbose: bool
         session.tune(float(budget), rpc, kit and os.fspath(kit), notify)
 
 
-def quick_tune(imported: Imported, options: Options, examples: Any) -> Artifact:
+def quick_tune(imported: ImportedModel, options: Options, examples: Any) -> Artifact:
     """Search only for the kernels that have no record. Failing to is no reason not to compile."""
     try:
         feeds = Feeds(imported.signature, examples, None)

@@ -44,7 +44,7 @@ def _child(work: Callable[[], None], pipe: Any) -> None:
     signal.alarm(_SECONDS)
     problem = ""
     try:
-        with progress.listening(lambda *_: None):
+        with progress.listen(lambda *_: None):
             work()
     except TesseraError as error:
         problem = f"{error.code}: {error.message}"

@@ -21,7 +21,7 @@ from tessera_tvm.base.tuning_records import Key, TrialResult, TuningRecord
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import Options
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.tuning import estimates
 from tessera_tvm.tuning.bench import Machine, new_job, tolerance_of
@@ -73,7 +73,9 @@ def _deferring_ctrl_c() -> Iterator[Callable[[], bool]]:
 
 
 class Session:
-    def __init__(self, imported: Imported, options: Options, feeds: Feeds, policy: str) -> None:
+    def __init__(
+        self, imported: ImportedModel, options: Options, feeds: Feeds, policy: str
+    ) -> None:
         self.imported, self.options, self.feeds, self.policy = imported, options, feeds, policy
         plain = Lowering(imported, dataclasses.replace(options, tuned=lambda key: None))
         self.tasks = find_tasks(plain, feeds.sizes, policy)

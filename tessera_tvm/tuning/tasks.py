@@ -17,15 +17,21 @@ from tessera_tvm.base.tuning_records import Fields, Key, TrialResult, TuningReco
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import Options
-from tessera_tvm.ir.graph import Graph, make_function, op_name, operands, substitute
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.graph import (
+    Graph,
+    callee,
+    graph_functions,
+    make_function,
+    op_name,
+    operands,
+    substitute,
+)
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.location import location
 from tessera_tvm.ir.packed import group_of
 from tessera_tvm.ir.types import Dim, as_expr, nbytes, simplify, symbols_in, tensor_type, type_shape
 from tessera_tvm.ir.weights import Weights
-from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.passes.schedule.memory import plan_memory
-from tessera_tvm.passes.schedule.plans import callee
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.signature import Signature, Symbol, SymbolicDim, TensorSpec, Tree
 from tessera_tvm.schedules.families import subject_of
@@ -167,7 +173,7 @@ class Task:
         symbols = tuple(Symbol(x.name) for x in self.symbols)
         signature = Signature(tuple(specs), tuple(map(_spec, results)), (), tree, symbols)
         lowering = Lowering(
-            Imported(module, Weights(), signature, "candidate"),
+            ImportedModel(module, Weights(), signature, "candidate"),
             dataclasses.replace(self.options, cached=False),
         )
         lowering.modules |= {"graph": module, "schedule": module}

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     import tvm
     from tvm import relax
 
-    from tessera_tvm.ir.imported import Imported
+    from tessera_tvm.ir.imported import ImportedModel
 
 # These give some of the elements of their first operand.
 MOVES = frozenset(
@@ -42,7 +42,7 @@ _SIZES = Domain(1, 4, is_size=True)
 class Domains:
     """The domains of a model's inputs. A table's length may depend on the symbolic sizes."""
 
-    def __init__(self, imported: Imported) -> None:
+    def __init__(self, imported: ImportedModel) -> None:
         self._module, self._weights = imported.module, Weights(imported.weights)
         if not imported.sizes_checked:  # a user's Relax module is not flat, and has no guards yet
             with self._weights.active(), check_options().context().active():

@@ -10,7 +10,7 @@ import onnx
 from onnx import numpy_helper
 
 from tessera_tvm.debug.sources import user_code
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.verify.calls import Caller
 from tessera_tvm.verify.compare import Outputs, named_outputs
 from tessera_tvm.verify.onnx_graph import OnnxGraph, Runner, whole_model
@@ -23,7 +23,7 @@ _LARGEST_PROTO = 1 << 30  # bytes; protobuf cannot write much more
 
 class OnnxReference(Reference):
     def __init__(
-        self, caller: Caller, imported: Callable[[], Imported], source: onnx.ModelProto | Path
+        self, caller: Caller, imported: Callable[[], ImportedModel], source: onnx.ModelProto | Path
     ) -> None:
         super().__init__(caller, imported)
         self._source, self._runner = source, Runner(source)

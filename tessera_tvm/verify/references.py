@@ -14,11 +14,10 @@ from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import Options
-from tessera_tvm.ir.graph import Graph, op_name
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.graph import Graph, graph_functions, op_name
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.types import HALF_FLOATS, Value, nbytes
 from tessera_tvm.ir.weights import Weight
-from tessera_tvm.passes.rewrite import graph_functions
 from tessera_tvm.runtime.artifact import Artifact, allocate_weights
 from tessera_tvm.runtime.model import CompiledModel
 from tessera_tvm.verify import perturbation as nudges
@@ -34,7 +33,7 @@ class Reference(ABC):
 
     name: str
 
-    def __init__(self, caller: Caller, imported: Callable[[], Imported]) -> None:
+    def __init__(self, caller: Caller, imported: Callable[[], ImportedModel]) -> None:
         self.caller, self._imported = caller, imported
 
     @abstractmethod
@@ -101,7 +100,9 @@ def _nudged(sample: Sample, nudge: Nudge) -> Sample:
 class CompiledReference(Reference):
     """The model as Tessera compiles it with plainer options, which must not pack its weights."""
 
-    def __init__(self, name: str, caller: Caller, imported: Imported, options: Options) -> None:
+    def __init__(
+        self, name: str, caller: Caller, imported: ImportedModel, options: Options
+    ) -> None:
         super().__init__(caller, lambda: imported)
         self.name, self._lowering = name, Lowering(imported, options)
 

@@ -16,7 +16,7 @@ from tessera_tvm.base.errors import LaunchError, NumericsError, TesseraError
 from tessera_tvm.base.tensors import to_numpy, to_torch
 from tessera_tvm.debug.sources import user_code
 from tessera_tvm.frontends.torch.trees import exportable
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.runtime.structure import leaves
 from tessera_tvm.verify.calls import Caller, Model
 from tessera_tvm.verify.compare import Expected, Outputs, compare, mismatch
@@ -40,7 +40,7 @@ class TorchReference(Reference):
     def __init__(
         self,
         caller: Caller,
-        imported: Callable[[], Imported],
+        imported: Callable[[], ImportedModel],
         program: ExportedProgram,
         traced_at: Callable[[Sample], ExportedProgram],
         model: Model | None,

@@ -19,7 +19,7 @@ from tessera_tvm.compiler.options import check_options
 from tessera_tvm.debug import crash_context
 from tessera_tvm.debug.settings import Settings
 from tessera_tvm.debug.subject import Subject
-from tessera_tvm.passes.context import Probe
+from tessera_tvm.passes.context import BisectionHooks
 from tessera_tvm.runtime.model import CompiledModel
 from tessera_tvm.verify.calls import split
 from tessera_tvm.verify.compare import Outputs, Verdict, compare, default_tolerance, relative_error
@@ -266,7 +266,7 @@ class Verification:
     @cached_property
     def _plain_lowering(self) -> Lowering:
         options = check_options(**self._settings.without_precision().options)
-        options = dataclasses.replace(options, probe=Probe(self._limits))
+        options = dataclasses.replace(options, bisection=BisectionHooks(self._limits))
         return Lowering(self._subject.program._imported, options)
 
     @cached_property

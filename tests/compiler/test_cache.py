@@ -8,7 +8,7 @@ from tvm.relax import op as R
 
 import tessera_tvm as tessera
 from tessera_tvm.codegen import object_cache
-from tessera_tvm.codegen.cpu.units import Unit
+from tessera_tvm.codegen.llvm_unit import Unit
 from tessera_tvm.compiler import cache as models
 from tests.relax_kit import module_of, noise
 

@@ -14,12 +14,12 @@ from tvm import ir, s_tir, tirx
 
 from tessera_tvm.base import config
 from tessera_tvm.base.tensors import numpy_dtype
-from tessera_tvm.codegen.cpu.bounds import with_bounds_checks
+from tessera_tvm.codegen.cpu.bounds_checks import with_bounds_checks
 from tessera_tvm.ir.loops import buffer, load
+from tessera_tvm.ir.plan import plan_fields
 from tessera_tvm.ir.types import as_dim, as_expr
 from tessera_tvm.schedules.common.blocks import apply
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, OFFENDING_VALUE
-from tessera_tvm.schedules.family import plan_fields
 
 SYMBOL = "tessera.symbol"
 _REGISTER_SIZED = 64  # elements; LLVM may keep an array this small out of memory

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tessera_tvm.base.target import GpuTarget
-from tessera_tvm.codegen.gpu.source import DeviceKernel
-from tessera_tvm.codegen.gpu.units import Resources, Unit, missing, refused, source_of
+from tessera_tvm.codegen.gpu.kernel_printer import DeviceKernel
+from tessera_tvm.codegen.gpu.toolchain import Resources, Unit, missing, refused, source_of
 
 SOURCE, ASSEMBLY, BINARY = "cu", "ptx", "cubin"
 _HINT = 'install Tessera\'s "cuda" extra: in a clone, pip install ".[cuda]"'

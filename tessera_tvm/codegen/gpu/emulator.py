@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 
 from tessera_tvm.base.target import GpuTarget
-from tessera_tvm.codegen.gpu.source import DeviceKernel
-from tessera_tvm.codegen.gpu.units import Unit, header, missing, run_tool, source_of
+from tessera_tvm.codegen.gpu.kernel_printer import DeviceKernel
+from tessera_tvm.codegen.gpu.toolchain import Unit, header, missing, run_tool, source_of
 
 SOURCE, ASSEMBLY, BINARY = "cc", "s", "o"
 _FLAGS = "-std=c++17 -fPIC -fvisibility=hidden -fno-exceptions -fno-strict-aliasing -fwrapv -w"

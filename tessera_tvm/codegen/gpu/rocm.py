@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tessera_tvm.base import config
 from tessera_tvm.base.target import GpuTarget
-from tessera_tvm.codegen.gpu.source import DeviceKernel
-from tessera_tvm.codegen.gpu.units import Resources, Unit, missing, run_tool, source_of
+from tessera_tvm.codegen.gpu.kernel_printer import DeviceKernel
+from tessera_tvm.codegen.gpu.toolchain import Resources, Unit, missing, run_tool, source_of
 
 SOURCE, ASSEMBLY, BINARY = "hip", "s", "hsaco"
 _OLDEST = 18  # the first Clang that has gfx942 and these builtins

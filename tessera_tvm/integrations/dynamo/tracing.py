@@ -22,7 +22,7 @@ from tessera_tvm.frontends.torch.program import import_program
 from tessera_tvm.integrations.dynamo.captured import Captured, module_path, place
 from tessera_tvm.integrations.dynamo.overlaps import Span, reach
 from tessera_tvm.integrations.dynamo.substitutes import SUBSTITUTES
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.runtime.signature import Parameter, Tree
 
 _HIGHER = torch.ops.higher_order
@@ -48,7 +48,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Traced:
-    imported: Imported
+    imported: ImportedModel
     written: set[int]  # the arguments that the graph writes to, outside the spans
     constants: list[torch.Tensor]  # compiled in, such as those that an opaque function closes over
 
@@ -215,7 +215,7 @@ def trace(captured: Captured, recipe: Recipe, args: Sequence[Any]) -> Traced:
     return Traced(_with_seed(imported), written, constants)
 
 
-def _with_seed(imported: Imported) -> Imported:
+def _with_seed(imported: ImportedModel) -> ImportedModel:
     """Make the random key an argument. As state, it would start the same in every graph."""
     signature = imported.signature
     slots = [n for n, _ in signature.state if signature.inputs[n].name == _SEED]

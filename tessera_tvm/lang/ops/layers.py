@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from tessera_tvm.driver.api import import_model
+from tessera_tvm.compiler.program import import_model
 from tessera_tvm.frontends.ops import sorting
 from tessera_tvm.lang import dims, dtypes, evaluation
 from tessera_tvm.lang.axes import divided

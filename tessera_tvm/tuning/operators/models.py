@@ -13,7 +13,7 @@ from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.base.tuning_records import Fields
 from tessera_tvm.frontends.relax import import_relax
 from tessera_tvm.ir import ops
-from tessera_tvm.ir.imported import Imported
+from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.types import tensor_type
 from tessera_tvm.schedules.tuning.tiles import TILED, extents
 from tessera_tvm.tuning import estimates
@@ -21,7 +21,7 @@ from tessera_tvm.tuning.operators.requests import Signature
 from tessera_tvm.tuning.tasks import Task, shape_at
 
 
-def model_of(signature: Signature, with_bias: bool) -> Imported:
+def model_of(signature: Signature, with_bias: bool) -> ImportedModel:
     dtype, sizes, blocks = signature.computed_dtype, signature.shard, relax.BlockBuilder()
 
     def inputs(*shapes: tuple[int, ...]) -> list[Any]:

@@ -38,7 +38,9 @@ _TIMEOUT = 600.0
 class Contest:
     def __init__(self, request: Plan) -> None:
         self.request, signature = request, request.signature
-        self.options = dataclasses.replace(check_options(signature.arch, 2), tuned=lambda key: None)
+        self.options = dataclasses.replace(
+            check_options(signature.arch, opt_level=2), tuned=lambda key: None
+        )
         check_toolchain(self.options.target)
         self.model = models.model_of(signature, "fuse_bias" in request.candidates)
         policy = "stable" if request.deterministic else signature.policy

@@ -12,8 +12,8 @@ from typing import Any
 from tvm import tirx
 
 from tessera_tvm.base.target import GpuTarget, Target
-from tessera_tvm.codegen.cpu.calls import Calls, Layout
 from tessera_tvm.codegen.cpu.kernels import c_function
+from tessera_tvm.codegen.host.functions import Calls, Layout
 from tessera_tvm.ir import loops
 from tessera_tvm.ir.graph import Graph
 from tessera_tvm.ir.types import Dim, as_dim, as_expr, symbols_in, type_shape

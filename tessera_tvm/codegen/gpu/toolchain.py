@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tessera_tvm.base import config
 from tessera_tvm.base.errors import CompileError
-from tessera_tvm.codegen.gpu.source import DeviceKernel
+from tessera_tvm.codegen.gpu.kernel_printer import DeviceKernel
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any
 from tvm import ir, tirx
 
 from tessera_tvm.codegen.cpu.kernels import c_function, implied_sizes, symbol_of
-from tessera_tvm.codegen.gpu.expressions import unsupported
-from tessera_tvm.codegen.gpu.source import DeviceKernel, print_launch
+from tessera_tvm.codegen.gpu.expression_printer import unsupported
+from tessera_tvm.codegen.gpu.kernel_printer import DeviceKernel, print_launch
 from tessera_tvm.ir.loops import Loops, load
 from tessera_tvm.ir.types import as_expr
 from tessera_tvm.schedules.gpu.launches import array_bytes, is_launch, nodes_in

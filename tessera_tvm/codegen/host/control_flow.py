@@ -16,7 +16,7 @@ from tessera_tvm.ir.loops import load
 from tessera_tvm.ir.types import Dim, as_expr, nbytes, type_shape
 
 if TYPE_CHECKING:
-    from tessera_tvm.codegen.cpu.calls import Calls
+    from tessera_tvm.codegen.host.functions import Calls
 
 
 class _Cell:

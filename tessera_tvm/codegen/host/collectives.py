@@ -14,7 +14,7 @@ from tessera_tvm.ir.location import location
 from tessera_tvm.ir.types import as_expr
 
 if TYPE_CHECKING:
-    from tessera_tvm.codegen.cpu.calls import Calls
+    from tessera_tvm.codegen.host.functions import Calls
 
 
 def emit(calls: Calls, call: Any, source: Any, target: Any) -> None:

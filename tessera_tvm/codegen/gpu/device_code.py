@@ -9,8 +9,8 @@ from typing import Any
 from tessera_tvm.base import config
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.codegen.gpu import cuda, emulator, rocm
-from tessera_tvm.codegen.gpu.source import DeviceKernel
-from tessera_tvm.codegen.gpu.units import Unit, source_of
+from tessera_tvm.codegen.gpu.kernel_printer import DeviceKernel
+from tessera_tvm.codegen.gpu.toolchain import Unit, source_of
 from tessera_tvm.runtime.artifact import DeviceCode, Launchable
 
 _PLATFORMS: dict[str, Any] = {"cuda": cuda, "rocm": rocm, "emulator": emulator}

@@ -10,14 +10,13 @@ from typing import Any
 
 from tvm import ir, relax, tirx
 
-from tessera_tvm.codegen.cpu import collectives, control
 from tessera_tvm.codegen.cpu.kernels import implied_sizes, symbol_of
-from tessera_tvm.ir import loops
+from tessera_tvm.codegen.host import collectives, control_flow
+from tessera_tvm.ir import loops, memory
 from tessera_tvm.ir.graph import Graph, is_collective, is_control, op_name
 from tessera_tvm.ir.location import locations
 from tessera_tvm.ir.types import Dim, as_expr, nbytes
 from tessera_tvm.ir.weights import Weight, Weights
-from tessera_tvm.passes.schedule import memory
 from tessera_tvm.runtime.artifact import Site
 from tessera_tvm.schedules.family import FAILURE
 
@@ -124,7 +123,7 @@ class Calls:
                 collectives.emit(self, value, address.get(value.args[0], 0), address[var])
             elif is_control(value):
                 given = [address[x] for x in value.args if not isinstance(x, ir.GlobalVar)]
-                for pair in zip(behind[var], control.emit(self, value, given), strict=True):
+                for pair in zip(behind[var], control_flow.emit(self, value, given), strict=True):
                     place(*pair)
             else:
                 address[var] = address[value.args[0]]

@@ -16,7 +16,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from tessera_tvm.base.tensors import numpy_dtype
-from tessera_tvm.codegen.gpu.expressions import (
+from tessera_tvm.codegen.gpu.expression_printer import (
     TYPES,
     Expressions,
     Lanes,
