@@ -9,17 +9,17 @@ from typing import Any
 
 from tessera_tvm.base.errors import DistributedError
 from tessera_tvm.base.modes import NUMERICS, Choice
-from tessera_tvm.comm import collectives
-from tessera_tvm.comm.launch import launch
-from tessera_tvm.comm.profiling import Timeline
-from tessera_tvm.comm.world import WORLD
+from tessera_tvm.distributed.creation import from_local, local, shard, tensor, tensor_like
+from tessera_tvm.distributed.mesh import Mesh, current, required
+from tessera_tvm.distributed.pipeline import pipeline
+from tessera_tvm.distributed.reports import inspect
+from tessera_tvm.distributed.sharding import ShardSpec
+from tessera_tvm.distributed.timeline import Timeline
 from tessera_tvm.lang import evaluation
-from tessera_tvm.lang.places import here, wrong_option
-from tessera_tvm.lang.sharding.creation import from_local, local, shard, tensor, tensor_like
-from tessera_tvm.lang.sharding.layouts import ShardSpec
-from tessera_tvm.lang.sharding.mesh import Mesh, current, required
-from tessera_tvm.lang.sharding.pipeline import pipeline
-from tessera_tvm.lang.sharding.reports import inspect
+from tessera_tvm.lang.scope import here, wrong_option
+from tessera_tvm.runtime.comm import collectives
+from tessera_tvm.runtime.comm.launch import launch
+from tessera_tvm.runtime.comm.world import WORLD
 
 __all__ = [
     "Mesh",

@@ -1,28 +1,19 @@
-"""Reproducible results, and loss scaling."""
+"""Reproducible results, and loss scaling. `profile` can be used without PyTorch."""
 
 from __future__ import annotations
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tessera_tvm.base.modes import NUMERICS, Choice
+from tessera_tvm.base.modes import profile
 
 if TYPE_CHECKING:
-    from tessera_tvm.lang.hardware import validate_cross_hardware
-    from tessera_tvm.lang.scaling import LossScaler
+    from tessera_tvm.lang.cross_hardware import validate_cross_hardware
+    from tessera_tvm.lang.loss_scaling import LossScaler
 
 __all__ = ["LossScaler", "profile", "validate_cross_hardware"]
 
-_LAZY = {"LossScaler": "scaling", "validate_cross_hardware": "hardware"}
-
-
-def profile(name: str) -> Choice:
-    """Choose how what is compiled from now on, or within a `with` block, may round.
-
-    "fast" is the default. "deterministic" gives the same bits in every run and at any number of
-    threads, and "strict" also on every target.
-    """
-    return Choice(NUMERICS, name)
+_LAZY = {"LossScaler": "loss_scaling", "validate_cross_hardware": "cross_hardware"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,15 +1,23 @@
 """The operators of the tensor language. Each takes tensors, arrays or numbers."""
 
-from tessera_tvm.lang.ops.attention import flash_attention
-from tessera_tvm.lang.ops.calculus import grad, laplacian
-from tessera_tvm.lang.ops.collectives import (
+from tessera_tvm.distributed.collectives import (
     all_gather,
     all_reduce,
     all_to_all,
     broadcast,
     reduce_scatter,
 )
+from tessera_tvm.lang.ops.attention import flash_attention
+from tessera_tvm.lang.ops.calculus import grad, laplacian
 from tessera_tvm.lang.ops.creation import tensor
+from tessera_tvm.lang.ops.directives import (
+    align,
+    assert_shape,
+    check_numerics,
+    inspect,
+    layout_cast,
+    stop_gradient,
+)
 from tessera_tvm.lang.ops.elementwise import (
     abs,
     add,
@@ -48,8 +56,8 @@ from tessera_tvm.lang.ops.elementwise import (
     where,
 )
 from tessera_tvm.lang.ops.layers import mixture_of_experts, mlp, router
-from tessera_tvm.lang.ops.neural import cross_entropy, layernorm, log_softmax, softmax
-from tessera_tvm.lang.ops.products import einsum, fft, ifft, matmul
+from tessera_tvm.lang.ops.linalg import einsum, fft, ifft, matmul
+from tessera_tvm.lang.ops.nn import cross_entropy, layernorm, log_softmax, softmax
 from tessera_tvm.lang.ops.random import dropout, random_normal, random_uniform
 from tessera_tvm.lang.ops.reductions import (
     argmax,
@@ -63,7 +71,7 @@ from tessera_tvm.lang.ops.reductions import (
     reduce_prod,
     reduce_sum,
 )
-from tessera_tvm.lang.ops.shaping import (
+from tessera_tvm.lang.ops.shapes import (
     broadcast_to,
     concat,
     gather,
@@ -72,14 +80,6 @@ from tessera_tvm.lang.ops.shaping import (
     slice,
     stack,
     transpose,
-)
-from tessera_tvm.lang.ops.steering import (
-    align,
-    assert_shape,
-    check_numerics,
-    inspect,
-    layout_cast,
-    stop_gradient,
 )
 
 __all__ = [

@@ -54,3 +54,12 @@ POLICY = Setting("casting policy", "promote", "strict")
 def policy(name: str) -> Choice:
     """Whether operands of different dtypes "promote" to a common one, or are refused ("strict")."""
     return Choice(POLICY, name)
+
+
+def profile(name: str) -> Choice:
+    """Chooses how code that is compiled from now on, or within a `with` block, may round.
+
+    "fast" is the default. "deterministic" gives the same bits in every run and at any number of
+    threads, and "strict" also on every target.
+    """
+    return Choice(NUMERICS, name)

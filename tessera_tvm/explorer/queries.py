@@ -11,18 +11,18 @@ from tessera_tvm.base import display
 from tessera_tvm.base.display import Document, Table
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.compiler import recent
+from tessera_tvm.distributed import partitioner
+from tessera_tvm.distributed.reports import plan_parts
 from tessera_tvm.explorer import builds
 from tessera_tvm.explorer.explanation import explanation
-from tessera_tvm.lang.ops.steering import program_behind
-from tessera_tvm.lang.sharding import running
-from tessera_tvm.lang.sharding.reports import plan_parts
+from tessera_tvm.lang.ops.directives import program_behind
 from tessera_tvm.lang.tensors import Tensor
 from tessera_tvm.runtime.listing import LEVELS, Listing, check_level
 
 
 def _build(model: Any, examples: Any, options: dict[str, Any], until: str) -> builds.Build:
     """A tensor stands for the program that is yet to compute it."""
-    with running.planning() as plans:
+    with partitioner.planning() as plans:
         source = program_behind(model._node) if isinstance(model, Tensor) else model
         build = builds.sound_build(source, examples, options, until)
     build.plan = plans[-1] if plans else None

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from tessera_tvm.lang import dtypes, evaluation, primitives, retention
+from tessera_tvm.distributed import constraints
+from tessera_tvm.lang import dtypes, evaluation, primitives, truncation
 from tessera_tvm.lang.dependencies import is_differentiable
 from tessera_tvm.lang.nodes import SERIALS, Node, history
 from tessera_tvm.lang.operands import as_tensor, dtype_of
 from tessera_tvm.lang.operators import typed
-from tessera_tvm.lang.places import SCOPE, mistake, scoped, wrong_option
-from tessera_tvm.lang.sharding import placing
+from tessera_tvm.lang.scope import SCOPE, mistake, scoped, wrong_option
 from tessera_tvm.lang.tape import Tape, as_op, is_step, record
 from tessera_tvm.lang.tensors import Tensor, apply, cast, results_of
 from tessera_tvm.lang.vjp import reverse
@@ -42,7 +42,7 @@ def _between(outputs: Sequence[Node], wrt: set[Node], stops: Callable[[Node], bo
 
 def _placed_like(gradient: Tensor, of: Node) -> Tensor:
     reason = "reason", "a gradient is summed, and lies where its tensor does"
-    op = typed(placing.like, (gradient._node.spec, of.spec), reason)
+    op = typed(constraints.like, (gradient._node.spec, of.spec), reason)
     return results_of(op, (gradient._node, of))[0]
 
 
@@ -55,7 +55,7 @@ def pull_back(
     """A vector-Jacobian product; None if no output depends on any of `starts`."""
     ends = _nodes(outputs)
     copies = _nodes([apply(primitives.identity, x) for x in outputs])  # so there is a step
-    retention.require_history(copies, set(starts), stops)
+    truncation.require_history(copies, set(starts), stops)
     steps = _between(copies, set(starts), stops)
     if not steps:
         return None
@@ -249,7 +249,7 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         if call := SCOPE.get().call:  # the checkpoint stands for those that it holds
             call.effects[:] = (x for x in call.effects if x._node not in set(steps))
         outputs = results_of(_checkpoint_op(tape, len(given)), tuple(inputs))
-        retention.enclosed(_nodes(outputs), ends, steps)
+        truncation.enclosed(_nodes(outputs), ends, steps)
         evaluation.settle(_nodes(outputs))
         replaced = dict(zip(map(id, made), outputs, strict=True))
         return nesting.unflatten([replaced.get(id(x), x) for x in results])

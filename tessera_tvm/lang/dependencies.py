@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tessera_tvm.lang import dtypes
 from tessera_tvm.lang.nodes import Node, history
-from tessera_tvm.lang.places import SCOPE
+from tessera_tvm.lang.scope import SCOPE
 
 NODE_BYTES = 1 << 10
 _MOST_INHERITED = 64  # or a loop over a list of batches would slow down with every batch

@@ -14,7 +14,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from tessera_tvm.frontends.torch.locations import is_users
-from tessera_tvm.lang.places import mistake
+from tessera_tvm.lang.scope import mistake
 
 
 def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Any:

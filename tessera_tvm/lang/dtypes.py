@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tessera_tvm.base.tensors import numpy_dtype
-from tessera_tvm.lang.places import mistake
+from tessera_tvm.lang.scope import mistake
 
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 HALVES = ("float16", "bfloat16")

@@ -9,10 +9,10 @@ import numpy as np
 
 from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.base.tensors import is_torch
-from tessera_tvm.lang import programs, retention
+from tessera_tvm.distributed import partitioner
+from tessera_tvm.lang import programs, truncation
 from tessera_tvm.lang.nodes import CPU, Node, history
-from tessera_tvm.lang.places import SCOPE, mistake
-from tessera_tvm.lang.sharding import running
+from tessera_tvm.lang.scope import SCOPE, mistake
 from tessera_tvm.lang.tape import is_step, record
 from tessera_tvm.runtime import recording
 
@@ -52,7 +52,7 @@ def evaluate(roots: Iterable[Node], with_exchanges: bool = False) -> None:
         if own := [x for x in wanted if (x.device or CPU, x.mesh) == place and not _is_known(x)]:
             computed += _evaluate_together(own, *place)
     if assigned := [node for node in computed if node.is_assigned and _is_known(node)]:
-        retention.after_assignments(assigned)
+        truncation.after_assignments(assigned)
 
 
 def _evaluate_together(wanted: list[Node], device: Any, mesh: Any) -> list[Node]:
@@ -70,11 +70,11 @@ def _evaluate_together(wanted: list[Node], device: Any, mesh: Any) -> list[Node]
     outputs = sorted({*wanted, *held, *others}, key=lambda x: x.serial)
     tape, inputs = record(nodes + others, outputs)
     numerics = max({NUMERICS.get(), *(x.numerics for x in nodes)}, key=NUMERICS.values.index)
-    run = running.run if mesh or any(x.is_urgent for x in wanted) else programs.run
+    run = partitioner.run if mesh or any(x.is_urgent for x in wanted) else programs.run
     values = run(tape, [x.value() for x in inputs], device, numerics)
     for node, value in zip(outputs, values, strict=True):
         if cell := node.cell():
-            cell.data = value if node.mesh else _stored(node, running.plain(value))
+            cell.data = value if node.mesh else _stored(node, partitioner.plain(value))
     for node in nodes + others:
         if not node.is_held or _is_known(node):
             node.needs, node.is_urgent = (), False
@@ -100,7 +100,7 @@ def start_afresh(varied: Collection[Node]) -> None:
     ]
     evaluate(updated)
     if updated := [node for node in updated if node.from_gradient]:
-        retention.after_steps(updated)
+        truncation.after_steps(updated)
 
 
 def settle(nodes: Collection[Node], at_once: bool = False) -> None:
@@ -112,4 +112,4 @@ def settle(nodes: Collection[Node], at_once: bool = False) -> None:
     at_once = at_once or any(x.is_urgent for x in nodes)
     evaluate(nodes if at_once or any(x.is_prompt for x in recording.ACTIVE) else deep)
     for node in deep:
-        retention.forget_if_heavy(node)
+        truncation.forget_if_heavy(node)

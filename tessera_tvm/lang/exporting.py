@@ -12,23 +12,23 @@ from torch.utils import _pytree as pytree
 
 from tessera_tvm.base.errors import ExportError
 from tessera_tvm.base.tensors import to_numpy
-from tessera_tvm.comm.desync import combined
-from tessera_tvm.comm.launch import launch
+from tessera_tvm.distributed import constraints, partitioner
+from tessera_tvm.distributed.creation import kept_part
+from tessera_tvm.distributed.planner import Plan
+from tessera_tvm.distributed.sharding import whole
+from tessera_tvm.distributed.values import Sharded, digest_of
 from tessera_tvm.frontends.torch import trees
 from tessera_tvm.frontends.torch.export import positional_names
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.lang import evaluation
-from tessera_tvm.lang.importing import Interface, import_tape, leaf
+from tessera_tvm.lang.lowering import Interface, import_tape, leaf
 from tessera_tvm.lang.nodes import Node, history
 from tessera_tvm.lang.operators import typed
-from tessera_tvm.lang.sharding import placing, running
-from tessera_tvm.lang.sharding.creation import kept_part
-from tessera_tvm.lang.sharding.layouts import whole
-from tessera_tvm.lang.sharding.planning import Plan
-from tessera_tvm.lang.sharding.values import Sharded, digest_of
 from tessera_tvm.lang.tape import Tape, as_op, flattened, is_step, record
 from tessera_tvm.lang.tensors import Tensor
 from tessera_tvm.lang.tracing import trace
+from tessera_tvm.runtime.comm.desync import combined
+from tessera_tvm.runtime.comm.launch import launch
 from tessera_tvm.runtime.signature import Parameter, Share, Tree
 
 
@@ -84,21 +84,21 @@ def export(
 
     behind = history(outputs, is_given)
     steps = [x for x in behind if is_step(x) and not is_given(x)]
-    if running.is_planning():  # shards that only other ranks have, or that none has made yet
+    if partitioner.is_planning():  # shards that only other ranks have, or that none has made yet
         inputs += (x for x in behind if x.mesh and is_given(x) and x not in changed)
         names += (f"shard_{n}" for n in range(len(inputs) - len(names)))
     tape, every = record(steps, outputs, inputs)
     # A plan is only looked at, so it needs no state, which may be too large to exist.
-    stored, weights = [] if running.is_planning() else state, every[len(inputs) :]
+    stored, weights = [] if partitioner.is_planning() else state, every[len(inputs) :]
     evaluation.evaluate([*stored, *weights])
     values = {node: node.value() for node in (*state, *weights)}
-    for value in () if running.is_planning() else values.values():
+    for value in () if partitioner.is_planning() else values.values():
         if isinstance(value, Sharded):
             value.compare_copies()
     tape, plan = _localized(tape, every, values, {inputs[n]: output for output, n in updates})
-    first = {inputs.index(x): to_numpy(running.plain(values[x])) for x in stored}
-    captured = [to_numpy(running.plain(values[x])) for x in weights]
-    share = None if running.is_planning() else _share(plan, every, len(inputs), values)
+    first = {inputs.index(x): to_numpy(partitioner.plain(values[x])) for x in stored}
+    captured = [to_numpy(partitioner.plain(values[x])) for x in weights]
+    share = None if partitioner.is_planning() else _share(plan, every, len(inputs), values)
     parts = names, tuple(parameters), result, captured, first, updates, share
     return partial(import_tape, tape, Interface(module.name, *parts))
 
@@ -119,18 +119,18 @@ def _localized(
     tape: Tape, inputs: list[Node], values: dict[Node, Any], updates: dict[Node, int]
 ) -> tuple[Tape, Plan | None]:
     """Plain state that is given a sharded value, as an optimizer's is, starts out sharded so."""
-    given = {x: running.sharding_of(x) if x.mesh else None for x in inputs}
+    given = {x: partitioner.sharding_of(x) if x.mesh else None for x in inputs}
     if mesh := next((x.mesh for x in given.values() if x), as_op(tape, "").mesh):
-        made = running.planned(tape, tuple(given.values()), mesh).outputs
+        made = partitioner.planned(tape, tuple(given.values()), mesh).outputs
         for node in (x for x in updates if x in values and not x.mesh):
             given[node] = made[updates[node]].sharding
-            if not running.is_planning():
+            if not partitioner.is_planning():
                 values[node] = kept_part(values[node], node.spec, made[updates[node]].sharding)
         writer, results = flattened(tape)
         for node, output in updates.items():
             where = {"mesh": mesh, "sharding": given[node] or whole(mesh, node.spec)}
             reason = "reason", "a tensor keeps its layout when overwritten"
-            op = typed(placing.exactly, (node.spec,), *where.items(), reason)
+            op = typed(constraints.exactly, (node.spec,), *where.items(), reason)
             (results[output],) = writer.add(op, [results[output]], node.hint, node.place)
         tape = writer.finish(results)
-    return running.localized(tape, list(given.values()))
+    return partitioner.localized(tape, list(given.values()))

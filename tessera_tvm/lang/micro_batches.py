@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tessera_tvm.base.errors import TesseraError
-from tessera_tvm.lang.places import Place, mistake
+from tessera_tvm.lang.scope import Place, mistake
 from tessera_tvm.lang.tensors import Tensor
 
 

@@ -15,14 +15,14 @@ from typing import Any, TypeVar
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.base.forking import collector_paused
-from tessera_tvm.comm.desync import Mishaps
-from tessera_tvm.lang import evaluation, retention
+from tessera_tvm.distributed import partitioner
+from tessera_tvm.lang import evaluation, truncation
 from tessera_tvm.lang.nodes import CPU, SERIALS, Cell, Node
 from tessera_tvm.lang.operands import as_tensor
-from tessera_tvm.lang.parameters import parameters_in
-from tessera_tvm.lang.places import SCOPE, here, inside, wrong_option
-from tessera_tvm.lang.sharding import running
+from tessera_tvm.lang.reachability import parameters_in
+from tessera_tvm.lang.scope import SCOPE, here, inside, wrong_option
 from tessera_tvm.lang.tensors import Tensor, stand_in
+from tessera_tvm.runtime.comm.desync import Mishaps
 from tessera_tvm.runtime.listing import Listing
 
 Made = TypeVar("Made")
@@ -71,8 +71,8 @@ def _type_only(given: Any) -> Any:
         return given
     node, is_inner = given._node, SCOPE.get().is_nested  # where planning at each call is too slow
     sharding = node.mesh and (
-        running.known_sharding(node)
-        or (running.replicated if is_inner else running.sharding_of)(node)
+        partitioner.known_sharding(node)
+        or (partitioner.replicated if is_inner else partitioner.sharding_of)(node)
     )
     made = stand_in(node.spec, sharding)
     made._node.stand_for(node)
@@ -142,7 +142,7 @@ class Module:
             raise
         if self._is_step:
             own = (x for x in nodes if x.serial > call.start and x.value() is not None)
-            retention.forget(dict.fromkeys(own), retention.STEP)
+            truncation.forget(dict.fromkeys(own), truncation.STEP)
         call.assigned.clear()
         return result
 
@@ -154,7 +154,7 @@ class Module:
         """The IR at one level, for the arguments of the latest call."""
         from tessera_tvm.compiler.program import import_model
 
-        with running.planning():
+        with partitioner.planning():
             return import_model(self).lower(level, target=self._device.target)
 
     def _import_into_tessera(self, example_inputs: Any) -> Any:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tessera_tvm.base.errors import LaunchError
 from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.lang.operators import Op, Spec
-from tessera_tvm.lang.places import SCOPE, here
+from tessera_tvm.lang.scope import SCOPE, here
 
 if TYPE_CHECKING:
     from tessera_tvm.lang.dependencies import Cut, Summary

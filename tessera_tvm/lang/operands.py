@@ -16,7 +16,7 @@ from tessera_tvm.lang import dtypes, evaluation, primitives
 from tessera_tvm.lang.dims import Dim
 from tessera_tvm.lang.dtypes import BOOL, COMPLEX, FLOAT, INTEGER, KINDS, NAMES, wrong_dtype
 from tessera_tvm.lang.operators import defined, torch_dtype
-from tessera_tvm.lang.places import mistake, wrong_option
+from tessera_tvm.lang.scope import mistake, wrong_option
 from tessera_tvm.lang.tensors import Tensor, apply, cast, value
 from tessera_tvm.runtime import recording
 

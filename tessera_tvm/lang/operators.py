@@ -25,7 +25,7 @@ from tessera_tvm.frontends.torch.decompose import pure_graph
 from tessera_tvm.frontends.torch.locations import TRACING
 from tessera_tvm.frontends.torch.sizes import expression
 from tessera_tvm.lang import dims, dtypes
-from tessera_tvm.lang.places import mistake
+from tessera_tvm.lang.scope import mistake
 
 _DTYPE_WORDS = ("dtype", "not implemented for", "not supported", "scalar type", "complex")
 

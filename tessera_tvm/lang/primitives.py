@@ -10,7 +10,7 @@ from tvm import te
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.torch.complex import Complex
 from tessera_tvm.ir import builder, ops
-from tessera_tvm.lang import axes, dtypes
+from tessera_tvm.lang import axis_rules, dtypes
 from tessera_tvm.lang.operators import Spec, defined, primitive, torch_dtype
 
 
@@ -18,17 +18,17 @@ def _same(x: Spec, **_: Any) -> Spec:
     return x
 
 
-@primitive(_same, gradient_passes=True, axes=axes.linear)
+@primitive(_same, gradient_passes=True, axes=axis_rules.linear)
 def identity(x: Any) -> Any:
     return x
 
 
-@primitive(_same, is_constant=True, axes=axes.elementwise)
+@primitive(_same, is_constant=True, axes=axis_rules.elementwise)
 def stop_gradient(x: Any) -> Any:
     return x
 
 
-@primitive(_same, gradient_passes=True, axes=axes.elementwise)
+@primitive(_same, gradient_passes=True, axes=axis_rules.elementwise)
 def stored(x: Any) -> Any:
     """A copy in memory, through which no pass can see."""
 
@@ -42,32 +42,32 @@ def stored(x: Any) -> Any:
     return ops.bitcast(bits, "bfloat16") if is_bfloat16 else bits
 
 
-@primitive(lambda x, dtype: Spec(dtype, x.shape), gradient_passes=True, axes=axes.elementwise)
+@primitive(lambda x, dtype: Spec(dtype, x.shape), gradient_passes=True, axes=axis_rules.elementwise)
 def fp8(x: Any, dtype: str) -> Any:
     """From or to an 8-bit float, whose values a program holds as float32."""
     return narrow.decode(narrow.convert(x, dtype, saturate=False)) if dtype in dtypes.FP8 else x
 
 
-@axes.divided(axes.elementwise)
+@axis_rules.divided(axis_rules.elementwise)
 @defined
 def astype(x: Any, dtype: str) -> Any:
     drops_imaginary = x.is_complex() and dtypes.KINDS[dtype] in (dtypes.INTEGER, dtypes.FLOAT)
     return (x.real if drops_imaginary else x).to(torch_dtype(dtype))
 
 
-@axes.divided(axes.linear)
+@axis_rules.divided(axis_rules.linear)
 @defined
 def add(a: Any, b: Any) -> Any:
     return a + b
 
 
-@axes.divided(axes.elementwise)
+@axis_rules.divided(axis_rules.elementwise)
 @defined
 def full(shape: tuple[Any, ...], value: int, dtype: str) -> Any:
     return torch.full(shape, value, dtype=torch_dtype(dtype))
 
 
-@axes.divided(axes.stacking)
+@axis_rules.divided(axis_rules.stacking)
 @defined
 def stack(*parts: torch.Tensor, axis: int) -> torch.Tensor:
     return torch.stack(parts, axis)

@@ -15,7 +15,7 @@ from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.base.tensors import is_torch, to_torch
 from tessera_tvm.compiler.program import Program
 from tessera_tvm.driver.api import compile
-from tessera_tvm.lang.importing import Interface, import_tape, leaf
+from tessera_tvm.lang.lowering import Interface, import_tape, leaf
 from tessera_tvm.lang.nodes import Device
 from tessera_tvm.lang.tape import Tape, as_op, flattened
 from tessera_tvm.runtime.model import CompiledModel

@@ -8,7 +8,7 @@ from typing import Any, Self
 from tessera_tvm.base.errors import LaunchError
 from tessera_tvm.lang import evaluation
 from tessera_tvm.lang.nodes import Node
-from tessera_tvm.lang.places import SCOPE, here, wrong_option
+from tessera_tvm.lang.scope import SCOPE, here, wrong_option
 
 
 class Stream:

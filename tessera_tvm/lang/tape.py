@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tessera_tvm.ir.hints import Hint
 from tessera_tvm.lang.nodes import Node
 from tessera_tvm.lang.operators import Definition, Op, Spec
-from tessera_tvm.lang.places import Place
+from tessera_tvm.lang.scope import Place
 
 Step = tuple[Op, tuple[int, ...], Hint]
 

@@ -15,12 +15,12 @@ import numpy as np
 
 from tessera_tvm.base import target
 from tessera_tvm.base.tensors import is_torch, to_numpy, to_torch
-from tessera_tvm.lang import dtypes, evaluation, primitives, programs, retention
+from tessera_tvm.distributed import constraints, partitioner
+from tessera_tvm.distributed.values import Sharded
+from tessera_tvm.lang import dtypes, evaluation, primitives, programs, truncation
 from tessera_tvm.lang.nodes import CPU, Cell, Device, Node, applied
 from tessera_tvm.lang.operators import Definition, Op, Spec, typed
-from tessera_tvm.lang.places import SCOPE, mistake, wrong_option
-from tessera_tvm.lang.sharding import placing, running
-from tessera_tvm.lang.sharding.values import Sharded
+from tessera_tvm.lang.scope import SCOPE, mistake, wrong_option
 
 
 @cache
@@ -96,9 +96,9 @@ class Tensor:
         evaluation.evaluate([self._node])
         known, mesh = self._node.value(), self._node.mesh
         if mesh and known.sharding.used and mesh._own_point():
-            where = {"mesh": mesh, "sharding": running.replicated(self._node)}
-            return apply(placing.exactly, self, **where, reason="its values are read")._value()
-        return running.plain(known)
+            where = {"mesh": mesh, "sharding": partitioner.replicated(self._node)}
+            return apply(constraints.exactly, self, **where, reason="its values are read")._value()
+        return partitioner.plain(known)
 
     def numpy(self) -> np.ndarray:
         """A copy of the values."""
@@ -125,12 +125,12 @@ class Tensor:
             raise wrong_option(f"there is no device {place}", 'use "cpu", or a GPU\'s target')
         evaluation.evaluate([self._node])
         known = self._node.value()
-        array = programs.on_device(np.array(to_numpy(running.plain(known))), place)
+        array = programs.on_device(np.array(to_numpy(partitioner.plain(known))), place)
         if self._node.mesh:
             moved = distributed(replace(known, shard=array), place)
         else:
             moved = value(array, self._node.spec.dtype, place)
-        retention.copied(moved._node, self._node, retention.MOVED)
+        truncation.copied(moved._node, self._node, truncation.MOVED)
         moved._is_parameter, moved._node.coordinate = self._is_parameter, self._node.coordinate
         moved._node.from_coordinate = self._node.from_coordinate
         return moved
@@ -150,9 +150,9 @@ class Tensor:
         new, call = cast(new, dtype), SCOPE.get().call
         if old.mesh and not moves:
             new = apply(
-                placing.like, new, self, reason="a tensor keeps its layout when overwritten"
+                constraints.like, new, self, reason="a tensor keeps its layout when overwritten"
             )
-        is_step = self._is_trained and new._node.from_gradient and not retention.is_derived(old)
+        is_step = self._is_trained and new._node.from_gradient and not truncation.is_derived(old)
         is_update = self._is_parameter or is_step or (assigns and bool(old.coordinate))
         if assigns or is_update:
             if old.is_assigned and not (call or old.is_unbound):
@@ -188,21 +188,21 @@ class Tensor:
     __and__, __rand__, __iand__ = _arithmetic("bitwise_and")
     __or__, __ror__, __ior__ = _arithmetic("bitwise_or")
     __xor__, __rxor__, __ixor__ = _arithmetic("bitwise_xor")
-    __matmul__, __rmatmul__, __imatmul__ = _arithmetic("products.matmul")
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic("linalg.matmul")
     __eq__, __ne__ = _method("elementwise.equal"), _method("elementwise.not_equal")
     __lt__, __le__ = _method("elementwise.less"), _method("elementwise.less_equal")
     __gt__, __ge__ = _method("elementwise.greater"), _method("elementwise.greater_equal")
     __neg__, __abs__ = _method("elementwise.negative"), _method("elementwise.abs")
-    __invert__, __getitem__ = _method("elementwise.invert"), _method("shaping.subscript")
+    __invert__, __getitem__ = _method("elementwise.invert"), _method("shapes.subscript")
     __hash__ = object.__hash__
     sum, mean = _method("reductions.reduce_sum"), _method("reductions.reduce_mean")
     max, min = _method("reductions.reduce_max"), _method("reductions.reduce_min")
     all, any = _method("reductions.reduce_all"), _method("reductions.reduce_any")
-    T = property(_method("shaping.transpose"))
+    T = property(_method("shapes.transpose"))
     real, imag = property(_method("elementwise.real")), property(_method("elementwise.imag"))
 
     def reshape(self, *shape: Any) -> Tensor:
-        return _operator("shaping.reshape")(self, shape[0] if len(shape) == 1 else shape)
+        return _operator("shapes.reshape")(self, shape[0] if len(shape) == 1 else shape)
 
     def __setitem__(self, *_: Any) -> None:
         raise wrong_option("part of a tensor cannot be overwritten", "use op.where or op.concat")
@@ -258,7 +258,7 @@ class Tensor:
     def __repr__(self) -> str:
         spec, mesh = self._node.spec, self._node.mesh
         if mesh and (self._node.value() is None or self.size != 1):  # or it would need every rank
-            return f"Tensor({spec}, {running.sharding_of(self._node)}, on {mesh})"
+            return f"Tensor({spec}, {partitioner.sharding_of(self._node)}, on {mesh})"
         values = "symbolic" if self.is_symbolic else np.array2string(self.numpy(), prefix=" " * 7)
         return f"Tensor({values}, {spec}{f', on {self.device}' * (self.device != 'cpu')})"
 
@@ -313,7 +313,7 @@ _KEEPING_FP8: tuple[Definition, ...] = (
     primitives.identity,
     primitives.stop_gradient,
 )
-_KEEPING_FP8 += (placing.exactly, placing.like, placing.along)
+_KEEPING_FP8 += (constraints.exactly, constraints.like, constraints.along)
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:

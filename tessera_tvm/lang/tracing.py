@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch.utils import _pytree as pytree
 
 from tessera_tvm.base.errors import ExportError, TesseraError
+from tessera_tvm.distributed import partitioner
+from tessera_tvm.distributed.values import digest_of
 from tessera_tvm.frontends.torch import locations
 from tessera_tvm.lang.nodes import Node
 from tessera_tvm.lang.operators import Op
-from tessera_tvm.lang.places import here
-from tessera_tvm.lang.sharding import running
-from tessera_tvm.lang.sharding.values import digest_of
+from tessera_tvm.lang.scope import here
+from tessera_tvm.lang.snapshots import Change, Snapshot
 from tessera_tvm.lang.tape import is_step
 from tessera_tvm.lang.tensors import Tensor
-from tessera_tvm.lang.variables import Change, Snapshot
 
 if TYPE_CHECKING:
     from tessera_tvm.lang.modules import Call
@@ -133,7 +133,7 @@ def trace(call: Call, args: Sequence[object], named: dict[str, object]) -> Trace
     before = Snapshot(function)
     try:
         first = _once(call, args, named)
-        if not running.is_planning():
+        if not partitioner.is_planning():
             between = Snapshot(function)
             try:
                 second = _once(type(call)(call.module, None), args, named)

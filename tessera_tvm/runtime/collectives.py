@@ -18,7 +18,7 @@ _raised = threading.local()  # no exception can pass through compiled code
 
 def _engine(name: str) -> Any:
     try:
-        return importlib.import_module(f"tessera_tvm.comm.{name}")
+        return importlib.import_module(f"tessera_tvm.runtime.comm.{name}")
     except ImportError as error:
         message = f"the model is one rank's, and needs PyTorch: {error}"
         raise DistributedError(message, hints="install torch") from None

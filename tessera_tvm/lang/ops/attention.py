@@ -11,12 +11,12 @@ from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.ir import builder, ops
 from tessera_tvm.ir.types import numel
 from tessera_tvm.lang import dtypes
-from tessera_tvm.lang.axes import attention
+from tessera_tvm.lang.axis_rules import attention
 from tessera_tvm.lang.operands import as_tensor, dtype_of, floats, operator, widened
 from tessera_tvm.lang.operators import Spec, primitive
 from tessera_tvm.lang.ops.elementwise import where
-from tessera_tvm.lang.ops.shaping import broadcast_to
-from tessera_tvm.lang.places import mistake
+from tessera_tvm.lang.ops.shapes import broadcast_to
+from tessera_tvm.lang.scope import mistake
 from tessera_tvm.lang.tensors import Tensor, apply, cast
 
 _QUERIES = 512  # whose scores a gradient holds at once

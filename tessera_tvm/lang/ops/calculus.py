@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from tessera_tvm.lang import autodiff, mixing, primitives
+from tessera_tvm.lang import autodiff, axis_tracking, primitives
 from tessera_tvm.lang.dtypes import FLOAT
 from tessera_tvm.lang.nodes import Node, history
 from tessera_tvm.lang.operands import alike, as_tensor, axis_of, floats, operator
 from tessera_tvm.lang.operators import defined
-from tessera_tvm.lang.places import mistake, scoped, wrong_option
+from tessera_tvm.lang.scope import mistake, scoped, wrong_option
 from tessera_tvm.lang.tape import is_step, record
 from tessera_tvm.lang.tensors import Tensor, apply
 
@@ -62,15 +62,21 @@ def _is_pointwise(u: Tensor, along: Node) -> bool:
     ours, theirs = (
         [n for n, size in enumerate(x.spec.shape) if size != 1] for x in (along, u._node)
     )
-    states = [mixing.follow(tape, 1, axis, differentiably=True)[0] for axis in ours]
-    if states and isinstance(first := states[0], mixing.Mixed) and len(set(map(type, states))) == 1:
+    states = [axis_tracking.follow(tape, 1, axis, differentiably=True)[0] for axis in ours]
+    if (
+        states
+        and isinstance(first := states[0], axis_tracking.Mixed)
+        and len(set(map(type, states))) == 1
+    ):
         raise mistake(
             f"a value of this {u._node.spec} depends on several points, which {first.name} at"
             f" {first.place.location()} combines",
             "use op.stop_gradient on what is taken over all the points",
             "E_GRAPH_INVALID",
         )
-    return states == list(map(mixing.Followed, theirs)) and u.size == math.prod(along.spec.shape)
+    return states == list(map(axis_tracking.Followed, theirs)) and u.size == math.prod(
+        along.spec.shape
+    )
 
 
 def _derivative(u: Tensor, along: list[Node]) -> Tensor:

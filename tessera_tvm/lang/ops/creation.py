@@ -21,9 +21,9 @@ from tessera_tvm.lang.operands import (
     operator,
 )
 from tessera_tvm.lang.operators import Spec, defined, torch_dtype
-from tessera_tvm.lang.ops.shaping import broadcast_to
-from tessera_tvm.lang.ops.steering import layout_cast, stop_gradient
-from tessera_tvm.lang.places import mistake
+from tessera_tvm.lang.ops.directives import layout_cast, stop_gradient
+from tessera_tvm.lang.ops.shapes import broadcast_to
+from tessera_tvm.lang.scope import mistake
 from tessera_tvm.lang.tensors import Tensor, apply, cast, stand_in, value
 
 _unnamed = itertools.count()

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from tessera_tvm.lang import dtypes
-from tessera_tvm.lang.axes import divided, elementwise, linear
+from tessera_tvm.lang.axis_rules import divided, elementwise, linear
 from tessera_tvm.lang.dtypes import BOOL, COMPLEX, FLOAT, INTEGER, KINDS
 from tessera_tvm.lang.operands import alike, as_float32, as_tensor, dtype_of, operator
 from tessera_tvm.lang.operators import Definition, defined

@@ -13,17 +13,17 @@ import torch
 from tessera_tvm.compiler.program import import_model
 from tessera_tvm.frontends.ops import sorting
 from tessera_tvm.lang import dims, dtypes, evaluation
-from tessera_tvm.lang.axes import divided
-from tessera_tvm.lang.axes import rows as by_rows
+from tessera_tvm.lang.axis_rules import divided
+from tessera_tvm.lang.axis_rules import rows as by_rows
 from tessera_tvm.lang.modules import Module, owned
 from tessera_tvm.lang.operands import as_tensor, axis_of, dtype_of, floats, operator, widened
 from tessera_tvm.lang.operators import Spec, defined, primitive
 from tessera_tvm.lang.ops import elementwise
 from tessera_tvm.lang.ops.creation import from_numpy, full, tensor
-from tessera_tvm.lang.ops.neural import softmax
-from tessera_tvm.lang.ops.shaping import gather
-from tessera_tvm.lang.parameters import parameters_in
-from tessera_tvm.lang.places import choice, inside, mistake, scoped, wrong_option
+from tessera_tvm.lang.ops.nn import softmax
+from tessera_tvm.lang.ops.shapes import gather
+from tessera_tvm.lang.reachability import parameters_in
+from tessera_tvm.lang.scope import choice, inside, mistake, scoped, wrong_option
 from tessera_tvm.lang.tensors import Tensor, apply, cast
 from tessera_tvm.runtime.listing import Listing
 

@@ -10,14 +10,14 @@ from tessera_tvm.frontends.ops import random, shapes
 from tessera_tvm.frontends.ops.promotion import add, mul
 from tessera_tvm.ir import builder
 from tessera_tvm.lang import dims, dtypes
-from tessera_tvm.lang.axes import elementwise
+from tessera_tvm.lang.axis_rules import elementwise
 from tessera_tvm.lang.micro_batches import repeated_numbers
 from tessera_tvm.lang.operands import as_tensor, dtype_of, floats, operator
 from tessera_tvm.lang.operators import Definition, Spec, primitive
 from tessera_tvm.lang.ops.creation import zeros
 from tessera_tvm.lang.ops.elementwise import where
-from tessera_tvm.lang.ops.shaping import broadcast_to
-from tessera_tvm.lang.places import SCOPE, here, scoped, wrong_option
+from tessera_tvm.lang.ops.shapes import broadcast_to
+from tessera_tvm.lang.scope import SCOPE, here, scoped, wrong_option
 from tessera_tvm.lang.tensors import Tensor, apply, cast
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from tessera_tvm.lang import dtypes
-from tessera_tvm.lang.axes import reduction, rows
+from tessera_tvm.lang.axis_rules import reduction, rows
 from tessera_tvm.lang.dtypes import COMPLEX, FLOAT, KINDS
 from tessera_tvm.lang.operands import alike, as_tensor, axis_of, dtype_of, operator, widened
 from tessera_tvm.lang.operators import Definition, defined
-from tessera_tvm.lang.places import mistake
+from tessera_tvm.lang.scope import mistake
 from tessera_tvm.lang.tensors import Tensor, apply, cast
 
 

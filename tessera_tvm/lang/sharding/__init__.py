@@ -1,1 +1,0 @@
-"""Tensors that lie across a mesh of ranks."""
