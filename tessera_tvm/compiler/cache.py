@@ -71,7 +71,7 @@ def _compiler_version() -> str:
     digest, package = hashlib.sha256(), PACKAGE
     for folder, children, names in os.walk(package, followlinks=True):
         children.sort()
-        for name in sorted(name for name in names if name.endswith((".py", ".c", ".h"))):
+        for name in sorted(name for name in names if name.endswith((".py", ".c", ".h", ".def"))):
             digest.update(Path(folder, name).read_bytes())
     return " ".join([digest.hexdigest(), *map(metadata.version, ("apache-tvm", "numpy"))])
 

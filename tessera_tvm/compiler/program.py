@@ -16,7 +16,7 @@ from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.parser import read_edited
 from tessera_tvm.ir.types import nbytes
 from tessera_tvm.runtime.listing import Listing, check_level
-from tessera_tvm.runtime.model import interface
+from tessera_tvm.runtime.model import describe_interface
 from tessera_tvm.runtime.signature import Signature
 from tessera_tvm.schedules.common.elementwise import OPERATORS
 
@@ -73,7 +73,10 @@ class Program:
     def _repr_html_(self) -> str:
         weights = self._imported.weights.values()
         size = format_si(sum(nbytes(x.shape, x.dtype) for x in weights), "B")
-        rows = *interface(self.signature), ("weights", f"{size}, in {len(weights)} tensors")
+        rows = (
+            *describe_interface(self.signature),
+            ("weights", f"{size}, in {len(weights)} tensors"),
+        )
         return Document(f"Program {self._imported.name}", fact_table(*rows))._repr_html_()
 
     def __repr__(self) -> str:

@@ -18,7 +18,7 @@ from tessera_tvm.ir import builder
 from tessera_tvm.ir.graph import dims, op_name, operands, permutation, reduced_axes
 from tessera_tvm.ir.types import Value, is_float, is_static, symbols_in, type_shape
 from tessera_tvm.ir.weights import Weight
-from tessera_tvm.runtime import arrays
+from tessera_tvm.runtime import weight_ops
 
 Evaluator = Callable[..., Any]
 
@@ -29,11 +29,11 @@ _SAME_NAME = """abs add subtract multiply negative square sqrt exp log sin cos t
     bitwise_not floor_divide"""
 
 _ELEMENTWISE: dict[str, Evaluator] = {name: getattr(np, name) for name in _SAME_NAME.split()} | {
-    "divide": arrays.divide,
+    "divide": weight_ops.divide,
     "mod": np.fmod,
     "floor_mod": np.mod,
     "round": np.rint,
-    "rsqrt": arrays.rsqrt,
+    "rsqrt": weight_ops.rsqrt,
     "astype": np.asarray,
 }
 
@@ -80,7 +80,7 @@ EVALUATORS: dict[str, Callable[[Any], Any]] = {
         ("broadcast_to", "full"), lambda call: partial(np.broadcast_to, shape=type_shape(call.ty))
     ),
     "permute_dims": lambda call: methodcaller("transpose", permutation(call)),
-    "concat": lambda call: partial(arrays.concat, call.attrs.axis or 0),
+    "concat": lambda call: partial(weight_ops.concat, call.attrs.axis or 0),
     "flip": lambda call: partial(np.flip, axis=call.attrs.axis),
     "take": lambda call: partial(np.take, axis=call.attrs.axis, mode="clip"),
     "arange": lambda call: (
@@ -110,7 +110,7 @@ def fold(call: Any, sources: list[Weight]) -> Weight | None:
     function = _ELEMENTWISE.get(name) or (EVALUATORS[name](call) if name in EVALUATORS else None)
     if function is None:
         return None
-    make = partial(arrays.converted, function, numpy_dtype(dtype))
+    make = partial(weight_ops.apply_and_cast, function, numpy_dtype(dtype))
     return Weight.derived(shape, dtype, make, *sources)
 
 

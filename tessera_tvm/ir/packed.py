@@ -11,7 +11,7 @@ from tvm import relax
 from tessera_tvm.ir.evaluate import EVALUATORS
 from tessera_tvm.ir.ops import define
 from tessera_tvm.ir.types import Shape, Value, as_expr, simplify, tensor_type, type_shape
-from tessera_tvm.runtime import arrays
+from tessera_tvm.runtime import weight_ops
 
 
 def _pack_type(call: Any) -> Any:
@@ -35,7 +35,7 @@ _pack = define("pack", _pack_type)
 _matmul = define("packed_matmul", product_type)
 _convolution = define("packed_conv", product_type)
 join = define("join", _join_type)  # `concat` of two tensors along `axis`, to be read in place
-EVALUATORS["tessera.pack"] = lambda call: partial(arrays.pack, int(call.attrs["width"]))
+EVALUATORS["tessera.pack"] = lambda call: partial(weight_ops.pack, int(call.attrs["width"]))
 
 
 def pack(matrix: Value, width: int) -> Value:

@@ -16,7 +16,7 @@ from tvm import relax
 from tessera_tvm.ir.ops import define
 from tessera_tvm.ir.types import Shape, Value, as_expr
 from tessera_tvm.ir.weights import Weight
-from tessera_tvm.runtime import arrays
+from tessera_tvm.runtime import weight_ops
 
 # Where the polynomials are evaluated, beside infinity. These round less than 1 and 2 would.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -65,4 +65,6 @@ def gather(
 def transformed(filters: Weight, tile: int) -> Weight:
     """HWIO filters as (place, input channel, output channel)."""
     shape = ((tile + 2) ** 2, *filters.shape[2:])
-    return Weight.derived(shape, "float32", partial(arrays.sandwich, matrices(tile)[1]), filters)
+    return Weight.derived(
+        shape, "float32", partial(weight_ops.transform_filters, matrices(tile)[1]), filters
+    )

@@ -110,6 +110,6 @@ def settle(nodes: Collection[Node], at_once: bool = False) -> None:
     nodes = [x for x in nodes if not x.is_unbound and x.spec.is_static and is_step(x)]
     deep = [node for node in nodes if node.is_heavy]
     at_once = at_once or any(x.is_urgent for x in nodes)
-    evaluate(nodes if at_once or any(x.is_prompt for x in recording.ACTIVE) else deep)
+    evaluate(nodes if at_once or any(x.eager for x in recording.ACTIVE) else deep)
     for node in deep:
         truncation.forget_if_heavy(node)

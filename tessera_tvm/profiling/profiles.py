@@ -177,7 +177,7 @@ class Session(Profile):
 
     def __init__(self, name: str, reports: bool) -> None:
         super().__init__(str(name))
-        self._recorder, self._reports = Recorder(is_prompt=True), reports
+        self._recorder, self._reports = Recorder(eager=True), reports
 
     def __enter__(self) -> Self:
         self._recorder.__enter__()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tessera_tvm.base import formulas
 from tessera_tvm.base.errors import Location
-from tessera_tvm.runtime.recording import Calls
+from tessera_tvm.runtime.recording import CallStats
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _summed(rows: list[Row]) -> Row:
     )
 
 
-def _peaks(calls: Calls) -> tuple[dict[str, float], float | None]:
+def _peaks(calls: CallStats) -> tuple[dict[str, float], float | None]:
     from tessera_tvm.profiling import peaks
 
     device = calls.artifact.device
@@ -96,7 +96,7 @@ def _peaks(calls: Calls) -> tuple[dict[str, float], float | None]:
     return {dtype: rate for dtype, rate in rates.items() if rate}, peaks.bandwidth(*machine)
 
 
-def run_of(calls: Calls) -> Run:
+def run_of(calls: CallStats) -> Run:
     artifact, (rates, bandwidth) = calls.artifact, _peaks(calls)
     sizes = {x.name: n for x, n in zip(artifact.signature.symbols, calls.sizes, strict=True)}
     kernels, rows = {x.name: x for x in artifact.kernels}, []

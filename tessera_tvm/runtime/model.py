@@ -124,7 +124,7 @@ class CompiledModel:
     def __repr__(self) -> str:
         artifact, signature = self._artifact, self.signature
         where = artifact.device or artifact.machine
-        (_, inputs), (_, outputs) = interface(signature)
+        (_, inputs), (_, outputs) = describe_interface(signature)
         return (
             f"<CompiledModel {artifact.name}({inputs}) -> ({outputs}) for {where.name},"
             f" {artifact.weights.nbytes / 1e6:.1f} MB of weights, threads={self._threads}>"
@@ -133,7 +133,7 @@ class CompiledModel:
     def _repr_html_(self) -> str:
         artifact = self._artifact
         rows = (
-            *interface(self.signature),
+            *describe_interface(self.signature),
             ("target", f"{(artifact.device or artifact.machine).name}, threads={self._threads}"),
             (
                 "kernels",
@@ -303,7 +303,7 @@ def load(
     return CompiledModel(artifact, threads, timeout)
 
 
-def interface(signature: Signature) -> list[tuple[str, str]]:
+def describe_interface(signature: Signature) -> list[tuple[str, str]]:
     """What a caller gives and gets, as labelled text."""
     inputs = (signature.inputs[x.value] for p in signature.parameters for x in leaves(p.tree))
     outputs = (signature.outputs[x.value] for x in leaves(signature.result))

@@ -29,7 +29,7 @@ _NO_WEIGHTS = np.empty(0, np.uint8)
 
 
 @dataclass(frozen=True)
-class Calls:
+class CallStats:
     """One or more calls of a model, at the same sizes."""
 
     artifact: Artifact
@@ -44,11 +44,11 @@ class Calls:
 class Recorder:
     """While it is entered, it sees every thread's calls. With `only`, it takes one model's."""
 
-    def __init__(self, only: Artifact | None = None, is_prompt: bool = False) -> None:
-        self.is_prompt = is_prompt  # whether lazy tensors are computed as they are made
+    def __init__(self, only: Artifact | None = None, eager: bool = False) -> None:
+        self.eager = eager  # whether lazy tensors are computed as they are made
         self.only, self._lock = only, threading.Lock()
-        self._totals: dict[tuple[Any, ...], Calls] = {}
-        self._timeline: list[tuple[int, int, Calls]] = []  # with each one's end and thread
+        self._totals: dict[tuple[Any, ...], CallStats] = {}
+        self._timeline: list[tuple[int, int, CallStats]] = []  # with each one's end and thread
         self._events = 0
 
     def __enter__(self) -> Self:
@@ -58,7 +58,7 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         ACTIVE.remove(self)
 
-    def add(self, call: Calls, end: int) -> None:
+    def add(self, call: CallStats, end: int) -> None:
         key = id(call.artifact.sites), call.threads, call.sizes
         with self._lock:
             known = self._totals.get(key)
@@ -73,7 +73,7 @@ class Recorder:
                 self._events += len(call.visits) + 1
                 self._timeline.append((end, threading.get_native_id(), call))
 
-    def totals(self) -> list[Calls]:
+    def totals(self) -> list[CallStats]:
         with self._lock:
             return list(self._totals.values())
 
@@ -84,7 +84,7 @@ class Recorder:
             file.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode())
 
 
-def _events(end: int, thread: int, call: Calls) -> Iterator[dict[str, Any]]:
+def _events(end: int, thread: int, call: CallStats) -> Iterator[dict[str, Any]]:
     """Kernels run back to back. A loop's visits to one site are drawn as one."""
 
     def event(kind: str, name: str, start: int, length: int, **args: Any) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def call(
     with frame.profiling() as (nanoseconds, visits):
         yield
     end = time.perf_counter_ns()
-    made = Calls(artifact, threads, tuple(sizes), 1, end - began, nanoseconds, visits)
+    made = CallStats(artifact, threads, tuple(sizes), 1, end - began, nanoseconds, visits)
     active = list(ACTIVE)
     for recorder in [x for x in active if x.only is artifact] or [x for x in active if not x.only]:
         recorder.add(made, end)

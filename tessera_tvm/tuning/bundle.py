@@ -12,6 +12,7 @@ from tessera_tvm.base.files import atomic_write
 _CARRIED = (
     "*.py",
     "base/*.py",
+    "include/*.def",
     "runtime/**/*.py",
     "generation/*.py",
     "tuning/__init__.py",

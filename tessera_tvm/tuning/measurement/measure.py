@@ -27,10 +27,10 @@ import numpy as np
 
 from tessera_tvm.base.errors import AutotuneError
 from tessera_tvm.base.tensors import numpy_dtype
-from tessera_tvm.runtime.arrays import pack
 from tessera_tvm.runtime.artifact import allocate_weights
 from tessera_tvm.runtime.model import CompiledModel, load
 from tessera_tvm.runtime.structure import leaves
+from tessera_tvm.runtime.weight_ops import pack
 
 Job = dict[str, Any]
 
