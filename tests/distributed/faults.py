@@ -4,6 +4,7 @@ Ranks are forked, since torchrun would end the survivors before they could speak
 """
 
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -16,22 +17,27 @@ from tessera_tvm import dist, errors, graph, op
 from tessera_tvm.errors import DistributedError
 from tests.distributed.kit import free_port
 
-TIMEOUT = 4
+TIMEOUT = 8  # the shortest that leaves the ranks their full time to find the one at fault
 ONES = np.ones(4, np.float32)
 
 
+REDUCE_TWICE = graph.module(lambda x: op.all_reduce(op.all_reduce(x, axis="a"), axis="b"))
+# The ranks meet here just before a fault, so that none is mistaken for dead while it compiles.
+READY = {size: multiprocessing.Barrier(size) for size in (2, 4)}
+
+
 def exchange(x=ONES):
-    return graph.module(lambda x: op.all_reduce(op.all_reduce(x, axis="a"), axis="b"))(x)
+    return REDUCE_TWICE(x)
 
 
 def one_stops(culprit, how):
     def job():
         dist.Mesh(["a", "b"])
         exchange()
-        dist.barrier()
-        dist.init(timeout=TIMEOUT)
+        READY[4].wait()
+        if how != signal.SIGKILL:  # a death shows without a timeout
+            dist.init(timeout=TIMEOUT)
         if dist.rank() == culprit:
-            time.sleep(0.3)
             time.sleep(600) if how is None else os.kill(os.getpid(), how)
         return exchange
 
@@ -52,7 +58,7 @@ def other_meshes():
 def other_order():
     dist.Mesh(["a", "b"])
     exchange()
-    dist.barrier()
+    READY[4].wait()
     dist.init(timeout=TIMEOUT)
     return lambda: dist.barrier("a" if dist.rank() in (0, 3) else "b")
 
@@ -73,6 +79,7 @@ def bad_batch(fails_in_python):
 
 
 def joining():
+    READY[2].wait()
     return lambda: dist.init(timeout=TIMEOUT)
 
 
