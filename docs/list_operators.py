@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from tessera_tvm.frontends.onnx import registry
+from tessera_tvm.frontends.onnx import converters, registry  # noqa: F401
 from tessera_tvm.frontends.torch import complex, control, decompose, table
 
 PAGE = Path(__file__).with_name("operators.md")

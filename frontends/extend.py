@@ -53,7 +53,8 @@ def converts(*operators: Any, since: int | None = None) -> Callable[[Function], 
 
         registrars.append(table.converts(*others))
     if names:
-        from tessera_tvm.frontends.onnx import registry
+        # The built-in converters must register first, so that this one replaces them.
+        from tessera_tvm.frontends.onnx import converters, registry  # noqa: F401
 
         registrars.append(registry.converts(*names, since=since or 1))
 
@@ -72,7 +73,7 @@ def converts(*operators: Any, since: int | None = None) -> Callable[[Function], 
 
 
 @contextmanager
-def withholding() -> Iterator[Withheld]:
+def defer_registrations() -> Iterator[Withheld]:
     """Collect the registrations that are asked for inside, by module, and make none of them."""
     withheld: Withheld = defaultdict(list)
     token = _WITHHELD.set(withheld)

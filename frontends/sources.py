@@ -55,7 +55,7 @@ def export_source(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Expo
     if kind == "language":
         return ExportedSource(kind, source, source._import_into_tessera(example_inputs))
     if kind == "onnx":
-        from tessera_tvm.frontends.onnx import import_onnx
+        from tessera_tvm.frontends.onnx.importer import import_onnx
 
         return ExportedSource(kind, source, partial(import_onnx, source, example_inputs))
     from tessera_tvm.frontends.relax import import_relax

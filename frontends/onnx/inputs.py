@@ -11,7 +11,7 @@ import onnx
 from tessera_tvm.base.errors import ModelImportError, OptionError
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
-from tessera_tvm.frontends.onnx.tensors import check_size
+from tessera_tvm.frontends.onnx.initializers import check_size
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.types import Dim, Shape
 

@@ -17,7 +17,7 @@ from tvm import tirx
 from tvm.relax import op as R
 
 from tessera_tvm.base.errors import ModelImportError
-from tessera_tvm.frontends.onnx.contents import LARGEST_SIZE, Contents, provable, simplified
+from tessera_tvm.frontends.onnx.shape_arithmetic import LARGEST_SIZE, Contents, provable, simplified
 from tessera_tvm.frontends.ops import indexing, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import within

@@ -17,6 +17,7 @@ import onnx
 from tessera_tvm.base.errors import ExportError, Location, ModelImportError, TesseraError
 from tessera_tvm.frontends.onnx import registry, schemas, sizes
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
+from tessera_tvm.frontends.onnx.initializers import Tensors, check_size
 from tessera_tvm.frontends.onnx.loading import (
     MAX_NESTING,
     OLDEST_OPSET,
@@ -25,8 +26,7 @@ from tessera_tvm.frontends.onnx.loading import (
     subgraphs,
 )
 from tessera_tvm.frontends.onnx.locations import node_location
-from tessera_tvm.frontends.onnx.order import in_order
-from tessera_tvm.frontends.onnx.tensors import Tensors, check_size
+from tessera_tvm.frontends.onnx.topological_sort import in_order
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.table import Missing, Unsupported
 from tessera_tvm.ir.builder import constant, current, dtype, emit, shape

@@ -43,11 +43,11 @@ def open_plugin(name: str | os.PathLike[str]) -> ModuleType:
 
 
 def _load(importer: Callable[[], ModuleType]) -> ModuleType:
-    from tessera_tvm.frontends.extend import withholding
+    from tessera_tvm.frontends.extend import defer_registrations
 
     withheld: dict[str, list[Callable[[], object]]] = {}
     try:
-        with withholding() as withheld:
+        with defer_registrations() as withheld:
             module = importer()
         if own := withheld.pop(module.__name__, None):
             _CONVERTERS[module] = own

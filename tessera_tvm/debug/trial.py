@@ -290,7 +290,7 @@ def preload(subject: Subject) -> None:
     """Import here, once, what every child would otherwise import for itself."""
     with contextlib.suppress(Exception):  # a child meets it again, and reports it
         if "onnx" in sys.modules:
-            importlib.import_module("tessera_tvm.frontends.onnx")
+            importlib.import_module("tessera_tvm.frontends.onnx.importer")
         if subject.may_be_torch and "torch" in sys.modules:
             _export_once()
 

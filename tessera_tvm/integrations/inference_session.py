@@ -18,8 +18,8 @@ from tessera_tvm.base import errors
 from tessera_tvm.compiler.options import several
 from tessera_tvm.driver.deferred import DeferredCompiler
 from tessera_tvm.frontends.onnx import loading
-from tessera_tvm.frontends.onnx.described import NodeArg, describe, describe_outputs
-from tessera_tvm.frontends.onnx.feeds import Runner, check_option_names
+from tessera_tvm.integrations.onnx_node_args import NodeArg, describe, describe_outputs
+from tessera_tvm.integrations.onnx_runner import Runner, check_option_names
 
 _PROVIDER = "CPUExecutionProvider"
 

@@ -13,7 +13,7 @@ from onnx.backend import base
 from tessera_tvm.base.errors import ExportError, LaunchError, OptionError
 from tessera_tvm.driver.deferred import DeferredCompiler
 from tessera_tvm.frontends.onnx import loading
-from tessera_tvm.frontends.onnx.feeds import Runner, check_option_names
+from tessera_tvm.integrations.onnx_runner import Runner, check_option_names
 
 _TOLERANCES = ("rtol", "atol")  # ONNX's test runner passes its own settings on
 

@@ -1,28 +1,7 @@
-"""The converters, one operator family a file. Importing them fills the table."""
+"""The ONNX converters, one operator family a file. Importing this package registers them all."""
 
-from tessera_tvm.frontends.onnx.converters import (  # noqa: F401
-    activation,
-    attention,
-    creation,
-    detection,
-    elementwise,
-    flow,
-    fused,
-    gathers,
-    matmul,
-    norms,
-    patches,
-    quantization,
-    quantized,
-    randomness,
-    recurrence,
-    reductions,
-    requantized,
-    resampling,
-    rotary,
-    sequences,
-    slicing,
-    spectra,
-    views,
-    windows,
-)
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx
 
-from tessera_tvm.frontends.onnx import heads, sizes
-from tessera_tvm.frontends.onnx.converters import matmul, quantized
+from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx.converters import matmul, multihead, quantized_gemm
 from tessera_tvm.frontends.onnx.registry import Node, choice, converts
 from tessera_tvm.frontends.ops import padding, shapes
 from tessera_tvm.frontends.ops import promotion as P
@@ -46,19 +46,25 @@ def attention(
         return NotImplemented
     flat = rank(query) == 3
     pairs = ((query, q_num_heads), (key, kv_num_heads), (value, kv_num_heads))
-    query, key, value = (heads.split(x, count) if flat else heads.swapped(x) for x, count in pairs)
-    key, value = heads.after(past_key, key), heads.after(past_value, value)
+    query, key, value = (
+        multihead.split(x, count) if flat else multihead.swapped(x) for x, count in pairs
+    )
+    key, value = multihead.after(past_key, key), multihead.after(past_value, value)
     masks = []
     if mask is not None:
         real = working_dtype(dtype(query))
-        mask = heads.hiding(mask, real) if dtype(mask) == "bool" else P.cast(mask, real)
+        mask = multihead.hiding(mask, real) if dtype(mask) == "bool" else P.cast(mask, real)
         if node.opset >= 24 and rank(mask):  # the keys beyond a short mask are hidden
             missing = sizes.at_least(0, shape(key)[1] - shape(mask)[-1])
             mask = padding.pad(mask, [(0, missing)], value=-math.inf)
         masks.append(mask)
-    offset = heads.cached(past_key) if is_causal else None
-    y = heads.attend(query, key, value, masks, scale=scale, causal_offset=offset)
-    return heads.merge(y) if flat else heads.swapped(y), heads.swapped(key), heads.swapped(value)
+    offset = multihead.cached(past_key) if is_causal else None
+    y = multihead.attend(query, key, value, masks, scale=scale, causal_offset=offset)
+    return (
+        multihead.merge(y) if flat else multihead.swapped(y),
+        multihead.swapped(key),
+        multihead.swapped(value),
+    )
 
 
 def _padding_mask(mask: Value, query: Value, keys: Dim, fill: float) -> Value:
@@ -68,7 +74,7 @@ def _padding_mask(mask: Value, query: Value, keys: Dim, fill: float) -> Value:
         raise Unsupported(f"with a mask of rank {rank(mask)}")
     if rank(mask) > 1:
         visible = shapes.unsqueeze(P.gt(mask, 0), 1)
-        return heads.hiding(
+        return multihead.hiding(
             shapes.unsqueeze(visible, 1) if rank(mask) == 2 else visible, real, fill
         )
     mask = P.cast(mask, "int64")
@@ -76,7 +82,7 @@ def _padding_mask(mask: Value, query: Value, keys: Dim, fill: float) -> Value:
         ends, starts = (along(x, 0, 4) for x in shapes.split(mask, 0, [batch, batch]))
     else:
         ends, starts = along(sizes.conform(mask, [batch], "the mask"), 0, 4), 0
-    return heads.hiding(within(shapes.iota(keys), starts, ends), real, fill)
+    return multihead.hiding(within(shapes.iota(keys), starts, ends), real, fill)
 
 
 @converts("com.microsoft::MultiHeadAttention")
@@ -99,10 +105,10 @@ def multi_head_attention(
     if key is None:
         parts = [shapes.select(query, 3, i) for i in range(3)]
     elif value is None:
-        parts = [heads.split(query, num_heads), *(shapes.select(key, 3, i) for i in range(2))]
+        parts = [multihead.split(query, num_heads), *(shapes.select(key, 3, i) for i in range(2))]
     else:
         parts = [
-            heads.split(x, num_heads) if rank(x) == 3 else heads.swapped(x)
+            multihead.split(x, num_heads) if rank(x) == 3 else multihead.swapped(x)
             for x in (query, key, value)
         ]
     if bias is not None:
@@ -110,12 +116,16 @@ def multi_head_attention(
         terms = shapes.split(sizes.conform(bias, [sum(widths)], "the bias"), 0, widths)
         for i in range(1 if ready else 3):
             parts[i] = P.add(parts[i], shapes.reshape(terms[i], shape(parts[i])[2:]))
-    query, key, value = parts[0], heads.after(past_key, parts[1]), heads.after(past_value, parts[2])
+    query, key, value = (
+        parts[0],
+        multihead.after(past_key, parts[1]),
+        multihead.after(past_value, parts[2]),
+    )
     masks = [] if mask is None else [_padding_mask(mask, query, shape(key)[1], mask_filter_value)]
     masks += [] if score_bias is None else [score_bias]
-    offset = heads.cached(past_key) if unidirectional else None
-    y = heads.attend(query, key, value, masks, scale=scale, causal_offset=offset)
-    return heads.merge(y), heads.swapped(key), heads.swapped(value)
+    offset = multihead.cached(past_key) if unidirectional else None
+    y = multihead.attend(query, key, value, masks, scale=scale, causal_offset=offset)
+    return multihead.merge(y), multihead.swapped(key), multihead.swapped(value)
 
 
 def _self_attention(
@@ -183,7 +193,7 @@ def quantized_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Value, Value]:
-    y = quantized.matmul_to_float(x, weight, x_scale, weight_scale, x_zero, weight_zero, bias)
+    y = quantized_gemm.matmul_to_float(x, weight, x_scale, weight_scale, x_zero, weight_zero, bias)
     parts = shapes.split(y, 2, [sizes.quotient(shape(y)[2], 3, "the weight's width")] * 3)
     return _self_attention(
         parts,

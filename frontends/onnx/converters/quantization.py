@@ -10,9 +10,9 @@ from tvm.relax import op as R
 
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.contents import simplified
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.registry import choice, converts
+from tessera_tvm.frontends.onnx.shape_arithmetic import simplified
 from tessera_tvm.frontends.ops import indexing, linalg, narrow, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import along, within

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.onnx import heads, sizes
+from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx.converters import multihead
 from tessera_tvm.frontends.onnx.registry import choice, converts
 from tessera_tvm.frontends.ops import indexing, padding, shapes
 from tessera_tvm.frontends.ops import promotion as P
@@ -28,10 +29,12 @@ def rotary(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Value:
-    split = heads.split(x, num_heads) if rank(x) == 3 else heads.swapped(x)
+    split = multihead.split(x, num_heads) if rank(x) == 3 else multihead.swapped(x)
     cos, sin = (cos, sin) if positions is None else _angles(positions, cos, sin)
-    y = heads.rotated(split, cos, sin, bool(interleaved), rotary_embedding_dim or shape(split)[3])
-    return heads.merge(y) if rank(x) == 3 else heads.swapped(y)
+    y = multihead.rotated(
+        split, cos, sin, bool(interleaved), rotary_embedding_dim or shape(split)[3]
+    )
+    return multihead.merge(y) if rank(x) == 3 else multihead.swapped(y)
 
 
 @converts("com.microsoft::RotaryEmbedding")
@@ -68,10 +71,12 @@ def rotary_from_offset(
 
 def _written(past: Value | None, x: Value, starts: Value, length: Dim) -> Value:
     """A cache of `length` positions: each sequence's first `starts` old ones, `x`, then zeros."""
-    both = heads.swapped(heads.after(past, x))
+    both = multihead.swapped(multihead.after(past, x))
     batch, count, total, depth = shape(both)
     places, starts = shapes.iota(length), along(starts, 0, 3)
-    source = P.where(P.lt(places, starts), places, P.add(P.sub(places, starts), heads.cached(past)))
+    source = P.where(
+        P.lt(places, starts), places, P.add(P.sub(places, starts), multihead.cached(past))
+    )
     planes = P.mul(shapes.reshape(shapes.iota(batch * count), (batch, count, 1)), total)
     rows = shapes.reshape(both, (batch * count * total, depth))
     cache = indexing.lookup(rows, P.add(planes, P.minimum(source, total - 1)), 0)
@@ -106,43 +111,46 @@ def group_query_attention(
     choice("causal", causal, 1)
     counts = [num_heads, kv_num_heads, kv_num_heads]
     if key is None:
-        query, key, value = shapes.split(heads.split(query, sum(counts)), 2, counts)
+        query, key, value = shapes.split(multihead.split(query, sum(counts)), 2, counts)
     else:
-        query, key, value = map(heads.split, (query, key, value), counts)
+        query, key, value = map(multihead.split, (query, key, value), counts)
     batch, length = shape(query)[:2]
     key, value = (
         sizes.conform(x, (batch, length, *shape(x)[2:]), "the keys") for x in (key, value)
     )
     (longest,) = sizes.read(sizes.scalar(total, "total_sequence_length"))
-    room, prompt = sizes.at_least(heads.cached(past_key), longest), P.eq(longest, length)
+    room, prompt = sizes.at_least(multihead.cached(past_key), longest), P.eq(longest, length)
     ends = P.add(
         P.cast(sizes.conform(shapes.flatten(last_positions), [batch], "seqlens_k"), "int64"), 1
     )
     starts = P.where(prompt, 0, P.sub(ends, length))
-    fits = R.logical_and(within(starts, 0, heads.cached(past_key) + 1), within(ends, 1, room + 1))
+    fits = R.logical_and(
+        within(starts, 0, multihead.cached(past_key) + 1), within(ends, 1, room + 1)
+    )
     sizes.require(fits, "seqlens_k does not fit the cache and total_sequence_length")
     steps = P.add(along(starts, 0, 2), shapes.iota(length))
     if do_rotary:
         tables = _angles(steps if positions is None else positions, cos, sin)
         query, key = (
-            heads.rotated(x, tables[0], tables[1], bool(rotary_interleaved)) for x in (query, key)
+            multihead.rotated(x, tables[0], tables[1], bool(rotary_interleaved))
+            for x in (query, key)
         )
     key, value = _written(past_key, key, starts, room), _written(past_value, value, starts, room)
     stop = shapes.reshape(P.add(steps, 1), (batch, 1, length, 1))
     start = P.sub(stop, local_window_size) if local_window_size >= 0 else 0
     visible = within(shapes.iota(room), start, P.minimum(stop, along(ends, 0, 4)))
-    masks = [heads.hiding(visible, working_dtype(dtype(query)))]
+    masks = [multihead.hiding(visible, working_dtype(dtype(query)))]
     if score_bias is not None:
         masks.append(padding.pad(score_bias, [(0, room - shape(score_bias)[-1])]))
     if sinks is None and smooth_softmax == 1:
         sinks = shapes.full([num_heads], 0, dtype(query))
-    y = heads.attend(
+    y = multihead.attend(
         query,
-        heads.swapped(key),
-        heads.swapped(value),
+        multihead.swapped(key),
+        multihead.swapped(value),
         masks,
         scale=scale,
         softcap=softcap,
         sinks=sinks,
     )
-    return heads.merge(y), key, value
+    return multihead.merge(y), key, value

@@ -7,11 +7,11 @@ from typing import Any
 import onnx
 
 from tessera_tvm.frontends.onnx import dynamic_sequences, schemas, sizes
-from tessera_tvm.frontends.onnx.contents import simplified
-from tessera_tvm.frontends.onnx.converters import flow, views
+from tessera_tvm.frontends.onnx.converters import control_flow, views
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.dynamic_sequences import Empty, Ragged
 from tessera_tvm.frontends.onnx.registry import Node, converts
+from tessera_tvm.frontends.onnx.shape_arithmetic import simplified
 from tessera_tvm.frontends.ops import indexing, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import dtype, rank, shape
@@ -145,7 +145,7 @@ def _mapped_in_a_loop(inputs: list[Any], body: onnx.GraphProto, node: Node) -> t
         return P.lt(P.add(number, 1), count), list(map(insert, made, node.run(body, arguments))), []
 
     nothing = [empty(dtype=output.type.tensor_type.elem_type) for output in body.output]
-    return tuple(flow.iterate(step, 0, P.lt(0, count), nothing)[0])
+    return tuple(control_flow.iterate(step, 0, P.lt(0, count), nothing)[0])
 
 
 @converts("Optional", narrow_types="handled")

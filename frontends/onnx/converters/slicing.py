@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.contents import LARGEST_SIZE, provable
 from tessera_tvm.frontends.onnx.registry import choice, converts
+from tessera_tvm.frontends.onnx.shape_arithmetic import LARGEST_SIZE, provable
 from tessera_tvm.frontends.ops import indexing, padding, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import dtype, rank, shape, size_tensor

@@ -6,8 +6,8 @@ import itertools
 from typing import Any
 
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.contents import exact_quotient, simplified
 from tessera_tvm.frontends.onnx.registry import Node, choice, converts
+from tessera_tvm.frontends.onnx.shape_arithmetic import exact_quotient, simplified
 from tessera_tvm.frontends.ops import indexing, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import rank, shape, size_tensor

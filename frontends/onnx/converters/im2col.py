@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.contents import simplified
-from tessera_tvm.frontends.onnx.converters.windows import Ints, per_axis, windows
+from tessera_tvm.frontends.onnx.converters.convolution import Ints, per_axis, windows
 from tessera_tvm.frontends.onnx.registry import converts
+from tessera_tvm.frontends.onnx.shape_arithmetic import simplified
 from tessera_tvm.frontends.ops import (
     indexing,
     linalg,

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.contents import provable, simplified
 from tessera_tvm.frontends.onnx.registry import Node, choice, converts
+from tessera_tvm.frontends.onnx.shape_arithmetic import provable, simplified
 from tessera_tvm.frontends.ops import convolution, indexing, pooling, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.pooling import Window

@@ -7,14 +7,14 @@ from typing import Any
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx.converters import convolution
 from tessera_tvm.frontends.onnx.converters import matmul as matmuls
-from tessera_tvm.frontends.onnx.converters import windows
+from tessera_tvm.frontends.onnx.converters.convolution import Ints
 from tessera_tvm.frontends.onnx.converters.quantization import (
     dynamic_quantize,
     saturated,
     spread,
 )
-from tessera_tvm.frontends.onnx.converters.windows import Ints
 from tessera_tvm.frontends.onnx.registry import converts
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import shapes
@@ -42,7 +42,7 @@ def _convolved(
     filters = _centred(
         weight, weight_zero if weight_zero is None else spread(weight_zero, weight, 0)
     )
-    return windows.conv(image, filters, **options)
+    return convolution.conv(image, filters, **options)
 
 
 def _requantized(total: Value, factor: Value, zero: Value) -> Value:

@@ -14,7 +14,7 @@ from tessera_tvm.base import filetypes
 from tessera_tvm.base.errors import ExportError
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.onnx.dtypes import bit_width, dtype_name, storage_dtype
-from tessera_tvm.frontends.onnx.external import ExternalData, damaged
+from tessera_tvm.frontends.onnx.external_data import ExternalData, damaged
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.types import Value

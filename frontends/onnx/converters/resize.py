@@ -9,9 +9,9 @@ import numpy as np
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.contents import simplified
-from tessera_tvm.frontends.onnx.converters.windows import Ints
+from tessera_tvm.frontends.onnx.converters.convolution import Ints
 from tessera_tvm.frontends.onnx.registry import choice, converts
+from tessera_tvm.frontends.onnx.shape_arithmetic import simplified
 from tessera_tvm.frontends.ops import (
     indexing,
     linalg,

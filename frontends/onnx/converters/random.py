@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.onnx import entropy, sizes
+from tessera_tvm.frontends.onnx import random_state, sizes
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.registry import Node, converts
 from tessera_tvm.frontends.ops import promotion as P
@@ -33,7 +33,7 @@ def uniform(
     seed: float | None = None,
 ) -> Value:
     return P.add(
-        P.mul(random.uniform(entropy.key(seed), *_result(like, shape, dtype)), high - low), low
+        P.mul(random.uniform(random_state.key(seed), *_result(like, shape, dtype)), high - low), low
     )
 
 
@@ -47,13 +47,15 @@ def normal(
     scale: float = 1.0,
     seed: float | None = None,
 ) -> Value:
-    return P.add(P.mul(random.normal(entropy.key(seed), *_result(like, shape, dtype)), scale), mean)
+    return P.add(
+        P.mul(random.normal(random_state.key(seed), *_result(like, shape, dtype)), scale), mean
+    )
 
 
 @converts("Bernoulli")
 def bernoulli(chances: Value, *, dtype: int | None = None, seed: float | None = None) -> Value:
     wanted, of = _result(chances, None, dtype)
-    return P.cast(P.lt(random.uniform(entropy.key(seed), wanted, "float64"), chances), of)
+    return P.cast(P.lt(random.uniform(random_state.key(seed), wanted, "float64"), chances), of)
 
 
 @converts("Multinomial")
@@ -61,7 +63,7 @@ def multinomial(
     logits: Value, *, dtype: int = _INT32, sample_size: int = 1, seed: float | None = None
 ) -> Value:
     ends = reduction.scan("sum", R.nn.softmax(P.cast(logits, "float64"), 1), 1)
-    draws = random.uniform(entropy.key(seed), (shape(logits)[0], sample_size), "float64")
+    draws = random.uniform(random_state.key(seed), (shape(logits)[0], sample_size), "float64")
     draws = P.mul(draws, reduction.reduce("max", ends, [1], True))
     return P.cast(sorting.search_sorted(ends, draws, True), dtype_name(dtype))
 
@@ -80,6 +82,6 @@ def dropout(
         return x, shapes.full(shape(x), 1, "bool" if node.opset >= 10 else dtype(x))
     rate = P.cast(ratio if rate is None else sizes.scalar(rate, "the ratio"), "float32")
     rate = P.where(sizes.scalar(training, "training_mode"), rate, 0)
-    kept = P.ge(random.uniform(entropy.key(seed), shape(x), "float32"), rate)
+    kept = P.ge(random.uniform(random_state.key(seed), shape(x), "float32"), rate)
     factor = P.div(P.cast(kept, "float32"), P.sub(1, rate))
     return P.cast(P.mul(P.widen(x), factor), dtype(x)), kept

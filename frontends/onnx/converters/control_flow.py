@@ -9,7 +9,13 @@ from typing import Any
 import onnx
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.onnx import carried, dynamic_sequences, entropy, schemas, sizes
+from tessera_tvm.frontends.onnx import (
+    dynamic_sequences,
+    random_state,
+    schemas,
+    sizes,
+    subgraph_values,
+)
 from tessera_tvm.frontends.onnx.registry import Node, converts
 from tessera_tvm.frontends.ops import indexing, narrow, shapes
 from tessera_tvm.frontends.ops import promotion as P
@@ -33,21 +39,21 @@ def branch(
     condition = _flag(condition)
     if (known := sizes.static(condition)) is not None:
         return tuple(node.run(then_branch if known[0] else else_branch, []))
-    forms: list[carried.Form] = []
+    forms: list[subgraph_values.Form] = []
 
     def trace(graph: onnx.GraphProto) -> list[Value]:
         with sizes.nested():
             results = node.run(graph, [])
-            forms[:] = forms or map(carried.form_of, results)
-            return carried.flatten(results, forms)
+            forms[:] = forms or map(subgraph_values.form_of, results)
+            return subgraph_values.flatten(results, forms)
 
     while True:
         try:
             tensors = control.cond(
                 condition, partial(trace, then_branch), partial(trace, else_branch)
             )
-            return tuple(carried.restore(tensors, forms))
-        except carried.Changed as change:
+            return tuple(subgraph_values.restore(tensors, forms))
+        except subgraph_values.Changed as change:
             forms[:] = change.forms
 
 
@@ -80,22 +86,22 @@ def _repeat(
 def iterate(
     step: Step, first: int, running: Value, state: list[Any]
 ) -> tuple[list[Any], list[Value]]:
-    forms, outer = list(map(carried.form_of, state)), sizes.defined()
+    forms, outer = list(map(subgraph_values.form_of, state)), sizes.defined()
 
     def body(tensors: list[Value]) -> control.Iteration:
         number = tensors[0]
-        with sizes.nested(), entropy.iteration(number):
-            running, after, outputs = step(number, carried.restore(tensors[1:], forms))
+        with sizes.nested(), random_state.iteration(number):
+            running, after, outputs = step(number, subgraph_values.restore(tensors[1:], forms))
             if not outer.issuperset(symbols_in([emit(x).ty for x in outputs])):
                 raise _Unstackable(*map(dtype, outputs))
-            return running, [P.add(number, 1), *carried.flatten(after, forms)], outputs
+            return running, [P.add(number, 1), *subgraph_values.flatten(after, forms)], outputs
 
     while True:
         try:
-            tensors = [P.cast(first, "int64"), *carried.flatten(state, forms)]
+            tensors = [P.cast(first, "int64"), *subgraph_values.flatten(state, forms)]
             tensors, stacked = control.loop(running, tensors, body)
-            return carried.restore(tensors[1:], forms), stacked
-        except carried.Changed as change:
+            return subgraph_values.restore(tensors[1:], forms), stacked
+        except subgraph_values.Changed as change:
             forms[:] = change.forms
 
 

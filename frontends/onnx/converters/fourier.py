@@ -9,9 +9,9 @@ import onnx
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.contents import simplified
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.registry import Node, converts
+from tessera_tvm.frontends.onnx.shape_arithmetic import simplified
 from tessera_tvm.frontends.ops import indexing, padding, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.fourier import transform

@@ -5,13 +5,13 @@ from __future__ import annotations
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.converters import activation, reductions, views, windows
+from tessera_tvm.frontends.onnx.converters import activation, convolution, reduction, views
+from tessera_tvm.frontends.onnx.converters.convolution import Ints
 from tessera_tvm.frontends.onnx.converters.quantization import (
     dequantize,
     quantize,
 )
-from tessera_tvm.frontends.onnx.converters.quantized import channels_first, restored
-from tessera_tvm.frontends.onnx.converters.windows import Ints
+from tessera_tvm.frontends.onnx.converters.quantized_gemm import channels_first, restored
 from tessera_tvm.frontends.onnx.registry import Node, converts
 from tessera_tvm.frontends.ops import pooling
 from tessera_tvm.frontends.ops import promotion as P
@@ -113,7 +113,7 @@ def reduce_mean(
     node: Node,
 ) -> Value:
     real, mean = dequantize(x, x_scale, x_zero), node.standing_for("ReduceMean")
-    return _like(x, reductions.reduce(real, axes=axes, keepdims=keepdims, node=mean), scale, zero)
+    return _like(x, reduction.reduce(real, axes=axes, keepdims=keepdims, node=mean), scale, zero)
 
 
 @converts("com.microsoft::QLinearGlobalAveragePool")
@@ -127,7 +127,7 @@ def global_average_pool(
     channels_last: int = 0,
     node: Node,
 ) -> Value:
-    y = windows.global_pool(
+    y = convolution.global_pool(
         channels_first(dequantize(x, x_scale, x_zero), channels_last), node=node
     )
     return _like(x, restored(y, channels_last), scale, zero)
@@ -150,9 +150,9 @@ def average_pool(
     strides: Ints = None,
 ) -> Value:
     real = channels_first(dequantize(x, x_scale, x_zero), channels_last)
-    slides = windows.windows(
+    slides = convolution.windows(
         shape(real)[2:], kernel_shape, strides, None, pads, auto_pad, ceil_mode
     )
-    windows.require_pixels(real)
+    convolution.require_pixels(real)
     y = pooling.average_pool(real, slides, bool(count_include_pad))
     return _like(x, restored(y, channels_last), scale, zero)

@@ -11,7 +11,8 @@ import onnx
 
 from tessera_tvm.base.errors import LaunchError, OptionError
 from tessera_tvm.base.tensors import numpy_dtype
-from tessera_tvm.frontends.onnx import external, import_onnx
+from tessera_tvm.frontends.onnx import external_data
+from tessera_tvm.frontends.onnx.importer import import_onnx
 from tessera_tvm.frontends.onnx.inputs import declared_dtype
 from tessera_tvm.ir.imported import ImportedModel
 
@@ -32,7 +33,7 @@ class Runner:
         self, model: onnx.ModelProto, path: Path | None, build: Callable[[ImportedModel], Any]
     ) -> None:
         self._model, self._path, self._build = model, path, build
-        self._stamps = external.stamps(model, path)
+        self._stamps = external_data.stamps(model, path)
         graph = model.graph
         stored = {
             x.name for x in (*graph.initializer, *(x.values for x in graph.sparse_initializer))
@@ -104,7 +105,7 @@ class Runner:
         examples = {name: arrays[name] for name in self._unranked if name in arrays}
         key = overridden, tuple(x.ndim for x in examples.values()), tied
         if key not in self._compiled:
-            external.check_unchanged(self._stamps)
+            external_data.check_unchanged(self._stamps)
             model = self._model if tied and not overridden else self._edited(overridden, tied)
             self._compiled[key] = self._build(import_onnx(model, examples, path=self._path))
         return self._compiled[key]

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.converters import matmul, windows
+from tessera_tvm.frontends.onnx.converters import convolution, matmul
 from tessera_tvm.frontends.onnx.converters.activation import (
     fast_gelu,
     hard_sigmoid,
     hard_swish,
     leaky_relu,
 )
-from tessera_tvm.frontends.onnx.converters.windows import Ints
+from tessera_tvm.frontends.onnx.converters.convolution import Ints
 from tessera_tvm.frontends.onnx.registry import choice, converts
 from tessera_tvm.frontends.ops import indexing, normalization, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
@@ -152,7 +152,7 @@ def fused_conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    y = windows.conv(
+    y = convolution.conv(
         x,
         weight,
         bias,
