@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tessera_tvm.frontends.onnx import converters, registry  # noqa: F401
-from tessera_tvm.frontends.torch import complex, control, decompose, table
+from tessera_tvm.frontends.torch import complex, decompose, table
+from tessera_tvm.frontends.torch.importer import control_flow
 
 PAGE = Path(__file__).with_name("operators.md")
 MARK = "<!-- Written by docs/list_operators.py from here on. -->\n"
@@ -30,7 +31,7 @@ def tables() -> str:
         "Own converter": _aten(table.CONVERTERS),
         "Own decomposition": _aten(decompose.DECOMPOSITIONS),
         "On complex tensors": _aten(complex.ON_PARTS),
-        "Control flow": [op.name() for op in control.CONTROL],
+        "Control flow": [op.name() for op in control_flow.CONTROL],
         "Other libraries": table.BY_NAME,
     }
     domains = defaultdict(list)

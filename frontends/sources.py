@@ -41,7 +41,7 @@ def export_source(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Expo
     kind = _file_kind(source) if isinstance(source, Path) else _object_kind(source)
     if kind == "torch":
         from tessera_tvm.frontends.torch.export import export
-        from tessera_tvm.frontends.torch.program import import_program
+        from tessera_tvm.frontends.torch.importer.program import import_program
 
         exported = export(source, example_inputs, dynamic_shapes)
         convert = partial(import_program, exported)

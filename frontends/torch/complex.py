@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node, map_arg
-from torch.utils import _pytree as pytree
 
 from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.torch.decompose import traced
+from tessera_tvm.frontends.torch.internals import OpOverload, pytree
 from tessera_tvm.frontends.torch.table import overloads
 from tessera_tvm.ir.builder import rank
 from tessera_tvm.ir.types import Value
@@ -20,7 +19,7 @@ from tessera_tvm.ir.types import Value
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 ON_PARTS: dict[OpOverload, Callable[..., Any]] = {}
-TAKE_WHOLE: set[OpOverload] = set()  # their converters take and give a `Complex`
+TAKES_COMPLEX: set[OpOverload] = set()  # their converters take and give a `Complex`
 
 
 @dataclass(frozen=True)

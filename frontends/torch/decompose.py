@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch._decomp import decomposition_table
-from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tessera_tvm.frontends.torch import decisions
-from tessera_tvm.frontends.torch.mutation import is_pure
+from tessera_tvm.frontends.torch.fx.functionalize import is_pure
+from tessera_tvm.frontends.torch.internals import OpOverload
 from tessera_tvm.frontends.torch.table import aten, overloads
+from tessera_tvm.frontends.torch.tracing import size_conditions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -46,7 +46,7 @@ def definitions(op: OpOverload) -> Iterator[Callable[..., Any]]:
 
 def pure_graph(run: Callable[..., Any], examples: Sequence[Any]) -> GraphModule:
     """The graph of a function, without writes to tensors."""
-    with torch.no_grad(), decisions.watching():
+    with torch.no_grad(), size_conditions.watching():
         module = make_fx(run, tracing_mode="fake")(*examples)
         if not is_pure(module):
             pure = dispatch_functionalize(module, FunctionalTensorMode())

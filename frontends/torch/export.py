@@ -11,19 +11,26 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.nn.parameter import is_lazy
-from torch.utils import _pytree as pytree
 
 from tessera_tvm.base.errors import ExportError, TesseraError
-from tessera_tvm.frontends.torch import autocast, layouts, loading, locations, trees
-from tessera_tvm.frontends.torch.aliases import Memory
-from tessera_tvm.frontends.torch.capture import dynamic, merging, search
-from tessera_tvm.frontends.torch.capture.shell import Call
-from tessera_tvm.frontends.torch.cases import Case, Exported, Variable, environment_of, example_of
-from tessera_tvm.frontends.torch.failures import failure
-from tessera_tvm.frontends.torch.mutation import purified
-from tessera_tvm.frontends.torch.sizes import expression
+from tessera_tvm.frontends.torch import pt2_files, pytrees
+from tessera_tvm.frontends.torch.capture import dynamic_inputs, merging, search
+from tessera_tvm.frontends.torch.capture.call_tracer import Call
+from tessera_tvm.frontends.torch.exported_model import (
+    Case,
+    Exported,
+    Variable,
+    environment_of,
+    example_of,
+)
+from tessera_tvm.frontends.torch.fx import autocast, layouts
+from tessera_tvm.frontends.torch.fx.aliases import Memory
+from tessera_tvm.frontends.torch.fx.functionalize import purified
+from tessera_tvm.frontends.torch.fx.training_mode import check_mode
+from tessera_tvm.frontends.torch.internals import pytree, sympy_expr
 from tessera_tvm.frontends.torch.tensors import as_tensor
-from tessera_tvm.frontends.torch.training import check_mode
+from tessera_tvm.frontends.torch.tracing.errors import failure
+from tessera_tvm.frontends.torch.tracing.lock import TRACING_LOCK
 
 
 class _Function(torch.nn.Module):
@@ -53,7 +60,7 @@ def export(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
         if isinstance(source, ExportedProgram):
             program, name = source, "model"
         else:
-            program, name = loading.load(Path(source)), Path(source).stem
+            program, name = pt2_files.load(Path(source)), Path(source).stem
         check_mode(program, training=None)
         return of_program(program, name, dtypes)
 
@@ -82,12 +89,12 @@ def of_program(
         pure = purified(memory, dtypes)
     case = Case(
         pure,
-        trees.parameters(spec, names),
-        trees.numbered(program.call_spec.out_spec, "a result"),
+        pytrees.parameters(spec, names),
+        pytrees.numbered(program.call_spec.out_spec, "a result"),
         symbols={symbol: symbol for symbol in variables},
         regions=(tuple(x for x in required.conditions if x.expr.free_symbols <= variables.keys()),),
     )
-    formulas = tuple(tuple(map(expression, _sizes(example_of(x)))) for x in case.arguments)
+    formulas = tuple(tuple(map(sympy_expr, _sizes(example_of(x)))) for x in case.arguments)
     return Exported(name, program, (case,), variables, formulas, tuple(required.layouts.values()))
 
 
@@ -97,9 +104,9 @@ def _sizes(example: Any) -> tuple[Any, ...]:
 
 def _as_module(source: Any) -> torch.nn.Module:
     if isinstance(source, Mapping):
-        raise ExportError("a state dict has weights but no model", hints=[loading.SAVE_HINT])
+        raise ExportError("a state dict has weights but no model", hints=[pt2_files.SAVE_HINT])
     if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-        raise ExportError("TorchScript cannot be exported", hints=[loading.SAVE_HINT])
+        raise ExportError("TorchScript cannot be exported", hints=[pt2_files.SAVE_HINT])
     if isinstance(source, type) or not callable(source):
         kind = f"the class {source.__name__}" if isinstance(source, type) else type(source).__name__
         raise ExportError(f"{kind} is not a model", hints=["pass an nn.Module or a function"])
@@ -144,12 +151,12 @@ def _trace(
     bound = _arguments(module, example_inputs)
     name = getattr(source, "__name__", type(source).__name__).strip("<>")
     try:
-        with locations.TRACING, trees.registering():
+        with TRACING_LOCK, pytrees.registering():
             if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
                 dynamic_shapes = dynamic_shapes.dynamic_shapes(module, bound.args, bound.kwargs)
-            trees.register_classes(bound.arguments)
+            pytrees.register_classes(bound.arguments)
             bound.arguments = pytree.tree_map(as_tensor, bound.arguments)
-            leaves, variables = dynamic.read(bound, dynamic_shapes)
+            leaves, variables = dynamic_inputs.read(bound, dynamic_shapes)
             positional = positional_names(bound)
             spec = pytree.tree_structure(
                 dict(zip(positional, bound.args, strict=True)) | bound.kwargs

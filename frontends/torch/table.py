@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.frontends.torch.sizes import Sizes
+from tessera_tvm.frontends.torch.internals import OpOverload, OpOverloadPacket
+from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
 from tessera_tvm.frontends.torch.tensors import dtype_name
 from tessera_tvm.ir.types import Shape, Value
 

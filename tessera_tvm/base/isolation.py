@@ -195,8 +195,11 @@ def _unshare_tensors(torch: ModuleType) -> None:
     copies = {}
     for x in inherited_objects():
         if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided:
-            storage = x.untyped_storage() if x.is_cpu and torch._C._has_storage(x) else None
-            if storage is not None and storage.is_shared():
+            try:
+                storage = x.untyped_storage()
+            except NotImplementedError:  # a wrapper, such as those of vmap, has none
+                continue
+            if x.is_cpu and storage.is_shared():
                 if storage.data_ptr() not in copies:
                     copies[storage.data_ptr()] = storage.clone()
                     _inherited.append(storage)  # freeing it could remove the parent's file

@@ -6,7 +6,6 @@ import importlib.util
 import inspect
 import os
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from tessera_tvm.base.errors import ExportError, Location, OptionError, TesseraError
+from tessera_tvm.base.user_code import is_user_code
 from tessera_tvm.runtime.container import is_artifact
 from tessera_tvm.runtime.model import CompiledModel, load
 
@@ -127,15 +127,7 @@ def _is_factory(value: Any) -> bool:
 
 def innermost_user_line(frames: Iterable[tuple[str, int]]) -> Location | str:
     """The last (file, line) that is not Python's, Tessera's, TVM's or PyTorch's own."""
-    packages = (sys.modules.get(name) for name in ("tessera_tvm", "torch", "tvm", "tvm_ffi"))
-    libraries = tuple(f"{Path(p.__file__).parent}/" for p in packages if p and p.__file__)
-    standard = sysconfig.get_path("stdlib")
-    places = [
-        Location(file, line)
-        for file, line in frames
-        if not file.startswith((*libraries, "<frozen", "<eval_with_key", "python/tvm_ffi"))
-        and not (file.startswith(standard) and "-packages" not in file)
-    ]
+    places = [Location(file, line) for file, line in frames if is_user_code(file)]
     return places[-1] if places else ""
 
 

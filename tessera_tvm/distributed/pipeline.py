@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
 from tessera_tvm.distributed import constraints, creation, partitioner
 from tessera_tvm.distributed.mesh import Mesh, required
 from tessera_tvm.distributed.sharding import whole
+from tessera_tvm.frontends.torch.internals import pytree
 from tessera_tvm.lang import axis_tracking, evaluation
 from tessera_tvm.lang.micro_batches import MicroBatch, repeated_numbers
 from tessera_tvm.lang.nodes import Node, history

@@ -7,9 +7,8 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
 from tessera_tvm.distributed import constraints
+from tessera_tvm.frontends.torch.internals import pytree
 from tessera_tvm.lang import dtypes, evaluation, primitives, truncation
 from tessera_tvm.lang.dependencies import is_differentiable
 from tessera_tvm.lang.nodes import SERIALS, Node, history

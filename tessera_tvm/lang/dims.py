@@ -9,11 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import sympy
-from torch.utils._sympy.functions import FloorDiv
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from tessera_tvm.frontends.torch.locations import is_users
+from tessera_tvm.base.user_code import is_user_code
+from tessera_tvm.frontends.torch.internals import FloorDiv, evaluate_sympy
 from tessera_tvm.lang.scope import mistake
 
 
@@ -45,7 +43,7 @@ class Dim:
         if self.expr == theirs:
             return True
         if (
-            is_users(sys._getframe(1).f_code.co_filename, 0)
+            is_user_code(sys._getframe(1).f_code.co_filename)
             and (self.expr - theirs).is_zero is None
         ):
             raise mistake(
@@ -103,5 +101,5 @@ def resolved(value: Any, sizes: Mapping[str, Any]) -> Any:
     """Nested tuples, with each `Dim` worked out from `sizes`."""
     if isinstance(value, Dim):
         known = {x: sizes[x.name] for x in value.expr.free_symbols}
-        return sympy_interp(PythonReferenceAnalysis, known, value.expr)
+        return evaluate_sympy(value.expr, known)
     return tuple(resolved(part, sizes) for part in value) if type(value) is tuple else value

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
 from tessera_tvm.base.errors import ExportError
 from tessera_tvm.base.tensors import to_numpy
 from tessera_tvm.distributed import constraints, partitioner
@@ -17,8 +15,9 @@ from tessera_tvm.distributed.creation import kept_part
 from tessera_tvm.distributed.planner import Plan
 from tessera_tvm.distributed.sharding import whole
 from tessera_tvm.distributed.values import Sharded, digest_of
-from tessera_tvm.frontends.torch import trees
+from tessera_tvm.frontends.torch import pytrees
 from tessera_tvm.frontends.torch.export import positional_names
+from tessera_tvm.frontends.torch.internals import pytree
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.lang import evaluation
 from tessera_tvm.lang.lowering import Interface, import_tape, leaf
@@ -47,7 +46,7 @@ def _tree(nested: Any, nodes: list[Node], role: str) -> Tree:
                 hint = "use tensors, numbers and strings, in tuples, lists and dicts"
                 raise ExportError(f"a {type(x).__name__} cannot be {role}", hints=hint)
 
-    return trees.tree(nesting, each(), role)
+    return pytrees.tree(nesting, each(), role)
 
 
 def _bound(signature: inspect.Signature, args: Any, named: Any) -> inspect.BoundArguments:

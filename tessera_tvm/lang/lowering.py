@@ -14,9 +14,9 @@ from tessera_tvm.base.tensors import as_pairs
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.complex import Complex, from_pairs, to_pairs
-from tessera_tvm.frontends.torch.guards import Guards
-from tessera_tvm.frontends.torch.sizes import Sizes
-from tessera_tvm.frontends.torch.walker import Walker
+from tessera_tvm.frontends.torch.importer.guards import Guards
+from tessera_tvm.frontends.torch.importer.walker import Walker
+from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.hints import Hint
 from tessera_tvm.ir.imported import ImportedModel

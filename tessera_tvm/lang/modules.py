@@ -12,10 +12,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from torch.utils import _pytree as pytree
-
 from tessera_tvm.base.forking import collector_paused
 from tessera_tvm.distributed import partitioner
+from tessera_tvm.frontends.torch.internals import pytree
 from tessera_tvm.lang import evaluation, truncation
 from tessera_tvm.lang.nodes import CPU, SERIALS, Cell, Node
 from tessera_tvm.lang.operands import as_tensor

@@ -6,7 +6,6 @@ operands, gives the result's type, and yields the graph that the front end conve
 
 from __future__ import annotations
 
-import logging
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,15 +14,17 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from tessera_tvm.base.errors import TesseraError
+from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.decompose import pure_graph
-from tessera_tvm.frontends.torch.locations import TRACING
-from tessera_tvm.frontends.torch.sizes import expression
+from tessera_tvm.frontends.torch.internals import (
+    FakeTensorMode,
+    ShapeEnv,
+    enable_python_dispatcher,
+    sympy_expr,
+)
+from tessera_tvm.frontends.torch.tracing.lock import TRACING_LOCK
 from tessera_tvm.lang import dims, dtypes
 from tessera_tvm.lang.scope import mistake
 
@@ -129,9 +130,9 @@ class Op:
                 ]
             with enable_python_dispatcher() if sizes else nullcontext():  # or C++ fixes sizes
                 graph = pure_graph(run, [*examples, *sizes.values()])
-        for name in (name for name, x in sizes.items() if x.node.expr.is_Integer):
+        for name in (name for name, x in sizes.items() if sympy_expr(x).is_Integer):
             raise ValueError(f"it needs a fixed size in place of {name}")
-        return Trace(graph, {name: x.node._expr for name, x in sizes.items()}, environment)
+        return Trace(graph, {k: internals.original_expr(x) for k, x in sizes.items()}, environment)
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -141,21 +142,20 @@ def torch_dtype(name: str) -> torch.dtype:
 def _new_size(environment: ShapeEnv, name: str) -> Any:
     """Tracing needs an example. Each name's is its own, and has many divisors."""
     example = 5040 * (1000 + zlib.crc32(name.encode()) % 100_000)
-    symbol = environment.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
-    return environment.create_symintnode(symbol, hint=example)
+    return internals.new_symbolic_size(environment, name, example)
 
 
 @contextmanager
 def _tracing() -> Iterator[None]:
     """Whatever modes the user's own PyTorch code has set."""
-    log = logging.getLogger("torch._subclasses.fake_tensor")  # which prints each refusal
-    with TRACING, torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-        was_disabled, log.disabled = log.disabled, True
-        try:
-            with torch.device("cpu"):
-                yield
-        finally:
-            log.disabled = was_disabled
+    with (
+        TRACING_LOCK,
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        internals.silence_fake_errors(),
+        torch.device("cpu"),
+    ):
+        yield
 
 
 def _traced_results(op: Op) -> tuple[Spec, ...]:
@@ -164,7 +164,7 @@ def _traced_results(op: Op) -> tuple[Spec, ...]:
     return tuple(
         Spec(
             dtypes.named(x.dtype),
-            tuple(dims.size_of(expression(n).xreplace(ours)) for n in x.shape),
+            tuple(dims.size_of(sympy_expr(n).xreplace(ours)) for n in x.shape),
         )
         for x in examples
     )

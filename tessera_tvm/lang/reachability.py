@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tessera_tvm.frontends.torch.locations import is_users
+from tessera_tvm.base.user_code import is_user_code
 from tessera_tvm.lang.tensors import Tensor
 
 _LIBRARIES = ("torch", "numpy", "tvm")
@@ -25,7 +25,7 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 @functools.lru_cache(maxsize=1024)
 def names_in(code: types.CodeType, *operations: str) -> tuple[str, ...]:
-    used = _instructions(code) if is_users(code.co_filename, 0) else ()
+    used = _instructions(code) if is_user_code(code.co_filename) else ()
     return tuple(dict.fromkeys(x.argval for x in used if x.opname in operations))
 
 
@@ -45,7 +45,7 @@ def _captured(function: types.FunctionType) -> Iterator[Any]:
 def _users_classes(kind: type) -> tuple[type, ...]:
     def is_own(base: type) -> bool:
         file = getattr(sys.modules.get(base.__module__), "__file__", None) or ""
-        return base.__module__ != "builtins" and is_users(file, 0)
+        return base.__module__ != "builtins" and is_user_code(file)
 
     return tuple(filter(is_own, kind.__mro__))
 

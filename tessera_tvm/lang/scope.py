@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from tessera_tvm.base.errors import CompileError, Location, OptionError, TesseraError
-from tessera_tvm.frontends.torch.locations import is_users
+from tessera_tvm.base.user_code import is_user_code
 from tessera_tvm.ir.hints import Hint
 
 
@@ -51,7 +51,7 @@ def inside(name: str, **changes: Any) -> Any:
 
 class _UsersFiles(dict[str, bool]):
     def __missing__(self, file: str) -> bool:
-        return self.setdefault(file, is_users(file, 0))
+        return self.setdefault(file, is_user_code(file))
 
 
 _IS_USERS = _UsersFiles()

@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch.utils import _pytree as pytree
-
 from tessera_tvm.base.errors import ExportError, TesseraError
 from tessera_tvm.distributed import partitioner
 from tessera_tvm.distributed.values import digest_of
-from tessera_tvm.frontends.torch import locations
+from tessera_tvm.frontends.torch.internals import pytree
+from tessera_tvm.frontends.torch.tracing import locations
 from tessera_tvm.lang.nodes import Node
 from tessera_tvm.lang.operators import Op
 from tessera_tvm.lang.scope import here

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
+from tessera_tvm.frontends.torch.internals import pytree
 from tessera_tvm.frontends.torch.tensors import as_example, as_tensor
 from tessera_tvm.runtime import layouts
 from tessera_tvm.runtime.signature import Layout

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node, map_arg
-from torch.utils import _pytree as pytree
 
 from tessera_tvm.base.tensors import to_numpy, to_torch
 from tessera_tvm.debug.operators import Operator, OperatorGraph, Piece
-from tessera_tvm.frontends.torch import locations, trees
-from tessera_tvm.frontends.torch.cases import SYMBOLIC
+from tessera_tvm.frontends.torch import pytrees
+from tessera_tvm.frontends.torch.exported_model import SYMBOLIC
+from tessera_tvm.frontends.torch.internals import OpOverload, pytree, schema_of, set_program_fields
+from tessera_tvm.frontends.torch.tracing import locations
 from tessera_tvm.verify.torch_arguments import copy_tensors
 
 _METADATA_CHECK = torch.ops.aten._assert_tensor_metadata.default
@@ -108,8 +109,8 @@ class TorchGraph(OperatorGraph):
                     each(node, values[node])
 
     def _evaluate(self) -> tuple[dict[str, Any], int]:
-        schemas = (getattr(node.target, "_schema", None) for node in self._nodes)
-        keep = copy_tensors if any(s and s.is_mutable for s in schemas) else lambda value: value
+        schemas = (schema_of(x.target) for x in self._nodes if isinstance(x.target, OpOverload))
+        keep = copy_tensors if any(s.is_mutable for s in schemas) else lambda value: value
         values: dict[str, Any] = {}
         try:
             self._run(keep, lambda node, value: values.update({node.name: keep(value)}))
@@ -188,17 +189,15 @@ def save_alone(program: Any, path: Path) -> list[str]:
     """
     call = program.module_call_graph[0].signature
     call.out_spec = pytree.tree_structure((0,) * call.out_spec.num_leaves)
-    if not trees.is_builtin(call.in_spec):
+    if not pytrees.is_builtin(call.in_spec):
         flat = tuple(pytree.tree_leaves(program.example_inputs))
         call.in_spec, call.forward_arg_names = pytree.tree_structure((flat, {})), None
-        program._example_inputs, program._guards_code = (flat, {}), []
+        set_program_fields(program, example_inputs=(flat, {}), guards_code=[])
     torch.export.save(program, path)
     graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, GraphModule))
     targets = {node.target for graph in graphs for node in graph.nodes}
-    custom = (
-        op for op in targets if isinstance(op, torch._ops.OpOverload) and op.namespace != "aten"
-    )
-    return sorted(str(op._schema) for op in custom)
+    custom = (op for op in targets if isinstance(op, OpOverload) and op.namespace != "aten")
+    return sorted(str(schema_of(op)) for op in custom)
 
 
 def define_operators(schemas: Sequence[str]) -> None:

@@ -15,7 +15,7 @@ from tessera_tvm.base import isolation
 from tessera_tvm.base.errors import LaunchError, NumericsError, TesseraError
 from tessera_tvm.base.tensors import to_numpy, to_torch
 from tessera_tvm.debug.sources import user_code
-from tessera_tvm.frontends.torch.trees import exportable
+from tessera_tvm.frontends.torch.pytrees import exportable
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.runtime.structure import leaves
 from tessera_tvm.verify.calls import Caller, Model

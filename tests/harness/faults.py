@@ -17,7 +17,7 @@ from torch import nn
 from tvm import relax, tirx
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.torch import walker
+from tessera_tvm.frontends.torch.importer import walker
 from tessera_tvm.ir import loops
 from tessera_tvm.ir.builder import dtype, scalar
 from tessera_tvm.ir.graph import op_name

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from tessera_tvm.integrations.dynamo import calls
+from tessera_tvm.integrations.dynamo import compiled_graph
 
 
 @pytest.fixture
 def compiles(monkeypatch):
     """The models that the backend compiles during a test, which starts with no Dynamo cache."""
-    made, original = [], calls.compile
+    made, original = [], compiled_graph.compile
 
     def recording(*args, **options):
         made.append(original(*args, **options))
@@ -15,5 +15,5 @@ def compiles(monkeypatch):
 
     torch.compiler.reset()
     torch.manual_seed(0)
-    monkeypatch.setattr(calls, "compile", recording)
+    monkeypatch.setattr(compiled_graph, "compile", recording)
     return made

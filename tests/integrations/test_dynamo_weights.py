@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from tessera_tvm import errors
-from tessera_tvm.integrations.dynamo import digests
+from tessera_tvm.integrations.dynamo import weight_hashes
 from tests.marks import with_slow
 
 X = torch.linspace(-1, 1, 160).reshape(2, 80)
@@ -95,11 +95,11 @@ def test_a_write_through_an_earlier_pointer_or_before_a_lazy_clone():
 def test_every_part_of_a_large_or_strided_tensor_is_hashed():
     whole = torch.zeros(1200, 1000)
     tensors = {0: whole.t()[1:], 1: whole[0, :9]}
-    seen = {tuple(digests.of(tensors, threads).items()) for threads in (1, 3)}
+    seen = {tuple(weight_hashes.of(tensors, threads).items()) for threads in (1, 3)}
     assert len(seen) == 1
     for place in ((0, 1), (600, 500), (-1, -1)):
         whole[place] = 1
-        seen.add(tuple(digests.of(tensors, 3).items()))
+        seen.add(tuple(weight_hashes.of(tensors, 3).items()))
     assert len(seen) == 4
 
 
@@ -109,7 +109,7 @@ def test_frozen_weights_are_read_only_after_a_tracked_change(compiles, monkeypat
     for pair in zip(fast, models, strict=True):
         check(*pair)
     with monkeypatch.context() as patch:
-        patch.delattr(digests, "of")
+        patch.delattr(weight_hashes, "of")
         check(fast[0], models[0])
     models[0].load_state_dict(models[1].state_dict())
     check(fast[0], models[0])

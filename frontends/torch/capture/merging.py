@@ -9,11 +9,11 @@ import sympy
 import torch
 
 from tessera_tvm.base.errors import ExportError
-from tessera_tvm.frontends.torch.capture import fingerprints, sharing
-from tessera_tvm.frontends.torch.capture.dynamic import Leaf, Variables, is_size
+from tessera_tvm.frontends.torch.capture import state_aliasing, value_numbering
+from tessera_tvm.frontends.torch.capture.dynamic_inputs import Leaf, Variables, is_size
 from tessera_tvm.frontends.torch.capture.search import Found
 from tessera_tvm.frontends.torch.capture.traces import Trace
-from tessera_tvm.frontends.torch.cases import (
+from tessera_tvm.frontends.torch.exported_model import (
     NUMBER_TYPES,
     Case,
     Exported,
@@ -30,10 +30,10 @@ _RANGE_HINT = "narrow that range in dynamic_shapes, or use torch.export.Dim.AUTO
 
 def merged(name: str, found: Found, leaves: Sequence[Leaf], variables: Variables) -> Exported:
     traces = _usable(found.traces)
-    sharing.check(traces, found.start)
+    state_aliasing.check(traces, found.start)
     cases = _without_repeats([trace.case for trace in traces])
     has_slots = any(case.writes or case.stage for case in cases)
-    has_state = has_slots and not fingerprints.is_stateless(cases, found.start.slots)
+    has_state = has_slots and not value_numbering.is_stateless(cases, found.start.slots)
     cases = [case for case in cases if has_state or case.stage == 0]
     ordered = (x.case.parameters for x in traces if IN_ORDER in repr(x.case.parameters))
     cases[0] = dataclasses.replace(cases[0], parameters=next(ordered, cases[0].parameters))
@@ -111,7 +111,7 @@ def _without_repeats(cases: Sequence[Case]) -> list[Case]:
     """A graph for any length often serves a length of 1 too, although the model branches on it."""
     served: dict[Case, list[Case]] = {}
     for case in sorted(cases, key=lambda x: len(x.values)):
-        general = next((x for x in served if fingerprints.covers(x, case)), case)
+        general = next((x for x in served if value_numbering.covers(x, case)), case)
         served.setdefault(general, []).append(case)
     in_order = sorted(served, key=lambda x: min(map(cases.index, served[x])))
     return [

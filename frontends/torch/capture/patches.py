@@ -15,8 +15,9 @@ from torch._subclasses import fake_tensor
 from torch.export import _trace
 from torch.fx import Node
 
-from tessera_tvm.frontends.torch import decisions, dtensors, locations, symbolic
-from tessera_tvm.frontends.torch.capture import ambient
+from tessera_tvm.frontends.torch.capture import global_state
+from tessera_tvm.frontends.torch.fx import dtensors
+from tessera_tvm.frontends.torch.tracing import locations, shape_rules, size_conditions
 
 
 def _unused_constant(
@@ -34,11 +35,11 @@ def _ignore(*_: object, **__: object) -> None:
 def exporting(module: torch.nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for context in (
-            locations.recording_user_lines(),
-            ambient.keeping_settings(),
-            ambient.sparing_real_tensors(),
-            decisions.watching(),
-            symbolic.any_length(),
+            locations.record_user_lines(),
+            global_state.keeping_settings(),
+            global_state.sparing_real_tensors(),
+            size_conditions.watching(),
+            shape_rules.any_length(),
             dtensors.exportable(module),
             # Export's own handling of assignments would undo or repeat ours.
             patch.object(_trace, "_detect_attribute_assignment", nullcontext),
@@ -49,7 +50,7 @@ def exporting(module: torch.nn.Module) -> Iterator[None]:
             patch.object(fake_tensor.log, "disabled", True),  # it prints each exception
             patch.object(_trace, "print", _ignore, create=True),  # and this the graph so far
             patch.object(lift_constants_pass, "_unused_constant", _unused_constant),
-            symbolic.deciding_flags(),
+            shape_rules.deciding_flags(),
             warnings.catch_warnings(),
         ):
             stack.enter_context(context)

@@ -16,11 +16,10 @@ from torch.export import ExportedProgram
 
 from tessera_tvm.base.errors import ExportError, Location, TesseraError
 from tessera_tvm.base.logging import LOG
-from tessera_tvm.frontends.torch.aliases import Memory
-from tessera_tvm.frontends.torch.capture import dynamic, regions, standalone, traces
-from tessera_tvm.frontends.torch.capture.dynamic import Point, Variables
-from tessera_tvm.frontends.torch.capture.shell import Call, Shell
-from tessera_tvm.frontends.torch.capture.standins import DRAW, Unread, WasRead
+from tessera_tvm.frontends.torch.capture import branch_points, dynamic_inputs, first_call, traces
+from tessera_tvm.frontends.torch.capture.call_tracer import Call, Shell
+from tessera_tvm.frontends.torch.capture.dynamic_inputs import Point, Variables
+from tessera_tvm.frontends.torch.capture.opaque_values import DRAW, Unread, WasRead
 from tessera_tvm.frontends.torch.capture.state import (
     STATE_HINT,
     Stage,
@@ -29,10 +28,11 @@ from tessera_tvm.frontends.torch.capture.state import (
     refusal,
 )
 from tessera_tvm.frontends.torch.capture.traces import Trace
-from tessera_tvm.frontends.torch.cases import Region, Variable
-from tessera_tvm.frontends.torch.decisions import Purpose
-from tessera_tvm.frontends.torch.failures import failure
-from tessera_tvm.frontends.torch.locations import of_exception
+from tessera_tvm.frontends.torch.exported_model import Region, Variable
+from tessera_tvm.frontends.torch.fx.aliases import Memory
+from tessera_tvm.frontends.torch.tracing.errors import failure
+from tessera_tvm.frontends.torch.tracing.locations import of_exception
+from tessera_tvm.frontends.torch.tracing.size_conditions import Purpose
 
 MAX_TRACES = 24
 _MAX_CONDITIONS = 8  # on the arguments' sizes on one line; a loop has as many as it has trips
@@ -84,7 +84,7 @@ class _Search:
 
     def run(self) -> None:
         start = self._state.first_stage()
-        wide = dynamic.widened(self._call.leaves, self._example, self.bounds)
+        wide = dynamic_inputs.widened(self._call.leaves, self._example, self.bounds)
         stage = self._number(start)
         try:
             self._trace(_Urgency.NEEDED, stage, {**wide, **start.point()})
@@ -106,7 +106,7 @@ class _Search:
             urgency, _, stage, find = heapq.heappop(self._goals)
             point = find()
             served = (x.case.regions[0] for x in self.traces if x.case.stage == stage)
-            if point is None or any(regions.holds(region, point) for region in served):
+            if point is None or any(branch_points.holds(region, point) for region in served):
                 continue
             if sum(map(len, self._tried.values())) < MAX_TRACES:
                 self._trace(urgency, stage, point)
@@ -119,7 +119,9 @@ class _Search:
         known = (n for n, x in enumerate(self.stages) if not changed_paths(x, stage))
         if (number := next(known, len(self.stages))) == len(self.stages):
             self.stages.append(stage)
-            self.bounds |= {x: Variable(0 if dynamic.is_size(x) else None) for x in stage.point()}
+            self.bounds |= {
+                x: Variable(0 if dynamic_inputs.is_size(x) else None) for x in stage.point()
+            }
         return number
 
     def _visit(self, urgency: _Urgency, stage: Stage, sizes: Point) -> int:
@@ -135,7 +137,7 @@ class _Search:
         heapq.heappush(self._goals, (urgency, next(self._serial), stage, find))
 
     def _is_new(self, stage: int, point: Point) -> bool:
-        return not any(regions.holds(region, point) for region in self._tried[stage])
+        return not any(branch_points.holds(region, point) for region in self._tried[stage])
 
     def _trace(self, urgency: _Urgency, stage: int, point: Point) -> None:
         shell = Shell(self._call, self._state, self.stages[stage], point, self.bounds)
@@ -160,7 +162,7 @@ class _Search:
     def _attempt(self, shell: Shell, is_needed: bool) -> Trace:
         try:
             memory = Memory(traces.exported(shell))
-            self._first += [] if self._first else [standalone.first_call(shell, memory.original)]
+            self._first += [] if self._first else [first_call.first_call(shell, memory.original)]
             traces.learn_writes(memory, self._state)
             self._state.learn(shell.stage, shell.after)
             if self._state.version == self._version:
@@ -191,7 +193,7 @@ class _Search:
         point = shell.point
         self._tried[stage].append(region)
         if shell.fixed.keys() - self._example.keys():
-            wider = dynamic.widened(shell.stage.leaves(), point, self.bounds)
+            wider = dynamic_inputs.widened(shell.stage.leaves(), point, self.bounds)
             self._plan(_Urgency.BRANCH, stage, lambda: wider)
         for index, condition in enumerate(region):
             if condition.purpose is not Purpose.REQUIREMENT:
@@ -206,7 +208,7 @@ class _Search:
             return None
         usual = next((x.case.regions[0] for x in self.traces if x.case.stage == stage), ())
         is_new = partial(self._is_new, stage)
-        found = regions.other_side(region, index, point, self.bounds, is_new, usual)
+        found = branch_points.other_side(region, index, point, self.bounds, is_new, usual)
         turned |= {condition.expr} if found else set()
         return found
 

@@ -17,13 +17,13 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
-from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from tessera_tvm.base.errors import ExportError, Location
-from tessera_tvm.frontends.torch.capture import standins
-from tessera_tvm.frontends.torch.capture.dynamic import Leaf, Point, new_integer, new_size
-from tessera_tvm.frontends.torch.capture.objects import (
+from tessera_tvm.frontends.torch.capture import opaque_values
+from tessera_tvm.frontends.torch.capture.dynamic_inputs import Leaf, Point, new_integer, new_size
+from tessera_tvm.frontends.torch.capture.opaque_values import Unread
+from tessera_tvm.frontends.torch.capture.snapshots import (
     Container,
     Path,
     Revisit,
@@ -31,8 +31,8 @@ from tessera_tvm.frontends.torch.capture.objects import (
     Substitute,
     name_of,
 )
-from tessera_tvm.frontends.torch.capture.standins import Unread
-from tessera_tvm.frontends.torch.cases import Slot
+from tessera_tvm.frontends.torch.exported_model import Slot
+from tessera_tvm.frontends.torch.internals import is_fake
 from tessera_tvm.frontends.torch.tensors import is_plain, strided_like
 
 _INTS, _FLOATS = (int, torch.SymInt), (float, np.float64, torch.SymFloat)
@@ -106,11 +106,11 @@ class State:
 
     def hide(self, path: Path, value: object) -> object:
         """A stand-in for a value that no trace may read, or else the value."""
-        if standins.is_stand_in(value) or value is None:
+        if opaque_values.is_stand_in(value) or value is None:
             return value
         if path in self._unread:
             return Unread(path, name_of(path), value)
-        if standins.is_consumed_by_reading(value):
+        if opaque_values.is_consumed_by_reading(value):
             return Unread((), f"the iterator {name_of(path)}", value)
         return value
 
@@ -258,7 +258,7 @@ def _description(value: Any) -> Hashable:
         is_code = isinstance(value.target, type | types.ModuleType)
         code = value.target.__code__ if value.kind is types.FunctionType else None
         return value.kind, value.keys, id(value.target) if is_code else code
-    if standins.is_stand_in(value):
+    if opaque_values.is_stand_in(value):
         return (Unread,)
     if kind in _FLOATS or kind is complex or isinstance(value, np.generic):
         return kind, repr(value)  # for the sake of NaN and -0.0

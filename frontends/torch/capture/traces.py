@@ -12,12 +12,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from tessera_tvm.base.errors import ExportError
-from tessera_tvm.frontends.torch import dtensors, layouts, locations, trees
-from tessera_tvm.frontends.torch.aliases import NO_COPY, Memory, all_nodes
-from tessera_tvm.frontends.torch.capture import dynamic, probes
-from tessera_tvm.frontends.torch.capture.shell import Probe, Shell
+from tessera_tvm.frontends.torch import pytrees
+from tessera_tvm.frontends.torch.capture import dynamic_inputs, perturbation
+from tessera_tvm.frontends.torch.capture.call_tracer import Probe, Shell
 from tessera_tvm.frontends.torch.capture.state import State
-from tessera_tvm.frontends.torch.cases import (
+from tessera_tvm.frontends.torch.exported_model import (
     Case,
     Region,
     Slot,
@@ -28,11 +27,14 @@ from tessera_tvm.frontends.torch.cases import (
     user_outputs,
     weights_of,
 )
-from tessera_tvm.frontends.torch.decisions import Condition, Purpose
-from tessera_tvm.frontends.torch.mutation import is_pure, purified
-from tessera_tvm.frontends.torch.sizes import expression
+from tessera_tvm.frontends.torch.fx import dtensors, layouts
+from tessera_tvm.frontends.torch.fx.aliases import NO_COPY, Memory, all_nodes
+from tessera_tvm.frontends.torch.fx.functionalize import is_pure, purified
+from tessera_tvm.frontends.torch.fx.training_mode import check_mode
+from tessera_tvm.frontends.torch.internals import sympy_expr
 from tessera_tvm.frontends.torch.table import draws_randomly
-from tessera_tvm.frontends.torch.training import check_mode
+from tessera_tvm.frontends.torch.tracing import locations
+from tessera_tvm.frontends.torch.tracing.size_conditions import Condition, Purpose
 from tessera_tvm.runtime.signature import Layout
 
 
@@ -84,12 +86,12 @@ def finished(shell: Shell, memory: Memory) -> Trace:
     ]
     may_ignore = required[0] != required[1]
     case = dataclasses.replace(case, program=purified(memory))
-    probes.check_text(shell, case, _retrace)
-    probes.check_stand_ins(shell, case, _retrace)
-    case = probes.with_key_order(shell, case, _retrace)
-    probes.check_identity(shell, case, _retrace)
+    perturbation.check_text(shell, case, _retrace)
+    perturbation.check_stand_ins(shell, case, _retrace)
+    case = perturbation.with_key_order(shell, case, _retrace)
+    perturbation.check_identity(shell, case, _retrace)
     # `if not x.is_contiguous(): x = x.contiguous()` requires nothing of a layout.
-    needs = required[may_ignore and probes.is_same_under(Probe.LAYOUT, shell, case, _retrace)]
+    needs = required[may_ignore and perturbation.is_same_under(Probe.LAYOUT, shell, case, _retrace)]
     known = (x for x in needs.conditions if x.expr.free_symbols <= case.symbols.keys())
     more = (dataclasses.replace(x, expr=x.expr.xreplace(case.symbols)) for x in known)
     region = (*case.regions[0], *(x for x in more if x.expr.free_symbols))
@@ -114,7 +116,7 @@ def _case(shell: Shell, program: ExportedProgram) -> Case:
     for leaf, node in zip(shell.leaves, inputs, strict=True):
         for axis, formula in leaf.sizes.items():
             size = example_of(node) if axis is None else example_of(node).shape[axis]
-            value = dynamic.solved(formula, expression(size).xreplace(symbols))
+            value = dynamic_inputs.solved(formula, sympy_expr(size).xreplace(symbols))
             values |= {x: value for x in formula.free_symbols if value != x}
     region = region_of(shell)
     stated = {
@@ -124,7 +126,7 @@ def _case(shell: Shell, program: ExportedProgram) -> Case:
     environment = environment_of(program)
     return Case(
         program,
-        trees.parameters(shell.call.spec, shell.call.positional),
+        pytrees.parameters(shell.call.spec, shell.call.positional),
         shell.result,
         shell.assignments,
         symbols,
@@ -142,7 +144,7 @@ def _ranges(case: Case) -> Iterator[tuple[sympy.Symbol, Variable]]:
         if variable.is_Symbol and environment and variable not in case.values:
             bounds = environment.var_to_range[symbol]
             low, high = (int(x) if x.is_Integer else None for x in (bounds.lower, bounds.upper))
-            is_assumed = dynamic.is_size(variable) and low is not None and low <= 2
+            is_assumed = dynamic_inputs.is_size(variable) and low is not None and low <= 2
             yield variable, Variable(None if is_assumed else low, high)
     yield from ((x, Variable(int(n), int(n))) for x, n in case.values.items() if n.is_Integer)
 

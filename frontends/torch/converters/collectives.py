@@ -9,6 +9,7 @@ import torch.distributed as engine
 from tessera_tvm.frontends.ops import collectives
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
+from tessera_tvm.frontends.torch.internals import process_group_named
 from tessera_tvm.frontends.torch.table import BY_NAME, Converter
 from tessera_tvm.ir.builder import dtype, shape
 from tessera_tvm.ir.collectives import Group
@@ -24,8 +25,7 @@ def _converts(*names: str) -> Any:
 def _group(name: Any, reason: str, tag: str = "") -> Group:
     if not engine.is_initialized():
         raise Unsupported("before torch.distributed.init_process_group")
-    resolve: Any = engine.distributed_c10d._resolve_process_group
-    group = resolve(name) if isinstance(name, str) else name
+    group = process_group_named(name) if isinstance(name, str) else name
     ranks = tuple(engine.get_process_group_ranks(group))
     return Group(ranks, engine.get_rank(), engine.get_world_size(), f"the model {reason}", tag)
 

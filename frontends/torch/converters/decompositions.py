@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from tessera_tvm.frontends.torch.decompose import decomposes
-from tessera_tvm.frontends.torch.symbolic import take_along_dim
 from tessera_tvm.frontends.torch.table import aten
+from tessera_tvm.frontends.torch.tracing.shape_rules import take_along_dim
 
 
 @decomposes(aten.addbmm)

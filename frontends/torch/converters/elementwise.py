@@ -13,6 +13,7 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.special import libm
 from tessera_tvm.frontends.table import Unsupported
+from tessera_tvm.frontends.torch.internals import schema_of
 from tessera_tvm.frontends.torch.table import Call, aten, converts, overloads, prims
 from tessera_tvm.ir.builder import dtype, emit, rank
 from tessera_tvm.ir.types import Value, highest, is_float, lowest, working_dtype
@@ -31,7 +32,7 @@ def named(names: str) -> list[Any]:
     """The tensor overloads of the ATen operators and primitives with these names."""
     packets = [getattr(space, name, None) for name in names.split() for space in (aten, prims)]
     found = [op for packet in packets if packet for op in overloads(packet)]
-    return [op for op in found if [str(r.type) for r in op._schema.returns] == ["Tensor"]]
+    return [op for op in found if [str(r.type) for r in schema_of(op).returns] == ["Tensor"]]
 
 
 def _unary(names: str, function: Operator) -> None:

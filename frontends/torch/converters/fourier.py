@@ -9,12 +9,12 @@ from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import fourier, indexing, shapes
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.torch.complex import TAKE_WHOLE, Complex
+from tessera_tvm.frontends.torch.complex import TAKES_COMPLEX, Complex
 from tessera_tvm.frontends.torch.table import aten, converts
 from tessera_tvm.ir.builder import dtype, rank, shape
 from tessera_tvm.ir.types import Dim, Value, numel
 
-TAKE_WHOLE.update((aten._fft_c2c.default, aten._fft_r2c.default, aten._fft_c2r.default))
+TAKES_COMPLEX.update((aten._fft_c2c.default, aten._fft_r2c.default, aten._fft_c2r.default))
 
 
 def _along(x: Complex, axes: Sequence[int], forward: bool) -> Complex:

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._prims_common import is_contiguous_for_memory_format_or_false
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import linalg, sampling, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.reduction import reduce
 from tessera_tvm.frontends.ops.resize import Axis, Method, resize, step_of, stepped_centres
+from tessera_tvm.frontends.torch.internals import is_surely_contiguous
 from tessera_tvm.frontends.torch.table import Call, aten, converts
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.builder import dtype, shape
@@ -90,9 +90,7 @@ def _takes_channels_last_kernel(x: Value, call: Call) -> Value:
     """PyTorch has two kernels for the nearest modes, which break ties differently."""
     sizes = call.shape[2:]
     layout = {2: torch.channels_last, 3: torch.channels_last_3d}.get(len(sizes))
-    is_last = layout and is_contiguous_for_memory_format_or_false(
-        call.examples[0], memory_format=layout
-    )
+    is_last = layout and is_surely_contiguous(call.examples[0], memory_format=layout)
     by_layout = P.gt(shape(x)[1], 3) if is_last else P.cast(False, "bool")
     return R.logical_or(by_layout, P.le(sum(sizes), _SMALL_IMAGE)) if len(sizes) == 2 else by_layout
 

@@ -136,7 +136,7 @@ def unique_consecutive(x: Value, *_wanted: bool, dim: int | None, call: Call) ->
 @converts(aten.repeat_interleave.Tensor)
 def repeat_interleave(repeats: Value, *, output_size: Any, call: Call) -> Value:
     repeats = indexing.checked(shapes.flatten(repeats), 1 << 62, wrap=False)
-    total = call.sizes.settle(call.sizes.read(reduce("sum", repeats, None)), call.result.shape[0])
+    total = call.sizes.unify(call.sizes.read(reduce("sum", repeats, None)), call.result.shape[0])
     ends = scan("sum", repeats, 0)
     return P.cast(sorting.search_sorted(ends, shapes.iota(total), right=True), call.dtype)
 

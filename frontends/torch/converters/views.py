@@ -109,7 +109,7 @@ def _slice_bounds(size: Dim, start: Any, end: Any, step: Any, call: Call) -> tup
 @converts(aten.slice.Tensor)
 def slice_(x: Value, dim: int, start: Any, end: Any, step: Any, *, call: Call) -> Value:
     start, length = _slice_bounds(shape(x)[dim], start, end, step, call)
-    return shapes.narrow(x, dim, start, call.sizes.settle(length, call.result.shape[dim]), step)
+    return shapes.narrow(x, dim, start, call.sizes.unify(length, call.result.shape[dim]), step)
 
 
 def _position(index: Dim, size: Dim, call: Call) -> Dim:
@@ -131,7 +131,7 @@ def slice_scatter(
     dim %= rank(x)
     size, source = shape(x)[dim], P.cast(source, call.dtype)
     start, length = _slice_bounds(size, start, end, step, call)
-    call.sizes.settle(length, call.examples[1].shape[dim])
+    call.sizes.unify(length, call.examples[1].shape[dim])
     offset = P.sub(shapes.iota(size), start)
     inside = R.logical_and(P.ge(offset, 0), P.lt(offset, length * step))
     if step > 1:
@@ -154,7 +154,7 @@ def select_scatter(x: Value, source: Value, dim: int, index: Dim, *, call: Call)
 @converts(aten.unsafe_split, aten.unsafe_split_with_sizes, aten.unsafe_chunk)
 def split(x: Value, _sizes: Any, dim: int, *, call: Call) -> list[Value]:
     lengths = [call.sizes.shape(part)[dim] for part in call.result]
-    call.sizes.settle(sum(lengths), call.examples[0].shape[dim])
+    call.sizes.unify(sum(lengths), call.examples[0].shape[dim])
     for length in lengths:
         call.sizes.require(length >= 0, f"{length} is not negative")
     return shapes.split(x, dim, lengths)

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from tessera_tvm.integrations.dynamo.attributes import lift
-from tessera_tvm.integrations.dynamo.calls import CompiledGraph
-from tessera_tvm.integrations.dynamo.captured import Captured
+from tessera_tvm.integrations.dynamo.captured_graph import Captured
+from tessera_tvm.integrations.dynamo.compiled_graph import CompiledGraph
+from tessera_tvm.integrations.dynamo.lifting import lift
 
 __all__ = ["backend"]
 

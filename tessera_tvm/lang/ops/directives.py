@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
 from tessera_tvm.base import display
 from tessera_tvm.base.errors import NumericsError
 from tessera_tvm.distributed import partitioner
 from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.torch.internals import pytree
 from tessera_tvm.ir import ops
 from tessera_tvm.lang import dims, dtypes, nan_tracing, nodes, primitives, programs
 from tessera_tvm.lang.operands import as_tensor, dtype_of, operator

@@ -22,6 +22,7 @@ import torch
 from tessera_tvm.base import config
 from tessera_tvm.base.errors import DistributedError
 from tessera_tvm.runtime.comm.desync import CLAIM, Claim, check_rank, mishaps
+from tessera_tvm.runtime.comm.internals import all_gather_flat, reduce_scatter_flat
 from tessera_tvm.runtime.comm.launch import launch, named
 from tessera_tvm.runtime.comm.world import WORLD
 
@@ -93,7 +94,7 @@ def _complete(call: Call, on_gpu: bool, start: Callable[[Any], Any]) -> None:
 def _from_each(call: Call, own: bytes) -> list[bytes]:
     given = torch.frombuffer(bytearray(own), dtype=torch.uint8)
     every = torch.empty(len(call.ranks) * len(own), dtype=torch.uint8, device="cpu")
-    _complete(call, False, lambda group: group._allgather_base(every, given))
+    _complete(call, False, lambda group: all_gather_flat(group, every, given))
     return [part.tobytes() for part in every.numpy().reshape(len(call.ranks), -1)]
 
 
@@ -147,7 +148,7 @@ def _compare(call: Call, shape: Sequence[int], splits: Sequence[int]) -> None:
 
 def _start(group: Any, call: Call, source: Any, target: Any, splits: list[int]) -> Any:
     if call.kind == "all_gather":
-        return group._allgather_base(target, source)
+        return all_gather_flat(group, target, source)
     if call.kind == "all_to_all":
         count = len(call.ranks)
         return group.alltoall_base(target, source, splits[count:], splits[:count])
@@ -155,7 +156,7 @@ def _start(group: Any, call: Call, source: Any, target: Any, splits: list[int]) 
         return group.broadcast(source if call.ranks[call.root] == call.rank else target, call.root)
     source, target = (x.view(getattr(torch, call.dtype)) for x in (source, target))
     if call.kind == "reduce_scatter":
-        return group._reduce_scatter_base(target, source)
+        return reduce_scatter_flat(group, target, source)
     if target.data_ptr() != source.data_ptr():  # the program has a later use for the operand
         target.copy_(source)
     return group.allreduce([target])

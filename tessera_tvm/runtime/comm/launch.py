@@ -13,6 +13,7 @@ import torch.distributed as engine
 
 from tessera_tvm.base import config
 from tessera_tvm.base.errors import DistributedError
+from tessera_tvm.runtime.comm.internals import default_store
 
 _LAUNCH_HINT = "start every rank with torchrun, which sets RANK, WORLD_SIZE and MASTER_ADDR alike"
 
@@ -86,7 +87,7 @@ def _is_listening(address: tuple[str, int], seconds: float) -> bool:
 
 def _store(me: Launch, seconds: float) -> Any:
     if engine.is_initialized():
-        return engine.distributed_c10d._get_default_store()
+        return default_store()
     address = config.launcher_variable("MASTER_ADDR"), _number("MASTER_PORT")
     if not address[0] or address[1] > 65535:
         raise _refusal("MASTER_ADDR and MASTER_PORT do not make an address")

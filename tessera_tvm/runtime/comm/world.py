@@ -20,6 +20,7 @@ from tessera_tvm.base import config
 from tessera_tvm.base.errors import DistributedError
 from tessera_tvm.runtime.comm import attribution
 from tessera_tvm.runtime.comm.attribution import Report
+from tessera_tvm.runtime.comm.internals import set_options_timeout
 from tessera_tvm.runtime.comm.launch import Launch, hosts_store, join, launch, polling
 
 _LINGER = 30.0  # seconds for which the store's host waits, at its exit, for the others
@@ -49,7 +50,7 @@ class World:
     def timeout(self, seconds: float) -> None:
         self._timeout = seconds
         for group in self._groups.values():
-            group._set_default_timeout(self.patience)
+            group.set_timeout(self.patience)
 
     @property
     def _grace(self) -> float:
@@ -160,7 +161,7 @@ def _nccl(store: Any, rank: int, size: int) -> Any:
             "this build of PyTorch has neither NCCL nor RCCL", hints="install one for your GPU"
         )
     options = engine.ProcessGroupNCCL.Options()
-    options._timeout = WORLD.patience
+    set_options_timeout(options, WORLD.patience)
     return engine.ProcessGroupNCCL(store, rank, size, options)
 
 

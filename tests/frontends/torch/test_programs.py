@@ -10,7 +10,7 @@ from torch import nn
 import tessera_tvm as tessera
 from tessera_tvm.errors import ExportError, ModelImportError
 from tessera_tvm.frontends.torch.export import export
-from tessera_tvm.frontends.torch.program import import_program
+from tessera_tvm.frontends.torch.importer.program import import_program
 from tests.frontends.torch.kit import check
 
 

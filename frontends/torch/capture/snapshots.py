@@ -1,0 +1,372 @@
+"""Snapshots of the Python objects that a model can reach, to see what it changes and to undo that.
+
+The walk follows every attribute of an `nn.Module`, and the contents of containers and closures. Of
+other objects, classes and global namespaces it follows only the names that the reachable code
+mentions, so it leaves alone what merely lives beside the model, and other threads may be using. The
+globals and class attributes of installed packages count only where they hold tensors or numbers,
+since the rest are registries that a first call fills.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import sys
+import types
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import torch
+
+from tessera_tvm.base.user_code import is_library, is_user_code
+from tessera_tvm.frontends.torch.capture import accessors
+from tessera_tvm.frontends.torch.capture.accessors import Holder, Items
+from tessera_tvm.frontends.torch.capture.opaque_values import is_stand_in
+from tessera_tvm.frontends.torch.internals import FakeTensor, pytree
+
+Path = tuple[Hashable, ...]
+Substitute = Callable[[Path, object], object]
+
+_ABSENT = object()
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+_CACHED = type(functools.cache(print))
+_CACHE_DEPTH = 6
+_CODE = (type, types.FunctionType, types.ModuleType)
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+_DYNAMIC_ACCESS = frozenset({"getattr", "setattr", "vars", "__dict__"})
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_CLOSED_PACKAGES = frozenset(
+    {"_pytest", "asyncio", "concurrent", "logging", "sympy", "tessera_tvm", "threading", "tvm"}
+)
+_OPEN_PARTS_OF_TORCH = ("torch.ao", "torch.distributions", "torch.optim", "torch.nn.utils")
+_RANDOM_MODULES = ("numpy", "numpy.random", "random")
+# The attributes through which each kind of callable reaches the code and values that it wraps.
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    _CACHED: ("__wrapped__",),
+}
+
+
+@dataclass(frozen=True)
+class Container:
+    """The entry for an object whose contents have entries of their own."""
+
+    kind: type
+    target: object
+    keys: tuple[Hashable, ...] = ()  # of its items, in order
+
+
+@dataclass(frozen=True)
+class Revisit:
+    """The entry for an object that was first reached by another path."""
+
+    path: Path
+
+
+def name_of(path: Path) -> str:
+    """A path as the user would write it, such as `decoder.cache.0`."""
+    parts = [str(part) for part in path if part not in _MODULE_TABLES]
+    return ".".join(part for part in parts if not part.startswith("__")) or "state"
+
+
+def map_tuples(function: Substitute, path: Path, value: object) -> object:
+    """Apply `function` to a value, or to the items of nested tuples."""
+    if not isinstance(value, tuple):
+        return function(path, value)
+    items = [map_tuples(function, (*path, n), item) for n, item in enumerate(value)]
+    if all(new is old for new, old in zip(items, value, strict=True)):
+        return value
+    if type(value) is torch.Size or pytree.is_structseq_instance(value):
+        return type(value)(items)
+    made = tuple.__new__(type(value), items)
+    getattr(made, "__dict__", {}).update(getattr(value, "__dict__", {}))
+    return made
+
+
+def _unchanged(_: Path, value: object) -> object:
+    return value
+
+
+def _file_of(kind: type) -> str | None:
+    """The file of a class's module. None if it is built in, and empty if it is typed in."""
+    if kind.__module__ in sys.builtin_module_names:
+        return None
+    return getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+
+
+def _is_closed(kind: type) -> bool:
+    """Whether a class's instances are machinery, which holds none of a model's state."""
+    package = kind.__module__.partition(".")[0]
+    if package == "torch":
+        return not kind.__module__.startswith(_OPEN_PARTS_OF_TORCH)
+    return package in _CLOSED_PACKAGES
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    inner = (_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
+    return frozenset(code.co_names).union(*inner, (x for x in code.co_consts if isinstance(x, str)))
+
+
+def _is_data(value: object) -> bool:
+    return isinstance(value, torch.Tensor) or type(value) in _NUMBERS
+
+
+def _holds_data(value: object) -> bool:
+    return any(map(_is_data, pytree.tree_leaves(value)))
+
+
+def _holds_fake(cache: object) -> bool:
+    found = gc.get_referents(cache)
+    for _ in range(_CACHE_DEPTH):
+        if any(isinstance(x, FakeTensor) for x in found):
+            return True
+        found = gc.get_referents(*(x for x in found if not isinstance(x, _CODE)))
+    return False
+
+
+class _Names:
+    """The attribute and global names that the model's code mentions."""
+
+    def __init__(self) -> None:
+        self.known = {"forward"}
+        self.is_dynamic = False  # whether the user's code computes the names of attributes
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.known
+
+
+@dataclass(frozen=True)
+class _Held:
+    """A holder with the items that it had. If `names` is given, only those keys are watched."""
+
+    path: Path
+    holder: Holder
+    items: Items
+    names: _Names | None
+    is_installed: bool
+
+    def wanted(self, substitute: Substitute) -> Items | None:
+        """What to write for the holder to have these items again, or None if it has them."""
+        now = self.holder.read()
+        items = {
+            key: map_tuples(substitute, (*self.path, key), value) if self._watches(key) else value
+            for key, value in self.items.items()
+        }
+        if self.names is not None or self.is_installed:
+            for key in now.keys() | items.keys():
+                pair = now.get(key, _ABSENT), items.get(key, _ABSENT)
+                if pair[0] is not pair[1] and not self._is_models(key, pair):
+                    items[key] = pair[0]
+            items = {key: value for key, value in items.items() if value is not _ABSENT}
+        return None if accessors.same(now, items) else items
+
+    def _watches(self, key: Hashable) -> bool:
+        return self.names is None or key in self.names
+
+    def _is_models(self, key: Hashable, change: tuple[object, object]) -> bool:
+        """Whether a change can be the model's state, and not that of a package or a thread."""
+        return self._watches(key) and (not self.is_installed or _holds_data(change))
+
+
+class Snapshot:
+    """The objects that `root` can reach, as they are now.
+
+    `entries` has every value by its shortest path, as `substitute` gives it. A snapshot that is
+    taken `after` another follows the same names as that one.
+    """
+
+    def __init__(
+        self, root: object, after: Snapshot | None = None, substitute: Substitute = _unchanged
+    ) -> None:
+        self.root = root
+        self._names: _Names = after._names if after else _Walk.names_for(root)
+        walk = _Walk(root, self._names, substitute, after.originals if after else None)
+        self.entries, self._held, self._caches = walk.entries, walk.held, walk.caches
+        self.namespaces = walk.namespaces  # the globals of the model's code
+        self.fixed = walk.fixed  # the values that cannot be replaced, such as a default argument
+        self.originals: frozenset[int] = after.originals if after else frozenset(walk.seen)
+
+    def is_current(self, substitute: Substitute = _unchanged) -> bool:
+        """Whether the objects are as `restore(substitute)` would leave them."""
+        return all(held.wanted(substitute) is None for held in self._held)
+
+    def restore(self, substitute: Substitute = _unchanged) -> None:
+        """Give every object its contents back, each as `substitute` gives it."""
+        for held in self._held:
+            if (items := held.wanted(substitute)) is not None:
+                held.holder.write(items)
+        for cache, misses in self._caches:  # which cannot be edited, and refills itself
+            if cache.cache_info().misses != misses and _holds_fake(cache):
+                cache.cache_clear()
+
+
+class _Walk:
+    """One breadth-first pass over the objects."""
+
+    def __init__(
+        self,
+        root: object,
+        names: _Names,
+        substitute: Substitute = _unchanged,
+        originals: frozenset[int] | None = None,
+        is_learning: bool = False,
+    ) -> None:
+        self.entries: dict[Path, object] = {}
+        self.fixed: dict[Path, object] = {}
+        self.namespaces: list[dict[str, object]] = []
+        self.held: list[_Held] = []
+        self.caches: list[tuple[functools._lru_cache_wrapper[object], int]] = []
+        self.seen: dict[int, Path] = {}
+        self._names, self._substitute, self._originals = names, substitute, originals
+        self._is_learning = is_learning
+        self._waiting: dict[Hashable, list[tuple[Path, object, bool]]] = defaultdict(list)
+        self._queue: deque[tuple[Path, object, bool]] = deque([((), root, False)])
+        while self._queue:
+            self._visit(*self._queue.popleft())
+
+    @staticmethod
+    def names_for(root: object) -> _Names:
+        """Walk once for the names alone. A value waits until some code mentions its name."""
+        names = _Names()
+        _Walk(root, names, is_learning=True)
+        if names.is_dynamic:  # which opens the objects that were met before that was known
+            _Walk(root, names, is_learning=True)
+        return names
+
+    def _visit(self, path: Path, value: object, is_installed: bool) -> None:
+        entry = value
+        if type(value) in _ATOMS or type(value) in _NUMBERS or is_stand_in(value):
+            pass
+        elif isinstance(value, torch.Tensor):
+            if type(value) is torch.Tensor and not is_installed:
+                self._hold((*path, "__dict__"), accessors.Mapping(vars(value)), self._names, False)
+        elif isinstance(value, tuple):
+            entry = Container(type(value), None, (*range(len(value)),))
+            self._queue += (((*path, n), item, is_installed) for n, item in enumerate(value))
+        elif id(value) in self.seen:
+            entry = Revisit(self.seen[id(value)])
+        elif self._enter(path, value, is_installed):
+            keys = (*contents.read(),) if (contents := accessors.of_contents(value)) else ()
+            self.seen[id(value)], entry = path, Container(type(value), value, keys)
+        if not is_installed or _is_data(value):
+            self.entries[path] = entry
+
+    def _enter(self, path: Path, value: object, is_installed: bool) -> bool:
+        """Queue what an object refers to. False if it is taken as a whole."""
+        if isinstance(value, types.FunctionType):
+            self._enter_function(path, value, is_installed)
+        elif isinstance(value, type):
+            return self._enter_class(path, value)
+        elif isinstance(value, types.ModuleType):
+            file = vars(value).get("__file__") or ""
+            if not is_library(file) and value.__name__ not in sys.builtin_module_names:
+                self._enter_namespace(path, vars(value), False)
+            elif value.__name__ in _RANDOM_MODULES and not is_installed:
+                self._follow(path, {"__generators__": accessors.global_generators()}, False)
+        elif isinstance(value, weakref.ref):
+            self._follow(path, {"__referent__": value()}, is_installed)
+        elif wrapped := _WRAPPERS.get(type(value)):
+            self.caches += (
+                [(value, value.cache_info().misses)] if isinstance(value, _CACHED) else []
+            )
+            parts = {f"__{name}": getattr(value, name) for name in wrapped}
+            self._follow(path, parts, is_installed)
+        else:
+            return self._enter_instance(path, value, is_installed)
+        return True
+
+    def _enter_instance(self, path: Path, value: object, is_installed: bool) -> bool:
+        if contents := accessors.of_contents(value):
+            self._hold(path, contents, None, is_installed)
+        is_module = isinstance(value, torch.nn.Module)
+        if not is_module and _is_closed(type(value)):
+            return bool(contents)
+        is_new = self._originals is not None and id(value) not in self._originals
+        is_plain = _file_of(type(value)) is None or _is_standard(type(value))
+        is_open = not is_installed and (is_module or is_new or is_plain or self._names.is_dynamic)
+        attributes = list(accessors.of_attributes(value))
+        for holder in attributes:
+            place = (*path, "__dict__") if contents else path
+            self._hold(place, holder, None if is_open else self._names, is_installed)
+        if attributes and not is_installed:
+            self._queue.append(((*path, "__class__"), type(value), True))
+        return bool(contents or attributes)
+
+    def _enter_function(self, path: Path, function: types.FunctionType, is_installed: bool) -> None:
+        code = function.__code__
+        if is_user_code(code.co_filename):
+            self._learn(code)
+            in_package = is_library(code.co_filename)
+            self._enter_namespace((*path, "__globals__"), function.__globals__, in_package)
+            imports = () if in_package else sorted(_names_in(code) & sys.modules.keys())
+            self._follow(path, {f"__{name}": sys.modules[name] for name in imports}, False)
+            is_installed &= in_package  # a closure belongs to whoever holds the function
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        defaults = {"__defaults__": function.__defaults__, "__keywords__": function.__kwdefaults__}
+        self._follow(path, {**cells, **defaults}, is_installed)
+        if vars(function) or not is_installed:
+            self._hold((*path, "__dict__"), accessors.Mapping(vars(function)), None, is_installed)
+
+    def _enter_class(self, path: Path, kind: type) -> bool:
+        file = _file_of(kind)
+        if file is None or not is_user_code(file):
+            return False
+        self._hold(path, accessors.ClassAttributes(kind), self._names, is_library(file))
+        special = {k: v for k, v in vars(kind).items() if k.startswith("__") and callable(v)}
+        special.pop("__init__", None)
+        self._follow((*path, "__methods__"), special | {"__bases__": kind.__bases__}, True)
+        return True
+
+    def _enter_namespace(self, path: Path, names: dict[str, object], is_installed: bool) -> None:
+        if id(names) not in self.seen:
+            self.seen[id(names)] = path
+            self.namespaces.append(names)
+            self._hold(path, accessors.Mapping(names), self._names, is_installed)
+
+    def _hold(self, path: Path, holder: Holder, names: _Names | None, is_installed: bool) -> None:
+        items = holder.read()
+        if self._substitute is not _unchanged:
+            items = {k: map_tuples(self._substitute, (*path, k), v) for k, v in items.items()}
+        self.held.append(_Held(path, holder, items, names, is_installed))
+        for key, value in items.items():
+            if names is None or key in names:
+                self._queue.append(((*path, key), value, is_installed))
+            elif self._is_learning:
+                self._waiting[key].append(((*path, key), value, is_installed))
+
+    def _follow(self, path: Path, parts: dict[str, object], is_installed: bool) -> None:
+        """Queue values that cannot be replaced."""
+        for key, value in parts.items():
+            place = (*path, key)
+            map_tuples(self._note_fixed, place, value)
+            self._queue.append((place, map_tuples(self._substitute, place, value), is_installed))
+
+    def _note_fixed(self, path: Path, value: object) -> object:
+        self.fixed[path] = value
+        return value
+
+    def _learn(self, code: types.CodeType) -> None:
+        if not self._is_learning:
+            return
+        names = _names_in(code)
+        if not is_library(code.co_filename) and not _DYNAMIC_ACCESS.isdisjoint(names):
+            self._names.is_dynamic = True
+        for name in names - self._names.known:
+            self._queue += self._waiting.pop(name, ())
+        self._names.known |= names
+
+
+def _is_standard(kind: type) -> bool:
+    """Python's and PyTorch's classes keep their contents under names that no model mentions."""
+    package = kind.__module__.partition(".")[0]
+    return package == "torch" or package in sys.stdlib_module_names

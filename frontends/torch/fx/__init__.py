@@ -1,0 +1,1 @@
+"""Analyses and rewrites of FX graphs, which run between tracing and conversion to Relax."""

@@ -1,0 +1,47 @@
+"""Notices a model that was left in training mode."""
+
+from __future__ import annotations
+
+import warnings
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from tessera_tvm.base.errors import ExportError
+from tessera_tvm.frontends.torch.internals import OpOverload
+from tessera_tvm.frontends.torch.table import arguments
+from tessera_tvm.frontends.torch.tracing import locations
+
+
+def _training_effect(node: Node, buffers: set[str]) -> str | None:
+    if not isinstance(node.target, OpOverload):
+        return None
+    given = arguments(node.target, node.args, node.kwargs)
+    rate = given.get("dropout_p", given.get("p", given.get("dropout")))
+    if given.get("train", "dropout_p" in given) and isinstance(rate, float) and 0 < rate < 1:
+        return "dropout makes its results random"
+    if given.get("training") and getattr(given.get("running_mean"), "name", None) in buffers:
+        return "batch norm uses the statistics of each batch"
+    return None
+
+
+def check_mode(program: ExportedProgram, training: bool | None) -> None:
+    """Refuse training mode where it changes results. If the mode is unknown, only warn."""
+    if training is False:
+        return
+    buffers = set(program.graph_signature.inputs_to_buffers)
+    for node in program.graph.nodes:
+        if not (effect := _training_effect(node, buffers)):
+            continue
+        if training is None:
+            message = f"the model was exported in training mode, so {effect}"
+            warnings.warn(f"{message}; call model.eval() before exporting", stacklevel=2)
+            return
+        raise ExportError(
+            f"the model is in training mode, so {effect}",
+            where=locations.of_node(node),
+            hints=[
+                "call model.eval() before compiling",
+                "to keep this on purpose, call model.eval() and then train() on those layers alone",
+            ],
+        )

@@ -1,0 +1,164 @@
+"""The nesting of a program's arguments and results, as the signature's plain data."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.fx import _pytree as fx_pytree
+
+from tessera_tvm.base.errors import ModelImportError
+from tessera_tvm.frontends.torch.internals import pytree
+from tessera_tvm.runtime.signature import Parameter, Tree
+from tessera_tvm.runtime.structure import ClassName
+
+_CACHE = "transformers.cache_utils:DynamicCache"
+_PAIRED_CACHE = "transformers.cache_utils:EncoderDecoderCache"
+_LAYER = "transformers.cache_utils:DynamicLayer"
+_WINDOW_LAYER = "transformers.cache_utils:DynamicSlidingWindowLayer"
+
+
+def _path(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+_REGISTERED: ContextVar[list[type]] = ContextVar("registered")
+
+
+@contextmanager
+def registering() -> Iterator[None]:
+    """Take what `register_classes` adds to PyTorch's tables out again afterwards."""
+    token = _REGISTERED.set(added := [])  # type: ignore[var-annotated]
+    try:
+        yield
+    finally:
+        _REGISTERED.reset(token)
+        for kind in added:
+            pytree._deregister_pytree_node(kind)
+            if kind in fx_pytree.SUPPORTED_NODES:
+                fx_pytree._deregister_pytree_flatten_spec(kind)
+
+
+def register_classes(value: Any) -> None:
+    """Let export look inside the dataclasses and Hugging Face caches that `value` holds."""
+    for leaf in pytree.tree_leaves(value):
+        kind = type(leaf)
+        if kind in pytree.SUPPORTED_NODES:
+            continue
+        if dataclasses.is_dataclass(kind):
+            torch.export.register_dataclass(kind, serialized_type_name=f"{_path(kind)}@{id(kind)}")
+            _REGISTERED.get().append(kind)
+            register_classes(leaf)
+        elif _path(kind) == _CACHE:
+            from transformers.integrations import executorch
+
+            executorch.register_dynamic_cache_export_support()
+            _REGISTERED.get().append(kind)
+
+
+def _is_plain_cache(cache: Any) -> bool:
+    return all(_path(type(layer)) == _LAYER for layer in cache.layers)
+
+
+def is_cache(value: Any) -> bool:
+    return _path(type(value)) in (_CACHE, _PAIRED_CACHE)
+
+
+def _as_tuples(cache: Any) -> Any:
+    """A cache that no constructor rebuilds from its tensors, as a tuple of them for each layer."""
+    if _path(type(cache)) == _PAIRED_CACHE:
+        halves = [cache.self_attention_cache, cache.cross_attention_cache]
+    elif is_cache(cache) and not _is_plain_cache(cache):
+        halves = [cache]
+    else:
+        return cache
+    layers = list(zip(*(half.layers for half in halves), strict=False))
+    if any(_path(type(x)) not in (_LAYER, _WINDOW_LAYER) for layer in layers for x in layer):
+        return cache
+    return tuple(tuple(t for x in layer for t in (x.keys, x.values)) for layer in layers)
+
+
+def exportable(result: Any) -> Any:
+    """What a model returned, in a form that export can look inside."""
+    if any(map(is_cache, pytree.tree_leaves(result, is_cache))):
+        result = pytree.tree_map(_as_tuples, result, is_leaf=is_cache)
+    return result
+
+
+def _refusal(kind: type, role: str) -> ModelImportError:
+    return ModelImportError(
+        f"a {kind.__qualname__} cannot be {role} of a compiled model",
+        code="E_UNSUPPORTED_OP",
+        hints=[
+            "wrap the model to take and return tensors in tuples, lists, dicts or dataclasses",
+            "for a Hugging Face model that needs no cache, pass use_cache=False",
+        ],
+    )
+
+
+def _cache(spec: Any, children: tuple[Tree, ...], role: str) -> Tree:
+    """A key-value cache: read by its attributes, and rebuilt by its constructor."""
+    if not _is_plain_cache(spec.unflatten([torch.empty(1, 1, 1, 1)] * spec.num_leaves)):
+        raise _refusal(spec.type, role)
+    pairs = list(zip(*(child.children for child in children), strict=True))
+    if role == "a result":
+        key, layers = "ddp_cache_data", [Tree("tuple", children=pair) for pair in pairs]
+    else:
+        key, layers = "layers", [Tree("object", _LAYER, pair, ("keys", "values")) for pair in pairs]
+    return Tree("object", ClassName.of(spec.type), (Tree("list", children=tuple(layers)),), (key,))
+
+
+def tree(spec: Any, leaves: Iterator[Tree], role: str) -> Tree:
+    """A pytree spec with `leaves` in its places. `role` is "an argument" or "a result"."""
+    if spec.is_leaf():
+        return next(leaves)
+    kind, context = spec.type, spec.context
+    children = tuple(tree(child, leaves, role) for child in spec.children())
+    if kind is collections.namedtuple:
+        return Tree("object", ClassName.of(context), children, tuple(context._fields))
+    if pytree.is_structseq_class(kind):
+        return Tree("object", ClassName.of(kind), children, kind.__match_args__)
+    if issubclass(kind, tuple | list):
+        return Tree("tuple" if issubclass(kind, tuple) else "list", children=children)
+    if _path(kind) == _CACHE:
+        return _cache(spec, children, role)
+    if not issubclass(kind, Mapping) and hasattr(kind, "__dataclass_fields__"):
+        present, absent = context
+        nones = (Tree("constant"),) * len(absent)
+        return Tree("object", ClassName.of(kind), children + nones, (*present, *absent))
+    if issubclass(kind, Mapping) and all(isinstance(key, str | int) for key in context):
+        if kind is dict or kind.__module__.startswith("torch.fx"):
+            return Tree("dict", None, children, tuple(context))
+        return Tree("object", ClassName.of(kind), children, tuple(context))
+    raise _refusal(kind, role)
+
+
+def is_builtin(spec: pytree.TreeSpec) -> bool:
+    return spec.is_leaf() or (
+        spec.type in (tuple, list, dict) and all(map(is_builtin, spec.children()))
+    )
+
+
+def numbered(spec: pytree.TreeSpec, role: str) -> Tree:
+    """A tree whose leaves hold their own positions, whatever their kinds."""
+    return tree(spec, (Tree("tensor", n) for n in itertools.count()), role)
+
+
+def parameters(spec: pytree.TreeSpec, positional: Sequence[str]) -> tuple[Parameter, ...]:
+    """The parameters of a call, from the spec of a dict of its arguments."""
+    whole = numbered(spec, "an argument")
+    named = zip(map(str, whole.keys), whole.children, strict=True)
+    return tuple(Parameter(name, part, name in positional) for name, part in named)
+
+
+def with_leaves(whole: Tree, leaf: Callable[[int], Tree]) -> Tree:
+    """A `numbered` tree with `leaf(position)` for each leaf."""
+    if whole.kind == "tensor":
+        return leaf(whole.value)
+    return dataclasses.replace(whole, children=tuple(with_leaves(x, leaf) for x in whole.children))

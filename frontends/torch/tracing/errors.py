@@ -1,0 +1,27 @@
+"""Turns PyTorch's exceptions from tracing into errors with a place and a hint."""
+
+from __future__ import annotations
+
+from tessera_tvm.base.errors import ExportError
+from tessera_tvm.frontends.torch.tracing import locations
+
+# What PyTorch's message or exception class says, and what to do about it.
+_HINTS = {
+    "data-dependent": "Python cannot branch or loop on a tensor's value in an exported model: "
+    "use torch.where, torch.cond or torch.while_loop, or state what holds with torch._check",
+    "dynamic_shapes": "dynamic_shapes needs one entry for each input, as in torch.export.export",
+    "register it as buffer": "compile the module itself, or keep a tensor that the exported "
+    "program changes in a registered buffer",
+    "numpy": "NumPy cannot be traced: use torch operators inside the model",
+    "not a known type": "return tensors, in tuples, lists, dicts or dataclasses; for a Hugging "
+    "Face model, pass use_cache=False",
+}
+_DEFAULT_HINT = "check that model(*example_inputs) runs, and that torch.export.export accepts it"
+
+
+def failure(what: str, error: Exception) -> ExportError:
+    """One of PyTorch's exceptions, cut down to its first paragraph."""
+    text = f"{type(error).__name__}: {str(error).strip()}"
+    hints = [hint for sign, hint in _HINTS.items() if sign in text][:1] or [_DEFAULT_HINT]
+    summary = "\n".join(text.partition("\n\n")[0].splitlines()[:6])
+    return ExportError(f"{what}: {summary}", where=locations.of_exception(error), hints=hints)

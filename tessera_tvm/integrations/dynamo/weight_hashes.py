@@ -1,0 +1,87 @@
+"""Hashes tensors' contents, at about the speed of memory, and leaves the tensors as they are.
+
+Only reading a tensor shows every write to it: a version counter misses those through `.data`, a
+NumPy array, a raw pointer or another process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import torch
+import xxhash
+
+from tessera_tvm.base import affinity, config
+from tessera_tvm.base.errors import LaunchError
+from tessera_tvm.integrations.dynamo.aliased_inputs import reach
+
+Digests = dict[int, bytes]  # by a tensor's position among a graph's arguments
+
+# Unlike `data_ptr`, this does not copy a tensor that is copy-on-write.
+address = torch._C.TensorBase.const_data_ptr  # type: ignore[attr-defined]
+
+_PART_BYTES = 2 << 20  # that one thread hashes at a time
+_SMALL_BYTES = 1 << 16  # too few to be worth handing to another thread
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values lie in this process's memory, where they can be hashed."""
+    is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return is_ordinary and tensor.is_cpu and tensor.layout == torch.strided and tensor.numel() > 0
+
+
+def _memory(tensor: torch.Tensor) -> memoryview:
+    """The bytes from a tensor's first element to its last."""
+    count = tensor.numel() if tensor.is_contiguous() else reach(tensor.shape, tensor.stride())
+    if (tensor.storage_offset() + count) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        raise LaunchError(
+            f"the memory of a weight of shape {list(tensor.shape)} has been freed",
+            code="E_LAUNCH_INVALID_ARGUMENT",
+            hints="load the weight before the call",
+        )
+    return memoryview((ctypes.c_char * (count * tensor.itemsize)).from_address(address(tensor)))
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """The child of a fork has none of its parent's threads, so each process has its own pool."""
+    return ThreadPoolExecutor(config.usable_cores(), "tessera-digest")
+
+
+def _hash_parts(
+    parts: Iterator[tuple[tuple[int, int], memoryview]],
+) -> dict[tuple[int, int], bytes]:
+    """Threads share the iterator, and the hash runs without the interpreter's lock."""
+    return {key: xxhash.xxh3_128(part).digest() for key, part in parts}
+
+
+_hash_anywhere = cache(lambda: affinity.unpinned(_hash_parts))
+
+
+def of(tensors: Mapping[int, torch.Tensor], threads: int = 1) -> Digests:
+    """The digest of each plain tensor. Shapes, strides and dtypes are left to Dynamo's guards."""
+    digests: Digests = {}
+    parts = []
+    for n, tensor in tensors.items():
+        memory = _memory(tensor)
+        if len(memory) <= _SMALL_BYTES:
+            digests[n] = xxhash.xxh3_128_digest(memory)
+        else:
+            starts = range(0, len(memory), _PART_BYTES)
+            parts += [((n, start), memory[start : start + _PART_BYTES]) for start in starts]
+    waiting, helpers = iter(parts), range(min(threads, len(parts)) - 1)
+    jobs = []
+    with contextlib.suppress(RuntimeError):  # the interpreter is exiting, and the pool is closed
+        for _ in helpers:
+            jobs.append(_pool(os.getpid()).submit(_hash_anywhere(), waiting))
+    hashed = _hash_parts(waiting)
+    for job in jobs:
+        hashed |= job.result()
+    for key, _ in parts:
+        digests[key[0]] = digests.get(key[0], b"") + hashed[key]
+    return digests
