@@ -88,15 +88,14 @@ def _fields(cls: type) -> list[str]:
     names = []
     for base in filter(_ours, reversed(cls.__mro__)):
         names += inspect.get_annotations(base)
-        for node in ast.parse(textwrap.dedent(inspect.getsource(base))).body[0].body:
-            if getattr(node, "name", "") == "__init__":
-                names += [
-                    part.attr
-                    for part in ast.walk(node)
-                    if isinstance(part, ast.Attribute)
-                    and isinstance(part.ctx, ast.Store)
-                    and ast.unparse(part.value) == "self"
-                ]
+        if "__init__" in vars(base) and not dataclasses.is_dataclass(base):
+            names += [
+                part.attr
+                for part in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(base.__init__))))
+                if isinstance(part, ast.Attribute)
+                and isinstance(part.ctx, ast.Store)
+                and ast.unparse(part.value) == "self"
+            ]
     return [name for name in dict.fromkeys(names) if not name.startswith("_")]
 
 

@@ -1,4 +1,4 @@
-"""The errors that Tessera raises. Each has a stable code, a phase, a place and hints."""
+"""The errors that Tessera raises. Each has a stable code, a phase, a location and hints."""
 
 from tessera_tvm.base.errors import (
     CODES,

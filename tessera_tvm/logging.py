@@ -1,4 +1,4 @@
-"""Tessera's log. It is the standard `logging` logger called "tessera_tvm"."""
+"""Controls Tessera's log, which is the standard `logging` logger called "tessera_tvm"."""
 
 from tessera_tvm.base.logging import set_level
 

@@ -1,4 +1,4 @@
-"""What every layer shares: errors, logging, configuration, targets, files and caches."""
+"""The utilities that every layer shares: errors, logging, configuration, targets and files."""
 
 from pathlib import Path
 

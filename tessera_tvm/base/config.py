@@ -1,4 +1,4 @@
-"""What Tessera takes from the process's environment. Only `affinity` also reads it."""
+"""Reads environment variables and resource limits. No other module does, apart from `affinity`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _VARIABLES = """CACHE_DIR DEBUG_DIR DEBUG_IR DISABLE_CACHE DISABLE_FUSION DISABL
 
 
 def c_compiler() -> list[str]:
-    """The command that $CC names, or an empty list if it is not set."""
+    """Returns the command that $CC names, or an empty list if it is not set."""
     command = os.environ.get("CC", "").strip()
     if shutil.which(command):  # an unquoted path may hold spaces
         return [command]
@@ -33,7 +33,7 @@ def c_compiler() -> list[str]:
 
 
 def is_set(variable: str) -> bool:
-    """Whether a switch such as TESSERA_DEBUG_IR is on."""
+    """Tells whether a switch such as TESSERA_DEBUG_IR is on."""
     return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
@@ -67,12 +67,12 @@ def model_folder() -> Path:
 
 
 def launcher_variable(variable: str) -> str:
-    """One of those that torchrun sets, such as RANK."""
+    """Returns a variable that torchrun sets, such as RANK."""
     return os.environ.get(variable, "").strip()
 
 
 def local_ranks() -> int:
-    """How many ranks share this machine."""
+    """Returns how many ranks share this machine."""
     count = launcher_variable("LOCAL_WORLD_SIZE")
     return max(int(count), 1) if count.isdecimal() else 1
 
@@ -86,7 +86,7 @@ def distributed_timeout() -> float:
 
 
 def configure_nccl() -> None:
-    """Have NCCL raise its failures, and not end the process; and pass on the wish for logs."""
+    """Has NCCL raise its failures rather than end the process, and log under TESSERA_DIST_DEBUG."""
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
     if is_set("TESSERA_DIST_DEBUG"):
         os.environ.setdefault("NCCL_DEBUG", "INFO")
@@ -101,7 +101,7 @@ def tessera_variables() -> dict[str, str]:
 
 
 def misspelt_variables() -> dict[str, str]:
-    """Each variable that is not read but resembles one that is. Others may be another program's."""
+    """Maps each unknown variable to a known one that it resembles. The rest may not be ours."""
     known, found = _VARIABLES.split(), {}
     for name in tessera_variables():
         ending = name.removeprefix("TESSERA_")
@@ -111,12 +111,12 @@ def misspelt_variables() -> dict[str, str]:
 
 
 def use_temporary_folder(folder: Path) -> None:
-    """Send the temporary files of this process, and of those that it starts, to `folder`."""
+    """Sends the temporary files of this process, and of those that it starts, to `folder`."""
     os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
 
 
 def free_memory() -> int:
-    """The bytes that the process could still use, given the machine and its container."""
+    """Returns the bytes that the process could still use, given the machine and its container."""
     available = re.search(r"MemAvailable:\s*(\d+) kB", _read(Path("/proc/meminfo")))
     page = os.sysconf("SC_PAGE_SIZE")
     free = 1024 * int(available[1]) if available else os.sysconf("SC_AVPHYS_PAGES") * page
@@ -127,7 +127,7 @@ def free_memory() -> int:
 
 
 def usable_cores() -> int:
-    """How many cores this process may keep busy, given its affinity, quotas and fellow ranks."""
+    """Returns how many cores this process may use, given its affinity, quotas and other ranks."""
     cores, ranks = affinity.allowed_cpus(), local_ranks()
     quotas = cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
     shared = min([os.cpu_count() or cores, *map(math.ceil, quotas)])
@@ -135,7 +135,7 @@ def usable_cores() -> int:
 
 
 def default_threads() -> int:
-    """The usable cores, or fewer if OMP_NUM_THREADS says so. A list's first number counts."""
+    """Returns the usable cores, or the first number in OMP_NUM_THREADS if that is lower."""
     asked = re.fullmatch(
         r"\s*\+?0*([1-9][0-9]{0,8})\s*(,.*)?", os.environ.get("OMP_NUM_THREADS", "")
     )
@@ -143,7 +143,7 @@ def default_threads() -> int:
 
 
 def cpu_quotas(membership: Path, root: Path) -> Iterator[float]:
-    """The quota, in cores, of each cgroup that holds the process, ancestors included."""
+    """Yields the quota, in cores, of each cgroup that holds the process, ancestors included."""
     for line in _read(membership).splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers:

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Protocol, TextIO, TypeVar
 
+if TYPE_CHECKING:
+    from IPython import InteractiveShell
+
+
+class HasHtml(Protocol):
+    def _repr_html_(self) -> str: ...
+
+
+Part = str | HasHtml  # a paragraph, or a heading, table or plot
 Shown = TypeVar("Shown", bound="Displayed")
 
 
@@ -15,7 +24,7 @@ Shown = TypeVar("Shown", bound="Displayed")
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
-    align: str = ""  # "<" or ">" for each column; left where it runs out
+    align: str = ""  # "<" or ">" for each column; any further columns are aligned left
 
     def _sides(self) -> str:
         return self.align.ljust(len(self.header), "<")
@@ -51,20 +60,22 @@ class Heading:
         return f"<p><b>{escape(self.text)}</b></p>"
 
 
-def _html(part: Any) -> str:
+def _html(part: Part) -> str:
     if isinstance(part, str):
         return f'<p style="white-space:pre-wrap">{escape(part)}</p>'
-    return str(part._repr_html_())
+    return part._repr_html_()
 
 
-def notebook_shell() -> Any:
-    """The IPython shell, if it has a front end that shows HTML."""
+def notebook_shell() -> InteractiveShell | None:
+    """Returns the IPython shell, if it has a front end that shows HTML."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return shell if hasattr(shell, "kernel") else None
 
 
 class Displayed:
-    """Something with `_repr_html_`, which `show` may have put on the screen already."""
+    """A report that a notebook displays once, even if `show` has displayed it in the same cell."""
+
+    _repr_html_: Callable[..., str]  # each subclass defines this method
 
     def _ipython_display_(self) -> None:
         from IPython.display import display
@@ -77,9 +88,9 @@ class Displayed:
 
 
 class Document(Displayed):
-    """Headings, paragraphs and tables. A part that has no text appears only as HTML."""
+    """A report of headings, paragraphs and tables. A part with no text appears only as HTML."""
 
-    def __init__(self, title: str, *parts: Any) -> None:
+    def __init__(self, title: str, *parts: Part | None) -> None:
         self._parts = [Heading(title), *(part for part in parts if part)]
 
     def __str__(self) -> str:
@@ -102,8 +113,8 @@ class Document(Displayed):
         show(self)
 
 
-def show(report: Shown, file: Any = None) -> Shown:
-    """Print or display a report. If a cell then ends with it, it does not appear twice."""
+def show(report: Shown, file: TextIO | None = None) -> Shown:
+    """Prints or displays a report. If a cell then ends with the report, it is not repeated."""
     if shell := notebook_shell():
         vars(report).pop("_shown_in", None)
         report._ipython_display_()
@@ -113,13 +124,13 @@ def show(report: Shown, file: Any = None) -> Shown:
     return report
 
 
-def fact_table(*rows: tuple[str, Any]) -> Table:
-    """Labelled values, less the empty ones."""
+def fact_table(*rows: tuple[str, object]) -> Table:
+    """Returns a table of labels and values that leaves out the empty values."""
     return Table(("", ""), [(label, str(value)) for label, value in rows if value])
 
 
 def format_si(number: float | None, unit: str = "") -> str:
-    """Three digits and an SI prefix."""
+    """Formats a number with three digits and an SI prefix, such as "1.5 GB"."""
     if number is None:
         return "-"
     steps = min(max(len(f"{float(f'{number:.3g}'):.0f}") - 1, 0) // 3, 5)

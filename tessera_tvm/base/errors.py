@@ -1,4 +1,4 @@
-"""The errors that Tessera raises. Each has a stable code, a phase, a place and hints."""
+"""Defines Tessera's errors. Each has a stable code, a phase, a location and hints."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tessera_tvm.base import PACKAGE
 from tessera_tvm.base.display import Document, fact_table
 
 TESSERA_OK = "TESSERA_OK"
 
-# Every code, which never changes its meaning. docs/errors.md explains them.
+# A code never changes its meaning. docs/errors.md explains them all.
 CODES = frozenset(
     """TESSERA_OK E_UNKNOWN E_INVALID_OPTION E_EXPORT_FAILED E_UNSUPPORTED_OP E_GRAPH_INVALID
     E_SHAPE_MISMATCH E_SCHEDULE_FUSE_FAIL E_TILE_LOWERING E_TARGET_CODEGEN E_TOOLCHAIN
@@ -33,13 +33,13 @@ CODES = frozenset(
 class Severity(StrEnum):
     FATAL = "FATAL"  # the process that was doing the work is gone
     ERROR = "ERROR"  # the call failed
-    WARNING = "WARNING"  # it succeeded, but something is unusual
+    WARNING = "WARNING"  # the call succeeded, but something is unusual
     INFO = "INFO"
 
 
 @dataclass(frozen=True)
 class Location:
-    """Where an operator came from in the user's model. Unknown parts are empty."""
+    """The place in the user's model that an operator came from. Unknown parts are empty."""
 
     file: str = ""
     line: int = 0
@@ -61,8 +61,8 @@ class Location:
 class TesseraError(Exception):
     """The base of every error that Tessera raises.
 
-    `where` is text; `location` is the same place as data, when it lies in the model.
-    `pass_name` is the compiler's pass that was running, if one was.
+    `where` names the place of the error as text. If that place is in the model, `location` has it
+    as data too. `pass_name` is the compiler pass that was running, if any.
     """
 
     default_code: ClassVar[str] = "E_UNKNOWN"
@@ -90,7 +90,7 @@ class TesseraError(Exception):
         self.place(where)
 
     def place(self, where: Location | str) -> None:
-        """Say where the error happened, unless that is known already."""
+        """Records where the error happened, unless that is known already."""
         if not self.where:
             self.where = str(where)
             self.location = where if isinstance(where, Location) else None
@@ -113,18 +113,18 @@ class TesseraError(Exception):
         return Document(self.code, self.message, fact_table(*rows, *hints))._repr_html_()
 
     def _render_traceback_(self) -> list[str]:
-        """IPython shows this in place of the compiler's frames. `%debug` still has them."""
+        """Returns the traceback for IPython, without Tessera's frames. `%debug` still has them."""
         frames = traceback.extract_tb(self.__traceback__)
-        theirs = itertools.takewhile(lambda x: not x.filename.startswith(f"{PACKAGE}/"), frames)
-        shown = [x for x in theirs if "/IPython/" not in x.filename]
+        outside = itertools.takewhile(lambda x: not x.filename.startswith(f"{PACKAGE}/"), frames)
+        shown = [x for x in outside if "/IPython/" not in x.filename]
         return [*map(str.rstrip, traceback.format_list(shown)), f"{type(self).__name__}: {self}"]
 
-    def as_dict(self) -> dict[str, Any]:
-        """The error as data that JSON can hold."""
+    def as_dict(self) -> dict[str, object]:
+        """Returns the error as data that JSON can hold."""
         names = ("code", "phase", "severity", "message", "where", "hints", "pass_name")
         return {name: getattr(self, name) for name in names}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.message,), self.__dict__
 
 
@@ -175,7 +175,7 @@ class TimeoutError(TesseraError, builtins.TimeoutError):
 
 
 class NumericsError(TesseraError, ArithmeticError):
-    """Results differ from the reference's, or are NaN where those are not."""
+    """Results differ from the reference's, or are NaN where the reference's are not."""
 
     default_code = "E_VERIFY_MISMATCH"
     default_phase = "verify"
@@ -189,7 +189,7 @@ class DistributedError(TesseraError, builtins.RuntimeError):
 
 
 class AutotuneError(TesseraError, builtins.RuntimeError):
-    """Tuning found or could measure no candidate, or could not store its records."""
+    """Tuning found no candidate, could measure none, or could not store its records."""
 
     default_code = "E_TUNE_MEASURE_FAIL"
 
@@ -199,3 +199,8 @@ class ArtifactError(TesseraError, OSError):
 
     default_code = "E_ARTIFACT_INVALID"
     default_phase = "run"
+
+
+# Tracebacks and pickles name these classes by their public module, so that this one can move.
+for _class in (Location, Severity, TesseraError, *TesseraError.__subclasses__()):
+    _class.__module__ = "tessera_tvm.errors"

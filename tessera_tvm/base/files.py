@@ -1,4 +1,4 @@
-"""Writing a file all at once or not at all."""
+"""Writes files atomically: either whole or not at all."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ def path_name(path: str | os.PathLike[str]) -> str:
 def atomic_write(
     path: str | os.PathLike[str], durable: bool = True, private: bool = False
 ) -> Iterator[BinaryIO]:
-    """A new file that takes the path's place if the block succeeds.
+    """Yields a new file that replaces `path` if the block succeeds.
 
-    No reader sees half of it, and a model that maps the old file keeps the old contents. It has
-    the old file's mode, or the umask's, unless it is `private` to its owner.
+    No reader sees half of it, and a model that maps the old file keeps the old contents. It gets
+    the old file's mode, or the umask's, unless it is to be `private` to its owner.
     """
     name = path_name(path)
     target = Path(os.path.realpath(name))
@@ -35,10 +35,10 @@ def atomic_write(
         if target.exists() and not target.is_file():
             raise OSError("it is not a regular file")
         mode = 0o600 if private else target.stat().st_mode & 0o777 if target.exists() else None
-        with _creating(temporary, mode) as file:
+        with _new_file(temporary, mode) as file:
             yield file
             file.flush()
-            if durable:  # against a power cut
+            if durable:  # the file must survive a power cut
                 os.fsync(file.fileno())
         temporary.replace(target)
     except OSError as error:
@@ -54,8 +54,8 @@ def atomic_write(
 
 
 @contextlib.contextmanager
-def _creating(path: Path, mode: int | None) -> Iterator[BinaryIO]:
-    """Where the system allows, the file has no name until it is whole, so a kill leaves nothing."""
+def _new_file(path: Path, mode: int | None) -> Iterator[BinaryIO]:
+    """Yields a file that, if possible, has no name until it is whole, so a kill leaves nothing."""
     try:
         descriptor, is_named = _open(path.parent, os.O_TMPFILE, mode), False
     except OSError:
@@ -67,7 +67,7 @@ def _creating(path: Path, mode: int | None) -> Iterator[BinaryIO]:
 
 
 def _open(path: Path, flags: int, mode: int | None) -> int:
-    """The file is never more open than `mode`, and ends with that mode whatever the umask."""
+    """Opens a file that never allows more than `mode`, and gets that mode whatever the umask."""
     descriptor = os.open(path, flags | os.O_RDWR, 0o666 if mode is None else mode)
     if mode is not None:
         with contextlib.suppress(OSError):  # the file system may have no modes

@@ -13,8 +13,8 @@ START_BYTES = 512  # how much of a file `identify` needs
 class FileType:
     """A kind of file. `description` completes "it is ...", and `pattern` matches its start.
 
-    A placeholder stands where the real file should be, so its hint holds for any reader. The other
-    hints say how to get a model that can be compiled.
+    A placeholder, such as a Git LFS pointer, stands where the real file should be, so its hint
+    applies whatever was to be read. The other hints say how to get a model that can be compiled.
     """
 
     description: str
@@ -86,12 +86,12 @@ _FILE_TYPES = (
 
 
 def identify(start: bytes) -> FileType | None:
-    """The type of a file that starts with these bytes, if it is a known one."""
+    """Returns the type of a file that starts with these bytes, if it is a known one."""
     return next((x for x in _FILE_TYPES if re.match(x.pattern, start, re.DOTALL)), None)
 
 
 def identify_file(path: str | os.PathLike[str]) -> FileType | None:
-    """The type of a regular file. What cannot be read has none, and is left to its reader."""
+    """Returns a regular file's type. An unreadable file has none: its reader reports that."""
     if not os.path.isfile(path):
         return None
     try:
@@ -102,12 +102,12 @@ def identify_file(path: str | os.PathLike[str]) -> FileType | None:
 
 
 def placeholder(path: str | os.PathLike[str]) -> FileType | None:
-    """The type of the file, if it only stands in for the real one."""
+    """Returns the type of the file, if it only stands in for the real one."""
     found = identify_file(path)
     return found if found and found.is_placeholder else None
 
 
 def refuse_placeholder(path: str | os.PathLike[str]) -> None:
-    """Raise an OSError that says what the file is and what to do, if it is not the real one."""
+    """Raises an OSError that says what the file is and what to do, if it is a placeholder."""
     if found := placeholder(path):
         raise OSError(f"it is {found.description}: {found.hint}")

@@ -1,4 +1,4 @@
-"""Forks a child that is safe from its parent's garbage."""
+"""Forks a child process that never runs the destructors of its parent's garbage."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 
 @contextmanager
@@ -22,20 +21,20 @@ def collector_paused() -> Iterator[None]:
 
 
 def fork() -> int:
-    """As `os.fork`, but the child never collects an object that it inherited.
+    """Forks like `os.fork`, but the child never collects an object that it inherited.
 
     A dead object may own threads, as an ONNX Runtime session does. They do not exist in the child,
     so its destructor would wait for ever.
     """
-    # Python warns of other threads, whose locks our children do not take.
+    # Python warns if there are other threads, but our children do not take their locks.
     with collector_paused(), warnings.catch_warnings(action="ignore"):
         if not (pid := os.fork()):
             gc.freeze()
     return pid
 
 
-def inherited_objects() -> list[Any]:
-    """In a child, `gc.get_objects`, which by itself leaves out what `fork` froze."""
+def inherited_objects() -> list[object]:
+    """Returns all of a child's objects, including the frozen ones that `gc.get_objects` omits."""
     with collector_paused():
         gc.unfreeze()
         objects = gc.get_objects()

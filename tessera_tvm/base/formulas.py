@@ -1,14 +1,17 @@
-"""Arithmetic over named sizes, from its text and without `eval`."""
+"""Evaluates arithmetic formulas over named sizes, without calling `eval`."""
 
 from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-FUNCTIONS: dict[str, Any] = {"min": min, "max": max}
-_OPERATORS: dict[type, Any] = {
+Functions = Mapping[str, Callable[..., object]]
+
+FUNCTIONS: Functions = {"min": min, "max": max}
+_OPERATORS = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -17,12 +20,12 @@ _OPERATORS: dict[type, Any] = {
 }
 
 
-def evaluate(node: Any, names: Mapping[str, Any], functions: Mapping[str, Any] = FUNCTIONS) -> Any:
-    """Raises KeyError for an unknown name, and ValueError for anything else."""
+def evaluate(node: ast.expr, names: Mapping[str, object], functions: Functions = FUNCTIONS) -> Any:
+    """Evaluates a formula over numbers or symbolic sizes.
 
-    def of(part: Any) -> Any:
-        return evaluate(part, names, functions)
-
+    Raises KeyError for an unknown name, and ValueError for any other syntax than arithmetic.
+    """
+    of = partial(evaluate, names=names, functions=functions)
     if isinstance(node, ast.Constant) and isinstance(node.value, int | float):
         return node.value
     if isinstance(node, ast.Name):
@@ -37,7 +40,7 @@ def evaluate(node: Any, names: Mapping[str, Any], functions: Mapping[str, Any] =
 
 
 def value_of(formula: str, names: Mapping[str, int]) -> int | None:
-    """None if it is empty, or needs a size that only the data decides."""
+    """Returns a formula's value, or None if it is empty or needs a size that depends on data."""
     try:
         return int(evaluate(ast.parse(formula, mode="eval").body, names))
     except (SyntaxError, KeyError, ValueError, ZeroDivisionError):

@@ -1,8 +1,8 @@
 """Runs work in a forked child, which may crash, hang or exhaust memory without harming the caller.
 
-A fork needs nothing to be pickled or imported again, so it takes classes from a notebook, a script
-without a main guard, and TVM passes written in Python. The child's temporary files go to a folder
-that the parent removes, and its whole process group is ended with it.
+A fork needs nothing to be pickled or imported again, so the work may use classes from a notebook, a
+script without a main guard, and TVM passes written in Python. The child's temporary files go to a
+folder that the parent removes, and its whole process group is killed when it ends.
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -38,103 +38,128 @@ _PR_SET_PDEATHSIG = 1
 @dataclass(frozen=True)
 class Limits:
     seconds: float | None
-    memory: int | None  # bytes beyond what the child starts with; None is most of what is free
-
-
-class _Shared(ctypes.Structure):
-    """Memory that a child shares with its parent."""
-
-    _fields_ = (
-        ("children", ctypes.c_int32),  # counts up as the child starts and ends each of its own
-    )
+    memory: int | None  # bytes beyond what the child starts with; None allows most of what is free
 
 
 @dataclass
 class Outcome:
+    """The result of running work in a child, or the reason why there is none."""
+
     value: Any = None
-    events: list[Any] = field(default_factory=list)
+    events: list[Any] = field(default_factory=list)  # whatever the child passed to `send`
     death: str = ""  # "timeout", "memory", a signal's name or "exit N"; empty if the work returned
     memory: int = 0  # the limit that applied
     output: str = ""  # the end of what the child printed, and its Python stack if it died
 
 
-class _Child:
-    def __init__(self, pipe: Connection, shared: _Shared) -> None:
-        self.pipe, self.shared = pipe, shared
+@dataclass(frozen=True)
+class _Link:
+    """The connection between a child and its parent."""
+
+    pipe: Connection
+    # In shared memory. It counts up as the child starts and stops waiting for children of its own.
+    waits: ctypes.c_int32
 
 
-_child: _Child | None = None
+_parent: _Link | None = None  # only a child has one
+_keep_alive: list[object] = []  # inherited objects whose destructors would harm the parent
 
 
-def send(event: Any) -> None:
-    """From a child: add to its outcome's events."""
-    if _child:
-        _child.pipe.send((False, event))
+def send(event: object) -> None:
+    """Adds an event to this child's outcome. Outside a child, this does nothing."""
+    if _parent:
+        _parent.pipe.send((False, event))
 
 
-def isolated(work: Callable[[], Any], limits: Limits) -> Outcome:
-    """Run `work`, whose result must pickle. Time spent in children of its own is not counted."""
-    shared = _Shared.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Shared)))
-    outcome = Outcome(memory=limits.memory or config.free_memory() * 9 // 10)
+def isolated(work: Callable[[], object], limits: Limits) -> Outcome:
+    """Runs `work`, whose result must pickle. Time spent in its own children is not counted."""
+    return isolated_many([work], limits, 1)[0]
+
+
+def isolated_many(
+    works: Sequence[Callable[[], object]], limits: Limits, at_once: int
+) -> list[Outcome]:
+    """Runs each piece of work in a child of its own, with at most `at_once` running at a time."""
+    outcomes = [Outcome(memory=limits.memory or config.free_memory() * 9 // 10) for _ in works]
+    with _own_timeout_suspended(), contextlib.ExitStack() as stack:
+        unfinished = [
+            stack.enter_context(contextlib.closing(_supervise(work, limits.seconds, outcome)))
+            for work, outcome in zip(works, outcomes, strict=True)
+        ]
+        while running := unfinished[:at_once]:
+            pipes = {child: pipe for child in running if (pipe := next(child, None))}
+            unfinished[:at_once] = pipes
+            if len(pipes) == len(running):
+                wait(list(pipes.values()), _POLL_SECONDS)
+    return outcomes
+
+
+@contextlib.contextmanager
+def _own_timeout_suspended() -> Iterator[None]:
+    """Tells the parent of this process, if any, not to count the time in the block."""
+    waits = _parent.waits if _parent else ctypes.c_int32()
+    waits.value += 1
+    try:
+        yield
+    finally:
+        waits.value += 1
+
+
+def _supervise(
+    work: Callable[[], object], seconds: float | None, outcome: Outcome
+) -> Generator[Connection, None, None]:
+    """Starts a child and fills in its outcome. Yields the pipe to wait on until the child ends."""
+    waits = ctypes.c_int32.from_buffer(mmap.mmap(-1, ctypes.sizeof(ctypes.c_int32)))
     reader, writer = Pipe(duplex=False)
-    with tempfile.TemporaryDirectory(prefix="tessera-") as folder, reader, _pausing_the_clock():
-        parent, resident = os.getpid(), _resident(os.getpid())
+    with tempfile.TemporaryDirectory(prefix="tessera-") as folder, reader:
+        parent, resident = os.getpid(), _resident_bytes(os.getpid())
         with writer:
             if not (pid := fork()):
-                _serve(work, _Child(writer, shared), Path(folder), parent)
+                _run_child(work, _Link(writer, waits), Path(folder), parent)
         try:
-            _watch(pid, reader, shared, limits.seconds, resident + outcome.memory, outcome)
+            yield from _watch(pid, _Link(reader, waits), seconds, resident, outcome)
         finally:
-            status = _end(pid)
+            status = _kill(pid)
         if outcome.death == "exit":
             outcome.death = signal.Signals(-status).name if status < 0 else f"exit {status}"
         with contextlib.suppress(OSError), Path(folder, "output").open("rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - _OUTPUT_BYTES, 0))
             outcome.output = file.read().decode(errors="replace")
-    return outcome
-
-
-@contextlib.contextmanager
-def _pausing_the_clock() -> Iterator[None]:
-    counter = _child.shared if _child else _Shared()
-    counter.children += 1
-    try:
-        yield
-    finally:
-        counter.children += 1
 
 
 def _watch(
-    pid: int, pipe: Connection, shared: _Shared, seconds: float | None, memory: int, into: Outcome
-) -> None:
-    started, children = time.monotonic(), 0
+    pid: int, child: _Link, seconds: float | None, initial_bytes: int, outcome: Outcome
+) -> Iterator[Connection]:
+    """Reads the child's messages until it returns, dies or exceeds a limit."""
+    pipe, started, waits = child.pipe, time.monotonic(), 0
     while True:
+        yield pipe
         try:
-            if pipe.poll(_POLL_SECONDS):
+            if pipe.poll():
                 is_result, value = pipe.recv()
                 if is_result:
-                    into.value = value
+                    outcome.value = value
                     return
-                into.events.append(value)
+                outcome.events.append(value)
             elif os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) and not pipe.poll():
-                raise EOFError  # something that it started holds the pipe open
+                raise EOFError  # the child is dead, but a process that it started holds the pipe
         except (EOFError, OSError):
-            into.death = "exit"
+            outcome.death = "exit"
             time.sleep(_POLL_SECONDS)
             return
-        if shared.children % 2 or shared.children != children:
-            started, children = time.monotonic(), shared.children
-        if _resident(pid) > memory:
-            into.death = "memory"
+        if child.waits.value % 2 or child.waits.value != waits:
+            started, waits = time.monotonic(), child.waits.value
+        if _resident_bytes(pid) > initial_bytes + outcome.memory:
+            outcome.death = "memory"
             return
         if seconds is not None and time.monotonic() - started > seconds:
-            into.death = "timeout"
-            os.kill(pid, signal.SIGUSR2)  # it prints its stack, and dies
+            outcome.death = "timeout"
+            os.kill(pid, signal.SIGUSR2)  # the child prints its stack, and dies
             pipe.poll(2)
             return
 
 
-def _resident(pid: int) -> int:
+def _resident_bytes(pid: int) -> int:
     try:
         found = re.search(r"RssAnon:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     except OSError:
@@ -142,7 +167,8 @@ def _resident(pid: int) -> int:
     return 1024 * int(found[1]) if found else 0
 
 
-def _end(pid: int) -> int:
+def _kill(pid: int) -> int:
+    """Kills a child and its process group, and returns the child's exit code."""
     for kill in (os.killpg, os.kill):  # the child may not have made its group yet
         with contextlib.suppress(OSError):
             kill(pid, signal.SIGKILL)
@@ -152,19 +178,20 @@ def _end(pid: int) -> int:
         return 1
 
 
-def _serve(work: Callable[[], Any], child: _Child, folder: Path, parent: int) -> NoReturn:
-    global _child
+def _run_child(work: Callable[[], object], link: _Link, folder: Path, parent: int) -> NoReturn:
+    global _parent
     try:
-        _child = child
+        _parent = link
         _detach(folder, parent)
-        child.pipe.send((True, work()))
-    except BaseException:
+        link.pipe.send((True, work()))
+    except BaseException:  # the parent reports this from the child's output
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
 def _detach(folder: Path, parent: int) -> None:
+    """Gives the child its own process group, files and output, and has it die with its parent."""
     os.setpgid(0, 0)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -177,10 +204,10 @@ def _detach(folder: Path, parent: int) -> None:
     for descriptor, source in enumerate((os.open(os.devnull, os.O_RDONLY), output, output)):
         os.dup2(source, descriptor)
     # The old streams stay alive, since collecting one would write out the parent's buffer.
-    _inherited.extend((sys.stdout, sys.stderr))
+    _keep_alive.extend((sys.stdout, sys.stderr))
     sys.stdout = sys.stderr = os.fdopen(output, "w", buffering=1, errors="replace")
     faulthandler.enable(output, all_threads=False)
-    faulthandler.unregister(signal.SIGUSR2)  # the child of a child has its parent's
+    faulthandler.unregister(signal.SIGUSR2)  # a nested child inherits its parent's handler
     signal.signal(signal.SIGUSR2, signal.SIG_DFL)
     faulthandler.register(signal.SIGUSR2, output, all_threads=False, chain=True)
     if torch := sys.modules.get("torch"):
@@ -189,7 +216,7 @@ def _detach(folder: Path, parent: int) -> None:
 
 
 def _unshare_tensors(torch: ModuleType) -> None:
-    """A fork does not copy shared memory, so writing to such a tensor would change the user's."""
+    """Copies tensors in shared memory, which a fork does not: writes would reach the user's."""
     if not re.search(rb" rw-s .*/torch_", Path("/proc/self/maps").read_bytes()):
         return
     copies = {}
@@ -202,9 +229,6 @@ def _unshare_tensors(torch: ModuleType) -> None:
             if x.is_cpu and storage.is_shared():
                 if storage.data_ptr() not in copies:
                     copies[storage.data_ptr()] = storage.clone()
-                    _inherited.append(storage)  # freeing it could remove the parent's file
+                    _keep_alive.append(storage)  # freeing it could remove the parent's file
                 place = x.storage_offset(), x.shape, x.stride()
                 x.data = x.new_empty(0).set_(copies[storage.data_ptr()], *place)
-
-
-_inherited: list[Any] = []

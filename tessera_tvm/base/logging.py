@@ -1,4 +1,4 @@
-"""Tessera's log. It is the standard `logging` logger called "tessera_tvm"."""
+"""Sets up Tessera's log, which is the standard `logging` logger called "tessera_tvm"."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LEVELS = {
 
 
 def set_level(level: str) -> None:
-    """Log at "FATAL", "ERROR", "WARNING", "INFO", "DEBUG" or "TRACE".
+    """Sets the log's level to "FATAL", "ERROR", "WARNING", "INFO", "DEBUG" or "TRACE".
 
     Messages go to standard error, unless the program has set up logging of its own.
     """

@@ -1,4 +1,4 @@
-"""Choices that hold for a whole process, or within a `with` block."""
+"""Settings that a user chooses either for the whole process or for one `with` block."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from tessera_tvm.base.errors import OptionError
 
 
 class Setting:
-    """The first of its values is the default."""
+    """A named setting. The first of its `values` is the default."""
 
     def __init__(self, name: str, *values: str) -> None:
         self.name, self.values, self.process_wide = name, values, values[0]
@@ -19,7 +19,7 @@ class Setting:
 
 
 class Choice:
-    """Made by a call, it holds for every thread. Entered, it holds for that block alone."""
+    """A setting's new value. It holds for every thread, or in a `with` for that block alone."""
 
     def __init__(self, setting: Setting, value: str) -> None:
         if value not in setting.values:
@@ -35,7 +35,7 @@ class Choice:
 
     def __enter__(self) -> None:
         setting, outer = self._setting, self._setting.scoped.get()
-        if self._before:
+        if self._before:  # undo the process-wide change that the constructor made
             (setting.process_wide, outer), self._before = self._before, None
         self._outer.append(outer)
         setting.scoped.set(self._value)
@@ -52,7 +52,7 @@ POLICY = Setting("casting policy", "promote", "strict")
 
 
 def policy(name: str) -> Choice:
-    """Whether operands of different dtypes "promote" to a common one, or are refused ("strict")."""
+    """Sets whether operands of mixed dtypes "promote" to a common one or are refused ("strict")."""
     return Choice(POLICY, name)
 
 

@@ -1,4 +1,4 @@
-"""Keeps caches and dumps, which hold weights and inputs, from other users under any umask."""
+"""Keeps caches and dumps, which hold weights and inputs, private to their owner under any umask."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tessera_tvm.base import config
 
-ENTRY_NAMES = "[0-9a-f]" * 64  # of a cached model or kernel
+ENTRY_NAMES = "[0-9a-f]" * 64  # matches the file of a cached model or kernel
 RECORD_NAMES = "[0-9a-f]" * 32 + ".json"
 TEMPORARY_NAMES = ".tessera-*.tmp"
 
@@ -18,7 +18,7 @@ _OTHERS = 0o077
 
 
 def make_folder(path: Path) -> None:
-    """Create a private folder, and private parents for it. One that exists keeps its mode."""
+    """Creates a private folder and its missing parents. A folder that exists keeps its mode."""
     for folder in (*reversed(path.parents), path):
         if not folder.is_dir():
             with contextlib.suppress(FileExistsError):  # another process was quicker
@@ -28,7 +28,7 @@ def make_folder(path: Path) -> None:
 
 
 def restrict(path: Path) -> None:
-    """Take away what others may do. A link, and what another user owns, are left alone."""
+    """Removes all access by other users, unless the path is a link or another user owns it."""
     with contextlib.suppress(OSError):
         status = path.lstat()
         is_own = status.st_uid == os.geteuid() and not stat.S_ISLNK(status.st_mode)
@@ -37,7 +37,7 @@ def restrict(path: Path) -> None:
 
 
 def restrict_caches() -> None:
-    """Make the caches that exist private, whoever wrote them and under whatever umask."""
+    """Makes the existing caches private, whoever wrote them and under whatever umask."""
     chosen = config.chosen_cache_folder()
     for folder, pattern in (
         (config.model_folder(), ENTRY_NAMES),
@@ -51,7 +51,7 @@ def restrict_caches() -> None:
             ours = fnmatch.filter(names, pattern) + fnmatch.filter(names, TEMPORARY_NAMES)
             for name in ours:
                 restrict(folder / name)
-            # TESSERA_CACHE_DIR is the user's, and so may be a folder in it that is called `models`.
+            # TESSERA_CACHE_DIR belongs to the user, as does a subfolder that holds other files.
             if not chosen or (folder != chosen and len(ours) == len(names)):
                 restrict(folder)
     if not chosen:

@@ -1,20 +1,25 @@
-"""NumPy arrays and torch tensors, side by side. Torch is used only if the caller imported it."""
+"""Converts between NumPy arrays and torch tensors, without ever importing torch itself."""
 
 from __future__ import annotations
 
 import functools
 import sys
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard, TypeVar
 
 import numpy as np
 
 from tessera_tvm.base.errors import LaunchError
 
+if TYPE_CHECKING:
+    import torch
+
+Array = TypeVar("Array", np.ndarray, "torch.Tensor")
+
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype:
-    """The dtype of that name, from NumPy or else from ml_dtypes."""
+    """Looks a dtype up in NumPy, or else in ml_dtypes."""
     if hasattr(np, name):
         return np.dtype(name)
     import ml_dtypes
@@ -22,20 +27,19 @@ def numpy_dtype(name: str) -> np.dtype:
     return np.dtype(getattr(ml_dtypes, name))
 
 
-def is_torch(value: object) -> bool:
+def is_torch(value: object) -> TypeGuard[torch.Tensor]:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def dtype_name(tensor: Any) -> str:
-    """The name of an array's or a tensor's dtype, whatever its byte order."""
-    if is_torch(tensor):
-        return str(tensor.dtype).removeprefix("torch.")
-    return tensor.dtype.name
+def dtype_name(tensor: np.ndarray | np.generic | torch.Tensor) -> str:
+    """Returns the name of an array's or a tensor's dtype, whatever its byte order."""
+    dtype = tensor.dtype
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
-def to_torch(array: np.ndarray) -> Any:
-    """A tensor that shares the array's memory."""
+def to_torch(array: np.ndarray) -> torch.Tensor:
+    """Returns a tensor that shares the array's memory."""
     torch = sys.modules["torch"]
     if array.dtype.isbuiltin != 2:  # 2 marks a dtype from outside NumPy
         return torch.from_numpy(array)
@@ -48,8 +52,8 @@ def to_torch(array: np.ndarray) -> Any:
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
-def to_numpy(value: Any) -> np.ndarray:
-    """The values of a tensor, an array or a number, without a copy where none is needed."""
+def to_numpy(value: object) -> np.ndarray:
+    """Returns a tensor, an array or a number as an array, and copies it only if it has to."""
     if not is_torch(value):
         return np.asarray(value)
     dtype = numpy_dtype(dtype_name(value))
@@ -59,8 +63,8 @@ def to_numpy(value: Any) -> np.ndarray:
     return value.detach().resolve_neg().view(bits).numpy(force=True).view(dtype)
 
 
-def as_pairs(value: Any) -> Any:
-    """A complex tensor with its two parts along a new last axis; any other as it is."""
+def as_pairs(value: object) -> np.ndarray | torch.Tensor:
+    """Views a complex tensor as real, with its two parts on a new last axis. Others stay as is."""
     if is_torch(value):
         is_complex = value.is_complex()
         return sys.modules["torch"].view_as_real(value.resolve_conj()) if is_complex else value
@@ -68,14 +72,14 @@ def as_pairs(value: Any) -> Any:
     return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
 
 
-def as_complex(pairs: Any) -> Any:
-    if is_torch(pairs):
-        return sys.modules["torch"].view_as_complex(pairs)
-    return pairs.view(f"c{2 * pairs.itemsize}")[..., 0]
+def as_complex(pairs: Array) -> Array:
+    if isinstance(pairs, np.ndarray):
+        return pairs.view(f"c{2 * pairs.itemsize}")[..., 0]
+    return sys.modules["torch"].view_as_complex(pairs)
 
 
-def address_view(value: Any) -> np.ndarray:
-    """An array that lies where a value does, to compare addresses by. It may not be readable."""
+def address_view(value: object) -> np.ndarray:
+    """Returns an array at a value's addresses, to test for overlap. It may not be readable."""
     if not is_torch(value) or value.is_cpu or not value.numel():
         return to_numpy(value)
     size = value.element_size()

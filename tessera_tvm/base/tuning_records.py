@@ -1,4 +1,4 @@
-"""What tuning found, as one JSON file for each operator. docs/tuning.md describes the format."""
+"""Stores tuning results, as one JSON file for each workload. docs/tuning.md gives the format."""
 
 from __future__ import annotations
 
@@ -15,18 +15,20 @@ from pathlib import Path
 from typing import Any
 
 from tessera_tvm.base import config, filetypes, privacy
-from tessera_tvm.base.errors import AutotuneError, OptionError
-from tessera_tvm.base.files import atomic_write
+from tessera_tvm.base.errors import AutotuneError
+from tessera_tvm.base.files import atomic_write, path_name
 from tessera_tvm.base.logging import LOG
 
 FORMAT, VERSION = "tessera-tuning", 1
 _FILES = privacy.RECORD_NAMES
 
-Fields = dict[str, Any]  # of a plan, less its reason
+Fields = dict[str, Any]  # the fields of a kernel's plan, without its reason
 
 
 @dataclass(frozen=True)
 class Key:
+    """Identifies a workload: all the kernels that can share one tuned plan."""
+
     op: str
     shape: str
     dtype: str
@@ -44,11 +46,13 @@ class Key:
 
 @dataclass(frozen=True)
 class TrialResult:
+    """One candidate plan, and how fast it was."""
+
     plan: Fields
-    ratio: float | None = None  # of its time to the default plan's; None if it failed
-    measured: bool = True  # if not, the ratio is a cost model's
-    note: str = ""
-    sizes: str = ""  # the values of the kernel's symbols, where it was timed
+    ratio: float | None = None  # its time divided by the default plan's; None if it failed
+    measured: bool = True  # if false, the ratio is a cost model's estimate
+    note: str = ""  # why it failed
+    sizes: str = ""  # the values of the kernel's symbolic sizes at which it was timed
 
     def __post_init__(self) -> None:
         is_ratio = self.ratio is None or (isinstance(self.ratio, int | float) and self.ratio > 0)
@@ -63,48 +67,56 @@ class TrialResult:
 @dataclass(frozen=True)
 class TuningRecord:
     key: Key
-    kept: TrialResult | None = None  # what compiles use
+    kept: TrialResult | None = None  # the trial whose plan compiles use
     trials: tuple[TrialResult, ...] = ()
-    settled: bool = False  # opt level 3 has had its turn, whether or not it reached this kernel
+    quick_tuned: bool = False  # opt level 3 has run, whether or not its search reached this kernel
 
     @property
-    def is_known(self) -> bool:
-        return self.settled or bool(self.kept) or any(trial.measured for trial in self.trials)
+    def was_tuned(self) -> bool:
+        return self.quick_tuned or bool(self.kept) or any(trial.measured for trial in self.trials)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Returns the record as it is stored, where `quick_tuned` is called "settled"."""
+        body = dataclasses.asdict(self)
+        body["settled"] = body.pop("quick_tuned")
+        return body
 
     def merged(self, newer: TuningRecord) -> TuningRecord:
-        """A measurement is never replaced by an estimate. The newer choice stands."""
+        """Joins two records. A measurement outranks an estimate, and the newer kept plan wins."""
         ordered = sorted((*self.trials, *newer.trials), key=lambda trial: trial.measured)
         trials = tuple({(trial.identity, trial.sizes): trial for trial in ordered}.values())
-        return TuningRecord(
-            self.key, newer.kept or self.kept, trials, self.settled or newer.settled
-        )
+        quick_tuned = self.quick_tuned or newer.quick_tuned
+        return TuningRecord(self.key, newer.kept or self.kept, trials, quick_tuned)
 
 
 def at_sizes(sizes: str, trials: Iterable[TrialResult]) -> tuple[TrialResult, ...]:
     return tuple(dataclasses.replace(trial, sizes=sizes) for trial in trials)
 
 
+# Gives the trial to compile a workload with, and the policy under which it was found.
 Lookup = Callable[[Key], tuple[TrialResult, str] | None]
 
 
-def _digest(data: Any) -> str:
+def _digest(data: object) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
 
-def encode(record: TuningRecord) -> dict[str, Any]:
-    body = dataclasses.asdict(record)
+def encode(record: TuningRecord) -> dict[str, object]:
+    body = record.as_dict()
     return {"format": FORMAT, "version": VERSION, "record": body, "sha256": _digest(body)}
 
 
-class _Newer(ValueError):
-    """A record that a later release wrote."""
+class _NewerVersion(ValueError):
+    """A later release wrote the record."""
 
 
 def decode(data: Any) -> TuningRecord:
-    """Raises ValueError, with the reason."""
+    """Reads a record from parsed JSON, or raises a ValueError that says what is wrong with it."""
     try:
         if data["format"] == FORMAT and data["version"] > VERSION:
-            raise _Newer(f"it has version {data['version']}, and this release reads {VERSION}")
+            raise _NewerVersion(
+                f"it has version {data['version']}, and this release reads {VERSION}"
+            )
         body = data["record"]
         if data["format"] != FORMAT or data["sha256"] != _digest(body):
             raise ValueError("its checksum does not match")
@@ -137,13 +149,13 @@ def find(key: Key) -> TuningRecord | None:
 
 
 def kept_plan(key: Key) -> tuple[TrialResult, str] | None:
-    """The plan that compiles use, and the policy under which it was found."""
+    """Returns the trial that compiles use, and the policy under which it was found."""
     record = find(key)
     return (record.kept, key.policy) if record and record.kept else None
 
 
 def fingerprint() -> list[tuple[str, int, int]]:
-    """What changes whenever a record does."""
+    """Returns a value that changes whenever a record does."""
     found = []
     with contextlib.suppress(OSError):
         for path in sorted(config.cache_folder().glob(_FILES)):
@@ -153,13 +165,13 @@ def fingerprint() -> list[tuple[str, int, int]]:
 
 
 def all_records() -> list[TuningRecord]:
-    with _failing_as(f"read {config.cache_folder()}"):
+    with _as_cache_error(f"read {config.cache_folder()}"):
         found = map(_read, sorted(config.cache_folder().glob(_FILES)))
         return sorted(filter(None, found), key=lambda record: dataclasses.astuple(record.key))
 
 
 @contextlib.contextmanager
-def _failing_as(action: str) -> Iterator[None]:
+def _as_cache_error(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -172,10 +184,10 @@ def _failing_as(action: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _locked() -> Iterator[Path]:
-    """Writers take turns. Readers need not, since a file is replaced whole."""
+def _write_lock() -> Iterator[Path]:
+    """Locks out other writers. Readers need no lock, since each file is replaced whole."""
     folder = config.cache_folder()
-    with _failing_as(f"write the tuning cache in {folder}"):
+    with _as_cache_error(f"write the tuning cache in {folder}"):
         privacy.make_folder(folder)
         privacy.restrict_caches()
         with open(folder / "lock", "a", opener=partial(os.open, mode=0o600)) as lock:
@@ -184,8 +196,8 @@ def _locked() -> Iterator[Path]:
 
 
 def save(records: Iterable[TuningRecord]) -> None:
-    """Merge records into the cache. With none, this only checks that it can be written."""
-    with _locked() as folder:
+    """Merges records into the cache. With none, this only checks that the cache can be written."""
+    with _write_lock() as folder:
         for record in records:
             path = folder / record.key.file_name
             if not _is_newer(path):
@@ -197,38 +209,31 @@ def _is_newer(path: Path) -> bool:
     try:
         decode(json.loads(path.read_bytes()))
     except (OSError, ValueError, RecursionError) as error:
-        return isinstance(error, _Newer)
+        return isinstance(error, _NewerVersion)
     return False
 
 
-def _write(path: str | os.PathLike[str], data: Any, private: bool = False) -> None:
+def _write(path: str | os.PathLike[str], data: object, private: bool = False) -> None:
     with atomic_write(path, private=private) as file:
         file.write(json.dumps(data).encode())
 
 
 def clear() -> int:
-    """Remove every record, and whatever a killed writer left. Returns the number of records."""
-    with _locked() as folder:
+    """Removes every record and any file that a killed writer left. Returns the record count."""
+    with _write_lock() as folder:
         paths = list(folder.glob(_FILES))
         for path in (*paths, *folder.glob(privacy.TEMPORARY_NAMES)):
             path.unlink()
     return len(paths)
 
 
-def _check_path(path: Any) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise OptionError(f"{path!r} is not a path", hints="name a file")
-
-
 def export(path: str | os.PathLike[str], records: Iterable[TuningRecord]) -> None:
-    _check_path(path)
-    with _failing_as(f"write {os.fspath(path)}"):
+    with _as_cache_error(f"write {path_name(path)}"):
         _write(path, [encode(record) for record in records])
 
 
 def read_export(path: str | os.PathLike[str]) -> list[TuningRecord]:
-    _check_path(path)
-    with _failing_as(f"read {os.fspath(path)}"):
+    with _as_cache_error(f"read {path_name(path)}"):
         filetypes.refuse_placeholder(path)
         try:
             items = json.loads(Path(path).read_bytes())

@@ -140,13 +140,13 @@ def quick_tune(imported: ImportedModel, options: Options, examples: Any) -> Arti
         feeds = Feeds(imported.signature, None, None)
     session = Session(imported, options, feeds, "stable")
     session.tasks = [
-        x for x in session.tasks if not (tuning_records.find(x.key) or x.record(())).is_known
+        x for x in session.tasks if not (tuning_records.find(x.key) or x.record(())).was_tuned
     ]
     try:
         session.tune(QUICK_SECONDS, unmeasured=False)
         if session.report.measured:
             tuning_records.save(
-                tuning_records.TuningRecord(task.key, settled=True) for task in session.tasks
+                tuning_records.TuningRecord(task.key, quick_tuned=True) for task in session.tasks
             )
     except AutotuneError as error:
         LOG.warning("compiling without a search: %s", error)

@@ -1,8 +1,7 @@
-"""The cache of tuning records."""
+"""The public functions that list, export, merge and clear the cache of tuning records."""
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from typing import Any
 
@@ -10,22 +9,22 @@ from tessera_tvm.base import tuning_records as store
 
 
 def records() -> list[dict[str, Any]]:
-    """Every record, as the data that its file holds."""
-    return [dataclasses.asdict(record) for record in store.all_records()]
+    """Returns every record, as the data that its file holds."""
+    return [record.as_dict() for record in store.all_records()]
 
 
 def export(path: str | os.PathLike[str]) -> int:
-    """Write every record to one file, and return their number."""
+    """Writes every record to one file, and returns their number."""
     store.export(path, found := store.all_records())
     return len(found)
 
 
 def merge(path: str | os.PathLike[str]) -> int:
-    """Add the records that `export` or a kit wrote, and return their number."""
+    """Adds the records that `export` or a kit wrote, and returns their number."""
     store.save(found := store.read_export(path))
     return len(found)
 
 
 def clear() -> int:
-    """Remove every record, and return their number."""
+    """Removes every record, and returns their number."""
     return store.clear()

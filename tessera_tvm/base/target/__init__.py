@@ -1,9 +1,8 @@
-"""The machine that code is generated for."""
+"""Describes the machine that code is generated for, from the `target` that a user names."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import tvm
 
@@ -16,15 +15,15 @@ __all__ = ["CpuTarget", "GpuTarget", "Target", "described_cores", "resolve"]
 
 Target = CpuTarget | GpuTarget
 
-# The attributes of a `tvm.target.Target` that are read, by its kind.
+# For each kind of `tvm.target.Target`, the attributes that Tessera reads.
 _READ = {"llvm": "mcpu mtriple mattr num-cores", "cuda": "arch", "rocm": "mcpu"}
-# TVM and its tags fill these in. They describe the device, as Tessera's own tables do.
+# TVM and its tags fill these in. They are ignored, since Tessera's own tables describe the device.
 _DESCRIPTIVE = """device model mtriple thread_warp_size max_num_threads max_threads_per_block
     max_shared_memory_per_block registers_per_block l2_cache_size_bytes"""
 
 
-def resolve(target: Any, cores: int) -> Target:
-    """The description of what a user named as `target`."""
+def resolve(target: object, cores: int) -> Target:
+    """Turns a user's `target`, such as "cuda:sm_90" or a TVM target, into a description."""
     if isinstance(target, Target):
         return target
     kind, _, name = target.partition(":") if isinstance(target, str) else ("", "", "")
@@ -40,8 +39,8 @@ def resolve(target: Any, cores: int) -> Target:
     )
 
 
-def described_cores(target: Any) -> int | None:
-    """The `num-cores` of a TVM target, if it has one."""
+def described_cores(target: object) -> int | None:
+    """Returns the `num-cores` of a TVM target, if it has one."""
     cores = target.attrs.get("num-cores") if isinstance(target, tvm.target.Target) else None
     return int(cores) if cores is not None and int(cores) > 0 else None
 

@@ -1,11 +1,10 @@
-"""A CPU, reduced to what plans are derived from."""
+"""Describes a CPU by the properties that kernel plans are derived from."""
 
 from __future__ import annotations
 
 import platform
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import tvm
 import tvm_ffi
@@ -35,19 +34,19 @@ class CpuTarget:
     l1_bytes: int
     l2_bytes: int
     cores: int
-    bfloat16_dot: bool = False  # whether products of bfloat16 stay in that dtype
-    strict: bool = False  # whether its results must have the bits of every other target
+    bfloat16_dot: bool = False  # whether bfloat16 GEMMs use dot-product instructions on that dtype
+    strict: bool = False  # whether results must be bit-identical to those of every other target
 
     @property
-    def llvm(self) -> Any:
+    def llvm(self) -> tvm.target.Target:
         return _llvm_target(self.cpu, self.triple, self.attributes)
 
     def lanes(self, dtype: str = "float32") -> int:
-        """Elements to a register. Narrow types are computed 32 bits to a lane."""
+        """Returns the elements in a vector register. Narrow types are computed in 32-bit lanes."""
         return self.vector_bytes // (8 if dtype.endswith("64") else 4)
 
 
-def from_llvm(options: Any, cores: int) -> CpuTarget:
+def from_llvm(options: tvm_ffi.Map, cores: int) -> CpuTarget:
     triple = str(options.get("mtriple", _host_triple()))
     attributes = tuple(map(str, options.get("mattr", ())))
     name = str(options.get("mcpu", "generic"))
@@ -71,7 +70,7 @@ def named(name: str, cores: int) -> CpuTarget:
     raise OptionError(f"LLVM knows no CPU called {name!r}", hints=[_HINT])
 
 
-def _llvm_target(cpu: str, triple: str, attributes: tuple[str, ...]) -> Any:
+def _llvm_target(cpu: str, triple: str, attributes: tuple[str, ...]) -> tvm.target.Target:
     options = {"kind": "llvm", "mcpu": cpu, "mtriple": triple}
     return tvm.target.Target(options | ({"mattr": list(attributes)} if attributes else {}))
 
@@ -81,7 +80,7 @@ def _host_triple() -> str:
 
 
 def _host(cores: int) -> CpuTarget:
-    """This machine. A hypervisor may hide features that the CPU's name implies, so list them."""
+    """Describes this machine feature by feature, as a hypervisor may hide what its name implies."""
     cpu, triple = str(codegen.llvm_get_system_cpu()), _host_triple()
     present = tvm_ffi.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
     implied = codegen.llvm_get_cpu_features(_llvm_target(cpu, triple, ()))

@@ -1,4 +1,4 @@
-"""A GPU, reduced to what plans are derived from."""
+"""Describes a GPU by the properties that kernel plans are derived from."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import tvm
 
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.target import cpu
@@ -30,29 +32,29 @@ class Mma(NamedTuple):
 
 @dataclass(frozen=True)
 class GpuTarget:
-    """Plans read its sizes and instructions, never its name."""
+    """A GPU. Plans read its sizes and instructions, never its name."""
 
     vendor: str
     arch: str
-    host: CpuTarget  # which runs the code that launches kernels
+    host: CpuTarget  # runs the code that launches kernels
     warp: int
-    shared_bytes: int  # that one block may use
+    shared_bytes: int  # the shared memory that one thread block may use
     processors: int
-    bandwidth: float  # of its memory, in bytes a second
+    bandwidth: float  # of global memory, in bytes per second
     mmas: tuple[Mma, ...]
-    async_copy: bool  # from global to shared memory, past the registers
+    async_copy: bool  # whether it can copy from global to shared memory, bypassing registers
     max_threads: int = 1024
-    tf32: bool = False  # whether float32 products may be rounded to it
+    tf32: bool = False  # whether float32 GEMM operands may be rounded to TF32
     pipeline: bool = True
     emulated: bool = False
-    strict: bool = False  # as a CPU's
+    strict: bool = False  # see `CpuTarget.strict`
 
     @property
     def triple(self) -> str:
         return self.host.triple
 
     @property
-    def llvm(self) -> Any:
+    def llvm(self) -> tvm.target.Target:
         return self.host.llvm
 
     @property
@@ -60,12 +62,12 @@ class GpuTarget:
         return any(mma.dtype == "float32" for mma in self.mmas)
 
     def mma(self, dtype: str) -> Mma | None:
-        """The instruction for products of this dtype, if one may be used."""
+        """Returns the matrix instruction for GEMMs of this dtype, if one may be used."""
         found = (mma for mma in self.mmas if mma.dtype == dtype)
         return next(found, None) if dtype != "float32" or self.tf32 else None
 
     def occupancy(self, threads: int, registers: int, shared_bytes: int) -> float:
-        """The share of a processor's threads that blocks with these needs can fill."""
+        """Returns the share of a multiprocessor's threads that blocks with these needs can fill."""
         most_threads, most_blocks, all_registers = _RESIDENT.get(self.arch) or (
             (2048, 32, 131072) if self.warp == 64 else (1024, 32, 65536)
         )
@@ -79,7 +81,8 @@ class GpuTarget:
         return max(blocks, 1) * threads / most_threads
 
 
-# The threads, blocks and registers that one processor holds. For AMD they follow from the wave.
+# The threads, blocks and registers that one streaming multiprocessor holds. For most AMD GPUs,
+# these follow from the wavefront size.
 _RESIDENT = {
     "sm_75": (1024, 16, 65536),
     **dict.fromkeys(("sm_80", "sm_90", "sm_100", "sm_103"), (2048, 32, 65536)),
@@ -92,7 +95,7 @@ _RESIDENT = {
 _TENSOR_CORES = (Mma("float16", 16, 8, 16), Mma("bfloat16", 16, 8, 16), Mma("float32", 16, 8, 8))
 _MATRIX_CORES = (Mma("float16", 16, 16, 16), Mma("bfloat16", 16, 16, 16), Mma("float32", 16, 16, 8))
 
-# A block's shared memory in KB, a typical product's processors and GB/s, and matrix instructions.
+# A block's shared memory in KB, a typical card's multiprocessors and GB/s, and matrix instructions.
 _ARCHITECTURES: dict[str, dict[str, tuple[int, int, int, tuple[Mma, ...]]]] = {
     "cuda": {
         "sm_75": (64, 40, 320, ()),
@@ -111,13 +114,13 @@ _ARCHITECTURES: dict[str, dict[str, tuple[int, int, int, tuple[Mma, ...]]]] = {
         "gfx942": (64, 304, 5300, _MATRIX_CORES),
     },
 }
-_PORTABLE_KB = 99  # what every NVIDIA GPU from sm_80 on gives a block
+_PORTABLE_KB = 99  # the shared memory that every NVIDIA GPU from sm_80 on gives a block
 
 
 def named(vendor: str, name: str) -> GpuTarget:
-    """With no name, this machine's GPU; with none here either, the most portable choice."""
+    """Describes a GPU. An empty name means this machine's, or else the most portable one."""
     known, is_cuda = _ARCHITECTURES[vendor], vendor == "cuda"
-    chosen = name or (_nvidia_here() if is_cuda else _amd_here())
+    chosen = name or (_local_nvidia_arch() if is_cuda else _local_amd_arch())
     arch = chosen or ("sm_80" if is_cuda else "gfx942")
     arch = arch.removesuffix("a") if is_cuda else arch  # no kernel needs what sm_90a adds
     if arch not in known:
@@ -140,8 +143,8 @@ def named(vendor: str, name: str) -> GpuTarget:
     )
 
 
-def _nvidia_here() -> str:
-    """Another process asks, since one that has started CUDA cannot use it after a fork."""
+def _local_nvidia_arch() -> str:
+    """Asks nvidia-smi, since a process that has started CUDA cannot use it after a fork."""
     command = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     try:
         answer = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
@@ -151,7 +154,7 @@ def _nvidia_here() -> str:
     return f"sm_{found[1]}{found[2]}" if found else ""
 
 
-def _amd_here() -> str:
+def _local_amd_arch() -> str:
     for node in sorted(Path("/sys/class/kfd/kfd/topology/nodes").glob("*/properties")):
         try:
             found = re.search(r"gfx_target_version (\d+)(\d\d)(\d\d)", node.read_text())
