@@ -1,12 +1,5 @@
-"""Where the time of compiled models goes."""
+"""Measures where compiled models spend their time."""
 
-from __future__ import annotations
-
-from tessera_tvm.profiling.profiles import Profile, Session, load
+from tessera_tvm.profiling.profiles import Profile, Session, load, session
 
 __all__ = ["Profile", "Session", "load", "session"]
-
-
-def session(name: str = "") -> Session:
-    """Record the calls within a `with` block. Its `report()` shows them."""
-    return Session(name, reports=False)

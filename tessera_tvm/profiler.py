@@ -1,12 +1,5 @@
-"""Profiling that needs no second statement."""
+"""A profiling session that prints its own report when it ends."""
 
-from __future__ import annotations
-
-from tessera_tvm.profiling.profiles import Session
+from tessera_tvm.profiling.profiles import reporting_session as session
 
 __all__ = ["session"]
-
-
-def session(name: str = "") -> Session:
-    """As `profile.session`, but it shows its report as the block ends, unless it has already."""
-    return Session(name, reports=True)

@@ -129,7 +129,7 @@ def _explore(source: Source, feeds: list[GivenInput], args: Namespace) -> Facts:
     options |= {"dynamic_shapes": source.dynamic_shapes} if source.dynamic_shapes else {}
     with showing_progress(source.name):
         build = builds.build(source.model, source.example_inputs, options)
-    build.feeds, build.seed = feeds, args.seed
+    build.inputs, build.seed = feeds, args.seed
     view.view_of(build, measure=True).save(args.html)
     if build.error:
         build.error.hints.append(f"{args.html} shows the model up to there")

@@ -1,4 +1,4 @@
-"""One compilation, finished or not, as everything that shows a model needs it."""
+"""Compiles a model for inspection, and keeps what the compiler produced even if it failed."""
 
 from __future__ import annotations
 
@@ -7,67 +7,78 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tessera_tvm.base.errors import Location, OptionError, TesseraError
+from tessera_tvm.compiler.assemble import assemble
+from tessera_tvm.compiler.kernel_info import kernel_facts
+from tessera_tvm.compiler.lowering import Lowering
+from tessera_tvm.compiler.options import check_options
+from tessera_tvm.compiler.pass_trace import PassTrace
+from tessera_tvm.compiler.program import import_model
+from tessera_tvm.ir.printer import Line, module_lines
 from tessera_tvm.profiling.runs import Run, run_of
 from tessera_tvm.runtime import container
-from tessera_tvm.runtime.artifact import Artifact
+from tessera_tvm.runtime.artifact import Artifact, KernelFacts
 from tessera_tvm.runtime.collectives import KINDS
 from tessera_tvm.runtime.model import CompiledModel, check_timeout, load
 from tessera_tvm.runtime.recording import Recorder
-from tessera_tvm.verify.inputs import GivenInput, as_arguments, make_inputs
-
-Line = tuple[str, list[Location]]
+from tessera_tvm.verify.inputs import Example, GivenInput, as_arguments, make_inputs
+from tessera_tvm.verify.samples import as_example
 
 _SECONDS, _MOST_CALLS, _TIMEOUT = 0.5, 200, 60.0
 _BINDING = re.compile(r"    (v\d+): (.*?) = ([\w.]+)(.*?)(?:  # .*)?$")
 
 
 class Operator(NamedTuple):
-    """A line of `main`."""
+    """An input or a call of `main`, parsed from its line of printed IR."""
 
     value: str
     type: str
     name: str
     reads: list[str]  # the inputs and the earlier values; weights are left out
-    places: list[Location]
+    locations: list[Location]
     line: int
 
 
 @dataclass
 class Build:
+    """One compilation, which may have failed or stopped early, and the inputs to time it on."""
+
     name: str
     artifact: Artifact | None = None
-    trace: Any = None  # a loaded artifact has only the text of its levels
+    trace: PassTrace | None = None  # None for a loaded artifact, which has only its levels' text
     error: TesseraError | None = None
     threads: int | None = None
-    examples: Any = None
-    feeds: Sequence[GivenInput] = ()
+    examples: Example | None = None
+    inputs: Sequence[GivenInput] = ()
     seed: int = 0
     timeout: float = _TIMEOUT
-    plan: Any = None  # of a program that is sharded over a mesh
 
     def lines(self, level: str) -> list[Line]:
-        """Of "graph", "schedule" or "tile"; none if the compiler did not get there."""
+        """Returns the "graph", "schedule" or "tile" IR, or no lines if it was not reached."""
         if self.trace is not None:
-            from tessera_tvm.ir.printer import module_lines
-
             return module_lines(self.trace.modules[level]) if level in self.trace.modules else []
         if self.artifact is None:
             return []
         known: dict[str, list[Location]] = defaultdict(list)
-        for place in dict.fromkeys(x for site in self.artifact.sites for x in site.locations):
-            known[str(place)].append(place)
+        for location in dict.fromkeys(x for site in self.artifact.sites for x in site.locations):
+            known[str(location)].append(location)
         return [
             (line, [x for note in line.partition("  # ")[2].split("; ") for x in known[note]])
             for line in self.artifact.ir(level).splitlines()
         ]
 
+    def kernels(self) -> Sequence[KernelFacts]:
+        if self.artifact:
+            return self.artifact.kernels
+        module = self.trace.modules.get("schedule") if self.trace else None
+        return () if module is None else kernel_facts(module, None)
+
     def measure(self) -> Run | str:
-        """Time a copy of the model, whose own state stays as it is; or say why that cannot be."""
+        """Profiles a copy of the model, which leaves its state alone, or says why it cannot."""
         artifact = self.artifact
         if artifact is None or (artifact.device and artifact.device.emulated):
             return "it was not compiled" if artifact is None else "it is emulated"
@@ -75,7 +86,7 @@ class Build:
             return "it needs other ranks; use dist.profile"
         try:
             model = CompiledModel(artifact, self.threads, self.timeout)
-            inputs = make_inputs(artifact.signature, self.feeds, self.examples, self.seed)
+            inputs = make_inputs(artifact.signature, self.inputs, self.examples, self.seed)
             positional, named = as_arguments(artifact.signature, inputs)
             for seconds in (_SECONDS / 5, _SECONDS):  # the first round warms up
                 stop = time.perf_counter() + seconds
@@ -91,13 +102,13 @@ class Build:
 
 def operators(lines: list[Line]) -> list[Operator]:
     found, defined = [], set()
-    for number, (line, places) in enumerate(lines):
+    for number, (line, locations) in enumerate(lines):
         if match := _BINDING.match(line):
             value, kind, name, rest = match.groups()
             words = re.findall(r"\b\w+\b(?!=)", re.sub(r"'.*?'", "", f"{name} {rest}"))
             reads = list(dict.fromkeys(word for word in words if word in defined))
             name = "item" if name in defined else name
-            found.append(Operator(value, kind, name, reads, places, number))
+            found.append(Operator(value, kind, name, reads, locations, number))
             defined.add(value)
         elif line.startswith("    return"):
             break
@@ -107,34 +118,21 @@ def operators(lines: list[Line]) -> list[Operator]:
     return found
 
 
-def as_examples(given: Any) -> Any:
-    """A lone tensor stands for a tuple of one."""
-    if isinstance(given, Mapping):
-        return dict(given)
-    return given if given is None else tuple(given) if isinstance(given, tuple | list) else (given,)
-
-
-def compiled_model(source: Any, options: dict[str, Any]) -> CompiledModel | None:
-    """The source, if it is compiled already or is the path of an artifact."""
-    is_saved = isinstance(source, str | os.PathLike) and container.is_artifact(source)
-    model = load(source, options.pop("threads", None)) if is_saved else source
-    if not isinstance(model, CompiledModel):
+def compiled_model(source: object, options: dict[str, Any]) -> CompiledModel | None:
+    """Returns the source as a model, if it is compiled already or is the path of an artifact."""
+    if isinstance(source, str | os.PathLike) and container.is_artifact(source):
+        source = load(source, options.pop("threads", None))
+    if not isinstance(source, CompiledModel):
         return None
     if options:
         hint = "give its source, to compile it in another way"
         raise OptionError(f"a compiled model takes no {min(options)}", hints=hint)
-    return model
+    return source
 
 
-def build(source: Any, examples: Any, options: dict[str, Any], until: str = "") -> Build:
-    """Compile, or lower to the level `until`. A model's failure is kept, not raised."""
-    from tessera_tvm.compiler.assemble import assemble
-    from tessera_tvm.compiler.lowering import Lowering
-    from tessera_tvm.compiler.options import check_options
-    from tessera_tvm.compiler.pass_trace import PassTrace
-    from tessera_tvm.compiler.program import import_model
-
-    examples, options = as_examples(examples), dict(options)
+def build(source: object, given: object, options: dict[str, Any], until: str = "") -> Build:
+    """Compiles, or lowers to the level `until`. A failure of the model is stored, not raised."""
+    examples, options = as_example(given), dict(options)
     if model := compiled_model(source, options):
         artifact = model._artifact
         trace = artifact.ir.load() if isinstance(artifact.ir, PassTrace) else None
@@ -149,9 +147,8 @@ def build(source: Any, examples: Any, options: dict[str, Any], until: str = "") 
         type(source).__name__, threads=options.get("threads"), examples=examples, timeout=timeout
     )
     try:
-        lowering = Lowering(
-            import_model(source, examples, dynamic_shapes=shapes)._imported, checked
-        )
+        program = import_model(source, examples, dynamic_shapes=shapes)
+        lowering = Lowering(program._imported, checked)
         result.name, result.trace = lowering.imported.name, lowering.trace
         if until:
             lowering.module(until)
@@ -161,11 +158,4 @@ def build(source: Any, examples: Any, options: dict[str, Any], until: str = "") 
         raise
     except TesseraError as error:
         result.error = error
-    return result
-
-
-def sound_build(source: Any, examples: Any, options: dict[str, Any], until: str = "") -> Build:
-    result = build(source, examples, options, until)
-    if result.error:
-        raise result.error
     return result

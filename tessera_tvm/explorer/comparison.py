@@ -1,18 +1,16 @@
-"""Two builds of a model, side by side."""
+"""Compares two builds of a model side by side."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from tessera_tvm.base.display import Displayed, Document, Heading, Table, format_si
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.explorer import builds
 from tessera_tvm.explorer.diffs import diff_lines
 from tessera_tvm.profiling import profiles
-from tessera_tvm.profiling.runs import Run
+from tessera_tvm.profiling.runs import Run, kernel_kind
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.listing import check_level, highlighted
 
@@ -29,7 +27,7 @@ class Diff(Displayed):
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return highlighted(self.text or "The same.", "diff")
+        return highlighted(self.text or "No differences.", "diff")
 
 
 def _summary(artifact: Artifact, run: Run | str) -> dict[str, str]:
@@ -43,15 +41,13 @@ def _summary(artifact: Artifact, run: Run | str) -> dict[str, str]:
     }
 
 
-def _kinds(artifact: Artifact) -> Counter[str]:
-    return Counter(re.sub(r"_\d+$", "", site.kernel) for site in artifact.sites)
-
-
 class Comparison(Document):
+    """A report on the kernels, memory and times of two builds."""
+
     def __init__(self, artifacts: list[Artifact], runs: list[Run | str]) -> None:
         self._artifacts = artifacts
         first, second = map(_summary, artifacts, runs)
-        old, new = map(_kinds, artifacts)
+        old, new = (Counter(kernel_kind(site.kernel) for site in x.sites) for x in artifacts)
         kinds = sorted(old | new, key=lambda kind: -abs(old[kind] - new[kind]))[:_ROWS]
         launches = [[kind, str(old[kind]), str(new[kind])] for kind in kinds]
         timed = [run for run in runs if isinstance(run, Run)]
@@ -61,22 +57,22 @@ class Comparison(Document):
             *(f"Not measured: {run}" for run in runs if isinstance(run, str) and run),
             Heading("Launches"),
             Table(["kernels", "before", "after"], launches, "<>>"),
-            *(profiles.compared(timed[0], timed[1], _ROWS) if len(timed) == 2 else ()),
+            *(profiles.comparison_parts(timed[0], timed[1], _ROWS) if len(timed) == 2 else ()),
         )
 
     def diff(self, level: str = "schedule") -> Diff:
-        """The two builds' IR at one level, as a unified diff."""
+        """Returns the two builds' IR at one level, as a unified diff."""
         check_level(level)
         before, after = (x.ir(level).splitlines() for x in self._artifacts)
         return Diff("\n".join(diff_lines(before, after)))
 
 
 def compare(
-    before: Any, after: Any, example_inputs: Any = None, measure: bool = True
+    before: object, after: object, example_inputs: object = None, measure: bool = True
 ) -> Comparison:
-    """Compare two compiled models, or the paths of two: their kernels, memory, times and IR.
+    """Compares the kernels, memory, times and IR of two compiled models, or of two saved ones.
 
-    Those that can run here are timed, on `example_inputs` or else on random ones.
+    A model that can run here is timed, on `example_inputs` or else on random inputs.
     """
     models = [model for x in (before, after) if (model := builds.compiled_model(x, {}))]
     if len(models) < 2:

@@ -1,19 +1,24 @@
-"""Everything that a view shows, as the data that its page reads."""
+"""Turns a build into the JSON that the explorer's page draws.
+
+Source locations link the levels. Each is numbered once, and lines, graph nodes and kernels list
+the numbers of the locations that they came from.
+"""
 
 from __future__ import annotations
 
 import linecache
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import Any
+
+import tvm
 
 from tessera_tvm.base.display import format_si
 from tessera_tvm.base.errors import Location
-from tessera_tvm.compiler.kernel_info import kernel_facts
+from tessera_tvm.base.logging import LOG
 from tessera_tvm.explorer import sections
-from tessera_tvm.explorer.builds import Build, Line, operators
+from tessera_tvm.explorer.builds import Build, operators
 from tessera_tvm.explorer.diffs import diff_lines
 from tessera_tvm.explorer.markup import highlight
 from tessera_tvm.ir import printer
@@ -22,39 +27,42 @@ from tessera_tvm.profiling.runs import Run
 from tessera_tvm.runtime.listing import LEVELS
 
 _FOLDERS = re.compile(r"(?<=[#;] )/[^;:]*/(?=[^;/]*:\d)")
-_AROUND = 4  # lines of source on each side of one that is used
+_AROUND = 4  # the lines of source to show on each side of a line that the model uses
+
+Json = dict[str, object]
 
 
 class Contents:
     def __init__(self, build: Build, run: Run | str) -> None:
         self.build, self.run = build, run
-        self.places: dict[Location, int] = {}
+        self.locations: dict[Location, int] = {}
         self.lines = {level: build.lines(level) for level in LEVELS[:-1]}
-        self.facts = build.artifact.kernels if build.artifact else ()
-        if not build.artifact and self.lines["schedule"]:
-            self.facts = kernel_facts(build.trace.modules["schedule"], None)
-        self.stages = [x for x in build.trace.runs if x.module] if build.trace else []
+        self.facts = build.kernels()
+        self.passes = build.trace.runs if build.trace else []
+        with_ir = [x for x in self.passes if x.module]
         self.notes = dict.fromkeys((x for x in LEVELS if not self.lines.get(x)), "not reached")
-        if (level := next(iter(self.notes))) != "target" and self.stages:
-            self.lines[level] = _any_lines(self.stages[-1].module)
-            self.notes[level] = f"as far as the pass {self.stages[-1].name}"
+        if (level := next(iter(self.notes))) != "target" and with_ir:
+            self.lines[level] = _any_lines(with_ir[-1].module)
+            self.notes[level] = f"as far as the pass {with_ir[-1].name}"
         if build.artifact:
             self.notes.clear()
 
-    def _numbers(self, places: Iterable[Location]) -> list[int]:
-        return [self.places.setdefault(x, len(self.places)) for x in places if x != Location()]
+    def _numbers(self, locations: Iterable[Location]) -> list[int]:
+        return [
+            self.locations.setdefault(x, len(self.locations)) for x in locations if x != Location()
+        ]
 
-    def _section(self, section: sections.Section, called: set[str]) -> dict[str, Any]:
+    def _section(self, section: sections.Section, called: set[str]) -> Json:
         shown = [_shortened(line) for line, _ in section.lines]
         links = {
-            n: [self._numbers(places), _called(line) * (_called(line) in called)]
-            for n, (line, places) in enumerate(section.lines)
-            if places or _called(line) in called
+            n: [self._numbers(locations), _called(line) * (_called(line) in called)]
+            for n, (line, locations) in enumerate(section.lines)
+            if locations or _called(line) in called
         }
         lines = highlight(shown, section.language)
         return {"kernel": section.kernel, "part": section.part, "lines": lines, "links": links}
 
-    def _levels(self) -> dict[str, Any]:
+    def _levels(self) -> Json:
         names = {x.name for x in self.facts}
         levels = {
             level: [self._section(x, names) for x in sections.of_module(lines, names)]
@@ -65,18 +73,19 @@ class Contents:
             "target": [self._section(x, set()) for x in sections.of_target(target, self.facts)]
         }
 
-    def _kernels(self) -> list[dict[str, Any]]:
-        places, launches = defaultdict[str, list[int]](list), defaultdict[str, int](int)
+    def _kernels(self) -> list[Json]:
+        """Describes each kernel, from the slowest to the fastest."""
+        locations, launches = defaultdict[str, list[int]](list), Counter[str]()
         for line, found in self.lines["schedule"]:
             if call := _called(line):
-                places[call] += self._numbers(found)
+                locations[call] += self._numbers(found)
                 launches[call] += 1
         for site in self.build.artifact.sites if self.build.artifact else ():
-            places[site.kernel] += self._numbers(site.locations)
+            locations[site.kernel] += self._numbers(site.locations)
         rows = self.run.by_kernel() if isinstance(self.run, Run) else {}
         cells = {title: cell for metric in METRICS.values() for title, cell in metric.items()}
-        kernels = []
-        for x in self.facts:
+        kernels: list[Json] = []
+        for x in sorted(self.facts, key=lambda x: -rows[x.name].seconds if x.name in rows else 0):
             row = rows.get(x.name)
             metrics = {title: cell(row) for title, cell in cells.items()} if row else {}
             metrics["occupancy"] = "-" if x.occupancy is None else f"{x.occupancy:.0%}"
@@ -88,50 +97,37 @@ class Contents:
                     "plan": x.plan,
                     "reason": x.reason,
                     "launches": launches[x.name],
-                    "places": list(dict.fromkeys(places[x.name])),
+                    "locations": list(dict.fromkeys(locations[x.name])),
                     "ms": 1e3 * row.seconds if row else None,
                     "metrics": {title: cell for title, cell in metrics.items() if cell != "-"},
                 }
             )
-        return sorted(kernels, key=lambda kernel: -(kernel["ms"] or 0))
+        return kernels
 
-    def _passes(self) -> list[dict[str, Any]]:
-        passes, before, error = [], list[str](), self.build.error
-        for stage in self.build.trace.runs if self.build.trace else ():
-            after = before
-            if stage.module:
-                after = [_shortened(line) for line, _ in _any_lines(stage.module)]
-            rules = ", ".join(
-                f"{rule} \N{MULTIPLICATION SIGN}{n}" for rule, n in stage.rules.items()
-            )
+    def _passes(self) -> list[Json]:
+        passes, before, error = list[Json](), list[str](), self.build.error
+        for run in self.passes:
+            after = [_shortened(x) for x, _ in _any_lines(run.module)] if run.module else before
+            rules = ", ".join(f"{rule} \N{MULTIPLICATION SIGN}{n}" for rule, n in run.rules.items())
             diff = list(diff_lines(before, after))
-            passes.append(
-                {"name": stage.name, "ms": 1e3 * stage.seconds, "rules": rules, "diff": diff}
-            )
+            passes.append({"name": run.name, "ms": 1e3 * run.seconds, "rules": rules, "diff": diff})
             before = after
         if error and error.pass_name:
-            passes.append(
-                {"name": error.pass_name, "failed": True, "rules": str(error), "diff": []}
-            )
+            passes += [{"name": error.pass_name, "failed": True, "rules": str(error), "diff": []}]
         return passes
 
-    def _sources(self) -> list[dict[str, Any]]:
-        """Only the lines around those that are used. A node with no line stands for itself."""
+    def _sources(self) -> list[Json]:
+        """Returns excerpts of the model's source. A node with no source line is shown by name."""
         files: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         nodes = []
-        for place, number in self.places.items():
-            if place.line:
-                files[place.file][place.line].append(number)
+        for location, number in self.locations.items():
+            if location.line:
+                files[location.file][location.line].append(number)
             else:
-                nodes.append(
-                    {
-                        "number": "",
-                        "html": highlight([printer.one_line(place)], "text")[0],
-                        "places": [number],
-                    }
-                )
-        found = [{"file": file, "lines": _excerpts(file, used)} for file, used in files.items()]
-        return found + [{"file": "Nodes", "lines": nodes}] * bool(nodes)
+                (html,) = highlight([printer.one_line(location)], "text")
+                nodes.append({"number": "", "html": html, "locations": [number]})
+        found: list[Json] = [{"file": x, "lines": _excerpts(x, used)} for x, used in files.items()]
+        return [*found, {"file": "Nodes", "lines": nodes}] if nodes else found
 
     def _summary(self) -> str:
         artifact, run = self.build.artifact, self.run
@@ -141,13 +137,13 @@ class Contents:
         size = f"{len(self.facts)} kernels, {format_si(artifact.weights.nbytes, 'B')} of weights"
         return " \N{MIDDLE DOT} ".join([(artifact.device or artifact.machine).name, size, time])
 
-    def data(self) -> dict[str, Any]:
+    def data(self) -> Json:
         error = self.build.error
         nodes = [
-            x._asdict() | {"places": self._numbers(x.places)}
+            x._asdict() | {"locations": self._numbers(x.locations)}
             for x in operators(self.lines["graph"])
         ]
-        data = {
+        data: Json = {
             "name": self.build.name,
             "summary": self._summary(),
             "error": error and str(error),
@@ -158,28 +154,30 @@ class Contents:
             "kernels": self._kernels(),
             "passes": self._passes(),
         }
-        return data | {"sources": self._sources(), "modules": [x.module for x in self.places]}
+        # These come last, when every location has its number.
+        return data | {"sources": self._sources(), "modules": [x.module for x in self.locations]}
 
 
 def _shortened(line: str) -> str:
-    """Without the folders of the files that its comment names."""
+    """Removes the folders from the file names in a line's comment."""
     return _FOLDERS.sub("", line) if "  # " in line else line
 
 
 def _called(line: str) -> str:
-    """The kernel, if this is a line of Schedule IR that calls one."""
+    """Returns the name of the kernel or operator that a line of Schedule IR calls."""
     name, _, arguments = line.partition(" = ")[2].partition("(")
     return arguments.partition(",")[0] if name == "call_tir" else name
 
 
-def _any_lines(module: Any) -> list[Line]:
+def _any_lines(module: tvm.IRModule) -> list[printer.Line]:
     try:
         return printer.module_lines(module)
-    except Exception:  # what a user's pass gives need not be flat
+    except Exception as error:  # a user's pass may return a module of any form
+        LOG.debug("showing a module as TVMScript, since it is not flat: %r", error)
         return [(line, []) for line in printer.any_module_text(module).splitlines()]
 
 
-def _excerpts(file: str, used: dict[int, list[int]]) -> list[dict[str, Any]]:
+def _excerpts(file: str, used: dict[int, list[int]]) -> list[Json]:
     is_readable = file in linecache.cache or os.path.isfile(file)
     lines = [line.rstrip("\n") for line in linecache.getlines(file)] if is_readable else []
     marked = highlight(lines, "python") if lines else []
@@ -188,7 +186,7 @@ def _excerpts(file: str, used: dict[int, list[int]]) -> list[dict[str, Any]]:
         {
             "number": n,
             "html": marked[n - 1] if 0 < n <= len(marked) else "<i class=c>not readable here</i>",
-            "places": used.get(n, []),
+            "locations": used.get(n, []),
         }
         for n in sorted({n for n in near if 0 < n <= len(marked)} | set(used))
     ]

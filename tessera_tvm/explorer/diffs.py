@@ -1,4 +1,4 @@
-"""The difference between two texts of IR."""
+"""Finds the differences between two listings of IR."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _CONTEXT = 2
 
 
 def diff_lines(before: Sequence[str], after: Sequence[str]) -> Iterator[str]:
-    """A unified diff, to which a line that has only been renumbered is the same line."""
+    """Yields a unified diff that ignores changes in the numbering of values, kernels and slots."""
     old, new = ([_NUMBERING.sub("", line) for line in side] for side in (before, after))
     if old == new:
         return

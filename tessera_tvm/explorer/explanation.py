@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
 
-from tvm import relax
+from tvm import ir, relax
 
-from tessera_tvm.base.display import Document, Heading, Table, fact_table, format_si
-from tessera_tvm.compiler.kernel_info import kernel_facts
+from tessera_tvm.base.display import Document, Heading, Part, Table, fact_table, format_si
+from tessera_tvm.base.errors import Location
+from tessera_tvm.compiler.pass_trace import PassTrace
 from tessera_tvm.explorer.builds import Build, operators
 from tessera_tvm.ir import memory, printer
 from tessera_tvm.ir.collectives import group_of, kind_of, payload
@@ -23,12 +23,16 @@ _LAYOUT_PASSES = ("channels_last", "winograd", "pack_weights", "tile_products")
 _LARGEST_VALUES = 5
 
 
-def _short(place: Any) -> str:
+def _graphs(trace: PassTrace) -> list[Graph]:
+    return [Graph(function) for _, function in graph_functions(trace.modules["schedule"])]
+
+
+def _short(place: Location) -> str:
     return printer.one_line(place).rpartition("/")[2]
 
 
-def _readers(graph: Graph, var: Any) -> Iterator[Any]:
-    """The calls that read a value, under any shape; None for the caller."""
+def _readers(graph: Graph, var: ir.Var) -> Iterator[ir.Call | None]:
+    """Yields the calls that read a value or a view of it, and None if it is an output."""
     for user in graph.users[var]:
         call = None if user is None else graph.values[user]
         if call is None or callee(call) is not None or is_control(call) or is_collective(call):
@@ -37,39 +41,36 @@ def _readers(graph: Graph, var: Any) -> Iterator[Any]:
             yield from _readers(graph, user)
 
 
-def _why_stored(trace: Any, call: Any, readers: list[Any]) -> str:
-    """The first of the grouping's conditions that keeps a kernel apart from what reads it."""
-    if not any(stage.name == "fuse" for stage in trace.runs):
+def _why_stored(trace: PassTrace, call: ir.Call, readers: list[ir.Call | None]) -> str:
+    """Returns the first reason why a kernel was not fused with the kernels that read its result."""
+    if not any(run.name == "fuse" for run in trace.runs):
         return "fusion is turned off"
     if None in readers:
-        return "it is also a result"
+        return "it is also an output"
     if any(map(is_control, readers)):
         return "a branch or a loop reads it"
     if any(map(is_collective, readers)):
-        return "it goes to other ranks"
+        return "it is sent to other ranks"
     if len(readers) > 1:
         return "several kernels read it, and each would have to compute it again"
     functions = [trace.modules["schedule"][callee(x)] for x in (call, readers[0])]
     if not all(isinstance(function, relax.Function) for function in functions):
-        return "one of the two is given as loops, and those are never fused"
+        return "one of the two kernels is written in TIR, and such kernels are never fused"
     (family, first), (other, second) = (subject_of(x, trace.target) for x in functions)
     if not is_pointwise(first) and not is_pointwise(second):
-        return (
-            f"a kernel has one anchor, and each of these has its own ({family.name}, {other.name})"
-        )
+        return f"a kernel has only one anchor, and these have one each: {family.name}, {other.name}"
     if not is_pointwise(first) and not family.epilogue:
-        return f"a {family.name} kernel takes in nothing that follows it"
+        return f"a {family.name} kernel cannot have an epilogue"
     if not is_pointwise(first):
-        return f"the reader does not follow the {family.name} element for element"
+        return f"the reader is not elementwise in the result of the {family.name}"
     if not is_pointwise(second):
         return f"the {other.name} reads it from memory, or reads its elements more than once"
-    return "the reader takes its elements more than once, or has too many operators already"
+    return "the reader uses its elements more than once, or has too many operators already"
 
 
-def _unfused(trace: Any) -> Table:
-    found: dict[tuple[str, str, str], list[Any]] = defaultdict(list)
-    for _, function in graph_functions(trace.modules["schedule"]):
-        graph = Graph(function)
+def _unfused(trace: PassTrace) -> Table:
+    found: dict[tuple[str, str, str], list[ir.Call]] = defaultdict(list)
+    for graph in _graphs(trace):
         for var, call in graph.values.items():
             readers = list(dict.fromkeys(_readers(graph, var))) if callee(call) is not None else []
             if names := [x for x in readers if x is not None]:
@@ -82,20 +83,20 @@ def _unfused(trace: Any) -> Table:
     return Table(["kernel", "read by", "times", "why it is stored", "first at"], rows, "<<>")
 
 
-def _rules(trace: Any, layouts: bool) -> Any:
+def _rules(trace: PassTrace, layouts: bool) -> Part:
+    """Lists the rules that the layout passes applied, or those that the other passes applied."""
     rows = [
-        [stage.name, ", ".join(f"{rule} x{count}" for rule, count in stage.rules.items())]
-        for stage in trace.runs
-        if stage.rules and (stage.name in _LAYOUT_PASSES) == layouts
+        [run.name, ", ".join(f"{rule} x{count}" for rule, count in run.rules.items())]
+        for run in trace.runs
+        if run.rules and (run.name in _LAYOUT_PASSES) == layouts
     ]
     return Table(["pass", "rules"], rows) if rows else "None."
 
 
-def _memory(trace: Any) -> Iterator[Any]:
-    functions = [function for _, function in graph_functions(trace.modules["schedule"])]
-    graphs = list(map(Graph, functions))
+def _memory(trace: PassTrace) -> Iterator[Part]:
+    graphs = _graphs(trace)
     weights = sum(costs.size_of(x.ty) for graph in graphs for x in graph.weights)
-    arena = sum(int(function.attrs[memory.ARENA_BYTES]) for function in functions)
+    arena = sum(int(graph.function.attrs[memory.ARENA_BYTES]) for graph in graphs)
     calls = [x for graph in graphs for x in graph.values.values() if callee(x) is not None]
     static = [x for x in calls if isinstance(costs.size_of(x.ty), int)]
     yield fact_table(
@@ -104,18 +105,15 @@ def _memory(trace: Any) -> Iterator[Any]:
         ("without reuse", format_si(sum(costs.size_of(x.ty) for x in static), "B")),
         ("sized at run time", len(calls) - len(static)),
     )
-    largest = {
-        callee(x).name_hint: x.ty for x in sorted(static, key=lambda x: -costs.size_of(x.ty))
-    }
+    static.sort(key=lambda x: -costs.size_of(x.ty))
     rows = [
         [name, printer.type_text(ty), format_si(costs.size_of(ty), "B")]
-        for name, ty in largest.items()
+        for name, ty in {callee(x).name_hint: x.ty for x in static}.items()
     ]
     yield Table(["largest results", "type", "bytes"], rows[:_LARGEST_VALUES], "<<>")
 
 
-def _collectives(trace: Any) -> Iterator[Any]:
-    graphs = [Graph(function) for _, function in graph_functions(trace.modules["schedule"])]
+def _collectives(trace: PassTrace) -> Iterator[Part]:
     rows = Counter(
         (
             kind_of(x),
@@ -124,7 +122,7 @@ def _collectives(trace: Any) -> Iterator[Any]:
             group_of(x).reason,
             _short(location(x.span)),
         )
-        for graph in graphs
+        for graph in _graphs(trace)
         for x in filter(is_collective, graph.values.values())
     )
     if rows:
@@ -133,39 +131,32 @@ def _collectives(trace: Any) -> Iterator[Any]:
         yield Table(["collective", "times", "ranks", "bytes", "reason", "at"], cells, "<><>")
 
 
-def explanation(build: Build, *first: Any) -> Document:
-    trace, artifact = build.trace, build.artifact
-    kernels = artifact.kernels if artifact else kernel_facts(trace.modules["schedule"], None)
+def _fused(build: Build) -> Part:
     calls = [x for x in operators(build.lines("schedule")) if x.name != "input"]
-    uses, places = Counter(x.name for x in calls), {x.name: x.places for x in reversed(calls)}
-    fused = [
-        [
-            x.name,
-            str(uses[x.name]),
-            ", ".join(x.operators),
-            "".join(map(_short, places.get(x.name, ())[:1])),
-        ]
-        for x in kernels
+    launches = Counter(x.name for x in calls)
+    first_at = {x.name: "".join(map(_short, x.locations[:1])) for x in reversed(calls)}
+    rows = [
+        [x.name, str(launches[x.name]), ", ".join(x.operators), first_at.get(x.name, "")]
+        for x in build.kernels()
         if len(x.operators) > 1
     ]
-    parts: list[Any] = [
-        Heading("Fused"),
-        Table(["kernel", "launches", "operators", "first at"], fused, "<>")
-        if fused
-        else "Nothing.",
-        Heading("Tiles"),
-        Table(["kernel", "plan", "reason"], [[x.name, x.plan, x.reason] for x in kernels]),
-    ]
-    if trace is not None:
-        parts[2:2] = Heading("Not fused"), _unfused(trace)
-        parts[:0] = _collectives(trace)
+    header = ["kernel", "launches", "operators", "first at"]
+    return Table(header, rows, "<>") if rows else "Nothing."
+
+
+def explanation(build: Build, *first: Part) -> Document:
+    """Returns the report of `graph.explain`, which opens with the parts in `first`."""
+    trace, artifact, kernels = build.trace, build.artifact, build.kernels()
+    plans = Table(["kernel", "plan", "reason"], [[x.name, x.plan, x.reason] for x in kernels])
+    parts: list[Part] = [*first, *(_collectives(trace) if trace else ())]
+    parts += [Heading("Fused"), _fused(build)]
+    if trace:
+        parts += [Heading("Not fused"), _unfused(trace), Heading("Tiles"), plans]
         parts += [Heading("Layouts"), _rules(trace, True), Heading("Other rewrites")]
         parts += [_rules(trace, False), Heading("Memory"), *_memory(trace)]
     elif artifact:
         sizes = ("weights", artifact.weights.nbytes), ("arena", artifact.arena_bytes)
-        parts += [
-            Heading("Memory"),
-            fact_table(*((label, format_si(n, "B")) for label, n in sizes)),
-        ]
+        parts += [Heading("Tiles"), plans, Heading("Memory")]
+        parts.append(fact_table(*((label, format_si(n, "B")) for label, n in sizes)))
         parts.append("A saved model does not record its passes. Explain its source to see those.")
-    return Document(f"{build.name}: {len(kernels)} kernels", *first, *parts)
+    return Document(f"{build.name}: {len(kernels)} kernels", *parts)

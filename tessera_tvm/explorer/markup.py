@@ -1,15 +1,14 @@
-"""Text as highlighted lines of HTML. Nothing else in a view is ever read as markup."""
+"""Highlights text as lines of HTML. These lines are the only data that the page reads as markup."""
 
 from __future__ import annotations
 
 from functools import cache
 from html import escape
 from itertools import groupby
-from typing import Any
 
 from pygments import lexers, token
 
-# Each kind of token, and the class that the page's styles give a colour to.
+# The CSS class that colours each kind of token.
 _CLASSES = {
     token.Comment: "c",
     token.Keyword: "k",
@@ -26,16 +25,16 @@ _CLASSES = {
 
 
 @cache
-def _class(kind: Any) -> str:
+def _css_class(kind: token._TokenType) -> str:
     return next((name for parent, name in _CLASSES.items() if kind in parent), "")
 
 
 def highlight(lines: list[str], language: str) -> list[str]:
     lexer = lexers.get_lexer_by_name(language, stripnl=False)
     result, tokens = [""], lexer.get_tokens("\n".join(lines) + "\n")
-    for name, run in groupby(tokens, lambda pair: _class(pair[0])):
+    for name, run in groupby(tokens, lambda pair: _css_class(pair[0])):
         for number, part in enumerate(escape("".join(x for _, x in run), False).split("\n")):
             result += [""] * bool(number)
             result[-1] += f"<i class={name}>{part}</i>" if name and part else part
-    # A stray carriage return would have added a line.
+    # A stray carriage return adds a line, and the text is then left plain.
     return result[:-1] if len(result) == len(lines) + 1 else [escape(x, False) for x in lines]

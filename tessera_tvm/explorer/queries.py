@@ -5,10 +5,10 @@ Each function takes what `compile` takes, with its options, or else a compiled m
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
 
 from tessera_tvm.base import display
-from tessera_tvm.base.display import Document, Table
+from tessera_tvm.base.display import Document, Part, Table
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.compiler import recent
 from tessera_tvm.distributed import partitioner
@@ -20,31 +20,37 @@ from tessera_tvm.lang.tensors import Tensor
 from tessera_tvm.runtime.listing import LEVELS, Listing, check_level
 
 
-def _build(model: Any, examples: Any, options: dict[str, Any], until: str) -> builds.Build:
-    """A tensor stands for the program that is yet to compute it."""
+def _build(
+    model: object, examples: object, options: dict[str, object], until: str
+) -> tuple[builds.Build, Iterable[Part]]:
+    """Returns a model's build and a lazy description of how it is sharded, or raises its error.
+
+    A tensor of the tensor language stands for the program that will compute it.
+    """
     with partitioner.planning() as plans:
         source = program_behind(model._node) if isinstance(model, Tensor) else model
-        build = builds.sound_build(source, examples, options, until)
-    build.plan = plans[-1] if plans else None
-    return build
+        build = builds.build(source, examples, options, until)
+    if build.error:
+        raise build.error
+    return build, plan_parts(plans[-1]) if plans else ()
 
 
-def check(model: Any, example_inputs: Any = None, **options: Any) -> Document:
-    """Raise a `TesseraError` unless every value is defined, typed and shaped as Graph IR needs."""
-    build = _build(model, example_inputs, options, "graph")
+def check(model: object, example_inputs: object = None, **options: object) -> Document:
+    """Raises a `TesseraError` unless every value is defined, typed and shaped as Graph IR needs."""
+    build, _ = _build(model, example_inputs, options, "graph")
     count = sum(x.name != "input" for x in builds.operators(build.lines("graph")))
     return Document(f"{build.name}: ok, with {count} operators")
 
 
 def dump_ir(
-    model: Any = None,
-    example_inputs: Any = None,
+    model: object = None,
+    example_inputs: object = None,
     level: str = "graph",
     *,
     show: bool = True,
-    **options: Any,
+    **options: object,
 ) -> Listing:
-    """Show and return one level. Without a model, it is of the last one imported or compiled."""
+    """Shows and returns one level of IR. The default model is the last one imported or compiled."""
     if isinstance(example_inputs, str):
         example_inputs, level = None, example_inputs
     elif isinstance(model, str) and model in LEVELS:
@@ -53,25 +59,27 @@ def dump_ir(
     model = recent.latest() if model is None else model
     if model is None:
         raise OptionError("there is no model to dump", hints="give one, or compile one first")
-    build = _build(model, example_inputs, options, level.removeprefix("target"))
-    listing = Listing(level, build.artifact.ir(level) if build.artifact else build.trace(level))
+    build, _ = _build(model, example_inputs, options, level.removeprefix("target"))
+    text_of = build.artifact.ir if build.artifact else build.trace
+    assert text_of is not None
+    listing = Listing(level, text_of(level))
     return display.show(listing) if show else listing
 
 
-def trace(model: Any, example_inputs: Any = None, **options: Any) -> Document:
-    """The operators of Graph IR in the order that they run, each with what it waits for."""
-    build = _build(model, example_inputs, options, "graph")
+def trace(model: object, example_inputs: object = None, **options: object) -> Document:
+    """Lists the operators of Graph IR in the order that they run, with the values they read."""
+    build, _ = _build(model, example_inputs, options, "graph")
     rows = [
-        [x.value, x.name, ", ".join(x.reads), x.type, "".join(map(str, x.places[:1]))]
+        [x.value, x.name, ", ".join(x.reads), x.type, "".join(map(str, x.locations[:1]))]
         for x in builds.operators(build.lines("graph"))
     ]
     return Document(build.name, Table(["value", "operator", "reads", "type", "from"], rows))
 
 
 def explain(
-    model: Any, example_inputs: Any = None, *, show: bool = True, **options: Any
+    model: object, example_inputs: object = None, *, show: bool = True, **options: object
 ) -> Document:
-    """Show and return what fused, what did not and why, the tiles, memory and collectives."""
-    build = _build(model, example_inputs, options, "schedule")
-    report = explanation(build, *plan_parts(build.plan) if build.plan else ())
+    """Shows and returns what fused, what did not and why, the tiles, memory and collectives."""
+    build, sharding = _build(model, example_inputs, options, "schedule")
+    report = explanation(build, *sharding)
     return display.show(report) if show else report

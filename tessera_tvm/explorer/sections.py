@@ -22,14 +22,14 @@ _DEFINITION = re.compile(r"(?:define .*?@|KERNEL\(\d+\) |.*\.entry )(\w+)\(|(\w+
 
 @dataclass
 class Section:
-    kernel: str  # empty for what calls the kernels
-    part: str = ""
+    kernel: str  # empty for host code
+    part: str = ""  # for target code, its form, such as "Assembly"
     language: str = "python"
     lines: list[Line] = field(default_factory=list)
 
 
 def of_module(lines: Sequence[Line], kernels: set[str]) -> Iterator[Section]:
-    """A function ends at two empty lines."""
+    """Splits a module's IR into its functions, each of which ends with two empty lines."""
     section, named = Section(""), False
     for line in lines:
         if not named and (match := re.match(r"def (\w+)\(", line[0])):
@@ -42,7 +42,7 @@ def of_module(lines: Sequence[Line], kernels: set[str]) -> Iterator[Section]:
 
 
 def of_target(text: str, kernels: Sequence[KernelFacts]) -> Iterator[Section]:
-    """Kernels with the same code share a symbol, so a section is named by its symbol."""
+    """Splits target code by symbol, not by name, since kernels with equal code share a symbol."""
     symbols = {symbol: x.symbols[0] for x in kernels for symbol in x.symbols}
     section = Section("", "Source", "cpp")
     for line in text.splitlines():

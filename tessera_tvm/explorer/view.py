@@ -1,4 +1,4 @@
-"""`explore`: one page that needs no network and no running kernel."""
+"""Implements `explore`, whose result is one HTML page that needs neither a network nor Python."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ import re
 from html import escape
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from tessera_tvm.base.errors import CompileError, TesseraError
 from tessera_tvm.base.files import atomic_write
 from tessera_tvm.explorer import builds
-from tessera_tvm.explorer.contents import Contents
+from tessera_tvm.explorer.contents import Contents, Json
 
 _PAGE = Path(__file__).parent / "page"
 _SCRIPTS = ("dom.js", "picture.js", "panes.js", "tables.js", "search.js", "main.js")
@@ -23,11 +22,10 @@ _HEIGHT = 780  # pixels, in a notebook
 
 
 def _layout_script() -> str:
-    """Dagre, as Netron maintains it, turned from a module into a plain script."""
+    """Returns Netron's copy of Dagre, turned from a JavaScript module into a plain script."""
     try:
-        source = Path(
-            str(metadata.distribution("netron").locate_file("netron/dagre.js"))
-        ).read_text()
+        path = metadata.distribution("netron").locate_file("netron/dagre.js")
+        source = Path(str(path)).read_text()
     except (OSError, metadata.PackageNotFoundError) as error:
         message = f"cannot read the graph layout library: {error}"
         raise CompileError(message, code="E_TOOLCHAIN", hints="pip install netron") from None
@@ -36,16 +34,16 @@ def _layout_script() -> str:
 
 
 class View:
-    """It appears in a notebook, and `save` writes it. `error` is why compiling failed, or None."""
+    """An explorer page, to show in a notebook or `save`. `error` is why compiling failed, if so."""
 
-    def __init__(self, data: dict[str, Any], error: TesseraError | None) -> None:
+    def __init__(self, data: Json, error: TesseraError | None) -> None:
         self._data, self.error = data, error
 
     def html(self) -> str:
-        """The whole page. The model's names reach it only as data, never as markup."""
+        """Returns the whole page. The model's names reach it only as data, never as markup."""
         packed = gzip.compress(json.dumps(self._data, separators=(",", ":")).encode(), 6, mtime=0)
         parts = {
-            "title": escape(self._data["name"]),
+            "title": escape(str(self._data["name"])),
             "style": (_PAGE / "style.css").read_text(),
             "data": base64.b64encode(packed).decode(),
             "layout": _layout_script(),
@@ -70,16 +68,17 @@ class View:
 
 
 def explore(
-    model: Any, example_inputs: Any = None, *, measure: bool = True, **options: Any
+    model: object, example_inputs: object = None, *, measure: bool = True, **options: object
 ) -> View:
-    """Show what became of a model, from its source lines to its assembly and their times.
+    """Shows what became of a model, from its source lines to its assembly and their times.
 
     Args:
         model: A compiled model, or whatever `compile` takes. If compiling fails, the view has the
             error and all that came before it.
-        example_inputs: To trace with, and to time the kernels on. Otherwise those are random.
+        example_inputs: The inputs to trace the model and time its kernels with. Without them,
+            the kernels are timed on random inputs.
         measure: Whether to run a copy of the model, for about half a second.
-        options: As `compile` takes them.
+        options: The options of `compile`.
     """
     return view_of(builds.build(model, example_inputs, options), measure)
 

@@ -1,15 +1,18 @@
-"""`compile_generator`."""
+"""Compiles a Hugging Face language model into a `Generator`."""
 
 from __future__ import annotations
 
 import inspect
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.compiler.program import import_model
 from tessera_tvm.driver import api
 from tessera_tvm.generation.generator import Generator
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _USUAL_LENGTH = 2048
 _OPTIONS = sorted(
@@ -17,16 +20,18 @@ _OPTIONS = sorted(
 )
 
 
-def compile_generator(model: Any, max_length: int | None = None, **options: Any) -> Generator:
-    """Compile a Hugging Face causal language model, with a key-value cache.
+def compile_generator(
+    model: PreTrainedModel, max_length: int | None = None, **options: Any
+) -> Generator:
+    """Compiles a Hugging Face causal language model, with a key-value cache.
 
     Args:
         max_length: The most tokens in a sequence. By default 2,048, or the model's limit if lower.
-        options: As `compile` takes them. `precision="int8-weights"` or `"int4-weights"` is faster.
+        options: Those of `compile`. `precision="int8-weights"` or `"int4-weights"` is faster.
     """
     from torch.export import Dim
 
-    from tessera_tvm.generation.causal_lm import as_step, refusal
+    from tessera_tvm.generation.causal_lm import as_step, unsupported_model
 
     if unknown := [name for name in options if name not in _OPTIONS]:
         hint = f"the options are max_length, {', '.join(_OPTIONS)}"
@@ -41,5 +46,6 @@ def compile_generator(model: Any, max_length: int | None = None, **options: Any)
         sizes = {0: count}, tuple({0: past} for _ in examples[1:])
         program = import_model(step, examples, dynamic_shapes=sizes)
     if state := [program.signature.inputs[n].name for n, _ in program.signature.state]:
-        raise refusal(f"it changes {state[0]} as the sequence grows, which would outdate the cache")
+        problem = f"it changes {state[0]} as the sequence grows, which would invalidate the cache"
+        raise unsupported_model(problem)
     return Generator(api.compile(program, **options))

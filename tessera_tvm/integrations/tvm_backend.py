@@ -1,6 +1,6 @@
-"""What Tessera adds to TVM, which calls `register` as it is imported.
+"""Registers `relax_pipeline="tessera"` with TVM, and the function that times jobs over RPC.
 
-That is `relax_pipeline="tessera"`, and the function through which an RPC server measures.
+TVM calls `register` through an entry point whenever it is imported, so the imports here are lazy.
 """
 
 from __future__ import annotations
@@ -8,35 +8,40 @@ from __future__ import annotations
 import json
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-MEASURE = "tessera.measure.v1"
+from tessera_tvm.tuning.measurement import RPC_FUNCTION
+
+if TYPE_CHECKING:
+    import tvm
+
+    from tessera_tvm.tuning.measurement.worker import Worker
 
 
 def register() -> None:
     import tvm_ffi
     from tvm.relax import pipeline
 
-    tvm_ffi.register_global_func(MEASURE, _measure, override=True)
+    tvm_ffi.register_global_func(RPC_FUNCTION, _measure, override=True)
     if "tessera" not in pipeline.PIPELINE_MAP:
         pipeline.register_pipeline("tessera")(_pipeline)
 
 
-def _pipeline(**options: Any) -> Any:
+def _pipeline(**options: object) -> tvm.transform.Pass:
     from tessera_tvm.integrations.tvm_pipeline import relax_pipeline
 
     return relax_pipeline(**options)
 
 
 @cache
-def _worker(folder: Path) -> Any:
+def _worker(folder: Path) -> Worker:
     from tessera_tvm.tuning.measurement.worker import Worker
 
     return Worker(folder)
 
 
 def _measure(job: str) -> str:
-    """Run a job on the files that the session has uploaded."""
+    """Runs a job on the files that the RPC session has uploaded."""
     import tvm_ffi
 
     folder = Path(tvm_ffi.get_global_func("tvm.rpc.server.workpath")("job")).parent

@@ -1,4 +1,4 @@
-"""Tessera's passes as a pipeline for `tvm.compile`, whose result runs on TVM's own VM."""
+"""Offers Tessera's passes as a pipeline for `tvm.compile`, whose result runs on TVM's own VM."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from tessera_tvm.ir.graph import Graph, is_collective, is_control, make_function
 from tessera_tvm.runtime.signature import Tree
 
 
-def relax_pipeline(**options: Any) -> Any:
-    """`options` are those of `Program.lower`. The target is the one that TVM compiles for."""
+def relax_pipeline(**options: Any) -> tvm.transform.Pass:
+    """Returns a pass that lowers for TVM's current target, with the options of `Program.lower`."""
 
-    def run(module: Any, _: Any) -> Any:
+    def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         target = tvm.target.Target.current(allow_none=True) or "cpu"
         imported = import_relax(module)
         with pass_context.without_tvm_names():
@@ -48,15 +48,15 @@ def relax_pipeline(**options: Any) -> Any:
         arrays = {v: np.array(lowering.weights[v.name].array(), order="C") for v in graph.weights}
         main = main.bind_params({v: relax.const(x, str(x.dtype)) for v, x in arrays.items()})
         tile["main"] = main.with_attr("global_symbol", "main")
-        return _lowering_for_the_vm()(tile)
+        return _lower_for_vm()(tile)
 
     return tvm.transform.module_pass(run, opt_level=0, name="tessera")
 
 
-def _lowering_for_the_vm() -> Any:
-    """TVM's default build from the point where it has kernels.
+def _lower_for_vm() -> tvm.transform.Pass:
+    """Returns the passes of TVM's default pipeline that follow legalization.
 
-    Its search for reshapes among them fails on any scheduled kernel that has one operand.
+    RewriteDataflowReshape is left out, since it fails on a scheduled kernel that has one operand.
     """
     names = """ToNonDataflow RemovePurityChecking CallTIRRewrite StaticPlanBlockMemory
         LowerAllocTensor KillAfterLastUse LowerRuntimeBuiltin ComputePrimValue VMShapeLower
@@ -64,7 +64,7 @@ def _lowering_for_the_vm() -> Any:
     return tvm.transform.Sequential([getattr(relax.transform, name)() for name in names.split()])
 
 
-def _nested(tree: Tree, outputs: Iterator[Any]) -> Any:
+def _nested(tree: Tree, outputs: Iterator[ir.Expr]) -> ir.Expr:
     if tree.kind == "tensor":
         return next(outputs)
     return ir.Tuple([_nested(child, outputs) for child in tree.children])

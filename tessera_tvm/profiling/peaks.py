@@ -1,10 +1,9 @@
-"""What this machine can do at best, measured with kernels that reach it."""
+"""Measures this machine's peak FLOP rate and memory bandwidth, with kernels that reach them."""
 
 from __future__ import annotations
 
 import time
 from functools import cache
-from typing import Any
 
 import numpy as np
 from tvm import relax
@@ -21,8 +20,10 @@ PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "int8": "int8"}
 _FEWEST_TRIES, _SECONDS = 5, 0.4
 
 
-def _least_seconds(left: Any, right: Any, is_weight: bool, **options: Any) -> float | None:
-    """Of the slowest kernel of one matmul, at its best."""
+def _best_seconds(
+    left: np.ndarray, right: np.ndarray, is_weight: bool, device: str, threads: int, dtype: str = ""
+) -> float | None:
+    """Compiles `left @ right`, and returns the best time of its slowest kernel."""
     given = [left] if is_weight else [left, right]
     inputs = [relax.Var("x", relax.TensorType(x.shape, x.dtype.name)) for x in given]
     blocks = relax.BlockBuilder()
@@ -30,8 +31,8 @@ def _least_seconds(left: Any, right: Any, is_weight: bool, **options: Any) -> fl
         second = relax.const(right, right.dtype.name) if is_weight else inputs[1]
         blocks.emit_func_output(blocks.emit(relax.op.matmul(inputs[0], second)))
     try:
-        artifact = assemble(Lowering(import_relax(blocks.get()), check_options(**options)))
-        model = CompiledModel(artifact, options["threads"])
+        options = check_options(device, threads=threads, precision=PRECISIONS.get(dtype))
+        model = CompiledModel(assemble(Lowering(import_relax(blocks.get()), options)), threads)
         times, stop = list[float](), time.perf_counter() + _SECONDS
         while len(times) < _FEWEST_TRIES or time.perf_counter() < stop:
             times.append(max(x for _, x in model._profile(tuple(given), 1)))
@@ -42,19 +43,18 @@ def _least_seconds(left: Any, right: Any, is_weight: bool, **options: Any) -> fl
 
 
 @cache
-def arithmetic(device: str, threads: int, dtype: str) -> float | None:
-    """FLOPs a second, in a matmul that suits the caches."""
-    rows, depth, columns = (168 * threads, 512, 512) if device == "cpu" else (4096,) * 3
+def flop_rate(device: str, threads: int, dtype: str) -> float | None:
+    """Returns the FLOPs per second of a GEMM whose sizes suit the caches."""
+    m, k, n = (168 * threads, 512, 512) if device == "cpu" else (4096,) * 3
     stored = "float64" if dtype == "float64" else "float32"
-    operands = np.ones((rows, depth), stored), np.ones((depth, columns), stored)
-    options = {"target": device, "threads": threads, "precision": PRECISIONS.get(dtype)}
-    seconds = _least_seconds(*operands, True, **options)
-    return seconds and 2 * rows * depth * columns / seconds
+    left, right = np.ones((m, k), stored), np.ones((k, n), stored)
+    seconds = _best_seconds(left, right, True, device, threads, dtype)
+    return seconds and 2 * m * n * k / seconds
 
 
 @cache
 def bandwidth(device: str, threads: int) -> float | None:
-    """Bytes a second, in a product of a vector and a matrix that no usual cache holds."""
+    """Returns the bytes per second of a GEMV whose matrix is too large for any usual cache."""
     matrix, vector = np.ones((1 << 14, 4096), np.float32), np.ones((4096, 1), np.float32)
-    seconds = _least_seconds(matrix, vector, False, target=device, threads=threads)
+    seconds = _best_seconds(matrix, vector, False, device, threads)
     return seconds and matrix.nbytes / seconds

@@ -1,4 +1,4 @@
-"""Profiles: recording one, reporting it, keeping it, and comparing it with another."""
+"""Records, reports, saves and compares profiles of compiled models."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from tessera_tvm.base import display
-from tessera_tvm.base.display import Document, Heading, Table, format_si
+from tessera_tvm.base.display import Document, Heading, Part, Table, format_si
 from tessera_tvm.base.errors import ArtifactError, OptionError
 from tessera_tvm.base.files import atomic_write
 from tessera_tvm.base.filetypes import refuse_placeholder
@@ -26,6 +26,7 @@ def _share(part: float | None, whole: float) -> str:
     return f"{part / whole:.0%}" if part is not None and whole else "-"
 
 
+# For each metric, the titles of its columns and the functions that format their cells.
 METRICS: dict[str, dict[str, Callable[[Row], str]]] = {
     "flops": {
         "FLOPs": lambda row: format_si(row.flops),
@@ -50,17 +51,17 @@ def check_metrics(metrics: str | Iterable[str] | None) -> list[str] | None:
     return names
 
 
-def _check_top(top: Any) -> None:
+def _check_top(top: object) -> None:
     if top is not None and not (isinstance(top, int) and top >= 0):
         raise OptionError(f"top cannot be {top!r}", hints="give a number of rows, or None for all")
 
 
-def _parts(run: Run, metrics: list[str] | None, top: int | None) -> Iterator[Any]:
+def _parts(run: Run, metrics: list[str] | None, top: int | None) -> Iterator[Part]:
     on_gpu = any(row.occupancy is not None for row in run.rows)
     chosen = list(METRICS)[: 2 + on_gpu] if metrics is None else metrics
     columns = {title: cell for name in chosen for title, cell in METRICS[name].items()}
 
-    def table(label: str, rows: dict[str, Row], last: str = "") -> Iterator[Any]:
+    def table(label: str, rows: dict[str, Row], last: str = "") -> Iterator[Part]:
         lines = [
             [name, f"{x.visits:g}", f"{1e3 * x.seconds:.3f}", _share(x.seconds, run.seconds)]
             + [cell(x) for cell in columns.values()]
@@ -85,8 +86,8 @@ def _parts(run: Run, metrics: list[str] | None, top: int | None) -> Iterator[Any
         yield from table("module", run.by_module())
 
 
-def changes(label: str, before: dict[str, Row], after: dict[str, Row], top: int | None) -> Table:
-    """The times of two runs side by side, from the largest change down."""
+def _changes(label: str, before: dict[str, Row], after: dict[str, Row], top: int | None) -> Table:
+    """Lists the times of two runs side by side, starting with the largest change."""
     pairs = {
         name: [1e3 * side[name].seconds if name in side else 0.0 for side in (before, after)]
         for name in before | after
@@ -96,17 +97,17 @@ def changes(label: str, before: dict[str, Row], after: dict[str, Row], top: int 
     return Table([label, "before, ms", "after, ms", "change"], rows, "<>>>")
 
 
-def compared(before: Run, after: Run, top: int | None) -> Iterator[Any]:
+def comparison_parts(before: Run, after: Run, top: int | None) -> Iterator[Part]:
     times = f"{1e3 * before.seconds:.3f} ms before, {1e3 * after.seconds:.3f} ms after"
     yield Heading(f"{after.label}: {times} ({before.seconds / after.seconds:.2f}x the speed)")
-    yield changes("kernels", before.by_kind(), after.by_kind(), top)
+    yield _changes("kernels", before.by_kind(), after.by_kind(), top)
     if any(row.module for row in after.rows):
         yield Heading("By module")
-        yield changes("module", before.by_module(), after.by_module(), top)
+        yield _changes("module", before.by_module(), after.by_module(), top)
 
 
 class Profile(display.Displayed):
-    """What some calls took. `runs` has an entry for each model and set of sizes, longest first."""
+    """The costs of some calls. `runs` has one entry per model and set of sizes, longest first."""
 
     def __init__(self, name: str, runs: Iterable[Run] = ()) -> None:
         self.name, self._runs = name, list(runs)
@@ -118,7 +119,7 @@ class Profile(display.Displayed):
     def report(
         self, metrics: str | Iterable[str] | None = None, top: int | None = 15, show: bool = True
     ) -> Document:
-        """Show time, FLOPs, bytes and their shares of the peak, by kernel and by module.
+        """Shows time, FLOPs, bytes and their shares of the peak, by kernel and by module.
 
         Args:
             metrics: Any of "flops", "bandwidth" and "occupancy". By default, all that apply.
@@ -135,32 +136,32 @@ class Profile(display.Displayed):
         return display.show(report) if show else report
 
     def roofline(self) -> Roofline:
-        """Of the longest run."""
+        """Returns the roofline plot of the longest run."""
         if not self.runs:
             raise OptionError("no model was called", hints="call one inside the session")
         return Roofline(self.runs[0])
 
     def compare(self, earlier: Profile | str | os.PathLike[str], top: int | None = 10) -> Document:
-        """What has changed since another profile, or a saved one. Runs pair up by their labels."""
+        """Reports the changes since another profile or a saved one, pairing runs by their label."""
         _check_top(top)
         other = earlier if isinstance(earlier, Profile) else load(earlier)
-        old, parts = other.runs[:], list[Any]()
+        old, parts = other.runs[:], list[Part]()
         only_pair = len(old) == len(self.runs) == 1
         for run in self.runs:
             if match := next((x for x in old if only_pair or x.label == run.label), None):
                 old.remove(match)
-                parts += compared(match, run, top)
+                parts += comparison_parts(match, run, top)
             else:
                 parts.append(f"{run.label} ran only in this profile.")
         parts += (f"{run.label} ran only in the earlier profile." for run in old)
         return Document(f"Profile {self.name}".strip() + ", against an earlier one", *parts)
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         runs = [dataclasses.asdict(run) for run in self.runs]
         return {"format": _FORMAT, "version": _VERSION, "name": self.name, "runs": runs}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As JSON, for `profile.load`."""
+        """Writes the profile as JSON, which `profile.load` reads."""
         text = json.dumps(self.as_dict(), indent=1) + "\n"
         with atomic_write(path) as file:
             file.write(text.encode())
@@ -183,7 +184,7 @@ class Session(Profile):
         self._recorder.__enter__()
         return self
 
-    def __exit__(self, failure: Any, *_: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         self._recorder.__exit__()
         if self._reports and failure is None:
             self.report()
@@ -199,19 +200,29 @@ class Session(Profile):
         return super().report(metrics, top, show)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Write a Chrome trace, which Perfetto opens."""
+        """Writes a Chrome trace, which Perfetto opens."""
         self._recorder.save_trace(path, self.name or "tessera")
 
 
+def session(name: str = "") -> Session:
+    """Records the calls within a `with` block. The session's `report()` shows them."""
+    return Session(name, reports=False)
+
+
+def reporting_session(name: str = "") -> Session:
+    """Records like `profile.session`, and shows the report as the block ends if none was shown."""
+    return Session(name, reports=True)
+
+
 def load(path: str | os.PathLike[str]) -> Profile:
-    """Read a profile that `save` wrote."""
+    """Reads a profile that `save` wrote."""
     try:
         refuse_placeholder(path)
         data = json.loads(Path(path).read_text())
         if (data["format"], data["version"]) != (_FORMAT, _VERSION):
             raise ValueError(f"this release reads version {_VERSION} of {_FORMAT}")
         runs = (Run(**x | {"rows": tuple(Row(**row) for row in x["rows"])}) for x in data["runs"])
-        repr(profile := Profile(data["name"], runs))  # which uses every field
+        repr(profile := Profile(data["name"], runs))  # the report checks every field
         return profile
     except (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         message = f"{path} is not a profile that can be read: {error}"

@@ -1,4 +1,4 @@
-"""A roofline plot: each kernel's speed against its FLOPs to a byte, under the machine's limits."""
+"""Draws a roofline plot: each kernel's speed against its FLOPs per byte, under the peak rates."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 620, 25, 280
 
 @dataclass(frozen=True)
 class _Axis:
-    low: int  # powers of ten
+    """A logarithmic axis, which maps 10**low to the pixel `start` and 10**high to `end`."""
+
+    low: int
     high: int
     start: float
     end: float
@@ -44,7 +46,7 @@ def _line(colour: str, opacity: float, *points: tuple[float, float]) -> str:
 
 
 class Roofline:
-    """It has no text form. A circle's area is its kernel's share of the time."""
+    """A roofline plot, with no text form. A circle's area shows its kernel's share of the time."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -62,7 +64,7 @@ class Roofline:
         x = _Axis.around([*intensities, min(intensities) / 2], _LEFT, _RIGHT)
         y = _Axis.around([*speeds, min(speeds) / 2], _BOTTOM, _TOP)
 
-        marks = [_text((_LEFT + _RIGHT) / 2, _BOTTOM + 34, "FLOPs to a byte")]
+        marks = [_text((_LEFT + _RIGHT) / 2, _BOTTOM + 34, "FLOPs per byte")]
         marks.append(_text(_LEFT - 6, _TOP - 12, "FLOP/s", "end"))
         for tick in x.ticks():
             marks.append(_line("currentColor", 0.2, (x(tick), _TOP), (x(tick), _BOTTOM)))
@@ -78,10 +80,8 @@ class Roofline:
         for row, (intensity, speed) in zip(rows, points, strict=True):
             radius = 2.5 + 14 * math.sqrt(row.seconds / run.seconds)
             tip = escape(f"{row.kernel}: {1e3 * row.seconds:.3f} ms, {format_si(speed, 'FLOP/s')}")
-            place = f'cx="{x(intensity)}" cy="{y(speed)}" r="{radius:.1f}"'
-            marks.append(
-                f'<circle {place} fill="#2f81f7" opacity=".6"><title>{tip}</title></circle>'
-            )
+            circle = f'cx="{x(intensity)}" cy="{y(speed)}" r="{radius:.1f}" fill="#2f81f7"'
+            marks.append(f'<circle {circle} opacity=".6"><title>{tip}</title></circle>')
         return (
             '<svg xmlns="http://www.w3.org/2000/svg" width="640" height="320" viewBox="0 0 640 320"'
             ' role="img" aria-label="Roofline" fill="currentColor" font-family="sans-serif"'
@@ -89,6 +89,6 @@ class Roofline:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As an SVG file."""
+        """Writes the plot as an SVG file."""
         with atomic_write(path) as file:
             file.write(self._repr_html_().encode())

@@ -1,4 +1,7 @@
-"""A model's calls at one set of sizes, as plain data: what a profile is made of."""
+"""The data of a profile: a `Run` for each model and set of sizes, with a `Row` for each call site.
+
+The names of their fields are the keys of a saved profile.
+"""
 
 from __future__ import annotations
 
@@ -14,31 +17,33 @@ from tessera_tvm.runtime.recording import CallStats
 
 @dataclass(frozen=True)
 class Row:
-    """One site, or the sum of several. Amounts are for one call of the model."""
+    """The costs of one call site, or the sum of several, in one call of the model."""
 
     kernel: str
     where: str
     module: str
-    visits: float
+    visits: float  # the number of launches
     seconds: float
     flops: float | None
     bytes: float | None
-    arithmetic_seconds: float | None  # that the FLOPs would take at the machine's peak
-    memory_seconds: float | None  # that the bytes would
+    arithmetic_seconds: float | None  # how long the FLOPs would take at the machine's peak rate
+    memory_seconds: float | None  # how long the bytes would take at its peak bandwidth
     occupancy: float | None
 
 
 @dataclass(frozen=True)
 class Run:
+    """The mean of a model's calls at one set of symbolic sizes."""
+
     model: str
     target: str
     threads: int
     sizes: dict[str, int]
     calls: int
-    seconds: float  # of a whole call
-    peak_flops: dict[str, float]  # a second, by dtype
-    peak_bytes: float | None
-    rows: tuple[Row, ...]  # by site
+    seconds: float  # the duration of a whole call
+    peak_flops: dict[str, float]  # per second, for each dtype
+    peak_bytes: float | None  # per second
+    rows: tuple[Row, ...]
 
     @property
     def label(self) -> str:
@@ -48,11 +53,10 @@ class Run:
         return self._grouped(lambda row: [row.kernel])
 
     def by_kind(self) -> dict[str, Row]:
-        """By the kernels' names without their numbers, which differ between builds."""
-        return self._grouped(lambda row: [re.sub(r"_\d+$", "", row.kernel)])
+        return self._grouped(lambda row: [kernel_kind(row.kernel)])
 
     def by_module(self) -> dict[str, Row]:
-        """A module includes those within it. In its parents' names, `*` stands for any number."""
+        """Sums each module with its submodules. In a parent's name, `*` stands for any number."""
         return self._grouped(lambda row: _enclosing(row.module))
 
     def _grouped(self, keys: Callable[[Row], Iterable[str]]) -> dict[str, Row]:
@@ -62,6 +66,11 @@ class Run:
                 groups[key].append(row)
         sums = {key: _summed(rows) for key, rows in groups.items()}
         return dict(sorted(sums.items(), key=lambda pair: -pair[1].seconds))
+
+
+def kernel_kind(name: str) -> str:
+    """Returns a kernel's name without its number, which differs between builds."""
+    return re.sub(r"_\d+$", "", name)
 
 
 def _enclosing(module: str) -> list[str]:
@@ -75,16 +84,15 @@ def _summed(rows: list[Row]) -> Row:
         known = [x for row in rows if (x := getattr(row, name)) is not None]
         return sum(known) if known else None
 
-    first, visits, seconds = rows[0], sum(x.visits for x in rows), sum(x.seconds for x in rows)
     costs = {x: total(x) for x in ("flops", "bytes", "arithmetic_seconds", "memory_seconds")}
+    first, visits, seconds = rows[0], sum(x.visits for x in rows), sum(x.seconds for x in rows)
     occupancy = first.occupancy if len({row.kernel for row in rows}) == 1 else None
-    return Row(
-        first.kernel, first.where, first.module, visits, seconds, occupancy=occupancy, **costs
-    )
+    place = first.kernel, first.where, first.module
+    return Row(*place, visits, seconds, occupancy=occupancy, **costs)
 
 
 def _peaks(calls: CallStats) -> tuple[dict[str, float], float | None]:
-    from tessera_tvm.profiling import peaks
+    from tessera_tvm.profiling import peaks  # which loads the compiler
 
     device = calls.artifact.device
     if device and device.emulated:
@@ -92,7 +100,7 @@ def _peaks(calls: CallStats) -> tuple[dict[str, float], float | None]:
     machine = device.vendor if device else "cpu", calls.threads
     dtypes = {"float32", *(x.dtype for x in calls.artifact.kernels)}
     dtypes &= {"float32", "float64", *peaks.PRECISIONS} - {"int8" if device else ""}
-    rates = {dtype: peaks.arithmetic(*machine, dtype) for dtype in sorted(dtypes)}
+    rates = {dtype: peaks.flop_rate(*machine, dtype) for dtype in sorted(dtypes)}
     return {dtype: rate for dtype, rate in rates.items() if rate}, peaks.bandwidth(*machine)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tessera_tvm.base.errors import AutotuneError, OptionError
-from tessera_tvm.integrations.tvm_backend import MEASURE
+from tessera_tvm.tuning.measurement import RPC_FUNCTION
 from tessera_tvm.tuning.measurement.measure import Job
 
 _HINT = "there, install Tessera and run `python -m tvm.exec.rpc_server --host ADDRESS --port PORT`"
@@ -33,7 +33,7 @@ class Remote:
             self._session = (
                 rpc.connect_tracker(host, port).request(key) if key else rpc.connect(host, port)
             )
-            self._measure = self._session.get_function(MEASURE)
+            self._measure = self._session.get_function(RPC_FUNCTION)
         except Exception as error:
             raise self._lost(error) from error
 

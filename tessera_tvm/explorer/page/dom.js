@@ -1,4 +1,4 @@
-// Building elements. Strings become text; only lines that were highlighted in Python are markup.
+// Helpers that build elements. Strings become text; only lines that were highlighted in Python are markup.
 
 const byId = (id) => document.getElementById(id);
 
@@ -41,4 +41,4 @@ function reveal(element, share = 0.3) {
   }
 }
 
-const touches = (places, picked) => places.some((place) => picked.has(place));
+const touches = (locations, picked) => locations.some((location) => picked.has(location));

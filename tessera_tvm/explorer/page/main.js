@@ -1,4 +1,4 @@
-// Unpacks the data, and keeps one selection in step everywhere.
+// Unpacks the data, and keeps the selection the same in every pane.
 
 async function unpack() {
   const bytes = Uint8Array.from(atob(byId("data").textContent), (x) => x.charCodeAt(0));
@@ -6,13 +6,13 @@ async function unpack() {
 }
 
 function start(data) {
-  // Places in the model are what link the levels. A kernel alone stands for all of its places.
-  function select({ places, kernel: name }) {
+  // Source locations link the levels. Selecting a kernel selects all of its locations.
+  function select({ locations, kernel: name }) {
     const named = data.kernels.find((kernel) => kernel.name === name);
-    const picked = new Set(places.length || !named ? places : named.places);
-    const reached = data.kernels.filter((kernel) => places.length && touches(kernel.places, picked));
+    const picked = new Set(locations.length || !named ? locations : named.locations);
+    const reached = data.kernels.filter((kernel) => locations.length && touches(kernel.locations, picked));
     const kernel = named || reached[0];
-    const selection = { places: picked, kernel, candidates: reached.length ? reached : [kernel] };
+    const selection = { locations: picked, kernel, candidates: reached.length ? reached : [kernel] };
     for (const pane of panes) pane.mark(selection);
     for (const other of data.kernels) other.row.classList.toggle("picked", other === kernel);
     reveal(kernel?.row);
@@ -48,7 +48,7 @@ function start(data) {
   enableSearch(panes, data.kernels);
   showTab(data.error ? "passes" : "picture");
   picture.draw();
-  select({ places: data.failing, kernel: data.error ? undefined : data.kernels[0]?.name });
+  select({ locations: data.failing, kernel: data.error ? undefined : data.kernels[0]?.name });
 
   byId("smaller").onclick = () => picture.zoom(0.8);
   byId("larger").onclick = () => picture.zoom(1.25);

@@ -1,4 +1,4 @@
-// The panes of text: the source, and the four levels.
+// The text panes, which show the source and the four levels of IR.
 
 class Pane {
   constructor(id, select) {
@@ -8,15 +8,15 @@ class Pane {
     this.links = [];
   }
 
-  link(line, places, kernel) {
+  link(line, locations, kernel) {
     line.classList.add("link");
-    line.onclick = () => this.select({ places, kernel });
-    this.links.push({ line, places, kernel });
+    line.onclick = () => this.select({ locations, kernel });
+    this.links.push({ line, locations, kernel });
   }
 
-  mark({ places, kernel }) {
+  mark({ locations, kernel }) {
     const isPicked = (link) =>
-      link.places.length ? touches(link.places, places) : link.kernel && link.kernel === kernel?.name;
+      link.locations.length ? touches(link.locations, locations) : link.kernel && link.kernel === kernel?.name;
     for (const link of this.links) link.line.classList.toggle("picked", Boolean(isPicked(link)));
     const picked = this.links.filter(isPicked);
     const outer = this.body.getBoundingClientRect();
@@ -24,10 +24,14 @@ class Pane {
       const { top } = line.getBoundingClientRect();
       return top >= outer.top && top + 18 <= outer.top + this.body.clientHeight;
     };
-    const calls = picked.filter((link) => link.places.length);
+    const calls = picked.filter((link) => link.locations.length);
     const best = calls.filter((link) => link.kernel === kernel?.name);
     const wanted = best.length ? best : calls.length ? calls : picked;
     if (!wanted.some(isSeen)) reveal(wanted[0]?.line);
+  }
+
+  lineAt(section, number) {
+    return section.elements[number];
   }
 }
 
@@ -36,11 +40,11 @@ class SourcePane extends Pane {
     super("source", select);
     this.sections = files.map(({ lines }) => ({ lines: lines.map((line) => line.html) }));
     const blocks = files.flatMap(({ file, lines }, n) => {
-      this.sections[n].elements = lines.map(({ number, html, places }, k) => {
+      this.sections[n].elements = lines.map(({ number, html, locations }, k) => {
         const line = codeLine(html);
         line.prepend(make("span", "number", String(number)));
         line.classList.toggle("gap", k > 0 && number > lines[k - 1].number + 1);
-        if (places.length) this.link(line, places);
+        if (locations.length) this.link(line, locations);
         return line;
       });
       const title = make("div", "file", file.split("/").at(-1));
@@ -50,13 +54,9 @@ class SourcePane extends Pane {
     const nothing = make("p", "empty", "The model records no source.");
     this.body.append(files.length ? block("code", blocks) : nothing);
   }
-
-  lineAt(section, number) {
-    return section.elements[number];
-  }
 }
 
-// Graph and Schedule IR, which are shown whole.
+// Shows the whole of Graph IR or Schedule IR.
 class LevelPane extends Pane {
   constructor(id, sections, note, select) {
     super(id, select);
@@ -89,13 +89,9 @@ class LevelPane extends Pane {
     this.show(this.sections);
     super.mark(selection);
   }
-
-  lineAt(section, number) {
-    return section.elements[number];
-  }
 }
 
-// Tile IR and the target's code, which are shown a kernel at a time.
+// Shows Tile IR or the target's code, for one kernel at a time.
 class KernelPane extends LevelPane {
   constructor(id, sections, note, select, ownerOf) {
     super(id, sections, note, select);
@@ -120,7 +116,7 @@ class KernelPane extends LevelPane {
   lineAt(section, number, kernels) {
     this.part = section.part;
     const kernel = kernels.find((x) => section.kernel && this.ownerOf(x) === section.kernel);
-    this.select({ places: [], kernel: kernel?.name });
+    this.select({ locations: [], kernel: kernel?.name });
     return section.elements[number];
   }
 }

@@ -1,4 +1,4 @@
-// Graph IR as a picture, in which each module is either one box or an open frame.
+// Draws Graph IR as a picture, in which each module is either one box or an open frame.
 
 const FIRST_BOXES = 8;
 
@@ -24,11 +24,11 @@ class Picture {
     }
   }
 
-  // Give each node the modules around it, less those that hold nothing of their own.
+  // Gives each node the path of its enclosing modules, without those that group nothing new.
   findModules(modules) {
     const sizes = new Map();
     for (const node of this.nodes) {
-      const names = (modules[node.places[0]] || "").split(".").filter(Boolean);
+      const names = (modules[node.locations[0]] || "").split(".").filter(Boolean);
       node.path = names.map((_, n) => names.slice(0, n + 1).join("."));
       for (const module of node.path) sizes.set(module, (sizes.get(module) || 0) + 1);
     }
@@ -128,7 +128,7 @@ class Picture {
   }
 
   click(item) {
-    if (!item.module) return this.select({ places: item.nodes[0].places });
+    if (!item.module) return this.select({ locations: item.nodes[0].locations });
     if (!this.open.delete(item.module)) this.open.add(item.module);
     this.draw();
     reveal(this.items.find((other) => other.module === item.module)?.element, 0.05);
@@ -137,7 +137,7 @@ class Picture {
   mark(picked) {
     this.picked = picked;
     for (const item of this.items || []) {
-      const isPicked = (item.nodes || []).some((node) => touches(node.places, picked));
+      const isPicked = (item.nodes || []).some((node) => touches(node.locations, picked));
       item.element.classList.toggle("picked", isPicked);
     }
     reveal(this.svg?.querySelector(".picked"));

@@ -1,4 +1,4 @@
-// Search through the source and every level, shown or not.
+// Searches the source and every level, including kernels that are not on screen.
 
 function plainText(html) {
   const entities = { "&lt;": "<", "&gt;": ">", "&amp;": "&" };

@@ -1,4 +1,4 @@
-// The list of kernels, the selected one's facts, and the passes with their diffs.
+// Draws the table of kernels, the selected kernel's details, and the passes with their diffs.
 
 const milliseconds = (ms) => (ms === null || ms === undefined ? "" : ms.toFixed(3));
 
@@ -21,18 +21,18 @@ function listKernels(kernels, select) {
     milliseconds(kernel.ms),
     ...metrics.map((name) => kernel.metrics[name] || ""),
   ];
-  const click = (kernel) => select({ places: [], kernel: kernel.name });
+  const click = (kernel) => select({ locations: [], kernel: kernel.name });
   byId("kernels").append(table(["kernel", "launches", "ms", ...metrics], kernels, cellsOf, click));
 }
 
-function describe({ kernel, candidates, places }, select) {
+function describe({ kernel, candidates, locations }, select) {
   if (!kernel) {
-    const hint = places.size
+    const hint = locations.size
       ? "No kernel computes this: it is a view or a constant, or was rewritten into a neighbour."
       : "Select a source line, an operator or a kernel, to follow it through every level.";
     return byId("detail").replaceChildren(make("span", "dim", hint));
   }
-  const choose = (other) => () => select({ places: [...places], kernel: other.name });
+  const choose = (other) => () => select({ locations: [...locations], kernel: other.name });
   const names = candidates.map((other) => button(other.name, choose(other), other === kernel));
   const facts = [`${kernel.launches} ${kernel.launches === 1 ? "launch" : "launches"}`];
   if (kernel.ms !== null) facts.push(`${milliseconds(kernel.ms)} ms in all`);

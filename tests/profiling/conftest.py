@@ -1,0 +1,3 @@
+from tests.explorer.conftest import model
+
+__all__ = ["model"]
