@@ -65,7 +65,7 @@ def import_onnx(
             [narrow.stored(x) for x in inputs.values()], [narrow.stored(x) for x in outputs]
         )
     name = path.stem if path else model.graph.name or "model"
-    return ImportedModel(module, weights, signature, name, drawn_at=randomness.drawn_at)
+    return ImportedModel(module, weights, signature, name, random_op_location=randomness.drawn_at)
 
 
 def _with_counter(signature: Signature, first: str) -> Signature:

@@ -84,7 +84,7 @@ def _as_dtype(operand: Quantized, wanted: str) -> Quantized:
     return Quantized(emit(R.astype(flipped, wanted)), zero, operand.scale)
 
 
-def summed_axes(call: Any) -> tuple[list[int], list[int]]:
+def reduction_axes(call: Any) -> tuple[list[int], list[int]]:
     """The axes of each operand that a result's terms run along."""
     a, b = map(rank, call.args)
     if op_name(call) == "matmul":
@@ -113,7 +113,7 @@ def _padded(call: Any, a: Quantized) -> Value:
 def integer_product(call: Any, a: Quantized, b: Quantized, result_dtype: str) -> Value:
     """The product `call`, of two quantized operands."""
     a, b = _as_dtype(a, "uint8"), _as_dtype(b, "int8")
-    is_matmul, (_, axes) = op_name(call) == "matmul", summed_axes(call)
+    is_matmul, (_, axes) = op_name(call) == "matmul", reduction_axes(call)
     pads = not is_matmul and a.zero is not None and any(call.attrs.padding)
     codes = _padded(call, a) if pads else a.codes
 
@@ -152,7 +152,7 @@ def integer_product(call: Any, a: Quantized, b: Quantized, result_dtype: str) ->
 def is_plain_product(call: Any) -> bool:
     if any(is_empty(shape(x)) for x in call.args) or not is_static(shape(call.args[1])):
         return False
-    if numel(shape(call.args[1])[n] for n in summed_axes(call)[1]) > LONGEST_SUM:
+    if numel(shape(call.args[1])[n] for n in reduction_axes(call)[1]) > LONGEST_SUM:
         return False
     if op_name(call) == "matmul":
         return True
@@ -171,7 +171,7 @@ def recognize_integer_product(call: Any) -> Value:
     a, b = map(_quantized, call.args)
     if a is None or b is None:
         return None
-    for operand, axes in zip((a, b), summed_axes(call), strict=True):
+    for operand, axes in zip((a, b), reduction_axes(call), strict=True):
         varying = (x for x in (operand.zero, operand.scale) if x is not None and rank(x))
         if any(not is_one(shape(x)[axis]) for x in varying for axis in axes):
             return None

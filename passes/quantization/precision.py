@@ -94,7 +94,7 @@ def _is_outer_product(call: Any) -> bool:
 
 
 @rule(*_PRODUCTS, required=True)
-def narrow_product(call: Any) -> Value:
+def narrow_gemm(call: Any) -> Value:
     shared, driver = context(), rewriter()
     own, precision = dtype(call), shared.precision or ""
     if own not in _FLOATS or any(dtype(x) != own for x in call.args[:2]) or _is_outer_product(call):
@@ -118,7 +118,7 @@ def lower_precision(module: Any) -> Any:
     shared = context()
     if shared.precision in _METHODS:
         folds = [fold_constants] if shared.opt_level else []
-        module = rewrite(module, [*folds, narrow_product])
+        module = rewrite(module, [*folds, narrow_gemm])
     if shared.precision and shared.has_room("required"):  # or a bisection cut the pass short
         _check_layer_names()
         if shared.whole_model and not shared.keep_float32:
@@ -140,7 +140,7 @@ def _check_layer_names() -> None:
 
 def _check_effect(module: Any, precision: str) -> None:
     """Refuse a precision that no product has, either by this pass or as the model was given."""
-    if any(made.rule == narrow_product.name for made in context().rewrites):
+    if any(made.rule == narrow_gemm.name for made in context().rewrites):
         return
     calls = (x for _, function in graph_functions(module) for x in Graph(function).values.values())
     products = (x for x in calls if op_name(x) in _PRODUCTS and not _is_outer_product(x))

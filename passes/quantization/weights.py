@@ -19,7 +19,7 @@ from tessera_tvm.passes.quantization.integers import (
     Quantized,
     integer_product,
     is_plain_product,
-    summed_axes,
+    reduction_axes,
 )
 
 _FEWEST_CHANNELS = 16  # with fewer, as in an image's colours, there is much to lose and no gain
@@ -45,7 +45,7 @@ def _is_worth_it(call: Any) -> bool:
 def _weights(call: Any) -> Quantized:
     """Symmetric, with a scale for each column."""
     weights = _widened(call.args[1])
-    largest = R.max(R.abs(weights), summed_axes(call)[1], keepdims=True)
+    largest = R.max(R.abs(weights), reduction_axes(call)[1], keepdims=True)
     scale = emit(R.divide(R.maximum(largest, _number(_TINY)), _number(127)))
     return Quantized(emit(R.astype(R.round(R.divide(weights, scale)), "int8")), None, scale)
 
@@ -59,7 +59,7 @@ def is_never_negative(value: Value) -> bool:
 
 def _activations(call: Any) -> Quantized:
     """With a scale for each row or image, which is found as the model runs."""
-    x, axes = _widened(call.args[0]), summed_axes(call)[0]
+    x, axes = _widened(call.args[0]), reduction_axes(call)[0]
     unsigned = is_never_negative(call.args[0])
     largest = x if unsigned else R.abs(x)
     if op_name(call) != "matmul":  # a line at a time first, which threads can share

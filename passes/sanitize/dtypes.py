@@ -77,7 +77,7 @@ def bool_as_integer(call: Any) -> Value:
 
 
 @rule("matmul", *CONVOLUTIONS, required=True)
-def product_in_result_dtype(call: Any) -> Value:
+def gemm_in_result_dtype(call: Any) -> Value:
     """With `out_dtype`, the operands are widened before they are multiplied."""
     same = all(dtype(arg) == dtype(call) for arg in call.args)
     return None if same else _widened(call, dtype(call))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tessera_tvm.base import progress
 from tessera_tvm.base.errors import CompileError, TesseraError
 from tessera_tvm.base.target import GpuTarget, Target
 from tessera_tvm.base.tensors import numpy_dtype
@@ -16,7 +17,6 @@ from tessera_tvm.codegen.cpu.machine import machine_of
 from tessera_tvm.codegen.gpu.device_code import check_tools
 from tessera_tvm.codegen.host.functions import Layout
 from tessera_tvm.codegen.link import find_compiler, link
-from tessera_tvm.compiler import progress
 from tessera_tvm.compiler.kernel_info import kernel_facts
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.ir.graph import Graph

@@ -6,10 +6,10 @@ import time
 from collections import Counter
 from typing import Any
 
+from tessera_tvm.base import progress
 from tessera_tvm.base.errors import NumericsError
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.codegen import generate
-from tessera_tvm.compiler import progress
 from tessera_tvm.compiler.ir_dumper import IRDumper
 from tessera_tvm.compiler.options import Options
 from tessera_tvm.compiler.pass_trace import PassRun, PassTrace
@@ -25,13 +25,13 @@ class Lowering:
         self.imported, self.options = imported, options
         self.context = options.context()
         self.context.sizes_checked, self.context.hints = imported.sizes_checked, imported.hints
-        if imported.drawn_at and options.numerics != "fast":
+        if imported.random_op_location and options.numerics != "fast":
             raise NumericsError(
-                f"{imported.drawn_at.node} draws other random numbers at each call, and the"
-                f" numerics profile is {options.numerics}",
+                f"{imported.random_op_location.node} draws other random numbers at each call,"
+                f" and the numerics profile is {options.numerics}",
                 code="E_NONDETERMINISTIC",
                 phase="compile",
-                where=imported.drawn_at,
+                where=imported.random_op_location,
                 hints="pass the numbers in, or call .eval() if this is dropout",
             )
         self.weights = Weights(imported.weights)

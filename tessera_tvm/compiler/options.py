@@ -79,7 +79,7 @@ def check_options(
             where="opt_level",
             hints=["use 0 (plain loops), 1 (no fusion), 2 (everything) or 3 (a search too)"],
         )
-    extra = several(extra_passes)
+    extra = as_tuple(extra_passes)
     for candidate in extra:
         if not isinstance(candidate, tvm.transform.Pass):
             raise OptionError(
@@ -87,7 +87,7 @@ def check_options(
                 where="extra_passes",
                 hints=["give an instance, or wrap a function with tvm.transform.module_pass"],
             )
-    disabled = disabled_names([*several(disabled_passes), *pass_context.disabled_passes(extra)])
+    disabled = disabled_names([*as_tuple(disabled_passes), *pass_context.disabled_passes(extra)])
     if config.is_set("TESSERA_DISABLE_FUSION"):
         disabled |= {"fuse"}
     if precision not in (None, *PRECISIONS):
@@ -117,7 +117,7 @@ def check_options(
 
 
 def _kept_layers(keep_float32: Iterable[str], precision: str | None) -> tuple[str, ...]:
-    layers = tuple(map(str, several(keep_float32)))
+    layers = tuple(map(str, as_tuple(keep_float32)))
     if layers and precision in (None, "tf32"):
         raise OptionError(
             f"keep_float32 has no effect with precision={precision!r}",
@@ -201,7 +201,7 @@ def _adjusted(target: Target, precision: str | None, emulate: bool) -> Target:
     return target
 
 
-def several(given: Any) -> tuple[Any, ...]:
+def as_tuple(given: Any) -> tuple[Any, ...]:
     if given is None:
         return ()
     return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from tessera_tvm.base import progress
 from tessera_tvm.base.display import Document, fact_table, format_si
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.compiler import progress, recent
+from tessera_tvm.compiler import recent
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.frontends.sources import export_source

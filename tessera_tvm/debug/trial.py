@@ -13,11 +13,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from tessera_tvm.base import isolation
+from tessera_tvm.base import isolation, progress
 from tessera_tvm.base.errors import Location, Severity, TesseraError
 from tessera_tvm.base.isolation import Limits, Outcome
 from tessera_tvm.codegen.link import prepare_runtime
-from tessera_tvm.compiler import progress
 from tessera_tvm.compiler.assemble import assemble, check_toolchain
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options

@@ -10,7 +10,7 @@ from tessera_tvm.base.logging import LOG
 from tessera_tvm.compiler import recent
 from tessera_tvm.compiler.assemble import check_toolchain
 from tessera_tvm.compiler.cache import assemble_cached
-from tessera_tvm.compiler.options import Options, check_options, check_targets, several
+from tessera_tvm.compiler.options import Options, as_tuple, check_options, check_targets
 from tessera_tvm.compiler.program import Program, Subgraph, import_model
 from tessera_tvm.passes.schedule import tuned
 from tessera_tvm.runtime import variants
@@ -63,7 +63,7 @@ def compile(
         TesseraError: With the phase that failed, the place in the model, and hints.
     """
     # These may be iterators, and every target needs them.
-    disabled, extra, kept = map(several, (disabled_passes, extra_passes, keep_float32))
+    disabled, extra, kept = map(as_tuple, (disabled_passes, extra_passes, keep_float32))
     wanted = [
         check_options(
             one,

@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from tessera_tvm.base import errors
-from tessera_tvm.compiler.options import several
+from tessera_tvm.compiler.options import as_tuple
 from tessera_tvm.driver.deferred import DeferredCompiler
 from tessera_tvm.frontends.onnx import loading
 from tessera_tvm.integrations.onnx_node_args import NodeArg, describe, describe_outputs
@@ -209,7 +209,7 @@ def _compile_options(settings: SessionOptions, options: dict[str, Any]) -> dict[
     disabled = [name for name, least in _PASS_LEVELS.items() if int(level) < least]
     return options | {
         "threads": threads if given is None else given,
-        "disabled_passes": [*several(options.get("disabled_passes")), *disabled],
+        "disabled_passes": [*as_tuple(options.get("disabled_passes")), *disabled],
     }
 
 

@@ -31,7 +31,9 @@ class ImportedModel:
     name: str = "model"
     sizes_checked: bool = True  # whether it checks the sizes that its operators rely on
     hints: Mapping[str, Hint] = field(default_factory=dict)  # by the node of a location
-    drawn_at: Location | None = None  # the first operator whose random numbers change between calls
+    random_op_location: Location | None = (
+        None  # the first operator whose random numbers change between calls
+    )
 
     def with_constants(self) -> Any:
         """A module that stands alone, since its weights are constants within it."""

@@ -19,12 +19,11 @@ from typing import Any
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from tessera_tvm.base import config
+from tessera_tvm.base import config, progress
 from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.base.forking import fork
 from tessera_tvm.base.tuning_records import Fields, TrialResult
 from tessera_tvm.codegen.link import prepare_runtime
-from tessera_tvm.compiler import progress
 from tessera_tvm.runtime import container
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.tuning.strategy import plan_in

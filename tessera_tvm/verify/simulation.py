@@ -23,8 +23,8 @@ from tessera_tvm.ir.quantized import INT4_GROUP
 from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.weights import Weight, Weights
 from tessera_tvm.ir.windows import product_like
-from tessera_tvm.passes.quantization.integers import summed_axes
-from tessera_tvm.passes.quantization.precision import narrow_product
+from tessera_tvm.passes.quantization.integers import reduction_axes
+from tessera_tvm.passes.quantization.precision import narrow_gemm
 from tessera_tvm.passes.quantization.weights import is_never_negative
 from tessera_tvm.passes.rewrite import Rule, rewrite, rewriter
 from tessera_tvm.verify import perturbation
@@ -48,7 +48,7 @@ class Simulation(CompiledReference):
         self._rounding = _Rounding(self._precision)
         module, weights = plain.module("graph"), Weights(plain.weights)
         with weights.active(), options.context().active():
-            simulate = Rule("simulate", narrow_product.operators, self._rounding.product, True)
+            simulate = Rule("simulate", narrow_gemm.operators, self._rounding.product, True)
             module = rewrite(module, [simulate])
         imported = dataclasses.replace(plain.imported, module=module, weights=weights)
         plainer = check_options(opt_level=min(options.opt_level, 1), guards=options.guards)
@@ -80,7 +80,7 @@ class _Rounding:
         if self._precision == "tf32":  # which a kernel's plan may or may not use
             if dtype(call) != "float32":
                 return None
-        elif narrow_product.apply(call) is None:
+        elif narrow_gemm.apply(call) is None:
             return None
         if op_name(call) == "tessera.attention":  # whose kernels round its probabilities too
             parts = [self._optionally_rounded(x) for x in call.args[:3]]
@@ -96,7 +96,7 @@ class _Rounding:
         if self._precision in _FORMATS:
             return [self._rounded(cast(x, "float32")) for x in call.args]
         left, right = call.args
-        axes = summed_axes(call)
+        axes = reduction_axes(call)
         is_int4 = self._precision == "int4-weights" and shape(right)[0] % INT4_GROUP == 0
         if is_int4 and rank(right) == 2:
             weights = _recomputed(right, _as_int4)

@@ -84,7 +84,7 @@ def import_program(exported: Exported) -> ImportedModel:
                 continue
             module = open_builder.finish(importer.boundary.inputs, importer.boundary.outputs)
         return ImportedModel(
-            module, weights, signature, exported.name, drawn_at=importer.boundary.drawn_at
+            module, weights, signature, exported.name, random_op_location=importer.boundary.drawn_at
         )
 
 
