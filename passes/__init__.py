@@ -1,1 +1,1 @@
-"""The passes of the four levels. `pipeline` puts them in order."""
+"""The passes that take a model from imported Relax to Tile IR. `pipeline` lists them in order."""

@@ -1,4 +1,4 @@
-"""What the passes of one compilation share, beside the module and its weights."""
+"""The options and the state that the passes of one compilation share."""
 
 from __future__ import annotations
 
@@ -7,59 +7,76 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
+
+from tvm import ir
 
 from tessera_tvm.base.logging import LOG, TRACE
 from tessera_tvm.base.target import Target
-from tessera_tvm.base.tuning_records import Key, Lookup, kept_plan
+from tessera_tvm.base.tuning_records import Key, Lookup, TrialResult, kept_plan
 from tessera_tvm.ir.hints import Hint
 from tessera_tvm.ir.location import location
+from tessera_tvm.ir.weights import Weight
 
 Kind = Literal["required", "optional", "plan"]
 
 
 @dataclass(frozen=True)
 class Rewrite:
-    """One change to the model: a rule applied, a group fused, a user's pass, or a tuned plan."""
+    """One change to the model: a rule applied, a group fused, a plan chosen, or a user's pass."""
 
-    step: str
+    step: str  # the name of the pass
     rule: str  # empty for a user's pass
-    span: Any
+    span: ir.Span | None
     kind: Kind = "optional"
 
 
 @dataclass(frozen=True)
 class BisectionHooks:
-    """How a bisection limits and watches a compilation.
+    """Lets a bisection limit and observe the rewrites of a compilation.
 
-    Only the first `limits[kind]` rewrites of a kind are made. Those are the same in every run.
+    Only the first `limits[kind]` rewrites of each kind are made. Their order is deterministic.
     """
 
     limits: Mapping[str, int] = field(default_factory=dict)
-    trying: Callable[[Rewrite], None] | None = None
-    made: Callable[[Rewrite], None] | None = None
+    on_attempt: Callable[[Rewrite], None] | None = None
+    on_rewrite: Callable[[Rewrite], None] | None = None
 
 
 @dataclass
-class Context:
+class Options:
+    """The validated options of a compilation. `compiler.options.check_options` creates them."""
+
     target: Target
-    opt_level: int = 2
-    disabled: frozenset[str] = frozenset()
-    guards: bool = True
-    bisection: BisectionHooks = field(default_factory=BisectionHooks)
+    opt_level: int
+    disabled: frozenset[str]  # names of passes, rules and choices
+    extra_passes: tuple[ir.transform.Pass, ...]
+    guards: bool
     precision: str | None = None
-    tuned: Lookup = kept_plan
     keep_float32: tuple[str, ...] = ()
-    gates: dict[str, Any] | None = None  # if given, it gets a weight that switches each layer
     numerics: str = "fast"
-    whole_model: bool = False  # so a precision that finds nothing to act on is refused
-    layers: dict[str, None] = field(default_factory=dict)  # that have floating-point products
-    records: dict[Key, Any] = field(default_factory=dict)  # what `tuned` has answered
-    sizes_checked: bool = True  # by the front end
+    whole_model: bool = False  # if so, a precision that finds nothing to narrow is an error
+    cached: bool = True  # whether to use the cache of object files
+    tuned: Lookup = kept_plan  # looks up a kernel's tuned plan
+    bisection: BisectionHooks = field(default_factory=BisectionHooks)
+    # If set, `lower_precision` adds a bool weight for each layer, which switches its precision.
+    gates: dict[str, Weight] | None = None
+
+    def context(self) -> Context:
+        return Context(**vars(self))
+
+
+@dataclass
+class Context(Options):
+    """One compilation's options, with the state that its passes accumulate."""
+
+    sizes_checked: bool = True  # whether the front end has already added checks of sizes
     hints: Mapping[str, Hint] = field(default_factory=dict)
-    step: str = ""  # the pass that is running
+    layers: dict[str, None] = field(default_factory=dict)  # the layers that `precision` can narrow
+    records: dict[Key, tuple[TrialResult, str] | None] = field(default_factory=dict)  # from `tuned`
+    step: str = ""  # the name of the running pass
     rewrites: list[Rewrite] = field(default_factory=list)
-    raised: BaseException | None = None  # by a step; TVM passes on only a copy of its text
+    raised: BaseException | None = None  # kept here because TVM passes on only an error's text
     _counts: Counter[str] = field(default_factory=Counter)
 
     @contextmanager
@@ -70,25 +87,26 @@ class Context:
         finally:
             _ACTIVE.reset(token)
 
-    def hint(self, span: Any) -> Hint:
+    def hint(self, span: ir.Span | None) -> Hint:
         return self.hints.get(location(span).node, Hint()) if self.hints else Hint()
 
     def has_room(self, kind: Kind) -> bool:
+        """Returns whether the bisection's limit, if any, permits another rewrite of this kind."""
         return kind not in self.bisection.limits or self._counts[kind] < self.bisection.limits[kind]
 
-    def report_attempt(self, rule: str, span: Any) -> None:
-        """Say what is about to run, in case it never returns."""
-        if self.bisection.trying:
-            self.bisection.trying(Rewrite(self.step, rule, span))
+    def report_attempt(self, rule: str, span: ir.Span | None) -> None:
+        """Announces a rule before it runs, so that a crash or a hang can be attributed to it."""
+        if self.bisection.on_attempt:
+            self.bisection.on_attempt(Rewrite(self.step, rule, span))
 
-    def allows(self, rule: str, span: Any, kind: Kind = "optional") -> bool:
-        """Whether to make a rewrite. If so, it is recorded as made."""
+    def allows(self, rule: str, span: ir.Span | None, kind: Kind = "optional") -> bool:
+        """Returns whether a rewrite may be made. If it may, this records it as made."""
         if rule in self.disabled or not self.has_room(kind):
             return False
         self._counts[kind] += 1
         self.rewrites.append(Rewrite(self.step, rule, span, kind))
-        if self.bisection.made:
-            self.bisection.made(self.rewrites[-1])
+        if self.bisection.on_rewrite:
+            self.bisection.on_rewrite(self.rewrites[-1])
         if LOG.isEnabledFor(TRACE):
             LOG.log(TRACE, "%s: %s at %s", self.step, rule, location(span))
         return True

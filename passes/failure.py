@@ -1,14 +1,14 @@
-"""Turns whatever a pass raised into an error that names the pass and the user's line."""
+"""Turns an exception from a pass into an error that names the pass and the user's source line."""
 
 from __future__ import annotations
 
-from typing import Any
+from tvm import ir
 
 from tessera_tvm.base.errors import CompileError
 from tessera_tvm.ir.location import location
 
-# What TVM and LLVM say, what it means, and what to do.
-_KNOWN = (
+# Each entry is (fragments of TVM's or LLVM's message, what it means, what to do about it).
+_KNOWN_ERRORS = (
     (
         ("Cannot decide min_value", "Cannot decide max_value"),
         "TVM cannot take the maximum or minimum of bools",
@@ -35,18 +35,18 @@ _KNOWN = (
 def internal_error(
     what: str,
     cause: BaseException,
-    span: Any = None,
+    span: ir.Span | None = None,
     optional: str | None = None,
     code: str = "E_GRAPH_INVALID",
 ) -> CompileError:
-    """`optional` is the name under which the failing pass or rule can be disabled."""
+    """Returns the error for a failure of `what`. `optional` names it in `disabled_passes`."""
     detail = next((line.strip() for line in str(cause).splitlines() if line.strip()), "")
     message = f"{what} failed with {type(cause).__name__}: {detail[:400]}"
     hints = [
         f'try disabled_passes=["{optional}"]' if optional else "tessera.bisect finds a way around"
     ]
-    for signs, meaning, hint in _KNOWN:
-        if any(sign in str(cause) for sign in signs):
+    for fragments, meaning, hint in _KNOWN_ERRORS:
+        if any(fragment in str(cause) for fragment in fragments):
             message, hints = f"{meaning}: {message}", [hint, *hints]
             break
     code = "E_OOM" if isinstance(cause, MemoryError) else code

@@ -1,14 +1,17 @@
-"""The whole pipeline, from imported Relax to Tile IR. `target.codegen` takes it from there."""
+"""Lists and runs the passes from imported Relax to Tile IR, where `codegen` takes over."""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import NamedTuple
 
-import tvm
+from tvm import ir
 
+from tessera_tvm.base import progress
 from tessera_tvm.base.errors import OptionError, TesseraError
 from tessera_tvm.base.target import CpuTarget, GpuTarget
 from tessera_tvm.passes.context import context
@@ -62,7 +65,7 @@ SANITIZE = (
 
 LEVELS: dict[str, tuple[Step, ...]] = {
     "graph": (
-        # The sanitizers, then the user's own passes, come first.
+        # `lower` runs SANITIZE and the user's own passes before these.
         Step("integer_products", 2, rules_of(integers)),
         Step("simplify", 1, _CLEANUP),
         Step("recognize", 2, (*_CLEANUP, *rules_of(activations, norms, attention))),
@@ -86,64 +89,76 @@ LEVELS: dict[str, tuple[Step, ...]] = {
 }
 
 
-class Observer(Protocol):
-    def starting(self, name: str) -> None: ...
+class PassRun(NamedTuple):
+    """The record of one run of a pass."""
 
-    def finished(self, name: str, module: Any) -> None: ...
+    name: str
+    seconds: float
+    rules: dict[str, int]  # how often each rule was applied
+    module: ir.IRModule | None  # the pass's result; None for code generation
 
 
-def lower(module: Any, level: str, extra_passes: Sequence[Any], observer: Observer) -> Any:
-    """Take a module from the level before `level` to `level`, under the active context."""
+# Yields the record of each pass as it finishes, and returns the last module.
+_Runs = Generator[PassRun, None, ir.IRModule]
+
+
+def lower(module: ir.IRModule, level: str) -> _Runs:
+    """Lowers a module from the previous level to `level`, under the active context."""
     if level == "graph":
-        module = _run_steps(module, SANITIZE, observer, level)
-        for extra in extra_passes:
+        module = yield from _run_steps(module, SANITIZE, level)
+        for extra in context().extra_passes:
             context().step = name = str(extra.info.name)
             if context().allows("", None):
-                before, module = module, _run(extra, module, observer)
-                with blaming(name):  # what cannot be sanitized now was fine before it
-                    module = _run_steps(module, SANITIZE, observer, level)
-                    verify_interface(before, module)
-    return _run_steps(module, LEVELS[level], observer, level)
+                changed = yield from _run_pass(extra, module)
+                with attribute_errors_to(name):  # the module was sound before the user's pass
+                    changed = yield from _run_steps(changed, SANITIZE, level)
+                    verify_interface(module, changed)
+                module = changed
+    return (yield from _run_steps(module, LEVELS[level], level))
 
 
 @contextmanager
-def blaming(name: str) -> Iterator[None]:
-    """Name the pass behind any error that is raised inside."""
+def attribute_errors_to(pass_name: str) -> Iterator[None]:
     try:
         yield
     except TesseraError as error:
-        error.pass_name = name
+        error.pass_name = pass_name
         raise
 
 
-def _run_steps(module: Any, steps: Sequence[Step], observer: Observer, level: str) -> Any:
+def _run_steps(module: ir.IRModule, steps: Sequence[Step], level: str) -> _Runs:
     for step in steps:
         wanted = step.opt_level <= context().opt_level and step.name not in context().disabled
         if wanted and isinstance(context().target, step.targets):
-            module = _run(step.as_pass(), module, observer, step)
+            module = yield from _run_pass(step.as_pass(), module, step)
     verify(module, level)
     return module
 
 
-def _run(tvm_pass: Any, module: Any, observer: Observer, step: Step | None = None) -> Any:
-    context().step = name = step.name if step else str(tvm_pass.info.name)
-    observer.starting(name)
-    with blaming(name):
+def _run_pass(tvm_pass: ir.transform.Pass, module: ir.IRModule, step: Step | None = None) -> _Runs:
+    """Runs one of Tessera's steps, or a user's pass if `step` is None."""
+    shared = context()
+    shared.step = name = step.name if step else str(tvm_pass.info.name)
+    progress.report("compile", name)
+    started, earlier_rewrites = time.perf_counter(), len(shared.rewrites)
+    with attribute_errors_to(name):
         try:
-            # A pass may update its module in place, and the caller's must stay as it is.
-            module = tvm_pass(tvm.IRModule(dict(module.functions_items())))
-        except Exception as copy:
-            error, context().raised = context().raised or copy, None
+            # A pass may update its module in place, so it gets a copy of the caller's.
+            module = tvm_pass(ir.IRModule(dict(module.functions_items())))
+        except Exception as from_tvm:
+            error, shared.raised = shared.raised or from_tvm, None
             if isinstance(error, TesseraError) or not isinstance(error, Exception):
                 raise error from error.__cause__
             optional = name if step and step.opt_level else None
             code = step.code if step else Step.code
             raise internal_error(f"the pass {name}", error, None, optional, code) from error
-    observer.finished(name, module)
+    rules = Counter(x.rule for x in shared.rewrites[earlier_rewrites:] if x.rule)
+    yield PassRun(name, time.perf_counter() - started, dict(rules), module)
     return module
 
 
 def _required_by_name() -> dict[str, bool]:
+    """Maps the name of every pass, rule and choice to whether it is required."""
     steps = [*SANITIZE, *(step for steps in LEVELS.values() for step in steps)]
     rules = [*(rule for step in steps for rule in step.rules), *rules_of(legalize)]
     required = {s.name: not s.opt_level for s in steps} | {r.name: r.required for r in rules}
@@ -151,12 +166,12 @@ def _required_by_name() -> dict[str, bool]:
 
 
 def is_pass_name(name: str) -> bool:
-    """Whether it names one of Tessera's passes, rules or choices."""
+    """Returns whether `name` is one of Tessera's passes, rules or choices."""
     return name.removeprefix(PREFIX) in _required_by_name()
 
 
 def disabled_names(names: Iterable[str]) -> frozenset[str]:
-    """Check the names of passes and rules that a user wants left out."""
+    """Validates the names in `disabled_passes`, and returns them without their prefix."""
     required = _required_by_name()
     optional = [name for name, needed in required.items() if not needed]
     chosen = [str(name).removeprefix(PREFIX) for name in names]

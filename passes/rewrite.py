@@ -8,11 +8,10 @@ the call's source location, and share any call that was made before.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
 
-import tvm
 import tvm_ffi
 from tvm import ir, relax
 
@@ -31,43 +30,44 @@ ANY = "*"
 class Rule:
     name: str
     operators: frozenset[str]
-    apply: Callable[[Any], Value | None]
+    apply: Callable[[ir.Call], Value | None]
     required: bool = False
 
 
-def rule(*operators: str, required: bool = False) -> Callable[[Callable[[Any], Any]], Rule]:
-    """Make a function a rule, named after it, for calls of `operators` (or of `ANY`)."""
+def rule(
+    *operators: str, required: bool = False
+) -> Callable[[Callable[[ir.Call], Value | None]], Rule]:
+    """Makes a function into a rule of the same name, for calls of `operators` (or of `ANY`)."""
     return lambda apply: Rule(apply.__name__, frozenset(operators), apply, required)
 
 
-def rules_of(*modules: Any) -> tuple[Rule, ...]:
-    """The rules in some Python modules, in order."""
+def rules_of(*modules: ModuleType) -> tuple[Rule, ...]:
+    """Returns the rules that some Python modules define, in order."""
     return tuple(x for module in modules for x in vars(module).values() if isinstance(x, Rule))
 
 
 class Rewriter(builder.Builder):
-    def __init__(self, blocks: Any, function: Any, rules: Iterable[Rule]) -> None:
+    """A builder that rebuilds one function, and offers each call to the rules before binding it."""
+
+    def __init__(
+        self, blocks: relax.BlockBuilder, function: relax.Function, rules: Iterable[Rule]
+    ) -> None:
         super().__init__(blocks)
-        self.graph = Graph(function)  # as it was before this pass
-        self.origin: Any = None  # the variable of `graph` that is being rewritten
-        self.mapped: dict[Any, Value] = {}
-        self.notes: dict[Any, Any] = {}  # for a rule to remember things by
+        self.graph = Graph(function)  # the function as it was before this pass
+        self.origin: ir.Var = None  # the variable of `graph` that is being rewritten
+        self.mapped: dict[ir.Var, Value] = {}  # the replacement of each variable of `graph`
+        self.notes: dict[Hashable, Value | bool] = {}  # rules keep their own state here
         self._rules = list(rules)
         self._by_operator: dict[str, list[Rule]] = {}
-        self._uses: Counter[Any] = Counter()
-        self._made: dict[Any, list[Any]] = defaultdict(list)
-        self.weight_of.update({var: self.weights[var.name] for var in self.graph.weights})
+        self._uses: Counter[Value] = Counter()
+        self._emitted: dict[Hashable, list[tuple[Value, Value]]] = defaultdict(list)
+        self.adopt_weights(self.graph.weights)
 
     def run(self) -> list[Value]:
-        """Rewrite every binding, and return the outputs."""
+        """Rewrites every binding, and returns the function's new outputs."""
         for binding in self.graph.bindings:
             self.origin, value = binding.var, substitute(binding.value, self.mapped)
-            with self.at(binding.value.span):
-                if isinstance(binding, relax.MatchCast):
-                    result = self.match_cast(value, binding.ty)
-                else:
-                    result = self.emit(value)
-            self.mapped[binding.var] = result
+            self.mapped[binding.var] = result = self.rebind(binding, value)
             forwarded = any(result.same_as(operand) for operand in operands(value))
             self._uses[result] += len(self.graph.users[binding.var]) - forwarded
         return [self.mapped.get(output, output) for output in self.graph.outputs]
@@ -79,10 +79,11 @@ class Rewriter(builder.Builder):
         return self._uses[value]
 
     def bind(self, value: Value) -> Value:
+        """Returns the result of an equal earlier call, or else of the first rule that applies."""
         name = op_name(value)
         variables = (x for x in operands(value) if isinstance(x, ir.Var))
-        made = self._made[name, tvm_ffi.structural_hash(value.ty), *variables]
-        for earlier, result in made:
+        emitted = self._emitted[name, tvm_ffi.structural_hash(value.ty), *variables]
+        for earlier, result in emitted:
             if tvm_ffi.structural_equal(earlier, value):
                 return result
         if name not in self._by_operator:
@@ -90,10 +91,10 @@ class Rewriter(builder.Builder):
             self._by_operator[name] = [r for r in self._rules if r.operators & wanted]
         attempts = (self._attempt(candidate, value) for candidate in self._by_operator[name])
         result = next((result for result in attempts if result is not None), None)
-        made.append((value, super().bind(value) if result is None else result))
-        return made[-1][1]
+        emitted.append((value, super().bind(value) if result is None else result))
+        return emitted[-1][1]
 
-    def _attempt(self, candidate: Rule, call: Any) -> Value | None:
+    def _attempt(self, candidate: Rule, call: ir.Call) -> Value | None:
         shared = context()
         kind: Kind = "required" if candidate.required else "optional"
         if not shared.has_room(kind):
@@ -115,21 +116,21 @@ class Rewriter(builder.Builder):
 
 
 def rewriter() -> Rewriter:
-    """The driver that is running the current rule."""
+    """Returns the driver that is running the current rule."""
     current = builder.current()
     assert isinstance(current, Rewriter)
     return current
 
 
 def rewrite(
-    module: Any,
+    module: ir.IRModule,
     rules: Sequence[Rule],
     outputs: Callable[[list[Value]], list[Value]] = lambda values: values,
-) -> Any:
-    """Apply rules throughout a module. `outputs` may replace each function's results."""
+) -> ir.IRModule:
+    """Applies `rules` throughout a module. `outputs` may replace each function's results."""
     blocks, done = relax.BlockBuilder(module), {}
     for name, function in graph_functions(module):
         with Rewriter(blocks, function, rules) as driver:
             rebuilt = driver.function(driver.graph.inputs, outputs(driver.run()))
         done[name] = rebuilt.with_attrs(dict(function.attrs.items()))
-    return tvm.IRModule(dict(blocks.get().functions_items()) | done)
+    return ir.IRModule(dict(blocks.get().functions_items()) | done)

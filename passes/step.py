@@ -1,15 +1,14 @@
-"""A step of the pipeline, and how it becomes a TVM pass."""
+"""Describes one step of the pipeline, and wraps it as a TVM pass."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import tvm
+from tvm import ir
 
 from tessera_tvm.base.target import CpuTarget, GpuTarget
-from tessera_tvm.ir.graph import Graph, graph_functions, op_name
+from tessera_tvm.ir.graph import all_values, op_name
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import ANY, Rule, rewrite
 
@@ -18,34 +17,31 @@ PREFIX = "tessera."
 
 @dataclass(frozen=True)
 class Step:
-    """Either `rules` for the driver, or a `transform` of the whole module.
+    """A pass, given either as `rules` for the rewrite driver or as a `transform` of the module.
 
-    It runs from `opt_level` up. A step of level 0 is required, and cannot be disabled. Its
-    `choices` can be, like rules: they name what it asks `Context.allows` about.
+    It runs at `opt_level` and above. A step of level 0 is required, and cannot be disabled.
+    `choices` are the names that it passes to `Context.allows`, which can be disabled like rules.
     """
 
     name: str
     opt_level: int
     rules: Sequence[Rule] = ()
-    transform: Callable[[Any], Any] | None = None
+    transform: Callable[[ir.IRModule], ir.IRModule] | None = None
     choices: Sequence[str] = ()
-    code: str = "E_GRAPH_INVALID"  # of an internal failure
+    code: str = "E_GRAPH_INVALID"  # the error code if the pass itself fails
     targets: tuple[type, ...] = (CpuTarget, GpuTarget)
 
-    def as_pass(self) -> Any:
-        def run(module: Any, _: Any) -> Any:
+    def as_pass(self) -> ir.transform.Pass:
+        def run(module: ir.IRModule, _: ir.transform.PassContext) -> ir.IRModule:
             try:
                 return self.transform(module) if self.transform else self._rewrite(module)
             except BaseException as error:
                 context().raised = error
                 raise
 
-        return tvm.transform.module_pass(run, opt_level=0, name=PREFIX + self.name)
+        return ir.transform.module_pass(run, opt_level=0, name=PREFIX + self.name)
 
-    def _rewrite(self, module: Any) -> Any:
+    def _rewrite(self, module: ir.IRModule) -> ir.IRModule:
         rules = [rule for rule in self.rules if rule.name not in context().disabled]
-        graphs = [Graph(function) for _, function in graph_functions(module)]
-        present = {ANY, *(op_name(value) for graph in graphs for value in graph.values.values())}
-        if not any(rule.operators & present for rule in rules):
-            return module
-        return rewrite(module, rules)
+        present = {ANY, *map(op_name, all_values(module))}
+        return rewrite(module, rules) if any(rule.operators & present for rule in rules) else module

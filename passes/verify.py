@@ -1,9 +1,6 @@
-"""What must hold at each level. A failure names the call and the user's line."""
+"""Checks the invariants of each IR level. An error names the call and the user's source line."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
-from typing import Any
 
 from tvm import ir, relax, tirx
 
@@ -23,7 +20,7 @@ from tessera_tvm.ir.types import DTYPES, type_shape
 from tessera_tvm.ir.weights import active_weights
 
 
-def _typed(module: Any, binding: Any) -> str | None:
+def _type_problem(module: ir.IRModule, binding: relax.Binding) -> str | None:
     ty = binding.var.ty
     if isinstance(binding, relax.MatchCast):
         sizes = isinstance(ty, relax.ShapeType) and all(isinstance(n, ir.Var) for n in ty.values)
@@ -38,34 +35,34 @@ def _typed(module: Any, binding: Any) -> str | None:
     return None
 
 
-def _planned(module: Any, binding: Any) -> str | None:
+def _plan_problem(module: ir.IRModule, binding: relax.Binding) -> str | None:
     name, value = callee(binding.value), binding.value
     if name is not None:
         return None if PLAN in module[name].attrs else "is a kernel without a plan"
-    free = op_name(value) in ("reshape", "tensor_to_shape") or isinstance(value, ir.TupleGetItem)
+    is_view = op_name(value) in ("reshape", "tensor_to_shape") or isinstance(value, ir.TupleGetItem)
     in_host = is_control(value) or is_collective(value) or isinstance(binding, relax.MatchCast)
-    return None if free or in_host else "belongs to no kernel"
+    return None if is_view or in_host else "belongs to no kernel"
 
 
-def _scheduled(module: Any, binding: Any) -> str | None:
+def _lowering_problem(module: ir.IRModule, binding: relax.Binding) -> str | None:
     name = callee(binding.value)
     return None if name is None or isinstance(module[name], tirx.PrimFunc) else "is not TIR"
 
 
-_CHECKS: dict[str, tuple[Callable[[Any, Any], str | None], ...]] = {
-    "graph": (_typed,),
-    "schedule": (_typed, _planned),
-    "tile": (_planned, _scheduled),
+_CHECKS = {
+    "graph": (_type_problem,),
+    "schedule": (_type_problem, _plan_problem),
+    "tile": (_plan_problem, _lowering_problem),
 }
 
 
-def _interface(module: Any) -> tuple[list[str], int]:
+def _interface(module: ir.IRModule) -> tuple[list[str], int]:
     graph = Graph(module["main"])
     return [str(x.ty) for x in graph.inputs], len(graph.outputs)
 
 
-def verify_interface(before: Any, after: Any) -> None:
-    """Callers and weights are laid out for the original, so a user's pass must keep to it."""
+def verify_interface(before: ir.IRModule, after: ir.IRModule) -> None:
+    """Checks that a user's pass kept the interface that callers and weights are laid out for."""
     weights = active_weights()
     stored = (x for _, function in graph_functions(after) for x in Graph(function).weights)
     if _interface(before) != _interface(after) or any(
@@ -78,7 +75,7 @@ def verify_interface(before: Any, after: Any) -> None:
         )
 
 
-def verify(module: Any, level: str) -> None:
+def verify(module: ir.IRModule, level: str) -> None:
     for _, function in graph_functions(module):
         graph, defined = Graph(function), set(function.params)
         for binding in graph.bindings:

@@ -1,1 +1,1 @@
-"""Graph IR optimisations. None depends on the target."""
+"""Optimizations of Graph IR. They apply to every target."""

@@ -1,12 +1,16 @@
-"""Recognises GELU and SiLU by their algebra, so the order of the operations does not matter."""
+"""Recognizes GELU and SiLU that a model computes from elementary operators.
+
+Each is a polynomial in x and in a gate, such as erf(x / sqrt(2)). Candidates are expanded into
+such polynomials and compared, so the order of their operations does not matter.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
 
+from tvm import ir
 from tvm.relax import op as R
 
 from tessera_tvm.ir.builder import dtype, producer, shape
@@ -21,7 +25,7 @@ _ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative")
 _SLOPE = math.sqrt(2 / math.pi)
 _HALF_PLUS_HALF = {(1, 0): 0.5, (1, 1): 0.5}
 
-# The gate's operator: (its argument in x, the whole in x and the gate, the activation).
+# Maps the gate's operator to (the gate's argument, the whole expression, the fused activation).
 _FORMS: dict[str, tuple[Polynomial, Polynomial, Callable[[Value], Value]]] = {
     "erf": ({(1, 0): math.sqrt(0.5)}, _HALF_PLUS_HALF, R.nn.gelu),
     "tanh": ({(1, 0): _SLOPE, (3, 0): _SLOPE * 0.044715}, _HALF_PLUS_HALF, R.nn.gelu_tanh),
@@ -37,7 +41,7 @@ def _ancestors(value: Value, depth: int) -> Iterator[Value]:
 
 
 def _expand(value: Value, x: Value, gate: Value, depth: int = 6) -> Polynomial | None:
-    """`value` as a polynomial in `x` and `gate`, if it is made of nothing else."""
+    """Returns `value` as a polynomial in `x` and `gate`, or None if it depends on anything else."""
     if value.same_as(x) or value.same_as(gate):
         return {(1, 0) if value.same_as(x) else (0, 1): 1.0}
     if (number := scalar_value(value)) is not None:
@@ -72,7 +76,7 @@ def _matches(found: Polynomial | None, wanted: Polynomial) -> bool:
 
 
 @rule("multiply", "divide", "add")
-def recognize_activation(call: Any) -> Value:
+def recognize_activation(call: ir.Call) -> Value | None:
     if dtype(call) != "float32":
         return None
     for gate in dict.fromkeys(x for arg in call.args for x in _ancestors(arg, 3)):

@@ -1,82 +1,77 @@
-"""Folds the per-channel scale and shift of a batch norm into the product before it."""
+"""Folds a batch norm's per-channel scale and shift into the convolution or matmul before it."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from tvm import ir
 from tvm.relax import op as R
 
 from tessera_tvm.ir import evaluate
-from tessera_tvm.ir.builder import dtype, emit, producer, rank, scalar, shape
-from tessera_tvm.ir.graph import op_name, with_args
-from tessera_tvm.ir.types import Value, is_one, same_dim
+from tessera_tvm.ir.builder import dtype, emit, producer, rank, scalar, shape, shape_at_rank
+from tessera_tvm.ir.graph import op_name, operand_orders, with_args
+from tessera_tvm.ir.types import WIDE_FLOATS, Value, is_one, same_dim
 from tessera_tvm.ir.windows import CONVOLUTIONS, Window
 from tessera_tvm.passes.rewrite import rewriter, rule
 
 
-def _product(value: Value) -> Any:
-    """The convolution or matmul with constant weights whose only use is `value`."""
+def _match_gemm(value: Value) -> ir.Call | None:
+    """Returns the convolution or matmul with constant weights behind `value`, if used only once."""
     call = producer(value, "matmul", *CONVOLUTIONS)
-    usable = call is not None and dtype(call) in ("float32", "float64")
-    return (
-        call if usable and rewriter().used_once(value) and evaluate.literal(call.args[1]) else None
-    )
+    if call is None or dtype(call) not in WIDE_FLOATS or not rewriter().used_once(value):
+        return None
+    return call if evaluate.literal(call.args[1]) else None
 
 
-def _per_channel(term: Value, product: Any) -> bool:
-    """Whether `term` is one finite constant for each output channel."""
-    axis = rank(product) - 1 if op_name(product) == "matmul" else Window.of(product).channel_axis
-    sizes, weight = (*(1,) * (rank(product) - rank(term)), *shape(term)), evaluate.literal(term)
-    if weight is None or not weight.shape or len(sizes) != rank(product):
+def _is_per_channel(term: Value, gemm: ir.Call) -> bool:
+    """Returns whether `term` holds one finite constant for each output channel of `gemm`."""
+    axis = rank(gemm) - 1 if op_name(gemm) == "matmul" else Window.of(gemm).channel_axis
+    sizes, weight = shape_at_rank(term, rank(gemm)), evaluate.literal(term)
+    if weight is None or not weight.shape or len(sizes) != rank(gemm):
         return False
     others = all(is_one(size) for n, size in enumerate(sizes) if n != axis)
-    fits = others and same_dim(sizes[axis], shape(product)[axis])
+    fits = others and same_dim(sizes[axis], shape(gemm)[axis])
     return fits and bool(np.isfinite(weight.array()).all())
 
 
-def _biased(value: Value) -> tuple[Value, Any, Value] | None:
-    """(its result, the product, the bias or None), if `value` is a product plus a bias."""
-    if (product := _product(value)) is not None:
-        return value, product, None
+def _match_biased_gemm(value: Value) -> tuple[Value, ir.Call, Value | None] | None:
+    """Returns (GEMM result, GEMM call, bias) if `value` is a GEMM with an optional bias."""
+    if (gemm := _match_gemm(value)) is not None:
+        return value, gemm, None
     total = producer(value, "add") if rewriter().used_once(value) else None
-    for result, bias in () if total is None else (total.args, total.args[::-1]):
-        if (product := _product(result)) is not None and _per_channel(bias, product):
-            return result, product, bias
+    for result, bias in () if total is None else operand_orders(total):
+        if (gemm := _match_gemm(result)) is not None and _is_per_channel(bias, gemm):
+            return result, gemm, bias
     return None
 
 
-def _match(call: Any) -> tuple[Value, Any, Value, Value] | None:
-    swaps = op_name(call) in ("add", "multiply")
-    for x, term in (call.args, call.args[::-1]) if swaps else (call.args,):
-        if (found := _biased(x)) and _per_channel(term, found[1]):
+def _match(call: ir.Call) -> tuple[Value, ir.Call, Value | None, Value] | None:
+    """Returns what `_match_biased_gemm` finds in one operand, then the other, if per-channel."""
+    for x, term in operand_orders(call):
+        if (found := _match_biased_gemm(x)) and _is_per_channel(term, found[1]):
             return *found, term
     return None
 
 
 @rule("multiply", "divide")
-def fold_channel_scale(call: Any) -> Value:
+def fold_channel_scale(call: ir.Call) -> Value | None:
     if (found := _match(call)) is None:
         return None
-    _, product, bias, scale = found
+    _, gemm, bias, scale = found
     if op_name(call) == "divide":
         scale = emit(R.divide(scalar(1, dtype(call)), scale))
-        if not _per_channel(scale, product):
+        if not _is_per_channel(scale, gemm):
             return None
-    x, weights = product.args
-    axis = (
-        rank(weights) - 1
-        if op_name(product) == "matmul"
-        else product.attrs.kernel_layout.index("O")
-    )
+    x, weights = gemm.args
+    is_matmul = op_name(gemm) == "matmul"
+    axis = rank(weights) - 1 if is_matmul else gemm.attrs.kernel_layout.index("O")
     sizes = [size if n == axis else 1 for n, size in enumerate(shape(weights))]
-    with rewriter().at(product.span):
-        result = emit(with_args(product, x, R.multiply(weights, R.reshape(scale, sizes))))
+    with rewriter().at(gemm.span):
+        result = emit(with_args(gemm, x, R.multiply(weights, R.reshape(scale, sizes))))
     return result if bias is None else R.add(result, R.multiply(bias, scale))
 
 
 @rule("add", "subtract")
-def fold_channel_shift(call: Any) -> Value:
+def fold_channel_shift(call: ir.Call) -> Value | None:
     if (found := _match(call)) is None:
         return None
     result, _, bias, shift = found

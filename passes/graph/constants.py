@@ -1,9 +1,8 @@
-"""Constant folding. It writes recipes, and the arrays are computed when the artifact is."""
+"""Constant folding. It only builds recipes: the arrays are computed as the artifact is written."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from tvm import ir
 
@@ -14,33 +13,24 @@ from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import ANY, rewriter, rule
 
 _SMALL = 1 << 16  # elements; a larger result is stored only if its operands were about as large
-_BY_HOST = {
-    "exp",
-    "log",
-    "sin",
-    "cos",
-    "tanh",
-    "sigmoid",
-    "power",
-    "sum",
-    "mean",
-}  # NumPy's bits vary
+# NumPy's results for these depend on the machine, so strict numerics leave them to a kernel.
+_HOST_DEPENDENT = {"exp", "log", "sin", "cos", "tanh", "sigmoid", "power", "sum", "mean"}
 
 
 @rule(ANY)
-def fold_constants(call: Any) -> Value:
+def fold_constants(call: ir.Call) -> Value | None:
     driver, inputs = rewriter(), list(operands(call))
     if not all(x in driver.weight_of or not isinstance(x, ir.Var) for x in inputs):
         return None
-    if context().target.strict and op_name(call) in _BY_HOST:
+    if context().target.strict and op_name(call) in _HOST_DEPENDENT:
         return None
     sources = [source for x in inputs if (source := evaluate.literal(x))]
     result = evaluate.fold(call, sources)
     if result is None:
         return None
-    size, given = math.prod(result.shape), sum(math.prod(source.shape) for source in sources)
-    # A broadcast is free where it is read, and packing is worth any padding.
-    limit = given if op_name(call) == "broadcast_to" else max(_SMALL, 2 * given)
+    size, operand_size = math.prod(result.shape), sum(math.prod(source.shape) for source in sources)
+    # A broadcast costs nothing when fused into its reader, and packing is worth any padding.
+    limit = operand_size if op_name(call) == "broadcast_to" else max(_SMALL, 2 * operand_size)
     if size > limit and op_name(call) != "tessera.pack":
         return None
     if not result.shape:

@@ -1,24 +1,21 @@
-"""Recognises RMS norm, layer norm and softmax where an exporter or a model spelled them out."""
+"""Recognizes RMS norm, layer norm and softmax that a model computes from elementary operators."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from tvm import ir
 from tvm.relax import op as R
 
 from tessera_tvm.ir import evaluate
 from tessera_tvm.ir.builder import constant, dtype, producer, rank, shape
 from tessera_tvm.ir.evaluate import scalar_value
-from tessera_tvm.ir.graph import op_name, reduced_axes, with_args
-from tessera_tvm.ir.types import Value, is_one, is_static, same_shape
+from tessera_tvm.ir.graph import op_name, operand_orders, reduced_axes, with_args
+from tessera_tvm.ir.types import WIDE_FLOATS, Value, is_one, is_static, same_shape
 from tessera_tvm.passes.rewrite import rewriter, rule
 
-_FLOATS = ("float32", "float64")
 
-
-def _trailing(value: Value, name: str) -> tuple[Value, int] | None:
-    """(x, count), if `value` is the reduction `name` of x's last `count` axes, with them kept."""
+def _trailing_reduction(value: Value, name: str) -> tuple[Value, int] | None:
+    """Returns (x, count) if `value` is the keepdims reduction `name` of x's last `count` axes."""
     reshape = producer(value, "reshape")
     call = producer(value if reshape is None else reshape.args[0], name)
     if call is None:
@@ -29,8 +26,8 @@ def _trailing(value: Value, name: str) -> tuple[Value, int] | None:
     return (x, len(axes)) if axes and last and same_shape(shape(value), kept) else None
 
 
-def _under_root(factor: Value, dividing: bool) -> Value:
-    """v, if multiplying or dividing by `factor` is dividing by sqrt(v)."""
+def _under_root(factor: Value, dividing: bool) -> Value | None:
+    """Returns v if multiplying by `factor` (or `dividing` by it) amounts to dividing by sqrt(v)."""
     inverse = producer(factor, "divide")
     if inverse is not None and scalar_value(inverse.args[0]) == 1:
         return _under_root(inverse.args[1], not dividing)
@@ -39,10 +36,10 @@ def _under_root(factor: Value, dividing: bool) -> Value:
 
 
 def _mean_square(value: Value, x: Value) -> tuple[int, float] | None:
-    """(axes, epsilon), if `value` is the mean of x * x over its last axes, plus epsilon."""
+    """Returns (count, epsilon) if `value` is mean(x * x) over the last `count` axes + epsilon."""
     total = producer(value, "add")
-    for mean, epsilon in () if total is None else (total.args, total.args[::-1]):
-        found, number = _trailing(mean, "mean"), scalar_value(epsilon)
+    for mean, epsilon in () if total is None else operand_orders(total):
+        found, number = _trailing_reduction(mean, "mean"), scalar_value(epsilon)
         square = None if found is None else producer(found[0], "multiply")
         if found and number is not None and square is not None and all(map(x.same_as, square.args)):
             return found[1], number
@@ -50,12 +47,11 @@ def _mean_square(value: Value, x: Value) -> tuple[int, float] | None:
 
 
 @rule("multiply", "divide")
-def recognize_norm(call: Any) -> Value:
-    dividing = op_name(call) == "divide"
-    for x, factor in (call.args,) if dividing else (call.args, call.args[::-1]):
-        variance = _under_root(factor, dividing)
+def recognize_norm(call: ir.Call) -> Value | None:
+    for x, factor in operand_orders(call):
+        variance = _under_root(factor, dividing=op_name(call) == "divide")
         found = None if variance is None else _mean_square(variance, x)
-        if found is None or dtype(x) not in _FLOATS or not same_shape(shape(x), shape(call)):
+        if found is None or dtype(x) not in WIDE_FLOATS or not same_shape(shape(x), shape(call)):
             continue
         count, epsilon = found
         sizes, axes = shape(x)[-count:], list(range(-count, 0))
@@ -63,8 +59,8 @@ def recognize_norm(call: Any) -> Value:
             continue
         ones = constant(np.ones(sizes, dtype(x)), "gamma")
         centred = producer(x, "subtract")
-        mean = None if centred is None else _trailing(centred.args[1], "mean")
-        if mean and mean[0].same_as(centred.args[0]) and mean[1] == count:
+        mean = None if centred is None else _trailing_reduction(centred.args[1], "mean")
+        if centred is not None and mean and mean[0].same_as(centred.args[0]) and mean[1] == count:
             zeros = constant(np.zeros(sizes, dtype(x)), "beta")
             return R.nn.layer_norm(mean[0], ones, zeros, axes, epsilon)
         return R.nn.rms_norm(x, ones, axes, epsilon)
@@ -72,8 +68,8 @@ def recognize_norm(call: Any) -> Value:
 
 
 @rule("nn.layer_norm", "nn.rms_norm")
-def stored_affine(call: Any) -> Value:
-    """Folding leaves a broadcast alone, but a norm reads its scale and shift from memory."""
+def stored_affine(call: ir.Call) -> Value | None:
+    """Stores a constant scale or shift that folding left as a broadcast, as norms read memory."""
     x, *affine = call.args
     known = {a: w for a in affine if not evaluate.literal(a) and (w := evaluate.weight(a))}
     if not known:
@@ -87,9 +83,9 @@ def _is_filled(value: Value, number: float) -> bool:
 
 
 @rule("multiply", "add")
-def absorb_affine(call: Any) -> Value:
-    """The scale or shift after a norm that has none becomes its own."""
-    for result, term in (call.args, call.args[::-1]):
+def absorb_affine(call: ir.Call) -> Value | None:
+    """Moves the scale or shift that follows a norm into the norm, if it has none of its own."""
+    for result, term in operand_orders(call):
         norm = producer(result, "nn.layer_norm", "nn.rms_norm")
         if norm is None or not rewriter().used_once(result):
             continue
@@ -97,9 +93,8 @@ def absorb_affine(call: Any) -> Value:
         sizes, count = shape(term), rank(gamma)
         trailing = sorted(a % rank(x) for a in norm.attrs.axes) == list(range(rank(x)))[-count:]
         fits = same_shape(sizes[-count:], shape(gamma)) and all(map(is_one, sizes[:-count]))
-        if not (
-            trailing and fits and rank(call) == rank(x) and all(_is_filled(b, 0) for b in beta)
-        ):
+        fits = fits and trailing and rank(call) == rank(x)
+        if not (fits and all(_is_filled(b, 0) for b in beta)):
             continue
         if op_name(call) == "multiply" and _is_filled(gamma, 1):
             return with_args(norm, x, R.reshape(term, shape(gamma)), *beta)
@@ -109,12 +104,14 @@ def absorb_affine(call: Any) -> Value:
 
 
 @rule("divide")
-def recognize_softmax(call: Any) -> Value:
-    """Only the stable form: without the maximum, large inputs overflow where a softmax does not."""
-    weights, total = producer(call.args[0], "exp"), _trailing(call.args[1], "sum")
-    shifted: Any = None if weights is None else producer(weights.args[0], "subtract")
-    peak = None if shifted is None else _trailing(shifted.args[1], "max")
-    if not (total and peak and total[1] == peak[1] == 1 and dtype(call) in _FLOATS):
+def recognize_softmax(call: ir.Call) -> Value | None:
+    """Matches only the form that subtracts the maximum, as the other overflows on large inputs."""
+    weights, total = producer(call.args[0], "exp"), _trailing_reduction(call.args[1], "sum")
+    shifted = None if weights is None else producer(weights.args[0], "subtract")
+    if shifted is None:
+        return None
+    peak = _trailing_reduction(shifted.args[1], "max")
+    if not (total and peak and total[1] == peak[1] == 1 and dtype(call) in WIDE_FLOATS):
         return None
     matches = total[0].same_as(call.args[0]) and peak[0].same_as(shifted.args[0])
     return R.nn.softmax(peak[0], -1) if matches else None

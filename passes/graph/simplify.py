@@ -1,22 +1,29 @@
-"""Removes movement that cancels out and arithmetic that changes nothing."""
+"""Removes data movement that cancels out, and simplifies arithmetic."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from tvm import ir
 from tvm.relax import op as R
 
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.builder import dtype, emit, producer, scalar, shape
 from tessera_tvm.ir.evaluate import scalar_value
-from tessera_tvm.ir.graph import dims, op_name, permutation, reduced_axes, with_args
-from tessera_tvm.ir.types import Value, is_float, is_one, matching_axes, numel, same_shape
+from tessera_tvm.ir.graph import dims, op_name, operand_orders, permutation, reduced_axes, with_args
+from tessera_tvm.ir.types import (
+    WIDE_FLOATS,
+    Value,
+    is_float,
+    is_one,
+    matching_axes,
+    numel,
+    same_shape,
+)
 from tessera_tvm.passes.rewrite import rule
 
 
 @rule("reshape", "broadcast_to", "nn.pad", "strided_slice")
-def same_shape_is_identity(call: Any) -> Value:
+def same_shape_is_identity(call: ir.Call) -> Value | None:
     if op_name(call) == "strided_slice" and not call.attrs.assume_inbound:
         return None
     if op_name(call) == "nn.pad" and any(dims(call.attrs.pad_width)):
@@ -25,14 +32,14 @@ def same_shape_is_identity(call: Any) -> Value:
 
 
 @rule("concat")
-def concat_of_one(call: Any) -> Value:
+def concat_of_one(call: ir.Call) -> Value | None:
     parts = call.args[0].fields
     return parts[0] if len(parts) == 1 else None
 
 
 @rule("astype")
-def needless_cast(call: Any) -> Value:
-    """A cast to the same dtype, or back from one that lost nothing."""
+def needless_cast(call: ir.Call) -> Value | None:
+    """Removes a cast to the same dtype, or one that undoes a lossless widening."""
     (x,) = call.args
     if dtype(x) == dtype(call):
         return x
@@ -45,13 +52,13 @@ def needless_cast(call: Any) -> Value:
 
 
 @rule("reshape", "broadcast_to")
-def merge_repeats(call: Any) -> Value:
+def merge_repeats(call: ir.Call) -> Value | None:
     inner = producer(call.args[0], op_name(call))
     return None if inner is None else with_args(call, inner.args[0], call.args[1])
 
 
 @rule("permute_dims")
-def merge_permutes(call: Any) -> Value:
+def merge_permutes(call: ir.Call) -> Value | None:
     axes = permutation(call)
     if axes == tuple(range(len(axes))):
         return call.args[0]
@@ -62,41 +69,39 @@ def merge_permutes(call: Any) -> Value:
 
 
 @rule("reshape")
-def permute_without_reshapes(call: Any) -> Value:
-    """Exporters merge the batch axes of a tensor, transpose it, and split them again."""
+def permute_without_reshapes(call: ir.Call) -> Value | None:
+    """Transposes directly where an exporter merged batch axes, transposed, and split them again."""
     middle = producer(call.args[0], "permute_dims")
     inner = None if middle is None else producer(middle.args[0], "reshape")
     if inner is None:
         return None
     source, merged, axes = inner.args[0], shape(inner), permutation(middle)
     parts: list[range] = []
-    for ours, theirs in matching_axes(merged, shape(source)):
-        if ours.stop - ours.start != 1:
+    for merged_axes, source_axes in matching_axes(merged, shape(source)):
+        if merged_axes.stop - merged_axes.start != 1:
             return None
-        parts.append(range(theirs.start, theirs.stop))
+        parts.append(range(source_axes.start, source_axes.stop))
     order = [axis for n in axes for axis in parts[n]]
     return R.reshape(R.permute_dims(source, order), shape(call))
 
 
 @rule("multiply", "divide", "add", "subtract")
-def neutral_operand(call: Any) -> Value:
-    """Times one, or for integers plus zero. For floats, -0.0 + 0.0 is another number."""
-    name = op_name(call)
-    neutral = 1 if name in ("multiply", "divide") else 0
+def neutral_operand(call: ir.Call) -> Value | None:
+    """Removes x * 1 and x / 1, and for integers x + 0 and x - 0. In floats, -0.0 + 0.0 is 0.0."""
+    neutral = 1 if op_name(call) in ("multiply", "divide") else 0
     if not neutral and is_float(dtype(call)):
         return None
-    orders = (call.args, call.args[::-1]) if name in ("multiply", "add") else (call.args,)
-    for x, other in orders:
+    for x, other in operand_orders(call):
         if scalar_value(other) == neutral and same_shape(shape(x), shape(call)):
             return x
     return None
 
 
 @rule("power")
-def small_power(call: Any) -> Value:
-    """The exponents that PyTorch also computes without `pow`."""
+def small_power(call: ir.Call) -> Value | None:
+    """Strength-reduces the same exponents that PyTorch computes without `pow`."""
     x, exponent = call.args[0], scalar_value(call.args[1])
-    if not is_float(dtype(x)) or not same_shape(shape(x), shape(call)):
+    if exponent is None or not is_float(dtype(x)) or not same_shape(shape(x), shape(call)):
         return None
     if exponent in (2, 3):
         square = R.multiply(x, x)
@@ -108,9 +113,9 @@ def small_power(call: Any) -> Value:
 
 
 @rule("divide")
-def sum_over_count(call: Any) -> Value:
+def sum_over_count(call: ir.Call) -> Value | None:
     total = producer(call.args[0], "sum")
-    if total is None or dtype(call) not in ("float32", "float64"):
+    if total is None or dtype(call) not in WIDE_FLOATS:
         return None
     axes, divisor = reduced_axes(total), scalar_value(call.args[1])
     count = numel(shape(total.args[0])[axis] for axis in axes)

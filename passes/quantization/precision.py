@@ -1,8 +1,8 @@
-"""Runs float32, float16 and bfloat16 products on the operands that `precision` asks for.
+"""Narrows the operands of GEMMs to the dtype that `precision` asks for.
 
-Sums are kept in float32 or int32, and everything between the products in the model's own dtype.
-Where it gains, attention counts as a product, and its result, an average of its values, is rounded
-as they are.
+A GEMM here is a matmul or convolution in float32, float16 or bfloat16. Accumulators stay in float32
+or int32, and everything between GEMMs stays in the model's own dtype. Attention counts as a GEMM on
+targets where narrowing it is faster. Its result is an average of its values, so it is rounded too.
 """
 
 from __future__ import annotations
@@ -10,15 +10,15 @@ from __future__ import annotations
 import difflib
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
+from tvm import ir
 from tvm.relax import op as R
 
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.target import GpuTarget
-from tessera_tvm.ir.builder import Builder, dtype, emit
-from tessera_tvm.ir.graph import Graph, graph_functions, op_name, with_args
+from tessera_tvm.ir.builder import Builder, dtype
+from tessera_tvm.ir.graph import all_values, op_name, with_args
 from tessera_tvm.ir.location import locations
 from tessera_tvm.ir.types import Value, is_one, type_shape
 from tessera_tvm.ir.weights import Weight
@@ -28,35 +28,30 @@ from tessera_tvm.passes.graph.constants import fold_constants
 from tessera_tvm.passes.quantization import weights
 from tessera_tvm.passes.rewrite import rewrite, rewriter, rule
 
-_PRODUCTS = ("matmul", *CONVOLUTIONS, "tessera.attention")
+_GEMMS = ("matmul", *CONVOLUTIONS, "tessera.attention")
 _FLOATS = ("float32", "float16", "bfloat16")
 
 
-def _cast(value: Value, to: str) -> Value:
-    value = emit(value)
-    return value if dtype(value) == to else emit(R.astype(value, to))
-
-
-def _narrowed(to: str, call: Any) -> Value:
-    operands = [_cast(x, to) for x in call.args[:3]]
+def _round_operands(to: str, call: ir.Call) -> Value:
+    operands = [weights.cast(x, to) for x in call.args[:3]]
     if op_name(call) != "tessera.attention":
         return product_like(call, operands[0], operands[1], "float32")
-    return with_args(call, *operands, *call.args[3:])  # a mask keeps its range
+    return with_args(call, *operands, *call.args[3:])  # a mask is not narrowed, to keep its range
 
 
-QUANTIZED: dict[str, Callable[[Any], Value]] = {
+QUANTIZED: dict[str, Callable[[ir.Call], Value | None]] = {
     "int8": weights.int8,
     "int8-weights": weights.int8_weights,
     "int4-weights": weights.int4_weights,
 }
-_METHODS: dict[str, Callable[[Any], Value]] = {
-    "fp16": partial(_narrowed, "float16"),
-    "bf16": partial(_narrowed, "bfloat16"),
+_METHODS: dict[str, Callable[[ir.Call], Value | None]] = {
+    "fp16": partial(_round_operands, "float16"),
+    "bf16": partial(_round_operands, "bfloat16"),
     **QUANTIZED,
 }
 PRECISIONS = ("tf32", *_METHODS)
 
-# The dtype of a product's right operand, in a model that has the precision.
+# The dtype of a GEMM's right operand in a model that already has the precision.
 _OPERAND_DTYPES = {
     "tf32": "float32",
     "fp16": "float16",
@@ -74,8 +69,8 @@ _APPLIES_TO = {
 }
 
 
-def _layers(span: Any) -> list[str]:
-    """A product's names: its module's path, or else its node's name."""
+def _layer_names(span: ir.Span | None) -> list[str]:
+    """Returns the names by which `keep_float32` knows a GEMM: module paths, or else node names."""
     return [place.module or place.node or str(place) for place in locations(span)] or [""]
 
 
@@ -88,38 +83,38 @@ def _narrows_attention() -> bool:
     return isinstance(target, GpuTarget) or (context().precision == "bf16" and target.bfloat16_dot)
 
 
-def _is_outer_product(call: Any) -> bool:
-    """A matmul with no sum gains nothing, and rotary embeddings multiply positions with one."""
+def _is_outer_product(call: ir.Call) -> bool:
+    """Narrowing an outer product gains nothing, and would round a rotary embedding's positions."""
     return op_name(call) == "matmul" and is_one(type_shape(call.args[0].ty)[-1])
 
 
-@rule(*_PRODUCTS, required=True)
-def narrow_gemm(call: Any) -> Value:
+@rule(*_GEMMS, required=True)
+def narrow_gemm(call: ir.Call) -> Value | None:
     shared, driver = context(), rewriter()
     own, precision = dtype(call), shared.precision or ""
     if own not in _FLOATS or any(dtype(x) != own for x in call.args[:2]) or _is_outer_product(call):
         return None
     if op_name(call) == "tessera.attention" and not _narrows_attention():
         return None
-    layers = _layers(driver.span)
+    layers = _layer_names(driver.span)
     shared.layers.update(dict.fromkeys(layers))
     if any(_is_within(layer, name) for layer in layers for name in shared.keep_float32):
         return None
     if own == _OPERAND_DTYPES.get(precision) or (narrow := _METHODS[precision](call)) is None:
         return None
-    narrow = _cast(narrow, own)
+    narrow = weights.cast(narrow, own)
     if shared.gates is None:
         return narrow
     gate = shared.gates.setdefault(layers[0], Weight.of(np.array(True)))
     return R.where(driver.weight(gate, "gate"), narrow, Builder.bind(driver, call))
 
 
-def lower_precision(module: Any) -> Any:
+def lower_precision(module: ir.IRModule) -> ir.IRModule:
     shared = context()
     if shared.precision in _METHODS:
         folds = [fold_constants] if shared.opt_level else []
         module = rewrite(module, [*folds, narrow_gemm])
-    if shared.precision and shared.has_room("required"):  # or a bisection cut the pass short
+    if shared.precision and shared.has_room("required"):  # unless a bisection cut the pass short
         _check_layer_names()
         if shared.whole_model and not shared.keep_float32:
             _check_effect(module, shared.precision)
@@ -132,21 +127,20 @@ def _check_layer_names() -> None:
         if not any(_is_within(layer, name) for layer in shared.layers):
             close = difflib.get_close_matches(name, shared.layers, n=3, cutoff=0)
             raise OptionError(
-                f"no layer called {name!r} has a product that precision applies to",
+                f"no layer called {name!r} has a matmul or convolution that precision applies to",
                 where="keep_float32",
                 hints=f"the nearest are: {', '.join(close) or 'none'}",
             )
 
 
-def _check_effect(module: Any, precision: str) -> None:
-    """Refuse a precision that no product has, either by this pass or as the model was given."""
+def _check_effect(module: ir.IRModule, precision: str) -> None:
+    """Refuses a precision that this pass gave to no GEMM, and that no GEMM had already."""
     if any(made.rule == narrow_gemm.name for made in context().rewrites):
         return
-    calls = (x for _, function in graph_functions(module) for x in Graph(function).values.values())
-    products = (x for x in calls if op_name(x) in _PRODUCTS and not _is_outer_product(x))
-    found = {str(product.args[1].ty.dtype) for product in products}
+    gemms = (x for x in all_values(module) if op_name(x) in _GEMMS and not _is_outer_product(x))
+    found = {str(gemm.args[1].ty.dtype) for gemm in gemms}
     if _OPERAND_DTYPES.get(precision) not in found:
-        has = f"products in {', '.join(sorted(found))}" if found else "no products"
+        has = f"GEMMs in {', '.join(sorted(found))}" if found else "no matmul or convolution"
         raise OptionError(
             f"precision={precision!r} would change nothing in this model, which has {has}",
             where="precision",

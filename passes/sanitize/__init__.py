@@ -1,1 +1,1 @@
-"""Graph IR passes that every model needs: one spelling for each operator, and repairs."""
+"""The required Graph IR passes: they canonicalize operators, repair TVM's gaps and add guards."""

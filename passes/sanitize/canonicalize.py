@@ -1,8 +1,6 @@
-"""One spelling for each thing that Relax can say in several ways."""
+"""Rewrites each operation that Relax can express in several ways into one canonical form."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from tvm import ir, relax
 from tvm.relax import op as R
@@ -16,20 +14,20 @@ from tessera_tvm.passes.rewrite import rule
 
 
 @rule("expand_dims", "squeeze", "flatten", "nn.batch_flatten", required=True)
-def as_reshape(call: Any) -> Value:
+def as_reshape(call: ir.Call) -> Value | None:
     return None if call.ty.shape is None else R.reshape(call.args[0], shape(call))
 
 
 @rule("reshape", "broadcast_to", required=True)
-def literal_shape(call: Any) -> Value:
-    """A shape held in a variable is written out."""
+def literal_shape(call: ir.Call) -> Value | None:
+    """Replaces a shape that is held in a variable with its sizes."""
     if isinstance(call.args[1], relax.ShapeExpr) or call.args[1].ty.values is None:
         return None
     return with_args(call, call.args[0], relax.ShapeExpr(call.args[1].ty.values))
 
 
 @rule("zeros", "ones", "full", "zeros_like", "ones_like", "full_like", required=True)
-def as_broadcast(call: Any) -> Value:
+def as_broadcast(call: ir.Call) -> Value:
     name = op_name(call).removesuffix("_like")
     if name == "full":
         return R.broadcast_to(R.astype(call.args[1], dtype(call)), shape(call))
@@ -37,7 +35,7 @@ def as_broadcast(call: Any) -> Value:
 
 
 @rule("split", required=True)
-def split_as_slices(call: Any) -> Value:
+def split_as_slices(call: ir.Call) -> Value:
     axis, start, parts = call.attrs.axis % rank(call.args[0]), 0, []
     for part in call.ty.fields:
         end = simplify(start + part.shape.values[axis])
@@ -47,8 +45,8 @@ def split_as_slices(call: Any) -> Value:
 
 
 @rule("strided_slice", required=True)
-def slice_in_range(call: Any) -> Value:
-    """Static bounds that count from the end, or lie past it, are brought into range."""
+def slice_in_range(call: ir.Call) -> Value | None:
+    """Normalizes static bounds that count from the end of an axis or lie past it."""
     source, bounds = call.args[0], [dims(arg) for arg in call.args[1:]]
     axes, starts, ends = bounds[:3]
     steps = bounds[3] if len(bounds) > 3 else (1,) * len(axes)
@@ -63,7 +61,7 @@ def slice_in_range(call: Any) -> Value:
 
 
 @rule("take", required=True)
-def take_along_an_axis(call: Any) -> Value:
+def take_along_an_axis(call: ir.Call) -> Value | None:
     source, indices = call.args
     if isinstance(indices.ty, ir.PrimType):
         return with_args(call, source, R.reshape(R.shape_to_tensor(relax.ShapeExpr([indices])), ()))
@@ -73,12 +71,12 @@ def take_along_an_axis(call: Any) -> Value:
 
 
 @rule("square", required=True)
-def square_as_product(call: Any) -> Value:
+def square_as_product(call: ir.Call) -> Value:
     return R.multiply(call.args[0], call.args[0])
 
 
 @rule("clip", required=True)
-def clip_as_extrema(call: Any) -> Value:
+def clip_as_extrema(call: ir.Call) -> Value | None:
     x, *bounds = call.args
     if not all(isinstance(bound, ir.Constant) for bound in bounds):
         return None
@@ -87,12 +85,12 @@ def clip_as_extrema(call: Any) -> Value:
 
 
 @rule("nn.dropout", required=True)
-def inference_dropout(call: Any) -> Value:
+def inference_dropout(call: ir.Call) -> Value:
     return ir.Tuple([call.args[0], R.ones_like(call.args[0])])
 
 
 @rule("nn.batch_norm", required=True)
-def inference_batch_norm(call: Any) -> Value:
+def inference_batch_norm(call: ir.Call) -> Value | None:
     if call.attrs.training:
         return None
     x, gamma, beta, mean, variance = call.args
@@ -106,7 +104,7 @@ def inference_batch_norm(call: Any) -> Value:
 
 
 @rule("nn.layer_norm", required=True)
-def explicit_affine(call: Any) -> Value:
+def explicit_affine(call: ir.Call) -> Value | None:
     x, gamma, beta = call.args
     if call.attrs.scale and call.attrs.center:
         return None
@@ -116,37 +114,26 @@ def explicit_affine(call: Any) -> Value:
 
 
 @rule("nn.max_pool1d", "nn.max_pool2d", "nn.max_pool3d", required=True)
-def ceil_mode_as_padding(call: Any) -> Value:
-    """TVM's own kernel, which would take it otherwise, drops NaN."""
+def ceil_mode_as_padding(call: ir.Call) -> Value | None:
+    """Keeps a pool with `ceil_mode` away from TVM's own kernel, which drops NaN."""
     if not call.attrs.ceil_mode or not call.attrs.layout.isalpha():
         return None
     window, after = Window.of(call), []
     for n, axis in enumerate(window.spatial_axes):
-        last = (shape(call)[axis] - 1) * window.strides[n] + (window.size[n] - 1) * window.dilation[
-            n
-        ]
+        stride, extent = window.strides[n], (window.size[n] - 1) * window.dilation[n]
+        last = (shape(call)[axis] - 1) * stride + extent
         needed = simplify(last + 1 - window.before[n] - shape(call.args[0])[axis])
-        after.append(
-            max(needed, 0) if isinstance(needed, int) else window.after[n] + window.strides[n] - 1
-        )
+        after.append(max(needed, 0) if isinstance(needed, int) else window.after[n] + stride - 1)
     pool = getattr(R.nn, op_name(call).removeprefix("nn."))
+    geometry = window.size, window.strides, (*window.before, *after), window.dilation
     layouts = {"layout": window.layout, "out_layout": call.attrs.out_layout}
-    result = emit(
-        pool(
-            call.args[0],
-            window.size,
-            window.strides,
-            (*window.before, *after),
-            window.dilation,
-            **layouts,
-        )
-    )
+    result = emit(pool(call.args[0], *geometry, **layouts))
     return result if same_shape(shape(result), shape(call)) else None
 
 
 @rule("matmul", required=True)
-def matmul_of_matrices(call: Any) -> Value:
-    """A vector operand becomes a matrix of one row or column."""
+def matmul_of_matrices(call: ir.Call) -> Value | None:
+    """Makes a vector operand into a matrix of one row or one column."""
     left, right = call.args
     if min(rank(left), rank(right)) > 1:
         return None
@@ -156,12 +143,12 @@ def matmul_of_matrices(call: Any) -> Value:
 
 
 @rule("nn.attention", "nn.attention_bias", required=True)
-def own_attention(call: Any) -> Value:
+def as_tessera_attention(call: ir.Call) -> Value | None:
     query, key, value, *bias = call.args
-    attrs, depth = call.attrs, shape(query)[-1]
+    attrs, head_dim = call.attrs, shape(query)[-1]
     if attrs.window_size is not None or attrs.causal_mask not in (None, "TopLeft"):
         return None
-    if (attrs.scale is None and not isinstance(depth, int)) or any(rank(x) != 4 for x in bias):
+    if (attrs.scale is None and not isinstance(head_dim, int)) or any(rank(x) != 4 for x in bias):
         return None
-    scale = depth**-0.5 if attrs.scale is None else float(attrs.scale)
+    scale = head_dim**-0.5 if attrs.scale is None else float(attrs.scale)
     return ops.attention(query, key, value, *bias, scale=scale, causal=bool(attrs.causal_mask))

@@ -1,9 +1,8 @@
-"""Run-time checks for what would otherwise read outside a tensor or trap."""
+"""Adds run-time checks to the operators that could otherwise read out of bounds or trap."""
 
 from __future__ import annotations
 
-from typing import Any
-
+from tvm import ir
 from tvm.relax import op as R
 
 from tessera_tvm.ir import evaluate, ops
@@ -17,8 +16,8 @@ _ZERO_DIVISOR = "E_DIVISION_BY_ZERO"
 
 
 @rule("take", required=True)
-def guard_take(call: Any) -> Value:
-    """Relax's default mode trusts its indices."""
+def guard_take(call: ir.Call) -> Value | None:
+    """Checks or wraps the indices, since Relax's default mode trusts them."""
     source, indices = call.args
     if call.attrs.mode not in ("fast", "wrap"):
         return None
@@ -37,7 +36,7 @@ def guard_take(call: Any) -> Value:
 
 
 @rule("divide", "floor_divide", "mod", "floor_mod", required=True)
-def guard_division(call: Any) -> Value:
+def guard_division(call: ir.Call) -> Value | None:
     dividend, divisor = call.args
     guard = producer(divisor, "tessera.check")
     if not is_integer(dtype(call)) or (guard is not None and guard.attrs["code"] == _ZERO_DIVISOR):
@@ -56,5 +55,5 @@ def guard_division(call: Any) -> Value:
 
 
 @rule("tessera.check", required=True)
-def without_guards(call: Any) -> Value:
+def without_guards(call: ir.Call) -> Value | None:
     return None if context().guards else call.args[0]

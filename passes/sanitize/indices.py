@@ -1,11 +1,11 @@
-"""Relax's gathers and scatters trust their indices. These are the same operators with guards.
+"""Replaces Relax's gathers and scatters, which trust their indices, with versions that check them.
 
-Indices may have any width, and negative ones count from the end.
+Indices may have any integer dtype, and negative ones count from the end.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from tvm import ir
 
 from tessera_tvm.frontends.ops import indexing, scatter, shapes
 from tessera_tvm.ir.builder import rank, shape
@@ -20,13 +20,13 @@ def _columns(indices: Value) -> list[Value]:
 
 
 @rule("gather_elements", required=True)
-def guard_gather_elements(call: Any) -> Value:
+def guard_gather_elements(call: ir.Call) -> Value:
     x, indices = call.args
     return indexing.gather_elements(x, indices, int(call.attrs.axis))
 
 
 @rule("gather_nd", required=True)
-def guard_gather_nd(call: Any) -> Value:
+def guard_gather_nd(call: ir.Call) -> Value:
     x, indices = call.args
     batch = shape(x)[: int(call.attrs.batch_dims)]
     rows = [shapes.iota(size, rank(indices) - 2 - axis) for axis, size in enumerate(batch)]
@@ -34,12 +34,12 @@ def guard_gather_nd(call: Any) -> Value:
 
 
 @rule("index_tensor", required=True)
-def guard_index(call: Any) -> Value:
+def guard_index(call: ir.Call) -> Value:
     return indexing.index(call.args[0], list(call.args[1].fields))
 
 
 @rule("scatter_elements", "scatter_nd", required=True)
-def guard_scatter(call: Any) -> Value:
+def guard_scatter(call: ir.Call) -> Value | None:
     x, indices, updates = call.args
     if call.attrs.reduction not in _REDUCTIONS:
         return None
@@ -50,7 +50,7 @@ def guard_scatter(call: Any) -> Value:
 
 
 @rule("index_put", required=True)
-def guard_index_put(call: Any) -> Value:
+def guard_index_put(call: ir.Call) -> Value:
     x, indices, updates = call.args
     reduce = "sum" if call.attrs.accumulate else None
     return scatter.index_put(x, list(indices.fields), updates, reduce)

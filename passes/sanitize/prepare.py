@@ -1,50 +1,50 @@
-"""Brings any Relax module into the form that the other passes expect."""
+"""Brings any Relax module into the flat form that the other passes expect."""
 
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import numpy as np
-import tvm
 from tvm import ir, relax
 
 from tessera_tvm.base.errors import CompileError
 from tessera_tvm.ir import builder, control
 from tessera_tvm.ir.graph import Graph, is_control, operands, substitute
 from tessera_tvm.ir.location import location
+from tessera_tvm.ir.types import Value
 
 
-def prepare(module: Any) -> Any:
-    """One flat dataflow block a function, a flat tuple as its result, and arrays as weights."""
+def prepare(module: ir.IRModule) -> ir.IRModule:
+    """Inlines calls, makes each function one block with a flat result, and arrays into weights."""
     names, blocks, done = [module.get_global_var("main")], relax.BlockBuilder(module), {}
     for name in names:
         done[name] = _flatten(blocks.get()[name], blocks)
         controls = filter(is_control, Graph(done[name]).values.values())
         names += [x for call in controls for x in call.args if isinstance(x, ir.GlobalVar)]
     kept = dict(blocks.get().functions_items())
-    return tvm.IRModule({n: f for n, f in kept.items() if not isinstance(f, relax.Function)} | done)
+    return ir.IRModule({n: f for n, f in kept.items() if not isinstance(f, relax.Function)} | done)
 
 
-def _flatten(function: Any, blocks: Any) -> Any:
+def _flatten(function: relax.Function, blocks: relax.BlockBuilder) -> relax.Function:
     count = int(function.attrs.get("num_input", len(function.params)))
     with builder.Builder(blocks) as flat:
         parameters = list(function.params)
-        flat.weight_of.update({var: flat.weights[var.name] for var in parameters[count:]})
-        outputs = leaves(_inline(function.body, {}, blocks.get()))
+        flat.adopt_weights(parameters[count:])
+        outputs = _leaves(_inline(function.body, {}, blocks.get()))
         result = flat.function(parameters[:count], outputs)
     return result.with_attrs(dict(function.attrs.items()) | {"num_input": count})
 
 
-def leaves(value: Any) -> list[Any]:
-    """The tensors in a possibly nested tuple, in order."""
+def _leaves(value: Value) -> list[Value]:
+    """Returns the tensors in a possibly nested tuple, in order."""
     value = builder.emit(value)
     if not isinstance(value.ty, ir.TupleType):
         return [value]
-    return [x for n in range(len(value.ty.fields)) for x in leaves(ir.TupleGetItem(value, n))]
+    return [x for n in range(len(value.ty.fields)) for x in _leaves(ir.TupleGetItem(value, n))]
 
 
-def _inline(body: Any, mapped: dict[Any, Any], module: Any) -> Any:
+def _inline(body: relax.SeqExpr, mapped: dict[Value, Value], module: ir.IRModule) -> Value:
+    """Emits a body into the open builder and returns its result. `mapped` gains its variables."""
     flat = builder.current()
     for binding in (binding for block in body.blocks for binding in block.bindings):
         with flat.at(binding.value.span or flat.span):
@@ -62,11 +62,11 @@ def _inline(body: Any, mapped: dict[Any, Any], module: Any) -> Any:
     return _lift_arrays(substitute(body.body, mapped), mapped)
 
 
-def _inline_if(choice: Any, mapped: dict[Any, Any], module: Any) -> Any:
-    def branch(body: Any) -> list[Any]:
-        return leaves(_inline(body, dict(mapped), module))
+def _inline_if(choice: relax.If, mapped: dict[Value, Value], module: ir.IRModule) -> Value:
+    def branch(body: relax.SeqExpr) -> list[Value]:
+        return _leaves(_inline(body, dict(mapped), module))
 
-    def nested(ty: Any) -> Any:
+    def nested(ty: ir.Type) -> Value:
         is_tuple = isinstance(ty, ir.TupleType)
         return ir.Tuple([nested(part) for part in ty.fields]) if is_tuple else next(results)
 
@@ -75,22 +75,22 @@ def _inline_if(choice: Any, mapped: dict[Any, Any], module: Any) -> Any:
     return builder.emit(nested(choice.ty))
 
 
-def _inline_call(call: Any, module: Any) -> Any:
+def _inline_call(call: ir.Call, module: ir.IRModule) -> Value:
     callee = module[call.op]
     if not isinstance(callee, relax.Function) or relax.analysis.detect_recursion(module):
         raise _unsupported(f"a direct or recursive call of {call.op.name_hint}")
     sizes = {
-        ours: theirs
+        formal: actual
         for parameter, arg in zip(callee.params, call.args, strict=True)
         if isinstance(parameter.ty, relax.TensorType) and parameter.ty.shape is not None
-        for ours, theirs in zip(parameter.ty.shape.values, arg.ty.shape.values, strict=True)
-        if isinstance(ours, ir.Var)
+        for formal, actual in zip(parameter.ty.shape.values, arg.ty.shape.values, strict=True)
+        if isinstance(formal, ir.Var)
     }
     callee = callee.bind_symbolic_vars(sizes) if sizes else callee
     return _inline(callee.body, dict(zip(callee.params, call.args, strict=True)), module)
 
 
-def _lift_arrays(value: Any, mapped: dict[Any, Any]) -> Any:
+def _lift_arrays(value: ir.Expr, mapped: dict[Value, Value]) -> ir.Expr:
     arrays = [x for x in operands(value) if isinstance(x, ir.GenericConst) and x.ty.ndim]
     for array in arrays:
         if array not in mapped:

@@ -1,12 +1,13 @@
-"""Run-time checks for the symbolic sizes that Relax takes on trust.
+"""Adds run-time checks of the symbolic sizes that Relax assumes to be compatible.
 
-They are added only to a user's own module, since the front ends make theirs as they convert.
+Only a user's own Relax module needs them. The front ends add their checks as they convert.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+
+from tvm import ir
 
 from tessera_tvm.frontends.ops import indexing
 from tessera_tvm.frontends.ops.promotion import cast, eq, ge
@@ -21,7 +22,7 @@ _WINDOWS = (*CONVOLUTIONS, *POOLS)
 _NORMS = ("nn.layer_norm", "nn.rms_norm")
 
 
-def _must_equal(call: Any) -> Iterator[tuple[Dim, Dim]]:
+def _required_equalities(call: ir.Call) -> Iterator[tuple[Dim, Dim]]:
     name, (x, *others) = op_name(call), call.args
     if name == "matmul":
         yield shape(x)[-1], shape(others[0])[-min(rank(others[0]), 2)]
@@ -44,16 +45,16 @@ def _must_equal(call: Any) -> Iterator[tuple[Dim, Dim]]:
             yield from (pair for pair in pairs if not is_one(pair[0]))
 
 
-def _require(ok: Value, call: Any, problem: str) -> None:
+def _require(ok: Value, call: ir.Call, problem: str) -> None:
     hint = "check the shapes of the inputs"
     indexing.require(ok, f"{op_name(call)} {problem}", code="E_SHAPE_MISMATCH", hint=hint)
 
 
 @rule("matmul", "reshape", "broadcast_to", "tessera.attention", *_NORMS, *_WINDOWS, required=True)
-def guard_sizes(call: Any) -> None:
+def guard_sizes(call: ir.Call) -> None:
     if context().sizes_checked or getattr(call.ty, "shape", None) is None:
         return
-    for a, b in _must_equal(call):
+    for a, b in _required_equalities(call):
         if not same_dim(a, b):
             _require(eq(cast(a, "int64"), b), call, f"needs {a} to equal {b}")
     if op_name(call) in _WINDOWS:

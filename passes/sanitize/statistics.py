@@ -1,11 +1,9 @@
-"""Orderings and statistics for which TVM has no CPU kernel, drops NaN, or sums too narrowly.
+"""Replaces the sorts and statistics for which TVM has no CPU kernel, drops NaN, or sums narrowly.
 
-NaN sorts above infinity, and is both the largest and the smallest element.
+NaN sorts above infinity, and counts as both the largest and the smallest element.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 from tvm import ir
 from tvm.relax import op as R
@@ -18,26 +16,26 @@ from tessera_tvm.ir.types import Value, is_float
 from tessera_tvm.passes.rewrite import rule
 
 
-def _along_axis(call: Any) -> tuple[Value, int]:
-    """The operand and the axis; without one, the operand is flattened."""
+def _along_axis(call: ir.Call) -> tuple[Value, int]:
+    """Returns the call's operand and axis. If it has no axis, the operand is flattened."""
     x, axis = call.args[0], call.attrs.axis
     return (shapes.flatten(x), 0) if axis is None else (x, int(axis) % rank(x))
 
 
 @rule("argmax", "argmin", required=True)
-def nan_in_arg_extrema(call: Any) -> Value:
+def nan_in_arg_extrema(call: ir.Call) -> Value:
     found = reduction.arg_reduce(op_name(call).removeprefix("arg"), *_along_axis(call))
     return shapes.reshape(cast(found, dtype(call)), shape(call))
 
 
 @rule("sort", "argsort", required=True)
-def stable_sort(call: Any) -> Value:
+def stable_sort(call: ir.Call) -> Value:
     values, order = sorting.sort(*_along_axis(call), bool(call.attrs.descending))
     return values if op_name(call) == "sort" else cast(order, dtype(call))
 
 
 @rule("topk", required=True)
-def stable_top_k(call: Any) -> Value:
+def stable_top_k(call: ir.Call) -> Value:
     x, axis = _along_axis(call)
     count = int(call.attrs.k) if call.attrs.k > 0 else shape(x)[axis]
     values, order = sorting.top_k(x, count, axis, bool(call.attrs.largest))
@@ -46,7 +44,7 @@ def stable_top_k(call: Any) -> Value:
 
 
 @rule("cumsum", "cumprod", required=True)
-def running_total(call: Any) -> Value:
+def cumulative_scan(call: ir.Call) -> Value:
     (x, axis), kind = _along_axis(call), op_name(call).removeprefix("cum")
     if call.attrs.exclusive:
         widths = [(1, -1), *[(0, 0)] * (rank(x) - 1 - axis)]
@@ -55,7 +53,7 @@ def running_total(call: Any) -> Value:
 
 
 @rule("variance", "std", required=True)
-def wide_variance(call: Any) -> Value:
+def wide_variance(call: ir.Call) -> Value | None:
     if not is_float(dtype(call)):
         return None
     _, variance = normalization.moments(call.args[0], reduced_axes(call))

@@ -1,4 +1,4 @@
-"""Tells a listener what the compiler is doing."""
+"""Reports each step of a compilation to the log, and to a listener such as a progress bar."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _LISTENER: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 @contextmanager
 def listen(listener: Listener) -> Iterator[None]:
-    """Call `listener(phase, step)` as each step starts."""
+    """Calls `listener(phase, step)` as each step starts, inside the block."""
     token = _LISTENER.set(listener)
     try:
         yield

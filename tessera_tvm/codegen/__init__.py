@@ -1,1 +1,1 @@
-"""Turns Tile IR into binaries, and links them into one shared library."""
+"""Turns Tile IR into object files and GPU binaries, and links the former into a shared library."""

@@ -15,18 +15,18 @@ from tessera_tvm.base import config
 from tessera_tvm.base.errors import CompileError
 from tessera_tvm.runtime.host import architecture, is_native
 
-_SOURCES = Path(runtime.__file__).parent / "native"
+_RUNTIME_SOURCES = Path(runtime.__file__).parent / "native"
 _COMPILE_FLAGS = ("-std=c11", "-O2", "-fPIC", "-fvisibility=hidden")
 _LINK_FLAGS = (
     "-shared",
-    "-Wl,-Bsymbolic",  # nothing of ours binds to another library in the process, such as TVM's
-    "-Wl,-z,defs",  # a missing function is an error now, and not at the first call
+    "-Wl,-Bsymbolic",  # no symbol of ours binds to another library in the process, such as TVM's
+    "-Wl,-z,defs",  # a missing function is a link error, rather than one at the first call
     "-Wl,-z,noexecstack",
 )
 
 
 def find_compiler(triple: str) -> tuple[str, ...]:
-    """The command of a C compiler that can link for the triple."""
+    """Returns the command of a C compiler that can link for the target `triple`."""
     chosen = config.c_compiler()
     if not is_native(triple):
         arch = architecture(triple)
@@ -36,7 +36,7 @@ def find_compiler(triple: str) -> tuple[str, ...]:
     elif chosen:
         if path := shutil.which(chosen[0]):
             return (path, *chosen[1:])
-        raise _toolchain_error(
+        raise toolchain_error(
             f"the C compiler that CC names, {chosen[0]}, was not found",
             "set CC to an installed compiler such as gcc or clang, or unset it",
         )
@@ -46,7 +46,7 @@ def find_compiler(triple: str) -> tuple[str, ...]:
     for name in names:
         if path := shutil.which(name):
             return (path,)
-    raise _toolchain_error(
+    raise toolchain_error(
         f"linking a model for {triple} needs a C compiler, and none was found "
         f"(tried {', '.join(names)})",
         hint,
@@ -54,26 +54,28 @@ def find_compiler(triple: str) -> tuple[str, ...]:
 
 
 def link(objects: Sequence[Path], triple: str) -> bytes:
-    """The shared library of the objects, which define tessera_main and tessera_output_dims."""
+    """Returns a shared library of `objects`, which define the entry points, and the runtime."""
     compiler = find_compiler(triple)
     with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
         native = Path(folder, "runtime.o")
         native.write_bytes(_compiled_runtime(compiler))
-        return _build(compiler, [*_LINK_FLAGS, *objects, native, "-lm", "-pthread"])
+        return _run_compiler(compiler, [*_LINK_FLAGS, *objects, native, "-lm", "-pthread"])
 
 
 def prepare_runtime(triple: str) -> None:
-    """Compile the native runtime now, rather than in the first link."""
+    """Compiles the native runtime ahead of the first link, so that forked children inherit it."""
     _compiled_runtime(find_compiler(triple))
 
 
 @functools.cache
 def _compiled_runtime(compiler: tuple[str, ...]) -> bytes:
-    return _build(compiler, [*_COMPILE_FLAGS, "-r", "-nostdlib", *sorted(_SOURCES.glob("*.c"))])
+    return _run_compiler(
+        compiler, [*_COMPILE_FLAGS, "-r", "-nostdlib", *sorted(_RUNTIME_SOURCES.glob("*.c"))]
+    )
 
 
-def _build(compiler: Sequence[str], arguments: Sequence[str | Path]) -> bytes:
-    """Run the compiler, and return the file that it makes."""
+def _run_compiler(compiler: Sequence[str], arguments: Sequence[str | Path]) -> bytes:
+    """Runs the C compiler, and returns the contents of its output file."""
     with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
         output = Path(folder, "output")
         command = [*compiler, *arguments, "-o", output]
@@ -85,11 +87,11 @@ def _build(compiler: Sequence[str], arguments: Sequence[str | Path]) -> bytes:
             if not result.returncode and output.exists():
                 return output.read_bytes()
             problem = result.stderr.strip()[-2000:] or f"no output, status {result.returncode}"
-    raise _toolchain_error(
+    raise toolchain_error(
         f"{shlex.join(compiler)} could not build the model's library: {problem}",
         "check that it can build a C program: it needs the C library's headers (libc6-dev)",
     )
 
 
-def _toolchain_error(message: str, hint: str) -> CompileError:
+def toolchain_error(message: str, hint: str) -> CompileError:
     return CompileError(message, code="E_TOOLCHAIN", hints=hint)

@@ -1,18 +1,18 @@
-"""The Target level as text for a person to read."""
+"""Prints the Target level as text for a person to read."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from tessera_tvm.codegen.gpu.device_code import GpuCode
+from tessera_tvm.codegen.llvm_unit import LlvmUnit
 
-UNIT = "; Unit"  # starts each of the parts that LLVM compiled separately
+UNIT = "; Unit"  # the heading of each part that LLVM compiled separately
 
 
-def target_text(units: Sequence[Any], device: GpuCode | None) -> str:
-    """A GPU's kernels; or the optimised LLVM IR, then its assembly, less debugging directives."""
+def target_text(units: Sequence[LlvmUnit], device: GpuCode | None) -> str:
+    """Returns a GPU's kernels, or a CPU's optimized LLVM IR and assembly without debug info."""
     if device is not None:
         return device.text()
     noise = re.compile(r"^(\s*(#dbg_|\.loc\s|\.cfi_|\.file\s)|!|\.Ltmp\d+:).*\n|, !\w+ !\d+", re.M)

@@ -1,28 +1,57 @@
-"""Functions that LLVM compiles together."""
+"""Compiles TIR functions to object files with LLVM, through the cache of object files."""
 
 from __future__ import annotations
 
+import hashlib
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from tessera_tvm.base import config
-from tessera_tvm.codegen import object_cache
+from tessera_tvm.base.cache import DiskCache, cache_key
+from tessera_tvm.base.errors import ArtifactError
+
+_OBJECTS = DiskCache(config.kernel_folder, 512 << 20, eviction_odds=1 / 256)
 
 
-class Unit:
-    """LLVM runs only if the cache lacks the object file, or someone reads the code."""
+def object_key(tir: tirx.PrimFunc | Sequence[tirx.PrimFunc], llvm: tvm.target.Target) -> str:
+    """The key holds the TIR itself, so it misses no change to a model, an option or a schedule."""
+    checks_bounds = config.is_set("TESSERA_KERNEL_ASSERT")
+    return cache_key(llvm, checks_bounds, tvm.ir.save_json(tvm_ffi.convert(tir)))
 
-    def __init__(self, lower: Callable[[], Sequence[Any]], llvm: Any, key: str | None) -> None:
+
+def _checksum(key: str, contents: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + contents).digest()
+
+
+def _read_checked(path: Path) -> bytes:
+    stored = path.read_bytes()
+    if stored[:32] != _checksum(path.name, stored[32:]):
+        raise ArtifactError(f"{path} is damaged")
+    return stored[32:]
+
+
+class LlvmUnit:
+    """The functions that `lower` returns, which LLVM compiles together into one object file.
+
+    LLVM runs only if the cache has no object file under `key`, or if someone reads the code.
+    """
+
+    def __init__(
+        self,
+        lower: Callable[[], Sequence[tirx.PrimFunc]],
+        llvm: tvm.target.Target,
+        key: str | None = None,
+    ) -> None:
         self._lower, self._llvm, self._module = lower, llvm, None
         self._contents: bytes | None = None
         self._key = None if config.is_set("TESSERA_DISABLE_CACHE") else key
 
-    def module(self) -> Any:
+    def module(self) -> tvm.runtime.Module:
         if self._module is None:
             functions = tvm.IRModule({str(f.attrs["global_symbol"]): f for f in self._lower()})
             build = tvm.get_global_func("target.build.llvm")
@@ -30,17 +59,15 @@ class Unit:
         return self._module
 
     def object_file(self) -> bytes:
-        self._contents = (
-            self._contents
-            or (object_cache.find(self._key) if self._key else None)
-            or self._compile()
-        )
+        if self._contents is None:
+            cached = _OBJECTS.find(self._key, _read_checked) if self._key else None
+            self._contents = cached or self._compile()
         return self._contents
 
     def _compile(self) -> bytes:
         with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
             self.module().write_to_file(str(path := Path(folder, "unit.o")))
             contents = path.read_bytes()
-        if self._key:
-            object_cache.store(self._key, contents)
+        if key := self._key:
+            _OBJECTS.store(key, lambda file: file.write(_checksum(key, contents) + contents))
         return contents

@@ -1,1 +1,1 @@
-"""The phases, in order: export, import, lower, generate code, link."""
+"""Runs one compilation: checks the options, drives passes and codegen, and builds an artifact."""

@@ -1,22 +1,22 @@
-"""Links the generated code and lays out the weights: the end of every compilation."""
+"""Finishes a compilation: links the code, computes the weights and builds the artifact."""
 
 from __future__ import annotations
 
 import dataclasses
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from tvm import ir, relax
 
 from tessera_tvm.base import progress
-from tessera_tvm.base.errors import CompileError, TesseraError
+from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.base.target import GpuTarget, Target
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.codegen.cpu.machine import machine_of
 from tessera_tvm.codegen.gpu.device_code import check_tools
-from tessera_tvm.codegen.host.functions import Layout
-from tessera_tvm.codegen.link import find_compiler, link
+from tessera_tvm.codegen.host.emitter import MemoryLayout
+from tessera_tvm.codegen.link import find_compiler, link, toolchain_error
 from tessera_tvm.compiler.kernel_info import kernel_facts
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.ir.graph import Graph
@@ -26,7 +26,7 @@ from tessera_tvm.runtime.signature import Signature, TensorSpec
 
 
 def check_toolchain(target: Target) -> None:
-    """Find out before the work that a tool is missing."""
+    """Raises if a tool that the target needs is missing, so that no work is wasted."""
     find_compiler(target.triple)
     if isinstance(target, GpuTarget):
         check_tools(target)
@@ -39,23 +39,20 @@ def assemble(lowering: Lowering) -> Artifact:
     try:
         with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
             objects = code.write_objects(Path(folder))
-            lowering.dumper.objects(objects)
+            lowering.dumper.dump_objects(objects)
             library = link(objects, target.triple)
-        device = code.device.packed(not code.layout.reads_back) if code.device else None
+        device = code.device.pack(not code.layout.reads_back) if code.device else None
     except TesseraError:
         raise
     except OSError as error:
-        raise CompileError(
-            f"cannot write object files: {error}",
-            code="E_TOOLCHAIN",
-            hints=["point TMPDIR at a writable folder with free space"],
-        ) from error
+        hint = "point TMPDIR at a writable folder with free space"
+        raise toolchain_error(f"cannot write object files: {error}", hint) from error
     progress.report("compile", "write_weights")
     return Artifact(
         imported.name,
         _with_result_types(imported.signature, lowering.modules["tile"]),
         library,
-        _fill_weights(code.layout),
+        _compute_weights(code.layout),
         tuple(np.array(imported.weights[name].array()) for _, name in imported.signature.state),
         code.layout.arena_bytes,
         tuple(code.layout.sites),
@@ -67,12 +64,12 @@ def assemble(lowering: Lowering) -> Artifact:
     )
 
 
-def _with_result_types(signature: Signature, module: Any) -> Signature:
-    """A sanitizer or a user's pass may have changed the type of a result."""
+def _with_result_types(signature: Signature, module: ir.IRModule) -> Signature:
+    """Updates the types of the results, which a sanitizer or a user's pass may have changed."""
 
-    def actual(spec: TensorSpec, ty: Any) -> TensorSpec:
+    def actual(spec: TensorSpec, ty: relax.TensorType) -> TensorSpec:
         dtype, sizes = str(ty.dtype), type_shape(ty)
-        is_storage = dtype == "uint8" and spec.dtype not in DTYPES  # of a narrow type
+        is_storage = dtype == "uint8" and spec.dtype not in DTYPES  # as for a float8 result
         fits = len(sizes) == len(spec.shape) and all(
             stated == size
             for stated, size in zip(spec.shape, sizes, strict=True)
@@ -85,7 +82,7 @@ def _with_result_types(signature: Signature, module: Any) -> Signature:
     return dataclasses.replace(signature, outputs=tuple(map(actual, signature.outputs, types)))
 
 
-def _fill_weights(layout: Layout) -> np.ndarray:
+def _compute_weights(layout: MemoryLayout) -> np.ndarray:
     memory = allocate_weights(layout.weight_bytes)
     for weight, offset in layout.weights.items():
         space = memory[offset : offset + nbytes(weight.shape, weight.dtype)]

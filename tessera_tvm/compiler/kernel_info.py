@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
-from tvm import relax
+from tvm import ir, relax
 
-from tessera_tvm.codegen.generate import Code
+from tessera_tvm.codegen.generate import GeneratedCode
 from tessera_tvm.ir import printer
-from tessera_tvm.ir.graph import Graph, callee, graph_functions, op_name, operands
+from tessera_tvm.ir.graph import Graph, kernel_calls, op_name, operands
 from tessera_tvm.ir.packed import group_of
 from tessera_tvm.runtime.artifact import KernelFacts
 from tessera_tvm.schedules import costs
 from tessera_tvm.schedules.common.kernel import anchor_of
 
 
-def kernel_facts(schedule: Any, code: Code | None) -> tuple[KernelFacts, ...]:
-    calls: dict[Any, Any] = {}
-    for _, function in graph_functions(schedule):
-        for call in Graph(function).values.values():
-            calls.setdefault(callee(call), call)
-    calls.pop(None, None)
-    return tuple(_facts(name.name_hint, schedule[name], x, code) for name, x in calls.items())
+def kernel_facts(schedule: ir.IRModule, code: GeneratedCode | None) -> tuple[KernelFacts, ...]:
+    """Describes the kernels of a Schedule IR module. `code` adds their symbols and occupancy."""
+    calls = kernel_calls(schedule).items()
+    return tuple(_describe(name.name_hint, schedule[name], call, code) for name, call in calls)
 
 
-def _facts(name: str, function: Any, call: Any, code: Code | None) -> KernelFacts:
+def _describe(
+    name: str, function: ir.BaseFunc, call: ir.Call, code: GeneratedCode | None
+) -> KernelFacts:
     symbols = tuple(code.symbols[name]) if code else ()
     occupancy, plan = min(_occupancies(code, symbols), default=None), printer.plan_text(function)
     if not isinstance(function, relax.Function):
@@ -34,6 +32,7 @@ def _facts(name: str, function: Any, call: Any, code: Code | None) -> KernelFact
     graph = Graph(function)
     anchor = graph.values[anchor_of(graph)]
     dtype = str(anchor.ty.dtype)
+    # A GEMM computes in its weights' dtype, unless it widens them as it loads them.
     widens = "packed" in op_name(anchor) and group_of(anchor) == 1
     if op_name(anchor) in costs.PRODUCTS and not widens:
         dtype = str(anchor.args[1].ty.dtype)
@@ -43,7 +42,7 @@ def _facts(name: str, function: Any, call: Any, code: Code | None) -> KernelFact
     return KernelFacts(name, symbols, names, *plan, dtype, flops, moved, occupancy)
 
 
-def _occupancies(code: Code | None, symbols: tuple[str, ...]) -> Iterator[float]:
+def _occupancies(code: GeneratedCode | None, symbols: tuple[str, ...]) -> Iterator[float]:
     if code is None or code.device is None:
         return
     for unit in code.device.units:

@@ -1,10 +1,10 @@
-"""The options of a compilation, checked before any work starts."""
+"""Validates the options of a compilation, before any work starts."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TypeAlias, TypeVar
 
 import tvm
 
@@ -13,110 +13,71 @@ from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.flags import check_flag
 from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.base.target import CpuTarget, GpuTarget, Target, described_cores, resolve
-from tessera_tvm.base.tuning_records import Lookup, kept_plan
 from tessera_tvm.codegen.cpu.machine import machine_of
 from tessera_tvm.compiler import pass_context
-from tessera_tvm.passes.context import BisectionHooks, Context
+from tessera_tvm.passes.context import Options
 from tessera_tvm.passes.pipeline import disabled_names
 from tessera_tvm.passes.quantization.precision import PRECISIONS, QUANTIZED
 from tessera_tvm.passes.schedule import decompose
 from tessera_tvm.runtime.host import architecture
 from tessera_tvm.runtime.model import resolve_threads
 
-_NOMINAL_CORES = 8
-# Each sums in an order that the target decides.
-_BY_TARGET = (*decompose.CHOICES, "winograd", "pack_convolution", "tile_convolution")
+TargetSpec: TypeAlias = str | Target | tvm.target.Target  # a target, as a user may give it
+_Item = TypeVar("_Item")
 
-
-@dataclass(frozen=True)
-class Options:
-    target: Target
-    opt_level: int
-    disabled: frozenset[str]
-    extra_passes: tuple[Any, ...]
-    guards: bool
-    precision: str | None = None
-    bisection: BisectionHooks = field(default_factory=BisectionHooks)
-    tuned: Lookup = kept_plan
-    keep_float32: tuple[str, ...] = ()
-    gates: dict[str, Any] | None = None
-    cached: bool = True  # whether kernels go through the cache of object files
-    numerics: str = "fast"
-    whole_model: bool = False  # and not a part that was cut from it, which an option may miss
-
-    def context(self) -> Context:
-        return Context(
-            self.target,
-            self.opt_level,
-            self.disabled,
-            self.guards,
-            self.bisection,
-            self.precision,
-            self.tuned,
-            self.keep_float32,
-            self.gates,
-            self.numerics,
-            self.whole_model,
-        )
+_NOMINAL_CORES = 8  # reproducible builds plan for this many, whatever the machine has
+# Strict numerics disable these, since the target decides the order in which each of them sums.
+_TARGET_DEPENDENT = (*decompose.CHOICES, "winograd", "pack_convolution", "tile_convolution")
 
 
 def check_options(
-    target: Any = "cpu",
+    target: TargetSpec = "cpu",
     *,
     opt_level: int | None = None,
+    precision: str | None = None,
+    keep_float32: Iterable[str] = (),
     disabled_passes: Iterable[str] = (),
-    extra_passes: Iterable[Any] = (),
+    extra_passes: Iterable[tvm.transform.Pass] = (),
     threads: int | None = None,
     guards: bool = True,
-    precision: str | None = None,
     emulate: bool = False,
-    keep_float32: Iterable[str] = (),
 ) -> Options:
+    """Validates the options for one target, under the active `PassContext` and numerics."""
     opt_level = pass_context.opt_level() if opt_level is None else opt_level
     if isinstance(opt_level, bool) or opt_level not in (0, 1, 2, 3):
-        raise OptionError(
-            f"there is no opt level {opt_level!r}",
-            where="opt_level",
-            hints=["use 0 (plain loops), 1 (no fusion), 2 (everything) or 3 (a search too)"],
-        )
+        hint = "use 0 (plain loops), 1 (no fusion), 2 (everything) or 3 (tuning too)"
+        raise OptionError(f"there is no opt level {opt_level!r}", where="opt_level", hints=hint)
     extra = as_tuple(extra_passes)
     for candidate in extra:
         if not isinstance(candidate, tvm.transform.Pass):
-            raise OptionError(
-                f"{candidate!r} is not a TVM pass",
-                where="extra_passes",
-                hints=["give an instance, or wrap a function with tvm.transform.module_pass"],
-            )
+            hint = "give an instance, or wrap a function with tvm.transform.module_pass"
+            raise OptionError(f"{candidate!r} is not a TVM pass", where="extra_passes", hints=hint)
     disabled = disabled_names([*as_tuple(disabled_passes), *pass_context.disabled_passes(extra)])
     if config.is_set("TESSERA_DISABLE_FUSION"):
         disabled |= {"fuse"}
     if precision not in (None, *PRECISIONS):
-        raise OptionError(
-            f"there is no precision {precision!r}",
-            where="precision",
-            hints=f"use None for the model's own, or one of {', '.join(PRECISIONS)}",
-        )
+        hint = f"use None for the model's own, or one of {', '.join(PRECISIONS)}"
+        raise OptionError(f"there is no precision {precision!r}", where="precision", hints=hint)
     if isinstance(target, list | tuple):
         raise OptionError(
             "only compile takes several targets", where="target", hints="give one of them"
         )
-    machine = resolve(
-        target, resolve_threads(described_cores(target) if threads is None else threads)
-    )
+    cores = resolve_threads(described_cores(target) if threads is None else threads)
+    machine = resolve(target, cores)
     _check_for_target(machine, precision, threads)
     options = Options(
-        _adjusted(machine, precision, check_flag("emulate", emulate)),
+        _configure_target(machine, precision, check_flag("emulate", emulate)),
         int(opt_level),
         disabled,
         pass_context.enabled(extra),
         check_flag("guards", guards),
         precision,
-        keep_float32=_kept_layers(keep_float32, precision),
+        _check_keep_float32(keep_float32, precision),
     )
-    return _reproducible(options, NUMERICS.get())
+    return _apply_numerics(options, NUMERICS.get())
 
 
-def _kept_layers(keep_float32: Iterable[str], precision: str | None) -> tuple[str, ...]:
+def _check_keep_float32(keep_float32: Iterable[str], precision: str | None) -> tuple[str, ...]:
     layers = tuple(map(str, as_tuple(keep_float32)))
     if layers and precision in (None, "tf32"):
         raise OptionError(
@@ -143,8 +104,8 @@ def _check_for_target(target: Target, precision: str | None, threads: int | None
         raise OptionError(message, where="threads", hints="leave it out")
 
 
-def check_targets(target: Any) -> list[Any]:
-    """One target, or several CPUs. Of those that the same machines can run, the first is kept."""
+def check_targets(target: TargetSpec | Sequence[TargetSpec]) -> list[TargetSpec]:
+    """Validates one target or a list of CPUs, and drops any CPU that equals an earlier one."""
     if not isinstance(target, list | tuple):
         return [target]
     if len(target) == 1:
@@ -152,7 +113,7 @@ def check_targets(target: Any) -> list[Any]:
     hint = 'give one target, or several CPUs: ["cpu:x86-64-v3", "cpu:x86-64-v4"]'
     if not target:
         raise OptionError("the list of targets is empty", where="target", hints=hint)
-    distinct: dict[Any, Any] = {}
+    distinct: dict[tuple[str, tuple[str, ...]], TargetSpec] = {}
     for given in target:
         if not isinstance(cpu := resolve(given, 1), CpuTarget):
             message = f"{given} is a GPU, which needs an artifact of its own"
@@ -161,8 +122,8 @@ def check_targets(target: Any) -> list[Any]:
     return list(distinct.values())
 
 
-def _reproducible(options: Options, numerics: str) -> Options:
-    """Leave out whatever may round differently with the threads, or with the target."""
+def _apply_numerics(options: Options, numerics: str) -> Options:
+    """Disables whatever rounds differently with the thread count or, if strict, with the target."""
     if numerics == "fast":
         return options
     if options.opt_level == 3:
@@ -173,19 +134,17 @@ def _reproducible(options: Options, numerics: str) -> Options:
         target = replace(target, cores=_NOMINAL_CORES)
     if numerics == "strict":
         if options.precision:
-            message = (
-                f"each target has its own {options.precision} arithmetic, so it cannot be strict"
-            )
+            message = f"{options.precision} arithmetic varies by target, so it cannot be strict"
             raise OptionError(message, where="precision", hints="leave precision out")
-        plain: Any = {"mmas": ()} if isinstance(target, GpuTarget) else {"bfloat16_dot": False}
-        target, disabled = (
-            replace(target, strict=True, **plain),
-            disabled | disabled_names(_BY_TARGET),
-        )
+        disabled |= disabled_names(_TARGET_DEPENDENT)
+        if isinstance(target, GpuTarget):
+            target = replace(target, strict=True, mmas=())
+        else:
+            target = replace(target, strict=True, bfloat16_dot=False)
     return replace(options, target=target, disabled=disabled, numerics=numerics)
 
 
-def _adjusted(target: Target, precision: str | None, emulate: bool) -> Target:
+def _configure_target(target: Target, precision: str | None, emulate: bool) -> Target:
     if isinstance(target, GpuTarget):
         return replace(
             target,
@@ -201,7 +160,8 @@ def _adjusted(target: Target, precision: str | None, emulate: bool) -> Target:
     return target
 
 
-def as_tuple(given: Any) -> tuple[Any, ...]:
+def as_tuple(given: Iterable[_Item] | _Item | None) -> tuple[_Item, ...]:
+    """Normalizes an option that may be None, one item (such as a string) or an iterable of them."""
     if given is None:
         return ()
     return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)

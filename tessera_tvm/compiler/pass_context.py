@@ -1,4 +1,4 @@
-"""The options that an enclosing `tvm.transform.PassContext` gives to a compilation."""
+"""Reads the options that an enclosing `tvm.transform.PassContext` gives to a compilation."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from tessera_tvm.passes.pipeline import is_pass_name
 
 
 def opt_level() -> int:
-    """Under TVM, level 3 asks for every pass and not for a search, so it counts as 2."""
+    """Returns the context's level. In TVM, 3 means every pass and not tuning, so it counts as 2."""
     return min(max(int(PassContext.current().opt_level), 0), 2)
 
 
 def disabled_passes(extra_passes: Sequence[Pass]) -> list[str]:
-    """The context's disabled names, less those that may belong to the user's own passes."""
+    """Returns the names that the context disables, except those that may be the user's passes."""
     own = {str(extra.info.name) for extra in extra_passes}
     names = [str(name) for name in PassContext.current().disabled_pass if name not in own]
     if any(isinstance(extra, tvm.transform.Sequential) for extra in extra_passes):
@@ -25,12 +25,13 @@ def disabled_passes(extra_passes: Sequence[Pass]) -> list[str]:
 
 
 def enabled(extra_passes: Sequence[Pass]) -> tuple[Pass, ...]:
+    """Returns the user's passes, without those that the context disables."""
     disabled = set(map(str, PassContext.current().disabled_pass))
     return tuple(extra for extra in extra_passes if str(extra.info.name) not in disabled)
 
 
 def without_tvm_names() -> PassContext:
-    """The context's options, for a pipeline in which TVM's own passes follow Tessera's."""
+    """Returns the context's level and Tessera's own disabled names, as TVM's would be refused."""
     current = PassContext.current()
     names = list(filter(is_pass_name, map(str, current.disabled_pass)))
     return PassContext(opt_level=int(current.opt_level), disabled_pass=names)

@@ -1,21 +1,21 @@
-"""An imported model, ready to be lowered or compiled any number of times."""
+"""`import_model`, and the `Program` it returns, which can be lowered or compiled repeatedly."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+
+from tvm import ir
 
 from tessera_tvm.base import progress
 from tessera_tvm.base.display import Document, fact_table, format_si
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.compiler import recent
 from tessera_tvm.compiler.lowering import Lowering
-from tessera_tvm.compiler.options import check_options
+from tessera_tvm.compiler.options import TargetSpec, check_options
 from tessera_tvm.frontends.sources import export_source
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.parser import read_edited
-from tessera_tvm.ir.types import nbytes
 from tessera_tvm.runtime.listing import Listing, check_level
 from tessera_tvm.runtime.model import describe_interface
 from tessera_tvm.runtime.signature import Signature
@@ -23,13 +23,13 @@ from tessera_tvm.schedules.common.elementwise import OPERATORS
 
 
 class Program:
-    """What `import_model` returns. Its weights are views of the source's until it is compiled."""
+    """An imported model. Its weights are views of the source's, and compiling copies them."""
 
     def __init__(self, imported: ImportedModel) -> None:
         self._imported = imported
 
     @property
-    def module(self) -> Any:
+    def module(self) -> ir.IRModule:
         """The Relax module as it was imported. Weights are the trailing parameters of `main`."""
         return self._imported.module
 
@@ -41,17 +41,17 @@ class Program:
         self,
         level: str = "graph",
         *,
-        target: Any = "cpu",
+        target: TargetSpec = "cpu",
         opt_level: int | None = None,
         precision: str | None = None,
         keep_float32: Iterable[str] = (),
         disabled_passes: Iterable[str] = (),
-        extra_passes: Iterable[Any] = (),
+        extra_passes: Iterable[ir.transform.Pass] = (),
         threads: int | None = None,
         guards: bool = True,
         emulate: bool = False,
     ) -> Listing:
-        """The IR at "graph", "schedule", "tile" or "target". Nothing is linked or run."""
+        """Returns the IR at "graph", "schedule", "tile" or "target". Nothing is linked or run."""
         check_level(level)
         options = check_options(
             target,
@@ -72,12 +72,9 @@ class Program:
         return Listing(level, text, lambda edited: Program(read_edited(graph, edited, OPERATORS)))
 
     def _repr_html_(self) -> str:
-        weights = self._imported.weights.values()
-        size = format_si(sum(nbytes(x.shape, x.dtype) for x in weights), "B")
-        rows = (
-            *describe_interface(self.signature),
-            ("weights", f"{size}, in {len(weights)} tensors"),
-        )
+        weights = self._imported.weights
+        size = f"{format_si(weights.nbytes(), 'B')}, in {len(weights)} tensors"
+        rows = *describe_interface(self.signature), ("weights", size)
         return Document(f"Program {self._imported.name}", fact_table(*rows))._repr_html_()
 
     def __repr__(self) -> str:
@@ -86,10 +83,12 @@ class Program:
 
 
 class Subgraph(Program):
-    """One of several graphs that make up a model, so it may have no product for `precision`."""
+    """One of several graphs that make up a model. `precision` need not find a GEMM in it."""
 
 
-def import_model(source: Any, example_inputs: Any = None, *, dynamic_shapes: Any = None) -> Program:
+def import_model(
+    source: object, example_inputs: object = None, *, dynamic_shapes: object = None
+) -> Program:
     """Export and import a model, without compiling it. The arguments are those of `compile`."""
     if not isinstance(source, Program):
         progress.report("export", "read or trace the model")

@@ -1,4 +1,4 @@
-"""`compile`'s options, for a caller that compiles later or more than once."""
+"""Holds `compile`'s options for a caller that compiles later, or more than once."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from tessera_tvm.runtime.model import CompiledModel, check_timeout
 
 
 class DeferredCompiler:
-    """Checks the options now, and keeps them, with the numerics profile, for every compile."""
+    """Validates the options at once, and applies them and the numerics profile to each compile."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         check_timeout(options.get("timeout"))
         checked = check_options(**{name: x for name, x in options.items() if name != "timeout"})
         self._numerics = checked.numerics
-        self._options = {  # the caller's may be iterators, or lists that it goes on to edit
+        self._options = {  # the caller's own may be iterators, or lists that it edits later
             **options,
             "opt_level": checked.opt_level,
             "disabled_passes": checked.disabled,

@@ -1,1 +1,1 @@
-"""Reading and building Graph IR: what the front ends, passes and schedules share."""
+"""Builds, inspects, prints and parses the Relax IR that front ends, passes and schedules share."""

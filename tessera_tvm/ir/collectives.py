@@ -1,40 +1,41 @@
-"""Operators through which ranks exchange whole buffers. The host calls them, between kernels.
+"""The collective operators, through which ranks exchange whole buffers.
 
-Other ranks wait for each one, so none is ever dropped, merged or moved.
+The host function calls them between kernels. Other ranks wait for each call, so no pass may drop,
+merge or reorder one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tvm import relax
+from tvm import ir, relax
 
 from tessera_tvm.ir import builder, ops
 from tessera_tvm.ir.graph import dims, op_name, operands
-from tessera_tvm.ir.types import Dim, Value, as_expr, nbytes, tensor_type, type_shape
+from tessera_tvm.ir.types import Dim, Value, as_expr, tensor_type, type_nbytes
 from tessera_tvm.runtime.collectives import KINDS
 
 
 class Group(NamedTuple):
-    """Who takes part in a collective, and why."""
+    """The ranks that take part in a collective, and the reason for it."""
 
     ranks: tuple[int, ...]
-    rank: int  # whose program this is
+    rank: int  # the rank that this program is compiled for
     world: int
     reason: str
-    tag: str = ""  # whatever else all of them must agree on
+    tag: str = ""  # anything else that the desync check should compare between the ranks
 
     @property
     def position(self) -> int:
         return self.ranks.index(self.rank)
 
 
-def _type(call: Any) -> Any:
+def _result_type(call: ir.Call) -> relax.TensorType:
     return tensor_type(dims(call.args[-3].values), str(call.attrs["dtype"]))
 
 
-_MAKERS = {kind: ops.define(kind, _type) for kind in KINDS}
+_OPERATORS = {kind: ops.define(kind, _result_type) for kind in KINDS}
 
 
 def collective(
@@ -43,51 +44,49 @@ def collective(
     shape: Sequence[Dim],
     dtype: str,
     group: Group,
-    agreed: Sequence[Dim],
+    checked_shape: Sequence[Dim],
     splits: Sequence[Dim] = (),
-    **attrs: Any,
+    **attrs: object,
 ) -> Value:
-    """A result of `shape`. All ranks must give the same `agreed` shape, which errors show.
+    """Emits a collective whose result has `shape`.
 
-    | kind             | the operand                   | the result                         |
-    |------------------|-------------------------------|------------------------------------|
-    | `all_reduce`     |                               | all of them, combined by `op`      |
-    | `all_gather`     |                               | each rank's in turn                |
-    | `reduce_scatter` | an equal part for each rank   | this rank's parts, combined by `op` |
-    | `all_to_all`     | a part for each rank          | a part from each rank              |
-    | `broadcast`      | None, except at the `root`    | the root's; at the root, nothing   |
+    Every rank must pass the same `checked_shape`. The desync check compares it, and errors show it.
 
-    The `splits` of `all_to_all` count the elements sent to each rank, then those from each.
+    | kind             | operand                     | result                              |
+    |------------------|-----------------------------|-------------------------------------|
+    | `all_reduce`     | this rank's term            | all terms, combined by `op`         |
+    | `all_gather`     | this rank's part            | every rank's part, in rank order    |
+    | `reduce_scatter` | an equal part for each rank | this rank's parts, combined by `op` |
+    | `all_to_all`     | a part for each rank        | a part from each rank               |
+    | `broadcast`      | None, except at the `root`  | the root's operand; empty at `root` |
+
+    For `all_to_all`, `splits` counts the elements sent to each rank, then those received from each.
     """
-    sizes = (relax.ShapeExpr([as_expr(n) for n in each]) for each in (shape, agreed, splits))
+    sizes = (relax.ShapeExpr(list(map(as_expr, x))) for x in (shape, checked_shape, splits))
     attrs |= group._asdict() | {"ranks": list(group.ranks), "dtype": dtype}
     given = [] if x is None else [builder.emit(x)]
-    number = len(builder.current().producers)  # keeps equal calls apart
-    return builder.emit(_MAKERS[kind](*given, *sizes, number=number, **attrs))
+    number = len(builder.current().producers)  # stops equal calls from being merged
+    return builder.emit(_OPERATORS[kind](*given, *sizes, number=number, **attrs))
 
 
-def kind_of(call: Any) -> str:
+def kind_of(call: ir.Call) -> str:
     return op_name(call).removeprefix("tessera.")
 
 
-def group_of(call: Any) -> Group:
+def group_of(call: ir.Call) -> Group:
     attrs = call.attrs
     ranks = tuple(map(int, attrs["ranks"]))
-    words = str(attrs["reason"]), str(attrs["tag"])
-    return Group(ranks, int(attrs["rank"]), int(attrs["world"]), *words)
+    texts = str(attrs["reason"]), str(attrs["tag"])
+    return Group(ranks, int(attrs["rank"]), int(attrs["world"]), *texts)
 
 
-def buffer_bytes(call: Any) -> tuple[Dim, Dim]:
-    """Of the operand, and of the result."""
-    given, made = (
-        [nbytes(type_shape(x.ty), str(x.ty.dtype)) for x in side]
-        for side in (operands(call), [call])
-    )
-    return sum(given), made[0]
+def buffer_bytes(call: ir.Call) -> tuple[Dim, Dim]:
+    """Returns the sizes in bytes of a collective's operand and of its result."""
+    return sum(type_nbytes(x.ty) for x in operands(call)), type_nbytes(call.ty)
 
 
-def payload(call: Any) -> Dim:
-    """The bytes of the larger buffer."""
-    given, made = buffer_bytes(call)
+def payload(call: ir.Call) -> Dim:
+    """Returns the size in bytes of the larger of a collective's two buffers."""
+    sent, received = buffer_bytes(call)
     is_root = kind_of(call) == "broadcast" and len(call.args) > 3
-    return given if is_root or kind_of(call) in ("reduce_scatter", "all_to_all") else made
+    return sent if is_root or kind_of(call) in ("reduce_scatter", "all_to_all") else received

@@ -1,6 +1,7 @@
-"""Evaluates operators on values known at compile time, with NumPy.
+"""Evaluates operators on compile-time constants, with NumPy.
 
-Only operators whose NumPy meaning is exactly their kernel's are here. The rest run with the model.
+An operator is listed only if NumPy computes exactly what its kernel does. Any other is left to run
+with the model.
 """
 
 from __future__ import annotations
@@ -8,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter, methodcaller
-from typing import Any
 
 import numpy as np
 from tvm import ir, relax
@@ -20,15 +20,14 @@ from tessera_tvm.ir.types import Value, is_float, is_static, symbols_in, type_sh
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.runtime import weight_ops
 
-Evaluator = Callable[..., Any]
+Evaluator = Callable[..., np.ndarray]
 
-
-_SAME_NAME = """abs add subtract multiply negative square sqrt exp log sin cos tanh floor ceil trunc
-    sign maximum minimum equal not_equal less less_equal greater greater_equal where isnan isinf
-    isfinite logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor
+_SAME_IN_NUMPY = """abs add subtract multiply negative square sqrt exp log sin cos tanh floor ceil
+    trunc sign maximum minimum equal not_equal less less_equal greater greater_equal where isnan
+    isinf isfinite logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor
     bitwise_not floor_divide"""
 
-_ELEMENTWISE: dict[str, Evaluator] = {name: getattr(np, name) for name in _SAME_NAME.split()} | {
+_ELEMENTWISE: dict[str, Evaluator] = {x: getattr(np, x) for x in _SAME_IN_NUMPY.split()} | {
     "divide": weight_ops.divide,
     "mod": np.fmod,
     "floor_mod": np.mod,
@@ -38,7 +37,7 @@ _ELEMENTWISE: dict[str, Evaluator] = {name: getattr(np, name) for name in _SAME_
 }
 
 
-def _slice(call: Any) -> Evaluator:
+def _slice(call: ir.Call) -> Evaluator:
     index = [slice(None)] * call.args[0].ty.ndim
     axes, *bounds = (dims(arg) for arg in call.args[1:])
     for axis, *parts in zip(axes, *bounds, strict=True):
@@ -46,19 +45,19 @@ def _slice(call: Any) -> Evaluator:
     return itemgetter(tuple(index))
 
 
-def _power(call: Any) -> Evaluator | None:
+def _power(call: ir.Call) -> Evaluator | None:
     return np.power if is_float(str(call.ty.dtype)) else None
 
 
-def _pad(call: Any) -> Evaluator | None:
+def _pad(call: ir.Call) -> Evaluator | None:
     if call.attrs.pad_mode != "constant" or min(dims(call.attrs.pad_width), default=0) < 0:
         return None
     widths = np.reshape(dims(call.attrs.pad_width), (-1, 2))
     return partial(np.pad, pad_width=widths, constant_values=call.attrs.pad_value)
 
 
-def _reduce(function: Evaluator) -> Callable[[Any], Evaluator | None]:
-    def prepare(call: Any) -> Evaluator | None:
+def _reduce(function: Evaluator) -> Callable[[ir.Call], Evaluator | None]:
+    def prepare(call: ir.Call) -> Evaluator | None:
         axes = reduced_axes(call)
         if 0 in type_shape(call.args[0].ty):
             return None
@@ -69,9 +68,9 @@ def _reduce(function: Evaluator) -> Callable[[Any], Evaluator | None]:
     return prepare
 
 
-# Each entry takes the call, and gives a function of its operands' arrays or None.
-# Those functions pickle, where they have operands.
-EVALUATORS: dict[str, Callable[[Any], Any]] = {
+# Each entry takes a call, and returns a function of its operands' arrays, or None to decline.
+# A function that takes operands must be picklable.
+EVALUATORS: dict[str, Callable[[ir.Call], Evaluator | None]] = {
     **dict.fromkeys(
         ("reshape", "expand_dims", "squeeze"),
         lambda call: methodcaller("reshape", type_shape(call.ty)),
@@ -97,8 +96,8 @@ EVALUATORS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def fold(call: Any, sources: list[Weight]) -> Weight | None:
-    """The result of a flat call whose operands are `sources`, if NumPy can compute it."""
+def fold(call: ir.Call, sources: list[Weight]) -> Weight | None:
+    """Returns the result of a flat call on the weights `sources`, if NumPy can compute it."""
     name = op_name(call)
     if not isinstance(call.ty, relax.TensorType) or call.ty.shape is None:
         return None
@@ -115,16 +114,16 @@ def fold(call: Any, sources: list[Weight]) -> Weight | None:
 
 
 def literal(value: Value) -> Weight | None:
-    """The weight behind a constant or a weight parameter of the open builder."""
+    """Returns the weight that `value` stands for, if it is a constant or a weight parameter."""
     if isinstance(value, ir.GenericConst):
         return Weight.of(value.value.numpy())
     return builder.current().weight_of.get(value)
 
 
 def weight(value: Value) -> Weight | None:
-    """The recipe for a value of the open builder, if it depends on constants alone."""
+    """Returns the recipe that computes `value`, if it depends on constants alone."""
     open_builder = builder.current()
-    known, stack = open_builder.known, [open_builder.emit(value)]
+    known, stack = open_builder.folded, [open_builder.emit(value)]
     root = stack[0]
     while stack:
         top = stack[-1]
@@ -143,13 +142,13 @@ def weight(value: Value) -> Weight | None:
 
 
 def constant_value(value: Value) -> np.ndarray | None:
-    """The array that a value of the open builder always has, or None."""
+    """Returns the array that `value` always holds, if it depends on constants alone."""
     recipe = weight(value)
     return None if recipe is None else recipe.array()
 
 
-def scalar_value(value: Value) -> Any:
-    """The Python number in a one-element constant or weight, or None."""
+def scalar_value(value: Value) -> float | None:
+    """Returns the Python number in `value`, if it is a constant or a weight of one element."""
     recipe = literal(value)
     if recipe is None or any(size != 1 for size in recipe.shape):
         return None

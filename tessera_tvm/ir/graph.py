@@ -1,10 +1,12 @@
-"""Reading flat Relax: operators, operands and who uses what."""
+"""Inspects flat Relax functions: their operators, their operands and the users of each value.
+
+A function is flat if it is a single dataflow block in which no call is nested in another.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tvm import ir, relax
 
@@ -14,18 +16,18 @@ from tessera_tvm.runtime.collectives import KINDS
 COLLECTIVES = tuple(f"tessera.{kind}" for kind in KINDS)
 
 
-def op_name(value: Any) -> str:
-    """The operator that a call applies, without "relax."; empty for anything else."""
+def op_name(value: ir.Expr | None) -> str:
+    """Returns the name of a call's operator without "relax.", or "" for any other value."""
     if isinstance(value, ir.Call) and isinstance(value.op, ir.Op):
         return str(value.op.name).removeprefix("relax.")
     return ""
 
 
-def is_control(value: Any) -> bool:
+def is_control(value: ir.Expr) -> bool:
     return op_name(value) in ("tessera.cond", "tessera.loop")
 
 
-def is_collective(value: Any) -> bool:
+def is_collective(value: ir.Expr) -> bool:
     return op_name(value) in COLLECTIVES
 
 
@@ -43,8 +45,35 @@ def graph_functions(module: ir.IRModule) -> list[tuple[ir.GlobalVar, relax.Funct
     return [(n, f) for n, f in items if isinstance(f, relax.Function) and "num_input" in f.attrs]
 
 
-def operands(value: Any) -> Iterator[Value]:
-    """The variables and constants that a flat expression reads, sizes and shapes aside."""
+def all_values(module: ir.IRModule) -> Iterator[Value]:
+    """Yields the value of every binding in the module, leaving out those inside kernels."""
+    for _, function in graph_functions(module):
+        yield from Graph(function).values.values()
+
+
+def kernel_calls(module: ir.IRModule) -> dict[ir.GlobalVar, ir.Call]:
+    """Returns the first call of each kernel, in the order of those calls."""
+    calls: dict[ir.GlobalVar, ir.Call] = {}
+    for value in all_values(module):
+        if (name := callee(value)) is not None:
+            calls.setdefault(name, value)
+    return calls
+
+
+def with_main(module: ir.IRModule, main: relax.Function) -> ir.IRModule:
+    """Returns a copy of `module` that has the given `main`."""
+    module = ir.IRModule(dict(module.functions_items()))
+    module["main"] = main
+    return module
+
+
+def operand_orders(call: ir.Call) -> list[Sequence[Value]]:
+    """Returns a binary call's operands, followed by the swapped pair if the operator commutes."""
+    return [call.args, call.args[::-1]] if op_name(call) in ("add", "multiply") else [call.args]
+
+
+def operands(value: ir.Expr) -> Iterator[Value]:
+    """Yields the variables and constants that a flat expression reads, but not sizes or shapes."""
     if isinstance(value, ir.Call | ir.Tuple):
         if isinstance(value.ty, ir.PrimType):
             return
@@ -56,8 +85,8 @@ def operands(value: Any) -> Iterator[Value]:
         yield value
 
 
-def substitute(value: Any, mapping: dict[Any, Any]) -> Any:
-    """A flat expression with its variables replaced."""
+def substitute(value: ir.Expr, mapping: Mapping[Value, Value]) -> ir.Expr:
+    """Returns a flat expression with its variables and constants replaced through `mapping`."""
     if isinstance(value, ir.Var | ir.GenericConst):
         return mapping.get(value, value)
     if isinstance(value, ir.Tuple):
@@ -69,26 +98,26 @@ def substitute(value: Any, mapping: dict[Any, Any]) -> Any:
     return value
 
 
-def with_args(call: Any, *args: Value) -> Value:
-    """The same operator and attributes on other arguments."""
+def with_args(call: ir.Call, *args: Value) -> Value:
+    """Returns a call with the same operator, attributes and span, on other arguments."""
     return ir.Call(call.op, list(args), call.attrs, call.ty_args, call.span)
 
 
-def dims(values: Any) -> tuple[Dim, ...]:
-    """An attribute array or a tuple of sizes, as Python ints where they are literal."""
+def dims(values: ir.Tuple | Iterable[Dim]) -> tuple[Dim, ...]:
+    """Converts an attribute array or a Relax tuple to sizes, with literals as Python ints."""
     return tuple(as_dim(v) for v in (values.fields if isinstance(values, ir.Tuple) else values))
 
 
-def permutation(call: Any) -> tuple[int, ...]:
-    """The axes of a `permute_dims`."""
+def permutation(call: ir.Call) -> tuple[int, ...]:
+    """Returns the axes of a `permute_dims` call, none of them negative."""
     count = call.args[0].ty.ndim
     if call.attrs.axes is None:
         return tuple(reversed(range(count)))
     return tuple(axis % count for axis in dims(call.attrs.axes))
 
 
-def reduced_axes(call: Any) -> tuple[int, ...]:
-    """The axes of a reduction, in increasing order."""
+def reduced_axes(call: ir.Call) -> tuple[int, ...]:
+    """Returns the axes that a reduction reduces, in increasing order and none of them negative."""
     count = call.args[0].ty.ndim
     if call.attrs.axis is None:
         return tuple(range(count))
@@ -96,9 +125,9 @@ def reduced_axes(call: Any) -> tuple[int, ...]:
 
 
 class Graph:
-    """A flat function's bindings, indexed by variable and by user."""
+    """An index of a flat function: `values` gives each variable's value, and `users` its readers."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: relax.Function) -> None:
         self.function = function
         count = int(function.attrs.get("num_input", len(function.params)))
         self.inputs, self.weights = list(function.params)[:count], list(function.params)[count:]
@@ -109,22 +138,27 @@ class Graph:
             self.bindings = [b for b in self.bindings if not b.var.same_as(result)]
             result = self.values.pop(result)
         self.outputs = list(result.fields) if isinstance(result, ir.Tuple) else [result]
-        self.users: dict[Any, list[Any]] = defaultdict(list)  # None stands for the caller
+        self.users: dict[Value, list[ir.Var | None]] = defaultdict(list)  # None is the caller
         for var, value in self.values.items():
             for operand in operands(value):
                 self.users[operand].append(var)
         for output in self.outputs:
             self.users[output].append(None)
 
-    def with_bindings(self, bindings: Sequence[Any]) -> Any:
-        """The same function with other bindings for the same variables."""
+    def with_bindings(self, bindings: Sequence[relax.Binding]) -> relax.Function:
+        """Returns the function with its bindings replaced by new ones for the same variables."""
         function, result = self.function, self.function.body.body
         last = relax.VarBinding(result, function.body.blocks[-1].bindings[-1].value)
         return make_function(function.params, [*bindings, last], result, function.attrs.items())
 
 
-def live_bindings(bindings: Sequence[Any], roots: Sequence[Any]) -> tuple[list[Any], set[Any]]:
-    """The bindings that `roots` or other ranks need or that may define a size, and their reads."""
+def live_bindings(
+    bindings: Sequence[relax.Binding], roots: Sequence[Value]
+) -> tuple[list[relax.Binding], set[Value]]:
+    """Returns the bindings that `roots` need, and the values that those bindings read.
+
+    Collectives are always kept, as other ranks wait for them. So is whatever may define a size.
+    """
     live, kept = set(roots), []
     for binding in reversed(bindings):
         is_kept = binding.var in live or isinstance(binding, relax.MatchCast)
@@ -135,9 +169,12 @@ def live_bindings(bindings: Sequence[Any], roots: Sequence[Any]) -> tuple[list[A
 
 
 def make_function(
-    parameters: Sequence[Any], bindings: Sequence[Any], result: Any, attrs: Any = None
-) -> Any:
-    """A function of one dataflow block, from bindings that have their types already."""
+    parameters: Sequence[ir.Var],
+    bindings: Sequence[relax.Binding],
+    result: ir.Var,
+    attrs: Mapping[str, object] | Iterable[tuple[str, object]] = (),
+) -> relax.Function:
+    """Builds a function of one dataflow block, from bindings that are already typed."""
     body = relax.SeqExpr([relax.DataflowBlock(list(bindings))], result)
     relax.expr._update_type(body, result.ty)
-    return relax.Function(list(parameters), body, result.ty).with_attrs(dict(attrs or {}))
+    return relax.Function(list(parameters), body, result.ty).with_attrs(dict(attrs))

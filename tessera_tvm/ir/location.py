@@ -1,10 +1,9 @@
-"""Source locations, carried on Relax calls as spans."""
+"""Converts between source locations and the spans that carry them on Relax calls."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from typing import Any
 
 from tvm import ir
 
@@ -13,21 +12,21 @@ from tessera_tvm.base.errors import Location
 _PREFIX = "tessera:"
 
 
-def to_span(location: Location) -> Any:
+def to_span(location: Location) -> ir.Span:
     name = _PREFIX + json.dumps([location.file, location.module, location.node])
     return ir.Span(ir.SourceName(name), location.line, location.line, 0, 0)
 
 
-def join_spans(spans: Iterable[Any]) -> Any:
-    """One span for a kernel made of several operators."""
+def join_spans(spans: Iterable[ir.Span | None]) -> ir.Span | None:
+    """Merges the spans of several operators into one, for the kernel that fuses them."""
     present = list({span: None for span in spans if span is not None})
     if len(present) < 2:
         return present[0] if present else None
     return ir.SequentialSpan(present)
 
 
-def locations(span: Any) -> list[Location]:
-    """Every distinct place that a span names, in order."""
+def locations(span: ir.Span | None) -> list[Location]:
+    """Returns every distinct location in `span`, in order."""
     if span is None:
         return []
     if isinstance(span, ir.SequentialSpan):
@@ -39,6 +38,6 @@ def locations(span: Any) -> list[Location]:
     return [Location(file, span.line, module, node)]
 
 
-def location(span: Any) -> Location:
-    """The first place that a span names."""
+def location(span: ir.Span | None) -> Location:
+    """Returns the first location in `span`, or an empty location if there is none."""
     return next(iter(locations(span)), Location())

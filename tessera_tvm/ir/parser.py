@@ -1,7 +1,7 @@
-"""Reads Graph IR back from its text, after a person has changed it.
+"""Parses the text of Graph IR, after a person has edited it.
 
-The text is parsed, never run. A call that the original also has, on operands of the same types, is
-kept as it was. Any other is built by the function of that name in `tvm.relax.op`.
+The text is never executed. If the original has the same call, on operands of the same types, that
+call is reused. Any other call is built by the function of the same name in `tvm.relax.op`.
 """
 
 from __future__ import annotations
@@ -24,42 +24,44 @@ from tvm import ir, relax
 
 from tessera_tvm.base import formulas
 from tessera_tvm.base.errors import Location, ModelImportError, TesseraError
-from tessera_tvm.ir import builder, ops
-from tessera_tvm.ir import printer as printing
-from tessera_tvm.ir.graph import Graph, operands, with_args
+from tessera_tvm.ir import builder, ops, printer
+from tessera_tvm.ir.graph import Graph, operands, with_args, with_main
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.location import to_span
-from tessera_tvm.ir.types import DTYPES, as_expr, is_one, same_dim, same_shape, symbols_in
+from tessera_tvm.ir.types import DTYPES, Value, as_expr, is_one, same_dim, same_shape, symbols_in
 
 _NUMBERS = {"inf": float("inf"), "nan": float("nan")}
-_FORM = "write one operator to a line, such as `y = nn.relu(x)`, and end with a return"
+_SYNTAX_HINT = "write one operator to a line, such as `y = nn.relu(x)`, and end with a return"
 
 
 def read_edited(
-    original: ImportedModel, edited: Any, elementwise: Collection[str]
+    original: ImportedModel, edited: str | os.PathLike[str], elementwise: Collection[str]
 ) -> ImportedModel:
+    """Returns `original` with its `main` parsed from the text `edited`, or from the file it names.
+
+    `elementwise` names the operators that take only tensors, and so refuse a bare number.
+    """
     source, file = _source(edited)
     try:
         functions = ast.parse(source).body
     except (SyntaxError, ValueError, RecursionError) as error:
         place = Location(file, getattr(error, "lineno", None) or 0)
         message = f"the text does not parse: {getattr(error, 'msg', error)}"
-        raise ModelImportError(message, where=place, hints=_FORM) from None
-    before: Any = ast.parse(printing.module_text(original.module)).body
+        raise ModelImportError(message, where=place, hints=_SYNTAX_HINT) from None
+    before = ast.parse(printer.module_text(original.module)).body
+    assert isinstance(before[0], ast.FunctionDef)
     if len(source.splitlines()) == 1 and os.path.exists(source):
         raise ModelImportError(f"{source} is a file's name", hints="give it as a pathlib.Path")
     if not functions or list(map(ast.dump, functions[1:])) != list(map(ast.dump, before[1:])):
         hint = "keep the functions after main as they are"
         raise ModelImportError("only the body of main can be edited", where=file, hints=hint)
     with original.weights.active():
-        main = _Reader(original, before[0], file, elementwise).read(functions[0])
-    module = tvm.IRModule(dict(original.module.functions_items()))
-    module["main"] = main
-    return replace(original, module=module, sizes_checked=False)
+        main = _Parser(original, before[0], file, elementwise).read(functions[0])
+    return replace(original, module=with_main(original.module, main), sizes_checked=False)
 
 
-def _source(edited: Any) -> tuple[str, str]:
-    """The text, and the name under which errors can quote it."""
+def _source(edited: str | os.PathLike[str]) -> tuple[str, str]:
+    """Returns the text, and a file name under which error messages can quote its lines."""
     if isinstance(edited, os.PathLike):
         try:
             source, file = Path(edited).read_text(), os.path.abspath(edited)
@@ -73,7 +75,8 @@ def _source(edited: Any) -> tuple[str, str]:
     return source, file
 
 
-def _with_operands(value: Any, given: Iterator[Any]) -> Any:
+def _with_operands(value: ir.Expr, given: Iterator[Value]) -> ir.Expr:
+    """Returns a flat expression with its tensor operands replaced by `given`, in order."""
     if next(operands(value), None) is None:
         return value
     if isinstance(value, ir.Tuple):
@@ -83,14 +86,15 @@ def _with_operands(value: Any, given: Iterator[Any]) -> Any:
     return next(given)
 
 
-def _differences(original: Any, line: Any) -> list[bool]:
+def _differences(original: ast.AnnAssign, line: ast.stmt | None) -> list[bool]:
+    """Returns whether two assignments differ in their type annotation, and in their target."""
     if not isinstance(line, ast.AnnAssign):
         return [True, True]
     parts = ("annotation", "target")
     return [ast.dump(getattr(original, x)) != ast.dump(getattr(line, x)) for x in parts]
 
 
-def _attention(operands: list[Any], attributes: dict[Any, Any]) -> Any:
+def _attention(operands: list[Value], attributes: dict[str, Any]) -> Value:
     for name, value in attributes.items():
         if type(value) not in ((int, float) if name == "scale" else (bool,)):
             raise ValueError(f"{name} cannot be {value!r}")
@@ -110,24 +114,30 @@ def _attention(operands: list[Any], attributes: dict[Any, Any]) -> Any:
     return ops.attention(*operands, **attributes)
 
 
-class _Reader:
+class _Parser:
     def __init__(
-        self, original: ImportedModel, before: Any, file: str, elementwise: Collection[str]
+        self,
+        original: ImportedModel,
+        before: ast.FunctionDef,
+        file: str,
+        elementwise: Collection[str],
     ) -> None:
         self.elementwise = elementwise
         self.function, self.before, self.file = original.module["main"], before, file
         self.graph, self.signature = Graph(self.function), original.signature
-        self.values = {name: var for var, name in printing.parameter_names(self.function).items()}
+        self.values = {name: var for var, name in printer.parameter_names(self.function).items()}
         types = [x.ty for x in (*self.function.params, *self.graph.values)]
-        self.sizes = {printing.size_text(x): x for x in symbols_in(types)}
-        self.known: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
-        names = {*self.values, *(line.target.id for line in before.body[:-1])}
-        for line, binding in zip(before.body, self.graph.bindings, strict=False):
-            form = self._form(line.value, names, [])
-            self.known[form].append((binding, line))
+        self.sizes = {printer.size_text(x): x for x in symbols_in(types)}
+        # The original's bindings and their lines, keyed by `_pattern`.
+        self.known: dict[str, list[tuple[relax.Binding, ast.AnnAssign]]] = defaultdict(list)
+        lines = [line for line in before.body if isinstance(line, ast.AnnAssign)]
+        names = {*self.values, *(ast.unparse(line.target) for line in lines)}
+        for line, binding in zip(lines, self.graph.bindings, strict=True):
+            assert line.value is not None
+            self.known[self._pattern(line.value, names, [])].append((binding, line))
 
-    def _form(self, node: Any, names: Any, tensors: list[Any]) -> str:
-        """An expression with its tensors taken out, and added to `tensors`."""
+    def _pattern(self, node: ast.expr, names: Collection[str], tensors: list[ast.expr]) -> str:
+        """Returns an expression's text with `_` for each tensor, and appends those to `tensors`."""
         is_constant = isinstance(node, ast.Call) and ast.unparse(node.func) in DTYPES
         if is_constant or (isinstance(node, ast.Name) and node.id in names):
             tensors.append(node)
@@ -136,45 +146,49 @@ class _Reader:
             return ast.unparse(node)
         inner = node.args if isinstance(node, ast.Call) else node.elts
         others = [node.func, *node.keywords] if isinstance(node, ast.Call) else []
-        parts = [self._form(x, names, tensors) for x in inner]
+        parts = [self._pattern(x, names, tensors) for x in inner]
         return f"({', '.join([*parts, *map(ast.unparse, others)])})"
 
-    def read(self, main: Any) -> Any:
+    def read(self, main: ast.stmt) -> relax.Function:
         with builder.Builder() as flat:
-            flat.weight_of.update({var: flat.weights[var.name] for var in self.graph.weights})
+            flat.adopt_weights(self.graph.weights)
             line = main
             try:
-                if not isinstance(main, ast.FunctionDef) or not self._has_our_parameters(main):
+                if not isinstance(main, ast.FunctionDef) or not self._keeps_parameters(main):
                     raise ValueError("the parameters of main cannot change")
                 for line in main.body[:-1]:
                     with flat.at(to_span(Location(self.file, line.lineno))):
                         self._assign(line)
                 results = self._results(line := main.body[-1])
-            except Exception as error:
-                raise self._refusal(error, line) from None
+            except Exception as error:  # TVM's operators raise all kinds for bad arguments
+                raise self._import_error(error, line) from None
             function = flat.function(self.graph.inputs, results)
         return function.with_attrs(dict(self.function.attrs.items()))
 
-    def _has_our_parameters(self, main: ast.FunctionDef) -> bool:
+    def _keeps_parameters(self, main: ast.FunctionDef) -> bool:
         return (main.name, ast.dump(main.args)) == ("main", ast.dump(self.before.args))
 
-    def _refusal(self, error: Exception, line: Any) -> TesseraError:
+    def _import_error(self, error: Exception, line: ast.stmt) -> TesseraError:
+        """Converts `error` to one that points at `line`, without TVM's dump of the operator."""
         text = re.sub(
             r'ir\.Op\(.*? name="(?:relax\.)?([\w.]+)".*?support_level=\d+.*?\)', r"\1", str(error)
         )
         message = text.strip().splitlines()[-1:] or [type(error).__name__]
-        refusal = error if isinstance(error, TesseraError) else None
-        refusal = refusal or ModelImportError(message[0][:400], hints=_FORM)
-        refusal.place(Location(self.file, line.lineno))
-        return refusal
+        if not isinstance(error, TesseraError):
+            error = ModelImportError(message[0][:400], hints=_SYNTAX_HINT)
+        error.place(Location(self.file, line.lineno))
+        return error
 
-    def _assign(self, line: Any) -> None:
-        targets = [line.target] if isinstance(line, ast.AnnAssign) else getattr(line, "targets", [])
-        if len(targets) != 1 or not isinstance(targets[0], ast.Name) or line.value is None:
-            raise ValueError("this line does not give a value to one name")
-        self.values[targets[0].id] = self._tensor(line.value, line)
+    def _assign(self, line: ast.stmt) -> None:
+        match line:
+            case ast.AnnAssign(ast.Name(name), value=ast.expr() as value) | ast.Assign(
+                [ast.Name(name)], value
+            ):
+                self.values[name] = self._tensor(value, line)
+            case _:
+                raise ValueError("this line does not give a value to one name")
 
-    def _results(self, line: Any) -> list[Any]:
+    def _results(self, line: ast.stmt) -> list[Value]:
         if not isinstance(line, ast.Return):
             raise ValueError("main must end with a return")
         nodes = line.value.elts if isinstance(line.value, ast.Tuple) else filter(None, [line.value])
@@ -189,10 +203,13 @@ class _Reader:
                 raise ValueError(f"result {number} is written back, so its type cannot change")
         return results
 
-    def _tensor(self, node: Any, line: Any = None) -> Any:
-        """Two sizes may print alike, so a line takes after the original that it resembles most."""
-        nodes: list[Any] = []
-        candidates = self.known.get(self._form(node, self.values, nodes), [])
+    def _tensor(self, node: ast.expr, line: ast.stmt | None = None) -> Value:
+        """Emits an expression, reusing the original's call if it has a matching one.
+
+        Two symbolic sizes may print alike, so the original whose line is most like `line` wins.
+        """
+        nodes: list[ast.expr] = []
+        candidates = self.known.get(self._pattern(node, self.values, nodes), [])
         tensors = [self._value(x) for x in nodes] if candidates else []
         for pair in sorted(candidates, key=lambda pair: _differences(pair[1], line)):
             binding, original = pair
@@ -202,8 +219,9 @@ class _Reader:
             )
             if isinstance(binding, relax.MatchCast):
                 if same and not _differences(original, line)[0]:
-                    candidates[:] = [x for x in candidates if x is not pair]  # it defines sizes
-                    self.sizes |= {printing.size_text(x): x for x in symbols_in([binding.ty])}
+                    # A cast defines its sizes, so it can be reused only once.
+                    candidates[:] = [x for x in candidates if x is not pair]
+                    self.sizes |= {printer.size_text(x): x for x in symbols_in([binding.ty])}
                     return builder.current().match_cast(tensors[0], binding.ty)
             elif isinstance(value, ir.Call) and same:
                 return builder.emit(_with_operands(value, iter(tensors)))
@@ -212,23 +230,24 @@ class _Reader:
             raise ValueError(f"{ast.unparse(node)} is not a tensor")
         return result
 
-    def _call(self, node: Any) -> Any:
+    def _call(self, node: ast.Call) -> Value:
         name = ast.unparse(node.func)
         if name in DTYPES:
             return builder.scalar(*map(self._value, node.args), name)  # type: ignore[call-arg]
         args = [self._value(x) for x in node.args]
-        attributes = {x.arg: self._value(x.value) for x in node.keywords}
+        attributes = {str(x.arg): self._value(x.value) for x in node.keywords}
         if name == "tessera.attention":
             return builder.emit(_attention(args, attributes))
         is_known = f"relax.{name}" in set(ir.Op.list_op_names())
         if not is_known or name.startswith(("call_", "vm.", "builtin.")):
             raise ValueError(f"there is no operator {name}, or a call of it cannot change")
-        attributes.pop("assume_inbound", None)  # which held for the bounds that it had
+        attributes.pop("assume_inbound", None)  # it was true only of the original bounds
         if name in self.elementwise and any(type(x) in (int, float, bool) for x in args):
             raise ValueError("a number needs its dtype, as in float32(2.0)")
         return builder.emit(reduce(getattr, name.split("."), relax.op)(*args, **attributes))
 
-    def _value(self, node: Any) -> Any:
+    def _value(self, node: ast.expr) -> Any:
+        """Evaluates an argument, which may be a tensor, a size, a literal or a list of them."""
         if isinstance(node, ast.Name) and node.id in self.values:
             return self.values[node.id]
         if isinstance(node, ast.Constant):

@@ -1,11 +1,14 @@
-"""Each level as text for a person to read."""
+"""Prints Graph, Schedule and Tile IR as text for a person to read.
+
+Relax is printed one call to a line, with the user's source location beside it, and TIR is printed
+as TVMScript.
+"""
 
 from __future__ import annotations
 
 import keyword
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from tvm import ir, relax
 
@@ -15,22 +18,19 @@ from tessera_tvm.ir.collectives import payload
 from tessera_tvm.ir.graph import Graph, callee, dims, is_collective, op_name
 from tessera_tvm.ir.location import locations
 from tessera_tvm.ir.plan import PLAN, plan_fields
-from tessera_tvm.ir.types import as_dim, type_shape
+from tessera_tvm.ir.types import Dim, as_dim, type_shape
 
-Line = tuple[str, list[Location]]  # with the places that it came from
+Line = tuple[str, list[Location]]  # a line of text, and the source locations that it came from
 
-_MOST_PLACES = 3
+_MAX_LOCATIONS = 3
 
 
-def module_text(module: Any) -> str:
+def module_text(module: ir.IRModule) -> str:
     return "".join(f"{line}\n" for line, _ in module_lines(module))
 
 
-def module_lines(module: Any) -> list[Line]:
-    """`main` first, then the kernels in the order of their first calls.
-
-    Relax is printed a call to a line, with the user's source beside it; TIR as TVMScript.
-    """
+def module_lines(module: ir.IRModule) -> list[Line]:
+    """Prints `main`, then the other functions in the order of their first calls."""
     names = [module.get_global_var("main")]
     for name in names:
         if isinstance(module[name], relax.Function):
@@ -43,26 +43,28 @@ def module_lines(module: Any) -> list[Line]:
     return [x for name in names for x in (*gap, *_function_lines(name.name_hint, module[name]))][2:]
 
 
-def any_module_text(module: Any) -> str:
+def any_module_text(module: ir.IRModule) -> str:
+    """Prints a module that may not be flat, such as a user's own or the result of their pass."""
     try:
         return module_text(module)
-    except Exception:  # a user's module, or what their pass made of one, need not be flat
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):  # it is not flat
         return str(module.script())
 
 
-def plan_text(function: Any) -> tuple[str, str]:
-    """A kernel's plan, and the reason for it."""
+def plan_text(function: ir.BaseFunc) -> tuple[str, str]:
+    """Returns a kernel's plan as text, and the reason for that plan."""
     plan = plan_fields(function)
     family, reason = plan.pop("family"), plan.pop("reason")
     fields = (f"{key}={str(value)[:40]}" for key, value in sorted(plan.items()) if value != "")
     return f"{family}({', '.join(fields)})", str(reason)
 
 
-def one_line(text: Any) -> str:
+def one_line(text: object) -> str:
+    """Returns `text` with line breaks and other unprintable characters escaped."""
     return "".join(x if x.isprintable() else repr(x)[1:-1] for x in str(text))
 
 
-def _function_lines(name: str, function: Any) -> list[Line]:
+def _function_lines(name: str, function: ir.BaseFunc) -> list[Line]:
     notes = plan_text(function) if PLAN in function.attrs else ()
     labelled = zip(("plan", "reason"), notes, strict=False)
     lines: list[Line] = [(f"# {label}: {note}", []) for label, note in labelled]
@@ -74,9 +76,9 @@ def _function_lines(name: str, function: Any) -> list[Line]:
     return [*lines, *((line, []) for line in script.split("\n"))]
 
 
-def parameter_names(function: Any) -> dict[Any, str]:
-    """Distinct Python names, unlike those of the values in between."""
-    names: dict[str, Any] = {}
+def parameter_names(function: relax.Function) -> dict[ir.Var, str]:
+    """Gives each parameter a distinct Python name, unlike the `v0`, `v1`, ... of other values."""
+    names: dict[str, ir.Var] = {}
     for var in function.params:
         name = re.sub(r"\W", "_", var.name, flags=re.ASCII)
         while name in names or keyword.iskeyword(name) or re.fullmatch(r"\d.*|v\d+|", name):
@@ -86,19 +88,19 @@ def parameter_names(function: Any) -> dict[Any, str]:
 
 
 class _Printer:
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: relax.Function) -> None:
         self.function, self.graph = function, Graph(function)
         self.names = parameter_names(function)
         self.names |= {var: f"v{n}" for n, var in enumerate(self.graph.values)}
-        self.notes: dict[Any, list[str]] = {var: [] for var in self.graph.values}
+        self.notes: dict[ir.Var, list[str]] = {var: [] for var in self.graph.values}
         if memory.OFFSETS in function.attrs:
-            blocks, behind = memory.find_blocks(self.graph)
-            offsets = dict(zip(blocks, function.attrs[memory.OFFSETS], strict=True))
+            blocks, storage = memory.find_blocks(self.graph)
+            offsets = memory.block_offsets(function, blocks)
             for var, value in self.graph.values.items():
                 if is_collective(value):
                     self.notes[var].append(f"{size_text(payload(value))} bytes")
                 if is_collective(value) or callee(value) is not None:
-                    self.notes[var] += [_storage(x, int(offsets[x])) for x in behind[var]]
+                    self.notes[var] += [_placement(x, offsets[x]) for x in storage[var]]
 
     def lines(self, name: str) -> list[Line]:
         graph, attrs = self.graph, self.function.attrs
@@ -110,17 +112,17 @@ class _Printer:
             head.append(f"    # arena: {int(attrs[memory.ARENA_BYTES]):,} bytes")
         lines: list[Line] = [(line, []) for line in head]
         for var, value in graph.values.items():
-            # A kernel is shared between call sites, so only its callers have places.
-            places = [] if PLAN in attrs else locations(value.span)
-            shown = list(dict.fromkeys(map(one_line, places)))
-            if len(shown) > _MOST_PLACES:
-                shown[_MOST_PLACES:] = [f"{len(shown) - _MOST_PLACES} more"]
+            # A kernel is shared between call sites, so only its callers have locations.
+            sources = [] if PLAN in attrs else locations(value.span)
+            shown = list(dict.fromkeys(map(one_line, sources)))
+            if len(shown) > _MAX_LOCATIONS:
+                shown[_MAX_LOCATIONS:] = [f"{len(shown) - _MAX_LOCATIONS} more"]
             notes = "; ".join(filter(None, [*self.notes[var], *shown]))
             line = f"    {self.names[var]}: {type_text(var.ty)} = {self._expr(value)}"
-            lines.append((f"{line}  # {notes}" if notes else line, places))
+            lines.append((f"{line}  # {notes}" if notes else line, sources))
         return [*lines, (f"    return {', '.join(map(self._expr, graph.outputs))}", [])]
 
-    def _expr(self, value: Any) -> str:
+    def _expr(self, value: ir.Expr) -> str:
         if isinstance(value, ir.GlobalVar):
             return str(value.name_hint)
         if isinstance(value, ir.GenericConst):
@@ -136,17 +138,17 @@ class _Printer:
         return self.names.get(value) or size_text(value)
 
 
-def _storage(block: memory.Block, offset: int) -> str:
+def _placement(block: memory.Block, offset: int) -> str:
     if block.output is not None:
         return f"output {block.output}"
     return f"arena + {offset}" if offset >= 0 else "sized at run time"
 
 
-def size_text(size: Any) -> str:
+def size_text(size: Dim) -> str:
     return re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(as_dim(size))).replace("T.", "")
 
 
-def type_text(ty: Any) -> str:
+def type_text(ty: ir.Type) -> str:
     if isinstance(ty, relax.TensorType):
         return f"{ty.dtype}[{', '.join(map(size_text, type_shape(ty))) or '()'}]"
     if isinstance(ty, ir.TupleType):
@@ -154,17 +156,17 @@ def type_text(ty: Any) -> str:
     return str(ty).removeprefix("R.").removeprefix("T.")
 
 
-def _attributes(attrs: Any) -> list[str]:
+def _attributes(attrs: ir.Attrs | None) -> list[str]:
     if attrs is None:
         return []
     if isinstance(attrs, ir.DictAttrs):
         pairs = sorted(attrs.items())
     else:
         pairs = [(f.name, getattr(attrs, f.name)) for f in attrs.__tvm_ffi_type_info__.fields]
-    return [f"{key}={_plain(value)!r}" for key, value in pairs if value is not None]
+    return [f"{key}={_python_value(value)!r}" for key, value in pairs if value is not None]
 
 
-def _plain(value: Any) -> Any:
+def _python_value(value: object) -> object:
     if isinstance(value, str):
         return str(value)
     return list(dims(value)) if isinstance(value, Sequence) else getattr(value, "value", value)

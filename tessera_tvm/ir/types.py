@@ -1,10 +1,10 @@
-"""Shapes and dtypes of Relax values, as plain Python where they are static."""
+"""Shapes and dtypes of Relax values. A static size is a Python int, and a dtype is its name."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import tvm
@@ -20,20 +20,20 @@ Shape: TypeAlias = tuple[Dim, ...]
 _ANALYZER = tvm.sym.Analyzer()
 
 HALF_FLOATS = ("float16", "bfloat16")
-# The dtypes that a tensor may have in Graph IR.
-DTYPES = {"bool", *HALF_FLOATS, "float32", "float64"}
+WIDE_FLOATS = ("float32", "float64")
+DTYPES = {"bool", *HALF_FLOATS, *WIDE_FLOATS}  # every dtype that a tensor may have in Graph IR
 DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 
 def as_dim(size: Dim) -> Dim:
-    """A Python int if the size is a literal, else the expression."""
+    """Returns a literal size as a Python int, and a symbolic one unchanged."""
     if isinstance(size, tirx.IntImm):
         return int(size.value)
     return int(size) if isinstance(size, np.integer) else size
 
 
-def as_expr(size: Dim) -> Any:
-    """The size as an int64 expression."""
+def as_expr(size: Dim) -> ir.Expr:
+    """Returns a Python int as an int64 literal, and an expression unchanged."""
     return tirx.IntImm("int64", int(size)) if isinstance(size, int | np.integer) else size
 
 
@@ -42,7 +42,7 @@ def simplify(size: Dim) -> Dim:
 
 
 def same_dim(a: Dim, b: Dim) -> bool:
-    """Whether two sizes are provably equal."""
+    """Returns whether two sizes are provably equal."""
     if isinstance(a, int) and isinstance(b, int):
         return a == b
     return bool(_ANALYZER.can_prove_equal(as_expr(a), as_expr(b)))
@@ -61,7 +61,7 @@ def is_static(shape: Iterable[Dim]) -> bool:
 
 
 def is_empty(shape: Iterable[Dim]) -> bool:
-    """Whether a tensor of this shape never has any element."""
+    """Returns whether a tensor of this shape has no elements, whatever its symbolic sizes are."""
     return any(isinstance(size, int) and size == 0 for size in shape)
 
 
@@ -70,7 +70,7 @@ def numel(shape: Iterable[Dim]) -> Dim:
 
 
 def matching_axes(a: Shape, b: Shape) -> list[tuple[slice, slice]]:
-    """Cut two shapes of one size into the shortest runs of axes that have equal products."""
+    """Splits the two shapes of a reshape into the shortest runs of axes that have equal sizes."""
     runs, i, j = [], 0, 0
     while i < len(a) and j < len(b):
         ends = ((p, q) for p in range(i + 1, len(a) + 1) for q in range(j + 1, len(b) + 1))
@@ -84,11 +84,11 @@ def matching_axes(a: Shape, b: Shape) -> list[tuple[slice, slice]]:
     return runs
 
 
-def symbols_in(node: Any) -> list[Any]:
-    """The symbolic sizes that an expression, a type or a list of them mentions, in order."""
-    found: dict[Any, None] = {}
+def symbols_in(node: ir.Expr | ir.Type | Sequence[ir.Expr | ir.Type]) -> list[ir.Var]:
+    """Returns the symbolic sizes that `node` mentions, in order of first appearance."""
+    found: dict[ir.Var, None] = {}
 
-    def visit(var: Any) -> None:
+    def visit(var: ir.Var) -> None:
         if isinstance(var.ty, ir.PrimType):
             found[var] = None
 
@@ -96,11 +96,11 @@ def symbols_in(node: Any) -> list[Any]:
     return list(found)
 
 
-def tensor_type(shape: Iterable[Dim], dtype: str) -> Any:
+def tensor_type(shape: Iterable[Dim], dtype: str) -> relax.TensorType:
     return relax.TensorType([as_expr(size) for size in shape], dtype)
 
 
-def type_shape(ty: Any) -> Shape:
+def type_shape(ty: relax.TensorType) -> Shape:
     return tuple(as_dim(size) for size in ty.shape.values)
 
 
@@ -113,7 +113,7 @@ def is_integer(dtype: str) -> bool:
 
 
 def working_dtype(dtype: str) -> str:
-    """That in which a chain of operators keeps its intermediate values."""
+    """Returns the dtype in which a chain of operators on `dtype` keeps its intermediate values."""
     return "float32" if dtype in HALF_FLOATS else dtype
 
 
@@ -121,11 +121,15 @@ def nbytes(shape: Iterable[Dim], dtype: str) -> Dim:
     return as_dim(numel(shape) * numpy_dtype(dtype).itemsize)
 
 
+def type_nbytes(ty: relax.TensorType) -> Dim:
+    return nbytes(type_shape(ty), str(ty.dtype))
+
+
 def lowest(dtype: str) -> float | int:
-    """The identity of max."""
+    """Returns the smallest value of `dtype`, which is the identity of max."""
     return -math.inf if is_float(dtype) else 0 if dtype == "bool" else int(np.iinfo(dtype).min)
 
 
 def highest(dtype: str) -> float | int:
-    """The identity of min."""
+    """Returns the largest value of `dtype`, which is the identity of min."""
     return math.inf if is_float(dtype) else 1 if dtype == "bool" else int(np.iinfo(dtype).max)

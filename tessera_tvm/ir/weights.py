@@ -1,4 +1,4 @@
-"""The values of a program's weights, which the IR sees only as trailing parameters."""
+"""Holds the values of a model's weights, which the IR sees only as trailing parameters."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tessera_tvm.ir.types import nbytes
+
 _EAGER_ELEMENTS = 1 << 14
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """An array, or the recipe for one.
+    """A constant array, given as a recipe: the function `make`, applied to other weights.
 
-    Folding and packing only extend recipes. They run once, a weight at a time, when the artifact
-    is written, so no intermediate copy of the whole model ever exists.
+    Constant folding and packing only extend recipes. The recipes run one weight at a time when
+    the artifact is written, so no intermediate copy of the whole model ever exists.
     """
 
     shape: tuple[int, ...]
@@ -37,14 +39,14 @@ class Weight:
     def derived(
         shape: tuple[int, ...], dtype: str, make: Callable[..., np.ndarray], *operands: Weight
     ) -> Weight:
-        """The result of `make` on other weights. A small one is computed at once."""
+        """Returns the weight `make(*operands)`. It is computed at once if all of them are small."""
         weight = Weight(shape, dtype, make, operands)
         small = all(math.prod(w.shape) <= _EAGER_ELEMENTS for w in (weight, *operands))
         return Weight.of(weight.array()) if small else weight
 
     def array(self) -> np.ndarray:
-        """Compute the value. It may be a view of the user's own memory: never write to it."""
-        order = self._steps()
+        """Computes the value. It may be a view of the user's own memory, so never write to it."""
+        order = self._topological_order()
         readers = Counter(operand for step in order for operand in step.operands)
         values: dict[Weight, np.ndarray] = {}
         with np.errstate(all="ignore"):
@@ -61,11 +63,11 @@ class Weight:
         return hashlib.sha256(contents.data).hexdigest()
 
     def sources(self) -> frozenset[Weight]:
-        """The large arrays that the recipe starts from."""
-        leaves = (step for step in self._steps() if not step.operands)
+        """Returns the large arrays that the recipe starts from."""
+        leaves = (step for step in self._topological_order() if not step.operands)
         return frozenset(x for x in leaves if x is self or math.prod(x.shape) > _EAGER_ELEMENTS)
 
-    def _steps(self) -> list[Weight]:
+    def _topological_order(self) -> list[Weight]:
         order: dict[Weight, None] = {}
         stack = [self]
         while stack:
@@ -78,10 +80,10 @@ class Weight:
 
 
 class Weights(dict[str, Weight]):
-    """Weights by the name of their parameter."""
+    """A model's weights, keyed by the names of the parameters that stand for them."""
 
     def add(self, hint: str, weight: Weight) -> str:
-        """Store a weight under a fresh name close to `hint`, and return the name."""
+        """Stores `weight` under an unused name that resembles `hint`, and returns that name."""
         name = re.sub(r"\W", "_", hint, flags=re.ASCII)
         stem, serial = re.sub(r"__\d+$", "", name), len(self)
         while name in self:
@@ -89,9 +91,12 @@ class Weights(dict[str, Weight]):
         self[name] = weight
         return name
 
+    def nbytes(self) -> int:
+        return sum(nbytes(weight.shape, weight.dtype) for weight in self.values())
+
     @contextmanager
     def active(self) -> Iterator[Weights]:
-        """Make these the weights that builders and passes read and extend."""
+        """Makes these the weights that builders and passes read and add to, inside the block."""
         token = _ACTIVE.set(self)
         try:
             yield self

@@ -17,9 +17,10 @@ from tessera_tvm.base.flags import check_flag
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.compiler.assemble import check_toolchain
-from tessera_tvm.compiler.options import Options, check_options
+from tessera_tvm.compiler.options import check_options
 from tessera_tvm.compiler.program import import_model
 from tessera_tvm.ir.imported import ImportedModel
+from tessera_tvm.passes.context import Options
 from tessera_tvm.passes.schedule import tuned
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.model import CompiledModel, check_timeout

@@ -20,8 +20,8 @@ from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.base.tuning_records import Key, TrialResult, TuningRecord
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
-from tessera_tvm.compiler.options import Options
 from tessera_tvm.ir.imported import ImportedModel
+from tessera_tvm.passes.context import Options
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.tuning import estimates
 from tessera_tvm.tuning.bench import Machine, new_job, tolerance_of

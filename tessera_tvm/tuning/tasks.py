@@ -16,7 +16,6 @@ from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.base.tuning_records import Fields, Key, TrialResult, TuningRecord, at_sizes
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
-from tessera_tvm.compiler.options import Options
 from tessera_tvm.ir.graph import (
     Graph,
     callee,
@@ -31,6 +30,7 @@ from tessera_tvm.ir.location import location
 from tessera_tvm.ir.packed import group_of
 from tessera_tvm.ir.types import Dim, as_expr, nbytes, simplify, symbols_in, tensor_type, type_shape
 from tessera_tvm.ir.weights import Weights
+from tessera_tvm.passes.context import Options
 from tessera_tvm.passes.schedule.memory import plan_memory
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.signature import Signature, Symbol, SymbolicDim, TensorSpec, Tree

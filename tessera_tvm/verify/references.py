@@ -13,11 +13,11 @@ from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
-from tessera_tvm.compiler.options import Options
 from tessera_tvm.ir.graph import Graph, graph_functions, op_name
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.types import HALF_FLOATS, Value, nbytes
 from tessera_tvm.ir.weights import Weight
+from tessera_tvm.passes.context import Options
 from tessera_tvm.runtime.artifact import Artifact, allocate_weights
 from tessera_tvm.runtime.model import CompiledModel
 from tessera_tvm.verify import perturbation as nudges

@@ -14,7 +14,7 @@ import numpy as np
 from tvm.relax import op as R
 
 from tessera_tvm.compiler.lowering import Lowering
-from tessera_tvm.compiler.options import Options, check_options
+from tessera_tvm.compiler.options import check_options
 from tessera_tvm.frontends.ops.promotion import add, cast, maximum, mul
 from tessera_tvm.ir import evaluate, ops
 from tessera_tvm.ir.builder import Builder, dtype, emit, rank, scalar, shape
@@ -23,6 +23,7 @@ from tessera_tvm.ir.quantized import INT4_GROUP
 from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.weights import Weight, Weights
 from tessera_tvm.ir.windows import product_like
+from tessera_tvm.passes.context import Options
 from tessera_tvm.passes.quantization.integers import reduction_axes
 from tessera_tvm.passes.quantization.precision import narrow_gemm
 from tessera_tvm.passes.quantization.weights import is_never_negative

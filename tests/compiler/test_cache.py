@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,8 +8,8 @@ from tvm.relax import const
 from tvm.relax import op as R
 
 import tessera_tvm as tessera
-from tessera_tvm.codegen import object_cache
-from tessera_tvm.codegen.llvm_unit import Unit
+from tessera_tvm.base import cache
+from tessera_tvm.codegen.llvm_unit import LlvmUnit
 from tessera_tvm.compiler import cache as models
 from tests.relax_kit import module_of, noise
 
@@ -20,8 +21,8 @@ def layer(weight, factor=2.0):
 
 
 def test_only_what_changed_is_compiled_again(monkeypatch, records, caplog):
-    compiled, original = [], Unit._compile
-    monkeypatch.setattr(Unit, "_compile", lambda unit: compiled.append(unit) or original(unit))
+    compiled, original = [], LlvmUnit._compile
+    monkeypatch.setattr(LlvmUnit, "_compile", lambda unit: compiled.append(unit) or original(unit))
 
     def count(weight, factor=2.0, **options):
         compiled.clear()
@@ -42,13 +43,35 @@ def test_only_what_changed_is_compiled_again(monkeypatch, records, caplog):
         assert count(noise(20, 30)) == 2
 
 
-def test_the_least_used_go_first(records):
-    for age, key in enumerate(("a" * 64, "b" * 64, "c" * 64)):
-        object_cache.store(key, bytes(100))
-        os.utime(records / "kernels" / key, (age, age))
-    assert object_cache.find("a" * 64)
-    object_cache.prune(records / "kernels", 300)
-    assert sorted(path.name[0] for path in (records / "kernels").iterdir()) == ["a", "c"]
+def test_the_least_recently_used_entry_is_evicted(tmp_path):
+    store = cache.DiskCache(lambda: tmp_path, max_bytes=350)
+    for age, letter in enumerate("abc"):
+        store.store(letter * 64, lambda file: file.write(bytes(100)))
+        os.utime(tmp_path / (letter * 64), (age, age))
+    assert store.find("a" * 64, Path.read_bytes)
+    store.store("d" * 64, lambda file: file.write(bytes(100)))
+    assert sorted(path.name[0] for path in tmp_path.iterdir()) == ["a", "c", "d"]
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(tmp_path):
+    (tmp_path / "file").touch()
+    store = cache.DiskCache(lambda: tmp_path / "file", max_bytes=350)
+    store.store("a" * 64, lambda file: file.write(bytes(100)))
+    assert store.find("a" * 64, Path.read_bytes) is None
+
+
+def test_keys_cover_every_source_file_even_behind_a_link(tmp_path, monkeypatch):
+    """`passes/` and `schedules/` are links, and the runtime has files of several kinds."""
+    for folder in ("package", "outside"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "package/schedules").symlink_to(tmp_path / "outside")
+    monkeypatch.setattr(cache, "PACKAGE", tmp_path / "package")
+    monkeypatch.setattr(cache, "_compiler_version", cache._compiler_version.__wrapped__)
+    keys = {cache.cache_key("model")}
+    for name in ("outside/emitter.py", "package/pool.c", "package/errors.def"):
+        (tmp_path / name).write_text("changed")
+        keys.add(cache.cache_key("model"))
+    assert len(keys) == 4
 
 
 class Deep(torch.nn.Module):
@@ -64,7 +87,7 @@ class Deep(torch.nn.Module):
 
 
 @torch.no_grad()
-def test_a_whole_model_is_kept(monkeypatch, records, caplog):
+def test_a_whole_model_is_cached(monkeypatch, records, caplog):
     lowered, original = [], models.assemble
     monkeypatch.setattr(models, "assemble", lambda x: lowered.append(x) or original(x))
     net, ids = Deep().eval(), torch.arange(5)

@@ -1,1 +1,1 @@
-"""Lowers CPU kernels, and the host function that calls all kernels, to LLVM."""
+"""Lowers the kernels of a CPU target to the TIR that LLVM compiles."""

@@ -1,19 +1,14 @@
-"""Lowers a Tile IR kernel to a C function of raw pointers and sizes that returns a status.
-
-The host function is generated along with the kernels, so they need none of the packed calling
-convention's checks.
-"""
+"""Lowers a CPU kernel from Tile IR to a C function, in the calling convention of `abi`."""
 
 from __future__ import annotations
 
-import re
-from typing import Any
-
+import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from tessera_tvm.base import config
 from tessera_tvm.base.tensors import numpy_dtype
+from tessera_tvm.codegen.abi import c_function, implied_sizes, symbol_of
 from tessera_tvm.codegen.cpu.bounds_checks import with_bounds_checks
 from tessera_tvm.ir.loops import buffer, load
 from tessera_tvm.ir.plan import plan_fields
@@ -21,37 +16,11 @@ from tessera_tvm.ir.types import as_dim, as_expr
 from tessera_tvm.schedules.common.blocks import apply
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, OFFENDING_VALUE
 
-SYMBOL = "tessera.symbol"
-_REGISTER_SIZED = 64  # elements; LLVM may keep an array this small out of memory
+_REGISTER_SIZED = 64  # elements; LLVM may keep an array this small in registers
 
 
-def symbol_of(name: Any, function: Any) -> str:
-    plain = "kernel_" + re.sub(r"\W", "_", name.name_hint, flags=re.ASCII)
-    return str(function.attrs.get(SYMBOL, plain))
-
-
-def implied_sizes(function: Any) -> dict[Any, tuple[int, int]]:
-    """The symbols that only a buffer's shape gives, each with that parameter and axis.
-
-    They become further parameters, in this order.
-    """
-    given = set(function.params)
-    implied: dict[Any, tuple[int, int]] = {}
-    for position, parameter in enumerate(function.params):
-        for axis, size in enumerate(parameter.shape if tirx.is_buffer_var(parameter) else ()):
-            if isinstance(size, ir.Var) and size not in given:
-                implied.setdefault(size, (position, axis))
-    return implied
-
-
-def c_function(name: str, parameters: list[Any], statements: list[Any], target: Any) -> Any:
-    body = tirx.SeqStmt([*statements, tirx.Return(tirx.IntImm("int32", 0))])
-    attrs = {"global_symbol": name, "target": target, "tirx.noalias": True}
-    return tirx.PrimFunc(parameters, body, ir.PrimType("int32")).with_attrs(attrs)
-
-
-def _lower_blocks(function: Any) -> Any:
-    """What TVM's pipeline does to a scheduled function, less its simplifier's float rewrites."""
+def _lower_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Runs TVM's lowering of scheduled blocks, without its simplifier's unsafe float rewrites."""
     blocks, loops = s_tir.transform, tirx.transform
     return apply(
         function,
@@ -69,8 +38,8 @@ def _lower_blocks(function: Any) -> Any:
     )
 
 
-def _tell_runtime(statement: Any) -> Any:
-    """The runtime learns a parallel loop's trip count, and the value that failed a check."""
+def _notify_runtime(statement: tirx.For | tirx.AttrStmt) -> tirx.Stmt:
+    """Passes the runtime a parallel loop's trip count, or the value that failed a check."""
     if isinstance(statement, tirx.For) and statement.kind == tirx.ForKind.PARALLEL:
         function, value = "tessera_expect_tasks", statement.extent
     elif isinstance(statement, tirx.AttrStmt) and statement.attr_key == OFFENDING_VALUE:
@@ -81,8 +50,8 @@ def _tell_runtime(statement: Any) -> Any:
     return tirx.SeqStmt([tirx.Evaluate(call), statement])
 
 
-def _line_aligned(allocation: Any) -> Any:
-    """TVM aligns an array on the stack to 16 bytes, where a wide load may straddle two lines."""
+def _align_to_cache_line(allocation: tirx.AllocBuffer) -> tirx.Stmt:
+    """TVM aligns a stack array to only 16 bytes, so a wide load could straddle two cache lines."""
     array, size = allocation.buffer, as_dim(allocation.buffer.shape[0])
     if size <= _REGISTER_SIZED:
         return allocation
@@ -93,43 +62,44 @@ def _line_aligned(allocation: Any) -> Any:
     return tirx.SeqStmt([tirx.AllocBuffer(room), tirx.DeclBuffer(array, data=start)])
 
 
-def _as_bits(tensor: Any, body: Any) -> tuple[Any, Any]:
-    """A uint16 buffer in the place of one whose address alone the body uses."""
+def _as_uint16(tensor: tirx.Buffer, body: tirx.Stmt) -> tuple[tirx.Buffer, tirx.Stmt]:
+    """Replaces a bfloat16 buffer, of which the body uses only the address, with a uint16 one."""
     bits = buffer(tensor.name, tensor.shape, "uint16")
 
-    def replace(call: Any) -> Any:
+    def replace(call: ir.Call) -> ir.Expr:
         return bits.data if len(call.args) == 1 and tensor.same_as(call.args[0]) else call
 
     return bits, tvm_ffi.structural_map(body, (ir.Call, replace))
 
 
-def lower_kernel(name: Any, function: Any, target: Any) -> Any:
-    sizes, foreign = implied_sizes(function), plan_fields(function)["family"] == "fallback"
+def lower_kernel(
+    name: ir.GlobalVar, function: tirx.PrimFunc, target: tvm.target.Target
+) -> tirx.PrimFunc:
+    """Lowers one kernel. One of the fallback family comes from TVM, and needs TVM's passes too."""
+    sizes, from_tvm = implied_sizes(function), plan_fields(function)["family"] == "fallback"
     symbol = symbol_of(name, function)
-    if foreign:
+    if from_tvm:
         function = _lower_blocks(function.with_attr("target", target))
     parameters, statements, body = [], [], function.body
     for parameter in function.params:
         if tirx.is_buffer_var(parameter):
             # LLVM crashes on any mention of bfloat16. TVM removes it from its own kernels.
             half = str(parameter.dtype) == "bfloat16"
-            if half and not foreign:
-                parameter, body = _as_bits(parameter, body)
-            element = ir.PrimType("bfloat16" if half and foreign else "uint8")
+            if half and not from_tvm:
+                parameter, body = _as_uint16(parameter, body)
+            element = ir.PrimType("bfloat16" if half and from_tvm else "uint8")
             pointer = tirx.Var(parameter.name, ir.PointerType(element, "global"))
             statements.append(tirx.DeclBuffer(parameter, data=pointer))
             parameter = pointer
         parameters.append(parameter)
     if config.is_set("TESSERA_KERNEL_ASSERT"):
         body = with_bounds_checks(body)
-    if not foreign:
-        body = tvm_ffi.structural_map(body, (tirx.AllocBuffer, _line_aligned))
-    body = tvm_ffi.structural_map(body, ((tirx.For, tirx.AttrStmt), _tell_runtime))
-    for key, value in (("device_id", 0), ("device_type", 1)) if foreign else ():  # for workspaces
+    if not from_tvm:
+        body = tvm_ffi.structural_map(body, (tirx.AllocBuffer, _align_to_cache_line))
+    body = tvm_ffi.structural_map(body, ((tirx.For, tirx.AttrStmt), _notify_runtime))
+    if not from_tvm:
+        return c_function(symbol, [*parameters, *sizes], [*statements, body], target)
+    for key, value in (("device_id", 0), ("device_type", 1)):  # TVM's workspaces need these
         body = tirx.AttrStmt("default", key, tirx.IntImm("int32", value), body)
     lowered = c_function(symbol, [*parameters, *sizes], [*statements, body], target)
-    if foreign:
-        lowered = apply(
-            lowered, tirx.transform.BF16StorageLegalize(), tirx.transform.LowerTVMBuiltin()
-        )
-    return lowered
+    return apply(lowered, tirx.transform.BF16StorageLegalize(), tirx.transform.LowerTVMBuiltin())

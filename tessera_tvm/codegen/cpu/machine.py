@@ -1,4 +1,4 @@
-"""What a target's code asks of the machine that runs it."""
+"""Describes what a CPU target's code requires of the machine that runs it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tessera_tvm.runtime.cpu_features import INSTRUCTION_SETS
 
 
 def machine_of(target: CpuTarget) -> Machine:
-    """LLVM may use any set that the CPU has, and not only those that plans look at."""
+    """Lists all of the CPU's instruction sets, since LLVM may use more than the plans ask for."""
     enabled = set(map(str, codegen.llvm_get_cpu_features(target.llvm)))
     name = "aarch64" if target.cpu == "generic" and "neon" in enabled else target.cpu
     return Machine(name, target.triple, tuple(x for x in INSTRUCTION_SETS if x in enabled))

@@ -1,1 +1,1 @@
-"""Tile IR for a GPU, to device source, binaries and the host code that launches them."""
+"""Turns a GPU's Tile IR into device source, binaries, and the host code that launches them."""

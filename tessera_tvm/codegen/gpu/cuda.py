@@ -1,42 +1,43 @@
-"""CUDA C++ to a cubin, with NVRTC. That needs no driver, device or toolkit."""
+"""Compiles CUDA C++ to a cubin with NVRTC, which needs no driver, device or toolkit."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
 
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.codegen.gpu.kernel_printer import DeviceKernel
-from tessera_tvm.codegen.gpu.toolchain import Resources, Unit, missing, refused, source_of
+from tessera_tvm.codegen.gpu.toolchain import DeviceUnit, Resources, rejection_error, source_of
+from tessera_tvm.codegen.link import toolchain_error
 
 SOURCE, ASSEMBLY, BINARY = "cu", "ptx", "cubin"
 _HINT = 'install Tessera\'s "cuda" extra: in a clone, pip install ".[cuda]"'
 
 
-def _nvrtc() -> Any:
+def _nvrtc() -> ModuleType:
     try:
         from cuda.bindings import nvrtc
 
         nvrtc.nvrtcVersion()
-    except Exception as error:  # the loader has error classes of its own
+    except (ImportError, OSError, RuntimeError) as error:  # the loader's own are RuntimeErrors
         reason = str(error).strip().partition("\n")[0][:200]
-        raise missing(
+        raise toolchain_error(
             f"compiling for CUDA needs NVRTC, which is missing: {reason}", _HINT
         ) from error
     return nvrtc
 
 
 def check(target: GpuTarget) -> str:
-    """Describe the tool chain, or raise if it cannot build for the target."""
+    """Returns a description of the toolchain, or raises if it cannot build for the target."""
     nvrtc = _nvrtc()
     version = "NVRTC {1}.{2}".format(*nvrtc.nvrtcVersion())
     if int(target.arch.removeprefix("sm_")) not in nvrtc.nvrtcGetSupportedArchs()[1]:
-        raise missing(f"{version} cannot compile for {target.arch}", _HINT)
+        raise toolchain_error(f"{version} cannot compile for {target.arch}", _HINT)
     return version
 
 
-def build(kernels: Sequence[DeviceKernel], target: GpuTarget) -> Unit:
+def build(kernels: Sequence[DeviceKernel], target: GpuTarget) -> DeviceUnit:
     nvrtc = _nvrtc()
     _, program = nvrtc.nvrtcCreateProgram(
         source_of("cuda", kernels).encode(), b"kernels.cu", 0, [], []
@@ -47,15 +48,17 @@ def build(kernels: Sequence[DeviceKernel], target: GpuTarget) -> Unit:
         getattr(nvrtc, f"nvrtcGet{what}")(program, data)
         return bytes(data)
 
-    # Kernels say where a product is fused with a sum, so that results match the emulator's.
+    # Kernels use fused multiply-add only explicitly, so that results match the emulator's.
     options = [f"-arch={target.arch}", "-std=c++17", "--fmad=false", "--ptxas-options=-v", "-w"]
     options.append("--no-cache")  # a cached build reports no resources
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [x.encode() for x in options])
         log = fetch("ProgramLog").decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise refused("NVRTC", log)
-        return Unit(kernels, fetch("CUBIN"), fetch("PTX").decode().rstrip("\0"), _resources(log))
+            raise rejection_error("NVRTC", log)
+        return DeviceUnit(
+            kernels, fetch("CUBIN"), fetch("PTX").decode().rstrip("\0"), _resources(log)
+        )
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

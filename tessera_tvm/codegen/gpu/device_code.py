@@ -1,19 +1,19 @@
-"""A model's device code: built in parallel, described for people, and packed for the runtime."""
+"""Holds a model's GPU code, which it prints for people and packs for the runtime."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tessera_tvm.base import config
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.codegen.gpu import cuda, emulator, rocm
 from tessera_tvm.codegen.gpu.kernel_printer import DeviceKernel
-from tessera_tvm.codegen.gpu.toolchain import Unit, source_of
+from tessera_tvm.codegen.gpu.toolchain import DeviceUnit, source_of
 from tessera_tvm.runtime.artifact import DeviceCode, Launchable
 
-_PLATFORMS: dict[str, Any] = {"cuda": cuda, "rocm": rocm, "emulator": emulator}
+# Each module has `check`, `build` and the file suffixes SOURCE, ASSEMBLY and BINARY.
+_PLATFORMS = {"cuda": cuda, "rocm": rocm, "emulator": emulator}
 
 
 def _platform(target: GpuTarget) -> str:
@@ -21,20 +21,20 @@ def _platform(target: GpuTarget) -> str:
 
 
 def check_tools(target: GpuTarget) -> str:
-    """Describe the target's tool chain, or say what to install."""
+    """Returns a description of the target's toolchain, or raises with advice on what to install."""
     return _PLATFORMS[_platform(target)].check(target)
 
 
-def build_unit(kernels: Sequence[DeviceKernel], target: GpuTarget) -> Unit:
+def build_unit(kernels: Sequence[DeviceKernel], target: GpuTarget) -> DeviceUnit:
     return _PLATFORMS[_platform(target)].build(kernels, target)
 
 
 @dataclass(frozen=True)
 class GpuCode:
     target: GpuTarget
-    units: Sequence[Unit]  # their kernels, end to end, are numbered as the host launches them
+    units: Sequence[DeviceUnit]  # the host launches a kernel by its position across all units
 
-    def packed(self, replayable: bool) -> DeviceCode:
+    def pack(self, replayable: bool) -> DeviceCode:
         target, emulated = self.target, self.target.emulated
         kernels = tuple(
             Launchable(kernel.name, 0 if emulated else n, kernel.threads, kernel.shared_bytes)
@@ -46,19 +46,11 @@ class GpuCode:
         checks = config.is_set("TESSERA_KERNEL_ASSERT") or any(
             "call.fail_check(" in kernel.text for unit in self.units for kernel in unit.kernels
         )
-        return DeviceCode(
-            target.vendor,
-            target.arch,
-            emulated,
-            replayable,
-            checks,
-            kernels,
-            tuple(binaries),
-            tuple(ptx),
-        )
+        code = kernels, tuple(binaries), tuple(ptx)
+        return DeviceCode(target.vendor, target.arch, emulated, replayable, checks, *code)
 
     def text(self) -> str:
-        """A table of resources, then the kernels' source, then their assembly."""
+        """Returns a table of each kernel's resources, then the kernels' source and their assembly."""
         target, kernels = self.target, [(k, unit) for unit in self.units for k in unit.kernels]
         lines = [f"// {target.vendor}:{target.arch}" + ", for the emulator" * target.emulated]
         for kernel, unit in kernels:
@@ -73,7 +65,7 @@ class GpuCode:
         return "\n".join(lines)
 
     def files(self) -> Iterator[tuple[str, bytes]]:
-        """What TESSERA_KEEP_PTX keeps."""
+        """Yields the name and contents of each file that TESSERA_KEEP_PTX keeps."""
         name = _platform(self.target)
         tools = _PLATFORMS[name]
         for n, unit in enumerate(self.units):

@@ -1,4 +1,4 @@
-"""The same kernels for the CPU, in a library that is also the emulated device's driver."""
+"""Compiles GPU kernels for the CPU, into a library that is also the emulated device's driver."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from pathlib import Path
 
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.codegen.gpu.kernel_printer import DeviceKernel
-from tessera_tvm.codegen.gpu.toolchain import Unit, header, missing, run_tool, source_of
+from tessera_tvm.codegen.gpu.toolchain import DeviceUnit, header, run_tool, source_of
+from tessera_tvm.codegen.link import toolchain_error
 
 SOURCE, ASSEMBLY, BINARY = "cc", "s", "o"
 _FLAGS = "-std=c++17 -fPIC -fvisibility=hidden -fno-exceptions -fno-strict-aliasing -fwrapv -w"
@@ -18,10 +19,12 @@ _FLAGS += " -ffp-contract=off -U_FORTIFY_SOURCE -fcf-protection=none"  # fibers 
 
 
 def check(target: GpuTarget | None = None) -> str:
-    """The path of a C++ compiler."""
+    """Returns the path of a C++ compiler, or raises if there is none."""
     if path := next(filter(None, map(shutil.which, ("c++", "g++", "clang++"))), None):
         return path
-    raise missing("the emulator needs a C++ compiler, and none was found", "`apt install g++`")
+    raise toolchain_error(
+        "the emulator needs a C++ compiler, and none was found", "`apt install g++`"
+    )
 
 
 def _compile(source: str, level: str) -> bytes:
@@ -31,23 +34,26 @@ def _compile(source: str, level: str) -> bytes:
         return Path(folder, "unit.o").read_bytes()
 
 
-def build(kernels: Sequence[DeviceKernel], target: GpuTarget) -> Unit:
+def build(kernels: Sequence[DeviceKernel], target: GpuTarget) -> DeviceUnit:
     limits = f"{target.warp}, {target.shared_bytes}"
     entries = (
         f"ENTRY({x.name}, {len(x.parameters) + 2}, {x.threads}, {limits})\n" for x in kernels
     )
-    return Unit(kernels, _compile(source_of("emulator", kernels) + "".join(entries), "-O1"))
+    return DeviceUnit(kernels, _compile(source_of("emulator", kernels) + "".join(entries), "-O1"))
 
 
 @cache
-def _device() -> bytes:
+def _compiled_driver() -> bytes:
     parts = source_of("emulator", ()), header("emulator.cc"), header("emulated_driver.cc")
     return _compile("\n".join(parts), "-O2")
 
 
-def link(units: Sequence[Unit]) -> bytes:
+def link(units: Sequence[DeviceUnit]) -> bytes:
     with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
-        objects = {f"{n}.o": x for n, x in enumerate([_device(), *(unit.binary for unit in units)])}
+        objects = {
+            f"{n}.o": x
+            for n, x in enumerate([_compiled_driver(), *(unit.binary for unit in units)])
+        }
         for name, contents in objects.items():
             Path(folder, name).write_bytes(contents)
         flags = ["-shared", "-Wl,-Bsymbolic", "-Wl,-z,defs", "-Wl,--as-needed", "-pthread"]

@@ -1,4 +1,4 @@
-"""TIR expressions as C++. A vector becomes one scalar expression for each lane."""
+"""Prints TIR expressions as C++. A vector becomes one scalar expression for each lane."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from tvm import ir, tirx
@@ -21,7 +20,7 @@ Lanes = list[str]
 
 TYPES = {"bool": "bool", "float16": "f16", "bfloat16": "bf16", "float32": "float"}
 TYPES |= {f"{s}int{n}": f"{s or 'i'}{n}" for s in ("", "u") for n in (8, 16, 32, 64)}
-# Kernels use 128 bits only to say that 64 wrap around, which unsigned arithmetic does.
+# Kernels use int128 only to make 64-bit arithmetic wrap around, which unsigned arithmetic does.
 TYPES |= {"float64": "double", "int32": "int", "int128": "u64"}
 
 _COMPARISONS = {tirx.EQ: "==", tirx.NE: "!=", tirx.LT: "<", tirx.LE: "<=", tirx.GT: ">"}
@@ -44,11 +43,11 @@ _FORMULAS = {
 }
 
 
-def element(node: Any) -> str:
+def element_dtype(node: ir.Expr) -> str:
     return str(node.ty).partition("x")[0]
 
 
-def lane_count(node: Any) -> int:
+def lane_count(node: ir.Expr) -> int:
     return int(str(node.ty).partition("x")[2] or 1)
 
 
@@ -60,8 +59,8 @@ def unsupported(what: str) -> CompileError:
     )
 
 
-def bare(text: str) -> str:
-    """An expression without its outer parentheses, where a comma or a bracket sets it apart."""
+def strip_parens(text: str) -> str:
+    """Drops an expression's outer parentheses, for use where a comma or a bracket delimits it."""
     depth = 0
     for position, character in enumerate(text):
         depth += (character == "(") - (character == ")")
@@ -70,7 +69,7 @@ def bare(text: str) -> str:
     return text
 
 
-def _float(value: float, dtype: str) -> str:
+def _float_literal(value: float, dtype: str) -> str:
     if not math.isfinite(value):
         special = "NOT_A_NUMBER" if math.isnan(value) else "INFINITE" if value > 0 else "-INFINITE"
         return f"{TYPES[dtype]}({special})"
@@ -80,40 +79,43 @@ def _float(value: float, dtype: str) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
-class Expressions(ABC):
-    """An int64 that is known to fit 32 bits is computed in them, which a GPU does far faster."""
+class ExpressionPrinter(ABC):
+    """An int64 that is known to fit 32 bits is printed as an int, which is far faster on a GPU."""
 
     def __init__(self) -> None:
         self.facts = Facts()
         self.math: dict[str, int] = {}  # the library functions in use, and their operand counts
-        self.values: dict[Any, Lanes] = {}
+        self.values: dict[ir.Var, Lanes] = {}
 
     @abstractmethod
-    def free_variable(self, var: Any) -> Lanes: ...
+    def free_variable(self, var: ir.Var) -> Lanes: ...
 
     @abstractmethod
-    def load(self, node: Any) -> Lanes: ...
+    def load(self, node: ir.TensorLoad) -> Lanes: ...
 
     @abstractmethod
-    def address(self, node: Any) -> str: ...
+    def address(self, node: ir.TensorLoad) -> str: ...
 
-    def type_of(self, node: Any) -> str:
-        dtype = element(node)
+    def type_of(self, node: ir.Expr) -> str:
+        dtype = element_dtype(node)
         if dtype not in TYPES:
             raise unsupported(f"the type {node.ty}")
         return "int" if dtype == "int64" and self.facts.of(node).fits_int32 else TYPES[dtype]
 
-    def exact(self, node: Any) -> Lanes:
-        """As `lanes`, in the expression's declared type."""
-        wanted = TYPES.get(element(node))
-        lanes = self.lanes(node)
-        return lanes if not wanted or wanted == self.type_of(node) else _converted(wanted, lanes)
+    def exact_lanes(self, node: ir.Expr) -> Lanes:
+        """Like `lanes`, but in the expression's declared type, even if a narrower one would do."""
+        wanted = TYPES.get(element_dtype(node))
+        return self._lanes_as(wanted, node) if wanted else self.lanes(node)
 
-    def scalar(self, node: Any) -> str:
+    def _lanes_as(self, ctype: str, node: ir.Expr) -> Lanes:
+        return self.lanes(node) if self.type_of(node) == ctype else _map(ctype, self.lanes(node))
+
+    def scalar(self, node: ir.Expr) -> str:
         (text,) = self.lanes(node)
-        return bare(text)
+        return strip_parens(text)
 
-    def lanes(self, node: Any) -> Lanes:
+    def lanes(self, node: ir.Expr) -> Lanes:
+        """Prints each lane of an expression. Other kinds of node go to the method of their name."""
         kind = type(node)
         if isinstance(node, ir.Var):
             return self.values.get(node) or self.free_variable(node)
@@ -122,43 +124,36 @@ class Expressions(ABC):
             return [f"({a} {_COMPARISONS[kind]} {b})" for a, b in pairs]
         if kind in _OPERATORS or kind in _FUNCTIONS:
             return self._arithmetic(node)
-        method: Callable[[Any], Lanes] | None = getattr(self, f"_{kind.__name__.lower()}", None)
+        method: Callable[[ir.Expr], Lanes] | None = getattr(self, f"_{kind.__name__.lower()}", None)
         if method is None:
             raise unsupported(f"a {kind.__name__}")
         return method(node)
 
-    def _arithmetic(self, node: Any) -> Lanes:
+    def _arithmetic(self, node: ir.Expr) -> Lanes:
         kind, result = type(node), self.type_of(node)
         if kind is tirx.Add and result in ("float", "double"):
-            # As on a CPU: within one expression, and nowhere else, a product is not rounded.
+            # As on a CPU, a multiplication is fused with an addition only within one expression.
             for product, addend in ((node.a, node.b), (node.b, node.a)):
                 if isinstance(product, tirx.Mul):
-                    return _called("fused", *map(self.lanes, (product.a, product.b, addend)))
+                    return _map("fused", *map(self.lanes, (product.a, product.b, addend)))
         types = {result, self.type_of(node.a), self.type_of(node.b)}
         working = "i64" if "i64" in types else result
-        a, b = (
-            self.lanes(x) if self.type_of(x) == working else _converted(working, self.lanes(x))
-            for x in (node.a, node.b)
-        )
-        is_integer = "int" in element(node)
-        if (
-            is_integer
-            and kind in _DIVISIONS
-            and min(self.facts.of(x).low for x in (node.a, node.b)) >= 0
-        ):
+        a, b = self._lanes_as(working, node.a), self._lanes_as(working, node.b)
+        divides_integers = "int" in element_dtype(node) and kind in _DIVISIONS
+        if divides_integers and min(self.facts.of(x).low for x in (node.a, node.b)) >= 0:
             unsigned = "u64" if working in ("i64", "u64") else "u32"
-            pairs = zip(_converted(unsigned, a), b, strict=True)
+            pairs = zip(_map(unsigned, a), b, strict=True)
             return [f"{result}({x} {_DIVISIONS[kind]} {y})" for x, y in pairs]
-        if kind is tirx.LShift and working in ("int", "i64"):  # bits may leave through the sign
-            a, working = _converted("u32" if working == "int" else "u64", a), "unsigned"
+        if kind is tirx.LShift and working in ("int", "i64"):  # signed overflow is undefined
+            a, working = _map("u32" if working == "int" else "u64", a), "unsigned"
         if kind in _FUNCTIONS:
-            lanes = _called(_FUNCTIONS[kind], a, b)
+            lanes = _map(_FUNCTIONS[kind], a, b)
         else:
             lanes = [f"({x} {_OPERATORS[kind]} {y})" for x, y in zip(a, b, strict=True)]
         promoted = result in ("bool", "i8", "u8", "i16", "u16", "f16", "bf16")
-        return _converted(result, lanes) if promoted or working != result else lanes
+        return _map(result, lanes) if promoted or working != result else lanes
 
-    def _intimm(self, node: Any) -> Lanes:
+    def _intimm(self, node: tirx.IntImm) -> Lanes:
         value, ctype = int(node.value), self.type_of(node)
         if ctype == "bool":
             return ["true" if value else "false"]
@@ -166,70 +161,63 @@ class Expressions(ABC):
             return [str(value) if value >= 0 else f"({value})"]
         return [f"{ctype}({value}ll)" if abs(value) < 1 << 63 else f"{ctype}({value % 2**64}ull)"]
 
-    def _floatimm(self, node: Any) -> Lanes:
-        return [_float(float(node.value), element(node))]
+    def _floatimm(self, node: tirx.FloatImm) -> Lanes:
+        return [_float_literal(float(node.value), element_dtype(node))]
 
-    def _cast(self, node: Any) -> Lanes:
+    def _cast(self, node: tirx.Cast) -> Lanes:
         target, lanes = self.type_of(node), self.lanes(node.value)
         source = self.type_of(node.value)
         if source == target:
             return lanes
         via_float = {source, target} & {"f16", "bf16"} and "float" not in (source, target)
-        return _converted(target, _converted("float", lanes) if via_float else lanes)
+        return _map(target, _map("float", lanes) if via_float else lanes)
 
-    def _not(self, node: Any) -> Lanes:
+    def _not(self, node: tirx.Not) -> Lanes:
         return [f"(!{x})" for x in self.lanes(node.a)]
 
-    def _bitwisenot(self, node: Any) -> Lanes:
-        sign = "!" if element(node) == "bool" else "~"
-        return [f"{self.type_of(node)}({sign}{x})" for x in self.exact(node.a)]
+    def _bitwisenot(self, node: ir.Expr) -> Lanes:
+        sign = "!" if element_dtype(node) == "bool" else "~"
+        return [f"{self.type_of(node)}({sign}{x})" for x in self.exact_lanes(node.a)]
 
-    def _select(self, node: Any) -> Lanes:
+    def _select(self, node: tirx.Select) -> Lanes:
         return self._choice(node, node.condition, node.true_value, node.false_value)
 
-    def _choice(self, node: Any, condition: Any, a: Any, b: Any) -> Lanes:
+    def _choice(self, node: ir.Expr, condition: ir.Expr, a: ir.Expr, b: ir.Expr) -> Lanes:
         ctype, tests = self.type_of(node), self.lanes(condition)
-        sides = (
-            self.lanes(x) if self.type_of(x) == ctype else _converted(ctype, self.lanes(x))
-            for x in (a, b)
-        )
+        sides = self._lanes_as(ctype, a), self._lanes_as(ctype, b)
         tests = tests * (lane_count(node) // len(tests))
         return [f"({c} ? {x} : {y})" for c, x, y in zip(tests, *sides, strict=True)]
 
-    def _broadcast(self, node: Any) -> Lanes:
+    def _broadcast(self, node: tirx.Broadcast) -> Lanes:
         return self.lanes(node.value) * lane_count(node)
 
-    def _ramp(self, node: Any) -> Lanes:
-        ctype, places = self.type_of(node), range(lane_count(node))
-        lanes = (node.base + node.stride * n for n in places)
-        return [
-            self.lanes(x)[0] if self.type_of(x) == ctype else f"{ctype}({self.scalar(x)})"
-            for x in lanes
-        ]
+    def _ramp(self, node: tirx.Ramp) -> Lanes:
+        lanes = (node.base + node.stride * n for n in range(lane_count(node)))
+        return [self._lanes_as(self.type_of(node), x)[0] for x in lanes]
 
-    def _shuffle(self, node: Any) -> Lanes:
-        lanes = [lane for vector in node.vectors for lane in self.exact(vector)]
+    def _shuffle(self, node: tirx.Shuffle) -> Lanes:
+        lanes = [lane for vector in node.vectors for lane in self.exact_lanes(vector)]
         return [lanes[int(index)] for index in node.indices]
 
-    def _let(self, node: Any) -> Lanes:
-        self.values[node.var] = self.exact(node.value)
-        return self.exact(node.body)
+    def _let(self, node: tirx.Let) -> Lanes:
+        self.values[node.var] = self.exact_lanes(node.value)
+        return self.exact_lanes(node.body)
 
-    def _tensorload(self, node: Any) -> Lanes:
+    def _tensorload(self, node: ir.TensorLoad) -> Lanes:
         return self.load(node)
 
-    def _call(self, node: Any) -> Lanes:
+    def _call(self, node: ir.Call) -> Lanes:
         name, operands = re.sub(r"^\w+\.", "", op_name(node)), list(node.args)
         if function := extern_name(node):
             operands = operands[1:]
             if function == ROUNDED:
                 return self.lanes(operands[0])
-            name = function.removesuffix("f") if element(node) == "float32" else function
+            name = function.removesuffix("f") if element_dtype(node) == "float32" else function
             if name not in MATH:
                 is_ours = op_name(node) == "tirx.call_extern" or function == HARDWARE_EXP2
                 if not is_ours:
                     raise unsupported(f"the function {function}")
-                return _called(function, *map(self.exact, operands)) or [f"{function}()"]
+                return _map(function, *map(self.exact_lanes, operands)) or [f"{function}()"]
         if name == "address_of":
             return [self.address(operands[0])]
         if name == "likely":
@@ -239,26 +227,25 @@ class Expressions(ABC):
         if name == "tvm_storage_sync":
             return ["sync_warp()" if operands[0].value == "warp" else "sync_block()"]
         if name == "reinterpret":
-            return _called(f"bits_as<{TYPES[element(node)]}>", self.exact(operands[0]))
+            return _map(f"bits_as<{TYPES[element_dtype(node)]}>", self.exact_lanes(operands[0]))
         if name in MATH or name in _FORMULAS:
             return self._library(name, node, operands)
         raise unsupported(f"the intrinsic {op_name(node) or node.op}")
 
-    def _library(self, name: str, node: Any, operands: list[Any]) -> Lanes:
-        halves = TYPES[element(operands[0])] in ("f16", "bf16")
-        values = [_converted("float", x) if halves else x for x in map(self.exact, operands)]
+    def _library(self, name: str, node: ir.Expr, operands: list[ir.Expr]) -> Lanes:
+        halves = TYPES[element_dtype(operands[0])] in ("f16", "bf16")
+        values = [_map("float", x) if halves else x for x in map(self.exact_lanes, operands)]
         if name in _FORMULAS:
             self.math |= dict.fromkeys(re.findall(r"math_(\w+)", _FORMULAS[name]), 1)
             lanes = [_FORMULAS[name].format(x) for x in values[0]]
         else:
             self.math[name] = len(values)
-            lanes = _called(f"math_{name}", *values)
-        return _converted(self.type_of(node), lanes) if halves else lanes
+            lanes = _map(f"math_{name}", *values)
+        return _map(self.type_of(node), lanes) if halves else lanes
 
 
-def _converted(ctype: Any, lanes: Lanes) -> Lanes:
-    return _called(ctype, lanes)
-
-
-def _called(function: str, *operands: Lanes) -> Lanes:
-    return [f"{function}({', '.join(map(bare, row))})" for row in zip(*operands, strict=True)]
+def _map(function: str, *operands: Lanes) -> Lanes:
+    """Applies a function to each lane. If `function` is a C++ type, that is a conversion."""
+    return [
+        f"{function}({', '.join(map(strip_parens, row))})" for row in zip(*operands, strict=True)
+    ]

@@ -1,4 +1,4 @@
-"""A few device kernels as one translation unit, and what a tool chain makes of it."""
+"""What the GPU toolchains share: a translation unit's source, its compiled form, and errors."""
 
 from __future__ import annotations
 
@@ -11,17 +11,20 @@ from pathlib import Path
 from tessera_tvm.base import config
 from tessera_tvm.base.errors import CompileError
 from tessera_tvm.codegen.gpu.kernel_printer import DeviceKernel
+from tessera_tvm.codegen.link import toolchain_error
 
 
 @dataclass(frozen=True)
 class Resources:
     registers: int
     spilled_bytes: int
-    stack_bytes: int  # of a thread's arrays that are not in registers, spills included
+    stack_bytes: int  # a thread's arrays that are not in registers, including spills
 
 
 @dataclass(frozen=True)
-class Unit:
+class DeviceUnit:
+    """A batch of kernels that were compiled together."""
+
     kernels: Sequence[DeviceKernel]
     binary: bytes  # a cubin, an hsaco, or an object file of the emulator
     assembly: str = ""  # PTX or AMDGCN
@@ -34,7 +37,7 @@ def header(name: str) -> str:
 
 
 def source_of(platform: str, kernels: Sequence[DeviceKernel]) -> str:
-    """Text that compiles by itself."""
+    """Returns a self-contained translation unit: the platform's headers, then the kernels."""
     math = {name: count for kernel in kernels for name, count in kernel.math.items()}
     checks = config.is_set("TESSERA_KERNEL_ASSERT") and platform != "emulator"
     parts = [
@@ -46,7 +49,7 @@ def source_of(platform: str, kernels: Sequence[DeviceKernel]) -> str:
     return "\n".join(parts)
 
 
-def refused(tool: str, log: str) -> CompileError:
+def rejection_error(tool: str, log: str) -> CompileError:
     lines = [line.strip() for line in log.splitlines() if line.strip()]
     detail = next((line for line in lines if "error" in line.lower()), lines[-1] if lines else "")
     return CompileError(
@@ -60,10 +63,6 @@ def run_tool(command: Sequence[str], folder: str) -> None:
     try:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     except OSError as error:
-        raise missing(f"cannot run {command[0]}: {error}", "reinstall it") from error
+        raise toolchain_error(f"cannot run {command[0]}: {error}", "reinstall it") from error
     if done.returncode:
-        raise refused(Path(command[0]).name, done.stderr or f"status {done.returncode}")
-
-
-def missing(message: str, hint: str) -> CompileError:
-    return CompileError(message, code="E_TOOLCHAIN", hints=hint)
+        raise rejection_error(Path(command[0]).name, done.stderr or f"status {done.returncode}")

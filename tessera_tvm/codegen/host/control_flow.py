@@ -1,138 +1,134 @@
-"""Writes the host's statements for branches and loops. Their bodies are inlined.
+"""Emits the host code of branches and loops, with their bodies inlined.
 
-Every result comes back in a block of the heap. A loop frees each state once the next exists, so its
-memory does not grow with the iterations, except for what it stacks.
+Every result is returned in a block of the heap. A loop frees each state once the next one exists,
+so its memory does not grow with the iterations, except for the outputs that it stacks.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
 
-from tvm import ir
+from tvm import ir, relax
 
+from tessera_tvm.codegen.host.emitter import HostEmitter
 from tessera_tvm.ir.graph import Graph, op_name
 from tessera_tvm.ir.loops import load
-from tessera_tvm.ir.types import Dim, as_expr, nbytes, type_shape
+from tessera_tvm.ir.types import Dim, as_expr, type_nbytes, type_shape
 
-if TYPE_CHECKING:
-    from tessera_tvm.codegen.host.functions import Calls
+# Emits a body on the given input addresses, and returns the address and type of each result.
+EmitBody = Callable[[Graph, Sequence[ir.Expr]], list[tuple[ir.Expr, ir.Type]]]
 
 
-class _Cell:
-    """A variable of the host function."""
+class _Variable:
+    """A mutable int64 variable of the host function."""
 
-    def __init__(self, calls: Calls, value: Dim = 0) -> None:
-        self._loops = calls.loops
-        self._array = calls.loops.local("cell", "int64")
+    def __init__(self, host: HostEmitter, value: Dim = 0) -> None:
+        self._loops = host.loops
+        self._array = host.loops.local("cell", "int64")
         self.set(value)
 
-    def get(self) -> Any:
+    def get(self) -> ir.Expr:
         return load(self._array, 0)
 
     def set(self, value: Dim) -> None:
         self._loops.store(self._array, as_expr(value), 0)
 
 
-class _Tensor:
-    """The address and the sizes of whichever tensor was last assigned to it."""
+class _TensorVariable:
+    """Holds the address and the sizes of the tensor that was last assigned to it."""
 
-    def __init__(self, calls: Calls, ty: Any) -> None:
-        self._calls, self.address = calls, _Cell(calls)
-        self._sizes = [_Cell(calls) for _ in range(ty.ndim)]
+    def __init__(self, host: HostEmitter, ty: relax.TensorType) -> None:
+        self._host, self.address = host, _Variable(host)
+        self._sizes = [_Variable(host) for _ in range(ty.ndim)]
 
-    def assign(self, address: Any, ty: Any) -> None:
+    def assign(self, address: ir.Expr, ty: relax.TensorType) -> None:
         self.address.set(address)
         for cell, size in zip(self._sizes, type_shape(ty), strict=True):
             cell.set(size)
 
-    def as_type(self, ty: Any) -> Any:
-        """Define the symbols that are new in `ty`, and return the address."""
+    def as_type(self, ty: relax.TensorType) -> ir.Expr:
+        """Defines the symbolic sizes that are new in `ty`, and returns the tensor's address."""
         for cell, size in zip(self._sizes, type_shape(ty), strict=True):
-            if isinstance(size, ir.Var) and size not in self._calls.defined:
-                self._calls.define(size, cell.get())
+            if isinstance(size, ir.Var) and size not in self._host.defined:
+                self._host.define_size(size, cell.get())
         return self.address.get()
 
 
 class _Stack:
-    """Values of one size, end to end in a block that doubles when it is full."""
+    """Stacks a loop's outputs end to end, in a block that doubles in size when it is full."""
 
-    def __init__(self, calls: Calls, ty: Any) -> None:
-        self._calls, self._size = calls, as_expr(_bytes(ty))
-        self._capacity, self.address = _Cell(calls, 1), _Cell(calls, calls.allocate(self._size))
+    def __init__(self, host: HostEmitter, ty: relax.TensorType) -> None:
+        self._host, self._size = host, as_expr(type_nbytes(ty))
+        self._capacity = _Variable(host, 1)
+        self.address = _Variable(host, host.allocate(self._size))
 
-    def put(self, position: Any, source: Any) -> None:
-        calls, address = self._calls, self.address.get()
-        with calls.loops.when(position >= self._capacity.get()):
-            larger = calls.allocate(2 * position * self._size)
-            calls.copy(larger, address, position * self._size)
-            calls.free(address)
+    def put(self, position: ir.Expr, source: ir.Expr) -> None:
+        host, address = self._host, self.address.get()
+        with host.loops.when(position >= self._capacity.get()):
+            larger = host.allocate(2 * position * self._size)
+            host.copy(larger, address, position * self._size)
+            host.free(address)
             self.address.set(larger)
             self._capacity.set(2 * position)
-        calls.copy(address + position * self._size, source, self._size)
+        host.copy(address + position * self._size, source, self._size)
 
 
-def _bytes(ty: Any) -> Dim:
-    return nbytes(type_shape(ty), str(ty.dtype))
+def _read_flag(host: HostEmitter, address: ir.Expr) -> ir.Expr:
+    return load(host.read_tensor(address, "uint8", 1), 0).astype("int64")
 
 
-def _flag(calls: Calls, address: Any) -> Any:
-    return load(calls.array_at(address, "uint8", 1), 0).astype("int64")
-
-
-def _run(calls: Calls, body: Graph, inputs: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """The address and the type of each result."""
-    addresses = calls.run(body.function, inputs, [None] * len(body.outputs))
-    return [(address, x.ty) for address, x in zip(addresses, body.outputs, strict=True)]
-
-
-def _cond(calls: Calls, call: Any, given: list[Any]) -> list[Any]:
+def _emit_cond(
+    host: HostEmitter, call: ir.Call, given: list[ir.Expr], emit_body: EmitBody
+) -> list[ir.Expr]:
     types = list(call.ty.fields)
-    results = [_Tensor(calls, ty) for ty in types]
+    results = [_TensorVariable(host, ty) for ty in types]
 
-    def branch(name: Any) -> None:
-        values = _run(calls, Graph(calls.module[name]), given[1:])
+    def branch(name: ir.GlobalVar) -> None:
+        values = emit_body(Graph(host.module[name]), given[1:])
         for result, value in zip(results, values, strict=True):
             result.assign(*value)
 
-    with calls.loops.when(_flag(calls, given[0]) > 0):
+    with host.loops.when(_read_flag(host, given[0]) > 0):
         branch(call.args[0])
-    with calls.loops.otherwise():
+    with host.loops.otherwise():
         branch(call.args[1])
     return [result.as_type(ty) for result, ty in zip(results, types, strict=True)]
 
 
-def _loop(calls: Calls, call: Any, given: list[Any]) -> list[Any]:
-    body, count = Graph(calls.module[call.args[0]]), int(call.attrs["state"])
+def _emit_loop(
+    host: HostEmitter, call: ir.Call, given: list[ir.Expr], emit_body: EmitBody
+) -> list[ir.Expr]:
+    body, count = Graph(host.module[call.args[0]]), int(call.attrs["state"])
     types, state = list(call.ty.fields), []
     for x, source in zip(call.args[2 : 2 + count], given[1:], strict=False):
-        state.append(_Tensor(calls, x.ty))
-        state[-1].assign(calls.allocate(_bytes(x.ty)), x.ty)
-        calls.copy(state[-1].address.get(), source, _bytes(x.ty))
-    stacks = [_Stack(calls, x.ty) for x in body.outputs[1 + count :]]
-    running, done = _Cell(calls, _flag(calls, given[0])), _Cell(calls)
+        state.append(_TensorVariable(host, x.ty))
+        state[-1].assign(host.allocate(type_nbytes(x.ty)), x.ty)
+        host.copy(state[-1].address.get(), source, type_nbytes(x.ty))
+    stacks = [_Stack(host, x.ty) for x in body.outputs[1 + count :]]
+    running, done = _Variable(host, _read_flag(host, given[0])), _Variable(host)
 
-    with calls.loops.loop_while(running.get() > 0):
+    with host.loops.loop_while(running.get() > 0):
         inputs = [x.as_type(var.ty) for x, var in zip(state, body.inputs, strict=False)]
-        (flag, _), *results = _run(calls, body, [*inputs, *given[1 + count :]])
-        running.set(_flag(calls, flag))
-        calls.free(flag)
+        (flag, _), *results = emit_body(body, [*inputs, *given[1 + count :]])
+        running.set(_read_flag(host, flag))
+        host.free(flag)
         for x, result in zip(state, results, strict=False):
-            calls.free(x.address.get())
+            host.free(x.address.get())
             x.assign(*result)
         for stack, (address, _) in zip(stacks, results[count:], strict=True):
             stack.put(done.get(), address)
-            calls.free(address)
+            host.free(address)
         done.set(done.get() + 1)
 
     if stacks:
-        calls.define(types[count].shape.values[0], done.get())
+        host.define_size(types[count].shape.values[0], done.get())
     last = [x.as_type(ty) for x, ty in zip(state, types, strict=False)]
     return [*last, *(stack.address.get() for stack in stacks)]
 
 
-def emit(calls: Calls, call: Any, given: list[Any]) -> list[Any]:
-    """Run a branch or a loop whose tensor operands are at `given`; returns its results' blocks."""
-    name = op_name(call).removeprefix("tessera.")
-    calls.enter(name, call.span, {})
-    return (_cond if name == "cond" else _loop)(calls, call, given)
+def emit_control_flow(
+    host: HostEmitter, call: ir.Call, given: list[ir.Expr], emit_body: EmitBody
+) -> list[ir.Expr]:
+    """Emits a branch or loop on the tensors at `given`, and returns its results' addresses."""
+    emit = _emit_cond if op_name(call) == "tessera.cond" else _emit_loop
+    return emit(host, call, given, emit_body)

@@ -1,19 +1,20 @@
-"""Generates the function that runs a model: it places tensors and calls one kernel after another.
+"""Generates the C functions through which the runtime runs a model.
 
-This takes the place of the Relax VM. A call costs nanoseconds a kernel, and the library that
-results needs no part of TVM. Addresses are int64 throughout.
+They take the place of the Relax VM. Calling a kernel costs nanoseconds, and the resulting library
+needs no part of TVM.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-from tvm import tirx
+import tvm
+from tvm import ir, tirx
 
-from tessera_tvm.base.target import GpuTarget, Target
-from tessera_tvm.codegen.cpu.kernels import c_function
-from tessera_tvm.codegen.host.functions import Calls, Layout
+from tessera_tvm.base.target import Target
+from tessera_tvm.codegen.abi import c_function
+from tessera_tvm.codegen.host.emitter import HostEmitter, MemoryLayout
+from tessera_tvm.codegen.host.functions import emit_function
 from tessera_tvm.ir import loops
 from tessera_tvm.ir.graph import Graph
 from tessera_tvm.ir.types import Dim, as_dim, as_expr, symbols_in, type_shape
@@ -21,8 +22,8 @@ from tessera_tvm.ir.weights import Weights
 from tessera_tvm.runtime.library import DATA_DEPENDENT
 
 
-class _Entry:
-    """A C function whose parameters are arrays of int64, then plain int64."""
+class _EntryPoint:
+    """A C function under construction. It takes pointers to arrays of int64, then int64 numbers."""
 
     def __init__(self, name: str, arrays: Sequence[str], numbers: Sequence[str] = ()) -> None:
         self.name, self.loops = name, loops.Loops()
@@ -32,60 +33,51 @@ class _Entry:
         for array, pointer in zip(self.arrays.values(), self.pointers, strict=True):
             self.loops.add(tirx.DeclBuffer(array, data=pointer))
 
-    def bind_sizes(self, symbols: Sequence[Any]) -> None:
+    def bind_sizes(self, symbols: Sequence[ir.Var | None]) -> None:
         for n, symbol in enumerate(symbols):
             if symbol is not None:
                 self.loops.add(tirx.Bind(symbol, loops.load(self.arrays["sizes"], n)))
 
-    def finish(self, target: Any) -> Any:
+    def finish(self, target: tvm.target.Target) -> tirx.PrimFunc:
         parameters = [*self.pointers, *self.numbers.values()]
         return c_function(self.name, parameters, [self.loops.body()], target)
 
 
 def host_functions(
-    module: Any, weights: Weights, symbol_names: Sequence[str], target: Target
-) -> tuple[list[Any], Layout]:
-    """`tessera_main` and `tessera_output_dims`, which the runtime's header describes."""
+    module: ir.IRModule, weights: Weights, symbol_names: Sequence[str], target: Target
+) -> tuple[list[tirx.PrimFunc], MemoryLayout]:
+    """Returns `tessera_main` and `tessera_output_dims`, as the runtime's header declares them."""
     graph = Graph(module["main"])
     by_name = {symbol.name: symbol for symbol in symbols_in([x.ty for x in graph.inputs])}
     symbols = [by_name.get(name) for name in symbol_names]
     shapes = [type_shape(output.ty) for output in graph.outputs]
     dims = [size for shape in shapes for size in shape]
 
-    def known(size: Dim) -> bool:
+    def is_known(size: Dim) -> bool:
+        """Returns whether the inputs' shapes alone determine `size`."""
         return set(symbols_in(as_expr(size))) <= set(by_name.values())
 
-    sizing = _Entry("tessera_output_dims", ("sizes", "dims"))
+    sizing = _EntryPoint("tessera_output_dims", ("sizes", "dims"))
     sizing.bind_sizes(symbols)
     for n, size in enumerate(dims):
-        sizing.loops.store(
-            sizing.arrays["dims"], as_expr(size if known(size) else DATA_DEPENDENT), n
-        )
+        value = as_expr(size if is_known(size) else DATA_DEPENDENT)
+        sizing.loops.store(sizing.arrays["dims"], value, n)
 
-    main = _Entry("tessera_main", ("inputs", "outputs", "sizes", "dims"), ("weights", "arena"))
+    main = _EntryPoint("tessera_main", ("inputs", "outputs", "sizes", "dims"), ("weights", "arena"))
     main.bind_sizes(symbols)
-    layout, arrays = Layout(), main.arrays
+    arrays = main.arrays
     inputs = [loops.load(arrays["inputs"], n) for n in range(len(graph.inputs))]
-    slots = [
-        loops.load(arrays["outputs"], n) if all(map(known, shape)) else None
+    outputs = [
+        loops.load(arrays["outputs"], n) if all(map(is_known, shape)) else None
         for n, shape in enumerate(shapes)
     ]
     bases = main.numbers["weights"], main.numbers["arena"]
-    calls = Calls(
-        main.loops,
-        module,
-        weights,
-        layout,
-        *bases,
-        set(by_name.values()),
-        isinstance(target, GpuTarget),
-        isinstance(target, GpuTarget) and target.emulated,
-    )
-    results = calls.run(graph.function, inputs, slots)
-    for n, (slot, result) in enumerate(zip(slots, results, strict=True)):
-        if slot is None:
+    host = HostEmitter(main.loops, module, weights, target, *bases, set(by_name.values()))
+    results = emit_function(host, graph, inputs, outputs)
+    for n, (output_address, result) in enumerate(zip(outputs, results, strict=True)):
+        if output_address is None:
             main.loops.store(arrays["outputs"], result, n)
     for n, size in enumerate(dims):
-        if not known(size):
+        if not is_known(size):
             main.loops.store(arrays["dims"], as_dim(size), n)
-    return [main.finish(target.llvm), sizing.finish(target.llvm)], layout
+    return [main.finish(target.llvm), sizing.finish(target.llvm)], host.layout

@@ -1,0 +1,110 @@
+"""Emits the host function's basic statements, which are calls into the native runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+from tvm import ir, relax, tirx
+
+from tessera_tvm.base.target import GpuTarget, Target
+from tessera_tvm.codegen.abi import call_checked, fail_if
+from tessera_tvm.ir import memory
+from tessera_tvm.ir.location import locations
+from tessera_tvm.ir.loops import Loops, buffer, load
+from tessera_tvm.ir.types import Dim, as_expr, nbytes
+from tessera_tvm.ir.weights import Weight, Weights
+from tessera_tvm.runtime.artifact import Site
+
+
+@dataclass
+class MemoryLayout:
+    """What the host function assumes of the memory that the runtime gives it, and its sites."""
+
+    weights: dict[Weight, int] = field(default_factory=dict)  # the offset of each stored weight
+    weight_bytes: int = 0
+    arena_bytes: int = 0
+    sites: list[Site] = field(default_factory=list)
+    reads_back: bool = False  # whether the host's actions depend on a tensor's values
+    _offsets: dict[Weight, int] = field(default_factory=dict)  # includes duplicates
+    _similar: dict[Hashable, list[tuple[Weight, relax.Function]]] = field(default_factory=dict)
+    _digest: Callable[[Weight], str] = field(default_factory=lambda: cache(Weight.digest))
+
+    def place_weight(self, weight: Weight, function: relax.Function) -> int:
+        """Returns a weight's offset. Two functions that pack one weight alike share its bytes."""
+        if weight not in self._offsets:
+            similar = self._similar.setdefault((weight.shape, weight.dtype, weight.sources()), [])
+            others = (x for x, user in similar if not user.same_as(function))
+            stored = next((x for x in others if self._digest(x) == self._digest(weight)), weight)
+            if stored is weight:
+                self.weights[weight] = self.weight_bytes
+                self.weight_bytes += memory.aligned(nbytes(weight.shape, weight.dtype))
+                similar.append((weight, function))
+            self._offsets[weight] = self.weights[stored]
+        return self._offsets[weight]
+
+
+def _saturate(size: Dim) -> ir.Expr:
+    """Returns `size`, or a size too large to allocate if computing `size` would overflow."""
+
+    def as_float(part: ir.Expr) -> ir.Expr:
+        is_product = isinstance(part, tirx.Mul)
+        return as_float(part.a) * as_float(part.b) if is_product else part.astype("float64")
+
+    size = as_expr(size)
+    return tirx.Select(as_float(size) < tirx.const(2.0**62, "float64"), size, as_expr(1 << 62))
+
+
+@dataclass
+class HostEmitter:
+    """The state of the host function as it is written. Every address is an int64 expression."""
+
+    loops: Loops
+    module: ir.IRModule
+    weights: Weights
+    target: Target
+    weight_base: ir.Expr
+    arena_base: ir.Expr
+    defined: set[ir.Var]  # the symbolic sizes that have a value so far
+    layout: MemoryLayout = field(default_factory=MemoryLayout)
+
+    def _memory_call(self, dtype: str, action: str, *args: ir.Expr) -> ir.Expr:
+        prefix = "tessera_device" if isinstance(self.target, GpuTarget) else "tessera"
+        return tirx.call_extern(dtype, f"{prefix}_{action}", *args)
+
+    def allocate(self, size: Dim) -> ir.Expr:
+        block = self.loops.local("block", "int64")
+        self.loops.store(block, self._memory_call("int64", "alloc", _saturate(size)), 0)
+        fail_if(self.loops, tirx.EQ(load(block, 0), as_expr(0)))
+        return load(block, 0)
+
+    def free(self, address: ir.Expr) -> None:
+        self.loops.add(tirx.Evaluate(self._memory_call("void", "free", address)))
+
+    def copy(self, to: ir.Expr, source: ir.Expr, size: Dim) -> None:
+        self.loops.add(tirx.Evaluate(self._memory_call("void", "copy", to, source, as_expr(size))))
+
+    def read_tensor(self, address: ir.Expr, dtype: str, size: int) -> tirx.Buffer:
+        """Returns a buffer through which the host can read a tensor, until it reads another."""
+        self.layout.reads_back = True
+        if isinstance(self.target, GpuTarget):
+            count = as_expr(nbytes((size,), dtype))
+            address = self.loops.let(self._memory_call("int64", "read", address, count))
+            fail_if(self.loops, tirx.EQ(address, as_expr(0)))
+        array = buffer("values", (size,), dtype)
+        pointer = tirx.call_intrin(array.data.ty, "tirx.reinterpret", address)
+        self.loops.add(tirx.DeclBuffer(array, data=pointer))
+        return array
+
+    def define_size(self, symbol: ir.Var, value: ir.Expr) -> None:
+        self.loops.add(tirx.Bind(symbol, value))
+        self.defined.add(symbol)
+
+    def enter_site(
+        self, name: str, call: ir.Call, failure: Mapping[str, str] | None = None
+    ) -> None:
+        """Tells the runtime which call site runs next, which also lets it cancel the call there."""
+        sites, texts = self.layout.sites, {key: str(x) for key, x in (failure or {}).items()}
+        call_checked(self.loops, "tessera_enter", tirx.IntImm("int32", len(sites)))
+        sites.append(Site(name, tuple(locations(call.span)), **texts))
