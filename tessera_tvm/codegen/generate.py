@@ -30,7 +30,8 @@ from tessera_tvm.ir.location import location
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.passes.failure import internal_error
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 # For a CPU: its distinct kernels with their names, and its host functions.
 CpuTir = tuple[Sequence[tuple[ir.GlobalVar, tirx.PrimFunc]], Sequence[tirx.PrimFunc]]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 import tvm
 
@@ -160,8 +160,9 @@ def _configure_target(target: Target, precision: str | None, emulate: bool) -> T
     return target
 
 
-def as_tuple(given: Iterable[_Item] | _Item | None) -> tuple[_Item, ...]:
+def as_tuple(given: Iterable[_Item] | None) -> tuple[_Item, ...]:
     """Normalizes an option that may be None, one item (such as a string) or an iterable of them."""
     if given is None:
         return ()
-    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    is_one_item = isinstance(given, str) or not isinstance(given, Iterable)
+    return (cast(_Item, given),) if is_one_item else tuple(given)

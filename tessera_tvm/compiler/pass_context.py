@@ -31,7 +31,7 @@ def enabled(extra_passes: Sequence[Pass]) -> tuple[Pass, ...]:
 
 
 def without_tvm_names() -> PassContext:
-    """Returns the context's level and Tessera's own disabled names, as TVM's would be refused."""
+    """Returns a copy of the context that disables only Tessera's passes, and none of TVM's."""
     current = PassContext.current()
     names = list(filter(is_pass_name, map(str, current.disabled_pass)))
     return PassContext(opt_level=int(current.opt_level), disabled_pass=names)

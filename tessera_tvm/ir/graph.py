@@ -125,7 +125,7 @@ def reduced_axes(call: ir.Call) -> tuple[int, ...]:
 
 
 class Graph:
-    """An index of a flat function: `values` gives each variable's value, and `users` its readers."""
+    """Indexes a flat function: `values` gives each variable's value, and `users` its readers."""
 
     def __init__(self, function: relax.Function) -> None:
         self.function = function

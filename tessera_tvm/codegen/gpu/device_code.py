@@ -50,7 +50,7 @@ class GpuCode:
         return DeviceCode(target.vendor, target.arch, emulated, replayable, checks, *code)
 
     def text(self) -> str:
-        """Returns a table of each kernel's resources, then the kernels' source and their assembly."""
+        """Returns a table of the kernels' resources, then their source and their assembly."""
         target, kernels = self.target, [(k, unit) for unit in self.units for k in unit.kernels]
         lines = [f"// {target.vendor}:{target.arch}" + ", for the emulator" * target.emulated]
         for kernel, unit in kernels:
