@@ -27,7 +27,7 @@ from tessera_tvm import autotune
 from tessera_tvm.base import config
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
-from tessera_tvm.schedules.cpu.families import FAMILIES
+from tessera_tvm.schedules.families import FAMILIES
 from tessera_tvm.tuning.api import make_tuner
 from tests.relax_kit import module_of, noise
 
@@ -64,8 +64,12 @@ def _start_plainly() -> Any:
     """Products get one row of accumulators, one thread and no prefetching."""
     families = {}
     for name in ("matmul", "convolution"):
-        choose = partial(lambda f, call, target: f(call, target).plain(), FAMILIES[name].choose)
-        families[name] = dataclasses.replace(FAMILIES[name], choose=choose)
+        cpu = FAMILIES[name].cpu
+        assert cpu is not None
+        choose = partial(lambda f, call, target: f(call, target).plain(), cpu.choose)
+        families[name] = dataclasses.replace(
+            FAMILIES[name], cpu=dataclasses.replace(cpu, choose=choose)
+        )
     return mock.patch.dict(FAMILIES, families)
 
 

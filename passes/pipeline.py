@@ -38,6 +38,7 @@ from tessera_tvm.passes.sanitize import (
 )
 from tessera_tvm.passes.sanitize.prepare import prepare
 from tessera_tvm.passes.schedule import (
+    cpu_attention,
     decompose,
     layout,
     legalize,
@@ -74,7 +75,7 @@ LEVELS: dict[str, tuple[Step, ...]] = {
         Step("lower_precision", 0, transform=precision.lower_precision),
     ),
     "schedule": (
-        Step("decompose", 0, rules_of(decompose), choices=decompose.CHOICES),
+        Step("decompose", 0, rules_of(decompose, cpu_attention), choices=decompose.CHOICES),
         Step("channels_last", 2, (*_CLEANUP, *rules_of(layout))),
         Step("winograd", 2, (*_CLEANUP, *rules_of(winograd)), targets=(CpuTarget,)),
         Step("pack_weights", 2, (*_CLEANUP, *rules_of(packing)), targets=(CpuTarget,)),

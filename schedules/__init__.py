@@ -1,1 +1,1 @@
-"""Kernel families: for each, a plan and the one schedule that carries plans out."""
+"""Kernel families, and the machinery with which they write TIR for CPUs and GPUs."""

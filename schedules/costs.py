@@ -1,63 +1,54 @@
-"""The arithmetic and the memory traffic that a kernel cannot do without."""
+"""Counts the arithmetic and the memory traffic that a kernel needs, whatever its plan."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
-from typing import Any
 
 from tvm import ir, relax
 
 from tessera_tvm.ir.graph import Graph, op_name
-from tessera_tvm.ir.packed import group_of
-from tessera_tvm.ir.types import Dim, Shape, nbytes, numel, type_shape
-from tessera_tvm.ir.windows import CONVOLUTIONS
-from tessera_tvm.schedules.common import elementwise, terms
-from tessera_tvm.schedules.common.kernel import is_pointwise
-
-_MATMULS = ("matmul", "tessera.packed_matmul", "tessera.tiled_matmul", "tessera.gemv")
-PRODUCTS = (*_MATMULS, *CONVOLUTIONS, "tessera.packed_conv", "tessera.tiled_conv")
+from tessera_tvm.ir.types import Dim, nbytes, numel, type_shape
+from tessera_tvm.schedules.common import elementwise
+from tessera_tvm.schedules.dispatch import family_of_operator
+from tessera_tvm.schedules.family import ShapeOf
 
 
-def flops(call: Any, shape_of: Callable[[Any], Shape] = type_shape) -> Dim:
-    """Two for each term of a product; one for each element that anything else computes with."""
+def flops(call: ir.Call, shape_of: ShapeOf = type_shape) -> Dim:
+    """Counts two for a multiply-add, and one for each element of any other computation."""
     name = op_name(call)
     if name in elementwise.OPERATORS and name != "astype":
         return numel(shape_of(call.ty))
-    if is_pointwise(call) or name in ("concat", "tessera.check"):
-        return 0
-    result, left = shape_of(call.ty), shape_of(call.args[0].ty)
-    if name in _MATMULS:
-        return 2 * numel(result) * left[-1]
-    if name in terms.OPERATORS:
-        extents = shape_of(relax.TensorType(terms.OPERATORS[name](call).extents, "bool"))
-        return (1 + (name in PRODUCTS)) * numel(result) * numel(extents)
-    if name not in (*PRODUCTS, "tessera.attention"):
-        return numel(left)
-    right = shape_of(call.args[1].ty)
-    if name == "tessera.attention":
-        return 2 * numel(result[:3]) * right[1] * (right[3] + result[3])
-    return 2 * numel(result) * (right[-2] * group_of(call) if "packed" in name else right[-1])
+    family = family_of_operator(name)
+    return family.flops(call, shape_of) if family else 0
 
 
-def size_of(ty: Any) -> Dim:
+def math_dtype(anchor: ir.Call) -> str:
+    """Returns the dtype whose peak rate applies to a kernel."""
+    family = family_of_operator(op_name(anchor))
+    return family.math_dtype(anchor) if family else str(anchor.ty.dtype)
+
+
+def size_of(ty: ir.Type) -> Dim:
+    """Returns the bytes of a tensor or of a tuple of tensors."""
     if isinstance(ty, ir.TupleType):
         return sum(map(size_of, ty.fields))
     return nbytes(type_shape(ty), str(ty.dtype)) if isinstance(ty, relax.TensorType) else 0
 
 
-def _is_kept_in_reserve(var: relax.Var, call: ir.Call) -> bool:
-    return op_name(call) == "tessera.winograd_output" and not call.args[0].same_as(var)
+def _usually_reads(call: ir.Call, var: ir.Var) -> bool:
+    family = family_of_operator(op_name(call))
+    return not (
+        family and any(x.same_as(var) for n, x in enumerate(call.args) if n in family.rarely_read)
+    )
 
 
 def traffic(graph: Graph) -> Dim:
-    """Each operand and result once. Of a table or a sliced tensor, only what is taken.
+    """Counts a kernel's operands and results once each, in bytes.
 
-    Winograd's output transform needs the image and the filters only for a spoilt tile.
+    For an operand that is only gathered from or sliced, only the selected elements count.
     """
 
-    def read(var: Any) -> Dim:
+    def read(var: ir.Var) -> Dim:
         users = [graph.values[user] for user in graph.users[var] if user is not None]
-        users = [x for x in users if not _is_kept_in_reserve(var, x)]
+        users = [x for x in users if _usually_reads(x, var)]
         picks = (op_name(x) in ("take", "strided_slice") and x.args[0].same_as(var) for x in users)
         return sum(size_of(x.ty) for x in users) if all(picks) else size_of(var.ty)
 

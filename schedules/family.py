@@ -1,60 +1,106 @@
-"""What a kernel family is, and how its plans ride on functions."""
+"""The `Family` record, which holds all that the compiler knows about one kind of kernel.
+
+A kernel is at most one *anchor* operator (a GEMM, a reduction, ...), fused with the elementwise and
+data movement operators around it. Passes, costs and tuning ask the anchor's family about it, and
+never test its name. `families/__init__.py` lists the families.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
-from tessera_tvm.ir.plan import PLAN
+from tvm import ir, relax, tirx
 
-FAILURE = "tessera.failure"  # on a kernel that can fail: the code, message and hint to report
+from tessera_tvm.base.target import CpuTarget, GpuTarget, Target
+from tessera_tvm.base.tuning_records import Fields, Key
+from tessera_tvm.ir import ops
+from tessera_tvm.ir.types import Dim, Shape, Value, numel
+from tessera_tvm.schedules.plan import P, Plan, Space
 
-TYPICAL_SIZE = 256  # what plans assume of a symbolic size
+T = TypeVar("T", CpuTarget, GpuTarget)
+
+# A plan is chosen for the anchor call, or for the whole function if the kernel arrives as TIR.
+Subject: TypeAlias = ir.Call | tirx.PrimFunc
+ShapeOf = Callable[[relax.TensorType], Shape]  # may give values to symbolic sizes
 
 
-def typical(size: Any) -> int:
-    return max(size, 1) if isinstance(size, int) else TYPICAL_SIZE
+class Tiling(NamedTuple, Generic[P]):
+    """Lets users ask for a kernel's (M, N, K) tile."""
+
+    # Returns the fields of the plan that has the tile, or None if the space has no such plan.
+    fit: Callable[[Sequence[int], Space[P], ir.Call], Fields | None]
+    elements_read: Callable[[P, ir.Call], int]  # the operand elements that all the tiles load
+
+
+class PackedOperand(NamedTuple):
+    """An operand that an earlier pass packed into panels as wide as the plan's `vectors`."""
+
+    panels: ir.Var
+    matrix: Shape  # its shape before packing
+    vector_width: int  # a panel's elements per vector
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Every decision about one kernel. Families add fields of plain values."""
+class Implementation(Generic[P, T]):
+    """A family's plans and emitter for one kind of device."""
 
-    reason: str
-
-    PLAIN: ClassVar[dict[str, Any]] = {}  # the fields that make it the simplest plan of its family
-
-    def plain(self) -> Self:
-        return dataclasses.replace(self, reason="plain loops, as a reference", **self.PLAIN)
+    plan: type[P]
+    choose: Callable[[Subject, T], P]  # returns the default plan
+    # `emit(kernel, plan)` writes the TIR for any plan in the space. For a kernel that arrives as
+    # TIR, `emit(function, plan, target)` returns a new function.
+    emit: Callable[..., tirx.PrimFunc | None]
+    # Returns the plans that tuning may try, given the default one.
+    space: Callable[[P, Subject, T], Space[P]] = lambda default, subject, target: Space(default, {})
+    # Returns the tuning key of an anchor. Without this, the key is a hash of the whole kernel.
+    key: Callable[[ir.Call, T], Key] | None = None
+    tiling: Tiling[P] | None = None
+    packed_operand: Callable[[ir.Call, T], PackedOperand | None] = lambda call, target: None
 
 
 @dataclass(frozen=True)
 class Family:
-    """Kernels around one kind of anchor.
-
-    `choose(call, target)` gives the default plan for an anchor and `emit(kernel, plan)` carries any
-    plan out. Producers are fused into the `inlined` arguments (None: all of them), and elementwise
-    consumers into the result if `epilogue`. `takes(call, target)` may decline an anchor.
-
-    A family of kernels that arrive as TIR chooses by the function, and has
-    `emit(function, plan, target)` return a new one.
-    """
+    """One kind of kernel. Its name is stored in plans, and `plan_<name>` can be disabled."""
 
     name: str
-    anchors: Collection[str]
-    plan: type[Plan]
-    choose: Callable[..., Plan]
-    emit: Callable[..., Any]
-    inlined: Collection[int] | None = None
-    epilogue: bool = True
-    takes: Callable[[Any, Any], bool] = lambda call, target: True
+    anchors: Collection[str] = ()  # the names of its operators, as `op_name` gives them
+    meanings: Collection[str] = ()  # those of the `custom_kernel`s whose loops it replaces
+    cpu: Implementation[Any, CpuTarget] | None = None
+    gpu: Implementation[Any, GpuTarget] | None = None
+    accepts: Callable[[ir.Call, Target], bool] = lambda call, target: True
 
+    # Computes an anchor with simpler operators or a `custom_kernel`, and returns its results. It
+    # is used below opt level 2, for calls that are not accepted, and without an implementation.
+    reference: Callable[[ir.Call], Value | Sequence[Value]] | None = None
+    # By anchor, the name in `disabled_passes` that forces the reference; else `<name>_kernel`.
+    switches: Mapping[str, str] = field(default_factory=dict)
+    # Checks the operands and attributes of a new call in edited Graph IR, and builds the call.
+    parse: Callable[..., Value] | None = None
 
-def by_name(*families: Family) -> dict[str, Family]:
-    return {family.name: family for family in families}
+    inlined: Collection[int] | None = None  # the operands whose producers are fused; None is all
+    epilogue: bool = True  # whether elementwise consumers are fused; never with several results
+    scratch_results: int = 0  # so many of the last results are workspace, which tuning ignores
 
+    flops: Callable[[ir.Call, ShapeOf], Dim] = lambda call, shape: numel(shape(call.args[0].ty))
+    # The dtype whose peak rate applies to those FLOPs.
+    math_dtype: Callable[[ir.Call], str] = lambda call: ops.result_dtype(call)
+    rarely_read: Collection[int] = ()  # the operands that do not count as memory traffic
 
-def with_plan(function: Any, family: str, plan: Plan) -> Any:
-    return function.with_attr(PLAN, {"family": family, **dataclasses.asdict(plan)})
+    def supports(self, target: Target) -> bool:
+        return (self.gpu if isinstance(target, GpuTarget) else self.cpu) is not None
+
+    def on(self, target: Target) -> Implementation[Any, Any]:
+        """Returns the implementation for a target that the family supports."""
+        implementation = self.gpu if isinstance(target, GpuTarget) else self.cpu
+        assert implementation is not None
+        return implementation
+
+    def space(self, subject: Subject, target: Target, policy: str = "stable") -> Space[Plan]:
+        """Returns a kernel's plans. Under the "stable" policy, all give the default's bits."""
+        implementation = self.on(target)
+        space = implementation.space(implementation.choose(subject, target), subject, target)
+        return space.stable() if policy == "stable" else space
+
+    def switch(self, anchor: str) -> str:
+        return self.switches.get(anchor, f"{self.name}_kernel")

@@ -11,8 +11,8 @@ from tvm.relax import op as R
 from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.promotion import add, cast, eq, ne, sub, where, widen
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
+from tessera_tvm.ir.combiners import combine, identity
 from tessera_tvm.ir.loops import Loops, custom_kernel, load
-from tessera_tvm.ir.running import combine, identity
 from tessera_tvm.ir.types import Value, is_empty, is_float, is_one, working_dtype
 
 

@@ -11,8 +11,8 @@ from tessera_tvm.frontends.ops import indexing, shapes
 from tessera_tvm.frontends.ops.promotion import cast
 from tessera_tvm.frontends.ops.reduction import loop_dtype
 from tessera_tvm.ir.builder import dtype, emit, shape
+from tessera_tvm.ir.combiners import combine
 from tessera_tvm.ir.loops import Loops, custom_kernel, load
-from tessera_tvm.ir.running import combine
 from tessera_tvm.ir.types import Value, as_expr, is_empty, numel
 
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from tvm import ir
 from tvm.relax import op as R
 
-from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, producer, rank, scalar, shape, shape_at_rank
 from tessera_tvm.ir.evaluate import scalar_value
 from tessera_tvm.ir.graph import op_name, operand_orders, with_args
 from tessera_tvm.ir.types import WIDE_FLOATS, Shape, Value, is_one, numel, same_shape
 from tessera_tvm.passes.rewrite import rewriter, rule
+from tessera_tvm.schedules.families.attention import FILLED, fused_attention
 
 
 class _Mask(NamedTuple):
@@ -75,7 +75,7 @@ def _match_scores(value: Value, depth: int = 8) -> _Scores | None:
             if fill is None or not fill < 0 or found.fill not in (0, fill):
                 continue
             found.fill = fill
-            terms = [scalar(term, dtype(x)) for term in (0, ops.FILLED)]
+            terms = [scalar(term, dtype(x)) for term in (0, FILLED)]
             other = emit(R.where(call.args[0], *terms[:: 1 if x.same_as(call.args[1]) else -1]))
         found.masks.append(_Mask(other, sizes, name == "where"))
         return found
@@ -131,7 +131,7 @@ def _combine_masks(scores: _Scores, grid: Shape) -> Value | None:
         if not scores.fill:
             total = term if total is None else R.add(total, term)
             continue
-        filled, hidden, nan = (scalar(x, dtype(term)) for x in (ops.FILLED, -math.inf, math.nan))
+        filled, hidden, nan = (scalar(x, dtype(term)) for x in (FILLED, -math.inf, math.nan))
         if not mask.fills:  # an added infinity would read as `FILLED`; NaN has its true effect
             term = emit(R.where(R.equal(term, filled), nan, term))
         if total is None:
@@ -154,7 +154,7 @@ def recognize_attention(call: ir.Call) -> Value | None:
     (query, query_scale), (keys, key_scale) = map(_without_scale, scores.matmul.args)
     batch, own = shape(call)[:-2], shape(scores.matmul)[:-2]
     grid = (numel(batch[:-1]), batch[-1] if batch else 1)
-    result = ops.attention(
+    result = fused_attention(
         R.permute_dims(_as_heads(query, own, grid), (0, 2, 1, 3)),
         R.permute_dims(_as_heads(keys, own, grid), (0, 3, 1, 2)),
         R.permute_dims(_as_heads(value, batch, grid), (0, 2, 1, 3)),

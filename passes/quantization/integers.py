@@ -25,7 +25,7 @@ from tessera_tvm.ir.builder import (
 )
 from tessera_tvm.ir.graph import op_name, with_args
 from tessera_tvm.ir.types import Value, is_empty, is_one, is_static, numel, same_shape
-from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window, product_like
+from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window, gemm_like
 from tessera_tvm.passes.rewrite import rule
 
 _STORAGE_DTYPES, _ACCUMULATOR_DTYPES = ("uint8", "int8"), ("int32", "float32")
@@ -139,7 +139,7 @@ def integer_gemm(call: ir.Call, a: Quantized, b: Quantized, result_dtype: str) -
     values = _pad_with_zero_point(call, a) if pads else a.values
 
     def times(weights: Value) -> Value:
-        return emit(product_like(call, values, weights, "int32", padded=pads))
+        return emit(gemm_like(call, values, weights, "int32", padded=pads))
 
     total, weights = times(b.values), emit(R.astype(b.values, "int32"))
     if b.zero is not None:

@@ -22,7 +22,7 @@ from tessera_tvm.ir.graph import all_values, op_name, with_args
 from tessera_tvm.ir.location import locations
 from tessera_tvm.ir.types import Value, is_one, type_shape
 from tessera_tvm.ir.weights import Weight
-from tessera_tvm.ir.windows import CONVOLUTIONS, product_like
+from tessera_tvm.ir.windows import CONVOLUTIONS, gemm_like
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.graph.constants import fold_constants
 from tessera_tvm.passes.quantization import weights
@@ -35,7 +35,7 @@ _FLOATS = ("float32", "float16", "bfloat16")
 def _round_operands(to: str, call: ir.Call) -> Value:
     operands = [weights.cast(x, to) for x in call.args[:3]]
     if op_name(call) != "tessera.attention":
-        return product_like(call, operands[0], operands[1], "float32")
+        return gemm_like(call, operands[0], operands[1], "float32")
     return with_args(call, *operands, *call.args[3:])  # a mask is not narrowed, to keep its range
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from tvm import ir, relax
 from tvm.relax import op as R
 
-from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, rank, scalar, shape
 from tessera_tvm.ir.graph import dims, op_name, with_args
 from tessera_tvm.ir.types import Value, is_static, numel, same_shape, simplify
 from tessera_tvm.ir.windows import Window
 from tessera_tvm.passes.rewrite import rule
+from tessera_tvm.schedules.families.attention import fused_attention
 
 
 @rule("expand_dims", "squeeze", "flatten", "nn.batch_flatten", required=True)
@@ -151,4 +151,4 @@ def as_tessera_attention(call: ir.Call) -> Value | None:
     if (attrs.scale is None and not isinstance(head_dim, int)) or any(rank(x) != 4 for x in bias):
         return None
     scale = head_dim**-0.5 if attrs.scale is None else float(attrs.scale)
-    return ops.attention(query, key, value, *bias, scale=scale, causal=bool(attrs.causal_mask))
+    return fused_attention(query, key, value, *bias, scale=scale, causal=bool(attrs.causal_mask))

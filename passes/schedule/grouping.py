@@ -20,7 +20,7 @@ from tessera_tvm.ir.types import is_empty, is_one, numel, same_dim, same_shape, 
 from tessera_tvm.passes.context import context
 from tessera_tvm.schedules.common import elementwise, movement
 from tessera_tvm.schedules.common.kernel import is_pointwise
-from tessera_tvm.schedules.families import family_of
+from tessera_tvm.schedules.dispatch import family_of
 
 Groups = dict[Any, list[Any]]  # a kernel's result -> the variables that it computes, in order
 
@@ -51,7 +51,8 @@ def fused_operators(graph: Graph) -> Groups:
     uses: dict[Any, set[_Use]] = {}
     for var, call in reversed(graph.values.items()):
         if not is_pointwise(call) and (family := family_of(call, context().target)):
-            chain = _epilogue(graph, var, position, uses) if family.epilogue else [var]
+            fuses = family.epilogue and not isinstance(var.ty, ir.TupleType)
+            chain = _epilogue(graph, var, position, uses) if fuses else [var]
             members[chain[-1]] = chain
             uses.update({member: {_Use(chain[-1], "result")} for member in chain})
 
@@ -130,9 +131,9 @@ def _uses_by(graph: Graph, user: Any, var: Any, uses: Any) -> Iterator[_Use | No
     call = graph.values[user]
     name, family = op_name(call), family_of(call, context().target)
     assert family is not None
-    grows = not same_dim(numel(type_shape(var.ty)), numel(type_shape(user.ty)))
     for use in uses[user]:
         if name in elementwise.OPERATORS or name == "broadcast_to":
+            grows = not same_dim(numel(type_shape(var.ty)), numel(type_shape(user.ty)))
             places = (use.places, _broadcast_axes(var)) if grows else use.places
             yield _Use(use.kernel, places, use.repeated or grows)
         elif is_pointwise(call):

@@ -17,7 +17,7 @@ from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window, channels_last
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rewriter, rule
 from tessera_tvm.schedules.common import elementwise
-from tessera_tvm.schedules.families import family_of
+from tessera_tvm.schedules.dispatch import family_of
 
 _SINKING = "sinking"
 

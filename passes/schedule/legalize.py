@@ -16,7 +16,8 @@ from tessera_tvm.ir.types import HALF_FLOATS, Value
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import ANY, rewrite, rewriter, rule
-from tessera_tvm.schedules.families import family_of
+from tessera_tvm.passes.schedule.decompose import reference_for
+from tessera_tvm.schedules.dispatch import family_of
 
 _ON_MEMORY = (
     "call_tir",
@@ -40,7 +41,7 @@ def _widened(call: Any) -> Value | None:
 
 
 @rule("tessera.int4_matmul", required=True)
-def spell_out_int4(call: Any) -> Value:
+def dequantize_int4(call: Any) -> Value:
     left, codes, scales = call.args
     groups, columns = builder.shape(scales)
     shifts = builder.constant(np.array([[0], [4]], np.uint8))
@@ -52,10 +53,12 @@ def spell_out_int4(call: Any) -> Value:
 
 
 @rule(ANY, required=True)
-def stock_kernel(call: Any) -> Value:
+def use_tvm_definition(call: Any) -> Value:
     """An operator outside our families takes TVM's own definition, and keeps its location."""
     if op_name(call) in _ON_MEMORY or family_of(call, context().target) is not None:
         return None
+    if (reference := reference_for(call)) is not None:
+        return reference
     if (wide := _widened(call)) is not None:
         return wide
     legalize = call.op.get_attr("FLegalize")
@@ -93,4 +96,4 @@ def _own_outputs(outputs: list[Value]) -> list[Value]:
 
 
 def legalize(module: Any) -> Any:
-    return rewrite(module, (spell_out_int4, stock_kernel, constant_in_memory), _own_outputs)
+    return rewrite(module, (dequantize_int4, use_tvm_definition, constant_in_memory), _own_outputs)

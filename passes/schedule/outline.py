@@ -25,7 +25,7 @@ from tessera_tvm.passes.context import context
 from tessera_tvm.passes.schedule import grouping
 from tessera_tvm.schedules.common import movement
 from tessera_tvm.schedules.common.kernel import is_pointwise
-from tessera_tvm.schedules.tuning import tiles
+from tessera_tvm.schedules.dispatch import family_of
 
 
 def fuse(module: Any) -> Any:
@@ -85,8 +85,10 @@ def _call(graph: Graph, group: list[Any], functions: dict[Any, Any], shared: dic
         bindings.append(relax.VarBinding(mapped[var], value))
     kernel = make_function(parameters, bindings, mapped[group[-1]], {"Primitive": True})
     anchor = min(calls, key=is_pointwise)
-    if (tile := context().hint(anchor.span).tile) and tiles.has_tiles(anchor, context().target):
-        kernel = kernel.with_attr(TILE, list(tile))
+    if tile := context().hint(anchor.span).tile:
+        family = family_of(anchor, context().target)
+        if family and family.on(context().target).tiling:
+            kernel = kernel.with_attr(TILE, list(tile))
 
     key = tvm_ffi.StructuralKey(kernel)
     if key not in shared:

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from tvm import ir
 from tvm.relax import op as R
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.base.tuning_records import Key
-from tessera_tvm.ir import evaluate, packed
+from tessera_tvm.ir import evaluate, ops
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.graph import permutation
 from tessera_tvm.ir.types import (
@@ -28,10 +29,13 @@ from tessera_tvm.ir.windows import CONVOLUTIONS, Window, channels_last
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
 from tessera_tvm.passes.schedule.tuned import tuned_vectors
-from tessera_tvm.schedules.cpu import dots
-from tessera_tvm.schedules.cpu.tile import tile_vectors
-from tessera_tvm.schedules.families import family_of
-from tessera_tvm.schedules.tuning.keys import convolution_key, matmul_key
+from tessera_tvm.schedules.common import movement
+from tessera_tvm.schedules.cpu import microkernels
+from tessera_tvm.schedules.cpu.microkernels import FMA, MicroKernel
+from tessera_tvm.schedules.cpu.register_tile import tile_vectors
+from tessera_tvm.schedules.dispatch import family_of
+from tessera_tvm.schedules.families.gemm.operators import PACKED_CONV, PACKED_MATMUL
+from tessera_tvm.schedules.families.gemm.problem import convolution_key, matmul_key
 
 _FEWEST_COLUMNS = 4  # of a group; narrower convolutions run across channels instead
 
@@ -42,24 +46,23 @@ def _target() -> CpuTarget:
     return target
 
 
-def _group(call: Any) -> int:
-    """How many terms a lane takes at once."""
-    kinds = tuple(map(dtype, call.args))
-    has_dot = kinds == ("uint8", "int8") or (kinds == ("bfloat16",) * 2 and _target().bfloat16_dot)
+def _microkernel(call: ir.Call) -> MicroKernel:
+    """A dot product needs static weights and a convolution without groups."""
     is_whole = is_static(shape(call.args[1])) and getattr(call.attrs, "groups", 1) == 1
-    return dots.GROUPS[kinds[1]] if has_dot and is_whole else 1
+    return microkernels.best(_target(), *map(dtype, call.args)) if is_whole else FMA
 
 
-def _panels(call: Any, matrix: Value, rows: Dim, group: int, key: Key | None) -> Value:
-    target, matrix = _target(), emit(matrix)
+def _panels(call: Any, matrix: Value, rows: Dim, micro: MicroKernel, key: Key | None) -> Value:
+    target, matrix, group = _target(), emit(matrix), micro.k
     *batch, depth, columns = shape(matrix)
-    dot = dots.best_dot(target, dtype(matrix)) if group > 1 else ""
-    vectors = (key and tuned_vectors(key)) or tile_vectors(target, dtype(call), rows, columns, dot)
+    vectors = (key and tuned_vectors(key)) or tile_vectors(
+        target, dtype(call), rows, columns, micro
+    )
     if group > 1:
         runs = R.reshape(matrix, (*batch, depth // group, group, columns))
         mixed = R.permute_dims(runs, (*range(len(batch) + 1), len(batch) + 2, len(batch) + 1))
         matrix = R.reshape(mixed, (*batch, depth // group, columns * group))
-    return packed.pack(matrix, vectors * target.lanes(dtype(call)) * group)
+    return movement.PACK(matrix, width=vectors * target.lanes(dtype(call)) * group)
 
 
 def _in_whole_groups(x: Value, axis: int, group: int) -> Value:
@@ -86,21 +89,23 @@ def pack_matmul(call: Any) -> Value:
         batch, rows = [], numel((*batch, rows))
     # Packing at run time reads the operand once more, which a single row cannot repay.
     thin = is_one(columns) or (is_one(rows) and evaluate.literal(right) is None)
-    group = _group(call)
+    group = (micro := _microkernel(call)).k
     if thin or _empty(call) or not (is_float(dtype(call)) or group > 1):
         return None
     left, right = _in_whole_groups(left, -1, group), _in_whole_groups(right, -2, group)
     depth = shape(left)[-1] // group if group > 1 else shape(left)[-1]
-    key = matmul_key((numel(batch), rows, columns, depth), dtype(right), _target())
-    panels = _panels(call, right, rows, group, key)
-    return packed.matmul(_widened(left, group), panels, shape(call), dtype(call), group=group)
+    key = matmul_key(numel(batch), rows, columns, depth, dtype(right), _target())
+    panels = _panels(call, right, rows, micro, key)
+    operands = _widened(left, group), panels, ops.shape_operand(shape(call))
+    return PACKED_MATMUL(*operands, dtype=dtype(call), group=group)
 
 
 @rule("tessera.int4_matmul")
 def pack_int4_matmul(call: Any) -> Value:
     left, *weights = call.args
-    codes, scales = (_panels(call, x, numel(shape(call)[:-1]), 1, None) for x in weights)
-    return packed.matmul(left, codes, shape(call), dtype(call), scales)
+    codes, scales = (_panels(call, x, numel(shape(call)[:-1]), FMA, None) for x in weights)
+    sizes = ops.shape_operand(shape(call))
+    return PACKED_MATMUL(left, codes, sizes, scales, dtype=dtype(call), group=1)
 
 
 @rule(*CONVOLUTIONS)
@@ -110,7 +115,7 @@ def pack_convolution(call: Any) -> Value:
         return None
     if family_of(call, context().target) is None or _empty(call) or not is_static(shape(filters)):
         return None
-    group, padded = _group(call), any(window.before + window.after)
+    group, padded = (micro := _microkernel(call)).k, any(window.before + window.after)
     if not (is_float(dtype(call)) or group > 1):
         return None
     if padded:
@@ -125,11 +130,12 @@ def pack_convolution(call: Any) -> Value:
     depth = numel(shape(filters)[:-1])
     matrices = R.permute_dims(R.reshape(filters, (depth, groups, columns)), (1, 0, 2))
     steps = {"window": window.size, "strides": window.strides, "dilation": window.dilation}
-    key = convolution_key(shape(image), shape(call), groups, steps, dtype(filters), _target())
-    panels = _panels(call, matrices, numel(shape(call)[:-1]), group, key)
-    return packed.convolution(
-        _widened(image, group), panels, shape(call), dtype(call), group=group, **steps
+    key = convolution_key(
+        shape(image), shape(call), groups, [*steps.values()], dtype(filters), _target()
     )
+    panels = _panels(call, matrices, numel(shape(call)[:-1]), micro, key)
+    operands = _widened(image, group), panels, ops.shape_operand(shape(call))
+    return PACKED_CONV(*operands, dtype=dtype(call), group=group, **steps)
 
 
 @rule("permute_dims")

@@ -12,12 +12,12 @@ from tessera_tvm.ir.hints import TILE
 from tessera_tvm.ir.location import location
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.schedule.tuned import CHOICE, tuned_plan
-from tessera_tvm.schedules import families
-from tessera_tvm.schedules.family import Family, Plan, with_plan
-from tessera_tvm.schedules.tuning import tiles
-from tessera_tvm.schedules.tuning.spaces import space_of
+from tessera_tvm.schedules.dispatch import subject_of
+from tessera_tvm.schedules.families import FAMILIES
+from tessera_tvm.schedules.family import Family
+from tessera_tvm.schedules.plan import Plan, with_plan
 
-CHOICES = (*(f"plan_{name}" for name in families.NAMES), CHOICE)
+CHOICES = (*(f"plan_{name}" for name in FAMILIES), CHOICE)
 
 
 def plan_kernels(module: Any) -> Any:
@@ -32,8 +32,8 @@ def plan_kernels(module: Any) -> Any:
 
 def _hinted(tile: Any, family: Family, anchor: Any, span: Any) -> Plan:
     target = context().target
-    space = space_of(family, anchor, target)
-    fields = tiles.with_tile(tile, space, anchor, target)
+    space, tiling = family.space(anchor, target), family.on(target).tiling
+    fields = tiling.fit(tile, space, anchor) if tiling else None
     if plan := fields and space.plan(fields, f"the tile {tile} was asked for"):
         return plan
     raise CompileError(
@@ -47,10 +47,10 @@ def _hinted(tile: Any, family: Family, anchor: Any, span: Any) -> Plan:
 def _planned(function: Any, span: Any) -> Any:
     context().report_attempt("", span)
     target = context().target
-    family, subject = families.subject_of(function, target)
+    family, subject = subject_of(function, target)
     if TILE in function.attrs:
         plan = _hinted(dims(function.attrs[TILE]), family, subject, span)
         return with_plan(function.without_attr(TILE), family.name, plan)
-    plan = tuned_plan(function, family, subject) or family.choose(subject, target)
+    plan = tuned_plan(function, family, subject) or family.on(target).choose(subject, target)
     allowed = context().opt_level > 0 and context().allows(f"plan_{family.name}", span, "plan")
     return with_plan(function, family.name, plan if allowed else plan.plain())

@@ -6,16 +6,17 @@ from typing import Any
 
 from tvm.relax import op as R
 
-from tessera_tvm.ir import evaluate, tiled
+from tessera_tvm.ir import evaluate, ops
 from tessera_tvm.ir.builder import dtype, producer, rank, shape
 from tessera_tvm.ir.graph import op_name, permutation
 from tessera_tvm.ir.types import Value, is_empty, is_float, is_one, is_static, numel
-from tessera_tvm.ir.windows import CONVOLUTIONS, Window, product_like
+from tessera_tvm.ir.windows import CONVOLUTIONS, Window, gemm_like
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
 from tessera_tvm.passes.schedule.packing import permute_as_reshape  # noqa: F401 (a rule here too)
-from tessera_tvm.schedules.families import family_of
-from tessera_tvm.schedules.gpu.emitter import widest
+from tessera_tvm.schedules.dispatch import family_of
+from tessera_tvm.schedules.families.gemm.operators import GEMV, TILED_CONV, TILED_MATMUL
+from tessera_tvm.schedules.gpu.emitter import max_lanes
 
 _EXACT_TERMS = 512  # of 255 times 128 each, within the 24 bits of a float32
 _FEWEST_COLUMNS = 8  # of a group; narrower convolutions run across channels instead
@@ -47,7 +48,7 @@ def codes_as_floats(call: Any) -> Value:
             R.astype(R.strided_slice(x, [axis], *ends, assume_inbound=True), "float32")
             for x, axis in zip(call.args, axes, strict=True)
         )
-        part = R.astype(product_like(call, a, b, "float32"), "int32")
+        part = R.astype(gemm_like(call, a, b, "float32"), "int32")
         total = part if total is None else R.add(total, part)
     return total
 
@@ -67,9 +68,10 @@ def tile_matmul(call: Any) -> Value:
     )
     if transposed:
         right = R.permute_dims(right, (*range(last - 1), last, last - 1))
+    operands = left, right, ops.shape_operand(shape(call))
     if is_one(rows):
-        return tiled.gemv(left, right, shape(call), dtype(call)) if transposed else None
-    return tiled.matmul(left, right, shape(call), dtype(call), transposed=transposed)
+        return GEMV(*operands, dtype=dtype(call)) if transposed else None
+    return TILED_MATMUL(*operands, dtype=dtype(call), transposed=transposed)
 
 
 @rule(*CONVOLUTIONS)
@@ -86,9 +88,11 @@ def tile_convolution(call: Any) -> Value:
     if groups == 1 and set(window.size + window.strides) == {1} and not any(call.attrs.padding):
         return R.matmul(image, R.reshape(filters, (channels, columns)), dtype(call))
     filters = R.permute_dims(filters, (len(taps) + 1, *range(len(taps) + 1)))
-    missing = -channels % widest(dtype(image)) if groups == 1 else 0
+    missing = -channels % max_lanes(dtype(image)) if groups == 1 else 0
     if missing:  # such as an image's three colours; whole copies are far faster
         widths = [0] * (2 * rank(image) - 1) + [missing]
         image, filters = R.nn.pad(image, widths), R.nn.pad(filters, widths)
     filters = R.reshape(filters, (columns, numel(taps) * (channels + missing)))
-    return tiled.convolution(image, filters, shape(call), dtype(call), window, groups)
+    geometry = {name: getattr(window, name) for name in ("strides", "dilation", "before", "after")}
+    operands = image, filters, ops.shape_operand(shape(call))
+    return TILED_CONV(*operands, dtype=dtype(call), window=window.size, groups=groups, **geometry)

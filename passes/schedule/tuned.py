@@ -6,13 +6,12 @@ from typing import Any
 
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.base.tuning_records import Key, TrialResult
-from tessera_tvm.ir.graph import op_name
-from tessera_tvm.ir.packed import group_of
 from tessera_tvm.ir.types import type_shape
 from tessera_tvm.passes.context import context
-from tessera_tvm.schedules.family import Family, Plan
-from tessera_tvm.schedules.tuning.keys import key_of
-from tessera_tvm.schedules.tuning.spaces import MOST_VECTORS, space_of
+from tessera_tvm.schedules.cpu.register_tile import MAX_VECTORS
+from tessera_tvm.schedules.family import Family
+from tessera_tvm.schedules.keys import key_of
+from tessera_tvm.schedules.plan import Plan
 
 CHOICE = "tuned_plans"
 
@@ -30,7 +29,7 @@ def tuned_vectors(key: Key) -> int | None:
     """How wide a product's weights must be packed for its record."""
     found = _kept(key)
     vectors = found[0].plan.get("vectors") if found else None
-    return vectors if type(vectors) is int and 1 <= vectors <= MOST_VECTORS else None
+    return vectors if type(vectors) is int and 1 <= vectors <= MAX_VECTORS else None
 
 
 def tuned_plan(function: Any, family: Family, subject: Any) -> Plan | None:
@@ -41,10 +40,11 @@ def tuned_plan(function: Any, family: Family, subject: Any) -> Plan | None:
         return None
     trial, policy = found
     reason = f"tuned: {1 / trial.ratio:.2f} times the default's speed" if trial.ratio else "chosen"
-    plan = space_of(family, subject, target, policy).plan(trial.plan, reason)
-    if op_name(subject).startswith("tessera.packed_") and plan is not None:
-        width = vars(plan)["vectors"] * vars(plan)["lanes"] * group_of(subject)
-        plan = plan if width == type_shape(subject.args[1].ty)[-1] else None
+    plan = family.space(subject, target, policy).plan(trial.plan, reason)
+    packed = family.on(target).packed_operand(subject, target)
+    if plan and packed:
+        width = trial.plan["vectors"] * packed.vector_width
+        plan = plan if width == type_shape(packed.panels.ty)[-1] else None
     if plan is None:
         LOG.warning("skipping the tuning record of %s: its plan does not fit the kernel", key)
     return plan

@@ -7,12 +7,13 @@ from typing import Any
 from tvm.relax import op as R
 
 from tessera_tvm.base.target import CpuTarget
-from tessera_tvm.ir import evaluate, winograd
+from tessera_tvm.ir import evaluate, ops
 from tessera_tvm.ir.builder import dtype, shape
 from tessera_tvm.ir.types import Value, is_empty, is_static
 from tessera_tvm.ir.windows import Window
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rewriter, rule
+from tessera_tvm.schedules.families.winograd import operators
 
 _BYTES_A_CYCLE = 4  # that a core gets from memory
 _LEAST_GAIN = 1.2
@@ -33,7 +34,7 @@ def _best_tile(call: Any, target: CpuTarget) -> int | None:
         places, tiles = (tile + 2) ** 2, batch * -(-height // tile) * -(-width // tile)
         return product(places, tiles) + places * tiles * (channels + columns) * (3 / lanes + 0.3)
 
-    best = min(winograd.TILES, key=cycles)
+    best = min(operators.TILES, key=cycles)
     return best if cycles(best) * _LEAST_GAIN < product(9, batch * height * width) else None
 
 
@@ -63,7 +64,9 @@ def winograd_convolution(call: Any) -> Value:
         return None
     counts = [-(-size // tile) for size in sizes[1:3]]
     stacked = ((tile + 2) ** 2, sizes[0] * (counts[0] * counts[1]), filters.shape[2])
-    tiles = winograd.spread(call.args[0], tile, counts, window.before, stacked)
-    weights = rewriter().weight(winograd.transformed(filters, tile), call.args[1].name)
-    products = R.matmul(tiles, weights)
-    return winograd.gather(products, call.args[0], call.args[1], tile, window.before, sizes)
+    image, tiling = call.args[0], {"tile": tile, "before": window.before}
+    tiles = operators.INPUT(image, ops.shape_operand(stacked), counts=counts, **tiling)
+    weights = rewriter().weight(operators.transformed(filters, tile), call.args[1].name)
+    return operators.OUTPUT(
+        R.matmul(tiles, weights), ops.shape_operand(sizes), *call.args, **tiling
+    )

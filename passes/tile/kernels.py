@@ -11,12 +11,11 @@ from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.base.target import Target
 from tessera_tvm.ir.graph import Graph, callee, graph_functions, op_name
 from tessera_tvm.ir.location import location
-from tessera_tvm.ir.plan import plan_fields
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.failure import internal_error
 from tessera_tvm.passes.tile.limits import verify_kernel
 from tessera_tvm.passes.tile.strict import made_strict
-from tessera_tvm.schedules.families import families, lower_kernel
+from tessera_tvm.schedules.dispatch import lower_kernel
 
 
 def emit_kernels(module: Any) -> Any:
@@ -47,10 +46,8 @@ def emit_kernels(module: Any) -> Any:
 
 
 def emit_kernel(name: str, function: Any, target: Target, span: Any = None) -> Any:
-    fields = plan_fields(function)
-    family = families(target)[fields.pop("family")]
     try:
-        kernel = lower_kernel(function, family, family.plan(**fields), target)
+        kernel = lower_kernel(function, target)
         kernel = made_strict(kernel, target) if target.strict else kernel
         verify_kernel(kernel, target)
     except TesseraError as error:

@@ -16,7 +16,7 @@ def apply(function: Any, *passes: Any) -> Any:
     return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
 
 
-def parallelized(function: Any, keep_innermost: bool) -> Any:
+def parallelize(function: Any, keep_innermost: bool) -> Any:
     """Each block's leading spatial loops as one parallel loop."""
     schedule = s_tir.Schedule(function)
     for block in schedule.get_child_blocks(schedule.get_sblock("root")):
@@ -31,21 +31,21 @@ def parallelized(function: Any, keep_innermost: bool) -> Any:
     return schedule.mod["main"]
 
 
-def is_open_to_rules(function: Any) -> bool:
+def accepts_traces(function: Any) -> bool:
     """Whether MetaSchedule's generic rules can schedule it: it has blocks, and no symbolic size."""
     shapes = [x.shape if tirx.is_buffer_var(x) else x for x in function.params]
     return bool(function.attrs.get("s_tir", False)) and not symbols_in(shapes)
 
 
-def replayed(function: Any, trace: str) -> Any:
+def apply_trace(function: Any, trace: str) -> Any:
     """The function as a trace of those rules, in JSON, schedules it."""
     schedule = s_tir.Schedule(function)
     s_tir.Trace.apply_json_to_schedule(json.loads(trace), schedule)
     return schedule.mod["main"]
 
 
-def replays(function: Any, trace: str) -> bool:
+def trace_applies(function: Any, trace: str) -> bool:
     try:
-        return not trace or replayed(function, trace) is not None
+        return not trace or apply_trace(function, trace) is not None
     except Exception:  # TVM refuses with whichever class is nearest
         return False

@@ -13,6 +13,11 @@ from tessera_tvm.schedules.common.emitter import Emitter
 from tessera_tvm.schedules.common.vector import Vector
 
 
+def register_dtype(dtype: str) -> str:
+    """Returns the dtype of a `Register` that holds elements of a tensor of `dtype`."""
+    return "uint8" if dtype == "bool" else working_dtype(dtype)
+
+
 def from_storage(stored: Vector, dtype: str) -> Vector:
     if dtype == "bool":
         return tirx.Not(vec.equal(stored, 0))

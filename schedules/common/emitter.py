@@ -32,7 +32,7 @@ class Register:
 
 
 class Emitter(Loops):
-    scalar_machine = False  # a vector stands for separate scalars, and 2**x is an instruction
+    simt = False  # a vector stands for separate scalars, and 2**x is an instruction
     strict = False  # as the target is
 
     def register(self, value: Vector, name: str = "acc") -> Register:
@@ -56,12 +56,12 @@ class Emitter(Loops):
     def put(self, array: Any, at: Coord, value: Vector) -> None:
         self.store(array, vec.splat(value, ix.lane_count(at)), ix.expr(at))
 
-    def horizontal(self, value: Vector, combine: Combine) -> Vector:
+    def reduce_lanes(self, value: Vector, combine: Combine) -> Vector:
         """Combine a vector's lanes, by halves."""
         count = ix.lane_count(value)
         if count == 1:
             return value
         half, lanes = count // 2, list(range(count))
         low, high = vec.shuffle([value], lanes[:half]), vec.shuffle([value], lanes[half : 2 * half])
-        total = self.horizontal(self.keep(combine(low, high)), combine)
+        total = self.reduce_lanes(self.keep(combine(low, high)), combine)
         return self.keep(combine(total, vec.shuffle([value], lanes[-1:]))) if count % 2 else total

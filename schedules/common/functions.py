@@ -48,7 +48,7 @@ def libm(e: Emitter, function: str, *operands: Vector) -> Vector:
         wide = (e.register(vec.cast(vec.splat(x, count), "float64")).get() for x in operands)
         return vec.cast(FUNCTIONS[function](e, *wide), dtype)
     name = function + ("f" if dtype == "float32" else "")
-    if count == 1 or e.scalar_machine:
+    if count == 1 or e.simt:
         return tirx.call_pure_extern(vec.with_lanes(dtype, count), name, *operands)
     arrays = [e.local("lanes", dtype, count) for _ in operands]
     for array, operand in zip(arrays, operands, strict=True):
@@ -93,7 +93,7 @@ def exp_of_negative(e: Emitter, x: Vector) -> Vector:
     """A cheaper exp for x <= 0 or NaN, which gives 0 in place of subnormals."""
     if _double(x):
         return libm(e, "exp", x)
-    if e.scalar_machine and not e.strict:
+    if e.simt and not e.strict:
         return _exp2_of_negative(e, x * (1 / _LN2))
     x = e.keep(vec.larger(vec.like(-88, x), x))
     shifted = e.keep(x * (1 / _LN2) + (_ROUND + 127))
@@ -102,7 +102,7 @@ def exp_of_negative(e: Emitter, x: Vector) -> Vector:
 
 
 def _exp2_of_negative(e: Emitter, x: Vector) -> Vector:
-    if e.scalar_machine and not e.strict:
+    if e.simt and not e.strict:
         return tirx.call_pure_extern(str(x.ty), HARDWARE_EXP2, x)
     x = e.keep(vec.larger(vec.like(-127, x), x))
     shifted = e.keep(x + (_ROUND + 127))

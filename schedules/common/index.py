@@ -6,6 +6,7 @@ Everything here is non-negative where it is divided.
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, wraps
@@ -31,6 +32,11 @@ class Lanes:
 
 def lanes_at(base: Dim, count: int, aligned: bool = False) -> Coord:
     return base if count == 1 else Lanes(base, count, aligned=aligned)
+
+
+def first(coord: Coord) -> Dim:
+    """Returns the coordinate of the first lane."""
+    return coord.base if isinstance(coord, Lanes) else coord
 
 
 def expr(coord: Coord) -> Any:
@@ -107,19 +113,19 @@ def ceil_div(a: Dim, size: Dim) -> Dim:
     return div(add(a, size - 1), size)
 
 
-def least(a: Coord, b: Coord) -> Coord:
-    both = isinstance(a, int) and isinstance(b, int)
-    return min(a, b) if both else as_dim(tirx.min(expr(a), expr(b)))
+def min(a: Coord, b: Coord) -> Coord:
+    static = isinstance(a, int) and isinstance(b, int)
+    return builtins.min(a, b) if static else as_dim(tirx.min(expr(a), expr(b)))
 
 
-def most(a: Coord, b: Coord) -> Coord:
-    both = isinstance(a, int) and isinstance(b, int)
-    return max(a, b) if both else as_dim(tirx.max(expr(a), expr(b)))
+def max(a: Coord, b: Coord) -> Coord:
+    static = isinstance(a, int) and isinstance(b, int)
+    return builtins.max(a, b) if static else as_dim(tirx.max(expr(a), expr(b)))
 
 
 def clamp(a: Coord, size: Dim) -> Coord:
     """The nearest coordinate on an axis of `size`."""
-    return most(least(a, size - 1), 0)
+    return max(min(a, size - 1), 0)
 
 
 def inside(a: Coord, size: Dim) -> Any:

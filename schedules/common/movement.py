@@ -2,19 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
+from tvm import ir, relax
+
+from tessera_tvm.ir import ops
+from tessera_tvm.ir.evaluate import EVALUATORS
 from tessera_tvm.ir.graph import dims, op_name, permutation
-from tessera_tvm.ir.types import as_expr, numel, type_shape, working_dtype
+from tessera_tvm.ir.types import (
+    Value,
+    as_expr,
+    numel,
+    simplify,
+    tensor_type,
+    type_shape,
+    working_dtype,
+)
+from tessera_tvm.runtime import weight_ops
 from tessera_tvm.schedules.common import casts
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.emitter import Emitter
 from tessera_tvm.schedules.common.index import Coord, Index
 from tessera_tvm.schedules.common.vector import Vector
 
-if TYPE_CHECKING:
-    from tessera_tvm.schedules.common.kernel import Reader
+
+class Reader(ABC):
+    """Evaluates the operands of a movement operator. `Kernel` supplies the implementation."""
+
+    e: Emitter
+
+    @abstractmethod
+    def __call__(self, value: Value, at: Index) -> Vector: ...
+
+    @abstractmethod
+    def for_branch(self) -> Reader:
+        """Returns a reader for use inside a branch, whose values later code must not reuse."""
+
+    def at(self, value: Value, coords: Sequence[Coord]) -> Vector:
+        return self(value, Index(type_shape(value.ty), coords))
+
+
+def _pack_type(call: ir.Call) -> relax.TensorType:
+    (*batch, rows, columns), width = type_shape(call.args[0].ty), call.attrs["width"]
+    panels = simplify((columns + width - 1) // width)
+    return tensor_type((*batch, panels, rows, width), str(call.args[0].ty.dtype))
+
+
+def _join_type(call: ir.Call) -> relax.TensorType:
+    (first, second), axis = (list(type_shape(x.ty)) for x in call.args), int(call.attrs["axis"])
+    first[axis] = simplify(first[axis] + second[axis])
+    return tensor_type(first, str(call.args[0].ty.dtype))
+
+
+# Lays (..., rows, columns) out as (..., panels, rows, `width`). The last panel is zero-padded.
+PACK = ops.Operator("pack", _pack_type)
+EVALUATORS[PACK.name] = lambda call: partial(weight_ops.pack, int(call.attrs["width"]))
+# Concatenates two tensors along `axis`. Unlike `concat`, it is fused into its consumer.
+JOIN = ops.Operator("join", _join_type)
 
 
 def _reshape(call: Any, at: Index) -> Index:
@@ -74,11 +122,11 @@ def _clamped(read: Reader, source: Any, coords: list[Coord], axes: list[int]) ->
     if isinstance(count, int) and count:
         return read.at(source, coords)
     dtype = str(source.ty.dtype)
-    held = "uint8" if dtype == "bool" else working_dtype(dtype)
+    held = casts.register_dtype(dtype)
     value = read.e.register(vec.splat(vec.number(0, held), max(map(ix.lane_count, coords))))
     if not isinstance(count, int):
         with read.e.when(count > 0):
-            value.set(vec.cast(read.anew().at(source, coords), held))
+            value.set(vec.cast(read.for_branch().at(source, coords), held))
     return casts.convert(value.get(), dtype)
 
 
@@ -123,9 +171,9 @@ def _join(read: Reader, call: Any, at: Index) -> Vector:
     count = max(map(ix.lane_count, at.coords))
     value = e.register(vec.splat(vec.number(0, working_dtype(dtype)), count))
     with e.when(is_first):
-        value.set(read.anew().at(call.args[0], sides[0]))
+        value.set(read.for_branch().at(call.args[0], sides[0]))
     with e.otherwise():
-        value.set(read.anew().at(call.args[1], sides[1]))
+        value.set(read.for_branch().at(call.args[1], sides[1]))
     return value.get()
 
 
@@ -148,11 +196,26 @@ OPERATORS: dict[str, Callable[[Reader, Any, Index], Vector]] = {
     **dict.fromkeys(SOURCES, _view),
     "take": _take,
     "nn.pad": _pad,
-    "tessera.pack": _pack,
-    "tessera.join": _join,
+    PACK.name: _pack,
+    JOIN.name: _join,
     "arange": _arange,
     "shape_to_tensor": _sizes,
 }
 
 # These cost nothing but index arithmetic, so every kernel that reads one repeats it.
-VIEWS = frozenset(OPERATORS) - {"take", "nn.pad", "tessera.pack", "tessera.join"}
+VIEWS = frozenset(OPERATORS) - {"take", "nn.pad", PACK.name, JOIN.name}
+
+
+def is_supported(call: ir.Call) -> bool:
+    """Returns False for the variants of a movement operator that have no emitter here."""
+    match op_name(call):
+        case "strided_slice":
+            steps = dims(call.args[4]) if len(call.args) > 4 else ()
+            return call.attrs.assume_inbound and all(n >= 0 for n in steps if isinstance(n, int))
+        case "take":
+            return call.attrs.mode == "clip"
+        case "nn.pad":
+            return call.attrs.pad_mode == "constant"
+        case "shape_to_tensor":
+            return isinstance(call.args[0], relax.ShapeExpr)
+    return True

@@ -127,7 +127,7 @@ def shuffle(vectors: list[Vector], lanes: list[int]) -> Vector:
     return tirx.Shuffle(vectors, [tirx.IntImm("int32", lane) for lane in lanes])
 
 
-def lengthened(vector: Vector, lanes: int) -> Vector:
+def pad_lanes(vector: Vector, lanes: int) -> Vector:
     """A vector lengthened to `lanes` by repeating its last element."""
     count = lane_count(vector)
     if count in (1, lanes):

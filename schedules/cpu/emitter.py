@@ -30,7 +30,7 @@ class CpuEmitter(Emitter):
         address = tirx.address_of(load(array, at))
         self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))
 
-    def unknown_one(self) -> Any:
+    def opaque_one(self) -> Any:
         """The number 1, which LLVM cannot know to be that."""
         one = tirx.const(1, "float32")
         fenced = tirx.call_llvm_pure_intrin("float32", "llvm.arithmetic.fence", one)
@@ -39,7 +39,7 @@ class CpuEmitter(Emitter):
     @contextmanager
     def tasks(self, count: Dim, cost: Dim, grain: int) -> Iterator[Dim]:
         """Loop over `count` units of `cost` each, about `grain` to a task; 0 is one thread."""
-        size = self.let(ix.most(ix.div(grain, ix.most(cost, 1)), 1), "per_task") if grain else count
+        size = self.let(ix.max(ix.div(grain, ix.max(cost, 1)), 1), "per_task") if grain else count
         if not grain or (isinstance(count, int) and isinstance(size, int) and count <= size):
             with self.range(count, "unit") as unit:
                 yield unit
@@ -47,7 +47,7 @@ class CpuEmitter(Emitter):
         with self.range(ix.ceil_div(count, size), "task", parallel=True) as task:
             start = self.let(ix.mul(task, size), "start")
             even = isinstance(size, int) and (size == 1 or _divides(size, count))
-            with self.range(size if even else ix.least(size, count - start), "unit") as offset:
+            with self.range(size if even else ix.min(size, count - start), "unit") as offset:
                 yield self.let(ix.add(start, offset), "unit")
 
     def for_lanes(
@@ -69,7 +69,7 @@ class CpuEmitter(Emitter):
         elif rest:
             body(ix.lanes_at(tail, rest))
 
-    def fold(
+    def reduce(
         self,
         count: Dim,
         width: int,
@@ -95,13 +95,13 @@ class CpuEmitter(Emitter):
             if ix.lane_count(at) == width:
                 partials[0].set(combine(partials[0].get(), value))
             else:
-                rest.set(combine(rest.get(), self.horizontal(value, combine)))
+                rest.set(combine(rest.get(), self.reduce_lanes(value, combine)))
 
         self.for_lanes(count - done, width, finish, done)
         total = partials[0].get()
         for partial in partials[1:]:
             total = self.keep(combine(total, partial.get()))
-        return self.keep(combine(rest.get(), self.horizontal(total, combine)))
+        return self.keep(combine(rest.get(), self.reduce_lanes(total, combine)))
 
     def transpose(self, rows: list[Vector]) -> list[Vector]:
         """Transpose a square of vectors, a power of two wide, by swapping ever smaller blocks."""

@@ -13,10 +13,10 @@ from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.ir.types import Dim, working_dtype
 from tessera_tvm.schedules.common import casts
 from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.gpu.emitter import GpuEmitter, address, widest
+from tessera_tvm.schedules.gpu.emitter import GpuEmitter, address, max_lanes
 from tessera_tvm.schedules.gpu.staging import SharedTile
 
-PLAIN = "fma"  # in a plan, in place of a matrix instruction's shape
+FMA = "fma"  # in a plan, in place of a matrix instruction's shape
 
 _SUFFIXES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
 
@@ -36,7 +36,7 @@ class Atom(ABC):
     chains = False  # whether sums can become a left operand within the registers
 
     def __init__(self, dtype: str, warp: int) -> None:
-        self.dtype, self.k = dtype, 2 * widest(dtype)
+        self.dtype, self.k = dtype, 2 * max_lanes(dtype)
 
     @abstractmethod
     def origin(self, lane: Dim) -> tuple[Dim, Dim]: ...
@@ -76,12 +76,12 @@ class TensorCore(Atom):
         half, row, upper = self.k // 2, ix.mod(lane, 16), ix.div(lane, 16)
         if left:
             function, source = "load_matrices", tile.at(row, upper * half)
-        elif tile.along_depth:
+        elif tile.k_major:
             function = "load_matrices"
             source = tile.at(ix.mod(lane, 8) + upper * 8, ix.div(row, 8) * half)
         else:
             function, source = "load_matrices_transposed", tile.at(upper * 8, row)
-        if tile.along_depth or self.dtype != "float32":
+        if tile.k_major or self.dtype != "float32":
             e.call(function, address(into, at), address(tile.array, source))
         else:  # `ldmatrix` transposes only 16-bit elements
             for word in range(4):
@@ -115,7 +115,7 @@ class MatrixCore(Atom):
         self, e: GpuEmitter, into: Any, at: Dim, tile: SharedTile, lane: Dim, left: bool
     ) -> None:
         outer, k = ix.mod(lane, 16), ix.div(lane, 16) * (self.k // 4)
-        if tile.along_depth:
+        if tile.k_major:
             e.call("load_words", address(into, at), address(tile.array, tile.at(outer, k)))
             return
         for word in range(2):
@@ -135,7 +135,7 @@ class Fma(Atom):
     def __init__(self, dtype: str, warp: int) -> None:
         self.dtype, self.word_dtype = dtype, working_dtype(dtype)
         self.m = warp // 8
-        self.k = self.words = min(widest(dtype), 4)
+        self.k = self.words = min(max_lanes(dtype), 4)
 
     def origin(self, lane: Dim) -> tuple[Dim, Dim]:
         return ix.div(lane, 8), ix.mod(lane, 8)
@@ -156,12 +156,12 @@ class Fma(Atom):
 
 def best_shape(target: GpuTarget, dtype: str) -> str:
     mma = target.mma(dtype)
-    return PLAIN if mma is None else mma.shape
+    return FMA if mma is None else mma.shape
 
 
 def atom_for(target: GpuTarget, dtype: str, shape: str) -> Atom:
     """The atom of a plan's `mma`."""
-    if shape == PLAIN:
+    if shape == FMA:
         return Fma(dtype, target.warp)
     if shape != best_shape(target, dtype):
         raise no_such_shape(target, dtype, shape)

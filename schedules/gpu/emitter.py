@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.base.tensors import numpy_dtype
@@ -19,6 +19,7 @@ from tessera_tvm.ir.types import Dim, Shape, as_dim, as_expr
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.emitter import Combine, Emitter
+from tessera_tvm.schedules.common.index import Coord
 from tessera_tvm.schedules.common.kernel import Kernel
 from tessera_tvm.schedules.common.vector import Vector
 from tessera_tvm.schedules.gpu.facts import Facts
@@ -27,23 +28,25 @@ OFFSET = "tessera.offset"  # of a shared array, in bytes
 ACCESS_BYTES = 16  # the widest load or store; every tensor starts at a multiple of it
 THREADS = 256  # to a block, where nothing speaks for another number
 
+Condition: TypeAlias = ir.Expr | None  # None stands for a condition that always holds
 
-def widest(dtype: str) -> int:
+
+def max_lanes(dtype: str) -> int:
     """The elements of one access, at most."""
     return min(ACCESS_BYTES // numpy_dtype(dtype).itemsize, 8)
 
 
-def fitting(lanes: int, length: Dim) -> int:
+def dividing_lanes(lanes: int, length: Dim) -> int:
     """The most lanes, up to a power of two, that divide `length` whatever its symbols are."""
     return min(lanes, Facts().of(length).multiple)
 
 
-def power_of_two(least: int) -> int:
+def next_power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
 class GpuEmitter(Emitter):
-    scalar_machine = True
+    simt = True
 
     def __init__(self, target: GpuTarget) -> None:
         super().__init__()
@@ -83,20 +86,20 @@ class GpuEmitter(Emitter):
             yield block
 
     @contextmanager
-    def each(self, count: Dim, threads: int = THREADS) -> Iterator[Any]:
+    def for_each(self, count: Dim, threads: int = THREADS) -> Iterator[Any]:
         """A launch with a thread for each of `count` items."""
         with self.launch(ix.ceil_div(count, threads), threads) as block:
             item = self.let(block * threads + self.thread, "item")
-            with self.provided(below(item, count, threads)):
+            with self.when_all(in_bounds(item, count, threads)):
                 yield item
 
-    def provided(self, *conditions: Any) -> Any:
+    def when_all(self, *conditions: Any) -> Any:
         """As `when`, for conditions of which None stands for true."""
         condition = all_of(*conditions)
         return self.nested(lambda body: body) if condition is None else self.when(condition)
 
     @contextmanager
-    def discarded(self) -> Iterator[None]:
+    def dry_run(self) -> Iterator[None]:
         """Write statements only to learn something about them."""
         with self.nested(lambda body: body):
             yield
@@ -110,10 +113,10 @@ class GpuEmitter(Emitter):
 
     def shared(self, name: str, dtype: str, size: int) -> Any:
         array = buffer(name, (size,), dtype, "shared")
-        self.add(self.placed(array, size * numpy_dtype(dtype).itemsize))
+        self.add(self.allocate_shared(array, size * numpy_dtype(dtype).itemsize))
         return array
 
-    def placed(self, array: Any, nbytes: int) -> Any:
+    def allocate_shared(self, array: Any, nbytes: int) -> Any:
         """The allocation of a shared array, after the others."""
         offset = self._shared_end
         self._shared_end += ix.ceil_div(nbytes, ACCESS_BYTES) * ACCESS_BYTES
@@ -137,30 +140,30 @@ class GpuEmitter(Emitter):
         """`value` in another lane of the warp. All of its lanes must take part."""
         return self.keep(tirx.call_extern(str(value.ty), "shuffle", value, as_expr(lane)))
 
-    def across_lanes(self, value: Vector, count: int, combine: Combine) -> Vector:
+    def warp_reduce(self, value: Vector, count: int, combine: Combine) -> Vector:
         """Combine a scalar over each run of `count` lanes. All of them get the result."""
         lane = ix.mod(self.thread, self.target.warp)
         while count := count // 2:
             value = self.keep(combine(value, self.shuffle(value, lane ^ as_expr(count))))
         return value
 
-    def across_threads(self, value: Vector, count: int, combine: Combine) -> Vector:
-        """As `across_lanes`, for runs of up to a whole block."""
+    def block_reduce(self, value: Vector, count: int, combine: Combine) -> Vector:
+        """As `warp_reduce`, for runs of up to a whole block."""
         warp = self.target.warp
-        value = self.across_lanes(self.keep(value), min(count, warp), combine)
+        value = self.warp_reduce(self.keep(value), min(count, warp), combine)
         if count <= warp:
             return value
         first = ix.mul(ix.div(self.thread, count), count // warp)
-        return self.exchange(value, warp, first, 1, count // warp, combine)
+        return self.shared_reduce(value, warp, first, 1, count // warp, combine)
 
-    def exchange(
+    def shared_reduce(
         self, value: Vector, every: int, first: Dim, stride: int, count: int, combine: Combine
     ) -> Vector:
         """One thread in `every` publishes its scalar, and each combines `count` of those."""
         dtype = vec.element(value)
         held = dtype if numpy_dtype(dtype).itemsize >= 4 else "int32"
         board = self.shared("board", held, self.block_size // every)
-        with self.provided(vec.equal(self.thread % every, 0) if every > 1 else None):
+        with self.when_all(vec.equal(self.thread % every, 0) if every > 1 else None):
             self.put(board, ix.div(self.thread, every), vec.cast(value, held))
         self.barrier()
         total = self.register(vec.cast(self.get(board, first), dtype))
@@ -177,10 +180,13 @@ def address(array: Any, at: Dim) -> Any:
     return tirx.address_of(load(array, at))
 
 
-def below(place: Dim, size: Dim, tile: int) -> Any:
-    """`place < size`, or None where tiles of this length cover `size` exactly."""
+def in_bounds(coord: Coord, size: Dim, tile: int) -> Condition:
+    """Returns `coord < size`, or None if tiles of this length cover `size` exactly.
+
+    For a vector, it tests the first lane, so the number of lanes must divide `size`.
+    """
     size = as_dim(size)
-    return None if isinstance(size, int) and size % tile == 0 else as_expr(place) < size
+    return None if isinstance(size, int) and size % tile == 0 else as_expr(ix.first(coord)) < size
 
 
 def all_of(*conditions: Any) -> Any:

@@ -18,10 +18,6 @@ def nodes_in(root: Any, kind: Any) -> list[Any]:
     return found
 
 
-def arrays_of(function: Any) -> list[Any]:
-    return [parameter for parameter in function.params if tirx.is_buffer_var(parameter)]
-
-
 def is_launch(statement: Any) -> bool:
     bound = isinstance(statement, tirx.For) and statement.thread_binding is not None
     return bound and statement.thread_binding.thread_tag == "blockIdx.x"

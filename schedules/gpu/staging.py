@@ -20,9 +20,8 @@ from tessera_tvm.schedules.gpu.emitter import (
     GpuKernel,
     address,
     all_of,
-    below,
-    fitting,
-    widest,
+    dividing_lanes,
+    max_lanes,
 )
 
 # Of (step, row, column) in a tile: the place in the tensor, and what must hold for it to exist.
@@ -34,18 +33,14 @@ class SharedTile:
     array: Any
     start: Dim
     stride: int
-    along_depth: bool = True  # rows are a product's rows or columns; otherwise they are its depth
+    k_major: bool = True  # rows are a product's rows or columns; otherwise they are its depth
 
     def at(self, outer: Dim, k: Coord) -> Coord:
-        row, column = (outer, k) if self.along_depth else (k, outer)
+        row, column = (outer, k) if self.k_major else (k, outer)
         return ix.add(column, ix.add(self.start, ix.mul(row, self.stride)))
 
 
-def start_of(column: Coord) -> Dim:
-    return column.base if isinstance(column, ix.Lanes) else column
-
-
-class Stage:
+class TileLoader:
     """A ring of `slots` tiles of `shape`, whose rows run along stretches of length `run`.
 
     What lies outside the tensor reads as zero. Where the device can, and the operand is stored
@@ -64,7 +59,7 @@ class Stage:
     ) -> None:
         self.kernel, self.e, self.tensor, self.place = kernel, kernel.e, tensor, place
         self.dtype, (self.rows, self.length) = str(tensor.ty.dtype), shape
-        self.lanes = fitting(fitting(widest(self.dtype), run), self.length)
+        self.lanes = dividing_lanes(dividing_lanes(max_lanes(self.dtype), run), self.length)
         self.stride = self.length + padding
         self.nbytes = self.lanes * numpy_dtype(self.dtype).itemsize
         stored = vec.storage_dtype(self.dtype)
@@ -78,7 +73,7 @@ class Stage:
         e = self.e
         if not (e.target.async_copy and e.target.pipeline) or self.nbytes < 4:
             return False
-        with e.discarded(), self._chunks() as (_, row, column):
+        with e.dry_run(), self._chunks() as (_, row, column):
             at, _ = self.place(tirx.Var("step", "int64"), row, column)
             found = self.kernel.locate(self.tensor, at)
         whole = found is not None and ix.lane_count(found[1]) == self.lanes
@@ -87,23 +82,23 @@ class Stage:
     @contextmanager
     def _chunks(self) -> Iterator[tuple[Coord, Dim, Coord]]:
         """Each of this thread's chunks: its place in the registers, its row and its columns."""
-        e, to_a_row = self.e, self.length // self.lanes
+        e, per_row = self.e, self.length // self.lanes
         with e.unrolled(self.turns, "turn") as turn:
-            if e.block_size % to_a_row:
+            if e.block_size % per_row:
                 number = e.let(turn * e.block_size + e.thread, "chunk")
-                row, chunk = ix.div(number, to_a_row), ix.mod(number, to_a_row)
+                row, chunk = ix.div(number, per_row), ix.mod(number, per_row)
             else:  # the same, in a form that shows what every turn shares
-                row = ix.div(e.thread, to_a_row) + turn * (e.block_size // to_a_row)
-                chunk = ix.mod(e.thread, to_a_row)
+                row = ix.div(e.thread, per_row) + turn * (e.block_size // per_row)
+                chunk = ix.mod(e.thread, per_row)
             row, column = e.let(row, "row"), e.let(ix.mul(chunk, self.lanes), "column")
-            exact = self.rows * to_a_row % e.block_size == 0
-            with e.provided(None if exact else row < self.rows):
+            exact = self.rows * per_row % e.block_size == 0
+            with e.when_all(None if exact else row < self.rows):
                 lanes = self.lanes
                 yield ix.lanes_at(turn * lanes, lanes), row, ix.lanes_at(column, lanes, True)
 
-    def tile(self, slot: Dim, along_depth: bool = True) -> SharedTile:
+    def tile(self, slot: Dim, k_major: bool = True) -> SharedTile:
         start = ix.mul(slot, self.rows * self.stride)
-        return SharedTile(self.array, start, self.stride, along_depth)
+        return SharedTile(self.array, start, self.stride, k_major)
 
     def fetch(self, step: Dim, slot: Dim) -> None:
         e = self.e
@@ -111,16 +106,16 @@ class Stage:
             at, conditions = self.place(step, row, column)
             exists, found = all_of(*conditions), self.kernel.locate(self.tensor, at)
             if self.is_async and found is not None:
-                offset = as_expr(start_of(found[1]))
+                offset = as_expr(ix.first(found[1]))
                 offset = offset if exists is None else tirx.Select(exists, offset, as_expr(0))
-                target = address(self.array, self.tile(slot).at(row, start_of(column)))
+                target = address(self.array, self.tile(slot).at(row, ix.first(column)))
                 source = address(found[0], offset)
                 flag = tirx.const(True) if exists is None else exists
                 e.call(f"copy_async<{self.nbytes}>", target, source, flag)
                 return
             if exists is not None:
                 e.put(self.held, register, vec.number(0, vec.storage_dtype(self.dtype)))
-            with e.provided(exists):
+            with e.when_all(exists):
                 if found is None:
                     value = casts.to_storage(e, self.kernel.read(self.tensor, at), self.dtype)
                 else:
@@ -134,14 +129,9 @@ class Stage:
                 self.e.put(self.array, at, self.e.get(self.held, register))
 
 
-def inside(column: Coord, size: Dim, tile: int) -> Any:
-    """Whether a chunk lies within `size`, which its lanes divide."""
-    return below(start_of(column), size, tile)
-
-
 @contextmanager
 def pipeline(
-    e: GpuEmitter, stages: Sequence[Stage], steps: Dim, slots: int, waits: bool = False
+    e: GpuEmitter, stages: Sequence[TileLoader], steps: Dim, slots: int, waits: bool = False
 ) -> Iterator[tuple[Dim, Dim]]:
     """A loop that yields each step and the slot of its tiles, and fetches `slots - 1` ahead.
 

@@ -15,20 +15,20 @@ from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.index import Coord
 from tessera_tvm.schedules.common.vector import Vector
 from tessera_tvm.schedules.gpu.atoms import Atom, no_such_shape
-from tessera_tvm.schedules.gpu.emitter import GpuEmitter, fitting
+from tessera_tvm.schedules.gpu.emitter import GpuEmitter, dividing_lanes
 from tessera_tvm.schedules.gpu.staging import SharedTile
 
 _PADDING = 4
 _OTHER_REGISTERS = 96  # of a thread, for operands and addresses
 
 
-def drain_bytes(atom: Atom, columns: int, warps: int) -> int:
-    """The shared memory that `WarpTile.drain` needs."""
+def epilogue_bytes(atom: Atom, columns: int, warps: int) -> int:
+    """The shared memory that `WarpTile.epilogue` needs."""
     itemsize = numpy_dtype(working_dtype(atom.dtype)).itemsize
     return warps * atom.m * (columns + _PADDING) * itemsize
 
 
-def resident(target: GpuTarget, shared_bytes: int, threads: int, sums: int) -> int:
+def blocks_per_sm(target: GpuTarget, shared_bytes: int, threads: int, sums: int) -> int:
     """How many blocks, each with so many sums, a processor can hold."""
     registers = 2048 * target.warp // (sums + _OTHER_REGISTERS * threads)
     return max(min(target.shared_bytes // shared_bytes, registers, 4), 1)
@@ -85,7 +85,7 @@ class WarpTile:
                 for n, (row, column) in enumerate(self.atom.cells)
             ]
 
-    def drain(self, run: Dim, write: Callable[[Dim, Coord, Vector], None]) -> None:
+    def epilogue(self, run: Dim, write: Callable[[Dim, Coord, Vector], None]) -> None:
         """Hand the sums to `write(row, columns, values)`, as vectors that divide `run`.
 
         They pass through shared memory, whose other arrays end here, a row of atoms at a time. So
@@ -93,14 +93,14 @@ class WarpTile:
         """
         e, atom, warp = self.e, self.atom, self.e.target.warp
         columns = self.across * atom.n
-        stride, lanes = columns + _PADDING, fitting(4 if self.dtype == "float32" else 2, run)
+        stride, lanes = columns + _PADDING, dividing_lanes(4 if self.dtype == "float32" else 2, run)
         e.release_shared()
         board = e.shared("results", self.dtype, e.block_size // warp * atom.m * stride)
         own = SharedTile(board, e.let(ix.div(e.thread, warp) * (atom.m * stride), "own"), stride)
         with e.range(self.down, "strip") as strip:
             with (
                 e.unrolled(self.down, "i") as i,
-                e.provided(_same(i, strip)),
+                e.when_all(_same(i, strip)),
                 self.strip(i) as cells,
             ):
                 for slot, row, column in cells:
@@ -112,7 +112,7 @@ class WarpTile:
                 row = e.let(ix.div(chunk, columns // lanes), "row")
                 column = e.let(ix.mod(chunk, columns // lanes) * lanes, "column")
                 at = ix.lanes_at(column, lanes, aligned=True)
-                with e.provided(chunk < chunks if chunks % warp else None):
+                with e.when_all(chunk < chunks if chunks % warp else None):
                     write(strip * atom.m + row, at, e.keep(e.get(board, own.at(row, at))))
             if self.down > 1:
                 e.warp_barrier()

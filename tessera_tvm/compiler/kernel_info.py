@@ -9,7 +9,6 @@ from tvm import ir, relax
 from tessera_tvm.codegen.generate import GeneratedCode
 from tessera_tvm.ir import printer
 from tessera_tvm.ir.graph import Graph, kernel_calls, op_name, operands
-from tessera_tvm.ir.packed import group_of
 from tessera_tvm.runtime.artifact import KernelFacts
 from tessera_tvm.schedules import costs
 from tessera_tvm.schedules.common.kernel import anchor_of
@@ -30,12 +29,7 @@ def _describe(
         moved = printer.size_text(sum(costs.size_of(x.ty) for x in (*operands(call), call)))
         return KernelFacts(name, symbols, (), *plan, "float32", "", moved, occupancy)
     graph = Graph(function)
-    anchor = graph.values[anchor_of(graph)]
-    dtype = str(anchor.ty.dtype)
-    # A GEMM computes in its weights' dtype, unless it widens them as it loads them.
-    widens = "packed" in op_name(anchor) and group_of(anchor) == 1
-    if op_name(anchor) in costs.PRODUCTS and not widens:
-        dtype = str(anchor.args[1].ty.dtype)
+    dtype = costs.math_dtype(graph.values[anchor_of(graph)])
     totals = sum(map(costs.flops, graph.values.values())), costs.traffic(graph)
     flops, moved = map(printer.size_text, totals)
     names = tuple(op_name(x).removeprefix("tessera.") for x in graph.values.values())

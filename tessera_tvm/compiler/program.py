@@ -20,6 +20,7 @@ from tessera_tvm.runtime.listing import Listing, check_level
 from tessera_tvm.runtime.model import describe_interface
 from tessera_tvm.runtime.signature import Signature
 from tessera_tvm.schedules.common.elementwise import OPERATORS
+from tessera_tvm.schedules.families import FAMILIES
 
 
 class Program:
@@ -69,7 +70,8 @@ class Program:
         if level != "graph":
             return Listing(level, text)
         graph = replace(self._imported, module=lowering.module(level), weights=lowering.weights)
-        return Listing(level, text, lambda edited: Program(read_edited(graph, edited, OPERATORS)))
+        parsers = {name: x.parse for x in FAMILIES.values() if x.parse for name in x.anchors}
+        return Listing(level, text, lambda x: Program(read_edited(graph, x, OPERATORS, parsers)))
 
     def _repr_html_(self) -> str:
         weights = self._imported.weights

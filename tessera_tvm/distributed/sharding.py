@@ -14,7 +14,7 @@ from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.distributed.mesh import Mesh, Point
 from tessera_tvm.lang.operators import Spec
 from tessera_tvm.lang.scope import choice, mistake, wrong_option
-from tessera_tvm.schedules.family import typical
+from tessera_tvm.schedules.plan import typical
 
 _NAMED_AXES = {"batch": 0, "head": -3, "row": -2, "seq": -2, "col": -1, "feature": -1}
 

@@ -17,7 +17,7 @@ from tessera_tvm.ir.graph import Graph, callee, graph_functions, is_collective, 
 from tessera_tvm.ir.location import location
 from tessera_tvm.schedules import costs
 from tessera_tvm.schedules.common.kernel import is_pointwise
-from tessera_tvm.schedules.families import subject_of
+from tessera_tvm.schedules.dispatch import subject_of
 
 _LAYOUT_PASSES = ("channels_last", "winograd", "pack_weights", "tile_products")
 _LARGEST_VALUES = 5

@@ -35,7 +35,7 @@ def _result_type(call: ir.Call) -> relax.TensorType:
     return tensor_type(dims(call.args[-3].values), str(call.attrs["dtype"]))
 
 
-_OPERATORS = {kind: ops.define(kind, _result_type) for kind in KINDS}
+_OPERATORS = {kind: ops.Operator(kind, _result_type) for kind in KINDS}
 
 
 def collective(

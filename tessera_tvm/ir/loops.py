@@ -23,6 +23,11 @@ def load(source: Any, *index: Any) -> Any:
     return tirx.BufferLoad(source, [as_expr(i) for i in index])
 
 
+def arrays_of(function: tirx.PrimFunc) -> list[tirx.Buffer]:
+    """Returns the parameters that are tensors rather than sizes."""
+    return [parameter for parameter in function.params if tirx.is_buffer_var(parameter)]
+
+
 class Loops:
     """The body of a TIR function under construction. Loops and branches are `with` blocks."""
 

@@ -1,96 +1,90 @@
-"""Tessera's own operators, for meanings that no standard Relax operator has."""
+"""Declares `tessera.*` operators, for computations that no standard Relax operator expresses.
+
+The general ones are here. An operator that has a kernel family is declared with that family.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from typing import Any
 
-from tvm import ir
+from tvm import ir, relax
 
-from tessera_tvm.ir.types import Value, tensor_type, type_shape
+from tessera_tvm.ir import builder
+from tessera_tvm.ir.types import Shape, Value, as_expr, tensor_type, type_shape, working_dtype
 
-FILLED = math.inf  # in attention's mask, where `fill` replaces the score
+FAILURE = (
+    "tessera.failure"  # an attribute of a check's kernel: the code, message and hint to report
+)
 
-InferType = Callable[[Any], Any]
+InferType = Callable[[ir.Call], ir.Type]
 
 
-def declare(name: str, infer: InferType) -> Any:
-    """Register the pure operator `tessera.<name>`."""
+def declare(name: str, infer: InferType) -> ir.Op:
+    """Registers the pure operator `tessera.<name>` with TVM."""
     full = f"tessera.{name}"
     ir.register_op_attr(full, "FPurity", True)
     ir.register_op_attr(full, "FInferType", lambda call, _: infer(call))
     return ir.Op.get(full)
 
 
-def define(name: str, infer: InferType) -> Callable[..., Value]:
-    """As `declare`, but returns `make(*args, **attrs)`."""
-    op = declare(name, infer)
+class Operator:
+    """Declares `tessera.<name>`. Calling it with operands and keyword attributes builds a call.
 
-    def make(*args: Value, **attrs: Any) -> Value:
-        return ir.Call(op, list(args), ir.make_node("ir.DictAttrs", **attrs))
+    `infer` is the shape rule. It returns a tensor type, or an `ir.TupleType` for several results.
+    """
 
-    return make
+    def __init__(self, name: str, infer: InferType) -> None:
+        self._op, self.name = declare(name, infer), f"tessera.{name}"
 
-
-def _like_first(call: Any) -> Any:
-    return call.args[0].ty
-
-
-def _attention_type(call: Any) -> Any:
-    query, _, value = (arg.ty for arg in call.args[:3])
-    return tensor_type((*type_shape(query)[:3], type_shape(value)[3]), str(query.dtype))
+    def __call__(self, *args: Value, **attrs: object) -> ir.Call:
+        return ir.Call(self._op, list(args), ir.make_node("ir.DictAttrs", **attrs))
 
 
-_attention = define("attention", _attention_type)
-_check = define("check", _like_first)
-_bitcast = define(
+def result_types(value: Value) -> list[relax.TensorType]:
+    return list(value.ty.fields) if isinstance(value.ty, ir.TupleType) else [value.ty]
+
+
+def result_dtype(value: Value) -> str:
+    """Returns the dtype of the first result."""
+    return str(result_types(value)[0].dtype)
+
+
+def shape_operand(shape: Shape) -> relax.ShapeExpr:
+    """Wraps a shape for use as an operand. Unlike an attribute, that may have symbolic sizes."""
+    return relax.ShapeExpr([as_expr(size) for size in shape])
+
+
+def in_working_dtype(call: ir.Call, compute: Callable[..., Value]) -> Value:
+    """Applies `compute` to a call's operands in float32 if they are 16-bit, and rounds once."""
+    wide = working_dtype(dtype := builder.dtype(call))
+    cast = relax.op.astype
+    result = compute(
+        *(x if builder.dtype(x) == wide else builder.emit(cast(x, wide)) for x in call.args)
+    )
+    return result if wide == dtype else cast(result, dtype)
+
+
+CHECK = Operator("check", lambda call: call.args[0].ty)
+_LIBM = Operator("libm", lambda call: call.args[0].ty)
+_BITCAST = Operator(
     "bitcast", lambda call: tensor_type(type_shape(call.args[0].ty), str(call.attrs["dtype"]))
 )
-_libm = define("libm", _like_first)
-
-
-def attention(
-    query: Value,
-    key: Value,
-    value: Value,
-    mask: Value | None = None,
-    *,
-    scale: float,
-    causal: bool = False,
-    zero_empty_rows: bool = False,
-    zero_nan_rows: bool = False,
-    fill: float = 0.0,
-) -> Value:
-    """`softmax(scale * query @ key^T + mask) @ value` for each batch and head.
-
-    The operands and the result are (batch, position, head, feature), with equal batch sizes. Keys
-    and values may have fewer heads: each then serves a run of consecutive query heads. `mask` is
-    added to the scores, is a float of rank 4, and broadcasts to (batch, head, query, key).
-    `causal` hides key j from query i when j > i. A query whose scores are all minus infinity
-    has weights of zero if `zero_empty_rows`, as in PyTorch, and NaN otherwise, as in a softmax.
-    `zero_nan_rows` gives zeros wherever the softmax is NaN, whatever the cause. A `fill`
-    other than zero replaces the score, even one that is NaN, wherever the mask is `FILLED`.
-    """
-    operands = (query, key, value) if mask is None else (query, key, value, mask)
-    rows = {"zero_empty_rows": zero_empty_rows, "zero_nan_rows": zero_nan_rows}
-    return _attention(*operands, scale=float(scale), causal=causal, fill=float(fill), **rows)
 
 
 def check(value: Value, ok: Value, *, code: str, message: str, hint: str) -> Value:
-    """`value` itself, once every element of `ok` (bool, same shape) has been found true.
+    """Returns `value` if every element of `ok`, a bool tensor of the same shape, is true.
 
-    Otherwise the call fails with `code`. In `message`, "{value}" stands for the first offending
-    element, as an integer. Whatever depends on the condition must use the result, not `value`.
+    Otherwise the model's call fails with `code`. In `message`, "{value}" stands for the first
+    offending element, as an integer. Code that relies on the check must use its result.
     """
-    return _check(value, ok, code=code, message=message, hint=hint)
+    return CHECK(value, ok, code=code, message=message, hint=hint)
 
 
 def libm(function: str, *operands: Value) -> Value:
-    """A function of C's math library, such as "log1p", on float operands of one shape."""
-    return _libm(*operands, function=function)
+    """Applies a function of C's math library, such as "log1p", to float operands of one shape."""
+    return _LIBM(*operands, function=function)
 
 
 def bitcast(value: Value, dtype: str) -> Value:
-    """The same bits, read as another dtype of the same width."""
-    return _bitcast(value, dtype=dtype)
+    """Reinterprets a tensor's bits as another dtype of the same width."""
+    return _BITCAST(value, dtype=dtype)

@@ -12,7 +12,7 @@ import linecache
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -24,18 +24,23 @@ from tvm import ir, relax
 
 from tessera_tvm.base import formulas
 from tessera_tvm.base.errors import Location, ModelImportError, TesseraError
-from tessera_tvm.ir import builder, ops, printer
+from tessera_tvm.ir import builder, printer
 from tessera_tvm.ir.graph import Graph, operands, with_args, with_main
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.location import to_span
-from tessera_tvm.ir.types import DTYPES, Value, as_expr, is_one, same_dim, same_shape, symbols_in
+from tessera_tvm.ir.types import DTYPES, Value, as_expr, symbols_in
 
 _NUMBERS = {"inf": float("inf"), "nan": float("nan")}
 _SYNTAX_HINT = "write one operator to a line, such as `y = nn.relu(x)`, and end with a return"
 
+Parsers = Mapping[str, Callable[..., Value]]  # by operator, its kernel family's `parse`
+
 
 def read_edited(
-    original: ImportedModel, edited: str | os.PathLike[str], elementwise: Collection[str]
+    original: ImportedModel,
+    edited: str | os.PathLike[str],
+    elementwise: Collection[str],
+    parsers: Parsers,
 ) -> ImportedModel:
     """Returns `original` with its `main` parsed from the text `edited`, or from the file it names.
 
@@ -56,7 +61,7 @@ def read_edited(
         hint = "keep the functions after main as they are"
         raise ModelImportError("only the body of main can be edited", where=file, hints=hint)
     with original.weights.active():
-        main = _Parser(original, before[0], file, elementwise).read(functions[0])
+        main = _Parser(original, before[0], file, elementwise, parsers).read(functions[0])
     return replace(original, module=with_main(original.module, main), sizes_checked=False)
 
 
@@ -94,26 +99,6 @@ def _differences(original: ast.AnnAssign, line: ast.stmt | None) -> list[bool]:
     return [ast.dump(getattr(original, x)) != ast.dump(getattr(line, x)) for x in parts]
 
 
-def _attention(operands: list[Value], attributes: dict[str, Any]) -> Value:
-    for name, value in attributes.items():
-        if type(value) not in ((int, float) if name == "scale" else (bool,)):
-            raise ValueError(f"{name} cannot be {value!r}")
-    query, key, value, *masks = shapes = [builder.shape(x) for x in operands]
-    fits = {len(x) for x in shapes} == {4} and len(set(map(builder.dtype, operands))) == 1
-    if fits:
-        scores = (query[0], query[2], query[1], key[1])
-        fits = same_shape((query[0], query[3], *key[:3]), (key[0], key[3], *value[:3]))
-        fits &= same_dim(query[2] % key[2], 0)
-        fits &= all(
-            is_one(a) or same_dim(a, b) for x in masks for a, b in zip(x, scores, strict=True)
-        )
-    if not fits:
-        raise ValueError(
-            "attention takes (batch, position, head, feature) operands that fit together"
-        )
-    return ops.attention(*operands, **attributes)
-
-
 class _Parser:
     def __init__(
         self,
@@ -121,8 +106,9 @@ class _Parser:
         before: ast.FunctionDef,
         file: str,
         elementwise: Collection[str],
+        parsers: Parsers,
     ) -> None:
-        self.elementwise = elementwise
+        self.elementwise, self.parsers = elementwise, parsers
         self.function, self.before, self.file = original.module["main"], before, file
         self.graph, self.signature = Graph(self.function), original.signature
         self.values = {name: var for var, name in printer.parameter_names(self.function).items()}
@@ -236,8 +222,8 @@ class _Parser:
             return builder.scalar(*map(self._value, node.args), name)  # type: ignore[call-arg]
         args = [self._value(x) for x in node.args]
         attributes = {str(x.arg): self._value(x.value) for x in node.keywords}
-        if name == "tessera.attention":
-            return builder.emit(_attention(args, attributes))
+        if name in self.parsers:
+            return builder.emit(self.parsers[name](*args, **attributes))
         is_known = f"relax.{name}" in set(ir.Op.list_op_names())
         if not is_known or name.startswith(("call_", "vm.", "builtin.")):
             raise ValueError(f"there is no operator {name}, or a call of it cannot change")

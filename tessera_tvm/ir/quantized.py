@@ -1,26 +1,29 @@
-"""A product with weights of four bits, which no dtype of Relax can hold."""
+"""A matmul with 4-bit weights, which no Relax dtype can hold.
+
+On a CPU, packing turns it into a packed GEMM. Anywhere else, `legalize` dequantizes the weights.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from tvm import ir, relax
 
-from tessera_tvm.ir.ops import define
+from tessera_tvm.ir.ops import Operator
 from tessera_tvm.ir.types import Value, tensor_type, type_shape
 
-INT4_GROUP = 32  # rows that share a scale
+INT4_GROUP = 32  # the number of weight rows that share a scale
 
 
-def _type(call: Any) -> Any:
-    left, codes, _ = (x.ty for x in call.args)
-    return tensor_type((*type_shape(left)[:-1], type_shape(codes)[1]), str(left.dtype))
+def _type(call: ir.Call) -> relax.TensorType:
+    left, quantized, _ = (x.ty for x in call.args)
+    return tensor_type((*type_shape(left)[:-1], type_shape(quantized)[1]), str(left.dtype))
 
 
-_int4_matmul = define("int4_matmul", _type)
+INT4_MATMUL = Operator("int4_matmul", _type)
 
 
-def int4_matmul(left: Value, codes: Value, scales: Value) -> Value:
-    """`left @ weights`, where `weights[k] = (code - 8) * scales[k // INT4_GROUP]`.
+def int4_matmul(left: Value, quantized: Value, scales: Value) -> Value:
+    """Computes `left @ weights`, where `weights[k] = (q[k] - 8) * scales[k // INT4_GROUP]`.
 
-    The code of row k is the low half of the uint8 `codes[k // 2]` if k is even, else the high half.
+    `q[k]` is the low half of the uint8 `quantized[k // 2]` for an even k, else its high half.
     """
-    return _int4_matmul(left, codes, scales)
+    return INT4_MATMUL(left, quantized, scales)

@@ -70,7 +70,7 @@ def channels_last(call: Any, *operands: Value, padded: bool = False) -> Value:
     return make(*operands, groups=call.attrs.groups, **layouts, **options)
 
 
-def product_like(call: Any, a: Value, b: Value, dtype: str, padded: bool = False) -> Value:
+def gemm_like(call: Any, a: Value, b: Value, dtype: str, padded: bool = False) -> Value:
     """A matmul or convolution like `call`, of other operands, whose sums are of `dtype`."""
     if op_name(call) == "matmul":
         return relax.op.matmul(a, b, dtype)

@@ -12,7 +12,7 @@ from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 
 from tessera_tvm.base.target import CpuTarget, Target
 from tessera_tvm.base.tuning_records import Fields, Key, TrialResult
-from tessera_tvm.schedules.tuning.spaces import fields_of
+from tessera_tvm.schedules.plan import fields_of
 from tessera_tvm.tuning.building import Builder
 from tessera_tvm.tuning.measurement import judging
 from tessera_tvm.tuning.measurement.measure import Job

@@ -25,7 +25,7 @@ def least_bytes(task: Task) -> int:
 
 
 def flops(task: Task) -> float:
-    if task.family.name not in ("matmul", "convolution", "attention"):
+    if task.implementation.tiling is None:
         return 0
     return float(costs.flops(task.anchor, lambda ty: tuple(shape_at(ty, task.sizes[0]))))
 
@@ -34,5 +34,5 @@ def seconds(task: Task) -> float:
     """A roofline, for one call of the kernel."""
     target = task.options.target
     width = target.cores * target.vector_bytes if isinstance(target, CpuTarget) else 0
-    rate = width or vars(target)["processors"] * (2048 if task.key.dtype.endswith("16") else 256)
+    rate = width or vars(target)["sms"] * (2048 if task.key.dtype.endswith("16") else 256)
     return max(flops(task) / rate / HERTZ, least_bytes(task) / bandwidth(target)) + 2e-6

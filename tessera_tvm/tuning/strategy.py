@@ -21,7 +21,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.base.tuning_records import Fields, TrialResult
-from tessera_tvm.schedules.tuning.spaces import fields_of
+from tessera_tvm.schedules.plan import fields_of
 from tessera_tvm.tuning import estimates
 from tessera_tvm.tuning.tasks import Task
 
@@ -137,7 +137,7 @@ class Evolution(ms.search_strategy.PySearchStrategy):
         widths = (n for n in task.space.knobs.get("vectors", ()) if n > 1)
         nearest = sorted(widths, key=lambda n: abs(n - self.default["vectors"]))[:4]
         anchors = (task.for_width(n).anchor for n in nearest)
-        return [fields_of(task.family.choose(x, task.options.target)) for x in anchors]
+        return [fields_of(task.implementation.choose(x, task.options.target)) for x in anchors]
 
     def _learn(self, trials: Sequence[TrialResult]) -> None:
         results = [ms.runner.RunnerResult([x.ratio] if x.ratio else None, None) for x in trials]

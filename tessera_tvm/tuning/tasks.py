@@ -27,17 +27,16 @@ from tessera_tvm.ir.graph import (
 )
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.location import location
-from tessera_tvm.ir.packed import group_of
 from tessera_tvm.ir.types import Dim, as_expr, nbytes, simplify, symbols_in, tensor_type, type_shape
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.passes.context import Options
 from tessera_tvm.passes.schedule.memory import plan_memory
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.signature import Signature, Symbol, SymbolicDim, TensorSpec, Tree
-from tessera_tvm.schedules.families import subject_of
-from tessera_tvm.schedules.family import Family, with_plan
-from tessera_tvm.schedules.tuning.keys import key_of
-from tessera_tvm.schedules.tuning.spaces import Space, space_of
+from tessera_tvm.schedules.dispatch import subject_of
+from tessera_tvm.schedules.family import Family, Implementation, PackedOperand
+from tessera_tvm.schedules.keys import key_of
+from tessera_tvm.schedules.plan import Plan, Space, with_plan
 
 Sizes = dict[str, int]
 
@@ -49,7 +48,7 @@ _MOST_COPIES = 256
 class Task:
     key: Key
     family: Family
-    space: Space
+    space: Space[Plan]
     function: Any  # a kernel of Schedule IR, with the default plan
     call: Any  # one call of it
     weights: set[Any]  # the operands that are weights
@@ -90,19 +89,22 @@ class Task:
         """Of the operands, at each of the sizes."""
         return [[shape_at(x.ty, sizes) for x in self.tensors] for sizes in self.sizes]
 
-    def _panels(self) -> int | None:
-        """Which operand was packed for the plan's `vectors`."""
-        if not op_name(self.anchor).startswith("tessera.packed_") or self.anchor.args[3:]:
-            return None
-        return list(self.function.params).index(self.anchor.args[1])
+    @property
+    def implementation(self) -> Implementation[Any, Any]:
+        return self.family.on(self.options.target)
+
+    @property
+    def _packed(self) -> PackedOperand | None:
+        return self.implementation.packed_operand(self.anchor, self.options.target)
 
     def for_width(self, vectors: int | None) -> Task:
         """The same task, with its panels packed for a plan of so many vectors."""
-        position, default = self._panels(), self.space.default
-        if position is None or vectors == vars(default)["vectors"]:
+        packed, default = self._packed, self.space.default
+        if packed is None or vectors == vars(default)["vectors"]:
             return self
-        old, width = self.function.params[position], self._width(vectors or 1)
-        *batch, depth, columns = self._matrix()
+        old, width = packed.panels, (vectors or 1) * packed.vector_width
+        position = list(self.function.params).index(old)
+        *batch, depth, columns = packed.matrix
         sizes = (*batch, simplify((columns + width - 1) // width), depth, width)
         new, given = (relax.Var("panels", tensor_type(sizes, str(old.ty.dtype))) for _ in range(2))
         graph = Graph(self.function)
@@ -113,15 +115,6 @@ class Task:
         )
         call = _typed(self.call, {self.call.args[position]: given})
         return dataclasses.replace(self, function=function, call=call)
-
-    def _width(self, vectors: int) -> int:
-        return int(vectors * vars(self.space.default)["lanes"] * group_of(self.anchor))
-
-    def _matrix(self) -> tuple[Dim, ...]:
-        """The shape of what was packed."""
-        *batch, _, depth, _ = type_shape(self.anchor.args[1].ty)
-        groups = batch[0] if self.family.name == "convolution" else 1
-        return (*batch, depth, type_shape(self.anchor.ty)[-1] // groups * group_of(self.anchor))
 
     def inputs(self, plan: Fields, model_bytes: int) -> list[list[dict[str, Any]]]:
         """The `calls` of a job that compares `plan` with the default."""
@@ -136,9 +129,12 @@ class Task:
                 specs.append({"shape": shape, "dtype": str(x.ty.dtype)})
                 specs[-1]["copies"] = max(copies, 1) if is_cold else 1
                 specs[-1]["limit"] = 2 if self.family.name == "fallback" else 100  # may be indices
-            if (position := self._panels()) is not None:
-                specs[position]["shape"] = [size_at(n, sizes) for n in self._matrix()]
-                specs[position]["widths"] = [self._width(x["vectors"]) for x in (default, plan)]
+            if packed := self._packed:
+                position = list(self.function.params).index(packed.panels)
+                specs[position]["shape"] = [size_at(n, sizes) for n in packed.matrix]
+                specs[position]["widths"] = [
+                    x["vectors"] * packed.vector_width for x in (default, plan)
+                ]
             markers = ({"shape": [0, sizes[x.name]], "dtype": "float32"} for x in self.symbols)
             calls.append([*specs, *markers])
         return calls
@@ -146,7 +142,9 @@ class Task:
     def build(self, plan: Fields) -> Artifact:
         """A model of this one kernel. Each symbol has an empty input that gives its value."""
         task = self.for_width(plan.get("vectors"))
-        kernel = with_plan(task.function, self.family.name, self.family.plan(reason="", **plan))
+        kernel = with_plan(
+            task.function, self.family.name, self.implementation.plan(reason="", **plan)
+        )
         name = ir.GlobalVar("candidate")
         relax.expr._update_type(name, kernel.ty)
         mapped = {x: relax.Var(f"x{n}", x.ty) for n, x in enumerate(task.tensors)}
@@ -167,8 +165,7 @@ class Task:
 
         specs = [*map(_spec, mapped.values())]
         specs += [TensorSpec(x.name, "float32", (0, SymbolicDim(x.name))) for x in self.symbols]
-        # Later results of a hand-written kernel are scratch, which another plan may use otherwise.
-        compared = range(1 if self.family.name == "sort" else len(results))
+        compared = range(len(results) - self.family.scratch_results)
         tree = Tree("tuple", children=tuple(Tree("tensor", n) for n in compared))
         symbols = tuple(Symbol(x.name) for x in self.symbols)
         signature = Signature(tuple(specs), tuple(map(_spec, results)), (), tree, symbols)
@@ -220,7 +217,7 @@ def find_tasks(lowering: Lowering, sizes: list[Sizes], policy: str) -> list[Task
                 key = dataclasses.replace(
                     key_of(module[name], family, subject, target), policy=policy
                 )
-                space, weights = space_of(family, subject, target, policy), set(graph.weights)
+                space, weights = family.space(subject, target, policy), set(graph.weights)
                 task = Task(
                     key, family, space, module[name], call, weights, lowering.options, sizes
                 )

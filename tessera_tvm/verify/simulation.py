@@ -22,7 +22,7 @@ from tessera_tvm.ir.graph import op_name, with_args
 from tessera_tvm.ir.quantized import INT4_GROUP
 from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.weights import Weight, Weights
-from tessera_tvm.ir.windows import product_like
+from tessera_tvm.ir.windows import gemm_like
 from tessera_tvm.passes.context import Options
 from tessera_tvm.passes.quantization.integers import reduction_axes
 from tessera_tvm.passes.quantization.precision import narrow_gemm
@@ -88,7 +88,7 @@ class _Rounding:
             result = self._optionally_rounded(_bound(with_args(call, *parts, *call.args[3:])))
         else:
             parts = self._operands(call)
-            result = _bound(product_like(call, parts[0], parts[1], "float32"))
+            result = _bound(gemm_like(call, parts[0], parts[1], "float32"))
         return driver.emit(cast(result, dtype(call)))
 
     def _operands(self, call: Value) -> list[Value]:

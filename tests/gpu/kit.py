@@ -6,8 +6,9 @@ import re
 from tvm.relax import const
 from tvm.relax import op as R
 
-from tessera_tvm.ir import ops
-from tessera_tvm.schedules.gpu.families import FAMILIES
+from tessera_tvm.schedules.families import FAMILIES
+from tessera_tvm.schedules.families.attention import fused_attention
+from tests.family_kit import patch_family
 from tests.relax_kit import module_of, noise
 
 
@@ -23,19 +24,23 @@ def heavy(dtype="float16"):
     def run(a, b, image, filters, q):
         layouts = {"data_layout": "NHWC", "kernel_layout": "HWIO"}
         convolved = R.nn.conv2d(image, filters, padding=1, **layouts)
-        return R.nn.gelu(R.matmul(a, b)), convolved, ops.attention(q, q, q, scale=0.1, causal=True)
+        return (
+            R.nn.gelu(R.matmul(a, b)),
+            convolved,
+            fused_attention(q, q, q, scale=0.1, causal=True),
+        )
 
     shapes = (4096, 4096), (4096, 4096), (8, 28, 28, 128), (3, 3, 128, 128), (4, 1024, 16, 64)
     return module_of(run, *((shape, dtype) for shape in shapes))
 
 
 def force_plan(monkeypatch, name, **fields):
-    family = FAMILIES[name]
+    original = FAMILIES[name].gpu
 
     def choose(call, target):
-        return dataclasses.replace(family.choose(call, target), **fields)
+        return dataclasses.replace(original.choose(call, target), **fields)
 
-    monkeypatch.setitem(FAMILIES, name, dataclasses.replace(family, choose=choose))
+    patch_family(monkeypatch, name, "gpu", choose=choose)
 
 
 def resources(listing):

@@ -5,7 +5,7 @@ from torch.utils import _pytree as pytree
 
 import tessera_tvm as tessera
 from benchmarks.kit.judge import error_of
-from tessera_tvm.schedules.gpu.families import FAMILIES
+from tessera_tvm.schedules.families import FAMILIES
 from tests.gpu import cases
 from tests.marks import with_slow
 
@@ -26,7 +26,8 @@ def test_both_vendors_match_the_reference(name):
 
 
 def test_the_cases_cover_every_family():
-    assert set().union(*(cases.make(name).families for name in cases.NAMES)) == set(FAMILIES)
+    covered = set().union(*(cases.make(name).families for name in cases.NAMES))
+    assert covered == {name for name, family in FAMILIES.items() if family.gpu}
 
 
 @pytest.mark.parametrize("opt_level", [0, 1])

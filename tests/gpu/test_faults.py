@@ -12,9 +12,9 @@ from tvm.relax import op as R
 
 import tessera_tvm as tessera
 from tessera_tvm.errors import CompileError
-from tessera_tvm.ir import ops
 from tessera_tvm.ir.loops import custom_kernel, load
 from tessera_tvm.ir.types import as_expr
+from tessera_tvm.schedules.families.attention import fused_attention
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter
 from tests.gpu.kit import force_plan, matmul
 from tests.relax_kit import module_of, noise, program_of
@@ -106,7 +106,7 @@ def test_an_assertion_makes_the_call_wait_and_read_back_arrays_may_alias():
 
 def _attention():
     q = noise(1, 200, 1, 16)
-    return module_of(lambda q: ops.attention(q, q, q, scale=0.3), q), q
+    return module_of(lambda q: fused_attention(q, q, q, scale=0.3), q), q
 
 
 def _softmax():
@@ -151,7 +151,7 @@ def test_the_emulator_notices_any_missing_barrier(make, target, calls, dropped, 
 
 
 def test_the_emulator_notices_an_access_outside_a_tensor(monkeypatch):
-    monkeypatch.setattr("tessera_tvm.schedules.gpu.emitter.below", lambda *_: None)
+    monkeypatch.setattr("tessera_tvm.schedules.gpu.emitter.in_bounds", lambda *_: None)
     model = tessera.compile(module_of(R.exp, noise(100)), target="cuda", emulate=True)
     with pytest.raises(tessera.errors.RuntimeError, match="element 100 of 100") as caught:
         model(noise(100))

@@ -24,7 +24,8 @@ from tessera_tvm.ir.graph import op_name
 from tessera_tvm.passes import pipeline
 from tessera_tvm.passes.rewrite import Rule, rewriter
 from tessera_tvm.passes.schedule import grouping
-from tessera_tvm.schedules.cpu import families
+from tessera_tvm.schedules.families import FAMILIES
+from tests.family_kit import patch_family
 from tests.relax_kit import module_of
 
 X = torch.linspace(-2, 2, 48).view(3, 16)
@@ -124,18 +125,18 @@ def slightly_wrong(call):
 
 def in_tuned_matmul(patch, damage):
     """Add to the kernel of a matmul, unless its plan is the plain one."""
-    family = families.FAMILIES["matmul"]
+    original = FAMILIES["matmul"].cpu
 
     def emit(kernel, plan):
-        family.emit(kernel, plan)
+        original.emit(kernel, plan)
         if plan.rows > 1:
             damage(kernel)
 
-    patch.setitem(families.FAMILIES, "matmul", dataclasses.replace(family, emit=emit))
+    patch_family(patch, "matmul", emit=emit)
 
 
 def far_store(kernel):
-    kernel.e.put(kernel._out, 1 << 44, tirx.const(0, "float32"))
+    kernel.e.put(kernel.results[0], 1 << 44, tirx.const(0, "float32"))
 
 
 def spin(kernel):
@@ -343,7 +344,7 @@ def schedule_raises(patch):
 @fault("compile", "native_error", "E_TARGET_CODEGEN", "generate_code", "plan_kernels", PLAIN)
 def llvm_refuses_a_kernel(patch):
     undefined = tirx.Var("undefined", "int64")
-    in_tuned_matmul(patch, lambda k: k.e.put(k._out, undefined, tirx.const(0, "float32")))
+    in_tuned_matmul(patch, lambda k: k.e.put(k.results[0], undefined, tirx.const(0, "float32")))
     return case(net(), X)
 
 
@@ -439,7 +440,7 @@ def wrong_sanitizer(patch):
 
 @fault("verify", "numerical_mismatch", "E_VERIFY_MISMATCH", "", "plan_kernels", PLAIN)
 def wrong_plan(patch):
-    in_tuned_matmul(patch, lambda k: k.e.put(k._out, 0, loops.load(k._out, 0) + 1.0))
+    in_tuned_matmul(patch, lambda k: k.e.put(k.results[0], 0, loops.load(k.results[0], 0) + 1.0))
     return case(net(), X)
 
 

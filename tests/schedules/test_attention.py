@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from tvm.relax import op as R
 
 import tessera_tvm as tessera
-from tessera_tvm.ir import ops
+from tessera_tvm.schedules.families.attention import fused_attention
 from tests.relax_kit import module_of, noise, run
 
 
@@ -21,7 +21,7 @@ def reference(query, key, value, mask=None, causal=False):
 
 
 def attend(*operands, causal=False):
-    return ops.attention(*operands, scale=0.3, causal=causal, zero_empty_rows=True)
+    return fused_attention(*operands, scale=0.3, causal=causal, zero_empty_rows=True)
 
 
 def operands(batch, queries, keys):
@@ -76,7 +76,7 @@ def test_the_score_matrix_is_never_stored():
 def test_no_keys_give_zeros():
     q, k, v = operands(1, 3, 0)
     shapes = ((1, "k", 2, 20), "float32"), ((1, "k", 2, 7), "float32")
-    model = tessera.compile(module_of(lambda *xs: ops.attention(*xs, scale=1), q, *shapes))
+    model = tessera.compile(module_of(lambda *xs: fused_attention(*xs, scale=1), q, *shapes))
     np.testing.assert_array_equal(model(q, k, v), np.zeros((1, 3, 4, 7)))
 
 

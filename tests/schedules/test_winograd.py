@@ -7,7 +7,7 @@ from tvm.relax import op as R
 
 import tessera_tvm as tessera
 from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.cpu import winograd
+from tessera_tvm.schedules.families.winograd import cpu
 from tests.relax_kit import module_of, noise
 
 OUTLIERS = np.nan, np.inf, -np.inf, 1e10, -9999, 3e38
@@ -77,7 +77,7 @@ def test_ordinary_activations_are_not_convolved_again(monkeypatch):
     def poison(tile, channels):
         tile._write(0, 0, channels, tile.kernel.e.keep(vec.number(np.nan, "float32")))
 
-    monkeypatch.setattr(winograd._OutputTile, "_convolve", poison)
+    monkeypatch.setattr(cpu._OutputTile, "_convolve", poison)
     scales = np.exp(noise(64, 1, 1))
     x, w = np.maximum(noise(4, 64, 32, 32) - 0.5, 0) * scales, noise(64, 64, 3, 3) * scales[:, None]
     model = compiled(w, x.shape)

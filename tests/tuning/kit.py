@@ -5,8 +5,9 @@ import dataclasses
 from tvm.relax import const
 from tvm.relax import op as R
 
-from tessera_tvm.schedules.cpu.families import FAMILIES
+from tessera_tvm.schedules.families import FAMILIES
 from tessera_tvm.tuning.search import Search
+from tests.family_kit import patch_family
 from tests.relax_kit import module_of, noise
 
 X, WEIGHT = noise(96, 256), noise(256, 384)
@@ -16,13 +17,9 @@ def layer(spec=X):
     return module_of(lambda x: R.nn.relu(R.matmul(x, const(WEIGHT))), spec)
 
 
-def patch_matmul(monkeypatch, **changes):
-    monkeypatch.setitem(FAMILIES, "matmul", dataclasses.replace(FAMILIES["matmul"], **changes))
-
-
 def start_badly(monkeypatch):
     """With a default so slow that almost any other plan wins, however busy the machine is."""
-    choose, emit = FAMILIES["matmul"].choose, FAMILIES["matmul"].emit
+    choose, emit = FAMILIES["matmul"].cpu.choose, FAMILIES["matmul"].cpu.emit
 
     def slow(call, target):
         return dataclasses.replace(choose(call, target), prefetches=8, parallel=False)
@@ -30,9 +27,9 @@ def start_badly(monkeypatch):
     def repeating(kernel, plan):
         with kernel.e.range(20 if plan.prefetches == 8 else 1):
             emit(kernel, plan)
-            kernel.e.prefetch(kernel._out, 0)  # so that LLVM keeps every repetition
+            kernel.e.prefetch(kernel.results[0], 0)  # so that LLVM keeps every repetition
 
-    patch_matmul(monkeypatch, choose=slow, emit=repeating)
+    patch_family(monkeypatch, "matmul", choose=slow, emit=repeating)
 
 
 def after_trials(monkeypatch, count, action=None):

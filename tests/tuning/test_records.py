@@ -13,7 +13,7 @@ from tessera_tvm import autotune
 from tessera_tvm.base import tuning_records as store
 from tessera_tvm.base.tuning_records import Key, TrialResult, TuningRecord
 from tessera_tvm.errors import AutotuneError
-from tessera_tvm.schedules.tuning.spaces import fields_of
+from tessera_tvm.schedules.plan import fields_of
 from tessera_tvm.tuning.api import make_tuner
 from tests.tuning.kit import WEIGHT, X, layer
 

@@ -5,7 +5,7 @@ from tvm.relax import const
 from tvm.relax import op as R
 
 from tessera_tvm.base.tuning_records import TrialResult
-from tessera_tvm.ir import ops
+from tessera_tvm.schedules.families.attention import fused_attention
 from tessera_tvm.tuning.api import make_tuner
 from tessera_tvm.tuning.bench import Bench
 from tessera_tvm.tuning.session import open_machine
@@ -21,7 +21,7 @@ def model(dtype):
         return (
             R.matmul(x, const(noise(72, 101, dtype=dtype), dtype)),
             R.nn.conv2d(image, filters, padding=1, **layouts),
-            ops.attention(q, q, q, scale=0.2, causal=True),
+            fused_attention(q, q, q, scale=0.2, causal=True),
             R.nn.softmax(x),
             R.sum(image, 1),
             R.einsum((x, x), "ik,jk->ij"),

@@ -10,12 +10,13 @@ from tvm import tirx
 import tessera_tvm as tessera
 from tessera_tvm import autotune, cli
 from tessera_tvm.errors import AutotuneError, OptionError
-from tessera_tvm.schedules.cpu import gemm
-from tessera_tvm.schedules.tuning.spaces import fields_of
+from tessera_tvm.schedules.families.gemm import MATMUL
+from tessera_tvm.schedules.plan import fields_of
 from tessera_tvm.tuning import bench, session
 from tessera_tvm.tuning.api import make_tuner
 from tessera_tvm.tuning.measurement.worker import Worker
-from tests.tuning.kit import X, after_trials, layer, patch_matmul, start_badly
+from tests.family_kit import patch_family
+from tests.tuning.kit import X, after_trials, layer, start_badly
 
 LONG = 600  # seconds; the number of candidates ends these searches
 
@@ -50,7 +51,7 @@ def _nothing(kernel):
 
 
 def _crash(kernel):
-    kernel.e.put(kernel._out, 1 << 44, tirx.const(0, "float32"))
+    kernel.e.put(kernel.results[0], 1 << 44, tirx.const(0, "float32"))
 
 
 def _hang(kernel):
@@ -66,10 +67,10 @@ def test_a_candidate_that_is_wrong_crashes_or_hangs_is_rejected(fault, code, mon
 
     def emit(kernel, plan):
         is_default = fields_of(plan) == default
-        gemm.emit(kernel, plan) if is_default else fault(kernel)
+        MATMUL.cpu.emit(kernel, plan) if is_default else fault(kernel)
 
     default = fields_of(make_tuner(layer(), None, None, None, False).tasks[0].space.default)
-    patch_matmul(monkeypatch, emit=emit)
+    patch_family(monkeypatch, "matmul", emit=emit)
     monkeypatch.setattr(bench, "_LEAST_TIMEOUT", 0.5 if fault is _hang else LONG)
     tried = after_trials(monkeypatch, 1)
     model = tessera.tune(layer(), budget=LONG)

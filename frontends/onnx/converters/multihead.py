@@ -13,9 +13,9 @@ from tessera_tvm.frontends.ops import indexing, linalg, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import along
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, rank, shape
 from tessera_tvm.ir.types import Dim, Value, is_static, working_dtype
+from tessera_tvm.schedules.families.attention import fused_attention
 
 
 def split(x: Value, count: int) -> Value:
@@ -88,7 +88,9 @@ def attend(
     mask = mask if mask is None else shapes.reshape(mask, (*[1] * (4 - rank(mask)), *shape(mask)))
     query, key, value = (P.cast(x, real) for x in (query, key, value))
     if fused:
-        y = ops.attention(query, key, value, mask, scale=scale, causal=causal, zero_empty_rows=True)
+        y = fused_attention(
+            query, key, value, mask, scale=scale, causal=causal, zero_empty_rows=True
+        )
         return P.cast(y, of)
     owner = P.floor_div(shapes.iota(count), count // groups)
     key, value = (swapped(indexing.lookup(x, owner, 2)) for x in (key, value))

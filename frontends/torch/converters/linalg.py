@@ -14,9 +14,9 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.reduction import scan
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import BY_NAME, Call, Converter, aten, converts
-from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, rank, read_sizes, shape
 from tessera_tvm.ir.types import Value, is_empty, is_one, numel
+from tessera_tvm.schedules.families.attention import fused_attention
 
 converts(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)(
     linalg.matmul
@@ -92,7 +92,7 @@ def attention(
         mask = shapes.reshape(mask, (1, *tail)) if shared else with_one_batch_axis(mask, tail)
         mask = P.cast(mask, call.dtype)
     groups = shapes.broadcast_shapes(shape(key)[-3:-2], shape(value)[-3:-2], (1,))[0]
-    result = ops.attention(
+    result = fused_attention(
         by_position(query, heads),
         by_position(key, groups),
         by_position(value, groups),

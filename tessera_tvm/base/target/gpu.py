@@ -39,7 +39,7 @@ class GpuTarget:
     host: CpuTarget  # runs the code that launches kernels
     warp: int
     shared_bytes: int  # the shared memory that one thread block may use
-    processors: int
+    sms: int  # streaming multiprocessors, which AMD calls compute units
     bandwidth: float  # of global memory, in bytes per second
     mmas: tuple[Mma, ...]
     async_copy: bool  # whether it can copy from global to shared memory, bypassing registers
@@ -129,14 +129,14 @@ def named(vendor: str, name: str) -> GpuTarget:
             where="target",
             hints=f"the {vendor} targets are {', '.join(known)}",
         )
-    kilobytes, processors, gigabytes, mmas = known[arch]
+    kilobytes, sms, gigabytes, mmas = known[arch]
     return GpuTarget(
         vendor,
         arch,
         cpu.from_llvm({}, 1),
         warp=32 if is_cuda else 64,
         shared_bytes=(kilobytes if chosen else min(kilobytes, _PORTABLE_KB)) << 10,
-        processors=processors,
+        sms=sms,
         bandwidth=gigabytes * 1e9,
         mmas=mmas,
         async_copy=is_cuda and bool(mmas),

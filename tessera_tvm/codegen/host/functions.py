@@ -15,8 +15,8 @@ from tessera_tvm.codegen.host.emitter import HostEmitter
 from tessera_tvm.ir import memory
 from tessera_tvm.ir.graph import Graph, is_collective, is_control, op_name
 from tessera_tvm.ir.loops import load
+from tessera_tvm.ir.ops import FAILURE
 from tessera_tvm.ir.types import as_expr
-from tessera_tvm.schedules.family import FAILURE
 
 
 def emit_function(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tessera_tvm.frontends.ops import shapes
-from tessera_tvm.ir import builder, ops
+from tessera_tvm.ir import builder
 from tessera_tvm.ir.types import numel
 from tessera_tvm.lang import dtypes
 from tessera_tvm.lang.axis_rules import attention
@@ -18,6 +18,7 @@ from tessera_tvm.lang.ops.elementwise import where
 from tessera_tvm.lang.ops.shapes import broadcast_to
 from tessera_tvm.lang.scope import mistake
 from tessera_tvm.lang.tensors import Tensor, apply, cast
+from tessera_tvm.schedules.families.attention import fused_attention
 
 _QUERIES = 512  # whose scores a gradient holds at once
 
@@ -46,7 +47,7 @@ def _flash_attention(
         )
 
     operands = *map(by_position, (query, key, value)), *map(by_head, masks)
-    result = ops.attention(*operands, scale=scale, causal=causal, zero_empty_rows=True)
+    result = fused_attention(*operands, scale=scale, causal=causal, zero_empty_rows=True)
     sizes = (*builder.shape(query)[:-1], builder.shape(value)[-1])
     return shapes.reshape(shapes.swap_axes(result, 1, 2), sizes)
 

@@ -12,10 +12,9 @@ from tvm.relax import op as R
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.base.tuning_records import Fields
 from tessera_tvm.frontends.relax import import_relax
-from tessera_tvm.ir import ops
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.types import tensor_type
-from tessera_tvm.schedules.tuning.tiles import TILED, extents
+from tessera_tvm.schedules.families.attention import fused_attention
 from tessera_tvm.tuning import estimates
 from tessera_tvm.tuning.operators.requests import Signature
 from tessera_tvm.tuning.tasks import Task, shape_at
@@ -39,7 +38,7 @@ def model_of(signature: Signature, with_bias: bool) -> ImportedModel:
     elif signature.op == "flash_attention":
         batch, heads, length, width = sizes
         given = inputs(*[(batch, length, heads, width)] * 3)
-        result = ops.attention(*given, scale=width**-0.5)
+        result = fused_attention(*given, scale=width**-0.5)
     elif signature.op == "conv2d":
         batch, channels, height, breadth, width, window = sizes
         given, filters = (
@@ -66,20 +65,7 @@ def result_bytes(task: Task) -> int:
 
 def bytes_moved(task: Task, plan: Fields) -> int:
     """What its tiles fetch from beyond a core's or a processor's own memory, and its result."""
-    if task.family.name not in TILED:
+    if (tiling := task.implementation.tiling) is None:
         return estimates.least_bytes(task)
-    (batch, rows, columns, depth), width = (
-        extents(task.anchor),
-        plan.get("vectors", 0) * plan.get("lanes", 0),
-    )
-    if task.family.name == "attention":
-        span = plan["panels"] * width if width else plan["queries"] * plan["warps"]
-        elements = rows * depth + -(-rows // span) * 2 * columns * depth
-    else:
-        down, across = (
-            (plan["tiles"] * plan["rows"], plan["panels"] * width)
-            if width
-            else (plan["rows"], plan["columns"])
-        )
-        elements = depth * (rows * -(-columns // across) + columns * -(-rows // down))
-    return batch * elements * numpy_dtype(task.key.dtype).itemsize + result_bytes(task)
+    elements = tiling.elements_read(task.implementation.plan(reason="", **plan), task.anchor)
+    return elements * numpy_dtype(task.key.dtype).itemsize + result_bytes(task)

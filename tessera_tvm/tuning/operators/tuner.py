@@ -15,8 +15,7 @@ from tessera_tvm.base.tuning_records import Fields, Key, TrialResult, TuningReco
 from tessera_tvm.compiler.assemble import assemble, check_toolchain
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
-from tessera_tvm.schedules.tuning.spaces import fields_of
-from tessera_tvm.schedules.tuning.tiles import TILED, with_tile
+from tessera_tvm.schedules.plan import fields_of
 from tessera_tvm.tuning import estimates
 from tessera_tvm.tuning.bench import Machine, new_job, tolerance_of
 from tessera_tvm.tuning.building import in_children, save_bare
@@ -67,15 +66,12 @@ class Contest:
             config = dict(zip(given, values, strict=True))
             fields = {name: x for name, x in config.items() if name != "fuse_bias"}
             tile = fields.pop("tiles") if isinstance(fields.get("tiles"), list | tuple) else None
-            if tile and self.task.family.name not in TILED:
+            tiling = self.task.implementation.tiling
+            if tile and not tiling:
                 raise self._empty(
                     f"its {self.task.family.name} kernel has no tiles, only the default's fields"
                 )
-            base = (
-                with_tile(tile, space, self.task.anchor, self.options.target)
-                if tile
-                else self.default
-            )
+            base = tiling.fit(tile, space, self.task.anchor) if tile and tiling else self.default
             plan = base and base | fields
             yield config, plan if plan and space.plan(plan) else None
 

@@ -1,0 +1,102 @@
+"""The plan and the loop nest of CPU kernels that walk a tensor one vector at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+from tvm import ir
+
+from tessera_tvm.base.target import CpuTarget
+from tessera_tvm.ir import ops
+from tessera_tvm.ir.graph import dims
+from tessera_tvm.ir.types import Dim, Shape, is_one, numel, type_shape
+from tessera_tvm.schedules.common import casts
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.cpu.emitter import CpuEmitter, CpuKernel
+from tessera_tvm.schedules.family import Implementation
+from tessera_tvm.schedules.plan import Knobs, Plan, Space, powers_of_two
+
+
+@dataclass(frozen=True)
+class LoopPlan(Plan):
+    lanes: int = 1
+    grain: int = 0  # elements to a parallel task; 0 keeps the kernel on one thread
+
+    PLAIN: ClassVar = {"lanes": 1, "grain": 0}
+
+
+def task_grain(target: CpuTarget) -> int:
+    """Elements that make a task worth handing out: an L1 cache of them."""
+    return target.l1_bytes // 4
+
+
+def choose_loops(call: ir.Call, target: CpuTarget) -> LoopPlan:
+    lanes = target.lanes(ops.result_dtype(call))
+    return LoopPlan(
+        "one vector at a time, and an L1 cache of data per task", lanes, task_grain(target)
+    )
+
+
+def loop_knobs(call: ir.Call, target: CpuTarget) -> Knobs:
+    lanes = target.lanes(ops.result_dtype(call))
+    return {
+        "grain": [0, *powers_of_two(256, 1 << 18)],
+        "lanes": powers_of_two(lanes // 2, 4 * lanes),
+    }
+
+
+def with_loop_plan(
+    emit: Callable[[CpuKernel, LoopPlan], None],
+) -> Implementation[LoopPlan, CpuTarget]:
+    """Returns the implementation for an emitter that needs no other plan than a `LoopPlan`."""
+    return Implementation(
+        LoopPlan,
+        choose_loops,
+        emit,
+        lambda plan, call, target: Space(plan, loop_knobs(call, target)),
+    )
+
+
+def for_elements(
+    e: CpuEmitter, plan: LoopPlan, shape: Shape, body: Callable[[Index], None], axes: int = 1
+) -> None:
+    """Run `body` over a shape, with vectors along its last `axes` axes."""
+    while axes < len(shape) and is_one(numel(shape[-axes:])):
+        axes += 1
+    split = max(len(shape) - axes, 0)
+    rows, length = numel(shape[:split]), numel(shape[split:])
+    span = plan.grain // plan.lanes * plan.lanes  # long rows are cut into pieces of this size
+    whole = not span or (isinstance(length, int) and length <= span)
+    pieces = 1 if whole else e.let(ix.ceil_div(length, span), "pieces")
+    with e.tasks(ix.mul(rows, pieces), length if whole else ix.min(length, span), span) as unit:
+        row, start = e.let(ix.div(unit, pieces), "row"), ix.mul(ix.mod(unit, pieces), span)
+
+        def visit(column: Coord) -> None:
+            body(Index.in_row(shape, row, column, axes))
+
+        e.for_lanes(length if whole else ix.min(length - start, span), plan.lanes, visit, start)
+
+
+def fill_border(kernel: CpuKernel, target: CpuTarget) -> None:
+    """Write what surrounds the results of a kernel that ends by padding them."""
+    call, whole = kernel.padding, type_shape(kernel.output.ty)
+    inner, dtype = type_shape(call.args[0].ty), str(call.ty.dtype)
+    widths = dims(call.attrs.pad_width)
+    plan = LoopPlan("", target.lanes(dtype), 8 * task_grain(target))
+    fill = casts.convert(vec.number(call.attrs.pad_value, "float64"), dtype)
+
+    def put(corner: list[Dim], at: Index) -> None:
+        kernel.store(Index(whole, list(map(ix.add, at.coords, corner))), fill)
+
+    for axis in range(len(whole)):
+        before, after = widths[2 * axis : 2 * axis + 2]
+        for start, width in ((0, before), (ix.add(inner[axis], before), after)):
+            corner = [*widths[: 2 * axis : 2], start, *[0] * (len(whole) - axis - 1)]
+            if width:
+                strip = (*inner[:axis], width, *whole[axis + 1 :])
+                for_elements(kernel.e, plan, strip, partial(put, corner))

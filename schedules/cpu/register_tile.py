@@ -1,0 +1,145 @@
+"""The register tile that matmul, convolution and attention share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tessera_tvm.base.target import CpuTarget
+from tessera_tvm.ir.types import Dim
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common.emitter import Emitter, Register
+from tessera_tvm.schedules.common.index import Coord
+from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.cpu.microkernels import FMA, MicroKernel, MultiplyAdd
+from tessera_tvm.schedules.plan import typical
+
+UNROLL = 4  # steps along K in one iteration of the inner loop
+MAX_VECTORS = 6  # the widest tile that tuning tries
+MAX_STACK_BYTES = 256 << 10  # of the accumulators that a tuned plan may spill
+
+# Each row of a tile is a stream through memory and takes an address register. More than this
+# would exhaust those, and the ways of an L1 set when the rows are a multiple of 4 KB apart.
+_MOST_ROWS = 8
+_STEP_OVERHEAD = 2.5  # cycles; fitted to attention, where 24 accumulators beat 16 by a tenth
+
+
+def tile_rows(target: CpuTarget, vectors: int, rows: Dim, micro: MicroKernel = FMA) -> int:
+    """The height of tile that cuts `rows` most evenly, beside `vectors` and one broadcast."""
+    free = target.registers - vectors - 1 - micro.spare_registers(vectors)
+    most = min(max(free // vectors, 1), _MOST_ROWS)
+    if not isinstance(rows, int):
+        return most
+    return ix.ceil_div(typical(rows), ix.ceil_div(typical(rows), most))
+
+
+def tile_vectors(
+    target: CpuTarget, dtype: str, rows: Dim, columns: Dim, micro: MicroKernel = FMA
+) -> int:
+    """The width of tile, in registers, that takes the fewest cycles for a product of this size."""
+
+    def cycles(vectors: int) -> float:
+        height = tile_rows(target, vectors, rows, micro)
+        # Two FMA ports with a latency of four cycles, and two load ports. The vectors stream from
+        # L2 and the broadcasts from L1, which costs a little even when the ports keep up.
+        step = max(height * vectors / 2, (height + vectors) / 2, 4) + 0.15 * vectors + 0.05 * height
+        panels = ix.ceil_div(typical(columns), vectors * target.lanes(dtype))
+        return (step + _STEP_OVERHEAD) * panels / height
+
+    return min(range(1, 5), key=cycles)
+
+
+class Tile:
+    """`rows` by `vectors` accumulators."""
+
+    def __init__(
+        self, e: Emitter, rows: int, vectors: int, lanes: int, start: Callable[[int, Coord], Vector]
+    ) -> None:
+        self.e, self.rows = e, rows
+        self.columns = [ix.lanes_at(v * lanes, lanes, aligned=True) for v in range(vectors)]
+        self.totals: list[list[Register]] = [
+            [e.register(start(row, column)) for column in self.columns] for row in range(rows)
+        ]
+
+    def accumulate(
+        self,
+        depth: Dim,
+        left: Callable[[int, Dim], Vector],
+        right: Callable[[Dim, Coord], Vector],
+        multiply_add: MultiplyAdd,
+        each_block: Callable[[Dim], None] | None = None,
+    ) -> None:
+        """Add `left(row, k) * right(k, column)` for each k; `each_block` runs every few."""
+        e = self.e
+
+        def step(k: Dim) -> None:
+            vectors = [e.keep(right(k, column), "right") for column in self.columns]
+            for row, totals in enumerate(self.totals):
+                scalar = e.keep(left(row, k), "left")
+                for total, vector in zip(totals, vectors, strict=True):
+                    total.set(multiply_add(scalar, vector, total.get()))
+
+        blocks, rest = e.let(ix.div(depth, UNROLL), "blocks"), ix.mod(depth, UNROLL)
+        if not isinstance(blocks, int) or blocks:
+            with e.range(blocks, "k") as block:
+                if each_block:
+                    each_block(block)
+                for n in range(UNROLL):
+                    step(ix.add(ix.mul(block, UNROLL), n))
+        if not isinstance(rest, int) or rest:
+            with e.range(rest, "k") as k:
+                step(ix.add(ix.mul(blocks, UNROLL), k))
+
+    def set(self, value: Callable[[int, Coord], Vector]) -> None:
+        for row, totals in enumerate(self.totals):
+            for column, total in zip(self.columns, totals, strict=True):
+                total.set(value(row, column))
+
+    def results(self) -> Iterator[tuple[int, Coord, Vector]]:
+        for row, totals in enumerate(self.totals):
+            for column, total in zip(self.columns, totals, strict=True):
+                yield row, column, total.get()
+
+
+@dataclass(frozen=True)
+class RowTiles:
+    """Rows cut into tiles of `height` or one fewer, so that none is computed in vain."""
+
+    rows: Dim
+    height: int
+
+    @property
+    def count(self) -> Dim:
+        return ix.ceil_div(self.rows, self.height)
+
+    @property
+    def tall(self) -> Dim:
+        """How many tiles, from the first, have the full height."""
+        return ix.max(self.rows - self.count * (self.height - 1), 0)
+
+    @property
+    def overhangs(self) -> bool:
+        """Whether the last tile may run past the end even at the lesser height."""
+        return not isinstance(self.rows, int) or self.count * (self.height - 1) > self.rows
+
+    def start(self, tile: Dim) -> Dim:
+        return ix.add(ix.mul(tile, self.height - 1), ix.min(tile, self.tall))
+
+    def size(self, tile: Dim) -> Dim:
+        return ix.min(self.start(ix.add(tile, 1)), self.rows) - self.start(tile)
+
+    def dispatch(self, e: Emitter, tile: Dim, body: Callable[[int], None]) -> None:
+        """Run `body` with the height of `tile`."""
+        if self.height == 1 or (isinstance(self.rows, int) and self.tall in (0, self.count)):
+            body(self.height if self.height == 1 or self.tall else self.height - 1)
+            return
+        with e.when(ix.expr(tile) < ix.expr(self.tall)):
+            body(self.height)
+        with e.otherwise():
+            if isinstance(self.rows, int) or self.height <= 2:
+                body(self.height - 1)
+                return
+            with e.when(ix.expr(self.rows) > 1):
+                body(self.height - 1)
+            with e.otherwise():  # as when text is generated
+                body(1)

@@ -1,0 +1,17 @@
+"""The registry of kernel families. Importing a `Family` here registers it."""
+
+# ruff: noqa: F401
+from tessera_tvm.schedules.families.attention import ATTENTION
+from tessera_tvm.schedules.families.check import CHECK
+from tessera_tvm.schedules.families.concat import CONCAT
+from tessera_tvm.schedules.families.fallback import FALLBACK
+from tessera_tvm.schedules.families.gemm import CONVOLUTION, MATMUL
+from tessera_tvm.schedules.families.pointwise import POINTWISE
+from tessera_tvm.schedules.families.reduction import GEMV, REDUCTION, WINDOW
+from tessera_tvm.schedules.families.rows import ROWS
+from tessera_tvm.schedules.families.scan import SCAN
+from tessera_tvm.schedules.families.sort import SCATTER, SORT
+from tessera_tvm.schedules.families.winograd import WINOGRAD
+from tessera_tvm.schedules.family import Family
+
+FAMILIES = {x.name: x for x in list(globals().values()) if isinstance(x, Family)}

@@ -1,0 +1,29 @@
+"""The `attention` family: flash attention on CPUs and GPUs."""
+
+from __future__ import annotations
+
+from tvm import ir
+
+from tessera_tvm.base.target import GpuTarget, Target
+from tessera_tvm.schedules.families.attention import cpu, gpu, operator
+from tessera_tvm.schedules.families.attention.operator import FILLED, fused_attention
+from tessera_tvm.schedules.family import Family
+
+__all__ = ["ATTENTION", "FILLED", "fused_attention"]
+
+
+def _accepts(call: ir.Call, target: Target) -> bool:
+    return gpu.accepts(call, target) if isinstance(target, GpuTarget) else cpu.accepts(call)
+
+
+ATTENTION = Family(
+    "attention",
+    [operator.OPERATOR.name],
+    cpu=cpu.IMPLEMENTATION,
+    gpu=gpu.IMPLEMENTATION,
+    accepts=_accepts,
+    reference=operator.reference,
+    parse=operator.parse,
+    inlined=(0, 1, 2),
+    flops=operator.flops,
+)

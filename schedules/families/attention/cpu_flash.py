@@ -1,0 +1,309 @@
+"""Attention with an online softmax: only one block of keys' scores exists at a time.
+
+Queries lie along the lanes and keys along the rows, so both products broadcast from keys and
+values as they are stored, and the softmax needs no horizontal step and no mask for its tail.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tessera_tvm.ir.types import Dim, Value, numel, type_shape
+from tessera_tvm.schedules.common import functions
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.emitter import Register
+from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.cpu import microkernels
+from tessera_tvm.schedules.cpu.emitter import CpuKernel
+from tessera_tvm.schedules.cpu.register_tile import RowTiles, Tile
+from tessera_tvm.schedules.families.attention import cpu_decode, semantics
+from tessera_tvm.schedules.plan import Plan
+
+_LARGEST_SCORE = 1e38
+
+
+@dataclass(frozen=True)
+class AttentionPlan(Plan):
+    lanes: int
+    vectors: int  # of queries, in a panel
+    panels: int  # to a task; they share each block of keys and values
+    key_rows: int  # of the register tile that computes scores
+    value_rows: int  # of the register tile that accumulates results
+    keys: int  # in a block; a multiple of `key_rows`
+    dot: str = ""  # the dot product that takes two terms of bfloat16 at once
+
+    PLAIN: ClassVar = dict.fromkeys(("panels", "key_rows", "value_rows", "keys"), 1)
+
+
+class FlashAttention:
+    def __init__(self, kernel: CpuKernel, plan: AttentionPlan) -> None:
+        self.kernel, self.e, self.plan, self.attrs = kernel, kernel.e, plan, kernel.call.attrs
+        self.query, self.key, self.value, *masks = kernel.call.args
+        self.mask = masks[0] if masks else None
+        _, self.queries, self.heads, self.features = kernel.shape
+        _, self.keys, _, self.depth = type_shape(self.key.ty)
+        self.width = plan.vectors * plan.lanes
+        self.columns = [ix.Lanes(v * plan.lanes, plan.lanes) for v in range(plan.vectors)]
+        micro = microkernels.BY_NAME[plan.dot]
+        self.multiply_add, self.group = micro.import_into(self.e, plan.lanes), micro.k
+        self.steps = self.depth // self.group
+        self.operand_dtype = "int32" if self.group > 1 else kernel.dtype
+
+    def _weights(self) -> Any:
+        """The array that takes the exponentials of a block's scores."""
+        return self.scores
+
+    def _query_steps(self, features: list[Vector]) -> list[Vector]:
+        return [x * self.constant(self.attrs["scale"]) for x in features]
+
+    def _scaled(self, score: Vector) -> Vector:
+        return score
+
+    def constant(self, value: float) -> Vector:
+        return vec.splat(vec.number(value, self.kernel.dtype), self.plan.lanes)
+
+    def emit(self) -> None:
+        e, plan, dtype = self.e, self.plan, self.kernel.dtype
+        span = plan.panels * self.width
+        grid = (self.kernel.shape[0], self.heads, ix.ceil_div(self.queries, span))
+        with e.range(numel(grid), "task", parallel=True) as task:
+            self.item, self.head, block = (e.let(c) for c in ix.unravel(task, grid))
+            self.first = e.let(ix.mul(block, span), "first_query")
+            count = e.let(ix.min(self.queries - self.first, span), "queries")
+            panels = e.let(ix.ceil_div(count, self.width), "panels")
+            # `scaled` and `totals` are (panel, feature, query); the statistics (panel, query).
+            self.scaled = e.local("queries", self.operand_dtype, span * self.steps)
+            self.totals = e.local("totals", dtype, span * self.features)
+            self.peaks, self.sums = e.local("peaks", dtype, span), e.local("sums", dtype, span)
+            self.key_block = e.local("keys", self.operand_dtype, plan.keys * self.steps)
+            self.value_block = e.local("values", self.operand_dtype, plan.keys * self.features)
+            self.scores = e.local("scores", dtype, (plan.keys + 1) * self.width)
+            self.weights = self._weights()
+            self.largest = e.register(vec.splat(vec.number(0, "int32"), plan.lanes), "largest")
+
+            self._for_vectors(count, self._load_queries, whole_panels=True)
+            visible = self._visible(ix.add(self.first, count))
+            with e.range(ix.ceil_div(visible, plan.keys), "block") as key_block:
+                start = e.let(ix.mul(key_block, plan.keys), "first_key")
+                self._load_block(start, e.let(ix.min(visible - start, plan.keys), "keys"))
+                with e.range(panels, "panel") as panel:
+                    end = ix.min(ix.mul(panel + 1, self.width), count) + self.first
+                    keys = e.let(ix.min(self._visible(end) - start, plan.keys), "keys")
+                    keys = self._without_hidden_end(panel, start, keys)
+                    with e.when(ix.expr(keys) > 0):
+                        self._score(panel, keys)
+                        self._accumulate(panel, keys, self._weigh(panel, start, keys))
+            self._for_vectors(count, self._store_results, whole_panels=False)
+
+    def _read(self, tensor: Value, place: tuple[Coord, ...]) -> Vector:
+        """Features of a query, key or value. `largest` follows their magnitudes, for a mask."""
+        features = self.kernel.read(tensor, place)
+        if self.mask is not None:
+            whole = vec.pad_lanes(vec.cast(features, "float32"), self.plan.lanes)
+            self.largest.set(vec.larger(self.e.keep(vec.magnitude(whole)), self.largest.get()))
+        return features
+
+    def _visible(self, end: Dim) -> Dim:
+        """How many keys the queries before `end` can see."""
+        return ix.min(self.keys, end) if self.attrs["causal"] else self.keys
+
+    def _for_vectors(self, count: Dim, body: Callable[..., None], whole_panels: bool) -> None:
+        """Run `body(panel, column, queries)` for each register of the task's queries."""
+        e, lanes, vectors = self.e, self.plan.lanes, self.plan.vectors
+        total = ix.mul(ix.ceil_div(count, self.width), vectors)
+        with e.range(total if whole_panels else ix.ceil_div(count, lanes), "vector") as n:
+            start = e.let(ix.add(self.first, ix.mul(n, lanes)), "query")
+            column = ix.Lanes(e.let(ix.mul(ix.mod(n, vectors), lanes)), lanes)
+            body(e.let(ix.div(n, vectors), "panel"), column, start)
+
+    def _slot(self, panel: Dim, height: int, row: Dim, column: Coord) -> Coord:
+        return ix.add(column, ix.mul(ix.add(ix.mul(panel, height), row), self.width))
+
+    def _load_queries(self, panel: Dim, column: Coord, start: Dim) -> None:
+        e, lanes = self.e, self.plan.lanes
+        rows = [e.let(ix.min(ix.add(start, n), self.queries - 1), "row") for n in range(lanes)]
+
+        def transpose(at: Coord) -> None:
+            count, first = ix.lane_count(at), ix.first(at)
+            block = [self._read(self.query, (self.item, row, self.head, at)) for row in rows]
+            widened = [vec.pad_lanes(vec.splat(x, count), lanes) for x in block]
+            for n, vector in enumerate(self._query_steps(e.transpose(widened)[:count])):
+                step = ix.add(ix.div(first, self.group), n)
+                e.put(self.scaled, self._slot(panel, self.steps, step, column), vector)
+
+        e.for_lanes(self.depth, lanes, transpose)
+        e.put(self.peaks, self._slot(panel, 1, 0, column), self.constant(-math.inf))
+        e.put(self.sums, self._slot(panel, 1, 0, column), self.constant(0))
+        with e.range(self.features, "feature") as feature:
+            e.put(self.totals, self._slot(panel, self.features, feature, column), self.constant(0))
+
+    def _load_block(self, start: Dim, count: Dim) -> None:
+        """Copy keys and values to the stack, repeating the last to fill a register tile."""
+        e, rows = self.e, self.plan.key_rows
+
+        def copy(tensor: Any, place: tuple[Dim, ...], block: Any, row: Dim, at: Coord) -> None:
+            e.put(block, ix.add(at, row), self._read(tensor, (*place, at)))
+
+        for tensor, block in ((self.key, self.key_block), (self.value, self.value_block)):
+            _, _, heads, length = type_shape(tensor.ty)
+            head = e.let(ix.div(self.head, ix.div(self.heads, heads)), "head")
+            with e.range(ix.mul(ix.ceil_div(count, rows), rows), "key") as n:
+                place = (self.item, e.let(ix.add(start, ix.min(n, count - 1)), "key"), head)
+                e.for_lanes(
+                    length, self.plan.lanes, partial(copy, tensor, place, block, ix.mul(n, length))
+                )
+
+    def _score(self, panel: Dim, keys: Dim) -> None:
+        e, plan = self.e, self.plan
+        with e.range(ix.ceil_div(keys, plan.key_rows), "tile") as n:
+            top = e.let(ix.mul(n, plan.key_rows), "top")
+            tile = Tile(e, plan.key_rows, plan.vectors, plan.lanes, lambda *_: self.constant(0))
+            tile.accumulate(
+                self.steps,
+                lambda row, k: e.get(self.key_block, ix.add(ix.mul(top + row, self.steps), k)),
+                lambda k, column: e.get(self.scaled, self._slot(panel, self.steps, k, column)),
+                self.multiply_add,
+            )
+            for row, column, total in tile.results():
+                e.put(self.scores, self._slot(0, 0, top + row, column), self._scaled(total))
+
+    def _mask_at(self, panel: Dim, key: Dim, column: Coord) -> Vector:
+        number = ix.add(ix.div(self.first, self.width), panel)
+        return cpu_decode.read_mask(self.kernel, self.item, self.head, (number, key, column))
+
+    def _without_hidden_end(self, panel: Dim, start: Dim, keys: Dim) -> Dim:
+        """Leave out the last keys of a block, while the mask hides them from the whole panel.
+
+        Minus infinity hides only a finite score, and a weight of zero only a finite value.
+        """
+        if self.mask is None:
+            return keys
+        e, call = self.e, self.kernel.call
+        largest = e.keep(e.reduce_lanes(self.largest.get(), vec.larger))
+        bound = math.sqrt(_LARGEST_SCORE / self.depth / max(abs(self.attrs["scale"]), 1))
+        is_finite = largest < vec.number(int(np.float32(bound).view(np.int32)), "int32")
+        count = e.register(ix.expr(keys), "keys")
+        goes_on = e.register(vec.select(is_finite, ix.expr(keys), 0), "goes_on")
+        with e.loop_while(goes_on.get() > 0):
+            last = e.let(ix.add(start, count.get() - 1), "last")
+            hidden = [semantics.hides(call, self._mask_at(panel, last, x)) for x in self.columns]
+            seen = vec.select(reduce(vec.both, hidden), 0, vec.number(1, "int32"))
+            is_hidden = e.keep(vec.equal(e.reduce_lanes(e.keep(seen), vec.larger), 0))
+            count.set(count.get() - vec.cast(is_hidden, "int64"))
+            goes_on.set(vec.select(is_hidden, count.get(), 0))
+        return e.let(count.get(), "keys")
+
+    def _masked(self, score: Vector, panel: Dim, key: Dim, column: Coord) -> Vector:
+        start = ix.add(self.first, ix.mul(panel, self.width))
+        if self.mask is not None:
+            score = semantics.masked(self.kernel.call, score, self._mask_at(panel, key, column))
+        if self.attrs["causal"]:
+            lane = vec.cast(ix.expr(column), "int32")
+            score = vec.select(lane >= vec.cast(ix.expr(key - start), "int32"), score, -math.inf)
+        return score
+
+    def _weigh(self, panel: Dim, start: Dim, keys: Dim) -> list[Vector]:
+        """Turn a block's scores into weights; returns what earlier blocks must be scaled by."""
+        e = self.e
+        slots = [self._slot(panel, 1, 0, column) for column in self.columns]
+        before = [e.keep(e.get(self.peaks, slot)) for slot in slots]
+        peaks = [e.register(peak) for peak in before]
+        with e.range(keys, "key") as key:
+            for column, peak in zip(self.columns, peaks, strict=True):
+                at = self._slot(0, 0, key, column)
+                score = e.keep(
+                    self._masked(e.get(self.scores, at), panel, ix.add(start, key), column)
+                )
+                if self.mask is not None or self.attrs["causal"]:
+                    e.put(self.scores, at, score)
+                peak.set(vec.larger(score, peak.get()))
+
+        # A query that has seen only minus infinity so far must not subtract it from itself.
+        shifts = [e.keep(vec.select(vec.equal(p.get(), -math.inf), 0, p.get())) for p in peaks]
+        sums = [e.register(self.constant(0)) for _ in peaks]
+        self._exponentiate(keys, shifts, sums)
+
+        decays = []
+        for slot, old, peak, shift, total in zip(slots, before, peaks, shifts, sums, strict=True):
+            decays.append(e.keep(functions.exp_of_negative(e, e.keep(old - shift)), "decay"))
+            e.put(self.peaks, slot, peak.get())
+            e.put(self.sums, slot, e.get(self.sums, slot) * decays[-1] + total.get())
+        return [self._factor(decay) for decay in decays]
+
+    def _factor(self, exponential: Vector) -> Vector:
+        return self.e.keep(semantics.factor(self.kernel.call, exponential))
+
+    def _exponential(self, key: Dim, column: Coord, shift: Vector) -> Vector:
+        score = self.e.get(self.scores, self._slot(0, 0, key, column))
+        return self.e.keep(functions.exp_of_negative(self.e, self.e.keep(score - shift)))
+
+    def _exponentiate(self, keys: Dim, shifts: list[Vector], sums: list[Register]) -> None:
+        with self.e.range(keys, "key") as key:
+            for column, shift, total in zip(self.columns, shifts, sums, strict=True):
+                weight = self._exponential(key, column, shift)
+                self.e.put(self.weights, self._slot(0, 0, key, column), self._factor(weight))
+                total.set(total.get() + weight)
+
+    def _accumulate(self, panel: Dim, keys: Dim, decays: list[Vector]) -> None:
+        e, plan = self.e, self.plan
+        tiles = RowTiles(self.features, plan.value_rows)
+        factors = e.local("decays", self.kernel.dtype, self.width)  # frees their registers
+        for column, decay in zip(self.columns, decays, strict=True):
+            e.put(factors, column, decay)
+        with e.range(tiles.count, "tile") as n:
+            top = e.let(tiles.start(n), "top")
+
+            def slot(row: int, column: Coord) -> Coord:
+                return self._slot(panel, self.features, top + row, column)
+
+            def multiply(rows: int) -> None:
+                tile = Tile(
+                    e,
+                    rows,
+                    plan.vectors,
+                    plan.lanes,
+                    lambda row, column: (
+                        e.get(self.totals, slot(row, column)) * e.get(factors, column)
+                    ),
+                )
+                tile.accumulate(
+                    ix.ceil_div(keys, self.group),
+                    lambda row, k: e.get(
+                        self.value_block, ix.add(ix.mul(k, self.features), top + row)
+                    ),
+                    lambda k, column: e.get(self.weights, self._slot(0, 0, k, column)),
+                    self.multiply_add,
+                )
+                for row, column, total in tile.results():
+                    e.put(self.totals, slot(row, column), total)
+
+            tiles.dispatch(e, n, multiply)
+
+    def _store_results(self, panel: Dim, column: Coord, start: Dim) -> None:
+        e, lanes = self.e, self.plan.lanes
+        total = e.keep(e.get(self.sums, self._slot(panel, 1, 0, column)))
+        scale = e.keep(semantics.normalizer(self.kernel.call, total))
+        staging = e.local("staging", self.kernel.dtype, lanes * lanes)
+
+        def result(feature: Dim) -> Vector:
+            at = self._slot(panel, self.features, feature, column)
+            return e.keep(e.get(self.totals, at) * scale)
+
+        def transpose(at: Coord) -> None:
+            count, first = ix.lane_count(at), ix.first(at)
+            block = [result(ix.add(first, min(n, count - 1))) for n in range(lanes)]
+            for n, vector in enumerate(e.transpose(block)):
+                e.put(staging, ix.Lanes(n * lanes, lanes), vector)
+            with e.range(ix.min(self.queries - start, lanes), "row") as row:
+                place = Index(self.kernel.shape, (self.item, ix.add(start, row), self.head, at))
+                self.kernel.write(place, e.get(staging, ix.lanes_at(ix.mul(row, lanes), count)))
+
+        e.for_lanes(self.features, lanes, transpose)

@@ -1,0 +1,280 @@
+"""Flash attention: a block of queries meets the keys a tile at a time, with an online softmax.
+
+Each warp owns some queries, so the softmax needs only shuffles between the lanes of a row.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+from tvm import ir
+
+from tessera_tvm.base.target import GpuTarget
+from tessera_tvm.base.tensors import numpy_dtype
+from tessera_tvm.base.tuning_records import Fields
+from tessera_tvm.ir.types import Dim, is_one, is_static, numel, type_shape
+from tessera_tvm.schedules.common import casts, functions
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.families.attention import operator, semantics
+from tessera_tvm.schedules.family import Implementation, Tiling
+from tessera_tvm.schedules.gpu import atoms
+from tessera_tvm.schedules.gpu.emitter import GpuKernel, dividing_lanes, in_bounds, max_lanes
+from tessera_tvm.schedules.gpu.staging import SharedTile, TileLoader, pipeline
+from tessera_tvm.schedules.gpu.warp import WarpTile, blocks_per_sm, epilogue_bytes, moved
+from tessera_tvm.schedules.plan import Plan, Space, typical
+
+_QUERIES = (8, 16, 32)  # that a warp may take
+
+
+@dataclass(frozen=True)
+class AttentionPlan(Plan):
+    queries: int  # to a warp
+    warps: int
+    keys: int  # to a step
+    stages: int
+    padding: int
+    mma: str
+
+    PLAIN: ClassVar = {"stages": 1}
+
+
+def _padded_features(call: Any) -> tuple[int, int]:
+    """Those of a key and of a value, in whole atoms."""
+    depth, features = (type_shape(x.ty)[-1] for x in call.args[1:3])
+    return ix.ceil_div(depth, 16) * 16, ix.ceil_div(features, 16) * 16
+
+
+def _shared_bytes(call: Any, atom: atoms.Atom, plan: AttentionPlan) -> int:
+    (depth, features), padding = _padded_features(call), plan.padding
+    weights = 0 if atom.chains else plan.keys + padding
+    elements = plan.warps * plan.queries * (depth + padding + weights)
+    elements += plan.stages * plan.keys * (depth + features + 2 * padding)
+    return max(
+        elements * numpy_dtype(atom.dtype).itemsize, epilogue_bytes(atom, features, plan.warps)
+    )
+
+
+def _candidates(call: Any, target: GpuTarget) -> Iterator[AttentionPlan]:
+    """Every plan that fits the registers and the shared memory."""
+    sizes = [type_shape(x.ty)[-1] for x in call.args[1:3]]
+    if not is_static(sizes) or not all(sizes):
+        return
+    dtype, (depth, features) = str(call.ty.dtype), _padded_features(call)
+    mma, itemsize, padding = (
+        atoms.best_shape(target, dtype),
+        numpy_dtype(dtype).itemsize,
+        max_lanes(dtype),
+    )
+    atom, words = atoms.atom_for(target, dtype, mma), max(itemsize // 4, 1)
+    lanes = min(dividing_lanes(padding, size) for size in sizes)
+    for queries, warps, keys, stages in itertools.product(
+        _QUERIES, (1, 2, 4, 8), (16, 32, 64), (2, 1) if target.pipeline else (1,)
+    ):
+        scores = queries * keys // target.warp * words
+        sums = queries * features // target.warp * words
+        copies = keys * (depth + features) / lanes / (warps * target.warp)
+        # An operand that is computed as it is read waits in registers, and so does a mask.
+        registers = (
+            scores * (2.5 if call.args[3:] else 1.5) + sums + copies * (2 + lanes * itemsize / 4)
+        )
+        plan = AttentionPlan("", queries, warps, keys, stages, padding, mma)
+        fits = registers <= 200 and _shared_bytes(call, atom, plan) <= target.shared_bytes
+        if fits and queries % atom.m == 0:
+            yield plan
+
+
+def _cycles(call: Any, target: GpuTarget, plan: AttentionPlan) -> float:
+    """A processor's time, from rates that are typical of one. It ranks plans, and no more."""
+    batch, queries, heads, _ = type_shape(call.ty)
+    span, width = plan.queries * plan.warps, sum(_padded_features(call))
+    itemsize = numpy_dtype(str(call.ty.dtype)).itemsize
+    sequences = math.prod(n for n in (batch, heads) if isinstance(n, int))
+    blocks = ix.ceil_div(sequences * ix.ceil_div(typical(queries), span), target.sms)
+    rate = 128 if plan.mma == atoms.FMA else 3072 / itemsize
+    atom, threads = atoms.atom_for(target, str(call.ty.dtype), plan.mma), plan.warps * target.warp
+    sums = span * (plan.keys + _padded_features(call)[1])
+    together = min(blocks, blocks_per_sm(target, _shared_bytes(call, atom, plan), threads, sums))
+    arithmetic = span * (plan.keys * (width / rate + 0.1) + 2) * max(6 / plan.warps / together, 1)
+    memory = plan.keys * width * itemsize * (plan.warps / 128 + 1 / 40)
+    step = arithmetic + memory + (400 if plan.stages > 1 else 1200) / together
+    return blocks * step * ix.ceil_div(typical(type_shape(call.args[1].ty)[1]), plan.keys)
+
+
+def _choose(call: Any, target: GpuTarget) -> AttentionPlan:
+    best = min(_candidates(call, target), key=partial(_cycles, call, target))
+    reason = f"the fewest estimated cycles on {target.sms} SMs, among those that fit"
+    return dataclasses.replace(best, reason=reason)
+
+
+def accepts(call: ir.Call, target: GpuTarget) -> bool:
+    return any(_candidates(call, target))
+
+
+def _space(default: AttentionPlan, call: ir.Call, target: GpuTarget) -> Space[AttentionPlan]:
+    cycles = partial(_cycles, call, target)
+    return Space.listing(default, _candidates(call, target), cycles, ordering=("keys",))
+
+
+def _fit_tile(tile: Sequence[int], space: Space[AttentionPlan], call: ir.Call) -> Fields | None:
+    """A tile is (queries, keys, unused). Its keys are ignored where the bits must not change."""
+    keys = {"keys": tile[1]} if "keys" in space.knobs else {}
+    splits = (keys | {"queries": n, "warps": tile[0] // n} for n in _QUERIES if tile[0] % n == 0)
+    return space.best(splits, "stages")
+
+
+class _Emitter:
+    def __init__(self, kernel: GpuKernel, plan: AttentionPlan) -> None:
+        self.kernel, self.e, self.plan, self.attrs = kernel, kernel.e, plan, kernel.call.attrs
+        self.query, self.key, self.value, *masks = kernel.call.args
+        self.mask = masks[0] if masks else None
+        _, self.queries, self.heads, self.features = kernel.shape
+        self.keys, self.span = type_shape(self.key.ty)[1], plan.queries * plan.warps
+        self.atom = atoms.atom_for(self.e.target, str(kernel.call.ty.dtype), plan.mma)
+        self.lines = sorted({row for row, _ in self.atom.cells})  # a lane's rows in an atom
+
+    def number(self, value: float) -> Vector:
+        return vec.number(value, self.kernel.dtype)
+
+    def emit(self) -> None:
+        e, plan, (depth, width) = self.e, self.plan, _padded_features(self.kernel.call)
+        grid = (self.kernel.shape[0], self.heads, ix.ceil_div(self.queries, self.span))
+        with e.launch(numel(grid), plan.warps * e.target.warp) as block:
+            self.item, self.head, number = (e.let(c) for c in ix.unravel(block, grid))
+            # Under a causal mask the last queries take longest, so they start first.
+            first = e.let(ix.max(grid[2] - 1 - number, 0) * self.span, "first_query")
+            self.own = e.let(ix.div(e.thread, e.target.warp) * plan.queries, "own")
+            self.top = e.let(first + self.own, "top")
+            queries = self._stage(self.query, first, (self.span, depth), 1)
+            keys = self._stage(self.key, 0, (plan.keys, depth), plan.stages)
+            values = self._stage(self.value, 0, (plan.keys, width), plan.stages)
+            queries.fetch(0, 0)
+            queries.deposit(0)
+
+            self.totals = WarpTile(e, self.atom, plan.queries, width, plan.keys)
+            count = self.totals.down * len(self.lines)
+            self.peaks, self.sums = (
+                e.local(x, self.kernel.dtype, count) for x in ("peaks", "sums")
+            )
+            with e.unrolled(count) as n:
+                e.put(self.peaks, n, self.number(-math.inf))
+                e.put(self.sums, n, self.number(0))
+            visible = ix.min(self.keys, first + self.span) if self.attrs["causal"] else self.keys
+            steps = ix.ceil_div(visible, plan.keys)
+            with pipeline(e, (keys, values), steps, plan.stages, queries.is_async) as (step, slot):
+                scores = WarpTile(e, self.atom, plan.queries, plan.keys, depth)
+                scores.accumulate(moved(queries.tile(0), self.own), keys.tile(slot))
+                self._weigh(scores, e.let(step * plan.keys, "first_key"))
+                weights = scores if self.atom.chains else self._shared_weights(scores)
+                self.totals.accumulate(weights, values.tile(slot, k_major=False))
+            self._normalise()
+            self.totals.epilogue(self.features, self._write)
+
+    def _stage(self, tensor: Any, start: Dim, tile: tuple[int, int], slots: int) -> TileLoader:
+        shape = _, positions, heads, length = type_shape(tensor.ty)
+        head = self.e.let(ix.div(self.head, ix.div(self.heads, heads)), "head")
+
+        def place(step: Dim, row: Dim, column: Coord) -> Any:
+            position = self.e.let(start + step * tile[0] + row, "position")
+            within = in_bounds(position, positions, tile[0]), in_bounds(column, length, tile[1])
+            return Index(shape, (self.item, position, head, column)), within
+
+        return TileLoader(self.kernel, tensor, place, tile, length, slots, self.plan.padding)
+
+    @contextmanager
+    def _line(self, tile: WarpTile, i: Dim, line: int) -> Iterator[list[tuple[Dim, Dim, Dim]]]:
+        """As `WarpTile.strip`, for the cells of one of the lane's rows."""
+        with tile.strip(i) as cells:
+            pairs = zip(cells, self.atom.cells, strict=True)
+            yield [cell for cell, (row, _) in pairs if row == line]
+
+    def _masked(self, score: Vector, query: Dim, key: Dim) -> Vector:
+        score = self.e.keep(score * self.number(self.attrs["scale"]))
+        exists = in_bounds(key, self.keys, self.plan.keys)
+        if self.mask is not None:
+            place = ix.min(query, self.queries - 1), ix.min(key, self.keys - 1)
+            coords = zip((self.item, self.head, *place), type_shape(self.mask.ty), strict=True)
+            mask = self.kernel.read(self.mask, [0 if is_one(n) else c for c, n in coords])
+            score = semantics.masked(self.kernel.call, score, mask)
+        if self.attrs["causal"]:
+            score = vec.select(key <= query, score, -math.inf)
+        return score if exists is None else vec.select(exists, score, -math.inf)
+
+    def _weigh(self, scores: WarpTile, first_key: Dim) -> None:
+        """Turn a tile's scores into weights, and scale down what earlier tiles gave."""
+        e, atom = self.e, self.atom
+        with e.unrolled(scores.down, "i") as i:
+            for n, line in enumerate(self.lines):
+                at = i * len(self.lines) + n
+                before = e.keep(e.get(self.peaks, at))
+                peak = e.register(before, "peak")
+                with self._line(scores, i, line) as cells:
+                    for slot, row, column in cells:
+                        query, key = e.let(self.top + i * atom.m + row), e.let(first_key + column)
+                        e.put(scores.sums, slot, self._masked(e.get(scores.sums, slot), query, key))
+                        peak.set(vec.larger(e.get(scores.sums, slot), peak.get()))
+                highest = e.warp_reduce(peak.get(), atom.row_lanes, vec.larger)
+                e.put(self.peaks, at, highest)
+                # A query that has seen only minus infinity must not subtract it from itself.
+                shift = e.keep(vec.select(vec.equal(highest, -math.inf), 0, highest), "shift")
+                decay = e.keep(functions.exp_of_negative(e, e.keep(before - shift)), "decay")
+                total = e.register(e.get(self.sums, at) * decay, "total")
+                with self._line(scores, i, line) as cells:
+                    for slot, _, _ in cells:
+                        below_peak = e.keep(e.get(scores.sums, slot) - shift)
+                        weight = e.keep(functions.exp_of_negative(e, below_peak))
+                        e.put(scores.sums, slot, semantics.factor(self.kernel.call, weight))
+                        total.set(total.get() + weight)
+                e.put(self.sums, at, total.get())
+                decay = e.keep(semantics.factor(self.kernel.call, decay))
+                with self._line(self.totals, i, line) as cells:
+                    for slot, _, _ in cells:
+                        e.put(self.totals.sums, slot, e.get(self.totals.sums, slot) * decay)
+
+    def _shared_weights(self, scores: WarpTile) -> SharedTile:
+        e, dtype, stride = self.e, self.atom.dtype, self.plan.keys + self.plan.padding
+        array = e.shared("weights", vec.storage_dtype(dtype), self.span * stride)
+        tile = moved(SharedTile(array, 0, stride), self.own)
+        with e.unrolled(scores.down, "i") as i, scores.strip(i) as cells:
+            for slot, row, column in cells:
+                weight = casts.to_storage(e, e.get(scores.sums, slot), dtype)
+                e.put(array, tile.at(i * self.atom.m + row, column), weight)
+        e.warp_barrier()
+        return tile
+
+    def _normalise(self) -> None:
+        e, results = self.e, self.totals.sums
+        with e.unrolled(self.totals.down, "i") as i:
+            for n, line in enumerate(self.lines):
+                part = e.keep(e.get(self.sums, i * len(self.lines) + n))
+                total = e.warp_reduce(part, self.atom.row_lanes, vec.add)
+                scale = e.keep(semantics.normalizer(self.kernel.call, total))
+                with self._line(self.totals, i, line) as cells:
+                    for slot, _, _ in cells:
+                        e.put(results, slot, e.get(results, slot) * scale)
+
+    def _write(self, row: Dim, column: Coord, values: Vector) -> None:
+        query = self.e.let(self.top + row, "query")
+        within = in_bounds(query, self.queries, self.span), in_bounds(column, self.features, 16)
+        with self.e.when_all(*within):
+            at = Index(self.kernel.shape, (self.item, query, self.head, column))
+            self.kernel.write(at, values)
+
+
+IMPLEMENTATION = Implementation(
+    AttentionPlan,
+    _choose,
+    lambda kernel, plan: _Emitter(kernel, plan).emit(),
+    _space,
+    key=operator.tuning_key,
+    tiling=Tiling(_fit_tile, lambda x, call: operator.elements_read(call, x.queries * x.warps)),
+)

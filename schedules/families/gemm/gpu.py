@@ -1,0 +1,210 @@
+"""The tiled product behind matmul and implicit-GEMM convolution.
+
+A block walks along the depth, with a ring of operand tiles in shared memory that is filled ahead
+of the arithmetic. Each warp keeps a part of the block's sums in registers.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+from tvm import ir
+
+from tessera_tvm.base.target import GpuTarget
+from tessera_tvm.base.tensors import numpy_dtype
+from tessera_tvm.base.tuning_records import Fields, Key
+from tessera_tvm.ir.types import Dim, numel
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common.index import Coord
+from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.families.gemm.problem import TiledGemm, elements_read
+from tessera_tvm.schedules.family import Implementation, Tiling
+from tessera_tvm.schedules.gpu import atoms
+from tessera_tvm.schedules.gpu.emitter import GpuKernel, dividing_lanes, in_bounds, max_lanes
+from tessera_tvm.schedules.gpu.staging import TileLoader, pipeline
+from tessera_tvm.schedules.gpu.warp import WarpTile, blocks_per_sm, moved
+from tessera_tvm.schedules.plan import Plan, Space, typical
+
+_SIZES = (16, 32, 64, 128, 256)
+_WARPS = ((2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
+_LATENCY = 800  # cycles, of global memory
+_BAND = 8  # rows of blocks that run together, and so share the right operand in L2
+
+
+@dataclass(frozen=True)
+class GemmPlan(Plan):
+    rows: int  # of a block's tile
+    columns: int
+    depth: int  # of a step
+    warps_down: int
+    warps_across: int
+    stages: int  # slots in the ring; 1 fetches nothing ahead
+    padding: int  # elements after each row in shared memory, which spread rows over the banks
+    mma: str  # the matrix instruction's shape, or "fma"
+
+    PLAIN: ClassVar = dict.fromkeys(("rows", "columns", "depth"), 16) | {
+        "warps_down": 1,
+        "warps_across": 1,
+        "stages": 1,
+        "mma": atoms.FMA,
+    }
+
+
+def _shared_bytes(plan: GemmPlan, gemm: TiledGemm) -> int:
+    right = (plan.columns, plan.depth) if gemm.transposed else (plan.depth, plan.columns)
+    elements = sum(rows * (n + plan.padding) for rows, n in ((plan.rows, plan.depth), right))
+    return plan.stages * elements * numpy_dtype(gemm.dtype).itemsize
+
+
+def _candidates(gemm: TiledGemm, target: GpuTarget) -> Iterator[GemmPlan]:
+    """Every plan that fits the registers and the shared memory."""
+    mma, most = atoms.best_shape(target, gemm.dtype), max_lanes(gemm.dtype)
+    itemsize = numpy_dtype(gemm.dtype).itemsize
+    atom = atoms.atom_for(target, gemm.dtype, mma)
+    lanes = dividing_lanes(most, gemm.run)
+    right_lanes = lanes if gemm.transposed else dividing_lanes(most, gemm.n)
+    direct = target.async_copy and target.pipeline and min(lanes, right_lanes) * itemsize >= 4
+    stages = (1,) if not target.pipeline else (2, 3, 4) if direct else (2,)
+    for rows, columns, (down, across), step_bytes, slots in itertools.product(
+        _SIZES, _SIZES, _WARPS, (64, 128, 256), stages
+    ):
+        depth, threads = step_bytes // itemsize, down * across * target.warp
+        if rows % (down * atom.m) or columns % (across * atom.n):
+            continue
+        sums = rows * columns // threads * max(itemsize // 4, 1)
+        # A copy takes registers for its address and, unless it is direct, for its data.
+        copies = (rows / lanes + columns / right_lanes) * depth / threads
+        roomy = mma != atoms.FMA and direct and not gemm.is_convolution
+        if sums > (128 if roomy else 64) or copies > (16 if direct or lanes < most else 8):
+            continue
+        plan = GemmPlan("", rows, columns, depth, down, across, slots, most, mma)
+        if _shared_bytes(plan, gemm) <= target.shared_bytes:
+            yield plan
+
+
+def _cycles(gemm: TiledGemm, target: GpuTarget, plan: GemmPlan) -> float:
+    """A processor's time, from rates that are typical of one. It ranks plans, and no more."""
+    itemsize = numpy_dtype(gemm.dtype).itemsize
+    batch = gemm.batch if isinstance(gemm.batch, int) else 4
+    tiles = ix.ceil_div(typical(gemm.m), plan.rows)
+    tiles *= ix.ceil_div(typical(gemm.n), plan.columns)
+    blocks = ix.ceil_div(batch * tiles, target.sms)
+    shared_bytes = _shared_bytes(plan, gemm)
+    threads = plan.warps_down * plan.warps_across * target.warp
+    together = min(blocks, blocks_per_sm(target, shared_bytes, threads, plan.rows * plan.columns))
+    arithmetic = plan.rows * plan.columns / (128 if plan.mma == atoms.FMA else 3072 / itemsize)
+    shared = (plan.rows * plan.warps_across + plan.columns * plan.warps_down) * itemsize / 128
+    fetched = (plan.rows + plan.columns) * itemsize / 40
+    busy = plan.depth * (max(arithmetic, shared, fetched) + 0.2 * (shared + fetched))
+    # Other blocks, and tiles that are fetched ahead, hide the memory's latency and the barrier.
+    waiting = _LATENCY / max(plan.stages - 1, 0.5) / together
+    step = max(busy + 150 / together, waiting) + 0.2 * waiting
+    ends = (_LATENCY + plan.rows * plan.columns / 8) / together
+    return blocks * (ix.ceil_div(typical(gemm.k), plan.depth) * step + ends)
+
+
+def _choose(call: ir.Call, target: GpuTarget) -> GemmPlan:
+    gemm = TiledGemm(call)
+    best = min(_candidates(gemm, target), key=partial(_cycles, gemm, target))
+    reason = (
+        f"the fewest estimated cycles on {target.sms} SMs, "
+        f"in {_shared_bytes(best, gemm) >> 10} of {target.shared_bytes >> 10} KB of shared memory"
+    )
+    return replace(best, reason=reason)
+
+
+def _space(default: GemmPlan, call: ir.Call, target: GpuTarget) -> Space[GemmPlan]:
+    gemm = TiledGemm(call)
+    return Space.listing(default, _candidates(gemm, target), partial(_cycles, gemm, target))
+
+
+def _key(call: ir.Call, target: GpuTarget) -> Key:
+    gemm = TiledGemm(call)
+    return gemm.key(target, "matmul" if gemm.transposed else "matmul(row-major)")
+
+
+def _fit_tile(tile: Sequence[int], space: Space[GemmPlan], call: ir.Call) -> Fields | None:
+    fixed = dict(zip(("rows", "columns", "depth"), tile, strict=True))
+    return space.best([fixed], "warps_down", "warps_across", "stages")
+
+
+def _tile_of(kernel: GpuKernel, block: Dim, down: Dim, across: Dim) -> tuple[Dim, Dim, Dim]:
+    """The number in the batch, the row and the column of a block, in bands of rows."""
+    e, tiles = kernel.e, ix.mul(down, across)
+    item, number = e.let(ix.div(block, tiles), "item"), e.let(ix.mod(block, tiles), "tile")
+    first = e.let(ix.div(number, ix.mul(across, _BAND)) * _BAND, "band")
+    height = e.let(ix.max(ix.min(down - first, _BAND), 1), "height")
+    number = e.let(ix.mod(number, ix.mul(across, _BAND)), "tile")
+    return item, first + ix.mod(number, height), ix.div(number, height)
+
+
+def _emit(kernel: GpuKernel, plan: GemmPlan) -> None:
+    e, gemm, warp = kernel.e, TiledGemm(kernel.call), kernel.e.target.warp
+    atom = atoms.atom_for(e.target, gemm.dtype, plan.mma)
+    down, across = ix.ceil_div(gemm.m, plan.rows), ix.ceil_div(gemm.n, plan.columns)
+    threads = plan.warps_down * plan.warps_across * warp
+    with e.launch(numel((gemm.batch, down, across)), threads) as block:
+        item, tile_row, tile_column = _tile_of(kernel, block, down, across)
+        top, first = e.let(tile_row * plan.rows, "top"), e.let(tile_column * plan.columns, "first")
+
+        def shifted(at: Coord, start: Dim) -> Coord:
+            return ix.lanes_at(e.let(start + ix.first(at)), ix.lane_count(at), aligned=True)
+
+        def left_place(step: Dim, row: Dim, k: Coord) -> Any:
+            row, k = shifted(row, top), shifted(k, step * plan.depth)
+            at, conditions = gemm.left_index(item, row, k)
+            within = in_bounds(row, gemm.m, plan.rows), in_bounds(k, gemm.k, plan.depth)
+            return at, [*within, *conditions]
+
+        def right_place(step: Dim, row: Dim, column: Coord) -> Any:
+            n, k = (row, column) if gemm.transposed else (column, row)
+            n, k = shifted(n, first), shifted(k, step * plan.depth)
+            at = gemm.right_index(item, *((n, k) if gemm.transposed else (k, n)))
+            return at, [
+                in_bounds(n, gemm.n, plan.columns),
+                in_bounds(k, gemm.k, plan.depth),
+            ]
+
+        a, b = kernel.call.args[:2]
+        ring = plan.stages, plan.padding
+        left = TileLoader(kernel, a, left_place, (plan.rows, plan.depth), gemm.run, *ring)
+        if gemm.transposed:
+            right = TileLoader(kernel, b, right_place, (plan.columns, plan.depth), gemm.k, *ring)
+        else:
+            right = TileLoader(kernel, b, right_place, (plan.depth, plan.columns), gemm.n, *ring)
+
+        rows, columns = plan.rows / plan.warps_down, plan.columns / plan.warps_across
+        if rows % 1 or columns % 1:
+            raise atoms.no_such_shape(e.target, atom.dtype, f"{rows}x{columns}x{plan.depth}")
+        tile = WarpTile(e, atom, int(rows), int(columns), plan.depth)
+        own_row = e.let(ix.div(e.thread, warp * plan.warps_across) * int(rows), "own_row")
+        own_column = e.let(ix.mod(ix.div(e.thread, warp), plan.warps_across) * int(columns), "own")
+        steps = ix.ceil_div(gemm.k, plan.depth)
+        with pipeline(e, (left, right), steps, plan.stages) as (_, slot):
+            operand = moved(right.tile(slot, gemm.transposed), own_column)
+            tile.accumulate(moved(left.tile(slot), own_row), operand)
+
+        def write(row: Dim, column: Coord, values: Vector) -> None:
+            row, column = shifted(row, top + own_row), shifted(column, first + own_column)
+            within = (
+                in_bounds(row, gemm.m, plan.rows),
+                in_bounds(column, gemm.n, plan.columns),
+            )
+            with e.when_all(*within):
+                kernel.write(gemm.result_index(item, row, column), values)
+
+        tile.epilogue(gemm.n, write)
+
+
+IMPLEMENTATION = Implementation(
+    GemmPlan,
+    _choose,
+    _emit,
+    _space,
+    key=_key,
+    tiling=Tiling(_fit_tile, lambda plan, call: elements_read(call, plan.rows, plan.columns)),
+)

@@ -1,0 +1,74 @@
+"""The family of kernels without an anchor: chains of elementwise and data movement operators."""
+
+from __future__ import annotations
+
+from tessera_tvm.ir.graph import op_name, permutation
+from tessera_tvm.ir.types import numel
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import movement
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.cpu.emitter import CpuKernel
+from tessera_tvm.schedules.cpu.loops import LoopPlan, for_elements, with_loop_plan
+from tessera_tvm.schedules.family import Family
+from tessera_tvm.schedules.gpu.emitter import GpuKernel
+from tessera_tvm.schedules.gpu.threads import Chunks, ThreadPlan, with_thread_plan
+
+
+def _transposed_axis(kernel: CpuKernel) -> int | None:
+    """If the kernel ends by transposing, the result's axis along which its source is contiguous."""
+    call, last = kernel.call, len(kernel.shape) - 1
+    if op_name(call) == "permute_dims":
+        axis = permutation(call).index(last)
+        return axis if axis != last else None
+    moved = kernel.graph.values.get(call.args[0]) if op_name(call) == "tessera.pack" else None
+    if op_name(moved) == "permute_dims" and permutation(moved)[-2] == last - 1:
+        return last - 1
+    return None
+
+
+def _emit_transposed(kernel: CpuKernel, plan: LoopPlan, axis: int) -> None:
+    """Squares are read by rows and turned in registers, so no cache line is fetched twice."""
+    e, side, shape = kernel.e, plan.lanes, kernel.shape
+    grid = [n // side if a in (axis, len(shape) - 1) else n for a, n in enumerate(shape)]
+    with e.tasks(numel(grid), side * side, plan.grain) as unit:
+        corner = [e.let(coord) for coord in ix.unravel(unit, grid)]
+
+        def place(down: Coord, across: Coord) -> Index:
+            coords = list(corner)
+            coords[axis] = ix.add(down, ix.mul(corner[axis], side))
+            coords[-1] = ix.add(across, ix.mul(corner[-1], side))
+            return Index(shape, coords)
+
+        square, lanes = (
+            e.local("square", kernel.dtype, side * side),
+            ix.Lanes(0, side, aligned=True),
+        )
+        with e.range(side, "row") as row:
+            value = vec.splat(kernel.read(kernel.anchor, place(lanes, row)), side)
+            e.put(square, ix.Lanes(ix.mul(row, side), side), value)
+        rows = [e.keep(e.get(square, ix.Lanes(row * side, side))) for row in range(side)]
+        for number, value in enumerate(e.transpose(rows)):
+            kernel.store(place(number, lanes), value)
+
+
+def _emit_cpu(kernel: CpuKernel, plan: LoopPlan) -> None:
+    axis = _transposed_axis(kernel) if plan.lanes > 1 and kernel.dtype != "bool" else None
+    sides = () if axis is None else (kernel.shape[axis], kernel.shape[-1])
+    if axis is not None and all(isinstance(n, int) and n % plan.lanes == 0 for n in sides):
+        return _emit_transposed(kernel, plan, axis)
+    for_elements(kernel.e, plan, kernel.shape, kernel.write, kernel.contiguous_axes())
+
+
+def _emit_gpu(kernel: GpuKernel, plan: ThreadPlan) -> None:
+    chunks = Chunks(kernel.shape, plan.lanes, kernel.contiguous_axes())
+    with kernel.e.for_each(chunks.count, plan.threads) as number:
+        kernel.write(chunks.index(kernel.e, number))
+
+
+POINTWISE = Family(
+    "pointwise",
+    cpu=with_loop_plan(_emit_cpu),
+    gpu=with_thread_plan(_emit_gpu),
+    accepts=lambda call, target: movement.is_supported(call),
+)

@@ -1,0 +1,59 @@
+"""The families that reduce a set of terms to each result. They share their plans and emitters.
+
+`reduction` has sums and their kin, which read each element once. `window` has pools, and the
+convolutions and matmuls that are too thin for a GEMM kernel. `gemv` is matrix-vector on a GPU.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tvm import ir
+
+from tessera_tvm.base.target import Target
+from tessera_tvm.ir.graph import op_name
+from tessera_tvm.ir.types import Dim, numel, tensor_type
+from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window
+from tessera_tvm.schedules.families.gemm import operators
+from tessera_tvm.schedules.families.reduction import cpu, gpu, terms
+from tessera_tvm.schedules.family import Family, ShapeOf
+
+
+def _multiplies(call: ir.Call) -> bool:
+    return op_name(call) not in (*terms.REDUCTIONS, *POOLS)
+
+
+def _flops(call: ir.Call, shape_of: ShapeOf) -> Dim:
+    extents = shape_of(tensor_type(terms.of(call).extents, "bool"))
+    return (2 if _multiplies(call) else 1) * numel(shape_of(call.ty)) * numel(extents)
+
+
+def _has_plain_window(call: ir.Call, target: Target) -> bool:
+    """Declines blocked layouts, `ceil_mode`, and averages that leave their padding out."""
+    if op_name(call) == "matmul":
+        return True
+    attrs, window = call.attrs, Window.of(call)
+    if not window.layout.isalpha() or attrs.out_layout != window.layout:
+        return False
+    if op_name(call) in CONVOLUTIONS:
+        return bool(attrs.kernel_layout.isalpha())
+    counts_all = "max" in op_name(call) or attrs.count_include_pad
+    return not attrs.ceil_mode and (counts_all or not any(window.before + window.after))
+
+
+REDUCTION = Family(
+    "reduction",
+    terms.REDUCTIONS,
+    cpu=cpu.IMPLEMENTATION,
+    gpu=gpu.IMPLEMENTATION,
+    flops=_flops,
+    math_dtype=lambda call: str((call.args[1] if _multiplies(call) else call).ty.dtype),
+)
+WINDOW = replace(
+    REDUCTION,
+    name="window",
+    anchors=(*POOLS, *CONVOLUTIONS, "matmul"),
+    accepts=_has_plain_window,
+    inlined=(),
+)
+GEMV = replace(REDUCTION, name="gemv", anchors=[operators.GEMV.name], cpu=None, inlined=())

@@ -1,0 +1,108 @@
+"""Reductions, pooling, depthwise convolution and GEMV: a group of threads for each result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tvm import ir
+
+from tessera_tvm.base.target import GpuTarget
+from tessera_tvm.ir.types import Dim, numel, type_shape
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common.kernel import Reader
+from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.families.reduction import terms
+from tessera_tvm.schedules.families.reduction.terms import Terms
+from tessera_tvm.schedules.family import Implementation
+from tessera_tvm.schedules.gpu.emitter import (
+    THREADS,
+    GpuKernel,
+    dividing_lanes,
+    in_bounds,
+    max_lanes,
+    next_power_of_two,
+)
+from tessera_tvm.schedules.gpu.threads import Chunks, ThreadPlan, thread_knobs
+from tessera_tvm.schedules.plan import Space, powers_of_two, typical
+
+_FEWEST_STEPS = 4  # of a thread; fewer would not repay combining the parts
+
+
+@dataclass(frozen=True)
+class ReductionPlan(ThreadPlan):
+    splits: int = 1  # threads that share a result
+    along: bool = False  # neighbouring threads and lanes take neighbouring terms, not results
+
+    PLAIN: ClassVar = {"lanes": 1, "splits": 1}
+
+
+def _choose(call: Any, target: GpuTarget) -> ReductionPlan:
+    what, lanes = terms.of(call), max_lanes(str(call.ty.dtype))
+    results, count = typical(numel(type_shape(call.ty))), typical(numel(what.extents))
+    idle = next_power_of_two(target.sms * 1024 // results)  # threads that each result could have
+    if target.strict:
+        return ReductionPlan("strict numerics take the terms in order", THREADS, 1)
+    if what.contiguous:
+        steps = next_power_of_two(ix.ceil_div(count, dividing_lanes(lanes, what.extents[-1])))
+        splits = max(min(steps, target.warp), min(idle, steps // _FEWEST_STEPS, 1024))
+        reason = "the terms of a result are contiguous"
+        return ReductionPlan(reason, max(splits, THREADS), lanes, splits, along=True)
+    splits = min(idle, next_power_of_two(count // (4 * _FEWEST_STEPS)), 32)
+    lanes = lanes if idle == 1 else 1
+    return ReductionPlan("neighbouring results are contiguous", THREADS, lanes, splits)
+
+
+def _space(default: ReductionPlan, call: ir.Call, target: GpuTarget) -> Space[ReductionPlan]:
+    knobs = thread_knobs(target) | {"splits": powers_of_two(1, target.max_threads)}
+    ordering = ("splits", "lanes") if default.along else ("splits",)
+    return Space(default, knobs, lambda plan: plan.splits <= plan.threads, ordering)
+
+
+def _partial(kernel: GpuKernel, plan: ReductionPlan, what: Terms, at: Index, part: Dim) -> Vector:
+    """One thread's share of the terms, combined."""
+    e, lanes = kernel.e, dividing_lanes(plan.lanes, what.extents[-1]) if plan.along else 1
+    dtype = terms.accumulator(kernel, what, plan.splits * lanes)
+    width = max(lanes, ix.lane_count(at.flat))
+    total = e.register(vec.splat(vec.number(what.identity, dtype), width))
+    extents = (*what.extents[:-1], ix.div(what.extents[-1], lanes))
+
+    def add(*step: Coord) -> None:
+        last = ix.lanes_at(ix.mul(step[-1], lanes), lanes, aligned=True)
+        term = vec.cast(what.term(Reader(kernel), at.coords, [*step[:-1], last]), dtype)
+        total.set(what.combine(total.get(), e.keep(vec.splat(term, width))))
+
+    if plan.splits == 1:
+        with terms.window(e, extents) as step:
+            add(*step)
+    else:
+        with e.range(ix.ceil_div(numel(extents) - part, plan.splits), "turn") as turn:
+            add(*ix.unravel(e.let(turn * plan.splits + part, "step"), extents))
+    return e.reduce_lanes(total.get(), what.combine) if plan.along else total.get()
+
+
+def _emit(kernel: GpuKernel, plan: ReductionPlan) -> None:
+    e, what = kernel.e, terms.of(kernel.call)
+    chunks = Chunks(kernel.shape, 1 if plan.along or plan.splits > 1 else plan.lanes)
+    results = plan.threads // plan.splits  # to a block
+    with e.launch(ix.ceil_div(chunks.count, results), plan.threads) as block:
+        if plan.along:
+            slot, part = ix.div(e.thread, plan.splits), ix.mod(e.thread, plan.splits)
+        else:
+            part, slot = ix.div(e.thread, results), ix.mod(e.thread, results)
+        number = e.let(ix.add(block * results, slot), "result")
+        # Threads past the end repeat the last result, since all must reach the barriers.
+        at = chunks.index(e, e.let(ix.max(ix.min(number, chunks.count - 1), 0)))
+        total = _partial(kernel, plan, what, at, part)
+        if plan.along:
+            total = e.block_reduce(total, plan.splits, what.combine)
+        elif plan.splits > 1:
+            total = e.shared_reduce(total, 1, slot, results, plan.splits, what.combine)
+        leads = vec.equal(part, 0) if plan.splits > 1 else None
+        with e.when_all(leads, in_bounds(number, chunks.count, results)):
+            kernel.write(at, terms.result(kernel, what, total))
+
+
+IMPLEMENTATION = Implementation(ReductionPlan, _choose, _emit, _space)

@@ -1,0 +1,176 @@
+"""Operators that combine terms over a window: reductions, pooling, and unpacked products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import ir, tirx
+
+from tessera_tvm.ir.graph import op_name, reduced_axes
+from tessera_tvm.ir.types import (
+    Dim,
+    Shape,
+    as_expr,
+    highest,
+    is_float,
+    is_one,
+    lowest,
+    numel,
+    type_shape,
+    working_dtype,
+)
+from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window
+from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import movement
+from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common.emitter import Combine, Emitter
+from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common.kernel import Kernel, Reader
+from tessera_tvm.schedules.common.vector import Vector
+
+Coords = Sequence[Coord]
+
+REDUCTIONS = ("sum", "mean", "prod", "max", "min")
+_LONGEST_FLOAT32_SUM = 1024  # terms in one chain, after which rounding errors start to show
+
+
+@dataclass(frozen=True)
+class Terms:
+    """`result[at] = combine of term(read, at, step) for step in extents`, over `divisor`."""
+
+    extents: Shape
+    term: Callable[[Reader, Coords, Coords], Vector]
+    combine: Combine = vec.add
+    identity: float = 0
+    divisor: Dim = 1
+    contiguous: bool = False  # the last of `extents` runs along memory
+
+
+def _reduction(call: Any) -> Terms:
+    source, name, dtype = call.args[0], op_name(call), str(call.ty.dtype)
+    shape, axes = type_shape(source.ty), reduced_axes(call)
+    # Reduced axes at the end are one stretch of memory, walked as a single axis.
+    split = len(shape)
+    while split and (split - 1 in axes or is_one(shape[split - 1])):
+        split -= 1
+    outer = [axis for axis in axes if axis < split]
+    kept = [axis for axis in range(len(shape)) if call.attrs.keepdims or axis not in axes]
+
+    def term(read: Reader, at: Coords, step: Coords) -> Vector:
+        coords = dict(zip(kept, at, strict=True)) | dict(zip(outer, step, strict=False))
+        lead = [coords[axis] for axis in range(split)]
+        if split == len(shape):
+            return read.at(source, lead)
+        row = ix.ravel(lead, shape[:split])
+        place = Index.in_row(shape, row, step[-1], len(shape) - split)
+        place.coords = (*lead, *place.coords[split:])
+        return read(source, place)
+
+    length = numel(shape[split:])
+    extents = (*(shape[axis] for axis in outer), length)
+    kinds: dict[str, tuple[Combine, float]] = {
+        "prod": (vec.multiply, 1),
+        "max": (vec.maximum, lowest(dtype)),
+        "min": (vec.minimum, highest(dtype)),
+    }
+    combine, identity = kinds.get(name, (vec.add, 0))
+    divisor = numel(extents) if name == "mean" else 1
+    return Terms(extents, term, combine, identity, divisor, contiguous=not is_one(length))
+
+
+def _product(call: Any, a: Vector, b: Vector) -> Vector:
+    """The operands may be narrower than the sums."""
+    dtype = working_dtype(str(call.ty.dtype))
+    return vec.multiply(vec.cast(a, dtype), vec.cast(b, dtype))
+
+
+def _matmul(call: Any) -> Terms:
+    left, right = call.args[:2]
+    a, b = type_shape(left.ty), type_shape(right.ty)
+    batch, transposed = type_shape(call.ty)[:-2], op_name(call) != "matmul"
+
+    def term(read: Reader, at: Coords, step: Coords) -> Vector:
+        outer = Index(batch, at[:-2])
+        x = read.at(left, (*outer.broadcast_from(a[:-2]).coords, at[-2], step[0]))
+        place = (at[-1], step[0]) if transposed else (step[0], at[-1])
+        y = read.at(right, (*outer.broadcast_from(b[:-2]).coords, *place))
+        return _product(call, x, y)
+
+    return Terms((a[-1],), term, contiguous=transposed or is_one(b[-1]))
+
+
+def _windowed(
+    read: Reader, call: Any, at: Coords, taps: Coords, channel: Coord, fill: float
+) -> Vector:
+    window = Window.of(call)
+    coords, padded_axes = list(at), []
+    coords[window.channel_axis] = channel
+    for n, axis in enumerate(window.spatial_axes):
+        start = ix.add(ix.mul(at[axis], window.strides[n]), -window.before[n])
+        coords[axis] = ix.add(start, ix.mul(taps[n], window.dilation[n]))
+        if window.before[n] or window.after[n]:
+            padded_axes.append(axis)
+    return movement.padded(read, call.args[0], coords, padded_axes, fill)
+
+
+def _pool(call: Any) -> Terms:
+    window, is_max = Window.of(call), "max" in op_name(call)
+    fill = lowest(str(call.ty.dtype)) if is_max else 0
+
+    def term(read: Reader, at: Coords, step: Coords) -> Vector:
+        return _windowed(read, call, at, step, at[window.channel_axis], fill)
+
+    if is_max:
+        return Terms(window.size, term, vec.maximum, fill)
+    return Terms(window.size, term, divisor=numel(window.size))
+
+
+def _convolution(call: Any) -> Terms:
+    window, filters, groups = Window.of(call), call.args[1], int(call.attrs.groups)
+    layout = str(call.attrs.kernel_layout)
+    sizes = dict(zip(layout, type_shape(filters.ty), strict=True))
+
+    def term(read: Reader, at: Coords, step: Coords) -> Vector:
+        inner, *taps = step
+        out = at[window.channel_axis]
+        group = 0 if groups == 1 else ix.div(out, sizes["O"] // groups)
+        pixel = _windowed(read, call, at, taps, ix.add(ix.mul(group, sizes["I"]), inner), 0)
+        coords = {"O": out, "I": inner} | dict(zip(window.names, taps, strict=True))
+        return _product(call, pixel, read.at(filters, [coords[name] for name in layout]))
+
+    return Terms((sizes["I"], *window.size), term)
+
+
+def of(call: ir.Call) -> Terms:
+    name = op_name(call)
+    if name in REDUCTIONS:
+        return _reduction(call)
+    return (_pool if name in POOLS else _convolution if name in CONVOLUTIONS else _matmul)(call)
+
+
+@contextmanager
+def window(e: Emitter, extents: Sequence[Dim]) -> Iterator[list[Dim]]:
+    with ExitStack() as stack:
+        yield [stack.enter_context(e.range(extent, "step")) for extent in extents]
+
+
+def accumulator(kernel: Kernel[Any], what: Terms, chains: int) -> str:
+    """Long sums of float32 are kept in float64; they are bound by memory either way."""
+    if not is_float(kernel.dtype) and not is_one(what.divisor):  # a mean must not wrap around
+        return "uint64" if kernel.dtype == "uint64" else "int64"
+    count = numel(what.extents)
+    long = not isinstance(count, int) or count > _LONGEST_FLOAT32_SUM * chains
+    sums = op_name(kernel.call) in ("sum", "mean")
+    return "float64" if long and sums and is_float(kernel.dtype) else kernel.dtype
+
+
+def result(kernel: Kernel[Any], what: Terms, total: Vector) -> Vector:
+    if not is_one(what.divisor):
+        floating = is_float(kernel.dtype)
+        count = as_expr(what.divisor if floating else ix.max(what.divisor, 1))
+        divisor = kernel.e.register(vec.cast(count, vec.element(total))).get()
+        total = tirx.Div(total, vec.splat(divisor, ix.lane_count(total)))
+    return vec.cast(total, kernel.dtype)

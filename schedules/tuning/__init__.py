@@ -1,1 +1,0 @@
-"""What tuning may vary in each family's plans, and how its records are found."""
