@@ -1,8 +1,9 @@
-"""The cores that a call may use, when OpenMP has pinned the calling thread to one of them.
+"""Undoes OpenMP's pinning of the calling thread, so that Tessera's workers can use every core.
 
-Under OMP_PROC_BIND and its like, an OpenMP runtime binds the main thread to one place, and
-every thread started from there inherits that mask. Its places together are what the process was
-given, within taskset and its cpuset. A mask that anything else has set is left alone.
+Under OMP_PROC_BIND and similar variables, an OpenMP runtime pins the main thread to one place, and
+every thread that it starts inherits that mask. The union of OpenMP's places is what the process was
+given by taskset and its cpuset. A mask that anything else has set is left alone.
+include/tessera_affinity.cpp does the same for the C++ library.
 """
 
 from __future__ import annotations
@@ -16,27 +17,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
+from tessera_tvm.base.shared_definitions import TABLES
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
-_RUNTIME = re.compile(rb"/.*/lib[gi]?omp5?(?:-\w+)?\.so[\d.]*$", re.MULTILINE)
+_PREFIXES = "|".join(TABLES["openmp_library_prefixes"])
+_RUNTIME = re.compile(rf"/.*/(?:{_PREFIXES})[^/\n]*$".encode(), re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Binding:
     """How an OpenMP runtime binds the program's own threads."""
 
-    masks: list[set[int]]  # that it may have given such a thread
-    every: set[int]  # the CPUs of all its places
-    processors: int  # how many the process had before
+    masks: list[set[int]]  # the masks that it may give such a thread
+    all_cpus: set[int]  # the union of its places
+    cpu_count: int  # how many CPUs the process had before it was pinned
 
     @contextlib.contextmanager
-    def lifted(self) -> Iterator[None]:
-        """Let this thread, and those that it starts meanwhile, run in every place."""
+    def unpin(self) -> Iterator[None]:
+        """Lets this thread, and any that it starts meanwhile, run in every place."""
         own = os.sched_getaffinity(0)
         if own in self.masks:
-            _set_mask(self.every)
+            _set_mask(self.all_cpus)
         try:
             yield
         finally:
@@ -63,29 +66,29 @@ def _binding_of(runtime: ctypes.CDLL) -> Binding | None:
 
 
 def _binding() -> Binding | None:
-    """Packages bring runtimes of their own. Only the first to load saw all of the cores."""
-    if not any(map(os.environ.get, _VARIABLES)):
+    """Returns the widest binding. Of several runtimes, only the first to load saw all the cores."""
+    if not any(map(os.environ.get, TABLES["openmp_variables"])):
         return None
     found, mask = [], os.sched_getaffinity(0)
     with contextlib.suppress(OSError):
         for path in set(_RUNTIME.findall(Path("/proc/self/maps").read_bytes())):
             with contextlib.suppress(OSError, AttributeError):
                 found.append(_binding_of(ctypes.CDLL(os.fsdecode(path), os.RTLD_NOLOAD)))
-    if os.sched_getaffinity(0) != mask:  # LLVM's runtime binds a thread that asks about places
+    if os.sched_getaffinity(0) != mask:  # LLVM's runtime pins a thread that queries it
         _set_mask(mask)
-    return max(filter(None, found), key=lambda x: (x.processors, len(x.every)), default=None)
+    return max(filter(None, found), key=lambda x: (x.cpu_count, len(x.all_cpus)), default=None)
 
 
 def unpinned(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """The function, made to run with OpenMP's binding lifted if there is one."""
+    """Wraps a function so that it runs without OpenMP's pinning, if there is any."""
     binding = _binding()
-    return binding.lifted()(function) if binding else function
+    return binding.unpin()(function) if binding else function
 
 
 def allowed_cpus() -> int:
-    """How many CPUs an `unpinned` function may run on."""
+    """Returns how many CPUs an `unpinned` function may run on."""
     binding = _binding()
     if binding is None or os.sched_getaffinity(0) not in binding.masks:
         return len(os.sched_getaffinity(0))
-    with binding.lifted():  # the kernel leaves out the CPUs that the cpuset lacks
-        return min(len(os.sched_getaffinity(0)), binding.processors)
+    with binding.unpin():  # the kernel leaves out the CPUs that the cpuset lacks
+        return min(len(os.sched_getaffinity(0)), binding.cpu_count)

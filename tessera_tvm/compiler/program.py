@@ -17,8 +17,8 @@ from tessera_tvm.frontends.sources import export_source
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.parser import read_edited
 from tessera_tvm.runtime.listing import Listing, check_level
-from tessera_tvm.runtime.model import describe_interface
 from tessera_tvm.runtime.signature import Signature
+from tessera_tvm.runtime.structure import describe_interface
 from tessera_tvm.schedules.common.elementwise import OPERATORS
 from tessera_tvm.schedules.families import FAMILIES
 

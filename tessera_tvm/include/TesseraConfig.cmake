@@ -1,4 +1,4 @@
-# Gives the target Tessera::tessera, a static library that is built with your project.
+# Defines the target Tessera::tessera, a static library that is built with your project.
 if(TARGET Tessera::tessera)
   return()
 endif()
@@ -16,7 +16,7 @@ add_library(Tessera::tessera ALIAS tessera)
 set_target_properties(tessera PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(tessera PUBLIC "${CMAKE_CURRENT_LIST_DIR}")
 target_compile_features(tessera PUBLIC cxx_std_17)
-# The sources use exceptions among themselves, even in a project that has none.
+# The sources use exceptions internally, even in a project that disables them.
 target_compile_options(tessera PRIVATE -fexceptions)
 target_link_libraries(tessera
   PRIVATE nlohmann_json::nlohmann_json Threads::Threads ZLIB::ZLIB ${CMAKE_DL_LIBS})

@@ -46,7 +46,7 @@ class TesseraException : public std::runtime_error, public Status {
 
 using Shape = std::vector<int64_t>;
 
-// NumPy's name for an element type.
+// Returns NumPy's name for an element type.
 template <class T>
 std::string dtype_of() {
   static_assert(std::is_arithmetic_v<T>, "for other types, give the dtype by name");
@@ -65,7 +65,7 @@ struct View {
         bytes(bytes),
         writable(!std::is_const_v<T>) {}
 
-  // From a std::vector, a std::array or anything else with data() and size().
+  // Views a std::vector, a std::array or anything else that has data() and size().
   template <class Values, class T = std::remove_pointer_t<decltype(std::declval<Values&>().data())>>
   View(Values&& values, Shape shape)
       : View(dtype_of<T>(), std::move(shape), values.data(), values.size() * sizeof(T)) {}
@@ -83,7 +83,7 @@ struct Tensor {
     void operator()(void* memory) const { std::free(memory); }
   };
 
-  // The elements, or null if they are not of this type.
+  // Returns the elements, or null if they are not of type T.
   template <class T>
   T* data() const {
     return dtype == dtype_of<T>() ? static_cast<T*>(memory.get()) : nullptr;
@@ -101,28 +101,28 @@ struct Tensor {
   std::unique_ptr<void, Free> memory;  // aligned to 64 bytes
 };
 
-// What a model takes or gives. A dimension that can vary is -1.
+// Describes an input or an output. A dimension that can vary is -1.
 struct TensorInfo {
   std::string name, dtype;
   Shape shape;
 };
 
 struct Options {
-  int threads = 0;     // that work on a call, the caller included; 0 for the default
+  int threads = 0;     // how many work on a call, the caller included; 0 for the default
   double timeout = 0;  // the seconds after which a call is stopped; 0 for no limit
-  // Use the weights in the file's own pages, which processes share, and do not copy them. Nothing
+  // Maps the weights from the file instead of copying them, so that processes share them. Nothing
   // may then write into the file while the model is loaded.
   bool mmap = false;
 };
 
-// The tag lets files that are built in the two modes be linked together.
+// The ABI tag lets one program link files that are built with and without TESSERA_EXCEPTIONS.
 #ifdef TESSERA_EXCEPTIONS
 #define TESSERA_RESULT [[gnu::abi_tag("throwing")]] void
 #else
 #define TESSERA_RESULT [[nodiscard]] Status
 #endif
 
-// Any number of threads may use the const members at once.
+// A loaded model. Any number of threads may use the const members at once.
 class Model {
  public:
   Model() noexcept;
@@ -143,7 +143,7 @@ class Model {
   // These are empty until a model is loaded.
   std::vector<TensorInfo> inputs() const;
   std::vector<TensorInfo> outputs() const;
-  std::string target() const;  // the CPU whose code was chosen
+  std::string target() const;  // the variant in use, such as "cpu:x86-64-v4"
 
  private:
 #ifdef TESSERA_EXCEPTIONS

@@ -1,146 +1,134 @@
-// Checks the tensors of a call against the signature, as runtime/inputs.py does.
-#include <algorithm>
-
+// Gathers the facts about a call's tensors, and applies the checks of tessera_checks.def to them.
 #include "tessera_internal.h"
 
 namespace tessera::detail {
 namespace {
 
-using std::to_string;
-
-struct Size {  // a symbol's value, and the input and axis that gave it
+// A symbol's value, and the first input and axis that gave it.
+struct SymbolValue {
   int64_t value;
-  const Spec* source;
+  const TensorSpec* source;
   size_t axis;
 };
 
-[[noreturn]] void refuse(const char* code, const Spec& spec, const std::string& problem,
-                         const std::string& hint) {
-  std::string input = "input '" + spec.name + "'";
-  fail(code, input + " " + problem, input, hint);
-}
+std::string place_of(const TensorSpec& spec) { return "input '" + spec.name + "'"; }
 
-std::string format_dim(const Dim& dim, const std::vector<Symbol>& symbols) {
-  if (!dim.symbol) return dim.offset < 0 ? "?" : to_string(dim.offset);
-  std::string text = (dim.scale == 1 ? "" : to_string(dim.scale) + "*") + symbols[*dim.symbol].name;
-  return dim.offset ? text + (dim.offset > 0 ? "+" : "") + to_string(dim.offset) : text;
-}
-
-void check_memory(const Spec& spec, const View& input) {
-  if (input.dtype != spec.dtype) {
-    refuse("E_LAUNCH_INVALID_DTYPE", spec,
-           "must have dtype " + spec.dtype + ", but it has " + input.dtype,
-           "convert it, or compile the model for " + input.dtype);
-  }
-  std::optional<size_t> bytes = byte_count(spec, input.shape);
-  if (!bytes) {
-    refuse("E_LAUNCH_INVALID_SHAPE", spec, "has the impossible shape " + format_shape(input.shape),
-           "give the size of each dimension");
-  }
-  if (size_t given = input.data ? input.bytes : 0; given != *bytes) {
-    refuse("E_LAUNCH_INVALID_ARGUMENT", spec,
-           "has " + to_string(given) + " bytes, but " + spec.dtype + format_shape(input.shape) +
-               " takes " + to_string(*bytes),
-           "give as many elements as the shape has");
-  }
-}
-
-// Checks a shape, and enters the values that it gives to symbols.
-void bind(const Spec& spec, const Shape& shape, const std::vector<Symbol>& symbols,
-          std::vector<Size>& sizes) {
-  auto wrong = [&](const std::string& reason, const std::string& hint) {
-    auto wanted = joined(spec.shape, [&](const Dim& dim) { return format_dim(dim, symbols); });
-    refuse("E_LAUNCH_INVALID_SHAPE", spec,
-           "must have shape [" + wanted + "], but it has " + format_shape(shape) + reason, hint);
+std::string format_dims(const std::vector<Dim>& shape, const std::vector<Symbol>& symbols) {
+  auto format = [&](const Dim& dim) -> std::string {
+    if (!dim.symbol) return dim.offset < 0 ? "?" : to_string(dim.offset);
+    auto text = (dim.scale == 1 ? "" : to_string(dim.scale) + "*") + symbols[*dim.symbol].name;
+    return dim.offset ? text + (dim.offset > 0 ? "+" : "") + to_string(dim.offset) : text;
   };
-  const char* fixed = "to accept several sizes, compile with dynamic_shapes";
-  if (shape.size() != spec.shape.size()) wrong("", fixed);
+  return "[" + join(shape, format) + "]";
+}
+
+// Unlike an array in Python, a View can have a shape that its memory does not back.
+void check_memory(const TensorSpec& spec, const View& input) {
+  std::optional<size_t> bytes = byte_count(spec, input.shape);
+  size_t given = input.data ? input.bytes : 0;
+  if (bytes == given) return;
+  std::string place = place_of(spec), shape = format_shape(input.shape);
+  if (!bytes) {
+    fail("E_LAUNCH_INVALID_SHAPE", place + " has the impossible shape " + shape, place,
+         "give the size of each dimension");
+  }
+  fail("E_LAUNCH_INVALID_ARGUMENT",
+       place + " has " + to_string(given) + " bytes, but " + spec.dtype + shape + " takes " +
+           to_string(*bytes),
+       place, "give as many elements as the shape has");
+}
+
+// Checks a shape, and records the values that it gives to symbols.
+void bind_shape(const TensorSpec& spec, const Shape& shape, const std::vector<Symbol>& symbols,
+                std::vector<SymbolValue>& values) {
+  auto refuse = [&](const shared::Error& error, auto... details) {
+    fail(error, place_of(spec),
+         {{"name", spec.name}, {"wanted", format_dims(spec.shape, symbols)},
+          {"shape", format_shape(shape)}, details...});
+  };
+  if (auto error = shared::check_rank(shape.size(), spec.shape.size())) refuse(*error);
   for (size_t axis = 0; axis < shape.size(); axis++) {
     const Dim& dim = spec.shape[axis];
-    if (!dim.symbol) {
-      if (dim.offset >= 0 && dim.offset != shape[axis]) wrong("", fixed);
-      continue;
+    if (dim.is_static()) {
+      if (auto error = shared::check_static_axis(shape[axis], dim.offset)) refuse(*error);
     }
+    if (!dim.symbol) continue;
     const Symbol& symbol = symbols[*dim.symbol];
-    int64_t scaled;
-    if (__builtin_sub_overflow(shape[axis], dim.offset, &scaled) || !dim.scale ||
-        scaled % dim.scale) {
-      wrong(": no whole " + symbol.name + " fits axis " + to_string(axis), "pad or cut that axis");
-    }
+    int64_t scaled, high = symbol.high.value_or(0);
+    if (__builtin_sub_overflow(shape[axis], dim.offset, &scaled)) refuse(shared::wrong_shape);
     int64_t value = scaled / dim.scale;
-    Size& known = sizes[*dim.symbol];
-    if (!known.source) known = {value, &spec, axis};
-    if (value != known.value) {
-      wrong(": axis " + to_string(axis) + " makes " + symbol.name + " " + to_string(value) +
-                ", and axis " + to_string(known.axis) + " of '" + known.source->name +
-                "' makes it " + to_string(known.value),
-            "give the two axes sizes that agree");
-    }
-    if (value < symbol.low || value > symbol.high) {
-      std::string low = to_string(symbol.low), high = to_string(symbol.high);
-      auto allowed = symbol.high == INT64_MAX ? "at least " + low : "from " + low + " to " + high;
-      wrong(": " + symbol.name + " must be " + allowed + ", not " + to_string(value),
-            "compile the model with a wider range for " + symbol.name);
+    SymbolValue& first = values[*dim.symbol];
+    if (!first.source) first = {value, &spec, axis};
+    if (auto error = shared::check_symbolic_axis(value, scaled % dim.scale, first.value, symbol.low,
+                                                 high, symbol.high.has_value())) {
+      using std::pair;
+      refuse(*error, pair{"symbol", symbol.name}, pair{"axis", to_string(axis)},
+             pair{"value", to_string(value)}, pair{"low", to_string(symbol.low)},
+             pair{"high", to_string(high)}, pair{"first", to_string(first.value)},
+             pair{"first_name", first.source->name}, pair{"first_axis", to_string(first.axis)});
     }
   }
 }
 
-void check_overwritable(const Artifact& artifact, const std::vector<View>& inputs, size_t at) {
-  auto wrong = [&](const std::string& problem) {
-    std::string input = "input '" + artifact.inputs[artifact.given[at]].name + "'";
-    fail("E_LAUNCH_BAD_LAYOUT", "the model modifies " + input + " in place, but it " + problem,
-         input, "pass a copy");
-  };
-  auto start = [&](size_t index) { return reinterpret_cast<uintptr_t>(inputs[index].data); };
-  auto end = [&](size_t index) { return start(index) + inputs[index].bytes; };
-  for (size_t other = 0; other < inputs.size(); other++) {
-    if (other != at && std::max(start(at), start(other)) < std::min(end(at), end(other))) {
-      wrong("shares memory with input '" + artifact.inputs[artifact.given[other]].name + "'");
-    }
+void check_modified_input(const Artifact& artifact, const std::vector<View>& inputs, size_t at) {
+  auto start = [&](size_t n) { return reinterpret_cast<uintptr_t>(inputs[n].data); };
+  auto end = [&](size_t n) { return start(n) ? start(n) + inputs[n].bytes : 0; };
+  if (start(at) == end(at)) return;
+  const TensorSpec *spec = &artifact.inputs[artifact.given[at]], *other = nullptr;
+  for (size_t n = 0; n < inputs.size() && !other; n++) {
+    bool overlaps = std::max(start(at), start(n)) < std::min(end(at), end(n));
+    if (n != at && overlaps) other = &artifact.inputs[artifact.given[n]];
   }
-  if (inputs[at].bytes && !inputs[at].writable) wrong("is read-only");
+  if (auto error = shared::check_modified_input(other != nullptr, inputs[at].writable, false)) {
+    fail(*error, place_of(*spec), {{"name", spec->name}, {"other", other ? other->name : ""}});
+  }
 }
 
 }  // namespace
 
 std::string format_shape(const Shape& shape) {
-  return "[" + joined(shape, [](int64_t size) { return to_string(size); }) + "]";
+  return "[" + join(shape, [](int64_t size) { return to_string(size); }) + "]";
 }
 
-std::optional<size_t> byte_count(const Spec& spec, const Shape& shape) {
+std::optional<size_t> byte_count(const TensorSpec& spec, const Shape& shape) {
   int64_t bytes = static_cast<int64_t>(spec.itemsize);
-  for (int64_t size : shape) {  // an empty axis does not excuse the others: strides would overflow
+  for (int64_t size : shape) {  // even in an empty tensor, the strides must not overflow
     if (size < 0 || __builtin_mul_overflow(bytes, size ? size : 1, &bytes)) return std::nullopt;
   }
-  return std::count(shape.begin(), shape.end(), 0) ? 0 : static_cast<size_t>(bytes);
+  return contains(shape, 0) ? 0 : static_cast<size_t>(bytes);
 }
 
 Shape check_inputs(const Artifact& artifact, const std::vector<View>& inputs,
                    const std::map<size_t, Tensor>& state) {
   const std::vector<size_t>& given = artifact.given;
   if (inputs.size() != given.size()) {
-    auto names = joined(given, [&](size_t index) { return artifact.inputs[index].name; });
+    auto names = join(given, [&](size_t index) { return artifact.inputs[index].name; });
     fail("E_LAUNCH_INVALID_ARGUMENT",
          "expected " + to_string(given.size()) + " inputs, but got " + to_string(inputs.size()),
          "model " + artifact.name, "call it with {" + names + "}");
   }
-  std::vector<Size> sizes;
-  for (const Symbol& symbol : artifact.symbols) sizes.push_back({symbol.low, nullptr, 0});
+  std::vector<SymbolValue> values;
+  for (const Symbol& symbol : artifact.symbols) values.push_back({symbol.low, nullptr, 0});
   for (size_t at = 0; at < inputs.size(); at++) {
-    check_memory(artifact.inputs[given[at]], inputs[at]);
-    bind(artifact.inputs[given[at]], inputs[at].shape, artifact.symbols, sizes);
+    const TensorSpec& spec = artifact.inputs[given[at]];
+    if (auto error = shared::check_dtype(inputs[at].dtype, spec.dtype)) {
+      fail(*error, place_of(spec),
+           {{"name", spec.name}, {"wanted", spec.dtype}, {"dtype", inputs[at].dtype}, {"how", ""}});
+    }
+    check_memory(spec, inputs[at]);
+    bind_shape(spec, inputs[at].shape, artifact.symbols, values);
   }
   for (const auto& [index, tensor] : state) {
-    bind(artifact.inputs[index], tensor.shape, artifact.symbols, sizes);
+    bind_shape(artifact.inputs[index], tensor.shape, artifact.symbols, values);
   }
   for (const auto& update : artifact.updates) {
     for (size_t at = 0; at < inputs.size(); at++) {
-      if (given[at] == update.second) check_overwritable(artifact, inputs, at);
+      if (given[at] == update.second) check_modified_input(artifact, inputs, at);
     }
   }
-  Shape values;
-  for (const Size& size : sizes) values.push_back(size.value);
-  return values;
+  Shape sizes;
+  for (const SymbolValue& symbol : values) sizes.push_back(symbol.value);
+  return sizes;
 }
 
 }  // namespace tessera::detail

@@ -1,8 +1,8 @@
 // Loads a model's code and calls it, as runtime/library.py and frame.py do.
 #include <dlfcn.h>
+#include <pthread.h>
 #include <sys/mman.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <sstream>
@@ -12,11 +12,43 @@
 namespace tessera::detail {
 namespace {
 
-using std::to_string;
-
 enum Cause { kCheck, kAllocation, kAssertion, kBounds, kDeadline };  // as in native/runtime.h
 
+// Every ForkSafeMutex, oldest first. It is never destroyed, since a static Model may outlive it.
+struct Registry {
+  std::mutex mutex;
+  std::vector<std::mutex*> members;
+};
+
+Registry& registry() {
+  static Registry* const instance = [] {
+    auto lock_all = [] {
+      registry().mutex.lock();
+      for (std::mutex* member : registry().members) member->lock();
+    };
+    auto unlock_all = [] {
+      for (std::mutex* member : registry().members) member->unlock();
+      registry().mutex.unlock();
+    };
+    auto made = std::make_unique<Registry>();
+    if (pthread_atfork(lock_all, unlock_all, unlock_all)) throw std::bad_alloc();
+    return made.release();
+  }();
+  return *instance;
+}
+
 }  // namespace
+
+ForkSafeMutex::ForkSafeMutex() {
+  std::lock_guard<std::mutex> lock(registry().mutex);
+  registry().members.push_back(this);
+}
+
+ForkSafeMutex::~ForkSafeMutex() {
+  std::lock_guard<std::mutex> lock(registry().mutex);
+  auto& members = registry().members;
+  members.erase(std::find(members.begin(), members.end(), this));
+}
 
 Library::Library(const Artifact& artifact, const Options& options)
     : artifact_(artifact),
@@ -29,7 +61,7 @@ Library::Library(const Artifact& artifact, const Options& options)
     if (written > 0) rest.remove_prefix(static_cast<size_t>(written));
   }
   // Given a path that it has seen, dlopen returns the old library. The descriptor stays open, so
-  // that no other model gets this path, but some other library may have had it.
+  // that no other model gets this path. If another library had it earlier, spell it differently.
   std::string path = "/proc/self/fd/" + to_string(image_.number);
   while (void* earlier = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD)) {
     dlclose(earlier);
@@ -48,12 +80,12 @@ Library::Library(const Artifact& artifact, const Options& options)
   find(run_, "tessera_frame_run");
   if (open_pool(options.threads)) {
     close_pool_();
-    out_of_memory("the thread pool", artifact.path);
+    fail(shared::out_of_memory, artifact.path, {{"what", "the thread pool"}});
   }
 }
 
 Library::~Library() {
-  for (Arguments* frame : idle_) close_frame_(frame);
+  for (Arguments* frame : idle_frames_) close_frame_(frame);
   close_pool_();
 }
 
@@ -63,33 +95,32 @@ void Library::find(Function& function, const char* name) const {
   if (!function) unloadable(std::string("it has no function ") + name);
 }
 
-void Library::unloadable(const std::string& why) const {
-  fail("E_ARTIFACT_INVALID", "cannot load the model's code: " + why, artifact_.path,
-       "if it was compiled on a system with a newer C library, compile it here");
+void Library::unloadable(const std::string& reason) const {
+  fail(shared::unloadable, artifact_.path, {{"reason", reason}});
 }
 
 Library::Frame Library::borrow_frame() {
   std::lock_guard<std::mutex> lock(mutex_);
-  if (!idle_.empty()) {
-    Frame frame(idle_.back(), {this});
-    idle_.pop_back();
+  if (!idle_frames_.empty()) {
+    Frame frame(idle_frames_.back(), {this});
+    idle_frames_.pop_back();
     return frame;
   }
-  idle_.reserve(frames_ + 1);  // so that giving a frame back cannot fail
+  idle_frames_.reserve(frame_count_ + 1);  // so that returning a frame cannot fail
   Arguments* frame = open_frame_(artifact_.arena_bytes);
   if (!frame) {
-    out_of_memory(to_string(artifact_.arena_bytes) + " bytes for the model's intermediate values",
-                  "model " + artifact_.name);
+    auto what = to_string(artifact_.arena_bytes) + " bytes for the model's intermediate values";
+    fail(shared::out_of_memory, "model " + artifact_.name, {{"what", what}});
   }
-  frames_++;
+  frame_count_++;
   frame->weights = artifact_.weights.data();
   if (timeout_) frame->timeout_ns = static_cast<int64_t>(std::clamp(timeout_ * 1e9, 1.0, 1e18));
   return Frame(frame, {this});
 }
 
-void Library::GiveBack::operator()(Arguments* frame) const {
+void Library::ReturnFrame::operator()(Arguments* frame) const {
   std::lock_guard<std::mutex> lock(library->mutex_);
-  library->idle_.push_back(frame);
+  library->idle_frames_.push_back(frame);
 }
 
 void Library::check(int32_t status, const Arguments& frame) const {
@@ -100,29 +131,22 @@ void Library::check(int32_t status, const Arguments& frame) const {
                                               : Site{"main", "kernel main", "", "", ""};
   std::string value = to_string(failure.value), bytes = to_string(failure.bytes);
   if (failure.cause == kDeadline) {
-    std::ostringstream message;
-    message << "the call ran past its timeout of " << timeout_ << " s";
-    fail("E_TIMEOUT", message.str(), site.where,
-         "look for a loop that never ends, or raise the timeout");
+    std::ostringstream seconds;
+    seconds << timeout_;
+    fail(shared::timed_out, site.where, {{"seconds", seconds.str()}});
   }
   if (failure.cause == kBounds) {
-    fail("E_ILLEGAL_ADDRESS",
-         "kernel " + site.kernel + " reached element " + value + " of " + bytes, site.where,
-         "unless the kernel is your own, the fault is Tessera's: run tessera.bisect");
+    fail(shared::out_of_bounds, site.where,
+         {{"kernel", site.kernel}, {"index", value}, {"size", bytes}});
   }
   if (failure.cause == kAllocation) {
-    out_of_memory(bytes + " bytes for an intermediate value", site.where);
+    fail(shared::out_of_memory, site.where, {{"what", bytes + " bytes for an intermediate value"}});
   }
   if (!site.code.empty()) {
-    constexpr std::string_view mark = "{value}";
-    for (size_t at; (at = site.message.find(mark)) != std::string::npos;) {
-      site.message.replace(at, mark.size(), value);
-    }
-    fail(site.code, site.message, site.where, site.hint);
+    fail(site.code, fill(site.message, {{"value", value}}), site.where, site.hint);
   }
-  std::string message = "kernel " + site.kernel + " failed";
-  if (failure.cause == kAssertion) message += std::string(": ") + failure.message;
-  fail("E_UNKNOWN", message, site.where, "check the kernel's own assertions");
+  std::string detail = failure.cause == kAssertion ? std::string(": ") + failure.message : "";
+  fail(shared::kernel_failed, site.where, {{"kernel", site.kernel}, {"detail", detail}});
 }
 
 }  // namespace tessera::detail

@@ -1,4 +1,4 @@
-"""A compiled model as data. Compiling and loading both end in an `Artifact`."""
+"""A compiled model as plain data. Both compiling and loading produce an `Artifact`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _HUGE_PAGE = 2 << 20
 
 @dataclass(frozen=True)
 class Site:
-    """One call of a kernel. If it checks something, the rest describes the error it raises."""
+    """One call of a kernel. If the kernel is a guard, the last three fields describe its error."""
 
     kernel: str
     locations: tuple[Location, ...]
@@ -29,22 +29,22 @@ class Site:
 
 @dataclass(frozen=True)
 class KernelFacts:
-    """What profiles and the explorer say of a kernel. Costs are formulas in the model's sizes."""
+    """Describes a kernel to profiles and the explorer. Costs are formulas in the symbolic sizes."""
 
     name: str
-    symbols: tuple[str, ...]  # of its functions at the Target level
+    symbols: tuple[str, ...]  # the names of its functions at the Target level
     operators: tuple[str, ...]
     plan: str
-    reason: str
-    dtype: str  # that it multiplies in
+    reason: str  # why that plan was chosen
+    dtype: str  # the dtype in which it multiplies
     flops: str  # empty if unknown
     bytes: str
-    occupancy: float | None = None  # on a GPU, the share of a processor's threads that it can fill
+    occupancy: float | None = None  # on a GPU, the fraction of an SM's threads that it can use
 
 
 @dataclass(frozen=True)
 class Machine:
-    """What the code was generated for. `features` are LLVM's names for what it needs."""
+    """The CPU that code was generated for. `features` are the instruction sets that it needs."""
 
     name: str
     triple: str
@@ -53,26 +53,30 @@ class Machine:
 
 @dataclass(frozen=True)
 class Launchable:
-    """A kernel on a GPU."""
+    """A GPU kernel and its launch configuration."""
 
     name: str
-    binary: int  # which holds it
-    threads: int
+    binary: int  # an index into `DeviceCode.binaries`
+    threads: int  # in a block
     shared_bytes: int
+
+
+# An artifact's header stores these by class name, with their fields in order. Neither may change.
+STORED_CLASSES = (Site, KernelFacts, Machine, Launchable, Location)
 
 
 @dataclass(frozen=True)
 class DeviceCode:
-    """The kernels that the library launches, by their numbers."""
+    """A model's GPU code. The host library launches a kernel by its index in `kernels`."""
 
     vendor: str
     arch: str
-    emulated: bool  # then the one binary is a library for the CPU
+    emulated: bool  # if so, the only binary is a shared library for the CPU
     replayable: bool  # whether the launches depend on sizes and addresses alone
     checks: bool  # whether a kernel may record a failure
     kernels: tuple[Launchable, ...] = field(repr=False)
     binaries: tuple[bytes, ...] = field(repr=False)
-    ptx: tuple[bytes, ...] = field(repr=False)  # of each binary, for newer GPUs
+    ptx: tuple[bytes, ...] = field(repr=False)  # each binary's PTX, for newer GPUs
 
     @property
     def name(self) -> str:
@@ -81,25 +85,25 @@ class DeviceCode:
 
 @dataclass(frozen=True, eq=False)
 class Artifact:
-    """Everything that it takes to run, inspect and save a model."""
+    """Everything that is needed to run, inspect and save a model."""
 
     name: str
     signature: Signature
     library: bytes = field(repr=False)  # a shared library: the kernels and the native runtime
     weights: np.ndarray = field(repr=False)  # bytes, laid out as the library expects
-    state: tuple[np.ndarray, ...] = field(repr=False)  # first values of `signature.state`
+    state: tuple[np.ndarray, ...] = field(repr=False)  # initial values of `signature.state`
     arena_bytes: int
     sites: tuple[Site, ...] = field(repr=False)
     machine: Machine
-    ir: Callable[[str], str] = field(repr=False)  # the text of a level
+    ir: Callable[[str], str] = field(repr=False)  # returns the text of an IR level
     device: DeviceCode | None = None
     kernels: tuple[KernelFacts, ...] = field(default=(), repr=False)
-    numerics: str = "fast"  # the profile that it was compiled under
-    others: tuple[Artifact, ...] = field(default=(), repr=False)  # the model for other CPUs
+    numerics: str = "fast"  # the numerics profile that it was compiled under
+    others: tuple[Artifact, ...] = field(default=(), repr=False)  # variants for other CPUs
 
 
 def allocate_weights(nbytes: int) -> np.ndarray:
-    """Zeroed, writable, page-aligned bytes, on huge pages if there are enough to fill one."""
+    """Returns zeroed, writable, page-aligned bytes, on huge pages if they fill at least one."""
     alignment = _HUGE_PAGE if nbytes >= _HUGE_PAGE else mmap.PAGESIZE
     try:
         pages = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE)

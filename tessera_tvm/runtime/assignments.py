@@ -1,4 +1,4 @@
-"""Gives a caller's lists, dicts, dataclasses and caches the contents that the model left there."""
+"""Repeats the model's changes to its container arguments: lists, dicts, dataclasses and caches."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ import dataclasses
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from tessera_tvm.base.errors import LaunchError
 from tessera_tvm.runtime.signature import Assignment, Signature, Tree
-from tessera_tvm.runtime.structure import Convert, parts, rebuilder
+from tessera_tvm.runtime.structure import Array, Convert, parts, rebuilder
+
+KeyPath = tuple[str | int, ...]
 
 
 class Assignments:
-    """Those of one call. Making this checks that they can all be carried out."""
+    """The container updates of one call. The constructor checks that all of them are possible."""
 
-    def __init__(self, signature: Signature, given: Mapping[str, Any]) -> None:
-        self._objects: dict[tuple[str | int, ...], Any] = {}
+    def __init__(self, signature: Signature, given: Mapping[str, object]) -> None:
+        self._objects: dict[KeyPath, object] = {}
         for parameter in signature.parameters:
             self._objects.update(_walk(parameter.tree, given[parameter.name], (parameter.name,)))
         self._assignments = signature.assignments
@@ -37,10 +37,10 @@ class Assignments:
             f"the model changes input '{name}{''.join(f'[{key!r}]' for key in keys)}', "
             f"but it {problem}",
             code="E_LAUNCH_INVALID_ARGUMENT",
-            hints="pass a list or a dict of its own",
+            hints="pass a list or a dict that is not used elsewhere in the call",
         )
 
-    def lower_kernel(self, outputs: Sequence[np.ndarray], convert: Convert) -> None:
+    def apply(self, outputs: Sequence[Array], convert: Convert) -> None:
         used: set[int] = set()
         for assignment in self._assignments:
             target, tree = self._objects[assignment.path], self._resolved(assignment.contents)
@@ -50,12 +50,13 @@ class Assignments:
                 _fill(target, rebuilder(tree, used)(outputs, convert))
 
     def _resolved(self, tree: Tree) -> Tree:
+        """Replaces each reference to an argument with the object that the caller passed."""
         if tree.kind == "argument":
             return Tree("constant", self._objects[tree.keys])
         return dataclasses.replace(tree, children=tuple(map(self._resolved, tree.children)))
 
 
-def _walk(tree: Tree, value: Any, path: tuple[str | int, ...]) -> Iterator[tuple[Any, Any]]:
+def _walk(tree: Tree, value: object, path: KeyPath) -> Iterator[tuple[KeyPath, object]]:
     yield path, value
     if tree.children:
         keys = tree.keys or range(len(tree.children))
@@ -63,11 +64,11 @@ def _walk(tree: Tree, value: Any, path: tuple[str | int, ...]) -> Iterator[tuple
             yield from _walk(child, item, (*path, key))
 
 
-def _is_read_only(target: Any) -> bool:
+def _is_read_only(target: object) -> bool:
     return isinstance(target, Mapping) and not isinstance(target, MutableMapping)
 
 
-def _fill(target: Any, contents: Any) -> None:
+def _fill(target: object, contents: Any) -> None:
     if isinstance(target, list):
         target[:] = contents
     elif isinstance(target, MutableMapping):
@@ -80,7 +81,8 @@ def _fill(target: Any, contents: Any) -> None:
             setattr(target, name, value)
 
 
-def _fill_cache(cache: Any, pairs: Sequence[tuple[Any, Any]]) -> None:
+def _fill_cache(cache: Any, pairs: Sequence[tuple[Array, Array]]) -> None:
+    """Sets the keys and values of each layer of a Hugging Face `DynamicCache`."""
     for number, (keys, values) in enumerate(pairs):
         if number < len(cache.layers) and cache.layers[number].keys is not None:
             cache.layers[number].keys, cache.layers[number].values = keys, values

@@ -1,4 +1,4 @@
-"""The `.tessera` file, which docs/artifact.md describes."""
+"""Reads and writes the `.tessera` file, which docs/artifact.md describes."""
 
 from __future__ import annotations
 
@@ -19,65 +19,36 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tessera_tvm.base import filetypes
-from tessera_tvm.base.errors import ArtifactError, Location
+from tessera_tvm.base.errors import ArtifactError, TesseraError
 from tessera_tvm.base.files import atomic_write, path_name
+from tessera_tvm.base.shared_definitions import CONSTANTS, ERRORS
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.runtime import snapshots, variants
-from tessera_tvm.runtime.artifact import (
-    Artifact,
-    DeviceCode,
-    KernelFacts,
-    Launchable,
-    Machine,
-    Site,
-)
+from tessera_tvm.runtime.artifact import STORED_CLASSES as ARTIFACT_CLASSES
+from tessera_tvm.runtime.artifact import Artifact, DeviceCode
 from tessera_tvm.runtime.listing import LEVELS
-from tessera_tvm.runtime.signature import (
-    Assignment,
-    Layout,
-    Parameter,
-    Share,
-    Signature,
-    Symbol,
-    SymbolicDim,
-    TensorSpec,
-    Tree,
-)
+from tessera_tvm.runtime.signature import STORED_CLASSES as SIGNATURE_CLASSES
+from tessera_tvm.runtime.signature import Signature
+
+Header = dict[str, Any]  # parsed JSON
 
 MAGIC = b"\x89TESSERA"
-VERSION = 4  # the newest; a file has the oldest that can hold it
+VERSION = CONSTANTS["newest_format"]  # a file is written in the oldest version that can hold it
 
 # Magic, version, CRC-32 of all that follows the prefix, offset of the header, size of the file.
 _PREFIX = struct.Struct("<8sIIQQ")
-_WEIGHT_ALIGNMENT = 1 << 16  # the largest page size in use
+_WEIGHT_ALIGNMENT = CONSTANTS["weight_alignment"]
 _CHUNK = 8 << 20
 _VARIANTS_START = b'{"variants"'
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, zlib.error)
 _DEVICE_FIELDS = ("vendor", "arch", "emulated", "replayable", "checks", "kernels")
 
 # The dataclasses that a header may hold, each written as {"<class name>": [its fields]}.
-_RECORDS = {
-    cls.__name__: cls
-    for cls in (
-        Assignment,
-        KernelFacts,
-        Launchable,
-        Layout,
-        Location,
-        Machine,
-        Parameter,
-        Share,
-        Signature,
-        Site,
-        Symbol,
-        SymbolicDim,
-        TensorSpec,
-        Tree,
-    )
-}
+_RECORDS = {cls.__name__: cls for cls in (*ARTIFACT_CLASSES, *SIGNATURE_CLASSES)}
 
 
 def is_artifact(path: str | os.PathLike[str]) -> bool:
-    """Whether a file starts as an artifact does, whatever its name."""
+    """Returns whether a file starts as an artifact does, whatever its name."""
     with contextlib.suppress(OSError):
         if Path(path).is_file():
             with open(path, "rb") as file:
@@ -91,13 +62,14 @@ def write(artifact: Artifact, path: str | os.PathLike[str], durable: bool = True
 
 
 class _Sections:
-    """Appends sections to a file, equal ones only once, and keeps their checksum."""
+    """Appends sections to a file, stores equal ones only once, and keeps a running checksum."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.file, self.checksum = file, 0
-        self._written: list[tuple[int, Any]] = []
+        self._written: list[tuple[int, bytes | memoryview]] = []
 
-    def add(self, data: Any, alignment: int = 1) -> tuple[int, int]:
+    def add(self, data: bytes | memoryview, alignment: int = 1) -> tuple[int, int]:
+        """Returns the offset and the size of the section."""
         for offset, earlier in self._written:
             if not offset % alignment and variants.same_bytes(earlier, data):
                 return offset, len(data)
@@ -118,14 +90,14 @@ def write_contents(artifact: Artifact, file: BinaryIO) -> None:
     file.write(_PREFIX.pack(MAGIC, _version_of(header), sections.checksum, offset, offset + size))
 
 
-def _version_of(header: dict[str, Any]) -> int:
+def _version_of(header: Header) -> int:
     if any("state_shapes" in variant for variant in header.get("variants", [header])):
         return 4
     return 3 if "variants" in header else 2 if "device" in header else 1
 
 
-def _write_variant(artifact: Artifact, section: Callable[..., tuple[int, int]]) -> dict[str, Any]:
-    header: dict[str, Any] = {
+def _write_variant(artifact: Artifact, section: Callable[..., tuple[int, int]]) -> Header:
+    header: Header = {
         "name": artifact.name,
         "signature": _encode(artifact.signature),
         "machine": _encode(artifact.machine),
@@ -135,12 +107,12 @@ def _write_variant(artifact: Artifact, section: Callable[..., tuple[int, int]]) 
         "arena_bytes": int(artifact.arena_bytes),
         "library": section(artifact.library),
         "ir": {level: section(zlib.compress(artifact.ir(level).encode())) for level in LEVELS},
-        "state": [section(first.tobytes()) for first in artifact.state],
+        "state": [section(value.tobytes()) for value in artifact.state],
         "weights": section(artifact.weights.data, _WEIGHT_ALIGNMENT),
     }
     signature = artifact.signature
     if signature.resizable or signature.assignments or signature.layouts:
-        header["state_shapes"] = [first.shape for first in artifact.state]
+        header["state_shapes"] = [value.shape for value in artifact.state]
     if device := artifact.device:
         header["device"] = {
             **{key: _encode(getattr(device, key)) for key in _DEVICE_FIELDS},
@@ -151,9 +123,9 @@ def _write_variant(artifact: Artifact, section: Callable[..., tuple[int, int]]) 
 
 
 def read(path: str | os.PathLike[str], shared: bool = False) -> Artifact:
-    """Check the whole file, and return an artifact that no later change to the file can reach.
+    """Verifies the whole file, and returns an artifact that later changes to it cannot affect.
 
-    With `shared`, the weights stay in the file's own pages instead.
+    With `shared`, the weights are mapped from the file instead of being copied.
     """
     name = path_name(path)
     try:
@@ -164,14 +136,11 @@ def read(path: str | os.PathLike[str], shared: bool = False) -> Artifact:
     except ArtifactError:
         raise
     except OSError as error:
-        code, hint = (
-            "E_ARTIFACT_IO",
-            "give the path of a file that model.save or `tessera compile` wrote",
-        )
+        failure = ERRORS["unreadable"]
         if error.errno == errno.ENOMEM:
-            code, hint = "E_OOM", "free some memory, or load it with mmap=True"
-        message = f"cannot read {name}: {error.strerror or error}"
-        raise ArtifactError(message, code=code, where=name, hints=hint) from error
+            hint = "free some memory, or load it with mmap=True"
+            failure = dataclasses.replace(failure, code="E_OOM", hint=hint)
+        raise failure(name, path=name, reason=error.strerror or error) from error
 
 
 def read_contents(file: io.BufferedIOBase, name: str, shared: bool = False) -> Artifact:
@@ -180,7 +149,7 @@ def read_contents(file: io.BufferedIOBase, name: str, shared: bool = False) -> A
     _, _, header_offset = _check_prefix(start, size, name)
     if shared:
         contents = snapshots.mapped(file)
-    elif _has_variants(file, min(header_offset, size)):  # all but one will lie unused
+    elif _has_variants(file, min(header_offset, size)):  # all but one will stay unused
         contents = snapshots.on_disk(file, size)
     else:
         contents = snapshots.in_memory(file, size)
@@ -197,14 +166,7 @@ def read_contents(file: io.BufferedIOBase, name: str, shared: bool = False) -> A
         if version != _version_of(header):
             raise _damaged(name, f"its contents are not of format version {version}")
         return variants.choose([_parse(contents, x) for x in header.get("variants", [header])])
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-        zlib.error,
-    ) as error:
+    except _MALFORMED as error:
         raise _damaged(name, "its header cannot be read") from error
 
 
@@ -214,7 +176,7 @@ def _has_variants(file: io.BufferedIOBase, header_offset: int) -> bool:
 
 
 def _checksum(contents: memoryview) -> int:
-    """A file's pages are let go as they are read, so that those never used are not resident."""
+    """Returns the CRC-32. Mapped pages are released once read, so unused ones take no memory."""
     checksum = 0
     for start in range(0, len(contents), _CHUNK):
         checksum = zlib.crc32(contents[start or _PREFIX.size : start + _CHUNK], checksum)
@@ -225,7 +187,7 @@ def _checksum(contents: memoryview) -> int:
 
 
 def _check_prefix(start: bytes, length: int, name: str) -> tuple[int, int, int]:
-    """The version, the checksum and the header's offset, of a file of `length` bytes."""
+    """Returns the version, the checksum and the header's offset of a file of `length` bytes."""
     if not start:
         raise _damaged(name, "it is empty")
     if not MAGIC.startswith(start[: len(MAGIC)]):
@@ -234,11 +196,7 @@ def _check_prefix(start: bytes, length: int, name: str) -> tuple[int, int, int]:
         raise _damaged(name, f"it is truncated to {len(start)} bytes")
     _, version, checksum, header_offset, size = _PREFIX.unpack_from(start)
     if not 1 <= version <= VERSION:
-        raise ArtifactError(
-            f"{name} has format version {version}, but this release reads up to version {VERSION}",
-            where=name,
-            hints="compile the model again, or load it with the release that saved it",
-        )
+        raise ERRORS["unknown_version"](name, path=name, version=version, newest=VERSION)
     if length != size:
         fault = "truncated" if length < size else "too long"
         raise _damaged(name, f"it is {fault}, with {length:,} bytes in place of {size:,}")
@@ -246,22 +204,22 @@ def _check_prefix(start: bytes, length: int, name: str) -> tuple[int, int, int]:
 
 
 def _foreign(name: str, found: filetypes.FileType | None) -> ArtifactError:
-    message = f"{name} is not a Tessera artifact" + (
-        f": it is {found.description}" if found else ""
-    )
+    kind = f": it is {found.description}" if found else ""
     hint = "if it is an ONNX or PyTorch model, pass it to compile rather than load"
-    return ArtifactError(
-        message, where=name, hints=found.hint if found and found.is_placeholder else hint
-    )
+    if found and found.is_placeholder:
+        hint = found.hint
+    return ArtifactError(f"{name} is not a Tessera artifact{kind}", where=name, hints=hint)
 
 
-def _parse(contents: memoryview, header: dict[str, Any]) -> Artifact:
+def _parse(contents: memoryview, header: Header) -> Artifact:
     def section(place: list[int]) -> memoryview:
         offset, size = place
         if not 0 <= offset <= offset + size <= len(contents):
             raise ValueError("a section lies outside the file")
         return contents[offset : offset + size]
 
+    if header["weights"][0] % _WEIGHT_ALIGNMENT:
+        raise ValueError("the weights are not aligned")
     signature = _decode(header["signature"])
     state_specs = [signature.inputs[index] for index, _ in signature.state]
     shapes = header.get("state_shapes") or [spec.shape for spec in state_specs]
@@ -290,15 +248,14 @@ def _parse(contents: memoryview, header: dict[str, Any]) -> Artifact:
     )
 
 
-def _damaged(name: str, how: str) -> ArtifactError:
-    hint = "copy it again, or compile it again"
-    return ArtifactError(f"{name} is damaged: {how}", where=name, hints=hint)
+def _damaged(name: str, reason: str) -> TesseraError:
+    return ERRORS["damaged"](name, path=name, reason=reason)
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: object) -> object:
     if dataclasses.is_dataclass(value):
         fields = [_encode(getattr(value, field.name)) for field in dataclasses.fields(value)]
-        while isinstance(value, Signature) and not fields[-1]:  # for readers of older versions
+        while isinstance(value, Signature) and not fields[-1]:  # so that older releases can read it
             fields.pop()
         return {type(value).__name__: fields}
     if isinstance(value, tuple | list):
@@ -306,7 +263,7 @@ def _encode(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _decode(value: Any) -> Any:
+def _decode(value: object) -> Any:
     if isinstance(value, dict):
         ((name, fields),) = value.items()
         return _RECORDS[name](*_decode(fields))

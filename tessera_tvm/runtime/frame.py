@@ -1,4 +1,4 @@
-"""What one thread needs to call a model: its arena, and the arrays that pass the arguments."""
+"""A frame is one thread's context for calling a model: its arena and its argument arrays."""
 
 from __future__ import annotations
 
@@ -13,81 +13,74 @@ from typing import Any
 import numpy as np
 
 from tessera_tvm.base import errors
+from tessera_tvm.base.shared_definitions import ERRORS
 from tessera_tvm.runtime import collectives
 from tessera_tvm.runtime.artifact import Artifact, Site
-from tessera_tvm.runtime.library import (
-    DATA_DEPENDENT,
-    FAILED_ALLOCATION,
-    FAILED_ASSERTION,
-    FAILED_BOUNDS,
-    FAILED_DEADLINE,
-    FAILED_INTERRUPT,
-    Arguments,
-    Library,
-    release,
-)
-from tessera_tvm.runtime.outputs import Output, out_of_memory
+from tessera_tvm.runtime.library import DATA_DEPENDENT, Arguments, Cause, Library, finalize
+from tessera_tvm.runtime.outputs import OutputAllocator, out_of_memory
+from tessera_tvm.runtime.signature import format_shape
+from tessera_tvm.runtime.structure import Array
 
 Shape = tuple[int, ...]
 
 
 class Frame:
-    """The Python side of a `Frame` in native/call.c. Set `inputs`, then `run`."""
+    """The Python side of a `Frame` in native/call.c. Fill in `inputs`, then call `run`."""
 
     def __init__(self, library: Library, artifact: Artifact, timeout: float | None) -> None:
         self._library, self._artifact = library, artifact
         self._handle = library.open_frame(0 if artifact.device else artifact.arena_bytes)
         if not self._handle:
             raise out_of_memory(artifact.arena_bytes, "the model's intermediate values")
-        release(self, _close, library, self._handle)
+        finalize(self, _close, library, self._handle)
 
         signature = artifact.signature
         ends = [0, *itertools.accumulate(len(spec.shape) for spec in signature.outputs)]
-        self._spans = [slice(*pair) for pair in itertools.pairwise(ends)]  # of each output's dims
-        self._allocators = [Output(spec) for spec in signature.outputs]
-        self._measured: list[int] | None = None  # the sizes that `_shapes` is for
-        self._shapes: list[Shape | None] = []
+        self._dim_slices = [slice(*pair) for pair in itertools.pairwise(ends)]  # by output
+        self._allocators = [OutputAllocator(spec) for spec in signature.outputs]
+        self._measured: list[int] | None = None  # the symbol values that `_shapes` holds for
+        self._shapes: list[Shape | None] = []  # None for a data-dependent output
 
         self.inputs = (ctypes.c_void_p * len(signature.inputs))()
-        self._outputs: Any = (ctypes.c_void_p * len(signature.outputs))()
-        self._sizes: Any = (ctypes.c_int64 * len(signature.symbols))()
+        self._outputs = (ctypes.c_void_p * len(signature.outputs))()
+        self._sizes = (ctypes.c_int64 * len(signature.symbols))()
         self._dims = (ctypes.c_int64 * ends[-1])()
-        arrays: tuple[Any, ...] = (self.inputs, self._outputs, self._sizes, self._dims)
         self._arguments = arguments = Arguments.from_address(self._handle)
-        addresses = map(ctypes.addressof, arrays)
-        arguments.inputs, arguments.outputs, arguments.sizes, arguments.dims = addresses
+        arguments.inputs = ctypes.addressof(self.inputs)
+        arguments.outputs = ctypes.addressof(self._outputs)
+        arguments.sizes, arguments.dims = map(ctypes.addressof, (self._sizes, self._dims))
         arguments.weights = artifact.weights.ctypes.data
         arguments.timeout_ns = 0 if timeout is None else max(int(min(timeout, 1e9) * 1e9), 1)
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread():  # only it sees Ctrl-C
             names = "PyGILState_Ensure", "PyOS_InterruptOccurred", "PyGILState_Release"
             hooks = (ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in names)
             arguments.lock, arguments.interrupted, arguments.unlock = hooks
 
     def copy_site_to(self, address: int) -> None:
-        """Keep the int32 at `address` up to date with the site that is running."""
+        """Makes each call write the index of the running site to the int32 at `address`."""
         self._arguments.site_copy = address
 
-    def run(self, sizes: list[int]) -> list[np.ndarray]:
-        """Call the compiled code with these values of the symbols, and return the flat outputs."""
+    def run(self, sizes: list[int]) -> list[Array]:
+        """Calls the compiled code with these symbol values, and returns the flat outputs."""
         if sizes != self._measured:
             self._measure(sizes)
-        results: list = [None] * len(self._shapes)
+        results: list[Any] = [None] * len(self._shapes)
         for index, shape in enumerate(self._shapes):
             if shape is None:
                 self._outputs[index] = None
-                self._measured = None  # the call overwrites the marks in `_dims`
+                self._measured = None  # the call overwrites DATA_DEPENDENT in `_dims`
             else:
                 results[index], self._outputs[index] = self._allocate(index, shape)
         if self._execute():
-            if self._arguments.failure.cause != FAILED_INTERRUPT:
+            if self._arguments.failure.cause != Cause.INTERRUPT:
                 raise self._failure()
             self._interrupt()
-            return self.run(sizes)  # the program's own handler chose to go on
+            return self.run(sizes)  # the program's own signal handler returned, so try again
         if self._measured is None:
             return [self._copy_out(i) if out is None else out for i, out in enumerate(results)]
         return results
 
-    def _allocate(self, index: int, shape: Shape) -> tuple[Any, int]:
+    def _allocate(self, index: int, shape: Shape) -> tuple[Array, int]:
         return self._allocators[index].allocate(shape)
 
     def _execute(self) -> int:
@@ -95,7 +88,7 @@ class Frame:
 
     @contextmanager
     def profiling(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Add up, in the arrays that this yields, each site's nanoseconds and its visits."""
+        """Yields two arrays, in which calls add up each site's nanoseconds and its visits."""
         count, outer = len(self._artifact.sites), self._arguments.site_ns
         totals = np.zeros(2 * count + 1, np.int64)
         self._arguments.site_ns = totals[count:].ctypes.data
@@ -106,27 +99,24 @@ class Frame:
 
     def _measure(self, sizes: list[int]) -> None:
         self._measured = None
-        self._sizes[:] = sizes
+        self._sizes[:] = [*sizes]
         if self._library.measure(self._handle):
             raise self._failure()
-        shapes = map(self._shape, range(len(self._spans)))
+        shapes = map(self._shape, range(len(self._dim_slices)))
         self._shapes = [None if DATA_DEPENDENT in shape else shape for shape in shapes]
         self._measured = sizes
 
     def _shape(self, index: int) -> Shape:
-        shape = tuple(self._dims[self._spans[index]])
+        shape = tuple(self._dims[self._dim_slices[index]])
         if any(DATA_DEPENDENT < size < 0 for size in shape):
             name = self._allocators[index].spec.name
-            raise errors.LaunchError(
-                f"these inputs give output '{name}' the impossible shape {list(shape)}",
-                hints="an input is probably too small for the model",
-            )
+            raise ERRORS["impossible_output"](name=name, shape=format_shape(shape))
         return shape
 
-    def _copy_out(self, index: int) -> np.ndarray:
-        """Take an output whose size depended on data out of the native heap."""
+    def _copy_out(self, index: int) -> Array:
+        """Copies an output with a data-dependent size out of the native heap."""
         array, address = self._allocate(index, self._shape(index))
-        ctypes.memmove(address, self._outputs[index], array.nbytes)
+        ctypes.memmove(address, self._outputs[index] or 0, array.nbytes)
         return array
 
     def _site(self) -> tuple[Site, errors.Location | str]:
@@ -135,7 +125,7 @@ class Frame:
         return site, site.locations[0] if site.locations else f"kernel {site.kernel}"
 
     def _interrupt(self) -> None:
-        """Deliver the signal that the native code took. It stays a KeyboardInterrupt."""
+        """Raises the SIGINT that the native code consumed, and adds the site to its exception."""
         where = self._site()[1]
         try:
             signal.raise_signal(signal.SIGINT)
@@ -151,32 +141,23 @@ class Frame:
             return raised
         if raised:
             raise raised
-        if failure.cause == FAILED_DEADLINE:
-            return errors.TimeoutError(
-                f"the call ran past its timeout of {self._arguments.timeout_ns / 1e9:g} s",
-                where=where,
-                hints="look for a loop that never ends, or raise the timeout",
-            )
-        if failure.cause == FAILED_BOUNDS:
-            return errors.RuntimeError(
-                f"kernel {site.kernel} reached element {failure.value} of {failure.bytes}",
-                code="E_ILLEGAL_ADDRESS",
-                where=where,
-                hints="unless the kernel is your own, the fault is Tessera's: run tessera.bisect",
-            )
-        if failure.cause == FAILED_ALLOCATION:
+        if failure.cause == Cause.DEADLINE:
+            return ERRORS["timed_out"](where, seconds=f"{self._arguments.timeout_ns / 1e9:g}")
+        if failure.cause == Cause.BOUNDS:
+            error = ERRORS["out_of_bounds"]
+            return error(where, kernel=site.kernel, index=failure.value, size=failure.bytes)
+        if failure.cause == Cause.ALLOCATION:
             return out_of_memory(failure.bytes, "an intermediate value", where)
         if site.code:
             message = site.message.replace("{value}", str(failure.value))
             hints = [site.hint] if site.hint else []
             kind = errors.NumericsError if site.code == "E_NAN_INF" else errors.RuntimeError
             return kind(message, code=site.code, where=where, hints=hints, phase="run")
-        message = f"kernel {site.kernel} failed"
-        if failure.cause == FAILED_ASSERTION:
-            message += f": {failure.message.decode(errors='replace')}"
-        return errors.RuntimeError(message, where=where, hints="check the kernel's own assertions")
+        text = failure.message.decode(errors="replace")
+        detail = f": {text}" if failure.cause == Cause.ASSERTION else ""
+        return ERRORS["kernel_failed"](where, kernel=site.kernel, detail=detail)
 
 
 def _close(library: Library, handle: int) -> None:
-    """Taking the library as an argument keeps it loaded until its last frame is closed."""
+    """Closes a frame. The finalizer's reference to `library` keeps that loaded until then."""
     library.close_frame(handle)

@@ -1,4 +1,4 @@
-"""Whether this machine can run code that was generated for a `Machine`."""
+"""Decides whether this machine can run code that was generated for a `Machine`."""
 
 from __future__ import annotations
 
@@ -6,23 +6,24 @@ import functools
 import platform
 
 from tessera_tvm.base.errors import ArtifactError
+from tessera_tvm.base.shared_definitions import ERRORS
 from tessera_tvm.runtime import cpu_features
 from tessera_tvm.runtime.artifact import Machine
 
 
 def architecture(triple: str) -> str:
-    """The first part of a target triple, as Linux spells it."""
+    """Returns the first part of a target triple, as Linux spells it."""
     name = triple.partition("-")[0].lower()
     return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
 
 
 def is_native(triple: str) -> bool:
-    """Whether code for the triple has this machine's instruction set."""
+    """Returns whether the triple names this machine's architecture."""
     return architecture(triple) == architecture(platform.machine())
 
 
-def obstacle(machine: Machine) -> str:
-    """Why running the code could hit an illegal instruction; empty if it cannot."""
+def incompatibility(machine: Machine) -> str:
+    """Says why this CPU cannot run code for `machine`, or returns an empty string if it can."""
     if not is_native(machine.triple):
         return f"this machine is {platform.machine()}, not {architecture(machine.triple)}"
     missing = [name for name in machine.features if name not in _cpu_flags()]
@@ -30,21 +31,16 @@ def obstacle(machine: Machine) -> str:
 
 
 def check_runs_here(machine: Machine, *others: Machine) -> None:
-    """`others` are the rest of the model's CPUs, which fit no better."""
-    if problem := obstacle(machine):
-        raise ArtifactError(
-            f"the model was compiled for {', '.join(x.name for x in (machine, *others))},"
-            f" but {problem}",
-            code="E_ARTIFACT_WRONG_MACHINE",
-            where=f"target {machine.name}",
-            hints='run it on a machine of that kind, or compile it here with target="cpu"',
-        )
+    """Raises unless this CPU can run `machine`. The error also names the model's other variants."""
+    if reason := incompatibility(machine):
+        names = ", ".join(x.name for x in (machine, *others))
+        raise ERRORS["wrong_machine"](f"target {machine.name}", machines=names, reason=reason)
 
 
 @functools.cache
 def _cpu_flags() -> frozenset[str]:
     try:
-        return cpu_features.present()
+        return cpu_features.supported_sets()
     except OSError as error:
         raise ArtifactError(
             f"cannot tell what this CPU supports: {error}",

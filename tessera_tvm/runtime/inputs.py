@@ -1,52 +1,51 @@
-"""Checks the tensors of a call against the signature, and finds their memory and sizes."""
+"""Checks the tensors of a call against the signature, and finds their addresses and sizes.
+
+The checks that also apply in C++ are defined in include/tessera_checks.def. This module gathers
+the facts that they test, and handles what only Python has: strides, devices and plain numbers.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tessera_tvm.base.errors import LaunchError
+from tessera_tvm.base.errors import LaunchError, TesseraError
+from tessera_tvm.base.shared_definitions import CHECKS, ErrorTemplate
 from tessera_tvm.base.tensors import address_view, dtype_name, is_torch, numpy_dtype
-from tessera_tvm.runtime.signature import Signature, Symbol, SymbolicDim, TensorSpec
+from tessera_tvm.runtime.signature import Signature, SymbolicDim, TensorSpec, format_shape
 
-Sizes = dict[str, tuple[int, str, int]]  # a symbol's value, and the input and axis that gave it
+if TYPE_CHECKING:
+    import torch
 
-_GPU_ALIGNMENT = 16  # of the widest access
-_NOTHING = np.empty(1, np.complex128)  # where an empty tensor points, so that no pointer is null
+# Maps a symbol to its value, and to the first input and axis that gave it.
+Sizes = dict[str, tuple[int, str, int]]
 
+_GPU_ALIGNMENT = 16  # the bytes of a kernel's widest access
+_NOTHING = np.empty(1, np.complex128)  # an empty tensor points here, so that no pointer is null
 
-def format_shape(shape: Sequence[int | SymbolicDim | None]) -> str:
-    """A shape as the user reads it: [batch, 2*length+1, 3], with ? for what the model works out."""
-    return f"[{', '.join(map(_format_dim, shape))}]"
-
-
-def format_spec(spec: TensorSpec) -> str:
-    return f"{spec.name}: {spec.dtype}{format_shape(spec.shape)}"
-
-
-def _format_dim(dim: int | SymbolicDim | None) -> str:
-    if not isinstance(dim, SymbolicDim):
-        return "?" if dim is None else str(dim)
-    scale = f"{dim.scale}*" if dim.scale != 1 else ""
-    return f"{scale}{dim.symbol}{dim.offset:+}" if dim.offset else f"{scale}{dim.symbol}"
+_check_rank, _check_static_axis = CHECKS["check_rank"], CHECKS["check_static_axis"]
+_check_symbolic_axis = CHECKS["check_symbolic_axis"]
 
 
 class Input:
-    """One flat input of a model."""
+    """Checks the values that calls give for one flat input of a model."""
 
     def __init__(self, spec: TensorSpec, signature: Signature) -> None:
         self.spec = spec
         self.dtype = numpy_dtype(spec.dtype)
         self._symbols = {symbol.name: symbol for symbol in signature.symbols}
-        # With a symbolic size this equals no shape, so that every shape is looked into.
+        # A shape that equals this needs no further check. It is None if a size can vary.
         self._static_shape = spec.shape if all(type(dim) is int for dim in spec.shape) else None
-        self._torch_dtype = None
+        self._torch_dtype: torch.dtype | None = None  # set once a tensor has passed the check
 
-    def from_torch(self, tensor: Any, sizes: Sizes, on_gpu: bool = False) -> tuple[Any, int]:
-        """A dense, aligned tensor of the same values, and its address."""
+    def from_torch(
+        self, tensor: torch.Tensor, sizes: Sizes, on_gpu: bool = False
+    ) -> tuple[torch.Tensor, int]:
+        """Returns a dense, aligned tensor with the same values, and its address."""
         alignment = self.dtype.itemsize
         if not tensor.is_cpu:
             if not (on_gpu and tensor.is_cuda):
@@ -75,8 +74,8 @@ class Input:
             address = tensor.data_ptr()
         return tensor, address
 
-    def from_numpy(self, value: Any, sizes: Sizes) -> tuple[np.ndarray, int]:
-        """As `from_torch`, for an array, a NumPy scalar or a Python number."""
+    def from_numpy(self, value: object, sizes: Sizes) -> tuple[np.ndarray, int]:
+        """Does what `from_torch` does, for an array, a NumPy scalar or a Python number."""
         array = value if type(value) is np.ndarray else self._as_array(value)
         if array.dtype != self.dtype:
             self._check_dtype(array)
@@ -88,10 +87,12 @@ class Input:
             array = array.copy()
         return array, array.ctypes.data
 
-    def _as_array(self, value: Any) -> np.ndarray:
+    def _as_array(self, value: object) -> np.ndarray:
         if isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
             return np.asarray(value)
-        if hasattr(value, "is_symbolic"):  # a tensor of the language
+        if hasattr(value, "is_symbolic") and hasattr(
+            value, "numpy"
+        ):  # a lazy tensor of the tensor language
             return value.numpy()
         if isinstance(value, int | float) and not self.spec.shape:
             return self._from_number(value)
@@ -103,65 +104,46 @@ class Input:
             fits = name == "bool" and isinstance(number, bool)
         else:
             fits = isinstance(number, int) or "float" in name
-        try:
-            if fits:
+        if fits:
+            with contextlib.suppress(OverflowError):
                 return np.array(number, self.dtype)
-        except OverflowError:
-            pass
         raise LaunchError(
             f"input '{self.spec.name}' must have dtype {name}, which cannot hold {number!r}",
             code="E_LAUNCH_INVALID_DTYPE",
         )
 
-    def _check_dtype(self, tensor: Any) -> None:
-        name, wanted = dtype_name(tensor), self.spec.dtype
-        if name != wanted:
-            convert = f".to(torch.{wanted})" if is_torch(tensor) else f'.astype("{wanted}")'
-            raise LaunchError(
-                f"input '{self.spec.name}' must have dtype {wanted}, but it has {name}",
-                code="E_LAUNCH_INVALID_DTYPE",
-                hints=f"convert it with {convert}, or compile the model for {name}",
-            )
+    def _check_dtype(self, tensor: np.ndarray | torch.Tensor) -> None:
+        dtype, wanted = dtype_name(tensor), self.spec.dtype
+        if error := CHECKS["check_dtype"](dtype, wanted):
+            how = f".to(torch.{wanted})" if is_torch(tensor) else f'.astype("{wanted}")'
+            raise error(name=self.spec.name, dtype=dtype, wanted=wanted, how=f" with {how}")
 
     def _bind(self, shape: Sequence[int], sizes: Sizes) -> None:
-        """Check a shape, and enter the values that it gives to symbols."""
-        if len(shape) != len(self.spec.shape):
-            raise self._wrong_shape(shape)
-        for axis, dim in enumerate(self.spec.shape):
-            if not isinstance(dim, SymbolicDim):
-                if dim is not None and dim != shape[axis]:
-                    raise self._wrong_shape(shape)
+        """Checks a shape, and records in `sizes` the values that it gives to symbols."""
+        spec = self.spec
+        if error := _check_rank(len(shape), len(spec.shape)):
+            raise self._wrong_shape(error, shape)
+        for axis, dim in enumerate(spec.shape):
+            if type(dim) is not SymbolicDim:
+                if dim is not None and (error := _check_static_axis(shape[axis], dim)):
+                    raise self._wrong_shape(error, shape)
                 continue
-            value, rest = divmod(shape[axis] - dim.offset, dim.scale)
-            if rest:
-                raise self._wrong_shape(shape, f"no whole {dim.symbol} fits axis {axis}")
-            known, source, source_axis = sizes.setdefault(dim.symbol, (value, self.spec.name, axis))
-            if value != known:
-                other = f"axis {source_axis} of '{source}' makes it {known}"
-                raise self._wrong_shape(
-                    shape, f"axis {axis} makes {dim.symbol} {value}, and {other}"
-                )
+            value, remainder = divmod(shape[axis] - dim.offset, dim.scale)
+            first, first_name, first_axis = sizes.setdefault(dim.symbol, (value, spec.name, axis))
             symbol = self._symbols[dim.symbol]
-            if value < symbol.low or (symbol.high is not None and value > symbol.high):
-                raise self._out_of_range(shape, symbol, value)
+            low, high = symbol.low, symbol.high
+            if error := _check_symbolic_axis(value, remainder, first, low, high, high is not None):
+                here = {"symbol": dim.symbol, "axis": axis, "value": value}
+                earlier = {"first": first, "first_name": first_name, "first_axis": first_axis}
+                raise self._wrong_shape(error, shape, low=low, high=high, **here, **earlier)
 
-    def _out_of_range(self, shape: Sequence[int], symbol: Symbol, value: int) -> LaunchError:
-        low, high = symbol.low, symbol.high
-        allowed = f"at least {low}" if high is None else f"from {low} to {high}"
-        error = self._wrong_shape(shape, f"{symbol.name} must be {allowed}, not {value}")
-        error.hints.append(f"compile the model with a wider range for {symbol.name}")
-        return error
+    def _wrong_shape(
+        self, error: ErrorTemplate, shape: Sequence[int], **details: object
+    ) -> TesseraError:
+        wanted = format_shape(self.spec.shape)
+        return error("", name=self.spec.name, wanted=wanted, shape=format_shape(shape), **details)
 
-    def _wrong_shape(self, shape: Sequence[int], reason: str = "") -> LaunchError:
-        message = (
-            f"input '{self.spec.name}' must have shape {format_shape(self.spec.shape)}, "
-            f"but it has {format_shape(shape)}"
-        )
-        if reason:
-            return LaunchError(f"{message}: {reason}")
-        return LaunchError(message, hints="to accept several sizes, compile with dynamic_shapes")
-
-    def _not_dense(self, tensor: Any) -> LaunchError:
+    def _not_dense(self, tensor: torch.Tensor) -> LaunchError:
         kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
         what = f"{type(tensor).__name__} ({kind}) without plain memory"
         return self._wrong_type(what, "pass an ordinary dense tensor")
@@ -175,25 +157,14 @@ class Input:
         )
 
 
-def check_overwritable(index: int, values: Sequence[Any], specs: Sequence[TensorSpec]) -> None:
-    """Refuse an input that the model modifies, if writing it back would not do what eager does."""
+def check_modified_input(index: int, values: Sequence[object], specs: Sequence[TensorSpec]) -> None:
+    """Refuses an input that the model modifies, if writing it back would differ from eager mode."""
     target = address_view(values[index])
     if not target.size:
         return
-    others = (other for other in range(len(values)) if other != index)
-    shared = next((i for i in others if np.shares_memory(target, address_view(values[i]))), None)
-    if shared is not None:
-        problem = f"shares memory with input '{specs[shared].name}'"
-    elif not target.flags.writeable:
-        problem = "is read-only"
-    elif any(
-        size > 1 and not step for size, step in zip(target.shape, target.strides, strict=True)
-    ):
-        problem = "is broadcast, so its elements share memory"
-    else:
-        return
-    raise LaunchError(
-        f"the model modifies input '{specs[index].name}' in place, but it {problem}",
-        code="E_LAUNCH_BAD_LAYOUT",
-        hints="pass a copy",
-    )
+    others = (n for n in range(len(values)) if n != index)
+    shared = [specs[n].name for n in others if np.shares_memory(target, address_view(values[n]))]
+    axes = zip(target.shape, target.strides, strict=True)
+    is_broadcast = any(size > 1 and not stride for size, stride in axes)
+    if error := CHECKS["check_modified_input"](bool(shared), target.flags.writeable, is_broadcast):
+        raise error(name=specs[index].name, other=shared[0] if shared else "")

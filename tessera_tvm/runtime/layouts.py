@@ -1,9 +1,10 @@
-"""Describes how a tensor lies in memory whatever its sizes, and checks an input against that."""
+"""Describes a tensor's memory layout independently of its sizes, and checks inputs against it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+
+import numpy as np
 
 from tessera_tvm.base.errors import LaunchError
 from tessera_tvm.base.tensors import is_torch
@@ -15,7 +16,7 @@ _BROADCAST, _DENSE, _GAPPED = range(3)
 
 
 def describe(shape: Sequence[int], strides: Sequence[int]) -> tuple[Axes, Axes]:
-    """The `order` and `steps` of a `Layout`, for strides that count elements."""
+    """Returns the `order` and `steps` of a `Layout`, for strides that count elements."""
     order = sorted(range(len(shape)), key=lambda axis: (-abs(strides[axis]), shape[axis] < 2))
     steps = _steps(order, shape, strides)
     plain = list(range(len(shape)))
@@ -35,7 +36,7 @@ def _steps(order: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -
 
 
 def strides(order: Axes, steps: Axes, shape: Sequence[int]) -> list[int]:
-    """The strides of a tensor that has this layout and this shape."""
+    """Returns the strides of a tensor that has this layout and this shape."""
     result, extent = [0] * len(shape), 1
     for axis, step in zip(reversed(order), reversed(steps), strict=True):
         result[axis] = extent * step
@@ -43,25 +44,28 @@ def strides(order: Axes, steps: Axes, shape: Sequence[int]) -> list[int]:
     return result
 
 
-def _essence(shape: Sequence[int], by_axis: Sequence[int]) -> list[tuple[int, int]]:
-    return [pair for pair in zip(*describe(shape, by_axis), strict=True) if shape[pair[0]] > 1]
+def _significant(shape: Sequence[int], actual: Sequence[int]) -> list[tuple[int, int]]:
+    """Returns the (axis, step) pairs of a layout, without the axes whose stride has no effect."""
+    return [pair for pair in zip(*describe(shape, actual), strict=True) if shape[pair[0]] > 1]
 
 
-def check(layout: Layout, value: Any, name: str) -> None:
-    """Refuse an input of which the original model would make other views than the traced ones."""
-    if not getattr(value, "shape", ()) or not (is_torch(value) or hasattr(value, "strides")):
+def check(layout: Layout, value: object, name: str) -> None:
+    """Refuses an input whose layout would make the original model alias memory differently."""
+    if is_torch(value):
+        shape, actual = tuple(value.shape), list(value.stride())
+    elif isinstance(value, np.ndarray):
+        shape, actual = value.shape, [stride // value.itemsize for stride in value.strides]
+    else:
         return
-    shape = tuple(value.shape)
-    actual = value.stride() if is_torch(value) else [n // value.itemsize for n in value.strides]
     wanted = strides(layout.order, layout.steps, shape)
-    if _essence(shape, actual) != _essence(shape, wanted):
-        problem = f"has the strides {list(actual)} where the example's would be like {wanted}"
-    elif layout.from_start and is_torch(value) and value.storage_offset():
+    if _significant(shape, actual) != _significant(shape, wanted):
+        problem = f"has the strides {actual}, where the example's layout would give {wanted}"
+    elif shape and layout.from_start and is_torch(value) and value.storage_offset():
         problem = "does not begin at the start of its storage"
     else:
         return
     raise LaunchError(
         f"the model's results depend on the layout of input '{name}', which {problem}",
         code="E_LAUNCH_BAD_LAYOUT",
-        hints="lay it out as the example was, or compile the model with an example like it",
+        hints="give it the example input's layout, or compile with an example in this layout",
     )

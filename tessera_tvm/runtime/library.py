@@ -1,4 +1,4 @@
-"""A model's shared library, loaded into this process, and the layouts that it shares with us."""
+"""Loads a model's shared library, and mirrors the C structs through which it is called."""
 
 from __future__ import annotations
 
@@ -9,34 +9,29 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from ctypes import c_char, c_int32, c_int64, c_void_p
+from enum import IntEnum
 from functools import cached_property
-from typing import Any
 
 from tessera_tvm.base import affinity
 from tessera_tvm.base.errors import ArtifactError
+from tessera_tvm.base.shared_definitions import CONSTANTS, ERRORS
 from tessera_tvm.runtime import collectives
 
-(
-    FAILED_CHECK,
-    FAILED_ALLOCATION,
-    FAILED_ASSERTION,
-    FAILED_BOUNDS,
-    FAILED_DEADLINE,
-    FAILED_INTERRUPT,
-    FAILED_DRIVER,
-    FAILED_ALIGNMENT,
-    FAILED_RACE,
-    FAILED_BARRIER,
-) = range(10)
-
-DATA_DEPENDENT = -(1 << 62)  # in place of a dimension of an output
+DATA_DEPENDENT = CONSTANTS["data_dependent"]
 
 _serial_numbers = itertools.count()
 close_library = ctypes.CFUNCTYPE(c_int32, c_void_p)(("dlclose", ctypes.CDLL(None)))
 
 
+class Cause(IntEnum):
+    """Mirrors the FAILED_ constants of native/runtime.h and codegen/gpu/headers/types.h."""
+
+    CHECK, ALLOCATION, ASSERTION, BOUNDS, DEADLINE, INTERRUPT, DRIVER = range(7)
+    ALIGNMENT, RACE, BARRIER = range(7, 10)  # only the emulator detects these
+
+
 class Failure(ctypes.Structure):
-    """`Failure` in native/runtime.h."""
+    """Mirrors `Failure` in native/runtime.h."""
 
     _fields_ = (
         ("site", c_int32),
@@ -48,27 +43,19 @@ class Failure(ctypes.Structure):
 
 
 class Arguments(ctypes.Structure):
-    """`Arguments` in native/call.c, which is how a native frame starts."""
+    """Mirrors `Arguments` in native/call.c, which is the start of a native frame."""
 
     _fields_ = (
-        ("inputs", c_void_p),
-        ("outputs", c_void_p),
-        ("sizes", c_void_p),
-        ("dims", c_void_p),
-        ("weights", c_void_p),
-        ("site_ns", c_void_p),
-        ("site_copy", c_void_p),
+        *((name, c_void_p) for name in ("inputs", "outputs", "sizes", "dims", "weights")),
+        *((name, c_void_p) for name in ("site_ns", "site_copy")),
         ("timeout_ns", c_int64),
-        ("lock", c_void_p),
-        ("interrupted", c_void_p),
-        ("unlock", c_void_p),
-        ("device", c_void_p),
+        *((name, c_void_p) for name in ("lock", "interrupted", "unlock", "device")),
         ("failure", Failure),
     )
 
 
 class Library:
-    """A private copy of the library, with its own thread pool. Both go when this object does."""
+    """A private copy of a model's library and its thread pool, which close when it is collected."""
 
     def __init__(self, image: bytes, threads: int) -> None:
         self._dll = open_library(image)
@@ -81,48 +68,43 @@ class Library:
             open_pool = self._function("tessera_pool_open", c_int32, c_int32)
             close_pool = self._function("tessera_pool_close", None)
         except AttributeError as error:
-            raise _unloadable(error) from error
+            close_library(self._dll._handle)
+            raise ERRORS["unloadable"](reason=error) from error
         collectives.connect(self._dll)
-        release(self, _close, close_pool, self._dll._handle)
+        finalize(self, _close, close_pool, self._dll._handle)
         if open_pool(threads):
             raise ArtifactError("out of memory for the thread pool", code="E_OOM")
 
+    # The next two are looked up on demand, since old CPU artifacts lack them.
     @cached_property
-    def settle(self) -> Any:
+    def wait_for_device(self) -> Callable[[int], int]:
         return self._function("tessera_frame_settle", c_int32, c_void_p)
 
     @cached_property
-    def close_device(self) -> Any:
+    def close_device(self) -> Callable[..., object]:
         return self._function("tessera_device_close", None, c_void_p)
 
-    def _function(self, name: str, result: Any, *arguments: Any) -> Any:
+    def _function(self, name: str, result: type | None, *arguments: type) -> Callable[..., int]:
         function = self._dll[name]
         function.restype, function.argtypes = result, arguments
         return function
 
 
-def release(owner: object, action: Callable[..., None], *arguments: Any) -> None:
-    """Run `action` when `owner` is collected, but not at exit: a daemon thread may be using it."""
+def finalize(owner: object, action: Callable[..., object], *arguments: object) -> None:
+    """Runs `action` when `owner` is collected, but not at exit, when a daemon may still use it."""
     weakref.finalize(owner, action, *arguments).atexit = False
 
 
-def _close(close_pool: Callable[[], None], handle: int) -> None:
+def _close(close_pool: Callable[[], object], handle: int) -> None:
     close_pool()
     close_library(handle)
-
-
-def _unloadable(error: Exception) -> ArtifactError:
-    return ArtifactError(
-        f"cannot load the model's code: {error}",
-        hints="if it was compiled on a system with a newer C library, compile it here",
-    )
 
 
 def open_library(image: bytes) -> ctypes.CDLL:
     try:
         return _open(image)
     except OSError as error:
-        raise _unloadable(error) from error
+        raise ERRORS["unloadable"](reason=error) from error
 
 
 def _open(image: bytes) -> ctypes.CDLL:
@@ -139,7 +121,7 @@ def _open_from_memory(image: bytes) -> ctypes.CDLL:
     with open(os.memfd_create("tessera-model"), "wb") as file:
         file.write(image)
         file.flush()
-        # Given a path that it has seen, dlopen returns the old library, and descriptors are
-        # reused. So spell each path differently, with a serial number in harmless separators.
+        # dlopen returns the old library for a path that it has seen, and descriptors are reused.
+        # So each path is made unique, by encoding a serial number as redundant separators.
         unique = f"{next(_serial_numbers):b}".replace("0", "/").replace("1", "./")
         return ctypes.CDLL(f"/proc/self/fd/{unique}{file.fileno()}")

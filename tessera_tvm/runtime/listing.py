@@ -1,4 +1,4 @@
-"""The text of one level of a compiled model."""
+"""The IR of a model at one level, as text that can be printed, saved and edited."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ LEVELS = ("graph", "schedule", "tile", "target")
 
 
 def check_level(level: str) -> None:
-    """Refuse anything but the name of a level."""
+    """Refuses anything but the name of a level."""
     if level not in LEVELS:
         raise OptionError(f"there is no level {level!r}", hints=f"use one of {', '.join(LEVELS)}")
 
@@ -26,7 +26,7 @@ class Listing(Displayed):
 
     level: str
     text: str
-    _reader: Callable[[Any], Any] | None = field(default=None, compare=False)
+    _reader: Callable[[str | os.PathLike[str]], object] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         check_level(self.level)
@@ -43,7 +43,7 @@ class Listing(Displayed):
             file.write(self.text.encode())
 
     def edit(self, text: str | os.PathLike[str]) -> Any:
-        """A `Program` with these weights, from a changed copy of this text or a `Path` to one."""
+        """Makes a `Program` with these weights from an edited copy of the text, or its `Path`."""
         if self._reader is None:
             hint = 'start from tessera.import_model(...).lower("graph")'
             raise OptionError("only a Program's Graph IR can be edited", hints=hint)
@@ -62,7 +62,7 @@ class Listing(Displayed):
 
 
 def highlighted(text: str, language: str) -> str:
-    """HTML that scrolls, on a background of its own so that it reads in any theme."""
+    """Returns scrollable HTML. It sets its own background, so that it is legible in any theme."""
     from pygments import formatters, highlight, lexers
 
     box = "max-height:32em;overflow:auto;white-space:pre;word-break:normal;padding:.5em"

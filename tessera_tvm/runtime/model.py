@@ -1,4 +1,4 @@
-"""The compiled model that users call."""
+"""`CompiledModel`, which users call, and `load`, which reads one from a file."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,22 +17,30 @@ import numpy as np
 from tessera_tvm.base import config, dumps
 from tessera_tvm.base.display import Document, fact_table, format_si
 from tessera_tvm.base.errors import NumericsError, OptionError, TesseraError
+from tessera_tvm.base.flags import check_flag
 from tessera_tvm.base.modes import NUMERICS
+from tessera_tvm.base.shared_definitions import CONSTANTS
 from tessera_tvm.base.tensors import is_torch, to_numpy, to_torch
 from tessera_tvm.runtime import collectives, container, host, layouts, pickling, recording
 from tessera_tvm.runtime.artifact import Artifact, Site
 from tessera_tvm.runtime.assignments import Assignments
 from tessera_tvm.runtime.frame import Frame
 from tessera_tvm.runtime.gpu import tensors as gpu_tensors
+from tessera_tvm.runtime.gpu.device_model import DeviceModel
 from tessera_tvm.runtime.gpu.frame import GpuFrame
-from tessera_tvm.runtime.gpu.resident import Resident
-from tessera_tvm.runtime.inputs import Input, Sizes, check_overwritable, format_spec
+from tessera_tvm.runtime.inputs import Input, Sizes, check_modified_input
 from tessera_tvm.runtime.library import Library
 from tessera_tvm.runtime.listing import Listing, check_level
 from tessera_tvm.runtime.signature import Signature
-from tessera_tvm.runtime.structure import flatten_arguments, leaves, rebuilder
+from tessera_tvm.runtime.structure import (
+    Array,
+    Convert,
+    describe_interface,
+    flatten_arguments,
+    rebuilder,
+)
 
-MAX_THREADS = 1024
+MAX_THREADS = CONSTANTS["max_threads"]
 
 _models: weakref.WeakSet[CompiledModel] = weakref.WeakSet()
 
@@ -48,25 +56,25 @@ class CompiledModel:
         self._asked_threads = threads
         self._threads = min(resolve_threads(threads), 1 if artifact.device else MAX_THREADS)
         self._library: Library | None = None  # loaded by the first call
-        self._resident: Resident | None = None
+        self._device_model: DeviceModel | None = None
         self._local = threading.local()
-        self._lock = threading.RLock()  # for loading the library, and for the state
+        self._lock = threading.RLock()  # guards the loading of the library, and the state
 
         signature = artifact.signature
         self._inputs = [Input(spec, signature) for spec in signature.inputs]
         self._rebuild = rebuilder(signature.result)
         self._state = {
-            index: np.array(first, order="C")
-            for (index, _), first in zip(signature.state, artifact.state, strict=True)
+            index: np.array(initial, order="C")
+            for (index, _), initial in zip(signature.state, artifact.state, strict=True)
         }
-        self._resizable = signature.resizable  # which stays on the host, even for a GPU
+        self._resizable = signature.resizable  # such state stays on the host, even for a GPU
         # The usual call needs no flattening: its arguments are the flat inputs.
         is_flat = all(
             p.positional and p.tree.kind == "tensor" and p.tree.value == index
             for index, p in enumerate(signature.parameters)
         )
         self._flat_count = len(signature.parameters) if is_flat and not self._state else -1
-        self._is_shared = signature.share or any(
+        self._is_distributed = signature.share or any(
             x.kernel in collectives.KINDS for x in artifact.sites
         )
         _models.add(self)
@@ -84,11 +92,11 @@ class CompiledModel:
 
     @property
     def targets(self) -> tuple[str, ...]:
-        """What it holds code for. Calls use the first."""
+        """The targets that the model has code for. Calls use the first."""
         variants = self._artifact, *self._artifact.others
         return tuple(x.device.name if x.device else f"cpu:{x.machine.name}" for x in variants)
 
-    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+    def __call__(self, /, *inputs: object, **named: object) -> Any:
         if not named and len(inputs) == self._flat_count:
             return self._run(inputs)
         signature, flat = self.signature, [None] * len(self._inputs)
@@ -100,25 +108,25 @@ class CompiledModel:
             return self._run([self._state.get(n, x) for n, x in enumerate(flat)], assignments)
 
     def inspect(self, level: str = "graph") -> Listing:
-        """The model at one level of the compiler: "graph", "schedule", "tile" or "target"."""
+        """Returns the model's IR at one level: "graph", "schedule", "tile" or "target"."""
         check_level(level)
         return Listing(level, self._artifact.ir(level))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model as one file for `load`. Any state is saved with its first values."""
+        """Writes the model as one file for `load`. Any state is saved with its initial values."""
         container.write(self._artifact, path)
 
     def __getstate__(self) -> pickling.ModelState:
-        """A copy or a pickle starts from the present state, and then has its own."""
+        """A copy or a pickle starts from the current state, and is independent from then on."""
         with self._lock:
-            if self._resident:
-                self._resident.read_state(self._state)
+            if self._device_model:
+                self._device_model.read_state(self._state)
             state = {index: value.copy() for index, value in self._state.items()}
-        return pickling.Shared(self._artifact), self._asked_threads, self._timeout, state
+        return pickling.ArtifactHandle(self._artifact), self._asked_threads, self._timeout, state
 
     def __setstate__(self, saved: pickling.ModelState) -> None:
-        shared, threads, timeout, state = saved
-        CompiledModel.__init__(self, shared.artifact, threads, timeout)
+        handle, threads, timeout, state = saved
+        CompiledModel.__init__(self, handle.artifact, threads, timeout)
         self._state = {index: value.copy() for index, value in state.items()}
 
     def __repr__(self) -> str:
@@ -132,25 +140,23 @@ class CompiledModel:
 
     def _repr_html_(self) -> str:
         artifact = self._artifact
+        kernel_count = len({site.kernel for site in artifact.sites})
         rows = (
             *describe_interface(self.signature),
             ("target", f"{(artifact.device or artifact.machine).name}, threads={self._threads}"),
-            (
-                "kernels",
-                f"{len({x.kernel for x in artifact.sites})}, at {len(artifact.sites)} sites",
-            ),
+            ("kernels", f"{kernel_count}, at {len(artifact.sites)} sites"),
             ("weights", format_si(artifact.weights.nbytes, "B")),
             ("arena", format_si(artifact.arena_bytes, "B")),
         )
         return Document(f"CompiledModel {artifact.name}", fact_table(*rows))._repr_html_()
 
-    def _run(self, values: Sequence[Any], assignments: Assignments | None = None) -> Any:
-        if not self._is_shared:
+    def _run(self, values: Sequence[object], assignments: Assignments | None = None) -> object:
+        if not self._is_distributed:
             return self._compute(values, assignments)
         with collectives.taking_part(self.signature.share, values):
             return self._compute(values, assignments)
 
-    def _compute(self, values: Sequence[Any], assignments: Assignments | None) -> Any:
+    def _compute(self, values: Sequence[object], assignments: Assignments | None) -> object:
         signature, began = self._artifact.signature, time.perf_counter_ns()
         if (wanted := NUMERICS.get()) != "fast":
             _require_profile(self._artifact, wanted)
@@ -159,7 +165,7 @@ class CompiledModel:
         torch = sys.modules.get("torch")
         sizes: Sizes = {}
         dense: list[Any] = [None] * len(values)  # keeps any copies alive through the call
-        convert = None
+        convert: Convert | None = None
         for index, value in enumerate(values):
             if torch is not None and isinstance(value, torch.Tensor):
                 checked = self._inputs[index].from_torch(value, sizes, on_gpu)
@@ -169,13 +175,13 @@ class CompiledModel:
                 dense[index], frame.inputs[index] = self._inputs[index].from_numpy(value, sizes)
         for _, index in signature.updates:
             if index not in self._state:
-                check_overwritable(index, values, signature.inputs)
+                check_modified_input(index, values, signature.inputs)
         for layout in signature.layouts:
             layouts.check(layout, values[layout.input], signature.inputs[layout.input].name)
         given = [sizes[s.name][0] if s.name in sizes else s.low for s in signature.symbols]
         try:
             if recording.ACTIVE:
-                with recording.call(self._artifact, self._threads, frame, given, began):
+                with recording.record_call(self._artifact, self._threads, frame, given, began):
                     results = _execute(frame, dense, given, on_gpu)
             else:
                 results = _execute(frame, dense, given, on_gpu)
@@ -186,15 +192,15 @@ class CompiledModel:
         for output, index in signature.updates:
             if index in self._resizable:
                 self._state[index] = to_numpy(results[output]).copy()
-            elif not (self._resident and index in self._state):
+            elif not (self._device_model and index in self._state):
                 _overwrite(values[index], results[output])
-        deliver = _unchanged if on_gpu else convert or self._conversion_without_tensors(values)
+        convert = _unchanged if on_gpu else convert or self._default_conversion(values)
         if assignments:
-            assignments.lower_kernel(results, deliver)
-        return self._rebuild(results, deliver)
+            assignments.apply(results, convert)
+        return self._rebuild(results, convert)
 
-    def _device_of(self, values: Sequence[Any]) -> int | None:
-        """The GPU that the inputs are on, if they are on one. It must be the model's."""
+    def _device_of(self, values: Sequence[object]) -> int | None:
+        """Returns the GPU that the inputs are on, if any, after checking that it is the model's."""
         ordinal = gpu_tensors.common_device(values, self.signature.inputs, self._state)
         if ordinal is None:
             return None
@@ -202,17 +208,19 @@ class CompiledModel:
             message = f"the inputs are on GPU:{ordinal}, but an emulated model runs on the CPU"
             raise gpu_tensors.mismatch(message, "move them with .cpu(), or leave out emulate=True")
         self._frame(ordinal)
-        if self._resident and ordinal != self._resident.gpu.ordinal:
-            message = f"the inputs are on GPU:{ordinal}, but the model is on {self._resident.gpu}"
+        if self._device_model and ordinal != self._device_model.gpu.ordinal:
+            message = (
+                f"the inputs are on GPU:{ordinal}, but the model is on {self._device_model.gpu}"
+            )
             raise gpu_tensors.mismatch(message, "move them, or load a second copy of the model")
         return ordinal
 
-    def _dump(self, values: Sequence[Any], error: TesseraError) -> None:
-        """Keep the model, with its present state, and the inputs of a call that failed."""
+    def _dump(self, values: Sequence[object], error: TesseraError) -> None:
+        """Saves the model, its state and the inputs of a failed call, for `tessera triage`."""
         artifact = dataclasses.replace(self._artifact, state=tuple(self._state.values()), others=())
         try:
-            if self._resident:  # which fails, and keeps the inputs unread, if the GPU is lost
-                self._resident.read_state(self._state)
+            if self._device_model:  # if the GPU is lost, this raises before the inputs are read
+                self._device_model.read_state(self._state)
             inputs = [to_numpy(value) for n, value in enumerate(values) if n not in self._state]
             folder = dumps.debug_folder(artifact.name)
             with dumps.new_folder(folder) as new:
@@ -223,8 +231,8 @@ class CompiledModel:
         except TesseraError as problem:
             error.hints.append(f"no dump was kept: {problem.message}")
 
-    def _conversion_without_tensors(self, values: Sequence[Any]) -> Any:
-        """Results are arrays, unless a torch model was given nothing that says either way."""
+    def _default_conversion(self, values: Sequence[object]) -> Convert:
+        """Chooses arrays for the results, or tensors if a PyTorch model was given neither."""
         if self.signature.framework == "torch" and sys.modules.get("torch"):
             given = (value for index, value in enumerate(values) if index not in self._state)
             if not any(isinstance(value, np.ndarray | np.generic) for value in given):
@@ -232,7 +240,7 @@ class CompiledModel:
         return np.asarray
 
     def _frame(self, ordinal: int | None = None) -> Frame:
-        """The thread's own. The first call decides which GPU the model is on."""
+        """Returns this thread's frame. The first call loads the code and fixes the model's GPU."""
         try:
             return self._local.frame
         except AttributeError:
@@ -241,19 +249,21 @@ class CompiledModel:
             if self._library is None:
                 host.check_runs_here(*(x.machine for x in (self._artifact, *self._artifact.others)))
                 self._library = Library(self._artifact.library, self._threads)
-            if (code := self._artifact.device) and self._resident is None:
+            if (code := self._artifact.device) and self._device_model is None:
                 if ordinal is None:
                     ordinal = 0 if code.emulated else gpu_tensors.default_device()
                 fixed = {n: x for n, x in self._state.items() if n not in self._resizable}
-                self._resident = Resident(code, self._artifact.weights, fixed, ordinal)
+                self._device_model = DeviceModel(code, self._artifact.weights, fixed, ordinal)
         parts = self._library, self._artifact, self._timeout
-        self._local.frame = GpuFrame(*parts, self._resident) if self._resident else Frame(*parts)
+        self._local.frame = (
+            GpuFrame(*parts, self._device_model) if self._device_model else Frame(*parts)
+        )
         return self._local.frame
 
     def _profile(
-        self, inputs: tuple[Any, ...], repeats: int, named: dict[str, Any] | None = None
+        self, inputs: Sequence[object], repeats: int, named: Mapping[str, object] | None = None
     ) -> list[tuple[Site, float]]:
-        """Each site with the mean seconds that a call spends there, after one call to warm up."""
+        """Returns each site with the mean seconds that a call spends there, after a warm-up."""
         named = named or {}
         self(*inputs, **named)
         with recording.Recorder(self._artifact) as recorder:
@@ -264,20 +274,23 @@ class CompiledModel:
 
 
 def _require_profile(artifact: Artifact, wanted: str) -> None:
-    """Once it is compiled, a model is deterministic unless it draws or adds across ranks."""
-    signature, has = artifact.signature, artifact.numerics
+    """Raises unless the model meets the numerics profile `wanted`.
+
+    A compiled model is deterministic unless it draws random numbers or sums across ranks.
+    """
+    signature, profile = artifact.signature, artifact.numerics
     draws = any(signature.inputs[n].name == "random.counter" for n, _ in signature.state)
-    adds = has == "fast" and any(
+    sums = profile == "fast" and any(
         x.kernel in ("all_reduce", "reduce_scatter") for x in artifact.sites
     )
-    if draws or adds or (wanted == "strict" and has != wanted):
-        problem = "draws random numbers" if draws else f"was compiled as {has}"
+    if draws or sums or (wanted == "strict" and profile != wanted):
+        problem = "draws random numbers" if draws else f"was compiled as {profile}"
         message = f"the numerics profile is {wanted}, but {artifact.name} {problem}"
         hint = "compile it again under this profile"
         raise NumericsError(message, code="E_NONDETERMINISTIC", phase="run", hints=hint)
 
 
-def _execute(frame: Frame, dense: list[Any], sizes: list[int], on_gpu: bool) -> list[Any]:
+def _execute(frame: Frame, dense: list[Array], sizes: list[int], on_gpu: bool) -> list[Array]:
     return frame.call(dense, sizes, on_gpu) if isinstance(frame, GpuFrame) else frame.run(sizes)
 
 
@@ -288,31 +301,20 @@ def load(
     timeout: float | None = None,
     mmap: bool = False,
 ) -> CompiledModel:
-    """Read a model that `save` wrote. It holds native code, so load only files that you trust.
+    """Reads a model that `save` wrote. It holds native code, so load only files that you trust.
 
     With `mmap=True` the weights are not copied, and processes that map one file share them. Nothing
     may then write into that file while the model lives.
     """
-    if not isinstance(mmap, bool):
-        hint = "give True to share the file's pages, or leave it out"
-        raise OptionError(f"mmap must be True or False, not {mmap!r}", where="mmap", hints=hint)
-    artifact = container.read(path, shared=mmap)
+    artifact = container.read(path, shared=check_flag("mmap", mmap))
     if artifact.device and threads is not None and resolve_threads(threads) > 1:
         message = f"one thread launches a GPU's kernels, so threads={threads} would change nothing"
         raise OptionError(message, where="threads", hints="leave it out")
     return CompiledModel(artifact, threads, timeout)
 
 
-def describe_interface(signature: Signature) -> list[tuple[str, str]]:
-    """What a caller gives and gets, as labelled text."""
-    inputs = (signature.inputs[x.value] for p in signature.parameters for x in leaves(p.tree))
-    outputs = (signature.outputs[x.value] for x in leaves(signature.result))
-    sides = ("inputs", inputs), ("outputs", outputs)
-    return [(label, ", ".join(map(format_spec, specs))) for label, specs in sides]
-
-
 def resolve_threads(threads: int | None) -> int:
-    """The number of threads that the option asks for."""
+    """Validates the `threads` option, and returns the count that it stands for."""
     if threads is None:
         return min(config.default_threads(), MAX_THREADS)
     is_count = isinstance(threads, numbers.Integral) and not isinstance(threads, bool)
@@ -335,20 +337,20 @@ def check_timeout(timeout: float | None) -> float | None:
     return float(timeout)
 
 
-def _unchanged(tensor: Any) -> Any:
+def _unchanged(tensor: Array) -> Array:
     return tensor
 
 
-def _overwrite(target: Any, result: Any) -> None:
+def _overwrite(target: object, result: Array) -> None:
     if isinstance(target, np.ndarray):
         np.copyto(target, to_numpy(result))
     elif is_torch(target):
         with sys.modules["torch"].inference_mode(target.is_inference()):
-            target.detach().copy_(result if is_torch(result) else to_torch(result))
+            target.detach().copy_(to_torch(result) if isinstance(result, np.ndarray) else result)
 
 
 def _renew_locks() -> None:
-    """The thread that held a lock at a fork does not exist in the child."""
+    """Replaces the locks in a forked child, where the threads that held them do not exist."""
     for model in _models:
         model._lock = threading.RLock()
 

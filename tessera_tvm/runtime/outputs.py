@@ -1,4 +1,4 @@
-"""Memory for results."""
+"""Allocates the arrays that calls return, and reuses those that the caller has dropped."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import sys
 import numpy as np
 
 from tessera_tvm.base import config, errors
+from tessera_tvm.base.shared_definitions import ERRORS
 from tessera_tvm.base.tensors import numpy_dtype
-from tessera_tvm.runtime.inputs import format_shape
-from tessera_tvm.runtime.signature import TensorSpec
+from tessera_tvm.runtime.signature import TensorSpec, format_shape
 
 _ALIGNMENT = 64
 
@@ -34,12 +34,12 @@ class _Buffer:
 _UNUSED = _Buffer(0).references()
 
 
-class Output:
+class OutputAllocator:
     """Allocates one output for one calling thread.
 
     Fresh memory costs a page fault for every page, which for a large result can rival the model's
-    own time. So the last two buffers are kept, and one is used again once the caller has dropped
-    everything that refers to it. Two, since in `y = model(x)` the last `y` lives through the call.
+    own time. So the last two buffers are kept, and one is reused once the caller has dropped every
+    reference to it. One would not do: in `y = model(x)`, the previous `y` lives through the call.
     """
 
     def __init__(self, spec: TensorSpec) -> None:
@@ -48,7 +48,7 @@ class Output:
         self._buffers: list[_Buffer] = []
 
     def allocate(self, shape: tuple[int, ...]) -> tuple[np.ndarray, int]:
-        """An uninitialised array that nothing else refers to, and its address."""
+        """Returns an uninitialised array that nothing else refers to, and its address."""
         size = math.prod(shape) * self._dtype.itemsize
         try:
             for buffer in self._buffers:
@@ -63,10 +63,6 @@ class Output:
             raise out_of_memory(size, what) from None
 
 
-def out_of_memory(size: int, what: str, where: errors.Location | str = "") -> errors.RuntimeError:
-    return errors.RuntimeError(
-        f"cannot allocate {size:,} bytes for {what}, with {config.free_memory():,} free",
-        code="E_OOM",
-        where=where,
-        hints="use smaller inputs, and check any input whose values decide a size",
-    )
+def out_of_memory(size: int, what: str, where: errors.Location | str = "") -> errors.TesseraError:
+    what = f"{size:,} bytes for {what}, with {config.free_memory():,} free"
+    return ERRORS["out_of_memory"](where, what=what)

@@ -1,4 +1,7 @@
-"""How an artifact travels in a pickle: as the bytes of its file, and the classes of its results."""
+"""Pickles an artifact as the bytes of its file, together with the classes of its results.
+
+Stored pickles name `_restore_artifact` and `_restore_class`, so neither may move.
+"""
 
 from __future__ import annotations
 
@@ -22,28 +25,28 @@ _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Shared:
-    """Holds an artifact, which never changes: a deep copy shares it, and a pickle carries it."""
+class ArtifactHandle:
+    """Wraps an immutable artifact, so that a deep copy shares it and a pickle serializes it."""
 
     artifact: Artifact
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Shared:
+    def __deepcopy__(self, memo: dict[int, object]) -> ArtifactHandle:
         return self
 
-    def __reduce__(self) -> tuple[Callable[..., Shared], tuple[bytes, Signature]]:
+    def __reduce__(self) -> tuple[Callable[..., ArtifactHandle], tuple[bytes, Signature]]:
         container.write_contents(self.artifact, file := io.BytesIO())
         return _restore_artifact, (file.getvalue(), self.artifact.signature)
 
 
-# A model's artifact, its `threads` and `timeout` options, and its present state by input.
-ModelState = tuple[Shared, int | None, float | None, dict[int, np.ndarray]]
+# A model's artifact, its `threads` and `timeout` options, and its current state by input index.
+ModelState = tuple[ArtifactHandle, int | None, float | None, dict[int, np.ndarray]]
 
 
-def _restore_artifact(contents: bytes, signature: Signature) -> Shared:
-    """The variant is chosen anew, for the CPU that unpickles it."""
+def _restore_artifact(contents: bytes, signature: Signature) -> ArtifactHandle:
+    """Reads a pickled artifact, and chooses its variant for the CPU that unpickles it."""
     artifact = container.read_contents(io.BytesIO(contents), "the pickled model")
     with_classes = replace(signature, outputs=artifact.signature.outputs)
-    return Shared(replace(artifact, signature=with_classes))
+    return ArtifactHandle(replace(artifact, signature=with_classes))
 
 
 def _reduce_class(name: ClassName) -> tuple[Callable[..., str], tuple[str, str]]:
@@ -51,7 +54,7 @@ def _reduce_class(name: ClassName) -> tuple[Callable[..., str], tuple[str, str]]
 
 
 def _restore_class(name: str, token: str) -> str:
-    """A class that this process cannot import is left as a name, as in a loaded artifact."""
+    """Finds a result's class. One that cannot be imported stays a name, as it does in a file."""
     if known := [cls for cls, own in list(_tokens.items()) if own == token]:
         return ClassName.of(known[0])
     try:

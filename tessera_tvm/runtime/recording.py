@@ -1,4 +1,4 @@
-"""Records what calls spend at each site, and writes that as a Chrome trace."""
+"""Records the time that calls spend at each site, and writes it as a Chrome trace."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -24,13 +24,13 @@ from tessera_tvm.runtime.frame import Frame
 
 ACTIVE: list[Recorder] = []
 
-_MOST_EVENTS = 200_000  # on a timeline; later calls count only towards the totals
+_MAX_EVENTS = 200_000  # in a trace; later calls count only towards the totals
 _NO_WEIGHTS = np.empty(0, np.uint8)
 
 
 @dataclass(frozen=True)
 class CallStats:
-    """One or more calls of a model, at the same sizes."""
+    """The total times of one or more calls of a model with the same symbolic sizes."""
 
     artifact: Artifact
     threads: int
@@ -38,17 +38,20 @@ class CallStats:
     count: int
     duration: int  # nanoseconds
     nanoseconds: np.ndarray  # by site
-    visits: np.ndarray
+    visits: np.ndarray  # by site
 
 
 class Recorder:
-    """While it is entered, it sees every thread's calls. With `only`, it takes one model's."""
+    """Records the calls of all threads within its `with` block.
+
+    With `only`, it records that model alone, and hides those calls from general recorders.
+    """
 
     def __init__(self, only: Artifact | None = None, eager: bool = False) -> None:
-        self.eager = eager  # whether lazy tensors are computed as they are made
+        self.eager = eager  # whether lazy tensors are computed as soon as they are created
         self.only, self._lock = only, threading.Lock()
-        self._totals: dict[tuple[Any, ...], CallStats] = {}
-        self._timeline: list[tuple[int, int, CallStats]] = []  # with each one's end and thread
+        self._totals: dict[tuple[int, int, tuple[int, ...]], CallStats] = {}
+        self._timeline: list[tuple[int, int, CallStats]] = []  # end time, thread, call
         self._events = 0
 
     def __enter__(self) -> Self:
@@ -69,7 +72,7 @@ class Recorder:
                 fields = ("count", "duration", "nanoseconds", "visits")
                 sums = {name: getattr(known, name) + getattr(call, name) for name in fields}
                 self._totals[key] = replace(call, **sums)
-            if self._events < _MOST_EVENTS:
+            if self._events < _MAX_EVENTS:
                 self._events += len(call.visits) + 1
                 self._timeline.append((end, threading.get_native_id(), call))
 
@@ -84,10 +87,10 @@ class Recorder:
             file.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode())
 
 
-def _events(end: int, thread: int, call: CallStats) -> Iterator[dict[str, Any]]:
-    """Kernels run back to back. A loop's visits to one site are drawn as one."""
+def _events(end: int, thread: int, call: CallStats) -> Iterator[dict[str, object]]:
+    """Yields a call's trace events. Kernels are drawn end to end, and a site's visits as one."""
 
-    def event(kind: str, name: str, start: int, length: int, **args: Any) -> dict[str, Any]:
+    def event(kind: str, name: str, start: int, length: int, **args: object) -> dict[str, object]:
         times = {"ts": start / 1e3, "dur": length / 1e3, "pid": os.getpid(), "tid": thread}
         return {"ph": "X", "cat": kind, "name": name, **times, "args": args}
 
@@ -97,27 +100,27 @@ def _events(end: int, thread: int, call: CallStats) -> Iterator[dict[str, Any]]:
     for site, length, visits in zip(artifact.sites, call.nanoseconds, call.visits, strict=True):
         if length:
             where = str(site.locations[0]) if site.locations else ""
-            # A nanosecond short, so that rounding cannot make neighbours overlap.
-            yield event(
-                "kernel", site.kernel, start, int(length) - 1, where=where, visits=int(visits)
-            )
+            shown = int(length) - 1  # so that rounding cannot make neighbours overlap
+            yield event("kernel", site.kernel, start, shown, where=where, visits=int(visits))
             start += int(length)
 
 
 @contextmanager
-def call(
+def record_call(
     artifact: Artifact, threads: int, frame: Frame, sizes: Sequence[int], began: int
 ) -> Iterator[None]:
+    """Profiles the call that runs in the `with` block, and passes it to the active recorders."""
     with frame.profiling() as (nanoseconds, visits):
         yield
     end = time.perf_counter_ns()
-    made = CallStats(artifact, threads, tuple(sizes), 1, end - began, nanoseconds, visits)
+    stats = CallStats(artifact, threads, tuple(sizes), 1, end - began, nanoseconds, visits)
     active = list(ACTIVE)
     for recorder in [x for x in active if x.only is artifact] or [x for x in active if not x.only]:
-        recorder.add(made, end)
+        recorder.add(stats, end)
 
 
 def trace_if_asked() -> None:
+    """Starts recording until the process exits, if TESSERA_PROF_TRACE names a file."""
     if path := config.trace_file():
         _trace_until_exit(os.path.abspath(path))
 

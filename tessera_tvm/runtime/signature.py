@@ -1,16 +1,17 @@
-"""How a model is called: its tensors, their symbolic sizes, and how they nest."""
+"""Describes how a model is called: its tensors, their symbolic sizes, and how they nest."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-IN_ORDER = "in order"  # the value of a dict argument whose keys must come as in the example
+IN_ORDER = "in order"  # marks a dict argument whose keys must be in the example's order
 
 
 @dataclass(frozen=True)
 class Symbol:
-    """A size that is chosen anew at each call, within inclusive bounds."""
+    """A size that can differ from call to call, within inclusive bounds."""
 
     name: str
     low: int = 0
@@ -25,10 +26,19 @@ class SymbolicDim:
     scale: int = 1
     offset: int = 0
 
+    def __str__(self) -> str:
+        scale = f"{self.scale}*" if self.scale != 1 else ""
+        return f"{scale}{self.symbol}{self.offset:+}" if self.offset else f"{scale}{self.symbol}"
+
+
+def format_shape(shape: Sequence[int | SymbolicDim | None]) -> str:
+    """Formats a shape as [batch, 2*length+1, 3], with ? for a size that the model computes."""
+    return f"[{', '.join('?' if dim is None else str(dim) for dim in shape)}]"
+
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One flat input or output. None is a dimension of an output that compiled code works out."""
+    """One flat input or output. A dimension is None if the compiled code computes it."""
 
     name: str
     dtype: str
@@ -83,10 +93,10 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Layout:
-    """How an input must lie in memory, because the original model could tell.
+    """The memory layout that an input must have, because the original model's results depend on it.
 
-    `order` has the axes from the outermost in. Each has a step: 1 if its elements follow one
-    another, 2 if they have gaps between them, and 0 if they are broadcast.
+    `order` lists the axes from the outermost to the innermost. `steps` says of each whether it is
+    broadcast (0), dense (1), or has gaps between its elements (2).
     """
 
     input: int
@@ -97,12 +107,12 @@ class Layout:
 
 @dataclass(frozen=True)
 class Share:
-    """Says that a program is one rank's part of a sharded module."""
+    """Marks a program as one rank's part of a sharded module."""
 
     rank: int
-    world: int
-    digest: int  # of the plain tensors among its weights, which every rank should have alike
-    common: tuple[int, ...]  # the inputs that every rank must give alike
+    world: int  # the number of ranks
+    digest: int  # a hash of the unsharded weights, which should be equal on every rank
+    common: tuple[int, ...]  # the inputs that must be equal on every rank
 
 
 @dataclass(frozen=True)
@@ -110,8 +120,9 @@ class Signature:
     """The compiled function's flat `inputs` and `outputs`, and the user's view of them.
 
     `state` pairs an input that the model keeps between calls with the name of the weight that
-    holds its first value. `updates` pairs an output with the input, the caller's or the state's,
-    that it overwrites after a call that succeeded. `share` is set only in one rank's program.
+    holds its initial value. `updates` pairs an output with the input that it overwrites after a
+    successful call, which is either state or the caller's tensor.
+    `share` is set only in one rank's program.
     """
 
     inputs: tuple[TensorSpec, ...]
@@ -121,13 +132,27 @@ class Signature:
     symbols: tuple[Symbol, ...] = ()
     state: tuple[tuple[int, str], ...] = ()
     updates: tuple[tuple[int, int], ...] = ()
-    framework: Literal["torch", "numpy"] = "numpy"  # of the results, when no input says
+    framework: Literal["torch", "numpy"] = "numpy"  # the results' type, if no input decides it
     share: Share | None = None
     assignments: tuple[Assignment, ...] = ()
     layouts: tuple[Layout, ...] = ()
 
     @property
     def resizable(self) -> frozenset[int]:
-        """The inputs that are state, and whose shapes can change from one call to the next."""
+        """The indices of the state inputs whose shapes can change from one call to the next."""
         shapes = ((n, self.inputs[n].shape) for n, _ in self.state)
         return frozenset(n for n, shape in shapes if not all(isinstance(x, int) for x in shape))
+
+
+# An artifact's header stores these by class name, with their fields in order. Neither may change.
+STORED_CLASSES = (
+    Symbol,
+    SymbolicDim,
+    TensorSpec,
+    Tree,
+    Parameter,
+    Assignment,
+    Layout,
+    Share,
+    Signature,
+)

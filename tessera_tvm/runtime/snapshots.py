@@ -1,4 +1,4 @@
-"""A file's contents in memory: a private copy that no write can reach, or a shared mapping."""
+"""Brings a file into memory, as a shared mapping or as a copy that later writes cannot affect."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ _CHUNK = 8 << 20
 
 
 def mapped(file: io.BufferedIOBase) -> memoryview:
-    """The file's own pages, which other processes share and any write to the file changes."""
+    """Maps the file itself. Processes share the pages, and a write to the file changes them."""
     return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def in_memory(file: io.BufferedIOBase, size: int) -> memoryview:
-    """A page-aligned copy of the first `size` bytes. It is shorter if the file has shrunk."""
+    """Copies the first `size` bytes to page-aligned memory, or fewer if the file has shrunk."""
     if size > (free := config.free_memory()):
         raise OSError(errno.ENOMEM, f"it needs {size:,} bytes of memory, with {free:,} free")
     try:
@@ -33,7 +33,7 @@ def in_memory(file: io.BufferedIOBase, size: int) -> memoryview:
 
 
 def on_disk(file: io.BufferedIOBase, size: int) -> memoryview:
-    """A copy in a nameless temporary file, of which only the pages in use take memory."""
+    """Maps a copy in an unnamed temporary file, so that only the pages in use take memory."""
     try:
         with tempfile.TemporaryFile(prefix="tessera-") as copy:
             file.seek(0)

@@ -1,21 +1,25 @@
-"""Takes a call's arguments apart, and puts its results together, as the signature's trees say."""
+"""Flattens a call's nested arguments and rebuilds its nested result, by the signature's trees."""
 
 from __future__ import annotations
 
 import dataclasses
 import reprlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from tessera_tvm.base.errors import LaunchError
 from tessera_tvm.base.tensors import as_complex, as_pairs
-from tessera_tvm.runtime.signature import IN_ORDER, Parameter, Tree
+from tessera_tvm.runtime.signature import IN_ORDER, Parameter, Signature, Tree, format_shape
 
-Convert = Callable[[np.ndarray], Any]
-Rebuild = Callable[[Sequence[np.ndarray], Convert], Any]
+if TYPE_CHECKING:
+    import torch
+
+Array: TypeAlias = "np.ndarray | torch.Tensor"  # an output is a torch tensor only on a GPU
+Convert = Callable[[Any], object]  # turns an output into the type that the caller gets
+Rebuild = Callable[[Sequence[Array], Convert], Any]
 
 _KEY_VALUE_CACHE = "transformers.cache_utils:DynamicCache"
 
@@ -35,32 +39,45 @@ class ClassName(str):
         return name
 
 
-class Record(dict[Any, Any]):
+class Record(dict[Hashable, object]):
     """Stands in for a result whose class is not imported: `r.logits`, `r["logits"]` or `r[0]`."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name not in self:
             raise AttributeError(f"the result has no {name!r}, only {list(self)}")
         return self[name]
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Hashable | slice) -> object:
         if isinstance(key, int | slice):
             return tuple(self.values())[key]
         return super().__getitem__(key)
 
 
 def leaves(tree: Tree) -> Iterator[Tree]:
-    """The tensors and numbers of a tree, in order."""
+    """Yields the tensors and numbers of a tree, in order."""
     if tree.kind in ("tensor", "number", "complex"):
         yield tree
     for child in tree.children:
         yield from leaves(child)
 
 
+def describe_interface(signature: Signature) -> list[tuple[str, str]]:
+    """Formats the inputs that a caller gives and the outputs that it gets, each with a label."""
+    inputs = (signature.inputs[x.value] for p in signature.parameters for x in leaves(p.tree))
+    outputs = (signature.outputs[x.value] for x in leaves(signature.result))
+    return [
+        (label, ", ".join(f"{x.name}: {x.dtype}{format_shape(x.shape)}" for x in specs))
+        for label, specs in (("inputs", inputs), ("outputs", outputs))
+    ]
+
+
 def flatten_arguments(
-    parameters: Sequence[Parameter], args: Sequence[Any], named: Mapping[str, Any], flat: list[Any]
-) -> dict[str, Any]:
-    """Put each tensor of a call at its index in `flat`, and return the arguments by name."""
+    parameters: Sequence[Parameter],
+    args: Sequence[object],
+    named: Mapping[str, object],
+    flat: list[Any],
+) -> dict[str, object]:
+    """Puts each tensor of a call at its index in `flat`, and returns the arguments by name."""
     positional = [parameter.name for parameter in parameters if parameter.positional]
     if len(args) > len(positional):
         problem = f"expected {len(positional)} positional inputs, but got {len(args)}"
@@ -81,7 +98,7 @@ def flatten_arguments(
     return given
 
 
-def _flatten(tree: Tree, value: Any, path: str, flat: list[Any]) -> None:
+def _flatten(tree: Tree, value: object, path: str, flat: list[object]) -> None:
     if tree.kind in ("tensor", "number"):
         flat[tree.value] = value
     elif tree.kind == "complex":
@@ -104,7 +121,7 @@ def _flatten(tree: Tree, value: Any, path: str, flat: list[Any]) -> None:
             _flatten(child, item, f"{path}[{key!r}]", flat)
 
 
-def _is_same_constant(fixed: Any, value: Any) -> bool:
+def _is_same_constant(fixed: object, value: object) -> bool:
     if isinstance(value, np.generic):
         value = value.item()
     # 1, 1.0 and True promote differently. Floats compare as text for the sake of NaN and -0.0.
@@ -114,15 +131,15 @@ def _is_same_constant(fixed: Any, value: Any) -> bool:
     return all(isinstance(fixed, k) == isinstance(value, k) for k in kinds) and fixed == value
 
 
-def parts(tree: Tree, value: Any, path: str) -> Sequence[Any]:
-    """The parts of a container, in the order of the tree's children."""
-    came = f"a {type(value).__name__}"
+def parts(tree: Tree, value: object, path: str) -> Sequence[object]:
+    """Returns a container's items in the order of the tree's children, or raises if they differ."""
+    found = f"a {type(value).__name__}"
     if tree.kind in ("tuple", "list"):
         wanted = f"a {tree.kind} of {len(tree.children)} items"
         if isinstance(value, tuple | list):
             if len(value) == len(tree.children):
                 return value
-            came += f" of {len(value)}"
+            found += f" of {len(value)}"
     else:
         kind = "dict" if tree.kind == "dict" else tree.value.partition(":")[2]
         wanted = f"a {kind} with {_quoted(tree.keys)}"
@@ -131,13 +148,13 @@ def parts(tree: Tree, value: Any, path: str) -> Sequence[Any]:
                 wanted += " in that order, which the model's results depend on"
             elif set(value) == set(tree.keys):
                 return [value[key] for key in tree.keys]
-            came += f" with {_quoted(list(value))}"
+            found += f" with {_quoted(list(value))}"
         elif (
             tree.value == _KEY_VALUE_CACHE
             and tree.keys == ("layers",)
-            and (other := _other_layer(value))
+            and (other := _unsupported_layer(value))
         ):
-            wanted, came = "a DynamicCache of plain layers", f"one with a {other}"
+            wanted, found = "a DynamicCache of plain layers", f"one with a {other}"
         elif tree.value == _KEY_VALUE_CACHE and hasattr(value, "layers"):
             filled = [layer for layer in value.layers if layer.keys is not None]
             is_result = tree.keys != ("layers",)
@@ -145,12 +162,12 @@ def parts(tree: Tree, value: Any, path: str) -> Sequence[Any]:
         elif tree.kind == "object" and all(hasattr(value, str(key)) for key in tree.keys):
             return [getattr(value, str(key)) for key in tree.keys]
     raise LaunchError(
-        f"input '{path}' must be {wanted}, but it is {came}", code="E_LAUNCH_INVALID_ARGUMENT"
+        f"input '{path}' must be {wanted}, but it is {found}", code="E_LAUNCH_INVALID_ARGUMENT"
     )
 
 
-def _other_layer(cache: Any) -> str | None:
-    """The class of a cache's layer that does more than append, as a sliding one does."""
+def _unsupported_layer(cache: object) -> str | None:
+    """Names the class of a cache layer that does more than append, such as a sliding window."""
     kinds = (type(layer) for layer in getattr(cache, "layers", ()) if hasattr(layer, "update"))
     return next((kind.__name__ for kind in kinds if kind.__name__ != "DynamicLayer"), None)
 
@@ -161,12 +178,15 @@ def _wrong_call(problem: str, parameters: Sequence[Parameter]) -> LaunchError:
     return LaunchError(problem, code="E_LAUNCH_INVALID_ARGUMENT", hints=hint)
 
 
-def _quoted(names: Sequence[Any]) -> str:
+def _quoted(names: Iterable[object]) -> str:
     return ", ".join(map(repr, names)) or "nothing"
 
 
 def rebuilder(tree: Tree, used: set[int] | None = None) -> Rebuild:
-    """A function from the flat outputs, and a conversion for each, to the model's result."""
+    """Returns a function that builds the model's result from the flat outputs and a conversion.
+
+    `used` collects the outputs that the result holds. Any further use of one gets a copy.
+    """
     used = set() if used is None else used
     value, keys = tree.value, tree.keys
     if tree.kind == "constant":
@@ -177,11 +197,11 @@ def rebuilder(tree: Tree, used: set[int] | None = None) -> Rebuild:
         return lambda flat, convert: convert(as_complex(flat[value]))
     if tree.kind == "tensor":
         if value in used:  # results never alias each other
-            return lambda flat, convert: convert(flat[value].copy())
+            return lambda flat, convert: convert(_copy(flat[value]))
         used.add(value)
         return lambda flat, convert: convert(flat[value])
     children = [rebuilder(child, used) for child in tree.children]
-    makers: dict[str, Callable[[list[Any]], Any]] = {
+    makers: dict[str, Callable[[list[object]], object]] = {
         "tuple": tuple,
         "list": list,
         "dict": lambda items: dict(zip(keys, items, strict=True)),
@@ -191,23 +211,30 @@ def rebuilder(tree: Tree, used: set[int] | None = None) -> Rebuild:
     return lambda flat, convert: make([part(flat, convert) for part in children])
 
 
-def _construct(cls: type, fields: dict[Any, Any]) -> Any:
+def _copy(array: Array) -> Array:
+    return array.copy() if isinstance(array, np.ndarray) else array.clone()
+
+
+def _construct(cls: type, fields: dict[Any, object]) -> object:
     if hasattr(cls, "n_sequence_fields"):  # a struct sequence, such as torch.max returns
         return cls(fields.values())
     if issubclass(cls, dict) and not dataclasses.is_dataclass(cls):
         return cls(fields)
     try:
         return cls(**fields)
-    except (TypeError, AttributeError):  # it needs torch tensors, or it has changed since export
+    except (
+        TypeError,
+        AttributeError,
+    ):  # the class needs torch tensors, or has changed since export
         return Record(fields)
 
 
 def _find_class(name: str) -> type:
-    """The class of that name, if it is a plain holder of fields that is imported already."""
+    """Returns the named class if it only holds fields and is already imported, or else `Record`."""
     if isinstance(name, ClassName):
         return name.cls
     module, _, qualname = name.partition(":")
-    found: Any = sys.modules.get(module)
+    found: object = sys.modules.get(module)
     for part in qualname.split("."):
         found = getattr(found, "__dict__", {}).get(part)  # getattr could import lazily
     if not isinstance(found, type):

@@ -15,7 +15,7 @@ from tvm.relax import op as R
 
 import tessera_tvm as tessera
 from tessera_tvm.errors import ArtifactError, LaunchError, TesseraError
-from tessera_tvm.runtime.gpu import driver, resident
+from tessera_tvm.runtime.gpu import device_model, driver
 from tessera_tvm.runtime.library import open_library
 from tests.relax_kit import module_of, noise
 
@@ -34,9 +34,9 @@ class Spy:
     def __init__(self, artifact, monkeypatch):
         self.driver = driver.Driver(open_library(artifact.device.binaries[0]), "CUDA")
         self.calls, self.arguments = Counter(), {}
-        for name in ("replay", "begin_capture", "follow", "load"):
+        for name in ("launch_graph", "begin_capture", "stream_wait", "load_module"):
             self.driver.raw[name] = self._counted(name, self.driver.raw[name])
-        monkeypatch.setattr(resident, "system_driver", lambda vendor: self.driver)
+        monkeypatch.setattr(device_model, "system_driver", lambda vendor: self.driver)
         code = dataclasses.replace(artifact.device, emulated=False)
         self.model = tessera.CompiledModel(dataclasses.replace(artifact, device=code))
         self.gpu = driver.Gpu(self.driver, 0)
@@ -85,13 +85,13 @@ def test_a_guard_stops_one_call_and_graphs_replay_the_rest(spy):
         with pytest.raises(TesseraError, match="index 17 is out of range") as caught:
             spy.model(TABLE, np.array([0, 17, 1]))
         assert caught.value.code == "E_ILLEGAL_ADDRESS"
-    assert (spy.calls["begin_capture"], spy.calls["replay"]) == (1, 7)
+    assert (spy.calls["begin_capture"], spy.calls["launch_graph"]) == (1, 7)
     assert spy.model(TABLE, np.zeros(0, "i8")).shape == (0, 8)
     np.testing.assert_allclose(spy.model(TABLE, np.arange(10)), np.exp(TABLE), 1e-6)
 
 
 def test_device_tensors_are_used_in_place_on_the_current_stream(spy, monkeypatch):
-    stream, empty = spy.driver.make("new_stream", 0), torch.empty
+    stream, empty = spy.driver.make("create_stream", 0), torch.empty
     monkeypatch.setattr(
         torch.cuda, "current_stream", lambda _: types.SimpleNamespace(cuda_stream=stream)
     )
@@ -101,7 +101,7 @@ def test_device_tensors_are_used_in_place_on_the_current_stream(spy, monkeypatch
     for _ in range(2):
         assert spy.model(table, index) is result
     np.testing.assert_allclose(result.fetch(), np.exp(TABLE[[4, 2]]), 1e-6)
-    assert spy.arguments["follow"][0] == spy.arguments["replay"][1] == stream
+    assert spy.arguments["stream_wait"][0] == spy.arguments["launch_graph"][1] == stream
     assert set(spy.model._frame()._buffers) == {"arena", "status"}
 
     elsewhere = spy.tensor(torch.tensor(TABLE), 1), spy.tensor(torch.tensor([0]), 1)
@@ -121,7 +121,7 @@ def test_device_tensors_are_used_in_place_on_the_current_stream(spy, monkeypatch
         ("allocate", 2, "E_OOM"),
         ("launch", 999, "E_DRIVER"),
         ("launch", 700, "E_ILLEGAL_ADDRESS"),
-        ("load", 209, "E_ARTIFACT_WRONG_MACHINE"),
+        ("load_module", 209, "E_ARTIFACT_WRONG_MACHINE"),
     ],
 )
 def test_a_drivers_failure_has_its_code(spy, function, number, code):
@@ -139,7 +139,7 @@ def test_with_no_driver_nothing_falls_back(artifact, vendor, monkeypatch):
     code = dataclasses.replace(artifact.device, emulated=False, vendor=vendor)
     model = tessera.CompiledModel(dataclasses.replace(artifact, device=code))
     monkeypatch.setattr(driver, "ctypes", types.SimpleNamespace(CDLL=missing))
-    monkeypatch.setattr(resident, "system_driver", driver.system_driver.__wrapped__)
+    monkeypatch.setattr(device_model, "system_driver", driver.system_driver.__wrapped__)
     with pytest.raises(TesseraError, match="emulate=True") as caught:
         model(TABLE, np.array([1]))
     assert caught.value.code == "E_DRIVER"

@@ -22,6 +22,7 @@ from tessera_tvm.runtime.signature import (
     TensorSpec,
     Tree,
 )
+from tests.runtime.cpp_kit import SANITIZE
 
 TRIPLE = f"{platform.machine()}-linux-gnu"
 HERE, PACKAGE = Path(__file__).parent, Path(tessera_tvm.__file__).parent
@@ -29,7 +30,7 @@ HERE, PACKAGE = Path(__file__).parent, Path(tessera_tvm.__file__).parent
 
 @pytest.fixture(scope="session")
 def kernels(tmp_path_factory):
-    """kernels.c as an object file, in a folder with a space in its name."""
+    """Compiles kernels.c to an object file, in a folder with a space in its name."""
     output = tmp_path_factory.mktemp("with space") / "kernels.o"
     source = Path(__file__).with_name("kernels.c")
     subprocess.run([*find_compiler(TRIPLE), "-O1", "-fPIC", "-c", source, "-o", output], check=True)
@@ -65,7 +66,7 @@ def model(artifact):
 
 @pytest.fixture(scope="session")
 def samples():
-    """The file of each format version. samples/make.py has their model."""
+    """Maps each format version to its stored sample, which samples/make.py wrote."""
     return {int(path.stem[-1]): path for path in HERE.glob("samples/version?.tessera")}
 
 
@@ -81,14 +82,40 @@ def bare_python(tmp_path_factory):
 @pytest.fixture(scope="session")
 def programs(tmp_path_factory):
     """A folder with the C++ example as `status` and `throwing`, and embedded.cpp as `embedded`."""
+    return build_once(tmp_path_factory, "c++ build", build_programs)
+
+
+@pytest.fixture(scope="session")
+def sanitized(tmp_path_factory):
+    """A folder with `status` and `embedded` under ASan and UBSan.
+
+    Tests of memory use, affinity and QEMU need the plain programs.
+    """
+    return build_once(tmp_path_factory, "sanitized build", build_sanitized)
+
+
+def build_once(tmp_path_factory, name, build):
     root = tmp_path_factory.getbasetemp()
-    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "c++ build"
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / name
     folder.mkdir(exist_ok=True)
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # one worker builds for all
         if not (folder / "embedded").exists():
-            build_programs(folder)
+            build(folder)
     return folder
+
+
+def build_sanitized(folder):
+    include = PACKAGE / "include"
+    command = ["c++", "-std=c++17", *SANITIZE, "-D_GLIBCXX_ASSERTIONS", "-I", include]
+    # As one source file, the library compiles its headers only once.
+    sources = "".join(f'#include "{x.name}"\n' for x in sorted(include.glob("*.cpp")))
+    (folder / "library.cpp").write_text(sources)
+    subprocess.run([*command, "-c", "library.cpp"], cwd=folder, check=True)
+    example = HERE.parents[1] / "examples/cpp/main.cpp"
+    for name, source in (("status", example), ("embedded", HERE / "embedded.cpp")):
+        libraries = ["library.o", "-lz", "-ldl", "-pthread"]
+        subprocess.run([*command, source, *libraries, "-o", name], cwd=folder, check=True)
 
 
 def build_programs(folder):

@@ -5,9 +5,11 @@ import subprocess
 
 import numpy as np
 
+SANITIZE = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+
 
 def run_example(program, model, *inputs, launcher=()):
-    """Its files go beside the model."""
+    """Runs the example program. The files of its inputs and outputs go beside the model."""
     arguments = []
     for n, array in enumerate(inputs):
         array.tofile(model.with_name(f"input{n}.bin"))
@@ -25,8 +27,8 @@ def outputs_of(result, folder):
 
 
 def failure_of(result):
-    """Its code, message and place."""
-    assert result.returncode == 1, result
+    """Returns the code, message and place of the error that the example printed."""
+    assert result.returncode == 1 and "Sanitizer" not in result.stderr, result
     return re.search(r"(E_\w+): (.*)\n  where: (.+)\n  hints: .+", result.stderr).groups()
 
 

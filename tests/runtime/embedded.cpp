@@ -2,6 +2,7 @@
 #include <dirent.h>
 #include <malloc.h>
 #include <sched.h>
+#include <sys/wait.h>
 #include <tessera.h>
 #include <unistd.h>
 
@@ -10,6 +11,7 @@
 #include <cstring>
 #include <fstream>
 #include <iostream>
+#include <sstream>
 #include <thread>
 
 #define CHECK(condition)                                                 \
@@ -160,6 +162,7 @@ void misuse(const char* path) {
   CHECK(model.run({{ids, {2}}}, out).code() == "E_TIMEOUT");
   CHECK(model.load(path).code() == "TESSERA_OK");
   CHECK(model.load("no such file").code() == "E_ARTIFACT_IO");
+  CHECK(model.load(path + std::string("\0x", 2)).code() == "E_INVALID_OPTION");
   CHECK(model.inputs()[0].name == "ids" && model.outputs()[1].shape == (tessera::Shape{1, -1}));
 
   char unaligned[24];
@@ -207,7 +210,7 @@ void threads(const char* path) {
   closedir(folder);
 }
 
-// Loads the file again for each line of input, and says how that went.
+// Loads the file again for each line of input, and prints the status.
 void watch(const char* path) {
   for (std::string line; std::getline(std::cin, line);) {
     tessera::Status status = Model().load(path);
@@ -215,10 +218,57 @@ void watch(const char* path) {
   }
 }
 
+// Makes a call for each line of input, and prints the status. A line has a part for each tensor,
+// "dtype offset bytes writable sizes...", which describes a view of one zeroed buffer.
+void answer(const char* path) {
+  Model model;
+  CHECK(model.load(path).ok());
+  for (std::string line; std::getline(std::cin, line);) {
+    std::vector<char> memory(4096);
+    std::vector<tessera::View> inputs;
+    std::istringstream parts(line);
+    for (std::string part, dtype; std::getline(parts, part, ',');) {
+      std::istringstream words(part);
+      size_t offset, bytes;
+      bool writable;
+      words >> dtype >> offset >> bytes >> writable;
+      tessera::View& view = inputs.emplace_back(dtype, tessera::Shape{}, &memory[offset], bytes);
+      view.writable = writable;
+      for (int64_t size; words >> size;) view.shape.push_back(size);
+    }
+    Tensors out;
+    tessera::Status status = model.run(inputs, out);
+    std::cout << status.code() << '\t' << status.message() << '\t' << status.hint() << '\n';
+  }
+}
+
+// The model is kernels.c with x as state. Each child of a fork calls it, although another thread
+// of the parent is nearly always in a call.
+void forks(const char* path) {
+  Model model;
+  CHECK(model.load(path, {1}).ok());
+  auto call = [&](int64_t mode) {
+    Tensors out;
+    CHECK(model.run({{"int64", {}, &mode, sizeof mode}}, out).ok());
+  };
+  std::atomic<bool> done = false;
+  std::thread caller([&] {
+    for (; !done; usleep(1)) call(6);  // that mode repeats the kernel 2,000 times
+  });
+  for (int turn = 0, status = 0; turn < 10; turn++) {
+    usleep(1000);
+    if (!fork()) alarm(120), call(0), _exit(0);
+    CHECK(wait(&status) > 0 && status == 0);
+  }
+  done = true;
+  caller.join();
+}
+
 int main(int, char** argv) {
   std::pair<std::string, void (*)(const char*)> cases[] = {
-      {"calls", calls}, {"loads", loads},     {"state", state},            {"misuse", misuse},
-      {"watch", watch}, {"threads", threads}, {"overwritten", overwritten}, {"growing", growing}};
+      {"calls", calls},     {"loads", loads},   {"state", state},     {"misuse", misuse},
+      {"watch", watch},     {"forks", forks},   {"threads", threads}, {"overwritten", overwritten},
+      {"growing", growing}, {"answer", answer}};
   for (const auto& [name, run] : cases) {
     if (name == argv[1]) return run(argv[2]), 0;
   }

@@ -1,4 +1,4 @@
-"""What a call accepts and refuses, and what it gives back."""
+"""Tests which inputs a call accepts and refuses, and what it returns."""
 
 import collections
 import dataclasses
@@ -11,7 +11,7 @@ import torch
 from tessera_tvm.errors import LaunchError, OptionError, TesseraError
 from tessera_tvm.runtime.model import CompiledModel
 from tessera_tvm.runtime.signature import Parameter, Symbol, SymbolicDim, TensorSpec, Tree
-from tessera_tvm.runtime.structure import ClassName, Record
+from tessera_tvm.runtime.structure import ClassName, Record, rebuilder
 
 X = np.arange(-2, 6, dtype=np.float32)
 FIRST, SECOND = Tree("tensor", 0), Tree("tensor", 1)
@@ -132,6 +132,12 @@ def test_results_get_their_class_or_a_record(artifact):
         assert type(record) is Record
         assert record.a is record["a"] is record[0]
         np.testing.assert_array_equal(record.b, 3 * X)
+
+
+def test_an_output_that_is_returned_twice_is_copied_on_a_gpu_too():
+    """On a GPU, the flat outputs are torch tensors."""
+    a, b = rebuilder(Tree("tuple", children=(FIRST, FIRST)))([torch.ones(2)], lambda x: x)
+    assert a.tolist() == b.tolist() and a.data_ptr() != b.data_ptr()
 
 
 @pytest.mark.parametrize(

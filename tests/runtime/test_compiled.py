@@ -95,7 +95,7 @@ def test_cpp_gives_the_same_bits_and_the_same_line(lookup, programs, mode, tmp_p
     assert f"{__file__}:{caught.value.location.line} in table" in result.stderr
 
 
-def test_state_is_shared_by_threads_and_saved_as_it_began(programs, tmp_path):
+def test_state_is_shared_by_threads_and_saved_as_it_began(sanitized, tmp_path):
     model = tessera.compile(Accumulator().eval(), (torch.ones(3, dtype=torch.bfloat16),))
     inputs = [torch.ones(3, dtype=torch.bfloat16) for _ in range(100)]
     with ThreadPoolExecutor(4) as callers:
@@ -106,4 +106,4 @@ def test_state_is_shared_by_threads_and_saved_as_it_began(programs, tmp_path):
     model.save(tmp_path / "accumulator.tessera")
     total = tessera.load(tmp_path / "accumulator.tessera")(np.full(3, 2, ml_dtypes.bfloat16))
     assert (total.dtype, total.tolist()) == (ml_dtypes.bfloat16, [2, 2, 2])
-    subprocess.run([programs / "embedded", "state", tmp_path / "accumulator.tessera"], check=True)
+    subprocess.run([sanitized / "embedded", "state", tmp_path / "accumulator.tessera"], check=True)

@@ -26,14 +26,16 @@ SQUARE = {
 
 
 @pytest.fixture
-def both(artifact, programs, tmp_path):
+def both(artifact, sanitized, tmp_path):
     """Gives a model in Python, and a function that calls it from C++."""
 
-    def make(sites=artifact.sites, **changes):
+    def make(sites=artifact.sites, initial_state=(), **changes):
         signature = replace(artifact.signature, **changes)
-        model = CompiledModel(replace(artifact, signature=signature, sites=sites))
+        model = CompiledModel(
+            replace(artifact, signature=signature, sites=sites, state=initial_state)
+        )
         model.save(tmp_path / "m")
-        return model, lambda *inputs: run_example(programs / "status", tmp_path / "m", *inputs)
+        return model, lambda *inputs: run_example(sanitized / "status", tmp_path / "m", *inputs)
 
     return make
 
@@ -89,8 +91,26 @@ def test_one_ranks_program_is_refused(both, artifact, tmp_path, kind):
     assert failure_of(cpp(X, PLAIN))[::2] == ("E_TOPOLOGY", str(tmp_path / "m"))
 
 
-def test_misuse_is_a_status(programs, samples):
-    result = subprocess.run([programs / "embedded", "misuse", samples[1]], capture_output=True)
+STATEFUL = {
+    "initial_state": (X,),
+    "state": ((0, "x"),),
+    "updates": ((0, 0),),
+    "parameters": (Parameter("mode", Tree("tensor", 1)),),
+}
+
+
+def test_an_output_can_be_both_a_result_and_resizable_state(both, tmp_path):
+    model, cpp = both(**STATEFUL)
+    assert contents(outputs_of(cpp(PLAIN), tmp_path)) == contents(model(PLAIN))
+
+
+def test_a_child_can_call_a_model_that_was_running_at_the_fork(both, programs, tmp_path):
+    both(**STATEFUL)
+    subprocess.run([programs / "embedded", "forks", tmp_path / "m"], check=True)
+
+
+def test_misuse_is_a_status(sanitized, samples):
+    result = subprocess.run([sanitized / "embedded", "misuse", samples[1]], capture_output=True)
     assert (result.returncode, result.stderr) == (0, b"")
 
 

@@ -32,7 +32,7 @@ def copy(samples, tmp_path):
 
 
 def header_of(path):
-    """As docs/artifact.md describes it."""
+    """Parses a file's version and header, following docs/artifact.md."""
     data = path.read_bytes()
     magic, version, checksum, offset, size = struct.unpack_from("<8sIIQQ", data)
     assert (magic, checksum, size) == (b"\x89TESSERA", zlib.crc32(data[32:]), len(data))
@@ -63,8 +63,8 @@ def test_a_sample_names_no_path(samples, version):
 
 
 @pytest.mark.parametrize("version", LOOKUPS)
-def test_cpp_runs_a_sample_unless_it_is_for_a_gpu(programs, copy, version, tmp_path):
-    result = run_example(programs / "status", copy(version), IDS)
+def test_cpp_runs_a_sample_unless_it_is_for_a_gpu(sanitized, copy, version, tmp_path):
+    result = run_example(sanitized / "status", copy(version), IDS)
     if version == 2:
         code, message, _ = failure_of(result)
         assert code == "E_ARTIFACT_WRONG_MACHINE" and "GPU cuda:sm_80" in message
@@ -72,7 +72,7 @@ def test_cpp_runs_a_sample_unless_it_is_for_a_gpu(programs, copy, version, tmp_p
         assert contents(outputs_of(result, tmp_path)) == EXPECTED
 
 
-def test_the_sample_with_growing_state_opens_whole_and_saves_whole(programs, samples, tmp_path):
+def test_the_sample_with_growing_state_opens_whole_and_saves_whole(sanitized, samples, tmp_path):
     tessera.load(samples[4]).save(tmp_path / "again")
     for path in (samples[4], tmp_path / "again"):
         model, memory, ids = tessera.load(path), {"total": np.array(0)}, IDS.copy()
@@ -81,11 +81,11 @@ def test_the_sample_with_growing_state_opens_whole_and_saves_whole(programs, sam
         assert (ids.tolist(), memory["total"]) == ([4, 1, 2], 10)
         with pytest.raises(tessera.errors.LaunchError, match="layout of input 'ids'"):
             model(ids[::2], memory)
-        subprocess.run([programs / "embedded", "growing", path], check=True)
+        subprocess.run([sanitized / "embedded", "growing", path], check=True)
 
 
 def damage(path):
-    """Spoils the file in one way after another, and yields what the error has to say of each."""
+    """Damages the file in one way after another, and yields words that each error must have."""
     good = path.read_bytes()
     header = int.from_bytes(good[16:24], "little")
     # The checksum finds any change of one byte after the prefix, so a spread stands for those.
@@ -115,10 +115,10 @@ def damage(path):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_a_damaged_or_newer_file_is_refused_by_name(programs, copy, version):
+def test_a_damaged_or_newer_file_is_refused_by_name(sanitized, copy, version):
     path = copy(version)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([programs / "embedded", "watch", path], **pipes) as cpp:
+    with subprocess.Popen([sanitized / "embedded", "watch", path], **pipes) as cpp:
         for words in damage(path):
             with pytest.raises(ArtifactError) as caught:
                 tessera.load(path)
@@ -127,6 +127,41 @@ def test_a_damaged_or_newer_file_is_refused_by_name(programs, copy, version):
             for code, message, where in (python, cpp.stdout.readline()[:-1].split("\t")):
                 assert (code, where) == ("E_ARTIFACT_INVALID", str(path))
                 assert words in message.removeprefix(str(path)) != message
+    assert cpp.returncode == 0
+
+
+def write_with_header(path, good, header):
+    """Writes the file `good` with another header, under a correct size and checksum."""
+    magic, version, _, offset, _ = struct.unpack_from("<8sIIQQ", good)
+    body = good[32:offset] + header.encode()
+    prefix = struct.pack("<8sIIQQ", magic, version, zlib.crc32(body), offset, 32 + len(body))
+    path.write_bytes(prefix + body)
+
+
+def test_cpp_survives_a_header_that_is_wrong_under_a_right_checksum(sanitized, copy):
+    """The header is parsed before the checksum is known, so any header must be safe to parse."""
+    good, header = (path := copy(4)).read_bytes(), header_of(path)[1]
+    kept = {key: header[key] for key in header if key not in ("ir", "kernels")}
+    text = json.dumps(kept | {"library": [0, 0], "sites": header["sites"][:1]})
+    wrong = ("-1", "1e300", str(1 << 63), str((1 << 63) - 1), "null")
+    numbers = re.finditer(r"(?<=[\[ ])\d+(?=[,\]])", text)
+    refused = [text[: x.start()] + value + text[x.end() :] for x in numbers for value in wrong]
+    offset = header["weights"][0]
+    unreadable = [
+        text[:-1] + f', "deep": {"[" * 200_000}{"]" * 200_000}}}',
+        text.replace(f'"weights": [{offset}', f'"weights": [{offset - 1}'),
+        re.sub(r'("SymbolicDim": \["\w+"), 1', r"\1, 0", text),
+        text.replace('["tensor", 0,', '["constant", 0,'),  # which leaves an input without a value
+    ]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sanitized / "embedded", "watch", path], **pipes) as cpp:
+        for changed in (*refused, *unreadable):
+            write_with_header(path, good, changed)
+            print(file=cpp.stdin, flush=True)
+            code, message, _ = cpp.stdout.readline().split("\t")
+            assert code == "E_ARTIFACT_INVALID"  # at the latest, since the library is empty
+            assert changed not in unreadable or "header cannot be read" in message
+    assert cpp.returncode == 0
 
 
 def test_one_variant_stays_in_memory_and_outlives_its_file(programs, samples, tmp_path):
@@ -157,12 +192,12 @@ def test_one_variant_stays_in_memory_and_outlives_its_file(programs, samples, tm
         (b"PK\3\4", "torch.save"),
     ],
 )
-def test_another_kind_of_file_is_named_alike(programs, tmp_path, start, words):
+def test_another_kind_of_file_is_named_alike(sanitized, tmp_path, start, words):
     (path := tmp_path / "m").write_bytes(start)
     with pytest.raises(ArtifactError, match=words) as caught:
         tessera.load(path)
     python = caught.value.code, caught.value.message, caught.value.where
-    assert failure_of(run_example(programs / "status", path)) == python
+    assert failure_of(run_example(sanitized / "status", path)) == python
 
 
 def test_a_header_offset_is_not_taken_for_white_space(artifact, tmp_path):
@@ -217,7 +252,4 @@ def test_python_and_cpp_find_the_same_instruction_sets(programs, artifact, tmp_p
     )
     container.write(replace(artifact, machine=machine), tmp_path / "m")
     _, message, _ = failure_of(run_example(programs / "status", tmp_path / "m"))
-    assert message.endswith(host.obstacle(machine)) and message.endswith("unheard-of")
-    source = Path(tessera.__file__).with_name("include") / "tessera_cpu.cpp"
-    rows = " ".join([*cpu_features.X86_SETS.values(), *cpu_features.ARM_SETS.values()])
-    assert re.findall(r"[\w.]+:\d+", source.read_text()) == rows.split()
+    assert message.endswith(host.incompatibility(machine)) and message.endswith("unheard-of")

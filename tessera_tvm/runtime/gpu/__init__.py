@@ -1,1 +1,1 @@
-"""Running a model on a GPU, or on the emulator, through the device's driver."""
+"""Runs a model on a GPU, or on the emulator, through the device's driver."""

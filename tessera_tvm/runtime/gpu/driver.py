@@ -1,4 +1,4 @@
-"""The few functions of a GPU's driver that a model needs. CUDA's and HIP's have one shape."""
+"""Binds the few GPU driver functions that a model needs. CUDA and HIP have the same ones."""
 
 from __future__ import annotations
 
@@ -9,44 +9,46 @@ from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from tessera_tvm.base import config, errors
 
 OUT_OF_MEMORY, NO_BINARY, NOT_READY = 2, 209, 600
 
+# A driver function's name, or a callable, and the argument with which it frees a resource.
+Cleanup = tuple[str | Callable[..., object], object]
+
 _P = c_void_p
 _COPY = (_P, _P, c_size_t, _P)
-# Our name: CUDA's, HIP's, and the parameters.
-FUNCTIONS: dict[str, tuple[str, str, tuple[Any, ...]]] = {
+# Maps each function's name here to CUDA's symbol, HIP's symbol and the parameter types.
+FUNCTIONS: dict[str, tuple[str, str, tuple[type, ...]]] = {
     "init": ("cuInit", "hipInit", (c_uint,)),
-    "describe": ("cuGetErrorString", "hipDrvGetErrorString", (c_int, _P)),
-    "device": ("cuDeviceGet", "hipDeviceGet", (_P, c_int)),
+    "error_string": ("cuGetErrorString", "hipDrvGetErrorString", (c_int, _P)),
+    "find_device": ("cuDeviceGet", "hipDeviceGet", (_P, c_int)),
     "retain_context": ("cuDevicePrimaryCtxRetain", "", (_P, c_int)),
     "push_context": ("cuCtxPushCurrent_v2", "", (_P,)),
     "pop_context": ("cuCtxPopCurrent_v2", "", (_P,)),
     "get_device": ("", "hipGetDevice", (_P,)),
     "set_device": ("", "hipSetDevice", (c_int,)),
-    "load": ("cuModuleLoadData", "hipModuleLoadData", (_P, c_char_p)),
-    "unload": ("cuModuleUnload", "hipModuleUnload", (_P,)),
+    "load_module": ("cuModuleLoadData", "hipModuleLoadData", (_P, c_char_p)),
+    "unload_module": ("cuModuleUnload", "hipModuleUnload", (_P,)),
     "function": ("cuModuleGetFunction", "hipModuleGetFunction", (_P, _P, c_char_p)),
     "set_attribute": ("cuFuncSetAttribute", "", (_P, c_int, c_int)),
     "launch": ("cuLaunchKernel", "hipModuleLaunchKernel", (_P, *[c_uint] * 7, _P, _P, _P)),
-    "memory": ("cuMemGetInfo_v2", "hipMemGetInfo", (_P, _P)),
+    "memory_info": ("cuMemGetInfo_v2", "hipMemGetInfo", (_P, _P)),
     "allocate": ("cuMemAlloc_v2", "hipMalloc", (_P, c_size_t)),
     "release": ("cuMemFree_v2", "hipFree", (_P,)),
     "upload": ("cuMemcpyHtoDAsync_v2", "hipMemcpyHtoDAsync", _COPY),
     "download": ("cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync", _COPY),
     "copy": ("cuMemcpyDtoDAsync_v2", "hipMemcpyDtoDAsync", _COPY),
-    "new_stream": ("cuStreamCreate", "hipStreamCreateWithFlags", (_P, c_uint)),
-    "drop_stream": ("cuStreamDestroy_v2", "hipStreamDestroy", (_P,)),
+    "create_stream": ("cuStreamCreate", "hipStreamCreateWithFlags", (_P, c_uint)),
+    "destroy_stream": ("cuStreamDestroy_v2", "hipStreamDestroy", (_P,)),
     "synchronize": ("cuStreamSynchronize", "hipStreamSynchronize", (_P,)),
-    "follow": ("cuStreamWaitEvent", "hipStreamWaitEvent", (_P, _P, c_uint)),
-    "new_event": ("cuEventCreate", "hipEventCreateWithFlags", (_P, c_uint)),
-    "record": ("cuEventRecord", "hipEventRecord", (_P, _P)),
-    "query": ("cuEventQuery", "hipEventQuery", (_P,)),
-    "wait": ("cuEventSynchronize", "hipEventSynchronize", (_P,)),
-    "drop_event": ("cuEventDestroy_v2", "hipEventDestroy", (_P,)),
+    "stream_wait": ("cuStreamWaitEvent", "hipStreamWaitEvent", (_P, _P, c_uint)),
+    "create_event": ("cuEventCreate", "hipEventCreateWithFlags", (_P, c_uint)),
+    "record_event": ("cuEventRecord", "hipEventRecord", (_P, _P)),
+    "query_event": ("cuEventQuery", "hipEventQuery", (_P,)),
+    "wait_event": ("cuEventSynchronize", "hipEventSynchronize", (_P,)),
+    "destroy_event": ("cuEventDestroy_v2", "hipEventDestroy", (_P,)),
     "begin_capture": ("cuStreamBeginCapture_v2", "hipStreamBeginCapture", (_P, c_int)),
     "end_capture": ("cuStreamEndCapture", "hipStreamEndCapture", (_P, _P)),
     "instantiate": (
@@ -54,66 +56,67 @@ FUNCTIONS: dict[str, tuple[str, str, tuple[Any, ...]]] = {
         "hipGraphInstantiateWithFlags",
         (_P, _P, c_uint64),
     ),
-    "replay": ("cuGraphLaunch", "hipGraphLaunch", (_P, _P)),
-    "drop_graph": ("cuGraphDestroy", "hipGraphDestroy", (_P,)),
-    "drop_replay": ("cuGraphExecDestroy", "hipGraphExecDestroy", (_P,)),
+    "launch_graph": ("cuGraphLaunch", "hipGraphLaunch", (_P, _P)),
+    "destroy_graph": ("cuGraphDestroy", "hipGraphDestroy", (_P,)),
+    "destroy_executable": ("cuGraphExecDestroy", "hipGraphExecDestroy", (_P,)),
 }
 
-_ELSEWHERE = "with no GPU, compile with emulate=True to run the kernels on the CPU"
-_STICKY = "the device stays unusable until the process ends; emulate=True finds the kernel"
-# The numbers are the same in both drivers.
-_MEANINGS = {
+_NO_GPU_HINT = "with no GPU, compile with emulate=True to run the kernels on the CPU"
+_FAULT_HINT = "the device stays unusable until the process ends; emulate=True finds the kernel"
+# The keys are the driver's error numbers, which are the same in CUDA and HIP.
+_CODES_AND_HINTS = {
     OUT_OF_MEMORY: ("E_OOM", "use smaller inputs, or free memory with torch.cuda.empty_cache()"),
     3: ("E_DRIVER", "a forked process cannot use a GPU that its parent has used: start a new one"),
-    100: ("E_DRIVER", f"check CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES; {_ELSEWHERE}"),
-    700: ("E_ILLEGAL_ADDRESS", _STICKY),
+    100: ("E_DRIVER", f"check CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES; {_NO_GPU_HINT}"),
+    700: ("E_ILLEGAL_ADDRESS", _FAULT_HINT),
     702: ("E_TIMEOUT", "the display's watchdog stopped a kernel: use smaller inputs"),
-    716: ("E_MISALIGNED_ACCESS", _STICKY),
+    716: ("E_MISALIGNED_ACCESS", _FAULT_HINT),
 }
 
 
 class Driver:
-    """`raw` has each function as it is. `call` and `make` raise its failures."""
+    """A loaded driver. The functions in `raw` return a status, which `call` and `make` raise."""
 
-    def __init__(self, library: Any, name: str) -> None:
+    def __init__(self, library: ctypes.CDLL, name: str) -> None:
         self.library, self.name = library, name
         self.raw: dict[str, Callable[..., int]] = {}
-        for ours, (cuda, hip, parameters) in FUNCTIONS.items():
+        for key, (cuda, hip, parameters) in FUNCTIONS.items():
             if symbol := hip if name == "HIP" else cuda:
                 try:
-                    self.raw[ours] = function = library[symbol]
+                    self.raw[key] = function = library[symbol]
                 except AttributeError:
                     message = f"the {name} driver is too old: it lacks {symbol}"
                     raise errors.RuntimeError(message, code="E_DRIVER", hints="update it") from None
                 function.argtypes = parameters
         self.call("init", 0)
 
-    def call(self, function: str, *arguments: Any) -> None:
+    def call(self, function: str, *arguments: object) -> None:
         if code := self.raw[function](*arguments):
             raise self.error(code, str(FUNCTIONS[function][self.name == "HIP"]))
 
-    def make(self, function: str, *arguments: Any) -> int:
-        """Call a function whose first parameter receives a handle or an address."""
+    def make(self, function: str, *arguments: object) -> int:
+        """Calls a function, and returns the handle or address that its first parameter receives."""
         made = c_void_p()
         self.call(function, byref(made), *arguments)
         return made.value or 0
 
-    def error(self, code: int, where: errors.Location | str) -> errors.TesseraError:
+    def error(self, status: int, where: errors.Location | str) -> errors.TesseraError:
         text = c_char_p()
-        self.raw["describe"](code, byref(text))
-        ours, hint = _MEANINGS.get(code, ("E_DRIVER", "look at dmesg, and update the driver"))
-        message = f"{self.name} driver error {code}: {(text.value or b'unknown').decode()}"
-        kind = errors.TimeoutError if ours == "E_TIMEOUT" else errors.RuntimeError
-        return kind(message, code=ours, where=where, hints=hint)
+        self.raw["error_string"](status, byref(text))
+        default = "E_DRIVER", "look at dmesg, and update the driver"
+        code, hint = _CODES_AND_HINTS.get(status, default)
+        message = f"{self.name} driver error {status}: {(text.value or b'unknown').decode()}"
+        kind = errors.TimeoutError if code == "E_TIMEOUT" else errors.RuntimeError
+        return kind(message, code=code, where=where, hints=hint)
 
 
 class Gpu:
-    """One device, in the context that PyTorch uses too."""
+    """One device, in its primary context, which PyTorch uses too."""
 
     def __init__(self, driver: Driver, ordinal: int) -> None:
         self.driver, self.ordinal = driver, ordinal
         device = c_int()
-        driver.call("device", byref(device), ordinal)
+        driver.call("find_device", byref(device), ordinal)
         self._context = driver.make("retain_context", device) if driver.name != "HIP" else None
 
     def __str__(self) -> str:
@@ -121,7 +124,7 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Make it the thread's device for a while. The driver's other functions need that."""
+        """Makes this the thread's current device, as most of the driver's functions require."""
         driver, before = self.driver, c_int()
         if self._context is None:
             driver.call("get_device", byref(before))
@@ -140,28 +143,26 @@ class Gpu:
         address = c_void_p()
         fits = size < 1 << 62
         code = self.driver.raw["allocate"](byref(address), max(size, 1)) if fits else OUT_OF_MEMORY
+        if code == OUT_OF_MEMORY:
+            raise self.out_of_memory(size, what)
         if code:
-            raise (
-                self.out_of_memory(size, what)
-                if code == OUT_OF_MEMORY
-                else self.driver.error(code, what)
-            )
+            raise self.driver.error(code, what)
         return address.value or 0
 
     def out_of_memory(
         self, size: int, what: str, where: errors.Location | str = ""
     ) -> errors.TesseraError:
         free = c_size_t()
-        self.driver.raw["memory"](byref(free), byref(c_size_t()))
+        self.driver.raw["memory_info"](byref(free), byref(c_size_t()))
         return errors.RuntimeError(
             f"cannot allocate {size:,} bytes on {self} for {what}, with {free.value:,} free",
             code="E_OOM",
             where=where,
-            hints=_MEANINGS[OUT_OF_MEMORY][1],
+            hints=_CODES_AND_HINTS[OUT_OF_MEMORY][1],
         )
 
-    def undo(self, steps: list[tuple[Any, ...]]) -> None:
-        """Run (function, argument) pairs, last first. The device may have failed already."""
+    def clean_up(self, steps: list[Cleanup]) -> None:
+        """Runs the steps in reverse order. Errors are ignored, since the device may have failed."""
         with suppress(errors.TesseraError), self.current():
             for function, argument in reversed(steps):
                 (self.driver.raw[function] if isinstance(function, str) else function)(argument)
@@ -173,7 +174,7 @@ def system_driver(vendor: str) -> Driver:
         name, candidates = "CUDA", ["libcuda.so.1"]
         hint = "install NVIDIA's driver, version 580 or later"
     else:
-        # PyTorch's ROCm build brings its own copy, and streams belong to that one.
+        # PyTorch's ROCm build brings its own copy, and its streams belong to that copy.
         loaded = re.findall(r"/\S*/libamdhip64\.so\S*", Path("/proc/self/maps").read_text())
         installed = sorted(map(str, (config.rocm_root() / "lib").glob("libamdhip64.so*")))
         name, candidates = "HIP", [*loaded, *installed, "libamdhip64.so"]
@@ -184,5 +185,5 @@ def system_driver(vendor: str) -> Driver:
     raise errors.RuntimeError(
         f"the model was compiled for {vendor}, and this machine has no {candidates[-1]}",
         code="E_DRIVER",
-        hints=[hint, _ELSEWHERE],
+        hints=[hint, _NO_GPU_HINT],
     )

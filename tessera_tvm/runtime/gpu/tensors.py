@@ -1,37 +1,40 @@
-"""PyTorch's tensors on a GPU. Its ROCm build calls them CUDA tensors too."""
+"""Handles PyTorch tensors on a GPU. PyTorch's ROCm build also calls them CUDA tensors."""
 
 from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeGuard
 
 from tessera_tvm.base.errors import LaunchError
 from tessera_tvm.base.tensors import is_torch, numpy_dtype
 from tessera_tvm.runtime.gpu.driver import Gpu
 from tessera_tvm.runtime.signature import TensorSpec
 
+if TYPE_CHECKING:
+    from torch import Tensor
 
-def is_on_gpu(value: Any) -> bool:
+
+def is_on_gpu(value: object) -> TypeGuard[Tensor]:
     return is_torch(value) and value.is_cuda
 
 
-def common_device(values: Sequence[Any], specs: Sequence[TensorSpec], skip: Any) -> int | None:
-    """The GPU that a call's tensors are on; None if all are on the host. Scalars may stay there."""
-    given = [
-        (spec, x) for n, (spec, x) in enumerate(zip(specs, values, strict=True)) if n not in skip
-    ]
-    leader, first = next(((spec, x) for spec, x in given if is_on_gpu(x)), (None, None))
-    if leader is None or first is None:
+def common_device(
+    values: Sequence[object], specs: Sequence[TensorSpec], skip: Container[int]
+) -> int | None:
+    """Returns the one GPU that a call's tensors are on, or None. Scalars may stay on the host."""
+    given = [(specs[n], value) for n, value in enumerate(values) if n not in skip]
+    first = next(((spec.name, value.device) for spec, value in given if is_on_gpu(value)), None)
+    if first is None:
         return None
+    name, device = first
     for spec, value in given:
-        if value.device != first.device if is_on_gpu(value) else spec.shape:
+        if value.device != device if is_on_gpu(value) else spec.shape:
             place = value.device if is_torch(value) else "cpu"
-            raise mismatch(
-                f"input '{spec.name}' is on {place}, but '{leader.name}' is on {first.device}"
-            )
-    return first.device.index
+            raise mismatch(f"input '{spec.name}' is on {place}, but '{name}' is on {device}")
+    return device.index
 
 
 def mismatch(message: str, hint: str = "move it with x.to(device)") -> LaunchError:
@@ -47,8 +50,8 @@ def current_stream(ordinal: int) -> int:
     return sys.modules["torch"].cuda.current_stream(ordinal).cuda_stream
 
 
-def empty(gpu: Gpu, spec: TensorSpec, shape: tuple[int, ...]) -> Any:
-    """From PyTorch's allocator, so that it is ordered on the current stream like any result."""
+def empty(gpu: Gpu, spec: TensorSpec, shape: tuple[int, ...]) -> Tensor:
+    """Allocates an output from PyTorch, so that it is ordered on the current stream as usual."""
     torch = sys.modules["torch"]
     if not hasattr(torch, spec.dtype):
         raise LaunchError(
@@ -57,11 +60,8 @@ def empty(gpu: Gpu, spec: TensorSpec, shape: tuple[int, ...]) -> Any:
             hints="call the model with NumPy arrays",
         )
     size = math.prod(shape) * numpy_dtype(spec.dtype).itemsize
-    try:
-        if size < 1 << 62:
-            return torch.empty(
-                shape, dtype=getattr(torch, spec.dtype), device=f"cuda:{gpu.ordinal}"
-            )
-    except torch.OutOfMemoryError:
-        pass
+    if size < 1 << 62:
+        with suppress(torch.OutOfMemoryError):
+            dtype = getattr(torch, spec.dtype)
+            return torch.empty(shape, dtype=dtype, device=f"cuda:{gpu.ordinal}")
     raise gpu.out_of_memory(size, f"output '{spec.name}'")

@@ -1,10 +1,9 @@
-/* Hands a collective, with the addresses of its buffers, to whoever loaded the library. */
+/* Passes a collective, with the addresses of its buffers, to the hook that Python has set. */
 #include "runtime.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
-enum { SOURCE, TARGET, SOURCE_BYTES, TARGET_BYTES }; /* how `numbers` starts */
+enum { SOURCE, TARGET, SOURCE_BYTES, TARGET_BYTES }; /* the first items of `numbers` */
 
 typedef int32_t (*Hook)(const char* description, int64_t* numbers, int64_t count);
 
@@ -12,14 +11,13 @@ static Hook hook;
 
 EXPORT void tessera_set_collective(Hook given) { hook = given; }
 
+/* Records a failure, unless the device has already recorded a more specific one. */
 static int32_t failed(const char* message) {
-  Failure* failure = this_thread->failure;
-  failure->cause = FAILED_ASSERTION;
-  snprintf(failure->message, sizeof failure->message, "%s", message);
+  TVMFFIErrorSetRaisedFromCStr("RuntimeError", message);
   return -1;
 }
 
-/* The emulator's addresses are not the host's, so that the host cannot use one by mistake. */
+/* The hook cannot read the emulator's device addresses, so both buffers are staged on the host. */
 static int32_t through_host(const char* description, int64_t* numbers, int64_t count) {
   Device* device = this_device;
   int64_t target = numbers[TARGET], bytes = numbers[TARGET_BYTES];
@@ -37,7 +35,7 @@ static int32_t through_host(const char* description, int64_t* numbers, int64_t c
 int32_t tessera_collective(const char* description, int64_t* numbers, int64_t count,
                            int64_t emulated) {
   if (!hook) return failed("collectives need torch.distributed, so call the model from Python");
-  if (this_device && device_settle(this_device)) return -1;
+  if (this_device && device_wait(this_device)) return -1;
   int32_t status = (emulated ? through_host : hook)(description, numbers, count);
   return status ? failed("the collective failed") : 0;
 }

@@ -1,21 +1,21 @@
-/* What generated host code calls when its kernels run on a GPU. All work goes to one stream. */
+/* The functions that generated host code calls to run kernels on a GPU. All use one stream. */
 #include "runtime.h"
 
 #include <stdlib.h>
 
 #define ALIGNMENT ((int64_t)256)
 #define SMALLEST_CHUNK ((int64_t)2 << 20)
-#define INVALID_VALUE 1
-#define OUT_OF_MEMORY 2
 
-/* A stretch of a chunk of device memory. The host cannot keep headers in that memory itself. */
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2 }; /* the same numbers in CUDA and HIP */
+
+/* A range of a chunk of device memory. It lives on the host, which cannot access the chunk. */
 typedef struct Span {
   struct Span* next;
   int64_t address, size;
   int used, starts_chunk;
 } Span;
 
-/* `Status` in the kernels' header. */
+/* This mirrors the start of `Status` in codegen/gpu/headers/types.h. */
 typedef struct {
   int32_t site, cause;
   int64_t value, size;
@@ -23,7 +23,8 @@ typedef struct {
 
 _Thread_local Device* this_device;
 
-static int32_t refused(int code) {
+/* Records the driver's error if `code` is one, and then returns -1. */
+static int32_t check(int code) {
   if (!code) return 0;
   this_thread->failure->cause = FAILED_DRIVER;
   this_thread->failure->value = code;
@@ -34,18 +35,18 @@ int32_t tessera_device_launch(int64_t number, int64_t blocks, int64_t count, int
   Device* device = this_device;
   const Kernel* kernel = &device->kernels[number];
   if (blocks <= 0) return 0;
-  if (blocks > INT32_MAX || blocks * kernel->threads > device->most_threads) {
-    return refused(INVALID_VALUE);
+  if (blocks > INT32_MAX || blocks * kernel->threads > device->max_threads) {
+    return check(INVALID_VALUE);
   }
   int64_t site = this_thread->failure->site;
   void* parameters[count + 2];
   parameters[0] = &device->status, parameters[1] = &site;
   for (int64_t n = 0; n < count; n++) parameters[n + 2] = &values[n];
-  return refused(device->launch(kernel->function, (unsigned)blocks, 1, 1, kernel->threads, 1, 1,
-                                kernel->shared_bytes, device->stream, parameters, NULL));
+  return check(device->launch(kernel->function, (unsigned)blocks, 1, 1, kernel->threads, 1, 1,
+                              kernel->shared_bytes, device->stream, parameters, NULL));
 }
 
-/* Join each free span with the free ones after it. */
+/* Merges each free span with the free ones after it. */
 static void coalesce(Device* device) {
   for (Span* span = device->spans; span; span = span->next) {
     for (Span* next; !span->used && (next = span->next) && !next->used && !next->starts_chunk;) {
@@ -65,7 +66,7 @@ static Span* grow(Device* device, int64_t needed) {
   int code = span->size > needed ? device->allocate(&span->address, span->size) : OUT_OF_MEMORY;
   if (code == OUT_OF_MEMORY) code = device->allocate(&span->address, span->size = needed);
   if (code) {
-    if (code != OUT_OF_MEMORY) refused(code);
+    if (code != OUT_OF_MEMORY) check(code);
     free(span);
     return NULL;
   }
@@ -75,10 +76,11 @@ static Span* grow(Device* device, int64_t needed) {
 
 int64_t tessera_device_alloc(int64_t bytes) {
   Device* device = this_device;
-  int64_t size = bytes ? (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT : ALIGNMENT;
+  int is_possible = bytes >= 0 && bytes <= INT64_MAX - ALIGNMENT;
+  int64_t size = is_possible && bytes ? (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT : ALIGNMENT;
   Span** link = &device->spans;
   while (*link && ((*link)->used || (*link)->size < size)) link = &(*link)->next;
-  if (bytes < 0 || (!*link && !(*link = grow(device, size)))) {
+  if (!is_possible || (!*link && !(*link = grow(device, size)))) {
     Failure* failure = this_thread->failure;
     if (failure->cause == FAILED_CHECK) {
       failure->cause = FAILED_ALLOCATION;
@@ -95,7 +97,7 @@ int64_t tessera_device_alloc(int64_t bytes) {
   return span->address;
 }
 
-/* Work that uses the block may still be queued, but so will whatever uses it next. */
+/* Queued kernels may still use the block. That is safe, since its next user queues behind them. */
 void tessera_device_free(int64_t address) {
   for (Span* span = this_device->spans; span; span = span->next) {
     if (span->address == address) span->used = 0;
@@ -104,27 +106,27 @@ void tessera_device_free(int64_t address) {
 }
 
 void tessera_device_copy(int64_t target, int64_t source, int64_t bytes) {
-  if (bytes) refused(this_device->copy(target, source, (size_t)bytes, this_device->stream));
+  if (bytes) check(this_device->copy(target, source, (size_t)bytes, this_device->stream));
 }
 
-/* A copy that the host may read until the next one. NULL if the call has failed. */
+/* Returns a host copy that is valid until the next read, or NULL if the call has failed. */
 void* tessera_device_read(int64_t source, int64_t bytes) {
   Device* device = this_device;
   free(device->read_back);
-  if (!(device->read_back = malloc((size_t)bytes + 1))) return refused(OUT_OF_MEMORY), NULL;
-  if (bytes && refused(device->download(device->read_back, source, (size_t)bytes, device->stream))) {
+  device->read_back = bytes < 0 ? NULL : malloc((size_t)bytes + 1);
+  if (!device->read_back) return check(OUT_OF_MEMORY), NULL;
+  if (bytes && check(device->download(device->read_back, source, (size_t)bytes, device->stream))) {
     return NULL;
   }
-  return device_settle(device) ? NULL : device->read_back;
+  return device_wait(device) ? NULL : device->read_back;
 }
 
-/* Wait for the stream. A kernel's failure replaces any later one of the host's, which it may have
- * caused. */
-int32_t device_settle(Device* device) {
+/* Waits for the stream. A kernel's failure replaces the host's own, which it may have caused. */
+int32_t device_wait(Device* device) {
   static const Status clear;
   Status status;
-  if (refused(device->download(&status, device->status, sizeof status, device->stream))) return -1;
-  if (refused(device->synchronize(device->stream))) return -1;
+  if (check(device->download(&status, device->status, sizeof status, device->stream))) return -1;
+  if (check(device->synchronize(device->stream))) return -1;
   if (!status.site) return 0;
   Failure* failure = this_thread->failure;
   failure->site = status.site - 1;

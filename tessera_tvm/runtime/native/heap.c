@@ -14,21 +14,22 @@
 typedef struct Block {
   _Alignas(ALIGNMENT) struct Block* next;
   struct Block* previous;
-  size_t size; /* this header included */
-  /* Only in the head of a chunk: */
+  size_t size; /* including this header */
+  /* Only the head of a chunk uses these. */
   size_t chunk_size;
   struct Block* next_chunk;
 } Block;
 
 static size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
+/* Rounding a second time changes nothing, so `unmap_pages` takes either size. */
 static size_t mapped_size(size_t bytes) {
-  size_t unit = bytes >= HUGE_PAGE / 2 ? HUGE_PAGE : (size_t)sysconf(_SC_PAGESIZE);
-  return round_up(bytes ? bytes : 1, unit);
+  size_t size = round_up(bytes ? bytes : 1, (size_t)sysconf(_SC_PAGESIZE));
+  return size >= HUGE_PAGE / 2 ? round_up(size, HUGE_PAGE) : size;
 }
 
 void* map_pages(size_t bytes) {
-  /* The kernel may promise more than the machine has, and kill the process when it is used. */
+  /* Linux may promise more memory than the machine has, and kill the process when it is used. */
   if (bytes / (size_t)sysconf(_SC_PAGESIZE) > (size_t)sysconf(_SC_PHYS_PAGES)) return NULL;
   size_t size = mapped_size(bytes);
   size_t slack = size >= HUGE_PAGE ? HUGE_PAGE : 0;
@@ -44,7 +45,8 @@ void* map_pages(size_t bytes) {
 
 void unmap_pages(void* pages, size_t bytes) { munmap(pages, mapped_size(bytes)); }
 
-static void* place(Block* chunk, size_t size) {
+/* Returns a block from the first gap in `chunk` that is large enough, or NULL. */
+static void* allocate_in(Block* chunk, size_t size) {
   for (Block* before = chunk; before; before = before->next) {
     char* start = (char*)before + before->size;
     char* end = before->next ? (char*)before->next : (char*)chunk + chunk->chunk_size;
@@ -58,7 +60,7 @@ static void* place(Block* chunk, size_t size) {
   return NULL;
 }
 
-/* A new chunk of at least `needed` bytes. It doubles the heap if it can. */
+/* Maps a chunk of at least `needed` bytes, which doubles the heap if memory allows. */
 static Block* grow(Heap* heap, size_t needed) {
   size_t size = heap->capacity > SMALLEST_CHUNK ? heap->capacity : SMALLEST_CHUNK;
   Block* chunk = size > needed ? map_pages(size) : NULL;
@@ -74,11 +76,11 @@ void* heap_alloc(Heap* heap, int64_t bytes) {
   size_t size = sizeof(Block) + round_up((size_t)bytes, ALIGNMENT);
   Block** link = &heap->chunks;
   for (; *link; link = &(*link)->next_chunk) {
-    void* data = place(*link, size);
+    void* data = allocate_in(*link, size);
     if (data) return data;
   }
   *link = grow(heap, sizeof(Block) + size);
-  return *link ? place(*link, size) : NULL;
+  return *link ? allocate_in(*link, size) : NULL;
 }
 
 void heap_free(void* data) {
@@ -88,7 +90,7 @@ void heap_free(void* data) {
   if (block->next) block->next->previous = block->previous;
 }
 
-/* Free every block. Several chunks give way to one as large as them all, mapped when needed. */
+/* Frees every block. If there are several chunks, the next allocation replaces them with one. */
 void heap_reset(Heap* heap) {
   if (!heap->chunks) return;
   if (heap->chunks->next_chunk) {

@@ -1,6 +1,6 @@
 /* The thread pool that runs parallel loops.
  *
- * A launch deals its tasks into one contiguous range for each thread. A thread takes tasks from
+ * A launch splits its tasks into one contiguous range for each thread. A thread takes tasks from
  * the front of its own range, then from the back of the others'. Tasks are only ever claimed, never
  * assigned, so a worker that is asleep or descheduled delays nobody: its range is stolen. */
 #include "runtime.h"
@@ -15,8 +15,8 @@
 #define LINE 128 /* two cache lines, since x86 prefetches them in pairs */
 #define MAX_TASKS 4096
 #define SPIN_NS 1000000   /* an idle worker sleeps after this long */
-#define POLITE_NS 20000   /* a waiting thread offers its core to others after this long */
-#define SPINS_PER_LOOK 64 /* at the clock */
+#define YIELD_NS 20000    /* a waiting thread offers its core to others after this long */
+#define SPINS_PER_POLL 64 /* between reads of the clock */
 #define STACK_BYTES ((size_t)16 << 20)
 
 typedef struct {
@@ -24,11 +24,11 @@ typedef struct {
   void* closure;
   Failure* failure;
   int32_t tasks;
-  int32_t slots; /* how many were dealt a range */
+  int32_t slots; /* how many threads were given a range */
 } Job;
 
-/* The job shares a line with the range, so a worker starts after one cache miss. It may be read
- * only after claiming a task, which keeps the launch from ending. */
+/* The job shares a cache line with the range, so a worker starts after one miss. A worker may read
+ * the job only after it has claimed a task, since that keeps the launch from ending. */
 typedef struct {
   _Alignas(LINE) _Atomic uint64_t range; /* first task << 32 | one past the last */
   Job job;
@@ -43,7 +43,7 @@ static struct {
   /* Used only by the caller that holds `busy`. */
   _Alignas(LINE) atomic_bool busy;
   int running; /* threads, the caller included; 0 before the first launch */
-  uint64_t awaited;
+  uint64_t awaited; /* the value of `finished` at which the launch is complete */
 
   _Alignas(LINE) _Atomic uint64_t finished; /* tasks that workers have ever run */
   atomic_bool failed;
@@ -53,7 +53,7 @@ static struct {
   pthread_cond_t wakeup;
 } pool;
 
-static inline void relax(void) {
+static inline void cpu_relax(void) {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -66,13 +66,13 @@ typedef struct {
   int64_t since;
 } Wait;
 
-/* One step of a busy wait. Returns false when it has gone on long enough to sleep instead. */
+/* Makes one step of a busy wait. Returns false once the thread should sleep instead. */
 static inline bool spin(Wait* wait) {
-  relax();
-  if (++wait->spins % SPINS_PER_LOOK) return true;
+  cpu_relax();
+  if (++wait->spins % SPINS_PER_POLL) return true;
   int64_t now = now_ns();
   if (!wait->since) wait->since = now;
-  if (now - wait->since > POLITE_NS) sched_yield();
+  if (now - wait->since > YIELD_NS) sched_yield();
   return now - wait->since < SPIN_NS;
 }
 
@@ -81,7 +81,7 @@ static inline uint32_t first_of(uint64_t range) { return (uint32_t)(range >> 32)
 static inline uint32_t end_of(uint64_t range) { return (uint32_t)range; }
 static inline uint32_t length_of(uint64_t range) { return end_of(range) - first_of(range); }
 
-/* Take a few tasks from one end of a slot: fewer as it empties, so that threads end together. */
+/* Takes a few tasks from one end of a slot: fewer as it empties, so that threads end together. */
 static uint64_t claim(Slot* slot, bool from_front) {
   uint64_t range = atomic_load_explicit(&slot->range, memory_order_relaxed);
   while (length_of(range)) {
@@ -103,8 +103,8 @@ static bool run_tasks(const Job* job, uint64_t range) {
   return true;
 }
 
-/* Run tasks until none is left to claim, and return how many. */
-static uint32_t drain(int own, Thread* thread) {
+/* Runs tasks until none is left to claim, and returns how many it ran. */
+static uint32_t claim_and_run(int own, Thread* thread) {
   uint32_t done = 0;
   int slots = own ? own + 1 : pool.slots[0].job.slots;
   for (int step = 0; step < slots; step++) {
@@ -118,14 +118,14 @@ static uint32_t drain(int own, Thread* thread) {
   return done;
 }
 
-static bool is_wanted(Slot* slot) {
+static bool has_work_or_stop(Slot* slot) {
   return length_of(atomic_load(&slot->range)) || atomic_load(&pool.stopping);
 }
 
 static void sleep_until_woken(Slot* slot) {
   pthread_mutex_lock(&pool.mutex);
   atomic_store(&pool.has_sleepers, true);
-  if (!is_wanted(slot)) pthread_cond_wait(&pool.wakeup, &pool.mutex);
+  if (!has_work_or_stop(slot)) pthread_cond_wait(&pool.wakeup, &pool.mutex);
   pthread_mutex_unlock(&pool.mutex);
 }
 
@@ -142,10 +142,10 @@ static void* work(void* argument) {
   Thread thread = {0};
   this_thread = &thread;
   while (!atomic_load(&pool.stopping)) {
-    uint32_t done = drain((int)(slot - pool.slots), &thread);
+    uint32_t done = claim_and_run((int)(slot - pool.slots), &thread);
     if (done) atomic_fetch_add(&pool.finished, done);
     heap_reset(&thread.heap);
-    for (Wait wait = {0}; !is_wanted(slot);) {
+    for (Wait wait = {0}; !has_work_or_stop(slot);) {
       if (spin(&wait)) continue;
       sleep_until_woken(slot);
       wait = (Wait){0};
@@ -155,11 +155,14 @@ static void* work(void* argument) {
   return NULL;
 }
 
-/* Start as many of the workers as the system allows. They leave signals to the program. */
+/* Starts as many workers as the system allows. They block all signals but those of their own
+ * faults, which would otherwise kill the process without running its crash handlers. */
 static void start_workers(void) {
-  sigset_t all, previous;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &previous);
+  static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL};
+  sigset_t blocked, previous;
+  sigfillset(&blocked);
+  for (size_t n = 0; n < sizeof faults / sizeof *faults; n++) sigdelset(&blocked, faults[n]);
+  pthread_sigmask(SIG_BLOCK, &blocked, &previous);
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes, STACK_BYTES);
@@ -185,7 +188,7 @@ static bool run_in_parallel(Job job, Thread* thread) {
   }
   atomic_thread_fence(memory_order_seq_cst); /* a worker sees its range, or we see it asleep */
   pool_wake();
-  pool.awaited += job.tasks - drain(0, thread);
+  pool.awaited += job.tasks - claim_and_run(0, thread);
   for (Wait wait = {0}; atomic_load(&pool.finished) != pool.awaited;) spin(&wait);
   if (!atomic_load(&pool.failed)) return true;
   atomic_store(&pool.failed, false);
@@ -207,7 +210,7 @@ int pool_launch(Task task, void* closure, int num_task) {
   return succeeded ? 0 : -1;
 }
 
-/* The state of a pool with no workers, which is also what the child of a fork has. */
+/* Puts the pool in the state of having no workers, as it is at first and after a fork. */
 static void reset(void) {
   if (pool.slots) memset(pool.slots, 0, pool.threads * sizeof(Slot));
   pool.running = 0;
@@ -218,6 +221,7 @@ static void reset(void) {
 }
 
 EXPORT int32_t tessera_pool_open(int32_t threads) {
+  if (threads < 1) return 1;
   pool.threads = threads;
   pool.slots = aligned_alloc(LINE, threads * sizeof(Slot));
   reset();

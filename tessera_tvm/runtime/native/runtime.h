@@ -22,7 +22,7 @@ static inline int64_t now_ns(void) {
 
 typedef struct {
   struct Block* chunks;
-  size_t capacity; /* of all chunks together; with none, what the next one should hold */
+  size_t capacity; /* the total size of the chunks; if there are none, the size for the next one */
 } Heap;
 
 void* map_pages(size_t bytes);
@@ -35,34 +35,36 @@ void heap_release(Heap* heap);
 /* call.c: the state of a call. */
 
 enum {
-  FAILED_CHECK,
+  FAILED_CHECK, /* a guard failed, or nothing has failed yet */
   FAILED_ALLOCATION,
   FAILED_ASSERTION,
   FAILED_BOUNDS,
   FAILED_DEADLINE,
   FAILED_INTERRUPT,
-  FAILED_DRIVER /* the kernels' header goes on from here */
+  FAILED_DRIVER /* codegen/gpu/headers/types.h continues this list */
 };
 
-/* Why a call failed. library.py mirrors this layout. */
+/* The record of why a call failed. library.py and tessera_internal.h mirror this layout. */
 typedef struct {
   int32_t site;
   _Atomic int32_t cause;
-  _Atomic int64_t value; /* what a check refused */
-  int64_t bytes;         /* what could not be allocated, or the size that an index passed */
-  char message[512];     /* what an assertion said */
+  _Atomic int64_t value; /* the value that failed a guard, a bad index or the driver's error */
+  int64_t bytes;         /* the size of a failed allocation, or of the buffer that was overrun */
+  char message[512];     /* the text of a failed assertion */
 } Failure;
 
 /* A thread that runs generated code: a caller or a worker. */
 typedef struct {
   Heap heap;
   int64_t expected_tasks;
-  Failure* failure; /* of the call that it is working for */
+  Failure* failure; /* the record of the call that the thread is working for */
 } Thread;
 
 extern _Thread_local Thread* this_thread;
 
-/* device.c: kernels on a GPU. gpu/resident.py and gpu/frame.py mirror these layouts. */
+void TVMFFIErrorSetRaisedFromCStr(const char* kind, const char* message);
+
+/* device.c: kernels on a GPU. gpu/device_model.py and gpu/frame.py mirror these layouts. */
 
 typedef struct {
   void* function;
@@ -83,21 +85,21 @@ typedef struct {
   const Kernel* kernels;
   int64_t status; /* where kernels record the first failure */
   uint8_t* arena;
-  struct Span* spans; /* its heap */
+  struct Span* spans; /* the device heap */
   void* read_back;
   int64_t capacity;
-  int64_t most_threads; /* of one launch */
+  int64_t max_threads; /* in one launch */
 } Device;
 
 extern _Thread_local Device* this_device;
 
 void* tessera_device_read(int64_t source, int64_t bytes);
 void device_reset(Device* device);
-int32_t device_settle(Device* device);
+int32_t device_wait(Device* device);
 
 /* pool.c: parallel loops. */
 
-/* TVM's TVMParallelGroupEnv and FTVMParallelLambda. */
+/* These are TVM's TVMParallelGroupEnv and FTVMParallelLambda. */
 typedef struct {
   void* sync_handle;
   int32_t num_task;

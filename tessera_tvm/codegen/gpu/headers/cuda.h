@@ -1,4 +1,4 @@
-// NVIDIA GPUs, through NVRTC. It needs none of the toolkit's headers.
+// The platform header for NVIDIA GPUs, which NVRTC compiles. It needs no toolkit headers.
 #define DEVICE __device__ __forceinline__
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
 #define UNROLL _Pragma("unroll")
@@ -15,35 +15,35 @@ DEVICE int thread_index() { return threadIdx.x; }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE u32 shuffle_word(u32 word, int lane) { return __shfl_sync(~0u, word, lane); }
-DEVICE bool claim(int* flag, int value) { return atomicCAS(flag, 0, value) == 0; }
-DEVICE void* reachable(void* address, i64) { return address; }
+DEVICE bool set_if_zero(int* flag, int value) { return atomicCAS(flag, 0, value) == 0; }
+DEVICE void* resolve(void* address, i64) { return address; }
 
 DEVICE char* shared_memory() {
   extern __shared__ __attribute__((aligned(128))) char memory[];
   return memory;
 }
 
-// A run is moved as one of the device's own vectors, or it may be taken apart.
-template <int Bytes> struct Carrier;
-template <> struct Carrier<1> { typedef u8 Type; };
-template <> struct Carrier<2> { typedef u16 Type; };
-template <> struct Carrier<4> { typedef u32 Type; };
-template <> struct Carrier<8> { typedef uint2 Type; };
-template <> struct Carrier<16> { typedef uint4 Type; };
+// An access uses one of CUDA's own vector types, because the compiler may split any other struct.
+template <int Bytes> struct AccessType;
+template <> struct AccessType<1> { typedef u8 Type; };
+template <> struct AccessType<2> { typedef u16 Type; };
+template <> struct AccessType<4> { typedef u32 Type; };
+template <> struct AccessType<8> { typedef uint2 Type; };
+template <> struct AccessType<16> { typedef uint4 Type; };
 
 template <class T>
 DEVICE T read(const T* source) {
-  auto carried = *(const typename Carrier<sizeof(T)>::Type*)source;
+  auto raw = *(const typename AccessType<sizeof(T)>::Type*)source;
   T value;
-  memcpy(&value, &carried, sizeof value);
+  memcpy(&value, &raw, sizeof value);
   return value;
 }
 
 template <class T>
 DEVICE void write(T* target, T value) {
-  typename Carrier<sizeof(T)>::Type carried;
-  memcpy(&carried, &value, sizeof value);
-  *(decltype(carried)*)target = carried;
+  typename AccessType<sizeof(T)>::Type raw;
+  memcpy(&raw, &value, sizeof value);
+  *(decltype(raw)*)target = raw;
 }
 
 DEVICE float fused(float a, float b, float c) { return fmaf(a, b, c); }
@@ -74,12 +74,11 @@ template <int Bytes>
 DEVICE void copy_async(void* target, const void* source, bool exists) {
   u32 address = shared_address(target), count = exists ? Bytes : 0;
   if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(count)
-                 : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 ::"r"(address), "l"(source), "r"(count) : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(source), "n"(Bytes),
-                 "r"(count)
-                 : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 ::"r"(address), "l"(source), "n"(Bytes), "r"(count) : "memory");
   }
 }
 

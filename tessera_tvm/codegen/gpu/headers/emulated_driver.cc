@@ -1,7 +1,7 @@
-// The emulator as a device: the part of CUDA's driver interface that the runtime uses.
+// Implements, on the emulator, the part of CUDA's driver interface that the runtime uses.
 //
-// So an emulated model takes the same path as a real one. Work is done as it is submitted. A device
-// address is a host address with a high bit set, which the host cannot read by mistake.
+// An emulated model thus runs the same runtime code as a real one. Work is done as it is submitted.
+// A device address is a host address with a high bit set, so the host cannot read it by mistake.
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -51,7 +51,8 @@ thread_local int contexts;
 char* on_host(u64 address, size_t bytes) {
   char* start = (char*)(address ^ ON_DEVICE);
   for (Allocation* block = allocations; block; block = block->next) {
-    if (start >= block->start && size_t(start - block->start) + bytes <= block->size) return start;
+    size_t offset = u64(start) - u64(block->start);
+    if (offset <= block->size && bytes <= block->size - offset) return start;
   }
   return nullptr;
 }
@@ -75,13 +76,19 @@ int copy(u64 target, bool to_device, u64 source, bool from_device, size_t bytes,
 
 size_t host_memory(int kind) { return size_t(sysconf(kind)) * sysconf(_SC_PAGESIZE); }
 
+// A fork waits for the running launch, so that the child does not inherit a locked mutex.
+__attribute__((constructor)) void handle_forks() {
+  auto unlock = [] { pthread_mutex_unlock(&mutex); };
+  pthread_atfork([] { pthread_mutex_lock(&mutex); }, unlock, unlock);
+}
+
 __attribute__((destructor)) void release_functions() {
   for (Function* next; functions; functions = next) next = functions->next, free(functions);
 }
 
 }  // namespace
 
-void* reachable(void* address, i64 bytes) { return on_host(u64(address), bytes); }
+void* resolve(void* address, i64 bytes) { return on_host(u64(address), bytes); }
 
 API cuInit(unsigned) { return OK; }
 API cuGetErrorString(int code, const char** text) {
@@ -93,10 +100,10 @@ API cuDevicePrimaryCtxRetain(void** context, int) { return *context = &mutex, OK
 API cuCtxPushCurrent_v2(void*) { return contexts++, OK; }
 API cuCtxPopCurrent_v2(void**) { return contexts ? (contexts--, OK) : INVALID_CONTEXT; }
 
-// The kernels are in this very library.
+// The kernels are linked into the same library as this driver.
 API cuModuleLoadData(void** module, const void*) {
   Dl_info own;
-  dladdr((void*)cuInit, &own);
+  if (!dladdr((void*)cuInit, &own)) return NOT_FOUND;
   *module = dlopen(own.dli_fname, RTLD_NOW | RTLD_NOLOAD);
   return *module ? OK : NOT_FOUND;
 }
@@ -107,6 +114,7 @@ API cuModuleGetFunction(Function** function, void* module, const char* name) {
   snprintf(symbol, sizeof symbol, "%s_entry", name);
   const Entry* kernel = (const Entry*)dlsym(module, symbol);
   if (!kernel) return NOT_FOUND;
+  if (kernel->threads > MAX_THREADS || kernel->shared_limit > SHARED_BYTES) return INVALID_VALUE;
   if (!(*function = (Function*)malloc(sizeof(Function)))) return OUT_OF_MEMORY;
   Lock lock;
   **function = {functions, kernel, 48 << 10};
@@ -127,10 +135,11 @@ API cuMemAlloc_v2(u64* address, size_t bytes) {
   if (!contexts) return INVALID_CONTEXT;
   if (!bytes) return INVALID_VALUE;
   void* start;
-  if (bytes > host_memory(_SC_PHYS_PAGES) / 2 || posix_memalign(&start, 256, bytes)) return OUT_OF_MEMORY;
+  if (bytes > host_memory(_SC_PHYS_PAGES) / 2) return OUT_OF_MEMORY;
+  if (posix_memalign(&start, 256, bytes)) return OUT_OF_MEMORY;
   Allocation* block = (Allocation*)malloc(sizeof(Allocation));
   if (!block) return free(start), OUT_OF_MEMORY;
-  memset(start, 0xff, bytes);  // what is read before it is written is NaN
+  memset(start, 0xff, bytes);  // so that reading unwritten memory gives NaN
   Lock lock;
   *block = {allocations, (char*)start, bytes};
   allocations = block;
@@ -169,8 +178,9 @@ API cuLaunchKernel(Function* function, unsigned blocks, unsigned grid_y, unsigne
                    void** parameters, void**) {
   if (!contexts) return INVALID_CONTEXT;
   const Entry* kernel = function->kernel;
-  bool is_line = grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && int(blocks) > 0;
-  if (!is_line || threads != kernel->threads || shared_bytes > function->shared_allowed) return INVALID_VALUE;
+  bool is_1d = grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && int(blocks) > 0;
+  bool fits = threads == kernel->threads && shared_bytes <= function->shared_allowed;
+  if (!is_1d || !fits) return INVALID_VALUE;
   Launch* launch = (Launch*)malloc(sizeof(Launch) + kernel->argument_count * sizeof(i64));
   if (!launch) return OUT_OF_MEMORY;
   launch->next = nullptr, launch->kernel = kernel;
@@ -186,6 +196,7 @@ API cuStreamBeginCapture_v2(Stream* stream, int) {
   return stream ? (stream->captured = nullptr, stream->end = &stream->captured, OK) : CAPTURING;
 }
 API cuStreamEndCapture(Stream* stream, Stream** graph) {
+  if (!stream || !stream->end) return INVALID_VALUE;
   stream->end = nullptr;
   if (cuStreamCreate(graph, 0)) return OUT_OF_MEMORY;
   return (*graph)->captured = stream->captured, OK;

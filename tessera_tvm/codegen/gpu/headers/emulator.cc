@@ -1,7 +1,7 @@
 // Runs GPU kernels on the CPU: one block at a time, with a fiber for each thread.
 //
-// Shared memory has a shadow that says who touched each word since which barrier, so a missing
-// barrier is a failure in every run, whatever order the threads happen to take.
+// Shadow memory records which thread last read and wrote each word of shared memory, and when. A
+// missing barrier therefore fails in every run, whatever order the threads happen to take.
 #include <setjmp.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -9,8 +9,9 @@
 
 namespace {
 
-const int MOST_THREADS = 1024, MOST_COPIES = 512, STACK_BYTES = 256 << 10;
-const int SHARED_BYTES = 256 << 10, GRAIN = 2;
+const int MAX_THREADS = 1024, MAX_COPIES = 512, STACK_BYTES = 256 << 10;
+const size_t ALL_STACK_BYTES = size_t(MAX_THREADS) * STACK_BYTES;
+const int SHARED_BYTES = 256 << 10, GRAIN = 2;  // one Shadow covers GRAIN bytes
 
 enum State { READY, AT_WARP, AT_BLOCK, DONE };
 
@@ -23,34 +24,35 @@ struct Copy {
 struct Thread {
   jmp_buf resume;
   State state;
-  // What a warp-wide instruction takes and gives.
+  // The warp-wide instruction at which the thread waits, with its operands and its result.
   void (*instruction)(Thread* lanes, int count);
   const void *first, *second;
   void* result;
-  Copy copies[MOST_COPIES];  // in flight
+  Copy copies[MAX_COPIES];  // in flight
   int copy_count, groups;
 };
 
-// Barriers are numbered from one clock, and an access is ordered by those that came after it.
+// The clock `now` advances at each barrier. An access is ordered once a barrier that covers both
+// threads has a later time.
 struct Shadow {
   u64 written, read;
   short writer, reader;
 };
-const short SOME_LANES = 1 << 12, SOME_WARPS = 1 << 13;  // marks beside a reader's number
+const short SOME_LANES = 1 << 12, SOME_WARPS = 1 << 13;  // flags in `reader`: others read too
 const u64 IN_FLIGHT = ~0ull;
 
-Thread threads[MOST_THREADS];
+Thread threads[MAX_THREADS];
 int fiber_count, self, block, warp, shared_size;
 jmp_buf scheduler;
 const Entry* entry;
 const i64* arguments;
 alignas(128) char shared[SHARED_BYTES];
 Shadow shadows[SHARED_BYTES / GRAIN];
-u64 now, block_began, block_barrier, warp_barriers[MOST_THREADS / 32];
+u64 now, block_began, block_barrier, warp_barriers[MAX_THREADS / 32];
 char* stacks;
 
 void fail(int cause, i64 value, i64 size = 0) {
-  report((Status*)reachable((void*)arguments[0], 0), int(arguments[1]), cause, value, size);
+  report((Status*)resolve((void*)arguments[0], 0), int(arguments[1]), cause, value, size);
 }
 
 void wait(State state) {
@@ -58,7 +60,7 @@ void wait(State state) {
   if (!_setjmp(threads[self].resume)) _longjmp(scheduler, 1);
 }
 
-void live() {
+void fiber_main() {
   for (wait(DONE);; wait(DONE)) entry->run(arguments);
 }
 
@@ -67,12 +69,12 @@ __attribute__((noinline)) void resume(int thread) {
   if (!_setjmp(scheduler)) _longjmp(threads[thread].resume, 1);
 }
 
-// A context is made only to get onto a new stack, since switching one costs a system call.
+// ucontext is used only to get onto a new stack, since each of its switches costs a system call.
 __attribute__((noinline)) void start_fiber(int thread) {
-  ucontext_t context;
+  ucontext_t context = {};
   getcontext(&context);
   context.uc_stack = {stacks + size_t(thread) * STACK_BYTES, 0, STACK_BYTES};
-  makecontext(&context, live, 0);
+  makecontext(&context, fiber_main, 0);
   self = thread;
   if (!_setjmp(scheduler)) setcontext(&context);
 }
@@ -92,7 +94,7 @@ void note_read(Shadow& shadow) {
   shadow.read = now, shadow.reader = reader;
 }
 
-// Takes a warp as far as it can go. Returns whether it then waits for the block.
+// Runs a warp until it ends or reaches a block-wide barrier. Returns whether it did the latter.
 bool run_warp(int first, int count) {
   Thread* lanes = threads + first;
   for (;;) {
@@ -102,9 +104,9 @@ bool run_warp(int first, int count) {
       waiting[lanes[lane].state]++;
     }
     if (!waiting[AT_WARP]) return waiting[AT_BLOCK];
-    bool together = waiting[AT_WARP] == count;
-    for (int lane = 0; lane < count; lane++) together &= lanes[lane].instruction == lanes->instruction;
-    if (!together) {
+    bool converged = waiting[AT_WARP] == count;
+    for (int n = 0; n < count; n++) converged &= lanes[n].instruction == lanes->instruction;
+    if (!converged) {
       fail(FAILED_BARRIER, first / warp);
     } else if (lanes->instruction) {
       lanes->instruction(lanes, count);
@@ -119,10 +121,15 @@ bool run_warp(int first, int count) {
 
 void run_block(int count) {
   block_began = block_barrier = ++now;
-  for (int t = 0; t < count; t++) threads[t].state = READY, threads[t].copy_count = 0;
+  for (int t = 0; t < count; t++) {
+    threads[t].state = READY;
+    threads[t].copy_count = threads[t].groups = 0;
+  }
   for (;;) {
     bool waits = false;
-    for (int first = 0; first < count; first += warp) waits |= run_warp(first, least(warp, count - first));
+    for (int first = 0; first < count; first += warp) {
+      waits |= run_warp(first, least(warp, count - first));
+    }
     if (!waits) return;
     block_barrier = ++now;
     for (int t = 0; t < count; t++) {
@@ -132,14 +139,15 @@ void run_block(int count) {
   }
 }
 
-void together(void (*instruction)(Thread*, int), void* result, const void* first, const void* second) {
+// Waits for the whole warp, which then executes `instruction` once. Null is a plain warp barrier.
+void warp_wide(void (*instruction)(Thread*, int), void* result, const void* a, const void* b) {
   Thread& own = threads[self];
-  own.instruction = instruction, own.result = result, own.first = first, own.second = second;
+  own.instruction = instruction, own.result = result, own.first = a, own.second = b;
   wait(AT_WARP);
 }
 
 template <bool Transposed>
-void matrices(Thread* lanes, int) {
+void ldmatrix(Thread* lanes, int) {
   for (int lane = 0; lane < 32; lane++) {
     for (int matrix = 0; matrix < 4; matrix++) {
       u16* pair = (u16*)lanes[lane].result + 2 * matrix;
@@ -156,9 +164,9 @@ template <bool Transposed>
 void read_matrices(u32* words, const void* row) {
   // Other lanes receive this row, so it must have been ready for the whole warp.
   int own = self;
-  self = own ^ 1, watch(row, 16, false);
-  self = own, watch(row, 16, false);
-  together(matrices<Transposed>, words, row, nullptr);
+  self = own ^ 1, check_access(row, 16, false);
+  self = own, check_access(row, 16, false);
+  warp_wide(ldmatrix<Transposed>, words, row, nullptr);
 }
 
 struct tf32 {
@@ -172,8 +180,8 @@ float dot(const float (&a)[16][K], const float (&b)[N][K], int row, int column, 
   return sum;
 }
 
-// NVIDIA's m16n8: a lane is (group, t). Its words of A are rows group and group + 8 of each half of
-// the depth; of B, column group of each half; and its sums are two columns of the same two rows.
+// NVIDIA's m16n8 MMA. With g = lane / 4, a lane holds rows g and g + 8 of A and column g of B, in
+// each half of K. Its accumulators are two columns of the same two rows.
 template <class T>
 void tensor_core(Thread* lanes, int) {
   const int E = 4 / sizeof(T), K = 8 * E;
@@ -192,8 +200,8 @@ void tensor_core(Thread* lanes, int) {
   }
 }
 
-// AMD's 16x16: lane % 16 is A's row and B's column, and lane / 16 picks a quarter of the depth. The
-// sums are four rows of column lane % 16.
+// AMD's 16x16 MFMA. A lane holds row lane % 16 of A and that column of B, in quarter lane / 16 of
+// K. Its accumulators are four rows of the same column.
 template <class T>
 void matrix_core(Thread* lanes, int) {
   const int E = 8 / sizeof(T), K = 4 * E;
@@ -211,7 +219,7 @@ void matrix_core(Thread* lanes, int) {
 }
 
 __attribute__((destructor)) void release_stacks() {
-  if (stacks) munmap(stacks, size_t(MOST_THREADS) * STACK_BYTES);
+  if (stacks) munmap(stacks, ALL_STACK_BYTES);
 }
 
 }  // namespace
@@ -220,9 +228,9 @@ int block_index() { return block; }
 int thread_index() { return self; }
 char* shared_memory() { return shared; }
 void sync_block() { wait(AT_BLOCK); }
-void sync_warp() { together(nullptr, nullptr, nullptr, nullptr); }
+void sync_warp() { warp_wide(nullptr, nullptr, nullptr, nullptr); }
 
-void watch(const void* address, int bytes, bool writes) {
+void check_access(const void* address, int bytes, bool writes) {
   if (u64(address) & (bytes - 1)) fail(FAILED_ALIGNMENT, bytes);
   u64 offset = (const char*)address - shared;
   if (offset >= SHARED_BYTES) return;
@@ -247,17 +255,18 @@ u32 shuffle_word(u32 word, int lane) {
     }
   };
   u32 result = 0;
-  together(exchange, &result, &word, &lane);
+  warp_wide(exchange, &result, &word, &lane);
   return result;
 }
 
-// A copy lands as late as it may: when its thread waits for it.
+// An asynchronous copy completes as late as hardware may let it: when its thread waits for it.
 void start_copy(void* target, const void* source, int bytes, bool exists) {
   Thread& own = threads[self];
-  if (exists) watch(source, bytes, false);
-  watch(target, bytes, true);
+  if (exists) check_access(source, bytes, false);
+  check_access(target, bytes, true);
   u64 offset = (char*)target - shared;
-  if (offset + bytes > shared_size || own.copy_count == MOST_COPIES) return fail(FAILED_RACE, offset);
+  bool fits = offset < SHARED_BYTES && offset + bytes <= shared_size;
+  if (!fits || own.copy_count == MAX_COPIES) return fail(FAILED_RACE, offset);
   for (int n = 0; n < bytes; n += GRAIN) shadows[(offset + n) / GRAIN].written = IN_FLIGHT;
   own.copies[own.copy_count++] = {target, exists ? source : nullptr, bytes, own.groups};
 }
@@ -283,7 +292,7 @@ void pack_f16(u32* word, float low, float high) { *word = f16(low).bits | u32(f1
 void pack_bf16(u32* word, float low, float high) { *word = bf16(low).bits | u32(bf16(high).bits) << 16; }
 
 #define MMA(name, instruction) \
-  void name(float* c, const u32* a, const u32* b) { together(instruction, c, a, b); }
+  void name(float* c, const u32* a, const u32* b) { warp_wide(instruction, c, a, b); }
 MMA(mma_m16n8k16_f16, tensor_core<f16>)
 MMA(mma_m16n8k16_bf16, tensor_core<bf16>)
 MMA(mma_m16n8k8_tf32, tensor_core<tf32>)
@@ -301,16 +310,16 @@ float half_to_float(u16 bits) {
 u16 float_to_half(float x) {
   u32 wide = bits_as<u32>(x) & 0x7fffffff, sign = bits_as<u32>(x) >> 16 & 0x8000;
   if (wide >= 0x477ff000) return sign | (wide > 0x7f800000 ? 0x7e00 : 0x7c00);
-  // Adding a half leaves a subnormal's bits, rounded, at the end of the sum.
+  // Adding 0.5 leaves the rounded bits of a subnormal at the low end of the sum.
   if (wide < 0x38800000) return sign | (bits_as<u32>(bits_as<float>(wide) + 0.5f) & 0x7ff);
   return sign | (wide - (112 << 23) + 0xfff + (wide >> 13 & 1)) >> 13;
 }
 
-// Returns whether there was memory for the threads.
+// Runs a launch. Returns false if there is no memory for the fibers' stacks.
 static bool run_grid(const Entry* kernel, const i64* given, int blocks, int shared_bytes) {
   if (!stacks) {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    void* pages = mmap(nullptr, size_t(MOST_THREADS) * STACK_BYTES, PROT_READ | PROT_WRITE, flags, -1, 0);
+    void* pages = mmap(nullptr, ALL_STACK_BYTES, PROT_READ | PROT_WRITE, flags, -1, 0);
     if (pages == MAP_FAILED) return false;
     stacks = (char*)pages;
   }

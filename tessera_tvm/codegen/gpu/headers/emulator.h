@@ -1,4 +1,4 @@
-// The emulator, as kernels see it. emulator.cc defines what is only declared here.
+// The platform header for the emulator. emulator.cc defines the functions that are declared here.
 #define DEVICE inline __attribute__((always_inline))
 #define KERNEL(threads) static void
 #define UNROLL
@@ -17,16 +17,16 @@ void sync_block();
 void sync_warp();
 u32 shuffle_word(u32 word, int lane);
 char* shared_memory();
-// The host's address for so many bytes of device memory, or null if they are not allocated.
-void* reachable(void* address, i64 bytes);
+// Returns the host address of a range of device memory, or null if it is not allocated.
+void* resolve(void* address, i64 bytes);
 // Checks an access for its alignment and, in shared memory, for races.
-void watch(const void* address, int bytes, bool writes);
+void check_access(const void* address, int bytes, bool writes);
 
-DEVICE bool claim(int* flag, int value) { return !*flag && (*flag = value); }
+DEVICE bool set_if_zero(int* flag, int value) { return !*flag && (*flag = value); }
 
 template <class T>
 DEVICE T read(const T* source) {
-  watch(source, sizeof(T), false);
+  check_access(source, sizeof(T), false);
   T value;
   __builtin_memcpy(&value, (const void*)source, sizeof value);
   return value;
@@ -34,7 +34,7 @@ DEVICE T read(const T* source) {
 
 template <class T>
 DEVICE void write(T* target, T value) {
-  watch(target, sizeof(T), true);
+  check_access(target, sizeof(T), true);
   __builtin_memcpy((void*)target, &value, sizeof value);
 }
 
@@ -72,12 +72,13 @@ MMA(mma_m16n8k16_f16) MMA(mma_m16n8k16_bf16) MMA(mma_m16n8k8_tf32)
 MMA(mma_m16n16k16_f16) MMA(mma_m16n16k16_bf16) MMA(mma_m16n16k8_tf32)
 #undef MMA
 
-// What the emulated driver finds by a kernel's name.
+// Describes a kernel. The emulated driver looks it up by the kernel's name.
 struct Entry {
   void (*run)(const i64* arguments);
   int argument_count, threads, warp, shared_limit;
 };
 
+// Calls a kernel, converting each argument to the type of its parameter.
 template <class Kernel, class... Given>
 DEVICE void apply(Kernel kernel, const i64*, void (*)(), Given... given) { kernel(given...); }
 template <class Kernel, class Next, class... Rest, class... Given>

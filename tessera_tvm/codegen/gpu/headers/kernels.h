@@ -1,4 +1,4 @@
-// What kernels are written with, on top of a platform's header.
+// The helpers that generated kernels use on every platform. This follows the platform's header.
 
 template <class To, class From>
 DEVICE To bits_as(From from) {
@@ -49,8 +49,10 @@ DEVICE T shuffle(T value, int lane) {
   return value;
 }
 
+// Records a failure, unless the call already has one.
 DEVICE void report(Status* status, int site, int cause, i64 value, i64 size) {
-  if (claim(&status->site, site + 1)) status->cause = cause, status->value = value, status->size = size;
+  if (!set_if_zero(&status->site, site + 1)) return;
+  status->cause = cause, status->value = value, status->size = size;
 }
 
 // An array in global or shared memory.
@@ -82,15 +84,15 @@ struct View {
   }
 };
 
-// One launch's part in a call of the model.
+// The context of one launch: where failures are recorded, and which call site this is.
 struct Call {
   Status* record;
   int site;
 
-  DEVICE Status* status() const { return (Status*)reachable(record, sizeof(Status)); }
+  DEVICE Status* status() const { return (Status*)resolve(record, sizeof(Status)); }
   template <class T>
   DEVICE View<T> tensor(T* address, i64 size) const {
-    T* data = (T*)reachable(address, size * sizeof(T));
+    T* data = (T*)resolve(address, size * sizeof(T));
 #ifdef CHECK_BOUNDS
     if (!data) size = 0;
 #endif
@@ -101,7 +103,7 @@ struct Call {
     return {(T*)(shared_memory() + offset), size, status(), site};
   }
   DEVICE void fail_check(i64 value) const { report(status(), site, FAILED_CHECK, value, 0); }
-  // Whether no other kernel has failed. All threads of a launch get the same answer.
+  // Returns whether no other kernel has failed. All threads of a launch agree on that.
   DEVICE bool is_sound() const {
     int failed = status()->site;
     return !failed || failed == site + 1;

@@ -1,4 +1,4 @@
-// AMD's CDNA GPUs, through Clang. It needs none of ROCm's headers.
+// The platform header for AMD's CDNA GPUs, which Clang compiles. It needs none of ROCm's headers.
 #define DEVICE __attribute__((device, always_inline)) inline
 #define KERNEL(threads) \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
@@ -33,12 +33,12 @@ DEVICE void sync_warp() {
 
 DEVICE u32 shuffle_word(u32 word, int lane) { return __builtin_amdgcn_ds_bpermute(lane << 2, word); }
 
-DEVICE bool claim(int* flag, int value) {
+DEVICE bool set_if_zero(int* flag, int value) {
   int unset = 0;
   return __atomic_compare_exchange_n(flag, &unset, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
 
-DEVICE void* reachable(void* address, i64) { return address; }
+DEVICE void* resolve(void* address, i64) { return address; }
 
 DEVICE char* shared_memory() {
   extern __attribute__((shared, aligned(16))) char memory[];
@@ -56,14 +56,14 @@ DEVICE float hardware_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float half_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 DEVICE u16 float_to_half(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
 
-#define MMA(name, instruction, Element)                                                   \
-  DEVICE void name(float* c, const u32* a, const u32* b) {                                \
-    typedef float Sums __attribute__((vector_size(16)));                                  \
-    typedef u32 Words __attribute__((vector_size(8)));                                    \
-    typedef Element Operand __attribute__((vector_size(8)));                              \
-    Sums sums = {c[0], c[1], c[2], c[3]};                                                 \
-    sums = instruction(Operand(Words{a[0], a[1]}), Operand(Words{b[0], b[1]}), sums, 0, 0, 0); \
-    c[0] = sums[0], c[1] = sums[1], c[2] = sums[2], c[3] = sums[3];                       \
+#define MMA(name, instruction, Element)                                                      \
+  DEVICE void name(float* c, const u32* a, const u32* b) {                                   \
+    typedef float Accumulator __attribute__((vector_size(16)));                              \
+    typedef u32 Words __attribute__((vector_size(8)));                                       \
+    typedef Element Operand __attribute__((vector_size(8)));                                 \
+    Accumulator acc = {c[0], c[1], c[2], c[3]};                                              \
+    acc = instruction(Operand(Words{a[0], a[1]}), Operand(Words{b[0], b[1]}), acc, 0, 0, 0); \
+    c[0] = acc[0], c[1] = acc[1], c[2] = acc[2], c[3] = acc[3];                              \
   }
 MMA(mma_m16n16k16_f16, __builtin_amdgcn_mfma_f32_16x16x16f16, _Float16)
 MMA(mma_m16n16k16_bf16, __builtin_amdgcn_mfma_f32_16x16x16bf16_1k, short)

@@ -1,25 +1,24 @@
-"""What a model keeps on its GPU for all threads: kernels, weights and state."""
+"""Loads a model onto a GPU."""
 
 from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping
 from ctypes import byref, c_uint32, c_void_p
-from typing import Any
 
 import numpy as np
 
 from tessera_tvm.base.errors import ArtifactError
 from tessera_tvm.runtime.artifact import DeviceCode
-from tessera_tvm.runtime.gpu.driver import NO_BINARY, Driver, Gpu, system_driver
-from tessera_tvm.runtime.library import close_library, open_library, release
+from tessera_tvm.runtime.gpu.driver import NO_BINARY, Cleanup, Driver, Gpu, system_driver
+from tessera_tvm.runtime.library import close_library, finalize, open_library
 
-_MAX_DYNAMIC_SHARED_BYTES = 8  # the attribute's number
-_SHARED_BYTES_UNASKED = 48 << 10
+_MAX_DYNAMIC_SHARED_BYTES = 8  # the number of this attribute in CUDA
+_DEFAULT_SHARED_BYTES = 48 << 10  # a kernel that needs more must opt in
 
 
 class Kernel(ctypes.Structure):
-    """`Kernel` in native/runtime.h."""
+    """Mirrors `Kernel` in native/runtime.h."""
 
     _fields_ = (("function", c_void_p), ("threads", c_uint32), ("shared_bytes", c_uint32))
 
@@ -28,43 +27,45 @@ def _driver(code: DeviceCode) -> Driver:
     if not code.emulated:
         return system_driver(code.vendor)
     driver = Driver(open_library(code.binaries[0]), "emulated")
-    release(driver, close_library, driver.library._handle)
+    finalize(driver, close_library, driver.library._handle)
     return driver
 
 
-class Resident:
+class DeviceModel:
+    """The kernels, weights and state that a model keeps on its GPU, shared by all threads."""
+
     def __init__(
         self, code: DeviceCode, weights: np.ndarray, state: Mapping[int, np.ndarray], ordinal: int
     ) -> None:
         self.code, self.gpu = code, Gpu(_driver(code), ordinal)
-        self._undo: list[tuple[Any, ...]] = []
-        release(self, self.gpu.undo, self._undo)
+        self._cleanup: list[Cleanup] = []
+        finalize(self, self.gpu.clean_up, self._cleanup)
         driver = self.gpu.driver
         with self.gpu.current():
             modules = [self._load(number) for number in range(len(code.binaries))]
             self.kernels = (Kernel * len(code.kernels))()
             for n, kernel in enumerate(code.kernels):
                 function = driver.make("function", modules[kernel.binary], kernel.name.encode())
-                if kernel.shared_bytes > _SHARED_BYTES_UNASKED and "set_attribute" in driver.raw:
+                if kernel.shared_bytes > _DEFAULT_SHARED_BYTES and "set_attribute" in driver.raw:
                     limit = _MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes
                     if driver.raw["set_attribute"](function, *limit):
                         raise self._wrong_machine("has too little shared memory")
                 self.kernels[n] = Kernel(function, kernel.threads, kernel.shared_bytes)
-            self.weights = self._place(weights, "the weights")
-            self.state = {n: self._place(value, "the model's state") for n, value in state.items()}
+            self.weights = self._upload(weights, "the weights")
+            self.state = {n: self._upload(value, "the model's state") for n, value in state.items()}
             driver.call("synchronize", None)
 
     def _load(self, number: int) -> int:
-        """A GPU of another generation compiles the PTX, if it is no older than the target."""
+        """Loads a binary. On a GPU that is newer than the target, the driver compiles the PTX."""
         driver, module = self.gpu.driver, c_void_p()
-        status = driver.raw["load"](byref(module), self.code.binaries[number])
+        status = driver.raw["load_module"](byref(module), self.code.binaries[number])
         if status == NO_BINARY:
             ptx = self.code.ptx[number : number + 1]
-            if not ptx or driver.raw["load"](byref(module), ptx[0]):
+            if not ptx or driver.raw["load_module"](byref(module), ptx[0]):
                 raise self._wrong_machine("is of another kind")
         elif status:
             raise driver.error(status, "loading the kernels")
-        self._undo.append(("unload", module.value))
+        self._cleanup.append(("unload_module", module.value))
         return module.value or 0
 
     def _wrong_machine(self, problem: str) -> ArtifactError:
@@ -74,19 +75,18 @@ class Resident:
             hints=f'compile it here with target="{self.code.vendor}"',
         )
 
-    def _place(self, array: np.ndarray, what: str) -> int:
+    def _upload(self, array: np.ndarray, what: str) -> int:
         address = self.gpu.allocate(array.nbytes, what)
-        self._undo.append(("release", address))
+        self._cleanup.append(("release", address))
         if array.nbytes:
             self.gpu.driver.call("upload", address, array.ctypes.data, array.nbytes, None)
         return address
 
     def read_state(self, state: Mapping[int, np.ndarray]) -> None:
-        """Bring the host's copies up to date."""
+        """Downloads the current state into the host's arrays."""
+        driver = self.gpu.driver
         with self.gpu.current():
             for n, array in state.items():
                 if array.nbytes and n in self.state:
-                    self.gpu.driver.call(
-                        "download", array.ctypes.data, self.state[n], array.nbytes, None
-                    )
-            self.gpu.driver.call("synchronize", None)
+                    driver.call("download", array.ctypes.data, self.state[n], array.nbytes, None)
+            driver.call("synchronize", None)
