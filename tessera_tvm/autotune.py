@@ -1,13 +1,11 @@
-"""Tuning one operator with candidates of your own, and the cache of tuning records.
+"""Tunes one operator with your own candidates, and manages the cache of tuning records.
 
 `tessera.tune` tunes a whole model.
 """
 
-from __future__ import annotations
-
 from tessera_tvm.tuning.cache import clear, export, merge, records
-from tessera_tvm.tuning.operators.requests import Plan, Signature, plan, signature
-from tessera_tvm.tuning.operators.results import Candidate, Result, search
+from tessera_tvm.tuning.operators.api import plan, search, signature
+from tessera_tvm.tuning.operators.specs import Candidate, Plan, Result, Signature
 
 __all__ = [
     "Candidate",

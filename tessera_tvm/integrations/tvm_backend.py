@@ -45,4 +45,4 @@ def _measure(job: str) -> str:
     import tvm_ffi
 
     folder = Path(tvm_ffi.get_global_func("tvm.rpc.server.workpath")("job")).parent
-    return json.dumps(_worker(folder).run(json.loads(job)))
+    return _worker(folder).run(json.loads(job)).as_json()

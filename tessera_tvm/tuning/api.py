@@ -1,4 +1,4 @@
-"""`tune`, and the short search of opt level 3."""
+"""Implements `tune` and the quick search of opt level 3, and checks their options."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from tessera_tvm.base.errors import AutotuneError, LaunchError, OptionError
 from tessera_tvm.base.flags import check_flag
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.base.target import GpuTarget
+from tessera_tvm.base.tuning_records import TuningRecord
 from tessera_tvm.compiler.assemble import check_toolchain
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.compiler.program import import_model
@@ -24,80 +25,75 @@ from tessera_tvm.passes.context import Options
 from tessera_tvm.passes.schedule import tuned
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.model import CompiledModel, check_timeout
-from tessera_tvm.tuning.feeds import Feeds
-from tessera_tvm.tuning.report import is_watched, showing_trials
-from tessera_tvm.tuning.session import Session
+from tessera_tvm.tuning.inputs import TuningInputs
+from tessera_tvm.tuning.report import is_interactive, trial_progress
+from tessera_tvm.tuning.tuner import Tuner
 
 QUICK_SECONDS = 15.0
-_OPTIONS = (
-    "opt_level",
-    "precision",
-    "keep_float32",
-    "disabled_passes",
-    "extra_passes",
-    "threads",
-    "guards",
-    "emulate",
-)
+_OPTIONS = "opt_level precision keep_float32 disabled_passes extra_passes threads guards emulate"
 
 
 def tune(
-    source: Any,
-    example_inputs: Any = None,
+    source: object,
+    example_inputs: object = None,
     *,
-    target: Any = "cpu",
+    target: object = "cpu",
     budget: float = 60.0,
     sizes: Mapping[str, int] | Sequence[Mapping[str, int]] | None = None,
     reorder: bool = False,
     rpc: str | None = None,
     kit: str | os.PathLike[str] | None = None,
     verbose: bool = False,
-    dynamic_shapes: Any = None,
+    dynamic_shapes: object = None,
     timeout: float | None = None,
     **options: Any,
 ) -> CompiledModel:
-    """Compile a model, and search for plans that make it faster. Later compiles use them.
+    """Compiles a model, and searches for plans that make it faster. Later compiles use them.
 
-    Ctrl-C keeps what was found, and the next run goes on from there.
+    Ctrl-C keeps the results so far, and the next run resumes from them.
 
     Args:
         budget: The seconds to search for. Compiling and timing the whole model come on top.
         sizes: The values of symbolic sizes to tune at, or several sets of them. By default, the
             example's.
-        reorder: Also try plans that add in another order, and so round differently.
+        reorder: Also try plans that sum in another order, and so round differently.
         rpc: Measure on "host:port" of a TVM RPC server, or "host:port/key" of a tracker.
         kit: Measure nothing, and write the candidates to this file, to be run on another machine.
         verbose: Print each candidate, and the table of results.
-        options: Like the rest, as `compile` takes them.
+        options: Further options of `compile`. The remaining arguments are also as in `compile`.
     """
     check_timeout(timeout)
     check_flag("verbose", verbose)
-    session = make_tuner(
+    tuner = make_tuner(
         source, example_inputs, dynamic_shapes, sizes, reorder, target=target, **options
     )
-    run_tuner(session, budget, rpc, kit, verbose)
-    if verbose or is_watched():
-        show(session.report.document(verbose), sys.stderr)
-    return CompiledModel(session.artifact, options.get("threads"), timeout)
+    run_tuner(tuner, budget, rpc, kit, verbose)
+    if verbose or is_interactive():
+        show(tuner.report.document(verbose), sys.stderr)
+    return CompiledModel(tuner.artifact, options.get("threads"), timeout)
 
 
 def make_tuner(
-    source: Any, examples: Any, dynamic_shapes: Any, sizes: Any, reorder: bool, **options: Any
-) -> Session:
+    source: object,
+    examples: object = None,
+    dynamic_shapes: object = None,
+    sizes: object = None,
+    reorder: bool = False,
+    **options: Any,
+) -> Tuner:
     policy = "fast" if check_flag("reorder", reorder) else "stable"
-    if unknown := set(options) - {"target", *_OPTIONS}:
-        hint = f"from compile, tune takes {', '.join(_OPTIONS)}"
+    if unknown := set(options) - {"target", *_OPTIONS.split()}:
+        hint = f"of compile's options, tune takes {_OPTIONS.replace(' ', ', ')}"
         raise OptionError(f"there is no option {min(unknown)!r}", hints=hint)
     checked = replace(check_options(**options), whole_model=True)
     _check_tunable(checked)
     check_toolchain(checked.target)
     imported = import_model(source, examples, dynamic_shapes=dynamic_shapes)._imported
-    feeds = Feeds(imported.signature, examples, sizes)
-    return Session(imported, checked, feeds, policy)
+    return Tuner(imported, checked, TuningInputs(imported.signature, examples, sizes), policy)
 
 
 def _check_tunable(options: Options) -> None:
-    """Refuse the options under which no plan that is found would be used."""
+    """Refuses options under which a compile would ignore tuned plans."""
     if options.opt_level < 2:
         raise OptionError("tuning starts from opt level 2", where="opt_level", hints="leave it out")
     if options.numerics != "fast":
@@ -108,47 +104,43 @@ def _check_tunable(options: Options) -> None:
         raise OptionError(message, where="disabled_passes", hints="leave that name out")
 
 
-def run_tuner(session: Session, budget: float, rpc: Any, kit: Any, verbose: bool) -> None:
+def run_tuner(
+    tuner: Tuner, budget: float, rpc: str | None, kit: str | os.PathLike[str] | None, verbose: bool
+) -> None:
     if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
-        raise OptionError(
-            f"the budget cannot be {budget!r}", where="budget", hints="give seconds, from 0 up"
-        )
+        hint = "give a number of seconds, 0 or more"
+        raise OptionError(f"the budget cannot be {budget!r}", where="budget", hints=hint)
     if rpc is not None and kit is not None:
         raise OptionError("rpc and kit are two ways to measure elsewhere", hints="give one of them")
     if not isinstance(kit, str | os.PathLike | None):
         raise OptionError(f"{kit!r} is not a path", where="kit", hints="name a file")
     if kit is not None and not (budget and os.path.isdir(os.path.dirname(os.path.abspath(kit)))):
-        raise OptionError(
-            f"cannot write the kit {os.fspath(kit)}",
-            hints="give it a budget, and a folder that exists",
-        )
-    if kit is not None and not session.tasks:
-        message = f"{session.imported.name} has no kernel to tune, so there is no kit to write"
+        hint = "give a budget, and a path in a folder that exists"
+        raise OptionError(f"cannot write the kit {os.fspath(kit)}", hints=hint)
+    if kit is not None and not tuner.tasks:
+        message = f"{tuner.imported.name} has no kernel to tune, so there is no kit to write"
         raise OptionError(message, where="kit", hints="compile it as it is")
-    target = session.options.target
+    target = tuner.options.target
     if rpc is not None and (not budget or (isinstance(target, GpuTarget) and target.emulated)):
         hint = "give a budget, and leave emulate out"
         raise OptionError(f"nothing would be measured on {rpc}", where="rpc", hints=hint)
-    with showing_trials(budget, verbose) as notify:
-        session.tune(float(budget), rpc, kit and os.fspath(kit), notify)
+    with trial_progress(budget, verbose) as notify:
+        tuner.tune(float(budget), rpc, None if kit is None else os.fspath(kit), notify)
 
 
-def quick_tune(imported: ImportedModel, options: Options, examples: Any) -> Artifact:
-    """Search only for the kernels that have no record. Failing to is no reason not to compile."""
+def quick_tune(imported: ImportedModel, options: Options, examples: object) -> Artifact:
+    """Briefly tunes the kernels that were never tuned. If that fails, the model still compiles."""
     try:
-        feeds = Feeds(imported.signature, examples, None)
-    except LaunchError:  # an ONNX model's examples need not be a whole call
-        feeds = Feeds(imported.signature, None, None)
-    session = Session(imported, options, feeds, "stable")
-    session.tasks = [
-        x for x in session.tasks if not (tuning_records.find(x.key) or x.record(())).was_tuned
-    ]
+        inputs = TuningInputs(imported.signature, examples)
+    except LaunchError:  # an ONNX model's examples need not cover every input
+        inputs = TuningInputs(imported.signature)
+    tuner = Tuner(imported, options, inputs, "stable")
+    records = {x.key: tuning_records.find(x.key) or TuningRecord(x.key) for x in tuner.tasks}
+    tuner.tasks = [task for task in tuner.tasks if not records[task.key].was_tuned]
     try:
-        session.tune(QUICK_SECONDS, unmeasured=False)
-        if session.report.measured:
-            tuning_records.save(
-                tuning_records.TuningRecord(task.key, quick_tuned=True) for task in session.tasks
-            )
+        tuner.tune(QUICK_SECONDS, needs_device=True)
+        if tuner.report.measured:
+            tuning_records.save(TuningRecord(x.key, quick_tuned=True) for x in tuner.tasks)
     except AutotuneError as error:
         LOG.warning("compiling without a search: %s", error)
-    return session.artifact
+    return tuner.artifact

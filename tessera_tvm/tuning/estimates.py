@@ -1,4 +1,4 @@
-"""What a kernel costs, where nothing can be measured."""
+"""Estimates what a kernel costs, for targets on which nothing can be measured."""
 
 from __future__ import annotations
 
@@ -9,30 +9,34 @@ from tessera_tvm.ir.types import nbytes
 from tessera_tvm.schedules import costs
 from tessera_tvm.tuning.tasks import Task, shape_at
 
-HERTZ = 2e9  # the cost models count cycles, and only their ratios matter to a search
+_HERTZ = 2e9  # a nominal clock rate, since only ratios of times matter to a search
+_LAUNCH_SECONDS = 2e-6
 
 
 def bandwidth(target: Target) -> float:
-    """Bytes a second from memory."""
+    """Returns a typical memory bandwidth for the target, in bytes per second."""
     return 10e9 * min(target.cores, 16) if isinstance(target, CpuTarget) else target.bandwidth
 
 
-def least_bytes(task: Task) -> int:
-    """Of the operands and results, at the first sizes."""
+def tensor_bytes(task: Task) -> int:
+    """Returns the size of a kernel's operands and results, at the task's first set of sizes."""
     ty = task.call.ty
     types = [*(x.ty for x in task.tensors), *(ty.fields if isinstance(ty, ir.TupleType) else [ty])]
     return sum(nbytes(shape_at(x, task.sizes[0]), str(x.dtype)) for x in types)
 
 
 def flops(task: Task) -> float:
-    if task.implementation.tiling is None:
+    if task.implementation.tiling is None:  # only tiled kernels, such as GEMMs, are compute-bound
         return 0
     return float(costs.flops(task.anchor, lambda ty: tuple(shape_at(ty, task.sizes[0]))))
 
 
 def seconds(task: Task) -> float:
-    """A roofline, for one call of the kernel."""
+    """Returns a roofline estimate of one call of the kernel."""
     target = task.options.target
-    width = target.cores * target.vector_bytes if isinstance(target, CpuTarget) else 0
-    rate = width or vars(target)["sms"] * (2048 if task.key.dtype.endswith("16") else 256)
-    return max(flops(task) / rate / HERTZ, least_bytes(task) / bandwidth(target)) + 2e-6
+    if isinstance(target, CpuTarget):
+        flops_per_cycle = target.cores * target.vector_bytes
+    else:
+        flops_per_cycle = target.sms * (2048 if task.key.dtype.endswith("16") else 256)
+    compute, memory = flops(task) / flops_per_cycle / _HERTZ, tensor_bytes(task) / bandwidth(target)
+    return max(compute, memory) + _LAUNCH_SECONDS

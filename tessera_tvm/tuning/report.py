@@ -1,4 +1,4 @@
-"""What a tuning run did, as data and as a table."""
+"""Shows a tuning run's progress, and reports its results as data and as a table."""
 
 from __future__ import annotations
 
@@ -9,24 +9,27 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from html import escape
-from typing import Any
 
 from tessera_tvm.base.display import Document, Table, notebook_shell
-from tessera_tvm.base.tuning_records import Key, TrialResult
+from tessera_tvm.base.tuning_records import Fields, Key, TrialResult
+from tessera_tvm.tuning.scheduler import OnTrial
+from tessera_tvm.tuning.tasks import Task
 
 _MOST_ROWS = 12
 
 
 @dataclass(frozen=True)
 class Row:
+    """The results for one task."""
+
     key: Key
     where: str
     sites: int
-    plans: int  # in its space, at most
-    before: float  # seconds in a call of the model
+    plans: int  # an upper bound on the size of its search space
+    before: float  # the seconds that one call of the model spends in it
     after: float
-    trials: list[TrialResult]  # of this run
-    kept: TrialResult | None
+    trials: list[TrialResult]  # those of this run only
+    kept: TrialResult | None  # its `note` is the policy under which it was found
 
 
 @dataclass
@@ -38,7 +41,7 @@ class Report:
     after: float = 0.0
     rows: list[Row] = field(default_factory=list)
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         return dataclasses.asdict(self)
 
     def table(self, verbose: bool = False) -> str:
@@ -65,15 +68,15 @@ class Report:
         return Document(f"{self.model}{at}: {change}", table, more * bool(rest))
 
 
-def plan_text(fields: dict[str, Any]) -> str:
+def plan_text(fields: Fields) -> str:
     return " ".join(f"{name}={str(value)[:24]}" for name, value in fields.items())
 
 
-def is_watched() -> bool:
+def is_interactive() -> bool:
     return sys.stderr.isatty() or notebook_shell() is not None
 
 
-Bar = Iterator[Callable[[float, str], None]]  # of the share that is done, and some words
+Bar = Iterator[Callable[[float, str], None]]  # yields a function of the share done and a caption
 
 
 @contextlib.contextmanager
@@ -104,28 +107,20 @@ def _notebook_bar() -> Bar:
 
 
 @contextlib.contextmanager
-def showing_trials(budget: float, verbose: bool) -> Iterator[Callable[[Any, TrialResult], None]]:
-    """Yields what to call after each trial. A bar is drawn where someone is watching."""
+def trial_progress(budget: float, verbose: bool) -> Iterator[OnTrial]:
+    """Yields a function to call after each trial. A terminal or a notebook gets a progress bar."""
     start, count = time.monotonic(), 0
-    bar = (
-        _notebook_bar
-        if notebook_shell()
-        else _terminal_bar
-        if is_watched()
-        else contextlib.nullcontext
-    )
+    bar = _notebook_bar if notebook_shell() else _terminal_bar
 
-    def notify(task: Any, trial: TrialResult) -> None:
+    def notify(task: Task, trial: TrialResult) -> None:
         nonlocal count
         count += 1
         if verbose:
             outcome = trial.note or f"{trial.ratio:.3f}" + " (not measured)" * (not trial.measured)
             print(f"{task.key}: {plan_text(trial.plan)}: {outcome}", file=sys.stderr)
         if draw:
-            draw(
-                (time.monotonic() - start) / (budget or 1),
-                f"{count} candidates; {str(task.key)[:50]}",
-            )
+            done = (time.monotonic() - start) / (budget or 1)
+            draw(done, f"{count} candidates; {str(task.key)[:50]}")
 
-    with bar() as draw:
+    with bar() if is_interactive() else contextlib.nullcontext() as draw:
         yield notify

@@ -1,4 +1,4 @@
-"""A model's kernels as tuning tasks, each of which can be built by itself with any plan."""
+"""Turns a model's kernels into tuning tasks, each of which can be built alone with any plan."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, tirx
 
+from tessera_tvm.base import tuning_records
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.base.tuning_records import Fields, Key, TrialResult, TuningRecord, at_sizes
 from tessera_tvm.compiler.assemble import assemble
@@ -33,119 +34,123 @@ from tessera_tvm.passes.context import Options
 from tessera_tvm.passes.schedule.memory import plan_memory
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.signature import Signature, Symbol, SymbolicDim, TensorSpec, Tree
+from tessera_tvm.schedules.common.kernel import is_pointwise
 from tessera_tvm.schedules.dispatch import subject_of
-from tessera_tvm.schedules.family import Family, Implementation, PackedOperand
+from tessera_tvm.schedules.family import Family, Implementation, PackedOperand, Subject
 from tessera_tvm.schedules.keys import key_of
-from tessera_tvm.schedules.plan import Plan, Space, with_plan
+from tessera_tvm.schedules.plan import Plan, Space, fields_of, with_plan
+from tessera_tvm.tuning.measurement.measure import Calls, InputSpec
 
 Sizes = dict[str, int]
 
-_COLD_BYTES = 48 << 20  # of weights, which no cache of a few cores holds
+_COLD_BYTES = 48 << 20  # weights this large do not fit in the caches of a few cores
 _MOST_COPIES = 256
 
 
 @dataclass(eq=False)
 class Task:
+    """All the kernels of a model that share one key, and so one tuned plan."""
+
     key: Key
     family: Family
     space: Space[Plan]
-    function: Any  # a kernel of Schedule IR, with the default plan
-    call: Any  # one call of it
-    weights: set[Any]  # the operands that are weights
+    function: ir.BaseFunc  # one of the kernels, in Schedule IR and with the default plan
+    call: ir.Call  # one call of that kernel
+    weights: set[ir.Var]  # the calling function's weights
     options: Options
-    sizes: list[Sizes]
-    kernels: list[str] = field(default_factory=list)  # what each site with this key runs
-    seconds: float = 0.0  # that a call of the model spends in them
+    sizes: list[Sizes]  # the sets of symbolic sizes to tune at
+    kernels: list[str] = field(default_factory=list)  # the kernel's name at each call site
+    seconds: float = 0.0  # the time that one call of the model spends in these kernels
 
     @property
     def where(self) -> str:
         return str(location(self.call.span))
 
     @property
-    def anchor(self) -> Any:
+    def anchor(self) -> Subject:
         return subject_of(self.function, self.options.target)[1]
 
     @property
-    def tensors(self) -> list[Any]:
+    def is_pointwise(self) -> bool:
+        return isinstance(self.anchor, ir.Call) and is_pointwise(self.anchor)
+
+    @property
+    def tensors(self) -> list[ir.Var]:
         return list(dict.fromkeys(operands(self.call)))
 
     @property
-    def symbols(self) -> list[Any]:
+    def symbols(self) -> list[ir.Var]:
         given = self.call.args[1].fields if op_name(self.call) == "call_tir" else self.call.args
         sizes = [x for x in given if isinstance(x.ty, ir.PrimType)]
         return symbols_in([self.call.ty, *sizes, *(x.ty for x in self.tensors)])
 
     @property
     def sizes_text(self) -> str:
+        """The values of the kernel's symbols, as a trial's `sizes` stores them."""
         values = (",".join(str(sizes[x.name]) for x in self.symbols) for sizes in self.sizes)
         return " ".join(dict.fromkeys(values))
 
-    def record(
-        self, trials: Iterable[TrialResult], kept: TrialResult | None = None
-    ) -> TuningRecord:
-        return TuningRecord(self.key, kept, at_sizes(self.sizes_text, trials))
-
-    def shapes(self) -> list[list[list[int]]]:
-        """Of the operands, at each of the sizes."""
-        return [[shape_at(x.ty, sizes) for x in self.tensors] for sizes in self.sizes]
+    @property
+    def default(self) -> Fields:
+        return fields_of(self.space.default)
 
     @property
-    def implementation(self) -> Implementation[Any, Any]:
+    def implementation(self) -> Implementation[Plan, Any]:
         return self.family.on(self.options.target)
 
     @property
     def _packed(self) -> PackedOperand | None:
         return self.implementation.packed_operand(self.anchor, self.options.target)
 
-    def for_width(self, vectors: int | None) -> Task:
-        """The same task, with its panels packed for a plan of so many vectors."""
-        packed, default = self._packed, self.space.default
-        if packed is None or vectors == vars(default)["vectors"]:
+    def save(self, trials: Iterable[TrialResult], kept: TrialResult | None = None) -> None:
+        """Adds trials to the task's tuning record, and maybe a plan for compiles to use."""
+        tuning_records.save([TuningRecord(self.key, kept, at_sizes(self.sizes_text, trials))])
+
+    def repacked(self, vectors: int | None) -> Task:
+        """Returns the task with its packed operand, if any, in panels of so many vectors."""
+        if (packed := self._packed) is None or vectors == self.default["vectors"]:
             return self
         old, width = packed.panels, (vectors or 1) * packed.vector_width
-        position = list(self.function.params).index(old)
-        *batch, depth, columns = packed.matrix
-        sizes = (*batch, simplify((columns + width - 1) // width), depth, width)
-        new, given = (relax.Var("panels", tensor_type(sizes, str(old.ty.dtype))) for _ in range(2))
-        graph = Graph(self.function)
+        *batch, k, n = packed.matrix
+        shape = (*batch, simplify((n + width - 1) // width), k, width)
+        new, given = (relax.Var("panels", tensor_type(shape, str(old.ty.dtype))) for _ in range(2))
+        graph, parameters = Graph(self.function), list(self.function.params)
+        parameters[position := parameters.index(old)] = new
         bindings = [relax.VarBinding(x.var, _typed(x.value, {old: new})) for x in graph.bindings]
-        parameters = [new if x.same_as(old) else x for x in self.function.params]
-        function = make_function(
-            parameters, bindings, graph.outputs[0], self.function.attrs.items()
-        )
+        attributes = self.function.attrs.items()
+        function = make_function(parameters, bindings, graph.outputs[0], attributes)
         call = _typed(self.call, {self.call.args[position]: given})
         return dataclasses.replace(self, function=function, call=call)
 
-    def inputs(self, plan: Fields, model_bytes: int) -> list[list[dict[str, Any]]]:
-        """The `calls` of a job that compares `plan` with the default."""
-        calls, default = [], vars(self.space.default)
-        for sizes, shapes in zip(self.sizes, self.shapes(), strict=True):
-            pairs = list(zip(self.tensors, shapes, strict=True))
-            own = sum(nbytes(shape, str(x.ty.dtype)) for x, shape in pairs if x in self.weights)
-            copies = min(math.ceil(min(model_bytes, _COLD_BYTES) / max(own, 1)), _MOST_COPIES)
-            specs: list[dict[str, Any]] = []
-            for x, shape in pairs:
-                is_cold = x in self.weights and isinstance(self.options.target, CpuTarget)
-                specs.append({"shape": shape, "dtype": str(x.ty.dtype)})
-                specs[-1]["copies"] = max(copies, 1) if is_cold else 1
-                specs[-1]["limit"] = 2 if self.family.name == "fallback" else 100  # may be indices
+    def inputs(self, plan: Fields, model_bytes: int) -> Calls:
+        """Returns the `calls` of a job that compares `plan` with the default.
+
+        On a CPU, weights have enough copies to be as cold as in a model of `model_bytes`.
+        """
+        weights = self.weights if isinstance(self.options.target, CpuTarget) else set()
+        # The integers that plain loops read may be indices, for which only 0 and 1 are safe.
+        is_opaque = isinstance(self.function, tirx.PrimFunc) and not self.family.meanings
+        calls, limit = [], 2 if is_opaque else 100
+        for sizes in self.sizes:
+            given = [(x in weights, shape_at(x.ty, sizes), str(x.ty.dtype)) for x in self.tensors]
+            own = sum(nbytes(shape, dtype) for is_weight, shape, dtype in given if is_weight)
+            copies = min(math.ceil(min(model_bytes, _COLD_BYTES) / max(own, 1)), _MOST_COPIES) or 1
+            specs = [
+                InputSpec(shape=shape, dtype=dtype, copies=copies if is_weight else 1, limit=limit)
+                for is_weight, shape, dtype in given
+            ]
             if packed := self._packed:
-                position = list(self.function.params).index(packed.panels)
-                specs[position]["shape"] = [size_at(n, sizes) for n in packed.matrix]
-                specs[position]["widths"] = [
-                    x["vectors"] * packed.vector_width for x in (default, plan)
-                ]
-            markers = ({"shape": [0, sizes[x.name]], "dtype": "float32"} for x in self.symbols)
-            calls.append([*specs, *markers])
+                spec = specs[list(self.function.params).index(packed.panels)]
+                spec["shape"] = [size_at(n, sizes) for n in packed.matrix]
+                spec["widths"] = [x["vectors"] * packed.vector_width for x in (self.default, plan)]
+            specs += (InputSpec(shape=[0, sizes[x.name]], dtype="float32") for x in self.symbols)
+            calls.append(specs)
         return calls
 
     def build(self, plan: Fields) -> Artifact:
-        """A model of this one kernel. Each symbol has an empty input that gives its value."""
-        task = self.for_width(plan.get("vectors"))
-        kernel = with_plan(
-            task.function, self.family.name, self.implementation.plan(reason="", **plan)
-        )
-        name = ir.GlobalVar("candidate")
+        """Compiles a model of this kernel alone. The shapes of empty inputs bind its symbols."""
+        task, chosen = self.repacked(plan.get("vectors")), self.implementation.plan("", **plan)
+        kernel, name = with_plan(task.function, self.family.name, chosen), ir.GlobalVar("candidate")
         relax.expr._update_type(name, kernel.ty)
         mapped = {x: relax.Var(f"x{n}", x.ty) for n, x in enumerate(task.tensors)}
         markers = [
@@ -169,26 +174,25 @@ class Task:
         tree = Tree("tuple", children=tuple(Tree("tensor", n) for n in compared))
         symbols = tuple(Symbol(x.name) for x in self.symbols)
         signature = Signature(tuple(specs), tuple(map(_spec, results)), (), tree, symbols)
-        lowering = Lowering(
-            ImportedModel(module, Weights(), signature, "candidate"),
-            dataclasses.replace(self.options, cached=False),
-        )
+        model = ImportedModel(module, Weights(), signature, "candidate")
+        lowering = Lowering(model, dataclasses.replace(self.options, cached=False))
         lowering.modules |= {"graph": module, "schedule": module}
         return assemble(lowering)
 
 
-def _typed(call: Any, mapping: dict[Any, Any]) -> Any:
+def _typed(call: ir.Call, mapping: dict[ir.Var, ir.Var]) -> ir.Call:
+    """Replaces some of a call's operands, and keeps its type."""
     new = substitute(call, mapping)
     return ir.Call(new.op, new.args, new.attrs, new.ty_args, new.span, call.ty)
 
 
-def _bound(value: Any, ty: Any) -> Any:
+def _bound(value: ir.Expr, ty: ir.Type) -> relax.VarBinding:
     if value.ty.is_missing():
         relax.expr._update_type(value, ty)
     return relax.VarBinding(relax.Var("result", ty), value)
 
 
-def _spec(var: Any) -> TensorSpec:
+def _spec(var: ir.Var) -> TensorSpec:
     return TensorSpec(var.name, str(var.ty.dtype), (None,) * var.ty.ndim)
 
 
@@ -198,29 +202,26 @@ def size_at(size: Dim, sizes: Sizes) -> int:
     return int(simplify(tvm_ffi.structural_map(size, (ir.Var, lambda x: as_expr(sizes[x.name])))))
 
 
-def shape_at(ty: Any, sizes: Sizes) -> list[int]:
+def shape_at(ty: relax.TensorType, sizes: Sizes) -> list[int]:
     return [size_at(size, sizes) for size in type_shape(ty)]
 
 
 def find_tasks(lowering: Lowering, sizes: list[Sizes], policy: str) -> list[Task]:
-    """One for each key. Kernels with no choice, or whose sizes depend on data, are left out."""
+    """Returns a task for each key, unless it has only one plan or its sizes depend on data."""
     module, target = lowering.module("schedule"), lowering.options.target
     named = set(symbols_in([x.ty for x in Graph(module["main"]).inputs]))
     tasks: dict[Key, Task] = {}
-    known: dict[Any, Task] = {}
+    known: dict[ir.GlobalVar, Task] = {}
     for _, function in graph_functions(module):
         graph = Graph(function)
         for call in (value for value in graph.values.values() if callee(value) is not None):
             name = callee(call)
             if name not in known:
-                family, subject = subject_of(module[name], target)
-                key = dataclasses.replace(
-                    key_of(module[name], family, subject, target), policy=policy
-                )
-                space, weights = family.space(subject, target, policy), set(graph.weights)
-                task = Task(
-                    key, family, space, module[name], call, weights, lowering.options, sizes
-                )
+                kernel, weights = module[name], set(graph.weights)
+                family, subject = subject_of(kernel, target)
+                key = dataclasses.replace(key_of(kernel, family, subject, target), policy=policy)
+                space = family.space(subject, target, policy)
+                task = Task(key, family, space, kernel, call, weights, lowering.options, sizes)
                 known[name] = tasks.setdefault(key, task)
             known[name].kernels.append(name.name_hint)
     return [

@@ -6,7 +6,7 @@ from tvm.relax import const
 from tvm.relax import op as R
 
 from tessera_tvm.schedules.families import FAMILIES
-from tessera_tvm.tuning.search import Search
+from tessera_tvm.tuning.scheduler import TaskScheduler
 from tests.family_kit import patch_family
 from tests.relax_kit import module_of, noise
 
@@ -17,8 +17,8 @@ def layer(spec=X):
     return module_of(lambda x: R.nn.relu(R.matmul(x, const(WEIGHT))), spec)
 
 
-def start_badly(monkeypatch):
-    """With a default so slow that almost any other plan wins, however busy the machine is."""
+def slow_down_default(monkeypatch):
+    """Makes the default so slow that almost any other plan wins, however busy the machine is."""
     choose, emit = FAMILIES["matmul"].cpu.choose, FAMILIES["matmul"].cpu.emit
 
     def slow(call, target):
@@ -33,15 +33,15 @@ def start_badly(monkeypatch):
 
 
 def after_trials(monkeypatch, count, action=None):
-    """End the search by its number of candidates, not by the clock. Returns those that it tried."""
-    tried, original = [], Search._round
+    """Ends the search after `count` trials, not by the clock. Returns a list that collects them."""
+    tried, original = [], TaskScheduler._round
 
-    def counted(self, progress):
-        before = len(progress.trials)
-        original(self, progress)
-        tried.extend(progress.trials[before:])
+    def counted(self, state):
+        before = len(state.trials)
+        original(self, state)
+        tried.extend(state.trials[before:])
         if sum(len(x.trials) for x in self.started.values()) >= count:
             action() if action else self.tasks.clear()
 
-    monkeypatch.setattr(Search, "_round", counted)
+    monkeypatch.setattr(TaskScheduler, "_round", counted)
     return tried

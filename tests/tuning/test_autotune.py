@@ -3,7 +3,7 @@ import pytest
 import tessera_tvm as tessera
 from tessera_tvm import autotune
 from tessera_tvm.errors import AutotuneError, OptionError
-from tests.tuning.kit import layer, start_badly
+from tests.tuning.kit import layer, slow_down_default
 
 
 @pytest.fixture(autouse=True)
@@ -41,11 +41,18 @@ def test_a_search_for_a_gpu_that_is_not_here():
 
 
 def test_a_measured_winner_is_used_by_compile(monkeypatch):
-    start_badly(monkeypatch)
+    slow_down_default(monkeypatch)
     signature = autotune.signature("matmul", (96, 384, 256))
     best = autotune.search(autotune.plan({"prefetches": [8, 1]}, signature=signature), "measured")
     assert best.measured and best.config == {"prefetches": 1}
     assert "reason: tuned" in tessera.import_model(layer()).lower("schedule")
+
+
+def test_fused_and_unfused_candidates_are_both_measured():
+    signature = autotune.signature("matmul", (8, 64, 32))
+    best = autotune.search(autotune.plan({"fuse_bias": [True, False]}, signature=signature))
+    assert [x.measured for x in best.ranking] == [True, True]
+    assert len(autotune.records()[0]["trials"]) == 1
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from tessera_tvm import autotune
 from tessera_tvm.base import tuning_records as store
 from tessera_tvm.base.tuning_records import Key, TrialResult, TuningRecord
 from tessera_tvm.errors import AutotuneError
-from tessera_tvm.schedules.plan import fields_of
 from tessera_tvm.tuning.api import make_tuner
 from tests.tuning.kit import WEIGHT, X, layer
 
@@ -21,8 +20,8 @@ KEY = Key("matmul", "1x2x3x4", "float32", "cpu:test")
 
 
 def keep(**changes):
-    (task,) = make_tuner(layer(), None, None, None, False).tasks
-    store.save([TuningRecord(task.key, TrialResult(fields_of(task.space.default) | changes, 0.5))])
+    (task,) = make_tuner(layer()).tasks
+    store.save([TuningRecord(task.key, TrialResult(task.default | changes, 0.5))])
     return task.key
 
 

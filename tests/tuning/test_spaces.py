@@ -1,5 +1,7 @@
 """Random plans of every space build, and give the default's bits."""
 
+from functools import partial
+
 import pytest
 from tvm.relax import const
 from tvm.relax import op as R
@@ -7,9 +9,9 @@ from tvm.relax import op as R
 from tessera_tvm.base.tuning_records import TrialResult
 from tessera_tvm.schedules.families.attention import fused_attention
 from tessera_tvm.tuning.api import make_tuner
-from tessera_tvm.tuning.bench import Bench
-from tessera_tvm.tuning.session import open_machine
-from tessera_tvm.tuning.strategy import Evolution, new_cost_model
+from tessera_tvm.tuning.evaluator import Evaluator
+from tessera_tvm.tuning.runners import open_runner
+from tessera_tvm.tuning.strategy import EvolutionarySearch, new_cost_model
 from tests.marks import with_slow
 from tests.relax_kit import module_of, noise
 
@@ -33,10 +35,10 @@ def model(dtype):
 
 def sample(task, count):
     """A random walk, which strays further from the default than a short search does."""
-    strategy, plans = Evolution(task, (), new_cost_model(), count), {}
+    strategy, plans = EvolutionarySearch(task, (), new_cost_model(), count), {}
     if task.space.takes_traces:
-        return strategy._ranked()[:count]
-    plan = strategy.default
+        return strategy._ranked_children()[:count]
+    plan = task.default
     for step in range(400 * count):
         child = strategy._child([plan])
         plan = child if task.space.plan(child) else plan
@@ -46,14 +48,14 @@ def sample(task, count):
 
 
 def problems(module, count, measure, reorder=False, **options):
-    session, found = make_tuner(module, None, None, None, reorder, **options), {}
-    with open_machine(None) as machine:
-        for task in session.tasks:
-            bench, plans = Bench(task, machine, 0), sample(task, count)
+    tuner, found = make_tuner(module, reorder=reorder, **options), {}
+    with open_runner() as runner:
+        for task in tuner.tasks:
+            calls, plans = partial(task.inputs, model_bytes=0), sample(task, count)
             assert plans, task.key
-            for plan, problem in zip(plans, bench.build(plans), strict=True):
-                if measure and not problem:
-                    problem = bench.measure(plan, 0).get("error")
+            evaluator = Evaluator(task, runner, task.build, calls, timeout=600)
+            for trial, _ in evaluator.evaluate(plans, measure, seconds=0):
+                plan, problem = trial.plan, trial.note
                 found[f"{task.family.name} {plan}"] = problem
     assert {"matmul", "convolution", "attention", "rows", "fallback"} <= {
         x.split()[0] for x in found

@@ -12,11 +12,13 @@ from tessera_tvm import autotune, cli
 from tessera_tvm.errors import AutotuneError, OptionError
 from tessera_tvm.schedules.families.gemm import MATMUL
 from tessera_tvm.schedules.plan import fields_of
-from tessera_tvm.tuning import bench, session
+from tessera_tvm.tuning import tuner
 from tessera_tvm.tuning.api import make_tuner
+from tessera_tvm.tuning.evaluator import Evaluator
 from tessera_tvm.tuning.measurement.worker import Worker
+from tessera_tvm.tuning.runners import open_runner
 from tests.family_kit import patch_family
-from tests.tuning.kit import X, after_trials, layer, start_badly
+from tests.tuning.kit import X, after_trials, layer, slow_down_default
 
 LONG = 600  # seconds; the number of candidates ends these searches
 
@@ -26,7 +28,7 @@ def is_tuned(model):
 
 
 def test_a_winner_keeps_the_bits_and_a_second_compile_measures_nothing(monkeypatch):
-    start_badly(monkeypatch)
+    slow_down_default(monkeypatch)
     after_trials(monkeypatch, 8)
     monkeypatch.setattr("tessera_tvm.tuning.api.QUICK_SECONDS", LONG)
     expected = tessera.compile(layer())(X)
@@ -38,9 +40,9 @@ def test_a_winner_keeps_the_bits_and_a_second_compile_measures_nothing(monkeypat
 
 
 def test_a_winner_is_dropped_unless_the_whole_model_gains(monkeypatch):
-    start_badly(monkeypatch)
+    slow_down_default(monkeypatch)
     after_trials(monkeypatch, 8)
-    monkeypatch.setattr(session, "_LEAST_MODEL_GAIN", 0.999)
+    monkeypatch.setattr(tuner, "_MIN_MODEL_GAIN", 0.999)
     assert not is_tuned(tessera.tune(layer(), budget=LONG))
     (record,) = autotune.records()
     assert record["kept"] is None and min(x["ratio"] for x in record["trials"]) < 1
@@ -69,9 +71,9 @@ def test_a_candidate_that_is_wrong_crashes_or_hangs_is_rejected(fault, code, mon
         is_default = fields_of(plan) == default
         MATMUL.cpu.emit(kernel, plan) if is_default else fault(kernel)
 
-    default = fields_of(make_tuner(layer(), None, None, None, False).tasks[0].space.default)
+    default = make_tuner(layer()).tasks[0].default
     patch_family(monkeypatch, "matmul", emit=emit)
-    monkeypatch.setattr(bench, "_LEAST_TIMEOUT", 0.5 if fault is _hang else LONG)
+    monkeypatch.setattr(tuner, "_MIN_KERNEL_TIMEOUT", 0.5 if fault is _hang else LONG)
     tried = after_trials(monkeypatch, 1)
     model = tessera.tune(layer(), budget=LONG)
     assert tried and all(x.ratio is None and x.note.startswith(code) for x in tried)
@@ -80,7 +82,7 @@ def test_a_candidate_that_is_wrong_crashes_or_hangs_is_rejected(fault, code, mon
 
 @pytest.mark.slow
 def test_ctrl_c_keeps_what_was_found_and_the_next_run_goes_on(monkeypatch):
-    start_badly(monkeypatch)
+    slow_down_default(monkeypatch)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         first = after_trials(patch, 8, lambda: signal.raise_signal(signal.SIGINT))
         tessera.tune(layer(), budget=LONG)
@@ -93,7 +95,7 @@ def test_ctrl_c_keeps_what_was_found_and_the_next_run_goes_on(monkeypatch):
 
 @pytest.mark.slow
 def test_symbolic_sizes_are_tuned_where_the_user_says(monkeypatch):
-    start_badly(monkeypatch)
+    slow_down_default(monkeypatch)
     after_trials(monkeypatch, 8)
     module = layer((("n", 256), "float32"))
     model = tessera.tune(module, budget=LONG, sizes=[{"n": 7}, {"n": 90}])
@@ -114,11 +116,14 @@ def test_with_no_device_candidates_are_built_and_marked(monkeypatch, caplog):
 
 
 def test_a_kit_is_measured_elsewhere_and_merged(monkeypatch, tmp_path):
-    start_badly(monkeypatch)
+    slow_down_default(monkeypatch)
     after_trials(monkeypatch, 8)
     with monkeypatch.context() as patch:
         patch.setattr(Worker, "run", None)
         assert not is_tuned(tessera.tune(layer(), budget=LONG, kit=tmp_path / "kit.pyz"))
+    for name in ("onnx", "torch", "tvm", "tvm_ffi"):  # a kit must run without these
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     subprocess.run([sys.executable, "kit.pyz", "-o", "found.json"], cwd=tmp_path, check=True)
     assert cli.main(["cache", "merge", str(tmp_path / "found.json")]) == 0
     assert is_tuned(tessera.compile(layer()))
@@ -128,7 +133,7 @@ def test_a_kit_is_measured_elsewhere_and_merged(monkeypatch, tmp_path):
 def test_rpc(monkeypatch):
     from tvm import rpc
 
-    start_badly(monkeypatch)
+    slow_down_default(monkeypatch)
     after_trials(monkeypatch, 8)
     monkeypatch.setattr(Worker, "run", None)  # the server is another process
     server = rpc.Server("127.0.0.1", port=19300, port_end=19400, silent=True)
@@ -139,6 +144,22 @@ def test_rpc(monkeypatch):
     with pytest.raises(AutotuneError, match="rpc_server") as caught:
         tessera.tune(layer(), rpc=f"127.0.0.1:{server.port}")
     assert caught.value.code == "E_TUNE_MEASURE_FAIL"
+
+
+def test_a_build_that_crashes_or_raises_fails_only_its_own_trial():
+    (task,) = make_tuner(layer()).tasks
+
+    def compile_plan(plan):
+        if plan["prefetches"] == 7:
+            signal.raise_signal(signal.SIGKILL)
+        raise ValueError("no such tile")
+
+    with open_runner() as runner:
+        evaluator = Evaluator(task, runner, compile_plan, None, LONG)
+        plans = [task.default | {"prefetches": n} for n in (7, 8)]
+        crashed, raised = (x.trial for x in evaluator.evaluate(plans, measure=True))
+    assert crashed.note.startswith("E_CRASH") and "no such tile" in raised.note
+    assert crashed.ratio is raised.ratio is None
 
 
 def test_the_commands(tmp_path, capsys, monkeypatch):

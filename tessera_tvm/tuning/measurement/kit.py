@@ -1,41 +1,37 @@
-"""Check and time the kit's candidates on this machine, and write the tuning records."""
+"""Checks and times a kit's candidates on this machine, and writes the tuning records."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import json
 import tempfile
 import time
 import zipfile
 from pathlib import Path
-from typing import Any
 
 from tessera_tvm.base import tuning_records
 from tessera_tvm.base.errors import TesseraError
-from tessera_tvm.base.tuning_records import TrialResult, TuningRecord
-from tessera_tvm.tuning.measurement import judging
+from tessera_tvm.base.tuning_records import Fields, Key, TrialResult, TuningRecord, at_sizes
+from tessera_tvm.tuning.measurement.measure import Job
+from tessera_tvm.tuning.measurement.results import SECONDS, Measurement, finalists, pick_winner
 from tessera_tvm.tuning.measurement.worker import Worker
 
 MANIFEST = "candidates.json"  # for each kernel: an empty record, its sizes, and [plan, job] pairs
 
 
-def _judge(
-    record: TuningRecord, sizes: str, candidates: list[Any], worker: Worker, stop: float
+def _tune_kernel(
+    key: Key, sizes: str, candidates: list[tuple[Fields, Job]], worker: Worker, stop: float
 ) -> TuningRecord:
     jobs = {TrialResult(plan).identity: job for plan, job in candidates}
-    in_time = (pair for pair in candidates if time.monotonic() < stop)
-    trials = [judging.trial_of(plan, worker.run(job)) for plan, job in in_time]
-    winner, again = judging.final(
-        judging.finalists(trials),
-        lambda trial: worker.run(jobs[trial.identity] | {"seconds": judging.SECONDS_AGAIN}),
-    )
-    return record.merged(
-        dataclasses.replace(
-            record, kept=winner, trials=tuning_records.at_sizes(sizes, (*trials, *again))
-        )
-    )
+
+    def measure(plan: Fields, seconds: float) -> Measurement:
+        return worker.run(jobs[TrialResult(plan).identity] | {"seconds": seconds})
+
+    trials = [measure(x, SECONDS).trial(x) for x, _ in candidates if time.monotonic() < stop]
+    winner, final_trials = pick_winner([x.plan for x in finalists(trials)], measure)
+    record = TuningRecord(key, winner, at_sizes(sizes, (*trials, *final_trials)))
+    return TuningRecord(key).merged(record)  # which leaves one trial for each plan
 
 
 def main(archive: str) -> None:
@@ -53,18 +49,13 @@ def main(archive: str) -> None:
         try:
             for encoded, sizes, candidates in json.loads(Path(folder, MANIFEST).read_text()):
                 job = candidates[0][1]
-                alone = worker.run(job | {"models": job["models"][:1], "seconds": 0})
-                if alone.get("code") in ("E_DRIVER", "E_ARTIFACT_WRONG_MACHINE"):
-                    raise SystemExit(f"E_TUNE_MEASURE_FAIL: {alone['error']}")
-                done.append(
-                    record := _judge(
-                        tuning_records.decode(encoded), sizes, candidates, worker, stop
-                    )
-                )
+                baseline = worker.run(job | {"models": job["models"][:1], "seconds": 0})
+                if baseline.lacks_device:
+                    raise SystemExit(f"E_TUNE_MEASURE_FAIL: {baseline.error}")
+                key = tuning_records.decode(encoded).key
+                done.append(record := _tune_kernel(key, sizes, candidates, worker, stop))
                 tuning_records.export(args.output, done)
-                print(
-                    record.key, f"{record.kept.ratio:.3f}" if record.kept else "no gain", flush=True
-                )
+                print(key, f"{record.kept.ratio:.3f}" if record.kept else "no gain", flush=True)
             tuning_records.export(args.output, done)
         except TesseraError as error:
             raise SystemExit(str(error)) from None

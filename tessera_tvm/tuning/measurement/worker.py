@@ -1,4 +1,8 @@
-"""Runs jobs in another process, which a candidate may crash or hang."""
+"""Runs jobs in a separate process, since a candidate may crash or hang.
+
+Unlike a child of `base.isolation`, this process is not forked, because CUDA does not survive a
+fork. It also serves many jobs, and keeps their large inputs from one job to the next.
+"""
 
 from __future__ import annotations
 
@@ -8,26 +12,25 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 from tessera_tvm.base import affinity
 from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.tuning.measurement.measure import Job, run_job
+from tessera_tvm.tuning.measurement.results import Measurement
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
 class Worker:
-    """`run` gives what `run_job` does, or an "error" and its "code"."""
+    """Runs jobs on the files in `folder`, and restarts its process after any that fails."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._process: subprocess.Popen[str] | None = None
 
-    def run(self, job: Job) -> dict[str, Any]:
-        """The job's `timeout` is in seconds."""
+    def run(self, job: Job) -> Measurement:
         if self._process is None:
-            # In a session of its own, Ctrl-C does not pass for the candidate's fault.
+            # Its own session keeps Ctrl-C from it, which would look like a candidate's crash.
             self._process = affinity.unpinned(subprocess.Popen)(
                 [sys.executable, "-c", _START, *sys.path],
                 stdin=subprocess.PIPE,
@@ -46,9 +49,9 @@ class Worker:
             name = signal.Signals(-status).name if status < 0 else f"status {status}"
             hung = status == -signal.SIGALRM
             problem = f"it took over {job['timeout']:.0f} s" if hung else f"it crashed with {name}"
-            line = json.dumps({"error": problem, "code": "E_TIMEOUT" if hung else "E_CRASH"})
-        result: dict[str, Any] = json.loads(line)
-        if "error" in result:  # its memory, or its GPU, may be in any state
+            line = Measurement(error=problem, code="E_TIMEOUT" if hung else "E_CRASH").as_json()
+        result = Measurement(**json.loads(line))
+        if result.code:  # the process's memory, or its GPU, may now be in any state
             self.close()
         return result
 
@@ -61,15 +64,15 @@ class Worker:
 
 
 def serve() -> None:
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which ends a kernel that never returns
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # the alarm must kill a kernel that never returns
     for line in sys.stdin:
         job, folder = json.loads(line)
         signal.setitimer(signal.ITIMER_REAL, job["timeout"])
         try:
             result = run_job(job, Path(folder))
         except TesseraError as error:
-            result = {"error": error.message, "code": error.code}
-        except Exception as error:
-            result = {"error": f"{type(error).__name__}: {error}", "code": "E_UNKNOWN"}
+            result = Measurement(error=error.message, code=error.code)
+        except Exception as error:  # this becomes the note of the candidate's trial
+            result = Measurement(error=f"{type(error).__name__}: {error}", code="E_UNKNOWN")
         signal.setitimer(signal.ITIMER_REAL, 0)
-        print(json.dumps(result), flush=True)
+        print(result.as_json(), flush=True)

@@ -1,98 +1,151 @@
-"""Ranks one operator's candidates."""
+"""Tunes a model of one operator, on the user's candidates and by the user's objectives."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
 
 from tessera_tvm.base import tuning_records
 from tessera_tvm.base.errors import AutotuneError, OptionError
-from tessera_tvm.base.tuning_records import Fields, Key, TrialResult, TuningRecord
+from tessera_tvm.base.tuning_records import Fields, Key, TrialResult
 from tessera_tvm.compiler.assemble import assemble, check_toolchain
-from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
-from tessera_tvm.schedules.plan import fields_of
+from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.tuning import estimates
-from tessera_tvm.tuning.bench import Machine, new_job, tolerance_of
-from tessera_tvm.tuning.building import in_children, save_bare
-from tessera_tvm.tuning.feeds import Feeds
-from tessera_tvm.tuning.measurement import judging
-from tessera_tvm.tuning.measurement.measure import LEAST_GAIN, is_gain
+from tessera_tvm.tuning.evaluator import Evaluation, Evaluator
+from tessera_tvm.tuning.inputs import TuningInputs
+from tessera_tvm.tuning.measurement.results import FINAL_SECONDS
 from tessera_tvm.tuning.operators import models
-from tessera_tvm.tuning.operators.requests import COMPARISONS, Plan
-from tessera_tvm.tuning.operators.results import Candidate
-from tessera_tvm.tuning.session import NO_DEVICE, open_machine
-from tessera_tvm.tuning.strategy import Evolution, new_cost_model, plan_in
-from tessera_tvm.tuning.tasks import find_tasks
+from tessera_tvm.tuning.operators.specs import COMPARISONS, Candidate, Plan
+from tessera_tvm.tuning.runners import Runner, open_runner
+from tessera_tvm.tuning.strategy import EvolutionarySearch, new_cost_model
+from tessera_tvm.tuning.tuner import MODEL_TIMEOUT, Tuner
 
-_SHORT_LIST, _OWN_CANDIDATES = 6, 12
-_TIE = 1.02  # objectives this close are equal, and the next one decides
-_TIMEOUT = 600.0
+_SHORT_LIST = 6  # how many candidates are built, except in "measured" mode
+_PROPOSALS = 12  # how many plans to try beside the default, if the user gives no candidates
+_TIE = 1.02  # objectives this close count as equal, and the next objective decides
+
+Config = Mapping[str, object]  # one value for each name in the user's `candidates`
 
 
-class Contest:
+def _is_fused(config: Config) -> bool:
+    return bool(config.get("fuse_bias", True))
+
+
+class OperatorTuner(Tuner):
+    """A tuner with one task. It times the whole model, where a bias may be a separate kernel."""
+
     def __init__(self, request: Plan) -> None:
         self.request, signature = request, request.signature
-        self.options = dataclasses.replace(
-            check_options(signature.arch, opt_level=2), tuned=lambda key: None
-        )
-        check_toolchain(self.options.target)
-        self.model = models.model_of(signature, "fuse_bias" in request.candidates)
+        options = check_options(signature.arch, opt_level=2)
+        check_toolchain(options.target)
+        model = models.model_of(signature, "fuse_bias" in request.candidates)
         policy = "stable" if request.deterministic else signature.policy
-        tasks = find_tasks(Lowering(self.model, self.options), [{}], policy)
-        self.task = max(tasks, key=lambda x: (x.family.name != "pointwise", estimates.seconds(x)))
+        super().__init__(model, options, TuningInputs(model.signature), policy)
+        task = max(self.tasks, key=lambda x: (not x.is_pointwise, estimates.seconds(x)))
         mesh = ",".join(f"{axis}={count}" for axis, count in signature.mesh)
-        self.key = dataclasses.replace(self.task.key, mesh=mesh)
-        self.default = fields_of(self.task.space.default)
+        self.task = dataclasses.replace(task, key=dataclasses.replace(task.key, mesh=mesh))
 
-    def _configs(self) -> Iterator[tuple[dict[str, Any], Fields | None]]:
-        given, space = self.request.candidates, self.task.space
-        if unknown := set(given) - {"tiles", "fuse_bias", *self.default}:
-            hint = f"use tiles, fuse_bias, or a field of the plan: {', '.join(self.default)}"
-            raise OptionError(
-                f"there is no candidate {min(unknown)!r}", where="candidates", hints=hint
-            )
+    def rank(self, mode: str) -> list[Candidate]:
+        """Returns the candidates that meet the constraints, best first, and stores a winner."""
+        tuning_records.save(())
+        estimated = self._sorted([self._candidate(*pair) for pair in self._plans()])
+        if not estimated:
+            raise self._space_empty("none fits the registers, the memory and the policy")
+        estimated.sort(key=lambda x: not self._meets_constraints(x))
+        chosen = estimated if mode == "measured" else estimated[:_SHORT_LIST]
+        with open_runner() as runner:
+            evaluated = list(self._evaluate(runner, chosen, mode))
+        first = evaluated[0][1].trial
+        if not any(x.trial.ratio or x.measurement for _, x in evaluated):
+            raise self._space_empty(f"none builds: {first.note}")
+        working = [candidate for candidate, x in evaluated if x.trial.ratio]
+        if not working:
+            raise self._not_measured(first.note)
+        rest = [] if first.measured else estimated[len(chosen) :]
+        ranking = self._sorted(list(filter(self._meets_constraints, working + rest)))
+        # The record is that of the fused kernel, so it takes no other candidate's trial.
+        fused = [pair for pair in evaluated if _is_fused(pair[0].config)]
+        best = (self._new_best(x) for candidate, x in fused if ranking and candidate is ranking[0])
+        self.task.save((x.trial for _, x in fused), next(best, None))
+        if not ranking:
+            raise self._space_empty("none meets the constraints")
+        return ranking
+
+    def _plans(self) -> Iterator[tuple[Config, Fields]]:
+        """Yields each combination of the user's candidates that is a valid plan, with that plan."""
+        given, task = self.request.candidates, self.task
+        if unknown := set(given) - {"tiles", "fuse_bias", *task.default}:
+            hint = f"use tiles, fuse_bias, or a field of the plan: {', '.join(task.default)}"
+            message = f"there is no candidate {min(unknown)!r}"
+            raise OptionError(message, where="candidates", hints=hint)
         if not given:
-            near = Evolution(
-                self.task, (), new_cost_model(), _OWN_CANDIDATES
-            ).generate_measure_candidates()
-            yield from (({}, x) for x in (self.default, *(plan_in(x.sch.mod) for x in near or ())))
+            proposals = EvolutionarySearch(task, (), new_cost_model(), _PROPOSALS).propose()
+            yield from (({}, plan) for plan in (task.default, *proposals))
             return
         for values in itertools.product(*given.values()):
             config = dict(zip(given, values, strict=True))
-            fields = {name: x for name, x in config.items() if name != "fuse_bias"}
+            fields: Fields = {name: x for name, x in config.items() if name != "fuse_bias"}
             tile = fields.pop("tiles") if isinstance(fields.get("tiles"), list | tuple) else None
-            tiling = self.task.implementation.tiling
-            if tile and not tiling:
-                raise self._empty(
-                    f"its {self.task.family.name} kernel has no tiles, only the default's fields"
-                )
-            base = tiling.fit(tile, space, self.task.anchor) if tile and tiling else self.default
-            plan = base and base | fields
-            yield config, plan if plan and space.plan(plan) else None
+            base = self._with_tile(tile) if tile else task.default
+            if base and task.space.plan(base | fields):
+                yield config, base | fields
 
-    def _candidate(self, config: Any, plan: Fields, seconds: float | None = None) -> Candidate:
-        task, rate = self.task, estimates.bandwidth(self.options.target)
-        extra = 0 if config.get("fuse_bias", True) else 2 * models.result_bytes(task)
-        least = estimates.least_bytes(task)
-        guess = (
-            max(estimates.seconds(task) * task.space.estimate(plan), least / rate) + extra / rate
-        )
-        latency = guess if seconds is None else seconds
-        moved = models.bytes_moved(task, plan) + extra
+    def _with_tile(self, tile: tuple[int, ...]) -> Fields | None:
+        if (tiling := self.task.implementation.tiling) is None:
+            why = f"its {self.task.family.name} kernel has no tiles, only the default's fields"
+            raise self._space_empty(why)
+        return tiling.fit(tile, self.task.space, self.task.anchor)
+
+    def _evaluate(
+        self, runner: Runner, chosen: list[Candidate], mode: str
+    ) -> Iterator[tuple[Candidate, Evaluation]]:
+        """Yields each candidate, with its measured metrics if it has any, and its evaluation."""
+        calls, measure = self.inputs.write(runner.folder), mode != "cost_model"
+        for fused in dict.fromkeys(_is_fused(x.config) for x in chosen):
+            # A fused bias may round differently, so each kind has a baseline of its own.
+            compile_plan = partial(self._compile, fused)
+            evaluator = Evaluator(self.task, runner, compile_plan, lambda _: calls, MODEL_TIMEOUT)
+            group = [x for x in chosen if _is_fused(x.config) == fused]
+            measure = measure and self._has_device(evaluator, required=mode == "measured")
+            evaluations = evaluator.evaluate([x.plan for x in group], measure, FINAL_SECONDS)
+            for candidate, x in zip(group, evaluations, strict=True):
+                seconds = sum(x.measurement.sites[1]) if x.measurement and x.trial.ratio else None
+                yield self._candidate(candidate.config, x.trial.plan, seconds), x
+
+    def _has_device(self, evaluator: Evaluator, required: bool) -> bool:
+        evaluator.build([self.task.default])
+        probe = evaluator.measure(self.task.default, seconds=0)
+        if probe.lacks_device and required:
+            raise self._not_measured(f"{probe.code}: {probe.error}")
+        return not probe.lacks_device
+
+    def _compile(self, fused: bool, plan: Fields) -> Artifact:
+        def tuned(key: Key) -> tuple[TrialResult, str] | None:
+            # Most keys name the fused operators, so without fusion only the shape is the same.
+            is_own = key.shape == self.task.key.shape and (key.op == self.task.key.op or not fused)
+            return (TrialResult(plan), self.policy) if is_own else None
+
+        return assemble(self.lower(tuned, () if fused else ("fuse",)))
+
+    def _candidate(self, config: Config, plan: Fields, seconds: float | None = None) -> Candidate:
+        """Returns a candidate with its metrics. Without measured `seconds`, they are estimates."""
+        task, bandwidth = self.task, estimates.bandwidth(self.options.target)
+        bias_bytes = 0 if _is_fused(config) else 2 * models.result_bytes(task)
+        tensor_bytes = estimates.tensor_bytes(task)
+        kernel = max(estimates.seconds(task) * task.space.estimate(plan), tensor_bytes / bandwidth)
+        latency = kernel + bias_bytes / bandwidth if seconds is None else seconds
         metrics = {
             "latency": latency,
-            "bytes_moved": moved,
-            "HBM_util": (least + extra) / latency / rate,
+            "bytes_moved": models.bytes_moved(task, plan) + bias_bytes,
+            "HBM_util": (tensor_bytes + bias_bytes) / latency / bandwidth,
         }
         return Candidate(config, plan, metrics, seconds is not None)
 
-    def _ranked(self, candidates: list[Candidate]) -> list[Candidate]:
-        left, ranking = list(candidates), []
+    def _sorted(self, candidates: list[Candidate]) -> list[Candidate]:
+        left, ranking = candidates, []
         while best := left:
             for name in self.request.objectives:
                 lowest = min(x.metrics[name] for x in best)
@@ -101,106 +154,23 @@ class Contest:
             left = [x for x in left if x is not ranking[-1]]
         return ranking
 
-    def _allowed(self, candidate: Candidate) -> bool:
-        return all(
-            COMPARISONS[how](candidate.metrics[name], n) for name, how, n in self.request.limits
-        )
+    def _meets_constraints(self, candidate: Candidate) -> bool:
+        limits = self.request.limits
+        return all(COMPARISONS[how](candidate.metrics[name], n) for name, how, n in limits)
 
-    def _build(self, candidate: Candidate | None, path: Any) -> None:
-        options = self.options
-        if candidate:
-            own, policy = self.task.key, self.task.key.policy
+    def _new_best(self, evaluation: Evaluation) -> TrialResult | None:
+        """Returns the trial if it was measured to beat both the default and any stored plan."""
+        (trial, measurement), stored = evaluation, tuning_records.kept_plan(self.task.key)
+        beats_stored = not stored or (trial.ratio or 1) < (stored[0].ratio or 1)
+        return trial if measurement and measurement.is_gain() and beats_stored else None
 
-            def tuned(key: Key) -> tuple[TrialResult, str] | None:
-                # Unfused, only a product's or an attention's key stays the same.
-                is_own = key.shape == own.shape and (key.op == own.op or not fused)
-                return (TrialResult(dict(candidate.plan)), policy) if is_own else None
+    def _space_empty(self, why: str) -> AutotuneError:
+        key, default = self.task.key, self.task.default
+        hints = ["relax the constraints, or change the tile sizes", f"the default is {default}"]
+        message = f"no valid tile configs for {key} on {key.arch}: {why}"
+        return AutotuneError(message, code="E_TUNE_SPACE_EMPTY", where="candidates", hints=hints)
 
-            fused = candidate.config.get("fuse_bias", True)
-            disabled = frozenset(() if fused else ("fuse",))
-            options = dataclasses.replace(options, tuned=tuned, disabled=disabled)
-        save_bare(assemble(Lowering(self.model, options)), path)
-
-    def _empty(self, why: str) -> AutotuneError:
-        return AutotuneError(
-            f"no valid tile configs for {self.key} on {self.key.arch}: {why}",
-            code="E_TUNE_SPACE_EMPTY",
-            where="candidates",
-            hints=[
-                "relax the constraints, or change the tile sizes",
-                f"the default is {self.default}",
-            ],
-        )
-
-    def run(self, mode: str) -> list[Candidate]:
-        tuning_records.save(())
-        candidates = [self._candidate(config, plan) for config, plan in self._configs() if plan]
-        if not candidates:
-            raise self._empty("none fits the registers, the memory and the policy")
-        ranking = sorted(self._ranked(candidates), key=lambda x: not self._allowed(x))
-        chosen = ranking if mode == "measured" else ranking[:_SHORT_LIST]
-        with open_machine(None) as machine:
-            paths = [machine.folder / f"candidate{n}" for n in range(len(chosen) + 1)]
-            pairs = zip((None, *chosen), paths, strict=True)
-            _, *problems = in_children([partial(self._build, *pair) for pair in pairs])
-            built = [
-                (x, path)
-                for x, path, bad in zip(chosen, paths[1:], problems, strict=True)
-                if not bad
-            ]
-            if not built:
-                raise self._empty(f"none builds: {problems[0]}")
-            measured = (
-                None if mode == "cost_model" else self._measure(machine, paths[0], built, mode)
-            )
-        if measured is None:
-            ranking = [*(x for x, _ in built), *ranking[len(chosen) :]]
-            trials = (
-                TrialResult(dict(x.plan), self.task.space.estimate(dict(x.plan)), False)
-                for x, _ in built
-            )
-            tuning_records.save([TuningRecord(self.key, None, tuple(trials))])
-        ranking = self._ranked(list(filter(self._allowed, measured or ranking)))
-        if not ranking:
-            raise self._empty("none meets the constraints")
-        if measured and (kept := self._gains.get(id(ranking[0]))):
-            tuning_records.save([TuningRecord(self.key, kept)])
-        return ranking
-
-    def _measure(
-        self, machine: Machine, baseline: Any, built: Any, mode: str
-    ) -> list[Candidate] | None:
-        calls = Feeds(self.model.signature, None, None).write(machine.folder)
-        rest = {
-            "seconds": judging.SECONDS_AGAIN,
-            "timeout": _TIMEOUT,
-        }
-        earlier = getattr(tuning_records.find(self.key), "kept", None)
-        found, trials = [], []
-        self._gains: dict[int, TrialResult] = {}
-        for candidate, path in built:
-            fused = candidate.config.get("fuse_bias", True)
-            # A fused bias may join the last multiplication, which then rounds once less.
-            rest["tolerance"] = tolerance_of(
-                self.key if fused else dataclasses.replace(self.key, policy="fast")
-            )
-            result = machine.run(new_job([baseline, path], calls, self.options.target, **rest))
-            if result.get("code") in NO_DEVICE and mode == "hybrid":
-                return None
-            trial = judging.trial_of(dict(candidate.plan), result)
-            if result.get("code") in NO_DEVICE:
-                break
-            trials += [trial] if fused else []
-            if trial.ratio:
-                found.append(self._candidate(candidate.config, trial.plan, sum(result["sites"][1])))
-                better = not earlier or statistics.median(result["ratios"]) < (earlier.ratio or 1)
-                if fused and better and is_gain(result["ratios"], LEAST_GAIN):
-                    self._gains[id(found[-1])] = trial
-        if not found:
-            raise AutotuneError(
-                f"no candidate for {self.key} could be measured: {trial.note}",
-                where=self.key.arch,
-                hints='mode="hybrid" or "cost_model" needs no device',
-            )
-        tuning_records.save([TuningRecord(self.key, None, tuple(trials))])
-        return found
+    def _not_measured(self, why: str) -> AutotuneError:
+        message = f"no candidate for {self.task.key} could be measured: {why}"
+        hint = 'mode="hybrid" or "cost_model" needs no device'
+        return AutotuneError(message, where=self.task.key.arch, hints=hint)
