@@ -1,3 +1,8 @@
-"""The PyTorch front end: `torch.export`, then our own converter for each ATen operator."""
+"""The PyTorch front end: `torch.export`, then our own converter for each ATen operator.
+
+`export` is the first phase. It has `capture` trace the model, with the hooks in `tracing`, and has
+`fx` make each graph functional. `importer` is the second phase, which converts the graphs to Relax
+with the `converters` that `table` lists.
+"""
 
 from tessera_tvm.frontends.torch import converters as _converters  # noqa: F401 (fills the table)

@@ -1,77 +1,65 @@
-"""Expands one call that has no converter into simpler operators."""
+"""Decomposes a call that has no converter into a graph of simpler operators."""
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
 
 import torch
-from torch._decomp import decomposition_table
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 
+from tessera_tvm.base.logging import LOG
+from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.fx.functionalize import is_pure
+from tessera_tvm.frontends.torch.fx.programs import apply_to_inputs
 from tessera_tvm.frontends.torch.internals import OpOverload
-from tessera_tvm.frontends.torch.table import aten, overloads
+from tessera_tvm.frontends.torch.table import Function, aten, registers
 from tessera_tvm.frontends.torch.tracing import size_conditions
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-_LOG = logging.getLogger(__name__)
-
-DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[OpOverload, Callable[..., object]] = {}
 
 
-def decomposes(*operators: Any) -> Callable[[Function], Function]:
-    """Register PyTorch code that computes operators, where PyTorch has none that suits us."""
-
-    def register(function: Function) -> Function:
-        for operator in operators:
-            DECOMPOSITIONS.update(dict.fromkeys(overloads(operator), function))
-        return function
-
-    return register
+def decomposes(*operators: object) -> Callable[[Function], Function]:
+    """Registers PyTorch code that computes operators, where PyTorch has none that suits us."""
+    return registers(DECOMPOSITIONS, lambda function: function, operators)
 
 
-def definitions(op: OpOverload) -> Iterator[Callable[..., Any]]:
+def _candidates(op: OpOverload) -> Iterator[Callable[..., object]]:
+    """Yields an operator's decompositions, the preferred one first."""
     if op in DECOMPOSITIONS:
         yield DECOMPOSITIONS[op]
-    if op._can_decompose():  # what eager PyTorch itself runs
+    if internals.is_composite(op):  # this is what eager PyTorch itself runs
         yield op.decompose
-    if op in decomposition_table:
-        yield decomposition_table[op]
+    if op in internals.decomposition_table:
+        yield internals.decomposition_table[op]
 
 
-def pure_graph(run: Callable[..., Any], examples: Sequence[Any]) -> GraphModule:
-    """The graph of a function, without writes to tensors."""
-    with torch.no_grad(), size_conditions.watching():
-        module = make_fx(run, tracing_mode="fake")(*examples)
+def pure_graph(run: Callable[..., object], examples: Sequence[object]) -> GraphModule:
+    """Traces a function to a graph that has no in-place operators."""
+    with torch.no_grad(), size_conditions.watch_sizes():
+        module = internals.trace_fake(run, *examples)
         if not is_pure(module):
-            pure = dispatch_functionalize(module, FunctionalTensorMode())
-            module = make_fx(lambda *values: pure(*values), tracing_mode="fake")(*examples)
+            module = internals.trace_fake(internals.functionalized(module), *examples)
     module.graph.eliminate_dead_code(
         lambda node: node.is_impure() or node.target is aten._linalg_check_errors.default
     )
     return module
 
 
-def traced(run: Callable[..., Any], examples: Sequence[Any]) -> GraphModule | None:
-    """As `pure_graph`, or None if PyTorch cannot trace one."""
+def try_pure_graph(run: Callable[..., object], examples: Sequence[object]) -> GraphModule | None:
+    """Returns the `pure_graph` of a decomposition, or None if PyTorch cannot trace one."""
     try:
         module = pure_graph(run, examples)
-    except Exception:  # a definition may not handle these arguments, or symbolic sizes
-        _LOG.debug("a decomposition could not be traced", exc_info=True)
+    except Exception:
+        # A decomposition can fail in any way on arguments or symbolic sizes that it does not
+        # handle. The next is tried, and after the last the operator is reported as unsupported.
+        LOG.debug("a decomposition could not be traced", exc_info=True)
         return None
     return module if is_pure(module) else None
 
 
-def _apply(definition: Callable[..., Any], node: Node) -> Callable[..., Any]:
-    def run(*values: Any) -> Any:
-        given = dict(zip(node.all_input_nodes, values, strict=True))
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), given.__getitem__)
-        result = definition(*args, **kwargs)
+def _apply(decomposition: Callable[..., object], node: Node) -> Callable[..., object]:
+    def run(*values: object) -> object:
+        result = apply_to_inputs(decomposition, node, *values)
         if result is NotImplemented:
             raise NotImplementedError
         return tuple(result) if isinstance(result, tuple) else result  # not a named tuple
@@ -79,10 +67,12 @@ def _apply(definition: Callable[..., Any], node: Node) -> Callable[..., Any]:
     return run
 
 
-def expansion(op: OpOverload, node: Node) -> GraphModule | None:
-    """A graph that computes `node` from `node.all_input_nodes` without `op`, if there is one."""
-    for definition in definitions(op):
-        module = traced(_apply(definition, node), [x.meta["val"] for x in node.all_input_nodes])
+def decomposed(op: OpOverload, node: Node) -> GraphModule | None:
+    """Returns a graph that computes `node` from `node.all_input_nodes` without `op`, or None."""
+    for candidate in _candidates(op):
+        module = try_pure_graph(
+            _apply(candidate, node), [x.meta["val"] for x in node.all_input_nodes]
+        )
         if module is not None and all(inner.target is not op for inner in module.graph.nodes):
             return module
     return None

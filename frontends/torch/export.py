@@ -1,42 +1,36 @@
-"""The export phase: from whatever the user has to the graphs that PyTorch traces from it."""
+"""The export phase: traces a module or a function, or opens a program that is already traced."""
 
 from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.nn.parameter import is_lazy
 
-from tessera_tvm.base.errors import ExportError, TesseraError
-from tessera_tvm.frontends.torch import pt2_files, pytrees
+from tessera_tvm.base.errors import ExportError
+from tessera_tvm.frontends.torch import internals, pt2_files, pytrees
 from tessera_tvm.frontends.torch.capture import dynamic_inputs, merging, search
-from tessera_tvm.frontends.torch.capture.call_tracer import Call
-from tessera_tvm.frontends.torch.exported_model import (
-    Case,
-    Exported,
-    Variable,
-    environment_of,
-    example_of,
-)
+from tessera_tvm.frontends.torch.capture.call_tracer import ModelCall
+from tessera_tvm.frontends.torch.exported_model import Case, ExportedModel, Variable
 from tessera_tvm.frontends.torch.fx import autocast, layouts
-from tessera_tvm.frontends.torch.fx.aliases import Memory
-from tessera_tvm.frontends.torch.fx.functionalize import purified
+from tessera_tvm.frontends.torch.fx.aliases import AliasAnalysis
+from tessera_tvm.frontends.torch.fx.functionalize import to_functional
+from tessera_tvm.frontends.torch.fx.programs import environment_of, example_of
 from tessera_tvm.frontends.torch.fx.training_mode import check_mode
 from tessera_tvm.frontends.torch.internals import pytree, sympy_expr
 from tessera_tvm.frontends.torch.tensors import as_tensor
-from tessera_tvm.frontends.torch.tracing.errors import failure
+from tessera_tvm.frontends.torch.tracing.errors import as_export_error
 from tessera_tvm.frontends.torch.tracing.lock import TRACING_LOCK
 
 
 class _Function(torch.nn.Module):
-    """A function or a method, as the module that export wants."""
+    """Wraps a function or a method in a module, which is what `torch.export` takes."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         super().__init__()
         if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
             self.owner = owner
@@ -48,7 +42,7 @@ class _Function(torch.nn.Module):
             self.forward = lambda *args, **kwargs: function(*args, **kwargs)
 
 
-def export(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Exported:
+def export(source: object, example_inputs: object, dynamic_shapes: object) -> ExportedModel:
     with autocast.suspended() as dtypes:
         if not isinstance(source, ExportedProgram | str | os.PathLike):
             return _trace(source, example_inputs, dynamic_shapes, dtypes)
@@ -70,10 +64,10 @@ def of_program(
     name: str,
     dtypes: autocast.Dtypes | None = None,
     checks_layouts: bool = True,
-) -> Exported:
-    """A program that is traced already, whose guards all hold as they do in its own module."""
-    memory = Memory(program)
-    required = layouts.requirements(memory) if checks_layouts else layouts.Requirements()
+) -> ExportedModel:
+    """Makes a model with one case of a traced program, whose guards become run-time checks."""
+    aliases = AliasAnalysis(program)
+    required = layouts.requirements(aliases) if checks_layouts else layouts.Requirements()
     call = program.module_call_graph[0].signature
     args, kwargs = program.call_spec.in_spec.children()
     known = (call and call.forward_arg_names) or ()
@@ -83,10 +77,10 @@ def of_program(
     for symbol in environment.backed_var_to_val if environment else ():
         bounds = program.range_constraints.get(symbol) or environment.var_to_range[symbol]  # type: ignore[union-attr]
         low, high = (int(x) if x.is_Integer else None for x in (bounds.lower, bounds.upper))
-        # Tracing takes every size to be 2 or more, and means it to cover 1.
+        # Tracing assumes that every size is at least 2, but its graph is meant to serve 1 too.
         variables[symbol] = Variable(1 if low == 2 != high and symbol.is_positive else low, high)
     with autocast.suspended():
-        pure = purified(memory, dtypes)
+        pure = to_functional(aliases, dtypes)
     case = Case(
         pure,
         pytrees.parameters(spec, names),
@@ -95,14 +89,16 @@ def of_program(
         regions=(tuple(x for x in required.conditions if x.expr.free_symbols <= variables.keys()),),
     )
     formulas = tuple(tuple(map(sympy_expr, _sizes(example_of(x)))) for x in case.arguments)
-    return Exported(name, program, (case,), variables, formulas, tuple(required.layouts.values()))
+    return ExportedModel(
+        name, program, (case,), variables, formulas, tuple(required.layouts.values())
+    )
 
 
-def _sizes(example: Any) -> tuple[Any, ...]:
+def _sizes(example: object) -> Sequence[int | torch.SymInt]:
     return (example,) if isinstance(example, torch.SymInt) else getattr(example, "shape", ())
 
 
-def _as_module(source: Any) -> torch.nn.Module:
+def _as_module(source: object) -> torch.nn.Module:
     if isinstance(source, Mapping):
         raise ExportError("a state dict has weights but no model", hints=[pt2_files.SAVE_HINT])
     if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
@@ -110,11 +106,11 @@ def _as_module(source: Any) -> torch.nn.Module:
     if isinstance(source, type) or not callable(source):
         kind = f"the class {source.__name__}" if isinstance(source, type) else type(source).__name__
         raise ExportError(f"{kind} is not a model", hints=["pass an nn.Module or a function"])
-    source = getattr(source, "_orig_mod", source)  # what torch.compile wrapped
-    return source if isinstance(source, torch.nn.Module) else _Function(source)
+    model = internals.unwrap_compiled(source)
+    return model if isinstance(model, torch.nn.Module) else _Function(model)
 
 
-def _arguments(module: torch.nn.Module, inputs: Any) -> inspect.BoundArguments:
+def _arguments(module: torch.nn.Module, inputs: object) -> inspect.BoundArguments:
     args, kwargs = (), {}
     if isinstance(inputs, Mapping):
         kwargs = dict(inputs)
@@ -132,6 +128,7 @@ def _arguments(module: torch.nn.Module, inputs: Any) -> inspect.BoundArguments:
 
 
 def positional_names(bound: inspect.BoundArguments) -> tuple[str, ...]:
+    """Names each positional argument. Those of `*args` become `args_0`, `args_1` and so on."""
     names: list[str] = []
     for name, formal in bound.signature.parameters.items():
         if formal.kind == formal.VAR_POSITIONAL:
@@ -142,30 +139,23 @@ def positional_names(bound: inspect.BoundArguments) -> tuple[str, ...]:
 
 
 def _trace(
-    source: Any, example_inputs: Any, dynamic_shapes: Any, dtypes: autocast.Dtypes
-) -> Exported:
+    source: object, example_inputs: object, dynamic_shapes: object, dtypes: autocast.Dtypes
+) -> ExportedModel:
     module = _as_module(source)
     if any(map(is_lazy, (*module.parameters(), *module.buffers()))):
-        hint = "call it once, so that it makes them"
+        hint = "call the model once, so that they create their weights"
         raise ExportError("the model has lazy layers without weights", hints=[hint])
     bound = _arguments(module, example_inputs)
     name = getattr(source, "__name__", type(source).__name__).strip("<>")
-    try:
-        with TRACING_LOCK, pytrees.registering():
-            if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
-                dynamic_shapes = dynamic_shapes.dynamic_shapes(module, bound.args, bound.kwargs)
-            pytrees.register_classes(bound.arguments)
-            bound.arguments = pytree.tree_map(as_tensor, bound.arguments)
-            leaves, variables = dynamic_inputs.read(bound, dynamic_shapes)
-            positional = positional_names(bound)
-            spec = pytree.tree_structure(
-                dict(zip(positional, bound.args, strict=True)) | bound.kwargs
-            )
-            call = Call(
-                module, spec, positional, isinstance(example_inputs, Mapping), leaves, dtypes
-            )
-            return merging.merged(name, search.search(call, variables), leaves, variables)
-    except TesseraError:
-        raise
-    except Exception as error:
-        raise failure("torch.export could not trace the model", error) from error
+    tracing_errors = as_export_error("torch.export could not trace the model")
+    with tracing_errors, TRACING_LOCK, pytrees.temporary_registrations():
+        if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, bound.args, bound.kwargs)
+        pytrees.register_classes(bound.arguments)
+        bound.arguments = pytree.tree_map(as_tensor, bound.arguments)
+        leaves, variables = dynamic_inputs.read(bound, dynamic_shapes)
+        positional = positional_names(bound)
+        spec = pytree.tree_structure(dict(zip(positional, bound.args, strict=True)) | bound.kwargs)
+        by_name = isinstance(example_inputs, Mapping)
+        call = ModelCall(module, spec, positional, by_name, leaves, dtypes)
+        return merging.merge(name, search.search(call, variables), leaves, variables)

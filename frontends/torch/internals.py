@@ -68,8 +68,7 @@ _STATIC_INPUT = "_dynamo_static_input_type"
 
 # Operators
 
-Schema = torch.FunctionSchema
-schema_of: Callable[[OpOverload], Schema] = attrgetter("_schema")
+schema_of: Callable[[OpOverload], torch.FunctionSchema] = attrgetter("_schema")
 overload_name: Callable[[OpOverload], str] = attrgetter("_overloadname")
 
 
@@ -134,6 +133,7 @@ def is_vmap_call(target: object) -> bool:
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")  # counts in-place writes
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
 storage_id: Callable[[torch.Tensor], int] = _C._storage_id
+is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
 negated_view: Callable[[torch.Tensor], torch.Tensor] = torch._neg_view
 
 
@@ -175,8 +175,8 @@ def unpatched_call(module: torch.nn.Module) -> Callable[..., object]:
     return module._wrapped_call_impl
 
 
-def unwrap_compiled(model: object) -> object:
-    """Returns the module that `torch.compile` wrapped, and any other value as it is."""
+def unwrap_compiled(model: Callable[..., object]) -> Callable[..., object]:
+    """Returns the module that `torch.compile` wrapped, and any other model as it is."""
     return getattr(model, "_orig_mod", model)
 
 
@@ -412,8 +412,8 @@ def mark_static_input(node: Node) -> None:
 # Distributed tensors
 
 
-def local_shard(value: object) -> object:
-    """Returns this rank's shard of a DTensor, unseen by autograd, and any other value as it is."""
+def local_shard(value: torch.Tensor) -> torch.Tensor:
+    """Returns this rank's shard of a DTensor, unseen by autograd, or a plain tensor itself."""
     return getattr(value, "_local_tensor", value)
 
 

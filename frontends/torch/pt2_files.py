@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import zipfile
 from pathlib import Path
 
+import torch
 from torch.export import ExportedProgram
-from torch.export.pt2_archive._package import load_pt2
 
 from tessera_tvm.base.errors import ExportError
-from tessera_tvm.frontends.torch.importer import guards
+from tessera_tvm.frontends.torch import internals
+from tessera_tvm.frontends.torch.fx.programs import example_of, user_inputs
 
 _PICKLE_START = b"\x80"
 
@@ -22,7 +24,7 @@ _DAMAGED_HINT = "copy the file again, or write it again with torch.export.save"
 
 
 def _other_kind(members: list[str]) -> str | None:
-    """What an archive with these members is, if not an exported program."""
+    """Says what an archive with these members is, or returns None for an exported program."""
     names = {member.partition("/")[2] for member in members}
     if "archive_format" in names:
         return None
@@ -34,7 +36,7 @@ def _other_kind(members: list[str]) -> str | None:
 
 
 def _inspect(path: Path) -> tuple[str | None, str | None]:
-    """What other kind of file this is, if any, and otherwise its first damaged member."""
+    """Returns what other kind of file this is, if any, and otherwise its first damaged member."""
     with path.open("rb") as file:
         if file.read(1) == _PICKLE_START:
             return _CHECKPOINT, None
@@ -42,6 +44,25 @@ def _inspect(path: Path) -> tuple[str | None, str | None]:
             kind = _other_kind(archive.namelist())
             # PyTorch's reader does not compare checksums, so it would load damaged weights.
             return kind, None if kind else archive.testzip()
+
+
+def _restore_guards(program: ExportedProgram) -> None:
+    """Puts a program's guards, which a file holds as Python text, back in its shape environment.
+
+    This trusts the file no further than loading did: PyTorch evaluates its sizes too.
+    """
+    if not (guards := internals.guards_code(program)):
+        return
+    args, kwargs = program.call_spec.in_spec.unflatten(list(map(example_of, user_inputs(program))))
+    call = program.module_call_graph[0].signature
+    names = (call and call.forward_arg_names) or ()
+    inputs = dict(zip(names, args, strict=False)) | kwargs
+    # A variadic parameter's elements are saved as name_0, name_1 and so on.
+    for stem in {name.removesuffix("_0") for name in names} - set(inputs):
+        inputs[stem] = [x for name, x in inputs.items() if name.rpartition("_")[0] == stem]
+    scope = {"L": inputs, "math": math, "torch": torch, "max": torch.sym_max, "min": torch.sym_min}
+    for text in guards:
+        bool(eval(text, scope))  # asking for a symbolic condition's truth records it
 
 
 def load(path: Path) -> ExportedProgram:
@@ -52,17 +73,17 @@ def load(path: Path) -> ExportedProgram:
         kind, damaged = _inspect(path)
     except OSError as error:
         raise failure(f"cannot be read: {error.strerror}", "check the path") from None
-    except Exception:
-        raise failure("is truncated, damaged or not a .pt2 archive", _DAMAGED_HINT) from None
+    except Exception as error:  # zipfile and its decompressors raise many kinds
+        raise failure("is truncated, damaged or not a .pt2 archive", _DAMAGED_HINT) from error
     if kind:
         raise failure(f"is not an exported program: it is {kind}", SAVE_HINT)
     if damaged:
         raise failure(f"is damaged: the checksum of {damaged} is wrong", _DAMAGED_HINT)
     try:
         with path.open("rb") as file:
-            programs = load_pt2(file).exported_programs
+            programs = internals.load_programs(file)
         for program in programs.values():
-            guards.restore(program)
+            _restore_guards(program)
     except Exception as error:
         hint = "import the modules that define its custom operators and output classes first, or "
         reason = str(error).strip().partition("\n")[0]

@@ -1,4 +1,4 @@
-"""The nesting of a program's arguments and results, as the signature's plain data."""
+"""Describes the nesting of a program's arguments and results with the signature's `Tree`s."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.fx import _pytree as fx_pytree
 
 from tessera_tvm.base.errors import ModelImportError
+from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.internals import pytree
 from tessera_tvm.runtime.signature import Parameter, Tree
 from tessera_tvm.runtime.structure import ClassName
@@ -32,21 +32,19 @@ _REGISTERED: ContextVar[list[type]] = ContextVar("registered")
 
 
 @contextmanager
-def registering() -> Iterator[None]:
-    """Take what `register_classes` adds to PyTorch's tables out again afterwards."""
+def temporary_registrations() -> Iterator[None]:
+    """Undoes, on leaving, what `register_classes` added to PyTorch's pytree tables inside."""
     token = _REGISTERED.set(added := [])  # type: ignore[var-annotated]
     try:
         yield
     finally:
         _REGISTERED.reset(token)
         for kind in added:
-            pytree._deregister_pytree_node(kind)
-            if kind in fx_pytree.SUPPORTED_NODES:
-                fx_pytree._deregister_pytree_flatten_spec(kind)
+            internals.unregister_pytree_class(kind)
 
 
-def register_classes(value: Any) -> None:
-    """Let export look inside the dataclasses and Hugging Face caches that `value` holds."""
+def register_classes(value: object) -> None:
+    """Lets export look inside the dataclasses and Hugging Face caches that `value` holds."""
     for leaf in pytree.tree_leaves(value):
         kind = type(leaf)
         if kind in pytree.SUPPORTED_NODES:
@@ -62,19 +60,19 @@ def register_classes(value: Any) -> None:
             _REGISTERED.get().append(kind)
 
 
-def _is_plain_cache(cache: Any) -> bool:
-    return all(_path(type(layer)) == _LAYER for layer in cache.layers)
+def _are_plain(layers: Sequence[object]) -> bool:
+    return all(_path(type(layer)) == _LAYER for layer in layers)
 
 
-def is_cache(value: Any) -> bool:
+def is_cache(value: object) -> bool:
     return _path(type(value)) in (_CACHE, _PAIRED_CACHE)
 
 
-def _as_tuples(cache: Any) -> Any:
-    """A cache that no constructor rebuilds from its tensors, as a tuple of them for each layer."""
+def _as_tuples(cache: Any) -> object:
+    """Converts a cache that no constructor can rebuild to a tuple of tensors for each layer."""
     if _path(type(cache)) == _PAIRED_CACHE:
         halves = [cache.self_attention_cache, cache.cross_attention_cache]
-    elif is_cache(cache) and not _is_plain_cache(cache):
+    elif is_cache(cache) and not _are_plain(cache.layers):
         halves = [cache]
     else:
         return cache
@@ -84,8 +82,8 @@ def _as_tuples(cache: Any) -> Any:
     return tuple(tuple(t for x in layer for t in (x.keys, x.values)) for layer in layers)
 
 
-def exportable(result: Any) -> Any:
-    """What a model returned, in a form that export can look inside."""
+def exportable(result: object) -> object:
+    """Converts a model's result to a form that export can look inside."""
     if any(map(is_cache, pytree.tree_leaves(result, is_cache))):
         result = pytree.tree_map(_as_tuples, result, is_leaf=is_cache)
     return result
@@ -102,9 +100,9 @@ def _refusal(kind: type, role: str) -> ModelImportError:
     )
 
 
-def _cache(spec: Any, children: tuple[Tree, ...], role: str) -> Tree:
-    """A key-value cache: read by its attributes, and rebuilt by its constructor."""
-    if not _is_plain_cache(spec.unflatten([torch.empty(1, 1, 1, 1)] * spec.num_leaves)):
+def _cache(spec: pytree.TreeSpec, children: tuple[Tree, ...], role: str) -> Tree:
+    """Describes a key-value cache: it is read by attribute, and rebuilt by its constructor."""
+    if not _are_plain(spec.unflatten([torch.empty(1, 1, 1, 1)] * spec.num_leaves).layers):
         raise _refusal(spec.type, role)
     pairs = list(zip(*(child.children for child in children), strict=True))
     if role == "a result":
@@ -114,8 +112,8 @@ def _cache(spec: Any, children: tuple[Tree, ...], role: str) -> Tree:
     return Tree("object", ClassName.of(spec.type), (Tree("list", children=tuple(layers)),), (key,))
 
 
-def tree(spec: Any, leaves: Iterator[Tree], role: str) -> Tree:
-    """A pytree spec with `leaves` in its places. `role` is "an argument" or "a result"."""
+def tree(spec: pytree.TreeSpec, leaves: Iterator[Tree], role: str) -> Tree:
+    """Converts a pytree spec to a `Tree` of `leaves`. `role` is "an argument" or "a result"."""
     if spec.is_leaf():
         return next(leaves)
     kind, context = spec.type, spec.context
@@ -146,19 +144,19 @@ def is_builtin(spec: pytree.TreeSpec) -> bool:
 
 
 def numbered(spec: pytree.TreeSpec, role: str) -> Tree:
-    """A tree whose leaves hold their own positions, whatever their kinds."""
+    """Converts a pytree spec to a `Tree` whose leaves hold their own positions."""
     return tree(spec, (Tree("tensor", n) for n in itertools.count()), role)
 
 
 def parameters(spec: pytree.TreeSpec, positional: Sequence[str]) -> tuple[Parameter, ...]:
-    """The parameters of a call, from the spec of a dict of its arguments."""
+    """Describes the parameters of a call, given the spec of a dict of its arguments."""
     whole = numbered(spec, "an argument")
     named = zip(map(str, whole.keys), whole.children, strict=True)
     return tuple(Parameter(name, part, name in positional) for name, part in named)
 
 
 def with_leaves(whole: Tree, leaf: Callable[[int], Tree]) -> Tree:
-    """A `numbered` tree with `leaf(position)` for each leaf."""
+    """Replaces each leaf of a `numbered` tree with `leaf(position)`."""
     if whole.kind == "tensor":
         return leaf(whole.value)
     return dataclasses.replace(whole, children=tuple(with_leaves(x, leaf) for x in whole.children))

@@ -1,16 +1,16 @@
-"""PyTorch's symbolic numbers, as TIR expressions (sizes) or 0-d tensors (the rest)."""
+"""Lowers PyTorch's symbolic numbers: sizes to TIR expressions, and the rest to 0-d tensors."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
-from typing import Any
 
 import sympy
+import torch
 import tvm
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import indexing, shapes
@@ -20,14 +20,19 @@ from tessera_tvm.frontends.torch.internals import sympy_expr
 from tessera_tvm.ir.builder import emit, read_sizes
 from tessera_tvm.ir.types import Dim, Shape, Value, as_dim, as_expr, same_dim
 
+Substitution = Mapping[sympy.Symbol, sympy.Expr]
+
 _EXPORT_HINT = "export with a dynamic range, or an example, that suits these sizes"
 
-# By the name of SymPy's or PyTorch's class. Those with more than two operands are folded.
-_ON_SIZES: dict[str, Callable[..., Any]] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
+_DIVISIONS = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+}
+# The keys are the names of SymPy's and PyTorch's classes. More than two operands are folded.
+_ON_SIZES: dict[str, Callable[..., ir.Expr]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    **_DIVISIONS,
     "Max": tirx.max,
     "Min": tirx.min,
     "Abs": lambda a: tirx.max(a, -a),
@@ -43,14 +48,12 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "Not": tirx.Not,
     "Piecewise": tirx.Select,
 }
-# For conditions that are evaluated whether or not those before them hold.
+# These replace a zero divisor with 1, for a condition that is evaluated even where it is moot.
 _WITHOUT_TRAPS = _ON_SIZES | {
-    name: lambda a, b, divide=_ON_SIZES[name]: divide(
-        a, tirx.Select(tirx.EQ(b, as_expr(0)), as_expr(1), b)
-    )  # type: ignore[misc]
-    for name in ("FloorDiv", "CleanDiv", "Mod", "PythonMod")
+    name: lambda a, b, op=op: op(a, tirx.Select(tirx.EQ(b, as_expr(0)), as_expr(1), b))
+    for name, op in _DIVISIONS.items()
 }
-_ON_TENSORS: dict[str, Callable[..., Any]] = {
+_ON_TENSORS: dict[str, Callable[..., Value]] = {
     "Add": P.add,
     "Mul": P.mul,
     **dict.fromkeys(("FloatTrueDiv", "IntTrueDiv"), P.div),
@@ -79,14 +82,14 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _apply(function: Callable[..., Any], operands: list[Any]) -> Any:
+def _apply(function: Callable[..., ir.Expr], operands: list[ir.Expr]) -> ir.Expr:
     if len(operands) == 1 or function in (tirx.Select, P.where):
         return function(*operands)
     return reduce(function, operands)
 
 
-def _function_of(expr: Any) -> tuple[str, Any]:
-    """The name of an expression's function, and its operands."""
+def _function_of(expr: sympy.Basic) -> tuple[str, Sequence[sympy.Basic]]:
+    """Returns the name of an expression's outermost function, and its operands."""
     if isinstance(expr, sympy.Piecewise):
         (value, condition), *rest = expr.args
         return "Piecewise", [condition, value, sympy.Piecewise(*rest)]
@@ -94,52 +97,55 @@ def _function_of(expr: Any) -> tuple[str, Any]:
 
 
 class Sizes:
-    """The symbols of one program, and what is known and checked about them."""
+    """Maps one program's SymPy symbols to IR, and emits run-time checks of what it cannot prove."""
 
     def __init__(self) -> None:
-        self._sizes: dict[Any, Dim] = {}
-        self._floats: dict[Any, Value] = {}
+        self._sizes: dict[sympy.Basic, Dim] = {}
+        self._floats: dict[sympy.Basic, Value] = {}
         self._analyzer = tvm.sym.Analyzer()
-        self._checked: set[Any] = set()
+        self._checked: set[tuple[str, str]] = set()
 
-    def declare(self, symbol: Any, name: str, low: int, high: int | None) -> None:
-        """Add a size that the caller chooses."""
+    def declare(self, symbol: sympy.Expr, name: str, low: int, high: int | None) -> None:
+        """Adds a symbolic size of the function's inputs, with its range."""
         self._sizes[symbol] = var = tirx.Var(name, "int64")
         self._analyzer.update(var, tvm.sym.ConstIntBound(low, high or 1 << 40))
 
-    def bind(self, symbol: Any, size: Dim) -> None:
-        """Add a size that is defined elsewhere."""
+    def bind(self, symbol: sympy.Expr, size: Dim) -> None:
+        """Makes a symbol stand for a size that the IR already has."""
         self._sizes[symbol] = size
         if isinstance(size, tvm.ir.Var):
             self._analyzer.update(size, tvm.sym.ConstIntBound(0, 1 << 40), True)
 
-    def translate(self, symbols: Mapping[Any, Any]) -> None:
-        """Add PyTorch's symbols for one graph, each as a formula of those that are declared."""
+    def translate(self, symbols: Substitution) -> None:
+        """Adds one graph's PyTorch symbols, each given as a formula of declared symbols."""
         known = {symbol: x for symbol, x in symbols.items() if not self.unknown(x)}
         self._sizes |= {symbol: self.dim(formula) for symbol, formula in known.items()}
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """Forget on leaving whatever was defined or checked inside."""
+        """Forgets, on leaving, whatever was defined or checked inside."""
         outer = dict(self._sizes), dict(self._floats), set(self._checked)
         try:
             yield
         finally:
             self._sizes, self._floats, self._checked = outer
 
-    def unknown(self, expr: Any) -> list[Any]:
+    def unknown(self, expr: sympy.Basic) -> list[sympy.Symbol]:
+        """Lists the symbols in an expression that have no value in the IR yet."""
         return [s for s in expr.free_symbols if s not in self._sizes and s not in self._floats]
 
-    def dim(self, size: Any) -> Dim:
+    def dim(self, size: int | torch.SymInt | sympy.Expr) -> Dim:
         if isinstance(size, int):
             return size
         return as_dim(self._size(sympy_expr(size)))
 
-    def shape(self, tensor: Any) -> Shape:
+    def shape(self, tensor: torch.Tensor) -> Shape:
         return tuple(map(self.dim, tensor.shape))
 
-    def _exact(self, expr: Any, table: Mapping[str, Any] = _ON_SIZES) -> Any:
-        """An integer or boolean expression in TIR, or None if it needs floats."""
+    def _exact(
+        self, expr: sympy.Basic, table: Mapping[str, Callable[..., ir.Expr]] = _ON_SIZES
+    ) -> ir.Expr | None:
+        """Lowers an integer or boolean expression to TIR, or returns None if it needs floats."""
         if expr in self._sizes:
             return as_expr(self._sizes[expr])
         if expr in (sympy.true, sympy.false):
@@ -154,18 +160,17 @@ class Sizes:
             return None
         return _apply(table[name], operands)
 
-    def _size(self, expr: Any) -> Any:
+    def _size(self, expr: sympy.Basic) -> Dim:
         if (exact := self._exact(expr)) is not None:
             return exact
-        if type(expr).__name__ in _ON_SIZES and all(
-            getattr(a, "is_integer", False) for a in expr.args
-        ):
-            return _apply(_ON_SIZES[type(expr).__name__], [self._size(a) for a in expr.args])
+        function = _ON_SIZES.get(type(expr).__name__)
+        if function and all(getattr(a, "is_integer", False) for a in expr.args):
+            return _apply(function, [self._size(a) for a in expr.args])
         self._sizes[expr] = self.read(self.tensor(expr))
         return self._sizes[expr]
 
-    def tensor(self, expr: Any) -> Value:
-        """Any expression as a 0-d tensor: bool for a condition, and otherwise float64."""
+    def tensor(self, expr: sympy.Basic) -> Value:
+        """Lowers any expression to a 0-d tensor: bool for a condition, and otherwise float64."""
         if expr in self._floats:
             return self._floats[expr]
         if expr.is_Number:
@@ -177,31 +182,34 @@ class Sizes:
             raise Unsupported(f"with the symbolic number {expr}")
         return emit(_apply(_ON_TENSORS[name], [self.tensor(part) for part in parts]))
 
-    def truth(self, condition: Any) -> Value:
-        """A condition as a 0-d tensor, in which a division by zero gives some number."""
+    def truth(self, condition: sympy.Basic) -> Value:
+        """Lowers a condition to a 0-d tensor. A division by zero in it does not trap."""
         exact = self._exact(condition, _WITHOUT_TRAPS)
         if exact is None:
             return self.tensor(condition)
         is_known = self.proves(exact) or self.proves(tirx.Not(exact))
         return _truth(self.proves(exact) if is_known else exact)
 
-    def is_certain(self, condition: Any) -> bool:
+    def is_certain(self, condition: sympy.Basic) -> bool:
         return (exact := self._exact(condition)) is not None and self.proves(exact)
 
-    def spelled(self, condition: Any) -> str:
+    def describe(self, condition: sympy.Basic) -> str:
         return shapes.spelled(condition if (exact := self._exact(condition)) is None else exact)
 
     def read(self, value: Value) -> Dim:
-        """A new symbolic size, from a one-element tensor."""
+        """Returns a new symbolic size, whose value is read from a one-element tensor."""
         var = tirx.Var(f"u{len(self._sizes)}", "int64")
         read_sizes(shapes.reshape(P.cast(value, "int64"), (1,)), [var])
         return var
 
-    def define_float(self, symbol: Any, value: Value) -> None:
+    def define_float(self, symbol: sympy.Expr, value: Value) -> None:
         self._floats[symbol] = P.cast(value, "float64")
 
-    def unify(self, size: Dim, expected: Any) -> Dim:
-        """PyTorch's spelling of a size that we worked out too. It may define a new symbol."""
+    def unify(self, size: Dim, expected: int | torch.SymInt | sympy.Expr) -> Dim:
+        """Returns PyTorch's formula for a size, and checks that it equals the one we computed.
+
+        If the formula has a symbol that is new, our size defines it.
+        """
         expr = sympy_expr(expected)
         if self.unknown(expr):
             self._sizes.setdefault(expr, size)
@@ -214,33 +222,33 @@ class Sizes:
             self.require(tirx.EQ(as_expr(a), as_expr(b)), f"the sizes {a} and {b} are equal")
 
     def simplify(self, size: Dim) -> Dim:
-        """A size, simplified with the symbols' ranges in mind."""
+        """Simplifies a size, using the ranges of its symbols."""
         return size if isinstance(size, int) else as_dim(self._analyzer.simplify(size))
 
-    def proves(self, condition: Any) -> bool:
+    def proves(self, condition: bool | ir.Expr) -> bool:
         return condition if isinstance(condition, bool) else self._analyzer.can_prove(condition)
 
-    def require(self, condition: Any, claim: str) -> None:
-        """Fail a call for which a condition on sizes, which export relied on, does not hold."""
+    def require(self, condition: bool | ir.Expr, claim: str) -> None:
+        """Emits a run-time check of a condition on sizes that export relied on."""
         if not self.proves(condition) and (key := (claim, str(condition))) not in self._checked:
             self._checked.add(key)
-            _require(_truth(condition), claim)
+            require_assumption(_truth(condition), shapes.spelled(claim))
 
-    def assume(self, expr: Any) -> None:
-        """`require`, for a condition in SymPy."""
+    def assume(self, expr: sympy.Basic) -> None:
+        """Does what `require` does, for a condition in SymPy."""
         if (exact := self._exact(expr)) is None:
-            _require(self.tensor(expr), str(expr))
+            require_assumption(self.tensor(expr), shapes.spelled(str(expr)))
         else:
             self.require(exact, str(exact))
 
 
-def _truth(condition: Any) -> Value:
+def _truth(condition: bool | ir.Expr) -> Value:
     if isinstance(condition, bool | tirx.IntImm):
         return P.cast(bool(condition), "bool")
     return P.cast(P.cast(tirx.Select(condition, as_expr(1), as_expr(0)), "int64"), "bool")
 
 
-def _require(ok: Value, claim: str) -> None:
-    claim = shapes.spelled(claim)
+def require_assumption(holds: Value, claim: str, hint: str = _EXPORT_HINT) -> None:
+    """Emits a check that fails a call, quoting `claim`, unless the 0-d tensor `holds` is true."""
     message = f"the model was exported assuming that {claim}, which is false for these inputs"
-    indexing.require(ok, message, code="E_SHAPE_MISMATCH", hint=_EXPORT_HINT)
+    indexing.require(holds, message, code="E_SHAPE_MISMATCH", hint=hint)

@@ -1,4 +1,4 @@
-"""The table of converters, and how an operator's arguments reach one."""
+"""The table of operator converters, and the binding of an operator's arguments to one."""
 
 from __future__ import annotations
 
@@ -6,18 +6,20 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.frontends.torch.internals import OpOverload, OpOverloadPacket
+from tessera_tvm.frontends.torch import internals
+from tessera_tvm.frontends.torch.internals import OpOverload, OpOverloadPacket, schema_of
 from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
-from tessera_tvm.frontends.torch.tensors import dtype_name
+from tessera_tvm.frontends.torch.tensors import dtype_name, plain_number
 from tessera_tvm.ir.types import Shape, Value
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Entry = TypeVar("Entry")
+Function = TypeVar("Function", bound=Callable[..., object])
 
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
@@ -28,15 +30,15 @@ _STORAGE = {"device", "layout", "memory_format", "non_blocking", "pin_memory", "
 
 @dataclass(frozen=True)
 class Call:
-    """What PyTorch knows of one call. A converter asks for it with a keyword parameter `call`."""
+    """PyTorch's facts about one call, which a converter gets through a keyword parameter `call`."""
 
     examples: Sequence[Any]  # the positional arguments, with fake tensors for tensors
-    result: Any  # likewise
+    result: Any  # the result, in the same form
     sizes: Sizes
     random_key: Callable[[], Value]
 
     @property
-    def _first(self) -> Any:
+    def _first(self) -> torch.Tensor:
         return self.result[0] if isinstance(self.result, tuple | list) else self.result
 
     @property
@@ -52,16 +54,16 @@ class Call:
     @property
     def promoted(self) -> str:
         """The dtype to which PyTorch promotes the first two arguments."""
-        stand_ins = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
-        a, b = (stand_ins.get(type(x), x) for x in self.examples[:2])
-        return dtype_name(torch.result_type(a, b))
+        return dtype_name(torch.result_type(*map(plain_number, self.examples[:2])))  # type: ignore[call-overload]
 
 
-def arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every argument of the operator's schema by name, with the defaults filled in."""
+def arguments(
+    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, Any]:
+    """Returns every argument of the operator's schema by name, with the defaults filled in."""
     return {
         formal.name: args[i] if i < len(args) else kwargs.get(formal.name, formal.default_value)
-        for i, formal in enumerate(op._schema.arguments)
+        for i, formal in enumerate(schema_of(op).arguments)
     }
 
 
@@ -74,7 +76,9 @@ def draws_randomly(node: torch.fx.Node) -> bool:
 
 @dataclass(frozen=True)
 class Converter:
-    function: Callable[..., Any]
+    """Calls a converter function with the arguments that it takes, and refuses any other."""
+
+    function: Callable[..., object]
 
     @cached_property
     def _parameters(self) -> tuple[float, set[str]]:
@@ -85,11 +89,11 @@ class Converter:
         names = {formal.name for formal in formals if formal.kind == formal.KEYWORD_ONLY}
         return float("inf") if inspect.Parameter.VAR_POSITIONAL in kinds else count, names
 
-    def __call__(self, op: OpOverload, given: Mapping[str, Any], call: Call) -> Any:
+    def __call__(self, op: OpOverload, given: Mapping[str, object], call: Call) -> object:
         count, names = self._parameters
-        args: list[Any] = []
-        kwargs: dict[str, Any] = {"call": call} if "call" in names else {}
-        for formal in op._schema.arguments:
+        args: list[object] = []
+        kwargs: dict[str, object] = {"call": call} if "call" in names else {}
+        for formal in schema_of(op).arguments:
             name, value = formal.name, given[formal.name]
             if name in names:
                 kwargs[name] = value
@@ -103,7 +107,7 @@ class Converter:
         return self.function(*args, **kwargs)
 
 
-def _is_default(value: Any, formal: Any) -> bool:
+def _is_default(value: object, formal: torch.Argument) -> bool:
     plain = isinstance(value, int | float | str | list)
     return value is None or (plain and formal.has_default_value() and value == formal.default_value)
 
@@ -113,27 +117,27 @@ CONVERTERS: dict[OpOverload, Converter] = {}
 BY_NAME: dict[str, Converter] = {}
 
 
-def converter_of(target: Any) -> Converter | None:
+def converter_of(target: object) -> Converter | None:
     if not isinstance(target, OpOverload):
         return None
     return CONVERTERS.get(target) or BY_NAME.get(target.name())
 
 
-def overloads(operator: Any) -> list[OpOverload]:
-    """The overloads that an operator, its name or its `torch.library.custom_op` stands for."""
+def overloads(operator: object) -> list[OpOverload]:
+    """Lists the overloads of an operator, given as itself, by name or as a `custom_op`."""
     if isinstance(operator, str):
-        found: Any = torch.ops
+        found: object = torch.ops
         for part in operator.replace("::", ".").split("."):
             found = getattr(found, part, None)
         return overloads(found) if found is not None else _not_an_operator(operator)
     if isinstance(operator, OpOverloadPacket):
         every = (getattr(operator, name) for name in operator.overloads())
-        return [op for op in every if not op._schema.is_mutable]
-    op = getattr(operator, "_opoverload", operator)
+        return [op for op in every if not schema_of(op).is_mutable]
+    op = internals.unwrap_custom_op(operator)
     return [op] if isinstance(op, OpOverload) else _not_an_operator(operator)
 
 
-def _not_an_operator(operator: Any) -> Any:
+def _not_an_operator(operator: object) -> NoReturn:
     raise OptionError(
         f"{operator!r} is not a PyTorch operator",
         phase="import",
@@ -141,18 +145,25 @@ def _not_an_operator(operator: Any) -> Any:
     )
 
 
-def converts(*operators: Any) -> Callable[[Function], Function]:
-    """Register a function as the converter of ATen or custom operators.
+def registers(
+    table: dict[OpOverload, Entry], entry: Callable[..., Entry], operators: Sequence[object]
+) -> Callable[[Function], Function]:
+    """Makes a decorator that enters a function in `table`, for each overload of `operators`."""
+    every = [op for operator in operators for op in overloads(operator)]
+
+    def register(function: Function) -> Function:
+        table.update(dict.fromkeys(every, entry(function)))
+        return function
+
+    return register
+
+
+def converts(*operators: object) -> Callable[[Function], Function]:
+    """Registers a function as the converter of ATen or custom operators.
 
     Its positional parameters take the schema's arguments in order, and its keyword-only ones take
     them by name. Tensors arrive as Relax values, and it returns one for each result. A call that
     sets an argument which the function does not take is refused. It may refuse others by raising
     `Unsupported`, and ask for a `Call` with a keyword-only parameter named `call`.
     """
-    every = [op for operator in operators for op in overloads(operator)]
-
-    def register(function: Function) -> Function:
-        CONVERTERS.update(dict.fromkeys(every, Converter(function)))
-        return function
-
-    return register
+    return registers(CONVERTERS, Converter, operators)

@@ -9,26 +9,30 @@ import threading
 import types
 from array import array
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-Items = dict[Hashable, object]
+from tessera_tvm.frontends.torch import internals
 
-_BULK_ITEMS = 1000
+Items = dict[Hashable, Any]
 
-
-class Holder(Protocol):
-    def read(self) -> Items: ...
-    def write(self, items: Items) -> None: ...
+RAW_KEY = "__bytes__"  # the only key of an object whose contents are `RawContents`
+_BULK_ITEMS = 1000  # a container with this many numbers or strings is treated as one value
 
 
-class Opaque(bytes):
-    """The contents of a NumPy array or a random generator, which tracing cannot follow."""
+class Accessor(NamedTuple):
+    read: Callable[[], Items]
+    write: Callable[[Items], None]
+
+
+class RawContents(bytes):
+    """The contents of an array or a random generator, which tracing cannot follow item by item."""
+
+    copied: Any  # for a large container, whose bytes are only the ids of its items
 
 
 def same(first: Items, second: Items) -> bool:
@@ -39,146 +43,136 @@ def same(first: Items, second: Items) -> bool:
 def _is_same(a: object, b: object) -> bool:
     if isinstance(a, tuple) and isinstance(b, tuple) and a is not b:
         return type(a) is type(b) and len(a) == len(b) and all(map(_is_same, a, b))
-    return a is b or (isinstance(a, Opaque) and isinstance(b, Opaque) and a == b)
+    return a is b or (isinstance(a, RawContents) and isinstance(b, RawContents) and a == b)
 
 
-@dataclass(frozen=True)
-class Mapping:
-    """A dict. It is edited through its base class, since a subclass may forbid that."""
+def of_dict(target: dict[Any, object]) -> Accessor:
+    """Edits a dict through its base class, since a subclass may forbid edits."""
+    base = OrderedDict if isinstance(target, OrderedDict) else dict
 
-    target: dict[Any, Any]
+    def read() -> Items:
+        return dict(base.items(target))
 
-    @property
-    def _base(self) -> Any:
-        return OrderedDict if isinstance(self.target, OrderedDict) else dict
-
-    def read(self) -> Items:
-        return dict(self._base.items(self.target))
-
-    def write(self, items: Items) -> None:
-        """Keys that stay in order are never absent, since other threads may be reading them."""
-        now = self.read()
+    def write(items: Items) -> None:
+        """Keys that stay in order are never removed, since other threads may be reading them."""
+        now = read()
         kept = [key for key in now if key in items]
         is_in_order = kept == list(items)[: len(kept)]
         for key in now.keys() - kept if is_in_order else now:
-            self._base.__delitem__(self.target, key)
+            base.__delitem__(target, key)
         for key, value in items.items():
-            self._base.__setitem__(self.target, key, value)
+            base.__setitem__(target, key, value)
+
+    return Accessor(read, write)
 
 
-@dataclass(frozen=True)
-class _Sequence:
-    target: list[Any] | deque[Any]
+def _of_sequence(target: list[object] | deque[object]) -> Accessor:
+    def write(items: Items) -> None:
+        target.clear()
+        target.extend(items.values())
 
-    def read(self) -> Items:
-        return dict(enumerate(list(self.target)))
-
-    def write(self, items: Items) -> None:
-        self.target.clear()
-        self.target.extend(items.values())
+    return Accessor(lambda: dict(enumerate(list(target))), write)
 
 
-@dataclass(frozen=True)
-class _Set:
-    target: set[Any]
+def _of_set(target: set[Hashable]) -> Accessor:
+    def write(items: Items) -> None:
+        target.clear()
+        target.update(items)
 
-    def read(self) -> Items:
-        return dict.fromkeys(sorted(self.target, key=hash))
-
-    def write(self, items: Items) -> None:
-        self.target.clear()
-        self.target.update(items)
+    return Accessor(lambda: dict.fromkeys(sorted(target, key=hash)), write)
 
 
-@dataclass(frozen=True)
-class _Cell:
-    target: types.CellType
-
-    def read(self) -> Items:
+def _of_cell(target: types.CellType) -> Accessor:
+    def read() -> Items:
         try:
-            return {"__value__": self.target.cell_contents}
+            return {"__value__": target.cell_contents}
         except ValueError:  # the variable has not been assigned yet
             return {}
 
-    def write(self, items: Items) -> None:
+    def write(items: Items) -> None:
         if items:
-            self.target.cell_contents = items["__value__"]
+            target.cell_contents = items["__value__"]
         else:
-            del self.target.cell_contents
+            del target.cell_contents
+
+    return Accessor(read, write)
 
 
-@dataclass(frozen=True)
-class ClassAttributes:
-    target: type
-
-    def read(self) -> Items:
-        return dict(vars(self.target).items())
-
-    def write(self, items: Items) -> None:
-        now = self.read()
+def of_class(target: type) -> Accessor:
+    def write(items: Items) -> None:
+        now = dict(vars(target))
         for name in now.keys() - items.keys():
-            delattr(self.target, str(name))
-        for name, value in items.items():
-            if name not in now or now[name] is not value:
-                setattr(self.target, str(name), value)
+            delattr(target, name)
+        for key, value in items.items():
+            if key not in now or now[str(key)] is not value:
+                setattr(target, str(key), value)
+
+    return Accessor(lambda: dict(vars(target).items()), write)
 
 
-@dataclass(frozen=True)
-class _Slots:
-    target: object
-    members: tuple[types.MemberDescriptorType, ...]
+def _of_slots(target: object, members: list[types.MemberDescriptorType]) -> Accessor:
+    def read() -> Items:
+        return {x.__name__: x.__get__(target) for x in members if hasattr(target, x.__name__)}
 
-    def read(self) -> Items:
-        present = (x for x in self.members if hasattr(self.target, x.__name__))
-        return {x.__name__: x.__get__(self.target) for x in present}
-
-    def write(self, items: Items) -> None:
-        now = self.read()
-        for member in self.members:
+    def write(items: Items) -> None:
+        now = read()
+        for member in members:
             if member.__name__ in items:
-                member.__set__(self.target, items[member.__name__])
+                member.__set__(target, items[member.__name__])
             elif member.__name__ in now:
-                member.__delete__(self.target)
+                member.__delete__(target)
+
+    return Accessor(read, write)
 
 
-@dataclass(frozen=True)
-class _Array:
-    target: np.ndarray
+def _of_bytes(dump: Callable[[], bytes], load: Callable[[bytes], object]) -> Accessor:
+    def write(items: Items) -> None:
+        load(items[RAW_KEY])
 
-    def read(self) -> Items:
-        return {"__bytes__": Opaque(self.target.tobytes())}
-
-    def write(self, items: Any) -> None:
-        values = np.frombuffer(items["__bytes__"], self.target.dtype)
-        self.target[...] = values.reshape(self.target.shape)
+    return Accessor(lambda: {RAW_KEY: RawContents(dump())}, write)
 
 
-class _Copied(Opaque):
-    contents: Any
+def _of_array(target: np.ndarray) -> Accessor:
+    def load(data: bytes) -> None:
+        target[...] = np.frombuffer(data, target.dtype).reshape(target.shape)
+
+    return _of_bytes(target.tobytes, load)
 
 
-@dataclass(frozen=True)
-class _Bulk:
-    """A buffer, or a large container of plain values such as a vocabulary, taken as one value."""
+def _of_pickled(get_state: Callable[[], object], set_state: Callable[..., None]) -> Accessor:
+    return _of_bytes(lambda: pickle.dumps(get_state()), lambda data: set_state(pickle.loads(data)))
 
-    target: Any
 
-    def read(self) -> Items:
-        contents = copy.copy(self.target)
-        if isinstance(contents, array | bytearray):
-            copied = _Copied(contents)
+def _of_torch_generator(target: torch.Generator) -> Accessor:
+    @internals.disable_modes()
+    def dump() -> bytes:
+        return target.get_state().numpy().tobytes()
+
+    @internals.disable_modes()
+    def load(data: bytes) -> None:
+        target.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
+    return _of_bytes(dump, load)
+
+
+def _of_bulk(target: Any) -> Accessor:
+    """Treats a buffer, or a large container of plain values such as a vocabulary, as one value."""
+
+    def read() -> Items:
+        copied = copy.copy(target)
+        parts = (*copied, *copied.values()) if isinstance(copied, dict) else copied
+        is_buffer = isinstance(copied, array | bytearray)
+        contents = RawContents(copied if is_buffer else array("Q", map(id, parts)))
+        contents.copied = copied
+        return {RAW_KEY: contents}
+
+    def write(items: Items) -> None:
+        if isinstance(target, dict):
+            of_dict(target).write(items[RAW_KEY].copied)
         else:
-            parts = (*contents, *contents.values()) if isinstance(contents, dict) else contents
-            copied = _Copied(array("Q", map(id, parts)))
-        copied.contents = contents
-        return {"__bytes__": copied}
+            target[:] = items[RAW_KEY].copied
 
-    def write(self, items: Any) -> None:
-        contents = items["__bytes__"].contents
-        if isinstance(contents, dict):
-            Mapping(self.target).write(contents)
-        else:
-            self.target[:] = contents
+    return Accessor(read, write)
 
 
 def _is_bulk(value: Any) -> bool:
@@ -187,78 +181,48 @@ def _is_bulk(value: Any) -> bool:
     return set(map(type, value.values() if isinstance(value, dict) else value)) <= {int, float, str}
 
 
-@dataclass(frozen=True)
-class _Generator:
-    target: Any
-
-    def read(self) -> Items:
-        target = self.target
-        state = target.getstate() if isinstance(target, random.Random) else target.state
-        return {"__bytes__": Opaque(pickle.dumps(state))}
-
-    def write(self, items: Any) -> None:
-        state = pickle.loads(items["__bytes__"])
-        if isinstance(self.target, random.Random):
-            self.target.setstate(state)
-        else:
-            self.target.state = state
-
-
-@dataclass(frozen=True)
-class _TorchGenerator:
-    target: torch.Generator
-
-    def read(self) -> Items:
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            return {"__bytes__": Opaque(self.target.get_state().numpy().tobytes())}
-
-    def write(self, items: Any) -> None:
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            self.target.set_state(
-                torch.frombuffer(bytearray(items["__bytes__"]), dtype=torch.uint8)
-            )
-
-
 def global_generators() -> tuple[object, ...]:
-    """The generators behind the functions of `random` and `numpy.random`."""
+    """Returns the generators behind the functions of `random` and `numpy.random`."""
     return random.random.__self__, np.random.get_bit_generator()  # type: ignore[attr-defined]
 
 
-def of_contents(value: object) -> Holder | None:
-    """The holder of a container's items, if `value` is one."""
+def of_contents(value: object) -> Accessor | None:
+    """Returns the accessor of a container's items, or None if the value is no container."""
     if _is_bulk(value):
-        return _Bulk(value)
+        return _of_bulk(value)
     if isinstance(value, dict):
-        return Mapping(value)
+        return of_dict(value)
     if isinstance(value, list | deque):
-        return _Sequence(value)
+        return _of_sequence(value)
     if isinstance(value, set):
-        return _Set(value)
+        return _of_set(value)
     if isinstance(value, types.CellType):
-        return _Cell(value)
+        return _of_cell(value)
     if type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
-        return _Array(value) if value.nbytes else None
+        return _of_array(value) if value.nbytes else None
     if type(value) is torch.Generator and value is not torch.default_generator:
-        return _TorchGenerator(value)
+        return _of_torch_generator(value)
+    if type(value) is random.Random:
+        return _of_pickled(value.getstate, value.setstate)
     if isinstance(value, np.random.Generator):
-        return _Generator(value.bit_generator)
+        return of_contents(value.bit_generator)
     if isinstance(value, np.random.RandomState):
-        return _Generator(value._bit_generator)
-    if isinstance(value, np.random.BitGenerator) or type(value) is random.Random:
-        return _Generator(value)
+        return of_contents(value._bit_generator)
+    if isinstance(value, np.random.BitGenerator):
+        return _of_pickled(partial(getattr, value, "state"), partial(setattr, value, "state"))
     return None
 
 
-def of_attributes(value: object) -> Iterator[Holder]:
-    """The holders of an instance's `__dict__` and `__slots__`."""
+def of_attributes(value: object) -> Iterator[Accessor]:
+    """Yields the accessors of an instance's `__dict__` and `__slots__`."""
     try:
         reader = threading.local if isinstance(value, threading.local) else object
         attributes = reader.__getattribute__(value, "__dict__")  # type: ignore[arg-type]
     except (AttributeError, TypeError):
         attributes = None
     if isinstance(attributes, dict):
-        yield Mapping(attributes)
+        yield of_dict(attributes)
     slotted = (kind for kind in type(value).__mro__ if "__slots__" in vars(kind))
     members = (x for kind in slotted for x in vars(kind).values())
-    if slots := tuple(x for x in members if isinstance(x, types.MemberDescriptorType)):
-        yield _Slots(value, slots)
+    if slots := [x for x in members if isinstance(x, types.MemberDescriptorType)]:
+        yield _of_slots(value, slots)

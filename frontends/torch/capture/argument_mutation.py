@@ -15,31 +15,30 @@ from tessera_tvm.frontends.torch.internals import pytree
 from tessera_tvm.runtime.signature import Assignment, Tree
 
 Keys = tuple[str | int, ...]
+Contents = dict[Any, object]
 
 
-def _contents(value: Any) -> dict[Any, Any]:
-    if pytrees.is_cache(value) or not (
-        isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value)
-    ):
-        return dict(enumerate(pytree.tree_leaves(value)))
+def _contents(value: object) -> Contents:
     if isinstance(value, Mapping):
         return dict(value.items())
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
-    fields = {x.name: getattr(value, x.name) for x in dataclasses.fields(value)}
-    return fields | getattr(value, "__dict__", {})
+    if dataclasses.is_dataclass(value):
+        fields: Contents = {x.name: getattr(value, x.name) for x in dataclasses.fields(value)}
+        return fields | getattr(value, "__dict__", {})
+    return dict(enumerate(pytree.tree_leaves(value)))
 
 
-class Arguments:
-    """The arguments of a traced call, as they are before it."""
+class ArgumentSnapshot:
+    """Remembers the arguments of a traced call as they were before it."""
 
-    def __init__(self, named: Mapping[str, Any]) -> None:
+    def __init__(self, named: Mapping[str, object]) -> None:
         self._paths: dict[int, Keys] = {}
-        self._containers: list[tuple[Any, dict[Any, Any]]] = []
+        self._containers: list[tuple[object, Contents]] = []
         for name, value in named.items():
             self._visit((name,), value)
 
-    def _visit(self, path: Keys, value: Any) -> None:
+    def _visit(self, path: Keys, value: object) -> None:
         if isinstance(value, torch.Tensor):
             self._paths[id(value)] = path
         elif not pytree.tree_is_leaf(value):
@@ -48,13 +47,13 @@ class Arguments:
             for key, item in () if pytrees.is_cache(value) else contents.items():
                 self._visit((*path, key), item)
 
-    def assignments(self, output: Callable[[Any], int]) -> Iterator[Assignment]:
-        """The new contents of each container that changed. `output` numbers a new value."""
+    def assignments(self, output: Callable[[object], int]) -> Iterator[Assignment]:
+        """Yields the new contents of each container that changed. `output` numbers a new value."""
         for container, before in self._containers:
             if not accessors.same(before, after := _contents(container)):
                 yield Assignment(self._paths[id(container)], self._tree(container, after, output))
 
-    def _tree(self, container: Any, contents: dict[Any, Any], output: Callable[[Any], int]) -> Tree:
+    def _tree(self, container: object, contents: Contents, output: Callable[[object], int]) -> Tree:
         if pytrees.is_cache(container):
             return self._value(container, output, is_known=lambda _: False)
         is_named = not isinstance(container, list)
@@ -69,7 +68,7 @@ class Arguments:
         return Tree("dict" if is_named else "list", None, tuple(items), (*contents,) * is_named)
 
     def _value(
-        self, value: Any, output: Callable[[Any], int], is_known: Callable[[Any], bool]
+        self, value: object, output: Callable[[object], int], is_known: Callable[[object], bool]
     ) -> Tree:
         pytrees.register_classes(value)
         leaves, spec = pytree.tree_flatten(value, is_known)

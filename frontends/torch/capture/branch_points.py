@@ -1,4 +1,4 @@
-"""Finds sizes at which a trace would go another way, by trying values in its conditions."""
+"""Finds sizes at which a trace would take another branch, by trying values in its conditions."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import sympy
 import torch
-from torch.utils._sympy.printers import PythonPrinter
 
+from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.capture.dynamic_inputs import Point, is_size
 from tessera_tvm.frontends.torch.exported_model import Region, Variable
 from tessera_tvm.frontends.torch.tracing.size_conditions import Condition, Purpose
@@ -25,7 +25,7 @@ def _compiled(expr: sympy.Basic) -> Callable[[Point], object]:
     symbols = list(expr.free_symbols)
     names = [sympy.Symbol(f"x{n}", integer=True) for n in range(len(symbols))]
     with sympy.evaluate(False):
-        text = PythonPrinter().doprint(expr.xreplace(dict(zip(symbols, names, strict=True))))
+        text = internals.python_source(expr.xreplace(dict(zip(symbols, names, strict=True))))
     function = eval(f"lambda {', '.join(map(str, names))}: {text}", {"math": math, "torch": torch})
     return lambda point: function(*[point[symbol] for symbol in symbols])
 
@@ -49,10 +49,10 @@ def other_side(
     is_new: Callable[[Point], bool],
     usual: Region,
 ) -> Point | None:
-    """A new point near `point` at which the condition at `index` is the first to fail.
+    """Finds a new point near `point` at which the condition at `index` is the first to fail.
 
-    It is best if eager PyTorch accepts it. So the points come first that meet the requirements of
-    this region, and keep equal the sizes that are equal in the `usual` one.
+    A point that eager PyTorch accepts is best. So this prefers points that meet the requirements of
+    the region, and that keep equal the sizes that are equal in the `usual` region.
     """
     condition, second_best = region[index], None
     required = [x for x in region if x.purpose is Purpose.REQUIREMENT]
@@ -75,11 +75,11 @@ def _is_within(value: int, allowed: Variable) -> bool:
 
 
 def _changes(condition: Condition, point: Point) -> Iterator[dict[sympy.Symbol, int]]:
-    """New values for one variable or two, the nearest first. Sizes of 1 and 0 come last."""
+    """Yields new values for one variable or two, the nearest first. Sizes of 1 and 0 come last."""
     variables = sorted(condition.expr.free_symbols, key=list(point).index)
     numbers = [abs(int(x)) for x in condition.expr.atoms(sympy.Number) if x.is_finite]
-    marks = {*numbers, *point.values(), *map(math.prod, itertools.combinations(numbers[:8], 2))}
-    values = sorted({*range(2, _NEAR), *(x + d for x in marks for d in (-1, 0, 1)), *_POWERS})
+    landmarks = {*numbers, *point.values(), *map(math.prod, itertools.combinations(numbers[:8], 2))}
+    values = sorted({*range(2, _NEAR), *(x + d for x in landmarks for d in (-1, 0, 1)), *_POWERS})
     values = [x for x in values if x > 1]
     singles = (
         (abs(x - point[variable]), n, x) for n, variable in enumerate(variables) for x in values
@@ -96,13 +96,13 @@ def _changes(condition: Condition, point: Point) -> Iterator[dict[sympy.Symbol, 
             yield {variable: 0}
             yield from ({variable: -x} for x in (1, *values) if is_branch)
         elif is_branch and holds([condition], {**point, variable: 1}):
-            yield {variable: 0}  # only if the model tells it from 1, since few calls are empty
+            yield {variable: 0}  # only if the model treats 0 unlike 1, since few calls are empty
 
 
 def _with_equal_sizes(
     required: list[Condition], point: Point, change: dict[sympy.Symbol, int]
 ) -> Point:
-    """Apply a change, and move along the variables that must equal something that moved."""
+    """Applies a change, and also moves each variable that must equal something that moved."""
     moved, settled = {**point, **change}, set(change)
     equalities = [x.expr for x in required if isinstance(x.expr, sympy.Eq)]
     while True:

@@ -1,52 +1,52 @@
-"""Exports one call of a model, in one stage and at one point, and puts its objects back."""
+"""Exports one call of a model, in one stage and at given sizes, and then restores its objects."""
 
 from __future__ import annotations
 
 import enum
 import inspect
+import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter
 from torch.fx.traceback import preserve_node_meta
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from tessera_tvm.base.errors import ExportError
-from tessera_tvm.frontends.torch import pytrees
-from tessera_tvm.frontends.torch.capture import dynamic_inputs, global_state, opaque_values, patches
-from tessera_tvm.frontends.torch.capture.argument_mutation import Arguments
+from tessera_tvm.frontends.torch import internals, pytrees
+from tessera_tvm.frontends.torch.capture import dynamic_inputs, global_state, opaque_values
+from tessera_tvm.frontends.torch.capture.argument_mutation import ArgumentSnapshot
 from tessera_tvm.frontends.torch.capture.dynamic_inputs import Leaf, Point
 from tessera_tvm.frontends.torch.capture.snapshots import Path
 from tessera_tvm.frontends.torch.capture.state import Stage, State
-from tessera_tvm.frontends.torch.capture.symbolic_ints import Numbers
-from tessera_tvm.frontends.torch.capture.tensor_methods import Methods
+from tessera_tvm.frontends.torch.capture.symbolic_ints import SymbolicIntShims
+from tessera_tvm.frontends.torch.capture.tensor_methods import TensorMethodMode
 from tessera_tvm.frontends.torch.exported_model import Slot, Variable
 from tessera_tvm.frontends.torch.fx import autocast, dtensors
-from tessera_tvm.frontends.torch.internals import is_fake, pytree, sympy_expr
-from tessera_tvm.frontends.torch.tracing import size_conditions
+from tessera_tvm.frontends.torch.internals import assume_true, is_fake, pytree, sympy_expr
+from tessera_tvm.frontends.torch.tracing import locations, shape_rules, size_conditions
 from tessera_tvm.runtime.signature import Assignment, Tree
 
+T = TypeVar("T")
+
 _SLOTS = "tessera_state"
-_TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 
 
-class Probe(enum.Enum):
-    """What a trace gets another answer to."""
+class Perturbation(enum.Enum):
+    """The thing that a repeated trace changes, to see whether the results depend on it."""
 
-    LAYOUT = enum.auto()  # `is_contiguous()`
-    TEXT = enum.auto()  # a symbolic number as text
-    STAND_IN = enum.auto()  # an `if` on a stand-in
+    LAYOUT = enum.auto()  # the answer of `is_contiguous()`
+    TEXT = enum.auto()  # the digits of a symbolic number
+    OPAQUE_BRANCH = enum.auto()  # the outcome of an `if` on an opaque value
     ORDER = enum.auto()  # the order of the keys in the dicts among the arguments
-    IDENTITY = enum.auto()  # `a is b`, for a tensor that the example has twice
+    IDENTITY = enum.auto()  # the answer of `a is b`, for a tensor that the example passes twice
 
 
 @dataclass(frozen=True)
-class Call:
+class ModelCall:
     """A model and the structure of its arguments."""
 
     module: torch.nn.Module
@@ -57,8 +57,8 @@ class Call:
     dtypes: autocast.Dtypes
 
 
-class Shell:
-    """One trace. After `export`, its attributes say what the model did."""
+class CallTracer:
+    """Makes one trace. After `export`, its attributes say what the model did."""
 
     result: Tree
     assignments: tuple[Assignment, ...]
@@ -66,21 +66,27 @@ class Shell:
 
     def __init__(
         self,
-        call: Call,
+        call: ModelCall,
         state: State,
         stage: Stage,
         point: Point,
         bounds: Mapping[sympy.Symbol, Variable],
-        probe: Probe | None = None,
+        perturbation: Perturbation | None = None,
         true_at: frozenset[Hashable] = frozenset(),
     ) -> None:
         self.call, self.state, self._bounds = call, state, bounds
         self.stage, self.point = stage, point
         self.leaves = [*call.leaves, *stage.leaves()]
         self.fixed = dynamic_inputs.fixed_at(self.leaves, point)
-        self.decisions, self.seeding = size_conditions.Decisions(), global_state.Seeding()
-        self.methods, self.numbers = Methods(probe is Probe.LAYOUT), Numbers(probe is Probe.TEXT)
-        self.questions, self._probe = opaque_values.Questions(true_at), probe
+        self.recorder, self.generator = (
+            size_conditions.ConditionRecorder(),
+            global_state.GeneratorProxy(),
+        )
+        self.methods, self.numbers = (
+            TensorMethodMode(perturbation is Perturbation.LAYOUT),
+            SymbolicIntShims(perturbation is Perturbation.TEXT),
+        )
+        self.branches, self._perturbation = opaque_values.OpaqueBranches(true_at), perturbation
 
     def export(self) -> ExportedProgram:
         call = self.call
@@ -89,27 +95,44 @@ class Shell:
         named |= {_SLOTS: inputs[len(call.leaves) :]} if self.stage.slots else {}
         is_dynamic = any(leaf.sizes for leaf in self.leaves)
         shapes = dynamic_inputs.for_export(named, self.leaves, self.fixed) if is_dynamic else None
-        self._root = self._stand_in(list(named))
+        self._root = self._root_module(list(named))
         self._weights = _weights(self._root)
         args = tuple(named.pop(name) for name in call.positional)
         try:
-            with patches.exporting(call.module), self.seeding.installed():
+            with (
+                locations.record_user_lines(),
+                global_state.restore_settings(),
+                internals.protect_real_tensors(),
+                size_conditions.watch_sizes(),
+                shape_rules.symbolic_kernels(),
+                dtensors.register_layout_class(call.module),
+                internals.relax_export(),
+                internals.silence_fake_errors(),
+                shape_rules.allow_symbolic_flags(),
+                warnings.catch_warnings(),
+                self.generator.installed(),
+            ):
                 return torch.export.export(
                     self._root, args, named, dynamic_shapes=shapes, strict=False
                 )
         finally:
             self.state.origin.restore()
 
-    def probing(self, probe: Probe, true_at: frozenset[Hashable] = frozenset()) -> Shell:
-        return Shell(self.call, self.state, self.stage, self.point, self._bounds, probe, true_at)
+    def perturbed(
+        self, perturbation: Perturbation, true_at: frozenset[Hashable] = frozenset()
+    ) -> CallTracer:
+        return CallTracer(
+            self.call, self.state, self.stage, self.point, self._bounds, perturbation, true_at
+        )
 
-    def _stand_in(self, names: list[str]) -> torch.nn.Module:
-        """A module with the model's parts under the same names, whose `forward` is ours."""
+    def _root_module(self, names: list[str]) -> torch.nn.Module:
+        """Makes the module to export, which has the model's members but runs `_forward`."""
         root, own = torch.nn.Module(), vars(self.call.module)
         vars(root).update({name: x for name, x in own.items() if isinstance(x, torch.Tensor)})
-        vars(root).update({name: own[name].copy() for name in _TABLES}, training=own["training"])
+        root.training = own["training"]
+        internals.share_members(self.call.module, root)
 
-        def forward(*args: Any, **named: Any) -> Any:
+        def forward(*args: object, **named: object) -> object:
             return self._forward(dict(zip(self.call.positional, args, strict=True)) | named)
 
         kinds = inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -118,10 +141,11 @@ class Shell:
         root.forward = forward
         return root
 
-    def _forward(self, named: dict[str, Any]) -> Any:
-        self._state_sizes(pytree.tree_leaves(named))
+    def _forward(self, named: dict[str, Any]) -> tuple[object, ...]:
+        """Puts the fake weights and slots into the model's objects, and calls the model."""
+        self._assert_sizes(pytree.tree_leaves(named))
         given = zip(self.stage.slots, named.pop(_SLOTS, ()), strict=True)
-        slots = {slot: _opened(slot, x, self.stage.slots[slot]) for slot, x in given}
+        slots = {slot: _slot_value(slot, x, self.stage.slots[slot]) for slot, x in given}
         fakes = _weights(self._root)
         for fake, leaf in zip(pytree.tree_leaves(named), self.call.leaves, strict=True):
             _with_attributes(fake, leaf.example)
@@ -140,54 +164,59 @@ class Shell:
         for path, tensor in self.state.origin.fixed.items():
             slot = self.stage.key.get(path)
             if isinstance(slot, Slot) and isinstance(tensor, torch.Tensor):
-                self.methods.move(tensor, slots[slot])
-        named = self._joined(named) if self._probe is Probe.IDENTITY else named
-        if self._probe is Probe.ORDER:
-            named = {name: _reversed(value) for name, value in named.items()}
-        arguments = Arguments(named)
+                self.methods.rebind(tensor, slots[slot])
+        named = (
+            self._with_shared_inputs(named)
+            if self._perturbation is Perturbation.IDENTITY
+            else named
+        )
+        if self._perturbation is Perturbation.ORDER:
+            named = {name: _reverse_dicts(value) for name, value in named.items()}
+        arguments = ArgumentSnapshot(named)
         self.stage.objects.restore(installed)
         try:
-            with size_conditions.watching(self.decisions):
+            with size_conditions.watch_sizes(self.recorder):
                 result = self._run(named)
-                is_same = not slots and not self.methods.has_moved
+                is_same = not slots and not self.methods.has_rebound
                 is_same = is_same and self.stage.objects.is_current(installed)
                 self.after = self.stage if is_same else self.state.stage(self.state.snapshot(kept))
         finally:
             self.state.origin.restore()
         return self._outputs(result, arguments)
 
-    def _joined(self, named: dict[str, Any]) -> dict[str, Any]:
-        firsts: dict[int, Any] = {}
+    def _with_shared_inputs(self, named: dict[str, object]) -> dict[str, object]:
+        """Uses one fake tensor for the inputs that were one tensor in the example."""
+        firsts: dict[int, object] = {}
         pairs = zip(self.call.leaves, pytree.tree_leaves(named), strict=True)
         return self.call.spec.unflatten(
             [firsts.setdefault(id(x.example), y) if torch.is_tensor(y) else y for x, y in pairs]
         )
 
-    def _state_sizes(self, inputs: list[Any]) -> None:
-        """Name the symbols, and tell PyTorch the relations and bounds that the user stated."""
+    def _assert_sizes(self, inputs: list[Any]) -> None:
+        """Maps PyTorch's symbols to variables, and asserts the user's relations and bounds."""
         symbols: dict[sympy.Symbol, sympy.Expr] = {}
         firsts: dict[sympy.Expr, torch.SymInt] = {}
         for leaf, x in zip(self.leaves, inputs, strict=True):
             for axis, formula in leaf.sizes.items():
                 if isinstance(size := x if axis is None else x.shape[axis], torch.SymInt):
                     symbols[sympy_expr(size)] = formula
-                    if axis is not None:  # or PyTorch would simplify as if it were at least 2
-                        size.node.shape_env.var_to_range[sympy_expr(size)] = ValueRanges(1, int_oo)
-                    _relate(size, formula, firsts, self._bounds)
-        self.decisions.symbols = symbols
+                    if axis is not None:
+                        internals.allow_size_one(size)
+                    _assert_formula(size, formula, firsts, self._bounds)
+        self.recorder.symbols = symbols
 
-    def _run(self, named: dict[str, Any]) -> Any:
+    def _run(self, named: dict[str, object]) -> object:
         call, inputs = self.call, pytree.tree_leaves(named)
         args = [] if call.by_name else [named[name] for name in call.positional]
         keywords = dict(list(named.items())[len(args) :])
         with (
-            dtensors.replacing_lookups(call.module),
-            self.questions.installed(),
+            dtensors.replace_embeddings(call.module),
+            self.branches.installed(),
             self.numbers.installed(self.stage.objects.namespaces, self.state.keeps_len),
-            autocast.under(call.dtypes),
+            autocast.mode_for(call.dtypes),
             self.methods,
         ):
-            result = _called(call.module, args, keywords)
+            result = _call_model(call.module, args, keywords)
         if any(self.methods.current(x) is not x for x in inputs):
             raise ExportError(
                 "the model gives an input other memory, through `.data =`",
@@ -195,16 +224,17 @@ class Shell:
             )
         return result
 
-    def _outputs(self, result: Any, arguments: Arguments) -> Any:
+    def _outputs(self, result: object, arguments: ArgumentSnapshot) -> tuple[object, ...]:
+        """Flattens the result, the arguments' new contents and the slots into the outputs."""
         result = pytrees.exportable(result)
         pytrees.register_classes(result)
         flat, spec = pytree.tree_flatten(result)
-        for stand_in in filter(opaque_values.is_stand_in, flat):
-            raise opaque_values.WasRead(stand_in)
+        for opaque in filter(opaque_values.is_opaque, flat):
+            raise opaque_values.OpaqueValueRead(opaque)
         self.result = pytrees.numbered(spec, "a result")
         positions = {id(x): n for n, x in enumerate(flat) if isinstance(x, torch.Tensor)}
 
-        def output(value: Any) -> int:
+        def output(value: object) -> int:
             flat.extend([] if id(value) in positions else [value])
             return positions.get(id(value), len(flat) - 1)
 
@@ -213,49 +243,49 @@ class Shell:
         return tuple(map(self.methods.current, (*flat, *slots)))
 
 
-def _relate(
+def _assert_formula(
     size: torch.SymInt,
     formula: sympy.Expr,
     firsts: dict[sympy.Expr, torch.SymInt],
     bounds: Mapping[sympy.Symbol, Variable],
 ) -> None:
+    """Asserts that a size follows its formula. `firsts` holds the first size seen for each term."""
     offset, term = formula.as_coeff_Add()
     (variable,) = term.free_symbols
     scale, scaled = int(term.as_coeff_Mul()[0]), size - int(offset)
     if term in firsts or variable in firsts:
-        torch._check(scaled == (firsts[term] if term in firsts else scale * firsts[variable]))
+        assume_true(scaled == (firsts[term] if term in firsts else scale * firsts[variable]))
         return
     firsts[term], allowed = scaled, bounds[variable]
     if scale > 1:
-        torch._check(scaled % scale == 0)
+        assume_true(scaled % scale == 0)
     if allowed.low is not None:
-        torch._check(scaled >= scale * allowed.low)
+        assume_true(scaled >= scale * allowed.low)
     if allowed.high is not None:
-        torch._check(scaled <= scale * allowed.high)
+        assume_true(scaled <= scale * allowed.high)
 
 
-def _reversed(value: Any) -> Any:
-    def turned(x: Any) -> Any:
-        return {key: _reversed(x[key]) for key in reversed(x)} if type(x) is dict else x
+def _reverse_dicts(value: object) -> object:
+    def reverse(x: object) -> object:
+        return {key: _reverse_dicts(x[key]) for key in reversed(x)} if type(x) is dict else x
 
-    return pytree.tree_map(turned, value, is_leaf=lambda x: type(x) is dict)
+    return pytree.tree_map(reverse, value, is_leaf=lambda x: type(x) is dict)
 
 
-def _with_attributes(fake: Any, real: Any) -> Any:
-    """Give a fake tensor the attributes that the user set on the real one."""
+def _with_attributes(fake: T, real: object) -> T:
+    """Gives a fake tensor the attributes that the user set on the real one."""
     if isinstance(real, torch.Tensor) and not is_fake(real):
-        vars(fake).update(
-            {k: x for k, x in vars(real).items() if k[0] != "_" and not hasattr(fake, k)}
-        )
+        added = {k: x for k, x in vars(real).items() if k[0] != "_" and not hasattr(fake, k)}
+        vars(fake).update(added)
     return fake
 
 
-def _opened(slot: Slot, given: Any, before: Any) -> Any:
-    """What the model's objects hold for a slot. A write to a tensor goes to a copy of the input."""
+def _slot_value(slot: Slot, given: torch.Tensor, before: object) -> Any:
+    """Returns what the model sees for a slot. A tensor is a copy, which takes any writes."""
     if slot.kind is not torch.Tensor:
         return given.item() if slot.kind is float else given
     own = given.clone()
-    own._is_param = isinstance(before, torch.nn.Parameter)
+    internals.set_is_parameter(own, isinstance(before, torch.nn.Parameter))
     return _with_attributes(own, before)
 
 
@@ -264,12 +294,10 @@ def _weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict((*parameters, *module.named_buffers(remove_duplicate=False)))
 
 
-def _called(module: torch.nn.Module, args: list[Any], keywords: dict[str, Any]) -> Any:
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    has_hooks = any(getattr(x, "__module__", "") != "torch.export._unlift" for x in hooks)
-    if isinstance(module, GraphModule) and not keywords and not has_hooks:
+def _call_model(module: torch.nn.Module, args: list[object], keywords: dict[str, object]) -> object:
+    if isinstance(module, GraphModule) and not keywords and not internals.has_user_hooks(module):
         with preserve_node_meta():  # so that its nodes keep the lines that they came from
             return Interpreter(module).run(*args)
     # The tracer's own `__call__` would first fail to find the module among the root's parts.
     is_usual = type(module).__call__ is torch.nn.Module.__call__
-    return (module._wrapped_call_impl if is_usual else module)(*args, **keywords)
+    return (internals.unpatched_call(module) if is_usual else module)(*args, **keywords)

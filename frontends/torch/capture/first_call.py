@@ -1,4 +1,4 @@
-"""The first traced call as an ordinary program, which the harness can run, shrink and save."""
+"""Turns the first traced call into a plain program, which debugging can run, shrink and save."""
 
 from __future__ import annotations
 
@@ -11,36 +11,38 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import GraphModule
 
 from tessera_tvm.frontends.torch import pytrees
-from tessera_tvm.frontends.torch.capture.call_tracer import Shell
-from tessera_tvm.frontends.torch.exported_model import user_inputs
-from tessera_tvm.frontends.torch.fx import flatten
-from tessera_tvm.frontends.torch.internals import pytree
+from tessera_tvm.frontends.torch.capture.call_tracer import CallTracer
+from tessera_tvm.frontends.torch.fx.programs import outputs_of, user_inputs, with_graph
+from tessera_tvm.frontends.torch.internals import pytree, set_program_fields
 from tessera_tvm.runtime.structure import leaves
 
 
-def first_call(shell: Shell, program: ExportedProgram) -> ExportedProgram:
-    """Its outputs are the result's leaves alone, and any slots are constants."""
-    call, module, count = shell.call, program.graph_module, len(list(leaves(shell.result)))
-    if shell.stage.slots or len(program.graph.output_node().args[0]) > count:
+def as_program(tracer: CallTracer, program: ExportedProgram) -> ExportedProgram:
+    """Returns a program whose outputs are the result's leaves alone, with slots as constants.
+
+    This copies the example inputs and the state. It cannot wait until debugging needs it, since by
+    then a call of the model may have changed them.
+    """
+    call, module, count = tracer.call, program.graph_module, len(list(leaves(tracer.result)))
+    if tracer.stage.slots or len(outputs_of(module)) > count:
         graph = copy.deepcopy(program.graph)
         graph.output_node().args = (graph.output_node().args[0][:count],)
         module = GraphModule(module, graph)
-    alone, (root, *parts) = flatten.with_graph(program, module), program.module_call_graph
-    _hold(alone, list(shell.stage.slots.values()))
-    flat = tuple(leaf.with_values(shell.point) for leaf in call.leaves)
+    standalone, (root, *parts) = with_graph(program, module), program.module_call_graph
+    _make_constants(standalone, list(tracer.stage.slots.values()))
+    flat = tuple(leaf.with_values(tracer.point) for leaf in call.leaves)
     signature = replace(root.signature, out_spec=pytree.tree_structure((0,) * count))  # type: ignore[type-var]
-    if shell.stage.slots or not pytrees.is_builtin(
-        call.spec
-    ):  # its classes will not stay registered
+    # Take flat inputs if the arguments' classes will not stay registered with pytree.
+    if tracer.stage.slots or not pytrees.is_builtin(call.spec):
         signature.in_spec, signature.forward_arg_names = pytree.tree_structure((flat, {})), None
-        alone._guards_code = []
-    alone._module_call_graph = [replace(root, signature=signature), *parts]
-    alone._example_inputs = signature.in_spec.unflatten(flat)
-    return alone
+        set_program_fields(standalone, guards_code=[])
+    set_program_fields(standalone, module_call_graph=[replace(root, signature=signature), *parts])
+    set_program_fields(standalone, example_inputs=signature.in_spec.unflatten(flat))
+    return standalone
 
 
-def _hold(program: ExportedProgram, tensors: list[torch.Tensor]) -> None:
-    """Make the last inputs constants, which come before the others."""
+def _make_constants(program: ExportedProgram, tensors: list[torch.Tensor]) -> None:
+    """Turns a program's last inputs into constants, which a signature lists before user inputs."""
     if not tensors:
         return
     inputs, specs = user_inputs(program), program.graph_signature.input_specs
@@ -50,5 +52,6 @@ def _hold(program: ExportedProgram, tensors: list[torch.Tensor]) -> None:
         inputs[0].prepend(node)
     new = [InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(x.name), x.name) for x in held]
     specs[start:] = [*new, *specs[start : -len(tensors)]]
-    program._constants = {**program.constants, **{x.name: held[x].clone() for x in held}}
+    copies = {node.name: tensor.clone() for node, tensor in held.items()}
+    set_program_fields(program, constants={**program.constants, **copies})
     program.graph_module.recompile()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 
 import sympy
 import torch
@@ -11,27 +11,23 @@ import torch
 from tessera_tvm.base.errors import ExportError
 from tessera_tvm.frontends.torch.capture import state_aliasing, value_numbering
 from tessera_tvm.frontends.torch.capture.dynamic_inputs import Leaf, Variables, is_size
-from tessera_tvm.frontends.torch.capture.search import Found
+from tessera_tvm.frontends.torch.capture.search import SearchResult
 from tessera_tvm.frontends.torch.capture.traces import Trace
-from tessera_tvm.frontends.torch.exported_model import (
-    NUMBER_TYPES,
-    Case,
-    Exported,
-    Region,
-    Variable,
-    example_of,
-)
+from tessera_tvm.frontends.torch.exported_model import Case, ExportedModel, Region, Variable
+from tessera_tvm.frontends.torch.fx.programs import example_of
+from tessera_tvm.frontends.torch.symbolic_sizes import Substitution
+from tessera_tvm.frontends.torch.tensors import NUMBER_TYPES
 from tessera_tvm.runtime.signature import IN_ORDER, Layout
-
-Values = Mapping[sympy.Symbol, sympy.Expr]
 
 _RANGE_HINT = "narrow that range in dynamic_shapes, or use torch.export.Dim.AUTO"
 
 
-def merged(name: str, found: Found, leaves: Sequence[Leaf], variables: Variables) -> Exported:
+def merge(
+    name: str, found: SearchResult, leaves: Sequence[Leaf], variables: Variables
+) -> ExportedModel:
     traces = _usable(found.traces)
     state_aliasing.check(traces, found.start)
-    cases = _without_repeats([trace.case for trace in traces])
+    cases = _deduplicated([trace.case for trace in traces])
     has_slots = any(case.writes or case.stage for case in cases)
     has_state = has_slots and not value_numbering.is_stateless(cases, found.start.slots)
     cases = [case for case in cases if has_state or case.stage == 0]
@@ -47,7 +43,7 @@ def merged(name: str, found: Found, leaves: Sequence[Leaf], variables: Variables
     required = tuple(layouts[position] for position in sorted(layouts))
     known = {} if has_state else {x: sympy.Integer(n) for x, n in found.start.point().items()}
     known |= _eliminated(cases, list(variables.bounds))
-    return Exported(
+    return ExportedModel(
         name,
         found.first,
         tuple(_substituted(case, known) for case in cases),
@@ -59,8 +55,8 @@ def merged(name: str, found: Found, leaves: Sequence[Leaf], variables: Variables
     )
 
 
-def _eliminated(cases: Sequence[Case], variables: Sequence[sympy.Symbol]) -> Values:
-    """The arguments' variables that are the same number, or formula of sizes, in every case."""
+def _eliminated(cases: Sequence[Case], variables: Sequence[sympy.Symbol]) -> Substitution:
+    """Finds the arguments' variables that equal one number, or one formula, in every case."""
     known: dict[sympy.Symbol, sympy.Expr] = {}
     for variable, value in (pair for case in cases for pair in case.values.items()):
         free = {x for x in variables if is_size(variable) and is_size(x) and x not in known}
@@ -72,7 +68,7 @@ def _eliminated(cases: Sequence[Case], variables: Sequence[sympy.Symbol]) -> Val
     return known
 
 
-def _substituted(case: Case, known: Values) -> Case:
+def _substituted(case: Case, known: Substitution) -> Case:
     def narrowed(region: Region) -> Region:
         conditions = (dataclasses.replace(x, expr=x.expr.xreplace(known)) for x in region)
         return tuple(x for x in conditions if x.expr is not sympy.true)
@@ -81,8 +77,8 @@ def _substituted(case: Case, known: Values) -> Case:
     return dataclasses.replace(case, symbols=symbols, regions=tuple(map(narrowed, case.regions)))
 
 
-def _outline(case: Case) -> Hashable:
-    """What every case of one model must have alike, since the signature states it."""
+def _result_structure(case: Case) -> Hashable:
+    """Returns what every case of one model must have in common, since the signature states it."""
 
     def kind(value: object) -> object:
         if isinstance(value, torch.Tensor):
@@ -93,22 +89,24 @@ def _outline(case: Case) -> Hashable:
 
 
 def _usable(traces: Sequence[Trace]) -> list[Trace]:
-    """Those whose results are like the first's, and after which the model can be called again."""
-    usable = [trace for trace in traces if _outline(trace.case) == _outline(traces[0].case)]
+    """Keeps the traces whose results look like the first's, and whose next stage has a trace."""
+    usable = [
+        trace
+        for trace in traces
+        if _result_structure(trace.case) == _result_structure(traces[0].case)
+    ]
     while dead := {x.case.next_stage for x in usable} - {x.case.stage for x in usable}:
         usable = [trace for trace in usable if trace.case.next_stage not in dead]
     if not usable or usable[0] is not traces[0]:
         raise ExportError(
             "the model's results have another structure, rank or dtype on a later call",
-            hints=[
-                "return the same kind of result from every call, or call it once before compiling"
-            ],
+            hints="return the same kind of result from each call, or call it once before compiling",
         )
     return usable
 
 
-def _without_repeats(cases: Sequence[Case]) -> list[Case]:
-    """A graph for any length often serves a length of 1 too, although the model branches on it."""
+def _deduplicated(cases: Sequence[Case]) -> list[Case]:
+    """Merges equivalent cases. The graph for any length often serves a length of 1 too."""
     served: dict[Case, list[Case]] = {}
     for case in sorted(cases, key=lambda x: len(x.values)):
         general = next((x for x in served if value_numbering.covers(x, case)), case)
@@ -125,7 +123,7 @@ def _without_repeats(cases: Sequence[Case]) -> list[Case]:
 
 
 def _range(variable: sympy.Symbol, stated: Variable, traces: Sequence[Trace]) -> Variable:
-    """The smallest range that holds those of all traces."""
+    """Returns the smallest range that holds a variable's ranges in all the traces."""
     ranges = [trace.ranges.get(variable, stated) for trace in traces]
     lows, highs = [x.low for x in ranges], [x.high for x in ranges]
     low = stated.low if None in lows else min(x for x in lows if x is not None)
@@ -136,6 +134,7 @@ def _range(variable: sympy.Symbol, stated: Variable, traces: Sequence[Trace]) ->
 def _check_range(
     variable: sympy.Symbol, stated: Variable, actual: Variable, cases: Sequence[Case]
 ) -> None:
+    """Refuses a model that serves fewer sizes than `dynamic_shapes` asked for."""
     values = [case.values.get(variable, variable) for case in cases]
     if all(value.is_Integer for value in values) and len(set(values)) < _count(stated):
         problem = f"fixes {variable.name} at {values[0]}"
@@ -152,7 +151,7 @@ def _check_range(
 
 
 def _count(stated: Variable) -> float:
-    """How many values a range has, leaving out an empty size."""
+    """Counts the values in a range, leaving out a size of 0."""
     if stated.low is None or stated.high is None:
         return float("inf")
     return stated.high - max(stated.low, 1) + 1

@@ -1,7 +1,8 @@
-"""Stand-ins for Python values that compiled code cannot carry from one call to the next.
+"""Opaque placeholders for Python values that compiled code cannot carry from call to call.
 
 A model may keep a log that grows for ever, or draw a number that it uses only in training. That is
-harmless so long as no result depends on it, and tracing with a stand-in shows whether one does.
+harmless so long as no result depends on it. Tracing with an opaque value in its place shows whether
+one does.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import NoReturn, TypeGuard
 from unittest.mock import patch
 
 import numpy as np
@@ -30,79 +31,79 @@ _READS = "len iter reversed contains call int float index str format array matmu
 _CONTAINER_METHODS = (
     "add append appendleft clear discard extend get insert pop popleft setdefault update"
 )
-_MAX_ANSWERS = 1000  # so that a `while` on a stand-in ends
-DRAW = "a random number from Python or NumPy"
+_MAX_DECISIONS = 1000  # so that a `while` on an opaque value ends
+RANDOM_DRAW = "a random number from Python or NumPy"
 
 
-class WasRead(BaseException):
-    """Not an `Exception`, so that the model's own `except` does not hide it."""
+class OpaqueValueRead(BaseException):
+    """Raised on any use of an opaque value. It is no `Exception`, so a model cannot catch it."""
 
-    def __init__(self, stand_in: Unread) -> None:
-        self.path, self.what = stand_in._path, stand_in._what
+    def __init__(self, opaque: OpaqueValue) -> None:
+        self.path, self.what = opaque._path, opaque._what
 
 
 def _is_called_by_user() -> bool:
     return is_user_code(sys._getframe(2).f_code.co_filename)
 
 
-class Unread:
-    """Can be stored, added to and calculated with, giving itself. Other uses raise `WasRead`."""
+class OpaqueValue:
+    """Can be stored, appended to and calculated with, giving itself. Any other use raises."""
 
     def __init__(self, path: tuple[Hashable, ...], what: str, original: object = None) -> None:
         self._path, self._what = path, what
         self._is_container = isinstance(original, list | dict | set | deque)
         self._is_counter = isinstance(original, itertools.count)
 
-    def _derive(self, *operands: object) -> Unread:
+    def _derive(self, *operands: object) -> OpaqueValue:
         if not self._is_container and any(isinstance(x, torch.Tensor) for x in operands):
-            raise WasRead(self)
+            raise OpaqueValueRead(self)
         return self
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_") and not _is_called_by_user():  # a library probes for a protocol
             raise AttributeError(name)
         if self._is_container and name in _CONTAINER_METHODS.split():
             return self._derive
-        raise WasRead(self)
+        raise OpaqueValueRead(self)
 
-    def __next__(self) -> Unread:
+    def __next__(self) -> OpaqueValue:
         return self if self._is_counter else _read(self)
 
     def __bool__(self) -> bool:
-        return Questions.current.get().answer(self)
+        return OpaqueBranches.current.get().decide(self)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
-        """`isinstance` asks for this."""
+        """Makes the model's `isinstance` count as a read."""
         if _is_called_by_user():
-            raise WasRead(self)
-        return Unread
+            raise OpaqueValueRead(self)
+        return OpaqueValue
 
 
-class _Uniform(Unread):
-    """A number from 0 up to 1, which is never below a rate of 0."""
+class _Uniform(OpaqueValue):
+    """An opaque random number in [0, 1), which is known never to be below a rate of 0."""
 
-    def __lt__(self, rate: object) -> Any:
-        return False if rate == 0 else Unread((), DRAW)._derive(rate)
-
-
-def _read(stand_in: Unread, *_: object, **__: object) -> NoReturn:
-    raise WasRead(stand_in)
+    def __lt__(self, rate: object) -> bool | OpaqueValue:
+        return False if rate == 0 else OpaqueValue((), RANDOM_DRAW)._derive(rate)
 
 
-def _derived(stand_in: Unread, *operands: object) -> Unread:
-    plain = Unread((), DRAW) if type(stand_in) is _Uniform else stand_in
+def _read(opaque: OpaqueValue, *_: object, **__: object) -> NoReturn:
+    raise OpaqueValueRead(opaque)
+
+
+def _derived(opaque: OpaqueValue, *operands: object) -> OpaqueValue:
+    plain = OpaqueValue((), RANDOM_DRAW) if type(opaque) is _Uniform else opaque
     return plain._derive(*operands)
 
 
 for _name in (*_DERIVES.split(), *(side + x for side in ("", "r") for x in _ARITHMETIC.split())):
-    setattr(Unread, f"__{_name}__", _derived)
+    setattr(OpaqueValue, f"__{_name}__", _derived)
 for _name in _READS.split():
-    setattr(Unread, f"__{_name}__", _read)
+    setattr(OpaqueValue, f"__{_name}__", _read)
 
 
-def is_stand_in(value: object) -> bool:
-    return issubclass(type(value), Unread)
+def is_opaque(value: object) -> TypeGuard[OpaqueValue]:
+    return issubclass(type(value), OpaqueValue)
 
 
 def is_consumed_by_reading(value: object) -> bool:
@@ -110,45 +111,45 @@ def is_consumed_by_reading(value: object) -> bool:
     return hasattr(type(value), "__next__") and not isinstance(value, io.IOBase)
 
 
-class Questions:
-    """Answers each `if` on a stand-in: True at the places in `true_at`, and False elsewhere."""
+class OpaqueBranches:
+    """Decides each `if` on an opaque value: True at the places in `true_at`, False elsewhere."""
 
-    current: ContextVar[Questions] = ContextVar("questions")
+    current: ContextVar[OpaqueBranches] = ContextVar("opaque_branches")
 
     def __init__(self, true_at: frozenset[Hashable]) -> None:
-        self._true_at, self._answers = true_at, itertools.count()
-        self._tracer, self._seeded = threading.get_ident(), set[ModuleType]()
-        self.asked: dict[Hashable, Unread] = {}  # by place in the code
+        self._true_at, self._decisions = true_at, itertools.count()
+        self._thread, self._seeded = threading.get_ident(), set[ModuleType]()
+        self.asked: dict[Hashable, OpaqueValue] = {}  # by place in the code
 
-    def answer(self, stand_in: Unread) -> bool:
-        if next(self._answers) > _MAX_ANSWERS:
-            raise WasRead(stand_in)
+    def decide(self, opaque: OpaqueValue) -> bool:
+        if next(self._decisions) > _MAX_DECISIONS:
+            raise OpaqueValueRead(opaque)
         frame = sys._getframe(2)
-        self.asked[place := (frame.f_code, frame.f_lasti)] = stand_in
+        self.asked[place := (frame.f_code, frame.f_lasti)] = opaque
         return place in self._true_at
 
-    def _replacing(self, module: ModuleType, name: str) -> Callable[..., Any]:
+    def _wrap_random(self, module: ModuleType, name: str) -> Callable[..., object]:
         original = getattr(module, name)
 
-        def replacement(*args: Any, **kwargs: Any) -> Any:
+        def replacement(*args: object, **kwargs: object) -> object:
             has_seed = any(x is not None for x in (*args, *kwargs.values()))
-            if threading.get_ident() != self._tracer or not _is_called_by_user():
+            if threading.get_ident() != self._thread or not _is_called_by_user():
                 pass
             elif name == "seed":
                 self._seeded |= {module} if has_seed else set()
             elif not (has_seed if name == "default_rng" else module in self._seeded):
-                return (_Uniform if name in ("random", "rand") else Unread)((), DRAW)
+                return (_Uniform if name in ("random", "rand") else OpaqueValue)((), RANDOM_DRAW)
             return original(*args, **kwargs)
 
         return replacement
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """Also give the model a stand-in for each uniform number that it draws without a seed."""
+        """Also makes each uniform number that the model draws without a seed an opaque value."""
         shared = ("seed", "random", "uniform")
         with ExitStack() as stack:
             stack.callback(self.current.reset, self.current.set(self))
             for module, names in ((random, shared), (np.random, (*shared, "rand", "default_rng"))):
                 for name in names:
-                    stack.enter_context(patch.object(module, name, self._replacing(module, name)))
+                    stack.enter_context(patch.object(module, name, self._wrap_random(module, name)))
             yield

@@ -1,75 +1,93 @@
-"""Traces a call again with one answer changed, to learn whether the results depend on it."""
+"""Traces a call again with one thing changed, to learn whether the results depend on that thing."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from tessera_tvm.base.errors import ExportError
+from tessera_tvm.base.logging import LOG
 from tessera_tvm.frontends.torch.capture import value_numbering
-from tessera_tvm.frontends.torch.capture.call_tracer import Probe, Shell
-from tessera_tvm.frontends.torch.capture.opaque_values import WasRead
+from tessera_tvm.frontends.torch.capture.call_tracer import CallTracer, Perturbation
+from tessera_tvm.frontends.torch.capture.opaque_values import OpaqueValueRead
 from tessera_tvm.frontends.torch.capture.snapshots import Path
 from tessera_tvm.frontends.torch.capture.state import changed_paths
 from tessera_tvm.frontends.torch.capture.symbolic_ints import DependsOnText
-from tessera_tvm.frontends.torch.exported_model import Case, weights_of
+from tessera_tvm.frontends.torch.exported_model import Case
+from tessera_tvm.frontends.torch.fx.programs import weights_of
 from tessera_tvm.frontends.torch.table import draws_randomly
 from tessera_tvm.runtime.signature import IN_ORDER, Tree
 
-Retrace = Callable[[Shell], Case]
+Retrace = Callable[[CallTracer], Case]
 
-_MAX_ANSWERINGS = 8
+_MAX_COMBINATIONS = 8  # of outcomes, for the branches on opaque values
 
 
-def _changes(other: Shell, shell: Shell, case: Case, retrace: Retrace) -> list[Path] | None:
-    """None if the results differ under a probe, and otherwise where the model's objects do."""
+def _changes(
+    other: CallTracer, tracer: CallTracer, case: Case, retrace: Retrace
+) -> list[Path] | None:
+    """Lists where a perturbation changes the model's objects, or is None if it changes results."""
     try:
-        probed = retrace(other)
-    except Exception:
+        perturbed = retrace(other)
+    except Exception:  # the model's own code may raise anything when it is misled
+        LOG.debug("a perturbed trace failed, so the results count as changed", exc_info=True)
         return None
-    return changed_paths(shell.after, other.after) if value_numbering.covers(case, probed) else None
+    return (
+        changed_paths(tracer.after, other.after)
+        if value_numbering.covers(case, perturbed)
+        else None
+    )
 
 
-def is_same_under(probe: Probe, shell: Shell, case: Case, retrace: Retrace) -> bool:
-    return _changes(shell.probing(probe), shell, case, retrace) == []
+def is_same_under(
+    perturbation: Perturbation, tracer: CallTracer, case: Case, retrace: Retrace
+) -> bool:
+    return _changes(tracer.perturbed(perturbation), tracer, case, retrace) == []
 
 
-def _is_harmless(other: Shell, shell: Shell, case: Case, retrace: Retrace) -> bool:
-    """What a probe changes in the objects may still be a log, which later traces will show."""
-    paths = _changes(other, shell, case, retrace)
-    return paths is not None and (not paths or shell.state.stop_reading(paths))
+def _is_harmless(other: CallTracer, tracer: CallTracer, case: Case, retrace: Retrace) -> bool:
+    """Whether the results stay the same. An object that changes is presumed to be a log.
+
+    It becomes opaque, so later traces will show if anything reads it.
+    """
+    paths = _changes(other, tracer, case, retrace)
+    return paths is not None and (not paths or tracer.state.make_opaque(paths))
 
 
-def check_text(shell: Shell, case: Case, retrace: Retrace) -> None:
-    """A size may be printed, but not be a key or a name."""
-    if shell.numbers.were_spelled and not _is_harmless(
-        shell.probing(Probe.TEXT), shell, case, retrace
+def check_text(tracer: CallTracer, case: Case, retrace: Retrace) -> None:
+    """Lets a model print a dynamic size, but not use its digits as a key or a name."""
+    was_formatted = tracer.numbers.was_formatted
+    if was_formatted and not _is_harmless(
+        tracer.perturbed(Perturbation.TEXT), tracer, case, retrace
     ):
         raise DependsOnText
 
 
-def check_stand_ins(shell: Shell, case: Case, retrace: Retrace) -> None:
-    """Every way of answering the model's questions about stand-ins must give the same results."""
+def check_opaque_branches(tracer: CallTracer, case: Case, retrace: Retrace) -> None:
+    """Checks that all outcomes of the model's branches on opaque values give the same results."""
     tried: set[frozenset[Hashable]] = {frozenset()}
-    pending = [(frozenset[Hashable](), shell)]
+    pending = [(frozenset[Hashable](), tracer)]
     for true_at, traced in pending:
-        for place, stand_in in traced.questions.asked.items():
-            if (answers := true_at | {place}) not in tried:
-                other = shell.probing(Probe.STAND_IN, answers)
-                if len(tried) == _MAX_ANSWERINGS or not _is_harmless(other, shell, case, retrace):
-                    raise WasRead(stand_in)
-                tried.add(answers)
-                pending.append((answers, other))
+        for place, opaque in traced.branches.asked.items():
+            if (outcomes := true_at | {place}) not in tried:
+                other = tracer.perturbed(Perturbation.OPAQUE_BRANCH, outcomes)
+                if len(tried) == _MAX_COMBINATIONS or not _is_harmless(
+                    other, tracer, case, retrace
+                ):
+                    raise OpaqueValueRead(opaque)
+                tried.add(outcomes)
+                pending.append((outcomes, other))
 
 
-def with_key_order(shell: Shell, case: Case, retrace: Retrace) -> Case:
-    """A model that goes through the items of a dict argument needs them in the example's order."""
+def with_key_order(tracer: CallTracer, case: Case, retrace: Retrace) -> Case:
+    """Requires the example's order of keys in a dict argument, if the model iterates over it."""
     parameters = tuple(replace(x, tree=_in_order(x.tree)) for x in case.parameters)
-    is_free = parameters == case.parameters or is_same_under(Probe.ORDER, shell, case, retrace)
+    is_free = parameters == case.parameters or is_same_under(
+        Perturbation.ORDER, tracer, case, retrace
+    )
     return case if is_free else replace(case, parameters=parameters)
 
 
@@ -78,18 +96,19 @@ def _in_order(tree: Tree) -> Tree:
     return replace(tree, value=value, children=tuple(map(_in_order, tree.children)))
 
 
-def check_identity(shell: Shell, case: Case, retrace: Retrace) -> None:
-    """Inputs are traced apart. If the example repeats one, `query is key` must change no result.
+def check_identity(tracer: CallTracer, case: Case, retrace: Retrace) -> None:
+    """Checks that `query is key` changes no result, if the example passes one tensor twice.
 
-    Attention layers ask that only to pick a faster way, so the two graphs are compared by value.
+    Inputs are traced as separate tensors. Attention layers test identity only to pick a faster
+    path, so the two graphs are compared by value.
     """
-    examples = [leaf.example for leaf in shell.call.leaves if torch.is_tensor(leaf.example)]
-    if len(set(map(id, examples))) == len(examples) or shell.stage.slots:
+    examples = [leaf.example for leaf in tracer.call.leaves if torch.is_tensor(leaf.example)]
+    if len(set(map(id, examples))) == len(examples) or tracer.stage.slots:
         return
-    joined = retrace(shell.probing(Probe.IDENTITY))
+    joined = retrace(tracer.perturbed(Perturbation.IDENTITY))
     if any(map(draws_randomly, case.program.graph.nodes)) or _operators(case) == _operators(joined):
         return
-    inputs = [leaf.with_values(shell.point) for leaf in shell.call.leaves]
+    inputs = [leaf.with_values(tracer.point) for leaf in tracer.call.leaves]
     try:
         apart, together = (_evaluated(x.program, inputs) for x in (case, joined))
         for a, b in zip(apart, together, strict=True):
@@ -111,6 +130,6 @@ def _operators(case: Case) -> list[object]:
     return [(x.target, [y for y in x.args if isinstance(y, int | float | str)]) for x in calls]
 
 
-def _evaluated(program: ExportedProgram, inputs: list[object]) -> list[Any]:
+def _evaluated(program: ExportedProgram, inputs: list[object]) -> list[torch.Tensor]:
     with torch.no_grad():
         return program.graph_module(*weights_of(program).values(), *inputs)

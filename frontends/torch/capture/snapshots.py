@@ -1,10 +1,10 @@
 """Snapshots of the Python objects that a model can reach, to see what it changes and to undo that.
 
-The walk follows every attribute of an `nn.Module`, and the contents of containers and closures. Of
+The walk follows every attribute of an `nn.Module`, and the contents of containers and closures. In
 other objects, classes and global namespaces it follows only the names that the reachable code
-mentions, so it leaves alone what merely lives beside the model, and other threads may be using. The
-globals and class attributes of installed packages count only where they hold tensors or numbers,
-since the rest are registries that a first call fills.
+mentions. So it leaves alone what merely lives beside the model, which other threads may be using.
+The globals and class attributes of installed packages count only where they hold tensors or
+numbers, since the rest are registries that a first call fills.
 """
 
 from __future__ import annotations
@@ -22,9 +22,9 @@ import torch
 
 from tessera_tvm.base.user_code import is_library, is_user_code
 from tessera_tvm.frontends.torch.capture import accessors
-from tessera_tvm.frontends.torch.capture.accessors import Holder, Items
-from tessera_tvm.frontends.torch.capture.opaque_values import is_stand_in
-from tessera_tvm.frontends.torch.internals import FakeTensor, pytree
+from tessera_tvm.frontends.torch.capture.accessors import Accessor, Items
+from tessera_tvm.frontends.torch.capture.opaque_values import is_opaque
+from tessera_tvm.frontends.torch.internals import MODULE_TABLES, FakeTensor, pytree
 
 Path = tuple[Hashable, ...]
 Substitute = Callable[[Path, object], object]
@@ -36,7 +36,7 @@ _CACHE_DEPTH = 6
 _CODE = (type, types.FunctionType, types.ModuleType)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _DYNAMIC_ACCESS = frozenset({"getattr", "setattr", "vars", "__dict__"})
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+# The walk does not enter instances of these packages' classes, except in these parts of PyTorch.
 _CLOSED_PACKAGES = frozenset(
     {"_pytest", "asyncio", "concurrent", "logging", "sympy", "tessera_tvm", "threading", "tvm"}
 )
@@ -58,7 +58,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class Container:
-    """The entry for an object whose contents have entries of their own."""
+    """A snapshot's entry for an object whose contents have entries of their own."""
 
     kind: type
     target: object
@@ -67,19 +67,19 @@ class Container:
 
 @dataclass(frozen=True)
 class Revisit:
-    """The entry for an object that was first reached by another path."""
+    """A snapshot's entry for an object that was first reached by another path."""
 
     path: Path
 
 
 def name_of(path: Path) -> str:
-    """A path as the user would write it, such as `decoder.cache.0`."""
-    parts = [str(part) for part in path if part not in _MODULE_TABLES]
+    """Writes a path as the user would, such as `decoder.cache.0`."""
+    parts = [str(part) for part in path if part not in MODULE_TABLES]
     return ".".join(part for part in parts if not part.startswith("__")) or "state"
 
 
 def map_tuples(function: Substitute, path: Path, value: object) -> object:
-    """Apply `function` to a value, or to the items of nested tuples."""
+    """Applies `function` to a value, or to the items of nested tuples."""
     if not isinstance(value, tuple):
         return function(path, value)
     items = [map_tuples(function, (*path, n), item) for n, item in enumerate(value)]
@@ -97,14 +97,14 @@ def _unchanged(_: Path, value: object) -> object:
 
 
 def _file_of(kind: type) -> str | None:
-    """The file of a class's module. None if it is built in, and empty if it is typed in."""
+    """Returns the file of a class's module: None for a builtin, and "" for an interactive one."""
     if kind.__module__ in sys.builtin_module_names:
         return None
     return getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
 
 
 def _is_closed(kind: type) -> bool:
-    """Whether a class's instances are machinery, which holds none of a model's state."""
+    """Whether a class's instances are infrastructure, which holds none of a model's state."""
     package = kind.__module__.partition(".")[0]
     if package == "torch":
         return not kind.__module__.startswith(_OPEN_PARTS_OF_TORCH)
@@ -146,18 +146,18 @@ class _Names:
 
 
 @dataclass(frozen=True)
-class _Held:
-    """A holder with the items that it had. If `names` is given, only those keys are watched."""
+class _Saved:
+    """An object's accessor, and the items that it had. If `names` is given, only those count."""
 
     path: Path
-    holder: Holder
+    accessor: Accessor
     items: Items
     names: _Names | None
     is_installed: bool
 
-    def wanted(self, substitute: Substitute) -> Items | None:
-        """What to write for the holder to have these items again, or None if it has them."""
-        now = self.holder.read()
+    def items_to_restore(self, substitute: Substitute) -> Items | None:
+        """Returns the items to write to restore the object, or None if it needs no restoring."""
+        now = self.accessor.read()
         items = {
             key: map_tuples(substitute, (*self.path, key), value) if self._watches(key) else value
             for key, value in self.items.items()
@@ -165,7 +165,7 @@ class _Held:
         if self.names is not None or self.is_installed:
             for key in now.keys() | items.keys():
                 pair = now.get(key, _ABSENT), items.get(key, _ABSENT)
-                if pair[0] is not pair[1] and not self._is_models(key, pair):
+                if pair[0] is not pair[1] and not self._is_model_state(key, pair):
                     items[key] = pair[0]
             items = {key: value for key, value in items.items() if value is not _ABSENT}
         return None if accessors.same(now, items) else items
@@ -173,16 +173,16 @@ class _Held:
     def _watches(self, key: Hashable) -> bool:
         return self.names is None or key in self.names
 
-    def _is_models(self, key: Hashable, change: tuple[object, object]) -> bool:
+    def _is_model_state(self, key: Hashable, change: tuple[object, object]) -> bool:
         """Whether a change can be the model's state, and not that of a package or a thread."""
         return self._watches(key) and (not self.is_installed or _holds_data(change))
 
 
 class Snapshot:
-    """The objects that `root` can reach, as they are now.
+    """Records the objects that `root` can reach, so that they can be compared and restored.
 
-    `entries` has every value by its shortest path, as `substitute` gives it. A snapshot that is
-    taken `after` another follows the same names as that one.
+    `entries` has every value by its shortest path, after `substitute`. A snapshot that is taken
+    `after` another follows the same names as that one.
     """
 
     def __init__(
@@ -191,27 +191,27 @@ class Snapshot:
         self.root = root
         self._names: _Names = after._names if after else _Walk.names_for(root)
         walk = _Walk(root, self._names, substitute, after.originals if after else None)
-        self.entries, self._held, self._caches = walk.entries, walk.held, walk.caches
+        self.entries, self._saved, self._caches = walk.entries, walk.saved, walk.caches
         self.namespaces = walk.namespaces  # the globals of the model's code
         self.fixed = walk.fixed  # the values that cannot be replaced, such as a default argument
         self.originals: frozenset[int] = after.originals if after else frozenset(walk.seen)
 
     def is_current(self, substitute: Substitute = _unchanged) -> bool:
         """Whether the objects are as `restore(substitute)` would leave them."""
-        return all(held.wanted(substitute) is None for held in self._held)
+        return all(saved.items_to_restore(substitute) is None for saved in self._saved)
 
     def restore(self, substitute: Substitute = _unchanged) -> None:
-        """Give every object its contents back, each as `substitute` gives it."""
-        for held in self._held:
-            if (items := held.wanted(substitute)) is not None:
-                held.holder.write(items)
-        for cache, misses in self._caches:  # which cannot be edited, and refills itself
+        """Gives every object its recorded contents back, each passed through `substitute`."""
+        for saved in self._saved:
+            if (items := saved.items_to_restore(substitute)) is not None:
+                saved.accessor.write(items)
+        for cache, misses in self._caches:  # an lru_cache cannot be edited, but refills itself
             if cache.cache_info().misses != misses and _holds_fake(cache):
                 cache.cache_clear()
 
 
 class _Walk:
-    """One breadth-first pass over the objects."""
+    """A breadth-first pass over the objects. `is_installed` marks those of installed packages."""
 
     def __init__(
         self,
@@ -224,7 +224,7 @@ class _Walk:
         self.entries: dict[Path, object] = {}
         self.fixed: dict[Path, object] = {}
         self.namespaces: list[dict[str, object]] = []
-        self.held: list[_Held] = []
+        self.saved: list[_Saved] = []
         self.caches: list[tuple[functools._lru_cache_wrapper[object], int]] = []
         self.seen: dict[int, Path] = {}
         self._names, self._substitute, self._originals = names, substitute, originals
@@ -236,20 +236,20 @@ class _Walk:
 
     @staticmethod
     def names_for(root: object) -> _Names:
-        """Walk once for the names alone. A value waits until some code mentions its name."""
+        """Walks to collect the names alone. A value is not entered until some code mentions it."""
         names = _Names()
         _Walk(root, names, is_learning=True)
-        if names.is_dynamic:  # which opens the objects that were met before that was known
+        if names.is_dynamic:  # objects that were met before this was known must be entered in full
             _Walk(root, names, is_learning=True)
         return names
 
     def _visit(self, path: Path, value: object, is_installed: bool) -> None:
         entry = value
-        if type(value) in _ATOMS or type(value) in _NUMBERS or is_stand_in(value):
+        if type(value) in _ATOMS or type(value) in _NUMBERS or is_opaque(value):
             pass
         elif isinstance(value, torch.Tensor):
             if type(value) is torch.Tensor and not is_installed:
-                self._hold((*path, "__dict__"), accessors.Mapping(vars(value)), self._names, False)
+                self._save((*path, "__dict__"), accessors.of_dict(vars(value)), self._names, False)
         elif isinstance(value, tuple):
             entry = Container(type(value), None, (*range(len(value)),))
             self._queue += (((*path, n), item, is_installed) for n, item in enumerate(value))
@@ -262,7 +262,7 @@ class _Walk:
             self.entries[path] = entry
 
     def _enter(self, path: Path, value: object, is_installed: bool) -> bool:
-        """Queue what an object refers to. False if it is taken as a whole."""
+        """Queues what an object refers to. Returns False for an object that is an opaque leaf."""
         if isinstance(value, types.FunctionType):
             self._enter_function(path, value, is_installed)
         elif isinstance(value, type):
@@ -276,9 +276,8 @@ class _Walk:
         elif isinstance(value, weakref.ref):
             self._follow(path, {"__referent__": value()}, is_installed)
         elif wrapped := _WRAPPERS.get(type(value)):
-            self.caches += (
-                [(value, value.cache_info().misses)] if isinstance(value, _CACHED) else []
-            )
+            if isinstance(value, _CACHED):
+                self.caches.append((value, value.cache_info().misses))
             parts = {f"__{name}": getattr(value, name) for name in wrapped}
             self._follow(path, parts, is_installed)
         else:
@@ -287,7 +286,7 @@ class _Walk:
 
     def _enter_instance(self, path: Path, value: object, is_installed: bool) -> bool:
         if contents := accessors.of_contents(value):
-            self._hold(path, contents, None, is_installed)
+            self._save(path, contents, None, is_installed)
         is_module = isinstance(value, torch.nn.Module)
         if not is_module and _is_closed(type(value)):
             return bool(contents)
@@ -295,9 +294,9 @@ class _Walk:
         is_plain = _file_of(type(value)) is None or _is_standard(type(value))
         is_open = not is_installed and (is_module or is_new or is_plain or self._names.is_dynamic)
         attributes = list(accessors.of_attributes(value))
-        for holder in attributes:
+        for accessor in attributes:
             place = (*path, "__dict__") if contents else path
-            self._hold(place, holder, None if is_open else self._names, is_installed)
+            self._save(place, accessor, None if is_open else self._names, is_installed)
         if attributes and not is_installed:
             self._queue.append(((*path, "__class__"), type(value), True))
         return bool(contents or attributes)
@@ -315,13 +314,13 @@ class _Walk:
         defaults = {"__defaults__": function.__defaults__, "__keywords__": function.__kwdefaults__}
         self._follow(path, {**cells, **defaults}, is_installed)
         if vars(function) or not is_installed:
-            self._hold((*path, "__dict__"), accessors.Mapping(vars(function)), None, is_installed)
+            self._save((*path, "__dict__"), accessors.of_dict(vars(function)), None, is_installed)
 
     def _enter_class(self, path: Path, kind: type) -> bool:
         file = _file_of(kind)
         if file is None or not is_user_code(file):
             return False
-        self._hold(path, accessors.ClassAttributes(kind), self._names, is_library(file))
+        self._save(path, accessors.of_class(kind), self._names, is_library(file))
         special = {k: v for k, v in vars(kind).items() if k.startswith("__") and callable(v)}
         special.pop("__init__", None)
         self._follow((*path, "__methods__"), special | {"__bases__": kind.__bases__}, True)
@@ -331,13 +330,15 @@ class _Walk:
         if id(names) not in self.seen:
             self.seen[id(names)] = path
             self.namespaces.append(names)
-            self._hold(path, accessors.Mapping(names), self._names, is_installed)
+            self._save(path, accessors.of_dict(names), self._names, is_installed)
 
-    def _hold(self, path: Path, holder: Holder, names: _Names | None, is_installed: bool) -> None:
-        items = holder.read()
+    def _save(
+        self, path: Path, accessor: Accessor, names: _Names | None, is_installed: bool
+    ) -> None:
+        items = accessor.read()
         if self._substitute is not _unchanged:
             items = {k: map_tuples(self._substitute, (*path, k), v) for k, v in items.items()}
-        self.held.append(_Held(path, holder, items, names, is_installed))
+        self.saved.append(_Saved(path, accessor, items, names, is_installed))
         for key, value in items.items():
             if names is None or key in names:
                 self._queue.append(((*path, key), value, is_installed))
@@ -345,7 +346,7 @@ class _Walk:
                 self._waiting[key].append(((*path, key), value, is_installed))
 
     def _follow(self, path: Path, parts: dict[str, object], is_installed: bool) -> None:
-        """Queue values that cannot be replaced."""
+        """Queues values that cannot be replaced, such as default arguments."""
         for key, value in parts.items():
             place = (*path, key)
             map_tuples(self._note_fixed, place, value)
@@ -367,6 +368,6 @@ class _Walk:
 
 
 def _is_standard(kind: type) -> bool:
-    """Python's and PyTorch's classes keep their contents under names that no model mentions."""
+    """Whether a class is Python's or PyTorch's, whose attribute names no model mentions."""
     package = kind.__module__.partition(".")[0]
     return package == "torch" or package in sys.stdlib_module_names

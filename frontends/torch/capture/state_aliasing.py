@@ -1,6 +1,6 @@
-"""Refuses state whose tensors share memory or change layout where the model could tell.
+"""Refuses state whose tensors share memory or change layout, if the model could tell.
 
-Each slot is a dense tensor of its own, so a write to one never shows in another.
+Each slot is compiled as a dense tensor of its own, so a write to one never shows in another.
 """
 
 from __future__ import annotations
@@ -16,16 +16,17 @@ from tessera_tvm.base.tensors import address_view
 from tessera_tvm.frontends.torch.capture.snapshots import Container
 from tessera_tvm.frontends.torch.capture.state import Stage, refusal
 from tessera_tvm.frontends.torch.capture.traces import Trace
-from tessera_tvm.frontends.torch.exported_model import Slot, example_of, weights_of
+from tessera_tvm.frontends.torch.exported_model import Slot
+from tessera_tvm.frontends.torch.fx.programs import example_of, weights_of
 from tessera_tvm.frontends.torch.tensors import is_plain, layout_of, overlap
 
 
 def check(traces: Sequence[Trace], first: Stage) -> None:
     written = {slot for trace in traces for slot in trace.written}
-    if guilty := written and written & _shared(traces, first):
+    if unsafe := written and written & _shared(traces, first):
         raise refusal(
             "the model writes to {name}, which shares memory with an input or another tensor",
-            min((slot.path for slot in guilty), key=str),
+            min((slot.path for slot in unsafe), key=str),
             "give it memory of its own with clone(), and take any views of it inside forward",
         )
     for trace in traces:
@@ -39,13 +40,13 @@ def check(traces: Sequence[Trace], first: Stage) -> None:
 
 
 def _values(slot: Slot, traces: Sequence[Trace], first: Stage) -> list[torch.Tensor]:
-    cases = [trace.case for trace in traces if slot in trace.case.writes]
-    later = (case.outputs[len(case.results) + case.writes.index(slot)] for case in cases)
+    """Lists a slot's initial tensor, and the fake tensor that each trace leaves in it."""
+    later = (x.case.slot_outputs[slot] for x in traces if slot in x.case.writes)
     return [*([first.slots[slot]] if slot in first.slots else []), *map(example_of, later)]
 
 
 def _shared(traces: Sequence[Trace], first: Stage) -> set[Slot]:
-    """The slots whose memory something else may use."""
+    """Finds the slots whose memory something else may use."""
     tensors = {slot: x for slot, x in first.slots.items() if slot.kind is torch.Tensor}
     weights = (weights_of(trace.case.program).items() for trace in traces)
     used = {id(x): x for table in weights for node, x in table if node.users and is_plain(x)}

@@ -1,4 +1,4 @@
-"""Makes a symbolic integer act as an int does in the user's own code, where PyTorch's does not."""
+"""Makes a symbolic integer act like an int in the user's own code, where PyTorch's does not."""
 
 from __future__ import annotations
 
@@ -14,21 +14,21 @@ import numpy as np
 import torch
 
 from tessera_tvm.base.user_code import is_library
-from tessera_tvm.frontends.torch.capture.opaque_values import WasRead, is_stand_in
-
-_STANDS_FOR: dict[type, object] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+from tessera_tvm.frontends.torch import internals
+from tessera_tvm.frontends.torch.capture.opaque_values import OpaqueValueRead, is_opaque
+from tessera_tvm.frontends.torch.tensors import NUMBER_TYPES, plain_number
 
 
 def _isinstance(value: object, kinds: Any) -> bool:
-    if is_stand_in(value):
-        raise WasRead(value)  # type: ignore[arg-type]
-    return isinstance(value, kinds) or isinstance(_STANDS_FOR.get(type(value), value), kinds)
+    if is_opaque(value):
+        raise OpaqueValueRead(value)
+    return isinstance(value, kinds) or isinstance(plain_number(value), kinds)
 
 
 class _TypeOf(type):
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls, *args: Any, **kwargs: Any) -> type:
         if len(args) == 1:
-            return type(_STANDS_FOR.get(type(args[0]), args[0]))
+            return type(plain_number(args[0]))
         return type(*args, **kwargs)
 
     def __instancecheck__(cls, value: object) -> bool:
@@ -36,15 +36,15 @@ class _TypeOf(type):
 
 
 class _Type(type, metaclass=_TypeOf):
-    """`type`, but for which `type(n) is int`."""
+    """Replaces the builtin `type`, so that `type(n) is int` for a symbolic integer."""
 
 
-def _sum(values: Any, /, start: Any = 0) -> Any:
-    return values if is_stand_in(values) else sum(values, start)
+def _sum(values: Any, /, start: float = 0) -> object:
+    return values if is_opaque(values) else sum(values, start)
 
 
 class DependsOnText(ValueError):
-    """Not a Tessera error yet, since a counter may still be traced value by value."""
+    """Raised if a number's digits decide a result. A counter may then be traced value by value."""
 
     def __init__(self) -> None:
         super().__init__("its results depend on the text of a number that changes between calls")
@@ -57,31 +57,36 @@ class _Digits(str):
     __eq__ = __ne__ = __hash__ = _compare
 
 
-class Numbers:
-    """Text shows a number's traced value, or with `misspells` another, to see if that matters."""
+class SymbolicIntShims:
+    """Replaces builtins and formatting during a trace.
 
-    def __init__(self, misspells: bool = False) -> None:
-        self._misspells, self._tracer = misspells, threading.get_ident()
-        self.were_spelled = self.were_lengths = False
+    A symbolic number prints as its traced value. With `alters_digits` it prints as another, which
+    shows whether the results depend on the text.
+    """
 
-    def _len(self, value: Any) -> Any:
-        """Python's own turns the size into a number, which would fix it."""
-        if is_stand_in(value):
+    def __init__(self, alters_digits: bool = False) -> None:
+        self._alters_digits, self._thread = alters_digits, threading.get_ident()
+        self.was_formatted = self.gave_symbolic_len = False
+
+    def _len(self, value: Any) -> object:
+        """Replaces the builtin `len`, which would turn a size into an int and so fix it."""
+        if is_opaque(value):
             return value
         if isinstance(value, torch.Tensor) and value.ndim:
-            self.were_lengths |= isinstance(value.shape[0], torch.SymInt)
+            self.gave_symbolic_len |= isinstance(value.shape[0], torch.SymInt)
             return value.shape[0]
         return len(value)
 
-    def _spelling(self, original: Callable[..., str]) -> Callable[..., str]:
-        def spell(number: torch.SymInt, *style: str) -> str:
-            is_users = not is_library(sys._getframe(1).f_code.co_filename)
-            if not (is_users and threading.get_ident() == self._tracer and number.node.has_hint()):
+    def _wrap_format(self, original: Callable[..., str]) -> Callable[..., str]:
+        def to_text(number: torch.SymInt, *style: str) -> str:
+            is_user = not is_library(sys._getframe(1).f_code.co_filename)
+            value = internals.known_example(number)
+            if not is_user or threading.get_ident() != self._thread or value is None:
                 return original(number, *style)
-            self.were_spelled = True
-            return _Digits(format(number.node.hint + 1_000_003 * self._misspells, *style))
+            self.was_formatted = True
+            return _Digits(format(value + 1_000_003 * self._alters_digits, *style))
 
-        return spell
+        return to_text
 
     @contextmanager
     def installed(self, namespaces: Sequence[dict[str, object]], keeps_len: bool) -> Iterator[None]:
@@ -89,18 +94,18 @@ class Numbers:
         own = {"type": _Type, "sum": _sum} | ({} if keeps_len else {"len": self._len})
         root, is_number = math.sqrt, np.isscalar
 
-        def isscalar(x: Any) -> bool:
-            return type(x) in _STANDS_FOR or is_number(x)
+        def isscalar(x: object) -> bool:
+            return type(x) in NUMBER_TYPES or is_number(x)
 
-        def sqrt(x: Any) -> Any:
-            return torch.sym_sqrt(x) if type(x) in _STANDS_FOR else root(x)
+        def sqrt(x: float) -> float:
+            return torch.sym_sqrt(x) if type(x) in NUMBER_TYPES else root(x)
 
         with ExitStack() as stack:
             stack.enter_context(patch.object(math, "sqrt", sqrt))
             stack.enter_context(patch.object(np, "isscalar", isscalar))
             for name in ("__repr__", "__format__"):
-                spell = self._spelling(getattr(torch.SymInt, name))
-                stack.enter_context(patch.object(torch.SymInt, name, spell))
+                to_text = self._wrap_format(getattr(torch.SymInt, name))
+                stack.enter_context(patch.object(torch.SymInt, name, to_text))
             for names in namespaces:
                 extra = {} if is_library(str(names.get("__file__", ""))) else own
                 for name, function in {"isinstance": _isinstance, **extra}.items():

@@ -1,4 +1,4 @@
-"""Makes a case of one trace, and checks that its effects are ones that compiled code can have."""
+"""Turns one trace into a case, and checks that compiled code can reproduce its effects."""
 
 from __future__ import annotations
 
@@ -14,22 +14,20 @@ from torch.fx import Node
 from tessera_tvm.base.errors import ExportError
 from tessera_tvm.frontends.torch import pytrees
 from tessera_tvm.frontends.torch.capture import dynamic_inputs, perturbation
-from tessera_tvm.frontends.torch.capture.call_tracer import Probe, Shell
+from tessera_tvm.frontends.torch.capture.call_tracer import CallTracer, Perturbation
 from tessera_tvm.frontends.torch.capture.state import State
-from tessera_tvm.frontends.torch.exported_model import (
-    Case,
-    Region,
-    Slot,
-    Variable,
+from tessera_tvm.frontends.torch.exported_model import Case, Region, Slot, Variable
+from tessera_tvm.frontends.torch.fx import dtensors, layouts
+from tessera_tvm.frontends.torch.fx.aliases import NO_COPY, AliasAnalysis
+from tessera_tvm.frontends.torch.fx.functionalize import is_pure, to_functional
+from tessera_tvm.frontends.torch.fx.programs import (
+    all_nodes,
     environment_of,
     example_of,
     user_inputs,
     user_outputs,
     weights_of,
 )
-from tessera_tvm.frontends.torch.fx import dtensors, layouts
-from tessera_tvm.frontends.torch.fx.aliases import NO_COPY, Memory, all_nodes
-from tessera_tvm.frontends.torch.fx.functionalize import is_pure, purified
 from tessera_tvm.frontends.torch.fx.training_mode import check_mode
 from tessera_tvm.frontends.torch.internals import sympy_expr
 from tessera_tvm.frontends.torch.table import draws_randomly
@@ -41,18 +39,18 @@ from tessera_tvm.runtime.signature import Layout
 @dataclass(frozen=True)
 class Trace:
     case: Case
-    ranges: Mapping[sympy.Symbol, Variable]  # as tracing narrowed them
-    layouts: Mapping[int, Layout]  # those that it requires, by position among the inputs
-    written: frozenset[Slot]  # in place
-    owners: Mapping[Slot, object]  # of each new value's memory: a slot that was read, or a node
+    ranges: Mapping[sympy.Symbol, Variable]  # the variables' ranges, as tracing narrowed them
+    layouts: Mapping[int, Layout]  # the required layouts, by position among the inputs
+    written: frozenset[Slot]  # the slots that are written in place
+    owners: Mapping[Slot, object]  # the slot or the node that owns each new value's memory
 
 
-def exported(shell: Shell) -> ExportedProgram:
-    program = shell.export()
+def run_export(tracer: CallTracer) -> ExportedProgram:
+    program = tracer.export()
     dtensors.localize(program)
-    check_mode(program, shell.call.module.training)
+    check_mode(program, tracer.call.module.training)
     draw = next(filter(draws_randomly, all_nodes(program.graph_module)), None)
-    if draw and shell.seeding.was_seeded:
+    if draw and tracer.generator.was_seeded:
         raise ExportError(
             "the model seeds PyTorch's generator, whose numbers compiled code cannot repeat",
             where=locations.of_node(draw),
@@ -61,12 +59,12 @@ def exported(shell: Shell) -> ExportedProgram:
     return program
 
 
-def learn_writes(memory: Memory, state: State) -> None:
-    """Make slots of the model's own tensors that a trace wrote to, which voids that trace."""
-    if is_pure(memory.original.graph_module):
+def learn_writes(aliases: AliasAnalysis, state: State) -> None:
+    """Makes slots of the model's own tensors that a trace wrote to, which invalidates the trace."""
+    if is_pure(aliases.original.graph_module):
         return
-    weights, version = weights_of(memory.program), state.version
-    writes = [(node, root) for node, x in memory.writes if (root := memory.root(x)) in weights]
+    weights, version = weights_of(aliases.program), state.version
+    writes = [(node, root) for node, x in aliases.writes if (root := aliases.root(x)) in weights]
     missing = [node for node, root in writes if not state.note_written(weights[root])]
     if writes and state.version == version:
         raise ExportError(
@@ -76,65 +74,65 @@ def learn_writes(memory: Memory, state: State) -> None:
         )
 
 
-def finished(shell: Shell, memory: Memory) -> Trace:
-    case = _case(shell, memory.original)
-    is_quiet = is_pure(memory.original.graph_module) and not case.writes
-    written, owners = (frozenset(), {}) if is_quiet else _slot_effects(case, memory)
-    required = [
-        layouts.requirements(memory, x)
-        for x in (frozenset(), frozenset({"is_contiguous", NO_COPY}))
-    ]
-    may_ignore = required[0] != required[1]
-    case = dataclasses.replace(case, program=purified(memory))
-    perturbation.check_text(shell, case, _retrace)
-    perturbation.check_stand_ins(shell, case, _retrace)
-    case = perturbation.with_key_order(shell, case, _retrace)
-    perturbation.check_identity(shell, case, _retrace)
+def to_trace(tracer: CallTracer, aliases: AliasAnalysis) -> Trace:
+    case = _case(tracer, aliases.original)
+    has_no_writes = is_pure(aliases.original.graph_module) and not case.writes
+    written, owners = (frozenset(), {}) if has_no_writes else _slot_effects(case, aliases)
+    required = layouts.requirements(aliases)
+    relaxed = layouts.requirements(aliases, frozenset({"is_contiguous", NO_COPY}))
+    case = dataclasses.replace(case, program=to_functional(aliases))
+    perturbation.check_text(tracer, case, _retrace)
+    perturbation.check_opaque_branches(tracer, case, _retrace)
+    case = perturbation.with_key_order(tracer, case, _retrace)
+    perturbation.check_identity(tracer, case, _retrace)
     # `if not x.is_contiguous(): x = x.contiguous()` requires nothing of a layout.
-    needs = required[may_ignore and perturbation.is_same_under(Probe.LAYOUT, shell, case, _retrace)]
-    known = (x for x in needs.conditions if x.expr.free_symbols <= case.symbols.keys())
+    if relaxed != required and perturbation.is_same_under(
+        Perturbation.LAYOUT, tracer, case, _retrace
+    ):
+        required = relaxed
+    known = (x for x in required.conditions if x.expr.free_symbols <= case.symbols.keys())
     more = (dataclasses.replace(x, expr=x.expr.xreplace(case.symbols)) for x in known)
     region = (*case.regions[0], *(x for x in more if x.expr.free_symbols))
     case = dataclasses.replace(case, regions=(tuple(dict.fromkeys(region)),))
-    return Trace(case, dict(_ranges(case)), needs.layouts, written, owners)
+    return Trace(case, dict(_ranges(case)), required.layouts, written, owners)
 
 
-def _retrace(shell: Shell) -> Case:
-    program = exported(shell)
-    return dataclasses.replace(_case(shell, program), program=purified(Memory(program)))
+def _retrace(tracer: CallTracer) -> Case:
+    program = run_export(tracer)
+    return dataclasses.replace(
+        _case(tracer, program), program=to_functional(AliasAnalysis(program))
+    )
 
 
-def region_of(shell: Shell) -> Region:
-    """The sizes for which tracing goes as it did, whether or not it came to an end."""
-    fixed = (Condition(sympy.Eq(*pair), Purpose.REQUIREMENT) for pair in shell.fixed.items())
-    return (*fixed, *shell.decisions.conditions())
+def region_of(tracer: CallTracer) -> Region:
+    """Returns the sizes for which tracing takes the path that it took, even if it then failed."""
+    fixed = (Condition(sympy.Eq(*pair), Purpose.REQUIREMENT) for pair in tracer.fixed.items())
+    return (*fixed, *tracer.recorder.conditions())
 
 
-def _case(shell: Shell, program: ExportedProgram) -> Case:
-    inputs, symbols = user_inputs(program), shell.decisions.symbols
+def _case(tracer: CallTracer, program: ExportedProgram) -> Case:
+    inputs, symbols = user_inputs(program), tracer.recorder.symbols
     values: dict[sympy.Symbol, sympy.Expr] = {}
-    for leaf, node in zip(shell.leaves, inputs, strict=True):
+    for leaf, node in zip(tracer.leaves, inputs, strict=True):
         for axis, formula in leaf.sizes.items():
             size = example_of(node) if axis is None else example_of(node).shape[axis]
             value = dynamic_inputs.solved(formula, sympy_expr(size).xreplace(symbols))
             values |= {x: value for x in formula.free_symbols if value != x}
-    region = region_of(shell)
-    stated = {
-        side for x in region if isinstance(x.expr, sympy.Eq) for side in [frozenset(x.expr.args)]
-    }
+    region = region_of(tracer)
+    stated = {frozenset(x.expr.args) for x in region if isinstance(x.expr, sympy.Eq)}
     implied = (sympy.Eq(*pair) for pair in values.items() if frozenset(pair) not in stated)
     environment = environment_of(program)
     return Case(
         program,
-        pytrees.parameters(shell.call.spec, shell.call.positional),
-        shell.result,
-        shell.assignments,
+        pytrees.parameters(tracer.call.spec, tracer.call.positional),
+        tracer.result,
+        tracer.assignments,
         symbols,
         values,
         ((*region, *(Condition(x, Purpose.REQUIREMENT) for x in implied)),),
         len(environment.guards) if environment else 0,
-        reads=tuple(shell.stage.slots),
-        writes=tuple(shell.after.slots),
+        reads=tuple(tracer.stage.slots),
+        writes=tuple(tracer.after.slots),
     )
 
 
@@ -149,13 +147,12 @@ def _ranges(case: Case) -> Iterator[tuple[sympy.Symbol, Variable]]:
     yield from ((x, Variable(int(n), int(n))) for x, n in case.values.items() if n.is_Integer)
 
 
-def _slot_effects(case: Case, memory: Memory) -> tuple[frozenset[Slot], dict[Slot, object]]:
-    inputs, outputs = user_inputs(memory.program), user_outputs(memory.program)
+def _slot_effects(case: Case, aliases: AliasAnalysis) -> tuple[frozenset[Slot], dict[Slot, object]]:
+    """Finds the slots that a trace writes in place, and the owner of each new value's memory."""
+    inputs, outputs = user_inputs(aliases.program), user_outputs(aliases.program)
     read = zip(case.reads, inputs[len(case.arguments) :], strict=True)
     copies = {copy: slot for slot, node in read for copy in node.users}
-    written = {copies[root] for _, x in memory.writes if (root := memory.root(x)) in copies}
+    written = {copies[root] for _, x in aliases.writes if (root := aliases.root(x)) in copies}
     new = zip(case.writes, outputs[len(case.results) :], strict=True)
-    roots = {
-        x: memory.root(node) for x, node in new if x.kind is torch.Tensor and isinstance(node, Node)
-    }
+    roots = {x: aliases.root(y) for x, y in new if x.kind is torch.Tensor and isinstance(y, Node)}
     return frozenset(written), {slot: copies.get(root, root) for slot, root in roots.items()}

@@ -1,8 +1,8 @@
-"""Value numbering across graphs, which finds the cases and the state that change no result."""
+"""Value numbering across graphs, which finds duplicate cases and state that changes no result."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -10,17 +10,18 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tessera_tvm.frontends.torch.capture.dynamic_inputs import solved
-from tessera_tvm.frontends.torch.exported_model import (
-    NUMBER_TYPES,
-    SYMBOLIC,
-    Case,
-    Slot,
+from tessera_tvm.frontends.torch.exported_model import SYMBOLIC, Case, Slot
+from tessera_tvm.frontends.torch.fx.programs import (
     example_of,
+    kind_of,
+    map_nodes,
+    outputs_of,
     weights_of,
 )
-from tessera_tvm.frontends.torch.internals import OpOverload, pytree
+from tessera_tvm.frontends.torch.internals import OpOverload, pytree, sympy_expr
+from tessera_tvm.frontends.torch.symbolic_sizes import Substitution
 from tessera_tvm.frontends.torch.table import arguments, aten, draws_randomly
-from tessera_tvm.frontends.torch.tensors import is_plain
+from tessera_tvm.frontends.torch.tensors import NUMBER_TYPES, is_plain
 
 _SMALL = 1 << 12  # the most elements of a constant that is compared by value
 _RESHAPES = {
@@ -34,56 +35,63 @@ _COPIES = _RESHAPES | {
 }
 
 
-class Fingerprints:
+class ValueNumbering:
+    """Gives equal numbers to values that are computed in the same way, in any graph."""
+
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
-        self.varying: set[int] = set()  # those that may differ between two calls
+        self.varying: set[int] = (
+            set()
+        )  # the numbers of the values that may differ between two calls
 
-    def number(self, *parts: Any, varies: bool = False) -> Print:
+    def number(self, *parts: object, varies: bool = False) -> ValueNumber:
         leaves, spec = pytree.tree_flatten(parts)
         key = (str(spec), *((type(x), repr(x) if isinstance(x, float) else x) for x in leaves))
-        found = Print(self._numbers.setdefault(key, len(self._numbers)))
-        if varies or any(self._varies(x) for x in leaves):
+        found = ValueNumber(self._numbers.setdefault(key, len(self._numbers)))
+        if varies or any(map(self._varies, leaves)):
             self.varying.add(found)
         return found
 
     def _varies(self, leaf: object) -> bool:
-        return isinstance(leaf, sympy.Basic) or (isinstance(leaf, Print) and leaf in self.varying)
+        return isinstance(leaf, sympy.Basic) or (
+            isinstance(leaf, ValueNumber) and leaf in self.varying
+        )
 
     def of(
         self,
         case: Case,
-        values: Mapping[sympy.Symbol, sympy.Expr],
-        slots: Mapping[Slot, Print] | None = None,
-    ) -> dict[Hashable, Print]:
-        """Each of a case's effects when its variables have these values. Slots key their own."""
+        values: Substitution,
+        slots: Mapping[Slot, ValueNumber] | None = None,
+    ) -> dict[Hashable, ValueNumber]:
+        """Numbers a case's results and writes, given values for its variables and slots."""
         graph = _Graph(self, case, values)
         known = {x: self.number("input", n, varies=True) for n, x in enumerate(case.arguments)}
-        for slot, node in zip(case.reads, case.inputs[len(known) :], strict=True):
+        for slot, node in case.slot_inputs.items():
             known[node] = (slots or {}).get(slot) or self.number(slot, varies=True)
         known |= {node: self.number(_constant(x)) for node, x in weights_of(case.program).items()}
-        prints = graph.run(known)
+        numbered = graph.run(known)
         names = {node.name: n for n, node in enumerate(case.arguments)}
         places = iter((*range(len(case.results)), *case.writes))
         specs = case.program.graph_signature.output_specs
         keys = [("input", names.get(x.target)) if x.target else next(places) for x in specs]
         shapes = [graph.describe(example_of(node)) for node in case.arguments]
-        return {"inputs": self.number(shapes), **dict(zip(keys, prints, strict=True))}
+        return {"inputs": self.number(shapes), **dict(zip(keys, numbered, strict=True))}
 
 
-class Print(int):
+class ValueNumber(int):
+    """A value number. It is a class of its own so that it is not mistaken for a plain int."""
+
     def __bool__(self) -> bool:
         return True
 
 
 class _Graph:
-    def __init__(
-        self, numbers: Fingerprints, case: Case, values: Mapping[sympy.Symbol, sympy.Expr]
-    ) -> None:
+    def __init__(self, numbers: ValueNumbering, case: Case, values: Substitution) -> None:
         self._numbers, self._case, self._values = numbers, case, values
         self._draws = 0
 
-    def describe(self, example: Any) -> Any:
+    def describe(self, example: object) -> object:
+        """Reduces a traced value to its dtype and shape, with the variables' values put in."""
         if isinstance(example, torch.Tensor):
             return example.dtype, [self.describe(size) for size in example.shape]
         if isinstance(example, tuple | list):
@@ -93,36 +101,32 @@ class _Graph:
         expr = sympy.sympify(self._case.size(example).xreplace(self._values))
         return expr if expr.free_symbols else NUMBER_TYPES[type(example)](expr)
 
-    def run(self, known: dict[Node, Any]) -> list[Print]:
+    def run(self, known: dict[Node, Any]) -> list[ValueNumber]:
         program = self._case.program
         for node in program.graph.nodes:
             example = example_of(node)
-            is_size = isinstance(example, SYMBOLIC) and self._is_of_variables(example)
+            symbols = self._case.symbols.keys()
+            is_size = isinstance(example, SYMBOLIC) and sympy_expr(example).free_symbols <= symbols
             if is_size or (node.op == "placeholder" and isinstance(example, int)):
                 known[node] = self.describe(example)
             elif node.op == "get_attr":
-                known[node] = self._numbers.number(
-                    *_body(getattr(program.graph_module, node.target))
-                )
+                body = getattr(program.graph_module, node.target)
+                known[node] = self._numbers.number(*_body(body))
             elif node.op == "call_function":
                 known[node] = self._call(node, known)
-        results = torch.fx.map_arg(program.graph.output_node().args[0], known.__getitem__)
-        return [x if isinstance(x, Print) else self._numbers.number(x) for x in results]
+        results = map_nodes(outputs_of(program.graph_module), known)
+        return [x if isinstance(x, ValueNumber) else self._numbers.number(x) for x in results]
 
-    def _is_of_variables(self, number: Any) -> bool:
-        return number.node.expr.free_symbols <= self._case.symbols.keys()
-
-    def _call(self, node: Node, known: dict[Node, Any]) -> Print:
-        kind, result = getattr(node.target, "overloadpacket", None), self.describe(example_of(node))
-        args: Any = torch.fx.map_arg(node.args, known.__getitem__)
-        kwargs: Any = torch.fx.map_arg(node.kwargs, known.__getitem__)
+    def _call(self, node: Node, known: dict[Node, Any]) -> ValueNumber:
+        kind, result = kind_of(node), self.describe(example_of(node))
+        args, kwargs = map_nodes((node.args, node.kwargs), known)
         if kind in _COPIES and result == self.describe(example_of(node.args[0])):
             return args[0]
         if kind in _RESHAPES or kind is aten.expand:
             return self._numbers.number(kind is aten.expand, args[0], result)
         op = node.target
         given: Any = arguments(op, args, kwargs) if isinstance(op, OpOverload) else (args, kwargs)
-        if kind is aten.slice:  # whose end the result's shape gives
+        if kind is aten.slice:  # the result's shape already determines its end
             given |= {"start": given["start"] or 0, "end": None}
         if kind is aten.scaled_dot_product_attention:
             keys = self.describe(example_of(node.args[1]).shape[-2])
@@ -132,7 +136,7 @@ class _Graph:
         return self._numbers.number(node.target, given, result, draws * self._draws, varies=draws)
 
 
-def _constant(tensor: Any) -> Hashable:
+def _constant(tensor: object) -> Hashable:
     if not is_plain(tensor):
         return id(tensor)
     layout = str((tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()))
@@ -140,8 +144,8 @@ def _constant(tensor: Any) -> Hashable:
     return layout, repr(tensor.tolist()) if is_small else tensor.data_ptr()
 
 
-def _body(held: Any) -> Iterator[Hashable]:
-    """The code and constants of a branch's or a loop's body."""
+def _body(held: object) -> Iterator[Hashable]:
+    """Yields the code and the constants of a branch's or a loop's body."""
     if not isinstance(held, GraphModule):
         yield _constant(held)
         return
@@ -153,14 +157,14 @@ def _body(held: Any) -> Iterator[Hashable]:
 
 
 def covers(general: Case, special: Case) -> bool:
-    """Whether one case's graph computes what another's does, wherever that other applies."""
+    """Whether the general case computes what the special one does, wherever that one applies."""
     structures = ((x.stage, x.next_stage, x.result, x.assignments) for x in (general, special))
     fixed = (
         (x.xreplace(special.values), n.xreplace(special.values)) for x, n in general.values.items()
     )
     if len(set(map(repr, structures))) > 1 or any(a != b for a, b in fixed):
         return False
-    numbers, known = Fingerprints(), {**dict(_fixed_terms(special)), **special.values}
+    numbers, known = ValueNumbering(), {**dict(_fixed_terms(special)), **special.values}
     try:
         return numbers.of(general, known) == numbers.of(special, known)
     except (ArithmeticError, AssertionError, TypeError):  # a formula has no value at these sizes
@@ -168,45 +172,43 @@ def covers(general: Case, special: Case) -> bool:
 
 
 def _fixed_terms(case: Case) -> Iterator[tuple[sympy.Expr, sympy.Expr]]:
-    """The terms, such as `n // 20`, that a case's conditions give one value."""
+    """Yields the terms, such as `n // 20`, that a case's conditions fix, with their values."""
     for fact in (x.expr for x in case.regions[0] if x.expr.is_Equality and x.expr.rhs.is_Integer):
         if (value := solved(fact.lhs, fact.rhs)).is_Integer:
             yield fact.lhs.as_coeff_Add()[1].as_coeff_Mul()[1], value
 
 
-def is_stateless(cases: Sequence[Case], first: Mapping[Slot, Any]) -> bool:
-    """Whether every call gives what the first would: the state is a cache, or is never read."""
-    numbers = Fingerprints()
+def is_stateless(cases: Sequence[Case], first: Collection[Slot]) -> bool:
+    """Whether every call behaves like the first, because the state is a cache or is never read."""
+    numbers = ValueNumbering()
     # For each stage, the slots that hold the same value whenever it is reached.
     constant = {0: {x: numbers.number("first", x) for x in first if x.kind is torch.Tensor}}
     while True:
         before = {stage: dict(slots) for stage, slots in constant.items()}
         effects = {x: numbers.of(x, x.values, before[x.stage]) for x in cases if x.stage in before}
-        for case, prints in effects.items():
-            new = {x: prints[x] for x in case.writes if prints[x] not in numbers.varying}
+        for case, numbered in effects.items():
+            new = {x: numbered[x] for x in case.writes if numbered[x] not in numbers.varying}
             old = constant.setdefault(case.next_stage, new)
             constant[case.next_stage] = {x: old[x] for x in old if new.get(x) == old[x]}
         if constant == before:
             break
 
-    def behaviour(case: Case, prints: Mapping[Hashable, Print]) -> Hashable:
-        visible = frozenset(x for x in prints.items() if not isinstance(x[0], Slot))
+    def behaviour(case: Case, numbered: Mapping[Hashable, ValueNumber]) -> Hashable:
+        visible = frozenset(x for x in numbered.items() if not isinstance(x[0], Slot))
         regions = frozenset(frozenset(x.expr for x in region) for region in case.regions)
         return visible, regions, repr((case.result, case.assignments))
 
     starts = [case for case in cases if case.stage == 0]
     as_first = {x: numbers.number("first", x) for x in first}
-    symbols = {
-        size for x in first for size in (*x.shape, x.symbol) if isinstance(size, sympy.Symbol)
-    }
+    symbols = {n for x in first for n in (*x.shape, x.symbol) if isinstance(n, sympy.Symbol)}
     expected = {behaviour(x, numbers.of(x, x.values, as_first)) for x in starts}
-    return not any(_mentions(case, symbols, numbers) for case in starts) and all(
-        {behaviour(x, prints) for x, prints in effects.items() if x.stage == stage} == expected
+    return not any(_depends_on(case, symbols, numbers) for case in starts) and all(
+        {behaviour(x, numbered) for x, numbered in effects.items() if x.stage == stage} == expected
         for stage in constant
     )
 
 
-def _mentions(case: Case, symbols: set[sympy.Symbol], numbers: Fingerprints) -> bool:
+def _depends_on(case: Case, symbols: set[sympy.Symbol], numbers: ValueNumbering) -> bool:
     """Whether a case's conditions or results depend on any of these variables."""
     conditions = (x.expr for region in case.regions for x in region)
     others = {x: sympy.Dummy(**x.assumptions0) for x in symbols}

@@ -1,70 +1,81 @@
 """Rewrites a program on DTensors as this rank's program, on shards and collectives.
 
-DTensor's own rules decide each operator. They are applied one node at a time, so that every other
-node stays whole and each keeps its line.
+DTensor's own rules decide each operator. They are applied one node at a time, so that other nodes
+are not decomposed, and every node keeps its source line.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export import ExportedProgram
-from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
+from torch.fx import Graph, Node
+from torch.fx.node import Argument
 
 from tessera_tvm.base.errors import ExportError
-from tessera_tvm.frontends.torch.internals import pytree
+from tessera_tvm.frontends.torch import internals
+from tessera_tvm.frontends.torch.fx.programs import (
+    apply_to_inputs,
+    map_nodes,
+    outputs_of,
+    update_output_names,
+)
+from tessera_tvm.frontends.torch.internals import pytree, set_program_fields
 from tessera_tvm.frontends.torch.tracing import locations
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 _MODULE = "torch.distributed.tensor"
 
 
-def _is_dtensor(value: Any) -> bool:
+def _is_dtensor(value: object) -> TypeGuard[DTensor]:
     return _MODULE in sys.modules and isinstance(value, sys.modules[_MODULE].DTensor)
 
 
-def _shards(nested: Any) -> Any:
-    return pytree.tree_map(lambda x: x._local_tensor if _is_dtensor(x) else x, nested)
+def _shards(nested: object) -> Any:
+    return pytree.tree_map(lambda x: internals.local_shard(x) if _is_dtensor(x) else x, nested)
 
 
-def _is_cut_by_rows(layer: Any) -> bool:
-    is_usual = getattr(layer.forward, "__func__", None) is torch.nn.Embedding.forward
-    is_cut = is_usual and _is_dtensor(layer.weight) and layer.max_norm is None
-    return is_cut and any(x.is_shard(0) for x in layer.weight.placements)
+def _is_row_sharded_embedding(layer: torch.nn.Module) -> bool:
+    if getattr(layer.forward, "__func__", None) is not torch.nn.Embedding.forward:
+        return False
+    table = layer.weight
+    is_sharded = _is_dtensor(table) and any(x.is_shard(0) for x in table.placements)
+    return is_sharded and layer.max_norm is None
 
 
-def _looked_up(layer: Any, ids: Any) -> Any:
-    """Each rank gives the rows that it has, and zeros for the others.
+def _sharded_embedding(layer: Any, ids: torch.Tensor) -> torch.Tensor:
+    """Looks up embeddings. Each rank contributes the rows that it has, and zeros for the others.
 
     DTensor's own rule hides a mask in the result's layout, where export loses it.
     """
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     table = layer.weight
-    mesh, cuts = table.device_mesh, table.placements
+    mesh, placements = table.device_mesh, table.placements
     if _is_dtensor(ids):
         ids = ids.redistribute(placements=[Replicate()] * mesh.ndim).to_local()
-    with unset_fake_temporarily(), disable_proxy_modes_tracing():
-        (count, _), (first, _) = compute_local_shape_and_global_offset(table.shape, mesh, cuts)
+    with internals.pause_tracing():
+        (count, _), (first, _) = internals.shard_extent(table)
     # An index that no rank has is left as it is, so that every rank refuses it.
     is_foreign = ((ids < first) | (ids >= first + count)) & (ids >= 0) & (ids < len(table))
     own = table.to_local() if count else table.to_local().new_zeros(1, table.to_local().shape[1])
     rows = torch.ops.aten.embedding(own, (ids - first).masked_fill(is_foreign, 0))
-    layout = [Partial() if x.is_shard(0) else Shard(ids.ndim) if x.is_shard(1) else x for x in cuts]
+    columns = Shard(ids.ndim)
+    layout = [Partial() if x.is_shard(0) else columns if x.is_shard(1) else x for x in placements]
     return DTensor.from_local(rows.masked_fill(is_foreign[..., None], 0), mesh, layout)
 
 
 @contextmanager
-def exportable(module: torch.nn.Module) -> Iterator[None]:
-    """Export can record the making of a DTensor only if its layout counts as a constant."""
-    kind = _MODULE in sys.modules and sys.modules[_MODULE]._dtensor_spec.DTensorSpec
+def register_layout_class(module: torch.nn.Module) -> Iterator[None]:
+    """Registers DTensor's layout as a constant, so that export can record the making of one."""
+    kind = internals.dtensor_spec_class()
     if not kind or kind in pytree.SUPPORTED_NODES:
         yield
         return
@@ -73,14 +84,16 @@ def exportable(module: torch.nn.Module) -> Iterator[None]:
         with torch.no_grad() if any(map(_is_dtensor, module.parameters())) else nullcontext():
             yield
     finally:
-        pytree._deregister_pytree_node(kind)
+        internals.unregister_pytree_class(kind)
 
 
 @contextmanager
-def replacing_lookups(module: torch.nn.Module) -> Iterator[None]:
-    tables = list(filter(_is_cut_by_rows, module.modules())) if _MODULE in sys.modules else []
+def replace_embeddings(module: torch.nn.Module) -> Iterator[None]:
+    """Makes each embedding that is sharded by rows run `_sharded_embedding`."""
+    layers = module.modules() if _MODULE in sys.modules else ()
+    tables = list(filter(_is_row_sharded_embedding, layers))
     for layer in tables:
-        layer.forward = partial(_looked_up, layer)
+        layer.forward = partial(_sharded_embedding, layer)
     try:
         yield
     finally:
@@ -89,20 +102,20 @@ def replacing_lookups(module: torch.nn.Module) -> Iterator[None]:
 
 
 def _expand(
-    graph: Graph, node: Node, sources: list[Node], run: Any, wholes: dict[Node, Any]
+    node: Node, sources: list[Node], run: Callable[..., object], wholes: dict[Node, object]
 ) -> Any:
-    """Insert, before `node`, what `run` does to the sources' shards."""
+    """Inserts, before `node`, the operators that `run` applies to the sources' shards."""
+    graph = node.graph
 
-    def on_shards(*shards: Any) -> Any:
-        pairs: Any = zip(shards, map(wholes.get, sources), strict=True)
+    def on_shards(*shards: torch.Tensor) -> object:
+        pairs = zip(shards, map(wholes.get, sources), strict=True)
         given = (
-            type(x)(shard, x._spec, requires_grad=False) if _is_dtensor(x) else shard
-            for shard, x in pairs
+            internals.dtensor_like(x, shard) if _is_dtensor(x) else shard for shard, x in pairs
         )
         return _shards(run(*given))
 
     with torch.no_grad():
-        inner = make_fx(on_shards, tracing_mode="fake")(*(x.meta["val"] for x in sources))
+        inner = internals.trace_fake(on_shards, *(x.meta["val"] for x in sources))
     inner.graph.eliminate_dead_code()
     copies = dict(zip(inner.graph.find_nodes(op="placeholder"), sources, strict=True))
     with graph.inserting_before(node):
@@ -112,22 +125,17 @@ def _expand(
             if step.op == "get_attr":
                 made.target = made.name
                 setattr(graph.owning_module, made.name, getattr(inner, step.target))
-    return map_arg(inner.graph.output_node().args[0], copies.__getitem__)
+    return map_nodes(outputs_of(inner), copies)
 
 
-def _lower(graph: Graph, node: Node, wholes: dict[Node, Any]) -> Any:
-    if node.target is torch.ops.higher_order.flat_apply:  # the constructor
+def _lower(node: Node, wholes: dict[Node, object]) -> Argument:
+    """`wholes` maps each node whose value holds a DTensor to that value."""
+    if node.target is torch.ops.higher_order.flat_apply:  # DTensor's constructor
         return node.args[2]
     if node.target is torch.ops.export.access_subclass_inner_tensor.default:
         return node.args[0]
-    sources, operator = node.all_input_nodes, node.target
-
-    def run(*values: Any) -> Any:
-        given = dict(zip(sources, values, strict=True))
-        args, named = map_arg((node.args, node.kwargs), given.__getitem__)
-        return operator(*args, **named)  # type: ignore[operator]
-
-    return _expand(graph, node, sources, run, wholes)
+    run = partial(apply_to_inputs, node.target, node)  # type: ignore[arg-type]
+    return _expand(node, node.all_input_nodes, run, wholes)
 
 
 def _localize(graph: Graph) -> None:
@@ -136,14 +144,14 @@ def _localize(graph: Graph) -> None:
     wholes = {x: y for x, y in wholes.items() if any(map(_is_dtensor, pytree.tree_leaves(y)))}
     for node in wholes:
         node.meta["val"] = _shards(node.meta["val"])
-    lowered: dict[Node, Any] = {}
+    lowered: dict[Node, Argument] = {}
     for node in (x for x in nodes if x.op == "call_function"):
         if any(isinstance(lowered.get(x), tuple | list) for x in node.all_input_nodes):
             whole, index = node.args
             lowered[node] = lowered[whole][index]  # type: ignore[index]
         elif node in wholes or not wholes.keys().isdisjoint(node.all_input_nodes):
             try:
-                lowered[node] = _lower(graph, node, wholes)
+                lowered[node] = _lower(node, wholes)
             except Exception as error:
                 reason = str(error).strip().partition("\n")[0] or type(error).__name__
                 raise ExportError(
@@ -153,7 +161,7 @@ def _localize(graph: Graph) -> None:
                 ) from error
     output = graph.output_node()
     for node in (x for x in output.all_input_nodes if x in wholes):
-        whole = _expand(graph, output, [node], lambda x: x.full_tensor(), wholes)
+        whole = _expand(output, [node], lambda x: x.full_tensor(), wholes)
         output.replace_input_with(node, whole)
     for node, shard in reversed(lowered.items()):
         if isinstance(shard, Node):
@@ -164,20 +172,16 @@ def _localize(graph: Graph) -> None:
 
 
 def localize(program: ExportedProgram) -> None:
-    """Weights and inputs become this rank's shards, and a DTensor result becomes whole."""
+    """Edits a program so that it takes this rank's shards, and returns whole tensors."""
     graph, examples = program.graph, (x.meta.get("val") for x in program.graph.nodes)
     if not any(map(_is_dtensor, examples)):
         return
     _localize(graph)
-    for spec, result in zip(
-        program.graph_signature.output_specs, graph.output_node().args[0], strict=True
-    ):
-        if isinstance(result, Node):
-            spec.arg.name = result.name
+    update_output_names(program)
     for table in (program.state_dict, program.constants):
         for name, tensor in (x for x in list(table.items()) if _is_dtensor(x[1])):
-            shard = tensor._local_tensor.detach()
+            shard = _shards(tensor).detach()
             is_parameter = isinstance(tensor, torch.nn.Parameter)
             table[name] = torch.nn.Parameter(shard, False) if is_parameter else shard
-    program._example_inputs = _shards(program._example_inputs)
+    set_program_fields(program, example_inputs=_shards(program.example_inputs))
     program.graph_module.recompile()

@@ -1,7 +1,8 @@
-"""Finds out whether a graph writes to tensors, and has PyTorch rewrite it only if it must."""
+"""Finds out whether a graph writes to tensors, and has PyTorch functionalize it only if it does."""
 
 from __future__ import annotations
 
+import itertools
 import operator
 import warnings
 from typing import Any
@@ -9,83 +10,86 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from tessera_tvm.base.errors import ExportError
-from tessera_tvm.frontends.torch.exported_model import example_of, user_outputs
+from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.fx import autocast, flatten
-from tessera_tvm.frontends.torch.fx.aliases import Memory, all_nodes, kind_of, written_operands
-from tessera_tvm.frontends.torch.internals import OpOverload
+from tessera_tvm.frontends.torch.fx.aliases import AliasAnalysis, written_operands
+from tessera_tvm.frontends.torch.fx.programs import (
+    all_nodes,
+    example_of,
+    kind_of,
+    user_outputs,
+    with_graph,
+)
+from tessera_tvm.frontends.torch.internals import OpOverload, example_size
 from tessera_tvm.frontends.torch.table import aten
 from tessera_tvm.frontends.torch.tracing import locations, shape_rules, size_conditions
-from tessera_tvm.frontends.torch.tracing.errors import failure
+from tessera_tvm.frontends.torch.tracing.errors import as_export_error
 
-_UPDATES = "add sub mul div relu silu gelu sigmoid tanh hardtanh hardswish leaky_relu clamp"
-_PURE_TWINS = {getattr(aten, f"{name}_"): getattr(aten, name) for name in _UPDATES.split()}
-_FRESH = {*_PURE_TWINS.values(), *flatten.MAKERS}
+_IN_PLACE_NAMES = "add sub mul div relu silu gelu sigmoid tanh hardtanh hardswish leaky_relu clamp"
+_OUT_OF_PLACE = {getattr(aten, f"{name}_"): getattr(aten, name) for name in _IN_PLACE_NAMES.split()}
+_FRESH = {*_OUT_OF_PLACE.values(), *flatten.NEVER_VIEWS}
 # Functionalization inverts these views with their gradients, which sum or drop elements.
-_LOSSY = {aten.broadcast_to, aten.expand, aten.expand_as, aten.unfold}
+_LOSSY_VIEWS = {aten.broadcast_to, aten.expand, aten.expand_as, aten.unfold}
 _SAME_ELEMENTS = {aten.alias, aten.contiguous, aten.detach, aten.detach_, aten.to}
 _IDEMPOTENT = {aten.fill_, aten.zero_}
 
 
-def pure_twin(node: Node) -> OpOverload | None:
-    """The pure form of an in-place operator whose write nothing else can see.
+def out_of_place(node: Node) -> OpOverload | None:
+    """Returns the pure form of an in-place operator, if nothing else can see its write.
 
     That covers `out += identity` and `ReLU(inplace=True)`, for which tracing again is too slow.
     """
-    target: Any = node.target
-    if getattr(target, "overloadpacket", None) not in _PURE_TWINS:
+    if not isinstance(node.target, OpOverload) or kind_of(node) not in _OUT_OF_PLACE:
         return None
     written: Any = node.args[0]
     dtypes = {getattr(example_of(x), "dtype", None) for x in node.all_input_nodes}
-    is_fresh = kind_of(written) in _FRESH or kind_of(written) in _PURE_TWINS
+    is_fresh = kind_of(written) in _FRESH or kind_of(written) in _OUT_OF_PLACE
     if len(written.users) > 1 or len(dtypes) > 1 or not is_fresh:
         return None
-    return getattr(_PURE_TWINS[target.overloadpacket], target._overloadname, None)
+    return getattr(_OUT_OF_PLACE[kind_of(node)], internals.overload_name(node.target), None)
 
 
 def _needs_rewrite(node: Node) -> bool:
     if node.target is torch.ops.higher_order.wrap_with_autocast:
         return bool(node.args[2])  # the casts that it implies are not in the graph yet
-    if getattr(node.target, "__module__", None) == "torch._functorch.predispatch":
+    if internals.is_vmap_call(node.target):
         return True  # nor are the axes that vmap adds
-    return bool(written_operands(node)) and pure_twin(node) is None
+    return bool(written_operands(node)) and out_of_place(node) is None
 
 
 def is_pure(module: GraphModule) -> bool:
     return not any(map(_needs_rewrite, all_nodes(module)))
 
 
-def purified(memory: Memory, dtypes: autocast.Dtypes | None = None) -> ExportedProgram:
-    """The program with its writes to buffers and inputs as extra results. This uses `memory` up.
+def to_functional(aliases: AliasAnalysis, dtypes: autocast.Dtypes | None = None) -> ExportedProgram:
+    """Returns a program whose writes to buffers and inputs have become extra results.
 
-    `dtypes` are those of an autocast around a program that was traced without it.
+    This edits `aliases.program`, so the analysis cannot be used afterwards. `dtypes` are those of
+    an autocast around a program that was traced without it.
     """
-    if is_pure(memory.original.graph_module) and not dtypes:
-        return memory.original
-    program = memory.program
+    if is_pure(aliases.original.graph_module) and not dtypes:
+        return aliases.original
+    program = aliases.program
     autocast.wrap(program.graph, dtypes or {})
-    chains = [(node, memory.chain(written)) for node, written in memory.writes]
+    chains = [(node, aliases.chain(written)) for node, written in aliases.writes]
     autocast.expand_composites(program.graph)
     replaced: set[Node] = set()
     for node, chain in chains:
-        if any(kind_of(view) in _LOSSY for view in chain[1:]):
+        if any(kind_of(view) in _LOSSY_VIEWS for view in chain[1:]):
             _write_by_position(program.graph, node, [x for x in chain if x not in replaced])
             replaced.add(node)
-    program = flatten.with_graph(program, GraphModule(program.graph_module, program.graph))
-    try:
-        with (
-            warnings.catch_warnings(),
-            shape_rules.any_length(),
-            size_conditions.watching(),
-            torch.no_grad(),
-        ):
-            warnings.simplefilter("ignore", FutureWarning)
-            pure = program.run_decompositions({})
-    except Exception as error:
-        raise failure("the model's writes and casts could not be rewritten", error) from error
-    if not dtypes and _result_dtypes(pure) != _result_dtypes(memory.original):
+    program = with_graph(program, GraphModule(program.graph_module, program.graph))
+    with (
+        as_export_error("the model's writes and casts could not be rewritten"),
+        warnings.catch_warnings(action="ignore", category=FutureWarning),
+        shape_rules.symbolic_kernels(),
+        size_conditions.watch_sizes(),
+        torch.no_grad(),
+    ):
+        pure = program.run_decompositions({})
+    if not dtypes and _result_dtypes(pure) != _result_dtypes(aliases.original):
         hint = "cast the operands yourself, in place of autocast"
         raise ExportError("the model's casts could not be reproduced", hints=[hint])
     return pure
@@ -96,16 +100,16 @@ def _result_dtypes(program: ExportedProgram) -> list[torch.dtype | None]:
 
 
 def _write_by_position(graph: Graph, write: Node, chain: list[Node]) -> None:
-    """Write to a copy of the last view, and scatter that into the memory that it is a view of.
+    """Makes a write go to a copy of the last view, and scatters that copy into the base tensor.
 
-    The same views of a tensor of positions say where each element goes.
+    Applying the same views to a tensor of positions says where each element goes.
     """
     (target, *others), base = written_operands(write), chain[0]
     if others or (_overlaps(example_of(target)) and kind_of(write) not in _IDEMPOTENT):
         raise _refusal(write, "writes to a view in which elements share memory")
     with graph.inserting_before(write):
         positions = graph.call_function(_positions, (base,))
-        for source, view in zip(chain, chain[1:], strict=False):  # noqa: RUF007
+        for source, view in itertools.pairwise(chain):
             if not _is_replayable(source, view):
                 raise _refusal(write, f"writes through {view.target} and an unfold or expand")
             if kind_of(view) not in _SAME_ELEMENTS and not written_operands(view):
@@ -147,9 +151,9 @@ torch.fx.node.has_side_effect(_scatter)
 
 
 def _overlaps(view: torch.Tensor) -> bool:
-    """Whether two elements may lie in one place. A symbolic size is taken to be more than 1."""
-    sizes = (n if isinstance(n, int) else max(optimization_hint(n, 2), 2) for n in view.shape)
-    strides = (optimization_hint(n, 2) for n in view.stride())
+    """Whether two elements may share memory. A symbolic size is taken to be more than 1."""
+    sizes = (n if isinstance(n, int) else max(example_size(n), 2) for n in view.shape)
+    strides = (example_size(n) for n in view.stride())
     reach = 1
     for stride, size in sorted(x for x in zip(strides, sizes, strict=True) if x[1] > 1):
         if stride < reach:

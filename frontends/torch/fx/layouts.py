@@ -1,6 +1,6 @@
-"""Says for which layouts of its inputs, and for which sizes, a graph's views are the traced ones.
+"""Finds the input layouts and the sizes for which a graph's views are the ones that were traced.
 
-Most models give the same results for every layout, and nothing is required of those.
+Most models give the same results for every layout, and nothing is required of their inputs.
 """
 
 from __future__ import annotations
@@ -12,13 +12,12 @@ from dataclasses import dataclass, field
 import sympy
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from tessera_tvm.base.errors import ExportError
-from tessera_tvm.frontends.torch.exported_model import example_of, user_inputs
-from tessera_tvm.frontends.torch.fx.aliases import Memory, layout_sources
+from tessera_tvm.frontends.torch.fx.aliases import AliasAnalysis, layout_sources
 from tessera_tvm.frontends.torch.fx.functionalize import is_pure
-from tessera_tvm.frontends.torch.internals import sympy_expr
+from tessera_tvm.frontends.torch.fx.programs import example_of, user_inputs
+from tessera_tvm.frontends.torch.internals import example_size, sympy_expr
 from tessera_tvm.frontends.torch.tensors import layout_of
 from tessera_tvm.frontends.torch.tracing import locations
 from tessera_tvm.frontends.torch.tracing.size_conditions import Condition, Purpose
@@ -31,16 +30,19 @@ class Requirements:
     conditions: tuple[Condition, ...] = ()  # in PyTorch's symbols
 
 
-def requirements(memory: Memory, ignored: frozenset[str] = frozenset()) -> Requirements:
-    """`ignored` are the questions about layouts whose answers are known to change nothing."""
-    reads = {node: x - ignored for node, x in memory.layout_reads().items() if x - ignored}
-    bases = [] if is_pure(memory.original.graph_module) else memory.doubtful_bases()
+def requirements(aliases: AliasAnalysis, ignored: frozenset[str] = frozenset()) -> Requirements:
+    """Finds what a graph requires.
+
+    `ignored` names layout reads that are known to change nothing.
+    """
+    reads = {node: x - ignored for node, x in aliases.layout_reads().items() if x - ignored}
+    bases = [] if is_pure(aliases.original.graph_module) else aliases.layout_dependent_bases()
     if not reads and not bases:
         return Requirements()
     sources, layouts = layout_sources([*reads, *bases]), {}
-    for position, node in enumerate(user_inputs(memory.program)):
+    for position, node in enumerate(user_inputs(aliases.program)):
         if node in sources:
-            own = {x: questions for x, questions in reads.items() if memory.root(x) is node}
+            own = {x: methods for x, methods in reads.items() if aliases.root(x) is node}
             layouts[position] = _layout(position, node, own)
     conditions = (x for node in (*reads, *bases) for x in _conditions(node))
     return Requirements(layouts, tuple(dict.fromkeys(conditions)))
@@ -48,9 +50,8 @@ def requirements(memory: Memory, ignored: frozenset[str] = frozenset()) -> Requi
 
 def _layout(position: int, node: Node, reads: Mapping[Node, set[str]]) -> Layout:
     order, steps = layout_of(example_of(node))
-    if max(steps, default=1) > 1 and (
-        read := next((x for x in reads if "stride" in reads[x]), None)
-    ):
+    read = next((x for x in reads if "stride" in reads[x]), None)
+    if read and max(steps, default=1) > 1:
         raise ExportError(
             f"the model uses the strides of {node.name}, whose elements have gaps between them",
             where=locations.of_node(next(iter(read.users), read)),
@@ -60,14 +61,14 @@ def _layout(position: int, node: Node, reads: Mapping[Node, set[str]]) -> Layout
 
 
 def _conditions(node: Node) -> Iterator[Condition]:
-    """A layout changes with the sizes when an axis has one element, or a gap closes."""
+    """Yields the conditions that keep a layout: no size becomes 1, and no gap opens or closes."""
     tensor, where = example_of(node), locations.of_node(node)
     pairs = [(size, 1) for size in tensor.shape]
     for outer, inner in itertools.permutations(range(tensor.ndim), 2):
-        if optimization_hint(tensor.stride(outer), 2) >= optimization_hint(tensor.stride(inner), 2):
+        if example_size(tensor.stride(outer)) >= example_size(tensor.stride(inner)):
             pairs.append((tensor.stride(outer), tensor.stride(inner) * tensor.shape[inner]))
     pairs += [(stride, 1) for stride in tensor.stride()]
     for a, b in pairs:
-        relation = sympy.Eq if optimization_hint(a, 2) == optimization_hint(b, 2) else sympy.Ne
+        relation = sympy.Eq if example_size(a) == example_size(b) else sympy.Ne
         if isinstance(a, torch.SymInt) or isinstance(b, torch.SymInt):
             yield Condition(relation(sympy_expr(a), sympy_expr(b)), Purpose.BRANCH, where)

@@ -1,4 +1,4 @@
-"""Notices a model that was left in training mode."""
+"""Detects a model that was left in training mode."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _training_effect(node: Node, buffers: set[str]) -> str | None:
 
 
 def check_mode(program: ExportedProgram, training: bool | None) -> None:
-    """Refuse training mode where it changes results. If the mode is unknown, only warn."""
+    """Refuses training mode where it changes results. If the mode is unknown, this only warns."""
     if training is False:
         return
     buffers = set(program.graph_signature.inputs_to_buffers)

@@ -5,24 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import sympy
+from tvm import ir
 from tvm.relax import op as R
 
-from tessera_tvm.base.errors import Location
-from tessera_tvm.frontends.ops import indexing
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.torch.exported_model import Case, Region
-from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
+from tessera_tvm.frontends.torch.symbolic_sizes import Sizes, require_assumption
+from tessera_tvm.frontends.torch.tracing import locations
 from tessera_tvm.frontends.torch.tracing.size_conditions import Condition
 from tessera_tvm.ir import builder, control
 from tessera_tvm.ir.location import to_span
 from tessera_tvm.ir.types import Value
 
-_SIZES = Location(module="the inputs' sizes")
 _HINT = "compile with an example that has these sizes, which shows why they could not be traced"
 
 
-class Dispatch:
-    """`stage` is the model's present stage, if it has several."""
+class CaseDispatch:
+    """Emits the branches over the cases. `stage` holds the model's stage, if it has several."""
 
     def __init__(self, cases: Sequence[Case], sizes: Sizes, stage: Value | None) -> None:
         self._cases, self._sizes, self._stage = cases, sizes, stage
@@ -31,7 +30,10 @@ class Dispatch:
         self._common = [x for x in self._conditions if all(_implies(y, x) for y in regions)]
 
     def run(self, convert: Callable[[Case], list[Value]]) -> list[Value]:
-        """The results of whichever case applies. Each is converted inside its own branch."""
+        """Returns the results of whichever case applies.
+
+        Each is converted inside its own branch.
+        """
         for condition in self._common:
             with builder.current().at(_span([condition])):
                 self._sizes.assume(condition.expr)
@@ -58,9 +60,7 @@ class Dispatch:
         served = self._applies(self._cases[0])
         for case in self._cases[1:]:
             served = builder.emit(R.logical_or(served, self._applies(case)))
-        claim = self._sizes.spelled(whole)
-        message = f"the model was exported assuming that {claim}, which is false for these inputs"
-        indexing.require(served, message, code="E_SHAPE_MISMATCH", hint=_HINT)
+        require_assumption(served, self._sizes.describe(whole), _HINT)
 
     def _choose(self, cases: Sequence[Case], convert: Callable[[Case], list[Value]]) -> list[Value]:
         if len(cases) == 1:
@@ -72,7 +72,7 @@ class Dispatch:
 
 
 def _implies(region: Region, condition: Condition) -> bool:
-    """A trace in which a size was a number has no conditions on it, but may well meet them."""
+    """Whether a region states a condition, or fixes the sizes at values that satisfy it."""
     equalities = (x.expr.args for x in region if isinstance(x.expr, sympy.Eq))
     numbers = {a: b for a, b in equalities if a.is_Symbol and b.is_Integer}
     try:
@@ -82,5 +82,5 @@ def _implies(region: Region, condition: Condition) -> bool:
         return False
 
 
-def _span(conditions: Sequence[Condition]) -> object:
-    return to_span(next((x.where for x in conditions if x.where.file), _SIZES))
+def _span(conditions: Sequence[Condition]) -> ir.Span:
+    return to_span(next((x.where for x in conditions if x.where.file), locations.INPUT_SIZES))

@@ -1,9 +1,10 @@
-"""PyTorch's higher-order operators: cond, while_loop, scan and map."""
+"""Converts PyTorch's higher-order operators: cond, while_loop, scan and map."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Protocol
 
 import torch
 from torch.fx import GraphModule
@@ -12,33 +13,50 @@ from tessera_tvm.frontends.ops import indexing, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.complex import Complex
-from tessera_tvm.frontends.torch.importer.result_check import conform
+from tessera_tvm.frontends.torch.importer.result_check import Converted, check_result
 from tessera_tvm.frontends.torch.internals import pytree
+from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
 from tessera_tvm.ir import control
 from tessera_tvm.ir.builder import shape
 from tessera_tvm.ir.types import Value
 
-if TYPE_CHECKING:
-    from tessera_tvm.frontends.torch.importer.walker import Walker
+Operands = Sequence[Converted]
 
 
-def _as_tensor(value: Any) -> Value:
-    """Only tensors cross the edge of a branch or a loop."""
+class BodyConverter(Protocol):
+    """The part of `walker.Walker` that converts a branch or a loop body."""
+
+    sizes: Sizes
+
+    def scope(self, *step: Value) -> AbstractContextManager[None]: ...
+    def run(self, module: GraphModule, inputs: Operands) -> Converted: ...
+
+
+def _as_tensor(value: Converted) -> Value:
+    """Converts a number to a tensor, since only tensors enter or leave a branch or a loop."""
     if value is None or isinstance(value, Complex):
         raise Unsupported("with a result that is None or complex")
-    kinds = {bool: "bool", float: "float64"}
+    kinds: dict[type, str] = {bool: "bool", float: "float64"}
     return value if P.is_tensor(value) else P.cast(value, kinds.get(type(value), "int64"))
 
 
-def _run(walker: Walker, graph: GraphModule, own: Sequence[Value], outer: Sequence[Any]) -> Any:
-    """The flat results of a body, whose `own` inputs differ from one run to the next."""
+def _run(
+    walker: BodyConverter, graph: GraphModule, own: Sequence[Value], outer: Operands
+) -> list[Value]:
+    """Converts a body and returns its flat results. Only its `own` inputs differ between runs."""
     formals = graph.graph.find_nodes(op="placeholder")
-    inputs = [conform(x, f.meta["val"], walker.sizes) for x, f in zip(own, formals, strict=False)]
+    inputs = [
+        check_result(x, f.meta["val"], walker.sizes) for x, f in zip(own, formals, strict=False)
+    ]
     return [_as_tensor(x) for x in pytree.tree_leaves(walker.run(graph, [*inputs, *outer]))]
 
 
 def cond(
-    walker: Walker, predicate: Any, if_true: GraphModule, if_false: GraphModule, operands: Any
+    walker: BodyConverter,
+    predicate: Converted,
+    if_true: GraphModule,
+    if_false: GraphModule,
+    operands: Operands,
 ) -> list[Value]:
     def branch(graph: GraphModule) -> list[Value]:
         with walker.scope():
@@ -49,13 +67,13 @@ def cond(
 
 
 def while_loop(
-    walker: Walker, test: GraphModule, body: GraphModule, carried: Any, extra: Any
+    walker: BodyConverter, test: GraphModule, body: GraphModule, carried: Operands, extra: Operands
 ) -> list[Value]:
     def running(step: Value, state: Sequence[Value]) -> Value:
         with walker.scope(step):
             return shapes.reshape(P.cast(_run(walker, test, state, extra)[0], "bool"), ())
 
-    def iterate(state: Sequence[Value]) -> Any:
+    def iterate(state: Sequence[Value]) -> control.Iteration:
         step, *values = state
         with walker.scope(step):
             values = _run(walker, body, values, extra)
@@ -66,10 +84,16 @@ def while_loop(
     return list(control.loop(running(zero, first), [zero, *first], iterate)[0][1:])
 
 
-def scan(walker: Walker, body: GraphModule, first: Any, sequences: Any, extra: Any) -> list[Value]:
+def scan(
+    walker: BodyConverter,
+    body: GraphModule,
+    first: Operands,
+    sequences: Sequence[Value],
+    extra: Operands,
+) -> list[Value]:
     length = shape(sequences[0])[0]
 
-    def iterate(state: Sequence[Value]) -> Any:
+    def iterate(state: Sequence[Value]) -> control.Iteration:
         step, *carried = state
         with walker.scope(step):
             slices = [indexing.lookup(x, step, 0) for x in sequences]
@@ -82,12 +106,14 @@ def scan(walker: Walker, body: GraphModule, first: Any, sequences: Any, extra: A
     return [*state[1:], *stacked]
 
 
-def map_(walker: Walker, body: GraphModule, sequences: Any, extra: Any) -> list[Value]:
+def map_(
+    walker: BodyConverter, body: GraphModule, sequences: Sequence[Value], extra: Operands
+) -> list[Value]:
     return scan(walker, body, [], sequences, extra)
 
 
 _OPERATORS = torch.ops.higher_order
-CONTROL: dict[Any, Callable[..., list[Value]]] = {
+CONTROL: dict[object, Callable[..., list[Value]]] = {
     _OPERATORS.cond: cond,
     _OPERATORS.while_loop: while_loop,
     _OPERATORS.scan: scan,

@@ -1,4 +1,4 @@
-"""The symbolic sizes of a model's inputs: their names and ranges."""
+"""Declares the symbolic sizes of a model's inputs, with their names and ranges."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import sympy
 
-from tessera_tvm.base.errors import Location, ModelImportError
+from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.torch.exported_model import Variable
 from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
+from tessera_tvm.frontends.torch.tracing import locations
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.location import to_span
 from tessera_tvm.ir.types import Dim, Value
@@ -27,7 +28,7 @@ class InputSymbols:
         return tuple(self._symbols.values())
 
     def declare(self, shapes: Sequence[tuple[str, Formulas]]) -> None:
-        """Declare the variables in the shapes of these named inputs."""
+        """Declares the variables in the shapes of these named inputs."""
         axes: dict[sympy.Expr, str] = {}
         for name, shape in shapes:
             for axis, size in enumerate(shape):
@@ -45,7 +46,7 @@ class InputSymbols:
             self._derive(size, axes[size], given)
 
     def _derive(self, size: sympy.Expr, name: str, given: set[sympy.Symbol]) -> None:
-        """A size such as `past + new` is a symbol of its own, which is checked against the rest."""
+        """Gives a size such as `past + new` its own symbol, and checks it against its parts."""
         if not size.free_symbols <= given:
             raise ModelImportError(
                 f"an input has the size {size}, whose parts are the sizes of no input",
@@ -55,11 +56,11 @@ class InputSymbols:
         wanted = self._sizes.dim(size)
         self._symbols[size] = Symbol(name)
         self._sizes.declare(size, name, 0, None)
-        with builder.current().at(to_span(Location(module="the inputs' sizes"))):
+        with builder.current().at(to_span(locations.INPUT_SIZES)):
             self._sizes.require_equal(self._sizes.dim(size), wanted)
 
     def read(self, name: str, value: Value, formula: sympy.Expr) -> Dim:
-        """The number that a dynamic integer holds, checked against its range."""
+        """Returns the value of a dynamic integer input as a size, checked against its range."""
         size = self._sizes.unify(self._sizes.read(value), formula)
         allowed = self._variables.get(formula, Variable(None))
         if allowed.low is not None:

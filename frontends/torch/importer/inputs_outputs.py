@@ -1,9 +1,9 @@
-"""The edge of an imported function: its flat inputs and outputs, weights and state."""
+"""Collects an imported function's flat inputs and outputs, its weights and its state."""
 
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 import sympy
@@ -13,35 +13,38 @@ from tvm import relax
 from tessera_tvm.base.errors import Location, ModelImportError
 from tessera_tvm.frontends.ops import random, shapes
 from tessera_tvm.frontends.table import Unsupported
+from tessera_tvm.frontends.torch.complex import Complex
 from tessera_tvm.frontends.torch.exported_model import Slot
 from tessera_tvm.frontends.torch.importer.input_symbols import Formulas, InputSymbols
 from tessera_tvm.frontends.torch.importer.walker import constant
 from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
-from tessera_tvm.frontends.torch.tensors import dtype_name, require_plain
+from tessera_tvm.frontends.torch.tensors import dtype_name, memory_key, require_plain
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.location import location
 from tessera_tvm.ir.types import Value, tensor_type
 from tessera_tvm.ir.weights import Weight, Weights
 from tessera_tvm.runtime.signature import TensorSpec
 
+RANDOM_STATE = "random.counter"  # the name of the state input from which random keys derive
 
-class Boundary:
+
+class InputsOutputs:
     def __init__(self, symbols: InputSymbols, sizes: Sizes, weights: Weights) -> None:
         self.symbols, self.sizes, self.weights = symbols, sizes, weights
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
         self.input_specs: list[TensorSpec] = []
         self.output_specs: list[TensorSpec] = []
-        self.state: list[tuple[int, str]] = []
-        self.updates: list[tuple[int, int]] = []
-        self.places: dict[str | Slot, int] = {}  # the flat input for each thing that can be updated
-        self.held: dict[Any, Value] = {}  # weights by their memory, so tied ones are held once
+        self.state: list[tuple[int, str]] = []  # an input, and the weight that is its first value
+        self.updates: list[tuple[int, int]] = []  # an output, and the input that it replaces
+        self.positions: dict[str | Slot, int] = {}  # of the inputs, by name or by slot
+        self._constants: dict[Hashable, Value] = {}  # by memory, so that tied weights are held once
         self.key: Value | None = None
         self.draws = 0
         self.drawn_at: Location | None = None
 
     def add_input(self, name: str, dtype: str, shape: Formulas, slot: Slot | None = None) -> Value:
-        self.places[slot or name] = len(self.inputs)
+        self.positions[slot or name] = len(self.inputs)
         while any(spec.name == name for spec in self.input_specs):
             name += "_"
         self.input_specs.append(TensorSpec(name, dtype, self.symbols.describe(shape)))
@@ -49,24 +52,30 @@ class Boundary:
         self.inputs.append(relax.Var(identifier(name), tensor_type(sizes, dtype)))
         return self.inputs[-1]
 
+    def input_for(self, target: str | Slot) -> Value:
+        return self.inputs[self.positions[target]]
+
     def add_state(self, name: str, first: np.ndarray, slot: Slot | None = None) -> Value:
         self.state.append((len(self.inputs), self.weights.add(f"{name}_first", Weight.of(first))))
         shape = sympy.sympify(slot.shape if slot else first.shape)
         return self.add_input(name, first.dtype.name, shape, slot)
 
-    def weight(self, name: str, tensor: Any) -> Value:
-        checked_dtype(name, with_data(name, tensor).real)
-        memory = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
-        if memory not in self.held:
-            self.held[memory] = constant(tensor, name)
-        return self.held[memory]
+    def weight(self, name: str, tensor: object) -> Value | Complex:
+        tensor = with_data(name, tensor)
+        checked_dtype(name, tensor.real)
+        if (key := memory_key(tensor)) not in self._constants:
+            self._constants[key] = constant(tensor, name)
+        return self._constants[key]
 
     def random_key(self) -> Value:
-        """A key that no other operator or call shares. `torch.manual_seed` fixes the sequence."""
+        """Returns a key that no other operator or call shares.
+
+        `torch.manual_seed` fixes them all.
+        """
         self.drawn_at = self.drawn_at or location(builder.current().span)
         if self.key is None:
             seed = np.random.default_rng(torch.initial_seed()).integers(1 << 62, size=1)
-            self.key = self.add_state("random.counter", seed)
+            self.key = self.add_state(RANDOM_STATE, seed)
         self.draws += 1
         return random.derive(random.derive(shapes.reshape(self.key, ()), 0), self.draws)
 
@@ -77,8 +86,10 @@ class Boundary:
         return len(self.outputs) - 1
 
     def add_update(self, target: str | Slot, value: Value) -> None:
-        place = self.places[target]
-        self.updates.append((self.add_output(f"{self.input_specs[place].name}.new", value), place))
+        position = self.positions[target]
+        self.updates.append(
+            (self.add_output(f"{self.input_specs[position].name}.new", value), position)
+        )
 
 
 def refusal(problem: str, hint: str) -> ModelImportError:
@@ -89,7 +100,7 @@ def identifier(name: str) -> str:
     return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
 
 
-def with_data(name: str, tensor: Any) -> torch.Tensor:
+def with_data(name: str, tensor: object) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
         hint = "load the model's weights, as plain tensors, before compiling"
         raise refusal(f"{name} is not a tensor that holds data", hint)

@@ -1,17 +1,17 @@
-"""The import phase: converts a traced model's cases, and gives it a signature."""
+"""Converts a traced model's cases to one Relax function, and builds its signature."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import sympy
 import torch
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
+from torch.fx.node import Argument
 from tvm import relax
 
 from tessera_tvm.base.errors import Location, TesseraError
@@ -21,25 +21,21 @@ from tessera_tvm.frontends.ops import indexing, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.torch import pytrees
 from tessera_tvm.frontends.torch.complex import Complex, from_pairs, is_complex, part_like, to_pairs
-from tessera_tvm.frontends.torch.exported_model import (
-    Case,
-    Exported,
-    Slot,
-    environment_of,
-    example_of,
-    weights_of,
-)
+from tessera_tvm.frontends.torch.exported_model import Case, ExportedModel, Slot
 from tessera_tvm.frontends.torch.fx import autocast
-from tessera_tvm.frontends.torch.importer.case_dispatch import Dispatch
+from tessera_tvm.frontends.torch.fx.programs import environment_of, example_of, weights_of
+from tessera_tvm.frontends.torch.importer.case_dispatch import CaseDispatch
 from tessera_tvm.frontends.torch.importer.guards import Guards
 from tessera_tvm.frontends.torch.importer.input_symbols import Formulas, InputSymbols
 from tessera_tvm.frontends.torch.importer.inputs_outputs import (
-    Boundary,
+    RANDOM_STATE,
+    InputsOutputs,
     checked_dtype,
     identifier,
     refusal,
     with_data,
 )
+from tessera_tvm.frontends.torch.importer.result_check import Converted
 from tessera_tvm.frontends.torch.importer.walker import Walker
 from tessera_tvm.frontends.torch.internals import sympy_expr
 from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
@@ -62,8 +58,8 @@ _NUMBER_DTYPES: dict[type, str] = {
 }
 
 
-def import_program(exported: Exported) -> ImportedModel:
-    """A case for other sizes than the example's is left out if it cannot be imported."""
+def import_program(exported: ExportedModel) -> ImportedModel:
+    """Imports a model. A case that fails is left out, unless the example's calls need it."""
     while True:
         with (
             autocast.suspended(),
@@ -82,19 +78,19 @@ def import_program(exported: Exported) -> ImportedModel:
                     raise
                 exported = dataclasses.replace(exported, cases=cases)
                 continue
-            module = open_builder.finish(importer.boundary.inputs, importer.boundary.outputs)
+            module = open_builder.finish(importer.io.inputs, importer.io.outputs)
         return ImportedModel(
-            module, weights, signature, exported.name, random_op_location=importer.boundary.drawn_at
+            module, weights, signature, exported.name, random_op_location=importer.io.drawn_at
         )
 
 
 class _Importer:
-    def __init__(self, exported: Exported, weights: Weights) -> None:
+    def __init__(self, exported: ExportedModel, weights: Weights) -> None:
         self.exported, self.cases = exported, exported.cases
         self.sizes = Sizes()
         self.symbols = InputSymbols(exported.variables, self.sizes)
-        self.boundary = Boundary(self.symbols, self.sizes, weights)
-        self.arguments: list[Any] = []
+        self.io = InputsOutputs(self.symbols, self.sizes, weights)
+        self.arguments: list[Converted] = []
         self.slots: dict[Slot, Value] = {}
         self.converting: Case | None = None
 
@@ -110,7 +106,7 @@ class _Importer:
         leaves = [self._argument(*pair) for pair in zip(first.arguments, formulas, strict=True)]
         self.slots = {slot: self._slot(slot) for slot in kept}
         has_stages = any(case.stage for case in self.cases)
-        stage = self.boundary.add_state(_STAGE, np.zeros((), np.int64)) if has_stages else None
+        stage = self.io.add_state(_STAGE, np.zeros((), np.int64)) if has_stages else None
 
         results, updates = self._effects(stage)
         leaf = functools.cache(lambda n: self._result(results[n], n))
@@ -120,43 +116,40 @@ class _Importer:
             for x in first.assignments
         ]
         for target, value in updates.items():
-            self.boundary.add_update(target, value)
-        if self.boundary.key is not None:
-            self.boundary.add_update("random.counter", P.add(self.boundary.key, 1))
+            self.io.add_update(target, value)
+        if self.io.key is not None:
+            self.io.add_update(RANDOM_STATE, P.add(self.io.key, 1))
         return Signature(
-            tuple(self.boundary.input_specs),
-            tuple(self.boundary.output_specs),
+            tuple(self.io.input_specs),
+            tuple(self.io.output_specs),
             tuple(
                 dataclasses.replace(x, tree=pytrees.with_leaves(x.tree, leaves.__getitem__))
                 for x in first.parameters
             ),
             result,
             self.symbols.declared,
-            tuple(self.boundary.state),
-            tuple(self.boundary.updates),
+            tuple(self.io.state),
+            tuple(self.io.updates),
             "torch",
             assignments=tuple(assignments),
-            layouts=tuple(_placed(x, leaves[x.input]) for x in self.exported.layouts),
+            layouts=tuple(_flat_layout(x, leaves[x.input]) for x in self.exported.layouts),
         )
 
     def _argument(self, node: Node, formulas: Formulas) -> Tree:
-        example, place = example_of(node), len(self.boundary.inputs)
+        example, position = example_of(node), len(self.io.inputs)
         if is_complex(example):
-            dtype, shape = (
-                checked_dtype(node.name, part_like(example)),
-                (*formulas, sympy.Integer(2)),
-            )
-            self.arguments.append(from_pairs(self.boundary.add_input(node.name, dtype, shape)))
-            return Tree("complex", place)
+            dtype = checked_dtype(node.name, part_like(example))
+            pairs = self.io.add_input(node.name, dtype, (*formulas, sympy.Integer(2)))
+            self.arguments.append(from_pairs(pairs))
+            return Tree("complex", position)
         if isinstance(example, torch.Tensor):
-            self.arguments.append(
-                self.boundary.add_input(node.name, checked_dtype(node.name, example), formulas)
-            )
-            return Tree("tensor", place)
+            dtype = checked_dtype(node.name, example)
+            self.arguments.append(self.io.add_input(node.name, dtype, formulas))
+            return Tree("tensor", position)
         if formulas and not formulas[0].is_Integer:
-            number = self.boundary.add_input(node.name, "int64", ())
+            number = self.io.add_input(node.name, "int64", ())
             self.arguments.append(self.symbols.read(node.name, number, formulas[0]))
-            return Tree("number", place)
+            return Tree("number", position)
         if not (formulas or example is None or isinstance(example, int | float | str)):
             hint = "pass a number that changes between calls as a 0-d tensor"
             raise refusal(f"input {node.name} is a {type(example).__name__}", hint)
@@ -164,66 +157,70 @@ class _Importer:
         return Tree("constant", self.arguments[-1])
 
     def _slot(self, slot: Slot) -> Value:
-        """A slot that stage 0 lacks starts as zeros, which nothing reads."""
-        dtype = numpy_dtype(
-            checked_dtype(slot.name, torch.empty(0, dtype=slot.dtype, device="meta"))
-        )
-        if (first := self.exported.first.get(slot)) is None:
+        """Adds a slot's state input.
+
+        A slot that stage 0 lacks starts as zeros, which nothing reads.
+        """
+        empty = torch.empty(0, dtype=slot.dtype, device="meta")
+        dtype = numpy_dtype(checked_dtype(slot.name, empty))
+        first: torch.Tensor | float | np.ndarray | None = self.exported.first.get(slot)
+        if first is None:
             first = np.zeros([size if isinstance(size, int) else 0 for size in slot.shape], dtype)
         first = to_numpy(first) if isinstance(first, torch.Tensor) else first
-        value = self.boundary.add_state(slot.name, np.array(first, dtype, order="C"), slot)
+        value = self.io.add_state(slot.name, np.array(first, dtype, order="C"), slot)
         if slot.symbol is not None:
             self.symbols.read(slot.name, value, slot.symbol)
         return value
 
-    def _effects(self, stage: Value | None) -> tuple[list[Any], dict[str | Slot, Value]]:
-        """The flat results, and the new value of whatever some case changes."""
+    def _effects(self, stage: Value | None) -> tuple[list[Converted], dict[str | Slot, Value]]:
+        """Returns the flat results, and the new value of each input or slot that a case changes."""
         targets: list[str | Slot] = [x for case in self.cases for x in _changed(case)]
         targets = [x for x in dict.fromkeys(targets) if isinstance(x, str) or x in self.slots]
         first, is_single = self.cases[0], len(self.cases) == 1
         sides = zip(*(case.results for case in self.cases), strict=True)
         varying = [n for n, side in enumerate(sides) if is_single or not _is_constant(side)]
 
-        def convert(case: Case) -> list[Any]:
+        def convert(case: Case) -> list[Converted]:
             results, changes = self._convert(case)
             own = [results[n] for n in varying]
-            own = own if is_single else [_carried(results[n], case.results[n]) for n in varying]
-            new = [
-                changes[x] if x in changes else self.boundary.inputs[self.boundary.places[x]]
-                for x in targets
-            ]
+            own = (
+                own if is_single else [_branch_result(results[n], case.results[n]) for n in varying]
+            )
+            new = [changes.get(x, self.io.input_for(x)) for x in targets]
             return [*own, *new, *([] if stage is None else [P.cast(case.next_stage, "int64")])]
 
-        values = Dispatch(self.cases, self.sizes, stage).run(convert)
-        results = list(first.results)
+        values = CaseDispatch(self.cases, self.sizes, stage).run(convert)
+        results: list[Converted] = list(first.results)  # type: ignore[arg-type]
         for n, value in zip(varying, values, strict=False):
             is_pairs = not is_single and is_complex(example_of(results[n]))
             results[n] = from_pairs(value) if is_pairs else value
         staged = [] if stage is None else [_STAGE]
         return results, dict(zip((*targets, *staged), values[len(varying) :], strict=True))
 
-    def _convert(self, case: Case) -> tuple[list[Any], dict[str | Slot, Value]]:
+    def _convert(self, case: Case) -> tuple[list[Converted], dict[str | Slot, Value]]:
         self.converting, program = case, case.program
         # A converter may ask about an example's layout, which must not become a guard.
-        with self.sizes.scope(), size_conditions.watching():
+        with self.sizes.scope(), size_conditions.watch_sizes():
             self.sizes.translate(case.symbols)
             values = self._weights(case)
             given = (*self.arguments, *map(self._read, case.reads))
-            values |= {x: self._fitted(y, x) for x, y in zip(case.inputs, given, strict=True)}
+            values |= {
+                x: self._with_case_sizes(y, x) for x, y in zip(case.inputs, given, strict=True)
+            }
             guards = Guards(environment_of(program), self.sizes, case.known_guards)
             guards.check_new()
-            walker = Walker(self.sizes, guards, self.boundary.random_key)
+            walker = Walker(self.sizes, guards, self.io.random_key)
             placeholders = program.graph.find_nodes(op="placeholder")
             flat = walker.run(program.graph_module, [values[node] for node in placeholders])
             if walker.missing:
                 raise walker.missing.error()
-            for slot, new in zip(case.writes, case.outputs[len(case.results) :], strict=True):
+            for slot, new in case.slot_outputs.items():
                 if slot in self.slots and slot.kind is int:
                     self._require_small(slot, sympy_expr(example_of(new)))
         pairs = list(zip(program.graph_signature.output_specs, flat, strict=True))
         outputs = [value for spec, value in pairs if spec.kind == OutputKind.USER_OUTPUT]
         changes: dict[str | Slot, Value] = {
-            spec.target: self._overwriting(spec.target, value, values)
+            spec.target: self._updated_value(spec.target, value, values)
             for spec, value in pairs
             if spec.kind != OutputKind.USER_OUTPUT and spec.target
         }
@@ -235,7 +232,7 @@ class _Importer:
         return outputs[: len(case.results)], changes
 
     def _require_small(self, slot: Slot, formula: sympy.Expr) -> None:
-        """Python's ints have no limit, so one that grows is refused before it wraps round."""
+        """Fails a call before an int overflows, since the ints of Python never do."""
         with builder.current().at(to_span(Location(module=slot.name))):
             for term in sympy.ordered({formula, *formula.atoms(sympy.Mul)}):
                 factors = map(self.sizes.tensor, sympy.Mul.make_args(term))
@@ -243,49 +240,50 @@ class _Importer:
                 message, hint = f"computing {slot.name} passes 2**62", "keep it smaller"
                 indexing.require(is_small, message, code="E_SHAPE_MISMATCH", hint=hint)
 
-    def _read(self, slot: Slot) -> Any:
+    def _read(self, slot: Slot) -> Converted:
+        """Returns a slot's value, which is a constant if the model turned out to have no state."""
         if slot in self.slots or slot.kind is int:
             return self.slots.get(slot)
         first = self.exported.first[slot]
-        return (
-            P.cast(first, "float64")
-            if slot.kind is float
-            else self.boundary.weight(slot.name, first)
-        )
+        is_float = slot.kind is float
+        return P.cast(first, "float64") if is_float else self.io.weight(slot.name, first)
 
-    def _fitted(self, value: Any, node: Node) -> Any:
-        """An input, with its sizes spelled as one case has them."""
+    def _with_case_sizes(self, value: Converted, node: Node) -> Converted:
+        """Reshapes an input so that its sizes have the formulas that one case has for them."""
         example = example_of(node)
         if not isinstance(example, torch.Tensor):
             return self.sizes.dim(example) if isinstance(example, torch.SymInt) else example
         fit = functools.partial(shapes.reshape, sizes=self.sizes.shape(example))
         return value.map(fit) if isinstance(value, Complex) else fit(value)
 
-    def _weights(self, case: Case) -> dict[Node, Any]:
-        """Only a program that was exported elsewhere writes to its weights."""
+    def _weights(self, case: Case) -> dict[Node, Converted]:
+        """Converts a case's weights.
+
+        Those that a user's `ExportedProgram` writes to become state.
+        """
         signature = case.program.graph_signature
         names = {spec.arg.name: str(spec.target) for spec in signature.input_specs}
         written = {spec.target for spec in signature.output_specs}
         tensors = weights_of(case.program)
         used = {x: tensor for x, tensor in tensors.items() if x.users or names[x.name] in written}
-        values: dict[Node, Any] = dict.fromkeys(tensors)
+        values: dict[Node, Converted] = dict.fromkeys(tensors)
         for node, tensor in used.items():
             if (name := names[node.name]) not in written:
-                values[node] = self.boundary.weight(name, tensor)
+                values[node] = self.io.weight(name, tensor)
                 continue
             checked_dtype(name, with_data(name, tensor))
             if sum(overlap(tensor, other) for other in used.values()) > 1:
                 problem = f"the model writes to {name}, which shares memory with another weight"
                 raise refusal(problem, "compile the module itself, or clone one of them")
-            values[node] = self.boundary.add_state(name, to_numpy(tensor).copy())
+            values[node] = self.io.add_state(name, to_numpy(tensor).copy())
         return values
 
-    def _overwriting(self, name: str, value: Value, values: dict[Node, Any]) -> Value:
-        """The new value of an input or a buffer, with that one's dtype and shape."""
+    def _updated_value(self, name: str, value: Value, values: dict[Node, Converted]) -> Value:
+        """Casts and broadcasts the new value of an input or a buffer to that tensor's type."""
         if isinstance(value, Complex):
             problem = f"the model writes to the complex {name}"
             raise refusal(problem, "return the new value instead")
-        whole = self.boundary.inputs[self.boundary.places[name]]
+        whole = self.io.input_for(name)
         target = next((values[node] for node in values if node.name == name), whole)
         sizes = zip(builder.shape(value)[::-1], builder.shape(target)[::-1], strict=False)
         resized = any(not (is_one(new) or same_dim(new, old)) for new, old in sizes)
@@ -295,49 +293,47 @@ class _Importer:
         value = shapes.broadcast_to(P.cast(value, builder.dtype(target)), builder.shape(target))
         return shapes.reshape(value, builder.shape(whole))
 
-    def _result(self, value: Any, position: int) -> Tree:
-        node, name = self.cases[0].results[position], f"output_{len(self.boundary.outputs)}"
+    def _result(self, value: Converted, position: int) -> Tree:
+        node, name = self.cases[0].results[position], f"output_{len(self.io.outputs)}"
         if value is None or isinstance(value, int | float | str):
             return Tree("constant", value)
         if isinstance(value, Complex):
-            with builder.current().at(to_span(locations.of_node(node))):
-                return Tree(
-                    "complex", self.boundary.add_output(name, builder.emit(to_pairs(value)))
-                )
-        number = value if P.is_tensor(value) else P.cast(value, "int64")
-        return Tree(
-            "tensor" if _is_tensor(node) else "number", self.boundary.add_output(name, number)
-        )
+            with builder.current().at(to_span(locations.of_node(node))):  # type: ignore[arg-type]
+                pairs = builder.emit(to_pairs(value))
+            return Tree("complex", self.io.add_output(name, pairs))
+        value = value if P.is_tensor(value) else P.cast(value, "int64")
+        return Tree("tensor" if _is_tensor(node) else "number", self.io.add_output(name, value))
 
 
-def _is_tensor(node: Any) -> bool:
+def _is_tensor(node: Argument) -> bool:
     return isinstance(example_of(node), torch.Tensor)
 
 
-def _is_constant(outputs: Sequence[Any]) -> bool:
+def _is_constant(outputs: Sequence[Argument]) -> bool:
     """Whether every case gives the same Python value."""
     return not any(isinstance(x, Node) for x in outputs) and len(set(map(repr, outputs))) == 1
 
 
 def _changed(case: Case) -> Iterator[str | Slot]:
+    """Yields the names of the inputs and buffers that a case changes, and then the slots."""
     specs = case.program.graph_signature.output_specs
     yield from (x.target for x in specs if x.kind != OutputKind.USER_OUTPUT and x.target)
-    old = dict(zip(case.reads, case.inputs[len(case.arguments) :], strict=True))
-    for slot, new in zip(case.writes, case.outputs[len(case.results) :], strict=True):
-        is_copy = isinstance(new, Node) and new.target is aten.clone.default
-        if slot not in old or (new.args[0] if is_copy else new) is not old[slot]:
+    old = case.slot_inputs
+    for slot, new in case.slot_outputs.items():
+        source = new.args[0] if isinstance(new, Node) and new.target is aten.clone.default else new
+        if slot not in old or source is not old[slot]:
             yield slot
 
 
-def _carried(value: Any, node: Any) -> Value:
-    """Only real tensors leave a branch."""
+def _branch_result(value: Converted, node: Argument) -> Value:
+    """Converts a result to a real tensor, since nothing else can leave a branch."""
     if isinstance(value, Complex):
         return to_pairs(value)
     return value if _is_tensor(node) else P.cast(value, _NUMBER_DTYPES[type(example_of(node))])
 
 
-def _placed(layout: Layout, leaf: Tree) -> Layout:
-    """A layout for a flat input, where a complex tensor has one more axis."""
+def _flat_layout(layout: Layout, leaf: Tree) -> Layout:
+    """Moves a layout to a flat input, where a complex tensor has one more axis."""
     parts = leaf.kind == "complex"
     order, steps = layout.order + (len(layout.order),) * parts, layout.steps + (1,) * parts
     return Layout(leaf.value, order, steps, layout.from_start)

@@ -1,8 +1,9 @@
-"""Holds each converted value to what PyTorch says it is."""
+"""Checks each converter's result against the dtype and shape that PyTorch traced for it."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
 
@@ -14,27 +15,29 @@ from tessera_tvm.frontends.torch.internals import sympy_expr
 from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
 from tessera_tvm.frontends.torch.tensors import dtype_name
 from tessera_tvm.ir import builder
-from tessera_tvm.ir.types import Value
+from tessera_tvm.ir.types import Dim, Value
 
-NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+# The value of an FX node in IR. A number may be a Python number, a size or a 0-d tensor.
+Converted: TypeAlias = Value | Dim | float | Complex | Sequence["Converted"] | None
+
 REPORT_HINT = (
     "check that the model runs on these inputs in PyTorch, outside autocast; if it does, and the "
     "converter is not your own, please report this"
 )
 
 
-def conform(value: Any, example: Any, sizes: Sizes) -> Any:
-    """A converter's result, checked against PyTorch's and with its sizes spelled the same."""
+def check_result(value: Any, example: object, sizes: Sizes) -> Converted:
+    """Checks a converter's result, and rewrites its sizes with PyTorch's formulas for them."""
     if value is None or example is None:
         return None
     if isinstance(example, tuple | list):
         if not isinstance(value, tuple | list):  # one Relax call with several results
             value = [builder.emit(builder.emit(value)[i]) for i in range(len(example))]
-        return [conform(*pair, sizes) for pair in zip(value, example, strict=True)]
+        return [check_result(*pair, sizes) for pair in zip(value, example, strict=True)]
     if not isinstance(example, torch.Tensor):
         return _number(value, example, sizes) if is_tensor(value) else value
     if isinstance(value, Complex):
-        return value.map(lambda part: conform(part, part_like(example), sizes))
+        return value.map(lambda part: check_result(part, part_like(example), sizes))
     value = builder.emit(value)
     if not is_tensor(value):
         raise TypeError(f"its converter gave {value!r}, which is not a tensor")
@@ -53,10 +56,10 @@ def conform(value: Any, example: Any, sizes: Sizes) -> Any:
     return shapes.reshape(value, [sizes.unify(*pair) for pair in pairs])
 
 
-def _number(x: Value, example: Any, sizes: Sizes) -> Any:
-    """A one-element tensor as the Python number `example`, whose symbol it may define."""
+def _number(x: Value, example: object, sizes: Sizes) -> Converted:
+    """Converts a one-element tensor to the number `example`, whose symbol it may define."""
     x = shapes.reshape(x, ())
-    if isinstance(example, int | float):  # of a constant
+    if isinstance(example, int | float):  # it was read from a constant
         return example
     if isinstance(example, torch.SymInt):
         return sizes.unify(sizes.read(x), example)

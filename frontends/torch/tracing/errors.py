@@ -1,11 +1,14 @@
-"""Turns PyTorch's exceptions from tracing into errors with a place and a hint."""
+"""Turns PyTorch's exceptions from tracing into errors with a source line and a hint."""
 
 from __future__ import annotations
 
-from tessera_tvm.base.errors import ExportError
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tessera_tvm.base.errors import ExportError, TesseraError
 from tessera_tvm.frontends.torch.tracing import locations
 
-# What PyTorch's message or exception class says, and what to do about it.
+# Each key is text to look for in PyTorch's message, or in the name of its exception class.
 _HINTS = {
     "data-dependent": "Python cannot branch or loop on a tensor's value in an exported model: "
     "use torch.where, torch.cond or torch.while_loop, or state what holds with torch._check",
@@ -19,9 +22,20 @@ _HINTS = {
 _DEFAULT_HINT = "check that model(*example_inputs) runs, and that torch.export.export accepts it"
 
 
-def failure(what: str, error: Exception) -> ExportError:
-    """One of PyTorch's exceptions, cut down to its first paragraph."""
+def export_error(what: str, error: Exception) -> ExportError:
+    """Wraps one of PyTorch's exceptions, cut down to its first paragraph."""
     text = f"{type(error).__name__}: {str(error).strip()}"
     hints = [hint for sign, hint in _HINTS.items() if sign in text][:1] or [_DEFAULT_HINT]
     summary = "\n".join(text.partition("\n\n")[0].splitlines()[:6])
     return ExportError(f"{what}: {summary}", where=locations.of_exception(error), hints=hints)
+
+
+@contextmanager
+def as_export_error(what: str) -> Iterator[None]:
+    """Reports whatever the model's code or PyTorch raises as an `ExportError`, with its cause."""
+    try:
+        yield
+    except TesseraError:
+        raise
+    except Exception as error:
+        raise export_error(what, error) from error

@@ -1,23 +1,23 @@
-"""Watches the questions that tracing asks about symbolic sizes, and tells their purposes apart.
+"""Records the conditions on symbolic sizes that a trace evaluates, and classifies each by purpose.
 
-PyTorch answers each from the example and records a guard, unless the answer follows from its
-assumption that every size is at least 2. That loses the model's own `if n == 1`, and keeps guards
-that only chose strides, which compiled code does not have. So the asker decides here: the model's
-code makes a branch, and an operator's shape rule a requirement, a shape or a stride.
+PyTorch evaluates a condition at the example's sizes and records a guard, unless the answer follows
+from its assumption that every size is at least 2. That loses the model's own `if n == 1`, and it
+keeps guards that only chose strides, which compiled code does not have. So this module looks up the
+stack at who is asking. The model's own code makes a branch. An operator's shape rule makes a
+requirement, a choice of shape or a choice of strides.
+
+A wrapper between the asker and PyTorch adds a stack frame, and can change the classification.
 """
 
 from __future__ import annotations
 
 import enum
-import re
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import FrameType
-from typing import Any
 from unittest.mock import patch
 
 import sympy
@@ -25,25 +25,16 @@ import torch
 
 from tessera_tvm.base.errors import Location
 from tessera_tvm.base.user_code import is_user_code
-from tessera_tvm.frontends.torch.internals import ShapeEnv, sympy_expr
+from tessera_tvm.frontends.torch import internals
+from tessera_tvm.frontends.torch.internals import (
+    DISPATCH_FUNCTIONS,
+    SYMBOLIC_NUMBER_FILES,
+    ShapeEnv,
+    sympy_expr,
+)
+from tessera_tvm.frontends.torch.symbolic_sizes import Substitution
 from tessera_tvm.frontends.torch.tracing.lock import TRACING_LOCK
 
-_TORCH = f"{Path(torch.__file__).parent}/"
-_SYMBOLIC_NUMBERS = tuple(
-    f"{_TORCH}{name}.py"
-    for name in (
-        "__init__",
-        "fx/experimental/recording",
-        "fx/experimental/sym_node",
-        "fx/experimental/symbolic_shapes",
-    )
-)
-_DISPATCHERS = ("__torch_dispatch__", "proxy_call")
-_STRIDE_RULES = re.compile(
-    "contiguous|strides|non_overlapping|channels_last|memory_format|physical_perm|should_fold"
-    "|_from_cache_entry|tensor_metadata|_reshape_view_helper|collapse_view"
-    "|TensorUtils|Contiguity|LinearAlgebra"
-)
 _RELATIONS = {
     "__eq__": sympy.Eq,
     "__lt__": sympy.Lt,
@@ -57,38 +48,40 @@ _EXTREMES = {"__sym_max__": sympy.Ge, "__sym_min__": sympy.Le}
 
 
 class Purpose(enum.Enum):
-    BRANCH = enum.auto()  # the model's code goes another way if it is false
-    SHAPE = enum.auto()  # a result's shape has another formula if it is false
-    REQUIREMENT = enum.auto()  # eager PyTorch raises if it is false
-    STRIDE = enum.auto()  # only strides differ if it is false, and so what is a view
+    """Says what would happen if a condition were false."""
+
+    BRANCH = enum.auto()  # the model's code would take another path
+    SHAPE = enum.auto()  # a result's shape would have another formula
+    REQUIREMENT = enum.auto()  # eager PyTorch would raise
+    STRIDE = enum.auto()  # only strides would differ, and thus which results are views
 
 
 @dataclass(frozen=True)
 class Condition:
-    """Something about the sizes that was true when a graph was traced."""
+    """A fact about the sizes that was true when a graph was traced."""
 
     expr: sympy.Basic
     purpose: Purpose
     where: Location = field(default=Location(), compare=False)
 
 
-class Decisions:
-    """The conditions of one trace, in order, in the symbols that `symbols` maps PyTorch's to."""
+class ConditionRecorder:
+    """Collects one trace's conditions in order. `symbols` maps PyTorch's symbols to ours."""
 
     def __init__(self) -> None:
-        self.symbols: Mapping[sympy.Symbol, sympy.Expr] = {}
+        self.symbols: Substitution = {}
         self._raw: dict[tuple[sympy.Basic, Purpose], Location] = {}
 
     def add(self, expr: sympy.Basic, purpose: Purpose) -> None:
         if expr.free_symbols <= self.symbols.keys() and (expr, purpose) not in self._raw:
-            self._raw[expr, purpose] = _users_line()
+            self._raw[expr, purpose] = _user_line()
 
     def conditions(self) -> list[Condition]:
         found = (Condition(x.xreplace(self.symbols), why, at) for (x, why), at in self._raw.items())
         return [x for x in dict.fromkeys(found) if x.expr is not sympy.true]
 
 
-def _stack() -> Iterator[FrameType]:
+def _callers() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame:
         if frame.f_code.co_filename != __file__:
@@ -96,8 +89,8 @@ def _stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _users_line() -> Location:
-    places = ((x.f_code.co_filename, x.f_lineno) for x in _stack())
+def _user_line() -> Location:
+    places = ((x.f_code.co_filename, x.f_lineno) for x in _callers())
     return next((Location(*at) for at in places if is_user_code(*at)), Location())
 
 
@@ -116,10 +109,10 @@ def _only_excludes_small(fact: sympy.Basic) -> bool:
 
 
 def _purpose(fact: sympy.Basic, in_operator: bool) -> Purpose:
-    """Why the code that is running wants to know `fact`."""
-    frames = _stack()
+    """Tells from the stack why the code that is running evaluates `fact`."""
+    frames = _callers()
     asker, is_direct, is_check, source = next(frames), False, False, ""
-    while asker.f_code.co_filename in _SYMBOLIC_NUMBERS:
+    while asker.f_code.co_filename in SYMBOLIC_NUMBER_FILES:
         name = asker.f_code.co_name
         is_check |= name == "expect_true"
         source = asker.f_locals.get("file") or source  # the C++ file that asks, if one does
@@ -128,72 +121,66 @@ def _purpose(fact: sympy.Basic, in_operator: bool) -> Purpose:
         asker = next(frames)
     rules = []
     for frame in (asker, *frames):
-        if not frame.f_code.co_filename.startswith(_TORCH):
+        if not frame.f_code.co_filename.startswith(internals.TORCH_FOLDER):
             break
         rules.append(frame.f_code.co_name)
-        if rules[-1] in _DISPATCHERS:
+        if rules[-1] in DISPATCH_FUNCTIONS:
             break
     if is_check or (rules and rules[0].startswith("_verify")):
         return Purpose.REQUIREMENT
     picks_backend = rules[:1] == ["conv"]
-    if picks_backend or any(map(_STRIDE_RULES.search, (*rules, source))):
+    if picks_backend or any(map(internals.STRIDE_FUNCTIONS.search, (*rules, source))):
         return Purpose.STRIDE
     if not (in_operator or _is_dispatching()) and (is_direct or not rules):
         return Purpose.BRANCH
     if _only_excludes_small(fact) and not any("slice" in name for name in rules[:1]):
-        return Purpose.STRIDE  # or whether to broadcast, which a later requirement settles
+        return Purpose.STRIDE  # or a test for broadcasting, which a later requirement decides
     return Purpose.SHAPE
 
 
 def _is_dispatching() -> bool:
-    return any(frame.f_code.co_name in _DISPATCHERS for frame in _stack())
-
-
-@dataclass
-class _Watch:
-    decisions: Decisions | None
+    return any(frame.f_code.co_name in DISPATCH_FUNCTIONS for frame in _callers())
 
 
 class _Local(threading.local):
-    watch: _Watch | None = None
+    is_watching = False
+    recorder: ConditionRecorder | None = None
 
 
 _LOCAL = _Local()
 
 
-def _evaluating(original: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_evaluate(original: Callable[..., sympy.Basic]) -> Callable[..., sympy.Basic]:
     def evaluate_expr(
-        environment: ShapeEnv, expr: sympy.Basic, hint: Any = None, *args: Any, **kwargs: Any
+        environment: ShapeEnv, expr: sympy.Basic, hint: object = None, *args: object, **kw: object
     ) -> sympy.Basic:
-        watch = _LOCAL.watch
-        if not watch or hint is None or not expr.free_symbols:
-            return original(environment, expr, hint, *args, **kwargs)
+        if not _LOCAL.is_watching or hint is None or not expr.free_symbols:
+            return original(environment, expr, hint, *args, **kw)
         if isinstance(hint, bool):
             fact = expr if hint else sympy.Not(expr)
         else:
             fact = sympy.Eq(expr, hint, evaluate=False)
-        purpose = _purpose(fact, watch.decisions is None)
+        purpose = _purpose(fact, _LOCAL.recorder is None)
         if purpose is not Purpose.STRIDE and not isinstance(hint, bool):
-            # A plain size that becomes a number is fixed. Tracing each value would never end.
-            is_plain = expr.is_polynomial()
-            purpose = Purpose.REQUIREMENT if is_plain else purpose
+            # A polynomial that becomes an int is fixed, since tracing each value would never end.
+            purpose = Purpose.REQUIREMENT if expr.is_polynomial() else purpose
         elif purpose is Purpose.SHAPE and isinstance(fact, sympy.Eq) and fact.rhs != 1:
             purpose = Purpose.REQUIREMENT  # two sizes that must agree
-        if watch.decisions and purpose is not Purpose.STRIDE:
-            watch.decisions.add(fact, purpose)
+        if _LOCAL.recorder and purpose is not Purpose.STRIDE:
+            _LOCAL.recorder.add(fact, purpose)
         if purpose is Purpose.STRIDE and isinstance(hint, bool):
             return sympy.sympify(hint)
-        return original(environment, expr, hint, *args, **kwargs)
+        return original(environment, expr, hint, *args, **kw)
 
     return evaluate_expr
 
 
-def _comparing(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    """SymPy takes every size to be positive, so it settles `n == 0` before anyone is asked."""
+def _wrap_comparison(name: str, original: Callable[..., object]) -> Callable[..., object]:
+    """Records the comparisons, such as `n == 0`, that SymPy decides because sizes are positive."""
 
     def compare(size: torch.SymInt, other: object) -> object:
-        result, watch = original(size, other), _LOCAL.watch
-        if not (watch and watch.decisions and isinstance(other, int | torch.SymInt)):
+        result, recorder = original(size, other), _LOCAL.recorder
+        if not (recorder and isinstance(other, int | torch.SymInt)):
             return result
         left, right, answer = (sympy_expr(x) for x in (size, other, result))
         if name in _EXTREMES and answer in (left, right):
@@ -203,33 +190,33 @@ def _comparing(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
             fact = relation(left, right, evaluate=False)
         else:
             return result
-        if fact.free_symbols and left != right and _is_models_own():
-            watch.decisions.add(fact, Purpose.BRANCH)
+        if fact.free_symbols and left != right and _is_asked_by_model():
+            recorder.add(fact, Purpose.BRANCH)
         return result
 
     return compare
 
 
-def _is_models_own() -> bool:
-    helpers = (*_SYMBOLIC_NUMBERS, f"{_TORCH}_export/non_strict_utils.py")  # its max and min
-    frames = (x for x in _stack() if "torch_function" not in x.f_code.co_name)
+def _is_asked_by_model() -> bool:
+    helpers = (*SYMBOLIC_NUMBER_FILES, internals.MIN_MAX_FILE)
+    frames = (x for x in _callers() if "torch_function" not in x.f_code.co_name)
     asker = next(x for x in frames if x.f_code.co_filename not in helpers)
     return is_user_code(asker.f_code.co_filename) and not _is_dispatching()
 
 
 @contextmanager
-def watching(decisions: Decisions | None = None) -> Iterator[None]:
-    """Keep choices of strides from becoming guards, and record every condition in `decisions`.
+def watch_sizes(recorder: ConditionRecorder | None = None) -> Iterator[None]:
+    """Keeps choices of strides from becoming guards, and gives every other condition to `recorder`.
 
-    Without `decisions`, all the code that is traced counts as the definition of an operator.
+    Without a recorder, all the code that is traced counts as the definition of an operator.
     """
     with TRACING_LOCK, ExitStack() as stack:
-        outer, _LOCAL.watch = _LOCAL.watch, _Watch(decisions)
-        stack.callback(setattr, _LOCAL, "watch", outer)
-        if outer is None:
-            evaluate = _evaluating(ShapeEnv.evaluate_expr)
+        stack.enter_context(patch.object(_LOCAL, "recorder", recorder))
+        if not _LOCAL.is_watching:
+            stack.enter_context(patch.object(_LOCAL, "is_watching", True))
+            evaluate = _wrap_evaluate(ShapeEnv.evaluate_expr)
             stack.enter_context(patch.object(ShapeEnv, "evaluate_expr", evaluate))
-        for name in (*_RELATIONS, *_EXTREMES) if decisions else ():
-            compare = _comparing(name, getattr(torch.SymInt, name))
+        for name in (*_RELATIONS, *_EXTREMES) if recorder else ():
+            compare = _wrap_comparison(name, getattr(torch.SymInt, name))
             stack.enter_context(patch.object(torch.SymInt, name, compare))
         yield

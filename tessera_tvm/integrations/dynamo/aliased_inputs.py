@@ -1,12 +1,14 @@
-"""Arguments that share memory which the graph writes to. They are passed as one flat tensor."""
+"""Finds arguments that overlap in memory that the graph writes to, to pass them as one tensor."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+
+from tessera_tvm.frontends.torch.internals import has_storage, storage_id
+from tessera_tvm.integrations.dynamo.captured_graph import Args
 
 
 @dataclass(frozen=True)
@@ -19,39 +21,38 @@ class View:
 
 @dataclass(frozen=True)
 class Span:
+    """A range of one storage, and the arguments that are views of it."""
+
     length: int
     views: tuple[View, ...]  # the first starts where the span does
 
-    def of(self, args: Sequence[Any]) -> torch.Tensor:
+    def of(self, args: Args) -> torch.Tensor:
         return args[self.views[0].index].detach().as_strided((self.length,), (1,))
 
 
-def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from a tensor's first to its last."""
+def storage_extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Counts the elements of storage from a tensor's first element to its last."""
     steps = ((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     return 0 if 0 in shape else 1 + sum(steps)
 
 
-def shared_spans(
-    args: Sequence[Any], tensors: Sequence[int], written: Collection[int]
-) -> tuple[Span, ...]:
-    storage = torch._C._storage_id  # type: ignore[attr-defined]
-    groups: dict[int, list[int]] = {storage(args[n]): [] for n in written}
-    for n in filter(lambda n: torch._C._has_storage(args[n]), tensors):
-        groups.get(storage(args[n]), []).append(n)
+def shared_spans(args: Args, tensors: Sequence[int], written: Collection[int]) -> tuple[Span, ...]:
+    groups: dict[int, list[int]] = {storage_id(args[n]): [] for n in written}
+    for n in filter(lambda n: has_storage(args[n]), tensors):
+        groups.get(storage_id(args[n]), []).append(n)
     runs = (run for group in groups.values() if len(group) > 1 for run in _runs(args, group))
     return tuple(
         _span(args, run) for run in runs if len(run) > 1 and any(n in written for n in run)
     )
 
 
-def _runs(args: Sequence[Any], group: list[int]) -> list[list[int]]:
-    """The tensors of one storage, split wherever none reaches over to the next."""
+def _runs(args: Args, group: list[int]) -> list[list[int]]:
+    """Splits the tensors of one storage into runs, such that different runs do not overlap."""
     runs: list[list[int]] = []
     end = 0
     for n in sorted(group, key=lambda n: args[n].storage_offset() * args[n].itemsize):
         x = args[n]
-        if length := reach(x.shape, x.stride()):
+        if length := storage_extent(x.shape, x.stride()):
             if x.storage_offset() * x.itemsize >= end:
                 runs.append([])
             runs[-1].append(n)
@@ -59,9 +60,9 @@ def _runs(args: Sequence[Any], group: list[int]) -> list[list[int]]:
     return runs
 
 
-def _span(args: Sequence[Any], run: list[int]) -> Span:
+def _span(args: Args, run: list[int]) -> Span:
     start = args[run[0]].storage_offset()
     views = [
         View(n, args[n].shape, args[n].stride(), args[n].storage_offset() - start) for n in run
     ]
-    return Span(max(x.offset + reach(x.shape, x.strides) for x in views), tuple(views))
+    return Span(max(x.offset + storage_extent(x.shape, x.strides) for x in views), tuple(views))

@@ -1,4 +1,4 @@
-"""What runs in place of the calls that Dynamo records, but that export never meets in a model."""
+"""Plain PyTorch code to trace in place of the calls that Dynamo records but export cannot take."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from tessera_tvm.frontends.torch import internals
 
 
 def _attention(
@@ -25,12 +27,12 @@ def _attention(
     average: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The fast path of `nn.MultiheadAttention`, in which a mask hides wherever it is not zero."""
+    """Computes the fast path of `nn.MultiheadAttention`, whose mask hides where it is not zero."""
     parts = zip((query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3), strict=True)
     q, k, v = (F.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
     scores = q @ k.mT * (width // heads) ** -0.5
     if mask is not None:
-        mask = mask[:, None, None] if mask_type == 1 else mask  # of keys, for each sequence
+        mask = mask[:, None, None] if mask_type == 1 else mask  # type 1 masks each sequence's keys
         scores = scores.masked_fill(mask.bool(), -torch.inf)
     weights = scores.softmax(-1)
     result = F.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
@@ -38,7 +40,7 @@ def _attention(
 
 
 def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    """The fast path of `nn.TransformerEncoderLayer`."""
+    """Computes the fast path of `nn.TransformerEncoderLayer`."""
     projections, (is_gelu, norm_first, eps), norms = rest[:4], rest[4:7], (rest[7:9], rest[9:11])
     up, down, (mask, mask_type) = rest[11:13], rest[13:15], (*rest[15:], None, None)[:2]
 
@@ -57,15 +59,15 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     return x
 
 
-def _nothing(*_: Any) -> None:
+def _ignore(*_: object) -> None:
     """Only the forward pass is compiled, so autograd's switches and counters mean nothing."""
 
 
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {
-    torch._native_multi_head_attention: _attention,
-    torch._transformer_encoder_layer_fwd: _encoder_layer,
-    torch._C._autograd._get_data_attr: lambda x: x.detach(),  # type: ignore[attr-defined]
-    torch._C._set_grad_enabled: _nothing,
-    torch.autograd.grad_mode._enter_inference_mode: _nothing,
-    torch.autograd.grad_mode._exit_inference_mode: _nothing,
+SUBSTITUTES: dict[object, Callable[..., object]] = {
+    internals.fused_attention: _attention,
+    internals.fused_encoder_layer: _encoder_layer,
+    internals.get_data_attribute: lambda x: x.detach(),
+    internals.set_grad_enabled: _ignore,
+    internals.enter_inference_mode: _ignore,
+    internals.exit_inference_mode: _ignore,
 }

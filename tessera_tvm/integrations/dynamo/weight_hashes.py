@@ -18,26 +18,28 @@ import xxhash
 
 from tessera_tvm.base import affinity, config
 from tessera_tvm.base.errors import LaunchError
-from tessera_tvm.integrations.dynamo.aliased_inputs import reach
+from tessera_tvm.integrations.dynamo.aliased_inputs import storage_extent
 
 Digests = dict[int, bytes]  # by a tensor's position among a graph's arguments
 
 # Unlike `data_ptr`, this does not copy a tensor that is copy-on-write.
-address = torch._C.TensorBase.const_data_ptr  # type: ignore[attr-defined]
+address = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
 
-_PART_BYTES = 2 << 20  # that one thread hashes at a time
-_SMALL_BYTES = 1 << 16  # too few to be worth handing to another thread
+_PART_BYTES = 2 << 20  # one thread hashes this much at a time
+_SMALL_BYTES = 1 << 16  # a tensor of this size is not worth handing to another thread
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
+def is_hashable(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values lie in this process's memory, where they can be hashed."""
     is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return is_ordinary and tensor.is_cpu and tensor.layout == torch.strided and tensor.numel() > 0
 
 
 def _memory(tensor: torch.Tensor) -> memoryview:
-    """The bytes from a tensor's first element to its last."""
-    count = tensor.numel() if tensor.is_contiguous() else reach(tensor.shape, tensor.stride())
+    """Returns the bytes from a tensor's first element to its last."""
+    count = (
+        tensor.numel() if tensor.is_contiguous() else storage_extent(tensor.shape, tensor.stride())
+    )
     if (tensor.storage_offset() + count) * tensor.itemsize > tensor.untyped_storage().nbytes():
         raise LaunchError(
             f"the memory of a weight of shape {list(tensor.shape)} has been freed",
@@ -49,22 +51,22 @@ def _memory(tensor: torch.Tensor) -> memoryview:
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """The child of a fork has none of its parent's threads, so each process has its own pool."""
+    """Returns this process's threads. The child of a fork has none of its parent's."""
     return ThreadPoolExecutor(config.usable_cores(), "tessera-digest")
 
 
 def _hash_parts(
     parts: Iterator[tuple[tuple[int, int], memoryview]],
 ) -> dict[tuple[int, int], bytes]:
-    """Threads share the iterator, and the hash runs without the interpreter's lock."""
+    """Hashes parts until none is left. Threads share the iterator, and hashing frees the GIL."""
     return {key: xxhash.xxh3_128(part).digest() for key, part in parts}
 
 
-_hash_anywhere = cache(lambda: affinity.unpinned(_hash_parts))
+_unpinned_hash = cache(lambda: affinity.unpinned(_hash_parts))
 
 
 def of(tensors: Mapping[int, torch.Tensor], threads: int = 1) -> Digests:
-    """The digest of each plain tensor. Shapes, strides and dtypes are left to Dynamo's guards."""
+    """Hashes each tensor's memory. Shapes, strides and dtypes are left to Dynamo's guards."""
     digests: Digests = {}
     parts = []
     for n, tensor in tensors.items():
@@ -74,11 +76,11 @@ def of(tensors: Mapping[int, torch.Tensor], threads: int = 1) -> Digests:
         else:
             starts = range(0, len(memory), _PART_BYTES)
             parts += [((n, start), memory[start : start + _PART_BYTES]) for start in starts]
-    waiting, helpers = iter(parts), range(min(threads, len(parts)) - 1)
+    waiting, extra_threads = iter(parts), range(min(threads, len(parts)) - 1)
     jobs = []
     with contextlib.suppress(RuntimeError):  # the interpreter is exiting, and the pool is closed
-        for _ in helpers:
-            jobs.append(_pool(os.getpid()).submit(_hash_anywhere(), waiting))
+        for _ in extra_threads:
+            jobs.append(_pool(os.getpid()).submit(_unpinned_hash(), waiting))
     hashed = _hash_parts(waiting)
     for job in jobs:
         hashed |= job.result()

@@ -141,3 +141,12 @@ def test_a_saved_program_keeps_the_conditions_that_tracing_relied_on(tmp_path):
     assert model(torch.ones(7)).tolist() == [2] * 7
     with pytest.raises(tessera.errors.TesseraError, match="exported assuming"):
         model(torch.ones(5))
+
+
+def test_weights_in_one_memory_with_opposite_signs_stay_apart():
+    net, z = nn.Module(), torch.tensor([1 + 2j, 3 + 4j])
+    net.register_buffer("plus", z.imag)
+    net.register_buffer("minus", z.conj().imag)
+    net.forward = lambda x: x * net.plus + net.minus
+    x = torch.tensor([5.0, 6.0])
+    torch.testing.assert_close(tessera.compile(net, (x,))(x), net(x))
