@@ -646,13 +646,9 @@ def test_no_other_module_uses_a_private_api():
     folders = ("tessera_tvm", "frontends", "passes", "schedules")
     files = {x.resolve() for folder in folders for x in (ROOT / folder).rglob("*.py")}
     files -= {Path(x.__file__).resolve() for x in (I, comm)}
-    trees = {x: list(ast.walk(ast.parse(x.read_text()))) for x in files}
-    own = set(NOT_PYTORCHS)
-    for node in (x for nodes in trees.values() for x in nodes):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            own.add(node.name)
-        elif isinstance(getattr(node, "ctx", None), ast.Store):
-            is_ours = getattr(getattr(node, "value", None), "id", "") in ("self", "cls")
-            own.add(getattr(node, "attr" if is_ours else "id", ""))
-    found = {str(x.relative_to(ROOT)): list(private_uses(trees[x], own)) for x in files}
+    texts = {str(x.relative_to(ROOT)): x.read_text() for x in files}
+    defined = re.compile(r"(?:def |class |self\.|cls\.|^ *(?=\w+ ?[:=]))(_\w+)", re.MULTILINE)
+    own = NOT_PYTORCHS.union(*map(defined.findall, texts.values()))
+    trees = {file: ast.parse(text) for file, text in texts.items() if "torch" in text}
+    found = {file: list(private_uses(ast.walk(tree), own)) for file, tree in trees.items()}
     assert not {file: uses for file, uses in found.items() if uses}
