@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from tessera_tvm.compiler.program import Program, import_model
     from tessera_tvm.debug.batch import triage_components, triage_folder
     from tessera_tvm.debug.bisection import bisect
+    from tessera_tvm.debug.lint import find_risks
     from tessera_tvm.debug.minimize import minimize
     from tessera_tvm.debug.report import Report
-    from tessera_tvm.debug.risks import find_risks
     from tessera_tvm.debug.triage import scan_opt_levels, triage
     from tessera_tvm.driver.api import compile
     from tessera_tvm.explorer.comparison import compare
@@ -79,7 +79,7 @@ _MODULES = {
     "debug.bisection": ("bisect",),
     "debug.minimize": ("minimize",),
     "debug.report": ("Report",),
-    "debug.risks": ("find_risks",),
+    "debug.lint": ("find_risks",),
     "debug.batch": ("triage_components", "triage_folder"),
     "debug.triage": ("scan_opt_levels", "triage"),
     "integrations.inference_session": ("InferenceSession",),

@@ -1,4 +1,4 @@
-"""Crash dumps: a folder with a model, the inputs that it failed on, and what happened."""
+"""Reads and writes crash dumps: folders with a model, the inputs it failed on, and the failure."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,14 +26,14 @@ _FORMAT, _VERSION = "tessera-dump", 1
 @dataclass(frozen=True)
 class Dump:
     model: Path
-    inputs: list[np.ndarray]  # the caller's flat inputs, in order
+    inputs: list[np.ndarray]  # the flat inputs that a caller passes, in order
     options: dict[str, Any]
     plugins: list[Path]
-    operators: list[str]  # the schemas of a PyTorch model's custom ones
+    operators: list[str]  # the schemas of a PyTorch model's custom operators
 
 
 def debug_folder(name: str) -> Path:
-    """A new, empty and private folder for what the debugging variables ask to keep."""
+    """Makes a private folder for the files that debugging environment variables ask for."""
     root = config.debug_root()
     try:
         privacy.make_folder(root)
@@ -50,7 +50,10 @@ def debug_folder(name: str) -> Path:
 
 @contextlib.contextmanager
 def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A folder of private files, which appears if the block succeeds. It replaces only a dump."""
+    """Yields a private folder that moves to `path` if the block succeeds.
+
+    `path` must be new, an empty folder or an earlier dump.
+    """
     target = Path(os.path.realpath(path))
     temporary = target.parent / f".tessera-{secrets.token_hex(8)}.tmp"
     try:
@@ -62,7 +65,7 @@ def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
             privacy.restrict(target)
             shutil.copytree(temporary, target, dirs_exist_ok=True)
         else:
-            if target.is_dir():  # the user's own, and empty
+            if target.is_dir():  # an empty folder of the user's keeps its mode
                 shutil.copymode(target, temporary)
             temporary.replace(target)
     except OSError as error:
@@ -79,13 +82,13 @@ def write(
     folder: Path,
     model: str,
     inputs: Sequence[np.ndarray],
-    options: dict[str, Any],
-    failure: dict[str, Any],
+    options: Mapping[str, object],
+    failure: Mapping[str, object],
     plugins: Sequence[str] = (),
     operators: Sequence[str] = (),
 ) -> None:
-    """Complete a folder that holds the files `model` and `plugins` already."""
-    # Bytes, since NumPy's files cannot name dtypes such as bfloat16.
+    """Adds the inputs and the manifest to a folder that holds the files `model` and `plugins`."""
+    # The inputs are stored as bytes, since NumPy's files cannot name dtypes such as bfloat16.
     np.savez(folder / "inputs.npz", *(np.frombuffer(x.tobytes(), np.uint8) for x in inputs))
     manifest = {
         "format": _FORMAT,
@@ -101,12 +104,9 @@ def write(
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
-    """Find out before the work that `new_folder` would refuse this path."""
-    if (
-        os.path.lexists(path)
-        and not _is_ours(Path(path))
-        and not (os.path.isdir(path) and not os.listdir(path))
-    ):
+    """Raises before any work is done if `new_folder` would refuse this path."""
+    is_taken = os.path.lexists(path) and not _is_ours(Path(path))
+    if is_taken and not (os.path.isdir(path) and not os.listdir(path)):
         raise OptionError(f"{os.fspath(path)} exists already", hints="name a new or empty folder")
 
 
@@ -115,7 +115,7 @@ def is_dump(path: str | os.PathLike[str]) -> bool:
 
 
 def _is_ours(folder: Path) -> bool:
-    """Whether Tessera wrote the folder's manifest. Other programs' files may have that name."""
+    """Tells whether Tessera wrote the folder's manifest, whose name other programs use too."""
     try:
         return bool(json.loads((folder / MANIFEST).read_bytes())["format"] == _FORMAT)
     except (OSError, ValueError, LookupError, TypeError):
@@ -138,7 +138,7 @@ def read(path: str | os.PathLike[str]) -> Dump:
             ]
         model, *plugins = (folder / Path(x).name for x in (manifest["model"], *manifest["plugins"]))
         return Dump(model, inputs, dict(manifest["options"]), plugins, list(manifest["operators"]))
-    except Exception as error:
+    except Exception as error:  # damaged archives raise many kinds
         raise ArtifactError(
             f"{folder} is not a crash dump that can be read: {error}",
             hints="copy the whole folder again, or upgrade Tessera",

@@ -11,17 +11,18 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from tessera_tvm.base.errors import OptionError, TesseraError
-from tessera_tvm.cli import report
+from tessera_tvm.cli import output
 from tessera_tvm.cli.arguments import parse
+from tessera_tvm.cli.diagnosis import GIT_ABORT, GIT_SKIP
 
 __all__ = ["main"]
 
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
-GIT_SKIP, GIT_ABORT = 125, 255
 
 
 @contextlib.contextmanager
-def _cleaning_up_on_sigterm() -> Iterator[None]:
+def _treat_sigterm_as_interrupt() -> Iterator[None]:
+    """Makes SIGTERM raise KeyboardInterrupt, so that children and temporary files are removed."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -33,15 +34,17 @@ def _cleaning_up_on_sigterm() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command, and return its exit status."""
+    """Runs one command, and returns its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         args = parse(words)
-        # Whatever the user's model prints must not mix with our output.
-        with contextlib.redirect_stdout(sys.stderr), _cleaning_up_on_sigterm():
-            facts = args.command(args)
-        status = facts.pop("status", 0)
-        print(json.dumps({"ok": True, **facts}) if args.json else report.render(facts), flush=True)
+        # Whatever the user's model prints must not mix with the command's output.
+        with contextlib.redirect_stdout(sys.stderr), _treat_sigterm_as_interrupt():
+            result = args.command(args)
+        status = result.pop("status", 0)
+        print(
+            json.dumps({"ok": True, **result}) if args.json else output.render(result), flush=True
+        )
     except TesseraError as error:
         if "--traceback" in words:
             raise
@@ -49,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(json.dumps({"ok": False, "error": error.as_dict()}))
         else:
             print(error, file=sys.stderr)
-        if "--git-bisect" in words:  # to git, any status below 125 says that the commit is bad
+        if "--git-bisect" in words:  # to git, any status below 125 means that the commit is bad
             return GIT_ABORT if isinstance(error, OptionError) else GIT_SKIP
         return MISUSED if isinstance(error, OptionError) else FAILED
     except KeyboardInterrupt:

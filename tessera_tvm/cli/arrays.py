@@ -18,17 +18,14 @@ from tessera_tvm.cli import torch_inputs
 from tessera_tvm.verify.inputs import GivenInput
 
 
-def parse_feeds(files: Sequence[str], shapes: Sequence[str]) -> list[GivenInput]:
-    feeds = []
-    for text in files:
-        feeds += [
-            GivenInput(key, array.shape, array=array) for key, array in read_arrays(*split(text))
-        ]
-    return feeds + [_parse_shape(text) for text in shapes]
+def parse_inputs(files: Sequence[str], shapes: Sequence[str]) -> list[GivenInput]:
+    """Reads the values of --input, and parses those of --shape."""
+    arrays = (pair for text in files for pair in _read_arrays(*split_name(text)))
+    return [GivenInput(name, x.shape, array=x) for name, x in arrays] + [*map(_parse_shape, shapes)]
 
 
-def split(text: str) -> tuple[str, str | None]:
-    """The path and the name in `[NAME=]FILE`. Either may hold `=`, so the file decides."""
+def split_name(text: str) -> tuple[str, str | None]:
+    """Splits `[NAME=]FILE` into path and name. Either may hold `=`, so an existing path wins."""
     cuts = [(text[at + 1 :], text[:at] or None) for at, x in enumerate(text) if x == "="]
     found = [cut for cut in ((text, None), *cuts) if os.path.exists(cut[0])]
     # With no such file, this only decides which path the error names.
@@ -45,8 +42,8 @@ def _parse_shape(text: str) -> GivenInput:
     return GivenInput(name, tuple(map(int, re.findall(r"\d+", dims or ""))), dtype)
 
 
-def read_arrays(path: str, name: str | None) -> list[tuple[str | None, np.ndarray]]:
-    """The arrays of a file that was given for the input `name`, each with its name, if any."""
+def _read_arrays(path: str, name: str | None) -> list[tuple[str | None, np.ndarray]]:
+    """Reads a file that was given for the input `name`. Each array comes with its name, if any."""
     found = filetypes.identify_file(path)
     hint = "write it with numpy.save, numpy.savez or torch.save"
     try:
@@ -71,7 +68,7 @@ def _read(
     if found is filetypes.PICKLE:
         return torch_inputs.read(path, name)
     if found is not filetypes.ZIP:
-        with open(path, "rb"):  # which explains a path that is missing, or a folder
+        with open(path, "rb"):  # this raises the right error for a missing file or a folder
             kind = f"{found.description}, and " if found else ""
             raise ValueError(f"it is {kind}not a .npy, .npz or .pt file")
     with zipfile.ZipFile(path) as archive:
@@ -88,7 +85,7 @@ def _read(
 
 
 def check_output_path(path: str, count: int) -> None:
-    """Refuse a file name whose format cannot hold that many arrays."""
+    """Refuses a file name whose format cannot hold that many arrays."""
     suffixes = (".npy", ".npz") if count == 1 else (".npz",)
     if Path(path).suffix.lower() not in suffixes:
         raise OptionError(
@@ -99,13 +96,13 @@ def check_output_path(path: str, count: int) -> None:
 
 
 def write_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
-    """Save the arrays, widening to float32 those whose dtype the formats lack."""
+    """Saves the arrays. Those whose dtype NumPy's files cannot hold are widened to float32."""
     plain = {k: v.astype(np.float32) if v.dtype.isbuiltin == 2 else v for k, v in arrays.items()}
     with atomic_write(path) as file:
         if Path(path).suffix.lower() == ".npy":
             np.save(file, next(iter(plain.values())))
             return
-        # Not np.savez, which would take an output named "file" for its own argument.
+        # np.savez would take an output named "file" for its own argument.
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in plain.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -22,7 +22,7 @@ COMPILE_FLAGS = {
 
 
 def refuse(args: Namespace, names: str, when: str, hint: str = "leave it out") -> None:
-    """Raise if the command line gives any of these options, which do nothing `when`."""
+    """Raises if any of the space-separated `names` was given, since it does nothing `when`."""
     for name in names.split():
         if name in args.given:
             flag = COMPILE_FLAGS.get(name, "--" + name.replace("_", "-"))
@@ -33,13 +33,12 @@ def refuse_for_artifact(args: Namespace) -> None:
     """An artifact is not compiled again, and has no reference to be compared with."""
     when = f"here: it needs the model's source, but {args.model} is compiled already"
     hint = "give the .onnx, .pt2 or .py file that it was compiled from"
-    refuse(
-        args, " ".join([*COMPILE_FLAGS, "plugin verify tolerance no_vary debug risks"]), when, hint
-    )
+    names = " ".join([*COMPILE_FLAGS, "plugin verify tolerance no_vary debug risks"])
+    refuse(args, names, when, hint)
 
 
 def refuse_unused_inputs(args: Namespace) -> None:
-    """For a model that is exported without the command line's inputs."""
+    """Refuses inputs where the model is neither exported with them nor called."""
     hint = "the model has its own shapes: change them in its file, or where it is exported"
     if args.name == "compile" and not args.verify:
         refuse(args, "input shape seed", "on this model without --verify", hint)
@@ -86,6 +85,6 @@ _CHECKS: dict[str, Callable[[Namespace], None]] = {
 
 
 def check(args: Namespace) -> None:
-    """What can be told before the model is opened."""
+    """Makes the checks that are possible before the model is opened."""
     if args.name in _CHECKS:
         _CHECKS[args.name](args)

@@ -11,7 +11,7 @@ from tessera_tvm.base.tensors import is_torch, to_numpy
 
 
 def read(path: str, name: str | None) -> list[tuple[str | None, np.ndarray]]:
-    """The file's tensors in order, each with its name if it has one. Raises ValueError."""
+    """Returns the file's tensors in order, each with any name. A bad file raises ValueError."""
     try:
         import torch
     except ImportError:
@@ -22,7 +22,7 @@ def read(path: str, name: str | None) -> list[tuple[str | None, np.ndarray]]:
     except pickle.UnpicklingError as error:
         problem = "it holds more than tensors in dicts, tuples and lists, so loading could run code"
         raise ValueError(problem) from error
-    except Exception as error:
+    except Exception as error:  # unpickling damaged data may raise anything
         raise ValueError("it is damaged, or torch.save did not write it") from error
     return list(_leaves(value, name))
 
@@ -39,8 +39,7 @@ def _leaves(value: object, name: str | None) -> Iterator[tuple[str | None, np.nd
         try:
             yield name, to_numpy(value)
         except (TypeError, AttributeError, RuntimeError) as error:
-            raise ValueError(
-                "it holds a tensor that is sparse, quantized or without data"
-            ) from error
+            problem = "it holds a tensor that is sparse, quantized or without data"
+            raise ValueError(problem) from error
     else:
         raise ValueError(f"{name or 'an item'} is a {type(value).__name__}, not a tensor")

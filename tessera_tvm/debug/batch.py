@@ -1,4 +1,4 @@
-"""Triage of many models at once: the submodules of one, or the files in a folder."""
+"""Triages many models at once: the submodules of a model, or the files in a folder."""
 
 from __future__ import annotations
 
@@ -8,34 +8,37 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-from xml.etree import ElementTree
+from typing import TYPE_CHECKING
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from tessera_tvm.base import display
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.files import atomic_write
+from tessera_tvm.base.logging import LOG
 from tessera_tvm.compiler.options import check_options
-from tessera_tvm.debug.replay import open_subject
+from tessera_tvm.debug.cases import CODE_OPTIONS, DebugCase, open_case
+from tessera_tvm.debug.model_files import open_source
 from tessera_tvm.debug.report import PHASES, Report
-from tessera_tvm.debug.settings import COMPILE_OPTIONS, Settings
-from tessera_tvm.debug.sources import Source, open_source
-from tessera_tvm.debug.subject import Subject
 from tessera_tvm.debug.trial import run_trial, supervise
-from tessera_tvm.verify.inputs import Example
-from tessera_tvm.verify.samples import Given, Recipe, Sampling, as_example
+from tessera_tvm.verify.inputs import Arguments, Example, as_example, split_example
+from tessera_tvm.verify.model_under_test import ModelUnderTest, Source
+from tessera_tvm.verify.samples import GivenCall, SampleSpec, Sampling
+from tessera_tvm.verify.verification import WITHOUT_PRECISION
 
 if TYPE_CHECKING:
     from torch import nn
 
 _Call = tuple["nn.Module", Example]
 
+_WHOLE = "(whole)"  # the name of the row for the model itself
 _SUFFIXES = (".onnx", ".pt2", ".py", ".tessera")
 _DEFINES_MODEL = re.compile(rb"^(def |class |from \S+ import .*)?\bmodel\b", re.MULTILINE)
 
 
 class Table(dict[str, Report]):
-    """Reports by name."""
+    """Maps the name of each model or submodule to its report, and prints as a table."""
 
     @property
     def ok(self) -> bool:
@@ -68,182 +71,163 @@ class Table(dict[str, Report]):
         head, *rows = self._rows()
         return display.Document(self.summary(), display.Table(head, rows))._repr_html_()
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         reports = {name: report.as_dict() for name, report in self.items()}
         return {"format": "tessera-table", "version": 1, "ok": self.ok, "reports": reports}
 
     def to_junit(self) -> str:
         failures = sum(not report.ok for report in self.values())
-        suite = ElementTree.Element(
-            "testsuite", name="tessera", tests=str(len(self)), failures=str(failures)
-        )
+        suite = Element("testsuite", name="tessera", tests=str(len(self)), failures=str(failures))
         for name, report in self.items():
             seconds = f"{sum(report.seconds.values()):.3f}"
-            case = ElementTree.SubElement(
-                suite, "testcase", classname="tessera", name=name, time=seconds
-            )
+            case = SubElement(suite, "testcase", classname="tessera", name=name, time=seconds)
             if not report.ok:
                 kind = f"{report.phase}/{report.category}"
-                ElementTree.SubElement(
-                    case, "failure", type=kind, message=report.message
-                ).text = repr(report)
-        ElementTree.indent(suite)
-        text = ElementTree.tostring(suite, "unicode", xml_declaration=True)
-        return re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "", text) + "\n"  # which XML cannot hold
+                SubElement(case, "failure", type=kind, message=report.message).text = repr(report)
+        indent(suite)
+        text = tostring(suite, "unicode", xml_declaration=True)
+        return re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "", text) + "\n"  # XML cannot hold these
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JUnit XML if the name ends in .xml, Markdown if in .md, and otherwise JSON."""
+        """Writes JUnit XML to a .xml file, Markdown to a .md file, and JSON to any other."""
         write = {".xml": self.to_junit, ".md": self.to_markdown}.get(Path(path).suffix.lower())
         with atomic_write(path) as file:
             file.write((write() if write else json.dumps(self.as_dict(), indent=2)).encode())
 
 
-def triage_folder(folder: str | os.PathLike[str], **options: Any) -> Table:
-    """A report for each .onnx, .pt2, .tessera and .py file below a folder, as by `triage`."""
+def triage_folder(folder: str | os.PathLike[str], **options: object) -> Table:
+    """Triages each .onnx, .pt2, .tessera and .py file below a folder. See `triage` for options."""
     for name in {"dynamic_shapes", "samples"} & set(options):
         hint = "give it to triage, with that model"
         raise OptionError(f"{name} is for one model, not a folder", where=name, hints=hint)
-    blank, settings = open_subject(None, None, options)
-    files = sorted(
-        f for f in Path(folder).rglob("*") if f.suffix.lower() in _SUFFIXES and f.is_file()
-    )
-    files = [
-        file
-        for file in files
-        if file.suffix.lower() != ".py" or _DEFINES_MODEL.search(file.read_bytes())
-    ]
-    if not files:
-        raise OptionError(
-            f"there is no model in {os.fspath(folder)}", hints=f"name files {', '.join(_SUFFIXES)}"
-        )
+    template = open_case(None, None, options)
+    if not (files := sorted(filter(_is_model_file, Path(folder).rglob("*")))):
+        hint = f"name files {', '.join(_SUFFIXES)}"
+        raise OptionError(f"there is no model in {os.fspath(folder)}", hints=hint)
 
     def report(file: Path) -> Report:
-        subject = Subject(
-            str(file.relative_to(folder)), lambda: (open_source(str(file)), ()), blank.sampling
-        )
-        if Source.of(file, None, None).is_compiled:  # whose report shows that it had no options
-            return run_trial(subject, settings.without(*set(COMPILE_OPTIONS) - {"threads"})).report
-        return run_trial(subject, settings).report
+        model = ModelUnderTest(lambda: open_source(str(file)), template.model.sampling)
+        case = replace(template, name=str(file.relative_to(folder)), model=model)
+        return run_trial(
+            case.without(*CODE_OPTIONS) if Source.of(file).is_compiled else case
+        ).report
 
     return Table({found.model: found for found in map(report, files)})
 
 
+def _is_model_file(file: Path) -> bool:
+    if file.suffix.lower() not in _SUFFIXES or not file.is_file():
+        return False
+    return file.suffix.lower() != ".py" or bool(_DEFINES_MODEL.search(file.read_bytes()))
+
+
 def triage_components(
-    source: Any, example_inputs: Any = None, *, depth: int = 1, **options: Any
+    source: object, example_inputs: object = None, *, depth: int = 1, **options: object
 ) -> Table:
-    """A report for each submodule of a PyTorch model, on the inputs that one run gives it.
+    """Triages each submodule of a PyTorch model, on the inputs that one run gives it.
 
-    It goes `depth` levels down, and further into whatever fails. `options` are as for `triage`.
+    This goes `depth` levels down, and further into whatever fails. See `triage` for the options.
     """
-    return components(*open_subject(source, example_inputs, options), depth)
+    return triage_submodules(open_case(source, example_inputs, options), depth)
 
 
-def components(subject: Subject, settings: Settings, depth: int) -> Table:
+def triage_submodules(case: DebugCase, depth: int) -> Table:
     if isinstance(depth, bool) or not isinstance(depth, int) or depth < 1:
         hint = "give a number of levels, from 1 up"
         raise OptionError(f"depth cannot be {depth!r}", where="depth", hints=hint)
 
     def work() -> Table:
-        model, example = _module_of(subject)
-        whole = run_trial(subject, settings)
-        table, calls = Table({"(whole)": whole.report}), _capture(model, example)
-        failing = {}
+        import torch
+
+        model, example = case.model.source.model, as_example(case.model.source.example_inputs)
+        if not isinstance(model, torch.nn.Module) or example is None:
+            hint = "give one, with example inputs"
+            raise OptionError("only an nn.Module has components", hints=hint)
+        whole = run_trial(case)
+        table, failing = Table({_WHOLE: whole.report}), {}
+        calls = _record_calls(model, split_example(example))
         if whole.report.inputs and not whole.report.ok:
-            sample = subject.sampler.sample(whole.recipe)
-            if sample.example is None or whole.recipe != Recipe():
-                args, named = subject.caller.arguments(sample, is_eager=True)
-                failing = _capture(model, tuple(args), named)
+            sample = case.model.sampler.sample(whole.sample)
+            if sample.example is None or whole.sample != SampleSpec():
+                failing = _record_calls(model, case.model.caller.arguments(sample, is_eager=True))
 
         def visit(path: str, module: nn.Module, level: int) -> None:
             for name, child in _called_children(path, module, calls):
-                part = _component(name, calls[child], failing.get(child))
-                inner = "" if calls[child][0] is child else "module."
-                table[name] = run_trial(part, _settings_within(settings, name, inner)).report
+                prefix = "" if calls[child][0] is child else "module."
+                tested = _submodule_under_test(calls[child], failing.get(child))
+                part = replace(case, name=name, model=tested, is_fragment=True)
+                table[name] = run_trial(_rebase_kept_layers(part, prefix)).report
                 if level < depth or not table[name].ok:
                     visit(f"{name}.", child, level + 1)
 
         visit("", model, 1)
         return table
 
-    found = supervise(subject, settings, work, exporting=False)
-    return Table({"(whole)": found}) if isinstance(found, Report) else found
+    found = supervise(case, work, prepare="source")
+    return Table({_WHOLE: found}) if isinstance(found, Report) else found
 
 
-def _settings_within(settings: Settings, path: str, prefix: str) -> Settings:
-    """The settings for the submodule at `path`, whose layers' names then start with `prefix`."""
-    kept = check_options(**settings.options).keep_float32
-    if any(f"{path}.".startswith(f"{name}.") for name in kept):
-        return settings.without_precision()
-    inner = [prefix + name.removeprefix(f"{path}.") for name in kept if name.startswith(f"{path}.")]
-    return settings.changed(keep_float32=inner) if inner else settings.without("keep_float32")
+def _rebase_kept_layers(part: DebugCase, prefix: str) -> DebugCase:
+    """Renames the layers in `keep_float32` for a submodule, in which they start with `prefix`."""
+    kept, path = check_options(**part.options).keep_float32, f"{part.name}."
+    if any(path.startswith(f"{name}.") for name in kept):
+        return part.without(*WITHOUT_PRECISION)
+    inner = [prefix + name.removeprefix(path) for name in kept if name.startswith(path)]
+    return part.with_options(keep_float32=inner) if inner else part.without("keep_float32")
 
 
-def _called_children(path: str, module: Any, captured: Any) -> Iterator[tuple[str, Any]]:
+def _called_children(
+    path: str, module: nn.Module, calls: Mapping[nn.Module, _Call]
+) -> Iterator[tuple[str, nn.Module]]:
     """Lists and dicts of modules are never called themselves, so they are looked through."""
     for name, child in module.named_children():
-        if child in captured:
+        if child in calls:
             yield path + name, child
         else:
-            yield from _called_children(f"{path}{name}.", child, captured)
+            yield from _called_children(f"{path}{name}.", child, calls)
 
 
-def _module_of(subject: Subject) -> tuple[nn.Module, Example]:
+def _submodule_under_test(call: _Call, failing: _Call | None) -> ModelUnderTest:
+    """Adds the call from the model's failing sample, and makes the sizes that differ dynamic."""
     import torch
 
-    model, example = subject.source.model, as_example(subject.source.example_inputs)
-    if not isinstance(model, torch.nn.Module) or example is None:
-        raise OptionError(
-            "components are those of an nn.Module", hints="give one, with example inputs"
-        )
-    return model, example
-
-
-def _component(name: str, call: _Call, failing: _Call | None) -> Subject:
-    """A submodule, whose sizes are dynamic where the model's failing sample changes them."""
-    import torch
-
-    (module, example), sampling, shapes = call, Sampling(vary=False), None
+    (module, example), samples, shapes = call, [], None
     if failing:
-        sampling, shapes = (
-            Sampling([Given(failing[1])], vary=False),
-            torch.export.AdditionalInputs(),
-        )
+        samples, shapes = [GivenCall(failing[1])], torch.export.AdditionalInputs()
         for inputs in (example, failing[1]):
             shapes.add(*((), inputs) if isinstance(inputs, dict) else (inputs,))
-    part = Subject.of(module, example, shapes, sampling)
-    part.name, part.is_piece = name, True
-    return part
+    return ModelUnderTest(lambda: Source.of(module, example, shapes), Sampling(samples, vary=False))
 
 
-def _capture(
-    model: nn.Module, example: Example, named: dict[str, Any] | None = None
-) -> dict[nn.Module, _Call]:
-    """Each submodule with its first call's arguments. If the model raises, those reached."""
+def _record_calls(model: nn.Module, arguments: Arguments) -> dict[nn.Module, _Call]:
+    """Runs the model, and returns the first call of each submodule that it reaches."""
     import torch
 
     from tessera_tvm.verify.torch_arguments import copy_tensors
 
-    captured: dict[nn.Module, _Call] = {}
+    calls: dict[nn.Module, _Call] = {}
 
-    class Called(torch.nn.Module):
-        """For a call with both kinds of argument, which example inputs cannot express."""
+    class Wrapper(torch.nn.Module):
+        """Makes a call with positional and named arguments, which example inputs cannot express."""
 
-        def __init__(self, module: Any) -> None:
+        def __init__(self, module: nn.Module) -> None:
             super().__init__()
             self.module, self.training = module, module.training
 
-        def forward(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        def forward(self, args: tuple[object, ...], named: dict[str, object]) -> object:
             return self.module(*args, **named)
 
-    def record(module: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
-        if module not in captured:
-            call = (Called(module), (args, named)) if args and named else (module, named or args)
-            captured[module] = call[0], copy_tensors(call[1])
+    def record(module: nn.Module, args: tuple[object, ...], named: dict[str, object]) -> None:
+        if module not in calls:
+            call = (Wrapper(module), (args, named)) if args and named else (module, named or args)
+            calls[module] = call[0], copy_tensors(call[1])
 
-    hooks = [m.register_forward_pre_hook(record, with_kwargs=True) for m in model.modules()]
-    given = copy_tensors(example)
-    with torch.no_grad(), contextlib.suppress(Exception):  # the rows show what went wrong
-        model(**given) if isinstance(given, Mapping) else model(*given, **named or {})
-    for hook in hooks:
-        hook.remove()
-    return captured
+    args, named = copy_tensors(arguments)
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
+        try:
+            model(*args, **named)
+        except Exception as error:  # a model may raise anything, and its own rows report that
+            LOG.info("the model raised %r, so its later submodules have no rows", error)
+    return calls

@@ -1,7 +1,8 @@
 """Finds the one rewrite or plan behind a failure, and options that avoid it.
 
-The compiler numbers its optional rewrites, and can stop making them after any number. A binary
-search finds the first whose making brings the failure. Plans are numbered and searched apart.
+The compiler numbers its optional rewrites, and can stop after any number of them, like LLVM's
+`-opt-bisect-limit`. A binary search finds the first rewrite that brings the failure. Kernels' plans
+are numbered and searched separately.
 """
 
 from __future__ import annotations
@@ -13,36 +14,34 @@ from typing import Any
 
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.compiler.options import check_options
-from tessera_tvm.debug.replay import open_subject
+from tessera_tvm.debug.cases import DebugCase, describe_options, open_case
 from tessera_tvm.debug.report import Report
-from tessera_tvm.debug.settings import Settings
-from tessera_tvm.debug.subject import Subject
 from tessera_tvm.debug.triage import first_divergence
-from tessera_tvm.debug.trial import Change, Trial, run_trial, supervise
+from tessera_tvm.debug.trial import RewriteRecord, Trial, run_trial, supervise
 from tessera_tvm.passes.pipeline import LEVELS, disabled_names
+from tessera_tvm.verify.verification import WITHOUT_PRECISION
 
-_MOST_FAULTS = 4
+_Changes = dict[str, Any]  # arguments for `compile` that override the user's
+
+_MAX_FAULTS = 4
 _GRAPH_PASSES = {step.name for step in LEVELS["graph"]}
 
 
 @dataclass(frozen=True, repr=False)
 class Bisection:
-    """`culprit` and `workaround` are None if there is none. A healthy model's workaround is {}."""
+    """The result of `bisect`. What was not found is None. A healthy model's workaround is {}."""
 
-    report: Report  # of the model with the options that were given
+    report: Report  # for the model with the options that were given
     culprit: str | None = None  # the pass's name
-    rewrite: Change | None = None
-    workaround: dict[str, Any] | None = None  # options to change; they were run and verified
+    rewrite: RewriteRecord | None = None
+    workaround: _Changes | None = None  # options to change; they were run and verified
     compiles: int = 1
 
-    def _shown_workaround(self) -> dict[str, Any] | None:
-        return self.workaround and Settings.of(**self.workaround).described()
-
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         return {
             "culprit": self.culprit,
             "rewrite": self.rewrite and dataclasses.asdict(self.rewrite),
-            "workaround": self._shown_workaround(),
+            "workaround": self.workaround and describe_options(self.workaround),
             "compiles": self.compiles,
             "report": self.report.as_dict(),
         }
@@ -50,9 +49,11 @@ class Bisection:
     def __repr__(self) -> str:
         if self.report.ok:
             return f"{self.report}\nThere is nothing to bisect."
-        options = ", ".join(f"{k}={v!r}" for k, v in (self._shown_workaround() or {}).items())
+        options = ", ".join(
+            f"{k}={v!r}" for k, v in describe_options(self.workaround or {}).items()
+        )
         rows = {
-            "culprit": self.culprit or "no pass that can be told apart",
+            "culprit": self.culprit or "no single pass was found",
             "rewrite": self.rewrite,
             "workaround": f"{options} (run and verified)" if options else "none was found",
             "compiles": self.compiles,
@@ -60,46 +61,49 @@ class Bisection:
         return "\n".join([repr(self.report), *(f"{k:<11}{v}" for k, v in rows.items() if v)])
 
 
-def bisect(source: Any, example_inputs: Any = None, **options: Any) -> Bisection:
-    """Find the pass and the rewrite behind an error, a crash, a hang or a wrong answer.
+def bisect(source: object, example_inputs: object = None, **options: object) -> Bisection:
+    """Finds the pass and the rewrite behind an error, a crash, a hang or a wrong answer.
 
     The arguments are those of `triage`. `timeout` and `memory_limit` apply to each compile.
     """
-    return search(*open_subject(source, example_inputs, options))
+    return bisect_case(open_case(source, example_inputs, options))
 
 
-def search(subject: Subject, settings: Settings) -> Bisection:
-    subject.require_source("bisect")
-    found = supervise(subject, settings, _Bisector(subject, settings).run)
+def bisect_case(case: DebugCase) -> Bisection:
+    case.require_source("bisect")
+    found = supervise(case, _Bisector(case).run)
     if isinstance(found, Report):
         return Bisection(found)
-    if found.workaround and "extra_passes" in found.workaround:  # passes cross over as positions
-        passes = check_options(**settings.options).extra_passes
+    if found.workaround and "extra_passes" in found.workaround:  # the child sent their positions
+        passes = check_options(**case.options).extra_passes
         found.workaround["extra_passes"] = [passes[n] for n in found.workaround["extra_passes"]]
     return found
 
 
 @dataclass(frozen=True)
-class _Fault:
-    change: Change | None
+class _Suspect:
+    rewrite: RewriteRecord | None
     extra_pass: int | None = None  # the position of the user's pass, if it is one
 
 
 class _Bisector:
-    def __init__(self, subject: Subject, settings: Settings) -> None:
-        self._subject, self._given = subject, settings
-        self._passes = check_options(**settings.options).extra_passes
+    """Each `changes` overrides the case's options, and gives `extra_passes` by their positions."""
+
+    def __init__(self, case: DebugCase) -> None:
+        self._given = case
+        self._passes = check_options(**case.options).extra_passes
         self._compiles = 0
 
-    def _trial(self, changes: dict[str, Any], **limits: int) -> Trial:
+    def _trial(self, changes: _Changes, **limits: int) -> Trial:
         self._compiles += 1
-        return run_trial(self._subject, self._settings(changes), limits)
+        return run_trial(self._case(changes), limits)
 
-    def _settings(self, changes: dict[str, Any]) -> Settings:
-        passes = [self._passes[n] for n in self._kept(changes)]
-        return self._given.changed(**changes | ({"extra_passes": passes} if self._passes else {}))
+    def _case(self, changes: _Changes) -> DebugCase:
+        passes = [self._passes[n] for n in self._kept_passes(changes)]
+        case = self._given.with_options(**changes)
+        return case.with_options(extra_passes=passes) if self._passes else case
 
-    def _kept(self, changes: dict[str, Any]) -> list[int]:
+    def _kept_passes(self, changes: _Changes) -> list[int]:
         return list(changes.get("extra_passes", range(len(self._passes))))
 
     def run(self) -> Bisection:
@@ -107,14 +111,14 @@ class _Bisector:
         if first.report.ok or first.report.phase in ("export", "import"):
             return Bisection(first.report, workaround={} if first.report.ok else None)
         fault = self._locate({}, first)
-        culprit = fault.change.pass_name if fault.change else first.report.pass_name or None
+        culprit = fault.rewrite.pass_name if fault.rewrite else first.report.pass_name or None
         workaround = self._work_around(fault, first)
-        return Bisection(first.report, culprit, fault.change, workaround, self._compiles)
+        return Bisection(first.report, culprit, fault.rewrite, workaround, self._compiles)
 
-    def _locate(self, changes: dict[str, Any], failed: Trial) -> _Fault:
-        if self._settings(changes).options.get("precision") and failed.report.phase == "verify":
-            # The build without the precision is verified too, and numbers its rewrites otherwise.
-            plain = changes | {"precision": None, "keep_float32": ()}
+    def _locate(self, changes: _Changes, failed: Trial) -> _Suspect:
+        if self._case(changes).options.get("precision") and failed.report.phase == "verify":
+            # The build without the precision is verified too, and has its own numbering.
+            plain = changes | WITHOUT_PRECISION
             if (again := self._trial(plain)).report.same_failure(failed.report):
                 changes, failed = plain, again
 
@@ -122,58 +126,57 @@ class _Bisector:
             return self._trial(changes, **limits).report.same_failure(failed.report)
 
         def first_bad(kind: str, count: int) -> int:
-            """The fewest changes of a kind that fail. `count` of them are known to."""
+            """Finds how few rewrites of a kind bring the failure, given that `count` do."""
             good, bad = -1, count
             while bad - good > 1:
                 middle = (good + bad) // 2
                 good, bad = (good, middle) if fails(**{kind: middle}) else (middle, bad)
             return bad
 
-        made = [change for change in failed.changes if change.kind == "optional"]
-        plans = [change for change in failed.changes if change.kind == "plan"]
-        # A rule that never returned was not counted. If stopping just before it helps, it is that.
-        if failed.trying and failed.trying.rule and not fails(optional=len(made)):
-            return _Fault(failed.trying)
-        count = first_bad("optional", len(made))
-        change = made[count - 1] if count else None
-        if change and not change.rule:
-            return _Fault(change, self._kept(changes)[count - 1])  # they are the first changes
+        optional = [rewrite for rewrite in failed.rewrites if rewrite.kind == "optional"]
+        plans = [rewrite for rewrite in failed.rewrites if rewrite.kind == "plan"]
+        # A rule that never returned was not counted. It is at fault if stopping before it helps.
+        if failed.in_progress and failed.in_progress.rule and not fails(optional=len(optional)):
+            return _Suspect(failed.in_progress)
+        count = first_bad("optional", len(optional))
+        rewrite = optional[count - 1] if count else None
+        if rewrite and not rewrite.rule:
+            return _Suspect(
+                rewrite, self._kept_passes(changes)[count - 1]
+            )  # the user's passes are counted first
         # A rewrite may only have made the kernel whose plan is at fault.
-        if plans and not (change and change.pass_name in _GRAPH_PASSES) and not fails(plan=0):
-            return _Fault(plans[first_bad("plan", len(plans)) - 1])
-        return _Fault(change or self._required(changes, failed))
+        if plans and not (rewrite and rewrite.pass_name in _GRAPH_PASSES) and not fails(plan=0):
+            return _Suspect(plans[first_bad("plan", len(plans)) - 1])
+        return _Suspect(rewrite or self._required_step(changes, failed))
 
-    def _required(self, changes: dict[str, Any], failed: Trial) -> Change | None:
-        """What no option can leave out: the step that failed, or a repair where values diverge."""
-        if failed.trying:
-            name = failed.report.pass_name or failed.trying.pass_name
-            return dataclasses.replace(failed.trying, pass_name=name, kind="required")
+    def _required_step(self, changes: _Changes, failed: Trial) -> RewriteRecord | None:
+        """Blames a required step: the one that failed, or one where the values diverge."""
+        if failed.in_progress:
+            name = failed.report.pass_name or failed.in_progress.pass_name
+            return dataclasses.replace(failed.in_progress, pass_name=name, kind="required")
         place = failed.report.location
         if failed.report.phase == "verify":
-            self._subject.focus(failed.recipe)
-            first = first_divergence(self._subject, self._settings(changes), failed.report)
+            first = first_divergence(self._case(changes), failed.sample, failed.report)
             place = first.location if first else None
-        return next(
-            (c for c in failed.changes if c.kind == "required" and c.location == place), None
-        )
+        required = (x for x in failed.rewrites if x.kind == "required" and x.location == place)
+        return next(required, None)
 
-    def _avoiding(self, fault: _Fault, changes: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def _workarounds(self, fault: _Suspect, changes: _Changes) -> Iterator[_Changes]:
         if fault.extra_pass is not None:
-            yield changes | {
-                "extra_passes": [n for n in self._kept(changes) if n != fault.extra_pass]
-            }
-        elif fault.change:
-            disabled = sorted(check_options(**self._settings(changes).options).disabled)
-            for name in dict.fromkeys((fault.change.rule, fault.change.pass_name)):
+            others = [n for n in self._kept_passes(changes) if n != fault.extra_pass]
+            yield changes | {"extra_passes": others}
+        elif fault.rewrite:
+            disabled = sorted(check_options(**self._case(changes).options).disabled)
+            for name in dict.fromkeys((fault.rewrite.rule, fault.rewrite.pass_name)):
                 if name not in disabled and _is_optional(name):
                     yield changes | {"disabled_passes": [*disabled, name]}
 
-    def _work_around(self, fault: _Fault, failed: Trial) -> dict[str, Any] | None:
-        """Leave out the rule, or else its pass. If another fault shows, go on to that one."""
-        changes: dict[str, Any] = {}
-        for _ in range(_MOST_FAULTS):
+    def _work_around(self, fault: _Suspect, failed: Trial) -> _Changes | None:
+        """Disables the rule, or else its pass. If another fault then shows, bisects that too."""
+        changes: _Changes = {}
+        for _ in range(_MAX_FAULTS):
             remaining = None
-            for candidate in self._avoiding(fault, changes):
+            for candidate in self._workarounds(fault, changes):
                 trial = self._trial(candidate)
                 if trial.report.ok:
                     return candidate

@@ -1,8 +1,7 @@
-"""The eight kinds of failure, and whether each is to be fixed or skipped."""
+"""Sorts a failure into one of eight categories, each with advice on whether to fix or skip it."""
 
 from __future__ import annotations
 
-import builtins
 import re
 from collections.abc import Iterator
 
@@ -51,6 +50,7 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def categorize(error: TesseraError) -> str:
+    """Goes by the error's code, then by its message, then by the exceptions that caused it."""
     for category, codes in _BY_CODE.items():
         if error.code in codes.split():
             return category
@@ -59,7 +59,7 @@ def categorize(error: TesseraError) -> str:
         return "environment"
     if error.phase == "export" and not causes and re.search(_BAD_FILE, error.message):
         return "environment"
-    text = re.sub(r"'[^' ]*'", "''", error.message)  # without the user's own names
+    text = re.sub(r"'[^' ]*'", "''", error.message)  # the user's own names must not match
     for category, pattern in _BY_TEXT.items():
         if re.search(pattern, text, re.IGNORECASE):
             return category
@@ -70,5 +70,5 @@ def categorize(error: TesseraError) -> str:
     if any(isinstance(cause, AssertionError) for cause in causes):
         return "assertion"
     # The checks in PyTorch's and TVM's native code raise these.
-    native = (builtins.RuntimeError, IndexError)
+    native = RuntimeError, IndexError
     return "native_error" if any(isinstance(cause, native) for cause in causes) else "assertion"

@@ -1,4 +1,4 @@
-"""Checks the installation and the tool chains. It works however broken they are."""
+"""`tessera doctor` checks the installation and the toolchains, however broken they are."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
-from typing import Any
 
 from tessera_tvm.base import config
 from tessera_tvm.base.errors import Severity, TesseraError
@@ -31,22 +30,19 @@ class Check:
     hint: str = ""
 
 
-def examine() -> list[Check]:
+def run_checks() -> list[Check]:
     machine = platform.machine()
     other = "aarch64" if machine == "x86_64" else "x86_64"
     variables = " ".join(f"{name}={value}" for name, value in config.tessera_variables().items())
+    resources = f"{config.usable_cores()} cores, {config.free_memory() >> 20:,} MB free"
     return [
         Check("python", Severity.INFO, f"{platform.python_version()} on {platform.platform()}"),
         *_packages(),
         _toolchain("C compiler", machine, Severity.ERROR),
         _toolchain("cross compiler", other, Severity.WARNING),
-        Check(
-            "resources",
-            Severity.INFO,
-            f"{config.usable_cores()} cores, {config.free_memory() >> 20:,} MB free",
-        ),
+        Check("resources", Severity.INFO, resources),
         Check("variables", Severity.INFO, variables or "none are set"),
-        *_probe(),
+        *_run_probes(),
     ]
 
 
@@ -92,9 +88,10 @@ def _toolchain(name: str, architecture: str, severity: Severity) -> Check:
 
 
 def _llvm() -> str:
-    from tessera_tvm.base.target import resolve
+    from tessera_tvm.base.target import CpuTarget, resolve
 
-    cpu: Any = resolve("cpu", 1)
+    cpu = resolve("cpu", 1)
+    assert isinstance(cpu, CpuTarget)
     return f"{cpu.cpu}, {8 * cpu.vector_bytes}-bit vectors"
 
 
@@ -109,16 +106,19 @@ def _small_model() -> str:
     return report.message
 
 
-def _gpu_tools(target: str, **options: Any) -> str:
+def _gpu_tools(target: str, emulate: bool = False) -> str:
+    from tessera_tvm.base.target import GpuTarget
     from tessera_tvm.codegen.gpu.device_code import check_tools
     from tessera_tvm.compiler.options import check_options
 
-    gpu: Any = check_options(target, **options).target
+    gpu = check_options(target, emulate=emulate).target
+    assert isinstance(gpu, GpuTarget)
     return check_tools(gpu)
 
 
 _GPU = Severity.WARNING, "see docs/gpu.md"
-# Each with how grave a failure is, and its hint. Triage forks, so it comes before CUDA starts.
+# Each probe has a name, a function, and the severity and hint for its failure. The small model
+# forks, so it must come before CUDA starts.
 _PROBES: list[tuple[str, Callable[[], str], Severity, str]] = [
     ("TVM's LLVM", _llvm, Severity.ERROR, _REINSTALL),
     ("a small model", _small_model, Severity.ERROR, "fix the errors above first"),
@@ -128,34 +128,35 @@ _PROBES: list[tuple[str, Callable[[], str], Severity, str]] = [
 ]
 
 
-def _answer(first: int) -> None:
+def _print_answers(first: int) -> None:
+    """Runs the probes from `first` on, in the interpreter that `_run_probes` started."""
     for _, probe, _, _ in _PROBES[first:]:
         try:
             answer = True, probe()
         except TesseraError as error:
             answer = False, ": ".join([error.message, *error.hints])
-        except Exception as error:
+        except Exception as error:  # a broken library may raise anything, and that is the finding
             answer = False, str(error).strip().rpartition("\n")[2] or repr(error)
         print(f"\n{_ANSWER}{json.dumps(answer)}", flush=True)
 
 
-def _probe() -> Iterator[Check]:
-    """In a new interpreter, since importing a broken library may crash it. If one does, that is the
-    answer of the probe that was running, and another interpreter takes the rest."""
+def _run_probes() -> Iterator[Check]:
+    """Runs the probes in a new interpreter, since importing a broken library may crash it.
+
+    A crash is the answer of the probe that was running, and another interpreter takes the rest.
+    """
     answers: list[tuple[bool, str]] = []
     while len(answers) < len(_PROBES):
-        command = [sys.executable, "-c", f"from {__name__} import _answer; _answer({len(answers)})"]
+        script = f"from {__name__} import _print_answers; _print_answers({len(answers)})"
         try:
-            done = subprocess.run(command, capture_output=True, timeout=_SECONDS)
+            done = subprocess.run(
+                [sys.executable, "-c", script], capture_output=True, timeout=_SECONDS
+            )
             last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            output, ending = done.stdout, last or f"it ended with status {done.returncode}"
+            output, ending = done.stdout, last or f"Python ended with status {done.returncode}"
         except subprocess.TimeoutExpired as late:
             output, ending = late.stdout or b"", f"no answer in {_SECONDS} s"
-        answers += map(
-            json.loads, re.findall(f"(?m)^{_ANSWER}(.*)", output.decode(errors="replace"))
-        )
-        answers.append((False, ending))
+        printed = re.findall(f"(?m)^{_ANSWER}(.*)", output.decode(errors="replace"))
+        answers += [*map(json.loads, printed), (False, ending)]
     for (name, _, severity, hint), (passed, message) in zip(_PROBES, answers, strict=False):
-        yield (
-            Check(name, Severity.INFO, message) if passed else Check(name, severity, message, hint)
-        )
+        yield Check(name, Severity.INFO if passed else severity, message, "" if passed else hint)

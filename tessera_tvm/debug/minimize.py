@@ -7,17 +7,17 @@ import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tessera_tvm.base import dumps
 from tessera_tvm.base.errors import OptionError
+from tessera_tvm.debug.cases import DEFAULT_TIMEOUT, DebugCase, open_case
+from tessera_tvm.debug.crash_dumps import write_dump
+from tessera_tvm.debug.delta_debugging import OperatorSearch
 from tessera_tvm.debug.operators import Operator
-from tessera_tvm.debug.replay import open_subject, write_dump
 from tessera_tvm.debug.report import Report
-from tessera_tvm.debug.settings import DEFAULT_TIMEOUT, Settings
-from tessera_tvm.debug.shrinking import Search
-from tessera_tvm.debug.subject import Subject
-from tessera_tvm.debug.trial import run_trial, simplest_settings, supervise
+from tessera_tvm.debug.trial import run_trial, supervise
+from tessera_tvm.verify.samples import SampleSpec
+from tessera_tvm.verify.verification import WITHOUT_PRECISION
 
 _SCRIPT = """\
 {summary}
@@ -40,14 +40,16 @@ sys.exit(0 if report.ok else 1 if report.same_failure(recorded) else 2)
 
 @dataclass(frozen=True, repr=False)
 class Reduction:
-    report: Report  # of the small model, which fails as the original does
-    operators: tuple[Operator, ...]  # with their places in the original
+    """The result of `minimize`."""
+
+    report: Report  # for the small model, which fails as the original does
+    operators: tuple[Operator, ...]  # with their locations in the original model
     original_size: int
     compiles: int
     _files: dict[str, bytes]
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write a crash dump, with a script that reproduces the failure. Returns the script."""
+        """Writes a crash dump, with a script that reproduces the failure, and returns its path."""
         summary = textwrap.indent(repr(self), "# ", lambda _: True)
         with dumps.new_folder(folder) as new:
             for name, contents in self._files.items():
@@ -55,7 +57,7 @@ class Reduction:
             (new / "repro.py").write_text(_SCRIPT.format(summary=summary))
         return Path(folder, "repro.py")
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         return {
             "operators": [{"kind": op.kind, "where": str(op.location)} for op in self.operators],
             "original_size": self.original_size,
@@ -64,32 +66,33 @@ class Reduction:
         }
 
     def __repr__(self) -> str:
-        title = f"It needs {len(self.operators)} of {self.original_size} operators:"
+        title = f"The failure needs {len(self.operators)} of {self.original_size} operators:"
         return "\n".join([repr(self.report), title, *(f"  {op}" for op in self.operators)])
 
 
 def minimize(
-    source: Any, example_inputs: Any = None, *, budget: float = DEFAULT_TIMEOUT, **options: Any
+    source: object,
+    example_inputs: object = None,
+    *,
+    budget: float = DEFAULT_TIMEOUT,
+    **options: object,
 ) -> Reduction:
-    """Shrink a PyTorch or ONNX model that fails. The other arguments are those of `triage`.
+    """Shrinks a PyTorch or ONNX model that fails. The other arguments are those of `triage`.
 
-    What the removed operators computed becomes the inputs, so the values stay real. After `budget`
+    The results of the removed operators become inputs, so the values stay real. After `budget`
     seconds, the smallest failing model so far is returned.
 
     Raises:
-        OptionError: If the model does not fail, or has no graph because its export does.
+        OptionError: If the model does not fail, or has no graph because its export fails.
     """
-    return shrink(*open_subject(source, example_inputs, options), budget)
+    return minimize_case(open_case(source, example_inputs, options), budget)
 
 
-def shrink(subject: Subject, settings: Settings, budget: float) -> Reduction:
+def minimize_case(case: DebugCase, budget: float) -> Reduction:
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not budget >= 0:
-        raise OptionError(
-            f"budget cannot be {budget!r}", where="budget", hints="give a number of seconds"
-        )
-    found = supervise(
-        subject, settings, lambda: _shrink(subject, settings, budget), importing=False
-    )
+        hint = "give a number of seconds"
+        raise OptionError(f"budget cannot be {budget!r}", where="budget", hints=hint)
+    found = supervise(case, lambda: _reduce(case, budget), prepare="export")
     if isinstance(found, Report):
         raise _no_graph(found)
     return found
@@ -104,30 +107,32 @@ def _no_graph(report: Report) -> OptionError:
     )
 
 
-def _shrink(subject: Subject, settings: Settings, budget: float) -> Reduction:
-    trial = run_trial(subject, settings)
-    failure = trial.report
-    subject.focus(trial.recipe)
-    if failure.ok:
-        raise OptionError(
-            "the model does not fail", hints="give the inputs and options that it fails with"
-        )
-    if failure.phase == "export":
-        raise _no_graph(failure)
-    if (
-        graph := subject.graph if failure.phase != "import" else subject.graph_without_import
-    ) is None:
+def _reduce(case: DebugCase, budget: float) -> Reduction:
+    trial = run_trial(case)
+    report, sample = trial.report, trial.sample
+    if report.ok:
+        hint = "give the inputs and options that it fails with"
+        raise OptionError("the model does not fail", hints=hint)
+    if report.phase == "export":
+        raise _no_graph(report)
+    if (graph := case.graph(sample, has_imported=report.phase != "import")) is None:
         raise OptionError("only PyTorch and ONNX models can be shrunk", hints="try `bisect`")
-    search = Search(graph, simplest_settings(subject, settings, failure), failure, budget)
+    search = OperatorSearch(graph, _without_needless_precision(case, report), report, budget)
     if (last := search.first_failing()) is not None:
-        search.fewest(last)
+        search.remove_unneeded(last)
     failing = [key for key in search.reports if search.fails(key) and last in (None, key[-1])]
-    chosen = min(failing, key=len, default=None)
-    small, report = (
-        (search.subject(chosen), search.reports[chosen]) if chosen else (subject, failure)
-    )
+    if chosen := min(failing, key=len, default=None):
+        case, sample, report = search.fragment(chosen), SampleSpec(), search.reports[chosen]
     with tempfile.TemporaryDirectory() as folder:
-        write_dump(small, search.settings if chosen else settings, report, Path(folder))
+        write_dump(case, sample, report, Path(folder))
         files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
     operators = tuple(graph.operators[n] for n in chosen or range(len(graph.operators)))
     return Reduction(report, operators, len(graph.operators), 1 + len(search.reports), files)
+
+
+def _without_needless_precision(case: DebugCase, failure: Report) -> DebugCase:
+    """Drops a reduced precision if the model fails in the same way without it."""
+    if not case.options.get("precision") or failure.phase != "verify":
+        return case
+    full = case.without(*WITHOUT_PRECISION)
+    return full if run_trial(full).report.same_failure(failure) else case

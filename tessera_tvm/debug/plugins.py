@@ -1,7 +1,7 @@
-"""Modules of a user's own converters and passes.
+"""Loads plugins: modules that hold a user's own converters and passes.
 
-The passes in one's list `extra_passes` join the pipeline. Its converters are registered only by
-`activate`, in the process that does the work, so that they cannot change a later verdict.
+The passes in a plugin's `extra_passes` list join the pipeline. Its converters are registered only
+by `activate`, in the process that does the work, so that they cannot affect a later triage.
 """
 
 from __future__ import annotations
@@ -14,19 +14,28 @@ from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.debug.sources import execute, user_code
+from tessera_tvm.debug.model_files import import_file
+from tessera_tvm.verify.user_errors import wrap_errors
 
-_OPENED: dict[Any, ModuleType] = {}  # by contents, so that a dump's copy of one is not run again
+if TYPE_CHECKING:
+    from tvm.transform import Pass
+
+PluginName = str | os.PathLike[str]  # a Python file, or a module that can be imported
+
+_OPENED: dict[bytes, ModuleType] = {}  # by contents, so that a dump's copy is not run again
 _CONVERTERS: dict[ModuleType, list[Callable[[], object]]] = {}
 
 
-def open_plugin(name: str | os.PathLike[str]) -> ModuleType:
-    """`name` is a Python file, or a module that can be imported."""
+def open_all(names: PluginName | Iterable[PluginName] | None) -> list[ModuleType]:
+    return list(map(_open, [names] if isinstance(names, str | os.PathLike) else names or ()))
+
+
+def _open(name: PluginName) -> ModuleType:
     path = Path(name)
-    with user_code(f"importing the plugin {path}"):
+    with wrap_errors(f"importing the plugin {path}"):
         if path.suffix != ".py" and Path(f"{name}.py").is_file():
             path = Path(f"{name}.py")
         is_file = path.suffix == ".py"
@@ -36,45 +45,40 @@ def open_plugin(name: str | os.PathLike[str]) -> ModuleType:
                 raise ModuleNotFoundError(f"No module named {str(name)!r}")
             path = Path(spec.origin)
         if (contents := path.read_bytes()) not in _OPENED:
-            _OPENED[contents] = _load(
-                lambda: execute(path) if is_file else import_module(str(name))
-            )
+            _OPENED[contents] = _load(path if is_file else str(name))
         return _OPENED[contents]
 
 
-def _load(importer: Callable[[], ModuleType]) -> ModuleType:
+def _load(plugin: Path | str) -> ModuleType:
+    """Imports a plugin, but holds back the registration of its converters."""
     from tessera_tvm.frontends.extend import defer_registrations
 
-    withheld: dict[str, list[Callable[[], object]]] = {}
+    deferred: dict[str, list[Callable[[], object]]] = {}
     try:
-        with defer_registrations() as withheld:
-            module = importer()
-        if own := withheld.pop(module.__name__, None):
+        with defer_registrations() as deferred:
+            module = import_file(plugin) if isinstance(plugin, Path) else import_module(plugin)
+        if own := deferred.pop(module.__name__, None):
             _CONVERTERS[module] = own
             del sys.modules[module.__name__]  # so that the user's own import registers them
     finally:
-        for register in chain(*withheld.values()):  # of modules that are not imported again
+        for register in chain(*deferred.values()):  # the modules that the plugin imported
             register()
     return module
 
 
 def activate(modules: Iterable[ModuleType]) -> None:
-    """Register the plugins' converters, for the rest of this process."""
+    """Registers the plugins' converters for the rest of this process."""
     for module in modules:
         sys.modules.setdefault(module.__name__, module)
         for register in _CONVERTERS.get(module, ()):
             register()
 
 
-def open_all(names: Any) -> list[ModuleType]:
-    return list(map(open_plugin, [names] if isinstance(names, str | os.PathLike) else names or ()))
-
-
-def passes_of(modules: Iterable[ModuleType]) -> list[Any]:
+def passes_of(modules: Iterable[ModuleType]) -> list[Pass]:
     return [extra for module in modules for extra in getattr(module, "extra_passes", ())]
 
 
-def _passes_in(module: ModuleType) -> Iterator[Any]:
+def _passes_in(module: ModuleType) -> Iterator[Pass]:
     import tvm
 
     listed = vars(module).get("extra_passes")
@@ -82,23 +86,23 @@ def _passes_in(module: ModuleType) -> Iterator[Any]:
     return (value for value in values if issubclass(type(value), tvm.transform.Pass))
 
 
-def files_behind(plugins: Sequence[ModuleType], passes: Sequence[Any]) -> list[Path]:
-    """The files of the plugins, and of any other modules that define `passes`."""
+def source_files(plugins: Sequence[ModuleType], passes: Sequence[Pass]) -> list[Path]:
+    """Returns the files of the plugins, and of any other modules that define `passes`."""
     modules = list(plugins)
     for wanted in passes:
-        others = (m for name, m in list(sys.modules.items()) if name != "__main__" and _is_plain(m))
+        others = (m for name, m in list(sys.modules.items()) if name != "__main__" and _is_py(m))
         holders = (m for m in (*modules, *others) if any(p is wanted for p in _passes_in(m)))
         modules += [holder] if (holder := next(holders, None)) else []
     files = (Path(module.__file__ or "") for module in modules)
     return [file for file in dict.fromkeys(files) if file.is_file()]
 
 
-def _is_plain(module: Any) -> bool:
+def _is_py(module: object) -> bool:
     return type(module) is ModuleType and str(vars(module).get("__file__")).endswith(".py")
 
 
-def find_pass(name: str, modules: Iterable[ModuleType]) -> Any:
-    """The pass of that name in one of `modules`, or else TVM's own with its default arguments."""
+def find_pass(name: str, modules: Iterable[ModuleType]) -> Pass:
+    """Finds a pass by name in `modules`, or else makes TVM's own with its default arguments."""
     from tvm import relax
 
     for candidate in (candidate for module in modules for candidate in _passes_in(module)):

@@ -1,4 +1,4 @@
-"""What triage found out about one model."""
+"""The report of one trial, and its text, Markdown and JSON forms."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _FORMAT, _VERSION = "tessera-report", 1
 
 
 @cache
-def versions() -> dict[str, str]:
+def _versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "system": platform.platform()}
     for package in ("tessera-tvm", "apache-tvm", "apache-tvm-ffi", "torch", "onnx", "numpy"):
         try:
@@ -52,22 +52,22 @@ class Report:
     location: Location | None = None
     hints: tuple[str, ...] = ()
     pass_name: str = ""  # the pass that was running
-    operator: str = ""  # the first that diverges from the reference, or gives NaN
-    inputs: tuple[str, ...] = ()  # each sample's origin and sizes; after a failure, that sample's
-    options: dict[str, Any] = field(default_factory=dict)
-    seconds: dict[str, float] = field(default_factory=dict)  # of each phase that finished
+    operator: str = ""  # the first operator that diverges from the reference, or gives NaN
+    inputs: tuple[str, ...] = ()  # describes each sample, or only the one that failed
+    options: dict[str, object] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # for each phase that finished
     details: str = ""  # a traceback, and what the child printed
     versions: dict[str, str] = field(
-        default_factory=lambda: versions() | config.tessera_variables()
+        default_factory=lambda: _versions() | config.tessera_variables()
     )
 
     @staticmethod
     def of_error(model: str, error: TesseraError) -> Report:
-        facts = error.as_dict()
-        facts.update(hints=tuple(error.hints), location=error.location)
+        fields: dict[str, Any] = error.as_dict() | {"hints": tuple(error.hints)}
+        fields["location"] = error.location
         cause = error.__cause__
         details = "".join(traceback.format_exception(cause, limit=-12)) if cause else ""
-        return Report(model, category=categorize(error), details=details, **facts)
+        return Report(model, category=categorize(error), details=details, **fields)
 
     @property
     def ok(self) -> bool:
@@ -75,16 +75,17 @@ class Report:
 
     @property
     def advice(self) -> str:
-        """Whether to fix or to skip a failure of this category."""
+        """Says whether to fix or to skip a failure of this category."""
         return ADVICE.get(self.category or "", "")
 
     def same_failure(self, other: Report) -> bool:
-        """Whether two reports show one fault, though perhaps at other sizes or places."""
-        return self._signature() == other._signature()
+        """Tells whether two reports show the same fault, even at other sizes or places."""
+        return self._failure_key() == other._failure_key()
 
-    def _signature(self) -> tuple[Any, ...]:
+    def _failure_key(self) -> tuple[object, ...]:
+        """Reduces the failure to the parts that stay the same when the model is shrunk."""
         lines = [line.strip() for line in self.message.splitlines()] or [""]
-        if self.code == "E_UNSUPPORTED_OP":  # its first operator, less the places
+        if self.code == "E_UNSUPPORTED_OP":  # take the first operator's name, without its locations
             gist = lines[len(lines) > 1].partition(": ")[0]
         else:
             gist = "" if self.phase == "verify" else re.sub(r"'.*?'|\[.*?\]|\(.*?\)", "", lines[0])
@@ -108,20 +109,18 @@ class Report:
         return "\n".join(lines + [f"  {label:<9}{text}" for label, text in self._rows()])
 
     def to_markdown(self) -> str:
-        """The report, for pasting into a bug report."""
+        """Returns the report in a form that can be pasted into a bug report."""
         parts = [f"### {self._title()}", _fenced(repr(self).partition("\n")[2])]
         setting = {**self.options, **self.versions}
         parts.append("\n".join(f"- {name}: `{value}`" for name, value in setting.items()))
         if self.details:
-            parts.append(
-                f"<details><summary>Output</summary>\n\n{_fenced(self.details)}\n\n</details>"
-            )
+            parts += ["<details><summary>Output</summary>", _fenced(self.details), "</details>"]
         return "\n\n".join(parts) + "\n"
 
     def _repr_html_(self) -> str:
         return Document(self._title(), self.message, fact_table(*self._rows()))._repr_html_()
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         derived = {"format": _FORMAT, "version": _VERSION, "ok": self.ok, "advice": self.advice}
         return derived | dataclasses.asdict(self)
 
@@ -129,14 +128,14 @@ class Report:
         return json.dumps(self.as_dict(), indent=2) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write Markdown if the name ends in .md, and otherwise JSON."""
+        """Writes Markdown if the name ends in .md, and otherwise JSON."""
         is_markdown = Path(path).suffix.lower() == ".md"
         with atomic_write(path) as file:
             file.write((self.to_markdown() if is_markdown else self.to_json()).encode())
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Report:
-        """Read the JSON that `save` wrote."""
+        """Reads the JSON that `save` wrote."""
         try:
             data = json.loads(Path(path).read_text())
             if (data["format"], data["version"]) != (_FORMAT, _VERSION):
@@ -150,6 +149,7 @@ class Report:
 
 
 def list_samples(descriptions: Iterable[str]) -> str:
+    """Joins the descriptions of samples, counting those that repeat."""
     counts = Counter(descriptions).items()
     return "; ".join(text if n == 1 else f"{text}, {n} times" for text, n in counts)
 

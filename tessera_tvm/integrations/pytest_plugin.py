@@ -1,33 +1,40 @@
-"""The `assert_compiles` fixture, and a summary of its failures. pytest finds it by entry point."""
+"""A pytest plugin with the `assert_compiles` fixture, and a summary of that fixture's failures."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-import tessera_tvm
+from tessera_tvm.base.errors import OptionError
+from tessera_tvm.debug.categories import ADVICE
+
+if TYPE_CHECKING:
+    from tessera_tvm.debug.report import Report
 
 _PROPERTY = "tessera_failure"
 
 
 @pytest.fixture
-def assert_compiles(request: pytest.FixtureRequest) -> Callable[..., Any]:
-    """Triage a model, and fail the test unless it compiles, runs and matches its reference.
+def assert_compiles(request: pytest.FixtureRequest) -> Callable[..., Report]:
+    """Fails the test unless a model compiles, runs and matches its reference.
 
-    It takes the arguments of `tessera_tvm.triage`, such as `samples`, and returns the report.
-    `skip` maps categories to reasons: a failure of one of those skips the test.
+    The fixture takes the arguments of `tessera_tvm.triage`, and returns the report.
+    `skip` maps categories to reasons: a failure in one of those categories skips the test.
     """
+    from tessera_tvm.debug.triage import triage  # late: every pytest run loads this file
 
-    def check(*arguments: Any, skip: dict[str, str] | None = None, **options: Any) -> Any:
+    def check(*arguments: object, skip: Mapping[str, str] | None = None, **options: Any) -> Report:
         __tracebackhide__ = True
-        _check_categories(skip or {})
-        report = tessera_tvm.triage(*arguments, **options)
+        if skip and not (isinstance(skip, Mapping) and set(skip) <= set(ADVICE)):
+            hint = f"give a dict of reasons, whose keys are among: {', '.join(ADVICE)}"
+            raise OptionError(f"skip cannot be {skip!r}", where="skip", hints=hint)
+        report = triage(*arguments, **options)
         if report.ok:
             return report
-        if skip and report.category in skip:
+        if skip and report.category and report.category in skip:
             pytest.skip(f"{skip[report.category]}: {report.message}")
         request.node.user_properties.append((_PROPERTY, f"{report.phase}/{report.category}"))
         raise AssertionError(repr(report))
@@ -35,16 +42,7 @@ def assert_compiles(request: pytest.FixtureRequest) -> Callable[..., Any]:
     return check
 
 
-def _check_categories(skip: object) -> None:
-    from tessera_tvm.base.errors import OptionError
-    from tessera_tvm.debug.categories import ADVICE
-
-    if not isinstance(skip, Mapping) or not set(skip) <= set(ADVICE):
-        hint = f"give a dict of reasons, whose keys are among: {', '.join(ADVICE)}"
-        raise OptionError(f"skip cannot be {skip!r}", where="skip", hints=hint)
-
-
-def pytest_terminal_summary(terminalreporter: Any) -> None:
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     failures = defaultdict(list)
     for result in terminalreporter.stats.get("failed", ()):
         if kind := dict(getattr(result, "user_properties", ())).get(_PROPERTY):
@@ -52,6 +50,5 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     if failures:
         terminalreporter.section("Tessera failures by phase and category")
     for kind, tests in sorted(failures.items()):
-        terminalreporter.line(
-            f"{len(tests):4} {kind}: {', '.join(tests[:3])}{', ...' * (len(tests) > 3)}"
-        )
+        named = ", ".join(tests[:3]) + ", ..." * (len(tests) > 3)
+        terminalreporter.line(f"{len(tests):4} {kind}: {named}")

@@ -21,87 +21,74 @@ from tessera_tvm.ir.weights import Weight
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.model import CompiledModel
 from tessera_tvm.verify.calls import writes_inputs
-from tessera_tvm.verify.compare import named_outputs
+from tessera_tvm.verify.compare import named_outputs, relative_error
+from tessera_tvm.verify.inputs import Example, split_example
+from tessera_tvm.verify.samples import check_samples
 
 
 @dataclass(frozen=True)
 class MixedPrecision:
-    """`compile(..., precision=precision, keep_float32=keep_float32)` gives `model` again."""
+    """The result of `mix_precision`. Its `precision` and `keep_float32` suit `compile`."""
 
     model: CompiledModel
     precision: str
     keep_float32: tuple[str, ...]
     error: float  # on the samples, relative to an output's largest value
-    sensitivity: Mapping[str, float]  # each layer's error if it alone is lowered, from the largest
+    sensitivity: Mapping[str, float]  # the error from narrowing each layer alone, largest first
 
 
-def _outputs(artifact: Artifact, samples: Sequence[Any], threads: int | None) -> list[np.ndarray]:
-    model = CompiledModel(artifact, threads)  # a new one, for any state to start afresh
-    calls = map(copy.deepcopy, samples) if writes_inputs(model.signature) else samples
-    results = (model(**x) if isinstance(x, Mapping) else model(*x) for x in calls)
+def _outputs(artifact: Artifact, calls: Sequence[Example], threads: int | None) -> list[np.ndarray]:
+    model = CompiledModel(artifact, threads)  # a new model starts from the initial state
+    copies = map(copy.deepcopy, calls) if writes_inputs(model.signature) else calls
+    results = (model(*args, **named) for args, named in map(split_example, copies))
     return [x for result in results for x in named_outputs(model.signature, result).values()]
 
 
 def _error(outputs: list[np.ndarray], expected: list[np.ndarray]) -> float:
-    worst = 0.0
-    for actual, wanted in zip(outputs, expected, strict=True):
-        if actual.shape != wanted.shape:
-            return float("inf")
-        actual, wanted = actual.astype("f8"), wanted.astype("f8")
-        differs = (actual != wanted) & ~(np.isnan(actual) & np.isnan(wanted))
-        gap = np.nan_to_num(np.abs(actual[differs] - wanted[differs]), nan=np.inf, posinf=np.inf)
-        largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-30)
-        worst = max(worst, float(gap.max(initial=0) / largest))
-    return worst
+    return max(map(relative_error, outputs, expected), default=0.0)
 
 
 def mix_precision(
-    source: Any,
-    samples: Sequence[Any],
+    source: object,
+    samples: Sequence[Example],
     *,
     precision: str,
     tolerance: float,
-    dynamic_shapes: Any = None,
+    dynamic_shapes: object = None,
     **options: Any,
 ) -> MixedPrecision:
-    """Compile a model at `precision`, less the fewest layers that it takes to stay accurate.
+    """Compiles a model at `precision`, keeping in float32 the fewest layers that accuracy needs.
 
     Args:
         samples: A list of calls, each a tuple or a dict of arguments. The first is the example.
         tolerance: The largest difference from float32 that the samples may show, relative to an
             output's largest value.
-        options: As `compile` takes them.
+        options: Further arguments for `compile`.
     """
-    if not (
-        isinstance(samples, list)
-        and samples
-        and all(isinstance(x, tuple | Mapping) for x in samples)
-    ):
-        hint = "give a list of calls, each a tuple or a dict: [(x,), (y,)]"
-        raise OptionError("these are not samples", where="samples", hints=hint)
+    if not (calls := [call.example or () for call in check_samples(samples)]):
+        raise OptionError("there are no samples", where="samples", hints="give at least one call")
     if not isinstance(tolerance, Real) or not float(tolerance) >= 0:
         raise OptionError(f"the tolerance cannot be {tolerance!r}", hints="give a number from 0 up")
     try:
         checked, threads = check_options(precision=precision, **options), options.get("threads")
     except TypeError as error:
         raise OptionError(str(error), hints="the options are compile's") from None
-    if precision in (None, "tf32") or (
-        isinstance(checked.target, GpuTarget) and not checked.target.emulated
-    ):
+    is_real_gpu = isinstance(checked.target, GpuTarget) and not checked.target.emulated
+    if precision in (None, "tf32") or is_real_gpu:
         raise OptionError("the search needs a CPU or the emulator, and a narrower dtype than tf32")
     check_toolchain(checked.target)
-    imported = import_model(source, samples[0], dynamic_shapes=dynamic_shapes)._imported
+    imported = import_model(source, calls[0], dynamic_shapes=dynamic_shapes)._imported
 
-    # One build holds each layer both ways, and a byte among its weights chooses.
+    # One build holds each layer in both precisions. A gate, a byte among the weights, selects one.
     gates: dict[str, Weight] = {}
     lowering = Lowering(imported, dataclasses.replace(checked, gates=gates))
-    probe, offsets = assemble(lowering), lowering.code().layout.weights
+    gated, offsets = assemble(lowering), lowering.code().layout.weights
     gates = {layer: gate for layer, gate in gates.items() if gate in offsets}
 
     def run(kept: Collection[str]) -> list[np.ndarray]:
         for layer, gate in gates.items():
-            probe.weights[offsets[gate]] = layer not in kept
-        return _outputs(probe, samples, threads)
+            gated.weights[offsets[gate]] = layer not in kept
+        return _outputs(gated, calls, threads)
 
     expected = run(gates)
     alone = {layer: _error(run(set(gates) - {layer}), expected) for layer in gates}
@@ -109,22 +96,18 @@ def mix_precision(
     kept: list[str] = []
     while _error(run(kept), expected) > tolerance and len(kept) < len(order):
         kept.append(order[len(kept)])
-    for layer in kept[-2::-1]:  # errors may cancel, or a later layer may have been the one
+    for layer in kept[-2::-1]:  # errors may cancel, or a layer that was added later may suffice
         fewer = [other for other in kept if other != layer]
         kept = fewer if _error(run(fewer), expected) <= tolerance else kept
 
-    while True:  # the real build fuses otherwise, and so rounds a little differently
+    while True:  # the final build fuses differently, and so rounds a little differently
         names = (*checked.keep_float32, *kept)
         artifact = assemble(Lowering(imported, dataclasses.replace(checked, keep_float32=names)))
-        error = _error(_outputs(artifact, samples, threads), expected)
+        error = _error(_outputs(artifact, calls, threads), expected)
         if error <= tolerance:
-            sensitivity = {layer: alone[layer] for layer in order}
-            return MixedPrecision(
-                CompiledModel(artifact, threads), precision, names, error, sensitivity
-            )
+            model, sensitivity = CompiledModel(artifact, threads), {x: alone[x] for x in order}
+            return MixedPrecision(model, precision, names, error, sensitivity)
         if len(kept) == len(order):
-            raise NumericsError(
-                f"float32 itself rounds by {error:.1e}, which is over the tolerance",
-                hints="raise the tolerance",
-            )
+            message = f"float32 itself rounds by {error:.1e}, which is over the tolerance"
+            raise NumericsError(message, hints="raise the tolerance")
         kept.append(next(layer for layer in order if layer not in kept))

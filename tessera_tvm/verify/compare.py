@@ -1,8 +1,9 @@
-"""Compares a compiled model's outputs with a reference's.
+"""Compares results. Every comparison of two models' outputs in Tessera is made here.
 
-An output is judged as a whole, against its largest value, and then along its axes, so that a large
-column cannot hide a small one. A difference over the tolerance passes only if the reference itself
-shows that rounding explains it.
+`relative_error`, `same_bits` and `agrees` compare two arrays. `compare` is verification's stricter
+test: an output is judged as a whole, against its largest value, and then along its axes, so that a
+large column cannot hide a small one. A difference over the tolerance passes only if further runs
+of the reference show that rounding explains it.
 """
 
 from __future__ import annotations
@@ -11,7 +12,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import Any
 
 import numpy as np
 
@@ -24,38 +24,38 @@ Outputs = Mapping[str, np.ndarray]
 
 _TOLERANCES = {"float64": 1e-4, "float32": 1e-4, "float16": 1e-2}
 _COARSE_TOLERANCE = 5e-2  # for bfloat16 and narrower floats
-_LAST_PLACE = {"float16": 2.0**-10, "bfloat16": 2.0**-7}  # what one rounding may change
-_MASK_SIZE = 1e4
-_UNDERFLOW = 2.0**-120  # a kernel may flush what is about this small to zero
+_ULP = {"float16": 2.0**-10, "bfloat16": 2.0**-7}  # a unit in the last place, at 1
+_MASK_SIZE = 1e4  # a value this large that both sides agree on is taken for an additive mask
+_UNDERFLOW = 2.0**-120  # a kernel may flush values of about this size to zero
 _HEADROOM = 4  # how much smaller than the whole a slice must be to have a scale of its own
-_THIN = 16  # a slice with fewer elements may be small by chance
-_THIN_LIFT = 25  # how much more is allowed in such a slice, at most, in float32
-_ROUNDING_FACTOR = 4  # how many times the reference's own rounding error ours may be
-_FLOAT32_FACTOR = 128  # the same within a slice in float32, where sums differ most in their order
-_AVERAGE_FACTOR, _FEWEST_AVERAGED = 2.0, 128  # the same for the root mean square
+_FEW_ELEMENTS = 16  # a slice with fewer elements may be small by chance
+_MAX_BOOST = 25  # in float32, such a slice's scale is raised by at most this factor
+_ROUNDING_FACTOR = 4  # our error may be this multiple of the reference's own rounding error
+_FLOAT32_FACTOR = 128  # the multiple within a float32 slice, where the order of sums matters most
+_AVERAGE_FACTOR, _FEWEST_AVERAGED = 2.0, 128  # the multiple for the root mean square of errors
 
 
 @dataclass(frozen=True)
 class Expected:
-    """A reference's outputs, and further runs that show its rounding errors, made on demand."""
+    """A reference's outputs, and functions for the further runs that show its rounding errors."""
 
     reference: str
     outputs: Outputs
     in_float64: Callable[[], Outputs] = dict
-    nudged: Callable[[], Sequence[Outputs]] = tuple  # with operands moved by a rounding error
-    shaken: Callable[[], Sequence[Outputs]] = tuple  # by many such errors, in opposite pairs
-    is_narrow: Callable[[], bool] = bool  # whether it computes in fewer than 32 bits
+    perturbed: Callable[[], Sequence[Outputs]] = tuple  # operands move by one rounding error
+    strongly_perturbed: Callable[[], Sequence[Outputs]] = tuple  # by many, in opposite pairs
+    is_low_precision: Callable[[], bool] = bool  # whether it computes in fewer than 32 bits
 
 
 @dataclass(frozen=True)
 class Verdict:
-    error: float  # the largest of any output
+    error: float  # the largest relative error of any output
     by_rounding: bool = False  # an output is outside the tolerance, and rounding explains it
 
 
-def named_outputs(signature: Signature, result: Any) -> dict[str, np.ndarray]:
-    """The tensors of a result, in order, each under a name of its own."""
-    flat: list[Any] = [None] * len(signature.outputs)
+def named_outputs(signature: Signature, result: object) -> dict[str, np.ndarray]:
+    """Returns the tensors of a result in order, each under a unique name."""
+    flat: list[object] = [None] * len(signature.outputs)
     flatten_arguments([Parameter("result", signature.result)], [result], {}, flat)
     outputs: dict[str, np.ndarray] = {}
     for position, leaf in enumerate(leaves(signature.result)):
@@ -65,14 +65,14 @@ def named_outputs(signature: Signature, result: Any) -> dict[str, np.ndarray]:
 
 
 def _scale(actual: np.ndarray, expected: np.ndarray) -> float:
-    """The largest expected value. Huge ones that match exactly are masks, and would hide errors."""
+    """Returns the largest expected value, leaving out masks, which would hide every error."""
     size = np.abs(expected.astype(np.float64))
     counted = np.isfinite(size) & ((size < _MASK_SIZE) | (actual != expected))
     return float(size.max(where=counted, initial=0.0)) or 1.0
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray, scale: float | None = None) -> float:
-    """The largest difference over the largest expected value. NaN and infinity must match."""
+    """Divides the largest difference by the largest expected value. NaN and infinity must match."""
     if np.array_equal(actual, expected):
         return 0.0
     if actual.shape != expected.shape:
@@ -111,33 +111,32 @@ def default_tolerance(dtype: np.dtype) -> float:
 
 
 def compare(outputs: Outputs, expected: Expected, tolerance: float | None) -> Verdict:
-    """Raise a `NumericsError` unless the outputs agree, or differ by rounding alone."""
+    """Raises a `NumericsError` unless the outputs agree, or differ by rounding alone."""
     verdicts = [Verdict(0.0)]
     for name, actual in outputs.items():
         wanted = expected.outputs[name]
         if (actual.dtype, actual.shape) != (wanted.dtype, wanted.shape):
             what = "dtype" if actual.dtype != wanted.dtype else "shape"
-            came, due = (getattr(array, what) for array in (actual, wanted))
-            raise mismatch(
-                f"output '{name}' has {what} {came}, and {expected.reference} gives {due}"
-            )
+            got, want = (getattr(array, what) for array in (actual, wanted))
+            reference = expected.reference
+            raise mismatch(f"output '{name}' has {what} {got}, and {reference} gives {want}")
         if not np.array_equal(actual, wanted):
             verdicts.append(_Comparison(name, expected, tolerance).judge(actual))
     return Verdict(max(x.error for x in verdicts), any(x.by_rounding for x in verdicts))
 
 
-def _gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The absolute differences, with 0 wherever either value is not finite."""
+def _difference(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Returns the absolute differences, with 0 wherever either value is not finite."""
     with np.errstate(invalid="ignore", over="ignore"):
         gap = np.abs(a.astype(np.float64) - b.astype(np.float64))
     return np.where(np.isfinite(gap), gap, 0.0)
 
 
-def _along_axes(sizes: np.ndarray, quantile: float, lift: float = math.inf) -> np.ndarray:
-    """For each element, the largest of `sizes` in the smallest slice that it lies in.
+def _slice_scales(sizes: np.ndarray, quantile: float, max_boost: float = math.inf) -> np.ndarray:
+    """Gives each element the smallest maximum of `sizes` among the slices that contain it.
 
-    A slice is what one index of one axis selects. A slice that is thin or all zeros counts as at
-    least that `quantile` of the slices beside it, but as no more than `lift` times its own size.
+    A slice is what one index of one axis selects. The maximum of a slice that has few elements, or
+    only zeros, is raised to that `quantile` of its neighbours', but by no more than `max_boost`.
     """
     scales = [np.asarray(sizes.max())]
     for axis in (axis for axis, length in enumerate(sizes.shape) if length > 1):
@@ -145,8 +144,8 @@ def _along_axes(sizes: np.ndarray, quantile: float, lift: float = math.inf) -> n
         if largest.any():
             floor = np.quantile(largest[largest > 0], quantile, method="lower")
             largest = np.where(largest == 0, floor, largest)
-            is_thin = sizes.size < _THIN * largest.size
-            scales.append(np.clip(floor, largest, lift * largest) if is_thin else largest)
+            has_few = sizes.size < _FEW_ELEMENTS * largest.size
+            scales.append(np.clip(floor, largest, max_boost * largest) if has_few else largest)
     return np.broadcast_to(reduce(np.minimum, scales), sizes.shape)
 
 
@@ -160,99 +159,107 @@ class _Comparison:
         self._allowed = default_tolerance(self._wanted.dtype) if tolerance is None else tolerance
         self._allowed_in_slice = _HEADROOM * self._allowed
         if self._is_default:
-            self._allowed_in_slice = _LAST_PLACE.get(dtype, self._allowed_in_slice)
+            self._allowed_in_slice = _ULP.get(dtype, self._allowed_in_slice)
 
     def judge(self, actual: np.ndarray) -> Verdict:
         error = relative_error(actual, self._wanted)
-        problem = self._as_a_whole(actual, error) or self._in_slices(actual)
-        if problem and self._is_default and (rest := self._without_jumps(actual)) is not None:
-            problem = self._as_a_whole(rest, relative_error(rest, self._wanted))
-            problem = problem or self._in_slices(rest)
+        problem = self._check_whole(actual, error) or self._check_slices(actual)
+        if (
+            problem
+            and self._is_default
+            and (rest := self._excuse_discontinuities(actual)) is not None
+        ):
+            problem = self._check_whole(rest, relative_error(rest, self._wanted))
+            problem = problem or self._check_slices(rest)
         if problem:
             raise problem
         return Verdict(error, by_rounding=error > self._allowed)
 
-    def _of(self, runs: Sequence[Outputs]) -> list[np.ndarray]:
+    def _this_output(self, runs: Sequence[Outputs]) -> list[np.ndarray]:
         found = (run[self._name] for run in runs if self._name in run)
         return [array for array in found if array.shape == self._wanted.shape]
 
     @property
-    def _lift(self) -> float:
-        return _THIN_LIFT if self._is_default and not self._expected.is_narrow() else math.inf
+    def _max_boost(self) -> float:
+        return (
+            _MAX_BOOST if self._is_default and not self._expected.is_low_precision() else math.inf
+        )
 
     @cached_property
-    def _exact(self) -> np.ndarray | None:
-        return next(iter(self._of([self._expected.in_float64()])), None)
+    def _in_float64(self) -> np.ndarray | None:
+        return next(iter(self._this_output([self._expected.in_float64()])), None)
 
     @cached_property
-    def _responses(self) -> list[np.ndarray]:
-        """How far each nudge moved each element."""
-        gaps = (_gap(run, self._wanted) for run in self._of(self._expected.nudged()))
+    def _sensitivity(self) -> list[np.ndarray]:
+        """How far each small perturbation of the operands moved each element."""
+        gaps = (
+            _difference(run, self._wanted) for run in self._this_output(self._expected.perturbed())
+        )
         return [gap for gap in gaps if gap.any()]
 
-    def _as_a_whole(self, actual: np.ndarray, error: float) -> NumericsError | None:
+    def _check_whole(self, actual: np.ndarray, error: float) -> NumericsError | None:
         wanted = self._wanted
         if error <= self._allowed or (self._is_default and self._is_rounding(actual, error)):
             return None
         if count := int(np.sum(np.isfinite(wanted) & ~np.isfinite(actual))):
             message = f"has {count} NaN or infinite values, unlike the reference"
             return mismatch(f"output '{self._name}' {message}", "E_NAN_INF")
-        is_shown = self._is_default and self._exact is not None
-        return self._differs(
+        is_shown = self._is_default and self._in_float64 is not None
+        return self._mismatch(
             f"{error:.1e} of its largest value, and {self._allowed:g} is allowed"
             + "; a float64 run shows that this is not rounding" * is_shown
         )
 
     def _is_rounding(self, actual: np.ndarray, error: float) -> bool:
         wanted, scale = self._wanted, _scale(actual, self._wanted)
-        if self._exact is not None:
+        if self._in_float64 is not None:
             masks = (actual == wanted) & (np.abs(wanted.astype("f8")) >= _MASK_SIZE)
-            exact = np.where(masks, wanted.astype(self._exact.dtype), self._exact)
+            exact = np.where(masks, wanted.astype(self._in_float64.dtype), self._in_float64)
             ours, theirs = (relative_error(array, exact, scale) for array in (actual, wanted))
             if ours <= self._allowed or ours <= _ROUNDING_FACTOR * theirs < math.inf:
                 return True
-            if not self._expected.is_narrow():  # whose reference may round less often than we do
+            if not self._expected.is_low_precision():  # else the reference may round less often
                 return False
         if not self._is_float:
             return False
-        noise = [gap.max(where=actual != wanted, initial=0.0) for gap in self._responses]
+        noise = [gap.max(where=actual != wanted, initial=0.0) for gap in self._sensitivity]
         return error * scale <= _ROUNDING_FACTOR * max(noise, default=0.0)
 
-    def _in_slices(self, actual: np.ndarray) -> NumericsError | None:
+    def _check_slices(self, actual: np.ndarray) -> NumericsError | None:
         if not self._is_float:
             return None
-        gap, sizes = _gap(actual, self._wanted), _gap(self._wanted, np.zeros(()))
+        gap, sizes = _difference(actual, self._wanted), _difference(self._wanted, np.zeros(()))
         is_mask = (sizes >= _MASK_SIZE) & (gap <= min(self._allowed_in_slice, 2.0**-7) * sizes)
         gap, sizes = np.where(is_mask | (gap < _UNDERFLOW), 0.0, gap), np.where(is_mask, 0.0, sizes)
-        scale = _along_axes(sizes, 0.1 if self._is_default else 0.5, self._lift)
+        scale = _slice_scales(sizes, 0.1 if self._is_default else 0.5, self._max_boost)
         if not scale.all() or not (gap > self._allowed_in_slice * scale).any():
             return None
         errors = gap / scale
 
-        def excess(noises: Sequence[np.ndarray]) -> np.ndarray:
-            return self._excess(errors, [np.where(is_mask, 0.0, x) for x in noises], scale)
+        def unexplained(noises: Sequence[np.ndarray]) -> np.ndarray:
+            return self._unexplained(errors, [np.where(is_mask, 0.0, x) for x in noises], scale)
 
-        if self._responses and not excess(self._responses).any():
+        if self._sensitivity and not unexplained(self._sensitivity).any():
             return None
-        own = [] if self._exact is None else [_gap(self._wanted, self._exact)]
-        if not (over := excess(own + self._responses or [np.zeros_like(gap)])).any():
+        own = [] if self._in_float64 is None else [_difference(self._wanted, self._in_float64)]
+        if not (over := unexplained(own + self._sensitivity or [np.zeros_like(gap)])).any():
             return None
         index = [int(n) for n in np.unravel_index(over.argmax(), over.shape)]
-        return self._differs(
+        return self._mismatch(
             f"at least {over.max():.1e} of the largest value in its row or column, at {index},"
             f" and {self._allowed_in_slice:.2g} is allowed; rounding does not explain it"
         )
 
-    def _excess(
+    def _unexplained(
         self, errors: np.ndarray, noises: Sequence[np.ndarray], scale: np.ndarray
     ) -> np.ndarray:
-        """The errors that neither the tolerance nor the reference's own noise covers, and zeros."""
-        noise = _along_axes(reduce(np.maximum, noises), 0.5, self._lift) / scale
+        """Zeroes the errors that the tolerance or the reference's own rounding noise covers."""
+        noise = _slice_scales(reduce(np.maximum, noises), 0.5, self._max_boost) / scale
         over = np.where(errors > self._allowed_in_slice, errors, 0.0)
-        if not self._expected.is_narrow():
+        if not self._expected.is_low_precision():
             return np.where(errors > _FLOAT32_FACTOR * noise, over, 0.0)
-        # An operand that rounds the other way can do so anywhere, so every slice may have one.
-        noise = np.maximum(noise, min(noise.max(), _LAST_PLACE["bfloat16"]))
+        # An operand can round the other way anywhere, so every slice is allowed that much noise.
+        noise = np.maximum(noise, min(noise.max(), _ULP["bfloat16"]))
         weights = 1 / np.maximum(noise, self._allowed_in_slice) ** 2
         typical = max(np.sum(weights * (x / scale) ** 2) for x in noises)
         is_typical = np.sum(weights * errors**2) <= _AVERAGE_FACTOR**2 * typical
@@ -260,29 +267,34 @@ class _Comparison:
             return over
         return np.where(errors > _ROUNDING_FACTOR * noise, over, 0.0)
 
-    def _without_jumps(self, actual: np.ndarray) -> np.ndarray | None:
-        """The output, with the reference's values where the reference itself is about to jump.
+    def _excuse_discontinuities(self, actual: np.ndarray) -> np.ndarray | None:
+        """Returns the output with the reference's values wherever the reference is discontinuous.
 
-        That is where a near tie or a threshold decides. Shaking the operands one way then moves an
-        element far, and shaking them the opposite way does not.
+        There a near tie or a threshold decides the result: perturbing the operands one way moves
+        an element far, and the opposite way does not. None means that there is no such element.
         """
         wanted = self._wanted
-        gaps = [_gap(run, wanted) for run in self._of(self._expected.shaken())]
+        gaps = [
+            _difference(run, wanted)
+            for run in self._this_output(self._expected.strongly_perturbed())
+        ]
         if len(gaps) < 2:
             return None
         largest = reduce(np.maximum, gaps)
         if self._is_float:
             smooth = reduce(np.maximum, map(np.minimum, gaps[::2], gaps[1::2]))
-            last_place = _LAST_PLACE.get(wanted.dtype.name, 1e-6) * _scale(actual, wanted)
-            jumps = largest > _ROUNDING_FACTOR * np.maximum(_along_axes(smooth, 0.5), last_place)
-            jumps &= np.isfinite(actual) & (_gap(actual, wanted) <= _ROUNDING_FACTOR * largest)
+            ulp = _ULP.get(wanted.dtype.name, 1e-6) * _scale(actual, wanted)
+            jumps = largest > _ROUNDING_FACTOR * np.maximum(_slice_scales(smooth, 0.5), ulp)
+            jumps &= np.isfinite(actual) & (
+                _difference(actual, wanted) <= _ROUNDING_FACTOR * largest
+            )
         else:
             jumps = largest > 0
-            if 50 * np.sum(~jumps & (actual != wanted)) <= np.sum(jumps):  # a few are missed
+            if 50 * np.sum(~jumps & (actual != wanted)) <= np.sum(jumps):  # the runs miss a few
                 return wanted
         return np.where(jumps, wanted, actual) if jumps.any() else None
 
-    def _differs(self, how_much: str) -> NumericsError:
+    def _mismatch(self, how_much: str) -> NumericsError:
         reference = self._expected.reference
         return mismatch(f"output '{self._name}' differs from that of {reference} by {how_much}")
 

@@ -1,8 +1,8 @@
-"""The inputs of a call: from files, from shapes, from the model's example, or at random."""
+"""Assembles the inputs of one call from given arrays and shapes, an example, and random values."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +15,16 @@ from tessera_tvm.runtime.structure import flatten_arguments, leaves, rebuilder
 from tessera_tvm.verify.sizes import batch_symbols, shape_at
 from tessera_tvm.verify.values import random_array
 
-Example = tuple[Any, ...] | dict[str, Any]
+Example = tuple[object, ...] | dict[str, object]  # a call's positional or named arguments
+Arguments = tuple[list[object], dict[str, object]]
 
-_FREE_BATCH, _FREE_SIZE = 1, 64  # for a symbolic size that nothing decides: on axis 0, and others
+# The values of a symbolic size that no input determines, on axis 0 and on any other axis.
+_DEFAULT_BATCH, _DEFAULT_SIZE = 1, 64
 
 
 @dataclass(frozen=True)
 class GivenInput:
-    """What is given of one input: its values, or only its shape."""
+    """The user's description of one input: its values, or only its shape."""
 
     name: str | None
     shape: tuple[int, ...]
@@ -30,113 +32,71 @@ class GivenInput:
     array: np.ndarray | None = None
 
 
-def example_from(feeds: Sequence[GivenInput], seed: int) -> Example:
-    """Tensors to export a PyTorch model with. They go by name only if all of them have one."""
+def as_example(given: object) -> Example | None:
+    """Converts example inputs, in any form that `compile` takes, to a tuple or a dict."""
+    if given is None or isinstance(given, Mapping):
+        return None if given is None else dict(given)
+    return tuple(given) if isinstance(given, tuple | list) else (given,)
+
+
+def split_example(example: Example) -> Arguments:
+    return ([], dict(example)) if isinstance(example, dict) else (list(example), {})
+
+
+def torch_example(given: Sequence[GivenInput], seed: int) -> Example:
+    """Returns tensors to export a PyTorch model with, by name only if every input has one."""
     random = np.random.default_rng(seed)
-    arrays = [_values(feed, feed.name or "", "float32", random) for feed in feeds]
+    arrays = [_array(x, x.name or "", "float32", random) for x in given]
     tensors = [to_torch(array.astype(array.dtype.newbyteorder("="))) for array in arrays]
-    named = {feed.name: tensor for feed, tensor in zip(feeds, tensors, strict=True) if feed.name}
-    return named if len(named) == len(tensors) else tuple(tensors)
+    named = {x.name: tensor for x, tensor in zip(given, tensors, strict=True) if x.name}
+    return dict(named) if len(named) == len(tensors) else tuple(tensors)
 
 
 def make_inputs(
     signature: Signature,
-    feeds: Sequence[GivenInput] = (),
+    given: Sequence[GivenInput] = (),
     example: Example | None = None,
     seed: int = 0,
 ) -> dict[int, np.ndarray]:
-    """An array for each of the caller's flat inputs, by index."""
+    """Returns an array for each flat input that a caller passes, by the input's index.
+
+    An input comes from `given`, or else from `example` if its shape fits, or else is random.
+    """
     random, specs = np.random.default_rng(seed), signature.inputs
-    return {
-        index: _values(feed, specs[index].name, specs[index].dtype, random)
-        for index, feed in _completed(signature, feeds, example).items()
-    }
+    completed = _complete(signature, given, _flatten(signature, example))
+    return {n: _array(x, specs[n].name, specs[n].dtype, random) for n, x in completed.items()}
 
 
-def given_inputs(
+def made_up_inputs(
     signature: Signature,
-    feeds: Sequence[GivenInput],
+    given: Sequence[GivenInput],
     example: Example | None,
-    placeholders: Sequence[object] = (),
-) -> set[int]:
-    """The flat inputs whose values are the user's, unlike the example's `placeholders`."""
-    made_up = set(map(id, placeholders))
-    flat, completed = _flat(signature, example), _completed(signature, feeds, example)
-    fed = set(map(id, feeds))
-    known = (n for n, x in completed.items() if id(x) in fed or id(flat[n]) not in made_up)
-    return {n for n in known if completed[n].array is not None}
-
-
-def _flat(signature: Signature, example: Example | None) -> list[Any]:
-    flat: list[Any] = [None] * len(signature.inputs)
-    if example is not None:
-        args, named = ((), example) if isinstance(example, dict) else (example, {})
-        flatten_arguments(signature.parameters, args, named, flat)
-    return flat
-
-
-def _completed(
-    signature: Signature, feeds: Sequence[GivenInput], example: Example | None
-) -> dict[int, GivenInput]:
-    """A feed for each flat input: the one given, or the example's values, or only a shape."""
-    specs = {
-        x.value: signature.inputs[x.value] for p in signature.parameters for x in leaves(p.tree)
-    }
-    fed = _assign(feeds, specs)
-    defaults = [None if getattr(x, "is_symbolic", False) else x for x in _flat(signature, example)]
-    shapes = {i: np.shape(value) for i, value in enumerate(defaults) if value is not None}
-    sizes = sizes_of(signature, [*shapes.items(), *((i, feed.shape) for i, feed in fed.items())])
-    completed = {}
-    for index, spec in specs.items():
-        shape = shape_at(spec, sizes)
-        if index not in fed and index in shapes and (shapes[index] == shape or not fed):
-            is_number = isinstance(defaults[index], int | float)
-            dtype = numpy_dtype(spec.dtype) if is_number else None
-            array = np.array(to_numpy(defaults[index]), dtype)
-            completed[index] = GivenInput(None, array.shape, array.dtype.name, array)
-        else:
-            completed[index] = fed.get(index, GivenInput(None, shape))
-    return completed
+    placeholders: Sequence[object],
+) -> tuple[str, ...]:
+    """Names the inputs that `make_inputs` makes at random, or takes from a placeholder tensor."""
+    flat, placeholder_ids = _flatten(signature, example), set(map(id, placeholders))
+    return tuple(
+        signature.inputs[n].name
+        for n, x in _complete(signature, given, flat).items()
+        if x.array is None or (id(x) not in map(id, given) and id(flat[n]) in placeholder_ids)
+    )
 
 
 def as_arguments(
-    signature: Signature, arrays: dict[int, np.ndarray], convert: Any = np.asarray
-) -> tuple[list[Any], dict[str, Any]]:
-    """Positional and named arguments with copies of the arrays, as the model may change them."""
+    signature: Signature, arrays: Mapping[int, np.ndarray], convert: Callable[..., Any] = np.asarray
+) -> Arguments:
+    """Builds a call's arguments from copies of the flat inputs, since a model may modify them."""
     flat: Any = {index: array.copy() for index, array in arrays.items()}
     values = [(p, rebuilder(p.tree)(flat, convert)) for p in signature.parameters]
-    return [v for p, v in values if p.positional], {
-        p.name: v for p, v in values if not p.positional
-    }
+    named = {p.name: value for p, value in values if not p.positional}
+    return [value for p, value in values if p.positional], named
 
 
-def _assign(feeds: Sequence[GivenInput], specs: dict[int, TensorSpec]) -> dict[int, GivenInput]:
-    """Give named feeds to the inputs of those names, and the others to the rest in order."""
-    indices = {spec.name: index for index, spec in specs.items()}
-    fed: dict[int, GivenInput] = {}
-    for feed in sorted(feeds, key=lambda feed: feed.name is None):
-        index = (
-            indices.get(feed.name) if feed.name else next((i for i in specs if i not in fed), None)
-        )
-        if index is not None and index not in fed:
-            fed[index] = feed
-            continue
-        if not feed.name:
-            problem = f"expected at most {len(specs)} inputs, but got {len(feeds)}"
-        elif index is None:
-            problem = f"there is no input named '{feed.name}'"
-        else:
-            problem = f"input '{feed.name}' was given twice"
-        hint = f"the inputs are {', '.join(indices)}"
-        raise LaunchError(problem, code="E_LAUNCH_INVALID_ARGUMENT", hints=hint)
-    return fed
-
-
-def sizes_of(signature: Signature, shapes: Sequence[tuple[int, tuple[int, ...]]]) -> dict[str, int]:
-    """A value for each symbol: from the last of the inputs' shapes that has it, or a default."""
+def sizes_of(signature: Signature, shapes: Iterable[tuple[int, tuple[int, ...]]]) -> dict[str, int]:
+    """Solves the symbolic sizes from (index, shape) pairs. The last pair wins; the rest default."""
     batches, sizes = batch_symbols(signature), {}
     for symbol in signature.symbols:
-        size = max(symbol.low, _FREE_BATCH if symbol.name in batches else _FREE_SIZE)
+        size = max(symbol.low, _DEFAULT_BATCH if symbol.name in batches else _DEFAULT_SIZE)
         sizes[symbol.name] = size if symbol.high is None else min(size, symbol.high)
     for index, shape in shapes:
         for dim, size in zip(signature.inputs[index].shape, shape, strict=False):
@@ -145,15 +105,67 @@ def sizes_of(signature: Signature, shapes: Sequence[tuple[int, tuple[int, ...]]]
     return sizes
 
 
-def _values(feed: GivenInput, name: str, dtype: str, random: np.random.Generator) -> np.ndarray:
-    if feed.array is None:
+def _flatten(signature: Signature, example: Example | None) -> list[Any]:
+    flat = [None] * len(signature.inputs)
+    if example is not None:
+        flatten_arguments(signature.parameters, *split_example(example), flat)
+    return flat
+
+
+def _complete(
+    signature: Signature, given: Sequence[GivenInput], example: Sequence[np.ndarray | None]
+) -> dict[int, GivenInput]:
+    """Describes each flat input by what was given, by the example's values, or by a shape alone."""
+    indices = (leaf.value for p in signature.parameters for leaf in leaves(p.tree))
+    specs = {index: signature.inputs[index] for index in indices}
+    assigned = _assign(given, specs)
+    shapes = {
+        index: np.shape(value)
+        for index, value in enumerate(example)
+        if value is not None and not getattr(value, "is_symbolic", False)
+    }
+    sizes = sizes_of(signature, [*shapes.items(), *((n, x.shape) for n, x in assigned.items())])
+    completed = {}
+    for index, spec in specs.items():
+        shape = shape_at(spec, sizes)
+        if index not in assigned and index in shapes and (shapes[index] == shape or not assigned):
+            dtype = numpy_dtype(spec.dtype) if isinstance(example[index], int | float) else None
+            array = np.array(to_numpy(example[index]), dtype)
+            completed[index] = GivenInput(None, array.shape, array.dtype.name, array)
+        else:
+            completed[index] = assigned.get(index, GivenInput(None, shape))
+    return completed
+
+
+def _assign(given: Sequence[GivenInput], specs: dict[int, TensorSpec]) -> dict[int, GivenInput]:
+    """Matches named inputs by their names, and the others to the remaining inputs in order."""
+    indices = {spec.name: index for index, spec in specs.items()}
+    assigned: dict[int, GivenInput] = {}
+    for x in sorted(given, key=lambda x: x.name is None):
+        free = (index for index in specs if index not in assigned)
+        index = indices.get(x.name) if x.name else next(free, None)
+        if index is not None and index not in assigned:
+            assigned[index] = x
+            continue
+        if not x.name:
+            problem = f"expected at most {len(specs)} inputs, but got {len(given)}"
+        elif index is None:
+            problem = f"there is no input named '{x.name}'"
+        else:
+            problem = f"input '{x.name}' was given twice"
+        hint = f"the inputs are {', '.join(indices)}"
+        raise LaunchError(problem, code="E_LAUNCH_INVALID_ARGUMENT", hints=hint)
+    return assigned
+
+
+def _array(given: GivenInput, name: str, dtype: str, random: np.random.Generator) -> np.ndarray:
+    if given.array is None:
         try:
-            return random_array(feed.shape, feed.dtype or dtype, random, name=name)
+            return random_array(given.shape, given.dtype or dtype, random, name=name)
         except (MemoryError, ValueError) as error:
-            raise OptionError(
-                f"cannot make an input of shape {list(feed.shape)}: {error}"
-            ) from None
-    # A .npy file cannot hold bfloat16 and its like, so float32 stands in for them.
-    if numpy_dtype(dtype).isbuiltin == 2 and feed.array.dtype == np.float32 and not feed.dtype:
-        return feed.array.astype(numpy_dtype(dtype))
-    return feed.array
+            message = f"cannot make an input of shape {list(given.shape)}: {error}"
+            raise OptionError(message) from None
+    # A .npy file cannot hold bfloat16 and similar dtypes, so float32 stands in for them.
+    if numpy_dtype(dtype).isbuiltin == 2 and given.array.dtype == np.float32 and not given.dtype:
+        return given.array.astype(numpy_dtype(dtype))
+    return given.array

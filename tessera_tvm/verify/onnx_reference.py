@@ -1,62 +1,134 @@
-"""ONNX Runtime or ONNX's evaluator, as the reference of an ONNX model."""
+"""Runs an ONNX model in ONNX Runtime or ONNX's evaluator, as the reference for that model."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import importlib.util
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from tessera_tvm.debug.sources import user_code
+from tessera_tvm.base.logging import LOG
+from tessera_tvm.frontends.onnx.loading import subgraphs
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.verify.calls import Caller
 from tessera_tvm.verify.compare import Outputs, named_outputs
-from tessera_tvm.verify.onnx_graph import OnnxGraph, Runner, whole_model
-from tessera_tvm.verify.perturbation import Nudge
-from tessera_tvm.verify.references import Reference
+from tessera_tvm.verify.perturbation import Perturbation
+from tessera_tvm.verify.references import OPERAND_ERRORS, Reference, wrap_reference_errors
 from tessera_tvm.verify.samples import Sample
 
+OnnxSource = onnx.ModelProto | Path
+OnnxValue = np.ndarray | list[np.ndarray]  # a tensor or a sequence
+
 _LARGEST_PROTO = 1 << 30  # bytes; protobuf cannot write much more
+_NARROW_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+
+
+def load_model(source: OnnxSource) -> onnx.ModelProto:
+    """Returns the model, together with any weights that it keeps in other files."""
+    return source if isinstance(source, onnx.ModelProto) else onnx.load(source, format="protobuf")
+
+
+def refusal_errors() -> tuple[type[Exception], ...]:
+    """Lists what `Runner` raises for a model or inputs that it does not accept."""
+    if not importlib.util.find_spec("onnxruntime"):
+        return OPERAND_ERRORS
+    from onnxruntime.capi import onnxruntime_pybind11_state as ort
+
+    invalid = ort.InvalidArgument, ort.InvalidGraph, ort.InvalidProtobuf
+    return *OPERAND_ERRORS, *invalid, ort.Fail, ort.NotImplemented, ort.RuntimeException
+
+
+class Runner:
+    """Runs a model in ONNX Runtime if that is installed and accepts it, else in the evaluator."""
+
+    def __init__(self, source: OnnxSource) -> None:
+        self._source, session = source, None
+        if importlib.util.find_spec("onnxruntime"):
+            import onnxruntime
+
+            options = onnxruntime.SessionOptions()
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.log_severity_level = 4
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            model = source if isinstance(source, Path) else source.SerializeToString()
+            try:
+                session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+            except refusal_errors() as error:
+                LOG.debug("ONNX Runtime does not accept the model: %s", error)
+        values = [*session.get_inputs(), *session.get_outputs()] if session else []
+        has_numpy_types = not any(re.search(r"bfloat|float[48]|int[24]\b", x.type) for x in values)
+        self._session = session if has_numpy_types else None
+        self.name = "ONNX Runtime" if self._session else "ONNX's reference evaluator"
+
+    def __call__(self, inputs: Mapping[str, OnnxValue]) -> list[OnnxValue]:
+        if self._session:
+            return self._session.run(None, inputs)
+        return _evaluate(load_model(self._source), inputs)
+
+
+def _evaluate(model: onnx.ModelProto, inputs: Mapping[str, OnnxValue]) -> list[OnnxValue]:
+    from onnx.reference import ReferenceEvaluator
+
+    with np.errstate(all="ignore"):
+        results = ReferenceEvaluator(model).run(None, dict(inputs))
+    return [x if isinstance(x, list) else np.asarray(x) for x in results]
+
+
+def _widen_to_float64(graph: onnx.GraphProto) -> None:
+    tensors = [*graph.initializer]
+    for node in graph.node:
+        for attribute in node.attribute:
+            tensors += [attribute.t] if attribute.HasField("t") else []
+            if attribute.name in ("to", "dtype") and attribute.i in _NARROW_FLOATS:
+                attribute.i = onnx.TensorProto.DOUBLE
+        for inner in subgraphs(node):
+            _widen_to_float64(inner)
+    for tensor in (tensor for tensor in tensors if tensor.data_type in _NARROW_FLOATS):
+        wide = numpy_helper.to_array(tensor).astype(np.float64)
+        tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
 
 
 class OnnxReference(Reference):
-    def __init__(
-        self, caller: Caller, imported: Callable[[], ImportedModel], source: onnx.ModelProto | Path
-    ) -> None:
+    def __init__(self, caller: Caller, imported: ImportedModel, source: OnnxSource) -> None:
         super().__init__(caller, imported)
-        self._source, self._runner = source, Runner(source)
+        with wrap_reference_errors():
+            self._source, self._runner = source, Runner(source)
         self.name = self._runner.name
 
-    def run(self, sample: Sample, nudge: Nudge | None = None) -> Outputs:
-        with user_code("the reference", phase="verify", code="E_REFERENCE_FAILED"):
-            runner = self._with_nudged_weights(nudge) if nudge else self._runner
-            return self._named(runner(self._feed(sample)))
+    def run(self, sample: Sample, perturb: Perturbation | None = None) -> Outputs:
+        with wrap_reference_errors():
+            runner = self._with_perturbed_weights(perturb) if perturb else self._runner
+            return self._named(runner(sample.named_arrays(self.caller.signature)))
 
     def in_float64(self, sample: Sample, outputs: Outputs) -> Outputs:
+        model, inputs = self._copy_model(), sample.named_arrays(self.caller.signature)
+        _widen_to_float64(model.graph)
+        inputs |= {name: x.astype("f8") for name, x in inputs.items() if "float" in x.dtype.name}
         try:
-            return self._named(OnnxGraph(self._source, self._feed(sample)).in_float64())
-        except Exception:  # some operators have no float64 form
+            return self._named(_evaluate(model, inputs))
+        except OPERAND_ERRORS as error:  # some operators have no float64 form
+            LOG.info("the reference cannot run in float64: %s", error)
             return {}
 
-    def _with_nudged_weights(self, nudge: Nudge) -> Runner:
-        weights = self._imported().weights.values()
-        if sum(np.prod(x.shape) * 4 for x in weights) > _LARGEST_PROTO:
+    def _with_perturbed_weights(self, perturb: Perturbation) -> Runner:
+        if sum(np.prod(x.shape) * 4 for x in self._imported.weights.values()) > _LARGEST_PROTO:
             return self._runner
-        model = onnx.ModelProto()
-        model.CopyFrom(whole_model(self._source))
+        model = self._copy_model()
         for tensor in (tensor for tensor in model.graph.initializer if len(tensor.dims) > 1):
             array = numpy_helper.to_array(tensor)
-            if (moved := nudge(array)) is not array:
-                tensor.CopyFrom(numpy_helper.from_array(moved, tensor.name))
+            if (perturbed := perturb(array)) is not array:
+                tensor.CopyFrom(numpy_helper.from_array(perturbed, tensor.name))
         return Runner(model)
 
-    def _feed(self, sample: Sample) -> dict[str, np.ndarray]:
-        return {self.caller.signature.inputs[n].name: x for n, x in sample.arrays.items()}
+    def _copy_model(self) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        model.CopyFrom(load_model(self._source))
+        return model
 
-    def _named(self, results: Sequence[np.ndarray]) -> Outputs:
-        signature = self.caller.signature
-        return named_outputs(
-            signature, results[0] if signature.result.kind == "tensor" else results
-        )
+    def _named(self, results: Sequence[OnnxValue]) -> Outputs:
+        is_single = self.caller.signature.result.kind == "tensor"
+        return named_outputs(self.caller.signature, results[0] if is_single else results)

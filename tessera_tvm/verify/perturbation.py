@@ -1,4 +1,4 @@
-"""Moves floats by about a rounding error, to find out how much such errors matter to a model."""
+"""Perturbs floats by about a rounding error, to measure a model's sensitivity to rounding."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ _HALVES = ("float16", "bfloat16")
 
 
 @dataclass(frozen=True)
-class Nudge:
-    """A pseudo-random change of up to `size` of each value. The opposite nudge has `-size`.
+class Perturbation:
+    """Changes each value by a pseudo-random fraction of up to `size`. `-size` is the opposite.
 
-    Equal values move alike, so ties stay ties. Round numbers stay, since a model may test for them.
+    Equal values move alike, so ties remain. Round numbers stay, since a model may test for them.
     """
 
     size: float
-    pattern: int = 0
+    pattern: int = 0  # 0 or 1, for two independent sets of changes
     moves_halves: bool = False  # whether 16-bit floats move, by `half_units` of their last place
     half_units: float = 0.5
 
@@ -43,11 +43,14 @@ class Nudge:
             return np.where(is_round | ~np.isfinite(moved), array, moved)
 
 
-def nudges(is_narrow: bool) -> list[Nudge]:
-    """Nudges by about one rounding error of each dtype."""
-    return [Nudge(2.0**-22, 0, is_narrow), Nudge(-(2.0**-22), 1, is_narrow)]
+def small_perturbations(is_low_precision: bool) -> list[Perturbation]:
+    """Returns changes of about one rounding error in each dtype."""
+    return [
+        Perturbation(2.0**-22, 0, is_low_precision),
+        Perturbation(-(2.0**-22), 1, is_low_precision),
+    ]
 
 
-def shakes(is_narrow: bool, size: float = 2.0**-14) -> list[Nudge]:
-    """Nudges that are sure to cross any threshold that rounding can, in opposite pairs."""
-    return [Nudge(sign * size, n, is_narrow, half_units=4) for n in (0, 1) for sign in (1, -1)]
+def large_perturbations(is_low_precision: bool, size: float = 2.0**-14) -> list[Perturbation]:
+    """Returns changes, in opposite pairs, that cross any threshold that rounding could cross."""
+    return [Perturbation(x, n, is_low_precision, 4) for n in (0, 1) for x in (size, -size)]

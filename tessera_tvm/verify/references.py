@@ -1,15 +1,16 @@
-"""What a compiled model is compared with, and the runs that show a reference's rounding errors."""
+"""The interface of a reference, which a compiled model is compared with, and a compiled one."""
 
 from __future__ import annotations
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, cached_property
 
 import numpy as np
 
-from tessera_tvm.base.errors import TesseraError
+from tessera_tvm.base.errors import NumericsError, TesseraError
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
@@ -20,114 +21,140 @@ from tessera_tvm.ir.weights import Weight
 from tessera_tvm.passes.context import Options
 from tessera_tvm.runtime.artifact import Artifact, allocate_weights
 from tessera_tvm.runtime.model import CompiledModel
-from tessera_tvm.verify import perturbation as nudges
 from tessera_tvm.verify.calls import Caller
 from tessera_tvm.verify.compare import Expected, Outputs
-from tessera_tvm.verify.domains import MOVES
-from tessera_tvm.verify.perturbation import Nudge
+from tessera_tvm.verify.perturbation import Perturbation, large_perturbations, small_perturbations
+from tessera_tvm.verify.ranges import DATA_MOVEMENT
 from tessera_tvm.verify.samples import Sample
+from tessera_tvm.verify.user_errors import wrap_errors
+
+REFERENCE_FAILED = "E_REFERENCE_FAILED"
+# What an operator of PyTorch or of ONNX's evaluator raises for operands that it does not accept.
+OPERAND_ERRORS = RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError
+
+
+class BrokenReferenceError(TesseraError):
+    """The reference crashed, or lacks a package or a file. That says nothing about the sample."""
+
+    default_code = REFERENCE_FAILED
+    default_phase = "verify"
+
+
+@contextmanager
+def wrap_reference_errors() -> Iterator[None]:
+    """Gives a reference's exceptions the code E_REFERENCE_FAILED."""
+    try:
+        with wrap_errors("the reference", "verify", REFERENCE_FAILED):
+            yield
+    except TesseraError as error:
+        if not isinstance(cause := error.__cause__, ImportError | OSError):
+            raise
+        where = error.location or error.where
+        raise BrokenReferenceError(error.message, where=where, hints=error.hints) from cause
+
+
+def is_refusal(error: TesseraError) -> bool:
+    """Tells whether an error means that a working reference does not accept a sample."""
+    return error.code == REFERENCE_FAILED and not isinstance(error, BrokenReferenceError)
 
 
 class Reference(ABC):
-    """Every run starts from the model's first state, and leaves the model as it was."""
+    """Every run starts from the model's initial state, and leaves the model unchanged."""
 
     name: str
 
-    def __init__(self, caller: Caller, imported: Callable[[], ImportedModel]) -> None:
+    def __init__(self, caller: Caller, imported: ImportedModel) -> None:
         self.caller, self._imported = caller, imported
 
     @abstractmethod
-    def run(self, sample: Sample, nudge: Nudge | None = None) -> Outputs:
-        """The outputs. `nudge` is for the weights that have two or more axes.
+    def run(self, sample: Sample, perturb: Perturbation | None = None) -> Outputs:
+        """Returns the outputs, with `perturb` applied to the weights that have two or more axes.
 
         Raises:
-            TesseraError: With E_REFERENCE_FAILED, if the reference refuses the sample.
+            TesseraError: With E_REFERENCE_FAILED, if the reference fails on the sample.
         """
 
     def in_float64(self, sample: Sample, outputs: Outputs) -> Outputs:
-        """Those of `outputs` that can be computed with every float widened."""
+        """Recomputes `outputs` with every float widened. The result is empty if it cannot."""
         return {}
 
     def hints(self, sample: Sample, outputs: Outputs) -> list[str]:
-        """What else may explain a mismatch."""
+        """Suggests causes of a mismatch other than the compiler."""
         return []
 
     @cached_property
-    def is_narrow(self) -> bool:
-        """Whether the model computes with 16-bit floats, and does not only store them."""
-        functions = graph_functions(self._imported().module)
+    def is_low_precision(self) -> bool:
+        """Whether the model computes with 16-bit floats, rather than only storing them."""
+        functions = graph_functions(self._imported.module)
         calls = (x for _, function in functions for x in Graph(function).values.values())
         return any(map(_rounds_to_half, calls))
 
-    def nudges(self) -> list[Nudge]:
-        return nudges.nudges(self.is_narrow)
-
-    def shakes(self) -> list[Nudge]:
-        return nudges.shakes(self.is_narrow)
+    def large_perturbations(self) -> list[Perturbation]:
+        return large_perturbations(self.is_low_precision)
 
     def expected(self, sample: Sample, outputs: Outputs) -> Expected:
-        """`outputs` are this reference's own, on the sample."""
+        """Pairs this reference's `outputs` with the further runs that show its rounding errors."""
 
-        def runs(changes: Sequence[Nudge]) -> list[Outputs]:
+        def runs(perturbations: Sequence[Perturbation]) -> list[Outputs]:
             try:
-                return [self.run(_nudged(sample, nudge), nudge) for nudge in changes]
-            except TesseraError:  # the sample lies at the edge of what the model takes
-                return []
+                return [self.run(_perturbed(sample, x), x) for x in perturbations]
+            except TesseraError as error:
+                if not (is_refusal(error) or isinstance(error, NumericsError)):
+                    raise
+                return []  # the sample lies at the edge of what the model accepts
 
         return Expected(
             self.name,
             outputs,
             cache(lambda: self.in_float64(sample, outputs)),
-            cache(lambda: runs(self.nudges())),
-            cache(lambda: runs(self.shakes())),
-            lambda: self.is_narrow,
+            cache(lambda: runs(small_perturbations(self.is_low_precision))),
+            cache(lambda: runs(self.large_perturbations())),
+            lambda: self.is_low_precision,
         )
 
 
 def _rounds_to_half(call: Value) -> bool:
     name = op_name(call)
-    if not name or name in MOVES - {"astype"}:
+    if not name or name in DATA_MOVEMENT - {"astype"}:
         return False
     values = (call,) if name == "astype" else (call, *call.args)
     return any(str(getattr(x.ty, "dtype", "")) in HALF_FLOATS for x in values)
 
 
-def _nudged(sample: Sample, nudge: Nudge) -> Sample:
-    arrays = {n: nudge(array) for n, array in sample.arrays.items()}
+def _perturbed(sample: Sample, perturb: Perturbation) -> Sample:
+    arrays = {n: perturb(array) for n, array in sample.arrays.items()}
     return dataclasses.replace(sample, arrays=arrays, example=None)
 
 
 class CompiledReference(Reference):
-    """The model as Tessera compiles it with plainer options, which must not pack its weights."""
+    """The model compiled with fewer optimizations. `options` must leave its weights unpacked."""
 
-    def __init__(
-        self, name: str, caller: Caller, imported: ImportedModel, options: Options
-    ) -> None:
-        super().__init__(caller, lambda: imported)
-        self.name, self._lowering = name, Lowering(imported, options)
+    def __init__(self, name: str, caller: Caller, model: ImportedModel, options: Options) -> None:
+        super().__init__(caller, model)
+        self.name, self._lowering = name, Lowering(model, options)
 
     @cached_property
     def _artifact(self) -> Artifact:
         return assemble(self._lowering)
 
-    def run(self, sample: Sample, nudge: Nudge | None = None) -> Outputs:
+    def run(self, sample: Sample, perturb: Perturbation | None = None) -> Outputs:
         artifact = self._artifact
-        if nudge:
+        if perturb:
             memory = allocate_weights(artifact.weights.nbytes)
             memory[:] = artifact.weights
             for weight, offset in self._lowering.code().layout.weights.items():
                 space = memory[offset : offset + nbytes(weight.shape, weight.dtype)]
                 values = space.view(numpy_dtype(weight.dtype))
-                values[:] = self._nudged_weight(weight, values, nudge)
+                values[:] = self._perturbed_weight(weight, values, perturb)
             artifact = dataclasses.replace(artifact, weights=memory)
         try:
             return self.caller(CompiledModel(artifact), sample)
         except TesseraError as error:
             message = f"{self.name} raised {error.code}: {error.message}"
-            place = error.location or error.where
+            where = error.location or error.where
             raise TesseraError(
-                message, code="E_REFERENCE_FAILED", where=place, hints=error.hints, phase="verify"
+                message, code=REFERENCE_FAILED, where=where, hints=error.hints, phase="verify"
             ) from error
 
-    def _nudged_weight(self, weight: Weight, values: np.ndarray, nudge: Nudge) -> np.ndarray:
-        return nudge(values) if len(weight.shape) > 1 else values
+    def _perturbed_weight(self, weight: Weight, x: np.ndarray, perturb: Perturbation) -> np.ndarray:
+        return perturb(x) if len(weight.shape) > 1 else x

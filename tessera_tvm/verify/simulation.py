@@ -1,7 +1,8 @@
-"""A reference for `precision=`: the model with each narrowed operand rounded, and nothing else.
+"""Simulates `precision=` by fake quantization, as the reference for a reduced-precision model.
 
-The products stay in float32, so no quantized kernel runs. The rounding is written from the manual,
-apart from the pass that it checks. Only the choice of which products to narrow is shared.
+The operands of each GEMM and convolution are rounded, but the arithmetic stays in float32, so no
+quantized kernel runs. The rounding follows the manual, independently of the pass that it checks.
+The two share only the choice of which operators to narrow.
 """
 
 from __future__ import annotations
@@ -28,67 +29,70 @@ from tessera_tvm.passes.quantization.integers import reduction_axes
 from tessera_tvm.passes.quantization.precision import narrow_gemm
 from tessera_tvm.passes.quantization.weights import is_never_negative
 from tessera_tvm.passes.rewrite import Rule, rewrite, rewriter
-from tessera_tvm.verify import perturbation
 from tessera_tvm.verify.calls import Caller
-from tessera_tvm.verify.perturbation import Nudge
+from tessera_tvm.verify.perturbation import Perturbation, large_perturbations
 from tessera_tvm.verify.references import CompiledReference
 
 _FORMATS = {"fp16": "float16", "bf16": "bfloat16"}
-# A change of the weights that outweighs the errors from rounding the activations.
-_SHAKES = {"tf32": 2.0**-8, "fp16": 2.0**-8, "bf16": 2.0**-5, "int8": 2.0**-3}
-# An operand this near to a tie may round either way: relative to itself, and to an int8 step.
+# Relative changes of the weights that outweigh the errors from rounding the activations.
+_PERTURBATION_SIZES = {"tf32": 2.0**-8, "fp16": 2.0**-8, "bf16": 2.0**-5, "int8": 2.0**-3}
+# An operand this near to a tie may round either way. The units are itself, and an int8 step.
 _NEAR_TIE, _NEAR_INT8_TIE = 2.0**-18, 2.0**-11
 _TINY = 1e-30
 
 
 class Simulation(CompiledReference):
-    """`plain` is the model's lowering without the precision that `options` have."""
+    """`full` is the model's lowering in full precision, and `options` name the reduced one."""
 
-    def __init__(self, caller: Caller, plain: Lowering, options: Options) -> None:
+    def __init__(self, caller: Caller, full: Lowering, options: Options) -> None:
         self._precision = options.precision or ""
         self._rounding = _Rounding(self._precision)
-        module, weights = plain.module("graph"), Weights(plain.weights)
+        module, weights = full.module("graph"), Weights(full.weights)
         with weights.active(), options.context().active():
-            simulate = Rule("simulate", narrow_gemm.operators, self._rounding.product, True)
+            simulate = Rule("simulate", narrow_gemm.operators, self._rounding.rewrite, True)
             module = rewrite(module, [simulate])
-        imported = dataclasses.replace(plain.imported, module=module, weights=weights)
-        plainer = check_options(opt_level=min(options.opt_level, 1), guards=options.guards)
-        plainer = dataclasses.replace(plainer, disabled=options.disabled)
-        super().__init__(f"a simulation of {self._precision}", caller, imported, plainer)
-        if self._precision in _SHAKES:
-            self.is_narrow = True
+        imported = dataclasses.replace(full.imported, module=module, weights=weights)
+        simpler = check_options(opt_level=min(options.opt_level, 1), guards=options.guards)
+        simpler = dataclasses.replace(simpler, disabled=options.disabled)
+        super().__init__(f"a simulation of {self._precision}", caller, imported, simpler)
+        if self._precision in _PERTURBATION_SIZES:
+            self.is_low_precision = True
 
-    def shakes(self) -> list[Nudge]:
-        if self._precision not in _SHAKES:
-            return super().shakes()
-        return perturbation.shakes(True, _SHAKES[self._precision])
+    def large_perturbations(self) -> list[Perturbation]:
+        if self._precision not in _PERTURBATION_SIZES:
+            return super().large_perturbations()
+        return large_perturbations(True, _PERTURBATION_SIZES[self._precision])
 
-    def _nudged_weight(self, weight: Weight, values: np.ndarray, nudge: Nudge) -> np.ndarray:
+    def _perturbed_weight(self, weight: Weight, x: np.ndarray, perturb: Perturbation) -> np.ndarray:
         if weight is self._rounding.bias:
-            return np.sign([nudge.size])
-        return super()._nudged_weight(weight, values, nudge)
+            return np.sign([perturb.size])
+        return super()._perturbed_weight(weight, x, perturb)
 
 
 class _Rounding:
-    """`bias` is a weight of 0. At 1 or -1, near ties go up or down, and optional roundings go."""
+    """Rewrites operators to round their operands.
+
+    `bias` is a weight that is normally 0. A perturbed run sets it to 1 or -1, which rounds near
+    ties up or down, and skips the roundings that a kernel is free to leave out.
+    """
 
     def __init__(self, precision: str) -> None:
         self._precision = precision
         self.bias = Weight.of(np.zeros(1, np.float32))
 
-    def product(self, call: Value) -> Value | None:
+    def rewrite(self, call: Value) -> Value | None:
         driver = rewriter()
-        if self._precision == "tf32":  # which a kernel's plan may or may not use
+        if self._precision == "tf32":  # a kernel's plan may or may not use TF32
             if dtype(call) != "float32":
                 return None
         elif narrow_gemm.apply(call) is None:
             return None
-        if op_name(call) == "tessera.attention":  # whose kernels round its probabilities too
+        if op_name(call) == "tessera.attention":  # its kernels round the probabilities too
             parts = [self._optionally_rounded(x) for x in call.args[:3]]
-            result = self._optionally_rounded(_bound(with_args(call, *parts, *call.args[3:])))
+            result = self._optionally_rounded(_emit_final(with_args(call, *parts, *call.args[3:])))
         else:
             parts = self._operands(call)
-            result = _bound(gemm_like(call, parts[0], parts[1], "float32"))
+            result = _emit_final(gemm_like(call, parts[0], parts[1], "float32"))
         return driver.emit(cast(result, dtype(call)))
 
     def _operands(self, call: Value) -> list[Value]:
@@ -100,15 +104,15 @@ class _Rounding:
         axes = reduction_axes(call)
         is_int4 = self._precision == "int4-weights" and shape(right)[0] % INT4_GROUP == 0
         if is_int4 and rank(right) == 2:
-            weights = _recomputed(right, _as_int4)
+            weights = _derived_weight(right, _as_int4)
         else:
-            weights = _recomputed(right, partial(_as_int8, tuple(axes[1])))
+            weights = _derived_weight(right, partial(_as_int8, tuple(axes[1])))
         if self._precision != "int8":
             return [cast(left, "float32"), weights]
         return [self._as_int8(cast(left, "float32"), axes[0], is_never_negative(left)), weights]
 
     def _biased(self, like: Value, size: float) -> Value:
-        """`bias * size`, broadcast from a tensor that is no constant, so that nothing folds it."""
+        """Returns `bias * size`, broadcast from a variable so that it cannot be constant-folded."""
         bias = rewriter().weight(self.bias, "rounding_bias")
         return mul(mul(R.isfinite(like).astype("float32"), bias), size)
 
@@ -128,19 +132,19 @@ class _Rounding:
     def _as_int8(self, x: Value, axes: list[int], is_unsigned: bool) -> Value:
         largest = maximum(R.max(R.abs(x), axes, keepdims=True), _TINY)
         factor = emit(R.divide(scalar(255 if is_unsigned else 127, "float32"), largest))
-        steps = R.floor(add(mul(x, factor), add(self._biased(x, _NEAR_INT8_TIE), 0.5)))
-        return emit(R.divide(steps, factor))
+        quantized = R.floor(add(mul(x, factor), add(self._biased(x, _NEAR_INT8_TIE), 0.5)))
+        return emit(R.divide(quantized, factor))
 
 
-def _bound(call: Value) -> Value:
-    """A product that the driver does not offer to the rule again."""
+def _emit_final(call: Value) -> Value:
+    """Emits a call that the rewrite driver will not offer to the rule again."""
     driver = rewriter()
     return Builder.bind(driver, driver.blocks.normalize(call))
 
 
-def _recomputed(weights: Value, rounded: Callable[[np.ndarray], np.ndarray]) -> Value:
+def _derived_weight(weights: Value, rounded: Callable[[np.ndarray], np.ndarray]) -> Value:
     recipe = evaluate.weight(weights)
-    assert recipe is not None  # or the product would not be quantized
+    assert recipe is not None  # only constant weights are quantized
     return rewriter().weight(Weight.derived(recipe.shape, "float32", rounded, recipe), "rounded")
 
 
@@ -151,9 +155,9 @@ def _as_int8(axes: tuple[int, ...], weights: np.ndarray) -> np.ndarray:
 
 
 def _as_int4(weights: np.ndarray) -> np.ndarray:
-    """In each group of rows the weight of largest magnitude is -8 steps, and none is over 7."""
+    """In each group of rows the weight of largest magnitude maps to -8, and none maps above 7."""
     groups = weights.astype(np.float32).reshape(-1, INT4_GROUP, weights.shape[1])
     high, low = groups.max(1, keepdims=True), groups.min(1, keepdims=True)
     scale = np.where(-low > high, low, high) / -8
-    steps = np.rint(groups / np.where(scale == 0, 1, scale))
-    return (np.minimum(steps, 7) * scale).reshape(weights.shape)
+    quantized = np.rint(groups / np.where(scale == 0, 1, scale))
+    return (np.minimum(quantized, 7) * scale).reshape(weights.shape)

@@ -1,7 +1,7 @@
 """Chooses the symbolic sizes at which a model is verified.
 
-Each trial of sizes is a list of choices, of which the first that the reference accepts is used: a
-model may need a multiple of its stride, or two sizes that are equal, and say so nowhere.
+Each variation is a list of candidates, and the first that the reference accepts is used. A model
+may need a multiple of its stride, or two equal sizes, without declaring it.
 """
 
 from __future__ import annotations
@@ -17,11 +17,12 @@ Sizes = Mapping[str, int]
 _ODD = (3, 5, 7, 9, 11, 13)
 _LARGE = (259, 67, 19)  # just past the widths of common tiles
 _COMMON = (32, 224, 256, 8)  # for a model that refuses the default
-_MOST_GROWN = 4  # symbols that get a large sample of their own
-_ELEMENTS, _GROWTH = 1 << 19, 2.5  # a sample's largest tensor stays within either
+_MOST_GROWN = 4  # how many symbols get a large sample of their own
+_ELEMENTS, _GROWTH = 1 << 19, 2.5  # limits on the largest tensor; either one suffices
 
 
 def shape_at(spec: TensorSpec, sizes: Sizes) -> tuple[int, ...]:
+    """Evaluates a symbolic shape. An axis whose size depends on data gives 0."""
     return tuple(
         max(d.scale * sizes[d.symbol] + d.offset, 0) if isinstance(d, SymbolicDim) else int(d or 0)
         for d in spec.shape
@@ -29,49 +30,38 @@ def shape_at(spec: TensorSpec, sizes: Sizes) -> tuple[int, ...]:
 
 
 def batch_symbols(signature: Signature) -> set[str]:
-    """The symbols that are the first axis of some input."""
+    """Returns the symbols that are the first axis of some input."""
     leading = (spec.shape[0] for spec in signature.inputs if spec.shape)
     return {dim.symbol for dim in leading if isinstance(dim, SymbolicDim)}
 
 
 class SizeChoices:
-    """Sizes other than `base`, within the symbols' ranges."""
+    """Proposes sizes other than `base`, within the symbols' ranges."""
 
     def __init__(self, signature: Signature, base: Sizes) -> None:
         self._signature, self._base = signature, dict(base)
         self._batches = batch_symbols(signature)
 
     def substitutes(self) -> list[Sizes]:
-        """What to try if the base is a guess that the reference refuses."""
+        """Returns sizes to try if `base` is only a guess, and the reference refuses it."""
         others = [name for name in self._base if name not in self._batches] or list(self._base)
         choices = [dict.fromkeys(others, size) for size in _COMMON]
         choices += [dict.fromkeys(self._base, size) for size in (2, _COMMON[0])]
-        for total, *parts in itertools.permutations(others, 3):  # as a cache's mask is
+        for total, *parts in itertools.permutations(others, 3):  # as in a KV cache's mask
             choices.append({total: sum(self._base[name] for name in parts)})
         return self._usable(choices)[:12]
 
-    def trials(self) -> Iterator[list[Sizes]]:
-        """Small odd sizes, the smallest ones, and a large one for each symbol in turn."""
+    def variations(self) -> Iterator[list[Sizes]]:
+        """Yields small odd sizes, the smallest sizes, and a large size for each symbol in turn."""
         base, batches = self._base, self._batches
         odd = dict(zip(base, itertools.cycle(_ODD)))
         batch = {name: size for name, size in odd.items() if name in batches}
-        yield self._usable(
-            [
-                odd,
-                {name: size + 2 for name, size in odd.items()},
-                {name: size // 2 | 1 for name, size in base.items()} | batch,
-                {name: size // 2 for name, size in base.items()} | batch,
-                batch,
-            ]
-        )
-        yield self._usable(
-            [
-                dict.fromkeys(base, 1),
-                dict.fromkeys(batches, 1),
-                *({name: 1} for name in base),
-                dict.fromkeys(base, 2),
-            ]
-        )
+        next_odd = {name: size + 2 for name, size in odd.items()}
+        halves = {name: size // 2 for name, size in base.items()}
+        odd_halves = {name: size | 1 for name, size in halves.items()}
+        yield self._usable([odd, next_odd, odd_halves | batch, halves | batch, batch])
+        ones = [dict.fromkeys(base, 1), dict.fromkeys(batches, 1), *({name: 1} for name in base)]
+        yield self._usable([*ones, dict.fromkeys(base, 2)])
         budget = max(_ELEMENTS, _GROWTH * self._elements(base))
         for name, size in list(base.items())[:_MOST_GROWN]:
             grown = [*(n for n in _LARGE if n > 2 * size), 2 * size + 1, 2 * size, size + 1]
@@ -94,7 +84,7 @@ class SizeChoices:
         return {name: min(raised[name], high or raised[name]) for name, (_, high) in ranges.items()}
 
     def _related(self, sizes: Sizes) -> Sizes:
-        """The same sizes, but with the equalities and sums that hold in the base."""
+        """Adjusts sizes to satisfy the equalities and sums that hold among the base's."""
         base, related = self._base, dict(sizes)
         for a, b in itertools.combinations(base, 2):
             if base[a] == base[b] and (a in self._batches) == (b in self._batches):
@@ -105,7 +95,7 @@ class SizeChoices:
         return related
 
     def _elements(self, sizes: Sizes) -> int:
-        """An estimate of the largest input or output. An unknown axis counts as a symbol."""
+        """Estimates the largest input or output. An unknown axis is taken to equal a symbol."""
 
         def count(spec: TensorSpec) -> int:
             unknown = sorted(sizes.values(), reverse=True)[: spec.shape.count(None)]

@@ -1,11 +1,11 @@
-"""Copies and lists the tensors in a PyTorch model's arguments, whatever holds them."""
+"""Copies and lists the tensors in a PyTorch model's arguments, in whatever containers."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,18 +15,20 @@ from tessera_tvm.frontends.torch.tensors import as_example, as_tensor
 from tessera_tvm.runtime import layouts
 from tessera_tvm.runtime.signature import Layout
 
+T = TypeVar("T")
 
-def _attributes(value: object) -> dict[str, Any] | None:
-    """Those of a dataclass, or of a Hugging Face cache or its layer. Pytrees see into neither."""
+
+def _attributes(value: object) -> dict[str, object] | None:
+    """Returns the fields of a dataclass or a Hugging Face cache, which pytrees treat as leaves."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value)}
     return dict(vars(value)) if type(value).__module__ == "transformers.cache_utils" else None
 
 
-def copy_tensors(value: Any, copier: Callable[[Any], Any] = as_example) -> Any:
-    """New containers, with what `copier` gives for each leaf: by default, a new tensor."""
+def copy_tensors(value: T, copier: Callable[[object], object] = as_example) -> T:
+    """Copies the containers, and applies `copier` to each leaf. By default it copies tensors."""
 
-    def copied(leaf: Any) -> Any:
+    def copied(leaf: object) -> object:
         if (attributes := _attributes(leaf)) is None:
             return copier(leaf)
         holder = copy.copy(leaf)
@@ -38,7 +40,7 @@ def copy_tensors(value: Any, copier: Callable[[Any], Any] = as_example) -> Any:
 
 
 def contents(value: object, path: str) -> Iterator[tuple[str, object]]:
-    """Each tensor, array and number in a container, with its path."""
+    """Yields each tensor, array and number in a container, with its path."""
     for keys, leaf in pytree.tree_leaves_with_path(value):
         place = path + pytree.keystr(keys)
         if isinstance(leaf, torch.Tensor | np.ndarray | int | float):
@@ -47,16 +49,16 @@ def contents(value: object, path: str) -> Iterator[tuple[str, object]]:
             yield from contents(item, f"{place}.{name}")
 
 
-def with_same_strides(value: Any) -> Any:
-    """A copy of a tensor that keeps even its gaps and its broadcast axes."""
+def with_same_strides(value: object) -> object:
+    """Copies a tensor with its exact strides, including gaps and broadcast axes."""
     x = as_tensor(value)
     if not isinstance(x, torch.Tensor):
         return x
     return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
 
 
-def laid_out(x: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """A tensor in that layout. Along a broadcast axis it has the first of `x`'s slices."""
+def with_layout(x: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """Copies `x` into that layout. A broadcast axis repeats the first of `x`'s slices."""
     shape = x.shape
     strides = layouts.strides(layout.order, layout.steps, shape)
     x = x[tuple(slice(None if stride else 1) for stride in strides)]

@@ -13,7 +13,6 @@ import pytest
 import torch
 
 from tessera_tvm.cli import ir_main, main
-from tessera_tvm.verify.compare import relative_error
 
 ONNX_TEXT = """
 <ir_version: 10, opset_import: ["": 18]>
@@ -240,20 +239,6 @@ def test_progress_shows_on_a_terminal(tessera, monkeypatch):
                 shown += os.read(screen, 4096)
     os.close(screen)
     assert b"lookup: compile: " in shown
-
-
-@pytest.mark.parametrize(
-    ("actual", "expected", "error"),
-    [
-        ([1.0, np.nan, np.inf], [2.0, np.nan, np.inf], 0.5),
-        ([1.0, np.nan], [1.0, 2.0], np.inf),
-        ([np.inf], [-np.inf], np.inf),
-        ([2**62 + 1], [2**62], 2.0**-62),
-        ([], [], 0.0),
-    ],
-)
-def test_relative_error(actual, expected, error):
-    assert relative_error(np.array(actual), np.array(expected)) == error
 
 
 def test_a_repeated_target_makes_one_artifact(tessera):

@@ -72,14 +72,14 @@ def test_doctor_names_what_is_broken(tessera, monkeypatch):
     assert (status, broken) == (1, ["C compiler", "a small model"])
 
 
-def test_doctor_outlives_a_library_that_crashes(monkeypatch, tmp_path):
+def test_doctor_survives_a_library_that_crashes(monkeypatch, tmp_path):
     (tmp_path / "tvm.py").write_text("import os; os.abort()")
     (tmp_path / "torch.py").write_text("raise ImportError('no libtorch')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(
         doctor.metadata, "requires", lambda _: ["numpy>=99", "rich>=9", "onnx==0.*"]
     )
-    checks = {check.name: check for check in doctor.examine()}
+    checks = {check.name: check for check in doctor.run_checks()}
     broken = [name for name, check in checks.items() if check.severity.name == "ERROR"]
     assert broken == ["numpy", "onnx", "TVM's LLVM", "a small model"]
     assert "status -6" in checks["TVM's LLVM"].message

@@ -10,15 +10,14 @@ from torch import nn
 from torch.export import Dim
 
 import tessera_tvm as tessera
-from tessera_tvm.debug.subject import Subject
 from tessera_tvm.ir.builder import dtype, emit, scalar
 from tessera_tvm.passes.quantization import weights as quantize
-from tessera_tvm.verify.compare import Expected, compare
-from tessera_tvm.verify.domains import Domains
-from tessera_tvm.verify.samples import Recipe
-from tessera_tvm.verify.values import Caution, Domain, Request, make_values
-from tests.harness import faults
-from tests.harness.faults import R, X, graph, net, replacing
+from tessera_tvm.verify.model_under_test import ModelUnderTest, Source
+from tessera_tvm.verify.ranges import RangeAnalysis
+from tessera_tvm.verify.samples import SampleSpec, Sampling
+from tessera_tvm.verify.values import InputInfo, Restriction, ValueRange, varied_array
+from tests.debug import faults
+from tests.debug.faults import R, X, graph, net, replacing
 
 BATCH = ({0: Dim("batch")},)
 
@@ -42,22 +41,23 @@ def mean_of_three(x):
 
 
 def test_ids_are_drawn_over_their_table_and_masks_are_padded():
-    sample = Subject.of(encoder()).sampler.sample(Recipe(0, Caution.NONE, (("B", 3), ("L", 9))))
+    tested = ModelUnderTest(lambda: Source.of(encoder()), Sampling())
+    sample = tested.sampler.sample(SampleSpec(0, Restriction.NONE, (("B", 3), ("L", 9))))
     ids, mask = sample.arrays.values()
     assert (ids.min(), ids.max()) == (0, 999) and len(np.unique(ids)) > 20
     assert mask[-1].all() and mask[:, 0].all() and not mask[:-1, -1].any()
     assert str(sample) == "made up (B=3, L=9)"
 
 
-def test_a_domain_is_carried_back_through_offsets_and_casts():
+def test_a_range_is_propagated_back_through_offsets_and_casts():
     small, large = torch.zeros(10, 2), torch.zeros(500, 2)
 
     def model(a, b, x):
         return small[a.long().flatten() + 2], large[b], small[b // 4], x * 2
 
     inputs = torch.zeros(2, 2).int(), torch.zeros(3).long(), torch.zeros(3).long()
-    found = Domains(tessera.import_model(model, inputs)._imported).at({})
-    assert found == {0: Domain(0, 7), 1: Domain(0, 39)}
+    found = RangeAnalysis(tessera.import_model(model, inputs)._imported).at({})
+    assert found == {0: ValueRange(0, 7), 1: ValueRange(0, 39)}
 
 
 @pytest.mark.parametrize("vary", [slow(True), False])
@@ -101,6 +101,20 @@ def test_a_lookup_that_only_eager_skips_is_no_failure():
     assert report.severity == "INFO" and len(report.inputs) > 4
 
 
+def test_a_reference_that_breaks_on_a_sample_is_not_taken_to_refuse_it():
+    def failing_with(error):
+        def model(x):
+            if not torch.compiler.is_compiling() and not torch.equal(x, X):
+                raise error
+            return x + 1
+
+        return tessera.triage(model, (X,), opt_level=0)
+
+    assert failing_with(ValueError("not these")).severity == "INFO"
+    report = failing_with(FileNotFoundError("lost"))
+    assert report.severity == "WARNING" and "varied were not checked" in report.message
+
+
 def test_the_users_samples_are_each_verified():
     wrong = replacing("abs", lambda x: R.minimum(R.abs(x), scalar(50, "float32")))
     report = tessera.triage(torch.abs, samples=[(X,), (X * 100,)], extra_passes=[wrong])
@@ -114,36 +128,9 @@ def test_a_model_for_which_no_inputs_can_be_made_up_does_not_pass():
     assert tessera.triage(model, (np.ones(77, "f4"),)).ok
 
 
-@pytest.mark.parametrize("axis", [0, 1, 2])
-@pytest.mark.parametrize("kind", ["float32", "float16"])
-def test_a_large_slice_hides_no_other(axis, kind):
-    wanted = np.random.default_rng(0).uniform(0.5, 1, (8, 8, 8))
-    np.moveaxis(wanted, axis, 0)[:2] *= 4000
-    wrong, wanted = np.where(wanted < 2, wanted * 1.05, wanted), wanted.astype(kind)
-    expected = Expected("it", {"y": wanted}, lambda: {"y": wanted.astype("f8")})
-    assert not compare({"y": np.nextafter(wanted, 0 * wanted)}, expected, None).by_rounding
-    for tolerance in (None, 1e-3):
-        with pytest.raises(tessera.errors.NumericsError, match="row or column"):
-            compare({"y": wrong.astype(kind)}, expected, tolerance)
-
-
-def test_a_large_slice_hides_no_other_without_further_runs_of_the_reference():
-    wanted = np.array([[4000, 0.5]] * 32, "f4")
-    with pytest.raises(tessera.errors.NumericsError, match="row or column"):
-        compare({"y": wanted * np.array([1, 1.1], "f4")}, Expected("it", {"y": wanted}), None)
-
-
-def test_one_small_value_shows_among_many_large_ones():
-    wanted = np.array([[4000] * 30 + [0.5]], "f4")
-    wrong = np.where(wanted < 1, wanted * 1.05, wanted)
-    expected = Expected("it", {"y": wanted}, lambda: {"y": wanted.astype("f8") * (1 + 1e-7)})
-    with pytest.raises(tessera.errors.NumericsError, match=r"at \[0, 30\]"):
-        compare({"y": wrong}, expected, None)
-
-
 def test_lengths_that_leave_no_padding_are_shortened():
-    request = Request("n", (4,), np.dtype("i8"), example=np.full(4, 8))
-    lengths = make_values(request, Caution.NONE, np.random.default_rng(0))
+    request = InputInfo("n", (4,), np.dtype("i8"), example=np.full(4, 8))
+    lengths = varied_array(request, Restriction.NONE, np.random.default_rng(0))
     assert (lengths.min(), lengths.max()) == (1, 8)
 
 

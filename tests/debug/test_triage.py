@@ -12,8 +12,8 @@ import transformers
 from torch import nn
 
 import tessera_tvm as tessera
-from tests.harness import faults
-from tests.harness.faults import X, graph, net
+from tests.debug import faults
+from tests.debug.faults import X, graph, net
 
 
 def test_a_healthy_model_passes_every_phase_and_keeps_its_state():
@@ -38,7 +38,7 @@ def test_a_healthy_model_passes_every_phase_and_keeps_its_state():
     assert model.calls == 0 and torch.equal(x, X)
 
 
-def test_a_crash_names_the_users_line_and_the_kernel(monkeypatch):
+def test_a_crash_names_the_users_line_and_the_kernel(monkeypatch, time_runs_out_at_a_hang):
     def model(x):
         y = x.exp()
         return y @ X.T
@@ -47,7 +47,8 @@ def test_a_crash_names_the_users_line_and_the_kernel(monkeypatch):
     report = tessera.triage(model, (X,))
     assert "SIGSEGV, in kernel matmul" in report.message and report.severity == "FATAL"
     assert report.location.source == "return y @ X.T"
-    assert tessera.triage(faults.hang, (X,), timeout=2).location.source == "time.sleep(1000)"
+    hung = tessera.triage(faults.hang, (X,))
+    assert hung.location.source == "time.sleep(os.eventfd_write(HUNG, 1) or 1000)"
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_reports_save_and_load(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_script_without_a_guard_that_has_used_its_threads(tmp_path):
+def test_a_script_without_a_main_guard_that_has_used_its_threads(tmp_path):
     script = """
         import torch, tessera_tvm
         print("once")
@@ -108,7 +109,7 @@ def test_a_script_without_a_guard_that_has_used_its_threads(tmp_path):
                 return (x @ x).softmax(-1)
         x = torch.rand(400, 400) / 20
         tessera_tvm.compile(Net().eval(), (x,))(x), Net()(x)
-        print(tessera_tvm.triage(Net().eval(), (x,), timeout=100).code)
+        print(tessera_tvm.triage(Net().eval(), (x,)).code)
     """
     done = subprocess.run(
         [sys.executable], input=textwrap.dedent(script), text=True, capture_output=True

@@ -1,13 +1,12 @@
-"""Searches a model's IR, before it is sanitized, for patterns that often hide a fault."""
+"""`find_risks` lints a model's IR, before it is sanitized, for patterns that often hide a fault."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from tvm import relax
+from tvm import ir, relax
 
 from tessera_tvm.base.errors import Location
 from tessera_tvm.base.tensors import numpy_dtype
@@ -27,6 +26,8 @@ _REDUCTIONS = {"sum", "prod", "mean", "max", "min", "argmax", "argmin", "cumsum"
 
 @dataclass(frozen=True)
 class Risk:
+    """One finding of `find_risks`."""
+
     kind: str  # "bool_arithmetic", "mixed_dtypes", "narrowing_cast" or "integer_division"
     message: str
     location: Location
@@ -36,9 +37,9 @@ class Risk:
 
 
 def find_risks(
-    source: Any, example_inputs: Any = None, *, dynamic_shapes: Any = None
+    source: object, example_inputs: object = None, *, dynamic_shapes: object = None
 ) -> list[Risk]:
-    """Where a model computes with bools, mixes dtypes, narrows a value or divides integers.
+    """Lists where a model computes with bools, mixes dtypes, narrows a value or divides integers.
 
     Tessera compiles all of these correctly. They are where other compilers and users' own passes
     go wrong, and where a model may not mean what it says.
@@ -55,7 +56,7 @@ def find_risks(
     return list(dict.fromkeys(found))
 
 
-def _risks(call: Any, graph: Graph) -> Iterator[tuple[str, str]]:
+def _risks(call: ir.Expr, graph: Graph) -> Iterator[tuple[str, str]]:
     name, inputs = op_name(call), [x for x in operands(call) if isinstance(x.ty, relax.TensorType)]
     if not inputs or not isinstance(call.ty, relax.TensorType):
         return
@@ -64,7 +65,7 @@ def _risks(call: Any, graph: Graph) -> Iterator[tuple[str, str]]:
         yield "narrowing_cast", f"{source} is cast to {result}, which cannot hold all its values"
     if name not in _ARITHMETIC | _ORDERINGS | _REDUCTIONS:
         return
-    dtypes = list(dict.fromkeys(_before_promotion(x, call, graph) for x in inputs))
+    dtypes = list(dict.fromkeys(_written_dtype(x, call, graph) for x in inputs))
     if "bool" in dtypes:
         yield "bool_arithmetic", f"{name} of {' and '.join(dtypes)}"
     elif len(dtypes) > 1:
@@ -73,8 +74,8 @@ def _risks(call: Any, graph: Graph) -> Iterator[tuple[str, str]]:
         yield "integer_division", f"{name} by an integer that may be zero"
 
 
-def _before_promotion(value: Any, user: Any, graph: Graph) -> str:
-    """A cast that belongs to the same source operator is an implicit one."""
+def _written_dtype(value: ir.Expr, user: ir.Call, graph: Graph) -> str:
+    """Looks through an implicit promotion, which is a cast with the same location as its user."""
     cast = graph.values.get(value)
     if cast is not None and op_name(cast) == "astype" and cast.span is not None:
         value = cast.args[0] if location(cast.span) == location(user.span) else value

@@ -9,8 +9,8 @@ import tessera_tvm as tessera
 from tessera_tvm.ir.builder import producer, shape
 from tessera_tvm.ir.location import location
 from tessera_tvm.passes.rewrite import rewriter
-from tests.harness import faults
-from tests.harness.faults import X, net
+from tests.debug import faults
+from tests.debug.faults import X, net
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_a_rewrite_in_a_transformer_is_found_within_twelve_compiles(broken_trans
 
 @pytest.mark.slow
 def test_a_fault_in_a_transformer_shrinks_to_its_operator(monkeypatch, broken_transformer):
-    # A piece has no modules to go by, so the rule goes by what the operator computes.
+    # A fragment has no modules to go by, so the rule goes by what the operator computes.
     model, inputs = broken_transformer
     model.encoder.layer[7].intermediate.intermediate_act_fn = torch.nn.SiLU()
     model.encoder.layer[9].intermediate.intermediate_act_fn = torch.nn.ReLU()

@@ -6,13 +6,13 @@ import pytest
 import tessera_tvm as tessera
 from tessera_tvm.debug.categories import ADVICE
 from tessera_tvm.debug.report import PHASES
-from tests.harness.faults import FAULTS
+from tests.debug.faults import FAULTS
 
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_triage(name, monkeypatch):
+def test_triage(name, monkeypatch, time_runs_out_at_a_hang):
     fault = FAULTS[name]
     source, inputs, options = fault.build(monkeypatch)
     report = tessera.triage(source, inputs, **options)

@@ -29,6 +29,7 @@ from tests.family_kit import patch_family
 from tests.relax_kit import module_of
 
 X = torch.linspace(-2, 2, 48).view(3, 16)
+HUNG = -1  # an eventfd that each hang signals; see `time_runs_out_at_a_hang`
 
 
 @dataclasses.dataclass
@@ -37,17 +38,17 @@ class Fault:
     phase: str
     category: str
     code: str
-    pass_name: str = ""  # that triage names
-    culprit: str = ""  # that bisect finds, where triage cannot
+    pass_name: str = ""  # the pass that triage names
+    culprit: str = ""  # the pass that bisect finds, where triage cannot
     workaround: dict | None = None
 
 
 FAULTS = {}
 
 
-def fault(*facts, **more):
+def fault(*fields, **more):
     def register(build):
-        FAULTS[build.__name__] = Fault(build, *facts, **more)
+        FAULTS[build.__name__] = Fault(build, *fields, **more)
         return build
 
     return register
@@ -71,14 +72,13 @@ def segfault(*_):
 
 
 def hang(*_):
+    time.sleep(os.eventfd_write(HUNG, 1) or 1000)
+
+
+def leak(*_):
+    kept = b"x" * (450 << 20)
     time.sleep(1000)
-
-
-def hoard(*_):
-    kept = []
-    for _ in range(100):
-        kept.append(b"x" * (50 << 20))
-        time.sleep(0.01)
+    return kept
 
 
 def user_pass(action, name="Mine"):
@@ -117,14 +117,14 @@ def without(patch, name):
 
 
 def slightly_wrong(call):
-    """One percent more, once for each operator."""
+    """Scales an operator's result by 1.01, only once for each operator."""
     if rewriter().notes.setdefault(rewriter().origin, call) is not call:
         return None
     return R.multiply(call, scalar(1.01, dtype(call)))
 
 
 def in_tuned_matmul(patch, damage):
-    """Add to the kernel of a matmul, unless its plan is the plain one."""
+    """Appends `damage` to each matmul kernel, except one that has the unoptimized plan."""
     original = FAMILIES["matmul"].cpu
 
     def emit(kernel, plan):
@@ -140,6 +140,8 @@ def far_store(kernel):
 
 
 def spin(kernel):
+    one = tirx.const(1, "uint64")
+    kernel.e.add(tirx.Evaluate(tirx.call_extern("int32", "eventfd_write", HUNG, one)))
     with kernel.e.loop_while(tirx.call_extern("int32", "getpid") > 0):
         kernel.e.add(tirx.Evaluate(0))
 
@@ -206,7 +208,7 @@ def exit_in_the_model(_):
 
 @fault("export", "timeout", "E_TIMEOUT")
 def hang_in_the_model(_):
-    return case(hang, X, timeout=2)
+    return case(lambda x: time.sleep(1000), X, timeout=0.5)  # by the real clock
 
 
 @fault("export", "environment", "E_OOM")
@@ -259,7 +261,7 @@ def abort_in_a_converter(patch):
 @fault("import", "timeout", "E_TIMEOUT")
 def hang_in_a_converter(patch):
     patch.setattr(walker, "converter_of", hang)
-    return case(torch.export.export(net(), (X,)), timeout=2)
+    return case(torch.export.export(net(), (X,)))
 
 
 # Compile
@@ -305,8 +307,8 @@ def pass_meets_a_bus_error(_):
 
 
 @fault("compile", "environment", "E_OOM", "Mine")
-def pass_hoards_memory(_):
-    return case(net(), X, extra_passes=[user_pass(hoard)], memory_limit=400 << 20)
+def pass_leaks_memory(_):
+    return case(net(), X, extra_passes=[user_pass(leak)], memory_limit=400 << 20)
 
 
 @fault("compile", "assertion", "E_GRAPH_INVALID", "recognize", workaround=PLANTED)
@@ -324,7 +326,7 @@ def rule_crashes(patch):
 @fault("compile", "timeout", "E_TIMEOUT", "simplify")
 def rule_hangs(patch):
     plant(patch, "simplify", "tanh", hang)
-    return case(module_of(R.tanh, X.numpy()), timeout=2)
+    return case(module_of(R.tanh, X.numpy()))
 
 
 @fault(
@@ -412,7 +414,7 @@ def kernel_assertion(patch):
 @fault("run", "timeout", "E_TIMEOUT")
 def kernel_hangs(patch):
     in_tuned_matmul(patch, spin)
-    return case(module_of(lambda x: R.matmul(x, relax.const(X.T.numpy())), X.numpy()), timeout=6)
+    return case(module_of(lambda x: R.matmul(x, relax.const(X.T.numpy())), X.numpy()))
 
 
 # Verify
@@ -456,7 +458,7 @@ def stock_maximum_drops_nan(_):
 
 
 @fault("verify", "numerical_mismatch", "E_VERIFY_MISMATCH")
-def model_acts_otherwise_when_traced(_):
+def model_differs_when_traced(_):
     return case(lambda x: x + torch.compiler.is_exporting(), X)
 
 

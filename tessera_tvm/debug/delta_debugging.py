@@ -1,52 +1,47 @@
-"""Searches the operators of a model for the few that a failure needs."""
+"""Searches the operators of a model for the few that a failure needs, by delta debugging."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tessera_tvm.debug import crash_context
+from tessera_tvm.debug.cases import DebugCase
 from tessera_tvm.debug.operators import OperatorGraph
 from tessera_tvm.debug.report import Report
-from tessera_tvm.debug.settings import Settings
-from tessera_tvm.debug.sources import Source
-from tessera_tvm.debug.subject import Subject
 from tessera_tvm.debug.trial import run_trial
+from tessera_tvm.verify.model_under_test import ModelUnderTest
 from tessera_tvm.verify.samples import Sampling
 
 
-class Search:
-    """Compiles pieces of a graph, each against its own reference, until `budget` seconds pass."""
+class OperatorSearch:
+    """Verifies fragments of a graph, each against its own reference, for `budget` seconds."""
 
-    def __init__(self, graph: OperatorGraph, settings: Settings, failure: Report, budget: float):
+    def __init__(self, graph: OperatorGraph, case: DebugCase, failure: Report, budget: float):
         self._graph, self._failure = graph, failure
-        self.settings = settings.without("keep_float32")  # a piece has no layers to name
+        self._case = case.without("keep_float32")  # a fragment has no layers to name
         self._deadline = time.monotonic() + budget
-        self.reports: dict[tuple[int, ...], Report] = {}
+        self.reports: dict[tuple[int, ...], Report] = {}  # by the operators' positions
 
     @property
     def expired(self) -> bool:
         return time.monotonic() > self._deadline
 
-    def subject(self, chosen: Sequence[int]) -> Subject:
-        def opener() -> tuple[Source, tuple[()]]:
-            piece = self._graph.extract(chosen)
-            return Source(self._failure.model, piece.source, piece.inputs, piece.dynamic_shapes), ()
-
-        piece = Subject(self._failure.model, opener, Sampling(vary=False))
-        piece.is_piece = True
-        return piece
+    def fragment(self, chosen: Sequence[int]) -> DebugCase:
+        model = ModelUnderTest(lambda: self._graph.extract(chosen), Sampling(vary=False))
+        return replace(self._case, model=model, is_fragment=True)
 
     def fails(self, chosen: Sequence[int]) -> bool:
-        """Whether these operators alone fail as the whole model does."""
+        """Tells whether these operators alone fail as the whole model does."""
         key = tuple(chosen)
         if key not in self.reports and not self.expired:
-            self.reports[key] = run_trial(self.subject(key), self.settings).report
+            self.reports[key] = run_trial(self.fragment(key)).report
         return key in self.reports and self.reports[key].same_failure(self._failure)
 
     def first_failing(self) -> int | None:
-        """The operator that ends the shortest failing prefix. Short, cheap ones come first."""
-        crash_context.record(self._failure.phase)
+        """Finds the operator that ends the shortest failing prefix, trying short ones first."""
+        crash_context.record(self._failure.phase or "verify")
         total, place = self._graph.reachable, self._failure.location
         for n, operator in enumerate(self._graph.operators[:total]):
             if place and operator.location == place and self.fails([n]):
@@ -61,8 +56,11 @@ class Search:
             good, bad = (good, middle) if self.fails(range(middle)) else (middle, bad)
         return None if self.expired else bad - 1
 
-    def fewest(self, last: int) -> list[int]:
-        """Operators that fail, of which none can go. `last` stays, so the fault cannot change."""
+    def remove_unneeded(self, last: int) -> None:
+        """Removes ever smaller runs of the operators before `last`, while the failure remains.
+
+        `last` is never removed, so the fault cannot change. The results are in `reports`.
+        """
         count = 1
         while count <= last and not self.fails(range(last + 1 - count, last + 1)):
             count *= 2
@@ -76,4 +74,3 @@ class Search:
             if size == 1 and len(kept) == before:
                 break
             size = (size + 1) // 2
-        return [*kept, last]

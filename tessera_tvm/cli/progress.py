@@ -1,4 +1,4 @@
-"""Shows what the compiler is doing, on a terminal."""
+"""Shows the compiler's current step on a terminal."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tessera_tvm.base.progress import listen
+
 
 @contextmanager
-def showing_progress(name: str) -> Iterator[None]:
-    """Keep one line on standard error up to date with the current step, and erase it afterwards."""
+def show_progress(name: str) -> Iterator[None]:
+    """Keeps one line on standard error up to date with the current step, and then erases it."""
     if not sys.stderr.isatty():
         yield
         return
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    from tessera_tvm.base.progress import listen
 
     columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     with Progress(*columns, console=Console(stderr=True), transient=True) as progress:

@@ -1,0 +1,106 @@
+"""Saves a failing model's source, sample, options and report as a crash dump."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import tvm
+
+from tessera_tvm.base import dumps, isolation
+from tessera_tvm.base.errors import OptionError, TesseraError
+from tessera_tvm.base.tensors import to_numpy
+from tessera_tvm.compiler.options import check_options
+from tessera_tvm.debug import plugins
+from tessera_tvm.debug.cases import DebugCase, describe_options
+from tessera_tvm.debug.report import Report
+from tessera_tvm.verify.inputs import as_example
+from tessera_tvm.verify.model_under_test import ModelUnderTest
+from tessera_tvm.verify.samples import SampleSpec
+from tessera_tvm.verify.user_errors import wrap_errors
+
+
+def save_dump(
+    case: DebugCase, spec: SampleSpec, report: Report, path: str | os.PathLike[str]
+) -> str:
+    """Writes a dump from a child process. Returns a hint: how to replay it, or why it failed."""
+
+    def work(folder: Path) -> TesseraError | None:
+        try:
+            write_dump(case, spec, report, folder)
+        except TesseraError as error:
+            return error
+        return None
+
+    try:
+        with dumps.new_folder(path) as folder:
+            outcome = isolation.isolated(lambda: work(folder), isolation.Limits(None, None))
+            if outcome.death or outcome.value:
+                raise outcome.value or TesseraError(f"saving it ended in {outcome.death}")
+    except TesseraError as error:
+        return f"no dump was written: {error.message}"
+    return f"replay it with: tessera triage {os.fspath(path)}"
+
+
+def write_dump(case: DebugCase, spec: SampleSpec, report: Report, folder: Path) -> None:
+    """Fills an empty folder. Call this in a child, since it modifies the exported model."""
+    with wrap_errors("saving the model", report.phase or "export", "E_ARTIFACT_IO"):
+        plugins.activate(case.plugins)
+        if report.phase == "import":
+            inputs = _inputs_for_import(case.model)
+        else:
+            inputs = [array for _, array in sorted(case.model.sampler.sample(spec).arrays.items())]
+        has_run = report.phase in ("run", "verify")
+        name, operators = _write_model(case.model, spec if has_run else None, folder)
+    files = plugins.source_files(case.plugins, check_options(**case.options).extra_passes)
+    for file in files:
+        shutil.copy(file, folder)
+    limits = {"timeout": case.limits.seconds, "memory_limit": case.limits.memory}
+    options = describe_options(case.options) | limits | {"tolerance": case.tolerance}
+    dumps.write(folder, name, inputs, options, report.as_dict(), [f.name for f in files], operators)
+    for file_name in ("report.md", "report.json"):
+        report.save(folder / file_name)
+
+
+def _inputs_for_import(tested: ModelUnderTest) -> list[np.ndarray]:
+    """Returns the example inputs that the import phase reads, which only ONNX's does."""
+    given = as_example(tested.source.example_inputs)
+    if tested.kind != "onnx" or given is None or tested.exported is None:
+        return []
+    if isinstance(given, Mapping):
+        from tessera_tvm.verify.onnx_reference import load_model
+
+        names = (info.name for info in load_model(tested.exported.model).graph.input)
+        given = tuple(given[name] for name in names if name in given)
+    return list(map(to_numpy, given))
+
+
+def _write_model(
+    tested: ModelUnderTest, spec: SampleSpec | None, folder: Path
+) -> tuple[str, list[str]]:
+    """Returns the name of the file written, and the schemas of the custom operators in it."""
+    if tested.kind == "compiled":
+        tested.source.load().save(folder / "model.tessera")
+        return "model.tessera", []
+    if tested.exported is None:
+        raise OptionError("a Program cannot be saved", hints="give its source instead")
+    model = tested.exported.model
+    if tested.kind == "torch":
+        from tessera_tvm.debug.torch_graph import save_standalone
+
+        model = tested.traced_at(tested.sampler.sample(spec), dynamic=True) if spec else model
+        return "model.pt2", save_standalone(model, folder / "model.pt2")
+    if tested.kind == "onnx":
+        import onnx
+
+        from tessera_tvm.verify.onnx_reference import load_model
+
+        path, is_file = folder / "model.onnx", isinstance(model, Path)
+        onnx.save(load_model(model), path, save_as_external_data=is_file, location="weights.bin")
+        return "model.onnx", []
+    module = tested.imported.with_constants() if tested.kind == "language" else model
+    (folder / "model.json").write_text(tvm.ir.save_json(module))
+    return "model.json", []

@@ -1,0 +1,38 @@
+"""Turns an exception in a user's code into a `TesseraError` that points at the user's line."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from tessera_tvm.base.errors import ExportError, Location, TesseraError
+from tessera_tvm.base.user_code import is_user_code
+
+
+def innermost_user_line(frames: Iterable[tuple[str, int]]) -> Location | str:
+    """Returns the last (file, line) that lies outside Python, Tessera, TVM and PyTorch, or ""."""
+    places = [Location(file, line) for file, line in frames if is_user_code(file)]
+    return places[-1] if places else ""
+
+
+@contextmanager
+def wrap_errors(
+    action: str, phase: str = "export", code: str = "E_EXPORT_FAILED"
+) -> Iterator[None]:
+    """Re-raises any other exception as a `TesseraError`, with the original as its cause."""
+    try:
+        yield
+    except TesseraError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [(f.filename, f.lineno or 0) for f in traceback.extract_tb(error.__traceback__)]
+        if isinstance(error, SyntaxError) and error.filename:
+            frames.append((error.filename, error.lineno or 0))
+        raise (ExportError if code == "E_EXPORT_FAILED" else TesseraError)(
+            f"{action} raised {type(error).__name__}: {error}",
+            code="E_OOM" if isinstance(error, MemoryError) else code,
+            where=innermost_user_line(frames),
+            hints="the traceback is in a report's details, and --traceback shows it",
+            phase=phase,
+        ) from error
