@@ -3,7 +3,7 @@
 `tessera.tune` tunes a whole model.
 """
 
-from tessera_tvm.tuning.cache import clear, export, merge, records
+from tessera_tvm.base.tuning_records import clear, export, merge, records
 from tessera_tvm.tuning.operators.api import plan, search, signature
 from tessera_tvm.tuning.operators.specs import Candidate, Plan, Result, Signature
 

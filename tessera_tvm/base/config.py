@@ -21,9 +21,14 @@ _VARIABLES = """CACHE_DIR DEBUG_DIR DEBUG_IR DISABLE_CACHE DISABLE_FUSION DISABL
     PROF_TRACE"""
 
 
+def variable(name: str) -> str:
+    """Returns an environment variable without surrounding spaces, or "" if it is not set."""
+    return os.environ.get(name, "").strip()
+
+
 def c_compiler() -> list[str]:
     """Returns the command that $CC names, or an empty list if it is not set."""
-    command = os.environ.get("CC", "").strip()
+    command = variable("CC")
     if shutil.which(command):  # an unquoted path may hold spaces
         return [command]
     try:
@@ -32,17 +37,9 @@ def c_compiler() -> list[str]:
         return [command]
 
 
-def is_set(variable: str) -> bool:
+def is_set(name: str) -> bool:
     """Tells whether a switch such as TESSERA_DEBUG_IR is on."""
-    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
-
-
-def log_level() -> str:
-    return os.environ.get("TESSERA_LOG_LEVEL", "").strip()
-
-
-def trace_file() -> str:
-    return os.environ.get("TESSERA_PROF_TRACE", "").strip()
+    return variable(name).lower() not in ("", "0", "false", "no", "off")
 
 
 def debug_root() -> Path:
@@ -66,19 +63,14 @@ def model_folder() -> Path:
     return kernel_folder().with_name("models")
 
 
-def launcher_variable(variable: str) -> str:
-    """Returns a variable that torchrun sets, such as RANK."""
-    return os.environ.get(variable, "").strip()
-
-
 def local_ranks() -> int:
     """Returns how many ranks share this machine."""
-    count = launcher_variable("LOCAL_WORLD_SIZE")
+    count = variable("LOCAL_WORLD_SIZE")
     return max(int(count), 1) if count.isdecimal() else 1
 
 
 def distributed_timeout() -> float:
-    text = os.environ.get("TESSERA_DIST_TIMEOUT", "").strip() or "300"
+    text = variable("TESSERA_DIST_TIMEOUT") or "300"
     if not re.fullmatch(r"\d{1,7}(\.\d*)?", text) or float(text) < 1:
         message = f"TESSERA_DIST_TIMEOUT is {text!r}"
         raise OptionError(message, phase="run", hints="give a number of seconds, 1 or more")
@@ -136,9 +128,7 @@ def usable_cores() -> int:
 
 def default_threads() -> int:
     """Returns the usable cores, or the first number in OMP_NUM_THREADS if that is lower."""
-    asked = re.fullmatch(
-        r"\s*\+?0*([1-9][0-9]{0,8})\s*(,.*)?", os.environ.get("OMP_NUM_THREADS", "")
-    )
+    asked = re.fullmatch(r"\+?0*([1-9][0-9]{0,8})\s*(,.*)?", variable("OMP_NUM_THREADS"))
     return min(usable_cores(), int(asked[1])) if asked else usable_cores()
 
 

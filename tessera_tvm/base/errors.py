@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tessera_tvm.base import PACKAGE
 from tessera_tvm.base.display import Document, fact_table
@@ -119,7 +119,7 @@ class TesseraError(Exception):
         shown = [x for x in outside if "/IPython/" not in x.filename]
         return [*map(str.rstrip, traceback.format_list(shown)), f"{type(self).__name__}: {self}"]
 
-    def as_dict(self) -> dict[str, object]:
+    def as_dict(self) -> dict[str, Any]:
         """Returns the error as data that JSON can hold."""
         names = ("code", "phase", "severity", "message", "where", "hints", "pass_name")
         return {name: getattr(self, name) for name in names}

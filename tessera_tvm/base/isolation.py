@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import mmap
 import os
 import re
@@ -19,6 +20,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
@@ -28,7 +30,6 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from tessera_tvm.base import config
-from tessera_tvm.base.forking import fork, inherited_objects
 
 _POLL_SECONDS = 0.02
 _OUTPUT_BYTES = 32_000
@@ -57,7 +58,7 @@ class _Link:
     """The connection between a child and its parent."""
 
     pipe: Connection
-    # In shared memory. It counts up as the child starts and stops waiting for children of its own.
+    # A counter in shared memory. It is odd while the child waits for children of its own.
     waits: ctypes.c_int32
 
 
@@ -81,7 +82,9 @@ def isolated_many(
 ) -> list[Outcome]:
     """Runs each piece of work in a child of its own, with at most `at_once` running at a time."""
     outcomes = [Outcome(memory=limits.memory or config.free_memory() * 9 // 10) for _ in works]
-    with _own_timeout_suspended(), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        _count_wait()
+        stack.callback(_count_wait)
         unfinished = [
             stack.enter_context(contextlib.closing(_supervise(work, limits.seconds, outcome)))
             for work, outcome in zip(works, outcomes, strict=True)
@@ -94,15 +97,33 @@ def isolated_many(
     return outcomes
 
 
+def _count_wait() -> None:
+    if _parent:
+        _parent.waits.value += 1
+
+
 @contextlib.contextmanager
-def _own_timeout_suspended() -> Iterator[None]:
-    """Tells the parent of this process, if any, not to count the time in the block."""
-    waits = _parent.waits if _parent else ctypes.c_int32()
-    waits.value += 1
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
         yield
     finally:
-        waits.value += 1
+        if was_enabled:
+            gc.enable()
+
+
+def _fork() -> int:
+    """Forks like `os.fork`, but the child never collects an object that it inherited.
+
+    A dead object may own threads, as an ONNX Runtime session does. They do not exist in the child,
+    so its destructor would wait for ever.
+    """
+    # Python warns if there are other threads, but our children do not take their locks.
+    with collector_paused(), warnings.catch_warnings(action="ignore"):
+        if not (pid := os.fork()):
+            gc.freeze()
+    return pid
 
 
 def _supervise(
@@ -114,7 +135,7 @@ def _supervise(
     with tempfile.TemporaryDirectory(prefix="tessera-") as folder, reader:
         parent, resident = os.getpid(), _resident_bytes(os.getpid())
         with writer:
-            if not (pid := fork()):
+            if not (pid := _fork()):
                 _run_child(work, _Link(writer, waits), Path(folder), parent)
         try:
             yield from _watch(pid, _Link(reader, waits), seconds, resident, outcome)
@@ -219,8 +240,12 @@ def _unshare_tensors(torch: ModuleType) -> None:
     """Copies tensors in shared memory, which a fork does not: writes would reach the user's."""
     if not re.search(rb" rw-s .*/torch_", Path("/proc/self/maps").read_bytes()):
         return
+    with collector_paused():
+        gc.unfreeze()  # `get_objects` omits the objects that `_fork` froze
+        objects = gc.get_objects()
+        gc.freeze()
     copies = {}
-    for x in inherited_objects():
+    for x in objects:
         if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided:
             try:
                 storage = x.untyped_storage()

@@ -35,7 +35,7 @@ def set_level(level: str) -> None:
         LOG.addHandler(handler)
 
 
-if _named := config.log_level():
+if _named := config.variable("TESSERA_LOG_LEVEL"):
     try:
         set_level(_named)
     except OptionError as error:  # a typo in the environment must not break the import

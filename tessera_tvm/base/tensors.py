@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -63,7 +63,7 @@ def to_numpy(value: object) -> np.ndarray:
     return value.detach().resolve_neg().view(bits).numpy(force=True).view(dtype)
 
 
-def as_pairs(value: object) -> np.ndarray | torch.Tensor:
+def as_pairs(value: object) -> Any:
     """Views a complex tensor as real, with its two parts on a new last axis. Others stay as is."""
     if is_torch(value):
         is_complex = value.is_complex()

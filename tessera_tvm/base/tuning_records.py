@@ -164,7 +164,7 @@ def fingerprint() -> list[tuple[str, int, int]]:
     return found
 
 
-def all_records() -> list[TuningRecord]:
+def _all_records() -> list[TuningRecord]:
     with _as_cache_error(f"read {config.cache_folder()}"):
         found = map(_read, sorted(config.cache_folder().glob(_FILES)))
         return sorted(filter(None, found), key=lambda record: dataclasses.astuple(record.key))
@@ -218,21 +218,33 @@ def _write(path: str | os.PathLike[str], data: object, private: bool = False) ->
         file.write(json.dumps(data).encode())
 
 
+def records() -> list[dict[str, Any]]:
+    """Returns every record, as the data that its file holds."""
+    return [record.as_dict() for record in _all_records()]
+
+
 def clear() -> int:
-    """Removes every record and any file that a killed writer left. Returns the record count."""
+    """Removes every record, and returns their number."""
     with _write_lock() as folder:
         paths = list(folder.glob(_FILES))
-        for path in (*paths, *folder.glob(privacy.TEMPORARY_NAMES)):
+        for path in (*paths, *folder.glob(privacy.TEMPORARY_NAMES)):  # left by killed writers
             path.unlink()
     return len(paths)
 
 
-def export(path: str | os.PathLike[str], records: Iterable[TuningRecord]) -> None:
+def export(path: str | os.PathLike[str]) -> int:
+    """Writes every record to one file, and returns their number."""
+    write_export(path, found := _all_records())
+    return len(found)
+
+
+def write_export(path: str | os.PathLike[str], records: Iterable[TuningRecord]) -> None:
     with _as_cache_error(f"write {path_name(path)}"):
         _write(path, [encode(record) for record in records])
 
 
-def read_export(path: str | os.PathLike[str]) -> list[TuningRecord]:
+def merge(path: str | os.PathLike[str]) -> int:
+    """Adds the records that `export` or a kit wrote, and returns their number."""
     with _as_cache_error(f"read {path_name(path)}"):
         filetypes.refuse_placeholder(path)
         try:
@@ -241,10 +253,11 @@ def read_export(path: str | os.PathLike[str]) -> list[TuningRecord]:
             items = None
         if not isinstance(items, list):
             raise OSError("it is not a file of exported tuning records")
-    records = []
+    found = []
     for number, item in enumerate(items):
         try:
-            records.append(decode(item))
+            found.append(decode(item))
         except ValueError as error:
             LOG.warning("skipping tuning record %d of %s: %s", number, path, error)
-    return records
+    save(found)
+    return len(found)

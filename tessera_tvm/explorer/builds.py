@@ -143,9 +143,8 @@ def build(source: object, given: object, options: dict[str, Any], until: str = "
         hint = f"use dynamic_shapes, timeout, {', '.join(names)}"
         raise OptionError(f"there is no option {min(unknown)!r}", hints=hint)
     checked = check_options(**options)
-    result = Build(
-        type(source).__name__, threads=options.get("threads"), examples=examples, timeout=timeout
-    )
+    name, threads = type(source).__name__, options.get("threads")
+    result = Build(name, threads=threads, examples=examples, timeout=timeout)
     try:
         program = import_model(source, examples, dynamic_shapes=shapes)
         lowering = Lowering(program._imported, checked)

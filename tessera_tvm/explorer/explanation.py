@@ -27,6 +27,11 @@ def _graphs(trace: PassTrace) -> list[Graph]:
     return [Graph(function) for _, function in graph_functions(trace.modules["schedule"])]
 
 
+def _name(call: ir.Call) -> str:
+    kernel = callee(call)
+    return op_name(call) if kernel is None else kernel.name_hint
+
+
 def _short(place: Location) -> str:
     return printer.one_line(place).rpartition("/")[2]
 
@@ -73,9 +78,8 @@ def _unfused(trace: PassTrace) -> Table:
     for graph in _graphs(trace):
         for var, call in graph.values.items():
             readers = list(dict.fromkeys(_readers(graph, var))) if callee(call) is not None else []
-            if names := [x for x in readers if x is not None]:
-                to = ", ".join({getattr(callee(x), "name_hint", op_name(x)): 0 for x in names})
-                found[callee(call).name_hint, to, _why_stored(trace, call, readers)].append(call)
+            if to := ", ".join(dict.fromkeys(_name(x) for x in readers if x is not None)):
+                found[_name(call), to, _why_stored(trace, call, readers)].append(call)
     rows = [
         [first, second, str(len(calls)), why, _short(location(calls[0].span))]
         for (first, second, why), calls in found.items()
@@ -108,7 +112,7 @@ def _memory(trace: PassTrace) -> Iterator[Part]:
     static.sort(key=lambda x: -costs.size_of(x.ty))
     rows = [
         [name, printer.type_text(ty), format_si(costs.size_of(ty), "B")]
-        for name, ty in {callee(x).name_hint: x.ty for x in static}.items()
+        for name, ty in {_name(x): x.ty for x in static}.items()
     ]
     yield Table(["largest results", "type", "bytes"], rows[:_LARGEST_VALUES], "<<>")
 

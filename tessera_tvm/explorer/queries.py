@@ -52,9 +52,9 @@ def dump_ir(
 ) -> Listing:
     """Shows and returns one level of IR. The default model is the last one imported or compiled."""
     if isinstance(example_inputs, str):
-        example_inputs, level = None, example_inputs
+        level, example_inputs = example_inputs, None
     elif isinstance(model, str) and model in LEVELS:
-        model, level = None, model
+        level, model = model, None
     check_level(level)
     model = recent.latest() if model is None else model
     if model is None:

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from tessera_tvm.base.forking import collector_paused
+from tessera_tvm.base.isolation import collector_paused
 from tessera_tvm.distributed import partitioner
 from tessera_tvm.frontends.torch.internals import pytree
 from tessera_tvm.lang import evaluation, truncation

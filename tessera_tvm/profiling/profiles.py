@@ -110,7 +110,7 @@ class Profile(display.Displayed):
     """The costs of some calls. `runs` has one entry per model and set of sizes, longest first."""
 
     def __init__(self, name: str, runs: Iterable[Run] = ()) -> None:
-        self.name, self._runs = name, list(runs)
+        self.name, self._runs, self._was_shown = name, list(runs), False
 
     @property
     def runs(self) -> list[Run]:
@@ -133,6 +133,7 @@ class Profile(display.Displayed):
         if rest := len(runs) - len(shown):
             parts.append(f"and {rest} more models or sizes; top=None shows them")
         report = Document(f"Profile {self.name}".strip(), *parts or ["No model was called."])
+        self._was_shown |= bool(show)
         return display.show(report) if show else report
 
     def roofline(self) -> Roofline:
@@ -186,18 +187,12 @@ class Session(Profile):
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         self._recorder.__exit__()
-        if self._reports and failure is None:
+        if self._reports and failure is None and not self._was_shown:
             self.report()
 
     @property
     def runs(self) -> list[Run]:
         return [run_of(x) for x in sorted(self._recorder.totals(), key=lambda x: -x.duration)]
-
-    def report(
-        self, metrics: str | Iterable[str] | None = None, top: int | None = 15, show: bool = True
-    ) -> Document:
-        self._reports &= not show
-        return super().report(metrics, top, show)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a Chrome trace, which Perfetto opens."""

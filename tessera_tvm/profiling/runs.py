@@ -8,7 +8,8 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from tessera_tvm.base import formulas
 from tessera_tvm.base.errors import Location
@@ -80,15 +81,13 @@ def _enclosing(module: str) -> list[str]:
 
 
 def _summed(rows: list[Row]) -> Row:
-    def total(name: str) -> float | None:
+    """Adds rows up. The sum has the first row's names, and an occupancy only for one kernel."""
+    totals: dict[str, Any] = {}
+    for name in ("visits", "seconds", "flops", "bytes", "arithmetic_seconds", "memory_seconds"):
         known = [x for row in rows if (x := getattr(row, name)) is not None]
-        return sum(known) if known else None
-
-    costs = {x: total(x) for x in ("flops", "bytes", "arithmetic_seconds", "memory_seconds")}
-    first, visits, seconds = rows[0], sum(x.visits for x in rows), sum(x.seconds for x in rows)
-    occupancy = first.occupancy if len({row.kernel for row in rows}) == 1 else None
-    place = first.kernel, first.where, first.module
-    return Row(*place, visits, seconds, occupancy=occupancy, **costs)
+        totals[name] = sum(known) if known else None
+    occupancy = rows[0].occupancy if len({row.kernel for row in rows}) == 1 else None
+    return replace(rows[0], occupancy=occupancy, **totals)
 
 
 def _peaks(calls: CallStats) -> tuple[dict[str, float], float | None]:
@@ -108,9 +107,8 @@ def run_of(calls: CallStats) -> Run:
     artifact, (rates, bandwidth) = calls.artifact, _peaks(calls)
     sizes = {x.name: n for x, n in zip(artifact.signature.symbols, calls.sizes, strict=True)}
     kernels, rows = {x.name: x for x in artifact.kernels}, []
-    for site, nanoseconds, count in zip(
-        artifact.sites, calls.nanoseconds, calls.visits, strict=True
-    ):
+    by_site = zip(artifact.sites, calls.nanoseconds, calls.visits, strict=True)
+    for site, nanoseconds, count in by_site:
         facts, place = kernels.get(site.kernel), next(iter(site.locations), Location())
         visits = int(count) / calls.count or float(nanoseconds > 0)
         costs = (formulas.value_of(getattr(facts, x, ""), sizes) for x in ("flops", "bytes"))

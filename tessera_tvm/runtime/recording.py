@@ -121,7 +121,7 @@ def record_call(
 
 def trace_if_asked() -> None:
     """Starts recording until the process exits, if TESSERA_PROF_TRACE names a file."""
-    if path := config.trace_file():
+    if path := config.variable("TESSERA_PROF_TRACE"):
         _trace_until_exit(os.path.abspath(path))
 
 

@@ -159,7 +159,7 @@ class EvolutionarySearch:
         self.cost_model.update(self.context, [_as_candidate(x.plan) for x in trials], results)
 
     def _mutate(self, name: str, value: int | str) -> object:
-        values = [x for x in self.task.space.knobs[name] if x != value] or [value]
+        values: list[object] = [x for x in self.task.space.knobs[name] if x != value] or [value]
         if isinstance(value, str):
             return self.random.choice(values)
         # A number is as likely to double as to halve, and rarely moves much further.

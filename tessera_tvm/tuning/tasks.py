@@ -214,8 +214,9 @@ def find_tasks(lowering: Lowering, sizes: list[Sizes], policy: str) -> list[Task
     known: dict[ir.GlobalVar, Task] = {}
     for _, function in graph_functions(module):
         graph = Graph(function)
-        for call in (value for value in graph.values.values() if callee(value) is not None):
-            name = callee(call)
+        for call in graph.values.values():
+            if (name := callee(call)) is None:
+                continue
             if name not in known:
                 kernel, weights = module[name], set(graph.weights)
                 family, subject = subject_of(kernel, target)

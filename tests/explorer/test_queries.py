@@ -74,7 +74,7 @@ def listing():
     return tessera.import_model(lambda x: x.exp() * x, (torch.ones(4),)).lower("graph")
 
 
-def test_an_edit_is_compiled_and_has_the_places_of_its_text(listing, tmp_path):
+def test_an_edit_is_compiled_and_has_the_locations_of_its_text(listing, tmp_path):
     path, x = tmp_path / "net.ir", torch.arange(-2.0, 2.0)
     path.write_text(listing.text.replace("exp(x)", "nn.relu(add(x, float32(0.5)))"))
     model = tessera.compile(listing.edit(path))

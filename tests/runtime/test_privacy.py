@@ -88,6 +88,6 @@ def test_a_dump_spares_the_users_folder_and_files(tmp_path):
 def test_a_pointer_in_place_of_records_or_a_dump_is_named(tmp_path):
     (tmp_path / "dump.json").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(AutotuneError, match="git lfs pull"):
-        tuning_records.read_export("dump.json")
+        tuning_records.merge("dump.json")
     with pytest.raises(TesseraError, match="git lfs pull"):
         dumps.read(tmp_path)

@@ -95,6 +95,13 @@ def test_writers_lose_nothing_and_a_kill_damages_nothing(records):
     assert {path.name for path in records.iterdir()} == {"lock", "notes.json"}
 
 
+def test_the_mark_of_opt_level_3_is_stored_as_settled(records):
+    store.save([TuningRecord(KEY, quick_tuned=True)])
+    stored = json.loads((records / KEY.file_name).read_text())["record"]
+    assert list(stored) == list(autotune.records()[0]) == ["key", "kept", "trials", "settled"]
+    assert stored["settled"] and store.find(KEY).was_tuned
+
+
 def test_export_and_merge(tmp_path):
     measured, guessed = TrialResult({"rows": 1}, 0.7), TrialResult({"rows": 1}, 0.2, measured=False)
     store.save(

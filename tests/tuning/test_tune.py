@@ -81,7 +81,7 @@ def test_a_candidate_that_is_wrong_crashes_or_hangs_is_rejected(fault, code, mon
 
 
 @pytest.mark.slow
-def test_ctrl_c_keeps_what_was_found_and_the_next_run_goes_on(monkeypatch):
+def test_ctrl_c_keeps_what_was_found_and_the_next_run_resumes(monkeypatch):
     slow_down_default(monkeypatch)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         first = after_trials(patch, 8, lambda: signal.raise_signal(signal.SIGINT))
@@ -106,7 +106,7 @@ def test_symbolic_sizes_are_tuned_where_the_user_says(monkeypatch):
         tessera.tune(module, sizes={"batch": 1})
 
 
-def test_with_no_device_candidates_are_built_and_marked(monkeypatch, caplog):
+def test_with_no_device_candidates_are_built_and_stored_as_estimates(monkeypatch, caplog):
     after_trials(monkeypatch, 1)
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "")
     assert not is_tuned(tessera.tune(layer(), target="rocm:gfx942", budget=LONG))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import platform
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -90,28 +93,20 @@ def _host(cores: int) -> CpuTarget:
         if (name in implied and not on)
         or (name not in implied and on and name in _INSTRUCTION_SETS.split())
     )
-    return _describe(cpu, triple, tuple(attributes), cores, _host_caches())
+    return replace(_describe(cpu, triple, tuple(attributes), cores), **_host_caches())
 
 
-def _host_caches() -> dict[int, int]:
+def _host_caches() -> dict[str, Any]:
     sizes = {}
     for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
+        with contextlib.suppress(OSError):
             kind, level, size = ((cache / f).read_text().strip() for f in ("type", "level", "size"))
-            if kind != "Instruction" and size.endswith("K") and int(size[:-1]):
-                sizes[int(level)] = int(size[:-1]) * 1024
-        except (OSError, ValueError):
-            continue
+            if kind != "Instruction" and level in ("1", "2") and re.fullmatch(r"[1-9]\d*K", size):
+                sizes[f"l{level}_bytes"] = int(size[:-1]) * 1024
     return sizes
 
 
-def _describe(
-    cpu: str,
-    triple: str,
-    attributes: tuple[str, ...],
-    cores: int,
-    caches: dict[int, int] | None = None,
-) -> CpuTarget:
+def _describe(cpu: str, triple: str, attributes: tuple[str, ...], cores: int) -> CpuTarget:
     present = codegen.llvm_get_cpu_features(_llvm_target(cpu, triple, attributes))
     features = tuple(name for name in _INSTRUCTION_SETS.split() if name in present)
     width = 64 if "avx512f" in features else 32 if "avx" in features else 16
@@ -122,8 +117,8 @@ def _describe(
         features,
         vector_bytes=width,
         registers=32 if width == 64 or "neon" in features else 16,
-        l1_bytes=(caches or {}).get(1, 32 << 10),
-        l2_bytes=(caches or {}).get(2, 1 << 20 if width == 64 else 512 << 10),
+        l1_bytes=32 << 10,
+        l2_bytes=1 << 20 if width == 64 else 512 << 10,
         cores=cores,
         bfloat16_dot="avx512bf16" in features,
     )

@@ -37,12 +37,12 @@ def named(ranks: Iterable[int]) -> str:
 
 
 def _refusal(message: str, hint: str = _LAUNCH_HINT) -> DistributedError:
-    rank = config.launcher_variable("RANK")
+    rank = config.variable("RANK")
     return DistributedError(f"rank {rank}: " * bool(rank) + message, hints=hint)
 
 
 def _number(variable: str) -> int:
-    if not (text := config.launcher_variable(variable)).isdecimal():
+    if not (text := config.variable(variable)).isdecimal():
         raise _refusal(f"{variable} is {repr(text) if text else 'not set'}, and must be a number")
     return int(text)
 
@@ -51,8 +51,8 @@ def launch() -> Launch:
     """It connects to nothing."""
     if engine.is_available() and engine.is_initialized():
         return Launch(engine.get_rank(), engine.get_world_size(), True)
-    if not config.launcher_variable("WORLD_SIZE"):
-        if config.launcher_variable("RANK") not in ("", "0"):
+    if not config.variable("WORLD_SIZE"):
+        if config.variable("RANK") not in ("", "0"):
             raise _refusal("RANK is set, but WORLD_SIZE is not")
         return Launch()
     rank, size = _number("RANK"), _number("WORLD_SIZE")
@@ -73,7 +73,7 @@ def polling(seconds: float) -> Iterator[None]:
 
 def hosts_store() -> bool:
     """Whether the store is in rank 0's process. Under torchrun it is in the launcher's."""
-    return config.launcher_variable("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return config.variable("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
 def _is_listening(address: tuple[str, int], seconds: float) -> bool:
@@ -88,7 +88,7 @@ def _is_listening(address: tuple[str, int], seconds: float) -> bool:
 def _store(me: Launch, seconds: float) -> Any:
     if engine.is_initialized():
         return default_store()
-    address = config.launcher_variable("MASTER_ADDR"), _number("MASTER_PORT")
+    address = config.variable("MASTER_ADDR"), _number("MASTER_PORT")
     if not address[0] or address[1] > 65535:
         raise _refusal("MASTER_ADDR and MASTER_PORT do not make an address")
     is_host = me.rank == 0 and hosts_store()
@@ -130,7 +130,7 @@ def join(me: Launch, seconds: float, grace: float) -> Any:
     """The store, once every rank has reached it and all agree on how many they are."""
     deadline, is_host = time.monotonic() + seconds, me.rank == 0 and hosts_store()
     try:
-        attempt = config.launcher_variable("TORCHELASTIC_RESTART_COUNT")
+        attempt = config.variable("TORCHELASTIC_RESTART_COUNT")
         store = engine.PrefixStore(f"tessera{attempt}", _store(me, seconds))
         _meet(store, me, deadline - time.monotonic(), lambda: time.sleep(grace * is_host))
     except DistributedError:

@@ -54,9 +54,9 @@ def main(archive: str) -> None:
                     raise SystemExit(f"E_TUNE_MEASURE_FAIL: {baseline.error}")
                 key = tuning_records.decode(encoded).key
                 done.append(record := _tune_kernel(key, sizes, candidates, worker, stop))
-                tuning_records.export(args.output, done)
+                tuning_records.write_export(args.output, done)
                 print(key, f"{record.kept.ratio:.3f}" if record.kept else "no gain", flush=True)
-            tuning_records.export(args.output, done)
+            tuning_records.write_export(args.output, done)
         except TesseraError as error:
             raise SystemExit(str(error)) from None
     print(f"On the compiling machine: tessera cache merge {args.output}")
