@@ -64,7 +64,8 @@ inline std::string fill(std::string_view text, Placeholders values) {
   std::string result;
   while (!text.empty()) {
     std::string_view name = text[0] == '{' ? text.substr(1, text.find('}') - 1) : "";
-    auto found = std::find_if(values.begin(), values.end(), [&](auto x) { return x.first == name; });
+    auto has_name = [&](const auto& pair) { return pair.first == name; };
+    auto found = std::find_if(values.begin(), values.end(), has_name);
     result += found == values.end() ? text.substr(0, 1) : found->second;
     text.remove_prefix(found == values.end() ? 1 : std::min(name.size() + 2, text.size()));
   }

@@ -38,6 +38,7 @@ class Input:
         self.spec = spec
         self.dtype = numpy_dtype(spec.dtype)
         self._symbols = {symbol.name: symbol for symbol in signature.symbols}
+        self._axes = [(axis, dim) for axis, dim in enumerate(spec.shape) if dim is not None]
         # A shape that equals this needs no further check. It is None if a size can vary.
         self._static_shape = spec.shape if all(type(dim) is int for dim in spec.shape) else None
         self._torch_dtype: torch.dtype | None = None  # set once a tensor has passed the check
@@ -123,9 +124,9 @@ class Input:
         spec = self.spec
         if error := _check_rank(len(shape), len(spec.shape)):
             raise self._wrong_shape(error, shape)
-        for axis, dim in enumerate(spec.shape):
+        for axis, dim in self._axes:
             if type(dim) is not SymbolicDim:
-                if dim is not None and (error := _check_static_axis(shape[axis], dim)):
+                if error := _check_static_axis(shape[axis], dim):
                     raise self._wrong_shape(error, shape)
                 continue
             value, remainder = divmod(shape[axis] - dim.offset, dim.scale)

@@ -157,7 +157,8 @@ class CompiledModel:
             return self._compute(values, assignments)
 
     def _compute(self, values: Sequence[object], assignments: Assignments | None) -> object:
-        signature, began = self._artifact.signature, time.perf_counter_ns()
+        signature = self._artifact.signature
+        began = time.perf_counter_ns() if recording.ACTIVE else None
         if (wanted := NUMERICS.get()) != "fast":
             _require_profile(self._artifact, wanted)
         ordinal = self._device_of(values) if self._artifact.device else None
@@ -178,9 +179,10 @@ class CompiledModel:
                 check_modified_input(index, values, signature.inputs)
         for layout in signature.layouts:
             layouts.check(layout, values[layout.input], signature.inputs[layout.input].name)
+        # A symbol that no input decides takes its lowest value.
         given = [sizes[s.name][0] if s.name in sizes else s.low for s in signature.symbols]
         try:
-            if recording.ACTIVE:
+            if began is not None:
                 with recording.record_call(self._artifact, self._threads, frame, given, began):
                     results = _execute(frame, dense, given, on_gpu)
             else:

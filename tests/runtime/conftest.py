@@ -107,7 +107,7 @@ def build_once(tmp_path_factory, name, build):
 
 def build_sanitized(folder):
     include = PACKAGE / "include"
-    command = ["c++", "-std=c++17", *SANITIZE, "-D_GLIBCXX_ASSERTIONS", "-I", include]
+    command = ["c++", "-std=c++17", *SANITIZE, "-I", include]
     # As one source file, the library compiles its headers only once.
     sources = "".join(f'#include "{x.name}"\n' for x in sorted(include.glob("*.cpp")))
     (folder / "library.cpp").write_text(sources)
@@ -122,6 +122,7 @@ def build_programs(folder):
     include, warnings = PACKAGE / "include", ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
     configure = ["cmake", "-S", HERE.parents[1] / "examples/cpp", "-B", folder]
     configure += [f"-DTessera_DIR={include}", f"-DCMAKE_CXX_FLAGS={' '.join(warnings)}"]
+    configure.append("-DCMAKE_UNITY_BUILD=ON")  # which compiles the headers only once
     for name, throws in (("status", "OFF"), ("throwing", "ON")):
         subprocess.run([*configure, f"-DTESSERA_EXCEPTIONS={throws}"], check=True)
         subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)

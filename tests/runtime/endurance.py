@@ -1,4 +1,4 @@
-"""As `calls` and `loads` in embedded.cpp, in a process of its own: endurance.py CASE MODEL."""
+"""The Python version of `calls` and `loads` in embedded.cpp. Usage: endurance.py CASE MODEL."""
 
 import gc
 import os
@@ -73,7 +73,7 @@ def loads(path):
         assert threads() == idle
         assert "tessera-model" not in Path("/proc/self/maps").read_text()
         files = os.listdir("/proc/self/fd")
-        gc.collect()  # only now: what the system counts must not wait for the collector
+        gc.collect()  # after the checks above, which must hold without the collector
         sys._clear_type_cache()  # it keeps a few hundred names, more or fewer by chance
         return len(files), mappings(), resident_bytes(), sys.getallocatedblocks()
 

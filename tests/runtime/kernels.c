@@ -1,4 +1,4 @@
-/* Stands where the compiler's output does, to drive the native runtime directly.
+/* Stands in for the compiler's output, to drive the native runtime directly.
  *
  * Inputs: x float32[n], mode int64[]. Outputs: x * weight, float32[n]; and its positive
  * elements, float32[?]. */
@@ -30,7 +30,7 @@ typedef struct {
 
 static int launch(Closure* c);
 
-/* It adds, so that a task that ran twice shows. */
+/* This adds to y, so that a task that runs twice gives a wrong result. */
 static int scale(int task, Group* group, void* data) {
   Closure* c = data;
   int64_t step = (c->n + group->num_task - 1) / group->num_task;

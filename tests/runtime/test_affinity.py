@@ -1,4 +1,4 @@
-"""Threads under OpenMP's variables, in Python and in C++."""
+"""The default threads and their cores, under OpenMP's variables and cgroup quotas."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from tessera_tvm.base import config
 CPUS = sorted(os.sched_getaffinity(0))[:2]
 BOTH = ",".join(map(str, CPUS))
 
-# It prints what embedded.cpp does: how many CPUs the caller may use, and then each worker.
+# Like embedded.cpp, this prints how many CPUs the caller may use, and likewise for each worker.
 SCRIPT = """
 import os, sys, numpy, tessera_tvm
 earlier = set(os.listdir("/proc/self/task"))
@@ -51,3 +51,19 @@ def test_omp_num_threads_lowers_the_default(monkeypatch, text, expected):
     monkeypatch.setattr(config, "usable_cores", lambda: 8)
     monkeypatch.setenv("OMP_NUM_THREADS", text)
     assert config.default_threads() == expected
+
+
+def test_quotas_come_from_both_cgroup_versions_and_from_ancestors(tmp_path):
+    files = {
+        "membership": "0::/pod/box\n3:cpu,cpuacct:/job\n2:memory:/job\n",
+        "pod/box/cpu.max": "max 100000\n",
+        "pod/cpu.max": "150000 100000\n",
+        "cpu/job/cpu.cfs_quota_us": "300000\n",
+        "cpu/job/cpu.cfs_period_us": "100000\n",
+        "cpu/cpu.cfs_quota_us": "-1\n",
+        "cpu/cpu.cfs_period_us": "100000\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(config.cpu_quotas(tmp_path / "membership", tmp_path)) == [1.5, 3.0]

@@ -17,9 +17,9 @@ X = np.arange(-2, 6, dtype=np.float32)
 FIRST, SECOND = Tree("tensor", 0), Tree("tensor", 1)
 
 
-def variant(artifact, first_state=(), **changes):
+def variant(artifact, initial_state=(), **changes):
     signature = dataclasses.replace(artifact.signature, **changes)
-    return CompiledModel(dataclasses.replace(artifact, signature=signature, state=first_state))
+    return CompiledModel(dataclasses.replace(artifact, signature=signature, state=initial_state))
 
 
 def unaligned():

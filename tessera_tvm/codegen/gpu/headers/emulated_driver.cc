@@ -46,8 +46,9 @@ struct Lock {
 
 Allocation* allocations;
 Function* functions;
-thread_local int contexts;
+thread_local int contexts;  // the depth of the thread's context stack
 
+// Returns the host address of a range of device memory, or null if it is not allocated.
 char* on_host(u64 address, size_t bytes) {
   char* start = (char*)(address ^ ON_DEVICE);
   for (Allocation* block = allocations; block; block = block->next) {
@@ -83,7 +84,7 @@ __attribute__((constructor)) void handle_forks() {
 }
 
 __attribute__((destructor)) void release_functions() {
-  for (Function* next; functions; functions = next) next = functions->next, free(functions);
+  while (Function* function = functions) functions = function->next, free(function);
 }
 
 }  // namespace
@@ -157,9 +158,13 @@ API cuMemFree_v2(u64 address) {
   return INVALID_VALUE;
 }
 
-API cuMemcpyHtoDAsync_v2(u64 to, u64 from, size_t n, Stream* s) { return copy(to, true, from, false, n, s); }
-API cuMemcpyDtoHAsync_v2(u64 to, u64 from, size_t n, Stream* s) { return copy(to, false, from, true, n, s); }
-API cuMemcpyDtoDAsync_v2(u64 to, u64 from, size_t n, Stream* s) { return copy(to, true, from, true, n, s); }
+#define COPY(name, to_device, from_device)                        \
+  API name(u64 to, u64 from, size_t bytes, Stream* stream) {      \
+    return copy(to, to_device, from, from_device, bytes, stream); \
+  }
+COPY(cuMemcpyHtoDAsync_v2, true, false)
+COPY(cuMemcpyDtoHAsync_v2, false, true)
+COPY(cuMemcpyDtoDAsync_v2, true, true)
 
 API cuStreamCreate(Stream** stream, unsigned) {
   return (*stream = (Stream*)calloc(1, sizeof(Stream))) ? OK : OUT_OF_MEMORY;
@@ -173,9 +178,9 @@ API cuEventQuery(void*) { return OK; }
 API cuEventSynchronize(void*) { return OK; }
 API cuEventDestroy_v2(void*) { return OK; }
 
-API cuLaunchKernel(Function* function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
-                   unsigned block_y, unsigned block_z, unsigned shared_bytes, Stream* stream,
-                   void** parameters, void**) {
+API cuLaunchKernel(Function* function, unsigned blocks, unsigned grid_y, unsigned grid_z,
+                   unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                   Stream* stream, void** parameters, void**) {
   if (!contexts) return INVALID_CONTEXT;
   const Entry* kernel = function->kernel;
   bool is_1d = grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && int(blocks) > 0;
@@ -213,7 +218,7 @@ API cuGraphLaunch(Stream* ready, Stream*) {
   return OK;
 }
 API cuGraphDestroy(Stream* graph) {
-  for (Launch *launch = graph->captured, *next; launch; launch = next) next = launch->next, free(launch);
+  while (Launch* launch = graph->captured) graph->captured = launch->next, free(launch);
   return free(graph), OK;
 }
 API cuGraphExecDestroy(Stream* ready) { return cuGraphDestroy(ready); }

@@ -288,8 +288,8 @@ void finish_copies(int pending) {
 
 void load_matrices(u32* words, const void* row) { read_matrices<false>(words, row); }
 void load_matrices_transposed(u32* words, const void* row) { read_matrices<true>(words, row); }
-void pack_f16(u32* word, float low, float high) { *word = f16(low).bits | u32(f16(high).bits) << 16; }
-void pack_bf16(u32* word, float low, float high) { *word = bf16(low).bits | u32(bf16(high).bits) << 16; }
+void pack_f16(u32* word, float lo, float hi) { *word = f16(lo).bits | u32(f16(hi).bits) << 16; }
+void pack_bf16(u32* word, float lo, float hi) { *word = bf16(lo).bits | u32(bf16(hi).bits) << 16; }
 
 #define MMA(name, instruction) \
   void name(float* c, const u32* a, const u32* b) { warp_wide(instruction, c, a, b); }

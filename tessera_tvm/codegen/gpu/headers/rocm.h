@@ -31,11 +31,11 @@ DEVICE void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
-DEVICE u32 shuffle_word(u32 word, int lane) { return __builtin_amdgcn_ds_bpermute(lane << 2, word); }
+DEVICE u32 shuffle_word(u32 x, int lane) { return __builtin_amdgcn_ds_bpermute(lane << 2, x); }
 
 DEVICE bool set_if_zero(int* flag, int value) {
-  int unset = 0;
-  return __atomic_compare_exchange_n(flag, &unset, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  int zero = 0;
+  return __atomic_compare_exchange_n(flag, &zero, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
 
 DEVICE void* resolve(void* address, i64) { return address; }

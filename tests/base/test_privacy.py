@@ -1,6 +1,7 @@
 """Caches and dumps are private, and the user's own folders keep their modes."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,6 +10,8 @@ import pytest
 import tessera_tvm as tessera
 from tessera_tvm.base import dumps, privacy, tuning_records
 from tessera_tvm.errors import AutotuneError, OptionError, TesseraError
+
+SAMPLE = Path(__file__).parents[1] / "runtime/samples/version1.tessera"
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +63,7 @@ def test_in_a_folder_of_the_users_only_our_files_change(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("root", ["tessera-debug", "mine"])
-def test_dumps_are_private(samples, tmp_path, monkeypatch, root):
+def test_dumps_are_private(tmp_path, monkeypatch, root):
     monkeypatch.setenv("TESSERA_DUMP_STATE", "1")
     monkeypatch.setenv("TESSERA_DEBUG_DIR", root)
     os.mkdir(root)
@@ -68,7 +71,7 @@ def test_dumps_are_private(samples, tmp_path, monkeypatch, root):
         for earlier in (tmp_path / root).iterdir():
             earlier.chmod(0o755)
         with pytest.raises(TesseraError, match="replay it"):
-            tessera.load(samples[1])(np.array([9]))
+            tessera.load(SAMPLE)(np.array([9]))
     assert len(list(tmp_path.glob("*/*/model.tessera"))) == 2
     assert open_to_others(tmp_path) == {root} - {"tessera-debug"}
 

@@ -1,11 +1,10 @@
-"""Finding the C compiler, and the cores that may be used."""
+"""Finding the C compiler, and linking with the native runtime."""
 
 import platform
 import shutil
 
 import pytest
 
-from tessera_tvm.base import config
 from tessera_tvm.codegen.link import find_compiler, link
 from tessera_tvm.errors import CompileError
 
@@ -38,19 +37,3 @@ def test_a_broken_compiler_is_reported(monkeypatch, kernels, tmp_path):
 def test_a_missing_function_fails_the_link():
     with pytest.raises(CompileError, match="tessera_main"):
         link([], TRIPLE)
-
-
-def test_quotas_come_from_both_cgroup_versions_and_from_ancestors(tmp_path):
-    files = {
-        "membership": "0::/pod/box\n3:cpu,cpuacct:/job\n2:memory:/job\n",
-        "pod/box/cpu.max": "max 100000\n",
-        "pod/cpu.max": "150000 100000\n",
-        "cpu/job/cpu.cfs_quota_us": "300000\n",
-        "cpu/job/cpu.cfs_period_us": "100000\n",
-        "cpu/cpu.cfs_quota_us": "-1\n",
-        "cpu/cpu.cfs_period_us": "100000\n",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert list(config.cpu_quotas(tmp_path / "membership", tmp_path)) == [1.5, 3.0]
