@@ -61,6 +61,7 @@ RUN = """
 import numpy, tessera_tvm
 values = numpy.load("values.npz")
 for model in map(tessera_tvm.load, ("cuda", "rocm")):
+    assert all(b"__asan" in x for x in (model._artifact.library, *model._artifact.device.binaries))
     for m in (40, 3, 40, 40):
         y, _ = model(values["x"][:m], values["w"])
         numpy.testing.assert_allclose(y, values["y"][:m], atol=2e-3)
