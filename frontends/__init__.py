@@ -1,1 +1,1 @@
-"""From a model in another framework to Relax, weights and a signature."""
+"""The front ends, which import a model from another framework as Relax, weights and a signature."""

@@ -1,4 +1,4 @@
-"""`tessera.converts`: how a user adds an operator to either front end."""
+"""Implements `tessera.converts`, with which a user adds an operator to either front end."""
 
 from __future__ import annotations
 
@@ -8,25 +8,25 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.frontends.table import Unsupported
 
 __all__ = ["Unsupported", "converts"]
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-Withheld = dict[str, list[Callable[[], object]]]
+Function = TypeVar("Function", bound=Callable[..., object])
+Registrations = dict[str, list[Callable[[], object]]]
 
-_WITHHELD: ContextVar[Withheld | None] = ContextVar("withheld", default=None)
+_DEFERRED: ContextVar[Registrations | None] = ContextVar("deferred_registrations", default=None)
 _USAGE = (
     "write @tessera.converts(torch.ops.mylib.my_op) for PyTorch, "
     'or @tessera.converts("my.domain::MyOp") for ONNX'
 )
 
 
-def converts(*operators: Any, since: int | None = None) -> Callable[[Function], Function]:
-    """Register a function as the converter of operators, in place of any that they had.
+def converts(*operators: object, since: int | None = None) -> Callable[[Function], Function]:
+    """Registers a function as the converter of operators, in place of any that they had.
 
     The function takes the operator's tensors as Relax values, and returns one for each result.
     PyTorch's other arguments come by position or, for keyword-only parameters, by name; ONNX's
@@ -62,8 +62,8 @@ def converts(*operators: Any, since: int | None = None) -> Callable[[Function], 
         if not callable(function):
             raise _misuse(f"a converter is a function, not a {type(function).__name__}")
         registrations = [partial(registrar, function) for registrar in registrars]
-        if (withheld := _WITHHELD.get()) is not None:
-            withheld[sys._getframe(1).f_globals.get("__name__", "")] += registrations
+        if (deferred := _DEFERRED.get()) is not None:
+            deferred[sys._getframe(1).f_globals.get("__name__", "")] += registrations
             return function
         for registration in registrations:
             registration()
@@ -73,17 +73,18 @@ def converts(*operators: Any, since: int | None = None) -> Callable[[Function], 
 
 
 @contextmanager
-def defer_registrations() -> Iterator[Withheld]:
-    """Collect the registrations that are asked for inside, by module, and make none of them."""
-    withheld: Withheld = defaultdict(list)
-    token = _WITHHELD.set(withheld)
+def defer_registrations() -> Iterator[Registrations]:
+    """Collects the `converts` registrations made inside, by module name, without applying them."""
+    deferred: Registrations = defaultdict(list)
+    token = _DEFERRED.set(deferred)
     try:
-        yield withheld
+        yield deferred
     finally:
-        _WITHHELD.reset(token)
+        _DEFERRED.reset(token)
 
 
 def _torch_defines(name: str) -> bool:
+    """Tests whether `name` is an operator of PyTorch, without importing PyTorch."""
     space, _, rest = name.replace("::", ".", 1).partition(".")
     torch = sys.modules.get("torch")
     if torch is None or not (space.isidentifier() and rest):

@@ -1,29 +1,19 @@
-"""Takes a Relax module that the user made. Every parameter of `main` is an input."""
+"""Imports a Relax module that the user built. Every parameter of `main` is an input."""
 
 from __future__ import annotations
-
-import itertools
-from collections.abc import Iterator
-from typing import Any
 
 import tvm
 from tvm import ir, relax
 
 from tessera_tvm.base.errors import ModelImportError
+from tessera_tvm.frontends.signatures import flat_signature
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.types import symbols_in, type_shape
 from tessera_tvm.ir.weights import Weights
-from tessera_tvm.runtime.signature import (
-    Parameter,
-    Signature,
-    Symbol,
-    SymbolicDim,
-    TensorSpec,
-    Tree,
-)
+from tessera_tvm.runtime.signature import SymbolicDim, TensorSpec, Tree
 
 
-def import_relax(module: Any) -> ImportedModel:
+def import_relax(module: tvm.IRModule) -> ImportedModel:
     functions = {name.name_hint: (name, f) for name, f in module.functions_items()}
     name, main = functions.get("main", (None, None))
     if not isinstance(main, relax.Function):
@@ -31,24 +21,17 @@ def import_relax(module: Any) -> ImportedModel:
     symbols = [symbol.name for symbol in symbols_in([var.ty for var in main.params])]
     if len(set(symbols)) < len(symbols):
         raise _refusal("two different sizes have one name", "share the variable, or rename one")
-    inputs = tuple(map(_input, main.params))
+    inputs = tuple(map(_input_spec, main.params))
     outputs: list[TensorSpec] = []
-    result = _result(main.body.body.ty, outputs, itertools.count())
-    signature = Signature(
-        inputs,
-        tuple(outputs),
-        tuple(Parameter(spec.name, Tree("tensor", n)) for n, spec in enumerate(inputs)),
-        result,
-        tuple(map(Symbol, symbols)),
-    )
+    result = _result_tree(main.body.body.ty, outputs)
+    signature = flat_signature(inputs, outputs, result, symbols)
     entry = {name: main.with_attr("num_input", len(inputs))}
     others = {n: f.without_attr("num_input") for n, f in functions.values()}
-    return ImportedModel(
-        tvm.IRModule(others | entry), Weights(), signature, "main", sizes_checked=False
-    )
+    module = tvm.IRModule(others | entry)
+    return ImportedModel(module, Weights(), signature, "main", sizes_checked=False)
 
 
-def _input(var: Any) -> TensorSpec:
+def _input_spec(var: ir.Var) -> TensorSpec:
     ty = var.ty
     typed = isinstance(ty, relax.TensorType) and ty.shape is not None and ty.dtype is not None
     if not typed or not all(isinstance(n, int | ir.Var) for n in type_shape(ty)):
@@ -60,15 +43,16 @@ def _input(var: Any) -> TensorSpec:
     return TensorSpec(var.name, str(ty.dtype), tuple(shape))
 
 
-def _result(ty: Any, outputs: list[TensorSpec], numbers: Iterator[int]) -> Tree:
+def _result_tree(ty: ir.Type, outputs: list[TensorSpec]) -> Tree:
+    """Returns the structure of a result of type `ty`, and appends its tensors to `outputs`."""
     if isinstance(ty, ir.TupleType):
-        return Tree("tuple", children=tuple(_result(part, outputs, numbers) for part in ty.fields))
+        return Tree("tuple", children=tuple(_result_tree(part, outputs) for part in ty.fields))
     if not isinstance(ty, relax.TensorType) or ty.shape is None:
         raise _refusal(
             f"main returns {ty}",
             "every operator needs a shape that Relax can infer: use one variable for equal sizes",
         )
-    number, shape = next(numbers), tuple(n if isinstance(n, int) else None for n in type_shape(ty))
+    number, shape = len(outputs), tuple(n if isinstance(n, int) else None for n in type_shape(ty))
     outputs.append(TensorSpec(f"output_{number}", str(ty.dtype), shape))
     return Tree("tensor", number)
 

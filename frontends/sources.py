@@ -1,4 +1,4 @@
-"""Picks the front end for a source. Each is imported only when it is needed."""
+"""Picks the front end for a model or a file. Each front end is imported only when it is needed."""
 
 from __future__ import annotations
 
@@ -27,15 +27,15 @@ _KINDS = (
 
 @dataclass(frozen=True)
 class ExportedSource:
-    """What the export phase gives: the front end's own form of a model, and how to import it."""
+    """The result of the export phase: a model in its framework's form, and how to import it."""
 
     kind: str  # "torch", "onnx", "relax" or "language"
     model: Any
     convert: Callable[[], ImportedModel]
-    has_branches: bool = False  # so `model` is only one of several traces
+    has_branches: bool = False  # if so, `model` is only one of several traces
 
 
-def export_source(source: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedSource:
+def export_source(source: Any, example_inputs: object, dynamic_shapes: object) -> ExportedSource:
     if isinstance(source, str | os.PathLike):
         source = Path(source)
     kind = _file_kind(source) if isinstance(source, Path) else _object_kind(source)
@@ -63,7 +63,7 @@ def export_source(source: Any, example_inputs: Any, dynamic_shapes: Any) -> Expo
     return ExportedSource(kind, source, partial(import_relax, source))
 
 
-def _object_kind(source: Any) -> str:
+def _object_kind(source: object) -> str:
     onnx = sys.modules.get("onnx")
     if hasattr(type(source), "_import_into_tessera"):
         return "language"
@@ -82,7 +82,7 @@ def _object_kind(source: Any) -> str:
 
 
 def _file_kind(path: Path) -> str:
-    """A file is known by its content, whatever its name."""
+    """Identifies a model file by its content, whatever its name."""
     if os.path.isdir(path):
         raise _folder_error(path)
     try:
@@ -91,10 +91,8 @@ def _file_kind(path: Path) -> str:
         with path.open("rb") as file:
             found = filetypes.identify(file.read(filetypes.START_BYTES))
     except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
-        raise ExportError(
-            f"cannot read {path}: {reason}", where=str(path), hints=[_KINDS]
-        ) from None
+        message = f"cannot read {path}: {getattr(error, 'strerror', error)}"
+        raise ExportError(message, where=str(path), hints=[_KINDS]) from None
     if is_artifact(path):
         raise _compiled_already(str(path))
     if found in (filetypes.ZIP, filetypes.PICKLE):
@@ -115,8 +113,5 @@ def _folder_error(path: Path) -> ExportError:
 
 
 def _compiled_already(what: str) -> ExportError:
-    return ExportError(
-        f"{what} is compiled already",
-        where="source",
-        hints=["call it, or open a saved one with tessera_tvm.load"],
-    )
+    hint = "call it, or open a saved one with tessera_tvm.load"
+    return ExportError(f"{what} is compiled already", where="source", hints=hint)

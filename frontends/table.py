@@ -1,4 +1,4 @@
-"""What the converter tables of both front ends have in common."""
+"""How the converters of both front ends refuse an operator, and how those refusals are reported."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from tessera_tvm.base.errors import Location, ModelImportError
 
 _PLACES_SHOWN = 3
+_HINT = "compute it outside the model, or register a converter with @tessera.converts"
 
 
 class Unsupported(Exception):
@@ -26,30 +27,23 @@ class Missing:
         return bool(self._places)
 
     def add(self, operator: str, where: Location, refusal: str = "") -> None:
-        """Record an operator that has no converter, or whose converter gave `refusal`."""
-        text = (
-            f"{operator} is not supported {refusal}" if refusal else f"{operator} has no converter"
-        )
-        self._places.setdefault(text, {}).setdefault(str(where), where)
+        """Records an operator that has no converter, or whose converter gave `refusal`."""
+        problem = f"is not supported {refusal}" if refusal else "has no converter"
+        self._places.setdefault(f"{operator} {problem}", {}).setdefault(str(where), where)
 
     def error(self, hints: Iterable[str] = ()) -> ModelImportError:
-        """The one error that lists everything recorded."""
+        """Returns one error that lists every recorded operator with its locations."""
         first, places = next(iter(self._places.items()))
-        lines = [f"  {text}: {_listed(list(at))}" for text, at in self._places.items()]
+        lines = [f"  {text}: {_first_few(list(at))}" for text, at in self._places.items()]
         if len(lines) > 1:
             message = "\n".join([f"{len(lines)} operators cannot be converted", *lines])
         else:
             message = first if len(places) == 1 else lines[0].strip()
-        return ModelImportError(
-            message,
-            code="E_UNSUPPORTED_OP",
-            where=next(iter(places.values())),
-            hints=list(hints)
-            or ["compute it outside the model, or register a converter with @tessera.converts"],
-        )
+        where, hints = next(iter(places.values())), list(hints) or [_HINT]
+        return ModelImportError(message, code="E_UNSUPPORTED_OP", where=where, hints=hints)
 
 
-def _listed(places: list[str]) -> str:
+def _first_few(places: list[str]) -> str:
     shown = ", ".join(places[:_PLACES_SHOWN])
     rest = len(places) - _PLACES_SHOWN
     return f"{shown} and {rest} more" if rest > 0 else shown

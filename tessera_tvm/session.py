@@ -1,4 +1,4 @@
-"""ONNX Runtime's Python interface, for code that moves over by changing an import."""
+"""ONNX Runtime's Python interface. Import this module in place of `onnxruntime`."""
 
 from tessera_tvm.integrations.inference_session import (
     ExecutionMode,

@@ -1,4 +1,4 @@
-"""ONNX's element types, by their NumPy or ml_dtypes names."""
+"""Maps ONNX's element type codes to and from the dtype names of NumPy and ml_dtypes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The files beside an ONNX model that hold its weights."""
+"""Finds, checks and memory-maps the external data files that hold an ONNX model's weights."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import onnx
 from tessera_tvm.base import filetypes
 from tessera_tvm.base.errors import ExportError
 
-Stamp = tuple[int, int, int]  # a file's inode, size and time of change
+Stamp = tuple[int, int, int]  # a file's inode, size and modification time
 
 
 def damaged(tensor: onnx.TensorProto, cause: str) -> ExportError:
@@ -29,14 +29,14 @@ def _stamp(file: Path) -> Stamp | None:
 
 
 def stamps(model: onnx.ModelProto, path: Path | None) -> dict[Path, Stamp | None]:
-    """The present state of the files that hold the initializers of the model at `path`."""
+    """Records the state of each file that holds initializers of the model at `path`."""
     entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
     names = {entry.value.replace("\0", "") for entry in entries if entry.key == "location"}
     return {path.parent / name: _stamp(path.parent / name) for name in names} if path else {}
 
 
 def check_unchanged(earlier: dict[Path, Stamp | None]) -> None:
-    """Refuse to go on with files that differ from what `stamps` found."""
+    """Raises an error if a file's size or modification time differs from what `stamps` recorded."""
     for file, stamp in earlier.items():
         now = _stamp(file)
         if not (now and stamp) or now[1:] != stamp[1:]:
@@ -49,7 +49,7 @@ def _changed(file: Path) -> ExportError:
 
 
 class _Mapping:
-    """One file's bytes, which are read only when a weight is needed."""
+    """A memory-mapped data file, whose bytes are read only when a weight is needed."""
 
     def __init__(self, file: Path) -> None:
         self._file, self._stamp = file, _stamp(file)
@@ -66,8 +66,9 @@ class _Mapping:
         self._digest = ""
 
     def data(self) -> np.ndarray:
-        """A write into the file would show through. Its removal or replacement would not."""
+        """Returns the bytes. A write to the file would show through them, so it is an error."""
         now = _stamp(self._file)
+        # Removing or replacing the file leaves the mapping intact.
         if now and self._stamp and now[0] == self._stamp[0] and now != self._stamp:
             raise _changed(self._file)
         return self._data
@@ -78,14 +79,14 @@ class _Mapping:
 
 
 class ExternalData:
-    """Finds and checks the data of one model. `path` is its file, if it came from one."""
+    """The external data of one model. `path` is the model's file, if it came from one."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._files: dict[Path, _Mapping] = {}
 
     def reader(self, tensor: onnx.TensorProto, length: int) -> Callable[[], np.ndarray]:
-        """A function that gives the tensor's `length` bytes."""
+        """Validates a tensor's entry, and returns a function that reads its `length` bytes."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         file = self._locate(tensor.name, entries.get("location", ""))
         try:
@@ -106,7 +107,7 @@ class ExternalData:
         if end > size or (is_whole_file and end < size):
             fault = "too long" if end < size else "truncated" if size else "empty"
             raise refusal(f"is {fault}: tensor '{tensor.name}' ends at byte {end:,} of {size:,}")
-        # ONNX defines it as the whole file's, and some writers give the tensor's own.
+        # ONNX defines the checksum over the whole file, but some writers hash only the tensor.
         if (checksum := entries.get("checksum", "").lower()) and checksum != mapping.digest():
             own = hashlib.sha1(mapping.data()[offset:end].data).hexdigest()
             if checksum != own:
@@ -115,24 +116,19 @@ class ExternalData:
 
     def _locate(self, name: str, location: str) -> Path:
         if self._path is None:
-            raise ExportError(
-                f"tensor '{name}' is in the external data file {location}, which was not loaded",
-                hints="pass the path of the model instead of a ModelProto",
-            )
+            problem = f"is in the external data file {location}, which was not loaded"
+            hint = "pass the path of the model instead of a ModelProto"
+            raise ExportError(f"tensor '{name}' {problem}", hints=hint)
         folder = self._path.parent.resolve()
         file = Path(os.path.realpath(folder / location.replace("\0", "")))
         # In a download cache, the model and its data are both links into one other folder.
         beside_model = file.parent == self._path.resolve().parent
         if not (file.is_relative_to(folder) or beside_model):
-            raise ExportError(
-                f"tensor '{name}' names external data outside the model's folder: {location}",
-                where=str(self._path),
-                hints="keep the data beside the model, and name it by a relative path",
-            )
+            message = f"tensor '{name}' names external data outside the model's folder: {location}"
+            hint = "keep the data beside the model, and name it by a relative path"
+            raise ExportError(message, where=str(self._path), hints=hint)
         if not os.path.isfile(file):
-            raise ExportError(
-                f"the external data file {location} is missing",
-                where=str(self._path),
-                hints=f"the weights are kept in a separate file: put it in {folder}",
-            )
+            message = f"the external data file {location} is missing"
+            hint = f"the weights are kept in a separate file: put it in {folder}"
+            raise ExportError(message, where=str(self._path), hints=hint)
         return file

@@ -1,46 +1,40 @@
-"""The ONNX front end."""
+"""Imports an ONNX model as a Relax module, with its weights and its signature."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 from tvm import ir, relax
 
 from tessera_tvm.base.errors import ModelImportError
-from tessera_tvm.frontends.onnx import converters, random_state, schemas, sizes  # noqa: F401
+from tessera_tvm.frontends.onnx import converters, random_state, sizes  # noqa: F401
 from tessera_tvm.frontends.onnx.dtypes import storage_dtype
-from tessera_tvm.frontends.onnx.initializers import Tensors
+from tessera_tvm.frontends.onnx.initializers import TensorReader
 from tessera_tvm.frontends.onnx.inputs import declared_inputs
 from tessera_tvm.frontends.onnx.loading import load
+from tessera_tvm.frontends.onnx.values import OnnxValue, is_tensor
 from tessera_tvm.frontends.onnx.walker import Walker
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.ops.promotion import add
+from tessera_tvm.frontends.signatures import flat_signature
 from tessera_tvm.ir.builder import Builder, shape
 from tessera_tvm.ir.imported import ImportedModel
-from tessera_tvm.ir.types import tensor_type
+from tessera_tvm.ir.types import Dim, tensor_type
 from tessera_tvm.ir.weights import Weight, Weights
-from tessera_tvm.runtime.signature import (
-    Parameter,
-    Signature,
-    Symbol,
-    SymbolicDim,
-    TensorSpec,
-    Tree,
-)
+from tessera_tvm.runtime.signature import Signature, SymbolicDim, TensorSpec, Tree
 
 
 def import_onnx(
-    source: onnx.ModelProto | Path, example_inputs: Any = None, *, path: Path | None = None
+    source: onnx.ModelProto | Path, example_inputs: object = None, *, path: Path | None = None
 ) -> ImportedModel:
-    """Convert a model to Graph IR. The file's symbolic sizes stay symbolic.
+    """Converts a model to Graph IR. The file's symbolic sizes stay symbolic.
 
-    `example_inputs` are checked against the file, and supply any rank that it omits. `path` is
-    the file that a `ModelProto` was read from, beside which its external data lies.
+    `example_inputs` are checked against the file, and supply any rank that it omits. `path` is the
+    file that a `ModelProto` was read from, which locates its external data.
     """
     if not isinstance(source, onnx.ModelProto):
         source = path = Path(source)
@@ -48,28 +42,27 @@ def import_onnx(
     with (
         Weights().active() as weights,
         Builder() as builder,
-        sizes.tracking(),
-        random_state.tracking() as randomness,
+        sizes.import_scope(),
+        random_state.import_scope() as rng,
     ):
         inputs = {
             name: narrow.tagged(relax.Var(name, tensor_type(dims, storage_dtype(dtype))), dtype)
             for name, (dims, dtype) in declared_inputs(model.graph, example_inputs).items()
         }
-        outputs = Walker(model, Tensors(path)).convert(inputs)
+        outputs = Walker(model, TensorReader(path)).convert(inputs)
         signature = _signature(inputs, [info.name for info in model.graph.output], outputs)
-        if randomness.counter is not None:
+        if rng.counter is not None:
             first = weights.add("random_counter_first", Weight.of(np.zeros(1, np.int64)))
             signature = _with_counter(signature, first)
-            inputs[""], outputs = randomness.counter, [*outputs, add(randomness.counter, 1)]
-        module = builder.finish(
-            [narrow.stored(x) for x in inputs.values()], [narrow.stored(x) for x in outputs]
-        )
+            inputs[""], outputs = rng.counter, [*outputs, add(rng.counter, 1)]
+        parameters = [narrow.stored(x) for x in inputs.values()]
+        module = builder.finish(parameters, [narrow.stored(x) for x in outputs])
     name = path.stem if path else model.graph.name or "model"
-    return ImportedModel(module, weights, signature, name, random_op_location=randomness.drawn_at)
+    return ImportedModel(module, weights, signature, name, random_op_location=rng.first_location)
 
 
 def _with_counter(signature: Signature, first: str) -> Signature:
-    """The signature with a last, hidden input and output: the number of calls so far."""
+    """Adds the random counter as a hidden input and output. `first` names its initial weight."""
     spec, slot = TensorSpec("random.counter", "int64", (1,)), len(signature.inputs)
     return replace(
         signature,
@@ -80,31 +73,28 @@ def _with_counter(signature: Signature, first: str) -> Signature:
     )
 
 
-def _signature(inputs: dict[str, Any], names: Sequence[str], outputs: Sequence[Any]) -> Signature:
+def _signature(
+    inputs: dict[str, narrow.Tensor], names: Sequence[str], outputs: Sequence[OnnxValue]
+) -> Signature:
     dims = [size for x in inputs.values() for size in shape(narrow.stored(x))]
     symbols = {size: size.name for size in dims if not isinstance(size, int)}
 
-    def spec(name: str, value: Any) -> TensorSpec:
-        if not schemas.is_tensor(value):
+    def spec(name: str, value: OnnxValue) -> TensorSpec:
+        if not is_tensor(value):
             raise ModelImportError(
                 f"output '{name}' is a sequence or an empty optional",
                 code="E_UNSUPPORTED_OP",
                 hints="return tensors: ConcatFromSequence joins a sequence into one",
             )
-        return TensorSpec(
-            name, narrow.element_type(value), tuple(map(dim, shape(narrow.stored(value))))
-        )
+        stored_shape = shape(narrow.stored(value))
+        return TensorSpec(name, narrow.element_type(value), tuple(map(dim, stored_shape)))
 
-    def dim(size: Any) -> int | SymbolicDim | None:
+    def dim(size: Dim) -> int | SymbolicDim | None:
         if isinstance(size, int):
             return size
         return SymbolicDim(symbols[size]) if isinstance(size, ir.Var) and size in symbols else None
 
     leaves = tuple(Tree("tensor", i) for i in range(len(outputs)))
-    return Signature(
-        inputs=tuple(spec(*pair) for pair in inputs.items()),
-        outputs=tuple(map(spec, names, outputs)),
-        parameters=tuple(Parameter(name, Tree("tensor", i)) for i, name in enumerate(inputs)),
-        result=leaves[0] if len(leaves) == 1 else Tree("tuple", children=leaves),
-        symbols=tuple(Symbol(name) for name in symbols.values()),
-    )
+    result = leaves[0] if len(leaves) == 1 else Tree("tuple", children=leaves)
+    input_specs = [spec(*pair) for pair in inputs.items()]
+    return flat_signature(input_specs, list(map(spec, names, outputs)), result, symbols.values())

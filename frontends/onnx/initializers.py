@@ -1,4 +1,4 @@
-"""Turns the tensors stored in a model into weights, without holding a second copy of them."""
+"""Turns the tensors stored in a model into weights, without holding a second copy of their data."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def check_size(name: str, sizes: Sequence[int]) -> None:
 
 
 def _check_raw_data(tensor: onnx.TensorProto, length: int) -> None:
-    """`onnx.load` fills a tensor from its external file, even from the start of an LFS pointer."""
+    """Checks the data's length, and that `onnx.load` did not read it from a Git LFS pointer."""
     data = tensor.raw_data
     if 8 <= len(data) <= filetypes.START_BYTES and _LFS_START.startswith(data[: len(_LFS_START)]):
         message = f"tensor '{tensor.name}' was read from {filetypes.LFS_POINTER.description}"
@@ -44,14 +44,14 @@ def _check_raw_data(tensor: onnx.TensorProto, length: int) -> None:
         raise damaged(tensor, f"holds {len(data)} bytes and needs {length}")
 
 
-class Tensors:
-    """Reads the tensors of one model. `path` is its file, if it came from one."""
+class TensorReader:
+    """Reads the tensors of one model. `path` is the model's file, if it came from one."""
 
     def __init__(self, path: Path | None) -> None:
         self._external = ExternalData(path)
 
     def value(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
-        """The tensor as a constant of the open builder."""
+        """Adds the tensor to the open builder as a constant."""
         if isinstance(tensor, onnx.SparseTensorProto):
             header, weight = tensor.values, self._sparse(tensor)
         else:
@@ -89,23 +89,22 @@ class Tensors:
     def _sparse(self, tensor: onnx.SparseTensorProto) -> Weight:
         sizes = tuple(tensor.dims)
         check_size(tensor.values.name, sizes)
-        values, places = self._dense(tensor.values).array(), self._dense(tensor.indices).array()
-        limits = math.prod(sizes) if places.ndim == 1 else np.array(sizes)
-        if len(places) != len(values) or np.any(places < 0) or np.any(places >= limits):
+        values, indices = self._dense(tensor.values).array(), self._dense(tensor.indices).array()
+        limits = math.prod(sizes) if indices.ndim == 1 else np.array(sizes)
+        if len(indices) != len(values) or np.any(indices < 0) or np.any(indices >= limits):
             raise damaged(tensor.values, "has sparse indices that do not fit it")
 
         def make() -> np.ndarray:
             dense = np.zeros(sizes, values.dtype)
-            dense.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, sizes)] = (
-                values
-            )
+            offsets = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, sizes)
+            dense.flat[offsets] = values
             return dense
 
         return Weight(sizes, values.dtype.name, make)
 
 
 def _unpack(data: np.ndarray, bits: int) -> np.ndarray:
-    """A byte for each element of a stream of `bits`-wide ones, lowest bits first."""
+    """Unpacks a stream of `bits`-wide elements, lowest bits first, into one byte each."""
     if 8 % bits == 0:
         shifts = np.arange(0, 8, bits, dtype=np.uint8)
         return ((data[:, None] >> shifts) & (2**bits - 1)).ravel()

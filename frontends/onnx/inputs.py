@@ -1,40 +1,36 @@
-"""The model's inputs, from the file's declarations and the user's examples."""
+"""Works out the shape and dtype of each model input, from the file and the user's examples."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 
 from tessera_tvm.base.errors import ModelImportError, OptionError
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.initializers import check_size
+from tessera_tvm.frontends.onnx.loading import initializers
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.types import Dim, Shape
 
 _ANONYMOUS = ("", "?", "None", "-1")  # names that do not tie two sizes together
 
 
-def declared_inputs(graph: onnx.GraphProto, examples: Any) -> dict[str, tuple[Shape, str]]:
-    """The shape and dtype of each input. One that has an initializer is a weight instead."""
-    weights = {t.name for t in graph.initializer} | {
-        t.values.name for t in graph.sparse_initializer
-    }
+def declared_inputs(graph: onnx.GraphProto, examples: object) -> dict[str, tuple[Shape, str]]:
+    """Returns the shape and dtype of each input. Inputs with initializers are weights instead."""
+    weights = initializers(graph)
     infos = [info for info in graph.input if info.name not in weights]
     given = _by_name([info.name for info in infos], examples)
     symbols: dict[str, Dim] = {}
-    inputs = {}
-    for info in infos:
-        example = given.get(info.name)
-        inputs[info.name] = _shape(info, example, symbols), declared_dtype(info)
+    inputs = {x.name: (_shape(x, given.get(x.name), symbols), declared_dtype(x)) for x in infos}
     _check_examples(inputs, given)
     return inputs
 
 
-def _by_name(names: Sequence[str], examples: Any) -> dict[str, Any]:
+def _by_name(names: Sequence[str], examples: object) -> dict[str, ArrayLike]:
     if examples is None:
         return {}
     if not isinstance(examples, Mapping):
@@ -62,8 +58,8 @@ def declared_dtype(info: onnx.ValueInfoProto) -> str:
         ) from None
 
 
-def _shape(info: onnx.ValueInfoProto, example: Any, symbols: dict[str, Dim]) -> Shape:
-    declared_dtype(info)
+def _shape(info: onnx.ValueInfoProto, example: ArrayLike | None, symbols: dict[str, Dim]) -> Shape:
+    declared_dtype(info)  # refuses an input that is not a tensor
     if not info.type.tensor_type.HasField("shape"):
         if example is None:
             message = f"the file does not give the rank of input '{info.name}'"
@@ -83,7 +79,9 @@ def _shape(info: onnx.ValueInfoProto, example: Any, symbols: dict[str, Dim]) -> 
     return tuple(result)
 
 
-def _check_examples(inputs: Mapping[str, tuple[Shape, str]], given: Mapping[str, Any]) -> None:
+def _check_examples(
+    inputs: Mapping[str, tuple[Shape, str]], given: Mapping[str, ArrayLike]
+) -> None:
     seen: dict[str, int] = {}
     for name, example in given.items():
         (wanted, dtype), found = inputs[name], tuple(np.shape(example))

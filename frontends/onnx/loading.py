@@ -1,4 +1,4 @@
-"""Reads a model, and refuses a damaged or outsized one before anything is allocated for it."""
+"""Reads an ONNX model, and refuses a damaged or oversized one before memory is allocated for it."""
 
 from __future__ import annotations
 
@@ -18,14 +18,12 @@ _PROTOBUF_LIMIT = 2**31
 
 
 def load(source: onnx.ModelProto | Path) -> onnx.ModelProto:
-    """The model, with its external data left on disk."""
+    """Reads and validates a model, and leaves its external data on disk."""
     model = source if isinstance(source, onnx.ModelProto) else _read(source)
     where = "" if model is source else str(source)
     if not model.HasField("graph") or not model.graph.output:
-        message = "the ONNX model has no graph with outputs"
-        raise ExportError(
-            message, where=where, hints="it may be truncated, or another kind of file"
-        )
+        hint = "it may be truncated, or another kind of file"
+        raise ExportError("the ONNX model has no graph with outputs", where=where, hints=hint)
     if not model.opset_import:
         message = "the ONNX model names no operator set"
         raise ExportError(message, where=where, hints="it may be truncated: export it again")
@@ -43,6 +41,12 @@ def opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 def domain_name(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
+
+
+def initializers(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+    """Returns the graph's dense and sparse initializers by name."""
+    dense = {tensor.name: tensor for tensor in graph.initializer}
+    return {**dense, **{tensor.values.name: tensor for tensor in graph.sparse_initializer}}
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -93,10 +97,10 @@ def _read(path: Path) -> onnx.ModelProto:
                     model.ParseFromString(view)  # type: ignore[arg-type]
                     return model
                 except DecodeError:
-                    starts_well = data[0] == 0x08  # the tag of ir_version
+                    starts_like_onnx = data[0] == 0x08  # the tag of ir_version
     except OSError as error:
         raise refuse(f"cannot be read: {error.strerror}", "check its permissions") from None
-    if starts_well:
+    if starts_like_onnx:
         cause = "is a truncated or damaged ONNX file, or nests graphs too deeply"
         raise refuse(cause, "export or download the model again")
     raise refuse("is not an ONNX model", "pass an .onnx file")

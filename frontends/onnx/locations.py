@@ -1,4 +1,4 @@
-"""Where a node came from, as far as its exporter recorded it."""
+"""Recovers the source location of a node, as far as its exporter recorded it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _TORCH = re.compile(r"-packages[/\\]torch[/\\]")
 
 
 def node_location(node: onnx.NodeProto) -> Location:
-    """The innermost line outside PyTorch itself, the submodule, and the node's name."""
+    """Returns the innermost source line outside PyTorch, the submodule and the node's name."""
     metadata = {entry.key: entry.value for entry in node.metadata_props}
     frames = _FRAME.findall(metadata.get("pkg.torch.onnx.stack_trace", ""))[::-1]
     frames = frames or _TORCHSCRIPT_FRAME.findall(node.doc_string)

@@ -1,4 +1,4 @@
-"""Keys for the random operators. A counter in the model's state makes every call differ."""
+"""Derives the keys of the random operators. A counter in the model's state varies them by call."""
 
 from __future__ import annotations
 
@@ -19,30 +19,30 @@ from tessera_tvm.ir.types import Value, tensor_type
 
 
 @dataclass
-class Source:
+class RandomState:
     counter: Value | None = None  # an input of the function, once an operator has needed it
     draws: int = 0
-    drawn_at: Location | None = None  # first
-    iterations: list[Value] = field(default_factory=list)  # of the enclosing loops
+    first_location: Location | None = None  # of the first random operator
+    iterations: list[Value] = field(default_factory=list)  # the counters of the enclosing loops
 
 
-_SOURCE: ContextVar[Source] = ContextVar("entropy")
+_STATE: ContextVar[RandomState] = ContextVar("random_state")
 
 
 @contextmanager
-def tracking() -> Iterator[Source]:
-    """The scope of one model's import."""
-    token = _SOURCE.set(Source())
+def import_scope() -> Iterator[RandomState]:
+    """Holds the random state for the import of one model."""
+    token = _STATE.set(RandomState())
     try:
-        yield _SOURCE.get()
+        yield _STATE.get()
     finally:
-        _SOURCE.reset(token)
+        _STATE.reset(token)
 
 
 @contextmanager
-def iteration(number: Value) -> Iterator[None]:
-    """The scope of a loop's body, which draws other numbers each time round."""
-    iterations = _SOURCE.get().iterations
+def loop_scope(number: Value) -> Iterator[None]:
+    """Makes the keys derived inside depend on a loop's iteration `number`."""
+    iterations = _STATE.get().iterations
     iterations.append(number)
     try:
         yield
@@ -51,12 +51,12 @@ def iteration(number: Value) -> Iterator[None]:
 
 
 def key(seed: float | None) -> Value:
-    """The key for one operator. Operators with the same `seed` draw the same numbers."""
-    source = _SOURCE.get()
-    if source.counter is None:
-        source.counter = relax.Var("random.counter", tensor_type((1,), "int64"))
-    source.draws += 1
-    source.drawn_at = source.drawn_at or location(builder.current().span)
-    stream = source.draws << 32 if seed is None else int(np.float32(seed).view(np.uint32))
-    start = shapes.reshape(source.counter, ())
-    return functools.reduce(random.derive, [0, stream, *source.iterations], start)
+    """Returns the key for one operator. Operators with the same `seed` draw the same numbers."""
+    state = _STATE.get()
+    if state.counter is None:
+        state.counter = relax.Var("random.counter", tensor_type((1,), "int64"))
+    state.draws += 1
+    state.first_location = state.first_location or location(builder.current().span)
+    stream = state.draws << 32 if seed is None else int(np.float32(seed).view(np.uint32))
+    start = shapes.reshape(state.counter, ())
+    return functools.reduce(random.derive, [0, stream, *state.iterations], start)

@@ -1,4 +1,4 @@
-"""The table of converters, and the decorator that fills it."""
+"""The table of ONNX converters, and the decorator that registers one."""
 
 from __future__ import annotations
 
@@ -6,43 +6,50 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import onnx
 
 from tessera_tvm.base.errors import ModelImportError
+from tessera_tvm.frontends.onnx.values import OnnxValue
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.table import Unsupported
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
+Option = TypeVar("Option")
 NarrowTypes = Literal["refused", "moved", "handled"]
 
 
 @dataclass(frozen=True)
 class Node:
-    """What a converter with a keyword parameter named `node` is told about its use."""
+    """The node that is being converted. A converter asks for it with a keyword parameter `node`."""
 
     operator: str
     opset: int
     outputs: Sequence[str]  # an empty name is an output that is not wanted
-    run: Callable[[onnx.GraphProto, Sequence[Any]], list[Any]]  # converts a subgraph in place
+    # Inlines a subgraph: takes its inputs, and returns its outputs.
+    run: Callable[[onnx.GraphProto, Sequence[OnnxValue]], list[OnnxValue]]
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])
 
-    def standing_for(self, operator: str) -> Node:
-        """This use, for the converter of another operator that does part of the work."""
+    def as_operator(self, operator: str) -> Node:
+        """Returns this node under another operator's name, to delegate to that one's converter."""
         return replace(self, operator=operator)
 
 
 @dataclass(frozen=True)
 class Converter:
-    function: Callable[..., Any]
+    """A registered function, which converts an operator from the opset `since` on."""
+
+    function: Callable[..., OnnxValue | tuple[OnnxValue, ...]]
     signature: inspect.Signature
     since: int
     narrow_types: NarrowTypes
 
-    def __call__(self, node: Node, inputs: list[Any], attributes: Mapping[str, Any]) -> list[Any]:
+    def __call__(
+        self, node: Node, inputs: list[OnnxValue], attributes: Mapping[str, object]
+    ) -> list[OnnxValue]:
         parameters = self.signature.parameters
         accepted = {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY} - {"node"}
         if unhandled := [name for name in attributes if name not in accepted]:
@@ -60,7 +67,9 @@ class Converter:
             return [narrow.tagged(x, narrow_type) for x in results]
         return results
 
-    def _check_arguments(self, node: Node, inputs: list[Any], keywords: Mapping[str, Any]) -> None:
+    def _check_arguments(
+        self, node: Node, inputs: list[OnnxValue], keywords: Mapping[str, object]
+    ) -> None:
         try:
             self.signature.bind_partial(*inputs)
         except TypeError:
@@ -76,20 +85,33 @@ _CONVERTERS: dict[tuple[str, str], list[Converter]] = defaultdict(list)
 
 
 def converts(
-    *operators: str, since: int = 1, narrow_types: NarrowTypes = "refused"
+    *operators: str,
+    since: int = 1,
+    narrow_types: NarrowTypes = "refused",
+    attributes_of: Callable[..., object] | None = None,
 ) -> Callable[[Function], Function]:
-    """Register a converter for operators such as "Relu" or "com.microsoft::FastGelu".
+    """Registers a converter for operators such as "Relu" or "com.microsoft::FastGelu".
 
-    The node's inputs are its positional arguments, None where one is left out. Its attributes are
-    keyword-only arguments, and any that the function does not name is refused. It returns a
-    value, or a tuple for several outputs; a list is one sequence. It serves the opsets from
-    `since` on, in place of any that was registered before it.
-    `narrow_types` says what happens to `Narrow` inputs: "moved" passes their bits alone.
-    Returning `NotImplemented` leaves the node to the operator's function body in ONNX.
+    The node's inputs are the function's positional arguments, with None for one that is left out.
+    Its attributes are keyword-only arguments, and any that the function does not name is refused.
+    The function returns a value, or a tuple for several outputs; a list is one sequence. It may
+    return `NotImplemented`, to have the operator expanded from its ONNX function body instead.
+
+    Args:
+        since: The first opset that the converter serves, in place of any registered before it.
+        narrow_types: Whether `Narrow` inputs are "refused", "handled" by the function, or only
+            "moved": the function then sees their stored bits, and its results get their dtype.
+        attributes_of: Another converter, whose attributes this one takes as `**attributes`.
     """
 
     def register(function: Function) -> Function:
-        converter = Converter(function, inspect.signature(function), since, narrow_types)
+        signature = inspect.signature(function)
+        if attributes_of is not None:
+            own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+            others = inspect.signature(attributes_of).parameters.values()
+            inherited = [p for p in others if p.kind is p.KEYWORD_ONLY]
+            signature = signature.replace(parameters=[*own, *inherited])
+        converter = Converter(function, signature, since, narrow_types)
         for operator in operators:
             domain, _, name = operator.rpartition("::")
             _CONVERTERS[domain, name].insert(0, converter)
@@ -103,12 +125,13 @@ def find(domain: str, name: str, opset: int) -> Converter | None:
 
 
 def registered() -> list[str]:
-    """The names of the operators that have a converter."""
+    """Returns the names of the operators that have a converter."""
     return sorted(f"{domain}::{name}" if domain else name for domain, name in _CONVERTERS)
 
 
-def choice(name: str, value: Any, *allowed: Any) -> Any:
-    """An attribute's value, which is refused unless it is one of `allowed`."""
-    if value not in allowed:
-        raise Unsupported(f"with {name}={value!r}")
-    return value
+def choice(name: str, value: object, *allowed: Option) -> Option:
+    """Returns the value of the attribute `name`, and refuses the node unless it is `allowed`."""
+    for option in allowed:
+        if option == value:
+            return option
+    raise Unsupported(f"with {name}={value!r}")

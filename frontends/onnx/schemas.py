@@ -1,4 +1,4 @@
-"""What ONNX's definition of an operator says: the types it takes, and its function body."""
+"""Reads ONNX's operator schemas: the input types that they allow, and their function bodies."""
 
 from __future__ import annotations
 
@@ -7,41 +7,36 @@ from functools import cache
 from typing import Any
 
 import onnx
+from onnx.defs import OpSchema
 
 from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.onnx.dtypes import dtype_code
-from tessera_tvm.frontends.onnx.dynamic_sequences import Empty, Ragged
+from tessera_tvm.frontends.onnx.values import OnnxValue, is_tensor
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.ir.builder import shape
 
-_OPTION = onnx.defs.OpSchema.FormalParameterOption
-
 
 @cache
-def schema_of(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None:
+def schema_of(domain: str, name: str, opset: int) -> OpSchema | None:
     try:
         return onnx.defs.get_schema(name, opset, domain)
     except onnx.defs.SchemaError:
         return None
 
 
+# ONNX's type stubs leave out the members of OpSchema that concern function bodies.
 def has_body(schema: Any) -> bool:
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
-def is_tensor(value: Any) -> bool:
-    """Whether a value is a tensor, and not a sequence or an absent optional."""
-    return value is not None and not isinstance(value, list | Empty | Ragged)
-
-
-def check_inputs(schema: Any, inputs: Sequence[Any]) -> None:
-    """Refuse absent inputs, and unequal types where ONNX wants one: nothing is promoted."""
+def check_inputs(schema: OpSchema, inputs: Sequence[OnnxValue]) -> None:
+    """Refuses missing inputs, and mixed dtypes where the schema needs one. ONNX never promotes."""
     bound: dict[str, str] = {}
     formals = list(schema.inputs)
     for i, value in enumerate(inputs if formals else ()):
         formal = formals[min(i, len(formals) - 1)]
         problem = ""
-        if value is None and formal.option == _OPTION.Single:
+        if value is None and formal.option == OpSchema.FormalParameterOption.Single:
             may_be_empty = any(option.startswith("optional") for option in formal.types)
             problem = "" if may_be_empty else f"lacks its input {formal.name}"
         elif is_tensor(value) and formal.is_homogeneous and "(" not in formal.type_str:
@@ -54,9 +49,9 @@ def check_inputs(schema: Any, inputs: Sequence[Any]) -> None:
 
 
 def function_body(
-    schema: Any, opset: int, node: onnx.NodeProto, inputs: Sequence[Any]
+    schema: Any, opset: int, node: onnx.NodeProto, inputs: Sequence[OnnxValue]
 ) -> onnx.FunctionProto:
-    """The operator spelled out in simpler ones, for the types of `inputs`. It may be empty."""
+    """Returns the operator's expansion into simpler ones for these inputs. It may be empty."""
 
     def closest(versions: Sequence[int]) -> int:
         return max((v for v in versions if v <= opset), default=min(versions))
@@ -77,7 +72,7 @@ def function_body(
     return function
 
 
-def _type_proto(value: Any) -> onnx.TypeProto:
+def _type_proto(value: OnnxValue) -> onnx.TypeProto:
     if not is_tensor(value):
         return onnx.TypeProto()
     sizes = [size if isinstance(size, int) else None for size in shape(narrow.stored(value))]

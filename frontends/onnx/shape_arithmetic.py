@@ -1,11 +1,14 @@
-"""Follows arithmetic on sizes, so that a shape computed inside the graph stays symbolic."""
+"""Evaluates arithmetic on sizes at compile time, so that computed shapes stay symbolic.
+
+Exporters compute shapes with chains such as Shape, Gather, Concat and Reshape. `ShapeValues`
+propagates symbolic sizes through those operators, and the functions here reason about them.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tvm
@@ -18,23 +21,23 @@ from tessera_tvm.ir.types import Dim, Value, as_dim, as_expr, is_float, is_stati
 
 LARGEST_SIZE = 2**40
 _MOST_ELEMENTS = 256
-_MOVES = {"reshape", "expand_dims", "squeeze", "permute_dims", "broadcast_to", "full"}
-_MOVES |= {"concat", "flip", "strided_slice"}
+_DATA_MOVEMENT = {"reshape", "expand_dims", "squeeze", "permute_dims", "broadcast_to", "full"}
+_DATA_MOVEMENT |= {"concat", "flip", "strided_slice"}
 
 
 def simplified(size: Dim) -> Dim:
-    """`size`, simplified with the knowledge that no symbol is negative."""
+    """Simplifies `size`, with the knowledge that no symbol is negative."""
     size = as_dim(size)
     return size if isinstance(size, int) else as_dim(_analyzer(size).simplify(size))
 
 
-def provable(condition: Any) -> bool:
+def provable(condition: bool | ir.Expr) -> bool:
     if isinstance(condition, bool):
         return condition
     return bool(_analyzer(condition).can_prove(condition))
 
 
-def _analyzer(expression: Any) -> Any:
+def _analyzer(expression: ir.Expr) -> tvm.sym.Analyzer:
     analyzer = tvm.sym.Analyzer()
     for symbol in symbols_in(expression):
         analyzer.bind(symbol, ir.Range(as_expr(0), as_expr(LARGEST_SIZE)))
@@ -42,7 +45,7 @@ def _analyzer(expression: Any) -> Any:
 
 
 class _Undecided(Exception):
-    """The answer depends on the sizes in a way that cannot be followed."""
+    """The result cannot be worked out at compile time."""
 
 
 def _less(a: Dim, b: Dim) -> bool:
@@ -62,7 +65,7 @@ def _equal(a: Dim, b: Dim) -> bool:
     raise _Undecided
 
 
-def _division(function: Callable[[Any, Any], Any], truncates: bool) -> Callable[[Dim, Dim], Dim]:
+def _division(function: Callable[[Dim, Dim], Dim], truncates: bool) -> Callable[[Dim, Dim], Dim]:
     def divide(a: Dim, b: Dim) -> Dim:
         if isinstance(b, int) and b == 0:
             raise _Undecided
@@ -71,14 +74,14 @@ def _division(function: Callable[[Any, Any], Any], truncates: bool) -> Callable[
         if isinstance(b, int):
             return function(a, b)
         if (quotient := exact_quotient([a], [b])) is None:
-            raise _Undecided  # the kernel guards a divisor of zero, and a shape would not
+            raise _Undecided  # a kernel checks for a zero divisor, but a shape expression would not
         return quotient if function is operator.floordiv else 0
 
     return divide
 
 
 def exact_quotient(numerator: list[Dim], denominator: list[Dim]) -> Dim | None:
-    """The ratio of two products, if every symbolic factor of the denominator cancels."""
+    """Divides two products of sizes. Returns None unless the denominator cancels completely."""
     above, below = _factors(numerator), _factors(denominator)
     for factor in (f for f in below if not isinstance(f, int)):
         same = [i for i, other in enumerate(above) if provable(simplified(other - factor) == 0)]
@@ -98,7 +101,7 @@ def _factors(sizes: list[Dim]) -> list[Dim]:
     return found
 
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+_ELEMENTWISE: dict[str, Callable[..., Dim]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -120,20 +123,20 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 
 
-class Contents:
-    """The elements of small integer tensors, as ints and expressions of symbolic sizes."""
+class ShapeValues:
+    """Tracks the elements of small integer tensors, as ints and expressions of symbolic sizes."""
 
     def __init__(self) -> None:
         self._memo: dict[Value, np.ndarray | None] = {}
 
     def of(self, value: Value) -> np.ndarray | None:
-        """An object array, or None if the elements depend on data."""
+        """Returns the elements of `value` in an object array, or None if they depend on data."""
         value = emit(value)
         if value not in self._memo:
-            self._memo[value] = self._follow(value)
+            self._memo[value] = self._evaluate(value)
         return self._memo[value]
 
-    def _follow(self, value: Value) -> np.ndarray | None:
+    def _evaluate(self, value: Value) -> np.ndarray | None:
         sizes = shape(value)
         if is_float(dtype(value)) or not is_static(sizes) or math.prod(sizes) > _MOST_ELEMENTS:
             return None
@@ -141,10 +144,12 @@ class Contents:
             return np.empty(sizes, object)
         if (known := evaluate.constant_value(value)) is not None:
             return known.astype(object)
-        call: Any = current().producers.get(value)
+        call = current().producers.get(value)
         name = op_name(call)
+        if call is None:
+            return None
         if name == "shape_to_tensor":
-            return _objects(dims(call.args[0].values), sizes)
+            return _object_array(dims(call.args[0].values), sizes)
         if not name or name == "call_tir" or dtype(value) not in ("int32", "int64", "bool"):
             return None
         arrays = [array for x in operands(call) if (array := self.of(x)) is not None]
@@ -156,28 +161,34 @@ class Contents:
             return None
 
 
-def _apply(name: str, call: Any, arrays: list[np.ndarray], sizes: tuple[int, ...]) -> np.ndarray:
+def _apply(
+    name: str, call: ir.Call, arrays: list[np.ndarray], sizes: tuple[int, ...]
+) -> np.ndarray:
     if name == "astype":
         truth = str(call.ty.dtype) == "bool"
-        return _objects([not _equal(x, 0) if truth else x + 0 for x in arrays[0].flat], sizes)
+        return _object_array([not _equal(x, 0) if truth else x + 0 for x in arrays[0].flat], sizes)
     if name in _ELEMENTWISE:
         columns = [np.broadcast_to(array, sizes).flat for array in arrays]
-        return _objects(list(map(_ELEMENTWISE[name], *columns)), sizes)
+        return _object_array(list(map(_ELEMENTWISE[name], *columns)), sizes)
     if name == "tessera.check" and arrays[1].all():
         return arrays[0]
     if name in ("sum", "prod"):
         result = getattr(np, name)(arrays[0], reduced_axes(call), keepdims=True)
-        return _objects(list(result.flat), sizes)
+        return _object_array(list(result.flat), sizes)
     if name == "take" and is_static(arrays[1].flat):
         order = np.arange(arrays[0].size).reshape(arrays[0].shape)
         picked = np.take(order, arrays[1].astype(np.int64), call.attrs.axis, mode="clip")
-        return _objects([arrays[0].flat[i] for i in np.ravel(picked)], sizes)
-    if name in _MOVES and not symbols_in(call.args) and (move := evaluate.EVALUATORS[name](call)):
-        return _objects(list(move(*arrays).flat), sizes)
+        return _object_array([arrays[0].flat[i] for i in np.ravel(picked)], sizes)
+    if (
+        name in _DATA_MOVEMENT
+        and not symbols_in(call.args)
+        and (move := evaluate.EVALUATORS[name](call))
+    ):
+        return _object_array(list(move(*arrays).flat), sizes)
     raise _Undecided
 
 
-def _objects(elements: Any, sizes: tuple[int, ...]) -> np.ndarray:
+def _object_array(elements: Sequence[Dim], sizes: tuple[int, ...]) -> np.ndarray:
     array = np.empty(len(elements), object)
     for i, element in enumerate(elements):
         array[i] = simplified(element)

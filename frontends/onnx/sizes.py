@@ -1,23 +1,23 @@
-"""Sizes that are symbolic, or that only the running model knows, and the checks on them.
+"""Symbolic and data-dependent sizes, and the checks that ONNX's operators need on them.
 
-ONNX promises nothing about symbolic sizes, so what cannot be proved here is checked at run time.
-No symbol is ever negative.
+ONNX promises nothing about symbolic sizes, so what cannot be proved here is checked at run time. No
+symbol is ever negative. A parameter named `what` describes a value for error messages.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.relax import op as R
 
 from tessera_tvm.base.errors import ModelImportError
-from tessera_tvm.frontends.onnx.shape_arithmetic import LARGEST_SIZE, Contents, provable, simplified
+from tessera_tvm.frontends.onnx import shape_arithmetic
+from tessera_tvm.frontends.onnx.shape_arithmetic import LARGEST_SIZE, provable, simplified
 from tessera_tvm.frontends.ops import indexing, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import within
@@ -31,40 +31,37 @@ _HINT = "check the shapes of the model's inputs, and any sizes or axes that are 
 
 @dataclass
 class _State:
-    contents: Contents = field(default_factory=Contents)
-    names: dict[str, Any] = field(default_factory=dict)
-    required: set[Any] = field(default_factory=set)
-    broadcasts: dict[Any, Dim] = field(default_factory=dict)
+    shape_values: shape_arithmetic.ShapeValues = field(default_factory=shape_arithmetic.ShapeValues)
+    names: dict[str, ir.Var] = field(default_factory=dict)
+    required: set[Hashable] = field(default_factory=set)  # the checks that were emitted
+    broadcasts: dict[Hashable, Dim] = field(default_factory=dict)  # by pair of sizes
 
 
 _STATE: ContextVar[_State] = ContextVar("sizes")
 
 
 @contextmanager
-def tracking() -> Iterator[None]:
-    """The scope of one model's import."""
-    token = _STATE.set(_State())
+def _scope(state: _State) -> Iterator[None]:
+    token = _STATE.set(state)
     try:
         yield
     finally:
         _STATE.reset(token)
 
 
-@contextmanager
-def nested() -> Iterator[None]:
-    """The scope of a branch or a loop's body. What is checked there holds only there."""
+def import_scope() -> AbstractContextManager[None]:
+    """Holds the symbols and the emitted checks for the import of one model."""
+    return _scope(_State())
+
+
+def subgraph_scope() -> AbstractContextManager[None]:
+    """Enters a branch or a loop body. A check that is emitted inside holds only there."""
     outer = _STATE.get()
-    token = _STATE.set(
-        replace(outer, required=set(outer.required), broadcasts=dict(outer.broadcasts))
-    )
-    try:
-        yield
-    finally:
-        _STATE.reset(token)
+    return _scope(replace(outer, required=set(outer.required), broadcasts=dict(outer.broadcasts)))
 
 
-def symbol(hint: str) -> Any:
-    """A new symbolic size, with a name that no other has."""
+def symbol(hint: str) -> ir.Var:
+    """Creates a symbolic size with a unique name."""
     names = _STATE.get().names
     name = stem = re.sub(r"\W+", "_", hint, flags=re.ASCII)
     while name in names:
@@ -73,40 +70,37 @@ def symbol(hint: str) -> Any:
     return names[name]
 
 
-def defined() -> set[Any]:
-    """Every symbolic size so far."""
+def defined_symbols() -> set[ir.Var]:
+    """Returns every symbolic size that has been defined so far."""
     return {*_STATE.get().names.values(), *symbols_in([x.ty for x in current().producers])}
 
 
 def known(x: Value | Sequence[int]) -> list[Dim] | None:
-    """The elements of an integer tensor or attribute, unless they depend on data."""
+    """Returns the elements of an integer tensor or attribute, or None if they depend on data."""
     if isinstance(x, list | tuple):
         return list(x)
-    array = _STATE.get().contents.of(x)
+    array = _STATE.get().shape_values.of(x)
     return None if array is None else list(array.flat)
 
 
 def static(x: Value | Sequence[int]) -> list[int] | None:
+    """Returns the elements of an integer tensor or attribute, or None unless all are constants."""
     elements = known(x)
     return elements if elements is not None and is_static(elements) else None
 
 
-def fixed(x: Value | Sequence[int], what: str) -> list[int]:
-    """The elements of a tensor that must be a constant."""
-    if (elements := static(x)) is None:
-        raise Unsupported(f"with {what} given at run time")
-    return elements
-
-
 def count(x: Value) -> int:
-    """The number of elements in a tensor of sizes or axes."""
+    """Returns the length of a tensor of sizes or axes, which must be static."""
     if not isinstance(total := numel(shape(x)), int):
         raise Unsupported("with a result whose rank is known only at run time")
     return total
 
 
 def read(x: Value | Sequence[int], what: str = "a size") -> list[Dim]:
-    """The elements of an integer tensor as sizes. None may be negative."""
+    """Returns the elements of an integer tensor as sizes, and checks that none is negative.
+
+    Each element that depends on data becomes a new symbol.
+    """
     if (elements := known(x)) is not None:
         for element in elements:
             require_at_most(0, element, f"{what} is negative")
@@ -120,6 +114,7 @@ def read(x: Value | Sequence[int], what: str = "a size") -> list[Dim]:
 
 
 def read_signed(x: Value | Sequence[int]) -> list[Dim]:
+    """Like `read`, but allows negative elements, each as the difference of two symbols."""
     if (elements := known(x)) is not None:
         return elements
     above, below = read(P.maximum(x, 0)), read(P.maximum(R.negative(x), 0))
@@ -127,7 +122,7 @@ def read_signed(x: Value | Sequence[int]) -> list[Dim]:
 
 
 def require(ok: Value, message: str) -> None:
-    """Fail, now or when the model runs, unless every element of `ok` is true."""
+    """Fails, at import if possible and else at run time, unless every element of `ok` is true."""
     ok = emit(ok)
     if (elements := static(ok)) is None:
         everywhere = P.cast(reduction.reduce("min", P.cast(ok, "int32"), None), "bool")
@@ -141,16 +136,17 @@ def mismatch(message: str) -> ModelImportError:
 
 
 def require_at_most(a: Dim, b: Dim, message: str) -> None:
-    if not provable(a <= b) and _first_time("<=", a, b):
+    if not provable(a <= b) and _is_new_check("<=", a, b):
         require(P.le(P.cast(a, "int64"), b), message)
 
 
 def require_equal(a: Dim, b: Dim, what: str) -> None:
-    if not equal(a, b) and _first_time("==", a, b):
+    if not equal(a, b) and _is_new_check("==", a, b):
         require(P.eq(P.cast(a, "int64"), b), f"{what} differ: {a} and {b}")
 
 
 def equal(a: Dim, b: Dim) -> bool:
+    """Tests whether two sizes are provably equal."""
     gap = simplified(a - b)
     return isinstance(gap, int) and gap == 0
 
@@ -164,7 +160,7 @@ def at_most(high: Dim, size: Dim) -> Dim:
 
 
 def quotient(size: Dim, parts: int, what: str) -> Dim:
-    """`size` divided into equal parts."""
+    """Divides `size` into equal `parts`, and checks that nothing is left over."""
     problem = f"{what}, {size}, is not a multiple of {parts}"
     if parts < 1:
         raise mismatch(problem)
@@ -173,16 +169,16 @@ def quotient(size: Dim, parts: int, what: str) -> Dim:
 
 
 def scalar(x: Value, what: str) -> Value:
-    """A tensor of one element, without its axes."""
+    """Checks that `x` has one element, and returns it as a 0-d tensor."""
     require_equal(numel(shape(x)), 1, f"the number of elements in {what} and 1")
     return shapes.reshape(x, ())
 
 
-def _key(*sizes: Dim) -> Any:
+def _key(*sizes: Dim) -> Hashable:
     return (*map(str, sizes), *map(hash, symbols_in([as_expr(size) for size in sizes])))
 
 
-def _first_time(relation: str, a: Dim, b: Dim) -> bool:
+def _is_new_check(relation: str, a: Dim, b: Dim) -> bool:
     required, key = _STATE.get().required, (relation, _key(a, b))
     fresh = key not in required
     required.add(key)
@@ -190,7 +186,7 @@ def _first_time(relation: str, a: Dim, b: Dim) -> bool:
 
 
 def conform(x: Value, sizes: Sequence[Dim], what: str) -> Value:
-    """`x`, which must have the shape `sizes`, spelled that way."""
+    """Checks that `x` has the shape `sizes`, and rewrites its shape in terms of those sizes."""
     if rank(x) != len(sizes):
         raise mismatch(f"{what} has shape {shape(x)}, and needs {tuple(sizes)}")
     for own, size in zip(shape(x), sizes, strict=True):
@@ -198,46 +194,49 @@ def conform(x: Value, sizes: Sequence[Dim], what: str) -> Value:
     return shapes.reshape(x, sizes)
 
 
+def conform_optional(x: Value | None, sizes: Sequence[Dim], what: str) -> Value | None:
+    return None if x is None else conform(x, sizes, what)
+
+
 def axis_index(axis: int, of_rank: int) -> int:
-    """An axis counted from the front."""
+    """Checks an axis against a rank, and returns it as a non-negative index."""
     if not -of_rank <= axis < of_rank:
         raise mismatch(f"axis {axis} is out of range for a tensor of rank {of_rank}")
     return axis % of_rank
 
 
 def axis_indices(axes: Sequence[int], of_rank: int) -> list[int]:
-    """Distinct axes, counted from the front."""
+    """Applies `axis_index` to each of `axes`, and checks that they are distinct."""
     found = [axis_index(axis, of_rank) for axis in axes]
     if len(set(found)) < len(found):
         raise mismatch(f"an axis is named twice in {list(axes)}")
     return found
 
 
-def for_each_axis(values: Value, axes: Value, of_rank: int, default: Any) -> Value:
-    """One of `values` for each axis that the run-time `axes` names, and `default` for the rest."""
+def for_each_axis(values: Value, axes: Value, of_rank: int, default: int) -> Value:
+    """Returns one entry per axis: `values` at the run-time `axes`, and `default` elsewhere."""
     named = axis_mask(axes, of_rank)
     require(P.eq(reduction.reduce("sum", named, None), count(axes)), "an axis is named twice")
     chosen = P.eq(indexing.checked(axes, of_rank), shapes.iota(of_rank, 1))
-    return P.where(
-        P.gt(named, 0), reduction.reduce("sum", P.where(chosen, values, 0), [1]), default
-    )
+    is_named = P.gt(named, 0)
+    return P.where(is_named, reduction.reduce("sum", P.where(chosen, values, 0), [1]), default)
 
 
 def around_axis(sizes: Sequence[Dim], axis: Value) -> list[Dim]:
-    """`shapes.around` for an axis that is given at run time."""
+    """Computes `shapes.around` for an axis that is given at run time."""
     side = P.clamp(P.sub(shapes.iota(len(sizes)), indexing.checked(axis, len(sizes))), -1, 1)
     chosen = P.eq(side, P.sub(shapes.iota(3, 1), 1))
     return read(reduction.reduce("prod", P.where(chosen, size_tensor(sizes), 1), [1]))
 
 
 def axis_mask(axes: Value, of_rank: int) -> Value:
-    """For each axis, 1 if `axes`, which is given at run time, names it, and otherwise 0."""
+    """Returns one entry per axis: 1 if it is among the run-time `axes`, and otherwise 0."""
     named = shapes.unsqueeze(indexing.checked(shapes.flatten(axes), of_rank), 1)
     return reduction.reduce("max", P.cast(P.eq(named, shapes.iota(of_rank)), "int64"), [0])
 
 
 def without_axes(sizes: Sequence[Dim], mask: Value, removed: int) -> list[Dim]:
-    """The sizes whose entry in a run-time `mask` is 0."""
+    """Drops the sizes whose entry in a run-time `mask` is 1. There must be `removed` of those."""
     require(P.eq(reduction.reduce("sum", mask, None), removed), "an axis is named twice")
     kept = P.sub(1, mask)
     places = P.mul(reduction.scan("sum", kept, 0), kept)
@@ -246,7 +245,7 @@ def without_axes(sizes: Sequence[Dim], mask: Value, removed: int) -> list[Dim]:
 
 
 def common_shape(*operands: Sequence[Dim]) -> Shape:
-    """The shape that others broadcast to. A symbolic size may turn out to be 1."""
+    """Returns the broadcast of shapes, allowing for a symbolic size that turns out to be 1."""
     result: list[Dim] = [1] * max(map(len, operands), default=0)
     for sizes in operands:
         for axis, size in enumerate(sizes, len(result) - len(sizes)):
@@ -254,8 +253,8 @@ def common_shape(*operands: Sequence[Dim]) -> Shape:
     return tuple(result)
 
 
-def _is_capped(size: Dim, full: Dim) -> bool:
-    """Whether `size` is `min(full, n)`, as a slice of a table is. It is 1 only if `full` is."""
+def _is_min_of(size: Dim, full: Dim) -> bool:
+    """Tests for `min(full, n)` with n > 1, a sliced table's size, which is 1 only if `full` is."""
     if not isinstance(size, tirx.Min):
         return False
     pairs = ((size.a, size.b), (size.b, size.a))
@@ -266,7 +265,7 @@ def _common_size(a: Dim, b: Dim) -> Dim:
     if is_one(a) or is_one(b) or equal(a, b):
         return b if is_one(a) else a
     for part, full in ((a, b), (b, a)):
-        if _is_capped(part, full):
+        if _is_min_of(part, full):
             require_equal(part, full, "sizes that must broadcast")
             return full
     memo = _STATE.get().broadcasts
@@ -283,23 +282,26 @@ def _common_size(a: Dim, b: Dim) -> Dim:
 
 
 def stretch(x: Value, sizes: Sequence[Dim]) -> Value:
-    """`x` with each size a literal 1 or that of `sizes`, which came from `common_shape`."""
+    """Makes each size of `x` either a literal 1 or that of `sizes`, a result of `common_shape`.
+
+    A symbolic size that may be 1 at run time is broadcast with a gather.
+    """
     x = emit(x)
     for axis, size in enumerate(sizes[len(sizes) - rank(x) :]):
         own = shape(x)[axis]
-        if not (is_one(own) or equal(own, size) or _is_capped(own, size)):
+        if not (is_one(own) or equal(own, size) or _is_min_of(own, size)):
             x = indexing.lookup(x, P.minimum(shapes.iota(size), own - 1), axis)
     return shapes.align(x, sizes)
 
 
 def broadcastable(*values: Value) -> list[Value]:
-    """The operands of an elementwise operator, in shapes that Relax can broadcast."""
+    """Returns the operands of an elementwise operator, in shapes that Relax can broadcast."""
     common = common_shape(*map(shape, values))
     return [stretch(x, common) for x in values]
 
 
-def onto(x: Value, sizes: Sequence[Dim], what: str) -> Value:
-    """`x`, ready to broadcast to `sizes` without enlarging them."""
+def align(x: Value, sizes: Sequence[Dim], what: str) -> Value:
+    """Checks that `x` broadcasts to `sizes` without enlarging them, and prepares it to do so."""
     common = common_shape(sizes, shape(x))
     if len(common) != len(sizes):
         raise mismatch(f"{what} has shape {shape(x)}, which does not broadcast to {tuple(sizes)}")

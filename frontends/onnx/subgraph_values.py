@@ -1,89 +1,89 @@
-"""Takes values apart into tensors, to carry them out of a branch or round a loop."""
+"""Flattens ONNX values into plain tensors, to pass them out of a branch or around a loop."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
-from tessera_tvm.frontends.onnx import dynamic_sequences, schemas, sizes
-from tessera_tvm.frontends.onnx.dynamic_sequences import Ragged
+from tessera_tvm.frontends.onnx import dynamic_sequences, sizes
+from tessera_tvm.frontends.onnx.dynamic_sequences import DynamicSequence, as_dynamic
+from tessera_tvm.frontends.onnx.values import OnnxValue, is_tensor
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.types import Value
 
 
 @dataclass(frozen=True)
-class Form:
-    """What is known about a value at compile time, besides the types of its tensors."""
+class Structure:
+    """The compile-time part of a value, which is needed to rebuild it from its tensors."""
 
-    kind: Literal["tensor", "absent", "list", "ragged"]
+    kind: Literal["tensor", "absent", "list", "dynamic"]  # the last two are sequences
     narrow_type: str = ""
     length: int = 0  # of a list
-    template: dynamic_sequences.Template = None
+    template: dynamic_sequences.Template = None  # of a dynamic sequence
 
 
-class Changed(Exception):
-    """The forms that were assumed turned out too narrow, so the body must be traced again."""
+class Retrace(Exception):
+    """Asks for a subgraph to be traced again, because its results need more general structures."""
 
-    def __init__(self, forms: list[Form]) -> None:
-        self.forms = forms
+    def __init__(self, structures: list[Structure]) -> None:
+        self.structures = structures
 
 
-def form_of(value: Any) -> Form:
+def structure_of(value: OnnxValue) -> Structure:
     if value is None:
-        return Form("absent")
+        return Structure("absent")
     if isinstance(value, list):
-        return Form("list", length=len(value))
-    if schemas.is_tensor(value):
-        return Form("tensor", value.dtype if isinstance(value, narrow.Narrow) else "")
-    return Form("ragged", template=value.template if isinstance(value, Ragged) else None)
+        return Structure("list", length=len(value))
+    if is_tensor(value):
+        return Structure("tensor", value.dtype if isinstance(value, narrow.Narrow) else "")
+    template = value.template if isinstance(value, DynamicSequence) else None
+    return Structure("dynamic", template=template)
 
 
-def _widened(form: Form, value: Any) -> Form:
-    found = form_of(value)
-    if form.kind == "ragged" and found.kind in ("list", "ragged"):
-        return replace(
-            form,
-            template=dynamic_sequences.merged(form.template, dynamic_sequences.of(value).template),
-        )
-    if form.kind == "list" and found.kind in ("list", "ragged") and found != form:
-        return Form("ragged")
-    if found != form:
-        raise Unsupported(
-            "when only the running model knows a value's type, or whether it is present"
-        )
-    return form
+def _generalize(structure: Structure, value: OnnxValue) -> Structure:
+    """Returns a structure that covers both `structure` and `value`."""
+    found = structure_of(value)
+    if structure.kind == "dynamic" and found.kind in ("list", "dynamic"):
+        template = dynamic_sequences.common_template(structure.template, as_dynamic(value).template)
+        return replace(structure, template=template)
+    if structure.kind == "list" and found.kind in ("list", "dynamic") and found != structure:
+        return Structure("dynamic")
+    if found != structure:
+        raise Unsupported("when a value's type or presence is known only at run time")
+    return structure
 
 
-def flatten(values: Sequence[Any], forms: Sequence[Form]) -> list[Value]:
-    """The tensors of values in the given forms. Raises `Changed` if they do not fit."""
-    if len(values) != len(forms):
-        raise sizes.mismatch(f"a subgraph gives {len(values)} values, and {len(forms)} are needed")
-    needed = list(map(_widened, forms, values))
-    if needed != list(forms):
-        raise Changed(needed)
+def flatten(values: Sequence[OnnxValue], structures: Sequence[Structure]) -> list[Value]:
+    """Returns the tensors of `values`. Raises `Retrace` if they do not fit `structures`."""
+    if len(values) != len(structures):
+        raise sizes.mismatch(f"a subgraph gives {len(values)} values, not {len(structures)}")
+    needed = list(map(_generalize, structures, values))
+    if needed != list(structures):
+        raise Retrace(needed)
     tensors = []
-    for value, form in zip(values, forms, strict=True):
-        if form.kind == "ragged":
-            sequence = dynamic_sequences.of(value)
+    for value, structure in zip(values, structures, strict=True):
+        if structure.kind == "dynamic":
+            sequence = as_dynamic(value)
             tensors += [sequence.data, sequence.dims]
-        elif form.kind != "absent":
-            tensors += value if form.kind == "list" else [narrow.stored(value)]
+        elif structure.kind != "absent":
+            tensors += value if isinstance(value, list) else [narrow.stored(value)]
     return tensors
 
 
-def restore(tensors: Sequence[Value], forms: Sequence[Form]) -> list[Any]:
+def unflatten(tensors: Sequence[Value], structures: Sequence[Structure]) -> list[OnnxValue]:
+    """Rebuilds the values from the tensors that `flatten` returned."""
     remaining = iter(tensors)
 
-    def value(form: Form) -> Any:
-        if form.kind == "ragged":
-            return Ragged(next(remaining), next(remaining), form.template)
-        if form.kind == "list":
-            return list(itertools.islice(remaining, form.length))
-        if form.narrow_type:
-            return narrow.Narrow(next(remaining), form.narrow_type)
-        return None if form.kind == "absent" else next(remaining)
+    def value(structure: Structure) -> OnnxValue:
+        if structure.kind == "dynamic":
+            return DynamicSequence(next(remaining), next(remaining), structure.template)
+        if structure.kind == "list":
+            return list(itertools.islice(remaining, structure.length))
+        if structure.narrow_type:
+            return narrow.Narrow(next(remaining), structure.narrow_type)
+        return None if structure.kind == "absent" else next(remaining)
 
-    return list(map(value, forms))
+    return list(map(value, structures))

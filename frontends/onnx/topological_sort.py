@@ -1,4 +1,4 @@
-"""Sorts a graph's nodes. ONNX asks for them sorted, and not every tool obeys."""
+"""Sorts a graph's nodes topologically. ONNX requires that order, but some tools ignore it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tessera_tvm.frontends.onnx.loading import subgraphs
 
 
 def _reads(node: onnx.NodeProto) -> set[str]:
-    """The names that a node uses, and that its subgraphs take from around it."""
+    """Returns the names that a node reads, including those that its subgraphs capture."""
     names = set(node.input)
     for graph in subgraphs(node):
         own = {value.name for value in (*graph.input, *graph.initializer)}
@@ -21,7 +21,7 @@ def _reads(node: onnx.NodeProto) -> set[str]:
 
 
 def in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """The nodes, with each put off until its inputs are made. Those in a cycle come last."""
+    """Delays each node until its inputs are defined. Nodes in a cycle come last."""
     pending = {name for node in nodes for name in node.output if name}
     reads = list(map(_reads, nodes))
     waiting: dict[str, list[int]] = defaultdict(list)
@@ -29,8 +29,8 @@ def in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     ready = list(reversed(range(len(nodes))))
     while ready:
         i = ready.pop()
-        if unmade := reads[i] & pending:
-            waiting[min(unmade)].append(i)
+        if undefined := reads[i] & pending:
+            waiting[min(undefined)].append(i)
             continue
         order.append(i)
         pending.difference_update(nodes[i].output)

@@ -1,78 +1,74 @@
-"""Converts a graph node by node, inlining subgraphs and functions.
-
-A value is a Relax tensor, a `Narrow` one, None (an absent optional), or a sequence: a list, or one
-of the types in `ragged`.
-"""
+"""Converts a graph node by node, inlining loading.subgraphs and functions."""
 
 from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import onnx
 
 from tessera_tvm.base.errors import ExportError, Location, ModelImportError, TesseraError
-from tessera_tvm.frontends.onnx import registry, schemas, sizes
+from tessera_tvm.frontends.onnx import loading, registry, schemas, sizes
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
-from tessera_tvm.frontends.onnx.initializers import Tensors, check_size
-from tessera_tvm.frontends.onnx.loading import (
-    MAX_NESTING,
-    OLDEST_OPSET,
-    domain_name,
-    opsets,
-    subgraphs,
-)
+from tessera_tvm.frontends.onnx.initializers import TensorReader, check_size
+from tessera_tvm.frontends.onnx.loading import domain_name
 from tessera_tvm.frontends.onnx.locations import node_location
 from tessera_tvm.frontends.onnx.topological_sort import in_order
+from tessera_tvm.frontends.onnx.values import OnnxValue, is_tensor
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.table import Missing, Unsupported
 from tessera_tvm.ir.builder import constant, current, dtype, emit, shape
 from tessera_tvm.ir.evaluate import literal
 from tessera_tvm.ir.location import to_span
+from tessera_tvm.ir.types import Value
 
 MAX_NODES = 1_000_000  # once functions are inlined and loops unrolled
+_MAX_DEPTH = 2 * loading.MAX_NESTING  # of graphs and function calls together
 _CHECKER = "check the model with onnx.checker"
 _FAILED = object()  # stands for the results of a node that could not be converted
 
 
 @dataclass(frozen=True)
 class Scope:
-    values: ChainMap[str, Any]
+    """The names that are visible in one graph or function body, and its context."""
+
+    values: ChainMap[str, OnnxValue]
     opsets: Mapping[str, int]
     declared: Mapping[str, onnx.TypeProto] = field(default_factory=dict)
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)  # of a function
-    caller: Location | None = None  # of an operator's own body, which has no place of its own
+    caller: Location | None = None  # in a schema's function body, which has no locations
     depth: int = 0
 
 
-class _Abandoned(Exception):
-    """A subgraph's results depend on a node that could not be converted."""
+class _DependsOnFailure(Exception):
+    """A value depends on a node that could not be converted."""
 
 
 class Walker:
-    def __init__(self, model: onnx.ModelProto, tensors: Tensors) -> None:
+    def __init__(self, model: onnx.ModelProto, tensors: TensorReader) -> None:
         self._model, self._tensors = model, tensors
         self._functions = {(domain_name(f.domain), f.name, f.overload): f for f in model.functions}
         self._missing = Missing()
         self._nodes = 0
 
-    def convert(self, inputs: Mapping[str, Any]) -> list[Any]:
-        """The model's outputs. One error names every operator that could not be converted."""
+    def convert(self, inputs: Mapping[str, OnnxValue]) -> list[OnnxValue]:
+        """Returns the model's outputs. One error names all the operators that were refused."""
+        scope = Scope(ChainMap(), loading.opsets(self._model))
         try:
-            outputs = self._graph(self._model.graph, inputs, Scope(ChainMap(), opsets(self._model)))
-        except _Abandoned:
+            outputs = self._convert_graph(self._model.graph, inputs, scope)
+        except _DependsOnFailure:
             raise self._missing.error() from None
         if self._missing:
             raise self._missing.error()
         return outputs
 
-    def _graph(self, graph: onnx.GraphProto, inputs: Mapping[str, Any], outer: Scope) -> list[Any]:
+    def _convert_graph(
+        self, graph: onnx.GraphProto, inputs: Mapping[str, OnnxValue], outer: Scope
+    ) -> list[OnnxValue]:
         values = outer.values.new_child()
-        stored = [(t.name, t) for t in graph.initializer]
-        for name, tensor in [*stored, *((t.values.name, t) for t in graph.sparse_initializer)]:
+        for name, tensor in loading.initializers(graph).items():
             try:
                 values[name] = self._tensors.value(tensor)
             except Unsupported as refusal:
@@ -83,66 +79,65 @@ class Walker:
         infos = () if outer.depth else (*graph.value_info, *graph.output)
         declared = {info.name: info.type for info in infos}
         scope = replace(outer, values=values, declared=declared, depth=outer.depth + 1)
-        return self._nodes_in(graph.node, [output.name for output in graph.output], scope)
+        return self._convert_nodes(graph.node, [output.name for output in graph.output], scope)
 
-    def _nodes_in(
+    def _convert_nodes(
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope
-    ) -> list[Any]:
+    ) -> list[OnnxValue]:
         self._nodes += len(nodes)
-        if scope.depth > 2 * MAX_NESTING or self._nodes > MAX_NODES:
+        if scope.depth > _MAX_DEPTH or self._nodes > MAX_NODES:
             raise ExportError(
-                f"the model's functions and loops nest over {2 * MAX_NESTING} deep, or expand to "
+                f"the model's functions and loops nest over {_MAX_DEPTH} deep, or expand to "
                 f"over {MAX_NODES:,} nodes",
                 hints="look for a function that calls itself",
             )
         for node in in_order(nodes):
-            self._node(node, scope)
+            self._convert_node(node, scope)
         results = [_lookup(name, scope) for name in outputs]
         if any(result is _FAILED for result in results):
-            raise _Abandoned
+            raise _DependsOnFailure
         return results
 
-    def _node(self, node: onnx.NodeProto, scope: Scope) -> None:
+    def _convert_node(self, node: onnx.NodeProto, scope: Scope) -> None:
         where = scope.caller or node_location(node)
-        name = f"{domain}::{node.op_type}" if (domain := domain_name(node.domain)) else node.op_type
         results = [_FAILED] * len(node.output)
         try:
             with current().at(to_span(where)):
-                results = _finish(node, self._apply(node, scope, where), scope)
+                results = _check_results(node, self._apply(node, scope, where), scope)
         except Unsupported as refusal:
-            self._missing.add(name, where, str(refusal))
-            self._survey(node, scope)
-        except _Abandoned:
-            self._survey(node, scope)
+            self._missing.add(_qualified_name(node), where, str(refusal))
+            self._report_subgraphs(node, scope)
+        except _DependsOnFailure:
+            self._report_subgraphs(node, scope)
         except TesseraError as error:
             error.place(where)
             raise
-        except Exception as error:  # TVM's type inference, on operands that ONNX does not allow
+        except Exception as error:  # invalid operands fail in many ways, as in TVM's inference
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            message = f"{name} cannot be applied to its inputs: {cause}"
+            message = f"{_qualified_name(node)} cannot be applied to its inputs: {cause}"
             raise ModelImportError(message, where=where, hints=_CHECKER) from error
         scope.values.update(zip(node.output, results, strict=False))
 
-    def _is_known(self, node: onnx.NodeProto, scope: Scope) -> bool:
+    def _is_supported(self, node: onnx.NodeProto, scope: Scope) -> bool:
         domain = domain_name(node.domain)
         key = domain, node.op_type, scope.opsets.get(domain, 1)
         local = (domain, node.op_type, node.overload) in self._functions
         return local or bool(registry.find(*key)) or schemas.has_body(schemas.schema_of(*key))
 
-    def _survey(self, node: onnx.NodeProto, scope: Scope) -> None:
-        """Note the unknown operators in the subgraphs of a node that is not converted."""
-        for inner in (inner for graph in subgraphs(node) for inner in graph.node):
-            if not self._is_known(inner, scope):
-                name = f"{inner.domain}::{inner.op_type}".removeprefix("::")
-                self._missing.add(name, node_location(inner))
-            self._survey(inner, scope)
+    def _report_subgraphs(self, node: onnx.NodeProto, scope: Scope) -> None:
+        """Records the unsupported operators in the subgraphs of a node that is not converted."""
+        for inner in (inner for graph in loading.subgraphs(node) for inner in graph.node):
+            if not self._is_supported(inner, scope):
+                self._missing.add(_qualified_name(inner), node_location(inner))
+            self._report_subgraphs(inner, scope)
 
-    def _apply(self, node: onnx.NodeProto, scope: Scope, where: Location) -> list[Any]:
-        if not self._is_known(node, scope):
+    def _apply(self, node: onnx.NodeProto, scope: Scope, where: Location) -> list[OnnxValue]:
+        """Converts a node by its local function, its converter or its schema's function body."""
+        if not self._is_supported(node, scope):
             raise Unsupported("")
         inputs = [_lookup(name, scope) for name in node.input]
         if any(value is _FAILED for value in inputs):
-            raise _Abandoned
+            raise _DependsOnFailure
         domain = domain_name(node.domain)
         opset = scope.opsets.get(domain, 1)
         attributes = _bound_attributes(node, scope)
@@ -150,16 +145,16 @@ class Walker:
         converter = registry.find(domain, node.op_type, opset)
         function = self._functions.get((domain, node.op_type, node.overload))
         if function is not None:
-            return self._call(function, inputs, attributes, scope, scope.caller)
+            return self._inline_function(function, inputs, attributes, scope, scope.caller)
         if schema is not None:
-            oldest = schemas.schema_of(domain, node.op_type, max(opset, OLDEST_OPSET))
+            oldest = schemas.schema_of(domain, node.op_type, max(opset, loading.OLDEST_OPSET))
             if not domain and oldest and oldest.since_version != schema.since_version:
-                raise Unsupported(f"at opset {opset}, only from {OLDEST_OPSET} on")
+                raise Unsupported(f"at opset {opset}, only from {loading.OLDEST_OPSET} on")
             if unknown := [name for name in attributes if name not in schema.attributes]:
                 raise Unsupported(f"with the attribute {', '.join(unknown)}")
             schemas.check_inputs(schema, inputs)
         if converter is not None:
-            results = self._convert(converter, node, list(inputs), attributes, scope)
+            results = self._call_converter(converter, node, list(inputs), attributes, scope)
             if results[0] is not NotImplemented:
                 return results
         call = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
@@ -167,22 +162,22 @@ class Walker:
         body = schemas.function_body(schema, opset, call, inputs)
         if not body.node:
             raise Unsupported("with these attributes and types")
-        return self._call(body, inputs, attributes, scope, where)
+        return self._inline_function(body, inputs, attributes, scope, where)
 
-    def _convert(
+    def _call_converter(
         self,
         converter: registry.Converter,
         node: onnx.NodeProto,
-        inputs: list[Any],
+        inputs: list[OnnxValue],
         attributes: Mapping[str, onnx.AttributeProto],
         scope: Scope,
-    ) -> list[Any]:
-        def run(graph: onnx.GraphProto, arguments: Sequence[Any]) -> list[Any]:
+    ) -> list[OnnxValue]:
+        def run(graph: onnx.GraphProto, arguments: Sequence[OnnxValue]) -> list[OnnxValue]:
             names = [value.name for value in graph.input]
             if len(names) != len(arguments):
                 message = f"a subgraph takes {len(names)} inputs, and is given {len(arguments)}"
                 raise ModelImportError(message, hints=_CHECKER)
-            return self._graph(graph, dict(zip(names, arguments, strict=True)), scope)
+            return self._convert_graph(graph, dict(zip(names, arguments, strict=True)), scope)
 
         while inputs and not node.input[len(inputs) - 1]:
             inputs.pop()
@@ -190,27 +185,27 @@ class Walker:
         opset = scope.opsets.get(domain_name(node.domain), 1)
         return converter(registry.Node(node.op_type, opset, list(node.output), run), inputs, values)
 
-    def _call(
+    def _inline_function(
         self,
         function: onnx.FunctionProto,
-        inputs: Sequence[Any],
+        inputs: Sequence[OnnxValue],
         attributes: Mapping[str, onnx.AttributeProto],
         outer: Scope,
         caller: Location | None,
-    ) -> list[Any]:
+    ) -> list[OnnxValue]:
         values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         scope = Scope(
             ChainMap(values),
-            {**outer.opsets, **opsets(function)},
+            {**outer.opsets, **loading.opsets(function)},
             attributes={**{a.name: a for a in function.attribute_proto}, **attributes},
             caller=caller,
             depth=outer.depth + 1,
         )
         made = {name for node in function.node for name in node.output} | set(values)
         outputs = [name if name in made else "" for name in function.output]
-        return self._nodes_in(function.node, outputs, scope)
+        return self._convert_nodes(function.node, outputs, scope)
 
-    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+    def _attribute(self, attribute: onnx.AttributeProto) -> object:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             return self._tensors.value(value)
@@ -219,14 +214,18 @@ class Walker:
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _lookup(name: str, scope: Scope) -> Any:
+def _qualified_name(node: onnx.NodeProto) -> str:
+    return f"{domain_name(node.domain)}::{node.op_type}".removeprefix("::")
+
+
+def _lookup(name: str, scope: Scope) -> OnnxValue:
     if name and name not in scope.values:
         raise ModelImportError(f"'{name}' is used before anything defines it", hints=_CHECKER)
     return scope.values[name] if name else None
 
 
 def _bound_attributes(node: onnx.NodeProto, scope: Scope) -> dict[str, onnx.AttributeProto]:
-    """The node's attributes, with references to those of the enclosing function resolved."""
+    """Returns the node's attributes, with references to the enclosing function's resolved."""
     bound = {}
     for attribute in node.attribute:
         if not attribute.ref_attr_name:
@@ -238,13 +237,15 @@ def _bound_attributes(node: onnx.NodeProto, scope: Scope) -> dict[str, onnx.Attr
     return bound
 
 
-def _finish(node: onnx.NodeProto, results: list[Any], scope: Scope) -> list[Any]:
+def _check_results(node: onnx.NodeProto, results: list[OnnxValue], scope: Scope) -> list[OnnxValue]:
+    """Emits a node's results, and checks them against the types that the file declares."""
     if any(node.output[len(results) :]):
         raise Unsupported(f"with {len(node.output)} outputs")
     finished = []
     for name, result in zip(node.output, results, strict=False):
-        if name and schemas.is_tensor(result):
-            result = result if isinstance(result, narrow.Narrow) else _settled(emit(result))
+        if name and is_tensor(result):
+            if not isinstance(result, narrow.Narrow):
+                result = _fold_static_sizes(emit(result))
             check_size(name, [n if isinstance(n, int) else 1 for n in shape(narrow.stored(result))])
             if name in scope.declared:
                 _check_declared(name, result, scope.declared[name].tensor_type)
@@ -252,14 +253,14 @@ def _finish(node: onnx.NodeProto, results: list[Any], scope: Scope) -> list[Any]
     return finished
 
 
-def _settled(value: Any) -> Any:
-    """A constant, if the value is made of sizes that all turned out to be static."""
+def _fold_static_sizes(value: Value) -> Value:
+    """Replaces a tensor of sizes by a constant, if they all turned out to be static."""
     if literal(value) is None and (elements := sizes.static(value)) is not None:
         return constant(np.array(elements, dtype(value)).reshape(shape(value)))
     return value
 
 
-def _check_declared(name: str, value: Any, declared: Any) -> None:
+def _check_declared(name: str, value: narrow.Tensor, declared: onnx.TypeProto.Tensor) -> None:
     found, actual = narrow.element_type(value), shape(narrow.stored(value))
     if declared.elem_type and dtype_name(declared.elem_type) != found:
         message = f"'{name}' is {found}, but the file declares {dtype_name(declared.elem_type)}"

@@ -1,4 +1,4 @@
-"""Collectives along any axis of a tensor. Parts of unequal length are padded on the way."""
+"""Collectives along any axis of a tensor. Shards of unequal length are padded for the transfer."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from tessera_tvm.ir.types import Dim, Shape, Value, is_empty, numel, same_dim, s
 
 
 def padded(x: Value, axis: int, length: Dim) -> Value:
+    """Returns `x` with zeros appended along `axis`, up to `length`."""
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * rank(x)
     widths[axis] = 0, simplify(length - shape(x)[axis])
     if is_empty(shape(x)):
@@ -19,35 +20,42 @@ def padded(x: Value, axis: int, length: Dim) -> Value:
     return x if same_dim(shape(x)[axis], length) else emit(pad(x, widths))
 
 
-def _in_parts(x: Value, axis: int, count: int, length: Dim) -> Value:
+def _split_into_shards(x: Value, axis: int, count: int, length: Dim) -> Value:
+    """Cuts `axis` into `count` shards of `length`, which lie one after another in memory."""
     parts = shapes.reshape(x, shapes.replaced(shape(x), axis, count, length))
     return parts if same_dim(numel(shape(x)[:axis]), 1) else shapes.move_axis(parts, axis, 0)
 
 
-def _joined(parts: Value, axis: int, each: Shape) -> Value:
+def _join_shards(parts: Value, axis: int, each: Shape) -> Value:
+    """Concatenates a stack of shards, each of shape `each`, along `axis`."""
     sizes = shapes.replaced(each, axis, simplify(shape(parts)[0] * each[axis]))
     is_in_order = same_dim(numel(each[:axis]), 1)
     return shapes.reshape(parts if is_in_order else shapes.move_axis(parts, 0, axis), sizes)
 
 
 def all_reduce(x: Value, group: Group, op: str = "sum") -> Value:
-    """`op` is "sum", "prod", "max" or "min"."""
+    """Reduces `x` over the ranks of `group`. `op` is "sum", "prod", "max" or "min"."""
     return collective("all_reduce", x, shape(x), dtype(x), group, shape(x), op=op)
 
 
 def all_gather(x: Value, group: Group, axis: int, lengths: Sequence[Dim] = ()) -> Value:
-    """The ranks' `lengths` along the axis are equal, until one is less and the rest are 0."""
+    """Concatenates every rank's `x` along `axis`.
+
+    `lengths` gives each rank's size along the axis, if those differ. As with `torch.chunk`, they
+    are equal up to one shorter shard, after which they are 0.
+    """
     x = padded(x, axis, lengths[0]) if lengths else x
     parts = collective("all_gather", x, (len(group.ranks), *shape(x)), dtype(x), group, shape(x))
-    whole = _joined(parts, axis, shape(x))
+    whole = _join_shards(parts, axis, shape(x))
     return shapes.narrow(whole, axis, 0, simplify(sum(lengths))) if lengths else whole
 
 
 def reduce_scatter(
     x: Value, group: Group, axis: int, lengths: Sequence[Dim], op: str = "sum"
 ) -> Value:
+    """Reduces `x` over the ranks and returns this rank's shard. See `all_gather` for `lengths`."""
     count, longest = len(group.ranks), lengths[0]
-    parts = _in_parts(padded(x, axis, simplify(count * longest)), axis, count, longest)
+    parts = _split_into_shards(padded(x, axis, simplify(count * longest)), axis, count, longest)
     sizes = shapes.replaced(shape(x), axis, longest)
     own = collective("reduce_scatter", parts, sizes, dtype(x), group, shape(x), op=op)
     return shapes.narrow(own, axis, 0, lengths[group.position])
@@ -62,13 +70,17 @@ def all_to_all(
     arriving: Sequence[Dim],
     agreed: Shape,
 ) -> Value:
-    """Deal out parts of `lengths` along `split`, and join those of `arriving` along `join`."""
+    """Sends each rank one part of `x`, and concatenates the parts that arrive.
+
+    `x` is cut along the axis `split` into `lengths`. The received parts have the sizes `arriving`
+    along the axis `join`. `agreed` is a shape that the desync check compares between ranks.
+    """
     count, own = len(group.ranks), shapes.replaced(shape(x), split, lengths[group.position])
     sent = [shapes.replaced(shape(x), split, length) for length in lengths]
     received = [shapes.replaced(own, join, length) for length in arriving]
     counts = [numel(sizes) for sizes in (*sent, *received)]
     if all(same_dim(length, lengths[0]) for length in lengths):
-        parts = _in_parts(x, split, count, lengths[0])
+        parts = _split_into_shards(x, split, count, lengths[0])
     elif split == 0:
         parts = x
     else:
@@ -76,7 +88,7 @@ def all_to_all(
     total = simplify(sum(counts[count:]))
     flat = collective("all_to_all", parts, (total,), dtype(x), group, agreed, counts)
     if all(same_dim(length, arriving[0]) for length in arriving):
-        return _joined(shapes.reshape(flat, (count, *received[0])), join, received[0])
+        return _join_shards(shapes.reshape(flat, (count, *received[0])), join, received[0])
     if join == 0:
         return shapes.reshape(flat, shapes.replaced(own, 0, simplify(sum(arriving))))
     pieces = zip(shapes.split(flat, 0, counts[count:]), received, strict=True)
@@ -84,7 +96,7 @@ def all_to_all(
 
 
 def broadcast(x: Value | None, group: Group, root: int, sizes: Shape, of: str) -> Value:
-    """`root` is a position in the group. Elsewhere, `x` is not read."""
+    """Returns the `x` of the rank at position `root` in the group. No other rank's `x` is read."""
     if group.position != root:
         return collective("broadcast", None, sizes, of, group, sizes, root=root)
     collective("broadcast", x, (0,), of, group, sizes, root=root)

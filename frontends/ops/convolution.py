@@ -1,4 +1,4 @@
-"""Plain and transposed convolutions over one to three axes, channels first."""
+"""Convolutions and transposed convolutions over one to three spatial axes, channels first."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def convolution(
     dilations: Sequence[int],
     groups: int = 1,
 ) -> Value:
-    """`weight` is (output channel, input channel of the group, *kernel)."""
+    """Convolves `x` with a `weight` of shape (output channel, input channel in group, *kernel)."""
     x, weight = emit(x), emit(weight)
     if rank(x) - 2 not in _CONVOLUTIONS:
         message = f"a convolution over {rank(x) - 2} axes is not supported, only over 1 to 3"
@@ -53,7 +53,10 @@ def transposed_convolution(
     output_padding: Sequence[int],
     groups: int = 1,
 ) -> Value:
-    """`weight` is (input channel, output channel of the group, *kernel). `pads` crop the result."""
+    """Lowers a transposed convolution to a plain one.
+
+    `weight` is (input channel, output channel in group, *kernel). `pads` crop the result.
+    """
     x, weight = emit(x), emit(weight)
     channels, per_group, *kernel = shape(weight)
     spatial = range(len(kernel))
@@ -62,10 +65,10 @@ def transposed_convolution(
     weight = reshape(weight, (groups * per_group, channels // groups, *kernel))
     crops = [(-b, extra - a) for (b, a), extra in zip(pads, output_padding, strict=True)]
     if max(dilations) == 1 < max(strides) and not any(kernel[i] % strides[i] for i in spatial):
-        return _add_bias(pad(_by_phases(x, weight, strides, groups), crops), bias)
+        return _add_bias(pad(_subpixel_convolution(x, weight, strides, groups), crops), bias)
     reach = [(kernel[i] - 1) * dilations[i] for i in spatial]
     return convolution(
-        _spread(x, strides),
+        _insert_zeros(x, strides),
         _flip_kernel(weight),
         bias,
         strides=[1] * len(kernel),
@@ -75,19 +78,18 @@ def transposed_convolution(
     )
 
 
-def _by_phases(x: Value, weight: Value, strides: Sequence[int], groups: int) -> Value:
-    """The uncropped result, with one output channel for each position within a stride.
+def _subpixel_convolution(x: Value, weight: Value, strides: Sequence[int], groups: int) -> Value:
+    """Computes an uncropped transposed convolution, with a channel for each offset in a stride.
 
-    Unlike a convolution over a spread-out input, this multiplies no inserted zeros.
+    Unlike a convolution over the result of `_insert_zeros`, this multiplies no inserted zeros.
     """
     outputs, inputs, *kernel = shape(weight)
     count = len(kernel)
     taps = [size // stride for size, stride in zip(kernel, strides, strict=True)]
     split = reshape(weight, (outputs, inputs, *_interleave(taps, strides)))
     order = [0, *range(3, 2 + 2 * count, 2), 1, *range(2, 2 + 2 * count, 2)]
-    phases = _flip_kernel(
-        reshape(R.permute_dims(split, order), (outputs * math.prod(strides), inputs, *taps))
-    )
+    phases = reshape(R.permute_dims(split, order), (outputs * math.prod(strides), inputs, *taps))
+    phases = _flip_kernel(phases)
     ones, pads = [1] * count, [(size - 1, size - 1) for size in taps]
     y = convolution(x, phases, None, strides=ones, pads=pads, dilations=ones, groups=groups)
     batch, _, *sizes = shape(y)
@@ -96,8 +98,8 @@ def _by_phases(x: Value, weight: Value, strides: Sequence[int], groups: int) -> 
     return reshape(y, (batch, outputs, *(n * s for n, s in zip(sizes, strides, strict=True))))
 
 
-def _spread(x: Value, strides: Sequence[int]) -> Value:
-    """Follow each element by `stride - 1` zeros."""
+def _insert_zeros(x: Value, strides: Sequence[int]) -> Value:
+    """Inserts `stride - 1` zeros after each element along each spatial axis."""
     if max(strides) == 1:
         return x
     batch, channels, *sizes = shape(x)

@@ -1,13 +1,13 @@
-"""Discrete Fourier transforms, as a few products with small matrices.
+"""Discrete Fourier transforms, lowered to a few matmuls with small matrices.
 
-A length with small factors takes Stockham's algorithm, and any other Bluestein's, so both cost
-n log n. A symbolic length has no known factors, and costs its square.
+A length with small factors uses Stockham's algorithm and any other uses Bluestein's, so both cost
+O(n log n). A symbolic length has no known factors, and costs O(n^2).
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from tvm.relax import op as R
@@ -17,7 +17,7 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import constant, dtype, emit, shape
 from tessera_tvm.ir.types import Dim, Value, is_one, numel
 
-Parts = tuple[Value, Value]
+Parts = tuple[Value, Value]  # the real and the imaginary part
 
 _RADIX, _LARGEST_DENSE = 16, 64
 
@@ -27,14 +27,14 @@ def _table(values: np.ndarray, like: Value) -> Value:
 
 
 def _roots(exponents: np.ndarray, order: int, sign: int) -> np.ndarray:
-    """`exp(sign * 2 pi i * exponents / order)`, with exact zeros."""
+    """Returns the roots of unity `exp(sign * 2 pi i * exponents / order)`, with exact zeros."""
     quarters, rest = np.divmod(4 * (exponents % order), order)
     turned = np.exp(0.5j * np.pi * rest / order) * np.array([1, 1j, -1, -1j])[quarters]
     return turned if sign > 0 else turned.conj()
 
 
 def _radices(length: int) -> list[int] | None:
-    """Its factors, as near to `_RADIX` as they come; None if one is too large."""
+    """Splits `length` into factors near `_RADIX`. Returns None if a prime factor is too large."""
     radices = []
     while length > 2 * _RADIX:
         order = (*range(_RADIX, 3, -1), *range(_RADIX + 1, _LARGEST_DENSE + 1), 3, 2)
@@ -45,11 +45,14 @@ def _radices(length: int) -> list[int] | None:
     return radices + [length] * (length > 1)
 
 
-def _times(a: tuple[Value, Value | None], b: Parts, product: Any = P.mul) -> Parts:
-    real, imag = product(a[0], b[0]), product(a[0], b[1])
+def _multiply(
+    a: tuple[Value, Value | None], b: Parts, operator: Callable[[Value, Value], Value] = P.mul
+) -> Parts:
+    """Multiplies complex numbers or matrices. An imaginary part of None is zero."""
+    real, imag = operator(a[0], b[0]), operator(a[0], b[1])
     if a[1] is None:
         return real, imag
-    return P.sub(real, product(a[1], b[1])), P.add(imag, product(a[1], b[0]))
+    return P.sub(real, operator(a[1], b[1])), P.add(imag, operator(a[1], b[0]))
 
 
 def _constant_parts(values: np.ndarray, like: Value) -> Parts:
@@ -65,55 +68,54 @@ def _symbolic_roots(length: Dim, sign: int, like: Value) -> Parts:
 
 
 def _stockham(real: Value, imag: Value | None, radices: list[int], sign: int) -> Parts:
-    """The two parts lie along the first axis, and the batch along the last."""
+    """Runs one matmul for each radix, on data with the two parts first and the batch last."""
     *batch, length = sizes = shape(real)
-    rest, run = length, numel(batch)
-    given = [shapes.reshape(part, (run, length)) for part in (real, imag) if part is not None]
+    rest, inner = length, numel(batch)
+    given = [shapes.reshape(part, (inner, length)) for part in (real, imag) if part is not None]
     x = shapes.stack([shapes.swap_axes(part, 0, 1) for part in given], 0)
     for radix in radices:
-        rest, steps, depth = rest // radix, np.arange(radix), shape(x)[0] * radix
+        rest, steps, k = rest // radix, np.arange(radix), shape(x)[0] * radix
         roots = _roots(np.outer(steps, steps), radix, sign)
-        matrix = np.block([[roots.real, -roots.imag], [roots.imag, roots.real]])[:, :depth]
-        x = shapes.reshape(x, (depth, rest * run))
-        if is_one(run):  # nothing is contiguous yet, so transpose once, and whole
+        matrix = np.block([[roots.real, -roots.imag], [roots.imag, roots.real]])[:, :k]
+        x = shapes.reshape(x, (k, rest * inner))
+        if is_one(inner):  # no inner axis is contiguous yet, so transpose the whole matrix once
             x = linalg.matmul(shapes.swap_axes(x, 0, 1), _table(matrix.T, real))
             x = shapes.swap_axes(shapes.reshape(x, (rest, 2, radix, 1)), 0, 1)
         else:
             x = linalg.matmul(_table(matrix, real), x)
-            x = shapes.swap_axes(shapes.reshape(x, (2, radix, rest, run)), 1, 2)
+            x = shapes.swap_axes(shapes.reshape(x, (2, radix, rest, inner)), 1, 2)
         if rest > 1:
-            turns = _roots(np.outer(np.arange(rest), steps), rest * radix, sign)[..., None]
+            twiddles = _roots(np.outer(np.arange(rest), steps), rest * radix, sign)[..., None]
             a, b = (
                 P.mul(shapes.narrow(x, 0, n, 1), _table(np.stack([w.real, w.imag]), real))
-                for n, w in enumerate((turns, 1j * turns))
+                for n, w in enumerate((twiddles, 1j * twiddles))
             )
-            x, run = P.add(a, b), run * radix
+            x, inner = P.add(a, b), inner * radix
     x = shapes.swap_axes(shapes.reshape(x, (2, length, numel(batch))), 1, 2)
-    return shapes.reshape(shapes.select(x, 0, 0), sizes), shapes.reshape(
-        shapes.select(x, 0, 1), sizes
-    )
+    real, imag = (shapes.reshape(shapes.select(x, 0, part), sizes) for part in (0, 1))
+    return real, imag
 
 
 def _bluestein(real: Value, imag: Value | None, length: int, sign: int) -> Parts:
-    """A convolution with a chirp, at a length that does have small factors."""
+    """Computes the transform as a convolution with a chirp, padded to a power of two."""
     longer = 1 << (2 * length - 2).bit_length()
     chirp = _roots(np.arange(length) ** 2, 2 * length, sign)
     taps = np.zeros(longer, complex)
     taps[:length], taps[longer - length + 1 :] = chirp.conj(), chirp.conj()[:0:-1]
-    turns, response = (_constant_parts(x, real) for x in (chirp, np.fft.fft(taps) / longer))
-    a, b = (padding.pad(part, [(0, longer - length)]) for part in _times((real, imag), turns))
-    a, b = transform(*_times(transform(a, b, -1), response), 1)
-    return _times((shapes.narrow(a, -1, 0, length), shapes.narrow(b, -1, 0, length)), turns)
+    weights, response = (_constant_parts(x, real) for x in (chirp, np.fft.fft(taps) / longer))
+    a, b = (padding.pad(x, [(0, longer - length)]) for x in _multiply((real, imag), weights))
+    a, b = transform(*_multiply(transform(a, b, -1), response), 1)
+    return _multiply((shapes.narrow(a, -1, 0, length), shapes.narrow(b, -1, 0, length)), weights)
 
 
 def transform(real: Value, imag: Value | None, sign: int) -> Parts:
-    """Along the last axis, without scaling. `sign` is -1 forward, and 1 back."""
+    """Returns the unscaled DFT along the last axis. `sign` is -1 forward and 1 for the inverse."""
     length = shape(real := emit(real))[-1]
     if not isinstance(length, int):
-        return _times((real, imag), _symbolic_roots(length, sign, real), linalg.matmul)
+        return _multiply((real, imag), _symbolic_roots(length, sign, real), linalg.matmul)
     if length <= _LARGEST_DENSE:
         roots = _roots(np.outer(np.arange(length), np.arange(length)), max(length, 1), sign)
-        return _times((real, imag), _constant_parts(roots, real), linalg.matmul)
+        return _multiply((real, imag), _constant_parts(roots, real), linalg.matmul)
     if radices := _radices(length):
         return _stockham(real, imag, radices, sign)
     return _bluestein(real, imag, length, sign)

@@ -1,4 +1,4 @@
-"""Gathers. Every index is checked against its axis before it is used."""
+"""Gathers, and the run-time bounds checks on their indices."""
 
 from __future__ import annotations
 
@@ -9,14 +9,18 @@ from tvm import tirx
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import shapes
-from tessera_tvm.frontends.ops.promotion import add, cast, ge, lt, mul, where
+from tessera_tvm.frontends.ops.positions import wrap_negative
+from tessera_tvm.frontends.ops.promotion import add, cast, ge, lt, mul
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, rank, read_sizes, shape
 from tessera_tvm.ir.types import Dim, Value, is_empty, numel
 
 
 def checked(index: Value, size: Dim, *, wrap: bool = True) -> Value:
-    """Indices into an axis, as int64 from 0. Negative ones count from the end if `wrap`."""
+    """Checks indices against an axis of `size`, and returns them as non-negative int64.
+
+    Negative indices count from the end if `wrap` is set, and are an error otherwise.
+    """
     index = cast(index, "int64")
     if is_empty(shape(index)):
         return index
@@ -24,11 +28,11 @@ def checked(index: Value, size: Dim, *, wrap: bool = True) -> Value:
     message = f"index {{value}} is out of range for an axis of size {shapes.spelled(size)}"
     hint = "check the indices that are passed to the model, such as token ids and positions"
     index = emit(ops.check(index, ok, code="E_ILLEGAL_ADDRESS", message=message, hint=hint))
-    return where(lt(index, 0), add(index, size), index) if wrap else index
+    return wrap_negative(index, size) if wrap else index
 
 
 def require(ok: Value, message: str, *, code: str, hint: str) -> None:
-    """Fail the call at this point unless the one-element `ok` is true."""
+    """Emits a run-time check that fails the call unless the one-element tensor `ok` is true."""
     ok = shapes.reshape(ok, (1,))
     passed = ops.check(cast(ok, "int64"), ok, code=code, message=message, hint=hint)
     # Reading a size keeps the check alive although no result depends on it.
@@ -36,7 +40,7 @@ def require(ok: Value, message: str, *, code: str, hint: str) -> None:
 
 
 def lookup(x: Value, index: Value, axis: int) -> Value:
-    """`take`, for int64 indices that are known to be in range."""
+    """Gathers like `take` but without a check, for int64 indices that are known to be in range."""
     x, index = emit(x), emit(index)
     axis %= rank(x)
     sizes = shapes.replaced(shape(x), axis, *shape(index))
@@ -46,13 +50,13 @@ def lookup(x: Value, index: Value, axis: int) -> Value:
 
 
 def take(x: Value, index: Value, axis: int, *, wrap: bool = True) -> Value:
-    """`x` with `axis` replaced by the axes of `index`."""
+    """Gathers along `axis` with checked indices. The axes of `index` take the place of `axis`."""
     x = emit(x)
     return lookup(x, checked(index, shape(x)[axis], wrap=wrap), axis)
 
 
 def offsets(indices: Sequence[Value], sizes: Sequence[Dim]) -> Value:
-    """Row-major positions from one in-range index tensor for each of `sizes`, broadcast."""
+    """Returns row-major offsets into a shape, from one in-range index tensor for each axis."""
     common = shapes.broadcast_shapes(*map(shape, indices))
     aligned = [shapes.align(index, common) for index in indices]
     steps = zip(aligned[1:], sizes[1:], strict=True)
@@ -60,34 +64,34 @@ def offsets(indices: Sequence[Value], sizes: Sequence[Dim]) -> Value:
 
 
 def element_offsets(sizes: Sequence[Dim], index: Value, axis: int) -> Value:
-    """Row-major positions of the elements that in-range `index` picks along `axis`."""
+    """Returns the row-major offsets of the elements that an in-range `index` picks along `axis`."""
     grid = [shapes.iota(size, len(sizes) - 1 - i) for i, size in enumerate(shape(index))]
     return offsets(shapes.replaced(grid, axis % len(sizes), index), sizes)
 
 
 def lookup_elements(x: Value, index: Value, axis: int) -> Value:
-    """`gather_elements`, for int64 indices that are known to be in range."""
+    """Gathers like `gather_elements`, for int64 indices that are known to be in range."""
     x = emit(x)
     return lookup(shapes.flatten(x), element_offsets(shape(x), emit(index), axis), 0)
 
 
 def gather_elements(x: Value, index: Value, axis: int, *, wrap: bool = True) -> Value:
-    """`y[i, j] = x[index[i, j], j]` for axis 0. `index` may be smaller than `x` on other axes."""
+    """Computes `y[i, j] = x[index[i, j], j]` for axis 0. `index` may be smaller on other axes."""
     x = emit(x)
     return lookup_elements(x, checked(index, shape(x)[axis], wrap=wrap), axis)
 
 
 class Selection:
-    """NumPy's advanced indexing, as a choice of positions along one merged axis.
+    """NumPy's advanced indexing, reduced to a gather or a scatter along one merged axis.
 
-    `indices` has an integer tensor, or None for a whole axis, for each leading axis.
+    `indices` has one entry for each leading axis: an integer tensor, or None for the whole axis.
     """
 
     def __init__(self, sizes: Sequence[Dim], indices: Sequence[Value | None]) -> None:
         picked = {axis: index for axis, index in enumerate(indices) if index is not None}
         axes = list(picked)
         rest = [axis for axis in range(len(sizes)) if axis not in picked]
-        # Indices that are not neighbours put their axes first.
+        # As in NumPy, indexed axes that are not adjacent move to the front.
         self.axis = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
         self.order = [*rest[: self.axis], *axes, *rest[self.axis :]]
         lengths, kept = [sizes[axis] for axis in axes], [sizes[axis] for axis in rest]
@@ -105,7 +109,7 @@ class Selection:
 
 
 def index(x: Value, indices: Sequence[Value | None]) -> Value:
-    """`x[indices]` as in NumPy, where None stands for `:`."""
+    """Computes `x[indices]` as NumPy does, where None stands for `:`."""
     x = emit(x)
     selection = Selection(shape(x), indices)
     return lookup(selection.merge(x), selection.positions, selection.axis)

@@ -1,10 +1,9 @@
-"""Matrix products, einsum and the LU factorization."""
+"""Matmul, einsum and the LU factorization."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from tvm import tirx
 from tvm.relax import op as R
@@ -14,32 +13,32 @@ from tessera_tvm.frontends.ops.promotion import add, cast, eq, mul, where, widen
 from tessera_tvm.frontends.ops.reduction import reduce
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.loops import Loops, custom_kernel, load
-from tessera_tvm.ir.types import Value, as_expr, is_empty, is_one, numel
+from tessera_tvm.ir.types import Dim, Value, as_expr, is_empty, is_one, numel
 
 Term = tuple[Value, list[str]]  # a tensor, and a label for each of its axes
 
 
 def matmul(a: Value, b: Value) -> Value:
-    """NumPy's matmul, for operands of one dtype."""
+    """Multiplies operands of one dtype, with the rules of `numpy.matmul`."""
     a, b = emit(a), emit(b)
     batch = shapes.broadcast_shapes(shape(a)[:-2], shape(b)[:-2])
-    rows, depth, columns = shape(a)[-2:-1], shape(a)[-1], shape(b)[1:][-1:]
+    rows, k, columns = shape(a)[-2:-1], shape(a)[-1], shape(b)[1:][-1:]
     sizes = (*batch, *rows, *columns)
-    if is_empty((*sizes, depth)):
+    if is_empty((*sizes, k)):
         return shapes.full(sizes, 0, dtype(a))
-    a = shapes.align(a, (*batch, *rows, depth)) if rows else shapes.unsqueeze(a, 0)
-    b = shapes.align(b, (*batch, depth, *columns)) if columns else shapes.reshape(b, (depth, 1))
+    a = shapes.align(a, (*batch, *rows, k)) if rows else shapes.unsqueeze(a, 0)
+    b = shapes.align(b, (*batch, k, *columns)) if columns else shapes.reshape(b, (k, 1))
     return shapes.reshape(R.matmul(a, b), sizes)
 
 
 def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
-    """`x @ weight^T + bias`."""
-    product = matmul(x, shapes.swap_axes(weight, 0, -1))
-    return product if bias is None else add(product, shapes.align(bias, shape(product)))
+    """Computes `x @ weight^T + bias`."""
+    y = matmul(x, shapes.swap_axes(weight, 0, -1))
+    return y if bias is None else add(y, shapes.align(bias, shape(y)))
 
 
 def diagonal(x: Value, offset: int = 0, first: int = -2, second: int = -1) -> Value:
-    """The diagonal of two axes, as a new last axis."""
+    """Extracts the diagonal of two axes, as a new last axis."""
     x = emit(x)
     first, second = first % rank(x), second % rank(x)
     x = shapes.permute(x, [a for a in range(rank(x)) if a not in (first, second)] + [first, second])
@@ -55,8 +54,8 @@ def _labels(subscripts: str, dots: int) -> list[str]:
     return [*before, *(f".{i}" for i in reversed(range(dots if ellipsis else 0))), *after]
 
 
-def _simplified(term: Term, needed: Sequence[str]) -> Term:
-    """A term with each label once, and without the labels that nothing else needs."""
+def _reduce_term(term: Term, needed: Sequence[str]) -> Term:
+    """Takes the diagonal of each repeated label, and sums over the labels that are not `needed`."""
     x, labels = term
     while repeated := [label for label, count in Counter(labels).items() if count > 1]:
         pair = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
@@ -67,12 +66,13 @@ def _simplified(term: Term, needed: Sequence[str]) -> Term:
 
 
 def _contract(left: Term, right: Term, needed: Sequence[str]) -> Term:
-    left, right = _simplified(left, [*needed, *right[1]]), _simplified(right, [*needed, *left[1]])
-    sizes: dict[str, Any] = {}
+    """Contracts two einsum terms with one batched matmul."""
+    left, right = _reduce_term(left, [*needed, *right[1]]), _reduce_term(right, [*needed, *left[1]])
+    sizes: dict[str, Dim] = {}
     for x, labels in (left, right):
         sizes |= {k: n for k, n in zip(labels, shape(x), strict=True) if is_one(sizes.get(k, 1))}
     shared = [label for label in left[1] if label in right[1]]
-    batch, depth = [k for k in shared if k in needed], [k for k in shared if k not in needed]
+    batch, contracted = [k for k in shared if k in needed], [k for k in shared if k not in needed]
     rows, columns = ([k for k in labels if k not in shared] for _, labels in (left, right))
 
     def matrices(term: Term, *groups: list[str]) -> Value:
@@ -81,13 +81,13 @@ def _contract(left: Term, right: Term, needed: Sequence[str]) -> Term:
         x = shapes.broadcast_to(x, [sizes[label] for label in order])
         return shapes.reshape(x, [numel(sizes[label] for label in group) for group in groups])
 
-    product = matmul(matrices(left, batch, rows, depth), matrices(right, batch, depth, columns))
+    y = matmul(matrices(left, batch, rows, contracted), matrices(right, batch, contracted, columns))
     labels = batch + rows + columns
-    return shapes.reshape(product, [sizes[label] for label in labels]), labels
+    return shapes.reshape(y, [sizes[label] for label in labels]), labels
 
 
 def einsum(equation: str, operands: Sequence[Value]) -> Value:
-    """NumPy's einsum, as matrix products from left to right."""
+    """Lowers NumPy's einsum to matmuls, contracting the operands from left to right."""
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     pairs = zip(map(emit, operands), inputs.split(","), strict=True)
     terms = [(x, _labels(text, rank(x) - len(text) + 3)) for x, text in pairs]
@@ -99,11 +99,12 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
     while terms:
         term = terms.pop(0)
         result = _contract(result, term, wanted + [k for _, labels in terms for k in labels])
-    x, labels = _simplified(result, wanted)
+    x, labels = _reduce_term(result, wanted)
     return shapes.permute(x, [labels.index(label) for label in wanted])
 
 
-def _eliminate(loops: Loops, source: Any, lu: Any, pivots: Any) -> None:
+def _write_lu(loops: Loops, source: tirx.Buffer, lu: tirx.Buffer, pivots: tirx.Buffer) -> None:
+    """Writes the loops of Gaussian elimination with partial pivoting."""
     count, rows, columns = source.shape
     with loops.range(count, "b", parallel=True) as b:
         with loops.range(rows) as i, loops.range(columns, "j") as j:
@@ -128,14 +129,14 @@ def _eliminate(loops: Loops, source: Any, lu: Any, pivots: Any) -> None:
 
 
 def lu_factor(x: Value) -> tuple[Value, Value]:
-    """L and U in one matrix, and the row (from 0) that each step swapped with, as in LAPACK."""
+    """Returns L and U in one matrix as LAPACK does, and the 0-based pivot row of each step."""
     wide = widen(x)
     *batch, rows, columns = shape(wide)
     stacked, steps = (numel(batch), rows, columns), shapes.min_dim(rows, columns)
     if is_empty(stacked):
         return x, shapes.full((*batch, steps), 0, "int64")
     results = [(stacked, dtype(wide)), ((stacked[0], steps), "int64")]
-    lu, pivots = custom_kernel("lu_factor", [shapes.reshape(wide, stacked)], results, _eliminate)
+    lu, pivots = custom_kernel("lu_factor", [shapes.reshape(wide, stacked)], results, _write_lu)
     return cast(shapes.reshape(lu, shape(wide)), dtype(x)), shapes.reshape(pivots, (*batch, steps))
 
 

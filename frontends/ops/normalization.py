@@ -13,7 +13,7 @@ from tessera_tvm.ir.types import Value, as_expr, numel, same_shape
 
 
 def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    """The mean and the biased variance, in at least float32, with the axes kept."""
+    """Returns the mean and the biased variance, in at least float32, with the reduced axes kept."""
     x = P.widen(x)
     mean = emit(R.mean(x, list(axes), keepdims=True))
     centred = P.sub(x, mean)
@@ -21,27 +21,27 @@ def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
 
 
 def layer_norm(x: Value, axis: int, weight: Value | None, bias: Value | None, eps: float) -> Value:
-    """Normalize over the axes from `axis` on. The weight and the bias broadcast against `x`."""
+    """Normalizes over the axes from `axis` on. The weight and the bias broadcast against `x`."""
     x = emit(x)
     axes = list(range(axis % rank(x), rank(x)))
-    if _fits(weight, x, axis) and _fits(bias, x, axis):
-        gamma, beta = _parameter(weight, x, axis, 1), _parameter(bias, x, axis, 0)
+    if _fits_relax_norm(weight, x, axis) and _fits_relax_norm(bias, x, axis):
+        gamma, beta = _or_filled(weight, x, axis, 1), _or_filled(bias, x, axis, 0)
         return emit(R.nn.layer_norm(x, gamma, beta, axes, eps))
     return _affine(layer_norm(P.widen(x), axis, None, None, eps), weight, bias, dtype(x))
 
 
 def rms_norm(x: Value, axis: int, weight: Value | None, eps: float) -> Value:
     x = emit(x)
-    if _fits(weight, x, axis):
+    if _fits_relax_norm(weight, x, axis):
         axes = list(range(axis % rank(x), rank(x)))
-        return emit(R.nn.rms_norm(x, _parameter(weight, x, axis, 1), axes, eps))
+        return emit(R.nn.rms_norm(x, _or_filled(weight, x, axis, 1), axes, eps))
     return _affine(rms_norm(P.widen(x), axis, None, eps), weight, None, dtype(x))
 
 
 def batch_norm(
     x: Value, mean: Value, variance: Value, weight: Value | None, bias: Value | None, eps: float
 ) -> Value:
-    """Normalize with given statistics, which line up with the axes of `x` from the channel on."""
+    """Normalizes with given statistics, which line up with the axes of `x` from the channel on."""
     wide = P.widen(x)
     factor = P.div(1, R.sqrt(P.add(P.cast(variance, dtype(wide)), eps)))
     factor = factor if weight is None else P.mul(factor, weight)
@@ -52,7 +52,7 @@ def batch_norm(
 def group_norm(
     x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float
 ) -> Value:
-    """The weight and the bias have one element for each channel."""
+    """Normalizes each group of channels. The weight and the bias have one element per channel."""
     x = emit(x)
     batch, channels, *rest = shape(x)
     rows = [as_expr(size) for size in (batch, groups, channels // groups * numel(rest))]
@@ -67,13 +67,13 @@ def instance_norm(x: Value, weight: Value | None, bias: Value | None, eps: float
     return group_norm(x, shape(x)[1], weight, bias, eps)
 
 
-def _fits(parameter: Value | None, x: Value, axis: int) -> bool:
+def _fits_relax_norm(parameter: Value | None, x: Value, axis: int) -> bool:
     if parameter is None:
         return True
     return dtype(parameter) == dtype(x) and same_shape(shape(parameter), shape(x)[axis:])
 
 
-def _parameter(given: Value | None, x: Value, axis: int, default: int) -> Value:
+def _or_filled(given: Value | None, x: Value, axis: int, default: int) -> Value:
     if given is not None:
         return given
     sizes = [as_expr(size) for size in shape(x)[axis:]]

@@ -1,16 +1,16 @@
-"""Padding and cropping, in every mode."""
+"""Padding with a constant, a reflection, the edge or a wrap-around, and cropping."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from tvm.relax import op as R
 
 from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import within
-from tessera_tvm.frontends.ops.shapes import iota
+from tessera_tvm.frontends.ops.shapes import iota, narrow
 from tessera_tvm.ir.builder import dtype, emit, shape
 from tessera_tvm.ir.evaluate import constant_value
 from tessera_tvm.ir.types import Dim, Value, as_expr, is_static, simplify
@@ -19,9 +19,9 @@ Mode = Literal["constant", "reflect", "edge", "wrap"]
 
 
 def pad(
-    x: Value, widths: Sequence[tuple[Dim, Dim]], mode: Mode = "constant", value: Any = 0
+    x: Value, widths: Sequence[tuple[Dim, Dim]], mode: Mode = "constant", value: P.Operand = 0
 ) -> Value:
-    """Grow the last `len(widths)` axes by (before, after) each. A negative width crops."""
+    """Pads the last `len(widths)` axes by (before, after) each. A negative width crops."""
     x = emit(x)
     given = [(simplify(before), simplify(after)) for before, after in widths]
     widths = [*[(0, 0)] * (len(shape(x)) - len(widths)), *given]
@@ -36,7 +36,7 @@ def pad(
             return emit(R.nn.pad(x, flat, "constant", number)) if any(flat) else x
     for axis, (before, after) in enumerate(widths):
         if is_static((before, after)) and before <= 0 and after <= 0:
-            x = _crop(x, axis, -before, -after)
+            x = narrow(x, axis, -before, simplify(shape(x)[axis] + before + after))
         elif mode == "constant":
             x = _pad_constant(x, axis, before, after, value)
         else:
@@ -45,7 +45,7 @@ def pad(
 
 
 def _as_double(value: Value) -> float | None:
-    """The value, if it is known and a double holds it exactly."""
+    """Returns a constant scalar as a Python float, or None unless a float holds it exactly."""
     known = constant_value(value)
     if known is None:
         return None
@@ -53,15 +53,8 @@ def _as_double(value: Value) -> float | None:
     return float(number) if float(number) == number else None
 
 
-def _crop(x: Value, axis: int, before: int, after: int) -> Value:
-    if not before and not after:
-        return x
-    end = as_expr(shape(x)[axis] - after)
-    return emit(R.strided_slice(x, [axis], [before], [end], [1], assume_inbound=True))
-
-
 def _pad_constant(x: Value, axis: int, before: Dim, after: Dim, value: Value) -> Value:
-    """Append one slice of `value` and gather, which is safe even if the axis is empty."""
+    """Appends one slice of `value` and gathers from the result, which is safe on an empty axis."""
     sizes = list(shape(x))
     size, sizes[axis] = sizes[axis], 1
     filler = R.broadcast_to(R.reshape(value, []), [as_expr(s) for s in sizes])
@@ -77,7 +70,7 @@ def _pad_from_input(x: Value, axis: int, before: Dim, after: Dim, mode: Mode) ->
     source = P.sub(iota(simplify(size + before + after)), before)
     if mode == "wrap":
         start, cut = (P.maximum(-width, 0) for width in (before, after))
-        period = P.maximum(P.sub(size, P.add(start, cut)), 1)  # what cropping leaves
+        period = P.maximum(P.sub(size, P.add(start, cut)), 1)  # the length after cropping
         source = P.add(P.floor_mod(P.sub(source, start), period), start)
     elif mode == "reflect":
         period = P.maximum(P.cast(2 * size - 2, "int64"), 1)

@@ -1,9 +1,9 @@
-"""Pooling over the axes after (batch, channel): fixed windows and adaptive ones."""
+"""Pooling over the spatial axes of (batch, channel, *spatial), with fixed or adaptive windows."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -17,13 +17,14 @@ from tessera_tvm.frontends.ops.shapes import iota
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.types import Dim, Value, highest, is_static, lowest, simplify
 
+_ByRank = dict[int, Callable[..., Value]]  # Relax operators, by the number of spatial axes
 _MAX = {1: R.nn.max_pool1d, 2: R.nn.max_pool2d, 3: R.nn.max_pool3d}
 _AVERAGE = {1: R.nn.avg_pool1d, 2: R.nn.avg_pool2d, 3: R.nn.avg_pool3d}
 
 
 @dataclass(frozen=True)
 class Window:
-    """How a window slides along one axis."""
+    """The geometry of a sliding window along one axis. `before` and `after` are the padding."""
 
     size: int
     stride: int = 1
@@ -34,10 +35,11 @@ class Window:
 
     @property
     def reach(self) -> int:
+        """The number of input positions from the window's first tap to its last."""
         return (self.size - 1) * self.dilation + 1
 
     def overhang(self, length: Dim) -> Dim:
-        """The padding at the end that gives as many whole windows as this one has in all."""
+        """Returns the end padding with which floor mode gives as many windows as this mode does."""
         if not self.ceil_mode:
             return self.after
         # A last, partial window counts only if it starts before the padding at the end.
@@ -47,18 +49,18 @@ class Window:
         return max(most - (length + self.before + most - self.reach) % self.stride, 0)
 
     def positions(self, length: Dim) -> Value:
-        """The input position of each (window, tap). It may lie outside the input."""
+        """Returns the input position of each (window, tap), which may lie outside the input."""
         count = (length + self.before + self.overhang(length) - self.reach) // self.stride + 1
         starts = P.sub(P.mul(iota(simplify(count)), self.stride), self.before)
         return P.add(along(starts, 0, 2), P.mul(iota(self.size), self.dilation))
 
 
 def max_pool(x: Value, windows: Sequence[Window]) -> Value:
-    return _slide(_MAX, emit(x), windows, lowest(dtype(x)))
+    return _emit_pool(_MAX, emit(x), windows, lowest(dtype(x)))
 
 
 def max_pool_indices(x: Value, windows: Sequence[Window]) -> Value:
-    """Where each maximum lies in its flattened plane: the first one, or the last NaN."""
+    """Returns the offset of each maximum in its plane: the first of equals, or the last NaN."""
     lengths = shape(x)[2:]
     taps = [window.positions(n) for window, n in zip(windows, lengths, strict=True)]
     return _argmax(x, [(p, within(p, 0, n)) for p, n in zip(taps, lengths, strict=True)])
@@ -71,11 +73,12 @@ def sum_pool(x: Value, windows: Sequence[Window]) -> Value:
 def average_pool(
     x: Value, windows: Sequence[Window], count_padding: bool = True, divisor: int | None = None
 ) -> Value:
-    """The divisor never counts what ceil mode adds beyond the padding."""
+    """Averages each window. The divisor never counts what ceil mode adds beyond the padding."""
     x = emit(x)
     if divisor is not None:
         volume = math.prod(window.size for window in windows)
-        return P.cast(P.mul(_slide(_AVERAGE, P.widen(x), windows, 0), volume / divisor), dtype(x))
+        mean = _emit_pool(_AVERAGE, P.widen(x), windows, 0)
+        return P.cast(P.mul(mean, volume / divisor), dtype(x))
     factors = []
     for axis, (window, length) in enumerate(zip(windows, shape(x)[2:], strict=True), 2):
         start, stop = (-window.before, length + window.after) if count_padding else (0, length)
@@ -84,8 +87,8 @@ def average_pool(
             counted = P.cast(within(window.positions(length), start, stop), "float64")
             factors.append(along(P.div(window.size, R.sum(counted, [1])), axis, rank(x)))
     if not factors:
-        return _slide(_AVERAGE, x, windows, 0)
-    mean = _slide(_AVERAGE, P.widen(x), windows, 0)
+        return _emit_pool(_AVERAGE, x, windows, 0)
+    mean = _emit_pool(_AVERAGE, P.widen(x), windows, 0)
     return P.cast(P.mul(mean, reduce(P.mul, factors)), dtype(x))
 
 
@@ -93,7 +96,7 @@ def adaptive_average_pool(x: Value, sizes: Sequence[Dim]) -> Value:
     x = emit(x)
     if all(isinstance(size, int) and size == 1 for size in sizes):
         return emit(R.mean(x, list(range(2, rank(x))), keepdims=True))
-    if windows := _even_windows(x, sizes):
+    if windows := _equivalent_windows(x, sizes):
         return average_pool(x, windows)
     y = P.widen(x)
     for axis, size in enumerate(sizes, 2):
@@ -106,7 +109,7 @@ def adaptive_average_pool(x: Value, sizes: Sequence[Dim]) -> Value:
 
 def adaptive_max_pool(x: Value, sizes: Sequence[Dim]) -> Value:
     x = emit(x)
-    if windows := _even_windows(x, sizes):
+    if windows := _equivalent_windows(x, sizes):
         return max_pool(x, windows)
     for axis, size in enumerate(sizes, 2):
         positions, _ = _adaptive_taps(shape(x)[axis], size)
@@ -118,7 +121,7 @@ def adaptive_max_pool_indices(x: Value, sizes: Sequence[Dim]) -> Value:
     return _argmax(x, [_adaptive_taps(*pair) for pair in zip(shape(x)[2:], sizes, strict=True)])
 
 
-def _slide(operators: dict[int, Value], x: Value, windows: Sequence[Window], fill: float) -> Value:
+def _emit_pool(operators: _ByRank, x: Value, windows: Sequence[Window], fill: float) -> Value:
     if len(windows) not in operators:
         message = f"pooling over {len(windows)} axes is not supported, only over 1 to 3"
         raise ModelImportError(message, code="E_UNSUPPORTED_OP")
@@ -130,8 +133,8 @@ def _slide(operators: dict[int, Value], x: Value, windows: Sequence[Window], fil
     return emit(operators[len(windows)](x, sizes, strides, flat, dilations, False, True))
 
 
-def _even_windows(x: Value, sizes: Sequence[Dim]) -> list[Window]:
-    """Fixed windows that equal the adaptive ones, if there are any."""
+def _equivalent_windows(x: Value, sizes: Sequence[Dim]) -> list[Window]:
+    """Returns fixed windows that equal the adaptive ones, or an empty list if there are none."""
     pairs = list(zip(shape(x)[2:], sizes, strict=True))
     if all(is_static((n, size)) and size and n % size == 0 for n, size in pairs):
         return [Window(n // size, n // size) for n, size in pairs]
@@ -139,7 +142,7 @@ def _even_windows(x: Value, sizes: Sequence[Dim]) -> list[Window]:
 
 
 def _adaptive_taps(length: Dim, size: Dim) -> tuple[Value, Value]:
-    """The position of each (window, tap), and whether it counts. Spare taps repeat the last."""
+    """Returns each (window, tap)'s input position and validity. Spare taps repeat the last."""
     index = along(iota(size), 0, 2)
     start = P.floor_div(P.mul(index, length), size)
     last = P.floor_div(P.sub(P.mul(P.add(index, 1), length), 1), size)

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 from tvm import ir
 from tvm.relax import op as R
 
 from tessera_tvm.ir.builder import dtype, emit, scalar, size_tensor
-from tessera_tvm.ir.types import Value, as_dim, working_dtype
+from tessera_tvm.ir.types import Value, as_dim, is_float, working_dtype
+
+Operand: TypeAlias = ir.Expr | float  # a tensor, a symbolic size or a Python number
 
 
-def is_tensor(x: Any) -> bool:
-    """Whether `x` is a tensor, as opposed to a number or a symbolic size."""
+def is_tensor(x: object) -> bool:
+    """Tests whether `x` is a tensor, as opposed to a number or a symbolic size."""
     return isinstance(x, ir.Expr) and not isinstance(x.ty, ir.PrimType)
 
 
-def cast(x: Any, to: str) -> Value:
-    """A tensor, a number or a symbolic size, as a tensor of dtype `to`."""
+def cast(x: Operand, to: str) -> Value:
+    """Converts a tensor, a number or a symbolic size to a tensor of dtype `to`."""
     x = as_dim(x)
     if not isinstance(x, ir.Expr):
         return scalar(x, to)
@@ -27,44 +29,49 @@ def cast(x: Any, to: str) -> Value:
 
 
 def widen(x: Value) -> Value:
-    """`x`, in float32 if it is a 16-bit float."""
+    """Casts a 16-bit float to float32, and returns any other tensor as it is."""
     x = emit(x)
     return cast(x, working_dtype(dtype(x)))
 
 
-def alike(*operands: Any) -> list[Value]:
-    """The operands as tensors with the dtype of the first tensor among them, or int64."""
+def to_float(x: Value) -> Value:
+    """Casts to the dtype that float functions compute in: float64 for integers, else `widen`'s."""
+    return widen(x) if is_float(dtype(x)) else cast(x, "float64")
+
+
+def alike(*operands: Operand) -> list[Value]:
+    """Casts all the operands to the dtype of the first tensor among them, or else to int64."""
     values = [emit(x) if is_tensor(x) else x for x in operands]
     common = next((dtype(x) for x in values if is_tensor(x)), "int64")
     return [cast(x, common) for x in values]
 
 
-def _lifted(operator: Callable[..., Value]) -> Callable[[Any, Any], Value]:
+def _promoting(operator: Callable[..., Value]) -> Callable[[Operand, Operand], Value]:
     return lambda a, b: emit(operator(*alike(a, b)))
 
 
-add = _lifted(R.add)
-sub = _lifted(R.subtract)
-mul = _lifted(R.multiply)
-div = _lifted(R.divide)
-floor_div = _lifted(R.floor_divide)
-floor_mod = _lifted(R.floor_mod)
-power = _lifted(R.power)
-maximum = _lifted(R.maximum)
-minimum = _lifted(R.minimum)
-eq = _lifted(R.equal)
-ne = _lifted(R.not_equal)
-lt = _lifted(R.less)
-le = _lifted(R.less_equal)
-gt = _lifted(R.greater)
-ge = _lifted(R.greater_equal)
+add = _promoting(R.add)
+sub = _promoting(R.subtract)
+mul = _promoting(R.multiply)
+div = _promoting(R.divide)
+floor_div = _promoting(R.floor_divide)
+floor_mod = _promoting(R.floor_mod)
+power = _promoting(R.power)
+maximum = _promoting(R.maximum)
+minimum = _promoting(R.minimum)
+eq = _promoting(R.equal)
+ne = _promoting(R.not_equal)
+lt = _promoting(R.less)
+le = _promoting(R.less_equal)
+gt = _promoting(R.greater)
+ge = _promoting(R.greater_equal)
 
 
-def where(condition: Value, a: Any, b: Any) -> Value:
+def where(condition: Value, a: Operand, b: Operand) -> Value:
     return emit(R.where(condition, *alike(a, b)))
 
 
-def clamp(x: Value, low: Any, high: Any) -> Value:
-    """`x` within bounds, of which either may be None. `high` wins if they cross."""
+def clamp(x: Value, low: Operand | None, high: Operand | None) -> Value:
+    """Clamps `x` between bounds, of which either may be None. `high` wins if they cross."""
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import promotion as P
@@ -14,30 +14,31 @@ from tessera_tvm.ir.builder import dtype, emit, shape
 from tessera_tvm.ir.loops import Loops, custom_kernel, load
 from tessera_tvm.ir.types import Dim, Value, as_expr
 
-Activation = Callable[[Any], Any]  # on a TIR scalar
+Kind = Literal["rnn", "gru", "lstm"]
+Activation = Callable[[ir.Expr], ir.Expr]  # on a TIR scalar
 
 
-def sigmoid(x: Any) -> Any:
+def sigmoid(x: ir.Expr) -> ir.Expr:
     return 1 / (1 + tirx.exp(-x))
 
 
-def tanh(x: Any) -> Any:
+def tanh(x: ir.Expr) -> ir.Expr:
     return tirx.tanh(x)
 
 
-def relu(x: Any) -> Any:
+def relu(x: ir.Expr) -> ir.Expr:
     return tirx.Select(x < 0, tirx.const(0, x.ty.dtype), x)
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One direction of one layer.
+    """The weights and options of one direction of one recurrent layer.
 
-    The weights are (gate * hidden, feature). The gates come in PyTorch's order: input, forget,
-    cell and output for an LSTM; reset, update and new for a GRU.
+    The weights are (gate * hidden, feature). The gates come in PyTorch's order: input, forget, cell
+    and output for an LSTM; reset, update and new for a GRU.
     """
 
-    kind: Literal["rnn", "gru", "lstm"]
+    kind: Kind
     input_weight: Value
     hidden_weight: Value
     input_bias: Value | None = None
@@ -59,35 +60,34 @@ def recurrent(
     memory: Value | None = None,
     lengths: Value | None = None,
 ) -> tuple[Value, Value, Value]:
-    """Run over `x` (time, batch, feature) from states (batch, feature) that default to zeros.
+    """Runs `cell` over `x` (time, batch, feature), from states (batch, feature) or else zeros.
 
-    Returns every hidden state, the last one, and an LSTM's last memory. Steps beyond a sequence's
-    entry in `lengths` give zeros and leave its states alone.
+    Returns every hidden state, the last one, and an LSTM's last cell state (`memory`). Steps beyond
+    a sequence's entry in `lengths` give zeros and leave its states alone.
     """
     wide = P.widen(x)
-    real, (steps, batch, _) = dtype(wide), shape(wide)
+    working, (steps, batch, _) = dtype(wide), shape(wide)
     rows, features = shape(cell.hidden_weight)
     size = rows // {"rnn": 1, "gru": 3, "lstm": 4}[cell.kind]
 
-    def given(value: Value | None, *sizes: Dim) -> Value:
-        return R.broadcast_to(
-            P.cast(0 if value is None else value, real), list(map(as_expr, sizes))
-        )
+    def or_zeros(value: Value | None, *sizes: Dim) -> Value:
+        filled = P.cast(0 if value is None else value, working)
+        return R.broadcast_to(filled, list(map(as_expr, sizes)))
 
-    inputs = emit(R.matmul(wide, R.permute_dims(P.cast(cell.input_weight, real))))
+    inputs = emit(R.matmul(wide, R.permute_dims(P.cast(cell.input_weight, working))))
     operands = {
         "inputs": inputs if cell.input_bias is None else P.add(inputs, cell.input_bias),
-        "weight": R.permute_dims(P.cast(cell.hidden_weight, real)),
-        "bias": given(cell.hidden_bias, rows),
-        "first_hidden": given(hidden, batch, features),
-        "first_memory": given(memory, batch, size),
+        "weight": R.permute_dims(P.cast(cell.hidden_weight, working)),
+        "bias": or_zeros(cell.hidden_bias, rows),
+        "first_hidden": or_zeros(hidden, batch, features),
+        "first_memory": or_zeros(memory, batch, size),
     }
     if lengths is not None:
         operands["lengths"] = P.cast(lengths, "int64")
     if cell.peepholes is not None:
-        operands["peepholes"] = P.cast(cell.peepholes, real)
+        operands["peepholes"] = P.cast(cell.peepholes, working)
     if cell.projection is not None:
-        operands["projection"] = R.permute_dims(P.cast(cell.projection, real))
+        operands["projection"] = R.permute_dims(P.cast(cell.projection, working))
     results = {
         "states": (steps, batch, features),
         "hidden": (batch, features),
@@ -96,35 +96,35 @@ def recurrent(
         "scratch": (batch, size),
     }
 
-    def write(loops: Loops, *buffers: Any) -> None:
+    def write(loops: Loops, *buffers: tirx.Buffer) -> None:
         with loops.range(batch, "sequence", parallel=True) as row:
             named = dict(zip([*operands, *results], buffers, strict=True))
-            _Sequence(loops, cell, named, row, size, features).run(steps)
+            _SequenceWriter(loops, cell, named, row, size, features).run(steps)
 
-    types = [(sizes, real) for sizes in results.values()]
+    types = [(sizes, working) for sizes in results.values()]
     states, hidden, memory, *_ = custom_kernel(cell.kind, list(operands.values()), types, write)
     return P.cast(states, dtype(x)), P.cast(hidden, dtype(x)), P.cast(memory, dtype(x))
 
 
 @dataclass(frozen=True)
-class _Sequence:
-    """Writes the loops for one row of the batch."""
+class _SequenceWriter:
+    """Writes the loops that process one sequence, which is one `row` of the batch."""
 
     loops: Loops
     cell: Cell
-    buffers: Mapping[str, Any]
-    row: Any
+    buffers: Mapping[str, tirx.Buffer]
+    row: Dim
     size: int
     features: int
 
-    def get(self, name: str, index: Any) -> Any:
+    def get(self, name: str, index: Dim) -> ir.Expr:
         return load(self.buffers[name], self.row, index)
 
-    def put(self, name: str, index: Any, value: Any) -> None:
+    def put(self, name: str, index: Dim, value: ir.Expr) -> None:
         self.loops.store(self.buffers[name], value, self.row, index)
 
     @property
-    def zero(self) -> Any:
+    def zero(self) -> ir.Expr:
         return tirx.const(0, self.get("hidden", 0).ty.dtype)
 
     def run(self, steps: Dim) -> None:
@@ -144,7 +144,7 @@ class _Sequence:
                 loops.store(states, self.zero, time, self.row, j)
 
     def multiply(self, source: str, first_gate: int, gates: int) -> None:
-        """Set some gates to their bias plus their weights times `source`."""
+        """Sets a range of gates to their bias plus their weights times the buffer `source`."""
         start, count = first_gate * self.size, gates * self.size
         with self.loops.range(count) as j:
             self.put("gates", start + j, load(self.buffers["bias"], start + j))
@@ -154,35 +154,36 @@ class _Sequence:
                 product = factor * load(self.buffers["weight"], k, start + j)
                 self.put("gates", start + j, self.get("gates", start + j) + product)
 
-    def total(self, time: Any, gate: int, j: Any, factor: Any = None) -> Any:
-        """A gate before its activation. `factor` scales the hidden state's share."""
+    def preactivation(self, time: Dim, gate: int, j: Dim, factor: ir.Expr | None = None) -> ir.Expr:
+        """Returns a gate's value before its activation. `factor` scales the hidden state's term."""
         index = gate * self.size + j
         share = self.get("gates", index) if factor is None else factor * self.get("gates", index)
         return self.loops.let(load(self.buffers["inputs"], time, self.row, index) + share)
 
-    def rnn(self, time: Any) -> None:
+    def rnn(self, time: Dim) -> None:
         self.multiply("hidden", 0, 1)
         with self.loops.range(self.size) as j:
-            self.put("hidden", j, self.cell.candidate(self.total(time, 0, j)))
+            self.put("hidden", j, self.cell.candidate(self.preactivation(time, 0, j)))
 
-    def gru(self, time: Any) -> None:
+    def gru(self, time: Dim) -> None:
         cell, after = self.cell, self.cell.reset_after_matmul
         self.multiply("hidden", 0, 3 if after else 2)
         if not after:
             with self.loops.range(self.size) as j:
-                self.put("scratch", j, cell.gate(self.total(time, 0, j)) * self.get("hidden", j))
+                reset = cell.gate(self.preactivation(time, 0, j))
+                self.put("scratch", j, reset * self.get("hidden", j))
             self.multiply("scratch", 2, 1)
         with self.loops.range(self.size) as j:
-            reset = cell.gate(self.total(time, 0, j)) if after else None
-            update = self.loops.let(cell.gate(self.total(time, 1, j)))
-            new = cell.candidate(self.total(time, 2, j, reset))
+            reset = cell.gate(self.preactivation(time, 0, j)) if after else None
+            update = self.loops.let(cell.gate(self.preactivation(time, 1, j)))
+            new = cell.candidate(self.preactivation(time, 2, j, reset))
             self.put("hidden", j, (1 - update) * new + update * self.get("hidden", j))
 
-    def lstm(self, time: Any) -> None:
+    def lstm(self, time: Dim) -> None:
         cell, loops = self.cell, self.loops
 
-        def gate(number: int, peephole: int, j: Any) -> Any:
-            total = self.total(time, number, j)
+        def gate(number: int, peephole: int, j: Dim) -> ir.Expr:
+            total = self.preactivation(time, number, j)
             if cell.peepholes is not None:
                 weight = load(self.buffers["peepholes"], peephole * self.size + j)
                 total = loops.let(total + weight * self.get("memory", j))
@@ -190,12 +191,12 @@ class _Sequence:
 
         self.multiply("hidden", 0, 4)
         with loops.range(self.size) as j:
-            admit = gate(0, 0, j)
-            keep = 1 - admit if cell.coupled else gate(1, 2, j)
-            new = cell.candidate(self.total(time, 2, j))
-            self.put("memory", j, keep * self.get("memory", j) + admit * new)
-            shown = gate(3, 1, j) * cell.output(self.get("memory", j))
-            self.put("hidden" if cell.projection is None else "scratch", j, shown)
+            input_gate = gate(0, 0, j)
+            forget_gate = 1 - input_gate if cell.coupled else gate(1, 2, j)
+            new = cell.candidate(self.preactivation(time, 2, j))
+            self.put("memory", j, forget_gate * self.get("memory", j) + input_gate * new)
+            hidden = gate(3, 1, j) * cell.output(self.get("memory", j))
+            self.put("hidden" if cell.projection is None else "scratch", j, hidden)
         if cell.projection is not None:
             with loops.range(self.features) as j:
                 self.put("hidden", j, self.zero)

@@ -1,9 +1,8 @@
-"""Reductions and running reductions. A `kind` is "sum", "prod", "max", "min" or "mean"."""
+"""Reductions and prefix scans. A `kind` is "sum", "prod", "max", "min" or "mean"."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from tvm import tirx
 from tvm.relax import op as R
@@ -17,7 +16,7 @@ from tessera_tvm.ir.types import Value, is_empty, is_float, is_one, working_dtyp
 
 
 def reduce(kind: str, x: Value, axes: Sequence[int] | None, keepdims: bool = False) -> Value:
-    """Reduce over `axes`: all of them if None, and none if empty."""
+    """Reduces over `axes`: all of them if None, and none if it is empty."""
     x = emit(x)
     sizes = shape(x)
     chosen = range(len(sizes)) if axes is None else sorted({a % len(sizes) for a in axes if sizes})
@@ -32,7 +31,7 @@ def reduce(kind: str, x: Value, axes: Sequence[int] | None, keepdims: bool = Fal
 def arg_reduce(
     kind: str, x: Value, axis: int, keepdims: bool = False, *, last: bool = False
 ) -> Value:
-    """The int64 position of the first (or `last`) "max" or "min". NaN counts as both."""
+    """Returns the int64 position of the first (or `last`) "max" or "min". NaN counts as both."""
     x = emit(x)
     axis %= rank(x)
     size = shape(x)[axis]
@@ -52,31 +51,30 @@ def log_sum_exp(x: Value, axes: Sequence[int] | None, keepdims: bool = False) ->
 
 
 def loop_dtype(of: str) -> str:
-    """The dtype in which a hand-written kernel handles `of`."""
+    """Returns the dtype in which a `custom_kernel` computes on tensors of dtype `of`."""
     return "int32" if of == "bool" else working_dtype(of)
 
 
 def scan(kind: str, x: Value, axis: int) -> Value:
-    """The inclusive running reduction along `axis`. `kind` may also be "logaddexp"."""
+    """Computes the inclusive prefix scan along `axis`. `kind` may also be "logaddexp"."""
     x = emit(x)
     if rank(x) == 0 or is_empty(shape(x)):
         return x
     sizes = outer, size, inner = shapes.around(shape(x), axis % rank(x))
     working = loop_dtype(dtype(x))
     # A long float32 sum drifts; PyTorch too keeps the running value in float64.
-    running = "float64" if is_float(working) else working
+    accumulator = "float64" if is_float(working) else working
 
-    def write(loops: Loops, source: Any, result: Any) -> None:
+    def write(loops: Loops, source: tirx.Buffer, result: tirx.Buffer) -> None:
         with loops.range(outer, "o", parallel=True) as o, loops.range(inner, "j") as j:
-            total = loops.local("total", running)
-            loops.store(total, tirx.const(identity(kind, running), running), 0)
+            total = loops.local("total", accumulator)
+            loops.store(total, tirx.const(identity(kind, accumulator), accumulator), 0)
             with loops.range(size) as i:
-                value = tirx.Cast(running, load(source, o, i, j))
+                value = tirx.Cast(accumulator, load(source, o, i, j))
                 loops.store(total, combine(kind, load(total, 0), value), 0)
                 loops.store(result, tirx.Cast(working, load(total, 0)), o, i, j)
 
     operand = shapes.reshape(cast(x, working), sizes)
-    (result,) = custom_kernel(
-        f"running_{kind}", [operand], [(sizes, working)], write, f"scan.{kind}"
-    )
+    name = f"running_{kind}"
+    (result,) = custom_kernel(name, [operand], [(sizes, working)], write, f"scan.{kind}")
     return cast(shapes.reshape(result, shape(x)), dtype(x))

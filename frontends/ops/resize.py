@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Literal
+from typing import Literal
 
 from tvm import tirx
 from tvm.relax import op as R
@@ -34,20 +34,20 @@ _TIE = 1e-6  # ONNX Runtime takes a position this near to a half for a tie
 
 @dataclass(frozen=True)
 class Axis:
-    """One axis to resize. Without a `scale` (output over input), the sizes give it."""
+    """One axis to resize. `scale` is output over input, and defaults to the ratio of the sizes."""
 
     axis: int
     size: Dim
-    scale: Any = None
-    region: tuple[Any, Any] = (0.0, 1.0)  # for tf_crop_and_resize
+    scale: P.Operand | None = None
+    region: tuple[P.Operand, P.Operand] = (0.0, 1.0)  # for tf_crop_and_resize
 
 
 @dataclass(frozen=True)
 class Method:
-    """How to resize, in ONNX's terms.
+    """The options of a resize, in the terms of ONNX's Resize.
 
-    PyTorch's linear and cubic modes set `by_step`. Its antialiasing excludes what is outside, and
-    has a `cubic` of -0.5.
+    PyTorch's linear and cubic modes set `by_step`. Its antialiasing sets `exclude_outside`, and has
+    a `cubic` coefficient of -0.5.
     """
 
     mode: Mode
@@ -62,14 +62,14 @@ class Method:
 
 def resize(x: Value, axes: Sequence[Axis], method: Method) -> Value:
     x = emit(x)
-    real = "float64" if dtype(x) == "float64" else "float32"
-    y = x if method.mode == "nearest" else P.cast(x, real)
+    working = "float64" if dtype(x) == "float64" else "float32"
+    y = x if method.mode == "nearest" else P.cast(x, working)
     inside = []
     for axis in reversed(axes):
         length = shape(x)[axis.axis]
         if _is_identity(axis, length, method):
             continue
-        source = _source_positions(axis, length, method, real)
+        source = _source_positions(axis, length, method, working)
         if method.mode == "nearest":
             y = emit(R.take(y, _nearest(source, method.rounding), axis.axis, "clip"))
         else:
@@ -85,7 +85,7 @@ def resize(x: Value, axes: Sequence[Axis], method: Method) -> Value:
 
 
 def cubic_weight(distance: Value, a: float) -> Value:
-    """Keys' cubic convolution kernel at a non-negative distance."""
+    """Evaluates Keys' cubic convolution kernel at a non-negative distance."""
     near = P.add(P.mul(P.mul(P.sub(P.mul(distance, a + 2), a + 3), distance), distance), 1)
     far = P.mul(P.sub(P.mul(P.add(P.mul(P.sub(distance, 5), distance), 8), distance), 4), a)
     return P.where(P.le(distance, 1), near, P.where(P.ge(distance, 2), 0, far))
@@ -100,36 +100,37 @@ def _is_identity(axis: Axis, length: Dim, method: Method) -> bool:
     return unscaled and axis.region == (0.0, 1.0) and same_dim(axis.size, length)
 
 
-def _scale(axis: Axis, length: Dim, real: str) -> Value:
+def _scale(axis: Axis, length: Dim, working: str) -> Value:
     if axis.scale is None:
-        return P.div(P.cast(axis.size, real), length)
-    return P.cast(axis.scale, real)
+        return P.div(P.cast(axis.size, working), length)
+    return P.cast(axis.scale, working)
 
 
 def step_of(axis: Axis, length: Dim, real: str) -> Value:
-    """The input pixels to one output pixel, rounded as PyTorch rounds that."""
+    """Returns the number of input pixels per output pixel, rounded as PyTorch rounds it."""
     if axis.scale is None:
         return P.div(P.cast(length, real), axis.size)
     return P.cast(P.div(1, P.cast(axis.scale, "float64")), real)
 
 
 def stepped_centres(size: Dim, step: Value) -> Value:
-    """`step * (i + 0.5) - 0.5`, rounded only once, as PyTorch's fused multiply-add does.
+    """Computes `step * (i + 0.5) - 0.5` with one rounding, as PyTorch's fused multiply-add does.
 
-    Which pixels are read at a tie depends on that. In float64, a product of float32s is exact.
+    That rounding decides which pixels are read at a tie. A product of two float32 values is exact
+    in float64, so the expression is computed there.
     """
     middles = P.add(P.cast(iota(size), "float64"), 0.5)
     return P.cast(P.sub(P.mul(middles, step), 0.5), dtype(step))
 
 
-def _source_positions(axis: Axis, length: Dim, method: Method, real: str) -> Value:
-    """The input coordinate of each output position."""
-    index, size = P.cast(iota(axis.size), real), P.cast(axis.size, real)
-    scale, gaps = _scale(axis, length, real), P.maximum(P.sub(size, 1), 1)
+def _source_positions(axis: Axis, length: Dim, method: Method, working: str) -> Value:
+    """Returns the input coordinate of each output position."""
+    index, size = P.cast(iota(axis.size), working), P.cast(axis.size, working)
+    scale, gaps = _scale(axis, length, working), P.maximum(P.sub(size, 1), 1)
 
     def unscale(position: Value) -> Value:
         if method.by_step:
-            return P.mul(position, step_of(axis, length, real))
+            return P.mul(position, step_of(axis, length, working))
         return P.div(position, scale)
 
     if method.coordinates == "asymmetric":
@@ -139,16 +140,16 @@ def _source_positions(axis: Axis, length: Dim, method: Method, real: str) -> Val
             return P.mul(index, P.div(length - 1, gaps))
         return P.div(P.mul(index, length - 1), gaps)
     if method.coordinates == "tf_crop_and_resize":
-        start, end = (P.cast(bound, real) for bound in axis.region)
+        start, end = (P.cast(bound, working) for bound in axis.region)
         extent = P.mul(P.sub(end, start), length - 1)
         offset = P.where(P.lt(1, size), P.div(P.mul(index, extent), gaps), P.mul(extent, 0.5))
         return P.add(offset, P.mul(start, length - 1))
     if method.by_step and not method.antialias:
-        return stepped_centres(axis.size, step_of(axis, length, real))
+        return stepped_centres(axis.size, step_of(axis, length, working))
     if method.coordinates == "half_pixel_symmetric":  # rounded as in ONNX Runtime
         offset = P.mul(P.mul(P.sub(1, P.div(size, P.mul(scale, length))), length), 0.5)
         centre = P.div(P.add(P.cast(index, "float64"), 0.5), scale)
-        return P.cast(P.sub(P.add(centre, offset), 0.5), real)
+        return P.cast(P.sub(P.add(centre, offset), 0.5), working)
     centre = unscale(P.add(index, 0.5))
     if method.coordinates == "tf_half_pixel_for_nn":
         return centre
@@ -167,17 +168,21 @@ def _nearest(source: Value, rounding: Rounding) -> Value:
 
 
 def _interpolate(x: Value, axis: Axis, source: Value, method: Method) -> Value:
-    """It reads the pixels that the reference reads, since a NaN spreads even by a weight of 0."""
-    length, real = shape(x)[axis.axis], dtype(source)
+    """Interpolates along one axis, linearly or cubically.
+
+    Only the pixels that the source framework reads are read, since a NaN spreads even through a
+    weight of 0.
+    """
+    length, working = shape(x)[axis.axis], dtype(source)
     radius: Dim = 1 if method.mode == "linear" else 2
-    stretch, source, is_read = P.cast(1, real), along(source, 0, 2), None
+    stretch, source, is_read = P.cast(1, working), along(source, 0, 2), None
     if method.antialias:  # shrinking widens the filter by the same factor
-        stretch = P.minimum(_scale(axis, length, real), 1)
-        support = P.mul(P.maximum(step_of(axis, length, real), 1), radius)
+        stretch = P.minimum(_scale(axis, length, working), 1)
+        support = P.mul(P.maximum(step_of(axis, length, working), 1), radius)
         radius = _as_size(P.cast(R.ceil(P.div(radius, stretch)), "int64"))
     elif method.mode == "linear":
         return _linear(x, axis, source, method)
-    taps = P.add(_floor(source, method), P.sub(P.cast(iota(2 * radius), real), radius - 1))
+    taps = P.add(_floor(source, method), P.sub(P.cast(iota(2 * radius), working), radius - 1))
     distance = P.mul(R.abs(P.sub(taps, source)), stretch)
     if method.mode == "linear":
         weights = P.maximum(P.sub(1, distance), 0)
@@ -196,7 +201,7 @@ def _interpolate(x: Value, axis: Axis, source: Value, method: Method) -> Value:
 
 
 def _floor(source: Value, method: Method) -> Value:
-    """PyTorch takes it in float32, whatever the dtype."""
+    """Rounds coordinates down. PyTorch does so in float32, whatever their dtype."""
     rounded = P.cast(source, "float32") if method.by_step and not method.antialias else source
     return P.cast(R.floor(rounded), dtype(source))
 
@@ -216,9 +221,12 @@ def _linear(x: Value, axis: Axis, source: Value, method: Method) -> Value:
 def _weighted_sum(
     x: Value, axis: int, taps: Value, weights: Value, is_read: Value | None = None
 ) -> Value:
-    """The last three are (output position, tap). Taps outside read the edge."""
+    """Sums the weighted pixels that each output position reads along `axis`.
 
-    def product(index: Value, weight: Value, counts: Value | None = None) -> Value:
+    `taps`, `weights` and `is_read` are (output position, tap). A tap outside `x` reads the edge.
+    """
+
+    def term(index: Value, weight: Value, counts: Value | None = None) -> Value:
         pixels = emit(R.take(x, index, axis, "clip"))
         if counts is not None:
             pixels = P.where(along(counts, axis, rank(pixels)), pixels, 0)
@@ -226,9 +234,9 @@ def _weighted_sum(
 
     count, tables = shape(taps)[1], [t for t in (taps, weights, is_read) if t is not None]
     if not isinstance(count, int) or count > 4:
-        return emit(R.sum(product(*tables), [axis + 1]))
+        return emit(R.sum(term(*tables), [axis + 1]))
     columns = ([R.take(t, P.cast(tap, "int64"), 1, "clip") for t in tables] for tap in range(count))
-    return reduce(P.add, (product(*column) for column in columns))
+    return reduce(P.add, (term(*column) for column in columns))
 
 
 def _as_size(value: Value) -> Dim:

@@ -20,7 +20,10 @@ Padding = Literal["zeros", "border", "reflection"]
 
 
 def grid_sample(x: Value, grid: Value, mode: Mode, padding: Padding, align_corners: bool) -> Value:
-    """`grid` is (batch, *output, axis), from -1 to 1, with the innermost axis of `x` first."""
+    """Samples `x` on a `grid` (batch, *output, axis) of coordinates from -1 to 1.
+
+    The grid's last axis lists the coordinate of the innermost axis of `x` first.
+    """
     x, grid = emit(x), P.widen(grid)
     lengths, coordinates = shape(x)[2:], []
     for i, length in enumerate(lengths):
@@ -39,17 +42,17 @@ def sample(
     padding: Padding = "zeros",
     align_corners: bool = False,
 ) -> Value:
-    """(batch, channel, *output) from one tensor (batch, *output) of pixel coordinates an axis."""
+    """Samples `x` at pixel coordinates, and returns (batch, channel, *output).
+
+    `coordinates` has one tensor of shape (batch, *output) for each spatial axis.
+    """
     batch, channels, *lengths = shape(x)
-    is_volume = len(lengths) == 3  # PyTorch's kernel for those treats NaN in its own way
-    taps = [
-        _taps(
-            emit(R.expand_dims(coordinate, [1])),
-            mode,
-            partial(_bring_inside, length, padding, align_corners, length - 1 if is_volume else 0),
-        )
-        for coordinate, length in zip(coordinates, lengths, strict=True)
-    ]
+    is_volume = len(lengths) == 3  # PyTorch's 3-D kernel treats NaN differently from its 2-D one
+    taps = []
+    for coordinate, length in zip(coordinates, lengths, strict=True):
+        for_nan = length - 1 if is_volume else 0
+        pad = partial(_apply_padding, length, padding, align_corners, for_nan)
+        taps.append(_taps(emit(R.expand_dims(coordinate, [1])), mode, pad))
     flat = R.reshape(x, [as_expr(numel(shape(x)))])
     flat = emit(flat) if mode == "nearest" else P.cast(flat, dtype(coordinates[0]))
     planes = R.reshape(iota(batch * channels), [as_expr(batch), as_expr(channels)])
@@ -73,7 +76,7 @@ def sample(
 def _taps(
     coordinate: Value, mode: Mode, inside: Callable[[Value], Value]
 ) -> list[tuple[Value, Value]]:
-    """The whole positions that a coordinate reads along one axis, each with its weight."""
+    """Returns the pixel positions that a coordinate reads along one axis, each with its weight."""
     if mode == "cubic":
         low = emit(R.floor(coordinate))
         fraction = P.sub(coordinate, low)
@@ -89,7 +92,7 @@ def _taps(
     return [(low, P.sub(1, fraction)), (P.add(low, 1), fraction)]
 
 
-def _bring_inside(
+def _apply_padding(
     length: Dim, padding: Padding, align_corners: bool, for_nan: Dim, coordinate: Value
 ) -> Value:
     if padding == "zeros":

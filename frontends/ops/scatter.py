@@ -1,9 +1,8 @@
-"""Scatters. Updates apply in order, so the last of several to one place wins."""
+"""Scatters. Updates apply in order, so the last of several to one position wins."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from tvm import tirx
 
@@ -17,24 +16,28 @@ from tessera_tvm.ir.types import Value, as_expr, is_empty, numel
 
 
 def scatter(x: Value, positions: Value, updates: Value, axis: int, reduce: str | None) -> Value:
-    """The inverse of `indexing.lookup`. `reduce` is None, "sum", "prod", "max" or "min"."""
+    """Writes `updates` at in-range `positions` along `axis`, as the inverse of `indexing.lookup`.
+
+    `reduce` is "sum", "prod", "max" or "min", or None to overwrite.
+    """
     x, positions = emit(x), shapes.flatten(positions)
     outer, size, inner = shapes.around(shape(x), axis)
     count, working = numel(shape(positions)), loop_dtype(dtype(x))
     if is_empty((outer, size, inner, count)):
         return x
 
-    def write(loops: Loops, source: Any, places: Any, values: Any, result: Any) -> None:
+    def write(loops: Loops, *buffers: tirx.Buffer) -> None:
+        source, indices, values, result = buffers
         with loops.range(outer, "o", parallel=True) as o:
             with loops.range(size) as i, loops.range(inner, "j") as j:
                 loops.store(result, load(source, o, i, j), o, i, j)
             with loops.range(count, "k") as k, loops.range(inner, "j") as j:
-                # Without guards, a place may lie outside.
-                place = tirx.max(tirx.min(load(places, k), as_expr(size) - 1), as_expr(0))
+                # With guards disabled, an index may be out of range.
+                index = tirx.max(tirx.min(load(indices, k), as_expr(size) - 1), as_expr(0))
                 value = load(values, o, k, j)
                 if reduce:
-                    value = combine(reduce, load(result, o, place, j), value)
-                loops.store(result, value, o, place, j)
+                    value = combine(reduce, load(result, o, index, j), value)
+                loops.store(result, value, o, index, j)
 
     operands = [
         shapes.reshape(cast(x, working), (outer, size, inner)),
@@ -55,7 +58,7 @@ def scatter_elements(
     *,
     wrap: bool = True,
 ) -> Value:
-    """The inverse of `indexing.gather_elements`. `updates` has the shape of `index`."""
+    """Writes where `indexing.gather_elements` would read. `updates` has the shape of `index`."""
     x = emit(x)
     index = indexing.checked(index, shape(x)[axis], wrap=wrap)
     positions = indexing.element_offsets(shape(x), index, axis)
@@ -65,7 +68,7 @@ def scatter_elements(
 def index_put(
     x: Value, indices: Sequence[Value | None], updates: Value, reduce: str | None = None
 ) -> Value:
-    """`x` after `x[indices] = updates` as in NumPy, where None stands for `:`."""
+    """Returns `x` after `x[indices] = updates` as in NumPy, where None stands for `:`."""
     x = emit(x)
     return put(x, indexing.Selection(shape(x), indices), updates, reduce)
 

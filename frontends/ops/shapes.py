@@ -1,15 +1,14 @@
-"""Operators that only move or make data. Each returns its operand when there is nothing to do."""
+"""Operators that only move or create data. Each returns its operand if there is nothing to do."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from tvm import tirx
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.ops.promotion import cast
+from tessera_tvm.frontends.ops.promotion import Operand, cast
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.types import (
     Dim,
@@ -24,8 +23,8 @@ from tessera_tvm.ir.types import (
 )
 
 
-def spelled(size: Any) -> str:
-    """A size, or a text that mentions some, without TVMScript's notation."""
+def spelled(size: object) -> str:
+    """Formats a size, or a text that mentions sizes, without TVMScript's `T.` notation."""
     return re.sub(r"\bT\.", "", re.sub(r"\bT\.int64\((-?\d+)\)", r"\1", str(size)))
 
 
@@ -38,29 +37,29 @@ def max_dim(a: Dim, b: Dim) -> Dim:
 
 
 def replaced(sizes: Sequence[Dim], axis: int, *new: Dim) -> Shape:
-    """A shape with one (non-negative) axis replaced by any number of sizes."""
+    """Returns `sizes` with one non-negative axis replaced by any number of `new` sizes."""
     return (*sizes[:axis], *new, *sizes[axis + 1 :])
 
 
 def around(sizes: Sequence[Dim], axis: int) -> Shape:
-    """A shape as (everything before, the axis, everything after)."""
+    """Collapses a shape to three sizes: all before `axis`, the axis, and all after it."""
     return numel(sizes[:axis]), sizes[axis], numel(sizes[axis + 1 :])
 
 
-def full(sizes: Sequence[Dim], value: Any, of: str) -> Value:
-    """A tensor filled with a number, a symbolic size or a 0-d tensor."""
+def full(sizes: Sequence[Dim], value: Operand, of: str) -> Value:
+    """Returns a tensor filled with a number, a symbolic size or a 0-d tensor."""
     value = cast(value, of)
     return emit(R.full([as_expr(size) for size in sizes], value, of)) if sizes else value
 
 
 def iota(size: Dim, trailing: int = 0) -> Value:
-    """0, 1, ... in int64, followed by `trailing` axes of size 1."""
+    """Returns 0, 1, ... in int64, followed by `trailing` axes of size 1."""
     steps = emit(R.arange(as_expr(0), as_expr(size), as_expr(1), "int64"))
     return reshape(steps, (size, *[1] * trailing))
 
 
 def reshape(x: Value, sizes: Sequence[Dim]) -> Value:
-    """`x` with another shape, given in full: no -1, and 0 means 0."""
+    """Reshapes `x` to `sizes`, which are literal: -1 is not allowed, and 0 means 0."""
     x = emit(x)
     if same_shape(shape(x), sizes):
         return x
@@ -72,6 +71,11 @@ def reshape(x: Value, sizes: Sequence[Dim]) -> Value:
 def flatten(x: Value) -> Value:
     x = emit(x)
     return reshape(x, (numel(shape(x)),))
+
+
+def at_least_1d(x: Value) -> Value:
+    x = emit(x)
+    return reshape(x, shape(x) or (1,))
 
 
 def unsqueeze(x: Value, axis: int) -> Value:
@@ -101,7 +105,7 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 
 def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
-    """The common shape. Sizes other than a literal 1 are taken to agree."""
+    """Returns the broadcast shape. Sizes other than a literal 1 are assumed to be equal."""
     result: list[Dim] = [1] * max(map(len, shapes), default=0)
     for sizes in shapes:
         for axis, size in enumerate(sizes, len(result) - len(sizes)):
@@ -111,7 +115,7 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
 
 
 def align(x: Value, sizes: Sequence[Dim]) -> Value:
-    """`x`, which broadcasts to `sizes`, with its own sizes spelled so that Relax can tell."""
+    """Rewrites the shape of `x` in terms of `sizes`, so that Relax can prove that it broadcasts."""
     x = emit(x)
     pairs = zip(shape(x), sizes[len(sizes) - rank(x) :], strict=True)
     return reshape(x, [1 if is_one(own) else size for own, size in pairs])
@@ -133,7 +137,7 @@ def broadcast(*values: Value) -> list[Value]:
 
 
 def narrow(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value:
-    """`length` elements from `start`, a positive `step` apart. They must all lie inside `x`."""
+    """Slices `length` elements from `start`, a positive `step` apart. All must lie inside `x`."""
     x = emit(x)
     axis %= rank(x)
     sizes = replaced(shape(x), axis, length)
@@ -147,7 +151,7 @@ def narrow(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value
 
 
 def select(x: Value, axis: int, position: Dim) -> Value:
-    """The slice at one in-range position, without its axis."""
+    """Returns the slice at one in-range position, without its axis."""
     x = emit(x)
     return reshape(narrow(x, axis, position, 1), replaced(shape(x), axis % rank(x)))
 
@@ -158,7 +162,7 @@ def split(x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
 
 
 def concat(values: Sequence[Value], axis: int) -> Value:
-    """Tensors of one dtype and rank, joined. Their other sizes are taken to agree."""
+    """Concatenates tensors of one dtype and rank. Their other sizes are assumed to be equal."""
     parts = [emit(x) for x in values]
     axis %= rank(parts[0])
     parts = [x for x in parts if not is_empty([shape(x)[axis]])] or parts[:1]
@@ -173,7 +177,7 @@ def stack(values: Sequence[Value], axis: int) -> Value:
 
 
 def tile(x: Value, repeats: Sequence[Dim]) -> Value:
-    """`x` repeated along each axis. Extra leading `repeats` add axes."""
+    """Repeats `x` along each axis. Extra leading `repeats` add axes."""
     x = emit(x)
     pairs = list(zip(repeats, (*[1] * (len(repeats) - rank(x)), *shape(x)), strict=True))
     spread = reshape(x, [n for _, size in pairs for n in (1, size)])

@@ -1,8 +1,6 @@
-"""Triangular systems, Cholesky factors and row swaps, for batches of matrices."""
+"""Triangular solves, Cholesky factors and pivot permutations, for batches of matrices."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from tvm import tirx
 
@@ -10,30 +8,30 @@ from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.promotion import cast
 from tessera_tvm.ir.builder import dtype, shape
 from tessera_tvm.ir.loops import Loops, custom_kernel, load
-from tessera_tvm.ir.types import Value, as_expr, is_empty, numel
+from tessera_tvm.ir.types import Dim, Value, as_expr, is_empty, numel
 
 
 def _stacked(x: Value) -> Value:
-    """The matrices in float64, with one batch axis."""
+    """Casts matrices to float64, and merges their batch axes into one."""
     return shapes.reshape(cast(x, "float64"), (numel(shape(x)[:-2]), *shape(x)[-2:]))
 
 
 def solve_triangular(a: Value, b: Value, *, upper: bool, unit: bool = False) -> Value:
-    """The x for which `a @ x == b`. The other triangle, and a `unit` diagonal, are not read."""
+    """Solves `a @ x == b`. The other triangle of `a`, and a `unit` diagonal, are not read."""
     batch = shapes.broadcast_shapes(shape(a)[:-2], shape(b)[:-2])
     a, b = (shapes.broadcast_to(x, (*batch, *shape(x)[-2:])) for x in (a, b))
     size, columns = shape(b)[-2:]
 
-    def place(i: Any) -> Any:
+    def nth_row(i: Dim) -> Dim:
         return size - 1 - i if upper else i
 
-    def write(loops: Loops, matrix: Any, right: Any, x: Any) -> None:
+    def write(loops: Loops, matrix: tirx.Buffer, right: tirx.Buffer, x: tirx.Buffer) -> None:
         with loops.range(numel(batch), "b", parallel=True) as n, loops.range(size) as i:
-            row = place(i)
+            row = nth_row(i)
             with loops.range(columns, "j") as j:
                 loops.store(x, load(right, n, row, j), n, row, j)
             with loops.range(i, "k") as k, loops.range(columns, "j") as j:
-                known = load(matrix, n, row, place(k)) * load(x, n, place(k), j)
+                known = load(matrix, n, row, nth_row(k)) * load(x, n, nth_row(k), j)
                 loops.store(x, load(x, n, row, j) - known, n, row, j)
             if not unit:
                 with loops.range(columns, "j") as j:
@@ -45,9 +43,9 @@ def solve_triangular(a: Value, b: Value, *, upper: bool, unit: bool = False) -> 
 
 
 def cholesky(x: Value) -> Value:
-    """The lower factor, from the lower triangle. If there is none, its diagonal is not positive."""
+    """Factors the lower triangle. Failure shows as a diagonal element that is not positive."""
 
-    def write(loops: Loops, source: Any, factor: Any) -> None:
+    def write(loops: Loops, source: tirx.Buffer, factor: tirx.Buffer) -> None:
         count, size, _ = source.shape
         with loops.range(count, "b", parallel=True) as n, loops.range(size) as i:
             with loops.range(size, "j") as j:
@@ -68,13 +66,13 @@ def cholesky(x: Value) -> Value:
     return cast(shapes.reshape(factor, shape(x)), dtype(x))
 
 
-def swapped_order(pivots: Value, size: Any) -> Value:
-    """0 to `size` - 1 after each position i was swapped with the in-range `pivots[..., i]`."""
+def swapped_order(pivots: Value, size: Dim) -> Value:
+    """Returns `range(size)` after swapping each position i with the in-range `pivots[..., i]`."""
     *batch, steps = shape(pivots)
     if is_empty(shape(pivots)):
         return shapes.broadcast_to(shapes.iota(size), (*batch, size))
 
-    def write(loops: Loops, swaps: Any, order: Any) -> None:
+    def write(loops: Loops, swaps: tirx.Buffer, order: tirx.Buffer) -> None:
         with loops.range(numel(batch), "b", parallel=True) as n:
             with loops.range(size) as i:
                 loops.store(order, as_expr(i), n, i)

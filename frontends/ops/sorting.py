@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tvm import tirx
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import indexing, shapes
-from tessera_tvm.frontends.ops.promotion import (
-    cast,
-    floor_div,
-    floor_mod,
-    lt,
-    ne,
-    sub,
-    where,
-    widen,
-)
+from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.reduction import reduce, scan
 from tessera_tvm.frontends.ops.scatter import scatter
 from tessera_tvm.ir import ops
@@ -27,20 +18,22 @@ from tessera_tvm.ir.types import Dim, Value, as_expr, highest, is_empty, is_floa
 
 
 def _keys(x: Value) -> Value:
-    """int64 values that are ordered as `x` is."""
-    x = widen(x)
+    """Returns int64 sort keys that are ordered as the elements of `x` are."""
+    x = P.widen(x)
     if dtype(x) == "uint64":
-        return emit(R.bitwise_xor(cast(x, "int64"), cast(lowest("int64"), "int64")))
+        return emit(R.bitwise_xor(P.cast(x, "int64"), P.cast(lowest("int64"), "int64")))
     if not is_float(dtype(x)):
-        return cast(x, "int64")
+        return P.cast(x, "int64")
     integer = dtype(x).replace("float", "int")
     bits = emit(ops.bitcast(x, integer))
-    ordered = where(lt(bits, 0), sub(lowest(integer), bits), bits)  # both zeros become 0
-    return cast(where(ne(x, x), highest(integer), ordered), "int64")
+    ordered = P.where(P.lt(bits, 0), P.sub(lowest(integer), bits), bits)  # both zeros become 0
+    return P.cast(P.where(P.ne(x, x), highest(integer), ordered), "int64")
 
 
-def _merge_runs(loops: Loops, keys: Any, source: Any, target: Any, row: Any, width: Any) -> None:
-    """Merge each pair of neighbouring sorted runs of `width` positions."""
+def _merge_runs(
+    loops: Loops, keys: tirx.Buffer, source: tirx.Buffer, target: tirx.Buffer, row: Dim, width: Dim
+) -> None:
+    """Writes the loops that merge each pair of adjacent sorted runs of `width` positions."""
     size = keys.shape[1]
     with loops.range((size + 2 * width - 1) // (2 * width), "pair") as pair:
         start = loops.let(pair * 2 * width, "start")
@@ -61,7 +54,7 @@ def _merge_runs(loops: Loops, keys: Any, source: Any, target: Any, row: Any, wid
                 loops.store(heads, right + 1, 1)
 
 
-def _merge_sort(loops: Loops, keys: Any, order: Any, spare: Any) -> None:
+def _merge_sort(loops: Loops, keys: tirx.Buffer, order: tirx.Buffer, spare: tirx.Buffer) -> None:
     rows, size = keys.shape
     with loops.range(rows, "row", parallel=True) as row:
         with loops.range(size) as i:
@@ -75,28 +68,26 @@ def _merge_sort(loops: Loops, keys: Any, order: Any, spare: Any) -> None:
 
 
 def argsort(x: Value, axis: int, descending: bool = False) -> Value:
-    """The int64 positions that sort `x` along `axis`. Equal elements keep their order."""
+    """Returns the int64 positions that sort `x` along `axis`. The sort is stable."""
     x = emit(x)
     if rank(x) == 0 or is_empty(shape(x)):
         return shapes.full(shape(x), 0, "int64")
     keys = shapes.move_axis(R.bitwise_not(_keys(x)) if descending else _keys(x), axis, -1)
     table = (numel(shape(keys)[:-1]), shape(keys)[-1])
-    results = [(table, "int64")] * 2
-    order, _ = custom_kernel(
-        "argsort", [shapes.reshape(keys, table)], results, _merge_sort, "argsort"
-    )
+    rows, results = shapes.reshape(keys, table), [(table, "int64")] * 2
+    order, _ = custom_kernel("argsort", [rows], results, _merge_sort, "argsort")
     return shapes.move_axis(shapes.reshape(order, shape(keys)), -1, axis)
 
 
 def sort(x: Value, axis: int, descending: bool = False) -> tuple[Value, Value]:
-    """The sorted values, and where they came from."""
+    """Returns the sorted values, and their positions in `x`."""
     x = emit(x)
     order = argsort(x, axis, descending)
     return indexing.lookup_elements(x, order, axis) if rank(x) else x, order
 
 
 def top_k(x: Value, k: Dim, axis: int, largest: bool = True) -> tuple[Value, Value]:
-    """The first `k` of `sort`. The axis must have that many."""
+    """Returns the first `k` values and positions of `sort`. The axis must have that many."""
     x = emit(x)
     if rank(x) == 0:
         return sort(x, axis)
@@ -105,14 +96,19 @@ def top_k(x: Value, k: Dim, axis: int, largest: bool = True) -> tuple[Value, Val
 
 
 def search_sorted(table: Value, values: Value, right: bool = False) -> Value:
-    """Where `values` would go in the last axis of `table`: one row, or one for each of theirs."""
+    """Returns the positions at which `values` would be inserted in the last axis of `table`.
+
+    `table` is one sorted row, or has one sorted row for each row of `values`.
+    """
     table, values = _keys(table), _keys(values)
     rows, size = numel(shape(table)[:-1]), shape(table)[-1]
     if is_empty((rows, size, *shape(values))):
         return shapes.full(shape(values), 0, "int64")
     count = shape(values)[-1] if rank(table) > 1 else numel(shape(values))
 
-    def write(loops: Loops, sorted_rows: Any, sought: Any, result: Any) -> None:
+    def write(
+        loops: Loops, sorted_rows: tirx.Buffer, sought: tirx.Buffer, result: tirx.Buffer
+    ) -> None:
         with loops.range(rows * count, "place", parallel=True) as place:
             row, i = as_expr(place) // count, as_expr(place) % count
             bounds = loops.local("bounds", "int64", 2)
@@ -133,15 +129,15 @@ def search_sorted(table: Value, values: Value, right: bool = False) -> Value:
 
 
 def true_positions(mask: Value) -> Value:
-    """The row-major positions of the non-zero elements. Their number is a new symbolic size."""
-    flags = cast(cast(shapes.flatten(mask), "bool"), "int64")
+    """Returns the row-major offsets of the non-zero elements. Their count is a new symbol."""
+    flags = P.cast(P.cast(shapes.flatten(mask), "bool"), "int64")
     (size,) = shape(flags)
     count = tirx.Var("count", "int64")
     read_sizes(reduce("sum", flags, [0], True), [count])
     if is_empty([size]):
         return shapes.full([count], 0, "int64")
 
-    def write(loops: Loops, source: Any, result: Any) -> None:
+    def write(loops: Loops, source: tirx.Buffer, result: tirx.Buffer) -> None:
         found = loops.local("found", "int64")
         loops.store(found, as_expr(0), 0)
         with loops.range(size) as i, loops.when(load(source, i) > 0):
@@ -152,10 +148,11 @@ def true_positions(mask: Value) -> Value:
 
 
 def nonzero(x: Value) -> list[Value]:
-    """For each axis, the coordinates of the non-zero elements."""
+    """Returns the coordinates of the non-zero elements, as one tensor for each axis."""
     x = emit(x)
     positions, sizes = true_positions(x), [shapes.max_dim(size, 1) for size in shape(x)]
-    return [floor_mod(floor_div(positions, numel(sizes[a + 1 :])), n) for a, n in enumerate(sizes)]
+    quotients = (P.floor_div(positions, numel(sizes[axis + 1 :])) for axis in range(len(sizes)))
+    return list(map(P.floor_mod, quotients, sizes))
 
 
 class Unique(NamedTuple):
@@ -166,7 +163,7 @@ class Unique(NamedTuple):
 
 
 def unique(x: Value, axis: int = 0, *, consecutive: bool = False) -> Unique:
-    """The distinct slices along `axis`, sorted; or, if `consecutive`, one for each run."""
+    """Finds the sorted distinct slices along `axis`, or one slice for each run if `consecutive`."""
     x = emit(x)
     moved = shapes.move_axis(x, axis, 0)
     size, width = shape(moved)[0], numel(shape(moved)[1:])
@@ -176,12 +173,11 @@ def unique(x: Value, axis: int = 0, *, consecutive: bool = False) -> Unique:
         keys = indexing.lookup(shapes.select(rows, 1, column), order, 0)
         order = indexing.lookup(order, argsort(keys, 0), 0)
     rows = indexing.lookup(rows, order, 0)
-    previous = indexing.lookup(rows, where(lt(steps, 1), 0, sub(steps, 1)), 0)
-    starts = emit(R.logical_or(reduce("max", ne(rows, previous), [1]), lt(steps, 1)))
+    previous = indexing.lookup(rows, P.where(P.lt(steps, 1), 0, P.sub(steps, 1)), 0)
+    starts = emit(R.logical_or(reduce("max", P.ne(rows, previous), [1]), P.lt(steps, 1)))
     first = indexing.lookup(order, true_positions(starts), 0)
-    groups = sub(scan("sum", cast(starts, "int64"), 0), 1)
+    groups = P.sub(scan("sum", P.cast(starts, "int64"), 0), 1)
     ones = shapes.full([size], 1, "int64")
     counts = scatter(shapes.full(shape(first), 0, "int64"), groups, ones, 0, "sum")
-    return Unique(
-        indexing.lookup(x, first, axis), first, scatter(ones, order, groups, 0, None), counts
-    )
+    values = indexing.lookup(x, first, axis)
+    return Unique(values, first, scatter(ones, order, groups, 0, None), counts)

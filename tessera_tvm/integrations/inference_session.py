@@ -1,4 +1,4 @@
-"""ONNX Runtime's Python interface, for code that moves over by changing an import."""
+"""Implements ONNX Runtime's Python interface, so that its users need only change an import."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -19,9 +18,11 @@ from tessera_tvm.compiler.options import as_tuple
 from tessera_tvm.driver.deferred import DeferredCompiler
 from tessera_tvm.frontends.onnx import loading
 from tessera_tvm.integrations.onnx_node_args import NodeArg, describe, describe_outputs
-from tessera_tvm.integrations.onnx_runner import Runner, check_option_names
+from tessera_tvm.integrations.onnx_runner import Runner, check_option_names, invalid_argument
 
 _PROVIDER = "CPUExecutionProvider"
+ProviderOptions = Mapping[str, object]
+Providers = Sequence[str | tuple[str, ProviderOptions]]
 
 
 def get_available_providers() -> list[str]:
@@ -45,7 +46,7 @@ class ExecutionMode(IntEnum):
     ORT_PARALLEL = 1
 
 
-# The level from which ONNX Runtime makes the rewrites that each of these passes makes.
+# For each of our passes, the lowest level at which ONNX Runtime makes the same rewrites.
 _PASS_LEVELS = {
     "fold_batch_norm": GraphOptimizationLevel.ORT_ENABLE_BASIC,
     **dict.fromkeys(
@@ -53,13 +54,15 @@ _PASS_LEVELS = {
     ),
 }
 _MEMORY_SETTINGS = ("enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse")
+_ON_BY_DEFAULT = (*_MEMORY_SETTINGS, "use_per_session_threads")
 
 
 @dataclass(slots=True)  # so that a misspelt setting is refused, as ONNX Runtime does
 class SessionOptions:
-    """The thread count, the optimization level and fixed dimensions take effect.
+    """A session's settings. The thread count, optimization level and fixed sizes take effect.
 
-    A setting that asks for a file is refused. One that tunes only ONNX Runtime gives a warning.
+    A setting that asks for a file is refused. A setting that tunes only ONNX Runtime gives a
+    warning.
     """
 
     intra_op_num_threads: int = 0
@@ -82,7 +85,7 @@ class SessionOptions:
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        """Compile for one size of a symbolic dimension."""
+        """Fixes the symbolic dimension `name` at `size`."""
         if not isinstance(size, Integral) or size < 0:
             message = f"the size of {name!r} cannot be {size!r}"
             raise errors.OptionError(message, where="size", hints="give a whole number, 0 or more")
@@ -100,7 +103,7 @@ class SessionOptions:
 
 @dataclass(slots=True)
 class RunOptions:
-    """`terminate` refuses the calls that start after it is set."""
+    """The settings of one call. `terminate` refuses the calls that start after it is set."""
 
     terminate: bool = False
     log_severity_level: int = -1
@@ -127,11 +130,11 @@ class InferenceSession:
         self,
         path_or_bytes: str | bytes | os.PathLike[str],
         sess_options: SessionOptions | None = None,
-        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
-        provider_options: Sequence[Mapping[str, Any]] | None = None,
-        **options: Any,
+        providers: Providers | None = None,
+        provider_options: Sequence[ProviderOptions] | None = None,
+        **options: object,
     ) -> None:
-        self._settings = settings = _checked(sess_options)
+        self._settings = settings = _checked_session_options(sess_options)
         self.set_providers(providers, provider_options)
         check_option_names(options)
         compiler = DeferredCompiler(_compile_options(settings, options))
@@ -143,18 +146,15 @@ class InferenceSession:
     def run(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
+        input_feed: Mapping[str, object],
         run_options: RunOptions | None = None,
     ) -> list[np.ndarray]:
-        """The outputs that are named, or else all of them."""
+        """Returns the outputs that are named, or else all of them."""
         known = self._runner.outputs
         if unknown := [name for name in output_names or () if name not in known]:
-            raise errors.LaunchError(
-                f"the model has no output named {unknown[0]!r}",
-                code="E_LAUNCH_INVALID_ARGUMENT",
-                where="output_names",
-                hints=f"give None, or a list of some of: {', '.join(known)}",
-            )
+            problem = f"the model has no output named {unknown[0]!r}"
+            hint = f"give None, or a list of some of: {', '.join(known)}"
+            raise invalid_argument(problem, "output_names", hint)
         if run_options is not None:
             _check_run_options(run_options)
         results = self._runner.run(input_feed)
@@ -185,8 +185,12 @@ class InferenceSession:
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {_PROVIDER: {}}
 
-    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        """As ONNX Runtime's build for the CPU does, warn of any other provider and carry on."""
+    def set_providers(
+        self,
+        providers: Providers | None = None,
+        provider_options: Sequence[ProviderOptions] | None = None,
+    ) -> None:
+        """Warns of any provider but the CPU's and carries on, as ONNX Runtime's CPU build does."""
         entries = [providers] if isinstance(providers, str) else providers or ()
         for name in (x[0] if isinstance(x, tuple) else x for x in entries):
             if name != _PROVIDER:
@@ -196,8 +200,8 @@ class InferenceSession:
             warnings.warn("provider options have no effect", stacklevel=2)
 
 
-def _compile_options(settings: SessionOptions, options: dict[str, Any]) -> dict[str, Any]:
-    """The session's keywords, with what its `SessionOptions` add to them."""
+def _compile_options(settings: SessionOptions, options: dict[str, object]) -> dict[str, object]:
+    """Merges the session's keywords with what its `SessionOptions` imply for `compile`."""
     threads, given = settings.intra_op_num_threads or None, options.get("threads")
     if None not in (threads, given) and threads != given:
         message = f"threads is {given!r}, but intra_op_num_threads is {threads!r}"
@@ -217,22 +221,22 @@ def _fix_dimensions(model: onnx.ModelProto, sizes: Mapping[str, int]) -> None:
     dims = [dim for info in model.graph.input for dim in info.type.tensor_type.shape.dim]
     for name, size in sizes.items():
         named = [dim for dim in dims if name and dim.dim_param == name]
-        if not named:  # which is no error, since one SessionOptions may serve several models
+        if not named:  # not an error, since one SessionOptions may serve several models
             warnings.warn(f"no input has a dimension named {name!r} to override", stacklevel=3)
         for dim in named:
             dim.dim_value = size
 
 
-def _warn_of_unmet(settings: SessionOptions | RunOptions, unmet: Sequence[str]) -> None:
-    """These change no result, and refusing them would stop a program that ONNX Runtime runs."""
+def _warn_of_ignored(settings: SessionOptions | RunOptions, ignored: Sequence[str]) -> None:
+    """Warns of settings that change no result, as refusing them would stop working programs."""
     if settings.log_severity_level in (0, 1) or settings.log_verbosity_level:
-        unmet = [*unmet, "the log level (use tessera_tvm.logging.set_level)"]
-    if unmet:
-        message = f"these {type(settings).__name__} have no effect: {', '.join(unmet)}"
+        ignored = [*ignored, "the log level (use tessera_tvm.logging.set_level)"]
+    if ignored:
+        message = f"these {type(settings).__name__} have no effect: {', '.join(ignored)}"
         warnings.warn(message, stacklevel=4)
 
 
-def _check_run_options(settings: Any) -> None:
+def _check_run_options(settings: object) -> None:
     if not isinstance(settings, RunOptions):
         kind = f"{type(settings).__module__}.{type(settings).__name__}"
         hint = "pass a tessera_tvm.session.RunOptions"
@@ -240,12 +244,11 @@ def _check_run_options(settings: Any) -> None:
     if settings.terminate:
         hint = "set run_options.terminate to False"
         raise errors.TimeoutError("the call was terminated", where="run_options", hints=hint)
-    _warn_of_unmet(
-        settings, ["only_execute_path_to_fetches"] * settings.only_execute_path_to_fetches
-    )
+    ignored = ["only_execute_path_to_fetches"] if settings.only_execute_path_to_fetches else []
+    _warn_of_ignored(settings, ignored)
 
 
-def _checked(settings: Any) -> SessionOptions:
+def _checked_session_options(settings: object) -> SessionOptions:
     if not isinstance(settings, SessionOptions | None):
         kind = f"{type(settings).__module__}.{type(settings).__name__}"
         hint = "pass a tessera_tvm.session.SessionOptions"
@@ -259,13 +262,13 @@ def _checked(settings: Any) -> SessionOptions:
         if getattr(settings, name):
             message = f"SessionOptions.{name} asks for a file that is not written"
             raise errors.OptionError(message, where=name, hints=["leave it out", hint])
-    unmet = [x for x in (*_MEMORY_SETTINGS, "use_per_session_threads") if not getattr(settings, x)]
-    unmet += [name for name in ("execution_mode", "execution_order") if getattr(settings, name)]
-    _warn_of_unmet(settings, [*unmet, *settings._entries])
+    ignored = [name for name in _ON_BY_DEFAULT if not getattr(settings, name)]
+    ignored += [name for name in ("execution_mode", "execution_order") if getattr(settings, name)]
+    _warn_of_ignored(settings, [*ignored, *settings._entries])
     return settings
 
 
-def _read(source: Any) -> tuple[Path | None, onnx.ModelProto]:
+def _read(source: object) -> tuple[Path | None, onnx.ModelProto]:
     if isinstance(source, bytes):
         return None, loading.load(loading.parse(source))
     if not isinstance(source, str | os.PathLike):

@@ -1,4 +1,4 @@
-"""ONNX's backend interface. The module itself is a backend too, for `onnx.backend.test`."""
+"""Implements ONNX's backend interface, `onnx.backend.base`."""
 
 from __future__ import annotations
 
@@ -10,29 +10,27 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from tessera_tvm.base.errors import ExportError, LaunchError, OptionError
+from tessera_tvm.base.errors import ExportError, OptionError
 from tessera_tvm.driver.deferred import DeferredCompiler
 from tessera_tvm.frontends.onnx import loading
-from tessera_tvm.integrations.onnx_runner import Runner, check_option_names
+from tessera_tvm.integrations.onnx_runner import Runner, check_option_names, invalid_argument
 
-_TOLERANCES = ("rtol", "atol")  # ONNX's test runner passes its own settings on
+OutputsInfo = Sequence[tuple[np.dtype, Sequence[int]]]  # a dtype and a shape for each output
+_TOLERANCES = ("rtol", "atol")  # ONNX's test runner passes these on, and they are ignored
 
 
-def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
+def _by_name(names: Sequence[str], inputs: object) -> Mapping[str, object]:
     if isinstance(inputs, Mapping):
         return inputs
     values = inputs if isinstance(inputs, list | tuple) else [inputs]
     if len(values) != len(names):
-        raise LaunchError(
-            f"expected {len(names)} inputs, but got {len(values)}",
-            code="E_LAUNCH_INVALID_ARGUMENT",
-            where="inputs",
-            hints=f"give a list or a dict of: {', '.join(names)}",
-        )
+        hint = f"give a list or a dict of: {', '.join(names)}"
+        problem = f"expected {len(names)} inputs, but got {len(values)}"
+        raise invalid_argument(problem, "inputs", hint)
     return dict(zip(names, values, strict=True))
 
 
-def _check_outputs(outputs: Sequence[np.ndarray], outputs_info: Any) -> None:
+def _check_outputs(outputs: Sequence[np.ndarray], outputs_info: OutputsInfo) -> None:
     found = [(x.dtype, x.shape) for x in outputs]
     try:
         agrees = found == [(np.dtype(dtype), tuple(shape)) for dtype, shape in outputs_info]
@@ -44,7 +42,7 @@ def _check_outputs(outputs: Sequence[np.ndarray], outputs_info: Any) -> None:
 
 
 class BackendRep(base.BackendRep):
-    """A compiled model."""
+    """A model that `prepare` compiled."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
@@ -53,8 +51,8 @@ class BackendRep(base.BackendRep):
     def __reduce__(self) -> tuple[type[BackendRep], tuple[Runner]]:
         return type(self), (self._runner,)
 
-    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """The outputs, by position or name, for a list or a dict of arrays, or for one array."""
+    def run(self, inputs: object, **kwargs: object) -> tuple[np.ndarray, ...]:
+        """Runs on a list, a dict or one array. Index the result by position or by name."""
         if unknown := [name for name in kwargs if name not in _TOLERANCES]:
             hint = "give compile's options to prepare"
             raise OptionError(f"run has no option {unknown[0]!r}", where=unknown[0], hints=hint)
@@ -62,14 +60,14 @@ class BackendRep(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """Other keyword arguments are options of `tessera_tvm.compile`."""
+    """The backend for the device "CPU". Extra keywords are options of `tessera_tvm.compile`."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
         return device in ("CPU", "CPU:0")
 
     @classmethod
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: object) -> BackendRep:
         if not cls.supports_device(device):
             hint = 'use "CPU"; tessera_tvm.compile has targets for GPUs'
             raise OptionError(f"there is no device {device!r}", where="device", hints=hint)
@@ -86,12 +84,12 @@ class Backend(base.Backend):
     def run_node(
         cls,
         node: onnx.NodeProto,
-        inputs: Any,
+        inputs: object,
         device: str = "CPU",
-        outputs_info: Any = None,
+        outputs_info: OutputsInfo | None = None,
         **kwargs: Any,
-    ) -> tuple[Any, ...]:
-        """Run one operator, of the newest opset or of `opset_version`. Its types are inferred.
+    ) -> tuple[np.ndarray, ...]:
+        """Runs one node, in the newest opset or in `opset_version`. Its types are inferred.
 
         `outputs_info`, a (dtype, shape) for each output, is checked against the results.
         """

@@ -1,4 +1,4 @@
-"""A graph's inputs and outputs, in the words of ONNX Runtime."""
+"""Describes a graph's inputs and outputs as ONNX Runtime's `NodeArg` does."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import onnx
 from onnx import helper
 
-_SMALL = 1024  # elements of an initializer that may hold sizes
+_SMALL = 1024  # an initializer of up to this many elements may hold sizes
 
 
 @dataclass(frozen=True)
 class NodeArg:
-    """A size is a number, a name or None. The shape of a value of unknown rank is empty."""
+    """An input or output. Each size is a number, a name or None; an unknown rank gives `[]`."""
 
     name: str
     type: str
@@ -33,7 +33,7 @@ def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
 
 
 def describe_outputs(model: onnx.ModelProto) -> list[NodeArg]:
-    """The outputs, with what shape inference adds to their declarations. It is given no weights."""
+    """Describes the outputs after shape inference, which runs on a copy without large weights."""
     graph, listed = model.graph, {x.name for x in model.graph.input}
     small = [x for x in graph.initializer if math.prod(x.dims) <= _SMALL]
     large = [
@@ -41,25 +41,24 @@ def describe_outputs(model: onnx.ModelProto) -> list[NodeArg]:
         for x in graph.initializer
         if math.prod(x.dims) > _SMALL and x.name not in listed
     ]
-    light = helper.make_model(
-        helper.make_graph(
-            graph.node, "", [*graph.input, *large], graph.output, small, value_info=graph.value_info
-        ),
+    inputs = [*graph.input, *large]
+    stripped = helper.make_model(
+        helper.make_graph(graph.node, "", inputs, graph.output, small, value_info=graph.value_info),
         ir_version=model.ir_version,
         opset_imports=model.opset_import,
         functions=model.functions,
     )
-    for info in (*light.graph.input, *light.graph.output):
+    for info in (*stripped.graph.input, *stripped.graph.output):
         for dim in info.type.tensor_type.shape.dim:
             if dim.dim_value < 0:
                 dim.ClearField("dim_value")
     try:
-        outputs = onnx.shape_inference.infer_shapes(light).graph.output
+        outputs = onnx.shape_inference.infer_shapes(stripped).graph.output
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         outputs = graph.output
     infos = (*graph.input, *graph.output, *graph.value_info)
     names = {dim.dim_param for x in infos for dim in x.type.tensor_type.shape.dim}
     for dim in (dim for x in outputs for dim in x.type.tensor_type.shape.dim):
-        if dim.dim_param not in names:  # one that inference made up
+        if dim.dim_param not in names:  # shape inference invented this name
             dim.ClearField("dim_param")
     return list(map(describe, outputs))

@@ -1,10 +1,14 @@
-"""Runs a model on any feed that ONNX allows, which is more than one compiled signature takes."""
+"""Runs an ONNX model on any feed that ONNX allows, for `InferenceSession` and the ONNX backend.
+
+One compiled signature cannot take every feed. A feed may override initializers, choose a rank that
+the file omits, or give different sizes to dimensions of one name. Each such kind of feed gets a
+compiled variant of its own.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -14,47 +18,54 @@ from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.onnx import external_data
 from tessera_tvm.frontends.onnx.importer import import_onnx
 from tessera_tvm.frontends.onnx.inputs import declared_dtype
+from tessera_tvm.frontends.onnx.loading import initializers
 from tessera_tvm.ir.imported import ImportedModel
+from tessera_tvm.runtime.model import CompiledModel
 
 _OPTIONS = "opt_level precision keep_float32 disabled_passes extra_passes threads guards timeout"
 
 
-def check_option_names(options: Mapping[str, Any]) -> None:
-    """Allow the options of `compile` that leave a model on this CPU."""
+def check_option_names(options: Mapping[str, object]) -> None:
+    """Allows only those options of `compile` that keep a model on this CPU."""
     if unknown := [name for name in options if name not in _OPTIONS.split()]:
         hint = f"the options are {_OPTIONS.replace(' ', ', ')}"
         raise OptionError(f"there is no option {unknown[0]!r}", where=unknown[0], hints=hint)
 
 
+def invalid_argument(problem: str, where: str, hint: str) -> LaunchError:
+    return LaunchError(problem, code="E_LAUNCH_INVALID_ARGUMENT", where=where, hints=hint)
+
+
+def _is_unranked(ty: onnx.TypeProto) -> bool:
+    return ty.HasField("tensor_type") and not ty.tensor_type.HasField("shape")
+
+
 class Runner:
-    """Compiles with `build` at once if it can, and again for each unusual kind of feed."""
+    """Compiles a model with `build`: at once if its ranks are known, and again for each variant."""
 
     def __init__(
-        self, model: onnx.ModelProto, path: Path | None, build: Callable[[ImportedModel], Any]
+        self,
+        model: onnx.ModelProto,
+        path: Path | None,
+        build: Callable[[ImportedModel], CompiledModel],
     ) -> None:
         self._model, self._path, self._build = model, path, build
         self._stamps = external_data.stamps(model, path)
         graph = model.graph
-        stored = {
-            x.name for x in (*graph.initializer, *(x.values for x in graph.sparse_initializer))
-        }
+        stored = initializers(graph)
         self.required = {x.name: x for x in graph.input if x.name not in stored}
         # Before IR version 4, every initializer had to be listed as an input.
         listed = graph.input if model.ir_version >= 4 else ()
         self.overridable = {x.name: x for x in listed if x.name in stored}
         self.outputs = [x.name for x in graph.output]
         self._inputs = self.required | self.overridable
-        self._unranked = [
-            name
-            for name, x in self._inputs.items()
-            if x.type.HasField("tensor_type") and not x.type.tensor_type.HasField("shape")
-        ]
-        self._compiled: dict[Any, Any] = {}
+        self._unranked = [name for name, x in self._inputs.items() if _is_unranked(x.type)]
+        self._compiled: dict[Hashable, CompiledModel] = {}
         if not any(name in self.required for name in self._unranked):
-            self._variant(dict.fromkeys(self.required), tied=True)
+            self._variant({}, tied=True)
 
-    def run(self, feed: Mapping[str, Any]) -> list[np.ndarray]:
-        """Every output, in the graph's order."""
+    def run(self, feed: Mapping[str, object]) -> list[np.ndarray]:
+        """Returns every output, in the graph's order."""
         arrays = self._arrays(feed)
         try:
             results = self._variant(arrays, tied=True)(**arrays)
@@ -64,7 +75,7 @@ class Runner:
             results = self._variant(arrays, tied=False)(**arrays)
         return list(results) if isinstance(results, tuple) else [results]
 
-    def _arrays(self, feed: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def _arrays(self, feed: Mapping[str, object]) -> dict[str, np.ndarray]:
         if not isinstance(feed, Mapping):
             raise self._wrong_feed(f"the feed must be a dict, but it is a {type(feed).__name__}")
         if unknown := [name for name in feed if name not in self._inputs]:
@@ -73,8 +84,8 @@ class Runner:
             raise self._wrong_feed(f"the feed lacks the input {missing[0]!r}")
         return {name: self._array(name, value) for name, value in feed.items()}
 
-    def _array(self, name: str, value: Any) -> np.ndarray:
-        """Python's numbers and lists take the input's dtype. An array's must match."""
+    def _array(self, name: str, value: object) -> np.ndarray:
+        """Converts a fed value. Python numbers and lists take the input's dtype; arrays do not."""
         if isinstance(value, onnx.TensorProto):
             return onnx.numpy_helper.to_array(value)
         is_untyped = type(value) in (list, tuple, bool, int, float)
@@ -86,21 +97,20 @@ class Runner:
 
     def _wrong_feed(self, problem: str) -> LaunchError:
         hint = f"give a NumPy array for each of: {', '.join(self.required)}"
-        return LaunchError(problem, code="E_LAUNCH_INVALID_ARGUMENT", where="the feed", hints=hint)
+        return invalid_argument(problem, "the feed", hint)
 
     def _names_disagree(self, arrays: Mapping[str, np.ndarray]) -> bool:
-        """Exporters often give one name to sizes that differ, and other runtimes do not mind."""
-        sizes = {
-            (dim.dim_param, size)
-            for name, x in arrays.items()
-            for dim, size in zip(
-                self._inputs[name].type.tensor_type.shape.dim, x.shape, strict=False
-            )
-            if dim.dim_param
-        }
+        """Tests whether the feed gives different sizes to dimensions that share a name.
+
+        Exporters often give one name to sizes that differ, and other runtimes accept that.
+        """
+        dims = {name: self._inputs[name].type.tensor_type.shape.dim for name in arrays}
+        pairs = (p for name, x in arrays.items() for p in zip(dims[name], x.shape, strict=False))
+        sizes = {(dim.dim_param, size) for dim, size in pairs if dim.dim_param}
         return len(sizes) > len(dict(sizes))
 
-    def _variant(self, arrays: Mapping[str, Any], tied: bool) -> Any:
+    def _variant(self, arrays: Mapping[str, np.ndarray], tied: bool) -> CompiledModel:
+        """Returns the compiled model for a feed. `tied` makes sizes of one name equal."""
         overridden = tuple(name for name in self.overridable if name in arrays)
         examples = {name: arrays[name] for name in self._unranked if name in arrays}
         key = overridden, tuple(x.ndim for x in examples.values()), tied

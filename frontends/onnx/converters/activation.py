@@ -1,20 +1,19 @@
-"""Activations. Those that the back end has kernels for stay whole."""
+"""Activations and softmax. Those that have kernels of their own are not decomposed."""
 
 from __future__ import annotations
 
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx.converters.matmul import add_bias
 from tessera_tvm.frontends.onnx.registry import Node, choice, converts
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import reduction, shapes, special
 from tessera_tvm.ir.builder import dtype, rank, shape
-from tessera_tvm.ir.types import Value, is_empty, is_float, numel
+from tessera_tvm.ir.types import Value, is_empty, numel
 
-
-@converts("Relu")
-def relu(x: Value) -> Value:
-    return R.nn.relu(x) if is_float(dtype(x)) else P.maximum(x, 0)
+converts("Relu")(special.relu)
+converts("Softplus")(special.softplus)
 
 
 @converts("Gelu", "com.microsoft::Gelu")
@@ -25,12 +24,12 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
 
 @converts("com.microsoft::BiasGelu")
 def bias_gelu(x: Value, bias: Value) -> Value:
-    return R.nn.gelu(P.add(x, sizes.onto(bias, shape(x), "the bias")))
+    return R.nn.gelu(add_bias(x, bias))
 
 
 @converts("com.microsoft::FastGelu")
 def fast_gelu(x: Value, bias: Value | None = None) -> Value:
-    return R.nn.gelu_tanh(x if bias is None else P.add(x, sizes.onto(bias, shape(x), "the bias")))
+    return R.nn.gelu_tanh(add_bias(x, bias))
 
 
 @converts("Swish")
@@ -53,7 +52,7 @@ def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
 
 @converts("PRelu")
 def parametric_relu(x: Value, slope: Value) -> Value:
-    return P.where(P.lt(x, 0), P.mul(x, sizes.onto(slope, shape(x), "the slope")), x)
+    return P.where(P.lt(x, 0), P.mul(x, sizes.align(slope, shape(x), "the slope")), x)
 
 
 @converts("ThresholdedRelu")
@@ -89,11 +88,6 @@ def hard_swish(x: Value) -> Value:
     return P.cast(P.mul(wide, hard_sigmoid(wide, alpha=1 / 6)), dtype(x))
 
 
-@converts("Softplus")
-def softplus(x: Value) -> Value:
-    return special.softplus(x)
-
-
 @converts("Softsign")
 def softsign(x: Value) -> Value:
     wide = P.widen(x)
@@ -108,13 +102,13 @@ def mish(x: Value) -> Value:
 
 @converts("Shrink")
 def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
-    real = P.widen(x) if is_float(dtype(x)) else P.cast(x, "float64")
-    above = P.where(P.gt(real, lambd), P.sub(real, bias), 0)
-    return P.cast(P.where(P.lt(real, -lambd), P.add(real, bias), above), dtype(x))
+    wide = P.to_float(x)
+    above = P.where(P.gt(wide, lambd), P.sub(wide, bias), 0)
+    return P.cast(P.where(P.lt(wide, -lambd), P.add(wide, bias), above), dtype(x))
 
 
 def _log_softmax(x: Value, axis: int) -> Value:
-    """ONNX asks for a result near zero to keep its digits, so the peak's 1 stays out of the sum."""
+    """Leaves the maximum's 1 out of the sum, as ONNX wants results near zero to stay precise."""
     wide = P.widen(x)
     shifted = P.sub(wide, reduction.reduce("max", wide, [axis], True))
     peaks = P.cast(P.eq(shifted, 0), dtype(wide))
@@ -124,8 +118,8 @@ def _log_softmax(x: Value, axis: int) -> Value:
 
 
 def _hardmax(x: Value, axis: int) -> Value:
-    places = shapes.iota(shape(x)[axis], rank(x) - 1 - axis)
-    return P.cast(P.eq(reduction.arg_reduce("max", x, axis, True), places), dtype(x))
+    positions = shapes.iota(shape(x)[axis], rank(x) - 1 - axis)
+    return P.cast(P.eq(reduction.arg_reduce("max", x, axis, True), positions), dtype(x))
 
 
 _ALONG_AN_AXIS = {"Softmax": R.nn.softmax, "LogSoftmax": _log_softmax, "Hardmax": _hardmax}
@@ -133,6 +127,7 @@ _ALONG_AN_AXIS = {"Softmax": R.nn.softmax, "LogSoftmax": _log_softmax, "Hardmax"
 
 @converts(*_ALONG_AN_AXIS)
 def softmax_of_trailing_axes(x: Value, *, axis: int = 1, node: Node) -> Value:
+    """Before opset 13, these operators treat all the axes from `axis` on as one."""
     axis = sizes.axis_index(axis, rank(x))
     rows = shapes.reshape(x, (*shape(x)[:axis], numel(shape(x)[axis:])))
     return shapes.reshape(softmax(rows, node=node), shape(x))

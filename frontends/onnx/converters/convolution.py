@@ -1,4 +1,4 @@
-"""Convolutions and pools."""
+"""Convolutions and pooling."""
 
 from __future__ import annotations
 
@@ -22,18 +22,32 @@ _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 def per_axis(name: str, values: Ints, count: int, default: int) -> list[int]:
+    """Validates an attribute that has `count` entries, and fills in `default` if it is absent."""
     values = values or [default] * count
     if len(values) != count or (default and min(values) < 1):
         raise sizes.mismatch(f"{name} is {values}, and needs {count} valid entries")
     return values
 
 
-def _halves(total: Dim, larger_last: bool) -> tuple[Dim, Dim]:
+def to_channels_first(x: Value, channels_last: int) -> Value:
+    return shapes.move_axis(x, -1, 1) if channels_last else x
+
+
+def from_channels_first(x: Value, channels_last: int) -> Value:
+    return shapes.move_axis(x, 1, -1) if channels_last else x
+
+
+def add_channel_bias(y: Value, bias: Value | None) -> Value:
+    bias = sizes.conform_optional(bias, shape(y)[1:2], "the bias")
+    return y if bias is None else P.add(y, along(bias, 1, rank(y)))
+
+
+def _split_padding(total: Dim, larger_last: bool) -> tuple[Dim, Dim]:
     small, large = simplified(total // 2), simplified(total - total // 2)
     return (small, large) if larger_last else (large, small)
 
 
-def windows(
+def sliding_windows(
     lengths: Sequence[Dim],
     kernel: Sequence[Dim],
     strides: Ints,
@@ -42,22 +56,20 @@ def windows(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
 ) -> list[Window]:
-    """How a kernel slides over axes of these lengths, from an operator's attributes."""
+    """Returns the window geometry for each spatial axis, from an operator's attributes."""
     count, mode = len(lengths), choice("auto_pad", auto_pad or "NOTSET", *_AUTO_PADS)
     if not is_static(kernel):
         raise Unsupported("with a kernel whose size is known only at run time")
     kernel = per_axis("the kernel's shape", list(kernel), count, 1)
-    strides, dilations = (
-        per_axis("strides", strides, count, 1),
-        per_axis("dilations", dilations, count, 1),
-    )
+    strides = per_axis("strides", strides, count, 1)
+    dilations = per_axis("dilations", dilations, count, 1)
     pads = per_axis("pads", pads if mode == "NOTSET" else None, 2 * count, 0)
     result = []
     for i, length in enumerate(lengths):
         stride, reach, sides = strides[i], (kernel[i] - 1) * dilations[i] + 1, pads[i::count]
         if mode.startswith("SAME"):
             total = sizes.at_least(0, reach - 1 - (length + stride - 1) % stride)
-            sides = list(_halves(total, mode == "SAME_UPPER"))
+            sides = list(_split_padding(total, mode == "SAME_UPPER"))
         ceil = bool(ceil_mode) and not mode.startswith("SAME")
         window = Window(kernel[i], stride, dilations[i], sides[0], sides[1], ceil)
         padded = length + window.before + window.overhang(length)
@@ -89,14 +101,14 @@ def conv(
     kernel, (outputs, inputs) = _checked_kernel(weight, kernel_shape), shape(weight)[:2]
     sizes.quotient(outputs, group, "the number of filters")
     x = sizes.conform(x, shapes.replaced(shape(x), 1, inputs * group), "the input")
-    slides = windows(shape(x)[2:], kernel, strides, dilations, pads, auto_pad)
+    windows = sliding_windows(shape(x)[2:], kernel, strides, dilations, pads, auto_pad)
     return convolution.convolution(
         x,
         shapes.reshape(weight, (outputs, inputs, *kernel)),
-        bias if bias is None else sizes.conform(bias, [outputs], "the bias"),
-        strides=[w.stride for w in slides],
-        pads=[(w.before, w.after) for w in slides],
-        dilations=[w.dilation for w in slides],
+        sizes.conform_optional(bias, [outputs], "the bias"),
+        strides=[w.stride for w in windows],
+        pads=[(w.before, w.after) for w in windows],
+        dilations=[w.dilation for w in windows],
         groups=group,
     )
 
@@ -122,28 +134,27 @@ def conv_transpose(
     sizes.quotient(inputs, group, "the number of channels")
     x = sizes.conform(x, shapes.replaced(shape(x), 1, inputs), "the input")
     count, mode = rank(x) - 2, choice("auto_pad", auto_pad or "NOTSET", *_AUTO_PADS)
-    strides, dilations = (
-        per_axis("strides", strides, count, 1),
-        per_axis("dilations", dilations, count, 1),
-    )
+    strides = per_axis("strides", strides, count, 1)
+    dilations = per_axis("dilations", dilations, count, 1)
     extra = per_axis("output_padding", output_padding, count, 0)
     pads = per_axis("pads", pads if mode == "NOTSET" else None, 2 * count, 0)
     crops = []
     for i, length in enumerate(shape(x)[2:]):
         full = strides[i] * (length - 1) + extra[i] + (kernel[i] - 1) * dilations[i] + 1
         crop = pads[i], pads[count + i]
-        if output_shape:  # what is missing from a larger one is added at the end
+        if output_shape:  # an output_shape above the full size is padded at the end
             total = sizes.at_least(0, full - output_shape[i - count])
-            before, _ = _halves(total, mode == "SAME_UPPER")
+            before, _ = _split_padding(total, mode == "SAME_UPPER")
             crop = before, simplified(full - output_shape[i - count] - before)
         elif mode.startswith("SAME"):
-            crop = _halves(sizes.at_least(0, full - length * strides[i]), mode == "SAME_UPPER")
+            total = sizes.at_least(0, full - length * strides[i])
+            crop = _split_padding(total, mode == "SAME_UPPER")
         sizes.require_at_most(sum(crop) + 1, full, "the padding removes the whole result")
         crops.append(crop)
     return convolution.transposed_convolution(
         x,
         shapes.reshape(weight, (inputs, outputs, *kernel)),
-        bias if bias is None else sizes.conform(bias, [outputs * group], "the bias"),
+        sizes.conform_optional(bias, [outputs * group], "the bias"),
         strides=strides,
         pads=crops,
         dilations=dilations,
@@ -152,7 +163,7 @@ def conv_transpose(
     )
 
 
-def require_pixels(x: Value) -> None:
+def require_nonempty_image(x: Value) -> None:
     for length in shape(x)[2:]:
         sizes.require_at_most(1, length, "an axis to pool over is empty")
 
@@ -172,47 +183,48 @@ def pool(
     strides: Ints = None,
     node: Node,
 ) -> tuple[Value, ...]:
-    slides = windows(shape(x)[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    require_pixels(x)
+    lengths = shape(x)[2:]
+    windows = sliding_windows(lengths, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    require_nonempty_image(x)
     if node.operator == "AveragePool":
-        if count_include_pad and any(map(_dilated_overhang, slides, shape(x)[2:])):
+        if count_include_pad and any(map(_dilated_overhang, windows, lengths)):
             raise Unsupported("with dilations, ceil_mode and count_include_pad together")
-        return (pooling.average_pool(x, slides, bool(count_include_pad)),)
+        return (pooling.average_pool(x, windows, bool(count_include_pad)),)
     if node.operator == "LpPool":
-        return (_lp(x, p, lambda powers: pooling.sum_pool(powers, slides)),)
-    y = pooling.max_pool(x, slides)
-    return (y, _max_indices(x, slides, bool(storage_order))) if node.wants(1) else (y,)
+        return (_lp_norm(x, p, lambda powers: pooling.sum_pool(powers, windows)),)
+    y = pooling.max_pool(x, windows)
+    return (y, _max_indices(x, windows, bool(storage_order))) if node.wants(1) else (y,)
 
 
 def _dilated_overhang(window: Window, length: Dim) -> bool:
-    """ONNX's reference and ONNX Runtime disagree on the divisor of such a last window."""
+    """ONNX's reference and ONNX Runtime disagree on the divisor of a dilated partial window."""
     return window.dilation > 1 and not provable(window.overhang(length) <= window.after)
 
 
-def _max_indices(x: Value, slides: list[Window], column_major: bool) -> Value:
-    """Where each maximum lies in the whole flattened input."""
+def _max_indices(x: Value, windows: list[Window], column_major: bool) -> Value:
+    """Returns the offset of each maximum in the whole flattened input."""
     batch, channels, *lengths = shape(x)
-    places = pooling.max_pool_indices(x, slides)
+    positions = pooling.max_pool_indices(x, windows)
     if column_major:
         numbers = shapes.reshape(shapes.iota(numel(lengths)), lengths[::-1])
         numbers = shapes.permute(numbers, range(len(lengths))[::-1])
-        places = indexing.lookup(shapes.flatten(numbers), places, 0)
+        positions = indexing.lookup(shapes.flatten(numbers), positions, 0)
     planes = along(shapes.reshape(shapes.iota(batch * channels), (batch, channels)), 0, rank(x))
-    return P.add(places, P.mul(planes, numel(lengths)))
+    return P.add(positions, P.mul(planes, numel(lengths)))
 
 
-def _lp(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
+def _lp_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
     return P.cast(P.power(total(P.power(R.abs(P.widen(x)), p)), 1 / p), dtype(x))
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(x: Value, *, node: Node) -> Value:
-    require_pixels(x)
+    require_nonempty_image(x)
     kind = "max" if node.operator == "GlobalMaxPool" else "mean"
     return reduction.reduce(kind, x, range(2, rank(x)), True)
 
 
 @converts("GlobalLpPool")
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
-    require_pixels(x)
-    return _lp(x, p, lambda powers: reduction.reduce("sum", powers, range(2, rank(x)), True))
+    require_nonempty_image(x)
+    return _lp_norm(x, p, lambda powers: reduction.reduce("sum", powers, range(2, rank(x)), True))

@@ -1,8 +1,6 @@
-"""Constants, and tensors that are made from sizes."""
+"""Constants, and operators that create tensors from sizes."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 from tvm.relax import op as R
@@ -10,7 +8,7 @@ from tvm.relax import op as R
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.registry import converts
-from tessera_tvm.frontends.ops import narrow, shapes
+from tessera_tvm.frontends.ops import narrow, positions, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.builder import constant, dtype, rank, shape, size_tensor
@@ -21,29 +19,27 @@ from tessera_tvm.ir.types import Dim, Value, is_float, numel, working_dtype
 @converts("Constant", narrow_types="handled")
 def literal(
     *,
-    value: Any = None,
-    sparse_value: Any = None,
+    value: narrow.Tensor | None = None,
+    sparse_value: narrow.Tensor | None = None,
     value_float: float | None = None,
     value_floats: list[float] | None = None,
     value_int: int | None = None,
     value_ints: list[int] | None = None,
-) -> Any:
+) -> narrow.Tensor:
     for tensor in (value, sparse_value):
         if tensor is not None:
             return tensor
-    for numbers, of in (
-        (value_float, np.float32),
-        (value_floats, np.float32),
-        (value_int, np.int64),
-        (value_ints, np.int64),
-    ):
+    for numbers in (value_float, value_floats):
         if numbers is not None:
-            return constant(np.array(numbers, of))
+            return constant(np.array(numbers, np.float32))
+    for integers in (value_int, value_ints):
+        if integers is not None:
+            return constant(np.array(integers, np.int64))
     raise Unsupported("without a value")
 
 
 @converts("ConstantOfShape")
-def constant_of_shape(target: Value, *, value: Any = None) -> Any:
+def constant_of_shape(target: Value, *, value: narrow.Tensor | None = None) -> narrow.Tensor:
     value = P.cast(0, "float32") if value is None else value
     fill = sizes.scalar(narrow.stored(value), "the value")
     filled = shapes.full(sizes.read(target), fill, dtype(fill))
@@ -51,25 +47,25 @@ def constant_of_shape(target: Value, *, value: Any = None) -> Any:
 
 
 @converts("Shape", narrow_types="handled")
-def shape_of(x: Any, *, start: int = 0, end: int | None = None) -> Value:
+def shape_of(x: narrow.Tensor, *, start: int = 0, end: int | None = None) -> Value:
     return size_tensor(shape(narrow.stored(x))[start:end])
 
 
 @converts("Size", narrow_types="handled")
-def size_of(x: Any) -> Value:
+def size_of(x: narrow.Tensor) -> Value:
     return P.cast(numel(shape(narrow.stored(x))), "int64")
 
 
 @converts("Range")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    of = dtype(start)
+    result_dtype = dtype(start)
     start, limit, delta = (sizes.scalar(x, "a bound") for x in (start, limit, delta))
-    if of != working_dtype(of):
+    if result_dtype != working_dtype(result_dtype):
         start, limit, delta = (P.cast(x, dtype_name(stash_type)) for x in (start, limit, delta))
     sizes.require(P.ne(delta, 0), "the step of a range is zero")
     steps = P.cast(shapes.iota(_range_length(start, limit, delta)), dtype(start))
     steps = steps if scalar_value(delta) == 1 else P.mul(steps, delta)
-    return P.cast(steps if scalar_value(start) == 0 else P.add(steps, start), of)
+    return P.cast(steps if scalar_value(start) == 0 else P.add(steps, start), result_dtype)
 
 
 def _range_length(start: Value, limit: Value, delta: Value) -> Dim:
@@ -96,7 +92,7 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
 def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     rows, columns = shape(x)[-2:]
     offset = 0 if k is None else sizes.scalar(k, "k")
-    diagonals = P.sub(shapes.iota(columns), shapes.iota(rows, 1))
+    diagonals = positions.diagonal_numbers(rows, columns)
     return P.where((P.ge if upper else P.le)(diagonals, offset), x, 0)
 
 
@@ -105,7 +101,7 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> V
     axis = sizes.axis_index(axis, rank(indices) + 1)
     (classes,) = sizes.read(P.cast(sizes.scalar(depth, "the depth"), "int64"), "the depth")
     indices = shapes.unsqueeze(P.cast(indices, "int64"), axis)
-    indices = P.where(P.lt(indices, 0), P.add(indices, classes), indices)
+    indices = positions.wrap_negative(indices, classes)
     values = sizes.conform(values, [2], "the off and on values")
     hot = P.eq(indices, shapes.iota(classes, rank(indices) - 1 - axis))
     return P.where(hot, shapes.select(values, 0, 1), shapes.select(values, 0, 0))

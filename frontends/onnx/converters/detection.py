@@ -1,4 +1,4 @@
-"""The operators of object detectors: suppressing boxes, and pooling regions."""
+"""Object detection operators: non-maximum suppression and region-of-interest pooling."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
@@ -18,46 +17,34 @@ from tessera_tvm.frontends.ops import indexing, shapes, sorting, special
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import dtype, shape, size_tensor
 from tessera_tvm.ir.loops import Loops, custom_kernel, load
-from tessera_tvm.ir.types import Value, as_expr
+from tessera_tvm.ir.types import Dim, Value, as_expr
 
 
-def _suppress(
-    loops: Loops,
-    boxes: Any,
-    order: Any,
-    eligible: Any,
-    most: Any,
-    limit: Any,
-    kept: Any,
-    chosen: Any,
-) -> None:
-    """Flag, in order of score, each box that overlaps no earlier choice by over `limit`."""
+def _suppress(loops: Loops, *buffers: tirx.Buffer) -> None:
+    """Writes the loops that keep, in order of score, each box that no kept box overlaps too much.
+
+    `most` limits the number of boxes, and `limit` their intersection over union. `kept` gets a
+    flag for each entry of `order`, and `chosen` is scratch space that lists the kept boxes.
+    """
+    boxes, order, eligible, most, limit, kept, chosen = buffers
     batches, classes, count = order.shape
     zero = tirx.const(0, "float32")
 
-    def area(corners: Sequence[Any]) -> Any:
+    def area(corners: Sequence[ir.Expr]) -> ir.Expr:
         return tirx.max(corners[2] - corners[0], zero) * tirx.max(corners[3] - corners[1], zero)
 
     with loops.range(batches, "b") as b, loops.range(classes, "c", parallel=True) as c:
         found = loops.local("found", "int64")
         loops.store(found, as_expr(0), 0)
         with loops.range(count) as i:
-            loops.store(
-                kept,
-                tirx.Select(load(found, 0) < load(most, 0), load(eligible, b, c, i), as_expr(0)),
-                b,
-                c,
-                i,
-            )
+            has_room = load(found, 0) < load(most, 0)
+            loops.store(kept, tirx.Select(has_room, load(eligible, b, c, i), as_expr(0)), b, c, i)
             with loops.when(load(kept, b, c, i) > 0):
                 box = [loops.let(load(boxes, b, load(order, b, c, i), k)) for k in range(4)]
                 with loops.range(load(found, 0), "j") as j:
                     other = [loops.let(load(boxes, b, load(chosen, b, c, j), k)) for k in range(4)]
-                    shared = loops.let(
-                        area(
-                            [(tirx.max if k < 2 else tirx.min)(box[k], other[k]) for k in range(4)]
-                        )
-                    )
+                    inner = [(tirx.max if k < 2 else tirx.min)(box[k], other[k]) for k in range(4)]
+                    shared = loops.let(area(inner))
                     ratio = shared / (area(box) + area(other) - shared)
                     with loops.when(tirx.And(shared > zero, ratio > load(limit, 0))):
                         loops.store(kept, as_expr(0), b, c, i)
@@ -86,33 +73,32 @@ def non_max_suppression(
     if threshold is not None:
         eligible = P.gt(ranked, sizes.scalar(threshold, "the score threshold"))
     limits = [
-        shapes.reshape(P.cast(0 if x is None else sizes.scalar(x, "a limit"), of), [1])
-        for x, of in ((most, "int64"), (overlap, "float32"))
+        shapes.reshape(P.cast(0 if x is None else sizes.scalar(x, "a limit"), limit_dtype), [1])
+        for x, limit_dtype in ((most, "int64"), (overlap, "float32"))
     ]
     operands = [shapes.concat(corners, 2), order, P.cast(eligible, "int64"), *limits]
     kept, _ = custom_kernel("suppress", operands, [(dims, "int64")] * 2, _suppress)
-    batch, kind, place = sorting.nonzero(kept)
-    box = indexing.lookup(shapes.flatten(order), indexing.offsets([batch, kind, place], dims), 0)
-    return shapes.stack([batch, kind, box], 1)
+    batch, label, rank = sorting.nonzero(kept)
+    box = indexing.lookup(shapes.flatten(order), indexing.offsets([batch, label, rank], dims), 0)
+    return shapes.stack([batch, label, box], 1)
 
 
-def _neighbours(loops: Loops, position: Any, length: Any) -> list[tuple[Any, Any]]:
-    """The two pixels around a position, with their weights, which are zero well outside."""
-    real = position.ty.dtype
-    zero, one, size = tirx.const(0, real), tirx.const(1, real), tirx.Cast(real, length)
+def _neighbours(loops: Loops, position: ir.Expr, length: Dim) -> list[tuple[ir.Expr, ir.Expr]]:
+    """Returns the two pixels around a position with their weights, which are 0 far outside."""
+    working = position.ty.dtype
+    zero, one, size = tirx.const(0, working), tirx.const(1, working), tirx.Cast(working, length)
     inside = loops.let(tirx.And(position >= -one, position <= size))
-    place = loops.let(tirx.Select(inside, tirx.max(tirx.min(position, size - one), zero), zero))
-    low = loops.let(tirx.Cast("int64", place))
-    fraction = loops.let(place - tirx.Cast(real, low))
+    clamped = loops.let(tirx.Select(inside, tirx.max(tirx.min(position, size - one), zero), zero))
+    low = loops.let(tirx.Cast("int64", clamped))
+    fraction = loops.let(clamped - tirx.Cast(working, low))
     pixels = ((low, one - fraction), (tirx.min(low + 1, length - 1), fraction))
     return [(pixel, tirx.Select(inside, weight, zero)) for pixel, weight in pixels]
 
 
-def _align(
-    average: bool, loops: Loops, x: Any, images: Any, starts: Any, bins: Any, grids: Any, y: Any
-) -> None:
+def _roi_align(average: bool, loops: Loops, *buffers: tirx.Buffer) -> None:
+    x, images, starts, bins, grids, y = buffers
     regions, channels, *cells = y.shape
-    real = str(x.dtype)
+    working = str(x.dtype)
     with (
         loops.range(regions, "r", parallel=True) as r,
         loops.range(cells[0], "row") as row,
@@ -120,21 +106,16 @@ def _align(
     ):
         counts = [loops.let(load(grids, r, axis)) for axis in (0, 1)]
         samples = loops.let(counts[0] * counts[1])
-        first = tirx.Select(
-            samples > 0, tirx.const(0 if average else -math.inf, real), tirx.const(0, real)
-        )
+        identity = tirx.const(0 if average else -math.inf, working)
+        first = tirx.Select(samples > 0, identity, tirx.const(0, working))
         with loops.range(channels, "c") as c:
             loops.store(y, first, r, c, row, column)
         with loops.range(counts[0], "i") as i, loops.range(counts[1], "j") as j:
             taps = []
             for axis, (cell, step) in enumerate(((row, i), (column, j))):
-                size = load(bins, r, axis)
-                within_cell = (
-                    (tirx.Cast(real, as_expr(step)) + 0.5) * size / tirx.Cast(real, counts[axis])
-                )
-                position = (
-                    load(starts, r, axis) + tirx.Cast(real, as_expr(cell)) * size + within_cell
-                )
+                size, count = load(bins, r, axis), tirx.Cast(working, counts[axis])
+                corner = load(starts, r, axis) + tirx.Cast(working, as_expr(cell)) * size
+                position = corner + (tirx.Cast(working, as_expr(step)) + 0.5) * size / count
                 taps.append(_neighbours(loops, loops.let(position), x.shape[2 + axis]))
             with loops.range(channels, "c") as c:
                 terms = [
@@ -142,9 +123,8 @@ def _align(
                     for (p, u), (q, v) in itertools.product(*taps)
                 ]
                 if average:
-                    value = load(y, r, c, row, column) + sum(terms[1:], terms[0]) / tirx.Cast(
-                        real, samples
-                    )
+                    mean = sum(terms[1:], terms[0]) / tirx.Cast(working, samples)
+                    value = load(y, r, c, row, column) + mean
                 else:
                     value = functools.reduce(tirx.max, terms, load(y, r, c, row, column))
                 loops.store(y, value, r, c, row, column)
@@ -167,9 +147,8 @@ def roi_align(
     spatial_scale: float = 1.0,
     node: Node,
 ) -> Value:
-    centres = coordinate_transformation_mode or (
-        "half_pixel" if node.opset >= 16 else "output_half_pixel"
-    )
+    default = "half_pixel" if node.opset >= 16 else "output_half_pixel"
+    centres = coordinate_transformation_mode or default
     choice("coordinate_transformation_mode", centres, "half_pixel", "output_half_pixel")
     (batch, channels, height, width), (count,) = shape(x), shape(images)
     sizes.require_at_most(1, height * width, "the image is empty")
@@ -183,7 +162,7 @@ def roi_align(
         sizes.require(P.le(bins, _MOST_SAMPLES), "a region is far larger than any image")
         grids = P.cast(R.ceil(P.clamp(bins, 0, _MOST_SAMPLES)), "int64")
     images = indexing.checked(images, batch, wrap=False)
-    write = partial(_align, choice("mode", mode, "avg", "max") == "avg")
+    write = partial(_roi_align, choice("mode", mode, "avg", "max") == "avg")
     result = ((count, channels, output_height, output_width), dtype(bins))
     (y,) = custom_kernel("roi_align", [P.widen(x), images, starts, bins, grids], [result], write)
     return P.cast(y, dtype(x))
@@ -205,13 +184,12 @@ def max_roi_pool(
             edge = P.add(rounding(P.mul(step, P.add(shapes.iota(cells), shift))), start)
             edges.append(P.clamp(P.cast(edge, "int64"), 0, length))
     result = ((count, channels, *pooled_shape), dtype(regions))
-    (y,) = custom_kernel("max_roi_pool", [P.widen(x), images, *edges], [result], _pool)
+    (y,) = custom_kernel("max_roi_pool", [P.widen(x), images, *edges], [result], _max_roi_pool)
     return P.cast(y, dtype(x))
 
 
-def _pool(
-    loops: Loops, x: Any, images: Any, top: Any, bottom: Any, left: Any, right: Any, y: Any
-) -> None:
+def _max_roi_pool(loops: Loops, *buffers: tirx.Buffer) -> None:
+    x, images, top, bottom, left, right, y = buffers
     regions, channels, rows, columns = y.shape
     with (
         loops.range(regions, "r", parallel=True) as r,
@@ -219,10 +197,10 @@ def _pool(
         loops.range(rows, "row") as row,
         loops.range(columns, "column") as column,
     ):
-        up, near = load(top, r, row), load(left, r, column)
-        height, width = load(bottom, r, row) - up, load(right, r, column) - near
+        first_row, first_column = load(top, r, row), load(left, r, column)
+        height, width = load(bottom, r, row) - first_row, load(right, r, column) - first_column
         lowest, zero = (tirx.const(value, str(x.dtype)) for value in (-math.inf, 0))
         loops.store(y, tirx.Select(tirx.min(height, width) > 0, lowest, zero), r, c, row, column)
         with loops.range(height, "i") as i, loops.range(width, "j") as j:
-            pixel = load(x, load(images, r), c, up + i, near + j)
+            pixel = load(x, load(images, r), c, first_row + i, first_column + j)
             loops.store(y, tirx.max(load(y, r, c, row, column), pixel), r, c, row, column)

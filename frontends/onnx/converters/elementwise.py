@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import ml_dtypes
 from tvm.relax import op as R
@@ -17,13 +16,14 @@ from tessera_tvm.frontends.onnx.dtypes import bit_width, dtype_name, storage_dty
 from tessera_tvm.frontends.onnx.registry import choice, converts
 from tessera_tvm.frontends.ops import narrow, shapes, special
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.ops.positions import within
+from tessera_tvm.frontends.ops.narrow import Tensor
 from tessera_tvm.ir import ops
-from tessera_tvm.ir.builder import dtype, emit, rank, shape
+from tessera_tvm.ir.builder import dtype, rank, shape
 from tessera_tvm.ir.evaluate import scalar_value
 from tessera_tvm.ir.types import Value, is_float, working_dtype
 
 Operator = Callable[..., Value]
+_LIBM = ("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Log1p", "Expm1")
 
 
 def _unary(name: str, function: Operator) -> None:
@@ -45,29 +45,22 @@ def _variadic(name: str, function: Operator) -> None:
 
 
 def _wide(function: Operator) -> Operator:
-    """A function of floats, computed in at least float32."""
+    """Makes a function of floats compute in at least float32, and keep its operand's dtype."""
+    return lambda x: P.cast(function(P.to_float(x)), dtype(x))
 
-    def apply(x: Value) -> Value:
-        real = P.widen(x) if is_float(dtype(x)) else P.cast(x, "float64")
-        return P.cast(function(real), dtype(x))
 
-    return apply
+def _sign(x: Value) -> Value:
+    sign = special.sign(x)
+    return P.where(P.ne(x, x), x, sign) if is_float(dtype(x)) else sign
 
 
 def _if_float(function: Operator) -> Operator:
     return lambda x: _wide(function)(x) if is_float(dtype(x)) else x
 
 
-def _sign(x: Value) -> Value:
-    sign = P.sub(P.cast(P.gt(x, 0), dtype(x)), P.cast(P.lt(x, 0), dtype(x)))
-    return P.where(P.ne(x, x), x, sign) if is_float(dtype(x)) else sign
-
-
 for _name in ("Exp", "Log", "Sqrt", "Sin", "Cos", "Tanh", "Erf", "Sigmoid"):
     _unary(_name, _wide(getattr(R, _name.lower())))
-for _name in ("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"):
-    _unary(_name, _wide(partial(special.libm, _name.lower())))
-for _name in ("Log1p", "Expm1"):
+for _name in _LIBM:
     _unary(_name, _wide(partial(special.libm, _name.lower())))
 for _name in ("Floor", "Ceil", "Round"):
     _unary(_name, _if_float(getattr(R, _name.lower())))
@@ -75,8 +68,8 @@ for _name in ("And", "Or", "Xor"):
     _binary(_name, getattr(R, f"logical_{_name.lower()}"))
     _binary(f"Bitwise{_name}", getattr(R, f"bitwise_{_name.lower()}"))
 
-_unary("Abs", lambda x: x if dtype(x).startswith("u") else R.abs(x))
-_unary("Neg", lambda x: R.negative(x) if is_float(dtype(x)) else P.sub(0, x))
+_unary("Abs", special.absolute)
+_unary("Neg", special.negate)
 _unary("Sign", _sign)
 _unary("Reciprocal", lambda x: P.div(1, x))
 _unary("Not", R.logical_not)
@@ -107,34 +100,23 @@ def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
     return P.cast((R.mod if fmod else R.floor_mod)(*operands), dtype(a))
 
 
-_POWERS: dict[float, Operator] = {
-    1: lambda x: x,
-    2: lambda x: P.mul(x, x),
-    3: lambda x: P.mul(P.mul(x, x), x),
-}
-
-
 @converts("Pow")
 def power(base: Value, exponent: Value) -> Value:
-    of = dtype(base)
-    if rank(exponent) <= rank(base) and (number := scalar_value(exponent)) in _POWERS:
-        return P.cast(_POWERS[number](P.widen(base)), of)
-    if is_float(of):
-        working = "float64" if dtype(exponent) == "float64" else working_dtype(of)
+    result_dtype = dtype(base)
+    if rank(exponent) <= rank(base) and (number := scalar_value(exponent)) in special.SMALL_POWERS:
+        return P.cast(special.SMALL_POWERS[number](P.widen(base)), result_dtype)
+    if is_float(result_dtype):
+        working = "float64" if dtype(exponent) == "float64" else working_dtype(result_dtype)
     else:
         working = "float64" if is_float(dtype(exponent)) else "int64"
-    return P.cast(P.power(*(P.cast(x, working) for x in sizes.broadcastable(base, exponent))), of)
+    operands = (P.cast(x, working) for x in sizes.broadcastable(base, exponent))
+    return P.cast(P.power(*operands), result_dtype)
 
 
 @converts("BitShift")
 def bit_shift(x: Value, count: Value, *, direction: str) -> Value:
-    """A shift by the width or more, which the hardware leaves undefined, moves every bit out."""
     left = choice("direction", direction, "LEFT", "RIGHT") == "LEFT"
-    x, count = sizes.broadcastable(x, count)
-    width = bit_width(dtype(x))
-    valid = within(count, 0, width)
-    shifted = emit((R.left_shift if left else R.right_shift)(x, P.where(valid, count, width - 1)))
-    return P.where(valid, shifted, 0) if left or dtype(x).startswith("u") else shifted
+    return special.bit_shift(*sizes.broadcastable(x, count), left=left)
 
 
 @converts("Where")
@@ -143,12 +125,12 @@ def where(condition: Value, a: Value, b: Value) -> Value:
 
 
 @converts("IsNaN", narrow_types="handled")
-def is_nan(x: Any) -> Value:
+def is_nan(x: Tensor) -> Value:
     return R.isnan(P.widen(narrow.decode(x)))
 
 
 @converts("IsInf", narrow_types="handled")
-def is_inf(x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     x = P.widen(narrow.decode(x))
     if detect_negative and detect_positive:
         return R.isinf(x)
@@ -164,26 +146,26 @@ def clip_by_attributes(x: Value, *, min: float | None = None, max: float | None 
 
 @converts("Clip", since=11)
 def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    """An absent bound is the type's largest finite number, so infinities are clipped too."""
+    """An absent bound defaults to the dtype's finite limit, so infinities are clipped too."""
     limit = float(ml_dtypes.finfo(numpy_dtype(dtype(x))).max) if is_float(dtype(x)) else None
     low = limit and -limit if low is None else sizes.scalar(low, "a bound")
     return P.clamp(x, low, limit if high is None else sizes.scalar(high, "a bound"))
 
 
 @converts("Cast", narrow_types="handled")
-def cast(x: Any, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     choice("round_mode", round_mode, "up", "down", "nearest")
     return narrow.convert(x, dtype_name(to), bool(saturate), round_mode)
 
 
 @converts("CastLike", narrow_types="handled")
-def cast_like(x: Any, like: Any, *, saturate: int = 1, round_mode: str = "up") -> Any:
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     choice("round_mode", round_mode, "up", "down", "nearest")
     return narrow.convert(x, narrow.element_type(like), bool(saturate), round_mode)
 
 
 @converts("BitCast", narrow_types="handled")
-def bit_cast(x: Any, *, to: int) -> Any:
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
     source, target = narrow.element_type(x), dtype_name(to)
     if bit_width(source) != bit_width(target):
         raise sizes.mismatch(f"{source} and {target} have different widths")

@@ -1,4 +1,4 @@
-"""Gathers, scatters and selections. Every index is checked."""
+"""Gathers, scatters and selections. Every index is bounds-checked."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from tessera_tvm.ir.types import Value, is_float
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
-def _scattered(
+def _scatter_reduce(
     put: Callable[[Value, Value, str | None], Value], x: Value, updates: Value, how: str
 ) -> Value:
-    """`put(x, updates, reduce)` for one of ONNX's reductions. A mean includes the old element."""
+    """Applies the reduction `how` with `put(x, updates, reduce)`. A mean includes the old value."""
     if choice("reduction", how, "mean", *_REDUCTIONS) != "mean":
         return put(x, updates, _REDUCTIONS[how])
     wide = "float64" if is_float(dtype(x)) else "uint64" if dtype(x) == "uint64" else "int64"
@@ -58,14 +58,13 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 
 def _coordinates(x: Value, indices: Value, batch_axes: int = 0) -> list[Value]:
-    """One index tensor for each leading axis of `x`, from tuples along the last axis."""
+    """Splits index tuples, along the last axis, into one tensor for each leading axis of `x`."""
     depth = shape(indices)[-1]
     if not isinstance(depth, int):
         raise Unsupported("with a result whose rank is known only at run time")
     if not 0 < depth <= rank(x) - batch_axes or not 0 <= batch_axes < rank(indices):
-        raise sizes.mismatch(
-            f"indices of shape {shape(indices)} do not fit data of shape {shape(x)}"
-        )
+        problem = f"indices of shape {shape(indices)} do not fit data of shape {shape(x)}"
+        raise sizes.mismatch(problem)
     batch = shape(x)[:batch_axes]
     indices = sizes.conform(indices, (*batch, *shape(indices)[batch_axes:]), "the indices")
     grid = [shapes.iota(size, rank(indices) - 2 - axis) for axis, size in enumerate(batch)]
@@ -87,14 +86,14 @@ def scatter_elements(
     def put(x: Value, updates: Value, reduce: str | None) -> Value:
         return scatter.scatter_elements(x, indices, updates, axis, reduce)
 
-    return _scattered(put, x, updates, reduction)
+    return _scatter_reduce(put, x, updates, reduction)
 
 
 @converts("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     selection = indexing.Selection(shape(x), _coordinates(x, indices))
     updates = sizes.conform(updates, selection.shape, "the updates")
-    return _scattered(lambda x, *rest: scatter.put(x, selection, *rest), x, updates, reduction)
+    return _scatter_reduce(lambda x, *rest: scatter.put(x, selection, *rest), x, updates, reduction)
 
 
 @converts("TensorScatter", narrow_types="moved")
@@ -112,11 +111,11 @@ def tensor_scatter(
     sizes.require_at_most(length, own[axis], "the update is longer than the cache")
     starts = shapes.full(own[:1], 0, "int64") if starts is None else starts
     starts = along(sizes.conform(starts, own[:1], "the write indices"), 0, len(own))
-    places = P.add(starts, shapes.iota(length, len(own) - 1 - axis))
+    positions = P.add(starts, shapes.iota(length, len(own) - 1 - axis))
     if choice("mode", mode, "linear", "circular") == "circular":
-        places = P.floor_mod(places, own[axis])
-    places = shapes.broadcast_to(places, shape(update))
-    return scatter.scatter_elements(cache, places, update, axis, wrap=False)
+        positions = P.floor_mod(positions, own[axis])
+    positions = shapes.broadcast_to(positions, shape(update))
+    return scatter.scatter_elements(cache, positions, update, axis, wrap=False)
 
 
 @converts("ReverseSequence")
@@ -141,7 +140,7 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
 def nonzero(x: Value) -> Value:
     if (known := constant_value(x)) is not None:
         return constant(np.array(np.nonzero(np.atleast_1d(known)), np.int64))
-    return shapes.stack(sorting.nonzero(shapes.reshape(x, shape(x) or (1,))), 0)
+    return shapes.stack(sorting.nonzero(shapes.at_least_1d(x)), 0)
 
 
 @converts("TopK")
@@ -153,7 +152,7 @@ def top_k_by_attribute(x: Value, *, k: int, axis: int = -1) -> tuple[Value, Valu
 def top_k(
     x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
-    """The result is sorted either way, which `sorted=0` allows."""
+    """The result is always sorted, which `sorted=0` also allows."""
     axis = sizes.axis_index(axis, rank(x))
     (count,) = sizes.read(sizes.scalar(k, "k"), "k")
     sizes.require_at_most(count, shape(x)[axis], "k is larger than the axis")

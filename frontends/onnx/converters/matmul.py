@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""MatMul, Gemm, Einsum and Det."""
 
 from __future__ import annotations
 
@@ -7,28 +7,28 @@ from tessera_tvm.frontends.onnx.registry import converts
 from tessera_tvm.frontends.ops import linalg, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import dtype, rank, shape
-from tessera_tvm.ir.types import Dim, Value, is_float
+from tessera_tvm.ir.types import Dim, Value
 
 
 @converts("MatMul")
 def matmul(a: Value, b: Value) -> Value:
     if min(rank(a), rank(b)) == 0:
-        raise sizes.mismatch("a matrix product needs operands with at least one axis")
+        raise sizes.mismatch("a matmul needs operands with at least one axis")
     left, right, inner = shape(a), shape(b), max(rank(b) - 2, 0)
-    sizes.require_equal(left[-1], right[inner], "the inner sizes of a matrix product")
-    depth = right[inner] if isinstance(right[inner], int) else left[-1]
-    a = shapes.reshape(a, (*left[:-1], depth))
-    b = shapes.reshape(b, shapes.replaced(right, inner, depth))
+    sizes.require_equal(left[-1], right[inner], "the inner sizes of a matmul")
+    k = right[inner] if isinstance(right[inner], int) else left[-1]
+    a = shapes.reshape(a, (*left[:-1], k))
+    b = shapes.reshape(b, shapes.replaced(right, inner, k))
     batch = sizes.common_shape(left[:-2], right[:-2])
     return linalg.matmul(*(sizes.stretch(x, (*batch, *shape(x)[-2:])) for x in (a, b)))
 
 
+def add_bias(y: Value, bias: Value | None) -> Value:
+    return y if bias is None else P.add(y, sizes.align(bias, shape(y), "the bias"))
+
+
 def _scaled(x: Value, factor: float) -> Value:
-    if factor == 1:
-        return x
-    return P.cast(
-        P.mul(P.widen(x) if is_float(dtype(x)) else P.cast(x, "float64"), factor), dtype(x)
-    )
+    return x if factor == 1 else P.cast(P.mul(P.to_float(x), factor), dtype(x))
 
 
 @converts("Gemm")
@@ -47,7 +47,7 @@ def gemm(
     y = fused_matmul(a, b, alpha=alpha, transA=transA, transB=transB)
     if c is None or beta == 0:
         return y
-    return P.add(y, _scaled(sizes.onto(c, shape(y), "the bias"), beta))
+    return P.add(y, _scaled(sizes.align(c, shape(y), "the bias"), beta))
 
 
 @converts("com.microsoft::FusedMatMul", "com.microsoft::TransposeMatMul")
@@ -65,9 +65,8 @@ def fused_matmul(
         x = shapes.move_axis(x, 0, -2) if rows_first else x
         return shapes.swap_axes(x, -2, -1) if transposed and rank(x) > 1 else x
 
-    return _scaled(
-        matmul(arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)), alpha
-    )
+    y = matmul(arranged(a, transA, transBatchA), arranged(b, transB, transBatchB))
+    return _scaled(y, alpha)
 
 
 @converts("Einsum")
@@ -80,14 +79,12 @@ def einsum(*operands: Value, equation: str) -> Value:
     for x, names in zip(operands, labels, strict=True):
         for name, size in zip(names, shape(x), strict=True):
             (common[name],) = sizes.common_shape([common.get(name, 1)], [size])
-    pairs = zip(operands, labels, strict=True)
-    return linalg.einsum(
-        equation, [sizes.stretch(x, [common[n] for n in names]) for x, names in pairs]
-    )
+    targets = ([common[name] for name in names] for names in labels)
+    return linalg.einsum(equation, list(map(sizes.stretch, operands, targets)))
 
 
 def _labels(term: str, x: Value) -> list[str | int]:
-    """A label for each axis. Those under an ellipsis are numbered from its end."""
+    """Returns an einsum label for each axis. Axes under an ellipsis are numbered from its end."""
     before, dots, after = term.partition("...")
     hidden = rank(x) - len(before + after)
     if hidden < 0 or (hidden and not dots):

@@ -20,8 +20,8 @@ def _per_channel(x: Value, *parameters: Value) -> list[Value]:
     return [sizes.conform(p, shape(x)[1:2], "a parameter of a norm") for p in parameters]
 
 
-def _stashed(x: Value, stash_type: int) -> Value:
-    """`x` in the precision of the statistics. The kernels never use less than float32."""
+def _in_stash_type(x: Value, stash_type: int) -> Value:
+    """Casts `x` to float64 if `stash_type` asks for it. The kernels use at least float32 anyway."""
     return P.cast(x, "float64") if dtype_name(stash_type) == "float64" else x
 
 
@@ -37,12 +37,10 @@ def layer_norm(
     node: Node,
 ) -> tuple[Value, ...]:
     axis = sizes.axis_index(axis, rank(x))
-    scale, bias = (
-        p if p is None else sizes.onto(p, shape(x), "a parameter") for p in (scale, bias)
-    )
-    y = P.cast(
-        normalization.layer_norm(_stashed(x, stash_type), axis, scale, bias, epsilon), dtype(x)
-    )
+    scale = sizes.align(scale, shape(x), "the scale")
+    bias = None if bias is None else sizes.align(bias, shape(x), "the bias")
+    y = normalization.layer_norm(_in_stash_type(x, stash_type), axis, scale, bias, epsilon)
+    y = P.cast(y, dtype(x))
     if not (node.wants(1) or node.wants(2)):
         return (y,)
     mean, variance = normalization.moments(x, range(axis, rank(x)))
@@ -58,10 +56,9 @@ def layer_norm(
 def rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    axis, scale = sizes.axis_index(axis, rank(x)), sizes.onto(scale, shape(x), "the scale")
-    return P.cast(
-        normalization.rms_norm(_stashed(x, stash_type), axis, scale, epsilon), dtype(scale)
-    )
+    axis, scale = sizes.axis_index(axis, rank(x)), sizes.align(scale, shape(x), "the scale")
+    y = normalization.rms_norm(_in_stash_type(x, stash_type), axis, scale, epsilon)
+    return P.cast(y, dtype(scale))
 
 
 @converts("BatchNormalization")
@@ -114,7 +111,7 @@ def group_norm(
         columns = (sizes.conform(p, [num_groups], "a parameter of a norm") for p in (scale, bias))
         scale, bias = (shapes.flatten(shapes.tile(along(p, 0, 2), [1, members])) for p in columns)
     scale, bias = _per_channel(x, scale, bias)
-    y = normalization.group_norm(_stashed(x, stash_type), num_groups, scale, bias, epsilon)
+    y = normalization.group_norm(_in_stash_type(x, stash_type), num_groups, scale, bias, epsilon)
     return P.cast(y, dtype(x))
 
 

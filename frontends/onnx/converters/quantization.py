@@ -1,8 +1,6 @@
-"""Quantizing and dequantizing, for a whole tensor, along an axis or in blocks."""
+"""Quantization and dequantization: per tensor, per axis or in blocks."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -15,31 +13,28 @@ from tessera_tvm.frontends.onnx.registry import choice, converts
 from tessera_tvm.frontends.onnx.shape_arithmetic import simplified
 from tessera_tvm.frontends.ops import indexing, linalg, narrow, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.ops.positions import along, within
+from tessera_tvm.frontends.ops.narrow import Tensor
+from tessera_tvm.frontends.ops.positions import along, within, wrap_negative
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.builder import constant, dtype, emit, rank, shape
 from tessera_tvm.ir.types import Dim, Value, is_float, is_one, numel
 
 
-def spread(parameter: Any, x: Value, axis: int, block_size: int = 0) -> Value:
-    """A scale or a zero point, ready to broadcast against `x`."""
-    parameter, own = narrow.decode(parameter), shape(x)
+def broadcast_parameter(parameter: Tensor, x: Value, axis: int, block_size: int = 0) -> Value:
+    """Reshapes or repeats a scale or a zero point, so that it broadcasts against `x`."""
+    parameter, own, what = narrow.decode(parameter), shape(x), "a scale or zero point"
     if is_one(numel(shape(parameter))):
         return shapes.reshape(parameter, ())
     axis = sizes.axis_index(axis, len(own))
     if not block_size:
-        return along(
-            sizes.onto(parameter, own[axis : axis + 1], "a scale or zero point"), axis, len(own)
-        )
+        return along(sizes.align(parameter, own[axis : axis + 1], what), axis, len(own))
     blocks = simplified((own[axis] + block_size - 1) // block_size)
-    parameter = sizes.conform(
-        parameter, shapes.replaced(own, axis, blocks), "a scale or zero point"
-    )
+    parameter = sizes.conform(parameter, shapes.replaced(own, axis, blocks), what)
     return indexing.lookup(parameter, P.floor_div(shapes.iota(own[axis]), block_size), axis)
 
 
-def saturated(x: Value, to: str) -> Any:
-    """Whole numbers in a float tensor, brought into the range of an integer type."""
+def saturate_to(x: Value, to: str) -> Tensor:
+    """Clamps a float tensor of whole numbers to the range of an integer dtype, and casts it."""
     limits = ml_dtypes.iinfo(numpy_dtype(to))
     x = P.cast(x, "float64") if limits.bits > 16 else P.widen(x)
     bounded = P.minimum(P.where(P.gt(x, limits.min), x, limits.min), limits.max)
@@ -49,38 +44,39 @@ def saturated(x: Value, to: str) -> Any:
 @converts("QuantizeLinear", "com.microsoft::QuantizeLinear", narrow_types="handled")
 def quantize(
     x: Value,
-    scale: Any,
-    zero: Any = None,
+    scale: Tensor,
+    zero: Tensor | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-) -> Any:
+) -> Tensor:
     to = "uint8" if zero is None else narrow.element_type(zero)
-    to, scale = dtype_name(output_dtype) if output_dtype else to, spread(scale, x, axis, block_size)
-    real = dtype_name(precision) if precision else dtype(scale)
-    y = P.widen(P.div(P.cast(x, real if is_float(real) else "float64"), scale))
+    to = dtype_name(output_dtype) if output_dtype else to
+    scale = broadcast_parameter(scale, x, axis, block_size)
+    working = dtype_name(precision) if precision else dtype(scale)
+    y = P.widen(P.div(P.cast(x, working if is_float(working) else "float64"), scale))
     y = y if is_float(to) else emit(R.round(y))
-    y = y if zero is None else P.add(y, spread(zero, x, axis, block_size))
-    return narrow.convert(y, to, bool(saturate)) if is_float(to) else saturated(y, to)
+    y = y if zero is None else P.add(y, broadcast_parameter(zero, x, axis, block_size))
+    return narrow.convert(y, to, bool(saturate)) if is_float(to) else saturate_to(y, to)
 
 
 @converts("DequantizeLinear", "com.microsoft::DequantizeLinear", narrow_types="handled")
 def dequantize(
-    x: Any,
-    scale: Any,
-    zero: Any = None,
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
     x = narrow.decode(x)
-    scale = spread(scale, x, axis, block_size)
+    scale = broadcast_parameter(scale, x, axis, block_size)
     y = P.cast(x, "float32")
-    y = y if zero is None else P.sub(y, spread(zero, x, axis, block_size))
+    y = y if zero is None else P.sub(y, broadcast_parameter(zero, x, axis, block_size))
     return P.cast(P.mul(y, scale), dtype_name(output_dtype) if output_dtype else dtype(scale))
 
 
@@ -89,16 +85,16 @@ def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
     low = P.minimum(reduction.reduce("min", x, None), 0)
     high = P.maximum(reduction.reduce("max", x, None), 0)
     scale = P.where(P.eq(low, high), 1, P.div(P.sub(high, low), 255))
-    zero = saturated(R.round(P.sub(0, P.div(low, scale))), "uint8")
+    zero = saturate_to(R.round(P.sub(0, P.div(low, scale))), "uint8")
     return quantize(x, scale, zero), scale, zero
 
 
-def unpacked(data: Value, bits: int, count: Dim) -> Value:
-    """The first `count` unsigned codes along the last axis of packed bytes, lowest bits first."""
+def unpack_bits(data: Value, bits: int, count: Dim) -> Value:
+    """Unpacks the first `count` unsigned values from bytes along the last axis, low bits first."""
     if bits < 8:
         weights = constant(np.array([1 << shift for shift in range(0, 8, bits)], np.uint8))
-        codes = P.floor_mod(P.floor_div(shapes.unsqueeze(data, -1), weights), 1 << bits)
-        data = shapes.reshape(codes, (*shape(data)[:-1], shape(data)[-1] * (8 // bits)))
+        values = P.floor_mod(P.floor_div(shapes.unsqueeze(data, -1), weights), 1 << bits)
+        data = shapes.reshape(values, (*shape(data)[:-1], shape(data)[-1] * (8 // bits)))
     sizes.require_at_most(count, shape(data)[-1], "a packed tensor is too short")
     return shapes.narrow(data, -1, 0, count)
 
@@ -123,12 +119,11 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Value:
-    """`accuracy_level` is the least precision allowed, and the product has the input's own."""
+    """`accuracy_level` is only the lowest precision allowed, so the input's own is used."""
     choice("weight_prepacked", weight_prepacked, 0)
     blocks = -(-K // block_size)
-    codes = P.cast(
-        unpacked(_rows(packed, N, "the weights"), choice("bits", bits, 2, 4, 8), K), "float32"
-    )
+    choice("bits", bits, 2, 4, 8)
+    values = P.cast(unpack_bits(_rows(packed, N, "the weights"), bits, K), "float32")
     block = P.floor_div(shapes.iota(K), block_size) if groups is None else groups
 
     def by_column(table: Value) -> Value:
@@ -136,55 +131,50 @@ def matmul_n_bits(
         return indexing.take(table, sizes.conform(block, [K], "g_idx"), 1, wrap=False)
 
     if zeros is None:
-        codes = P.sub(codes, 1 << (bits - 1))
+        values = P.sub(values, 1 << (bits - 1))
     else:
         zeros = _rows(zeros, N, "the zero points")
-        codes = P.sub(
-            codes, by_column(zeros if is_float(dtype(zeros)) else unpacked(zeros, bits, blocks))
-        )
-    weight = P.cast(P.mul(codes, by_column(_rows(scales, N, "the scales"))), dtype(a))
+        zeros = zeros if is_float(dtype(zeros)) else unpack_bits(zeros, bits, blocks)
+        values = P.sub(values, by_column(zeros))
+    weight = P.cast(P.mul(values, by_column(_rows(scales, N, "the scales"))), dtype(a))
     a = sizes.conform(a, (*shape(a)[:-1], K), "the input")
-    return linalg.linear(a, weight, bias if bias is None else sizes.conform(bias, [N], "the bias"))
+    return linalg.linear(a, weight, sizes.conform_optional(bias, [N], "the bias"))
 
 
 @converts("com.microsoft::GatherBlockQuantized", narrow_types="handled")
 def gather_block_quantized(
-    data: Any,
+    data: Tensor,
     indices: Value,
     scales: Value,
-    zeros: Any = None,
+    zeros: Tensor | None = None,
     *,
     bits: int = 4,
     block_size: int = 128,
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    """The rows are gathered first, so the table stays quantized."""
-    if is_float(of := narrow.element_type(data)):
-        raise Unsupported(f"with {of} tensors")
+    """Gathers the rows before it dequantizes them, so that the table stays quantized."""
+    if is_float(storage := narrow.element_type(data)):
+        raise Unsupported(f"with {storage} tensors")
     gather_axis, axis = sizes.axis_indices([gather_axis, quantize_axis], rank(scales))
-    if of == "uint8":
+    if storage == "uint8":
         choice("quantize_axis", axis, rank(scales) - 1)
     size, indices = shape(scales)[gather_axis], P.cast(indices, "int64")
     inside = within(indices, -size, size)  # any other index gives zeros
-    places = P.where(inside, P.where(P.lt(indices, 0), P.add(indices, size), indices), 0)
+    rows = P.where(inside, wrap_negative(indices, size), 0)
 
-    def gathered(x: Any) -> Any:
-        sizes.require_equal(
-            shape(narrow.stored(x))[gather_axis], size, "the tables' numbers of rows"
-        )
-        return narrow.tagged(
-            indexing.lookup(narrow.stored(x), places, gather_axis), narrow.element_type(x)
-        )
+    def gathered(x: Tensor) -> Tensor:
+        table = narrow.stored(x)
+        sizes.require_equal(shape(table)[gather_axis], size, "the tables' numbers of rows")
+        return narrow.tagged(indexing.lookup(table, rows, gather_axis), narrow.element_type(x))
 
     data, scales, zeros = (x if x is None else gathered(x) for x in (data, scales, zeros))
-    if of == "uint8":
-        data = unpacked(data, choice("bits", bits, 2, 4, 8), shape(data)[-1] * 8 // bits)
-        zeros = (
-            P.cast(1 << (bits - 1), of)
-            if zeros is None
-            else unpacked(zeros, bits, shape(scales)[-1])
-        )
+    if storage == "uint8":
+        data = unpack_bits(data, choice("bits", bits, 2, 4, 8), shape(data)[-1] * 8 // bits)
+        if zeros is None:
+            zeros = P.cast(1 << (bits - 1), storage)
+        else:
+            zeros = unpack_bits(zeros, bits, shape(scales)[-1])
     axis += (rank(indices) - 1) * (axis > gather_axis)
     y = dequantize(data, scales, zeros, axis=axis, block_size=block_size)
     return P.where(along(inside, gather_axis, rank(y)), y, 0)

@@ -1,67 +1,58 @@
-"""Matrix products and convolutions of quantized tensors."""
+"""Matmuls and convolutions of quantized tensors, which accumulate in int32."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.converters import convolution
+from tessera_tvm.frontends.onnx.converters import convolution, quantization
 from tessera_tvm.frontends.onnx.converters import matmul as matmuls
-from tessera_tvm.frontends.onnx.converters.convolution import Ints
-from tessera_tvm.frontends.onnx.converters.quantization import (
-    dynamic_quantize,
-    saturated,
-    spread,
-)
+from tessera_tvm.frontends.onnx.converters.quantization import broadcast_parameter
 from tessera_tvm.frontends.onnx.registry import converts
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import shapes
-from tessera_tvm.frontends.ops.positions import along
 from tessera_tvm.ir.builder import dtype, rank, shape
 from tessera_tvm.ir.types import Value
 
 
-def _of_matrix(parameter: Value, x: Value, axis: int) -> Value:
-    """A scale or a zero point for the whole of `x`, or for each row or column."""
+def _matrix_parameter(parameter: Value, x: Value, axis: int) -> Value:
+    """Broadcasts a scale or zero point, given for all of `x` or for each row or column."""
     if rank(parameter) < 2:
-        return spread(parameter, x, axis)
-    return sizes.onto(parameter, shape(x), "a scale or zero point")
+        return broadcast_parameter(parameter, x, axis)
+    return sizes.align(parameter, shape(x), "a scale or zero point")
 
 
-def _centred(codes: Value, zero: Value | None) -> Value:
-    wide = P.cast(codes, "int32")
-    return wide if zero is None else P.sub(wide, P.cast(zero, "int32"))
-
-
-def _convolved(
-    x: Value, x_zero: Value | None, weight: Value, weight_zero: Value | None, **options: Any
+def _minus_zero_point(
+    x: Value, zero: Value | None, axis: int, broadcast: Callable[[Value, Value, int], Value]
 ) -> Value:
-    image = _centred(x, x_zero if x_zero is None else spread(x_zero, x, 1))
-    filters = _centred(
-        weight, weight_zero if weight_zero is None else spread(weight_zero, weight, 0)
-    )
-    return convolution.conv(image, filters, **options)
+    """Widens quantized values to int32, and subtracts their zero point along `axis`."""
+    if zero is None:
+        return P.cast(x, "int32")
+    zero = broadcast(zero, x, axis)
+    return P.sub(P.cast(x, "int32"), P.cast(zero, "int32"))
 
 
-def _requantized(total: Value, factor: Value, zero: Value) -> Value:
-    steps = R.round(P.mul(P.cast(total, "float32"), factor))
-    return saturated(P.add(steps, sizes.scalar(zero, "the result's zero point")), dtype(zero))
+def _requantize(accumulator: Value, factor: Value, scale: Value, zero: Value) -> Value:
+    """Quantizes `accumulator * factor` with the result's `scale` and `zero` point."""
+    factor = P.div(factor, sizes.scalar(scale, "the result's scale"))
+    steps = R.round(P.mul(P.cast(accumulator, "float32"), factor))
+    shifted = P.add(steps, sizes.scalar(zero, "the result's zero point"))
+    return quantization.saturate_to(shifted, dtype(zero))
 
 
 def _scales(a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
-    return P.mul(P.widen(_of_matrix(a_scale, a, -2)), _of_matrix(b_scale, b, -1))
+    return P.mul(P.widen(_matrix_parameter(a_scale, a, -2)), _matrix_parameter(b_scale, b, -1))
 
 
 @converts("MatMulInteger", "com.microsoft::MatMulInteger16")
 def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    left = _centred(a, a_zero if a_zero is None else _of_matrix(a_zero, a, -2))
-    return matmuls.matmul(
-        left, _centred(b, b_zero if b_zero is None else _of_matrix(b_zero, b, -1))
-    )
+    left = _minus_zero_point(a, a_zero, -2, _matrix_parameter)
+    return matmuls.matmul(left, _minus_zero_point(b, b_zero, -1, _matrix_parameter))
 
 
 @converts("QLinearMatMul")
@@ -75,8 +66,8 @@ def matmul(
     scale: Value,
     zero: Value,
 ) -> Value:
-    factor = P.div(_scales(a, a_scale, b, b_scale), sizes.scalar(scale, "the result's scale"))
-    return _requantized(matmul_integer(a, b, a_zero, b_zero), factor, zero)
+    factor = _scales(a, a_scale, b, b_scale)
+    return _requantize(matmul_integer(a, b, a_zero, b_zero), factor, scale, zero)
 
 
 @converts("com.microsoft::MatMulIntegerToFloat")
@@ -89,20 +80,17 @@ def matmul_to_float(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    y = P.mul(
-        P.cast(matmul_integer(a, b, a_zero, b_zero), "float32"), _scales(a, a_scale, b, b_scale)
-    )
-    return P.cast(
-        y if bias is None else P.add(y, sizes.onto(bias, shape(y), "the bias")), dtype(a_scale)
-    )
+    accumulator = P.cast(matmul_integer(a, b, a_zero, b_zero), "float32")
+    y = P.mul(accumulator, _scales(a, a_scale, b, b_scale))
+    return P.cast(matmuls.add_bias(y, bias), dtype(a_scale))
 
 
 @converts("com.microsoft::DynamicQuantizeMatMul")
 def dynamic_matmul(
     a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
 ) -> Value:
-    codes, a_scale, a_zero = dynamic_quantize(a)
-    return matmul_to_float(codes, b, a_scale, b_scale, a_zero, b_zero, bias)
+    quantized, a_scale, a_zero = quantization.dynamic_quantize(a)
+    return matmul_to_float(quantized, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
 @converts("com.microsoft::QGemm")
@@ -122,51 +110,27 @@ def gemm(
     transB: int = 0,
 ) -> Value:
     a, b = (shapes.swap_axes(x, 0, 1) if swap else x for x, swap in ((a, transA), (b, transB)))
-    total = matmul_integer(a, b, a_zero, b_zero)
-    total = total if c is None else P.add(total, sizes.onto(c, shape(total), "the bias"))
+    accumulator = matmuls.add_bias(matmul_integer(a, b, a_zero, b_zero), c)
     factor = P.mul(_scales(a, a_scale, b, b_scale), alpha)
     if scale is None or zero is None:
-        return P.mul(P.cast(total, "float32"), factor)
-    return _requantized(total, P.div(factor, sizes.scalar(scale, "the result's scale")), zero)
+        return P.mul(P.cast(accumulator, "float32"), factor)
+    return _requantize(accumulator, factor, scale, zero)
 
 
-@converts("ConvInteger")
+@converts("ConvInteger", attributes_of=convolution.conv)
 def conv_integer(
     x: Value,
     weight: Value,
     x_zero: Value | None = None,
     weight_zero: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **attributes: Any,
 ) -> Value:
-    return _convolved(
-        x,
-        x_zero,
-        weight,
-        weight_zero,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    image = _minus_zero_point(x, x_zero, 1, broadcast_parameter)
+    filters = _minus_zero_point(weight, weight_zero, 0, broadcast_parameter)
+    return convolution.conv(image, filters, **attributes)
 
 
-def channels_first(x: Value, channels_last: int) -> Value:
-    return shapes.move_axis(x, -1, 1) if channels_last else x
-
-
-def restored(x: Value, channels_last: int) -> Value:
-    return shapes.move_axis(x, 1, -1) if channels_last else x
-
-
-@converts("QLinearConv", "com.microsoft::QLinearConv")
+@converts("QLinearConv", "com.microsoft::QLinearConv", attributes_of=convolution.conv)
 def conv(
     x: Value,
     x_scale: Value,
@@ -178,28 +142,13 @@ def conv(
     zero: Value,
     bias: Value | None = None,
     *,
-    auto_pad: str = "NOTSET",
     channels_last: int = 0,
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **attributes: Any,
 ) -> Value:
-    total = _convolved(
-        channels_first(x, channels_last),
-        x_zero,
-        weight,
-        weight_zero,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
-    if bias is not None:
-        total = P.add(total, along(sizes.conform(bias, shape(total)[1:2], "the bias"), 1, rank(x)))
-    factor = P.mul(spread(weight_scale, total, 1), sizes.scalar(x_scale, "the input's scale"))
-    y = _requantized(total, P.div(factor, sizes.scalar(scale, "the result's scale")), zero)
-    return restored(y, channels_last)
+    x = convolution.to_channels_first(x, channels_last)
+    accumulator = conv_integer(x, weight, x_zero, weight_zero, **attributes)
+    accumulator = convolution.add_channel_bias(accumulator, bias)
+    weight_scale = broadcast_parameter(weight_scale, accumulator, 1)
+    factor = P.mul(weight_scale, sizes.scalar(x_scale, "the input's scale"))
+    y = _requantize(accumulator, factor, scale, zero)
+    return convolution.from_channels_first(y, channels_last)

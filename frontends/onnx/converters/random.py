@@ -1,6 +1,9 @@
-"""Random operators. They follow ONNX's distributions, but no other runtime's sequence."""
+"""Random operators. They follow ONNX's distributions, but match no other runtime's numbers."""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import onnx
 from tvm.relax import op as R
@@ -9,63 +12,55 @@ from tessera_tvm.frontends.onnx import random_state, sizes
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.registry import Node, converts
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.ops import random, reduction, shapes, sorting
-from tessera_tvm.ir.builder import dtype, shape
+from tessera_tvm.frontends.ops import random, shapes
+from tessera_tvm.ir import builder
+from tessera_tvm.ir.builder import dtype, emit, shape
 from tessera_tvm.ir.types import Shape, Value
 
-_FLOAT, _INT32 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32
+_INT32 = onnx.TensorProto.INT32
 
 
-def _result(like: Value | None, stated: list[int] | None, code: int | None) -> tuple[Shape, str]:
-    if like is None:
-        return tuple(sizes.read(stated or [])), dtype_name(code or _FLOAT)
-    return shape(like), dtype_name(code) if code else dtype(like)
+def _draw(
+    distribution: Callable[[Value, Shape, str], Value],
+    like: Value | None,
+    *,
+    shape: Sequence[int] = (),
+    dtype: int | None = None,
+    seed: float | None = None,
+) -> Value:
+    """Draws a tensor of the shape and dtype of `like`, or of those that the attributes give."""
+    dims = tuple(sizes.read(shape)) if like is None else builder.shape(like)
+    default = "float32" if like is None else builder.dtype(like)
+    return distribution(random_state.key(seed), dims, dtype_name(dtype) if dtype else default)
 
 
-@converts("RandomUniform", "RandomUniformLike")
+@converts("RandomUniform", "RandomUniformLike", attributes_of=_draw)
 def uniform(
-    like: Value | None = None,
-    *,
-    shape: list[int] | None = None,
-    dtype: int | None = None,
-    low: float = 0.0,
-    high: float = 1.0,
-    seed: float | None = None,
+    like: Value | None = None, *, low: float = 0.0, high: float = 1.0, **attributes: Any
 ) -> Value:
-    return P.add(
-        P.mul(random.uniform(random_state.key(seed), *_result(like, shape, dtype)), high - low), low
-    )
+    return P.add(P.mul(_draw(random.uniform, like, **attributes), high - low), low)
 
 
-@converts("RandomNormal", "RandomNormalLike")
+@converts("RandomNormal", "RandomNormalLike", attributes_of=_draw)
 def normal(
-    like: Value | None = None,
-    *,
-    shape: list[int] | None = None,
-    dtype: int | None = None,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
+    like: Value | None = None, *, mean: float = 0.0, scale: float = 1.0, **attributes: Any
 ) -> Value:
-    return P.add(
-        P.mul(random.normal(random_state.key(seed), *_result(like, shape, dtype)), scale), mean
-    )
+    return P.add(P.mul(_draw(random.normal, like, **attributes), scale), mean)
 
 
 @converts("Bernoulli")
 def bernoulli(chances: Value, *, dtype: int | None = None, seed: float | None = None) -> Value:
-    wanted, of = _result(chances, None, dtype)
-    return P.cast(P.lt(random.uniform(random_state.key(seed), wanted, "float64"), chances), of)
+    draws = random.uniform(random_state.key(seed), shape(chances), "float64")
+    return P.cast(P.lt(draws, chances), dtype_name(dtype) if dtype else builder.dtype(chances))
 
 
 @converts("Multinomial")
 def multinomial(
     logits: Value, *, dtype: int = _INT32, sample_size: int = 1, seed: float | None = None
 ) -> Value:
-    ends = reduction.scan("sum", R.nn.softmax(P.cast(logits, "float64"), 1), 1)
-    draws = random.uniform(random_state.key(seed), (shape(logits)[0], sample_size), "float64")
-    draws = P.mul(draws, reduction.reduce("max", ends, [1], True))
-    return P.cast(sorting.search_sorted(ends, draws, True), dtype_name(dtype))
+    weights = emit(R.nn.softmax(P.cast(logits, "float64"), 1))
+    classes = random.categorical(random_state.key(seed), (shape(logits)[0], sample_size), weights)
+    return P.cast(classes, dtype_name(dtype))
 
 
 @converts("Dropout")

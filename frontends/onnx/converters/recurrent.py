@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.registry import Node, choice, converts
@@ -19,16 +19,16 @@ from tessera_tvm.ir.builder import shape
 from tessera_tvm.ir.types import Dim, Value
 
 
-def _number(x: Any, value: float) -> Any:
+def _number(x: ir.Expr, value: float) -> ir.Expr:
     return tirx.const(value, x.ty.dtype)
 
 
-def _clamped(x: Any, low: float, high: float) -> Any:
+def _clamped(x: ir.Expr, low: float, high: float) -> ir.Expr:
     return tirx.Select(x < low, _number(x, low), tirx.Select(x > high, _number(x, high), x))
 
 
 # Each activation, and the defaults of the alpha and the beta that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
+_ACTIVATIONS: dict[str, tuple[Callable[..., ir.Expr], tuple[float, ...]]] = {
     "relu": (recurrent.relu, ()),
     "tanh": (recurrent.tanh, ()),
     "sigmoid": (recurrent.sigmoid, ()),
@@ -41,8 +41,9 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
     "scaledtanh": (lambda a, b, x: tirx.tanh(x * b) * a, (1.0, 1.0)),
     "hardsigmoid": (lambda a, b, x: _clamped(x * a + b, 0.0, 1.0), (0.2, 0.5)),
 }
-# Where ONNX keeps each gate of `recurrent.Cell`, and the default activations by their role.
-_KINDS: dict[str, tuple[Any, list[int], dict[str, str]]] = {
+# For each operator: the kind of cell, the position of each of `recurrent.Cell`'s gates in ONNX's
+# weights, and the default activation for each role.
+_KINDS: dict[str, tuple[recurrent.Kind, list[int], dict[str, str]]] = {
     "RNN": ("rnn", [0], {"candidate": "tanh"}),
     "GRU": ("gru", [1, 0, 2], {"gate": "sigmoid", "candidate": "tanh"}),
     "LSTM": ("lstm", [0, 2, 3, 1], {"gate": "sigmoid", "candidate": "tanh", "output": "tanh"}),
@@ -52,7 +53,7 @@ _KINDS: dict[str, tuple[Any, list[int], dict[str, str]]] = {
 def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> Iterator[Activation]:
-    """Only the activations that take an alpha or a beta use one up."""
+    """Binds each named activation to its alpha and beta. Only those that take one consume one."""
     sources = iter(alphas), iter(betas)
     for name in names:
         function, defaults = _ACTIVATIONS[choice("activations", name.lower(), *_ACTIVATIONS)]
@@ -87,54 +88,53 @@ def layer(
 ) -> tuple[Value, ...]:
     kind, order, roles = _KINDS[node.operator]
     backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-    ways = backward[choice("direction", direction, *backward)]
+    directions = backward[choice("direction", direction, *backward)]
     size = hidden_size or shape(recurrence)[2]
     if not isinstance(size, int):
         raise Unsupported("with a hidden size that is known only at run time")
     if layout:
-        x, hidden, memory = (
-            v if v is None else shapes.swap_axes(v, 0, 1) for v in (x, hidden, memory)
-        )
+        x = shapes.swap_axes(x, 0, 1)
+        hidden, memory = (v if v is None else shapes.swap_axes(v, 0, 1) for v in (hidden, memory))
     steps, batch, _ = shape(x)
     rows, features = len(order) * size, shape(weights)[2]
     x = sizes.conform(x, (steps, batch, features), "the input")
     if lengths is not None:
         lengths = sizes.conform(lengths, [batch], "the lengths")
         sizes.require(within(lengths, 0, steps + 1), "a sequence's length is out of range")
-    names = activations or list(roles.values()) * len(ways)
-    if len(names) < len(roles) * len(ways):
-        raise sizes.mismatch(f"{node.operator} needs {len(roles) * len(ways)} activations")
+    names = activations or list(roles.values()) * len(directions)
+    if len(names) < len(roles) * len(directions):
+        raise sizes.mismatch(f"{node.operator} needs {len(roles) * len(directions)} activations")
     functions = _activations(names, activation_alpha, activation_beta)
 
-    def part(value: Value | None, way: int, what: str, *dims: Dim) -> Value | None:
+    def for_direction(value: Value | None, index: int, what: str, *dims: Dim) -> Value | None:
         if value is None:
             return None
-        return shapes.select(sizes.conform(value, (len(ways), *dims), what), 0, way)
+        return shapes.select(sizes.conform(value, (len(directions), *dims), what), 0, index)
 
-    def gates(value: Value | None, start: int = 0) -> Value | None:
+    def reorder_gates(value: Value | None, start: int = 0) -> Value | None:
         if value is None:
             return None
         return shapes.concat([shapes.narrow(value, 0, start + g * size, size) for g in order], 0)
 
     results = []
-    for way, reverse in enumerate(ways):
-        bias = part(biases, way, "the bias", 2 * rows)
+    for index, reverse in enumerate(directions):
+        bias = for_direction(biases, index, "the bias", 2 * rows)
         chosen: dict[str, Any] = {
             role: _clipped(next(functions), None if role == "output" else clip) for role in roles
         }
         cell = recurrent.Cell(
             kind,
-            gates(part(weights, way, "the input weights", rows, features)),
-            gates(part(recurrence, way, "the recurrence weights", rows, size)),
-            gates(bias),
-            gates(bias, rows),
+            reorder_gates(for_direction(weights, index, "the input weights", rows, features)),
+            reorder_gates(for_direction(recurrence, index, "the recurrence weights", rows, size)),
+            reorder_gates(bias),
+            reorder_gates(bias, rows),
             reverse,
             reset_after_matmul=bool(linear_before_reset),
             coupled=bool(input_forget),
-            peepholes=part(peepholes, way, "the peepholes", 3 * size),
+            peepholes=for_direction(peepholes, index, "the peepholes", 3 * size),
             **chosen,
         )
-        first = [part(state, way, "an initial state", batch, size) for state in (hidden, memory)]
+        first = [for_direction(v, index, "an initial state", batch, size) for v in (hidden, memory)]
         states, *last = recurrent.recurrent(cell, x, first[0], first[1], lengths)
         if lengths is not None:  # ONNX Runtime gives zeros for an empty sequence
             last = [P.where(P.gt(along(lengths, 0, 2), 0), state, 0) for state in last]

@@ -1,4 +1,4 @@
-"""Reductions and running reductions, whose axes may be given at run time."""
+"""Reductions and prefix scans, whose axes may be given at run time."""
 
 from __future__ import annotations
 
@@ -9,16 +9,12 @@ from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.registry import Node, converts
-from tessera_tvm.frontends.ops import padding, reduction, shapes
+from tessera_tvm.frontends.ops import padding, reduction, shapes, special
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import dtype, emit, rank, shape, size_tensor
 from tessera_tvm.ir.types import Value, is_float, numel
 
 Reducer = Callable[[Value, Sequence[int], bool], Value]
-
-
-def _real(x: Value) -> Value:
-    return P.widen(x) if is_float(dtype(x)) else P.cast(x, "float64")
 
 
 def _mean(x: Value, axes: Sequence[int], keep: bool) -> Value:
@@ -34,7 +30,7 @@ def _sum_of_squares(x: Value, axes: Sequence[int], keep: bool) -> Value:
 
 
 def _sum_of_magnitudes(x: Value, axes: Sequence[int], keep: bool) -> Value:
-    return reduction.reduce("sum", x if dtype(x).startswith("u") else R.abs(x), axes, keep)
+    return reduction.reduce("sum", special.absolute(x), axes, keep)
 
 
 _REDUCERS: dict[str, Reducer] = {
@@ -45,9 +41,9 @@ _REDUCERS: dict[str, Reducer] = {
     "ReduceMean": _mean,
     "ReduceSumSquare": _sum_of_squares,
     "ReduceL1": _sum_of_magnitudes,
-    "ReduceL2": lambda x, *how: R.sqrt(_sum_of_squares(_real(x), *how)),
-    "ReduceLogSum": lambda x, *how: R.log(reduction.reduce("sum", _real(x), *how)),
-    "ReduceLogSumExp": lambda x, *how: reduction.log_sum_exp(_real(x), *how),
+    "ReduceL2": lambda x, *how: R.sqrt(_sum_of_squares(P.to_float(x), *how)),
+    "ReduceLogSum": lambda x, *how: R.log(reduction.reduce("sum", P.to_float(x), *how)),
+    "ReduceLogSumExp": lambda x, *how: reduction.log_sum_exp(P.to_float(x), *how),
 }
 
 
@@ -72,7 +68,7 @@ def reduce(
 
 
 def _over_run_time_axes(reducer: Reducer, x: Value, axes: Value, keep: bool) -> Value:
-    """Each axis becomes a kept one and a reduced one, of which one has size 1."""
+    """Splits each axis into a kept and a reduced one, of which one has size 1 at run time."""
     count, own = sizes.count(axes), size_tensor(shape(x))
     mask = sizes.axis_mask(axes, rank(x))
     kept = sizes.read(P.where(P.gt(mask, 0), 1, own))
@@ -93,16 +89,16 @@ def arg_reduce(
 
 
 @converts("LogCumSumExp")
-def running_log_sum_exp(x: Value, *, axis: int = 0) -> Value:
+def log_cumsum_exp(x: Value, *, axis: int = 0) -> Value:
     return reduction.scan("logaddexp", x, sizes.axis_index(axis, rank(x)))
 
 
-_RUNNING = {"CumSum": "sum", "CumProd": "prod"}
+_CUMULATIVE = {"CumSum": "sum", "CumProd": "prod"}
 
 
-@converts(*_RUNNING)
-def running(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0, node: Node) -> Value:
-    kind, own = _RUNNING[node.operator], shape(x)
+@converts(*_CUMULATIVE)
+def cumulative(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0, node: Node) -> Value:
+    kind, own = _CUMULATIVE[node.operator], shape(x)
     axis = sizes.scalar(axis, "the axis")
     if (named := sizes.static(axis)) is not None:
         along_axis = sizes.axis_index(named[0], rank(x))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import onnx
 
-from tessera_tvm.frontends.onnx import dynamic_sequences, schemas, sizes
+from tessera_tvm.frontends.onnx import dynamic_sequences, sizes
 from tessera_tvm.frontends.onnx.converters import control_flow, views
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
-from tessera_tvm.frontends.onnx.dynamic_sequences import Empty, Ragged
+from tessera_tvm.frontends.onnx.dynamic_sequences import DynamicSequence, EmptySequence, as_dynamic
 from tessera_tvm.frontends.onnx.registry import Node, converts
 from tessera_tvm.frontends.onnx.shape_arithmetic import simplified
+from tessera_tvm.frontends.onnx.values import OnnxValue, TensorSequence, is_tensor
 from tessera_tvm.frontends.ops import indexing, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import wrap_negative
 from tessera_tvm.ir.builder import dtype, rank, shape
 from tessera_tvm.ir.evaluate import constant_value
 from tessera_tvm.ir.types import Dim, Value
@@ -21,26 +21,25 @@ from tessera_tvm.ir.types import Dim, Value
 _LONGEST_LIST = 1024
 
 
-def _length(sequence: Any) -> Dim:
-    if isinstance(sequence, Ragged):
-        return sequence.length
-    return 0 if isinstance(sequence, Empty) else len(sequence)
+def _length(sequence: OnnxValue) -> Dim:
+    if isinstance(sequence, list):
+        return len(sequence)
+    return 0 if isinstance(sequence, EmptySequence) else as_dynamic(sequence).length
 
 
-def _position(sequence: Any, position: Value, extra: int = 0) -> Any:
-    """An int for a static position in a list, and otherwise a checked tensor."""
+def _position(sequence: OnnxValue, position: Value, extra: int = 0) -> int | Value:
+    """Checks and wraps a position, allowing `extra` more at the end. A static one is an int."""
     position, length = P.cast(sizes.scalar(position, "the position"), "int64"), _length(sequence)
-    if isinstance(sequence, Ragged) or (known := sizes.static(position)) is None:
-        position = P.where(P.lt(position, 0), P.add(position, length), position)
-        return indexing.checked(position, length + extra, wrap=False)
+    if isinstance(sequence, DynamicSequence) or (known := sizes.static(position)) is None:
+        return indexing.checked(wrap_negative(position, length), length + extra, wrap=False)
     if not -length <= known[0] < length + extra:
         raise sizes.mismatch(f"position {known[0]} is outside a sequence of length {length}")
     return known[0] + length * (known[0] < 0)
 
 
 @converts("SequenceEmpty")
-def empty(*, dtype: int = onnx.TensorProto.FLOAT) -> Empty:
-    return Empty(dtype_name(dtype))
+def empty(*, dtype: int = onnx.TensorProto.FLOAT) -> EmptySequence:
+    return EmptySequence(dtype_name(dtype))
 
 
 @converts("SequenceConstruct")
@@ -49,58 +48,57 @@ def construct(first: Value, *rest: Value) -> list[Value]:
 
 
 @converts("SequenceLength")
-def length(sequence: Any) -> Value:
+def length(sequence: TensorSequence) -> Value:
     return P.cast(_length(sequence), "int64")
 
 
 @converts("SequenceAt")
-def at(sequence: Any, position: Value) -> Value:
-    place = _position(sequence, position)
-    return (
-        sequence[place]
-        if isinstance(place, int)
-        else dynamic_sequences.at(dynamic_sequences.of(sequence), place)
-    )
+def at(sequence: TensorSequence, position: Value) -> Value:
+    index = _position(sequence, position)
+    if isinstance(sequence, list) and isinstance(index, int):
+        return sequence[index]
+    return dynamic_sequences.at(as_dynamic(sequence), index)
 
 
 @converts("SequenceInsert")
-def insert(sequence: Any, x: Value, position: Value | None = None) -> Any:
+def insert(sequence: OnnxValue, x: Value, position: Value | None = None) -> TensorSequence:
     count = _length(sequence)
-    place = count if position is None else _position(sequence, position, 1)
-    if isinstance(place, int) and not isinstance(sequence, Ragged):
-        return [*sequence[:place], x, *sequence[place:]] if count else [x]
-    longer = dynamic_sequences.appended(dynamic_sequences.of(sequence), dynamic_sequences.of([x]))
+    index = count if position is None else _position(sequence, position, 1)
+    if isinstance(index, int) and not isinstance(sequence, DynamicSequence):
+        return [*sequence[:index], x, *sequence[index:]] if isinstance(sequence, list) else [x]
+    longer = dynamic_sequences.append(sequence, x)
     if position is None:
         return longer
     steps = shapes.iota(count + 1)
-    old = P.sub(steps, P.cast(P.gt(steps, place), "int64"))
-    return dynamic_sequences.picked(longer, P.where(P.eq(steps, place), count, old))
+    old = P.sub(steps, P.cast(P.gt(steps, index), "int64"))
+    return dynamic_sequences.gather(longer, P.where(P.eq(steps, index), count, old))
 
 
 @converts("SequenceErase")
-def erase(sequence: Any, position: Value | None = None) -> Any:
-    place = _position(sequence, P.cast(-1, "int64") if position is None else position)
-    if isinstance(place, int):
-        return [*sequence[:place], *sequence[place + 1 :]] or Empty(dtype(sequence[0]))
+def erase(sequence: TensorSequence, position: Value | None = None) -> TensorSequence:
+    index = _position(sequence, P.cast(-1, "int64") if position is None else position)
+    if isinstance(sequence, list) and isinstance(index, int):
+        return [*sequence[:index], *sequence[index + 1 :]] or EmptySequence(dtype(sequence[0]))
     sizes.require_at_most(1, _length(sequence), "an empty sequence has nothing to erase")
     steps = shapes.iota(sizes.at_least(0, _length(sequence) - 1))
-    return dynamic_sequences.picked(
-        dynamic_sequences.of(sequence), P.add(steps, P.cast(P.ge(steps, place), "int64"))
-    )
+    dynamic = as_dynamic(sequence)
+    return dynamic_sequences.gather(dynamic, P.add(steps, P.cast(P.ge(steps, index), "int64")))
 
 
 @converts("ConcatFromSequence")
-def concat(sequence: Any, *, axis: int, new_axis: int = 0) -> Value:
+def concat(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Value:
     if not isinstance(sequence, list):
         sizes.require_at_most(1, _length(sequence), "an empty sequence cannot be joined")
-        return dynamic_sequences.joined(dynamic_sequences.of(sequence), axis, bool(new_axis))
+        return dynamic_sequences.concat(as_dynamic(sequence), axis, bool(new_axis))
     if new_axis:
         sequence = [views.unsqueeze(x, axes=[axis]) for x in sequence]
     return views.concat(*sequence, axis=axis)
 
 
 @converts("SplitToSequence")
-def split(x: Value, given: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Any:
+def split(
+    x: Value, given: Value | None = None, *, axis: int = 0, keepdims: int = 1
+) -> TensorSequence:
     axis = sizes.axis_index(axis, rank(x))
     size, keep = shape(x)[axis], bool(keepdims) or given is not None
     if given is None or rank(given) == 0:
@@ -110,56 +108,59 @@ def split(x: Value, given: Value | None = None, *, axis: int = 0, keepdims: int 
         given = P.minimum(P.sub(size, P.mul(steps, each)), each)
     given, count = P.cast(given, "int64"), shape(given)[0]
     sizes.require(P.ge(given, 0), "the length of a part is negative")
-    sizes.require(
-        P.eq(reduction.reduce("sum", given, None), size), "the parts do not fill the axis"
-    )
+    total = reduction.reduce("sum", given, None)
+    sizes.require(P.eq(total, size), "the parts do not fill the axis")
     if not isinstance(count, int) or count > _LONGEST_LIST:
-        return dynamic_sequences.split(x, axis, given, None, keep)
+        return dynamic_sequences.split(x, axis, given, keep)
     known = constant_value(given)
     parts = shapes.split(x, axis, sizes.read(given) if known is None else known.tolist())
-    return [part if keep else shapes.select(part, axis, 0) for part in parts] or Empty(dtype(x))
+    parts = parts if keep else [shapes.select(part, axis, 0) for part in parts]
+    return parts or EmptySequence(dtype(x))
 
 
 @converts("SequenceMap")
-def sequence_map(first: Any, *rest: Any, body: onnx.GraphProto, node: Node) -> tuple[Any, ...]:
-    sequences = [x for x in (first, *rest) if not schemas.is_tensor(x)]
+def sequence_map(
+    first: TensorSequence, *rest: OnnxValue, body: onnx.GraphProto, node: Node
+) -> tuple[OnnxValue, ...]:
+    sequences = [x for x in (first, *rest) if not is_tensor(x)]
     for sequence in sequences:
         sizes.require_equal(_length(sequence), _length(first), "the lengths of mapped sequences")
     if not all(isinstance(sequence, list) for sequence in sequences):
         return _mapped_in_a_loop([first, *rest], body, node)
     rows = [
         node.run(body, [x[i] if isinstance(x, list) else x for x in (first, *rest)])
-        for i in range(len(first))
+        for i in range(_length(first))
     ]
     return tuple(map(list, zip(*rows, strict=True)))
 
 
-def _mapped_in_a_loop(inputs: list[Any], body: onnx.GraphProto, node: Node) -> tuple[Any, ...]:
+def _mapped_in_a_loop(
+    inputs: list[OnnxValue], body: onnx.GraphProto, node: Node
+) -> tuple[OnnxValue, ...]:
     count = _length(inputs[0])
 
-    def step(number: Value, made: list[Any]) -> tuple[Value, list[Any], list[Value]]:
+    def step(number: Value, made: list[OnnxValue]) -> tuple[Value, list[OnnxValue], list[Value]]:
         arguments = [
-            x if schemas.is_tensor(x) else dynamic_sequences.at(dynamic_sequences.of(x), number)
-            for x in inputs
+            x if is_tensor(x) else dynamic_sequences.at(as_dynamic(x), number) for x in inputs
         ]
         return P.lt(P.add(number, 1), count), list(map(insert, made, node.run(body, arguments))), []
 
-    nothing = [empty(dtype=output.type.tensor_type.elem_type) for output in body.output]
-    return tuple(control_flow.iterate(step, 0, P.lt(0, count), nothing)[0])
+    nothing: list[OnnxValue] = [empty(dtype=x.type.tensor_type.elem_type) for x in body.output]
+    return tuple(control_flow.emit_loop(step, 0, P.lt(0, count), nothing)[0])
 
 
 @converts("Optional", narrow_types="handled")
-def optional(x: Any = None, *, type: Any = None) -> Any:
+def optional(x: OnnxValue = None, *, type: onnx.TypeProto | None = None) -> OnnxValue:
     return x
 
 
 @converts("OptionalHasElement", narrow_types="handled")
-def has_element(x: Any = None) -> Value:
+def has_element(x: OnnxValue = None) -> Value:
     return P.cast(x is not None, "bool")
 
 
 @converts("OptionalGetElement", narrow_types="handled")
-def get_element(x: Any) -> Any:
+def get_element(x: OnnxValue) -> OnnxValue:
     if x is None:
         raise sizes.mismatch("an empty optional has no element to get")
     return x

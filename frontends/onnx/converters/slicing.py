@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.registry import choice, converts
 from tessera_tvm.frontends.onnx.shape_arithmetic import LARGEST_SIZE, provable
 from tessera_tvm.frontends.ops import indexing, padding, shapes
 from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import wrap_negative
 from tessera_tvm.ir.builder import dtype, rank, shape, size_tensor
 from tessera_tvm.ir.types import Dim, Value, is_empty, is_static
 
@@ -39,13 +38,13 @@ def slice_(
         named = list(range(rank(x)))
     for i, axis in enumerate(sizes.axis_indices(named, rank(x))):
         bounds = [shapes.select(v, 0, i) for v in (starts, ends, steps)]
-        sliced = _by_sizes(x, axis, *bounds)
-        x = _by_data(x, axis, *bounds) if sliced is None else sliced
+        sliced = _slice_symbolic(x, axis, *bounds)
+        x = _slice_at_run_time(x, axis, *bounds) if sliced is None else sliced
     return x
 
 
-def _position(bound: Value, size: Dim, low: int, high: Dim) -> Dim | None:
-    """A bound counted from the front and brought into range, if its sign is known."""
+def _clamped_bound(bound: Value, size: Dim, low: int, high: Dim) -> Dim | None:
+    """Wraps a negative slice bound and clamps it. Returns None if its sign is unknown."""
     (index,) = sizes.known(bound) or [None]
     if isinstance(index, int) and abs(index) >= LARGEST_SIZE:
         return high if index > 0 else sizes.at_most(high, low)
@@ -56,10 +55,11 @@ def _position(bound: Value, size: Dim, low: int, high: Dim) -> Dim | None:
     return None
 
 
-def _by_sizes(x: Value, axis: int, start: Value, end: Value, steps: Value) -> Value | None:
+def _slice_symbolic(x: Value, axis: int, start: Value, end: Value, steps: Value) -> Value | None:
+    """Slices with bounds that are known in terms of sizes, or returns None if they are not."""
     size, (step,) = shape(x)[axis], sizes.static(steps) or [0]
     high = size if step > 0 else size - 1
-    first, last = _position(start, size, 0, high), _position(end, size, -(step < 0), high)
+    first, last = _clamped_bound(start, size, 0, high), _clamped_bound(end, size, -(step < 0), high)
     if not step or first is None or last is None:
         return None
     step = max(min(step, LARGEST_SIZE), -LARGEST_SIZE)
@@ -70,14 +70,13 @@ def _by_sizes(x: Value, axis: int, start: Value, end: Value, steps: Value) -> Va
     return indexing.lookup(x, P.add(P.mul(shapes.iota(length), step), first), axis)
 
 
-def _by_data(x: Value, axis: int, start: Value, end: Value, step: Value) -> Value:
+def _slice_at_run_time(x: Value, axis: int, start: Value, end: Value, step: Value) -> Value:
+    """Slices with bounds that depend on data, which gives the result a new symbolic size."""
     size, step = shape(x)[axis], P.clamp(step, -LARGEST_SIZE, LARGEST_SIZE)
     back = P.cast(P.lt(step, 0), "int64")
-    start, end = (P.where(P.lt(v, 0), P.add(v, size), v) for v in (start, end))
-    start, end = (
-        P.clamp(start, 0, P.sub(size, back)),
-        P.clamp(end, P.sub(0, back), P.sub(size, back)),
-    )
+    start, end = wrap_negative(start, size), wrap_negative(end, size)
+    start = P.clamp(start, 0, P.sub(size, back))
+    end = P.clamp(end, P.sub(0, back), P.sub(size, back))
     length = P.sub(0, P.floor_div(P.sub(start, end), P.where(P.eq(step, 0), 1, step)))
     (count,) = sizes.read(P.maximum(length, 0))
     return indexing.lookup(x, P.add(P.mul(shapes.iota(count), step), start), axis)
@@ -85,7 +84,7 @@ def _by_data(x: Value, axis: int, start: Value, end: Value, step: Value) -> Valu
 
 @converts("Pad")
 def pad_by_attributes(
-    x: Value, *, pads: list[int], mode: str = "constant", value: float = 0
+    x: Value, *, pads: list[int], mode: padding.Mode = "constant", value: float = 0
 ) -> Value:
     return pad(x, size_tensor(pads), P.cast(value, dtype(x)), mode=mode)
 
@@ -97,7 +96,7 @@ def pad(
     value: Value | None = None,
     axes: Value | None = None,
     *,
-    mode: Any = "constant",
+    mode: padding.Mode = "constant",
 ) -> Value:
     choice("mode", mode, "constant", "reflect", "edge", "wrap")
     axes = size_tensor(range(rank(x))) if axes is None else axes
@@ -110,11 +109,10 @@ def pad(
     pairs = zip(*map(sizes.read_signed, sides), strict=True)
     for axis, (before, after) in zip(sizes.axis_indices(named, rank(x)), pairs, strict=True):
         size, widths[axis] = shape(x)[axis], (before, after)
-        sizes.require_at_most(
-            0, size + before + after, "negative padding removes more than there is"
-        )
+        padded = size + before + after
+        sizes.require_at_most(0, padded, "negative padding removes more than there is")
         if mode != "constant":
-            filled = sizes.at_most(1, size + before + after)
+            filled = sizes.at_most(1, padded)
             sizes.require_at_most(filled, size, f"an empty axis cannot be padded in {mode} mode")
     absent = value is None or is_empty(shape(value))
     return padding.pad(x, widths, mode, 0 if absent else sizes.scalar(value, "the padding value"))

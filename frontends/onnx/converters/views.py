@@ -1,13 +1,13 @@
-"""Operators that give the same elements another shape or order."""
+"""Operators that reshape, reorder, repeat, join or split a tensor's elements."""
 
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.registry import Node, choice, converts
 from tessera_tvm.frontends.onnx.shape_arithmetic import exact_quotient, simplified
+from tessera_tvm.frontends.onnx.values import OnnxValue
 from tessera_tvm.frontends.ops import indexing, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import rank, shape, size_tensor
@@ -15,7 +15,7 @@ from tessera_tvm.ir.types import Dim, Shape, Value, is_empty, is_one, is_static,
 
 
 @converts("Identity", narrow_types="handled")
-def identity(x: Any) -> Any:
+def identity(x: OnnxValue) -> OnnxValue:
     return x
 
 
@@ -23,29 +23,29 @@ def identity(x: Any) -> Any:
 def reshape(x: Value, target: Value, *, allowzero: int = 0) -> Value:
     own, wanted = shape(x), sizes.known(target)
     if wanted is None:
-        wanted = _resolved_at_run_time(own, target, bool(allowzero))
+        wanted = _resolve_target_at_run_time(own, target, bool(allowzero))
     else:
-        wanted = _resolved(own, wanted, bool(allowzero))
+        wanted = _resolve_target(own, wanted, bool(allowzero))
     sizes.require_equal(numel(own), numel(wanted), "the element counts before and after a reshape")
     return shapes.reshape(x, wanted)
 
 
-def _resolved(own: Shape, wanted: list[Dim], allow_zero: bool) -> list[Dim]:
-    """A target with its 0s (copy the size) and its -1 (whatever is left) filled in."""
-    places = {n: [i for i, m in enumerate(wanted) if is_static([m]) and m == n] for n in (0, -1)}
-    copied = [] if allow_zero else places[0]
-    if len(places[-1]) > 1 or any(i >= len(own) for i in copied):
+def _resolve_target(own: Shape, wanted: list[Dim], allow_zero: bool) -> list[Dim]:
+    """Fills in a Reshape target's 0s, which copy a size, and its -1, which takes the rest."""
+    positions = {n: [i for i, m in enumerate(wanted) if is_static([m]) and m == n] for n in (0, -1)}
+    copied = [] if allow_zero else positions[0]
+    if len(positions[-1]) > 1 or any(i >= len(own) for i in copied):
         raise sizes.mismatch(f"a tensor of shape {own} cannot be reshaped to {wanted}")
     result = [own[i] if i in copied else size for i, size in enumerate(wanted)]
-    others = sizes.read([size for i, size in enumerate(result) if i not in places[-1]])
-    for i in places[-1]:
+    others = sizes.read([size for i, size in enumerate(result) if i not in positions[-1]])
+    for i in positions[-1]:
         result[i] = exact_quotient(list(own), others)
         if result[i] is None:
             result[i] = simplified(numel(own) // sizes.at_least(1, numel(others)))
     return result
 
 
-def _resolved_at_run_time(own: Shape, target: Value, allow_zero: bool) -> list[Dim]:
+def _resolve_target_at_run_time(own: Shape, target: Value, allow_zero: bool) -> list[Dim]:
     count = sizes.count(target)
     if not allow_zero:
         target = P.where(P.eq(target, 0), size_tensor([*own, *[-2] * count][:count]), target)
@@ -88,10 +88,9 @@ def unsqueeze(x: Value, given: Value | None = None, *, axes: list[int] | None = 
         total = rank(x) + sizes.count(given)
         kept = P.sub(1, sizes.axis_mask(given, total))
         sizes.require(P.eq(reduction.reduce("sum", kept, None), rank(x)), "an axis is named twice")
-        places = P.mul(reduction.scan("sum", kept, 0), kept)
-        return shapes.reshape(
-            x, sizes.read(indexing.lookup(size_tensor([1, *shape(x)]), places, 0))
-        )
+        positions = P.mul(reduction.scan("sum", kept, 0), kept)
+        target = indexing.lookup(size_tensor([1, *shape(x)]), positions, 0)
+        return shapes.reshape(x, sizes.read(target))
     result = list(shape(x))
     for axis in sorted(sizes.axis_indices(named, rank(x) + len(named))):
         result.insert(axis, 1)
@@ -150,21 +149,19 @@ def split(
     lengths = lengths or [simplified(size // count)] * count
     if len(lengths) != count:
         raise sizes.mismatch(f"Split has {count} outputs for {len(lengths)} parts")
-    sizes.require_equal(
-        sum(lengths), size, "the total length of the parts and the size of the axis"
-    )
+    sizes.require_equal(sum(lengths), size, "the parts' total length and the size of the axis")
     return tuple(shapes.split(x, axis, lengths))
 
 
 @converts("DepthToSpace")
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     n, c, h, w = shape(x)
-    b, depth = blocksize, sizes.quotient(c, blocksize**2, "the number of channels")
+    b, channels = blocksize, sizes.quotient(c, blocksize**2, "the number of channels")
     if choice("mode", mode, "DCR", "CRD") == "DCR":
-        x = shapes.permute(shapes.reshape(x, (n, b, b, depth, h, w)), (0, 3, 4, 1, 5, 2))
+        x = shapes.permute(shapes.reshape(x, (n, b, b, channels, h, w)), (0, 3, 4, 1, 5, 2))
     else:
-        x = shapes.permute(shapes.reshape(x, (n, depth, b, b, h, w)), (0, 1, 4, 2, 5, 3))
-    return shapes.reshape(x, (n, depth, h * b, w * b))
+        x = shapes.permute(shapes.reshape(x, (n, channels, b, b, h, w)), (0, 1, 4, 2, 5, 3))
+    return shapes.reshape(x, (n, channels, h * b, w * b))
 
 
 @converts("SpaceToDepth")

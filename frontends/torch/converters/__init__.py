@@ -1,4 +1,4 @@
-"""The converters, one operator family a file. Importing this package registers them all."""
+"""The ATen converters, one operator family a file. Importing this package registers them all."""
 
 import importlib
 import pkgutil

@@ -1,26 +1,22 @@
-"""The gradient operators of core ATen for which PyTorch has no decomposition."""
+"""Decompositions of the core ATen backward operators that PyTorch does not decompose."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tessera_tvm.frontends.torch.converters.convolution import per_axis
 from tessera_tvm.frontends.torch.decompose import decomposes
 from tessera_tvm.frontends.torch.table import aten
-
-
-def _each(values: Sequence[int], count: int) -> list[int]:
-    return list(values) * count if len(values) == 1 else list(values)
 
 
 def _filter_gradient(
     image: Tensor, grad: Tensor, weight: Tensor, geometry: Sequence[list[int]], groups: int
 ) -> Tensor:
-    """A convolution of the image by the gradient, which sums over the batch."""
+    """Computes the weight's gradient, as a convolution of the image that sums over the batch."""
     stride, padding, dilation = geometry
     image = image.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
     options = (dilation, padding, stride, False, [0] * len(stride), groups)
@@ -33,7 +29,7 @@ def convolution_backward(
     grad: Tensor,
     x: Tensor,
     weight: Tensor,
-    _bias_sizes: Any,
+    _bias_sizes: object,
     stride: Sequence[int],
     padding: Sequence[int],
     dilation: Sequence[int],
@@ -41,12 +37,13 @@ def convolution_backward(
     _output_padding: Sequence[int],
     groups: int,
     wanted: Sequence[bool],
-) -> Any:
-    geometry = [_each(part, x.ndim - 2) for part in (stride, padding, dilation)]
-    extra = [0 if transposed else step - 1 for step in geometry[0]]  # enough to cover any remainder
-    of_input = aten.convolution(grad, weight, None, *geometry, not transposed, extra, groups)
+) -> tuple[Tensor | None, ...]:
+    geometry = [per_axis(part, x.ndim - 2) for part in (stride, padding, dilation)]
+    # This output padding covers any input positions that the strides left over.
+    extra = [0 if transposed else step - 1 for step in geometry[0]]
+    input_gradient = aten.convolution(grad, weight, None, *geometry, not transposed, extra, groups)
     results = (
-        of_input[tuple(map(slice, x.shape))],
+        input_gradient[tuple(map(slice, x.shape))],
         _filter_gradient(*((grad, x) if transposed else (x, grad)), weight, geometry, groups),
         grad.sum([0, *range(2, grad.ndim)]),
     )
@@ -81,6 +78,6 @@ def average_pool_backward(
         shares = F.avg_pool1d(identity, window, step, pad, ceil_mode, count_padding)
         return shares if divisor is None else shares.sign()
 
-    geometry = (_each(part, 2) for part in (kernel, stride or kernel, padding))
+    geometry = (per_axis(part, 2) for part in (kernel, stride or kernel, padding))
     rows, columns = map(matrix, x.shape[-2:], *geometry)
     return rows @ grad @ columns.mT / (divisor or 1)

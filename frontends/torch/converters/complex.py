@@ -1,9 +1,9 @@
-"""Arithmetic and data movement on complex tensors."""
+"""Arithmetic and data movement on complex tensors, written in PyTorch on their two parts."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,10 @@ from torch import Tensor
 from tessera_tvm.frontends.torch.complex import Complex, on_parts
 from tessera_tvm.frontends.torch.table import aten, overloads, prims
 
-# Each acts on the two parts separately. The number is the position of each tensor of data.
+Operand = Complex | Tensor | complex
+
+# Linear operators, which act on the real and the imaginary part separately. Each key gives the
+# positions of the arguments that hold data.
 _LINEAR = {
     (0,): """alias clone contiguous detach lift_fresh_copy resolve_conj resolve_neg view.default
         _unsafe_view reshape squeeze unsqueeze expand permute transpose.int t select.int
@@ -25,8 +28,8 @@ _LINEAR = {
 }
 
 
-def parts(x: Any) -> Any:
-    """A tensor or a number as a `Complex`, and a list of them as a `Complex` of lists."""
+def parts(x: object) -> Complex:
+    """Converts a tensor or a number to a `Complex`, and a list of them to a `Complex` of lists."""
     if isinstance(x, list | tuple):
         return Complex([parts(y).real for y in x], [parts(y).imag for y in x])
     if isinstance(x, Tensor):
@@ -34,17 +37,19 @@ def parts(x: Any) -> Any:
     return Complex(x.real, x.imag) if isinstance(x, Complex | complex) else Complex(x, 0)
 
 
-def _linear(op: Any, data: tuple[int, ...], *args: Any, **kwargs: Any) -> Complex:
+def _linear(
+    op: Callable[..., Tensor], data: tuple[int, ...], *args: object, **kwargs: Any
+) -> Complex:
     if any(isinstance(x, complex) for x in kwargs.values()):
         raise NotImplementedError
     if kwargs.get("dtype"):
         kwargs["dtype"] = kwargs["dtype"].to_real()
 
-    def side(name: str) -> Any:
+    def apply_to(name: str) -> Tensor:
         own = (getattr(parts(x), name) if i in data else x for i, x in enumerate(args))
         return op(*own, **kwargs)
 
-    return Complex(side("real"), side("imag"))
+    return Complex(apply_to("real"), apply_to("imag"))
 
 
 for _data, _names in _LINEAR.items():
@@ -52,15 +57,15 @@ for _data, _names in _LINEAR.items():
         on_parts(_op)(partial(_linear, _op, _data))
 
 
-def bilinear(product: Callable[[Any, Any], Any], a: Any, b: Any) -> Complex:
-    """A product of which either operand may be real."""
+def bilinear(multiply: Callable[..., Tensor], a: Operand, b: Operand) -> Complex:
+    """Applies a bilinear operator, such as mul or matmul, of which either operand may be real."""
     if not isinstance(a, Complex | complex):
-        return parts(b).map(partial(product, a))
+        return parts(b).map(partial(multiply, a))
     if not isinstance(b, Complex | complex):
-        return parts(a).map(lambda part: product(part, b))
+        return parts(a).map(lambda part: multiply(part, b))
     return Complex(
-        product(a.real, b.real) - product(a.imag, b.imag),
-        product(a.real, b.imag) + product(a.imag, b.real),
+        multiply(a.real, b.real) - multiply(a.imag, b.imag),
+        multiply(a.real, b.imag) + multiply(a.imag, b.real),
     )
 
 
@@ -73,10 +78,8 @@ on_parts(aten.real)(lambda x: x.real)
 on_parts(aten.imag)(lambda x: x.imag)
 on_parts(aten.abs)(lambda x: torch.hypot(x.real, x.imag))
 on_parts(aten.angle.default)(lambda x: torch.atan2(x.imag, x.real))
-on_parts(aten.zeros, aten.zeros_like, aten.new_zeros, aten.empty, aten.empty_like, aten.new_empty)(
-    lambda *_, **__: Complex(0, 0)
-)
-on_parts(aten._efficientzerotensor)(lambda *_, **__: Complex(0, 0))
+_ZEROS = aten.zeros, aten.zeros_like, aten.new_zeros, aten._efficientzerotensor
+on_parts(*_ZEROS, aten.empty, aten.empty_like, aten.new_empty)(lambda *_, **__: Complex(0, 0))
 on_parts(aten.ones, aten.ones_like, aten.new_ones)(lambda *_, **__: Complex(1, 0))
 on_parts(aten.full, aten.full_like, aten.fill, aten.scalar_tensor)(lambda *xs, **_: parts(xs[-1]))
 
@@ -92,7 +95,7 @@ def polar(size: Tensor, angle: Tensor) -> Complex:
 
 
 @on_parts(aten.eq.Tensor, aten.eq.Scalar)
-def equal(a: Any, b: Any) -> Tensor:
+def equal(a: Operand, b: Operand) -> Tensor:
     return (parts(a).real == parts(b).real) & (parts(a).imag == parts(b).imag)
 
 
@@ -101,12 +104,12 @@ on_parts(aten.isnan.default)(lambda x: x.real.isnan() | x.imag.isnan())
 
 
 @on_parts(aten.constant_pad_nd)
-def pad(x: Complex, widths: Any, value: Any = 0) -> Complex:
+def pad(x: Complex, widths: Sequence[int], value: complex = 0) -> Complex:
     return _linear(aten.constant_pad_nd, (0, 2), x, widths, value)
 
 
 @on_parts(aten._to_copy, prims.convert_element_type)
-def convert(x: Any, dtype: Any = None, **_storage: Any) -> Any:
+def convert(x: Complex, dtype: torch.dtype | None = None, **_storage: object) -> Complex | Tensor:
     if dtype == torch.bool:
         return (x.real != 0) | (x.imag != 0)
     return parts(x) if dtype is None or dtype.is_complex else x.real

@@ -1,7 +1,7 @@
 """Division and the elementary functions of complex tensors.
 
-No part overflows unless its true value does, and zeros, infinities and NaNs give what C's
-<complex.h> gives, on which PyTorch is built.
+No part overflows unless its true value does. Zeros, infinities and NaNs give the results of C's
+<complex.h>, on which PyTorch is built.
 """
 
 from __future__ import annotations
@@ -14,13 +14,11 @@ import torch
 from torch import Tensor, where
 
 from tessera_tvm.frontends.torch.complex import Complex, on_parts
-from tessera_tvm.frontends.torch.converters.complex import bilinear, parts
+from tessera_tvm.frontends.torch.converters.complex import Operand, bilinear, parts
 from tessera_tvm.frontends.torch.table import aten
 
-Operand = Complex | Tensor | complex
-
-_LARGE = 20  # beyond which cosh(x) and sinh(x) round to exp(x) / 2, even in float64
-_MOST_FACTORS = 8
+_LARGE = 20  # above this, cosh(x) and sinh(x) round to exp(x) / 2, even in float64
+_MOST_FACTORS = 8  # the largest integer power that is computed by multiplication
 
 _multiply = partial(bilinear, operator.mul)
 
@@ -34,7 +32,7 @@ def _over_i(x: Complex) -> Complex:
 
 
 def _times_exp(factor: Tensor, exponent: Tensor, scale: float = 1) -> Tensor:
-    """`factor * exp(exponent) * scale`, which is exactly 0 if `factor` is."""
+    """Computes `factor * exp(exponent) * scale`, which is exactly 0 if `factor` is."""
     is_large = exponent > math.log(torch.finfo(exponent.dtype).max) - 1
     first = where(is_large, exponent / 4, exponent).exp()
     rest = where(is_large, first, 1)
@@ -51,7 +49,7 @@ def _times_sinh(factor: Tensor, x: Tensor) -> Tensor:
 
 
 def _cosine(x: Complex) -> Tensor:
-    """The cosine of the imaginary part; 1 if that is NaN but the result is sure to be infinite."""
+    """Returns the cosine of the imaginary part, or 1 if that is NaN and the real part infinite."""
     return where(x.real.isinf() & ~x.imag.isfinite(), 1, x.imag.cos())
 
 
@@ -87,18 +85,18 @@ def log(x: Complex) -> Complex:
 
 @on_parts(aten.div.Tensor, aten.div.Scalar)
 def divide(a: Operand, b: Operand) -> Complex:
-    """Smith's method, which divides by the larger part of `b` and squares nothing."""
+    """Divides by Smith's method, which scales by the larger part of `b` and squares nothing."""
     top = parts(a)
     if not isinstance(b, Complex | complex):
         return top.map(lambda part: part / b)
     if isinstance(b, complex):
         b = parts(b).map(partial(top.real.new_full, (), dtype=torch.result_type(top.real, 1.0)))
-    is_flat = b.real.abs() >= b.imag.abs()
-    large, small = where(is_flat, b.real, b.imag), where(is_flat, b.imag, b.real)
+    by_real = b.real.abs() >= b.imag.abs()
+    large, small = where(by_real, b.real, b.imag), where(by_real, b.imag, b.real)
     ratio = small / large
-    real = where(is_flat, top.real + top.imag * ratio, top.real * ratio + top.imag)
-    imag = where(is_flat, top.imag - top.real * ratio, top.imag * ratio - top.real)
-    is_zero = is_flat & (large == 0)
+    real = where(by_real, top.real + top.imag * ratio, top.real * ratio + top.imag)
+    imag = where(by_real, top.imag - top.real * ratio, top.imag * ratio - top.real)
+    is_zero = by_real & (large == 0)
     size = where(is_zero, 0, large + small * ratio)
     return Complex(where(is_zero, top.real, real) / size, where(is_zero, top.imag, imag) / size)
 
@@ -110,9 +108,9 @@ def reciprocal(x: Complex) -> Complex:
 
 @on_parts(aten.sqrt.default)
 def sqrt(x: Complex) -> Complex:
-    """The larger part is found first, so that nothing cancels."""
+    """Computes the larger part of the root first, so that nothing cancels."""
     size = torch.maximum(x.real.abs(), x.imag.abs())
-    root = where(size < 1, 2.0**32, torch.full_like(size, 0.5))  # of a scale that keeps it normal
+    root = where(size < 1, 2.0**32, torch.full_like(size, 0.5))  # root**2 keeps x in range
     real, imag = x.real * root**2, x.imag * root**2
     large = ((torch.hypot(real, imag) + real.abs()) / 2).sqrt() / root
     small = where(large == 0, 0, x.imag.abs() / (2 * large))
@@ -133,7 +131,7 @@ def power(base: Complex | Tensor, exponent: complex) -> Complex:
         return general
     whole = reduce(_multiply, [x] * abs(int(exponent.real)))
     product = reciprocal(whole) if exponent.real < 0 else whole
-    if exponent in range(-2, 4):  # which PyTorch multiplies out too
+    if exponent in range(-2, 4):  # PyTorch multiplies these out too
         return product
     size = whole.real.abs() + whole.imag.abs()
     fits = size.isfinite() & (size >= torch.finfo(size.dtype).tiny)

@@ -17,14 +17,14 @@ from tessera_tvm.ir.types import Value, is_float
 Ints = Sequence[int] | int
 
 
-def _each(values: Ints, count: int) -> list[int]:
-    """One value for each spatial axis, where a single one stands for all."""
+def per_axis(values: Ints, count: int) -> list[int]:
+    """Expands an argument to one value for each spatial axis. A single value stands for all."""
     listed = [values] if isinstance(values, int) else list(values)
     return listed * count if len(listed) == 1 else listed
 
 
 def _batched(x: Value, count: int, function: Callable[[Value], Value]) -> Value:
-    """Apply a function of (batch, channel, *spatial) to a tensor whose batch axis is optional."""
+    """Applies a function of (batch, channel, *spatial) to a tensor whose batch axis is optional."""
     if rank(x) == count + 2:
         return function(x)
     return shapes.select(function(shapes.unsqueeze(x, 0)), 0, 0)
@@ -32,15 +32,21 @@ def _batched(x: Value, count: int, function: Callable[[Value], Value]) -> Value:
 
 @converts(aten.conv1d, aten.conv2d, aten.conv3d)
 def conv(
-    x: Value, weight: Value, bias: Any, stride: Ints, padding: Any, dilation: Ints, groups: int
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Ints,
+    padding: Ints | str,
+    dilation: Ints,
+    groups: int,
 ) -> Value:
     count = rank(weight) - 2
-    strides, dilations = _each(stride, count), _each(dilation, count)
+    strides, dilations = per_axis(stride, count), per_axis(dilation, count)
     if padding == "same":
         totals = [d * (size - 1) for d, size in zip(dilations, shape(weight)[2:], strict=True)]
         pads = [(total // 2, total - total // 2) for total in totals]
     else:
-        pads = [(pad, pad) for pad in _each(0 if padding == "valid" else padding, count)]
+        pads = [(pad, pad) for pad in per_axis(0 if isinstance(padding, str) else padding, count)]
     apply = partial(convolution.convolution, strides=strides, pads=pads, dilations=dilations)
     return _batched(x, count, lambda x: apply(x, weight, bias, groups=groups))
 
@@ -58,19 +64,15 @@ def conv_transpose(
 ) -> Value:
     count = rank(weight) - 2
 
-    def apply(x: Value) -> Value:
-        return convolution.transposed_convolution(
-            x,
-            weight,
-            bias,
-            strides=_each(stride, count),
-            pads=[(pad, pad) for pad in _each(padding, count)],
-            dilations=_each(dilation, count),
-            output_padding=_each(output_padding, count),
-            groups=groups,
-        )
+    apply = partial(
+        convolution.transposed_convolution,
+        strides=per_axis(stride, count),
+        pads=[(pad, pad) for pad in per_axis(padding, count)],
+        dilations=per_axis(dilation, count),
+        output_padding=per_axis(output_padding, count),
+    )
 
-    return _batched(x, count, apply)
+    return _batched(x, count, lambda x: apply(x, weight, bias, groups=groups))
 
 
 @converts(aten.convolution)
@@ -93,7 +95,7 @@ def any_convolution(
 def _windows(
     count: int, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> list[pooling.Window]:
-    parts = (_each(part, count) for part in (kernel, stride or kernel, dilation, padding, padding))
+    parts = (per_axis(x, count) for x in (kernel, stride or kernel, dilation, padding, padding))
     return [pooling.Window(k, s, d, a, b, ceil_mode) for k, s, d, a, b in zip(*parts, strict=True)]
 
 
@@ -102,7 +104,7 @@ def _average(
 ) -> Value:
     if is_float(dtype(x)):
         return pooling.average_pool(x, windows, count_padding, divisor)
-    # Integers are summed and then divided, which rounds towards zero once.
+    # Integers are summed first and then divided, so the result is truncated only once.
     ones = shapes.full((1, 1, *shape(x)[2:]), 1, "float64")
     share = pooling.average_pool(ones, windows, count_padding, divisor)
     counts = R.round(P.div(pooling.sum_pool(ones, windows), share))
@@ -110,8 +112,8 @@ def _average(
     return P.cast(P.div(sums, counts), dtype(x))
 
 
-def _pools(count: int) -> None:
-    def operator(name: str) -> Any:
+def _register_pools(count: int) -> None:
+    def operator(name: str) -> object:
         return getattr(aten, name.replace("#", f"{count}d"))
 
     @converts(operator("max_pool#"))
@@ -132,20 +134,18 @@ def _pools(count: int) -> None:
         return _batched(x, count, lambda x: _average(x, windows, *divisor))
 
     @converts(operator("adaptive_avg_pool#"))
-    def adaptive_average_pool(x: Value, _sizes: Any, *, call: Call) -> Value:
+    def adaptive_average_pool(x: Value, _sizes: object, *, call: Call) -> Value:
         return _batched(x, count, lambda x: pooling.adaptive_average_pool(x, call.shape[-count:]))
 
     @converts(operator("adaptive_max_pool#"))
-    def adaptive_max_pool(x: Value, _sizes: Any, *, call: Call) -> tuple[Value, Value]:
+    def adaptive_max_pool(x: Value, _sizes: object, *, call: Call) -> tuple[Value, Value]:
         sizes = call.shape[-count:]
-        return (
-            _batched(x, count, lambda x: pooling.adaptive_max_pool(x, sizes)),
-            _batched(x, count, lambda x: pooling.adaptive_max_pool_indices(x, sizes)),
-        )
+        values = _batched(x, count, lambda x: pooling.adaptive_max_pool(x, sizes))
+        return values, _batched(x, count, lambda x: pooling.adaptive_max_pool_indices(x, sizes))
 
     if count > 1:
         converts(operator("_adaptive_avg_pool#"))(adaptive_average_pool)
 
 
 for _count in (1, 2, 3):
-    _pools(_count)
+    _register_pools(_count)

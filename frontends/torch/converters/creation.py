@@ -1,12 +1,11 @@
-"""Operators that make, copy or convert tensors."""
+"""Operators that create, copy or cast tensors."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import shapes
+from tessera_tvm.frontends.ops.positions import diagonal_numbers
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
 from tessera_tvm.ir import ops
@@ -22,12 +21,12 @@ def identity(x: Value) -> Value:
 
 
 @converts(aten.to, aten._to_copy, aten.type_as, prims.convert_element_type)
-def convert(x: Value, *_destination: Any, copy: bool = False, call: Call) -> Value:
+def convert(x: Value, *_destination: object, copy: bool = False, call: Call) -> Value:
     return P.cast(x, call.dtype)
 
 
 @converts(aten.copy.default)
-def copy(_target: Value, source: Any, *, call: Call) -> Value:
+def copy(_target: Value, source: P.Operand, *, call: Call) -> Value:
     return shapes.broadcast_to(P.cast(source, call.dtype), call.shape)
 
 
@@ -38,64 +37,53 @@ def reinterpret(x: Value, *, call: Call) -> Value:
     return x if dtype(x) == call.dtype else ops.bitcast(x, call.dtype)
 
 
-@converts(
-    aten.zeros,
-    aten._efficientzerotensor,
-    aten.zeros_like,
-    aten.new_zeros,
-    aten.zero,
-    aten.empty_permuted,
-)
+@converts(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)
+@converts(aten._efficientzerotensor, aten.empty_permuted)
 @converts(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)
-def zeros(*_shape: Any, call: Call) -> Value:
+def zeros(*_shape: object, call: Call) -> Value:
     return shapes.full(call.shape, 0, call.dtype)
 
 
 @converts(aten.ones, aten.ones_like, aten.new_ones)
-def ones(*_shape: Any, call: Call) -> Value:
+def ones(*_shape: object, call: Call) -> Value:
     return shapes.full(call.shape, 1, call.dtype)
 
 
 @converts(aten.full, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor, prims.fill)
-def full(*shape_then_value: Any, call: Call) -> Value:
+def full(*shape_then_value: P.Operand, call: Call) -> Value:
     return shapes.full(call.shape, shape_then_value[-1], call.dtype)
 
 
 @converts(aten.arange.start, aten.arange.start_step)
-def arange(start: Any, _end: Any, step: Any = 1, *, call: Call) -> Value:
+def arange(start: P.Operand, _end: object, step: P.Operand = 1, *, call: Call) -> Value:
     steps = P.cast(shapes.iota(call.shape[0]), "float64" if is_float(call.dtype) else "int64")
     if not (isinstance(step, int) and step == 1):
         steps = P.mul(steps, step)
-    return P.cast(
-        steps if isinstance(start, int) and start == 0 else P.add(steps, start), call.dtype
-    )
+    if not (isinstance(start, int) and start == 0):
+        steps = P.add(steps, start)
+    return P.cast(steps, call.dtype)
 
 
 @converts(aten.arange.default)
-def arange_to(end: Any, *, call: Call) -> Value:
+def arange_to(end: P.Operand, *, call: Call) -> Value:
     return arange(0, end, call=call)
 
 
 @converts(prims.iota)
-def iota(length: Any, *, start: Any, step: Any, call: Call) -> Value:
+def iota(length: P.Operand, *, start: P.Operand, step: P.Operand, call: Call) -> Value:
     return arange(start, length, step, call=call)
 
 
-def _above_diagonal(call: Call) -> Value:
-    """Column minus row, for the last two axes."""
-    return P.sub(shapes.iota(call.shape[-1]), shapes.iota(call.shape[-2], 1))
-
-
 @converts(aten.eye)
-def eye(*_shape: Any, call: Call) -> Value:
-    return P.cast(P.eq(_above_diagonal(call), 0), call.dtype)
+def eye(*_shape: object, call: Call) -> Value:
+    return P.cast(P.eq(diagonal_numbers(*call.shape[-2:]), 0), call.dtype)
 
 
 @converts(aten.tril)
-def tril(x: Value, diagonal: Any, *, call: Call) -> Value:
-    return P.where(P.le(_above_diagonal(call), diagonal), x, 0)
+def tril(x: Value, diagonal: P.Operand, *, call: Call) -> Value:
+    return P.where(P.le(diagonal_numbers(*call.shape[-2:]), diagonal), x, 0)
 
 
 @converts(aten.triu)
-def triu(x: Value, diagonal: Any, *, call: Call) -> Value:
-    return P.where(P.ge(_above_diagonal(call), diagonal), x, 0)
+def triu(x: Value, diagonal: P.Operand, *, call: Call) -> Value:
+    return P.where(P.ge(diagonal_numbers(*call.shape[-2:]), diagonal), x, 0)

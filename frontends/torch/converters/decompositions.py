@@ -1,10 +1,10 @@
-"""Operators written in PyTorch itself, for which PyTorch has no decomposition that we can use."""
+"""Our own decompositions, for operators that PyTorch cannot decompose in a way that we can use."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from types import NotImplementedType
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from tessera_tvm.frontends.torch.tracing.shape_rules import take_along_dim
 
 
 @decomposes(aten.addbmm)
-def addbmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def addbmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     left, right = a.transpose(0, 1).flatten(1), b.flatten(0, 1)
     return torch.addmm(bias, left, right, beta=beta, alpha=alpha)
 
@@ -61,7 +61,9 @@ def cdist(a: Tensor, b: Tensor, p: float, _mode: int | None) -> Tensor:
 
 
 @decomposes(aten.resize)
-def resize(x: Tensor, sizes: Sequence[int], *, memory_format: Any = None) -> Tensor:
+def resize(
+    x: Tensor, sizes: Sequence[int], *, memory_format: torch.memory_format | None = None
+) -> Tensor:
     if not x.is_contiguous() or memory_format not in (None, torch.contiguous_format):
         raise NotImplementedError
     return aten.constant_pad_nd(x.flatten(), (0, math.prod(sizes) - x.numel())).reshape(sizes)
@@ -85,23 +87,32 @@ def lcm(a: Tensor, b: Tensor) -> Tensor:
 
 
 @decomposes(aten._unsafe_masked_index)
-def masked_index(x: Tensor, mask: Tensor, indices: Sequence[Any], fill: Any) -> Tensor:
+def masked_index(x: Tensor, mask: Tensor, indices: Sequence[Tensor | None], fill: float) -> Tensor:
     return aten.index(x, _clamped(x, indices)).masked_fill(~mask, fill)
 
 
 @decomposes(aten._unsafe_masked_index_put_accumulate)
-def masked_accumulate(x: Tensor, mask: Tensor, indices: Sequence[Any], values: Tensor) -> Tensor:
+def masked_accumulate(
+    x: Tensor, mask: Tensor, indices: Sequence[Tensor | None], values: Tensor
+) -> Tensor:
     return aten.index_put(x, _clamped(x, indices), values.masked_fill(~mask, 0), True)
 
 
-def _clamped(x: Tensor, indices: Sequence[Any]) -> list[Any]:
+def _clamped(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
     pairs = zip(indices, x.shape, strict=False)
     return [index if index is None else index.clamp(-size, size - 1) for index, size in pairs]
 
 
 @decomposes(aten.linspace)
-def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Any:
-    """Eager PyTorch makes integers of the ends first, and its own decomposition does not."""
+def linspace(
+    start: float | Tensor,
+    end: float | Tensor,
+    steps: int,
+    *,
+    dtype: torch.dtype | None = None,
+    **options: object,
+) -> Tensor | NotImplementedType:
+    """Truncates the ends of an integer range, as eager PyTorch does and its decomposition omits."""
     if dtype is None or dtype.is_floating_point or dtype.is_complex:
         return NotImplemented
     start, end = (torch.as_tensor(x, dtype=torch.float64).trunc() for x in (start, end))

@@ -4,32 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from tvm.relax import op as R
 
-from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.ops import shapes
-from tessera_tvm.frontends.ops.special import libm
+from tessera_tvm.frontends.ops import shapes, special
+from tessera_tvm.frontends.ops.promotion import Operand
+from tessera_tvm.frontends.ops.special import bit_shift, libm
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.frontends.torch.internals import schema_of
+from tessera_tvm.frontends.torch.internals import OpOverload, schema_of
 from tessera_tvm.frontends.torch.table import Call, aten, converts, overloads, prims
-from tessera_tvm.ir.builder import dtype, emit, rank
+from tessera_tvm.ir.builder import dtype, rank
 from tessera_tvm.ir.types import Value, highest, is_float, lowest, working_dtype
 
 Operator = Callable[..., Value]
 
 
-def operands(call: Call, *values: Any, common: str = "") -> list[Value]:
-    """The operands in the dtype that PyTorch computes in. Scalars skip 16-bit rounding."""
+def operands(call: Call, *values: Operand, common: str = "") -> list[Value]:
+    """Casts operands to the dtype that PyTorch computes in. Scalars are not rounded to 16 bits."""
     common = common or call.dtype
     rounded = (P.cast(x, common) if P.is_tensor(x) and rank(x) else x for x in values)
     return [shapes.align(P.cast(x, working_dtype(common)), call.shape) for x in rounded]
 
 
-def named(names: str) -> list[Any]:
-    """The tensor overloads of the ATen operators and primitives with these names."""
+def named(names: str) -> list[OpOverload]:
+    """Returns the overloads that return a tensor, of the ATen and prims operators in `names`."""
     packets = [getattr(space, name, None) for name in names.split() for space in (aten, prims)]
     found = [op for packet in packets if packet for op in overloads(packet)]
     return [op for op in found if [str(r.type) for r in schema_of(op).returns] == ["Tensor"]]
@@ -37,19 +36,19 @@ def named(names: str) -> list[Any]:
 
 def _unary(names: str, function: Operator) -> None:
     @converts(*named(names))
-    def convert(x: Any, *, call: Call) -> Value:
+    def convert(x: Operand, *, call: Call) -> Value:
         return P.cast(function(*operands(call, x)), call.dtype)
 
 
 def _binary(names: str, function: Operator) -> None:
     @converts(*named(names))
-    def convert(a: Any, b: Any, *, call: Call) -> Value:
+    def convert(a: Operand, b: Operand, *, call: Call) -> Value:
         return P.cast(function(*operands(call, a, b)), call.dtype)
 
 
 def _comparison(names: str, function: Operator) -> None:
     @converts(*named(names))
-    def convert(a: Any, b: Any, *, call: Call) -> Value:
+    def convert(a: Operand, b: Operand, *, call: Call) -> Value:
         return function(*(shapes.align(P.cast(x, call.promoted), call.shape) for x in (a, b)))
 
 
@@ -69,20 +68,6 @@ def _logical(on_bools: Operator, on_integers: Operator) -> Operator:
     return lambda *xs: (on_bools if dtype(xs[0]) == "bool" else on_integers)(*xs)
 
 
-def _sign(x: Value) -> Value:
-    if dtype(x) == "bool":
-        return x
-    return P.sub(P.cast(P.gt(x, 0), dtype(x)), P.cast(P.lt(x, 0), dtype(x)))
-
-
-def _shift(left: bool, x: Value, count: Value) -> Value:
-    """Shifts by the width or more, which the hardware leaves undefined, move every bit out."""
-    width = 8 * numpy_dtype(dtype(x)).itemsize
-    valid = emit(R.logical_and(P.ge(count, 0), P.lt(count, width)))
-    shifted = emit((R.left_shift if left else R.right_shift)(x, P.where(valid, count, width - 1)))
-    return P.where(valid, shifted, 0) if left or dtype(x).startswith("u") else shifted
-
-
 for _name in ["exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"]:
     _unary(_name, getattr(R, _name))
 for _name in ["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]:
@@ -100,9 +85,9 @@ for _name in ["and", "or", "xor"]:
     _binary(f"bitwise_{_name} __{_name}__ logical_{_name}", _bitwise)
 for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
     _comparison(_name, getattr(P, _name))
-_unary("abs", lambda x: x if dtype(x).startswith(("u", "bool")) else R.abs(x))
-_unary("neg _neg_view", lambda x: R.negative(x) if is_float(dtype(x)) else P.sub(0, x))
-_unary("sign sgn", _sign)
+_unary("abs", special.absolute)
+_unary("neg _neg_view", special.negate)
+_unary("sign sgn", lambda x: x if dtype(x) == "bool" else special.sign(x))
 _unary("reciprocal", lambda x: P.div(1, x))
 _unary("square", lambda x: P.mul(x, x))
 _unary("bitwise_not logical_not", _logical(R.logical_not, R.bitwise_not))
@@ -115,47 +100,44 @@ _binary("maximum", P.maximum)
 _binary("minimum", P.minimum)
 _binary("fmax", lambda a, b: P.where(R.logical_or(P.gt(a, b), P.ne(b, b)), a, b))
 _binary("fmin", lambda a, b: P.where(R.logical_or(P.lt(a, b), P.ne(b, b)), a, b))
-_binary("bitwise_left_shift __lshift__ shift_left", partial(_shift, True))
-_binary("bitwise_right_shift __rshift__ shift_right_arithmetic", partial(_shift, False))
+_binary("bitwise_left_shift __lshift__ shift_left", partial(bit_shift, left=True))
+_binary("bitwise_right_shift __rshift__ shift_right_arithmetic", partial(bit_shift, left=False))
 _predicate("isnan", False)
 _predicate("isinf", False)
 _predicate("isfinite", True)
 
 
-def _scaled(x: Value, factor: Any) -> Value:
-    return (
-        x if isinstance(factor, int | float) and factor == 1 else P.mul(x, P.cast(factor, dtype(x)))
-    )
+def _scaled(x: Value, factor: Operand) -> Value:
+    is_one = isinstance(factor, int | float) and factor == 1
+    return x if is_one else P.mul(x, P.cast(factor, dtype(x)))
 
 
 @converts(*named("add"))
-def add(a: Any, b: Any, *, alpha: Any = 1, call: Call) -> Value:
+def add(a: Operand, b: Operand, *, alpha: Operand = 1, call: Call) -> Value:
     a, b = operands(call, a, b)
     return P.cast(P.add(a, _scaled(b, alpha)), call.dtype)
 
 
 @converts(*named("sub"))
-def sub(a: Any, b: Any, *, alpha: Any = 1, call: Call) -> Value:
+def sub(a: Operand, b: Operand, *, alpha: Operand = 1, call: Call) -> Value:
     a, b = operands(call, a, b)
     return P.cast(P.sub(a, _scaled(b, alpha)), call.dtype)
 
 
 @converts(*named("rsub"))
-def rsub(a: Any, b: Any, *, alpha: Any = 1, call: Call) -> Value:
+def rsub(a: Operand, b: Operand, *, alpha: Operand = 1, call: Call) -> Value:
     return sub(b, a, alpha=alpha, call=call)
 
 
 @converts(*named("div"))
-def div(a: Any, b: Any, *, rounding_mode: str | None = None, call: Call) -> Value:
+def div(a: Operand, b: Operand, *, rounding_mode: str | None = None, call: Call) -> Value:
     quotient = (P.floor_div if rounding_mode == "floor" else P.div)(*operands(call, a, b))
     quotient = P.cast(quotient, call.dtype)
     return _if_float(R.trunc)(quotient) if rounding_mode == "trunc" else quotient
 
 
 _POWERS: dict[float, Operator] = {
-    1: lambda x: x,
-    2: lambda x: P.mul(x, x),
-    3: lambda x: P.mul(P.mul(x, x), x),
+    **special.SMALL_POWERS,
     0.5: R.sqrt,
     -0.5: R.rsqrt,
     -1: lambda x: P.div(1, x),
@@ -164,7 +146,7 @@ _POWERS: dict[float, Operator] = {
 
 
 @converts(*named("pow"))
-def power(base: Any, exponent: Any, *, call: Call) -> Value:
+def power(base: Operand, exponent: Operand, *, call: Call) -> Value:
     a, b = operands(call, base, exponent)
     if call.dtype == "bool":
         return R.logical_or(a, R.logical_not(b))
@@ -195,20 +177,22 @@ def signbit(x: Value) -> Value:
 
 @converts(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
 @converts(prims.where)
-def where(condition: Value, a: Any, b: Any, *, call: Call) -> Value:
+def where(condition: Value, a: Operand, b: Operand, *, call: Call) -> Value:
     values = (P.cast(condition, "bool"), P.cast(a, call.dtype), P.cast(b, call.dtype))
     return R.where(*(shapes.align(x, call.shape) for x in values))
 
 
 @converts(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-def masked_fill(x: Value, mask: Value, value: Any, *, call: Call) -> Value:
+def masked_fill(x: Value, mask: Value, value: Operand, *, call: Call) -> Value:
     return where(mask, value, x, call=call)
 
 
 @converts(aten.clamp, aten.clip, aten.clamp_min, aten.hardtanh)
-def clamp(x: Value, low: Any = None, high: Any = None, *, call: Call) -> Value:
-    def bound(value: Any) -> Value | None:
-        if isinstance(value, int) and not is_float(call.dtype):  # it must not wrap around
+def clamp(
+    x: Value, low: Operand | None = None, high: Operand | None = None, *, call: Call
+) -> Value:
+    def bound(value: Operand | None) -> Value | None:
+        if isinstance(value, int) and not is_float(call.dtype):  # so that it cannot overflow
             value = min(max(value, lowest(call.dtype)), highest(call.dtype))
         return None if value is None else operands(call, value)[0]
 
@@ -216,5 +200,5 @@ def clamp(x: Value, low: Any = None, high: Any = None, *, call: Call) -> Value:
 
 
 @converts(aten.clamp_max)
-def clamp_max(x: Value, high: Any, *, call: Call) -> Value:
+def clamp_max(x: Value, high: Operand, *, call: Call) -> Value:
     return clamp(x, None, high, call=call)

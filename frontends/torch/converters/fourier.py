@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from tvm.relax import op as R
 
@@ -17,18 +16,17 @@ from tessera_tvm.ir.types import Dim, Value, numel
 TAKES_COMPLEX.update((aten._fft_c2c.default, aten._fft_r2c.default, aten._fft_c2r.default))
 
 
-def _along(x: Complex, axes: Sequence[int], forward: bool) -> Complex:
+def _transform_axes(x: Complex, axes: Sequence[int], forward: bool) -> Complex:
     for axis in axes:
-        real, imag = (
-            part if part is None else shapes.swap_axes(part, axis, -1) for part in (x.real, x.imag)
-        )
+        real = shapes.swap_axes(x.real, axis, -1)
+        imag = None if x.imag is None else shapes.swap_axes(x.imag, axis, -1)
         parts = fourier.transform(real, imag, -1 if forward else 1)
         x = Complex(*(shapes.swap_axes(part, axis, -1) for part in parts))
     return x
 
 
 def _normalized(x: Complex, lengths: Sequence[Dim], mode: int) -> Complex:
-    """`mode` is 0 for no scaling, 1 for the root of the length, and 2 for the length."""
+    """Divides by nothing if `mode` is 0, by the root of the length if 1, and by the length if 2."""
     if not mode:
         return x
     count = P.cast(numel(lengths), dtype(x.real))
@@ -37,24 +35,24 @@ def _normalized(x: Complex, lengths: Sequence[Dim], mode: int) -> Complex:
 
 @converts(aten._fft_c2c.default)
 def complex_to_complex(x: Complex, axes: Sequence[int], mode: int, forward: bool) -> Complex:
-    return _normalized(_along(x, axes, forward), [shape(x.real)[a] for a in axes], mode)
+    return _normalized(_transform_axes(x, axes, forward), [shape(x.real)[a] for a in axes], mode)
 
 
 @converts(aten._fft_r2c.default)
 def real_to_complex(x: Value, axes: Sequence[int], mode: int, onesided: bool) -> Complex:
-    y, last = _along(Complex(x, None), axes[-1:], True), axes[-1]
+    y, last = _transform_axes(Complex(x, None), axes[-1:], True), axes[-1]
     if onesided:
         y = y.map(lambda part: shapes.narrow(part, last, 0, shape(x)[last] // 2 + 1))
-    return _normalized(_along(y, axes[:-1], True), [shape(x)[a] for a in axes], mode)
+    return _normalized(_transform_axes(y, axes[:-1], True), [shape(x)[a] for a in axes], mode)
 
 
 @converts(aten._fft_c2r.default)
-def complex_to_real(x: Complex, axes: Sequence[int], mode: int, length: Any) -> Value:
+def complex_to_real(x: Complex, axes: Sequence[int], mode: int, length: Dim) -> Value:
     last, steps = axes[-1] % rank(x.real), shapes.iota(length)
     mirrored = P.minimum(steps, P.sub(length, steps))
-    whole = _along(x, axes[:-1], False).map(lambda part: indexing.lookup(part, mirrored, last))
+    half = _transform_axes(x, axes[:-1], False)
+    whole = half.map(lambda part: indexing.lookup(part, mirrored, last))
     is_mirrored = P.gt(P.mul(shapes.iota(length, rank(x.real) - 1 - last), 2), length)
-    y = _along(
-        Complex(whole.real, P.where(is_mirrored, R.negative(whole.imag), whole.imag)), [last], False
-    )
+    imag = P.where(is_mirrored, R.negative(whole.imag), whole.imag)
+    y = _transform_axes(Complex(whole.real, imag), [last], False)
     return _normalized(y, [shape(y.real)[a] for a in axes], mode).real

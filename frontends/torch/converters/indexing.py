@@ -1,49 +1,38 @@
-"""Gathers and scatters."""
+"""Gathers and scatters. PyTorch indexes a 0-d tensor as if it had one axis."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from tessera_tvm.frontends.ops import indexing, reduction, scatter, shapes, sorting
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import along
+from tessera_tvm.frontends.ops.shapes import at_least_1d
 from tessera_tvm.frontends.torch.converters.views import storage_positions
 from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
 from tessera_tvm.ir.builder import dtype, rank, shape
-from tessera_tvm.ir.types import Value, is_empty, is_float, is_one, numel
+from tessera_tvm.ir.types import Dim, Value, is_empty, is_float, is_one, numel
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min", "mean": "sum"}
-
-
-def _with_axis(x: Value) -> Value:
-    """PyTorch indexes a 0-d tensor as if it had one axis."""
-    return shapes.reshape(x, shape(x) or (1,))
 
 
 def _is_mask(index: Value | None) -> bool:
     return index is not None and dtype(index) in ("bool", "uint8")
 
 
-def _without_masks(indices: Sequence[Value | None]) -> list[Value | None]:
-    return [
-        i for index in indices for i in (sorting.nonzero(index) if _is_mask(index) else [index])
-    ]
-
-
 @converts(aten.embedding)
-def embedding(weight: Value, indices: Value, *_for_gradients: Any) -> Value:
+def embedding(weight: Value, indices: Value, *_for_gradients: object) -> Value:
     return indexing.take(weight, indices, 0, wrap=False)
 
 
 @converts(aten.index_select.default)
 def index_select(x: Value, dim: int, index: Value, *, call: Call) -> Value:
-    return shapes.reshape(indexing.take(_with_axis(x), index, dim, wrap=False), call.shape)
+    return shapes.reshape(indexing.take(at_least_1d(x), index, dim, wrap=False), call.shape)
 
 
 @converts(aten.gather.default)
 def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool, call: Call) -> Value:
-    picked = indexing.gather_elements(_with_axis(x), _with_axis(index), dim, wrap=False)
+    picked = indexing.gather_elements(at_least_1d(x), at_least_1d(index), dim, wrap=False)
     return shapes.reshape(picked, call.shape)
 
 
@@ -52,15 +41,19 @@ def take(x: Value, index: Value) -> Value:
     return indexing.take(shapes.flatten(x), index, 0)
 
 
+def _require_broadcast(x: Value, sizes: Sequence[Dim], call: Call) -> None:
+    for own, size in zip(shape(x)[::-1], sizes[::-1], strict=False):
+        if not is_one(own):
+            call.sizes.require_equal(own, size)
+
+
 def _broadcastable(indices: Sequence[Value | None], call: Call) -> list[Value | None]:
-    """Indices without masks. Counts that depend on data must agree with their neighbours'."""
-    plain = _without_masks(indices)
+    """Replaces masks by integer indices, and checks that data-dependent sizes broadcast."""
+    plain = [i for x in indices for i in (sorting.nonzero(x) if _is_mask(x) else [x])]
     tensors = [index for index in plain if index is not None]
     common = shapes.broadcast_shapes(*map(shape, tensors))
     for index in tensors:
-        for own, size in zip(shape(index)[::-1], common[::-1], strict=False):
-            if not is_one(own):
-                call.sizes.require_equal(own, size)
+        _require_broadcast(index, common, call)
     return plain
 
 
@@ -87,9 +80,7 @@ def index_put(
         return P.where(P.cast(mask, "bool"), P.add(x, value) if accumulate else value, x)
     selection = indexing.Selection(shape(x), _broadcastable(indices, call))
     values = shapes.reshape(values, shape(values)[max(rank(values) - len(selection.shape), 0) :])
-    for own, size in zip(shape(values)[::-1], selection.shape[::-1], strict=False):
-        if not is_one(own):
-            call.sizes.require_equal(own, size)
+    _require_broadcast(values, selection.shape, call)
     return scatter.put(x, selection, values, "sum" if accumulate else None)
 
 
@@ -104,8 +95,14 @@ def masked_scatter(x: Value, mask: Value, source: Value, *, call: Call) -> Value
     return P.where(mask, indexing.take(padded, positions, 0, wrap=False), x)
 
 
-def _reduced(x: Value, updates: Value, reduce: str | None, include_self: bool, write: Any) -> Value:
-    """A scatter with one of PyTorch's reductions; `write(x, updates, kind)` does the plain one."""
+def _scatter_reduce(
+    x: Value,
+    updates: Value,
+    reduce: str | None,
+    include_self: bool,
+    write: Callable[[Value, Value, str | None], Value],
+) -> Value:
+    """Applies one of PyTorch's reductions, through the plain scatter `write(x, updates, kind)`."""
     kind = _REDUCTIONS.get(reduce, reduce) if reduce else None
     start = x
     if kind and not include_self:
@@ -125,7 +122,7 @@ def scatter_elements(
     x: Value,
     dim: int,
     index: Value,
-    source: Any,
+    source: P.Operand,
     *,
     reduce: str | None = None,
     include_self: bool = True,
@@ -133,7 +130,7 @@ def scatter_elements(
 ) -> Value:
     if is_empty(shape(index)):
         return x
-    index, source = _with_axis(index), P.cast(source, call.dtype)
+    index, source = at_least_1d(index), P.cast(source, call.dtype)
     for axis, size in enumerate(shape(index) if rank(source) else ()):
         source = shapes.narrow(source, axis, 0, size)
 
@@ -141,7 +138,8 @@ def scatter_elements(
         return scatter.scatter_elements(target, index, updates, dim, kind, wrap=False)
 
     updates = shapes.broadcast_to(source, shape(index))
-    return shapes.reshape(_reduced(_with_axis(x), updates, reduce, include_self, write), call.shape)
+    y = _scatter_reduce(at_least_1d(x), updates, reduce, include_self, write)
+    return shapes.reshape(y, call.shape)
 
 
 @converts(aten.scatter_add.default)
@@ -155,33 +153,33 @@ def index_copy(
     dim: int,
     index: Value,
     source: Value,
-    reduce: Any = None,
+    reduce: str | None = None,
     *,
     include_self: bool = True,
 ) -> Value:
-    target = _with_axis(x)
+    target = at_least_1d(x)
     axis = dim % rank(target)
     positions = indexing.checked(index, shape(target)[axis], wrap=False)
 
     def write(target: Value, updates: Value, kind: str | None) -> Value:
         return scatter.scatter(target, positions, updates, axis, kind)
 
-    return shapes.reshape(_reduced(target, source, reduce, include_self, write), shape(x))
+    return shapes.reshape(_scatter_reduce(target, source, reduce, include_self, write), shape(x))
 
 
 @converts(aten.index_add.default)
-def index_add(x: Value, dim: int, index: Value, source: Value, *, alpha: Any) -> Value:
+def index_add(x: Value, dim: int, index: Value, source: Value, *, alpha: P.Operand) -> Value:
     return index_copy(x, dim, index, P.mul(source, alpha), "sum")
 
 
 @converts(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
-def index_fill(x: Value, dim: int, index: Value, value: Any) -> Value:
-    sizes = shape(_with_axis(x))
+def index_fill(x: Value, dim: int, index: Value, value: P.Operand) -> Value:
+    sizes = shape(at_least_1d(x))
     positions = indexing.checked(index, sizes[dim])
     marks = shapes.full(shape(positions), True, "bool")
     chosen = scatter.scatter(shapes.full([sizes[dim]], False, "bool"), positions, marks, 0, None)
     chosen = along(chosen, dim % len(sizes), len(sizes))
-    return shapes.reshape(P.where(chosen, P.cast(value, dtype(x)), _with_axis(x)), shape(x))
+    return shapes.reshape(P.where(chosen, P.cast(value, dtype(x)), at_least_1d(x)), shape(x))
 
 
 @converts(aten.put)
@@ -192,6 +190,12 @@ def put(x: Value, index: Value, source: Value, accumulate: bool) -> Value:
 
 @converts(aten.as_strided_scatter, prims.as_strided_scatter)
 def as_strided_scatter(
-    x: Value, source: Value, sizes: Any, strides: Any, offset: Any, *, call: Call
+    x: Value,
+    source: Value,
+    sizes: Sequence[Dim],
+    strides: Sequence[Dim],
+    offset: Dim | None,
+    *,
+    call: Call,
 ) -> Value:
     return put(x, storage_positions(call.examples[0], sizes, strides, offset, call), source, False)

@@ -1,11 +1,10 @@
-"""Matrix products and attention."""
+"""Matmuls and attention."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 from tvm import tirx
 
@@ -15,27 +14,29 @@ from tessera_tvm.frontends.ops.reduction import scan
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import BY_NAME, Call, Converter, aten, converts
 from tessera_tvm.ir.builder import dtype, rank, read_sizes, shape
-from tessera_tvm.ir.types import Value, is_empty, is_one, numel
+from tessera_tvm.ir.types import Dim, Value, is_empty, is_one, numel
 from tessera_tvm.schedules.families.attention import fused_attention
 
-converts(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)(
-    linalg.matmul
-)
+converts(aten.matmul, aten.mm.default, aten.bmm.default)(linalg.matmul)
+converts(aten.mv, aten.dot, aten.vdot)(linalg.matmul)
 converts(aten.linear)(linalg.linear)
 
 
 @converts(aten.addmm.default, aten.baddbmm.default, aten.addmv)
-def add_product(bias: Value, a: Value, b: Value, *, beta: Any, alpha: Any) -> Value:
-    product = linalg.matmul(a, b)
-    product = product if alpha == 1 else P.mul(product, alpha)
+def addmm(bias: Value, a: Value, b: Value, *, beta: P.Operand, alpha: P.Operand) -> Value:
+    y = linalg.matmul(a, b)
+    y = y if alpha == 1 else P.mul(y, alpha)
     if beta == 0:  # even a NaN in the bias is ignored
-        return product
-    return P.add(product, shapes.align(bias if beta == 1 else P.mul(bias, beta), shape(product)))
+        return y
+    return P.add(y, shapes.align(bias if beta == 1 else P.mul(bias, beta), shape(y)))
 
 
 @converts(aten._grouped_mm)
-def grouped_product(x: Value, weights: Value, ends: Value | None) -> Value:
-    """Each run of rows times its own matrix, as a mixture of experts needs. Spare rows are zero."""
+def grouped_mm(x: Value, weights: Value, ends: Value | None) -> Value:
+    """Multiplies each run of rows by its own matrix, as a mixture of experts does.
+
+    `ends` gives the row at which each run stops. Rows after the last run give zeros.
+    """
     if ends is None:
         return linalg.matmul(x, weights)
     if (rank(x), rank(weights)) != (2, 3) or not isinstance(count := shape(weights)[0], int):
@@ -43,19 +44,19 @@ def grouped_product(x: Value, weights: Value, ends: Value | None) -> Value:
     rows = shape(x)[0]
     edges = [0, *(tirx.Var(f"end{group}", "int64") for group in range(count))]
     read_sizes(scan("max", indexing.checked(ends, rows + 1, wrap=False), 0), edges[1:])
-    products = [
+    results = [
         linalg.matmul(shapes.narrow(x, 0, start, end - start), shapes.select(weights, 0, group))
         for group, (start, end) in enumerate(pairwise(edges))
     ]
     spare = shapes.full((rows - edges[-1], shape(weights)[2]), 0, dtype(x))
-    return shapes.concat([*products, spare], 0)
+    return shapes.concat([*results, spare], 0)
 
 
-BY_NAME["transformers::grouped_mm_fallback"] = Converter(grouped_product)
+BY_NAME["transformers::grouped_mm_fallback"] = Converter(grouped_mm)
 
 
 @converts(aten.einsum)
-def einsum(equation: str, tensors: Sequence[Value], *, path: Any, call: Call) -> Value:
+def einsum(equation: str, tensors: Sequence[Value], *, path: object, call: Call) -> Value:
     return linalg.einsum(equation, [P.cast(x, call.dtype) for x in tensors])
 
 
@@ -68,7 +69,7 @@ def attention(
     *,
     is_causal: bool,
     scale: float | None,
-    enable_gqa: bool,
+    enable_gqa: bool = True,
     call: Call,
 ) -> Value:
     features = shape(query)[-1]
@@ -78,10 +79,10 @@ def attention(
         raise Unsupported("with no keys")
     *batch, heads, _, _ = (1, *call.shape)[len(call.shape) > 2 :]
 
-    def with_one_batch_axis(x: Value, tail: Sequence[Any]) -> Value:
+    def with_one_batch_axis(x: Value, tail: Sequence[Dim]) -> Value:
         return shapes.reshape(shapes.broadcast_to(x, (*batch, *tail)), (numel(batch), *tail))
 
-    def by_position(x: Value, heads: Any) -> Value:
+    def by_position(x: Value, heads: Dim) -> Value:
         return shapes.swap_axes(with_one_batch_axis(x, (heads, *shape(x)[-2:])), 1, 2)
 
     if mask is not None:
@@ -111,9 +112,9 @@ def flash_attention(
     value: Value,
     *,
     is_causal: bool,
-    attn_mask: Any,
-    scale: Any,
+    attn_mask: Value | None,
+    scale: float | None,
     call: Call,
 ) -> tuple[Value, None]:
-    options: Any = {"is_causal": is_causal, "scale": scale, "enable_gqa": True, "call": call}
-    return attention(query, key, value, attn_mask, **options), None
+    y = attention(query, key, value, attn_mask, is_causal=is_causal, scale=scale, call=call)
+    return y, None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import ml_dtypes
 from tvm.relax import op as R
@@ -20,14 +19,20 @@ from tessera_tvm.ir.types import Value, is_empty, working_dtype
 
 @converts(aten.layer_norm)
 def layer_norm(
-    x: Value, sizes: Sequence[int], weight: Any, bias: Any, eps: float, *_: Any
+    x: Value, sizes: Sequence[int], weight: Value | None, bias: Value | None, eps: float, *_: object
 ) -> Value:
     return normalization.layer_norm(x, rank(x) - len(sizes), weight, bias, eps)
 
 
 @converts(aten.native_layer_norm)
 def native_layer_norm(
-    x: Value, sizes: Sequence[int], weight: Any, bias: Any, eps: float, *, call: Call
+    x: Value,
+    sizes: Sequence[int],
+    weight: Value | None,
+    bias: Value | None,
+    eps: float,
+    *,
+    call: Call,
 ) -> list[Value]:
     mean, variance = normalization.moments(x, range(rank(x) - len(sizes), rank(x)))
     statistics = (mean, R.rsqrt(P.add(variance, eps)))
@@ -43,7 +48,9 @@ def rms_norm(x: Value, sizes: Sequence[int], weight: Value | None, eps: float | 
 
 
 @converts(aten.group_norm)
-def group_norm(x: Value, groups: int, weight: Any, bias: Any, eps: float, *_: Any) -> Value:
+def group_norm(
+    x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float, *_: object
+) -> Value:
     return normalization.group_norm(x, groups, weight, bias, eps)
 
 
@@ -57,7 +64,7 @@ def batch_norm(
     training: bool,
     _momentum: float,
     eps: float,
-    *_: Any,
+    *_: object,
 ) -> Value:
     if training:
         moments = normalization.moments(x, [0, *range(2, rank(x))])
@@ -67,7 +74,15 @@ def batch_norm(
 
 @converts(aten._native_batch_norm_legit_no_training)
 def inference_batch_norm(
-    x: Value, weight: Any, bias: Any, mean: Any, variance: Any, _: float, eps: float, *, call: Call
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    variance: Value | None,
+    _: float,
+    eps: float,
+    *,
+    call: Call,
 ) -> list[Value]:
     saved = call.result[1]
     if not is_empty(saved.shape):
@@ -86,7 +101,7 @@ def instance_norm(
     use_input_stats: bool,
     _momentum: float,
     eps: float,
-    *_: Any,
+    *_: object,
 ) -> Value:
     if use_input_stats:
         return normalization.instance_norm(x, weight, bias, eps)

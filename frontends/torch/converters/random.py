@@ -1,14 +1,11 @@
-"""Random operators. They follow PyTorch's distributions, but not its sequence of numbers."""
+"""Random operators. They follow PyTorch's distributions, but do not draw the same numbers."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import random, shapes, sorting
-from tessera_tvm.frontends.ops.reduction import reduce, scan
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
 from tessera_tvm.ir.builder import dtype, shape
@@ -16,12 +13,12 @@ from tessera_tvm.ir.types import Dim, Value, highest, is_float
 
 
 @converts(aten.rand, aten.rand_like)
-def rand(_shape: Any, *, call: Call) -> Value:
+def rand(_shape: object, *, call: Call) -> Value:
     return random.uniform(call.random_key(), call.shape, call.dtype)
 
 
 @converts(aten.randn, aten.randn_like)
-def randn(_shape: Any, *, call: Call) -> Value:
+def randn(_shape: object, *, call: Call) -> Value:
     return random.normal(call.random_key(), call.shape, call.dtype)
 
 
@@ -31,7 +28,7 @@ def uniform(x: Value, low: float, high: float, *, call: Call) -> Value:
 
 
 @converts(aten.normal, aten.normal_functional, prims.normal)
-def normal(*_shape: Any, mean: Any, std: Any, call: Call) -> Value:
+def normal(*_shape: object, mean: P.Operand, std: P.Operand, call: Call) -> Value:
     return P.add(P.mul(randn(None, call=call), std), mean)
 
 
@@ -42,14 +39,14 @@ def exponential(_like: Value, rate: float, *, call: Call) -> Value:
 
 
 @converts(aten.randint, aten.randint_like)
-def randint(*_shape: Any, low: Any = 0, high: Any, call: Call) -> Value:
+def randint(*_shape: object, low: Dim = 0, high: Dim, call: Call) -> Value:
     draws = random.bits(call.random_key(), call.shape)
     return P.cast(P.add(P.floor_mod(draws, P.sub(high, low)), low), call.dtype)
 
 
 @converts(aten.random.default)
 def any_integer(_like: Value, *, call: Call) -> Value:
-    """From 0 to the last of the integers that the dtype holds without a gap."""
+    """Draws from 0 up to the largest integer below which the dtype represents every integer."""
     if is_float(call.dtype):
         return randint(high=2 ** random.SIGNIFICANT_BITS[call.dtype] + 1, call=call)
     count = min(int(highest(call.dtype)).bit_length(), 63)
@@ -66,12 +63,12 @@ def randperm(count: Dim, *, call: Call) -> Value:
     return P.cast(sorting.argsort(random.bits(call.random_key(), [count]), 0), call.dtype)
 
 
-def _with_chance(chance: Any, call: Call) -> Value:
+def _with_chance(chance: P.Operand, call: Call) -> Value:
     return P.lt(random.uniform(call.random_key(), call.shape, "float32"), chance)
 
 
 @converts(aten.bernoulli)
-def bernoulli(x: Value, chance: Any = None, *, call: Call) -> Value:
+def bernoulli(x: Value, chance: P.Operand | None = None, *, call: Call) -> Value:
     return P.cast(_with_chance(x if chance is None else chance, call), call.dtype)
 
 
@@ -79,9 +76,7 @@ def bernoulli(x: Value, chance: Any = None, *, call: Call) -> Value:
 def multinomial(weights: Value, count: Dim, replacement: bool, *, call: Call) -> Value:
     weights = P.cast(weights, "float64")
     if replacement:
-        draws = random.uniform(call.random_key(), call.shape, "float64")
-        ends = scan("sum", weights, -1)
-        return sorting.search_sorted(ends, P.mul(draws, reduce("max", ends, [-1], True)), True)
+        return random.categorical(call.random_key(), call.shape, weights)
     # Each class waits an exponential time with its weight as the rate, and the first ones win.
     waits = R.negative(R.log(random.uniform(call.random_key(), shape(weights), "float64")))
     return sorting.top_k(P.div(weights, waits), count, -1)[1]

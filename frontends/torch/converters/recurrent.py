@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 from tessera_tvm.frontends.ops import recurrent, shapes
 from tessera_tvm.frontends.table import Unsupported
+from tessera_tvm.frontends.torch.internals import OpOverloadPacket
 from tessera_tvm.frontends.torch.table import aten, converts
 from tessera_tvm.ir.types import Value
 
 
-def _layers(operator: Any, kind: Any, **options: Any) -> None:
+def _register(
+    operator: OpOverloadPacket,
+    kind: recurrent.Kind,
+    candidate: recurrent.Activation = recurrent.tanh,
+) -> None:
     @converts(operator.input)
     def convert(
         x: Value,
-        first: Any,
+        initial: Value | Sequence[Value],
         parameters: Sequence[Value],
         has_biases: bool,
         layers: int,
@@ -26,32 +31,29 @@ def _layers(operator: Any, kind: Any, **options: Any) -> None:
     ) -> list[Value]:
         if train and dropout and layers > 1:
             raise Unsupported("with dropout in training mode")
-        first = first if kind == "lstm" else [first]
+        initial = initial if kind == "lstm" else [initial]
         directions = 2 if bidirectional else 1
-        share = len(parameters) // (layers * directions)
+        per_cell = len(parameters) // (layers * directions)
         x = shapes.swap_axes(x, 0, 1) if batch_first else x
         last = []
         for layer in range(layers):
             sequences = []
-            for direction in range(directions):
-                number = layer * directions + direction
-                own = list(parameters[number * share : (number + 1) * share])
-                projection = own.pop() if share % 2 else None
-                given = dict(zip(_WEIGHTS, own, strict=False)) | options
-                cell = recurrent.Cell(kind, reverse=direction == 1, projection=projection, **given)
-                sequence, *states = recurrent.recurrent(
-                    cell, x, *(shapes.select(state, 0, number) for state in first)
-                )
+            for reverse in (False, True)[:directions]:
+                number = layer * directions + reverse
+                own = list(parameters[number * per_cell : (number + 1) * per_cell])
+                projection = own.pop() if per_cell % 2 else None
+                cell = recurrent.Cell(kind, *own)  # the input and hidden weights, then any biases
+                cell = replace(cell, reverse=reverse, candidate=candidate, projection=projection)
+                first = (shapes.select(state, 0, number) for state in initial)
+                sequence, *states = recurrent.recurrent(cell, x, *first)
                 sequences.append(sequence)
                 last.append(states)
             x = shapes.concat(sequences, 2)
-        finals = [shapes.stack([states[i] for states in last], 0) for i in range(len(first))]
+        finals = [shapes.stack([states[i] for states in last], 0) for i in range(len(initial))]
         return [shapes.swap_axes(x, 0, 1) if batch_first else x, *finals]
 
 
-_WEIGHTS = ("input_weight", "hidden_weight", "input_bias", "hidden_bias")
-
-_layers(aten.lstm, "lstm")
-_layers(aten.gru, "gru")
-_layers(aten.rnn_tanh, "rnn")
-_layers(aten.rnn_relu, "rnn", candidate=recurrent.relu)
+_register(aten.lstm, "lstm")
+_register(aten.gru, "gru")
+_register(aten.rnn_tanh, "rnn")
+_register(aten.rnn_relu, "rnn", recurrent.relu)

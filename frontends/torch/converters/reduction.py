@@ -1,9 +1,8 @@
-"""Reductions and running reductions."""
+"""Reductions and prefix scans."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from tvm.relax import op as R
 
@@ -18,18 +17,18 @@ Axes = Sequence[int] | int | None
 
 
 def _axes(dim: Axes) -> Sequence[int] | None:
-    """To most operators an empty list means every axis."""
+    """Normalizes `dim` for the many operators to which an empty list means every axis."""
     return [dim] if isinstance(dim, int) else dim or None
 
 
 def _require_elements(x: Value, dim: Axes, call: Call) -> None:
-    """PyTorch refuses the extreme of nothing, but export does not check a symbolic size."""
+    """Checks that no reduced axis is empty, which export does not do for a symbolic size."""
     for axis in (_axes(dim) or range(rank(x))) if rank(x) else ():
         size = shape(x)[axis]
         call.sizes.require(size > 0, f"max and min have elements to choose from ({size} > 0)")
 
 
-def _plain(kind: str, *operators: Any) -> None:
+def _reduction(kind: str, *operators: object) -> None:
     @converts(*operators)
     def convert(x: Value, dim: Axes = None, keepdim: bool = False, *, call: Call) -> Value:
         if kind in ("max", "min"):
@@ -37,14 +36,16 @@ def _plain(kind: str, *operators: Any) -> None:
         return reduce(kind, P.cast(x, call.dtype), _axes(dim), keepdim)
 
 
-def _exact_axes(kind: str, through: str | None, *operators: Any) -> None:
+def _literal_reduction(kind: str, working: str | None, *operators: object) -> None:
+    """Registers reductions to which an empty list of axes means none, rather than all."""
+
     @converts(*operators)
     def convert(x: Value, dim: Axes = None, keepdim: bool = False, *, call: Call) -> Value:
         axes = [dim] if isinstance(dim, int) else dim
-        return P.cast(reduce(kind, P.cast(x, through or call.dtype), axes, keepdim), call.dtype)
+        return P.cast(reduce(kind, P.cast(x, working or call.dtype), axes, keepdim), call.dtype)
 
 
-def _extreme(kind: str) -> None:
+def _extremum(kind: str) -> None:
     @converts(getattr(aten, f"arg{kind}"))
     def position(x: Value, dim: int | None, keepdim: bool, *, call: Call) -> Value:
         _require_elements(x, dim, call)
@@ -65,17 +66,17 @@ def _extreme(kind: str) -> None:
         return values, scan("max", P.where(record, steps, 0), dim)
 
 
-_plain("sum", aten.sum.default, aten.sum.dim_IntList)
-_plain("mean", aten.mean.default, aten.mean.dim)
-_plain("prod", aten.prod.default, aten.prod.dim_int)
-_plain("max", aten.amax, aten.max.default)
-_plain("min", aten.amin, aten.min.default)
-_exact_axes("max", "bool", aten.any.default, aten.any.dim, aten.any.dims)
-_exact_axes("min", "bool", aten.all.default, aten.all.dim, aten.all.dims)
+_reduction("sum", aten.sum.default, aten.sum.dim_IntList)
+_reduction("mean", aten.mean.default, aten.mean.dim)
+_reduction("prod", aten.prod.default, aten.prod.dim_int)
+_reduction("max", aten.amax, aten.max.default)
+_reduction("min", aten.amin, aten.min.default)
+_literal_reduction("max", "bool", aten.any.default, aten.any.dim, aten.any.dims)
+_literal_reduction("min", "bool", aten.all.default, aten.all.dim, aten.all.dims)
 for _kind, _name in (("sum", "sum"), ("prod", "prod"), ("max", "amax"), ("min", "amin")):
-    _exact_axes(_kind, None, getattr(prims, _name))
-_extreme("max")
-_extreme("min")
+    _literal_reduction(_kind, None, getattr(prims, _name))
+_extremum("max")
+_extremum("min")
 
 
 @converts(aten.var.correction, prims.var)

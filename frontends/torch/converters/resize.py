@@ -23,19 +23,20 @@ from tessera_tvm.ir.types import Dim, Value, same_dim
 
 _LINEAR = Method("linear", by_step=True)
 _CUBIC = Method("cubic", by_step=True)
-_SMOOTH_LINEAR = replace(_LINEAR, antialias=True, exclude_outside=True)
-_SMOOTH_CUBIC = replace(_CUBIC, antialias=True, exclude_outside=True, cubic=-0.5)
+_ANTIALIASED_LINEAR = replace(_LINEAR, antialias=True, exclude_outside=True)
+_ANTIALIASED_CUBIC = replace(_CUBIC, antialias=True, exclude_outside=True, cubic=-0.5)
+Scale = P.Operand | None  # output size over input size
 _SMALL_IMAGE = 128  # output height plus width, up to which PyTorch uses its channels-last kernel
 
 
-def _each_scale(scales: Sequence[Any], count: int) -> Sequence[Any]:
-    """`scales` is one list for all the spatial axes, or one argument for each."""
-    if len(scales) == 1 and isinstance(scales[0], list | tuple | None):
-        return scales[0] or [None] * count
-    return scales
+def _each_scale(arguments: Sequence[Any], count: int) -> Sequence[Scale]:
+    """Returns a scale for each spatial axis, from one list argument or one argument for each."""
+    if len(arguments) == 1 and isinstance(arguments[0], list | tuple | None):
+        return arguments[0] or [None] * count
+    return arguments
 
 
-def _unless_same_size(scale: Any, length: Dim, size: Dim) -> Any:
+def _unless_same_size(scale: Scale, length: Dim, size: Dim) -> Scale:
     """PyTorch's linear and antialiasing kernels ignore the scale of an axis that keeps its size."""
     if scale is None or (isinstance(scale, int | float) and scale == int(scale)):
         return scale
@@ -43,13 +44,13 @@ def _unless_same_size(scale: Any, length: Dim, size: Dim) -> Any:
 
 
 def _corner_scale(length: Dim, size: Dim) -> Value:
-    """With antialiasing, PyTorch aligns corners in the scale alone."""
+    """Returns the scale for align_corners with antialiasing, where PyTorch changes nothing else."""
     return P.where(P.gt(size, 1), P.div(P.cast(size - 1, "float64"), length - 1), math.inf)
 
 
-def _resized(x: Value, scales: Sequence[Any], method: Method, call: Call) -> Value:
+def _resized(x: Value, arguments: Sequence[object], method: Method, call: Call) -> Value:
     lengths, sizes = shape(x)[2:], call.shape[2:]
-    scales = _each_scale(scales, len(sizes))
+    scales = _each_scale(arguments, len(sizes))
     if method.coordinates != "align_corners":
         if method.mode == "linear" or method.antialias:
             scales = list(map(_unless_same_size, scales, lengths, sizes))
@@ -72,7 +73,7 @@ def _resized(x: Value, scales: Sequence[Any], method: Method, call: Call) -> Val
 
 
 def _resize_bytes(x: Value, axis: Axis, method: Method) -> Value:
-    """PyTorch rounds the weights to 15 bits, and the image to bytes after each axis."""
+    """Resizes a uint8 image as PyTorch does, with 15-bit weights and a rounding after each axis."""
     length = shape(x)[axis.axis]
     identity = P.cast(P.eq(shapes.iota(length, 1), shapes.iota(length)), "float64")
     weights = resize(identity, [replace(axis, axis=1)], method)
@@ -81,23 +82,25 @@ def _resize_bytes(x: Value, axis: Axis, method: Method) -> Value:
     unit = reduce("max", P.where(fits, units, 1), None)
     scaled = P.mul(weights, unit)
     whole = R.trunc(P.add(scaled, P.mul(R.sign(scaled), 0.5)))
-    sums = linalg.matmul(P.cast(shapes.swap_axes(x, axis.axis, -1), "float64"), whole)
-    rounded = P.clamp(R.floor(P.add(P.div(sums, unit), 0.5)), 0, 255)
+    accumulated = linalg.matmul(P.cast(shapes.swap_axes(x, axis.axis, -1), "float64"), whole)
+    rounded = P.clamp(R.floor(P.add(P.div(accumulated, unit), 0.5)), 0, 255)
     return shapes.swap_axes(P.cast(rounded, "uint8"), axis.axis, -1)
 
 
 def _takes_channels_last_kernel(x: Value, call: Call) -> Value:
-    """PyTorch has two kernels for the nearest modes, which break ties differently."""
+    """Tests which of PyTorch's two nearest kernels applies. They break ties differently."""
     sizes = call.shape[2:]
     layout = {2: torch.channels_last, 3: torch.channels_last_3d}.get(len(sizes))
-    is_last = layout and is_surely_contiguous(call.examples[0], memory_format=layout)
-    by_layout = P.gt(shape(x)[1], 3) if is_last else P.cast(False, "bool")
+    channels_last = layout and is_surely_contiguous(call.examples[0], memory_format=layout)
+    by_layout = P.gt(shape(x)[1], 3) if channels_last else P.cast(False, "bool")
     return R.logical_or(by_layout, P.le(sum(sizes), _SMALL_IMAGE)) if len(sizes) == 2 else by_layout
 
 
-def _nearest_positions(axis: Axis, length: Dim, real: str, is_exact: bool, is_last: Value) -> Value:
-    """The arithmetic is PyTorch's, rounding for rounding."""
-    index, step = shapes.iota(axis.size), step_of(axis, length, real)
+def _nearest_positions(
+    axis: Axis, length: Dim, working: str, is_exact: bool, channels_last: Value
+) -> Value:
+    """Returns the input position for each output, with the same roundings as PyTorch."""
+    index, step = shapes.iota(axis.size), step_of(axis, length, working)
     if is_exact:
         general = P.add(P.maximum(stepped_centres(axis.size, step), 0), 0.5)
     else:
@@ -106,31 +109,32 @@ def _nearest_positions(axis: Axis, length: Dim, real: str, is_exact: bool, is_la
     last = P.mul(P.add(own, 0.5) if is_exact else own, step_of(axis, length, "float32"))
     for factor in () if is_exact else (2, 1):
         last = P.where(P.eq(axis.size, factor * length), P.div(own, factor), last)
-    return P.cast(R.floor(P.where(is_last, last, general)), "int64")
+    return P.cast(R.floor(P.where(channels_last, last, general)), "int64")
 
 
-def _nearest(is_exact: bool, *operators: Any) -> None:
+def _nearest(is_exact: bool, *operators: object) -> None:
     @converts(*operators)
-    def convert(x: Value, _sizes: Any, *scales: Any, call: Call) -> Value:
-        real = "float64" if dtype(x) == "float64" else "float32"
-        is_last = builder.emit(_takes_channels_last_kernel(x, call))
+    def convert(x: Value, _sizes: object, *scales: object, call: Call) -> Value:
+        working = "float64" if dtype(x) == "float64" else "float32"
+        channels_last = builder.emit(_takes_channels_last_kernel(x, call))
         for at, scale in reversed(list(enumerate(_each_scale(scales, len(call.shape) - 2), 2))):
             axis, length = Axis(at, call.shape[at], scale), shape(x)[at]
+            is_unscaled = scale is None or (type(scale) is float and scale == 1)
             if isinstance(scale, int | float) and math.log2(scale).is_integer() and scale > 1:
                 positions = P.floor_div(shapes.iota(axis.size), int(scale))  # nothing rounds
-            elif (scale is None or (type(scale) is float and scale == 1)) and same_dim(
-                axis.size, length
-            ):
+            elif is_unscaled and same_dim(axis.size, length):
                 continue
             else:
-                positions = _nearest_positions(axis, length, real, is_exact, is_last)
+                positions = _nearest_positions(axis, length, working, is_exact, channels_last)
             x = builder.emit(R.take(x, positions, at, "clip"))
         return x
 
 
-def _interpolating(method: Method, *operators: Any) -> None:
+def _interpolating(method: Method, *operators: object) -> None:
     @converts(*operators)
-    def convert(x: Value, _sizes: Any, align_corners: bool, *scales: Any, call: Call) -> Value:
+    def convert(
+        x: Value, _sizes: object, align_corners: bool, *scales: object, call: Call
+    ) -> Value:
         aligned = replace(method, coordinates="align_corners") if align_corners else method
         return _resized(x, scales, aligned, call)
 
@@ -139,12 +143,12 @@ _nearest(False, *(getattr(aten, f"upsample_nearest{n}d") for n in (1, 2, 3)))
 _nearest(True, *(getattr(aten, f"_upsample_nearest_exact{n}d") for n in (1, 2, 3)))
 _interpolating(_LINEAR, aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
 _interpolating(_CUBIC, aten.upsample_bicubic2d)
-_interpolating(_SMOOTH_LINEAR, aten._upsample_bilinear2d_aa)
-_interpolating(_SMOOTH_CUBIC, aten._upsample_bicubic2d_aa)
+_interpolating(_ANTIALIASED_LINEAR, aten._upsample_bilinear2d_aa)
+_interpolating(_ANTIALIASED_CUBIC, aten._upsample_bicubic2d_aa)
 
 
 @converts(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)
 def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
-    modes: Any = ("linear", "nearest", "cubic")
-    paddings: Any = ("zeros", "border", "reflection")
+    modes: Sequence[sampling.Mode] = ("linear", "nearest", "cubic")
+    paddings: Sequence[sampling.Padding] = ("zeros", "border", "reflection")
     return sampling.grid_sample(x, grid, modes[mode], paddings[padding], align_corners)

@@ -1,8 +1,6 @@
-"""Python numbers that are read from tensors, and assertions."""
+"""Operators that read a Python number from a tensor, and assertions."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from tessera_tvm.frontends.ops import indexing
 from tessera_tvm.frontends.ops.promotion import cast
@@ -12,7 +10,7 @@ from tessera_tvm.ir.types import Value
 
 @converts(aten.item, aten._local_scalar_dense, aten.is_nonzero)
 def item(x: Value) -> Value:
-    """The walker turns a tensor into a number wherever PyTorch has one."""
+    """Passes the tensor on. The graph walker turns it into a number where PyTorch has one."""
     return x
 
 
@@ -23,5 +21,7 @@ def assert_true(x: Value, message: str = "an assertion in the model failed") -> 
 
 
 @converts(aten._assert_tensor_metadata, aten.sym_constrain_range, aten.sym_constrain_range_for_size)
-def known_at_export(*_: Any, dtype: Any = None, min: Any = None, max: Any = None) -> None:
-    """Types are checked at import, and export follows each range with assertions of its own."""
+def known_at_export(
+    *_: object, dtype: object = None, min: object = None, max: object = None
+) -> None:
+    """Emits nothing: types are checked at import, and export asserts each range separately."""

@@ -1,8 +1,9 @@
-"""Reductions into bags, segments and bins, written in PyTorch."""
+"""Decompositions of embedding bags, segment reductions and histograms."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,20 +25,19 @@ def embedding_bag(
     factors: Tensor | None = None,
     include_last_offset: bool = False,
     padding_index: int = -1,
-) -> Any:
-    """The other three results serve only PyTorch's own gradient."""
+) -> tuple[Tensor, None, None, None]:
+    """Computes only the first result. The other three are used only by PyTorch's backward pass."""
     count = offsets.shape[0] - include_last_offset
     bags = torch.searchsorted(offsets.long(), torch.arange(indices.shape[0]), right=True) - 1
-    bags = torch.where(indices == padding_index, count, bags)  # a spare bag takes what is left out
+    bags = torch.where(indices == padding_index, count, bags)  # padding goes to a spare bag
     rows = F.embedding(indices, weight).to(torch.promote_types(weight.dtype, torch.float32))
     rows = rows if factors is None else rows * factors[:, None]
     empty = rows.new_zeros(count + 1, rows.shape[1])
     if mode == 0:
         reduced = empty.index_add(0, bags, rows)
     else:
-        reduced = aten.index_reduce(
-            empty, 0, bags, rows, ("mean", "amax")[mode - 1], include_self=False
-        )
+        kind = ("mean", "amax")[mode - 1]
+        reduced = aten.index_reduce(empty, 0, bags, rows, kind, include_self=False)
     return reduced[:count].to(weight.dtype), None, None, None
 
 
@@ -55,13 +55,15 @@ def segment_reduce(
     reduce: str,
     *,
     lengths: Tensor | None = None,
-    offsets: Any = None,
+    offsets: Tensor | None = None,
     axis: int = 0,
     unsafe: bool = False,
-    initial: Any = None,
+    initial: float | None = None,
 ) -> Tensor:
     axis %= data.ndim
-    edges = (offsets if lengths is None else F.pad(lengths.cumsum(-1), (1, 0))).long()
+    offsets = offsets if lengths is None else F.pad(lengths.cumsum(-1), (1, 0))
+    assert offsets is not None  # PyTorch needs either lengths or offsets
+    edges = offsets.long()
     positions = torch.arange(data.shape[axis]).expand(data.shape[: axis + 1])
     trailing = (..., *[None] * (data.ndim - 1 - axis))
     # The first and the last slot take whatever lies outside every segment.
@@ -77,8 +79,8 @@ def segment_reduce(
     return totals / edges.diff()[trailing].clamp(min=int(initial is not None))
 
 
-def _limits(x: Tensor, given: Any, margin: float) -> tuple[Tensor, Tensor]:
-    """The outer edges of the bins: those given, or else the data's, moved apart if equal."""
+def _limits(x: Tensor, given: Sequence[float] | None, margin: float) -> tuple[Tensor, Tensor]:
+    """Returns the outer bin edges: `given`, or else the data's range, widened if it is a point."""
     if given is None and x.numel():
         low, high = x.min(), x.max()
     else:
@@ -87,21 +89,23 @@ def _limits(x: Tensor, given: Any, margin: float) -> tuple[Tensor, Tensor]:
     return low - apart, high + apart
 
 
-def _tally(bins: Tensor, count: int, inside: Tensor, weights: Tensor) -> Tensor:
+def _count_bins(bins: Tensor, count: int, inside: Tensor, weights: Tensor) -> Tensor:
     bins = torch.where(inside, bins.clamp(0, count - 1), count)
     return weights.new_zeros(count + 1).index_add(0, bins, weights)[:count]
 
 
 @decomposes(aten.histc)
-def histc(x: Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> Tensor:
+def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     x = x.flatten()
     low, high = _limits(x, None if min == max else (min, max), 1)
-    places = ((x - low) * bins / (high - low)).long()
-    return _tally(places, bins, (x >= low) & (x <= high), torch.ones_like(x))
+    indices = ((x - low) * bins / (high - low)).long()
+    return _count_bins(indices, bins, (x >= low) & (x <= high), torch.ones_like(x))
 
 
 @decomposes(aten.histogram.bin_ct)
-def even_histogram(x: Tensor, bins: int = 100, *, range: Any = None, **options: Any) -> Any:
+def even_histogram(
+    x: Tensor, bins: int = 100, *, range: Sequence[float] | None = None, **options: Any
+) -> tuple[Tensor, Tensor]:
     low, high = _limits(x, range, 0.5)
     steps, width = torch.arange(bins + 1), (high - low) / bins
     edges = torch.where(2 * steps < bins, low + steps * width, high - (bins - steps) * width)
@@ -109,9 +113,11 @@ def even_histogram(x: Tensor, bins: int = 100, *, range: Any = None, **options: 
 
 
 @decomposes(aten.histogram.bins_tensor)
-def histogram(x: Tensor, edges: Tensor, *, weight: Any = None, density: bool = False) -> Any:
+def histogram(
+    x: Tensor, edges: Tensor, *, weight: Tensor | None = None, density: bool = False
+) -> tuple[Tensor, Tensor]:
     x = x.flatten()
-    places = torch.searchsorted(edges, x, right=True) - 1
+    indices = torch.searchsorted(edges, x, right=True) - 1
     weight = torch.ones_like(x) if weight is None else weight.flatten()
-    counts = _tally(places, edges.shape[0] - 1, (x >= edges[0]) & (x <= edges[-1]), weight)
+    counts = _count_bins(indices, edges.shape[0] - 1, (x >= edges[0]) & (x <= edges[-1]), weight)
     return counts / counts.sum() / edges.diff() if density else counts, edges.clone()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import indexing, linalg, shapes, solve
 from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import diagonal_numbers
 from tessera_tvm.frontends.ops.reduction import reduce
 from tessera_tvm.frontends.torch.decompose import decomposes
 from tessera_tvm.frontends.torch.table import Call, aten, converts
@@ -33,7 +32,7 @@ def check_status(status: Value, name: str, *, is_matrix: bool = False) -> None:
 
 
 def _status(failed: Value, name: str, check: bool) -> Value:
-    """LAPACK's status: the position, from 1, of the first flag along the last axis, or 0."""
+    """Returns LAPACK's `info`: the 1-based position of the first flag on the last axis, or 0."""
     size = shape(failed)[-1]
     first = reduce("min", P.where(failed, shapes.iota(size), size), [-1])
     status = P.cast(P.where(P.lt(first, size), P.add(first, 1), 0), "int32")
@@ -42,9 +41,7 @@ def _status(failed: Value, name: str, check: bool) -> Value:
     return status
 
 
-@converts(aten.linalg_det, aten.det)
-def determinant(x: Value) -> Value:
-    return linalg.determinant(x)
+converts(aten.linalg_det, aten.det)(linalg.determinant)
 
 
 @converts(aten.linalg_lu_factor_ex)
@@ -70,22 +67,22 @@ def solve_triangular(a: Value, b: Value, *, upper: bool, left: bool, unitriangul
 
 @converts(aten.lu_unpack)
 def lu_unpack(lu: Value, pivots: Value, data: bool, swaps: bool, *, call: Call) -> list[Value]:
-    real, (rows, columns) = dtype_name(call.examples[0].dtype), shape(lu)[-2:]
-    permutation = lower = upper = shapes.full([0], 0, real)
+    element_dtype, (rows, columns) = dtype_name(call.examples[0].dtype), shape(lu)[-2:]
+    permutation = lower = upper = shapes.full([0], 0, element_dtype)
     if swaps:
         order = solve.swapped_order(indexing.checked(P.sub(pivots, 1), rows, wrap=False), rows)
-        permutation = P.cast(P.eq(shapes.unsqueeze(order, -2), shapes.iota(rows, 1)), real)
+        permutation = P.cast(P.eq(shapes.unsqueeze(order, -2), shapes.iota(rows, 1)), element_dtype)
     if data:
-        above = P.sub(shapes.iota(columns), shapes.iota(rows, 1))
+        above = diagonal_numbers(rows, columns)
         steps = shapes.min_dim(rows, columns)
-        lower = P.where(P.lt(above, 0), lu, P.cast(P.eq(above, 0), real))
+        lower = P.where(P.lt(above, 0), lu, P.cast(P.eq(above, 0), element_dtype))
         lower = shapes.narrow(lower, -1, 0, steps)
         upper = shapes.narrow(P.where(P.ge(above, 0), lu, 0), -2, 0, steps)
     return [permutation, lower, upper]
 
 
 @decomposes(aten.linalg_lu)
-def lu(x: Tensor, *, pivot: bool = True) -> Any:
+def lu(x: Tensor, *, pivot: bool = True) -> tuple[Tensor, ...]:
     return torch.lu_unpack(*torch.linalg.lu_factor_ex(x, pivot=pivot)[:2])
 
 
@@ -102,7 +99,9 @@ def lu_solve(
 
 
 @decomposes(aten._linalg_solve_ex)
-def solve_any(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
+def solve_general(
+    a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False
+) -> tuple[Tensor, ...]:
     lu, pivots, status = torch.linalg.lu_factor_ex(a, check_errors=check_errors)
     if b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1]):
         return lu_solve(lu, pivots, b[..., None], left=left)[..., 0], lu, pivots, status
@@ -114,15 +113,15 @@ def _identity_like(x: Tensor) -> Tensor:
 
 
 @decomposes(aten.linalg_inv_ex)
-def inverse(x: Tensor, *, check_errors: bool = False) -> Any:
-    result, _, _, status = solve_any(x, _identity_like(x), check_errors=check_errors)
+def inverse(x: Tensor, *, check_errors: bool = False) -> tuple[Tensor, ...]:
+    result, _, _, status = solve_general(x, _identity_like(x), check_errors=check_errors)
     return result, status
 
 
 @decomposes(aten.triangular_solve)
 def triangular_solve(
     b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unit: bool = False
-) -> Any:
+) -> tuple[Tensor, ...]:
     matrix = a.mT if transpose else a
     x = torch.linalg.solve_triangular(matrix, b, upper=upper != transpose, unitriangular=unit)
     return x, a.expand(*x.shape[:-2], *a.shape[-2:])
@@ -145,7 +144,7 @@ def cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
 
 
 @decomposes(aten._linalg_slogdet)
-def slogdet(x: Tensor) -> Any:
+def slogdet(x: Tensor) -> tuple[Tensor, ...]:
     lu, pivots, _ = torch.linalg.lu_factor_ex(x)
     factors = lu.diagonal(0, -2, -1)
     signed = torch.where(pivots != torch.arange(1, x.shape[-1] + 1), -factors, factors)

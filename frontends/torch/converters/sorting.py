@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tessera_tvm.frontends.ops import indexing, scatter, shapes, sorting
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.reduction import reduce, scan
+from tessera_tvm.frontends.torch.internals import OpOverloadPacket
 from tessera_tvm.frontends.torch.table import Call, aten, converts
 from tessera_tvm.ir.builder import rank, shape
 from tessera_tvm.ir.types import Dim, Value, is_empty
@@ -23,33 +22,35 @@ def argsort(x: Value, *, dim: int, descending: bool, stable: bool = True) -> Val
 
 
 @converts(aten.topk)
-def topk(x: Value, k: Dim, dim: int, largest: bool, _sorted: bool, *, call: Call) -> Any:
+def topk(
+    x: Value, k: Dim, dim: int, largest: bool, _sorted: bool, *, call: Call
+) -> tuple[Value, Value]:
     if rank(x):
         call.sizes.require(k <= shape(x)[dim], f"there are at least {k} elements to choose from")
     return sorting.top_k(x, k, dim, largest)
 
 
-def _ranked(x: Value, place: Value, dim: int, call: Call) -> list[Value]:
-    """The value at `place` in sorted order, and its position."""
-    x = shapes.reshape(x, shape(x) or (1,))
-    place = shapes.broadcast_to(place, shapes.replaced(shape(x), dim % rank(x), 1))
-    picked = (indexing.gather_elements(part, place, dim) for part in sorting.sort(x, dim))
+def _order_statistic(x: Value, nth: Value, dim: int, call: Call) -> list[Value]:
+    """Returns the `nth` smallest value along `dim`, counted from 0, and its position."""
+    x = shapes.at_least_1d(x)
+    nth = shapes.broadcast_to(nth, shapes.replaced(shape(x), dim % rank(x), 1))
+    picked = (indexing.gather_elements(part, nth, dim) for part in sorting.sort(x, dim))
     return [shapes.reshape(part, call.shape) for part in picked]
 
 
 @converts(aten.kthvalue.default)
 def kthvalue(x: Value, k: Dim, dim: int, _keepdim: bool, *, call: Call) -> list[Value]:
-    return _ranked(x, P.cast(k - 1, "int64"), dim, call)
+    return _order_statistic(x, P.cast(k - 1, "int64"), dim, call)
 
 
-def _median(operator: Any, skip_nan: bool) -> None:
+def _median(operator: OpOverloadPacket, skip_nan: bool) -> None:
     @converts(operator.dim)
     def along(x: Value, dim: int, _keepdim: bool, *, call: Call) -> list[Value]:
         count = reduce("sum", P.cast(P.eq(x, x), "int64"), [dim], True)
         middle = P.div(P.maximum(P.sub(count, 1), 0), 2)
-        if not skip_nan:  # the first NaN follows the numbers
+        if not skip_nan:  # then the median is the first NaN, which sorts after the numbers
             middle = P.where(P.lt(count, (shape(x) or (1,))[dim]), count, middle)
-        return _ranked(x, middle, dim, call)
+        return _order_statistic(x, middle, dim, call)
 
     @converts(operator.default)
     def overall(x: Value, *, call: Call) -> Value:
@@ -64,17 +65,17 @@ _median(aten.nanmedian, skip_nan=True)
 
 @converts(aten.mode.default)
 def mode(x: Value, dim: int, _keepdim: bool, *, call: Call) -> list[Value]:
-    rows = shapes.move_axis(shapes.reshape(x, shape(x) or (1,)), dim, -1)
+    rows = shapes.move_axis(shapes.at_least_1d(x), dim, -1)
     ordered, _ = sorting.sort(rows, -1)
     ends = sorting.search_sorted(ordered, ordered, right=True)
     _, longest = sorting.top_k(P.sub(ends, sorting.search_sorted(ordered, ordered)), 1, -1)
-    return _ranked(rows, P.sub(indexing.lookup_elements(ends, longest, -1), 1), -1, call)
+    return _order_statistic(rows, P.sub(indexing.lookup_elements(ends, longest, -1), 1), -1, call)
 
 
 @converts(aten.searchsorted)
 def searchsorted(
     table: Value,
-    values: Any,
+    values: P.Operand,
     *,
     out_int32: bool,
     right: bool,
@@ -89,7 +90,9 @@ def searchsorted(
 
 
 @converts(aten.bucketize)
-def bucketize(values: Any, table: Value, *, out_int32: bool, right: bool, call: Call) -> Value:
+def bucketize(
+    values: P.Operand, table: Value, *, out_int32: bool, right: bool, call: Call
+) -> Value:
     return searchsorted(table, values, out_int32=out_int32, right=right, call=call)
 
 
@@ -107,34 +110,28 @@ def nonzero_static(x: Value, *, size: Dim, fill_value: int) -> Value:
     return shapes.narrow(shapes.concat([found, filler], 0), 0, 0, size)
 
 
-def _unique(x: Value, dim: int | None, consecutive: bool, call: Call) -> list[Value | None]:
-    found = sorting.unique(
-        shapes.flatten(x) if dim is None else x, dim or 0, consecutive=consecutive
-    )
+def _unique(x: Value, dim: int | None, consecutive: bool, call: Call) -> list[Value]:
+    source = shapes.flatten(x) if dim is None else x
+    found = sorting.unique(source, dim or 0, consecutive=consecutive)
     inverse = shapes.reshape(found.inverse, shape(x)) if dim is None else found.inverse
-    # What was not asked for is an empty placeholder in PyTorch.
+    # PyTorch returns an empty tensor for each result that was not requested.
     extras = zip((inverse, found.counts), call.result[1:], strict=False)
     kept = [shapes.full(e.shape, 0, "int64") if is_empty(e.shape) else v for v, e in extras]
     return [found.values, *kept]
 
 
-@converts(aten._unique, aten._unique2)
-def unique(x: Value, *_wanted: bool, call: Call) -> Any:
-    return _unique(x, None, False, call)
-
-
-@converts(aten.unique_dim)
-def unique_dim(x: Value, dim: int, *_wanted: bool, call: Call) -> Any:
+@converts(aten._unique, aten._unique2, aten.unique_dim)
+def unique(x: Value, *_wanted: bool, dim: int | None = None, call: Call) -> list[Value]:
     return _unique(x, dim, False, call)
 
 
 @converts(aten.unique_consecutive)
-def unique_consecutive(x: Value, *_wanted: bool, dim: int | None, call: Call) -> Any:
+def unique_consecutive(x: Value, *_wanted: bool, dim: int | None, call: Call) -> list[Value]:
     return _unique(x, dim, True, call)
 
 
 @converts(aten.repeat_interleave.Tensor)
-def repeat_interleave(repeats: Value, *, output_size: Any, call: Call) -> Value:
+def repeat_interleave(repeats: Value, *, output_size: Dim | None, call: Call) -> Value:
     repeats = indexing.checked(shapes.flatten(repeats), 1 << 62, wrap=False)
     total = call.sizes.unify(call.sizes.read(reduce("sum", repeats, None)), call.result.shape[0])
     ends = scan("sum", repeats, 0)
@@ -145,8 +142,6 @@ def repeat_interleave(repeats: Value, *, output_size: Any, call: Call) -> Value:
 def bincount(x: Value, weights: Value | None, at_least: Dim, *, call: Call) -> Value:
     x = P.cast(x, "int64")
     length = call.sizes.read(P.maximum(P.add(reduce("max", x, None), 1), at_least))
-    weights = (
-        shapes.full(shape(x), 1, call.dtype) if weights is None else P.cast(weights, call.dtype)
-    )
+    weights = shapes.full(shape(x), 1, call.dtype) if weights is None else weights
     zeros = shapes.full([length], 0, call.dtype)
     return scatter.scatter(zeros, indexing.checked(x, length, wrap=False), weights, 0, "sum")

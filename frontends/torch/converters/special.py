@@ -1,11 +1,10 @@
-"""Special functions, written in PyTorch and worked out in float64."""
+"""Decompositions of the special functions, which are computed in float64."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,14 +13,14 @@ from tessera_tvm.frontends.torch.decompose import decomposes
 from tessera_tvm.frontends.torch.table import aten
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B2, B4, ...
-_SHIFT = 12  # terms summed one by one, after which the asymptotic series are exact in float64
+_SHIFT = 12  # after this many explicit terms, the asymptotic series are exact in float64
 
 
 def _floating(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.is_floating_point else torch.get_default_dtype()
 
 
-def _unary(function: Callable[[Tensor], Tensor], *operators: Any) -> None:
+def _unary(function: Callable[[Tensor], Tensor], *operators: object) -> None:
     decomposes(*operators)(lambda x: function(x.double()).to(_floating(x.dtype)))
 
 
@@ -29,10 +28,10 @@ def _steps(count: int) -> Tensor:
     return torch.arange(count, dtype=torch.float64)
 
 
-def _polynomial(x: Tensor, coefficients: list[float]) -> Any:
-    """The lowest power comes first."""
-    total: Any = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
+def _polynomial(x: Tensor, coefficients: list[float]) -> Tensor:
+    """Evaluates a polynomial of degree 1 or more by Horner's rule. The lowest power comes first."""
+    total = x * coefficients[-1] + coefficients[-2]
+    for coefficient in coefficients[-3::-1]:
         total = total * x + coefficient
     return total
 
@@ -47,7 +46,7 @@ def _digamma(x: Tensor) -> Tensor:
 
 
 def _hurwitz(s: Tensor, q: Tensor) -> Tensor:
-    """The zeta function for a positive `q`, by the Euler-Maclaurin formula."""
+    """Computes the Hurwitz zeta function for a positive `q`, by the Euler-Maclaurin formula."""
     far = q + _SHIFT
     tail, term = far / (s - 1) + 0.5, s / far
     for k, number in enumerate(_BERNOULLI, 1):
@@ -69,7 +68,7 @@ def _zeta(s: Tensor, q: Tensor) -> Tensor:
 
 
 @decomposes(aten.special_zeta)
-def zeta(s: Any, q: Any) -> Tensor:
+def zeta(s: Tensor | float, q: Tensor | float) -> Tensor:
     dtype = _floating(torch.result_type(s, q))
     wide = (x.double() if isinstance(x, Tensor) else _steps(1).squeeze() + x for x in (s, q))
     return _zeta(*wide).to(dtype)
@@ -89,7 +88,7 @@ def polygamma(n: int, x: Tensor) -> Tensor:
 
 
 def _scaled_bessel_i(order: int, x: Tensor) -> Tensor:
-    """Poisson's integral by the midpoint rule, and Hankel's expansion for large arguments."""
+    """Uses Poisson's integral by the midpoint rule, or Hankel's expansion for large arguments."""
     size, angles = x.abs(), (_steps(32) + 0.5) * (math.pi / 32)
     samples = (size[..., None] * (angles.cos() - 1)).exp()
     near = size * (samples * angles.sin() ** 2).mean(-1) if order else samples.mean(-1)
@@ -101,7 +100,7 @@ def _scaled_bessel_i(order: int, x: Tensor) -> Tensor:
 
 
 def _scaled_bessel_k(order: int, x: Tensor) -> Tensor:
-    """The integral of exp(x - x cosh t) cosh(order t), as far as the integrand matters."""
+    """Integrates exp(x - x cosh t) cosh(order t) up to where the integrand is negligible."""
     reach = 2 * (22.5 / x).sqrt().asinh()
     t = reach[..., None] * ((_steps(96) + 0.5) / 96)
     samples = (-2 * x[..., None] * (t / 2).sinh() ** 2).exp()
@@ -129,7 +128,7 @@ def _log_ndtr(x: Tensor) -> Tensor:
 
 
 def _erfc_inverse(y: Tensor) -> Tensor:
-    """For `y` up to 1: Winitzki's estimate, then Halley's method."""
+    """Inverts erfc for `y` up to 1, with Winitzki's estimate refined by Halley's method."""
     log = (y * (2 - y)).log().clamp(max=0)
     middle = 2 / (math.pi * 0.147) + log / 2
     x = ((middle * middle - log / 0.147).sqrt() - middle).clamp(min=0).sqrt()

@@ -1,9 +1,8 @@
-"""Reshaping, slicing and joining. In Graph IR a view is a value like any other."""
+"""Reshaping, slicing, joining and padding. In Graph IR, a view is a value like any other."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from tvm import tirx
@@ -11,23 +10,27 @@ from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import indexing, linalg, padding, shapes
 from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import within
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
 from tessera_tvm.ir.builder import emit, rank, shape
 from tessera_tvm.ir.types import Dim, Value, as_expr, is_static, numel
+
+_PADDING_MODES: dict[str, padding.Mode] = {"replicate": "edge", "circular": "wrap"}
+_PADDING_MODES |= {"constant": "constant", "reflect": "reflect"}
 
 
 @converts(aten.view.default, aten.view_copy.default, aten._unsafe_view, aten.reshape)
 @converts(aten.view_as, aten.reshape_as, aten._reshape_alias, aten.ravel)
 @converts(aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze)
 @converts(prims.reshape, prims.squeeze, prims.collapse_view, prims.split_dim)
-def reshape(x: Value, *_shape: Any, call: Call) -> Value:
+def reshape(x: Value, *_shape: object, call: Call) -> Value:
     return shapes.reshape(x, call.shape)
 
 
 @converts(aten.squeeze)
-def squeeze(x: Value, axes: Any = None, *, call: Call) -> Value:
-    """Export keeps a symbolic axis, where eager PyTorch would drop it if its size were 1."""
+def squeeze(x: Value, axes: Sequence[int] | int | None = None, *, call: Call) -> Value:
+    """Export keeps a symbolic axis that eager PyTorch would drop at size 1, so that is checked."""
     for axis in range(rank(x)) if axes is None else [axes] if isinstance(axes, int) else axes:
         if rank(x) and not isinstance(size := shape(x)[axis], int):
             call.sizes.require(tirx.NE(size, as_expr(1)), f"squeeze keeps an axis of size {size}")
@@ -35,12 +38,12 @@ def squeeze(x: Value, axes: Any = None, *, call: Call) -> Value:
 
 
 @converts(aten.expand, aten.expand_as, aten.broadcast_to)
-def expand(x: Value, _shape: Any, *, call: Call) -> Value:
+def expand(x: Value, _shape: object, *, call: Call) -> Value:
     return shapes.broadcast_to(x, call.shape)
 
 
 @converts(prims.broadcast_in_dim)
-def broadcast_in_dim(x: Value, _shape: Any, axes: Sequence[int], *, call: Call) -> Value:
+def broadcast_in_dim(x: Value, _shape: object, axes: Sequence[int], *, call: Call) -> Value:
     placed = dict(zip(axes, shape(x), strict=True))
     x = shapes.reshape(x, [placed.get(axis, 1) for axis in range(len(call.shape))])
     return shapes.broadcast_to(x, call.shape)
@@ -70,9 +73,8 @@ def roll(x: Value, shifts: Sequence[Dim], axes: Sequence[int], *, call: Call) ->
     for shift, axis in zip(shifts, axes or [0], strict=True):
         size = shape(x)[axis]
         if is_static((shift, size)):
-            x = shapes.concat(
-                shapes.split(x, axis, [size - shift % size, shift % size])[::-1], axis
-            )
+            head, tail = shapes.split(x, axis, [size - shift % size, shift % size])
+            x = shapes.concat([tail, head], axis)
         else:
             positions = P.floor_mod(P.sub(shapes.iota(size), shift), shapes.max_dim(size, 1))
             x = indexing.lookup(x, positions, axis)
@@ -87,10 +89,12 @@ def _from_start(position: Dim, size: Dim, call: Call) -> Dim:
     return tirx.Select(position < 0, position + size, position)
 
 
-def _slice_bounds(size: Dim, start: Any, end: Any, step: Any, call: Call) -> tuple[Dim, Dim]:
-    """The first position and the length of a Python slice."""
+def _slice_bounds(
+    size: Dim, start: Dim | None, end: Dim | None, step: Dim, call: Call
+) -> tuple[Dim, Dim]:
+    """Returns the first position and the length of a Python slice."""
 
-    def bound(position: Any, default: Dim) -> Dim:
+    def bound(position: Dim | None, default: Dim) -> Dim:
         if position is None:
             return default
         if isinstance(position, int) and abs(position) >= 1 << 62:
@@ -100,14 +104,15 @@ def _slice_bounds(size: Dim, start: Any, end: Any, step: Any, call: Call) -> tup
 
     if not isinstance(step, int):
         raise Unsupported("with a symbolic step")
-    start = bound(start, 0)
-    return start, call.sizes.simplify(
-        shapes.max_dim(bound(end, size) - start + step - 1, 0) // step
-    )
+    first = bound(start, 0)
+    length = shapes.max_dim(bound(end, size) - first + step - 1, 0) // step
+    return first, call.sizes.simplify(length)
 
 
 @converts(aten.slice.Tensor)
-def slice_(x: Value, dim: int, start: Any, end: Any, step: Any, *, call: Call) -> Value:
+def slice_(
+    x: Value, dim: int, start: Dim | None, end: Dim | None, step: Dim, *, call: Call
+) -> Value:
     start, length = _slice_bounds(shape(x)[dim], start, end, step, call)
     return shapes.narrow(x, dim, start, call.sizes.unify(length, call.result.shape[dim]), step)
 
@@ -126,14 +131,14 @@ def select(x: Value, dim: int, index: Dim, *, call: Call) -> Value:
 
 @converts(aten.slice_scatter)
 def slice_scatter(
-    x: Value, source: Value, dim: int, start: Any, end: Any, step: Any, *, call: Call
+    x: Value, source: Value, dim: int, start: Dim | None, end: Dim | None, step: Dim, *, call: Call
 ) -> Value:
     dim %= rank(x)
     size, source = shape(x)[dim], P.cast(source, call.dtype)
     start, length = _slice_bounds(size, start, end, step, call)
     call.sizes.unify(length, call.examples[1].shape[dim])
     offset = P.sub(shapes.iota(size), start)
-    inside = R.logical_and(P.ge(offset, 0), P.lt(offset, length * step))
+    inside = within(offset, 0, length * step)
     if step > 1:
         inside = R.logical_and(inside, P.eq(P.floor_mod(offset, step), 0))
     spread = indexing.lookup(source, P.clamp(P.floor_div(offset, step), 0, length - 1), dim)
@@ -152,7 +157,7 @@ def select_scatter(x: Value, source: Value, dim: int, index: Dim, *, call: Call)
 
 @converts(aten.split.Tensor, aten.split.sizes, aten.split_with_sizes, aten.chunk)
 @converts(aten.unsafe_split, aten.unsafe_split_with_sizes, aten.unsafe_chunk)
-def split(x: Value, _sizes: Any, dim: int, *, call: Call) -> list[Value]:
+def split(x: Value, _sizes: object, dim: int, *, call: Call) -> list[Value]:
     lengths = [call.sizes.shape(part)[dim] for part in call.result]
     call.sizes.unify(sum(lengths), call.examples[0].shape[dim])
     for length in lengths:
@@ -168,9 +173,8 @@ def unbind(x: Value, dim: int, *, call: Call) -> list[Value]:
 @converts(aten.cat.default, aten.concat.default, aten.concatenate.default, prims.cat)
 def cat(tensors: Sequence[Value], dim: int, *, call: Call) -> Value:
     # An empty vector may be joined to a tensor of any rank.
-    return shapes.concat(
-        [P.cast(x, call.dtype) for x in tensors if rank(x) == call.result.ndim], dim
-    )
+    parts = [P.cast(x, call.dtype) for x in tensors if rank(x) == call.result.ndim]
+    return shapes.concat(parts, dim)
 
 
 @converts(aten.stack)
@@ -179,14 +183,13 @@ def stack(tensors: Sequence[Value], dim: int, *, call: Call) -> Value:
 
 
 @converts(aten.pad)
-def pad(x: Value, widths: Sequence[Dim], mode: str, value: Any) -> Value:
-    modes: dict[str, Any] = {"replicate": "edge", "circular": "wrap"}
+def pad(x: Value, widths: Sequence[Dim], mode: str, value: P.Operand | None) -> Value:
     pairs = list(zip(widths[::2], widths[1::2], strict=True))[::-1]
-    return padding.pad(x, pairs, modes.get(mode, mode), 0 if value is None else value)
+    return padding.pad(x, pairs, _PADDING_MODES[mode], 0 if value is None else value)
 
 
 @converts(aten.constant_pad_nd)
-def constant_pad(x: Value, widths: Sequence[Dim], value: Any) -> Value:
+def constant_pad(x: Value, widths: Sequence[Dim], value: P.Operand) -> Value:
     return pad(x, widths, "constant", value)
 
 
@@ -210,9 +213,13 @@ def unfold(x: Value, dim: int, size: int, step: int, *, call: Call) -> Value:
 
 
 def storage_positions(
-    example: torch.Tensor, sizes: Sequence[Dim], strides: Sequence[Dim], offset: Any, call: Call
+    example: torch.Tensor,
+    sizes: Sequence[Dim],
+    strides: Sequence[Dim],
+    offset: Dim | None,
+    call: Call,
 ) -> Value:
-    """Where the elements of a strided view lie in a contiguous tensor like `example`."""
+    """Returns the offsets of a strided view's elements in a contiguous tensor like `example`."""
     if not example.is_contiguous():
         raise Unsupported("on a tensor that is not contiguous")
     first = 0 if offset is None else offset - call.sizes.dim(example.storage_offset())
@@ -229,11 +236,12 @@ def storage_positions(
 
 
 @converts(aten.as_strided, aten.as_strided_copy, prims.as_strided)
-def as_strided(x: Value, sizes: Any, strides: Any, offset: Any, *, call: Call) -> Value:
+def as_strided(
+    x: Value, sizes: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None, *, call: Call
+) -> Value:
     example = call.examples[0]
     if not example.is_contiguous() and is_static(example.stride()):
         order = sorted(range(example.ndim), key=example.stride, reverse=True)
         x, example = shapes.permute(x, order), example.permute(order)
-    return indexing.lookup(
-        shapes.flatten(x), storage_positions(example, sizes, strides, offset, call), 0
-    )
+    flat = shapes.flatten(x)
+    return indexing.lookup(flat, storage_positions(example, sizes, strides, offset, call), 0)
