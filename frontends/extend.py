@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
 
 from tessera_tvm.base.errors import OptionError
+from tessera_tvm.base.scopes import scoped
 from tessera_tvm.frontends.table import Unsupported
 
 __all__ = ["Unsupported", "converts"]
@@ -18,7 +19,7 @@ __all__ = ["Unsupported", "converts"]
 Function = TypeVar("Function", bound=Callable[..., object])
 Registrations = dict[str, list[Callable[[], object]]]
 
-_DEFERRED: ContextVar[Registrations | None] = ContextVar("deferred_registrations", default=None)
+_DEFERRED: ContextVar[Registrations] = ContextVar("deferred_registrations")
 _USAGE = (
     "write @tessera.converts(torch.ops.mylib.my_op) for PyTorch, "
     'or @tessera.converts("my.domain::MyOp") for ONNX'
@@ -62,25 +63,19 @@ def converts(*operators: object, since: int | None = None) -> Callable[[Function
         if not callable(function):
             raise _misuse(f"a converter is a function, not a {type(function).__name__}")
         registrations = [partial(registrar, function) for registrar in registrars]
-        if (deferred := _DEFERRED.get()) is not None:
+        if (deferred := _DEFERRED.get(None)) is not None:
             deferred[sys._getframe(1).f_globals.get("__name__", "")] += registrations
-            return function
-        for registration in registrations:
-            registration()
+        else:
+            for registration in registrations:
+                registration()
         return function
 
     return register
 
 
-@contextmanager
-def defer_registrations() -> Iterator[Registrations]:
+def defer_registrations() -> AbstractContextManager[Registrations]:
     """Collects the `converts` registrations made inside, by module name, without applying them."""
-    deferred: Registrations = defaultdict(list)
-    token = _DEFERRED.set(deferred)
-    try:
-        yield deferred
-    finally:
-        _DEFERRED.reset(token)
+    return scoped(_DEFERRED, defaultdict(list))
 
 
 def _torch_defines(name: str) -> bool:

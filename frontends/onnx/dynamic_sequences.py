@@ -1,7 +1,4 @@
-"""ONNX sequences whose length is known only at run time.
-
-A sequence of static length is a Python list of tensors instead.
-"""
+"""ONNX sequences whose length is known only at run time. Other sequences are Python lists."""
 
 from __future__ import annotations
 
@@ -131,10 +128,7 @@ def _run_positions(counts: Value) -> tuple[Value, Value]:
 
 
 def _rows_in_data(lengths: Value, outer: Dim) -> Value:
-    """Maps each (outer, axis) position of the concatenated elements to its row in `data`.
-
-    `lengths` gives the size of each element along the axis of the concatenation.
-    """
+    """Gives the row in `data` of each (outer, axis) position, for elements of these `lengths`."""
     element, offset = _run_positions(lengths)
     first = P.add(P.mul(indexing.lookup(_starts(lengths), element, 0), outer), offset)
     return P.add(first, P.mul(shapes.iota(outer, 1), indexing.lookup(lengths, element, 0)))

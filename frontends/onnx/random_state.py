@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from tvm import relax
 
 from tessera_tvm.base.errors import Location
+from tessera_tvm.base.scopes import scoped
 from tessera_tvm.frontends.ops import random, shapes
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.location import location
@@ -23,31 +23,20 @@ class RandomState:
     counter: Value | None = None  # an input of the function, once an operator has needed it
     draws: int = 0
     first_location: Location | None = None  # of the first random operator
-    iterations: list[Value] = field(default_factory=list)  # the counters of the enclosing loops
 
 
 _STATE: ContextVar[RandomState] = ContextVar("random_state")
+_ITERATIONS: ContextVar[tuple[Value, ...]] = ContextVar("loop_iterations", default=())
 
 
-@contextmanager
-def import_scope() -> Iterator[RandomState]:
+def import_scope() -> AbstractContextManager[RandomState]:
     """Holds the random state for the import of one model."""
-    token = _STATE.set(RandomState())
-    try:
-        yield _STATE.get()
-    finally:
-        _STATE.reset(token)
+    return scoped(_STATE, RandomState())
 
 
-@contextmanager
-def loop_scope(number: Value) -> Iterator[None]:
+def loop_scope(number: Value) -> AbstractContextManager[object]:
     """Makes the keys derived inside depend on a loop's iteration `number`."""
-    iterations = _STATE.get().iterations
-    iterations.append(number)
-    try:
-        yield
-    finally:
-        iterations.pop()
+    return scoped(_ITERATIONS, (*_ITERATIONS.get(), number))
 
 
 def key(seed: float | None) -> Value:
@@ -59,4 +48,4 @@ def key(seed: float | None) -> Value:
     state.first_location = state.first_location or location(builder.current().span)
     stream = state.draws << 32 if seed is None else int(np.float32(seed).view(np.uint32))
     start = shapes.reshape(state.counter, ())
-    return functools.reduce(random.derive, [0, stream, *state.iterations], start)
+    return functools.reduce(random.derive, [0, stream, *_ITERATIONS.get()], start)

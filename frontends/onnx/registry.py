@@ -105,13 +105,13 @@ def converts(
     """
 
     def register(function: Function) -> Function:
-        signature = inspect.signature(function)
         if attributes_of is not None:
-            own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+            own = inspect.signature(function).parameters.values()
             others = inspect.signature(attributes_of).parameters.values()
-            inherited = [p for p in others if p.kind is p.KEYWORD_ONLY]
-            signature = signature.replace(parameters=[*own, *inherited])
-        converter = Converter(function, signature, since, narrow_types)
+            merged = [p for p in own if p.kind is not p.VAR_KEYWORD]
+            merged += [p for p in others if p.kind is p.KEYWORD_ONLY]
+            vars(function)["__signature__"] = inspect.Signature(merged)  # others may inherit these
+        converter = Converter(function, inspect.signature(function), since, narrow_types)
         for operator in operators:
             domain, _, name = operator.rpartition("::")
             _CONVERTERS[domain, name].insert(0, converter)

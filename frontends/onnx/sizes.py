@@ -7,8 +7,8 @@ symbol is ever negative. A parameter named `what` describes a value for error me
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
@@ -16,6 +16,7 @@ from tvm import ir, tirx
 from tvm.relax import op as R
 
 from tessera_tvm.base.errors import ModelImportError
+from tessera_tvm.base.scopes import scoped
 from tessera_tvm.frontends.onnx import shape_arithmetic
 from tessera_tvm.frontends.onnx.shape_arithmetic import LARGEST_SIZE, provable, simplified
 from tessera_tvm.frontends.ops import indexing, reduction, shapes
@@ -40,24 +41,16 @@ class _State:
 _STATE: ContextVar[_State] = ContextVar("sizes")
 
 
-@contextmanager
-def _scope(state: _State) -> Iterator[None]:
-    token = _STATE.set(state)
-    try:
-        yield
-    finally:
-        _STATE.reset(token)
-
-
-def import_scope() -> AbstractContextManager[None]:
+def import_scope() -> AbstractContextManager[object]:
     """Holds the symbols and the emitted checks for the import of one model."""
-    return _scope(_State())
+    return scoped(_STATE, _State())
 
 
-def subgraph_scope() -> AbstractContextManager[None]:
+def subgraph_scope() -> AbstractContextManager[object]:
     """Enters a branch or a loop body. A check that is emitted inside holds only there."""
     outer = _STATE.get()
-    return _scope(replace(outer, required=set(outer.required), broadcasts=dict(outer.broadcasts)))
+    inner = replace(outer, required=set(outer.required), broadcasts=dict(outer.broadcasts))
+    return scoped(_STATE, inner)
 
 
 def symbol(hint: str) -> ir.Var:
@@ -97,10 +90,7 @@ def count(x: Value) -> int:
 
 
 def read(x: Value | Sequence[int], what: str = "a size") -> list[Dim]:
-    """Returns the elements of an integer tensor as sizes, and checks that none is negative.
-
-    Each element that depends on data becomes a new symbol.
-    """
+    """Reads an integer tensor as non-negative sizes. Data-dependent ones become new symbols."""
     if (elements := known(x)) is not None:
         for element in elements:
             require_at_most(0, element, f"{what} is negative")

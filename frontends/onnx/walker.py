@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -56,13 +57,11 @@ class Walker:
     def convert(self, inputs: Mapping[str, OnnxValue]) -> list[OnnxValue]:
         """Returns the model's outputs. One error names all the operators that were refused."""
         scope = Scope(ChainMap(), loading.opsets(self._model))
-        try:
+        with suppress(_DependsOnFailure):
             outputs = self._convert_graph(self._model.graph, inputs, scope)
-        except _DependsOnFailure:
-            raise self._missing.error() from None
-        if self._missing:
-            raise self._missing.error()
-        return outputs
+            if not self._missing:
+                return outputs
+        raise self._missing.error()
 
     def _convert_graph(
         self, graph: onnx.GraphProto, inputs: Mapping[str, OnnxValue], outer: Scope

@@ -53,10 +53,7 @@ def transposed_convolution(
     output_padding: Sequence[int],
     groups: int = 1,
 ) -> Value:
-    """Lowers a transposed convolution to a plain one.
-
-    `weight` is (input channel, output channel in group, *kernel). `pads` crop the result.
-    """
+    """`weight` is (input channel, output channel in group, *kernel). `pads` crop the result."""
     x, weight = emit(x), emit(weight)
     channels, per_group, *kernel = shape(weight)
     spatial = range(len(kernel))

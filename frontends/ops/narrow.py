@@ -1,7 +1,4 @@
-"""Narrow dtypes, which the IR lacks: the 8-bit floats and the types of fewer than 8 bits.
-
-Their storage dtype is uint8, with one element in each byte.
-"""
+"""The 8-bit floats and smaller dtypes, which the IR lacks. Each element is stored in a uint8."""
 
 from __future__ import annotations
 

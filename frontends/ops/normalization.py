@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.positions import along
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.types import Value, as_expr, numel, same_shape
@@ -74,10 +75,7 @@ def _fits_relax_norm(parameter: Value | None, x: Value, axis: int) -> bool:
 
 
 def _or_filled(given: Value | None, x: Value, axis: int, default: int) -> Value:
-    if given is not None:
-        return given
-    sizes = [as_expr(size) for size in shape(x)[axis:]]
-    return emit(R.full(sizes, P.cast(default, dtype(x)), dtype(x)))
+    return shapes.full(shape(x)[axis:], default, dtype(x)) if given is None else given
 
 
 def _affine(y: Value, weight: Value | None, bias: Value | None, result: str) -> Value:

@@ -20,10 +20,7 @@ Padding = Literal["zeros", "border", "reflection"]
 
 
 def grid_sample(x: Value, grid: Value, mode: Mode, padding: Padding, align_corners: bool) -> Value:
-    """Samples `x` on a `grid` (batch, *output, axis) of coordinates from -1 to 1.
-
-    The grid's last axis lists the coordinate of the innermost axis of `x` first.
-    """
+    """Samples `x` on `grid` (batch, *output, axis): from -1 to 1, innermost axis of `x` first."""
     x, grid = emit(x), P.widen(grid)
     lengths, coordinates = shape(x)[2:], []
     for i, length in enumerate(lengths):

@@ -96,10 +96,7 @@ def top_k(x: Value, k: Dim, axis: int, largest: bool = True) -> tuple[Value, Val
 
 
 def search_sorted(table: Value, values: Value, right: bool = False) -> Value:
-    """Returns the positions at which `values` would be inserted in the last axis of `table`.
-
-    `table` is one sorted row, or has one sorted row for each row of `values`.
-    """
+    """Finds insertion points in `table`, which is one sorted row or one per row of `values`."""
     table, values = _keys(table), _keys(values)
     rows, size = numel(shape(table)[:-1]), shape(table)[-1]
     if is_empty((rows, size, *shape(values))):

@@ -143,4 +143,6 @@ def permute_as_reshape(call: Any) -> Value:
     """Moving axes of one element moves no data."""
     sizes = shape(call.args[0])
     order = [axis for axis in permutation(call) if not is_one(sizes[axis])]
-    return R.reshape(call.args[0], shape(call)) if order == sorted(order) else None
+    if order != sorted(order) or is_empty(sizes):  # to Relax's reshape, 0 means "copy this size"
+        return None
+    return R.reshape(call.args[0], shape(call))

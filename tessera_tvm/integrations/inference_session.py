@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -200,7 +201,7 @@ class InferenceSession:
             warnings.warn("provider options have no effect", stacklevel=2)
 
 
-def _compile_options(settings: SessionOptions, options: dict[str, object]) -> dict[str, object]:
+def _compile_options(settings: SessionOptions, options: dict[str, Any]) -> dict[str, Any]:
     """Merges the session's keywords with what its `SessionOptions` imply for `compile`."""
     threads, given = settings.intra_op_num_threads or None, options.get("threads")
     if None not in (threads, given) and threads != given:

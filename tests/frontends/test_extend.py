@@ -84,3 +84,13 @@ def test_an_onnx_converter_does_not_load_the_pytorch_front_end():
 
 def test_the_table_of_operators_is_current():
     subprocess.run([sys.executable, DOCS / "list_operators.py", "--check"], check=True)
+
+
+@pytest.mark.slow
+def test_a_converter_registered_before_the_first_import_replaces_the_built_in_one():
+    script = (
+        "import tessera_tvm as tessera; mine = tessera.converts('Relu')(lambda x: x);"
+        "from tessera_tvm.frontends.onnx import importer, registry;"
+        "assert registry.find('', 'Relu', 21).function is mine"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -59,10 +59,7 @@ class _OutputSizesVary(Exception):
 
 
 def _loop(step: Step, first: int, running: Value, state: State) -> tuple[State, list[Value]]:
-    """Emits a loop like `emit_loop`, but also allows scan outputs that are sized inside it.
-
-    Such outputs are collected in dynamic sequences, which are stacked after the loop.
-    """
+    """Like `emit_loop`, but collects outputs that are sized inside it in dynamic sequences."""
     count = len(state)
 
     def collect(number: Value, both: State) -> tuple[Value, State, list[Value]]:

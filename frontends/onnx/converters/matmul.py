@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.registry import converts
 from tessera_tvm.frontends.ops import linalg, shapes
@@ -31,42 +33,35 @@ def _scaled(x: Value, factor: float) -> Value:
     return x if factor == 1 else P.cast(P.mul(P.to_float(x), factor), dtype(x))
 
 
-@converts("Gemm")
+def _alpha_matmul(
+    a: Value, b: Value, *, alpha: float = 1.0, transA: int = 0, transB: int = 0
+) -> Value:
+    a = shapes.swap_axes(a, -2, -1) if transA and rank(a) > 1 else a
+    b = shapes.swap_axes(b, -2, -1) if transB and rank(b) > 1 else b
+    return _scaled(matmul(a, b), alpha)
+
+
+@converts("Gemm", attributes_of=_alpha_matmul)
 def gemm(
-    a: Value,
-    b: Value,
-    c: Value | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    a: Value, b: Value, c: Value | None = None, *, beta: float = 1.0, **attributes: Any
 ) -> Value:
     if rank(b) != 2:
         raise sizes.mismatch(f"Gemm needs a matrix on the right, and has shape {shape(b)}")
-    y = fused_matmul(a, b, alpha=alpha, transA=transA, transB=transB)
+    y = _alpha_matmul(a, b, **attributes)
     if c is None or beta == 0:
         return y
     return P.add(y, _scaled(sizes.align(c, shape(y), "the bias"), beta))
 
 
-@converts("com.microsoft::FusedMatMul", "com.microsoft::TransposeMatMul")
+@converts(
+    "com.microsoft::FusedMatMul", "com.microsoft::TransposeMatMul", attributes_of=_alpha_matmul
+)
 def fused_matmul(
-    a: Value,
-    b: Value,
-    *,
-    alpha: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-    transBatchA: int = 0,
-    transBatchB: int = 0,
+    a: Value, b: Value, *, transBatchA: int = 0, transBatchB: int = 0, **attributes: Any
 ) -> Value:
-    def arranged(x: Value, transposed: int, rows_first: int) -> Value:
-        x = shapes.move_axis(x, 0, -2) if rows_first else x
-        return shapes.swap_axes(x, -2, -1) if transposed and rank(x) > 1 else x
-
-    y = matmul(arranged(a, transA, transBatchA), arranged(b, transB, transBatchB))
-    return _scaled(y, alpha)
+    a = shapes.move_axis(a, 0, -2) if transBatchA else a
+    b = shapes.move_axis(b, 0, -2) if transBatchB else b
+    return _alpha_matmul(a, b, **attributes)
 
 
 @converts("Einsum")

@@ -1,8 +1,4 @@
-"""Helpers that the attention operators share.
-
-Tensors are (batch, position, head, feature), but key-value caches are (batch, head, position,
-feature).
-"""
+"""Helpers for the attention operators, on tensors of shape (batch, position, head, feature)."""
 
 from __future__ import annotations
 
@@ -35,7 +31,7 @@ def merge(x: Value) -> Value:
 
 
 def transpose(x: Value) -> Value:
-    """Swaps the position and head axes, which converts to or from the layout of a cache."""
+    """Converts to or from the layout of a key-value cache, (batch, head, position, feature)."""
     return shapes.swap_axes(x, 1, 2)
 
 
@@ -97,7 +93,9 @@ def attend(
     mask = mask if mask is None else shapes.reshape(mask, (*[1] * (4 - rank(mask)), *shape(mask)))
     query, key, value = (P.cast(x, working) for x in (query, key, value))
     if fused:
-        y = fused_attention(query, key, value, mask, scale=scale, causal=causal, zero_empty_rows=True)
+        y = fused_attention(
+            query, key, value, mask, scale=scale, causal=causal, zero_empty_rows=True
+        )
         return P.cast(y, result_dtype)
     kv_head = P.floor_div(shapes.iota(heads), heads // groups)
     key, value = (transpose(indexing.lookup(x, kv_head, 2)) for x in (key, value))

@@ -33,10 +33,7 @@ def addmm(bias: Value, a: Value, b: Value, *, beta: P.Operand, alpha: P.Operand)
 
 @converts(aten._grouped_mm)
 def grouped_mm(x: Value, weights: Value, ends: Value | None) -> Value:
-    """Multiplies each run of rows by its own matrix, as a mixture of experts does.
-
-    `ends` gives the row at which each run stops. Rows after the last run give zeros.
-    """
+    """Multiplies each run of rows, up to its `ends`, by its own matrix. Later rows give zeros."""
     if ends is None:
         return linalg.matmul(x, weights)
     if (rank(x), rank(weights)) != (2, 3) or not isinstance(count := shape(weights)[0], int):

@@ -1,4 +1,4 @@
-"""Builds small ONNX models from text, and compares them compiled with ONNX Runtime."""
+"""Builds small ONNX models from text, compiles them, and compares them with ONNX Runtime."""
 
 import numpy as np
 import onnx
@@ -13,7 +13,7 @@ def noise(*shape, dtype=np.float32):
     return np.asarray(_RANDOM.standard_normal(shape)).astype(dtype)
 
 
-def codes(*shape, dtype=np.uint8, low=None, high=None):
+def integers(*shape, dtype=np.uint8, low=None, high=None):
     limits = np.iinfo(dtype)
     low, high = limits.min if low is None else low, limits.max if high is None else high
     return _RANDOM.integers(low, high, shape, dtype, endpoint=True)
@@ -32,7 +32,7 @@ def f32(values):
 
 
 def model_of(nodes, *feeds, opset=21, **constants):
-    """A model whose outputs are the values that no node reads.
+    """Builds a model whose outputs are the values that no node reads.
 
     A size that differs between `feeds` is symbolic, and sizes that always agree share a symbol.
     """
@@ -51,7 +51,7 @@ def model_of(nodes, *feeds, opset=21, **constants):
 
 
 def compare(model, *feeds, tolerance=2e-5, steps=0):
-    """Integer results may differ by `steps`. Returns the compiled model."""
+    """Compares with ONNX Runtime and returns the compiled model. Integers may differ by `steps`."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3

@@ -5,28 +5,28 @@ import onnx
 import onnxruntime.quantization as tools
 import pytest
 
-from tests.frontends.onnx.kit import check, codes, compare, f32, i64, model_of, noise
+from tests.frontends.onnx.kit import check, compare, f32, i64, integers, model_of, noise
 
 MS = "com.microsoft"
 
 
-def test_long_integer_products_are_exact():
+def test_long_integer_matmuls_are_exact():
     check(
         """y = MatMulInteger(a, b, zero, zeros)  z = ConvInteger<pads=[1,0,1,2]>(x, w, zero)
         general = MatMulInteger(short, tall)""",
         *(
             {
-                "a": codes(2, 1100, low=240),
-                "x": codes(1, 70, 4, 4, low=240),
+                "a": integers(2, 1100, low=240),
+                "x": integers(1, 70, 4, 4, low=240),
                 "zero": np.array(1, np.uint8),
-                "short": codes(2, depth),
-                "tall": codes(depth, 3),
+                "short": integers(2, depth),
+                "tall": integers(depth, 3),
             }
             for depth in (3, 900)
         ),
-        b=codes(1100, 3, low=240),
+        b=integers(1100, 3, low=240),
         zeros=np.array([0, 1, 2], np.uint8),
-        w=codes(2, 70, 3, 3, low=240),
+        w=integers(2, 70, 3, 3, low=240),
     )
 
 
@@ -38,9 +38,9 @@ def test_dynamic_quantization():
         d = {MS}.QAttention<num_heads=2>(q, w, b, scale, s, "", zero, z)""",
         {"x": noise(2, 3, 8)},
         {"x": np.zeros((1, 2, 8), np.float32)},
-        w=codes(8, 24),
+        w=integers(8, 24),
         s=np.abs(noise(24)) / 100,
-        z=codes(24),
+        z=integers(24),
         b=noise(24),
     )
 
@@ -53,15 +53,15 @@ def test_block_quantized_weights(bits):
         c = {MS}.MatMulNBits<{options}>(x, w, s, z, "", b)
         d = {MS}.GatherBlockQuantized<bits={bits}, block_size=16>(table, ids, s, z)""",
         {"x": noise(2, 3, 40), "ids": i64([[5, -2], [0, 1]])},
-        w=codes(6, 3, 2 * bits),
-        table=codes(6, 6 * bits),
+        w=integers(6, 3, 2 * bits),
+        table=integers(6, 6 * bits),
         s=noise(6, 3) / 2**bits,
-        z=codes(6, -(-3 * bits // 8)),
+        z=integers(6, -(-3 * bits // 8)),
         b=noise(6),
     )
 
 
-def test_operators_on_codes():
+def test_qlinear_operators():
     given = "x, s, z"
     check(
         f"""a = {MS}.QLinearAdd({given}, y, t, z, t, z)  b = {MS}.QLinearMul({given}, y, t, z, t, z)
@@ -70,7 +70,7 @@ def test_operators_on_codes():
         f = {MS}.QLinearSoftmax<opset=13, axis=1>({given}, u, o)
         g = {MS}.QLinearGlobalAveragePool<channels_last=1>({given}, s, z)
         h = {MS}.QLinearAveragePool<kernel_shape=[2,2], pads=[1,0,0,1]>({given}, s, z)""",
-        {"x": codes(2, 3, 4, 5), "y": codes(5)},
+        {"x": integers(2, 3, 4, 5), "y": integers(5)},
         steps=1,
         s=f32(0.03),
         t=f32(0.07),
@@ -107,7 +107,7 @@ def test_a_network_that_onnx_runtime_quantized(form, tmp_path):
         Calibration(),
         form,
         per_channel=True,
-        reduce_range=True,  # without VNNI, ONNX Runtime's own sums of 8-bit products saturate
+        reduce_range=True,  # without VNNI, ONNX Runtime's own 8-bit accumulators saturate
         activation_type=unsigned,
         weight_type=unsigned,
     )

@@ -1,4 +1,4 @@
-"""Each kind of silent fault, against ONNX Runtime."""
+"""Compares the standard operators with ONNX Runtime, on cases that can go silently wrong."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tessera_tvm as tessera
-from tests.frontends.onnx.kit import check, codes, f32, i32, i64, model_of, noise
+from tests.frontends.onnx.kit import check, f32, i32, i64, integers, model_of, noise
 
 
 def test_integers_and_bools():
@@ -241,7 +241,7 @@ def test_detection():
             "x": noise(2, 3, 8, 9),
             "boxes": boxes,
             "scores": noise(1, 2, count),
-            "images": codes(count, dtype=np.int64, low=0, high=1),
+            "images": integers(count, dtype=np.int64, low=0, high=1),
         }
 
     check(
@@ -306,6 +306,14 @@ def test_an_input_too_small_for_one_window_is_refused(node, least):
         compiled(small)
     with pytest.raises(tessera.errors.ModelImportError, match="E_SHAPE_MISMATCH"):
         tessera.compile(model_of(f"y = {node}", {"x": small}, w=weight))
+
+
+def test_a_convolution_of_an_empty_input_reads_only_padding():
+    bias = noise(1)
+    model = model_of(
+        "y = Conv<pads=[2,2]>(x, w, b)", {"x": noise(1, 1, 0)}, w=noise(1, 1, 3), b=bias
+    )
+    np.testing.assert_array_equal(tessera.compile(model)(noise(1, 1, 0)), np.full((1, 1, 2), bias))
 
 
 def test_resizing_spreads_nan_as_onnx_runtime_does():

@@ -13,7 +13,7 @@ EVERY = 16
 LEFT_OUT = ("Bernoulli", "Multinomial", "Random", "Dropout")  # their results are random
 
 
-def is_fair(case):
+def is_comparable(case):
     graph = case.model.graph
     types = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
     numeric = onnx.TensorProto.UNDEFINED not in types and onnx.TensorProto.STRING not in types
@@ -32,7 +32,9 @@ def array(value):
 @pytest.mark.slow
 def test_most_cases_pass_and_the_rest_are_refused_by_name():
     with warnings.catch_warnings(action="ignore"):
-        cases = sorted(filter(is_fair, load_model_tests(kind="node")), key=lambda case: case.name)
+        cases = sorted(
+            filter(is_comparable, load_model_tests(kind="node")), key=lambda case: case.name
+        )
     refused = []
     for case in cases[::EVERY]:
         try:

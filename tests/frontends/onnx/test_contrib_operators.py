@@ -1,16 +1,18 @@
-"""The operators in files that ONNX Runtime's transformer optimizer wrote."""
+"""The com.microsoft operators that ONNX Runtime's transformer optimizer writes."""
 
 import numpy as np
 import pytest
 
-from tests.frontends.onnx.kit import check, codes, i32, i64, noise
+import tessera_tvm as tessera
+from tessera_tvm.errors import ModelImportError
+from tests.frontends.onnx.kit import check, i32, i64, integers, model_of, noise
 
 MS = "com.microsoft"
 
 
 def test_norms_and_activations():
     def feed(batch, length):
-        ids = codes(batch, length, dtype=np.int32, low=0, high=1)
+        ids = integers(batch, length, dtype=np.int32, low=0, high=1)
         mask = (np.arange(length) < np.arange(1, batch + 1)[:, None]).astype(np.int32)
         return {"x": noise(batch, length, 8), "ids": ids, "mask": mask}
 
@@ -33,7 +35,7 @@ def test_norms_and_activations():
 
 def test_attention_with_masks_and_caches():
     def feed(batch, length, past):
-        lengths = codes(batch, dtype=np.int32, low=1, high=length)
+        lengths = integers(batch, dtype=np.int32, low=1, high=length)
         return {
             "x": noise(batch, length, 8),
             "lengths": lengths,
@@ -91,7 +93,7 @@ def test_group_query_attention(options):
     )
 
 
-def test_products_fused_with_activations():
+def test_convolution_and_gemm_fused_with_activations():
     check(
         f"""a = {MS}.FusedConv<activation="LeakyRelu", activation_params=[0.3]>(x, w, b)
         c = {MS}.FusedConv<activation="Clip", activation_params=[-1.0, 2.0]>(x, w, b, a)
@@ -112,3 +114,17 @@ def test_rotary_embedding():
         cos=noise(8, 2),
         sin=noise(8, 2),
     )
+
+
+@pytest.mark.parametrize(
+    ("node", "text"),
+    [
+        ("FusedGemm<transBatchA=1>(m, m)", "with the attribute transBatchA"),
+        ("QLinearSoftmax<opset=13>(q, s, z, s)", "without the result's zero point"),
+        ("QLinearReduceMean(q, s, z, s)", "missing a required .*argument: 'axes'"),
+    ],
+)
+def test_converters_that_inherit_attributes_still_refuse_bad_nodes(node, text):
+    feed = {"m": noise(2, 2), "q": integers(2, 2), "s": noise(), "z": integers()}
+    with pytest.raises(ModelImportError, match=text):
+        tessera.compile(model_of(f"y = {MS}.{node}", feed))
