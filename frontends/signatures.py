@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tessera_tvm.runtime.signature import Parameter, Signature, Symbol, TensorSpec, Tree
 
 
 def flat_signature(
-    inputs: Sequence[TensorSpec],
-    outputs: Sequence[TensorSpec],
-    result: Tree,
-    symbols: Iterable[str],
+    inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], result: Tree, symbols: list[str]
 ) -> Signature:
     parameters = tuple(Parameter(spec.name, Tree("tensor", i)) for i, spec in enumerate(inputs))
     return Signature(tuple(inputs), tuple(outputs), parameters, result, tuple(map(Symbol, symbols)))

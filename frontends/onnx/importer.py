@@ -96,5 +96,5 @@ def _signature(
 
     leaves = tuple(Tree("tensor", i) for i in range(len(outputs)))
     result = leaves[0] if len(leaves) == 1 else Tree("tuple", children=leaves)
-    input_specs = [spec(*pair) for pair in inputs.items()]
-    return flat_signature(input_specs, list(map(spec, names, outputs)), result, symbols.values())
+    specs = [spec(*pair) for pair in inputs.items()], list(map(spec, names, outputs))
+    return flat_signature(*specs, result, list(symbols.values()))

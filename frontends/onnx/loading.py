@@ -10,10 +10,11 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from tessera_tvm.base import filetypes
-from tessera_tvm.base.errors import ExportError
+from tessera_tvm.base.errors import ExportError, ModelImportError
 
 MAX_NESTING = 24  # of graphs in graphs, and of functions that call functions
 OLDEST_OPSET = 7
+CHECKER_HINT = "check the model with onnx.checker"
 _PROTOBUF_LIMIT = 2**31
 
 
@@ -33,6 +34,10 @@ def load(source: onnx.ModelProto | Path) -> onnx.ModelProto:
         raise ExportError(message, where=where, hints="upgrade onnx, or export for an older opset")
     _check_nesting(model.graph, 0, where)
     return model
+
+
+def invalid_model(message: str) -> ModelImportError:
+    return ModelImportError(message, hints=CHECKER_HINT)
 
 
 def opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:

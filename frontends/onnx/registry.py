@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 
 import onnx
 
-from tessera_tvm.base.errors import ModelImportError
+from tessera_tvm.frontends.onnx.loading import invalid_model
 from tessera_tvm.frontends.onnx.values import OnnxValue
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.table import Unsupported
@@ -60,25 +60,19 @@ class Converter:
         if self.narrow_types == "moved":
             inputs = [narrow.stored(x) for x in inputs]
         keywords = {**attributes, "node": node} if "node" in parameters else attributes
-        self._check_arguments(node, inputs, keywords)
-        result = self.function(*inputs, **keywords)
-        results = list(result) if isinstance(result, tuple) else [result]
-        if narrow_type and self.narrow_types == "moved":
-            return [narrow.tagged(x, narrow_type) for x in results]
-        return results
-
-    def _check_arguments(
-        self, node: Node, inputs: list[OnnxValue], keywords: Mapping[str, object]
-    ) -> None:
         try:
             self.signature.bind_partial(*inputs)
         except TypeError:
             raise Unsupported(f"with {len(inputs)} inputs") from None
         try:
             self.signature.bind(*inputs, **keywords)
-        except TypeError as error:
-            message = f"{node.operator} is {error}"
-            raise ModelImportError(message, hints="check the model with onnx.checker") from None
+        except TypeError as error:  # a required input or attribute is missing
+            raise invalid_model(f"{node.operator} is {error}") from None
+        result = self.function(*inputs, **keywords)
+        results = list(result) if isinstance(result, tuple) else [result]
+        if narrow_type and self.narrow_types == "moved":
+            return [narrow.tagged(x, narrow_type) for x in results]
+        return results
 
 
 _CONVERTERS: dict[tuple[str, str], list[Converter]] = defaultdict(list)

@@ -9,8 +9,8 @@ from typing import Any
 import onnx
 from onnx.defs import OpSchema
 
-from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.onnx.dtypes import dtype_code
+from tessera_tvm.frontends.onnx.loading import invalid_model
 from tessera_tvm.frontends.onnx.values import OnnxValue, is_tensor
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.ir.builder import shape
@@ -44,8 +44,7 @@ def check_inputs(schema: OpSchema, inputs: Sequence[OnnxValue]) -> None:
             if bound.setdefault(formal.type_str, found) != found:
                 problem = f"needs inputs of one type, and has {bound[formal.type_str]} and {found}"
         if problem:
-            hint = "check the model with onnx.checker"
-            raise ModelImportError(f"{schema.name} {problem}", hints=hint)
+            raise invalid_model(f"{schema.name} {problem}")
 
 
 def function_body(

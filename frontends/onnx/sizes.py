@@ -18,6 +18,7 @@ from tvm.relax import op as R
 from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.base.scopes import scoped
 from tessera_tvm.frontends.onnx import shape_arithmetic
+from tessera_tvm.frontends.onnx.loading import CHECKER_HINT
 from tessera_tvm.frontends.onnx.shape_arithmetic import LARGEST_SIZE, provable, simplified
 from tessera_tvm.frontends.ops import indexing, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
@@ -122,7 +123,7 @@ def require(ok: Value, message: str) -> None:
 
 
 def mismatch(message: str) -> ModelImportError:
-    return ModelImportError(message, code=_CODE, hints="check the model with onnx.checker")
+    return ModelImportError(message, code=_CODE, hints=CHECKER_HINT)
 
 
 def require_at_most(a: Dim, b: Dim, message: str) -> None:

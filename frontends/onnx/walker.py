@@ -14,7 +14,7 @@ from tessera_tvm.base.errors import ExportError, Location, ModelImportError, Tes
 from tessera_tvm.frontends.onnx import loading, registry, schemas, sizes
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.initializers import TensorReader, check_size
-from tessera_tvm.frontends.onnx.loading import domain_name
+from tessera_tvm.frontends.onnx.loading import domain_name, invalid_model
 from tessera_tvm.frontends.onnx.locations import node_location
 from tessera_tvm.frontends.onnx.topological_sort import in_order
 from tessera_tvm.frontends.onnx.values import OnnxValue, is_tensor
@@ -27,7 +27,6 @@ from tessera_tvm.ir.types import Value
 
 MAX_NODES = 1_000_000  # once functions are inlined and loops unrolled
 _MAX_DEPTH = 2 * loading.MAX_NESTING  # of graphs and function calls together
-_CHECKER = "check the model with onnx.checker"
 _FAILED = object()  # stands for the results of a node that could not be converted
 
 
@@ -114,7 +113,7 @@ class Walker:
         except Exception as error:  # invalid operands fail in many ways, as in TVM's inference
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             message = f"{_qualified_name(node)} cannot be applied to its inputs: {cause}"
-            raise ModelImportError(message, where=where, hints=_CHECKER) from error
+            raise ModelImportError(message, where=where, hints=loading.CHECKER_HINT) from error
         scope.values.update(zip(node.output, results, strict=False))
 
     def _is_supported(self, node: onnx.NodeProto, scope: Scope) -> bool:
@@ -174,8 +173,7 @@ class Walker:
         def run(graph: onnx.GraphProto, arguments: Sequence[OnnxValue]) -> list[OnnxValue]:
             names = [value.name for value in graph.input]
             if len(names) != len(arguments):
-                message = f"a subgraph takes {len(names)} inputs, and is given {len(arguments)}"
-                raise ModelImportError(message, hints=_CHECKER)
+                raise invalid_model(f"a subgraph takes {len(names)} inputs, not {len(arguments)}")
             return self._convert_graph(graph, dict(zip(names, arguments, strict=True)), scope)
 
         while inputs and not node.input[len(inputs) - 1]:
@@ -219,7 +217,7 @@ def _qualified_name(node: onnx.NodeProto) -> str:
 
 def _lookup(name: str, scope: Scope) -> OnnxValue:
     if name and name not in scope.values:
-        raise ModelImportError(f"'{name}' is used before anything defines it", hints=_CHECKER)
+        raise invalid_model(f"'{name}' is used before anything defines it")
     return scope.values[name] if name else None
 
 
@@ -263,7 +261,7 @@ def _check_declared(name: str, value: narrow.Tensor, declared: onnx.TypeProto.Te
     found, actual = narrow.element_type(value), shape(narrow.stored(value))
     if declared.elem_type and dtype_name(declared.elem_type) != found:
         message = f"'{name}' is {found}, but the file declares {dtype_name(declared.elem_type)}"
-        raise ModelImportError(message, hints=_CHECKER)
+        raise invalid_model(message)
     if not declared.HasField("shape"):
         return
     stated = [d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in declared.shape.dim]

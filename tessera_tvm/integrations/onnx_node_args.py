@@ -36,11 +36,8 @@ def describe_outputs(model: onnx.ModelProto) -> list[NodeArg]:
     """Describes the outputs after shape inference, which runs on a copy without large weights."""
     graph, listed = model.graph, {x.name for x in model.graph.input}
     small = [x for x in graph.initializer if math.prod(x.dims) <= _SMALL]
-    large = [
-        helper.make_tensor_value_info(x.name, x.data_type, x.dims)
-        for x in graph.initializer
-        if math.prod(x.dims) > _SMALL and x.name not in listed
-    ]
+    unlisted = [x for x in graph.initializer if math.prod(x.dims) > _SMALL and x.name not in listed]
+    large = [helper.make_tensor_value_info(x.name, x.data_type, x.dims) for x in unlisted]
     inputs = [*graph.input, *large]
     stripped = helper.make_model(
         helper.make_graph(graph.node, "", inputs, graph.output, small, value_info=graph.value_info),

@@ -45,9 +45,9 @@ def branch(
             structures[:] = structures or map(structure_of, results)
             return flatten(results, structures)
 
+    branches = partial(trace, then_branch), partial(trace, else_branch)
     while True:
         try:
-            branches = partial(trace, then_branch), partial(trace, else_branch)
             tensors = control.cond(condition, *branches)
             return tuple(unflatten(tensors, structures))
         except subgraph_values.Retrace as change:

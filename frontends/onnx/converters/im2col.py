@@ -45,10 +45,7 @@ def columns_to_image(
     strides = per_axis("strides", strides, count, 1)
     dilations = per_axis("dilations", dilations, count, 1)
     pads = per_axis("pads", pads, 2 * count, 0)
-    windows = [
-        pooling.Window(kernel[i], strides[i], dilations[i], pads[i], pads[count + i])
-        for i in range(count)
-    ]
+    windows = list(map(pooling.Window, kernel, strides, dilations, pads[:count], pads[count:]))
     for window, length in zip(windows, lengths, strict=True):
         padded = length + window.before + window.after
         sizes.require_at_most(window.reach, padded, "a block is too large")

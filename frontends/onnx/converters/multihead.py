@@ -93,9 +93,8 @@ def attend(
     mask = mask if mask is None else shapes.reshape(mask, (*[1] * (4 - rank(mask)), *shape(mask)))
     query, key, value = (P.cast(x, working) for x in (query, key, value))
     if fused:
-        y = fused_attention(
-            query, key, value, mask, scale=scale, causal=causal, zero_empty_rows=True
-        )
+        qkv = query, key, value
+        y = fused_attention(*qkv, mask, scale=scale, causal=causal, zero_empty_rows=True)
         return P.cast(y, result_dtype)
     kv_head = P.floor_div(shapes.iota(heads), heads // groups)
     key, value = (transpose(indexing.lookup(x, kv_head, 2)) for x in (key, value))

@@ -29,10 +29,6 @@ def _sum_of_squares(x: Value, axes: Sequence[int], keep: bool) -> Value:
     return reduction.reduce("sum", P.mul(wide, wide), axes, keep)
 
 
-def _sum_of_magnitudes(x: Value, axes: Sequence[int], keep: bool) -> Value:
-    return reduction.reduce("sum", special.absolute(x), axes, keep)
-
-
 _REDUCERS: dict[str, Reducer] = {
     "ReduceSum": partial(reduction.reduce, "sum"),
     "ReduceProd": partial(reduction.reduce, "prod"),
@@ -40,7 +36,7 @@ _REDUCERS: dict[str, Reducer] = {
     "ReduceMin": partial(reduction.reduce, "min"),
     "ReduceMean": _mean,
     "ReduceSumSquare": _sum_of_squares,
-    "ReduceL1": _sum_of_magnitudes,
+    "ReduceL1": lambda x, *how: reduction.reduce("sum", special.absolute(x), *how),
     "ReduceL2": lambda x, *how: R.sqrt(_sum_of_squares(P.to_float(x), *how)),
     "ReduceLogSum": lambda x, *how: R.log(reduction.reduce("sum", P.to_float(x), *how)),
     "ReduceLogSumExp": lambda x, *how: reduction.log_sum_exp(P.to_float(x), *how),

@@ -74,6 +74,9 @@ on_parts(aten.matmul, aten.mm.default, aten.bmm.default)(partial(bilinear, torch
 on_parts(aten.complex.default)(Complex)
 on_parts(aten.view_as_complex)(lambda x: Complex(x[..., 0], x[..., 1]))
 on_parts(aten.view_as_real)(lambda x: torch.stack([x.real, x.imag], -1))
+on_parts(aten.polar.default)(lambda size, angle: Complex(size * angle.cos(), size * angle.sin()))
+on_parts(aten.conj, aten._conj)(lambda x: Complex(x.real, -x.imag))
+on_parts(aten.conj_physical, aten._conj_physical)(lambda x: Complex(x.real, -x.imag))
 on_parts(aten.real)(lambda x: x.real)
 on_parts(aten.imag)(lambda x: x.imag)
 on_parts(aten.abs)(lambda x: torch.hypot(x.real, x.imag))
@@ -82,16 +85,6 @@ _ZEROS = aten.zeros, aten.zeros_like, aten.new_zeros, aten._efficientzerotensor
 on_parts(*_ZEROS, aten.empty, aten.empty_like, aten.new_empty)(lambda *_, **__: Complex(0, 0))
 on_parts(aten.ones, aten.ones_like, aten.new_ones)(lambda *_, **__: Complex(1, 0))
 on_parts(aten.full, aten.full_like, aten.fill, aten.scalar_tensor)(lambda *xs, **_: parts(xs[-1]))
-
-
-@on_parts(aten.conj, aten._conj, aten.conj_physical, aten._conj_physical)
-def conjugate(x: Complex) -> Complex:
-    return Complex(x.real, -x.imag)
-
-
-@on_parts(aten.polar.default)
-def polar(size: Tensor, angle: Tensor) -> Complex:
-    return Complex(size * angle.cos(), size * angle.sin())
 
 
 @on_parts(aten.eq.Tensor, aten.eq.Scalar)

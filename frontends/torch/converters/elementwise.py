@@ -107,26 +107,21 @@ _predicate("isinf", False)
 _predicate("isfinite", True)
 
 
-def _scaled(x: Value, factor: Operand) -> Value:
-    is_one = isinstance(factor, int | float) and factor == 1
-    return x if is_one else P.mul(x, P.cast(factor, dtype(x)))
-
-
-@converts(*named("add"))
-def add(a: Operand, b: Operand, *, alpha: Operand = 1, call: Call) -> Value:
+def _with_alpha(op: Operator, a: Operand, b: Operand, *, alpha: Operand = 1, call: Call) -> Value:
+    """Computes `op(a, alpha * b)`."""
     a, b = operands(call, a, b)
-    return P.cast(P.add(a, _scaled(b, alpha)), call.dtype)
+    if not (isinstance(alpha, int | float) and alpha == 1):
+        b = P.mul(b, P.cast(alpha, dtype(b)))
+    return P.cast(op(a, b), call.dtype)
 
 
-@converts(*named("sub"))
-def sub(a: Operand, b: Operand, *, alpha: Operand = 1, call: Call) -> Value:
-    a, b = operands(call, a, b)
-    return P.cast(P.sub(a, _scaled(b, alpha)), call.dtype)
+converts(*named("add"))(partial(_with_alpha, P.add))
+converts(*named("sub"))(partial(_with_alpha, P.sub))
 
 
 @converts(*named("rsub"))
 def rsub(a: Operand, b: Operand, *, alpha: Operand = 1, call: Call) -> Value:
-    return sub(b, a, alpha=alpha, call=call)
+    return _with_alpha(P.sub, b, a, alpha=alpha, call=call)
 
 
 @converts(*named("div"))

@@ -51,13 +51,9 @@ def broadcast_in_dim(x: Value, _shape: object, axes: Sequence[int], *, call: Cal
 
 converts(aten.permute, prims.transpose)(shapes.permute)
 converts(aten.transpose.int)(shapes.swap_axes)
+converts(aten.t)(lambda x: shapes.swap_axes(x, 0, -1))
 converts(aten.repeat)(shapes.tile)
 converts(aten.diagonal.default)(linalg.diagonal)
-
-
-@converts(aten.t)
-def transpose(x: Value) -> Value:
-    return shapes.swap_axes(x, 0, -1)
 
 
 @converts(aten.flip, prims.rev)
