@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
@@ -12,6 +12,7 @@ from typing import Literal
 from tvm import ir
 
 from tessera_tvm.base.logging import LOG, TRACE
+from tessera_tvm.base.modes import scoped
 from tessera_tvm.base.target import Target
 from tessera_tvm.base.tuning_records import Key, Lookup, TrialResult, kept_plan
 from tessera_tvm.ir.hints import Hint
@@ -79,13 +80,8 @@ class Context(Options):
     raised: BaseException | None = None  # kept here because TVM passes on only an error's text
     _counts: Counter[str] = field(default_factory=Counter)
 
-    @contextmanager
-    def active(self) -> Iterator[Context]:
-        token = _ACTIVE.set(self)
-        try:
-            yield self
-        finally:
-            _ACTIVE.reset(token)
+    def active(self) -> AbstractContextManager[Context]:
+        return scoped(_ACTIVE, self)
 
     def hint(self, span: ir.Span | None) -> Hint:
         return self.hints.get(location(span).node, Hint()) if self.hints else Hint()

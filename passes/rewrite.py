@@ -8,8 +8,9 @@ the call's source location, and share any call that was made before.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from types import ModuleType
 
 import tvm_ffi
@@ -24,19 +25,18 @@ from tessera_tvm.passes.context import Kind, context
 from tessera_tvm.passes.failure import internal_error
 
 ANY = "*"
+Apply = Callable[[ir.Call], Value | None]  # returns the call's replacement, or None to keep it
 
 
 @dataclass(frozen=True)
 class Rule:
     name: str
     operators: frozenset[str]
-    apply: Callable[[ir.Call], Value | None]
+    apply: Apply
     required: bool = False
 
 
-def rule(
-    *operators: str, required: bool = False
-) -> Callable[[Callable[[ir.Call], Value | None]], Rule]:
+def rule(*operators: str, required: bool = False) -> Callable[[Apply], Rule]:
     """Makes a function into a rule of the same name, for calls of `operators` (or of `ANY`)."""
     return lambda apply: Rule(apply.__name__, frozenset(operators), apply, required)
 
@@ -50,15 +50,14 @@ class Rewriter(builder.Builder):
     """A builder that rebuilds one function, and offers each call to the rules before binding it."""
 
     def __init__(
-        self, blocks: relax.BlockBuilder, function: relax.Function, rules: Iterable[Rule]
+        self, blocks: relax.BlockBuilder, function: relax.Function, rules: Sequence[Rule]
     ) -> None:
         super().__init__(blocks)
         self.graph = Graph(function)  # the function as it was before this pass
         self.origin: ir.Var = None  # the variable of `graph` that is being rewritten
         self.mapped: dict[ir.Var, Value] = {}  # the replacement of each variable of `graph`
         self.notes: dict[Hashable, Value | bool] = {}  # rules keep their own state here
-        self._rules = list(rules)
-        self._by_operator: dict[str, list[Rule]] = {}
+        self._rules_for = cache(lambda op: [x for x in rules if op and x.operators & {op, ANY}])
         self._uses: Counter[Value] = Counter()
         self._emitted: dict[Hashable, list[tuple[Value, Value]]] = defaultdict(list)
         self.adopt_weights(self.graph.weights)
@@ -86,10 +85,7 @@ class Rewriter(builder.Builder):
         for earlier, result in emitted:
             if tvm_ffi.structural_equal(earlier, value):
                 return result
-        if name not in self._by_operator:
-            wanted = {name, ANY} if name else set()
-            self._by_operator[name] = [r for r in self._rules if r.operators & wanted]
-        attempts = (self._attempt(candidate, value) for candidate in self._by_operator[name])
+        attempts = (self._attempt(candidate, value) for candidate in self._rules_for(name))
         result = next((result for result in attempts if result is not None), None)
         emitted.append((value, super().bind(value) if result is None else result))
         return emitted[-1][1]
@@ -110,9 +106,8 @@ class Rewriter(builder.Builder):
             raise
         except Exception as error:
             optional = None if candidate.required else candidate.name
-            raise internal_error(
-                f"the rule {candidate.name}", error, self.span, optional
-            ) from error
+            what = f"the rule {candidate.name}"
+            raise internal_error(what, error, self.span, optional) from error
 
 
 def rewriter() -> Rewriter:

@@ -8,8 +8,8 @@ targets where narrowing it is faster. Its result is an average of its values, so
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from tvm import ir
@@ -26,7 +26,7 @@ from tessera_tvm.ir.windows import CONVOLUTIONS, gemm_like
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.graph.constants import fold_constants
 from tessera_tvm.passes.quantization import weights
-from tessera_tvm.passes.rewrite import rewrite, rewriter, rule
+from tessera_tvm.passes.rewrite import Apply, rewrite, rewriter, rule
 
 _GEMMS = ("matmul", *CONVOLUTIONS, "tessera.attention")
 _FLOATS = ("float32", "float16", "bfloat16")
@@ -39,33 +39,22 @@ def _round_operands(to: str, call: ir.Call) -> Value:
     return with_args(call, *operands, *call.args[3:])  # a mask is not narrowed, to keep its range
 
 
-QUANTIZED: dict[str, Callable[[ir.Call], Value | None]] = {
-    "int8": weights.int8,
-    "int8-weights": weights.int8_weights,
-    "int4-weights": weights.int4_weights,
-}
-_METHODS: dict[str, Callable[[ir.Call], Value | None]] = {
-    "fp16": partial(_round_operands, "float16"),
-    "bf16": partial(_round_operands, "bfloat16"),
-    **QUANTIZED,
-}
-PRECISIONS = ("tf32", *_METHODS)
+class _Precision(NamedTuple):
+    narrow: Apply | None  # None if the kernels do the rounding, with no change to the graph
+    operand_dtype: str | None  # of the right operand, in a model that already has this precision
+    applies_to: str
 
-# The dtype of a GEMM's right operand in a model that already has the precision.
-_OPERAND_DTYPES = {
-    "tf32": "float32",
-    "fp16": "float16",
-    "bf16": "bfloat16",
-    "int8": "int8",
-    "int8-weights": "int8",
-}
-_APPLIES_TO = {
-    "tf32": "float32 matmuls, convolutions and attention",
-    "int8": "matmuls and ungrouped convolutions with constant weights and 16 or more inputs",
-    **dict.fromkeys(("fp16", "bf16"), "matmuls and convolutions, but not those in float64"),
-    **dict.fromkeys(
-        ("int8-weights", "int4-weights"), "matmuls with constant weights and 16 or more inputs"
-    ),
+
+_ANY_GEMM = "matmuls and convolutions, but not those in float64"
+_CONSTANT = "with constant weights and 16 or more inputs"
+QUANTIZED = ("int8", "int8-weights", "int4-weights")
+PRECISIONS = {
+    "tf32": _Precision(None, "float32", "float32 matmuls, convolutions and attention"),
+    "fp16": _Precision(partial(_round_operands, "float16"), "float16", _ANY_GEMM),
+    "bf16": _Precision(partial(_round_operands, "bfloat16"), "bfloat16", _ANY_GEMM),
+    "int8": _Precision(weights.int8, "int8", f"matmuls and ungrouped convolutions {_CONSTANT}"),
+    "int8-weights": _Precision(weights.int8_weights, "int8", f"matmuls {_CONSTANT}"),
+    "int4-weights": _Precision(weights.int4_weights, None, f"matmuls {_CONSTANT}"),
 }
 
 
@@ -91,7 +80,7 @@ def _is_outer_product(call: ir.Call) -> bool:
 @rule(*_GEMMS, required=True)
 def narrow_gemm(call: ir.Call) -> Value | None:
     shared, driver = context(), rewriter()
-    own, precision = dtype(call), shared.precision or ""
+    own, (apply, operand_dtype, _) = dtype(call), PRECISIONS[shared.precision or ""]
     if own not in _FLOATS or any(dtype(x) != own for x in call.args[:2]) or _is_outer_product(call):
         return None
     if op_name(call) == "tessera.attention" and not _narrows_attention():
@@ -100,7 +89,7 @@ def narrow_gemm(call: ir.Call) -> Value | None:
     shared.layers.update(dict.fromkeys(layers))
     if any(_is_within(layer, name) for layer in layers for name in shared.keep_float32):
         return None
-    if own == _OPERAND_DTYPES.get(precision) or (narrow := _METHODS[precision](call)) is None:
+    if own == operand_dtype or apply is None or (narrow := apply(call)) is None:
         return None
     narrow = weights.cast(narrow, own)
     if shared.gates is None:
@@ -111,7 +100,7 @@ def narrow_gemm(call: ir.Call) -> Value | None:
 
 def lower_precision(module: ir.IRModule) -> ir.IRModule:
     shared = context()
-    if shared.precision in _METHODS:
+    if shared.precision and PRECISIONS[shared.precision].narrow:
         folds = [fold_constants] if shared.opt_level else []
         module = rewrite(module, [*folds, narrow_gemm])
     if shared.precision and shared.has_room("required"):  # unless a bisection cut the pass short
@@ -139,10 +128,10 @@ def _check_effect(module: ir.IRModule, precision: str) -> None:
         return
     gemms = (x for x in all_values(module) if op_name(x) in _GEMMS and not _is_outer_product(x))
     found = {str(gemm.args[1].ty.dtype) for gemm in gemms}
-    if _OPERAND_DTYPES.get(precision) not in found:
+    if PRECISIONS[precision].operand_dtype not in found:
         has = f"GEMMs in {', '.join(sorted(found))}" if found else "no matmul or convolution"
         raise OptionError(
             f"precision={precision!r} would change nothing in this model, which has {has}",
             where="precision",
-            hints=["leave it out", f"it applies to {_APPLIES_TO[precision]}"],
+            hints=["leave it out", f"it applies to {PRECISIONS[precision].applies_to}"],
         )

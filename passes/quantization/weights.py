@@ -81,10 +81,8 @@ def int8(call: ir.Call) -> Value | None:
 def int8_weights(call: ir.Call) -> Value | None:
     if op_name(call) != "matmul" or not _should_quantize(call):
         return None
-    weights = _weights(call)
-    return R.multiply(
-        R.matmul(cast(call.args[0], "float32"), weights.values, "float32"), weights.scale
-    )
+    weights, x = _weights(call), cast(call.args[0], "float32")
+    return R.multiply(R.matmul(x, weights.values, "float32"), weights.scale)
 
 
 def int4_weights(call: ir.Call) -> Value | None:
@@ -98,9 +96,8 @@ def int4_weights(call: ir.Call) -> Value | None:
     groups = emit(R.reshape(cast(weights, "float32"), (k // INT4_GROUP, INT4_GROUP, n)))
     high, low = (emit(extreme(groups, 1, keepdims=True)) for extreme in (R.max, R.min))
     largest = emit(R.where(R.greater(R.negative(low), high), low, high))
-    scales = emit(
-        R.where(R.equal(largest, _float32(0)), _float32(1), R.divide(largest, _float32(-8)))
-    )
+    is_zero = R.equal(largest, _float32(0))
+    scales = emit(R.where(is_zero, _float32(1), R.divide(largest, _float32(-8))))
     values = R.minimum(R.add(R.round(R.divide(groups, scales)), _float32(8)), _float32(15))
     pairs = R.reshape(R.astype(values, "uint8"), (k // 2, 2, n))
     # Multiplying by (1, 16) puts each pair of rows in the low and high halves of one byte.

@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 from tessera_tvm.base.logging import LOG
+from tessera_tvm.base.modes import scoped
 
 Listener = Callable[[str, str], None]
 
 _LISTENER: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
-@contextmanager
-def listen(listener: Listener) -> Iterator[None]:
+def listen(listener: Listener) -> AbstractContextManager[object]:
     """Calls `listener(phase, step)` as each step starts, inside the block."""
-    token = _LISTENER.set(listener)
-    try:
-        yield
-    finally:
-        _LISTENER.reset(token)
+    return scoped(_LISTENER, listener)
 
 
 def report(phase: str, step: str) -> None:

@@ -59,9 +59,8 @@ def check_options(
         hint = f"use None for the model's own, or one of {', '.join(PRECISIONS)}"
         raise OptionError(f"there is no precision {precision!r}", where="precision", hints=hint)
     if isinstance(target, list | tuple):
-        raise OptionError(
-            "only compile takes several targets", where="target", hints="give one of them"
-        )
+        message = "only compile takes several targets"
+        raise OptionError(message, where="target", hints="give one of them")
     cores = resolve_threads(described_cores(target) if threads is None else threads)
     machine = resolve(target, cores)
     _check_for_target(machine, precision, threads)
@@ -154,9 +153,8 @@ def _configure_target(target: Target, precision: str | None, emulate: bool) -> T
             pipeline=target.pipeline and not config.is_set("TESSERA_DISABLE_PIPELINE"),
         )
     if emulate:
-        raise OptionError(
-            "only a GPU can be emulated", where="emulate", hints='add target="cuda" or "rocm"'
-        )
+        hint = 'add target="cuda" or "rocm"'
+        raise OptionError("only a GPU can be emulated", where="emulate", hints=hint)
     return target
 
 

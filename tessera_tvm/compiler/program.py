@@ -15,7 +15,7 @@ from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import TargetSpec, check_options
 from tessera_tvm.frontends.sources import export_source
 from tessera_tvm.ir.imported import ImportedModel
-from tessera_tvm.ir.parser import read_edited
+from tessera_tvm.ir.parser import Operators, read_edited
 from tessera_tvm.runtime.listing import Listing, check_level
 from tessera_tvm.runtime.signature import Signature
 from tessera_tvm.runtime.structure import describe_interface
@@ -71,7 +71,8 @@ class Program:
             return Listing(level, text)
         graph = replace(self._imported, module=lowering.module(level), weights=lowering.weights)
         parsers = {name: x.parse for x in FAMILIES.values() if x.parse for name in x.anchors}
-        return Listing(level, text, lambda x: Program(read_edited(graph, x, OPERATORS, parsers)))
+        operators = Operators(OPERATORS, parsers)
+        return Listing(level, text, lambda edited: Program(read_edited(graph, edited, operators)))
 
     def _repr_html_(self) -> str:
         weights = self._imported.weights

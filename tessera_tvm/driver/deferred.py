@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tessera_tvm.base.modes import NUMERICS
+from tessera_tvm.base.modes import NUMERICS, scoped
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.compiler.program import Program
 from tessera_tvm.driver.api import compile
@@ -29,8 +29,6 @@ class DeferredCompiler:
         }
 
     def __call__(self, imported: ImportedModel) -> CompiledModel:
-        token = NUMERICS.scoped.set(NUMERICS.get() if self._numerics == "fast" else self._numerics)
-        try:
+        numerics = NUMERICS.get() if self._numerics == "fast" else self._numerics
+        with scoped(NUMERICS.scoped, numerics):
             return compile(Program(imported), **self._options)
-        finally:
-            NUMERICS.scoped.reset(token)

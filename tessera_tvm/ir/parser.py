@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 import tvm_ffi
@@ -33,19 +33,18 @@ from tessera_tvm.ir.types import DTYPES, Value, as_expr, symbols_in
 _NUMBERS = {"inf": float("inf"), "nan": float("nan")}
 _SYNTAX_HINT = "write one operator to a line, such as `y = nn.relu(x)`, and end with a return"
 
-Parsers = Mapping[str, Callable[..., Value]]  # by operator, its kernel family's `parse`
+
+class Operators(NamedTuple):
+    """What the parser needs to know about the operators that have kernels."""
+
+    elementwise: Collection[str]  # these take only tensors, and so refuse a bare number
+    parsers: Mapping[str, Callable[..., Value]]  # these build the calls of Tessera's own operators
 
 
 def read_edited(
-    original: ImportedModel,
-    edited: str | os.PathLike[str],
-    elementwise: Collection[str],
-    parsers: Parsers,
+    original: ImportedModel, edited: str | os.PathLike[str], operators: Operators
 ) -> ImportedModel:
-    """Returns `original` with its `main` parsed from the text `edited`, or from the file it names.
-
-    `elementwise` names the operators that take only tensors, and so refuse a bare number.
-    """
+    """Returns `original` with its `main` parsed from `edited`, which is text or a file's path."""
     source, file = _source(edited)
     try:
         functions = ast.parse(source).body
@@ -61,7 +60,7 @@ def read_edited(
         hint = "keep the functions after main as they are"
         raise ModelImportError("only the body of main can be edited", where=file, hints=hint)
     with original.weights.active():
-        main = _Parser(original, before[0], file, elementwise, parsers).read(functions[0])
+        main = _Parser(original, before[0], file, operators).read(functions[0])
     return replace(original, module=with_main(original.module, main), sizes_checked=False)
 
 
@@ -101,14 +100,9 @@ def _differences(original: ast.AnnAssign, line: ast.stmt | None) -> list[bool]:
 
 class _Parser:
     def __init__(
-        self,
-        original: ImportedModel,
-        before: ast.FunctionDef,
-        file: str,
-        elementwise: Collection[str],
-        parsers: Parsers,
+        self, original: ImportedModel, before: ast.FunctionDef, file: str, operators: Operators
     ) -> None:
-        self.elementwise, self.parsers = elementwise, parsers
+        self.elementwise, self.parsers = operators
         self.function, self.before, self.file = original.module["main"], before, file
         self.graph, self.signature = Graph(self.function), original.signature
         self.values = {name: var for var, name in printer.parameter_names(self.function).items()}
@@ -167,10 +161,8 @@ class _Parser:
 
     def _assign(self, line: ast.stmt) -> None:
         match line:
-            case ast.AnnAssign(ast.Name(name), value=ast.expr() as value) | ast.Assign(
-                [ast.Name(name)], value
-            ):
-                self.values[name] = self._tensor(value, line)
+            case ast.Assign([ast.Name(name)], x) | ast.AnnAssign(ast.Name(name), _, x) if x:
+                self.values[name] = self._tensor(x, line)
             case _:
                 raise ValueError("this line does not give a value to one name")
 
@@ -197,12 +189,11 @@ class _Parser:
         nodes: list[ast.expr] = []
         candidates = self.known.get(self._pattern(node, self.values, nodes), [])
         tensors = [self._value(x) for x in nodes] if candidates else []
+        types = [x.ty for x in tensors]
         for pair in sorted(candidates, key=lambda pair: _differences(pair[1], line)):
             binding, original = pair
             value = binding.value
-            same = tvm_ffi.structural_equal(
-                [x.ty for x in operands(value)], [x.ty for x in tensors]
-            )
+            same = tvm_ffi.structural_equal([x.ty for x in operands(value)], types)
             if isinstance(binding, relax.MatchCast):
                 if same and not _differences(original, line)[0]:
                     # A cast defines its sizes, so it can be reused only once.
@@ -247,11 +238,9 @@ class _Parser:
         try:
             return formulas.evaluate(node, self.sizes | _NUMBERS, _SYMBOLIC)
         except KeyError as error:
-            is_tensor = error.args[0] in self.values
-            problem = (
-                "takes no arithmetic signs: write add(a, b)" if is_tensor else "is not defined"
-            )
-            raise ValueError(f"{error.args[0]} {problem}") from None
+            if (name := error.args[0]) in self.values:
+                raise ValueError(f"{name} takes no arithmetic signs: write add(a, b)") from None
+            raise ValueError(f"{name} is not defined") from None
 
 
 _SYMBOLIC = {

@@ -36,9 +36,8 @@ def module_lines(module: ir.IRModule) -> list[Line]:
         if isinstance(module[name], relax.Function):
             values = Graph(module[name]).values.values()
             called = [x for v in values if isinstance(v, ir.Call) for x in (v.op, *v.args)]
-            names += dict.fromkeys(
-                x for x in called if isinstance(x, ir.GlobalVar) and x not in names
-            )
+            functions = dict.fromkeys(x for x in called if isinstance(x, ir.GlobalVar))
+            names += [x for x in functions if x not in names]
     gap: list[Line] = [("", [])] * 2
     return [x for name in names for x in (*gap, *_function_lines(name.name_hint, module[name]))][2:]
 
@@ -65,9 +64,10 @@ def one_line(text: object) -> str:
 
 
 def _function_lines(name: str, function: ir.BaseFunc) -> list[Line]:
-    notes = plan_text(function) if PLAN in function.attrs else ()
-    labelled = zip(("plan", "reason"), notes, strict=False)
-    lines: list[Line] = [(f"# {label}: {note}", []) for label, note in labelled]
+    lines: list[Line] = []
+    if PLAN in function.attrs:
+        plan, reason = plan_text(function)
+        lines = [(f"# plan: {plan}", []), (f"# reason: {reason}", [])]
     if isinstance(function, relax.Function):
         return [*lines, *_Printer(function).lines(name)]
     script = function.without_attr(PLAN).script(name=name)

@@ -6,13 +6,14 @@ import hashlib
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
 
+from tessera_tvm.base.modes import scoped
 from tessera_tvm.ir.types import nbytes
 
 _EAGER_ELEMENTS = 1 << 14
@@ -94,14 +95,9 @@ class Weights(dict[str, Weight]):
     def nbytes(self) -> int:
         return sum(nbytes(weight.shape, weight.dtype) for weight in self.values())
 
-    @contextmanager
-    def active(self) -> Iterator[Weights]:
+    def active(self) -> AbstractContextManager[Weights]:
         """Makes these the weights that builders and passes read and add to, inside the block."""
-        token = _ACTIVE.set(self)
-        try:
-            yield self
-        finally:
-            _ACTIVE.reset(token)
+        return scoped(_ACTIVE, self)
 
 
 _ACTIVE: ContextVar[Weights] = ContextVar("weights")

@@ -8,7 +8,8 @@ from tvm.relax import const
 from tvm.relax import op as R
 
 import tessera_tvm as tessera
-from tessera_tvm.base import cache
+from tessera_tvm.base import cache, tuning_records
+from tessera_tvm.base.tuning_records import Key, TuningRecord
 from tessera_tvm.codegen.llvm_unit import LlvmUnit
 from tessera_tvm.compiler import cache as models
 from tests.relax_kit import module_of, noise
@@ -113,6 +114,5 @@ def test_a_whole_model_is_cached(monkeypatch, records, caplog):
     for path in (records / "models").iterdir():
         path.write_bytes(path.read_bytes()[:-1])
     assert is_new()[0] and "damaged" in caplog.text
-    tessera.tune(net, (ids,), budget=1)
-    net.calls.zero_()
+    tuning_records.save([TuningRecord(Key("matmul", "5x8x8", "float32", "cpu"))])
     assert is_new()[0]

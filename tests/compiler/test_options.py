@@ -71,7 +71,7 @@ def test_a_bad_option_is_named(options, text):
         tessera.compile(layer(), **options)
 
 
-def test_a_search_is_refused_where_its_plans_would_not_be_used():
+def test_tuning_is_refused_where_its_plans_would_not_be_used():
     with tessera.numerics.profile("deterministic"):
         with pytest.raises(tessera.errors.OptionError, match="deterministic profile uses none"):
             tessera.compile(layer(), opt_level=3)
@@ -129,7 +129,7 @@ def test_a_generator_refuses_what_it_does_not_take(name):
         tessera.compile_generator(torch.nn.Identity(), **{name: ()})
 
 
-def test_a_pass_of_the_users_changes_the_model():
+def test_a_users_pass_changes_the_model():
     @relax.expr_functor.mutator
     class ReluToAbs(relax.PyExprMutator):
         def visit_call_(self, call):

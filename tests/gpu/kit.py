@@ -13,13 +13,13 @@ from tests.relax_kit import module_of, noise
 
 
 def matmul(rows=70, depth=200, columns=48, dtype="float16"):
-    """The module, its input and its result."""
+    """Returns a module of one matmul, an input for it, and the expected result."""
     x, w = noise(rows, depth, dtype=dtype), noise(depth, columns, dtype=dtype)
     return module_of(lambda x: R.matmul(x, const(w, dtype)), x), x, x.astype("f8") @ w.astype("f8")
 
 
 def heavy(dtype="float16"):
-    """A matmul, a convolution and an attention of sizes that real models have."""
+    """Returns a module with a matmul, a convolution and an attention of realistic sizes."""
 
     def run(a, b, image, filters, q):
         layouts = {"data_layout": "NHWC", "kernel_layout": "HWIO"}

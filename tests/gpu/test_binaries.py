@@ -29,7 +29,7 @@ def assembly_of(listing, kernel):
         ("rocm:gfx942", EM_AMDGPU, "v_mfma_f32_16x16x16"),
     ],
 )
-def test_half_products_use_matrix_instructions_and_spill_nothing(target, machine, instruction):
+def test_float16_gemms_use_matrix_instructions_and_spill_nothing(target, machine, instruction):
     model = tessera.compile(heavy(), target=target)
     for binary in model._artifact.device.binaries:
         assert (binary[:4], struct.unpack_from("<H", binary, 18)[0]) == (b"\x7fELF", machine)
@@ -63,7 +63,7 @@ def test_float32_uses_matrix_instructions_only_as_tf32():
     ("variable", "gone"),
     [("TESSERA_DISABLE_TENSORCORES", "mma_m16"), ("TESSERA_DISABLE_PIPELINE", "copy_async")],
 )
-def test_switches(variable, gone, monkeypatch):
+def test_variables_disable_tensor_cores_and_pipelining(variable, gone, monkeypatch):
     module, x, expected = matmul()
     assert gone in tessera.import_model(module).lower("tile", target="cuda:sm_90")
     monkeypatch.setenv(variable, "1")
@@ -96,6 +96,6 @@ def test_a_missing_tool_chain_says_what_to_install(monkeypatch):
 @pytest.mark.parametrize(
     "options", [{"target": "cuda:sm_35"}, {"emulate": True}, {"precision": "fp4"}]
 )
-def test_wrong_options(options):
+def test_bad_gpu_options_are_refused(options):
     with pytest.raises(OptionError):
         tessera.compile(matmul()[0], **options)

@@ -29,7 +29,7 @@ def artifact():
 
 
 class Spy:
-    """The emulated driver in the place of the system's, and a model that takes it for real."""
+    """Puts the emulated driver in place of the system's, under a model that treats it as real."""
 
     def __init__(self, artifact, monkeypatch):
         self.driver = driver.Driver(open_library(artifact.device.binaries[0]), "CUDA")
@@ -53,7 +53,7 @@ class Spy:
         self.driver.raw[name] = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: code)
 
     def tensor(self, like, ordinal=0):
-        """What looks like a CUDA tensor, with its values in the emulated device's memory."""
+        """Returns a fake CUDA tensor whose values are in the emulated device's memory."""
         spy = self
         with self.gpu.current():
             address = self.gpu.allocate(like.nbytes, "a test")
@@ -146,7 +146,7 @@ def test_with_no_driver_nothing_falls_back(artifact, vendor, monkeypatch):
 
 
 def test_the_drivers_functions_have_the_parameters_of_its_header():
-    """`cuda.bindings` is generated from that header."""
+    """`cuda.bindings` is generated from CUDA's header, so it stands in for the header here."""
     from cuda.bindings import cydriver
 
     for cuda, _, parameters in driver.FUNCTIONS.values():

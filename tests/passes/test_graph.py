@@ -1,4 +1,4 @@
-"""Each rule must fire on the spellings that it is for, and leave the model's values alone."""
+"""Each rule must fire on every form of its pattern, and must not change the model's values."""
 
 import math
 
@@ -23,10 +23,10 @@ def check(model, *inputs):
     return fired(program), compiled
 
 
-def test_activations_however_spelled():
+def test_activations_in_any_form():
     slope = math.sqrt(2 / math.pi)
 
-    def spellings(x):
+    def variants(x):
         return (
             x * 0.5 * (1 + torch.erf(x / math.sqrt(2))),
             (torch.erf(0.7071067811865476 * x) + 1) * x / 2,
@@ -38,12 +38,12 @@ def test_activations_however_spelled():
     def lookalikes(x):
         return x * 0.5 * (1 + torch.erf(x / 1.41)), x * torch.sigmoid(1.702 * x)
 
-    assert check(spellings, X)[0]["recognize_activation"] == 5
+    assert check(variants, X)[0]["recognize_activation"] == 5
     assert check(lookalikes, X)[0]["recognize_activation"] == 0
 
 
-def test_norms_however_spelled():
-    def spellings(x):
+def test_norms_in_any_form():
+    def variants(x):
         centred = x - x.mean(-1, keepdim=True)
         weights = (x - x.amax(-1, keepdim=True)).exp()
         return (
@@ -53,7 +53,7 @@ def test_norms_however_spelled():
             weights / weights.sum(-1, keepdim=True),
         )
 
-    rules, compiled = check(spellings, X)
+    rules, compiled = check(variants, X)
     assert (rules["recognize_norm"], rules["absorb_affine"], rules["recognize_softmax"]) == (
         2,
         3,
@@ -83,16 +83,25 @@ ATTENTIONS = {
 }
 
 
-@pytest.mark.parametrize("spelling", ATTENTIONS)
-def test_attention_however_spelled(spelling):
+@pytest.mark.parametrize("variant", ATTENTIONS)
+def test_attention_in_any_form(variant):
     keep = torch.ones(2, 1, 9, 9, dtype=torch.bool).tril()
-    keep[1, 0, 4] = spelling == "added mask"  # a query that sees nothing
-    _, compiled = check(Attention(ATTENTIONS[spelling]).eval(), X, keep)
+    keep[1, 0, 4] = variant == "added mask"  # a query that sees nothing
+    _, compiled = check(Attention(ATTENTIONS[variant]).eval(), X, keep)
     graph = str(compiled.inspect("graph"))
     assert (graph.count("tessera.attention("), graph.count("matmul(")) == (1, 1)
 
 
-def test_attention_whose_weights_are_returned_stays_apart():
+def test_recognized_attention_can_be_edited():
+    def attend(q, scale=0.5):
+        return (q @ q.mT * scale).softmax(-1) @ q
+
+    listing = tessera.import_model(attend, (X,)).lower("graph")
+    edited = tessera.compile(listing.edit(listing.text.replace("scale=0.5", "scale=0.01")))
+    torch.testing.assert_close(edited(X), attend(X, 0.01))
+
+
+def test_attention_whose_weights_are_returned_is_not_fused():
     def attend(q, k, v, _):
         weights = (q @ k.mT).softmax(-1)
         return weights @ v, weights
@@ -113,7 +122,7 @@ class Residual(nn.Module):
         return (self.norm(self.second(y)) + y).relu().mean((2, 3))
 
 
-def test_a_residual_block_is_its_convolutions():
+def test_a_residual_block_fuses_into_its_convolutions():
     rules, compiled = check(Residual().eval(), torch.randn(2, 8, 7, 7))
     assert rules["fold_channel_scale"] == rules["window_channels_last"] == 2
     kernels = [site.kernel.rpartition("_")[0] for site in compiled._artifact.sites]

@@ -19,7 +19,7 @@ from tessera_tvm.errors import OptionError
     "options", [{}, {"opt_level": 0}, {"target": "cuda", "emulate": True}], ids=str
 )
 def test_only_the_operands_are_rounded(precision, dtype, options):
-    def products(a, b, image, filters):
+    def gemms(a, b, image, filters):
         return (
             a @ b,
             a[:1] @ b,
@@ -30,10 +30,10 @@ def test_only_the_operands_are_rounded(precision, dtype, options):
     torch.manual_seed(0)
     shapes = (9, 64), (64, 20), (1, 8, 5, 5), (12, 8, 3, 3)
     inputs = tuple(100 + 50 * torch.rand(shape) for shape in shapes)  # sums overflow float16
-    model = tessera.compile(products, inputs, precision=precision, **options)
-    expected = products(*(x.to(dtype).float() for x in inputs))
+    model = tessera.compile(gemms, inputs, precision=precision, **options)
+    expected = gemms(*(x.to(dtype).float() for x in inputs))
     torch.testing.assert_close(model(*inputs), expected, rtol=2e-6, atol=0)
-    assert not torch.allclose(expected[0], products(*inputs)[0], rtol=2e-6)
+    assert not torch.allclose(expected[0], gemms(*inputs)[0], rtol=2e-6)
 
 
 class Layers(nn.Module):
@@ -100,7 +100,7 @@ def test_dot_product_instructions_are_used(layers, cpu, precision, instruction):
 
 
 @torch.no_grad()
-def test_the_layer_that_cannot_bear_int8_is_found():
+def test_the_layer_that_is_sensitive_to_int8_is_found():
     torch.manual_seed(0)
     net = nn.Sequential(*(nn.Linear(32, 32) for _ in range(4))).eval()
     net[1].bias[0], net[2].weight[:, 0] = 3000, 0  # one huge activation, which drowns the others

@@ -1,4 +1,4 @@
-"""Relax modules that a user made, which TVM alone refuses or gets wrong."""
+"""Users' own Relax modules, which TVM alone would refuse or compute wrongly."""
 
 import numpy as np
 import pytest
@@ -45,7 +45,7 @@ def test_nan_in_extrema_and_sorts(dtype):
     check(model, (*extrema, np.sort(x), order.astype("i4"), downwards, downwards[:, :2]), x)
 
 
-def test_running_sums_and_wide_accumulators():
+def test_cumulative_sums_and_wide_accumulators():
     x, halves = np.uint8([[250, 9, 130], [1, 2, 3]]), np.ones(4096, "f2")
 
     def model(x, halves):
@@ -122,7 +122,7 @@ def test_a_bool_beside_a_number_counts_as_zero_or_one():
         (lambda x: R.sum(R.nn.max_pool1d(x, 5)), [(1, 1, "n")], [(1, 1, 6)], [(1, 1, 3)]),
     ],
 )
-def test_sizes_that_relax_takes_on_trust_are_checked(function, shapes, good, bad):
+def test_sizes_that_relax_assumes_are_checked(function, shapes, good, bad):
     model = tessera.compile(module_of(function, *((shape, "float32") for shape in shapes)))
     assert np.isfinite(model(*(noise(*shape) for shape in good))).all()
     with pytest.raises(tessera.errors.RuntimeError, match="E_SHAPE_MISMATCH"):

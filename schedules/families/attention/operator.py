@@ -71,7 +71,7 @@ def fused_attention(
 
 def parse(*operands: Value, **attributes: Any) -> Value:
     for name, given in attributes.items():
-        if type(given) not in ((int, float) if name == "scale" else (bool,)):
+        if type(given) not in ((int, float) if name in ("scale", "fill") else (bool,)):
             raise ValueError(f"{name} cannot be {given!r}")
     query, key, value, *masks = shapes = list(map(shape, operands))
     fits = {len(x) for x in shapes} == {4} and len(set(map(dtype, operands))) == 1

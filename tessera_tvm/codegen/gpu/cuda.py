@@ -22,9 +22,8 @@ def _nvrtc() -> ModuleType:
         nvrtc.nvrtcVersion()
     except (ImportError, OSError, RuntimeError) as error:  # the loader's own are RuntimeErrors
         reason = str(error).strip().partition("\n")[0][:200]
-        raise toolchain_error(
-            f"compiling for CUDA needs NVRTC, which is missing: {reason}", _HINT
-        ) from error
+        message = f"compiling for CUDA needs NVRTC, which is missing: {reason}"
+        raise toolchain_error(message, _HINT) from error
     return nvrtc
 
 
@@ -39,9 +38,8 @@ def check(target: GpuTarget) -> str:
 
 def build(kernels: Sequence[DeviceKernel], target: GpuTarget) -> DeviceUnit:
     nvrtc = _nvrtc()
-    _, program = nvrtc.nvrtcCreateProgram(
-        source_of("cuda", kernels).encode(), b"kernels.cu", 0, [], []
-    )
+    source = source_of("cuda", kernels).encode()
+    _, program = nvrtc.nvrtcCreateProgram(source, b"kernels.cu", 0, [], [])
 
     def fetch(what: str) -> bytes:
         data = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
@@ -56,9 +54,8 @@ def build(kernels: Sequence[DeviceKernel], target: GpuTarget) -> DeviceUnit:
         log = fetch("ProgramLog").decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise rejection_error("NVRTC", log)
-        return DeviceUnit(
-            kernels, fetch("CUBIN"), fetch("PTX").decode().rstrip("\0"), _resources(log)
-        )
+        ptx = fetch("PTX").decode().rstrip("\0")
+        return DeviceUnit(kernels, fetch("CUBIN"), ptx, _resources(log))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

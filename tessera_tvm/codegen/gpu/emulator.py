@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.codegen.gpu.kernel_printer import DeviceKernel
@@ -22,16 +20,12 @@ def check(target: GpuTarget | None = None) -> str:
     """Returns the path of a C++ compiler, or raises if there is none."""
     if path := next(filter(None, map(shutil.which, ("c++", "g++", "clang++"))), None):
         return path
-    raise toolchain_error(
-        "the emulator needs a C++ compiler, and none was found", "`apt install g++`"
-    )
+    message = "the emulator needs a C++ compiler, and none was found"
+    raise toolchain_error(message, "`apt install g++`")
 
 
 def _compile(source: str, level: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
-        Path(folder, "unit.cc").write_text(source)
-        run_tool([check(), *_FLAGS.split(), level, "-c", "unit.cc"], folder)
-        return Path(folder, "unit.o").read_bytes()
+    return run_tool([check(), *_FLAGS.split(), level, "-c"], {"unit.cc": source.encode()}, "unit.o")
 
 
 def build(kernels: Sequence[DeviceKernel], target: GpuTarget) -> DeviceUnit:
@@ -49,13 +43,7 @@ def _compiled_driver() -> bytes:
 
 
 def link(units: Sequence[DeviceUnit]) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
-        objects = {
-            f"{n}.o": x
-            for n, x in enumerate([_compiled_driver(), *(unit.binary for unit in units)])
-        }
-        for name, contents in objects.items():
-            Path(folder, name).write_bytes(contents)
-        flags = ["-shared", "-Wl,-Bsymbolic", "-Wl,-z,defs", "-Wl,--as-needed", "-pthread"]
-        run_tool([check(), *flags, *objects, "-ldl", "-lm", "-o", "device.so"], folder)
-        return Path(folder, "device.so").read_bytes()
+    binaries = [_compiled_driver(), *(unit.binary for unit in units)]
+    objects = {f"{n}.o": binary for n, binary in enumerate(binaries)}
+    flags = ["-shared", "-Wl,-Bsymbolic", "-Wl,-z,defs", "-Wl,--as-needed", "-pthread"]
+    return run_tool([check(), *flags], objects, "device.so", "-ldl", "-lm")

@@ -80,7 +80,10 @@ def _float_literal(value: float, dtype: str) -> str:
 
 
 class ExpressionPrinter(ABC):
-    """An int64 that is known to fit 32 bits is printed as an int, which is far faster on a GPU."""
+    """Prints the expressions of one kernel. A subclass prints its variables and memory accesses.
+
+    An int64 that is known to fit 32 bits is printed as an int, which is far faster on a GPU.
+    """
 
     def __init__(self) -> None:
         self.facts = Facts()
@@ -119,6 +122,8 @@ class ExpressionPrinter(ABC):
         kind = type(node)
         if isinstance(node, ir.Var):
             return self.values.get(node) or self.free_variable(node)
+        if isinstance(node, ir.TensorLoad):
+            return self.load(node)
         if kind in _COMPARISONS:
             pairs = zip(self.lanes(node.a), self.lanes(node.b), strict=True)
             return [f"({a} {_COMPARISONS[kind]} {b})" for a, b in pairs]
@@ -203,9 +208,6 @@ class ExpressionPrinter(ABC):
         self.values[node.var] = self.exact_lanes(node.value)
         return self.exact_lanes(node.body)
 
-    def _tensorload(self, node: ir.TensorLoad) -> Lanes:
-        return self.load(node)
-
     def _call(self, node: ir.Call) -> Lanes:
         name, operands = re.sub(r"^\w+\.", "", op_name(node)), list(node.args)
         if function := extern_name(node):
@@ -246,6 +248,5 @@ class ExpressionPrinter(ABC):
 
 def _map(function: str, *operands: Lanes) -> Lanes:
     """Applies a function to each lane. If `function` is a C++ type, that is a conversion."""
-    return [
-        f"{function}({', '.join(map(strip_parens, row))})" for row in zip(*operands, strict=True)
-    ]
+    rows = zip(*operands, strict=True)
+    return [f"{function}({', '.join(map(strip_parens, row))})" for row in rows]

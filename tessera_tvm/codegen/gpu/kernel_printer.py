@@ -34,9 +34,7 @@ from tessera_tvm.schedules.gpu.launches import nodes_in, shared_bytes
 class DeviceKernel:
     name: str
     text: str
-    parameters: tuple[
-        ir.Var, ...
-    ]  # the host's arrays and integers; a status and a site precede them
+    parameters: tuple[ir.Var, ...]  # the host's arrays and integers, after a status and a site
     threads: int
     shared_bytes: int
     math: dict[str, int]  # the library functions that it calls, and their operand counts

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -80,14 +79,11 @@ def build(kernels: Sequence[DeviceKernel], target: GpuTarget) -> DeviceUnit:
     options += ["-nogpulib", "-std=c++17", "-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-w"]
     for library in _libraries(clang, target.arch) if any(x.math for x in kernels) else ():
         options += ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(library)]
-    with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
-        Path(folder, "kernels.hip").write_text(source_of("rocm", kernels))
-        run_tool([clang, *options, "-S", "kernels.hip", "-o", "kernels.s"], folder)
-        device = ["--target=amdgcn-amd-amdhsa", f"-mcpu={target.arch}", "-nogpulib"]
-        run_tool([clang, *device, "kernels.s", "-o", "kernels.hsaco"], folder)
-        assembly = Path(folder, "kernels.s").read_text()
-        binary = Path(folder, "kernels.hsaco").read_bytes()
-    return DeviceUnit(kernels, binary, assembly, _resources(assembly))
+    source = source_of("rocm", kernels).encode()
+    assembly = run_tool([clang, *options, "-S"], {"kernels.hip": source}, "kernels.s")
+    device = ["--target=amdgcn-amd-amdhsa", f"-mcpu={target.arch}", "-nogpulib"]
+    binary = run_tool([clang, *device], {"kernels.s": assembly}, "kernels.hsaco")
+    return DeviceUnit(kernels, binary, assembly.decode(), _resources(assembly.decode()))
 
 
 def _resources(assembly: str) -> dict[str, Resources]:

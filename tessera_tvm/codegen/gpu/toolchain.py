@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import subprocess
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -59,10 +60,16 @@ def rejection_error(tool: str, log: str) -> CompileError:
     )
 
 
-def run_tool(command: Sequence[str], folder: str) -> None:
-    try:
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        raise toolchain_error(f"cannot run {command[0]}: {error}", "reinstall it") from error
-    if done.returncode:
-        raise rejection_error(Path(command[0]).name, done.stderr or f"status {done.returncode}")
+def run_tool(command: Sequence[str], inputs: Mapping[str, bytes], output: str, *libs: str) -> bytes:
+    """Runs a compiler on the files `inputs`, in a temporary folder, and returns its `output`."""
+    with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
+        for name, contents in inputs.items():
+            Path(folder, name).write_bytes(contents)
+        line = [*command, *inputs, *libs, "-o", output]
+        try:
+            run = subprocess.run(line, cwd=folder, capture_output=True, text=True, errors="replace")
+        except OSError as error:
+            raise toolchain_error(f"cannot run {command[0]}: {error}", "reinstall it") from error
+        if run.returncode:
+            raise rejection_error(Path(command[0]).name, run.stderr or f"status {run.returncode}")
+        return Path(folder, output).read_bytes()

@@ -6,17 +6,17 @@ so its memory does not grow with the iterations, except for the outputs that it 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from tvm import ir, relax
 
-from tessera_tvm.codegen.host.emitter import HostEmitter
-from tessera_tvm.ir.graph import Graph, op_name
+from tessera_tvm.codegen.host.emitter import Addresses, HostEmitter
+from tessera_tvm.ir.graph import Graph
 from tessera_tvm.ir.loops import load
 from tessera_tvm.ir.types import Dim, as_expr, type_nbytes, type_shape
 
 # Emits a body on the given input addresses, and returns the address and type of each result.
-EmitBody = Callable[[Graph, Sequence[ir.Expr]], list[tuple[ir.Expr, ir.Type]]]
+EmitBody = Callable[[Graph, Addresses], list[tuple[ir.Expr, ir.Type]]]
 
 
 class _Variable:
@@ -43,14 +43,14 @@ class _TensorVariable:
 
     def assign(self, address: ir.Expr, ty: relax.TensorType) -> None:
         self.address.set(address)
-        for cell, size in zip(self._sizes, type_shape(ty), strict=True):
-            cell.set(size)
+        for variable, size in zip(self._sizes, type_shape(ty), strict=True):
+            variable.set(size)
 
     def as_type(self, ty: relax.TensorType) -> ir.Expr:
         """Defines the symbolic sizes that are new in `ty`, and returns the tensor's address."""
-        for cell, size in zip(self._sizes, type_shape(ty), strict=True):
+        for variable, size in zip(self._sizes, type_shape(ty), strict=True):
             if isinstance(size, ir.Var) and size not in self._host.defined:
-                self._host.define_size(size, cell.get())
+                self._host.define_size(size, variable.get())
         return self.address.get()
 
 
@@ -77,9 +77,8 @@ def _read_flag(host: HostEmitter, address: ir.Expr) -> ir.Expr:
     return load(host.read_tensor(address, "uint8", 1), 0).astype("int64")
 
 
-def _emit_cond(
-    host: HostEmitter, call: ir.Call, given: list[ir.Expr], emit_body: EmitBody
-) -> list[ir.Expr]:
+def emit_cond(host: HostEmitter, call: ir.Call, given: Addresses, emit_body: EmitBody) -> Addresses:
+    """Emits a branch whose tensor operands are at `given`, and returns its results' addresses."""
     types = list(call.ty.fields)
     results = [_TensorVariable(host, ty) for ty in types]
 
@@ -95,9 +94,8 @@ def _emit_cond(
     return [result.as_type(ty) for result, ty in zip(results, types, strict=True)]
 
 
-def _emit_loop(
-    host: HostEmitter, call: ir.Call, given: list[ir.Expr], emit_body: EmitBody
-) -> list[ir.Expr]:
+def emit_loop(host: HostEmitter, call: ir.Call, given: Addresses, emit_body: EmitBody) -> Addresses:
+    """Emits a loop whose tensor operands are at `given`, and returns its results' addresses."""
     body, count = Graph(host.module[call.args[0]]), int(call.attrs["state"])
     types, state = list(call.ty.fields), []
     for x, source in zip(call.args[2 : 2 + count], given[1:], strict=False):
@@ -124,11 +122,3 @@ def _emit_loop(
         host.define_size(types[count].shape.values[0], done.get())
     last = [x.as_type(ty) for x, ty in zip(state, types, strict=False)]
     return [*last, *(stack.address.get() for stack in stacks)]
-
-
-def emit_control_flow(
-    host: HostEmitter, call: ir.Call, given: list[ir.Expr], emit_body: EmitBody
-) -> list[ir.Expr]:
-    """Emits a branch or loop on the tensors at `given`, and returns its results' addresses."""
-    emit = _emit_cond if op_name(call) == "tessera.cond" else _emit_loop
-    return emit(host, call, given, emit_body)

@@ -17,17 +17,19 @@ from tessera_tvm.ir.types import Dim, as_expr, nbytes
 from tessera_tvm.ir.weights import Weight, Weights
 from tessera_tvm.runtime.artifact import Site
 
+Addresses = list[ir.Expr]  # of tensors, as int64 expressions
+
 
 @dataclass
 class MemoryLayout:
-    """What the host function assumes of the memory that the runtime gives it, and its sites."""
+    """The memory that the host function expects from the runtime, and its table of call sites."""
 
     weights: dict[Weight, int] = field(default_factory=dict)  # the offset of each stored weight
     weight_bytes: int = 0
     arena_bytes: int = 0
     sites: list[Site] = field(default_factory=list)
     reads_back: bool = False  # whether the host's actions depend on a tensor's values
-    _offsets: dict[Weight, int] = field(default_factory=dict)  # includes duplicates
+    _offsets: dict[Weight, int] = field(default_factory=dict)  # including the shared weights
     _similar: dict[Hashable, list[tuple[Weight, relax.Function]]] = field(default_factory=dict)
     _digest: Callable[[Weight], str] = field(default_factory=lambda: cache(Weight.digest))
 
@@ -58,7 +60,7 @@ def _saturate(size: Dim) -> ir.Expr:
 
 @dataclass
 class HostEmitter:
-    """The state of the host function as it is written. Every address is an int64 expression."""
+    """The state of the host function while it is being written."""
 
     loops: Loops
     module: ir.IRModule

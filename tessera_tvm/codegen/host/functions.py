@@ -10,8 +10,8 @@ from tvm import ir, relax
 
 from tessera_tvm.codegen.abi import call_checked, implied_sizes, symbol_of
 from tessera_tvm.codegen.host.collectives import emit_collective
-from tessera_tvm.codegen.host.control_flow import emit_control_flow
-from tessera_tvm.codegen.host.emitter import HostEmitter
+from tessera_tvm.codegen.host.control_flow import emit_cond, emit_loop
+from tessera_tvm.codegen.host.emitter import Addresses, HostEmitter
 from tessera_tvm.ir import memory
 from tessera_tvm.ir.graph import Graph, is_collective, is_control, op_name
 from tessera_tvm.ir.loops import load
@@ -20,8 +20,8 @@ from tessera_tvm.ir.types import as_expr
 
 
 def emit_function(
-    host: HostEmitter, graph: Graph, inputs: Sequence[ir.Expr], outputs: Sequence[ir.Expr | None]
-) -> list[ir.Expr]:
+    host: HostEmitter, graph: Graph, inputs: Addresses, outputs: Sequence[ir.Expr | None]
+) -> Addresses:
     """Emits a function inline, and returns the addresses of its results.
 
     `inputs` and `outputs` are addresses. An output that is None is allocated on the heap.
@@ -76,7 +76,8 @@ def emit_function(
         elif is_control(value):
             host.enter_site(op_name(value).removeprefix("tessera."), value)
             given = [address[x] for x in value.args if not isinstance(x, ir.GlobalVar)]
-            results = emit_control_flow(host, value, given, partial(_emit_body, host))
+            emit = emit_cond if op_name(value) == "tessera.cond" else emit_loop
+            results = emit(host, value, given, partial(_emit_body, host))
             for block, filled in zip(storage[var], results, strict=True):
                 place(block, filled)
         else:
@@ -86,14 +87,12 @@ def emit_function(
     return [address[output] for output in graph.outputs]
 
 
-def _emit_body(
-    host: HostEmitter, body: Graph, inputs: Sequence[ir.Expr]
-) -> list[tuple[ir.Expr, ir.Type]]:
+def _emit_body(host: HostEmitter, body: Graph, inputs: Addresses) -> list[tuple[ir.Expr, ir.Type]]:
     addresses = emit_function(host, body, inputs, [None] * len(body.outputs))
     return [(address, x.ty) for address, x in zip(addresses, body.outputs, strict=True)]
 
 
-def _call_kernel(host: HostEmitter, call: ir.Call, arguments: list[ir.Expr]) -> None:
+def _call_kernel(host: HostEmitter, call: ir.Call, arguments: Addresses) -> None:
     name, (result_type,) = call.args[0], call.ty_args
     types = [x.ty for x in call.args[1].fields]
     types += result_type.fields if isinstance(result_type, ir.TupleType) else [result_type]

@@ -138,7 +138,7 @@ class CompiledGraph:
         self._floats = {n: repr(args[n].item()) for n in self._captured.floats}
         weights = (n for n in self._captured.weights if weight_hashes.is_hashable(args[n]))
         threads = resolve_threads(self._options.get("threads"))
-        must_fold = self._options.get("precision") in tuple(QUANTIZED)
+        must_fold = self._options.get("precision") in QUANTIZED
         self._folder = WeightFolder(weights, self._is_frozen, must_fold, threads)
         return self._folder
 

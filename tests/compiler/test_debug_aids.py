@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 
 import numpy as np
 import onnx
@@ -31,7 +32,7 @@ def two_steps(x):
 
 
 @pytest.fixture
-def kept(tmp_path, monkeypatch):
+def dumped(tmp_path, monkeypatch):
     monkeypatch.setenv("TESSERA_DEBUG_DIR", str(tmp_path))
     return lambda pattern: sorted(tmp_path.glob(f"*/{pattern}"))
 
@@ -43,6 +44,7 @@ def test_the_watchdog_ends_a_runaway_call(tmp_path):
         with pytest.raises(TimeoutError, match=r"E_TIMEOUT.*0\.2 s") as caught:
             limited(1 << 60, PAIR)
         assert caught.value.location.node
+        limited._frame()._arguments.timeout_ns = 60 * 10**9  # a busy machine may stall for 0.2 s
         np.testing.assert_array_equal(limited(3, PAIR), -PAIR)
 
 
@@ -50,7 +52,14 @@ def test_ctrl_c_ends_a_runaway_call():
     model = tessera.compile(onnx.parser.parse_model(LOOP), timeout=60)
     model(1, PAIR)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    clock = time.pthread_getcpuclockid(threading.get_ident())
+
+    def interrupt(started):
+        while time.clock_gettime(clock) < started + 0.2:  # CPU time, so the call is surely running
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt, args=[time.clock_gettime(clock)], daemon=True).start()
     try:
         with pytest.raises(KeyboardInterrupt) as caught:
             model(1 << 60, PAIR)
@@ -73,12 +82,12 @@ def test_each_log_level_adds_detail(caplog):
         tessera.logging.set_level("LOUD")
 
 
-def test_ir_and_objects_are_kept(kept, monkeypatch):
+def test_ir_and_objects_are_dumped(dumped, monkeypatch):
     monkeypatch.setenv("TESSERA_DEBUG_IR", "1")
     monkeypatch.setenv("TESSERA_KEEP_PTX", "1")
     run(two_steps, X)
-    assert "exp_sum" in kept("*-fuse.txt")[0].read_text() and kept("*-target.txt")
-    assert kept("*.o")[0].read_bytes().startswith(b"\x7fELF")
+    assert "exp_sum" in dumped("*-fuse.txt")[0].read_text() and dumped("*-target.txt")
+    assert dumped("*.o")[0].read_bytes().startswith(b"\x7fELF")
 
 
 def test_fusion_can_be_switched_off(monkeypatch):
@@ -97,12 +106,12 @@ def test_kernel_assertions_pass_sound_kernels(monkeypatch):
     np.testing.assert_array_equal(checked(X), expected)
 
 
-def test_a_failed_call_dumps_its_state(kept, monkeypatch):
+def test_a_failed_call_dumps_its_state(dumped, monkeypatch):
     monkeypatch.setenv("TESSERA_DUMP_STATE", "1")
     with pytest.raises(tessera.errors.RuntimeError, match="tessera triage"):
         run(lambda x, i: R.take(x, i, 0), X, np.array([41]))
     monkeypatch.delenv("TESSERA_DUMP_STATE")
-    assert "index 41" in tessera.triage(kept("dump.json")[0].parent).message
+    assert "index 41" in tessera.triage(dumped("dump.json")[0].parent).message
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""Matmuls, convolutions and pooling that run on the 8-bit values of quantized tensors."""
+
 import itertools
 
 import numpy as np
@@ -13,7 +15,7 @@ from tests.relax_kit import fired, module_of
 RANDOM = np.random.default_rng(0)
 
 
-def codes(dtype, *shape):
+def quantized(dtype, *shape):
     return RANDOM.integers(256, size=shape).astype("u1").view(dtype)
 
 
@@ -24,21 +26,21 @@ def centred(x, zero, dtype="int32"):
 
 @pytest.mark.parametrize("options", [{}, {"target": "cuda", "emulate": True}], ids=str)
 @pytest.mark.parametrize(("left", "right"), list(itertools.product(["uint8", "int8"], repeat=2)))
-def test_products_of_codes_are_exact(left, right, options):
+def test_integer_gemms_are_exact(left, right, options):
     a, rows, image, zero = (
-        codes(left, 2, 9, 1031),
-        codes(left, 9, 1),
-        codes(left, 2, 7, 6, 5),
-        codes(left),
+        quantized(left, 2, 9, 1031),
+        quantized(left, 9, 1),
+        quantized(left, 2, 7, 6, 5),
+        quantized(left),
     )
-    b, columns = codes(right, 1031, 21), codes(right, 21)
-    filters, channels = codes(right, 10, 7, 3, 3), codes(right, 10, 1, 1, 1)
+    b, columns = quantized(right, 1031, 21), quantized(right, 21)
+    filters, channels = quantized(right, 10, 7, 3, 3), quantized(right, 10, 1, 1, 1)
 
-    def products(a, rows, image, zero):
+    def gemms(a, rows, image, zero):
         convolved = R.nn.conv2d(centred(image, zero), centred(filters, channels), padding=(1, 2))
         return R.matmul(centred(a, rows), centred(b, columns)), convolved
 
-    module = module_of(products, a, rows, image, zero)
+    module = module_of(gemms, a, rows, image, zero)
     assert fired(module)["recognize_integer_product"] == 2
     dense, convolved = tessera.compile(module, **options)(a, rows, image, zero)
     np.testing.assert_array_equal(dense, (a.astype("i8") - rows) @ (b.astype("i8") - columns))
@@ -48,24 +50,24 @@ def test_products_of_codes_are_exact(left, right, options):
 
 @pytest.mark.parametrize(("scale_shape", "count"), [((12, 1), 1), ((40,), 0)])
 def test_dequantized_operands(scale_shape, count):
-    """A scale that varies along the sum cannot be taken out of it."""
-    a, b, zero = codes("uint8", 5, 40), codes("int8", 12, 40), np.array(7, "u1")
+    """A scale that varies along K cannot be factored out of the sum."""
+    a, b, zero = quantized("uint8", 5, 40), quantized("int8", 12, 40), np.array(7, "u1")
     scale = RANDOM.random(scale_shape, np.float32)
 
-    def product(a):
+    def gemm(a):
         weights = R.astype(const(b, "int8"), "float32") * const(scale)
         return R.matmul(centred(a, zero, "float32") * const(0.5), R.permute_dims(weights))
 
-    assert fired(module_of(product, a))["recognize_integer_product"] == count
+    assert fired(module_of(gemm, a))["recognize_integer_product"] == count
     expected = (a - 7.0) * 0.5 @ (b * scale.astype("f8")).T
     np.testing.assert_allclose(
-        tessera.compile(module_of(product, a))(a), expected, rtol=1e-6, atol=0.05
+        tessera.compile(module_of(gemm, a))(a), expected, rtol=1e-6, atol=0.05
     )
 
 
 @pytest.mark.parametrize(("scale", "count"), [(0.5, 1), (-0.5, 0)])
-def test_pooling_codes(scale, count):
-    x, zero = codes("int8", 1, 5, 7, 7), np.array(9, "i1")
+def test_max_pool_on_quantized_values(scale, count):
+    x, zero = quantized("int8", 1, 5, 7, 7), np.array(9, "i1")
 
     def pool(x):
         return R.nn.max_pool2d(centred(x, zero, "float32") * const(scale), 3, 2, 1)
