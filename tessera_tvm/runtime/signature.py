@@ -122,7 +122,6 @@ class Signature:
     `state` pairs an input that the model keeps between calls with the name of the weight that
     holds its initial value. `updates` pairs an output with the input that it overwrites after a
     successful call, which is either state or the caller's tensor.
-    `share` is set only in one rank's program.
     """
 
     inputs: tuple[TensorSpec, ...]
@@ -133,7 +132,7 @@ class Signature:
     state: tuple[tuple[int, str], ...] = ()
     updates: tuple[tuple[int, int], ...] = ()
     framework: Literal["torch", "numpy"] = "numpy"  # the results' type, if no input decides it
-    share: Share | None = None
+    share: Share | None = None  # set only in one rank's program
     assignments: tuple[Assignment, ...] = ()
     layouts: tuple[Layout, ...] = ()
 

@@ -66,10 +66,8 @@ class GpuFrame(Frame):
             driver.call("upload", device.status, bytes(_STATUS_BYTES), _STATUS_BYTES, None)
             driver.call("synchronize", None)
             self._idle = driver.make("create_event", _EVENT_DISABLE_TIMING)  # recorded after a call
-            cleanup += [
-                ("destroy_event", self._idle),
-                (library.close_device, ctypes.pointer(device)),
-            ]
+            cleanup.append(("destroy_event", self._idle))
+            cleanup.append((library.close_device, ctypes.pointer(device)))
             # A graph cannot check the timeout between its kernels.
             replays = model.code.replayable and timeout is None
             self._graphs = GraphCache(driver, self._idle) if replays else None
@@ -83,7 +81,7 @@ class GpuFrame(Frame):
         self._downloaded |= {output for output, n in signature.updates if n not in model.state}
         can_fail = model.code.emulated or model.code.checks
         self._always_waits = can_fail or bool(model.state) or timeout is not None
-        self._to_host = self._waits = self._abandoned = False
+        self._to_host = self._waits = self._unfinished = False
 
     def call(self, values: Sequence[Array], sizes: list[int], on_gpu: bool) -> list[Array]:
         """Runs on dense `values`, whose addresses are in `inputs`. Results go to their device."""
@@ -91,7 +89,7 @@ class GpuFrame(Frame):
         self._to_host, self._waits = not on_gpu, self._always_waits or not on_gpu
         stream = tensors.current_stream(self._gpu.ordinal) if on_gpu else 0
         with self._gpu.current():
-            if self._abandoned:  # discard any failure that the unfinished last call recorded
+            if self._unfinished:  # discard any failure that the unfinished last call recorded
                 self._library.wait_for_device(self._handle)
             if stream != (device.stream or 0):  # the last call may still be using the arena
                 driver.call("stream_wait", stream, self._idle, 0)
@@ -101,10 +99,10 @@ class GpuFrame(Frame):
                     self.inputs[n] = state[n]
                 elif not tensors.is_on_gpu(value):
                     self.inputs[n] = self._upload(n, self.inputs[n] or 0, value.nbytes)
-            self._abandoned = True
+            self._unfinished = True
             results = self.run(sizes)
             self._deliver(results)
-            self._abandoned = False
+            self._unfinished = False
         return results
 
     def _buffer(self, key: Hashable, size: int, what: str) -> int:
@@ -140,9 +138,9 @@ class GpuFrame(Frame):
         self._transfer("copy", address, index, tensor.nbytes)
         return tensor
 
-    def _transfer(self, how: str, target: int, output: int, size: int) -> None:
+    def _transfer(self, function: str, target: int, output: int, size: int) -> None:
         if size:
-            self._driver.call(how, target, self._outputs[output], size, self._device.stream)
+            self._driver.call(function, target, self._outputs[output], size, self._device.stream)
 
     def _deliver(self, results: list[Array]) -> None:
         """Updates the state on the device, and downloads the results that go to the host."""
@@ -165,6 +163,7 @@ class GpuFrame(Frame):
             self._device.stream = own
 
     def _execute(self) -> int:
+        """Replays the call's graph or issues its launches, and returns nonzero if it failed."""
         started, stream, graph = time.monotonic(), self._device.stream, 0
         failure = self._arguments.failure
         if self._graphs and not self._arguments.site_ns:
@@ -180,9 +179,8 @@ class GpuFrame(Frame):
         self._driver.raw["record_event"](self._idle, stream)
         if failed and failure.cause in (Cause.DEADLINE, Cause.INTERRUPT):
             return 1
-        while (
-            self._timeout is not None and self._driver.raw["query_event"](self._idle) == NOT_READY
-        ):
+        query = self._driver.raw["query_event"]
+        while self._timeout is not None and query(self._idle) == NOT_READY:
             if time.monotonic() - started > self._timeout:
                 failure.site, failure.cause = -1, Cause.DEADLINE
                 return 1
