@@ -98,6 +98,7 @@ def isolated_many(
 
 
 def _count_wait() -> None:
+    """Marks the start or the end of a wait for children, during which this child's clock stops."""
     if _parent:
         _parent.waits.value += 1
 

@@ -40,7 +40,6 @@ class Operator(NamedTuple):
     name: str
     reads: list[str]  # the inputs and the earlier values; weights are left out
     locations: list[Location]
-    line: int
 
 
 @dataclass
@@ -101,19 +100,20 @@ class Build:
 
 
 def operators(lines: list[Line]) -> list[Operator]:
+    """Parses `main` from printed IR, since a loaded artifact has only the text."""
     found, defined = [], set()
-    for number, (line, locations) in enumerate(lines):
+    for line, locations in lines:
         if match := _BINDING.match(line):
             value, kind, name, rest = match.groups()
             words = re.findall(r"\b\w+\b(?!=)", re.sub(r"'.*?'", "", f"{name} {rest}"))
             reads = list(dict.fromkeys(word for word in words if word in defined))
             name = "item" if name in defined else name
-            found.append(Operator(value, kind, name, reads, locations, number))
+            found.append(Operator(value, kind, name, reads, locations))
             defined.add(value)
         elif line.startswith("    return"):
             break
         elif match := re.match(r"    (\w+): (.*),$", line):
-            found.append(Operator(match[1], match[2], "input", [], [], number))
+            found.append(Operator(match[1], match[2], "input", [], []))
             defined.add(match[1])
     return found
 

@@ -33,24 +33,25 @@ Json = dict[str, object]
 
 
 class Contents:
+    """Collects the page's data. `run` is the model's profile, or the reason why it has none."""
+
     def __init__(self, build: Build, run: Run | str) -> None:
         self.build, self.run = build, run
         self.locations: dict[Location, int] = {}
         self.lines = {level: build.lines(level) for level in LEVELS[:-1]}
-        self.facts = build.kernels()
+        self.kernels = build.kernels()
         self.passes = build.trace.runs if build.trace else []
         with_ir = [x for x in self.passes if x.module]
         self.notes = dict.fromkeys((x for x in LEVELS if not self.lines.get(x)), "not reached")
         if (level := next(iter(self.notes))) != "target" and with_ir:
-            self.lines[level] = _any_lines(with_ir[-1].module)
+            self.lines[level] = _module_lines(with_ir[-1].module)
             self.notes[level] = f"as far as the pass {with_ir[-1].name}"
         if build.artifact:
             self.notes.clear()
 
     def _numbers(self, locations: Iterable[Location]) -> list[int]:
-        return [
-            self.locations.setdefault(x, len(self.locations)) for x in locations if x != Location()
-        ]
+        known = self.locations
+        return [known.setdefault(x, len(known)) for x in locations if x != Location()]
 
     def _section(self, section: sections.Section, called: set[str]) -> Json:
         shown = [_shortened(line) for line, _ in section.lines]
@@ -62,16 +63,15 @@ class Contents:
         lines = highlight(shown, section.language)
         return {"kernel": section.kernel, "part": section.part, "lines": lines, "links": links}
 
-    def _levels(self) -> Json:
-        names = {x.name for x in self.facts}
+    def _levels(self) -> dict[str, list[Json]]:
+        names = {x.name for x in self.kernels}
         levels = {
             level: [self._section(x, names) for x in sections.of_module(lines, names)]
             for level, lines in self.lines.items()
         }
-        target = self.build.artifact.ir("target") if self.build.artifact else ""
-        return levels | {
-            "target": [self._section(x, set()) for x in sections.of_target(target, self.facts)]
-        }
+        text = self.build.artifact.ir("target") if self.build.artifact else ""
+        levels["target"] = [self._section(x, set()) for x in sections.of_target(text, self.kernels)]
+        return levels
 
     def _kernels(self) -> list[Json]:
         """Describes each kernel, from the slowest to the fastest."""
@@ -85,7 +85,7 @@ class Contents:
         rows = self.run.by_kernel() if isinstance(self.run, Run) else {}
         cells = {title: cell for metric in METRICS.values() for title, cell in metric.items()}
         kernels: list[Json] = []
-        for x in sorted(self.facts, key=lambda x: -rows[x.name].seconds if x.name in rows else 0):
+        for x in sorted(self.kernels, key=lambda x: -rows[x.name].seconds if x.name in rows else 0):
             row = rows.get(x.name)
             metrics = {title: cell(row) for title, cell in cells.items()} if row else {}
             metrics["occupancy"] = "-" if x.occupancy is None else f"{x.occupancy:.0%}"
@@ -93,7 +93,6 @@ class Contents:
                 {
                     "name": x.name,
                     "symbol": next(iter(x.symbols), ""),
-                    "operators": x.operators,
                     "plan": x.plan,
                     "reason": x.reason,
                     "launches": launches[x.name],
@@ -107,7 +106,7 @@ class Contents:
     def _passes(self) -> list[Json]:
         passes, before, error = list[Json](), list[str](), self.build.error
         for run in self.passes:
-            after = [_shortened(x) for x, _ in _any_lines(run.module)] if run.module else before
+            after = [_shortened(x) for x, _ in _module_lines(run.module)] if run.module else before
             rules = ", ".join(f"{rule} \N{MULTIPLICATION SIGN}{n}" for rule, n in run.rules.items())
             diff = list(diff_lines(before, after))
             passes.append({"name": run.name, "ms": 1e3 * run.seconds, "rules": rules, "diff": diff})
@@ -134,7 +133,7 @@ class Contents:
         if artifact is None:
             return "failed"
         time = f"{1e3 * run.seconds:.3f} ms a call" if isinstance(run, Run) else f"not timed: {run}"
-        size = f"{len(self.facts)} kernels, {format_si(artifact.weights.nbytes, 'B')} of weights"
+        size = f"{len(self.kernels)} kernels, {format_si(artifact.weights.nbytes, 'B')} of weights"
         return " \N{MIDDLE DOT} ".join([(artifact.device or artifact.machine).name, size, time])
 
     def data(self) -> Json:
@@ -169,7 +168,7 @@ def _called(line: str) -> str:
     return arguments.partition(",")[0] if name == "call_tir" else name
 
 
-def _any_lines(module: tvm.IRModule) -> list[printer.Line]:
+def _module_lines(module: tvm.IRModule) -> list[printer.Line]:
     try:
         return printer.module_lines(module)
     except Exception as error:  # a user's pass may return a module of any form

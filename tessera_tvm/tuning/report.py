@@ -34,6 +34,8 @@ class Row:
 
 @dataclass
 class Report:
+    """The results for a model. `before` and `after` are the seconds of one call."""
+
     model: str
     sizes: list[dict[str, int]]
     measured: bool = False
@@ -55,9 +57,8 @@ class Report:
             counts = len(row.trials), sum(not x.ratio for x in row.trials)
             plan = (plan_text(row.kept.plan) if verbose else "tuned") if row.kept else "default"
             name = str(row.key)[: None if verbose else 56]
-            lines.append(
-                [name, str(row.sites), f"{1e3 * row.before:.3f}", second, *map(str, counts), plan]
-            )
+            first = f"{1e3 * row.before:.3f}"
+            lines.append([name, str(row.sites), first, second, *map(str, counts), plan])
         rest = len(self.rows) - len(lines) + 1
         at = "".join(f" at {plan_text(sizes)}" for sizes in self.sizes if sizes)
         change = "not measured"
@@ -85,10 +86,9 @@ def _terminal_bar() -> Bar:
     from rich.progress import BarColumn, Progress, TextColumn
 
     columns = BarColumn(), TextColumn("{task.description}", markup=False)
-    # With no thread to refresh it, it neither disturbs a timing nor holds a lock at a fork.
-    with Progress(
-        *columns, console=Console(stderr=True), transient=True, auto_refresh=False
-    ) as bar:
+    console = Console(stderr=True)
+    # A refresh thread would disturb timings, and might hold a lock at a fork.
+    with Progress(*columns, console=console, transient=True, auto_refresh=False) as bar:
         line = bar.add_task("profiling", total=1)
         yield lambda done, text: bar.update(line, completed=done, description=text, refresh=True)
 

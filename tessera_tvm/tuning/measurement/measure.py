@@ -69,7 +69,7 @@ def _copies(spec_json: str, position: int, width: int) -> list[np.ndarray]:
 
 
 class _LoadedModel:
-    """One of a job's models, with its inputs."""
+    """A job's baseline (`side` 0) or candidate (1), with the copies of each call's inputs."""
 
     def __init__(self, job: Job, folder: Path, side: int, fresh: list[np.ndarray | None]) -> None:
         self.model: CompiledModel = load(folder / job["models"][side], job["threads"])
@@ -78,7 +78,8 @@ class _LoadedModel:
             for specs in job["calls"]
         ]
         for operands, first in zip(self.calls, fresh, strict=True):
-            operands[:1] = operands[:1] if first is None else [[first]]
+            if first is not None:
+                operands[0] = [first]
         self._copy = 0
 
     def _operand(self, spec: InputSpec, n: int, folder: Path, side: int) -> list[np.ndarray]:
@@ -94,6 +95,7 @@ class _LoadedModel:
         self.model._run([state[n] if n in state else next(given) for n in range(count)])
 
     def results(self) -> list[np.ndarray]:
+        """Returns every call's flat outputs. Later calls skip building their results."""
         found: list[np.ndarray] = []
         self.model._rebuild = lambda flat, _: found.extend(
             np.array(flat[leaf.value]) for leaf in leaves(self.model.signature.result)
