@@ -132,7 +132,7 @@ def _combine_masks(scores: _Scores, grid: Shape) -> Value | None:
             total = term if total is None else R.add(total, term)
             continue
         filled, hidden, nan = (scalar(x, dtype(term)) for x in (FILLED, -math.inf, math.nan))
-        if not mask.fills:  # an added infinity would read as `FILLED`; NaN has its true effect
+        if not mask.fills:  # adding NaN acts like adding infinity, but is not taken for `FILLED`
             term = emit(R.where(R.equal(term, filled), nan, term))
         if total is None:
             total = term

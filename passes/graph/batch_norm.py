@@ -44,8 +44,8 @@ def _match_biased_gemm(value: Value) -> tuple[Value, ir.Call, Value | None] | No
     return None
 
 
-def _match(call: ir.Call) -> tuple[Value, ir.Call, Value | None, Value] | None:
-    """Returns what `_match_biased_gemm` finds in one operand, then the other, if per-channel."""
+def _match_gemm_and_term(call: ir.Call) -> tuple[Value, ir.Call, Value | None, Value] | None:
+    """Returns (GEMM result, GEMM call, bias, term) if the call applies a per-channel term."""
     for x, term in operand_orders(call):
         if (found := _match_biased_gemm(x)) and _is_per_channel(term, found[1]):
             return *found, term
@@ -54,7 +54,7 @@ def _match(call: ir.Call) -> tuple[Value, ir.Call, Value | None, Value] | None:
 
 @rule("multiply", "divide")
 def fold_channel_scale(call: ir.Call) -> Value | None:
-    if (found := _match(call)) is None:
+    if (found := _match_gemm_and_term(call)) is None:
         return None
     _, gemm, bias, scale = found
     if op_name(call) == "divide":
@@ -72,7 +72,7 @@ def fold_channel_scale(call: ir.Call) -> Value | None:
 
 @rule("add", "subtract")
 def fold_channel_shift(call: ir.Call) -> Value | None:
-    if (found := _match(call)) is None:
+    if (found := _match_gemm_and_term(call)) is None:
         return None
     result, _, bias, shift = found
     if bias is None:

@@ -69,7 +69,7 @@ def recognize_norm(call: ir.Call) -> Value | None:
 
 @rule("nn.layer_norm", "nn.rms_norm")
 def stored_affine(call: ir.Call) -> Value | None:
-    """Stores a constant scale or shift that folding left as a broadcast, as norms read memory."""
+    """Materializes a constant scale or shift that is a broadcast, since norms cannot fuse one."""
     x, *affine = call.args
     known = {a: w for a in affine if not evaluate.literal(a) and (w := evaluate.weight(a))}
     if not known:
@@ -93,8 +93,8 @@ def absorb_affine(call: ir.Call) -> Value | None:
         sizes, count = shape(term), rank(gamma)
         trailing = sorted(a % rank(x) for a in norm.attrs.axes) == list(range(rank(x)))[-count:]
         fits = same_shape(sizes[-count:], shape(gamma)) and all(map(is_one, sizes[:-count]))
-        fits = fits and trailing and rank(call) == rank(x)
-        if not (fits and all(_is_filled(b, 0) for b in beta)):
+        keeps_rank = rank(call) == rank(x)
+        if not (trailing and fits and keeps_rank and all(_is_filled(b, 0) for b in beta)):
             continue
         if op_name(call) == "multiply" and _is_filled(gamma, 1):
             return with_args(norm, x, R.reshape(term, shape(gamma)), *beta)

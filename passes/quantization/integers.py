@@ -45,9 +45,8 @@ def _align_rank(value: Value | None, count: int) -> Value | None:
     """Reshapes a scale or zero point to 0-d if it has one element, and else to `count` axes."""
     if value is None:
         return None
-    return emit(
-        R.reshape(value, () if is_one(numel(shape(value))) else shape_at_rank(value, count))
-    )
+    sizes = () if is_one(numel(shape(value))) else shape_at_rank(value, count)
+    return emit(R.reshape(value, sizes))
 
 
 def _fits_dtype(value: Value, storage: str) -> bool:
@@ -81,14 +80,12 @@ def _match_dequantize(value: Value) -> Quantized | None:
     if (shifted := producer(value, "subtract")) is not None:
         value, zero = shifted.args
     cast = producer(value, "astype")
-    if (
-        cast is None
-        or dtype(cast.args[0]) not in _STORAGE_DTYPES
-        or not same_shape(shape(cast), sizes)
-    ):
+    if cast is None or not same_shape(shape(cast), sizes):
+        return None
+    if (storage := dtype(cast.args[0])) not in _STORAGE_DTYPES:
         return None
     if zero is not None:
-        if not _fits_dtype(zero, dtype(cast.args[0])):
+        if not _fits_dtype(zero, storage):
             return None
         zero = None if _is_zero(zero) else emit(R.astype(zero, "int32"))
     return Quantized(cast.args[0], _align_rank(zero, len(sizes)), _align_rank(scale, len(sizes)))

@@ -1,6 +1,7 @@
-"""Replaces the sorts and statistics for which TVM has no CPU kernel, drops NaN, or sums narrowly.
+"""Replaces the sorts and statistics that TVM lacks on a CPU, or computes wrongly.
 
-NaN sorts above infinity, and counts as both the largest and the smallest element.
+TVM's versions may drop NaN, or accumulate in too narrow a dtype. Here NaN sorts above infinity, and
+counts as both the largest and the smallest element.
 """
 
 from __future__ import annotations

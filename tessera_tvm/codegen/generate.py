@@ -56,7 +56,7 @@ class GeneratedCode:
 def generate(
     module: ir.IRModule, weights: Weights, size_names: Sequence[str], target: Target, cached: bool
 ) -> GeneratedCode:
-    """`size_names` are the symbolic sizes, in the order in which the runtime passes them."""
+    """Compiles a module. `size_names` lists its symbolic sizes in the runtime's order."""
     llvm, device, kernels = target.llvm, None, []
     if isinstance(target, GpuTarget):
         units, device, symbols = _generate_gpu_kernels(module, target)
@@ -140,7 +140,7 @@ def _generate_gpu_kernels(
 
 
 def _parallel_map(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-    """Threads are enough, since LLVM releases the GIL and each module has its own context."""
+    """Maps over threads, which suffice since LLVM releases the GIL and modules share no context."""
     with ThreadPoolExecutor(config.usable_cores()) as pool:
         return list(pool.map(affinity.unpinned(function), items))
 

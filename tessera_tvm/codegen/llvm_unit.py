@@ -19,7 +19,7 @@ _OBJECTS = DiskCache(config.kernel_folder, 512 << 20, eviction_odds=1 / 256)
 
 
 def object_key(tir: tirx.PrimFunc | Sequence[tirx.PrimFunc], llvm: tvm.target.Target) -> str:
-    """The key holds the TIR itself, so it misses no change to a model, an option or a schedule."""
+    """Returns a key of the TIR itself, which reflects any change of model, option or schedule."""
     checks_bounds = config.is_set("TESSERA_KERNEL_ASSERT")
     return cache_key(llvm, checks_bounds, tvm.ir.save_json(tvm_ffi.convert(tir)))
 
