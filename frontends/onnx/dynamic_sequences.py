@@ -128,7 +128,7 @@ def _run_positions(counts: Value) -> tuple[Value, Value]:
 
 
 def _rows_in_data(lengths: Value, outer: Dim) -> Value:
-    """Gives the row in `data` of each (outer, axis) position, for elements of these `lengths`."""
+    """Maps each (outer, axis) position of the concatenated elements to its row in `data`."""
     element, offset = _run_positions(lengths)
     first = P.add(P.mul(indexing.lookup(_starts(lengths), element, 0), outer), offset)
     return P.add(first, P.mul(shapes.iota(outer, 1), indexing.lookup(lengths, element, 0)))

@@ -245,7 +245,7 @@ def common_shape(*operands: Sequence[Dim]) -> Shape:
 
 
 def _is_min_of(size: Dim, full: Dim) -> bool:
-    """Tests for `min(full, n)` with n > 1, a sliced table's size, which is 1 only if `full` is."""
+    """Tests whether `size` is `min(full, n)` with n > 1, which is 1 only if `full` is."""
     if not isinstance(size, tirx.Min):
         return False
     pairs = ((size.a, size.b), (size.b, size.a))

@@ -53,7 +53,7 @@ def transposed_convolution(
     output_padding: Sequence[int],
     groups: int = 1,
 ) -> Value:
-    """`weight` is (input channel, output channel in group, *kernel). `pads` crop the result."""
+    """Takes a `weight` of (input channel, output channel in group, *kernel). `pads` crop."""
     x, weight = emit(x), emit(weight)
     channels, per_group, *kernel = shape(weight)
     spatial = range(len(kernel))

@@ -168,7 +168,7 @@ def _nearest(source: Value, rounding: Rounding) -> Value:
 
 
 def _interpolate(x: Value, axis: Axis, source: Value, method: Method) -> Value:
-    """Reads only the pixels that the source framework does: NaN spreads through a weight of 0."""
+    """Interpolates from just the pixels the framework reads, as NaN survives a weight of 0."""
     length, working = shape(x)[axis.axis], dtype(source)
     radius: Dim = 1 if method.mode == "linear" else 2
     stretch, source, is_read = P.cast(1, working), along(source, 0, 2), None

@@ -43,7 +43,7 @@ def solve_triangular(a: Value, b: Value, *, upper: bool, unit: bool = False) -> 
 
 
 def cholesky(x: Value) -> Value:
-    """Factors the lower triangle. Failure shows as a diagonal element that is not positive."""
+    """Returns the lower Cholesky factor. If there is none, its diagonal is not all positive."""
 
     def write(loops: Loops, source: tirx.Buffer, factor: tirx.Buffer) -> None:
         count, size, _ = source.shape
@@ -51,7 +51,7 @@ def cholesky(x: Value) -> Value:
             with loops.range(size, "j") as j:
                 loops.store(factor, tirx.const(0, "float64"), n, i, j)
             with loops.range(i + 1, "j") as j:
-                rest = loops.local("rest", "float64")
+                rest = loops.local("rest", "float64")  # only the lower triangle of `x` is read
                 loops.store(rest, load(source, n, i, j), 0)
                 with loops.range(j, "k") as k:
                     product = load(factor, n, i, k) * load(factor, n, j, k)

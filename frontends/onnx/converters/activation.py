@@ -108,7 +108,7 @@ def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
 
 
 def _log_softmax(x: Value, axis: int) -> Value:
-    """Leaves the maximum's 1 out of the sum, as ONNX wants results near zero to stay precise."""
+    """Computes log-softmax with log1p, since ONNX wants results near zero to stay precise."""
     wide = P.widen(x)
     shifted = P.sub(wide, reduction.reduce("max", wide, [axis], True))
     peaks = P.cast(P.eq(shifted, 0), dtype(wide))

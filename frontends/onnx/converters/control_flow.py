@@ -59,7 +59,7 @@ class _OutputSizesVary(Exception):
 
 
 def _loop(step: Step, first: int, running: Value, state: State) -> tuple[State, list[Value]]:
-    """Like `emit_loop`, but collects outputs that are sized inside it in dynamic sequences."""
+    """Calls `emit_loop`, with dynamic sequences for any outputs that are sized inside it."""
     count = len(state)
 
     def collect(number: Value, both: State) -> tuple[Value, State, list[Value]]:

@@ -197,7 +197,7 @@ def pool(
 
 
 def _dilated_overhang(window: Window, length: Dim) -> bool:
-    """ONNX's reference and ONNX Runtime disagree on the divisor of a dilated partial window."""
+    """Tests for a dilated partial window, on whose divisor ONNX and ONNX Runtime disagree."""
     return window.dilation > 1 and not provable(window.overhang(length) <= window.after)
 
 

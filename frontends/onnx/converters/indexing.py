@@ -59,16 +59,16 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 def _coordinates(x: Value, indices: Value, batch_axes: int = 0) -> list[Value]:
     """Splits index tuples, along the last axis, into one tensor for each leading axis of `x`."""
-    depth = shape(indices)[-1]
-    if not isinstance(depth, int):
+    count = shape(indices)[-1]
+    if not isinstance(count, int):
         raise Unsupported("with a result whose rank is known only at run time")
-    if not 0 < depth <= rank(x) - batch_axes or not 0 <= batch_axes < rank(indices):
+    if not 0 < count <= rank(x) - batch_axes or not 0 <= batch_axes < rank(indices):
         problem = f"indices of shape {shape(indices)} do not fit data of shape {shape(x)}"
         raise sizes.mismatch(problem)
     batch = shape(x)[:batch_axes]
     indices = sizes.conform(indices, (*batch, *shape(indices)[batch_axes:]), "the indices")
     grid = [shapes.iota(size, rank(indices) - 2 - axis) for axis, size in enumerate(batch)]
-    return grid + [shapes.select(indices, -1, i) for i in range(depth)]
+    return grid + [shapes.select(indices, -1, i) for i in range(count)]
 
 
 @converts("GatherND", "com.microsoft::GatherND")
@@ -152,7 +152,7 @@ def top_k_by_attribute(x: Value, *, k: int, axis: int = -1) -> tuple[Value, Valu
 def top_k(
     x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
-    """The result is always sorted, which `sorted=0` also allows."""
+    """Converts TopK. The result is always sorted, which `sorted=0` also allows."""
     axis = sizes.axis_index(axis, rank(x))
     (count,) = sizes.read(sizes.scalar(k, "k"), "k")
     sizes.require_at_most(count, shape(x)[axis], "k is larger than the axis")

@@ -119,7 +119,7 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Value:
-    """`accuracy_level` is only the lowest precision allowed, so the input's own is used."""
+    """Converts MatMulNBits in the input's precision, since `accuracy_level` is only a minimum."""
     choice("weight_prepacked", weight_prepacked, 0)
     blocks = -(-K // block_size)
     choice("bits", bits, 2, 4, 8)

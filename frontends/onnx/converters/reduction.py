@@ -64,7 +64,7 @@ def reduce(
 
 
 def _over_run_time_axes(reducer: Reducer, x: Value, axes: Value, keep: bool) -> Value:
-    """Splits each axis into a kept and a reduced one, of which one has size 1 at run time."""
+    """Reduces by splitting each axis into a kept and a reduced one, one of which has size 1."""
     count, own = sizes.count(axes), size_tensor(shape(x))
     mask = sizes.axis_mask(axes, rank(x))
     kept = sizes.read(P.where(P.gt(mask, 0), 1, own))

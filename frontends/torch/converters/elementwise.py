@@ -187,7 +187,7 @@ def clamp(
     x: Value, low: Operand | None = None, high: Operand | None = None, *, call: Call
 ) -> Value:
     def bound(value: Operand | None) -> Value | None:
-        if isinstance(value, int) and not is_float(call.dtype):  # so that it cannot overflow
+        if isinstance(value, int) and not is_float(call.dtype):  # so that the cast cannot wrap
             value = min(max(value, lowest(call.dtype)), highest(call.dtype))
         return None if value is None else operands(call, value)[0]
 

@@ -121,7 +121,7 @@ def _nearest(is_exact: bool, *operators: object) -> None:
             axis, length = Axis(at, call.shape[at], scale), shape(x)[at]
             is_unscaled = scale is None or (type(scale) is float and scale == 1)
             if isinstance(scale, int | float) and math.log2(scale).is_integer() and scale > 1:
-                positions = P.floor_div(shapes.iota(axis.size), int(scale))  # nothing rounds
+                positions = P.floor_div(shapes.iota(axis.size), int(scale))  # which is exact
             elif is_unscaled and same_dim(axis.size, length):
                 continue
             else:

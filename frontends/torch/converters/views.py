@@ -30,7 +30,7 @@ def reshape(x: Value, *_shape: object, call: Call) -> Value:
 
 @converts(aten.squeeze)
 def squeeze(x: Value, axes: Sequence[int] | int | None = None, *, call: Call) -> Value:
-    """Export keeps a symbolic axis that eager PyTorch would drop at size 1, so that is checked."""
+    """Checks that no symbolic axis is 1: export keeps such an axis, and eager PyTorch drops it."""
     for axis in range(rank(x)) if axes is None else [axes] if isinstance(axes, int) else axes:
         if rank(x) and not isinstance(size := shape(x)[axis], int):
             call.sizes.require(tirx.NE(size, as_expr(1)), f"squeeze keeps an axis of size {size}")

@@ -19,10 +19,10 @@ def test_long_integer_matmuls_are_exact():
                 "a": integers(2, 1100, low=240),
                 "x": integers(1, 70, 4, 4, low=240),
                 "zero": np.array(1, np.uint8),
-                "short": integers(2, depth),
-                "tall": integers(depth, 3),
+                "short": integers(2, k),
+                "tall": integers(k, 3),
             }
-            for depth in (3, 900)
+            for k in (3, 900)
         ),
         b=integers(1100, 3, low=240),
         zeros=np.array([0, 1, 2], np.uint8),
