@@ -22,7 +22,7 @@ MODULES = {
     "op": "language.md#operators",
     "tensor": "language.md#tensors",
     "graph": "language.md#modules",
-    "schedule": "language.md#steering-and-checking",
+    "schedule": "language.md#hints-and-checks",
     "dist": "distributed.md",
     "numerics": "numerics.md",
     "autotune": "tuning.md#one-operator",
@@ -39,7 +39,6 @@ RESULTS = ["lang.modules:Module"]
 INTERNAL = {
     "BackendRep",
     "CompiledModel",
-    "Module.record",
     "Program",
     "Report.of_error",
     "Router.gates",

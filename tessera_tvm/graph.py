@@ -1,6 +1,6 @@
-"""Modules and gradients in the tensor language, and questions about any model's graph.
+"""Modules and gradients in the tensor language, and queries of any model's graph.
 
-Each question takes what `compile` takes, with its options, or else a compiled model.
+Each query takes what `compile` takes, with its options, or else a compiled model.
 """
 
 from tessera_tvm.explorer.queries import check, dump_ir, explain, trace

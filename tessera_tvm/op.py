@@ -10,14 +10,8 @@ from tessera_tvm.distributed.collectives import (
 from tessera_tvm.lang.ops.attention import flash_attention
 from tessera_tvm.lang.ops.calculus import grad, laplacian
 from tessera_tvm.lang.ops.creation import tensor
-from tessera_tvm.lang.ops.directives import (
-    align,
-    assert_shape,
-    check_numerics,
-    inspect,
-    layout_cast,
-    stop_gradient,
-)
+from tessera_tvm.lang.ops.debugging import assert_shape, check_numerics, inspect
+from tessera_tvm.lang.ops.directives import align, layout_cast, stop_gradient
 from tessera_tvm.lang.ops.elementwise import (
     abs,
     add,

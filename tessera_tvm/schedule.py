@@ -1,4 +1,4 @@
-"""Steering how the tensor language's operators are scheduled."""
+"""Hints for scheduling the tensor language's operators."""
 
 from tessera_tvm.lang.ops.directives import hint
 

@@ -1,4 +1,4 @@
-"""Making the tensors of the tensor language."""
+"""The tensor language's `Tensor`, and the functions that make one."""
 
 from tessera_tvm.lang.dims import dim
 from tessera_tvm.lang.ops.calculus import coordinate

@@ -1,57 +1,23 @@
-"""Operators that say where a value must lie, and leave it as it is."""
+"""Sharding constraints for a single axis of the mesh."""
 
-from __future__ import annotations
+from dataclasses import replace
 
-from collections.abc import Callable
-from typing import Any
-
-from tessera_tvm.distributed.mesh import Mesh
+from tessera_tvm.distributed.grid import Grid
 from tessera_tvm.distributed.sharding import Sharding
-from tessera_tvm.lang.operators import Definition, Op, Spec
+from tessera_tvm.lang.operators import Spec
+from tessera_tvm.lang.primitives import sharding_constraint
 
 
-def _placing(name: str) -> Callable[[Callable[..., Sharding]], Definition]:
-    """The function gives a sharding, from the spec, the operands' own and the parameters."""
-    return lambda placement: Definition(
-        lambda x, *_, **__: x,
-        name,
-        result=lambda x, *_, **__: x,
-        transpose=_back_where_it_was,
-        placement=placement,
-    )
-
-
-def _back_where_it_was(op: Op) -> tuple[Definition, dict[str, Any]]:
-    return like, {"reason": "a gradient lies where its tensor does"}
-
-
-@_placing("shard")
-def exactly(spec: Spec, own: Sharding, mesh: Mesh, sharding: Sharding, reason: str) -> Sharding:
-    return sharding
-
-
-@_placing("shard")
-def like(spec: Spec, own: Sharding, model: Sharding, reason: str) -> Sharding:
-    """The second operand is not read."""
-    return model.summed
-
-
-@_placing("shard")
-def along(
-    spec: Spec,
-    own: Sharding,
-    mesh: Mesh,
-    axis: int,
-    dim: int | None,
-    owner: int | None,
-    reason: str,
+def along_axis(
+    spec: Spec, own: Sharding, mesh: Grid, axis: int, dim: int | None, stage: int | None, **_: str
 ) -> Sharding:
-    """Along one mesh axis: cut along `dim`, or at `owner` alone, or else replicated."""
-    rest = own.summed.without(axis)
+    """Along one mesh axis, splits `dim`, or moves the tensor to `stage`, or else replicates it."""
+    rest = own.reduced.without(axis)
     if dim is not None:
-        return rest.cut_evenly(spec.shape, dim, axis)
-    return rest.with_owner(axis, owner if mesh._sizes[axis] > 1 else None)
+        return rest.split_evenly(spec.shape, dim, axis)
+    return rest.with_stage(axis, stage if mesh._sizes[axis] > 1 else None)
 
 
-# As `along`, for a collective that the user wrote: the ranks meet even if nothing has to move.
-asked = _placing("shard")(along.placement)  # type: ignore[arg-type]
+ALONG_AXIS = sharding_constraint(along_axis)
+# A collective that the user wrote makes the ranks synchronize, even if no data has to move.
+USER_COLLECTIVE = replace(ALONG_AXIS, takes_fp8=False)

@@ -1,125 +1,129 @@
-"""Runs, or plans, a tape that has distributed tensors or collectives on it."""
+"""Plans, runs and exports tapes on a mesh. This module is the language's `Partitioner`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import lru_cache
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from tessera_tvm.distributed.lowering import share_of
-from tessera_tvm.distributed.mesh import Mesh, Point
+from tessera_tvm.distributed.grid import Grid, Point
+from tessera_tvm.distributed.lowering import rank_tape
 from tessera_tvm.distributed.planner import Plan, plan_of
-from tessera_tvm.distributed.sharding import Sharding, size_of, whole
-from tessera_tvm.distributed.values import Sharded, digest_of, require_memory
-from tessera_tvm.lang import programs
-from tessera_tvm.lang.nodes import Device, Node, history
-from tessera_tvm.lang.tape import Tape, as_op, is_step, merged, record
-from tessera_tvm.runtime.comm.desync import Claim, claiming, combined
+from tessera_tvm.distributed.sharding import Sharding, nbytes, replicated
+from tessera_tvm.distributed.values import ShardedArray, require_memory, slice_locally
+from tessera_tvm.lang import primitives, programs
+from tessera_tvm.lang.nodes import Device, Node
+from tessera_tvm.lang.operators import Tape, specialize
+from tessera_tvm.lang.partitioning import PLANS, is_plan_only
+from tessera_tvm.lang.sharded import Value, digest_of
+from tessera_tvm.lang.tape import flatten, merge_equal_steps, pending_tape
+from tessera_tvm.runtime.comm.desync import Fingerprint, checked_run, combine_digests
+from tessera_tvm.runtime.comm.launch import launch
+from tessera_tvm.runtime.signature import Share
 
-_PLANS: ContextVar[list[Plan] | None] = ContextVar("plans", default=None)
-_SHOWN_INPUTS = 8
-
-
-@contextmanager
-def planning() -> Iterator[list[Plan]]:
-    """Programs made in here are for the mesh as it was declared, and are only to be looked at."""
-    token = _PLANS.set(plans := list[Plan]())
-    try:
-        yield plans
-    finally:
-        _PLANS.reset(token)
+_SHOWN_INPUTS = 8  # a desync error lists this many input types
 
 
-def is_planning() -> bool:
-    return _PLANS.get() is not None
+def _known_sharding(node: Node) -> Sharding | None:
+    return known if isinstance(known := node.known_sharding(), Sharding) else None
 
 
-def shown_point(mesh: Mesh) -> Point:
-    return (mesh._own_point() if mesh._is_live else None) or (0,) * len(mesh.axes)
+def _mesh_of(tape: Tape, given: Sequence[Sharding | None]) -> Grid:
+    mesh = next((x.mesh for x in given if x), None) or tape.mesh
+    assert isinstance(mesh, Grid)
+    return mesh
 
 
-def known_sharding(node: Node) -> Sharding | None:
-    value = node.value()
-    return value.sharding if isinstance(value, Sharded) else node.sharding
-
-
-@lru_cache(maxsize=128)
-def planned(tape: Tape, given: tuple[Sharding | None, ...], mesh: Mesh) -> Plan:
-    return plan_of(merged(tape), given, mesh)
-
-
-def pending_tape(node: Node) -> tuple[Tape, list[Node]]:
-    def is_given(x: Node) -> bool:
-        return x is not node and x.value() is not None
-
-    return record([x for x in history([node], is_given) if is_step(x) and not is_given(x)], [node])
+def _plan(tape: Tape, given: Sequence[Sharding | None]) -> Plan:
+    return plan_of(tape, tuple(given), _mesh_of(tape, given))
 
 
 def sharding_of(node: Node) -> Sharding:
-    """How a distributed tensor lies, or will. It computes nothing."""
-    if known := known_sharding(node):
+    if known := _known_sharding(node):
         return known
     tape, inputs = pending_tape(node)
-    return planned(tape, tuple(map(known_sharding, inputs)), node.mesh).outputs[0].sharding
+    return _plan(tape, list(map(_known_sharding, inputs))).outputs[0].sharding
 
 
-@lru_cache(maxsize=128)
-def _share(tape: Tape, plan: Plan | None, point: Point | None) -> Tape:
-    return merged(tape) if plan is None or point is None else share_of(plan, point)
+def replicated_like(node: Node) -> Sharding:
+    assert isinstance(node.mesh, Grid)
+    return replicated(node.mesh, node.spec)
 
 
-def localized(tape: Tape, given: Sequence[Sharding | None]) -> tuple[Tape, Plan | None]:
-    """What this rank computes, and the plan if anything is distributed."""
-    op = as_op(tape, "")
-    mesh = next((x.mesh for x in given if x), op.mesh)
-    if mesh is None:
-        return merged(tape) if op.communicates else tape, None
-    plan, plans = planned(tape, tuple(given), mesh), _PLANS.get()
-    if plans is not None:
-        plans.append(plan)
-        return _share(tape, plan, shown_point(mesh)), plan
+def inspected_point(mesh: Grid) -> Point:
+    """Returns the rank whose program a report shows: this one, or else the first."""
+    return mesh._live_point() or (0,) * len(mesh.axes)
+
+
+def _runnable_tape(tape: Tape, plan: Plan, mesh: Grid) -> Tape:
     if plan.collectives:
         mesh._check_agreed()
-    return _share(tape, plan, mesh._own_point()), plan
+    point = mesh._own_point()
+    return merge_equal_steps(tape) if point is None else rank_tape(plan, point)
 
 
-def _require_room(own: Tape, shared: Sequence[Sharded], device: Device, numerics: str) -> None:
-    needed = sum(x.unallocated for x in shared) + sum(map(size_of, as_op(own, "").results))
-    require_memory(needed, "its shards")
-    needed += programs.unallocated_bytes(own, device, numerics)
-    require_memory(needed, "its shards and intermediate values")
+def _localize(tape: Tape, given: Sequence[Sharding | None]) -> tuple[Tape, Plan]:
+    plan, mesh = _plan(tape, given), _mesh_of(tape, given)
+    if (plans := PLANS.get()) is None:
+        return _runnable_tape(tape, plan, mesh), plan
+    plans.append(plan)
+    return rank_tape(plan, inspected_point(mesh)), plan
 
 
-def run(tape: Tape, values: Sequence[Any], device: Device, numerics: str) -> list[Any]:
-    """If anything is distributed, every result is a `Sharded`."""
-    token = _PLANS.set(None)  # a value that is read while planning must be the real one
-    try:
-        given = [x.sharding if isinstance(x, Sharded) else None for x in values]
-        own, plan = localized(tape, given)
-    finally:
-        _PLANS.reset(token)
-    if plan is None:
-        with claiming(Claim()):
-            return programs.run(own, values, device, numerics)
-    shared = [x for x in values if isinstance(x, Sharded)]
-    digest = combined([*(x.digest for x in shared), *(digest_of(values[n]) for n in plan.common)])
-    inputs = [str(x.spec) for x in shared] + [str(tape.inputs[n]) for n in plan.common]
-    with claiming(Claim(", ".join(list(dict.fromkeys(inputs))[:_SHOWN_INPUTS]), digest)):
+def localize(tape: Tape, inputs: Sequence[Node]) -> Tape:
+    return _localize(tape, list(map(_known_sharding, inputs)))[0]
+
+
+def run(tape: Tape, values: Sequence[Value], device: Device, numerics: str) -> list[ShardedArray]:
+    given = [x.sharding if isinstance(x, ShardedArray) else None for x in values]
+    plan = _plan(tape, given)
+    own = _runnable_tape(tape, plan, _mesh_of(tape, given))
+    sharded = [x for x in values if isinstance(x, ShardedArray)]
+    digest = combine_digests(map(digest_of, [*sharded, *(values[n] for n in plan.common)]))
+    types = dict.fromkeys([*(x.spec for x in sharded), *(tape.inputs[n] for n in plan.common)])
+    with checked_run(Fingerprint(", ".join(map(str, list(types)[:_SHOWN_INPUTS])), digest)):
         if device.target == "cpu":
-            _require_room(own, shared, device, numerics)
-        for x in shared:
-            x.compare_copies()
-        results = programs.run(own, list(map(plain, values)), device, numerics)
+            needed = sum(x.unallocated_bytes for x in sharded) + sum(map(nbytes, own.results))
+            require_memory(needed, "its shards")  # checked first, since the next step compiles
+            needed += programs.unallocated_bytes(own, device, numerics)
+            require_memory(needed, "its shards and intermediate values")
+        for x in sharded:
+            x.check_replicas()
+        results = programs.run(own, values, device, numerics)
     made = zip(plan.outputs, results, strict=True)
-    return [Sharded(plan.specs[x.number], x.sharding, array, None, digest) for x, array in made]
+    return [ShardedArray(plan.specs[n], how, array, None, digest) for (n, how), array in made]
 
 
-def plain(value: Any) -> Any:
-    """A result that is whole on every rank, as an array."""
-    return value.array() if isinstance(value, Sharded) else value
-
-
-def replicated(node: Node) -> Sharding:
-    return whole(node.mesh, node.spec)
+def export(
+    tape: Tape,
+    inputs: Sequence[Node],
+    arguments: int,
+    state: Sequence[Node],
+    values: dict[Node, Value],
+    updates: Mapping[Node, int],
+) -> tuple[Tape, Share | None]:
+    for value in () if is_plan_only() else values.values():
+        if isinstance(value, ShardedArray):
+            value.check_replicas()
+    given = {x: sharding_of(x) if x.mesh else None for x in inputs}
+    plan, mesh = _plan(tape, list(given.values())), _mesh_of(tape, list(given.values()))
+    # Plain state that is assigned a sharded value, as an optimizer's is, starts out sharded alike.
+    for node in (x for x in state if not x.mesh):
+        given[node] = want = plan.outputs[updates[node]].sharding
+        if not is_plan_only():
+            sliced = slice_locally(values[node], node.spec, want)
+            assert sliced  # every rank has the whole of a plain value
+            values[node] = sliced
+    builder, results = flatten(tape)
+    for node, output in updates.items():
+        want, reason = given[node] or replicated(mesh, node.spec), primitives.KEEPS_LAYOUT
+        op = specialize(primitives.reshard, (node.spec,), mesh=mesh, sharding=want, reason=reason)
+        (results[output],) = builder.add(op, [results[output]], node.hint, node.site)
+    own, plan = _localize(builder.finish(results), list(given.values()))
+    if is_plan_only() or (me := launch()).size == 1:
+        return own, None
+    stored = (x for n, x in enumerate(inputs) if x in values and (x.mesh or n in plan.common))
+    digest = combine_digests(digest_of(values[x]) for x in stored)
+    replicas = (
+        n for n, x in enumerate(inputs) if isinstance(x.sharding, Sharding) and not x.sharding.used
+    )
+    common = tuple(n for n in (*plan.common, *replicas) if n < arguments)
+    return own, Share(me.rank, me.size, digest, common)

@@ -1,53 +1,52 @@
-"""Says where tensors lie, and what a plan asks of each rank."""
+"""Reports on where a tensor's shards are, and on the memory and traffic that a plan needs."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from tessera_tvm.base import display
 from tessera_tvm.base.display import Document, Heading, Table, fact_table, format_si
-from tessera_tvm.distributed import partitioner
-from tessera_tvm.distributed.mesh import Point
-from tessera_tvm.distributed.planner import Computed, Plan, Value
-from tessera_tvm.distributed.sharding import size_of
+from tessera_tvm.distributed.grid import Point
+from tessera_tvm.distributed.partitioner import inspected_point, sharding_of
+from tessera_tvm.distributed.planner import ComputeStep, Placed, Plan, TransferStep
+from tessera_tvm.distributed.sharding import nbytes
 from tessera_tvm.lang.operands import as_tensor
-from tessera_tvm.runtime.comm.launch import named
+from tessera_tvm.lang.tensors import TensorLike
+from tessera_tvm.runtime.comm.launch import group_ranks
 
 
-def inspect(x: Any, *, show: bool = True) -> Document:
-    """Show and return which part of a tensor each rank holds. Nothing is computed or sent."""
+def inspect(x: TensorLike, *, show: bool = True) -> Document:
+    """Shows and returns which part of a tensor each rank holds. Nothing is computed or sent."""
     node = as_tensor(x)._node
-    if (mesh := node.mesh) is None:
+    if node.mesh is None:
         report = Document(str(node.spec), "It is a plain tensor: each rank has one of its own.")
         return display.show(report) if show else report
-    sharding, rows = partitioner.sharding_of(node), []
-    for rank in sorted(mesh.devices):
+    sharding, spec, rows = sharding_of(node), node.spec, []
+    for rank in sorted((mesh := sharding.mesh).devices):
         point = mesh._point(rank)
-        part, spans = sharding.part(node.spec, point), sharding.spans(node.spec.shape, point)
-        held = f"[{', '.join(f'{x.start}:{x.stop}' for x in spans)}]", str(part)
+        shard, spans = sharding.shard_spec(spec, point), sharding.spans(spec.shape, point)
+        held = f"[{', '.join(f'{x.start}:{x.stop}' for x in spans)}]", str(shard)
         cells = held if sharding.holds(point) else ("nothing", "")
-        rows.append([str(rank), *map(str, point), *cells, format_si(size_of(part), "B")])
+        rows.append([str(rank), *map(str, point), *cells, format_si(nbytes(shard), "B")])
     report = Document(
-        f"{node.spec} on {mesh}",
-        fact_table(*sharding.placements().items(), ("in all", format_si(size_of(node.spec), "B"))),
+        f"{spec} on {mesh}",
+        fact_table(*sharding.placements().items(), ("in all", format_si(nbytes(spec), "B"))),
         Table(["rank", *mesh.axes, "holds", "shard", "bytes"], rows, ">" * (1 + len(mesh.axes))),
     )
     return display.show(report) if show else report
 
 
-def _peak(plan: Plan, sizes: dict[Value, int]) -> int:
-    """If every value were stored, from its step to its last use."""
-    same: dict[Value, Value] = {}
+def _peak_bytes(plan: Plan, sizes: dict[Placed, int]) -> int:
+    """Returns the peak memory if every value were stored from its step until its last use."""
+    aliases: dict[Placed, Placed] = {}
     for step in plan.steps:
-        if isinstance(step, Computed) and step.op.definition.placement:
-            same[step.results[0]] = same.get(step.reads[0], step.reads[0])
-    lasting = {same.get(x, x) for x in (*plan.inputs, *plan.outputs)}
+        if isinstance(step, ComputeStep) and step.op.definition.constraint:
+            aliases[step.results[0]] = aliases.get(step.reads[0], step.reads[0])
+    lasting = {aliases.get(x, x) for x in (*plan.inputs, *plan.outputs)}
     live = set(lasting)
     total = peak = sum(sizes[x] for x in live)
     for step in reversed(plan.steps):
-        new = {same.get(x, x) for x in step.reads} - live
+        new = {aliases.get(x, x) for x in step.reads} - live
         live |= new
         peak = max(peak, total := total + sum(sizes[x] for x in new))
         ended = live.intersection(step.results) - lasting
@@ -56,50 +55,39 @@ def _peak(plan: Plan, sizes: dict[Value, int]) -> int:
     return peak
 
 
-def _burden(plan: Plan, point: Point) -> tuple[str, ...]:
+def _rank_cells(plan: Plan, point: Point) -> tuple[str, ...]:
     values = {*plan.inputs, *(x for step in plan.steps for x in step.results)}
-    sizes = {x: size_of(x.sharding.part(plan.specs[x.number], point)) for x in values}
-    own = [x for x in plan.collectives if x.move.members(point)]
-    sent = sum(x.move.sent(plan.specs[x.number], point) for x in own)
-    amounts = (
-        *(sum(sizes[x] for x in side) for side in (plan.inputs, plan.outputs)),
-        _peak(plan, sizes),
+    sizes = {x: nbytes(x.sharding.shard_spec(plan.specs[x.number], point)) for x in values}
+    own = [x for x in plan.collectives if x.transfer.members(point)]
+    sent = sum(x.transfer.bytes_sent(plan.specs[x.number], point) for x in own)
+    inputs, outputs = (sum(sizes[x] for x in side) for side in (plan.inputs, plan.outputs))
+    amounts = inputs, outputs, _peak_bytes(plan, sizes), sent
+    return *(format_si(n, "B") for n in amounts), str(len(own))
+
+
+def _collective_cells(plan: Plan, step: TransferStep) -> list[str]:
+    (kind, axis, before, _), first = step.transfer, (0,) * len(plan.mesh.axes)
+    shard = before._replace(stages=()).shard_spec(plan.specs[step.number], first)
+    line = str(step.site.location()).rpartition("/")[2]
+    return [kind, plan.mesh.axes[axis], format_si(nbytes(shard), "B"), step.reason, line]
+
+
+def plan_parts(plan: object) -> Iterator[display.Part]:
+    """Yields the sections that `graph.explain` adds for a plan that `plan_only` collected."""
+    assert isinstance(plan, Plan)
+    mesh, point = plan.mesh, inspected_point(plan.mesh)
+    alike = group_ranks(
+        (rank, _rank_cells(plan, mesh._point(rank))) for rank in sorted(mesh.devices)
     )
-    return *(format_si(n, "B") for n in (*amounts, sent)), str(len(own))
-
-
-def plan_parts(plan: Plan) -> Iterator[Any]:
-    mesh, alike = plan.mesh, defaultdict(list)
-    for rank in sorted(mesh.devices):
-        alike[_burden(plan, mesh._point(rank))].append(rank)
-    point = partitioner.shown_point(mesh)
     yield Heading(f"Ranks of {mesh}")
     header = ["", "inputs", "results", "peak, if nothing fused", "sent", "collectives"]
-    yield Table(header, [[named(ranks), *row] for row, ranks in alike.items()], "<>>>>>")
+    yield Table(header, [[ranks, *row] for row, ranks in alike.items()], "<>>>>>")
     yield Heading("Shardings")
     sides = ("input", plan.inputs), ("result", plan.outputs)
-    rows = dict.fromkeys(
-        (role, str(plan.specs[x.number]), str(x.sharding)) for role, side in sides for x in side
-    )
-    yield Table(["", "type", "lies"], [list(row) for row in rows])
-    if others := [x for x in plan.collectives if not x.move.members(point)]:
+    rows = [(role, str(plan.specs[n]), str(how)) for role, side in sides for n, how in side]
+    yield Table(["", "type", "sharding"], [list(row) for row in dict.fromkeys(rows)])
+    others = [_collective_cells(plan, x) for x in plan.collectives if not x.transfer.members(point)]
+    if others:
         yield Heading("Collectives of other ranks")
-        cells = [
-            [
-                x.move.kind,
-                mesh.axes[x.move.axis],
-                format_si(
-                    size_of(
-                        x.move.before._replace(owners=()).part(
-                            plan.specs[x.number], (0,) * len(point)
-                        )
-                    ),
-                    "B",
-                ),
-                x.reason,
-                str(x.place.location()).rpartition("/")[2],
-            ]
-            for x in others
-        ]
-        yield Table(["collective", "along", "bytes", "reason", "at"], cells, "<<>")
+        yield Table(["collective", "along", "bytes", "reason", "at"], others, "<<>")
     yield f"The rest is the program of rank {mesh._rank(point)}."

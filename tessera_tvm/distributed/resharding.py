@@ -1,4 +1,4 @@
-"""The steps from one sharding to another, each along one axis of the mesh."""
+"""Finds the transfers from one sharding to another, each along one axis of the mesh."""
 
 from __future__ import annotations
 
@@ -6,92 +6,85 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from tessera_tvm.distributed.mesh import Point
-from tessera_tvm.distributed.sharding import Cut, Sharding, size_of
+from tessera_tvm.distributed.grid import Point
+from tessera_tvm.distributed.sharding import Sharding, nbytes
 from tessera_tvm.lang.operators import Spec
 
-FREE = "keep"  # a part of what the rank has already
+LOCAL = "keep"  # the kind of transfer in which a rank keeps part of what it has, and sends nothing
 
 
-class Move(NamedTuple):
-    kind: str  # FREE, "send", or a collective's name
+class Transfer(NamedTuple):
+    kind: str  # LOCAL, "send" between stages, or a collective's name
     axis: int
     before: Sharding
     after: Sharding
 
     @property
-    def joined(self) -> int:
-        """The tensor axis that stops being divided."""
-        return _dim_of(self.before, self.axis)
+    def joined_dim(self) -> int:
+        return self.before.dims_split_along(self.axis)[0]
 
     @property
-    def split(self) -> int:
-        return _dim_of(self.after, self.axis)
+    def split_dim(self) -> int:
+        return self.after.dims_split_along(self.axis)[0]
 
     def members(self, point: Point) -> list[Point]:
-        """Those who make the move together with `point`; none if it has no part in it."""
+        """Returns the group that `point` makes the transfer in, or nothing if it takes no part."""
         line = self.before.mesh._line(point, self.axis)
         members = [x for x in line if self.before.holds(x) or self.after.holds(x)]
         return members if point in members else []
 
-    def sent(self, spec: Spec, point: Point) -> int:
-        """The bytes that leave a rank, with a ring for a reduction."""
-        count, own = len(self.members(point)), size_of(self.before.part(spec, point))
-        if self.kind == FREE or not count:
+    def bytes_sent(self, spec: Spec, point: Point) -> int:
+        """Returns what leaves one rank, assuming the ring algorithm for a reduction."""
+        count, own = len(self.members(point)), nbytes(self.before.shard_spec(spec, point))
+        if self.kind == LOCAL or not count:
             return 0
         if self.kind in ("all_gather", "broadcast", "send"):
             return own * (count - 1)
         return own * (count - 1) * (1 + (self.kind == "all_reduce")) // count
 
 
-def _dim_of(sharding: Sharding, axis: int) -> int:
-    return next(n for n, cuts in enumerate(sharding.cuts) if any(x.axis == axis for x in cuts))
-
-
-def _next_cuts(have: Sharding, want: Sharding) -> Iterator[tuple[Cut, Sharding]]:
-    for dim, (made, wanted) in enumerate(zip(have.cuts, want.cuts, strict=True)):
+def _next_splits(have: Sharding, want: Sharding) -> Iterator[tuple[int, Sharding]]:
+    """Yields each wanted split that could be added next: its mesh axis, and the result."""
+    for dim, (made, wanted) in enumerate(zip(have.splits, want.splits, strict=True)):
         if len(made) < len(wanted) and wanted[: len(made)] == made:
-            yield wanted[len(made)], have.with_cuts(dim, *wanted[: len(made) + 1])
+            yield wanted[len(made)].axis, have.with_splits(dim, *wanted[: len(made) + 1])
 
 
 def _options(have: Sharding, want: Sharding) -> Iterator[tuple[str, int, Sharding]]:
-    """What shrinks the data comes first."""
-    yield from ((FREE, x.axis, to) for x, to in _next_cuts(have, want) if x.axis not in have.used)
-    for axis, index in want.owners:
-        if axis not in have.used:
-            yield FREE, axis, have.with_owner(axis, index)
-    for axis in (x for x in have.terms if x not in want.terms):
-        terms = tuple(x for x in have.terms if x != axis)
-        summed = have._replace(terms=terms) if terms else have.summed
-        yield from (
-            ("reduce_scatter", axis, to) for x, to in _next_cuts(summed, want) if x.axis == axis
-        )
-        yield "all_reduce", axis, summed
-    owners = dict(want.owners)
-    for axis, index in have.owners:
-        if owners.get(axis, index) != index:
-            yield "send", axis, have.with_owner(axis, owners[axis])
-    undone = [a[-1].axis for a, b in zip(have.cuts, want.cuts, strict=True) if a != b[: len(a)]]
-    for axis in undone:
-        moved = _next_cuts(have.without(axis), want)
-        yield from (("all_to_all", axis, to) for x, to in moved if x.axis == axis)
-    yield from (("all_gather", axis, have.without(axis)) for axis in undone)
-    yield from (("broadcast", x, have.without(x)) for x, _ in have.owners if x not in owners)
+    """Yields the transfers that lead towards `want`, starting with those that shrink the data."""
+    yield from ((LOCAL, axis, to) for axis, to in _next_splits(have, want) if axis not in have.used)
+    yield from ((LOCAL, x, have.with_stage(x, n)) for x, n in want.stages if x not in have.used)
+    for axis in (x for x in have.partial if x not in want.partial):
+        partial = tuple(x for x in have.partial if x != axis)
+        reduced = have._replace(partial=partial) if partial else have.reduced
+        yield from (("reduce_scatter", x, to) for x, to in _next_splits(reduced, want) if x == axis)
+        yield "all_reduce", axis, reduced
+    stages = dict(want.stages)
+    for axis, index in have.stages:
+        if stages.get(axis, index) != index:
+            yield "send", axis, have.with_stage(axis, stages[axis])
+    pairs = zip(have.splits, want.splits, strict=True)
+    unwanted = [made[-1].axis for made, wanted in pairs if made != wanted[: len(made)]]
+    for axis in unwanted:
+        moved = _next_splits(have.without(axis), want)
+        yield from (("all_to_all", x, to) for x, to in moved if x == axis)
+    yield from (("all_gather", axis, have.without(axis)) for axis in unwanted)
+    yield from (("broadcast", x, have.without(x)) for x, _ in have.stages if x not in stages)
 
 
 @lru_cache(maxsize=4096)
-def route(have: Sharding, want: Sharding) -> tuple[Move, ...]:
+def transfers(have: Sharding, want: Sharding) -> tuple[Transfer, ...]:
     if have == want:
         return ()
     kind, axis, after = next(_options(have, want))
-    return Move(kind, axis, have, after), *route(after, want)
+    return Transfer(kind, axis, have, after), *transfers(after, want)
 
 
 def cost(spec: Spec, have: Sharding, want: Sharding) -> int:
-    """The bytes that the busiest rank sends."""
+    """Returns the bytes that the busiest rank of each transfer sends, in total."""
 
-    def busiest(move: Move) -> Point:
-        owners = dict(move.before.owners)
-        return tuple(owners.get(axis, 0) for axis in range(len(have.mesh.axes)))
+    def busiest(transfer: Transfer) -> Point:
+        stages = dict(transfer.before.stages)
+        return tuple(stages.get(axis, 0) for axis in range(len(have.mesh.axes)))
 
-    return sum(move.sent(spec, busiest(move)) for move in route(have, want))
+    return sum(x.bytes_sent(spec, busiest(x)) for x in transfers(have, want))

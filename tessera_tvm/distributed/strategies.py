@@ -1,4 +1,4 @@
-"""Chooses how one operator is divided, given how its operands are."""
+"""Chooses how one operator is sharded, given the shardings of its operands."""
 
 from __future__ import annotations
 
@@ -6,113 +6,109 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tessera_tvm.distributed import resharding
-from tessera_tvm.distributed.mesh import Mesh
-from tessera_tvm.distributed.sharding import Cut, Sharding, size_of
-from tessera_tvm.lang.axis_rules import Axes, Labels
-from tessera_tvm.lang.operators import Op
+from tessera_tvm.distributed.grid import Grid
+from tessera_tvm.distributed.sharding import Sharding, Split, nbytes
+from tessera_tvm.lang.operators import Axes, Labels, Op
 
 
-class Choice(NamedTuple):
-    cuts: dict[Hashable, tuple[Cut, ...]]  # by label, in the label's own steps
-    owners: dict[int, int]
-    terms: tuple[int, ...] = ()  # mesh axes along which it is applied to each term of a sum
+class Strategy(NamedTuple):
+    """A way to shard an operator, from which its operands' and results' shardings follow."""
+
+    splits: dict[Hashable, tuple[Split, ...]]  # by label name, with lengths in the label's steps
+    stages: dict[int, int]
+    partial: tuple[int, ...] = ()  # the mesh axes along which it is applied to partial sums
 
     @property
     def used(self) -> set[int]:
-        return {*(x.axis for cuts in self.cuts.values() for x in cuts), *self.owners, *self.terms}
+        split = (x.axis for splits in self.splits.values() for x in splits)
+        return {*split, *self.stages, *self.partial}
 
-    def operand(self, mesh: Mesh, labels: Labels) -> Sharding:
-        cuts = tuple(
-            tuple(Cut(axis, n * x.scale) for axis, n in self.cuts.get(x.label, ())) if x else ()
+    def operand(self, mesh: Grid, labels: Labels) -> Sharding:
+        splits = tuple(
+            tuple(Split(axis, n * x.scale) for axis, n in self.splits.get(x.name, ())) if x else ()
             for x in labels
         )
-        return Sharding(mesh, cuts, tuple(sorted(self.owners.items())), self.terms)
+        return Sharding(mesh, splits, tuple(sorted(self.stages.items())), self.partial)
 
-    def result(self, mesh: Mesh, labels: Labels, combine: str) -> Sharding:
+    def result(self, mesh: Grid, labels: Labels, reduce_op: str) -> Sharding:
+        """A result is partial along each mesh axis that splits a label which it lacks."""
         own = self.operand(mesh, labels)
-        terms = tuple(sorted({*self.terms, *self.used - own.used}))
-        return own._replace(terms=terms, combine=combine if terms else "sum")
+        partial = tuple(sorted({*self.partial, *self.used - own.used}))
+        return own._replace(partial=partial, reduce_op=reduce_op if partial else "sum")
 
-    def within(self, axes: Axes) -> Choice:
-        """Less any label that these axes lack."""
-        known = {x.label for labels in (*axes.operands, *axes.results) for x in labels if x}
-        return Choice({x: cuts for x, cuts in self.cuts.items() if x in known}, self.owners)
+    def restricted_to(self, axes: Axes) -> Strategy:
+        known = {x.name for labels in (*axes.operands, *axes.results) for x in labels if x}
+        return Strategy({x: each for x, each in self.splits.items() if x in known}, self.stages)
 
 
-def following(tensors: Iterable[tuple[Sharding, Labels]], terms: tuple[int, ...] = ()) -> Choice:
-    """Leave each tensor as it lies, as far as the earlier ones allow."""
-    choice = Choice({}, {}, terms)
+def follow(tensors: Iterable[tuple[Sharding, Labels]], partial: tuple[int, ...] = ()) -> Strategy:
+    """Returns the strategy that keeps each tensor's sharding, as far as earlier tensors allow."""
+    strategy = Strategy({}, {}, partial)
     for sharding, labels in tensors:
-        choice.owners.update(x for x in sharding.owners if x[0] not in choice.used)
-        for cuts, along in zip(sharding.cuts, labels, strict=True):
-            if along and along.label not in choice.cuts:
-                for axis, length in cuts:
-                    if axis in choice.used or length % along.scale:
+        strategy.stages.update(x for x in sharding.stages if x[0] not in strategy.used)
+        for splits, label in zip(sharding.splits, labels, strict=True):
+            if label and label.name not in strategy.splits:
+                for axis, length in splits:
+                    if axis in strategy.used or length % label.scale:
                         break
-                    earlier = choice.cuts.get(along.label, ())
-                    choice.cuts[along.label] = *earlier, Cut(axis, length // along.scale)
-    return choice
+                    earlier = strategy.splits.get(label.name, ())
+                    strategy.splits[label.name] = *earlier, Split(axis, length // label.scale)
+    return strategy
 
 
-def _sizes(op: Op, axes: Axes) -> dict[Hashable, int]:
+def _label_sizes(op: Op, axes: Axes) -> dict[Hashable, int]:
     tensors = zip((*op.operands, *op.results), (*axes.operands, *axes.results), strict=True)
     pairs = (pair for spec, labels in tensors for pair in zip(spec.shape, labels, strict=True))
-    return {along.label: size // along.scale for size, along in pairs if along}
+    return {label.name: size // label.scale for size, label in pairs if label}
 
 
-def _kept_divided(choice: Choice, op: Op, axes: Axes, have: Sequence[Sharding]) -> Choice:
-    """An operand that is cut along an axis that must be whole is cut along another instead."""
-    sizes, kept = _sizes(op, axes), {x.label for x in axes.results[0] if x}
+def _move_lost_splits(strategy: Strategy, op: Op, axes: Axes, have: Sequence[Sharding]) -> None:
+    """Where an operand is split along an axis that must be whole, splits another axis instead."""
+    sizes, kept = _label_sizes(op, axes), {x.name for x in axes.results[0] if x}
     for sharding, labels in zip(have, axes.operands, strict=True):
-        for axis in (x.axis for cuts in sharding.cuts for x in cuts if x.axis not in choice.used):
+        for axis in (
+            x.axis for each in sharding.splits for x in each if x.axis not in strategy.used
+        ):
             count = sharding.mesh._sizes[axis]
-            spare = (x.label for x in labels if x and x.label in kept - set(choice.cuts))
-            if (label := next((x for x in spare if sizes[x] >= count), None)) is not None:
-                choice.cuts[label] = (Cut(axis, -(-sizes[label] // count)),)
-    return choice
+            spare = (x.name for x in labels if x and x.name in kept - set(strategy.splits))
+            if (name := next((x for x in spare if sizes[x] >= count), None)) is not None:
+                strategy.splits[name] = (Split(axis, -(-sizes[name] // count)),)
 
 
-def _with_terms_everywhere(choice: Choice, op: Op, axes: Axes, mesh: Mesh) -> Choice:
-    """A rank with nothing to take a maximum of would have no term to give."""
-    kept, last = {x.label for x in axes.results[0] if x}, tuple(n - 1 for n in mesh._sizes)
-    for label, size in _sizes(op, axes).items():
-        (span,) = Sharding(mesh, (choice.cuts.get(label, ()),)).spans((size,), last)
-        if label not in kept and span.start == span.stop:
-            del choice.cuts[label]
-    return choice
-
-
-def _candidates(
-    op: Op, axes: Axes, have: Sequence[Sharding], terms: tuple[int, ...]
-) -> Iterator[Choice]:
-    order = sorted(range(len(have)), key=lambda n: -size_of(op.operands[n]))
-    for first in {(have[n], axes.operands[n]): n for n in order}.values():
-        choice = following(((have[n], axes.operands[n]) for n in (first, *order)), terms)
-        choice = _kept_divided(choice, op, axes, have)
-        yield (
-            choice
-            if axes.combine == "sum"
-            else _with_terms_everywhere(choice, op, axes, have[0].mesh)
-        )
+def _drop_empty_splits(strategy: Strategy, op: Op, axes: Axes, mesh: Grid) -> None:
+    """Keeps a reduced axis whole if some rank would get none of it, and so have no maximum."""
+    kept, last = {x.name for x in axes.results[0] if x}, tuple(n - 1 for n in mesh._sizes)
+    for name, size in _label_sizes(op, axes).items():
+        (span,) = Sharding(mesh, (strategy.splits.get(name, ()),)).spans((size,), last)
+        if name not in kept and span.start == span.stop:
+            del strategy.splits[name]
 
 
 def cheapest(
     op: Op,
     axes: Axes,
     have: Sequence[Sharding],
-    terms: tuple[int, ...],
-    cost_of: Callable[[int, Sharding], int],
-) -> Choice:
-    """Of the ways that follow some operand, that which sends least. Work is never repeated to
-    save traffic, since the user divided it on purpose."""
-    mesh = have[0].mesh
+    partial: tuple[int, ...],
+    operand_cost: Callable[[int, Sharding], int],
+) -> Strategy:
+    """Returns, of the strategies that follow some operand, the one that sends the fewest bytes.
 
-    def traffic(choice: Choice) -> int:
-        needs = (choice.operand(mesh, labels) for labels in axes.operands)
-        made = (choice.result(mesh, labels, axes.combine) for labels in axes.results)
-        sums = (
-            resharding.cost(spec, x, x.summed) for spec, x in zip(op.results, made, strict=True)
-        )
-        return sum(map(cost_of, range(len(have)), needs)) + sum(sums)
+    Work is never replicated to save traffic, since the user sharded it on purpose.
+    """
+    mesh, order = have[0].mesh, sorted(range(len(have)), key=lambda n: -nbytes(op.operands[n]))
 
-    return min(_candidates(op, axes, have, terms), key=traffic)
+    def candidates() -> Iterator[Strategy]:
+        for first in {(have[n], axes.operands[n]): n for n in order}.values():
+            strategy = follow(((have[n], axes.operands[n]) for n in (first, *order)), partial)
+            _move_lost_splits(strategy, op, axes, have)
+            if axes.reduce_op != "sum":
+                _drop_empty_splits(strategy, op, axes, mesh)
+            yield strategy
+
+    def traffic(strategy: Strategy) -> int:
+        needs = (strategy.operand(mesh, labels) for labels in axes.operands)
+        made = (strategy.result(mesh, labels, axes.reduce_op) for labels in axes.results)
+        reductions = map(lambda spec, x: resharding.cost(spec, x, x.reduced), op.results, made)
+        return sum(map(operand_cost, range(len(have)), needs)) + sum(reductions)
+
+    return min(candidates(), key=traffic)

@@ -1,94 +1,111 @@
-"""What a rank holds of a distributed tensor."""
+"""The part of a distributed tensor that one rank holds."""
 
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
 
 from tessera_tvm.base import config, errors
 from tessera_tvm.base.display import format_si
-from tessera_tvm.distributed.sharding import Sharding, size_of
+from tessera_tvm.base.tensors import numpy_dtype
+from tessera_tvm.distributed import resharding
+from tessera_tvm.distributed.sharding import Sharding, nbytes, replicated
 from tessera_tvm.lang.operators import Spec
-from tessera_tvm.lang.scope import Place, here
+from tessera_tvm.lang.scope import CallSite, call_site
+from tessera_tvm.lang.sharded import Array, Sharded, Value, digest_of, local_array
 from tessera_tvm.runtime.comm.collectives import require_equal_copies
-from tessera_tvm.runtime.comm.desync import checksum, combined
+from tessera_tvm.runtime.comm.desync import checksum, combine_digests
 from tessera_tvm.runtime.comm.launch import launch
 
 _NEGLIGIBLE_BYTES = 32 << 20
-_SMALL_BYTES = 4 << 10  # whose digest is quicker to compute again than to look up
-
-_digests: dict[int, int] = {}  # by the identities of living arrays, which never change
 
 
 @dataclass(eq=False)
-class Sharded:
-    """In a plain process, the shard is the whole tensor."""
+class ShardedArray(Sharded):
+    """A rank's shard and its place in the tensor. In a plain process, it is the whole tensor."""
 
     spec: Spec
     sharding: Sharding
-    shard: Any = None
-    make: Callable[[], Any] | None = None  # the shard, at its first use
-    digest: int = 0  # of the plain values that it came from, which every rank should share
-    # Where each rank gave its own values for it, until the ranks have compared their copies.
-    given_at: Place | None = None
-    source: Sharded | None = None  # that `make` cuts it from, whose copies are still to compare
+    shard: Array | None = None
+    make: Callable[[], Array] | None = None  # makes the shard on first use
+    digest: int = 0
+    # These two are set until the ranks have checked that their replicas are equal.
+    given_at: CallSite | None = None  # the line at which each rank supplied its own values
+    source: ShardedArray | None = None  # the unchecked tensor that `make` slices the shard from
+
+    def __post_init__(self) -> None:
+        # The size decides what is computed together, so it must be the same on every rank.
+        self.nbytes = nbytes(self.spec) // len(self.sharding.mesh.devices)
 
     @property
-    def own(self) -> Spec:
+    def local_spec(self) -> Spec:
         point = self.sharding.mesh._own_point()
-        return self.spec if point is None else self.sharding.part(self.spec, point)
+        return self.spec if point is None else self.sharding.shard_spec(self.spec, point)
 
     @property
-    def unallocated(self) -> int:
-        return size_of(self.own) if self.shard is None else 0
+    def unallocated_bytes(self) -> int:
+        return nbytes(self.local_spec) if self.shard is None else 0
 
-    @property
-    def nbytes(self) -> int:
-        """The same on every rank, since it decides what is computed together."""
-        return size_of(self.spec) // len(self.sharding.mesh.devices)
-
-    def array(self) -> Any:
-        if self.shard is None and self.make:
-            require_memory(self.unallocated, f"its shard of {self.spec}")
+    def local(self) -> Array:
+        if self.shard is None:
+            assert self.make
+            require_memory(self.unallocated_bytes, f"its shard of {self.spec}")
             self.shard, self.make = self.make(), None
         return self.shard
 
-    @property
-    def is_unchecked(self) -> bool:
-        return bool(self.given_at or self.source)
+    def is_complete(self) -> bool:
+        return not self.sharding.used or self.sharding.mesh._own_point() is None
 
-    def compare_copies(self) -> None:
-        """A collective, at the first use of a tensor of which several ranks hold the same part."""
-        sharding, mesh = self.sharding, self.sharding.mesh
+    def with_shard(self, shard: Array) -> ShardedArray:
+        return replace(self, shard=shard)
+
+    def check_replicas(self) -> None:
+        """Runs a collective, once, to check that ranks which hold the same part agree on it."""
+        used, mesh = self.sharding.used, self.sharding.mesh
         if self.source:
-            self.source.compare_copies()
+            self.source.check_replicas()
             self.source = None
-            self.array()
+            self.local()
         if self.given_at is None or (point := mesh._own_point()) is None:
             return
-        if any(size > 1 and n not in sharding.used for n, size in enumerate(mesh._sizes)):
-            part = combined(point[axis] for axis in sorted(sharding.used))
+        if any(size > 1 and n not in used for n, size in enumerate(mesh._sizes)):
+            part = combine_digests(point[axis] for axis in sorted(used))
             where = str(self.given_at.location())
-            require_equal_copies(f"a {self.spec}", part, checksum(self.array()), where)
+            require_equal_copies(f"a {self.spec}", part, checksum(self.local()), where)
         self.given_at = None
 
 
-def digest_of(value: Any) -> int:
-    if isinstance(value, Sharded):
-        return value.digest
-    if value.nbytes <= _SMALL_BYTES:
-        return checksum(value)
-    if id(value) not in _digests:
-        _digests[id(value)] = checksum(value)
-        weakref.finalize(value, _digests.pop, id(value), None)
-    return _digests[id(value)]
+def slice_locally(value: Value, spec: Spec, want: Sharding) -> ShardedArray | None:
+    """Reshards a value by keeping part of it, or returns None if that needs communication."""
+    mesh = want.mesh
+    if not isinstance(source := value, ShardedArray):
+        source = ShardedArray(spec, replicated(mesh, spec), local_array(value))
+    if any(x.kind != resharding.LOCAL for x in resharding.transfers(source.sharding, want)):
+        return None
+
+    def make() -> Array:
+        if (point := mesh._own_point()) is None:
+            return source.local()
+        if not want.holds(point):
+            return np.zeros(want.shard_spec(spec, point).shape, numpy_dtype(spec.dtype))
+        spans = zip(*(x.spans(spec.shape, point) for x in (source.sharding, want)), strict=True)
+        part = source.local()[tuple(slice(b.start - a.start, b.stop - a.start) for a, b in spans)]
+        return part.clone() if isinstance(part, torch.Tensor) else np.array(part, order="C")
+
+    unchecked = source if source.given_at or source.source else None
+    made = ShardedArray(spec, want, None, make, digest_of(value), source=unchecked)
+    if mesh._live_point() and source.shard is not None:  # slices now, so the rest can be freed
+        made.check_replicas()
+        made.local()
+    return made
 
 
 def require_memory(size: int, what: str) -> None:
-    """Memory is handed out on credit, and a process that then uses too much is killed."""
+    """Raises `E_OOM` in advance. Linux overcommits, and would kill the process without a word."""
     if size < _NEGLIGIBLE_BYTES:
         return
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -97,6 +114,6 @@ def require_memory(size: int, what: str) -> None:
         raise errors.RuntimeError(
             f"{who} needs {format_si(size, 'B')} for {what}, and has {format_si(free, 'B')} free",
             code="E_OOM",
-            where=here().location(),
+            where=call_site().location(),
             hints="shard over more ranks, or use a smaller batch; graph.explain gives the sizes",
         )

@@ -11,11 +11,10 @@ from tessera_tvm.base import display
 from tessera_tvm.base.display import Document, Part, Table
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.compiler import recent
-from tessera_tvm.distributed import partitioner
 from tessera_tvm.distributed.reports import plan_parts
 from tessera_tvm.explorer import builds
 from tessera_tvm.explorer.explanation import explanation
-from tessera_tvm.lang.ops.directives import program_behind
+from tessera_tvm.lang import partitioning
 from tessera_tvm.lang.tensors import Tensor
 from tessera_tvm.runtime.listing import LEVELS, Listing, check_level
 
@@ -27,8 +26,8 @@ def _build(
 
     A tensor of the tensor language stands for the program that will compute it.
     """
-    with partitioner.planning() as plans:
-        source = program_behind(model._node) if isinstance(model, Tensor) else model
+    with partitioning.plan_only() as plans:
+        source = partitioning.pending_program(model._node) if isinstance(model, Tensor) else model
         build = builds.build(source, examples, options, until)
     if build.error:
         raise build.error

@@ -1,4 +1,4 @@
-"""Gradients, Jacobian products, Hessian products and checkpoints."""
+"""Gradients, Jacobian-vector products, Hessian-vector products and checkpoints."""
 
 from __future__ import annotations
 
@@ -7,21 +7,25 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tessera_tvm.distributed import constraints
 from tessera_tvm.frontends.torch.internals import pytree
 from tessera_tvm.lang import dtypes, evaluation, primitives, truncation
+from tessera_tvm.lang.calls import CURRENT_CALL
 from tessera_tvm.lang.dependencies import is_differentiable
-from tessera_tvm.lang.nodes import SERIALS, Node, history
+from tessera_tvm.lang.errors import dtype_error, graph_error, option_error, shape_error
+from tessera_tvm.lang.nodes import SERIALS, Node, history, steps_behind
 from tessera_tvm.lang.operands import as_tensor, dtype_of
-from tessera_tvm.lang.operators import typed
-from tessera_tvm.lang.scope import SCOPE, mistake, scoped, wrong_option
-from tessera_tvm.lang.tape import Tape, as_op, is_step, record
-from tessera_tvm.lang.tensors import Tensor, apply, cast, results_of
-from tessera_tvm.lang.vjp import reverse
+from tessera_tvm.lang.operators import Op, Tape, specialize
+from tessera_tvm.lang.scope import deferred
+from tessera_tvm.lang.tape import as_op, record
+from tessera_tvm.lang.tensors import Tensor, apply, apply_op, cast
+from tessera_tvm.lang.vjp import vjp_of_tape
+
+Stops = Callable[[Node], bool]  # tells which nodes a derivative treats as constants
 
 
-def filled(like: Node, number: int) -> Tensor:
-    dtype, shape = like.spec.gradient
+def filled_gradient(of: Node, number: int) -> Tensor:
+    """Returns a tensor that has the type of a node's gradient, and `number` everywhere."""
+    dtype, shape = of.spec.gradient
     return apply(primitives.full, shape=shape, value=number, dtype=dtype)
 
 
@@ -29,8 +33,8 @@ def _nodes(tensors: Sequence[Tensor]) -> list[Node]:
     return [x._node for x in tensors]
 
 
-def _between(outputs: Sequence[Node], wrt: set[Node], stops: Callable[[Node], bool]) -> list[Node]:
-    """The steps on a way from `wrt` to the outputs."""
+def _steps_between(outputs: Sequence[Node], wrt: set[Node], stops: Stops) -> list[Node]:
+    """Returns the steps that lie on a path from `wrt` to the outputs."""
     oldest, varied, steps = min(x.serial for x in wrt), set(wrt), []
     for node in history(outputs, lambda x: x.serial <= oldest or x.is_update or stops(x)):
         if not (varied.isdisjoint(node.inputs) or node.is_update or stops(node)):
@@ -39,68 +43,73 @@ def _between(outputs: Sequence[Node], wrt: set[Node], stops: Callable[[Node], bo
     return steps
 
 
-def _placed_like(gradient: Tensor, of: Node) -> Tensor:
-    reason = "reason", "a gradient is summed, and lies where its tensor does"
-    op = typed(constraints.like, (gradient._node.spec, of.spec), reason)
-    return results_of(op, (gradient._node, of))[0]
+def _sharded_like(gradient: Tensor, of: Node) -> Tensor:
+    reason = "a gradient is summed, and has the sharding of its tensor"
+    op = specialize(primitives.reshard_like, (gradient._node.spec, of.spec), reason=reason)
+    return apply_op(op, (gradient._node, of))[0]
 
 
-def pull_back(
+def vjp(
     outputs: Sequence[Tensor],
-    starts: Sequence[Node],
+    wrt: Sequence[Node],
     seeds: Sequence[Tensor],
-    stops: Callable[[Node], bool] = lambda _: False,
+    stops: Stops = lambda _: False,
 ) -> list[Tensor] | None:
-    """A vector-Jacobian product; None if no output depends on any of `starts`."""
-    ends = _nodes(outputs)
-    copies = _nodes([apply(primitives.identity, x) for x in outputs])  # so there is a step
-    truncation.require_history(copies, set(starts), stops)
-    steps = _between(copies, set(starts), stops)
+    """Returns a vector-Jacobian product, or None if no output depends on any of `wrt`."""
+    copies = _nodes([apply(primitives.identity, x) for x in outputs])  # an output may be in `wrt`
+    truncation.require_history(copies, set(wrt), stops)
+    steps = _steps_between(copies, set(wrt), stops)
     if not steps:
         return None
-    tape, inputs = record(
-        steps, [*(x if x in steps else y for x, y in zip(copies, ends, strict=True)), *starts]
-    )
-    found = results_of(reverse(tape, len(ends)), (*inputs, *(x._node for x in seeds)))
-    return list(map(_placed_like, found, starts)) if found[0].mesh else found
+    ends = [copy if copy in steps else x._node for copy, x in zip(copies, outputs, strict=True)]
+    tape, inputs = record(steps, [*ends, *wrt])
+    found = apply_op(vjp_of_tape(tape, len(ends)), (*inputs, *_nodes(seeds)))
+    return list(map(_sharded_like, found, wrt)) if found[0].mesh else found
 
 
-def varied_tensors(wrt: Any) -> tuple[list[Tensor], Any]:
-    """The tensors, and how they nest."""
+def jvp(
+    outputs: Sequence[Tensor],
+    wrt: Sequence[Node],
+    tangents: Sequence[Tensor],
+    stops: Stops = lambda _: False,
+) -> list[Tensor]:
+    """Returns a Jacobian-vector product: a VJP is linear in its seed, so its own VJP is the JVP."""
+    seeds = [filled_gradient(x._node, 0) for x in outputs]
+    found = vjp(outputs, wrt, seeds, stops)
+    return (found and vjp(found, _nodes(seeds), tangents)) or seeds
+
+
+def flatten_wrt(wrt: object) -> tuple[list[Tensor], pytree.TreeSpec]:
+    """Checks nested tensors that are to be differentiated, and returns them with their nesting."""
     tensors, nesting = pytree.tree_flatten(list(wrt) if isinstance(wrt, Iterator) else wrt)
     if not tensors:
         hint = "a module's parameters are those of its layers, and what tensor.parameter made"
-        raise wrong_option("there is nothing to differentiate with respect to", hint)
+        raise option_error("there is nothing to differentiate with respect to", hint)
     for x in tensors:
         if not isinstance(x, Tensor):
             message = f"a gradient is with respect to tensors, not a {type(x).__name__}"
-            raise wrong_option(message, "make it with tensor.from_numpy, and compute from that")
+            raise option_error(message, "make it with tensor.from_numpy, and compute from that")
         if not dtypes.is_inexact(dtype_of(x)):
-            raise dtypes.wrong_dtype(
-                f"{x._node.spec} has no gradient", "convert it to a float first"
-            )
+            raise dtype_error(f"{x._node.spec} has no gradient", "convert it to a float first")
     return tensors, nesting
 
 
-def _check_loss(loss: Any) -> None:
+def _check_loss(loss: object) -> None:
     if not isinstance(loss, Tensor):
-        raise wrong_option(f"a loss is a tensor, not a {type(loss).__name__}", "keep it as one")
+        raise option_error(f"a loss is a tensor, not a {type(loss).__name__}", "keep it as one")
     if loss.size != 1:
-        raise mistake(f"a loss is one number, not {loss._node.spec}", "use op.reduce_sum")
+        raise shape_error(f"a loss is one number, not {loss._node.spec}", "use op.reduce_sum")
     if dtypes.KINDS[dtype_of(loss)] != dtypes.FLOAT:
-        raise dtypes.wrong_dtype(f"a loss is a float, not {loss.dtype}", "use op.abs or .astype")
+        raise dtype_error(f"a loss is a float, not {loss.dtype}", "use op.abs or .astype")
 
 
-def _check_current(loss: Tensor, wrt: Sequence[Tensor]) -> None:
-    """A gradient is with respect to a tensor's present value, so the loss must use no other."""
-    if not (overwritten := {x for x in wrt if x._overwritten >= 0}):
+def _check_not_overwritten(loss: Tensor, wrt: Sequence[Tensor]) -> None:
+    """A gradient is with respect to a tensor's present value, so the loss may use no older one."""
+    if not (overwritten := {x for x in wrt if x._overwritten_at >= 0}):
         return
-    for x in (x for x in overwritten if x._overwritten > loss._node.serial):
-        raise mistake(
-            f"a {x._node.spec} of wrt was overwritten after the loss was computed",
-            "take every gradient before the first update",
-            "E_GRAPH_INVALID",
-        )
+    for x in (x for x in overwritten if x._overwritten_at > loss._node.serial):
+        message = f"a {x._node.spec} of wrt was overwritten after the loss was computed"
+        raise graph_error(message, "take every gradient before the first update")
     oldest, present = min(x._first_serial for x in overwritten), set(_nodes(wrt))
 
     def stops(node: Node) -> bool:
@@ -108,148 +117,132 @@ def _check_current(loss: Tensor, wrt: Sequence[Tensor]) -> None:
         return is_carried or node.serial <= oldest or not is_differentiable(node)
 
     for node in history([loss._node], stops):
-        if node.handle() in overwritten and node not in present:
-            raise mistake(
+        if node.holder() in overwritten and node not in present:
+            raise graph_error(
                 f"a {node.spec} of wrt was overwritten after a part of the loss was computed",
                 "take the gradient before the update, or use op.stop_gradient on the older part",
-                "E_GRAPH_INVALID",
             )
 
 
 def _mark_gradient(node: Node, of: Tensor) -> None:
-    """That of a function of coordinates is one too. Any other may update a parameter."""
+    """Marks a gradient as one that may update `of`, unless that is a function of coordinates."""
     if not of._node.from_coordinate:
         of._is_trained = node.from_gradient = node.is_gradient = True
         node.from_coordinate = False
 
 
 def gradients(
-    loss: Any, wrt: list[Tensor], scale: float | None = None, keep_history: bool = False
+    loss: Tensor, wrt: list[Tensor], scale: float | None = None, keep_history: bool = False
 ) -> list[Tensor]:
+    """Returns the gradient of `scale` times the loss for each tensor of `wrt`."""
     _check_loss(loss)
-    _check_current(loss, wrt)
+    _check_not_overwritten(loss, wrt)
     if not keep_history:
-        evaluation.start_afresh([x._node for x in wrt if not x.is_symbolic])
-    seed = filled(loss._node, 1) if scale is None else filled(loss._node, 1) * scale
-    found = pull_back([loss], _nodes(wrt), [seed])
+        evaluation.evaluate_updated([x._node for x in wrt if not x.is_symbolic])
+    seed = filled_gradient(loss._node, 1)
+    seed = seed if scale is None else seed * scale
+    found = vjp([loss], _nodes(wrt), [seed])
     if found is None:
-        raise mistake(
-            "the loss does not depend on any tensor of wrt",
-            "compute it from those tensors, after their last update",
-            "E_GRAPH_INVALID",
-        )
+        hint = "compute it from those tensors, after their last update"
+        raise graph_error("the loss does not depend on any tensor of wrt", hint)
     for tensor, gradient in zip(wrt, found, strict=True):
         _mark_gradient(gradient._node, tensor)
         gradient._node.keeps_history = keep_history
-    # With the loss, or a running total of losses would have to compute each one again.
-    evaluation.settle(_nodes([loss, *found]), at_once=True)
+    # The loss is computed too. Otherwise a running total of losses would compute each one again.
+    evaluation.flush(_nodes([loss, *found]), force=True)
     return found
 
 
-def backward(loss: Tensor, wrt: Any, *, keep_history: bool = False) -> Any:
-    """The gradient of a loss with respect to each tensor of `wrt`, nested as `wrt` is.
+def backward(loss: Tensor, wrt: object, *, keep_history: bool = False) -> Any:
+    """Returns the gradient of a loss with respect to each tensor of `wrt`, nested as `wrt` is.
 
     A tensor of `wrt` that came from an earlier gradient keeps its history through a few small inner
-    steps. `keep_history` keeps it through any number, of any size.
+    steps. `keep_history` keeps it through any number of steps, of any size.
     """
-    tensors, nesting = varied_tensors(wrt)
+    tensors, nesting = flatten_wrt(wrt)
     return nesting.unflatten(gradients(loss, tensors, keep_history=keep_history))
 
 
-def _directions(given: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _directions(given: object, tensors: Sequence[Tensor]) -> list[Tensor]:
     directions = [as_tensor(x) for x in pytree.tree_leaves(given)]
     if [x.shape for x in directions] != [x.shape for x in tensors]:
-        theirs, ours = (
-            ", ".join(str(x._node.spec) for x in side) for side in (directions, tensors)
-        )
-        raise mistake(f"the directions are {theirs}, for {ours}", "give one of each tensor's shape")
+        found, due = (", ".join(str(x._node.spec) for x in side) for side in (directions, tensors))
+        message = f"the directions are {found}, for {due}"
+        raise shape_error(message, "give a direction of the same shape for each tensor")
     return [cast(v, x._node.spec.gradient.dtype) for v, x in zip(directions, tensors, strict=True)]
 
 
-def push_forward(
-    outputs: Sequence[Tensor], wrt: Sequence[Node], tangents: Sequence[Tensor], **options: Any
-) -> list[Tensor]:
-    """A gradient is linear in its seed, so differentiating by the seed transposes it."""
-    seeds = [filled(x._node, 0) for x in outputs]
-    found = pull_back(outputs, wrt, seeds, **options)
-    return (found and pull_back(found, _nodes(seeds), tangents)) or seeds
-
-
-def forward(function: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
-    """`function(*primals)`, and its derivative in the direction of `tangents`."""
-    given = pytree.tree_map(
-        as_tensor, tuple(primals) if isinstance(primals, tuple | list) else (primals,)
-    )
-    tensors, nesting = varied_tensors(given)
+def forward(function: Callable[..., object], primals: object, tangents: object) -> tuple[Any, Any]:
+    """Returns `function(*primals)`, and its derivative in the direction of `tangents`."""
+    arguments = tuple(primals) if isinstance(primals, tuple | list) else (primals,)
+    tensors, nesting = flatten_wrt(pytree.tree_map(as_tensor, arguments))
     directions = _directions(tangents, tensors)
-    own = [apply(primitives.identity, x) for x in tensors]  # apart from any that it has captured
-    for x in own:
-        x._node.from_gradient = False  # or a gradient within would end its history
-    with scoped(is_nested=True):
-        result = function(*nesting.unflatten([apply(primitives.identity, x) for x in own]))
-    outputs, shape = varied_tensors(result)
-    slopes = push_forward(outputs, _nodes(own), directions)
-    evaluation.settle(_nodes(outputs + slopes))
-    return result, shape.unflatten(slopes)
+    # Only these copies vary, even if the function has also captured the primals.
+    copies = [apply(primitives.identity, x) for x in tensors]
+    for x in copies:
+        x._node.from_gradient = False  # or a gradient inside the function would end its history
+    with deferred():
+        result = function(*nesting.unflatten([apply(primitives.identity, x) for x in copies]))
+    outputs, output_nesting = flatten_wrt(result)
+    derivatives = jvp(outputs, _nodes(copies), directions)
+    evaluation.flush(_nodes(outputs + derivatives))
+    return result, output_nesting.unflatten(derivatives)
 
 
-def _called(function: Callable[..., Any], wrt: Any) -> Any:
-    """With no arguments, with `wrt` whole, or with each of its tensors: whichever it takes."""
+def _call_loss(function: Callable[..., Tensor], wrt: object) -> Tensor:
+    """Calls it with no arguments, with `wrt` whole, or with each tensor, as its signature asks."""
     formals = inspect.signature(function).parameters.values()
     needed = [x for x in formals if x.default is x.empty and x.kind <= x.VAR_POSITIONAL]
     if not needed:
         return function()
     takes_one = len(needed) == 1 and needed[0].kind != needed[0].VAR_POSITIONAL
-    is_several = isinstance(wrt, list | tuple) and not (takes_one and len(wrt) > 1)
-    return function(*wrt) if is_several else function(wrt)
+    if isinstance(wrt, list | tuple) and not (takes_one and len(wrt) > 1):
+        return function(*wrt)
+    return function(wrt)
 
 
-def hvp(loss_fn: Any, wrt: Any, dir: Any) -> Any:
-    """The Hessian of a loss times the direction `dir`, nested as `wrt` is."""
-    tensors, nesting = varied_tensors(wrt)
+def hvp(loss_fn: Callable[..., Tensor] | Tensor, wrt: object, dir: object) -> Any:
+    """Returns the Hessian of a loss times the direction `dir`, nested as `wrt` is."""
+    tensors, nesting = flatten_wrt(wrt)
     directions = _directions(dir, tensors)
-    with scoped(is_nested=True):
-        loss = _called(loss_fn, nesting.unflatten(tensors)) if callable(loss_fn) else loss_fn
-    products = pull_back(gradients(loss, tensors), _nodes(tensors), directions)
-    products = products or [filled(x._node, 0) for x in tensors]
+    with deferred():
+        loss = _call_loss(loss_fn, nesting.unflatten(tensors)) if callable(loss_fn) else loss_fn
+    products = vjp(gradients(loss, tensors), _nodes(tensors), directions)
+    products = products or [filled_gradient(x._node, 0) for x in tensors]
     for tensor, product in zip(tensors, products, strict=True):
         _mark_gradient(product._node, tensor)
-    evaluation.settle(_nodes(products))
+    evaluation.flush(_nodes(products))
     return nesting.unflatten(products)
 
 
 @functools.lru_cache(maxsize=256)
-def _checkpoint_op(tape: Tape, recomputed: int) -> Any:
+def _checkpoint_op(tape: Tape, recomputed: int) -> Op:
     return as_op(tape, "checkpoint", recomputed)
 
 
-def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The same function, whose intermediate values a gradient computes again instead of keeping."""
+def checkpoint(function: Callable[..., object]) -> Callable[..., Any]:
+    """Wraps a function so that a gradient recomputes its intermediate values, and keeps none."""
 
     @functools.wraps(function, updated=())
-    def checkpointed(*args: Any, **named: Any) -> Any:
-        args, named = pytree.tree_map(
-            lambda x: as_tensor(x) if hasattr(x, "shape") else x, (args, named)
-        )
-        leaves = pytree.tree_leaves((args, named))
+    def checkpointed(*args: object, **named: object) -> object:
+        leaves, arguments = pytree.tree_flatten((args, named))
+        leaves = [as_tensor(x) if hasattr(x, "shape") else x for x in leaves]
+        args, named = arguments.unflatten(leaves)
         given = dict.fromkeys(x._node for x in leaves if isinstance(x, Tensor))
         start = next(SERIALS)
-        with scoped(is_nested=True):
+        with deferred():
             results, nesting = pytree.tree_flatten(function(*args, **named))
         made = [x for x in results if isinstance(x, Tensor) and x._node.serial > start]
-        if not made:
-            return nesting.unflatten(results)
-        ends = [x._node for x in made]
-        behind = history(ends, lambda x: x.serial < start)
-        steps = [x for x in behind if x.serial > start and is_step(x)]
-        if any(x.coordinate or x.is_update for x in steps):  # which derivatives must find
+        steps = steps_behind(ends := _nodes(made), lambda x: x.serial < start)
+        if not made or any(x.coordinate or x.is_update for x in steps):  # which must stay visible
             return nesting.unflatten(results)
         tape, inputs = record(steps, ends, given)
-        if call := SCOPE.get().call:  # the checkpoint stands for those that it holds
-            call.effects[:] = (x for x in call.effects if x._node not in set(steps))
-        outputs = results_of(_checkpoint_op(tape, len(given)), tuple(inputs))
-        truncation.enclosed(_nodes(outputs), ends, steps)
-        evaluation.settle(_nodes(outputs))
+        if call := CURRENT_CALL.get():  # the checkpoint replaces the collectives inside it
+            for step in steps:
+                call.collectives.pop(step, None)
+        outputs = apply_op(_checkpoint_op(tape, len(given)), tuple(inputs))
+        truncation.note_checkpoint(_nodes(outputs), ends, steps)
+        evaluation.flush(_nodes(outputs))
         replaced = dict(zip(map(id, made), outputs, strict=True))
         return nesting.unflatten([replaced.get(id(x), x) for x in results])
 

@@ -1,6 +1,7 @@
 """Follows one axis of an input through a tape, to see whether its positions stay independent.
 
-A pipeline needs that of a batch's examples, and a derivative in space of a coordinate's points.
+A pipeline needs a batch's examples to stay independent, and a spatial derivative needs the same of
+a coordinate's points.
 """
 
 from __future__ import annotations
@@ -9,87 +10,83 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from tessera_tvm.lang import axis_rules, dtypes
-from tessera_tvm.lang.operators import Op
-from tessera_tvm.lang.scope import Place
-from tessera_tvm.lang.tape import Tape, flattened
+from tessera_tvm.lang import axis_rules as rules
+from tessera_tvm.lang import dtypes
+from tessera_tvm.lang.operators import Op, Tape
+from tessera_tvm.lang.scope import CallSite
+from tessera_tvm.lang.tape import flatten
 
-_SELECTIONS = (
-    axis_rules.reshaping,
-    axis_rules.subscripting,
-    axis_rules.gathering,
-    axis_rules.block,
-    axis_rules.padding,
-)
+_SELECTIONS = (rules.reshaping, rules.subscripting, rules.gathering, rules.slicing, rules.padding)
 
 
 class Mixed(NamedTuple):
-    """An element depends on several positions, since this operator combined them."""
+    """An element depends on several positions, because the named operator combined them."""
 
     name: str
-    place: Place
-    is_drawn: bool = False  # or else it gave each position random numbers of its own
+    site: CallSite
+    is_random: bool = False  # instead, each position was given random numbers of its own
 
 
-class Followed(NamedTuple):
-    """The positions lie along this axis; None if they were rearranged beyond following."""
+class Tracked(NamedTuple):
+    """The positions lie along `axis`, which is None if they were rearranged beyond tracking."""
 
     axis: int | None
 
 
-class Drawn(NamedTuple):
-    """It depends on random numbers from this place, and not on the input."""
+class Random(NamedTuple):
+    """The value depends on random numbers that were drawn at `site`, and not on the input."""
 
-    place: Place
-
-
-State = Mixed | Followed | Drawn | None  # None does not depend on the input
-_REARRANGED = Followed(None)
+    site: CallSite
 
 
-def _selects(op: Op) -> bool:
-    """Whether it only moves elements, so that needing a whole axis does not combine them."""
+State = Mixed | Tracked | Random | None  # None means that the value does not depend on the input
+_REARRANGED = Tracked(None)
+
+
+def _only_moves_elements(op: Op) -> bool:
     return op.definition.axes in _SELECTIONS or op.definition.name in ("concat", "flip")
 
 
-def _through(op: Op, states: Sequence[State], result: int, place: Place) -> State:
-    if op.definition.placement:
+def _propagate(op: Op, states: Sequence[State], result: int, site: CallSite) -> State:
+    """Returns the state of one result of an operator, given the states of its operands."""
+    if op.definition.constraint:
         return states[0]
     if mixed := next((x for x in states if isinstance(x, Mixed)), None):
         return mixed
-    drawn = {n: x for n, x in enumerate(states) if isinstance(x, Drawn)}
-    if not any(isinstance(x, Followed) for x in states):
-        return next(iter(drawn.values()))
-    if not (op.origin or op.definition.axes):
+    random = {n: x for n, x in enumerate(states) if isinstance(x, Random)}
+    if not any(isinstance(x, Tracked) for x in states):
+        return next(iter(random.values()))
+    if not (op.vjp_of or op.definition.axes):
         return _REARRANGED
-    rule = op.definition.axes(op) if op.definition.axes else axis_rules.of(op)
-    pairs = zip(states, rule.operands, strict=True)
-    dependent = [(x.axis, labels) for x, labels in pairs if isinstance(x, Followed)]
+    axes = op.definition.axes(op) if op.definition.axes else rules.axes_of(op)
+    pairs = zip(states, axes.operands, strict=True)
+    dependent = [(x.axis, labels) for x, labels in pairs if isinstance(x, Tracked)]
     if not (found := {labels[axis] for axis, labels in dependent if axis is not None}):
         return _REARRANGED
-    along, own = found.pop(), [x and x.label for x in rule.results[result]]
-    for n, state in drawn.items():
-        if along and along in rule.operands[n]:
-            return Mixed("random", state.place, is_drawn=True)
-    is_shared = not found and all(along in labels for _, labels in dependent)
-    if along is None or along.scale != 1 or along.label not in own or not is_shared:
-        return _REARRANGED if op.origin or _selects(op) else Mixed(op.definition.name, place)
-    is_followed = all(axis is not None for axis, _ in dependent)
-    return Followed(own.index(along.label)) if is_followed else _REARRANGED
+    label, result_names = found.pop(), [x and x.name for x in axes.results[result]]
+    for n, state in random.items():
+        if label and label in axes.operands[n]:
+            return Mixed("random", state.site, is_random=True)
+    is_shared = not found and all(label in labels for _, labels in dependent)
+    if label is None or label.scale != 1 or label.name not in result_names or not is_shared:
+        is_harmless = op.vjp_of or _only_moves_elements(op)
+        return _REARRANGED if is_harmless else Mixed(op.definition.name, site)
+    is_tracked = all(axis is not None for axis, _ in dependent)
+    return Tracked(result_names.index(label.name)) if is_tracked else _REARRANGED
 
 
 @lru_cache(maxsize=256)
-def follow(tape: Tape, count: int, axis: int, differentiably: bool = False) -> tuple[State, ...]:
-    """What becomes of `axis` of the first `count` inputs, in each output."""
-    flat, outputs = flattened(tape)
-    states: list[State] = [Followed(axis)] * count + [None] * (len(tape.inputs) - count)
-    for (op, reads, _), place in zip(flat.steps, flat.places, strict=True):
+def track(tape: Tape, count: int, axis: int, differentiably: bool = False) -> tuple[State, ...]:
+    """Returns, for each output, what becomes of `axis` of the tape's first `count` inputs."""
+    flat, outputs = flatten(tape)
+    states: list[State] = [Tracked(axis)] * count + [None] * (len(tape.inputs) - count)
+    for (op, reads, _), site in zip(flat.steps, flat.sites, strict=True):
         given = [states[x] for x in reads]
         for number, spec in enumerate(op.results):
-            is_constant = op.definition.is_constant or not dtypes.is_inexact(spec.dtype)
+            is_constant = op.definition.stops_gradient or not dtypes.is_inexact(spec.dtype)
             is_reached = any(given) and not (differentiably and is_constant)
             if op.definition.name == "random" and not differentiably:
-                states.append(Drawn(place))
+                states.append(Random(site))
             else:
-                states.append(_through(op, given, number, place) if is_reached else None)
+                states.append(_propagate(op, given, number, site) if is_reached else None)
     return tuple(states[x] for x in outputs)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,8 @@ from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.base.modes import NUMERICS, Choice
 from tessera_tvm.compiler.program import import_model
 from tessera_tvm.driver.api import compile
-from tessera_tvm.verify.compare import named_outputs, relative_error
+from tessera_tvm.runtime.model import CompiledModel
+from tessera_tvm.verify.compare import named_outputs, relative_error, same_bits
 from tessera_tvm.verify.inputs import as_arguments, make_inputs
 
 _TARGETS = {"ptx": "cuda", "amdgcn": "rocm", "avx2": "cpu:x86-64-v3", "avx512": "cpu:x86-64-v4"}
@@ -22,16 +22,16 @@ _CANNOT_RUN = ("E_DRIVER", "E_ARTIFACT_WRONG_MACHINE")
 
 @dataclass(frozen=True)
 class Outcome:
-    """`status` is "run", "emulated", "compiled" or "failed". The last two have no comparison."""
+    """The comparison of one back end's results with this CPU's."""
 
-    status: str
+    status: str  # "run" or "emulated"; or, with nothing to compare, "compiled" or "failed"
     identical: bool | None = None
     error: float | None = None  # the largest difference, relative to the largest value
     reason: str = ""
 
 
 class Validation(Document):
-    """`results` has an `Outcome` for each back end, against this CPU."""
+    """A report whose `results` hold an `Outcome` for each back end."""
 
     def __init__(self, name: str, profile: str, results: dict[str, Outcome]) -> None:
         self.results = results
@@ -45,42 +45,34 @@ class Validation(Document):
 
     @property
     def ok(self) -> bool:
-        """Whether every back end gave results, with this CPU's bits."""
+        """Tells whether every back end ran, and gave the same bits as this CPU."""
         return all(x.identical for x in self.results.values())
 
 
-def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
-    """No standard fixes the bits of a NaN."""
-    return (
-        a.shape == b.shape
-        and a[a == a].tobytes() == b[b == b].tobytes()
-        and np.array_equal(a != a, b != b)
-    )
-
-
 def validate_cross_hardware(
-    model: Any,
-    example_inputs: Any = None,
+    model: object,
+    example_inputs: object = None,
     *,
     backends: Iterable[str] = ("avx2", "avx512", "ptx", "rocm"),
     profile: str = "strict",
     emulate: bool = True,
 ) -> Validation:
-    """Compile a model for each back end, and compare its results with this CPU's.
+    """Compiles a model for each back end, and compares its results with this CPU's.
 
     Args:
-        model: Whatever `compile` takes. A module that has been called needs no example inputs.
+        model: Anything that `compile` takes. A module that was called needs no example inputs.
         backends: "avx2", "avx512", "ptx", "rocm", or any `target`.
         profile: The numerics profile. Under any but "strict", expect small differences.
         emulate: Whether to emulate a GPU that this machine lacks.
     """
-    if example_inputs is not None and not isinstance(example_inputs, tuple | list | dict):
-        example_inputs = (example_inputs,)
+    if example_inputs is not None and not isinstance(example_inputs, tuple | dict):
+        listed = example_inputs if isinstance(example_inputs, list) else [example_inputs]
+        example_inputs = tuple(listed)
     with Choice(NUMERICS, profile):
         program = import_model(model, example_inputs)
         arrays = make_inputs(program.signature, (), example_inputs, 0)
 
-        def results(built: Any) -> list[np.ndarray]:
+        def results(built: CompiledModel) -> list[np.ndarray]:
             args, named = as_arguments(program.signature, arrays)
             return list(named_outputs(program.signature, built(*args, **named)).values())
 
@@ -94,7 +86,7 @@ def validate_cross_hardware(
                 if not (emulate and built._artifact.device):
                     return Outcome("compiled", reason=error.message)
                 status, found = "emulated", results(compile(program, target=target, emulate=True))
-            same = all(map(_same_bits, found, expected))
+            same = all(map(same_bits, found, expected))
             return Outcome(status, same, 0.0 if same else max(map(relative_error, found, expected)))
 
         expected, outcomes = results(compile(program)), {}

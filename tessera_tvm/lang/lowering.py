@@ -1,10 +1,9 @@
-"""From a tape to the Relax module that every front end gives."""
+"""Lowers a tape to Relax, and returns the same imported model as any other front end."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from tvm import relax, tirx
@@ -21,11 +20,11 @@ from tessera_tvm.ir import builder
 from tessera_tvm.ir.hints import Hint
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.location import to_span
-from tessera_tvm.ir.types import tensor_type
+from tessera_tvm.ir.types import Dim, Value, tensor_type
 from tessera_tvm.ir.weights import Weight, Weights
 from tessera_tvm.lang import dims, dtypes
-from tessera_tvm.lang.operators import Op, Spec
-from tessera_tvm.lang.tape import Tape, flattened
+from tessera_tvm.lang.operators import Op, Spec, Tape
+from tessera_tvm.lang.tape import flatten
 from tessera_tvm.runtime.signature import (
     Parameter,
     Share,
@@ -36,32 +35,34 @@ from tessera_tvm.runtime.signature import (
     Tree,
 )
 
-_PARTS = {"complex64": "float32", "complex128": "float64"}
+_COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 
 
 @dataclass(frozen=True)
 class Interface:
-    """How a tape is called. Its inputs are those with `names`, then the `captured` ones."""
+    """Says how a tape is called. Its inputs are those with `names`, then the `captured` weights."""
 
     name: str
     names: Sequence[str]
     parameters: tuple[Parameter, ...]
     result: Tree
     captured: Sequence[np.ndarray] = ()
-    state: Mapping[int, np.ndarray] = field(default_factory=dict)  # first values, by input
-    updates: tuple[tuple[int, int], ...] = ()
+    state: Mapping[int, np.ndarray] = field(default_factory=dict)  # initial values, by input
+    updates: tuple[tuple[int, int], ...] = ()  # each output that overwrites an input
     share: Share | None = None
 
 
 def leaf(number: int, spec: Spec) -> Tree:
-    return Tree("complex" if spec.dtype in _PARTS else "tensor", number)
+    return Tree("complex" if spec.dtype in _COMPLEX_PARTS else "tensor", number)
 
 
-def _stored(spec: Spec) -> Spec:
-    return Spec(_PARTS[spec.dtype], (*spec.shape, 2)) if spec.dtype in _PARTS else spec
+def _storage_spec(spec: Spec) -> Spec:
+    """A complex tensor is stored as pairs of floats along an extra axis."""
+    part = _COMPLEX_PARTS.get(spec.dtype)
+    return Spec(part, (*spec.shape, 2)) if part else spec
 
 
-def _described(size: Any, name: str) -> int | SymbolicDim:
+def _signature_dim(size: dims.Size, name: str) -> int | SymbolicDim:
     if isinstance(size, int):
         return size
     offset, term = size.expr.as_coeff_Add()
@@ -72,24 +73,24 @@ def _described(size: Any, name: str) -> int | SymbolicDim:
     return SymbolicDim(symbol.name, int(scale), int(offset))
 
 
-def _decoded(stored: Any, dtype: str) -> Any:
-    if dtype in _PARTS:
+def _from_storage(stored: Value, dtype: str) -> Value:
+    if dtype in _COMPLEX_PARTS:
         return from_pairs(stored)
     return narrow.decode(narrow.Narrow(stored, dtype)) if dtype in dtypes.FP8 else stored
 
 
-def _encoded(value: Any, dtype: str) -> Any:
-    if dtype in _PARTS:
+def _to_storage(value: Value, dtype: str) -> Value:
+    if dtype in _COMPLEX_PARTS:
         return to_pairs(value)
     return narrow.convert(value, dtype, saturate=False).bits if dtype in dtypes.FP8 else value
 
 
 def _bits(array: np.ndarray) -> np.ndarray:
-    return array.view(np.uint8) if array.dtype.name in dtypes.FP8 else as_pairs(array)
+    return array.view(np.uint8) if array.dtype.name in dtypes.FP8 else np.asarray(as_pairs(array))
 
 
-def _bind(sizes: dict[str, Any], specs: Sequence[Spec], values: Sequence[Any]) -> None:
-    """A name that data decides may stand for several sizes in turn, so operands have the say."""
+def _bind_sizes(sizes: dict[str, Dim], specs: Sequence[Spec], values: Sequence[Value]) -> None:
+    """Binds symbols to actual sizes. A data-dependent symbol may have another at each operator."""
     for spec, value in zip(specs, values, strict=True):
         if not spec.is_static:
             actual = builder.shape(value.real if isinstance(value, Complex) else value)
@@ -97,34 +98,34 @@ def _bind(sizes: dict[str, Any], specs: Sequence[Spec], values: Sequence[Any]) -
             sizes |= {str(a): b for a, b in pairs if isinstance(a, dims.Dim) and a.expr.is_Symbol}
 
 
-def _convert(op: Op, operands: list[Any], sizes: dict[str, Any]) -> list[Any]:
-    _bind(sizes, op.operands, operands)
-    if op.definition.result:
+def _convert(op: Op, operands: list[Value], sizes: dict[str, Dim]) -> list[Value]:
+    _bind_sizes(sizes, op.operands, operands)
+    if op.definition.infer:
         results = [op.definition.function(*operands, **op.parameters)]
     else:
         graph, symbols, environment = op.trace
         own = Sizes()
         for name, symbol in symbols.items():
             own.bind(symbol, sizes[name])
-        walker = Walker(own, Guards(environment, own), _no_key)
+        walker = Walker(own, Guards(environment, own), _no_random_key)
         results = walker.expand(graph, [*operands, *(sizes[name] for name in symbols)])
     results = [x.map(builder.emit) if isinstance(x, Complex) else builder.emit(x) for x in results]
-    _bind(sizes, op.results, results)
+    _bind_sizes(sizes, op.results, results)
     return results
 
 
-def _no_key() -> Any:
+def _no_random_key() -> Value:
     raise Unsupported("without a seed")
 
 
-def _converted(
-    tape: Tape, values: list[Any], sizes: dict[str, Any], hints: dict[str, Hint]
-) -> list[Any]:
-    """The outputs, as they are stored."""
-    flat, outputs = flattened(tape)
+def _convert_steps(
+    tape: Tape, values: list[Value], sizes: dict[str, Dim], hints: dict[str, Hint]
+) -> list[Value]:
+    """Emits every step, and returns the outputs in their storage dtypes."""
+    flat, outputs = flatten(tape)
     where = None
-    for number, ((op, reads, hint), place) in enumerate(zip(flat.steps, flat.places, strict=True)):
-        where = place.location(node_name(op, number))
+    for number, ((op, reads, hint), site) in enumerate(zip(flat.steps, flat.sites, strict=True)):
+        where = site.location(f"{op.definition.name}#{number}")  # `programs.run` reads the number
         if hint != Hint():
             hints[where.node] = hint
         try:
@@ -142,45 +143,36 @@ def _converted(
                 hints="convert the operands with .astype, or write it with other operators",
             ) from error
     with builder.current().at(where and to_span(where)):
-        return [_encoded(values[x], flat.specs[x].dtype) for x in outputs]
+        return [_to_storage(values[x], flat.specs[x].dtype) for x in outputs]
 
 
-def node_name(op: Op, number: int) -> str:
-    return f"{op.definition.name}#{number}"
+def _variable(name: str, spec: Spec, sizes: dict[str, Dim]) -> relax.Var:
+    dtype = "uint8" if spec.dtype in dtypes.FP8 else spec.dtype
+    return relax.Var(name, tensor_type(dims.substitute(spec.shape, sizes), dtype))
 
 
 def import_tape(tape: Tape, interface: Interface) -> ImportedModel:
-    given = list(zip(interface.names, map(_stored, tape.inputs), strict=False))
+    given = list(zip(interface.names, map(_storage_spec, tape.inputs), strict=False))
     inputs = tuple(
-        TensorSpec(name, x.dtype, tuple(_described(n, name) for n in x.shape)) for name, x in given
+        TensorSpec(name, x.dtype, tuple(_signature_dim(n, name) for n in x.shape))
+        for name, x in given
+    )
+    outputs = tuple(
+        TensorSpec(f"output_{n}", dtype, tuple(d if isinstance(d, int) else None for d in shape))
+        for n, (dtype, shape) in enumerate(map(_storage_spec, tape.results))
     )
     sizes = {name: tirx.Var(name, "int64") for name in dims.names_in(tape.inputs)}
     symbols, hints = tuple(Symbol(name, 1) for name in sizes), dict[str, Hint]()
     with Weights().active() as weights, builder.Builder() as flat:
-        variables = [
-            relax.Var(
-                name,
-                tensor_type(
-                    dims.resolved(x.shape, sizes), "uint8" if x.dtype in dtypes.FP8 else x.dtype
-                ),
-            )
-            for name, x in given
-        ]
+        variables = [_variable(name, spec, sizes) for name, spec in given]
         constants = [builder.constant(_bits(x), "captured") for x in interface.captured]
-        with flat.at(to_span(tape.places[0].location()) if tape.places else None):
+        with flat.at(to_span(tape.sites[0].location()) if tape.sites else None):
             stored = zip([*variables, *constants], tape.inputs, strict=True)
-            values = [_decoded(value, spec.dtype) for value, spec in stored]
-        results = _converted(tape, values, sizes, hints)
-        specs = [*tape.inputs, *(spec for op, _, _ in tape.steps for spec in op.results)]
-        outputs = tuple(
-            TensorSpec(
-                f"output_{n}", x.dtype, tuple(d if isinstance(d, int) else None for d in x.shape)
-            )
-            for n, x in enumerate(_stored(specs[number]) for number in tape.outputs)
-        )
+            values = [_from_storage(value, spec.dtype) for value, spec in stored]
+        results = _convert_steps(tape, values, sizes, hints)
         state = tuple(
-            (index, weights.add("first", Weight.of(as_pairs(first))))
-            for index, first in interface.state.items()
+            (index, weights.add("first", Weight.of(np.asarray(as_pairs(initial)))))
+            for index, initial in interface.state.items()
         )
         module = flat.finish(variables, results)
     call = interface.parameters, interface.result, symbols, state, interface.updates

@@ -1,8 +1,8 @@
-"""Operators that the language itself needs, whatever the user writes."""
+"""Operators that the language itself inserts, for casts, assignments and gradients."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from tvm import te
@@ -10,64 +10,88 @@ from tvm import te
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.torch.complex import Complex
 from tessera_tvm.ir import builder, ops
-from tessera_tvm.lang import axis_rules, dtypes
-from tessera_tvm.lang.operators import Spec, defined, primitive, torch_dtype
+from tessera_tvm.ir.types import Value
+from tessera_tvm.lang import dims, dtypes
+from tessera_tvm.lang.axis_rules import elementwise, linear, stacking
+from tessera_tvm.lang.operators import Definition, Spec, define
+from tessera_tvm.lang.sharded import Mesh, Sharding
+
+KEEPS_LAYOUT = "a tensor keeps its layout when overwritten"  # the reason shown for a collective
 
 
-def _same(x: Spec, **_: Any) -> Spec:
+def _first(x: Value | Spec, *_: object, **__: object) -> Value | Spec:
+    """Serves both as the body and as the type rule of an operator that changes no value."""
     return x
 
 
-@primitive(_same, gradient_passes=True, axes=axis_rules.linear)
-def identity(x: Any) -> Any:
-    return x
+identity = Definition(_first, "identity", _first, passes_gradient=True, axes=linear, takes_fp8=True)
+stop_gradient = Definition(
+    _first, "stop_gradient", _first, stops_gradient=True, axes=elementwise, takes_fp8=True
+)
 
 
-@primitive(_same, is_constant=True, axes=axis_rules.elementwise)
-def stop_gradient(x: Any) -> Any:
-    return x
+@define(infer=_first, passes_gradient=True, axes=elementwise)
+def stored(x: Value) -> Value:
+    """Copies a value to memory. No pass fuses, merges or simplifies across the copy."""
 
-
-@primitive(_same, gradient_passes=True, axes=axis_rules.elementwise)
-def stored(x: Any) -> Any:
-    """A copy in memory, through which no pass can see."""
-
-    def copy(source: Any) -> Any:
+    def copy(source: te.Tensor) -> te.Tensor:
         return te.compute(source.shape, lambda *at: source(*at), "stored")
 
     if isinstance(x, Complex):
         return x.map(stored.function)
-    is_bfloat16 = builder.dtype(x) == "bfloat16"  # which TVM's code generator cannot hold
+    is_bfloat16 = builder.dtype(x) == "bfloat16"  # TVM's code generator crashes on such a buffer
     bits = builder.compute("stored", copy, ops.bitcast(x, "uint16") if is_bfloat16 else x)
     return ops.bitcast(bits, "bfloat16") if is_bfloat16 else bits
 
 
-@primitive(lambda x, dtype: Spec(dtype, x.shape), gradient_passes=True, axes=axis_rules.elementwise)
-def fp8(x: Any, dtype: str) -> Any:
-    """From or to an 8-bit float, whose values a program holds as float32."""
+def _with_dtype(x: Spec, dtype: str) -> Spec:
+    return Spec(dtype, x.shape)
+
+
+@define(infer=_with_dtype, passes_gradient=True, axes=elementwise, takes_fp8=True)
+def fp8(x: Value, dtype: str) -> Value:
+    """Converts from or to an 8-bit float, whose values a program holds as float32."""
     return narrow.decode(narrow.convert(x, dtype, saturate=False)) if dtype in dtypes.FP8 else x
 
 
-@axis_rules.divided(axis_rules.elementwise)
-@defined
-def astype(x: Any, dtype: str) -> Any:
+@define(axes=elementwise)
+def astype(x: torch.Tensor, dtype: str) -> torch.Tensor:
     drops_imaginary = x.is_complex() and dtypes.KINDS[dtype] in (dtypes.INTEGER, dtypes.FLOAT)
-    return (x.real if drops_imaginary else x).to(torch_dtype(dtype))
+    return (x.real if drops_imaginary else x).to(dtypes.torch_dtype(dtype))
 
 
-@axis_rules.divided(axis_rules.linear)
-@defined
-def add(a: Any, b: Any) -> Any:
-    return a + b
+add = Definition(torch.add, axes=linear)
 
 
-@axis_rules.divided(axis_rules.elementwise)
-@defined
-def full(shape: tuple[Any, ...], value: int, dtype: str) -> Any:
-    return torch.full(shape, value, dtype=torch_dtype(dtype))
+@define(axes=elementwise)
+def full(shape: dims.Shape, value: int, dtype: str) -> torch.Tensor:
+    return torch.full(shape, value, dtype=dtypes.torch_dtype(dtype))
 
 
-@axis_rules.divided(axis_rules.stacking)
-@defined
+@define(axes=stacking)
 def stack(*parts: torch.Tensor, axis: int) -> torch.Tensor:
     return torch.stack(parts, axis)
+
+
+def sharding_constraint(rule: Callable[..., Sharding]) -> Definition:
+    """Defines an operator that changes no value, and asks for the sharding that `rule` gives."""
+    reason = {"reason": "a gradient has the sharding of its tensor"}
+    return Definition(
+        _first,
+        "shard",
+        _first,
+        transpose=lambda _: (reshard_like, reason),
+        constraint=rule,
+        takes_fp8=True,
+    )
+
+
+@sharding_constraint
+def reshard(spec: Spec, own: Sharding, mesh: Mesh, sharding: Sharding, reason: str) -> Sharding:
+    return sharding
+
+
+@sharding_constraint
+def reshard_like(spec: Spec, own: Sharding, other: Sharding, reason: str) -> Sharding:
+    """Asks for the sharding of the second operand, whose values are not read."""
+    return other.reduced

@@ -1,4 +1,4 @@
-"""Finds the tensors that a function or an object can reach."""
+"""Walks the Python objects that a function or an object can reach, to find its parameters."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import dis
 import functools
 import sys
 import types
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 from tessera_tvm.base.user_code import is_user_code
 from tessera_tvm.lang.tensors import Tensor
@@ -25,24 +24,21 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 @functools.lru_cache(maxsize=1024)
 def names_in(code: types.CodeType, *operations: str) -> tuple[str, ...]:
+    """Returns the names that the user's code, and no library's, uses with these opcodes."""
     used = _instructions(code) if is_user_code(code.co_filename) else ()
     return tuple(dict.fromkeys(x.argval for x in used if x.opname in operations))
 
 
-def _cells(function: types.FunctionType) -> Iterator[tuple[Any, Any]]:
+def _captured(function: types.FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it has no value yet
-            yield cell, cell.cell_contents
-
-
-def _captured(function: types.FunctionType) -> Iterator[Any]:
-    yield from (contents for _, contents in _cells(function))
+        with contextlib.suppress(ValueError):  # the cell is still empty
+            yield cell.cell_contents
     yield from map(function.__globals__.get, names_in(function.__code__, "LOAD_GLOBAL"))
     yield from (function.__defaults__, function.__kwdefaults__)
 
 
 @functools.lru_cache(maxsize=256)
-def _users_classes(kind: type) -> tuple[type, ...]:
+def _user_classes(kind: type) -> tuple[type, ...]:
     def is_own(base: type) -> bool:
         file = getattr(sys.modules.get(base.__module__), "__file__", None) or ""
         return base.__module__ != "builtins" and is_user_code(file)
@@ -50,49 +46,47 @@ def _users_classes(kind: type) -> tuple[type, ...]:
     return tuple(filter(is_own, kind.__mro__))
 
 
-def _is_opaque(whole: Any) -> bool:
-    is_library = type(whole).__module__.startswith(_LIBRARIES)
-    return is_library or isinstance(whole, types.ModuleType | type | Tensor)
+def _is_opaque(item: object) -> bool:
+    is_library = type(item).__module__.startswith(_LIBRARIES)
+    return is_library or isinstance(item, types.ModuleType | type | Tensor)
 
 
-def _parts(whole: Any) -> Any:
-    if isinstance(whole, list | tuple):
-        return whole
-    if isinstance(whole, Mapping):
-        return whole.values()
-    if isinstance(whole, types.FunctionType):
-        return _captured(whole)
-    if isinstance(whole, types.MethodType):
-        return whole.__self__, whole.__func__
-    if isinstance(whole, property):
-        return (whole.fget,)
-    if isinstance(whole, staticmethod | classmethod):
-        return (whole.__func__,)
-    if isinstance(whole, functools.partial):
-        return whole.func, whole.args, whole.keywords
-    if _is_opaque(whole):
+def _parts(item: object) -> Iterable[object]:
+    if isinstance(item, list | tuple):
+        return item
+    if isinstance(item, Mapping):
+        return item.values()
+    if isinstance(item, types.FunctionType):
+        return _captured(item)
+    if isinstance(item, types.MethodType):
+        return item.__self__, item.__func__
+    if isinstance(item, property):
+        return (item.fget,)
+    if isinstance(item, staticmethod | classmethod):
+        return (item.__func__,)
+    if isinstance(item, functools.partial):
+        return item.func, item.args, item.keywords
+    if _is_opaque(item):
         return ()
-    return [
-        *getattr(whole, "__dict__", {}).values(),
-        *(getattr(whole, x, None) for x in _slots(whole)),
-    ]
+    in_slots = (getattr(item, name, None) for name in _slots(item))
+    return [*getattr(item, "__dict__", {}).values(), *in_slots]
 
 
-def _slots(whole: object) -> list[str]:
-    tables = map(vars, _users_classes(type(whole)))  # type: ignore[arg-type]
+def _slots(item: object) -> list[str]:
+    tables = map(vars, _user_classes(type(item)))  # type: ignore[arg-type]
     members = (x for table in tables if "__slots__" in table for x in table.items())
     return [name for name, x in members if type(x) is types.MemberDescriptorType]
 
 
-def attributes_of(whole: object) -> tuple[dict[str, object], list[str]]:
-    """The `__dict__` and the slots of one of the user's own objects."""
-    if _users_classes(type(whole)) or isinstance(whole, types.SimpleNamespace):  # type: ignore[arg-type]
-        return ({}, []) if _is_opaque(whole) else (getattr(whole, "__dict__", {}), _slots(whole))
+def attributes_of(item: object) -> tuple[dict[str, object], list[str]]:
+    """Returns an object's `__dict__` and slot names, or nothing if it belongs to a library."""
+    if _user_classes(type(item)) or isinstance(item, types.SimpleNamespace):  # type: ignore[arg-type]
+        return ({}, []) if _is_opaque(item) else (getattr(item, "__dict__", {}), _slots(item))
     return {}, []
 
 
-def reached(root: Any) -> Iterator[Any]:
-    """In the order of meeting. Of a class, only the members that some reached code names."""
+def reachable(root: object) -> Iterator[object]:
+    """Yields objects depth first. A class's member is visited only if reachable code names it."""
     seen, waiting = set(), [root]
     classes, mentioned = dict[type, None](), {"__call__": None}
     while waiting:
@@ -103,12 +97,12 @@ def reached(root: Any) -> Iterator[Any]:
             waiting += reversed(list(_parts(item)))
             if isinstance(item, types.FunctionType):
                 mentioned |= dict.fromkeys(names_in(item.__code__, *_ATTRIBUTE_READS))
-            classes |= dict.fromkeys(_users_classes(item if isinstance(item, type) else type(item)))
+            classes |= dict.fromkeys(_user_classes(item if isinstance(item, type) else type(item)))
         if not waiting:
             members = (x for kind in classes for name, x in vars(kind).items() if name in mentioned)
             waiting = [x for x in members if id(x) not in seen and type(x) not in (int, float, str)]
             waiting.reverse()
 
 
-def parameters_in(root: Any) -> list[Tensor]:
-    return [x for x in reached(root) if isinstance(x, Tensor) and x._is_parameter]
+def parameters_in(root: object) -> list[Tensor]:
+    return [x for x in reachable(root) if isinstance(x, Tensor) and x._is_parameter]

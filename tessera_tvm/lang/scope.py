@@ -1,22 +1,25 @@
-"""Where in the user's program an operator is applied, and what surrounds it there."""
+"""Tracks where the user's program applies an operator, and the settings in force there."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple, TypeVar
 
-from tessera_tvm.base.errors import CompileError, Location, OptionError, TesseraError
+from tessera_tvm.base.errors import Location
 from tessera_tvm.base.user_code import is_user_code
 from tessera_tvm.ir.hints import Hint
 
+T = TypeVar("T")
 
-class Place(NamedTuple):
+
+class CallSite(NamedTuple):
     file: str
     line: int
-    module: str
+    module: str  # the dotted path of the enclosing modules and layers
 
     def location(self, node: str = "") -> Location:
         return Location(*self, node)
@@ -24,58 +27,42 @@ class Place(NamedTuple):
 
 class Scope(NamedTuple):
     module: str = ""
-    call: Any = None  # the innermost call of a module
-    is_nested: bool = False  # if so, nothing runs unless it is asked for
+    is_deferred: bool = False  # if so, nothing is computed until a value is read
     hint: Hint = Hint()
-    stream: Any = None
-    micro_batch: Any = None  # within a pipeline that has several
 
 
 SCOPE: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039
 
 
 @contextmanager
-def scoped(**changes: Any) -> Iterator[None]:
-    token = SCOPE.set(SCOPE.get()._replace(**changes))
+def overriding(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Sets a context variable for the length of a `with` block."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        SCOPE.reset(token)
+        variable.reset(token)
 
 
-def inside(name: str, **changes: Any) -> Any:
-    """The scope of a part of a model."""
-    outer = SCOPE.get().module
-    return scoped(module=f"{outer}.{name}" if outer else name, is_nested=True, **changes)
+def deferred() -> AbstractContextManager[None]:
+    """Returns a context whose operators are only recorded, so that they compile together."""
+    return overriding(SCOPE, SCOPE.get()._replace(is_deferred=True))
 
 
-class _UsersFiles(dict[str, bool]):
-    def __missing__(self, file: str) -> bool:
-        return self.setdefault(file, is_user_code(file))
+def named_scope(name: str) -> AbstractContextManager[None]:
+    """Returns a deferred context that appends `name` to the module path of its operators."""
+    outer = SCOPE.get()
+    path = f"{outer.module}.{name}" if outer.module else name
+    return overriding(SCOPE, Scope(path, True, outer.hint))
 
 
-_IS_USERS = _UsersFiles()
+_is_user_file = cache(is_user_code)
 
 
-def here() -> Place:
+def call_site() -> CallSite:
+    """Returns the innermost line of the user's code on the stack."""
     frame = sys._getframe(1)
-    while not _IS_USERS[file := frame.f_code.co_filename] and frame.f_back:
+    while not _is_user_file(file := frame.f_code.co_filename) and frame.f_back:
         frame = frame.f_back
-    return tuple.__new__(Place, (file, frame.f_lineno, SCOPE.get().module))  # which is faster
-
-
-def mistake(message: str, hint: str, code: str = "E_SHAPE_MISMATCH") -> TesseraError:
-    """An error at the user's line."""
-    kind = OptionError if code == OptionError.default_code else CompileError
-    return kind(message, code=code, where=here().location(), hints=hint, phase="export")
-
-
-def wrong_option(message: str, hint: str) -> TesseraError:
-    return mistake(message, hint, OptionError.default_code)
-
-
-def choice(what: str, name: Any, choices: Any) -> Any:
-    """`name`, if it is one of `choices`."""
-    if not isinstance(name, str) or name not in choices:
-        raise wrong_option(f"there is no {what} {name!r}", f"use one of {', '.join(choices)}")
-    return name
+    # Every operator calls this, and tuple.__new__ is faster than the generated constructor.
+    return tuple.__new__(CallSite, (file, frame.f_lineno, SCOPE.get().module))

@@ -1,4 +1,4 @@
-"""The Python variables that a module can reach, so that tracing can leave them as they were."""
+"""Saves the Python variables that a module can reach, so that tracing can restore them."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from tessera_tvm.lang.reachability import attributes_of, names_in, reached
+from tessera_tvm.lang.reachability import attributes_of, names_in, reachable
 
 Values = dict[object, object]
 ABSENT = object()
 
 
-class _Holder(NamedTuple):
-    """A list, a dict, an object, a closure's cell or a function's globals."""
+class _Container(NamedTuple):
+    """Reads and writes a list, a dict, an object, a closure's cell or a function's globals."""
 
     read: Callable[[], Values]
     write: Callable[[Values], None]
@@ -55,18 +55,18 @@ def _write_attribute(owner: object, attribute: str, values: Values) -> None:
         delattr(owner, attribute)
 
 
-def _table(table: Values, keys: tuple[str, ...] | None = None) -> _Holder:
-    return _Holder(partial(_read_table, table, keys), partial(_write_table, table, keys))
+def _table(table: Values, keys: tuple[str, ...] | None = None) -> _Container:
+    return _Container(partial(_read_table, table, keys), partial(_write_table, table, keys))
 
 
-def _attribute(owner: object, attribute: str, name: str) -> _Holder:
+def _attribute(owner: object, attribute: str, name: str) -> _Container:
     read = partial(_read_attribute, owner, attribute, name)
-    return _Holder(read, partial(_write_attribute, owner, attribute))
+    return _Container(read, partial(_write_attribute, owner, attribute))
 
 
-def _holders(item: object) -> Iterator[_Holder]:
+def _containers(item: object) -> Iterator[_Container]:
     if isinstance(item, list):
-        yield _Holder(lambda: dict(enumerate(item)), partial(_write_list, item))
+        yield _Container(lambda: dict(enumerate(item)), partial(_write_list, item))
     elif isinstance(item, dict):
         yield _table(item)
     elif isinstance(item, types.FunctionType):
@@ -85,16 +85,17 @@ def _changes(before: Values, after: Values) -> list[Change]:
 
 
 class Snapshot:
-    """What each variable holds now."""
+    """Records the present value of each variable that `root` can reach."""
 
     def __init__(self, root: object) -> None:
-        self._saved = [(holder, holder.read()) for x in reached(root) for holder in _holders(x)]
+        self._saved = [(x, x.read()) for item in reachable(root) for x in _containers(item)]
 
     def changes(self) -> list[Change]:
-        return [x for holder, saved in self._saved for x in _changes(saved, holder.read())]
+        return [x for container, saved in self._saved for x in _changes(saved, container.read())]
 
     def restore(self, chosen: Callable[[Change], bool] = lambda _: True) -> None:
-        for holder, saved in self._saved:
-            now = holder.read()
+        """Undoes the `chosen` changes since the snapshot was taken."""
+        for container, saved in self._saved:
+            now = container.read()
             if undone := {x.name: x.before for x in _changes(saved, now) if chosen(x)}:
-                holder.write({key: x for key, x in (now | undone).items() if x is not ABSENT})
+                container.write({key: x for key, x in (now | undone).items() if x is not ABSENT})

@@ -1,64 +1,53 @@
-"""The tensor that users hold."""
+"""The tensor that users hold, and the functions that make one or apply an operator to some."""
 
 from __future__ import annotations
 
-import importlib
 import math
 import re
 import weakref
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import cache
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from tessera_tvm.base import target
-from tessera_tvm.base.tensors import is_torch, to_numpy, to_torch
-from tessera_tvm.distributed import constraints, partitioner
-from tessera_tvm.distributed.values import Sharded
-from tessera_tvm.lang import dtypes, evaluation, primitives, programs, truncation
-from tessera_tvm.lang.nodes import CPU, Cell, Device, Node, applied
-from tessera_tvm.lang.operators import Definition, Op, Spec, typed
-from tessera_tvm.lang.scope import SCOPE, mistake, wrong_option
-
-
-@cache
-def _operator(name: str) -> Any:
-    """Operators are built on tensors, so a method finds its own on first use."""
-    module, _, function = name.partition(".")
-    return getattr(importlib.import_module(f"{__package__}.ops.{module}"), function)
-
-
-def _method(name: str) -> Any:
-    return lambda self, *others, **options: _operator(name)(self, *others, **options)
-
-
-def _arithmetic(name: str) -> tuple[Any, Any, Any]:
-    """The plain, reflected and in-place methods."""
-    name = name if "." in name else f"elementwise.{name}"
-    return (
-        _method(name),
-        lambda self, other: _operator(name)(other, self),
-        lambda self, other: self._become(_operator(name)(self, other)),
-    )
+from tessera_tvm.base.tensors import to_numpy, to_torch
+from tessera_tvm.lang import dims, dtypes, evaluation, primitives, programs, truncation
+from tessera_tvm.lang.calls import CURRENT_CALL
+from tessera_tvm.lang.errors import dtype_error, option_error, shape_error
+from tessera_tvm.lang.nodes import CPU, Cell, Device, Node, add_nodes
+from tessera_tvm.lang.operators import Definition, Op, Spec, specialize
+from tessera_tvm.lang.partitioning import partitioner_of
+from tessera_tvm.lang.sharded import Array, Sharded, Sharding, Value, local_array
 
 
 class Tensor:
     """An array that is computed, by compiled code, when its value is first needed."""
 
-    __array_ufunc__ = None  # so that NumPy leaves `array + tensor` to us
+    __array_ufunc__ = None  # makes NumPy leave `array + tensor` to our reflected method
     _is_parameter = _is_trained = False
-    _overwritten = -1  # when it last was, as a serial number
-    _first_serial = -1  # that of its first value, once it has been overwritten
-    _placed_from: int | None = None  # the serial number of what dist.shard made it from
+    # Once the tensor is overwritten, these are the serial numbers of its first and latest nodes.
+    _first_serial = _overwritten_at = -1
+    _sharded_from: int | None = None  # the serial number of the node that dist.shard was given
+
+    if TYPE_CHECKING:  # operators are built on this class, so ops/methods.py attaches these
+
+        def _method(self, *others: object, **options: object) -> Tensor: ...
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = __abs__ = _method
+        __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _method
+        __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __lt__ = __le__ = __gt__ = __ge__ = _method
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __invert__ = _method
+        __getitem__ = assign = reshape = sum = mean = max = min = all = any = _method
+        T = real = imag = property(_method)
 
     def __init__(self, node: Node) -> None:
         self._node, self._cell = node, Cell()
-        node.cell, node.handle = weakref.ref(self._cell), weakref.ref(self)
+        node.cell, node.holder = weakref.ref(self._cell), weakref.ref(self)
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> dims.Shape:
         return self._node.spec.shape
 
     @property
@@ -70,7 +59,7 @@ class Tensor:
         return len(self.shape)
 
     @property
-    def size(self) -> Any:
+    def size(self) -> dims.Size:
         return math.prod(self.shape)
 
     @property
@@ -83,133 +72,104 @@ class Tensor:
 
     @property
     def mesh(self) -> Any:
-        """That across which it lies; None for a plain tensor."""
+        """Returns the `dist.Mesh` that the tensor is distributed over, or None if it is plain."""
         return self._node.mesh
 
     @property
     def is_symbolic(self) -> bool:
-        """Whether it only stands for a value."""
-        return self._node.is_unbound
+        """Tells whether the tensor has no value, because it is or depends on a placeholder."""
+        return self._node.is_symbolic
 
-    def _value(self) -> Any:
-        """All of it, which for a sharded tensor takes every rank."""
+    def _evaluated(self) -> Value:
         evaluation.evaluate([self._node])
-        known, mesh = self._node.value(), self._node.mesh
-        if mesh and known.sharding.used and mesh._own_point():
-            where = {"mesh": mesh, "sharding": partitioner.replicated(self._node)}
-            return apply(constraints.exactly, self, **where, reason="its values are read")._value()
-        return partitioner.plain(known)
+        return self._node.known_value()
+
+    def _array(self) -> Array:
+        """Returns the whole value. For a sharded tensor, this is a collective."""
+        value, mesh = self._evaluated(), self._node.mesh
+        if mesh and isinstance(value, Sharded) and not value.is_complete():
+            whole = partitioner_of(mesh).replicated_like(self._node)
+            return reshard(self, whole, "its values are read")._array()
+        return local_array(value)
 
     def numpy(self) -> np.ndarray:
-        """A copy of the values."""
-        return np.array(to_numpy(self._value()))
+        """Returns a copy of the values."""
+        return np.array(to_numpy(self._array()))
 
     def item(self) -> Any:
         if self.size != 1:
-            raise mistake(f"{self._node.spec} is not one number", "reduce it, or call .numpy()")
+            raise shape_error(f"{self._node.spec} is not one number", "reduce it, or call .numpy()")
         return self.numpy().item()
 
-    def astype(self, dtype: Any) -> Tensor:
-        converted = cast(self, dtypes.named(dtype))
+    def astype(self, dtype: dtypes.DTypeLike) -> Tensor:
+        converted = cast(self, dtypes.canonical(dtype))
         return apply(primitives.identity, self) if converted is self else converted
 
     def to(self, device: str, emulate: bool = False) -> Tensor:
-        """A copy on "cpu", "cuda", "cuda:1" or a target such as "cuda:sm_90"."""
-        name, ordinal = re.fullmatch(r"(?:emulated )?(.*?)(?::(\d+))?", str(device), re.S).groups()  # type: ignore[union-attr]
-        place = Device(
-            name, int(ordinal or 0), bool(emulate) or str(device).startswith("emulated ")
-        )
+        """Returns a copy on "cpu", "cuda", "cuda:1" or a target such as "cuda:sm_90"."""
+        parts = re.fullmatch(r"(emulated )?(.*?)(?::(\d+))?", str(device), re.S)
+        assert parts
+        place = Device(parts[2], int(parts[3] or 0), bool(emulate or parts[1]))
         if place == (self._node.device or CPU):
             return self if self._is_parameter else apply(primitives.identity, self)
-        if isinstance(target.resolve(name, 1), target.CpuTarget) and place != CPU:
-            raise wrong_option(f"there is no device {place}", 'use "cpu", or a GPU\'s target')
-        evaluation.evaluate([self._node])
-        known = self._node.value()
-        array = programs.on_device(np.array(to_numpy(partitioner.plain(known))), place)
-        if self._node.mesh:
-            moved = distributed(replace(known, shard=array), place)
+        if isinstance(target.resolve(place.target, 1), target.CpuTarget) and place != CPU:
+            raise option_error(f"there is no device {place}", 'use "cpu", or a GPU\'s target')
+        value = self._evaluated()
+        array = programs.on_device(np.array(to_numpy(local_array(value))), place)
+        if isinstance(value, Sharded):
+            moved = from_sharded(value.with_shard(array), self._node.spec, place)
         else:
-            moved = value(array, self._node.spec.dtype, place)
-        truncation.copied(moved._node, self._node, truncation.MOVED)
+            moved = from_array(array, self._node.spec.dtype, place)
+        truncation.note_copy(moved._node, self._node, truncation.MOVED)
         moved._is_parameter, moved._node.coordinate = self._is_parameter, self._node.coordinate
         moved._node.from_coordinate = self._node.from_coordinate
         return moved
 
-    def assign(self, new: Any) -> Tensor:
-        """Take another value, of this shape, in this dtype. For a parameter, that is an update."""
-        moves = isinstance(new, Tensor) and new._placed_from == self._node.serial
-        return self._become(_operator("creation.like")(self, new), assigns=True, moves=moves)
-
-    def _become(self, new: Tensor, assigns: bool = False, moves: bool = False) -> Tensor:
+    def _overwrite(self, new: Tensor, is_assignment: bool = False) -> Tensor:
+        """Gives the tensor a new value, for `assign` or for an in-place operator such as `-=`."""
         old, dtype = self._node, self._node.spec.dtype
         if new.shape != self.shape:
-            raise mistake(f"{old.spec} cannot be overwritten by {new._node.spec}", "use `x = ...`")
+            message = f"{old.spec} cannot be overwritten by {new._node.spec}"
+            raise shape_error(message, "use `x = ...`")
         if dtypes.KINDS[new._node.spec.dtype] > dtypes.KINDS[dtype]:
             message = f"{old.spec} cannot be overwritten by {new._node.spec}"
-            raise dtypes.wrong_dtype(message, "use `x = ...`, or convert it with .astype")
-        new, call = cast(new, dtype), SCOPE.get().call
-        if old.mesh and not moves:
-            new = apply(
-                constraints.like, new, self, reason="a tensor keeps its layout when overwritten"
-            )
+            raise dtype_error(message, "use `x = ...`, or convert it with .astype")
+        changes_sharding = is_assignment and new._sharded_from == old.serial
+        new, call = cast(new, dtype), CURRENT_CALL.get()
+        if old.mesh and not changes_sharding:
+            new = apply(primitives.reshard_like, new, self, reason=primitives.KEEPS_LAYOUT)
         is_step = self._is_trained and new._node.from_gradient and not truncation.is_derived(old)
-        is_update = self._is_parameter or is_step or (assigns and bool(old.coordinate))
-        if assigns or is_update:
-            if old.is_assigned and not (call or old.is_unbound):
-                evaluation.evaluate([old])  # or assignments that nothing reads would pile up
+        is_update = self._is_parameter or is_step or (is_assignment and bool(old.coordinate))
+        if is_assignment or is_update:
+            if old.is_assigned and not (call or old.is_symbolic):
+                evaluation.evaluate([old])  # otherwise assignments that nothing reads pile up
             new = apply(primitives.stop_gradient if is_update else primitives.identity, new)
             new._node.is_assigned, new._node.is_update = True, is_update
             new._node.device = new._node.device or old.device
         if is_update:
-            new._node.stand_for(old)
+            new._node.inherit_coordinate(old)
         if call:
             call.note_assignment(self)
-        self._take(new)
-        if new._node.is_urgent:
-            evaluation.settle([new._node])
+        self._take_value_of(new)
+        if new._node.is_eager:
+            evaluation.flush([new._node])
         return self
 
-    def _take(self, new: Tensor) -> None:
-        if self._overwritten < 0:
+    def _take_value_of(self, new: Tensor) -> None:
+        if self._overwritten_at < 0:
             self._first_serial = self._node.serial
         self._point_at(new._node, new._cell)
-        self._overwritten = new._node.serial
+        self._overwritten_at = new._node.serial
 
     def _point_at(self, node: Node, cell: Cell) -> None:
-        self._node, self._cell, node.handle = node, cell, weakref.ref(self)
+        self._node, self._cell, node.holder = node, cell, weakref.ref(self)
 
-    __add__, __radd__, __iadd__ = _arithmetic("add")
-    __sub__, __rsub__, __isub__ = _arithmetic("subtract")
-    __mul__, __rmul__, __imul__ = _arithmetic("multiply")
-    __truediv__, __rtruediv__, __itruediv__ = _arithmetic("divide")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic("floor_divide")
-    __mod__, __rmod__, __imod__ = _arithmetic("mod")
-    __pow__, __rpow__, __ipow__ = _arithmetic("power")
-    __and__, __rand__, __iand__ = _arithmetic("bitwise_and")
-    __or__, __ror__, __ior__ = _arithmetic("bitwise_or")
-    __xor__, __rxor__, __ixor__ = _arithmetic("bitwise_xor")
-    __matmul__, __rmatmul__, __imatmul__ = _arithmetic("linalg.matmul")
-    __eq__, __ne__ = _method("elementwise.equal"), _method("elementwise.not_equal")
-    __lt__, __le__ = _method("elementwise.less"), _method("elementwise.less_equal")
-    __gt__, __ge__ = _method("elementwise.greater"), _method("elementwise.greater_equal")
-    __neg__, __abs__ = _method("elementwise.negative"), _method("elementwise.abs")
-    __invert__, __getitem__ = _method("elementwise.invert"), _method("shapes.subscript")
-    __hash__ = object.__hash__
-    sum, mean = _method("reductions.reduce_sum"), _method("reductions.reduce_mean")
-    max, min = _method("reductions.reduce_max"), _method("reductions.reduce_min")
-    all, any = _method("reductions.reduce_all"), _method("reductions.reduce_any")
-    T = property(_method("shapes.transpose"))
-    real, imag = property(_method("elementwise.real")), property(_method("elementwise.imag"))
-
-    def reshape(self, *shape: Any) -> Tensor:
-        return _operator("shapes.reshape")(self, shape[0] if len(shape) == 1 else shape)
-
-    def __setitem__(self, *_: Any) -> None:
-        raise wrong_option("part of a tensor cannot be overwritten", "use op.where or op.concat")
+    def __setitem__(self, *_: object) -> None:
+        raise option_error("part of a tensor cannot be overwritten", "use op.where or op.concat")
 
     def __len__(self) -> int:
         if not self.shape or not isinstance(self.shape[0], int):
-            raise mistake(f"{self._node.spec} has no fixed length", "use .shape")
+            raise shape_error(f"{self._node.spec} has no fixed length", "use .shape")
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -230,94 +190,85 @@ class Tensor:
     def __format__(self, form: str) -> str:
         return format(self.item(), form) if form else str(self)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        """A copy, unless `copy=False`; then the memory must not be written to."""
-        own = self._value()
-        shared = own if is_torch(own) else to_torch(own if copy is False else own.copy())
-        return (shared.clone() if is_torch(own) and copy is not False else shared).__dlpack__(
-            **options
-        )
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> object:
+        """Exports a copy. With `copy=False` it exports the memory, which must not be written to."""
+        own = self._array()
+        if isinstance(own, torch.Tensor):
+            return (own if copy is False else own.clone()).__dlpack__(**options)
+        return to_torch(own if copy is False else own.copy()).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        own = self._value()
-        return own.__dlpack_device__() if is_torch(own) else (1, 0)
+        own = self._array()
+        return own.__dlpack_device__() if isinstance(own, torch.Tensor) else (1, 0)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy or a pickle has the values, on the CPU, and no history."""
         if self.is_symbolic and not self._node.inputs:
-            return stand_in, (self._node.spec, self._node.sharding)
-        return (
-            value,
-            (self.numpy(), self._node.spec.dtype, CPU),
-            {"_is_parameter": self._is_parameter},
-        )
+            return placeholder, (self._node.spec, self._node.sharding)
+        state = {"_is_parameter": self._is_parameter}
+        return from_array, (self.numpy(), self._node.spec.dtype, CPU), state
 
     def __repr__(self) -> str:
         spec, mesh = self._node.spec, self._node.mesh
-        if mesh and (self._node.value() is None or self.size != 1):  # or it would need every rank
-            return f"Tensor({spec}, {partitioner.sharding_of(self._node)}, on {mesh})"
+        if mesh and (self._node.value() is None or self.size != 1):  # values would need every rank
+            return f"Tensor({spec}, {partitioner_of(mesh).sharding_of(self._node)}, on {mesh})"
         values = "symbolic" if self.is_symbolic else np.array2string(self.numpy(), prefix=" " * 7)
         return f"Tensor({values}, {spec}{f', on {self.device}' * (self.device != 'cpu')})"
 
 
-def value(array: Any, dtype: str, device: Device | None) -> Tensor:
-    """A tensor that takes the array as its own."""
+TensorLike = Tensor | Array | np.generic | dims.Dim | complex | float | int | Sequence[object]
+
+
+def from_array(array: Array, dtype: str, device: Device | None) -> Tensor:
+    """Returns a tensor that takes ownership of the array, without copying it."""
     node = Node(Spec(dtype, tuple(array.shape)))
     node.data, node.device = array, device
-    node.weigh()
+    node.count_bytes(array.nbytes)
     return Tensor(node)
 
 
-def distributed(sharded: Sharded, device: Device | None) -> Tensor:
-    node = Node(sharded.spec)
-    node.data, node.device, node.mesh = sharded, device, sharded.sharding.mesh
-    if sharded.shard is not None:
-        node.weigh()
-    return Tensor(node)
-
-
-def stand_in(spec: Spec, sharding: Any = None) -> Tensor:
+def from_sharded(
+    value: Sharded, spec: Spec, device: Device | None, is_lazy: bool = False
+) -> Tensor:
+    """Returns a distributed tensor. If `is_lazy`, its shard takes no memory yet."""
     node = Node(spec)
-    node.is_unbound, node.sharding, node.mesh = True, sharding, sharding and sharding.mesh
+    node.data, node.device, node.mesh = value, device, value.sharding.mesh
+    node.count_bytes(0 if is_lazy else value.nbytes)
     return Tensor(node)
 
 
-def results_of(op: Op, inputs: tuple[Node, ...]) -> list[Tensor]:
-    """Within a module, a collective is carried out even if this rank has no use for its result."""
-    results = list(map(Tensor, applied(op, inputs)))
-    if op.communicates and (call := SCOPE.get().call):
-        kept = Tensor(Node(op.results[0]))  # which the user cannot overwrite
-        kept._node, kept._cell = results[0]._node, results[0]._cell
-        call.effects.append(kept)
+def placeholder(spec: Spec, sharding: Sharding | None = None) -> Tensor:
+    """Returns a tensor without a value, which stands for an input while a module is traced."""
+    node = Node(spec)
+    node.is_symbolic, node.sharding, node.mesh = True, sharding, sharding.mesh if sharding else None
+    return Tensor(node)
+
+
+def apply_op(op: Op, inputs: tuple[Node, ...]) -> list[Tensor]:
+    results = list(map(Tensor, add_nodes(op, inputs)))
+    if op.communicates and (call := CURRENT_CALL.get()):
+        call.collectives[results[0]._node] = results[0]._cell
     return results
 
 
-def apply(definition: Definition, *operands: Tensor, **parameters: Any) -> Tensor:
-    """8-bit floats are computed as float32, and the result is rounded."""
+def apply(definition: Definition, *operands: Tensor, **parameters: object) -> Tensor:
+    """Records an operator with one result. 8-bit floats are computed as float32, then rounded."""
     nodes = tuple([x._node for x in operands])
     specs = tuple([x.spec for x in nodes])
     for spec in specs:
-        if spec.dtype in dtypes.FP8 and definition not in _KEEPING_FP8:
-            wide = (cast(x, dtypes.carrier(x._node.spec.dtype)) for x in operands)
+        if spec.dtype in dtypes.FP8 and not definition.takes_fp8:
+            wide = (cast(x, dtypes.compute_dtype(x._node.spec.dtype)) for x in operands)
             result = apply(definition, *wide, **parameters)
             return cast(result, spec.dtype) if result._node.spec.dtype == "float32" else result
-    op = typed(definition, specs, *parameters.items())
-    return results_of(op, nodes)[0] if op.communicates else Tensor(applied(op, nodes)[0])
-
-
-_KEEPING_FP8: tuple[Definition, ...] = (
-    primitives.fp8,
-    primitives.identity,
-    primitives.stop_gradient,
-)
-_KEEPING_FP8 += (constraints.exactly, constraints.like, constraints.along)
+    op = specialize(definition, specs, **parameters)
+    return apply_op(op, nodes)[0] if op.communicates else Tensor(add_nodes(op, nodes)[0])
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
-    """The same tensor, if it has that dtype."""
+    """Converts a tensor, or returns the very same one if it already has the dtype."""
     own = x._node.spec.dtype
     if own == dtype:
         return x
@@ -326,3 +277,7 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     if dtype in dtypes.FP8:
         return apply(primitives.fp8, cast(x, "float32"), dtype=dtype)
     return apply(primitives.astype, x, dtype=dtype)
+
+
+def reshard(x: Tensor, sharding: Sharding, reason: str) -> Tensor:
+    return apply(primitives.reshard, x, mesh=sharding.mesh, sharding=sharding, reason=reason)

@@ -1,28 +1,25 @@
-"""Traces a module for `tessera.compile`, and refuses one whose next call would compute otherwise.
+"""Traces a module for `tessera.compile`, and refuses one whose next call would differ.
 
-Compiled code runs no Python, so state in a Python variable would start afresh at every call. A
-second trace shows such state, wherever it is kept.
+Compiled code runs no Python, so state in a Python variable would be reset at every call. A second
+trace reveals such state, wherever it is kept.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from tessera_tvm.base.errors import ExportError, TesseraError
-from tessera_tvm.distributed import partitioner
-from tessera_tvm.distributed.values import digest_of
 from tessera_tvm.frontends.torch.internals import pytree
 from tessera_tvm.frontends.torch.tracing import locations
+from tessera_tvm.lang.calls import ModuleCall
 from tessera_tvm.lang.nodes import Node
 from tessera_tvm.lang.operators import Op
-from tessera_tvm.lang.scope import here
+from tessera_tvm.lang.partitioning import is_plan_only
+from tessera_tvm.lang.scope import call_site
+from tessera_tvm.lang.sharded import digest_of
 from tessera_tvm.lang.snapshots import Change, Snapshot
-from tessera_tvm.lang.tape import is_step
 from tessera_tvm.lang.tensors import Tensor
-
-if TYPE_CHECKING:
-    from tessera_tvm.lang.modules import Call
 
 _HINT = (
     "keep state in a tensor that is made before compiling, and write `x.assign(new)` in place of"
@@ -32,15 +29,14 @@ _HINT = (
 
 class Trace(NamedTuple):
     result: object
-    changed: dict[Node, Node]  # from the old value of each assigned tensor to its new one
-    ends: list[Node]  # the results, then the old and the new values
+    changed: dict[Node, Node]  # maps each assigned tensor's old node to its new one
+    ends: list[Node]  # the results, then the old nodes, then the new ones
 
 
-def _once(call: Call, args: Sequence[object], named: dict[str, object]) -> Trace:
-    args, named = pytree.tree_map(lambda x: x, (args, named))  # it may change their containers
+def _trace_once(call: ModuleCall, args: Sequence[object], named: Mapping[str, object]) -> Trace:
+    args, named = pytree.tree_map(lambda x: x, (args, named))  # the module may mutate containers
     try:
-        result = call.module.record(call, args, named)
-        result = pytree.tree_map_only(Tensor, _present_value, result)
+        result = pytree.tree_map_only(Tensor, _frozen, call.record(args, named))
         changed = {old: tensor._node for tensor, old, _ in call.assigned.values()}
     except TesseraError:
         raise
@@ -54,27 +50,27 @@ def _once(call: Call, args: Sequence[object], named: dict[str, object]) -> Trace
     return Trace(result, changed, [*results, *changed, *changed.values()])
 
 
-def _present_value(x: Tensor) -> Tensor:
-    """A tensor that keeps this value when the assignments to `x` are undone."""
+def _frozen(x: Tensor) -> Tensor:
+    """Returns a tensor that keeps the present value of `x` when assignments are undone."""
     copy = object.__new__(Tensor)
     vars(copy).update(vars(x))
     return copy
 
 
-def _signature(op: Op | None) -> Any:
-    """Equal operators are one object only for as long as a cache holds them."""
+def _structure(op: Op | None) -> object:
+    """Returns a key to compare operators by. Equal ones are one object only while cached."""
     if op is None or op.tape is None:
         return op and (op.definition.name, op.parameters, op.results)
-    return op.tape.outputs, [(_signature(inner), reads) for inner, reads, _ in op.tape.steps]
+    return op.tape.outputs, [(_structure(inner), reads) for inner, reads, _ in op.tape.steps]
 
 
 def _are_alike(a: Node, b: Node) -> bool:
     if (a.spec, a.index, len(a.inputs)) != (b.spec, b.index, len(b.inputs)):
         return False
-    if is_step(a) or is_step(b):
-        return a.op is b.op or _signature(a.op) == _signature(b.op)
-    values = a.value(), b.value()
-    return all(x is not None for x in values) and len(set(map(digest_of, values))) == 1
+    if a.is_step or b.is_step:
+        return a.op is b.op or _structure(a.op) == _structure(b.op)
+    first, second = a.value(), b.value()
+    return first is not None and second is not None and digest_of(first) == digest_of(second)
 
 
 def _first_difference(first: Trace, second: Trace) -> Node | None:
@@ -93,54 +89,43 @@ def _first_difference(first: Trace, second: Trace) -> Node | None:
     return longer[-1] if len(first.ends) != len(second.ends) else None
 
 
-def _is_count(change: Change) -> bool:
-    _, before, after = change
-    return (
-        isinstance(before, int | float)
-        and isinstance(after, int | float)
-        and abs(after - before) > 0
-    )
-
-
 def _require_repeatable(first: Trace, second: Trace, between: Snapshot) -> None:
     if node := _first_difference(first, second):
         raise ExportError(
             f"the next call would compute a {node.spec} differently, which compiled code cannot:"
             " the module reads a variable that it also replaces, or draws numbers in Python",
-            where=node.place.location(),
+            where=node.site.location(),
             hints=_HINT,
         )
-    for name, _, _ in filter(_is_count, between.changes()):
-        raise ExportError(
-            f"the module changes the number `{name}` at each call, which compiled code cannot do",
-            where=here().location(),
-            hints=_HINT,
-        )
+    for name, old, new in between.changes():
+        if isinstance(old, int | float) and isinstance(new, int | float) and abs(new - old) > 0:
+            raise ExportError(
+                f"the module changes the number `{name}` at each call, which compiled code cannot",
+                where=call_site().location(),
+                hints=_HINT,
+            )
 
 
-def _is_left_by_tracing(change: Change) -> bool:
-    """A layer or a table that the first call made may stay."""
-    before, after = (
-        [x for x in pytree.tree_leaves(side) if isinstance(x, Tensor)] for side in change[1:]
-    )
-    return bool(before) or any(x.is_symbolic for x in after)
+def _must_undo(change: Change) -> bool:
+    """Tells whether tracing replaced a tensor or leaked a placeholder. A new layer may stay."""
+    old, new = ([x for x in pytree.tree_leaves(v) if isinstance(x, Tensor)] for v in change[1:])
+    return bool(old) or any(x.is_symbolic for x in new)
 
 
-def trace(call: Call, args: Sequence[object], named: dict[str, object]) -> Trace:
-    """A plan is only looked at, so it is of the first call and is never refused."""
-    function = call.module._function
-    before = Snapshot(function)
+def trace(call: ModuleCall, args: Sequence[object], named: Mapping[str, object]) -> Trace:
+    """Returns the trace of the first call. A program for inspection is not traced twice."""
+    before = Snapshot(call.function)
     try:
-        first = _once(call, args, named)
-        if not partitioner.is_planning():
-            between = Snapshot(function)
+        first = _trace_once(call, args, named)
+        if not is_plan_only():
+            between = Snapshot(call.function)
             try:
-                second = _once(type(call)(call.module, None), args, named)
+                second = _trace_once(ModuleCall(call.name, call.function, call.owned), args, named)
                 _require_repeatable(first, second, between)
             finally:
                 between.restore()
     except BaseException:
         before.restore()
         raise
-    before.restore(_is_left_by_tracing)
+    before.restore(_must_undo)
     return first

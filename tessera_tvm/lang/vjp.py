@@ -1,52 +1,57 @@
-"""Reverse-mode differentiation, from a tape to a tape. That one can be differentiated in turn."""
+"""Reverse-mode differentiation from a tape to a tape, which can be differentiated in turn."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
 
 import torch
 
 from tessera_tvm.lang import dtypes, primitives
-from tessera_tvm.lang.operators import Definition, Op, typed
-from tessera_tvm.lang.tape import Tape, Writer, as_op
+from tessera_tvm.lang.operators import Definition, Op, Tape, VjpOrigin, specialize
+from tessera_tvm.lang.tape import TapeBuilder, as_op
 
 
 @lru_cache(maxsize=4096)
-def pullback(op: Op, wanted: tuple[int, ...], given: tuple[int, ...]) -> Op:
-    """From the operands and the gradients of the `given` results, to those of the `wanted`."""
+def vjp_of_op(op: Op, wrt: tuple[int, ...], seeded: tuple[int, ...]) -> Op:
+    """Returns the operator that gives the gradients of the operands at the positions `wrt`.
+
+    It takes all the operands of `op`, and then the gradients of the `seeded` results.
+    """
     forward, count = op.definition, len(op.operands)
 
-    def gradients(*values: Any, **parameters: Any) -> list[Any]:
+    def vjp(*values: torch.Tensor, **parameters: object) -> list[torch.Tensor]:
         operands, seeds = values[:count], values[count:]
-        if forward.gradients:
-            found = forward.gradients(*seeds, *operands, **parameters)
-            return [found[n] for n in wanted]
+        if forward.vjp:
+            gradients = forward.vjp(*seeds, *operands, **parameters)
+            return [gradients[n] for n in wrt]
 
-        def of_wanted(*varied: Any) -> list[Any]:
-            replaced = dict(enumerate(operands)) | dict(zip(wanted, varied, strict=True))
+        def of_varied(*varied: torch.Tensor) -> list[torch.Tensor]:
+            replaced = dict(enumerate(operands)) | dict(zip(wrt, varied, strict=True))
             results = forward.function(*replaced.values(), **parameters)
-            return [results[n] for n in given] if isinstance(results, tuple | list) else [results]
+            return [results[n] for n in seeded] if isinstance(results, tuple | list) else [results]
 
-        return list(torch.func.vjp(of_wanted, *(operands[n] for n in wanted))[1](list(seeds)))
+        return list(torch.func.vjp(of_varied, *(operands[n] for n in wrt))[1](list(seeds)))
 
-    operands = op.operands + tuple(op.results[n].gradient for n in given)
-    results = tuple(op.operands[n].gradient for n in wanted)
-    definition = Definition(gradients, f"gradient of {forward.name}")
-    return Op(definition, op.parameters, operands, results, origin=(op, wanted, given))
+    operands = op.operands + tuple(op.results[n].gradient for n in seeded)
+    results = tuple(op.operands[n].gradient for n in wrt)
+    definition = Definition(vjp, f"gradient of {forward.name}")
+    return Op(definition, op.parameters, operands, results, vjp_of=VjpOrigin(op, wrt, seeded))
 
 
-class _Sweep:
-    def __init__(self, writer: Writer, varied: Iterable[int]) -> None:
-        self.writer, self.varied = writer, set(varied)
+class _BackwardPass:
+    """Appends the VJP of each step to the tape that holds the steps."""
+
+    def __init__(self, builder: TapeBuilder, wrt: Iterable[int]) -> None:
+        self.builder = builder
+        self.varied = set(wrt)  # the values that depend differentiably on `wrt`
         self.gradients: dict[int, int] = {}
 
-    def emit(self, step: int, definition: Definition, *operands: int, **parameters: Any) -> int:
-        """One more operator, at the place of a step."""
-        writer = self.writer
-        op = typed(definition, tuple(writer.specs[x] for x in operands), *parameters.items())
-        return writer.add(op, operands, writer.steps[step][2], writer.places[step])[0]
+    def emit(self, step: int, definition: Definition, *operands: int, **parameters: object) -> int:
+        """Appends an operator that has the hint and the call site of an existing step."""
+        builder = self.builder
+        op = specialize(definition, tuple(builder.specs[x] for x in operands), **parameters)
+        return builder.add(op, operands, builder.steps[step][2], builder.sites[step])[0]
 
     def accumulate(self, step: int, values: Iterable[int], gradients: Iterable[int]) -> None:
         for value, gradient in zip(values, gradients, strict=True):
@@ -54,64 +59,62 @@ class _Sweep:
                 gradient = self.emit(step, primitives.add, self.gradients[value], gradient)
             self.gradients[value] = gradient
 
-    def run(self, steps: range) -> None:
-        writer = self.writer
-        for step in steps:
-            op, operands, _ = writer.steps[step]
-            if not op.definition.is_constant and not self.varied.isdisjoint(operands):
-                results = writer.results[step]
-                self.varied.update(x for x in results if dtypes.is_inexact(writer.specs[x].dtype))
-        for step in reversed(steps):
-            self._reverse(step)
+    def gradient_or_zeros(self, value: int) -> int:
+        if value in self.gradients:
+            return self.gradients[value]
+        dtype, shape = self.builder.specs[value].gradient
+        return self.emit(-1, primitives.full, shape=shape, value=0, dtype=dtype)
 
-    def _reverse(self, step: int) -> None:
-        writer = self.writer
-        (op, operands, hint), results = writer.steps[step], writer.results[step]
-        given = tuple(n for n, x in enumerate(results) if x in self.gradients)
-        wanted = tuple(n for n, x in enumerate(operands) if x in self.varied)
-        if not given or not wanted or op.definition.is_constant:
+    def run(self, steps: range) -> None:
+        builder = self.builder
+        for step in steps:
+            op, operands, _ = builder.steps[step]
+            if not op.definition.stops_gradient and not self.varied.isdisjoint(operands):
+                results = builder.results[step]
+                self.varied.update(x for x in results if dtypes.is_inexact(builder.specs[x].dtype))
+        for step in reversed(steps):
+            self._differentiate(step)
+
+    def _differentiate(self, step: int) -> None:
+        builder = self.builder
+        (op, operands, hint), results = builder.steps[step], builder.results[step]
+        seeded = tuple(n for n, x in enumerate(results) if x in self.gradients)
+        wrt = tuple(n for n, x in enumerate(operands) if x in self.varied)
+        if not seeded or not wrt or op.definition.stops_gradient:
             return
-        seeds = [self.gradients[results[n]] for n in given]
-        if op.definition.gradient_passes:
+        seeds = [self.gradients[results[n]] for n in seeded]
+        if op.definition.passes_gradient:
             self.accumulate(step, operands[:1], seeds)
         elif op.definition.transpose:
             definition, parameters = op.definition.transpose(op)
-            model = operands[:1] if definition.placement else ()
-            if 0 in wanted:
-                gradient = self.emit(step, definition, *seeds, *model, **parameters)
+            like = operands[:1] if definition.constraint else ()
+            if 0 in wrt:
+                gradient = self.emit(step, definition, *seeds, *like, **parameters)
                 self.accumulate(step, operands[:1], [gradient])
-        elif op.tape:  # a checkpoint; the copies keep its second run apart from its first
+        elif op.tape:  # a checkpoint, whose rerun reads copies so that no pass merges the two runs
             count = op.parameters["recomputed"]
             copies = [self.emit(step, primitives.stored, x) for x in operands[:count]]
-            start = len(writer.steps) - count
-            again = writer.inline(op.tape, [*copies, *operands[count:]], keep_checkpoints=True)
-            steps = range(start, len(writer.steps))
-            self.accumulate(step, (again[n] for n in given), seeds)
+            start = len(builder.steps) - count
+            rerun = builder.inline(op.tape, [*copies, *operands[count:]], keep_checkpoints=True)
+            steps = range(start, len(builder.steps))
+            self.accumulate(step, (rerun[n] for n in seeded), seeds)
             self.run(steps)
         else:
-            found = writer.add(
-                pullback(op, wanted, given), (*operands, *seeds), hint, writer.places[step]
-            )
-            self.accumulate(step, (operands[n] for n in wanted), found)
+            vjp = vjp_of_op(op, wrt, seeded)
+            gradients = builder.add(vjp, (*operands, *seeds), hint, builder.sites[step])
+            self.accumulate(step, (operands[n] for n in wrt), gradients)
 
 
 @lru_cache(maxsize=256)
-def reverse(tape: Tape, count: int) -> Op:
-    """The tape's first `count` outputs are differentiated, with respect to its others.
+def vjp_of_tape(tape: Tape, count: int) -> Op:
+    """Differentiates a tape's first `count` outputs with respect to its remaining outputs.
 
-    The operator takes the tape's inputs, then a gradient for each of those `count`.
+    The returned operator takes the tape's inputs, and then a gradient for each of those `count`.
     """
-    seeds = tuple(spec.gradient for spec in as_op(tape, "").results[:count])
-    writer = Writer(tape.inputs + seeds)
-    outputs: Sequence[int] = writer.inline(tape, range(len(tape.inputs)), keep_checkpoints=True)
-    sweep, steps = _Sweep(writer, outputs[count:]), range(len(writer.steps))
-    sweep.accumulate(-1, outputs[:count], range(len(tape.inputs), len(writer.inputs)))
-    sweep.run(steps)
-
-    def gradient(value: int) -> int:
-        if value in sweep.gradients:
-            return sweep.gradients[value]
-        dtype, shape = writer.specs[value].gradient
-        return sweep.emit(-1, primitives.full, shape=shape, value=0, dtype=dtype)
-
-    return as_op(writer.finish([gradient(x) for x in outputs[count:]]), "backward")
+    builder = TapeBuilder(tape.inputs + tuple(spec.gradient for spec in tape.results[:count]))
+    outputs = builder.inline(tape, range(len(tape.inputs)), keep_checkpoints=True)
+    backward, steps = _BackwardPass(builder, outputs[count:]), range(len(builder.steps))
+    backward.accumulate(-1, outputs[:count], range(len(tape.inputs), len(builder.inputs)))
+    backward.run(steps)
+    gradients = [backward.gradient_or_zeros(x) for x in outputs[count:]]
+    return as_op(builder.finish(gradients), "backward")

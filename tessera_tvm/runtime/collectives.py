@@ -1,40 +1,37 @@
-"""The way from a library's collectives to torch.distributed, which is imported at the first."""
+"""Connects a library's collectives to `comm/`, which is imported lazily because it needs torch."""
 
 from __future__ import annotations
 
 import ctypes
-import importlib
 import threading
 from collections.abc import Sequence
-from typing import Any
+from contextlib import AbstractContextManager
 
 from tessera_tvm.base.errors import DistributedError
 from tessera_tvm.runtime.signature import Share
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 
-_raised = threading.local()  # no exception can pass through compiled code
+_raised = threading.local()  # holds an exception, which cannot pass through compiled code
 
 
-def _engine(name: str) -> Any:
+def desync_checked(share: Share | None, values: Sequence[object]) -> AbstractContextManager[None]:
+    """Returns the context for a call that the other ranks make too."""
     try:
-        return importlib.import_module(f"tessera_tvm.runtime.comm.{name}")
+        from tessera_tvm.runtime.comm import desync
     except ImportError as error:
-        message = f"the model is one rank's, and needs PyTorch: {error}"
+        message = f"the model communicates with other ranks, which needs PyTorch: {error}"
         raise DistributedError(message, hints="install torch") from None
-
-
-def taking_part(share: Share | None, values: Sequence[Any]) -> Any:
-    """The context for a call that other ranks make too."""
-    claims = _engine("desync")
-    return claims.claiming(claims.of_model(share, values))
+    return desync.checked_run(desync.call_fingerprint(share, values))
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_int64)
-def _hook(description: bytes, numbers: Any, count: int) -> int:
+def _hook(description: bytes, numbers: Sequence[int], count: int) -> int:
     try:
-        _engine("collectives").perform(description, numbers[:count])
-    except BaseException as error:
+        from tessera_tvm.runtime.comm.collectives import perform
+
+        perform(description, numbers[:count])
+    except BaseException as error:  # the caller gets it from `take_failure`
         _raised.error = error
     else:
         return 0
@@ -47,5 +44,5 @@ def connect(library: ctypes.CDLL) -> None:
 
 
 def take_failure() -> BaseException | None:
-    """What made this thread's latest collective fail."""
+    """Returns and clears the exception that made this thread's latest collective fail."""
     return vars(_raised).pop("error", None)

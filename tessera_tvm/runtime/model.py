@@ -153,7 +153,7 @@ class CompiledModel:
     def _run(self, values: Sequence[object], assignments: Assignments | None = None) -> object:
         if not self._is_distributed:
             return self._compute(values, assignments)
-        with collectives.taking_part(self.signature.share, values):
+        with collectives.desync_checked(self.signature.share, values):
             return self._compute(values, assignments)
 
     def _compute(self, values: Sequence[object], assignments: Assignments | None) -> object:

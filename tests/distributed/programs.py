@@ -17,7 +17,7 @@ from benchmarks import memory
 from tessera_tvm import dist, graph, op, tensor
 from tessera_tvm.dist import ShardSpec
 from tessera_tvm.errors import TesseraError
-from tessera_tvm.runtime.comm import collectives as engine
+from tessera_tvm.runtime.comm import collectives as transport
 from tests.lang.kit import normal
 
 RANK, COUNT = dist.rank(), dist.world_size()
@@ -38,9 +38,9 @@ def gathered(tensors):
 
 def kinds_of(run):
     seen = []
-    engine.LISTENERS.append(seen.append)
+    transport.LISTENERS.append(seen.append)
     result = run()
-    engine.LISTENERS.pop()
+    transport.LISTENERS.pop()
     return result, [event.call.kind for event in seen]
 
 
@@ -118,11 +118,14 @@ def ordered_sums():
 
 def in_place():
     """A reduction overwrites the product that feeds it, and copies only what is needed again."""
-    addresses, meet = [], engine._meet
-    engine._meet = lambda call, numbers: (addresses.append(numbers[:2]), meet(call, numbers))
+    addresses, execute = [], transport._execute
+    transport._execute = lambda call, numbers: (
+        addresses.append(numbers[:2]),
+        execute(call, numbers),
+    )
     x = normal(4, 4)
     spent, kept = graph.module(lambda x: (op.all_reduce(x @ x) + 1, op.all_reduce(x) + x))(x)
-    engine._meet = meet
+    transport._execute = execute
     assert [source == target for source, target in addresses] == [True, False]
     close(spent, COUNT * (x @ x) + 1)
     close(kept, (COUNT + 1) * x)

@@ -11,7 +11,8 @@ import tessera_tvm as tessera
 from benchmarks import memory
 from tessera_tvm import dist, graph, op, tensor
 from tessera_tvm.dist import ShardSpec
-from tessera_tvm.distributed import resharding, sharding
+from tessera_tvm.distributed import resharding
+from tessera_tvm.distributed.sharding import from_layout
 from tessera_tvm.errors import TesseraError
 from tessera_tvm.lang.operators import Spec
 from tests.lang.kit import next_line, normal
@@ -28,7 +29,7 @@ def test_two_terabytes_are_planned_and_refused_without_allocating():
     apply = graph.module(lambda x: op.relu(x @ w))
     x = dist.tensor((8, 1_000_000), dtype="bf16")
     report = str(graph.explain(apply, (x,), show=False))
-    assert "ranks 69-71" in report and "relu needs a sum whose terms lie along tp" in report
+    assert "ranks 69-71" in report and "relu needs a sum that is partial along tp" in report
     for run in (lambda: apply(x), w.numpy):
         with pytest.raises(TesseraError, match=r"E_OOM.* TB"):
             run()
@@ -72,7 +73,7 @@ def test_shards_tile_the_tensor_and_every_route_arrives():
     def any_sharding():
         axes = chance.sample(mesh.axes, chance.randrange(4))
         layout = ShardSpec([chance.randrange(2) for _ in axes], axes, chance.choice([1, 2]))
-        return sharding.resolved(layout, mesh, spec)
+        return from_layout(layout, mesh, spec)
 
     for _ in range(200):
         have, want, covered = any_sharding(), any_sharding(), np.zeros(spec.shape, int)
@@ -80,7 +81,7 @@ def test_shards_tile_the_tensor_and_every_route_arrives():
             covered[tuple(have.spans(spec.shape, point))] += 1
         copies = np.prod([n for axis, n in enumerate(mesh.shape.values()) if axis not in have.used])
         assert (covered == copies).all()
-        assert [have, *(x.after for x in resharding.route(have, want))][-1] == want
+        assert [have, *(x.after for x in resharding.transfers(have, want))][-1] == want
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""The operators that `tessera_tvm.op` offers, a family to a file."""
+"""The operators that `tessera_tvm.op` and `tessera_tvm.tensor` export, one family to a file."""

@@ -3,63 +3,66 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 
 from tessera_tvm.lang import dtypes
-from tessera_tvm.lang.axis_rules import divided, elementwise, linear
+from tessera_tvm.lang.axis_rules import elementwise, linear
 from tessera_tvm.lang.dtypes import BOOL, COMPLEX, FLOAT, INTEGER, KINDS
-from tessera_tvm.lang.operands import alike, as_float32, as_tensor, dtype_of, operator
-from tessera_tvm.lang.operators import Definition, defined
-from tessera_tvm.lang.tensors import Tensor, apply, cast
+from tessera_tvm.lang.errors import dtype_error
+from tessera_tvm.lang.operands import as_float32, as_tensor, dtype_of, operator, promote
+from tessera_tvm.lang.operators import Definition
+from tessera_tvm.lang.tensors import Tensor, TensorLike, apply, cast
 
-_MOST_FIXED_EXPONENT = 8
+Formula = Callable[..., torch.Tensor]
+Operator = Callable[..., Tensor]
+
+_MAX_FIXED_EXPONENT = 8
 _LINEAR = ("add", "subtract", "negative")
 
 
-def _applied(definition: Definition, operands: Any, least: int, most: int) -> Tensor:
+def _apply(definition: Definition, operands: Sequence[object], least: int, most: int) -> Tensor:
+    """Promotes the operands to at least the kind `least`, and refuses a kind beyond `most`."""
     if least <= FLOAT <= most and (tensors := as_float32(operands)):
         return apply(definition, *tensors)
-    tensors, dtype = alike(definition.name, operands, least)
+    tensors, dtype = promote(definition.name, operands, least)
     if KINDS[dtype] > most:
         message = f"{definition.name} cannot take {dtypes.NAMES[dtype]}"
-        raise dtypes.wrong_dtype(message, "convert the operands with .astype")
+        raise dtype_error(message, "convert the operands with .astype")
     result = apply(definition, *tensors)
     return cast(result, dtype) if dtype_of(result) == dtype_of(tensors[0]) else result
 
 
-def _defined(formula: Any, name: str) -> Definition:
-    return defined(formula, name, axes=linear if name in _LINEAR else elementwise)
+def _define(formula: Formula, name: str) -> Definition:
+    return Definition(formula, name, axes=linear if name in _LINEAR else elementwise)
 
 
-def _named(name: str, function: Any) -> Callable[..., Tensor]:
+def _publish(name: str, function: Operator) -> Operator:
     function.__name__ = function.__qualname__ = name
     return operator(function)
 
 
-def _unary(name: str, formula: Any, least: int = FLOAT, most: int = FLOAT) -> Callable[..., Tensor]:
-    """Operands are promoted to the kind `least`, and refused beyond `most`."""
-    definition = _defined(formula, name)
-    return _named(name, lambda x: _applied(definition, (x,), least, most))
+def _unary(name: str, formula: Formula, least: int = FLOAT, most: int = FLOAT) -> Operator:
+    definition = _define(formula, name)
+    return _publish(name, lambda x: _apply(definition, (x,), least, most))
 
 
-def _binary(name: str, formula: Any, least: int = BOOL, most: int = FLOAT) -> Callable[..., Tensor]:
-    definition = _defined(formula, name)
-    return _named(name, lambda a, b: _applied(definition, (a, b), least, most))
+def _binary(name: str, formula: Formula, least: int = BOOL, most: int = FLOAT) -> Operator:
+    definition = _define(formula, name)
+    return _publish(name, lambda a, b: _apply(definition, (a, b), least, most))
 
 
-def _comparison(name: str, formula: Any, most: int = FLOAT) -> Callable[..., Tensor]:
-    """A number is rounded as the tensor was, so a narrow float that holds 0.1 equals 0.1."""
-    definition = _defined(formula, name)
+def _comparison(name: str, formula: Formula, most: int = FLOAT) -> Operator:
+    """Rounds a Python number to the tensor's dtype, so a narrow float that holds 0.1 equals 0.1."""
+    definition = _define(formula, name)
 
-    def compare(a: Any, b: Any) -> Tensor:
-        tensors, dtype = alike(name, (a, b))
-        return _applied(definition, [cast(x, dtype) for x in tensors], BOOL, most)
+    def compare(a: TensorLike, b: TensorLike) -> Tensor:
+        tensors, dtype = promote(name, (a, b))
+        return _apply(definition, [cast(x, dtype) for x in tensors], BOOL, most)
 
-    return _named(name, compare)
+    return _publish(name, compare)
 
 
 add = _binary("add", torch.add, most=COMPLEX)
@@ -70,10 +73,7 @@ floor_divide = _binary("floor_divide", lambda a, b: torch.div(a, b, rounding_mod
 mod = _binary("mod", torch.remainder, INTEGER)
 maximum, minimum = _binary("maximum", torch.maximum), _binary("minimum", torch.minimum)
 atan2 = _binary("atan2", torch.atan2, FLOAT)
-equal, not_equal = (
-    _comparison("==", torch.eq, most=COMPLEX),
-    _comparison("!=", torch.ne, most=COMPLEX),
-)
+equal, not_equal = _comparison("==", torch.eq, COMPLEX), _comparison("!=", torch.ne, COMPLEX)
 less, less_equal = _comparison("<", torch.lt), _comparison("<=", torch.le)
 greater, greater_equal = _comparison(">", torch.gt), _comparison(">=", torch.ge)
 bitwise_and = _binary("&", torch.bitwise_and, most=INTEGER)
@@ -104,36 +104,32 @@ imag = _unary(
 conj = _unary("conj", lambda x: x.conj().clone(), BOOL, COMPLEX)
 
 _power = _binary("power", torch.pow, INTEGER)
-
-
-@divided(elementwise)
-@defined
-def _fixed_power(x: Any, exponent: float) -> Any:
-    return x**exponent
+_FIXED_POWER = Definition(lambda x, exponent: x**exponent, "fixed_power", axes=elementwise)
+_WHERE = Definition(torch.where, axes=elementwise)
 
 
 @operator
-def power(base: Any, exponent: Any) -> Tensor:
-    """Small whole exponents and roots are compiled in, and any other is an operand."""
-    is_small = type(exponent) in (int, float) and builtins.abs(exponent) <= _MOST_FIXED_EXPONENT
-    if not (is_small and 2 * exponent % 1 == 0):
-        return _power(base, float(exponent) if type(exponent) is int and exponent < 0 else exponent)
-    (x,), _ = alike("power", [base], FLOAT if type(exponent) is float or exponent < 0 else INTEGER)
-    return apply(_fixed_power, x, exponent=exponent if exponent % 1 else int(exponent))
-
-
-_where = defined(torch.where, axes=elementwise)
+def power(base: TensorLike, exponent: TensorLike) -> Tensor:
+    """Raises to a power. A small multiple of 1/2 is compiled in, and any other is an operand."""
+    if type(exponent) is not int and type(exponent) is not float:
+        return _power(base, exponent)
+    if builtins.abs(exponent) > _MAX_FIXED_EXPONENT or 2 * exponent % 1 != 0:
+        return _power(base, float(exponent) if exponent < 0 else exponent)
+    (x,), _ = promote(
+        "power", [base], FLOAT if type(exponent) is float or exponent < 0 else INTEGER
+    )
+    return apply(_FIXED_POWER, x, exponent=exponent if exponent % 1 else int(exponent))
 
 
 @operator
-def where(condition: Any, a: Any, b: Any) -> Tensor:
+def where(condition: TensorLike, a: TensorLike, b: TensorLike) -> Tensor:
     if dtype_of(condition := as_tensor(condition)) != "bool":
-        raise dtypes.wrong_dtype(f"a condition is bool, not {condition.dtype}", "compare it with 0")
-    tensors, dtype = alike("where", (a, b))
-    return cast(apply(_where, condition, *tensors), dtype)
+        raise dtype_error(f"a condition is bool, not {condition.dtype}", "compare it with 0")
+    tensors, dtype = promote("where", (a, b))
+    return cast(apply(_WHERE, condition, *tensors), dtype)
 
 
-def clip(x: Any, low: Any = None, high: Any = None) -> Tensor:
+def clip(x: TensorLike, low: TensorLike | None = None, high: TensorLike | None = None) -> Tensor:
     x = as_tensor(x)
     x = where(x < low, low, x) if low is not None else x.astype(x.dtype)
     return where(x > high, high, x) if high is not None else x

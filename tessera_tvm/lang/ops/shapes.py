@@ -1,9 +1,9 @@
-"""Shapes and indexing."""
+"""Operators that reshape, join, pad and index tensors."""
 
 from __future__ import annotations
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,233 +11,182 @@ import torch
 import torch.nn.functional as F
 
 from tessera_tvm.base import errors
-from tessera_tvm.lang import dims, dtypes, primitives
-from tessera_tvm.lang.axis_rules import (
-    block,
-    divided,
-    gathering,
-    linear,
-    padding,
-    reshaping,
-    rows,
-    subscripting,
-    transposition,
-)
-from tessera_tvm.lang.operands import alike, as_tensor, axis_of, dtype_of, operator
-from tessera_tvm.lang.operators import defined, typed
-from tessera_tvm.lang.scope import here, mistake
-from tessera_tvm.lang.tensors import Tensor, apply, cast
+from tessera_tvm.lang import axis_rules, dims, dtypes, primitives
+from tessera_tvm.lang.dims import Shape, ShapeLike
+from tessera_tvm.lang.errors import dtype_error, shape_error
+from tessera_tvm.lang.operands import as_tensor, axis_of, dtype_of, operator, promote
+from tessera_tvm.lang.operators import Definition, define, specialize
+from tessera_tvm.lang.scope import call_site
+from tessera_tvm.lang.tensors import Tensor, TensorLike, apply, cast
 
-
-@divided(reshaping)
-@defined
-def _reshape(x: Any, shape: Any) -> Any:
-    return x.reshape(shape)
+_RESHAPE = Definition(lambda x, shape: x.reshape(shape), "reshape", axes=axis_rules.reshaping)
+_TRANSPOSE = Definition(lambda x, axes: x.permute(axes), "transpose", axes=axis_rules.transposition)
+_BROADCAST = Definition(lambda x, shape: x.expand(shape), "broadcast_to", axes=axis_rules.linear)
+_FLIP = Definition(lambda x, axes: x.flip(axes), "flip", axes=axis_rules.rowwise)
 
 
 @operator
-def reshape(x: Any, shape: Any) -> Tensor:
-    """One size may be -1."""
-    return apply(_reshape, as_tensor(x), shape=dims.as_shape(shape))
-
-
-@divided(transposition)
-@defined
-def _transpose(x: Any, axes: Any) -> Any:
-    return x.permute(axes)
+def reshape(x: TensorLike, shape: ShapeLike) -> Tensor:
+    """Returns the same elements in another shape, of which one size may be -1."""
+    return apply(_RESHAPE, as_tensor(x), shape=dims.as_shape(shape))
 
 
 @operator
-def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
-    """By default, the axes are reversed."""
+def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
+    """Permutes the axes, and by default reverses them."""
     x = as_tensor(x)
     order = range(x.ndim)[::-1] if axes is None else (axis_of(x, axis) for axis in axes)
-    return apply(_transpose, x, axes=tuple(order))
-
-
-@divided(linear)
-@defined
-def _broadcast_to(x: Any, shape: Any) -> Any:
-    return x.expand(shape)
+    return apply(_TRANSPOSE, x, axes=tuple(order))
 
 
 @operator
-def broadcast_to(x: Any, shape: Any) -> Tensor:
-    return apply(_broadcast_to, as_tensor(x), shape=dims.as_shape(shape))
+def broadcast_to(x: TensorLike, shape: ShapeLike) -> Tensor:
+    return apply(_BROADCAST, as_tensor(x), shape=dims.as_shape(shape))
 
 
-@divided(block)
-@defined
-def _slice(x: Any, starts: Any, sizes: Any) -> Any:
+@define(axes=axis_rules.slicing)
+def _slice(x: torch.Tensor, starts: Shape, sizes: Shape) -> torch.Tensor:
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-        x = x.narrow(
-            axis, start, x.shape[axis] - start % max(x.shape[axis], 1) if size == -1 else size
-        )
+        length = x.shape[axis]
+        x = x.narrow(axis, start, length - start % max(length, 1) if size == -1 else size)
     return x
 
 
 @operator
-def slice(x: Any, starts: Any, sizes: Any) -> Tensor:
-    """A block, which must lie within the tensor. A size of -1 runs to the end."""
+def slice(x: TensorLike, starts: ShapeLike, sizes: ShapeLike) -> Tensor:
+    """Returns a block, which must lie within the tensor. A size of -1 runs to the end."""
     x, starts, sizes = as_tensor(x), dims.as_shape(starts), dims.as_shape(sizes)
     if not len(starts) == len(sizes) == x.ndim:
         message = f"{x._node.spec} cannot be sliced from {starts} by {sizes}"
-        raise mistake(message, "give a start and a size for each axis")
-    spans = zip(starts, sizes, x.shape, strict=True)  # an axis that is taken whole may be sharded
-    sizes = tuple(
-        -1 if type(n) is int and (start, size) == (0, n) else size for start, size, n in spans
-    )
+        raise shape_error(message, "give a start and a size for each axis")
+    spans = zip(starts, sizes, x.shape, strict=True)  # -1 lets an axis taken whole stay sharded
+    sizes = tuple(-1 if type(n) is int and (at, size) == (0, n) else size for at, size, n in spans)
     return apply(_slice, x, starts=starts, sizes=sizes)
 
 
-@divided(rows)
-@defined
-def _concat(*parts: Any, axis: int) -> Any:
-    if len({part.ndim for part in parts}) > 1:  # PyTorch would skip an empty one
+@define(axes=axis_rules.rowwise)
+def _concat(*parts: torch.Tensor, axis: int) -> torch.Tensor:
+    if len({part.ndim for part in parts}) > 1:  # PyTorch would ignore an empty tensor's rank
         raise ValueError("their ranks differ")
     return torch.cat(parts, axis)
 
 
-def _parts(name: str, tensors: Any) -> list[Tensor]:
+def _joinable(name: str, tensors: Iterable[TensorLike]) -> list[Tensor]:
     if not (parts := list(map(as_tensor, tensors))):
-        raise mistake(f"{name} has nothing to join", "give at least one tensor")
-    return alike(name, parts)[0]
+        raise shape_error(f"{name} has nothing to join", "give at least one tensor")
+    return promote(name, parts)[0]
 
 
 @operator
-def concat(tensors: Sequence[Any], axis: int = 0) -> Tensor:
-    parts = _parts("concat", tensors)
+def concat(tensors: Sequence[TensorLike], axis: int = 0) -> Tensor:
+    parts = _joinable("concat", tensors)
     return apply(_concat, *parts, axis=axis_of(parts[0], axis))
 
 
 @operator
-def stack(tensors: Sequence[Any], axis: int = 0) -> Tensor:
-    return apply(primitives.stack, *_parts("stack", tensors), axis=axis)
+def stack(tensors: Sequence[TensorLike], axis: int = 0) -> Tensor:
+    return apply(primitives.stack, *_joinable("stack", tensors), axis=axis)
 
 
-@divided(padding)
-@defined
-def _pad(x: Any, fill: Any, widths: Any) -> Any:
+@define(axes=axis_rules.padding)
+def _pad(x: torch.Tensor, fill: torch.Tensor, widths: Shape) -> torch.Tensor:
     is_inside = F.pad(torch.ones_like(x, dtype=torch.bool), widths)
     return torch.where(is_inside, F.pad(x, widths), fill)
 
 
 @operator
-def pad(x: Any, pads: Any, value: Any = 0) -> Tensor:
-    """`pads` has a pair, (before, after), for each axis."""
+def pad(x: TensorLike, pads: Sequence[ShapeLike], value: TensorLike = 0) -> Tensor:
+    """Surrounds a tensor with `value`. `pads` has a pair, (before, after), for each axis."""
     x, pairs = as_tensor(x), [dims.as_shape(pair) for pair in pads]
     widths = tuple(width for pair in reversed(pairs) for width in pair)
     if list(map(len, pairs)) != [2] * x.ndim or any(type(n) is int and n < 0 for n in widths):
         message = f"{x._node.spec} cannot be padded by {pads}"
-        raise mistake(message, "give (before, after) for each axis, with neither negative")
-    tensors, dtype = alike("pad", (x, value))
+        raise shape_error(message, "give (before, after) for each axis, with neither negative")
+    tensors, dtype = promote("pad", (x, value))
     return cast(apply(_pad, *tensors, widths=widths), dtype)
 
 
-def as_indices(name: str, given: Any, size: Any, lowest: Any) -> Tensor:
-    """If their values are known, they are checked now; compiled code checks the others."""
+def as_indices(name: str, given: object, size: dims.Size, allow_negative: bool = True) -> Tensor:
+    """Converts indices to int64. Known values are checked here, and others by the compiled code."""
     indices = as_tensor(np.zeros(0, int) if isinstance(given, list) and not given else given)
     if dtypes.KINDS[dtype_of(indices)] != dtypes.INTEGER:
         hint = "use integers; to select by a mask, use op.where"
-        raise dtypes.wrong_dtype(f"{name} cannot take {indices.dtype} as indices", hint)
+        raise dtype_error(f"{name} cannot take {indices.dtype} as indices", hint)
     known = indices._node.value()
     if isinstance(known, np.ndarray) and known.size and type(size) is int:
+        lowest = -size if allow_negative else 0
         for index in (x for x in (known.min(), known.max()) if not lowest <= int(x) < size):
             raise errors.RuntimeError(
                 f"{name}: index {index} is out of range for a size of {size}",
                 code="E_ILLEGAL_ADDRESS",
-                where=here().location(),
+                where=call_site().location(),
                 hints="check the indices, and the axis",
             )
     return cast(indices, "int64")
 
 
-@divided(gathering)
-@defined
-def _gather(x: Any, indices: Any, axis: int) -> Any:
-    return x[(*[builtins.slice(None)] * axis, indices.flatten())].reshape(
-        (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    )
+@define(axes=axis_rules.gathering)
+def _gather(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
+    taken = x[(*[builtins.slice(None)] * axis, indices.flatten())]
+    return taken.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
 @operator
-def gather(x: Any, indices: Any, axis: int = 0) -> Tensor:
-    """As `numpy.take`. A negative index counts from the end."""
+def gather(x: TensorLike, indices: TensorLike, axis: int = 0) -> Tensor:
+    """Selects along an axis, as `numpy.take` does. A negative index counts from the end."""
     axis = axis_of(x := as_tensor(x), axis)
-    size = x.shape[axis]
-    return apply(_gather, x, as_indices("gather", indices, size, 0 - size), axis=axis)
+    return apply(_gather, x, as_indices("gather", indices, x.shape[axis]), axis=axis)
 
 
-@divided(subscripting)
-@defined
-def _subscript(x: Any, *indices: Any, key: Any) -> Any:
+@define(axes=axis_rules.subscripting)
+def _subscript(x: torch.Tensor, *indices: torch.Tensor, key: tuple[Any, ...]) -> torch.Tensor:
+    """The key is hashable: a tuple stands for a slice, and "tensor" for the next of `indices`."""
     rest = iter(indices)
-    return x[
-        tuple(
-            next(rest) if k == "tensor" else builtins.slice(*k) if type(k) is tuple else k
-            for k in key
-        )
-    ]
-
-
-@divided(rows)
-@defined
-def _flip(x: Any, axes: Any) -> Any:
-    return x.flip(axes)
+    parts = (next(rest) if k == "tensor" else k for k in key)
+    return x[tuple(builtins.slice(*k) if type(k) is tuple else k for k in parts)]
 
 
 @operator
-def subscript(x: Tensor, key: Any) -> Tensor:
-    """`x[key]`, with numbers, slices, None, ... and tensors of integers."""
+def subscript(x: Tensor, key: object) -> Tensor:
+    """Implements `x[key]`, for numbers, slices, None, ... and tensors of integers."""
     parts = list(key) if type(key) is tuple else [key]
     spare = x.ndim - sum(part is not None and part is not ... for part in parts)
     if spare < 0 or sum(part is ... for part in parts) > 1:
-        raise mistake(f"{x._node.spec} has too few axes for this index", "check its .shape")
-    plain: list[Any] = []
+        raise shape_error(f"{x._node.spec} has too few axes for this index", "check its .shape")
+    encoded: list[object] = []
     indices, flipped, axis = [], [], 0
     for part in parts:
         if part is None or part is ...:
-            plain.append(part)
+            encoded.append(part)
             axis += spare * (part is ...)
             continue
         size = x.shape[axis]
         if isinstance(part, builtins.slice):
-            ends = tuple(
-                n if n is None else dims.as_size(n) for n in (part.start, part.stop, part.step)
-            )
+            ends = [n if n is None else dims.as_size(n) for n in (part.start, part.stop, part.step)]
             if type(ends[2]) is int and ends[2] < 0:  # PyTorch takes no negative step
                 start, stop, step = part.indices(size)
-                ends = size - 1 - start, size - 1 - stop, -step
+                ends = [size - 1 - start, size - 1 - stop, -step]
                 flipped.append(axis)
-            plain.append(ends)
+            encoded.append(tuple(ends))
         elif isinstance(part, int | np.integer | dims.Dim) and not isinstance(part, bool):
-            plain.append(dims.as_size(part))
+            encoded.append(dims.as_size(part))
         else:
-            indices.append(as_indices("an index", part, size, 0 - size))
-            plain.append("tensor")
+            indices.append(as_indices("an index", part, size))
+            encoded.append("tensor")
         axis += 1
-    has_number = any(isinstance(part, int | dims.Dim) for part in plain)
+    has_number = any(isinstance(part, int | dims.Dim) for part in encoded)
     if indices and (has_number or not all(index.ndim for index in indices)):
-        found = _with_numbers_as_tensors(x, parts)
+        # Beside a tensor of indices, NumPy treats a scalar as another one, and PyTorch does not.
+        found = subscript(x, tuple(map(_scalar_as_vector, parts)))
         if any(index.ndim for index in indices):
             return found
-        numbers = (0 if part == "tensor" else part for part in plain)
-        return reshape(
-            found, typed(_subscript, (x._node.spec,), ("key", tuple(numbers))).results[0].shape
-        )
-    x = apply(_flip, x, axes=tuple(flipped)) if flipped else x
-    return apply(_subscript, x, *indices, key=tuple(plain))
+        scalars = tuple(0 if part == "tensor" else part for part in encoded)
+        return reshape(found, specialize(_subscript, (x._node.spec,), key=scalars).results[0].shape)
+    x = apply(_FLIP, x, axes=tuple(flipped)) if flipped else x
+    return apply(_subscript, x, *indices, key=tuple(encoded))
 
 
-def _with_numbers_as_tensors(x: Tensor, parts: list[Any]) -> Tensor:
-    """Beside a tensor of indices NumPy counts a number as one, and PyTorch does not."""
-
-    def is_number(part: Any) -> bool:
-        return (
-            part is not None
-            and part is not ...
-            and type(part) is not builtins.slice
-            and not as_tensor(part).ndim
-        )
-
-    return subscript(x, tuple(as_tensor(n).reshape(1) if is_number(n) else n for n in parts))
+def _scalar_as_vector(part: object) -> object:
+    if part is None or part is ... or type(part) is builtins.slice or as_tensor(part).ndim:
+        return part
+    return as_tensor(part).reshape(1)

@@ -1,1 +1,1 @@
-"""Communication between ranks, through torch.distributed."""
+"""Communication between ranks, through torch.distributed. Importing any module here needs torch."""

@@ -1,7 +1,8 @@
-"""Performs a compiled program's collectives, in its own memory.
+"""Performs a compiled program's collectives, directly on the program's memory.
 
-The ranks first compare a digest of what each is about to do. Given unequal buffers, gloo ends the
-process and NCCL hangs or mixes up data; and equal buffers could still be different tensors.
+A desync check comes first, in which the ranks compare a digest of what each is about to do. Given
+buffers of different sizes, gloo would end the process, and NCCL would hang or corrupt data. Buffers
+of the same size could still be different tensors.
 """
 
 from __future__ import annotations
@@ -18,19 +19,20 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from tessera_tvm.base import config
 from tessera_tvm.base.errors import DistributedError
-from tessera_tvm.runtime.comm.desync import CLAIM, Claim, check_rank, mishaps
+from tessera_tvm.runtime.comm.desync import FINGERPRINT, Fingerprint, check_rank, past_failures
 from tessera_tvm.runtime.comm.internals import all_gather_flat, reduce_scatter_flat
-from tessera_tvm.runtime.comm.launch import launch, named
+from tessera_tvm.runtime.comm.launch import group_ranks, launch, name_ranks
 from tessera_tvm.runtime.comm.world import WORLD
 
-_ACCOUNT_BYTES = 1024
+_DESCRIPTION_BYTES = 1024  # what each rank sends to explain a failed desync check
 
 
 class Call(NamedTuple):
-    """As codegen/host/collectives.py describes it."""
+    """One collective, with the fields that codegen/host/collectives.py writes as JSON."""
 
     kind: str
     ranks: tuple[int, ...]
@@ -40,27 +42,29 @@ class Call(NamedTuple):
     tag: str = ""
     dtype: str = ""
     root: int = -1
-    axes: int = 0
+    axes: int = 0  # of the shape that the ranks must agree on
     on_gpu: bool = False
     where: str = ""
 
     def __str__(self) -> str:
-        return f"{self.kind} among {named(self.ranks)}" + f" at {self.where}" * bool(self.where)
+        return f"{self.kind} among {name_ranks(self.ranks)}" + f" at {self.where}" * bool(
+            self.where
+        )
 
 
 class Event(NamedTuple):
     call: Call
     bytes: int
-    arrived: int  # nanoseconds: when this rank came to it,
-    met: int  # when all had,
-    ended: int  # and when it was over
+    arrived: int  # when this rank reached the collective, in nanoseconds
+    started: int  # when all the ranks had
+    ended: int
 
 
 LISTENERS: list[Callable[[Event], None]] = []
 
 
 @lru_cache(maxsize=4096)
-def _described(description: bytes) -> Call:
+def _parse(description: bytes) -> Call:
     fields = json.loads(description)
     return Call(**fields | {"ranks": tuple(fields["ranks"])})
 
@@ -74,12 +78,12 @@ def _view(address: int, size: int, on_gpu: bool) -> torch.Tensor:
     return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
 
 
-def _complete(call: Call, on_gpu: bool, start: Callable[[Any], Any]) -> None:
-    """No reference to the group outlives a failure, so that closing it closes its sockets."""
+def _complete(call: Call, on_gpu: bool, start: Callable[[Any], dist.Work]) -> None:
+    """Runs `start` on the group and waits. No reference outlives a failure, so sockets close."""
     try:
         work = start(WORLD.group(call.ranks, str(call), on_gpu))
         if on_gpu:
-            work.wait(WORLD.patience)  # which blocks the host only if it has a timeout
+            work.wait(WORLD.wait_limit)  # NCCL blocks the host only if it is given a timeout
             torch.cuda.synchronize()
         else:
             work.wait()
@@ -87,66 +91,63 @@ def _complete(call: Call, on_gpu: bool, start: Callable[[Any], Any]) -> None:
     except DistributedError:
         raise
     except RuntimeError as error:
-        reason, work = str(error), None
-    WORLD.lost(str(call), call.ranks, reason)
+        reason, work = str(error), None  # type: ignore[assignment]
+    WORLD.fail_collective(str(call), call.ranks, reason)
 
 
-def _from_each(call: Call, own: bytes) -> list[bytes]:
+def _gather_bytes(call: Call, own: bytes) -> list[bytes]:
     given = torch.frombuffer(bytearray(own), dtype=torch.uint8)
     every = torch.empty(len(call.ranks) * len(own), dtype=torch.uint8, device="cpu")
     _complete(call, False, lambda group: all_gather_flat(group, every, given))
     return [part.tobytes() for part in every.numpy().reshape(len(call.ranks), -1)]
 
 
-def _disagreement(call: Call, account: str, values: int, splits: Sequence[int]) -> str:
-    def told(text: str) -> list[str]:
-        accounts = _from_each(call, text.encode()[:_ACCOUNT_BYTES].ljust(_ACCOUNT_BYTES))
-        return [x.decode(errors="ignore").strip() for x in accounts]
+def _explain_desync(call: Call, description: str, values: int, splits: Sequence[int]) -> str:
+    """Exchanges more details after a failed check, and says how the ranks differ."""
 
-    def sides(texts: list[str]) -> dict[str, list[int]]:
-        found = defaultdict(list)
-        for rank, text in zip(call.ranks, texts, strict=True):
-            found[text].append(rank)
-        return found
+    def exchange(text: str) -> dict[str, str]:
+        own = text.encode()[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES)
+        texts = (x.decode(errors="ignore").strip() for x in _gather_bytes(call, own))
+        return group_ranks(zip(call.ranks, texts, strict=True))
 
-    failed, latest = mishaps()
-    if len(set(told(str(failed)))) > 1:
-        failures = sides(told(latest)).items()
-        causes = (f"{named(ranks)} failed with {text}" for text, ranks in failures if text)
-        WORLD.abandon("E_DESYNC", "the ranks are out of step, since " + "; ".join(causes))
-    if len(set(told(account))) == 1 and len(digests := sides(told(str(values)))) > 1:
+    failed, latest = past_failures()
+    if len(exchange(str(failed))) > 1:
+        causes = (f"{ranks} failed with {text}" for text, ranks in exchange(latest).items() if text)
+        WORLD.abort("E_DESYNC", "the ranks are out of step, since " + "; ".join(causes))
+    if len(exchange(description)) == 1 and len(digests := exchange(str(values))) > 1:
         return (
             "a plain tensor that meets a distributed one must be the same on every rank, but "
-            f"differs between {' and '.join(map(named, digests.values()))}: seed them alike, or "
+            f"differs between {' and '.join(digests.values())}: seed them alike, or "
             "use dist.from_local for each rank's own data"
         )
     count, place = len(call.ranks), f" at {call.where}" * bool(call.where)
     parts = f", sending {splits[:count]} bytes and expecting {splits[count:]}" * bool(splits)
-    each = sides(told(account + parts + place)).items()
-    return "the ranks disagree: " + "; ".join(f"{named(ranks)}: {text}" for text, ranks in each)
+    each = exchange(description + parts + place).items()
+    return "the ranks disagree: " + "; ".join(f"{ranks}: {text}" for text, ranks in each)
 
 
-def _compare(call: Call, shape: Sequence[int], splits: Sequence[int]) -> None:
-    claim, count = CLAIM.get() or Claim(), len(call.ranks)
-    account = call.kind + f" of {call.dtype}{list(shape)}" * bool(call.dtype)
-    account += f" ({call.tag})" * bool(call.tag) + f" from position {call.root}" * (call.root >= 0)
-    account += f", from {claim.inputs}" * bool(claim.inputs)
-    said = f"{account} {claim.values} {mishaps()[0]}"
-    digest = hashlib.blake2b(said.encode(), digest_size=8).digest()
-    headers = _from_each(call, digest + bytes((ctypes.c_int64 * (2 * count))(*splits)))
+def _check_in_step(call: Call, shape: Sequence[int], splits: Sequence[int]) -> None:
+    """Raises unless all members make the same call, and each expects what the others will send."""
+    run, count = FINGERPRINT.get() or Fingerprint(), len(call.ranks)
+    text = call.kind + f" of {call.dtype}{list(shape)}" * bool(call.dtype)
+    text += f" ({call.tag})" * bool(call.tag) + f" from position {call.root}" * (call.root >= 0)
+    text += f", from {run.inputs}" * bool(run.inputs)
+    state = f"{text} {run.values} {past_failures()[0]}"
+    digest = hashlib.blake2b(state.encode(), digest_size=8).digest()
+    headers = _gather_bytes(call, digest + bytes((ctypes.c_int64 * (2 * count))(*splits)))
     table = [memoryview(x)[8:].cast("q") for x in headers] if splits else []
-    pairs = ((a, b) for a in range(len(table)) for b in range(count))
-    if {x[:8] for x in headers} == {digest} and all(
-        table[a][b] == table[b][count + a] for a, b in pairs
-    ):
+    matches = (table[a][b] == table[b][count + a] for a in range(len(table)) for b in range(count))
+    if {x[:8] for x in headers} == {digest} and all(matches):
         return
-    message = _disagreement(call, account, claim.values, splits)
+    message = _explain_desync(call, text, run.values, splits)
     if count < call.world:
-        WORLD.abandon("E_DESYNC", message)
-    raise WORLD.error("E_DESYNC", message)  # all of them know, so they are still in step
+        WORLD.abort("E_DESYNC", message)
+    raise WORLD.error("E_DESYNC", message)  # every rank raises this, so the job can go on
 
 
-def _start(group: Any, call: Call, source: Any, target: Any, splits: list[int]) -> Any:
+def _start(
+    group: Any, call: Call, source: torch.Tensor, target: torch.Tensor, splits: list[int]
+) -> dist.Work:
     if call.kind == "all_gather":
         return all_gather_flat(group, target, source)
     if call.kind == "all_to_all":
@@ -162,7 +163,7 @@ def _start(group: Any, call: Call, source: Any, target: Any, splits: list[int]) 
     return group.allreduce([target])
 
 
-def _meet(call: Call, numbers: Sequence[int]) -> None:
+def _execute(call: Call, numbers: Sequence[int]) -> None:
     source, target, given, made, *rest = numbers
     shape, width = rest[: call.axes], getattr(torch, call.dtype or "uint8").itemsize
     splits, size = [width * n for n in rest[call.axes :]], max(given, made)
@@ -172,33 +173,33 @@ def _meet(call: Call, numbers: Sequence[int]) -> None:
     with WORLD.lock, torch.inference_mode(False):
         check_rank(call.rank, call.world)
         arrived = time.perf_counter_ns()
-        _compare(call, shape, splits)
-        met = time.perf_counter_ns()
+        _check_in_step(call, shape, splits)
+        started = time.perf_counter_ns()
         if size or splits:
             buffers = _view(source, given, call.on_gpu), _view(target, made, call.on_gpu)
             _complete(call, call.on_gpu, lambda group: _start(group, call, *buffers, splits))
     for listener in LISTENERS:
-        listener(Event(call, size, arrived, met, time.perf_counter_ns()))
+        listener(Event(call, size, arrived, started, time.perf_counter_ns()))
 
 
 def perform(description: bytes, numbers: Sequence[int]) -> None:
-    """`numbers` has both addresses, both sizes in bytes, the agreed shape and any splits."""
-    _meet(_described(description), numbers)
+    """Runs a collective. `numbers` has two addresses, their sizes, the shape and any splits."""
+    _execute(_parse(description), numbers)
 
 
 def require_equal_copies(what: str, part: int, digest: int, where: str) -> None:
-    """Among all ranks. Those that name the same `part` of a tensor must have the same digest."""
+    """Checks, among all ranks, that those which hold the same `part` have the same digest."""
     me = launch()
     call = Call("comparison", tuple(range(me.size)), me.rank, me.size, tag=what, where=where)
     with WORLD.lock:
-        _meet(call, (0, 0, 0, 0))
-        answers = _from_each(call, bytes((ctypes.c_int64 * 2)(part, digest)))
-    parts: dict[bytes, dict[bytes, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, answer in enumerate(answers):
-        parts[answer[:8]][answer[8:]].append(rank)
+        _execute(call, (0, 0, 0, 0))
+        answers = _gather_bytes(call, bytes((ctypes.c_int64 * 2)(part, digest)))
+    parts = defaultdict(list)
+    for answer, ranks in group_ranks(enumerate(answers)).items():
+        parts[answer[:8]].append(ranks)
     for copies in (x for x in parts.values() if len(x) > 1):
         raise DistributedError(
-            f"rank {me.rank}: {what} differs between {' and '.join(map(named, copies.values()))},"
+            f"rank {me.rank}: {what} differs between {' and '.join(copies)},"
             " which should hold copies of the same values",
             code="E_DESYNC",
             where=where,
@@ -208,4 +209,4 @@ def require_equal_copies(what: str, part: int, digest: int, where: str) -> None:
 
 def barrier(ranks: tuple[int, ...], where: str) -> None:
     me = launch()
-    _meet(Call("barrier", ranks, me.rank, me.size, where=where), (0, 0, 0, 0))
+    _execute(Call("barrier", ranks, me.rank, me.size, where=where), (0, 0, 0, 0))

@@ -1,4 +1,4 @@
-"""What a rank says of itself at each collective, so that ranks that drift apart find out."""
+"""The state that ranks compare at each collective, to detect that they are out of step."""
 
 from __future__ import annotations
 
@@ -7,62 +7,65 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from tessera_tvm.base.errors import DistributedError
-from tessera_tvm.base.tensors import is_torch, to_numpy
+from tessera_tvm.base.tensors import to_numpy
 from tessera_tvm.runtime.comm.launch import launch
 from tessera_tvm.runtime.signature import Share
 
 
-class Claim(NamedTuple):
-    """What the ranks that run a sharded program must have in common, beyond its collectives."""
+class Fingerprint(NamedTuple):
+    """Identifies the inputs of a sharded run, which must be the same on every rank."""
 
-    inputs: str = ""
-    values: int = 0  # a digest of its plain tensors
+    inputs: str = ""  # their types
+    values: int = 0  # a digest of the plain ones
 
 
-class Mishaps:
-    """Calls that failed here. Unless the same ones failed on every rank, this rank has skipped
-    collectives or updates that the others have not, and its next batch would meet their last."""
+class FailureLog:
+    """Records the calls that failed on this rank, which must be the same ones on every rank.
+
+    A rank that failed alone has skipped collectives or updates. Its next batch would then be
+    combined with the others' previous one.
+    """
 
     digest = 0
-    latest = ""
+    latest = ""  # the latest failure's message
 
     @contextmanager
-    def watching(self, number: int = 0) -> Iterator[None]:
-        token = _WATCHING.set((*_WATCHING.get(), self))
+    def recording(self, call_number: int = 0) -> Iterator[None]:
+        token = _ACTIVE_LOGS.set((*_ACTIVE_LOGS.get(), self))
         try:
             yield
-        except DistributedError:  # which the others know of
+        except DistributedError:  # the other ranks know of this one
             raise
         except BaseException as error:
-            self.digest = combined([self.digest, number])
+            self.digest = combine_digests([self.digest, call_number])
             self.latest = str(error).partition("\n")[0] or type(error).__name__
             raise
         finally:
-            _WATCHING.reset(token)
+            _ACTIVE_LOGS.reset(token)
 
 
-CLAIM: ContextVar[Claim | None] = ContextVar("claim", default=None)
-_WATCHING: ContextVar[tuple[Mishaps, ...]] = ContextVar("mishaps", default=())
-_OF_RUNS, _runs = Mishaps(), itertools.count()
+FINGERPRINT: ContextVar[Fingerprint | None] = ContextVar("fingerprint", default=None)
+_ACTIVE_LOGS: ContextVar[tuple[FailureLog, ...]] = ContextVar("failure logs", default=())
+_RUN_FAILURES, _run_numbers = FailureLog(), itertools.count()
 
 
-def mishaps() -> tuple[list[int], str]:
-    """Of any run, and of the module that is being called: digests, and a failure's message."""
-    found = [x for x in dict.fromkeys([_OF_RUNS, *_WATCHING.get()]) if x.digest]
+def past_failures() -> tuple[list[int], str]:
+    """Returns digests of the failures of all runs and of the current module, and one's message."""
+    found = [x for x in dict.fromkeys([_RUN_FAILURES, *_ACTIVE_LOGS.get()]) if x.digest]
     return [x.digest for x in found], found[-1].latest if found else ""
 
 
-def checksum(array: Any) -> int:
-    """A digest of every value of an array or a tensor."""
+def checksum(array: np.ndarray | np.generic | torch.Tensor) -> int:
     return zlib.crc32(np.ascontiguousarray(to_numpy(array)).reshape(-1).view(np.uint8).data)
 
 
-def combined(digests: Iterable[int]) -> int:
+def combine_digests(digests: Iterable[int]) -> int:
     return zlib.crc32(repr(list(digests)).encode())
 
 
@@ -76,24 +79,24 @@ def check_rank(rank: int, world: int) -> None:
 
 
 @contextmanager
-def claiming(claim: Claim) -> Iterator[None]:
-    """Around a run that the other ranks make too. Within another, it adds nothing."""
-    if CLAIM.get():
+def checked_run(fingerprint: Fingerprint) -> Iterator[None]:
+    """Surrounds a run that the other ranks make too. Only the outermost such block counts."""
+    if FINGERPRINT.get():
         yield
         return
-    token = CLAIM.set(claim)
+    token = FINGERPRINT.set(fingerprint)
     try:
-        with _OF_RUNS.watching(next(_runs)):
+        with _RUN_FAILURES.recording(next(_run_numbers)):
             yield
     finally:
-        CLAIM.reset(token)
+        FINGERPRINT.reset(token)
 
 
-def of_model(share: Share | None, values: Sequence[Any]) -> Claim:
-    """For a compiled model's call. Inputs that are not tensors are left for it to refuse."""
+def call_fingerprint(share: Share | None, values: Sequence[object]) -> Fingerprint:
+    """Fingerprints a compiled model's call. The model itself rejects inputs that are not arrays."""
     if share is None:
-        return Claim()
+        return Fingerprint()
     check_rank(share.rank, share.world)
     common = (values[n] for n in share.common)
-    digests = (checksum(x) for x in common if is_torch(x) or isinstance(x, np.ndarray | np.generic))
-    return Claim(values=combined([share.digest, *digests]))
+    digests = (checksum(x) for x in common if isinstance(x, np.ndarray | np.generic | torch.Tensor))
+    return Fingerprint(values=combine_digests([share.digest, *digests]))

@@ -1,19 +1,21 @@
-"""Finds this process's rank, and meets the others at the launcher's store."""
+"""Finds this process's rank, and joins the other ranks at the launcher's key-value store."""
 
 from __future__ import annotations
 
 import socket
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-import torch.distributed as engine
+import torch.distributed as dist
 
 from tessera_tvm.base import config
 from tessera_tvm.base.errors import DistributedError
 from tessera_tvm.runtime.comm.internals import default_store
+
+Key = TypeVar("Key", bound=Hashable)
 
 _LAUNCH_HINT = "start every rank with torchrun, which sets RANK, WORLD_SIZE and MASTER_ADDR alike"
 
@@ -24,8 +26,8 @@ class Launch(NamedTuple):
     is_launched: bool = False  # otherwise this is a plain process
 
 
-def named(ranks: Iterable[int]) -> str:
-    """Such as "rank 3", or "ranks 0-2, 5"."""
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Returns text such as "rank 3" or "ranks 0-2, 5"."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
         if runs and runs[-1][-1] == rank - 1:
@@ -36,34 +38,47 @@ def named(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (sum(map(len, runs)) > 1)} {listed}"
 
 
-def _refusal(message: str, hint: str = _LAUNCH_HINT) -> DistributedError:
+def group_ranks(pairs: Iterable[tuple[int, Key]]) -> dict[Key, str]:
+    """Takes (rank, key) pairs, and names the ranks that have each key."""
+    groups = defaultdict(list)
+    for rank, key in pairs:
+        groups[key].append(rank)
+    return {key: name_ranks(ranks) for key, ranks in groups.items()}
+
+
+def _init_error(message: str, hint: str = _LAUNCH_HINT) -> DistributedError:
     rank = config.variable("RANK")
     return DistributedError(f"rank {rank}: " * bool(rank) + message, hints=hint)
 
 
-def _number(variable: str) -> int:
+def _integer_variable(variable: str) -> int:
     if not (text := config.variable(variable)).isdecimal():
-        raise _refusal(f"{variable} is {repr(text) if text else 'not set'}, and must be a number")
+        raise _init_error(
+            f"{variable} is {repr(text) if text else 'not set'}, and must be a number"
+        )
     return int(text)
 
 
 def launch() -> Launch:
-    """It connects to nothing."""
-    if engine.is_available() and engine.is_initialized():
-        return Launch(engine.get_rank(), engine.get_world_size(), True)
+    """Returns this process's rank and the world size, without connecting to anything."""
+    if dist.is_available() and dist.is_initialized():
+        return Launch(dist.get_rank(), dist.get_world_size(), True)
     if not config.variable("WORLD_SIZE"):
         if config.variable("RANK") not in ("", "0"):
-            raise _refusal("RANK is set, but WORLD_SIZE is not")
+            raise _init_error("RANK is set, but WORLD_SIZE is not")
         return Launch()
-    rank, size = _number("RANK"), _number("WORLD_SIZE")
+    rank, size = _integer_variable("RANK"), _integer_variable("WORLD_SIZE")
     if rank >= size:
-        raise _refusal(f"WORLD_SIZE is {size}, which has no such rank")
+        raise _init_error(f"WORLD_SIZE is {size}, which has no such rank")
     if config.local_ranks() > size:
-        raise _refusal(f"WORLD_SIZE is {size}, but this machine has {config.local_ranks()} ranks")
+        raise _init_error(
+            f"WORLD_SIZE is {size}, but this machine has {config.local_ranks()} ranks"
+        )
     return Launch(rank, size, True)
 
 
 def polling(seconds: float) -> Iterator[None]:
+    """Yields at once, and then after growing pauses, until the time is up."""
     deadline, pause = time.monotonic() + seconds, 0.001
     yield
     while (left := deadline - time.monotonic()) > 0:
@@ -71,13 +86,13 @@ def polling(seconds: float) -> Iterator[None]:
         yield
 
 
-def hosts_store() -> bool:
-    """Whether the store is in rank 0's process. Under torchrun it is in the launcher's."""
+def rank_0_hosts_store() -> bool:
+    """Tells whether rank 0's process hosts the store. Under torchrun, the launcher does."""
     return config.variable("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
 def _is_listening(address: tuple[str, int], seconds: float) -> bool:
-    """The store's own client goes on trying long after its timeout."""
+    """Probes the port, because the store's own client keeps retrying long after its timeout."""
     try:
         socket.create_connection(address, seconds).close()
     except OSError:
@@ -85,58 +100,61 @@ def _is_listening(address: tuple[str, int], seconds: float) -> bool:
     return True
 
 
-def _store(me: Launch, seconds: float) -> Any:
-    if engine.is_initialized():
+def _open_store(me: Launch, seconds: float) -> dist.Store:
+    if dist.is_initialized():
         return default_store()
-    address = config.variable("MASTER_ADDR"), _number("MASTER_PORT")
+    address = config.variable("MASTER_ADDR"), _integer_variable("MASTER_PORT")
     if not address[0] or address[1] > 65535:
-        raise _refusal("MASTER_ADDR and MASTER_PORT do not make an address")
-    is_host = me.rank == 0 and hosts_store()
+        raise _init_error("MASTER_ADDR and MASTER_PORT do not make an address")
+    is_host = me.rank == 0 and rank_0_hosts_store()
     if not is_host and not any(_is_listening(address, seconds) for _ in polling(seconds)):
-        raise _refusal(f"rank 0 did not answer at {address[0]}:{address[1]} within {seconds:g} s")
+        raise _init_error(
+            f"rank 0 did not answer at {address[0]}:{address[1]} within {seconds:g} s"
+        )
     limit = timedelta(seconds=seconds)
-    return engine.TCPStore(*address, None, is_host, limit, False, multi_tenant=True)
+    return dist.TCPStore(*address, None, is_host, limit, False, multi_tenant=True)
 
 
-def _disagreement(claims: list[tuple[int, ...]]) -> str:
-    sizes = {size: [rank for rank, own in claims if own == size] for _, size in claims}
+def _disagreement(joined: list[tuple[int, ...]]) -> str:
+    """Describes any conflict among the (rank, world size) pairs that processes have announced."""
+    sizes = group_ranks((rank, size) for rank, size in joined)
     if len(sizes) > 1:
-        each = (f"{size} on {named(ranks)}" for size, ranks in sorted(sizes.items()))
+        each = (f"{size} on {ranks}" for size, ranks in sorted(sizes.items()))
         return f"WORLD_SIZE is {', but '.join(each)}"
-    twice = [rank for rank, count in Counter(rank for rank, _ in claims).items() if count > 1]
-    return f"several processes have {named(twice)}" if twice else ""
+    twice = [rank for rank, count in Counter(rank for rank, _ in joined).items() if count > 1]
+    return f"several processes have {name_ranks(twice)}" if twice else ""
 
 
-def _meet(store: Any, me: Launch, seconds: float, linger: Callable[[], None]) -> None:
-    store.append("claims", f"{me.rank},{me.size} ")
+def _rendezvous(store: dist.Store, me: Launch, seconds: float, linger: float) -> None:
+    store.append("joined", f"{me.rank},{me.size} ")  # type: ignore[attr-defined]
     missing, problem = set(range(me.size)), ""
     for _ in polling(seconds):
         try:
-            claims = [tuple(map(int, x.split(b","))) for x in store.get("claims").split()]
+            joined = [tuple(map(int, x.split(b","))) for x in store.get("joined").split()]
         except RuntimeError:
             if missing != set(range(me.size)) and 0 not in missing:  # rank 0 gave up first
                 break
             raise
-        missing.difference_update(rank for rank, _ in claims)
-        if (problem := _disagreement(claims)) or not missing:
+        missing.difference_update(rank for rank, _ in joined)
+        if (problem := _disagreement(joined)) or not missing:
             break
     if problem or missing:
-        linger()
-        absent = f"WORLD_SIZE is {me.size}, but {named(missing)} did not join in time"
-        raise _refusal(problem or absent)
+        time.sleep(linger)  # keeps the store up while the other ranks find the same problem
+        absent = f"WORLD_SIZE is {me.size}, but {name_ranks(missing)} did not join in time"
+        raise _init_error(problem or absent)
 
 
-def join(me: Launch, seconds: float, grace: float) -> Any:
-    """The store, once every rank has reached it and all agree on how many they are."""
-    deadline, is_host = time.monotonic() + seconds, me.rank == 0 and hosts_store()
+def join(me: Launch, seconds: float, grace: float) -> dist.Store:
+    """Returns the store, once every rank has reached it and all agree on how many they are."""
+    deadline, is_host = time.monotonic() + seconds, me.rank == 0 and rank_0_hosts_store()
     try:
         attempt = config.variable("TORCHELASTIC_RESTART_COUNT")
-        store = engine.PrefixStore(f"tessera{attempt}", _store(me, seconds))
-        _meet(store, me, deadline - time.monotonic(), lambda: time.sleep(grace * is_host))
+        store = dist.PrefixStore(f"tessera{attempt}", _open_store(me, seconds))
+        _rendezvous(store, me, deadline - time.monotonic(), grace if is_host else 0)
     except DistributedError:
         raise
     except (RuntimeError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         hint = "check that MASTER_PORT is free, and that rank 0 is running"
-        raise _refusal(f"the store at MASTER_ADDR failed: {reason}", hint) from None
+        raise _init_error(f"the store at MASTER_ADDR failed: {reason}", hint) from None
     return store
