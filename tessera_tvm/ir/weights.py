@@ -1,4 +1,7 @@
-"""Holds the values of a model's weights, which the IR sees only as trailing parameters."""
+"""Holds the values of a model's weights, which the IR sees only as trailing parameters.
+
+This module must not import TVM, since benchmark kits compute weights on machines without it.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tessera_tvm.base.modes import scoped
-from tessera_tvm.ir.types import nbytes
+from tessera_tvm.base.tensors import numpy_dtype
 
 _EAGER_ELEMENTS = 1 << 14
 
@@ -93,7 +96,7 @@ class Weights(dict[str, Weight]):
         return name
 
     def nbytes(self) -> int:
-        return sum(nbytes(weight.shape, weight.dtype) for weight in self.values())
+        return sum(math.prod(x.shape) * numpy_dtype(x.dtype).itemsize for x in self.values())
 
     def active(self) -> AbstractContextManager[Weights]:
         """Makes these the weights that builders and passes read and add to, inside the block."""
