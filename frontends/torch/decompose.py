@@ -69,10 +69,9 @@ def _apply(decomposition: Callable[..., object], node: Node) -> Callable[..., ob
 
 def decomposed(op: OpOverload, node: Node) -> GraphModule | None:
     """Returns a graph that computes `node` from `node.all_input_nodes` without `op`, or None."""
+    examples = [x.meta["val"] for x in node.all_input_nodes]
     for candidate in _candidates(op):
-        module = try_pure_graph(
-            _apply(candidate, node), [x.meta["val"] for x in node.all_input_nodes]
-        )
+        module = try_pure_graph(_apply(candidate, node), examples)
         if module is not None and all(inner.target is not op for inner in module.graph.nodes):
             return module
     return None

@@ -76,7 +76,7 @@ def of_program(
     environment, variables = environment_of(program), {}
     for symbol in environment.backed_var_to_val if environment else ():
         bounds = program.range_constraints.get(symbol) or environment.var_to_range[symbol]  # type: ignore[union-attr]
-        low, high = (int(x) if x.is_Integer else None for x in (bounds.lower, bounds.upper))
+        low, high = internals.integer_bounds(bounds)
         # Tracing assumes that every size is at least 2, but its graph is meant to serve 1 too.
         variables[symbol] = Variable(1 if low == 2 != high and symbol.is_positive else low, high)
     with autocast.suspended():
@@ -89,9 +89,8 @@ def of_program(
         regions=(tuple(x for x in required.conditions if x.expr.free_symbols <= variables.keys()),),
     )
     formulas = tuple(tuple(map(sympy_expr, _sizes(example_of(x)))) for x in case.arguments)
-    return ExportedModel(
-        name, program, (case,), variables, formulas, tuple(required.layouts.values())
-    )
+    needed = tuple(required.layouts.values())
+    return ExportedModel(name, program, (case,), variables, formulas, needed)
 
 
 def _sizes(example: object) -> Sequence[int | torch.SymInt]:

@@ -229,6 +229,11 @@ def allow_size_one(size: torch.SymInt) -> None:
     shape_env_of(size).var_to_range[sympy_expr(size)] = at_least_one
 
 
+def integer_bounds(values: value_ranges.ValueRanges[sympy.Expr]) -> tuple[int | None, ...]:
+    """Returns the lowest and the highest value of a symbol's range, with None for no limit."""
+    return tuple(int(x) if x.is_Integer else None for x in (values.lower, values.upper))
+
+
 def evaluate_sympy(expr: sympy.Expr, values: Mapping[sympy.Symbol, object]) -> int | torch.SymInt:
     """Computes a size with Python's operators, so that its symbols' values may be symbolic too."""
     return interp.sympy_interp(reference.PythonReferenceAnalysis, dict(values), expr)

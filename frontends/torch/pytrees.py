@@ -138,6 +138,7 @@ def tree(spec: pytree.TreeSpec, leaves: Iterator[Tree], role: str) -> Tree:
 
 
 def is_builtin(spec: pytree.TreeSpec) -> bool:
+    """Whether a spec has only tuples, lists and dicts, and so needs no registered class."""
     return spec.is_leaf() or (
         spec.type in (tuple, list, dict) and all(map(is_builtin, spec.children()))
     )

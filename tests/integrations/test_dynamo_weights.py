@@ -231,7 +231,7 @@ def test_one_graph_does_not_hide_a_change_from_another():
     check(fast, model)
 
 
-def test_restless_weights_become_inputs_until_they_rest(compiles):
+def test_changing_weights_become_inputs_until_they_stop_changing(compiles):
     model = layer()
     fast = compiled(model)
     for _ in range(150):

@@ -32,7 +32,7 @@ from tessera_tvm.runtime.signature import Assignment, Tree
 
 T = TypeVar("T")
 
-_SLOTS = "tessera_state"
+_SLOTS = "tessera_state"  # the extra argument in which the exported module takes the slots
 
 
 class Perturbation(enum.Enum):
@@ -78,14 +78,10 @@ class CallTracer:
         self.stage, self.point = stage, point
         self.leaves = [*call.leaves, *stage.leaves()]
         self.fixed = dynamic_inputs.fixed_at(self.leaves, point)
-        self.recorder, self.generator = (
-            size_conditions.ConditionRecorder(),
-            global_state.GeneratorProxy(),
-        )
-        self.methods, self.numbers = (
-            TensorMethodMode(perturbation is Perturbation.LAYOUT),
-            SymbolicIntShims(perturbation is Perturbation.TEXT),
-        )
+        self.recorder = size_conditions.ConditionRecorder()
+        self.generator = global_state.GeneratorProxy()
+        self.methods = TensorMethodMode(perturbation is Perturbation.LAYOUT)
+        self.numbers = SymbolicIntShims(perturbation is Perturbation.TEXT)
         self.branches, self._perturbation = opaque_values.OpaqueBranches(true_at), perturbation
 
     def export(self) -> ExportedProgram:
@@ -95,8 +91,8 @@ class CallTracer:
         named |= {_SLOTS: inputs[len(call.leaves) :]} if self.stage.slots else {}
         is_dynamic = any(leaf.sizes for leaf in self.leaves)
         shapes = dynamic_inputs.for_export(named, self.leaves, self.fixed) if is_dynamic else None
-        self._root = self._root_module(list(named))
-        self._weights = _weights(self._root)
+        self._root = root = self._root_module(list(named))
+        self._weights = _weights(root)
         args = tuple(named.pop(name) for name in call.positional)
         try:
             with (
@@ -112,9 +108,7 @@ class CallTracer:
                 warnings.catch_warnings(),
                 self.generator.installed(),
             ):
-                return torch.export.export(
-                    self._root, args, named, dynamic_shapes=shapes, strict=False
-                )
+                return torch.export.export(root, args, named, dynamic_shapes=shapes, strict=False)
         finally:
             self.state.origin.restore()
 
@@ -154,32 +148,30 @@ class CallTracer:
         tensors = {id(self.stage.slots[x]): slots[x] for x in slots if x.kind is torch.Tensor}
         numbers = {x.path: slots[x] for x in slots if x.kind is not torch.Tensor}
 
-        def installed(path: Path, value: object) -> object:
+        def to_fake(path: Path, value: object) -> object:
             return numbers.get(path, tensors.get(id(value), fake_of.get(id(value), value)))
 
-        def kept(path: Path, value: object) -> object:
+        def to_recorded(path: Path, value: object) -> object:
             value = self.methods.current(self.state.hide(path, value))
             return bool(value) if type(value) is torch.SymBool else real_of.get(id(value), value)
 
+        # A slot that cannot be replaced, such as a default argument, is redirected at each use.
         for path, tensor in self.state.origin.fixed.items():
             slot = self.stage.key.get(path)
             if isinstance(slot, Slot) and isinstance(tensor, torch.Tensor):
                 self.methods.rebind(tensor, slots[slot])
-        named = (
-            self._with_shared_inputs(named)
-            if self._perturbation is Perturbation.IDENTITY
-            else named
-        )
+        if self._perturbation is Perturbation.IDENTITY:
+            named = self._with_shared_inputs(named)
         if self._perturbation is Perturbation.ORDER:
             named = {name: _reverse_dicts(value) for name, value in named.items()}
         arguments = ArgumentSnapshot(named)
-        self.stage.objects.restore(installed)
+        self.stage.objects.restore(to_fake)
         try:
             with size_conditions.watch_sizes(self.recorder):
                 result = self._run(named)
                 is_same = not slots and not self.methods.has_rebound
-                is_same = is_same and self.stage.objects.is_current(installed)
-                self.after = self.stage if is_same else self.state.stage(self.state.snapshot(kept))
+                is_same = is_same and self.stage.objects.is_current(to_fake)
+                self.after = self.stage if is_same else self.state.stage(to_recorded)
         finally:
             self.state.origin.restore()
         return self._outputs(result, arguments)
@@ -219,7 +211,7 @@ class CallTracer:
             result = _call_model(call.module, args, keywords)
         if any(self.methods.current(x) is not x for x in inputs):
             raise ExportError(
-                "the model gives an input other memory, through `.data =`",
+                "the model replaces an input's memory, through `.data =`",
                 hints=["write to it with copy_, or assign the new tensor to a variable"],
             )
         return result

@@ -25,6 +25,7 @@ _RANGE_HINT = "narrow that range in dynamic_shapes, or use torch.export.Dim.AUTO
 def merge(
     name: str, found: SearchResult, leaves: Sequence[Leaf], variables: Variables
 ) -> ExportedModel:
+    """Joins a search's traces into a model, leaving out any state that changes no result."""
     traces = _usable(found.traces)
     state_aliasing.check(traces, found.start)
     cases = _deduplicated([trace.case for trace in traces])
@@ -90,11 +91,8 @@ def _result_structure(case: Case) -> Hashable:
 
 def _usable(traces: Sequence[Trace]) -> list[Trace]:
     """Keeps the traces whose results look like the first's, and whose next stage has a trace."""
-    usable = [
-        trace
-        for trace in traces
-        if _result_structure(trace.case) == _result_structure(traces[0].case)
-    ]
+    wanted = _result_structure(traces[0].case)
+    usable = [trace for trace in traces if _result_structure(trace.case) == wanted]
     while dead := {x.case.next_stage for x in usable} - {x.case.stage for x in usable}:
         usable = [trace for trace in usable if trace.case.next_stage not in dead]
     if not usable or usable[0] is not traces[0]:

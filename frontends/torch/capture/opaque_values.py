@@ -26,8 +26,8 @@ import torch
 from tessera_tvm.base.user_code import is_user_code
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor"
-_DERIVES = "getitem setitem delitem neg abs round eq ne lt le gt ge"
-_READS = "len iter reversed contains call int float index str format array matmul rmatmul"
+_DERIVING_METHODS = "getitem setitem delitem neg abs round eq ne lt le gt ge"
+_READING_METHODS = "len iter reversed contains call int float index str format array matmul rmatmul"
 _CONTAINER_METHODS = (
     "add append appendleft clear discard extend get insert pop popleft setdefault update"
 )
@@ -36,7 +36,7 @@ RANDOM_DRAW = "a random number from Python or NumPy"
 
 
 class OpaqueValueRead(BaseException):
-    """Raised on any use of an opaque value. It is no `Exception`, so a model cannot catch it."""
+    """Signals a read of an opaque value. It is no `Exception`, so a model cannot catch it."""
 
     def __init__(self, opaque: OpaqueValue) -> None:
         self.path, self.what = opaque._path, opaque._what
@@ -47,7 +47,7 @@ def _is_called_by_user() -> bool:
 
 
 class OpaqueValue:
-    """Can be stored, appended to and calculated with, giving itself. Any other use raises."""
+    """A value that may be stored, appended to and calculated with, but never read."""
 
     def __init__(self, path: tuple[Hashable, ...], what: str, original: object = None) -> None:
         self._path, self._what = path, what
@@ -96,9 +96,12 @@ def _derived(opaque: OpaqueValue, *operands: object) -> OpaqueValue:
     return plain._derive(*operands)
 
 
-for _name in (*_DERIVES.split(), *(side + x for side in ("", "r") for x in _ARITHMETIC.split())):
+for _name in (
+    *_DERIVING_METHODS.split(),
+    *(side + x for side in ("", "r") for x in _ARITHMETIC.split()),
+):
     setattr(OpaqueValue, f"__{_name}__", _derived)
-for _name in _READS.split():
+for _name in _READING_METHODS.split():
     setattr(OpaqueValue, f"__{_name}__", _read)
 
 

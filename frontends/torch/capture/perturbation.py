@@ -3,122 +3,110 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch.export import ExportedProgram
 
 from tessera_tvm.base.errors import ExportError
 from tessera_tvm.base.logging import LOG
-from tessera_tvm.frontends.torch.capture import value_numbering
 from tessera_tvm.frontends.torch.capture.call_tracer import CallTracer, Perturbation
 from tessera_tvm.frontends.torch.capture.opaque_values import OpaqueValueRead
 from tessera_tvm.frontends.torch.capture.snapshots import Path
 from tessera_tvm.frontends.torch.capture.state import changed_paths
 from tessera_tvm.frontends.torch.capture.symbolic_ints import DependsOnText
+from tessera_tvm.frontends.torch.capture.value_numbering import covers
 from tessera_tvm.frontends.torch.exported_model import Case
 from tessera_tvm.frontends.torch.fx.programs import weights_of
 from tessera_tvm.frontends.torch.table import draws_randomly
-from tessera_tvm.runtime.signature import IN_ORDER, Tree
-
-Retrace = Callable[[CallTracer], Case]
+from tessera_tvm.runtime.signature import IN_ORDER, Parameter, Tree
 
 _MAX_COMBINATIONS = 8  # of outcomes, for the branches on opaque values
 
 
-def _changes(
-    other: CallTracer, tracer: CallTracer, case: Case, retrace: Retrace
-) -> list[Path] | None:
-    """Lists where a perturbation changes the model's objects, or is None if it changes results."""
-    try:
-        perturbed = retrace(other)
-    except Exception:  # the model's own code may raise anything when it is misled
-        LOG.debug("a perturbed trace failed, so the results count as changed", exc_info=True)
-        return None
-    return (
-        changed_paths(tracer.after, other.after)
-        if value_numbering.covers(case, perturbed)
-        else None
-    )
+@dataclass(frozen=True)
+class Perturber:
+    """Compares the `case` that `tracer` gave with those that `retrace` makes of other tracers."""
 
+    tracer: CallTracer
+    case: Case
+    retrace: Callable[[CallTracer], Case]
 
-def is_same_under(
-    perturbation: Perturbation, tracer: CallTracer, case: Case, retrace: Retrace
-) -> bool:
-    return _changes(tracer.perturbed(perturbation), tracer, case, retrace) == []
+    def _changes(self, other: CallTracer) -> list[Path] | None:
+        """Lists where another trace leaves the objects different. None means different results."""
+        try:
+            case = self.retrace(other)
+        except Exception:  # the model's own code may raise anything when it is misled
+            LOG.debug("a perturbed trace failed, so the results count as changed", exc_info=True)
+            return None
+        return changed_paths(self.tracer.after, other.after) if covers(self.case, case) else None
 
+    def is_same_under(self, perturbation: Perturbation) -> bool:
+        return self._changes(self.tracer.perturbed(perturbation)) == []
 
-def _is_harmless(other: CallTracer, tracer: CallTracer, case: Case, retrace: Retrace) -> bool:
-    """Whether the results stay the same. An object that changes is presumed to be a log.
+    def _is_harmless(self, other: CallTracer) -> bool:
+        """Whether another trace has the same results.
 
-    It becomes opaque, so later traces will show if anything reads it.
-    """
-    paths = _changes(other, tracer, case, retrace)
-    return paths is not None and (not paths or tracer.state.make_opaque(paths))
+        An object that differs may be a log. It becomes opaque, so later traces show if it is read.
+        """
+        paths = self._changes(other)
+        return paths is not None and (not paths or self.tracer.state.make_opaque(paths))
 
+    def check_text(self) -> None:
+        """Lets a model print a dynamic size, but not use its digits as a key or a name."""
+        was_formatted = self.tracer.numbers.was_formatted
+        if was_formatted and not self._is_harmless(self.tracer.perturbed(Perturbation.TEXT)):
+            raise DependsOnText
 
-def check_text(tracer: CallTracer, case: Case, retrace: Retrace) -> None:
-    """Lets a model print a dynamic size, but not use its digits as a key or a name."""
-    was_formatted = tracer.numbers.was_formatted
-    if was_formatted and not _is_harmless(
-        tracer.perturbed(Perturbation.TEXT), tracer, case, retrace
-    ):
-        raise DependsOnText
+    def check_opaque_branches(self) -> None:
+        """Checks that all outcomes of the branches on opaque values give the same results."""
+        tried: set[frozenset[Hashable]] = {frozenset()}
+        pending = [(frozenset[Hashable](), self.tracer)]
+        for true_at, traced in pending:
+            for place, opaque in traced.branches.asked.items():
+                if (outcomes := true_at | {place}) not in tried:
+                    other = self.tracer.perturbed(Perturbation.OPAQUE_BRANCH, outcomes)
+                    if len(tried) == _MAX_COMBINATIONS or not self._is_harmless(other):
+                        raise OpaqueValueRead(opaque)
+                    tried.add(outcomes)
+                    pending.append((outcomes, other))
 
+    def parameters(self) -> tuple[Parameter, ...]:
+        """Returns the case's parameters, with a fixed order of dict keys if the order matters."""
+        free = self.case.parameters
+        ordered = tuple(replace(x, tree=_in_order(x.tree)) for x in free)
+        return free if ordered == free or self.is_same_under(Perturbation.ORDER) else ordered
 
-def check_opaque_branches(tracer: CallTracer, case: Case, retrace: Retrace) -> None:
-    """Checks that all outcomes of the model's branches on opaque values give the same results."""
-    tried: set[frozenset[Hashable]] = {frozenset()}
-    pending = [(frozenset[Hashable](), tracer)]
-    for true_at, traced in pending:
-        for place, opaque in traced.branches.asked.items():
-            if (outcomes := true_at | {place}) not in tried:
-                other = tracer.perturbed(Perturbation.OPAQUE_BRANCH, outcomes)
-                if len(tried) == _MAX_COMBINATIONS or not _is_harmless(
-                    other, tracer, case, retrace
-                ):
-                    raise OpaqueValueRead(opaque)
-                tried.add(outcomes)
-                pending.append((outcomes, other))
+    def check_identity(self) -> None:
+        """Checks that `query is key` changes no result, if the example passes one tensor twice.
 
-
-def with_key_order(tracer: CallTracer, case: Case, retrace: Retrace) -> Case:
-    """Requires the example's order of keys in a dict argument, if the model iterates over it."""
-    parameters = tuple(replace(x, tree=_in_order(x.tree)) for x in case.parameters)
-    is_free = parameters == case.parameters or is_same_under(
-        Perturbation.ORDER, tracer, case, retrace
-    )
-    return case if is_free else replace(case, parameters=parameters)
+        Inputs are traced as separate tensors. Attention layers test identity only to pick a faster
+        path, so the two graphs are compared by value.
+        """
+        tracer, case = self.tracer, self.case
+        examples = [leaf.example for leaf in tracer.call.leaves if torch.is_tensor(leaf.example)]
+        if len(set(map(id, examples))) == len(examples) or tracer.stage.slots:
+            return
+        joined = self.retrace(tracer.perturbed(Perturbation.IDENTITY))
+        is_random = any(map(draws_randomly, case.program.graph.nodes))
+        if is_random or _operators(case) == _operators(joined):
+            return
+        inputs = [leaf.with_values(tracer.point) for leaf in tracer.call.leaves]
+        try:
+            apart, together = (_evaluated(x.program, inputs) for x in (case, joined))
+            for a, b in zip(apart, together, strict=True):
+                scale = float(b.nan_to_num(0, 0, 0).abs().max()) if _has_floats(b) else 0
+                torch.testing.assert_close(a, b, rtol=0, atol=scale / 50, equal_nan=True)
+        except AssertionError:
+            raise ExportError(
+                "the model's results depend on whether two of its inputs are the same object",
+                hints=["compile a function that takes that tensor once, and passes it on twice"],
+            ) from None
 
 
 def _in_order(tree: Tree) -> Tree:
     value = IN_ORDER if tree.kind == "dict" and len(tree.keys) > 1 else tree.value
     return replace(tree, value=value, children=tuple(map(_in_order, tree.children)))
-
-
-def check_identity(tracer: CallTracer, case: Case, retrace: Retrace) -> None:
-    """Checks that `query is key` changes no result, if the example passes one tensor twice.
-
-    Inputs are traced as separate tensors. Attention layers test identity only to pick a faster
-    path, so the two graphs are compared by value.
-    """
-    examples = [leaf.example for leaf in tracer.call.leaves if torch.is_tensor(leaf.example)]
-    if len(set(map(id, examples))) == len(examples) or tracer.stage.slots:
-        return
-    joined = retrace(tracer.perturbed(Perturbation.IDENTITY))
-    if any(map(draws_randomly, case.program.graph.nodes)) or _operators(case) == _operators(joined):
-        return
-    inputs = [leaf.with_values(tracer.point) for leaf in tracer.call.leaves]
-    try:
-        apart, together = (_evaluated(x.program, inputs) for x in (case, joined))
-        for a, b in zip(apart, together, strict=True):
-            scale = float(b.nan_to_num(0, 0, 0).abs().max()) if _has_floats(b) else 0
-            torch.testing.assert_close(a, b, rtol=0, atol=scale / 50, equal_nan=True)
-    except AssertionError:
-        raise ExportError(
-            "the model's results depend on whether two of its inputs are the same object",
-            hints=["compile a function that takes that tensor once, and passes it on twice"],
-        ) from None
 
 
 def _has_floats(value: object) -> bool:

@@ -49,9 +49,9 @@ _MAX_CONDITIONS = 8  # that are negated on one source line; a loop has one for e
 
 class _Priority(enum.IntEnum):
     NEEDED = enum.auto()  # the example, and the calls that follow it
-    NEXT_CALL = enum.auto()
-    BRANCH = enum.auto()
-    SHAPE = enum.auto()
+    NEXT_CALL = enum.auto()  # the call after any other trace
+    BRANCH = enum.auto()  # the other side of a condition with this `Purpose`
+    SHAPE = enum.auto()  # likewise
 
 
 class _Outdated(Exception):
@@ -129,9 +129,8 @@ class _Search:
         known = (n for n, x in enumerate(self.stages) if not changed_paths(x, stage))
         if (number := next(known, len(self.stages))) == len(self.stages):
             self.stages.append(stage)
-            self.bounds |= {
-                x: Variable(0 if dynamic_inputs.is_size(x) else None) for x in stage.point()
-            }
+            for variable in stage.point():
+                self.bounds[variable] = Variable(0 if dynamic_inputs.is_size(variable) else None)
         return number
 
     def _visit(self, priority: _Priority, stage: Stage, sizes: Point) -> int:
@@ -168,6 +167,7 @@ class _Search:
         self._branch_from(tracer, stage, case.regions[0])
 
     def _attempt(self, tracer: CallTracer, is_needed: bool) -> Trace:
+        """Makes one trace, or raises `_Outdated` if it changes what is known of the state."""
         try:
             aliases = AliasAnalysis(traces.run_export(tracer))
             self._first += [] if self._first else [first_call.as_program(tracer, aliases.original)]
@@ -185,9 +185,8 @@ class _Search:
         except Exception as error:
             if not self._learn_from_failure(tracer, is_needed):
                 when = " on a later call" if self.traces else ""
-                raise export_error(
-                    f"torch.export could not trace the model{when}", error
-                ) from error
+                message = f"torch.export could not trace the model{when}"
+                raise export_error(message, error) from error
         raise _Outdated
 
     def _learn_from_failure(self, tracer: CallTracer, is_needed: bool) -> bool:

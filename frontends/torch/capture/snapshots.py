@@ -262,7 +262,7 @@ class _Walk:
             self.entries[path] = entry
 
     def _enter(self, path: Path, value: object, is_installed: bool) -> bool:
-        """Queues what an object refers to. Returns False for an object that is an opaque leaf."""
+        """Queues what an object refers to. Returns False if the walk does not look inside it."""
         if isinstance(value, types.FunctionType):
             self._enter_function(path, value, is_installed)
         elif isinstance(value, type):

@@ -49,15 +49,14 @@ def refusal(problem: str, path: Path, hint: str = STATE_HINT) -> ExportError:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
+    """One arrangement of the model's objects."""
+
     objects: Snapshot
     key: Mapping[Path, Hashable]  # describes what is at each path; equal stages have equal keys
     slots: Mapping[Slot, Any]  # with the values that they had when the stage was reached
 
     def leaves(self) -> list[Leaf]:
-        """Describes the slots as inputs.
-
-        A float goes in a tensor, or export would fix its value.
-        """
+        """Describes the slots as inputs. A float goes in a tensor, or export would fix it."""
         return [_leaf(slot, value) for slot, value in self.slots.items()]
 
     def point(self) -> Point:
@@ -84,22 +83,20 @@ class State:
     def __init__(self, root: object) -> None:
         self.origin = Snapshot(root)
         self.version = 0
-        self._tensors: set[int] = set()  # the ids of those that the model replaces or writes to
-        self._numbers: set[Path] = set()  # those that are slots
-        self._axes: dict[tuple[Path, int], set[int]] = defaultdict(set)  # dynamic, by path and rank
+        self._tensors: set[int] = set()  # the ids of the tensors that are replaced or written to
+        self._numbers: set[Path] = set()  # the paths of the numbers that are slots
+        # The dynamic axes of the tensor at each path, for each rank that it has had.
+        self._axes: dict[tuple[Path, int], set[int]] = defaultdict(set)
         self._opaque: set[Path] = set()
         self._literal = set(self.origin.fixed)  # these must keep their real values
         self.keeps_len = False  # whether `len` must give a real int
-        self._seen: dict[Path, list[Hashable]] = {}
+        self._seen: dict[Path, list[Hashable]] = {}  # the different values that each path has had
         self._symbols: dict[tuple[Path, int, int], sympy.Symbol] = {}
 
     def first_stage(self) -> Stage:
         hides = any(self.hide(*entry) is not entry[1] for entry in self.origin.entries.items())
         is_whole = not self._opaque and not hides
-        return self.stage(self.origin if is_whole else self.snapshot(self.hide))
-
-    def snapshot(self, substitute: Substitute) -> Snapshot:
-        return Snapshot(self.origin.root, self.origin, substitute)
+        return self.stage(None if is_whole else self.hide)
 
     def hide(self, path: Path, value: object) -> object:
         """Returns an opaque value for one that no trace may read, and any other as it is."""
@@ -111,7 +108,9 @@ class State:
             return OpaqueValue((), f"the iterator {name_of(path)}", value)
         return value
 
-    def stage(self, objects: Snapshot) -> Stage:
+    def stage(self, substitute: Substitute | None) -> Stage:
+        """Describes the objects as they are, through `substitute`, or else as they first were."""
+        objects = Snapshot(self.origin.root, self.origin, substitute) if substitute else self.origin
         key: dict[Path, Hashable] = {}
         slots: dict[Slot, Any] = {}
         known: dict[int, Slot] = {}
@@ -194,10 +193,7 @@ class State:
             self.version += invalidates
 
     def make_opaque(self, paths: list[Path]) -> bool:
-        """Makes these paths opaque.
-
-        Returns False if one is known to be read, or all already are.
-        """
+        """Makes these paths opaque. Returns False if one is read, or if all are opaque."""
         is_possible = self._literal.isdisjoint(paths) and not self._opaque.issuperset(paths)
         self._add(self._opaque, paths if is_possible else [])
         return is_possible
@@ -242,7 +238,7 @@ def _number_kind(description: Hashable) -> type | None:
 
 def _description(value: Any) -> Hashable:
     """Returns all that a trace can tell about an entry, apart from the entries beneath it."""
-    kind: Hashable = type(value)
+    kind: Any = type(value)
     if kind is Container:
         is_code = isinstance(value.target, type | types.ModuleType)
         code = value.target.__code__ if value.kind is types.FunctionType else None
@@ -250,5 +246,5 @@ def _description(value: Any) -> Hashable:
     if opaque_values.is_opaque(value):
         return (OpaqueValue,)
     if kind in _FLOATS or kind is complex or isinstance(value, np.generic):
-        return kind, repr(value)  # for the sake of NaN and -0.0
+        return kind, repr(value)  # as text, so that NaN and -0.0 compare correctly
     return (kind, value) if isinstance(value, _BY_VALUE) else (object, id(value))

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 import torch
@@ -12,9 +11,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from tessera_tvm.base.errors import ExportError
-from tessera_tvm.frontends.torch import pytrees
-from tessera_tvm.frontends.torch.capture import dynamic_inputs, perturbation
+from tessera_tvm.frontends.torch import internals, pytrees
+from tessera_tvm.frontends.torch.capture import dynamic_inputs
 from tessera_tvm.frontends.torch.capture.call_tracer import CallTracer, Perturbation
+from tessera_tvm.frontends.torch.capture.perturbation import Perturber
 from tessera_tvm.frontends.torch.capture.state import State
 from tessera_tvm.frontends.torch.exported_model import Case, Region, Slot, Variable
 from tessera_tvm.frontends.torch.fx import dtensors, layouts
@@ -75,33 +75,31 @@ def learn_writes(aliases: AliasAnalysis, state: State) -> None:
 
 
 def to_trace(tracer: CallTracer, aliases: AliasAnalysis) -> Trace:
+    """Makes a trace's graph functional, and finds what it requires of its inputs."""
     case = _case(tracer, aliases.original)
     has_no_writes = is_pure(aliases.original.graph_module) and not case.writes
     written, owners = (frozenset(), {}) if has_no_writes else _slot_effects(case, aliases)
     required = layouts.requirements(aliases)
     relaxed = layouts.requirements(aliases, frozenset({"is_contiguous", NO_COPY}))
-    case = dataclasses.replace(case, program=to_functional(aliases))
-    perturbation.check_text(tracer, case, _retrace)
-    perturbation.check_opaque_branches(tracer, case, _retrace)
-    case = perturbation.with_key_order(tracer, case, _retrace)
-    perturbation.check_identity(tracer, case, _retrace)
+    case = replace(case, program=to_functional(aliases))
+    perturber = Perturber(tracer, case, _retrace)
+    perturber.check_text()
+    perturber.check_opaque_branches()
+    parameters = perturber.parameters()
+    perturber.check_identity()
     # `if not x.is_contiguous(): x = x.contiguous()` requires nothing of a layout.
-    if relaxed != required and perturbation.is_same_under(
-        Perturbation.LAYOUT, tracer, case, _retrace
-    ):
+    if relaxed != required and perturber.is_same_under(Perturbation.LAYOUT):
         required = relaxed
     known = (x for x in required.conditions if x.expr.free_symbols <= case.symbols.keys())
-    more = (dataclasses.replace(x, expr=x.expr.xreplace(case.symbols)) for x in known)
+    more = (replace(x, expr=x.expr.xreplace(case.symbols)) for x in known)
     region = (*case.regions[0], *(x for x in more if x.expr.free_symbols))
-    case = dataclasses.replace(case, regions=(tuple(dict.fromkeys(region)),))
+    case = replace(case, parameters=parameters, regions=(tuple(dict.fromkeys(region)),))
     return Trace(case, dict(_ranges(case)), required.layouts, written, owners)
 
 
 def _retrace(tracer: CallTracer) -> Case:
     program = run_export(tracer)
-    return dataclasses.replace(
-        _case(tracer, program), program=to_functional(AliasAnalysis(program))
-    )
+    return replace(_case(tracer, program), program=to_functional(AliasAnalysis(program)))
 
 
 def region_of(tracer: CallTracer) -> Region:
@@ -111,6 +109,7 @@ def region_of(tracer: CallTracer) -> Region:
 
 
 def _case(tracer: CallTracer, program: ExportedProgram) -> Case:
+    """Describes a trace as a case, whose region includes the values at which it fixed variables."""
     inputs, symbols = user_inputs(program), tracer.recorder.symbols
     values: dict[sympy.Symbol, sympy.Expr] = {}
     for leaf, node in zip(tracer.leaves, inputs, strict=True):
@@ -137,11 +136,11 @@ def _case(tracer: CallTracer, program: ExportedProgram) -> Case:
 
 
 def _ranges(case: Case) -> Iterator[tuple[sympy.Symbol, Variable]]:
+    """Yields each variable's range. A lower bound of 2 is only PyTorch's assumption, so it goes."""
     environment = environment_of(case.program)
     for symbol, variable in case.symbols.items():
         if variable.is_Symbol and environment and variable not in case.values:
-            bounds = environment.var_to_range[symbol]
-            low, high = (int(x) if x.is_Integer else None for x in (bounds.lower, bounds.upper))
+            low, high = internals.integer_bounds(environment.var_to_range[symbol])
             is_assumed = dynamic_inputs.is_size(variable) and low is not None and low <= 2
             yield variable, Variable(None if is_assumed else low, high)
     yield from ((x, Variable(int(n), int(n))) for x, n in case.values.items() if n.is_Integer)

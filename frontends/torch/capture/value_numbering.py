@@ -24,15 +24,11 @@ from tessera_tvm.frontends.torch.table import arguments, aten, draws_randomly
 from tessera_tvm.frontends.torch.tensors import NUMBER_TYPES, is_plain
 
 _SMALL = 1 << 12  # the most elements of a constant that is compared by value
-_RESHAPES = {
-    getattr(aten, name)
-    for name in "view reshape _unsafe_view flatten unflatten squeeze unsqueeze".split()  # noqa: SIM905
-}
+_RESHAPES = {aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten}
+_RESHAPES |= {aten.squeeze, aten.unsqueeze}
 # These keep their operand's values if they keep its shape and dtype.
-_COPIES = _RESHAPES | {
-    getattr(aten, name)
-    for name in "alias clone contiguous detach expand slice narrow to _to_copy".split()  # noqa: SIM905
-}
+_COPIES = _RESHAPES | {aten.alias, aten.clone, aten.contiguous, aten.detach, aten.expand}
+_COPIES |= {aten.slice, aten.narrow, aten.to, aten._to_copy}
 
 
 class ValueNumbering:
@@ -40,9 +36,7 @@ class ValueNumbering:
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
-        self.varying: set[int] = (
-            set()
-        )  # the numbers of the values that may differ between two calls
+        self.varying: set[int] = set()  # the values that may differ between two calls
 
     def number(self, *parts: object, varies: bool = False) -> ValueNumber:
         leaves, spec = pytree.tree_flatten(parts)
@@ -53,15 +47,11 @@ class ValueNumbering:
         return found
 
     def _varies(self, leaf: object) -> bool:
-        return isinstance(leaf, sympy.Basic) or (
-            isinstance(leaf, ValueNumber) and leaf in self.varying
-        )
+        is_varying = isinstance(leaf, ValueNumber) and leaf in self.varying
+        return is_varying or isinstance(leaf, sympy.Basic)
 
     def of(
-        self,
-        case: Case,
-        values: Substitution,
-        slots: Mapping[Slot, ValueNumber] | None = None,
+        self, case: Case, values: Substitution, slots: Mapping[Slot, ValueNumber] | None = None
     ) -> dict[Hashable, ValueNumber]:
         """Numbers a case's results and writes, given values for its variables and slots."""
         graph = _Graph(self, case, values)
@@ -86,6 +76,8 @@ class ValueNumber(int):
 
 
 class _Graph:
+    """Numbers the nodes of one case's graph."""
+
     def __init__(self, numbers: ValueNumbering, case: Case, values: Substitution) -> None:
         self._numbers, self._case, self._values = numbers, case, values
         self._draws = 0

@@ -158,10 +158,8 @@ class AliasAnalysis:
                 top = node
                 while top in self._edges:
                     top = self._edges[top].base
-                sides = aliases_under(node), aliases_under(top, without=node)
-                if is_write_visible(*sides, times[node]) or is_write_visible(
-                    *sides[::-1], times[node]
-                ):
+                a, b, made = aliases_under(node), aliases_under(top, without=node), times[node]
+                if is_write_visible(a, b, made) or is_write_visible(b, a, made):
                     bases.append(edge.base)
         return bases
 

@@ -11,13 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.fx import flatten
-from tessera_tvm.frontends.torch.internals import (
-    OpOverload,
-    TorchDispatchMode,
-    enter_autocast,
-    exit_autocast,
-    is_composite,
-)
+from tessera_tvm.frontends.torch.internals import OpOverload, TorchDispatchMode
 
 Dtypes = Mapping[str, torch.dtype]  # by kind of device
 
@@ -44,9 +38,9 @@ def wrap(graph: Graph, dtypes: Dtypes) -> None:
     """Puts a whole graph under autocast."""
     for device, dtype in dtypes.items():
         with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
-            mode = graph.call_function(enter_autocast, (device, dtype, True, False))
+            mode = graph.call_function(internals.enter_autocast, (device, dtype, True, False))
         with graph.inserting_before(graph.output_node()):
-            graph.call_function(exit_autocast, (mode,))
+            graph.call_function(internals.exit_autocast, (mode,))
 
 
 class _OperatorLog(TorchDispatchMode):
@@ -67,7 +61,7 @@ def _is_cast(op: OpOverload, devices: set[str]) -> bool:
 
 def _casts_inside(node: Node, devices: set[str]) -> bool:
     op = node.target
-    if not isinstance(op, OpOverload) or not is_composite(op) or _is_cast(op, devices):
+    if not isinstance(op, OpOverload) or not internals.is_composite(op) or _is_cast(op, devices):
         return False
     with _OperatorLog() as inner:
         flatten.run_without_data(node)
@@ -78,9 +72,9 @@ def expand_composites(graph: Graph) -> None:
     """Decomposes operators, such as `einsum`, that autocast reaches only through their parts."""
     modes: list[tuple[str, torch.dtype, bool, bool]] = []
     for node in graph.nodes:
-        if node.target is enter_autocast:
+        if node.target is internals.enter_autocast:
             modes.append(node.args)
-        elif node.target is exit_autocast:
+        elif node.target is internals.exit_autocast:
             modes.pop()
         innermost = {device: dtype if is_on else None for device, dtype, is_on, _ in modes}
         dtypes = {device: x for device, x in innermost.items() if x and device in _DEVICES}

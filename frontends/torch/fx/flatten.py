@@ -24,16 +24,7 @@ from tessera_tvm.frontends.torch.fx.programs import (
     outputs_of,
     with_graph,
 )
-from tessera_tvm.frontends.torch.internals import (
-    OpOverload,
-    enter_autocast,
-    example_size,
-    exit_autocast,
-    is_composite,
-    pytree,
-    schema_of,
-    set_program_fields,
-)
+from tessera_tvm.frontends.torch.internals import OpOverload, example_size, pytree
 from tessera_tvm.frontends.torch.table import aten
 from tessera_tvm.frontends.torch.tensors import is_plain, memory_key
 from tessera_tvm.frontends.torch.tracing import size_conditions
@@ -83,9 +74,13 @@ def gives_view(node: Node) -> bool:
 
 def _hides_view(node: Node) -> bool:
     op = node.target
-    if not isinstance(op, OpOverload) or op.overloadpacket in NEVER_VIEWS or not is_composite(op):
+    if (
+        not isinstance(op, OpOverload)
+        or op.overloadpacket in NEVER_VIEWS
+        or not internals.is_composite(op)
+    ):
         return False
-    return not any(x.alias_info for x in schema_of(op).arguments) and gives_view(node)
+    return not any(x.alias_info for x in internals.schema_of(op).arguments) and gives_view(node)
 
 
 def composite_graph(node: Node) -> GraphModule:
@@ -118,11 +113,7 @@ class _Inliner:
         return map_nodes(outputs_of(module), values)
 
     def _copy(
-        self,
-        module: GraphModule,
-        node: Node,
-        values: dict[Node, Argument],
-        origin: Node | None,
+        self, module: GraphModule, node: Node, values: dict[Node, Argument], origin: Node | None
     ) -> Argument:
         if node.op == "get_attr":
             return self._attribute(node, operator.attrgetter(str(node.target))(module))
@@ -130,16 +121,14 @@ class _Inliner:
         if node.target is _NO_GRAD:
             return self.inline(args[1], args[2:])
         if node.target is _AUTOCAST:
-            mode = self.graph.call_function(enter_autocast, args[:4])
+            mode = self.graph.call_function(internals.enter_autocast, args[:4])
             results = self.inline(args[4], args[5:])
-            self.graph.call_function(exit_autocast, (mode,))
+            self.graph.call_function(internals.exit_autocast, (mode,))
             return results
         if node.target is operator.getitem and not isinstance(args[0], Node):
             return args[0][args[1]]
         if origin is None and _hides_view(node):
-            return self.inline(
-                composite_graph(node), [values[x] for x in node.all_input_nodes], node
-            )
+            return self.inline(composite_graph(node), map_nodes(node.all_input_nodes, values), node)
         made = self.graph.node_copy(node, values.__getitem__)
         made.meta = (origin.meta | {"val": example_of(node)}) if origin else made.meta
         return made
@@ -169,5 +158,5 @@ def flattened(program: ExportedProgram) -> ExportedProgram:
     output = result.graph.output(tuple(result.inline(program.graph_module, inputs)))
     output.meta = dict(program.graph.output_node().meta)
     changed = with_graph(program, GraphModule(result.root, result.graph))
-    set_program_fields(changed, state_dict={**program.state_dict, **spares})
+    internals.set_program_fields(changed, state_dict={**program.state_dict, **spares})
     return changed

@@ -78,7 +78,7 @@ def _implies(region: Region, condition: Condition) -> bool:
     try:
         wanted = condition.expr.xreplace(numbers)
         return wanted is sympy.true or any(x.expr in (wanted, condition.expr) for x in region)
-    except (ArithmeticError, AssertionError):  # it has no value at these sizes
+    except (ArithmeticError, AssertionError):  # the condition is undefined at these sizes
         return False
 
 

@@ -13,6 +13,7 @@ from tessera_tvm.frontends.ops import indexing, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.complex import Complex
+from tessera_tvm.frontends.torch.fx.programs import example_of
 from tessera_tvm.frontends.torch.importer.result_check import Converted, check_result
 from tessera_tvm.frontends.torch.internals import pytree
 from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
@@ -44,10 +45,8 @@ def _run(
     walker: BodyConverter, graph: GraphModule, own: Sequence[Value], outer: Operands
 ) -> list[Value]:
     """Converts a body and returns its flat results. Only its `own` inputs differ between runs."""
-    formals = graph.graph.find_nodes(op="placeholder")
-    inputs = [
-        check_result(x, f.meta["val"], walker.sizes) for x, f in zip(own, formals, strict=False)
-    ]
+    examples = map(example_of, graph.graph.find_nodes(op="placeholder"))
+    inputs = [check_result(*pair, walker.sizes) for pair in zip(own, examples, strict=False)]
     return [_as_tensor(x) for x in pytree.tree_leaves(walker.run(graph, [*inputs, *outer]))]
 
 

@@ -49,7 +49,7 @@ class InputSymbols:
         """Gives a size such as `past + new` its own symbol, and checks it against its parts."""
         if not size.free_symbols <= given:
             raise ModelImportError(
-                f"an input has the size {size}, whose parts are the sizes of no input",
+                f"an input has the size {size}, but not all of its variables are sizes of inputs",
                 code="E_SHAPE_MISMATCH",
                 hints=["make fewer sizes dynamic, or derive this one from a single Dim"],
             )

@@ -41,7 +41,7 @@ class InputsOutputs:
         self._constants: dict[Hashable, Value] = {}  # by memory, so that tied weights are held once
         self.key: Value | None = None
         self.draws = 0
-        self.drawn_at: Location | None = None
+        self.random_op_location: Location | None = None
 
     def add_input(self, name: str, dtype: str, shape: Formulas, slot: Slot | None = None) -> Value:
         self.positions[slot or name] = len(self.inputs)
@@ -72,7 +72,7 @@ class InputsOutputs:
 
         `torch.manual_seed` fixes them all.
         """
-        self.drawn_at = self.drawn_at or location(builder.current().span)
+        self.random_op_location = self.random_op_location or location(builder.current().span)
         if self.key is None:
             seed = np.random.default_rng(torch.initial_seed()).integers(1 << 62, size=1)
             self.key = self.add_state(RANDOM_STATE, seed)
@@ -87,9 +87,8 @@ class InputsOutputs:
 
     def add_update(self, target: str | Slot, value: Value) -> None:
         position = self.positions[target]
-        self.updates.append(
-            (self.add_output(f"{self.input_specs[position].name}.new", value), position)
-        )
+        output = self.add_output(f"{self.input_specs[position].name}.new", value)
+        self.updates.append((output, position))
 
 
 def refusal(problem: str, hint: str) -> ModelImportError:

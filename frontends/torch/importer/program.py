@@ -49,7 +49,7 @@ from tessera_tvm.ir.types import Value, is_one, same_dim
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.runtime.signature import Layout, Signature, Tree
 
-_STAGE = "model.stage"
+_STAGE = "model.stage"  # the name of the state input that holds the stage's number
 _LARGEST_INT = 2.0**62
 _NUMBER_DTYPES: dict[type, str] = {
     **dict.fromkeys((bool, torch.SymBool), "bool"),
@@ -61,11 +61,7 @@ _NUMBER_DTYPES: dict[type, str] = {
 def import_program(exported: ExportedModel) -> ImportedModel:
     """Imports a model. A case that fails is left out, unless the example's calls need it."""
     while True:
-        with (
-            autocast.suspended(),
-            Weights().active() as weights,
-            builder.Builder() as open_builder,
-        ):
+        with autocast.suspended(), Weights().active() as weights, builder.Builder() as open_builder:
             importer = _Importer(exported, weights)
             try:
                 signature = importer.run()
@@ -79,9 +75,8 @@ def import_program(exported: ExportedModel) -> ImportedModel:
                 exported = dataclasses.replace(exported, cases=cases)
                 continue
             module = open_builder.finish(importer.io.inputs, importer.io.outputs)
-        return ImportedModel(
-            module, weights, signature, exported.name, random_op_location=importer.io.drawn_at
-        )
+        location = importer.io.random_op_location
+        return ImportedModel(module, weights, signature, exported.name, random_op_location=location)
 
 
 class _Importer:
@@ -92,7 +87,7 @@ class _Importer:
         self.io = InputsOutputs(self.symbols, self.sizes, weights)
         self.arguments: list[Converted] = []
         self.slots: dict[Slot, Value] = {}
-        self.converting: Case | None = None
+        self.converting: Case | None = None  # to blame if conversion fails
 
     def run(self) -> Signature:
         first, formulas = self.cases[0], self.exported.formulas
@@ -100,9 +95,8 @@ class _Importer:
         kept = list(dict.fromkeys(kept)) if self.exported.has_state else []
         given = [(x.name, formula) for x, formula in zip(first.arguments, formulas, strict=True)]
         tensors = [x for x, node in zip(given, first.arguments, strict=True) if _is_tensor(node)]
-        self.symbols.declare(
-            [*tensors, *((identifier(x.name), sympy.sympify(x.shape)) for x in kept)]
-        )
+        tensors += [(identifier(x.name), sympy.sympify(x.shape)) for x in kept]
+        self.symbols.declare(tensors)
         leaves = [self._argument(*pair) for pair in zip(first.arguments, formulas, strict=True)]
         self.slots = {slot: self._slot(slot) for slot in kept}
         has_stages = any(case.stage for case in self.cases)
@@ -136,6 +130,7 @@ class _Importer:
         )
 
     def _argument(self, node: Node, formulas: Formulas) -> Tree:
+        """Adds one flat argument as an input, or as a constant, and returns its `Tree` leaf."""
         example, position = example_of(node), len(self.io.inputs)
         if is_complex(example):
             dtype = checked_dtype(node.name, part_like(example))
@@ -182,10 +177,10 @@ class _Importer:
 
         def convert(case: Case) -> list[Converted]:
             results, changes = self._convert(case)
+            if not is_single:
+                for n in varying:
+                    results[n] = _branch_result(results[n], case.results[n])
             own = [results[n] for n in varying]
-            own = (
-                own if is_single else [_branch_result(results[n], case.results[n]) for n in varying]
-            )
             new = [changes.get(x, self.io.input_for(x)) for x in targets]
             return [*own, *new, *([] if stage is None else [P.cast(case.next_stage, "int64")])]
 
@@ -198,15 +193,15 @@ class _Importer:
         return results, dict(zip((*targets, *staged), values[len(varying) :], strict=True))
 
     def _convert(self, case: Case) -> tuple[list[Converted], dict[str | Slot, Value]]:
+        """Converts one case, and returns its results and the new values of what it changes."""
         self.converting, program = case, case.program
         # A converter may ask about an example's layout, which must not become a guard.
         with self.sizes.scope(), size_conditions.watch_sizes():
             self.sizes.translate(case.symbols)
             values = self._weights(case)
             given = (*self.arguments, *map(self._read, case.reads))
-            values |= {
-                x: self._with_case_sizes(y, x) for x, y in zip(case.inputs, given, strict=True)
-            }
+            for node, value in zip(case.inputs, given, strict=True):
+                values[node] = self._with_case_sizes(value, node)
             guards = Guards(environment_of(program), self.sizes, case.known_guards)
             guards.check_new()
             walker = Walker(self.sizes, guards, self.io.random_key)
@@ -225,9 +220,7 @@ class _Importer:
             if spec.kind != OutputKind.USER_OUTPUT and spec.target
         }
         written = zip(case.writes, outputs[len(case.results) :], strict=True)
-        changes |= {
-            x: P.cast(value, dtype_name(x.dtype)) for x, value in written if x in self.slots
-        }
+        changes |= {x: P.cast(new, dtype_name(x.dtype)) for x, new in written if x in self.slots}
         self.converting = None
         return outputs[: len(case.results)], changes
 

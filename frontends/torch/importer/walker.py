@@ -182,14 +182,13 @@ class Walker:
         return example if is_known else self.sizes.tensor(sympy_expr(example))
 
     def _operator(self, op: OpOverload, node: Node, inputs: dict[Node, Converted]) -> object:
+        """Converts a call with its converter, or else through a decomposition."""
         example = example_of(node)
         results = [x for x in pytree.tree_leaves(example) if isinstance(x, torch.Tensor)]
         for tensor in results:
             require_plain(complex_.part_like(tensor) if tensor.is_complex() else tensor)
         is_all_empty = results and all(is_empty(x.shape) for x in results)
-        is_awaited = (
-            op.namespace == "_c10d_functional"
-        )  # other ranks wait, even if this gets nothing
+        is_awaited = op.namespace == "_c10d_functional"  # other ranks wait for a collective
         if is_all_empty and not is_awaited and (empty := self._placeholder(example)) is not _FAILED:
             return empty
         if complex_.involves_complex(node) and results and op not in complex_.TAKES_COMPLEX:

@@ -6,7 +6,6 @@ as plain integers. During a trace, the kernels here replace theirs.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -19,9 +18,9 @@ from torch.nn import functional as F
 from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.internals import OpOverload, is_fake
 from tessera_tvm.frontends.torch.table import arguments, aten
+from tessera_tvm.frontends.torch.tracing.lock import TRACING_LOCK
 
 _LAYERS = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
-_PATCHING = threading.RLock()
 
 
 def _recurrent(
@@ -42,6 +41,7 @@ def _max_pool1d(x: torch.Tensor, *geometry: object, **named: object) -> torch.Te
 
 
 def take_along_dim(x: torch.Tensor, index: torch.Tensor, dim: int | None = None) -> torch.Tensor:
+    """Computes `torch.take_along_dim` without reading a size as an int."""
     if dim is None:
         return x.flatten().gather(0, index.flatten())
     if x.ndim == 0:
@@ -54,7 +54,7 @@ def take_along_dim(x: torch.Tensor, index: torch.Tensor, dim: int | None = None)
 @contextmanager
 def symbolic_kernels() -> Iterator[None]:
     """Installs the kernels above in place of PyTorch's."""
-    with _PATCHING, ExitStack() as stack:
+    with TRACING_LOCK, ExitStack() as stack:
         kernels: tuple[tuple[OpOverload, Callable[..., object]], ...] = (
             *((op, partial(_recurrent, op, internals.python_kernel(op))) for op in _LAYERS),
             (aten.max_pool1d.default, _max_pool1d),

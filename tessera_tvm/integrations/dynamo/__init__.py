@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from torch.fx import GraphModule
 
-from tessera_tvm.integrations.dynamo.captured_graph import CapturedGraph
+from tessera_tvm.integrations.dynamo.captured_graph import Args, CapturedGraph
 from tessera_tvm.integrations.dynamo.compiled_graph import CompiledGraph
 from tessera_tvm.integrations.dynamo.lifting import lift_attributes
 
@@ -15,7 +15,7 @@ __all__ = ["backend"]
 
 def backend(
     module: GraphModule,
-    example_inputs: Sequence[object],
+    example_inputs: Args,
     *,
     options: Mapping[str, object] | None = None,
     mode: str | None = None,

@@ -16,7 +16,8 @@ from tessera_tvm.frontends.torch.fx.programs import outputs_of
 from tessera_tvm.frontends.torch.internals import sympy_expr
 from tessera_tvm.frontends.torch.tracing import locations
 
-Args = Sequence[Any]  # the arguments of one call: tensors and ints, in an order that Dynamo chose
+# The arguments of one call. Those that `CapturedGraph` lists as sizes or integers are really ints.
+Args = Sequence[torch.Tensor]
 
 _ROOT = re.compile(r"^[LG]\['[^']*'\]")
 _STEP = re.compile(r"\w+")
@@ -57,7 +58,7 @@ def _is_weight(node: Node, value: torch.Tensor) -> bool:
 class CapturedGraph:
     def __init__(self, module: GraphModule, values: Args) -> None:
         self.module = module
-        self.is_whole = internals.is_fullgraph()
+        self.is_whole = internals.is_fullgraph()  # whether this is the model's only graph
         self.nodes: list[Node] = list(module.graph.find_nodes(op="placeholder"))
         self.results: Sequence[Any] = outputs_of(module)
         # The positions of each kind of argument.
@@ -86,13 +87,10 @@ class CapturedGraph:
         self.integers = [n for n in numbers if n not in self.sizes]
 
         switches = module.graph.find_nodes(op="call_function", target=internals.set_grad_enabled)
-        self.grad_modes = [bool(node.args[0]) for node in switches]  # the last outlives the graph
-        places = (
-            location_of(node) for node in reversed(module.graph.nodes) if node.op[:4] == "call"
-        )
-        self.location = next(
-            (found for found in places if found.line), Location(module="the graph")
-        )
+        self.grad_modes = [bool(node.args[0]) for node in switches]  # the last one stays in force
+        calls = (x for x in reversed(module.graph.nodes) if x.op.startswith("call"))
+        lines = (at for at in map(location_of, calls) if at.line)
+        self.location = next(lines, Location(module="the graph"))
 
     def name(self, index: int) -> str:
         """Names an argument for a message, without the prefixes that Dynamo adds."""

@@ -54,8 +54,8 @@ class _Variant:
         self._snapshot = self._constants_now()
         program = (Program if captured.is_whole else Subgraph)(traced.imported)
         self._passed = spec.passed(captured)
-        self._draws = len(program.signature.parameters) > len(self._passed) + len(spec.spans)
-        examples = (*self._inputs(args), *[torch.zeros(1, dtype=torch.int64)] * self._draws)
+        self._is_random = len(program.signature.parameters) > len(self._passed) + len(spec.spans)
+        examples = (*self._inputs(args), *[torch.zeros(1, dtype=torch.int64)] * self._is_random)
         self._model = compile(program, examples, **options)
 
     def serves(self, args: Args, spans: tuple[Span, ...]) -> bool:
@@ -72,7 +72,7 @@ class _Variant:
         return [*map(args.__getitem__, self._passed), *(x.of(args) for x in self.spec.spans)]
 
     def run(self, args: Args) -> Args:
-        seed = [torch.randint(1 << 62, (1,), device="cpu")] if self._draws else []
+        seed = [torch.randint(1 << 62, (1,), device="cpu")] if self._is_random else []
         return self._model(*self._inputs(args), *seed)
 
 
@@ -98,7 +98,7 @@ class CompiledGraph:
     def _results(self) -> ResultAssembler:
         return ResultAssembler(self._captured)
 
-    def call(self, *args: object) -> tuple[object, ...]:
+    def call(self, *args: torch.Tensor) -> tuple[object, ...]:
         captured = self._captured
         if is_in_forward_ad():
             autograd_barrier.refuse(captured.location)
@@ -155,11 +155,12 @@ class CompiledGraph:
             try:
                 return variant.run(args)
             except TesseraError as error:
-                # Export can assume more of the sizes than Dynamo did. Nothing has been written.
-                is_own = variant.dynamic_values == captured.dynamic_values(args)
-                if error.code not in _SIZE_ERRORS or (is_own and not variant.spec.is_dynamic):
+                # Export may assume more about sizes than Dynamo did. A failed call writes nothing.
+                is_traced_here = variant.dynamic_values == captured.dynamic_values(args)
+                is_exact = is_traced_here and not variant.spec.is_dynamic
+                if error.code not in _SIZE_ERRORS or is_exact:
                     raise
-                may_vary &= not is_own
+                may_vary &= not is_traced_here
         with self._lock:
             if variants is build.variants:  # otherwise another thread has just compiled
                 self._compile(folder, build, args, spans, may_vary)
@@ -196,7 +197,7 @@ class CompiledGraph:
             except TesseraError as error:
                 if spec is specs[-1]:
                     raise
-                LOG.info("fixing more of a graph's numbers, since %s", error.message)
+                LOG.info("specializing a graph to more of its numbers, since %s", error.message)
         self._written |= traced.written
         folder.exclude(traced.written)
         overlaps = shared_spans(args, self._captured.tensors, self._written)

@@ -17,6 +17,7 @@ from tessera_tvm.base.errors import ModelImportError, TesseraError
 from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.export import of_program
 from tessera_tvm.frontends.torch.exported_model import ExportedModel
+from tessera_tvm.frontends.torch.fx.programs import all_nodes
 from tessera_tvm.frontends.torch.importer.inputs_outputs import RANDOM_STATE
 from tessera_tvm.frontends.torch.importer.program import import_program
 from tessera_tvm.frontends.torch.tracing import shape_rules, size_conditions
@@ -71,7 +72,7 @@ class _Replay(Interpreter):
     def run_node(self, node: Node) -> object:
         if node.target in (torch.Tensor.set_, "set_"):
             raise ModelImportError(
-                "the graph gives a tensor other memory, through `.data =` or `set_`",
+                "the graph replaces a tensor's memory, through `.data =` or `set_`",
                 code="E_UNSUPPORTED_OP",
                 where=location_of(node),
                 hints="write to it with copy_, or do this outside the compiled code",
@@ -119,9 +120,9 @@ class _FixedFloat:
 
 
 def _as_tensor(value: object) -> object:
-    return (
-        torch.tensor(value.value, dtype=torch.float64) if isinstance(value, _FixedFloat) else value
-    )
+    if isinstance(value, _FixedFloat):
+        return torch.tensor(value.value, dtype=torch.float64)
+    return value
 
 
 class _WithWeights(torch.nn.Module):
@@ -131,7 +132,7 @@ class _WithWeights(torch.nn.Module):
         super().__init__()
         self.captured, self.spec = captured, spec
         self.cast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        for n in spec.folded:  # copies, so that no later write reaches the compile
+        for n in spec.folded:  # copied, so that a later write cannot change what is compiled
             self.register_buffer(captured.nodes[n].name, _copy(args[n]))
 
     def forward(self, *inputs: Any) -> tuple[object, ...]:
@@ -183,9 +184,8 @@ def _export(captured: CapturedGraph, spec: Specialization, args: Args) -> Export
         warnings.catch_warnings(action="ignore"),  # Dynamo has run the same operators already
     ):
         program = torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
-    for part in program.graph_module.modules():
-        for node in part.graph.nodes if isinstance(part, GraphModule) else ():
-            node.meta["nn_module_stack"] = {"module": (module_path(node), "")}
+    for node in all_nodes(program.graph_module):
+        node.meta["nn_module_stack"] = {"module": (module_path(node), "")}
     return of_program(program, "graph", checks_layouts=False)  # Dynamo guards the strides
 
 
@@ -194,7 +194,7 @@ def trace(captured: CapturedGraph, spec: Specialization, args: Args) -> TracedGr
         if len({args[view.index].dtype for view in span.views}) > 1:
             names = " and ".join(captured.name(view.index) for view in span.views)
             raise ModelImportError(
-                f"{names} are one memory as several dtypes, and the graph writes to it",
+                f"{names} view one storage with different dtypes, and the graph writes to it",
                 code="E_UNSUPPORTED_OP",
                 hints="clone one of them",
             )

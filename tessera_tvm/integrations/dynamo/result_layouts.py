@@ -33,13 +33,13 @@ class _Layout:
     position: int
     like: Tensor  # the result in Dynamo's trace
     geometry: Callable[[dict[str, int]], Geometry]  # takes the value of each symbol
-    root: int | None  # the argument that it is a view of
+    root: int | None  # the argument that the result is a view of
 
 
 def _storage(value: object) -> int | None:
     if not isinstance(value, torch.Tensor):
         return None
-    value = torch.func.debug_unwrap(value)  # as it is outside vmap and grad
+    value = torch.func.debug_unwrap(value)  # removes the wrappers of vmap and grad
     return internals.storage_id(value) if value.layout == torch.strided else None
 
 
@@ -128,7 +128,7 @@ class ResultAssembler:
         if self._views or self._groups:
             known = (*args, *values)
             sizes = {
-                name: known[n] if axis is None else known[n].shape[axis]
+                name: int(known[n]) if axis is None else known[n].shape[axis]
                 for name, (n, axis) in self._symbols.items()
             }
             views += [(x, args[x.root], x.geometry(sizes)) for x in self._views]  # type: ignore[index]
@@ -165,7 +165,10 @@ def _is_dense(x: Tensor) -> bool:
 
 def _without_max(number: sympy.Expr) -> sympy.Expr:
     """Removes from a stride each `Max(1, size)`, which only matters for an empty tensor."""
-    is_floor = lambda x: type(x).__name__ == "Max" and len(x.args) == 2 and x.args[0] == 1  # noqa: E731
+
+    def is_floor(x: sympy.Basic) -> bool:
+        return type(x).__name__ == "Max" and len(x.args) == 2 and x.args[0] == 1
+
     return number.replace(is_floor, lambda x: x.args[1]).expand()
 
 
@@ -175,9 +178,9 @@ def _view(base: Tensor, like: Tensor, geometry: Geometry) -> Tensor:
     if (base.dtype, base.is_conj(), base.is_neg()) == (like.dtype, like.is_conj(), like.is_neg()):
         return base.as_strided(shape, strides, offset)
     view = base.new_empty(0, dtype=like.dtype).set_(base.untyped_storage(), offset, shape, strides)
-    return (
-        view.conj() if like.is_conj() else internals.negated_view(view) if like.is_neg() else view
-    )
+    if like.is_conj():
+        return view.conj()
+    return internals.negated_view(view) if like.is_neg() else view
 
 
 def _gathered(group: list[_Layout], places: list[Geometry], values: list[Tensor]) -> Tensor:
@@ -189,8 +192,7 @@ def _gathered(group: list[_Layout], places: list[Geometry], values: list[Tensor]
     first = next((v for x, v in zip(group, values, strict=True) if x.like.requires_grad), values[0])
     base = first.new_empty(-(-max(ends) // first.itemsize), device=group[0].like.device)
     for layout, at, value in zip(group, places, values, strict=True):
-        first_only = tuple(
-            slice(None if stride else 1) for stride in at[1]
-        )  # write a broadcast axis once
+        # An axis that is broadcast, and so has a stride of 0, is written only once.
+        first_only = tuple(slice(None if stride else 1) for stride in at[1])
         _view(base, layout.like, at)[first_only].copy_(value[first_only])
     return base

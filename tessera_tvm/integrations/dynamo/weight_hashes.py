@@ -37,9 +37,8 @@ def is_hashable(tensor: torch.Tensor) -> bool:
 
 def _memory(tensor: torch.Tensor) -> memoryview:
     """Returns the bytes from a tensor's first element to its last."""
-    count = (
-        tensor.numel() if tensor.is_contiguous() else storage_extent(tensor.shape, tensor.stride())
-    )
+    is_dense = tensor.is_contiguous()
+    count = tensor.numel() if is_dense else storage_extent(tensor.shape, tensor.stride())
     if (tensor.storage_offset() + count) * tensor.itemsize > tensor.untyped_storage().nbytes():
         raise LaunchError(
             f"the memory of a weight of shape {list(tensor.shape)} has been freed",

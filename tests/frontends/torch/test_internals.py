@@ -338,6 +338,10 @@ def test_assume_true(size):
     assert I.shape_env_of(size).var_to_range[I.sympy_expr(size)].upper == 20
 
 
+def test_integer_bounds(size):
+    assert I.integer_bounds(I.shape_env_of(size).var_to_range[I.sympy_expr(size)]) == (2, None)
+
+
 def test_original_expr(size):
     int(size)
     assert I.sympy_expr(size) == 12 and I.original_expr(size).is_Symbol

@@ -1,5 +1,6 @@
 """Signatures, state, weights, files and refusals."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,8 @@ import tessera_tvm as tessera
 from tessera_tvm.errors import ExportError, ModelImportError
 from tessera_tvm.frontends.torch.export import export
 from tessera_tvm.frontends.torch.importer.program import import_program
+from tessera_tvm.frontends.torch.tracing import shape_rules
+from tessera_tvm.frontends.torch.tracing.lock import TRACING_LOCK
 from tests.frontends.torch.kit import check
 
 
@@ -150,3 +153,9 @@ def test_weights_in_one_memory_with_opposite_signs_stay_apart():
     net.forward = lambda x: x * net.plus + net.minus
     x = torch.tensor([5.0, 6.0])
     torch.testing.assert_close(tessera.compile(net, (x,))(x), net(x))
+
+
+def test_kernels_are_replaced_under_the_one_tracing_lock():
+    """With a second lock, two threads could each wait for the one that the other holds."""
+    with shape_rules.symbolic_kernels(), ThreadPoolExecutor(1) as pool:
+        assert not pool.submit(TRACING_LOCK.acquire, blocking=False).result()
