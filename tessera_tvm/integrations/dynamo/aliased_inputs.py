@@ -48,21 +48,19 @@ def shared_spans(args: Args, tensors: Sequence[int], written: Collection[int]) -
 
 def _runs(args: Args, group: list[int]) -> list[list[int]]:
     """Splits the tensors of one storage into runs, such that different runs do not overlap."""
+    starts = {n: int(args[n].storage_offset()) * args[n].itemsize for n in group}
     runs: list[list[int]] = []
     end = 0
-    for n in sorted(group, key=lambda n: args[n].storage_offset() * args[n].itemsize):
-        x = args[n]
-        if length := storage_extent(x.shape, x.stride()):
-            if x.storage_offset() * x.itemsize >= end:
+    for n in sorted(group, key=starts.__getitem__):
+        if length := storage_extent(args[n].shape, args[n].stride()):
+            if starts[n] >= end:
                 runs.append([])
             runs[-1].append(n)
-            end = max(end, (x.storage_offset() + length) * x.itemsize)
+            end = max(end, starts[n] + length * args[n].itemsize)
     return runs
 
 
 def _span(args: Args, run: list[int]) -> Span:
-    start = args[run[0]].storage_offset()
-    views = [
-        View(n, args[n].shape, args[n].stride(), args[n].storage_offset() - start) for n in run
-    ]
+    offsets = {n: int(args[n].storage_offset()) for n in run}
+    views = [View(n, args[n].shape, args[n].stride(), offsets[n] - offsets[run[0]]) for n in run]
     return Span(max(x.offset + storage_extent(x.shape, x.strides) for x in views), tuple(views))
