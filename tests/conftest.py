@@ -3,6 +3,9 @@ import logging
 
 import pytest
 
+from tessera_tvm.errors import TesseraError
+from tests import system_tools
+
 gc.set_threshold(50_000)
 
 
@@ -12,6 +15,29 @@ def records(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("records")
     monkeypatch.setenv("TESSERA_CACHE_DIR", str(folder))
     return folder
+
+
+def pytest_addoption(parser):
+    help_text = "refuse to run if a missing system tool would make a test skip"
+    parser.addoption("--require-tools", action="store_true", help=help_text)
+
+
+def pytest_configure(config):
+    checks = config.getoption("--require-tools") and not hasattr(config, "workerinput")
+    if checks and (reasons := [*filter(None, map(system_tools.why_missing, system_tools.TOOLS))]):
+        raise pytest.UsageError(*reasons)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except TesseraError as error:
+        system_tools.skip_if_caused_by_missing_tool(error)
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call  # a fixture may be the first to need a tool
 
 
 def pytest_collection_finish():
