@@ -18,17 +18,17 @@ import time
 import timeit
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.cases import ALL_CASES, CASES
-from benchmarks.common import cpu_name, fresh_process, markdown_table
+from benchmarks.common import cpu_name, fresh_process, in_fresh_process, markdown_table, progress
 from benchmarks.runners import AVX2_VARIABLES, FROM_ONNX, FROM_TORCH, OURS, PEERS, Call
 from tessera_tvm.base.config import usable_cores
 
 TOLERANCE = 1e-4  # of the error's norm, relative to the output's
+DEFAULT = (*CASES, "mobilenet_v2")
 TURN_SECONDS = 0.5
 PAUSE_SECONDS = 0.3  # between turns: OpenMP's idle threads spin for 0.2 s
 
@@ -99,13 +99,12 @@ def measure(case: str, runners: list[str], threads: int, turns: int) -> dict[str
     results = {}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        with fresh_process() as process:
-            process.submit(prepare, case, folder, any(r in FROM_ONNX for r in runners)).result()
+        in_fresh_process(prepare, case, folder, any(r in FROM_ONNX for r in runners))
         processes = {runner: stack.enter_context(fresh_process()) for runner in runners}
         for runner, process in processes.items():
             started = process.submit(start, case, runner, folder, threads)
             if error := started.exception():
-                print(f"{case}: {runner} failed: {error}", file=sys.stderr)
+                progress(f"{case}: {runner} failed: {error}")
             else:
                 results[runner] = Result(started.result())
         for _ in range(turns):
@@ -113,7 +112,7 @@ def measure(case: str, runners: list[str], threads: int, turns: int) -> dict[str
                 time.sleep(PAUSE_SECONDS)
                 result.turns.append(processes[runner].submit(take_turn).result())
     figures = ", ".join(f"{runner} {1e3 * r.seconds:.2f} ms" for runner, r in results.items())
-    print(f"{case}: {figures}", file=sys.stderr)
+    progress(f"{case}: {figures}")
     return results
 
 
@@ -153,7 +152,7 @@ def first_result_table(results: Results, runners: list[str]) -> str:
 def main() -> int:
     everyone = [*OURS, *PEERS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(CASES)}")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(DEFAULT)}")
     parser.add_argument("--runners", nargs="+", choices=everyone, default=everyone)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--turns", type=int, default=7)
@@ -168,10 +167,7 @@ def main() -> int:
     if min(args.threads, args.turns) < 1:
         parser.error("--threads and --turns must be at least 1")
 
-    results = {c: measure(c, args.runners, args.threads, args.turns) for c in args.cases or CASES}
-    packages = ["torch", *(name for name in ("onnxruntime", "openvino") if name in args.runners)]
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
-    print(f"{cpu_name()}, {args.threads} threads, float32; {versions}.\n")
+    results = {c: measure(c, args.runners, args.threads, args.turns) for c in args.cases or DEFAULT}
     print(latency_table(results, args.runners), end="\n\n")
     print(first_result_table(results, args.runners))
     return int(any(len(row) < len(args.runners) for row in results.values()))

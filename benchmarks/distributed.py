@@ -11,7 +11,7 @@ import sys
 import time
 
 from benchmarks import memory
-from benchmarks.common import cpu_name, markdown_table
+from benchmarks.common import markdown_table
 
 TOKENS, WIDTH, HIDDEN = 1024, 2048, 8192
 
@@ -61,7 +61,6 @@ def main() -> None:
         [str(n), f"{x[0]:.0f}", f"{one[0] / x[0]:.2f}", f"{x[1]:.0f}"]
         for n, x in ((1, one), (2, two))
     ]
-    print(cpu_name(), end="\n\n")
     print(markdown_table(["Ranks", "ms", "Speedup", "Peak MB a rank"], rows))
 
 

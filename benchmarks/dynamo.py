@@ -10,7 +10,7 @@ from functools import partial
 
 import tessera_tvm
 from benchmarks.cases import ALL_CASES
-from benchmarks.common import cpu_name, fresh_process, markdown_table
+from benchmarks.common import in_fresh_process, markdown_table
 from benchmarks.overheads import relative_times
 
 
@@ -36,13 +36,10 @@ def measure(name: str) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--cases", nargs="+", choices=ALL_CASES, default=["minilm", "resnet50"])
-    rows = []
-    for name in parser.parse_args().cases:
-        with fresh_process() as process:
-            rows.append(process.submit(measure, name).result())
+    rows = [in_fresh_process(measure, name) for name in parser.parse_args().cases]
     header = ["Case", "tessera.compile, ms", "Default", "Freezing"]
     header += ["Default, grad mode", "Freezing, grad mode"]
-    print(f"{cpu_name()}\n\n{markdown_table(header, rows)}")
+    print(markdown_table(header, rows))
 
 
 if __name__ == "__main__":

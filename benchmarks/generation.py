@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import tessera_tvm as tessera
-from benchmarks.common import cpu_name, markdown_table
+from benchmarks.common import markdown_table
 from tessera_tvm.base.config import usable_cores
 from tessera_tvm.runtime.artifact import allocate_weights
 
@@ -109,14 +109,13 @@ def main() -> None:
                 f"{same} of {count}",
             ]
         )
-    machine = f"{cpu_name()}, {usable_cores()} threads, which read {limit / 1e9:.1f} GB/s"
-    print(f"{machine}; a prompt of {len(prompt)} tokens.\n")
+    print(f"The prompt has {len(prompt)} tokens, and memory is read at {limit / 1e9:.1f} GB/s.\n")
     print(
         markdown_table(
             [
-                "",
+                "Decoder",
                 "Tokens/s",
-                "To eager",
+                "Times eager",
                 "Of the memory's limit",
                 "First token, ms",
                 "Eager's choices",

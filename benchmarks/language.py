@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 import tessera_tvm as tessera
 from benchmarks import memory
-from benchmarks.common import cpu_name, fresh_process, markdown_table
+from benchmarks.common import in_fresh_process, markdown_table
 from tessera_tvm import graph, op, tensor
 
 
@@ -102,16 +102,12 @@ def main() -> None:
     for length in (1 << 16, 65537):
         timed[f"An FFT of {length:,} points"] = in_turns(*transforms(length), repeats=30)
     rows = [[name, f"{a:.2f}", f"{b:.2f}", f"{a / b:.2f}"] for name, (a, b) in timed.items()]
-    print(cpu_name(), end="\n\n")
-    print(markdown_table(["", "Tessera, ms", "PyTorch, ms", "Ratio"], rows), end="\n\n")
+    print(markdown_table(["Work", "Tessera, ms", "PyTorch, ms", "Ratio"], rows), end="\n\n")
     rows = []
     for length in (2048, 4096, 8192):
         rows.append([str(length)])
         for with_gradients in (False, True):
-            with fresh_process() as process:
-                rows[-1].append(
-                    f"{process.submit(attention_megabytes, length, with_gradients).result():.0f}"
-                )
+            rows[-1].append(f"{in_fresh_process(attention_megabytes, length, with_gradients):.0f}")
     print(markdown_table(["Tokens", "Attention, MB", "With its gradients, MB"], rows))
 
 

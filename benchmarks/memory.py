@@ -14,7 +14,7 @@ import numpy as np
 
 import tessera_tvm
 from benchmarks.cases import CASES
-from benchmarks.common import fresh_process, markdown_table
+from benchmarks.common import in_fresh_process, markdown_table
 
 
 def status(field: str) -> int:
@@ -65,10 +65,8 @@ def main() -> None:
     parser.add_argument("case", nargs="?", choices=CASES, default="vit")
     case = parser.parse_args().case
     with tempfile.TemporaryDirectory() as folder:
-        with fresh_process() as process:
-            sizes = process.submit(while_compiling, case, Path(folder)).result()
-        with fresh_process() as process:
-            sizes |= process.submit(once_loaded, Path(folder)).result()
+        sizes = in_fresh_process(while_compiling, case, Path(folder))
+        sizes |= in_fresh_process(once_loaded, Path(folder))
     weights = sizes["The model's weights"]
     rows = ([what, f"{size / 1e6:.0f}", f"{size / weights:.2f}"] for what, size in sizes.items())
     print(markdown_table([case, "MB", "Times the weights"], rows))

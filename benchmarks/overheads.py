@@ -5,8 +5,10 @@ python -m benchmarks.overheads
 
 from __future__ import annotations
 
+import os
 import resource
 import statistics
+import tempfile
 import time
 import timeit
 from collections.abc import Callable
@@ -15,7 +17,7 @@ from typing import Any
 
 import tessera_tvm
 from benchmarks.cases import CASES
-from benchmarks.common import cpu_name, fresh_process, markdown_table
+from benchmarks.common import in_fresh_process, markdown_table
 
 SIZES = ((1, 16), (1, 128), (8, 256))
 DEPTHS = (12, 120)
@@ -63,6 +65,12 @@ def warm_up() -> None:
     tessera_tvm.compile(torch.exp, (torch.ones(1),))
 
 
+def seconds_with_empty_caches(call: Callable[[], object]) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TESSERA_CACHE_DIR"] = folder
+        return timeit.timeit(call, number=1)
+
+
 def compile_depth(layers: int) -> list[str]:
     import torch
     import transformers
@@ -72,8 +80,8 @@ def compile_depth(layers: int) -> list[str]:
     module = transformers.BertModel(config).eval()
     warm_up()
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    seconds = timeit.timeit(
-        lambda: tessera_tvm.compile(module, (torch.randint(100, (2, 16)),)), number=1
+    seconds = seconds_with_empty_caches(
+        lambda: tessera_tvm.compile(module, (torch.randint(100, (2, 16)),))
     )
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     return [str(layers), f"{seconds:.1f}", str(grown >> 10)]
@@ -87,21 +95,16 @@ def triage_cost(case: str) -> list[str]:
             raise SystemExit(repr(report))
 
     calls = partial(tessera_tvm.compile, module, inputs), triage
-    turns = [[timeit.timeit(call, number=1) for call in calls] for _ in range(3)]
+    turns = [list(map(seconds_with_empty_caches, calls)) for _ in range(3)]
     compiling, triaging = map(statistics.median, zip(*turns, strict=True))
     return [case, f"{compiling:.1f}", f"{triaging:.1f}", f"{triaging / compiling:.2f}"]
 
 
-def alone(function: Callable[..., Any], *arguments: Any) -> Any:
-    with fresh_process() as process:
-        return process.submit(function, *arguments).result()
-
-
 def main() -> None:
-    print(cpu_name(), alone(sizes_and_guards), sep="\n\n", end="\n\n")
-    depths = [alone(compile_depth, layers) for layers in DEPTHS]
+    print(in_fresh_process(sizes_and_guards), end="\n\n")
+    depths = [in_fresh_process(compile_depth, layers) for layers in DEPTHS]
     print(markdown_table(["BERT layers", "Compile, s", "Peak growth, MB"], depths), end="\n\n")
-    costs = [alone(triage_cost, case) for case in ("minilm", "resnet50", "vit")]
+    costs = [in_fresh_process(triage_cost, case) for case in ("minilm", "resnet50", "vit")]
     print(markdown_table(["Model", "Compile, s", "Triage, s", "Ratio"], costs))
 
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from benchmarks import compare
 from benchmarks.cases import CASES
-from benchmarks.common import cpu_name, fresh_process, markdown_table
+from benchmarks.common import fresh_process, markdown_table
 from benchmarks.runners import FROM_ONNX, OURS, eager, open_vino
 from tessera_tvm.base.config import usable_cores
 
@@ -97,7 +97,6 @@ def main() -> None:
     rows = [measure(case, args.precision, args.turns) for case in args.cases]
     runners = RUNNERS[args.precision]
     ratios = [f"{name} / best peer" for name in runners if name in OURS]
-    print(f"{cpu_name()}, {usable_cores()} threads\n")
     print(markdown_table([f"{args.precision}: ms (error)", *runners, *ratios], rows))
 
 

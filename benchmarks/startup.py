@@ -11,14 +11,13 @@ import tempfile
 import time
 import timeit
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import tessera_tvm as tessera
 from benchmarks import compare, memory
 from benchmarks.cases import CASES
-from benchmarks.common import fresh_process, markdown_table
+from benchmarks.common import in_fresh_process, markdown_table
 from benchmarks.runners import onnx_runtime
 from tessera_tvm.base.config import usable_cores
 
@@ -68,11 +67,6 @@ def call_overhead() -> dict[str, float]:
     }
 
 
-def _alone(function: Any, *arguments: Any) -> Any:
-    with fresh_process() as process:
-        return process.submit(function, *arguments).result()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("cases", nargs="*", default=["minilm", "resnet50", "vit"])
@@ -80,10 +74,12 @@ def main() -> None:
     for case in parser.parse_args().cases:
         with tempfile.TemporaryDirectory() as name:
             os.environ["TESSERA_CACHE_DIR"], folder = name, Path(name)
-            _alone(compare.prepare, case, folder, True)
-            cold, cached = (_alone(compiling, case, folder, save) for save in (False, True))
+            in_fresh_process(compare.prepare, case, folder, True)
+            cold, cached = (
+                in_fresh_process(compiling, case, folder, save) for save in (False, True)
+            )
             (load, ours), (_, theirs) = (
-                _alone(running, x, folder) for x in ("tessera", "onnxruntime")
+                in_fresh_process(running, x, folder) for x in ("tessera", "onnxruntime")
             )
         rows.append(
             [
@@ -101,7 +97,7 @@ def main() -> None:
         "ONNX Runtime's peak MB",
     ]
     print(markdown_table(header, rows), end="\n\n")
-    for name, seconds in _alone(call_overhead).items():
+    for name, seconds in in_fresh_process(call_overhead).items():
         print(
             f"A call with {name} inputs costs {1e6 * seconds:.1f} microseconds beyond its kernel."
         )

@@ -22,7 +22,7 @@ from tvm.relax import op as R
 import tessera_tvm as tessera
 from benchmarks import stock_tuning
 from benchmarks.cases import CASES
-from benchmarks.common import cpu_name, fresh_process, markdown_table
+from benchmarks.common import fresh_process, markdown_table, progress
 from tessera_tvm import autotune
 from tessera_tvm.base import config
 from tessera_tvm.compiler.assemble import assemble
@@ -89,11 +89,7 @@ def models(args: argparse.Namespace) -> str:
         counts = sum(len(x["trials"]) for x in records), sum(bool(x["kept"]) for x in records)
         ratio = f"{ms['default'] / ms['tuned']:.3f}"
         rows.append([name, *(f"{x:.2f}" for x in ms.values()), ratio, *map(str, counts)])
-        print(
-            *rows[-1],
-            *(f"\n  {x['key']['shape']} {x['kept']}" for x in records if x["kept"]),
-            flush=True,
-        )
+        progress(*rows[-1], *(f"\n  {x['key']['shape']} {x['kept']}" for x in records if x["kept"]))
     times = [f"{key.capitalize()} ms" for key in built]
     return markdown_table(["Case", *times, "Default / tuned", "Candidates", "Plans kept"], rows)
 
@@ -119,7 +115,7 @@ def _our_curve(name: str) -> dict[int, Callable[[], float]]:
     tuner.tune(
         _OUR_MARKS[-1] - 8, notify=lambda *pair: found.append((time.perf_counter() - start, *pair))
     )
-    print(f"{name}: {len(found)} candidates in {time.perf_counter() - start:.0f} s", flush=True)
+    progress(f"{name}: {len(found)} candidates in {time.perf_counter() - start:.0f} s")
     artifacts = {}
     for mark in _OUR_MARKS[:-1]:
         early = [(task.key, x) for at, task, x in found if at <= mark and (x.ratio or 1) < 1]
@@ -153,7 +149,7 @@ def operators(args: argparse.Namespace) -> str:
             ms = _in_turns(timers, 15)
         ratio = ms["stock", _STOCK_MARKS[-1]] / ms["ours", _OUR_MARKS[-1]]
         rows.append([name, *(f"{x:.3f}" for x in ms.values()), f"{ratio:.2f}"])
-        print(*rows[-1], flush=True)
+        progress(*rows[-1])
     return markdown_table(["ms", *(f"{who} {mark} s" for who, mark in ms), "Stock / ours"], rows)
 
 
@@ -172,8 +168,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TESSERA_CACHE_DIR"] = folder
-        table = (models if args.what == "models" else operators)(args)
-    print(f"\n{cpu_name()}, {config.usable_cores()} threads\n\n{table}")
+        print((models if args.what == "models" else operators)(args))
 
 
 if __name__ == "__main__":
