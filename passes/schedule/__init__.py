@@ -1,1 +1,1 @@
-"""From Graph IR to Schedule IR: layouts, packing, fusion, plans and memory."""
+"""The passes from Graph IR to Schedule IR: layouts, packing, fusion, plans and memory."""

@@ -1,13 +1,12 @@
-"""Puts channels last in convolutional networks.
+"""Converts convolutional networks to a channels-last layout.
 
-Each convolution and pool is wrapped in transposes. The one that follows it then sinks through
-whatever works in any layout, until it cancels against the next or reaches the edge of the network.
+Each convolution and pool is wrapped in transposes. The transpose after it then sinks through the
+operators that work in any layout, until it cancels against the next one or reaches an output.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
+from tvm import ir
 from tvm.relax import op as R
 
 from tessera_tvm.ir.builder import emit, producer, rank, shape
@@ -31,7 +30,7 @@ def _to_first(count: int) -> tuple[int, ...]:
 
 
 def _was_last(value: Value) -> bool:
-    """Whether `value` is the transpose of a tensor that this pass made channels-last."""
+    """Tells whether `value` is the transpose of a tensor that this pass made channels-last."""
     call, notes = producer(value, "permute_dims"), rewriter().notes
     if call is None or call.args[0] not in notes or _SINKING in notes:
         return False
@@ -39,7 +38,7 @@ def _was_last(value: Value) -> bool:
 
 
 def _last(value: Value, count: int) -> Value:
-    """An operand that broadcasts to a channels-first tensor of rank `count`, for channels last."""
+    """Transposes an operand that broadcasts to a channels-first tensor of rank `count`."""
     if not rank(value):
         return value
     if rank(value) < count:
@@ -48,6 +47,7 @@ def _last(value: Value, count: int) -> Value:
 
 
 def _first(value: Value) -> Value:
+    """Transposes a channels-last result back, and marks it so that the transpose keeps sinking."""
     notes = rewriter().notes
     notes[_SINKING] = True  # at rank 3, the transposes just put on operands would sink right back
     value = emit(value)
@@ -57,7 +57,7 @@ def _first(value: Value) -> Value:
 
 
 @rule(*CONVOLUTIONS, *POOLS)
-def window_channels_last(call: Any) -> Value:
+def window_channels_last(call: ir.Call) -> Value | None:
     window = Window.of(call)
     wanted, filters = f"N{window.names}C", f"{window.names}IO"
     if op_name(call) in POOLS:
@@ -76,14 +76,14 @@ def window_channels_last(call: Any) -> Value:
 
 
 @rule(*elementwise.OPERATORS)
-def elementwise_channels_last(call: Any) -> Value:
+def elementwise_channels_last(call: ir.Call) -> Value | None:
     if not any(rank(x) == rank(call) and _was_last(x) for x in call.args):
         return None
     return _first(with_args(call, *(_last(x, rank(call)) for x in call.args)))
 
 
 @rule("nn.pad")
-def pad_channels_last(call: Any) -> Value:
+def pad_channels_last(call: ir.Call) -> Value | None:
     if not _was_last(call.args[0]) or call.attrs.pad_mode != "constant":
         return None
     widths = dims(call.attrs.pad_width)
@@ -92,7 +92,7 @@ def pad_channels_last(call: Any) -> Value:
 
 
 @rule("concat")
-def concat_channels_last(call: Any) -> Value:
+def concat_channels_last(call: ir.Call) -> Value | None:
     parts, count = call.args[0].fields, rank(call)
     if not any(map(_was_last, parts)):
         return None
@@ -101,7 +101,7 @@ def concat_channels_last(call: Any) -> Value:
 
 
 @rule("sum", "mean", "max", "min")
-def reduction_channels_last(call: Any) -> Value:
+def reduction_channels_last(call: ir.Call) -> Value | None:
     (x,) = call.args
     if not _was_last(x):
         return None

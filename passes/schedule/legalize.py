@@ -1,10 +1,9 @@
-"""Gives every remaining operator a kernel, and every result and operand its own memory."""
+"""Gives a kernel to every operator that has none, and memory of its own to every output."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+import tvm
 from tvm import ir, relax
 from tvm.relax import op as R
 
@@ -19,18 +18,13 @@ from tessera_tvm.passes.rewrite import ANY, rewrite, rewriter, rule
 from tessera_tvm.passes.schedule.decompose import reference_for
 from tessera_tvm.schedules.dispatch import family_of
 
-_ON_MEMORY = (
-    "call_tir",
-    "reshape",
-    "tensor_to_shape",
-    "tessera.cond",
-    "tessera.loop",
-    *COLLECTIVES,
-)
+# The host function runs these, on tensors in memory.
+_CONTROL = ("tessera.cond", "tessera.loop")
+_HOST_OPERATORS = ("call_tir", "reshape", "tensor_to_shape", *_CONTROL, *COLLECTIVES)
 
 
-def _widened(call: Any) -> Value | None:
-    """TVM's definitions accumulate in their operands' dtype, so 16-bit floats go in as float32."""
+def _widened(call: ir.Call) -> Value | None:
+    """Runs a 16-bit call in float32, since TVM's definitions accumulate in the operands' dtype."""
     if not isinstance(call.ty, relax.TensorType) or str(call.ty.dtype) not in HALF_FLOATS:
         return None
     half = str(call.ty.dtype)
@@ -41,11 +35,11 @@ def _widened(call: Any) -> Value | None:
 
 
 @rule("tessera.int4_matmul", required=True)
-def dequantize_int4(call: Any) -> Value:
-    left, codes, scales = call.args
+def dequantize_int4(call: ir.Call) -> Value | None:
+    left, quantized, scales = call.args
     groups, columns = builder.shape(scales)
     shifts = builder.constant(np.array([[0], [4]], np.uint8))
-    halves = R.right_shift(R.reshape(codes, (groups, INT4_GROUP // 2, 1, columns)), shifts)
+    halves = R.right_shift(R.reshape(quantized, (groups, INT4_GROUP // 2, 1, columns)), shifts)
     numbers = R.astype(R.bitwise_and(halves, builder.scalar(15, "uint8")), builder.dtype(call))
     centred = R.subtract(numbers, builder.scalar(8, builder.dtype(call)))
     weights = R.multiply(centred, R.reshape(scales, (groups, 1, 1, columns)))
@@ -53,9 +47,9 @@ def dequantize_int4(call: Any) -> Value:
 
 
 @rule(ANY, required=True)
-def use_tvm_definition(call: Any) -> Value:
-    """An operator outside our families takes TVM's own definition, and keeps its location."""
-    if op_name(call) in _ON_MEMORY or family_of(call, context().target) is not None:
+def use_tvm_definition(call: ir.Call) -> Value | None:
+    """Lowers a call that no family accepts to its reference, or else to TVM's own TIR for it."""
+    if op_name(call) in _HOST_OPERATORS or family_of(call, context().target) is not None:
         return None
     if (reference := reference_for(call)) is not None:
         return reference
@@ -72,16 +66,16 @@ def use_tvm_definition(call: Any) -> Value:
     return result
 
 
-@rule(*_ON_MEMORY, required=True)
-def constant_in_memory(call: Any) -> Value:
-    """Only our own kernels take a number as an immediate."""
+@rule(*_HOST_OPERATORS, required=True)
+def constant_in_memory(call: ir.Call) -> Value | None:
+    """Stores scalar constants as weights, since only our own kernels take immediates."""
     numbers = [x for x in operands(call) if isinstance(x, ir.GenericConst)]
     stored = {x: rewriter().weight(Weight.of(x.value.numpy())) for x in numbers}
     return substitute(call, stored) if stored else None
 
 
 def _own_outputs(outputs: list[Value]) -> list[Value]:
-    """Copy each result that is an input, a weight or another result: callers own what they get."""
+    """Copies each output that aliases an input, a weight or another output. Callers own theirs."""
     driver, taken, owned = rewriter(), set(), []
     for output in outputs:
         root = output
@@ -89,11 +83,11 @@ def _own_outputs(outputs: list[Value]) -> list[Value]:
             root = view.args[0]
         if root in taken or root not in driver.producers:
             copy = driver.blocks.normalize(R.broadcast_to(output, builder.shape(output)))
-            output = builder.Builder.bind(driver, copy)  # past the driver, which would share it
+            output = builder.Builder.bind(driver, copy)  # bypasses the driver's CSE
         taken.add(root)
         owned.append(output)
     return owned
 
 
-def legalize(module: Any) -> Any:
+def legalize(module: tvm.IRModule) -> tvm.IRModule:
     return rewrite(module, (dequantize_int4, use_tvm_definition, constant_in_memory), _own_outputs)

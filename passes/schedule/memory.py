@@ -1,13 +1,12 @@
-"""Plans where intermediate tensors live.
+"""Assigns memory to intermediate tensors.
 
-Those of static size get fixed offsets in one arena, and share space when their lifetimes do not
-overlap. Those of symbolic size are taken from the runtime's arena for exactly their lifetime.
+Tensors of static size get fixed offsets in one arena, and share space if their lifetimes do not
+overlap. Tensors of symbolic size are allocated at run time, for exactly their lifetime.
 """
 
 from __future__ import annotations
 
 import bisect
-from typing import Any
 
 import tvm
 
@@ -17,7 +16,7 @@ from tessera_tvm.ir.graph import (
 )
 from tessera_tvm.ir.memory import ARENA_BYTES, OFFSETS, Block, aligned, find_blocks
 
-_CACHED_BYTES = 32 << 20
+_CACHED_BYTES = 32 << 20  # an arena up to this size may fit in cache
 
 
 def _lowest_gap(size: int, taken: list[tuple[int, int, int]]) -> int:
@@ -30,7 +29,7 @@ def _lowest_gap(size: int, taken: list[tuple[int, int, int]]) -> int:
 
 
 def _oldest_first(sizes: dict[Block, int]) -> tuple[dict[Block, int], int]:
-    """The offsets, and the most that is needed at once."""
+    """Places blocks in order of creation. Returns their offsets, and the peak of live bytes."""
     offsets, peak = {}, 0
     live: list[tuple[int, int, int]] = []  # (offset, size, last use), by offset
     for block, size in sizes.items():
@@ -45,16 +44,16 @@ def _largest_first(sizes: dict[Block, int]) -> dict[Block, int]:
     offsets: dict[Block, int] = {}
     for block in sorted(sizes, key=lambda block: -sizes[block]):
         others = (x for x in offsets if x.first <= block.last and block.first <= x.last)
-        offsets[block] = _lowest_gap(
-            sizes[block], sorted((offsets[x], sizes[x], 0) for x in others)
-        )
+        taken = sorted((offsets[x], sizes[x], x.last) for x in others)
+        offsets[block] = _lowest_gap(sizes[block], taken)
     return offsets
 
 
 def _offsets(blocks: list[Block]) -> tuple[list[int], int]:
-    """In order of birth, the lowest addresses are reused most, and stay in cache.
+    """Returns each block's offset and the arena's size.
 
-    But small blocks can then scatter large ones, so a large and wasteful arena goes by size.
+    Placing blocks in order of creation reuses the lowest addresses most, so they stay in cache. But
+    small blocks can then fragment the arena, so a large and wasteful one is also tried by size.
     """
     sizes = {x: aligned(x.size) for x in blocks if x.output is None and isinstance(x.size, int)}
 
@@ -67,8 +66,8 @@ def _offsets(blocks: list[Block]) -> tuple[list[int], int]:
     return [offsets.get(block, -1) for block in blocks], end(offsets)
 
 
-def plan_memory(module: Any) -> Any:
-    """Record each block's offset (-1 if it has none) and the arena's size on the function."""
+def plan_memory(module: tvm.IRModule) -> tvm.IRModule:
+    """Records on each function its arena's size, and each block's offset or -1 if it has none."""
     functions = dict(module.functions_items())
     for name, function in graph_functions(module):
         offsets, size = _offsets(find_blocks(Graph(function))[0])

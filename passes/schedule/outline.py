@@ -1,9 +1,8 @@
-"""Moves each group of operators into a function of its own. Equal groups share one."""
+"""Moves each group of fused operators into a function. Equal groups share one function."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import tvm
 import tvm_ffi
@@ -27,8 +26,11 @@ from tessera_tvm.schedules.common import movement
 from tessera_tvm.schedules.common.kernel import is_pointwise
 from tessera_tvm.schedules.dispatch import family_of
 
+_Functions = dict[ir.GlobalVar, ir.BaseFunc]
+_Names = dict[tvm_ffi.StructuralKey, ir.GlobalVar]
 
-def fuse(module: Any) -> Any:
+
+def fuse(module: tvm.IRModule) -> tvm.IRModule:
     return _outline(module, _allowed_groups)
 
 
@@ -43,33 +45,33 @@ def _allowed_groups(graph: Graph) -> grouping.Groups:
     }
 
 
-def _span(graph: Graph, group: list[Any]) -> Any:
-    """The anchor's place comes first, since errors and profiles name the first."""
+def _span(graph: Graph, group: list[ir.Var]) -> ir.Span:
+    """Joins a group's source locations, with the anchor's first, which is the one shown."""
     return join_spans(c.span for c in sorted((graph.values[v] for v in group), key=is_pointwise))
 
 
-def outline(module: Any) -> Any:
-    """A kernel for each operator that has none yet."""
+def outline(module: tvm.IRModule) -> tvm.IRModule:
+    """Makes a kernel of each operator that is not in one yet."""
     return _outline(module, grouping.single_operators)
 
 
-def _outline(module: Any, find_groups: Callable[[Graph], grouping.Groups]) -> Any:
+def _outline(module: tvm.IRModule, find_groups: Callable[[Graph], grouping.Groups]) -> tvm.IRModule:
     functions = dict(module.functions_items())
-    shared: dict[Any, Any] = {}
+    shared: _Names = {}
     for name, function in graph_functions(module):
         graph = Graph(function)
         groups, bindings = find_groups(graph), []
         for binding in graph.bindings:
             if binding.var in groups:
-                binding = relax.VarBinding(
-                    binding.var, _call(graph, groups[binding.var], functions, shared)
-                )
+                call = _call(graph, groups[binding.var], functions, shared)
+                binding = relax.VarBinding(binding.var, call)
             bindings.append(binding)
         functions[name] = graph.with_bindings(live_bindings(bindings, graph.outputs)[0])
     return tvm.IRModule(functions)
 
 
-def _call(graph: Graph, group: list[Any], functions: dict[Any, Any], shared: dict[Any, Any]) -> Any:
+def _call(graph: Graph, group: list[ir.Var], functions: _Functions, shared: _Names) -> ir.Call:
+    """Builds or reuses the function for a group, and returns a call of it."""
     calls, inside = [graph.values[var] for var in group], set(group)
     read = (x for call in calls for x in operands(call) if isinstance(x, ir.Var))
     inputs = list(dict.fromkeys(x for x in read if x not in inside))
@@ -80,7 +82,7 @@ def _call(graph: Graph, group: list[Any], functions: dict[Any, Any], shared: dic
     for var, call in zip(group, calls, strict=True):
         kind = relax.Var if var.same_as(group[-1]) else relax.DataflowVar
         args = [substitute(arg, mapped) for arg in call.args]
-        mapped[var] = kind(_word(call), var.ty)
+        mapped[var] = kind(_short_name(call), var.ty)
         value = ir.Call(call.op, args, call.attrs, call.ty_args, call.span, var.ty)
         bindings.append(relax.VarBinding(mapped[var], value))
     kernel = make_function(parameters, bindings, mapped[group[-1]], {"Primitive": True})
@@ -92,20 +94,20 @@ def _call(graph: Graph, group: list[Any], functions: dict[Any, Any], shared: dic
 
     key = tvm_ffi.StructuralKey(kernel)
     if key not in shared:
-        shared[key] = ir.GlobalVar(f"{_name(calls)}_{len(functions)}")
+        shared[key] = ir.GlobalVar(f"{_kernel_name(calls)}_{len(functions)}")
         relax.expr._update_type(shared[key], kernel.ty)
         functions[shared[key]] = kernel
     return ir.Call(shared[key], [*inputs, *sizes], None, [], _span(graph, group), group[-1].ty)
 
 
-def _sizes_of(call: Any) -> list[Any]:
+def _sizes_of(call: ir.Call) -> list[ir.Expr]:
     return [arg for arg in call.args if next(operands(arg), None) is None]
 
 
-def _word(call: Any) -> str:
+def _short_name(call: ir.Call) -> str:
     return op_name(call).rpartition(".")[2].removeprefix("packed_").removeprefix("tiled_")
 
 
-def _name(calls: list[Any]) -> str:
+def _kernel_name(calls: list[ir.Call]) -> str:
     working = [call for call in calls if op_name(call) not in movement.VIEWS] or calls
-    return "_".join(list(dict.fromkeys(map(_word, working)))[:4])
+    return "_".join(list(dict.fromkeys(map(_short_name, working)))[:4])

@@ -1,11 +1,9 @@
-"""Picks a register tile for each product, and lays its right operand out for that tile.
+"""Chooses a register tile for each GEMM on a CPU, and packs its right operand for that tile.
 
-Packing is an ordinary operator: on a weight it folds away, on anything else it is a kernel.
+Packing is an ordinary operator. On a weight it is constant-folded, and otherwise it is a kernel.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 from tvm import ir
 from tvm.relax import op as R
@@ -37,7 +35,7 @@ from tessera_tvm.schedules.dispatch import family_of
 from tessera_tvm.schedules.families.gemm.operators import PACKED_CONV, PACKED_MATMUL
 from tessera_tvm.schedules.families.gemm.problem import convolution_key, matmul_key
 
-_FEWEST_COLUMNS = 4  # of a group; narrower convolutions run across channels instead
+_MIN_GROUP_N = 4  # a convolution with fewer output channels per group goes to `window`
 
 
 def _target() -> CpuTarget:
@@ -52,64 +50,64 @@ def _microkernel(call: ir.Call) -> MicroKernel:
     return microkernels.best(_target(), *map(dtype, call.args)) if is_whole else FMA
 
 
-def _panels(call: Any, matrix: Value, rows: Dim, micro: MicroKernel, key: Key | None) -> Value:
+def _panels(call: ir.Call, matrix: Value, m: Dim, micro: MicroKernel, key: Key | None) -> Value:
+    """Packs a (K, N) matrix, after interleaving the rows that one micro-kernel step takes."""
     target, matrix, group = _target(), emit(matrix), micro.k
-    *batch, depth, columns = shape(matrix)
-    vectors = (key and tuned_vectors(key)) or tile_vectors(
-        target, dtype(call), rows, columns, micro
-    )
+    *batch, k, n = shape(matrix)
+    vectors = (key and tuned_vectors(key)) or tile_vectors(target, dtype(call), m, n, micro)
     if group > 1:
-        runs = R.reshape(matrix, (*batch, depth // group, group, columns))
+        runs = R.reshape(matrix, (*batch, k // group, group, n))
         mixed = R.permute_dims(runs, (*range(len(batch) + 1), len(batch) + 2, len(batch) + 1))
-        matrix = R.reshape(mixed, (*batch, depth // group, columns * group))
+        matrix = R.reshape(mixed, (*batch, k // group, n * group))
     return movement.PACK(matrix, width=vectors * target.lanes(dtype(call)) * group)
 
 
 def _in_whole_groups(x: Value, axis: int, group: int) -> Value:
+    """Pads K with zeros to a multiple of the micro-kernel's step."""
     widths = [0] * 2 * rank(x)
     widths[2 * axis + 1] = -shape(x)[axis] % group if group > 1 else 0
     return emit(R.nn.pad(x, widths)) if any(widths) else x
 
 
 def _widened(left: Value, group: int = 1) -> Value:
-    """The left operand is broadcast many times, so 16-bit floats are converted beforehand."""
+    """Converts a 16-bit left operand once beforehand, since each element is loaded many times."""
     wide = working_dtype(dtype(left))
     return left if wide == dtype(left) or group > 1 else R.astype(left, wide)
 
 
-def _empty(call: Any) -> bool:
+def _empty(call: ir.Call) -> bool:
     return any(is_empty(shape(x)) for x in call.args)
 
 
 @rule("matmul")
-def pack_matmul(call: Any) -> Value:
+def pack_matmul(call: ir.Call) -> Value | None:
     left, right = call.args
-    *batch, rows, columns = shape(call)
+    *batch, m, n = shape(call)
     if is_one(numel(shape(right)[:-2])):
-        batch, rows = [], numel((*batch, rows))
+        batch, m = [], numel((*batch, m))
     # Packing at run time reads the operand once more, which a single row cannot repay.
-    thin = is_one(columns) or (is_one(rows) and evaluate.literal(right) is None)
+    thin = is_one(n) or (is_one(m) and evaluate.literal(right) is None)
     group = (micro := _microkernel(call)).k
     if thin or _empty(call) or not (is_float(dtype(call)) or group > 1):
         return None
     left, right = _in_whole_groups(left, -1, group), _in_whole_groups(right, -2, group)
-    depth = shape(left)[-1] // group if group > 1 else shape(left)[-1]
-    key = matmul_key(numel(batch), rows, columns, depth, dtype(right), _target())
-    panels = _panels(call, right, rows, micro, key)
+    k = shape(left)[-1] // group if group > 1 else shape(left)[-1]
+    key = matmul_key(numel(batch), m, n, k, dtype(right), _target())
+    panels = _panels(call, right, m, micro, key)
     operands = _widened(left, group), panels, ops.shape_operand(shape(call))
     return PACKED_MATMUL(*operands, dtype=dtype(call), group=group)
 
 
 @rule("tessera.int4_matmul")
-def pack_int4_matmul(call: Any) -> Value:
+def pack_int4_matmul(call: ir.Call) -> Value | None:
     left, *weights = call.args
-    codes, scales = (_panels(call, x, numel(shape(call)[:-1]), FMA, None) for x in weights)
+    quantized, scales = (_panels(call, x, numel(shape(call)[:-1]), FMA, None) for x in weights)
     sizes = ops.shape_operand(shape(call))
-    return PACKED_MATMUL(left, codes, sizes, scales, dtype=dtype(call), group=1)
+    return PACKED_MATMUL(left, quantized, sizes, scales, dtype=dtype(call), group=1)
 
 
 @rule(*CONVOLUTIONS)
-def pack_convolution(call: Any) -> Value:
+def pack_convolution(call: ir.Call) -> Value | None:
     window, (image, filters), groups = Window.of(call), call.args, int(call.attrs.groups)
     if not window.channels_last or call.attrs.kernel_layout != f"{window.names}IO":
         return None
@@ -119,16 +117,16 @@ def pack_convolution(call: Any) -> Value:
     if not (is_float(dtype(call)) or group > 1):
         return None
     if padded:
-        widths = [n for pair in zip(window.before, window.after, strict=True) for n in pair]
+        widths = [x for pair in zip(window.before, window.after, strict=True) for x in pair]
         image = emit(R.nn.pad(image, [0, 0, *widths, 0, 0]))
-    columns = shape(filters)[-1] // groups
-    if groups > 1 and columns < _FEWEST_COLUMNS:
+    n = shape(filters)[-1] // groups
+    if groups > 1 and n < _MIN_GROUP_N:
         return channels_last(call, image, filters, padded=True) if padded else None
-    if groups == 1 and all(n == 1 for n in window.size + window.strides):
+    if groups == 1 and set(window.size + window.strides) == {1}:
         return R.matmul(image, R.reshape(filters, shape(filters)[-2:]), dtype(call))
     image, filters = _in_whole_groups(image, -1, group), _in_whole_groups(filters, -2, group)
-    depth = numel(shape(filters)[:-1])
-    matrices = R.permute_dims(R.reshape(filters, (depth, groups, columns)), (1, 0, 2))
+    k = numel(shape(filters)[:-1])
+    matrices = R.permute_dims(R.reshape(filters, (k, groups, n)), (1, 0, 2))
     steps = {"window": window.size, "strides": window.strides, "dilation": window.dilation}
     key = convolution_key(
         shape(image), shape(call), groups, [*steps.values()], dtype(filters), _target()
@@ -139,7 +137,7 @@ def pack_convolution(call: Any) -> Value:
 
 
 @rule("permute_dims")
-def permute_as_reshape(call: Any) -> Value:
+def permute_as_reshape(call: ir.Call) -> Value | None:
     """Moving axes of one element moves no data."""
     sizes = shape(call.args[0])
     order = [axis for axis in permutation(call) if not is_one(sizes[axis])]

@@ -1,10 +1,11 @@
-"""Puts a plan on every kernel."""
+"""Attaches a plan to every kernel: a hinted one, a tuned one, or its family's default."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import tvm
+from tvm import ir
 
 from tessera_tvm.base.errors import CompileError
 from tessera_tvm.ir.graph import Graph, callee, dims, graph_functions
@@ -20,8 +21,8 @@ from tessera_tvm.schedules.plan import Plan, with_plan
 CHOICES = (*(f"plan_{name}" for name in FAMILIES), CHOICE)
 
 
-def plan_kernels(module: Any) -> Any:
-    """Functions that nothing calls are dropped on the way."""
+def plan_kernels(module: tvm.IRModule) -> tvm.IRModule:
+    """Also drops the functions that nothing calls."""
     functions = dict(graph_functions(module))
     for value in [v for function in functions.values() for v in Graph(function).values.values()]:
         name = callee(value)
@@ -30,7 +31,7 @@ def plan_kernels(module: Any) -> Any:
     return tvm.IRModule(functions)
 
 
-def _hinted(tile: Any, family: Family, anchor: Any, span: Any) -> Plan:
+def _hinted(tile: Sequence[int], family: Family, anchor: ir.Call, span: ir.Span) -> Plan:
     target = context().target
     space, tiling = family.space(anchor, target), family.on(target).tiling
     fields = tiling.fit(tile, space, anchor) if tiling else None
@@ -44,7 +45,7 @@ def _hinted(tile: Any, family: Family, anchor: Any, span: Any) -> Plan:
     )
 
 
-def _planned(function: Any, span: Any) -> Any:
+def _planned(function: ir.BaseFunc, span: ir.Span) -> ir.BaseFunc:
     context().report_attempt("", span)
     target = context().target
     family, subject = subject_of(function, target)

@@ -1,42 +1,42 @@
-"""Takes a kernel's plan from its tuning record."""
+"""Looks up kernels' plans in the tuning records."""
 
 from __future__ import annotations
 
-from typing import Any
+from tvm import ir
 
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.base.tuning_records import Key, TrialResult
 from tessera_tvm.ir.types import type_shape
 from tessera_tvm.passes.context import context
 from tessera_tvm.schedules.cpu.register_tile import MAX_VECTORS
-from tessera_tvm.schedules.family import Family
+from tessera_tvm.schedules.family import Family, Subject
 from tessera_tvm.schedules.keys import key_of
 from tessera_tvm.schedules.plan import Plan
 
 CHOICE = "tuned_plans"
 
 
-def _kept(key: Key) -> tuple[TrialResult, str] | None:
+def _lookup(key: Key) -> tuple[TrialResult, str] | None:
     shared = context()
     if shared.opt_level < 2 or CHOICE in shared.disabled:
         return None
-    if key not in shared.records:  # so that packing and planning see the same one
+    if key not in shared.records:  # so that packing and planning see the same record
         shared.records[key] = shared.tuned(key)
     return shared.records[key]
 
 
 def tuned_vectors(key: Key) -> int | None:
-    """How wide a product's weights must be packed for its record."""
-    found = _kept(key)
+    """Returns the tile width that a GEMM's record needs its weights to be packed for."""
+    found = _lookup(key)
     vectors = found[0].plan.get("vectors") if found else None
     return vectors if type(vectors) is int and 1 <= vectors <= MAX_VECTORS else None
 
 
-def tuned_plan(function: Any, family: Family, subject: Any) -> Plan | None:
-    """A record may be old or come from elsewhere, so its plan must be one that tuning could try."""
+def tuned_plan(function: ir.BaseFunc, family: Family, subject: Subject) -> Plan | None:
+    """Returns the recorded plan if it is in the kernel's space. A record may be out of date."""
     target = context().target
     key = key_of(function, family, subject, target)
-    if not (found := _kept(key)):
+    if not (found := _lookup(key)):
         return None
     trial, policy = found
     reason = f"tuned: {1 / trial.ratio:.2f} times the default's speed" if trial.ratio else "chosen"

@@ -1,1 +1,1 @@
-"""From Schedule IR to Tile IR: plans are carried out."""
+"""The pass from Schedule IR to Tile IR, which emits TIR for each kernel's plan."""

@@ -1,9 +1,8 @@
-"""Refuses a GPU kernel that the device could not launch or execute, before any code exists."""
+"""The Tile IR verifier. It rejects a GPU kernel that the device could not launch or execute."""
 
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from tvm import ir, tirx
 
@@ -23,30 +22,30 @@ from tessera_tvm.schedules.gpu.launches import (
 
 _PRIVATE_BYTES = 64 << 10
 _DTYPES = {"f16": "float16", "bf16": "bfloat16", "tf32": "float32"}
-# The bytes to which a function's operands in shared or global memory must be aligned.
+# By device function, the alignment in bytes of its operands in shared or global memory.
 _ALIGNMENTS = {"load_matrices": 16, "load_matrices_transposed": 16, "load_words": 8}
 _ALIGNMENTS |= {f"copy_async<{nbytes}>": nbytes for nbytes in (4, 8, 16)}
 
 
-def verify_kernel(function: Any, target: Target) -> None:
+def verify_kernel(function: tirx.PrimFunc, target: Target) -> None:
     if isinstance(target, GpuTarget):
         for launch in filter(is_launch, nodes_in(function.body, tirx.For)):
             _verify_resources(launch, target)
             _verify_instructions(launch, target)
 
 
-def _refusal(message: str, hint: str) -> CompileError:
+def _error(message: str, hint: str) -> CompileError:
     return CompileError(message, code="E_TILE_LOWERING", hints=hint)
 
 
-def _verify_resources(launch: Any, target: GpuTarget) -> None:
+def _verify_resources(launch: tirx.For, target: GpuTarget) -> None:
     if (threads := int(launch.body.extent)) > target.max_threads:
-        raise _refusal(
+        raise _error(
             f"a block has {threads} threads, and {target.arch} allows {target.max_threads}",
             "change the tile sizes: use fewer threads, and give each more work",
         )
     if (needed := shared_bytes(launch)) > target.shared_bytes:
-        raise _refusal(
+        raise _error(
             f"a block needs {needed:,} bytes of shared memory, "
             f"and {target.arch} has {target.shared_bytes:,}",
             "change the tile sizes or the dtype, or use fewer pipeline stages",
@@ -54,13 +53,13 @@ def _verify_resources(launch: Any, target: GpuTarget) -> None:
     private = [x.buffer for x in nodes_in(launch, tirx.AllocBuffer) if OFFSET not in x.annotations]
     total = sum(map(array_bytes, private))
     if not isinstance(total, int) or total > _PRIVATE_BYTES:
-        raise _refusal(
+        raise _error(
             f"a thread's own arrays must have a fixed size of at most {_PRIVATE_BYTES:,} bytes",
             "allocate large or symbolic arrays outside the function's loops",
         )
 
 
-def _verify_instructions(launch: Any, target: GpuTarget) -> None:
+def _verify_instructions(launch: tirx.For, target: GpuTarget) -> None:
     facts = Facts()
     for bind in nodes_in(launch, tirx.Bind):
         facts.bind(bind.var, bind.value)

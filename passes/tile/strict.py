@@ -1,9 +1,8 @@
-"""Holds a kernel to arithmetic that gives the same bits on every target."""
+"""Restricts a kernel to arithmetic that gives the same bits on every target."""
 
 from __future__ import annotations
 
 import re
-from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -20,8 +19,8 @@ _INEXACT = re.compile(
 )
 
 
-def made_strict(kernel: Any, target: Target) -> Any:
-    """Round every product by itself: left alone, each back end fuses others with their sums."""
+def make_strict(kernel: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+    """Rejects libm calls, and rounds each multiplication, since back ends form FMAs differently."""
     for call in nodes_in(kernel.body, ir.Call):
         name = op_name(call).rpartition(".")[2]
         name = str(call.args[0].value) if name.endswith("extern") else name
@@ -33,7 +32,7 @@ def made_strict(kernel: Any, target: Target) -> Any:
                 hints='write it with other operators, or use numerics.profile("deterministic")',
             )
 
-    def rounded(product: Any) -> Any:
+    def rounded(product: tirx.Mul) -> ir.Expr:
         dtype = str(product.ty)
         if not dtype.startswith("float"):
             return product

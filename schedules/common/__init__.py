@@ -1,1 +1,1 @@
-"""What kernels compute, whatever the device: operators, indices and fusion."""
+"""The parts of kernels that are the same on every device: indices, vectors, math and fusion."""

@@ -1,23 +1,23 @@
-"""TIR functions that are written with TVM's schedulable blocks."""
+"""Schedules TIR functions that are written with TVM's schedulable blocks (S-TIR)."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
 
+from tessera_tvm.base.logging import LOG
 from tessera_tvm.ir.types import symbols_in
 
 
-def apply(function: Any, *passes: Any) -> Any:
+def apply(function: tirx.PrimFunc, *passes: tvm.transform.Pass) -> tirx.PrimFunc:
     return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
 
 
-def parallelize(function: Any, keep_innermost: bool) -> Any:
-    """Each block's leading spatial loops as one parallel loop."""
+def parallelize(function: tirx.PrimFunc, keep_innermost: bool) -> tirx.PrimFunc:
+    """Fuses the leading spatial loops of each block into one parallel loop."""
     schedule = s_tir.Schedule(function)
     for block in schedule.get_child_blocks(schedule.get_sblock("root")):
         kinds = [axis.iter_type for axis in schedule.get(block).iter_vars]
@@ -31,21 +31,23 @@ def parallelize(function: Any, keep_innermost: bool) -> Any:
     return schedule.mod["main"]
 
 
-def accepts_traces(function: Any) -> bool:
-    """Whether MetaSchedule's generic rules can schedule it: it has blocks, and no symbolic size."""
+def accepts_traces(function: tirx.PrimFunc) -> bool:
+    """Tells whether MetaSchedule can schedule a function, which needs blocks and static sizes."""
     shapes = [x.shape if tirx.is_buffer_var(x) else x for x in function.params]
     return bool(function.attrs.get("s_tir", False)) and not symbols_in(shapes)
 
 
-def apply_trace(function: Any, trace: str) -> Any:
-    """The function as a trace of those rules, in JSON, schedules it."""
+def apply_trace(function: tirx.PrimFunc, trace: str) -> tirx.PrimFunc:
+    """Schedules a function by a MetaSchedule trace in JSON."""
     schedule = s_tir.Schedule(function)
     s_tir.Trace.apply_json_to_schedule(json.loads(trace), schedule)
     return schedule.mod["main"]
 
 
-def trace_applies(function: Any, trace: str) -> bool:
+def trace_applies(function: tirx.PrimFunc, trace: str) -> bool:
+    """Tells whether a trace, which may come from a stale or damaged record, fits a function."""
     try:
         return not trace or apply_trace(function, trace) is not None
-    except Exception:  # TVM refuses with whichever class is nearest
+    except (RuntimeError, ValueError, TypeError, LookupError) as error:  # as TVM's errors arrive
+        LOG.debug("a MetaSchedule trace does not apply: %s", error)
         return False

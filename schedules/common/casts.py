@@ -1,6 +1,6 @@
-"""Conversions between dtypes, and between memory and registers.
+"""Converts values between dtypes, and between their forms in memory and in registers.
 
-A 16-bit float sits in a register as the float32 of the same value.
+In a register, a 16-bit float is held as the float32 of the same value.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ def to_storage(e: Emitter, value: Vector, dtype: str) -> Vector:
 
 
 def rounded(e: Emitter, value: Vector, dtype: str) -> Vector:
-    """A computed value, as a tensor of `dtype` would hold it."""
+    """Rounds a computed value to the precision of `dtype`, as storing and loading it would."""
     if dtype not in HALF_FLOATS:
         return value
     return from_storage(e.keep(to_storage(e, value, dtype)), dtype)
@@ -55,7 +55,7 @@ def convert(value: Vector, dtype: str) -> Vector:
 
 
 def _truncate(value: Vector, dtype: str) -> Vector:
-    """Float to integer. LLVM leaves an overflow undefined; this gives what x86 does."""
+    """Converts a float to an integer. LLVM leaves overflow undefined; this gives x86's result."""
     wide = "int32" if dtype in ("int8", "uint8", "int16", "uint16", "int32") else "int64"
     limit = vec.like(-float(lowest(wide)), value)
     whole = vec.select(tirx.abs(value) < limit, vec.cast(value, wide), lowest(wide))

@@ -1,4 +1,4 @@
-"""What each elementwise operator computes, on values in registers."""
+"""Defines what each elementwise operator computes, on values in registers."""
 
 from __future__ import annotations
 
@@ -6,20 +6,17 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from tvm import ir, tirx
 
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.graph import op_name
-from tessera_tvm.ir.types import is_float
+from tessera_tvm.ir.types import Value, is_float
 from tessera_tvm.schedules.common import casts, functions
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.emitter import Emitter
 from tessera_tvm.schedules.common.vector import Vector
-
-Formula = Callable[..., Vector]  # of the emitter and the operands
 
 
 def _floating(x: Vector) -> bool:
@@ -45,7 +42,7 @@ def _sign(x: Vector) -> Vector:
 
 
 def _divide_integers(e: Emitter, a: Vector, b: Vector) -> tuple[Vector, Vector]:
-    """The truncated quotient and remainder. The divisors that would trap never reach the CPU."""
+    """Returns the truncated quotient and the remainder, without dividing by 0 or -1, which trap."""
     flips = vec.equal(b, -1) if _signed(b) else vec.equal(b, 0)
     safe = e.keep(vec.select(vec.either(vec.equal(b, 0), flips), 1, b))
     return e.keep(vec.select(flips, _negative(a), tirx.Div(a, safe))), e.keep(tirx.Mod(a, safe))
@@ -94,7 +91,7 @@ def _power(e: Emitter, base: Vector, exponent: Vector) -> Vector:
 
 
 def _shift(a: Vector, b: Vector, left: bool) -> Vector:
-    """Shifting by the width or more, or by a negative count, shifts every bit out."""
+    """A count that is negative, or at least the width, shifts every bit out."""
     width = 8 * numpy_dtype(vec.element(a)).itemsize
     fits = vec.both(b >= vec.like(0, b), b < vec.like(width, b))
     count = vec.select(fits, b, width - 1)
@@ -123,7 +120,9 @@ def _differ(a: Vector, b: Vector) -> Vector:
     return tirx.Not(vec.equal(a, b))
 
 
-def _bitwise(on_bits: Callable[..., Vector], on_bools: Callable[..., Vector]) -> Formula:
+def _bitwise(
+    on_bits: Callable[..., Vector], on_bools: Callable[..., Vector]
+) -> Callable[..., Vector]:
     return lambda *xs: (on_bools if vec.element(xs[0]) == "bool" else on_bits)(*xs)
 
 
@@ -165,7 +164,8 @@ _EXPRESSIONS: dict[str, Callable[..., Vector]] = {
     "where": vec.select,
 }
 
-_ROUTINES: dict[str, Formula] = {
+# These emit statements, so they take the emitter before their operands.
+_ROUTINES: dict[str, Callable[..., Vector]] = {
     "divide": _divide,
     "mod": _mod,
     "floor_divide": _floor_divide,
@@ -183,20 +183,19 @@ _ROUTINES: dict[str, Formula] = {
 _LIBM = {"log", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"}
 _LIBM |= {"sinh", "cosh", "asinh", "acosh", "atanh"}
 
-# Worth computing once, rather than again for each element that it is broadcast to.
-COSTLY = frozenset({*_ROUTINES, *_LIBM, "sqrt", "rsqrt", "tessera.libm"})
-OPERATORS = COSTLY | {*_EXPRESSIONS, "astype", "tessera.bitcast"}
+OPERATORS = frozenset(
+    {*_ROUTINES, *_LIBM, *_EXPRESSIONS, "astype", "tessera.bitcast", "tessera.libm"}
+)
+
+_CLAMPS = {"maximum": vec.larger, "minimum": vec.smaller}  # cheaper, if one side is never NaN
 
 
-_CLAMPS = {"maximum": vec.larger, "minimum": vec.smaller}  # where only one side can be NaN
-
-
-def _is_number(value: Any) -> bool:
+def _is_number(value: Value) -> bool:
     return isinstance(value, ir.GenericConst) and not math.isnan(value.value.numpy())
 
 
-def apply(e: Emitter, call: Any, operands: list[Vector]) -> Vector:
-    """The value of an elementwise call, given its operands' values."""
+def apply(e: Emitter, call: ir.Call, operands: list[Vector]) -> Vector:
+    """Computes an elementwise call, given the values of its operands."""
     name, dtype = op_name(call), str(call.ty.dtype)
     count = max(map(ix.lane_count, operands))
     operands = [vec.splat(x, count) for x in operands]

@@ -1,9 +1,8 @@
-"""Values in registers and arrays, as every kernel writes them."""
+"""The base class of the CPU and GPU emitters, which adds registers and vectors to `Loops`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from tvm import ir, tirx
 
@@ -32,17 +31,17 @@ class Register:
 
 
 class Emitter(Loops):
-    simt = False  # a vector stands for separate scalars, and 2**x is an instruction
-    strict = False  # as the target is
+    simt = False  # on a GPU, a vector's lanes are separate scalars, and exp2 is an instruction
+    strict = False  # whether the target has strict numerics
 
     def register(self, value: Vector, name: str = "acc") -> Register:
         return Register(self, value, name)
 
     def keep(self, value: Vector, name: str = "v") -> Vector:
-        """Compute a value once, here.
+        """Computes a value once, at this point, and returns an expression that reads it.
 
-        A register, unlike a TIR binding, is opaque to TVM's simplifier, which treats floats as
-        real numbers and fails on vector comparisons.
+        It uses a register, not a TIR binding, to hide the value from TVM's simplifier, which treats
+        floats as real numbers and fails on vector comparisons.
         """
         if isinstance(value, ir.Constant):
             return value
@@ -50,14 +49,14 @@ class Emitter(Loops):
             return tirx.Not(vec.equal(self.keep(vec.cast(value, "int8"), name), 0))
         return self.register(value, name).get()
 
-    def get(self, array: Any, at: Coord) -> Vector:
+    def get(self, array: tirx.Buffer, at: Coord) -> Vector:
         return load(array, ix.expr(at))
 
-    def put(self, array: Any, at: Coord, value: Vector) -> None:
+    def put(self, array: tirx.Buffer, at: Coord, value: Vector) -> None:
         self.store(array, vec.splat(value, ix.lane_count(at)), ix.expr(at))
 
     def reduce_lanes(self, value: Vector, combine: Combine) -> Vector:
-        """Combine a vector's lanes, by halves."""
+        """Reduces a vector's lanes to a scalar, by combining halves."""
         count = ix.lane_count(value)
         if count == 1:
             return value

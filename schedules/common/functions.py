@@ -2,7 +2,7 @@
 
 float32 uses polynomials (weighted minimax fits over the stated ranges); `exp`, `erf`, `tanh` and
 `sigmoid` are within 4 ULP everywhere, and right at NaN and the infinities. float64 calls libm.
-Every argument must have been through `Emitter.keep`.
+Every argument must be a result of `Emitter.keep`.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _LOG2_TAIL = (-0.999999889, -1.15111046, -0.459164185, -0.052635404, 0.007274992
               -0.000306999258, -0.000112513862, 2.3215911e-05, -1.43322523e-06)  # fmt: skip
 
 HARDWARE_EXP2 = "hardware_exp2"
-ROUNDED = "rounded"  # on a GPU, a product that is not to be fused with a sum
+ROUNDED = "rounded"  # on a GPU, marks a multiplication that must not become part of an FMA
 
 _LN2 = math.log(2)
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
@@ -42,7 +42,7 @@ _ROUND = 1.5 * 2**23  # adding it rounds to an integer, which the low bits then 
 
 
 def libm(e: Emitter, function: str, *operands: Vector) -> Vector:
-    """Call C's `function` on each lane."""
+    """Calls a function of C's math library on each lane, or its portable version if strict."""
     dtype, count = vec.element(operands[0]), max(map(ix.lane_count, operands))
     if e.strict and function in FUNCTIONS:
         wide = (e.register(vec.cast(vec.splat(x, count), "float64")).get() for x in operands)
@@ -54,9 +54,8 @@ def libm(e: Emitter, function: str, *operands: Vector) -> Vector:
     for array, operand in zip(arrays, operands, strict=True):
         e.put(array, ix.Lanes(0, count), operand)
     with e.range(count, "lane") as lane:
-        e.put(
-            arrays[0], lane, tirx.call_pure_extern(dtype, name, *(e.get(a, lane) for a in arrays))
-        )
+        scalars = [e.get(array, lane) for array in arrays]
+        e.put(arrays[0], lane, tirx.call_pure_extern(dtype, name, *scalars))
     return e.get(arrays[0], ix.Lanes(0, count))
 
 
@@ -65,7 +64,7 @@ def _double(x: Vector) -> bool:
 
 
 def _power_of_two(biased: Vector) -> Vector:
-    """2 ** (n - 127), for an n in the low nine bits."""
+    """Returns 2 ** (n - 127), where n is in the low nine bits of `biased`."""
     return vec.reinterpret(biased << vec.like(23, biased), "float32")
 
 
@@ -90,7 +89,7 @@ def exp(e: Emitter, x: Vector) -> Vector:
 
 
 def exp_of_negative(e: Emitter, x: Vector) -> Vector:
-    """A cheaper exp for x <= 0 or NaN, which gives 0 in place of subnormals."""
+    """Returns exp(x) for x <= 0 or NaN. It is cheaper than `exp`, and flushes subnormals to 0."""
     if _double(x):
         return libm(e, "exp", x)
     if e.simt and not e.strict:
@@ -112,7 +111,7 @@ def _exp2_of_negative(e: Emitter, x: Vector) -> Vector:
 
 
 def _logistic(x: Vector, decay: Vector) -> Vector:
-    """The sigmoid of x, from exp(-|x|), which cannot overflow."""
+    """Returns the sigmoid of x, given `decay` = exp(-|x|), which cannot overflow."""
     one = vec.like(1, x)
     return vec.select(x < vec.like(0, x), decay, one) / (one + decay)
 
@@ -160,6 +159,6 @@ def silu(e: Emitter, x: Vector) -> Vector:
 
 
 def gelu_tanh(e: Emitter, x: Vector) -> Vector:
-    """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    """Uses the identity that (1 + tanh(u)) / 2 is the sigmoid of 2u."""
     slope = 2 * math.sqrt(2 / math.pi)
     return _gate(e, x, e.keep(x * polynomial(e.keep(x * x), (slope, slope * 0.044715))))

@@ -1,33 +1,34 @@
-"""Index arithmetic that stays in Python for static sizes and keeps track of contiguous lanes.
+"""Index arithmetic that folds static sizes in Python, and tracks which lanes are contiguous.
 
-A coordinate is an int, a scalar expression, `Lanes`, or any vector expression (a gather).
-Everything here is non-negative where it is divided.
+A coordinate is an int, a scalar expression, `Lanes`, or a vector expression (a gather). Division
+and remainder assume non-negative operands.
 """
 
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, wraps
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tvm_ffi
-from tvm import tirx
+from tvm import ir, tirx
 
 from tessera_tvm.ir.types import Dim, Shape, as_dim, as_expr, is_one, matching_axes, numel
-
-Coord: TypeAlias = Any
 
 
 @dataclass(frozen=True, eq=False)
 class Lanes:
-    """The coordinates `base + stride * lane`. `aligned`: unit stride, from a multiple of count."""
+    """The coordinates `base + stride * lane`, for a vector of `count` lanes."""
 
     base: Dim
     count: int
     stride: Dim = 1
-    aligned: bool = False
+    aligned: bool = False  # the stride is 1, and `base` is a multiple of `count`
+
+
+Coord: TypeAlias = Dim | Lanes
 
 
 def lanes_at(base: Dim, count: int, aligned: bool = False) -> Coord:
@@ -39,13 +40,13 @@ def first(coord: Coord) -> Dim:
     return coord.base if isinstance(coord, Lanes) else coord
 
 
-def expr(coord: Coord) -> Any:
+def expr(coord: Coord) -> ir.Expr:
     if isinstance(coord, Lanes):
         return tirx.Ramp(as_expr(coord.base), as_expr(coord.stride), coord.count)
     return as_expr(coord)
 
 
-def lane_count(value: Any) -> int:
+def lane_count(value: Coord) -> int:
     if isinstance(value, Lanes):
         return value.count
     return 1 if isinstance(value, int | float) else int(value.ty.dtype.lanes)
@@ -124,11 +125,11 @@ def max(a: Coord, b: Coord) -> Coord:
 
 
 def clamp(a: Coord, size: Dim) -> Coord:
-    """The nearest coordinate on an axis of `size`."""
+    """Returns the nearest valid coordinate on an axis of `size`."""
     return max(min(a, size - 1), 0)
 
 
-def inside(a: Coord, size: Dim) -> Any:
+def inside(a: Coord, size: Dim) -> ir.Expr:
     return tirx.And(expr(a) >= as_expr(0), expr(a) < as_expr(size))
 
 
@@ -152,27 +153,27 @@ def unravel(flat: Coord, shape: Sequence[Dim]) -> tuple[Coord, ...]:
     return tuple(reversed(coords))
 
 
-def _shared(derive: Callable[[Index, Shape], Index]) -> Callable[[Index, Shape], Index]:
+def _memoized(derive: Callable[[Index, Shape], Index]) -> Callable[[Index, Shape], Index]:
     @wraps(derive)
-    def remembered(at: Index, shape: Shape) -> Index:
+    def memoized(at: Index, shape: Shape) -> Index:
         key = derive, *(n if isinstance(n, int) else tvm_ffi.StructuralKey(n) for n in shape)
         if key not in at._derived:
             at._derived[key] = derive(at, shape)
         return at._derived[key]
 
-    return remembered
+    return memoized
 
 
 class Index:
-    """A place in a tensor, known by its coordinates, its flat offset, or both.
+    """A position in a tensor, given by its coordinates, its flat offset, or both.
 
-    Operands of the same shape are read at the flat offset, so no division is ever needed for them.
+    An operand of the same shape is read at the flat offset, which needs no division.
     """
 
     def __init__(self, shape: Shape, coords: Sequence[Coord] | None = None, flat: Coord = None):
         self.shape = shape
-        self.tail: tuple[int, Coord] = (0, 0)  # the offset within so many trailing axes
-        self._derived: dict[Any, Index] = {}  # so that equal places are one object
+        self.tail: tuple[int, Coord] = (0, 0)  # a count of last axes, and the offset in them
+        self._derived: dict[Hashable, Index] = {}  # so that equal indices are one object
         if coords is not None:
             self.coords = tuple(coords)
         if flat is not None:
@@ -188,16 +189,16 @@ class Index:
 
     @staticmethod
     def in_row(shape: Shape, row: Dim, column: Coord, axes: int = 1) -> Index:
-        """The place at `column` of the last `axes` axes, in `row` of all the others."""
+        """Returns the index at `column` within the last `axes` axes and `row` within the others."""
         split = max(len(shape) - axes, 0)
         coords = (*unravel(row, shape[:split]), *unravel(column, shape[split:]))
         at = Index(shape, coords, add(mul(row, numel(shape[split:])), column))
         at.tail = (len(shape) - split, column)
         return at
 
-    @_shared
+    @_memoized
     def broadcast_from(self, shape: Shape) -> Index:
-        """The place in an operand of `shape` that broadcasts to this one."""
+        """Returns the index, in an operand of `shape`, of the element that broadcasts to here."""
         lead = len(self.shape) - len(shape)
         same = [is_one(a) == is_one(b) for a, b in zip(shape, self.shape[lead:], strict=True)]
         if not lead and all(same):
@@ -211,9 +212,9 @@ class Index:
             at.flat = add(mul(ravel(coords[:split], shape[:split]), numel(shape[split:])), column)
         return at
 
-    @_shared
+    @_memoized
     def reshaped(self, shape: Shape) -> Index:
-        """The same element in another shape. Only axes that merge or split are recomputed."""
+        """Returns the same element's index in another shape, reusing unchanged axes."""
         coords: list[Coord] = []
         for ours, theirs in matching_axes(self.shape, shape):
             coords += unravel(ravel(self.coords[ours], self.shape[ours]), shape[theirs])

@@ -1,11 +1,10 @@
-"""Operators that only choose elements. Each maps a place in its result to one in its operand."""
+"""Data movement operators. Each maps an index in its result to an index in an operand."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from tvm import ir, relax
 
@@ -65,21 +64,21 @@ EVALUATORS[PACK.name] = lambda call: partial(weight_ops.pack, int(call.attrs["wi
 JOIN = ops.Operator("join", _join_type)
 
 
-def _reshape(call: Any, at: Index) -> Index:
+def _reshape(call: ir.Call, at: Index) -> Index:
     return at.reshaped(type_shape(call.args[0].ty))
 
 
-def _broadcast(call: Any, at: Index) -> Index:
+def _broadcast(call: ir.Call, at: Index) -> Index:
     return at.broadcast_from(type_shape(call.args[0].ty))
 
 
-def _permute(call: Any, at: Index) -> Index:
+def _permute(call: ir.Call, at: Index) -> Index:
     axes = permutation(call)
     coords = [at.coords[axes.index(axis)] for axis in range(len(axes))]
     return Index(type_shape(call.args[0].ty), coords)
 
 
-def _slice(call: Any, at: Index) -> Index:
+def _slice(call: ir.Call, at: Index) -> Index:
     coords = list(at.coords)
     axes, starts, _, *steps = (dims(arg) for arg in call.args[1:])
     for axis, start, step in zip(axes, starts, steps[0] if steps else [1] * len(axes), strict=True):
@@ -87,14 +86,14 @@ def _slice(call: Any, at: Index) -> Index:
     return Index(type_shape(call.args[0].ty), coords)
 
 
-def _flip(call: Any, at: Index) -> Index:
+def _flip(call: ir.Call, at: Index) -> Index:
     coords, axis = list(at.coords), int(call.attrs.axis)
     coords[axis] = ix.add(ix.mul(coords[axis], -1), at.shape[axis] - 1)
     return Index(at.shape, coords)
 
 
-# Views of one operand, each as the place in it of a place in the result.
-SOURCES: dict[str, Callable[[Any, Index], Index]] = {
+# The views of a single operand. Each function maps an index in the view to one in the operand.
+SOURCES: dict[str, Callable[[ir.Call, Index], Index]] = {
     "reshape": _reshape,
     "broadcast_to": _broadcast,
     "permute_dims": _permute,
@@ -103,11 +102,11 @@ SOURCES: dict[str, Callable[[Any, Index], Index]] = {
 }
 
 
-def _view(read: Reader, call: Any, at: Index) -> Vector:
+def _view(read: Reader, call: ir.Call, at: Index) -> Vector:
     return read(call.args[0], SOURCES[op_name(call)](call, at))
 
 
-def _take(read: Reader, call: Any, at: Index) -> Vector:
+def _take(read: Reader, call: ir.Call, at: Index) -> Vector:
     source, indices = call.args
     axis = int(call.attrs.axis or 0) % source.ty.ndim
     end = axis + indices.ty.ndim
@@ -116,8 +115,8 @@ def _take(read: Reader, call: Any, at: Index) -> Vector:
     return _clamped(read, source, [*at.coords[:axis], place, *at.coords[end:]], [axis])
 
 
-def _clamped(read: Reader, source: Any, coords: list[Coord], axes: list[int]) -> Vector:
-    """Read at coordinates that were clamped on `axes`. If one of those is empty, read nothing."""
+def _clamped(read: Reader, source: Value, coords: list[Coord], axes: list[int]) -> Vector:
+    """Reads at coordinates that were clamped on `axes`, or gives 0 if such an axis is empty."""
     count = numel(type_shape(source.ty)[axis] for axis in axes)
     if isinstance(count, int) and count:
         return read.at(source, coords)
@@ -130,8 +129,10 @@ def _clamped(read: Reader, source: Any, coords: list[Coord], axes: list[int]) ->
     return casts.convert(value.get(), dtype)
 
 
-def padded(read: Reader, source: Any, coords: list[Coord], axes: list[int], fill: float) -> Vector:
-    """An element of `source`, or `fill` where a coordinate on one of `axes` lies outside."""
+def padded(
+    read: Reader, source: Value, coords: list[Coord], axes: list[int], fill: float
+) -> Vector:
+    """Reads `source`, or gives `fill` where a coordinate on one of `axes` is out of bounds."""
     shape, coords, valid = type_shape(source.ty), list(coords), None
     for axis in axes:
         within = ix.inside(coords[axis], shape[axis])
@@ -141,7 +142,7 @@ def padded(read: Reader, source: Any, coords: list[Coord], axes: list[int], fill
     return value if valid is None else read.e.keep(vec.select(valid, value, fill))
 
 
-def _pad(read: Reader, call: Any, at: Index) -> Vector:
+def _pad(read: Reader, call: ir.Call, at: Index) -> Vector:
     widths = dims(call.attrs.pad_width)
     coords = [ix.add(c, -before) for c, before in zip(at.coords, widths[::2], strict=True)]
     axes = [axis for axis in range(len(coords)) if any(widths[2 * axis : 2 * axis + 2])]
@@ -149,16 +150,16 @@ def _pad(read: Reader, call: Any, at: Index) -> Vector:
     return casts.rounded(read.e, value, str(call.ty.dtype)) if call.attrs.pad_value else value
 
 
-def _pack(read: Reader, call: Any, at: Index) -> Vector:
-    *batch, panel, depth, lane = at.coords
+def _pack(read: Reader, call: ir.Call, at: Index) -> Vector:
+    *batch, panel, row, lane = at.coords
     width, columns = call.attrs["width"], type_shape(call.args[0].ty)[-1]
-    coords = [*batch, depth, ix.add(lane, ix.mul(panel, width))]
+    coords = [*batch, row, ix.add(lane, ix.mul(panel, width))]
     if isinstance(columns, int) and columns % width == 0:
         return read.at(call.args[0], coords)
     return padded(read, call.args[0], coords, [len(coords) - 1], 0)
 
 
-def _join(read: Reader, call: Any, at: Index) -> Vector:
+def _join(read: Reader, call: ir.Call, at: Index) -> Vector:
     axis, dtype, e = int(call.attrs["axis"]), str(call.ty.dtype), read.e
     sizes, place = [type_shape(part.ty)[axis] for part in call.args], at.coords[axis]
     is_first = ix.expr(place) < as_expr(sizes[0])
@@ -177,7 +178,7 @@ def _join(read: Reader, call: Any, at: Index) -> Vector:
     return value.get()
 
 
-def _arange(read: Reader, call: Any, at: Index) -> Vector:
+def _arange(read: Reader, call: ir.Call, at: Index) -> Vector:
     start, _, step = call.args
     dtype = str(call.ty.dtype)
     wide = "float64" if "float" in str(start.ty) + str(step.ty) else "int64"
@@ -185,14 +186,14 @@ def _arange(read: Reader, call: Any, at: Index) -> Vector:
     return casts.rounded(read.e, casts.convert(read.e.keep(value), dtype), dtype)
 
 
-def _sizes(read: Reader, call: Any, at: Index) -> Vector:
+def _sizes(read: Reader, call: ir.Call, at: Index) -> Vector:
     *others, value = (as_expr(size) for size in dims(call.args[0].values))
     for position, size in enumerate(others):
         value = vec.select(vec.equal(ix.expr(at.flat), position), size, value)
     return read.e.keep(value)
 
 
-OPERATORS: dict[str, Callable[[Reader, Any, Index], Vector]] = {
+OPERATORS: dict[str, Callable[[Reader, ir.Call, Index], Vector]] = {
     **dict.fromkeys(SOURCES, _view),
     "take": _take,
     "nn.pad": _pad,
@@ -202,7 +203,7 @@ OPERATORS: dict[str, Callable[[Reader, Any, Index], Vector]] = {
     "shape_to_tensor": _sizes,
 }
 
-# These cost nothing but index arithmetic, so every kernel that reads one repeats it.
+# These cost only index arithmetic, so they are fused into every kernel that reads them.
 VIEWS = frozenset(OPERATORS) - {"take", "nn.pad", PACK.name, JOIN.name}
 
 

@@ -1,4 +1,4 @@
-"""Values in registers: scalars and vectors that mix freely."""
+"""Operations on values in registers. Scalar operands are broadcast to match vector ones."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Vector: TypeAlias = ir.Expr  # a TIR expression of one or more lanes
 
 
 def storage_dtype(dtype: str) -> str:
-    """What a tensor's elements are loaded and stored as."""
+    """Returns the dtype in which a tensor's elements are loaded and stored."""
     return {"bool": "uint8", "bfloat16": "uint16"}.get(dtype, dtype)
 
 
@@ -34,6 +34,7 @@ def number(value: float, dtype: str) -> Vector:
 
 
 def like(value: float, other: Vector) -> Vector:
+    """Returns a constant with the dtype and the lanes of `other`."""
     return splat(number(value, element(other)), lane_count(other))
 
 
@@ -54,7 +55,7 @@ def reinterpret(value: Vector, dtype: str) -> Vector:
 
 
 def select(condition: Vector, a: Vector, b: Vector) -> Vector:
-    """`a` where `condition`, else `b`. One of them may be a Python number."""
+    """Returns `a` where `condition` holds, else `b`. One of the two may be a Python number."""
     a = like(a, b) if isinstance(a, int | float) else a
     b = like(b, a) if isinstance(b, int | float) else b
     count = max(map(lane_count, (condition, a, b)))
@@ -80,10 +81,10 @@ def either(a: Vector, b: Vector) -> Vector:
 
 
 def _wrapping(function: Callable[[Vector, Vector], Vector], a: Vector, b: Vector) -> Vector:
-    """Integer overflow wraps around.
+    """Applies an arithmetic operator so that integer overflow wraps around.
 
     TVM tells LLVM that arithmetic of 32 bits or more never overflows, signed or not. At twice the
-    width that is true, and LLVM narrows it again without the promise.
+    width that is true, and LLVM narrows the operation again without the promise.
     """
     dtype = element(a)
     bits = 8 * numpy_dtype(dtype).itemsize
@@ -99,17 +100,17 @@ multiply = partial(_wrapping, operator.mul)
 
 
 def larger(a: Vector, b: Vector) -> Vector:
-    """The one-instruction maximum: `b` if either is NaN."""
+    """Returns the maximum in one instruction. If either operand is NaN, the result is `b`."""
     return select(a > b, a, b)
 
 
 def smaller(a: Vector, b: Vector) -> Vector:
-    """The one-instruction minimum: `b` if either is NaN."""
+    """Returns the minimum in one instruction. If either operand is NaN, the result is `b`."""
     return select(a < b, a, b)
 
 
 def maximum(a: Vector, b: Vector) -> Vector:
-    """The maximum that is NaN if either is."""
+    """Returns the maximum, or NaN if either operand is NaN."""
     return select(either(a > b, tirx.isnan(a)), a, b) if is_float(element(a)) else larger(a, b)
 
 
@@ -118,7 +119,7 @@ def minimum(a: Vector, b: Vector) -> Vector:
 
 
 def magnitude(value: Vector) -> Vector:
-    """The bits of a float32's absolute value. As integers they keep its order, with NaN highest."""
+    """Returns the bits of a float32's absolute value, which sort as integers with NaN highest."""
     bits = reinterpret(value, "int32")
     return bits & like(0x7FFFFFFF, bits)
 
@@ -128,7 +129,7 @@ def shuffle(vectors: list[Vector], lanes: list[int]) -> Vector:
 
 
 def pad_lanes(vector: Vector, lanes: int) -> Vector:
-    """A vector lengthened to `lanes` by repeating its last element."""
+    """Extends a vector to `lanes` by repeating its last element."""
     count = lane_count(vector)
     if count in (1, lanes):
         return splat(vector, lanes)

@@ -1,1 +1,1 @@
-"""Kernels for CPUs, written as explicit vector TIR for the target's width and caches."""
+"""The machinery that CPU kernels share. They are TIR with explicit vectors."""

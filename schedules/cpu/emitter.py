@@ -1,14 +1,13 @@
-"""The loops and vector idioms that every CPU kernel is written with.
+"""The parallel loops and vector idioms with which CPU kernels are written.
 
-Vectors are explicit: TVM's loop vectorizer miscompiles a binding that it has to scalarize, and
-predicates tails where a narrower vector or a clamped row costs nothing.
+Vectors are explicit, because TVM's loop vectorizer miscompiles a binding that it has to scalarize,
+and predicates a tail where a narrower vector or a clamped row would cost nothing.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from tvm import ir, tirx
 
@@ -21,24 +20,28 @@ from tessera_tvm.schedules.common.index import Coord
 from tessera_tvm.schedules.common.kernel import Kernel
 from tessera_tvm.schedules.common.vector import Vector
 
-LINE_BYTES = 64
+LINE_BYTES = 64  # of a cache line
+OFFENDING_VALUE = "tessera.offending_value"  # wraps an assertion with the value to report
 
 
 class CpuEmitter(Emitter):
-    def prefetch(self, array: Any, at: Dim) -> None:
-        """Ask for a cache line to be brought into L2. Any address is safe."""
+    def prefetch(self, array: tirx.Buffer, at: Dim) -> None:
+        """Prefetches a cache line into L2. Any address is safe."""
         address = tirx.address_of(load(array, at))
         self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))
 
-    def opaque_one(self) -> Any:
-        """The number 1, which LLVM cannot know to be that."""
+    def opaque_one(self) -> ir.Expr:
+        """Returns the number 1 in a form that LLVM cannot fold."""
         one = tirx.const(1, "float32")
         fenced = tirx.call_llvm_pure_intrin("float32", "llvm.arithmetic.fence", one)
         return self.let(fenced.astype("int64"), "one")
 
     @contextmanager
     def tasks(self, count: Dim, cost: Dim, grain: int) -> Iterator[Dim]:
-        """Loop over `count` units of `cost` each, about `grain` to a task; 0 is one thread."""
+        """Loops in parallel over `count` units of work, each of `cost` elements.
+
+        A task gets about `grain` elements. A grain of 0 keeps the loop on one thread.
+        """
         size = self.let(ix.max(ix.div(grain, ix.max(cost, 1)), 1), "per_task") if grain else count
         if not grain or (isinstance(count, int) and isinstance(size, int) and count <= size):
             with self.range(count, "unit") as unit:
@@ -46,16 +49,18 @@ class CpuEmitter(Emitter):
             return
         with self.range(ix.ceil_div(count, size), "task", parallel=True) as task:
             start = self.let(ix.mul(task, size), "start")
-            even = isinstance(size, int) and (size == 1 or _divides(size, count))
+            even = isinstance(size, int) and (
+                size == 1 or (isinstance(count, int) and not count % size)
+            )
             with self.range(size if even else ix.min(size, count - start), "unit") as offset:
                 yield self.let(ix.add(start, offset), "unit")
 
     def for_lanes(
         self, count: Dim, width: int, body: Callable[[Coord], None], start: Dim = 0
     ) -> None:
-        """Run `body` over `count` places from `start` (a multiple of `width`), in vectors.
+        """Runs `body` on vectors that cover `count` elements from `start`, a multiple of `width`.
 
-        A static tail is one narrower vector; a symbolic tail goes an element at a time.
+        A static tail is one narrower vector. A symbolic tail goes one element at a time.
         """
         count = self.let(count, "count")
         whole, rest = ix.div(count, width), ix.mod(count, width)
@@ -77,7 +82,7 @@ class CpuEmitter(Emitter):
         combine: Combine,
         term: Callable[[Coord], Vector],
     ) -> Vector:
-        """Combine `term` over `count` places into one scalar."""
+        """Reduces `term` over `count` elements to a scalar, with vectors of `width` lanes."""
         chains = 4 if width > 1 and (not isinstance(count, int) or count >= 8 * width) else 1
         partials = [self.register(vec.splat(identity, width)) for _ in range(chains)]
         rest = self.register(identity)
@@ -104,7 +109,7 @@ class CpuEmitter(Emitter):
         return self.keep(combine(rest.get(), self.reduce_lanes(total, combine)))
 
     def transpose(self, rows: list[Vector]) -> list[Vector]:
-        """Transpose a square of vectors, a power of two wide, by swapping ever smaller blocks."""
+        """Transposes a square of vectors, a power of two wide, by swapping ever smaller blocks."""
         count, rows = len(rows), list(rows)
         block = count // 2
         while block:
@@ -117,18 +122,11 @@ class CpuEmitter(Emitter):
         return rows
 
     def fail_unless(self, condition: Vector, value: Vector) -> None:
-        """Stop the call, reporting `value`. A parallel loop would swallow this."""
+        """Stops the model's call and reports `value`. It has no effect inside a parallel loop."""
         with self.when(tirx.Not(condition)):
-            stop = tirx.AssertStmt(
-                condition, ir.StringImm("RuntimeError"), [ir.StringImm("a run-time check failed")]
-            )
+            kind, message = ir.StringImm("RuntimeError"), ir.StringImm("a run-time check failed")
+            stop = tirx.AssertStmt(condition, kind, [message])
             self.add(tirx.AttrStmt(as_expr(0), OFFENDING_VALUE, value, stop))
 
 
 CpuKernel = Kernel[CpuEmitter]
-
-OFFENDING_VALUE = "tessera.offending_value"
-
-
-def _divides(size: int, count: Dim) -> bool:
-    return isinstance(count, int) and count % size == 0

@@ -25,13 +25,13 @@ from tessera_tvm.schedules.plan import Knobs, Plan, Space, powers_of_two
 @dataclass(frozen=True)
 class LoopPlan(Plan):
     lanes: int = 1
-    grain: int = 0  # elements to a parallel task; 0 keeps the kernel on one thread
+    grain: int = 0  # elements per parallel task; 0 keeps the kernel on one thread
 
     PLAIN: ClassVar = {"lanes": 1, "grain": 0}
 
 
 def task_grain(target: CpuTarget) -> int:
-    """Elements that make a task worth handing out: an L1 cache of them."""
+    """Returns how many elements make a task worth a thread: enough to fill the L1 cache."""
     return target.l1_bytes // 4
 
 
@@ -65,7 +65,7 @@ def with_loop_plan(
 def for_elements(
     e: CpuEmitter, plan: LoopPlan, shape: Shape, body: Callable[[Index], None], axes: int = 1
 ) -> None:
-    """Run `body` over a shape, with vectors along its last `axes` axes."""
+    """Runs `body` on every index of a shape, in parallel, with vectors along the last `axes`."""
     while axes < len(shape) and is_one(numel(shape[-axes:])):
         axes += 1
     split = max(len(shape) - axes, 0)
@@ -83,7 +83,7 @@ def for_elements(
 
 
 def fill_border(kernel: CpuKernel, target: CpuTarget) -> None:
-    """Write what surrounds the results of a kernel that ends by padding them."""
+    """Writes the border of a kernel's output, if its epilogue ends with a pad."""
     call, whole = kernel.padding, type_shape(kernel.output.ty)
     inner, dtype = type_shape(call.args[0].ty), str(call.ty.dtype)
     widths = dims(call.attrs.pad_width)

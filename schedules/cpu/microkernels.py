@@ -74,7 +74,7 @@ def _intrinsic(family: str, k: int, element: str, lanes: int) -> list[str]:
 
 
 def _int16_pairs(lanes: int) -> list[str]:
-    """Even and odd bytes apart, as 16-bit numbers. LLVM makes each half one pmaddwd."""
+    """Splits even and odd bytes into 16-bit numbers. LLVM turns each half into one pmaddwd."""
     halves, wide = f"<{2 * lanes} x i16>", f"<{2 * lanes} x i32>"
     lines = [
         f"%x = bitcast WORDS %a to {halves}",
@@ -98,6 +98,7 @@ def _int16_pairs(lanes: int) -> list[str]:
 
 
 def _bfloat16_pairs(lanes: int) -> list[str]:
+    """Widens each half of a word to float32, for a CPU without a bfloat16 dot product."""
     lines = []
     for word in "ab":
         lines.append(f"%{word}0 = shl WORDS %{word}, splat (i32 16)")

@@ -1,4 +1,4 @@
-"""The register tile that matmul, convolution and attention share."""
+"""The tile of accumulators in vector registers, which matmul, convolution and attention share."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ UNROLL = 4  # steps along K in one iteration of the inner loop
 MAX_VECTORS = 6  # the widest tile that tuning tries
 MAX_STACK_BYTES = 256 << 10  # of the accumulators that a tuned plan may spill
 
-# Each row of a tile is a stream through memory and takes an address register. More than this
-# would exhaust those, and the ways of an L1 set when the rows are a multiple of 4 KB apart.
-_MOST_ROWS = 8
+# Each row of a tile is a stream through memory, and takes an address register. More rows would
+# exhaust those registers, and also the ways of an L1 set when rows are a multiple of 4 KB apart.
+_MAX_ROWS = 8
 _STEP_OVERHEAD = 2.5  # cycles; fitted to attention, where 24 accumulators beat 16 by a tenth
 
 
 def tile_rows(target: CpuTarget, vectors: int, rows: Dim, micro: MicroKernel = FMA) -> int:
-    """The height of tile that cuts `rows` most evenly, beside `vectors` and one broadcast."""
+    """Returns the tile height that fits the registers and divides `rows` most evenly."""
     free = target.registers - vectors - 1 - micro.spare_registers(vectors)
-    most = min(max(free // vectors, 1), _MOST_ROWS)
+    most = min(max(free // vectors, 1), _MAX_ROWS)
     if not isinstance(rows, int):
         return most
     return ix.ceil_div(typical(rows), ix.ceil_div(typical(rows), most))
@@ -36,7 +36,7 @@ def tile_rows(target: CpuTarget, vectors: int, rows: Dim, micro: MicroKernel = F
 def tile_vectors(
     target: CpuTarget, dtype: str, rows: Dim, columns: Dim, micro: MicroKernel = FMA
 ) -> int:
-    """The width of tile, in registers, that takes the fewest cycles for a product of this size."""
+    """Returns the tile width, in vectors, with the fewest estimated cycles for this M and N."""
 
     def cycles(vectors: int) -> float:
         height = tile_rows(target, vectors, rows, micro)
@@ -50,36 +50,36 @@ def tile_vectors(
 
 
 class Tile:
-    """`rows` by `vectors` accumulators."""
+    """`rows` by `vectors` accumulators, each initialized to `start(row, column)`."""
 
     def __init__(
         self, e: Emitter, rows: int, vectors: int, lanes: int, start: Callable[[int, Coord], Vector]
     ) -> None:
         self.e, self.rows = e, rows
         self.columns = [ix.lanes_at(v * lanes, lanes, aligned=True) for v in range(vectors)]
-        self.totals: list[list[Register]] = [
+        self.accs: list[list[Register]] = [
             [e.register(start(row, column)) for column in self.columns] for row in range(rows)
         ]
 
     def accumulate(
         self,
-        depth: Dim,
+        steps: Dim,
         left: Callable[[int, Dim], Vector],
         right: Callable[[Dim, Coord], Vector],
         multiply_add: MultiplyAdd,
         each_block: Callable[[Dim], None] | None = None,
     ) -> None:
-        """Add `left(row, k) * right(k, column)` for each k; `each_block` runs every few."""
+        """Adds `left(row, k) * right(k, column)` for each k. `each_block` runs every `UNROLL`."""
         e = self.e
 
         def step(k: Dim) -> None:
             vectors = [e.keep(right(k, column), "right") for column in self.columns]
-            for row, totals in enumerate(self.totals):
+            for row, accs in enumerate(self.accs):
                 scalar = e.keep(left(row, k), "left")
-                for total, vector in zip(totals, vectors, strict=True):
-                    total.set(multiply_add(scalar, vector, total.get()))
+                for acc, vector in zip(accs, vectors, strict=True):
+                    acc.set(multiply_add(scalar, vector, acc.get()))
 
-        blocks, rest = e.let(ix.div(depth, UNROLL), "blocks"), ix.mod(depth, UNROLL)
+        blocks, rest = e.let(ix.div(steps, UNROLL), "blocks"), ix.mod(steps, UNROLL)
         if not isinstance(blocks, int) or blocks:
             with e.range(blocks, "k") as block:
                 if each_block:
@@ -91,19 +91,19 @@ class Tile:
                 step(ix.add(ix.mul(blocks, UNROLL), k))
 
     def set(self, value: Callable[[int, Coord], Vector]) -> None:
-        for row, totals in enumerate(self.totals):
-            for column, total in zip(self.columns, totals, strict=True):
-                total.set(value(row, column))
+        for row, accs in enumerate(self.accs):
+            for column, acc in zip(self.columns, accs, strict=True):
+                acc.set(value(row, column))
 
     def results(self) -> Iterator[tuple[int, Coord, Vector]]:
-        for row, totals in enumerate(self.totals):
-            for column, total in zip(self.columns, totals, strict=True):
-                yield row, column, total.get()
+        for row, accs in enumerate(self.accs):
+            for column, acc in zip(self.columns, accs, strict=True):
+                yield row, column, acc.get()
 
 
 @dataclass(frozen=True)
 class RowTiles:
-    """Rows cut into tiles of `height` or one fewer, so that none is computed in vain."""
+    """Cuts rows into tiles of `height` or one fewer, so that no padding rows are computed."""
 
     rows: Dim
     height: int
@@ -114,12 +114,12 @@ class RowTiles:
 
     @property
     def tall(self) -> Dim:
-        """How many tiles, from the first, have the full height."""
+        """The number of leading tiles that have the full height."""
         return ix.max(self.rows - self.count * (self.height - 1), 0)
 
     @property
     def overhangs(self) -> bool:
-        """Whether the last tile may run past the end even at the lesser height."""
+        """Whether the last tile may run past the end, even at the smaller height."""
         return not isinstance(self.rows, int) or self.count * (self.height - 1) > self.rows
 
     def start(self, tile: Dim) -> Dim:
@@ -129,7 +129,7 @@ class RowTiles:
         return ix.min(self.start(ix.add(tile, 1)), self.rows) - self.start(tile)
 
     def dispatch(self, e: Emitter, tile: Dim, body: Callable[[int], None]) -> None:
-        """Run `body` with the height of `tile`."""
+        """Emits `body(height)` for each height that `tile` may have, under a branch if needed."""
         if self.height == 1 or (isinstance(self.rows, int) and self.tall in (0, self.count)):
             body(self.height if self.height == 1 or self.tall else self.height - 1)
             return
@@ -141,5 +141,5 @@ class RowTiles:
                 return
             with e.when(ix.expr(self.rows) > 1):
                 body(self.height - 1)
-            with e.otherwise():  # as when text is generated
+            with e.otherwise():  # a single row, as in LLM decoding
                 body(1)

@@ -5,8 +5,6 @@ It has no tuning space, since a check would fail on the random inputs that tunin
 
 from __future__ import annotations
 
-from typing import Any
-
 from tvm import ir, tirx
 
 from tessera_tvm.base.target import CpuTarget, GpuTarget
@@ -15,6 +13,7 @@ from tessera_tvm.ir.types import numel
 from tessera_tvm.schedules.common import casts
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common.vector import Vector
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.loops import LoopPlan
 from tessera_tvm.schedules.family import Family, Implementation
@@ -31,11 +30,11 @@ def _choose_gpu(call: ir.Call, target: GpuTarget) -> ThreadPlan:
 
 
 def _emit_cpu(kernel: CpuKernel, plan: LoopPlan) -> None:
-    """Copy in vectors while counting failures; only then look for the first."""
+    """Copies in vectors and notes any failure. Only then does it search for the first one."""
     e, (value, ok) = kernel.e, kernel.call.args
     kernel.attrs[ops.FAILURE] = dict(kernel.call.attrs.items())
 
-    def failed(flat: Coord) -> Any:
+    def failed(flat: Coord) -> Vector:
         at = Index(kernel.shape, flat=flat)
         kernel.write(at, kernel.read(value, at))
         return vec.select(kernel.read(ok, at), 0, vec.number(1, "int32"))
@@ -48,7 +47,7 @@ def _emit_cpu(kernel: CpuKernel, plan: LoopPlan) -> None:
 
 
 def _emit_gpu(kernel: GpuKernel, plan: ThreadPlan) -> None:
-    """Later kernels still run after a failure. They clamp their indices, or look first."""
+    """Later kernels still run after a failure, so they clamp indices or test for it first."""
     e, (value, ok) = kernel.e, kernel.call.args
     kernel.attrs[ops.FAILURE] = dict(kernel.call.attrs.items())
     with e.for_each(numel(kernel.shape), plan.threads) as flat:

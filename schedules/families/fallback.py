@@ -1,15 +1,17 @@
-"""Kernels that arrive as TIR: TVM's own definitions, the front ends' loops, and the user's.
+"""The family of kernels that arrive as TIR: TVM's definitions, `custom_kernel`s and the user's.
 
-An outermost parallel loop becomes a launch with a thread for each iteration, loops that are bound
-to threads already keep their shape, and anything else runs on one thread.
+On a CPU, the outer spatial loops go to the thread pool, and LLVM vectorizes the innermost. On a
+GPU, an outermost parallel loop becomes a launch with a thread per iteration. Loops that are already
+bound to threads keep their shape, and anything else runs on one thread.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import tvm_ffi
 from tvm import ir, s_tir, tirx
@@ -38,14 +40,14 @@ _EXTENT = "thread_extent"
 @dataclass(frozen=True)
 class CpuPlan(Plan):
     parallel: bool
-    trace: str = ""  # of MetaSchedule's rules, in place of our own schedule
+    trace: str = ""  # a MetaSchedule trace in JSON, which replaces the default schedule
 
     PLAIN: ClassVar = {"parallel": False, "trace": ""}
 
 
-def _choose_cpu(function: Any, target: CpuTarget) -> CpuPlan:
+def _choose_cpu(function: tirx.PrimFunc, target: CpuTarget) -> CpuPlan:
     if not function.attrs.get("s_tir", False):
-        return CpuPlan("its loops were written by hand", False)
+        return CpuPlan("its loops are given explicitly", False)
     sizes = [numel(map(as_dim, p.shape)) for p in arrays_of(function)]
     if all(isinstance(size, int) and size <= task_grain(target) for size in sizes):
         return CpuPlan("too small to share between threads", False)
@@ -59,7 +61,7 @@ def _cpu_space(default: CpuPlan, function: tirx.PrimFunc, target: CpuTarget) -> 
     return Space(default, knobs, lambda x: trace_applies(function, x.trace), takes_traces=True)
 
 
-def _emit_cpu(function: Any, plan: CpuPlan, target: CpuTarget) -> Any:
+def _emit_cpu(function: tirx.PrimFunc, plan: CpuPlan, target: CpuTarget) -> tirx.PrimFunc:
     if plan.trace:
         return apply_trace(function, plan.trace)
     return parallelize(function, keep_innermost=True) if plan.parallel else function
@@ -68,19 +70,19 @@ def _emit_cpu(function: Any, plan: CpuPlan, target: CpuTarget) -> Any:
 @dataclass(frozen=True)
 class GpuPlan(Plan):
     threads: int
-    parallel: bool  # find the parallel loops of a function that has blocks
-    trace: str = ""  # of MetaSchedule's rules, in place of our own schedule
+    parallel: bool  # whether to parallelize the spatial loops of a function with blocks
+    trace: str = ""  # a MetaSchedule trace in JSON, which replaces the default schedule
 
     PLAIN: ClassVar = {"trace": ""}
 
 
-def _axes(statement: Any) -> list[Any]:
+def _thread_axes(statement: tirx.Stmt) -> list[tirx.AttrStmt]:
     return [x for x in nodes_in(statement, tirx.AttrStmt) if x.attr_key == _EXTENT]
 
 
-def _choose_gpu(function: Any, target: GpuTarget) -> GpuPlan:
+def _choose_gpu(function: tirx.PrimFunc, target: GpuTarget) -> GpuPlan:
     loops = nodes_in(function.body, tirx.For)
-    if _axes(function.body) or any(loop.thread_binding is not None for loop in loops):
+    if _thread_axes(function.body) or any(loop.thread_binding is not None for loop in loops):
         return GpuPlan("it is bound to threads already", 0, False)
     if not function.attrs.get("s_tir", False):
         return GpuPlan("a thread for each iteration of its parallel loops", target.warp, False)
@@ -94,12 +96,12 @@ def _gpu_space(default: GpuPlan, function: tirx.PrimFunc, target: GpuTarget) -> 
     return Space(default, knobs, lambda x: trace_applies(function, x.trace), takes_traces=True)
 
 
-def _lower_blocks(function: Any) -> Any:
+def _lower_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
     blocks = s_tir.transform
     return apply(
         function,
         blocks.CanonicalizeLoop(),
-        blocks.LowerCrossThreadReduction(),  # so that one is refused by name, and not miscompiled
+        blocks.LowerCrossThreadReduction(),  # so that it is refused by name, not miscompiled
         blocks.LowerInitBlock(),
         blocks.PlanAndUpdateBufferAllocationLocation(),
         blocks.ConvertBlocksToOpaque(),
@@ -111,65 +113,64 @@ def _lower_blocks(function: Any) -> Any:
     )
 
 
-def _statements(body: Any) -> Iterator[Any]:
-    for part in body.seq if isinstance(body, tirx.SeqStmt) else ():
-        yield from _statements(part)
-    if not isinstance(body, tirx.SeqStmt):
-        yield body
+def _statements(body: tirx.Stmt) -> list[tirx.Stmt]:
+    if isinstance(body, tirx.SeqStmt):
+        return [x for part in body.seq for x in _statements(part)]
+    return [body]
 
 
-def _is_spread(statement: Any) -> bool:
+def _is_parallel(statement: tirx.Stmt) -> bool:
     is_parallel = isinstance(statement, tirx.For) and statement.kind == tirx.ForKind.PARALLEL
-    return is_parallel or bool(_axes(statement))
+    return is_parallel or bool(_thread_axes(statement))
 
 
-def _is_declaration(statement: Any) -> bool:
+def _is_declaration(statement: tirx.Stmt) -> bool:
     if isinstance(statement, tirx.Bind):
         return not nodes_in(statement.value, ir.TensorLoad)
     return isinstance(statement, tirx.AllocBuffer | tirx.DeclBuffer)
 
 
-def _joined(statements: list[Any]) -> Iterator[Any]:
-    """Neighbours that run on one thread share a launch."""
-    for apart, group in itertools.groupby(
-        statements, lambda x: _is_spread(x) or _is_declaration(x)
-    ):
+def _merge_serial(statements: list[tirx.Stmt]) -> Iterator[tirx.Stmt]:
+    """Merges adjacent serial statements, so that they share one launch."""
+    groups = itertools.groupby(statements, lambda x: _is_parallel(x) or _is_declaration(x))
+    for apart, group in groups:
         run = list(group)
         yield from run if apart or len(run) == 1 else [tirx.SeqStmt(run)]
 
 
-def _unless_failed(e: GpuEmitter) -> Any:
-    """Such a kernel may trust an index that an earlier kernel's guard has refused."""
+def _unless_failed(e: GpuEmitter) -> AbstractContextManager[None]:
+    """Skips the kernel after a failed check, since it may trust an index that was rejected."""
     return e.when(tirx.call_extern("bool", "call.is_sound"))
 
 
-def _refusal(what: str) -> CompileError:
+def _error(what: str) -> CompileError:
     hint = "bind the outermost loops to blockIdx and threadIdx, or leave all of them unbound"
     return CompileError(f"a TIR function {what}", code="E_TILE_LOWERING", hints=hint)
 
 
-def _launch_bound(e: GpuEmitter, statement: Any) -> None:
+def _launch_bound(e: GpuEmitter, statement: tirx.Stmt) -> None:
+    """Emits a launch for a statement whose loops are bound to blocks and threads already."""
     if not (isinstance(statement, tirx.AttrStmt) and statement.attr_key == _EXTENT):
-        raise _refusal("binds threads inside another statement")
-    axes = _axes(statement)
+        raise _error("binds threads inside another statement")
+    axes = _thread_axes(statement)
     extents = {str(x.node.thread_tag): as_dim(x.value.astype("int64")) for x in axes}
     if any(not same_dim(extents[str(x.node.thread_tag)], x.value.astype("int64")) for x in axes):
-        raise _refusal("binds loops of different lengths to one thread axis")
+        raise _error("binds loops of different lengths to one thread axis")
     tags = [[f"{kind}Idx.{axis}" for axis in "zyx"] for kind in ("block", "thread")]
     if unknown := set(extents).difference(*tags):
-        raise _refusal(f"binds a loop to {min(unknown)}")
+        raise _error(f"binds a loop to {min(unknown)}")
     grid, block_shape = ([extents.get(tag, 1) for tag in group] for group in tags)
     if not isinstance(numel(block_shape), int):
-        raise _refusal("has a symbolic number of threads")
+        raise _error("has a symbolic number of threads")
 
-    def unbound(node: Any) -> Any:
+    def unbound(node: tirx.AttrStmt) -> tirx.Stmt:
         return node.body if node.attr_key == _EXTENT else node
 
-    def placed(node: Any) -> Any:
+    def allocate(node: tirx.AllocBuffer) -> tirx.Stmt:
         if not node.buffer.scope().startswith("shared"):
             return node
         if not isinstance(nbytes := array_bytes(node.buffer), int):
-            raise _refusal("has a shared array of symbolic size")
+            raise _error("has a shared array of symbolic size")
         return e.allocate_shared(node.buffer, nbytes)
 
     with e.launch(numel(grid), numel(block_shape)) as block, _unless_failed(e):
@@ -178,31 +179,31 @@ def _launch_bound(e: GpuEmitter, statement: Any) -> None:
         for var, tag in {x.node.var: str(x.node.thread_tag) for x in axes}.items():
             e.add(tirx.Bind(var, as_expr(values[tag]).astype(str(var.ty))))
         body = tvm_ffi.structural_map(statement, (tirx.AttrStmt, unbound))
-        e.add(tvm_ffi.structural_map(body, (tirx.AllocBuffer, placed)))
+        e.add(tvm_ffi.structural_map(body, (tirx.AllocBuffer, allocate)))
 
 
-def _emit_gpu(function: Any, plan: GpuPlan, target: GpuTarget) -> Any:
+def _emit_gpu(function: tirx.PrimFunc, plan: GpuPlan, target: GpuTarget) -> tirx.PrimFunc:
     if function.attrs.get("s_tir", False):
         if plan.trace:
             function = apply_trace(function, plan.trace)
         elif plan.parallel:
             function = parallelize(function, keep_innermost=False)
         function = _lower_blocks(function)
-    if _axes(function.body):
+    if _thread_axes(function.body):
         function = apply(function, *map(s_tir.transform.ThreadSync, ("shared", "shared.dyn")))
-    e, statements = GpuEmitter(target), list(_statements(function.body))
+    e, statements = GpuEmitter(target), _statements(function.body)
     if any(isinstance(x, tirx.Bind) and not _is_declaration(x) for x in statements):
         # A value that is read from memory lives in one thread, and so must all that follows it.
         first = next(n for n, x in enumerate(statements) if not _is_declaration(x))
-        if _axes(function.body):
-            raise _refusal("reads memory before it binds threads")
+        if _thread_axes(function.body):
+            raise _error("reads memory before it binds threads")
         statements[first:] = [tirx.SeqStmt([*statements[first:], tirx.Evaluate(0)])]
-    for statement in _joined(statements):
+    for statement in _merge_serial(statements):
         if _is_declaration(statement):
             e.add(statement)
-        elif _axes(statement):
+        elif _thread_axes(statement):
             _launch_bound(e, statement)
-        elif _is_spread(statement):
+        elif _is_parallel(statement):
             count = as_dim(statement.extent.astype("int64"))
             with e.for_each(count, plan.threads) as item, _unless_failed(e):
                 var = statement.loop_var

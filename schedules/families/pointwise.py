@@ -16,40 +16,38 @@ from tessera_tvm.schedules.gpu.threads import Chunks, ThreadPlan, with_thread_pl
 
 
 def _transposed_axis(kernel: CpuKernel) -> int | None:
-    """If the kernel ends by transposing, the result's axis along which its source is contiguous."""
+    """If the kernel ends with a transpose, returns the axis along which its input is contiguous."""
     call, last = kernel.call, len(kernel.shape) - 1
     if op_name(call) == "permute_dims":
         axis = permutation(call).index(last)
         return axis if axis != last else None
-    moved = kernel.graph.values.get(call.args[0]) if op_name(call) == "tessera.pack" else None
+    moved = kernel.graph.values.get(call.args[0]) if op_name(call) == movement.PACK.name else None
     if op_name(moved) == "permute_dims" and permutation(moved)[-2] == last - 1:
         return last - 1
     return None
 
 
 def _emit_transposed(kernel: CpuKernel, plan: LoopPlan, axis: int) -> None:
-    """Squares are read by rows and turned in registers, so no cache line is fetched twice."""
+    """Reads square tiles and transposes them in registers, so no cache line is fetched twice."""
     e, side, shape = kernel.e, plan.lanes, kernel.shape
     grid = [n // side if a in (axis, len(shape) - 1) else n for a, n in enumerate(shape)]
     with e.tasks(numel(grid), side * side, plan.grain) as unit:
         corner = [e.let(coord) for coord in ix.unravel(unit, grid)]
 
-        def place(down: Coord, across: Coord) -> Index:
+        def index(down: Coord, across: Coord) -> Index:
             coords = list(corner)
             coords[axis] = ix.add(down, ix.mul(corner[axis], side))
             coords[-1] = ix.add(across, ix.mul(corner[-1], side))
             return Index(shape, coords)
 
-        square, lanes = (
-            e.local("square", kernel.dtype, side * side),
-            ix.Lanes(0, side, aligned=True),
-        )
+        square = e.local("square", kernel.dtype, side * side)
+        lanes = ix.Lanes(0, side, aligned=True)
         with e.range(side, "row") as row:
-            value = vec.splat(kernel.read(kernel.anchor, place(lanes, row)), side)
+            value = vec.splat(kernel.read(kernel.anchor, index(lanes, row)), side)
             e.put(square, ix.Lanes(ix.mul(row, side), side), value)
         rows = [e.keep(e.get(square, ix.Lanes(row * side, side))) for row in range(side)]
         for number, value in enumerate(e.transpose(rows)):
-            kernel.store(place(number, lanes), value)
+            kernel.store(index(number, lanes), value)
 
 
 def _emit_cpu(kernel: CpuKernel, plan: LoopPlan) -> None:

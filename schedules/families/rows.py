@@ -1,4 +1,8 @@
-"""Softmax and norms along the last axes, as a few passes over a row."""
+"""The `rows` family: softmax, layer norm and RMS norm along the last axes.
+
+Each is a few passes over a row. On a CPU the row stays in L1. On a GPU a group of threads shares
+it, and keeps it in registers if it fits.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +33,7 @@ from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.loops import LoopPlan, loop_knobs, task_grain
 from tessera_tvm.schedules.family import Family, Implementation
 from tessera_tvm.schedules.gpu.emitter import (
+    Condition,
     GpuKernel,
     dividing_lanes,
     in_bounds,
@@ -40,7 +45,7 @@ from tessera_tvm.schedules.plan import Knobs, Space, powers_of_two, typical
 
 _SOFTMAXES, _NORMS = ("nn.softmax", "nn.log_softmax"), ("nn.layer_norm", "nn.rms_norm")
 
-Elements = Callable[[Coord], Vector]
+Elements = Callable[[Coord], Vector]  # reads or computes a row's elements at some columns
 
 _LONGEST_FLOAT32_ROW = 1 << 15  # longer rows are summed in float64
 _MAX_PER_THREAD = 16  # the elements of a row that a GPU thread keeps in registers
@@ -82,18 +87,18 @@ def _reference(call: ir.Call) -> Value:
     return ops.in_working_dtype(call, softmax if op_name(call) in _SOFTMAXES else norm)
 
 
-def as_rows(call: Any) -> tuple[Dim, Dim]:
-    """How many rows there are, and their length."""
+def _as_rows(call: ir.Call) -> tuple[Dim, Dim]:
+    """Returns the number of rows and their length."""
     shape, axes = type_shape(call.ty), len(_axes_of(call))
     return numel(shape[:-axes]), numel(shape[-axes:])
 
 
-class Row(ABC):
-    """One row. A device says how a pass over it is made."""
+class _Row(ABC):
+    """One row of the anchor. A subclass defines how its device makes a pass over the row."""
 
     def __init__(self, kernel: Kernel[Any], row: Dim) -> None:
         self.kernel, self.e, self.row = kernel, kernel.e, row
-        self.length = as_rows(kernel.call)[1]
+        self.length = _as_rows(kernel.call)[1]
 
     @abstractmethod
     def reduce(self, identity: Vector, combine: Combine, elements: Elements) -> Vector: ...
@@ -103,7 +108,7 @@ class Row(ABC):
 
     @abstractmethod
     def stage(self, elements: Elements) -> tuple[Elements, Elements]:
-        """The reader for the first pass over `elements`, and the one for later passes."""
+        """Returns readers for the first and for later passes. The first may cache `elements`."""
 
     def source(self) -> tuple[Elements, Elements]:
         return self.stage(self.operand(0))
@@ -111,13 +116,13 @@ class Row(ABC):
     def emit(self) -> None:
         (_softmax if op_name(self.kernel.call) in _SOFTMAXES else _norm)(self)
 
-    def place(self, column: Coord) -> Index:
+    def index(self, column: Coord) -> Index:
         return Index.in_row(self.kernel.shape, self.row, column, len(_axes_of(self.kernel.call)))
 
     def operand(self, position: int) -> Elements:
         value = self.kernel.call.args[position]
         shape = type_shape(value.ty)
-        return lambda column: self.kernel.read(value, self.place(column).broadcast_from(shape))
+        return lambda column: self.kernel.read(value, self.index(column).broadcast_from(shape))
 
     def number(self, value: float) -> Vector:
         return vec.number(value, self.kernel.dtype)
@@ -125,16 +130,15 @@ class Row(ABC):
     def sum(self, elements: Elements) -> Vector:
         long = isinstance(self.length, int) and self.length > _LONGEST_FLOAT32_ROW
         dtype = "float64" if long else self.kernel.dtype
-        total = self.reduce(
-            vec.number(0, dtype), operator.add, lambda c: vec.cast(elements(c), dtype)
-        )
+        zero = vec.number(0, dtype)
+        total = self.reduce(zero, operator.add, lambda column: vec.cast(elements(column), dtype))
         return vec.cast(total, self.kernel.dtype)
 
     def mean(self, elements: Elements) -> Vector:
         return self.e.keep(self.sum(elements) / vec.cast(as_expr(self.length), self.kernel.dtype))
 
 
-def _softmax(row: Row) -> None:
+def _softmax(row: _Row) -> None:
     e, (first, x) = row.e, row.source()
     # A NaN that this maximum misses still reaches the sum.
     peak = row.reduce(row.number(-math.inf), vec.larger, first)
@@ -151,7 +155,7 @@ def _softmax(row: Row) -> None:
     row.write(lambda column: weights(column) * scale)
 
 
-def _norm(row: Row) -> None:
+def _norm(row: _Row) -> None:
     e, call, (first, x) = row.e, row.kernel.call, row.source()
     centres = op_name(call) == "nn.layer_norm"
     mean = row.mean(first) if centres else None
@@ -165,34 +169,34 @@ def _norm(row: Row) -> None:
 
     scale = e.keep(row.number(1) / tirx.sqrt(row.mean(square) + row.number(call.attrs.epsilon)))
 
-    def normalised(column: Coord) -> Vector:
+    def normalized(column: Coord) -> Vector:
         value = centred(column) * scale * row.operand(1)(column)
         return value + row.operand(2)(column) if centres else value
 
-    row.write(normalised)
+    row.write(normalized)
 
 
 @dataclass(frozen=True)
 class CpuPlan(LoopPlan):
-    staged: bool = False  # keep intermediate rows on the stack, rather than compute them again
+    staged: bool = False  # whether intermediate rows are kept on the stack, or recomputed
 
     PLAIN: ClassVar = LoopPlan.PLAIN | {"staged": False}
 
 
-def _choose_cpu(call: Any, target: CpuTarget) -> CpuPlan:
-    _, length = as_rows(call)
+def _choose_cpu(call: ir.Call, target: CpuTarget) -> CpuPlan:
+    _, length = _as_rows(call)
     staged = isinstance(length, int) and 0 < 4 * length <= target.l1_bytes
     reason = "a row fits L1" if staged else "a row may not fit L1, so each pass recomputes it"
     return CpuPlan(reason, target.lanes(str(call.ty.dtype)), task_grain(target) // 2, staged)
 
 
 def _cpu_space(default: CpuPlan, call: ir.Call, target: CpuTarget) -> Space[CpuPlan]:
-    length = as_rows(call)[1]
+    length = _as_rows(call)[1]
     staged = (False, True) if isinstance(length, int) and 0 < length <= 1 << 13 else (False,)
     return Space(default, loop_knobs(call, target) | {"staged": staged}, ordering=("lanes",))
 
 
-class _CpuRow(Row):
+class _CpuRow(_Row):
     def __init__(self, kernel: CpuKernel, plan: CpuPlan, row: Dim) -> None:
         super().__init__(kernel, row)
         self.plan = plan
@@ -218,26 +222,26 @@ class _CpuRow(Row):
 
     def write(self, elements: Elements) -> None:
         def store(column: Coord) -> None:
-            self.kernel.write(self.place(column), elements(column))
+            self.kernel.write(self.index(column), elements(column))
 
         self.e.for_lanes(self.length, self.plan.lanes, store)
 
 
 def _emit_cpu(kernel: CpuKernel, plan: CpuPlan) -> None:
-    with kernel.e.tasks(*as_rows(kernel.call), plan.grain) as row:
+    with kernel.e.tasks(*_as_rows(kernel.call), plan.grain) as row:
         _CpuRow(kernel, plan, row).emit()
 
 
 @dataclass(frozen=True)
 class GpuPlan(ThreadPlan):
-    group: int = 1  # threads to a row
-    staged: bool = False  # keep intermediate rows in registers, rather than compute them again
+    group: int = 1  # threads per row
+    staged: bool = False  # whether intermediate rows are kept in registers, or recomputed
 
     PLAIN: ClassVar = {"lanes": 1, "group": 1, "staged": False}
 
 
-def _choose_gpu(call: Any, target: GpuTarget) -> GpuPlan:
-    rows, length = as_rows(call)
+def _choose_gpu(call: ir.Call, target: GpuTarget) -> GpuPlan:
+    rows, length = _as_rows(call)
     lanes = dividing_lanes(max_lanes(str(call.ty.dtype)), length)
     chunks = next_power_of_two(ix.ceil_div(typical(length), lanes))
     busy = next_power_of_two(target.sms * 512 // typical(rows))
@@ -249,7 +253,7 @@ def _choose_gpu(call: Any, target: GpuTarget) -> GpuPlan:
 
 
 def _gpu_space(default: GpuPlan, call: ir.Call, target: GpuTarget) -> Space[GpuPlan]:
-    length = as_rows(call)[1]
+    length = _as_rows(call)[1]
 
     def fits(plan: GpuPlan) -> bool:
         small = isinstance(length, int) and length <= 32 * plan.group
@@ -259,13 +263,13 @@ def _gpu_space(default: GpuPlan, call: ir.Call, target: GpuTarget) -> Space[GpuP
     return Space(default, thread_knobs(target) | knobs, fits, ordering=("group", "lanes"))
 
 
-class _GpuRow(Row):
-    def __init__(self, kernel: GpuKernel, plan: GpuPlan, row: Dim, is_real: Any) -> None:
+class _GpuRow(_Row):
+    def __init__(self, kernel: GpuKernel, plan: GpuPlan, row: Dim, is_real: Condition) -> None:
         super().__init__(kernel, row)
         self.plan, self.is_real = plan, is_real
         self.lanes = dividing_lanes(plan.lanes, self.length)
         self.turns = ix.ceil_div(self.length, plan.group * self.lanes)
-        self.slot: Coord = 0  # where the elements of the current turn are held
+        self.slot: Coord = 0  # where this turn's elements are in a staged row
 
     @contextmanager
     def _columns(self) -> Iterator[Coord]:
@@ -297,11 +301,11 @@ class _GpuRow(Row):
 
     def write(self, elements: Elements) -> None:
         with self.e.when_all(self.is_real), self._columns() as column:
-            self.kernel.write(self.place(column), elements(column))
+            self.kernel.write(self.index(column), elements(column))
 
 
 def _emit_gpu(kernel: GpuKernel, plan: GpuPlan) -> None:
-    e, (rows, _), per_block = kernel.e, as_rows(kernel.call), plan.threads // plan.group
+    e, (rows, _), per_block = kernel.e, _as_rows(kernel.call), plan.threads // plan.group
     with e.launch(ix.ceil_div(rows, per_block), plan.threads) as block:
         row = e.let(block * per_block + ix.div(e.thread, plan.group), "row")
         # Threads past the end repeat the last row, since all must reach the barriers.

@@ -1,10 +1,13 @@
-"""Running reductions, and the positions of a mask's true elements."""
+"""The `scan` family on a GPU: cumulative reductions, and the positions of a mask's true elements.
+
+Both arrive as `custom_kernel`s, whose own loops run on a CPU.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tvm import tirx
 
@@ -22,25 +25,25 @@ from tessera_tvm.schedules.plan import Plan, Space, powers_of_two, typical
 
 @dataclass(frozen=True)
 class ScanPlan(Plan):
-    threads: int  # that share a line; with 1, a block has many lines
+    threads: int  # per scanned line; with 1, a block scans many lines
 
     PLAIN: ClassVar = {"threads": 1}
 
 
-def _sizes(function: Any) -> tuple[Dim, ...]:
-    """(outer, length, inner)."""
+def _sizes(function: tirx.PrimFunc) -> tuple[Dim, ...]:
+    """Returns the input's sizes before, along and after the scanned axis."""
     shape = tuple(map(as_dim, arrays_of(function)[0].shape))
     return shape if len(shape) == 3 else (1, *shape, 1)
 
 
-def _choose(function: Any, target: GpuTarget) -> ScanPlan:
+def _choose(function: tirx.PrimFunc, target: GpuTarget) -> ScanPlan:
     _, length, inner = _sizes(function)
     if target.strict:
-        return ScanPlan("strict numerics take the terms in order", 1)
+        return ScanPlan("strict numerics need the terms to be combined in order", 1)
     if typical(length) < target.warp or (not is_one(inner) and typical(inner) >= target.warp):
         return ScanPlan("lines are short, or neighbouring ones are contiguous", 1)
     threads = min(next_power_of_two(typical(length)), target.max_threads)
-    return ScanPlan("a block scans a stretch of a line by shuffles, and carries its total", threads)
+    return ScanPlan("a block scans each part of a line by shuffles, with a carry", threads)
 
 
 def _scan_line(
@@ -64,7 +67,7 @@ def _scan_line(
             store(i, carry.get())
         return
     lane, own = e.let(ix.mod(e.thread, warp), "lane"), e.let(ix.div(e.thread, warp), "warp")
-    board = e.shared("totals", dtype, threads // warp)
+    warp_totals = e.shared("totals", dtype, threads // warp)
     with e.range(ix.ceil_div(length, threads), "stretch") as stretch:
         i, value = e.let(stretch * threads + e.thread, "i"), e.register(identity, "value")
         with e.when(i < length):
@@ -73,18 +76,18 @@ def _scan_line(
             earlier = e.shuffle(value.get(), ix.max(lane - distance, 0))
             value.set(vec.select(lane >= distance, combine(earlier, value.get()), value.get()))
         with e.when(vec.equal(lane, warp - 1)):
-            e.put(board, own, value.get())
+            e.put(warp_totals, own, value.get())
         e.barrier()
         with e.range(threads // warp, "other") as other:
             with e.when(vec.equal(own, as_expr(other))):
                 value.set(combine(carry.get(), value.get()))
-            carry.set(combine(carry.get(), e.keep(e.get(board, other))))
+            carry.set(combine(carry.get(), e.keep(e.get(warp_totals, other))))
         with e.when(i < length):
             store(i, value.get())
         e.barrier()
 
 
-def _emit(function: Any, plan: ScanPlan, target: GpuTarget) -> Any:
+def _emit(function: tirx.PrimFunc, plan: ScanPlan, target: GpuTarget) -> tirx.PrimFunc:
     e, (source, result) = GpuEmitter(target), arrays_of(function)
     outer, length, inner = _sizes(function)
     kind, stored = str(function.attrs[MEANING]).partition(".")[2], str(source.dtype)

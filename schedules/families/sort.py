@@ -1,12 +1,16 @@
-"""A stable sort, and the scatter that is built on it. Every element has a thread."""
+"""The `sort` and `scatter` families on a GPU: a stable merge sort, and a scatter built on it.
+
+Both arrive as `custom_kernel`s, whose own loops run on a CPU. Every element gets a thread.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import partial
+from typing import ClassVar
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.ir import combiners
@@ -19,18 +23,18 @@ from tessera_tvm.schedules.gpu.emitter import THREADS, GpuEmitter
 from tessera_tvm.schedules.gpu.threads import thread_knobs
 from tessera_tvm.schedules.plan import Plan, Space, powers_of_two
 
-SortKey = Callable[[Dim, Dim], Any]  # of a row, and a position in it
+SortKey = Callable[[Dim, Dim], ir.Expr]  # reads the key at a row and a position
 
 
 @dataclass(frozen=True)
 class SortPlan(Plan):
     threads: int
-    run: int  # elements that are ranked by counting, before runs are merged
+    run: int  # the length of the first sorted runs, which are ranked by counting
 
     PLAIN: ClassVar = {"run": 1}
 
 
-def _choose(function: Any, target: GpuTarget) -> SortPlan:
+def _choose(function: tirx.PrimFunc, target: GpuTarget) -> SortPlan:
     return SortPlan("short runs by counting, then merges by binary search", THREADS, 512)
 
 
@@ -40,8 +44,8 @@ def _space(default: SortPlan, function: tirx.PrimFunc, target: GpuTarget) -> Spa
     )
 
 
-def _first_where(e: GpuEmitter, start: Dim, stop: Dim, reached: Callable[[Dim], Any]) -> Any:
-    """The first place from which `reached` holds, or `stop`."""
+def _first_where(e: GpuEmitter, start: Dim, stop: Dim, reached: Callable[[Dim], ir.Expr]) -> Dim:
+    """Binary-searches for the first position at which `reached` holds, or returns `stop`."""
     low, high = e.register(as_expr(start), "low"), e.register(as_expr(stop), "high")
     with e.loop_while(low.get() < high.get()):
         middle = e.let((low.get() + high.get()) >> as_expr(1), "middle")
@@ -52,13 +56,13 @@ def _first_where(e: GpuEmitter, start: Dim, stop: Dim, reached: Callable[[Dim], 
     return low.get()
 
 
-def _sort(e: GpuEmitter, plan: SortPlan, key: SortKey, order: Any, spare: Any) -> None:
-    """Fill `order`, of (rows, size), with the positions that sort each row."""
+def _sort(
+    e: GpuEmitter, plan: SortPlan, key: SortKey, order: tirx.Buffer, spare: tirx.Buffer
+) -> None:
+    """Fills `order`, of shape (rows, size), with the permutation that sorts each row."""
     rows, size = map(as_dim, order.shape)
 
-    def each() -> Any:
-        return e.for_each(ix.mul(rows, size), plan.threads)
-
+    each = partial(e.for_each, ix.mul(rows, size), plan.threads)
     with each() as item:
         row, i = e.let(ix.div(item, size), "row"), e.let(ix.mod(item, size), "i")
         start, own = e.let(ix.div(i, plan.run) * plan.run, "start"), e.keep(key(row, i))
@@ -71,14 +75,14 @@ def _sort(e: GpuEmitter, plan: SortPlan, key: SortKey, order: Any, spare: Any) -
     if isinstance(size, int) and size <= plan.run:
         return
 
-    def merge(source: Any, target: Any, width: Dim) -> None:
+    def merge(source: tirx.Buffer, target: tirx.Buffer, width: Dim) -> None:
         with each() as item:
             row, i = e.let(ix.div(item, size), "row"), e.let(ix.mod(item, size), "i")
             run, position = e.let(ix.div(i, width), "run"), e.let(load(source, row, i), "position")
             is_left, own = vec.equal(ix.mod(run, 2), 0), e.keep(key(row, position))
             start = e.let(ix.min((run ^ as_expr(1)) * width, size), "start")
 
-            def follows(place: Dim) -> Any:  # among equals, the left run's come first
+            def follows(place: Dim) -> ir.Expr:  # of equal keys, the left run's come first
                 other = e.keep(key(row, load(source, row, place)))
                 return tirx.Or(other > own, tirx.And(is_left, vec.equal(other, own)))
 
@@ -92,19 +96,19 @@ def _sort(e: GpuEmitter, plan: SortPlan, key: SortKey, order: Any, spare: Any) -
         width.set(width.get() * 4)
 
 
-def _emit_sort(function: Any, plan: SortPlan, target: GpuTarget) -> Any:
+def _emit_sort(function: tirx.PrimFunc, plan: SortPlan, target: GpuTarget) -> tirx.PrimFunc:
     e, (keys, order, spare) = GpuEmitter(target), arrays_of(function)
     _sort(e, plan, lambda row, i: load(keys, row, i), order, spare)
     return function.with_body(e.body())
 
 
-def _emit_scatter(function: Any, plan: SortPlan, target: GpuTarget) -> Any:
+def _emit_scatter(function: tirx.PrimFunc, plan: SortPlan, target: GpuTarget) -> tirx.PrimFunc:
     """Each result finds its own updates and applies them in order, so no atomics are needed."""
     e, (source, places, updates, result) = GpuEmitter(target), arrays_of(function)
     kind, count = str(function.attrs[MEANING]).partition(".")[2], as_dim(places.shape[0])
     shape = tuple(map(as_dim, result.shape))
 
-    def place(_: Dim, k: Dim) -> Any:
+    def place(_: Dim, k: Dim) -> ir.Expr:
         return ix.clamp(load(places, k), shape[1])
 
     order, spare = (e.scratch(name, "int64", (1, count)) for name in ("order", "spare"))

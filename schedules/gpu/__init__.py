@@ -1,1 +1,1 @@
-"""The kernel families of a GPU. CUDA and ROCm share them all."""
+"""The machinery that GPU kernels share. The same code serves CUDA and ROCm."""

@@ -1,14 +1,14 @@
-"""The launches, shared memory and exchanges that every GPU kernel is written with.
+"""The launches, shared memory and cross-thread reductions with which GPU kernels are written.
 
-A kernel is host code around launches. A launch is a loop over `blockIdx.x` around one over
-`threadIdx.x`. What TIR cannot say is a call of a function that each platform's header defines.
+A kernel is host code that contains launches. A launch is a loop over `blockIdx.x` around a loop
+over `threadIdx.x`. What TIR cannot express becomes a call into `codegen/gpu/headers/`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, TypeAlias
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeAlias
 
 from tvm import ir, tirx
 
@@ -24,20 +24,20 @@ from tessera_tvm.schedules.common.kernel import Kernel
 from tessera_tvm.schedules.common.vector import Vector
 from tessera_tvm.schedules.gpu.facts import Facts
 
-OFFSET = "tessera.offset"  # of a shared array, in bytes
+OFFSET = "tessera.offset"  # annotates a shared array with its offset in bytes
 ACCESS_BYTES = 16  # the widest load or store; every tensor starts at a multiple of it
-THREADS = 256  # to a block, where nothing speaks for another number
+THREADS = 256  # the default block size
 
 Condition: TypeAlias = ir.Expr | None  # None stands for a condition that always holds
 
 
 def max_lanes(dtype: str) -> int:
-    """The elements of one access, at most."""
+    """Returns how many elements one load or store can move."""
     return min(ACCESS_BYTES // numpy_dtype(dtype).itemsize, 8)
 
 
 def dividing_lanes(lanes: int, length: Dim) -> int:
-    """The most lanes, up to a power of two, that divide `length` whatever its symbols are."""
+    """Returns the largest power of two, up to `lanes`, that always divides `length`."""
     return min(lanes, Facts().of(length).multiple)
 
 
@@ -52,17 +52,17 @@ class GpuEmitter(Emitter):
         super().__init__()
         self.target, self.facts = target, Facts()
         self.block_size = 0
-        self.thread: Any = None
+        self.thread: ir.Var = None
         self._shared_end = 0
 
-    def let(self, value: Any, name: str = "t") -> Any:
+    def let(self, value: Dim, name: str = "t") -> Dim:
         var = super().let(value, name)
         if not isinstance(var, int) and var is not value:
             self.facts.bind(var, value)
         return var
 
     @contextmanager
-    def _loop(self, extent: Dim, name: str, kind: Any, tag: str = "") -> Iterator[Any]:
+    def _loop(self, extent: Dim, name: str, kind: tirx.ForKind, tag: str = "") -> Iterator[ir.Var]:
         var = tirx.Var(name, "int64")
         self.facts.bind_loop(var, extent)
         axis = tirx.IterVar(None, tirx.Var(name, "int64"), tirx.IterVar.ThreadIndex, tag)
@@ -70,13 +70,13 @@ class GpuEmitter(Emitter):
         with self.nested(lambda body: tirx.For(var, *ends, kind, body, axis if tag else None)):
             yield var
 
-    def unrolled(self, extent: int, name: str = "u") -> Any:
-        """A loop whose variable may index registers."""
+    def unrolled(self, extent: int, name: str = "u") -> AbstractContextManager[Dim]:
+        """Opens an unrolled loop, whose variable may index an array in registers."""
         return self.range(1) if extent == 1 else self._loop(extent, name, tirx.ForKind.UNROLLED)
 
     @contextmanager
-    def launch(self, blocks: Dim, threads: int) -> Iterator[Any]:
-        """Yields the block's number; `self.thread` is the thread's."""
+    def launch(self, blocks: Dim, threads: int) -> Iterator[ir.Var]:
+        """Opens a launch, and yields the block index. `self.thread` is the thread index."""
         kind = tirx.ForKind.THREAD_BINDING
         self.block_size, self._shared_end = threads, 0
         with (
@@ -86,48 +86,47 @@ class GpuEmitter(Emitter):
             yield block
 
     @contextmanager
-    def for_each(self, count: Dim, threads: int = THREADS) -> Iterator[Any]:
-        """A launch with a thread for each of `count` items."""
+    def for_each(self, count: Dim, threads: int = THREADS) -> Iterator[ir.Var]:
+        """Opens a launch with one thread for each of `count` items, and yields the item."""
         with self.launch(ix.ceil_div(count, threads), threads) as block:
             item = self.let(block * threads + self.thread, "item")
             with self.when_all(in_bounds(item, count, threads)):
                 yield item
 
-    def when_all(self, *conditions: Any) -> Any:
-        """As `when`, for conditions of which None stands for true."""
+    def when_all(self, *conditions: Condition) -> AbstractContextManager[None]:
         condition = all_of(*conditions)
         return self.nested(lambda body: body) if condition is None else self.when(condition)
 
     @contextmanager
     def dry_run(self) -> Iterator[None]:
-        """Write statements only to learn something about them."""
+        """Discards the statements that are emitted inside, but keeps the facts about them."""
         with self.nested(lambda body: body):
             yield
         self._scopes[-1].pop()
 
-    def scratch(self, name: str, dtype: str, shape: Shape) -> Any:
-        """Global memory that the launches after it share."""
+    def scratch(self, name: str, dtype: str, shape: Shape) -> tirx.Buffer:
+        """Allocates global memory, which the launches that follow can share."""
         array = buffer(name, shape, dtype, "global")
         self.add(tirx.AllocBuffer(array))
         return array
 
-    def shared(self, name: str, dtype: str, size: int) -> Any:
+    def shared(self, name: str, dtype: str, size: int) -> tirx.Buffer:
         array = buffer(name, (size,), dtype, "shared")
         self.add(self.allocate_shared(array, size * numpy_dtype(dtype).itemsize))
         return array
 
-    def allocate_shared(self, array: Any, nbytes: int) -> Any:
-        """The allocation of a shared array, after the others."""
+    def allocate_shared(self, array: tirx.Buffer, nbytes: int) -> tirx.Stmt:
+        """Returns the allocation of a shared array, at an offset after the earlier ones."""
         offset = self._shared_end
         self._shared_end += ix.ceil_div(nbytes, ACCESS_BYTES) * ACCESS_BYTES
         return tirx.AllocBuffer(array, {OFFSET: offset})
 
     def release_shared(self) -> None:
-        """Let the next shared arrays take the place of all earlier ones."""
+        """Lets later shared arrays reuse the memory of all earlier ones."""
         self.barrier()
         self._shared_end = 0
 
-    def call(self, function: str, *operands: Any) -> None:
+    def call(self, function: str, *operands: Dim) -> None:
         self.add(tirx.Evaluate(tirx.call_extern("void", function, *map(as_expr, operands))))
 
     def barrier(self) -> None:
@@ -137,18 +136,18 @@ class GpuEmitter(Emitter):
         self.call("sync_warp")
 
     def shuffle(self, value: Vector, lane: Dim) -> Vector:
-        """`value` in another lane of the warp. All of its lanes must take part."""
+        """Reads `value` from another lane of the warp. All of the warp's lanes must take part."""
         return self.keep(tirx.call_extern(str(value.ty), "shuffle", value, as_expr(lane)))
 
     def warp_reduce(self, value: Vector, count: int, combine: Combine) -> Vector:
-        """Combine a scalar over each run of `count` lanes. All of them get the result."""
+        """Reduces a scalar over each group of `count` lanes. Each of them gets the result."""
         lane = ix.mod(self.thread, self.target.warp)
         while count := count // 2:
             value = self.keep(combine(value, self.shuffle(value, lane ^ as_expr(count))))
         return value
 
     def block_reduce(self, value: Vector, count: int, combine: Combine) -> Vector:
-        """As `warp_reduce`, for runs of up to a whole block."""
+        """Does the same as `warp_reduce`, for groups of up to a whole block."""
         warp = self.target.warp
         value = self.warp_reduce(self.keep(value), min(count, warp), combine)
         if count <= warp:
@@ -159,16 +158,16 @@ class GpuEmitter(Emitter):
     def shared_reduce(
         self, value: Vector, every: int, first: Dim, stride: int, count: int, combine: Combine
     ) -> Vector:
-        """One thread in `every` publishes its scalar, and each combines `count` of those."""
+        """One thread in `every` stores its value, and each thread reduces `count` of those."""
         dtype = vec.element(value)
         held = dtype if numpy_dtype(dtype).itemsize >= 4 else "int32"
-        board = self.shared("board", held, self.block_size // every)
+        partials = self.shared("partials", held, self.block_size // every)
         with self.when_all(vec.equal(self.thread % every, 0) if every > 1 else None):
-            self.put(board, ix.div(self.thread, every), vec.cast(value, held))
+            self.put(partials, ix.div(self.thread, every), vec.cast(value, held))
         self.barrier()
-        total = self.register(vec.cast(self.get(board, first), dtype))
+        total = self.register(vec.cast(self.get(partials, first), dtype))
         with self.range(count - 1, "other") as other:
-            part = self.get(board, ix.add(first, ix.mul(other + 1, stride)))
+            part = self.get(partials, ix.add(first, ix.mul(other + 1, stride)))
             total.set(combine(total.get(), self.keep(vec.cast(part, dtype))))
         return total.get()
 
@@ -176,7 +175,7 @@ class GpuEmitter(Emitter):
 GpuKernel = Kernel[GpuEmitter]
 
 
-def address(array: Any, at: Dim) -> Any:
+def address(array: tirx.Buffer, at: Dim) -> ir.Expr:
     return tirx.address_of(load(array, at))
 
 
@@ -189,6 +188,6 @@ def in_bounds(coord: Coord, size: Dim, tile: int) -> Condition:
     return None if isinstance(size, int) and size % tile == 0 else as_expr(ix.first(coord)) < size
 
 
-def all_of(*conditions: Any) -> Any:
+def all_of(*conditions: Condition) -> Condition:
     present = [condition for condition in conditions if condition is not None]
     return tirx.all(*present) if present else None

@@ -1,25 +1,28 @@
-"""What is certain about an integer expression: its range, and a power of two that divides it.
+"""Range and divisibility analysis of integer expressions.
 
-That decides which accesses may be wide, and which indices fit 32 bits. TVM's analyzer assumes that
-nothing overflows, which does not hold for a tensor's values.
+It decides which accesses may be vectorized, and which indices fit in 32 bits. TVM's analyzer is not
+used, because it assumes that nothing overflows, which is false for values loaded from tensors.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tvm import ir, tirx
 
-from tessera_tvm.ir.types import as_expr
+from tessera_tvm.ir.types import Dim, as_expr
 
-_MOST = 1 << 12  # no larger factor is of any use
+_MAX_MULTIPLE = 1 << 12  # no larger factor is of any use
+
+_Pick = Callable[[int, int], int]
 
 
 class Known(NamedTuple):
     low: int
     high: int
-    multiple: int = 1
+    multiple: int = 1  # a power of two that divides the value
 
     @property
     def fits_int32(self) -> bool:
@@ -40,7 +43,7 @@ def _sum(a: Known, b: Known) -> Known:
 
 def _product(a: Known, b: Known) -> Known:
     ends = [x * y for x in a[:2] for y in b[:2]]
-    return Known(min(ends), max(ends), min(a.multiple * b.multiple, _MOST))
+    return Known(min(ends), max(ends), min(a.multiple * b.multiple, _MAX_MULTIPLE))
 
 
 def _quotient(a: Known, b: Known) -> Known | None:
@@ -57,11 +60,11 @@ def _remainder(a: Known, b: Known) -> Known:
     return Known(0, min(a.high, max(b.high - 1, 0)), multiple)
 
 
-def _either(a: Known, b: Known, low: Any = min, high: Any = max) -> Known:
+def _either(a: Known, b: Known, low: _Pick = min, high: _Pick = max) -> Known:
     return Known(low(a.low, b.low), high(a.high, b.high), min(a.multiple, b.multiple))
 
 
-_BINARY: dict[type, Any] = {
+_BINARY: dict[type, Callable[[Known, Known], Known | None]] = {
     tirx.Add: _sum,
     tirx.Sub: lambda a, b: _sum(a, Known(-b.high, -b.low, b.multiple)),
     tirx.Mul: _product,
@@ -76,17 +79,17 @@ _BINARY: dict[type, Any] = {
 
 class Facts:
     def __init__(self) -> None:
-        self._known: dict[Any, Known] = {}
+        self._known: dict[ir.Expr, Known] = {}
 
-    def bind(self, var: Any, value: Any) -> None:
+    def bind(self, var: ir.Var, value: Dim) -> None:
         self._known[var] = self.of(value)
 
-    def bind_loop(self, var: Any, extent: Any, start: Any = 0) -> None:
+    def bind_loop(self, var: ir.Var, extent: Dim, start: Dim = 0) -> None:
         first = self.of(start)
         self._known[var] = Known(first.low, first.high + max(self.of(extent).high - 1, 0))
 
-    def of(self, node: Any) -> Known:
-        """For a vector, what holds of every lane."""
+    def of(self, node: ir.Expr) -> Known:
+        """Returns what is known of an expression. For a vector, that holds of every lane."""
         node = as_expr(node)
         if node not in self._known:
             whole = _anything(str(node.ty))
@@ -95,10 +98,10 @@ class Facts:
             self._known[node] = whole._replace(multiple=found.multiple) if wraps else found
         return self._known[node]
 
-    def _derive(self, node: Any) -> Known | None:
+    def _derive(self, node: ir.Expr) -> Known | None:
         if isinstance(node, tirx.IntImm):
             value = int(node.value)
-            return Known(value, value, min(value & -value or _MOST, _MOST))
+            return Known(value, value, min(value & -value or _MAX_MULTIPLE, _MAX_MULTIPLE))
         if type(node) in _BINARY:
             return _BINARY[type(node)](self.of(node.a), self.of(node.b))
         if isinstance(node, tirx.Select):
@@ -110,8 +113,8 @@ class Facts:
             return self.of(node.value)
         return None
 
-    def is_aligned_run(self, index: Any) -> bool:
-        """Whether an index is consecutive elements from a multiple of their number."""
+    def is_aligned_run(self, index: ir.Expr) -> bool:
+        """Tells whether an index is consecutive elements from a multiple of their count."""
         count = int(index.ty.dtype.lanes)
         if count == 1:
             return True

@@ -1,11 +1,10 @@
-"""Brings tiles of an operand into shared memory, ahead of the arithmetic that needs them."""
+"""Copies operand tiles into shared memory, in a software pipeline ahead of the arithmetic."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
@@ -16,6 +15,7 @@ from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.index import Coord, Index
 from tessera_tvm.schedules.gpu.emitter import (
+    Condition,
     GpuEmitter,
     GpuKernel,
     address,
@@ -24,40 +24,46 @@ from tessera_tvm.schedules.gpu.emitter import (
     max_lanes,
 )
 
-# Of (step, row, column) in a tile: the place in the tensor, and what must hold for it to exist.
-Place = Callable[[Dim, Dim, Coord], tuple[Index, Sequence[Any]]]
+Located = tuple[Index, Sequence[Condition]]  # an index, and the conditions that it is in bounds
+Locate = Callable[[Dim, Dim, Coord], Located]  # maps (step, row, column) of a tile to the tensor
 
 
 @dataclass(frozen=True)
 class SharedTile:
-    array: Any
+    """A tile in shared memory. `outer` counts along M or N."""
+
+    array: tirx.Buffer
     start: Dim
     stride: int
-    k_major: bool = True  # rows are a product's rows or columns; otherwise they are its depth
+    k_major: bool = True  # whether it is contiguous along K
 
     def at(self, outer: Dim, k: Coord) -> Coord:
         row, column = (outer, k) if self.k_major else (k, outer)
         return ix.add(column, ix.add(self.start, ix.mul(row, self.stride)))
 
+    def shifted(self, outer: Dim, k: Dim = 0) -> SharedTile:
+        return replace(self, start=self.at(outer, k))
+
 
 class TileLoader:
-    """A ring of `slots` tiles of `shape`, whose rows run along stretches of length `run`.
+    """Loads a tensor's tiles of `shape` into a ring of `slots` buffers in shared memory.
 
-    What lies outside the tensor reads as zero. Where the device can, and the operand is stored
-    and aligned, the copy is asynchronous. Otherwise it waits in registers until `deposit`.
+    The tensor is contiguous for `run` elements along a tile's row, and reads as zero out of bounds.
+    If the device allows, and the operand is stored and aligned, `fetch` starts an asynchronous
+    copy. Otherwise it loads into registers, and `finish` stores those to shared memory.
     """
 
     def __init__(
         self,
         kernel: GpuKernel,
         tensor: Value,
-        place: Place,
+        locate: Locate,
         shape: tuple[int, int],
         run: Dim,
         slots: int,
         padding: int,
     ) -> None:
-        self.kernel, self.e, self.tensor, self.place = kernel, kernel.e, tensor, place
+        self.kernel, self.e, self.tensor, self.locate = kernel, kernel.e, tensor, locate
         self.dtype, (self.rows, self.length) = str(tensor.ty.dtype), shape
         self.lanes = dividing_lanes(dividing_lanes(max_lanes(self.dtype), run), self.length)
         self.stride = self.length + padding
@@ -74,20 +80,21 @@ class TileLoader:
         if not (e.target.async_copy and e.target.pipeline) or self.nbytes < 4:
             return False
         with e.dry_run(), self._chunks() as (_, row, column):
-            at, _ = self.place(tirx.Var("step", "int64"), row, column)
+            at, _ = self.locate(tirx.Var("step", "int64"), row, column)
             found = self.kernel.locate(self.tensor, at)
-        whole = found is not None and ix.lane_count(found[1]) == self.lanes
-        return whole and found is not None and e.facts.is_aligned_run(ix.expr(found[1]))
+        if found is None or ix.lane_count(found[1]) != self.lanes:
+            return False
+        return e.facts.is_aligned_run(ix.expr(found[1]))
 
     @contextmanager
     def _chunks(self) -> Iterator[tuple[Coord, Dim, Coord]]:
-        """Each of this thread's chunks: its place in the registers, its row and its columns."""
+        """Loops over this thread's chunks, and yields their register slots, row and columns."""
         e, per_row = self.e, self.length // self.lanes
         with e.unrolled(self.turns, "turn") as turn:
             if e.block_size % per_row:
                 number = e.let(turn * e.block_size + e.thread, "chunk")
                 row, chunk = ix.div(number, per_row), ix.mod(number, per_row)
-            else:  # the same, in a form that shows what every turn shares
+            else:  # the same, but in a form whose turn-invariant part the compiler can hoist
                 row = ix.div(e.thread, per_row) + turn * (e.block_size // per_row)
                 chunk = ix.mod(e.thread, per_row)
             row, column = e.let(row, "row"), e.let(ix.mul(chunk, self.lanes), "column")
@@ -103,7 +110,7 @@ class TileLoader:
     def fetch(self, step: Dim, slot: Dim) -> None:
         e = self.e
         with self._chunks() as (register, row, column):
-            at, conditions = self.place(step, row, column)
+            at, conditions = self.locate(step, row, column)
             exists, found = all_of(*conditions), self.kernel.locate(self.tensor, at)
             if self.is_async and found is not None:
                 offset = as_expr(ix.first(found[1]))
@@ -122,7 +129,7 @@ class TileLoader:
                     value = e.get(*found)
                 e.put(self.held, register, value)
 
-    def deposit(self, slot: Dim) -> None:
+    def finish(self, slot: Dim) -> None:
         if not self.is_async:
             with self._chunks() as (register, row, column):
                 at = self.tile(slot).at(row, column)
@@ -131,42 +138,42 @@ class TileLoader:
 
 @contextmanager
 def pipeline(
-    e: GpuEmitter, stages: Sequence[TileLoader], steps: Dim, slots: int, waits: bool = False
+    e: GpuEmitter, loaders: Sequence[TileLoader], steps: Dim, slots: int, waits: bool = False
 ) -> Iterator[tuple[Dim, Dim]]:
-    """A loop that yields each step and the slot of its tiles, and fetches `slots - 1` ahead.
+    """Emits a loop that yields each step and its tiles' slot, and fetches `slots - 1` steps ahead.
 
-    `waits` says that asynchronous copies were started before it, which the first step needs.
+    `waits` says that asynchronous copies were started before the loop, which its first step needs.
     """
-    is_async = waits or any(stage.is_async for stage in stages)
+    is_async = waits or any(loader.is_async for loader in loaders)
     ahead = slots - 1
 
-    def start(step: Dim, slot: Dim, deposit: bool) -> None:
+    def start(step: Dim, slot: Dim, finish: bool) -> None:
         with e.when(as_expr(step) < steps):
-            for stage in stages:
-                stage.fetch(step, slot)
-            for stage in stages if deposit else ():
-                stage.deposit(slot)
+            for loader in loaders:
+                loader.fetch(step, slot)
+            for loader in loaders if finish else ():
+                loader.finish(slot)
         if is_async:
             e.call("commit_copies")
 
     if ahead:
         with e.range(ahead, "early") as early:
-            start(early, early, deposit=True)
+            start(early, early, finish=True)
     with e.range(steps, "step") as step:
         if not ahead:
             e.barrier()
-            start(step, 0, deposit=True)
+            start(step, 0, finish=True)
         if is_async:
             e.call(f"wait_copies<{max(ahead - 1, 0)}>")
-        e.barrier()  # this step's tiles are whole, and nothing reads the last step's any more
+        e.barrier()  # this step's tiles are complete, and no thread still reads the last step's
         if ahead:
             refilled = e.let(ix.mod(step + ahead, slots), "refilled")
-            start(step + ahead, refilled, deposit=False)
+            start(step + ahead, refilled, finish=False)
         yield step, e.let(ix.mod(step, slots), "slot")
-        if ahead and not all(stage.is_async for stage in stages):
+        if ahead and not all(loader.is_async for loader in loaders):
             with e.when(as_expr(step + ahead) < steps):
-                for stage in stages:
-                    stage.deposit(refilled)
-    if waits:  # with no step at all, they would still be in flight
+                for loader in loaders:
+                    loader.finish(refilled)
+    if waits:  # if there were no steps, those copies would still be in flight
         e.call("commit_copies")
         e.call("wait_copies<0>")

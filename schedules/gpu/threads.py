@@ -26,8 +26,8 @@ from tessera_tvm.schedules.plan import Knobs, Plan, Space, powers_of_two, typica
 
 @dataclass(frozen=True)
 class ThreadPlan(Plan):
-    threads: int = THREADS  # to a block
-    lanes: int = 1  # neighbouring elements to a thread, where the rows divide into those
+    threads: int = THREADS  # per block
+    lanes: int = 1  # consecutive elements per thread, at most
 
     PLAIN: ClassVar = {"lanes": 1}
 
@@ -54,7 +54,7 @@ def with_thread_plan(
 
 
 class Chunks:
-    """A shape cut into runs along its last `axes` axes."""
+    """Cuts a shape into `count` vectors of at most `most` lanes, along its last `axes` axes."""
 
     def __init__(self, shape: Shape, most: int, axes: int = 1) -> None:
         self.shape, self.axes = shape, axes

@@ -1,24 +1,24 @@
-"""One step of a hand-written reduction. A `kind` is "sum", "prod", "max", "min" or "logaddexp"."""
+"""Combiners for reductions in TIR loops. A `kind` is "sum", "prod", "max", "min" or "logaddexp"."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tessera_tvm.ir.types import highest, is_float, lowest
 
 
-def identity(kind: str, of: str) -> float | int:
-    """What a reduction of no elements gives."""
+def identity(kind: str, dtype: str) -> float | int:
+    """Returns the result of reducing no elements of this dtype."""
     if kind == "logaddexp":
         return -math.inf
-    return {"sum": 0, "prod": 1, "mean": math.nan, "max": lowest(of), "min": highest(of)}[kind]
+    extremes = {"max": lowest(dtype), "min": highest(dtype)}
+    return {"sum": 0, "prod": 1, "mean": math.nan, **extremes}[kind]
 
 
-def combine(kind: str, a: Any, b: Any) -> Any:
-    """One step of a reduction, on TIR scalars. NaN propagates."""
+def combine(kind: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """Combines two TIR scalars. NaN propagates."""
     if kind in ("sum", "prod"):
         return a + b if kind == "sum" else a * b
     if kind == "logaddexp":

@@ -1,12 +1,12 @@
-"""What a user has asked of an operator's kernel."""
+"""The scheduling hints that a user can give for an operator's kernel."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-TILE = "tessera.tile"  # on a kernel's function
+TILE = "tessera.tile"  # the function attribute that carries a hinted tile to planning
 
 
 class Hint(NamedTuple):
-    tile: tuple[int, ...] = ()  # rows, columns and depth
+    tile: tuple[int, ...] = ()  # (M, N, K)
     fuse: bool = True

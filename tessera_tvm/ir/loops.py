@@ -1,25 +1,24 @@
-"""Writes TIR functions statement by statement."""
+"""Builds TIR functions one statement at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
 
 from tvm import ir, relax, tirx
 
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.types import Dim, Shape, Value, as_dim, as_expr, symbols_in, tensor_type
 
-MEANING = "tessera.meaning"
+MEANING = "tessera.meaning"  # a function attribute; see `custom_kernel`
 
 
-def buffer(name: str, shape: Sequence[Dim], dtype: str, scope: str = "") -> Any:
+def buffer(name: str, shape: Sequence[Dim], dtype: str, scope: str = "") -> tirx.Buffer:
     sizes = [as_expr(size) for size in shape]
     return tirx.decl_buffer(sizes, dtype, name, scope=scope, layout=None)
 
 
-def load(source: Any, *index: Any) -> Any:
+def load(source: tirx.Buffer, *index: Dim) -> ir.Expr:
     return tirx.BufferLoad(source, [as_expr(i) for i in index])
 
 
@@ -32,17 +31,17 @@ class Loops:
     """The body of a TIR function under construction. Loops and branches are `with` blocks."""
 
     def __init__(self) -> None:
-        self._scopes: list[list[Any]] = [[]]
+        self._scopes: list[list[tirx.Stmt]] = [[]]
 
-    def add(self, statement: Any) -> None:
+    def add(self, statement: tirx.Stmt) -> None:
         self._scopes[-1].append(statement)
 
-    def body(self) -> Any:
+    def body(self) -> tirx.Stmt:
         return _sequence(self._scopes[0])
 
     @contextmanager
-    def nested(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
-        """Collect the statements written inside, and add `wrap` of them."""
+    def nested(self, wrap: Callable[[tirx.Stmt], tirx.Stmt]) -> Iterator[None]:
+        """Collects the statements that are emitted inside, and adds `wrap` of them."""
         self._scopes.append([])
         try:
             yield
@@ -51,8 +50,8 @@ class Loops:
         self.add(wrap(_sequence(inner)))
 
     @contextmanager
-    def range(self, extent: Dim, name: str = "i", *, parallel: bool = False) -> Iterator[Any]:
-        """A loop from 0. Parallel loops must not nest."""
+    def range(self, extent: Dim, name: str = "i", *, parallel: bool = False) -> Iterator[Dim]:
+        """Opens a loop from 0, and yields its variable. Parallel loops must not be nested."""
         extent = as_dim(extent)
         if isinstance(extent, int) and extent == 1:
             with self.nested(lambda body: body):
@@ -63,19 +62,19 @@ class Loops:
         with self.nested(lambda body: tirx.For(var, as_expr(0), as_expr(extent), kind, body)):
             yield var
 
-    def when(self, condition: Any) -> Any:
+    def when(self, condition: ir.Expr) -> AbstractContextManager[None]:
         return self.nested(lambda body: tirx.IfThenElse(condition, body, None))
 
-    def otherwise(self) -> Any:
-        """The else branch of the `when` block that just ended."""
+    def otherwise(self) -> AbstractContextManager[None]:
+        """Opens the else branch of the `when` block that has just ended."""
         last = self._scopes[-1].pop()
         return self.nested(lambda body: tirx.IfThenElse(last.condition, last.then_case, body))
 
-    def loop_while(self, condition: Any) -> Any:
+    def loop_while(self, condition: ir.Expr) -> AbstractContextManager[None]:
         return self.nested(lambda body: tirx.While(condition, body))
 
-    def let(self, value: Any, name: str = "t") -> Any:
-        """Name a scalar, so that it is computed once."""
+    def let(self, value: Dim, name: str = "t") -> Dim:
+        """Binds a scalar to a variable, so that it is computed once."""
         value = as_dim(value) if isinstance(value, tirx.IntImm) else value
         if isinstance(value, int | ir.Var):
             return value
@@ -83,17 +82,17 @@ class Loops:
         self.add(tirx.Bind(var, value))
         return var
 
-    def local(self, name: str, dtype: str, size: int = 1) -> Any:
-        """A small mutable array on the stack."""
+    def local(self, name: str, dtype: str, size: int = 1) -> tirx.Buffer:
+        """Allocates a small mutable array on the stack."""
         array = buffer(name, (size,), dtype, "local")
         self.add(tirx.AllocBuffer(array))
         return array
 
-    def store(self, target: Any, value: Any, *index: Any) -> None:
+    def store(self, target: tirx.Buffer, value: ir.Expr, *index: Dim) -> None:
         self.add(tirx.BufferStore(target, value, [as_expr(i) for i in index]))
 
 
-def _sequence(statements: list[Any]) -> Any:
+def _sequence(statements: list[tirx.Stmt]) -> tirx.Stmt:
     if len(statements) > 1:
         return tirx.SeqStmt(statements)
     return statements[0] if statements else tirx.Evaluate(0)
@@ -106,11 +105,11 @@ def custom_kernel(
     write: Callable[..., None],
     meaning: str = "",
 ) -> list[Value]:
-    """An operator given as loops: `write(loops, *input_buffers, *result_buffers)`.
+    """Emits an operator that is written as loops, by `write(loops, *inputs, *results)` on buffers.
 
-    For what is not a map or a reduction, such as a sort or a scatter. The results start
-    uninitialised, and scratch memory is one more result. It is never fused. A target that knows
-    the `meaning` may compute the results in its own way.
+    Use it for what is neither a map nor a reduction, such as a sort. Results start uninitialized,
+    and scratch memory is one more result. The kernel is never fused. If a kernel family lists the
+    `meaning`, that family replaces the loops on the targets that it supports.
     """
     values = [builder.emit(operand) for operand in operands]
     inputs = [buffer(f"x{i}", builder.shape(x), builder.dtype(x)) for i, x in enumerate(values)]

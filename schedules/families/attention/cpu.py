@@ -1,10 +1,9 @@
-"""The attention family: its default plan, and which of its schedules carries a plan out."""
+"""The plans of attention on a CPU, and the choice among its three emitters."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from tvm import ir
 
@@ -27,48 +26,47 @@ from tessera_tvm.schedules.families.attention.cpu_flash import AttentionPlan, Fl
 from tessera_tvm.schedules.family import Implementation, Tiling
 from tessera_tvm.schedules.plan import Knobs, Space, fields_of, typical
 
-_MOST_FEATURES = 512  # a head's state lives on the stack
+_MAX_HEAD_SIZE = 512  # a head's state lives on the stack
 
 
-def panel_width(call: Any, target: CpuTarget) -> int:
-    """Queries to a panel. A mask that varies by query is packed this wide."""
-    _, queries, _, features = type_shape(call.ty)
+def panel_width(call: ir.Call, target: CpuTarget) -> int:
+    """Returns the queries per panel. A mask that varies by query is packed this wide."""
+    _, queries, _, value_size = type_shape(call.ty)
     dtype = str(call.ty.dtype)
-    return tile_vectors(target, dtype, features, queries) * target.lanes(dtype)
+    return tile_vectors(target, dtype, value_size, queries) * target.lanes(dtype)
 
 
-def _choose(call: Any, target: CpuTarget) -> AttentionPlan:
-    batch, queries, heads, features = type_shape(call.ty)
-    _, keys, _, depth = type_shape(call.args[1].ty)
-    width, lanes = panel_width(call, target), target.lanes(str(call.ty.dtype))
+def _choose(call: ir.Call, target: CpuTarget) -> AttentionPlan:
+    batch, queries, heads, value_size = type_shape(call.ty)
+    _, keys, _, key_size = type_shape(call.args[1].ty)
     dtype = str(call.ty.dtype)
-    micro = microkernels.best(target, dtype, dtype) if depth % 2 == 0 and lanes > 2 else FMA
+    width, lanes = panel_width(call, target), target.lanes(dtype)
+    micro = microkernels.best(target, dtype, dtype) if key_size % 2 == 0 and lanes > 2 else FMA
     key_rows = tile_rows(target, width // lanes, keys, micro)
     # A block of keys or of values, its scores, and one panel of queries or results share L1.
-    widest = max(depth, features)
-    fitting = max((target.l1_bytes // 4 - widest * width) // (widest + width), 32)
-    blocks = ix.ceil_div(typical(keys), fitting)
+    widest = max(key_size, value_size)
+    l1_keys = max((target.l1_bytes // 4 - widest * width) // (widest + width), 32)
+    blocks = ix.ceil_div(typical(keys), l1_keys)
     block = ix.ceil_div(ix.ceil_div(typical(keys), blocks), key_rows) * key_rows
     panels = ix.ceil_div(typical(queries), width)
     sequences = math.prod(n for n in (batch, heads) if isinstance(n, int))
-    most = max(target.l2_bytes // 4 // (4 * width * (depth + features)), 1)
-    tasks = max(
-        ix.ceil_div(panels, most), min(ix.ceil_div(4 * target.cores, typical(sequences)), panels)
-    )
+    most = max(target.l2_bytes // 4 // (4 * width * (key_size + value_size)), 1)
+    for_all_cores = min(ix.ceil_div(4 * target.cores, typical(sequences)), panels)
+    tasks = max(ix.ceil_div(panels, most), for_all_cores)
     return AttentionPlan(
         f"{block} keys and their scores fit a {target.l1_bytes >> 10} KB L1",
         lanes,
         width // lanes,
         ix.ceil_div(panels, tasks),
         key_rows,
-        tile_rows(target, width // lanes, features, micro),
+        tile_rows(target, width // lanes, value_size, micro),
         block,
         micro.name,
     )
 
 
 def _space(default: AttentionPlan, call: ir.Call, target: CpuTarget) -> Space[AttentionPlan]:
-    (_, queries, _, features), depth = type_shape(call.ty), type_shape(call.args[1].ty)[-1]
+    (_, queries, _, value_size), key_size = type_shape(call.ty), type_shape(call.args[1].ty)[-1]
     knobs: Knobs = dict.fromkeys(("key_rows", "value_rows"), range(1, 13))
     knobs |= {"panels": range(1, 33), "keys": range(8, 513)}
     if call.args[-1].ty.ndim != 5:  # a packed mask has fixed the width
@@ -76,11 +74,11 @@ def _space(default: AttentionPlan, call: ir.Call, target: CpuTarget) -> Space[At
 
     def fits(plan: AttentionPlan) -> bool:
         width, tallest = plan.vectors * plan.lanes, max(plan.key_rows, plan.value_rows)
-        held = (plan.panels * width + plan.keys) * (depth + features) + plan.keys * width
+        held = (plan.panels * width + plan.keys) * (key_size + value_size) + plan.keys * width
         return (
             (tallest + 1) * plan.vectors < target.registers
             and plan.keys % plan.key_rows == 0
-            and plan.value_rows <= features
+            and plan.value_rows <= value_size
             and held * target.vector_bytes // plan.lanes <= 2 * MAX_STACK_BYTES
             and plan.panels <= ix.ceil_div(typical(queries), width)
         )
@@ -98,21 +96,21 @@ def _fit_tile(tile: Sequence[int], space: Space[AttentionPlan], call: ir.Call) -
 
 
 def _emit(kernel: CpuKernel, plan: AttentionPlan) -> None:
-    queries, schedule = kernel.shape[1], Bf16FlashAttention if plan.dot else FlashAttention
+    queries, emitter = kernel.shape[1], Bf16FlashAttention if plan.dot else FlashAttention
     if not isinstance(queries, int):
         with kernel.e.when(queries <= cpu_decode.FEW_QUERIES):
             cpu_decode.emit(kernel, plan.lanes)
         with kernel.e.otherwise():
-            schedule(kernel, plan).emit()
+            emitter(kernel, plan).emit()
     elif queries <= cpu_decode.FEW_QUERIES:
         cpu_decode.emit(kernel, plan.lanes)
     else:
-        schedule(kernel, plan).emit()
+        emitter(kernel, plan).emit()
 
 
-def accepts(call: Any) -> bool:
-    features = [type_shape(operand.ty)[-1] for operand in call.args[1:3]]
-    return is_static(features) and all(0 < n <= _MOST_FEATURES for n in features)
+def accepts(call: ir.Call) -> bool:
+    sizes = [type_shape(operand.ty)[-1] for operand in call.args[1:3]]
+    return is_static(sizes) and all(0 < n <= _MAX_HEAD_SIZE for n in sizes)
 
 
 IMPLEMENTATION = Implementation(

@@ -1,22 +1,27 @@
-"""FlashAttention attention on bfloat16, two terms to a lane. The softmax stays in float32."""
+"""Flash attention with bfloat16 dot products, two elements per lane. The softmax is float32."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from tessera_tvm.ir.types import Dim, type_shape
+from tvm import tirx
+
+from tessera_tvm.ir.types import Dim, Value
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.emitter import Register
 from tessera_tvm.schedules.common.index import Coord
 from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.families.attention import semantics
 from tessera_tvm.schedules.families.attention.cpu_flash import FlashAttention
+
+_Read = Callable[[Coord], Vector]
 
 
 def _pair(low: Vector, high: Vector, rounding: int = 0) -> Vector:
-    """The upper halves of two floats, as one word."""
+    """Packs the upper halves of two float32 values into one word."""
     low, high = (vec.reinterpret(x, "uint32") for x in (low, high))
     low, high = (x + vec.like(rounding, x) if rounding else x for x in (low, high))
     word = (low >> vec.like(16, low)) | (high & vec.like(0xFFFF0000, high))
@@ -24,49 +29,48 @@ def _pair(low: Vector, high: Vector, rounding: int = 0) -> Vector:
 
 
 class Bf16FlashAttention(FlashAttention):
-    def _weights(self) -> Any:
+    def _weights(self) -> tirx.Buffer:
         return self.e.local("weights", "int32", ix.ceil_div(self.plan.keys, 2) * self.width)
 
     def _query_steps(self, features: list[Vector]) -> list[Vector]:
         return list(map(_pair, features[::2], features[1::2]))
 
     def _scaled(self, score: Vector) -> Vector:
-        """Scaling the queries would round them again."""
+        """Scales the score, because scaling the queries would round them a second time."""
         return score * self.constant(self.attrs["scale"])
 
     def _load_block(self, start: Dim, count: Dim) -> None:
         e, plan = self.e, self.plan
 
-        def reader(tensor: Any, number: Dim) -> Any:
-            head = e.let(ix.div(self.head, ix.div(self.heads, type_shape(tensor.ty)[2])), "head")
+        def reader(tensor: Value, number: Dim) -> _Read:
+            head = e.let(semantics.kv_head(self.kernel.call, tensor, self.head), "head")
             key = e.let(ix.add(start, ix.min(number, count - 1)), "key")
-            return lambda at: vec.splat(
-                self._read(tensor, (self.item, key, head, at)), ix.lane_count(at)
-            )
+            place = self.item, key, head
+            return lambda at: vec.splat(self._read(tensor, (*place, at)), ix.lane_count(at))
 
-        def copy_key(read: Any, row: Dim, at: Coord) -> None:
-            features, size = e.keep(read(at)), at.count
+        def copy_key(read: _Read, row: Dim, at: Coord) -> None:
+            features, size = e.keep(read(at)), ix.lane_count(at)
             sides = (vec.shuffle([features], list(range(side, size, 2))) for side in (0, 1))
-            place = ix.lanes_at(ix.add(row, ix.div(at.base, 2)), size // 2)
+            place = ix.lanes_at(ix.add(row, ix.div(ix.first(at), 2)), size // 2)
             e.put(self.key_block, place, _pair(*sides))
 
-        def copy_values(reads: list[Any], row: Dim, at: Coord) -> None:
+        def copy_values(reads: list[_Read], row: Dim, at: Coord) -> None:
             e.put(self.value_block, ix.add(at, row), _pair(*(read(at) for read in reads)))
 
         with e.range(ix.mul(ix.ceil_div(count, plan.key_rows), plan.key_rows), "key") as n:
             row = ix.mul(n, self.steps)
-            e.for_lanes(self.depth, plan.lanes, partial(copy_key, reader(self.key, n), row))
+            e.for_lanes(self.key_size, plan.lanes, partial(copy_key, reader(self.key, n), row))
         with e.range(ix.ceil_div(count, 2), "pair") as n:
             reads = [reader(self.value, ix.add(ix.mul(n, 2), side)) for side in (0, 1)]
             row = ix.mul(n, self.features)
             e.for_lanes(self.features, plan.lanes, partial(copy_values, reads, row))
 
-    def _exponentiate(self, keys: Dim, shifts: list[Vector], sums: list[Register]) -> None:
+    def _exponentiate(self, keys: Dim, shifts: list[Vector], totals: list[Register]) -> None:
         e = self.e
-        for column in self.columns:  # the partner of an odd last key weighs nothing
+        for column in self.columns:  # if the last key has no partner, add one of weight zero
             e.put(self.scores, self._slot(0, 0, keys, column), self.constant(-math.inf))
         with e.range(ix.ceil_div(keys, 2), "pair") as n:
-            for column, shift, total in zip(self.columns, shifts, sums, strict=True):
+            for column, shift, total in zip(self.columns, shifts, totals, strict=True):
                 low, high = (
                     self._exponential(ix.add(ix.mul(n, 2), side), column, shift) for side in (0, 1)
                 )

@@ -1,7 +1,7 @@
-"""Attention with an online softmax: only one block of keys' scores exists at a time.
+"""Flash attention on a CPU. An online softmax keeps the scores of only one block of keys.
 
-Queries lie along the lanes and keys along the rows, so both products broadcast from keys and
-values as they are stored, and the softmax needs no horizontal step and no mask for its tail.
+Vectors run along the queries, so both GEMMs broadcast single elements of the keys and values as
+those are stored. The softmax then needs no reduction across lanes, and no mask for a tail.
 """
 
 from __future__ import annotations
@@ -10,12 +10,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
+from tvm import tirx
 
 from tessera_tvm.ir.types import Dim, Value, numel, type_shape
-from tessera_tvm.schedules.common import functions
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.emitter import Register
@@ -33,12 +33,12 @@ _LARGEST_SCORE = 1e38
 @dataclass(frozen=True)
 class AttentionPlan(Plan):
     lanes: int
-    vectors: int  # of queries, in a panel
-    panels: int  # to a task; they share each block of keys and values
-    key_rows: int  # of the register tile that computes scores
-    value_rows: int  # of the register tile that accumulates results
-    keys: int  # in a block; a multiple of `key_rows`
-    dot: str = ""  # the dot product that takes two terms of bfloat16 at once
+    vectors: int  # of queries per panel
+    panels: int  # per task; they share each block of keys and values
+    key_rows: int  # the height of the register tile that computes scores
+    value_rows: int  # the height of the register tile that accumulates the output
+    keys: int  # per block; a multiple of `key_rows`
+    dot: str = ""  # the name of the micro-kernel
 
     PLAIN: ClassVar = dict.fromkeys(("panels", "key_rows", "value_rows", "keys"), 1)
 
@@ -49,16 +49,16 @@ class FlashAttention:
         self.query, self.key, self.value, *masks = kernel.call.args
         self.mask = masks[0] if masks else None
         _, self.queries, self.heads, self.features = kernel.shape
-        _, self.keys, _, self.depth = type_shape(self.key.ty)
+        _, self.keys, _, self.key_size = type_shape(self.key.ty)
         self.width = plan.vectors * plan.lanes
         self.columns = [ix.Lanes(v * plan.lanes, plan.lanes) for v in range(plan.vectors)]
         micro = microkernels.BY_NAME[plan.dot]
         self.multiply_add, self.group = micro.import_into(self.e, plan.lanes), micro.k
-        self.steps = self.depth // self.group
+        self.steps = self.key_size // self.group
         self.operand_dtype = "int32" if self.group > 1 else kernel.dtype
 
-    def _weights(self) -> Any:
-        """The array that takes the exponentials of a block's scores."""
+    def _weights(self) -> tirx.Buffer:
+        """Returns the array that receives the exponentials of a block's scores."""
         return self.scores
 
     def _query_steps(self, features: list[Vector]) -> list[Vector]:
@@ -79,10 +79,11 @@ class FlashAttention:
             self.first = e.let(ix.mul(block, span), "first_query")
             count = e.let(ix.min(self.queries - self.first, span), "queries")
             panels = e.let(ix.ceil_div(count, self.width), "panels")
-            # `scaled` and `totals` are (panel, feature, query); the statistics (panel, query).
+            # `scaled` and `output` are (panel, feature, query); the statistics (panel, query).
             self.scaled = e.local("queries", self.operand_dtype, span * self.steps)
-            self.totals = e.local("totals", dtype, span * self.features)
-            self.peaks, self.sums = e.local("peaks", dtype, span), e.local("sums", dtype, span)
+            self.output = e.local("output", dtype, span * self.features)
+            self.peaks = e.local("peaks", dtype, span)
+            self.denominators = e.local("denominators", dtype, span)
             self.key_block = e.local("keys", self.operand_dtype, plan.keys * self.steps)
             self.value_block = e.local("values", self.operand_dtype, plan.keys * self.features)
             self.scores = e.local("scores", dtype, (plan.keys + 1) * self.width)
@@ -97,14 +98,14 @@ class FlashAttention:
                 with e.range(panels, "panel") as panel:
                     end = ix.min(ix.mul(panel + 1, self.width), count) + self.first
                     keys = e.let(ix.min(self._visible(end) - start, plan.keys), "keys")
-                    keys = self._without_hidden_end(panel, start, keys)
+                    keys = self._skip_masked_keys(panel, start, keys)
                     with e.when(ix.expr(keys) > 0):
                         self._score(panel, keys)
-                        self._accumulate(panel, keys, self._weigh(panel, start, keys))
+                        self._accumulate(panel, keys, self._softmax(panel, start, keys))
             self._for_vectors(count, self._store_results, whole_panels=False)
 
     def _read(self, tensor: Value, place: tuple[Coord, ...]) -> Vector:
-        """Features of a query, key or value. `largest` follows their magnitudes, for a mask."""
+        """Reads a query, key or value. With a mask, it tracks the `largest` magnitude so far."""
         features = self.kernel.read(tensor, place)
         if self.mask is not None:
             whole = vec.pad_lanes(vec.cast(features, "float32"), self.plan.lanes)
@@ -112,11 +113,11 @@ class FlashAttention:
         return features
 
     def _visible(self, end: Dim) -> Dim:
-        """How many keys the queries before `end` can see."""
+        """Returns how many keys the queries before `end` can see."""
         return ix.min(self.keys, end) if self.attrs["causal"] else self.keys
 
     def _for_vectors(self, count: Dim, body: Callable[..., None], whole_panels: bool) -> None:
-        """Run `body(panel, column, queries)` for each register of the task's queries."""
+        """Runs `body(panel, column, first_query)` for each vector of the task's queries."""
         e, lanes, vectors = self.e, self.plan.lanes, self.plan.vectors
         total = ix.mul(ix.ceil_div(count, self.width), vectors)
         with e.range(total if whole_panels else ix.ceil_div(count, lanes), "vector") as n:
@@ -125,6 +126,7 @@ class FlashAttention:
             body(e.let(ix.div(n, vectors), "panel"), column, start)
 
     def _slot(self, panel: Dim, height: int, row: Dim, column: Coord) -> Coord:
+        """Returns an offset in an array that is laid out as (panel, `height` rows, query)."""
         return ix.add(column, ix.mul(ix.add(ix.mul(panel, height), row), self.width))
 
     def _load_queries(self, panel: Dim, column: Coord, start: Dim) -> None:
@@ -139,27 +141,28 @@ class FlashAttention:
                 step = ix.add(ix.div(first, self.group), n)
                 e.put(self.scaled, self._slot(panel, self.steps, step, column), vector)
 
-        e.for_lanes(self.depth, lanes, transpose)
+        e.for_lanes(self.key_size, lanes, transpose)
         e.put(self.peaks, self._slot(panel, 1, 0, column), self.constant(-math.inf))
-        e.put(self.sums, self._slot(panel, 1, 0, column), self.constant(0))
+        e.put(self.denominators, self._slot(panel, 1, 0, column), self.constant(0))
         with e.range(self.features, "feature") as feature:
-            e.put(self.totals, self._slot(panel, self.features, feature, column), self.constant(0))
+            e.put(self.output, self._slot(panel, self.features, feature, column), self.constant(0))
 
     def _load_block(self, start: Dim, count: Dim) -> None:
-        """Copy keys and values to the stack, repeating the last to fill a register tile."""
+        """Copies keys and values to the stack, and repeats the last to fill a register tile."""
         e, rows = self.e, self.plan.key_rows
 
-        def copy(tensor: Any, place: tuple[Dim, ...], block: Any, row: Dim, at: Coord) -> None:
+        def copy(
+            tensor: Value, place: tuple[Dim, ...], block: tirx.Buffer, row: Dim, at: Coord
+        ) -> None:
             e.put(block, ix.add(at, row), self._read(tensor, (*place, at)))
 
         for tensor, block in ((self.key, self.key_block), (self.value, self.value_block)):
-            _, _, heads, length = type_shape(tensor.ty)
-            head = e.let(ix.div(self.head, ix.div(self.heads, heads)), "head")
+            length = type_shape(tensor.ty)[3]
+            head = e.let(semantics.kv_head(self.kernel.call, tensor, self.head), "head")
             with e.range(ix.mul(ix.ceil_div(count, rows), rows), "key") as n:
                 place = (self.item, e.let(ix.add(start, ix.min(n, count - 1)), "key"), head)
-                e.for_lanes(
-                    length, self.plan.lanes, partial(copy, tensor, place, block, ix.mul(n, length))
-                )
+                copy_row = partial(copy, tensor, place, block, ix.mul(n, length))
+                e.for_lanes(length, self.plan.lanes, copy_row)
 
     def _score(self, panel: Dim, keys: Dim) -> None:
         e, plan = self.e, self.plan
@@ -179,26 +182,27 @@ class FlashAttention:
         number = ix.add(ix.div(self.first, self.width), panel)
         return cpu_decode.read_mask(self.kernel, self.item, self.head, (number, key, column))
 
-    def _without_hidden_end(self, panel: Dim, start: Dim, keys: Dim) -> Dim:
-        """Leave out the last keys of a block, while the mask hides them from the whole panel.
+    def _skip_masked_keys(self, panel: Dim, start: Dim, keys: Dim) -> Dim:
+        """Shortens a block by its last keys, as long as the mask hides them from the whole panel.
 
-        Minus infinity hides only a finite score, and a weight of zero only a finite value.
+        This is exact only if all operands are finite, since minus infinity does not hide a score
+        that is NaN, and a weight of zero does not hide an infinite value.
         """
         if self.mask is None:
             return keys
         e, call = self.e, self.kernel.call
         largest = e.keep(e.reduce_lanes(self.largest.get(), vec.larger))
-        bound = math.sqrt(_LARGEST_SCORE / self.depth / max(abs(self.attrs["scale"]), 1))
+        bound = math.sqrt(_LARGEST_SCORE / self.key_size / max(abs(self.attrs["scale"]), 1))
         is_finite = largest < vec.number(int(np.float32(bound).view(np.int32)), "int32")
         count = e.register(ix.expr(keys), "keys")
-        goes_on = e.register(vec.select(is_finite, ix.expr(keys), 0), "goes_on")
-        with e.loop_while(goes_on.get() > 0):
+        remaining = e.register(vec.select(is_finite, ix.expr(keys), 0), "remaining")
+        with e.loop_while(remaining.get() > 0):
             last = e.let(ix.add(start, count.get() - 1), "last")
             hidden = [semantics.hides(call, self._mask_at(panel, last, x)) for x in self.columns]
             seen = vec.select(reduce(vec.both, hidden), 0, vec.number(1, "int32"))
             is_hidden = e.keep(vec.equal(e.reduce_lanes(e.keep(seen), vec.larger), 0))
             count.set(count.get() - vec.cast(is_hidden, "int64"))
-            goes_on.set(vec.select(is_hidden, count.get(), 0))
+            remaining.set(vec.select(is_hidden, count.get(), 0))
         return e.let(count.get(), "keys")
 
     def _masked(self, score: Vector, panel: Dim, key: Dim, column: Coord) -> Vector:
@@ -210,8 +214,8 @@ class FlashAttention:
             score = vec.select(lane >= vec.cast(ix.expr(key - start), "int32"), score, -math.inf)
         return score
 
-    def _weigh(self, panel: Dim, start: Dim, keys: Dim) -> list[Vector]:
-        """Turn a block's scores into weights; returns what earlier blocks must be scaled by."""
+    def _softmax(self, panel: Dim, start: Dim, keys: Dim) -> list[Vector]:
+        """Turns a block's scores into weights, and returns the decay of earlier blocks' output."""
         e = self.e
         slots = [self._slot(panel, 1, 0, column) for column in self.columns]
         before = [e.keep(e.get(self.peaks, slot)) for slot in slots]
@@ -219,23 +223,23 @@ class FlashAttention:
         with e.range(keys, "key") as key:
             for column, peak in zip(self.columns, peaks, strict=True):
                 at = self._slot(0, 0, key, column)
-                score = e.keep(
-                    self._masked(e.get(self.scores, at), panel, ix.add(start, key), column)
-                )
+                score = self._masked(e.get(self.scores, at), panel, ix.add(start, key), column)
+                score = e.keep(score)
                 if self.mask is not None or self.attrs["causal"]:
                     e.put(self.scores, at, score)
                 peak.set(vec.larger(score, peak.get()))
 
-        # A query that has seen only minus infinity so far must not subtract it from itself.
-        shifts = [e.keep(vec.select(vec.equal(p.get(), -math.inf), 0, p.get())) for p in peaks]
-        sums = [e.register(self.constant(0)) for _ in peaks]
-        self._exponentiate(keys, shifts, sums)
+        shifts = [e.keep(semantics.safe_shift(peak.get())) for peak in peaks]
+        totals = [e.register(self.constant(0)) for _ in peaks]
+        self._exponentiate(keys, shifts, totals)
 
         decays = []
-        for slot, old, peak, shift, total in zip(slots, before, peaks, shifts, sums, strict=True):
-            decays.append(e.keep(functions.exp_of_negative(e, e.keep(old - shift)), "decay"))
+        for slot, old, peak, shift, total in zip(slots, before, peaks, shifts, totals, strict=True):
+            decays.append(semantics.shifted_exp(e, old, shift))
             e.put(self.peaks, slot, peak.get())
-            e.put(self.sums, slot, e.get(self.sums, slot) * decays[-1] + total.get())
+            e.put(
+                self.denominators, slot, e.get(self.denominators, slot) * decays[-1] + total.get()
+            )
         return [self._factor(decay) for decay in decays]
 
     def _factor(self, exponential: Vector) -> Vector:
@@ -243,11 +247,11 @@ class FlashAttention:
 
     def _exponential(self, key: Dim, column: Coord, shift: Vector) -> Vector:
         score = self.e.get(self.scores, self._slot(0, 0, key, column))
-        return self.e.keep(functions.exp_of_negative(self.e, self.e.keep(score - shift)))
+        return semantics.shifted_exp(self.e, score, shift)
 
-    def _exponentiate(self, keys: Dim, shifts: list[Vector], sums: list[Register]) -> None:
+    def _exponentiate(self, keys: Dim, shifts: list[Vector], totals: list[Register]) -> None:
         with self.e.range(keys, "key") as key:
-            for column, shift, total in zip(self.columns, shifts, sums, strict=True):
+            for column, shift, total in zip(self.columns, shifts, totals, strict=True):
                 weight = self._exponential(key, column, shift)
                 self.e.put(self.weights, self._slot(0, 0, key, column), self._factor(weight))
                 total.set(total.get() + weight)
@@ -264,38 +268,32 @@ class FlashAttention:
             def slot(row: int, column: Coord) -> Coord:
                 return self._slot(panel, self.features, top + row, column)
 
+            def decayed(row: int, column: Coord) -> Vector:
+                return e.get(self.output, slot(row, column)) * e.get(factors, column)
+
+            def value(row: int, k: Dim) -> Vector:
+                return e.get(self.value_block, ix.add(ix.mul(k, self.features), top + row))
+
+            def weights(k: Dim, column: Coord) -> Vector:
+                return e.get(self.weights, self._slot(0, 0, k, column))
+
             def multiply(rows: int) -> None:
-                tile = Tile(
-                    e,
-                    rows,
-                    plan.vectors,
-                    plan.lanes,
-                    lambda row, column: (
-                        e.get(self.totals, slot(row, column)) * e.get(factors, column)
-                    ),
-                )
-                tile.accumulate(
-                    ix.ceil_div(keys, self.group),
-                    lambda row, k: e.get(
-                        self.value_block, ix.add(ix.mul(k, self.features), top + row)
-                    ),
-                    lambda k, column: e.get(self.weights, self._slot(0, 0, k, column)),
-                    self.multiply_add,
-                )
+                tile = Tile(e, rows, plan.vectors, plan.lanes, decayed)
+                tile.accumulate(ix.ceil_div(keys, self.group), value, weights, self.multiply_add)
                 for row, column, total in tile.results():
-                    e.put(self.totals, slot(row, column), total)
+                    e.put(self.output, slot(row, column), total)
 
             tiles.dispatch(e, n, multiply)
 
     def _store_results(self, panel: Dim, column: Coord, start: Dim) -> None:
         e, lanes = self.e, self.plan.lanes
-        total = e.keep(e.get(self.sums, self._slot(panel, 1, 0, column)))
+        total = e.keep(e.get(self.denominators, self._slot(panel, 1, 0, column)))
         scale = e.keep(semantics.normalizer(self.kernel.call, total))
         staging = e.local("staging", self.kernel.dtype, lanes * lanes)
 
         def result(feature: Dim) -> Vector:
             at = self._slot(panel, self.features, feature, column)
-            return e.keep(e.get(self.totals, at) * scale)
+            return e.keep(e.get(self.output, at) * scale)
 
         def transpose(at: Coord) -> None:
             count, first = ix.lane_count(at), ix.first(at)

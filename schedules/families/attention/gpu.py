@@ -1,6 +1,6 @@
-"""Flash attention: a block of queries meets the keys a tile at a time, with an online softmax.
+"""Flash attention on a GPU. A block of queries takes the keys a tile at a time.
 
-Each warp owns some queries, so the softmax needs only shuffles between the lanes of a row.
+Each warp owns whole queries, so the online softmax needs only shuffles among the lanes of a row.
 """
 
 from __future__ import annotations
@@ -12,15 +12,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tvm import ir
 
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.base.tuning_records import Fields
-from tessera_tvm.ir.types import Dim, is_one, is_static, numel, type_shape
-from tessera_tvm.schedules.common import casts, functions
+from tessera_tvm.ir.types import Dim, Value, is_static, numel, type_shape
+from tessera_tvm.schedules.common import casts
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.index import Coord, Index
@@ -29,8 +29,8 @@ from tessera_tvm.schedules.families.attention import operator, semantics
 from tessera_tvm.schedules.family import Implementation, Tiling
 from tessera_tvm.schedules.gpu import atoms
 from tessera_tvm.schedules.gpu.emitter import GpuKernel, dividing_lanes, in_bounds, max_lanes
-from tessera_tvm.schedules.gpu.staging import SharedTile, TileLoader, pipeline
-from tessera_tvm.schedules.gpu.warp import WarpTile, blocks_per_sm, epilogue_bytes, moved
+from tessera_tvm.schedules.gpu.staging import Located, SharedTile, TileLoader, pipeline
+from tessera_tvm.schedules.gpu.warp import WarpTile, blocks_per_sm, epilogue_bytes
 from tessera_tvm.schedules.plan import Plan, Space, typical
 
 _QUERIES = (8, 16, 32)  # that a warp may take
@@ -38,63 +38,59 @@ _QUERIES = (8, 16, 32)  # that a warp may take
 
 @dataclass(frozen=True)
 class AttentionPlan(Plan):
-    queries: int  # to a warp
+    queries: int  # per warp
     warps: int
-    keys: int  # to a step
-    stages: int
+    keys: int  # per step
+    stages: int  # this and the following are as in a GEMM's plan
     padding: int
     mma: str
 
     PLAIN: ClassVar = {"stages": 1}
 
 
-def _padded_features(call: Any) -> tuple[int, int]:
-    """Those of a key and of a value, in whole atoms."""
-    depth, features = (type_shape(x.ty)[-1] for x in call.args[1:3])
-    return ix.ceil_div(depth, 16) * 16, ix.ceil_div(features, 16) * 16
+def _padded_features(call: ir.Call) -> tuple[int, int]:
+    """Returns the head sizes of the keys and the values, rounded up to whole atoms."""
+    key_size, features = (type_shape(x.ty)[-1] for x in call.args[1:3])
+    return ix.ceil_div(key_size, 16) * 16, ix.ceil_div(features, 16) * 16
 
 
-def _shared_bytes(call: Any, atom: atoms.Atom, plan: AttentionPlan) -> int:
-    (depth, features), padding = _padded_features(call), plan.padding
+def _shared_bytes(call: ir.Call, atom: atoms.Atom, plan: AttentionPlan) -> int:
+    (key_size, features), padding = _padded_features(call), plan.padding
     weights = 0 if atom.chains else plan.keys + padding
-    elements = plan.warps * plan.queries * (depth + padding + weights)
-    elements += plan.stages * plan.keys * (depth + features + 2 * padding)
+    elements = plan.warps * plan.queries * (key_size + padding + weights)
+    elements += plan.stages * plan.keys * (key_size + features + 2 * padding)
     return max(
         elements * numpy_dtype(atom.dtype).itemsize, epilogue_bytes(atom, features, plan.warps)
     )
 
 
-def _candidates(call: Any, target: GpuTarget) -> Iterator[AttentionPlan]:
-    """Every plan that fits the registers and the shared memory."""
+def _candidates(call: ir.Call, target: GpuTarget) -> Iterator[AttentionPlan]:
+    """Yields every plan that fits the registers and the shared memory."""
     sizes = [type_shape(x.ty)[-1] for x in call.args[1:3]]
     if not is_static(sizes) or not all(sizes):
         return
-    dtype, (depth, features) = str(call.ty.dtype), _padded_features(call)
-    mma, itemsize, padding = (
-        atoms.best_shape(target, dtype),
-        numpy_dtype(dtype).itemsize,
-        max_lanes(dtype),
-    )
+    dtype, (key_size, features) = str(call.ty.dtype), _padded_features(call)
+    mma, padding = atoms.best_shape(target, dtype), max_lanes(dtype)
+    itemsize = numpy_dtype(dtype).itemsize
     atom, words = atoms.atom_for(target, dtype, mma), max(itemsize // 4, 1)
     lanes = min(dividing_lanes(padding, size) for size in sizes)
     for queries, warps, keys, stages in itertools.product(
         _QUERIES, (1, 2, 4, 8), (16, 32, 64), (2, 1) if target.pipeline else (1,)
     ):
         scores = queries * keys // target.warp * words
-        sums = queries * features // target.warp * words
-        copies = keys * (depth + features) / lanes / (warps * target.warp)
+        accumulators = queries * features // target.warp * words
+        copies = keys * (key_size + features) / lanes / (warps * target.warp)
         # An operand that is computed as it is read waits in registers, and so does a mask.
-        registers = (
-            scores * (2.5 if call.args[3:] else 1.5) + sums + copies * (2 + lanes * itemsize / 4)
-        )
+        registers = scores * (2.5 if call.args[3:] else 1.5) + accumulators
+        registers += copies * (2 + lanes * itemsize / 4)
         plan = AttentionPlan("", queries, warps, keys, stages, padding, mma)
         fits = registers <= 200 and _shared_bytes(call, atom, plan) <= target.shared_bytes
         if fits and queries % atom.m == 0:
             yield plan
 
 
-def _cycles(call: Any, target: GpuTarget, plan: AttentionPlan) -> float:
-    """A processor's time, from rates that are typical of one. It ranks plans, and no more."""
+def _cycles(call: ir.Call, target: GpuTarget, plan: AttentionPlan) -> float:
+    """Estimates one SM's time from typical rates. It is good only for ranking plans."""
     batch, queries, heads, _ = type_shape(call.ty)
     span, width = plan.queries * plan.warps, sum(_padded_features(call))
     itemsize = numpy_dtype(str(call.ty.dtype)).itemsize
@@ -102,15 +98,17 @@ def _cycles(call: Any, target: GpuTarget, plan: AttentionPlan) -> float:
     blocks = ix.ceil_div(sequences * ix.ceil_div(typical(queries), span), target.sms)
     rate = 128 if plan.mma == atoms.FMA else 3072 / itemsize
     atom, threads = atoms.atom_for(target, str(call.ty.dtype), plan.mma), plan.warps * target.warp
-    sums = span * (plan.keys + _padded_features(call)[1])
-    together = min(blocks, blocks_per_sm(target, _shared_bytes(call, atom, plan), threads, sums))
+    accumulators = span * (plan.keys + _padded_features(call)[1])
+    together = min(
+        blocks, blocks_per_sm(target, _shared_bytes(call, atom, plan), threads, accumulators)
+    )
     arithmetic = span * (plan.keys * (width / rate + 0.1) + 2) * max(6 / plan.warps / together, 1)
     memory = plan.keys * width * itemsize * (plan.warps / 128 + 1 / 40)
     step = arithmetic + memory + (400 if plan.stages > 1 else 1200) / together
     return blocks * step * ix.ceil_div(typical(type_shape(call.args[1].ty)[1]), plan.keys)
 
 
-def _choose(call: Any, target: GpuTarget) -> AttentionPlan:
+def _choose(call: ir.Call, target: GpuTarget) -> AttentionPlan:
     best = min(_candidates(call, target), key=partial(_cycles, call, target))
     reason = f"the fewest estimated cycles on {target.sms} SMs, among those that fit"
     return dataclasses.replace(best, reason=reason)
@@ -140,13 +138,13 @@ class _Emitter:
         _, self.queries, self.heads, self.features = kernel.shape
         self.keys, self.span = type_shape(self.key.ty)[1], plan.queries * plan.warps
         self.atom = atoms.atom_for(self.e.target, str(kernel.call.ty.dtype), plan.mma)
-        self.lines = sorted({row for row, _ in self.atom.cells})  # a lane's rows in an atom
+        self.lines = sorted({row for row, _ in self.atom.cells})  # the rows that a lane holds
 
     def number(self, value: float) -> Vector:
         return vec.number(value, self.kernel.dtype)
 
     def emit(self) -> None:
-        e, plan, (depth, width) = self.e, self.plan, _padded_features(self.kernel.call)
+        e, plan, (key_size, width) = self.e, self.plan, _padded_features(self.kernel.call)
         grid = (self.kernel.shape[0], self.heads, ix.ceil_div(self.queries, self.span))
         with e.launch(numel(grid), plan.warps * e.target.warp) as block:
             self.item, self.head, number = (e.let(c) for c in ix.unravel(block, grid))
@@ -154,45 +152,44 @@ class _Emitter:
             first = e.let(ix.max(grid[2] - 1 - number, 0) * self.span, "first_query")
             self.own = e.let(ix.div(e.thread, e.target.warp) * plan.queries, "own")
             self.top = e.let(first + self.own, "top")
-            queries = self._stage(self.query, first, (self.span, depth), 1)
-            keys = self._stage(self.key, 0, (plan.keys, depth), plan.stages)
-            values = self._stage(self.value, 0, (plan.keys, width), plan.stages)
+            queries = self._loader(self.query, first, (self.span, key_size), 1)
+            keys = self._loader(self.key, 0, (plan.keys, key_size), plan.stages)
+            values = self._loader(self.value, 0, (plan.keys, width), plan.stages)
             queries.fetch(0, 0)
-            queries.deposit(0)
+            queries.finish(0)
 
-            self.totals = WarpTile(e, self.atom, plan.queries, width, plan.keys)
-            count = self.totals.down * len(self.lines)
-            self.peaks, self.sums = (
-                e.local(x, self.kernel.dtype, count) for x in ("peaks", "sums")
-            )
+            self.output = WarpTile(e, self.atom, plan.queries, width, plan.keys)
+            count = self.output.down * len(self.lines)
+            self.peaks = e.local("peaks", self.kernel.dtype, count)
+            self.denominators = e.local("denominators", self.kernel.dtype, count)
             with e.unrolled(count) as n:
                 e.put(self.peaks, n, self.number(-math.inf))
-                e.put(self.sums, n, self.number(0))
+                e.put(self.denominators, n, self.number(0))
             visible = ix.min(self.keys, first + self.span) if self.attrs["causal"] else self.keys
             steps = ix.ceil_div(visible, plan.keys)
             with pipeline(e, (keys, values), steps, plan.stages, queries.is_async) as (step, slot):
-                scores = WarpTile(e, self.atom, plan.queries, plan.keys, depth)
-                scores.accumulate(moved(queries.tile(0), self.own), keys.tile(slot))
-                self._weigh(scores, e.let(step * plan.keys, "first_key"))
+                scores = WarpTile(e, self.atom, plan.queries, plan.keys, key_size)
+                scores.accumulate(queries.tile(0).shifted(self.own), keys.tile(slot))
+                self._softmax(scores, e.let(step * plan.keys, "first_key"))
                 weights = scores if self.atom.chains else self._shared_weights(scores)
-                self.totals.accumulate(weights, values.tile(slot, k_major=False))
-            self._normalise()
-            self.totals.epilogue(self.features, self._write)
+                self.output.accumulate(weights, values.tile(slot, k_major=False))
+            self._normalize()
+            self.output.epilogue(self.features, self._write)
 
-    def _stage(self, tensor: Any, start: Dim, tile: tuple[int, int], slots: int) -> TileLoader:
-        shape = _, positions, heads, length = type_shape(tensor.ty)
-        head = self.e.let(ix.div(self.head, ix.div(self.heads, heads)), "head")
+    def _loader(self, tensor: Value, start: Dim, tile: tuple[int, int], slots: int) -> TileLoader:
+        shape = _, positions, _, length = type_shape(tensor.ty)
+        head = self.e.let(semantics.kv_head(self.kernel.call, tensor, self.head), "head")
 
-        def place(step: Dim, row: Dim, column: Coord) -> Any:
+        def locate(step: Dim, row: Dim, column: Coord) -> Located:
             position = self.e.let(start + step * tile[0] + row, "position")
             within = in_bounds(position, positions, tile[0]), in_bounds(column, length, tile[1])
             return Index(shape, (self.item, position, head, column)), within
 
-        return TileLoader(self.kernel, tensor, place, tile, length, slots, self.plan.padding)
+        return TileLoader(self.kernel, tensor, locate, tile, length, slots, self.plan.padding)
 
     @contextmanager
     def _line(self, tile: WarpTile, i: Dim, line: int) -> Iterator[list[tuple[Dim, Dim, Dim]]]:
-        """As `WarpTile.strip`, for the cells of one of the lane's rows."""
+        """Does what `WarpTile.strip` does, but yields only the cells of one of the lane's rows."""
         with tile.strip(i) as cells:
             pairs = zip(cells, self.atom.cells, strict=True)
             yield [cell for cell, (row, _) in pairs if row == line]
@@ -202,15 +199,14 @@ class _Emitter:
         exists = in_bounds(key, self.keys, self.plan.keys)
         if self.mask is not None:
             place = ix.min(query, self.queries - 1), ix.min(key, self.keys - 1)
-            coords = zip((self.item, self.head, *place), type_shape(self.mask.ty), strict=True)
-            mask = self.kernel.read(self.mask, [0 if is_one(n) else c for c, n in coords])
+            mask = semantics.read_mask(self.kernel, self.item, self.head, *place)
             score = semantics.masked(self.kernel.call, score, mask)
         if self.attrs["causal"]:
             score = vec.select(key <= query, score, -math.inf)
         return score if exists is None else vec.select(exists, score, -math.inf)
 
-    def _weigh(self, scores: WarpTile, first_key: Dim) -> None:
-        """Turn a tile's scores into weights, and scale down what earlier tiles gave."""
+    def _softmax(self, scores: WarpTile, first_key: Dim) -> None:
+        """Turns a tile's scores into weights, and rescales the output of earlier tiles."""
         e, atom = self.e, self.atom
         with e.unrolled(scores.down, "i") as i:
             for n, line in enumerate(self.lines):
@@ -220,45 +216,44 @@ class _Emitter:
                 with self._line(scores, i, line) as cells:
                     for slot, row, column in cells:
                         query, key = e.let(self.top + i * atom.m + row), e.let(first_key + column)
-                        e.put(scores.sums, slot, self._masked(e.get(scores.sums, slot), query, key))
-                        peak.set(vec.larger(e.get(scores.sums, slot), peak.get()))
+                        e.put(scores.acc, slot, self._masked(e.get(scores.acc, slot), query, key))
+                        peak.set(vec.larger(e.get(scores.acc, slot), peak.get()))
                 highest = e.warp_reduce(peak.get(), atom.row_lanes, vec.larger)
                 e.put(self.peaks, at, highest)
-                # A query that has seen only minus infinity must not subtract it from itself.
-                shift = e.keep(vec.select(vec.equal(highest, -math.inf), 0, highest), "shift")
-                decay = e.keep(functions.exp_of_negative(e, e.keep(before - shift)), "decay")
-                total = e.register(e.get(self.sums, at) * decay, "total")
+                shift = e.keep(semantics.safe_shift(highest), "shift")
+                decay = semantics.shifted_exp(e, before, shift)
+                total = e.register(e.get(self.denominators, at) * decay, "total")
                 with self._line(scores, i, line) as cells:
                     for slot, _, _ in cells:
-                        below_peak = e.keep(e.get(scores.sums, slot) - shift)
-                        weight = e.keep(functions.exp_of_negative(e, below_peak))
-                        e.put(scores.sums, slot, semantics.factor(self.kernel.call, weight))
+                        weight = semantics.shifted_exp(e, e.get(scores.acc, slot), shift)
+                        e.put(scores.acc, slot, semantics.factor(self.kernel.call, weight))
                         total.set(total.get() + weight)
-                e.put(self.sums, at, total.get())
+                e.put(self.denominators, at, total.get())
                 decay = e.keep(semantics.factor(self.kernel.call, decay))
-                with self._line(self.totals, i, line) as cells:
+                with self._line(self.output, i, line) as cells:
                     for slot, _, _ in cells:
-                        e.put(self.totals.sums, slot, e.get(self.totals.sums, slot) * decay)
+                        e.put(self.output.acc, slot, e.get(self.output.acc, slot) * decay)
 
     def _shared_weights(self, scores: WarpTile) -> SharedTile:
+        """Moves the weights to shared memory, for an atom that cannot chain them in registers."""
         e, dtype, stride = self.e, self.atom.dtype, self.plan.keys + self.plan.padding
         array = e.shared("weights", vec.storage_dtype(dtype), self.span * stride)
-        tile = moved(SharedTile(array, 0, stride), self.own)
+        tile = SharedTile(array, 0, stride).shifted(self.own)
         with e.unrolled(scores.down, "i") as i, scores.strip(i) as cells:
             for slot, row, column in cells:
-                weight = casts.to_storage(e, e.get(scores.sums, slot), dtype)
+                weight = casts.to_storage(e, e.get(scores.acc, slot), dtype)
                 e.put(array, tile.at(i * self.atom.m + row, column), weight)
         e.warp_barrier()
         return tile
 
-    def _normalise(self) -> None:
-        e, results = self.e, self.totals.sums
-        with e.unrolled(self.totals.down, "i") as i:
+    def _normalize(self) -> None:
+        e, results = self.e, self.output.acc
+        with e.unrolled(self.output.down, "i") as i:
             for n, line in enumerate(self.lines):
-                part = e.keep(e.get(self.sums, i * len(self.lines) + n))
+                part = e.keep(e.get(self.denominators, i * len(self.lines) + n))
                 total = e.warp_reduce(part, self.atom.row_lanes, vec.add)
                 scale = e.keep(semantics.normalizer(self.kernel.call, total))
-                with self._line(self.totals, i, line) as cells:
+                with self._line(self.output, i, line) as cells:
                     for slot, _, _ in cells:
                         e.put(results, slot, e.get(results, slot) * scale)
 

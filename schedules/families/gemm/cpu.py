@@ -1,8 +1,8 @@
-"""The cache-tiled product behind matmul, batched matmul, GEMV and convolution.
+"""The cache-blocked CPU GEMM behind matmul, batched matmul, GEMV and convolution.
 
-A task multiplies a block of row tiles by a group of panels. The group stays in L2 while the tiles
-pass over it, and meanwhile each tile prefetches its share of the panels that come next, so weights
-arrive from memory behind the arithmetic. The left operand is read where it lies.
+A task multiplies a block of row tiles by a group of packed panels. The group stays in L2 while the
+tiles pass over it. Meanwhile each tile prefetches its share of the next panels, so that loading the
+weights overlaps with arithmetic. The left operand is read in place.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tvm import ir
 
@@ -39,47 +39,45 @@ from tessera_tvm.schedules.families.gemm.problem import PackedGemm, elements_rea
 from tessera_tvm.schedules.family import Implementation, PackedOperand, Tiling
 from tessera_tvm.schedules.plan import Knobs, Plan, Space, fields_of, typical
 
-_STACK_BYTES = 128 << 10  # for partial sums
-_FEW_TILES = 4  # up to this many, a product waits for its weights rather than for arithmetic
-_NEAR_BYTES = 8 << 10
-_LAUNCH_CYCLES = 4000  # below this, a product is not worth waking the pool for
+_SPILL_BYTES = 128 << 10  # of stack, for accumulators between passes
+_FEW_TILES = 4  # with up to this many row tiles, a GEMM is bound by loading its weights
+_NEAR_BYTES = 8 << 10  # the prefetch distance of such a GEMM
+_LAUNCH_CYCLES = 4000  # a shorter GEMM is not worth waking the thread pool for
 
 
 @dataclass(frozen=True)
 class GemmPlan(Plan):
-    rows: int  # of the register tile
-    vectors: int  # per row; the panels were packed this wide
+    rows: int  # the height of the register tile
+    vectors: int  # its width, and that of the packed panels
     lanes: int
-    tiles: int  # to a task, at most
-    panels: int  # to a task
-    passes: int  # over the depth; more than one keeps partial sums on the stack
-    prefetches: int  # cache lines for each unrolled block of the depth
+    tiles: int  # row tiles per task, at most
+    panels: int  # per task
+    passes: int  # along K; between passes, the accumulators wait on the stack
+    prefetches: int  # cache lines per iteration of the unrolled K loop
     parallel: bool
-    dot: str = ""  # the dot product that takes a step, if it has several terms
+    dot: str = ""  # the name of the micro-kernel
 
-    PLAIN: ClassVar = dict.fromkeys(("rows", "tiles", "panels", "passes"), 1) | {
-        "prefetches": 0,
-        "parallel": False,
-    }
+    PLAIN: ClassVar = dict.fromkeys(("rows", "tiles", "panels", "passes"), 1)
+    PLAIN |= {"prefetches": 0, "parallel": False}
 
 
 class _Cost:
-    """The cycles that a product takes with one register tile."""
+    """The cost model of a GEMM, for one shape of register tile."""
 
-    def __init__(self, call: Any, target: CpuTarget, rows: int, vectors: int) -> None:
+    def __init__(self, call: ir.Call, target: CpuTarget, rows: int, vectors: int) -> None:
         gemm, dtype = PackedGemm(call), str(call.ty.dtype)
-        width, depth = vectors * target.lanes(dtype), typical(gemm.k)
+        width, k = vectors * target.lanes(dtype), typical(gemm.k)
         self.cores, self.itemsize = target.cores, numpy_dtype(dtype).itemsize
         self.batch = gemm.batch if isinstance(gemm.batch, int) else 1
         self.tiles = ix.ceil_div(typical(gemm.m), rows)
         self.panels = ix.ceil_div(typical(gemm.n), width)
-        self.tile_bytes = rows * depth * self.itemsize
-        self.panel_bytes = math.ceil(width * depth * step_bytes(call))
-        self.tile_cycles = depth * max(rows * vectors / 2, 4)
+        self.tile_bytes = rows * k * self.itemsize
+        self.panel_bytes = math.ceil(width * k * step_bytes(call))
+        self.tile_cycles = k * max(rows * vectors / 2, 4)
         self.arithmetic = self.batch * self.tiles * self.panels * self.tile_cycles
 
     def cycles(self, block: int, group: int, passes: int) -> float:
-        """With tasks of `block` tiles by `group` panels."""
+        """Estimates the time taken if each task has `block` tiles and `group` panels."""
         # Whatever a task fetches from beyond L2 costs about a cycle for every 32 bytes.
         overhead = (block * self.tile_bytes + group * self.panel_bytes) / 32 + 200
         task = block * group * self.tile_cycles + overhead
@@ -90,7 +88,7 @@ class _Cost:
         return work / self.cores + idle * task * (self.cores > 1) + exposed
 
 
-def _choose(call: Any, target: CpuTarget) -> GemmPlan:
+def _choose(call: ir.Call, target: CpuTarget) -> GemmPlan:
     gemm, lanes = PackedGemm(call), target.lanes(str(call.ty.dtype))
     width = gemm.right[-1] // group_of(call)
     micro = microkernels.best(target, str(call.args[0].ty.dtype), gemm.dtype)
@@ -99,7 +97,7 @@ def _choose(call: Any, target: CpuTarget) -> GemmPlan:
     cost = _Cost(call, target, rows, vectors)
     tiles, panels, panel_bytes = cost.tiles, cost.panels, cost.panel_bytes
 
-    budget = target.l2_bytes * 2 // 5  # beside the next group, and the rows passing through
+    budget = target.l2_bytes * 2 // 5  # leaves room for the next group and the left rows
     passes = ix.ceil_div(panel_bytes, budget) if tiles > 1 else 1
     if 1 < tiles <= _FEW_TILES:  # short passes keep the prefetches close ahead
         passes = max(passes, min(panel_bytes // _NEAR_BYTES, 8))
@@ -108,17 +106,16 @@ def _choose(call: Any, target: CpuTarget) -> GemmPlan:
     widest = min(max(budget * passes // panel_bytes, 1), panels, 64)
 
     def fits(block: int, group: int) -> bool:
-        return passes == 1 or block * rows * group * width * 8 <= 2 * _STACK_BYTES or block == 1
+        return passes == 1 or block * rows * group * width * 8 <= 2 * _SPILL_BYTES or block == 1
 
     blocks = sorted({ix.ceil_div(tiles, n) for n in range(1, min(tiles, 256) + 1)})
     choices = itertools.product(blocks, range(1, widest + 1))
-    block, group = min(
-        (c for c in choices if fits(*c)), key=lambda c: cost.cycles(c[0], c[1], passes)
-    )
+    block, group = min((c for c in choices if fits(*c)), key=lambda c: cost.cycles(*c, passes))
 
-    static = all(isinstance(n, int) for n in (gemm.batch, gemm.m, gemm.n))
+    static = is_static((gemm.batch, gemm.m, gemm.n))
     sharing = block if isinstance(gemm.m, int) else min(block, 2)
     streams = panels * panel_bytes > budget or tiles == block
+    lines = UNROLL * width * step_bytes(call) / LINE_BYTES
     return GemmPlan(
         f"{rows * vectors} accumulators of {target.registers} registers; "
         f"{group * panel_bytes // passes >> 10} KB of panels in a {target.l2_bytes >> 10} KB L2",
@@ -128,9 +125,7 @@ def _choose(call: Any, target: CpuTarget) -> GemmPlan:
         tiles=block,
         panels=group,
         passes=passes,
-        prefetches=math.ceil(UNROLL * width * step_bytes(call) / LINE_BYTES / sharing)
-        if streams
-        else 0,
+        prefetches=math.ceil(lines / sharing) if streams else 0,
         parallel=not static or cost.arithmetic > _LAUNCH_CYCLES,
         dot=micro.name,
     )
@@ -201,7 +196,7 @@ class _Emitter:
         self.width = plan.vectors * plan.lanes
         self.operands = operands_of(kernel, self.width)
         self.multiply_add = microkernels.BY_NAME[plan.dot].import_into(self.e, plan.lanes)
-        self.stride = plan.panels * self.width  # of the sums on the stack
+        self.stride = plan.panels * self.width  # of a row of accumulators on the stack
         self.tiles = RowTiles(self.gemm.m, plan.rows)
         self.panel_count = ix.ceil_div(self.gemm.n, self.width)
         self.panel_size = ix.mul(self.gemm.k, self.width)
@@ -220,22 +215,20 @@ class _Emitter:
             self.count = e.let(ix.div(ix.mul(block + 1, tiles.count), blocks) - first, "tiles")
             self.first_panel = e.let(ix.mul(group, self.group), "first_panel")
             height = plan.rows * (plan.tiles if plan.passes > 1 else 1)
-            self.sums = e.local("sums", self.kernel.dtype, height * self.stride)
-            with e.range(plan.passes, "depth") as depth_pass, e.range(self.count, "tile") as nth:
+            self.acc = e.local("acc", self.kernel.dtype, height * self.stride)
+            with e.range(plan.passes, "k_pass") as k_pass, e.range(self.count, "tile") as nth:
                 tile = e.let(ix.add(first, nth), "tile")
                 top = e.let(tiles.start(tile), "top")
                 base = ix.mul(nth, plan.rows * self.stride) if plan.passes > 1 else 0
-                tiles.dispatch(
-                    e, tile, lambda rows: self._multiply(rows, top, base, nth, depth_pass)
-                )
+                tiles.dispatch(e, tile, lambda rows: self._multiply(rows, top, base, nth, k_pass))
                 if plan.passes == 1:
-                    self._finish(top, tiles.size(tile), base)
+                    self._epilogue(top, tiles.size(tile), base)
                 else:
-                    with e.when(depth_pass + 1 >= plan.passes):
-                        self._finish(top, tiles.size(tile), base)
+                    with e.when(k_pass + 1 >= plan.passes):
+                        self._epilogue(top, tiles.size(tile), base)
 
     def _clipped(self, total: Dim, start: Dim, size: Dim) -> Dim:
-        """How many of `size` from `start` lie within `total`."""
+        """Returns how many of the `size` elements from `start` lie within `total`."""
         if is_static((total, size)) and (total % size == 0 or total < size):
             return min(total, size)
         return ix.min(total - start, size)
@@ -244,7 +237,8 @@ class _Emitter:
         start, most = (ix.mul(n, self.width) for n in (self.first_panel, self.group))
         return self._clipped(self.gemm.n, start, most)
 
-    def _multiply(self, rows: int, top: Dim, base: Dim, nth: Dim, depth_pass: Dim) -> None:
+    def _multiply(self, rows: int, top: Dim, base: Dim, nth: Dim, k_pass: Dim) -> None:
+        """Multiplies one row tile by each of the task's panels, and spills the accumulators."""
         e, plan, gemm = self.e, self.plan, self.gemm
         numbers = [ix.add(top, row) for row in range(rows)]
         if self.tiles.overhangs:
@@ -253,47 +247,46 @@ class _Emitter:
 
         count = self._clipped(self.panel_count, self.first_panel, self.group)
         if is_one(count) and not is_static([self._finished_columns()]):
-            # LLVM gives registers to the deepest loop, which would now be the epilogue's: its
-            # constants would push the sums out. So keep this loop, with a 1 that it cannot see.
+            # LLVM gives registers to the deepest loop, which would otherwise be the epilogue's. Its
+            # constants would then evict the accumulators, so keep this loop with an opaque count.
             count = e.opaque_one()
         with e.range(count, "p") as p:
 
             def slot(row: int, column: Coord) -> Coord:
-                return ix.add(
-                    column, ix.add(ix.add(base, row * self.stride), ix.mul(p, self.width))
-                )
+                start = ix.add(base, row * self.stride)
+                return ix.add(column, ix.add(start, ix.mul(p, self.width)))
 
             zero = vec.splat(vec.number(0, self.kernel.dtype), plan.lanes)
             tile = Tile(e, rows, plan.vectors, plan.lanes, lambda *_: zero)
             if plan.passes > 1:
-                with e.when(depth_pass > 0):
-                    tile.set(lambda row, column: e.get(self.sums, slot(row, column)))
+                with e.when(k_pass > 0):
+                    tile.set(lambda row, column: e.get(self.acc, slot(row, column)))
             number = ix.add(
                 ix.mul(gemm.right_matrix(self.item), self.panel_count), self.first_panel
             )
             panel = e.let(ix.mul(ix.add(number, p), self.panel_size), "panel")
-            self._sweep(tile, offsets, panel, nth, depth_pass)
+            self._sweep(tile, offsets, panel, nth, k_pass)
             for row, column, total in tile.results():
-                e.put(self.sums, slot(row, column), total)
+                e.put(self.acc, slot(row, column), total)
 
-    def _sweep(self, tile: Tile, offsets: list[Dim], panel: Dim, nth: Dim, depth_pass: Dim) -> None:
-        """Accumulate one pass over the depth of one panel."""
+    def _sweep(self, tile: Tile, offsets: list[Dim], panel: Dim, nth: Dim, k_pass: Dim) -> None:
+        """Accumulates one pass along K over one panel."""
         e, plan, gemm = self.e, self.plan, self.gemm
         run, cut = gemm.run, plan.passes > 1 and is_one(gemm.segments)
         if cut:
             run = ix.mul(ix.ceil_div(gemm.run, plan.passes * UNROLL), UNROLL)
         with e.range(gemm.segments if plan.passes == 1 else 1, "segment") as inner:
-            segment = ix.add(depth_pass, inner)
+            segment = ix.add(k_pass, inner)
             start = e.let(ix.mul(segment, run), "start")
             shift = start if cut else e.let(gemm.segment_offset(segment), "shift")
             source = e.let(ix.add(panel, ix.mul(start, self.width)), "source")
 
-            # What this panel's place in the cache holds next: its next pass, or the next group.
+            # Prefetch what is read after this: the panel's next pass, or else the next group.
             ahead = ix.add(source, ix.mul(self.panel_size, self.group))
             if plan.passes > 1:
                 later = ix.expr(ix.add(source, ix.mul(run, self.width)))
                 next_group = ix.expr(ix.add(panel, ix.mul(self.panel_size, self.group)))
-                ahead = vec.select(depth_pass + 1 < plan.passes, later, next_group)
+                ahead = vec.select(k_pass + 1 < plan.passes, later, next_group)
             if not isinstance(self.tiles.count, int) or self.tiles.count == 1:
                 near = ix.add(source, int(_NEAR_BYTES / step_bytes(self.kernel.call)))
                 ahead = vec.select(ix.expr(self.tiles.count) <= 1, ix.expr(near), ix.expr(ahead))
@@ -320,16 +313,16 @@ class _Emitter:
                 prefetch,
             )
 
-    def _finish(self, top: Dim, rows: Dim, base: Dim) -> None:
-        """Run the fused consumers over finished sums, and store them."""
+    def _epilogue(self, top: Dim, rows: Dim, base: Dim) -> None:
+        """Runs the epilogue on a tile's finished accumulators, and stores the results."""
         e, gemm = self.e, self.gemm
         start = ix.mul(self.first_panel, self.width)
         with e.range(rows, "row") as row:
-            sums = e.let(ix.add(base, ix.mul(row, self.stride)) - start, "sums")
+            acc = e.let(ix.add(base, ix.mul(row, self.stride)) - start, "acc")
 
             def store(column: Coord) -> None:
                 at = gemm.result_index(self.item, ix.add(top, row), column)
-                self.kernel.write(at, e.get(self.sums, ix.add(column, sums)))
+                self.kernel.write(at, e.get(self.acc, ix.add(column, acc)))
 
             e.for_lanes(self._finished_columns(), self.plan.lanes, store, start)
 

@@ -1,7 +1,7 @@
-"""The tiled product behind matmul and implicit-GEMM convolution.
+"""The tiled GPU GEMM behind matmul and implicit-GEMM convolution.
 
-A block walks along the depth, with a ring of operand tiles in shared memory that is filled ahead
-of the arithmetic. Each warp keeps a part of the block's sums in registers.
+A block steps along K, with a ring of operand tiles in shared memory that is filled ahead of the
+arithmetic. Each warp keeps its part of the block's accumulators in registers.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tvm import ir
 
@@ -25,33 +25,29 @@ from tessera_tvm.schedules.families.gemm.problem import TiledGemm, elements_read
 from tessera_tvm.schedules.family import Implementation, Tiling
 from tessera_tvm.schedules.gpu import atoms
 from tessera_tvm.schedules.gpu.emitter import GpuKernel, dividing_lanes, in_bounds, max_lanes
-from tessera_tvm.schedules.gpu.staging import TileLoader, pipeline
-from tessera_tvm.schedules.gpu.warp import WarpTile, blocks_per_sm, moved
+from tessera_tvm.schedules.gpu.staging import Located, TileLoader, pipeline
+from tessera_tvm.schedules.gpu.warp import WarpTile, blocks_per_sm
 from tessera_tvm.schedules.plan import Plan, Space, typical
 
 _SIZES = (16, 32, 64, 128, 256)
 _WARPS = ((2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
-_LATENCY = 800  # cycles, of global memory
+_LATENCY = 800  # of global memory, in cycles
 _BAND = 8  # rows of blocks that run together, and so share the right operand in L2
 
 
 @dataclass(frozen=True)
 class GemmPlan(Plan):
-    rows: int  # of a block's tile
-    columns: int
-    depth: int  # of a step
+    rows: int  # M of a block's tile
+    columns: int  # its N
+    depth: int  # its K, per step of the main loop
     warps_down: int
     warps_across: int
-    stages: int  # slots in the ring; 1 fetches nothing ahead
-    padding: int  # elements after each row in shared memory, which spread rows over the banks
+    stages: int  # pipeline stages; 1 fetches nothing ahead
+    padding: int  # elements after each row in shared memory, to avoid bank conflicts
     mma: str  # the matrix instruction's shape, or "fma"
 
-    PLAIN: ClassVar = dict.fromkeys(("rows", "columns", "depth"), 16) | {
-        "warps_down": 1,
-        "warps_across": 1,
-        "stages": 1,
-        "mma": atoms.FMA,
-    }
+    PLAIN: ClassVar = dict.fromkeys(("rows", "columns", "depth"), 16)
+    PLAIN |= {"warps_down": 1, "warps_across": 1, "stages": 1, "mma": atoms.FMA}
 
 
 def _shared_bytes(plan: GemmPlan, gemm: TiledGemm) -> int:
@@ -61,7 +57,7 @@ def _shared_bytes(plan: GemmPlan, gemm: TiledGemm) -> int:
 
 
 def _candidates(gemm: TiledGemm, target: GpuTarget) -> Iterator[GemmPlan]:
-    """Every plan that fits the registers and the shared memory."""
+    """Yields every plan that fits the registers and the shared memory."""
     mma, most = atoms.best_shape(target, gemm.dtype), max_lanes(gemm.dtype)
     itemsize = numpy_dtype(gemm.dtype).itemsize
     atom = atoms.atom_for(target, gemm.dtype, mma)
@@ -75,11 +71,11 @@ def _candidates(gemm: TiledGemm, target: GpuTarget) -> Iterator[GemmPlan]:
         depth, threads = step_bytes // itemsize, down * across * target.warp
         if rows % (down * atom.m) or columns % (across * atom.n):
             continue
-        sums = rows * columns // threads * max(itemsize // 4, 1)
-        # A copy takes registers for its address and, unless it is direct, for its data.
+        accumulators = rows * columns // threads * max(itemsize // 4, 1)
+        # A copy takes registers for its address and, unless it is asynchronous, for its data.
         copies = (rows / lanes + columns / right_lanes) * depth / threads
         roomy = mma != atoms.FMA and direct and not gemm.is_convolution
-        if sums > (128 if roomy else 64) or copies > (16 if direct or lanes < most else 8):
+        if accumulators > (128 if roomy else 64) or copies > (16 if direct or lanes < most else 8):
             continue
         plan = GemmPlan("", rows, columns, depth, down, across, slots, most, mma)
         if _shared_bytes(plan, gemm) <= target.shared_bytes:
@@ -87,7 +83,7 @@ def _candidates(gemm: TiledGemm, target: GpuTarget) -> Iterator[GemmPlan]:
 
 
 def _cycles(gemm: TiledGemm, target: GpuTarget, plan: GemmPlan) -> float:
-    """A processor's time, from rates that are typical of one. It ranks plans, and no more."""
+    """Estimates one SM's time from typical rates. It is good only for ranking plans."""
     itemsize = numpy_dtype(gemm.dtype).itemsize
     batch = gemm.batch if isinstance(gemm.batch, int) else 4
     tiles = ix.ceil_div(typical(gemm.m), plan.rows)
@@ -133,7 +129,7 @@ def _fit_tile(tile: Sequence[int], space: Space[GemmPlan], call: ir.Call) -> Fie
 
 
 def _tile_of(kernel: GpuKernel, block: Dim, down: Dim, across: Dim) -> tuple[Dim, Dim, Dim]:
-    """The number in the batch, the row and the column of a block, in bands of rows."""
+    """Maps a block index to (batch item, tile row, tile column), in bands of rows."""
     e, tiles = kernel.e, ix.mul(down, across)
     item, number = e.let(ix.div(block, tiles), "item"), e.let(ix.mod(block, tiles), "tile")
     first = e.let(ix.div(number, ix.mul(across, _BAND)) * _BAND, "band")
@@ -154,28 +150,25 @@ def _emit(kernel: GpuKernel, plan: GemmPlan) -> None:
         def shifted(at: Coord, start: Dim) -> Coord:
             return ix.lanes_at(e.let(start + ix.first(at)), ix.lane_count(at), aligned=True)
 
-        def left_place(step: Dim, row: Dim, k: Coord) -> Any:
+        def locate_left(step: Dim, row: Dim, k: Coord) -> Located:
             row, k = shifted(row, top), shifted(k, step * plan.depth)
             at, conditions = gemm.left_index(item, row, k)
             within = in_bounds(row, gemm.m, plan.rows), in_bounds(k, gemm.k, plan.depth)
             return at, [*within, *conditions]
 
-        def right_place(step: Dim, row: Dim, column: Coord) -> Any:
+        def locate_right(step: Dim, row: Dim, column: Coord) -> Located:
             n, k = (row, column) if gemm.transposed else (column, row)
             n, k = shifted(n, first), shifted(k, step * plan.depth)
             at = gemm.right_index(item, *((n, k) if gemm.transposed else (k, n)))
-            return at, [
-                in_bounds(n, gemm.n, plan.columns),
-                in_bounds(k, gemm.k, plan.depth),
-            ]
+            return at, [in_bounds(n, gemm.n, plan.columns), in_bounds(k, gemm.k, plan.depth)]
 
         a, b = kernel.call.args[:2]
         ring = plan.stages, plan.padding
-        left = TileLoader(kernel, a, left_place, (plan.rows, plan.depth), gemm.run, *ring)
+        left = TileLoader(kernel, a, locate_left, (plan.rows, plan.depth), gemm.run, *ring)
         if gemm.transposed:
-            right = TileLoader(kernel, b, right_place, (plan.columns, plan.depth), gemm.k, *ring)
+            right = TileLoader(kernel, b, locate_right, (plan.columns, plan.depth), gemm.k, *ring)
         else:
-            right = TileLoader(kernel, b, right_place, (plan.depth, plan.columns), gemm.n, *ring)
+            right = TileLoader(kernel, b, locate_right, (plan.depth, plan.columns), gemm.n, *ring)
 
         rows, columns = plan.rows / plan.warps_down, plan.columns / plan.warps_across
         if rows % 1 or columns % 1:
@@ -185,15 +178,12 @@ def _emit(kernel: GpuKernel, plan: GemmPlan) -> None:
         own_column = e.let(ix.mod(ix.div(e.thread, warp), plan.warps_across) * int(columns), "own")
         steps = ix.ceil_div(gemm.k, plan.depth)
         with pipeline(e, (left, right), steps, plan.stages) as (_, slot):
-            operand = moved(right.tile(slot, gemm.transposed), own_column)
-            tile.accumulate(moved(left.tile(slot), own_row), operand)
+            operand = right.tile(slot, gemm.transposed).shifted(own_column)
+            tile.accumulate(left.tile(slot).shifted(own_row), operand)
 
         def write(row: Dim, column: Coord, values: Vector) -> None:
             row, column = shifted(row, top + own_row), shifted(column, first + own_column)
-            within = (
-                in_bounds(row, gemm.m, plan.rows),
-                in_bounds(column, gemm.n, plan.columns),
-            )
+            within = in_bounds(row, gemm.m, plan.rows), in_bounds(column, gemm.n, plan.columns)
             with e.when_all(*within):
                 kernel.write(gemm.result_index(item, row, column), values)
 

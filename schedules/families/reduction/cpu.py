@@ -1,11 +1,11 @@
-"""Reductions, pooling, depthwise convolution, and products too thin to be worth packing."""
+"""Reductions on a CPU, with vectors along the terms or the results, whichever are contiguous."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tvm import ir
 
@@ -28,23 +28,23 @@ _TILE_ROWS = 4
 
 @dataclass(frozen=True)
 class ReductionPlan(LoopPlan):
-    along: bool = False  # lanes run along the terms, rather than across results
-    rows: int = 1  # results that are accumulated together, across
-    unroll: bool = False  # the last axis of the window
+    along: bool = False  # whether vectors run along the terms, rather than across results
+    rows: int = 1  # rows of results that are accumulated together, if not `along`
+    unroll: bool = False  # whether to unroll the last axis of the window
 
     PLAIN: ClassVar = LoopPlan.PLAIN | {"rows": 1, "unroll": False}
 
 
-def _choose(call: Any, target: CpuTarget) -> ReductionPlan:
-    what = terms.of(call)
+def _choose(call: ir.Call, target: CpuTarget) -> ReductionPlan:
+    spec = terms.of(call)
     lanes, grain = target.lanes(str(call.ty.dtype)), 4 * task_grain(target)
-    if what.contiguous and target.strict:
-        return ReductionPlan("strict numerics take the terms in order", 1, grain)
-    if what.contiguous:
+    if spec.contiguous and target.strict:
+        return ReductionPlan("strict numerics need the terms to be combined in order", 1, grain)
+    if spec.contiguous:
         return ReductionPlan("the terms of a result are contiguous", lanes, grain, along=True)
     _, height, _ = _as_matrices(type_shape(call.ty))
     rows = min(height, _TILE_ROWS) if isinstance(height, int) else _TILE_ROWS
-    short = isinstance(what.extents[-1], int) and what.extents[-1] <= 7
+    short = isinstance(spec.extents[-1], int) and spec.extents[-1] <= 7
     reason = "neighbouring results are contiguous; several rows hide the latency"
     return ReductionPlan(reason, lanes, grain, rows=max(rows, 1), unroll=short)
 
@@ -56,69 +56,63 @@ def _space(default: ReductionPlan, call: ir.Call, target: CpuTarget) -> Space[Re
 
 
 def _as_matrices(shape: Sequence[Dim]) -> tuple[Dim, Dim, Dim]:
-    """A shape as (count, height, width), with trailing axes of one element left out."""
+    """Views a shape as (count, height, width), ignoring trailing axes of size 1."""
     sizes = [1, 1, *shape]
     while len(sizes) > 2 and is_one(sizes[-1]):
         sizes.pop()
     return numel(sizes[:-2]), sizes[-2], sizes[-1]
 
 
-def _emit_along(kernel: CpuKernel, plan: ReductionPlan, what: Terms) -> None:
-    e, dtype = kernel.e, terms.accumulator(kernel, what, plan.lanes)
-    identity = vec.number(what.identity, dtype)
-    with e.tasks(numel(kernel.shape), numel(what.extents), plan.grain) as unit:
+def _emit_along(kernel: CpuKernel, plan: ReductionPlan, spec: Terms) -> None:
+    e, dtype = kernel.e, terms.accumulator(kernel, spec, plan.lanes)
+    identity = vec.number(spec.identity, dtype)
+    with e.tasks(numel(kernel.shape), numel(spec.extents), plan.grain) as unit:
         at, total = Index(kernel.shape, flat=unit), e.register(identity)
-        with terms.window(e, what.extents[:-1]) as outer:
+        with terms.window(e, spec.extents[:-1]) as outer:
 
             def term(last: Coord) -> Vector:
-                return vec.cast(what.term(Reader(kernel), at.coords, [*outer, last]), dtype)
+                return vec.cast(spec.term(Reader(kernel), at.coords, [*outer, last]), dtype)
 
-            part = e.reduce(what.extents[-1], plan.lanes, identity, what.combine, term)
-            total.set(what.combine(total.get(), part))
-        kernel.write(at, terms.result(kernel, what, total.get()))
+            part = e.reduce(spec.extents[-1], plan.lanes, identity, spec.combine, term)
+            total.set(spec.combine(total.get(), part))
+        kernel.write(at, terms.result(kernel, spec, total.get()))
 
 
-def _emit_across(kernel: CpuKernel, plan: ReductionPlan, what: Terms) -> None:
-    e, dtype = kernel.e, terms.accumulator(kernel, what, 1)
+def _emit_across(kernel: CpuKernel, plan: ReductionPlan, spec: Terms) -> None:
+    e, dtype = kernel.e, terms.accumulator(kernel, spec, 1)
     count, height, width = _as_matrices(kernel.shape)
     tiles, span = ix.ceil_div(height, plan.rows), 16 * plan.lanes
     pieces = ix.ceil_div(width, span)
-    looped = what.extents[:-1] if plan.unroll else what.extents
-    unrolled = [[n] for n in range(what.extents[-1])] if plan.unroll else [[]]
-    cost = ix.mul(ix.mul(ix.min(width, span), plan.rows), numel(what.extents))
+    looped = spec.extents[:-1] if plan.unroll else spec.extents
+    unrolled = [[n] for n in range(spec.extents[-1])] if plan.unroll else [[]]
+    cost = ix.mul(ix.mul(ix.min(width, span), plan.rows), numel(spec.extents))
 
     with e.tasks(numel((count, tiles, pieces)), cost, plan.grain) as unit:
         matrix, tile, piece = (e.let(c) for c in ix.unravel(unit, (count, tiles, pieces)))
-        # A tile that overhangs repeats its last row.
-        top = ix.mul(tile, plan.rows)
-        top = e.let(top, "top")
+        top = e.let(ix.mul(tile, plan.rows), "top")
         even = isinstance(height, int) and height % plan.rows == 0
 
         def place(row: Dim, column: Coord) -> Index:
             y = ix.add(top, row)
-            y = y if even else ix.min(y, height - 1)
-            flat = ix.ravel((matrix, y, column), (count, height, width))
-            at = Index((count, height, width), (matrix, y, column), flat)
-            return at.reshaped(kernel.shape)
+            y = y if even else ix.min(y, height - 1)  # a tile that overhangs repeats the last row
+            return Index((count, height, width), (matrix, y, column)).reshaped(kernel.shape)
 
         def accumulate(column: Coord) -> None:
             lanes = ix.lane_count(column)
             places = [place(row, column).coords for row in range(plan.rows)]
-            totals = [
-                e.register(vec.splat(vec.number(what.identity, dtype), lanes)) for _ in places
-            ]
+            identity = vec.splat(vec.number(spec.identity, dtype), lanes)
+            totals = [e.register(identity) for _ in places]
             with terms.window(e, looped) as outer:
-                for last, (at, total) in itertools.product(
-                    unrolled, zip(places, totals, strict=True)
-                ):
-                    term = vec.cast(what.term(Reader(kernel), at, [*outer, *last]), dtype)
-                    total.set(what.combine(total.get(), term))
+                rows = zip(places, totals, strict=True)
+                for last, (at, total) in itertools.product(unrolled, rows):
+                    term = vec.cast(spec.term(Reader(kernel), at, [*outer, *last]), dtype)
+                    total.set(spec.combine(total.get(), term))
             spill = e.local("tile", dtype, plan.rows * lanes)
             for row, total in enumerate(totals):
                 e.put(spill, ix.lanes_at(row * lanes, lanes), total.get())
             with e.range(plan.rows, "row") as row:
                 total = e.get(spill, ix.lanes_at(ix.mul(row, lanes), lanes))
-                kernel.write(place(row, column), terms.result(kernel, what, total))
+                kernel.write(place(row, column), terms.result(kernel, spec, total))
 
         start = ix.mul(piece, span)
         length = width if is_one(pieces) else ix.min(width - start, span)
@@ -126,8 +120,8 @@ def _emit_across(kernel: CpuKernel, plan: ReductionPlan, what: Terms) -> None:
 
 
 def _emit(kernel: CpuKernel, plan: ReductionPlan) -> None:
-    what = terms.of(kernel.call)
-    (_emit_along if plan.along else _emit_across)(kernel, plan, what)
+    spec = terms.of(kernel.call)
+    (_emit_along if plan.along else _emit_across)(kernel, plan, spec)
 
 
 IMPLEMENTATION = Implementation(ReductionPlan, _choose, _emit, _space)

@@ -1,9 +1,9 @@
-"""Reductions, pooling, depthwise convolution and GEMV: a group of threads for each result."""
+"""Reductions on a GPU, with a group of threads for each result."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tvm import ir
 
@@ -28,29 +28,29 @@ from tessera_tvm.schedules.gpu.emitter import (
 from tessera_tvm.schedules.gpu.threads import Chunks, ThreadPlan, thread_knobs
 from tessera_tvm.schedules.plan import Space, powers_of_two, typical
 
-_FEWEST_STEPS = 4  # of a thread; fewer would not repay combining the parts
+_MIN_STEPS = 4  # per thread; with fewer, combining the threads' parts costs more than it saves
 
 
 @dataclass(frozen=True)
 class ReductionPlan(ThreadPlan):
     splits: int = 1  # threads that share a result
-    along: bool = False  # neighbouring threads and lanes take neighbouring terms, not results
+    along: bool = False  # whether adjacent threads and lanes take adjacent terms, or results
 
     PLAIN: ClassVar = {"lanes": 1, "splits": 1}
 
 
-def _choose(call: Any, target: GpuTarget) -> ReductionPlan:
-    what, lanes = terms.of(call), max_lanes(str(call.ty.dtype))
-    results, count = typical(numel(type_shape(call.ty))), typical(numel(what.extents))
-    idle = next_power_of_two(target.sms * 1024 // results)  # threads that each result could have
+def _choose(call: ir.Call, target: GpuTarget) -> ReductionPlan:
+    spec, lanes = terms.of(call), max_lanes(str(call.ty.dtype))
+    results, count = typical(numel(type_shape(call.ty))), typical(numel(spec.extents))
+    idle = next_power_of_two(target.sms * 1024 // results)  # threads available per result
     if target.strict:
-        return ReductionPlan("strict numerics take the terms in order", THREADS, 1)
-    if what.contiguous:
-        steps = next_power_of_two(ix.ceil_div(count, dividing_lanes(lanes, what.extents[-1])))
-        splits = max(min(steps, target.warp), min(idle, steps // _FEWEST_STEPS, 1024))
+        return ReductionPlan("strict numerics need the terms to be combined in order", THREADS, 1)
+    if spec.contiguous:
+        steps = next_power_of_two(ix.ceil_div(count, dividing_lanes(lanes, spec.extents[-1])))
+        splits = max(min(steps, target.warp), min(idle, steps // _MIN_STEPS, 1024))
         reason = "the terms of a result are contiguous"
         return ReductionPlan(reason, max(splits, THREADS), lanes, splits, along=True)
-    splits = min(idle, next_power_of_two(count // (4 * _FEWEST_STEPS)), 32)
+    splits = min(idle, next_power_of_two(count // (4 * _MIN_STEPS)), 32)
     lanes = lanes if idle == 1 else 1
     return ReductionPlan("neighbouring results are contiguous", THREADS, lanes, splits)
 
@@ -61,18 +61,18 @@ def _space(default: ReductionPlan, call: ir.Call, target: GpuTarget) -> Space[Re
     return Space(default, knobs, lambda plan: plan.splits <= plan.threads, ordering)
 
 
-def _partial(kernel: GpuKernel, plan: ReductionPlan, what: Terms, at: Index, part: Dim) -> Vector:
-    """One thread's share of the terms, combined."""
-    e, lanes = kernel.e, dividing_lanes(plan.lanes, what.extents[-1]) if plan.along else 1
-    dtype = terms.accumulator(kernel, what, plan.splits * lanes)
+def _partial(kernel: GpuKernel, plan: ReductionPlan, spec: Terms, at: Index, part: Dim) -> Vector:
+    """Reduces one thread's share of the terms."""
+    e, lanes = kernel.e, dividing_lanes(plan.lanes, spec.extents[-1]) if plan.along else 1
+    dtype = terms.accumulator(kernel, spec, plan.splits * lanes)
     width = max(lanes, ix.lane_count(at.flat))
-    total = e.register(vec.splat(vec.number(what.identity, dtype), width))
-    extents = (*what.extents[:-1], ix.div(what.extents[-1], lanes))
+    total = e.register(vec.splat(vec.number(spec.identity, dtype), width))
+    extents = (*spec.extents[:-1], ix.div(spec.extents[-1], lanes))
 
     def add(*step: Coord) -> None:
         last = ix.lanes_at(ix.mul(step[-1], lanes), lanes, aligned=True)
-        term = vec.cast(what.term(Reader(kernel), at.coords, [*step[:-1], last]), dtype)
-        total.set(what.combine(total.get(), e.keep(vec.splat(term, width))))
+        term = vec.cast(spec.term(Reader(kernel), at.coords, [*step[:-1], last]), dtype)
+        total.set(spec.combine(total.get(), e.keep(vec.splat(term, width))))
 
     if plan.splits == 1:
         with terms.window(e, extents) as step:
@@ -80,11 +80,11 @@ def _partial(kernel: GpuKernel, plan: ReductionPlan, what: Terms, at: Index, par
     else:
         with e.range(ix.ceil_div(numel(extents) - part, plan.splits), "turn") as turn:
             add(*ix.unravel(e.let(turn * plan.splits + part, "step"), extents))
-    return e.reduce_lanes(total.get(), what.combine) if plan.along else total.get()
+    return e.reduce_lanes(total.get(), spec.combine) if plan.along else total.get()
 
 
 def _emit(kernel: GpuKernel, plan: ReductionPlan) -> None:
-    e, what = kernel.e, terms.of(kernel.call)
+    e, spec = kernel.e, terms.of(kernel.call)
     chunks = Chunks(kernel.shape, 1 if plan.along or plan.splits > 1 else plan.lanes)
     results = plan.threads // plan.splits  # to a block
     with e.launch(ix.ceil_div(chunks.count, results), plan.threads) as block:
@@ -95,14 +95,14 @@ def _emit(kernel: GpuKernel, plan: ReductionPlan) -> None:
         number = e.let(ix.add(block * results, slot), "result")
         # Threads past the end repeat the last result, since all must reach the barriers.
         at = chunks.index(e, e.let(ix.max(ix.min(number, chunks.count - 1), 0)))
-        total = _partial(kernel, plan, what, at, part)
+        total = _partial(kernel, plan, spec, at, part)
         if plan.along:
-            total = e.block_reduce(total, plan.splits, what.combine)
+            total = e.block_reduce(total, plan.splits, spec.combine)
         elif plan.splits > 1:
-            total = e.shared_reduce(total, 1, slot, results, plan.splits, what.combine)
+            total = e.shared_reduce(total, 1, slot, results, plan.splits, spec.combine)
         leads = vec.equal(part, 0) if plan.splits > 1 else None
         with e.when_all(leads, in_bounds(number, chunks.count, results)):
-            kernel.write(at, terms.result(kernel, what, total))
+            kernel.write(at, terms.result(kernel, spec, total))
 
 
 IMPLEMENTATION = Implementation(ReductionPlan, _choose, _emit, _space)

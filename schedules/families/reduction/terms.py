@@ -1,11 +1,10 @@
-"""Operators that combine terms over a window: reductions, pooling, and unpacked products."""
+"""Describes reductions, pools, and unpacked GEMMs uniformly, as terms that are combined."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import ir, tirx
 
@@ -28,31 +27,31 @@ from tessera_tvm.schedules.common import movement
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.emitter import Combine, Emitter
 from tessera_tvm.schedules.common.index import Coord, Index
-from tessera_tvm.schedules.common.kernel import Kernel, Reader
+from tessera_tvm.schedules.common.kernel import E, Kernel, Reader
 from tessera_tvm.schedules.common.vector import Vector
 
 Coords = Sequence[Coord]
 
 REDUCTIONS = ("sum", "mean", "prod", "max", "min")
-_LONGEST_FLOAT32_SUM = 1024  # terms in one chain, after which rounding errors start to show
+_LONGEST_FLOAT32_SUM = 1024  # with more terms in one accumulator, rounding errors show
 
 
 @dataclass(frozen=True)
 class Terms:
-    """`result[at] = combine of term(read, at, step) for step in extents`, over `divisor`."""
+    """`result[at]` combines `term(read, at, step)` for each step in `extents`, over `divisor`."""
 
     extents: Shape
     term: Callable[[Reader, Coords, Coords], Vector]
     combine: Combine = vec.add
     identity: float = 0
     divisor: Dim = 1
-    contiguous: bool = False  # the last of `extents` runs along memory
+    contiguous: bool = False  # whether the last of `extents` is contiguous in memory
 
 
-def _reduction(call: Any) -> Terms:
+def _reduction(call: ir.Call) -> Terms:
     source, name, dtype = call.args[0], op_name(call), str(call.ty.dtype)
     shape, axes = type_shape(source.ty), reduced_axes(call)
-    # Reduced axes at the end are one stretch of memory, walked as a single axis.
+    # Reduced axes at the end are contiguous, so they are merged into one.
     split = len(shape)
     while split and (split - 1 in axes or is_one(shape[split - 1])):
         split -= 1
@@ -81,13 +80,13 @@ def _reduction(call: Any) -> Terms:
     return Terms(extents, term, combine, identity, divisor, contiguous=not is_one(length))
 
 
-def _product(call: Any, a: Vector, b: Vector) -> Vector:
-    """The operands may be narrower than the sums."""
+def _product(call: ir.Call, a: Vector, b: Vector) -> Vector:
+    """Multiplies in the accumulator's dtype, which may be wider than the operands'."""
     dtype = working_dtype(str(call.ty.dtype))
     return vec.multiply(vec.cast(a, dtype), vec.cast(b, dtype))
 
 
-def _matmul(call: Any) -> Terms:
+def _matmul(call: ir.Call) -> Terms:
     left, right = call.args[:2]
     a, b = type_shape(left.ty), type_shape(right.ty)
     batch, transposed = type_shape(call.ty)[:-2], op_name(call) != "matmul"
@@ -103,8 +102,9 @@ def _matmul(call: Any) -> Terms:
 
 
 def _windowed(
-    read: Reader, call: Any, at: Coords, taps: Coords, channel: Coord, fill: float
+    read: Reader, call: ir.Call, at: Coords, taps: Coords, channel: Coord, fill: float
 ) -> Vector:
+    """Reads the input element under one tap of a window, or `fill` if that is padding."""
     window = Window.of(call)
     coords, padded_axes = list(at), []
     coords[window.channel_axis] = channel
@@ -116,7 +116,7 @@ def _windowed(
     return movement.padded(read, call.args[0], coords, padded_axes, fill)
 
 
-def _pool(call: Any) -> Terms:
+def _pool(call: ir.Call) -> Terms:
     window, is_max = Window.of(call), "max" in op_name(call)
     fill = lowest(str(call.ty.dtype)) if is_max else 0
 
@@ -128,7 +128,7 @@ def _pool(call: Any) -> Terms:
     return Terms(window.size, term, divisor=numel(window.size))
 
 
-def _convolution(call: Any) -> Terms:
+def _convolution(call: ir.Call) -> Terms:
     window, filters, groups = Window.of(call), call.args[1], int(call.attrs.groups)
     layout = str(call.attrs.kernel_layout)
     sizes = dict(zip(layout, type_shape(filters.ty), strict=True))
@@ -153,24 +153,25 @@ def of(call: ir.Call) -> Terms:
 
 @contextmanager
 def window(e: Emitter, extents: Sequence[Dim]) -> Iterator[list[Dim]]:
+    """Opens one loop for each extent, and yields their variables."""
     with ExitStack() as stack:
         yield [stack.enter_context(e.range(extent, "step")) for extent in extents]
 
 
-def accumulator(kernel: Kernel[Any], what: Terms, chains: int) -> str:
-    """Long sums of float32 are kept in float64; they are bound by memory either way."""
-    if not is_float(kernel.dtype) and not is_one(what.divisor):  # a mean must not wrap around
+def accumulator(kernel: Kernel[E], spec: Terms, chains: int) -> str:
+    """Returns the accumulator's dtype. Long float sums are memory-bound, so float64 is free."""
+    if not is_float(kernel.dtype) and not is_one(spec.divisor):  # a mean must not wrap around
         return "uint64" if kernel.dtype == "uint64" else "int64"
-    count = numel(what.extents)
+    count = numel(spec.extents)
     long = not isinstance(count, int) or count > _LONGEST_FLOAT32_SUM * chains
     sums = op_name(kernel.call) in ("sum", "mean")
     return "float64" if long and sums and is_float(kernel.dtype) else kernel.dtype
 
 
-def result(kernel: Kernel[Any], what: Terms, total: Vector) -> Vector:
-    if not is_one(what.divisor):
+def result(kernel: Kernel[E], spec: Terms, total: Vector) -> Vector:
+    if not is_one(spec.divisor):
         floating = is_float(kernel.dtype)
-        count = as_expr(what.divisor if floating else ix.max(what.divisor, 1))
+        count = as_expr(spec.divisor if floating else ix.max(spec.divisor, 1))
         divisor = kernel.e.register(vec.cast(count, vec.element(total))).get()
         total = tirx.Div(total, vec.splat(divisor, ix.lane_count(total)))
     return vec.cast(total, kernel.dtype)
