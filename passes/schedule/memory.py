@@ -10,10 +10,7 @@ import bisect
 
 import tvm
 
-from tessera_tvm.ir.graph import (
-    Graph,
-    graph_functions,
-)
+from tessera_tvm.ir.graph import Graph, graph_functions
 from tessera_tvm.ir.memory import ARENA_BYTES, OFFSETS, Block, aligned, find_blocks
 
 _CACHED_BYTES = 32 << 20  # an arena up to this size may fit in cache

@@ -7,10 +7,11 @@ and remainder assume non-negative operands.
 from __future__ import annotations
 
 import builtins
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, wraps
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard, TypeVar, overload
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -29,6 +30,7 @@ class Lanes:
 
 
 Coord: TypeAlias = Dim | Lanes
+C = TypeVar("C", Dim, Lanes)  # arithmetic on scalars gives scalars
 
 
 def lanes_at(base: Dim, count: int, aligned: bool = False) -> Coord:
@@ -63,13 +65,13 @@ def _is_multiple(coord: Coord, count: int) -> bool:
     return isinstance(coord, int | tirx.IntImm) and int(coord) % count == 0
 
 
-def add(a: Coord, b: Coord) -> Coord:
+def add(a: C, b: C) -> C:
     if _is(a, 0) or _is(b, 0):
         return b if _is(a, 0) else a
     if isinstance(b, Lanes):
         a, b = b, a
     if not isinstance(a, Lanes):
-        return a + b
+        return operator.add(a, b)
     if isinstance(b, Lanes):
         return Lanes(add(a.base, b.base), a.count, add(a.stride, b.stride))
     if lane_count(b) > 1:
@@ -78,7 +80,7 @@ def add(a: Coord, b: Coord) -> Coord:
     return Lanes(add(a.base, b), a.count, a.stride, aligned)
 
 
-def mul(a: Coord, factor: Dim) -> Coord:
+def mul(a: C, factor: Dim) -> C:
     if _is(a, 0) or _is(factor, 1):
         return a
     if isinstance(a, Lanes):
@@ -86,11 +88,11 @@ def mul(a: Coord, factor: Dim) -> Coord:
     return a * factor
 
 
-def _within_one_block(a: Coord, size: Dim) -> bool:
+def _within_one_block(a: Coord, size: Dim) -> TypeGuard[Lanes]:
     return isinstance(a, Lanes) and a.aligned and isinstance(size, int) and size % a.count == 0
 
 
-def div(a: Coord, size: Dim) -> Coord:
+def div(a: Coord, size: Dim) -> Dim:
     if _is(size, 1) or _is(a, 0):
         return a
     if _within_one_block(a, size):
@@ -100,6 +102,10 @@ def div(a: Coord, size: Dim) -> Coord:
     return tirx.truncdiv(expr(a), expr(size))
 
 
+@overload
+def mod(a: Dim, size: Dim) -> Dim: ...
+@overload
+def mod(a: Coord, size: Dim) -> Coord: ...
 def mod(a: Coord, size: Dim) -> Coord:
     if _is(size, 1) or _is(a, 0):
         return 0
@@ -114,17 +120,19 @@ def ceil_div(a: Dim, size: Dim) -> Dim:
     return div(add(a, size - 1), size)
 
 
-def min(a: Coord, b: Coord) -> Coord:
-    static = isinstance(a, int) and isinstance(b, int)
-    return builtins.min(a, b) if static else as_dim(tirx.min(expr(a), expr(b)))
+def min(a: Coord, b: Coord) -> Dim:
+    if isinstance(a, int) and isinstance(b, int):
+        return builtins.min(a, b)
+    return as_dim(tirx.min(expr(a), expr(b)))
 
 
-def max(a: Coord, b: Coord) -> Coord:
-    static = isinstance(a, int) and isinstance(b, int)
-    return builtins.max(a, b) if static else as_dim(tirx.max(expr(a), expr(b)))
+def max(a: Coord, b: Coord) -> Dim:
+    if isinstance(a, int) and isinstance(b, int):
+        return builtins.max(a, b)
+    return as_dim(tirx.max(expr(a), expr(b)))
 
 
-def clamp(a: Coord, size: Dim) -> Coord:
+def clamp(a: Coord, size: Dim) -> Dim:
     """Returns the nearest valid coordinate on an axis of `size`."""
     return max(min(a, size - 1), 0)
 
@@ -170,7 +178,9 @@ class Index:
     An operand of the same shape is read at the flat offset, which needs no division.
     """
 
-    def __init__(self, shape: Shape, coords: Sequence[Coord] | None = None, flat: Coord = None):
+    def __init__(
+        self, shape: Shape, coords: Sequence[Coord] | None = None, flat: Coord | None = None
+    ):
         self.shape = shape
         self.tail: tuple[int, Coord] = (0, 0)  # a count of last axes, and the offset in them
         self._derived: dict[Hashable, Index] = {}  # so that equal indices are one object
@@ -190,7 +200,7 @@ class Index:
     @staticmethod
     def in_row(shape: Shape, row: Dim, column: Coord, axes: int = 1) -> Index:
         """Returns the index at `column` within the last `axes` axes and `row` within the others."""
-        split = max(len(shape) - axes, 0)
+        split = builtins.max(len(shape) - axes, 0)
         coords = (*unravel(row, shape[:split]), *unravel(column, shape[split:]))
         at = Index(shape, coords, add(mul(row, numel(shape[split:])), column))
         at.tail = (len(shape) - split, column)

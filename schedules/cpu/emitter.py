@@ -13,12 +13,7 @@ from tvm import ir, tirx
 
 from tessera_tvm.ir.loops import load
 from tessera_tvm.ir.types import Dim, as_expr
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.emitter import Combine, Emitter
-from tessera_tvm.schedules.common.index import Coord
-from tessera_tvm.schedules.common.kernel import Kernel
-from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.common import Combine, Coord, Emitter, Kernel, Vector, ix, vec
 
 LINE_BYTES = 64  # of a cache line
 OFFENDING_VALUE = "tessera.offending_value"  # wraps an assertion with the value to report

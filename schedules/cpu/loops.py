@@ -13,10 +13,7 @@ from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.graph import dims
 from tessera_tvm.ir.types import Dim, Shape, is_one, numel, type_shape
-from tessera_tvm.schedules.common import casts
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common import Coord, Index, casts, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuEmitter, CpuKernel
 from tessera_tvm.schedules.family import Implementation
 from tessera_tvm.schedules.plan import Knobs, Plan, Space, powers_of_two

@@ -14,10 +14,7 @@ from tvm import ir, tirx
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.types import as_expr, is_float
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.emitter import Emitter
-from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.common import Emitter, Vector, ix, vec
 
 MultiplyAdd = Callable[[Vector, Vector, Vector], Vector]  # (left scalar, right vector, accumulator)
 

@@ -7,10 +7,7 @@ from dataclasses import dataclass
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.types import Dim
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common.emitter import Emitter, Register
-from tessera_tvm.schedules.common.index import Coord
-from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.common import Coord, Emitter, Register, Vector, ix
 from tessera_tvm.schedules.cpu.microkernels import FMA, MicroKernel, MultiplyAdd
 from tessera_tvm.schedules.plan import typical
 

@@ -10,10 +10,7 @@ from tvm import ir, tirx
 from tessera_tvm.base.target import CpuTarget, GpuTarget
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.types import numel
-from tessera_tvm.schedules.common import casts
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.index import Coord, Index
-from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.common import Coord, Index, Vector, casts, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.loops import LoopPlan
 from tessera_tvm.schedules.family import Family, Implementation

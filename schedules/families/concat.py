@@ -8,8 +8,7 @@ from functools import partial
 from tvm import tirx
 
 from tessera_tvm.ir.types import Dim, Shape, Value, is_empty, type_shape
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common.index import Index
+from tessera_tvm.schedules.common import Index, ix
 from tessera_tvm.schedules.common.kernel import E, Kernel
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.loops import LoopPlan, for_elements, with_loop_plan

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import tvm_ffi
@@ -20,19 +20,12 @@ from tessera_tvm.base.errors import CompileError
 from tessera_tvm.base.target import CpuTarget, GpuTarget
 from tessera_tvm.ir.loops import arrays_of
 from tessera_tvm.ir.types import as_dim, as_expr, numel, same_dim
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common.blocks import (
-    accepts_traces,
-    apply,
-    apply_trace,
-    parallelize,
-    trace_applies,
-)
+from tessera_tvm.schedules.common import blocks, ix
 from tessera_tvm.schedules.cpu.loops import task_grain
 from tessera_tvm.schedules.family import Family, Implementation
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter
 from tessera_tvm.schedules.gpu.launches import array_bytes, nodes_in
-from tessera_tvm.schedules.plan import Knobs, Plan, Space, powers_of_two
+from tessera_tvm.schedules.plan import Knobs, P, Plan, Space, powers_of_two
 
 _EXTENT = "thread_extent"
 
@@ -45,6 +38,15 @@ class CpuPlan(Plan):
     PLAIN: ClassVar = {"parallel": False, "trace": ""}
 
 
+def _with_traces(space: Space[P], function: tirx.PrimFunc) -> Space[P]:
+    """Lets tuning try MetaSchedule's generic rules too, if they can schedule the function."""
+    if not blocks.accepts_traces(function):
+        return space
+    return replace(
+        space, fits=lambda x: blocks.trace_applies(function, vars(x)["trace"]), takes_traces=True
+    )
+
+
 def _choose_cpu(function: tirx.PrimFunc, target: CpuTarget) -> CpuPlan:
     if not function.attrs.get("s_tir", False):
         return CpuPlan("its loops are given explicitly", False)
@@ -55,16 +57,14 @@ def _choose_cpu(function: tirx.PrimFunc, target: CpuTarget) -> CpuPlan:
 
 
 def _cpu_space(default: CpuPlan, function: tirx.PrimFunc, target: CpuTarget) -> Space[CpuPlan]:
-    if not accepts_traces(function):
-        return Space(default, {})
-    knobs: Knobs = {"parallel": (False, True)}
-    return Space(default, knobs, lambda x: trace_applies(function, x.trace), takes_traces=True)
+    knobs: Knobs = {"parallel": (False, True)} if blocks.accepts_traces(function) else {}
+    return _with_traces(Space(default, knobs), function)
 
 
 def _emit_cpu(function: tirx.PrimFunc, plan: CpuPlan, target: CpuTarget) -> tirx.PrimFunc:
     if plan.trace:
-        return apply_trace(function, plan.trace)
-    return parallelize(function, keep_innermost=True) if plan.parallel else function
+        return blocks.apply_trace(function, plan.trace)
+    return blocks.parallelize(function, keep_innermost=True) if plan.parallel else function
 
 
 @dataclass(frozen=True)
@@ -90,26 +90,25 @@ def _choose_gpu(function: tirx.PrimFunc, target: GpuTarget) -> GpuPlan:
 
 
 def _gpu_space(default: GpuPlan, function: tirx.PrimFunc, target: GpuTarget) -> Space[GpuPlan]:
-    knobs: Knobs = {"threads": powers_of_two(target.warp, 512)} if default.threads else {}
-    if not default.threads or not accepts_traces(function):
-        return Space(default, knobs)
-    return Space(default, knobs, lambda x: trace_applies(function, x.trace), takes_traces=True)
+    if not default.threads:
+        return Space(default, {})
+    return _with_traces(Space(default, {"threads": powers_of_two(target.warp, 512)}), function)
 
 
 def _lower_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    blocks = s_tir.transform
-    return apply(
+    passes = s_tir.transform
+    return blocks.apply(
         function,
-        blocks.CanonicalizeLoop(),
-        blocks.LowerCrossThreadReduction(),  # so that it is refused by name, not miscompiled
-        blocks.LowerInitBlock(),
-        blocks.PlanAndUpdateBufferAllocationLocation(),
-        blocks.ConvertBlocksToOpaque(),
-        blocks.LiftThreadBinding(),
-        blocks.CompactBufferAllocation(),
-        blocks.UnifyThreadBinding(),
-        blocks.LowerMatchBuffer(),
-        blocks.LowerOpaqueBlock(),
+        passes.CanonicalizeLoop(),
+        passes.LowerCrossThreadReduction(),  # so that it is refused by name, not miscompiled
+        passes.LowerInitBlock(),
+        passes.PlanAndUpdateBufferAllocationLocation(),
+        passes.ConvertBlocksToOpaque(),
+        passes.LiftThreadBinding(),
+        passes.CompactBufferAllocation(),
+        passes.UnifyThreadBinding(),
+        passes.LowerMatchBuffer(),
+        passes.LowerOpaqueBlock(),
     )
 
 
@@ -185,12 +184,14 @@ def _launch_bound(e: GpuEmitter, statement: tirx.Stmt) -> None:
 def _emit_gpu(function: tirx.PrimFunc, plan: GpuPlan, target: GpuTarget) -> tirx.PrimFunc:
     if function.attrs.get("s_tir", False):
         if plan.trace:
-            function = apply_trace(function, plan.trace)
+            function = blocks.apply_trace(function, plan.trace)
         elif plan.parallel:
-            function = parallelize(function, keep_innermost=False)
+            function = blocks.parallelize(function, keep_innermost=False)
         function = _lower_blocks(function)
     if _thread_axes(function.body):
-        function = apply(function, *map(s_tir.transform.ThreadSync, ("shared", "shared.dyn")))
+        function = blocks.apply(
+            function, *map(s_tir.transform.ThreadSync, ("shared", "shared.dyn"))
+        )
     e, statements = GpuEmitter(target), _statements(function.body)
     if any(isinstance(x, tirx.Bind) and not _is_declaration(x) for x in statements):
         # A value that is read from memory lives in one thread, and so must all that follows it.

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from tessera_tvm.ir.graph import op_name, permutation
 from tessera_tvm.ir.types import numel
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import movement
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common import Coord, Index, ix, movement, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.loops import LoopPlan, for_elements, with_loop_plan
 from tessera_tvm.schedules.family import Family

@@ -22,13 +22,7 @@ from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, scalar, shape
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import Dim, Value, as_expr, numel, type_shape
-from tessera_tvm.schedules.common import functions
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.emitter import Combine
-from tessera_tvm.schedules.common.index import Coord, Index
-from tessera_tvm.schedules.common.kernel import Kernel
-from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.common import Combine, Coord, Index, Kernel, Vector, functions, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.loops import LoopPlan, loop_knobs, task_grain
 from tessera_tvm.schedules.family import Family, Implementation

@@ -15,9 +15,7 @@ from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.ir import combiners
 from tessera_tvm.ir.loops import MEANING, arrays_of, load
 from tessera_tvm.ir.types import Dim, as_dim, as_expr, is_float, is_one
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.common import Vector, ix, vec
 from tessera_tvm.schedules.family import Family, Implementation
 from tessera_tvm.schedules.gpu.emitter import THREADS, GpuEmitter, next_power_of_two
 from tessera_tvm.schedules.plan import Plan, Space, powers_of_two, typical

@@ -16,8 +16,7 @@ from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.ir import combiners
 from tessera_tvm.ir.loops import MEANING, arrays_of, load
 from tessera_tvm.ir.types import Dim, as_dim, as_expr, numel
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
+from tessera_tvm.schedules.common import ix, vec
 from tessera_tvm.schedules.family import Family, Implementation
 from tessera_tvm.schedules.gpu.emitter import THREADS, GpuEmitter
 from tessera_tvm.schedules.gpu.threads import thread_knobs

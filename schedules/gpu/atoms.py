@@ -13,8 +13,7 @@ from tvm import tirx
 from tessera_tvm.base.errors import CompileError
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.ir.types import Dim, working_dtype
-from tessera_tvm.schedules.common import casts
-from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import casts, ix
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter, address, max_lanes
 from tessera_tvm.schedules.gpu.staging import SharedTile
 

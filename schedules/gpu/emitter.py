@@ -16,12 +16,7 @@ from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.loops import buffer, load
 from tessera_tvm.ir.types import Dim, Shape, as_dim, as_expr
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.emitter import Combine, Emitter
-from tessera_tvm.schedules.common.index import Coord
-from tessera_tvm.schedules.common.kernel import Kernel
-from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.common import Combine, Coord, Emitter, Kernel, Vector, ix, vec
 from tessera_tvm.schedules.gpu.facts import Facts
 
 OFFSET = "tessera.offset"  # annotates a shared array with its offset in bytes

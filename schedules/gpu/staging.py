@@ -10,10 +10,7 @@ from tvm import tirx
 
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.types import Dim, Value, as_expr
-from tessera_tvm.schedules.common import casts
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common import Coord, Index, casts, ix, vec
 from tessera_tvm.schedules.gpu.emitter import (
     Condition,
     GpuEmitter,

@@ -11,8 +11,7 @@ from tvm import ir
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.types import Dim, Shape, numel, type_shape
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common.index import Index
+from tessera_tvm.schedules.common import Index, ix
 from tessera_tvm.schedules.family import Implementation
 from tessera_tvm.schedules.gpu.emitter import (
     THREADS,

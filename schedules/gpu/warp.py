@@ -8,10 +8,7 @@ from contextlib import contextmanager
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.types import Dim, working_dtype
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.index import Coord
-from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.common import Coord, Vector, ix, vec
 from tessera_tvm.schedules.gpu.atoms import Atom, Fragment, TensorCore, no_such_shape
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter, dividing_lanes
 from tessera_tvm.schedules.gpu.staging import SharedTile

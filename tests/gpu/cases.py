@@ -27,7 +27,7 @@ class Applied(nn.Module):
 class Case:
     module: nn.Module
     calls: list  # of inputs; the first is the example
-    families: set  # that it must use
+    families: set  # the kernel families that it must use
     dtype: torch.dtype = torch.float32
     options: dict = field(default_factory=dict)
     dynamic: tuple | None = None
@@ -41,7 +41,7 @@ class Case:
 
     @torch.no_grad()
     def expected(self, inputs):
-        """The flat outputs. 16-bit models are judged by float32 on the same values."""
+        """Returns the flat outputs. A 16-bit model is run in float32, on the same values."""
         wide = torch.promote_types(self.dtype, torch.float32)
         return pytree.tree_leaves(copy.deepcopy(self.module).to(wide)(*_floats_as(wide, inputs)))
 
@@ -54,7 +54,7 @@ def noise(*shapes):
     return tuple(torch.randn(shape) for shape in shapes)
 
 
-def products(dtype, **rest):
+def matmuls(dtype, **rest):
     def run(odd, wide, x, y, a, b, c, row):
         fused = F.gelu(wide(y)) + wide(y + 1)[:1]
         return odd(x).relu(), fused, a @ b, a @ c.transpose(1, 2), wide(row), row[:, :40] @ b[0]
@@ -92,7 +92,7 @@ def attention(dtype, **rest):
 
     inputs = noise((1, 4, 70, 32), (1, 2, 133, 32), (1, 2, 133, 24), (70, 133), (2, 1, 9, 21))
     mask = inputs[3].masked_fill_(inputs[3] > 0.5, -torch.inf)
-    mask[3], mask[5, :100] = -torch.inf, -torch.inf  # a query that sees nothing, and one late
+    mask[3], mask[5, :100] = -torch.inf, -torch.inf  # no keys, and only the last keys
     return Case(Applied(run), [inputs], {"attention"}, dtype, **rest)
 
 
@@ -115,7 +115,7 @@ def reductions():
     return Case(Applied(run), [inputs], {"reduction"})
 
 
-def orders():
+def sorts_and_scans():
     def run(x, ties, index, rows):
         scans = x.cumsum(1), x.cumsum(0), ties.cumsum(1), x[:, :40].logcumsumexp(1)
         sorts = *ties.sort(dim=1, stable=True), x.topk(5).values, x.argsort(0)
@@ -208,11 +208,11 @@ def _lowered(precision, tolerance):
 
 
 _MAKERS = {
-    "products": lambda: products(torch.float32),
-    "products-f16": lambda: products(torch.float16),
-    "products-bf16": lambda: products(torch.bfloat16),
-    "products-f64": lambda: products(torch.float64),
-    "products-tf32": lambda: products(torch.float32, **_lowered("tf32", 3e-3)),
+    "matmuls": lambda: matmuls(torch.float32),
+    "matmuls-f16": lambda: matmuls(torch.float16),
+    "matmuls-bf16": lambda: matmuls(torch.bfloat16),
+    "matmuls-f64": lambda: matmuls(torch.float64),
+    "matmuls-tf32": lambda: matmuls(torch.float32, **_lowered("tf32", 3e-3)),
     "convolutions": lambda: convolutions(torch.float32),
     "convolutions-f16": lambda: convolutions(torch.float16),
     "attention": lambda: attention(torch.float32),
@@ -221,7 +221,7 @@ _MAKERS = {
     "attention-tf32": lambda: attention(torch.float32, **_lowered("tf32", 3e-3)),
     "rows": lambda: rows(torch.float32),
     "reductions": reductions,
-    "orders": orders,
+    "sorts_and_scans": sorts_and_scans,
     "elementwise": elementwise,
     "fallbacks": fallbacks,
     "symbolic": lambda: symbolic(torch.float32),

@@ -43,7 +43,7 @@ def test_float16_gemms_use_matrix_instructions_and_spill_nothing(target, machine
         assert row["spilled_bytes"] == row["stack_bytes"] == 0
 
 
-@pytest.mark.parametrize("name", ["orders", "elementwise", "fallbacks", "products-tf32"])
+@pytest.mark.parametrize("name", ["sorts_and_scans", "elementwise", "fallbacks", "matmuls-tf32"])
 def test_other_families_build(name):
     case = cases.make(name)
     program = tessera.import_model(case.module, case.calls[0])

@@ -9,7 +9,7 @@ from tessera_tvm.schedules.families import FAMILIES
 from tests.gpu import cases
 from tests.marks import with_slow
 
-SLOW = "products-bf16 products-f64 attention-bf16 attention-tf32 bert-mixed llama llama-f16 resnet"
+SLOW = "matmuls-bf16 matmuls-f64 attention-bf16 attention-tf32 bert-mixed llama llama-f16 resnet"
 
 
 @pytest.mark.parametrize("name", with_slow(cases.NAMES, *SLOW.split()))

@@ -6,7 +6,7 @@ from tessera_tvm.base.target import resolve
 
 
 def _shaped(name):
-    """The plans of another CPU. Where this one lacks its instructions, LLVM splits the vectors."""
+    """Returns a target that gets another CPU's plans but runs here, with vectors split by LLVM."""
     host, other = resolve("cpu", 2), resolve(name, 2)
     if other.triple == host.triple and set(other.features) <= set(host.features):
         return other

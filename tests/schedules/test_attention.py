@@ -36,7 +36,7 @@ def test_masks_and_grouped_heads_over_several_blocks(target):
     q, k, v = operands(2, 197, 700)
     full, keys = hiding(2, 1, 197, 700), hiding(2, 4, 1, 700)
     full[0, 0, 3] = -np.inf  # a query that sees nothing
-    full[1, 0, 5, :600] = -np.inf  # one that sees nothing in the first blocks
+    full[1, 0, 5, :600] = -np.inf  # a query that sees nothing in the first blocks
 
     def variants(q, k, v, full, keys):
         return attend(q, k, v, full), attend(q, k, v, keys), attend(q, k, v, causal=True)
@@ -81,7 +81,7 @@ def test_no_keys_give_zeros():
 
 
 @pytest.mark.parametrize("queries", [1, 2, 60])
-def test_a_cache_and_new_keys_are_read_apart(target, queries):
+def test_a_kv_cache_and_new_keys_are_read_in_place(target, queries):
     q, k, v = operands(2, queries, 150)
     mask = hiding(1, 1, queries, 150)
     mask[..., 100:] = -np.inf  # whole blocks to skip
@@ -95,7 +95,7 @@ def test_a_cache_and_new_keys_are_read_apart(target, queries):
     np.testing.assert_allclose(model(*inputs), reference(q, k, v, mask), rtol=1e-4, atol=1e-5)
 
 
-def test_bfloat16_pairs(target):
+def test_bf16_attention(target):
     q, k, v = (torch.tensor(x).bfloat16().float().numpy() for x in operands(2, 75, 301))
     mask = hiding(2, 1, 75, 301)
     mask[0, 0, 3], mask[1, ..., 200:] = -np.inf, -np.inf
@@ -108,6 +108,6 @@ def test_bfloat16_pairs(target):
     assert "attention(dot=" in model.inspect("schedule")
     expected = reference(q, k, v, mask), reference(q, k, v, causal=True)
     np.testing.assert_allclose(model(q, k, v, mask), expected, rtol=2**-7, atol=2**-7)
-    v[1, -1] = np.nan  # which the mask hides, in a block that is otherwise skipped
+    v[1, -1] = np.nan  # the mask hides it, in a block that would be skipped
     masked = model(q, k, v, mask)[0]
     assert np.isnan(masked[1]).all() and not np.isnan(masked[0, :3]).any()

@@ -20,7 +20,7 @@ def _scores(q, k):
     return q @ k.mT / 4
 
 
-SPELLINGS = {
+FORMS = {
     "whole": lambda q, k, v, hide, bias: F.scaled_dot_product_attention(q, k, v, ~hide),
     "added": lambda q, k, v, hide, bias: (_scores(q, k) + bias).softmax(-1) @ v,
     "zeroed": lambda q, k, v, hide, bias: _zero_nan((_scores(q, k) + bias).softmax(-1)) @ v,
@@ -38,16 +38,16 @@ SPELLINGS = {
     ),
 }
 BUILDS = {
-    "blocks": (5, torch.float32, {}),
+    "flash": (5, torch.float32, {}),
     "one query": (1, torch.float32, {}),
-    "spelled out": (5, torch.float32, {"disabled_passes": ["attention_kernel"]}),
+    "decomposed": (5, torch.float32, {"disabled_passes": ["attention_kernel"]}),
     "gpu": (5, torch.float32, {"target": "cuda", "emulate": True}),
     "float64": (5, torch.float64, {}),
 }
 
 
 def _calls(queries, dtype):
-    """An ordinary call, and then one for each way to spoil it. The last ten keys are hidden."""
+    """Yields an ordinary call, and then calls with extreme values. The last ten keys are hidden."""
 
     def fresh():
         random = torch.Generator().manual_seed(0)
@@ -78,10 +78,10 @@ def _calls(queries, dtype):
     yield q * (torch.arange(16) == 0), k, *rest
 
 
-@pytest.mark.parametrize("build", with_slow(BUILDS, "one query", "spelled out", "gpu", "float64"))
-@pytest.mark.parametrize("spelling", with_slow(SPELLINGS, "added", "filled", "added, filled"))
-def test_hidden_keys_and_values_count_as_in_eager(spelling, build):
-    attend, (queries, dtype, options) = SPELLINGS[spelling], BUILDS[build]
+@pytest.mark.parametrize("build", with_slow(BUILDS, "one query", "decomposed", "gpu", "float64"))
+@pytest.mark.parametrize("form", with_slow(FORMS, "added", "filled", "added, filled"))
+def test_hidden_keys_and_values_count_as_in_eager(form, build):
+    attend, (queries, dtype, options) = FORMS[form], BUILDS[build]
     calls = list(_calls(queries, dtype))
     model = tessera.compile(attend, calls[0], **options)
     assert "tessera.attention(" in model.inspect("graph")

@@ -146,7 +146,7 @@ def test_a_size_that_would_overflow_is_out_of_memory():
 
 
 @pytest.mark.parametrize("shape", [(64, 48), (3, 37, 101), (2, 16, 17)])
-def test_transposition_with_whole_and_ragged_blocks(shape):
+def test_transposition_with_whole_and_partial_tiles(shape):
     x = torch.randn(shape)
     model = tessera.compile(lambda x: x.mT.contiguous() + 1, (x,))
     torch.testing.assert_close(model(x), x.mT + 1, rtol=0, atol=0)

@@ -12,7 +12,7 @@ SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 88.72, 88.73, -87.4, -103.9
 
 
 def everywhere():
-    """Every 2,003rd float32, a fine grid where the functions bend, and the special values."""
+    """Returns every 2,003rd float32, a fine grid near zero, and the special values."""
     spread = np.arange(0, 2**32, 2003, dtype=np.uint64).astype(np.uint32).view("f4")
     return np.concatenate([spread, np.linspace(-12, 12, 10**6, dtype="f4"), np.float32(SPECIAL)])
 

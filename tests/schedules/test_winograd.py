@@ -23,7 +23,7 @@ def compiled(w, image, padding=1, epilogue=lambda y, x: y, **options):
 
 
 def check(actual, x, w, padding=1, epilogue=lambda y: y):
-    """Each result may be off by a little of what lies in its own window, and no more."""
+    """Allows each result an error that is relative to the values in its own window."""
     x, w = torch.tensor(x).double(), torch.tensor(w).double()
     expected = epilogue(F.conv2d(x, w, padding=padding)).float().numpy()
     scale = F.conv2d(x.square(), w.square(), padding=padding).sqrt().numpy()
@@ -67,7 +67,7 @@ def test_regions_without_data_give_the_same_bits_on_any_threads(tmp_path):
     np.testing.assert_array_equal(tessera.load(tmp_path / "model", threads=3)(x), result)
 
 
-def test_a_weight_that_is_not_finite_spoils_only_its_own_channel():
+def test_a_weight_that_is_not_finite_affects_only_its_own_channel():
     x, w = noise(1, 64, 32, 32), noise(64, 64, 3, 3)
     w[0, 0, 0, 0], w[1, 5, 1, 1], w[2, 9, 2, 1] = np.inf, np.nan, -np.inf
     check(compiled(w, x.shape, padding=0)(x), x, w, padding=0)

@@ -10,7 +10,7 @@ from tvm import ir
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.base.tuning_records import Fields
 from tessera_tvm.ir.types import is_static, type_shape
-from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import ix
 from tessera_tvm.schedules.cpu import microkernels
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.microkernels import FMA

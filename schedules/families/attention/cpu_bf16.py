@@ -9,11 +9,7 @@ from functools import partial
 from tvm import tirx
 
 from tessera_tvm.ir.types import Dim, Value
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.emitter import Register
-from tessera_tvm.schedules.common.index import Coord
-from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.common import Coord, Register, Vector, ix, vec
 from tessera_tvm.schedules.families.attention import semantics
 from tessera_tvm.schedules.families.attention.cpu_flash import FlashAttention
 

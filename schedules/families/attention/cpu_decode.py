@@ -11,10 +11,7 @@ import operator
 from functools import partial
 
 from tessera_tvm.ir.types import Dim, numel, type_shape
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.index import Coord, Index
-from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.families.attention import semantics
 

@@ -16,11 +16,7 @@ import numpy as np
 from tvm import tirx
 
 from tessera_tvm.ir.types import Dim, Value, numel, type_shape
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.emitter import Register
-from tessera_tvm.schedules.common.index import Coord, Index
-from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.common import Coord, Index, Register, Vector, ix, vec
 from tessera_tvm.schedules.cpu import microkernels
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.register_tile import RowTiles, Tile

@@ -20,11 +20,7 @@ from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.base.tuning_records import Fields
 from tessera_tvm.ir.types import Dim, Value, is_static, numel, type_shape
-from tessera_tvm.schedules.common import casts
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.index import Coord, Index
-from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.common import Coord, Index, Vector, casts, ix, vec
 from tessera_tvm.schedules.families.attention import operator, semantics
 from tessera_tvm.schedules.family import Implementation, Tiling
 from tessera_tvm.schedules.gpu import atoms

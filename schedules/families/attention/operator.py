@@ -23,7 +23,7 @@ from tessera_tvm.ir.types import (
     tensor_type,
     type_shape,
 )
-from tessera_tvm.schedules.common import index as ix
+from tessera_tvm.schedules.common import ix
 from tessera_tvm.schedules.family import ShapeOf
 from tessera_tvm.schedules.keys import make_key
 from tessera_tvm.schedules.plan import typical

@@ -7,13 +7,8 @@ import math
 from tvm import ir, tirx
 
 from tessera_tvm.ir.types import Dim, Value, as_expr, is_one, type_shape
-from tessera_tvm.schedules.common import functions
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.emitter import Emitter
-from tessera_tvm.schedules.common.index import Coord
+from tessera_tvm.schedules.common import Coord, Emitter, Vector, functions, ix, vec
 from tessera_tvm.schedules.common.kernel import E, Kernel
-from tessera_tvm.schedules.common.vector import Vector
 from tessera_tvm.schedules.families.attention.operator import FILLED
 
 

@@ -20,9 +20,7 @@ from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.base.tuning_records import Fields
 from tessera_tvm.ir.types import Dim, is_one, is_static, numel
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.index import Coord
+from tessera_tvm.schedules.common import Coord, ix, vec
 from tessera_tvm.schedules.cpu import microkernels
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
 from tessera_tvm.schedules.cpu.register_tile import (
@@ -110,7 +108,9 @@ def _choose(call: ir.Call, target: CpuTarget) -> GemmPlan:
 
     blocks = sorted({ix.ceil_div(tiles, n) for n in range(1, min(tiles, 256) + 1)})
     choices = itertools.product(blocks, range(1, widest + 1))
-    block, group = min((c for c in choices if fits(*c)), key=lambda c: cost.cycles(*c, passes))
+    block, group = min(
+        (c for c in choices if fits(*c)), key=lambda c: cost.cycles(c[0], c[1], passes)
+    )
 
     static = is_static((gemm.batch, gemm.m, gemm.n))
     sharing = block if isinstance(gemm.m, int) else min(block, 2)

@@ -11,11 +11,7 @@ from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir import loops
 from tessera_tvm.ir.quantized import INT4_GROUP
 from tessera_tvm.ir.types import Dim, as_expr
-from tessera_tvm.schedules.common import casts
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.index import Coord
-from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.common import Coord, Vector, casts, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.families.gemm.operators import group_of
 

@@ -18,9 +18,7 @@ from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.base.tuning_records import Fields, Key
 from tessera_tvm.ir.types import Dim, numel
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common.index import Coord
-from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.common import Coord, Vector, ix
 from tessera_tvm.schedules.families.gemm.problem import TiledGemm, elements_read
 from tessera_tvm.schedules.family import Implementation, Tiling
 from tessera_tvm.schedules.gpu import atoms

@@ -15,8 +15,7 @@ from tessera_tvm.base.target import Target
 from tessera_tvm.base.tuning_records import Key
 from tessera_tvm.ir.graph import dims
 from tessera_tvm.ir.types import Dim, Shape, is_one, numel, type_shape
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common import Coord, Index, ix
 from tessera_tvm.schedules.families.gemm import operators
 from tessera_tvm.schedules.families.gemm.operators import group_of
 from tessera_tvm.schedules.family import ShapeOf

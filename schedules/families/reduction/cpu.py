@@ -11,11 +11,8 @@ from tvm import ir
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.types import Dim, is_one, numel, type_shape
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
 from tessera_tvm.schedules.common.kernel import Reader
-from tessera_tvm.schedules.common.vector import Vector
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.loops import LoopPlan, loop_knobs, task_grain
 from tessera_tvm.schedules.families.reduction import terms

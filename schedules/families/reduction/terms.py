@@ -22,13 +22,8 @@ from tessera_tvm.ir.types import (
     working_dtype,
 )
 from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import movement
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.emitter import Combine, Emitter
-from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common import Combine, Coord, Emitter, Index, Vector, ix, movement, vec
 from tessera_tvm.schedules.common.kernel import E, Kernel, Reader
-from tessera_tvm.schedules.common.vector import Vector
 
 Coords = Sequence[Coord]
 

@@ -16,10 +16,7 @@ import numpy as np
 
 from tessera_tvm.ir.graph import dims, op_name
 from tessera_tvm.ir.types import Dim, type_shape
-from tessera_tvm.schedules.common import index as ix
-from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.index import Coord, Index
-from tessera_tvm.schedules.common.vector import Vector
+from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuEmitter, CpuKernel
 from tessera_tvm.schedules.cpu.loops import LoopPlan
 from tessera_tvm.schedules.families.winograd import operators

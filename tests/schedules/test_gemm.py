@@ -31,7 +31,7 @@ def test_matmul_at_sizes_that_do_not_divide_the_tile(target):
         close(result, np.maximum(x @ w + w[0], 0))
 
 
-def test_a_deep_matmul_keeps_partial_sums(target):
+def test_a_matmul_with_a_long_k_takes_several_passes(target):
     x, w = noise(31, 1001), noise(1001, 150)
     small = dataclasses.replace(target, l2_bytes=32 << 10)
     model = tessera.compile(module_of(lambda x: R.matmul(x, const(w)), x), target=small)
@@ -110,7 +110,7 @@ def test_unpacked_convolutions(opt_level):
     check_convolutions(opt_level=opt_level)
 
 
-def test_a_deep_convolution_of_symbolic_size(target):
+def test_a_convolution_with_a_long_k_and_symbolic_size(target):
     w = noise(20, 64, 3, 3)
     spec = (("n", 64, "h", "w"), "float32")
     small = dataclasses.replace(target, l2_bytes=16 << 10)
@@ -121,7 +121,7 @@ def test_a_deep_convolution_of_symbolic_size(target):
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), [("float16", 1e-3), ("float64", 1e-12)])
-def test_other_floats_accumulate_widely(dtype, rtol):
+def test_other_float_dtypes_accumulate_in_at_least_float32(dtype, rtol):
     x, w = np.abs(noise(9, 3000, dtype=dtype)), np.abs(noise(3000, 21, dtype=dtype))
     result = run(lambda x: R.matmul(x, const(w, dtype)), x)
     assert result.dtype == dtype
@@ -143,7 +143,7 @@ def test_results_are_stored_within_their_padding(target, groups):
 
 
 @pytest.mark.parametrize("cpu", ["x86-64-v3", "znver4"])
-def test_a_ragged_epilogue_leaves_the_sums_in_registers(cpu):
+def test_an_epilogue_with_a_tail_leaves_the_accumulators_in_registers(cpu):
     layer, x = torch.nn.Linear(2048, 1000), torch.randn(512, 2048)
     program = tessera.import_model(lambda x: F.gelu(layer(x)), (x,))
     assembly = str(program.lower("target", target=f"cpu:{cpu}"))
