@@ -65,7 +65,7 @@ class Family:
 
     name: str
     anchors: Collection[str] = ()  # the names of its operators, as `op_name` gives them
-    meanings: Collection[str] = ()  # those of the `custom_kernel`s whose loops it replaces
+    meanings: Collection[str] = ()  # it replaces `custom_kernel`s that have these meanings
     cpu: Implementation[Any, CpuTarget] | None = None
     gpu: Implementation[Any, GpuTarget] | None = None
     accepts: Callable[[ir.Call, Target], bool] = lambda call, target: True
@@ -80,7 +80,7 @@ class Family:
 
     inlined: Collection[int] | None = None  # the operands whose producers are fused; None is all
     epilogue: bool = True  # whether elementwise consumers are fused; never with several results
-    scratch_results: int = 0  # so many of the last results are workspace, which tuning ignores
+    scratch_results: int = 0  # the number of last results that are workspace, not compared
 
     flops: Callable[[ir.Call, ShapeOf], Dim] = lambda call, shape: numel(shape(call.args[0].ty))
     # The dtype whose peak rate applies to those FLOPs.

@@ -49,7 +49,7 @@ def _last(value: Value, count: int) -> Value:
 def _first(value: Value) -> Value:
     """Transposes a channels-last result back, and marks it so that the transpose keeps sinking."""
     notes = rewriter().notes
-    notes[_SINKING] = True  # at rank 3, the transposes just put on operands would sink right back
+    notes[_SINKING] = True  # at rank 3, the operands' new transposes would otherwise sink too
     value = emit(value)
     notes.pop(_SINKING)
     notes[value] = True

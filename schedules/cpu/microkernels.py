@@ -30,9 +30,9 @@ class MicroKernel:
     # Returns LLVM IR that computes %r from the accumulator %c and the packed words %a and %b.
     # The macros ACC and WORDS stand for their types.
     instructions: Callable[[int], list[str]] | None = None
-    # It needs one of these CPU features, each of which allows vectors of up to so many bytes.
+    # The CPU must have one of these features. Each maps to the widest vector it allows, in bytes.
     features: Mapping[str, int] = field(default_factory=dict)
-    # The registers that it needs beyond those of its operands, for a tile of so many vectors.
+    # Given a tile's width in vectors, returns the registers needed beyond those of the operands.
     spare_registers: Callable[[int], int] = lambda vectors: 0
 
     def runs_on(self, target: CpuTarget) -> bool:

@@ -13,7 +13,7 @@ from tessera_tvm.schedules.plan import typical
 
 UNROLL = 4  # steps along K in one iteration of the inner loop
 MAX_VECTORS = 6  # the widest tile that tuning tries
-MAX_STACK_BYTES = 256 << 10  # of the accumulators that a tuned plan may spill
+MAX_STACK_BYTES = 256 << 10  # the most that a task's spilled accumulators may take
 
 # Each row of a tile is a stream through memory, and takes an address register. More rows would
 # exhaust those registers, and also the ways of an L1 set when rows are a multiple of 4 KB apart.

@@ -194,7 +194,7 @@ def _emit_gpu(function: tirx.PrimFunc, plan: GpuPlan, target: GpuTarget) -> tirx
         )
     e, statements = GpuEmitter(target), _statements(function.body)
     if any(isinstance(x, tirx.Bind) and not _is_declaration(x) for x in statements):
-        # A value that is read from memory lives in one thread, and so must all that follows it.
+        # A value that is loaded here exists in only one thread, so all later code runs there.
         first = next(n for n, x in enumerate(statements) if not _is_declaration(x))
         if _thread_axes(function.body):
             raise _error("reads memory before it binds threads")

@@ -14,7 +14,7 @@ from tessera_tvm.schedules.gpu.emitter import GpuEmitter, dividing_lanes
 from tessera_tvm.schedules.gpu.staging import SharedTile
 
 _PADDING = 4  # elements after each row of the epilogue's shared array
-_OTHER_REGISTERS = 96  # that a thread needs for operands and addresses
+_OTHER_REGISTERS = 96  # a thread's registers for operands and addresses
 
 
 def epilogue_bytes(atom: Atom, columns: int, warps: int) -> int:

@@ -255,7 +255,7 @@ class FlashAttention:
     def _accumulate(self, panel: Dim, keys: Dim, decays: list[Vector]) -> None:
         e, plan = self.e, self.plan
         tiles = RowTiles(self.features, plan.value_rows)
-        factors = e.local("decays", self.kernel.dtype, self.width)  # frees their registers
+        factors = e.local("decays", self.kernel.dtype, self.width)  # spilled, to free registers
         for column, decay in zip(self.columns, decays, strict=True):
             e.put(factors, column, decay)
         with e.range(tiles.count, "tile") as n:

@@ -29,7 +29,7 @@ from tessera_tvm.schedules.gpu.staging import Located, SharedTile, TileLoader, p
 from tessera_tvm.schedules.gpu.warp import WarpTile, blocks_per_sm, epilogue_bytes
 from tessera_tvm.schedules.plan import Plan, Space, typical
 
-_QUERIES = (8, 16, 32)  # that a warp may take
+_QUERIES = (8, 16, 32)  # the numbers of queries that a warp may take
 
 
 @dataclass(frozen=True)

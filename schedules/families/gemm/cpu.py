@@ -37,7 +37,6 @@ from tessera_tvm.schedules.families.gemm.problem import PackedGemm, elements_rea
 from tessera_tvm.schedules.family import Implementation, PackedOperand, Tiling
 from tessera_tvm.schedules.plan import Knobs, Plan, Space, fields_of, typical
 
-_SPILL_BYTES = 128 << 10  # of stack, for accumulators between passes
 _FEW_TILES = 4  # with up to this many row tiles, a GEMM is bound by loading its weights
 _NEAR_BYTES = 8 << 10  # the prefetch distance of such a GEMM
 _LAUNCH_CYCLES = 4000  # a shorter GEMM is not worth waking the thread pool for
@@ -104,16 +103,16 @@ def _choose(call: ir.Call, target: CpuTarget) -> GemmPlan:
     widest = min(max(budget * passes // panel_bytes, 1), panels, 64)
 
     def fits(block: int, group: int) -> bool:
-        return passes == 1 or block * rows * group * width * 8 <= 2 * _SPILL_BYTES or block == 1
+        return passes == 1 or block * rows * group * width * 8 <= MAX_STACK_BYTES or block == 1
 
     blocks = sorted({ix.ceil_div(tiles, n) for n in range(1, min(tiles, 256) + 1)})
     choices = itertools.product(blocks, range(1, widest + 1))
-    block, group = min(
-        (c for c in choices if fits(*c)), key=lambda c: cost.cycles(c[0], c[1], passes)
-    )
+    fitting = (choice for choice in choices if fits(*choice))
+    block, group = min(fitting, key=lambda choice: cost.cycles(choice[0], choice[1], passes))
 
     static = is_static((gemm.batch, gemm.m, gemm.n))
     sharing = block if isinstance(gemm.m, int) else min(block, 2)
+    # Weights come from memory unless they all fit L2 and several tasks reuse them.
     streams = panels * panel_bytes > budget or tiles == block
     lines = UNROLL * width * step_bytes(call) / LINE_BYTES
     return GemmPlan(
@@ -159,9 +158,8 @@ def _space(default: GemmPlan, call: ir.Call, target: CpuTarget) -> Space[GemmPla
 
     def cycles(plan: GemmPlan) -> float:
         cost = _Cost(call, target, plan.rows, plan.vectors)
-        return cost.cycles(plan.tiles, plan.panels, plan.passes) * (
-            1 if plan.parallel else target.cores
-        )
+        shared = cost.cycles(plan.tiles, plan.panels, plan.passes)
+        return shared if plan.parallel else shared * target.cores
 
     return Space(default, knobs, fits, cycles=cycles)
 
@@ -175,7 +173,7 @@ def _packed_operand(call: ir.Call, target: CpuTarget) -> PackedOperand | None:
 
 
 def _fit_tile(tile: Sequence[int], space: Space[GemmPlan], call: ir.Call) -> Fields | None:
-    """Rounds a tile up to whole register tiles, and takes the most passes that are no shorter."""
+    """Rounds M and N up to whole register tiles, and takes as many passes as K needs or fewer."""
     (m, n, k), default = typical_sizes(call), space.default
     fields = fields_of(default) | {
         "tiles": ix.ceil_div(min(tile[0], m), default.rows),
@@ -261,9 +259,8 @@ class _Emitter:
             if plan.passes > 1:
                 with e.when(k_pass > 0):
                     tile.set(lambda row, column: e.get(self.acc, slot(row, column)))
-            number = ix.add(
-                ix.mul(gemm.right_matrix(self.item), self.panel_count), self.first_panel
-            )
+            before = ix.mul(gemm.right_matrix(self.item), self.panel_count)
+            number = ix.add(before, self.first_panel)
             panel = e.let(ix.mul(ix.add(number, p), self.panel_size), "panel")
             self._sweep(tile, offsets, panel, nth, k_pass)
             for row, column, total in tile.results():

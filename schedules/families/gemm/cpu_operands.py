@@ -66,7 +66,7 @@ class Int4Operands(Operands):
     """4-bit weights, with two rows in each byte and a scale for each group of rows."""
 
     def right(self, start: Dim, k: Dim, column: Coord) -> Vector:
-        # In this form LLVM sees, in an unrolled loop, which half each step takes.
+        # Written this way, LLVM can tell which half of a byte each unrolled step takes.
         row = as_expr(ix.add(ix.mul(ix.div(start, 4 * self.width), 4), k))
         pair = self.e.get(self.panels, ix.add(column, (row >> as_expr(1)) * self.width))
         pair = vec.cast(pair, "int32")

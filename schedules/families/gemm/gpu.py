@@ -66,16 +66,16 @@ def _candidates(gemm: TiledGemm, target: GpuTarget) -> Iterator[GemmPlan]:
     for rows, columns, (down, across), step_bytes, slots in itertools.product(
         _SIZES, _SIZES, _WARPS, (64, 128, 256), stages
     ):
-        depth, threads = step_bytes // itemsize, down * across * target.warp
+        k, threads = step_bytes // itemsize, down * across * target.warp
         if rows % (down * atom.m) or columns % (across * atom.n):
             continue
         accumulators = rows * columns // threads * max(itemsize // 4, 1)
         # A copy takes registers for its address and, unless it is asynchronous, for its data.
-        copies = (rows / lanes + columns / right_lanes) * depth / threads
+        copies = (rows / lanes + columns / right_lanes) * k / threads
         roomy = mma != atoms.FMA and direct and not gemm.is_convolution
         if accumulators > (128 if roomy else 64) or copies > (16 if direct or lanes < most else 8):
             continue
-        plan = GemmPlan("", rows, columns, depth, down, across, slots, most, mma)
+        plan = GemmPlan("", rows, columns, k, down, across, slots, most, mma)
         if _shared_bytes(plan, gemm) <= target.shared_bytes:
             yield plan
 

@@ -19,7 +19,7 @@ def _result_type(call: ir.Call) -> relax.TensorType:
 # For a CPU, `right` is a `PACK` of (..., K, N) in which each `group` rows were first interleaved.
 # A fourth operand holds the scales of 4-bit weights, packed in the same way.
 PACKED_MATMUL = Operator("packed_matmul", _result_type)
-# Has no padding. `right` is a `PACK` of (groups, window x input channels, output channels).
+# It does not pad. `right` is a `PACK` of (groups, window x input channels, output channels).
 PACKED_CONV = Operator("packed_conv", _result_type)
 
 # For a GPU, `right` is (..., N, K) if `transposed`, and otherwise (..., K, N).

@@ -1,6 +1,6 @@
 """The families that reduce a set of terms to each result. They share their plans and emitters.
 
-`reduction` has sums and their kin, which read each element once. `window` has pools, and the
+`reduction` has sum, mean, prod, max and min, which read each element once. `window` has pools, and
 convolutions and matmuls that are too thin for a GEMM kernel. `gemv` is matrix-vector on a GPU.
 """
 

@@ -83,7 +83,7 @@ def _partial(kernel: GpuKernel, plan: ReductionPlan, spec: Terms, at: Index, par
 def _emit(kernel: GpuKernel, plan: ReductionPlan) -> None:
     e, spec = kernel.e, terms.of(kernel.call)
     chunks = Chunks(kernel.shape, 1 if plan.along or plan.splits > 1 else plan.lanes)
-    results = plan.threads // plan.splits  # to a block
+    results = plan.threads // plan.splits  # per block
     with e.launch(ix.ceil_div(chunks.count, results), plan.threads) as block:
         if plan.along:
             slot, part = ix.div(e.thread, plan.splits), ix.mod(e.thread, plan.splits)
