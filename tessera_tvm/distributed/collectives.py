@@ -2,13 +2,12 @@
 
 They combine *parts*: each rank's own plain tensor, or the shards of a distributed tensor. On plain
 tensors they are operators of their own, and on distributed ones they become sharding constraints.
+Each is `deferred`, so that the operators inside it compile as one program.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import NamedTuple, ParamSpec
+from typing import NamedTuple
 
 from tessera_tvm.distributed.constraints import USER_COLLECTIVE
 from tessera_tvm.distributed.grid import MeshAxes, topology_error
@@ -28,8 +27,6 @@ from tessera_tvm.lang.ops import reductions
 from tessera_tvm.lang.scope import deferred
 from tessera_tvm.lang.tensors import Tensor, TensorLike, apply, cast
 from tessera_tvm.runtime.comm.launch import launch
-
-Arguments = ParamSpec("Arguments")
 
 _REDUCTIONS = ("sum", "mean", "max", "min", "prod")
 _TRANSPOSES = {"all_gather": "reduce_scatter", "broadcast": "reduce"}
@@ -138,9 +135,7 @@ class _Peers(NamedTuple):
         """The shards of a distributed tensor can only be joined along the axis that was split."""
         dims = [] if dim is None else sharding_of(x._node).dims_split_along(*self.axes)
         if dim is not None and dims not in ([], [axis_of(x, dim)]):
-            message = (
-                f"{x._node.spec} is split along axis {dims[0]}, and cannot be joined along {dim}"
-            )
+            message = f"{x._node.spec} is split on axis {dims[0]}, and cannot be joined along {dim}"
             raise option_error(message, f"leave out {option}, or work on dist.local(x)")
 
     def reduce(self, x: Tensor, op: str, split: int | None = None) -> Tensor:
@@ -168,18 +163,8 @@ def _peers(name: str, x: Tensor, axis: MeshAxes, given: Mesh | None) -> _Peers:
     return _Peers(name, None, axis, tuple(range(launch().size)))
 
 
-def _collective(function: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
-    """Makes a public operator whose inner operators compile as one program."""
-
-    @functools.wraps(function)
-    def as_one_program(*args: Arguments.args, **options: Arguments.kwargs) -> Tensor:
-        with deferred():
-            return function(*args, **options)
-
-    return operator(as_one_program)
-
-
-@_collective
+@operator
+@deferred()
 def all_reduce(
     x: TensorLike, op: str = "sum", axis: MeshAxes = None, *, mesh: Mesh | None = None
 ) -> Tensor:
@@ -190,7 +175,8 @@ def all_reduce(
     return _peers("all_reduce", x := as_tensor(x), axis, mesh).reduce(x, op)
 
 
-@_collective
+@operator
+@deferred()
 def reduce_scatter(
     x: TensorLike, op: str = "sum", axis: MeshAxes = None, dim: int = 0, *, mesh: Mesh | None = None
 ) -> Tensor:
@@ -198,7 +184,8 @@ def reduce_scatter(
     return _peers("reduce_scatter", x := as_tensor(x), axis, mesh).reduce(x, op, axis_of(x, dim))
 
 
-@_collective
+@operator
+@deferred()
 def all_gather(
     x: TensorLike, axis: MeshAxes = None, dim: int | None = None, *, mesh: Mesh | None = None
 ) -> Tensor:
@@ -211,7 +198,8 @@ def all_gather(
     return peers.exchange("all_gather", x, join=axis_of(x, dim or 0))
 
 
-@_collective
+@operator
+@deferred()
 def all_to_all(
     x: TensorLike,
     axis: MeshAxes = None,
@@ -228,7 +216,8 @@ def all_to_all(
     return peers.exchange("all_to_all", x, split, axis_of(x, concat_dim or 0))
 
 
-@_collective
+@operator
+@deferred()
 def broadcast(
     x: TensorLike, root: int = 0, axis: MeshAxes = None, *, mesh: Mesh | None = None
 ) -> Tensor:

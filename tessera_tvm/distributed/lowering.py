@@ -60,9 +60,8 @@ def _on_shards(op: Op, operands: Sequence[Spec], results: Sequence[Spec], start:
     if op.vjp_of:
         forward, wrt, seeded = op.vjp_of
         count = len(forward.operands)
-        return vjp_of_op(
-            _on_shards(forward, operands[:count], operands[count:], start), wrt, seeded
-        )
+        forward = _on_shards(forward, operands[:count], operands[count:], start)
+        return vjp_of_op(forward, wrt, seeded)
     if tuple(operands) == op.operands and tuple(results) == op.results:
         return op
     own = {"shape": results[0].shape, "start": start}
@@ -86,9 +85,8 @@ class _RankLowering:
 
     def zeros(self, spec: Spec) -> int:
         made = self.emit(primitives.full, shape=spec.shape, value=0, dtype=spec.gradient.dtype)
-        return (
-            self.emit(primitives.fp8, made, dtype=spec.dtype) if spec.dtype in dtypes.FP8 else made
-        )
+        is_fp8 = spec.dtype in dtypes.FP8
+        return self.emit(primitives.fp8, made, dtype=spec.dtype) if is_fp8 else made
 
     def get(self, value: Placed) -> int:
         """A value that this rank never computed is empty, unread, or a partial sum of nothing."""

@@ -122,8 +122,7 @@ def export(
         return own, None
     stored = (x for n, x in enumerate(inputs) if x in values and (x.mesh or n in plan.common))
     digest = combine_digests(digest_of(values[x]) for x in stored)
-    replicas = (
-        n for n, x in enumerate(inputs) if isinstance(x.sharding, Sharding) and not x.sharding.used
-    )
+    declared = enumerate(x.sharding for x in inputs)
+    replicas = (n for n, x in declared if isinstance(x, Sharding) and not x.used)
     common = tuple(n for n in (*plan.common, *replicas) if n < arguments)
     return own, Share(me.rank, me.size, digest, common)

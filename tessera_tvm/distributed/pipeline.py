@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tessera_tvm.base.errors import TesseraError
+from tessera_tvm.base.scopes import scoped
 from tessera_tvm.distributed.constraints import ALONG_AXIS, along_axis
 from tessera_tvm.distributed.creation import distribute
 from tessera_tvm.distributed.mesh import Mesh, required_mesh
@@ -28,7 +29,7 @@ from tessera_tvm.lang.operands import as_tensor, operator
 from tessera_tvm.lang.ops.random import MICRO_BATCH
 from tessera_tvm.lang.ops.shapes import concat, stack
 from tessera_tvm.lang.reachability import parameters_in
-from tessera_tvm.lang.scope import SCOPE, CallSite, call_site, deferred, named_scope, overriding
+from tessera_tvm.lang.scope import SCOPE, CallSite, call_site, deferred, named_scope
 from tessera_tvm.lang.tape import record
 from tessera_tvm.lang.tensors import Tensor, apply
 
@@ -90,9 +91,9 @@ def _join(results: Sequence[object], size: int) -> Tensor | None:
     if not all(x.ndim for x in parts) or sum(x.shape[0] for x in parts) != size:
         message = f"the last stage gives {parts[0]._node.spec} for a part of {size} examples"
         raise shape_error(message, "return a row for each example, and reduce them afterwards")
-    return (
-        concat(parts) if size % len(parts) else stack(parts, 1).reshape(size, *parts[0].shape[1:])
-    )
+    if size % len(parts):
+        return concat(parts)
+    return stack(parts, 1).reshape(size, *parts[0].shape[1:])
 
 
 def _nodes(nested: object) -> list[Node]:
@@ -153,7 +154,7 @@ class Pipeline:
         with deferred():
             parts = []
             for batch in (MicroBatch(n, count, size) for n in range(count)):
-                with overriding(MICRO_BATCH, batch if count > 1 else None):
+                with scoped(MICRO_BATCH, batch if count > 1 else None):
                     given = _map_tensors(batch.select, inputs)
                     starts = _nodes(given)
                     parts.append(self._run_stages(given))

@@ -166,10 +166,8 @@ class _Planner:
                 self.fetched[number].add(need)
         for number in self.outputs:  # a single number is replicated, so that any rank may print it
             spec, own = self.specs[number], self.have[number].reduced
-            is_scalar = all(n == 1 for n in spec.shape)
-            self.plan.outputs.append(
-                Placed(number, replicated(self.mesh, spec) if is_scalar else own)
-            )
+            sharding = replicated(self.mesh, spec) if all(n == 1 for n in spec.shape) else own
+            self.plan.outputs.append(Placed(number, sharding))
 
     def prune(self) -> None:
         """Goes backward, drops unused steps, and shards a replicated one if only part is used."""

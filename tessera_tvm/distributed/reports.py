@@ -76,9 +76,7 @@ def plan_parts(plan: object) -> Iterator[display.Part]:
     """Yields the sections that `graph.explain` adds for a plan that `plan_only` collected."""
     assert isinstance(plan, Plan)
     mesh, point = plan.mesh, inspected_point(plan.mesh)
-    alike = group_ranks(
-        (rank, _rank_cells(plan, mesh._point(rank))) for rank in sorted(mesh.devices)
-    )
+    alike = group_ranks((n, _rank_cells(plan, mesh._point(n))) for n in sorted(mesh.devices))
     yield Heading(f"Ranks of {mesh}")
     header = ["", "inputs", "results", "peak, if nothing fused", "sent", "collectives"]
     yield Table(header, [[ranks, *row] for row, ranks in alike.items()], "<>>>>>")

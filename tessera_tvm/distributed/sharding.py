@@ -53,10 +53,9 @@ class Sharding(NamedTuple):
         return self._replace(splits=(*self.splits[:dim], splits, *self.splits[dim + 1 :]))
 
     def with_stage(self, axis: int, index: int | None) -> Sharding:
-        stages = dict(self.stages) | {axis: index}
-        return self._replace(
-            stages=tuple(sorted((x, n) for x, n in stages.items() if n is not None))
-        )
+        others = [x for x in self.stages if x[0] != axis]
+        own = [] if index is None else [(axis, index)]
+        return self._replace(stages=tuple(sorted(others + own)))
 
     def without(self, axis: int) -> Sharding:
         """Replicates along a mesh axis, which also undoes finer splits of the same tensor axis."""

@@ -66,9 +66,8 @@ def _move_lost_splits(strategy: Strategy, op: Op, axes: Axes, have: Sequence[Sha
     """Where an operand is split along an axis that must be whole, splits another axis instead."""
     sizes, kept = _label_sizes(op, axes), {x.name for x in axes.results[0] if x}
     for sharding, labels in zip(have, axes.operands, strict=True):
-        for axis in (
-            x.axis for each in sharding.splits for x in each if x.axis not in strategy.used
-        ):
+        split = (x.axis for splits in sharding.splits for x in splits)
+        for axis in (x for x in split if x not in strategy.used):
             count = sharding.mesh._sizes[axis]
             spare = (x.name for x in labels if x and x.name in kept - set(strategy.splits))
             if (name := next((x for x in spare if sizes[x] >= count), None)) is not None:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from tessera_tvm.base.scopes import scoped
 from tessera_tvm.lang.nodes import SERIALS, Cell, Holder, Node
-from tessera_tvm.lang.scope import call_site, named_scope, overriding
+from tessera_tvm.lang.scope import call_site, named_scope
 
 T = TypeVar("T")
 
@@ -35,7 +36,7 @@ class ModuleCall:
 
     def record(self, args: Sequence[object], named: Mapping[str, object]) -> object:
         """Runs the module's Python, whose operators are recorded but not computed."""
-        with named_scope(self.name), overriding(CURRENT_CALL, self):
+        with named_scope(self.name), scoped(CURRENT_CALL, self):
             return self.function(*args, **named)
 
     def note_assignment(self, tensor: Holder) -> None:

@@ -64,10 +64,8 @@ def _run_as_one_program(wanted: list[Node], device: Device, mesh: Mesh | None) -
     """Computes nodes that share a device and a mesh, and returns all the program's outputs."""
     nodes = [node for node in history(wanted, _is_known) if not _is_known(node)]
     # The mesh must match, since a plain tensor that is being sharded may be too large to keep.
-    place = device, mesh
-    held = [
-        x for x in nodes if x.is_held and x.spec.is_static and (x.device or CPU, x.mesh) == place
-    ]
+    local = (x for x in nodes if (x.device or CPU, x.mesh) == (device, mesh))
+    held = [x for x in local if x.is_held and x.spec.is_static]
     results = (reference() for node in nodes for reference in node.result_nodes)
     unrequested = {x for x in results if x and x.cell() and not _is_known(x)}.difference(nodes)
     siblings = sorted((x for x in unrequested if x.spec.is_static), key=BY_SERIAL)

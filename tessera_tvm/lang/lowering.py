@@ -86,11 +86,11 @@ def _to_storage(value: Value, dtype: str) -> Value:
 
 
 def _bits(array: np.ndarray) -> np.ndarray:
-    return array.view(np.uint8) if array.dtype.name in dtypes.FP8 else np.asarray(as_pairs(array))
+    return array.view(np.uint8) if array.dtype.name in dtypes.FP8 else as_pairs(array)
 
 
 def _bind_sizes(sizes: dict[str, Dim], specs: Sequence[Spec], values: Sequence[Value]) -> None:
-    """Binds symbols to actual sizes. A data-dependent symbol may have another at each operator."""
+    """Binds symbols to actual sizes. A data-dependent symbol is rebound at each operator."""
     for spec, value in zip(specs, values, strict=True):
         if not spec.is_static:
             actual = builder.shape(value.real if isinstance(value, Complex) else value)
@@ -134,7 +134,7 @@ def _convert_steps(
         except TesseraError as error:
             error.place(where)
             raise
-        except Exception as error:
+        except Exception as error:  # a converter has refused the operands, or has failed
             given, reason = " and ".join(map(str, op.operands)), str(error).partition("\n")[0]
             raise ModelImportError(
                 f"{op.definition.name} of {given} cannot be compiled: {reason or 'no converter'}",
@@ -171,7 +171,7 @@ def import_tape(tape: Tape, interface: Interface) -> ImportedModel:
             values = [_from_storage(value, spec.dtype) for value, spec in stored]
         results = _convert_steps(tape, values, sizes, hints)
         state = tuple(
-            (index, weights.add("first", Weight.of(np.asarray(as_pairs(initial)))))
+            (index, weights.add("first", Weight.of(as_pairs(initial))))
             for index, initial in interface.state.items()
         )
         module = flat.finish(variables, results)

@@ -5,16 +5,16 @@ Every mesh carries a `Partitioner`, so the language never imports `tessera_tvm.d
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Protocol
 
+from tessera_tvm.base.scopes import scoped
 from tessera_tvm.compiler.program import Program
 from tessera_tvm.lang import programs
 from tessera_tvm.lang.nodes import Device, Node
 from tessera_tvm.lang.operators import Tape
-from tessera_tvm.lang.scope import overriding
 from tessera_tvm.lang.sharded import Mesh, Sharded, Sharding, Value
 from tessera_tvm.lang.tape import merge_equal_steps, pending_tape
 from tessera_tvm.runtime.comm.desync import Fingerprint, checked_run
@@ -66,11 +66,9 @@ def partitioner_for(tape: Tape, meshes: Iterable[Mesh | None]) -> Partitioner | 
     return partitioner_of(mesh) if mesh else None
 
 
-@contextmanager
-def plan_only() -> Iterator[list[object]]:
+def plan_only() -> AbstractContextManager[list[object] | None]:
     """Builds programs for inspection, on each mesh as it was declared, and collects their plans."""
-    with overriding(PLANS, plans := list[object]()):
-        yield plans
+    return scoped(PLANS, [])
 
 
 def is_plan_only() -> bool:

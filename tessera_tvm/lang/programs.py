@@ -11,13 +11,13 @@ import torch
 
 from tessera_tvm.base import errors
 from tessera_tvm.base.modes import NUMERICS
+from tessera_tvm.base.scopes import scoped
 from tessera_tvm.base.tensors import to_torch
 from tessera_tvm.compiler.program import Program
 from tessera_tvm.driver.api import compile
 from tessera_tvm.lang.lowering import Interface, import_tape, leaf
 from tessera_tvm.lang.nodes import Device
 from tessera_tvm.lang.operators import Tape
-from tessera_tvm.lang.scope import overriding
 from tessera_tvm.lang.sharded import Array, Value, local_array
 from tessera_tvm.lang.tape import flatten
 from tessera_tvm.runtime.model import CompiledModel
@@ -54,7 +54,7 @@ def _model(tape: Tape, device: Device) -> CompiledModel:
 
 def unallocated_bytes(tape: Tape, device: Device, numerics: str) -> int:
     """Returns the size of the arena that the next run allocates, which is 0 after the first."""
-    with overriding(NUMERICS.scoped, numerics):
+    with scoped(NUMERICS.scoped, numerics):
         model = _model(tape, device)
     return 0 if model._library else model._artifact.arena_bytes
 
@@ -74,7 +74,7 @@ def run(tape: Tape, values: Sequence[Value], device: Device, numerics: str) -> l
     """Runs a tape on plain values or on this rank's shards."""
     arrays = list(map(local_array, values))
     try:
-        with overriding(NUMERICS.scoped, numerics):
+        with scoped(NUMERICS.scoped, numerics):
             return _model(tape, device)(*[on_device(array, device) for array in arrays])
     except errors.TesseraError as error:
         # A cached model has the call sites of the tape that it was first compiled for.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import functools
 import sys
@@ -10,6 +9,7 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 
 from tessera_tvm.base.user_code import is_user_code
+from tessera_tvm.frontends.torch.capture.accessors import of_attributes, of_cell
 from tessera_tvm.lang.tensors import Tensor
 
 _LIBRARIES = ("torch", "numpy", "tvm")
@@ -31,8 +31,7 @@ def names_in(code: types.CodeType, *operations: str) -> tuple[str, ...]:
 
 def _captured(function: types.FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # the cell is still empty
-            yield cell.cell_contents
+        yield from of_cell(cell).read().values()
     yield from map(function.__globals__.get, names_in(function.__code__, "LOAD_GLOBAL"))
     yield from (function.__defaults__, function.__kwdefaults__)
 
@@ -68,21 +67,13 @@ def _parts(item: object) -> Iterable[object]:
         return item.func, item.args, item.keywords
     if _is_opaque(item):
         return ()
-    in_slots = (getattr(item, name, None) for name in _slots(item))
-    return [*getattr(item, "__dict__", {}).values(), *in_slots]
+    return [x for accessor in of_attributes(item) for x in accessor.read().values()]
 
 
-def _slots(item: object) -> list[str]:
-    tables = map(vars, _user_classes(type(item)))  # type: ignore[arg-type]
-    members = (x for table in tables if "__slots__" in table for x in table.items())
-    return [name for name, x in members if type(x) is types.MemberDescriptorType]
-
-
-def attributes_of(item: object) -> tuple[dict[str, object], list[str]]:
-    """Returns an object's `__dict__` and slot names, or nothing if it belongs to a library."""
-    if _user_classes(type(item)) or isinstance(item, types.SimpleNamespace):  # type: ignore[arg-type]
-        return ({}, []) if _is_opaque(item) else (getattr(item, "__dict__", {}), _slots(item))
-    return {}, []
+def is_user_object(item: object) -> bool:
+    kind: type = type(item)
+    is_own = bool(_user_classes(kind)) or issubclass(kind, types.SimpleNamespace)
+    return is_own and not _is_opaque(item)
 
 
 def reachable(root: object) -> Iterator[object]:

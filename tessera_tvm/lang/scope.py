@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from tessera_tvm.base.errors import Location
+from tessera_tvm.base.scopes import scoped
 from tessera_tvm.base.user_code import is_user_code
 from tessera_tvm.ir.hints import Hint
-
-T = TypeVar("T")
 
 
 class CallSite(NamedTuple):
@@ -35,25 +34,17 @@ SCOPE: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039
 
 
 @contextmanager
-def overriding(variable: ContextVar[T], value: T) -> Iterator[None]:
-    """Sets a context variable for the length of a `with` block."""
-    token = variable.set(value)
-    try:
+def deferred() -> Iterator[None]:
+    """Only records the operators in a block or a function, so that they compile together."""
+    with scoped(SCOPE, SCOPE.get()._replace(is_deferred=True)):
         yield
-    finally:
-        variable.reset(token)
 
 
-def deferred() -> AbstractContextManager[None]:
-    """Returns a context whose operators are only recorded, so that they compile together."""
-    return overriding(SCOPE, SCOPE.get()._replace(is_deferred=True))
-
-
-def named_scope(name: str) -> AbstractContextManager[None]:
+def named_scope(name: str) -> AbstractContextManager[Scope]:
     """Returns a deferred context that appends `name` to the module path of its operators."""
     outer = SCOPE.get()
     path = f"{outer.module}.{name}" if outer.module else name
-    return overriding(SCOPE, Scope(path, True, outer.hint))
+    return scoped(SCOPE, Scope(path, True, outer.hint))
 
 
 _is_user_file = cache(is_user_code)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection
 from contextvars import Token
 from typing import Self
 
@@ -88,6 +87,6 @@ def _link(other: Stream, waits: bool) -> str:
     return f"{'waits for' if waits else 'reads a result of'} {other.name}"
 
 
-def stream(name: str = "stream", deps: Stream | Collection[Stream] = ()) -> Stream:
+def stream(name: str = "stream", deps: Stream | list[Stream] | tuple[Stream, ...] = ()) -> Stream:
     """Returns a new stream, which waits for the streams in `deps`."""
-    return Stream(str(name)).wait(*deps if isinstance(deps, list | tuple | set) else [deps])  # type: ignore[list-item]
+    return Stream(str(name)).wait(*deps if isinstance(deps, list | tuple | set) else [deps])

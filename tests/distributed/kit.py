@@ -18,7 +18,7 @@ def free_port():
 
 
 def python(*arguments, timeout=900, **variables):
-    """The output of a process that succeeds. None of its children outlives it."""
+    """Runs Python, which must succeed, and returns its output. No child process survives."""
     path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path} | variables
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

@@ -1,4 +1,4 @@
-"""What every rank runs: `torchrun programs.py NAME...`. It also runs as one plain process."""
+"""The programs that every rank runs: `torchrun programs.py NAME...`. A plain process works too."""
 
 import os
 import random
@@ -31,7 +31,7 @@ def close(found, expected, tolerance=2e-5, name=""):
 
 
 def gathered(tensors):
-    """The whole values, through one program."""
+    """Returns the tensors' whole values, gathered by one program."""
     whole = graph.module(lambda xs: [dist.shard(x) for x in xs])(list(tensors))
     return [x.numpy() for x in whole]
 
@@ -96,7 +96,7 @@ def collectives():
         op.all_reduce(tensor.from_numpy([256 if RANK else 1.5], "bf16")),
         tensor.from_numpy([256 * root + 1.5], "bf16").numpy(),
     )
-    # Neither a result that only one rank reads, nor one that a rank drops, leaves any waiting.
+    # No rank is left waiting if only one rank reads a result, or if a rank drops it.
     total = op.all_reduce(np.int16([RANK + 1]))
     graph.module(lambda x: [op.broadcast(x)][:RANK])(odd)
     if RANK == 0:
@@ -167,14 +167,14 @@ def twins_of(parameters):
 
 
 def transformer():
-    """Tensor parallelism; on four ranks, with data parallelism."""
+    """Uses tensor parallelism, and on four ranks data parallelism too."""
     mesh = dist.Mesh({"tp": min(COUNT, 2), "dp": -1})
     shapes = (11, 16), *[(16, 16)] * 4, (16, 40), (40, 16)
     plain = [tensor.parameter(normal(*x, seed=n) / 4) for n, x in enumerate(shapes)]
     cuts = None, "col", "col", "col", "row", "col", "row"
     weights = [
-        dist.shard(x, cut and ShardSpec(cut, "tp"), mesh)
-        for x, cut in zip(plain, cuts, strict=True)
+        dist.shard(x, sharded and ShardSpec(sharded, "tp"), mesh)
+        for x, sharded in zip(plain, cuts, strict=True)
     ]
     twins = twins_of(plain)
 
@@ -248,8 +248,8 @@ def pipelined(axes, size, micro_batches):
     mesh = dist.Mesh(axes)
     stages, twins, reference = stages_and_twins(4)
     for stage in stages if "tp" in axes else ():
-        for weight, cut in zip(stage.weights, ("col", "row"), strict=True):
-            weight.assign(dist.shard(weight, ShardSpec(cut, "tp")))
+        for weight, sharded in zip(stage.weights, ("col", "row"), strict=True):
+            weight.assign(dist.shard(weight, ShardSpec(sharded, "tp")))
     model = dist.pipeline(stages, mesh, micro_batches=micro_batches)
     held = [dist.local(stage.biases[0]).size > 0 for stage in stages]
     assert held == [n * mesh.size("pp") // 4 == mesh.index("pp") for n in range(4)]
@@ -383,7 +383,7 @@ def emulated_gpu():
 
 
 def mistakes():
-    """When every rank sees a mistake, all go on."""
+    """The job can continue after an error that every rank raises."""
     dist.Mesh(["dp"])
     with pytest.raises(
         TesseraError, match=r"rank 0: all_reduce of float32\[2, 3\].*\[3, 2\]"
@@ -402,17 +402,17 @@ def mistakes():
 
 
 def unlike_ranks():
-    """Each way in which ranks' own values could be taken for common ones."""
+    """The desync check catches values that differ between ranks but are used as replicas."""
     dist.Mesh(["dp"])
     rows, own = ShardSpec(0, "dp"), normal(4, 4, seed=RANK)
-    replicated, cut = dist.shard(normal(4, 4)), dist.shard(normal(4, 4), rows)
-    by_input = tessera.compile(graph.module(lambda x: x @ cut), (own,))
-    by_weight = tessera.compile(graph.module(lambda x: (x @ own).sum()), (cut,))
+    replicated, sharded = dist.shard(normal(4, 4)), dist.shard(normal(4, 4), rows)
+    by_input = tessera.compile(graph.module(lambda x: x @ sharded), (own,))
+    by_weight = tessera.compile(graph.module(lambda x: (x @ own).sum()), (sharded,))
     for run in (
         lambda: op.all_reduce(own @ replicated),
-        lambda: dist.from_local(own, None) @ cut,
+        lambda: dist.from_local(own, None) @ sharded,
         lambda: by_input(own),
-        lambda: by_weight(dist.local(cut).numpy()),
+        lambda: by_weight(dist.local(sharded).numpy()),
     ):
         with pytest.raises(TesseraError, match=r"E_DESYNC.*must be the same on every rank"):
             run()
@@ -420,9 +420,9 @@ def unlike_ranks():
 
     one_apart = np.zeros((4, 4096), np.float32)
     one_apart[1, 2] = RANK
-    by_copy = tessera.compile(graph.module(lambda x: x @ cut), (replicated,))
+    by_copy = tessera.compile(graph.module(lambda x: x @ sharded), (replicated,))
     for run in (
-        lambda: (cut @ one_apart).sum(),
+        lambda: (sharded @ one_apart).sum(),
         lambda: by_copy(own),
         lambda: dist.tensor((4, 4), fill=RANK) * 2,
         lambda: dist.tensor((4, 4), fill=lambda spans: own[spans]) * 2,
@@ -432,18 +432,18 @@ def unlike_ranks():
             run()
     close(dist.tensor((4, 4), fill=lambda spans: normal(4, 4)[spans]) * 2, 2 * normal(4, 4))
 
-    alone = tessera.compile(graph.module(lambda x: cut * x), (np.float32(2),))
+    alone = tessera.compile(graph.module(lambda x: sharded * x), (np.float32(2),))
     with tempfile.NamedTemporaryFile() as file:
         alone.save(file.name)
         loaded = tessera.load(file.name)
-    close(loaded(np.float32(2)), 2 * dist.local(cut).numpy())
+    close(loaded(np.float32(2)), 2 * dist.local(sharded).numpy())
     with pytest.MonkeyPatch.context() as patch, pytest.raises(TesseraError, match="E_TOPOLOGY"):
         patch.setenv("RANK", str(1 - RANK))
         loaded(np.float32(2))
 
 
 def half_sums():
-    """Each rank's term is too large for fp16, and they cancel."""
+    """Each rank's partial sum is too large for fp16, and they cancel."""
     dist.Mesh(["tp"])
     signs = np.float16([[300, 300, -300, -299], [1, 2, 3, 4]])
     x, w = dist.shard(signs, ShardSpec(1, "tp")), np.full((4, 2), 300, np.float16)

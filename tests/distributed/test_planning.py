@@ -1,4 +1,4 @@
-"""What one plain process can say of a mesh."""
+"""Planning, reports and errors for a mesh, which one plain process can check."""
 
 import itertools
 import random
@@ -66,7 +66,7 @@ def test_micro_batches_share_one_reduction_of_each_gradient():
     assert "Collectives of other ranks" in graph.explain(gradients, (x,), show=False)
 
 
-def test_shards_tile_the_tensor_and_every_route_arrives():
+def test_shards_tile_the_tensor_and_resharding_reaches_its_target():
     chance, mesh = random.Random(0), dist.Mesh({"a": 3, "b": 2, "c": 2})
     spec = Spec("float32", (7, 5))
 
@@ -145,7 +145,7 @@ def test_explaining_a_step_leaves_its_weights_alone(size):
 
 
 @pytest.mark.parametrize("batch", [8, 7])
-def test_micro_batches_drop_what_the_whole_batch_would(batch):
+def test_dropout_in_micro_batches_matches_the_whole_batch(batch):
     def stage(x, absent):
         return op.dropout(op.dropout(x.reshape(-1, 3), 0.5, 1).reshape(*x.shape), 0.25, 2), absent
 
@@ -159,7 +159,7 @@ def test_micro_batches_drop_what_the_whole_batch_would(batch):
         dist.pipeline([lambda x: x + op.random_normal(x.shape, 1)], mesh, micro_batches=4)(x)
 
 
-def test_a_weight_is_cut_anew_and_a_gradient_passes_a_cut():
+def test_a_weight_is_resharded_and_a_gradient_passes_a_sharding_constraint():
     dist.Mesh({"tp": 2})
     w = tensor.parameter(normal(4, 4))
     loss = dist.shard(np.ones((2, 4), np.float32) @ w, ShardSpec("batch", "tp")).sum()
@@ -169,7 +169,7 @@ def test_a_weight_is_cut_anew_and_a_gradient_passes_a_cut():
         assert part in dist.inspect(w, show=False)
 
 
-def test_a_running_total_lets_go_of_its_batches():
+def test_a_running_total_frees_its_batches():
     total, batch, before = 0, normal(1024, 1024), memory.reset_peak()
     for _ in range(100):
         total = total + tensor.from_numpy(batch).mean()

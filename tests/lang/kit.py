@@ -29,7 +29,7 @@ def normal(*shape, dtype=np.float32, seed=0):
 
 
 def together(build, *arrays):
-    """The values of a dict of tensors, from one program."""
+    """Computes the dict of tensors that `build` returns as one program, to compile only once."""
     results = graph.module(build)(*map(tensor.from_numpy, arrays))
     return {name: x.numpy() for name, x in results.items()}
 

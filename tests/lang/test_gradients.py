@@ -1,4 +1,4 @@
-"""Gradients, Jacobian products and Hessian products, against finite differences in float64."""
+"""Gradients, JVPs and Hessian-vector products, against finite differences in float64."""
 
 import numpy as np
 import pytest
@@ -172,7 +172,7 @@ def test_attention_and_its_gradient_take_linear_memory():
     def gradient(q, k):
         return graph.backward((op.flash_attention(q, k, k) * q).sum(), [q, k])
 
-    block_of_scores = 512 * 8192 * 4  # of the 16 that there are
+    block_of_scores = 512 * 8192 * 4  # the full scores would be 16 such blocks
     assert _arena(gradient, (8192, 32), (8192, 32)) < 5 * block_of_scores
     assert _arena(lambda q: op.flash_attention(q, q, q) + 1, (8192, 64)) < 8192 * 64 * 4 * 3
 

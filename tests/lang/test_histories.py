@@ -1,4 +1,4 @@
-"""What a tensor, a module or a scaler remembers must never change a later answer."""
+"""State that a tensor, a module or a loss scaler keeps must never change a later result."""
 
 import copy
 import dataclasses
@@ -47,7 +47,7 @@ def test_a_gradient_that_an_update_cut_off_is_refused():
         graph.backward(loss, [h, other])
 
 
-def test_a_coordinate_stays_one():
+def test_a_coordinate_stays_a_coordinate():
     x = tensor.coordinate(XS, "x")
     slope = graph.module(lambda x: op.grad(x**2, "x"))
     close(tessera.compile(slope, (x,))(XS), 2 * XS)
@@ -200,7 +200,7 @@ def test_a_large_batch_keeps_its_history_and_a_loss_is_computed_with_its_gradien
     assert loss._node.value() is not None
 
 
-def test_questions_take_a_layer_and_a_batch_that_is_a_dict():
+def test_graph_queries_take_a_layer_and_a_batch_that_is_a_dict():
     model = op.mlp(5, [4], 2)
     assert "matmul" in str(model.inspect("graph"))
     close(tessera.compile(model)(XS[None]), model(XS[None]))

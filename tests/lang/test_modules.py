@@ -1,4 +1,4 @@
-"""Modules, training loops, and the language's way into the rest of Tessera."""
+"""Modules, training loops, and the language's use with the rest of Tessera."""
 
 import copy
 import gc
@@ -97,7 +97,7 @@ def test_a_training_loop_is_flat_and_compiles_only_at_first(style, compiles):
     assert counts[1][1] == counts[0][1]
 
 
-def test_a_long_loop_without_gradients_lets_its_history_go():
+def test_a_long_loop_without_gradients_drops_its_history():
     total, before = tensor.zeros(1 << 18), _live_nodes()
     for _ in range(400):
         total = total + np.ones(1 << 18, np.float32)
@@ -160,7 +160,7 @@ def test_a_compiled_step_keeps_its_parameters_as_state():
         compiled(np.float32(0))
 
 
-def test_a_module_has_the_harness_the_explorer_and_profiles(tmp_path, capsys):
+def test_a_module_works_with_triage_the_explorer_and_the_profiler(tmp_path, capsys):
     model, x = graph.module("net")(op.mlp(4, [8], 2)), tensor.from_numpy(normal(3, 4))
     assert tessera.triage(model, (x,)).ok
     assert tessera.explore(model, (x,)).error is None

@@ -50,7 +50,7 @@ def test_elementwise_at_edge_values(dtype):
     expected |= {name: getattr(wide[4:12, None], f"__{name}__")(wide[4:12]) for name in SIGNS}
     expected |= {"clip": wide.clip(-1, 2), "where": np.where(wide > 0, wide, 7), "cube": wide**3}
     found, expected = together(build, x), {k: v.astype(dtype) for k, v in expected.items()}
-    assert_all_close(found, {"gelu": expected.pop("gelu")}, atol=2e-8)  # its tail is not relative
+    assert_all_close(found, {"gelu": expected.pop("gelu")}, atol=2e-8)  # only an absolute bound
     assert_all_close(found, expected, atol=1e-37)
 
 
@@ -171,7 +171,7 @@ def test_a_stable_sum_rounds_once():
     assert op.reduce_sum(hard, -1, stable=True).numpy().tolist() == [2, np.inf]
 
 
-def test_products():
+def test_matmul_and_einsum():
     a, b, q = normal(2, 33, 70), normal(70, 17), normal(2, 5, 3, 8)
     codes = (40 * normal(9, 70)).astype(np.int8)
 
@@ -218,7 +218,7 @@ def test_fourier_transforms_of_any_length(lengths, dtype, error):
         np.testing.assert_allclose(result, wanted, rtol=0, atol=error * np.abs(wanted).max())
 
 
-def test_a_long_prime_transform_has_no_square_in_it():
+def test_a_long_prime_transform_takes_less_than_quadratic_work():
     def flops(length):
         model = tessera.compile(
             lambda x: torch.fft.fft(x), (x := torch.from_numpy(normal(length)),)

@@ -1,4 +1,4 @@
-"""A gradient through an assignment, an update or a step is whole, or else it is refused."""
+"""A gradient through an assignment, an update or a step is either complete or refused."""
 
 import gc
 
@@ -51,7 +51,7 @@ def test_a_gradient_passes_through_inner_steps(style):
     close(graph.backward((adapted(w, 3, style) + w).sum(), w), meta_gradient(START, 3))
 
 
-def test_inner_steps_are_whole_in_every_outer_step_and_when_compiled():
+def test_inner_steps_are_differentiated_in_every_outer_step_and_when_compiled():
     first = w = tensor.parameter(START)
     for _ in range(20):
         found = graph.backward((adapted(w, 3) + w).sum(), w)
@@ -95,7 +95,7 @@ def test_a_gradient_through_a_parameters_update_is_refused(is_read):
 
 
 @pytest.mark.parametrize("make", [tensor.parameter, tensor.from_numpy])
-def test_players_that_take_turns_are_constants_to_each_other(make):
+def test_networks_trained_in_turn_are_constants_to_each_other(make):
     ours, theirs = [make(START), make(START + 1)], [START, START + 1]
     for turn in (0, 1, 0, 1):
         ours[turn] -= 0.1 * graph.backward((ours[0] * ours[1]).sum(), ours[turn])

@@ -66,7 +66,7 @@ def of_dict(target: dict[Any, object]) -> Accessor:
     return Accessor(read, write)
 
 
-def _of_sequence(target: list[object] | deque[object]) -> Accessor:
+def of_sequence(target: list[object] | deque[object]) -> Accessor:
     def write(items: Items) -> None:
         target.clear()
         target.extend(items.values())
@@ -82,16 +82,16 @@ def _of_set(target: set[Hashable]) -> Accessor:
     return Accessor(lambda: dict.fromkeys(sorted(target, key=hash)), write)
 
 
-def _of_cell(target: types.CellType) -> Accessor:
+def of_cell(target: types.CellType, key: str = "__value__") -> Accessor:
     def read() -> Items:
         try:
-            return {"__value__": target.cell_contents}
+            return {key: target.cell_contents}
         except ValueError:  # the variable has not been assigned yet
             return {}
 
     def write(items: Items) -> None:
         if items:
-            target.cell_contents = items["__value__"]
+            target.cell_contents = items[key]
         else:
             del target.cell_contents
 
@@ -193,11 +193,11 @@ def of_contents(value: object) -> Accessor | None:
     if isinstance(value, dict):
         return of_dict(value)
     if isinstance(value, list | deque):
-        return _of_sequence(value)
+        return of_sequence(value)
     if isinstance(value, set):
         return _of_set(value)
     if isinstance(value, types.CellType):
-        return _of_cell(value)
+        return of_cell(value)
     if type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
         return _of_array(value) if value.nbytes else None
     if type(value) is torch.Generator and value is not torch.default_generator:

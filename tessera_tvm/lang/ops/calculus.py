@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator as arithmetic
 from collections.abc import Iterable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -61,9 +61,7 @@ def _is_pointwise(u: Tensor, along: Node) -> bool:
     """Tells whether `u` provably has one value for each point, in order. Raises if points mix."""
     steps = steps_behind([u._node], lambda x: x.serial <= along.serial or _is_fixed(x))
     tape, _ = record(steps, [u._node], [along])
-    point_axes, u_axes = (
-        [n for n, k in enumerate(x) if k != 1] for x in (along.spec.shape, u.shape)
-    )
+    point_axes = [axis for axis, size in enumerate(along.spec.shape) if size != 1]
     states = [axis_tracking.track(tape, 1, axis, differentiably=True)[0] for axis in point_axes]
     first = states[0] if states else None
     if isinstance(first, axis_tracking.Mixed) and len(set(map(type, states))) == 1:
@@ -72,9 +70,8 @@ def _is_pointwise(u: Tensor, along: Node) -> bool:
             f" {first.site.location()} combines",
             "use op.stop_gradient on what is taken over all the points",
         )
-    return states == list(map(axis_tracking.Tracked, u_axes)) and u.size == math.prod(
-        along.spec.shape
-    )
+    in_order = [axis_tracking.Tracked(axis) for axis, size in enumerate(u.shape) if size != 1]
+    return states == in_order and u.size == math.prod(along.spec.shape)
 
 
 def _derivative(u: Tensor, along: list[Node]) -> Tensor:
@@ -88,7 +85,7 @@ def _derivative(u: Tensor, along: list[Node]) -> Tensor:
 
 
 def _stencil(
-    u: torch.Tensor, axis: int, inner: Sequence[float], edge: Sequence[float], far_sign: int
+    inner: Sequence[float], edge: Sequence[float], far_sign: int, u: torch.Tensor, axis: int
 ) -> torch.Tensor:
     """Takes central differences inside, and one-sided ones of the same order at each end."""
     length = u.shape[axis]
@@ -96,19 +93,15 @@ def _stencil(
         raise ValueError(f"axis {axis} needs {len(edge)} points, or make u of tensor.coordinate")
 
     def weighted(terms: Iterable[tuple[int, float]], size: int) -> torch.Tensor:
-        return functools.reduce(torch.add, (w * u.narrow(axis, at, size) for at, w in terms if w))
+        return reduce(torch.add, (w * u.narrow(axis, at, size) for at, w in terms if w))
 
     last = ((length - 1 - n, far_sign * w) for n, w in enumerate(edge))
     parts = weighted(enumerate(edge), 1), weighted(enumerate(inner), length - 2), weighted(last, 1)
     return torch.cat(parts, axis)
 
 
-_FIRST = Definition(
-    functools.partial(_stencil, inner=(-0.5, 0, 0.5), edge=(-1.5, 2, -0.5), far_sign=-1), "grad"
-)
-_SECOND = Definition(
-    functools.partial(_stencil, inner=(1, -2, 1), edge=(2, -5, 4, -1), far_sign=1), "laplacian"
-)
+_FIRST = Definition(partial(_stencil, (-0.5, 0, 0.5), (-1.5, 2, -0.5), -1), "grad")
+_SECOND = Definition(partial(_stencil, (1, -2, 1), (2, -5, 4, -1), 1), "laplacian")
 
 
 def _along(u: Tensor, axis: Axis, spacing: Spacing, order: int, known: Coordinates) -> Tensor:
@@ -161,4 +154,4 @@ def grad(u: TensorLike, axis: Axes = None, spacing: Spacing = None) -> Any:
 @operator
 def laplacian(u: TensorLike, axes: Axes = None, spacing: Spacing = None) -> Tensor:
     """Sums second derivatives, taken as in `grad`, along `axes` or else along all but "t"."""
-    return functools.reduce(arithmetic.add, _derivatives("laplacian", u, axes, spacing, 2))
+    return reduce(arithmetic.add, _derivatives("laplacian", u, axes, spacing, 2))

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from tessera_tvm.base.scopes import scoped
 from tessera_tvm.lang import primitives
 from tessera_tvm.lang.errors import one_of, option_error
 from tessera_tvm.lang.operands import as_tensor, operator
 from tessera_tvm.lang.ops.shapes import transpose
-from tessera_tvm.lang.scope import SCOPE, deferred, overriding
+from tessera_tvm.lang.scope import SCOPE, deferred
 from tessera_tvm.lang.tensors import Tensor, TensorLike, apply
 
 _ALIGNMENTS = (1, 2, 4, 8, 16, 32, 64)  # every stored tensor starts on a cache line
@@ -30,7 +31,7 @@ def hint(tile_shape: Sequence[int] | None = None, fuse: bool | None = None) -> I
         if len(sizes) != 3 or not all(type(size) is int and size > 0 for size in sizes):
             raise option_error(f"{tile_shape!r} is not a tile", "give (M, N, K)")
         chosen = chosen._replace(tile=sizes)
-    with overriding(SCOPE, scope._replace(hint=chosen)):
+    with scoped(SCOPE, scope._replace(hint=chosen)):
         yield
 
 

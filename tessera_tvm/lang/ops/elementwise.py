@@ -115,9 +115,8 @@ def power(base: TensorLike, exponent: TensorLike) -> Tensor:
         return _power(base, exponent)
     if builtins.abs(exponent) > _MAX_FIXED_EXPONENT or 2 * exponent % 1 != 0:
         return _power(base, float(exponent) if exponent < 0 else exponent)
-    (x,), _ = promote(
-        "power", [base], FLOAT if type(exponent) is float or exponent < 0 else INTEGER
-    )
+    least = FLOAT if type(exponent) is float or exponent < 0 else INTEGER
+    (x,), _ = promote("power", [base], least)
     return apply(_FIXED_POWER, x, exponent=exponent if exponent % 1 else int(exponent))
 
 

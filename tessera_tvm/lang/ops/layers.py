@@ -67,9 +67,8 @@ class Mlp(Layer):
         self, sizes: dims.Shape, activation: Function, dtype: str, seed: int | None
     ) -> None:
         super().__init__(seed)
-        self.weights = [
-            self._new_parameter(x, x[0] ** -0.5, dtype) for x in itertools.pairwise(sizes)
-        ]
+        shapes = itertools.pairwise(sizes)
+        self.weights = [self._new_parameter(x, x[0] ** -0.5, dtype) for x in shapes]
         self.biases = [self._new_parameter((size,), 0, dtype) for size in sizes[1:]]
         self._activation = activation
 
@@ -134,9 +133,7 @@ class Router(Layer):
         if self.weights.shape != (features, count) or self.k > count:
             what = f"{self.k} of {count} experts for {features} features"
             message = f"a router of {self.weights._node.spec} cannot pick {what}"
-            raise shape_error(
-                message, "give each mixture a router of its own, and k experts or more"
-            )
+            raise shape_error(message, "give each mixture its own router, and at least k experts")
         logits = widen(tokens) @ widen(self.weights)
         chosen = apply(_is_among_largest, logits, k=self.k)
         eligible = logits if self.kind == "switch" else elementwise.where(chosen, logits, -math.inf)
@@ -164,9 +161,7 @@ def router(
         raise option_error(f"a {kind} router cannot have k={k!r}", 'use "topk", with k above 0')
     if weights is not None:
         if seed is not None:
-            raise option_error(
-                "a router that is given weights needs no seed", "give weights or a seed"
-            )
+            raise option_error("a router with weights needs no seed", "give one or the other")
         return Router(kind, k or usual, as_tensor(weights), 0)
     return make_once((kind, k, seed), lambda: Router(kind, k or usual, None, seed))
 
@@ -210,10 +205,8 @@ def mixture_of_experts(x: TensorLike, experts: Sequence[Function], router: Route
                 result = as_tensor(expert(gather(tokens, rows)))
                 is_like_others = total is None or result.shape[1:] == total.shape[1:]
                 if result.shape[:-1] != rows.shape or not is_like_others:
-                    message = f"expert {number} gives {result._node.spec}"
-                    raise shape_error(
-                        message, "return a row for each token, as wide as the others'"
-                    )
+                    hint = "return a row for each token, as wide as the other experts' rows"
+                    raise shape_error(f"expert {number} gives {result._node.spec}", hint)
                 weighted = widen(result) * gather(gates[:, number : number + 1], rows)
                 if total is None:
                     total = full((tokens.shape[0], result.shape[-1]), 0, weighted.dtype)

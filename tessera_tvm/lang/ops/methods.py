@@ -27,9 +27,8 @@ _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
 
 @operator
 def assignment(like: Tensor, new: TensorLike) -> Tensor:
-    return (
-        creation.full(like.shape, new, like.dtype) if type(new) in NUMBER_KINDS else as_tensor(new)
-    )
+    is_number = type(new) in NUMBER_KINDS
+    return creation.full(like.shape, new, like.dtype) if is_number else as_tensor(new)
 
 
 def assign(self: Tensor, new: TensorLike) -> Tensor:

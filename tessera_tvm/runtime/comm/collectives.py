@@ -47,9 +47,8 @@ class Call(NamedTuple):
     where: str = ""
 
     def __str__(self) -> str:
-        return f"{self.kind} among {name_ranks(self.ranks)}" + f" at {self.where}" * bool(
-            self.where
-        )
+        place = f" at {self.where}" if self.where else ""
+        return f"{self.kind} among {name_ranks(self.ranks)}{place}"
 
 
 class Event(NamedTuple):

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from tessera_tvm.base.errors import DistributedError
+from tessera_tvm.base.scopes import scoped
 from tessera_tvm.base.tensors import to_numpy
 from tessera_tvm.runtime.comm.launch import launch
 from tessera_tvm.runtime.signature import Share
@@ -37,17 +38,15 @@ class FailureLog:
 
     @contextmanager
     def recording(self, call_number: int = 0) -> Iterator[None]:
-        token = _ACTIVE_LOGS.set((*_ACTIVE_LOGS.get(), self))
         try:
-            yield
+            with scoped(_ACTIVE_LOGS, (*_ACTIVE_LOGS.get(), self)):
+                yield
         except DistributedError:  # the other ranks know of this one
             raise
         except BaseException as error:
             self.digest = combine_digests([self.digest, call_number])
             self.latest = str(error).partition("\n")[0] or type(error).__name__
             raise
-        finally:
-            _ACTIVE_LOGS.reset(token)
 
 
 FINGERPRINT: ContextVar[Fingerprint | None] = ContextVar("fingerprint", default=None)
@@ -84,12 +83,8 @@ def checked_run(fingerprint: Fingerprint) -> Iterator[None]:
     if FINGERPRINT.get():
         yield
         return
-    token = FINGERPRINT.set(fingerprint)
-    try:
-        with _RUN_FAILURES.recording(next(_run_numbers)):
-            yield
-    finally:
-        FINGERPRINT.reset(token)
+    with scoped(FINGERPRINT, fingerprint), _RUN_FAILURES.recording(next(_run_numbers)):
+        yield
 
 
 def call_fingerprint(share: Share | None, values: Sequence[object]) -> Fingerprint:

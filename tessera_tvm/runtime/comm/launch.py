@@ -53,9 +53,8 @@ def _init_error(message: str, hint: str = _LAUNCH_HINT) -> DistributedError:
 
 def _integer_variable(variable: str) -> int:
     if not (text := config.variable(variable)).isdecimal():
-        raise _init_error(
-            f"{variable} is {repr(text) if text else 'not set'}, and must be a number"
-        )
+        found = repr(text) if text else "not set"
+        raise _init_error(f"{variable} is {found}, and must be a number")
     return int(text)
 
 
@@ -70,10 +69,8 @@ def launch() -> Launch:
     rank, size = _integer_variable("RANK"), _integer_variable("WORLD_SIZE")
     if rank >= size:
         raise _init_error(f"WORLD_SIZE is {size}, which has no such rank")
-    if config.local_ranks() > size:
-        raise _init_error(
-            f"WORLD_SIZE is {size}, but this machine has {config.local_ranks()} ranks"
-        )
+    if (local := config.local_ranks()) > size:
+        raise _init_error(f"WORLD_SIZE is {size}, but this machine has {local} ranks")
     return Launch(rank, size, True)
 
 
@@ -103,16 +100,14 @@ def _is_listening(address: tuple[str, int], seconds: float) -> bool:
 def _open_store(me: Launch, seconds: float) -> dist.Store:
     if dist.is_initialized():
         return default_store()
-    address = config.variable("MASTER_ADDR"), _integer_variable("MASTER_PORT")
-    if not address[0] or address[1] > 65535:
+    host, port = address = config.variable("MASTER_ADDR"), _integer_variable("MASTER_PORT")
+    if not host or port > 65535:
         raise _init_error("MASTER_ADDR and MASTER_PORT do not make an address")
     is_host = me.rank == 0 and rank_0_hosts_store()
     if not is_host and not any(_is_listening(address, seconds) for _ in polling(seconds)):
-        raise _init_error(
-            f"rank 0 did not answer at {address[0]}:{address[1]} within {seconds:g} s"
-        )
+        raise _init_error(f"rank 0 did not answer at {host}:{port} within {seconds:g} s")
     limit = timedelta(seconds=seconds)
-    return dist.TCPStore(*address, None, is_host, limit, False, multi_tenant=True)
+    return dist.TCPStore(host, port, None, is_host, limit, False, multi_tenant=True)
 
 
 def _disagreement(joined: list[tuple[int, ...]]) -> str:

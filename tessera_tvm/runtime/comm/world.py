@@ -62,6 +62,7 @@ class World:
 
     @property
     def wait_limit(self) -> timedelta:
+        """Returns how long a collective may wait, which leaves time for failure attribution."""
         return timedelta(seconds=self.timeout - 1.25 * self._grace)
 
     def connect(self) -> dist.Store:
