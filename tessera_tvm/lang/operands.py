@@ -42,7 +42,7 @@ def operator(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
         except (TypeError, ValueError, OverflowError) as error:
             message = f"{function.__name__} cannot take these arguments: {error}"
             raise option_error(message, "see its help()") from None
-        if type(result) is Tensor and (
+        if isinstance(result, Tensor) and (
             recording.ACTIVE or result._node.is_eager or result._node.needs_size_check
         ):
             evaluation.flush([result._node])

@@ -173,8 +173,8 @@ def transformer():
     plain = [tensor.parameter(normal(*x, seed=n) / 4) for n, x in enumerate(shapes)]
     cuts = None, "col", "col", "col", "row", "col", "row"
     weights = [
-        dist.shard(x, sharded and ShardSpec(sharded, "tp"), mesh)
-        for x, sharded in zip(plain, cuts, strict=True)
+        dist.shard(x, axis and ShardSpec(axis, "tp"), mesh)
+        for x, axis in zip(plain, cuts, strict=True)
     ]
     twins = twins_of(plain)
 
@@ -248,8 +248,8 @@ def pipelined(axes, size, micro_batches):
     mesh = dist.Mesh(axes)
     stages, twins, reference = stages_and_twins(4)
     for stage in stages if "tp" in axes else ():
-        for weight, sharded in zip(stage.weights, ("col", "row"), strict=True):
-            weight.assign(dist.shard(weight, ShardSpec(sharded, "tp")))
+        for weight, axis in zip(stage.weights, ("col", "row"), strict=True):
+            weight.assign(dist.shard(weight, ShardSpec(axis, "tp")))
     model = dist.pipeline(stages, mesh, micro_batches=micro_batches)
     held = [dist.local(stage.biases[0]).size > 0 for stage in stages]
     assert held == [n * mesh.size("pp") // 4 == mesh.index("pp") for n in range(4)]
