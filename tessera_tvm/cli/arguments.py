@@ -9,7 +9,7 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.cli import commands, conflicts, diagnosis, profiling, tuning
+from tessera_tvm.cli import commands, conflicts, diagnosis, tuning
 from tessera_tvm.cli.output import Result
 from tessera_tvm.debug.model_files import EXAMPLES
 from tessera_tvm.debug.report import PHASES
@@ -75,7 +75,7 @@ def _build_parser() -> ArgumentParser:
     add("--debug", action="store_true", help="also log each pass, with its time")
     add("--risks", action="store_true", help="list bool arithmetic, mixed dtypes and the like")
     add("--html", metavar="FILE", help="write the explorer there, even if compiling fails")
-    add = command("prof", profiling.prof).add_argument
+    add = command("prof", commands.prof).add_argument
     add("--seconds", type=_NUMBER, default=1.0, help="how long to time (default: 1)")
     add("--metrics", metavar="NAME,...", help="flops, bandwidth or occupancy (default: all)")
     add("--trace", metavar="FILE", help="write a Chrome trace, which Perfetto opens")

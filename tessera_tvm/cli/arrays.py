@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import pickle
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,10 @@ import numpy as np
 from tessera_tvm.base import filetypes
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.files import atomic_write
-from tessera_tvm.cli import torch_inputs
+from tessera_tvm.base.tensors import is_torch, to_numpy
 from tessera_tvm.verify.inputs import GivenInput
+
+_Named = tuple[str | None, np.ndarray]
 
 
 def parse_inputs(files: Sequence[str], shapes: Sequence[str]) -> list[GivenInput]:
@@ -42,7 +45,7 @@ def _parse_shape(text: str) -> GivenInput:
     return GivenInput(name, tuple(map(int, re.findall(r"\d+", dims or ""))), dtype)
 
 
-def _read_arrays(path: str, name: str | None) -> list[tuple[str | None, np.ndarray]]:
+def _read_arrays(path: str, name: str | None) -> list[_Named]:
     """Reads a file that was given for the input `name`. Each array comes with its name, if any."""
     found = filetypes.identify_file(path)
     hint = "write it with numpy.save, numpy.savez or torch.save"
@@ -60,13 +63,11 @@ def _read_arrays(path: str, name: str | None) -> list[tuple[str | None, np.ndarr
     return [(name, arrays[0][1])] if name and len(arrays) == 1 else arrays
 
 
-def _read(
-    path: str, name: str | None, found: filetypes.FileType | None
-) -> list[tuple[str | None, np.ndarray]]:
+def _read(path: str, name: str | None, found: filetypes.FileType | None) -> list[_Named]:
     if found is filetypes.NUMPY:
         return [(None, np.load(path, allow_pickle=False))]
     if found is filetypes.PICKLE:
-        return torch_inputs.read(path, name)
+        return _read_torch(path, name)
     if found is not filetypes.ZIP:
         with open(path, "rb"):  # this raises the right error for a missing file or a folder
             kind = f"{found.description}, and " if found else ""
@@ -76,12 +77,47 @@ def _read(
     if damaged:  # PyTorch's reader does not compare checksums
         raise ValueError("it is damaged")
     if not all(member.endswith(".npy") for member in members):
-        return torch_inputs.read(path, name)
+        return _read_torch(path, name)
     if name and len(members) > 1:
         raise ValueError(f"it holds {len(members)} arrays, so it cannot be input '{name}'")
     with np.load(path, allow_pickle=False) as loaded:
         # np.savez calls the arrays that were given without names arr_0, arr_1 and so on.
         return [(None if re.fullmatch(r"arr_\d+", k) else k, v) for k, v in loaded.items()]
+
+
+def _read_torch(path: str, name: str | None) -> list[_Named]:
+    """Reads what `torch.save` wrote, without running any code that the file holds."""
+    try:
+        import torch
+    except ImportError:
+        raise ValueError("torch.save wrote it, and PyTorch is not installed") from None
+    try:
+        with open(path, "rb") as file:
+            value = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        problem = "it holds more than tensors in dicts, tuples and lists, so loading could run code"
+        raise ValueError(problem) from error
+    except Exception as error:  # unpickling damaged data may raise anything
+        raise ValueError("it is damaged, or torch.save did not write it") from error
+    return list(_leaves(value, name))
+
+
+def _leaves(value: object, name: str | None) -> Iterator[_Named]:
+    """Nested tensors are named as torch.export names them: `batch_ids`, or `images_0`."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _leaves(item, f"{name}_{key}".lower() if name else str(key))
+    elif isinstance(value, tuple | list):
+        for index, item in enumerate(value):
+            yield from _leaves(item, name and f"{name}_{index}".lower())
+    elif is_torch(value) or isinstance(value, int | float):
+        try:
+            yield name, to_numpy(value)
+        except (TypeError, AttributeError, RuntimeError) as error:
+            problem = "it holds a tensor that is sparse, quantized or without data"
+            raise ValueError(problem) from error
+    else:
+        raise ValueError(f"{name or 'an item'} is a {type(value).__name__}, not a tensor")
 
 
 def check_output_path(path: str, count: int) -> None:

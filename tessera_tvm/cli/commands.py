@@ -1,4 +1,4 @@
-"""The commands that compile, run, time and print a model.
+"""The commands that compile, run, time, profile and print a model.
 
 Each takes the parsed arguments and returns its result. Its docstring is its line in --help.
 """
@@ -12,11 +12,13 @@ from pathlib import Path
 import numpy as np
 
 import tessera_tvm
+from tessera_tvm import profile
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.cli import models
+from tessera_tvm.cli import diagnosis, models
 from tessera_tvm.cli.arrays import check_output_path, write_arrays
 from tessera_tvm.cli.output import Result
 from tessera_tvm.cli.progress import show_progress
+from tessera_tvm.profiling.profiles import check_metrics
 from tessera_tvm.verify.model_under_test import Source
 
 _PROFILE_ROWS = 15
@@ -75,6 +77,32 @@ def bench(args: Namespace) -> Result:
             for site, seconds in sorted(sites, key=lambda row: -row[1])[:_PROFILE_ROWS]
         ]
     return result
+
+
+def prof(args: Namespace) -> Result:
+    """Profile a model by kernel and by module."""
+    metrics = check_metrics(args.metrics)
+    models.check_destinations(args, args.trace, args.roofline, args.output)
+    earlier = profile.load(args.compare) if args.compare else None
+    if args.crash_dump:
+        unused = {"components": None, "git_bisect": None, "memory_limit": None, "output": ()}
+        outcome = diagnosis.triage(Namespace(**vars(args) | unused, dump=args.crash_dump))
+        if outcome["status"]:
+            return outcome
+
+    source = models.open_model(args)
+    model, arguments, result = models.warm_up(source, args)
+    with profile.session(source.name) as session:
+        models.time_calls(model, arguments, args.seconds)
+    reports = [session.report(metrics, show=False)]
+    reports += [session.compare(earlier)] if earlier else []
+    if args.trace:
+        session.save_trace(args.trace)
+    if args.roofline:
+        session.roofline().save(args.roofline)
+    if args.output:
+        session.save(args.output)
+    return result | {"profile": session.as_dict(), "text": "\n\n".join(map(str, reports))}
 
 
 def ir(args: Namespace) -> Result:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
-from collections.abc import Callable
 
 from tessera_tvm.base import dumps
 from tessera_tvm.base.errors import OptionError
@@ -48,43 +47,22 @@ def refuse_unused_inputs(args: Namespace) -> None:
         refuse(args, "seed", "on tuning without --input or --shape")
 
 
-def _check_running(args: Namespace) -> None:
-    if not args.verify and not getattr(args, "crash_dump", None):
+def check(args: Namespace) -> None:
+    """Makes the checks that are possible before the model is opened."""
+    if "verify" in args and not args.verify and not getattr(args, "crash_dump", None):
         refuse(args, "tolerance sample no_vary", "without --verify", "add --verify")
     if args.name == "compile" and not args.verify:
         refuse(args, "timeout", "on an artifact", "give it to `tessera run`, or to tessera.load")
-
-
-def _check_ir(args: Namespace) -> None:
-    if args.html:
+    if args.name == "ir" and args.html:
         refuse(args, "level risks", "with --html, whose page shows every level")
-    if args.risks:
+    if args.name == "ir" and args.risks:
         refuse(args, " ".join(["level", *COMPILE_FLAGS]), "with --risks, which compiles nothing")
-
-
-def _check_tune(args: Namespace) -> None:
-    if args.dry_run:
+    if args.name == "tune" and args.dry_run:
         refuse(args, "output kit rpc budget", "with --dry-run, which tunes nothing")
-
-
-def _check_diagnosis(args: Namespace) -> None:
-    if args.memory_limit == 0:
-        refuse(args, "memory_limit", "at 0", "give megabytes, or leave it out for no limit")
-    if dumps.is_dump(args.model):
-        refuse(args, "seed no_vary", "on a crash dump, which has its own inputs")
-    elif os.path.isdir(args.model):
-        refuse(args, "sample components", "on a folder of models", "name one model's file")
-
-
-_CHECKS: dict[str, Callable[[Namespace], None]] = {
-    **dict.fromkeys(("compile", "run", "bench", "prof"), _check_running),
-    **dict.fromkeys(("triage", "bisect", "reduce"), _check_diagnosis),
-    "ir": _check_ir,
-    "tune": _check_tune,
-}
-
-
-def check(args: Namespace) -> None:
-    """Makes the checks that are possible before the model is opened."""
-    if args.name in _CHECKS:
-        _CHECKS[args.name](args)
+    if args.name in ("triage", "bisect", "reduce"):
+        if args.memory_limit == 0:
+            refuse(args, "memory_limit", "at 0", "give megabytes, or leave it out for no limit")
+        if dumps.is_dump(args.model):
+            refuse(args, "seed no_vary", "on a crash dump, which has its own inputs")
+        elif os.path.isdir(args.model):
+            refuse(args, "sample components", "on a folder of models", "name one model's file")

@@ -16,6 +16,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from tessera_tvm.base import display
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.files import atomic_write
+from tessera_tvm.base.flags import check_number
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.debug.cases import CODE_OPTIONS, DebugCase, open_case
@@ -132,9 +133,7 @@ def triage_components(
 
 
 def triage_submodules(case: DebugCase, depth: int) -> Table:
-    if isinstance(depth, bool) or not isinstance(depth, int) or depth < 1:
-        hint = "give a number of levels, from 1 up"
-        raise OptionError(f"depth cannot be {depth!r}", where="depth", hints=hint)
+    check_number("depth", depth, 1, whole=True)
 
     def work() -> Table:
         import torch

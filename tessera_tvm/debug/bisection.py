@@ -7,9 +7,9 @@ are numbered and searched separately.
 
 from __future__ import annotations
 
-import dataclasses
+from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tessera_tvm.base.errors import OptionError
@@ -29,18 +29,18 @@ _GRAPH_PASSES = {step.name for step in LEVELS["graph"]}
 
 @dataclass(frozen=True, repr=False)
 class Bisection:
-    """The result of `bisect`. What was not found is None. A healthy model's workaround is {}."""
+    """The result of `bisect`, with None for anything not found."""
 
     report: Report  # for the model with the options that were given
     culprit: str | None = None  # the pass's name
     rewrite: RewriteRecord | None = None
-    workaround: _Changes | None = None  # options to change; they were run and verified
+    workaround: _Changes | None = None  # verified options to change; {} for a healthy model
     compiles: int = 1
 
     def as_dict(self) -> dict[str, object]:
         return {
             "culprit": self.culprit,
-            "rewrite": self.rewrite and dataclasses.asdict(self.rewrite),
+            "rewrite": self.rewrite and asdict(self.rewrite),
             "workaround": self.workaround and describe_options(self.workaround),
             "compiles": self.compiles,
             "report": self.report.as_dict(),
@@ -49,9 +49,8 @@ class Bisection:
     def __repr__(self) -> str:
         if self.report.ok:
             return f"{self.report}\nThere is nothing to bisect."
-        options = ", ".join(
-            f"{k}={v!r}" for k, v in describe_options(self.workaround or {}).items()
-        )
+        workaround = describe_options(self.workaround or {})
+        options = ", ".join(f"{name}={value!r}" for name, value in workaround.items())
         rows = {
             "culprit": self.culprit or "no single pass was found",
             "rewrite": self.rewrite,
@@ -127,11 +126,7 @@ class _Bisector:
 
         def first_bad(kind: str, count: int) -> int:
             """Finds how few rewrites of a kind bring the failure, given that `count` do."""
-            good, bad = -1, count
-            while bad - good > 1:
-                middle = (good + bad) // 2
-                good, bad = (good, middle) if fails(**{kind: middle}) else (middle, bad)
-            return bad
+            return bisect_left(range(count), True, key=lambda limit: fails(**{kind: limit}))
 
         optional = [rewrite for rewrite in failed.rewrites if rewrite.kind == "optional"]
         plans = [rewrite for rewrite in failed.rewrites if rewrite.kind == "plan"]
@@ -140,10 +135,8 @@ class _Bisector:
             return _Suspect(failed.in_progress)
         count = first_bad("optional", len(optional))
         rewrite = optional[count - 1] if count else None
-        if rewrite and not rewrite.rule:
-            return _Suspect(
-                rewrite, self._kept_passes(changes)[count - 1]
-            )  # the user's passes are counted first
+        if rewrite and not rewrite.rule:  # it is a user's pass, and those are counted first
+            return _Suspect(rewrite, self._kept_passes(changes)[count - 1])
         # A rewrite may only have made the kernel whose plan is at fault.
         if plans and not (rewrite and rewrite.pass_name in _GRAPH_PASSES) and not fails(plan=0):
             return _Suspect(plans[first_bad("plan", len(plans)) - 1])
@@ -153,7 +146,7 @@ class _Bisector:
         """Blames a required step: the one that failed, or one where the values diverge."""
         if failed.in_progress:
             name = failed.report.pass_name or failed.in_progress.pass_name
-            return dataclasses.replace(failed.in_progress, pass_name=name, kind="required")
+            return replace(failed.in_progress, pass_name=name, kind="required")
         place = failed.report.location
         if failed.report.phase == "verify":
             first = first_divergence(self._case(changes), failed.sample, failed.report)

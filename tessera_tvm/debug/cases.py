@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from numbers import Real
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +13,7 @@ import tvm
 
 from tessera_tvm.base import dumps
 from tessera_tvm.base.errors import OptionError
+from tessera_tvm.base.flags import check_number
 from tessera_tvm.base.isolation import Limits
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.compiler.program import Program
@@ -129,28 +128,15 @@ def open_case(source: object, example_inputs: object, arguments: Mapping[str, An
         model = ModelUnderTest(lambda: _run_if_python(described), Sampling.checked(**sampling))
         name, is_artifact = described.name, described.is_compiled
 
-    tolerance = _check_number("tolerance", options.pop("tolerance", None), 0)
-    memory = _check_number("memory_limit", options.pop("memory_limit", None), 1)
-    seconds = check_timeout(options.pop("timeout", DEFAULT_TIMEOUT))
-    limits = Limits(seconds, int(memory) if memory else None)
+    tolerance, memory = options.pop("tolerance", None), options.pop("memory_limit", None)
+    tolerance = None if tolerance is None else check_number("tolerance", tolerance, 0)
+    memory = None if memory is None else int(check_number("memory_limit", memory, 1))
+    limits = Limits(check_timeout(options.pop("timeout", DEFAULT_TIMEOUT)), memory)
     is_torch = callable(source) or not (described.is_file or hasattr(source, "opset_import"))
     checked = _check_compile_options(options)
     case = DebugCase(name, model, checked, limits, tolerance, (*modules,), is_artifact, is_torch)
     _refuse_unused(case, source, example_inputs is not None or is_dump, asked)
     return case
-
-
-def _check_number(name: str, value: object, least: int) -> float | None:
-    if value is None:
-        return None
-    if (
-        not isinstance(value, Real)
-        or isinstance(value, bool)
-        or not least <= float(value) < math.inf
-    ):
-        hint = f"give a number from {least} up"
-        raise OptionError(f"{name} cannot be {value!r}", where=name, hints=hint)
-    return float(value)
 
 
 def _check_compile_options(options: Mapping[str, object]) -> dict[str, Any]:

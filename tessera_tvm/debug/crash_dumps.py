@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,24 +21,19 @@ from tessera_tvm.debug.report import Report
 from tessera_tvm.verify.inputs import as_example
 from tessera_tvm.verify.model_under_test import ModelUnderTest
 from tessera_tvm.verify.samples import SampleSpec
-from tessera_tvm.verify.user_errors import wrap_errors
+from tessera_tvm.verify.user_errors import result_or_error, wrap_errors
 
 
 def save_dump(
     case: DebugCase, spec: SampleSpec, report: Report, path: str | os.PathLike[str]
 ) -> str:
     """Writes a dump from a child process. Returns a hint: how to replay it, or why it failed."""
-
-    def work(folder: Path) -> TesseraError | None:
-        try:
-            write_dump(case, spec, report, folder)
-        except TesseraError as error:
-            return error
-        return None
-
     try:
         with dumps.new_folder(path) as folder:
-            outcome = isolation.isolated(lambda: work(folder), isolation.Limits(None, None))
+            work = partial(write_dump, case, spec, report, folder)
+            outcome = isolation.isolated(
+                lambda: result_or_error(work), isolation.Limits(None, None)
+            )
             if outcome.death or outcome.value:
                 raise outcome.value or TesseraError(f"saving it ended in {outcome.death}")
     except TesseraError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -51,10 +52,8 @@ class OperatorSearch:
             if bad == total:
                 return None
             good, bad = bad, min(4 * bad, total)
-        while bad - good > 1:
-            middle = (good + bad) // 2
-            good, bad = (good, middle) if self.fails(range(middle)) else (middle, bad)
-        return None if self.expired else bad - 1
+        count = bisect_left(range(bad), True, good + 1, key=lambda n: self.fails(range(n)))
+        return None if self.expired else count - 1
 
     def remove_unneeded(self, last: int) -> None:
         """Removes ever smaller runs of the operators before `last`, while the failure remains.

@@ -16,6 +16,7 @@ from importlib import metadata
 from tessera_tvm.base import config
 from tessera_tvm.base.errors import Severity, TesseraError
 from tessera_tvm.codegen.link import find_compiler, prepare_runtime
+from tessera_tvm.debug.report import package_version
 
 _SECONDS = 300
 _REINSTALL = "reinstall Tessera with pip, which brings the versions that it needs"
@@ -46,13 +47,6 @@ def run_checks() -> list[Check]:
     ]
 
 
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
@@ -62,7 +56,7 @@ def _packages() -> Iterator[Check]:
         if "extra ==" in requirement:
             continue
         name, relation, bound, *_ = *re.split("(==|>=)", requirement), ">=", "0"
-        version = _version(name)
+        version = package_version(name)
         if version and (
             fnmatch.fnmatch(version.partition("+")[0], bound)
             if relation == "=="
@@ -72,7 +66,7 @@ def _packages() -> Iterator[Check]:
         else:
             message = f"{version or 'missing'}, and Tessera needs {requirement}"
             yield Check(name, Severity.ERROR, message, _REINSTALL)
-    if version := _version("onnxruntime"):
+    if version := package_version("onnxruntime"):
         yield Check("onnxruntime", Severity.INFO, version)
     else:
         yield Check("onnxruntime", Severity.WARNING, "missing", "ONNX models verify faster with it")

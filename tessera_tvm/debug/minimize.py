@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tessera_tvm.base import dumps
 from tessera_tvm.base.errors import OptionError
+from tessera_tvm.base.flags import check_number
 from tessera_tvm.debug.cases import DEFAULT_TIMEOUT, DebugCase, open_case
 from tessera_tvm.debug.crash_dumps import write_dump
 from tessera_tvm.debug.delta_debugging import OperatorSearch
@@ -89,9 +90,7 @@ def minimize(
 
 
 def minimize_case(case: DebugCase, budget: float) -> Reduction:
-    if isinstance(budget, bool) or not isinstance(budget, int | float) or not budget >= 0:
-        hint = "give a number of seconds"
-        raise OptionError(f"budget cannot be {budget!r}", where="budget", hints=hint)
+    check_number("budget", budget, 0, finite=False)
     found = supervise(case, lambda: _reduce(case, budget), prepare="export")
     if isinstance(found, Report):
         raise _no_graph(found)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,8 @@ class OnnxGraph(OperatorGraph):
             if op.kind not in ("Shape", "Size") and not self._variable.isdisjoint(op.reads):
                 self._variable.update(op.writes)
 
-    def _evaluate(self) -> tuple[dict[str, object], int]:
+    @cached_property
+    def _evaluation(self) -> tuple[dict[str, object], int]:
         weights = self._model.graph.initializer
         values: dict[str, object] = {t.name: numpy_helper.to_array(t) for t in weights}
         values |= self._inputs

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -31,17 +30,14 @@ class OperatorGraph(ABC):
     operators: list[Operator]
     results: list[str]
 
+    @property
     @abstractmethod
-    def _evaluate(self) -> tuple[dict[str, object], int]:
-        """Runs the source framework. Returns each value, and how many operators succeeded."""
+    def _evaluation(self) -> tuple[dict[str, object], int]:
+        """Each value in the source framework, and how many operators ran without an error."""
 
     @abstractmethod
     def extract(self, chosen: Sequence[int]) -> Source:
         """Makes a model of the chosen operators. The others' results become inputs and weights."""
-
-    @cached_property
-    def _evaluation(self) -> tuple[dict[str, object], int]:
-        return self._evaluate()
 
     @property
     def values(self) -> dict[str, object]:

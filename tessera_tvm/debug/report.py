@@ -28,14 +28,18 @@ _FORMAT, _VERSION = "tessera-report", 1
 
 
 @cache
-def _versions() -> dict[str, str]:
+def package_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _environment() -> dict[str, str]:
+    packages = ("tessera-tvm", "apache-tvm", "apache-tvm-ffi", "torch", "onnx", "numpy")
     found = {"python": platform.python_version(), "system": platform.platform()}
-    for package in ("tessera-tvm", "apache-tvm", "apache-tvm-ffi", "torch", "onnx", "numpy"):
-        try:
-            found[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            found[package] = "missing"
-    return found
+    found |= {package: package_version(package) or "missing" for package in packages}
+    return found | config.tessera_variables()
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,9 +61,7 @@ class Report:
     options: dict[str, object] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)  # for each phase that finished
     details: str = ""  # a traceback, and what the child printed
-    versions: dict[str, str] = field(
-        default_factory=lambda: _versions() | config.tessera_variables()
-    )
+    versions: dict[str, str] = field(default_factory=_environment)
 
     @staticmethod
     def of_error(model: str, error: TesseraError) -> Report:

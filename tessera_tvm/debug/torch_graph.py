@@ -54,7 +54,8 @@ class TorchGraph(OperatorGraph):
         self._nodes = [node for node in self._all.values() if _is_operator(node)]
         self.operators, self.results = list(map(_describe, self._nodes)), self._interpreter.results
 
-    def _evaluate(self) -> tuple[dict[str, object], int]:
+    @property
+    def _evaluation(self) -> tuple[dict[str, object], int]:
         values, _ = self._interpreter.evaluation
         return values, sum(node.name in values for node in self._nodes)
 

@@ -1,4 +1,4 @@
-"""Runs a trial: one attempt at every phase, in a child process. Any ending becomes a report."""
+"""Runs a trial: one attempt at every phase, in a child process. Even a crash gives a report."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from tessera_tvm.passes.context import BisectionHooks, Rewrite
 from tessera_tvm.passes.schedule import tuned
 from tessera_tvm.runtime.model import CompiledModel
 from tessera_tvm.verify.samples import Sample, SampleSpec
-from tessera_tvm.verify.user_errors import innermost_user_line, wrap_errors
+from tessera_tvm.verify.user_errors import innermost_user_line, result_or_error, wrap_errors
 from tessera_tvm.verify.verification import LEVEL_ZERO, Observer, VerificationResult, Verifier
 
 T = TypeVar("T")
@@ -61,9 +61,9 @@ class _SampleStarted:
 @dataclass(frozen=True)
 class Trial:
     report: Report
-    rewrites: list[RewriteRecord]  # those that were made, if the trial had `rewrite_limits`
+    rewrites: list[RewriteRecord]  # the rewrites that were made, if `rewrite_limits` was given
     in_progress: RewriteRecord | None  # set if the compile phase failed
-    sample: SampleSpec  # the last one that was tried
+    sample: SampleSpec  # the last sample that was tried
 
     @staticmethod
     def of(case: DebugCase, outcome: Outcome, context: CrashContext) -> Trial:
@@ -170,7 +170,7 @@ def _compile(case: DebugCase, bisection: BisectionHooks) -> CompiledModel:
 
 
 def _report_success(case: DebugCase, result: VerificationResult) -> Report:
-    """Reports a model that passed, with a warning if that proves less than it seems to."""
+    """Reports a model that passed, with a warning if the check was weaker than usual."""
     report = Report(case.name, message=result.summary(), inputs=tuple(result.samples))
     if not result.reference:
         caveat = "an artifact has no source"
@@ -208,14 +208,14 @@ def _explain_death(outcome: Outcome, context: CrashContext, timeout: float | Non
     code, message = "E_CRASH", f"the process crashed with {outcome.death}"
     hint = "`tessera bisect` finds the pass behind it; TESSERA_KERNEL_ASSERT=1 checks kernels"
     if outcome.death == "timeout":
-        code, message = "E_TIMEOUT", f"it took over {timeout} s"
+        code, message = "E_TIMEOUT", f"the trial took over {timeout} s"
         hint = "raise timeout, if the model is only slow"
     elif outcome.death == "memory":
         code, hint = "E_OOM", "raise memory_limit, or use smaller inputs"
-        message = f"it asked for more than the {outcome.memory:,} bytes that were free to it"
+        message = f"the trial needed more than the {outcome.memory:,} bytes that it was allowed"
     elif outcome.death == "SIGKILL":
         code, hint = "E_OOM", "use smaller inputs"
-        message = "the system killed it, most likely for memory"
+        message = "the system killed the process, most likely for memory"
     elif outcome.death == "SIGBUS":
         code = "E_MISALIGNED_ACCESS"
         hint = "look for a misaligned pointer, or a mapped file that was cut short"
@@ -244,7 +244,7 @@ def supervise(
     in the same stage, the result is a report of that.
     """
 
-    def prepared() -> T | TesseraError:
+    def prepared() -> T:
         tracker = _Tracker()
         with contextlib.suppress(TesseraError):  # the first trial meets it again, and reports it
             prepare_runtime(check_options(**case.options).target.triple)
@@ -253,14 +253,11 @@ def supervise(
                 _ = case.model.source if prepare == "source" else case.model.exported
             with tracker.phase("import"):
                 _ = prepare == "import" and case.model.signature
-        try:
-            with wrap_errors("the search", "compile", "E_UNKNOWN"):
-                return work()
-        except TesseraError as error:
-            return error
+        with wrap_errors("the search", "compile", "E_UNKNOWN"):
+            return work()
 
     preload(case)
-    outcome, context = run_tracked(prepared, case.limits)
+    outcome, context = run_tracked(lambda: result_or_error(prepared), case.limits)
     if isinstance(outcome.value, TesseraError):
         raise outcome.value
     return Trial.of(case, outcome, context).report if outcome.death else outcome.value

@@ -6,12 +6,12 @@ import copy
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from tessera_tvm.base.errors import NumericsError, OptionError
+from tessera_tvm.base.flags import check_number
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.compiler.assemble import assemble, check_toolchain
 from tessera_tvm.compiler.lowering import Lowering
@@ -67,8 +67,7 @@ def mix_precision(
     """
     if not (calls := [call.example or () for call in check_samples(samples)]):
         raise OptionError("there are no samples", where="samples", hints="give at least one call")
-    if not isinstance(tolerance, Real) or not float(tolerance) >= 0:
-        raise OptionError(f"the tolerance cannot be {tolerance!r}", hints="give a number from 0 up")
+    check_number("tolerance", tolerance, 0, finite=False)
     try:
         checked, threads = check_options(precision=precision, **options), options.get("threads")
     except TypeError as error:

@@ -1,4 +1,4 @@
-"""Compares results. Every comparison of two models' outputs in Tessera is made here.
+"""Compares two models' outputs, for verification, tuning and every other check of results.
 
 `relative_error`, `same_bits` and `agrees` compare two arrays. `compare` is verification's stricter
 test: an output is judged as a whole, against its largest value, and then along its axes, so that a
@@ -30,7 +30,7 @@ _UNDERFLOW = 2.0**-120  # a kernel may flush values of about this size to zero
 _HEADROOM = 4  # how much smaller than the whole a slice must be to have a scale of its own
 _FEW_ELEMENTS = 16  # a slice with fewer elements may be small by chance
 _MAX_BOOST = 25  # in float32, such a slice's scale is raised by at most this factor
-_ROUNDING_FACTOR = 4  # our error may be this multiple of the reference's own rounding error
+_ROUNDING_FACTOR = 4  # an error may be this multiple of the reference's own rounding error
 _FLOAT32_FACTOR = 128  # the multiple within a float32 slice, where the order of sums matters most
 _AVERAGE_FACTOR, _FEWEST_AVERAGED = 2.0, 128  # the multiple for the root mean square of errors
 
@@ -88,12 +88,10 @@ def relative_error(actual: np.ndarray, expected: np.ndarray, scale: float | None
 
 
 def same_bits(actual: np.ndarray, expected: np.ndarray) -> bool:
-    """Tells whether two arrays are identical, except in the bits of a NaN, which nothing fixes."""
-    is_nan = expected != expected
-    return (
-        np.array_equal(actual != actual, is_nan)
-        and actual[~is_nan].tobytes() == expected[~is_nan].tobytes()
-    )
+    """Tells whether two arrays are identical, except in a NaN's bits, which are unspecified."""
+    if not np.array_equal(actual == actual, is_number := expected == expected):
+        return False
+    return actual[is_number].tobytes() == expected[is_number].tobytes()
 
 
 def agrees(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
@@ -164,11 +162,8 @@ class _Comparison:
     def judge(self, actual: np.ndarray) -> Verdict:
         error = relative_error(actual, self._wanted)
         problem = self._check_whole(actual, error) or self._check_slices(actual)
-        if (
-            problem
-            and self._is_default
-            and (rest := self._excuse_discontinuities(actual)) is not None
-        ):
+        rest = self._excuse_discontinuities(actual) if problem and self._is_default else None
+        if rest is not None:
             problem = self._check_whole(rest, relative_error(rest, self._wanted))
             problem = problem or self._check_slices(rest)
         if problem:
@@ -179,11 +174,14 @@ class _Comparison:
         found = (run[self._name] for run in runs if self._name in run)
         return [array for array in found if array.shape == self._wanted.shape]
 
+    def _distances(self, runs: Sequence[Outputs]) -> list[np.ndarray]:
+        """Returns how far each of the reference's other runs moved each element."""
+        return [_difference(run, self._wanted) for run in self._this_output(runs)]
+
     @property
     def _max_boost(self) -> float:
-        return (
-            _MAX_BOOST if self._is_default and not self._expected.is_low_precision() else math.inf
-        )
+        is_limited = self._is_default and not self._expected.is_low_precision()
+        return _MAX_BOOST if is_limited else math.inf
 
     @cached_property
     def _in_float64(self) -> np.ndarray | None:
@@ -191,11 +189,7 @@ class _Comparison:
 
     @cached_property
     def _sensitivity(self) -> list[np.ndarray]:
-        """How far each small perturbation of the operands moved each element."""
-        gaps = (
-            _difference(run, self._wanted) for run in self._this_output(self._expected.perturbed())
-        )
-        return [gap for gap in gaps if gap.any()]
+        return [gap for gap in self._distances(self._expected.perturbed()) if gap.any()]
 
     def _check_whole(self, actual: np.ndarray, error: float) -> NumericsError | None:
         wanted = self._wanted
@@ -273,11 +267,7 @@ class _Comparison:
         There a near tie or a threshold decides the result: perturbing the operands one way moves
         an element far, and the opposite way does not. None means that there is no such element.
         """
-        wanted = self._wanted
-        gaps = [
-            _difference(run, wanted)
-            for run in self._this_output(self._expected.strongly_perturbed())
-        ]
+        wanted, gaps = self._wanted, self._distances(self._expected.strongly_perturbed())
         if len(gaps) < 2:
             return None
         largest = reduce(np.maximum, gaps)
@@ -285,9 +275,8 @@ class _Comparison:
             smooth = reduce(np.maximum, map(np.minimum, gaps[::2], gaps[1::2]))
             ulp = _ULP.get(wanted.dtype.name, 1e-6) * _scale(actual, wanted)
             jumps = largest > _ROUNDING_FACTOR * np.maximum(_slice_scales(smooth, 0.5), ulp)
-            jumps &= np.isfinite(actual) & (
-                _difference(actual, wanted) <= _ROUNDING_FACTOR * largest
-            )
+            is_within_jump = _difference(actual, wanted) <= _ROUNDING_FACTOR * largest
+            jumps &= np.isfinite(actual) & is_within_jump
         else:
             jumps = largest > 0
             if 50 * np.sum(~jumps & (actual != wanted)) <= np.sum(jumps):  # the runs miss a few

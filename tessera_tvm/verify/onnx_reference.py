@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib.util
 import re
 from collections.abc import Mapping, Sequence
@@ -33,7 +34,7 @@ def load_model(source: OnnxSource) -> onnx.ModelProto:
 
 
 def refusal_errors() -> tuple[type[Exception], ...]:
-    """Lists what `Runner` raises for a model or inputs that it does not accept."""
+    """Lists the errors that `Runner` raises for a model or inputs that it does not accept."""
     if not importlib.util.find_spec("onnxruntime"):
         return OPERAND_ERRORS
     from onnxruntime.capi import onnxruntime_pybind11_state as ort
@@ -105,7 +106,8 @@ class OnnxReference(Reference):
             return self._named(runner(sample.named_arrays(self.caller.signature)))
 
     def in_float64(self, sample: Sample, outputs: Outputs) -> Outputs:
-        model, inputs = self._copy_model(), sample.named_arrays(self.caller.signature)
+        model = copy.deepcopy(load_model(self._source))
+        inputs = sample.named_arrays(self.caller.signature)
         _widen_to_float64(model.graph)
         inputs |= {name: x.astype("f8") for name, x in inputs.items() if "float" in x.dtype.name}
         try:
@@ -117,17 +119,12 @@ class OnnxReference(Reference):
     def _with_perturbed_weights(self, perturb: Perturbation) -> Runner:
         if sum(np.prod(x.shape) * 4 for x in self._imported.weights.values()) > _LARGEST_PROTO:
             return self._runner
-        model = self._copy_model()
+        model = copy.deepcopy(load_model(self._source))
         for tensor in (tensor for tensor in model.graph.initializer if len(tensor.dims) > 1):
             array = numpy_helper.to_array(tensor)
             if (perturbed := perturb(array)) is not array:
                 tensor.CopyFrom(numpy_helper.from_array(perturbed, tensor.name))
         return Runner(model)
-
-    def _copy_model(self) -> onnx.ModelProto:
-        model = onnx.ModelProto()
-        model.CopyFrom(load_model(self._source))
-        return model
 
     def _named(self, results: Sequence[OnnxValue]) -> Outputs:
         is_single = self.caller.signature.result.kind == "tensor"

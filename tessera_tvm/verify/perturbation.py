@@ -19,9 +19,9 @@ class Perturbation:
     """
 
     size: float
-    pattern: int = 0  # 0 or 1, for two independent sets of changes
-    moves_halves: bool = False  # whether 16-bit floats move, by `half_units` of their last place
-    half_units: float = 0.5
+    pattern: int  # 0 or 1, for two independent sets of changes
+    moves_halves: bool  # whether 16-bit floats move, by `half_units` of their last place
+    half_units: float
 
     def __call__(self, array: np.ndarray) -> np.ndarray:
         name = array.dtype.name
@@ -41,16 +41,3 @@ class Perturbation:
             is_round = (bits << 11 == 0) | (single == np.round(single)) & (np.abs(single) < 2**16)
             moved = moved.astype(array.dtype)
             return np.where(is_round | ~np.isfinite(moved), array, moved)
-
-
-def small_perturbations(is_low_precision: bool) -> list[Perturbation]:
-    """Returns changes of about one rounding error in each dtype."""
-    return [
-        Perturbation(2.0**-22, 0, is_low_precision),
-        Perturbation(-(2.0**-22), 1, is_low_precision),
-    ]
-
-
-def large_perturbations(is_low_precision: bool, size: float = 2.0**-14) -> list[Perturbation]:
-    """Returns changes, in opposite pairs, that cross any threshold that rounding could cross."""
-    return [Perturbation(x, n, is_low_precision, 4) for n in (0, 1) for x in (size, -size)]

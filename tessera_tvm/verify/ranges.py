@@ -56,6 +56,8 @@ class RangeAnalysis:
 
 
 class _BackwardPass:
+    """Propagates ranges through one function, with its symbolic sizes bound."""
+
     def __init__(
         self, module: tvm.IRModule, weights: Weights, sizes: Sizes, function: relax.Function
     ) -> None:
@@ -96,11 +98,8 @@ class _BackwardPass:
             tests = map(self._definition, operands(self._definition(call.args[1])))
             for test in (test for test in tests if op_name(test) == "less"):
                 if (length := self._constant(test.args[1])) is not None and length.min() > 0:
-                    unbounded = length.min() > np.iinfo(np.int32).max  # like a repeat count
-                    yield (
-                        call.args[0],
-                        _SIZES if unbounded else ValueRange(0, int(length.min()) - 1),
-                    )
+                    last = int(length.min()) - 1  # a repeat count has no real bound
+                    yield call.args[0], ValueRange(0, last) if last < 2**31 - 1 else _SIZES
         elif name == "tensor_to_shape":
             yield call.args[0], _SIZES
         elif is_control(call):

@@ -1,4 +1,4 @@
-"""The interface of a reference, which a compiled model is compared with, and a compiled one."""
+"""Defines a reference, which a compiled model is compared with, and one that Tessera compiles."""
 
 from __future__ import annotations
 
@@ -23,14 +23,15 @@ from tessera_tvm.runtime.artifact import Artifact, allocate_weights
 from tessera_tvm.runtime.model import CompiledModel
 from tessera_tvm.verify.calls import Caller
 from tessera_tvm.verify.compare import Expected, Outputs
-from tessera_tvm.verify.perturbation import Perturbation, large_perturbations, small_perturbations
+from tessera_tvm.verify.perturbation import Perturbation
 from tessera_tvm.verify.ranges import DATA_MOVEMENT
 from tessera_tvm.verify.samples import Sample
 from tessera_tvm.verify.user_errors import wrap_errors
 
 REFERENCE_FAILED = "E_REFERENCE_FAILED"
-# What an operator of PyTorch or of ONNX's evaluator raises for operands that it does not accept.
+# An operator of PyTorch or of ONNX's evaluator raises one of these for operands that it refuses.
 OPERAND_ERRORS = RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError
+_ROUNDING_ERROR = 2.0**-22  # about one in float32
 
 
 class BrokenReferenceError(TesseraError):
@@ -62,6 +63,7 @@ class Reference(ABC):
     """Every run starts from the model's initial state, and leaves the model unchanged."""
 
     name: str
+    large_perturbation = 2.0**-14  # it must cross any threshold that rounding could cross
 
     def __init__(self, caller: Caller, imported: ImportedModel) -> None:
         self.caller, self._imported = caller, imported
@@ -89,13 +91,11 @@ class Reference(ABC):
         calls = (x for _, function in functions for x in Graph(function).values.values())
         return any(map(_rounds_to_half, calls))
 
-    def large_perturbations(self) -> list[Perturbation]:
-        return large_perturbations(self.is_low_precision)
-
     def expected(self, sample: Sample, outputs: Outputs) -> Expected:
         """Pairs this reference's `outputs` with the further runs that show its rounding errors."""
 
-        def runs(perturbations: Sequence[Perturbation]) -> list[Outputs]:
+        def runs(sizes: Sequence[tuple[float, int]], half_units: float) -> list[Outputs]:
+            perturbations = (Perturbation(*x, self.is_low_precision, half_units) for x in sizes)
             try:
                 return [self.run(_perturbed(sample, x), x) for x in perturbations]
             except TesseraError as error:
@@ -103,12 +103,14 @@ class Reference(ABC):
                     raise
                 return []  # the sample lies at the edge of what the model accepts
 
+        small = [(_ROUNDING_ERROR, 0), (-_ROUNDING_ERROR, 1)]
+        large = [(sign * self.large_perturbation, n) for n in (0, 1) for sign in (1, -1)]
         return Expected(
             self.name,
             outputs,
             cache(lambda: self.in_float64(sample, outputs)),
-            cache(lambda: runs(small_perturbations(self.is_low_precision))),
-            cache(lambda: runs(self.large_perturbations())),
+            cache(lambda: runs(small, half_units=0.5)),
+            cache(lambda: runs(large, half_units=4)),
             lambda: self.is_low_precision,
         )
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from numbers import Integral
 
 import numpy as np
 
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.base.flags import check_flag
+from tessera_tvm.base.flags import check_flag, check_number
 from tessera_tvm.runtime.signature import Signature
 from tessera_tvm.runtime.structure import leaves
 from tessera_tvm.verify.inputs import (
@@ -47,10 +46,8 @@ class Sampling:
     seed: int = 0
 
     @staticmethod
-    def checked(samples: object = None, vary: object = True, seed: object = 0) -> Sampling:
-        if not isinstance(seed, Integral) or isinstance(seed, bool) or int(seed) < 0:
-            hint = "give a whole number from 0 up"
-            raise OptionError(f"seed cannot be {seed!r}", where="seed", hints=hint)
+    def checked(samples: object = None, vary: object = True, seed: int = 0) -> Sampling:
+        check_number("seed", seed, 0, whole=True)
         calls = () if samples is None else check_samples(samples)
         return Sampling(calls, check_flag("vary", vary), int(seed))
 

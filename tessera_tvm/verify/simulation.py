@@ -30,7 +30,7 @@ from tessera_tvm.passes.quantization.precision import narrow_gemm
 from tessera_tvm.passes.quantization.weights import is_never_negative
 from tessera_tvm.passes.rewrite import Rule, rewrite, rewriter
 from tessera_tvm.verify.calls import Caller
-from tessera_tvm.verify.perturbation import Perturbation, large_perturbations
+from tessera_tvm.verify.perturbation import Perturbation
 from tessera_tvm.verify.references import CompiledReference
 
 _FORMATS = {"fp16": "float16", "bf16": "bfloat16"}
@@ -57,11 +57,7 @@ class Simulation(CompiledReference):
         super().__init__(f"a simulation of {self._precision}", caller, imported, simpler)
         if self._precision in _PERTURBATION_SIZES:
             self.is_low_precision = True
-
-    def large_perturbations(self) -> list[Perturbation]:
-        if self._precision not in _PERTURBATION_SIZES:
-            return super().large_perturbations()
-        return large_perturbations(True, _PERTURBATION_SIZES[self._precision])
+            self.large_perturbation = _PERTURBATION_SIZES[self._precision]
 
     def _perturbed_weight(self, weight: Weight, x: np.ndarray, perturb: Perturbation) -> np.ndarray:
         if weight is self._rounding.bias:

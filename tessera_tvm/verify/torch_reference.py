@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from tessera_tvm.verify.references import (
 )
 from tessera_tvm.verify.samples import Sample
 from tessera_tvm.verify.torch_interpreter import Interpreter
+from tessera_tvm.verify.user_errors import result_or_error
 
 _EXPORT_DIFFERS = (
     "the exported graph differs from the model in PyTorch too: look for Python state, or code that "
@@ -53,14 +55,8 @@ class TorchReference(Reference):
         """A model with state runs in a forked child, which protects that state wherever it is."""
         if not self.caller.signature.state:
             return self._run(sample, perturb)
-
-        def work() -> Outputs | TesseraError:
-            try:
-                return self._run(sample, perturb)
-            except TesseraError as error:
-                return error
-
-        outcome = isolation.isolated(work, self._limits)
+        work = partial(self._run, sample, perturb)
+        outcome = isolation.isolated(lambda: result_or_error(work), self._limits)
         if outcome.death:
             hint = "check that the model runs on these inputs, within timeout and memory_limit"
             message = f"the reference's process ended in {outcome.death}"
@@ -104,7 +100,7 @@ class TorchReference(Reference):
         return Interpreter(self._tested.traced_at(sample), sample.arrays)
 
     def _differs_from_eager(self, graph: Interpreter, outputs: Outputs) -> bool:
-        """Tells whether PyTorch runs the exported graph to other results than the model's own."""
+        """Tells whether PyTorch runs the exported graph to results other than the model's."""
         values, has_failed = graph.evaluation
         results = [] if has_failed else [to_numpy(values[name]) for name in graph.results]
         try:
@@ -114,7 +110,7 @@ class TorchReference(Reference):
         return False
 
     def _named(self, results: Sequence[np.ndarray], outputs: Outputs) -> Outputs:
-        """Names a graph's results after `outputs`. None is named if their numbers differ."""
+        """Names a graph's results after `outputs`. If their counts differ, the result is empty."""
         count = len(list(leaves(self.caller.signature.result)))
         return dict(zip(outputs, results, strict=False)) if len(results) == count else {}
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from tessera_tvm.base.errors import ExportError, Location, TesseraError
 from tessera_tvm.base.user_code import is_user_code
+
+T = TypeVar("T")
 
 
 def innermost_user_line(frames: Iterable[tuple[str, int]]) -> Location | str:
@@ -36,3 +39,11 @@ def wrap_errors(
             hints="the traceback is in a report's details, and --traceback shows it",
             phase=phase,
         ) from error
+
+
+def result_or_error(work: Callable[[], T]) -> T | TesseraError:
+    """Returns an error instead of raising it, so that a child process can send it to its parent."""
+    try:
+        return work()
+    except TesseraError as error:
+        return error

@@ -1,4 +1,4 @@
-"""Makes the random values of one input. Every random input in Tessera comes from here.
+"""Makes the random values of one input, for every part of Tessera that needs them.
 
 `random_array` gives safe values, for running and timing. `varied_array` gives bolder ones, for
 verification: they should expose faults, and still be valid for the model.
@@ -82,6 +82,7 @@ def random_array(
 
 
 def varied_array(info: InputInfo, restriction: Restriction, random: Generator) -> np.ndarray:
+    """Follows the table of samples in docs/debugging.md."""
     example = info.example
     if example is None or not example.size or example.ndim != len(info.shape):
         values = _without_example(info, restriction, random)
@@ -132,9 +133,7 @@ def _like_example(
         values = _indices(info, valid, restriction, random)
     elif is_uniform and not is_float and wide.size > 1 and not restriction and wide.min() >= 0:
         most = int(example.flat[0])  # a filler, or lengths that leave no padding
-        return _indices(
-            info, ValueRange(1, most) if most > 1 else ValueRange(0, 1), restriction, random
-        )
+        return _indices(info, ValueRange(int(most > 1), max(most, 1)), restriction, random)
     elif not shape or "mask" in name or (is_whole and not (is_float and is_uniform)):
         return resized
     elif is_uniform and is_whole and wide.size > 1:
