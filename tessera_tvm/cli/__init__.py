@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tessera_tvm.base.errors import OptionError, TesseraError
 from tessera_tvm.cli import output
@@ -63,16 +63,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def ir_main() -> int:
-    """`tessera-mlir` is another name for `tessera ir`."""
-    return main(["ir", *sys.argv[1:]])
+def _alias(command: str) -> Callable[[], int]:
+    return lambda: main([command, *sys.argv[1:]])
 
 
-def tune_main() -> int:
-    """`tessera-tune` is another name for `tessera tune`."""
-    return main(["tune", *sys.argv[1:]])
-
-
-def prof_main() -> int:
-    """`tessera-prof` is another name for `tessera prof`."""
-    return main(["prof", *sys.argv[1:]])
+# The entry points of `tessera-mlir`, `tessera-tune` and `tessera-prof`.
+ir_main, tune_main, prof_main = _alias("ir"), _alias("tune"), _alias("prof")

@@ -39,7 +39,7 @@ def compile_options(args: Namespace) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def sampling_options(args: Namespace) -> dict[str, object]:
+def sampling_options(args: Namespace) -> dict[str, Any]:
     """Returns the sampling options that were given, in the form that `triage` takes."""
     samples = [GivenCall(inputs=parse_inputs([file], [])) for file in args.sample]
     options = {"samples": samples, "seed": args.seed}

@@ -49,17 +49,12 @@ def _verified(result: Result) -> Iterable[str]:
         yield "the model refuses inputs: " + "; ".join(result["refused"])
 
 
-def _latency(result: Result) -> Iterable[str]:
-    yield (
-        "{median_ms:.3f} ms median (fastest {min_ms:.3f}, 90th percentile {p90_ms:.3f}; "
-        "{calls} calls, threads={threads})"
-    ).format(**result)
-
-
-def _profile(rows: list[Result]) -> Iterable[str]:
-    return ("{ms:8.3f} ms {share:4.0%}  {kernel}  {where}".format(**row) for row in rows)
-
-
+_LATENCY = (
+    "{median_ms:.3f} ms median (fastest {min_ms:.3f}, 90th percentile {p90_ms:.3f}; "
+    "{calls} calls, threads={threads})"
+)
+_PROFILE_ROW = "{ms:8.3f} ms {share:4.0%}  {kernel}  {where}"
+# The label of each key, and a function from its value to lines of text.
 _SECTIONS: dict[str, tuple[str, Callable[[Any], Iterable[str]]]] = {
     "model": ("model", lambda name: [name]),
     "compile_seconds": ("compiled", lambda seconds: [f"in {seconds:.1f} s"]),
@@ -68,7 +63,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[Any], Iterable[str]]]] = {
     "inputs": ("inputs", _arrays),
     "outputs": ("outputs", _arrays),
     "verified": ("verified", _verified),
-    "latency": ("latency", _latency),
-    "profile": ("slowest", _profile),
+    "latency": ("latency", lambda latency: [_LATENCY.format_map(latency)]),
+    "profile": ("slowest", lambda rows: map(_PROFILE_ROW.format_map, rows)),
     "saved": ("saved", lambda v: [f"{v['path']} ({v['bytes']:,} bytes)"]),
 }

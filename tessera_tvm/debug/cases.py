@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -27,16 +28,7 @@ from tessera_tvm.verify.samples import SampleSpec, Sampling
 
 DEFAULT_TIMEOUT = 600.0
 # The options of `compile` that change the generated code, and so cannot apply to an artifact.
-CODE_OPTIONS = (
-    "target",
-    "opt_level",
-    "disabled_passes",
-    "extra_passes",
-    "guards",
-    "precision",
-    "keep_float32",
-    "emulate",
-)
+CODE_OPTIONS = [name for name in inspect.signature(check_options).parameters if name != "threads"]
 _OWN_OPTIONS = "dynamic_shapes, samples, vary, seed, timeout, memory_limit, tolerance, plugins"
 
 

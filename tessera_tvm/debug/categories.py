@@ -69,6 +69,5 @@ def categorize(error: TesseraError) -> str:
         return "unsupported_op"
     if any(isinstance(cause, AssertionError) for cause in causes):
         return "assertion"
-    # The checks in PyTorch's and TVM's native code raise these.
-    native = RuntimeError, IndexError
+    native = RuntimeError, IndexError  # the checks in PyTorch's and TVM's native code raise these
     return "native_error" if any(isinstance(cause, native) for cause in causes) else "assertion"

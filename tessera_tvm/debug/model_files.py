@@ -18,21 +18,17 @@ EXAMPLES = {"example:resnet18": "resnet18", "example:bert": "bert"}
 
 
 def open_source(argument: str) -> Source:
+    if argument in EXAMPLES:
+        from tessera_tvm.zoo import architectures
+
+        return Source(EXAMPLES[argument], *getattr(architectures, EXAMPLES[argument])())
     if argument.startswith("example:"):
-        return _open_example(argument)
+        raise OptionError(f"there is no {argument}", hints=f"use one of {', '.join(EXAMPLES)}")
     file, _, name = argument.rpartition(":")
     if file.lower().endswith(".py"):
         return _open_python(Path(file), name)
     path = Path(argument)
     return _open_python(path, "model") if path.suffix.lower() == ".py" else Source(path.stem, path)
-
-
-def _open_example(argument: str) -> Source:
-    if argument not in EXAMPLES:
-        raise OptionError(f"there is no {argument}", hints=f"use one of {', '.join(EXAMPLES)}")
-    from tessera_tvm.zoo import architectures
-
-    return Source(EXAMPLES[argument], *getattr(architectures, EXAMPLES[argument])())
 
 
 def _open_python(path: Path, name: str) -> Source:
@@ -43,10 +39,8 @@ def _open_python(path: Path, name: str) -> Source:
     with wrap_errors(f"running {path}"):
         names = vars(import_file(path))
         if name not in names:
-            raise ExportError(
-                f"{path} defines nothing named '{name}'",
-                hints=f"name the module, class or function to compile, as in {path}:Net",
-            )
+            hint = f"name the module, class or function to compile, as in {path}:Net"
+            raise ExportError(f"{path} defines nothing named '{name}'", hints=hint)
         model, inputs = names[name], names.get("example_inputs")
         if _is_factory(model):
             model = model()

@@ -88,17 +88,15 @@ def _passes_in(module: ModuleType) -> Iterator[Pass]:
 
 def source_files(plugins: Sequence[ModuleType], passes: Sequence[Pass]) -> list[Path]:
     """Returns the files of the plugins, and of any other modules that define `passes`."""
+    imported = (m for name, m in list(sys.modules.items()) if name != "__main__")
+    plain = (m for m in imported if type(m) is ModuleType)  # a lazy module would load on access
+    others = [m for m in plain if str(vars(m).get("__file__")).endswith(".py")]
     modules = list(plugins)
     for wanted in passes:
-        others = (m for name, m in list(sys.modules.items()) if name != "__main__" and _is_py(m))
         holders = (m for m in (*modules, *others) if any(p is wanted for p in _passes_in(m)))
         modules += [holder] if (holder := next(holders, None)) else []
     files = (Path(module.__file__ or "") for module in modules)
     return [file for file in dict.fromkeys(files) if file.is_file()]
-
-
-def _is_py(module: object) -> bool:
-    return type(module) is ModuleType and str(vars(module).get("__file__")).endswith(".py")
 
 
 def find_pass(name: str, modules: Iterable[ModuleType]) -> Pass:

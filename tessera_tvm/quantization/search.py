@@ -70,8 +70,8 @@ def mix_precision(
     check_number("tolerance", tolerance, 0, finite=False)
     try:
         checked, threads = check_options(precision=precision, **options), options.get("threads")
-    except TypeError as error:
-        raise OptionError(str(error), hints="the options are compile's") from None
+    except TypeError as unknown:
+        raise OptionError(str(unknown), hints="the options are compile's") from None
     is_real_gpu = isinstance(checked.target, GpuTarget) and not checked.target.emulated
     if precision in (None, "tf32") or is_real_gpu:
         raise OptionError("the search needs a CPU or the emulator, and a narrower dtype than tf32")

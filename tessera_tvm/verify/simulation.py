@@ -36,7 +36,7 @@ from tessera_tvm.verify.references import CompiledReference
 _FORMATS = {"fp16": "float16", "bf16": "bfloat16"}
 # Relative changes of the weights that outweigh the errors from rounding the activations.
 _PERTURBATION_SIZES = {"tf32": 2.0**-8, "fp16": 2.0**-8, "bf16": 2.0**-5, "int8": 2.0**-3}
-# An operand this near to a tie may round either way. The units are itself, and an int8 step.
+# An operand this near to a tie may round either way: as a fraction of it, and of an int8 step.
 _NEAR_TIE, _NEAR_INT8_TIE = 2.0**-18, 2.0**-11
 _TINY = 1e-30
 

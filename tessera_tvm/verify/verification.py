@@ -32,7 +32,6 @@ from tessera_tvm.verify.values import Restriction
 LEVEL_ZERO = "opt level 0"  # the name of the reference for a model that has no other
 WITHOUT_PRECISION = {"precision": None, "keep_float32": ()}
 
-_GIVE_INPUTS = "give example inputs or samples; on the command line, --input or --shape"
 # With these errors a compiled model rejects a sample, which does not count as a wrong answer.
 _REJECTIONS = (
     "E_LAUNCH_INVALID_SHAPE",
@@ -79,10 +78,10 @@ class Observer:
         return contextlib.nullcontext()
 
     def on_sample(self, sample: Sample) -> None:
-        """Is called when work on another sample begins."""
+        """Runs when work on another sample begins."""
 
     def on_call(self, model: CompiledModel) -> None:
-        """Is called just before compiled code runs."""
+        """Runs just before each call of compiled code."""
 
 
 @dataclass
@@ -149,7 +148,8 @@ class Verifier:
             self._expected(sample)
         except TesseraError as error:
             error.message = f"no inputs could be made up that the model takes: {error.message}"
-            error.hints.insert(0, _GIVE_INPUTS)
+            hint = "give example inputs or samples; on the command line, --input or --shape"
+            error.hints.insert(0, hint)
             raise
 
     def _verify_variations(self, first: Sample) -> None:
