@@ -33,6 +33,15 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    folders = ("tessera_tvm", "frontends", "passes", "schedules", "tests", "docs", "benchmarks")
+    paths = [f"{x}/" for folder in folders for x in (ROOT / folder, *(ROOT / folder).rglob("*"))]
+    named = re.findall(r"`([\w/]+/|[\w/]+\.(?:py|def))`", prose(ROOT / page))
+    missing = [x for x in named if not any(path.endswith(f"/{x.strip('/')}/") for path in paths)]
+    assert named and [x for x in missing if "min_max" not in x] == []  # which the reader writes
+
+
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
 
