@@ -35,6 +35,12 @@ def _can_build_cpp_library():
     )
 
 
+def _has_sanitizers():
+    questions = (["gcc", f"-print-file-name=lib{name}san.so"] for name in ("a", "t", "ub"))
+    # For a library that it cannot find, GCC prints the bare name.
+    return shutil.which("gcc") and all(b"/" in subprocess.check_output(x) for x in questions)
+
+
 def _can_build_for_rocm():
     from tessera_tvm.base.target import resolve
     from tessera_tvm.codegen.gpu import rocm
@@ -47,7 +53,10 @@ def _can_build_for_rocm():
 
 TOOLS = {
     "c++": Tool("g++", _programs("c++"), "needs a C++ compiler"),
-    "cmake": Tool("g++ cmake make zlib1g-dev nlohmann-json3-dev", _can_build_cpp_library),
+    "sanitizers": Tool("gcc", _has_sanitizers),
+    "cmake and headers": Tool(
+        "g++ cmake make zlib1g-dev nlohmann-json3-dev", _can_build_cpp_library
+    ),
     "aarch64": Tool(
         "gcc-aarch64-linux-gnu libc6-dev-arm64-cross",
         _programs("aarch64-linux-gnu-gcc"),

@@ -12,6 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 import tessera_tvm as tessera
 from tessera_tvm.cli import main
 from tests.explorer.kit import SECRET, broken_pass, example
+from tests.system_tools import require
 
 QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
 HOSTILE = (
@@ -21,6 +22,7 @@ HOSTILE = (
 
 @pytest.fixture(scope="module")
 def browser():
+    require("chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
 

@@ -23,6 +23,7 @@ from tessera_tvm.runtime.signature import (
     Tree,
 )
 from tests.runtime.cpp_kit import SANITIZE
+from tests.system_tools import require
 
 TRIPLE = f"{platform.machine()}-linux-gnu"
 HERE, PACKAGE = Path(__file__).parent, Path(tessera_tvm.__file__).parent
@@ -82,6 +83,7 @@ def bare_python(tmp_path_factory):
 @pytest.fixture(scope="session")
 def programs(tmp_path_factory):
     """A folder with the C++ example as `status` and `throwing`, and embedded.cpp as `embedded`."""
+    require("cmake and headers")
     return build_once(tmp_path_factory, "c++ build", build_programs)
 
 
@@ -91,6 +93,7 @@ def sanitized(tmp_path_factory):
 
     Tests of memory use, affinity and QEMU need the plain programs.
     """
+    require("cmake and headers", "sanitizers")
     return build_once(tmp_path_factory, "sanitized build", build_sanitized)
 
 

@@ -19,6 +19,7 @@ from tessera_tvm.runtime import container, cpu_features, host
 from tessera_tvm.runtime.artifact import Machine
 from tessera_tvm.runtime.listing import LEVELS
 from tests.runtime.cpp_kit import contents, failure_of, outputs_of, run_example
+from tests.system_tools import require
 
 IDS = np.array([2, 0, 1])
 EXPECTED = contents([np.array([4, 0, 2], np.float32), np.array([[0, 2]])])
@@ -223,7 +224,8 @@ def test_a_file_is_saved_the_same_whichever_variant_runs(samples, tmp_path, monk
 
 def test_an_old_cpu_gets_old_code_or_an_error(programs, bare_python, copy, tmp_path):
     """QEMU stops a program at an instruction that its CPU lacks."""
-    qemu = [shutil.which("qemu-x86_64") or "qemu-x86_64", "-cpu", "Nehalem"]
+    require("qemu")
+    qemu = [shutil.which("qemu-x86_64"), "-cpu", "Nehalem"]
     path, new = copy(3), tmp_path / "new"
     first = container.read(path)
     variants = [x for x in (first, *first.others) if x.machine.name != "x86-64"]

@@ -10,6 +10,7 @@ import pytest
 
 from tessera_tvm import runtime
 from tests.runtime.cpp_kit import SANITIZE
+from tests.system_tools import require
 
 HERE = Path(__file__).parent
 NATIVE = sorted((Path(runtime.__file__).parent / "native").glob("*.c"))
@@ -25,8 +26,7 @@ NATIVE = sorted((Path(runtime.__file__).parent / "native").glob("*.c"))
     ],
 )
 def test_callers_and_workers_do_not_race(tmp_path, compiler, flag, launcher):
-    if not (shutil.which(compiler) and shutil.which(launcher[0])):
-        pytest.skip(f"needs {compiler} and {launcher[0]}")
+    require(*(["sanitizers"] if compiler == "gcc" else ["aarch64", "qemu"]))
     if launcher[0] == "setarch" and subprocess.run([*launcher, "true"]).returncode:
         pytest.skip("this system does not allow turning off address randomisation")
     program = tmp_path / "stress"
@@ -38,6 +38,7 @@ def test_callers_and_workers_do_not_race(tmp_path, compiler, flag, launcher):
 
 
 def test_the_heap_the_device_allocator_and_collectives_at_their_edges(tmp_path):
+    require("sanitizers")
     flags = [*SANITIZE, "-std=gnu2x", "-pthread", "-Wl,--wrap=mmap,--wrap=munmap"]
     sources = ["-I", NATIVE[0].parent, HERE / "edges.c", HERE / "kernels.c", *NATIVE]
     subprocess.run(["gcc", *flags, *sources, "-o", tmp_path / "edges"], check=True)
@@ -71,6 +72,7 @@ for model in map(tessera_tvm.load, ("cuda", "rocm")):
 @pytest.mark.slow
 def test_emulated_models_run_clean(bare_python, tmp_path):
     """The kernels, the emulator, its driver and the native runtime are all sanitized."""
+    require("c++", "sanitizers")
     flags = " ".join(SANITIZE)
     (tmp_path / "c++").write_text(f'#!/bin/sh\nexec {shutil.which("g++")} {flags} "$@"\n')
     (tmp_path / "c++").chmod(0o755)
