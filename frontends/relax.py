@@ -6,11 +6,10 @@ import tvm
 from tvm import ir, relax
 
 from tessera_tvm.base.errors import ModelImportError
-from tessera_tvm.frontends.signatures import flat_signature
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.types import symbols_in, type_shape
 from tessera_tvm.ir.weights import Weights
-from tessera_tvm.runtime.signature import SymbolicDim, TensorSpec, Tree
+from tessera_tvm.runtime.signature import SymbolicDim, TensorSpec, Tree, flat_signature
 
 
 def import_relax(module: tvm.IRModule) -> ImportedModel:

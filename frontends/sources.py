@@ -16,7 +16,6 @@ import tvm
 from tessera_tvm.base import filetypes
 from tessera_tvm.base.errors import ExportError, OptionError
 from tessera_tvm.ir.imported import ImportedModel
-from tessera_tvm.runtime.container import is_artifact
 from tessera_tvm.runtime.model import CompiledModel
 
 _KINDS = (
@@ -93,7 +92,7 @@ def _file_kind(path: Path) -> str:
     except (OSError, ValueError) as error:
         message = f"cannot read {path}: {getattr(error, 'strerror', error)}"
         raise ExportError(message, where=str(path), hints=[_KINDS]) from None
-    if is_artifact(path):
+    if found is filetypes.ARTIFACT:
         raise _compiled_already(str(path))
     if found in (filetypes.ZIP, filetypes.PICKLE):
         return "torch"

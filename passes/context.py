@@ -12,7 +12,7 @@ from typing import Literal
 from tvm import ir
 
 from tessera_tvm.base.logging import LOG, TRACE
-from tessera_tvm.base.modes import scoped
+from tessera_tvm.base.scopes import scoped
 from tessera_tvm.base.target import Target
 from tessera_tvm.base.tuning_records import Key, Lookup, TrialResult, kept_plan
 from tessera_tvm.ir.hints import Hint

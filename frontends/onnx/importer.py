@@ -20,12 +20,11 @@ from tessera_tvm.frontends.onnx.values import OnnxValue, is_tensor
 from tessera_tvm.frontends.onnx.walker import Walker
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.ops.promotion import add
-from tessera_tvm.frontends.signatures import flat_signature
 from tessera_tvm.ir.builder import Builder, shape
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.types import Dim, tensor_type
 from tessera_tvm.ir.weights import Weight, Weights
-from tessera_tvm.runtime.signature import Signature, SymbolicDim, TensorSpec, Tree
+from tessera_tvm.runtime.signature import Signature, SymbolicDim, TensorSpec, Tree, flat_signature
 
 
 def import_onnx(

@@ -88,9 +88,8 @@ def _read(path: Path) -> onnx.ModelProto:
     try:
         if not path.is_file():
             raise refuse("is not a file" if path.exists() else "does not exist", "check the path")
-        with path.open("rb") as file:
-            if found := filetypes.identify(file.read(filetypes.START_BYTES)):
-                raise refuse(f"is not an ONNX model: it is {found.description}", found.hint)
+        if found := filetypes.identify_file(path):
+            raise refuse(f"is not an ONNX model: it is {found.description}", found.hint)
         if path.stat().st_size >= _PROTOBUF_LIMIT:
             hint = "save the model with its weights as external data"
             raise refuse("is over 2 GiB, which no ONNX file can be", hint)

@@ -11,7 +11,7 @@ from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.promotion import add, cast, eq, ne, sub, where, widen
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.combiners import combine, identity
-from tessera_tvm.ir.loops import Loops, custom_kernel, load
+from tessera_tvm.ir.loops import Loops, Variable, custom_kernel, load
 from tessera_tvm.ir.types import Value, is_empty, is_float, is_one, working_dtype
 
 
@@ -67,12 +67,11 @@ def scan(kind: str, x: Value, axis: int) -> Value:
 
     def write(loops: Loops, source: tirx.Buffer, result: tirx.Buffer) -> None:
         with loops.range(outer, "o", parallel=True) as o, loops.range(inner, "j") as j:
-            total = loops.local("total", accumulator)
-            loops.store(total, tirx.const(identity(kind, accumulator), accumulator), 0)
+            total = Variable(loops, "total", tirx.const(identity(kind, accumulator), accumulator))
             with loops.range(size) as i:
                 value = tirx.Cast(accumulator, load(source, o, i, j))
-                loops.store(total, combine(kind, load(total, 0), value), 0)
-                loops.store(result, tirx.Cast(working, load(total, 0)), o, i, j)
+                total.set(combine(kind, total.get(), value))
+                loops.store(result, tirx.Cast(working, total.get()), o, i, j)
 
     operand = shapes.reshape(cast(x, working), sizes)
     name = f"running_{kind}"

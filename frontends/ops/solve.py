@@ -7,7 +7,7 @@ from tvm import tirx
 from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.promotion import cast
 from tessera_tvm.ir.builder import dtype, shape
-from tessera_tvm.ir.loops import Loops, custom_kernel, load
+from tessera_tvm.ir.loops import Loops, Variable, custom_kernel, load
 from tessera_tvm.ir.types import Dim, Value, as_expr, is_empty, numel
 
 
@@ -51,15 +51,14 @@ def cholesky(x: Value) -> Value:
             with loops.range(size, "j") as j:
                 loops.store(factor, tirx.const(0, "float64"), n, i, j)
             with loops.range(i + 1, "j") as j:
-                rest = loops.local("rest", "float64")  # only the lower triangle of `x` is read
-                loops.store(rest, load(source, n, i, j), 0)
+                rest = Variable(loops, "rest", load(source, n, i, j))  # from the lower triangle
                 with loops.range(j, "k") as k:
                     product = load(factor, n, i, k) * load(factor, n, j, k)
-                    loops.store(rest, load(rest, 0) - product, 0)
+                    rest.set(rest.get() - product)
                 with loops.when(as_expr(j) < as_expr(i)):
-                    loops.store(factor, load(rest, 0) / load(factor, n, j, j), n, i, j)
+                    loops.store(factor, rest.get() / load(factor, n, j, j), n, i, j)
                 with loops.otherwise():
-                    loops.store(factor, tirx.sqrt(load(rest, 0)), n, i, j)
+                    loops.store(factor, tirx.sqrt(rest.get()), n, i, j)
 
     matrices = _stacked(x)
     (factor,) = custom_kernel("cholesky", [matrices], [(shape(matrices), "float64")], write)
@@ -77,10 +76,9 @@ def swapped_order(pivots: Value, size: Dim) -> Value:
             with loops.range(size) as i:
                 loops.store(order, as_expr(i), n, i)
             with loops.range(steps) as i:
-                held = loops.local("held", "int64")
-                loops.store(held, load(order, n, i), 0)
+                held = Variable(loops, "held", load(order, n, i))
                 loops.store(order, load(order, n, load(swaps, n, i)), n, i)
-                loops.store(order, load(held, 0), n, load(swaps, n, i))
+                loops.store(order, held.get(), n, load(swaps, n, i))
 
     rows = shapes.reshape(pivots, (numel(batch), steps))
     (order,) = custom_kernel("swapped_order", [rows], [((numel(batch), size), "int64")], write)

@@ -13,7 +13,7 @@ from tessera_tvm.frontends.ops.reduction import reduce, scan
 from tessera_tvm.frontends.ops.scatter import scatter
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, rank, read_sizes, shape
-from tessera_tvm.ir.loops import Loops, custom_kernel, load
+from tessera_tvm.ir.loops import Loops, Variable, custom_kernel, load
 from tessera_tvm.ir.types import Dim, Value, as_expr, highest, is_empty, is_float, lowest, numel
 
 
@@ -59,12 +59,11 @@ def _merge_sort(loops: Loops, keys: tirx.Buffer, order: tirx.Buffer, spare: tirx
     with loops.range(rows, "row", parallel=True) as row:
         with loops.range(size) as i:
             loops.store(order, as_expr(i), row, i)
-        width = loops.local("width", "int64")
-        loops.store(width, as_expr(1), 0)
-        with loops.loop_while(load(width, 0) < size):
+        width = Variable(loops, "width", 1)
+        with loops.loop_while(width.get() < size):
             for source, target in ((order, spare), (spare, order)):
-                _merge_runs(loops, keys, source, target, row, loops.let(load(width, 0), "run"))
-                loops.store(width, load(width, 0) * 2, 0)
+                _merge_runs(loops, keys, source, target, row, loops.let(width.get(), "run"))
+                width.set(width.get() * 2)
 
 
 def argsort(x: Value, axis: int, descending: bool = False) -> Value:
@@ -135,11 +134,10 @@ def true_positions(mask: Value) -> Value:
         return shapes.full([count], 0, "int64")
 
     def write(loops: Loops, source: tirx.Buffer, result: tirx.Buffer) -> None:
-        found = loops.local("found", "int64")
-        loops.store(found, as_expr(0), 0)
+        found = Variable(loops, "found", 0)
         with loops.range(size) as i, loops.when(load(source, i) > 0):
-            loops.store(result, as_expr(i), load(found, 0))
-            loops.store(found, load(found, 0) + 1, 0)
+            loops.store(result, as_expr(i), found.get())
+            found.set(found.get() + 1)
 
     return custom_kernel("true_positions", [flags], [((count,), "int64")], write, "positions")[0]
 

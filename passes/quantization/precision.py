@@ -17,6 +17,7 @@ from tvm.relax import op as R
 
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.target import GpuTarget
+from tessera_tvm.frontends.ops.promotion import cast
 from tessera_tvm.ir.builder import Builder, dtype
 from tessera_tvm.ir.graph import all_values, op_name, with_args
 from tessera_tvm.ir.location import locations
@@ -33,7 +34,7 @@ _FLOATS = ("float32", "float16", "bfloat16")
 
 
 def _round_operands(to: str, call: ir.Call) -> Value:
-    operands = [weights.cast(x, to) for x in call.args[:3]]
+    operands = [cast(x, to) for x in call.args[:3]]
     if op_name(call) != "tessera.attention":
         return gemm_like(call, operands[0], operands[1], "float32")
     return with_args(call, *operands, *call.args[3:])  # a mask is not narrowed, to keep its range
@@ -91,7 +92,7 @@ def narrow_gemm(call: ir.Call) -> Value | None:
         return None
     if own == operand_dtype or apply is None or (narrow := apply(call)) is None:
         return None
-    narrow = weights.cast(narrow, own)
+    narrow = cast(narrow, own)
     if shared.gates is None:
         return narrow
     gate = shared.gates.setdefault(layers[0], Weight.of(np.array(True)))

@@ -8,8 +8,9 @@ from __future__ import annotations
 from tvm import ir
 from tvm.relax import op as R
 
+from tessera_tvm.frontends.ops.promotion import cast
 from tessera_tvm.ir import evaluate
-from tessera_tvm.ir.builder import dtype, emit, producer, rank, scalar, shape
+from tessera_tvm.ir.builder import emit, producer, rank, scalar, shape
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.quantized import INT4_GROUP, int4_matmul
 from tessera_tvm.ir.types import Value
@@ -27,11 +28,6 @@ _TINY = 1e-30  # replaces a range of zero, to avoid dividing by it
 
 def _float32(value: float) -> Value:
     return scalar(value, "float32")
-
-
-def cast(value: Value, to: str) -> Value:
-    value = emit(value)
-    return value if dtype(value) == to else emit(R.astype(value, to))
 
 
 def _should_quantize(call: ir.Call) -> bool:

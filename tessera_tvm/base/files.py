@@ -53,6 +53,11 @@ def atomic_write(
             temporary.unlink()
 
 
+def write_text(path: str | os.PathLike[str], text: str, private: bool = False) -> None:
+    with atomic_write(path, private=private) as file:
+        file.write(text.encode())
+
+
 @contextlib.contextmanager
 def _new_file(path: Path, mode: int | None) -> Iterator[BinaryIO]:
     """Yields a file that, if possible, has no name until it is whole, so a kill leaves nothing."""

@@ -35,6 +35,7 @@ LFS_POINTER = FileType(
     "run `git lfs install && git lfs pull` in its repository to fetch the real file",
     True,
 )
+ARTIFACT = FileType("a Tessera artifact", rb"\x89TESSERA", "open it with tessera_tvm.load")
 NUMPY = FileType("a NumPy array", rb"\x93NUMPY", "give it as an input, and a model as the model")
 ZIP = FileType("a zip archive, such as torch.save writes", rb"PK\x03\x04", _WEIGHTS_ONLY)
 PICKLE = FileType("a Python pickle, such as torch.save wrote", rb"\x80[\x02-\x05]", _WEIGHTS_ONLY)
@@ -74,7 +75,7 @@ _FILE_TYPES = (
     FileType("an OpenVINO model", _BLANK + rb"(<\?xml[^>]*>\s*)?<net\s", _ORIGINAL),
     FileType("an HDF5 file, such as Keras writes", rb"\x89HDF", "export the model to ONNX"),
     NUMPY,
-    FileType("a Tessera artifact", rb"\x89TESSERA", "open it with tessera_tvm.load"),
+    ARTIFACT,
     FileType("a gzip archive", rb"\x1f\x8b", _UNPACK),
     FileType("a compressed archive", rb"\xfd7zXZ|BZh\d1AY|\x28\xb5\x2f\xfd|7z\xbc\xaf", _UNPACK),
     FileType("a tar archive", rb".{257}ustar(\x0000|  \0)", _UNPACK),

@@ -11,14 +11,8 @@ from tessera_tvm.base.errors import OptionError
 TRACE = 5
 LOG = logging.getLogger("tessera_tvm")
 
-_LEVELS = {
-    "FATAL": logging.FATAL,
-    "ERROR": logging.ERROR,
-    "WARNING": logging.WARNING,
-    "INFO": logging.INFO,
-    "DEBUG": logging.DEBUG,
-    "TRACE": TRACE,
-}
+_STANDARD_LEVELS = ("FATAL", "ERROR", "WARNING", "INFO", "DEBUG")
+_LEVELS = {name: getattr(logging, name) for name in _STANDARD_LEVELS} | {"TRACE": TRACE}
 
 
 def set_level(level: str) -> None:

@@ -2,24 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
 
 from tessera_tvm.base.errors import OptionError
-
-_Value = TypeVar("_Value")
-
-
-@contextmanager
-def scoped(variable: ContextVar[_Value], value: _Value) -> Iterator[_Value]:
-    """Sets a context variable for the duration of a `with` block."""
-    token = variable.set(value)
-    try:
-        yield value
-    finally:
-        variable.reset(token)
 
 
 class Setting:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 from tessera_tvm.base.logging import LOG
-from tessera_tvm.base.modes import scoped
+from tessera_tvm.base.scopes import scoped
 
 Listener = Callable[[str, str], None]
 

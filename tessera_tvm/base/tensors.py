@@ -38,18 +38,24 @@ def dtype_name(tensor: np.ndarray | np.generic | torch.Tensor) -> str:
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
+def torch_dtype(name: str) -> torch.dtype:
+    """Returns the dtype in which a result goes to a caller that passed torch tensors."""
+    if not hasattr(sys.modules["torch"], name):
+        raise LaunchError(
+            f"a result has dtype {name}, which torch lacks",
+            code="E_LAUNCH_INVALID_DTYPE",
+            hints="call the model with NumPy arrays",
+        )
+    return getattr(sys.modules["torch"], name)
+
+
 def to_torch(array: np.ndarray) -> torch.Tensor:
     """Returns a tensor that shares the array's memory."""
     torch = sys.modules["torch"]
     if array.dtype.isbuiltin != 2:  # 2 marks a dtype from outside NumPy
         return torch.from_numpy(array)
-    if not hasattr(torch, array.dtype.name):
-        raise LaunchError(
-            f"a result has dtype {array.dtype.name}, which torch lacks",
-            code="E_LAUNCH_INVALID_DTYPE",
-            hints="call the model with NumPy arrays",
-        )
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+    dtype = torch_dtype(array.dtype.name)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
 
 
 def to_numpy(value: object) -> np.ndarray:

@@ -16,7 +16,7 @@ from typing import Any
 
 from tessera_tvm.base import config, filetypes, privacy
 from tessera_tvm.base.errors import AutotuneError
-from tessera_tvm.base.files import atomic_write, path_name
+from tessera_tvm.base.files import path_name, write_text
 from tessera_tvm.base.logging import LOG
 
 FORMAT, VERSION = "tessera-tuning", 1
@@ -202,7 +202,8 @@ def save(records: Iterable[TuningRecord]) -> None:
             path = folder / record.key.file_name
             if not _is_newer(path):
                 older = _read(path)
-                _write(path, encode(older.merged(record) if older else record), private=True)
+                merged = older.merged(record) if older else record
+                write_text(path, json.dumps(encode(merged)), private=True)
 
 
 def _is_newer(path: Path) -> bool:
@@ -211,11 +212,6 @@ def _is_newer(path: Path) -> bool:
     except (OSError, ValueError, RecursionError) as error:
         return isinstance(error, _NewerVersion)
     return False
-
-
-def _write(path: str | os.PathLike[str], data: object, private: bool = False) -> None:
-    with atomic_write(path, private=private) as file:
-        file.write(json.dumps(data).encode())
 
 
 def records() -> list[dict[str, Any]]:
@@ -240,7 +236,7 @@ def export(path: str | os.PathLike[str]) -> int:
 
 def write_export(path: str | os.PathLike[str], records: Iterable[TuningRecord]) -> None:
     with _as_cache_error(f"write {path_name(path)}"):
-        _write(path, [encode(record) for record in records])
+        write_text(path, json.dumps([encode(record) for record in records]))
 
 
 def merge(path: str | os.PathLike[str]) -> int:

@@ -31,7 +31,8 @@ class IRDumper:
 
     def dump_module(self, pass_name: str, module: ir.IRModule) -> None:
         if config.is_set("TESSERA_DEBUG_IR"):
-            self._write_listing(Path(pass_name).name, printer.any_module_text(module))
+            text = "".join(f"{line}\n" for line, _ in printer.any_module_lines(module))
+            self._write_listing(Path(pass_name).name, text)
 
     def dump_code(self, code: GeneratedCode) -> None:
         if config.is_set("TESSERA_DEBUG_IR"):

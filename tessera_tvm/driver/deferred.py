@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tessera_tvm.base.modes import NUMERICS, scoped
+from tessera_tvm.base.modes import NUMERICS
+from tessera_tvm.base.scopes import scoped
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.compiler.program import Program
 from tessera_tvm.driver.api import compile

@@ -12,11 +12,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-import tvm
-
 from tessera_tvm.base.display import format_si
 from tessera_tvm.base.errors import Location
-from tessera_tvm.base.logging import LOG
 from tessera_tvm.explorer import sections
 from tessera_tvm.explorer.builds import Build, operators
 from tessera_tvm.explorer.diffs import diff_lines
@@ -44,7 +41,7 @@ class Contents:
         with_ir = [x for x in self.passes if x.module]
         self.notes = dict.fromkeys((x for x in LEVELS if not self.lines.get(x)), "not reached")
         if (level := next(iter(self.notes))) != "target" and with_ir:
-            self.lines[level] = _module_lines(with_ir[-1].module)
+            self.lines[level] = printer.any_module_lines(with_ir[-1].module)
             self.notes[level] = f"as far as the pass {with_ir[-1].name}"
         if build.artifact:
             self.notes.clear()
@@ -106,7 +103,9 @@ class Contents:
     def _passes(self) -> list[Json]:
         passes, before, error = list[Json](), list[str](), self.build.error
         for run in self.passes:
-            after = [_shortened(x) for x, _ in _module_lines(run.module)] if run.module else before
+            after = before
+            if run.module:
+                after = [_shortened(x) for x, _ in printer.any_module_lines(run.module)]
             rules = ", ".join(f"{rule} \N{MULTIPLICATION SIGN}{n}" for rule, n in run.rules.items())
             diff = list(diff_lines(before, after))
             passes.append({"name": run.name, "ms": 1e3 * run.seconds, "rules": rules, "diff": diff})
@@ -166,14 +165,6 @@ def _called(line: str) -> str:
     """Returns the name of the kernel or operator that a line of Schedule IR calls."""
     name, _, arguments = line.partition(" = ")[2].partition("(")
     return arguments.partition(",")[0] if name == "call_tir" else name
-
-
-def _module_lines(module: tvm.IRModule) -> list[printer.Line]:
-    try:
-        return printer.module_lines(module)
-    except Exception as error:  # a user's pass may return a module of any form
-        LOG.debug("showing a module as TVMScript, since it is not flat: %r", error)
-        return [(line, []) for line in printer.any_module_text(module).splitlines()]
 
 
 def _excerpts(file: str, used: dict[int, list[int]]) -> list[Json]:

@@ -92,6 +92,20 @@ class Loops:
         self.add(tirx.BufferStore(target, value, [as_expr(i) for i in index]))
 
 
+class Variable:
+    """A mutable value on the stack, with the dtype of its first `value`. A Python int is int64."""
+
+    def __init__(self, loops: Loops, name: str, value: Dim) -> None:
+        self._loops, self._slot = loops, loops.local(name, str(as_expr(value).ty))
+        self.set(value)
+
+    def get(self) -> ir.Expr:
+        return load(self._slot, 0)
+
+    def set(self, value: Dim) -> None:
+        self._loops.store(self._slot, as_expr(value), 0)
+
+
 def _sequence(statements: list[tirx.Stmt]) -> tirx.Stmt:
     if len(statements) > 1:
         return tirx.SeqStmt(statements)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tvm import ir, relax
 
 from tessera_tvm.ir.graph import Graph, callee, is_collective, is_control, op_name, operands
+from tessera_tvm.ir.ops import result_types
 from tessera_tvm.ir.types import Dim, type_nbytes
 
 OFFSETS, ARENA_BYTES = "tessera.offsets", "tessera.arena_bytes"
@@ -49,8 +50,7 @@ def find_blocks(graph: Graph) -> tuple[list[Block], dict[ir.Var, list[Block]]]:
         elif callee(value) is None and not is_control(value) and not is_collective(value):
             storage[var] = sources if op_name(value) in ("reshape", "tensor_to_shape") else []
         else:
-            types = [var.ty] if isinstance(var.ty, relax.TensorType) else var.ty.fields
-            storage[var] = [Block(type_nbytes(ty), position, position) for ty in types]
+            storage[var] = [Block(type_nbytes(ty), position, position) for ty in result_types(var)]
             blocks += storage[var]
         for block in sources:
             block.last = position

@@ -12,9 +12,8 @@ from tvm import ir, relax
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.types import Shape, Value, as_expr, tensor_type, type_shape, working_dtype
 
-FAILURE = (
-    "tessera.failure"  # an attribute of a check's kernel: the code, message and hint to report
-)
+# An attribute of a check's kernel: the code, message and hint to report.
+FAILURE = "tessera.failure"
 
 InferType = Callable[[ir.Call], ir.Type]
 

@@ -42,12 +42,12 @@ def module_lines(module: ir.IRModule) -> list[Line]:
     return [x for name in names for x in (*gap, *_function_lines(name.name_hint, module[name]))][2:]
 
 
-def any_module_text(module: ir.IRModule) -> str:
+def any_module_lines(module: ir.IRModule) -> list[Line]:
     """Prints a module that may not be flat, such as a user's own or the result of their pass."""
     try:
-        return module_text(module)
+        return module_lines(module)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):  # it is not flat
-        return str(module.script())
+        return [(line, []) for line in module.script().splitlines()]
 
 
 def plan_text(function: ir.BaseFunc) -> tuple[str, str]:

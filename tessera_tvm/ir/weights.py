@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tessera_tvm.base.modes import scoped
+from tessera_tvm.base.scopes import scoped
 from tessera_tvm.base.tensors import numpy_dtype
 
 _EAGER_ELEMENTS = 1 << 14

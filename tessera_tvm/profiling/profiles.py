@@ -12,7 +12,7 @@ from typing import Self
 from tessera_tvm.base import display
 from tessera_tvm.base.display import Document, Heading, Part, Table, format_si
 from tessera_tvm.base.errors import ArtifactError, OptionError
-from tessera_tvm.base.files import atomic_write
+from tessera_tvm.base.files import write_text
 from tessera_tvm.base.filetypes import refuse_placeholder
 from tessera_tvm.profiling.roofline import Roofline
 from tessera_tvm.profiling.runs import Row, Run, run_of
@@ -163,9 +163,7 @@ class Profile(display.Displayed):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the profile as JSON, which `profile.load` reads."""
-        text = json.dumps(self.as_dict(), indent=1) + "\n"
-        with atomic_write(path) as file:
-            file.write(text.encode())
+        write_text(path, json.dumps(self.as_dict(), indent=1) + "\n")
 
     def __repr__(self) -> str:
         return str(self.report(show=False))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from html import escape
 
 from tessera_tvm.base.display import format_si
-from tessera_tvm.base.files import atomic_write
+from tessera_tvm.base.files import write_text
 from tessera_tvm.profiling.runs import Run
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 620, 25, 280
@@ -90,5 +90,4 @@ class Roofline:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the plot as an SVG file."""
-        with atomic_write(path) as file:
-            file.write(self._repr_html_().encode())
+        write_text(path, self._repr_html_())

@@ -13,7 +13,6 @@ import stat
 import struct
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -49,11 +48,7 @@ _RECORDS = {cls.__name__: cls for cls in (*ARTIFACT_CLASSES, *SIGNATURE_CLASSES)
 
 def is_artifact(path: str | os.PathLike[str]) -> bool:
     """Returns whether a file starts as an artifact does, whatever its name."""
-    with contextlib.suppress(OSError):
-        if Path(path).is_file():
-            with open(path, "rb") as file:
-                return file.read(len(MAGIC)) == MAGIC
-    return False
+    return filetypes.identify_file(path) is filetypes.ARTIFACT
 
 
 def write(artifact: Artifact, path: str | os.PathLike[str], durable: bool = True) -> None:

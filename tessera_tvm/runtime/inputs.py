@@ -91,9 +91,7 @@ class Input:
     def _as_array(self, value: object) -> np.ndarray:
         if isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
             return np.asarray(value)
-        if hasattr(value, "is_symbolic") and hasattr(
-            value, "numpy"
-        ):  # a lazy tensor of the tensor language
+        if hasattr(value, "is_symbolic") and hasattr(value, "numpy"):  # the language's lazy tensor
             return value.numpy()
         if isinstance(value, int | float) and not self.spec.shape:
             return self._from_number(value)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tessera_tvm.base.display import Displayed
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.base.files import atomic_write
+from tessera_tvm.base.files import write_text
 
 LEVELS = ("graph", "schedule", "tile", "target")
 
@@ -39,8 +39,7 @@ class Listing(Displayed):
         return "cpp" if self.text.startswith("//") else "llvm"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with atomic_write(path) as file:
-            file.write(self.text.encode())
+        write_text(path, self.text)
 
     def edit(self, text: str | os.PathLike[str]) -> Any:
         """Makes a `Program` with these weights from an edited copy of the text, or its `Path`."""

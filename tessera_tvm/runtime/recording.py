@@ -17,7 +17,7 @@ import numpy as np
 
 from tessera_tvm.base import config
 from tessera_tvm.base.errors import TesseraError
-from tessera_tvm.base.files import atomic_write
+from tessera_tvm.base.files import write_text
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.frame import Frame
@@ -83,8 +83,7 @@ class Recorder:
     def save_trace(self, path: str | os.PathLike[str], name: str) -> None:
         process = {"ph": "M", "name": "process_name", "pid": os.getpid(), "args": {"name": name}}
         events = [process, *(x for entry in list(self._timeline) for x in _events(*entry))]
-        with atomic_write(path) as file:
-            file.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode())
+        write_text(path, json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
 
 
 def _events(end: int, thread: int, call: CallStats) -> Iterator[dict[str, object]]:

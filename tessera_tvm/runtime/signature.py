@@ -143,6 +143,14 @@ class Signature:
         return frozenset(n for n, shape in shapes if not all(isinstance(x, int) for x in shape))
 
 
+def flat_signature(
+    inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], result: Tree, symbols: list[str]
+) -> Signature:
+    """Returns the signature of a model that takes only tensors, as ONNX and Relax models do."""
+    parameters = tuple(Parameter(spec.name, Tree("tensor", i)) for i, spec in enumerate(inputs))
+    return Signature(tuple(inputs), tuple(outputs), parameters, result, tuple(map(Symbol, symbols)))
+
+
 # An artifact's header stores these by class name, with their fields in order. Neither may change.
 STORED_CLASSES = (
     Symbol,

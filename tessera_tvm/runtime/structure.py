@@ -222,10 +222,7 @@ def _construct(cls: type, fields: dict[Any, object]) -> object:
         return cls(fields)
     try:
         return cls(**fields)
-    except (
-        TypeError,
-        AttributeError,
-    ):  # the class needs torch tensors, or has changed since export
+    except (TypeError, AttributeError):  # the class needs torch tensors, or has changed
         return Record(fields)
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from tvm import ir
-
 from tessera_tvm.base.target import CpuTarget, Target
+from tessera_tvm.ir.ops import result_types
 from tessera_tvm.ir.types import nbytes
 from tessera_tvm.schedules import costs
 from tessera_tvm.tuning.tasks import Task, shape_at
@@ -20,8 +19,7 @@ def bandwidth(target: Target) -> float:
 
 def tensor_bytes(task: Task) -> int:
     """Returns the size of a kernel's operands and results, at the task's first set of sizes."""
-    ty = task.call.ty
-    types = [*(x.ty for x in task.tensors), *(ty.fields if isinstance(ty, ir.TupleType) else [ty])]
+    types = [*(x.ty for x in task.tensors), *result_types(task.call)]
     return sum(nbytes(shape_at(x, task.sizes[0]), str(x.dtype)) for x in types)
 
 

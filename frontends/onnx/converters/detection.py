@@ -16,7 +16,7 @@ from tessera_tvm.frontends.onnx.registry import Node, choice, converts
 from tessera_tvm.frontends.ops import indexing, shapes, sorting, special
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import dtype, shape, size_tensor
-from tessera_tvm.ir.loops import Loops, custom_kernel, load
+from tessera_tvm.ir.loops import Loops, Variable, custom_kernel, load
 from tessera_tvm.ir.types import Dim, Value, as_expr
 
 
@@ -34,22 +34,21 @@ def _suppress(loops: Loops, *buffers: tirx.Buffer) -> None:
         return tirx.max(corners[2] - corners[0], zero) * tirx.max(corners[3] - corners[1], zero)
 
     with loops.range(batches, "b") as b, loops.range(classes, "c", parallel=True) as c:
-        found = loops.local("found", "int64")
-        loops.store(found, as_expr(0), 0)
+        found = Variable(loops, "found", 0)
         with loops.range(count) as i:
-            has_room = load(found, 0) < load(most, 0)
+            has_room = found.get() < load(most, 0)
             loops.store(kept, tirx.Select(has_room, load(eligible, b, c, i), as_expr(0)), b, c, i)
             with loops.when(load(kept, b, c, i) > 0):
                 box = [loops.let(load(boxes, b, load(order, b, c, i), k)) for k in range(4)]
-                with loops.range(load(found, 0), "j") as j:
+                with loops.range(found.get(), "j") as j:
                     other = [loops.let(load(boxes, b, load(chosen, b, c, j), k)) for k in range(4)]
                     inner = [(tirx.max if k < 2 else tirx.min)(box[k], other[k]) for k in range(4)]
                     shared = loops.let(area(inner))
                     ratio = shared / (area(box) + area(other) - shared)
                     with loops.when(tirx.And(shared > zero, ratio > load(limit, 0))):
                         loops.store(kept, as_expr(0), b, c, i)
-                loops.store(chosen, load(order, b, c, i), b, c, load(found, 0))
-                loops.store(found, load(found, 0) + load(kept, b, c, i), 0)
+                loops.store(chosen, load(order, b, c, i), b, c, found.get())
+                found.set(found.get() + load(kept, b, c, i))
 
 
 @converts("NonMaxSuppression")

@@ -12,34 +12,19 @@ from tvm import ir, relax
 
 from tessera_tvm.codegen.host.emitter import Addresses, HostEmitter
 from tessera_tvm.ir.graph import Graph
-from tessera_tvm.ir.loops import load
-from tessera_tvm.ir.types import Dim, as_expr, type_nbytes, type_shape
+from tessera_tvm.ir.loops import Variable, load
+from tessera_tvm.ir.types import as_expr, type_nbytes, type_shape
 
 # Emits a body on the given input addresses, and returns the address and type of each result.
 EmitBody = Callable[[Graph, Addresses], list[tuple[ir.Expr, ir.Type]]]
-
-
-class _Variable:
-    """A mutable int64 variable of the host function."""
-
-    def __init__(self, host: HostEmitter, value: Dim = 0) -> None:
-        self._loops = host.loops
-        self._array = host.loops.local("cell", "int64")
-        self.set(value)
-
-    def get(self) -> ir.Expr:
-        return load(self._array, 0)
-
-    def set(self, value: Dim) -> None:
-        self._loops.store(self._array, as_expr(value), 0)
 
 
 class _TensorVariable:
     """Holds the address and the sizes of the tensor that was last assigned to it."""
 
     def __init__(self, host: HostEmitter, ty: relax.TensorType) -> None:
-        self._host, self.address = host, _Variable(host)
-        self._sizes = [_Variable(host) for _ in range(ty.ndim)]
+        self._host, self.address = host, Variable(host.loops, "cell", 0)
+        self._sizes = [Variable(host.loops, "cell", 0) for _ in range(ty.ndim)]
 
     def assign(self, address: ir.Expr, ty: relax.TensorType) -> None:
         self.address.set(address)
@@ -59,8 +44,8 @@ class _Stack:
 
     def __init__(self, host: HostEmitter, ty: relax.TensorType) -> None:
         self._host, self._size = host, as_expr(type_nbytes(ty))
-        self._capacity = _Variable(host, 1)
-        self.address = _Variable(host, host.allocate(self._size))
+        self._capacity = Variable(host.loops, "cell", 1)
+        self.address = Variable(host.loops, "cell", host.allocate(self._size))
 
     def put(self, position: ir.Expr, source: ir.Expr) -> None:
         host, address = self._host, self.address.get()
@@ -103,7 +88,8 @@ def emit_loop(host: HostEmitter, call: ir.Call, given: Addresses, emit_body: Emi
         state[-1].assign(host.allocate(type_nbytes(x.ty)), x.ty)
         host.copy(state[-1].address.get(), source, type_nbytes(x.ty))
     stacks = [_Stack(host, x.ty) for x in body.outputs[1 + count :]]
-    running, done = _Variable(host, _read_flag(host, given[0])), _Variable(host)
+    running = Variable(host.loops, "cell", _read_flag(host, given[0]))
+    done = Variable(host.loops, "cell", 0)
 
     with host.loops.loop_while(running.get() > 0):
         inputs = [x.as_type(var.ty) for x, var in zip(state, body.inputs, strict=False)]

@@ -12,7 +12,7 @@ from tessera_tvm.base.target import GpuTarget, Target
 from tessera_tvm.codegen.abi import call_checked, fail_if
 from tessera_tvm.ir import memory
 from tessera_tvm.ir.location import locations
-from tessera_tvm.ir.loops import Loops, buffer, load
+from tessera_tvm.ir.loops import Loops, Variable, buffer
 from tessera_tvm.ir.types import Dim, as_expr, nbytes
 from tessera_tvm.ir.weights import Weight, Weights
 from tessera_tvm.runtime.artifact import Site
@@ -76,10 +76,9 @@ class HostEmitter:
         return tirx.call_extern(dtype, f"{prefix}_{action}", *args)
 
     def allocate(self, size: Dim) -> ir.Expr:
-        block = self.loops.local("block", "int64")
-        self.loops.store(block, self._memory_call("int64", "alloc", _saturate(size)), 0)
-        fail_if(self.loops, tirx.EQ(load(block, 0), as_expr(0)))
-        return load(block, 0)
+        block = Variable(self.loops, "block", self._memory_call("int64", "alloc", _saturate(size)))
+        fail_if(self.loops, tirx.EQ(block.get(), as_expr(0)))
+        return block.get()
 
     def free(self, address: ir.Expr) -> None:
         self.loops.add(tirx.Evaluate(self._memory_call("void", "free", address)))

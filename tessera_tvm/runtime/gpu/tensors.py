@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, TypeGuard
 
 from tessera_tvm.base.errors import LaunchError
-from tessera_tvm.base.tensors import is_torch, numpy_dtype
+from tessera_tvm.base.tensors import is_torch, torch_dtype
 from tessera_tvm.runtime.gpu.driver import Gpu
 from tessera_tvm.runtime.signature import TensorSpec
 
@@ -52,16 +52,9 @@ def current_stream(ordinal: int) -> int:
 
 def empty(gpu: Gpu, spec: TensorSpec, shape: tuple[int, ...]) -> Tensor:
     """Allocates an output from PyTorch, so that it is ordered on the current stream as usual."""
-    torch = sys.modules["torch"]
-    if not hasattr(torch, spec.dtype):
-        raise LaunchError(
-            f"a result has dtype {spec.dtype}, which torch lacks",
-            code="E_LAUNCH_INVALID_DTYPE",
-            hints="call the model with NumPy arrays",
-        )
-    size = math.prod(shape) * numpy_dtype(spec.dtype).itemsize
+    torch, dtype = sys.modules["torch"], torch_dtype(spec.dtype)
+    size = math.prod(shape) * dtype.itemsize
     if size < 1 << 62:
         with suppress(torch.OutOfMemoryError):
-            dtype = getattr(torch, spec.dtype)
             return torch.empty(shape, dtype=dtype, device=f"cuda:{gpu.ordinal}")
     raise gpu.out_of_memory(size, f"output '{spec.name}'")
