@@ -141,7 +141,8 @@ def attention_block():
     weights = [tensor.from_numpy(normal(16, 16, seed=n) / 4, "bf16") for n in range(4)]
     heads = dist.tensor(x.shape, ShardSpec(("head",), ("tp",)), mesh, "bf16", x.numpy().__getitem__)
     result, sent = kinds_of(lambda: block(heads, *weights))
-    assert not sent and dist.local(result).shape == (2, 6 // mesh.size("tp"), 9, 16)
+    assert sent == ["comparison"] * (mesh.size("dp") > 1)  # replicas are checked, and none is sent
+    assert dist.local(result).shape == (2, 6 // mesh.size("tp"), 9, 16)
     close(result, block(x, *weights).numpy(), 0)
     assert not block(dist.tensor_like(heads), *weights).numpy().any()
 
