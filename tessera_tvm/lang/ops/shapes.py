@@ -143,7 +143,8 @@ def _subscript(x: torch.Tensor, *indices: torch.Tensor, key: tuple[object, ...])
     """The key is hashable: a tuple stands for a slice, and "tensor" for the next of `indices`."""
     rest = iter(indices)
     parts: list[Any] = [builtins.slice(*k) if type(k) is tuple else k for k in key]
-    return x[tuple(next(rest) if k == "tensor" else k for k in parts)]
+    parts = [next(rest) if k == "tensor" else k for k in parts]
+    return x[tuple(parts)]
 
 
 @operator
