@@ -127,8 +127,8 @@ def as_indices(name: str, given: object, size: dims.Size, allow_negative: bool =
 
 @define(axes=axis_rules.gathering)
 def _gather(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
-    taken = x[(*[builtins.slice(None)] * axis, indices.flatten())]
-    return taken.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    key: list[builtins.slice | torch.Tensor] = [*[builtins.slice(None)] * axis, indices.flatten()]
+    return x[tuple(key)].reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
 @operator
@@ -143,8 +143,7 @@ def _subscript(x: torch.Tensor, *indices: torch.Tensor, key: tuple[object, ...])
     """The key is hashable: a tuple stands for a slice, and "tensor" for the next of `indices`."""
     rest = iter(indices)
     parts: list[Any] = [builtins.slice(*k) if type(k) is tuple else k for k in key]
-    parts = [next(rest) if k == "tensor" else k for k in parts]
-    return x[tuple(parts)]
+    return x[tuple(next(rest) if k == "tensor" else k for k in parts)]
 
 
 @operator
