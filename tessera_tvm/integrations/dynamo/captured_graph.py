@@ -16,8 +16,8 @@ from tessera_tvm.frontends.torch.fx.programs import outputs_of
 from tessera_tvm.frontends.torch.internals import sympy_expr
 from tessera_tvm.frontends.torch.tracing import locations
 
-# The arguments of one call. Those that `CapturedGraph` lists as sizes or integers are really ints.
-Args = Sequence[torch.Tensor]
+# The arguments of one call: tensors, and ints where `CapturedGraph` lists a size or an integer.
+Args = Sequence[Any]
 
 _ROOT = re.compile(r"^[LG]\['[^']*'\]")
 _STEP = re.compile(r"\w+")
