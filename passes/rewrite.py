@@ -8,9 +8,10 @@ the call's source location, and share any call that was made before.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from types import ModuleType
 
 import tvm_ffi
@@ -28,7 +29,7 @@ ANY = "*"
 Apply = Callable[[ir.Call], Value | None]  # returns the call's replacement, or None to keep it
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
     name: str
     operators: frozenset[str]
@@ -46,6 +47,11 @@ def rules_of(*modules: ModuleType) -> tuple[Rule, ...]:
     return tuple(x for module in modules for x in vars(module).values() if isinstance(x, Rule))
 
 
+@lru_cache(maxsize=4096)
+def _rules_for(operator: str, rules: tuple[Rule, ...]) -> list[Rule]:
+    return [x for x in rules if operator and x.operators & {operator, ANY}]
+
+
 class Rewriter(builder.Builder):
     """A builder that rebuilds one function, and offers each call to the rules before binding it."""
 
@@ -57,7 +63,7 @@ class Rewriter(builder.Builder):
         self.origin: ir.Var = None  # the variable of `graph` that is being rewritten
         self.mapped: dict[ir.Var, Value] = {}  # the replacement of each variable of `graph`
         self.notes: dict[Hashable, Value | bool] = {}  # rules keep their own state here
-        self._rules_for = cache(lambda op: [x for x in rules if op and x.operators & {op, ANY}])
+        self._rules = tuple(rules)
         self._uses: Counter[Value] = Counter()
         self._emitted: dict[Hashable, list[tuple[Value, Value]]] = defaultdict(list)
         self.adopt_weights(self.graph.weights)
@@ -70,6 +76,15 @@ class Rewriter(builder.Builder):
             forwarded = any(result.same_as(operand) for operand in operands(value))
             self._uses[result] += len(self.graph.users[binding.var]) - forwarded
         return [self.mapped.get(output, output) for output in self.graph.outputs]
+
+    @contextmanager
+    def also_applying(self, rules: Sequence[Rule]) -> Iterator[None]:
+        """Offers the calls that are emitted within the block to `rules` first."""
+        own, self._rules = self._rules, (*rules, *self._rules)
+        try:
+            yield
+        finally:
+            self._rules = own
 
     def used_once(self, value: Value) -> bool:
         return self._uses[value] <= 1
@@ -85,7 +100,7 @@ class Rewriter(builder.Builder):
         for earlier, result in emitted:
             if tvm_ffi.structural_equal(earlier, value):
                 return result
-        attempts = (self._attempt(candidate, value) for candidate in self._rules_for(name))
+        attempts = (self._attempt(candidate, value) for candidate in _rules_for(name, self._rules))
         result = next((result for result in attempts if result is not None), None)
         emitted.append((value, super().bind(value) if result is None else result))
         return emitted[-1][1]

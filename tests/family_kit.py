@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 import tvm
 from torch.utils import _pytree as pytree
 
@@ -50,6 +51,7 @@ def assert_plans_match_reference(name, source, *inputs, target="cpu", tolerance=
             model = tessera.compile(program, **options)
             assert f"# reason: {plans[done].reason}\n" in model.inspect("schedule")
             for pair in zip(pytree.tree_leaves(model(*inputs)), expected, strict=True):
-                np.testing.assert_allclose(*pair, tolerance, tolerance, err_msg=str(plans[done]))
+                wide = [x.double() if isinstance(x, torch.Tensor) else x.astype("f8") for x in pair]
+                np.testing.assert_allclose(*wide, tolerance, tolerance, err_msg=str(plans[done]))
             if done + 1 == len(plans):
                 break

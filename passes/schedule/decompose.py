@@ -9,11 +9,12 @@ from tvm import ir
 from tvm.relax import op as R
 
 from tessera_tvm.ir import ops
-from tessera_tvm.ir.builder import dtype, shape
+from tessera_tvm.ir.builder import dtype, emit, shape
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import Value, is_float, is_one, numel
 from tessera_tvm.passes.context import context
-from tessera_tvm.passes.rewrite import ANY, rewriter, rule
+from tessera_tvm.passes.rewrite import ANY, rewriter, rule, rules_of
+from tessera_tvm.passes.sanitize import canonicalize, dtypes, guards, indices, statistics
 from tessera_tvm.schedules.dispatch import family_of, family_of_operator
 from tessera_tvm.schedules.families import FAMILIES
 
@@ -21,6 +22,8 @@ CHOICES = tuple(
     dict.fromkeys(x.switch(name) for x in FAMILIES.values() if x.reference for name in x.anchors)
 )
 
+# A reference is expanded after the `sanitize` pass, and its operators need the same repairs.
+_SANITIZERS = rules_of(canonicalize, dtypes, statistics, indices, guards)
 _LONG_REDUCTION, _MAX_PIECES = 1 << 17, 64
 
 
@@ -29,10 +32,11 @@ def reference_for(call: ir.Call) -> Value | None:
     family = family_of_operator(op_name(call))
     if family is None or family.reference is None:
         return None
-    results = family.reference(call)
-    if not isinstance(results, list | tuple):
-        return results
-    return ir.Tuple(list(results)) if isinstance(call.ty, ir.TupleType) else results[0]
+    with rewriter().also_applying(_SANITIZERS):
+        results = family.reference(call)
+        if isinstance(results, list | tuple):
+            results = ir.Tuple(list(results)) if isinstance(call.ty, ir.TupleType) else results[0]
+        return emit(results)
 
 
 @rule(ANY, required=True)

@@ -16,7 +16,7 @@ from tessera_tvm.ir.weights import Weight
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import ANY, rewrite, rewriter, rule
 from tessera_tvm.passes.schedule.decompose import reference_for
-from tessera_tvm.schedules.dispatch import family_of
+from tessera_tvm.schedules.dispatch import family_of, family_of_operator
 
 # The host function runs these, on tensors in memory.
 _CONTROL = ("tessera.cond", "tessera.loop")
@@ -58,11 +58,11 @@ def use_tvm_definition(call: ir.Call) -> Value | None:
     legalize = call.op.get_attr("FLegalize")
     result = None if legalize is None else legalize(rewriter().blocks, call)
     if result is None or result.same_as(call):
-        raise CompileError(
-            f"{call.op.name} has no kernel for these operands",
-            code="E_UNSUPPORTED_OP",
-            hints=["write it with other Relax operators, or as a TIR function under call_tir"],
-        )
+        hint = "write it with other Relax operators, or as a TIR function under call_tir"
+        if op_name(call).startswith("tessera.") and not family_of_operator(op_name(call)):
+            hint = "no family has it as an anchor: import its Family in schedules/families"
+        message = f"{call.op.name} has no kernel for these operands"
+        raise CompileError(message, code="E_UNSUPPORTED_OP", hints=hint)
     return result
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -48,14 +48,14 @@ def loop_knobs(call: ir.Call, target: CpuTarget) -> Knobs:
 
 
 def with_loop_plan(
-    emit: Callable[[CpuKernel, LoopPlan], None],
+    emit: Callable[[CpuKernel, LoopPlan], None], ordering: Sequence[str] = ()
 ) -> Implementation[LoopPlan, CpuTarget]:
     """Returns the implementation for an emitter that needs no other plan than a `LoopPlan`."""
     return Implementation(
         LoopPlan,
         choose_loops,
         emit,
-        lambda plan, call, target: Space(plan, loop_knobs(call, target)),
+        lambda plan, call, target: Space(plan, loop_knobs(call, target), ordering=ordering),
     )
 
 

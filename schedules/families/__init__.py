@@ -1,4 +1,4 @@
-"""The registry of kernel families. Importing a `Family` here registers it."""
+"""The registry of kernel families. To register a `Family`, add it to the imports below."""
 
 # ruff: noqa: F401
 from tessera_tvm.schedules.families.attention import ATTENTION

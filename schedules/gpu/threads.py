@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -44,11 +44,14 @@ def thread_knobs(target: GpuTarget) -> Knobs:
 
 
 def with_thread_plan(
-    emit: Callable[[GpuKernel, ThreadPlan], None],
+    emit: Callable[[GpuKernel, ThreadPlan], None], ordering: Sequence[str] = ()
 ) -> Implementation[ThreadPlan, GpuTarget]:
     """Returns the implementation for an emitter that needs no other plan than a `ThreadPlan`."""
     return Implementation(
-        ThreadPlan, choose_threads, emit, lambda plan, _, target: Space(plan, thread_knobs(target))
+        ThreadPlan,
+        choose_threads,
+        emit,
+        lambda plan, _, target: Space(plan, thread_knobs(target), ordering=ordering),
     )
 
 

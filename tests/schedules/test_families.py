@@ -136,6 +136,28 @@ def test_the_reference_runs_on_a_device_without_an_implementation(monkeypatch):
     _check(tessera.compile(module_of(both, X), **GPU), X, False)
 
 
+def test_a_reference_gets_the_sanitizers_repairs(monkeypatch):
+    """TVM's own argmax skips a NaN, and its `take` would read past the end."""
+
+    def reference(call):
+        (x,) = call.args
+        positions = R.argmax(x, 1)
+        return R.take(R.max(x, 1), positions), positions
+
+    monkeypatch.setitem(FAMILIES, "top1", dataclasses.replace(TOP1, reference=reference))
+    x = np.float32([[1, np.nan, 2], [5, 4, 3]])
+    model = tessera.compile(module_of(both, x), opt_level=0)
+    np.testing.assert_array_equal(model(x)[1], [1, 0])
+    with pytest.raises(tessera.errors.TesseraError, match="E_ILLEGAL_ADDRESS"):
+        model(np.float32([[1, 2, 3], [5, 4, 3]]))
+
+
+def test_an_operator_whose_family_is_not_registered_says_so(monkeypatch):
+    monkeypatch.delitem(FAMILIES, "top1")
+    with pytest.raises(tessera.errors.CompileError, match="import its Family"):
+        tessera.compile(module_of(both, X))
+
+
 def test_tuning_builds_a_kernel_with_two_results():
     task = make_tuner(module_of(top1, X), None, None, None, False).tasks[0]
     assert task.key.op.startswith("test_top1#")
