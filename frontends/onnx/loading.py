@@ -61,6 +61,16 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from attribute.graphs
 
 
+def reads_of(node: onnx.NodeProto) -> Iterator[str]:
+    """Yields a node's operands, including the outer values that its subgraphs capture."""
+    yield from filter(None, node.input)
+    for graph in subgraphs(node):
+        own = {x.name for x in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [x for inner in graph.node for x in reads_of(inner)]
+        yield from (name for name in (*read, *(x.name for x in graph.output)) if name not in own)
+
+
 def _check_nesting(graph: onnx.GraphProto, depth: int, where: str) -> None:
     if depth > MAX_NESTING:
         message = f"the model nests graphs more than {MAX_NESTING} deep"

@@ -7,23 +7,13 @@ from collections.abc import Sequence
 
 import onnx
 
-from tessera_tvm.frontends.onnx.loading import subgraphs
-
-
-def _reads(node: onnx.NodeProto) -> set[str]:
-    """Returns the names that a node reads, including those that its subgraphs capture."""
-    names = set(node.input)
-    for graph in subgraphs(node):
-        own = {value.name for value in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        names |= {output.name for output in graph.output}.union(*map(_reads, graph.node)) - own
-    return names
+from tessera_tvm.frontends.onnx.loading import reads_of
 
 
 def in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     """Delays each node until its inputs are defined. Nodes in a cycle come last."""
     pending = {name for node in nodes for name in node.output if name}
-    reads = list(map(_reads, nodes))
+    reads = [set(reads_of(node)) for node in nodes]
     waiting: dict[str, list[int]] = defaultdict(list)
     order = []
     ready = list(reversed(range(len(nodes))))

@@ -1,4 +1,4 @@
-"""Converts a graph node by node, inlining loading.subgraphs and functions."""
+"""Converts a graph node by node, inlining subgraphs and functions."""
 
 from __future__ import annotations
 

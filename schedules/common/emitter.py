@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tvm import ir, tirx
 
-from tessera_tvm.ir.loops import Loops, load
+from tessera_tvm.ir.loops import Loops, Variable, load
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.index import Coord
@@ -15,19 +15,15 @@ from tessera_tvm.schedules.common.vector import Vector
 Combine = Callable[[Vector, Vector], Vector]
 
 
-class Register:
+class Register(Variable):
     """A mutable scalar or vector. The code generator keeps it in a machine register."""
 
     def __init__(self, loops: Loops, value: Vector, name: str) -> None:
-        self._loops, self._count = loops, ix.lane_count(value)
-        self._slot = loops.local(name, str(value.ty))
-        self.set(value)
-
-    def get(self) -> Vector:
-        return load(self._slot, 0)
+        self._count = ix.lane_count(value)
+        super().__init__(loops, name, value)
 
     def set(self, value: Vector) -> None:
-        self._loops.store(self._slot, vec.splat(value, self._count), 0)
+        super().set(vec.splat(value, self._count))
 
 
 class Emitter(Loops):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeAlias, TypeVar, cast
@@ -10,8 +11,8 @@ import tvm
 
 from tessera_tvm.base import config
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.base.flags import check_flag
 from tessera_tvm.base.modes import NUMERICS
+from tessera_tvm.base.options import check_flag
 from tessera_tvm.base.target import CpuTarget, GpuTarget, Target, described_cores, resolve
 from tessera_tvm.codegen.cpu.machine import machine_of
 from tessera_tvm.compiler import pass_context
@@ -74,6 +75,9 @@ def check_options(
         _check_keep_float32(keep_float32, precision),
     )
     return _apply_numerics(options, NUMERICS.get())
+
+
+OPTION_NAMES = tuple(inspect.signature(check_options).parameters)
 
 
 def _check_keep_float32(keep_float32: Iterable[str], precision: str | None) -> tuple[str, ...]:

@@ -15,9 +15,9 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from tessera_tvm.base import display
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.base.files import atomic_write
-from tessera_tvm.base.flags import check_number
+from tessera_tvm.base.files import write_text
 from tessera_tvm.base.logging import LOG
+from tessera_tvm.base.options import check_number
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.debug.cases import CODE_OPTIONS, DebugCase, open_case
 from tessera_tvm.debug.model_files import open_source
@@ -92,8 +92,7 @@ class Table(dict[str, Report]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JUnit XML to a .xml file, Markdown to a .md file, and JSON to any other."""
         write = {".xml": self.to_junit, ".md": self.to_markdown}.get(Path(path).suffix.lower())
-        with atomic_write(path) as file:
-            file.write((write() if write else json.dumps(self.as_dict(), indent=2)).encode())
+        write_text(path, write() if write else json.dumps(self.as_dict(), indent=2))
 
 
 def triage_folder(folder: str | os.PathLike[str], **options: object) -> Table:

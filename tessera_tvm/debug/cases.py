@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -14,9 +13,9 @@ import tvm
 
 from tessera_tvm.base import dumps
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.base.flags import check_number
 from tessera_tvm.base.isolation import Limits
-from tessera_tvm.compiler.options import check_options
+from tessera_tvm.base.options import check_names, check_number
+from tessera_tvm.compiler.options import OPTION_NAMES, check_options
 from tessera_tvm.compiler.program import Program
 from tessera_tvm.debug import plugins
 from tessera_tvm.debug.model_files import open_source
@@ -28,8 +27,8 @@ from tessera_tvm.verify.samples import SampleSpec, Sampling
 
 DEFAULT_TIMEOUT = 600.0
 # The options of `compile` that change the generated code, and so cannot apply to an artifact.
-CODE_OPTIONS = [name for name in inspect.signature(check_options).parameters if name != "threads"]
-_OWN_OPTIONS = "dynamic_shapes, samples, vary, seed, timeout, memory_limit, tolerance, plugins"
+CODE_OPTIONS = [name for name in OPTION_NAMES if name != "threads"]
+_OWN_OPTIONS = "dynamic_shapes samples vary seed timeout memory_limit tolerance plugins"
 
 
 @dataclass(frozen=True)
@@ -132,10 +131,7 @@ def open_case(source: object, example_inputs: object, arguments: Mapping[str, An
 
 
 def _check_compile_options(options: Mapping[str, object]) -> dict[str, Any]:
-    known = (*CODE_OPTIONS, "threads")
-    if unknown := [name for name in options if name not in known]:
-        hint = f"the options are {_OWN_OPTIONS}, {', '.join(known)}"
-        raise OptionError(f"there is no option {unknown[0]!r}", where=unknown[0], hints=hint)
+    check_names(options, [*_OWN_OPTIONS.split(), *OPTION_NAMES])
     # Each trial reads the options again, which an iterator would not allow.
     kept: dict[str, Any] = {k: [*v] if isinstance(v, Iterator) else v for k, v in options.items()}
     check_options(**kept)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tessera_tvm.base import dumps
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.base.flags import check_number
+from tessera_tvm.base.options import check_number
 from tessera_tvm.debug.cases import DEFAULT_TIMEOUT, DebugCase, open_case
 from tessera_tvm.debug.crash_dumps import write_dump
 from tessera_tvm.debug.delta_debugging import OperatorSearch

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tessera_tvm.debug.operators import Operator, OperatorGraph
-from tessera_tvm.frontends.onnx.loading import subgraphs
+from tessera_tvm.frontends.onnx.loading import reads_of
 from tessera_tvm.frontends.onnx.locations import node_location
 from tessera_tvm.verify.model_under_test import Source
 from tessera_tvm.verify.onnx_reference import (
@@ -28,7 +28,7 @@ class OnnxGraph(OperatorGraph):
         self._model, self._inputs = load_model(source), inputs
         graph = self._model.graph
         self.operators = [
-            Operator(n.op_type, node_location(n), tuple(_reads(n)), tuple(filter(None, n.output)))
+            Operator(n.op_type, node_location(n), tuple(reads_of(n)), tuple(filter(None, n.output)))
             for n in graph.node
         ]
         self.results = [output.name for output in graph.output]
@@ -81,16 +81,6 @@ class OnnxGraph(OperatorGraph):
         )
         model.ir_version = max(original.ir_version, 4)  # before 4, weights must be inputs too
         return model, inputs
-
-
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    """Yields a node's operands, including the outer values that its subgraphs capture."""
-    yield from filter(None, node.input)
-    for graph in subgraphs(node):
-        own = {x.name for x in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        read = [x for inner in graph.node for x in _reads(inner)] + [x.name for x in graph.output]
-        yield from (name for name in read if name not in own)
 
 
 def _value_info(name: str, value: OnnxValue) -> onnx.ValueInfoProto:

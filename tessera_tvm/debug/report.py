@@ -19,7 +19,7 @@ from typing import Any
 from tessera_tvm.base import config
 from tessera_tvm.base.display import Document, fact_table
 from tessera_tvm.base.errors import TESSERA_OK, ArtifactError, Location, Severity, TesseraError
-from tessera_tvm.base.files import atomic_write
+from tessera_tvm.base.files import write_text
 from tessera_tvm.debug.categories import ADVICE, categorize
 
 PHASES = ("export", "import", "compile", "run", "verify")
@@ -132,8 +132,7 @@ class Report:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes Markdown if the name ends in .md, and otherwise JSON."""
         is_markdown = Path(path).suffix.lower() == ".md"
-        with atomic_write(path) as file:
-            file.write((self.to_markdown() if is_markdown else self.to_json()).encode())
+        write_text(path, self.to_markdown() if is_markdown else self.to_json())
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Report:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import re
 import time
@@ -12,10 +11,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tessera_tvm.base.errors import Location, OptionError, TesseraError
+from tessera_tvm.base.options import check_names
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.kernel_info import kernel_facts
 from tessera_tvm.compiler.lowering import Lowering
-from tessera_tvm.compiler.options import check_options
+from tessera_tvm.compiler.options import OPTION_NAMES, check_options
 from tessera_tvm.compiler.pass_trace import PassTrace
 from tessera_tvm.compiler.program import import_model
 from tessera_tvm.ir.printer import Line, module_lines
@@ -137,11 +137,9 @@ def build(source: object, given: object, options: dict[str, Any], until: str = "
         artifact = model._artifact
         trace = artifact.ir.load() if isinstance(artifact.ir, PassTrace) else None
         return Build(artifact.name, artifact, trace, None, model.threads, examples)
-    shapes, names = options.pop("dynamic_shapes", None), inspect.signature(check_options).parameters
+    check_names(options, ["dynamic_shapes", "timeout", *OPTION_NAMES])
+    shapes = options.pop("dynamic_shapes", None)
     timeout = check_timeout(options.pop("timeout", None)) or _TIMEOUT
-    if unknown := set(options) - set(names):
-        hint = f"use dynamic_shapes, timeout, {', '.join(names)}"
-        raise OptionError(f"there is no option {min(unknown)!r}", hints=hint)
     checked = check_options(**options)
     name, threads = type(source).__name__, options.get("threads")
     result = Build(name, threads=threads, examples=examples, timeout=timeout)

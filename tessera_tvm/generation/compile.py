@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from tessera_tvm.base.errors import OptionError
+from tessera_tvm.base.options import check_names, require
+from tessera_tvm.compiler.options import OPTION_NAMES
 from tessera_tvm.compiler.program import import_model
 from tessera_tvm.driver import api
 from tessera_tvm.generation.generator import Generator
@@ -15,9 +15,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _USUAL_LENGTH = 2048
-_OPTIONS = sorted(
-    {*inspect.signature(api.compile).parameters} - {"source", "example_inputs", "dynamic_shapes"}
-)
 
 
 def compile_generator(
@@ -33,15 +30,12 @@ def compile_generator(
 
     from tessera_tvm.generation.causal_lm import as_step, unsupported_model
 
-    if unknown := [name for name in options if name not in _OPTIONS]:
-        hint = f"the options are max_length, {', '.join(_OPTIONS)}"
-        raise OptionError(f"there is no option {unknown[0]!r}", where=unknown[0], hints=hint)
+    check_names(options, ["max_length", "timeout", *OPTION_NAMES])
     with as_step(model) as (step, examples):
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
         length = min(limit, _USUAL_LENGTH) if max_length is None else max_length
-        if not isinstance(length, Integral) or not 8 <= int(length) <= limit:
-            hint = f"this model takes from 8 to {limit} tokens"
-            raise OptionError(f"max_length cannot be {length!r}", where="max_length", hints=hint)
+        fits = isinstance(length, Integral) and 8 <= int(length) <= limit
+        require(fits, "max_length", length, f"this model takes from 8 to {limit} tokens")
         count, past = Dim("count", min=1, max=int(length)), Dim("past", min=0, max=int(length) - 1)
         sizes = {0: count}, tuple({0: past} for _ in examples[1:])
         program = import_model(step, examples, dynamic_shapes=sizes)

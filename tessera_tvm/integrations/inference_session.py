@@ -15,11 +15,12 @@ import numpy as np
 import onnx
 
 from tessera_tvm.base import errors
+from tessera_tvm.base.options import check_names
 from tessera_tvm.compiler.options import as_tuple
 from tessera_tvm.driver.deferred import DeferredCompiler
 from tessera_tvm.frontends.onnx import loading
 from tessera_tvm.integrations.onnx_node_args import NodeArg, describe, describe_outputs
-from tessera_tvm.integrations.onnx_runner import Runner, check_option_names, invalid_argument
+from tessera_tvm.integrations.onnx_runner import CPU_OPTIONS, Runner, invalid_argument
 
 _PROVIDER = "CPUExecutionProvider"
 ProviderOptions = Mapping[str, object]
@@ -137,7 +138,7 @@ class InferenceSession:
     ) -> None:
         self._settings = settings = _checked_session_options(sess_options)
         self.set_providers(providers, provider_options)
-        check_option_names(options)
+        check_names(options, CPU_OPTIONS)
         compiler = DeferredCompiler(_compile_options(settings, options))
         path, self._model = _read(path_or_bytes)
         _fix_dimensions(self._model, settings._sizes)

@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tessera_tvm.base.errors import LaunchError, OptionError
+from tessera_tvm.base.errors import LaunchError
 from tessera_tvm.base.tensors import numpy_dtype
+from tessera_tvm.compiler.options import OPTION_NAMES
 from tessera_tvm.frontends.onnx import external_data
 from tessera_tvm.frontends.onnx.importer import import_onnx
 from tessera_tvm.frontends.onnx.inputs import declared_dtype
@@ -22,14 +23,8 @@ from tessera_tvm.frontends.onnx.loading import initializers
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.runtime.model import CompiledModel
 
-_OPTIONS = "opt_level precision keep_float32 disabled_passes extra_passes threads guards timeout"
-
-
-def check_option_names(options: Mapping[str, object]) -> None:
-    """Allows only those options of `compile` that keep a model on this CPU."""
-    if unknown := [name for name in options if name not in _OPTIONS.split()]:
-        hint = f"the options are {_OPTIONS.replace(' ', ', ')}"
-        raise OptionError(f"there is no option {unknown[0]!r}", where=unknown[0], hints=hint)
+# The options of `compile` that keep a model on this CPU.
+CPU_OPTIONS = [x for x in (*OPTION_NAMES, "timeout") if x not in ("target", "emulate")]
 
 
 def invalid_argument(problem: str, where: str, hint: str) -> LaunchError:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tessera_tvm.base.errors import NumericsError, OptionError
-from tessera_tvm.base.flags import check_number
+from tessera_tvm.base.options import check_number
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.compiler.assemble import assemble, check_toolchain
 from tessera_tvm.compiler.lowering import Lowering

@@ -17,8 +17,8 @@ import numpy as np
 from tessera_tvm.base import config, dumps
 from tessera_tvm.base.display import Document, fact_table, format_si
 from tessera_tvm.base.errors import NumericsError, OptionError, TesseraError
-from tessera_tvm.base.flags import check_flag
 from tessera_tvm.base.modes import NUMERICS
+from tessera_tvm.base.options import check_flag
 from tessera_tvm.base.shared_definitions import CONSTANTS
 from tessera_tvm.base.tensors import is_torch, to_numpy, to_torch
 from tessera_tvm.runtime import collectives, container, host, layouts, pickling, recording

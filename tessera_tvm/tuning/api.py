@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 from tessera_tvm.base import tuning_records
 from tessera_tvm.base.display import show
 from tessera_tvm.base.errors import AutotuneError, LaunchError, OptionError
-from tessera_tvm.base.flags import check_flag
 from tessera_tvm.base.logging import LOG
+from tessera_tvm.base.options import check_flag, check_names, check_number
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.base.tuning_records import TuningRecord
 from tessera_tvm.compiler.assemble import check_toolchain
-from tessera_tvm.compiler.options import check_options
+from tessera_tvm.compiler.options import OPTION_NAMES, check_options
 from tessera_tvm.compiler.program import import_model
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.passes.context import Options
@@ -30,7 +28,6 @@ from tessera_tvm.tuning.report import is_interactive, trial_progress
 from tessera_tvm.tuning.tuner import Tuner
 
 QUICK_SECONDS = 15.0
-_OPTIONS = "opt_level precision keep_float32 disabled_passes extra_passes threads guards emulate"
 
 
 def tune(
@@ -82,9 +79,7 @@ def make_tuner(
     **options: Any,
 ) -> Tuner:
     policy = "fast" if check_flag("reorder", reorder) else "stable"
-    if unknown := set(options) - {"target", *_OPTIONS.split()}:
-        hint = f"of compile's options, tune takes {_OPTIONS.replace(' ', ', ')}"
-        raise OptionError(f"there is no option {min(unknown)!r}", hints=hint)
+    check_names(options, OPTION_NAMES)
     checked = replace(check_options(**options), whole_model=True)
     _check_tunable(checked)
     check_toolchain(checked.target)
@@ -107,9 +102,7 @@ def _check_tunable(options: Options) -> None:
 def run_tuner(
     tuner: Tuner, budget: float, rpc: str | None, kit: str | os.PathLike[str] | None, verbose: bool
 ) -> None:
-    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
-        hint = "give a number of seconds, 0 or more"
-        raise OptionError(f"the budget cannot be {budget!r}", where="budget", hints=hint)
+    check_number("budget", budget, 0)
     if rpc is not None and kit is not None:
         raise OptionError("rpc and kit are two ways to measure elsewhere", hints="give one of them")
     if not isinstance(kit, str | os.PathLike | None):

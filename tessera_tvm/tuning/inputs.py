@@ -14,9 +14,9 @@ from tessera_tvm.base.logging import LOG
 from tessera_tvm.base.tensors import is_torch, numpy_dtype, to_numpy
 from tessera_tvm.runtime.inputs import Input
 from tessera_tvm.runtime.signature import Signature, TensorSpec
-from tessera_tvm.runtime.structure import flatten_arguments
 from tessera_tvm.tuning.measurement.measure import Calls
 from tessera_tvm.tuning.tasks import Sizes
+from tessera_tvm.verify.inputs import as_example, flatten_example
 from tessera_tvm.verify.sizes import batch_symbols, shape_at
 from tessera_tvm.verify.values import random_array
 
@@ -34,10 +34,7 @@ class TuningInputs:
         self._examples: dict[int, np.ndarray] = {}
         given: dict[str, Any] = {}
         if examples is not None:
-            flat: list[Any] = [None] * len(signature.inputs)
-            listed = examples if isinstance(examples, tuple | list | Mapping) else (examples,)
-            args, named = ((), listed) if isinstance(listed, Mapping) else (listed, {})
-            flatten_arguments(signature.parameters, args, named, flat)
+            flat = flatten_example(signature, as_example(examples))
             for n, spec in self._specs.items():
                 value = to_numpy(flat[n]) if is_torch(flat[n]) else flat[n]
                 self._examples[n], _ = Input(spec, signature).from_numpy(value, given)

@@ -63,7 +63,7 @@ def make_inputs(
     An input comes from `given`, or else from `example` if its shape fits, or else is random.
     """
     random, specs = np.random.default_rng(seed), signature.inputs
-    completed = _complete(signature, given, _flatten(signature, example))
+    completed = _complete(signature, given, flatten_example(signature, example))
     return {n: _array(x, specs[n].name, specs[n].dtype, random) for n, x in completed.items()}
 
 
@@ -74,7 +74,7 @@ def made_up_inputs(
     placeholders: Sequence[object],
 ) -> tuple[str, ...]:
     """Names the inputs that `make_inputs` makes at random, or takes from a placeholder tensor."""
-    flat, placeholder_ids = _flatten(signature, example), set(map(id, placeholders))
+    flat, placeholder_ids = flatten_example(signature, example), set(map(id, placeholders))
     return tuple(
         signature.inputs[n].name
         for n, x in _complete(signature, given, flat).items()
@@ -105,7 +105,8 @@ def sizes_of(signature: Signature, shapes: Iterable[tuple[int, tuple[int, ...]]]
     return sizes
 
 
-def _flatten(signature: Signature, example: Example | None) -> list[Any]:
+def flatten_example(signature: Signature, example: Example | None) -> list[Any]:
+    """Returns the example's tensors by flat input, with None where it gives none."""
     flat = [None] * len(signature.inputs)
     if example is not None:
         flatten_arguments(signature.parameters, *split_example(example), flat)

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.base.flags import check_flag, check_number
+from tessera_tvm.base.options import check_flag, check_number
 from tessera_tvm.runtime.signature import Signature
 from tessera_tvm.runtime.structure import leaves
 from tessera_tvm.verify.inputs import (

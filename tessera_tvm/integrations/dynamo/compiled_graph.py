@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
 import warnings
 from collections.abc import Iterator
@@ -14,6 +13,8 @@ import torch
 
 from tessera_tvm.base.errors import LaunchError, OptionError, TesseraError
 from tessera_tvm.base.logging import LOG
+from tessera_tvm.base.options import check_names
+from tessera_tvm.compiler.options import OPTION_NAMES
 from tessera_tvm.compiler.program import Program, Subgraph
 from tessera_tvm.driver.api import compile
 from tessera_tvm.frontends.torch.internals import is_in_forward_ad
@@ -27,10 +28,6 @@ from tessera_tvm.passes.quantization.precision import QUANTIZED
 from tessera_tvm.runtime.model import resolve_threads
 
 _MAX_VARIANTS = 16  # for one build; each has its own copy of the folded weights
-_OPTIONS = sorted(
-    {"freezing", *inspect.signature(compile).parameters}
-    - {"source", "example_inputs", "dynamic_shapes"}
-)
 _SIZE_ERRORS = ("E_LAUNCH_INVALID_SHAPE", "E_LAUNCH_INVALID_ARGUMENT", "E_SHAPE_MISMATCH")
 
 
@@ -129,9 +126,7 @@ class CompiledGraph:
         if self._mode is not None:
             hint = 'leave it out; options={"opt_level": 3} searches for faster kernels'
             raise OptionError(f"there is no mode {self._mode!r}", where="mode", hints=hint)
-        if unknown := [name for name in self._options if name not in _OPTIONS]:
-            hint = f"the options are {', '.join(_OPTIONS)}"
-            raise OptionError(f"there is no option {unknown[0]!r}", where="options", hints=hint)
+        check_names(self._options, ["freezing", "timeout", *OPTION_NAMES])
         if not isinstance(self._is_frozen, bool):
             message = f"freezing must be True or False, not {self._is_frozen!r}"
             raise OptionError(message, where="options", hints="leave it out if weights may change")

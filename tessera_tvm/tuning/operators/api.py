@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 
-from tessera_tvm.base.errors import OptionError
-from tessera_tvm.base.flags import check_flag
+from tessera_tvm.base.options import check_flag, require
 from tessera_tvm.tuning.operators.specs import DTYPES, METRICS, OPERATORS, Plan, Result, Signature
 
 _MODES = ("cost_model", "measured", "hybrid")
@@ -24,11 +23,6 @@ _GPU_MODELS = {
     "rocm:gfx90a": "MI210 MI250 MI250X",
     "rocm:gfx942": "MI300 MI300A MI300X MI325X",
 }
-
-
-def _require(ok: bool, name: str, value: object, hint: str) -> None:
-    if not ok:
-        raise OptionError(f"{name} cannot be {value!r}", where=name, hints=hint)
 
 
 def _are_counts(values: Iterable[object]) -> bool:
@@ -52,22 +46,22 @@ def signature(
         arch: A target of `compile`, an architecture ("sm_90") or a GPU model ("GB200").
         policy: "stable" keeps the order of reductions, and "fast" need not.
     """
-    _require(isinstance(op, str) and op in OPERATORS, "op", op, f"use {', '.join(OPERATORS)}")
+    require(isinstance(op, str) and op in OPERATORS, "op", op, f"use {', '.join(OPERATORS)}")
     sizes = OPERATORS[op][0]
     fits = isinstance(shape, Sequence) and len(shape) == sizes.count(",") + 1 and _are_counts(shape)
-    _require(fits, "shape", shape, f"{op} takes ({sizes})")
+    require(fits, "shape", shape, f"{op} takes ({sizes})")
     name = str(dtype).removeprefix("torch.")
-    _require(name in DTYPES, "dtype", dtype, f"use {', '.join(DTYPES)}")
+    require(name in DTYPES, "dtype", dtype, f"use {', '.join(DTYPES)}")
     mesh = {} if mesh is None else mesh
     is_mesh = isinstance(mesh, Mapping) and _are_counts(mesh.values())
-    _require(is_mesh, "mesh", mesh, 'give a number of devices for each axis, as in {"tp": 8}')
-    _require(set(mesh) <= set(_MESH_AXES), "mesh", mesh, f"the axes are {', '.join(_MESH_AXES)}")
-    _require(policy in ("stable", "fast"), "policy", policy, 'use "stable" or "fast"')
+    require(is_mesh, "mesh", mesh, 'give a number of devices for each axis, as in {"tp": 8}')
+    require(set(mesh) <= set(_MESH_AXES), "mesh", mesh, f"the axes are {', '.join(_MESH_AXES)}")
+    require(policy in ("stable", "fast"), "policy", policy, 'use "stable" or "fast"')
     model = re.sub(r"[\s_-]", "", str(arch).upper())
     target = next((t for t, names in _GPU_MODELS.items() if model in names.split()), str(arch))
     target = re.sub(r"^(?=gfx)", "rocm:", re.sub(r"^(?=sm_)", "cuda:", target))
     known = target.partition(":")[0] in ("cpu", "cuda", "rocm")
-    _require(known, "arch", arch, f"use a target, or one of {' '.join(_GPU_MODELS.values())}")
+    require(known, "arch", arch, f"use a target, or one of {' '.join(_GPU_MODELS.values())}")
     axes = tuple(sorted((str(axis), int(n)) for axis, n in mesh.items() if n > 1))
     return Signature(op, tuple(map(int, shape)), name, axes, target, policy)
 
@@ -87,28 +81,28 @@ def plan(
         objectives: What to minimise, in order: "latency", "bytes_moved" or "HBM_util".
         constraints: Bounds on those, such as "<0.85", and "deterministic".
     """
-    _require(isinstance(signature, Signature), "signature", signature, "use autotune.signature")
+    require(isinstance(signature, Signature), "signature", signature, "use autotune.signature")
     given = {} if candidates is None else candidates
     are_lists = isinstance(given, Mapping) and all(
         isinstance(x, list | tuple | range) for x in given.values()
     )
-    _require(are_lists, "candidates", candidates, "give a list of values for each name")
+    require(are_lists, "candidates", candidates, "give a list of values for each name")
     for tile in given.get("tiles", ()):
         is_tile = isinstance(tile, list | tuple) and len(tile) == 3 and _are_counts(tile)
         is_count = _are_counts([tile])  # a CPU GEMM's plan has a field that is called `tiles`
-        _require(is_tile or is_count, "a tile", tile, "give (M, N, K)")
+        require(is_tile or is_count, "a tile", tile, "give (M, N, K)")
     for fused in given.get("fuse_bias", ()):
         check_flag("fuse_bias", fused)
     wanted = tuple(objectives) if isinstance(objectives, list | tuple) else (str(objectives),)
     are_metrics = bool(wanted) and all(x in METRICS for x in wanted)
-    _require(are_metrics, "objectives", objectives, f"use {', '.join(METRICS)}")
-    _require(isinstance(constraints or {}, Mapping), "constraints", constraints, "give a dict")
+    require(are_metrics, "objectives", objectives, f"use {', '.join(METRICS)}")
+    require(isinstance(constraints or {}, Mapping), "constraints", constraints, "give a dict")
     bounds, limits = dict(constraints or {}), []
     deterministic = check_flag("deterministic", bounds.pop("deterministic", False))
     for name, bound in bounds.items():
         found = re.fullmatch(r"\s*(<=|>=|<|>)\s*(\d*\.?\d+(?:e[-+]?\d+)?)\s*", str(bound))
         hint = f'bound one of {", ".join(METRICS)}, as in "<0.85"'
-        _require(name in METRICS and found is not None, "a constraint", {name: bound}, hint)
+        require(name in METRICS and found is not None, "a constraint", {name: bound}, hint)
         limits += [(name, found[1], float(found[2]))] if found else []
     values = {name: tuple(options) for name, options in given.items()}
     return Plan(signature, values, wanted, tuple(limits), deterministic)
@@ -127,7 +121,7 @@ def search(plan: Plan, mode: str = "hybrid") -> Result:
     from tessera_tvm.tuning.operators.tuner import OperatorTuner  # which loads the compiler
 
     chosen = str(mode).replace(" ", "_").replace("-", "_")
-    _require(chosen in _MODES, "mode", mode, f"use {', '.join(_MODES)}")
-    _require(isinstance(plan, Plan), "plan", plan, "use autotune.plan")
+    require(chosen in _MODES, "mode", mode, f"use {', '.join(_MODES)}")
+    require(isinstance(plan, Plan), "plan", plan, "use autotune.plan")
     ranking = OperatorTuner(plan).rank(chosen)
     return Result(**vars(ranking[0]), ranking=tuple(ranking))
