@@ -209,7 +209,7 @@ class Tensor:
         if self.is_symbolic and not self._node.inputs:
             return placeholder, (self._node.spec, self._node.sharding)
         state = {"_is_parameter": self._is_parameter}
-        return from_array, (self.numpy(), self._node.spec.dtype, CPU), state
+        return value, (self.numpy(), self._node.spec.dtype, CPU), state
 
     def __repr__(self) -> str:
         spec, mesh = self._node.spec, self._node.mesh
@@ -228,6 +228,11 @@ def from_array(array: Array, dtype: str, device: Device | None) -> Tensor:
     node.data, node.device = array, device
     node.count_bytes(array.nbytes)
     return Tensor(node)
+
+
+def value(array: Array, dtype: str, device: Device) -> Tensor:
+    """Rebuilds a pickled tensor. Stored pickles name this function and `Device`: move neither."""
+    return from_array(array, dtype, device)
 
 
 def from_sharded(

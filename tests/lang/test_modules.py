@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +28,12 @@ def test_a_program_serves_other_lines_and_other_numbers(compiles):
     first = (op.relu(x) * 2).numpy()
     np.testing.assert_array_equal((op.relu(x) * 4).numpy(), 2 * first)
     assert len(compiles) == 1
+
+
+def test_a_parameter_that_an_earlier_release_pickled_still_loads():
+    x = pickle.loads(Path(__file__).with_name("parameter.pickle").read_bytes())
+    total = graph.module(lambda: (x * 2).sum())
+    assert [id(p) for p in total.parameters()] == [id(x)] and float(total()) == 20
 
 
 def test_a_tensor_owns_its_values():
