@@ -113,7 +113,9 @@ class Reference:
     def result(self, function: Any) -> str | None:
         """The annotation, if it names a class of ours; which is noted, to be listed too."""
         function = inspect.unwrap(function)
-        annotation = str(function.__annotations__.get("return"))
+        annotation = function.__annotations__.get("return")
+        if not isinstance(annotation, str):  # drop the modules, as in `pathlib.Path`
+            annotation = re.sub(r"(\w+\.)+", "", inspect.formatannotation(annotation))
         named = [function.__globals__.get(word) for word in re.findall(r"\w+", annotation)]
         classes = [value for value in named if inspect.isclass(value) and _ours(value)]
         self.returned += classes

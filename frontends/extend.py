@@ -1,7 +1,5 @@
 """Implements `tessera.converts`, with which a user adds an operator to either front end."""
 
-from __future__ import annotations
-
 import sys
 from collections import defaultdict
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Imports a Relax module that the user built. Every parameter of `main` is an input."""
 
-from __future__ import annotations
-
 import tvm
 from tvm import ir, relax
 

@@ -1,7 +1,5 @@
 """Picks the front end for a model or a file. Each front end is imported only when it is needed."""
 
-from __future__ import annotations
-
 import errno
 import os
 import sys

@@ -1,7 +1,5 @@
 """How the converters of both front ends refuse an operator, and how those refusals are reported."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from tessera_tvm.base.errors import Location, ModelImportError

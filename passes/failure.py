@@ -1,7 +1,5 @@
 """Turns an exception from a pass into an error that names the pass and the user's source line."""
 
-from __future__ import annotations
-
 from tvm import ir
 
 from tessera_tvm.base.errors import CompileError

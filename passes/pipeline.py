@@ -1,7 +1,5 @@
 """Lists and runs the passes from imported Relax to Tile IR, where `codegen` takes over."""
 
-from __future__ import annotations
-
 import difflib
 import time
 from collections import Counter

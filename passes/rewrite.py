@@ -5,8 +5,6 @@ are already rewritten, and returns a replacement or None. Replacements are rewri
 the call's source location, and share any call that was made before.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager

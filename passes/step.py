@@ -1,7 +1,5 @@
 """Describes one step of the pipeline, and wraps it as a TVM pass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

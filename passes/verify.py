@@ -1,7 +1,5 @@
 """Checks the invariants of each IR level. An error names the call and the user's source line."""
 
-from __future__ import annotations
-
 from tvm import ir, relax, tirx
 
 from tessera_tvm.base.errors import CompileError

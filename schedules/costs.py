@@ -1,7 +1,5 @@
 """Counts the arithmetic and the memory traffic that a kernel needs, whatever its plan."""
 
-from __future__ import annotations
-
 from tvm import ir, relax
 
 from tessera_tvm.ir.graph import Graph, op_name

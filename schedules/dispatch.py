@@ -1,7 +1,5 @@
 """Finds the family of an operator or a kernel, and runs its emitter."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir, tirx

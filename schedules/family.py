@@ -5,8 +5,6 @@ data movement operators around it. Passes, costs and tuning ask the anchor's fam
 never test its name. `families/__init__.py` lists the families.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar

@@ -4,8 +4,6 @@ By default a key hashes the whole kernel. A family may instead describe only its
 equal layers share a record whatever is fused with them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import tvm_ffi

@@ -1,7 +1,5 @@
 """Maps ONNX's element type codes to and from the dtype names of NumPy and ml_dtypes."""
 
-from __future__ import annotations
-
 import re
 
 import onnx

@@ -1,7 +1,5 @@
 """ONNX sequences whose length is known only at run time. Other sequences are Python lists."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Finds, checks and memory-maps the external data files that hold an ONNX model's weights."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from collections.abc import Callable

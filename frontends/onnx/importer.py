@@ -1,7 +1,5 @@
 """Imports an ONNX model as a Relax module, with its weights and its signature."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path

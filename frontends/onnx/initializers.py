@@ -1,7 +1,5 @@
 """Turns the tensors stored in a model into weights, without holding a second copy of their data."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from pathlib import Path

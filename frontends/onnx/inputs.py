@@ -1,7 +1,5 @@
 """Works out the shape and dtype of each model input, from the file and the user's examples."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np

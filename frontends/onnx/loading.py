@@ -1,7 +1,5 @@
 """Reads an ONNX model, and refuses a damaged or oversized one before memory is allocated for it."""
 
-from __future__ import annotations
-
 import mmap
 from collections.abc import Iterator
 from pathlib import Path

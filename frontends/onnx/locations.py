@@ -1,7 +1,5 @@
 """Recovers the source location of a node, as far as its exporter recorded it."""
 
-from __future__ import annotations
-
 import re
 
 import onnx

@@ -1,7 +1,5 @@
 """Derives the keys of the random operators. A counter in the model's state varies them by call."""
 
-from __future__ import annotations
-
 import functools
 from contextlib import AbstractContextManager
 from contextvars import ContextVar

@@ -1,7 +1,5 @@
 """Reads ONNX's operator schemas: the input types that they allow, and their function bodies."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
 from typing import Any

@@ -4,8 +4,6 @@ Exporters compute shapes with chains such as Shape, Gather, Concat and Reshape. 
 propagates symbolic sizes through those operators, and the functions here reason about them.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence

@@ -4,8 +4,6 @@ ONNX promises nothing about symbolic sizes, so what cannot be proved here is che
 symbol is ever negative. A parameter named `what` describes a value for error messages.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager

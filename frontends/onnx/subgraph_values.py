@@ -1,7 +1,5 @@
 """Flattens ONNX values into plain tensors, to pass them out of a branch or around a loop."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Sorts a graph's nodes topologically. ONNX requires that order, but some tools ignore it."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The Python types that stand for ONNX's values while a graph is converted."""
 
-from __future__ import annotations
-
 from typing import TypeAlias
 
 from tessera_tvm.frontends.onnx.dynamic_sequences import DynamicSequence, EmptySequence

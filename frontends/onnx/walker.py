@@ -1,7 +1,5 @@
 """Converts a graph node by node, inlining subgraphs and functions."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress

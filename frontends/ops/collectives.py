@@ -1,7 +1,5 @@
 """Collectives along any axis of a tensor. Shards of unequal length are padded for the transfer."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tessera_tvm.frontends.ops import shapes

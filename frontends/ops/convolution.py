@@ -1,7 +1,5 @@
 """Convolutions and transposed convolutions over one to three spatial axes, channels first."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -4,8 +4,6 @@ A length with small factors uses Stockham's algorithm and any other uses Blueste
 O(n log n). A symbolic length has no known factors, and costs O(n^2).
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

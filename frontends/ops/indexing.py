@@ -1,7 +1,5 @@
 """Gathers, and the run-time bounds checks on their indices."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import reduce
 

@@ -1,7 +1,5 @@
 """Matmul, einsum and the LU factorization."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 

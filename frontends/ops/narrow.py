@@ -1,7 +1,5 @@
 """The 8-bit floats and smaller dtypes, which the IR lacks. Each element is stored in a uint8."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from typing import TypeAlias

@@ -1,7 +1,5 @@
 """Normalization layers. A weight or a bias of None is left out."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tvm.relax import op as R

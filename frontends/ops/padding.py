@@ -1,7 +1,5 @@
 """Padding with a constant, a reflection, the edge or a wrap-around, and cropping."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """Pooling over the spatial axes of (batch, channel, *spatial), with fixed or adaptive windows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Helpers for tensors of positions along one axis."""
 
-from __future__ import annotations
-
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import shapes

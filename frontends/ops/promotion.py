@@ -1,7 +1,5 @@
 """Casts, and elementwise operators whose operands may be Python numbers or symbolic sizes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeAlias
 

@@ -4,8 +4,6 @@ A key is a 0-d integer tensor. The hash is SplitMix64, so the numbers do not dep
 on the thread count.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

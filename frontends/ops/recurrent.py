@@ -1,7 +1,5 @@
 """Recurrent layers: one matmul for all the inputs, then one kernel that loops over time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal

@@ -1,7 +1,5 @@
 """Reductions and prefix scans. A `kind` is "sum", "prod", "max", "min" or "mean"."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tvm import tirx

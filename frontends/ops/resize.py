@@ -1,7 +1,5 @@
 """Resizing by nearest, linear or cubic interpolation, one axis at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce

@@ -1,7 +1,5 @@
 """Sampling an image at computed coordinates."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial, reduce

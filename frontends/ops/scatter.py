@@ -1,7 +1,5 @@
 """Scatters. Updates apply in order, so the last of several to one position wins."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tvm import tirx

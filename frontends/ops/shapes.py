@@ -1,7 +1,5 @@
 """Operators that only move or create data. Each returns its operand if there is nothing to do."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Triangular solves, Cholesky factors and pivot permutations, for batches of matrices."""
 
-from __future__ import annotations
-
 from tvm import tirx
 
 from tessera_tvm.frontends.ops import shapes

@@ -1,7 +1,5 @@
 """Sorting, searching, and selections whose size depends on the data. NaN sorts above infinity."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from tvm import tirx

@@ -1,7 +1,5 @@
 """Activations and other functions that are composed from elementwise operators."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from tvm.relax import op as R

@@ -1,7 +1,5 @@
 """Decomposes a call that has no converter into a graph of simpler operators."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """The export phase: traces a module or a function, or opens a program that is already traced."""
 
-from __future__ import annotations
-
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence

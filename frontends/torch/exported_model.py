@@ -1,7 +1,5 @@
 """The result of the export phase: a model's traced graphs, and the calls that each one serves."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property

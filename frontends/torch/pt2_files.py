@@ -1,7 +1,5 @@
 """Reads a `.pt2` file, and tells it apart from PyTorch's other kinds of file."""
 
-from __future__ import annotations
-
 import math
 import zipfile
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Describes the nesting of a program's arguments and results with the signature's `Tree`s."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import itertools

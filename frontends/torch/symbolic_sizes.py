@@ -1,7 +1,5 @@
 """Lowers PyTorch's symbolic numbers: sizes to TIR expressions, and the rest to 0-d tensors."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

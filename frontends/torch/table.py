@@ -1,7 +1,5 @@
 """The table of operator converters, and the binding of an operator's arguments to one."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

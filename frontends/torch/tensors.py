@@ -1,7 +1,5 @@
 """Converts PyTorch's tensors, dtypes and layouts to those of NumPy and Relax."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from typing import TypeGuard
 

@@ -4,8 +4,6 @@ Each is a polynomial in x and in a gate, such as erf(x / sqrt(2)). Candidates ar
 such polynomials and compared, so the order of their operations does not matter.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Recognizes attention that a model computes as matmul, scale, mask, softmax and matmul."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Folds a batch norm's per-channel scale and shift into the convolution or matmul before it."""
 
-from __future__ import annotations
-
 import numpy as np
 from tvm import ir
 from tvm.relax import op as R

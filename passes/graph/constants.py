@@ -1,7 +1,5 @@
 """Constant folding. It only builds recipes: the arrays are computed as the artifact is written."""
 
-from __future__ import annotations
-
 import math
 
 from tvm import ir

@@ -1,7 +1,5 @@
 """Recognizes RMS norm, layer norm and softmax that a model computes from elementary operators."""
 
-from __future__ import annotations
-
 import numpy as np
 from tvm import ir
 from tvm.relax import op as R

@@ -1,7 +1,5 @@
 """Merges the query, key and value projections of one input into a single matmul."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import NamedTuple
 

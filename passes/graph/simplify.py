@@ -1,7 +1,5 @@
 """Removes data movement that cancels out, and simplifies arithmetic."""
 
-from __future__ import annotations
-
 import numpy as np
 from tvm import ir
 from tvm.relax import op as R

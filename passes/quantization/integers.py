@@ -4,8 +4,6 @@ The result always multiplies uint8 by int8, accumulates in int32, and then corre
 points.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

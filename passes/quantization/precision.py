@@ -5,8 +5,6 @@ or int32, and everything between GEMMs stays in the model's own dtype. Attention
 targets where narrowing it is faster. Its result is an average of its values, so it is rounded too.
 """
 
-from __future__ import annotations
-
 import difflib
 from functools import partial
 from typing import NamedTuple

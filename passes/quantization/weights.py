@@ -3,8 +3,6 @@
 Operands of any dtype are widened to float32 before they are quantized, and the result is float32.
 """
 
-from __future__ import annotations
-
 from tvm import ir
 from tvm.relax import op as R
 

@@ -1,7 +1,5 @@
 """Rewrites each operation that Relax can express in several ways into one canonical form."""
 
-from __future__ import annotations
-
 from tvm import ir, relax
 from tvm.relax import op as R
 

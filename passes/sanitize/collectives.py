@@ -5,8 +5,6 @@ maximum, and lacks some dtypes. In those cases it only moves the terms, and a ke
 in rank order.
 """
 
-from __future__ import annotations
-
 from functools import reduce
 
 from tvm import ir

@@ -1,7 +1,5 @@
 """Rewrites operators on the dtypes that TVM refuses or computes wrongly, chiefly bool."""
 
-from __future__ import annotations
-
 from tvm import ir
 from tvm.relax import op as R
 

@@ -1,7 +1,5 @@
 """Adds run-time checks to the operators that could otherwise read out of bounds or trap."""
 
-from __future__ import annotations
-
 from tvm import ir
 from tvm.relax import op as R
 

@@ -3,8 +3,6 @@
 Indices may have any integer dtype, and negative ones count from the end.
 """
 
-from __future__ import annotations
-
 from tvm import ir
 
 from tessera_tvm.frontends.ops import indexing, scatter, shapes

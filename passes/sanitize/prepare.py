@@ -1,7 +1,5 @@
 """Brings any Relax module into the flat form that the other passes expect."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

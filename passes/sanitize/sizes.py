@@ -3,8 +3,6 @@
 Only a user's own Relax module needs them. The front ends add their checks as they convert.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from tvm import ir

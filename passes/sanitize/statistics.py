@@ -4,8 +4,6 @@ TVM's versions may drop NaN, or accumulate in too narrow a dtype. Here NaN sorts
 counts as both the largest and the smallest element.
 """
 
-from __future__ import annotations
-
 from tvm import ir
 from tvm.relax import op as R
 

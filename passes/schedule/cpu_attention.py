@@ -1,7 +1,5 @@
 """Lays out the operands of attention as the CPU kernel reads them."""
 
-from __future__ import annotations
-
 from tvm import ir
 from tvm.relax import op as R
 

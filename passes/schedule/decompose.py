@@ -3,8 +3,6 @@
 Below opt level 2 every reference is used, so those levels can serve to check the kernels.
 """
 
-from __future__ import annotations
-
 from tvm import ir
 from tvm.relax import op as R
 

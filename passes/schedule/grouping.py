@@ -5,8 +5,6 @@ final pad. Then, from the outputs backwards, each remaining operator joins its c
 that would compute each element only once. A view joins the kernels of all its consumers.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ Each convolution and pool is wrapped in transposes. The transpose after it then 
 operators that work in any layout, until it cancels against the next one or reaches an output.
 """
 
-from __future__ import annotations
-
 from tvm import ir
 from tvm.relax import op as R
 

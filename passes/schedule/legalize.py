@@ -1,7 +1,5 @@
 """Gives a kernel to every operator that has none, and memory of its own to every output."""
 
-from __future__ import annotations
-
 import numpy as np
 import tvm
 from tvm import ir, relax

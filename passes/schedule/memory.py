@@ -4,8 +4,6 @@ Tensors of static size get fixed offsets in one arena, and share space if their 
 overlap. Tensors of symbolic size are allocated at run time, for exactly their lifetime.
 """
 
-from __future__ import annotations
-
 import bisect
 
 import tvm

@@ -1,7 +1,5 @@
 """Moves each group of fused operators into a function. Equal groups share one function."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import tvm

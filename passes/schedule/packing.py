@@ -3,8 +3,6 @@
 Packing is an ordinary operator. On a weight it is constant-folded, and otherwise it is a kernel.
 """
 
-from __future__ import annotations
-
 from tvm import ir
 from tvm.relax import op as R
 

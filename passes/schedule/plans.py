@@ -1,7 +1,5 @@
 """Attaches a plan to every kernel: a hinted one, a tuned one, or its family's default."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import tvm

@@ -1,7 +1,5 @@
 """Turns the GEMMs of a GPU into tiled operators, with their weights contiguous along K."""
 
-from __future__ import annotations
-
 from tvm import ir
 from tvm.relax import op as R
 

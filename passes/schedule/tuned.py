@@ -1,7 +1,5 @@
 """Looks up kernels' plans in the tuning records."""
 
-from __future__ import annotations
-
 from tvm import ir
 
 from tessera_tvm.base.logging import LOG

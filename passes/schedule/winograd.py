@@ -1,7 +1,5 @@
 """Computes a 3x3 convolution on a CPU by Winograd's method, where that should be faster."""
 
-from __future__ import annotations
-
 from tvm import ir
 from tvm.relax import op as R
 

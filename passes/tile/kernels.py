@@ -1,7 +1,5 @@
 """Replaces each planned kernel by the TIR that its family emits for that plan."""
 
-from __future__ import annotations
-
 import tvm
 from tvm import ir, relax, tirx
 

@@ -1,7 +1,5 @@
 """The Tile IR verifier. It rejects a GPU kernel that the device could not launch or execute."""
 
-from __future__ import annotations
-
 import re
 
 from tvm import ir, tirx

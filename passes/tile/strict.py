@@ -1,7 +1,5 @@
 """Restricts a kernel to arithmetic that gives the same bits on every target."""
 
-from __future__ import annotations
-
 import re
 
 import tvm_ffi

@@ -1,7 +1,5 @@
 """Schedules TIR functions that are written with TVM's schedulable blocks (S-TIR)."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 

@@ -3,8 +3,6 @@
 In a register, a 16-bit float is held as the float32 of the same value.
 """
 
-from __future__ import annotations
-
 from tvm import tirx
 
 from tessera_tvm.ir.types import HALF_FLOATS, is_float, lowest, working_dtype

@@ -1,7 +1,5 @@
 """Defines what each elementwise operator computes, on values in registers."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable

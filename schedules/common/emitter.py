@@ -1,7 +1,5 @@
 """The base class of the CPU and GPU emitters, which adds registers and vectors to `Loops`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from tvm import ir, tirx

@@ -5,8 +5,6 @@ float32 uses polynomials (weighted minimax fits over the stated ranges); `exp`, 
 Every argument must be a result of `Emitter.keep`.
 """
 
-from __future__ import annotations
-
 import math
 
 from tvm import tirx

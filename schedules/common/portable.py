@@ -3,8 +3,6 @@
 They use only operations that IEEE 754 defines, and replace libm under strict numerics.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """Operations on values in registers. Scalar operands are broadcast to match vector ones."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from functools import partial

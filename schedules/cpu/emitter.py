@@ -4,8 +4,6 @@ Vectors are explicit, because TVM's loop vectorizer miscompiles a binding that i
 and predicates a tail where a narrower vector or a clamped row would cost nothing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """The plan and the loop nest of CPU kernels that walk a tensor one vector at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -4,8 +4,6 @@ Beside the plain multiply-add, a micro-kernel can take a dot product within each
 are written as LLVM functions, which get inlined, because TIR cannot express a bfloat16 vector.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial

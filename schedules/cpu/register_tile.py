@@ -1,7 +1,5 @@
 """The tile of accumulators in vector registers, which matmul, convolution and attention share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 

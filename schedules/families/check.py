@@ -3,8 +3,6 @@
 It has no tuning space, since a check would fail on the random inputs that tuning uses.
 """
 
-from __future__ import annotations
-
 from tvm import ir, tirx
 
 from tessera_tvm.base.target import CpuTarget, GpuTarget

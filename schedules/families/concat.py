@@ -1,7 +1,5 @@
 """The concatenation family. Each part is computed straight into its place in the result."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import partial
 

@@ -5,8 +5,6 @@ GPU, an outermost parallel loop becomes a launch with a thread per iteration. Lo
 bound to threads keep their shape, and anything else runs on one thread.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager

@@ -1,7 +1,5 @@
 """The family of kernels without an anchor: chains of elementwise and data movement operators."""
 
-from __future__ import annotations
-
 from tessera_tvm.ir.graph import op_name, permutation
 from tessera_tvm.ir.types import numel
 from tessera_tvm.schedules.common import Coord, Index, ix, movement, vec

@@ -4,8 +4,6 @@ Each is a few passes over a row. On a CPU the row stays in L1. On a GPU a group 
 it, and keeps it in registers if it fits.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from abc import ABC, abstractmethod

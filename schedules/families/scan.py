@@ -3,8 +3,6 @@
 Both arrive as `custom_kernel`s, whose own loops run on a CPU.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar

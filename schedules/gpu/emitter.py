@@ -4,8 +4,6 @@ A kernel is host code that contains launches. A launch is a loop over `blockIdx.
 over `threadIdx.x`. What TIR cannot express becomes a call into `codegen/gpu/headers/`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TypeAlias

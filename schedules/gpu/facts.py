@@ -4,8 +4,6 @@ It decides which accesses may be vectorized, and which indices fit in 32 bits. T
 used, because it assumes that nothing overflows, which is false for values loaded from tensors.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple

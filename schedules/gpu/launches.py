@@ -1,7 +1,5 @@
 """Queries on the TIR of a finished GPU kernel, for its verifier and the code generator."""
 
-from __future__ import annotations
-
 from typing import TypeVar
 
 import tvm_ffi

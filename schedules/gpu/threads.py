@@ -1,7 +1,5 @@
 """The plan and the indexing of GPU kernels in which each thread takes a few elements."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar

@@ -6,8 +6,6 @@ given by taskset and its cpuset. A mask that anything else has set is left alone
 include/tessera_affinity.cpp does the same for the C++ library.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -4,8 +4,6 @@ Entries are private to their owner and written atomically. A cache never fails a
 entry that is damaged, or cannot be written, only means that its work is done again.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """Reads environment variables and resource limits. No other module does, apart from `affinity`."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import os

@@ -1,7 +1,5 @@
 """Reads and writes crash dumps: folders with a model, the inputs it failed on, and the failure."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

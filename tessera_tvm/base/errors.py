@@ -1,7 +1,5 @@
 """Defines Tessera's errors. Each has a stable code, a phase, a location and hints."""
 
-from __future__ import annotations
-
 import builtins
 import itertools
 import linecache

@@ -1,7 +1,5 @@
 """Recognizes the files that people pass by mistake, so that an error can say what one is."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Evaluates arithmetic formulas over named sizes, without calling `eval`."""
 
-from __future__ import annotations
-
 import ast
 import operator
 from collections.abc import Callable, Mapping

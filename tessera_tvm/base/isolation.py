@@ -5,8 +5,6 @@ script without a main guard, and TVM passes written in Python. The child's tempo
 folder that the parent removes, and its whole process group is killed when it ends.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import faulthandler

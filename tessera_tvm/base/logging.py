@@ -1,7 +1,5 @@
 """Sets up Tessera's log, which is the standard `logging` logger called "tessera_tvm"."""
 
-from __future__ import annotations
-
 import logging
 import warnings
 

@@ -1,7 +1,5 @@
 """Settings that a user chooses either for the whole process or for one `with` block."""
 
-from __future__ import annotations
-
 from contextvars import ContextVar
 
 from tessera_tvm.base.errors import OptionError

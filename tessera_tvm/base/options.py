@@ -1,7 +1,5 @@
 """Checks the names and the values of the options that users give."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real

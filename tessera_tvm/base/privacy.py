@@ -1,7 +1,5 @@
 """Keeps caches and dumps, which hold weights and inputs, private to their owner under any umask."""
 
-from __future__ import annotations
-
 import contextlib
 import fnmatch
 import os

@@ -1,7 +1,5 @@
 """Reports each step of a compilation to the log, and to a listener such as a progress bar."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -1,7 +1,5 @@
 """Sets a context variable for the length of a `with` block."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar

@@ -4,8 +4,6 @@ They are in `include/tessera_tables.def` and `include/tessera_checks.def`. To C+
 a call of a macro. It is also a valid Python call, so this module parses the files with `ast`.
 """
 
-from __future__ import annotations
-
 import ast
 import pkgutil
 import re

@@ -1,7 +1,5 @@
 """Tells the user's source files from those of Python, PyTorch, TVM and this package."""
 
-from __future__ import annotations
-
 import sysconfig
 from importlib.util import find_spec
 from pathlib import Path

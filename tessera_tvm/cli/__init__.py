@@ -1,7 +1,5 @@
 """The `tessera` command. It imports PyTorch and TVM only when a model has to be compiled."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

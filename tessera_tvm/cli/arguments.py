@@ -1,7 +1,5 @@
 """Defines and parses the options of every command."""
 
-from __future__ import annotations
-
 import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence

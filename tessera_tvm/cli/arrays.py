@@ -1,7 +1,5 @@
 """Reads the inputs that the command line names, and writes outputs."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import re

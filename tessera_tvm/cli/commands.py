@@ -3,8 +3,6 @@
 Each takes the parsed arguments and returns its result. Its docstring is its line in --help.
 """
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
 from pathlib import Path

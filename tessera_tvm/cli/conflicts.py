@@ -1,7 +1,5 @@
 """Refuses the options that would have no effect, given the command and its other options."""
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
 

@@ -1,7 +1,5 @@
 """The steps that most commands share: opening, compiling, calling and timing the model."""
 
-from __future__ import annotations
-
 import dataclasses
 import inspect
 import os

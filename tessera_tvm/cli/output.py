@@ -1,7 +1,5 @@
 """Describes a command's result as plain data for --json, and renders that data as text."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 

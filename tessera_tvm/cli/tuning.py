@@ -1,7 +1,5 @@
 """The commands that tune a model and manage the tuning records."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 
 from tessera_tvm import autotune

@@ -4,8 +4,6 @@ A kernel is a C function of raw pointers and sizes, which returns zero unless it
 are generated together, so they need none of the checks in TVM's packed calling convention.
 """
 
-from __future__ import annotations
-
 import re
 
 import tvm

@@ -1,7 +1,5 @@
 """Generates the code of a Tile IR module: its CPU or GPU kernels, and its host function."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor

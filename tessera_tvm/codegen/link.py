@@ -1,7 +1,5 @@
 """Links generated objects with the native runtime into one self-contained shared library."""
 
-from __future__ import annotations
-
 import functools
 import shlex
 import shutil

@@ -1,7 +1,5 @@
 """Prints the Target level as text for a person to read."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Compiles TIR functions to object files with LLVM, through the cache of object files."""
 
-from __future__ import annotations
-
 import hashlib
 import tempfile
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Finishes a compilation: links the code, computes the weights and builds the artifact."""
 
-from __future__ import annotations
-
 import dataclasses
 import tempfile
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Caches whole compiled models for CPUs, under a key that covers everything that affects them."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 from concurrent.futures import ThreadPoolExecutor

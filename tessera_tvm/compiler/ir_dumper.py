@@ -1,7 +1,5 @@
 """Writes a compilation's IR and object files to a folder, when the environment asks for them."""
 
-from __future__ import annotations
-
 import itertools
 from functools import cached_property
 from pathlib import Path

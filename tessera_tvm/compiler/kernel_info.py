@@ -1,7 +1,5 @@
 """Describes each kernel for profiles and the explorer, in a form that an artifact can hold."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from tvm import ir, relax

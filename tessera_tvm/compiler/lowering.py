@@ -1,7 +1,5 @@
 """Lowers an imported model through the four levels: Graph, Schedule, Tile and Target."""
 
-from __future__ import annotations
-
 import time
 
 from tvm import ir

@@ -1,7 +1,5 @@
 """Validates the options of a compilation, before any work starts."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

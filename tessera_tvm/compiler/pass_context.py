@@ -1,7 +1,5 @@
 """Reads the options that an enclosing `tvm.transform.PassContext` gives to a compilation."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import tvm

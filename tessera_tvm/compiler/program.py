@@ -1,7 +1,5 @@
 """`import_model`, and the `Program` it returns, which can be lowered or compiled repeatedly."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Remembers the newest programs and compiled models, for tools that default to the last one."""
 
-from __future__ import annotations
-
 import weakref
 from collections import deque
 from typing import TypeVar

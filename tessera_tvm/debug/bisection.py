@@ -5,8 +5,6 @@ The compiler numbers its optional rewrites, and can stop after any number of the
 are numbered and searched separately.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace

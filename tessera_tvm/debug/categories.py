@@ -1,7 +1,5 @@
 """Sorts a failure into one of eight categories, each with advice on whether to fix or skip it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

@@ -3,8 +3,6 @@
 The child keeps its phase, pass, rule and kernel in shared memory, which outlives it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import dataclasses

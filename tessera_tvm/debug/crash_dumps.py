@@ -1,7 +1,5 @@
 """Saves a failing model's source, sample, options and report as a crash dump."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from collections.abc import Mapping

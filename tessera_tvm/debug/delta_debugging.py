@@ -1,7 +1,5 @@
 """Searches the operators of a model for the few that a failure needs, by delta debugging."""
 
-from __future__ import annotations
-
 import time
 from bisect import bisect_left
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """`tessera doctor` checks the installation and the toolchains, however broken they are."""
 
-from __future__ import annotations
-
 import fnmatch
 import json
 import platform

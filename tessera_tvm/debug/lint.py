@@ -1,7 +1,5 @@
 """`find_risks` lints a model's IR, before it is sanitized, for patterns that often hide a fault."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

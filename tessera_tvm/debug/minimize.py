@@ -1,7 +1,5 @@
 """Shrinks a failing model to the few operators that its failure needs."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 import textwrap

@@ -1,7 +1,5 @@
 """Opens a model that the user names by a path, by `file.py:name` or by `example:name`."""
 
-from __future__ import annotations
-
 import importlib.util
 import inspect
 import sys

@@ -1,7 +1,5 @@
 """Lists the operators of an ONNX model, and extracts smaller models from it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any

@@ -1,7 +1,5 @@
 """Presents a source model as a list of operators, from which smaller models can be extracted."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass

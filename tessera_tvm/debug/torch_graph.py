@@ -1,7 +1,5 @@
 """Lists the operators of an exported PyTorch program, extracts smaller models, and saves one."""
 
-from __future__ import annotations
-
 import contextlib
 import operator
 from collections.abc import Mapping, Sequence

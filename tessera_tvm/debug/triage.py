@@ -1,7 +1,5 @@
 """Triages one model: runs a trial, locates a mismatch, and writes a crash dump if asked to."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import replace

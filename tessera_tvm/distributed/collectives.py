@@ -5,8 +5,6 @@ tensors they are operators of their own, and on distributed ones they become sha
 Each is `deferred`, so that the operators inside it compile as one program.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from tessera_tvm.distributed.constraints import USER_COLLECTIVE

@@ -1,7 +1,5 @@
 """Functions that make distributed tensors, and that get a rank's shard back."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

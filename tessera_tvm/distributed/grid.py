@@ -1,7 +1,5 @@
 """The geometry of a mesh: which rank is at which point. `mesh.py` builds the user's class on it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Lowers a plan to one rank's tape, which works on that rank's shards and calls collectives."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 

@@ -1,7 +1,5 @@
 """Plans, runs and exports tapes on a mesh. This module is the language's `Partitioner`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from tessera_tvm.distributed.grid import Grid, Point

@@ -4,8 +4,6 @@ A pipeline only constrains each stage's inputs to one index of a mesh axis. The 
 the stage's work there, and inserts the transfers between stages.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import Counter

@@ -3,8 +3,6 @@
 The plan is the same on every rank, and making it needs no device.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Functions for the job's ranks as a whole: joining, counting and synchronizing them."""
 
-from __future__ import annotations
-
 import numbers
 
 from tessera_tvm.base.modes import NUMERICS, Choice

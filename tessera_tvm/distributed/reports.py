@@ -1,7 +1,5 @@
 """Reports on where a tensor's shards are, and on the memory and traffic that a plan needs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from tessera_tvm.base import display

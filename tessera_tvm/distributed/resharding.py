@@ -1,7 +1,5 @@
 """Finds the transfers from one sharding to another, each along one axis of the mesh."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple

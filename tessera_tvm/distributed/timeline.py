@@ -1,7 +1,5 @@
 """Splits a rank's time between computing, waiting for other ranks, and transfers."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections import defaultdict

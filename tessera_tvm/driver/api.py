@@ -1,7 +1,5 @@
 """`compile`: checks the options, imports the model, and builds it for each target."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 

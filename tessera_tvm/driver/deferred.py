@@ -1,7 +1,5 @@
 """Holds `compile`'s options for a caller that compiles later, or more than once."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

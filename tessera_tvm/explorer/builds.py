@@ -1,7 +1,5 @@
 """Compiles a model for inspection, and keeps what the compiler produced even if it failed."""
 
-from __future__ import annotations
-
 import os
 import re
 import time

@@ -1,7 +1,5 @@
 """Compares two builds of a model side by side."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
 

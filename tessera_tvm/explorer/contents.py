@@ -4,8 +4,6 @@ Source locations link the levels. Each is numbered once, and lines, graph nodes 
 the numbers of the locations that they came from.
 """
 
-from __future__ import annotations
-
 import linecache
 import os
 import re

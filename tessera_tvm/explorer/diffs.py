@@ -1,7 +1,5 @@
 """Finds the differences between two listings of IR."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Says what the compiler decided for a model, and why."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Highlights text as lines of HTML. These lines are the only data that the page reads as markup."""
 
-from __future__ import annotations
-
 from functools import cache
 from html import escape
 from itertools import groupby

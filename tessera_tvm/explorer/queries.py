@@ -3,8 +3,6 @@
 Each function takes what `compile` takes, with its options, or else a compiled model.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from tessera_tvm.base import display

@@ -1,7 +1,5 @@
 """Cuts the text of each level into the parts that belong to each kernel."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Implements `explore`, whose result is one HTML page that needs neither a network nor Python."""
 
-from __future__ import annotations
-
 import base64
 import gzip
 import json

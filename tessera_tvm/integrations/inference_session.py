@@ -1,7 +1,5 @@
 """Implements ONNX Runtime's Python interface, so that its users need only change an import."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Describes a graph's inputs and outputs as ONNX Runtime's `NodeArg` does."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -5,8 +5,6 @@ the file omits, or give different sizes to dimensions of one name. Each such kin
 compiled variant of its own.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 

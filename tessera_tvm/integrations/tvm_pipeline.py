@@ -1,7 +1,5 @@
 """Offers Tessera's passes as a pipeline for `tvm.compile`, whose result runs on TVM's own VM."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any

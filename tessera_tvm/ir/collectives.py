@@ -4,8 +4,6 @@ The host function calls them between kernels. Other ranks wait for each call, so
 merge or reorder one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Combiners for reductions in TIR loops. A `kind` is "sum", "prod", "max", "min" or "logaddexp"."""
 
-from __future__ import annotations
-
 import math
 
 from tvm import ir, tirx

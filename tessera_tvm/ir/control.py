@@ -5,8 +5,6 @@ it reads as parameters, and sees the symbolic sizes of the code around it. If th
 or loop has a symbolic size that is not yet defined, that call defines it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

@@ -4,8 +4,6 @@ An operator is listed only if NumPy computes exactly what its kernel does. Any o
 with the model.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter, methodcaller

@@ -3,8 +3,6 @@
 A function is flat if it is a single dataflow block in which no call is nested in another.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 

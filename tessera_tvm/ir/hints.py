@@ -1,7 +1,5 @@
 """The scheduling hints that a user can give for an operator's kernel."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 TILE = "tessera.tile"  # the function attribute that carries a hinted tile to planning

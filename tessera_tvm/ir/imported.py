@@ -1,7 +1,5 @@
 """The result of importing a model, which a front end hands to the compiler."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

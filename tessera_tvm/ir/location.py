@@ -1,7 +1,5 @@
 """Converts between source locations and the spans that carry them on Relax calls."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Builds TIR functions one statement at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 

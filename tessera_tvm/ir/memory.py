@@ -3,8 +3,6 @@
 The pass `plan_memory` stores the blocks' offsets and the arena's size as function attributes.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tvm import ir, relax

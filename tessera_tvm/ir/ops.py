@@ -3,8 +3,6 @@
 The general ones are here. An operator that has a kernel family is declared with that family.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from tvm import ir, relax

@@ -4,8 +4,6 @@ The text is never executed. If the original has the same call, on operands of th
 call is reused. Any other call is built by the function of the same name in `tvm.relax.op`.
 """
 
-from __future__ import annotations
-
 import ast
 import hashlib
 import linecache

@@ -1,7 +1,5 @@
 """The function attribute that holds a kernel's plan, from Schedule IR on."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir

@@ -4,8 +4,6 @@ Relax is printed one call to a line, with the user's source location beside it, 
 as TVMScript.
 """
 
-from __future__ import annotations
-
 import keyword
 import re
 from collections.abc import Sequence

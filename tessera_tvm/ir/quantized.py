@@ -3,8 +3,6 @@
 On a CPU, packing turns it into a packed GEMM. Anywhere else, `legalize` dequantizes the weights.
 """
 
-from __future__ import annotations
-
 from tvm import ir, relax
 
 from tessera_tvm.ir.ops import Operator

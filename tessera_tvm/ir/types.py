@@ -1,7 +1,5 @@
 """Shapes and dtypes of Relax values. A static size is a Python int, and a dtype is its name."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias

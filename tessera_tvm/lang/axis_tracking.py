@@ -4,8 +4,6 @@ A pipeline needs a batch's examples to stay independent, and a spatial derivativ
 a coordinate's points.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple

@@ -4,8 +4,6 @@ A gradient can only be taken with respect to a tensor that the user still holds.
 dropped, a mask of those tensors is therefore enough to refuse a gradient that would have needed it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from tessera_tvm.lang import dtypes

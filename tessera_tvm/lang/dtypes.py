@@ -1,7 +1,5 @@
 """The language's dtypes, and how they promote. Internally, each goes by its NumPy name."""
 
-from __future__ import annotations
-
 from functools import cache
 
 import numpy as np

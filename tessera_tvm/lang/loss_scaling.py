@@ -1,7 +1,5 @@
 """Loss scaling, which keeps float16 gradients within their range."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Lowers a tape to Relax, and returns the same imported model as any other front end."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 

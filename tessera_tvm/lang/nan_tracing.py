@@ -1,7 +1,5 @@
 """Finds the operator that first gave a NaN, an infinity, or nothing but zeros."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

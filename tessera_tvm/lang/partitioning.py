@@ -3,8 +3,6 @@
 Every mesh carries a `Partitioner`, so the language never imports `tessera_tvm.distributed`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar

@@ -1,7 +1,5 @@
 """Compiles tapes on first use, caches the models, and runs them."""
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence

@@ -1,7 +1,5 @@
 """Tracks where the user's program applies an operator, and the settings in force there."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -4,8 +4,6 @@
 mesh's partitioner, whose interface is in `partitioning.py`.
 """
 
-from __future__ import annotations
-
 import weakref
 from abc import abstractmethod
 from typing import Any, Protocol, Self

@@ -1,7 +1,5 @@
 """Records expressions as tapes, and builds tapes from other tapes."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 

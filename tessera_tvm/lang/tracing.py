@@ -4,8 +4,6 @@ Compiled code runs no Python, so state in a Python variable would be reset at ev
 trace reveals such state, wherever it is kept.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 

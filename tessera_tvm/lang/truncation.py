@@ -1,7 +1,5 @@
 """Drops histories to keep a loop's memory flat, and refuses gradients that need a dropped one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 
 from tessera_tvm.lang.dependencies import Search, is_differentiable, retained_bytes

@@ -1,7 +1,5 @@
 """Measures this machine's peak FLOP rate and memory bandwidth, with kernels that reach them."""
 
-from __future__ import annotations
-
 import time
 from functools import cache
 

@@ -3,8 +3,6 @@
 The names of their fields are the keys of a saved profile.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Finds the layers that must stay in float32 for a model to meet a tolerance."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Repeats the model's changes to its container arguments: lists, dicts, dataclasses and caches."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any

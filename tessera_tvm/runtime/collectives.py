@@ -1,7 +1,5 @@
 """Connects a library's collectives to `comm/`, which is imported lazily because it needs torch."""
 
-from __future__ import annotations
-
 import ctypes
 import threading
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A frame is one thread's context for calling a model: its arena and its argument arrays."""
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import signal

@@ -1,7 +1,5 @@
 """Decides whether this machine can run code that was generated for a `Machine`."""
 
-from __future__ import annotations
-
 import functools
 import platform
 

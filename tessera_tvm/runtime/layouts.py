@@ -1,7 +1,5 @@
 """Describes a tensor's memory layout independently of its sizes, and checks inputs against it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

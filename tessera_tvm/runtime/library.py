@@ -1,7 +1,5 @@
 """Loads a model's shared library, and mirrors the C structs through which it is called."""
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import os

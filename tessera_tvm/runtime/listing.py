@@ -1,7 +1,5 @@
 """The IR of a model at one level, as text that can be printed, saved and edited."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Allocates the arrays that calls return, and reuses those that the caller has dropped."""
 
-from __future__ import annotations
-
 import math
 import sys
 

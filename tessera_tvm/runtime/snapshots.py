@@ -1,7 +1,5 @@
 """Brings a file into memory, as a shared mapping or as a copy that later writes cannot affect."""
 
-from __future__ import annotations
-
 import errno
 import io
 import mmap

@@ -1,7 +1,5 @@
 """Chooses among the variants of a model that was compiled for several CPUs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -3,8 +3,6 @@
 They need no TVM, so a weight's pickled recipe can run on a machine that has only the runtime.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Implements `tune` and the quick search of opt level 3, and checks their options."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Mapping, Sequence

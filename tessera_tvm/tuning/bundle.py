@@ -1,7 +1,5 @@
 """Writes Python archives that carry Tessera's runtime to a machine that has only NumPy."""
 
-from __future__ import annotations
-
 import json
 import os
 import zipfile

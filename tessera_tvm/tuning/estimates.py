@@ -1,7 +1,5 @@
 """Estimates what a kernel costs, for targets on which nothing can be measured."""
 
-from __future__ import annotations
-
 from tessera_tvm.base.target import CpuTarget, Target
 from tessera_tvm.ir.ops import result_types
 from tessera_tvm.ir.types import nbytes

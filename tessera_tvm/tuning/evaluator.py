@@ -4,8 +4,6 @@ MetaSchedule's own builder and runner are not used. They start new interpreters 
 whose imports take longer than our builds, and they never check a candidate's output.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Chooses the symbolic sizes and the inputs at which a whole model is tuned."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path

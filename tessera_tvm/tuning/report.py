@@ -1,7 +1,5 @@
 """Shows a tuning run's progress, and reports its results as data and as a table."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import sys

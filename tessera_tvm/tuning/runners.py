@@ -3,8 +3,6 @@
 On the other machine, importing TVM registers Tessera's `RPC_FUNCTION`, which runs each job.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import re

@@ -1,7 +1,5 @@
 """Shares the time budget between tasks, in proportion to the time that the model spends in each."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence

@@ -4,8 +4,6 @@ A candidate is a plan rather than a schedule trace, since a trace cannot change 
 packed. Only a fallback kernel takes traces, from MetaSchedule's generic rules, as a plan field.
 """
 
-from __future__ import annotations
-
 import json
 import logging
 import math

@@ -1,7 +1,5 @@
 """The tuning driver, which profiles a model, searches, and keeps the plans that make it faster."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import signal

@@ -1,7 +1,5 @@
 """Calls a compiled model or its reference on a sample, and collects every effect of the call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -6,8 +6,6 @@ large column cannot hide a small one. A difference over the tolerance passes onl
 of the reference show that rounding explains it.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Assembles the inputs of one call from given arrays and shapes, an example, and random values."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs an ONNX model in ONNX Runtime or ONNX's evaluator, as the reference for that model."""
 
-from __future__ import annotations
-
 import copy
 import importlib.util
 import re

@@ -1,7 +1,5 @@
 """Perturbs floats by about a rounding error, to measure a model's sensitivity to rounding."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import ml_dtypes

@@ -4,8 +4,6 @@ Each gather and each computed size constrains its operand to a range. The constr
 backwards through casts, views, offsets, branches and loops until it reaches an input.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

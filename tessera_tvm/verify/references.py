@@ -1,7 +1,5 @@
 """Defines a reference, which a compiled model is compared with, and one that Tessera compiles."""
 
-from __future__ import annotations
-
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence

@@ -5,8 +5,6 @@ quantized kernel runs. The rounding follows the manual, independently of the pas
 The two share only the choice of which operators to narrow.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from functools import partial

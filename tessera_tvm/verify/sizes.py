@@ -4,8 +4,6 @@ Each variation is a list of candidates, and the first that the reference accepts
 may need a multiple of its stride, or two equal sizes, without declaring it.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Copies and lists the tensors in a PyTorch model's arguments, in whatever containers."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Runs an exported PyTorch program one node at a time, and keeps every intermediate value."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Mapping
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Runs eager PyTorch as the reference for a module, a function or an exported program."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Turns an exception in a user's code into a `TesseraError` that points at the user's line."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Runs a compiled model on each sample, and compares its outputs with those of its reference."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """Real architectures with seeded weights, for trying Tessera without a download."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F

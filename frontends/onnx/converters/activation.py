@@ -1,7 +1,5 @@
 """Activations and softmax. Those that have kernels of their own are not decomposed."""
 
-from __future__ import annotations
-
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes

@@ -1,7 +1,5 @@
 """ONNX's Attention operator, and the attention operators of ONNX Runtime's com.microsoft domain."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from types import NotImplementedType

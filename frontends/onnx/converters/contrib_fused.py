@@ -1,7 +1,5 @@
 """ONNX Runtime's fused operators (com.microsoft), decomposed so that our passes can fuse them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """If, Loop and Scan. Branches and short loops that are decided at compile time are inlined."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Convolutions and pooling."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from tvm.relax import op as R

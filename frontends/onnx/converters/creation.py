@@ -1,7 +1,5 @@
 """Constants, and operators that create tensors from sizes."""
 
-from __future__ import annotations
-
 import numpy as np
 from tvm.relax import op as R
 

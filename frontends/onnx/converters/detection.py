@@ -1,7 +1,5 @@
 """Object detection operators: non-maximum suppression and region-of-interest pooling."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """DFT and STFT, which are computed in float64, and the mel filter bank."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import onnx

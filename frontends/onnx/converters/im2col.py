@@ -1,7 +1,5 @@
 """Col2Im, MaxUnpool and DeformConv, lowered to gathers and scatters over their windows' taps."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Gathers, scatters and selections. Every index is bounds-checked."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

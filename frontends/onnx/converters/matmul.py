@@ -1,7 +1,5 @@
 """MatMul, Gemm, Einsum and Det."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tessera_tvm.frontends.onnx import sizes

@@ -1,7 +1,5 @@
 """Helpers for the attention operators, on tensors of shape (batch, position, head, feature)."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

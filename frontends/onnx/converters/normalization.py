@@ -1,7 +1,5 @@
 """Normalization layers."""
 
-from __future__ import annotations
-
 import functools
 
 from tvm.relax import op as R

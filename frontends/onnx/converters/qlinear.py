@@ -1,7 +1,5 @@
 """ONNX Runtime's QLinear operators, each lowered to dequantize, the float operator and quantize."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from tvm.relax import op as R

@@ -1,7 +1,5 @@
 """Quantization and dequantization: per tensor, per axis or in blocks."""
 
-from __future__ import annotations
-
 import ml_dtypes
 import numpy as np
 from tvm.relax import op as R

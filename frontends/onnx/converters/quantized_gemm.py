@@ -1,7 +1,5 @@
 """Matmuls and convolutions of quantized tensors, which accumulate in int32."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

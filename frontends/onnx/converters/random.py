@@ -1,7 +1,5 @@
 """Random operators. They follow ONNX's distributions, but match no other runtime's numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

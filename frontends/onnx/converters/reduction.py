@@ -1,7 +1,5 @@
 """Reductions and prefix scans, whose axes may be given at run time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 

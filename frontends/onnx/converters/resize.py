@@ -1,7 +1,5 @@
 """Resizing images, and sampling them on a grid."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import get_args
 

@@ -1,7 +1,5 @@
 """Rotary position embeddings."""
 
-from __future__ import annotations
-
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.converters import multihead
 from tessera_tvm.frontends.onnx.registry import choice, converts

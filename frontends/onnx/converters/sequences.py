@@ -1,7 +1,5 @@
 """Sequences and optionals. A sequence stays a list of tensors while its length is static."""
 
-from __future__ import annotations
-
 import onnx
 
 from tessera_tvm.frontends.onnx import dynamic_sequences, sizes

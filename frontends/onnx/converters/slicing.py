@@ -1,7 +1,5 @@
 """Slices and padding, whose bounds and axes may all be given at run time."""
 
-from __future__ import annotations
-
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.registry import choice, converts
 from tessera_tvm.frontends.onnx.shape_arithmetic import LARGEST_SIZE, provable

@@ -1,7 +1,5 @@
 """Operators that reshape, reorder, repeat, join or split a tensor's elements."""
 
-from __future__ import annotations
-
 import itertools
 
 from tessera_tvm.frontends.onnx import sizes

@@ -1,7 +1,5 @@
 """Reads and replaces the contents of each kind of mutable Python object, always as a dict."""
 
-from __future__ import annotations
-
 import copy
 import pickle
 import random

@@ -1,7 +1,5 @@
 """Finds what a model does to the lists, dicts, dataclasses and caches that it is given."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

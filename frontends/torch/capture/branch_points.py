@@ -1,7 +1,5 @@
 """Finds sizes at which a trace would take another branch, by trying values in its conditions."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Parses `dynamic_shapes` into variables, and makes example inputs for any values of them."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Turns the first traced call into a plain program, which debugging can run, shrink and save."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import replace
 

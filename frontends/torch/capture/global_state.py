@@ -1,7 +1,5 @@
 """Protects PyTorch's global settings and random generator from the code of a model being traced."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -1,7 +1,5 @@
 """Reduces the traces of a search to the fewest cases, and gives the variables their ranges."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Hashable, Sequence
 

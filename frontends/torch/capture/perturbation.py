@@ -1,7 +1,5 @@
 """Traces a call again with one thing changed, to learn whether the results depend on that thing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 

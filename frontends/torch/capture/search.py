@@ -4,8 +4,6 @@ This is concolic testing. Each trace records its conditions on sizes, and for ea
 search looks for sizes that make it false.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import heapq

@@ -6,8 +6,6 @@ soon as it changes. A number or a size does so at its third value, so that a fla
 set once costs nothing. Anything else that keeps changing is replaced by an opaque value.
 """
 
-from __future__ import annotations
-
 import types
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping

@@ -3,8 +3,6 @@
 Each slot is compiled as a dense tensor of its own, so a write to one never shows in another.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Makes a symbolic integer act like an int in the user's own code, where PyTorch's does not."""
 
-from __future__ import annotations
-
 import math
 import sys
 import threading

@@ -1,7 +1,5 @@
 """Intercepts the tensor methods that export does not record, although results depend on them."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence

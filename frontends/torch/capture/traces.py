@@ -1,7 +1,5 @@
 """Turns one trace into a case, and checks that compiled code can reproduce its effects."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 

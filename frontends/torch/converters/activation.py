@@ -1,7 +1,5 @@
 """Activations that have kernels of their own, or that are simpler than their decompositions."""
 
-from __future__ import annotations
-
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import promotion as P

@@ -1,7 +1,5 @@
 """Decompositions of the core ATen backward operators that PyTorch does not decompose."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """PyTorch's functional collectives, to which DTensor lowers its redistributions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch.distributed as dist

@@ -1,7 +1,5 @@
 """Arithmetic and data movement on complex tensors, written in PyTorch on their two parts."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -4,8 +4,6 @@ No part overflows unless its true value does. Zeros, infinities and NaNs give th
 <complex.h>, on which PyTorch is built.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from functools import partial, reduce

@@ -1,7 +1,5 @@
 """Operators that create, copy or cast tensors."""
 
-from __future__ import annotations
-
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import shapes

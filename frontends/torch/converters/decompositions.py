@@ -1,7 +1,5 @@
 """Our own decompositions, for operators that PyTorch cannot decompose in a way that we can use."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from types import NotImplementedType

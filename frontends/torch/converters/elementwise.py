@@ -1,7 +1,5 @@
 """Arithmetic, comparisons and logic, with PyTorch's type promotion."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

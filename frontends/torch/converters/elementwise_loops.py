@@ -1,7 +1,5 @@
 """Elementwise functions that loop for each element: orthogonal polynomials and gcd."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from tvm import ir, tirx

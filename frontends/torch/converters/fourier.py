@@ -1,7 +1,5 @@
 """Discrete Fourier transforms."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tvm.relax import op as R

@@ -1,7 +1,5 @@
 """Gathers and scatters. PyTorch indexes a 0-d tensor as if it had one axis."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from tessera_tvm.frontends.ops import indexing, reduction, scatter, shapes, sorting

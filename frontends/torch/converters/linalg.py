@@ -1,7 +1,5 @@
 """Matmuls and attention."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from itertools import pairwise

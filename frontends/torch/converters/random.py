@@ -1,7 +1,5 @@
 """Random operators. They follow PyTorch's distributions, but do not draw the same numbers."""
 
-from __future__ import annotations
-
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import promotion as P

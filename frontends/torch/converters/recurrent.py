@@ -1,7 +1,5 @@
 """LSTM, GRU and plain recurrent layers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Reductions and prefix scans."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tvm.relax import op as R

@@ -1,7 +1,5 @@
 """Interpolation and grid sampling."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

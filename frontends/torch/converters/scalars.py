@@ -1,7 +1,5 @@
 """Operators that read a Python number from a tensor, and assertions."""
 
-from __future__ import annotations
-
 from tessera_tvm.frontends.ops import indexing
 from tessera_tvm.frontends.ops.promotion import cast
 from tessera_tvm.frontends.torch.table import aten, converts

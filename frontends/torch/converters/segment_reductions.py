@@ -1,7 +1,5 @@
 """Decompositions of embedding bags, segment reductions and histograms."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

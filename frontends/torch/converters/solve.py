@@ -1,7 +1,5 @@
 """Factorizations, inverses and linear systems."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from tvm.relax import op as R

@@ -1,7 +1,5 @@
 """Sorting, searching, order statistics, and results whose size depends on the data."""
 
-from __future__ import annotations
-
 from tessera_tvm.frontends.ops import indexing, scatter, shapes, sorting
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.reduction import reduce, scan

@@ -1,7 +1,5 @@
 """Decompositions of the special functions, which are computed in float64."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial

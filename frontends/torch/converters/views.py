@@ -1,7 +1,5 @@
 """Reshaping, slicing, joining and padding. In Graph IR, a view is a value like any other."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Alias analysis: which tensors share memory, what writes to them, and when layouts decide that."""
 
-from __future__ import annotations
-
 import operator
 from collections import defaultdict
 from dataclasses import dataclass

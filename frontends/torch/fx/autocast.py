@@ -1,7 +1,5 @@
 """Writes autocast's casts into a graph, since export records only where the mode is on."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any

@@ -4,8 +4,6 @@ Some operators, such as `einsum` and `meshgrid`, return a view although their sc
 PyTorch's functionalization would take the view for a copy, and lose any write to it.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Finds out whether a graph writes to tensors, and has PyTorch functionalize it only if it does."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 import warnings

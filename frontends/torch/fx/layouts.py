@@ -3,8 +3,6 @@
 Most models give the same results for every layout, and nothing is required of their inputs.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field

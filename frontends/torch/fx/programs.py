@@ -1,7 +1,5 @@
 """Reads the parts of an `ExportedProgram` and of its FX nodes."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any

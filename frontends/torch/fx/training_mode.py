@@ -1,7 +1,5 @@
 """Detects a model that was left in training mode."""
 
-from __future__ import annotations
-
 import warnings
 
 from torch.export import ExportedProgram

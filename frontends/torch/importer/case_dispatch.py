@@ -1,7 +1,5 @@
 """Chooses among a model's cases at run time, and refuses a call that none of them serves."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import sympy

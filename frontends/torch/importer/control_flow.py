@@ -1,7 +1,5 @@
 """Converts PyTorch's higher-order operators: cond, while_loop, scan and map."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol

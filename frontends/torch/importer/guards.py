@@ -1,7 +1,5 @@
 """Checks at run time the conditions on sizes that tracing assumed but did not put in the graph."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager

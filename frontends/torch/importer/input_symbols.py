@@ -1,7 +1,5 @@
 """Declares the symbolic sizes of a model's inputs, with their names and ranges."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import sympy

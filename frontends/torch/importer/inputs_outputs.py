@@ -1,7 +1,5 @@
 """Collects an imported function's flat inputs and outputs, its weights and its state."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable
 

@@ -1,7 +1,5 @@
 """Converts a traced model's cases to one Relax function, and builds its signature."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Checks each converter's result against the dtype and shape that PyTorch traced for it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 

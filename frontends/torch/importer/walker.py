@@ -1,7 +1,5 @@
 """Converts an FX graph to Relax, node by node."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

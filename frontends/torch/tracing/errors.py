@@ -1,7 +1,5 @@
 """Turns PyTorch's exceptions from tracing into errors with a source line and a hint."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """Finds the line of the user's own code behind a graph node or an exception."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -4,8 +4,6 @@ PyTorch unrolls a recurrent layer to find its result's shape, and a few other op
 as plain integers. During a trace, the kernels here replace theirs.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial

@@ -9,8 +9,6 @@ requirement, a choice of shape or a choice of strides.
 A wrapper between the asker and PyTorch adds a stack frame, and can change the classification.
 """
 
-from __future__ import annotations
-
 import enum
 import sys
 import threading

@@ -1,7 +1,5 @@
 """The `attention` family: flash attention on CPUs and GPUs."""
 
-from __future__ import annotations
-
 from tvm import ir
 
 from tessera_tvm.base.target import GpuTarget, Target

@@ -1,7 +1,5 @@
 """The plans of attention on a CPU, and the choice among its three emitters."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Flash attention with bfloat16 dot products, two elements per lane. The softmax is float32."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial

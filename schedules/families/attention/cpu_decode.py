@@ -4,8 +4,6 @@ Vectors along the queries would be nearly empty, so here they run along the feat
 values are read in place.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from functools import partial

@@ -4,8 +4,6 @@ Vectors run along the queries, so both GEMMs broadcast single elements of the ke
 those are stored. The softmax then needs no reduction across lanes, and no mask for a tail.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

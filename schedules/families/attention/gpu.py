@@ -3,8 +3,6 @@
 Each warp owns whole queries, so the online softmax needs only shuffles among the lanes of a row.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math

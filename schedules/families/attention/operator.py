@@ -1,7 +1,5 @@
 """The operator `tessera.attention`: its meaning, its reference and its costs."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

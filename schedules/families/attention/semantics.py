@@ -1,7 +1,5 @@
 """Applies attention's attributes to single scores and queries. All the emitters share this."""
 
-from __future__ import annotations
-
 import math
 
 from tvm import ir, tirx

@@ -4,8 +4,6 @@ Their anchors exist only in Schedule IR. `pack_weights` makes the packed ones fo
 `tile_products` the tiled ones for a GPU. Calls that those leave go to the `window` family.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from tvm import ir

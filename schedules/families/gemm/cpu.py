@@ -5,8 +5,6 @@ tiles pass over it. Meanwhile each tile prefetches its share of the next panels,
 weights overlaps with arithmetic. The left operand is read in place.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 Offsets count steps along K. A step is one element, or as many as the micro-kernel takes at once.
 """
 
-from __future__ import annotations
-
 from tvm import ir, tirx
 
 from tessera_tvm.base.tensors import numpy_dtype

@@ -4,8 +4,6 @@ A block steps along K, with a ring of operand tiles in shared memory that is fil
 arithmetic. Each warp keeps its part of the block's accumulators in registers.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -4,8 +4,6 @@ Each takes `(left, right, ops.shape_operand(result_shape))` and the result's `dt
 are channels-last, and also take `window`, `strides` and `dilation`.
 """
 
-from __future__ import annotations
-
 from tvm import ir, relax
 
 from tessera_tvm.ir.graph import op_name

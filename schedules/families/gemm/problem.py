@@ -4,8 +4,6 @@ For a convolution, M counts output pixels, N output channels, and the batch its 
 matrix is ever stored: the kernels compute each element's place in the image.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -4,8 +4,6 @@
 convolutions and matmuls that are too thin for a GEMM kernel. `gemv` is matrix-vector on a GPU.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from tvm import ir

@@ -1,7 +1,5 @@
 """Reductions on a CPU, with vectors along the terms or the results, whichever are contiguous."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Reductions on a GPU, with a group of threads for each result."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import ClassVar
 

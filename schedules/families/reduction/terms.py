@@ -1,7 +1,5 @@
 """Describes reductions, pools, and unpacked GEMMs uniformly, as terms that are combined."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ Tiles of the image and the filters are transformed, multiplied with one GEMM for
 tile, and transformed back. That takes fewer multiplications than a direct convolution.
 """
 
-from __future__ import annotations
-
 from tessera_tvm.schedules.cpu.loops import with_loop_plan
 from tessera_tvm.schedules.families.winograd import cpu, operators
 from tessera_tvm.schedules.family import Family

@@ -6,8 +6,6 @@ the output transform compares a tile's GEMM results with its outputs, and convol
 directly.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """The matrices of Winograd's transforms, and the Schedule IR operators that apply them."""
 
-from __future__ import annotations
-
 from functools import cache, partial
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Describes the machine that code is generated for, from the `target` that a user names."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import tvm

@@ -1,7 +1,5 @@
 """Describes a CPU by the properties that kernel plans are derived from."""
 
-from __future__ import annotations
-
 import contextlib
 import platform
 import re

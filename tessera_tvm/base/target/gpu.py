@@ -1,7 +1,5 @@
 """Describes a GPU by the properties that kernel plans are derived from."""
 
-from __future__ import annotations
-
 import re
 import subprocess
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Implements TESSERA_KERNEL_ASSERT: each access is checked against its buffer, and clamped."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import tvm_ffi

@@ -1,7 +1,5 @@
 """Lowers a CPU kernel from Tile IR to a C function, in the calling convention of `abi`."""
 
-from __future__ import annotations
-
 import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx

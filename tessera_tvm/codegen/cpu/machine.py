@@ -1,7 +1,5 @@
 """Describes what a CPU target's code requires of the machine that runs it."""
 
-from __future__ import annotations
-
 from tvm.target import codegen
 
 from tessera_tvm.base.target import CpuTarget

@@ -1,7 +1,5 @@
 """Compiles CUDA C++ to a cubin with NVRTC, which needs no driver, device or toolkit."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from types import ModuleType

@@ -1,7 +1,5 @@
 """Holds a model's GPU code, which it prints for people and packs for the runtime."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 

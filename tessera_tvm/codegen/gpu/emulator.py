@@ -1,7 +1,5 @@
 """Compiles GPU kernels for the CPU, into a library that is also the emulated device's driver."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Sequence
 from functools import cache

@@ -1,7 +1,5 @@
 """Prints TIR expressions as C++. A vector becomes one scalar expression for each lane."""
 
-from __future__ import annotations
-
 import math
 import re
 from abc import ABC, abstractmethod

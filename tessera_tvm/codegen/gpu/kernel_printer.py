@@ -4,8 +4,6 @@ The same text is compiled for CUDA, for ROCm and for the emulator, each under it
 printer is not used, because it leaves no room for the emulator's checks on every access.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Splits a GPU kernel into device kernels and a launcher, the host function that starts them."""
 
-from __future__ import annotations
-
 import tvm
 from tvm import ir, tirx
 

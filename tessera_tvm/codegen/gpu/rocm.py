@@ -1,7 +1,5 @@
 """Compiles HIP C++ to an hsaco with Clang and LLD, which need no ROCm installation or device."""
 
-from __future__ import annotations
-
 import re
 import shutil
 import subprocess

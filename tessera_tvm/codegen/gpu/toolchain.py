@@ -1,7 +1,5 @@
 """What the GPU toolchains share: a translation unit's source, its compiled form, and errors."""
 
-from __future__ import annotations
-
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence

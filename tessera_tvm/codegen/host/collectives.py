@@ -1,7 +1,5 @@
 """Emits the host's call of a collective, which the native runtime forwards to the transport."""
 
-from __future__ import annotations
-
 import json
 
 from tvm import ir, tirx

@@ -4,8 +4,6 @@ Every result is returned in a block of the heap. A loop frees each state once th
 so its memory does not grow with the iterations, except for the outputs that it stacks.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from tvm import ir, relax

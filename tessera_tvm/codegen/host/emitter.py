@@ -1,7 +1,5 @@
 """Emits the host function's basic statements, which are calls into the native runtime."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cache

@@ -4,8 +4,6 @@ They take the place of the Relax VM. Calling a kernel costs nanoseconds, and the
 needs no part of TVM.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import tvm

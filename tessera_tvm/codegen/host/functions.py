@@ -1,7 +1,5 @@
 """Emits the host code of one Relax function: it places the tensors and calls the kernels."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial

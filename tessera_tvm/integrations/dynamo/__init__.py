@@ -1,7 +1,5 @@
 """The backend of `torch.compile(model, backend="tessera")`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 
 from torch.fx import GraphModule

@@ -1,7 +1,5 @@
 """Finds arguments that overlap in memory that the graph writes to, to pass them as one tensor."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Makes a backward pass fail when it reaches a compiled graph, which has no gradients."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NoReturn
 

@@ -1,7 +1,5 @@
 """Reads what Dynamo knows about a graph and its arguments, which are identified by position."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import Any

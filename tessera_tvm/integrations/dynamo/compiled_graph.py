@@ -1,7 +1,5 @@
 """Runs one of Dynamo's graphs, and compiles it whenever no compiled code fits a call."""
 
-from __future__ import annotations
-
 import threading
 import warnings
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Exports Dynamo's graph for one call's arguments, and imports it to Relax."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, nullcontext

@@ -4,8 +4,6 @@ Dynamo does so for a tensor with a static address, and for all weights under Ind
 Left there, they would be compiled in as constants, and a write by either side would be lost.
 """
 
-from __future__ import annotations
-
 from operator import attrgetter
 
 import torch

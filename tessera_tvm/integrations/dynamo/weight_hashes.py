@@ -4,8 +4,6 @@ Only reading a tensor shows every write to it: a version counter misses those th
 NumPy array, a raw pointer or another process.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

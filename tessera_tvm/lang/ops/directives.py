@@ -1,7 +1,5 @@
 """Directives for the compiler and for differentiation, which leave values unchanged."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """Layers: operators that hold parameters."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence

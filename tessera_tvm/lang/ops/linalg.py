@@ -1,7 +1,5 @@
 """Matrix multiplication, einsum and Fourier transforms."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import nullcontext
 

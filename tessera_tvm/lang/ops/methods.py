@@ -1,7 +1,5 @@
 """Gives `Tensor` the methods that apply operators, which are themselves built on `Tensor`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from tessera_tvm.lang.dims import ShapeLike

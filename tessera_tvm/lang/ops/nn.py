@@ -1,7 +1,5 @@
 """Softmax, normalization and cross-entropy. The last two have handwritten VJPs, which fuse well."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 

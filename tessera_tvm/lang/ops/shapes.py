@@ -1,7 +1,5 @@
 """Operators that reshape, join, pad and index tensors."""
 
-from __future__ import annotations
-
 import builtins
 from collections.abc import Iterable, Sequence
 from typing import Any

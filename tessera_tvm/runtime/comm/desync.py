@@ -1,7 +1,5 @@
 """The state that ranks compare at each collective, to detect that they are out of step."""
 
-from __future__ import annotations
-
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Finds this process's rank, and joins the other ranks at the launcher's key-value store."""
 
-from __future__ import annotations
-
 import socket
 import time
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """Loads a model onto a GPU."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Mapping
 from ctypes import byref, c_uint32, c_void_p

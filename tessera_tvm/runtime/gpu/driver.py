@@ -1,7 +1,5 @@
 """Binds the few GPU driver functions that a model needs. CUDA and HIP have the same ones."""
 
-from __future__ import annotations
-
 import ctypes
 import re
 from collections.abc import Callable, Iterator

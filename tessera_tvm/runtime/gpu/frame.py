@@ -1,7 +1,5 @@
 """One thread's context for calling a model on a GPU: its stream, buffers and captured graphs."""
 
-from __future__ import annotations
-
 import ctypes
 import time
 from collections.abc import Hashable, Sequence

@@ -5,8 +5,6 @@ allocators keep handing out the same few addresses, so a call is captured the se
 addresses and sizes are seen.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from ctypes import byref, c_void_p
 

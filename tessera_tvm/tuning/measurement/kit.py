@@ -1,7 +1,5 @@
 """Checks and times a kit's candidates on this machine, and writes the tuning records."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json

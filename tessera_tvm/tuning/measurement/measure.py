@@ -1,7 +1,5 @@
 """Checks a candidate against a baseline, and then times the two in alternating rounds."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The result of a measurement job, and the rules that pick a task's best plan from such results."""
 
-from __future__ import annotations
-
 import json
 import statistics
 from collections.abc import Callable, Iterable, Sequence

@@ -4,8 +4,6 @@ Unlike a child of `base.isolation`, this process is not forked, because CUDA doe
 fork. It also serves many jobs, and keeps their large inputs from one job to the next.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import signal

@@ -1,7 +1,5 @@
 """The public functions that describe and run the search for one operator."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral

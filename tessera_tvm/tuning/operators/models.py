@@ -1,7 +1,5 @@
 """Builds a model of one operator, and counts the bytes that its kernel moves."""
 
-from __future__ import annotations
-
 import math
 
 from tvm import ir, relax

@@ -1,7 +1,5 @@
 """The data that describes an operator's search, and its results."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Tunes a model of one operator, on the user's candidates and by the user's objectives."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
