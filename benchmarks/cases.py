@@ -9,7 +9,7 @@ _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _IMAGE = (1, 3, 224, 224)
 
 
-# Architectures that are built with seeded weights, and what their configurations need.
+# Architectures that are built with seeded weights, and the settings that each one needs.
 _SEEDED: dict[str, dict[str, Any]] = {
     "mobilenet_v2": {},
     "convnext": {"layer_scale_init_value": 0.5},
@@ -18,7 +18,7 @@ _SEEDED: dict[str, dict[str, Any]] = {
 
 
 def _settle_norms(module: Any, inputs: tuple[Any, ...]) -> None:
-    """Give batch norms the statistics of an input, or the signal would die out."""
+    """Gives batch norms the statistics of one input. Without them, activations would vanish."""
     import torch
 
     norms = [x for x in module.modules() if isinstance(x, torch.nn.BatchNorm2d)]
@@ -38,7 +38,7 @@ class Case:
     submodule: str = ""
 
     def load(self) -> tuple[Any, tuple[Any, ...]]:
-        """A float32 module that returns one tensor, and seeded inputs for it."""
+        """Returns a float32 module with a single output tensor, and seeded inputs for it."""
         import torch
         import transformers
 
@@ -55,7 +55,7 @@ class Case:
         return self._around(loader.from_pretrained(self.checkpoint, dtype=torch.float32))
 
     def from_config(self, config: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
-        """As `load`, with fresh weights."""
+        """Works like `load`, but builds the model from `config` with random weights."""
         import transformers
 
         settings = transformers.AutoConfig.for_model(**config)

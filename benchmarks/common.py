@@ -1,4 +1,4 @@
-"""What the benchmarks share. Each prints Markdown, and sends its progress to standard error."""
+"""Helpers for the benchmarks, which print Markdown and send their progress to standard error."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def fresh_process() -> ProcessPoolExecutor:
-    """One new interpreter, which keeps its globals from one submitted function to the next."""
+    """Starts a new interpreter, which keeps its globals between submitted functions."""
     return ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
 
 

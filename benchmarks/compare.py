@@ -3,7 +3,7 @@
     python -m benchmarks.compare [CASE ...]
 
 Every runner has a process of its own, and they are timed in turns, so that drift in the machine's
-speed falls on all alike. A runner whose output differs from eager PyTorch's is not timed.
+speed affects all equally. A runner whose output differs from eager PyTorch's is not timed.
 """
 
 from __future__ import annotations
@@ -27,18 +27,18 @@ from benchmarks.common import cpu_name, fresh_process, in_fresh_process, markdow
 from benchmarks.runners import AVX2_VARIABLES, FROM_ONNX, FROM_TORCH, OURS, PEERS, Call
 from tessera_tvm.base.config import usable_cores
 
-TOLERANCE = 1e-4  # of the error's norm, relative to the output's
+TOLERANCE = 1e-4  # the error's norm divided by the output's norm
 DEFAULT = (*CASES, "mobilenet_v2")
 TURN_SECONDS = 0.5
 PAUSE_SECONDS = 0.3  # between turns: OpenMP's idle threads spin for 0.2 s
 
-_call: Call  # in a runner's process, what it times
+_call: Call  # the function that a runner's process times
 
 
 @dataclass
 class Result:
     first_seconds: float
-    turns: list[float] = field(default_factory=list)  # the median seconds of each
+    turns: list[float] = field(default_factory=list)  # the median seconds of each turn
 
     @property
     def seconds(self) -> float:
@@ -49,7 +49,7 @@ Results = dict[str, dict[str, Result]]  # by case, then by runner
 
 
 def prepare(case: str, folder: Path, with_onnx: bool) -> None:
-    """Save the inputs, eager's output and the ONNX file, so that no runner is charged for them."""
+    """Saves the inputs, eager's output and the ONNX file, outside of any runner's time."""
     import torch
 
     module, inputs = ALL_CASES[case].load()
@@ -61,7 +61,7 @@ def prepare(case: str, folder: Path, with_onnx: bool) -> None:
 
 
 def start(case: str, runner: str, folder: Path, threads: int) -> float:
-    """Build a runner with empty caches, check it, and return the seconds to its first result."""
+    """Builds a runner with empty caches, checks it, and returns the seconds to its first result."""
     global _call
     for variable in ("TORCHINDUCTOR_CACHE_DIR", "TESSERA_CACHE_DIR"):
         os.environ[variable] = str(folder / f"{runner}-cache")
@@ -95,7 +95,7 @@ def take_turn() -> float:
 
 
 def measure(case: str, runners: list[str], threads: int, turns: int) -> dict[str, Result]:
-    """The result of each runner that works."""
+    """Times the runners on one case, and leaves out any that fail."""
     results = {}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -117,7 +117,7 @@ def measure(case: str, runners: list[str], threads: int, turns: int) -> dict[str
 
 
 def speedup(row: dict[str, Result], runner: str) -> float | None:
-    """How many times faster a runner is than the fastest peer."""
+    """Returns how many times faster a runner is than the fastest other runtime."""
     peers = [row[peer].seconds for peer in PEERS if peer in row]
     return min(peers) / row[runner].seconds if peers and runner in row else None
 

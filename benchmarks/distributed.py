@@ -1,4 +1,4 @@
-"""A large MLP block on one rank of one thread, and on two: time, and each rank's memory."""
+"""Measures a large MLP block's time and memory per rank, on one and on two single-thread ranks."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Decoding speed, beside eager PyTorch and the limit that memory sets."""
+"""Compares decoding speed with eager PyTorch's, and with the limit set by memory bandwidth."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ PROMPT = "Explain, step by step, how a compiler turns source code into a running
 
 
 def bandwidth(memory: np.ndarray) -> float:
-    """Bytes a second that all cores read: the better of NumPy's maximum and PyTorch's GEMV."""
+    """Measures the bytes per second that all cores read: the better of NumPy's max and a GEMV."""
     values, threads = memory.view(np.float32), usable_cores()
     matrix, parts = (
         torch.from_numpy(values).view(-1, 1024),
@@ -53,7 +53,7 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def agreement(generator: Any, prompt: list[int], tokens: list[int]) -> Iterator[bool]:
-    """Whether it picks each of eager's tokens, given eager's before that."""
+    """Yields whether the generator predicts each of eager's tokens from the preceding ones."""
     generator.rewind()
     for fed, expected in zip(itertools.chain([prompt], tokens), tokens, strict=False):
         yield int(generator.feed(fed).argmax()) == expected

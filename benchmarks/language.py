@@ -1,4 +1,4 @@
-"""The tensor language beside eager PyTorch: a training step, Fourier transforms, and attention."""
+"""Compares the tensor language with eager PyTorch on a training step, FFTs and attention."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from tessera_tvm import graph, op, tensor
 
 
 def in_turns(*calls: Callable[[], Any], repeats: int) -> list[float]:
-    """The median milliseconds of each."""
+    """Times the calls in alternation, and returns the median milliseconds of each."""
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(7):
         for call, own in zip(calls, times, strict=True):
-            time.sleep(0.3)  # for the other's threads to stop spinning
+            time.sleep(0.3)  # lets the previous call's threads stop spinning
             call()
             for _ in range(repeats):
                 start = time.perf_counter()
@@ -35,7 +35,7 @@ def in_turns(*calls: Callable[[], Any], repeats: int) -> list[float]:
 
 
 def training_steps() -> tuple[Callable[[], float], ...]:
-    """The example's step: called, through `compile`, and in PyTorch from the same weights."""
+    """Returns the example's training step in three forms: plain, compiled, and in PyTorch."""
     sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
     example = importlib.import_module("train_transformer")
     model, batch, half = example.Transformer(), example.sequences(0), example.LENGTH // 2
@@ -81,7 +81,7 @@ def transforms(length: int) -> tuple[Callable[[], Any], Callable[[], Any]]:
 
 
 def attention_megabytes(length: int, with_gradients: bool) -> float:
-    """The peak that a first call adds, for four heads of 64 features."""
+    """Returns the peak memory that a first call adds, for four heads of 64 features."""
     q, k, v = (tensor.from_numpy(torch.randn(1, 4, length, 64)) for _ in "qkv")
 
     @graph.module

@@ -18,13 +18,13 @@ from benchmarks.common import in_fresh_process, markdown_table
 
 
 def status(field: str) -> int:
-    """One of the kernel's figures for this process, in bytes."""
+    """Reads a memory counter of this process from /proc, in bytes."""
     text = Path("/proc/self/status").read_text()
     return 1024 * int(re.findall(rf"^{field}:\s*(\d+) kB", text, re.MULTILINE)[0])
 
 
 def reset_peak() -> int:
-    """Make the peak resident size the present one, and return it."""
+    """Resets the peak resident size to the current size, and returns that size."""
     Path("/proc/self/clear_refs").write_text("5")
     return status("VmRSS")
 

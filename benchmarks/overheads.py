@@ -26,13 +26,13 @@ TURN_SECONDS = 0.1
 
 
 def relative_times(calls: list[Callable[[], Any]]) -> tuple[float, list[float]]:
-    """The first call's seconds, and the median ratio of each other to it in the same turn."""
+    """Returns the first call's seconds, and each other call's median time relative to it."""
     count = max(1, round(TURN_SECONDS / min(timeit.repeat(calls[0], number=1, repeat=3))))
     turns = []
     for _ in range(TURNS):
         turns.append([])
         for call in calls:
-            time.sleep(0.005)  # the last model's workers stop spinning
+            time.sleep(0.005)  # lets the previous model's workers stop spinning
             turns[-1].append(statistics.median(timeit.repeat(call, number=1, repeat=count)))
     ratios = [statistics.median(t[n] / t[0] for t in turns) for n in range(1, len(calls))]
     return statistics.median(turn[0] for turn in turns), ratios

@@ -1,8 +1,7 @@
-"""int8 and bfloat16 beside the peers': the time of a call, and the error against float32.
+"""Compares int8 and bfloat16 with other runtimes, by latency and by error against float32.
 
-For int8, the peers run the file that ONNX Runtime's quantizer makes: dynamic for transformers, and
-calibrated for convolutional networks. `tessera-onnx` runs that file, and `tessera` quantizes for
-itself.
+For int8, the other runtimes and `tessera-onnx` run a file from ONNX Runtime's quantizer: dynamic
+for transformers, and calibrated for convolutional networks. `tessera` does its own quantization.
 """
 
 from __future__ import annotations
@@ -33,7 +32,7 @@ def quantize(case: str, folder: Path) -> None:
 
     logging.disable(logging.WARNING)
     model = onnx.load(folder / "model.onnx")
-    del model.graph.value_info[:]  # the quantizer's own inference disagrees with some
+    del model.graph.value_info[:]  # some conflict with the quantizer's own shape inference
     names, inputs = [x.name for x in model.graph.input], np.load(folder / "inputs.npz").values()
     feeds = iter([dict(zip(names, inputs, strict=True))])
 
@@ -50,7 +49,7 @@ def quantize(case: str, folder: Path) -> None:
 
 
 def start(case: str, runner: str, precision: str, folder: Path) -> float:
-    """Build a runner, and return the norm of its error relative to the output's."""
+    """Builds a runner, and returns the norm of its error relative to the output's norm."""
     threads, arrays = usable_cores(), list(np.load(folder / "inputs.npz").values())
     if runner == "tessera":
         import tessera_tvm

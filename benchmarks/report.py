@@ -52,7 +52,7 @@ SECTIONS = {
 
 
 def with_blocks(page: str, blocks: Mapping[str, str]) -> str:
-    """Replace what stands between `<!-- report: NAME -->` and `<!-- end -->`, for each name."""
+    """Replaces the text between `<!-- report: NAME -->` and `<!-- end -->`, for each name."""
     for name, text in blocks.items():
         found = re.search(rf"(?s)<!-- report: {name} -->\n(.*?)<!-- end -->", page)
         if found is None:
@@ -75,7 +75,7 @@ def _provenance() -> str:
 
 
 def _output(command: str, folder: Path) -> str:
-    """What a benchmark prints, when it starts with empty caches."""
+    """Runs a benchmark with empty caches, and returns its output, which is saved for --resume."""
     kept = folder / f"{_commit()} {command}.md"
     if not kept.exists():
         progress(f"== {command}")

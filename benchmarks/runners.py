@@ -1,4 +1,4 @@
-"""How each runtime turns a model into a function that runs it once, in float32."""
+"""For each runtime, builds a function that runs a model once in float32."""
 
 from __future__ import annotations
 
@@ -58,10 +58,10 @@ def onnx_runtime(path: str, inputs: list[np.ndarray], threads: int) -> Call:
 
 
 def open_vino(path: str, inputs: list[np.ndarray], threads: int, precision: str = "f32") -> Call:
-    sys.modules["openvino_telemetry"] = None  # or importing OpenVINO reports its use
+    sys.modules["openvino_telemetry"] = None  # stops OpenVINO from sending telemetry on import
     import openvino
 
-    # Left alone, it computes in bfloat16 on the CPUs that have it.
+    # By default, OpenVINO computes in bfloat16 on the CPUs that have it.
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
     request = openvino.compile_model(path, "CPU", settings).create_infer_request()
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]

@@ -1,6 +1,6 @@
-"""What a model costs apart from its arithmetic: compiling, loading, a call, and memory.
+"""Measures a model's overheads: compile time, load time, the cost of a call, and memory.
 
-Every figure comes from a new process, and leaves imports out.
+Every figure comes from a new process, and excludes the time to import modules.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ from tessera_tvm.base.config import usable_cores
 
 
 def compiling(case: str, folder: Path, save: bool) -> float:
-    """The seconds from an exported program to a compiled model."""
+    """Returns the seconds that compiling an already exported program takes."""
     import torch
 
     module, inputs = CASES[case].load()
     exported = torch.export.export(module, inputs)
-    tessera.compile(torch.nn.ReLU().eval(), (torch.ones(1),))  # for the imports
+    tessera.compile(torch.nn.ReLU().eval(), (torch.ones(1),))  # warms up the imports
     start = time.perf_counter()
     model = tessera.compile(exported)
     seconds = time.perf_counter() - start
@@ -38,7 +38,7 @@ def compiling(case: str, folder: Path, save: bool) -> float:
 
 
 def running(runner: str, folder: Path) -> tuple[float, int]:
-    """The seconds to load, and the peak memory through a few calls."""
+    """Returns the seconds to load the model, and the peak memory over a few calls."""
     import onnxruntime  # noqa: F401
 
     inputs = list(np.load(folder / "inputs.npz").values())

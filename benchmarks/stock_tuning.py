@@ -1,6 +1,6 @@
-"""Stock MetaSchedule on single operators, as the peer of `benchmarks.tuning`.
+"""Tunes single operators with stock MetaSchedule, as the baseline for `benchmarks.tuning`.
 
-It keeps each kernel that was its best so far, with the time at which it was found.
+Each kernel that beats all earlier ones is saved, with the time at which it was found.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from tessera_tvm.base.target import resolve
 
 @dataclass(frozen=True)
 class Operator:
-    """`define(*placeholders)` for TVM. If there are two operands, the second is a weight."""
+    """An operator that `define(*placeholders)` builds in TVM. A second operand is a weight."""
 
     shapes: tuple[tuple[int, ...], ...]
     define: Callable[..., Any]
@@ -50,7 +50,7 @@ def _target(threads: int) -> Any:
 
 
 def _build(module: Any, target: Any, _: Any = None) -> Any:
-    """The default build, less an import that outlasts the builder's timeout."""
+    """Works like MetaSchedule's default build, without an import that outlasts its timeout."""
     import tvm
 
     repacked = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)
@@ -58,7 +58,7 @@ def _build(module: Any, target: Any, _: Any = None) -> Any:
 
 
 def search(name: str, seconds: float, threads: int, path: Path) -> None:
-    """Write [(seconds of tuning, trials, the best module so far)] to `path`."""
+    """Tunes an operator, and writes each new best to `path` as (seconds, trials, module)."""
     import tvm.s_tir.tensor_intrin  # slow, so it is left out of the budget
 
     found: list[tuple[float, int, str]] = []
@@ -97,7 +97,7 @@ def search(name: str, seconds: float, threads: int, path: Path) -> None:
 
 
 def timer(module_json: str, threads: int) -> Callable[[], float]:
-    """A function that times a kept kernel, in seconds a call."""
+    """Returns a function that measures a saved kernel's seconds per call."""
     module = tvm.ir.load_json(module_json)
     described = ms.arg_info.ArgInfo.from_entry_func(module, remove_preproc=True)
     random = np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""What tuning gains: on the pretrained models, from a bad start, and beside stock MetaSchedule."""
+"""Measures tuning's gains on pretrained models, from bad plans, and against stock MetaSchedule."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _timer(model: Any, inputs: Any, seconds: float = 0.1) -> Callable[[], float]
 
 
 def _in_turns(timers: Mapping[Any, Callable[[], float]], turns: int = 21) -> dict[Any, float]:
-    """Median milliseconds."""
+    """Runs the timers in alternation, and returns the median milliseconds of each."""
     times: dict[Any, list[float]] = {name: [] for name in timers}
     for turn in range(turns):
         for name in list(timers)[:: 1 if turn % 2 else -1]:
@@ -61,7 +61,7 @@ def _in_turns(timers: Mapping[Any, Callable[[], float]], turns: int = 21) -> dic
 
 
 def _start_plainly() -> Any:
-    """Products get one row of accumulators, one thread and no prefetching."""
+    """Makes the default GEMM plan a bad one: one row of accumulators, one thread, no prefetch."""
     families = {}
     for name in ("matmul", "convolution"):
         cpu = FAMILIES[name].cpu
@@ -106,7 +106,7 @@ def _time_stock(module_json: str, threads: int) -> float:
 
 
 def _our_curve(name: str) -> dict[int, Callable[[], float]]:
-    """The best plan at each mark; at the last, the model that `tune` returned by then."""
+    """Returns a timer for the best plan at each elapsed time. The last times the tuned model."""
     x, *weights = (noise(*shape) for shape in stock_tuning.OPERATORS[name].shapes)
     start, found = time.perf_counter(), []
     tuner = make_tuner(
@@ -129,7 +129,7 @@ def _our_curve(name: str) -> dict[int, Callable[[], float]]:
 
 def operators(args: argparse.Namespace) -> str:
     threads, rows = config.usable_cores(), []
-    os.environ["TVM_NUM_THREADS"] = str(threads)  # or TVM would use half of them
+    os.environ["TVM_NUM_THREADS"] = str(threads)  # TVM's default is half of the cores
     args.stock.mkdir(exist_ok=True)
     for name in args.only or _OURS:
         path = args.stock / f"{name}.json"
@@ -138,7 +138,7 @@ def operators(args: argparse.Namespace) -> str:
                 stock.submit(stock_tuning.search, name, _STOCK_MARKS[-1], threads, path).result()
             found, timers = json.loads(path.read_text())["found"], {}
             for mark in _STOCK_MARKS:
-                # The batch that was under way at the mark counts.
+                # The batch of trials that was running at this time counts too.
                 best = [entry for entry in found if entry[0] <= mark + 30] or found[:1]
                 timers["stock", mark] = partial(
                     lambda text, pool: pool.submit(_time_stock, text, threads).result(),

@@ -33,9 +33,9 @@ MODULES = {
     "session": "integrations.md#inferencesession",
     "onnx_backend": "integrations.md#the-onnx-backend",
 }
-# Results that no public function's annotation leads to.
+# Result classes that no public function's return annotation names.
 RESULTS = ["lang.modules:Module"]
-# What other parts of the package call, and users should not: members, and constructors.
+# Members and constructors that only the package itself should call.
 INTERNAL = {
     "BackendRep",
     "CompiledModel",
@@ -72,18 +72,18 @@ def _summary(value: Any) -> str:
 def _bare(parameter: inspect.Parameter) -> inspect.Parameter:
     default = parameter.default
     if isinstance(default, enum.Enum):
-        default = _Spelled(default.name)
+        default = _Verbatim(default.name)
     elif isinstance(default, str):
-        default = _Spelled(f'"{default}"')
+        default = _Verbatim(f'"{default}"')
     return parameter.replace(annotation=parameter.empty, default=default)
 
 
-class _Spelled(str):
+class _Verbatim(str):
     __repr__ = str.__str__
 
 
 def _fields(cls: type) -> list[str]:
-    """Those that it declares, and those that `__init__` sets."""
+    """Returns a class's public fields: those that it annotates, and those that `__init__` sets."""
     names = []
     for base in filter(_ours, reversed(cls.__mro__)):
         names += inspect.get_annotations(base)
@@ -111,7 +111,7 @@ class Reference:
         return f"`{text} -> {result}`" if result else f"`{text}`"
 
     def result(self, function: Any) -> str | None:
-        """The annotation, if it names a class of ours; which is noted, to be listed too."""
+        """Returns the return annotation if it names a Tessera class, and queues that class."""
         function = inspect.unwrap(function)
         annotation = function.__annotations__.get("return")
         if not isinstance(annotation, str):  # drop the modules, as in `pathlib.Path`
@@ -191,7 +191,7 @@ class Reference:
 
 def _section(heading: str, lead: str, rows: list[tuple[str, str]]) -> str:
     lines = ["", f"## {heading}", "", lead, "", "| Name | About |", "|---|---|"]
-    plain: list[str] = []  # neighbours with nothing to say share a row
+    plain: list[str] = []  # adjacent names without a docstring share a row
     for name, about in [*rows, ("", "end")]:
         if not about:
             plain.append(name)

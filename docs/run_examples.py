@@ -9,7 +9,7 @@ A page's blocks run in order, in a process of their own and an empty folder.
 - A block whose first line is a comment with a file's name is saved, for a later block to use.
 - A `text` block is output.
 
-What cannot run here follows one of the comments in `ELSEWHERE`, and is listed with the results.
+Code after one of the comments in `ELSEWHERE` cannot run here. It is skipped, and listed at the end.
 """
 
 from __future__ import annotations
@@ -34,12 +34,12 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGE_SECONDS = 900
 
-# From such a comment on, a block is not run.
+# The rest of a block is skipped after one of these comments.
 ELSEWHERE = {
     "# On a machine with a GPU": "needs a GPU",
     "# On each of two machines": "needs several machines",
 }
-# The README's own commands, which .ci/run has carried out before it gets here.
+# The README's install and test commands, which .ci/run has already run.
 _INSTALL_OR_TEST = re.compile(r"(pip install [^&]+(&& |$))+(python -m pytest$)?")
 _FILE_NAME = re.compile(r"(?:#|//) (\w+\.(?:py|cpp|txt))\n")
 _FENCE = re.compile(r"^( *)```(.*)\n((?s:.*?))^\1```$", re.M)
@@ -58,7 +58,7 @@ encoder (int64[batch, length] ids, int64[batch, length] mask) => (float[batch, l
 
 
 class Failure(Exception):
-    """Its message starts with the page and the line."""
+    """An example failed. The message starts with its page and line."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def _split(block: Step) -> list[Step]:
 
 
 def _provide(step: Step, steps: list[Step]) -> None:
-    """Make the files that stand for the reader's own, when a step first names one."""
+    """Creates a stand-in for a reader's file, such as model.onnx, when a step first names it."""
 
     def wanted(name: str) -> bool:
         return bool(re.search(rf"(?<![\w/]){re.escape(name)}", step.text)) and not (

@@ -23,7 +23,7 @@ classifier = loader.from_pretrained(args.model, dtype=torch.float32).eval()
 
 
 def read(path):
-    """The image as the model saw its training data: upright, resized and normalized."""
+    """Loads an image and preprocesses it as in training: upright, resized and normalized."""
     try:
         image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
     except OSError as error:

@@ -19,7 +19,7 @@ args = parser.parse_args()
 
 
 class Embedder(torch.nn.Module):
-    """The mean of a sentence's token vectors, with a length of one."""
+    """Averages a sentence's token vectors, and normalizes the result to unit length."""
 
     def __init__(self, encoder):
         super().__init__()

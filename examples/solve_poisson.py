@@ -18,7 +18,7 @@ network = op.mlp(2, [32, 32], 1, activation="tanh", seed=0)
 
 
 def solution(x, y):
-    """The first factors make it zero on the edge."""
+    """Multiplies the network's output by a factor that is zero on the square's edge."""
     return 16 * x * (1 - x) * y * (1 - y) * network(op.stack([2 * x - 1, 2 * y - 1], -1))[:, 0]
 
 

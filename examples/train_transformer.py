@@ -27,7 +27,7 @@ class Transformer:
 
     @graph.module("transformer")
     def loss(self, ids):
-        """Of predicting the second half, which is all that can be predicted."""
+        """Returns the loss on the second half of each sequence, since the first is random."""
         x = op.gather(self.tokens, ids[:, :-1]) + self.positions
         for (*projections, out), mlp in zip(self.attentions, self.mlps, strict=True):
             normal = op.layernorm(x)

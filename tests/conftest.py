@@ -11,7 +11,7 @@ gc.set_threshold(50_000)
 
 @pytest.fixture(autouse=True)
 def records(tmp_path_factory, monkeypatch):
-    """No test sees the user's tuning records, or another test's."""
+    """Gives each test an empty cache folder, so that it sees no one else's tuning records."""
     folder = tmp_path_factory.mktemp("records")
     monkeypatch.setenv("TESSERA_CACHE_DIR", str(folder))
     return folder
@@ -41,6 +41,6 @@ pytest_runtest_setup = pytest_runtest_call  # a fixture may be the first to need
 
 
 def pytest_collection_finish():
-    gc.freeze()  # searching what the imports made for cycles would take a seventh of the time
+    gc.freeze()  # scanning imported objects for cycles would take a seventh of the run
     # pytest listens to loggers that do not propagate, and PyTorch then describes every tensor.
     logging.getLogger("torch.__trace").propagate = True

@@ -33,7 +33,7 @@ def _parameters(inputs):
 
 
 def module_of(function, *inputs):
-    """A module that applies `function` to inputs like these arrays, or (shape, dtype) pairs.
+    """Builds a module that applies `function`. Each input is an array or a (shape, dtype) pair.
 
     A string in a shape is a symbolic size.
     """
@@ -50,7 +50,7 @@ def run(function, *inputs, **options):
 
 
 def program_of(function, *inputs):
-    """As `module_of`, for a function that needs Tessera's own builder, as a front end does."""
+    """Works like `module_of` but returns a `Program`, for code that needs Tessera's builder."""
     with Weights().active() as weights, Builder() as builder:
         params = _parameters(inputs)
         outputs = [builder.emit(x) for x in function(*params)]
@@ -63,7 +63,7 @@ def program_of(function, *inputs):
 
 
 def fired(source, *arguments, **options):
-    """How often each rule applied on the way to Schedule IR."""
+    """Counts how often each rule is applied on the way to Schedule IR."""
     program = tessera.import_model(source, *arguments)
     lowering = Lowering(program._imported, check_options(**options))
     lowering.module("schedule")

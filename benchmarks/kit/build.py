@@ -3,8 +3,8 @@
     python -m benchmarks.kit.build --target cuda:sm_90 -o kit.pyz
     python kit.pyz -o results.json  # on the machine with the GPU
 
-A model's large weights stay behind. They are seeded, and the kit holds the recipes that fold and
-pack them.
+A model's large weights are not in the file. The kit generates them from seeds, and holds the
+recipes that fold and pack them.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ _TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 2e-2, "tf32": 5e-3}
 
 
 def _portable(weight: Weight, seeds: dict[int, Any], done: dict[Weight, Any]) -> Weight | None:
-    """The recipe with seeds at its leaves; None if it depends on none."""
+    """Rewrites a weight's recipe to start from seeds. Returns None if it uses no seeded weight."""
     if weight not in done:
         parts = [_portable(operand, seeds, done) for operand in weight.operands]
         make = None if parts else seeds.get(weight.array().ctypes.data)

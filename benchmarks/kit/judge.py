@@ -1,4 +1,4 @@
-"""What both sides of the kit must agree on: seeded values, and the measure of an error."""
+"""Defines the seeded weights and the error metric, which the kit's builder and runner share."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _MOST_SAMPLES = 1 << 15
 
 
 def seeded(seed: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """A weight whose products keep the scale of their inputs."""
+    """Returns a random weight, scaled so that a matmul with it keeps its input's variance."""
     uniform = np.random.Generator(np.random.PCG64(seed)).random(shape, np.float32)
     return ((uniform - 0.5) * np.float32((12 / np.prod(shape[1:])) ** 0.5)).astype(dtype)
 
@@ -22,7 +22,7 @@ def sampled(tensor: Any) -> Any:
 
 
 def error_of(actual: Any, expected: Any) -> float:
-    """The largest difference, relative to the largest value. Integers and NaN must be exact."""
+    """Divides the largest difference by the largest value. Integers and NaN must match exactly."""
     actual, expected = actual.cpu(), expected.cpu()
     if actual.shape != expected.shape or actual.is_floating_point() != expected.is_floating_point():
         return float("inf")

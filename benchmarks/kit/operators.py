@@ -1,4 +1,4 @@
-"""Single operators, whose peers are the libraries behind eager PyTorch."""
+"""Single operators, which the kit compares with the libraries that eager PyTorch calls."""
 
 from __future__ import annotations
 

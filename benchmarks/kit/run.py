@@ -27,7 +27,7 @@ from tessera_tvm.runtime import container
 from tessera_tvm.runtime.artifact import allocate_weights
 from tessera_tvm.runtime.model import CompiledModel
 
-_SLOWEST = 8  # kernels that are listed
+_SLOWEST = 8  # how many of the slowest kernels the results list
 
 
 def _load(entry: dict[str, Any]) -> CompiledModel:
@@ -42,7 +42,7 @@ def _load(entry: dict[str, Any]) -> CompiledModel:
 
 
 def _milliseconds(call: Callable[[], Any], seconds: float, device: str) -> float:
-    """The median time of a call, in bursts that the device is left to finish."""
+    """Returns a call's median time. Calls run in bursts, with one synchronization after each."""
 
     def burst(count: int) -> float:
         start = time.perf_counter()
@@ -52,13 +52,13 @@ def _milliseconds(call: Callable[[], Any], seconds: float, device: str) -> float
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / count
 
-    burst(4 if seconds else 1)  # past compilation and graph capture
+    burst(4 if seconds else 1)  # warms up: compilation and graph capture
     count = max(int(seconds / 5 / burst(1)), 1)
     return 1e3 * statistics.median(burst(count) for _ in range(5 if seconds else 1))
 
 
 def _check(model: CompiledModel, entry: dict[str, Any], device: str) -> float:
-    """From the host, then on the device until a graph replays it, on two streams."""
+    """Returns the worst error over host inputs, device inputs, a graph replay and a side stream."""
     errors, view = [], sampled if entry["kind"] == "model" else lambda x: x
     side = torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else contextlib.nullcontext()
     for inputs, expected in entry["calls"]:
@@ -78,7 +78,7 @@ def _check(model: CompiledModel, entry: dict[str, Any], device: str) -> float:
 
 
 def _peers(entry: dict[str, Any], device: str) -> tuple[Any, tuple[Any, ...], str]:
-    """The eager function, its inputs, and what to call it."""
+    """Returns the eager function to compare with, its inputs, and its label in the results."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     if operator := entry.get("operator"):
         torch.backends.cuda.matmul.allow_tf32 = operator.precision == "tf32"
@@ -93,7 +93,7 @@ def _peers(entry: dict[str, Any], device: str) -> tuple[Any, tuple[Any, ...], st
 
 
 def _run(entry: dict[str, Any], row: dict[str, Any], args: argparse.Namespace) -> Any:
-    """Fill in `row`. Returns the device, for an entry that is timed."""
+    """Fills in `row`. Returns the device if the entry should also be timed with torch.compile."""
     model = _load(entry)
     code = model._artifact.device
     device = "cuda" if code and not code.emulated else "cpu"

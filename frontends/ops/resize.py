@@ -27,7 +27,7 @@ Coordinates = Literal[
     "tf_crop_and_resize",
 ]
 
-_TIE = 1e-6  # ONNX Runtime takes a position this near to a half for a tie
+_TIE = 1e-6  # ONNX Runtime treats a position this near to a half as a tie
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tessera_tvm.runtime.signature import Parameter, Tree
 from tessera_tvm.runtime.structure import ClassName
 
 _CACHE = "transformers.cache_utils:DynamicCache"
-_PAIRED_CACHE = "transformers.cache_utils:EncoderDecoderCache"
+_ENCODER_DECODER_CACHE = "transformers.cache_utils:EncoderDecoderCache"
 _LAYER = "transformers.cache_utils:DynamicLayer"
 _WINDOW_LAYER = "transformers.cache_utils:DynamicSlidingWindowLayer"
 
@@ -63,12 +63,12 @@ def _are_plain(layers: Sequence[object]) -> bool:
 
 
 def is_cache(value: object) -> bool:
-    return _path(type(value)) in (_CACHE, _PAIRED_CACHE)
+    return _path(type(value)) in (_CACHE, _ENCODER_DECODER_CACHE)
 
 
 def _as_tuples(cache: Any) -> object:
     """Converts a cache that no constructor can rebuild to a tuple of tensors for each layer."""
-    if _path(type(cache)) == _PAIRED_CACHE:
+    if _path(type(cache)) == _ENCODER_DECODER_CACHE:
         halves = [cache.self_attention_cache, cache.cross_attention_cache]
     elif is_cache(cache) and not _are_plain(cache.layers):
         halves = [cache]

@@ -226,11 +226,11 @@ class Sizes:
     def proves(self, condition: bool | ir.Expr) -> bool:
         return condition if isinstance(condition, bool) else self._analyzer.can_prove(condition)
 
-    def require(self, condition: bool | ir.Expr, claim: str) -> None:
+    def require(self, condition: bool | ir.Expr, text: str) -> None:
         """Emits a run-time check of a condition on sizes that export relied on."""
-        if not self.proves(condition) and (key := (claim, str(condition))) not in self._checked:
+        if not self.proves(condition) and (key := (text, str(condition))) not in self._checked:
             self._checked.add(key)
-            require_assumption(_truth(condition), shapes.spelled(claim))
+            require_assumption(_truth(condition), shapes.spelled(text))
 
     def assume(self, expr: sympy.Basic) -> None:
         """Does what `require` does, for a condition in SymPy."""
@@ -246,7 +246,7 @@ def _truth(condition: bool | ir.Expr) -> Value:
     return P.cast(P.cast(tirx.Select(condition, as_expr(1), as_expr(0)), "int64"), "bool")
 
 
-def require_assumption(holds: Value, claim: str, hint: str = _EXPORT_HINT) -> None:
-    """Emits a check that fails a call, quoting `claim`, unless the 0-d tensor `holds` is true."""
-    message = f"the model was exported assuming that {claim}, which is false for these inputs"
+def require_assumption(holds: Value, text: str, hint: str = _EXPORT_HINT) -> None:
+    """Emits a check that fails a call, quoting `text`, unless the 0-d tensor `holds` is true."""
+    message = f"the model was exported assuming that {text}, which is false for these inputs"
     indexing.require(holds, message, code="E_SHAPE_MISMATCH", hint=hint)

@@ -52,7 +52,7 @@ def use_reference(call: ir.Call) -> Value | None:
 
 @rule("sum", "mean", "max", "min")
 def split_long_reduction(call: ir.Call) -> Value | None:
-    """Threads divide a reduction by its results, so a long one with one result takes two steps."""
+    """Splits a long reduction to one element into two steps, so that threads can share it."""
     (x,) = call.args
     count, single = numel(shape(x)), is_one(numel(shape(call)))
     if context().opt_level < 2 or not (

@@ -43,7 +43,7 @@ def _target() -> CpuTarget:
 
 
 def _microkernel(call: ir.Call) -> MicroKernel:
-    """A dot product needs static weights and a convolution without groups."""
+    """Picks a GEMM's micro-kernel. A dot product needs static weight sizes and no groups."""
     is_whole = is_static(shape(call.args[1])) and getattr(call.attrs, "groups", 1) == 1
     return microkernels.best(_target(), *map(dtype, call.args)) if is_whole else FMA
 

@@ -20,7 +20,7 @@ CHOICES = (*(f"plan_{name}" for name in FAMILIES), CHOICE)
 
 
 def plan_kernels(module: tvm.IRModule) -> tvm.IRModule:
-    """Also drops the functions that nothing calls."""
+    """Attaches a plan to each kernel that is called, and drops the kernels that are not."""
     functions = dict(graph_functions(module))
     for value in [v for function in functions.values() for v in Graph(function).values.values()]:
         name = callee(value)

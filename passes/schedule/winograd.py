@@ -17,7 +17,7 @@ _MIN_SPEEDUP = 1.2
 
 
 def _best_tile(call: ir.Call, target: CpuTarget) -> int | None:
-    """Larger tiles need fewer multiplications, but more weights and more padding at the edges."""
+    """Picks a tile size, or None. Larger ones multiply less, but need more weights and padding."""
     batch, height, width, _ = shape(call)
     _, _, channels, columns = shape(call.args[1])
     batch, lanes = batch if isinstance(batch, int) else 1, target.lanes()

@@ -89,7 +89,7 @@ def _power(e: Emitter, base: Vector, exponent: Vector) -> Vector:
 
 
 def _shift(a: Vector, b: Vector, left: bool) -> Vector:
-    """A count that is negative, or at least the width, shifts every bit out."""
+    """Shifts bits. A count that is negative, or at least the width, shifts every bit out."""
     width = 8 * numpy_dtype(vec.element(a)).itemsize
     fits = vec.both(b >= vec.like(0, b), b < vec.like(width, b))
     count = vec.select(fits, b, width - 1)

@@ -42,7 +42,7 @@ def _emit_cpu(kernel: CpuKernel, plan: LoopPlan) -> None:
 
 
 def _emit_gpu(kernel: GpuKernel, plan: ThreadPlan) -> None:
-    """Later kernels still run after a failure, so they clamp indices or test for it first."""
+    """Records a failure. Later kernels still run, so they must clamp indices or test for it."""
     e, (value, ok) = kernel.e, kernel.call.args
     kernel.attrs[ops.FAILURE] = dict(kernel.call.attrs.items())
     with e.for_each(numel(kernel.shape), plan.threads) as flat:

@@ -100,7 +100,7 @@ def _emit_sort(function: tirx.PrimFunc, plan: SortPlan, target: GpuTarget) -> ti
 
 
 def _emit_scatter(function: tirx.PrimFunc, plan: SortPlan, target: GpuTarget) -> tirx.PrimFunc:
-    """Each result finds its own updates and applies them in order, so no atomics are needed."""
+    """Has each result find its own updates and apply them in order, which needs no atomics."""
     e, (source, places, updates, result) = GpuEmitter(target), arrays_of(function)
     kind, count = str(function.attrs[MEANING]).partition(".")[2], as_dim(places.shape[0])
     shape = tuple(map(as_dim, result.shape))

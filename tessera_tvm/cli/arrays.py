@@ -101,7 +101,7 @@ def _read_torch(path: str, name: str | None) -> list[_Named]:
 
 
 def _leaves(value: object, name: str | None) -> Iterator[_Named]:
-    """Nested tensors are named as torch.export names them: `batch_ids`, or `images_0`."""
+    """Flattens nested tensors, named as torch.export names them: `batch_ids`, or `images_0`."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _leaves(item, f"{name}_{key}".lower() if name else str(key))

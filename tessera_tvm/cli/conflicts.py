@@ -27,7 +27,7 @@ def refuse(args: Namespace, names: str, when: str, hint: str = "leave it out") -
 
 
 def refuse_for_artifact(args: Namespace) -> None:
-    """An artifact is not compiled again, and has no reference to be compared with."""
+    """Refuses the options for compiling and verifying, since an artifact has no source model."""
     when = f"here: it needs the model's source, but {args.model} is compiled already"
     hint = "give the .onnx, .pt2 or .py file that it was compiled from"
     names = " ".join([*COMPILE_FLAGS, "plugin verify tolerance no_vary debug risks"])

@@ -55,7 +55,7 @@ def _result(found: Report | Table | Bisection | Reduction, status: int) -> Resul
 
 
 def _git_status(report: Report, wanted: str) -> int:
-    """A commit that cannot show whether it has the fault is skipped."""
+    """Returns the exit status for `git bisect`, which skips a commit that cannot be judged."""
     if report.phase is None:
         return 0
     if report.category == "environment":

@@ -177,7 +177,7 @@ def _rebase_kept_layers(part: DebugCase, prefix: str) -> DebugCase:
 def _called_children(
     path: str, module: nn.Module, calls: Mapping[nn.Module, _Call]
 ) -> Iterator[tuple[str, nn.Module]]:
-    """Lists and dicts of modules are never called themselves, so they are looked through."""
+    """Yields the submodules that were called, looking inside any that were not, such as lists."""
     for name, child in module.named_children():
         if child in calls:
             yield path + name, child

@@ -84,7 +84,7 @@ class _Suspect:
 
 
 class _Bisector:
-    """Each `changes` overrides the case's options, and gives `extra_passes` by their positions."""
+    """Runs one bisection. `changes` override the options, with `extra_passes` given by index."""
 
     def __init__(self, case: DebugCase) -> None:
         self._given = case
@@ -123,7 +123,7 @@ class _Bisector:
             return self._trial(changes, **limits).report.same_failure(failed.report)
 
         def first_bad(kind: str, count: int) -> int:
-            """Finds how few rewrites of a kind bring the failure, given that `count` do."""
+            """Finds the fewest rewrites of a kind that cause the failure, given that `count` do."""
             return bisect_left(range(count), True, key=lambda limit: fails(**{kind: limit}))
 
         optional = [rewrite for rewrite in failed.rewrites if rewrite.kind == "optional"]

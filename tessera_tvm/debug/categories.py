@@ -48,7 +48,7 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def categorize(error: TesseraError) -> str:
-    """Goes by the error's code, then by its message, then by the exceptions that caused it."""
+    """Picks a category by the error's code, or else its message, or else its causes."""
     for category, codes in _BY_CODE.items():
         if error.code in codes.split():
             return category

@@ -23,7 +23,7 @@ from tessera_tvm.verify.torch_interpreter import METADATA_CHECK, Interpreter, is
 
 
 def _is_operator(node: Node) -> bool:
-    """Arithmetic on sizes and `getitem` count as parts of the operators around them."""
+    """Tells whether a node is an operator. Arithmetic on sizes and `getitem` do not count."""
     if node.op != "call_function" or node.target in (operator.getitem, METADATA_CHECK):
         return False
     if any(isinstance(x, torch.Tensor) for x in pytree.tree_leaves(node.meta.get("val"))):

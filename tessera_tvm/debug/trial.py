@@ -246,7 +246,7 @@ def supervise(
 
     def prepared() -> T:
         tracker = _Tracker()
-        with contextlib.suppress(TesseraError):  # the first trial meets it again, and reports it
+        with contextlib.suppress(TesseraError):  # the first trial hits it again, and reports it
             prepare_runtime(check_options(**case.options).target.triple)
             with tracker.phase("export"):
                 plugins.activate(case.plugins)
@@ -265,7 +265,7 @@ def supervise(
 
 def preload(case: DebugCase) -> None:
     """Imports once, in the parent, the front end that every child would import for itself."""
-    with contextlib.suppress(ImportError, TesseraError):  # a child meets it again, and reports it
+    with contextlib.suppress(ImportError, TesseraError):  # a child hits it again, and reports it
         if "onnx" in sys.modules:
             importlib.import_module("tessera_tvm.frontends.onnx.importer")
         if case.may_be_torch and "torch" in sys.modules:

@@ -41,7 +41,7 @@ def _infer(x: Spec, group: Group, split: int | None, join: int | None, **_: obje
 
 
 def _emit(x: Value, kind: str, group: Group, split: int, join: int, root: int) -> Value:
-    """`split` and `join` are tensor axes, and None for a kind that does not use them."""
+    """Emits a collective. `split` and `join` are tensor axes, or None if its kind has none."""
     if isinstance(x, Complex):
         return x.map(lambda part: _emit(part, kind, group, split, join, root))
     sizes, count = builder.shape(x), len(group.ranks)
@@ -130,7 +130,7 @@ class _Peers(NamedTuple):
         return x.reshape(*x.shape[:dim], count, splits[-1].length, *x.shape[dim + 1 :]), dim
 
     def check_join(self, x: Tensor, option: str, dim: int | None) -> None:
-        """The shards of a distributed tensor can only be joined along the axis that was split."""
+        """Refuses to join a distributed tensor's shards along an axis that was not split."""
         dims = [] if dim is None else sharding_of(x._node).dims_split_along(*self.axes)
         if dim is not None and dims not in ([], [axis_of(x, dim)]):
             message = f"{x._node.spec} is split on axis {dims[0]}, and cannot be joined along {dim}"

@@ -87,7 +87,7 @@ class _RankLowering:
         return self.emit(primitives.fp8, made, dtype=spec.dtype) if is_fp8 else made
 
     def get(self, value: Placed) -> int:
-        """A value that this rank never computed is empty, unread, or a partial sum of nothing."""
+        """Looks a value up. One never computed here is empty, unread or a partial sum of 0."""
         return self.numbers[value] if value in self.numbers else self.zeros(self.spec(value))
 
     def cast(self, number: int, dtype: str) -> int:

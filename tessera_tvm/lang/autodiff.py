@@ -104,7 +104,7 @@ def _check_loss(loss: object) -> None:
 
 
 def _check_not_overwritten(loss: Tensor, wrt: Sequence[Tensor]) -> None:
-    """A gradient is with respect to a tensor's present value, so the loss may use no older one."""
+    """Refuses a loss that used an older value of a tensor: gradients are for its present value."""
     if not (overwritten := {x for x in wrt if x._overwritten_at >= 0}):
         return
     for x in (x for x in overwritten if x._overwritten_at > loss._node.serial):
@@ -190,7 +190,7 @@ def forward(function: Callable[..., object], primals: object, tangents: object) 
 
 
 def _call_loss(function: Callable[..., Tensor], wrt: object) -> Tensor:
-    """Calls it with no arguments, with `wrt` whole, or with each tensor, as its signature asks."""
+    """Calls the loss function with nothing, `wrt` or `*wrt`, as its signature asks."""
     formals = inspect.signature(function).parameters.values()
     needed = [x for x in formals if x.default is x.empty and x.kind <= x.VAR_POSITIONAL]
     if not needed:
@@ -234,7 +234,7 @@ def checkpoint(function: Callable[..., object]) -> Callable[..., Any]:
             results, nesting = pytree.tree_flatten(function(*args, **named))
         made = [x for x in results if isinstance(x, Tensor) and x._node.serial > start]
         steps = steps_behind(ends := _nodes(made), lambda x: x.serial < start)
-        if not made or any(x.coordinate or x.is_update for x in steps):  # which must stay visible
+        if not made or any(x.coordinate or x.is_update for x in steps):  # these must stay visible
             return nesting.unflatten(results)
         tape, inputs = record(steps, ends, given)
         if call := CURRENT_CALL.get():  # the checkpoint replaces the collectives inside it

@@ -39,7 +39,7 @@ class Dim:
     __floordiv__, __rfloordiv__ = _arithmetic(FloorDiv), _arithmetic(FloorDiv, True)
 
     def __eq__(self, other: object) -> bool:
-        """Compares the expressions. User code may not ask a question that only a call decides."""
+        """Compares the expressions. In user code, raises if the answer depends on the sizes."""
         if not isinstance(other, Dim | numbers.Integral):
             return False
         theirs = other.expr if isinstance(other, Dim) else int(other)

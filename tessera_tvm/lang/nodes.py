@@ -46,7 +46,7 @@ class Cell:
 
 
 class Holder(Protocol):
-    """The part of `Tensor` that code below it needs."""
+    """The interface of `Tensor` that lower modules use, since they cannot import it."""
 
     _node: Node
     _cell: Cell
@@ -57,7 +57,7 @@ class Holder(Protocol):
 
 
 class NodeGroup(Protocol):
-    """The part of `Stream` that code below it needs."""
+    """The interface of `Stream` that lower modules use, since they cannot import it."""
 
     def admit(self, node: Node) -> None: ...
 

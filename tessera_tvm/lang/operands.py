@@ -82,7 +82,7 @@ def _size(size: int, dtype: str) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _constant(given: complex, dtype: str, _text_of_zero: str) -> Tensor:
-    """The last argument keeps -0.0 and 0.0 apart in the cache."""
+    """Returns a cached 0-d tensor. The last argument keeps -0.0 and 0.0 apart in the cache."""
     try:
         with np.errstate(over="ignore"):
             made = from_array(np.array(given, numpy_dtype(dtype)), dtype, None)
@@ -101,7 +101,7 @@ def scalar(given: object, dtype: str) -> Tensor:
 
 
 def as_float32(operands: Sequence[object]) -> list[Tensor] | None:
-    """Is a fast path for `promote`, which returns None unless all are fp32 tensors or floats."""
+    """Promotes fp32 tensors and floats quickly. Returns None if there is any other operand."""
     tensors = []
     for x in operands:
         if type(x) is float:

@@ -188,7 +188,7 @@ class Tape(NamedTuple):
 
 
 def _symbolic_size(environment: ShapeEnv, name: str) -> torch.SymInt:
-    """Tracing needs an example for each symbol. Ours differ by name, and have many divisors."""
+    """Makes a symbol for tracing. Its example value depends on its name, and has many divisors."""
     example = 5040 * (1000 + zlib.crc32(name.encode()) % 100_000)
     return internals.new_symbolic_size(environment, name, example)
 

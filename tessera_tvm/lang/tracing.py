@@ -56,7 +56,7 @@ def _frozen(x: Tensor) -> Tensor:
 
 
 def _structure(op: Op | None) -> object:
-    """Returns a key to compare operators by. Equal ones are one object only while cached."""
+    """Returns a key to compare operators by, since identity fails once the cache evicts one."""
     if op is None or op.tape is None:
         return op and (op.definition.name, op.parameters, op.results)
     return op.tape.outputs, [(_structure(inner), reads) for inner, reads, _ in op.tape.steps]

@@ -22,7 +22,7 @@ _DEFAULT_BATCH, _DEFAULT_SIZE = 1, 128  # for a symbolic size that neither user 
 
 
 class TuningInputs:
-    """`sizes` has a value for every symbol, for each set of sizes that the user `wanted`."""
+    """Makes a model's tuning inputs. `sizes` has each `wanted` set, with every symbol filled in."""
 
     def __init__(
         self, signature: Signature, examples: object = None, wanted: object = None

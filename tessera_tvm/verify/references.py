@@ -58,7 +58,7 @@ def is_refusal(error: TesseraError) -> bool:
 
 
 class Reference(ABC):
-    """Every run starts from the model's initial state, and leaves the model unchanged."""
+    """A trusted model. Each run starts from its initial state, and leaves it unchanged."""
 
     name: str
     large_perturbation = 2.0**-14  # it must cross any threshold that rounding could cross

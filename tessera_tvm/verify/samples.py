@@ -124,7 +124,7 @@ class Sampler:
         return _specs([sizes], list(Restriction)[:-1])
 
     def new_sizes(self, sizes: Sizes, accepted: Restriction) -> Iterator[Iterator[SampleSpec]]:
-        """Yields the candidates for each sample at other sizes, no bolder than `accepted`."""
+        """Yields each size variation's candidates, at least as restricted as `accepted`."""
         restrictions = sorted({accepted, max(accepted, Restriction.UNPADDED), Restriction.PLAIN})
         return (_specs(x, restrictions) for x in SizeChoices(self.signature, sizes).variations())
 

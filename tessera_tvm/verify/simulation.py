@@ -40,7 +40,7 @@ _TINY = 1e-30
 
 
 class Simulation(CompiledReference):
-    """`full` is the model's lowering in full precision, and `options` name the reduced one."""
+    """A reference that rounds the operands of the lowering `full` to `options.precision`."""
 
     def __init__(self, caller: Caller, full: Lowering, options: Options) -> None:
         self._precision = options.precision or ""

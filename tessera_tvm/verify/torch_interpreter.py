@@ -25,7 +25,7 @@ def is_tensor(node: Node) -> bool:
 
 
 class Interpreter:
-    """`arrays` are the flat inputs by index. Without them, the program's own examples are used."""
+    """Runs a program on `arrays`, its flat inputs by index, or else on its own examples."""
 
     def __init__(self, program: ExportedProgram, arrays: Mapping[int, np.ndarray] | None) -> None:
         self._module, signature = program.graph_module, program.graph_signature

@@ -127,7 +127,7 @@ class Verifier:
         return samples
 
     def _verify_given(self, sample: Sample) -> None:
-        """A failure on the user's own values counts, even if the reference would refuse them."""
+        """Verifies a user's call. A failure counts even if the reference would refuse it."""
         sampler, position = self.tested.sampler, sample.spec.call
         if sample.made_up:
             accepted = self._verify_one([sample.spec], allow_nan=False)
@@ -141,7 +141,7 @@ class Verifier:
         self._judge(sample, self._call(sample), self._expected(sample))
 
     def _require_valid(self, sample: Sample) -> None:
-        """A model is not to blame for failing on made-up inputs that its reference refuses."""
+        """Raises an error that asks for inputs, if the reference refuses the made-up sample."""
         try:
             self._expected(sample)
         except TesseraError as error:
@@ -202,7 +202,7 @@ class Verifier:
             return None
 
     def _exported_graph_fails(self, sample: Sample) -> bool:
-        """Eager PyTorch may skip a lookup that the graph makes, as it does for a full mask."""
+        """Tells whether the exported graph fails, as it may on a lookup that eager skips."""
         if self.tested.kind != "torch":
             return False
         from tessera_tvm.verify.torch_interpreter import Interpreter
@@ -212,7 +212,7 @@ class Verifier:
         return has_failed
 
     def _runs_at_level_zero(self, sample: Sample) -> bool:
-        """If the unoptimized model accepts a sample, then a pass caused its rejection."""
+        """Tells whether opt level 0 accepts a sample. If so, a pass caused its rejection."""
         with self._phase("verify"):
             try:
                 self._level_zero.run(sample)
@@ -343,7 +343,7 @@ class Verifier:
         self._losses.append((sample, problem))
 
     def _check_losses(self) -> None:
-        """The user's samples decide if a precision loses too much. Made-up ones must all agree."""
+        """Raises if the precision loses too much on any given sample, or on all made-up ones."""
         given = [pair for pair in self._losses if pair[0].is_given]
         if not given and not all(problem for _, problem in self._losses):
             return

@@ -17,7 +17,7 @@ def children():
 
 @pytest.fixture(autouse=True)
 def no_process_or_file_is_left(tmp_path_factory, monkeypatch):
-    warm_up_export()  # triage does this in its parent process, where no planted fault may fire
+    warm_up_export()  # triage does this in its parent process, where no injected fault may fire
     folder, before = tmp_path_factory.mktemp("temporary"), children()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     yield
@@ -27,7 +27,7 @@ def no_process_or_file_is_left(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def time_runs_out_at_a_hang(monkeypatch):
-    """The clock jumps a day once a planted hang begins, so the load cannot decide the phase."""
+    """Advances the clock a day when an injected hang begins, so timeouts ignore machine load."""
     hung, real = os.eventfd(0), time.monotonic
 
     def monotonic():

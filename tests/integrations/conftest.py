@@ -6,7 +6,7 @@ from tessera_tvm.integrations.dynamo import compiled_graph
 
 @pytest.fixture
 def compiles(monkeypatch):
-    """The models that the backend compiles during a test, which starts with no Dynamo cache."""
+    """Clears Dynamo's cache, and collects the models that the backend compiles during a test."""
     made, original = [], compiled_graph.compile
 
     def recording(*args, **options):

@@ -73,7 +73,7 @@ def samples():
 
 @pytest.fixture(scope="session")
 def bare_python(tmp_path_factory):
-    """The command of a Python that has NumPy and Tessera, no other package, and no compiler."""
+    """Returns a command that runs Python with only NumPy and Tessera, and no C compiler."""
     folder = tmp_path_factory.mktemp("bare")
     for package in (PACKAGE, *Path(np.__file__).parents[1].glob("numpy*")):
         (folder / package.name).symlink_to(package)
@@ -82,14 +82,14 @@ def bare_python(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def programs(tmp_path_factory):
-    """A folder with the C++ example as `status` and `throwing`, and embedded.cpp as `embedded`."""
+    """Builds the C++ example as `status` and `throwing`, and embedded.cpp, in one folder."""
     require("cmake and headers")
     return build_once(tmp_path_factory, "c++ build", build_programs)
 
 
 @pytest.fixture(scope="session")
 def sanitized(tmp_path_factory):
-    """A folder with `status` and `embedded` under ASan and UBSan.
+    """Builds `status` and `embedded` under ASan and UBSan, and returns their folder.
 
     Tests of memory use, affinity and QEMU need the plain programs.
     """

@@ -1,4 +1,4 @@
-"""Activations and softmax. Those that have kernels of their own are not decomposed."""
+"""Activations and softmax. An activation that has its own kernel is not decomposed."""
 
 from tvm.relax import op as R
 

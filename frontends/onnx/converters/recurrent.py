@@ -51,7 +51,7 @@ _KINDS: dict[str, tuple[recurrent.Kind, list[int], dict[str, str]]] = {
 def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> Iterator[Activation]:
-    """Binds each named activation to its alpha and beta. Only those that take one consume one."""
+    """Binds each activation to the next unused alpha and beta, if it takes those parameters."""
     sources = iter(alphas), iter(betas)
     for name in names:
         function, defaults = _ACTIVATIONS[choice("activations", name.lower(), *_ACTIVATIONS)]

@@ -34,7 +34,7 @@ class Perturber:
         """Lists where another trace leaves the objects different. None means different results."""
         try:
             case = self.retrace(other)
-        except Exception:  # the model's own code may raise anything when it is misled
+        except Exception:  # the model's own code may raise anything in a perturbed trace
             LOG.debug("a perturbed trace failed, so the results count as changed", exc_info=True)
             return None
         return changed_paths(self.tracer.after, other.after) if covers(self.case, case) else None

@@ -49,7 +49,7 @@ class _Priority(enum.IntEnum):
     NEEDED = enum.auto()  # the example, and the calls that follow it
     NEXT_CALL = enum.auto()  # the call after any other trace
     BRANCH = enum.auto()  # the other side of a condition with this `Purpose`
-    SHAPE = enum.auto()  # likewise
+    SHAPE = enum.auto()  # the same, for `Purpose.SHAPE`
 
 
 class _Outdated(Exception):

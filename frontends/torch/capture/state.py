@@ -161,7 +161,7 @@ class State:
             self._add(self._tensors, [id(old)])
 
     def _propagate_symbols(self, path: Path, old: Hashable, new: Slot) -> None:
-        """Makes what is symbolic after a call symbolic before it too."""
+        """Makes a number or an axis symbolic on entry to a call, if it is symbolic on exit."""
         if new.kind is not torch.Tensor:
             self._add(self._numbers, [path], invalidates=_number_kind(old) is new.kind)
         else:
@@ -191,13 +191,13 @@ class State:
             self.version += invalidates
 
     def make_opaque(self, paths: list[Path]) -> bool:
-        """Makes these paths opaque. Returns False if one is read, or if all are opaque."""
+        """Makes these paths opaque. Returns False if one is read, or all are opaque already."""
         is_possible = self._literal.isdisjoint(paths) and not self._opaque.issuperset(paths)
         self._add(self._opaque, paths if is_possible else [])
         return is_possible
 
     def keep_len(self) -> bool:
-        """Goes back to the builtin `len`. Returns False if that was done before."""
+        """Stops replacing the builtin `len` in traces. Returns False if it had stopped."""
         self.version += (is_new := not self.keeps_len)
         self.keeps_len = True
         return is_new

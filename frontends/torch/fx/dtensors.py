@@ -129,7 +129,7 @@ def _expand(
 
 
 def _lower(node: Node, wholes: dict[Node, object]) -> Argument:
-    """`wholes` maps each node whose value holds a DTensor to that value."""
+    """Rewrites one node to work on shards. `wholes` maps nodes to their traced DTensor values."""
     if node.target is torch.ops.higher_order.flat_apply:  # DTensor's constructor
         return node.args[2]
     if node.target is torch.ops.export.access_subclass_inner_tensor.default:

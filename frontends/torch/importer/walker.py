@@ -52,7 +52,7 @@ def constant(tensor: torch.Tensor, name: str = "constant") -> Value | Complex:
     array, version = to_numpy(tensor), version_of(tensor)
 
     def unchanged() -> np.ndarray:
-        """Guards against mutation: the array is no copy, and weights are not all read at once."""
+        """Returns the array, unless the tensor that it aliases was modified after the import."""
         if version_of(tensor) != version:
             hint = "import the model again after changing its weights"
             raise ModelImportError(f"{name} has changed since the model was imported", hints=hint)

@@ -85,7 +85,7 @@ def _space(default: AttentionPlan, call: ir.Call, target: CpuTarget) -> Space[At
 
 
 def _fit_tile(tile: Sequence[int], space: Space[AttentionPlan], call: ir.Call) -> Fields:
-    """A tile is (queries, keys, unused). Its keys are ignored where the bits must not change."""
+    """Finds a plan for the tile (queries, keys, unused). Keys count only if sums may reorder."""
     default, queries = space.default, min(tile[0], typical(type_shape(call.ty)[1]))
     fields = fields_of(default) | {"panels": ix.ceil_div(queries, default.vectors * default.lanes)}
     if "keys" in space.knobs:

@@ -118,7 +118,7 @@ def _space(default: AttentionPlan, call: ir.Call, target: GpuTarget) -> Space[At
 
 
 def _fit_tile(tile: Sequence[int], space: Space[AttentionPlan], call: ir.Call) -> Fields | None:
-    """A tile is (queries, keys, unused). Its keys are ignored where the bits must not change."""
+    """Finds a plan for the tile (queries, keys, unused). Keys count only if sums may reorder."""
     keys = {"keys": tile[1]} if "keys" in space.knobs else {}
     splits = (keys | {"queries": n, "warps": tile[0] // n} for n in _QUERIES if tile[0] % n == 0)
     return space.best(splits, "stages")

@@ -21,7 +21,7 @@ def step_bytes(call: ir.Call) -> float:
 
 
 class Operands:
-    """Elements that are converted to the accumulator's dtype as they are loaded."""
+    """Loads plain elements, and converts them to the accumulator's dtype."""
 
     def __init__(self, kernel: CpuKernel, width: int) -> None:
         self.kernel, self.e, self.width = kernel, kernel.e, width
@@ -44,7 +44,7 @@ class Operands:
 
 
 class DotOperands(Operands):
-    """Several elements in each 32-bit word, for a dot product micro-kernel."""
+    """Loads several elements in each 32-bit word, for a dot product micro-kernel."""
 
     def __init__(self, kernel: CpuKernel, width: int) -> None:
         super().__init__(kernel, width)
@@ -61,7 +61,7 @@ class DotOperands(Operands):
 
 
 class Int4Operands(Operands):
-    """4-bit weights, with two rows in each byte and a scale for each group of rows."""
+    """Loads 4-bit weights, stored with two rows in each byte and a scale for each group of rows."""
 
     def right(self, start: Dim, k: Dim, column: Coord) -> Vector:
         # Written this way, LLVM can tell which half of a byte each unrolled step takes.

@@ -24,14 +24,14 @@ from tessera_tvm.schedules.plan import typical
 def matmul_key(
     batch: Dim, m: Dim, n: Dim, k: Dim, dtype: str, target: Target, op: str = "matmul"
 ) -> Key:
-    """A key omits how weights are packed, so packing can look it up before the kernel exists."""
+    """Returns the tuning key. It omits the packing, so the packing pass can look it up."""
     return make_key(op, [(batch, m, n, k)], dtype, target)
 
 
 def convolution_key(
     image: Shape, result: Shape, groups: int, steps: Sequence[Shape], dtype: str, target: Target
 ) -> Key:
-    """`steps` holds the window's size, its strides and its dilation."""
+    """Returns the tuning key. `steps` holds the window's size, its strides and its dilation."""
     return make_key(f"convolution({shapes_text(steps)},{groups})", (image, result), dtype, target)
 
 
@@ -127,7 +127,7 @@ class TiledGemm(Gemm):
         return Index.in_row(shape, ix.add(ix.mul(self.matrix(item, shape[:-2]), rows), row), column)
 
     def left_index(self, item: Dim, row: Dim, k: Coord) -> tuple[Index, list[ir.Expr]]:
-        """Also returns the conditions under which the element is not padding."""
+        """Returns a left element's index, and the conditions under which it is not padding."""
         if not self.is_convolution:
             return self._matrix_index(item, self.left, self.m, row, k), []
         (window, strides, dilation), before = self.steps, self._before
@@ -142,7 +142,7 @@ class TiledGemm(Gemm):
         return at, [ix.inside(coords[n], self.left[1 + n]) for n in padded]
 
     def right_index(self, item: Dim, row: Dim, column: Coord) -> Index:
-        """`row` and `column` refer to the operand as it is stored."""
+        """Returns a right element's index. `row` and `column` follow the stored layout."""
         if self.is_convolution:
             return Index(self.right, (ix.add(ix.mul(item, self.n), row), column))
         return self._matrix_index(item, self.right, self.right[-2], row, column)

@@ -210,7 +210,7 @@ class _OutputTile:
 
 
 def _divided(magnitude: Vector, divisor: int) -> Vector:
-    """Divides a `vec.magnitude`."""
+    """Divides a `vec.magnitude`, which holds a float32's bits, and returns the quotient's bits."""
     quotient = vec.reinterpret(magnitude, "float32") * vec.number(1 / divisor, "float32")
     return vec.reinterpret(quotient, "int32")
 

@@ -49,7 +49,7 @@ def _notify_runtime(statement: tirx.For | tirx.AttrStmt) -> tirx.Stmt:
 
 
 def _align_to_cache_line(allocation: tirx.AllocBuffer) -> tirx.Stmt:
-    """TVM aligns a stack array to only 16 bytes, so a wide load could straddle two cache lines."""
+    """Aligns a stack array. At TVM's 16 bytes, a wide load could straddle two cache lines."""
     array, size = allocation.buffer, as_dim(allocation.buffer.shape[0])
     if size <= _REGISTER_SIZED:
         return allocation
@@ -73,7 +73,7 @@ def _as_uint16(tensor: tirx.Buffer, body: tirx.Stmt) -> tuple[tirx.Buffer, tirx.
 def lower_kernel(
     name: ir.GlobalVar, function: tirx.PrimFunc, target: tvm.target.Target
 ) -> tirx.PrimFunc:
-    """Lowers one kernel. One of the fallback family comes from TVM, and needs TVM's passes too."""
+    """Lowers one kernel. A fallback kernel comes from TVM, and needs TVM's passes too."""
     sizes, from_tvm = implied_sizes(function), plan_fields(function)["family"] == "fallback"
     symbol = symbol_of(name, function)
     if from_tvm:

@@ -1,4 +1,4 @@
-"""What the GPU toolchains share: a translation unit's source, its compiled form, and errors."""
+"""Helpers that the GPU toolchains share: a translation unit's source, its binary, and errors."""
 
 import subprocess
 import tempfile

@@ -15,7 +15,7 @@ from tessera_tvm.ir.types import Dim, as_expr
 
 
 def emit_collective(host: HostEmitter, call: ir.Call, source: Dim, result: ir.Expr) -> None:
-    """`source` and `result` are the addresses of the buffers. `source` is 0 if there is none."""
+    """Emits the call, given the addresses of its buffers. `source` is 0 if there is no operand."""
     checked_shape, splits = (dims(x.values) for x in call.args[-2:])
     emulated = isinstance(host.target, GpuTarget) and host.target.emulated
     description = group_of(call)._asdict() | {

@@ -30,7 +30,7 @@ def _infer(query: Spec, _key: Spec, value: Spec, *_mask: Spec, **_: object) -> S
 def _flash_attention(
     query: Value, key: Value, value: Value, *masks: Value, scale: float, causal: bool
 ) -> Value:
-    """The IR's attention takes (batch, length, heads, features), and masks with heads second."""
+    """Transposes to the IR's (batch, length, heads, features). Masks keep their heads second."""
     *batch, heads = builder.shape(query)[:-2] or [1]
 
     def by_position(x: Value) -> Value:

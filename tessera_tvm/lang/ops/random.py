@@ -28,7 +28,7 @@ class BatchSlice(Protocol):
     """The examples that a pipeline's stage is working on, if they are only part of the batch."""
 
     def check_random_shape(self, shape: Shape) -> None:
-        """Raises if every such part would draw the same numbers for its examples."""
+        """Raises if every micro-batch would draw the same numbers for its examples."""
 
     def share_of(self, draw: Callable[[Shape], Tensor], shape: Shape) -> Tensor:
         """Returns these examples' part of what `draw` gives for the whole batch."""
@@ -39,7 +39,7 @@ MICRO_BATCH: ContextVar[BatchSlice | None] = ContextVar("micro-batch", default=N
 
 @define(infer=lambda _, x, dtype, **__: Spec(dtype, x.shape), stops_gradient=True, axes=elementwise)
 def _random(seed: Value, like: Value, kind: str, dtype: str, whole: Shape, start: Shape) -> Value:
-    """A shard begins at `start`, and numbers its positions as they are in the `whole` shape."""
+    """Draws the shard that begins at `start`, with the numbers it has in the `whole` tensor."""
     sizes, positions = builder.shape(like), None
     if any(type(n) is int and n != size for n, size in zip(whole, sizes, strict=True)):
         positions = builder.scalar(0, "int64")

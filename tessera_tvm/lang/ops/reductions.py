@@ -43,7 +43,7 @@ def _define(name: str, formula: Callable[..., torch.Tensor], reduce_op: str | No
 
 
 def _stable_sum(x: torch.Tensor, axes: tuple[int, ...], keepdims: bool) -> torch.Tensor:
-    """Adding a large number splits each float64 into a part that sums exactly, and a tiny rest."""
+    """Sums in float64. A float64 term is split into a part that sums exactly, and a remainder."""
     if x.is_complex():
         return torch.complex(*(_stable_sum(part, axes, keepdims) for part in (x.real, x.imag)))
     if x.dtype != torch.float64 or x.numel() == 0:

@@ -138,7 +138,7 @@ def gather(x: TensorLike, indices: TensorLike, axis: int = 0) -> Tensor:
 
 @define(axes=axis_rules.subscripting)
 def _subscript(x: torch.Tensor, *indices: torch.Tensor, key: tuple[object, ...]) -> torch.Tensor:
-    """The key is hashable: a tuple stands for a slice, and "tensor" for the next of `indices`."""
+    """Indexes `x`. In `key`, a tuple stands for a slice, and "tensor" for the next of `indices`."""
     rest = iter(indices)
     parts: list[Any] = [builtins.slice(*k) if type(k) is tuple else k for k in key]
     return x[tuple(next(rest) if k == "tensor" else k for k in parts)]

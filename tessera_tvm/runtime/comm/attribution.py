@@ -52,7 +52,7 @@ def _verdict(reports: list[Report], is_host_silent: bool) -> Report:
 
 
 def _is_conclusive(reports: list[Report]) -> bool:
-    """A rank reports before it closes its connections, so without a timeout someone has died."""
+    """Tells whether the reports name the fault: an error, or one silent rank with no timeout."""
     has_died = len(_silent(reports)) == 1 and not any(x.timeout for x in reports)
     return has_died or any(x.code for x in reports)
 

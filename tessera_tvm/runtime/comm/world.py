@@ -164,7 +164,7 @@ class World:
 
 
 def _nccl(store: dist.Store, rank: int, size: int) -> dist.ProcessGroupNCCL:
-    """PyTorch's build for ROCm has RCCL under the same name."""
+    """Creates an NCCL group. PyTorch's build for ROCm has RCCL under the same name."""
     if not dist.is_nccl_available():
         message = "this build of PyTorch has neither NCCL nor RCCL"
         raise DistributedError(message, hints="install one for your GPU")

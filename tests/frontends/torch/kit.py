@@ -11,7 +11,7 @@ import tessera_tvm as tessera
 
 
 def check(model, *calls, dynamic_shapes=None, **tolerance):
-    """Compile for the first call's inputs, then make every call on both. Returns the model."""
+    """Compiles for the first call, compares every call with eager, and returns the model."""
     eager = copy.deepcopy(model)
     compiled = tessera.compile(model, calls[0], dynamic_shapes=dynamic_shapes)
     for inputs in calls:
@@ -26,7 +26,7 @@ def noise(*shape):
 
 
 def contents(value):
-    """All that a module holds, as data that is equal only if nothing was changed or replaced."""
+    """Snapshots a module as data, which stays equal only if nothing is changed or replaced."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return id(value), type(value), value.shape, repr(value.tolist())
     if isinstance(value, dict):
