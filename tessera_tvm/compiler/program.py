@@ -90,7 +90,7 @@ class Subgraph(Program):
 def import_model(
     source: object, example_inputs: object = None, *, dynamic_shapes: object = None
 ) -> Program:
-    """Export and import a model, without compiling it. The arguments are those of `compile`."""
+    """Exports and imports a model, without compiling it. The arguments are those of `compile`."""
     if not isinstance(source, Program):
         progress.report("export", "read or trace the model")
         exported = export_source(source, example_inputs, dynamic_shapes)

@@ -35,7 +35,7 @@ def compile(
     timeout: float | None = None,
     emulate: bool = False,
 ) -> CompiledModel:
-    """Compile a model. The result takes the same arguments as the source does.
+    """Compiles a model. The result takes the same arguments as the source does.
 
     Args:
         source: A `torch.nn.Module`, a function of tensors, an `ExportedProgram`, an ONNX
