@@ -25,6 +25,8 @@ from tessera_tvm.debug.categories import ADVICE, categorize
 PHASES = ("export", "import", "compile", "run", "verify")
 
 _FORMAT, _VERSION = "tessera-report", 1
+# Raise this when error messages are reworded, so that stored reports still match their failures.
+_MESSAGES_REVISION = "2"
 
 
 @cache
@@ -39,7 +41,7 @@ def _environment() -> dict[str, str]:
     packages = ("tessera-tvm", "apache-tvm", "apache-tvm-ffi", "torch", "onnx", "numpy")
     found = {"python": platform.python_version(), "system": platform.platform()}
     found |= {package: package_version(package) or "missing" for package in packages}
-    return found | config.tessera_variables()
+    return found | {"messages": _MESSAGES_REVISION} | config.tessera_variables()
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,9 +84,10 @@ class Report:
 
     def same_failure(self, other: Report) -> bool:
         """Tells whether two reports show the same fault, even at other sizes or places."""
-        return self._failure_key() == other._failure_key()
+        same_wording = self.versions.get("messages") == other.versions.get("messages")
+        return self._failure_key(same_wording) == other._failure_key(same_wording)
 
-    def _failure_key(self) -> tuple[object, ...]:
+    def _failure_key(self, with_wording: bool) -> tuple[object, ...]:
         """Reduces the failure to the parts that stay the same when the model is shrunk."""
         lines = [line.strip() for line in self.message.splitlines()] or [""]
         if self.code == "E_UNSUPPORTED_OP":  # take the first operator's name, without its locations
@@ -92,6 +95,8 @@ class Report:
         else:
             gist = "" if self.phase == "verify" else re.sub(r"'.*?'|\[.*?\]|\(.*?\)", "", lines[0])
         words = re.findall(r"\b[A-Za-z.]+\b", gist)
+        if not with_wording:  # keep only the name of an unsupported operator, which comes first
+            words = gist.split()[:1] if self.code == "E_UNSUPPORTED_OP" else []
         return self.code, self.phase, self.category, self.pass_name, words[:12]
 
     def _rows(self) -> list[tuple[str, str]]:

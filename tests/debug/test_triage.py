@@ -99,6 +99,23 @@ def test_reports_save_and_load(tmp_path):
         tessera.Report.load(tmp_path / "r.json")
 
 
+@pytest.mark.parametrize(
+    ("code", "stored", "current", "is_same"),
+    [
+        ("E_TIMEOUT", "it took over 3 s", "the trial took over 3 s", True),
+        ("E_SHAPE_MISMATCH", "sizes of a matrix product differ", "sizes of a matmul differ", True),
+        ("E_UNSUPPORTED_OP", "Foo is not supported here", "Foo is not supported in a loop", True),
+        ("E_UNSUPPORTED_OP", "Foo has no converter", "Bar has no converter", False),
+    ],
+)
+def test_a_stored_report_matches_after_its_message_is_reworded(code, stored, current, is_same):
+    earlier = tessera.Report("m", code, "import", message=stored, versions={"python": "3.11.2"})
+    report = tessera.Report("m", code, "import", message=current)
+    assert report.same_failure(earlier) == earlier.same_failure(report) == is_same
+    assert not tessera.Report("m", code, "run", message=stored).same_failure(earlier)
+    assert not tessera.Report("m", code, "import", message=stored).same_failure(report)
+
+
 @pytest.mark.slow
 def test_a_script_without_a_main_guard_that_has_used_its_threads(tmp_path):
     script = """
