@@ -120,9 +120,10 @@ class ModelUnderTest:
     @cached_property
     def example(self) -> Example | None:
         """The user's example inputs, or else those that a saved program was exported with."""
-        saved = self.exported and getattr(self.exported.model, "example_inputs", None)
-        if self.source.example_inputs is not None or not saved:
+        if self.source.example_inputs is not None:  # checked first, since an export is slow
             return as_example(self.source.example_inputs)
+        if not (saved := self.exported and getattr(self.exported.model, "example_inputs", None)):
+            return None
         args, named = saved
         return self._by_name(args, named) if named else tuple(args)
 

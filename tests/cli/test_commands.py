@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from tessera_tvm.cli import ir_main, main
+from tessera_tvm.verify.model_under_test import ModelUnderTest
 
 ONNX_TEXT = """
 <ir_version: 10, opset_import: ["": 18]>
@@ -158,6 +159,11 @@ def test_verify_onnx(tessera, monkeypatch, reference):
 def test_python_sources(tessera, model, shape):
     assert tessera(f"run {model} --verify -o y.npy")["verified"]["error"] < 1e-5
     assert list(np.load("y.npy").shape) == shape
+
+
+def test_a_model_is_exported_again_only_to_verify_it(tessera, monkeypatch):
+    monkeypatch.setattr(ModelUnderTest, "exported", property(lambda _: pytest.fail("exported")))
+    tessera("run net.py:with_inputs")
 
 
 def test_an_exported_program(tessera):
