@@ -14,6 +14,7 @@ import torch
 
 from tessera_tvm.cli import ir_main, main
 from tessera_tvm.verify.model_under_test import ModelUnderTest
+from tests.system_tools import require
 
 ONNX_TEXT = """
 <ir_version: 10, opset_import: ["": 18]>
@@ -248,6 +249,7 @@ def test_progress_shows_on_a_terminal(tessera, monkeypatch):
 
 
 def test_a_repeated_target_makes_one_artifact(tessera):
+    require("aarch64")
     targets = "--target cpu:aarch64 --target cpu:x86-64"
     facts = tessera(f"compile lookup.onnx {targets} --verify -o both.tessera")
     assert sorted(facts["targets"]) == ["cpu:aarch64", "cpu:x86-64"]

@@ -5,6 +5,7 @@ import pytest
 
 from tests.distributed.kit import python, torchrun
 from tests.marks import with_slow
+from tests.system_tools import require
 
 HERE = Path(__file__).parent
 JOBS = {
@@ -17,6 +18,7 @@ JOBS = {
 
 @pytest.mark.parametrize("count", with_slow(JOBS, 4))
 def test_ranks_match_one_process(count):
+    require("c++")  # for the emulated GPU
     names = JOBS[count].split()
     output = torchrun(count, HERE / "programs.py", *names, TESSERA_DIST_DEBUG="1")
     for name in names:

@@ -11,6 +11,7 @@ from tessera_tvm import graph, numerics, op, tensor
 from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.errors import NumericsError
 from tests.lang.kit import EDGES, assert_all_close, next_line, normal, together
+from tests.system_tools import require
 
 BACKENDS = ("avx2", "avx512", "cuda:sm_90", "rocm:gfx942")
 
@@ -35,6 +36,7 @@ class Net(torch.nn.Module):
 
 
 def _assert_same_everywhere(model, inputs):
+    require("c++")
     found = numerics.validate_cross_hardware(model, inputs, backends=BACKENDS)
     for backend, outcome in found.results.items():
         assert outcome.identical or (backend == "avx512" and outcome.status == "compiled"), found
@@ -66,6 +68,7 @@ def test_strict_gives_a_gradient_the_same_bits_everywhere():
 
 
 def test_the_default_profile_does_differ_and_says_how_it_ran():
+    require("c++", "rocm")
     model, x = graph.module(lambda x: op.softmax(x).sum(0)), normal(50, 333)
     found = numerics.validate_cross_hardware(model, x, backends=["ptx"], profile="fast")
     (outcome,) = found.results.values()

@@ -257,7 +257,8 @@ def test_MODULE_TABLES():
 def test_PRIVATE_SETTINGS():
     before = [read() for read, _ in I.PRIVATE_SETTINGS]
     torch.set_float32_matmul_precision("medium")
-    torch.backends.cudnn.allow_tf32 = not before[1]
+    I.PRIVATE_SETTINGS[1][1](not before[1])  # importing OpInfo locks the public setter
+    assert torch.backends.cudnn.allow_tf32 != before[1]
     torch.set_printoptions(precision=1)
     changed = [read() for read, _ in I.PRIVATE_SETTINGS]
     for (_, write), value in zip(I.PRIVATE_SETTINGS, before, strict=True):
