@@ -1,7 +1,10 @@
+"""Keeps long cases of a parametrized test out of the default run."""
+
 import pytest
 
 
-def with_slow(values, *slow):
-    """Returns `values` as test parameters, and marks those in `slow` to run only under -m slow."""
-    assert set(slow) <= set(values), slow
-    return [pytest.param(x, marks=[pytest.mark.slow] * (x in slow)) for x in values]
+def with_slow(values, *slow, extended=()):
+    """Returns `values` as test parameters, with some marked `slow` or `extended`."""
+    assert {*slow, *extended} <= set(values), (slow, extended)
+    marks = dict.fromkeys(slow, pytest.mark.slow) | dict.fromkeys(extended, pytest.mark.extended)
+    return [pytest.param(x, marks=marks.get(x, ())) for x in values]

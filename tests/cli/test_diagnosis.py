@@ -65,6 +65,7 @@ def test_from_a_failure_to_a_workaround_and_a_small_model(tessera):
     assert tessera("triage small")[0] == 14
 
 
+@pytest.mark.extended
 def test_doctor_names_what_is_broken(tessera, monkeypatch):
     monkeypatch.setenv("CC", "no-such-cc")
     status, facts = tessera("doctor")

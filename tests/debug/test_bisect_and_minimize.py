@@ -72,6 +72,7 @@ def test_shrinking_keeps_to_its_own_failure(monkeypatch):
     assert ([op.kind for op in small.operators], small.report.code) == (["aten.sigmoid"], "E_CRASH")
 
 
+@pytest.mark.extended
 def test_a_fault_that_needs_two_operators_and_a_symbolic_size(monkeypatch):
     def after_exp(call):
         symbolic = not isinstance(shape(call)[0], int)

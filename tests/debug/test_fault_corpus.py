@@ -7,6 +7,7 @@ import tessera_tvm as tessera
 from tessera_tvm.debug.categories import ADVICE
 from tessera_tvm.debug.report import PHASES
 from tests.debug.faults import FAULTS
+from tests.marks import with_slow
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,7 +22,11 @@ def test_triage(name, monkeypatch, time_runs_out_at_a_hang):
     assert report.hints and not report.ok
 
 
-@pytest.mark.parametrize("name", [name for name, f in FAULTS.items() if f.culprit or f.workaround])
+BISECTED = [name for name, fault in FAULTS.items() if fault.culprit or fault.workaround]
+QUICK = {"wrong_rewrite", "pass_makes_nan", "kernel_crashes"}
+
+
+@pytest.mark.parametrize("name", with_slow(BISECTED, extended=set(BISECTED) - QUICK))
 def test_bisect(name, monkeypatch):
     fault = FAULTS[name]
     source, inputs, options = fault.build(monkeypatch)

@@ -236,6 +236,7 @@ def test_a_wrong_value_cannot_hide(model):
     assert (wrong.code, wrong.operator) == ("E_VERIFY_MISMATCH", "aten.tanh")
 
 
+@pytest.mark.extended
 def test_a_language_model_with_its_cache(tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 9}
     model = transformers.LlamaForCausalLM(

@@ -17,6 +17,7 @@ JOBS = {
 
 
 @pytest.mark.parametrize("count", with_slow(JOBS, 4))
+@pytest.mark.extended
 def test_ranks_match_one_process(count):
     require("c++")  # for the emulated GPU
     names = JOBS[count].split()

@@ -51,6 +51,7 @@ def visit(browser, tmp_path):
     assert not faults
 
 
+@pytest.mark.extended
 def test_a_source_line_leads_to_its_assembly(model, visit):
     page = visit(tessera.explore(model))
     page.locator("#source .link", has_text="torch.softmax").click()

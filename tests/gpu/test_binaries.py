@@ -44,6 +44,7 @@ def test_float16_gemms_use_matrix_instructions_and_spill_nothing(target, machine
 
 
 @pytest.mark.parametrize("name", ["sorts_and_scans", "elementwise", "fallbacks", "matmuls-tf32"])
+@pytest.mark.extended
 def test_other_families_build(name):
     case = cases.make(name)
     program = tessera.import_model(case.module, case.calls[0])

@@ -10,9 +10,10 @@ from tests.gpu import cases
 from tests.marks import with_slow
 
 SLOW = "matmuls-bf16 matmuls-f64 attention-bf16 attention-tf32 bert-mixed llama llama-f16 resnet"
+EXTENDED = "symbolic convolutions-f16 bert matmuls-tf32 attention-f16 fallbacks"
 
 
-@pytest.mark.parametrize("name", with_slow(cases.NAMES, *SLOW.split()))
+@pytest.mark.parametrize("name", with_slow(cases.NAMES, *SLOW.split(), extended=EXTENDED.split()))
 def test_both_vendors_match_the_reference(name):
     case = cases.make(name)
     program = tessera.import_model(case.module, case.calls[0], dynamic_shapes=case.dynamic_shapes)

@@ -23,6 +23,7 @@ BERT |= {"num_hidden_layers": 1, "num_attention_heads": 2}
     "options",
     [pytest.param({"target": "cpu"}, marks=pytest.mark.slow), {"target": "cuda", "emulate": True}],
 )
+@pytest.mark.extended
 def test_a_kit_runs_without_the_compiler(options, tmp_path):
     kit = build.Kit(options)
     kit.add_test("rows")

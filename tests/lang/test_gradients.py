@@ -55,7 +55,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", with_slow(CASES, "experts", "fourier", "grid"))
+@pytest.mark.parametrize(
+    "name",
+    with_slow(CASES, "experts", "fourier", "grid", extended=["activations", "movement", "neural"]),
+)
 def test_derivatives(name):
     point, direction = (
         [normal(4, 6, dtype=np.float64, seed=n) for n in pair] for pair in ((1, 2), (3, 4))
@@ -136,6 +139,7 @@ def test_a_derivative_in_space_follows_its_points():
         op.grad(x**2, "x", spacing=0.5)
 
 
+@pytest.mark.extended
 def test_derivatives_by_coordinates_are_exact():
     xs, ys = np.linspace(0, 1, 5)[:, None], np.linspace(1, 2, 4)[None]
     for a, b in ((xs, ys), np.broadcast_arrays(xs, ys)):

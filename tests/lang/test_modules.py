@@ -80,6 +80,7 @@ def _live_nodes():
 
 
 @pytest.mark.parametrize("style", ["rebinding", "in place", "step"])
+@pytest.mark.extended
 def test_a_training_loop_is_flat_and_compiles_only_at_first(style, compiles):
     x, truth = normal(64, 4), normal(4, 1)
     weights, velocity = [tensor.zeros((4, 1))], tensor.zeros((4, 1))

@@ -204,6 +204,7 @@ def test_matmul_and_einsum():
     ("lengths", "dtype", "error"),
     [((1, 2, 63, 97, 400, 4096), np.float32, 1e-6), ((134, 1369), np.float64, 1e-14)],
 )
+@pytest.mark.extended
 def test_fourier_transforms_of_any_length(lengths, dtype, error):
     signals = [normal(n, 3, dtype=dtype) + 1j * normal(n, 3, dtype=dtype, seed=1) for n in lengths]
     found = together(
@@ -287,6 +288,7 @@ def test_neural_operators():
 
 
 @pytest.mark.parametrize(("kind", "k"), [("top2", 2), ("topk", 3), ("switch", 1)])
+@pytest.mark.extended
 def test_a_token_meets_only_its_own_experts(kind, k):
     x, gate = np.abs(normal(2, 6, 8)), normal(8, 5)
     gate[:, 4] = -9  # the last expert gets no token

@@ -74,6 +74,7 @@ def _targets():
         ("int4-weights", 5e-3, 0.15),
     ],
 )
+@pytest.mark.extended
 def test_packed_kernels_agree_with_plain_loops(layers, precision, least, most):
     program, x, expected = layers
     plain = tessera.compile(program, precision=precision, opt_level=1)(x)

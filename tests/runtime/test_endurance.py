@@ -7,6 +7,7 @@ import pytest
 
 
 @pytest.mark.parametrize("case", ["calls", "loads"])
+@pytest.mark.extended
 def test_python_stays_right_and_leaks_nothing(bare_python, samples, case):
     command = [*bare_python, Path(__file__).with_name("endurance.py"), case, samples[3]]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)

@@ -37,6 +37,7 @@ def check(actual, x, w, padding=1, epilogue=lambda y: y):
     ("image", "columns", "padding", "tile"),
     [((2, 70, 30, 27), 75, 1, 4), ((1, 256, 13, 14), 200, (0, 2), 2)],
 )
+@pytest.mark.extended
 def test_an_outlier_reaches_only_its_own_windows(target, image, columns, padding, tile):
     x, w = noise(*image), noise(columns, image[1], 3, 3) / 8
     w[::3, :, 1] = 0  # so some results ignore an outlier that lies in their window

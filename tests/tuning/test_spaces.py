@@ -64,11 +64,13 @@ def problems(module, count, measure, reorder=False, **options):
 
 
 @pytest.mark.parametrize("reorder", with_slow([False, True], True))
+@pytest.mark.extended
 def test_cpu_plans(reorder):
     assert not problems(model("float32"), 2, True, reorder)
 
 
 @pytest.mark.parametrize("target", with_slow(["cuda:sm_90", "rocm:gfx942"], "rocm:gfx942"))
 @pytest.mark.parametrize("emulate", with_slow([False, True], False))
+@pytest.mark.extended
 def test_gpu_plans(target, emulate):
     assert not problems(model("float16"), 2, emulate, target=target, emulate=emulate)

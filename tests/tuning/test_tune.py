@@ -39,6 +39,7 @@ def test_a_winner_keeps_the_bits_and_a_second_compile_measures_nothing(monkeypat
         np.testing.assert_array_equal(model(X), expected)
 
 
+@pytest.mark.extended
 def test_a_winner_is_dropped_unless_the_whole_model_gains(monkeypatch):
     slow_down_default(monkeypatch)
     after_trials(monkeypatch, 8)
@@ -64,6 +65,7 @@ def _hang(kernel):
 @pytest.mark.parametrize(
     ("fault", "code"), [(_nothing, "E_VERIFY_MISMATCH"), (_crash, "E_CRASH"), (_hang, "E_TIMEOUT")]
 )
+@pytest.mark.extended
 def test_a_candidate_that_is_wrong_crashes_or_hangs_is_rejected(fault, code, monkeypatch):
     expected = tessera.compile(layer())(X)
 
@@ -115,6 +117,7 @@ def test_with_no_device_candidates_are_built_and_stored_as_estimates(monkeypatch
     assert record["trials"] and all(x["ratio"] and not x["measured"] for x in record["trials"])
 
 
+@pytest.mark.extended
 def test_a_kit_is_measured_elsewhere_and_merged(monkeypatch, tmp_path):
     slow_down_default(monkeypatch)
     after_trials(monkeypatch, 8)

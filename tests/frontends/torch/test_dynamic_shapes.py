@@ -38,6 +38,7 @@ def test_a_wider_range_for_one_size_does_not_narrow_another():
     check(model, (noise(3, 5),), (noise(1, 2),), dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},))
 
 
+@pytest.mark.extended
 def test_images_of_any_size():
     def model(x):
         pooled = F.max_pool2d(x, 3, 2, 1), F.max_pool1d(x[0], 2)

@@ -22,6 +22,7 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.mark.extended
 def test_an_output_class_survives_saving(tmp_path):
     model = transformers.BertModel(transformers.BertConfig(**SIZES)).eval()
     inputs = {"input_ids": IDS, "output_hidden_states": True}
@@ -68,6 +69,7 @@ def test_a_cache_is_filled_and_then_grows_in_place():
         step(input_ids=IDS, past_key_values=ours)
 
 
+@pytest.mark.extended
 def test_a_mixture_of_experts_with_a_sliding_window():
     options = {"num_key_value_heads": 1, "num_local_experts": 3, "sliding_window": 3}
     model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**SIZES, **options)).eval()
