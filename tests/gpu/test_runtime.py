@@ -18,6 +18,7 @@ from tessera_tvm.errors import ArtifactError, LaunchError, TesseraError
 from tessera_tvm.runtime.gpu import device_model, driver
 from tessera_tvm.runtime.library import open_library
 from tests.relax_kit import module_of, noise
+from tests.system_tools import require
 
 TABLE = noise(10, 8)
 
@@ -207,6 +208,7 @@ def test_an_intermediate_value_that_cannot_fit():
 
 
 def test_triage_runs_a_gpu_target():
+    require("c++")
     report = tessera.triage(
         torch.nn.Linear(8, 8).eval(), (torch.ones(2, 8),), target="cuda", emulate=True
     )
