@@ -10,7 +10,8 @@ from tessera_tvm.schedules.families.pointwise import POINTWISE
 from tessera_tvm.schedules.families.reduction import GEMV, REDUCTION, WINDOW
 from tessera_tvm.schedules.families.rows import ROWS
 from tessera_tvm.schedules.families.scan import SCAN
-from tessera_tvm.schedules.families.sort import SCATTER, SORT
+from tessera_tvm.schedules.families.scatter import SCATTER
+from tessera_tvm.schedules.families.sort import SORT
 from tessera_tvm.schedules.families.winograd import WINOGRAD
 from tessera_tvm.schedules.family import Family
 
