@@ -57,11 +57,23 @@ def _join_type(call: ir.Call) -> relax.TensorType:
     return tensor_type(first, str(call.args[0].ty.dtype))
 
 
+def _windows_type(call: ir.Call) -> relax.TensorType:
+    sizes = list(type_shape(call.args[0].ty))
+    axis, size, step, dilation = (int(call.attrs[x]) for x in ("axis", "size", "step", "dilation"))
+    sizes[axis : axis + 1] = simplify((sizes[axis] - (size - 1) * dilation - 1) // step + 1), size
+    return tensor_type(sizes, str(call.args[0].ty.dtype))
+
+
 # Lays (..., rows, columns) out as (..., panels, rows, `width`). The last panel is zero-padded.
 PACK = ops.Operator("pack", _pack_type)
 EVALUATORS[PACK.name] = lambda call: partial(weight_ops.pack, int(call.attrs["width"]))
 # Concatenates two tensors along `axis`. Unlike `concat`, it is fused into its consumer.
 JOIN = ops.Operator("join", _join_type)
+# Replaces `axis` by two: windows that start `step` apart, and their `size` elements, which lie
+# `dilation` apart.
+WINDOWS = ops.Operator("sliding_windows", _windows_type)
+# Gives its first operand, which may be read only after the kernel that computes its second.
+AFTER = ops.Operator("after", lambda call: call.args[0].ty)
 
 
 def _reshape(call: ir.Call, at: Index) -> Index:
@@ -92,6 +104,14 @@ def _flip(call: ir.Call, at: Index) -> Index:
     return Index(at.shape, coords)
 
 
+def _windows(call: ir.Call, at: Index) -> Index:
+    coords = list(at.coords)
+    axis, step, dilation = (int(call.attrs[name]) for name in ("axis", "step", "dilation"))
+    start, offset = ix.mul(coords[axis], step), ix.mul(coords[axis + 1], dilation)
+    coords[axis : axis + 2] = [ix.add(offset, start)]
+    return Index(type_shape(call.args[0].ty), coords)
+
+
 # The views of a single operand. Each function maps an index in the view to one in the operand.
 SOURCES: dict[str, Callable[[ir.Call, Index], Index]] = {
     "reshape": _reshape,
@@ -99,6 +119,8 @@ SOURCES: dict[str, Callable[[ir.Call, Index], Index]] = {
     "permute_dims": _permute,
     "strided_slice": _slice,
     "flip": _flip,
+    WINDOWS.name: _windows,
+    AFTER.name: lambda call, at: at,
 }
 
 
