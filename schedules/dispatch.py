@@ -53,6 +53,8 @@ def lower_kernel(function: ir.BaseFunc, target: Target) -> tirx.PrimFunc:
         return with_plan(implementation.emit(function, plan, target), family.name, plan)
     emitter = GpuEmitter(target) if isinstance(target, GpuTarget) else CpuEmitter()
     emitter.strict = target.strict
+    has_fma = isinstance(target, GpuTarget) or not {"fma", "neon"}.isdisjoint(target.features)
+    emitter.fma = has_fma and not target.strict
     kernel: Kernel[Any] = Kernel(function, emitter)
     if kernel.padding is not None and isinstance(target, CpuTarget):
         fill_border(kernel, target)

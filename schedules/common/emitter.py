@@ -27,6 +27,7 @@ class Register(Variable):
 class Emitter(Loops):
     simt = False  # on a GPU, a vector's lanes are separate scalars, and exp2 is an instruction
     strict = False  # whether the target has strict numerics
+    fma = False  # whether `a * b + c` is rounded only once
 
     def register(self, value: Vector, name: str = "acc") -> Register:
         return Register(self, value, name)
