@@ -21,7 +21,7 @@ CHOICES = tuple(
 )
 
 # A reference is expanded after the `sanitize` pass, and its operators need the same repairs.
-_SANITIZERS = rules_of(canonicalize, dtypes, statistics, indices, guards)
+SANITIZERS = rules_of(canonicalize, dtypes, statistics, indices, guards)
 _LONG_REDUCTION, _MAX_PIECES = 1 << 17, 64
 
 
@@ -30,7 +30,7 @@ def reference_for(call: ir.Call) -> Value | None:
     family = family_of_operator(op_name(call))
     if family is None or family.reference is None:
         return None
-    with rewriter().also_applying(_SANITIZERS):
+    with rewriter().also_applying(SANITIZERS):
         results = family.reference(call)
         if isinstance(results, list | tuple):
             results = ir.Tuple(list(results)) if isinstance(call.ty, ir.TupleType) else results[0]

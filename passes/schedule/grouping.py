@@ -134,7 +134,8 @@ def _uses_by(graph: Graph, user: ir.Var, var: ir.Var, uses: _Uses) -> Iterator[_
             indices = (use.indices, _broadcast_axes(var)) if grows else use.indices
             yield _Use(use.kernel, indices, use.repeated or grows)
         elif is_pointwise(call):
-            yield _Use(use.kernel, (use.indices, user), use.repeated or name == "take")
+            repeats = name in ("take", movement.WINDOWS.name)
+            yield _Use(use.kernel, (use.indices, user), use.repeated or repeats)
         else:
             arguments = call.args[0].fields if isinstance(call.args[0], ir.Tuple) else call.args
             for slot in (n for n, arg in enumerate(arguments) if arg.same_as(var)):

@@ -6,9 +6,10 @@ import torch
 from tvm import tirx
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.ops import indexing, linalg, padding, shapes
+from tessera_tvm.frontends.ops import frames, indexing, linalg, padding, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import within
+from tessera_tvm.frontends.ops.reduction import reduce
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
 from tessera_tvm.ir.builder import emit, rank, shape
@@ -202,8 +203,16 @@ def unfold(x: Value, dim: int, size: int, step: int, *, call: Call) -> Value:
     if rank(x) == 0:
         return shapes.reshape(x, call.shape)
     dim %= rank(x)
-    positions = P.add(P.mul(shapes.iota(call.shape[dim], 1), step), shapes.iota(size))
-    return shapes.move_axis(indexing.lookup(x, positions, dim), dim + 1, -1)
+    return shapes.move_axis(frames.frames(x, dim, call.shape[dim], size, step), dim + 1, -1)
+
+
+@converts(aten.unfold_backward)
+def unfold_backward(x: Value, sizes: Sequence[Dim], dim: int, size: int, step: int) -> Value:
+    if not sizes:
+        return shapes.reshape(reduce("sum", x, None), ())
+    dim %= len(sizes)
+    signal = frames.overlap_add(shapes.move_axis(x, dim, -2), step, sizes[dim])
+    return shapes.move_axis(signal, -1, dim)
 
 
 def storage_positions(
