@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 from tvm import ir, tirx
 
-from tessera_tvm.ir.loops import load
-from tessera_tvm.ir.types import Dim, as_expr
+from tessera_tvm.ir.loops import buffer, load
+from tessera_tvm.ir.types import Dim, as_expr, nbytes
 from tessera_tvm.schedules.common import Combine, Coord, Emitter, Kernel, Vector, ix, vec
 
 LINE_BYTES = 64  # of a cache line
@@ -28,6 +28,30 @@ class CpuEmitter(Emitter):
         one = tirx.const(1, "float32")
         fenced = tirx.call_llvm_pure_intrin("float32", "llvm.arithmetic.fence", one)
         return self.let(fenced.astype("int64"), "one")
+
+    @contextmanager
+    def scratch(self, name: str, dtype: str, size: Dim) -> Iterator[tirx.Buffer]:
+        """Allocates an array of any size on the current thread's heap, for the `with` block.
+
+        It is aligned to a cache line. If there is no memory, the model's call fails.
+        """
+        device = tirx.const(1, "int32"), tirx.const(0, "int32")  # TVM's name for the CPU
+        length, hint = as_expr(nbytes([size], dtype)).astype("uint64"), tirx.const(8, "int32")
+        data = tirx.Var(f"{name}_data", ir.PointerType(ir.PrimType(dtype), "global"))
+        allocate = tirx.call_extern(
+            data.ty, "TVMBackendAllocWorkspace", *device, length, hint, hint
+        )
+        self.add(tirx.Bind(data, allocate))
+        with self.when(vec.equal(tirx.reinterpret("int64", data), 0)):
+            self.add(tirx.Evaluate(tirx.tvm_throw_last_error()))
+        self.add(tirx.DeclBuffer(array := buffer(name, (size,), dtype), data=data))
+        yield array
+        self.add(tirx.Evaluate(tirx.call_extern("int32", "TVMBackendFreeWorkspace", *device, data)))
+
+    def share(self, count: Dim, part: Dim, parts: Dim) -> tuple[Dim, Dim]:
+        """Cuts `count` items into nearly equal `parts`, and returns one's start and length."""
+        start = self.let(ix.div(ix.mul(part, count), parts), "start")
+        return start, self.let(ix.div(ix.mul(part + 1, count), parts) - start, "length")
 
     @contextmanager
     def tasks(self, count: Dim, cost: Dim, grain: int) -> Iterator[Dim]:

@@ -8,13 +8,13 @@ from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.internals import OpOverloadPacket
 from tessera_tvm.frontends.torch.table import aten, converts
 from tessera_tvm.ir.types import Value
+from tessera_tvm.schedules.families.recurrent.activations import Activation
+from tessera_tvm.schedules.families.recurrent.operator import Kind, Options
 
 
-def _register(
-    operator: OpOverloadPacket,
-    kind: recurrent.Kind,
-    candidate: recurrent.Activation = recurrent.tanh,
-) -> None:
+def _register(operator: OpOverloadPacket, kind: Kind, candidate: str = "tanh") -> None:
+    activations = list(map(Activation, ("sigmoid", candidate, "tanh")))
+
     @converts(operator.input)
     def convert(
         x: Value,
@@ -31,27 +31,21 @@ def _register(
             raise Unsupported("with dropout in training mode")
         initial = initial if kind == "lstm" else [initial]
         directions = 2 if bidirectional else 1
-        per_cell = len(parameters) // (layers * directions)
-        x = shapes.swap_axes(x, 0, 1) if batch_first else x
-        last = []
-        for layer in range(layers):
-            sequences = []
-            for reverse in (False, True)[:directions]:
-                number = layer * directions + reverse
-                own = list(parameters[number * per_cell : (number + 1) * per_cell])
-                projection = own.pop() if per_cell % 2 else None
-                cell = recurrent.Cell(kind, *own)  # the input and hidden weights, then any biases
-                cell = replace(cell, reverse=reverse, candidate=candidate, projection=projection)
-                first = (shapes.select(state, 0, number) for state in initial)
-                sequence, *states = recurrent.recurrent(cell, x, *first)
-                sequences.append(sequence)
-                last.append(states)
-            x = shapes.concat(sequences, 2)
-        finals = [shapes.stack([states[i] for states in last], 0) for i in range(len(initial))]
-        return [shapes.swap_axes(x, 0, 1) if batch_first else x, *finals]
+        options = Options(kind, [False, True][:directions], activations * directions, batch_first)
+        per_cell, last = len(parameters) // (layers * directions), []
+        for first in range(0, layers * directions, directions):
+            own = parameters[first * per_cell : (first + directions) * per_cell]
+            # The input and hidden weights come first, then any biases, then any projection.
+            stacked = [shapes.stack(own[n::per_cell], 0) for n in range(per_cell)]
+            projection = stacked.pop() if per_cell % 2 else None
+            layer = replace(recurrent.Layer(options, *stacked), projection=projection)
+            states = (shapes.narrow(state, 0, first, directions) for state in initial)
+            x, *finals = recurrent.recurrent(layer, x, *states)
+            last.append(finals)
+        return [x, *(shapes.concat([finals[n] for finals in last], 0) for n in range(len(initial)))]
 
 
 _register(aten.lstm, "lstm")
 _register(aten.gru, "gru")
 _register(aten.rnn_tanh, "rnn")
-_register(aten.rnn_relu, "rnn", recurrent.relu)
+_register(aten.rnn_relu, "rnn", "relu")

@@ -1,0 +1,13 @@
+"""The `recurrent` family: the loop over time of an LSTM, a GRU or a plain RNN."""
+
+from tessera_tvm.schedules.families.recurrent import cpu, gpu, operator
+from tessera_tvm.schedules.family import Family
+
+RECURRENT = Family(
+    "recurrent",
+    [operator.OPERATOR.name],
+    cpu=cpu.IMPLEMENTATION,
+    gpu=gpu.IMPLEMENTATION,
+    inlined=(1, 2),  # the initial states, which are read once
+    flops=operator.flops,
+)
