@@ -145,7 +145,7 @@ def fallbacks():
         return lstm(x)[0], grow(image), torch.linalg.cholesky(square), F.pad(x, (2, 2), "reflect")
 
     module = Applied(run, nn.LSTM(6, 5), nn.ConvTranspose2d(4, 3, 3, 2))
-    return Case(module, [noise((4, 3, 6), (1, 4, 5, 6), (5, 5))], {"fallback"})
+    return Case(module, [noise((4, 3, 6), (1, 4, 5, 6), (5, 5))], {"fallback", "recurrent"})
 
 
 def symbolic(dtype):
