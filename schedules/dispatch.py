@@ -56,8 +56,8 @@ def lower_kernel(function: ir.BaseFunc, target: Target) -> tirx.PrimFunc:
     has_fma = isinstance(target, GpuTarget) or not {"fma", "neon"}.isdisjoint(target.features)
     emitter.fma = has_fma and not target.strict
     kernel: Kernel[Any] = Kernel(function, emitter)
-    if kernel.padding is not None and isinstance(target, CpuTarget):
-        fill_border(kernel, target)
     if not all(is_empty(type_shape(ty)) for ty in ops.result_types(kernel.output)):
         implementation.emit(kernel, plan)
+    if kernel.padding is not None and isinstance(target, CpuTarget):
+        fill_border(kernel, target)
     return with_plan(kernel.finish(), family.name, plan)

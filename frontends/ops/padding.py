@@ -1,4 +1,4 @@
-"""Padding with a constant, a reflection, the edge or a wrap-around, and cropping."""
+"""Padding with a constant, a reflection, the edge or a wrap-around, cropping, and rolling."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -7,13 +7,16 @@ from tvm.relax import op as R
 
 from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.indexing import lookup
 from tessera_tvm.frontends.ops.positions import within
-from tessera_tvm.frontends.ops.shapes import iota, narrow
-from tessera_tvm.ir.builder import dtype, emit, shape
+from tessera_tvm.frontends.ops.shapes import iota, max_dim, narrow
+from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.evaluate import constant_value
-from tessera_tvm.ir.types import Dim, Value, as_expr, is_static, simplify
+from tessera_tvm.ir.types import Dim, Value, as_expr, is_empty, is_static, simplify
 
 Mode = Literal["constant", "reflect", "edge", "wrap"]
+
+_RELAX_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
 
 def pad(
@@ -27,11 +30,14 @@ def pad(
     for size, (before, after) in zip(shape(x), widths, strict=True):
         if is_static((size, before, after)) and size + before + after < 0:
             raise ModelImportError(f"padding by ({before}, {after}) removes over {size} elements")
+    grows = is_static(flat) and min(flat, default=0) >= 0
     if mode == "constant":
         value = P.cast(value, dtype(x))
         number = _as_double(value)
-        if number is not None and is_static(flat) and min(flat, default=0) >= 0:
+        if number is not None and grows:
             return emit(R.nn.pad(x, flat, "constant", number)) if any(flat) else x
+    elif grows and any(flat) and not is_empty(shape(x)):
+        return emit(R.nn.pad(x, flat, _RELAX_MODES[mode]))
     for axis, (before, after) in enumerate(widths):
         if is_static((before, after)) and before <= 0 and after <= 0:
             x = narrow(x, axis, -before, simplify(shape(x)[axis] + before + after))
@@ -40,6 +46,19 @@ def pad(
         else:
             x = _pad_from_input(x, axis, before, after, mode)
     return x
+
+
+def roll(x: Value, axis: int, shift: Dim) -> Value:
+    """Shifts elements along an axis. Those that leave at one end enter at the other."""
+    x = emit(x)
+    size = shape(x)[axis]
+    if not isinstance(shift, int):
+        return lookup(x, P.floor_mod(P.sub(iota(size), shift), max_dim(size, 1)), axis)
+    if is_empty(shape(x)) or not (shift := shift % size if isinstance(size, int) else shift):
+        return x
+    widths = [0] * 2 * rank(x)
+    widths[2 * axis : 2 * axis + 2] = shift, -shift
+    return emit(R.nn.pad(x, widths, "circular"))
 
 
 def _as_double(value: Value) -> float | None:

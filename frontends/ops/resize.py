@@ -1,16 +1,17 @@
 """Resizing by nearest, linear or cubic interpolation, one axis at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Literal
 
+import numpy as np
 from tvm import tirx
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import along, within
-from tessera_tvm.frontends.ops.shapes import iota
+from tessera_tvm.frontends.ops.shapes import iota, repeat_elements
 from tessera_tvm.ir.builder import dtype, emit, rank, read_sizes, shape
 from tessera_tvm.ir.evaluate import constant_value
 from tessera_tvm.ir.types import Dim, Value, highest, is_float, lowest, same_dim
@@ -62,24 +63,60 @@ def resize(x: Value, axes: Sequence[Axis], method: Method) -> Value:
     x = emit(x)
     working = "float64" if dtype(x) == "float64" else "float32"
     y = x if method.mode == "nearest" else P.cast(x, working)
-    inside = []
+    inside, picks = [], {}
     for axis in reversed(axes):
         length = shape(x)[axis.axis]
         if _is_identity(axis, length, method):
             continue
         source = _source_positions(axis, length, method, working)
         if method.mode == "nearest":
-            y = emit(R.take(y, _nearest(source, method.rounding), axis.axis, "clip"))
+            picks[axis.axis] = _whole_scale(axis, length, method) or _nearest(
+                source, method.rounding
+            )
         else:
             y = _interpolate(y, axis, source, method)
         if method.coordinates == "tf_crop_and_resize":
             valid = R.logical_and(P.le(0, source), P.le(source, length - 1))
             inside.append(along(valid, axis.axis, rank(x)))
+    y = pick(y, picks)
     if inside:
         y = P.where(reduce(R.logical_and, inside), y, method.fill)
     if dtype(y) != dtype(x) and not is_float(dtype(x)):
         y = R.round(P.clamp(y, lowest(dtype(x)), highest(dtype(x))))
     return P.cast(y, dtype(x))
+
+
+def pick(x: Value, picks: Mapping[int, Value | int]) -> Value:
+    """Resizes axes by their nearest pixels: those at given positions, or each a number of times."""
+    repeats = [1] * rank(x)
+    for axis, positions in sorted(picks.items(), reverse=True):
+        count = positions if isinstance(positions, int) else _repeats(positions, shape(x)[axis])
+        if count:
+            repeats[axis] = count
+        else:
+            x = emit(R.take(x, positions, axis, "clip"))
+    return repeat_elements(x, repeats)
+
+
+def _repeats(positions: Value, length: Dim) -> int:
+    """Returns how many times in a row the positions name each pixel, or 0 if that varies."""
+    known = constant_value(positions)
+    if known is None or not isinstance(length, int) or not 0 < length <= known.size:
+        return 0
+    count = known.size // length
+    return (
+        count if np.array_equal(known.clip(0, length - 1), np.arange(length).repeat(count)) else 0
+    )
+
+
+def _whole_scale(axis: Axis, length: Dim, method: Method) -> int:
+    """Returns the scale if a nearest resize of any length just repeats each pixel, or else 0."""
+    centred = method.coordinates.endswith("half_pixel") and method.rounding.startswith("round")
+    if not (centred or (method.coordinates, method.rounding) == ("asymmetric", "floor")):
+        return 0
+    given = axis.scale is None or isinstance(axis.scale, int | float)
+    exact = (n for n in (2, 4, 8, 16) if given and axis.scale in (None, n))
+    return next((n for n in exact if same_dim(axis.size, n * length)), 0)
 
 
 def cubic_weight(distance: Value, a: float) -> Value:

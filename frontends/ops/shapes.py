@@ -181,3 +181,13 @@ def tile(x: Value, repeats: Sequence[Dim]) -> Value:
     spread = reshape(x, [n for _, size in pairs for n in (1, size)])
     copies = broadcast_to(spread, [n for pair in pairs for n in pair])
     return reshape(copies, [count * size for count, size in pairs])
+
+
+def repeat_elements(x: Value, repeats: Sequence[Dim]) -> Value:
+    """Repeats each element of `x` in place, a number of times along each axis."""
+    x = emit(x)
+    pairs = list(zip(shape(x), repeats, strict=True))
+    runs = [(size,) if is_one(count) else (size, count) for size, count in pairs]
+    spread = reshape(x, [n for run in runs for n in (run[0], 1)[: len(run)]])
+    copies = broadcast_to(spread, [n for run in runs for n in run])
+    return reshape(copies, [simplify(size * count) for size, count in pairs])

@@ -183,6 +183,7 @@ class Index:
     ):
         self.shape = shape
         self.tail: tuple[int, Coord] = (0, 0)  # a count of last axes, and the offset in them
+        self._unshaped: Index | None = None  # the index that this one was reshaped from
         self._derived: dict[Hashable, Index] = {}  # so that equal indices are one object
         if coords is not None:
             self.coords = tuple(coords)
@@ -225,7 +226,10 @@ class Index:
     @_memoized
     def reshaped(self, shape: Shape) -> Index:
         """Returns the same element's index in another shape, reusing unchanged axes."""
+        first = self._unshaped or self  # so that axes which were merged split without a division
         coords: list[Coord] = []
-        for ours, theirs in matching_axes(self.shape, shape):
-            coords += unravel(ravel(self.coords[ours], self.shape[ours]), shape[theirs])
-        return Index(shape, coords, self.flat)
+        for ours, theirs in matching_axes(first.shape, shape):
+            coords += unravel(ravel(first.coords[ours], first.shape[ours]), shape[theirs])
+        at = Index(shape, coords, self.flat)
+        at._unshaped = first
+        return at

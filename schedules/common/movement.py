@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import nullcontext
+from functools import partial, reduce
 
-from tvm import ir, relax
+from tvm import ir, relax, tirx
 
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.evaluate import EVALUATORS
@@ -14,6 +15,7 @@ from tessera_tvm.ir.graph import dims, op_name, permutation
 from tessera_tvm.ir.types import (
     Value,
     as_expr,
+    is_static,
     numel,
     simplify,
     tensor_type,
@@ -21,7 +23,7 @@ from tessera_tvm.ir.types import (
     working_dtype,
 )
 from tessera_tvm.runtime import weight_ops
-from tessera_tvm.schedules.common import casts
+from tessera_tvm.schedules.common import borders, casts
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.emitter import Emitter
@@ -152,33 +154,84 @@ def _clamped(read: Reader, source: Value, coords: list[Coord], axes: list[int]) 
 
 
 def padded(
-    read: Reader, source: Value, coords: list[Coord], axes: list[int], fill: float
+    read: Reader,
+    source: Value,
+    coords: list[Coord],
+    axes: list[int],
+    fill: float,
+    mode: str = "constant",
+    reach: int = 0,
 ) -> Vector:
-    """Reads `source`, or gives `fill` where a coordinate on one of `axes` is out of bounds."""
-    shape, coords, valid = type_shape(source.ty), list(coords), None
-    for axis in axes:
-        within = ix.inside(coords[axis], shape[axis])
-        valid = within if valid is None else vec.both(valid, within)
-        coords[axis] = ix.clamp(coords[axis], shape[axis])
-    value = _clamped(read, source, coords, axes)
-    return value if valid is None else read.e.keep(vec.select(valid, value, fill))
+    """Reads `source` at coordinates that may be out of bounds on `axes`, as `nn.pad` does.
+
+    In the constant mode those give `fill`. In the others, they are at most `reach` outside.
+    """
+    shape, e = type_shape(source.ty), read.e
+
+    def at_edge(read: Reader, coords: list[Coord], axes: list[int]) -> Vector:
+        inner = list(coords)
+        for axis in axes:
+            inner[axis] = borders.repeated(mode, coords[axis], shape[axis], reach)
+        value = _clamped(read, source, inner, axes)
+        if mode != "constant" or not axes:
+            return value
+        valid = reduce(vec.both, (ix.inside(coords[axis], shape[axis]) for axis in axes))
+        return e.keep(vec.select(valid, value, fill))
+
+    along = next((axis for axis in axes if isinstance(coords[axis], ix.Lanes)), None)
+    lanes = None if along is None else coords[along]
+    if e.simt or along is None or not isinstance(lanes, ix.Lanes) or not is_static([lanes.stride]):
+        return at_edge(read, coords, axes)
+
+    # A vector that lies wholly inside its axis is loaded whole, and any other lane by lane.
+    size, span = shape[along], (lanes.count - 1) * lanes.stride
+    if mode == "circular":
+        lanes = ix.Lanes(borders.wrapped_once(lanes.base, size), lanes.count, lanes.stride)
+    low, high = (ix.add(lanes.base, end) for end in sorted((0, span)))
+    whole = [*coords[:along], lanes, *coords[along + 1 :]], [n for n in axes if n != along]
+    if is_static((low, high, size)):
+        return at_edge(read, *(whole if low >= 0 and high < size else (coords, axes)))
+    low, high, size = map(as_expr, (low, high, size))
+    dtype = str(source.ty.dtype)
+    held = casts.register_dtype(dtype)
+    value = e.register(vec.splat(vec.number(fill, held), lanes.count))
+    with e.when(tirx.And(low >= 0, high < size)):
+        value.set(vec.cast(at_edge(read.for_branch(), *whole), held))
+    with (
+        e.otherwise(),
+        e.when(tirx.And(high >= 0, low < size)) if mode == "constant" else nullcontext(),
+    ):
+        value.set(vec.cast(at_edge(read.for_branch(), coords, axes), held))
+    return casts.convert(value.get(), dtype)
+
+
+def unpadded(call: ir.Call, at: Index) -> tuple[list[Coord], list[int]]:
+    """Returns the coordinates of an index in the operand of a pad, and the axes that it pads."""
+    widths = dims(call.attrs.pad_width)
+    coords = [ix.add(c, -before) for c, before in zip(at.coords, widths[::2], strict=True)]
+    return coords, [axis for axis in range(len(coords)) if any(widths[2 * axis : 2 * axis + 2])]
 
 
 def _pad(read: Reader, call: ir.Call, at: Index) -> Vector:
-    widths = dims(call.attrs.pad_width)
-    coords = [ix.add(c, -before) for c, before in zip(at.coords, widths[::2], strict=True)]
-    axes = [axis for axis in range(len(coords)) if any(widths[2 * axis : 2 * axis + 2])]
-    value = padded(read, call.args[0], coords, axes, call.attrs.pad_value)
-    return casts.rounded(read.e, value, str(call.ty.dtype)) if call.attrs.pad_value else value
+    fill, mode, reach = (
+        call.attrs.pad_value,
+        call.attrs.pad_mode,
+        max((0, *dims(call.attrs.pad_width))),
+    )
+    value = padded(read, call.args[0], *unpadded(call, at), fill, str(mode), reach)
+    return casts.rounded(read.e, value, str(call.ty.dtype)) if fill else value
 
 
-def _pack(read: Reader, call: ir.Call, at: Index) -> Vector:
+def unpacked(call: ir.Call, at: Index) -> tuple[list[Coord], list[int]]:
+    """Returns the coordinates of an index in the operand of `PACK`, and the axes that it pads."""
     *batch, panel, row, lane = at.coords
     width, columns = call.attrs["width"], type_shape(call.args[0].ty)[-1]
     coords = [*batch, row, ix.add(lane, ix.mul(panel, width))]
-    if isinstance(columns, int) and columns % width == 0:
-        return read.at(call.args[0], coords)
-    return padded(read, call.args[0], coords, [len(coords) - 1], 0)
+    return coords, [] if isinstance(columns, int) and columns % width == 0 else [len(coords) - 1]
+
+
+def _pack(read: Reader, call: ir.Call, at: Index) -> Vector:
+    return padded(read, call.args[0], *unpacked(call, at), 0)
 
 
 def _join(read: Reader, call: ir.Call, at: Index) -> Vector:
@@ -237,8 +290,6 @@ def is_supported(call: ir.Call) -> bool:
             return call.attrs.assume_inbound and all(n >= 0 for n in steps if isinstance(n, int))
         case "take":
             return call.attrs.mode == "clip"
-        case "nn.pad":
-            return call.attrs.pad_mode == "constant"
         case "shape_to_tensor":
             return isinstance(call.args[0], relax.ShapeExpr)
     return True

@@ -14,10 +14,25 @@ from tessera_tvm.ir.types import Dim, as_expr, nbytes
 from tessera_tvm.schedules.common import Combine, Coord, Emitter, Kernel, Vector, ix, vec
 
 LINE_BYTES = 64  # of a cache line
+MAX_SHUFFLED_STRIDE = 4  # up to this stride, loading whole vectors and shuffling beats a gather
 OFFENDING_VALUE = "tessera.offending_value"  # wraps an assertion with the value to report
 
 
 class CpuEmitter(Emitter):
+    def get(self, array: tirx.Buffer, at: Coord) -> Vector:
+        """Loads elements. A small stride takes whole vectors, from the first lane to the last."""
+        if not (isinstance(at, ix.Lanes) and isinstance(at.stride, int) and at.count >= 4):
+            return super().get(array, at)
+        count, gap = at.count, abs(at.stride)
+        if at.stride in (0, 1) or gap > MAX_SHUFFLED_STRIDE:
+            return super().get(array, at)
+        low = ix.add(at.base, min(at.stride, 0) * (count - 1))
+        starts = [min(n * count, (gap - 1) * (count - 1)) for n in range(gap)]
+        vectors = [self.get(array, ix.Lanes(ix.add(low, start), count)) for start in starts]
+        loaded = [start + lane for start in starts for lane in range(count)]
+        lanes = [loaded.index(lane * gap) for lane in range(count)]
+        return vec.shuffle(vectors, lanes if at.stride > 0 else lanes[::-1])
+
     def prefetch(self, array: tirx.Buffer, at: Dim) -> None:
         """Prefetches a cache line into L2. Any address is safe."""
         address = tirx.address_of(load(array, at))

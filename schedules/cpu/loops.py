@@ -11,7 +11,7 @@ from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.graph import dims
 from tessera_tvm.ir.types import Dim, Shape, is_one, numel, type_shape
-from tessera_tvm.schedules.common import Coord, Index, casts, ix, vec
+from tessera_tvm.schedules.common import Coord, Index, borders, casts, ix, movement, vec
 from tessera_tvm.schedules.cpu.emitter import CpuEmitter, CpuKernel
 from tessera_tvm.schedules.family import Implementation
 from tessera_tvm.schedules.plan import Knobs, Plan, Space, powers_of_two
@@ -78,15 +78,23 @@ def for_elements(
 
 
 def fill_border(kernel: CpuKernel, target: CpuTarget) -> None:
-    """Writes the border of a kernel's output, if its epilogue ends with a pad."""
+    """Writes the border of a kernel's finished output, if its epilogue ends with a pad."""
     call, whole = kernel.padding, type_shape(kernel.output.ty)
     inner, dtype = type_shape(call.args[0].ty), str(call.ty.dtype)
-    widths = dims(call.attrs.pad_width)
+    e, widths, mode = kernel.e, dims(call.attrs.pad_width), str(call.attrs.pad_mode)
     plan = LoopPlan("", target.lanes(dtype), 8 * task_grain(target))
     fill = casts.convert(vec.number(call.attrs.pad_value, "float64"), dtype)
 
     def put(corner: list[Dim], at: Index) -> None:
-        kernel.store(Index(whole, list(map(ix.add, at.coords, corner))), fill)
+        coords = list(map(ix.add, at.coords, corner))
+        if mode == "constant":
+            return kernel.store(Index(whole, coords), fill)
+        source, axes = movement.unpadded(call, Index(whole, coords))
+        for axis in axes:
+            source[axis] = borders.repeated(mode, source[axis], inner[axis], max(widths))
+        with e.when(ix.expr(numel(inner)) > 0):
+            inside = ix.ravel(list(map(ix.add, source, widths[::2])), whole)
+            e.put(kernel.results[0], ix.ravel(coords, whole), e.get(kernel.results[0], inside))
 
     for axis in range(len(whole)):
         before, after = widths[2 * axis : 2 * axis + 2]
@@ -94,4 +102,4 @@ def fill_border(kernel: CpuKernel, target: CpuTarget) -> None:
             corner = [*widths[: 2 * axis : 2], start, *[0] * (len(whole) - axis - 1)]
             if width:
                 strip = (*inner[:axis], width, *whole[axis + 1 :])
-                for_elements(kernel.e, plan, strip, partial(put, corner))
+                for_elements(e, plan, strip, partial(put, corner))

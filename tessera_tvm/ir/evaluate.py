@@ -48,10 +48,15 @@ def _power(call: ir.Call) -> Evaluator | None:
 
 
 def _pad(call: ir.Call) -> Evaluator | None:
-    if call.attrs.pad_mode != "constant" or min(dims(call.attrs.pad_width), default=0) < 0:
+    widths, mode = np.reshape(dims(call.attrs.pad_width), (-1, 2)), call.attrs.pad_mode
+    if mode == "circular" and not widths.sum(axis=1).any():
+        return partial(np.roll, shift=tuple(widths[:, 0]), axis=tuple(range(len(widths))))
+    if widths.min(initial=0) < 0:
         return None
-    widths = np.reshape(dims(call.attrs.pad_width), (-1, 2))
-    return partial(np.pad, pad_width=widths, constant_values=call.attrs.pad_value)
+    if mode == "constant":
+        return partial(np.pad, pad_width=widths, constant_values=call.attrs.pad_value)
+    names = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+    return partial(np.pad, pad_width=widths, mode=names[mode])
 
 
 def _reduce(function: Evaluator) -> Callable[[ir.Call], Evaluator | None]:

@@ -12,7 +12,7 @@ from tvm.relax import op as R
 from tessera_tvm.frontends.ops import linalg, sampling, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.reduction import reduce
-from tessera_tvm.frontends.ops.resize import Axis, Method, resize, step_of, stepped_centres
+from tessera_tvm.frontends.ops.resize import Axis, Method, pick, resize, step_of, stepped_centres
 from tessera_tvm.frontends.torch.internals import is_surely_contiguous
 from tessera_tvm.frontends.torch.table import Call, aten, converts
 from tessera_tvm.ir import builder
@@ -115,17 +115,16 @@ def _nearest(is_exact: bool, *operators: object) -> None:
     def convert(x: Value, _sizes: object, *scales: object, call: Call) -> Value:
         working = "float64" if dtype(x) == "float64" else "float32"
         channels_last = builder.emit(_takes_channels_last_kernel(x, call))
-        for at, scale in reversed(list(enumerate(_each_scale(scales, len(call.shape) - 2), 2))):
+        picks: dict[int, Value | int] = {}
+        for at, scale in enumerate(_each_scale(scales, len(call.shape) - 2), 2):
             axis, length = Axis(at, call.shape[at], scale), shape(x)[at]
             is_unscaled = scale is None or (type(scale) is float and scale == 1)
             if isinstance(scale, int | float) and math.log2(scale).is_integer() and scale > 1:
-                positions = P.floor_div(shapes.iota(axis.size), int(scale))  # which is exact
-            elif is_unscaled and same_dim(axis.size, length):
-                continue
-            else:
-                positions = _nearest_positions(axis, length, working, is_exact, channels_last)
-            x = builder.emit(R.take(x, positions, at, "clip"))
-        return x
+                whole = same_dim(axis.size, length * int(scale))  # and then the division is exact
+                picks[at] = int(scale) if whole else P.floor_div(shapes.iota(axis.size), int(scale))
+            elif not (is_unscaled and same_dim(axis.size, length)):
+                picks[at] = _nearest_positions(axis, length, working, is_exact, channels_last)
+        return shapes.reshape(pick(x, picks), call.shape)
 
 
 def _interpolating(method: Method, *operators: object) -> None:

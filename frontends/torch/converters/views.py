@@ -66,13 +66,7 @@ def flip(x: Value, axes: Sequence[int]) -> Value:
 def roll(x: Value, shifts: Sequence[Dim], axes: Sequence[int], *, call: Call) -> Value:
     x = x if axes and rank(x) else shapes.flatten(x)
     for shift, axis in zip(shifts, axes or [0], strict=True):
-        size = shape(x)[axis]
-        if is_static((shift, size)):
-            head, tail = shapes.split(x, axis, [size - shift % size, shift % size])
-            x = shapes.concat([tail, head], axis)
-        else:
-            positions = P.floor_mod(P.sub(shapes.iota(size), shift), shapes.max_dim(size, 1))
-            x = indexing.lookup(x, positions, axis)
+        x = padding.roll(x, axis % rank(x), shift)
     return shapes.reshape(x, call.shape)
 
 
