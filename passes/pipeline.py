@@ -44,6 +44,7 @@ from tessera_tvm.passes.schedule import (
     outline,
     packing,
     plans,
+    strided_matmul,
     tiling,
     winograd,
 )
@@ -76,7 +77,9 @@ LEVELS: dict[str, tuple[Step, ...]] = {
         Step("decompose", 0, rules_of(decompose, cpu_attention), choices=decompose.CHOICES),
         Step("channels_last", 2, (*_CLEANUP, *rules_of(layout))),
         Step("winograd", 2, (*_CLEANUP, *rules_of(winograd)), targets=(CpuTarget,)),
-        Step("pack_weights", 2, (*_CLEANUP, *rules_of(packing)), targets=(CpuTarget,)),
+        Step(
+            "pack_weights", 2, (*_CLEANUP, *rules_of(strided_matmul, packing)), targets=(CpuTarget,)
+        ),
         Step("tile_products", 2, (*_CLEANUP, *rules_of(tiling)), targets=(GpuTarget,)),
         Step("legalize", 0, transform=legalize.legalize),
         Step("fuse", 2, transform=outline.fuse, code="E_SCHEDULE_FUSE_FAIL"),

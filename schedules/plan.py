@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from typing import ClassVar, Generic, Self, TypeVar
 
 from tvm import ir
@@ -110,6 +110,9 @@ class Space(Generic[P]):
     def plan(self, fields: Fields, reason: str = "") -> P | None:
         """Returns the plan with these fields, or None if it is not in the space."""
         usual = fields_of(self.default)
+        # A record may predate a field that has a default.
+        optional = (x.name for x in dataclasses.fields(self.default) if x.default is not MISSING)
+        fields = {name: usual[name] for name in optional} | fields
         if fields.keys() != usual.keys():
             return None
         for name, value in fields.items():

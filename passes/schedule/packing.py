@@ -28,8 +28,8 @@ from tessera_tvm.passes.schedule.tuned import tuned_vectors
 from tessera_tvm.schedules.common import movement
 from tessera_tvm.schedules.cpu import microkernels
 from tessera_tvm.schedules.cpu.microkernels import FMA, MicroKernel
-from tessera_tvm.schedules.cpu.register_tile import tile_vectors
 from tessera_tvm.schedules.dispatch import family_of
+from tessera_tvm.schedules.families.gemm.cpu_plans import panel_vectors
 from tessera_tvm.schedules.families.gemm.operators import PACKED_CONV, PACKED_MATMUL
 from tessera_tvm.schedules.families.gemm.problem import convolution_key, matmul_key
 
@@ -42,7 +42,7 @@ def _target() -> CpuTarget:
     return target
 
 
-def _microkernel(call: ir.Call) -> MicroKernel:
+def microkernel(call: ir.Call) -> MicroKernel:
     """Picks a GEMM's micro-kernel. A dot product needs static weight sizes and no groups."""
     is_whole = is_static(shape(call.args[1])) and getattr(call.attrs, "groups", 1) == 1
     return microkernels.best(_target(), *map(dtype, call.args)) if is_whole else FMA
@@ -52,7 +52,8 @@ def _panels(call: ir.Call, matrix: Value, m: Dim, micro: MicroKernel, key: Key |
     """Packs a (K, N) matrix, after interleaving the rows that one micro-kernel step takes."""
     target, matrix, group = _target(), emit(matrix), micro.k
     *batch, k, n = shape(matrix)
-    vectors = (key and tuned_vectors(key)) or tile_vectors(target, dtype(call), m, n, micro)
+    vectors = key and tuned_vectors(key)
+    vectors = vectors or panel_vectors(target, dtype(call), numel(batch), m, n, micro)
     if group > 1:
         runs = R.reshape(matrix, (*batch, k // group, group, n))
         mixed = R.permute_dims(runs, (*range(len(batch) + 1), len(batch) + 2, len(batch) + 1))
@@ -85,7 +86,7 @@ def pack_matmul(call: ir.Call) -> Value | None:
         batch, m = [], numel((*batch, m))
     # Packing at run time reads the operand once more, which a single row cannot repay.
     thin = is_one(n) or (is_one(m) and evaluate.literal(right) is None)
-    group = (micro := _microkernel(call)).k
+    group = (micro := microkernel(call)).k
     if thin or _empty(call) or not (is_float(dtype(call)) or group > 1):
         return None
     left, right = _in_whole_groups(left, -1, group), _in_whole_groups(right, -2, group)
@@ -111,7 +112,7 @@ def pack_convolution(call: ir.Call) -> Value | None:
         return None
     if family_of(call, context().target) is None or _empty(call) or not is_static(shape(filters)):
         return None
-    group, padded = (micro := _microkernel(call)).k, any(window.before + window.after)
+    group, padded = (micro := microkernel(call)).k, any(window.before + window.after)
     if not (is_float(dtype(call)) or group > 1):
         return None
     if padded:

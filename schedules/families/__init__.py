@@ -5,7 +5,7 @@ from tessera_tvm.schedules.families.attention import ATTENTION
 from tessera_tvm.schedules.families.check import CHECK
 from tessera_tvm.schedules.families.concat import CONCAT
 from tessera_tvm.schedules.families.fallback import FALLBACK
-from tessera_tvm.schedules.families.gemm import CONVOLUTION, MATMUL
+from tessera_tvm.schedules.families.gemm import CONVOLUTION, MATMUL, SKINNY_MATMUL
 from tessera_tvm.schedules.families.pointwise import POINTWISE
 from tessera_tvm.schedules.families.recurrent import RECURRENT
 from tessera_tvm.schedules.families.reduction import GEMV, REDUCTION, WINDOW

@@ -29,6 +29,12 @@ def addmm(bias: Value, a: Value, b: Value, *, beta: P.Operand, alpha: P.Operand)
     return P.add(y, shapes.align(bias if beta == 1 else P.mul(bias, beta), shape(y)))
 
 
+@converts(aten.bilinear)
+def bilinear(x: Value, y: Value, weight: Value, bias: Value | None) -> Value:
+    result = linalg.einsum("...i,oij,...j->...o", [x, weight, y])
+    return result if bias is None else P.add(result, shapes.align(bias, shape(result)))
+
+
 @converts(aten._grouped_mm)
 def grouped_mm(x: Value, weights: Value, ends: Value | None) -> Value:
     """Multiplies each run of rows, up to its `ends`, by its own matrix. Later rows give zeros."""

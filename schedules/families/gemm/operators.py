@@ -19,6 +19,10 @@ def _result_type(call: ir.Call) -> relax.TensorType:
 PACKED_MATMUL = Operator("packed_matmul", _result_type)
 # It does not pad. `right` is a `PACK` of (groups, window x input channels, output channels).
 PACKED_CONV = Operator("packed_conv", _result_type)
+# For a CPU, a matmul that reads both operands through strides. `strided.py` describes its operands.
+STRIDED_MATMUL = Operator("strided_matmul", _result_type)
+# The same, for so few rows that the right operand is not worth packing.
+SKINNY_MATMUL = Operator("skinny_matmul", _result_type)
 
 # For a GPU, `right` is (..., N, K) if `transposed`, and otherwise (..., K, N).
 TILED_MATMUL = Operator("tiled_matmul", _result_type)
@@ -31,6 +35,10 @@ GEMV = Operator("gemv", _result_type)
 
 def is_packed(call: ir.Call) -> bool:
     return op_name(call) in (PACKED_MATMUL.name, PACKED_CONV.name)
+
+
+def is_strided(call: ir.Call) -> bool:
+    return op_name(call) in (STRIDED_MATMUL.name, SKINNY_MATMUL.name)
 
 
 def is_convolution(call: ir.Call) -> bool:

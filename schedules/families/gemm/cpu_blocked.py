@@ -1,0 +1,158 @@
+"""The loop nest of the cache-blocked CPU GEMMs, behind matmul and convolution.
+
+A task multiplies a block of row tiles by a group of packed panels, in one or more passes along K.
+The group stays in L2 while the tiles pass over it. Subclasses say where the operands come from.
+"""
+
+from abc import ABC, abstractmethod
+
+from tessera_tvm.ir.types import Dim, is_one, is_static, numel
+from tessera_tvm.schedules.common import Coord, ix, vec
+from tessera_tvm.schedules.cpu import microkernels
+from tessera_tvm.schedules.cpu.emitter import CpuKernel
+from tessera_tvm.schedules.cpu.register_tile import RowTiles, Tile
+from tessera_tvm.schedules.families.gemm.cpu_plans import CpuGemm, GemmPlan
+
+
+class BlockedGemm(ABC):
+    item: Dim  # the task's position in the batch
+    first_panel: Dim
+    count: Dim  # of the task's row tiles
+    k_pass: Dim
+    nth: Dim  # the current row tile's position in the task
+    top: Dim  # its first row
+
+    def __init__(self, kernel: CpuKernel, plan: GemmPlan, gemm: CpuGemm, passes: Dim) -> None:
+        self.kernel, self.e, self.plan, self.sizes, self.passes = (
+            kernel,
+            kernel.e,
+            plan,
+            gemm,
+            passes,
+        )
+        self.width = plan.vectors * plan.lanes
+        self.multiply_add = microkernels.BY_NAME[plan.dot].import_into(self.e, plan.lanes)
+        self.stride = plan.panels * self.width  # of a row of accumulators on the stack
+        self.tiles = RowTiles(gemm.m, plan.rows)
+        self.panel_count = ix.ceil_div(gemm.n, self.width)
+        self.blocks, self.group = self._partition()
+
+    def start_task(self) -> None:  # noqa: B027
+        """Emits what a task does before its first pass."""
+
+    def start_pass(self) -> None:  # noqa: B027
+        """Emits what a pass does before its first row tile."""
+
+    def start_tile(self) -> None:  # noqa: B027
+        """Emits what a row tile does before its first panel."""
+
+    @abstractmethod
+    def row_offset(self, row: int) -> Dim:
+        """Returns where a row of the current tile starts, for `sweep`."""
+
+    @abstractmethod
+    def sweep(self, tile: Tile, offsets: list[Dim], p: Dim) -> None:
+        """Accumulates the current pass over the task's panel `p`."""
+
+    def row_number(self, row: Dim) -> Dim:
+        """Returns a row of the current tile. One that overhangs repeats the last row."""
+        number = ix.add(self.top, row)
+        return ix.min(number, self.sizes.m - 1) if self.tiles.overhangs else number
+
+    def columns(self) -> Dim:
+        """Returns how many of the result's columns the task computes."""
+        start, most = (ix.mul(n, self.width) for n in (self.first_panel, self.group))
+        return _clipped(self.sizes.n, start, most)
+
+    def _partition(self) -> tuple[Dim, Dim]:
+        """Returns the number of blocks of row tiles, and the panels per task.
+
+        If symbolic sizes turn out small, tasks shrink until there are `plan.tasks` of them.
+        """
+        e, plan, batch, tiles = self.e, self.plan, self.sizes.batch, self.tiles.count
+        blocks, group = e.let(ix.ceil_div(tiles, plan.tiles), "blocks"), plan.panels
+        if is_static((tiles, self.panel_count)):
+            return blocks, group
+        if group > 1 and plan.tasks > 1:
+            share = ix.div(numel((batch, blocks, self.panel_count)), plan.tasks)
+            group = ix.max(ix.min(share, group), 1)
+        group = e.let(self.narrowed(group), "group")
+        if plan.tasks > 1:
+            others = ix.max(ix.mul(batch, ix.ceil_div(self.panel_count, group)), 1)
+            blocks = e.let(ix.max(ix.min(ix.ceil_div(plan.tasks, others), tiles), blocks), "blocks")
+        return blocks, group
+
+    def narrowed(self, group: Dim) -> Dim:
+        """Returns the panels per task, given how many the plan and the threads allow."""
+        return group
+
+    def emit(self) -> None:
+        e, plan, tiles, blocks = self.e, self.plan, self.tiles, self.blocks
+        grid = (self.sizes.batch, blocks, ix.ceil_div(self.panel_count, self.group))
+        with e.range(numel(grid), "task", parallel=plan.parallel) as task:
+            self.item, block, group = (e.let(c) for c in ix.unravel(task, grid))
+            first = e.let(ix.div(ix.mul(block, tiles.count), blocks), "first_tile")
+            self.count = e.let(ix.div(ix.mul(block + 1, tiles.count), blocks) - first, "tiles")
+            self.first_panel = e.let(ix.mul(group, self.group), "first_panel")
+            height = plan.rows * (1 if is_one(self.passes) else plan.tiles)
+            self.acc = e.local("acc", self.kernel.dtype, height * self.stride)
+            self.start_task()
+            with e.range(self.passes, "k_pass") as self.k_pass:
+                self.start_pass()
+                with e.range(self.count, "tile") as self.nth:
+                    self._row_tile(e.let(ix.add(first, self.nth), "tile"))
+
+    def _row_tile(self, tile: Dim) -> None:
+        e, tiles = self.e, self.tiles
+        self.top = e.let(tiles.start(tile), "top")
+        base = 0 if is_one(self.passes) else ix.mul(self.nth, self.plan.rows * self.stride)
+        self.start_tile()
+        tiles.dispatch(e, tile, lambda rows: self._multiply(rows, base))
+        if is_one(self.passes):
+            self._epilogue(tiles.size(tile), base)
+        else:
+            with e.when(self.k_pass + 1 >= self.passes):
+                self._epilogue(tiles.size(tile), base)
+
+    def _multiply(self, rows: int, base: Dim) -> None:
+        """Multiplies one row tile by each of the task's panels, and spills the accumulators."""
+        e, plan = self.e, self.plan
+        offsets = [e.let(self.row_offset(row), "row") for row in range(rows)]
+        count = _clipped(self.panel_count, self.first_panel, self.group)
+        if is_one(count) and not is_static([self.columns()]):
+            # LLVM gives registers to the deepest loop, which would otherwise be the epilogue's. Its
+            # constants would then evict the accumulators, so keep this loop with an opaque count.
+            count = e.opaque_one()
+        with e.range(count, "p") as p:
+
+            def slot(row: int, column: Coord) -> Coord:
+                start = ix.add(base, row * self.stride)
+                return ix.add(column, ix.add(start, ix.mul(p, self.width)))
+
+            zero = vec.splat(vec.number(0, self.kernel.dtype), plan.lanes)
+            tile = Tile(e, rows, plan.vectors, plan.lanes, lambda *_: zero)
+            if not is_one(self.passes):
+                with e.when(self.k_pass > 0):
+                    tile.set(lambda row, column: e.get(self.acc, slot(row, column)))
+            self.sweep(tile, offsets, p)
+            for row, column, total in tile.results():
+                e.put(self.acc, slot(row, column), total)
+
+    def _epilogue(self, rows: Dim, base: Dim) -> None:
+        """Runs the epilogue on a tile's finished accumulators, and stores the results."""
+        e, start = self.e, ix.mul(self.first_panel, self.width)
+        with e.range(rows, "row") as row:
+            acc = e.let(ix.add(base, ix.mul(row, self.stride)) - start, "acc")
+
+            def store(column: Coord) -> None:
+                at = self.sizes.result_index(self.item, ix.add(self.top, row), column)
+                self.kernel.write(at, e.get(self.acc, ix.add(column, acc)))
+
+            e.for_lanes(self.columns(), self.plan.lanes, store, start)
+
+
+def _clipped(total: Dim, start: Dim, size: Dim) -> Dim:
+    """Returns how many of the `size` elements from `start` lie within `total`."""
+    if is_static((total, size)) and (total % size == 0 or total < size):
+        return min(total, size)
+    return ix.min(total - start, size)
