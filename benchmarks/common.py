@@ -5,7 +5,10 @@ from __future__ import annotations
 import multiprocessing
 import platform
 import re
+import statistics
 import sys
+import time
+import timeit
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -22,6 +25,24 @@ def fresh_process() -> ProcessPoolExecutor:
 def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
     with fresh_process() as process:
         return process.submit(function, *arguments).result()
+
+
+def median_seconds(call: Callable[[], object], duration: float) -> float:
+    """Calls a function once to warm up and then for about `duration`, and returns the median."""
+    calls = max(2, round(duration / timeit.timeit(call, number=1)))
+    return statistics.median(timeit.repeat(call, number=1, repeat=calls))
+
+
+def seconds_in_turns(
+    calls: Sequence[Callable[[], object]], turns: int, duration: float, pause: float
+) -> list[float]:
+    """Returns each function's best turn. A `pause` lets the last one's threads stop spinning."""
+    best = [float("inf")] * len(calls)
+    for _ in range(turns):
+        for number, call in enumerate(calls):
+            time.sleep(pause)
+            best[number] = min(best[number], median_seconds(call, duration))
+    return best
 
 
 def progress(*words: object) -> None:
@@ -41,5 +62,5 @@ def cpu_name() -> str:
     text = Path("/proc/cpuinfo").read_text()
     name = re.search(r"^model name\s*:\s*(.*)$", text, re.MULTILINE)
     known = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "asimd")
-    flags = ", ".join(flag for flag in known if flag in cpu_flags())
+    flags = ", ".join(filter(cpu_flags().__contains__, known))
     return f"{name[1] if name else platform.machine()} ({flags})"
