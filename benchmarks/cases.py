@@ -1,37 +1,21 @@
-"""The pretrained models that are measured, and their inputs."""
+"""The models that are measured, and their inputs. PyTorch is imported only to load one."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _IMAGE = (1, 3, 224, 224)
 
 
-# Architectures that are built with seeded weights, and the settings that each one needs.
-_SEEDED: dict[str, dict[str, Any]] = {
-    "mobilenet_v2": {},
-    "convnext": {"layer_scale_init_value": 0.5},
-    "efficientnet": {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280},
-}
-
-
-def _settle_norms(module: Any, inputs: tuple[Any, ...]) -> None:
-    """Gives batch norms the statistics of one input. Without them, activations would vanish."""
-    import torch
-
-    norms = [x for x in module.modules() if isinstance(x, torch.nn.BatchNorm2d)]
-    for norm in norms:
-        norm.reset_parameters()
-        norm.train().momentum = 1.0
-    with torch.no_grad():
-        module(*inputs)
-    module.eval()
-
-
 @dataclass(frozen=True)
 class Case:
+    """A pretrained Hugging Face model."""
+
     checkpoint: str
     auto_class: str
     shape: tuple[int, ...]  # two dimensions mean token ids, which come with a mask
@@ -44,13 +28,6 @@ class Case:
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        if self.checkpoint in _SEEDED:
-            torch.manual_seed(0)
-            module, inputs = self.from_config(
-                {"model_type": self.checkpoint, **_SEEDED[self.checkpoint]}
-            )
-            _settle_norms(module, inputs)
-            return module, inputs
         loader = getattr(transformers, self.auto_class)
         return self._around(loader.from_pretrained(self.checkpoint, dtype=torch.float32))
 
@@ -84,6 +61,43 @@ class Case:
         return module, (ids, unpadded.long().repeat(batch, 1))
 
 
+@dataclass(frozen=True)
+class Seeded:
+    """One of `benchmarks.architectures`."""
+
+    name: str
+
+    def load(self) -> tuple[Any, tuple[Any, ...]]:
+        from benchmarks import architectures
+
+        return architectures.load(self.name)
+
+
+@dataclass(frozen=True)
+class Published:
+    """An ONNX file as its publisher ships it, with symbolic sizes."""
+
+    repository: str
+    file: str
+    inputs: Callable[[np.random.Generator], list[np.ndarray]]
+    tolerance: float  # the error's norm divided by the output's norm
+
+    def download(self) -> str:
+        from huggingface_hub import hf_hub_download
+
+        return hf_hub_download(self.repository, self.file)
+
+
+def _sentences(random: np.random.Generator) -> list[np.ndarray]:
+    ids = random.integers(30_000, size=(2, 100))
+    return [ids, np.ones_like(ids), np.zeros_like(ids)]
+
+
+def _phonemes(random: np.random.Generator) -> list[np.ndarray]:
+    no_noise = np.array([0, 1, 0], np.float32)  # the scales of noise, length and duration noise
+    return [random.integers(10, 100, (1, 50)), np.array([50]), no_noise]
+
+
 CASES = {
     "minilm": Case(_MINILM, "AutoModel", (1, 128)),
     "minilm-short": Case(_MINILM, "AutoModel", (1, 16)),
@@ -93,5 +107,13 @@ CASES = {
     "vit": Case("google/vit-base-patch16-224", "AutoModelForImageClassification", _IMAGE),
     "whisper-encoder": Case("openai/whisper-tiny", "AutoModel", (1, 80, 3000), "encoder"),
 }
-DEPTHWISE = {name: Case(name, "AutoModel", _IMAGE) for name in _SEEDED}
-ALL_CASES = CASES | DEPTHWISE
+_KINDS = "mobilenet_v2 efficientnet swin t5 mixtral lstm unet detector recommender graph_network"
+MODULES = CASES | {name: Seeded(name) for name in _KINDS.split()}
+_VOICE = "en/en_US/john/medium/en_US-john-medium.onnx"
+FILES = {
+    # Its activations are quantized at run time, so runtimes differ by whole rounding steps.
+    "minilm-int8": Published(
+        "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx", _sentences, 0.2
+    ),
+    "piper": Published("rhasspy/piper-voices", _VOICE, _phonemes, 1e-2),
+}

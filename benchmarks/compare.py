@@ -3,7 +3,8 @@
     python -m benchmarks.compare [CASE ...]
 
 Every runner has a process of its own, and they are timed in turns, so that drift in the machine's
-speed affects all equally. A runner whose output differs from eager PyTorch's is not timed.
+speed affects all equally. A runner whose output differs from eager PyTorch's is not timed. A
+published ONNX file has no module, so ONNX Runtime is its reference.
 """
 
 from __future__ import annotations
@@ -11,24 +12,31 @@ from __future__ import annotations
 import argparse
 import functools
 import os
+import shutil
 import statistics
 import sys
 import tempfile
 import time
-import timeit
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.cases import ALL_CASES, CASES
-from benchmarks.common import cpu_name, fresh_process, in_fresh_process, markdown_table, progress
+from benchmarks.cases import FILES, MODULES
+from benchmarks.common import (
+    cpu_name,
+    fresh_process,
+    in_fresh_process,
+    markdown_table,
+    median_seconds,
+    progress,
+)
 from benchmarks.runners import AVX2_VARIABLES, FROM_ONNX, FROM_TORCH, OURS, PEERS, Call
 from tessera_tvm.base.config import usable_cores
 
 TOLERANCE = 1e-4  # the error's norm divided by the output's norm
-DEFAULT = (*CASES, "mobilenet_v2")
+NAMES = (*MODULES, *FILES)
 TURN_SECONDS = 0.5
 PAUSE_SECONDS = 0.3  # between turns: OpenMP's idle threads spin for 0.2 s
 
@@ -50,9 +58,15 @@ Results = dict[str, dict[str, Result]]  # by case, then by runner
 
 def prepare(case: str, folder: Path, with_onnx: bool) -> None:
     """Saves the inputs, eager's output and the ONNX file, outside of any runner's time."""
+    if file := FILES.get(case):
+        arrays, path = file.inputs(np.random.default_rng(0)), file.download()
+        np.savez(folder / "inputs.npz", *arrays)
+        np.save(folder / "expected.npy", FROM_ONNX["onnxruntime"](path, arrays, 1)())
+        shutil.copy(path, folder / "model.onnx")
+        return
     import torch
 
-    module, inputs = ALL_CASES[case].load()
+    module, inputs = MODULES[case].load()
     np.savez(folder / "inputs.npz", *inputs)
     with torch.no_grad():
         np.save(folder / "expected.npy", module(*inputs))
@@ -70,7 +84,7 @@ def start(case: str, runner: str, folder: Path, threads: int) -> float:
 
         torch.set_num_threads(threads)
         torch.set_grad_enabled(False)
-        build = functools.partial(FROM_TORCH[runner], *ALL_CASES[case].load())
+        build = functools.partial(FROM_TORCH[runner], *MODULES[case].load())
     else:
         inputs = list(np.load(folder / "inputs.npz").values())
         build = functools.partial(FROM_ONNX[runner], str(folder / "model.onnx"), inputs)
@@ -83,20 +97,18 @@ def start(case: str, runner: str, folder: Path, threads: int) -> float:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         raise ValueError(f"its output is {actual.dtype}{list(actual.shape)}")
     error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-    if not error < TOLERANCE:
+    if not error < (FILES[case].tolerance if case in FILES else TOLERANCE):
         raise ValueError(f"its output is off by {error:.1e}")
     return seconds
 
 
 def take_turn() -> float:
-    warm_up = timeit.timeit(_call, number=1)
-    calls = max(2, round(TURN_SECONDS / warm_up))
-    return statistics.median(timeit.repeat(_call, number=1, repeat=calls))
+    return median_seconds(_call, TURN_SECONDS)
 
 
 def measure(case: str, runners: list[str], threads: int, turns: int) -> dict[str, Result]:
     """Times the runners on one case, and leaves out any that fail."""
-    results = {}
+    results, runners = {}, [r for r in runners if case in MODULES or r in FROM_ONNX]
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         in_fresh_process(prepare, case, folder, any(r in FROM_ONNX for r in runners))
@@ -122,9 +134,16 @@ def speedup(row: dict[str, Result], runner: str) -> float | None:
     return min(peers) / row[runner].seconds if peers and runner in row else None
 
 
+def _absent(case: str, runner: str) -> str:
+    return "-" if case in FILES and runner in FROM_TORCH else "failed"
+
+
 def latency_table(results: Results, runners: list[str]) -> str:
     def times(ratio: float | None) -> str:
         return "-" if ratio is None else f"{ratio:.2f}x"
+
+    def ratio(case: str, runner: str) -> float | None:
+        return speedup(results[case], "tessera-onnx" if case in FILES else runner)
 
     ours = [runner for runner in runners if runner in OURS]
     rows = []
@@ -133,9 +152,9 @@ def latency_table(results: Results, runners: list[str]) -> str:
         if row:
             best = min(row, key=lambda runner: row[runner].seconds)
             cells[best] = f"**{cells[best]}**"
-        ratios = (times(speedup(row, runner)) for runner in ours)
-        rows.append([case, *(cells.get(runner, "failed") for runner in runners), *ratios])
-    columns = ([speedup(row, runner) for row in results.values()] for runner in ours)
+        texts = (cells.get(runner, _absent(case, runner)) for runner in runners)
+        rows.append([case, *texts, *(times(ratio(case, runner)) for runner in ours)])
+    columns = ([ratio(case, runner) for case in results] for runner in ours)
     means = (None if None in column else statistics.geometric_mean(column) for column in columns)
     rows.append(["geometric mean", *[""] * len(runners), *map(times, means)])
     return markdown_table(["Latency, ms", *runners, *(f"{r} / best peer" for r in ours)], rows)
@@ -143,7 +162,7 @@ def latency_table(results: Results, runners: list[str]) -> str:
 
 def first_result_table(results: Results, runners: list[str]) -> str:
     rows = (
-        [case, *(f"{row[r].first_seconds:.1f}" if r in row else "failed" for r in runners)]
+        [case, *(f"{row[r].first_seconds:.1f}" if r in row else _absent(case, r) for r in runners)]
         for case, row in results.items()
     )
     return markdown_table(["First result, s", *runners], rows)
@@ -152,7 +171,7 @@ def first_result_table(results: Results, runners: list[str]) -> str:
 def main() -> int:
     everyone = [*OURS, *PEERS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(DEFAULT)}")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(NAMES)}")
     parser.add_argument("--runners", nargs="+", choices=everyone, default=everyone)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--turns", type=int, default=7)
@@ -162,15 +181,16 @@ def main() -> int:
         os.environ.update(AVX2_VARIABLES)
         if "avx512" in cpu_name():  # ONNX Runtime has no such switch
             args.runners = [runner for runner in args.runners if runner != "onnxruntime"]
-    if unknown := set(args.cases) - set(ALL_CASES):
-        parser.error(f"no case named {', '.join(unknown)}; there are {', '.join(ALL_CASES)}")
+    if unknown := set(args.cases) - set(NAMES):
+        parser.error(f"no case named {', '.join(unknown)}; there are {', '.join(NAMES)}")
     if min(args.threads, args.turns) < 1:
         parser.error("--threads and --turns must be at least 1")
 
-    results = {c: measure(c, args.runners, args.threads, args.turns) for c in args.cases or DEFAULT}
+    results = {c: measure(c, args.runners, args.threads, args.turns) for c in args.cases or NAMES}
     print(latency_table(results, args.runners), end="\n\n")
     print(first_result_table(results, args.runners))
-    return int(any(len(row) < len(args.runners) for row in results.values()))
+    missing = ((case, r) for case, row in results.items() for r in OURS if r not in row)
+    return int(any(r in args.runners and _absent(case, r) == "failed" for case, r in missing))
 
 
 if __name__ == "__main__":

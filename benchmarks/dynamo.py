@@ -9,7 +9,7 @@ import argparse
 from functools import partial
 
 import tessera_tvm
-from benchmarks.cases import ALL_CASES
+from benchmarks.cases import MODULES
 from benchmarks.common import in_fresh_process, markdown_table
 from benchmarks.overheads import relative_times
 
@@ -17,7 +17,7 @@ from benchmarks.overheads import relative_times
 def measure(name: str) -> list[str]:
     import torch
 
-    module, inputs = ALL_CASES[name].load()
+    module, inputs = MODULES[name].load()
     direct = partial(tessera_tvm.compile(module, inputs), *inputs)
     calls = [direct]
     for options in ({}, {"freezing": True}):
@@ -35,7 +35,7 @@ def measure(name: str) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--cases", nargs="+", choices=ALL_CASES, default=["minilm", "resnet50"])
+    parser.add_argument("--cases", nargs="+", choices=MODULES, default=["minilm", "resnet50"])
     rows = [in_fresh_process(measure, name) for name in parser.parse_args().cases]
     header = ["Case", "tessera.compile, ms", "Default", "Freezing"]
     header += ["Default, grad mode", "Freezing, grad mode"]

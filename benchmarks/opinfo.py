@@ -68,13 +68,20 @@ def _agree(actual: Any, expected: Any) -> bool:
     return True
 
 
+def _is_view(sample: Sample) -> bool:
+    memory = sample.tensors[0].untyped_storage().data_ptr()
+    results = filter(torch.is_tensor, pytree.tree_leaves(sample.run()))
+    dense = (x for x in results if x.layout == torch.strided)
+    return any(x.untyped_storage().data_ptr() == memory for x in dense)
+
+
 def measure(sample: Sample, symbolic: bool, channels_last: bool, threads: int) -> Timing | None:
     """Times one sample on both sides, or returns None if eager does no real work for it."""
     function = _as_function(sample, channels_last)
     first, *others = (x.contiguous() for x in sample.tensors)
     inputs = (first.permute(0, 2, 3, 1).contiguous() if channels_last else first, *others)
     sample = sample.with_tensors(inputs[0].permute(0, 3, 1, 2) if channels_last else first, *others)
-    if median_seconds(sample.run, 0.001) < _LEAST_SECONDS:
+    if _is_view(sample) or median_seconds(sample.run, 0.001) < _LEAST_SECONDS:
         return None
     sizes = tuple(dict.fromkeys(range(x.ndim), Dim.AUTO) for x in inputs)
     shapes = (sizes,) if symbolic else None
