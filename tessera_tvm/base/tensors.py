@@ -80,7 +80,8 @@ def as_pairs(value: object) -> Any:
 
 def as_complex(pairs: Array) -> Array:
     if isinstance(pairs, np.ndarray):
-        return pairs.view(f"c{2 * pairs.itemsize}")[..., 0]
+        parts = pairs.astype("float32") if pairs.itemsize < 4 else pairs  # NumPy has no complex32
+        return parts.view(f"c{2 * parts.itemsize}")[..., 0]
     return sys.modules["torch"].view_as_complex(pairs)
 
 

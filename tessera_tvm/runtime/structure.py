@@ -194,7 +194,7 @@ def rebuilder(tree: Tree, used: set[int] | None = None) -> Rebuild:
     if tree.kind == "number":
         return lambda flat, convert: flat[value].item()
     if tree.kind == "complex":
-        return lambda flat, convert: convert(as_complex(flat[value]))
+        return lambda flat, convert: as_complex(convert(flat[value]))
     if tree.kind == "tensor":
         if value in used:  # results never alias each other
             return lambda flat, convert: convert(_copy(flat[value]))
