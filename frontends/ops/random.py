@@ -40,7 +40,9 @@ def bits(key: Value, sizes: Sequence[Dim], count: int = 63, at: Value | None = N
 def uniform(key: Value, sizes: Sequence[Dim], of: str, at: Value | None = None) -> Value:
     """Draws floats that are uniform in [0, 1)."""
     count = SIGNIFICANT_BITS[of]
-    return cast(mul(cast(bits(key, sizes, count, at), working_dtype(of)), 2.0**-count), of)
+    draws = bits(key, sizes, count, at)
+    draws = cast(draws, "int32") if count < 32 else draws  # which vector instructions can convert
+    return cast(mul(cast(draws, working_dtype(of)), 2.0**-count), of)
 
 
 def normal(key: Value, sizes: Sequence[Dim], of: str, at: Value | None = None) -> Value:

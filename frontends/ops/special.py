@@ -21,15 +21,18 @@ SMALL_POWERS: dict[float, Callable[[Value], Value]] = {
 
 
 def libm(function: str, *operands: Value) -> Value:
-    """Applies a function of C's math library to float operands of one dtype, which broadcast."""
+    """Applies a math function, by its name, to float operands of one dtype, which broadcast."""
     return emit(ops.libm(function, *shapes.broadcast(*operands)))
 
 
 def softplus(x: Value) -> Value:
     """Computes `log(1 + exp(x))` without overflow."""
-    wide = P.widen(x)
-    y = P.add(P.maximum(wide, 0), libm("log1p", R.exp(R.negative(R.abs(wide)))))
-    return P.cast(y, dtype(x))
+    return P.cast(libm("softplus", P.widen(x)), dtype(x))
+
+
+def mish(x: Value) -> Value:
+    """Computes `x * tanh(softplus(x))`."""
+    return P.cast(libm("mish", P.widen(x)), dtype(x))
 
 
 def elu(x: Value, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Value:

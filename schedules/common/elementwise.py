@@ -169,20 +169,14 @@ _ROUTINES: dict[str, Callable[..., Vector]] = {
     "floor_divide": _floor_divide,
     "floor_mod": _floor_mod,
     "power": _power,
-    "exp": functions.exp,
-    "erf": functions.erf,
-    "tanh": functions.tanh,
-    "sigmoid": functions.sigmoid,
-    "nn.gelu": functions.gelu,
-    "nn.gelu_tanh": functions.gelu_tanh,
-    "nn.silu": functions.silu,
 }
 
-_LIBM = {"log", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"}
-_LIBM |= {"sinh", "cosh", "asinh", "acosh", "atanh"}
+_MATH = {"exp", "log", "erf", "sigmoid", "nn.gelu", "nn.gelu_tanh", "nn.silu"}
+_MATH |= {"sin", "cos", "tan", "asin", "acos", "atan", "atan2"}
+_MATH |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
 
 OPERATORS = frozenset(
-    {*_ROUTINES, *_LIBM, *_EXPRESSIONS, "astype", "tessera.bitcast", "tessera.libm"}
+    {*_ROUTINES, *_MATH, *_EXPRESSIONS, "astype", "tessera.bitcast", "tessera.libm"}
 )
 
 _CLAMPS = {"maximum": vec.larger, "minimum": vec.smaller}  # cheaper, if one side is never NaN
@@ -208,5 +202,6 @@ def apply(e: Emitter, call: ir.Call, operands: list[Vector]) -> Vector:
     elif name in _ROUTINES:
         value = _ROUTINES[name](e, *operands)
     else:
-        value = functions.libm(e, name if name in _LIBM else call.attrs["function"], *operands)
+        function = name.removeprefix("nn.") if name in _MATH else str(call.attrs["function"])
+        value = functions.libm(e, function, *operands)
     return casts.rounded(e, value, dtype)

@@ -12,6 +12,7 @@ from tessera_tvm.ir.types import Value, is_empty, numel
 
 converts("Relu")(special.relu)
 converts("Softplus")(special.softplus)
+converts("Mish")(special.mish)
 
 
 @converts("Gelu", "com.microsoft::Gelu")
@@ -90,12 +91,6 @@ def hard_swish(x: Value) -> Value:
 def softsign(x: Value) -> Value:
     wide = P.widen(x)
     return P.cast(P.div(wide, P.add(R.abs(wide), 1)), dtype(x))
-
-
-@converts("Mish")
-def mish(x: Value) -> Value:
-    wide = P.widen(x)
-    return P.cast(P.mul(wide, R.tanh(special.softplus(wide))), dtype(x))
 
 
 @converts("Shrink")

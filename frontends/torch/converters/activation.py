@@ -10,6 +10,7 @@ from tessera_tvm.ir.types import Value
 
 converts(aten.relu)(special.relu)
 converts(aten.silu)(R.nn.silu)
+converts(aten.mish)(special.mish)
 converts(aten.elu)(special.elu)
 
 

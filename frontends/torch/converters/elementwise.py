@@ -70,10 +70,17 @@ for _name in ["exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmo
     _unary(_name, getattr(R, _name))
 for _name in ["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]:
     _unary(_name, partial(libm, _name))
-for _name in ["expm1", "exp2", "log1p", "log2", "log10", "erfc", "lgamma"]:
+for _name in ["expm1", "exp2", "log1p", "log2", "log10", "erfc", "erfinv", "lgamma", "digamma"]:
     _unary(_name, partial(libm, _name))
 for _name in ["j0", "j1", "y0", "y1"]:
     _unary(f"special_bessel_{_name}", partial(libm, _name))
+for _name in ["erfcx", "ndtri", "log_ndtr", "i0e", "i1e"]:
+    _unary(f"special_{_name}", partial(libm, _name))
+for _name in ["k0", "k1"]:
+    _unary(f"special_modified_bessel_{_name}", partial(libm, _name))
+    _unary(f"special_scaled_modified_bessel_{_name}", partial(libm, f"{_name}e"))
+_unary("i0 special_modified_bessel_i0", partial(libm, "i0"))
+_unary("special_i1 special_modified_bessel_i1", partial(libm, "i1"))
 for _name in ["floor", "ceil", "trunc", "round"]:
     _unary(_name, _if_float(getattr(R, _name)))
 for _name in ["atan2", "hypot", "copysign"]:
