@@ -10,6 +10,7 @@ import tessera_tvm as tessera
 from tessera_tvm import graph, numerics, op, tensor
 from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.errors import NumericsError
+from tessera_tvm.frontends.ops.special import libm
 from tests.lang.kit import EDGES, assert_all_close, next_line, normal, together
 from tests.system_tools import require
 
@@ -103,12 +104,20 @@ def test_the_portable_functions_are_accurate():
     assert_all_close(found, {"power": x[:16, None] ** x[:16]}, rtol=1e-12, atol=1e-320)
 
 
+@torch.library.custom_op("numerics_tests::cube_root", mutates_args=())
+def cube_root(x: torch.Tensor) -> torch.Tensor:
+    return x ** (1 / 3)
+
+
+cube_root.register_fake(torch.empty_like)
+tessera.converts(torch.ops.numerics_tests.cube_root)(lambda x: libm("cbrt", x))
+
+
 def test_what_cannot_be_reproduced_is_named():
-    with numerics.profile("strict"):
+    with numerics.profile("strict"), pytest.raises(NumericsError) as caught:
         line = next_line()
-        angle = op.atan2(normal(3), 2)
-    with pytest.raises(NumericsError, match="E_NONDETERMINISTIC: atan2") as caught:
-        angle.numpy()
+        tessera.compile(lambda x: cube_root(x), (torch.ones(3),))
+    assert caught.match("E_NONDETERMINISTIC: cbrt")
     assert caught.value.location.line == line
     with numerics.profile("deterministic"), pytest.raises(NumericsError, match="randn_like draws"):
         tessera.compile(lambda x: torch.randn_like(x), (torch.ones(2),))

@@ -97,7 +97,7 @@ _FUNCTIONS: dict[str, Function] = {
 
 
 def _prefers_library(function: str, x: Real) -> bool:
-    """A GPU's lanes are scalars, so its own library is as fast, except for a few short functions."""
+    """A GPU's lanes are scalars, so its library is as fast, except for a few short functions."""
     is_short = x.dtype == "float32" and function in ("exp", "tanh", "erf")
     return x.e.simt and not x.e.strict and function in _STANDARD and not is_short
 

@@ -23,7 +23,8 @@ def nextafter(x: Real, toward: Real) -> Real:
     grows = vec.equal(x < toward, x > 0)
     moved = x.from_bits(vec.select(grows, vec.add(x.bits, one), vec.subtract(x.bits, one)))
     moved = where(x.equals(0), x.from_bits(toward.sign_bit | one), moved)
-    return where(vec.either(x < toward, x > toward), moved, where(x.equals(toward), toward, math.nan))
+    unmoved = where(x.equals(toward), toward, math.nan)
+    return where(vec.either(x < toward, x > toward), moved, unmoved)
 
 
 def hypot(a: Real, b: Real) -> Real:
