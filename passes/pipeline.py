@@ -36,6 +36,7 @@ from tessera_tvm.passes.sanitize import (
 )
 from tessera_tvm.passes.sanitize.prepare import prepare
 from tessera_tvm.passes.schedule import (
+    copies,
     cpu_attention,
     decompose,
     layout,
@@ -81,6 +82,7 @@ LEVELS: dict[str, tuple[Step, ...]] = {
             "pack_weights", 2, (*_CLEANUP, *rules_of(strided_matmul, packing)), targets=(CpuTarget,)
         ),
         Step("tile_products", 2, (*_CLEANUP, *rules_of(tiling)), targets=(GpuTarget,)),
+        Step("rearrange_copies", 2, (*_CLEANUP, *rules_of(copies))),
         Step("legalize", 0, transform=legalize.legalize),
         Step("fuse", 2, transform=outline.fuse, code="E_SCHEDULE_FUSE_FAIL"),
         Step("outline", 0, transform=outline.outline),

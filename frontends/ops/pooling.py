@@ -11,9 +11,11 @@ from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.padding import pad
 from tessera_tvm.frontends.ops.positions import along, within
-from tessera_tvm.frontends.ops.shapes import iota
+from tessera_tvm.frontends.ops.shapes import align, iota, permute, reshape
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
-from tessera_tvm.ir.types import Dim, Value, highest, is_static, lowest, simplify
+from tessera_tvm.ir.types import Dim, Value, highest, is_static, lowest, numel, simplify
+from tessera_tvm.schedules.common.movement import WINDOWS
+from tessera_tvm.schedules.families.resample import OPERATOR as RESAMPLE
 
 _ByRank = dict[int, Callable[..., Value]]  # Relax operators, by the number of spatial axes
 _MAX = {1: R.nn.max_pool1d, 2: R.nn.max_pool2d, 3: R.nn.max_pool3d}
@@ -46,11 +48,24 @@ class Window:
             return most
         return max(most - (length + self.before + most - self.reach) % self.stride, 0)
 
+    def count(self, length: Dim) -> Dim:
+        """Returns the number of windows along an axis."""
+        spare = length + self.before + self.overhang(length) - self.reach
+        return simplify(spare // self.stride + 1)
+
     def positions(self, length: Dim) -> Value:
         """Returns the input position of each (window, tap), which may lie outside the input."""
-        count = (length + self.before + self.overhang(length) - self.reach) // self.stride + 1
-        starts = P.sub(P.mul(iota(simplify(count)), self.stride), self.before)
+        starts = P.sub(P.mul(iota(self.count(length)), self.stride), self.before)
         return P.add(along(starts, 0, 2), P.mul(iota(self.size), self.dilation))
+
+
+def window_taps(x: Value, windows: Sequence[Window], fill: float) -> Value:
+    """Replaces each spatial axis of `x` by its windows and their taps. Padding reads as `fill`."""
+    pairs = zip(windows, shape(x := emit(x))[2:], strict=True)
+    x = pad(x, [(w.before, w.overhang(n)) for w, n in pairs], value=fill)
+    for i, w in enumerate(windows):
+        x = emit(WINDOWS(x, axis=2 + 2 * i, size=w.size, step=w.stride, dilation=w.dilation))
+    return x
 
 
 def max_pool(x: Value, windows: Sequence[Window]) -> Value:
@@ -59,9 +74,8 @@ def max_pool(x: Value, windows: Sequence[Window]) -> Value:
 
 def max_pool_indices(x: Value, windows: Sequence[Window]) -> Value:
     """Returns the offset of each maximum in its plane: the first of equals, or the last NaN."""
-    lengths = shape(x)[2:]
-    taps = [window.positions(n) for window, n in zip(windows, lengths, strict=True)]
-    return _argmax(x, [(p, within(p, 0, n)) for p, n in zip(taps, lengths, strict=True)])
+    positions = [w.positions(n) for w, n in zip(windows, shape(x)[2:], strict=True)]
+    return _argmax(x, window_taps(x, windows, lowest(dtype(x))), positions, max_pool(x, windows))
 
 
 def sum_pool(x: Value, windows: Sequence[Window]) -> Value:
@@ -99,9 +113,9 @@ def adaptive_average_pool(x: Value, sizes: Sequence[Dim]) -> Value:
     y = P.widen(x)
     for axis, size in enumerate(sizes, 2):
         positions, valid = _adaptive_taps(shape(x)[axis], size)
-        taps = P.where(along(valid, axis, rank(x) + 1), R.take(y, positions, axis, "clip"), 0)
-        count = R.sum(P.cast(valid, dtype(y)), [1])
-        y = P.div(R.sum(taps, [axis + 1]), along(count, axis, rank(x)))
+        ones = P.cast(valid, dtype(y))
+        total = RESAMPLE(y, P.where(valid, positions, -1), ones, axis=axis, skips=True)
+        y = P.div(total, along(R.sum(ones, [1]), axis, rank(x)))
     return P.cast(y, dtype(x))
 
 
@@ -111,12 +125,18 @@ def adaptive_max_pool(x: Value, sizes: Sequence[Dim]) -> Value:
         return max_pool(x, windows)
     for axis, size in enumerate(sizes, 2):
         positions, _ = _adaptive_taps(shape(x)[axis], size)
-        x = emit(R.max(R.take(x, positions, axis, "clip"), [axis + 1]))
+        x = emit(RESAMPLE(x, positions, axis=axis, skips=False))
     return x
 
 
 def adaptive_max_pool_indices(x: Value, sizes: Sequence[Dim]) -> Value:
-    return _argmax(x, [_adaptive_taps(*pair) for pair in zip(shape(x)[2:], sizes, strict=True)])
+    taps = x = emit(x)
+    if windows := _equivalent_windows(x, sizes):
+        return max_pool_indices(x, windows)
+    positions = [_adaptive_taps(*pair)[0] for pair in zip(shape(x)[2:], sizes, strict=True)]
+    for i, table in enumerate(positions):
+        taps = emit(R.take(taps, table, 2 + 2 * i, "clip"))
+    return _argmax(x, taps, positions, adaptive_max_pool(x, sizes))
 
 
 def _emit_pool(operators: _ByRank, x: Value, windows: Sequence[Window], fill: float) -> Value:
@@ -148,15 +168,29 @@ def _adaptive_taps(length: Dim, size: Dim) -> tuple[Value, Value]:
     return P.minimum(positions, last), P.le(positions, last)
 
 
-def _argmax(x: Value, taps: Sequence[tuple[Value, Value]]) -> Value:
-    lengths, full_rank = shape(x)[2:], 2 + 2 * len(taps)
+def _argmax(x: Value, taps: Value, positions: Sequence[Value], best: Value) -> Value:
+    """Finds `best` among the `taps` of `x`, which has a (window, tap) pair for each spatial axis.
+
+    Each tap gets a score, which is highest for the last NaN and then for the first maximum.
+    """
+    lengths, count = shape(x)[2:], len(positions)
+    area = numel(lengths)
     flat, valid = P.cast(0, "int64"), P.cast(True, "bool")
-    for i, (positions, inside) in enumerate(taps):
-        x = emit(R.take(x, positions, 2 + 2 * i, "clip"))
-        flat = P.add(P.mul(flat, lengths[i]), along(positions, 2 + 2 * i, full_rank))
-        valid = R.logical_and(valid, along(inside, 2 + 2 * i, full_rank))
-    axes = list(range(3, full_rank, 2))
-    best = R.max(P.where(valid, x, lowest(dtype(x))), axes, keepdims=True)
-    first = R.min(P.where(R.logical_and(valid, P.eq(x, best)), flat, highest("int64")), axes)
-    last_nan = emit(R.max(P.where(R.logical_and(valid, R.not_equal(x, x)), flat, -1), axes))
-    return P.where(P.lt(last_nan, 0), first, last_nan)
+    for i, (table, length) in enumerate(zip(positions, lengths, strict=True)):
+        sizes: list[Dim] = [1] * (2 + 2 * count)
+        sizes[2 + count + i], sizes[i] = shape(table)
+        table = reshape(permute(table, (1, 0)), sizes)
+        flat = P.add(P.mul(flat, length), table)
+        valid = R.logical_and(valid, within(table, 0, length))
+    narrow = "int32" if isinstance(area, int) and 2 * area <= highest("int32") else "int64"
+    scores = P.cast(P.where(valid, P.sub(area - 1, flat), -1), narrow)
+    # With the taps outermost, the reduction's vectors run across windows.
+    taps = permute(taps, (*range(3, 2 + 2 * count, 2), 0, 1, *range(2, 2 + 2 * count, 2)))
+    taps = align(taps, (*shape(taps)[:count], *shape(best)))
+    scores = align(scores, shape(taps))
+    found = P.where(P.eq(taps, best), scores, -1)
+    top = R.max(
+        P.where(R.not_equal(taps, taps), P.sub(2 * area - 1, scores), found), [*range(count)]
+    )
+    top = P.cast(top, "int64")
+    return P.where(P.lt(top, area), P.sub(area - 1, top), P.sub(top, area))

@@ -15,6 +15,7 @@ from tessera_tvm.frontends.ops.shapes import iota, repeat_elements
 from tessera_tvm.ir.builder import dtype, emit, rank, read_sizes, shape
 from tessera_tvm.ir.evaluate import constant_value
 from tessera_tvm.ir.types import Dim, Value, highest, is_float, lowest, same_dim
+from tessera_tvm.schedules.families.resample import OPERATOR as RESAMPLE
 
 Mode = Literal["nearest", "linear", "cubic"]
 Rounding = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
@@ -64,7 +65,7 @@ def resize(x: Value, axes: Sequence[Axis], method: Method) -> Value:
     working = "float64" if dtype(x) == "float64" else "float32"
     y = x if method.mode == "nearest" else P.cast(x, working)
     inside, picks = [], {}
-    for axis in reversed(axes):
+    for axis in sorted(axes, key=lambda axis: _turn(axis, shape(x)[axis.axis])):
         length = shape(x)[axis.axis]
         if _is_identity(axis, length, method):
             continue
@@ -84,6 +85,12 @@ def resize(x: Value, axes: Sequence[Axis], method: Method) -> Value:
     if dtype(y) != dtype(x) and not is_float(dtype(x)):
         y = R.round(P.clamp(y, lowest(dtype(x)), highest(dtype(x))))
     return P.cast(y, dtype(x))
+
+
+def _turn(axis: Axis, length: Dim) -> tuple[bool, int]:
+    """Orders the axes so that the last, which is the slowest, meets the fewest pixels."""
+    shrinks = isinstance(axis.size, int) and (not isinstance(length, int) or axis.size < length)
+    return not shrinks, axis.axis if shrinks else -axis.axis
 
 
 def pick(x: Value, picks: Mapping[int, Value | int]) -> Value:
@@ -228,7 +235,10 @@ def _interpolate(x: Value, axis: Axis, source: Value, method: Method) -> Value:
         ends = (side(P.add(source, 0.5), support) for side in (P.sub, P.add))
         window = within(taps, *(R.floor(P.add(end, 0.5)) for end in ends))
         is_read = window if is_read is None else emit(R.logical_and(is_read, window))
-    return _weighted_sum(x, axis.axis, P.cast(taps, "int64"), weights, is_read)
+    taps = P.cast(taps, "int64")
+    if is_read is not None:
+        taps = P.where(is_read, P.maximum(taps, 0), -1)
+    return emit(RESAMPLE(x, taps, weights, axis=axis.axis, skips=is_read is not None))
 
 
 def _floor(source: Value, method: Method) -> Value:
@@ -246,28 +256,8 @@ def _linear(x: Value, axis: Axis, source: Value, method: Method) -> Value:
     else:  # ONNX Runtime takes half of the last pixel twice
         share = P.where(P.eq(low, length - 1), 0.5, share)
     weights = P.where(P.eq(iota(2), 0), P.sub(1, share), share)
-    return _weighted_sum(x, axis.axis, P.add(P.cast(low, "int64"), second), weights)
-
-
-def _weighted_sum(
-    x: Value, axis: int, taps: Value, weights: Value, is_read: Value | None = None
-) -> Value:
-    """Sums the weighted pixels that each output position reads along `axis`.
-
-    `taps`, `weights` and `is_read` are (output position, tap). A tap outside `x` reads the edge.
-    """
-
-    def term(index: Value, weight: Value, counts: Value | None = None) -> Value:
-        pixels = emit(R.take(x, index, axis, "clip"))
-        if counts is not None:
-            pixels = P.where(along(counts, axis, rank(pixels)), pixels, 0)
-        return P.mul(pixels, along(weight, axis, rank(pixels)))
-
-    count, tables = shape(taps)[1], [t for t in (taps, weights, is_read) if t is not None]
-    if not isinstance(count, int) or count > 4:
-        return emit(R.sum(term(*tables), [axis + 1]))
-    columns = ([R.take(t, P.cast(tap, "int64"), 1, "clip") for t in tables] for tap in range(count))
-    return reduce(P.add, (term(*column) for column in columns))
+    taps = P.add(P.cast(low, "int64"), second)
+    return emit(RESAMPLE(x, taps, weights, axis=axis.axis, skips=False))
 
 
 def _as_size(value: Value) -> Dim:

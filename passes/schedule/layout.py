@@ -13,7 +13,7 @@ from tvm.relax import op as R
 
 from tessera_tvm.ir.builder import emit, rank, shape
 from tessera_tvm.ir.graph import dims, op_name, reduced_axes, with_args
-from tessera_tvm.ir.types import Shape, Value, is_empty, is_one, matching_axes
+from tessera_tvm.ir.types import Shape, Value, is_empty, is_one, matching_axes, numel
 from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window, channels_last
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rewriter, rule
@@ -28,7 +28,10 @@ from tessera_tvm.passes.schedule.sinking import (
 )
 from tessera_tvm.schedules.common import elementwise, movement
 from tessera_tvm.schedules.dispatch import family_of
+from tessera_tvm.schedules.families import grid_sample, resample
 from tessera_tvm.schedules.plan import typical
+
+_MANY_CHANNELS = 8
 
 
 @rule(*CONVOLUTIONS, *POOLS)
@@ -136,6 +139,30 @@ def take_channels_last(call: ir.Call) -> Value | None:
     becomes += [[n] for n in range(axis + count, rank(call))]
     taken = R.take(in_order(x, order), indices, order.index(axis), call.attrs.mode)
     return restored(taken, tuple(n for old in order for n in becomes[old]))
+
+
+@rule(resample.OPERATOR.name)
+def resample_channels_last(call: ir.Call) -> Value | None:
+    if not (order := _moved_order(call)):
+        return None
+    x, axis = in_order(call.args[0], order), order.index(int(call.attrs["axis"]))
+    moved = resample.OPERATOR(x, *call.args[1:], axis=axis, skips=call.attrs["skips"])
+    return restored(moved, order)
+
+
+@rule(grid_sample.OPERATOR.name)
+def sample_channels_last(call: ir.Call) -> Value | None:
+    """Loads all of a pixel's channels at once, if that repays transposing the image."""
+    x, order = call.args[0], channels_last_order(rank(call.args[0]))
+    if call.attrs["channels_last"] or family_of(call, context().target) is None:
+        return None
+    _, channels, lengths = grid_sample.image_sizes(call)
+    reads = typical(shape(call)[2]) * grid_sample.corner_count(call)
+    repays = typical(channels) >= _MANY_CHANNELS and reads >= 2 * typical(numel(lengths))
+    if not (repays or stored_order(x) == order):
+        return None
+    moved = grid_sample.OPERATOR(in_order(x, order), *call.args[1:], channels_last=True)
+    return restored(moved, channels_last_order(3))
 
 
 def _reshaped_order(source: Shape, order: Order, result: Shape) -> Order | None:
