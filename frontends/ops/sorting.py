@@ -1,5 +1,6 @@
 """Sorting, searching, and selections whose size depends on the data. NaN sorts above infinity."""
 
+import functools
 from typing import NamedTuple
 
 from tvm import tirx
@@ -7,145 +8,118 @@ from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import indexing, shapes
 from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import along
 from tessera_tvm.frontends.ops.reduction import reduce, scan
 from tessera_tvm.frontends.ops.scatter import scatter
-from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, rank, read_sizes, shape
-from tessera_tvm.ir.loops import Loops, Variable, custom_kernel, load
-from tessera_tvm.ir.types import Dim, Value, as_expr, highest, is_empty, is_float, lowest, numel
+from tessera_tvm.ir.ops import shape_operand
+from tessera_tvm.ir.types import Dim, Value, is_empty, is_one, numel
+from tessera_tvm.schedules.families.nonzero import PACK_MASK, SET_BITS
+from tessera_tvm.schedules.families.search import SEARCH_SORTED
+from tessera_tvm.schedules.families.sort.operators import NTH_ELEMENT, PARTIAL_SORT, sort_keys
+
+_FEW_CHOICES = 12  # up to this many, comparing with each is cheaper than a search
 
 
-def _keys(x: Value) -> Value:
-    """Returns int64 sort keys that are ordered as the elements of `x` are."""
-    x = P.widen(x)
-    if dtype(x) == "uint64":
-        return emit(R.bitwise_xor(P.cast(x, "int64"), P.cast(lowest("int64"), "int64")))
-    if not is_float(dtype(x)):
-        return P.cast(x, "int64")
-    integer = dtype(x).replace("float", "int")
-    bits = emit(ops.bitcast(x, integer))
-    ordered = P.where(P.lt(bits, 0), P.sub(lowest(integer), bits), bits)  # both zeros become 0
-    return P.cast(P.where(P.ne(x, x), highest(integer), ordered), "int64")
-
-
-def _merge_runs(
-    loops: Loops, keys: tirx.Buffer, source: tirx.Buffer, target: tirx.Buffer, row: Dim, width: Dim
-) -> None:
-    """Writes the loops that merge each pair of adjacent sorted runs of `width` positions."""
-    size = keys.shape[1]
-    with loops.range((size + 2 * width - 1) // (2 * width), "pair") as pair:
-        start = loops.let(pair * 2 * width, "start")
-        middle = loops.let(tirx.min(start + width, size), "middle")
-        stop = loops.let(tirx.min(start + 2 * width, size), "stop")
-        heads = loops.local("heads", "int64", 2)
-        loops.store(heads, as_expr(start), 0)
-        loops.store(heads, as_expr(middle), 1)
-        with loops.range(stop - start, "k") as k:
-            left, right = (loops.let(load(heads, side), "head") for side in (0, 1))
-            a, b = (loops.let(load(source, row, tirx.min(i, size - 1))) for i in (left, right))
-            in_order = tirx.Or(right >= stop, load(keys, row, a) <= load(keys, row, b))
-            with loops.when(tirx.And(left < middle, in_order)):
-                loops.store(target, a, row, start + k)
-                loops.store(heads, left + 1, 0)
-            with loops.otherwise():
-                loops.store(target, b, row, start + k)
-                loops.store(heads, right + 1, 1)
-
-
-def _merge_sort(loops: Loops, keys: tirx.Buffer, order: tirx.Buffer, spare: tirx.Buffer) -> None:
-    rows, size = keys.shape
-    with loops.range(rows, "row", parallel=True) as row:
-        with loops.range(size) as i:
-            loops.store(order, as_expr(i), row, i)
-        width = Variable(loops, "width", 1)
-        with loops.loop_while(width.get() < size):
-            for source, target in ((order, spare), (spare, order)):
-                _merge_runs(loops, keys, source, target, row, loops.let(width.get(), "run"))
-                width.set(width.get() * 2)
-
-
-def argsort(x: Value, axis: int, descending: bool = False) -> Value:
-    """Returns the int64 positions that sort `x` along `axis`. The sort is stable."""
-    x = emit(x)
-    if rank(x) == 0 or is_empty(shape(x)):
-        return shapes.full(shape(x), 0, "int64")
-    keys = shapes.move_axis(R.bitwise_not(_keys(x)) if descending else _keys(x), axis, -1)
-    table = (numel(shape(keys)[:-1]), shape(keys)[-1])
-    rows, results = shapes.reshape(keys, table), [(table, "int64")] * 2
-    order, _ = custom_kernel("argsort", [rows], results, _merge_sort, "argsort")
-    return shapes.move_axis(shapes.reshape(order, shape(keys)), -1, axis)
-
-
-def sort(x: Value, axis: int, descending: bool = False) -> tuple[Value, Value]:
-    """Returns the sorted values, and their positions in `x`."""
-    x = emit(x)
-    order = argsort(x, axis, descending)
-    return indexing.lookup_elements(x, order, axis) if rank(x) else x, order
+def _moved_back(pair: Value, axis: int) -> tuple[Value, Value]:
+    """Returns a selection's values and positions, with their last axis moved to `axis`."""
+    pair = emit(pair)
+    return shapes.move_axis(pair[0], -1, axis), shapes.move_axis(pair[1], -1, axis)
 
 
 def top_k(x: Value, k: Dim, axis: int, largest: bool = True) -> tuple[Value, Value]:
     """Returns the first `k` values and positions of `sort`. The axis must have that many."""
     x = emit(x)
     if rank(x) == 0:
-        return sort(x, axis)
-    order = shapes.narrow(argsort(x, axis, largest), axis, 0, k)
-    return indexing.lookup_elements(x, order, axis), order
+        return x, shapes.full((), 0, "int64")
+    if is_empty(sizes := shapes.replaced(shape(x), axis % rank(x), k)) or is_empty(shape(x)):
+        return shapes.full(sizes, 0, dtype(x)), shapes.full(sizes, 0, "int64")
+    rows = shapes.move_axis(x, axis, -1)
+    return _moved_back(PARTIAL_SORT(rows, shape_operand([k]), descending=bool(largest)), axis)
+
+
+def sort(x: Value, axis: int, descending: bool = False) -> tuple[Value, Value]:
+    """Returns the sorted values, and their positions in `x`. The sort is stable."""
+    x = emit(x)
+    return top_k(x, shape(x)[axis] if rank(x) else 1, axis, descending)
+
+
+def argsort(x: Value, axis: int, descending: bool = False) -> Value:
+    """Returns the int64 positions that sort `x` along `axis`. The sort is stable."""
+    return sort(x, axis, descending)[1]
+
+
+def nth_element(x: Value, nth: Value, axis: int) -> tuple[Value, Value]:
+    """Returns the values and positions that `sort` has at the checked ranks `nth`.
+
+    The results have the shape of `x` with 1 at `axis`, to which `nth` must broadcast.
+    """
+    x = emit(x)
+    sizes = shapes.replaced(shape(x), axis % rank(x), 1)
+    nth = shapes.broadcast_to(indexing.checked(nth, shape(x)[axis], wrap=False), sizes)
+    if is_empty(shape(x)):
+        return P.cast(nth, dtype(x)), nth
+    operands = (shapes.move_axis(operand, axis, -1) for operand in (x, nth))
+    return _moved_back(NTH_ELEMENT(*operands, descending=False), axis)
 
 
 def search_sorted(table: Value, values: Value, right: bool = False) -> Value:
     """Finds insertion points in `table`, which is one sorted row or one per row of `values`."""
-    table, values = _keys(table), _keys(values)
+    table, values = sort_keys(table), sort_keys(values)
+    if dtype(table) != dtype(values):
+        table, values = P.cast(table, "int64"), P.cast(values, "int64")
     rows, size = numel(shape(table)[:-1]), shape(table)[-1]
     if is_empty((rows, size, *shape(values))):
         return shapes.full(shape(values), 0, "int64")
     count = shape(values)[-1] if rank(table) > 1 else numel(shape(values))
+    operands = shapes.reshape(table, (rows, size)), shapes.reshape(values, (rows, count))
+    return shapes.reshape(SEARCH_SORTED(*operands, right=bool(right)), shape(values))
 
-    def write(
-        loops: Loops, sorted_rows: tirx.Buffer, sought: tirx.Buffer, result: tirx.Buffer
-    ) -> None:
-        with loops.range(rows * count, "place", parallel=True) as place:
-            row, i = as_expr(place) // count, as_expr(place) % count
-            bounds = loops.local("bounds", "int64", 2)
-            loops.store(bounds, as_expr(0), 0)
-            loops.store(bounds, as_expr(size), 1)
-            with loops.loop_while(load(bounds, 0) < load(bounds, 1)):
-                middle = loops.let((load(bounds, 0) + load(bounds, 1)) // 2, "middle")
-                entry, value = load(sorted_rows, row, middle), load(sought, row, i)
-                with loops.when(entry <= value if right else entry < value):
-                    loops.store(bounds, middle + 1, 0)
-                with loops.otherwise():
-                    loops.store(bounds, middle, 1)
-            loops.store(result, load(bounds, 0), row, i)
 
-    operands = [shapes.reshape(table, (rows, size)), shapes.reshape(values, (rows, count))]
-    (result,) = custom_kernel("search_sorted", operands, [((rows, count), "int64")], write)
-    return shapes.reshape(result, shape(values))
+def true_coordinates(x: Value) -> Value:
+    """Returns a row of coordinates for each non-zero element. Their count is a new symbol."""
+    mask, count = P.cast(shapes.at_least_1d(x), "bool"), tirx.Var("count", "int64")
+    sizes = (count, rank(mask))
+    if is_empty(shape(mask)):
+        read_sizes(shapes.full([1], 0, "int64"), [count])
+        return shapes.full(sizes, 0, "int64")
+    packed = emit(PACK_MASK(mask))
+    words, counts = emit(packed[0]), emit(packed[1])
+    ends = scan("sum", counts, 0)
+    read_sizes(reduce("sum", counts, [0], True), [count])
+    return emit(SET_BITS(words, ends, shape_operand(shape(mask)), shape_operand(sizes)))
 
 
 def true_positions(mask: Value) -> Value:
     """Returns the row-major offsets of the non-zero elements. Their count is a new symbol."""
-    flags = P.cast(P.cast(shapes.flatten(mask), "bool"), "int64")
-    (size,) = shape(flags)
-    count = tirx.Var("count", "int64")
-    read_sizes(reduce("sum", flags, [0], True), [count])
-    if is_empty([size]):
-        return shapes.full([count], 0, "int64")
-
-    def write(loops: Loops, source: tirx.Buffer, result: tirx.Buffer) -> None:
-        found = Variable(loops, "found", 0)
-        with loops.range(size) as i, loops.when(load(source, i) > 0):
-            loops.store(result, as_expr(i), found.get())
-            found.set(found.get() + 1)
-
-    return custom_kernel("true_positions", [flags], [((count,), "int64")], write, "positions")[0]
+    return shapes.flatten(true_coordinates(shapes.flatten(mask)))
 
 
 def nonzero(x: Value) -> list[Value]:
     """Returns the coordinates of the non-zero elements, as one tensor for each axis."""
+    found = true_coordinates(x := emit(x))
+    return [shapes.select(found, 1, axis) for axis in range(rank(x))]
+
+
+def run_starts(x: Value, axis: int) -> Value:
+    """Tells for each element whether it is the first along `axis`, or unlike the one before it."""
     x = emit(x)
-    positions, sizes = true_positions(x), [shapes.max_dim(size, 1) for size in shape(x)]
-    quotients = (P.floor_div(positions, numel(sizes[axis + 1 :])) for axis in range(len(sizes)))
-    return list(map(P.floor_mod, quotients, sizes))
+    steps = shapes.iota(shape(x)[axis])
+    previous = indexing.lookup(x, P.maximum(P.sub(steps, 1), 0), axis)
+    return emit(R.logical_or(P.ne(x, previous), along(P.lt(steps, 1), axis % rank(x), rank(x))))
+
+
+def is_in(x: Value, choices: Value) -> Value:
+    """Tells for each element of `x` whether it equals one of `choices`, of the same dtype."""
+    choices = shapes.flatten(choices)
+    (count,) = shape(choices)
+    if isinstance(count, int) and count <= _FEW_CHOICES:
+        tests = (P.eq(x, shapes.select(choices, 0, n)) for n in range(count))
+        return emit(functools.reduce(R.logical_or, tests, shapes.full(shape(x), False, "bool")))
+    table, _ = sort(choices, 0)
+    places = search_sorted(table, x)
+    nearest = indexing.lookup(table, P.minimum(places, shapes.max_dim(count - 1, 0)), 0)
+    return emit(R.logical_and(P.eq(x, nearest), P.lt(places, count)))
 
 
 class Unique(NamedTuple):
@@ -161,16 +135,25 @@ def unique(x: Value, axis: int = 0, *, consecutive: bool = False) -> Unique:
     moved = shapes.move_axis(x, axis, 0)
     size, width = shape(moved)[0], numel(shape(moved)[1:])
     rows = shapes.reshape(moved, (size, width))
-    steps = order = shapes.iota(size)
-    for column in () if consecutive else reversed(range(width)):
-        keys = indexing.lookup(shapes.select(rows, 1, column), order, 0)
-        order = indexing.lookup(order, argsort(keys, 0), 0)
-    rows = indexing.lookup(rows, order, 0)
-    previous = indexing.lookup(rows, P.where(P.lt(steps, 1), 0, P.sub(steps, 1)), 0)
-    starts = emit(R.logical_or(reduce("max", P.ne(rows, previous), [1]), P.lt(steps, 1)))
-    first = indexing.lookup(order, true_positions(starts), 0)
-    groups = P.sub(scan("sum", P.cast(starts, "int64"), 0), 1)
-    ones = shapes.full([size], 1, "int64")
-    counts = scatter(shapes.full(shape(first), 0, "int64"), groups, ones, 0, "sum")
-    values = indexing.lookup(x, first, axis)
-    return Unique(values, first, scatter(ones, order, groups, 0, None), counts)
+    order = shapes.iota(size)
+    if is_one(width) and not consecutive:
+        rows, order = sort(shapes.flatten(rows), 0)
+        rows = shapes.unsqueeze(rows, 1)
+    elif not consecutive:
+        for column in reversed(range(width)):
+            keys = indexing.lookup(shapes.select(rows, 1, column), order, 0)
+            order = indexing.lookup(order, argsort(keys, 0), 0)
+        rows = indexing.lookup(rows, order, 0)
+    if is_one(width):
+        starts = run_starts(shapes.flatten(rows), 0)
+    else:  # slices without elements are all equal
+        differs = reduce("max", run_starts(rows, 0), [1])
+        starts = emit(R.logical_or(differs, P.lt(shapes.iota(size), 1)))
+    places = true_positions(starts)
+    ends = shapes.concat([places, shapes.full([1], size, "int64")], 0)
+    counts = P.sub(shapes.narrow(ends, 0, 1, shape(places)[0]), places)
+    inverse = P.sub(scan("sum", P.cast(starts, "int64"), 0), 1)
+    if not consecutive:
+        places = indexing.lookup(order, places, 0)
+        inverse = scatter(shapes.full([size], 0, "int64"), order, inverse, 0, None)
+    return Unique(indexing.lookup(x, places, axis), places, inverse, counts)

@@ -7,6 +7,7 @@ from tessera_tvm.schedules.families.concat import CONCAT
 from tessera_tvm.schedules.families.fallback import FALLBACK
 from tessera_tvm.schedules.families.gemm import CONVOLUTION, MATMUL, SKINNY_MATMUL
 from tessera_tvm.schedules.families.grid_sample import GRID_SAMPLE
+from tessera_tvm.schedules.families.nonzero import NONZERO
 from tessera_tvm.schedules.families.pointwise import POINTWISE
 from tessera_tvm.schedules.families.recurrent import RECURRENT
 from tessera_tvm.schedules.families.reduction import GEMV, REDUCTION, WINDOW
@@ -14,7 +15,8 @@ from tessera_tvm.schedules.families.resample import RESAMPLE
 from tessera_tvm.schedules.families.rows import ROWS
 from tessera_tvm.schedules.families.scan import SCAN
 from tessera_tvm.schedules.families.scatter import SCATTER
-from tessera_tvm.schedules.families.sort import SORT
+from tessera_tvm.schedules.families.search import SEARCH
+from tessera_tvm.schedules.families.sort import SELECTION, SORT
 from tessera_tvm.schedules.families.winograd import WINOGRAD
 from tessera_tvm.schedules.family import Family
 

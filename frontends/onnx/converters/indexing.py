@@ -138,7 +138,7 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
 def nonzero(x: Value) -> Value:
     if (known := constant_value(x)) is not None:
         return constant(np.array(np.nonzero(np.atleast_1d(known)), np.int64))
-    return shapes.stack(sorting.nonzero(shapes.at_least_1d(x)), 0)
+    return shapes.swap_axes(sorting.true_coordinates(x), 0, 1)
 
 
 @converts("TopK")

@@ -1,5 +1,7 @@
 """Sorting, searching, order statistics, and results whose size depends on the data."""
 
+from tvm.relax import op as R
+
 from tessera_tvm.frontends.ops import indexing, scatter, shapes, sorting
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.reduction import reduce, scan
@@ -7,6 +9,7 @@ from tessera_tvm.frontends.torch.internals import OpOverloadPacket
 from tessera_tvm.frontends.torch.table import Call, aten, converts
 from tessera_tvm.ir.builder import rank, shape
 from tessera_tvm.ir.types import Dim, Value, is_empty
+from tessera_tvm.schedules.families.sort.operators import sort_keys
 
 
 @converts(aten.sort.default, aten.sort.stable)
@@ -30,9 +33,7 @@ def topk(
 
 def _order_statistic(x: Value, nth: Value, dim: int, call: Call) -> list[Value]:
     """Returns the `nth` smallest value along `dim`, counted from 0, and its position."""
-    x = shapes.at_least_1d(x)
-    nth = shapes.broadcast_to(nth, shapes.replaced(shape(x), dim % rank(x), 1))
-    picked = (indexing.gather_elements(part, nth, dim) for part in sorting.sort(x, dim))
+    picked = sorting.nth_element(shapes.at_least_1d(x), nth, dim)
     return [shapes.reshape(part, call.shape) for part in picked]
 
 
@@ -64,10 +65,19 @@ _median(aten.nanmedian, skip_nan=True)
 @converts(aten.mode.default)
 def mode(x: Value, dim: int, _keepdim: bool, *, call: Call) -> list[Value]:
     rows = shapes.move_axis(shapes.at_least_1d(x), dim, -1)
-    ordered, _ = sorting.sort(rows, -1)
-    ends = sorting.search_sorted(ordered, ordered, right=True)
-    _, longest = sorting.top_k(P.sub(ends, sorting.search_sorted(ordered, ordered)), 1, -1)
-    return _order_statistic(rows, P.sub(indexing.lookup_elements(ends, longest, -1), 1), -1, call)
+    ordered = sorting.sort(rows, -1)
+    steps = shapes.iota(shape(rows)[-1])
+    starts = scan("max", P.where(sorting.run_starts(sort_keys(ordered[0]), -1), steps, 0), -1)
+    _, last = sorting.top_k(P.sub(steps, starts), 1, -1)  # of the first of the longest runs
+    return [shapes.reshape(indexing.lookup_elements(x, last, -1), call.shape) for x in ordered]
+
+
+@converts(aten.isin)
+def isin(
+    x: P.Operand, choices: P.Operand, *, assume_unique: bool, invert: bool, call: Call
+) -> Value:
+    found = sorting.is_in(P.cast(x, call.promoted), P.cast(choices, call.promoted))
+    return R.logical_not(found) if invert else found
 
 
 @converts(aten.searchsorted)
@@ -96,9 +106,7 @@ def bucketize(
 
 @converts(aten.nonzero)
 def nonzero(x: Value) -> Value:
-    if rank(x) == 0:
-        return shapes.full((*shape(sorting.true_positions(x)), 0), 0, "int64")
-    return shapes.stack(sorting.nonzero(x), 1)
+    return shapes.narrow(sorting.true_coordinates(x), 1, 0, rank(x))
 
 
 @converts(aten.nonzero_static)

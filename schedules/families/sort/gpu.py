@@ -1,10 +1,10 @@
-"""The `sort` family on a GPU. It arrives as a `custom_kernel`, whose own loops run on a CPU."""
+"""Runs the merge sort of the references on a GPU, in place of its own loops."""
 
 from tvm import tirx
 
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.ir.loops import arrays_of, load
-from tessera_tvm.schedules.family import Family, Implementation
+from tessera_tvm.schedules.family import Implementation
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter
 from tessera_tvm.schedules.gpu.merge_sort import SortPlan, choose, merge_sort, space
 
@@ -15,9 +15,4 @@ def _emit_sort(function: tirx.PrimFunc, plan: SortPlan, target: GpuTarget) -> ti
     return function.with_body(e.body())
 
 
-SORT = Family(
-    "sort",
-    meanings=["argsort"],
-    gpu=Implementation(SortPlan, choose, _emit_sort, space),
-    scratch_results=1,
-)
+IMPLEMENTATION = Implementation(SortPlan, choose, _emit_sort, space)
