@@ -57,7 +57,7 @@ class CpuEmitter(Emitter):
             data.ty, "TVMBackendAllocWorkspace", *device, length, hint, hint
         )
         self.add(tirx.Bind(data, allocate))
-        with self.when(vec.equal(tirx.reinterpret("int64", data), 0)):
+        with self.when(tirx.isnullptr(data)):
             self.add(tirx.Evaluate(tirx.tvm_throw_last_error()))
         self.add(tirx.DeclBuffer(array := buffer(name, (size,), dtype), data=data))
         yield array

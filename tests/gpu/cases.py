@@ -119,11 +119,12 @@ def sorts_and_scans():
     def run(x, ties, index, rows):
         scans = x.cumsum(1), x.cumsum(0), ties.cumsum(1), x[:, :40].logcumsumexp(1)
         sorts = *ties.sort(dim=1, stable=True), x.topk(5).values, x.argsort(0)
+        sorts += x.median(1).values, torch.searchsorted(sorts[0], index % 11)
         scatters = x.scatter_add(1, index, x), x[:, :9].index_copy(0, rows, x[:2, 9:18])
         return *scans, *sorts, *scatters, x.gather(1, index), x[rows], (ties > 5).nonzero()
 
     inputs = torch.randn(3, 1301), torch.randint(9, (3, 1301)), torch.randint(1301, (3, 700))
-    families = {"scan", "sort", "scatter", "check"}
+    families = {"scan", "sort", "search", "nonzero", "scatter", "check"}
     return Case(Applied(run), [(*inputs, torch.tensor([2, 0]))], families)
 
 

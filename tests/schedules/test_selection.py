@@ -53,7 +53,8 @@ def methods(compiled):
 
 
 @pytest.mark.parametrize(
-    ("length", "k", "used"), [(13, 1, {"sort", "extract"}), (1237, 40, {"sort", "bound", "bracket"})]
+    ("length", "k", "used"),
+    [(13, 1, {"sort", "extract"}), (1237, 40, {"sort", "bound", "bracket"})],
 )
 def test_each_method_is_stable_on_hard_rows(length, k, used):
     (model, expected), x = selections(k), hard_rows(length)

@@ -3,8 +3,6 @@
 Each writes the sorted positions to the spare half of its workspace, and returns where they begin.
 """
 
-
-
 from tessera_tvm.ir.types import Dim, as_expr, highest, lowest
 from tessera_tvm.schedules.common import Vector, ix, vec
 from tessera_tvm.schedules.families.sort.team import Entries, Piece, Team, lane_numbers, masked
