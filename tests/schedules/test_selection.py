@@ -72,7 +72,9 @@ def test_symbolic_rows_are_whole_or_split_between_threads():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", "float16 bfloat16 float64 int8 uint8 int16 int32 int64".split())
+@pytest.mark.parametrize(
+    "name", ["float16", "bfloat16", "float64", "int8", "uint8", "int16", "int32", "int64"]
+)
 @pytest.mark.parametrize(("length", "k"), [(29, 2), (901, 33)])
 def test_every_dtype(name, length, k):
     (model, expected), x = selections(k), hard_rows(length, getattr(torch, name))
