@@ -28,6 +28,7 @@ from tessera_tvm.passes.rewrite import rules_of
 from tessera_tvm.passes.sanitize import (
     canonicalize,
     collectives,
+    conv_transpose,
     dtypes,
     guards,
     indices,
@@ -39,6 +40,7 @@ from tessera_tvm.passes.schedule import (
     copies,
     cpu_attention,
     decompose,
+    direct,
     layout,
     legalize,
     memory,
@@ -47,6 +49,7 @@ from tessera_tvm.passes.schedule import (
     plans,
     strided_matmul,
     tiling,
+    transposed,
     winograd,
 )
 from tessera_tvm.passes.step import PREFIX, Step
@@ -60,7 +63,9 @@ SANITIZE = (
     Step(
         "sanitize",
         0,
-        rules_of(sizes, canonicalize, dtypes, statistics, indices, guards, collectives),
+        rules_of(
+            sizes, canonicalize, dtypes, statistics, indices, guards, collectives, conv_transpose
+        ),
     ),
 )
 
@@ -75,9 +80,15 @@ LEVELS: dict[str, tuple[Step, ...]] = {
         Step("lower_precision", 0, transform=precision.lower_precision),
     ),
     "schedule": (
-        Step("decompose", 0, rules_of(decompose, cpu_attention), choices=decompose.CHOICES),
+        Step(
+            "decompose",
+            0,
+            rules_of(transposed, decompose, cpu_attention),
+            choices=decompose.CHOICES,
+        ),
         Step("channels_last", 2, (*_CLEANUP, *rules_of(layout))),
         Step("winograd", 2, (*_CLEANUP, *rules_of(winograd)), targets=(CpuTarget,)),
+        Step("direct_convolutions", 2, (*_CLEANUP, *rules_of(direct)), targets=(CpuTarget,)),
         Step(
             "pack_weights", 2, (*_CLEANUP, *rules_of(strided_matmul, packing)), targets=(CpuTarget,)
         ),

@@ -14,6 +14,7 @@ from tessera_tvm.ir.graph import op_name, permutation
 from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS
 from tessera_tvm.passes.rewrite import rewriter
+from tessera_tvm.schedules.families.direct import operators as direct
 
 Order = tuple[int, ...]
 
@@ -45,12 +46,12 @@ def _leads_to(*names: str) -> bool:
 
 def feeds_convolution() -> bool:
     """Tells whether the call that is being rewritten leads to a convolution."""
-    return _leads_to(*CONVOLUTIONS)
+    return _leads_to(*CONVOLUTIONS, *direct.NAMES)
 
 
 def may_cancel() -> bool:
     """Tells whether a transpose after the call that is being rewritten may meet its inverse."""
-    return _leads_to(*CONVOLUTIONS, *POOLS, "permute_dims")
+    return _leads_to(*CONVOLUTIONS, *direct.NAMES, *POOLS, "permute_dims")
 
 
 def stored_order(value: Value) -> Order | None:
@@ -62,7 +63,8 @@ def stored_order(value: Value) -> Order | None:
     if call is None or _SINKING in notes:
         return None
     order = _inverse(permutation(call))
-    sinks = call.args[0] in notes or (order == channels_last_order(len(order)) and may_cancel())
+    ours = call.args[0] in notes or producer(call.args[0], *direct.NAMES) is not None
+    sinks = ours or (order == channels_last_order(len(order)) and may_cancel())
     return order if sinks else None
 
 

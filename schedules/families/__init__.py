@@ -4,6 +4,7 @@
 from tessera_tvm.schedules.families.attention import ATTENTION
 from tessera_tvm.schedules.families.check import CHECK
 from tessera_tvm.schedules.families.concat import CONCAT
+from tessera_tvm.schedules.families.direct import DENSE, DEPTHWISE, PLANAR
 from tessera_tvm.schedules.families.fallback import FALLBACK
 from tessera_tvm.schedules.families.gemm import CONVOLUTION, MATMUL, SKINNY_MATMUL
 from tessera_tvm.schedules.families.grid_sample import GRID_SAMPLE
@@ -17,7 +18,8 @@ from tessera_tvm.schedules.families.scan import SCAN
 from tessera_tvm.schedules.families.scatter import SCATTER
 from tessera_tvm.schedules.families.search import SEARCH
 from tessera_tvm.schedules.families.sort import SELECTION, SORT
-from tessera_tvm.schedules.families.winograd import WINOGRAD
+from tessera_tvm.schedules.families.transposed import TRANSPOSED
+from tessera_tvm.schedules.families.winograd import FUSED_WINOGRAD, WINOGRAD
 from tessera_tvm.schedules.family import Family
 
 FAMILIES = {x.name: x for x in list(globals().values()) if isinstance(x, Family)}

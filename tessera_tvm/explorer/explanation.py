@@ -17,7 +17,13 @@ from tessera_tvm.schedules import costs
 from tessera_tvm.schedules.common.kernel import is_pointwise
 from tessera_tvm.schedules.dispatch import subject_of
 
-_LAYOUT_PASSES = ("channels_last", "winograd", "pack_weights", "tile_products")
+_LAYOUT_PASSES = (
+    "channels_last",
+    "winograd",
+    "direct_convolutions",
+    "pack_weights",
+    "tile_products",
+)
 _LARGEST_VALUES = 5
 
 

@@ -37,11 +37,14 @@ def pack(width: int, matrix: np.ndarray) -> np.ndarray:
     return panels
 
 
-def transform_filters(matrix: np.ndarray, filters: np.ndarray) -> np.ndarray:
-    """Applies Winograd's `matrix @ f @ matrix.T` to the first two axes, and merges them.
+def transform_filters(matrix: np.ndarray, taps: int, filters: np.ndarray) -> np.ndarray:
+    """Multiplies each run of taps of HWIO filters by Winograd's `matrix`, giving (position, K, O).
 
-    The arithmetic is in float64, so the result is rounded only once.
+    Zeros pad the width to a multiple of `taps`. The arithmetic is in float64, to round only once.
     """
-    both = np.kron(matrix, matrix)
-    result = both @ filters.reshape(both.shape[1], -1).astype(np.float64)
-    return result.astype(filters.dtype).reshape(-1, *filters.shape[2:])
+    *window, inputs, outputs = filters.shape
+    widths = [(0, 0)] * filters.ndim
+    widths[-3] = (0, -window[-1] % taps)
+    runs = np.pad(filters.astype(np.float64), widths).reshape(-1, matrix.shape[1], inputs * outputs)
+    result = (matrix @ runs).astype(filters.dtype)
+    return result.swapaxes(0, 1).reshape(len(matrix), -1, outputs)

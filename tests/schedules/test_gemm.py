@@ -114,7 +114,11 @@ def test_a_convolution_with_a_long_k_and_symbolic_size(target):
     w = noise(20, 64, 3, 3)
     spec = (("n", 64, "h", "w"), "float32")
     small = dataclasses.replace(target, l2_bytes=16 << 10)
-    model = tessera.compile(module_of(lambda x: convolve(x, w, padding=1), spec), target=small)
+    model = tessera.compile(
+        module_of(lambda x: convolve(x, w, padding=1), spec),
+        target=small,
+        disabled_passes=["winograd", "direct_convolutions"],
+    )
     assert "passes=3," in model.inspect("schedule")
     for x in (noise(1, 64, 1, 1), noise(2, 64, 9, 5)):
         close(model(x), F.conv2d(torch.tensor(x), torch.tensor(w), padding=1).numpy())

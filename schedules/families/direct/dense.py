@@ -39,13 +39,13 @@ def options(geometry: Geometry, dtype: str, target: CpuTarget) -> list[Work]:
             arithmetic = math.prod(positions) / (2 * lanes) + itemsize / _BYTES_PER_CYCLE
             return copy + arithmetic * steps * count * width
 
-        def stack_bytes(positions: Sequence[int]) -> int:
+        def nbytes(positions: Sequence[int]) -> int:
             patch = (pixels(geometry, positions) + 2 * lanes) * geometry.inputs
             return itemsize * (patch + tile * count * width)
 
         slices = geometry.groups * ix.ceil_div(panels, count)
         units = last_axis_units(geometry, tile)
-        return Work(tile, count, slices, units, cycles, stack_bytes, target.l2_bytes // 4)
+        return Work(tile, count, slices, units, cycles, nbytes, target.l2_bytes // 4)
 
     # The panels of one phase stay in L2 while the block's tiles pass over them.
     most = target.l2_bytes // 3 // max(steps * width * itemsize // geometry.phases, 1)

@@ -54,12 +54,12 @@ def options(geometry: Geometry, dtype: str, target: CpuTarget) -> list[Work]:
             arithmetic = math.prod(positions) * (steps / 2 + 3 * geometry.phases) + steps
             return copy_cycles(geometry, positions, pixel_cycles) + vectors * arithmetic
 
-        def stack_bytes(positions: Sequence[int]) -> int:
+        def nbytes(positions: Sequence[int]) -> int:
             others = (steps + positions[-1]) * vectors * lanes
             return itemsize * (pixels(geometry, positions) * staged + others)
 
         units = last_axis_units(geometry, tile)
-        return Work(tile, vectors, slices, units, cycles, stack_bytes, 2 * target.l1_bytes)
+        return Work(tile, vectors, slices, units, cycles, nbytes, 2 * target.l1_bytes)
 
     return [work(n) for n in range(1, min(geometry.groups // groups, _MAX_VECTORS) + 1)]
 

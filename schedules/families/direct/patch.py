@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
+from tvm import tirx
+
 from tessera_tvm.ir.graph import op_name, permutation
 from tessera_tvm.ir.types import Dim, is_one, same_shape, type_shape
 from tessera_tvm.schedules.common import Coord, Vector, elementwise, ix, vec
@@ -56,11 +58,18 @@ def copy_cycles(geometry: Geometry, positions: Sequence[int], pixel_cycles: floa
 class Patch:
     """Some channels of a block's inputs. A `planar` patch has its channels first, and else last.
 
-    `slack` elements follow it, for loads that run past its end.
+    `slack` elements follow it, for loads that run past its end. By default it is on the stack.
     """
 
     def __init__(
-        self, block: Block, channels: int, lanes: int, *, planar: bool, slack: int = 0
+        self,
+        block: Block,
+        channels: int,
+        lanes: int,
+        *,
+        planar: bool,
+        slack: int = 0,
+        allocate: Callable[[str, str, int], tirx.Buffer] | None = None,
     ) -> None:
         self.block, self.kernel, self.e = block, block.kernel, block.e
         self.channels, self.lanes, self.planar = channels, lanes, planar
@@ -69,7 +78,7 @@ class Patch:
         plane = (ix.ceil_div(math.prod(self.shape), lanes) | 1) * lanes
         self.pixel_stride, self.channel_stride = (1, plane) if planar else (channels, 1)
         size = channels * (plane if planar else math.prod(self.shape)) + slack
-        self.array = self.e.local("patch", self.kernel.dtype, size)
+        self.array = (allocate or self.e.local)("patch", self.kernel.dtype, size)
         self._zero = vec.number(0, self.kernel.dtype)
         if planar:  # its border is too narrow to clear with vectors
             self.e.for_lanes(size, lanes, lambda at: self.e.put(self.array, at, self._zero))

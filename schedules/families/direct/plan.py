@@ -50,8 +50,9 @@ class Work(NamedTuple):
     slices: int  # tasks for each block
     units: Sequence[int]  # on each axis, a block has a multiple of so many positions
     cycles: Callable[[Sequence[int]], float]  # of a task, by its positions on each axis
-    stack_bytes: Callable[[Sequence[int]], int]  # likewise
-    budget: int  # the bytes on the stack that stay in the intended cache
+    nbytes: Callable[[Sequence[int]], int]  # of its arrays, likewise
+    budget: int  # the bytes that stay in the intended cache
+    limit: int = MAX_STACK_BYTES
 
     def positions(self, sides: Sequence[int]) -> list[int]:
         return [side * unit for side, unit in zip(sides, self.units, strict=True)]
@@ -62,8 +63,8 @@ Options = Callable[[Geometry, str, CpuTarget], list[Work]]
 
 
 def fitting(options: Iterable[Work]) -> list[Work]:
-    """Keeps the choices whose smallest block fits the stack."""
-    return [work for work in options if work.stack_bytes(work.units) <= MAX_STACK_BYTES]
+    """Keeps the choices whose smallest block is within their limit."""
+    return [work for work in options if work.nbytes(work.units) <= work.limit]
 
 
 def last_axis_units(geometry: Geometry, unit: int) -> list[int]:
@@ -85,8 +86,8 @@ class _Blocking:
     def tasks(self, sides: Sequence[int]) -> int:
         return self.repeats * math.prod(map(ix.ceil_div, self.whole, sides))
 
-    def stack_bytes(self, sides: Sequence[int]) -> int:
-        return self.work.stack_bytes(self.work.positions(sides))
+    def nbytes(self, sides: Sequence[int]) -> int:
+        return self.work.nbytes(self.work.positions(sides))
 
     def total(self, sides: Sequence[int]) -> float:
         """Estimates the cycles on one thread. The blocks at the far edges are smaller."""
@@ -115,29 +116,27 @@ class _Blocking:
 
     def rank(self, sides: Sequence[int]) -> tuple[int, int, float]:
         """Orders blocks by whether they fit, then by the threads left idle, then by time."""
-        excess = max(self.stack_bytes(sides) - min(self.work.budget, MAX_STACK_BYTES), 0)
+        excess = max(self.nbytes(sides) - min(self.work.budget, self.work.limit), 0)
         return excess, max(self.cores - self.tasks(sides), 0), self.cycles(sides)
 
 
 def with_block_plan(
-    options: Options,
-    emit: Callable[[CpuKernel, BlockPlan], None],
-    geometry_of: Callable[[ir.Call], Geometry] = Geometry.of,
+    options: Options, emit: Callable[[CpuKernel, BlockPlan], None]
 ) -> Implementation[BlockPlan, CpuTarget]:
     """Returns the implementation of a kernel that computes one block in each task."""
 
     def models(call: ir.Call, target: CpuTarget) -> dict[int, _Blocking]:
-        geometry = geometry_of(call)
+        geometry = Geometry.of(call)
         choices = fitting(options(geometry, str(call.ty.dtype), target))
         return {work.channels: _Blocking(geometry, work, target.cores) for work in choices}
 
     def choose(call: ir.Call, target: CpuTarget) -> BlockPlan:
         blocks = ((x, sides) for x in models(call, target).values() for sides in x.candidates())
         model, sides = min(blocks, key=lambda block: block[0].rank(block[1]))
-        geometry = geometry_of(call)
+        geometry = Geometry.of(call)
         symbolic = not all(isinstance(axis.extent, int) for axis in geometry.axes)
         return BlockPlan(
-            f"{model.tasks(sides)} tasks, each in {model.stack_bytes(sides) >> 10} KB of cache",
+            f"{model.tasks(sides)} tasks, each in {model.nbytes(sides) >> 10} KB of cache",
             target.lanes(str(call.ty.dtype)),
             model.work.tile,
             model.work.channels,
@@ -146,7 +145,7 @@ def with_block_plan(
         )
 
     def space(default: BlockPlan, call: ir.Call, target: CpuTarget) -> Space[BlockPlan]:
-        geometry, by_channels = geometry_of(call), models(call, target)
+        geometry, by_channels = Geometry.of(call), models(call, target)
         knobs: Knobs = {"channels": sorted(by_channels), "parallel": (False, True)}
         for name, whole in zip(
             _side_names(geometry), by_channels[default.channels].whole, strict=True
@@ -154,7 +153,8 @@ def with_block_plan(
             knobs[name] = sorted({ix.ceil_div(whole, n) for n in (3, *powers_of_two(1, 2 * whole))})
 
         def fits(plan: BlockPlan) -> bool:
-            return by_channels[plan.channels].stack_bytes(plan.sides(geometry)) <= MAX_STACK_BYTES
+            model = by_channels[plan.channels]
+            return model.nbytes(plan.sides(geometry)) <= model.work.limit
 
         def cycles(plan: BlockPlan) -> float:
             model = by_channels[plan.channels]

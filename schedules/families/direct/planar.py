@@ -44,12 +44,12 @@ def options(geometry: Geometry, dtype: str, target: CpuTarget) -> list[Work]:
         arithmetic = sums(positions) / lanes * geometry.taps * max(outputs / 2, 0.75)
         return geometry.inputs * (copy + arithmetic)
 
-    def stack_bytes(positions: Sequence[int]) -> int:
+    def nbytes(positions: Sequence[int]) -> int:
         patch = staged * (pixels(geometry, positions) + 2 * lanes) + tile * lanes
         return itemsize * (patch + sums(positions) * outputs * geometry.phases)
 
     units = last_axis_units(geometry, lanes)
-    return [Work(tile, staged, geometry.groups, units, cycles, stack_bytes, target.l2_bytes // 4)]
+    return [Work(tile, staged, geometry.groups, units, cycles, nbytes, target.l2_bytes // 4)]
 
 
 class _Task:

@@ -1,12 +1,25 @@
-"""The `winograd` family: the transforms around the GEMMs of Winograd's 3x3 convolution.
+"""The families of Winograd's convolution, which takes fewer multiplications than a direct one.
 
 Tiles of the image and the filters are transformed, multiplied with one GEMM for each position in a
-tile, and transformed back. That takes fewer multiplications than a direct convolution.
+tile, and transformed back. `fused_winograd` does all of that for one block of tiles at a time. For
+filters too large for that, `winograd` has the transforms as kernels around an ordinary GEMM.
 """
 
+from tvm import ir
+
+from tessera_tvm.ir.types import Dim, numel
 from tessera_tvm.schedules.cpu.loops import with_loop_plan
-from tessera_tvm.schedules.families.winograd import cpu, operators
-from tessera_tvm.schedules.family import Family
+from tessera_tvm.schedules.families.direct.geometry import Geometry
+from tessera_tvm.schedules.families.direct.plan import with_block_plan
+from tessera_tvm.schedules.families.winograd import cpu, fused, operators, tiling
+from tessera_tvm.schedules.family import Family, ShapeOf
+
+
+def _gemm_flops(call: ir.Call, shape_of: ShapeOf) -> Dim:
+    tiles = tiling.Tiling(Geometry.of(call))
+    per_tile = 2 * tiles.positions * tiles.steps
+    return numel(shape_of(call.ty)) * per_tile // tiling.TILE**tiles.axes
+
 
 WINOGRAD = Family(
     "winograd",
@@ -14,4 +27,12 @@ WINOGRAD = Family(
     cpu=with_loop_plan(cpu.emit),
     inlined=(),
     rarely_read=(2, 3),
+)
+FUSED_WINOGRAD = Family(
+    "fused_winograd",
+    [operators.FUSED.name],
+    cpu=with_block_plan(tiling.options, fused.emit),
+    inlined=(0,),
+    flops=_gemm_flops,
+    rarely_read=(3,),
 )
