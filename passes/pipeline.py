@@ -40,6 +40,7 @@ from tessera_tvm.passes.schedule import (
     copies,
     cpu_attention,
     decompose,
+    fft,
     direct,
     layout,
     legalize,
@@ -80,6 +81,7 @@ LEVELS: dict[str, tuple[Step, ...]] = {
         Step("lower_precision", 0, transform=precision.lower_precision),
     ),
     "schedule": (
+        Step("lower_fft", 0, rules_of(fft), choices=(fft.CHOICE,)),
         Step(
             "decompose",
             0,

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from operator import attrgetter
@@ -104,6 +104,21 @@ def override_python_kernel(op: OpOverload, kernel: Callable[..., object]) -> Ite
             table[key] = kernel
         op._dispatch_cache.clear()
         yield
+
+
+def _restride_fft_result(
+    out: torch.Tensor, x: torch.Tensor, sizes: Sequence[int], axes: Sequence[int], *, forward: bool
+) -> torch.Tensor:
+    batch = sorted((a for a in range(x.ndim) if a not in axes), key=x.stride, reverse=True)
+    strides, count = [0] * x.ndim, 1
+    for axis in reversed([*batch, *axes]):
+        strides[axis], count = count, count * sizes[axis]
+    return out.as_strided_(sizes, strides, out.storage_offset())
+
+
+def symbolic_fft_shapes() -> AbstractContextManager[object]:
+    """Keeps the shape rule of FFTs from resizing its result, which fails for a symbolic batch."""
+    return patch("torch._meta_registrations._exec_fft", _restride_fft_result)
 
 
 def has_autocast_kernel(op: OpOverload, device: str) -> bool:

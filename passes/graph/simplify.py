@@ -5,16 +5,18 @@ from tvm import ir
 from tvm.relax import op as R
 
 from tessera_tvm.base.tensors import numpy_dtype
-from tessera_tvm.ir.builder import dtype, emit, producer, scalar, shape
+from tessera_tvm.ir.builder import dtype, emit, producer, rank, scalar, shape
 from tessera_tvm.ir.evaluate import scalar_value
 from tessera_tvm.ir.graph import dims, op_name, operand_orders, permutation, reduced_axes, with_args
 from tessera_tvm.ir.types import (
     WIDE_FLOATS,
+    Dim,
     Value,
     is_float,
     is_one,
     matching_axes,
     numel,
+    same_dim,
     same_shape,
 )
 from tessera_tvm.passes.rewrite import rule
@@ -33,6 +35,28 @@ def same_shape_is_identity(call: ir.Call) -> Value | None:
 def concat_of_one(call: ir.Call) -> Value | None:
     parts = call.args[0].fields
     return parts[0] if len(parts) == 1 else None
+
+
+def _sliced(part: Value, axis: int) -> tuple[Value, Dim] | None:
+    """Returns the tensor of which `part` is one slice along `axis`, and the slice's position."""
+    call = producer(part, "strided_slice")
+    if call is None or not call.attrs.assume_inbound or not is_one(shape(part)[axis]):
+        return None
+    return (call.args[0], dims(call.args[2])[0]) if tuple(dims(call.args[1])) == (axis,) else None
+
+
+@rule("concat")
+def concat_of_own_slices(call: ir.Call) -> Value | None:
+    """Removes the stacking of all of a tensor's slices, such as a complex tensor's two parts."""
+    axis, whole = (call.attrs.axis or 0) % rank(call), None
+    for position, part in enumerate(call.args[0].fields):
+        found = _sliced(part, axis)
+        if found is None or not same_dim(found[1], position):
+            return None
+        if whole is not None and not whole.same_as(found[0]):
+            return None
+        whole = found[0]
+    return whole if whole is not None and same_shape(shape(whole), shape(call)) else None
 
 
 @rule("astype")

@@ -1,6 +1,4 @@
-"""DFT and STFT, which are computed in float64, and the mel filter bank."""
-
-from collections.abc import Callable
+"""DFT, STFT and the mel filter bank."""
 
 import onnx
 from tvm.relax import op as R
@@ -9,31 +7,45 @@ from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.registry import Node, converts
 from tessera_tvm.frontends.onnx.shape_arithmetic import simplified
-from tessera_tvm.frontends.ops import indexing, padding, shapes
+from tessera_tvm.frontends.ops import fourier, frames, padding, shapes
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.ops.fourier import Parts, transform
-from tessera_tvm.frontends.ops.positions import within, wrap_negative
+from tessera_tvm.frontends.ops.positions import wrap_negative
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.builder import dtype, emit, rank, shape, size_tensor
-from tessera_tvm.ir.types import Value
+from tessera_tvm.ir.types import Dim, Value
+
+_SHORT = 32  # points
 
 
-def _map_parts(x: Parts, function: Callable[..., Value], *arguments: object) -> Parts:
-    return function(x[0], *arguments), function(x[1], *arguments)
+def _parts(x: Value, length: Dim) -> list[Value]:
+    """Returns the real part of a signal and any imaginary part, in the dtype to transform them in.
 
-
-def _parts(x: Value) -> Parts:
-    x = P.cast(x, "float64")
+    That is float64 unless the transform is known to be long, when it would cost twice the time.
+    """
+    x = P.to_float(x) if isinstance(length, int) and length > _SHORT else P.cast(x, "float64")
     if not isinstance(count := shape(x)[-1], int):
         raise Unsupported("when it is known only at run time whether the signal is complex")
     if count not in (1, 2):
         raise sizes.mismatch(f"the last axis of a signal has size {count}, and needs 1 or 2")
-    real = shapes.select(x, -1, 0)
-    return real, shapes.select(x, -1, 1) if count == 2 else shapes.full(shape(real), 0, "float64")
+    return [shapes.select(x, -1, part) for part in range(count)]
+
+
+def _resized(parts: list[Value], length: Dim) -> list[Value]:
+    """Crops the middle one of three axes, or pads it with zeros."""
+    return [padding.pad(x, [(0, length - shape(x)[1]), (0, 0)]) for x in parts]
+
+
+def _spectrum(parts: list[Value], axis: int, *, inverse: int, onesided: int) -> Value:
+    real, imag = parts[0], parts[1] if len(parts) == 2 else None
+    sign, norm, length = 1 if inverse else -1, 2 * bool(inverse), shape(real)[axis]
+    if onesided and imag is None:
+        return shapes.stack(fourier.half_spectrum(real, sign, axis, norm), 3)
+    y = shapes.stack(fourier.transform(real, imag, sign, axis, norm), 3)
+    return shapes.narrow(y, axis, 0, length // 2 + 1) if onesided else y
 
 
 @converts("DFT")
-def fourier(
+def discrete_fourier(
     x: Value,
     length: Value | None = None,
     given: Value | None = None,
@@ -52,20 +64,16 @@ def fourier(
         dims = shapes.around(own, sizes.axis_index(named[0], len(own)))
     else:
         dims = tuple(sizes.around_axis(own, given))
-    parts = _map_parts(_parts(shapes.reshape(x, (*dims, shape(x)[-1]))), shapes.swap_axes, 1, 2)
     to_real = inverse and onesided
     natural = 2 * (dims[1] - 1) if to_real else dims[1]
     (size,) = sizes.read([natural] if length is None else sizes.scalar(length, "the length"))
-    if to_real:  # the missing half mirrors the given one, so each inner bin counts twice
-        bins = shapes.iota(dims[1])
-        present = P.cast(P.le(P.mul(bins, 2), size), "float64")
-        weights = P.add(present, within(P.mul(bins, 2), 1, size))
-        parts = _map_parts(parts, P.mul, weights)
-    parts = transform(*_map_parts(parts, padding.pad, [(0, size - dims[1])]), 1 if inverse else -1)
-    parts = _map_parts(parts, P.div, size) if inverse else parts
-    y = shapes.stack(parts[:1] if to_real else parts, 3)
-    y = shapes.narrow(y, 2, 0, size // 2 + 1) if onesided and not inverse else y
-    y = shapes.swap_axes(y, 1, 2)
+    parts = _parts(shapes.reshape(x, (*dims, shape(x)[-1])), size)
+    if to_real:
+        real, *imag = _resized(parts, simplified(size // 2 + 1))
+        half = real, imag[0] if imag else shapes.full(shape(real), 0, dtype(real))
+        y = shapes.unsqueeze(fourier.real_signal(half, size, 1, norm=2), 3)
+    else:
+        y = _spectrum(_resized(parts, size), 1, inverse=inverse, onesided=onesided)
     if named:
         result = list(shapes.replaced(own, named[0], shape(y)[1]))
     else:
@@ -90,12 +98,12 @@ def short_time_fourier(
         (size,) = sizes.read(sizes.scalar(length, "the frame length"))
     sizes.require_at_most(1, hop, "the step between frames is zero")
     sizes.require_at_most(size, total, "a frame is longer than the signal")
-    starts = P.mul(shapes.iota(simplified((total - size) // sizes.at_least(1, hop) + 1), 1), hop)
-    frames = _map_parts(_parts(x), indexing.lookup, P.add(starts, shapes.iota(size)), 1)
+    count = simplified((total - size) // sizes.at_least(1, hop) + 1)
+    parts = [frames.frames(part, 1, count, size, hop) for part in _parts(x, size)]
     if window is not None:
-        frames = _map_parts(frames, P.mul, sizes.conform(window, [size], "the window"))
-    y = shapes.stack(transform(*frames, -1), 3)
-    return P.cast(shapes.narrow(y, 2, 0, size // 2 + 1) if onesided else y, dtype(x))
+        window = sizes.conform(window, [size], "the window")
+        parts = [P.mul(part, window) for part in parts]
+    return P.cast(_spectrum(parts, 2, inverse=0, onesided=onesided), dtype(x))
 
 
 @converts("MelWeightMatrix")

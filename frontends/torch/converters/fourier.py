@@ -1,56 +1,64 @@
-"""Discrete Fourier transforms."""
+"""Discrete Fourier transforms. A `mode` is the `norm` of `fourier.transform`."""
 
 from collections.abc import Sequence
 
-from tvm.relax import op as R
+import torch
+from torch import Tensor
 
-from tessera_tvm.frontends.ops import fourier, indexing, shapes
-from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops import fourier
 from tessera_tvm.frontends.torch.complex import TAKES_COMPLEX, Complex
+from tessera_tvm.frontends.torch.decompose import decomposes
 from tessera_tvm.frontends.torch.table import aten, converts
-from tessera_tvm.ir.builder import dtype, rank, shape
-from tessera_tvm.ir.types import Dim, Value, numel
+from tessera_tvm.ir.builder import shape
+from tessera_tvm.ir.types import Dim, Value
 
 TAKES_COMPLEX.update((aten._fft_c2c.default, aten._fft_r2c.default, aten._fft_c2r.default))
 
 
-def _transform_axes(x: Complex, axes: Sequence[int], forward: bool) -> Complex:
-    for axis in axes:
-        real = shapes.swap_axes(x.real, axis, -1)
-        imag = None if x.imag is None else shapes.swap_axes(x.imag, axis, -1)
-        parts = fourier.transform(real, imag, -1 if forward else 1)
-        x = Complex(*(shapes.swap_axes(part, axis, -1) for part in parts))
-    return x
-
-
-def _normalized(x: Complex, lengths: Sequence[Dim], mode: int) -> Complex:
-    """Divides by nothing if `mode` is 0, by the root of the length if 1, and by the length if 2."""
-    if not mode:
-        return x
-    count = P.cast(numel(lengths), dtype(x.real))
-    return x.map(lambda part: P.div(part, count if mode == 2 else R.sqrt(count)))
-
-
 @converts(aten._fft_c2c.default)
 def complex_to_complex(x: Complex, axes: Sequence[int], mode: int, forward: bool) -> Complex:
-    return _normalized(_transform_axes(x, axes, forward), [shape(x.real)[a] for a in axes], mode)
+    for axis in sorted(axes, reverse=True):
+        x = Complex(*fourier.transform(x.real, x.imag, -1 if forward else 1, axis, mode))
+    return x
 
 
 @converts(aten._fft_r2c.default)
 def real_to_complex(x: Value, axes: Sequence[int], mode: int, onesided: bool) -> Complex:
-    y, last = _transform_axes(Complex(x, None), axes[-1:], True), axes[-1]
-    if onesided:
-        y = y.map(lambda part: shapes.narrow(part, last, 0, shape(x)[last] // 2 + 1))
-    return _normalized(_transform_axes(y, axes[:-1], True), [shape(x)[a] for a in axes], mode)
+    parts = fourier.half_spectrum(x, -1, axes[-1], mode)
+    if not onesided:
+        parts = fourier.whole_spectrum(parts, shape(x)[axes[-1]], axes[-1])
+    return complex_to_complex(Complex(*parts), axes[:-1], mode, True)
 
 
 @converts(aten._fft_c2r.default)
 def complex_to_real(x: Complex, axes: Sequence[int], mode: int, length: Dim) -> Value:
-    last, steps = axes[-1] % rank(x.real), shapes.iota(length)
-    mirrored = P.minimum(steps, P.sub(length, steps))
-    half = _transform_axes(x, axes[:-1], False)
-    whole = half.map(lambda part: indexing.lookup(part, mirrored, last))
-    is_mirrored = P.gt(P.mul(shapes.iota(length, rank(x.real) - 1 - last), 2), length)
-    imag = P.where(is_mirrored, R.negative(whole.imag), whole.imag)
-    y = _transform_axes(Complex(whole.real, imag), [last], False)
-    return _normalized(y, [shape(y.real)[a] for a in axes], mode).real
+    half = complex_to_complex(x, axes[:-1], mode, False)
+    return fourier.real_signal((half.real, half.imag), length, axes[-1], mode)
+
+
+@decomposes(aten.stft.default)
+def short_time_fourier(
+    x: Tensor,
+    size: int,
+    hop: int | None = None,
+    window_size: int | None = None,
+    window: Tensor | None = None,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+    align_to_window: bool | None = None,
+) -> Tensor:
+    """Cuts the frames with `unfold`, which is a view. PyTorch's `as_strided` would be a gather."""
+    if align_to_window:
+        raise NotImplementedError
+    frames = x.unfold(-1, size, size // 4 if hop is None else hop)
+    if window is None and window_size not in (None, size):
+        window = torch.ones(window_size, dtype=x.dtype.to_real())
+    if window is not None:
+        spare = size - window.shape[0]
+        frames = frames * torch.constant_pad_nd(window, (spare // 2, spare - spare // 2))
+    halves = not frames.is_complex() if onesided is None else onesided
+    transform = torch.fft.rfft if halves else torch.fft.fft
+    spectrum = transform(frames, norm="ortho" if normalized else None).mT
+    wants_complex = frames.is_complex() if return_complex is None else return_complex
+    return spectrum if wants_complex else torch.view_as_real(spectrum)

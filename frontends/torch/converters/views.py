@@ -206,7 +206,7 @@ def unfold_backward(x: Value, sizes: Sequence[Dim], dim: int, size: int, step: i
         return shapes.reshape(reduce("sum", x, None), ())
     dim %= len(sizes)
     signal = frames.overlap_add(shapes.move_axis(x, dim, -2), step, sizes[dim])
-    return shapes.move_axis(signal, -1, dim)
+    return shapes.broadcast_to(shapes.move_axis(signal, -1, dim), sizes)
 
 
 def storage_positions(

@@ -147,6 +147,18 @@ def test_enable_python_dispatcher(size):
     assert I.sympy_expr(y.shape[2]).free_symbols
 
 
+def test_symbolic_fft_shapes():
+    x = torch.ones(2, 3, 4).transpose(0, 1)
+    with I.symbolic_fft_shapes():
+        program = torch.export.export(
+            Net(lambda x: torch.fft.irfft(torch.fft.rfft(x), 5)),
+            (x,),
+            dynamic_shapes=([Dim.DYNAMIC] * 3,),
+        )
+    result = program.graph.output_node().args[0][0].meta["val"]
+    assert result.transpose(0, 1).is_contiguous()
+
+
 def test_has_autocast_kernel():
     for device in ("cpu", "cuda"):
         assert I.has_autocast_kernel(aten.mm.default, device)

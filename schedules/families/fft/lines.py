@@ -1,0 +1,146 @@
+"""Copies a group of lines between tensors and a workspace, in which each lane holds one line."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from tessera_tvm.ir.types import Dim, type_shape
+from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
+from tessera_tvm.schedules.cpu.emitter import CpuKernel
+from tessera_tvm.schedules.families.fft.operators import Layout, Problem
+from tessera_tvm.schedules.families.fft.passes import Workspace
+
+_Coords = tuple[Coord, Coord]  # along the last two axes of a tensor
+
+
+class _Stream(NamedTuple):
+    """The numbers that each line has in one tensor. Number `i` belongs in `slot(i)`."""
+
+    count: Dim
+    slot: Callable[[Dim], Dim]
+
+
+def real_stride(length: Dim) -> Dim:
+    """Returns the slots per real sample. Two samples share a point if the length is even."""
+    return 1 + ix.mod(length, 2)
+
+
+def _streams(layout: Layout, count: Dim, is_real: bool) -> list[_Stream]:
+    if is_real:
+        return [_Stream(count, lambda i: ix.mul(i, real_stride(count)))]
+    if layout.interleaved:
+        return [_Stream(2 * count, lambda i: i)]
+    return [_Stream(count, lambda i: 2 * i), _Stream(count, lambda i: 2 * i + 1)]
+
+
+class Lines:
+    """The lines of one task. The last group overlaps the one before, or repeats its last line."""
+
+    def __init__(self, kernel: CpuKernel, problem: Problem, work: Workspace, unit: Dim) -> None:
+        self._kernel, self._problem, self._work, self.e = kernel, problem, work, kernel.e
+        self._lanes, inner = work.lanes, problem.inner
+        outer, group = ix.unravel(unit, (problem.outer, ix.ceil_div(inner, work.lanes)))
+        self._outer = self.e.let(ix.first(outer), "outer")
+        first = ix.max(ix.min(ix.mul(group, work.lanes), inner - work.lanes), 0)
+        self._first = self.e.let(first, "first")
+        self._is_full = isinstance(inner, int) and inner >= work.lanes
+
+    def _line(self, lane: Dim) -> Dim:
+        line = ix.add(self._first, lane)
+        return line if self._is_full else ix.min(line, self._problem.inner - 1)
+
+    def _squares(self, count: Dim) -> Iterator[Dim]:
+        """Emits a loop over the whole vectors of a row, unless there can be none."""
+        if not isinstance(count, int) or count >= self._lanes:
+            with self.e.range(ix.div(count, self._lanes), "square") as square:
+                yield self.e.let(ix.mul(square, self._lanes), "start")
+
+    def _columns(self, layout: Layout, count: Dim) -> Iterator[tuple[list[Dim], _Coords]]:
+        """Emits a loop over the elements, if the lines fill a vector and lie side by side."""
+        width, inner = 1 + layout.interleaved, self._problem.inner
+        if self._is_full or not isinstance(inner, int):
+            elements = ix.div(count, width) * ix.min(ix.div(inner, self._lanes), 1)
+            with self.e.range(elements, "element") as element:
+                across = ix.lanes_at(ix.mul(self._first, width), width * self._lanes)
+                yield [width * element + part for part in range(width)], (element, across)
+
+    def _scalars(self, layout: Layout, count: Dim) -> Iterator[tuple[Dim, Dim, _Coords]]:
+        """Emits a loop over what vectors do not cover. Yields a number, a lane and their place."""
+        if layout.rows:
+            rest = ix.mod(count, self._lanes)
+        else:
+            rest = 0 if self._is_full else count * ix.max(1 - self._problem.inner // self._lanes, 0)
+        if isinstance(rest, int) and not rest:
+            return
+        with self.e.range(rest, "rest") as offset, self.e.range(self._lanes, "lane") as lane:
+            i, line = self.e.let(count - rest + offset, "i"), self._line(lane)
+            width = 1 + layout.interleaved
+            beside = ix.div(i, width), ix.add(ix.mul(line, width), ix.mod(i, width))
+            yield i, lane, (line, i) if layout.rows else beside
+
+    def load(self) -> None:
+        problem, transform = self._problem, self._problem.transform
+        streams = _streams(problem.source, transform.inputs, transform.kind == "r2c")
+        for part, stream in enumerate(streams):
+            self._load(part, stream)
+
+    def _load(self, part: int, stream: _Stream) -> None:
+        e, work, lanes, layout = self.e, self._work, self._lanes, self._problem.source
+        source = self._problem.parts[part]
+
+        def read(at: _Coords) -> Vector:
+            value = self._kernel.read(source, Index(type_shape(source.ty), (self._outer, *at)))
+            return vec.splat(value, ix.lane_count(at[1]))
+
+        for start in self._squares(stream.count) if layout.rows else ():
+            square = Workspace(e, e.local("square", self._kernel.dtype, lanes * lanes), lanes)
+            with e.range(lanes, "lane") as lane:
+                row = read((self._line(lane), ix.lanes_at(start, lanes, aligned=True)))
+                e.put(square.array, square.slot(lane), row)
+            rows = [e.keep(e.get(square.array, square.slot(n))) for n in range(lanes)]
+            for n, column in enumerate(e.transpose(rows)):
+                e.put(work.array, work.slot(stream.slot(start + n)), column)
+        for numbers, at in () if layout.rows else self._columns(layout, stream.count):
+            value, width = e.keep(read(at)), len(numbers)
+            for n, i in enumerate(numbers):
+                own = list(range(n, width * lanes, width))
+                column = vec.shuffle([value], own) if width > 1 else value
+                e.put(work.array, work.slot(stream.slot(i)), column)
+        for i, lane, at in self._scalars(layout, stream.count):
+            e.put(work.array, ix.first(work.slot(stream.slot(i))) + lane, read(at))
+
+    def store(self, position: Callable[[Dim], Dim], scale: Vector | None) -> None:
+        """Writes the results times `scale`. Point `k` is at `position(k)` in the workspace."""
+        problem, transform = self._problem, self._problem.transform
+
+        def number(slot: Dim, lane: Dim | None) -> Vector:
+            at = self._work.slot(2 * position(slot // 2) + slot % 2)
+            value = self.e.get(self._work.array, at if lane is None else ix.first(at) + lane)
+            return self.e.keep(value if scale is None else value * scale)
+
+        streams = _streams(problem.result, transform.outputs, transform.kind == "c2r")
+        for part, stream in enumerate(streams):
+            self._store(part, stream, number)
+
+    def _store(
+        self, part: int, stream: _Stream, number: Callable[[Dim, Dim | None], Vector]
+    ) -> None:
+        e, kernel, lanes, layout = self.e, self._kernel, self._lanes, self._problem.result
+        leading = (part, self._outer) if self._problem.writes_planes else (self._outer,)
+
+        def write(at: _Coords, value: Vector) -> None:
+            kernel.write(Index(kernel.shape, (*leading, *at)), value)
+
+        for start in self._squares(stream.count) if layout.rows else ():
+            square = Workspace(e, e.local("square", kernel.dtype, lanes * lanes), lanes)
+            columns = [number(stream.slot(start + n), None) for n in range(lanes)]
+            for n, row in enumerate(e.transpose(columns)):
+                e.put(square.array, square.slot(n), row)
+            with e.range(lanes, "lane") as lane:
+                at = self._line(lane), ix.lanes_at(start, lanes, aligned=True)
+                write(at, e.get(square.array, square.slot(lane)))
+        for numbers, at in () if layout.rows else self._columns(layout, stream.count):
+            parts = [number(stream.slot(i), None) for i in numbers]
+            mixed = [n // 2 + n % 2 * lanes for n in range(2 * lanes)]
+            write(at, vec.shuffle(parts, mixed) if layout.interleaved else parts[0])
+        for i, lane, at in self._scalars(layout, stream.count):
+            write(at, number(stream.slot(i), lane))
