@@ -79,7 +79,8 @@ def _contract(left: Term, right: Term, needed: Sequence[str]) -> Term:
         x = shapes.broadcast_to(x, [sizes[label] for label in order])
         return shapes.reshape(x, [numel(sizes[label] for label in group) for group in groups])
 
-    y = matmul(matrices(left, batch, rows, contracted), matrices(right, batch, contracted, columns))
+    axes = [[label] for label in batch]  # these stay apart, since merging them may need a copy
+    y = matmul(matrices(left, *axes, rows, contracted), matrices(right, *axes, contracted, columns))
     labels = batch + rows + columns
     return shapes.reshape(y, [sizes[label] for label in labels]), labels
 

@@ -18,17 +18,14 @@ from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.fourier import Parts, split_pairs, whole_spectrum
 from tessera_tvm.ir.builder import dtype, emit, producer, rank, shape
 from tessera_tvm.ir.graph import dims, op_name, permutation
-from tessera_tvm.ir.types import Dim, Value, is_one, nbytes, numel, same_shape
+from tessera_tvm.ir.types import Dim, Value, is_one, numel, same_shape
 from tessera_tvm.passes.rewrite import rewriter
 from tessera_tvm.passes.schedule.fft import identities
 from tessera_tvm.passes.schedule.fft.tables import kernel_tables, roots_of_unity
-from tessera_tvm.schedules.common import ix
-from tessera_tvm.schedules.cpu.register_tile import MAX_STACK_BYTES
 from tessera_tvm.schedules.families.fft import radices
 from tessera_tvm.schedules.families.fft.operators import Layout, Problem, Transform
 from tessera_tvm.schedules.plan import typical
 
-_MIN_SLABS = 16  # an artifact may run on more cores than it was compiled for
 _TASKS = 32  # a transform with much work is split, if it would otherwise have fewer tasks
 _SHORT, _LONG = 512, 4096  # the points below which idle lanes, and idle threads, are accepted
 
@@ -81,19 +78,12 @@ def _batched(
     lines: tuple[Dim, Dim],
     source: Layout,
     result: Layout,
-    target: CpuTarget,
 ) -> Value:
     """Emits one kernel for `outer` by `inner` lines. Returns its result as the kernel stores it."""
     (outer, inner), of = lines, dtype(parts[0])
     parts = [shapes.reshape(x, source.shape(outer, inner, transform.inputs)) for x in parts]
-    lanes = min(target.lanes(of), 1 << (typical(inner) - 1).bit_length())
     tables = kernel_tables(transform, of)
-    problem = Problem(parts, transform, outer, inner, source, result, tables, lanes, slabs=0)
-    needed = nbytes([problem.workspace], of)
-    if isinstance(needed, int) and needed <= MAX_STACK_BYTES:
-        return emit(problem.call())
-    slabs = shapes.min_dim(outer * ix.ceil_div(inner, lanes), max(target.cores, _MIN_SLABS))
-    return emit(emit(replace(problem, slabs=slabs).call())[0])
+    return emit(Problem(parts, transform, outer, inner, source, result, tables).call())
 
 
 def _one_kernel(
@@ -112,7 +102,7 @@ def _one_kernel(
     if many and axis == len(sizes) - 1 and not result.interleaved and _wants_transposed():
         lines, stored = (numel(sizes[:-2]), sizes[-2]), [*stored[:-2], axis, axis - 1]
         result = Layout(rows=False)
-    y = _batched(parts if pairs is None else [pairs], transform, lines, source, result, target)
+    y = _batched(parts if pairs is None else [pairs], transform, lines, source, result)
     labels = stored
     if is_complex:
         labels = [*stored, len(sizes)] if result.interleaved else [len(sizes), *stored]
@@ -128,9 +118,7 @@ def _twiddled(x: Value, length: int, sign: int) -> Parts:
     return identities.multiply(identities.planes(x), identities.planes(roots))
 
 
-def _four_step(
-    parts: Sequence[Value], transform: Transform, height: int, pairs: bool, target: CpuTarget
-) -> Value:
+def _four_step(parts: Sequence[Value], transform: Transform, height: int, pairs: bool) -> Value:
     """Transforms a batch of lines as matrices of `height` rows. Returns a result like `FFT`'s."""
     (batch, _), length, sign = shape(parts[0]), transform.length, transform.sign
     width, columns, rows = length // height, Layout(rows=False), Layout(rows=True)
@@ -149,11 +137,9 @@ def _four_step(
         ]
     given = _pairs_of(parts)
     source = Layout(rows=False, interleaved=given is not None)
-    x = _batched(
-        parts if given is None else [given], first, (batch, lines), source, columns, target
-    )
+    x = _batched(parts if given is None else [given], first, (batch, lines), source, columns)
     result = Layout(rows=False, interleaved=pairs and transform.kind == "c2c")
-    y = _batched(_twiddled(x, length, sign), second, (batch, first.outputs), rows, result, target)
+    y = _batched(_twiddled(x, length, sign), second, (batch, first.outputs), rows, result)
     if transform.kind == "c2r" or result.interleaved:
         return shapes.reshape(y, (batch, length, 2) if result.interleaved else (batch, length))
     if transform.kind == "c2c":
@@ -179,11 +165,9 @@ def _height(length: int) -> int:
     return next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
 
 
-def _long_complex(target: CpuTarget, parts: Sequence[Value], sign: int) -> Parts:
+def _long_complex(parts: Sequence[Value], sign: int) -> Parts:
     length = shape(parts[0])[-1]
-    return split_pairs(
-        _four_step(parts, Transform("c2c", length, sign), _height(length), False, target)
-    )
+    return split_pairs(_four_step(parts, Transform("c2c", length, sign), _height(length), False))
 
 
 def lower(parts: Sequence[Value], transform: Transform, axis: int, target: CpuTarget) -> Value:
@@ -204,10 +188,10 @@ def lower(parts: Sequence[Value], transform: Transform, axis: int, target: CpuTa
     flat = [shapes.move_axis(x, axis, -1) for x in parts]
     flat = [shapes.reshape(x, (numel((outer, inner)), transform.inputs)) for x in flat]
     if height >= lanes:
-        y = _four_step(flat, transform, height, pairs, target)
+        y = _four_step(flat, transform, height, pairs)
     else:
-        padded, complete = radices.convolution_length(length), partial(_long_complex, target)
-        convolve = partial(identities.bluestein, padded=padded, complete=complete)
+        padded = radices.convolution_length(length)
+        convolve = partial(identities.bluestein, padded=padded, complete=_long_complex)
         y = shapes.stack(identities.by_complex_transform(flat, transform, convolve), 2)
     if is_one(inner):
         return y

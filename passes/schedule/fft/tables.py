@@ -10,7 +10,7 @@ from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import shapes
-from tessera_tvm.ir.builder import constant, emit, rank
+from tessera_tvm.ir.builder import constant, rank
 from tessera_tvm.ir.evaluate import constant_value
 from tessera_tvm.ir.types import Dim, Value, simplify
 from tessera_tvm.passes.rewrite import rewriter
@@ -71,10 +71,10 @@ def _symbolic_tables(points: Dim, of: str) -> Tables:
     padded, is_padded, factors, order = notes[key].fields
     tables = Tables(roots_of_unity(shapes.iota(padded), padded, -1, of), order, radices=factors)
     chirp, taps = _chirp(points, is_padded * padded, of)
-    parts = [shapes.reshape(x, (1, is_padded, padded)) for x in shapes.split(taps, 0, [1, 1])]
+    parts = [shapes.reshape(x, (is_padded, 1, padded)) for x in shapes.split(taps, 0, [1, 1])]
     spectrum, rows = Transform("c2c", padded, -1, norm=2), Layout(rows=True)
-    problem = Problem(parts, spectrum, 1, is_padded, rows, rows, tables, lanes=1, slabs=is_padded)
-    response = shapes.reshape(emit(problem.call())[0], (2, is_padded * padded))
+    problem = Problem(parts, spectrum, is_padded, 1, rows, rows, tables)
+    response = shapes.reshape(problem.call(), (2, is_padded * padded))
     return replace(tables, chirp=chirp, response=response)
 
 

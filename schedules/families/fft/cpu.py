@@ -6,7 +6,6 @@ length, the kernel makes both choices as it runs.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from tvm import tirx
@@ -119,29 +118,17 @@ def _scale(e: Emitter, transform: Transform, dtype: str) -> Vector | None:
     return e.keep(vec.cast(vec.like(1, divisor) / divisor, dtype), "scale")
 
 
-@contextmanager
-def _tasks(
-    kernel: CpuKernel, problem: Problem, lanes: int, grain: int
-) -> Iterator[tuple[Dim, Workspace]]:
-    """Loops in parallel over the groups of lines. Yields a group's number and a workspace."""
-    e, slabs = kernel.e, problem.slabs
-    groups = e.let(ix.mul(problem.outer, ix.ceil_div(problem.inner, lanes)), "groups")
-    cost = _COST_PER_POINT * lanes * problem.padded
-    if not problem.has_scratch:
-        with e.tasks(groups, cost, grain) as group:
-            yield group, Workspace(e, e.local("work", kernel.dtype, problem.workspace), lanes)
-        return
-    with e.tasks(slabs, cost * ix.div(groups, ix.max(slabs, 1)), grain) as slab:
-        first, end = (e.let(ix.div(n * groups, slabs)) for n in (slab, slab + 1))
-        work = Workspace(e, kernel.results[1], lanes, e.let(ix.mul(slab, problem.workspace)))
-        with e.range(end - first, "group") as group:
-            yield first + group, work
-
-
 def emit(kernel: CpuKernel, plan: LoopPlan) -> None:
-    problem = Problem.of(kernel.call)
-    kind, lanes = problem.transform.kind, min(plan.lanes, problem.lanes)
-    with _tasks(kernel, problem, lanes, plan.grain) as (group, work):
+    e, problem = kernel.e, Problem.of(kernel.call)
+    kind, lanes = problem.transform.kind, plan.lanes
+    if isinstance(problem.inner, int):
+        lanes = min(lanes, 1 << (problem.inner - 1).bit_length())
+    groups = ix.mul(problem.outer, ix.ceil_div(problem.inner, lanes))
+    with (
+        e.tasks(groups, _COST_PER_POINT * lanes * problem.padded, plan.grain) as group,
+        e.scratch("work", kernel.dtype, lanes * problem.workspace) as array,
+    ):
+        work = Workspace(e, array, lanes)
         task, lines = _Task(kernel, problem, work), Lines(kernel, problem, work, group)
         if kind == "r2c":
             task.clear()
@@ -151,4 +138,4 @@ def emit(kernel: CpuKernel, plan: LoopPlan) -> None:
         task.transform()
         if kind == "r2c":
             task.split_spectrum()
-        lines.store(task.passes.position, _scale(kernel.e, problem.transform, kernel.dtype))
+        lines.store(task.passes.position, _scale(e, problem.transform, kernel.dtype))

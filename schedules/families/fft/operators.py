@@ -102,24 +102,21 @@ class Problem:
     source: Layout
     result: Layout  # a complex result that is not interleaved has its parts along a first axis
     tables: Tables
-    lanes: int  # the most lines that are transformed together
-    slabs: Dim  # the workspaces in the scratch result, or 0 if tasks keep theirs on the stack
 
     @staticmethod
     def of(call: ir.Call) -> Problem:
         attrs, args = call.attrs, list(call.args)
         at = next(n for n, x in enumerate(args) if isinstance(x, relax.ShapeExpr))
-        _, outer, inner, slabs = dims(args[at].values)
+        _, outer, inner = dims(args[at].values)
         source = Layout(bool(attrs["reads_rows"]), bool(attrs["reads_pairs"]))
         result = Layout(bool(attrs["writes_rows"]), bool(attrs["writes_pairs"]))
         tables = Tables(**dict(zip(str(attrs["tables"]).split(), args[at + 1 :], strict=True)))
-        lanes, transform = int(attrs["lanes"]), Transform.of(call)
-        return Problem(args[:at], transform, outer, inner, source, result, tables, lanes, slabs)
+        return Problem(args[:at], Transform.of(call), outer, inner, source, result, tables)
 
     def call(self) -> ir.Call:
         return BATCHED_FFT(
             *self.parts,
-            shape_operand((self.transform.length, self.outer, self.inner, self.slabs)),
+            shape_operand((self.transform.length, self.outer, self.inner)),
             *self.tables.present.values(),
             **self.transform.attrs,
             reads_rows=self.source.rows,
@@ -127,7 +124,6 @@ class Problem:
             writes_rows=self.result.rows,
             writes_pairs=self.result.interleaved,
             tables=" ".join(self.tables.present),
-            lanes=self.lanes,
         )
 
     @property
@@ -137,25 +133,19 @@ class Problem:
 
     @property
     def workspace(self) -> Dim:
-        """The floats that one task needs. Bluestein's algorithm has two arrays."""
+        """The floats that one line needs. Bluestein's algorithm has two arrays."""
         points, chirp = self.padded + 1, self.tables.chirp
-        return 2 * self.lanes * (points + (0 if chirp is None else type_shape(chirp.ty)[1]))
-
-    @property
-    def has_scratch(self) -> bool:
-        return not isinstance(self.slabs, int) or self.slabs > 0
+        return 2 * (points + (0 if chirp is None else type_shape(chirp.ty)[1]))
 
     @property
     def writes_planes(self) -> bool:
         return self.transform.kind != "c2r" and not self.result.interleaved
 
 
-def _batched_type(call: ir.Call) -> ir.Type:
+def _batched_type(call: ir.Call) -> relax.TensorType:
     problem, dtype = Problem.of(call), str(call.args[0].ty.dtype)
     sizes = problem.result.shape(problem.outer, problem.inner, problem.transform.outputs)
-    result = tensor_type((2, *sizes) if problem.writes_planes else sizes, dtype)
-    scratch = tensor_type((problem.slabs, problem.workspace), dtype)
-    return ir.TupleType([result, scratch]) if problem.has_scratch else result
+    return tensor_type((2, *sizes) if problem.writes_planes else sizes, dtype)
 
 
 BATCHED_FFT = Operator("batched_fft", _batched_type)
