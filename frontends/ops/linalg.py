@@ -3,15 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from tvm import tirx
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import indexing, shapes
 from tessera_tvm.frontends.ops.promotion import add, cast, eq, mul, where, widen
 from tessera_tvm.frontends.ops.reduction import reduce
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
-from tessera_tvm.ir.loops import Loops, custom_kernel, load
-from tessera_tvm.ir.types import Dim, Value, as_expr, is_empty, is_one, numel
+from tessera_tvm.ir.types import Dim, Value, is_empty, is_one, numel
+from tessera_tvm.schedules.families.factorization.operators import LU
 
 Term = tuple[Value, list[str]]  # a tensor, and a label for each of its axes
 
@@ -102,31 +101,6 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
     return shapes.permute(x, [labels.index(label) for label in wanted])
 
 
-def _write_lu(loops: Loops, source: tirx.Buffer, lu: tirx.Buffer, pivots: tirx.Buffer) -> None:
-    """Writes the loops of Gaussian elimination with partial pivoting."""
-    count, rows, columns = source.shape
-    with loops.range(count, "b", parallel=True) as b:
-        with loops.range(rows) as i, loops.range(columns, "j") as j:
-            loops.store(lu, load(source, b, i, j), b, i, j)
-        with loops.range(pivots.shape[1], "k") as k:
-            loops.store(pivots, as_expr(k), b, k)
-            with loops.range(rows - k) as i:
-                best = tirx.abs(load(lu, b, load(pivots, b, k), k))
-                with loops.when(tirx.abs(load(lu, b, k + i, k)) > best):
-                    loops.store(pivots, as_expr(k + i), b, k)
-            held = loops.local("held", str(source.dtype))
-            with loops.range(columns, "j") as j:
-                loops.store(held, load(lu, b, k, j), 0)
-                loops.store(lu, load(lu, b, load(pivots, b, k), j), b, k, j)
-                loops.store(lu, load(held, 0), b, load(pivots, b, k), j)
-            with loops.when(tirx.abs(load(lu, b, k, k)) > 0), loops.range(rows - k - 1) as i:
-                row = k + 1 + i
-                loops.store(lu, load(lu, b, row, k) / load(lu, b, k, k), b, row, k)
-                with loops.range(columns - k - 1, "j") as j:
-                    change = load(lu, b, row, k) * load(lu, b, k, k + 1 + j)
-                    loops.store(lu, load(lu, b, row, k + 1 + j) - change, b, row, k + 1 + j)
-
-
 def lu_factor(x: Value) -> tuple[Value, Value]:
     """Returns L and U in one matrix as LAPACK does, and the 0-based pivot row of each step."""
     wide = widen(x)
@@ -134,8 +108,8 @@ def lu_factor(x: Value) -> tuple[Value, Value]:
     stacked, steps = (numel(batch), rows, columns), shapes.min_dim(rows, columns)
     if is_empty(stacked):
         return x, shapes.full((*batch, steps), 0, "int64")
-    results = [(stacked, dtype(wide)), ((stacked[0], steps), "int64")]
-    lu, pivots = custom_kernel("lu_factor", [shapes.reshape(wide, stacked)], results, _write_lu)
+    results = emit(LU(shapes.reshape(wide, stacked)))
+    lu, pivots = results[0], results[1]
     return cast(shapes.reshape(lu, shape(wide)), dtype(x)), shapes.reshape(pivots, (*batch, steps))
 
 

@@ -5,6 +5,7 @@ from tessera_tvm.schedules.families.attention import ATTENTION
 from tessera_tvm.schedules.families.check import CHECK
 from tessera_tvm.schedules.families.concat import CONCAT
 from tessera_tvm.schedules.families.direct import DENSE, DEPTHWISE, PLANAR
+from tessera_tvm.schedules.families.factorization import FACTORIZATION
 from tessera_tvm.schedules.families.fallback import FALLBACK
 from tessera_tvm.schedules.families.fft import FOURIER
 from tessera_tvm.schedules.families.gemm import CONVOLUTION, MATMUL, SKINNY_MATMUL

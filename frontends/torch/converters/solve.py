@@ -11,7 +11,7 @@ from tessera_tvm.frontends.ops.reduction import reduce
 from tessera_tvm.frontends.torch.decompose import decomposes
 from tessera_tvm.frontends.torch.table import Call, aten, converts
 from tessera_tvm.frontends.torch.tensors import dtype_name
-from tessera_tvm.ir.builder import shape
+from tessera_tvm.ir.builder import rank, shape
 from tessera_tvm.ir.types import Value
 
 
@@ -42,18 +42,21 @@ def _status(failed: Value, name: str, check: bool) -> Value:
 converts(aten.linalg_det, aten.det)(linalg.determinant)
 
 
+def _lu_results(lu: Value, pivots: Value, check: bool) -> tuple[Value, Value, Value]:
+    status = _status(P.eq(linalg.diagonal(lu), 0), "linalg.lu_factor", check)
+    return lu, P.cast(P.add(pivots, 1), "int32"), status
+
+
 @converts(aten.linalg_lu_factor_ex)
 def lu_factor(x: Value, *, check_errors: bool) -> tuple[Value, Value, Value]:
-    lu, pivots = linalg.lu_factor(x)
-    status = _status(P.eq(linalg.diagonal(lu), 0), "linalg.lu_factor", check_errors)
-    return lu, P.cast(P.add(pivots, 1), "int32"), status
+    return _lu_results(*linalg.lu_factor(x), check_errors)
 
 
 @converts(aten.linalg_cholesky_ex)
 def cholesky(x: Value, *, upper: bool, check_errors: bool) -> tuple[Value, Value]:
-    factor = solve.cholesky(_transposed(x, upper))
+    factor = solve.cholesky(x, upper=upper)
     failed = R.logical_not(P.gt(linalg.diagonal(factor), 0))
-    return _transposed(factor, upper), _status(failed, "linalg.cholesky", check_errors)
+    return factor, _status(failed, "linalg.cholesky", check_errors)
 
 
 @converts(aten.linalg_solve_triangular)
@@ -84,36 +87,29 @@ def lu(x: Tensor, *, pivot: bool = True) -> tuple[Tensor, ...]:
     return torch.lu_unpack(*torch.linalg.lu_factor_ex(x, pivot=pivot)[:2])
 
 
-@decomposes(aten.linalg_lu_solve)
-def lu_solve(
-    lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoint: bool = False
-) -> Tensor:
-    if not left:
-        return lu_solve(lu, pivots, b.mT, adjoint=not adjoint).mT
-    swaps, divide = torch.lu_unpack(lu, pivots, False)[0], torch.linalg.solve_triangular
-    if adjoint:
-        return swaps @ divide(lu.mT, divide(lu.mT, b, upper=False), upper=True, unitriangular=True)
-    return divide(lu, divide(lu, swaps.mT @ b, upper=False, unitriangular=True), upper=True)
+@converts(aten.linalg_lu_solve)
+def lu_solve(lu: Value, pivots: Value, b: Value, *, left: bool, adjoint: bool) -> Value:
+    pivots = indexing.checked(P.sub(pivots, 1), shape(lu)[-1], wrap=False)
+    x = solve.lu_solve(lu, pivots, _transposed(b, not left), transposed=adjoint == left)
+    return _transposed(x, not left)
 
 
-@decomposes(aten._linalg_solve_ex)
+@converts(aten._linalg_solve_ex)
 def solve_general(
-    a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False
-) -> tuple[Tensor, ...]:
-    lu, pivots, status = torch.linalg.lu_factor_ex(a, check_errors=check_errors)
-    if b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1]):
-        return lu_solve(lu, pivots, b[..., None], left=left)[..., 0], lu, pivots, status
-    return lu_solve(lu, pivots, b, left=left), lu, pivots, status
+    a: Value, b: Value, *, left: bool, check_errors: bool, call: Call
+) -> tuple[Value, ...]:
+    lu, pivots = linalg.lu_factor(a)
+    is_vector = rank(b) == 1 or len(call.shape) < max(rank(a), rank(b))
+    right = shapes.unsqueeze(b, -1) if is_vector else b
+    x = solve.lu_solve(lu, pivots, _transposed(right, not left), transposed=not left)
+    x = shapes.reshape(_transposed(x, not left), call.shape)
+    return x, *_lu_results(lu, pivots, check_errors)
 
 
-def _identity_like(x: Tensor) -> Tensor:
-    return torch.eye(x.shape[-1], dtype=x.dtype).expand(x.shape)
-
-
-@decomposes(aten.linalg_inv_ex)
-def inverse(x: Tensor, *, check_errors: bool = False) -> tuple[Tensor, ...]:
-    result, _, _, status = solve_general(x, _identity_like(x), check_errors=check_errors)
-    return result, status
+@converts(aten.linalg_inv_ex)
+def inverse(x: Value, *, check_errors: bool) -> tuple[Value, Value]:
+    lu, pivots = linalg.lu_factor(x)
+    return solve.lu_inverse(lu, pivots), _lu_results(lu, pivots, check_errors)[2]
 
 
 @decomposes(aten.triangular_solve)
@@ -136,9 +132,9 @@ def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
     return divide(lower.mT, divide(lower, b, upper=False), upper=True)
 
 
-@decomposes(aten.cholesky_inverse)
-def cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
-    return cholesky_solve(_identity_like(factor), factor, upper)
+@converts(aten.cholesky_inverse)
+def cholesky_inverse(factor: Value, upper: bool) -> Value:
+    return solve.cholesky_inverse(_transposed(factor, upper))
 
 
 @decomposes(aten._linalg_slogdet)
