@@ -30,6 +30,7 @@ from tessera_tvm.passes.sanitize import (
     collectives,
     conv_transpose,
     dtypes,
+    experts,
     guards,
     indices,
     sizes,
@@ -42,6 +43,8 @@ from tessera_tvm.passes.schedule import (
     decompose,
     direct,
     fft,
+    grouped_matmul,
+    indexing,
     layout,
     legalize,
     memory,
@@ -65,7 +68,15 @@ SANITIZE = (
         "sanitize",
         0,
         rules_of(
-            sizes, canonicalize, dtypes, statistics, indices, guards, collectives, conv_transpose
+            sizes,
+            canonicalize,
+            dtypes,
+            statistics,
+            indices,
+            guards,
+            experts,
+            collectives,
+            conv_transpose,
         ),
     ),
 )
@@ -85,10 +96,11 @@ LEVELS: dict[str, tuple[Step, ...]] = {
         Step(
             "decompose",
             0,
-            rules_of(transposed, decompose, cpu_attention),
+            rules_of(transposed, decompose, cpu_attention, grouped_matmul),
             choices=decompose.CHOICES,
         ),
         Step("channels_last", 2, (*_CLEANUP, *rules_of(layout))),
+        Step("index_operators", 2, (*_CLEANUP, *rules_of(indexing)), targets=(CpuTarget,)),
         Step("winograd", 2, (*_CLEANUP, *rules_of(winograd)), targets=(CpuTarget,)),
         Step("direct_convolutions", 2, (*_CLEANUP, *rules_of(direct)), targets=(CpuTarget,)),
         Step(

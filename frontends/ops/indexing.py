@@ -10,8 +10,12 @@ from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.positions import wrap_negative
 from tessera_tvm.frontends.ops.promotion import add, cast, ge, lt, mul
 from tessera_tvm.ir import ops
-from tessera_tvm.ir.builder import dtype, emit, rank, read_sizes, shape
-from tessera_tvm.ir.types import Dim, Value, is_empty, numel
+from tessera_tvm.ir.builder import dtype, emit, producer, rank, read_sizes, shape, shape_at_rank
+from tessera_tvm.ir.graph import with_args
+from tessera_tvm.ir.types import Dim, Value, is_empty, is_one, matching_axes, numel, same_shape
+
+# The elementwise operators that exporters put between an index and its `expand`.
+_ARITHMETIC = ("astype", "add", "subtract", "multiply", "floor_mod", "minimum", "maximum")
 
 
 def checked(index: Value, size: Dim, *, wrap: bool = True) -> Value:
@@ -19,14 +23,45 @@ def checked(index: Value, size: Dim, *, wrap: bool = True) -> Value:
 
     Negative indices count from the end if `wrap` is set, and are an error otherwise.
     """
-    index = cast(index, "int64")
+    index = emit(index)
     if is_empty(shape(index)):
-        return index
+        return cast(index, "int64")
+    if (view := producer(index, "reshape")) is not None:  # a check of its source needs no division
+        return shapes.reshape(checked(view.args[0], size, wrap=wrap), shape(index))
+    index = cast(index, "int64")
     ok = R.logical_and(ge(index, -size if wrap else 0), lt(index, size))
     message = f"index {{value}} is out of range for an axis of size {shapes.spelled(size)}"
     hint = "check the indices that are passed to the model, such as token ids and positions"
     index = emit(ops.check(index, ok, code="E_ILLEGAL_ADDRESS", message=message, hint=hint))
     return wrap_negative(index, size) if wrap else index
+
+
+def unbroadcast(index: Value, depth: int = 5) -> Value:
+    """Returns a tensor of the same rank that broadcasts to `index`, and is as small as is evident.
+
+    It looks through at most `depth` operators for a broadcast.
+    """
+    index = emit(index)
+    if not depth or is_empty(shape(index)):
+        return index
+    if (call := producer(index, "broadcast_to")) is not None:
+        source = unbroadcast(call.args[0], depth - 1)
+        return shapes.reshape(source, shape_at_rank(source, rank(index)))
+    if (call := producer(index, *_ARITHMETIC)) is not None:
+        operands = [unbroadcast(x, depth - 1) for x in call.args]
+        unchanged = all(x.same_as(old) for x, old in zip(operands, call.args, strict=True))
+        return index if unchanged else emit(with_args(call, *operands))
+    if (call := producer(index, "reshape")) is None:
+        return index
+    source, whole, sizes = unbroadcast(call.args[0], depth - 1), shape(call.args[0]), []
+    for theirs, ours in matching_axes(whole, shape(index)):
+        if same_shape(shape(source)[theirs], whole[theirs]):
+            sizes += shape(index)[ours]
+        elif is_one(numel(shape(source)[theirs])):
+            sizes += [1] * len(shape(index)[ours])
+        else:
+            return index
+    return shapes.reshape(source, sizes)
 
 
 def require(ok: Value, message: str, *, code: str, hint: str) -> None:
@@ -75,8 +110,16 @@ def lookup_elements(x: Value, index: Value, axis: int) -> Value:
 
 def gather_elements(x: Value, index: Value, axis: int, *, wrap: bool = True) -> Value:
     """Computes `y[i, j] = x[index[i, j], j]` for axis 0. `index` may be smaller on other axes."""
-    x = emit(x)
-    return lookup_elements(x, checked(index, shape(x)[axis], wrap=wrap), axis)
+    x, index = emit(x), emit(index)
+    axis, sizes = axis % rank(x), shape(index)
+    index = checked(unbroadcast(index), shape(x)[axis], wrap=wrap)
+    split = rank(x)  # whole rows of the axes from here on are gathered
+    while split > axis + 1 and is_one(shape(index)[split - 1]):
+        split -= 1
+        x = shapes.narrow(x, split, 0, sizes[split])
+    index = shapes.broadcast_to(shapes.reshape(index, shape(index)[:split]), sizes[:split])
+    rows = shapes.reshape(x, (numel(shape(x)[:split]), *sizes[split:]))
+    return lookup(rows, element_offsets(shape(x)[:split], index, axis), 0)
 
 
 class Selection:

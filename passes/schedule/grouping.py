@@ -134,13 +134,21 @@ def _uses_by(graph: Graph, user: ir.Var, var: ir.Var, uses: _Uses) -> Iterator[_
             indices = (use.indices, _broadcast_axes(var)) if grows else use.indices
             yield _Use(use.kernel, indices, use.repeated or grows)
         elif is_pointwise(call):
-            repeats = name in ("take", movement.WINDOWS.name)
-            yield _Use(use.kernel, (use.indices, user), use.repeated or repeats)
+            yield _Use(use.kernel, (use.indices, user), use.repeated or _repeats(call, var))
         else:
             arguments = call.args[0].fields if isinstance(call.args[0], ir.Tuple) else call.args
             for slot in (n for n, arg in enumerate(arguments) if arg.same_as(var)):
                 inlined = family.inlined is None or slot in family.inlined
                 yield _Use(use.kernel, (user, slot)) if inlined else None
+
+
+def _repeats(call: ir.Call, operand: ir.Var) -> bool:
+    """Tells whether a data movement operator may read an element of an operand many times."""
+    if op_name(call) != "take":
+        return op_name(call) == movement.WINDOWS.name
+    source, indices = call.args
+    once = same_dim(numel(type_shape(indices.ty)), numel(type_shape(call.ty)))
+    return operand.same_as(source) or not once
 
 
 def _broadcast_axes(var: ir.Var) -> tuple[bool, ...]:

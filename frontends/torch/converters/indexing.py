@@ -1,6 +1,6 @@
 """Gathers and scatters. PyTorch indexes a 0-d tensor as if it had one axis."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tessera_tvm.frontends.ops import indexing, reduction, scatter, shapes, sorting
 from tessera_tvm.frontends.ops import promotion as P
@@ -9,9 +9,9 @@ from tessera_tvm.frontends.ops.shapes import at_least_1d
 from tessera_tvm.frontends.torch.converters.views import storage_positions
 from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
 from tessera_tvm.ir.builder import dtype, rank, shape
-from tessera_tvm.ir.types import Dim, Value, is_empty, is_float, is_one, numel
+from tessera_tvm.ir.types import Dim, Value, is_empty, is_one, numel
 
-_REDUCTIONS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min", "mean": "sum"}
+_REDUCTIONS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
 
 
 def _is_mask(index: Value | None) -> bool:
@@ -93,25 +93,8 @@ def masked_scatter(x: Value, mask: Value, source: Value, *, call: Call) -> Value
     return P.where(mask, indexing.take(padded, positions, 0, wrap=False), x)
 
 
-def _scatter_reduce(
-    x: Value,
-    updates: Value,
-    reduce: str | None,
-    include_self: bool,
-    write: Callable[[Value, Value, str | None], Value],
-) -> Value:
-    """Applies one of PyTorch's reductions, through the plain scatter `write(x, updates, kind)`."""
-    kind = _REDUCTIONS.get(reduce, reduce) if reduce else None
-    start = x
-    if kind and not include_self:
-        neutral = shapes.full(shape(updates), reduction.identity(kind, dtype(x)), dtype(x))
-        start = write(x, neutral, None)
-    total = write(start, updates, kind)
-    if reduce != "mean":
-        return total
-    ones = shapes.full(shape(updates), 1, "int64")
-    counts = write(shapes.full(shape(x), int(include_self), "int64"), ones, "sum")
-    return (P.div if is_float(dtype(x)) else P.floor_div)(total, P.maximum(counts, 1))
+def _reduction(name: str | None) -> str | None:
+    return _REDUCTIONS.get(name, name) if name else None
 
 
 @converts(aten.scatter_reduce.two)
@@ -131,12 +114,9 @@ def scatter_elements(
     index, source = at_least_1d(index), P.cast(source, call.dtype)
     for axis, size in enumerate(shape(index) if rank(source) else ()):
         source = shapes.narrow(source, axis, 0, size)
-
-    def write(target: Value, updates: Value, kind: str | None) -> Value:
-        return scatter.scatter_elements(target, index, updates, dim, kind, wrap=False)
-
-    updates = shapes.broadcast_to(source, shape(index))
-    y = _scatter_reduce(at_least_1d(x), updates, reduce, include_self, write)
+    x, updates = at_least_1d(x), shapes.broadcast_to(source, shape(index))
+    destinations = scatter.Destinations.of_elements(shape(x), index, dim, wrap=False)
+    y = destinations.write(x, updates, _reduction(reduce), include_self)
     return shapes.reshape(y, call.shape)
 
 
@@ -158,11 +138,9 @@ def index_copy(
     target = at_least_1d(x)
     axis = dim % rank(target)
     positions = indexing.checked(index, shape(target)[axis], wrap=False)
-
-    def write(target: Value, updates: Value, kind: str | None) -> Value:
-        return scatter.scatter(target, positions, updates, axis, kind)
-
-    return shapes.reshape(_scatter_reduce(target, source, reduce, include_self, write), shape(x))
+    destinations = scatter.Destinations.along(shape(target), positions, axis)
+    y = destinations.write(target, source, _reduction(reduce), include_self)
+    return shapes.reshape(y, shape(x))
 
 
 @converts(aten.index_add.default)

@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
-
-from tvm import tirx
 
 from tessera_tvm.frontends.ops import indexing, linalg, shapes
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.ops.reduction import scan
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import BY_NAME, Call, Converter, aten, converts
-from tessera_tvm.ir.builder import dtype, rank, read_sizes, shape
+from tessera_tvm.ir.builder import dtype, rank, shape
 from tessera_tvm.ir.types import Dim, Value, is_empty, is_one, numel
 from tessera_tvm.schedules.families.attention import fused_attention
+from tessera_tvm.schedules.families.grouped_matmul import grouped_matmul
 
 converts(aten.matmul, aten.mm.default, aten.bmm.default)(linalg.matmul)
 converts(aten.mv, aten.dot, aten.vdot)(linalg.matmul)
@@ -40,17 +37,9 @@ def grouped_mm(x: Value, weights: Value, ends: Value | None) -> Value:
     """Multiplies each run of rows, up to its `ends`, by its own matrix. Later rows give zeros."""
     if ends is None:
         return linalg.matmul(x, weights)
-    if (rank(x), rank(weights)) != (2, 3) or not isinstance(count := shape(weights)[0], int):
+    if (rank(x), rank(weights)) != (2, 3) or not isinstance(shape(weights)[0], int):
         raise Unsupported("unless a matrix is multiplied by a fixed number of matrices")
-    rows = shape(x)[0]
-    edges = [0, *(tirx.Var(f"end{group}", "int64") for group in range(count))]
-    read_sizes(scan("max", indexing.checked(ends, rows + 1, wrap=False), 0), edges[1:])
-    results = [
-        linalg.matmul(shapes.narrow(x, 0, start, end - start), shapes.select(weights, 0, group))
-        for group, (start, end) in enumerate(pairwise(edges))
-    ]
-    spare = shapes.full((rows - edges[-1], shape(weights)[2]), 0, dtype(x))
-    return shapes.concat([*results, spare], 0)
+    return grouped_matmul(x, weights, indexing.checked(ends, shape(x)[0] + 1, wrap=False))
 
 
 BY_NAME["transformers::grouped_mm_fallback"] = Converter(grouped_mm)

@@ -1,42 +1,72 @@
-"""Decompositions of embedding bags, segment reductions and histograms."""
+"""Embedding bags, segment reductions and histograms."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from tvm.relax import op as R
 
+from tessera_tvm.frontends.ops import indexing, segments, shapes
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import along
+from tessera_tvm.frontends.ops.reduction import scan
 from tessera_tvm.frontends.torch.decompose import decomposes
-from tessera_tvm.frontends.torch.table import aten
+from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.ir import ops
+from tessera_tvm.ir.builder import dtype, emit, rank, shape, size_tensor
+from tessera_tvm.ir.combiners import identity
+from tessera_tvm.ir.types import Dim, Value, is_empty
 
 
-@decomposes(aten._embedding_bag, aten._embedding_bag_forward_only)
+def _bag_edges(offsets: Value, count: Dim, include_last: bool) -> Value:
+    """Checks the offsets of bags among `count` indices, and appends the last bag's end."""
+    offsets = P.cast(offsets, "int64")
+    (length,), zero = shape(offsets), size_tensor([0])
+    earlier = shapes.narrow(shapes.concat([zero, offsets], 0), 0, 0, length)
+    limits = P.where(P.eq(shapes.iota(length), 0), zero, count)
+    offsets = ops.check(
+        offsets,
+        R.logical_and(P.ge(offsets, earlier), P.le(offsets, limits)),
+        code="E_ILLEGAL_ADDRESS",
+        message="the offset {value} of a bag is out of range",
+        hint="offsets must start at 0, never decrease, and stay within the indices",
+    )
+    return emit(offsets) if include_last else shapes.concat([offsets, size_tensor([count])], 0)
+
+
+@converts(aten._embedding_bag, aten._embedding_bag_forward_only)
 def embedding_bag(
-    weight: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
-    _scale_gradient: bool = False,
-    mode: int = 0,
-    _sparse: bool = False,
-    factors: Tensor | None = None,
-    include_last_offset: bool = False,
-    padding_index: int = -1,
-) -> tuple[Tensor, None, None, None]:
+    weight: Value,
+    indices: Value,
+    offsets: Value,
+    _scale_gradient: bool,
+    mode: int,
+    _sparse: bool,
+    factors: Value | None,
+    include_last_offset: bool,
+    padding_index: int,
+    *,
+    call: Call,
+) -> tuple[Value, None, None, None]:
     """Computes only the first result. The other three are used only by PyTorch's backward pass."""
-    count = offsets.shape[0] - include_last_offset
-    bags = torch.searchsorted(offsets.long(), torch.arange(indices.shape[0]), right=True) - 1
-    bags = torch.where(indices == padding_index, count, bags)  # padding goes to a spare bag
-    rows = F.embedding(indices, weight).to(torch.promote_types(weight.dtype, torch.float32))
-    rows = rows if factors is None else rows * factors[:, None]
-    empty = rows.new_zeros(count + 1, rows.shape[1])
-    if mode == 0:
-        reduced = empty.index_add(0, bags, rows)
-    else:
-        kind = ("mean", "amax")[mode - 1]
-        reduced = aten.index_reduce(empty, 0, bags, rows, kind, include_self=False)
-    return reduced[:count].to(weight.dtype), None, None, None
+    if is_empty(call.shape):
+        return shapes.full(call.shape, 0, call.dtype), None, None, None
+    edges = _bag_edges(offsets, shape(indices)[0], include_last_offset)
+    rows = P.widen(indexing.take(weight, indices, 0, wrap=False))
+    rows = rows if factors is None else P.mul(rows, shapes.align(along(factors, 0, 2), shape(rows)))
+    kind, counts = "max" if mode == 2 else "sum", segments.lengths(edges)
+    start = identity(kind, dtype(rows))
+    if padding_index >= 0:
+        kept = P.ne(P.cast(indices, "int64"), padding_index)
+        rows = P.where(along(kept, 0, 2), rows, start)
+        counts = segments.reduce("sum", P.cast(kept, "int64"), edges, 0)
+    bags, counts = segments.reduce(kind, rows, edges, start), along(counts, 0, 2)
+    if mode == 1:
+        bags = P.div(bags, P.maximum(counts, 1))
+    elif mode == 2:
+        bags = P.where(P.gt(counts, 0), bags, 0)
+    return shapes.reshape(P.cast(bags, call.dtype), call.shape), None, None, None
 
 
 @decomposes(aten.embedding_renorm)
@@ -47,34 +77,29 @@ def embedding_renorm(weight: Tensor, indices: Tensor, most: float, order: float)
     return weight.index_put((indices.flatten(),), scaled)
 
 
-@decomposes(aten.segment_reduce)
+@converts(aten.segment_reduce)
 def segment_reduce(
-    data: Tensor,
+    data: Value,
     reduce: str,
     *,
-    lengths: Tensor | None = None,
-    offsets: Tensor | None = None,
-    axis: int = 0,
-    unsafe: bool = False,
-    initial: float | None = None,
-) -> Tensor:
-    axis %= data.ndim
-    offsets = offsets if lengths is None else F.pad(lengths.cumsum(-1), (1, 0))
-    assert offsets is not None  # PyTorch needs either lengths or offsets
-    edges = offsets.long()
-    positions = torch.arange(data.shape[axis]).expand(data.shape[: axis + 1])
-    trailing = (..., *[None] * (data.ndim - 1 - axis))
-    # The first and the last slot take whatever lies outside every segment.
-    slots = torch.searchsorted(edges, positions.contiguous(), right=True)[trailing]
-    start = {"max": -math.inf, "min": math.inf, "prod": 1}.get(reduce, 0)
-    sizes = (*data.shape[:axis], edges.shape[-1] + 1, *data.shape[axis + 1 :])
-    kind = {"max": "amax", "min": "amin", "mean": "sum"}.get(reduce, reduce)
-    totals = data.new_full(sizes, start if initial is None else initial)
-    totals = totals.scatter_reduce(axis, slots.expand(data.shape), data, kind)
-    totals = totals.narrow(axis, 1, edges.shape[-1] - 1)
-    if reduce != "mean":
-        return totals
-    return totals / edges.diff()[trailing].clamp(min=int(initial is not None))
+    lengths: Value | None,
+    offsets: Value | None,
+    axis: int,
+    unsafe: bool,
+    initial: float | None,
+    call: Call,
+) -> Value:
+    """Reduces along the last axis of `lengths` or `offsets`, which `axis` has to be."""
+    if lengths is not None:
+        ends = scan("sum", P.cast(lengths, "int64"), rank(lengths) - 1)
+        offsets = shapes.concat([shapes.full((*shape(ends)[:-1], 1), 0, "int64"), ends], -1)
+    edges, kind = P.cast(offsets, "int64"), "sum" if reduce == "mean" else reduce
+    start = identity(kind, dtype(data)) if initial is None else initial
+    totals = segments.reduce(kind, P.widen(data), edges, start)
+    if reduce == "mean":
+        counts = P.maximum(segments.lengths(edges), int(initial is not None))
+        totals = P.div(totals, shapes.align(along(counts, 0, rank(data)), shape(totals)))
+    return shapes.reshape(P.cast(totals, call.dtype), call.shape)
 
 
 def _limits(x: Tensor, given: Sequence[float] | None, margin: float) -> tuple[Tensor, Tensor]:

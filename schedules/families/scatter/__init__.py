@@ -1,10 +1,21 @@
-"""The `scatter` family: updates that are combined into a tensor at indices, in their order."""
+"""The families that combine updates into a tensor at positions, in order and without atomics.
 
-from tessera_tvm.schedules.families.scatter import gpu
+`direct_scatter` runs on a CPU. On a GPU, `scatter` replaces the loops of the operator's reference.
+The rule `scatter_as_segments` turns a scatter of many rows into a `segment_reduce`.
+"""
+
+from tessera_tvm.ir.types import numel
+from tessera_tvm.schedules.families.scatter import cpu, gpu, operators
 from tessera_tvm.schedules.family import Family
 
+DIRECT_SCATTER = Family(
+    "direct_scatter",
+    [operators.scatter.name],
+    cpu=cpu.IMPLEMENTATION,
+    reference=operators.reference,
+    epilogue=False,
+    flops=lambda call, shape_of: numel(shape_of(call.args[2].ty)),
+)
 SCATTER = Family(
-    "scatter",
-    meanings=[f"scatter.{kind}" for kind in ("last", "sum", "prod", "max", "min")],
-    gpu=gpu.IMPLEMENTATION,
+    "scatter", meanings=[f"scatter.{kind}" for kind in operators.KINDS], gpu=gpu.IMPLEMENTATION
 )

@@ -1,0 +1,128 @@
+"""Scatters, segment reductions, gathers and their guards match eager PyTorch on any plan."""
+
+import pytest
+import torch
+from torch.export import Dim
+from torch.nn import functional as F
+
+import tessera_tvm as tessera
+from tessera_tvm.errors import TesseraError
+from tests.family_kit import assert_plans_match_reference
+from tests.frontends.torch.kit import check, noise
+from tests.relax_kit import fired
+
+GPU = {"target": "cuda", "emulate": True}
+
+
+def ints(high, *shape):
+    return torch.randint(high, shape, generator=torch.Generator().manual_seed(high))
+
+
+def with_edge_values(x):
+    x.view(-1)[::97][:5] = torch.tensor([torch.nan, torch.inf, -torch.inf, -0.0, 1e-42])
+    return x
+
+
+def row_scatters(x, index, rows):
+    expanded = index[:, None].expand(-1, x.shape[1])
+    return (
+        x.index_add(0, index, rows * 2).relu(),
+        x.scatter(0, expanded, rows),
+        x.scatter_add(0, expanded, x[index.flip(0)]),
+        x.scatter_reduce(0, expanded, rows, "mean", include_self=False),
+        x.scatter_reduce(0, expanded, rows, "amax", include_self=False),
+        x.bfloat16().scatter(0, expanded, rows.bfloat16()),
+        (x > 0).scatter(0, expanded, rows > 0),
+    )
+
+
+def row_operands(size, count, width):
+    index = ints(size - 1, count)  # the last row gets no update
+    return noise(size, width), index, with_edge_values(noise(count, width))
+
+
+def test_rows_are_grouped_by_destination():
+    program = tessera.import_model(row_scatters, inputs := row_operands(50, 200, 75))
+    assert fired(program)["scatter_as_segments"] == 7
+    model = tessera.compile(program)
+    torch.testing.assert_close(model(*inputs), row_scatters(*inputs), equal_nan=True)
+    assert str(model.inspect("schedule")).count(" = counting_sort") == 1
+
+
+@pytest.mark.extended
+def test_rows_of_symbolic_size():
+    calls = [row_operands(*sizes) for sizes in ((50, 200, 75), (2, 300, 3), (900, 20, 32))]
+    sizes = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
+    check(row_scatters, *calls, dynamic_shapes=(sizes, {0: Dim.DYNAMIC}, sizes))
+
+
+def element_scatters(x, index, values):
+    return (
+        x.scatter_add(1, index, values),
+        x.scatter_reduce(1, index, values, "amin", include_self=False),
+        x.scatter(2, index[:, :, :7], values),  # an index that is smaller than x
+        x.scatter_reduce(1, index[:, :, :1].expand_as(values), values, "mean"),
+        x.scatter_add(1, index[:1].expand_as(values), values),
+        x.index_add(2, index[0, 0], x),
+        x.gather(1, index),
+        x.gather(1, index[:, :, :1].repeat(1, 1, 5)),
+        x.take_along_dim(index[:, :, :1], 1),
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, *(pytest.param(x, marks=pytest.mark.extended) for x in ({"opt_level": 0}, GPU))],
+    ids=["cpu", "reference", "gpu"],
+)
+def test_elements(options):
+    inputs = noise(3, 11, 37), ints(11, 3, 9, 37), with_edge_values(noise(3, 9, 37))
+    results = tessera.compile(element_scatters, inputs, **options)(*inputs)
+    torch.testing.assert_close(results, element_scatters(*inputs), equal_nan=True)
+
+
+def bags(table, index, offsets, factors):
+    return (
+        F.embedding_bag(index, table, offsets, mode="sum", per_sample_weights=factors),
+        F.embedding_bag(index, table, offsets, mode="mean", padding_idx=2),
+        F.embedding_bag(index, table, offsets, mode="max", padding_idx=2),
+        F.embedding_bag(index, table, offsets, mode="mean", include_last_offset=True),
+    )
+
+
+BAGS = noise(5, 70), ints(5, 30), torch.tensor([0, 0, 1, 2, 3, 4, 17, 30]), noise(30)
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param(GPU, marks=pytest.mark.extended)])
+def test_embedding_bags(options):
+    model = tessera.compile(bags, BAGS, **options)
+    torch.testing.assert_close(model(*BAGS), bags(*BAGS))
+    for position, offset in ((0, 1), (5, 2), (7, 31)):
+        offsets = BAGS[2].index_fill(0, torch.tensor(position), offset)
+        with pytest.raises(TesseraError, match="of a bag is out of range"):
+            model(*BAGS[:2], offsets, BAGS[3])
+
+
+def sums(x, index, rows):
+    return x.index_add(0, index, rows), rows.scatter_add(0, index[:, None] + rows.long() * 0, rows)
+
+
+def test_bits_and_the_first_bad_index_do_not_depend_on_threads():
+    inputs = noise(70, 40), ints(70, 40_000), noise(40_000, 40)
+    program = tessera.import_model(sums, inputs)
+    assert fired(program)["check_without_copy"] == 1
+    bad = inputs[1].index_put((torch.tensor([25_001, 39_999]),), torch.tensor([-5, -7]))
+    for threads in (1, 5):
+        model = tessera.compile(program, threads=threads)
+        torch.testing.assert_close(model(*inputs), sums(*inputs), rtol=0, atol=0)
+        with pytest.raises(TesseraError, match="index -5 is out of range"):
+            model(inputs[0], bad, inputs[2])
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("family", "count"), [("segment_reduce", 300), ("counting_sort", 40_000), ("direct_scatter", 5)]
+)
+def test_every_plan_matches_the_reference(family, count):
+    inputs = noise(100, 37), ints(100, count), noise(count, 37)
+    assert_plans_match_reference(family, lambda x, i, rows: x.index_add(0, i, rows), *inputs)
