@@ -48,8 +48,10 @@ from tessera_tvm.passes.schedule import (
     layout,
     legalize,
     memory,
+    norm_layout,
     outline,
     packing,
+    pairing,
     plans,
     strided_matmul,
     tiling,
@@ -92,6 +94,7 @@ LEVELS: dict[str, tuple[Step, ...]] = {
         Step("lower_precision", 0, transform=precision.lower_precision),
     ),
     "schedule": (
+        Step("pair_reductions", 2, rules_of(pairing), targets=(CpuTarget,)),
         Step("lower_fft", 0, rules_of(fft), choices=(fft.CHOICE,)),
         Step(
             "decompose",
@@ -99,7 +102,7 @@ LEVELS: dict[str, tuple[Step, ...]] = {
             rules_of(transposed, decompose, cpu_attention, grouped_matmul),
             choices=decompose.CHOICES,
         ),
-        Step("channels_last", 2, (*_CLEANUP, *rules_of(layout))),
+        Step("channels_last", 2, (*_CLEANUP, *rules_of(layout, norm_layout))),
         Step("index_operators", 2, (*_CLEANUP, *rules_of(indexing)), targets=(CpuTarget,)),
         Step("winograd", 2, (*_CLEANUP, *rules_of(winograd)), targets=(CpuTarget,)),
         Step("direct_convolutions", 2, (*_CLEANUP, *rules_of(direct)), targets=(CpuTarget,)),

@@ -2,13 +2,24 @@
 
 from collections.abc import Sequence
 
+from tvm import ir
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.positions import along
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
-from tessera_tvm.ir.types import Value, as_expr, numel, same_shape
+from tessera_tvm.ir.types import (
+    Dim,
+    Value,
+    is_empty,
+    is_one,
+    is_static,
+    numel,
+    same_dim,
+    same_shape,
+)
+from tessera_tvm.schedules.families.reduction import statistics
 
 
 def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
@@ -49,17 +60,52 @@ def batch_norm(
 
 
 def group_norm(
-    x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float
+    x: Value, groups: Dim, weight: Value | None, bias: Value | None, eps: float
 ) -> Value:
     """Normalizes each group of channels. The weight and the bias have one element per channel."""
     x = emit(x)
+    gamma, beta = (
+        shapes.full(shape(x)[1:2], default, dtype(x)) if given is None else given
+        for given, default in ((weight, 1), (bias, 0))
+    )
+    fits = rank(x) > 2 and is_static([groups, shape(x)[1]]) and not is_empty(shape(x))
+    if not fits or {dtype(gamma), dtype(beta)} != {dtype(x)}:
+        return decomposed_group_norm(x, groups, gamma, beta, eps)
+    return emit(R.nn.group_norm(x, gamma, beta, groups, 1, list(range(2, rank(x))), eps))
+
+
+def is_plain_group_norm(call: ir.Call) -> bool:
+    """Tells whether a call of `nn.group_norm` has the form that `group_norm` gives."""
+    attrs, count = call.attrs, rank(call)
+    axes = [axis % count for axis in (attrs.channel_axis, *attrs.axes)]
+    return bool(attrs.center and attrs.scale) and axes == list(range(1, count))
+
+
+def decomposed_group_norm(x: Value, groups: Dim, gamma: Value, beta: Value, eps: float) -> Value:
+    """Computes a group norm as statistics, and then arithmetic that is elementwise on `x` itself.
+
+    That arithmetic works in any layout, and fuses with whatever follows it.
+    """
+    if is_empty(shape(x)):
+        return x
     batch, channels, *rest = shape(x)
-    rows = [as_expr(size) for size in (batch, groups, channels // groups * numel(rest))]
-    grouped = emit(R.reshape(P.widen(x), rows))
-    mean, variance = moments(grouped, [2])
-    normal = P.mul(P.sub(grouped, mean), P.div(1, R.sqrt(P.add(variance, eps))))
-    weight, bias = (p if p is None else along(p, 1, rank(x)) for p in (weight, bias))
-    return _affine(emit(R.reshape(normal, x.ty.shape)), weight, bias, dtype(x))
+    members = 1 if same_dim(channels, groups) else channels // groups
+    if is_one(members) and rest:
+        mean, variance = statistics.moments(x, range(2, rank(x)))
+    else:
+        rows = shapes.reshape(x, (batch, groups, members * numel(rest)))
+        mean, variance = statistics.moments(rows, [2])
+
+    def per_channel(statistic: Value) -> Value:
+        column = shapes.reshape(statistic, (batch, groups, 1))
+        repeated = shapes.broadcast_to(column, (batch, groups, members))
+        return shapes.reshape(repeated, (batch, channels, *[1] * len(rest)))
+
+    scale = P.div(1, R.sqrt(P.add(per_channel(variance), eps)))
+    # Negating the repeated mean makes it a stored tensor, which is read a vector at a time.
+    centred = P.add(P.widen(x), R.negative(per_channel(mean)))
+    scale = P.mul(scale, along(gamma, 1, rank(x)))
+    return _affine(centred, scale, along(beta, 1, rank(x)), dtype(x))
 
 
 def instance_norm(x: Value, weight: Value | None, bias: Value | None, eps: float) -> Value:

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
-from tvm import tirx
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.promotion import add, cast, eq, ne, sub, where, widen
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
-from tessera_tvm.ir.combiners import combine, identity
-from tessera_tvm.ir.loops import Loops, Variable, custom_kernel, load
-from tessera_tvm.ir.types import Value, is_empty, is_float, is_one, working_dtype
+from tessera_tvm.ir.combiners import identity
+from tessera_tvm.ir.types import Value, highest, is_empty, is_float, is_one, working_dtype
+from tessera_tvm.schedules.families.scan.operator import CUMULATIVE
 
 
 def reduce(kind: str, x: Value, axes: Sequence[int] | None, keepdims: bool = False) -> Value:
@@ -26,6 +25,13 @@ def reduce(kind: str, x: Value, axes: Sequence[int] | None, keepdims: bool = Fal
     return emit(getattr(R, kind)(x, list(chosen), keepdims))
 
 
+def positions_along(x: Value, axis: int) -> Value:
+    """Returns each element's position along `axis`, in int32 if that is known to hold them."""
+    size = shape(x)[axis]
+    fits = isinstance(size, int) and size <= highest("int32")
+    return cast(shapes.iota(size, rank(x) - 1 - axis), "int32" if fits else "int64")
+
+
 def arg_reduce(
     kind: str, x: Value, axis: int, keepdims: bool = False, *, last: bool = False
 ) -> Value:
@@ -36,8 +42,8 @@ def arg_reduce(
     found = eq(x, reduce(kind, x, [axis], True))
     if is_float(dtype(x)):
         found = R.logical_or(found, ne(x, x))
-    candidates = where(found, shapes.iota(size, rank(x) - 1 - axis), 0 if last else size - 1)
-    return reduce("max" if last else "min", candidates, [axis], keepdims)
+    candidates = where(found, positions_along(x, axis), 0 if last else size - 1)
+    return cast(reduce("max" if last else "min", candidates, [axis], keepdims), "int64")
 
 
 def log_sum_exp(x: Value, axes: Sequence[int] | None, keepdims: bool = False) -> Value:
@@ -58,20 +64,5 @@ def scan(kind: str, x: Value, axis: int) -> Value:
     x = emit(x)
     if rank(x) == 0 or is_empty(shape(x)):
         return x
-    sizes = outer, size, inner = shapes.around(shape(x), axis % rank(x))
-    working = loop_dtype(dtype(x))
-    # A long float32 sum drifts; PyTorch too keeps the running value in float64.
-    accumulator = "float64" if is_float(working) else working
-
-    def write(loops: Loops, source: tirx.Buffer, result: tirx.Buffer) -> None:
-        with loops.range(outer, "o", parallel=True) as o, loops.range(inner, "j") as j:
-            total = Variable(loops, "total", tirx.const(identity(kind, accumulator), accumulator))
-            with loops.range(size) as i:
-                value = tirx.Cast(accumulator, load(source, o, i, j))
-                total.set(combine(kind, total.get(), value))
-                loops.store(result, tirx.Cast(working, total.get()), o, i, j)
-
-    operand = shapes.reshape(cast(x, working), sizes)
-    name = f"running_{kind}"
-    (result,) = custom_kernel(name, [operand], [(sizes, working)], write, f"scan.{kind}")
-    return cast(shapes.reshape(result, shape(x)), dtype(x))
+    working = cast(x, loop_dtype(dtype(x)))
+    return cast(CUMULATIVE(working, kind=kind, axis=axis % rank(x)), dtype(x))

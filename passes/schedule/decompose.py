@@ -6,6 +6,8 @@ Below opt level 2 every reference is used, so those levels can serve to check th
 from tvm import ir
 from tvm.relax import op as R
 
+from tessera_tvm.base.target import CpuTarget
+from tessera_tvm.frontends.ops.normalization import decomposed_group_norm, is_plain_group_norm
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, shape
 from tessera_tvm.ir.graph import op_name
@@ -50,9 +52,22 @@ def use_reference(call: ir.Call) -> Value | None:
     return reference_for(call)
 
 
+@rule("nn.group_norm", required=True)
+def decompose_group_norm(call: ir.Call) -> Value | None:
+    if not is_plain_group_norm(call):
+        return None
+    x, gamma, beta = call.args
+    return decomposed_group_norm(x, int(call.attrs.num_groups), gamma, beta, call.attrs.epsilon)
+
+
 @rule("sum", "mean", "max", "min")
 def split_long_reduction(call: ir.Call) -> Value | None:
-    """Splits a long reduction to one element into two steps, so that threads can share it."""
+    """Splits a long reduction to one element into two steps, so that threads can share it.
+
+    A CPU's kernel does that itself, except under strict numerics, where it must match a GPU's.
+    """
+    if isinstance(context().target, CpuTarget) and not context().target.strict:
+        return None
     (x,) = call.args
     count, single = numel(shape(x)), is_one(numel(shape(call)))
     if context().opt_level < 2 or not (

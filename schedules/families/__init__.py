@@ -15,10 +15,10 @@ from tessera_tvm.schedules.families.grouped_matmul import GROUPED_MATMUL
 from tessera_tvm.schedules.families.nonzero import NONZERO
 from tessera_tvm.schedules.families.pointwise import POINTWISE
 from tessera_tvm.schedules.families.recurrent import RECURRENT
-from tessera_tvm.schedules.families.reduction import GEMV, REDUCTION, WINDOW
+from tessera_tvm.schedules.families.reduction import GEMV, REDUCTION, STATISTICS, WINDOW
 from tessera_tvm.schedules.families.resample import RESAMPLE
 from tessera_tvm.schedules.families.rows import ROWS
-from tessera_tvm.schedules.families.scan import SCAN
+from tessera_tvm.schedules.families.scan import CUMULATIVE, SCAN
 from tessera_tvm.schedules.families.scatter import DIRECT_SCATTER, SCATTER
 from tessera_tvm.schedules.families.search import SEARCH
 from tessera_tvm.schedules.families.segments import SEGMENT_REDUCE

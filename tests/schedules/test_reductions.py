@@ -94,7 +94,7 @@ def test_one_long_reduction_is_shared_between_threads():
     def totals(x):
         return R.sum(x), R.mean(x), R.max(x)
 
-    assert fired(module_of(totals, x))["split_long_reduction"] == 3
+    assert fired(module_of(totals, x), target="cuda")["split_long_reduction"] == 3
     np.testing.assert_allclose(
         run(totals, x), [x.sum(dtype="f8"), x.mean(dtype="f8"), x.max()], 1e-6
     )

@@ -6,9 +6,15 @@ from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import shapes
-from tessera_tvm.frontends.ops.reduction import arg_reduce, log_sum_exp, reduce, scan
+from tessera_tvm.frontends.ops.reduction import (
+    arg_reduce,
+    log_sum_exp,
+    positions_along,
+    reduce,
+    scan,
+)
 from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
-from tessera_tvm.ir.builder import dtype, rank, shape
+from tessera_tvm.ir.builder import rank, shape
 from tessera_tvm.ir.types import Value, numel
 
 Axes = Sequence[int] | int | None
@@ -59,9 +65,9 @@ def _extremum(kind: str) -> None:
     def running(x: Value, dim: int) -> tuple[Value, Value]:
         if rank(x) == 0:
             return x, P.cast(0, "int64")
-        values, steps = scan(kind, x, dim), shapes.iota(shape(x)[dim], rank(x) - 1 - dim % rank(x))
+        values, steps = scan(kind, x, dim), positions_along(x, dim % rank(x))
         record = R.logical_or(P.eq(x, values), P.ne(x, x))
-        return values, scan("max", P.where(record, steps, 0), dim)
+        return values, P.cast(scan("max", P.where(record, steps, 0), dim), "int64")
 
 
 _reduction("sum", aten.sum.default, aten.sum.dim_IntList)
@@ -84,9 +90,12 @@ def variance(
     axes, wide = _axes(dim), P.widen(x)
     centred = P.sub(wide, reduce("mean", wide, axes, True))
     count = numel(shape(x) if axes is None or rank(x) == 0 else [shape(x)[a] for a in axes])
-    freedom = P.sub(P.cast(count, dtype(wide)), 1 if correction is None else correction)
-    squares = reduce("sum", P.mul(centred, centred), axes, keepdim)
-    return P.cast(P.div(squares, P.maximum(freedom, 0)), call.dtype)
+    biased = reduce("mean", P.mul(centred, centred), axes, keepdim)
+    if correction == 0:
+        return P.cast(biased, call.dtype)
+    total = P.cast(count, "float64")
+    freedom = P.maximum(P.sub(total, 1 if correction is None else correction), 0)
+    return P.cast(P.mul(biased, P.div(total, freedom)), call.dtype)
 
 
 @converts(aten.logsumexp.default)

@@ -26,7 +26,7 @@ from tessera_tvm.schedules.common.kernel import E, Kernel, Reader
 Coords = Sequence[Coord]
 
 REDUCTIONS = ("sum", "mean", "prod", "max", "min")
-_LONGEST_FLOAT32_SUM = 1024  # with more terms in one accumulator, rounding errors show
+LONGEST_FLOAT32_SUM = 1024  # with more terms in one accumulator, rounding errors show
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,16 @@ class Terms:
     identity: float = 0
     divisor: Dim = 1
     contiguous: bool = False  # whether the last of `extents` is contiguous in memory
+
+
+def combiner(kind: str, dtype: str) -> tuple[Combine, float]:
+    """Returns the function that combines the terms of one of `REDUCTIONS`, and its identity."""
+    kinds: dict[str, tuple[Combine, float]] = {
+        "prod": (vec.multiply, 1),
+        "max": (vec.maximum, lowest(dtype)),
+        "min": (vec.minimum, highest(dtype)),
+    }
+    return kinds.get(kind, (vec.add, 0))
 
 
 def _reduction(call: ir.Call) -> Terms:
@@ -63,12 +73,7 @@ def _reduction(call: ir.Call) -> Terms:
 
     length = numel(shape[split:])
     extents = (*(shape[axis] for axis in outer), length)
-    kinds: dict[str, tuple[Combine, float]] = {
-        "prod": (vec.multiply, 1),
-        "max": (vec.maximum, lowest(dtype)),
-        "min": (vec.minimum, highest(dtype)),
-    }
-    combine, identity = kinds.get(name, (vec.add, 0))
+    combine, identity = combiner(name, dtype)
     divisor = numel(extents) if name == "mean" else 1
     return Terms(extents, term, combine, identity, divisor, contiguous=not is_one(length))
 
@@ -151,20 +156,26 @@ def window(e: Emitter, extents: Sequence[Dim]) -> Iterator[list[Dim]]:
         yield [stack.enter_context(e.range(extent, "step")) for extent in extents]
 
 
-def accumulator(kernel: Kernel[E], spec: Terms, chains: int) -> str:
-    """Returns the accumulator's dtype. Long float sums are memory-bound, so float64 is free."""
+def accumulator(
+    kernel: Kernel[E], spec: Terms, chains: int, longest: int = LONGEST_FLOAT32_SUM
+) -> str:
+    """Returns the accumulator's dtype: float64 if each of `chains` sums over `longest` floats."""
     if not is_float(kernel.dtype) and not is_one(spec.divisor):  # a mean must not wrap around
         return "uint64" if kernel.dtype == "uint64" else "int64"
     count = numel(spec.extents)
-    long = not isinstance(count, int) or count > _LONGEST_FLOAT32_SUM * chains
+    long = not isinstance(count, int) or count > longest * chains
     sums = op_name(kernel.call) in ("sum", "mean")
     return "float64" if long and sums and is_float(kernel.dtype) else kernel.dtype
 
 
 def result(kernel: Kernel[E], spec: Terms, total: Vector) -> Vector:
-    if not is_one(spec.divisor):
-        floating = is_float(kernel.dtype)
-        count = as_expr(spec.divisor if floating else ix.max(spec.divisor, 1))
-        divisor = kernel.e.register(vec.cast(count, vec.element(total))).get()
-        total = tirx.Div(total, vec.splat(divisor, ix.lane_count(total)))
+    return divided(kernel, total, spec.divisor)
+
+
+def divided(kernel: Kernel[E], total: Vector, divisor: Dim) -> Vector:
+    """Returns a total over its divisor, in the kernel's dtype."""
+    if not is_one(divisor):
+        count = as_expr(divisor if is_float(kernel.dtype) else ix.max(divisor, 1))
+        held = kernel.e.register(vec.cast(count, vec.element(total))).get()
+        total = tirx.Div(total, vec.splat(held, ix.lane_count(total)))
     return vec.cast(total, kernel.dtype)

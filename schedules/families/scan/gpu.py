@@ -1,7 +1,4 @@
-"""The `scan` family on a GPU: cumulative reductions, and the positions of a mask's true elements.
-
-Both arrive as `custom_kernel`s, whose own loops run on a CPU.
-"""
+"""Prefix scans on a GPU, and the positions of a mask's true elements. Both arrive as TIR."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +11,7 @@ from tessera_tvm.ir import combiners
 from tessera_tvm.ir.loops import MEANING, arrays_of, load
 from tessera_tvm.ir.types import Dim, as_dim, as_expr, is_float, is_one
 from tessera_tvm.schedules.common import Vector, ix, vec
-from tessera_tvm.schedules.family import Family, Implementation
+from tessera_tvm.schedules.family import Implementation
 from tessera_tvm.schedules.gpu.emitter import THREADS, GpuEmitter, next_power_of_two
 from tessera_tvm.schedules.plan import Plan, Space, powers_of_two, typical
 
@@ -111,11 +108,4 @@ def _space(default: ScanPlan, function: tirx.PrimFunc, target: GpuTarget) -> Spa
     return Space(default, {"threads": threads}, ordering=("threads",))
 
 
-SCAN = Family(
-    "scan",
-    meanings=[
-        "positions",
-        *(f"scan.{kind}" for kind in ("sum", "prod", "max", "min", "logaddexp")),
-    ],
-    gpu=Implementation(ScanPlan, _choose, _emit, _space),
-)
+IMPLEMENTATION = Implementation(ScanPlan, _choose, _emit, _space)

@@ -1,0 +1,85 @@
+"""Carries channels-last through norms and their statistics, and picks how rows are computed."""
+
+from tvm import ir
+from tvm.relax import op as R
+
+from tessera_tvm.base.target import CpuTarget
+from tessera_tvm.ir.builder import emit, producer, rank, shape
+from tessera_tvm.ir.graph import op_name, permutation, reduced_axes
+from tessera_tvm.ir.types import Value, is_static, same_dim
+from tessera_tvm.passes.context import context
+from tessera_tvm.passes.rewrite import rule
+from tessera_tvm.passes.schedule.decompose import reference_for
+from tessera_tvm.passes.schedule.sinking import (
+    channels_last_order,
+    in_order,
+    restored,
+    stored_order,
+)
+from tessera_tvm.schedules.dispatch import family_of
+from tessera_tvm.schedules.families.reduction import statistics, terms
+from tessera_tvm.schedules.families.rows import cpu, row
+
+_FEW_ROWS, _LONG_ROW = 32, 1 << 17
+
+
+@rule(statistics.MOMENTS.name)
+def group_moments_channels_last(call: ir.Call) -> Value | None:
+    """Takes each channel's moments, whose vectors run across the channels, and then joins them.
+
+    A group's variance is the mean of its channels' variances plus the variance of their means.
+    """
+    view = producer(call.args[0], "reshape")
+    if view is None or rank(view) != 3 or reduced_axes(call) != (2,):
+        return None
+    x, (batch, groups, _) = view.args[0], shape(view)
+    if stored_order(x) != channels_last_order(rank(x)) or not same_dim(shape(x)[0], batch):
+        return None
+    if not (is_static([channels := shape(x)[1], groups]) and groups and channels % groups == 0):
+        return None
+    both = statistics.moments(x, range(2, rank(x)))
+    means, variances = (emit(R.reshape(x, (batch, groups, channels // groups))) for x in both)
+    mean, between = statistics.moments(means, [2])
+    return ir.Tuple([mean, R.add(R.mean(variances, [2], keepdims=True), between)])
+
+
+@rule(*terms.REDUCTIONS, statistics.MOMENTS.name, statistics.EXTREMA.name)
+def reduce_before_transpose(call: ir.Call) -> Value | None:
+    """Reduces a transposed tensor as it is stored, and transposes the smaller result."""
+    moved = producer(call.args[0], "permute_dims")
+    if moved is None:
+        return None
+    (x,), order = moved.args, permutation(moved)
+    axes = sorted(order[axis] for axis in reduced_axes(call))
+    if op_name(call) in terms.REDUCTIONS:
+        reduced = getattr(R, op_name(call))(x, axes, keepdims=True)
+        return R.reshape(R.permute_dims(reduced, order), shape(call))
+    pair = statistics.MOMENTS if op_name(call) == statistics.MOMENTS.name else statistics.EXTREMA
+    both = emit(pair(x, axis=axes))
+    return ir.Tuple([R.permute_dims(both[n], order) for n in (0, 1)])
+
+
+@rule(*row.NORMS)
+def norm_channels_last(call: ir.Call) -> Value | None:
+    (x, *affine), axes = call.args, row.axes_of(call)
+    if len(axes) != 1 or not (order := stored_order(x)) or order[-1] != axes[0]:
+        return None
+    make = R.nn.layer_norm if op_name(call) == "nn.layer_norm" else R.nn.rms_norm
+    return restored(make(in_order(x, order), *affine, [-1], call.attrs.epsilon), order)
+
+
+@rule(*row.SOFTMAXES, *row.NORMS)
+def stream_long_rows(call: ir.Call) -> Value | None:
+    """Computes a softmax or a norm as reductions and arithmetic, if its rows are too long.
+
+    Those read memory in order and share a row between threads. That is better for a few long rows,
+    and for strided rows that do not fit L1.
+    """
+    target, (count, length) = context().target, row.as_rows(call)
+    if not isinstance(target, CpuTarget) or family_of(call, target) is None:
+        return None
+    if cpu.is_strided(call):
+        streams = not cpu.choose(call, target).staged
+    else:
+        streams = is_static([count, length]) and count < _FEW_ROWS and length >= _LONG_ROW
+    return reference_for(call) if streams else None

@@ -1,0 +1,21 @@
+"""The families of prefix scans.
+
+`cumulative` has the kernels of a CPU, which fuse with their neighbours. On a GPU, `scan` replaces
+the loops of its reference, and those that list the positions of a mask's true elements.
+"""
+
+from tessera_tvm.schedules.families.scan import cpu, gpu, operator
+from tessera_tvm.schedules.family import Family
+
+CUMULATIVE = Family(
+    "cumulative",
+    [operator.CUMULATIVE.name],
+    cpu=cpu.IMPLEMENTATION,
+    reference=operator.reference,
+    parse=operator.CUMULATIVE,
+)
+SCAN = Family(
+    "scan",
+    meanings=["positions", *(f"scan.{kind}" for kind in operator.KINDS)],
+    gpu=gpu.IMPLEMENTATION,
+)
