@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -98,3 +100,22 @@ def test_one_long_reduction_is_shared_between_threads():
     np.testing.assert_allclose(
         run(totals, x), [x.sum(dtype="f8"), x.mean(dtype="f8"), x.max()], 1e-6
     )
+
+
+def test_few_results_are_cut_into_the_same_pieces_for_any_threads():
+    x = noise(9001, 35)
+    module = module_of(lambda x: (R.sum(x), R.sum(x, 0)), x)
+    alone, shared = (tessera.compile(module, threads=n) for n in (1, 32))
+    assert re.findall(r"T.parallel\((\d+)\)", str(shared.inspect("tile"))) == ["32", "32"]
+    for a, b, exact in zip(alone(x), shared(x), (x.sum(dtype="f8"), x.sum(0, "f8")), strict=True):
+        np.testing.assert_array_equal(a, b)
+        np.testing.assert_allclose(a, exact, 1e-6, 1e-4)
+
+
+def test_a_transposed_operand_is_reduced_as_it_is_stored():
+    def model(x):
+        return R.sum(R.permute_dims(x, (2, 0, 1)), 1)
+
+    x = noise(5, 7, 9)
+    assert fired(module_of(model, x))["reduce_before_transpose"] == 1
+    np.testing.assert_allclose(run(model, x), x.sum(0).T, 1e-5, 1e-6)

@@ -1,7 +1,7 @@
 """The families of prefix scans.
 
 `cumulative` has the kernels of a CPU, which fuse with their neighbours. On a GPU, `scan` replaces
-the loops of its reference, and those that list the positions of a mask's true elements.
+the loops of its reference.
 """
 
 from tessera_tvm.schedules.families.scan import cpu, gpu, operator
@@ -16,6 +16,6 @@ CUMULATIVE = Family(
 )
 SCAN = Family(
     "scan",
-    meanings=["positions", *(f"scan.{kind}" for kind in operator.KINDS)],
+    meanings=[f"scan.{kind}" for kind in operator.KINDS],
     gpu=gpu.IMPLEMENTATION,
 )

@@ -1,4 +1,4 @@
-"""Prefix scans on a GPU, and the positions of a mask's true elements. Both arrive as TIR."""
+"""Prefix scans on a GPU. They arrive as TIR, from the reference of `tessera.cumulative`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,8 +25,7 @@ class ScanPlan(Plan):
 
 def _sizes(function: tirx.PrimFunc) -> tuple[Dim, ...]:
     """Returns the input's sizes before, along and after the scanned axis."""
-    shape = tuple(map(as_dim, arrays_of(function)[0].shape))
-    return shape if len(shape) == 3 else (1, *shape, 1)
+    return tuple(map(as_dim, arrays_of(function)[0].shape))
 
 
 def _choose(function: tirx.PrimFunc, target: GpuTarget) -> ScanPlan:
@@ -89,17 +88,13 @@ def _emit(function: tirx.PrimFunc, plan: ScanPlan, target: GpuTarget) -> tirx.Pr
         o, j = e.let(ix.div(line, inner), "o"), e.let(ix.mod(line, inner), "j")
 
         def term(i: Dim) -> Vector:
-            return load(source, o, i, j) if kind else load(source, i)
+            return load(source, o, i, j)
 
         def store(i: Dim, total: Vector) -> None:
-            if kind:
-                e.store(result, vec.cast(total, stored), o, i, j)
-            else:
-                with e.when(tirx.And(term(i) > 0, total <= result.shape[0])):
-                    e.store(result, as_expr(i), total - 1)
+            e.store(result, vec.cast(total, stored), o, i, j)
 
         dtype = "float64" if is_float(stored) else stored
-        _scan_line(e, kind or "sum", dtype, length, term, store, plan.threads)
+        _scan_line(e, kind, dtype, length, term, store, plan.threads)
     return function.with_body(e.body())
 
 
