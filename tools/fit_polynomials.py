@@ -155,6 +155,9 @@ FITS = {
     "DIGAMMA": Fit("(log(x) - 1 / 2x - digamma(x)) x^2, in 1 / x^2",
                    _of_square(lambda r: (-mp.log(r) - r / 2 - mp.digamma(1 / r)) / r**2),
                    0, 1 / 9, abs, dtypes=_DOUBLE),
+    "TRIGAMMA": Fit("(trigamma(x) - 1 / x - 1 / 2x^2) x^3, in 1 / x^2",
+                    _of_square(lambda r: (mp.psi(1, 1 / r) - r - r * r / 2) / r**3),
+                    0, 1 / 9, abs, dtypes=_DOUBLE),
     **_bessel_fits(0),
     **_bessel_fits(1),
 }

@@ -4,14 +4,14 @@ A key is a 0-d integer tensor. The hash is SplitMix64, so the numbers do not dep
 on the thread count.
 """
 
-import math
 from collections.abc import Sequence
 
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import shapes, sorting
-from tessera_tvm.frontends.ops.promotion import Operand, add, cast, mul, sub
+from tessera_tvm.frontends.ops.promotion import Operand, add, cast, lt, mul, where
 from tessera_tvm.frontends.ops.reduction import reduce, scan
+from tessera_tvm.frontends.ops.special import libm
 from tessera_tvm.ir.builder import emit
 from tessera_tvm.ir.types import Dim, Value, numel, working_dtype
 
@@ -46,9 +46,15 @@ def uniform(key: Value, sizes: Sequence[Dim], of: str, at: Value | None = None) 
 
 
 def normal(key: Value, sizes: Sequence[Dim], of: str, at: Value | None = None) -> Value:
-    """Draws standard normal floats, by the Box-Muller transform."""
-    u, v = (uniform(derive(key, stream), sizes, working_dtype(of), at) for stream in (0, 1))
-    return cast(mul(R.sqrt(mul(R.log(sub(1, u)), -2)), R.cos(mul(v, 2 * math.pi))), of)
+    """Draws standard normal floats, by inverting the distribution function.
+
+    A signed integer gives the sign and the probability of the tail, so both tails are as precise.
+    """
+    wide = working_dtype(of)
+    count, holder = (64, "int64") if wide == "float64" else (32, "int32")
+    signed = add(cast(cast(bits(key, sizes, count, at), holder), wide), 0.5)
+    size = libm("ndtri", mul(R.abs(signed), 2.0**-count))
+    return cast(where(lt(signed, 0), size, R.negative(size)), of)
 
 
 def categorical(key: Value, sizes: Sequence[Dim], weights: Value) -> Value:

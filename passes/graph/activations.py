@@ -1,7 +1,7 @@
-"""Recognizes GELU and SiLU that a model computes from elementary operators.
+"""Recognizes activations that a model computes from elementary operators.
 
-Each is a polynomial in x and in a gate, such as erf(x / sqrt(2)). Candidates are expanded into
-such polynomials and compared, so the order of their operations does not matter.
+GELU and SiLU are each a polynomial in x and in a gate, such as erf(x / sqrt(2)). Candidates are
+expanded into such polynomials and compared, so the order of their operations does not matter.
 """
 
 import math
@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator
 from tvm import ir
 from tvm.relax import op as R
 
+from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, producer, shape
 from tessera_tvm.ir.evaluate import scalar_value
-from tessera_tvm.ir.graph import op_name
+from tessera_tvm.ir.graph import op_name, operand_orders
 from tessera_tvm.ir.types import Value, same_shape
 from tessera_tvm.passes.rewrite import rule
 
@@ -88,4 +89,31 @@ def recognize_activation(call: ir.Call) -> Value | None:
                 and same_shape(shape(x), shape(call))
             ):
                 return activation(x)
+    return None
+
+
+def _argument_of(value: Value, function: str) -> Value | None:
+    """Returns x if `value` is the named math function of x."""
+    call = value if op_name(value) else producer(value, "tessera.libm")
+    return call.args[0] if call is not None and call.attrs["function"] == function else None
+
+
+@rule("tessera.libm")
+def recognize_softplus(call: ir.Call) -> Value | None:
+    """Matches log1p(exp(-|x|)), the core of log-sigmoid and of losses on logits."""
+    operand = _argument_of(call, "log1p")
+    power = None if operand is None else producer(operand, "exp")
+    negated = None if power is None else producer(power.args[0], "negative")
+    if power is None or negated is None or producer(negated.args[0], "abs") is None:
+        return None
+    return ops.libm("softplus", power.args[0])
+
+
+@rule("multiply")
+def recognize_mish(call: ir.Call) -> Value | None:
+    """Matches x * tanh(softplus(x)), which is how ONNX spells Mish before opset 18."""
+    for x, gate in operand_orders(call):
+        tanh = producer(gate, "tanh")
+        if tanh is not None and x.same_as(_argument_of(tanh.args[0], "softplus")):
+            return ops.libm("mish", x)
     return None

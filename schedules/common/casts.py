@@ -25,18 +25,26 @@ def from_storage(stored: Vector, dtype: str) -> Vector:
     return vec.cast(stored, working_dtype(dtype))
 
 
-def to_storage(e: Emitter, value: Vector, dtype: str) -> Vector:
-    if dtype != "bfloat16":
-        return vec.cast(value, vec.storage_dtype(dtype))
+def _nearest_bfloat16(e: Emitter, value: Vector) -> Vector:
+    """Returns 32 bits whose upper half is a float32 rounded to bfloat16, with ties to even."""
     value = e.keep(value)
     bits = vec.reinterpret(value, "uint32")
     odd = (bits >> vec.like(16, bits)) & vec.like(1, bits)
-    nearest_even = (bits + odd + vec.like(0x7FFF, bits)) >> vec.like(16, bits)
-    return vec.cast(vec.select(tirx.isnan(value), 0x7FC0, nearest_even), "uint16")
+    return vec.select(tirx.isnan(value), 0x7FC0 << 16, bits + odd + vec.like(0x7FFF, bits))
+
+
+def to_storage(e: Emitter, value: Vector, dtype: str) -> Vector:
+    if dtype != "bfloat16":
+        return vec.cast(value, vec.storage_dtype(dtype))
+    bits = _nearest_bfloat16(e, value)
+    return vec.cast(bits >> vec.like(16, bits), "uint16")
 
 
 def rounded(e: Emitter, value: Vector, dtype: str) -> Vector:
     """Rounds a computed value to the precision of `dtype`, as storing and loading it would."""
+    if dtype == "bfloat16":
+        bits = _nearest_bfloat16(e, value)
+        return vec.reinterpret(bits & vec.like(0xFFFF << 16, bits), "float32")
     if dtype not in HALF_FLOATS:
         return value
     return from_storage(e.keep(to_storage(e, value, dtype)), dtype)

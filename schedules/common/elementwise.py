@@ -8,9 +8,9 @@ from functools import partial
 from tvm import ir, tirx
 
 from tessera_tvm.base.tensors import numpy_dtype
-from tessera_tvm.ir.graph import op_name
+from tessera_tvm.ir.graph import Graph, op_name
 from tessera_tvm.ir.types import Value, is_float
-from tessera_tvm.schedules.common import casts, functions
+from tessera_tvm.schedules.common import casts, functions, integers
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.emitter import Emitter
@@ -21,54 +21,37 @@ def _floating(x: Vector) -> bool:
     return is_float(vec.element(x))
 
 
-def _signed(x: Vector) -> bool:
-    return not vec.element(x).startswith("u")
-
-
 def _negative(x: Vector) -> Vector:
-    return x * vec.like(-1, x) if _floating(x) else vec.subtract(vec.like(0, x), x)
+    return x * vec.like(-1, x) if _floating(x) else integers.negative(x)
 
 
 def _abs(x: Vector) -> Vector:
-    return tirx.abs(x) if _floating(x) else vec.select(x < vec.like(0, x), _negative(x), x)
+    return tirx.abs(x) if _floating(x) else integers.absolute(x)
 
 
 def _sign(x: Vector) -> Vector:
     zero = vec.like(0, x)
-    below = vec.select(x < zero, -1, x) if _signed(x) else x
+    below = vec.select(x < zero, -1, x) if integers.is_signed(x) else x
     return vec.select(x > zero, 1, below)
 
 
-def _divide_integers(e: Emitter, a: Vector, b: Vector) -> tuple[Vector, Vector]:
-    """Returns the truncated quotient and the remainder, without dividing by 0 or -1, which trap."""
-    flips = vec.equal(b, -1) if _signed(b) else vec.equal(b, 0)
-    safe = e.keep(vec.select(vec.either(vec.equal(b, 0), flips), 1, b))
-    return e.keep(vec.select(flips, _negative(a), tirx.Div(a, safe))), e.keep(tirx.Mod(a, safe))
-
-
-def _divide(e: Emitter, a: Vector, b: Vector) -> Vector:
-    return tirx.Div(a, b) if _floating(a) else _divide_integers(e, a, b)[0]
-
-
-def _mod(e: Emitter, a: Vector, b: Vector) -> Vector:
-    return e.keep(functions.libm(e, "fmod", a, b) if _floating(a) else _divide_integers(e, a, b)[1])
-
-
-def _floor_differs(remainder: Vector, b: Vector) -> Vector:
+def _divide(e: Emitter, name: str, a: Vector, b: Vector, *, by_constant: bool) -> Vector:
+    """Computes one of `_DIVISIONS`. Those that floor give a remainder the sign of the divisor."""
+    if _floating(a) and name == "divide":
+        return tirx.Div(a, b)
+    if _floating(a):
+        remainder = e.keep(functions.libm(e, "fmod", a, b))
+        quotient = tirx.Div(a - remainder, b)
+    else:
+        quotient, remainder = integers.divide(e, a, b, by_constant=by_constant)
     zero = vec.like(0, b)
-    opposite = tirx.Not(vec.equal(remainder < zero, b < zero))
-    return vec.both(tirx.Not(vec.equal(remainder, 0)), opposite)
-
-
-def _floor_mod(e: Emitter, a: Vector, b: Vector) -> Vector:
-    remainder = _mod(e, a, b)
-    return vec.select(_floor_differs(remainder, b), vec.add(remainder, b), remainder)
-
-
-def _floor_divide(e: Emitter, a: Vector, b: Vector) -> Vector:
-    remainder = _mod(e, a, b)
-    quotient = e.keep(_divide(e, a - remainder if _floating(a) else a, b))
-    quotient = e.keep(vec.select(_floor_differs(remainder, b), quotient - vec.like(1, a), quotient))
+    overshoots = vec.both(_differ(remainder, zero), _differ(remainder < zero, b < zero))
+    if name in ("divide", "mod"):
+        return quotient if name == "divide" else remainder
+    if name == "floor_mod":
+        return vec.select(overshoots, vec.add(remainder, b), remainder)
+    quotient = e.keep(quotient)
+    quotient = e.keep(vec.select(overshoots, quotient - vec.like(1, a), quotient))
     if not _floating(a):
         return quotient
     return vec.select(vec.equal(b, 0), tirx.Div(a, b), tirx.nearbyint(quotient))
@@ -77,15 +60,7 @@ def _floor_divide(e: Emitter, a: Vector, b: Vector) -> Vector:
 def _power(e: Emitter, base: Vector, exponent: Vector) -> Vector:
     if _floating(base):
         return functions.libm(e, "pow", base, exponent)
-    one = vec.like(1, base)
-    result, square, bits = e.register(one), e.register(base), e.register(exponent)
-    with e.range(8 * numpy_dtype(vec.element(base)).itemsize, "bit"):
-        product = vec.multiply(result.get(), square.get())
-        result.set(vec.select(vec.equal(bits.get() & one, 0), result.get(), product))
-        square.set(vec.multiply(square.get(), square.get()))
-        bits.set(bits.get() >> one)
-    fraction = vec.both(exponent < vec.like(0, base), tirx.Not(vec.equal(_abs(base), 1)))
-    return vec.select(fraction, 0, result.get())
+    return integers.power(e, base, exponent)
 
 
 def _shift(a: Vector, b: Vector, left: bool) -> Vector:
@@ -95,7 +70,7 @@ def _shift(a: Vector, b: Vector, left: bool) -> Vector:
     count = vec.select(fits, b, width - 1)
     if left:
         return vec.select(fits, a << count, 0)
-    return a >> count if _signed(a) else vec.select(fits, a >> count, 0)
+    return a >> count if integers.is_signed(a) else vec.select(fits, a >> count, 0)
 
 
 def _on_floats(function: Callable[[Vector], Vector]) -> Callable[[Vector], Vector]:
@@ -163,21 +138,17 @@ _EXPRESSIONS: dict[str, Callable[..., Vector]] = {
 }
 
 # These emit statements, so they take the emitter before their operands.
-_ROUTINES: dict[str, Callable[..., Vector]] = {
-    "divide": _divide,
-    "mod": _mod,
-    "floor_divide": _floor_divide,
-    "floor_mod": _floor_mod,
-    "power": _power,
-}
+_ROUTINES: dict[str, Callable[..., Vector]] = {"power": _power, "tessera.gcd": integers.gcd}
+
+_DIVISIONS = {"divide", "mod", "floor_divide", "floor_mod"}
 
 _MATH = {"exp", "log", "erf", "sigmoid", "nn.gelu", "nn.gelu_tanh", "nn.silu"}
 _MATH |= {"sin", "cos", "tan", "asin", "acos", "atan", "atan2"}
 _MATH |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
 
-OPERATORS = frozenset(
-    {*_ROUTINES, *_MATH, *_EXPRESSIONS, "astype", "tessera.bitcast", "tessera.libm"}
-)
+_LONG = {*_ROUTINES, *_DIVISIONS, *_MATH, "tessera.libm"}  # these have a long latency
+
+OPERATORS = frozenset({*_LONG, *_EXPRESSIONS, "astype", "tessera.bitcast"})
 
 _CLAMPS = {"maximum": vec.larger, "minimum": vec.smaller}  # cheaper, if one side is never NaN
 
@@ -186,8 +157,24 @@ def _is_number(value: Value) -> bool:
     return isinstance(value, ir.GenericConst) and not math.isnan(value.value.numpy())
 
 
-def apply(e: Emitter, call: ir.Call, operands: list[Vector]) -> Vector:
-    """Computes an elementwise call, given the values of its operands."""
+def interleaving(graph: Graph) -> int:
+    """Returns how many vectors a CPU should compute together in a kernel of these operators.
+
+    A math function is one long chain of dependent instructions, and several hide each other's
+    latency. Narrow elements are computed in 32-bit lanes, so several fill one register in memory.
+    """
+    chains = sum(op_name(call) in _LONG for call in graph.values.values())
+    is_narrow = numpy_dtype(str(graph.outputs[0].ty.dtype)).itemsize < 4
+    if not chains and not is_narrow:
+        return 1
+    return 4 if chains <= 2 else 2 if chains <= 4 else 1
+
+
+def apply(e: Emitter, call: ir.Call, operands: list[Vector], *, is_stored: bool = False) -> Vector:
+    """Computes an elementwise call, given the values of its operands.
+
+    A 16-bit result is rounded, unless it `is_stored` next, which rounds it anyway.
+    """
     name, dtype = op_name(call), str(call.ty.dtype)
     count = max(map(ix.lane_count, operands))
     operands = [vec.splat(x, count) for x in operands]
@@ -199,9 +186,11 @@ def apply(e: Emitter, call: ir.Call, operands: list[Vector]) -> Vector:
         value = _CLAMPS[name](operands[1], operands[0])
     elif name in _EXPRESSIONS:
         value = _EXPRESSIONS[name](*operands)
+    elif name in _DIVISIONS:
+        value = _divide(e, name, *operands, by_constant=_is_number(call.args[1]))
     elif name in _ROUTINES:
         value = _ROUTINES[name](e, *operands)
     else:
         function = name.removeprefix("nn.") if name in _MATH else str(call.attrs["function"])
         value = functions.libm(e, function, *operands)
-    return casts.rounded(e, value, dtype)
+    return value if is_stored else casts.rounded(e, value, dtype)

@@ -1,6 +1,7 @@
 """The base class of the CPU and GPU emitters, which adds registers and vectors to `Loops`."""
 
 from collections.abc import Callable
+from functools import reduce
 
 from tvm import ir, tirx
 
@@ -49,6 +50,15 @@ class Emitter(Loops):
 
     def put(self, array: tirx.Buffer, at: Coord, value: Vector) -> None:
         self.store(array, vec.splat(value, ix.lane_count(at)), ix.expr(at))
+
+    def any_lane(self, condition: Vector) -> Vector:
+        """Tells whether a condition holds in some lane. It emits nothing, so a loop may test it."""
+        count = ix.lane_count(condition)
+        if count == 1:
+            return condition
+        if self.simt:
+            return reduce(tirx.Or, (vec.shuffle([condition], [lane]) for lane in range(count)))
+        return tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", condition)
 
     def reduce_lanes(self, value: Vector, combine: Combine) -> Vector:
         """Reduces a vector's lanes to a scalar, by combining halves."""

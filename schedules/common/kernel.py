@@ -156,4 +156,5 @@ class Reader(movement.Reader):
         if name in movement.OPERATORS:
             return movement.OPERATORS[name](self, call, at)
         operands = [self(x, at.broadcast_from(type_shape(x.ty))) for x in call.args]
-        return self.e.keep(elementwise.apply(self.e, call, operands), name.rpartition(".")[2])
+        result = elementwise.apply(self.e, call, operands, is_stored=value.same_as(kernel.output))
+        return self.e.keep(result, name.rpartition(".")[2])

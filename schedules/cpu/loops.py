@@ -58,14 +58,27 @@ def with_loop_plan(
 
 
 def for_elements(
-    e: CpuEmitter, plan: LoopPlan, shape: Shape, body: Callable[[Index], None], axes: int = 1
+    e: CpuEmitter,
+    plan: LoopPlan,
+    shape: Shape,
+    body: Callable[[Index], None],
+    axes: int = 1,
+    interleaving: int = 1,
 ) -> None:
-    """Runs `body` on every index of a shape, in parallel, with vectors along the last `axes`."""
+    """Runs `body` on every index of a shape, in parallel, with vectors along the last `axes`.
+
+    As far as a row allows, `body` gets `interleaving` vectors at once, as one wider vector.
+    """
     while axes < len(shape) and is_one(numel(shape[-axes:])):
         axes += 1
     split = max(len(shape) - axes, 0)
     rows, length = numel(shape[:split]), numel(shape[split:])
-    span = plan.grain // plan.lanes * plan.lanes  # long rows are cut into pieces of this size
+    wide = plan.lanes * (interleaving if plan.lanes > 1 else 1)
+    while wide > plan.lanes and (
+        wide > plan.grain > 0 or (isinstance(length, int) and wide > length)
+    ):
+        wide //= 2
+    span = plan.grain // wide * wide  # long rows are cut into pieces of this size
     whole = not span or (isinstance(length, int) and length <= span)
     pieces = 1 if whole else e.let(ix.ceil_div(length, span), "pieces")
     with e.tasks(ix.mul(rows, pieces), length if whole else ix.min(length, span), span) as unit:
@@ -74,7 +87,14 @@ def for_elements(
         def visit(column: Coord) -> None:
             body(Index.in_row(shape, row, column, axes))
 
-        e.for_lanes(length if whole else ix.min(length - start, span), plan.lanes, visit, start)
+        count = e.let(length if whole else ix.min(length - start, span), "count")
+        is_even = isinstance(length, int) and length % wide == 0
+        if is_even or wide > plan.lanes:
+            with e.range(ix.div(count, wide), "j") as j:
+                visit(ix.lanes_at(ix.add(start, ix.mul(j, wide)), wide, aligned=True))
+            start, count = ix.add(start, ix.mul(ix.div(count, wide), wide)), ix.mod(count, wide)
+        if not is_even:
+            e.for_lanes(count, plan.lanes, visit, start)
 
 
 def fill_border(kernel: CpuKernel, target: CpuTarget) -> None:

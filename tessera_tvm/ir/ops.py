@@ -62,6 +62,7 @@ def in_working_dtype(call: ir.Call, compute: Callable[..., Value]) -> Value:
 
 
 CHECK = Operator("check", lambda call: call.args[0].ty)
+GCD = Operator("gcd", lambda call: call.args[0].ty)  # of two integer tensors of one shape
 _LIBM = Operator("libm", lambda call: call.args[0].ty)
 _BITCAST = Operator(
     "bitcast", lambda call: tensor_type(type_shape(call.args[0].ty), str(call.attrs["dtype"]))
@@ -78,7 +79,7 @@ def check(value: Value, ok: Value, *, code: str, message: str, hint: str) -> Val
 
 
 def libm(function: str, *operands: Value) -> Value:
-    """Applies a function of C's math library, such as "log1p", to float operands of one shape."""
+    """Applies a math function, such as "log1p" or "erfinv", to float operands of one shape."""
     return _LIBM(*operands, function=function)
 
 

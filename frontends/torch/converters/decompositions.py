@@ -71,7 +71,7 @@ def resize(
 def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
     wide = x.double()
     shift = (wide.abs() < 1) * 64  # so that subnormal numbers have an exponent field too
-    bits = (wide * 2.0 ** shift.double()).view(torch.int64)
+    bits = torch.where(shift > 0, wide * 2.0**64, wide).view(torch.int64)
     plain = x.isfinite() & (x != 0)
     mantissa = ((bits & ~(0x7FF << 52)) | (1022 << 52)).view(torch.float64)
     exponent = ((bits >> 52) & 0x7FF) - 1022 - shift

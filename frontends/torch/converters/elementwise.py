@@ -12,6 +12,7 @@ from tessera_tvm.frontends.ops.special import bit_shift, libm
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.internals import OpOverload, schema_of
 from tessera_tvm.frontends.torch.table import Call, aten, converts, overloads, prims
+from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, rank
 from tessera_tvm.ir.types import Value, highest, is_float, lowest, working_dtype
 
@@ -101,6 +102,7 @@ _binary("true_divide", P.div)
 _binary("floor_divide", P.floor_div)
 _binary("remainder", P.floor_mod)
 _binary("fmod", R.mod)
+_binary("gcd", lambda a, b: ops.GCD(*shapes.broadcast(a, b)))
 _binary("maximum", P.maximum)
 _binary("minimum", P.minimum)
 _binary("fmax", lambda a, b: P.where(R.logical_or(P.gt(a, b), P.ne(b, b)), a, b))
@@ -152,6 +154,13 @@ def power(base: Operand, exponent: Operand, *, call: Call) -> Value:
         return R.logical_or(a, R.logical_not(b))
     simple = isinstance(exponent, int | float) and is_float(call.dtype) and exponent in _POWERS
     return P.cast(_POWERS[exponent](a) if simple else P.power(a, b), call.dtype)
+
+
+@converts(aten.logaddexp)
+def logaddexp(a: Value, b: Value, *, call: Call) -> Value:
+    a, b = operands(call, a, b)
+    gap = P.where(P.eq(a, b), 0, R.abs(P.sub(a, b)))  # equal infinities have no gap either
+    return P.cast(P.add(P.maximum(a, b), special.softplus(R.negative(gap))), call.dtype)
 
 
 @converts(aten.round.decimals)

@@ -7,7 +7,7 @@ from tessera_tvm.frontends.ops import random, shapes, sorting
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
 from tessera_tvm.ir.builder import dtype, shape
-from tessera_tvm.ir.types import Dim, Value, highest, is_float
+from tessera_tvm.ir.types import Dim, Value, highest, is_float, is_one
 
 
 @converts(aten.rand, aten.rand_like)
@@ -73,7 +73,7 @@ def bernoulli(x: Value, chance: P.Operand | None = None, *, call: Call) -> Value
 @converts(aten.multinomial)
 def multinomial(weights: Value, count: Dim, replacement: bool, *, call: Call) -> Value:
     weights = P.cast(weights, "float64")
-    if replacement:
+    if replacement or is_one(count):
         return random.categorical(call.random_key(), call.shape, weights)
     # Each class waits an exponential time with its weight as the rate, and the first ones win.
     waits = R.negative(R.log(random.uniform(call.random_key(), shape(weights), "float64")))

@@ -20,8 +20,10 @@ from tessera_tvm.schedules.common.functions import (
     gamma,
     library,
     logarithm,
+    orthogonal,
     power,
     trigonometric,
+    zeta,
 )
 from tessera_tvm.schedules.common.functions.library import HARDWARE_EXP2, ROUNDED
 from tessera_tvm.schedules.common.functions.real import Real
@@ -33,7 +35,7 @@ Function = Callable[..., Real]
 
 
 def _in_float64(function: Function) -> Function:
-    return lambda x: function(x.to("float64")).to(x.dtype)
+    return lambda *xs: function(*(x.to("float64") for x in xs)).to(xs[0].dtype)
 
 
 # The functions that C's math library also has.
@@ -84,6 +86,9 @@ _FUNCTIONS: dict[str, Function] = {
     "log_ndtr": error_function.log_ndtr,
     "ndtri": error_function.ndtri,
     "digamma": _in_float64(gamma.digamma),
+    "positive_trigamma": _in_float64(gamma.positive_trigamma),
+    "zeta": _in_float64(zeta.zeta),
+    **orthogonal.POLYNOMIALS,
     **{
         f"{letter}{n}{suffix}": _in_float64(partial(function, n, scaled=bool(suffix)))
         for letter, function in (

@@ -1,8 +1,8 @@
-"""The logarithm of the gamma function and its derivative, in float64."""
+"""The logarithm of the gamma function and its first two derivatives, in float64."""
 
 import math
 
-from tessera_tvm.schedules.common.functions.coefficients import DIGAMMA, LGAMMA, STIRLING
+from tessera_tvm.schedules.common.functions.coefficients import DIGAMMA, LGAMMA, STIRLING, TRIGAMMA
 from tessera_tvm.schedules.common.functions.logarithm import log
 from tessera_tvm.schedules.common.functions.real import Real, patch, where
 from tessera_tvm.schedules.common.functions.trigonometric import sin_and_cos_of_half_turns
@@ -42,3 +42,13 @@ def digamma(x: Real) -> Real:
         return where(x.trunc().equals(x), math.nan, value - cosine * math.pi / sine)
 
     return patch(x < 0, value, reflected)
+
+
+def positive_trigamma(x: Real) -> Real:
+    is_small = x < _ASYMPTOTIC
+    inverse = 1 / where(is_small, x + 3, x)
+    square = inverse * inverse
+    value = square * (inverse * TRIGAMMA(square) + 0.5) + inverse
+    first, second, third = x * x, (x + 1) * (x + 1), (x + 2) * (x + 2)
+    steps = (first * (second + third) + second * third) / (first * second * third)
+    return where(is_small, value + steps, value)

@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeAlias
 
 from tvm import tirx
 
-from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.emitter import Emitter
 from tessera_tvm.schedules.common.vector import Vector
@@ -165,13 +164,29 @@ def where(condition: Vector, a: Operand, b: Operand) -> Real:
     return model.kept(vec.select(condition, model.like(a).vector, model.like(b).vector))
 
 
-def _any_lane(e: Emitter, condition: Vector) -> Vector:
-    """Tells whether a condition that is seldom true holds in some lane."""
+class Running:
+    """A float that a loop updates."""
+
+    def __init__(self, start: Real) -> None:
+        self._e, self._register = start.e, start.e.register(start.vector, "running")
+
+    def now(self) -> Real:
+        """Returns a view that follows later updates, for a loop's condition."""
+        return Real(self._e, self._register.get())
+
+    def get(self) -> Real:
+        return Real(self._e, self._e.keep(self._register.get()))
+
+    def set(self, value: Real) -> None:
+        self._register.set(value.vector)
+
+
+def seldom(e: Emitter, condition: Vector) -> Vector:
+    """Tells whether a condition holds in some lane, and tells LLVM that it seldom does."""
+    found = e.any_lane(condition)
     if e.simt:
-        return e.reduce_lanes(e.keep(condition), vec.either)
-    if ix.lane_count(condition) > 1:
-        condition = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", condition)
-    return tirx.call_llvm_pure_intrin("bool", "llvm.expect", condition, tirx.const(False, "bool"))
+        return found
+    return tirx.call_llvm_pure_intrin("bool", "llvm.expect", found, tirx.const(False, "bool"))
 
 
 def patch_all(
@@ -183,7 +198,7 @@ def patch_all(
     """
     e = usual[0].e
     results = [e.register(x.vector, "patched") for x in usual]
-    with e.when(_any_lane(e, condition)):
+    with e.when(seldom(e, condition)):
         for result, value in zip(results, special(), strict=True):
             result.set(vec.select(condition, value.vector, result.get()))
     return [Real(e, result.get()) for result in results]
