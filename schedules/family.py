@@ -77,6 +77,7 @@ class Family:
     parse: Callable[..., Value] | None = None
 
     inlined: Collection[int] | None = None  # the operands whose producers are fused; None is all
+    reads_together: bool = False  # whether those are all read at one index, by one `Reader`
     epilogue: bool = True  # whether elementwise consumers are fused; never with several results
     scratch_results: int = 0  # the number of last results that are workspace, not compared
 

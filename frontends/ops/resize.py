@@ -1,18 +1,19 @@
 """Resizing by nearest, linear or cubic interpolation, one axis at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from tvm import tirx
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.nearest import pick
 from tessera_tvm.frontends.ops.positions import along, within
-from tessera_tvm.frontends.ops.shapes import iota, repeat_elements
-from tessera_tvm.ir.builder import dtype, emit, rank, read_sizes, shape
+from tessera_tvm.frontends.ops.shapes import iota, unsqueeze
+from tessera_tvm.ir.builder import constant, dtype, emit, rank, read_sizes, shape
 from tessera_tvm.ir.evaluate import constant_value
 from tessera_tvm.ir.types import Dim, Value, highest, is_float, lowest, same_dim
 from tessera_tvm.schedules.families.resample import OPERATOR as RESAMPLE
@@ -60,6 +61,17 @@ class Method:
     by_step: bool = False  # multiply by 1 / scale rather than divide, which rounds differently
 
 
+class _Taps(NamedTuple):
+    """The pixels that each output position reads, and their weights, as (position, tap)."""
+
+    pixels: Value
+    weights: Value
+    skips: bool  # whether a negative pixel is left out, rather than read at the edge
+
+    def apply(self, x: Value, axis: int) -> Value:
+        return emit(RESAMPLE(x, self.pixels, self.weights, axis=axis, skips=self.skips))
+
+
 def resize(x: Value, axes: Sequence[Axis], method: Method) -> Value:
     x = emit(x)
     working = "float64" if dtype(x) == "float64" else "float32"
@@ -75,7 +87,7 @@ def resize(x: Value, axes: Sequence[Axis], method: Method) -> Value:
                 source, method.rounding
             )
         else:
-            y = _interpolate(y, axis, source, method)
+            y = _taps(axis, length, source, method).apply(y, axis.axis)
         if method.coordinates == "tf_crop_and_resize":
             valid = R.logical_and(P.le(0, source), P.le(source, length - 1))
             inside.append(along(valid, axis.axis, rank(x)))
@@ -87,33 +99,30 @@ def resize(x: Value, axes: Sequence[Axis], method: Method) -> Value:
     return P.cast(y, dtype(x))
 
 
+def resize_bytes(x: Value, axis: Axis, method: Method) -> Value:
+    """Resizes one axis of a uint8 image as PyTorch does, with 15-bit weights and one rounding."""
+    length = shape(x)[axis.axis]
+    taps = _taps(axis, length, _source_positions(axis, length, method, "float64"), method)
+    weights = P.where(P.ge(taps.pixels, 0), taps.weights, 0) if taps.skips else taps.weights
+    if not taps.skips:  # the taps that read one pixel at an edge are rounded as one
+        pixels, count = P.clamp(taps.pixels, 0, length - 1), shape(weights)[1]
+        same = P.eq(unsqueeze(pixels, 2), unsqueeze(pixels, 1))
+        is_first = P.eq(R.min(P.where(same, iota(count), count), [2]), iota(count))
+        weights = P.where(is_first, R.sum(P.where(same, unsqueeze(weights, 1), 0), [2]), 0)
+    fits = P.lt(P.mul(constant(2.0 ** np.arange(23)), R.max(weights)), 2**15 - 0.5)
+    bits = emit(R.max(P.where(fits, iota(23), 0)))
+    unit = emit(R.take(constant(1 << np.arange(23, dtype=np.int32)), bits, 0, "clip"))
+    scaled = P.mul(weights, unit)
+    whole = P.cast(P.add(scaled, P.mul(R.sign(scaled), 0.5)), "int32")
+    total = taps._replace(weights=whole).apply(P.cast(x, "int32"), axis.axis)
+    rounded = R.right_shift(P.add(total, P.floor_div(unit, 2)), P.cast(bits, "int32"))
+    return P.cast(P.clamp(rounded, 0, 255), "uint8")
+
+
 def _turn(axis: Axis, length: Dim) -> tuple[bool, int]:
     """Orders the axes so that the last, which is the slowest, meets the fewest pixels."""
     shrinks = isinstance(axis.size, int) and (not isinstance(length, int) or axis.size < length)
     return not shrinks, axis.axis if shrinks else -axis.axis
-
-
-def pick(x: Value, picks: Mapping[int, Value | int]) -> Value:
-    """Resizes axes by their nearest pixels: those at given positions, or each a number of times."""
-    repeats = [1] * rank(x)
-    for axis, positions in sorted(picks.items(), reverse=True):
-        count = positions if isinstance(positions, int) else _repeats(positions, shape(x)[axis])
-        if count:
-            repeats[axis] = count
-        else:
-            x = emit(R.take(x, positions, axis, "clip"))
-    return repeat_elements(x, repeats)
-
-
-def _repeats(positions: Value, length: Dim) -> int:
-    """Returns how many times in a row the positions name each pixel, or 0 if that varies."""
-    known = constant_value(positions)
-    if known is None or not isinstance(length, int) or not 0 < length <= known.size:
-        return 0
-    count = known.size // length
-    return (
-        count if np.array_equal(known.clip(0, length - 1), np.arange(length).repeat(count)) else 0
-    )
 
 
 def _whole_scale(axis: Axis, length: Dim, method: Method) -> int:
@@ -209,9 +218,9 @@ def _nearest(source: Value, rounding: Rounding) -> Value:
     return P.cast(R.ceil(source) if up else R.floor(source), "int64")
 
 
-def _interpolate(x: Value, axis: Axis, source: Value, method: Method) -> Value:
-    """Interpolates from just the pixels the framework reads, as NaN survives a weight of 0."""
-    length, working = shape(x)[axis.axis], dtype(source)
+def _taps(axis: Axis, length: Dim, source: Value, method: Method) -> _Taps:
+    """Lists just the pixels that the framework reads, as NaN survives a weight of 0."""
+    working = dtype(source)
     radius: Dim = 1 if method.mode == "linear" else 2
     stretch, source, is_read = P.cast(1, working), along(source, 0, 2), None
     if method.antialias:  # shrinking widens the filter by the same factor
@@ -219,7 +228,7 @@ def _interpolate(x: Value, axis: Axis, source: Value, method: Method) -> Value:
         support = P.mul(P.maximum(step_of(axis, length, working), 1), radius)
         radius = _as_size(P.cast(R.ceil(P.div(radius, stretch)), "int64"))
     elif method.mode == "linear":
-        return _linear(x, axis, source, method)
+        return _linear(axis, length, source, method)
     taps = P.add(_floor(source, method), P.sub(P.cast(iota(2 * radius), working), radius - 1))
     distance = P.mul(R.abs(P.sub(taps, source)), stretch)
     if method.mode == "linear":
@@ -238,7 +247,7 @@ def _interpolate(x: Value, axis: Axis, source: Value, method: Method) -> Value:
     taps = P.cast(taps, "int64")
     if is_read is not None:
         taps = P.where(is_read, P.maximum(taps, 0), -1)
-    return emit(RESAMPLE(x, taps, weights, axis=axis.axis, skips=is_read is not None))
+    return _Taps(taps, weights, skips=is_read is not None)
 
 
 def _floor(source: Value, method: Method) -> Value:
@@ -247,8 +256,8 @@ def _floor(source: Value, method: Method) -> Value:
     return P.cast(R.floor(rounded), dtype(source))
 
 
-def _linear(x: Value, axis: Axis, source: Value, method: Method) -> Value:
-    length, source = shape(x)[axis.axis], P.maximum(source, 0)
+def _linear(axis: Axis, length: Dim, source: Value, method: Method) -> _Taps:
+    source = P.maximum(source, 0)
     low = P.minimum(_floor(source, method), length - 1)
     share, second = P.clamp(P.sub(source, low), 0, 1), iota(2)
     if method.by_step:  # an axis that keeps its size is not mixed with its neighbours
@@ -256,8 +265,7 @@ def _linear(x: Value, axis: Axis, source: Value, method: Method) -> Value:
     else:  # ONNX Runtime takes half of the last pixel twice
         share = P.where(P.eq(low, length - 1), 0.5, share)
     weights = P.where(P.eq(iota(2), 0), P.sub(1, share), share)
-    taps = P.add(P.cast(low, "int64"), second)
-    return emit(RESAMPLE(x, taps, weights, axis=axis.axis, skips=False))
+    return _Taps(P.add(P.cast(low, "int64"), second), weights, skips=False)
 
 
 def _as_size(value: Value) -> Dim:

@@ -11,7 +11,7 @@ from tessera_tvm.frontends.ops.resize import Mode, cubic_weight
 from tessera_tvm.frontends.ops.shapes import reshape, select
 from tessera_tvm.ir.builder import dtype, emit, shape
 from tessera_tvm.ir.types import Dim, Value, numel
-from tessera_tvm.schedules.families.grid_sample import Tap, sample_taps
+from tessera_tvm.schedules.families.grid_sample.operator import Tap, sample_taps
 
 Padding = Literal["zeros", "border", "reflection"]
 

@@ -1,11 +1,14 @@
 """Rearranges data movement and pools, once layouts are settled, so that they touch less memory."""
 
-import itertools
 import math
 
 from tvm import ir
 from tvm.relax import op as R
 
+from tessera_tvm.base.target import CpuTarget
+from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.positions import within
+from tessera_tvm.frontends.ops.shapes import full, iota
 from tessera_tvm.ir.builder import dtype, emit, producer, rank, shape
 from tessera_tvm.ir.graph import dims, op_name, permutation, with_args
 from tessera_tvm.ir.types import WIDE_FLOATS, Value, is_empty, matching_axes
@@ -13,6 +16,7 @@ from tessera_tvm.ir.windows import POOLS, Window
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rewriter, rule
 from tessera_tvm.schedules.dispatch import family_of
+from tessera_tvm.schedules.families import resample
 
 _PASS_TAPS = 4  # storing an intermediate tensor costs about as much as this many taps
 
@@ -46,27 +50,20 @@ def permute_before_merging(call: ir.Call) -> Value | None:
 @rule(*POOLS)
 def separate_pool(call: ir.Call) -> Value | None:
     """Pools one axis at a time where windows overlap enough for that to read fewer elements."""
-    window, is_max = Window.of(call), "max" in op_name(call)
-    axes = [n for n, size in enumerate(window.size) if size > 1]
-    exact = is_max or (dtype(call) in WIDE_FLOATS and not context().target.strict)
-    if len(axes) < 2 or not exact or family_of(call, context().target) is None:
+    window, target, x = Window.of(call), context().target, call.args[0]
+    if not isinstance(target, CpuTarget) or target.strict or dtype(call) not in WIDE_FLOATS:
         return None
-    apart = sum((window.size[n] + _PASS_TAPS) * math.prod(window.strides[n + 1 :]) for n in axes)
-    if apart >= math.prod(window.size) + _PASS_TAPS:
+    taps = [
+        (size + _PASS_TAPS) * math.prod(window.strides[n + 1 :])
+        for n, size in enumerate(window.size)
+    ]
+    if sum(taps) >= math.prod(window.size) + _PASS_TAPS or family_of(call, target) is None:
         return None
-    x, pool, count = (
-        call.args[0],
-        getattr(R.nn, op_name(call).removeprefix("nn.")),
-        len(window.size),
-    )
-    for axis in range(count):
-
-        def only(values: tuple[int, ...], other: int, axis: int = axis) -> list[int]:
-            return [value if n == axis else other for n, value in enumerate(values)]
-
-        size, strides = only(window.size, 1), only(window.strides, 1)
-        padding = only(window.before, 0) + only(window.after, 0)
-        if any(padding) or any(n > 1 for n in itertools.chain(size, strides)):
-            geometry = size, strides, padding, window.dilation
-            x = emit(pool(x, *geometry, count_include_pad=True, layout=window.layout))
-    return x
+    is_max = "max" in op_name(call)
+    for n, axis in enumerate(window.spatial_axes):
+        starts = P.sub(P.mul(iota(shape(call)[axis], 1), window.strides[n]), window.before[n])
+        pixels = P.add(starts, P.mul(iota(window.size[n]), window.dilation[n]))
+        pixels = P.where(within(pixels, 0, shape(x)[axis]), pixels, -1)
+        ones = [] if is_max else [full(shape(pixels), 1, dtype(x))]
+        x = emit(resample.OPERATOR(x, pixels, *ones, axis=axis, skips=True))
+    return x if is_max else P.div(x, math.prod(window.size))

@@ -139,7 +139,8 @@ def _uses_by(graph: Graph, user: ir.Var, var: ir.Var, uses: _Uses) -> Iterator[_
             arguments = call.args[0].fields if isinstance(call.args[0], ir.Tuple) else call.args
             for slot in (n for n, arg in enumerate(arguments) if arg.same_as(var)):
                 inlined = family.inlined is None or slot in family.inlined
-                yield _Use(use.kernel, (user, slot)) if inlined else None
+                indices = (user, None if family.reads_together else slot)
+                yield _Use(use.kernel, indices) if inlined else None
 
 
 def _repeats(call: ir.Call, operand: ir.Var) -> bool:

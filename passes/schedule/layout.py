@@ -28,7 +28,8 @@ from tessera_tvm.passes.schedule.sinking import (
 )
 from tessera_tvm.schedules.common import elementwise, movement
 from tessera_tvm.schedules.dispatch import family_of
-from tessera_tvm.schedules.families import grid_sample, resample
+from tessera_tvm.schedules.families import resample
+from tessera_tvm.schedules.families.grid_sample import operator as grid_sample
 from tessera_tvm.schedules.plan import typical
 
 _MANY_CHANNELS = 8

@@ -14,7 +14,6 @@ from tessera_tvm.ir.types import (
     Shape,
     Value,
     is_one,
-    is_static,
     matching_axes,
     same_dim,
     same_shape,
@@ -40,7 +39,7 @@ class Walk:
     graph: Graph
     strides: list[Stride] = field(default_factory=list)  # one for each load
     padded: bool = False  # whether the lanes run along a padded axis
-    edges: set[int] = field(default_factory=set)  # the lanes at which padding starts or ends
+    edges: list[Dim] = field(default_factory=list)  # the lanes at which padding starts or ends
     _seen: set[tuple[Value, Index]] = field(default_factory=set)
 
     def visit(self, value: Value, at: Index) -> Walk:
@@ -77,8 +76,7 @@ class Walk:
         for lanes, size in ((coords[axis], shape[axis]) for axis in axes):
             self.padded |= ix.lane_count(lanes) > 1
             if isinstance(lanes, ix.Lanes) and is_one(lanes.stride):
-                edges = (0 - lanes.base, size - lanes.base)
-                self.edges.update(edges if is_static(edges) else ())
+                self.edges += 0 - lanes.base, size - lanes.base
         self.visit(source, Index(shape, coords))
 
 

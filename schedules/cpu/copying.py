@@ -5,11 +5,22 @@ another axis and rearranged in registers.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from tessera_tvm.ir.graph import op_name
-from tessera_tvm.ir.types import Dim, Value, is_one, is_static, numel, same_shape, type_shape
+from tessera_tvm.ir.types import (
+    Dim,
+    Value,
+    is_empty,
+    is_one,
+    is_static,
+    numel,
+    same_shape,
+    simplify,
+    type_shape,
+)
 from tessera_tvm.schedules.common import Coord, Index, Vector, casts, elementwise, ix, vec
 from tessera_tvm.schedules.common.kernel import Reader
 from tessera_tvm.schedules.common.strides import Axis, Nest, Stride, Walk, stride_of, unmerged_shape
@@ -18,7 +29,7 @@ from tessera_tvm.schedules.cpu.loops import LoopPlan, for_elements
 
 MAX_INTERLEAVED = 8  # the longest last axis whose columns are computed apart and interleaved
 _MIN_TILE = 4  # a smaller square is not worth transposing in registers
-_BLOCK = 64  # the side of the square of elements that is transposed while it is in cache
+_BLOCK = (256, 32)  # the elements, along the loads and the stores, that are transposed in cache
 
 
 def _is_near(stride: Stride) -> bool:
@@ -29,20 +40,46 @@ def _is_near(stride: Stride) -> bool:
 def for_vectors(
     e: CpuEmitter, plan: LoopPlan, axes: Sequence[Axis], body: Callable[[Sequence[Coord]], None]
 ) -> None:
-    """Runs `body` on vectors along the last of some loops. No vector spans an edge of padding."""
+    """Runs `body` on vectors along the last of some loops, apart from any padding at its ends."""
     sizes = tuple(axis.size for axis in axes)
-    length = sizes[-1] if axes and axes[-1].walk.edges else None
-    if not isinstance(length, int) or length > plan.grain or plan.lanes == 1:
+    if not any(axis.walk.padded for axis in axes) or plan.lanes == 1:
         for_elements(e, plan, sizes, lambda at: body(at.coords))
         return
-    edges = sorted({0, length, *(n for n in axes[-1].walk.edges if 0 < n < length)})
-    with e.tasks(numel(sizes[:-1]), length, plan.grain) as row:
-        outer = [e.let(coord) for coord in ix.unravel(row, sizes[:-1])]
-        for start, stop in itertools.pairwise(edges):
-            count = min(plan.lanes, stop - start)
-            with e.range(ix.ceil_div(stop - start, count), "j") as j:
-                first = ix.min(ix.add(ix.mul(j, count), start), stop - count)  # the last overlaps
-                body([*outer, ix.lanes_at(e.let(first, "first"), count)])
+    length, span, edges = sizes[-1], plan.grain // plan.lanes * plan.lanes, axes[-1].walk.edges
+    pieces = e.let(ix.ceil_div(length, span) if span else 1, "pieces")
+    grid = (*sizes[:-1], pieces)
+    with e.tasks(numel(grid), ix.min(length, span), span) as unit:
+        *outer, piece = (e.let(coord) for coord in ix.unravel(unit, grid))
+
+        def cover(start: Dim, count: Dim) -> None:
+            """Covers a stretch. Its last vector overlaps the one before."""
+            lanes = ix.min(plan.lanes, count) if isinstance(count, int) else plan.lanes
+            with e.range(ix.ceil_div(count, lanes), "j") as j:
+                first = ix.add(start, ix.min(ix.mul(j, lanes), count - lanes))
+                body([*outer, ix.lanes_at(e.let(first, "first"), lanes)])
+
+        def cover_piece() -> None:
+            start = ix.mul(piece, span)
+            count = length if is_one(pieces) else ix.min(length - start, span)
+            e.for_lanes(count, plan.lanes, lambda column: body([*outer, column]), start)
+
+        if isinstance(length, int):
+            cuts = sorted({n for n in edges if isinstance(n, int) and 0 < n < length})
+            if not cuts or not is_one(pieces):
+                return cover_piece()
+            for start, stop in itertools.pairwise((0, *cuts, length)):
+                cover(start, stop - start)
+            return
+        if not edges:
+            return cover_piece()
+        head = max((0, *(n for n in edges if isinstance(n, int))))
+        tail = max((0, *(n for x in edges if isinstance(n := simplify(length - x), int))))
+        with e.when(vec.both(length >= head + tail + plan.lanes, ix.expr(pieces) <= 1)):
+            for start, count in ((0, head), (head, length - (head + tail)), (length - tail, tail)):
+                if not is_empty([count]):
+                    cover(start, count)
+        with e.otherwise():
+            cover_piece()
 
 
 def store_interleaved(
@@ -167,7 +204,7 @@ class Copy:
         *outer, last = self.nest.axes
         far = [n for n, stride in enumerate(last.walk.strides) if n and not _is_near(stride)]
         for across in reversed(range(len(outer))):
-            sizes = (outer[across].size, last.size, self.plan.lanes)
+            sizes = (outer[across].size, last.size, self.plan.lanes, *_BLOCK)
             side = 1 << min(n for n in sizes if isinstance(n, int)).bit_length() - 1
             if side >= _MIN_TILE and any(is_one(outer[across].walk.strides[n]) for n in far):
                 return (
@@ -197,23 +234,24 @@ class Copy:
         """Transposes square tiles in registers. An axis's last tile overlaps the one before."""
         e, sizes = self.e, [axis.size for axis in self.nest.axes]
         height, width = sizes[across], sizes[-1]
-        grid = [*sizes[:-1], ix.ceil_div(width, _BLOCK)]
-        grid[across] = ix.ceil_div(height, _BLOCK)
-        cost = ix.mul(ix.min(height, _BLOCK), ix.min(width, _BLOCK))
+        tall, wide = _BLOCK
+        grid = [*sizes[:-1], ix.ceil_div(width, wide)]
+        grid[across] = ix.ceil_div(height, tall)
 
-        def tiles(size: Dim, block: Dim) -> Dim:
-            return ix.ceil_div(ix.min(size - ix.mul(block, _BLOCK), _BLOCK), side)
+        @contextmanager
+        def tiles(size: Dim, block: Dim, length: int) -> Iterator[Dim]:
+            """Loops over the starts of one block's tiles along an axis."""
+            start = ix.mul(block, length)
+            with e.range(ix.ceil_div(ix.min(size - start, length), side), "tile") as tile:
+                first = ix.add(start, ix.mul(tile, side))
+                even = isinstance(size, int) and size % side == 0
+                yield e.let(first if even else ix.min(first, size - side), "first")
 
-        def start(size: Dim, block: Dim, tile: Dim) -> Dim:
-            first = ix.add(ix.mul(block, _BLOCK), ix.mul(tile, side))
-            even = isinstance(size, int) and size % side == 0
-            return e.let(first if even else ix.min(first, size - side), "first")
-
+        cost = ix.mul(ix.min(height, tall), ix.min(width, wide))
         with e.tasks(numel(grid), cost, self.plan.grain) as unit:
             corner = [e.let(coord) for coord in ix.unravel(unit, grid)]
-            down, right = corner[across], corner[-1]
-            with e.range(tiles(height, down), "i") as i, e.range(tiles(width, right), "j") as j:
-                corner[across], corner[-1] = start(height, down, i), start(width, right, j)
+            with tiles(width, corner[-1], wide) as left, tiles(height, corner[across], tall) as top:
+                corner[across], corner[-1] = top, left
                 self._emit_tile(corner, across, side, staged)
 
     def _emit_tile(self, corner: list[Dim], across: int, side: int, staged: list[Value]) -> None:

@@ -29,6 +29,7 @@ from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.loops import LoopPlan, for_elements, with_loop_plan
 from tessera_tvm.schedules.family import Family
 
+_DTYPES = (*WIDE_FLOATS, "int32")
 _FEW_TAPS = 4  # up to this many are written out as elementwise operators, which fuse
 _CHAINS = 4  # the vectors that share each tap's index and weight, along the later axes
 _ROW_VECTORS = 2  # the same, across rows
@@ -44,7 +45,7 @@ def _result_type(call: ir.Call) -> relax.TensorType:
 
 # `OPERATOR(x, taps, weights, axis=, skips=)` sums the weighted elements of `x` at `taps`, which is
 # (result, tap) and is clamped to the axis. Without `weights` it takes their maximum. If `skips` is
-# set, a sum leaves out the negative taps, so a NaN there has no effect.
+# set, negative taps are left out, so a NaN there has no effect.
 OPERATOR = Operator("resample", _result_type)
 
 
@@ -55,22 +56,21 @@ def _has_few_taps(call: ir.Call) -> bool:
 
 def _reference(call: ir.Call) -> Value:
     (x, *tables), axis = call.args, int(call.attrs["axis"])
-    ones = (1,) * (rank(x) - 1 - axis)
+    ones, sums = (1,) * (rank(x) - 1 - axis), len(tables) > 1
 
     def term(taps: Value, weights: Value | None = None) -> Value:
         pixels = emit(R.take(x, taps, axis, "clip"))
-        if weights is None:
-            return pixels
         if call.attrs["skips"]:
             is_read = R.greater_equal(R.reshape(taps, (*shape(taps), *ones)), scalar(0, "int64"))
-            pixels = R.where(is_read, pixels, scalar(0, dtype(x)))
+            pixels = R.where(is_read, pixels, scalar(0 if sums else lowest(dtype(x)), dtype(x)))
+        if weights is None:
+            return pixels
         return R.multiply(pixels, R.reshape(weights, (*shape(weights), *ones)))
 
     def column(table: Value, tap: int) -> Value:
         cut = R.strided_slice(table, [1], [tap], [tap + 1], assume_inbound=True)
         return emit(R.reshape(cut, shape(table)[:1]))
 
-    sums = len(tables) > 1
     if not _has_few_taps(call):
         return (R.sum if sums else R.max)(term(*tables), [axis + 1])
     columns = ([column(table, tap) for table in tables] for tap in range(shape(tables[0])[1]))
@@ -79,7 +79,7 @@ def _reference(call: ir.Call) -> Value:
 
 def _accepts(call: ir.Call, target: Target) -> bool:
     sizes, axis = type_shape(call.args[0].ty), int(call.attrs["axis"])
-    if target.strict or is_empty(sizes) or str(call.ty.dtype) not in WIDE_FLOATS:
+    if target.strict or is_empty(sizes) or str(call.ty.dtype) not in _DTYPES:
         return False
     rows = numel(sizes[:axis])
     across_rows = is_one(numel(sizes[axis + 1 :])) and not (isinstance(rows, int) and rows < 4)
@@ -127,7 +127,8 @@ class _Emitter:
                     if weight is None:
                         total.set(vec.maximum(total.get(), e.keep(pixel)))
                     else:
-                        total.set(total.get() + pixel * vec.splat(weight, ix.lane_count(pixel)))
+                        term = vec.multiply(pixel, vec.splat(weight, ix.lane_count(pixel)))
+                        total.set(vec.add(total.get(), term))
         return [total.get() for total in totals]
 
     def _emit_along_later_axes(self) -> None:
@@ -168,13 +169,18 @@ class _Emitter:
             columns = e.local("columns", kernel.dtype, _BUFFER_COLUMNS * height)
             held = e.register(ix.expr(-_BUFFER_COLUMNS), "held")  # the first column in `columns`
 
+            spanned = ix.div(ix.mul(self.length, _PIECE), self.size) + self.count
+            wanted = ix.min(ix.mul(ix.div(spanned + self.count, side) + 2, side), _BUFFER_COLUMNS)
+            capacity = e.let(ix.min(wanted, self.length), "capacity")
+
             def load(position: Dim) -> list[Vector]:
                 slot = position - held.get()
-                with e.when(slot.astype("uint64") >= _BUFFER_COLUMNS):
-                    # The next result's taps may start a little earlier than this one.
-                    first = ix.min(position - _BUFFER_COLUMNS // 8, self.length - _BUFFER_COLUMNS)
+                with e.when(slot.astype("uint64") >= ix.expr(capacity).astype("uint64")):
+                    # The next result's taps may start before this one.
+                    behind = ix.min(ix.max(self.count, side // 2), ix.div(capacity, 4))
+                    first = ix.min(position - behind, self.length - capacity)
                     held.set(first := e.let(ix.expr(ix.max(first, 0)), "first"))
-                    self._fill(columns, top, height, first)
+                    self._fill(columns, top, height, first, capacity)
                 offset = e.let(slot * height, "offset")
                 return [e.get(columns, ix.Lanes(offset + n, side)) for n in groups]
 
@@ -200,10 +206,9 @@ class _Emitter:
 
                     e.for_lanes(width, side, store, left)
 
-    def _fill(self, columns: tirx.Buffer, top: Dim, height: int, first: Dim) -> None:
-        """Transposes the columns from `first` of a block of rows into `columns`."""
+    def _fill(self, columns: tirx.Buffer, top: Dim, height: int, first: Dim, count: Dim) -> None:
+        """Transposes `count` columns from `first` of a block of rows into `columns`."""
         e, side = self.e, self.plan.lanes
-        count = e.let(ix.min(self.length, _BUFFER_COLUMNS), "count")
 
         def start(row: Dim) -> Dim:
             return ix.add(ix.mul(ix.min(top + row, self.rows - 1), self.length), first)

@@ -94,7 +94,7 @@ def _neighbours(loops: Loops, position: ir.Expr, length: Dim) -> list[tuple[ir.E
 
 def _roi_align(average: bool, loops: Loops, *buffers: tirx.Buffer) -> None:
     x, images, starts, bins, grids, y = buffers
-    regions, channels, *cells = y.shape
+    regions, *cells, channels = y.shape
     working = str(x.dtype)
     with (
         loops.range(regions, "r", parallel=True) as r,
@@ -106,25 +106,25 @@ def _roi_align(average: bool, loops: Loops, *buffers: tirx.Buffer) -> None:
         identity = tirx.const(0 if average else -math.inf, working)
         first = tirx.Select(samples > 0, identity, tirx.const(0, working))
         with loops.range(channels, "c") as c:
-            loops.store(y, first, r, c, row, column)
+            loops.store(y, first, r, row, column, c)
         with loops.range(counts[0], "i") as i, loops.range(counts[1], "j") as j:
             taps = []
             for axis, (cell, step) in enumerate(((row, i), (column, j))):
                 size, count = load(bins, r, axis), tirx.Cast(working, counts[axis])
                 corner = load(starts, r, axis) + tirx.Cast(working, as_expr(cell)) * size
                 position = corner + (tirx.Cast(working, as_expr(step)) + 0.5) * size / count
-                taps.append(_neighbours(loops, loops.let(position), x.shape[2 + axis]))
+                taps.append(_neighbours(loops, loops.let(position), x.shape[1 + axis]))
+            image = loops.let(load(images, r))
             with loops.range(channels, "c") as c:
                 terms = [
-                    u * v * load(x, load(images, r), c, p, q)
-                    for (p, u), (q, v) in itertools.product(*taps)
+                    u * v * load(x, image, p, q, c) for (p, u), (q, v) in itertools.product(*taps)
                 ]
                 if average:
                     mean = sum(terms[1:], terms[0]) / tirx.Cast(working, samples)
-                    value = load(y, r, c, row, column) + mean
+                    value = load(y, r, row, column, c) + mean
                 else:
-                    value = functools.reduce(tirx.max, terms, load(y, r, c, row, column))
-                loops.store(y, value, r, c, row, column)
+                    value = functools.reduce(tirx.max, terms, load(y, r, row, column, c))
+                loops.store(y, value, r, row, column, c)
 
 
 _MOST_SAMPLES = 1 << 14  # along one side of a cell
@@ -160,9 +160,10 @@ def roi_align(
         grids = P.cast(R.ceil(P.clamp(bins, 0, _MOST_SAMPLES)), "int64")
     images = indexing.checked(images, batch, wrap=False)
     write = partial(_roi_align, choice("mode", mode, "avg", "max") == "avg")
-    result = ((count, channels, output_height, output_width), dtype(bins))
-    (y,) = custom_kernel("roi_align", [P.widen(x), images, starts, bins, grids], [result], write)
-    return P.cast(y, dtype(x))
+    result = ((count, output_height, output_width, channels), dtype(bins))
+    pixels = shapes.move_axis(P.widen(x), 1, -1)  # so that the loop over channels is contiguous
+    (y,) = custom_kernel("roi_align", [pixels, images, starts, bins, grids], [result], write)
+    return P.cast(shapes.move_axis(y, -1, 1), dtype(x))
 
 
 @converts("MaxRoiPool")
@@ -180,24 +181,28 @@ def max_roi_pool(
         for rounding, shift in ((R.floor, 0), (R.ceil, 1)):
             edge = P.add(rounding(P.mul(step, P.add(shapes.iota(cells), shift))), start)
             edges.append(P.clamp(P.cast(edge, "int64"), 0, length))
-    result = ((count, channels, *pooled_shape), dtype(regions))
-    (y,) = custom_kernel("max_roi_pool", [P.widen(x), images, *edges], [result], _max_roi_pool)
-    return P.cast(y, dtype(x))
+    result = ((count, *pooled_shape, channels), dtype(regions))
+    pixels = shapes.move_axis(P.widen(x), 1, -1)
+    (y,) = custom_kernel("max_roi_pool", [pixels, images, *edges], [result], _max_roi_pool)
+    return P.cast(shapes.move_axis(y, -1, 1), dtype(x))
 
 
 def _max_roi_pool(loops: Loops, *buffers: tirx.Buffer) -> None:
     x, images, top, bottom, left, right, y = buffers
-    regions, channels, rows, columns = y.shape
+    regions, rows, columns, channels = y.shape
     with (
         loops.range(regions, "r", parallel=True) as r,
-        loops.range(channels, "c") as c,
         loops.range(rows, "row") as row,
         loops.range(columns, "column") as column,
     ):
         first_row, first_column = load(top, r, row), load(left, r, column)
         height, width = load(bottom, r, row) - first_row, load(right, r, column) - first_column
         lowest, zero = (tirx.const(value, str(x.dtype)) for value in (-math.inf, 0))
-        loops.store(y, tirx.Select(tirx.min(height, width) > 0, lowest, zero), r, c, row, column)
+        first = loops.let(tirx.Select(tirx.min(height, width) > 0, lowest, zero))
+        with loops.range(channels, "c") as c:
+            loops.store(y, first, r, row, column, c)
         with loops.range(height, "i") as i, loops.range(width, "j") as j:
-            pixel = load(x, load(images, r), c, first_row + i, first_column + j)
-            loops.store(y, tirx.max(load(y, r, c, row, column), pixel), r, c, row, column)
+            at = [loops.let(n) for n in (load(images, r), first_row + i, first_column + j)]
+            with loops.range(channels, "c") as c:
+                largest = tirx.max(load(y, r, row, column, c), load(x, *at, c))
+                loops.store(y, largest, r, row, column, c)

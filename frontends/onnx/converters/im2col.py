@@ -10,11 +10,11 @@ from tessera_tvm.frontends.onnx.converters import convolution
 from tessera_tvm.frontends.onnx.converters.convolution import Ints, per_axis
 from tessera_tvm.frontends.onnx.registry import converts
 from tessera_tvm.frontends.onnx.shape_arithmetic import simplified
-from tessera_tvm.frontends.ops import indexing, linalg, pooling, sampling, scatter, shapes
+from tessera_tvm.frontends.ops import indexing, linalg, patches, pooling, sampling, scatter, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import within
 from tessera_tvm.ir.builder import dtype, rank, shape
-from tessera_tvm.ir.types import Dim, Value, numel
+from tessera_tvm.ir.types import Dim, Value, is_static, numel
 
 
 def _taps(windows: Sequence[pooling.Window], lengths: Sequence[Dim]) -> list[Value]:
@@ -47,11 +47,14 @@ def columns_to_image(
     for window, length in zip(windows, lengths, strict=True):
         padded = length + window.before + window.after
         sizes.require_at_most(window.reach, padded, "a block is too large")
-    taps = _taps(windows, lengths)
-    inside = functools.reduce(R.logical_and, map(within, taps, [0] * count, lengths))
     area, volume = numel(lengths), numel(kernel)
     channels = simplified(shape(x)[1] // sizes.at_least(1, volume))
-    x = sizes.conform(x, (batch, channels * volume, numel(shape(taps[0])[count:])), "the columns")
+    blocks = numel(map(pooling.Window.count, windows, lengths))
+    x = sizes.conform(x, (batch, channels * volume, blocks), "the columns")
+    if is_static(kernel):
+        return patches.columns_to_image(x, windows, channels, lengths)
+    taps = _taps(windows, lengths)
+    inside = functools.reduce(R.logical_and, map(within, taps, [0] * count, lengths))
     # Taps in the padding are added to one spare element after the image.
     positions = P.where(inside, indexing.offsets(taps, lengths), area)
     zeros = shapes.full((batch, channels, area + 1), 0, dtype(x))

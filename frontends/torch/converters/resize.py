@@ -5,14 +5,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.ops import linalg, sampling, shapes
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.ops.reduction import reduce
-from tessera_tvm.frontends.ops.resize import Axis, Method, pick, resize, step_of, stepped_centres
+from tessera_tvm.frontends.ops import sampling, shapes
+from tessera_tvm.frontends.ops.nearest import pick
+from tessera_tvm.frontends.ops.resize import (
+    Axis,
+    Method,
+    resize,
+    resize_bytes,
+    step_of,
+    stepped_centres,
+)
 from tessera_tvm.frontends.torch.internals import is_surely_contiguous
 from tessera_tvm.frontends.torch.table import Call, aten, converts
 from tessera_tvm.ir import builder
@@ -66,23 +72,8 @@ def _resized(x: Value, arguments: Sequence[object], method: Method, call: Call) 
             x = P.where(R.isinf(x), math.nan, x)  # along such an axis, PyTorch takes x + 0 * x
         return resize(x, axes, method)
     for axis in reversed(axes):
-        x = _resize_bytes(x, axis, method)
+        x = resize_bytes(x, axis, method)
     return x
-
-
-def _resize_bytes(x: Value, axis: Axis, method: Method) -> Value:
-    """Resizes a uint8 image as PyTorch does, with 15-bit weights and a rounding after each axis."""
-    length = shape(x)[axis.axis]
-    identity = P.cast(P.eq(shapes.iota(length, 1), shapes.iota(length)), "float64")
-    weights = resize(identity, [replace(axis, axis=1)], method)
-    units = builder.constant(2.0 ** np.arange(23))
-    fits = P.lt(P.mul(units, reduce("max", weights, None)), 2**15 - 0.5)
-    unit = reduce("max", P.where(fits, units, 1), None)
-    scaled = P.mul(weights, unit)
-    whole = R.trunc(P.add(scaled, P.mul(R.sign(scaled), 0.5)))
-    accumulated = linalg.matmul(P.cast(shapes.swap_axes(x, axis.axis, -1), "float64"), whole)
-    rounded = P.clamp(R.floor(P.add(P.div(accumulated, unit), 0.5)), 0, 255)
-    return shapes.swap_axes(P.cast(rounded, "uint8"), axis.axis, -1)
 
 
 def _takes_channels_last_kernel(x: Value, call: Call) -> Value:
