@@ -4,13 +4,16 @@ from tvm import ir
 from tvm.relax import op as R
 
 from tessera_tvm.base.target import CpuTarget
+from tessera_tvm.ir import evaluate
 from tessera_tvm.ir.builder import producer, rank, shape
 from tessera_tvm.ir.graph import op_name, with_args
-from tessera_tvm.ir.types import Value, is_one
+from tessera_tvm.ir.types import Value, is_one, numel
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rewriter, rule
 from tessera_tvm.schedules.common import movement
 from tessera_tvm.schedules.families.attention.cpu import panel_width
+
+_LARGEST_MASK = 1 << 22  # elements
 
 
 def _read_in_place(value: Value) -> Value | None:
@@ -35,6 +38,28 @@ def attend_to_parts(call: ir.Call) -> Value | None:
         return None
     operands = (old if new is None else new for old, new in zip(call.args[1:], found, strict=False))
     return with_args(call, call.args[0], *operands, *call.args[3:])
+
+
+@rule("tessera.attention")
+def fold_mask(call: ir.Call) -> Value | None:
+    """Stores a mask that depends on weights alone, such as a relative position bias.
+
+    Constant folding leaves it, since it is much larger than the tables that it is made from.
+    """
+    driver, is_wanted = (
+        rewriter(),
+        isinstance(context().target, CpuTarget) and context().opt_level >= 2,
+    )
+    if not is_wanted or len(call.args) < 4 or rank(mask := call.args[3]) == 5:
+        return None
+    size = numel(shape(mask))
+    if evaluate.literal(mask) is not None or not isinstance(size, int) or size > _LARGEST_MASK:
+        return None
+    if ("mask", mask) not in driver.notes:  # layers share the copy
+        recipe = evaluate.weight(mask)
+        driver.notes["mask", mask] = recipe is not None and driver.weight(recipe, "mask")
+    stored = driver.notes["mask", mask]
+    return None if isinstance(stored, bool) else with_args(call, *call.args[:3], stored)
 
 
 @rule("tessera.attention", required=True)

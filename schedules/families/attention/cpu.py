@@ -7,8 +7,8 @@ from tvm import ir
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.base.tuning_records import Fields
-from tessera_tvm.ir.types import is_static, type_shape
-from tessera_tvm.schedules.common import ix
+from tessera_tvm.ir.types import Dim, is_static, numel, type_shape
+from tessera_tvm.schedules.common import ix, vec
 from tessera_tvm.schedules.cpu import microkernels
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.microkernels import FMA
@@ -25,38 +25,87 @@ from tessera_tvm.schedules.family import Implementation, Tiling
 from tessera_tvm.schedules.plan import Knobs, Space, fields_of, typical
 
 _MAX_HEAD_SIZE = 512  # a head's state lives on the stack
+_MAX_KEYS = 256
+_QUERY_GROUP, _FEW_QUERIES = 16, 3
+
+
+def _single_queries(queries: Dim) -> Dim:
+    """Returns how many last queries are computed one by one, since they would not fill a vector.
+
+    This decides how their sums are ordered, so it depends on no plan.
+    """
+    rest = ix.mod(queries, _QUERY_GROUP)
+    if isinstance(rest, int):
+        return rest if rest <= _FEW_QUERIES else 0
+    return vec.select(rest <= _FEW_QUERIES, rest, 0)
+
+
+def _sequences(call: ir.Call) -> int:
+    batch, _, heads, _ = type_shape(call.ty)
+    return typical(math.prod(n for n in (batch, heads) if isinstance(n, int)))
+
+
+def _vector_queries(call: ir.Call) -> int:
+    queries = typical(type_shape(call.ty)[1])
+    return max(queries - _single_queries(queries), 1)
+
+
+def _fastest_width(call: ir.Call, target: CpuTarget) -> int:
+    dtype, value_size = str(call.ty.dtype), type_shape(call.ty)[3]
+    return tile_vectors(target, dtype, value_size, _vector_queries(call)) * target.lanes(dtype)
 
 
 def panel_width(call: ir.Call, target: CpuTarget) -> int:
-    """Returns the queries per panel. A mask that varies by query is packed this wide."""
-    _, queries, _, value_size = type_shape(call.ty)
-    dtype = str(call.ty.dtype)
-    return tile_vectors(target, dtype, value_size, queries) * target.lanes(dtype)
+    """Returns the queries per panel, which are fewer than is fastest if threads would be idle.
+
+    A mask that varies by query is packed this wide.
+    """
+    lanes, widest = target.lanes(str(call.ty.dtype)), _fastest_width(call, target)
+
+    def panels(width: int) -> int:
+        return _sequences(call) * ix.ceil_div(_vector_queries(call), width)
+
+    if target.cores == 1 or panels(widest) >= 4 * target.cores:
+        return widest
+    widths = range(widest, 0, -lanes)
+    return min(widths, key=lambda x: ix.ceil_div(panels(x), target.cores) * (x + lanes / 2))
+
+
+def _block_keys(call: ir.Call, target: CpuTarget) -> int:
+    """Returns the keys per block. This orders the sums, so it must not depend on the threads."""
+    (_, keys, _, key_size), value_size = type_shape(call.args[1].ty), type_shape(call.ty)[3]
+    dtype, width = str(call.ty.dtype), _fastest_width(call, target)
+    itemsize, rows = (
+        target.vector_bytes // target.lanes(dtype),
+        tile_rows(target, width // target.lanes(dtype), keys),
+    )
+    most = min(target.l1_bytes // 2 // width, target.l2_bytes // 4 // (key_size + value_size))
+    blocks = ix.ceil_div(typical(keys), max(min(most // itemsize, _MAX_KEYS), 32))
+    return ix.ceil_div(typical(keys), blocks * rows) * rows
 
 
 def _choose(call: ir.Call, target: CpuTarget) -> AttentionPlan:
-    batch, queries, heads, value_size = type_shape(call.ty)
-    _, keys, _, key_size = type_shape(call.args[1].ty)
-    dtype = str(call.ty.dtype)
+    (_, keys, _, key_size), value_size = type_shape(call.args[1].ty), type_shape(call.ty)[3]
+    dtype, block = str(call.ty.dtype), _block_keys(call, target)
     width, lanes = panel_width(call, target), target.lanes(dtype)
     micro = microkernels.best(target, dtype, dtype) if key_size % 2 == 0 and lanes > 2 else FMA
-    key_rows = tile_rows(target, width // lanes, keys, micro)
-    # A block of keys or of values, its scores, and one panel of queries or results share L1.
-    widest = max(key_size, value_size)
-    l1_keys = max((target.l1_bytes // 4 - widest * width) // (widest + width), 32)
-    blocks = ix.ceil_div(typical(keys), l1_keys)
-    block = ix.ceil_div(ix.ceil_div(typical(keys), blocks), key_rows) * key_rows
-    panels = ix.ceil_div(typical(queries), width)
-    sequences = math.prod(n for n in (batch, heads) if isinstance(n, int))
-    most = max(target.l2_bytes // 4 // (4 * width * (key_size + value_size)), 1)
-    for_all_cores = min(ix.ceil_div(4 * target.cores, typical(sequences)), panels)
-    tasks = max(ix.ceil_div(panels, most), for_all_cores)
+    panels = ix.ceil_div(_vector_queries(call), width)
+    # A task's queries and results take a quarter of L2, unless too few would share each block.
+    most = max(target.l2_bytes // 4 // (4 * (key_size + value_size)), 64) // width or 1
+
+    def cost(size: int) -> float:
+        """Estimates the time in panels. Copying the keys and values costs about half of one."""
+        tasks = _sequences(call) * ix.ceil_div(panels, size)
+        work = _sequences(call) * panels + tasks / 2
+        idle = (-tasks % target.cores / target.cores + 0.5) * (target.cores > 1)
+        return work / target.cores + idle * (size + 0.5)
+
     return AttentionPlan(
-        f"{block} keys and their scores fit a {target.l1_bytes >> 10} KB L1",
+        f"the scores of {block} keys stay in a {target.l1_bytes >> 10} KB L1",
         lanes,
         width // lanes,
-        ix.ceil_div(panels, tasks),
-        key_rows,
+        min(range(1, min(most, panels) + 1), key=cost),
+        tile_rows(target, width // lanes, block if isinstance(keys, int) else keys, micro),
         tile_rows(target, width // lanes, value_size, micro),
         block,
         micro.name,
@@ -75,7 +124,6 @@ def _space(default: AttentionPlan, call: ir.Call, target: CpuTarget) -> Space[At
         held = (plan.panels * width + plan.keys) * (key_size + value_size) + plan.keys * width
         return (
             (tallest + 1) * plan.vectors < target.registers
-            and plan.keys % plan.key_rows == 0
             and plan.value_rows <= value_size
             and held * target.vector_bytes // plan.lanes <= 2 * MAX_STACK_BYTES
             and plan.panels <= ix.ceil_div(typical(queries), width)
@@ -94,16 +142,22 @@ def _fit_tile(tile: Sequence[int], space: Space[AttentionPlan], call: ir.Call) -
 
 
 def _emit(kernel: CpuKernel, plan: AttentionPlan) -> None:
-    queries, emitter = kernel.shape[1], Bf16FlashAttention if plan.dot else FlashAttention
-    if not isinstance(queries, int):
-        with kernel.e.when(queries <= cpu_decode.FEW_QUERIES):
-            cpu_decode.emit(kernel, plan.lanes)
-        with kernel.e.otherwise():
-            emitter(kernel, plan).emit()
-    elif queries <= cpu_decode.FEW_QUERIES:
-        cpu_decode.emit(kernel, plan.lanes)
-    else:
-        emitter(kernel, plan).emit()
+    e, (batch, queries, heads, _) = kernel.e, kernel.shape
+    flash = (Bf16FlashAttention if plan.dot else FlashAttention)(kernel, plan)
+    singles, span = e.let(_single_queries(queries), "singles"), plan.panels * flash.width
+    together = e.let(queries - singles, "together")
+    blocks = e.let(ix.ceil_div(together, span), "blocks")
+    grid = (batch, heads, ix.add(blocks, singles))
+    with e.range(numel(grid), "task", parallel=True) as task:
+        item, head, part = (e.let(c) for c in ix.unravel(task, grid))
+        if not isinstance(blocks, int) or blocks:
+            with e.when(ix.expr(part) < blocks):
+                # Under a causal mask the last queries take longest, so they start first.
+                first = e.let(ix.mul(blocks - 1 - part, span), "first_query")
+                flash.attend(item, head, first, e.let(ix.min(together - first, span), "queries"))
+        if not isinstance(singles, int) or singles:
+            with e.when(ix.expr(part) >= blocks):
+                cpu_decode.attend(kernel, plan.lanes, item, head, e.let(together + part - blocks))
 
 
 def accepts(call: ir.Call) -> bool:

@@ -1,15 +1,14 @@
 """Flash attention with bfloat16 dot products, two elements per lane. The softmax is float32."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
 from tvm import tirx
 
 from tessera_tvm.ir.types import Dim, Value
-from tessera_tvm.schedules.common import Coord, Register, Vector, ix, vec
+from tessera_tvm.schedules.common import Coord, Vector, ix, vec
 from tessera_tvm.schedules.families.attention import semantics
-from tessera_tvm.schedules.families.attention.cpu_flash import FlashAttention
+from tessera_tvm.schedules.families.attention.cpu_flash import KEY_GROUP, FlashAttention
 
 _Read = Callable[[Coord], Vector]
 
@@ -24,7 +23,7 @@ def _pair(low: Vector, high: Vector, rounding: int = 0) -> Vector:
 
 class Bf16FlashAttention(FlashAttention):
     def _weights(self) -> tirx.Buffer:
-        return self.e.local("weights", "int32", ix.ceil_div(self.plan.keys, 2) * self.width)
+        return self.e.local("weights", "int32", (self.plan.keys + KEY_GROUP) // 2 * self.width)
 
     def _query_steps(self, features: list[Vector]) -> list[Vector]:
         return list(map(_pair, features[::2], features[1::2]))
@@ -56,18 +55,9 @@ class Bf16FlashAttention(FlashAttention):
             e.for_lanes(self.key_size, plan.lanes, partial(copy_key, reader(self.key, n), row))
         with e.range(ix.ceil_div(count, 2), "pair") as n:
             reads = [reader(self.value, ix.add(ix.mul(n, 2), side)) for side in (0, 1)]
-            row = ix.mul(n, self.features)
+            row = ix.mul(n, self.value_stride)
             e.for_lanes(self.features, plan.lanes, partial(copy_values, reads, row))
 
-    def _exponentiate(self, keys: Dim, shifts: list[Vector], totals: list[Register]) -> None:
-        e = self.e
-        for column in self.columns:  # if the last key has no partner, add one of weight zero
-            e.put(self.scores, self._slot(0, 0, keys, column), self.constant(-math.inf))
-        with e.range(ix.ceil_div(keys, 2), "pair") as n:
-            for column, shift, total in zip(self.columns, shifts, totals, strict=True):
-                low, high = (
-                    self._exponential(ix.add(ix.mul(n, 2), side), column, shift) for side in (0, 1)
-                )
-                factors = _pair(self._factor(low), self._factor(high), 0x8000)
-                e.put(self.weights, self._slot(0, 0, n, column), factors)
-                total.set(total.get() + (low + high))
+    def _store_weights(self, group: Dim, column: Coord, weights: list[Vector]) -> None:
+        pairs = zip(weights[::2], weights[1::2], strict=True)
+        super()._store_weights(group, column, [_pair(*pair, 0x8000) for pair in pairs])

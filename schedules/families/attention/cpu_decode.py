@@ -1,4 +1,4 @@
-"""Attention on a CPU for one or two queries, as in LLM decoding.
+"""Attention on a CPU for single queries, as in LLM decoding, or those left over from whole vectors.
 
 Vectors along the queries would be nearly empty, so here they run along the features. Keys and
 values are read in place.
@@ -8,22 +8,22 @@ import math
 import operator
 from functools import partial
 
-from tessera_tvm.ir.types import Dim, numel, type_shape
+from tessera_tvm.ir.types import Dim, type_shape
 from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.families.attention import semantics
 
-FEW_QUERIES = 2
 _KEYS = 64  # per block
 
 
-def read_mask(kernel: CpuKernel, item: Dim, head: Dim, place: tuple[Dim, Dim, Coord]) -> Vector:
-    """Reads the mask at (panel, key, query). A mask of rank 4 is the same for all queries."""
-    is_packed = kernel.call.args[3].ty.ndim == 5
-    return semantics.read_mask(kernel, item, head, *(place if is_packed else (0, place[1])))
+def _read_mask(kernel: CpuKernel, item: Dim, head: Dim, row: Dim, key: Dim) -> Vector:
+    """A mask of rank 5 is (batch, head, panel, key, query). One of rank 4 serves all queries."""
+    sizes = type_shape(kernel.call.args[3].ty)
+    place = (ix.div(row, sizes[4]), key, ix.mod(row, sizes[4])) if len(sizes) == 5 else (0, key)
+    return semantics.read_mask(kernel, item, head, *place)
 
 
-def _attend(kernel: CpuKernel, lanes: int, item: Dim, head: Dim, row: Dim) -> None:
+def attend(kernel: CpuKernel, lanes: int, item: Dim, head: Dim, row: Dim) -> None:
     e, attrs, (query, key, value, *masks) = kernel.e, kernel.call.attrs, kernel.call.args
     (_, keys, _, key_size), features = type_shape(key.ty), kernel.shape[3]
     key_head, value_head = (e.let(semantics.kv_head(kernel.call, x, head)) for x in (key, value))
@@ -44,7 +44,7 @@ def _attend(kernel: CpuKernel, lanes: int, item: Dim, head: Dim, row: Dim) -> No
         result = e.reduce(key_size, lanes, zero, operator.add, term)
         if not masks:
             return result
-        mask = read_mask(kernel, item, head, (0, number, row))
+        mask = _read_mask(kernel, item, head, row, number)
         return semantics.masked(kernel.call, result, mask)
 
     def weigh(shift: Vector, at: Coord) -> Vector:
@@ -81,9 +81,3 @@ def _attend(kernel: CpuKernel, lanes: int, item: Dim, head: Dim, row: Dim) -> No
         kernel.write(Index(kernel.shape, (item, row, head, at)), e.get(output, at) * inverse)
 
     e.for_lanes(features, lanes, store)
-
-
-def emit(kernel: CpuKernel, lanes: int) -> None:
-    batch, queries, heads, _ = kernel.shape
-    with kernel.e.range(numel(grid := (batch, heads, queries)), "task", parallel=True) as task:
-        _attend(kernel, lanes, *map(kernel.e.let, ix.unravel(task, grid)))
