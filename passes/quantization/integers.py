@@ -122,13 +122,15 @@ def _pad_with_zero_point(call: ir.Call, a: Quantized) -> Value:
     window, widths = Window.of(call), [0] * 2 * rank(call)
     for axis, before, after in zip(window.spatial_axes, window.before, window.after, strict=True):
         widths[2 * axis : 2 * axis + 2] = before, after
-    zero = emit(R.astype(a.zero, "uint8"))
+    zero = emit(R.astype(a.zero, dtype(a.values)))
     return emit(R.bitwise_xor(R.nn.pad(R.bitwise_xor(a.values, zero), widths), zero))
 
 
-def integer_gemm(call: ir.Call, a: Quantized, b: Quantized, result_dtype: str) -> Value:
+def integer_gemm(
+    call: ir.Call, a: Quantized, b: Quantized, result_dtype: str, left_dtype: str = "uint8"
+) -> Value:
     """Emits the matmul or convolution `call` on two quantized operands, in integer arithmetic."""
-    a, b = _as_dtype(a, "uint8"), _as_dtype(b, "int8")
+    a, b = _as_dtype(a, left_dtype), _as_dtype(b, "int8")
     is_matmul, (_, axes) = op_name(call) == "matmul", reduction_axes(call)
     pads = not is_matmul and a.zero is not None and any(call.attrs.padding)
     values = _pad_with_zero_point(call, a) if pads else a.values

@@ -24,9 +24,9 @@ from tessera_tvm.ir.types import (
 from tessera_tvm.ir.windows import CONVOLUTIONS, Window, channels_last
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
+from tessera_tvm.passes.schedule.dot_products import microkernel_for
 from tessera_tvm.passes.schedule.tuned import tuned_vectors
 from tessera_tvm.schedules.common import movement
-from tessera_tvm.schedules.cpu import microkernels
 from tessera_tvm.schedules.cpu.microkernels import FMA, MicroKernel
 from tessera_tvm.schedules.dispatch import family_of
 from tessera_tvm.schedules.families.gemm.cpu_plans import panel_vectors
@@ -40,12 +40,6 @@ def _target() -> CpuTarget:
     target = context().target
     assert isinstance(target, CpuTarget)
     return target
-
-
-def microkernel(call: ir.Call) -> MicroKernel:
-    """Picks a GEMM's micro-kernel. A dot product needs static weight sizes and no groups."""
-    is_whole = is_static(shape(call.args[1])) and getattr(call.attrs, "groups", 1) == 1
-    return microkernels.best(_target(), *map(dtype, call.args)) if is_whole else FMA
 
 
 def _panels(call: ir.Call, matrix: Value, m: Dim, micro: MicroKernel, key: Key | None) -> Value:
@@ -86,7 +80,7 @@ def pack_matmul(call: ir.Call) -> Value | None:
         batch, m = [], numel((*batch, m))
     # Packing at run time reads the operand once more, which a single row cannot repay.
     thin = is_one(n) or (is_one(m) and evaluate.literal(right) is None)
-    group = (micro := microkernel(call)).k
+    group = (micro := microkernel_for(call)).k
     if thin or _empty(call) or not (is_float(dtype(call)) or group > 1):
         return None
     left, right = _in_whole_groups(left, -1, group), _in_whole_groups(right, -2, group)
@@ -94,7 +88,7 @@ def pack_matmul(call: ir.Call) -> Value | None:
     key = matmul_key(numel(batch), m, n, k, dtype(right), _target())
     panels = _panels(call, right, m, micro, key)
     operands = _widened(left, group), panels, ops.shape_operand(shape(call))
-    return PACKED_MATMUL(*operands, dtype=dtype(call), group=group)
+    return PACKED_MATMUL(*operands, dtype=dtype(call), group=group, dot=micro.name)
 
 
 @rule("tessera.int4_matmul")
@@ -112,7 +106,7 @@ def pack_convolution(call: ir.Call) -> Value | None:
         return None
     if family_of(call, context().target) is None or _empty(call) or not is_static(shape(filters)):
         return None
-    group, padded = (micro := microkernel(call)).k, any(window.before + window.after)
+    group, padded = (micro := microkernel_for(call)).k, any(window.before + window.after)
     if not (is_float(dtype(call)) or group > 1):
         return None
     if padded:
@@ -132,7 +126,7 @@ def pack_convolution(call: ir.Call) -> Value | None:
     )
     panels = _panels(call, matrices, numel(shape(call)[:-1]), micro, key)
     operands = _widened(image, group), panels, ops.shape_operand(shape(call))
-    return PACKED_CONV(*operands, dtype=dtype(call), group=group, **steps)
+    return PACKED_CONV(*operands, dtype=dtype(call), group=group, dot=micro.name, **steps)
 
 
 @rule("permute_dims")

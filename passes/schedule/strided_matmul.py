@@ -28,7 +28,7 @@ from tessera_tvm.ir.types import (
 )
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
-from tessera_tvm.passes.schedule.packing import microkernel
+from tessera_tvm.passes.schedule.dot_products import microkernel_for
 from tessera_tvm.schedules.common import ix, movement
 from tessera_tvm.schedules.families.gemm.cpu_skinny import MAX_ROWS
 from tessera_tvm.schedules.families.gemm.operators import SKINNY_MATMUL, STRIDED_MATMUL
@@ -203,6 +203,6 @@ def strided_matmul(call: ir.Call) -> Value | None:
     if is_weight and is_float(dtype(call)):
         return None
     skinny = product.is_skinny()
-    if not skinny and (is_one(product.m) or is_one(product.n) or microkernel(call).k > 1):
+    if not skinny and (is_one(product.m) or is_one(product.n) or microkernel_for(call).k > 1):
         return None
     return R.reshape(product.compute(skinny, dtype(call)), shape(call))

@@ -1,12 +1,13 @@
 """The tile of accumulators in vector registers, which matmul, convolution and attention share."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.types import Dim
-from tessera_tvm.schedules.common import Coord, Emitter, Register, Vector, ix
-from tessera_tvm.schedules.cpu.microkernels import FMA, MicroKernel, MultiplyAdd
+from tessera_tvm.schedules.common import Coord, Emitter, Register, Vector, ix, vec
+from tessera_tvm.schedules.cpu.microkernels import FMA, MatrixMultiplyAdd, MicroKernel, MultiplyAdd
 from tessera_tvm.schedules.plan import typical
 
 UNROLL = 4  # steps along K in one iteration of the inner loop
@@ -23,6 +24,7 @@ def tile_rows(target: CpuTarget, vectors: int, rows: Dim, micro: MicroKernel = F
     """Returns the tile height that fits the registers and divides `rows` most evenly."""
     free = target.registers - vectors - 1 - micro.spare_registers(vectors)
     most = min(max(free // vectors, 1), _MAX_ROWS)
+    most -= most % 2 if micro.is_matrix and most > 1 else 0  # it takes rows in pairs
     if not isinstance(rows, int):
         return most
     return ix.ceil_div(typical(rows), ix.ceil_div(typical(rows), most))
@@ -61,11 +63,13 @@ class Tile:
         steps: Dim,
         left: Callable[[int, Dim], Vector],
         right: Callable[[Dim, Coord], Vector],
-        multiply_add: MultiplyAdd,
+        multiply_add: MultiplyAdd | MatrixMultiplyAdd,
         each_block: Callable[[Dim], None] | None = None,
     ) -> None:
         """Adds `left(row, k) * right(k, column)` for each k. `each_block` runs every `UNROLL`."""
         e = self.e
+        if isinstance(multiply_add, MatrixMultiplyAdd):
+            return self._accumulate_pairs(steps, left, right, multiply_add.multiply, each_block)
 
         def step(k: Dim) -> None:
             vectors = [e.keep(right(k, column), "right") for column in self.columns]
@@ -74,6 +78,47 @@ class Tile:
                 for acc, vector in zip(accs, vectors, strict=True):
                     acc.set(multiply_add(scalar, vector, acc.get()))
 
+        self._along_k(steps, step, each_block)
+
+    def _accumulate_pairs(
+        self,
+        steps: Dim,
+        left: Callable[[int, Dim], Vector],
+        right: Callable[[Dim, Coord], Vector],
+        multiply: MultiplyAdd,
+        each_block: Callable[[Dim], None] | None,
+    ) -> None:
+        """Accumulates with a matrix instruction. Meanwhile two rows of four are two 2x2 blocks."""
+        e = self.e
+        spare = [[e.register(acc.get()) for acc in self.accs[-1]]] * (self.rows % 2)
+        rows = self.accs + spare  # an odd last row is computed twice
+        pairs = [list(zip(*rows[n : n + 2], strict=True)) for n in range(0, len(rows), 2)]
+
+        def swap_corners() -> None:
+            for upper, lower in itertools.chain(*pairs):
+                both = [e.keep(upper.get()), e.keep(lower.get())]
+                upper.set(vec.shuffle(both, [0, 1, 4, 5]))
+                lower.set(vec.shuffle(both, [2, 3, 6, 7]))
+
+        def step(k: Dim) -> None:
+            halves = [
+                [e.keep(right(k, ix.Lanes(ix.first(column) + n, 2)), "right") for n in (0, 2)]
+                for column in self.columns
+            ]
+            for number, pair in enumerate(pairs):
+                words = [left(min(2 * number + n, self.rows - 1), k) for n in (0, 1)]
+                both = e.keep(vec.shuffle(words, [0, 1]), "left")
+                for acc, half in zip(itertools.chain(*pair), itertools.chain(*halves), strict=True):
+                    acc.set(multiply(both, half, acc.get()))
+
+        swap_corners()
+        self._along_k(steps, step, each_block)
+        swap_corners()
+
+    def _along_k(
+        self, steps: Dim, step: Callable[[Dim], None], each_block: Callable[[Dim], None] | None
+    ) -> None:
+        e = self.e
         blocks, rest = e.let(ix.div(steps, UNROLL), "blocks"), ix.mod(steps, UNROLL)
         if not isinstance(blocks, int) or blocks:
             with e.range(blocks, "k") as block:

@@ -88,7 +88,7 @@ def _choose(call: ir.Call, target: CpuTarget) -> AttentionPlan:
     (_, keys, _, key_size), value_size = type_shape(call.args[1].ty), type_shape(call.ty)[3]
     dtype, block = str(call.ty.dtype), _block_keys(call, target)
     width, lanes = panel_width(call, target), target.lanes(dtype)
-    micro = microkernels.best(target, dtype, dtype) if key_size % 2 == 0 and lanes > 2 else FMA
+    micro = microkernels.for_pairs(target, dtype) if key_size % 2 == 0 and lanes > 2 else FMA
     panels = ix.ceil_div(_vector_queries(call), width)
     # A task's queries and results take a quarter of L2, unless too few would share each block.
     most = max(target.l2_bytes // 4 // (4 * (key_size + value_size)), 64) // width or 1

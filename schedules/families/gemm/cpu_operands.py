@@ -11,6 +11,7 @@ from tessera_tvm.ir.quantized import INT4_GROUP
 from tessera_tvm.ir.types import Dim, as_expr
 from tessera_tvm.schedules.common import Coord, Vector, casts, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
+from tessera_tvm.schedules.cpu.microkernels import word_bits
 from tessera_tvm.schedules.families.gemm.operators import group_of
 
 
@@ -44,15 +45,16 @@ class Operands:
 
 
 class DotOperands(Operands):
-    """Loads several elements in each 32-bit word, for a dot product micro-kernel."""
+    """Loads several elements in each word, for a dot product micro-kernel."""
 
     def __init__(self, kernel: CpuKernel, width: int) -> None:
         super().__init__(kernel, width)
-        self.rows, self.panels = map(self._as_words, (self.rows, self.panels))
+        self.rows, self.panels = map(self._as_words, kernel.call.args[:2])
 
-    def _as_words(self, array: tirx.Buffer) -> tirx.Buffer:
-        size = ix.div(array.shape[0], group_of(self.kernel.call))
-        words = loops.buffer(f"{array.name}_words", (size,), "int32")
+    def _as_words(self, operand: ir.Var) -> tirx.Buffer:
+        array, group = self.kernel.memory[operand], group_of(self.kernel.call)
+        dtype = f"int{word_bits(str(operand.ty.dtype), group)}"
+        words = loops.buffer(f"{array.name}_words", (ix.div(array.shape[0], group),), dtype)
         self.e.add(tirx.DeclBuffer(words, data=array.data))
         return words
 

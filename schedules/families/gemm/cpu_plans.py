@@ -143,7 +143,7 @@ def choose(call: ir.Call, target: CpuTarget) -> GemmPlan:
     gemm, dtype = gemm_of(call), str(call.ty.dtype)
     lanes, micro = target.lanes(dtype), FMA
     if isinstance(gemm, PackedGemm):
-        micro = microkernels.best(target, str(call.args[0].ty.dtype), gemm.dtype)
+        micro = microkernels.BY_NAME[str(call.attrs.get("dot", ""))]
         vectors = gemm.right[-1] // group_of(call) // lanes
     else:
         vectors = panel_vectors(target, dtype, gemm.batch, gemm.m, gemm.n)

@@ -19,7 +19,8 @@ _HINT = 'use "cpu" for this machine, or name one: "cpu:x86-64-v3", "cpu:znver4",
 
 # Instruction sets that generated code can use, and that a loaded artifact therefore asks for.
 _INSTRUCTION_SETS = """sse3 ssse3 sse4.1 sse4.2 popcnt avx avx2 fma f16c bmi bmi2 movbe avx512f
-    avx512bw avx512cd avx512dq avx512vl avx512vbmi avx512vnni avxvnni avx512bf16 neon sve"""
+    avx512bw avx512cd avx512dq avx512vl avx512vbmi avx512vnni avxvnni avx512bf16 neon sve dotprod
+    i8mm bf16"""
 
 
 @dataclass(frozen=True)
@@ -118,5 +119,5 @@ def _describe(cpu: str, triple: str, attributes: tuple[str, ...], cores: int) ->
         l1_bytes=32 << 10,
         l2_bytes=1 << 20 if width == 64 else 512 << 10,
         cores=cores,
-        bfloat16_dot="avx512bf16" in features,
+        bfloat16_dot="avx512bf16" in features or "bf16" in features,
     )
