@@ -11,7 +11,7 @@ from tessera_tvm.ir.types import Value, is_one, numel
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rewriter, rule
 from tessera_tvm.schedules.common import movement
-from tessera_tvm.schedules.families.attention.cpu import panel_width
+from tessera_tvm.schedules.families.attention.cpu_plans import panel_width
 
 _LARGEST_MASK = 1 << 22  # elements
 

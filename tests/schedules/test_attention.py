@@ -111,3 +111,35 @@ def test_bf16_attention(target):
     v[1, -1] = np.nan  # the mask hides it, in a block that would be skipped
     masked = model(q, k, v, mask)[0]
     assert np.isnan(masked[1]).all() and not np.isnan(masked[0, :3]).any()
+
+
+def test_queries_past_whole_vectors_and_split_keys_ignore_the_threads():
+    q, k, v = operands(1, 35, 700)
+    mask = hiding(1, 4, 35, 700)
+    mask[0, 0, 0, :500] = mask[0, 1, 1] = -np.inf  # some splits see nothing, or all of them
+    inputs = q, q[:, :2].copy(), k, v, mask, mask[:, :, :2].copy()
+
+    def variants(q, few, k, v, mask, first_rows):
+        return attend(q, k, v, mask), attend(few, k, v, first_rows)
+
+    one, many = (run(variants, *inputs, threads=threads) for threads in (1, 32))
+    for result, other in zip(one, many, strict=True):
+        np.testing.assert_array_equal(result, other)
+        expected = reference(q, k, v, mask)[:, : result.shape[1]]
+        np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_position_bias_is_stored_once():
+    table, positions = torch.randn(32, 8), torch.arange(96)
+
+    def layers(x):
+        bias = table[(positions[:, None] - positions).abs().clamp(max=31)].permute(2, 0, 1)
+        for _ in range(2):
+            x = F.scaled_dot_product_attention(x, x, x, bias)
+        return x
+
+    x = torch.randn(1, 8, 96, 8)
+    model = tessera.compile(layers, (x,))
+    schedule = str(model.inspect("schedule"))
+    assert "take(" not in schedule and "pack(" not in schedule and schedule.count("# weight") == 1
+    torch.testing.assert_close(model(x), layers(x))

@@ -7,20 +7,16 @@ those are stored. The softmax then needs no reduction across lanes, and no mask 
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial, reduce
-from typing import ClassVar
 
 import numpy as np
 from tvm import tirx
 
-from tessera_tvm.ir.types import Dim, Value, type_shape
-from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
-from tessera_tvm.schedules.cpu import microkernels
-from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
+from tessera_tvm.ir.types import Dim
+from tessera_tvm.schedules.common import Coord, Vector, ix, vec
 from tessera_tvm.schedules.cpu.register_tile import RowTiles, Tile
 from tessera_tvm.schedules.families.attention import semantics
-from tessera_tvm.schedules.plan import Plan
+from tessera_tvm.schedules.families.attention.cpu_staging import Staging, Task
 
 _LARGEST_SCORE = 1e38
 # Keys whose exponentials are computed as one long vector. That interleaves their instructions,
@@ -28,74 +24,26 @@ _LARGEST_SCORE = 1e38
 KEY_GROUP = 4
 
 
-@dataclass(frozen=True)
-class AttentionPlan(Plan):
-    lanes: int
-    vectors: int  # of queries per panel
-    panels: int  # per task; they share each block of keys and values
-    key_rows: int  # the height of the register tile that computes scores
-    value_rows: int  # the height of the register tile that accumulates the output
-    keys: int  # per block
-    dot: str = ""  # the name of the micro-kernel
-
-    PLAIN: ClassVar = dict.fromkeys(("panels", "key_rows", "value_rows", "keys"), 1)
-
-
-class FlashAttention:
-    def __init__(self, kernel: CpuKernel, plan: AttentionPlan) -> None:
-        self.kernel, self.e, self.plan, self.attrs = kernel, kernel.e, plan, kernel.call.attrs
-        self.query, self.key, self.value, *masks = kernel.call.args
-        self.mask = masks[0] if masks else None
-        self.features = kernel.shape[3]
-        _, self.keys, _, self.key_size = type_shape(self.key.ty)
-        self.width = plan.vectors * plan.lanes
-        self.columns = [ix.Lanes(v * plan.lanes, plan.lanes) for v in range(plan.vectors)]
-        micro = microkernels.BY_NAME[plan.dot]
-        self.multiply_add, self.group = micro.import_into(self.e, plan.lanes), micro.k
-        self.steps = self.key_size // self.group
-        # An odd number of cache lines, so that a column of values spreads over all the cache sets.
-        line = LINE_BYTES // (8 if kernel.dtype == "float64" else 4)
-        self.value_stride = (ix.ceil_div(self.features, line) | 1) * line
-        self.operand_dtype = "int32" if self.group > 1 else kernel.dtype
-
+class FlashAttention(Staging):
     def _weights(self) -> tirx.Buffer:
         """Returns the array that receives the exponentials of a block's scores."""
         return self.scores
 
-    def _query_steps(self, features: list[Vector]) -> list[Vector]:
-        return [x * self.constant(self.attrs["scale"]) for x in features]
-
     def _scaled(self, score: Vector) -> Vector:
         return score
 
-    def constant(self, value: float) -> Vector:
-        return vec.splat(vec.number(value, self.kernel.dtype), self.plan.lanes)
-
-    def attend(self, item: Dim, head: Dim, first: Dim, count: Dim) -> None:
-        """Emits one task, which computes `count` queries of a head, starting at `first`."""
-        e, plan, dtype = self.e, self.plan, self.kernel.dtype
-        self.item, self.head, self.first, self.end = item, head, first, e.let(first + count, "end")
-        span, height = (
-            plan.panels * self.width,
-            ix.ceil_div(plan.keys, plan.key_rows) * plan.key_rows,
-        )
-        # `scaled` and `output` are (panel, feature, query); the statistics (panel, query).
-        self.scaled = e.local("queries", self.operand_dtype, span * self.steps)
-        self.output = e.local("output", dtype, span * self.features)
-        self.peaks = e.local("peaks", dtype, span)
-        self.denominators = e.local("denominators", dtype, span)
-        self.key_block = e.local("keys", self.operand_dtype, height * self.steps)
-        self.value_block = e.local("values", self.operand_dtype, height * self.value_stride)
-        self.scores = e.local("scores", dtype, (height + KEY_GROUP) * self.width)
+    def attend(self, task: Task, following: Task) -> None:
+        """Emits a task. It prefetches the first operands of the one that is likely to follow it."""
+        e, plan, count = self.e, self.plan, self.e.let(task.end - task.first, "queries")
+        self.start(task)
+        self.scores = e.local("scores", self.kernel.dtype, (self.height + KEY_GROUP) * self.width)
         self.weights = self._weights()
-        self.largest = e.register(vec.splat(vec.number(0, "int32"), plan.lanes), "largest")
-
-        self._for_vectors(count, self._load_queries, whole_panels=True)
         visible = self._visible(self.end)
         with e.range(ix.ceil_div(visible, plan.keys), "block") as key_block:
             start = e.let(ix.mul(key_block, plan.keys), "first_key")
             loaded = e.let(ix.min(visible - start, plan.keys), "keys")
             self._load_block(start, loaded)
+            prefetch = self.prefetcher(start + plan.keys, visible, following)
             with e.range(ix.ceil_div(count, self.width), "panel") as panel:
                 end = ix.min(ix.mul(panel + 1, self.width), count) + self.first
                 keys = e.let(ix.min(self._visible(end) - start, plan.keys), "keys")
@@ -103,75 +51,17 @@ class FlashAttention:
                 with e.when(ix.expr(keys) > 0):
                     slots = [self._slot(panel, 1, 0, column) for column in self.columns]
                     before = [e.keep(e.get(self.peaks, slot)) for slot in slots]
-                    self._score(panel, start, keys, loaded)
+                    self._score(panel, start, keys, loaded, partial(prefetch, panel))
                     self._accumulate(panel, keys, self._softmax(slots, keys, before))
-        self._for_vectors(count, self._store_results, whole_panels=False)
-
-    def _read(self, tensor: Value, place: tuple[Coord, ...]) -> Vector:
-        """Reads a query, key or value. With a mask, it tracks the `largest` magnitude so far."""
-        features = self.kernel.read(tensor, place)
-        if self.mask is not None:
-            whole = vec.pad_lanes(vec.cast(features, "float32"), self.plan.lanes)
-            self.largest.set(vec.larger(self.e.keep(vec.magnitude(whole)), self.largest.get()))
-        return features
+        self.finish()
 
     def _visible(self, end: Dim) -> Dim:
         """Returns how many keys the queries before `end` can see."""
         return ix.min(self.keys, end) if self.attrs["causal"] else self.keys
 
-    def _for_vectors(self, count: Dim, body: Callable[..., None], whole_panels: bool) -> None:
-        """Runs `body(panel, column, first_query)` for each vector of the task's queries."""
-        e, lanes, vectors = self.e, self.plan.lanes, self.plan.vectors
-        total = ix.mul(ix.ceil_div(count, self.width), vectors)
-        with e.range(total if whole_panels else ix.ceil_div(count, lanes), "vector") as n:
-            start = e.let(ix.add(self.first, ix.mul(n, lanes)), "query")
-            column = ix.Lanes(e.let(ix.mul(ix.mod(n, vectors), lanes)), lanes)
-            body(e.let(ix.div(n, vectors), "panel"), column, start)
-
-    def _slot(self, panel: Dim, height: int, row: Dim, column: Coord) -> Coord:
-        """Returns an offset in an array that is laid out as (panel, `height` rows, query)."""
-        return ix.add(column, ix.mul(ix.add(ix.mul(panel, height), row), self.width))
-
-    def _load_queries(self, panel: Dim, column: Coord, start: Dim) -> None:
-        e, lanes = self.e, self.plan.lanes
-        rows = [e.let(ix.min(ix.add(start, n), self.end - 1), "row") for n in range(lanes)]
-
-        def transpose(at: Coord) -> None:
-            count, first = ix.lane_count(at), ix.first(at)
-            block = [self._read(self.query, (self.item, row, self.head, at)) for row in rows]
-            widened = [vec.pad_lanes(vec.splat(x, count), lanes) for x in block]
-            for n, vector in enumerate(self._query_steps(e.transpose(widened)[:count])):
-                step = ix.add(ix.div(first, self.group), n)
-                e.put(self.scaled, self._slot(panel, self.steps, step, column), vector)
-
-        e.for_lanes(self.key_size, lanes, transpose)
-        e.put(self.peaks, self._slot(panel, 1, 0, column), self.constant(-math.inf))
-        e.put(self.denominators, self._slot(panel, 1, 0, column), self.constant(0))
-        with e.range(self.features, "feature") as feature:
-            e.put(self.output, self._slot(panel, self.features, feature, column), self.constant(0))
-
-    def _load_block(self, start: Dim, count: Dim) -> None:
-        """Copies keys and values to the stack, and repeats the last to fill a register tile."""
-        e, rows = self.e, self.plan.key_rows
-
-        def copy(
-            tensor: Value, place: tuple[Dim, ...], block: tirx.Buffer, row: Dim, at: Coord
-        ) -> None:
-            e.put(block, ix.add(at, row), self._read(tensor, (*place, at)))
-
-        blocks = (
-            (self.key, self.key_block, self.steps),
-            (self.value, self.value_block, self.value_stride),
-        )
-        for tensor, block, stride in blocks:
-            length = type_shape(tensor.ty)[3]
-            head = e.let(semantics.kv_head(self.kernel.call, tensor, self.head), "head")
-            with e.range(ix.mul(ix.ceil_div(count, rows), rows), "key") as n:
-                place = (self.item, e.let(ix.add(start, ix.min(n, count - 1)), "key"), head)
-                copy_row = partial(copy, tensor, place, block, ix.mul(n, stride))
-                e.for_lanes(length, self.plan.lanes, copy_row)
-
-    def _score(self, panel: Dim, start: Dim, keys: Dim, loaded: Dim) -> None:
+    def _score(
+        self, panel: Dim, start: Dim, keys: Dim, loaded: Dim, prefetch: Callable[[Dim], None]
+    ) -> None:
         """Computes a block's masked scores, and raises the panel's peaks to them.
 
         A tile's rows past `keys` cannot change a peak: they are hidden, or repeat the last key.
@@ -179,6 +69,7 @@ class FlashAttention:
         e, plan = self.e, self.plan
         first_query = ix.add(self.first, ix.mul(panel, self.width))
         with e.range(ix.ceil_div(keys, plan.key_rows), "tile") as n:
+            prefetch(n)
             top = e.let(ix.mul(n, plan.key_rows), "top")
             tile = Tile(e, plan.key_rows, plan.vectors, plan.lanes, lambda *_: self.constant(0))
             tile.accumulate(
@@ -307,24 +198,3 @@ class FlashAttention:
                     e.put(self.output, slot(row, column), total)
 
             tiles.dispatch(e, n, multiply)
-
-    def _store_results(self, panel: Dim, column: Coord, start: Dim) -> None:
-        e, lanes = self.e, self.plan.lanes
-        total = e.keep(e.get(self.denominators, self._slot(panel, 1, 0, column)))
-        scale = e.keep(semantics.normalizer(self.kernel.call, total))
-        staging = e.local("staging", self.kernel.dtype, lanes * lanes)
-
-        def result(feature: Dim) -> Vector:
-            at = self._slot(panel, self.features, feature, column)
-            return e.keep(e.get(self.output, at) * scale)
-
-        def transpose(at: Coord) -> None:
-            count, first = ix.lane_count(at), ix.first(at)
-            block = [result(ix.add(first, min(n, count - 1))) for n in range(lanes)]
-            for n, vector in enumerate(e.transpose(block)):
-                e.put(staging, ix.Lanes(n * lanes, lanes), vector)
-            with e.range(ix.min(self.end - start, lanes), "row") as row:
-                place = Index(self.kernel.shape, (self.item, ix.add(start, row), self.head, at))
-                self.kernel.write(place, e.get(staging, ix.lanes_at(ix.mul(row, lanes), count)))
-
-        e.for_lanes(self.features, lanes, transpose)

@@ -4,14 +4,18 @@ A task multiplies a block of row tiles by a group of packed panels, in one or mo
 The group stays in L2 while the tiles pass over it. Subclasses say where the operands come from.
 """
 
+import itertools
+import math
 from abc import ABC, abstractmethod
 
-from tessera_tvm.ir.types import Dim, is_one, is_static, numel
+from tessera_tvm.ir.types import Dim, is_one, is_static, numel, same_dim, type_shape
 from tessera_tvm.schedules.common import Coord, ix, vec
 from tessera_tvm.schedules.cpu import microkernels
-from tessera_tvm.schedules.cpu.emitter import CpuKernel
+from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
 from tessera_tvm.schedules.cpu.register_tile import RowTiles, Tile
-from tessera_tvm.schedules.families.gemm.cpu_plans import CpuGemm, GemmPlan
+from tessera_tvm.schedules.families.gemm.cpu_plans import CpuGemm, GemmPlan, itemsize
+
+_LARGE_RESULT = 1 << 15  # elements; a smaller one is likely to be in L2
 
 
 class BlockedGemm(ABC):
@@ -134,13 +138,36 @@ class BlockedGemm(ABC):
             if not is_one(self.passes):
                 with e.when(self.k_pass > 0):
                     tile.set(lambda row, column: e.get(self.acc, slot(row, column)))
+            self._prefetch_results(rows, p)
             self.sweep(tile, offsets, p)
             for row, column, total in tile.results():
                 e.put(self.acc, slot(row, column), total)
 
+    def _prefetch_results(self, rows: int, p: Dim) -> None:
+        """Prefetches where the epilogue will store a panel's results, and any residual it reads."""
+        kernel, e, size = self.kernel, self.e, numel(self.kernel.shape)
+        if isinstance(size, int) and size < _LARGE_RESULT:
+            return
+        arrays = [
+            array
+            for var, array in kernel.memory.items()
+            if var not in set(kernel.call.args) and same_dim(numel(type_shape(var.ty)), size)
+        ]
+        arrays += kernel.results if kernel.padding is None else []
+        corner = self.sizes.result_index(self.item, self.top, (self.first_panel + p) * self.width)
+        start = e.let(corner.flat, "result")
+        with e.when(ix.expr(self.k_pass) + 1 >= self.passes):
+            for array, row in itertools.product(arrays, range(rows)):
+                for column in range(0, self.width, LINE_BYTES // itemsize(str(array.dtype))):
+                    e.prefetch(array, start + row * kernel.shape[-1] + column)
+
     def _epilogue(self, rows: Dim, base: Dim) -> None:
         """Runs the epilogue on a tile's finished accumulators, and stores the results."""
-        e, start = self.e, ix.mul(self.first_panel, self.width)
+        e, start, n = self.e, ix.mul(self.first_panel, self.width), self.sizes.n
+        columns, lanes = self.columns(), self.plan.lanes
+        # Two vectors at a time overlap the long chains of an activation such as GELU.
+        if isinstance(n, int) and math.gcd(n, self.width) % (2 * lanes) == 0:
+            lanes *= 2
         with e.range(rows, "row") as row:
             acc = e.let(ix.add(base, ix.mul(row, self.stride)) - start, "acc")
 
@@ -148,7 +175,7 @@ class BlockedGemm(ABC):
                 at = self.sizes.result_index(self.item, ix.add(self.top, row), column)
                 self.kernel.write(at, e.get(self.acc, ix.add(column, acc)))
 
-            e.for_lanes(self.columns(), self.plan.lanes, store, start)
+            e.for_lanes(columns, lanes, store, start)
 
 
 def _clipped(total: Dim, start: Dim, size: Dim) -> Dim:

@@ -87,7 +87,8 @@ def panel_vectors(
 
     if target.cores == 1 or tasks(vectors) >= 4 * target.cores:
         return vectors
-    return min(range(vectors, min(narrowest, vectors) - 1, -1), key=rounds)
+    widths = range(vectors, min(narrowest, vectors) - 1, -1)
+    return min(widths, key=lambda x: (max(target.cores - tasks(x), 0), rounds(x)))
 
 
 class _Cost:
@@ -106,6 +107,13 @@ class _Cost:
         self.tile_cycles = k * max(rows * vectors / 2, 4)
         self.arithmetic = self.batch * self.tiles * self.panels * self.tile_cycles
 
+    def _tasks(self, block: int, group: int) -> int:
+        return self.batch * ix.ceil_div(self.tiles, block) * ix.ceil_div(self.panels, group)
+
+    def idle_threads(self, block: int, group: int) -> int:
+        """Counts the threads without a task. Each would also lend its share of the bandwidth."""
+        return max(self.cores - self._tasks(block, group), 0)
+
     def cycles(self, block: int, group: int, passes: int) -> float:
         """Estimates the time taken if each task has `block` tiles and `group` panels."""
         # Whatever a task fetches from beyond L2 costs about a cycle for every 32 bytes, and what
@@ -113,7 +121,7 @@ class _Cost:
         panel_bytes = group * self.panel_bytes
         overhead = (block * self.tile_bytes + panel_bytes * (3 if self.packs else 1)) / 32 + 200
         task = block * group * self.tile_cycles + overhead
-        count = self.batch * ix.ceil_div(self.tiles, block) * ix.ceil_div(self.panels, group)
+        count = self._tasks(block, group)
         idle = (-count % self.cores) / self.cores + 0.25  # the last round, and uneven threads
         exposed = 0 if self.packs else panel_bytes / passes / 3  # nothing hides the first fetch
         work = self.arithmetic + count * overhead
@@ -167,7 +175,7 @@ def choose(call: ir.Call, target: CpuTarget) -> GemmPlan:
     blocks |= {n for n in (1, 8, 16, 32) if n < min(blocks)}  # these fit the stack for any M
     choices = itertools.product(sorted(blocks), range(1, widest + 1))
     fitting = (choice for choice in choices if fits(*choice))
-    block, group = min(fitting, key=lambda choice: cost.cycles(choice[0], choice[1], passes))
+    block, group = min(fitting, key=lambda x: (cost.idle_threads(*x), cost.cycles(*x, passes)))
 
     static = is_static((gemm.batch, gemm.m, gemm.n, gemm.k))
     if isinstance(gemm, StridedGemm):
