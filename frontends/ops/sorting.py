@@ -1,6 +1,7 @@
 """Sorting, searching, and selections whose size depends on the data. NaN sorts above infinity."""
 
 import functools
+from collections.abc import Collection
 from typing import NamedTuple
 
 from tvm import tirx
@@ -8,16 +9,18 @@ from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import indexing, shapes
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.ops.positions import along
+from tessera_tvm.frontends.ops.positions import within
 from tessera_tvm.frontends.ops.reduction import reduce, scan
 from tessera_tvm.frontends.ops.scatter import scatter
 from tessera_tvm.ir.builder import dtype, emit, rank, read_sizes, shape
+from tessera_tvm.ir.control import cond
 from tessera_tvm.ir.ops import shape_operand
-from tessera_tvm.ir.types import Dim, Value, is_empty, is_one, numel
+from tessera_tvm.ir.types import Dim, Value, is_empty, is_integer, is_one, numel
 from tessera_tvm.schedules.families.nonzero import PACK_MASK, SET_BITS
 from tessera_tvm.schedules.families.search import SEARCH_SORTED
 from tessera_tvm.schedules.families.sort.operators import NTH_ELEMENT, PARTIAL_SORT, sort_keys
 
+_LONG_UNIQUE = 4096  # from this many integers on, a test for a narrow range is worth its branch
 _FEW_CHOICES = 12  # up to this many, comparing with each is cheaper than a search
 
 
@@ -104,9 +107,11 @@ def nonzero(x: Value) -> list[Value]:
 def run_starts(x: Value, axis: int) -> Value:
     """Tells for each element whether it is the first along `axis`, or unlike the one before it."""
     x = emit(x)
-    steps = shapes.iota(shape(x)[axis])
-    previous = indexing.lookup(x, P.maximum(P.sub(steps, 1), 0), axis)
-    return emit(R.logical_or(P.ne(x, previous), along(P.lt(steps, 1), axis % rank(x), rank(x))))
+    axis, size = axis % rank(x), shape(x)[axis]
+    later = shapes.max_dim(size - 1, 0)
+    unlike = P.ne(shapes.narrow(x, axis, size - later, later), shapes.narrow(x, axis, 0, later))
+    first = shapes.full(shapes.replaced(shape(x), axis, shapes.min_dim(size, 1)), True, "bool")
+    return shapes.reshape(shapes.concat([first, unlike], axis), shape(x))
 
 
 def is_in(x: Value, choices: Value) -> Value:
@@ -129,9 +134,60 @@ class Unique(NamedTuple):
     counts: Value
 
 
-def unique(x: Value, axis: int = 0, *, consecutive: bool = False) -> Unique:
-    """Finds the sorted distinct slices along `axis`, or one slice for each run if `consecutive`."""
+def unique(
+    x: Value,
+    axis: int = 0,
+    *,
+    consecutive: bool = False,
+    wanted: Collection[str] = Unique._fields,
+) -> Unique:
+    """Finds the sorted distinct slices along `axis`, or one slice for each run if `consecutive`.
+
+    The fields of the result that are not `wanted` may be left empty.
+    """
     x = emit(x)
+    size = shape(x)[axis]
+    is_short = isinstance(size, int) and size < _LONG_UNIQUE
+    if consecutive or rank(x) > 1 or is_short or not is_integer(dtype(x)) or dtype(x) == "uint64":
+        return _unique_by_sorting(x, axis, consecutive)
+    wide = P.cast(x, "int64")
+    low = reduce("min", wide, None)
+    spread = P.sub(reduce("max", wide, None), low)  # negative if it overflows
+    names = ["values", *(name for name in Unique._fields[1:] if name in wanted)]
+
+    def chosen(found: Unique) -> list[Value]:
+        return [getattr(found, name) for name in names]
+
+    results = cond(
+        within(spread, 0, 2 * size),
+        lambda: chosen(_unique_by_counting(x, low, spread)),
+        lambda: chosen(_unique_by_sorting(x, 0, False)),
+    )
+    fields = dict.fromkeys(Unique._fields, shapes.full([0], 0, "int64"))
+    for name, result in zip(names, results, strict=True):
+        fields[name] = result if name == "inverse" else shapes.reshape(result, shape(results[0]))
+    return Unique(**fields)
+
+
+def _unique_by_counting(x: Value, low: Value, spread: Value) -> Unique:
+    """Tallies a vector of integers, which lie from `low` to `low + spread`, in a histogram."""
+    (size,), bins = shape(x), tirx.Var("bins", "int64")
+    read_sizes(shapes.reshape(P.add(spread, 1), [1]), [bins])
+    offsets = P.sub(P.cast(x, "int64"), low)
+    ones = shapes.full([size], 1, "int64")
+    counts = scatter(shapes.full([bins], 0, "int64"), offsets, ones, 0, "sum")
+    first = scatter(shapes.full([bins], size, "int64"), offsets, shapes.iota(size), 0, "min")
+    ranks = P.sub(scan("sum", P.cast(P.gt(counts, 0), "int64"), 0), 1)
+    present = true_positions(counts)
+    return Unique(
+        P.cast(P.add(present, low), dtype(x)),
+        indexing.lookup(first, present, 0),
+        indexing.lookup(ranks, offsets, 0),
+        indexing.lookup(counts, present, 0),
+    )
+
+
+def _unique_by_sorting(x: Value, axis: int, consecutive: bool) -> Unique:
     moved = shapes.move_axis(x, axis, 0)
     size, width = shape(moved)[0], numel(shape(moved)[1:])
     rows = shapes.reshape(moved, (size, width))

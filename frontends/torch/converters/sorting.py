@@ -118,11 +118,16 @@ def nonzero_static(x: Value, *, size: Dim, fill_value: int) -> Value:
 
 def _unique(x: Value, dim: int | None, consecutive: bool, call: Call) -> list[Value]:
     source = shapes.flatten(x) if dim is None else x
-    found = sorting.unique(source, dim or 0, consecutive=consecutive)
-    inverse = shapes.reshape(found.inverse, shape(x)) if dim is None else found.inverse
     # PyTorch returns an empty tensor for each result that was not requested.
-    extras = zip((inverse, found.counts), call.result[1:], strict=False)
-    kept = [shapes.full(e.shape, 0, "int64") if is_empty(e.shape) else v for v, e in extras]
+    extras = dict(zip(("inverse", "counts"), call.result[1:], strict=False))
+    wanted = [name for name, example in extras.items() if not is_empty(example.shape)]
+    found = sorting.unique(source, dim or 0, consecutive=consecutive, wanted=wanted)
+    if dim is None and "inverse" in wanted:
+        found = found._replace(inverse=shapes.reshape(found.inverse, shape(x)))
+    kept = (
+        getattr(found, name) if name in wanted else shapes.full(example.shape, 0, "int64")
+        for name, example in extras.items()
+    )
     return [found.values, *kept]
 
 

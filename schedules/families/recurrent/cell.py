@@ -90,6 +90,12 @@ class Cell:
 
             for_each(self.kernel.shapes[n][-1], copy)
 
+    def streams(self, at: Place, unit: Dim) -> list[tuple[tirx.Buffer, Dim]]:
+        """Returns where the gates of a unit read their inputs, and where its result goes."""
+        inputs, results = self.kernel.memory[self.inputs], self.kernel.results[0]
+        reads = [(inputs, self._input_index(at, gate, unit).flat) for gate in range(self.gates)]
+        return [*reads, (results, self._result_index(at, unit).flat)]
+
     def _offset(self, at: Place, vector: Dim) -> Dim:
         sequence = ix.add(ix.mul(at.direction, self.batch), at.row)
         return ix.add(ix.mul(sequence, self._stride), ix.mul(vector, self._pitch))
@@ -132,9 +138,16 @@ class Cell:
         distinct = dict.fromkeys(self.options.activations[ROLES.index(role) :: len(ROLES)])
         return self._by_direction(at, [function(self.e, x) for function in distinct])
 
-    def _input_term(self, at: Place, gate: int, unit: Coord) -> Vector:
+    def _input_index(self, at: Place, gate: int, unit: Coord) -> Index:
         column = ix.ravel((at.direction, gate, unit), (self.directions, self.gates, self.units))
-        return self.kernel.read(self.inputs, (*self._position(at), column))
+        return Index(type_shape(self.inputs.ty), (*self._position(at), column))
+
+    def _result_index(self, at: Place, unit: Coord) -> Index:
+        column = ix.add(unit, ix.mul(at.direction, self.features))
+        return Index(self.kernel.shape, (*self._position(at), column))
+
+    def _input_term(self, at: Place, gate: int, unit: Coord) -> Vector:
+        return self.kernel.read(self.inputs, self._input_index(at, gate, unit))
 
     def _hidden_term(self, at: Place, gate: int, unit: Coord, total: Vector) -> Vector:
         return total + self.kernel.read(self.bias, (at.direction, gate, unit))
@@ -147,9 +160,8 @@ class Cell:
         hidden, after = self.e.keep(hidden), at._replace(step=at.step + 1)
         kept = self._unless_ended(at, hidden, self._get(self._hidden(at), unit))
         self._put(self._hidden(after), unit, kept)
-        column = ix.add(unit, ix.mul(at.direction, self.features))
-        index = Index(self.kernel.shape, (*self._position(at), column))
-        self.kernel.write(index, self._unless_ended(at, hidden, vec.like(0, hidden)))
+        result = self._unless_ended(at, hidden, vec.like(0, hidden))
+        self.kernel.write(self._result_index(at, unit), result)
 
     def _rnn(self, at: Place, unit: Coord, sums: Sequence[Vector]) -> None:
         total = self._both_terms(at, 0, unit, sums[0])

@@ -152,6 +152,9 @@ class _Emitter:
             panel = e.let(ix.add(first_panel, nth), "panel")
             top, rows = e.share(self.cell.batch, ix.add(first_tile, tile), self.tiles)
             at, heights = Place(direction, top, step), self._heights()
+            with e.range(rows, "row") as row:  # these lines arrive while the tile multiplies
+                for array, offset in self.cell.streams(at._replace(row=top + row), panel * width):
+                    e.prefetch(array, offset)
             for lower, height in zip([0, *heights], heights, strict=False):
                 with e.when((ix.expr(rows) > lower) & (ix.expr(rows) <= height)):
                     self._multiply(stage, at, rows, height, panel, sums)
