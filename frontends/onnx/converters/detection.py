@@ -1,9 +1,8 @@
-"""Object detection operators: non-maximum suppression and region-of-interest pooling."""
+"""Region-of-interest pooling, for object detection."""
 
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 from functools import partial
 
 from tvm import ir, tirx
@@ -11,73 +10,11 @@ from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.registry import Node, choice, converts
-from tessera_tvm.frontends.ops import indexing, shapes, sorting, special
+from tessera_tvm.frontends.ops import indexing, shapes, special
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import dtype, shape, size_tensor
-from tessera_tvm.ir.loops import Loops, Variable, custom_kernel, load
+from tessera_tvm.ir.loops import Loops, custom_kernel, load
 from tessera_tvm.ir.types import Dim, Value, as_expr
-
-
-def _suppress(loops: Loops, *buffers: tirx.Buffer) -> None:
-    """Writes the loops that keep, in order of score, each box that no kept box overlaps too much.
-
-    `most` limits the number of boxes, and `limit` their intersection over union. `kept` gets a
-    flag for each entry of `order`, and `chosen` is scratch space that lists the kept boxes.
-    """
-    boxes, order, eligible, most, limit, kept, chosen = buffers
-    batches, classes, count = order.shape
-    zero = tirx.const(0, "float32")
-
-    def area(corners: Sequence[ir.Expr]) -> ir.Expr:
-        return tirx.max(corners[2] - corners[0], zero) * tirx.max(corners[3] - corners[1], zero)
-
-    with loops.range(batches, "b") as b, loops.range(classes, "c", parallel=True) as c:
-        found = Variable(loops, "found", 0)
-        with loops.range(count) as i:
-            has_room = found.get() < load(most, 0)
-            loops.store(kept, tirx.Select(has_room, load(eligible, b, c, i), as_expr(0)), b, c, i)
-            with loops.when(load(kept, b, c, i) > 0):
-                box = [loops.let(load(boxes, b, load(order, b, c, i), k)) for k in range(4)]
-                with loops.range(found.get(), "j") as j:
-                    other = [loops.let(load(boxes, b, load(chosen, b, c, j), k)) for k in range(4)]
-                    inner = [(tirx.max if k < 2 else tirx.min)(box[k], other[k]) for k in range(4)]
-                    shared = loops.let(area(inner))
-                    ratio = shared / (area(box) + area(other) - shared)
-                    with loops.when(tirx.And(shared > zero, ratio > load(limit, 0))):
-                        loops.store(kept, as_expr(0), b, c, i)
-                loops.store(chosen, load(order, b, c, i), b, c, found.get())
-                found.set(found.get() + load(kept, b, c, i))
-
-
-@converts("NonMaxSuppression")
-def non_max_suppression(
-    boxes: Value,
-    scores: Value,
-    most: Value | None = None,
-    overlap: Value | None = None,
-    threshold: Value | None = None,
-    *,
-    center_point_box: int = 0,
-) -> Value:
-    dims = batches, _, count = shape(scores)
-    first, second = shapes.split(sizes.conform(boxes, (batches, count, 4), "the boxes"), 2, [2, 2])
-    if center_point_box:
-        corners = [P.sub(first, P.div(second, 2)), P.add(first, P.div(second, 2))]
-    else:
-        corners = [P.minimum(first, second), P.maximum(first, second)]
-    ranked, order = sorting.sort(scores, 2, descending=True)
-    eligible = shapes.full(dims, True, "bool")
-    if threshold is not None:
-        eligible = P.gt(ranked, sizes.scalar(threshold, "the score threshold"))
-    limits = [
-        shapes.reshape(P.cast(0 if x is None else sizes.scalar(x, "a limit"), limit_dtype), [1])
-        for x, limit_dtype in ((most, "int64"), (overlap, "float32"))
-    ]
-    operands = [shapes.concat(corners, 2), order, P.cast(eligible, "int64"), *limits]
-    kept, _ = custom_kernel("suppress", operands, [(dims, "int64")] * 2, _suppress)
-    batch, label, rank = sorting.nonzero(kept)
-    box = indexing.lookup(shapes.flatten(order), indexing.offsets([batch, label, rank], dims), 0)
-    return shapes.stack([batch, label, box], 1)
 
 
 def _neighbours(loops: Loops, position: ir.Expr, length: Dim) -> list[tuple[ir.Expr, ir.Expr]]:

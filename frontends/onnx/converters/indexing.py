@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.registry import choice, converts
+from tessera_tvm.frontends.onnx.registry import Node, choice, converts
 from tessera_tvm.frontends.ops import indexing, scatter, shapes, sorting
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import along, within
@@ -158,9 +158,10 @@ def top_k(
 
 
 @converts("Unique")
-def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
+def unique(x: Value, *, axis: int | None = None, sorted: int = 1, node: Node) -> tuple[Value, ...]:
     x, axis = (shapes.flatten(x), 0) if axis is None else (x, sizes.axis_index(axis, rank(x)))
-    found = sorting.unique(x, axis)
+    wanted = [name for n, name in enumerate(sorting.Unique._fields) if node.wants(n) or not sorted]
+    found = sorting.unique(x, axis, wanted=wanted)
     if sorted:
         return tuple(found)
     order = sorting.argsort(found.first, 0)

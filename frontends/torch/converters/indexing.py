@@ -57,6 +57,14 @@ def _broadcastable(indices: Sequence[Value | None], call: Call) -> list[Value | 
 
 @converts(aten.index.Tensor, aten._unsafe_index)
 def index(x: Value, indices: Sequence[Value | None], *, call: Call) -> Value:
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if len(given) == 1 and _is_mask(mask := given[0][1]):  # its axes act as one, with no checks
+        first, sizes = given[0][0], shape(x)
+        covered = sizes[first : first + rank(mask)]
+        for own, size in zip(shape(mask), covered, strict=True):
+            call.sizes.require_equal(own, size)
+        merged = shapes.reshape(x, (*sizes[:first], numel(covered), *sizes[first + rank(mask) :]))
+        return indexing.lookup(merged, sorting.true_positions(mask), first)
     return indexing.index(x, _broadcastable(indices, call))
 
 

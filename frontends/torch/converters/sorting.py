@@ -8,7 +8,7 @@ from tessera_tvm.frontends.ops.reduction import reduce, scan
 from tessera_tvm.frontends.torch.internals import OpOverloadPacket
 from tessera_tvm.frontends.torch.table import Call, aten, converts
 from tessera_tvm.ir.builder import rank, shape
-from tessera_tvm.ir.types import Dim, Value, is_empty
+from tessera_tvm.ir.types import Dim, Value, is_empty, numel
 from tessera_tvm.schedules.families.sort.operators import sort_keys
 
 
@@ -152,7 +152,10 @@ def repeat_interleave(repeats: Value, *, output_size: Dim | None, call: Call) ->
 @converts(aten.bincount)
 def bincount(x: Value, weights: Value | None, at_least: Dim, *, call: Call) -> Value:
     x = P.cast(x, "int64")
-    length = call.sizes.read(P.maximum(P.add(reduce("max", x, None), 1), at_least))
+    # As an unsigned number a negative element is the largest, so one pass also finds that.
+    largest = indexing.checked(reduce("max", P.cast(x, "uint64"), None), 1 << 62, wrap=False)
+    needed = P.add(largest, shapes.min_dim(numel(shape(x)), 1))
+    length = call.sizes.read(P.maximum(needed, at_least))
     weights = shapes.full(shape(x), 1, call.dtype) if weights is None else weights
     zeros = shapes.full([length], 0, call.dtype)
-    return scatter.scatter(zeros, indexing.checked(x, length, wrap=False), weights, 0, "sum")
+    return scatter.scatter(zeros, x, weights, 0, "sum")
