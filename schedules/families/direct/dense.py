@@ -13,7 +13,7 @@ from tessera_tvm.schedules.common import Coord, Vector, casts, ix, vec
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
 from tessera_tvm.schedules.cpu.microkernels import FMA
 from tessera_tvm.schedules.cpu.register_tile import UNROLL, Tile, tile_rows, tile_vectors
-from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks, loop_nest
+from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks, loop_nest, rolled
 from tessera_tvm.schedules.families.direct.geometry import Geometry
 from tessera_tvm.schedules.families.direct.patch import Patch, copy_cycles, is_planar, pixels
 from tessera_tvm.schedules.families.direct.plan import BlockPlan, Work, last_axis_units
@@ -75,7 +75,7 @@ class _Task:
                 position = [*row, e.let(ix.mul(tile, plan.tile), "column")]
                 count = ix.min(self.panels - self.first_panel, plan.channels)
                 # A loop that LLVM cannot remove keeps the loop along K deeper than the epilogue's.
-                with e.range(count * e.opaque_one(), "panel") as panel:
+                with e.range(rolled(e, count), "panel") as panel:
                     self._multiply(phase, position, panel, tiles_so_far.get())
                 self._epilogue(phase, position)
                 tiles_so_far.set(tiles_so_far.get() + 1)
@@ -88,7 +88,7 @@ class _Task:
         corner = e.let(patch.offset(self.block.window_start(phase, position)), "corner")
         # In a channels-last patch, the taps of the last axis are one contiguous run.
         merged = not patch.planar and last.dilation == 1
-        looped = [*phase.taps[:-1], 1 if merged else phase.taps[-1]]
+        looped = [*phase.taps[:-1], 1 if merged else rolled(e, phase.taps[-1])]
         run = ix.mul(phase.taps[-1], inputs) if merged else inputs
 
         def left(start: Dim, pixel: int, k: Dim) -> Vector:

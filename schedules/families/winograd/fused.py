@@ -15,7 +15,7 @@ from tessera_tvm.schedules.common import Coord, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
 from tessera_tvm.schedules.cpu.microkernels import FMA
 from tessera_tvm.schedules.cpu.register_tile import UNROLL, RowTiles, Tile
-from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks, loop_nest
+from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks, loop_nest, rolled
 from tessera_tvm.schedules.families.direct.geometry import Geometry
 from tessera_tvm.schedules.families.direct.patch import Patch
 from tessera_tvm.schedules.families.direct.plan import BlockPlan
@@ -162,7 +162,7 @@ class _ResultTile:
     def emit(self) -> None:
         e, tiling = self.e, self.tiling
         peaks = guard.Peaks(e, tiling.height, TILE, self.lanes)
-        with e.range(ix.ceil_div(self.channels, self.lanes), "vector") as vector:
+        with e.range(rolled(e, ix.ceil_div(self.channels, self.lanes)), "vector") as vector:
             self._transform(peaks, slot(vector, self.lanes))
         is_bad = e.register(vec.cast(peaks.is_inaccurate(self.rows, self.columns), "int32"))
         with e.when(ix.expr(ix.max(self.rows, self.columns)) <= tiling.piece):
@@ -204,10 +204,10 @@ class _ResultTile:
     def _convolve(self, channels: Coord) -> None:
         """Computes the tile again, as a direct convolution."""
         e, kernel, lanes = self.e, self.task.kernel, ix.lane_count(channels)
-        filters = kernel.call.args[3]
+        *window, inputs, _ = type_shape((filters := kernel.call.args[3]).ty)
         with e.range(self.rows, "y") as y:
             totals = [e.register(vec.splat(vec.number(0, "float32"), lanes)) for _ in range(TILE)]
-            with loop_nest(e, type_shape(filters.ty)[:-1], "tap") as (*tap, k):
+            with loop_nest(e, [*window, rolled(e, inputs)], "tap") as (*tap, k):
                 weights = kernel.read(filters, (*tap, k, ix.add(channels, self.first)))
                 *outer, down, across = 0, *tap
                 for x, total in enumerate(totals):
