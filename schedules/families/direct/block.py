@@ -36,6 +36,12 @@ class Phase(NamedTuple):
     counts: list[Dim]  # the positions that have a result
 
 
+def _grid(geometry: Geometry, sizes: Sequence[int]) -> list[Dim]:
+    """Counts the blocks along each axis."""
+    pairs = zip(geometry.axes, sizes, strict=True)
+    return [ix.mul(ix.ceil_div(axis.positions, size), axis.residues) for axis, size in pairs]
+
+
 class Block:
     """The results of one task: at most `sizes` positions on each axis, from `starts`."""
 
@@ -43,17 +49,18 @@ class Block:
         self,
         kernel: CpuKernel,
         geometry: Geometry,
-        sizes: Sequence[int],
+        sizes: list[int],
         units: Sequence[int],
-        numbers: Sequence[Dim],
+        number: Dim,
     ) -> None:
-        self.kernel, self.e, self.axes = kernel, kernel.e, geometry.axes
-        self.sizes, self.units = sizes, units
+        self.kernel, self.e, self.geometry, self.axes = kernel, kernel.e, geometry, geometry.axes
+        self.sizes, self.units, self.number = sizes, units, number
+        numbers = ix.unravel(number, _grid(geometry, sizes))
         self.starts: list[Dim] = []
         self.residues: list[Dim] = []
-        for axis, size, number in zip(self.axes, sizes, numbers, strict=True):
-            self.starts.append(self.e.let(ix.mul(ix.div(number, axis.residues), size), "start"))
-            self.residues.append(self.e.let(ix.mod(number, axis.residues), "residue"))
+        for axis, size, place in zip(self.axes, sizes, numbers, strict=True):
+            self.starts.append(self.e.let(ix.mul(ix.div(place, axis.residues), size), "start"))
+            self.residues.append(self.e.let(ix.mod(place, axis.residues), "residue"))
         self.counts = [self._clipped(n, axis.positions) for n, axis in enumerate(self.axes)]
 
     def _clipped(self, axis: int, positions: Dim) -> Dim:
@@ -63,6 +70,15 @@ class Block:
         if static and positions == whole and (whole % size == 0 or whole < size):
             return min(whole, size)
         return self.e.let(ix.max(ix.min(positions - self.starts[axis], size), 0), "count")
+
+    def following(self) -> Block:
+        """Returns the block that the same thread probably computes next. It may not exist."""
+        return Block(self.kernel, self.geometry, self.sizes, self.units, ix.add(self.number, 1))
+
+    def first_inputs(self) -> list[Dim]:
+        """Returns the coordinates in the image of the first pixel read, which may be padding."""
+        parts = zip(self.axes, self.starts, self.residues, strict=True)
+        return [ix.mul(n, x.stride * x.residues) + residue + x.bounds[0] for x, n, residue in parts]
 
     def padded_counts(self) -> list[Dim]:
         """Returns the positions on each axis, rounded up to whole units."""
@@ -114,11 +130,7 @@ def blocks(
 ) -> Iterator[tuple[Dim, Block, Dim]]:
     """Loops in parallel over `outer` slices of channels, the blocks, and `inner` slices."""
     e, sizes = kernel.e, list(map(ix.mul, plan.sides(geometry), units))
-    counts = [
-        e.let(ix.mul(ix.ceil_div(axis.positions, size), axis.residues), "blocks")
-        for axis, size in zip(geometry.axes, sizes, strict=True)
-    ]
-    grid = (outer, *counts, inner)
+    grid = outer, e.let(numel(_grid(geometry, sizes)), "blocks"), inner
     with e.range(numel(grid), "task", parallel=plan.parallel) as task:
-        first, *numbers, last = (e.let(number) for number in ix.unravel(task, grid))
-        yield first, Block(kernel, geometry, sizes, units, numbers), last
+        first, number, last = (e.let(number) for number in ix.unravel(task, grid))
+        yield first, Block(kernel, geometry, sizes, units, number), last

@@ -17,6 +17,7 @@ from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks, lo
 from tessera_tvm.schedules.families.direct.geometry import Geometry
 from tessera_tvm.schedules.families.direct.patch import Patch, copy_cycles, is_planar, pixels
 from tessera_tvm.schedules.families.direct.plan import BlockPlan, Work, last_axis_units
+from tessera_tvm.schedules.families.direct.prefetch import Prefetcher
 
 _BYTES_PER_CYCLE = 16  # at which filters arrive from beyond L2
 _MAX_PANELS = 16
@@ -45,7 +46,7 @@ def options(geometry: Geometry, dtype: str, target: CpuTarget) -> list[Work]:
 
         slices = geometry.groups * ix.ceil_div(panels, count)
         units = last_axis_units(geometry, tile)
-        return Work(tile, count, slices, units, cycles, nbytes, target.l2_bytes // 4)
+        return Work(tile, count, slices, units, cycles, nbytes, target.l2_bytes // 4, prefetch=True)
 
     # The panels of one phase stay in L2 while the block's tiles pass over them.
     most = target.l2_bytes // 3 // max(steps * width * itemsize // geometry.phases, 1)
@@ -68,7 +69,8 @@ class _Task:
     def emit(self) -> None:
         e, plan = self.e, self.plan
         self.patch.fill(ix.mul(self.group, self.geometry.inputs))
-        tiles_so_far = e.register(ix.expr(0), "tiles_so_far")
+        tiles = math.prod(self.block.sizes) * self.geometry.phases // plan.tile
+        prefetcher = Prefetcher(self.block, plan.prefetch * tiles)
         with self.block.phases() as phase:
             tiles = ix.ceil_div(phase.counts[-1], plan.tile)
             with loop_nest(e, [*phase.counts[:-1], tiles], "tile") as (*row, tile):
@@ -76,9 +78,9 @@ class _Task:
                 count = ix.min(self.panels - self.first_panel, plan.channels)
                 # A loop that LLVM cannot remove keeps the loop along K deeper than the epilogue's.
                 with e.range(rolled(e, count), "panel") as panel:
-                    self._multiply(phase, position, panel, tiles_so_far.get())
+                    self._multiply(phase, position, panel, prefetcher.taken.get())
                 self._epilogue(phase, position)
-                tiles_so_far.set(tiles_so_far.get() + 1)
+                prefetcher.step()
 
     def _multiply(self, phase: Phase, position: list[Dim], panel: Dim, turn: Dim) -> None:
         e, plan, patch, inputs = self.e, self.plan, self.patch, self.geometry.inputs

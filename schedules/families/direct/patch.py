@@ -93,11 +93,7 @@ class Patch:
     def fill(self, first_channel: Dim) -> None:
         """Copies the image's channels from `first_channel` on."""
         e, block = self.e, self.block
-        parts = list(zip(block.axes, block.starts, block.residues, strict=True))
-        firsts = [
-            ix.add(ix.mul(start, axis.stride * axis.residues), residue) + axis.bounds[0]
-            for axis, start, residue in parts
-        ]
+        firsts = block.first_inputs()
         *rows, columns = (
             e.let(axis.reach(count), "reach")
             for axis, count in zip(block.axes, block.padded_counts(), strict=True)

@@ -35,8 +35,9 @@ class BlockPlan(Plan):
     height: int = 1
     width: int = 1
     parallel: bool = False
+    prefetch: bool = False  # whether a task that has all the channels prefetches for the next
 
-    PLAIN: ClassVar = dict.fromkeys(_SIDES, 1) | {"parallel": False}
+    PLAIN: ClassVar = dict.fromkeys(_SIDES, 1) | {"parallel": False, "prefetch": False}
 
     def sides(self, geometry: Geometry) -> list[int]:
         return [getattr(self, name) for name in _side_names(geometry)]
@@ -53,6 +54,7 @@ class Work(NamedTuple):
     nbytes: Callable[[Sequence[int]], int]  # of its arrays, likewise
     budget: int  # the bytes that stay in the intended cache
     limit: int = MAX_STACK_BYTES
+    prefetch: bool = False  # whether the kernel multiplies for long enough to hide its prefetches
 
     def positions(self, sides: Sequence[int]) -> list[int]:
         return [side * unit for side, unit in zip(sides, self.units, strict=True)]
@@ -140,6 +142,7 @@ def with_block_plan(
             target.lanes(str(call.ty.dtype)),
             model.work.tile,
             model.work.channels,
+            prefetch=model.work.prefetch and model.work.slices == 1 and model.tasks(sides) > 2,
             parallel=symbolic or model.total(sides) > _LAUNCH_CYCLES,
             **dict(zip(_side_names(geometry), sides, strict=True)),
         )
@@ -147,6 +150,7 @@ def with_block_plan(
     def space(default: BlockPlan, call: ir.Call, target: CpuTarget) -> Space[BlockPlan]:
         geometry, by_channels = Geometry.of(call), models(call, target)
         knobs: Knobs = {"channels": sorted(by_channels), "parallel": (False, True)}
+        knobs["prefetch"] = sorted({False, default.prefetch})
         for name, whole in zip(
             _side_names(geometry), by_channels[default.channels].whole, strict=True
         ):

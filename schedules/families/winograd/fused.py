@@ -19,6 +19,7 @@ from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks, lo
 from tessera_tvm.schedules.families.direct.geometry import Geometry
 from tessera_tvm.schedules.families.direct.patch import Patch
 from tessera_tvm.schedules.families.direct.plan import BlockPlan
+from tessera_tvm.schedules.families.direct.prefetch import Prefetcher
 from tessera_tvm.schedules.families.winograd import guard, operators
 from tessera_tvm.schedules.families.winograd.tiling import TILE, Tiling
 from tessera_tvm.schedules.families.winograd.transforms import slot, transform
@@ -53,6 +54,8 @@ class _Task:
         self.tiles = allocate("tiles", "float32", tiling.positions * self.tiles_stride)
         self.products = allocate("products", "float32", tiling.positions * self.products_stride)
         self.grid = [self.e.let(count, "tiles") for count in tiling.input_grid(block.counts)]
+        tiles = ix.ceil_div(tiling.gemm_rows(block.sizes), plan.tile)
+        self.prefetcher = Prefetcher(block, plan.prefetch * tiling.positions * self.panels * tiles)
 
     def emit(self, first_band: Dim) -> None:
         e, tiling = self.e, self.tiling
@@ -100,6 +103,7 @@ class _Task:
             )
             ahead = e.let(following * panel_size, "ahead")
             with e.range(rows.count, "tile") as tile:
+                self.prefetcher.step()
                 top = e.let(rows.start(tile), "top")
                 left = ix.add(ix.mul(position, self.tiles_stride), ix.mul(top, self.inputs))
                 result = ix.add(ix.mul(position, self.products_stride), ix.mul(top, self.band))

@@ -110,8 +110,19 @@ def options(geometry: Geometry, dtype: str, target: CpuTarget) -> list[Work]:
             transformed = tiling.positions * (tiles + tiling.gemm_rows(positions) * band)
             return 4 * (pixels(geometry, positions) * geometry.inputs + transformed)
 
-        budget = max(target.l2_bytes * 3 // 4, min(tiling.filter_bytes // 2, 2 * target.l2_bytes))
-        return Work(height, count, slices, tiling.units, cycles, nbytes, budget, 8 * budget)
+        # Filters that come from beyond L2 are worth more tiles in a block.
+        budget = min(max(tiling.filter_bytes * 2 // 3, target.l2_bytes // 3), 2 * target.l2_bytes)
+        return Work(
+            height,
+            count,
+            slices,
+            tiling.units,
+            cycles,
+            nbytes,
+            budget,
+            8 * target.l2_bytes,
+            prefetch=True,
+        )
 
     return [
         work(n) for n in sorted({ix.ceil_div(tiling.bands, n + 1) for n in range(tiling.bands)})
