@@ -9,8 +9,8 @@ from tvm.relax import op as R
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir import ops
-from tessera_tvm.ir.builder import dtype, emit, producer, shape
-from tessera_tvm.ir.graph import dims
+from tessera_tvm.ir.builder import dtype, emit, producer, rank, shape
+from tessera_tvm.ir.graph import dims, permutation
 from tessera_tvm.ir.types import Shape, Value, is_empty, is_float, is_static, working_dtype
 from tessera_tvm.ir.windows import CONVOLUTIONS, Window
 from tessera_tvm.passes.context import context
@@ -89,13 +89,16 @@ def _beats_packed_gemm(geometry: Geometry, kind: str, target: CpuTarget) -> bool
 def without_zero_padding(call: ir.Call) -> tuple[Value, list[int]]:
     """Returns a channels-last convolution's image without a pad of zeros, and all its padding."""
     image, before = call.args[0], Window.of(call).before
-    pad = producer(image, "nn.pad")
+    moved = producer(image, "permute_dims")
+    order = range(rank(image)) if moved is None else permutation(moved)
+    pad = producer(image if moved is None else moved.args[0], "nn.pad")
     if pad is None or pad.attrs.pad_mode != "constant" or pad.attrs.pad_value != 0:
         return image, list(before)
-    widths = dims(pad.attrs.pad_width)
+    widths = [dims(pad.attrs.pad_width)[2 * axis + side] for axis in order for side in (0, 1)]
     if any((*widths[:2], *widths[-2:])) or min(widths) < 0 or is_empty(shape(pad.args[0])):
         return image, list(before)
-    return pad.args[0], [a + b for a, b in zip(before, widths[2:-2:2], strict=True)]
+    unpadded = emit(R.permute_dims(pad.args[0], list(order)))
+    return unpadded, [a + b for a, b in zip(before, widths[2:-2:2], strict=True)]
 
 
 def is_laid_out(call: ir.Call) -> bool:

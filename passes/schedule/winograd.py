@@ -21,7 +21,7 @@ from tessera_tvm.schedules.families.winograd import operators, tiling
 _BYTES_PER_CYCLE = 4  # the memory bandwidth of one core
 _MIN_SPEEDUP = 1.2
 _MIN_CHANNELS = 16
-_MIN_FUSED_TILES = 192  # fewer would not give many threads a register tile each
+_MIN_FUSED_TILES = 96  # counted in each band; fewer would leave the tasks of many threads too thin
 
 
 def _best_tile(geometry: Geometry, target: CpuTarget) -> int | None:
@@ -53,7 +53,7 @@ def _suits_one_kernel(geometry: Geometry, taps: int, target: CpuTarget) -> bool:
         return False
     positions, residues = geometry.typical_positions, math.prod(x.residues for x in geometry.axes)
     count = residues * numel(tiles.result_grid(positions))
-    if tiles.axes == 2 and (count < _MIN_FUSED_TILES or tiles.filter_bytes > 5 * target.l2_bytes):
+    if tiles.axes == 2 and (count * tiles.bands < _MIN_FUSED_TILES or tiles.filter_bytes > 20 * target.l2_bytes):
         return False
     transforms = (2 + tiles.axes) * (geometry.inputs + geometry.outputs) / lanes
     gemms = count * (tiles.steps * geometry.outputs / (2 * lanes) + transforms) * tiles.positions

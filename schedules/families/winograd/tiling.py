@@ -111,7 +111,7 @@ def options(geometry: Geometry, dtype: str, target: CpuTarget) -> list[Work]:
             return 4 * (pixels(geometry, positions) * geometry.inputs + transformed)
 
         # Filters that come from beyond L2 are worth more tiles in a block.
-        budget = min(max(tiling.filter_bytes * 2 // 3, target.l2_bytes // 3), 2 * target.l2_bytes)
+        budget = min(max(tiling.filter_bytes, target.l2_bytes // 3), 2 * target.l2_bytes)
         return Work(
             height,
             count,
