@@ -53,7 +53,9 @@ def _suits_one_kernel(geometry: Geometry, taps: int, target: CpuTarget) -> bool:
         return False
     positions, residues = geometry.typical_positions, math.prod(x.residues for x in geometry.axes)
     count = residues * numel(tiles.result_grid(positions))
-    if tiles.axes == 2 and (count * tiles.bands < _MIN_FUSED_TILES or tiles.filter_bytes > 20 * target.l2_bytes):
+    if tiles.axes == 2 and (
+        count * tiles.bands < _MIN_FUSED_TILES or tiles.filter_bytes > 20 * target.l2_bytes
+    ):
         return False
     transforms = (2 + tiles.axes) * (geometry.inputs + geometry.outputs) / lanes
     gemms = count * (tiles.steps * geometry.outputs / (2 * lanes) + transforms) * tiles.positions
