@@ -28,11 +28,12 @@ def checked(index: Value, size: Dim, *, wrap: bool = True) -> Value:
         return cast(index, "int64")
     if (view := producer(index, "reshape")) is not None:  # a check of its source needs no division
         return shapes.reshape(checked(view.args[0], size, wrap=wrap), shape(index))
-    index = cast(index, "int64")
-    ok = R.logical_and(ge(index, -size if wrap else 0), lt(index, size))
+    wide = cast(index, "int64")
+    ok = R.logical_and(ge(wide, -size if wrap else 0), lt(wide, size))
     message = f"index {{value}} is out of range for an axis of size {shapes.spelled(size)}"
     hint = "check the indices that are passed to the model, such as token ids and positions"
-    index = emit(ops.check(index, ok, code="E_ILLEGAL_ADDRESS", message=message, hint=hint))
+    index = ops.check(index, ok, code="E_ILLEGAL_ADDRESS", message=message, hint=hint)
+    index = cast(index, "int64")
     return wrap_negative(index, size) if wrap else index
 
 

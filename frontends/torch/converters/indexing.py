@@ -9,7 +9,7 @@ from tessera_tvm.frontends.ops.shapes import at_least_1d
 from tessera_tvm.frontends.torch.converters.views import storage_positions
 from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
 from tessera_tvm.ir.builder import dtype, rank, shape
-from tessera_tvm.ir.types import Dim, Value, is_empty, is_one, numel
+from tessera_tvm.ir.types import Dim, Value, is_empty, is_one, numel, same_shape
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
 
@@ -92,13 +92,23 @@ def index_put(
 
 @converts(aten.masked_scatter)
 def masked_scatter(x: Value, mask: Value, source: Value, *, call: Call) -> Value:
-    mask = shapes.broadcast_to(mask, call.shape)
-    counts = reduction.scan("sum", P.cast(shapes.flatten(mask), "int64"), 0)
-    positions = shapes.reshape(P.maximum(P.sub(counts, 1), 0), call.shape)
-    padded = shapes.flatten(source)
-    if is_empty(shape(padded)):
-        padded, positions = shapes.full([1], 0, call.dtype), P.cast(mask, "int64")
-    return P.where(mask, indexing.take(padded, positions, 0, wrap=False), x)
+    """Moves whole rows if the mask is broadcast along last axes that `source` has too."""
+    mask = indexing.unbroadcast(shapes.broadcast_to(mask, call.shape))
+    if is_empty(call.shape):
+        return shapes.broadcast_to(x, call.shape)
+    split, row = len(call.shape), ()
+    while split and is_one(shape(mask)[split - 1]):
+        wider = call.shape[split - 1 :]
+        if not same_shape(shape(source)[-len(wider) :], wider):
+            break
+        split, row = split - 1, wider
+    marks = shapes.broadcast_to(shapes.reshape(mask, shape(mask)[:split]), call.shape[:split])
+    counts = reduction.scan("sum", P.cast(shapes.flatten(marks), "int64"), 0)
+    positions = shapes.reshape(P.maximum(P.sub(counts, 1), 0), shape(marks))
+    rows = shapes.reshape(source, (numel(shape(source)[: rank(source) - len(row)]), *row))
+    if is_empty(shape(rows)):
+        rows, positions = shapes.full((1, *row), 0, call.dtype), P.cast(marks, "int64")
+    return P.where(mask, indexing.take(rows, positions, 0, wrap=False), x)
 
 
 def _reduction(name: str | None) -> str | None:

@@ -11,6 +11,7 @@ from tessera_tvm.ir.types import Dim, Value, as_expr, is_one, numel
 from tessera_tvm.schedules.common import Vector, casts, ix, vec
 
 KINDS = ("last", "sum", "prod", "max", "min")
+SHORT_ROW = 8  # elements; finding an update's task costs about as much as applying this many
 
 # `scatter(x, positions, updates, kind=...)` returns x, of shape (outer, size, inner), after
 # combining each `updates[o, k, j]` into `x[o, positions[o, k, j], j]` in the order of k. The int64
