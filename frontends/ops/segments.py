@@ -1,7 +1,7 @@
 """Reductions over segments, which are runs of an axis between neighbouring int64 `edges`."""
 
 from tessera_tvm.frontends.ops import shapes
-from tessera_tvm.frontends.ops.promotion import sub
+from tessera_tvm.frontends.ops.promotion import cast, sub
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.types import Value, is_empty, numel, simplify
 from tessera_tvm.schedules.families.segments import segment_reduce
@@ -22,7 +22,7 @@ def reduce(kind: str, x: Value, edges: Value, start: float) -> Value:
     if is_empty(sizes) or is_empty(shape(x)):
         return shapes.full(sizes, start, dtype(x))
     totals = segment_reduce(
-        shapes.full(shapes.around(sizes, axis), start, dtype(x)),
+        shapes.broadcast_to(cast(start, dtype(x)), shapes.around(sizes, axis)),
         shapes.reshape(edges, (numel(shape(edges)[:-1]), shape(edges)[-1])),
         shapes.reshape(x, shapes.around(shape(x), axis)),
         kind=kind,

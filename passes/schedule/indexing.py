@@ -1,4 +1,4 @@
-"""Chooses how a CPU runs scatters, sums of gathered rows, and the guards on indices."""
+"""Chooses how a CPU runs gathers, scatters, sums of gathered rows, and the guards on indices."""
 
 from tvm import ir
 from tvm.relax import op as R
@@ -6,14 +6,24 @@ from tvm.relax import op as R
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import segments, shapes
 from tessera_tvm.ir import ops
-from tessera_tvm.ir.builder import dtype, emit, rank, shape
-from tessera_tvm.ir.graph import op_name, operands, reduced_axes
-from tessera_tvm.ir.types import WIDE_FLOATS, Value, is_one, numel
+from tessera_tvm.ir.builder import dtype, emit, producer, rank, shape
+from tessera_tvm.ir.graph import op_name, operands, reduced_axes, substitute
+from tessera_tvm.ir.types import (
+    WIDE_FLOATS,
+    Value,
+    is_empty,
+    is_float,
+    is_one,
+    is_static,
+    numel,
+    same_shape,
+)
 from tessera_tvm.passes.rewrite import rewriter, rule
 from tessera_tvm.schedules.common import movement
 from tessera_tvm.schedules.common.kernel import is_pointwise
 from tessera_tvm.schedules.families.check import check_in_place
 from tessera_tvm.schedules.families.counting_sort import counting_sort
+from tessera_tvm.schedules.families.gather import gather
 from tessera_tvm.schedules.families.scatter.operators import SHORT_ROW, scatter
 from tessera_tvm.schedules.families.segments import segment_reduce
 from tessera_tvm.schedules.plan import typical
@@ -76,3 +86,49 @@ def check_without_copy(call: ir.Call) -> Value | None:
     if isinstance(count := numel(shape(call)), int) and count < _SMALL:
         return None
     return movement.AFTER(call.args[0], check_in_place(*call.args, **dict(call.attrs.items())))
+
+
+def _guards_of(value: Value, depth: int = 8) -> set[Value]:
+    """Returns the checked tensors from which elementwise operators and views compute `value`."""
+    call = rewriter().producers.get(value)
+    if op_name(call) in (ops.CHECK.name, movement.AFTER.name):
+        return {value}
+    if not depth or not is_pointwise(call) or op_name(call) == "take":
+        return set()
+    return set().union(*(_guards_of(x, depth - 1) for x in operands(call)))
+
+
+def _unguarded(value: Value, guard: Value) -> Value:
+    """Computes `value` again, from the operand of `guard` in place of its result."""
+    if not _guards_of(value):
+        return value
+    call = rewriter().producers[value]
+    if value.same_as(guard):
+        return call.args[0]
+    return emit(substitute(call, {x: _unguarded(x, guard) for x in operands(call)}))
+
+
+def _is_view(value: Value) -> bool:
+    call = rewriter().producers.get(value)
+    return _is_view(call.args[0]) if op_name(call) == "reshape" else op_name(call) in movement.VIEWS
+
+
+@rule("take")
+def gather_single_elements(call: ir.Call) -> Value | None:
+    """Gives a large gather at checked indices its own kernel, which may also do the checking."""
+    source, indices = call.args
+    if int(call.attrs.axis or 0) % rank(source) < rank(source) - 1 or not is_float(dtype(call)):
+        return None
+    if not rank(indices) or typical(shape(indices)[-1]) < 4 * SHORT_ROW or _is_view(source):
+        return None
+    if (is_static(shape(call)) and numel(shape(call)) < _SMALL) or is_empty(shape(source)):
+        return None
+    guards = _guards_of(indices)
+    after = producer(*guards, movement.AFTER.name) if len(guards) == 1 else None
+    is_alike = (
+        after is not None and dtype(after) == "int64" and same_shape(shape(after), shape(call))
+    )
+    if not is_alike or rank(source) > 1:
+        return gather(source, indices) if guards and rank(call) > 1 else None
+    check = rewriter().producers[after.args[1]]
+    return gather(source, _unguarded(indices, *guards), *check.args, **dict(check.attrs.items()))

@@ -9,6 +9,7 @@ from torch.export import Dim
 import tessera_tvm as tessera
 from tests.family_kit import assert_plans_match_reference
 from tests.frontends.torch.kit import noise
+from tests.relax_kit import fired
 
 X = noise(41, 36)
 ENDS = [[0, 0, 0, 41], [1, 8, 8, 41], [13, 15, 20, 30], [0, 0, 0, 0]]
@@ -55,3 +56,17 @@ def test_separate_matmuls(options, tolerance):
 def test_every_plan_matches_the_reference():
     ends = torch.tensor(ENDS[2], dtype=torch.int32)
     assert_plans_match_reference("grouped_matmul", Experts(), X, ends)
+
+
+def test_gathered_weights_are_not_copied():
+    weights = noise(4, 44, 36)
+
+    def model(x, ids):
+        return weights[ids] @ x[:, None, :, None], x.view(-1, 1, 2, 18) @ weights[:, :18][ids]
+
+    inputs = X, torch.arange(82).view(41, 2) % 3 - 1
+    program = tessera.import_model(model, inputs)
+    assert fired(program)["group_by_expert"] == 2
+    torch.testing.assert_close(
+        tessera.compile(program)(*inputs), model(*inputs), rtol=1e-5, atol=1e-4
+    )

@@ -24,15 +24,13 @@ def with_edge_values(x):
 
 
 def row_scatters(x, index, rows):
-    expanded = index[:, None].expand(-1, x.shape[1])
+    expanded, order = index[:, None].expand(-1, x.shape[1]), index * 7 % rows.shape[0]
     return (
-        x.index_add(0, index, rows * 2).relu(),
-        x.scatter(0, expanded, rows),
-        x.scatter_add(0, expanded, x[index.flip(0)]),
+        x.index_add(0, index, rows.flip(0)[order] * 2).relu(),
+        x.scatter_reduce(0, expanded, rows[order], "amax", include_self=False),
+        (x > 0).scatter(0, expanded, (rows > 0)[order]),
         x.scatter_reduce(0, expanded, rows, "mean", include_self=False),
-        x.scatter_reduce(0, expanded, rows, "amax", include_self=False),
         x.bfloat16().scatter(0, expanded, rows.bfloat16()),
-        (x > 0).scatter(0, expanded, rows > 0),
     )
 
 
@@ -41,9 +39,9 @@ def row_operands(size, count, width):
     return noise(size, width), index, with_edge_values(noise(count, width))
 
 
-def test_rows_are_grouped_by_destination():
+def test_gathered_rows_are_grouped_by_destination():
     program = tessera.import_model(row_scatters, inputs := row_operands(50, 200, 75))
-    assert fired(program)["scatter_as_segments"] == 7
+    assert fired(program)["scatter_as_segments"] == 3
     model = tessera.compile(program)
     torch.testing.assert_close(model(*inputs), row_scatters(*inputs), equal_nan=True)
     assert str(model.inspect("schedule")).count(" = counting_sort") == 1
@@ -67,6 +65,7 @@ def element_scatters(x, index, values):
         x.gather(1, index),
         x.gather(1, index[:, :, :1].repeat(1, 1, 5)),
         x.take_along_dim(index[:, :, :1], 1),
+        x.masked_scatter(x[:, :, :1] > 0, x.flip(0)),
     )
 
 
@@ -103,26 +102,47 @@ def test_embedding_bags(options):
             model(*BAGS[:2], offsets, BAGS[3])
 
 
-def sums(x, index, rows):
-    return x.index_add(0, index, rows), rows.scatter_add(0, index[:, None] + rows.long() * 0, rows)
+def large_sums(x, index, rows):
+    gathered = x.index_add(0, index, x[index.flip(0)]), x[index.view(-1, 8)].mean(1)
+    by_column = x.scatter_add(0, index[:, None] * (rows > 0), rows)
+    return (
+        *gathered,
+        by_column,
+        x.index_add(0, index, rows),
+        x[:, 0].index_add(0, index, rows[:, 0]),
+    )
 
 
 def test_bits_and_the_first_bad_index_do_not_depend_on_threads():
     inputs = noise(70, 40), ints(70, 40_000), noise(40_000, 40)
-    program = tessera.import_model(sums, inputs)
-    assert fired(program)["check_without_copy"] == 1
-    bad = inputs[1].index_put((torch.tensor([25_001, 39_999]),), torch.tensor([-5, -7]))
-    for threads in (1, 5):
-        model = tessera.compile(program, threads=threads)
-        torch.testing.assert_close(model(*inputs), sums(*inputs), rtol=0, atol=0)
-        with pytest.raises(TesseraError, match="index -5 is out of range"):
-            model(inputs[0], bad, inputs[2])
+    program = tessera.import_model(large_sums, inputs)
+    assert {"check_without_copy", "sum_of_embeddings"} <= set(fired(program))
+    one, many = (tessera.compile(program, threads=threads) for threads in (1, 5))
+    torch.testing.assert_close(one(*inputs), large_sums(*inputs), rtol=1e-5, atol=1e-4)
+    torch.testing.assert_close(many(*inputs), one(*inputs), rtol=0, atol=0)
+    bad = inputs[1].index_put((torch.tensor([25_001, 25_002, 39_999]),), torch.tensor([75, 71, 75]))
+    with pytest.raises(TesseraError, match="index 75 is out of range"):
+        many(inputs[0], bad, inputs[2])
+
+
+def gathers(x, index):
+    return x.gather(1, index) * 2, x.half()[:, index[0] - 9]
+
+
+def test_a_gather_checks_its_own_indices():
+    x, index, sizes = noise(9, 50), ints(50, 9, 2101), {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
+    model = check(gathers, (x, index), (x[:2], index[:2, :3]), dynamic_shapes=(sizes, sizes))
+    assert str(model.inspect("schedule")).count("# plan: gather(") == 2
+    index[4, 2100], index[8, 0] = -1, 50
+    with pytest.raises(TesseraError, match="index -1 is out of range"):
+        model(x, index)
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(
-    ("family", "count"), [("segment_reduce", 300), ("counting_sort", 40_000), ("direct_scatter", 5)]
-)
-def test_every_plan_matches_the_reference(family, count):
-    inputs = noise(100, 37), ints(100, count), noise(count, 37)
-    assert_plans_match_reference(family, lambda x, i, rows: x.index_add(0, i, rows), *inputs)
+@pytest.mark.parametrize("family", ["segment_reduce", "counting_sort", "direct_scatter"])
+def test_every_plan_matches_the_reference(family):
+    def model(x, index):
+        return x.index_add(0, index, x[index].exp() if family == "direct_scatter" else x[index])
+
+    x, index = noise(100, 5 if family == "direct_scatter" else 37), ints(100, 40_000)
+    assert_plans_match_reference(family, model, x, index, tolerance=1e-4)
