@@ -145,8 +145,10 @@ def unique_consecutive(x: Value, *_wanted: bool, dim: int | None, call: Call) ->
 def repeat_interleave(repeats: Value, *, output_size: Dim | None, call: Call) -> Value:
     repeats = indexing.checked(shapes.flatten(repeats), 1 << 62, wrap=False)
     total = call.sizes.unify(call.sizes.read(reduce("sum", repeats, None)), call.result.shape[0])
-    ends = scan("sum", repeats, 0)
-    return P.cast(sorting.search_sorted(ends, shapes.iota(total), right=True), call.dtype)
+    # Each result is the number of runs that have ended at or before it.
+    zeros, ones = shapes.full([total + 1], 0, "int64"), shapes.full(shape(repeats), 1, "int64")
+    ended = scatter.scatter(zeros, scan("sum", repeats, 0), ones, 0, "sum")
+    return P.cast(scan("sum", shapes.narrow(ended, 0, 0, total), 0), call.dtype)
 
 
 @converts(aten.bincount)

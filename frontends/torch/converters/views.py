@@ -13,7 +13,7 @@ from tessera_tvm.frontends.ops.reduction import reduce
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
 from tessera_tvm.ir.builder import emit, rank, shape
-from tessera_tvm.ir.types import Dim, Value, as_expr, is_static, numel
+from tessera_tvm.ir.types import Dim, Value, as_expr, is_one, is_static, numel
 
 _PADDING_MODES: dict[str, padding.Mode] = {"replicate": "edge", "circular": "wrap"}
 _PADDING_MODES |= {"constant": "constant", "reflect": "reflect"}
@@ -126,6 +126,11 @@ def slice_scatter(
     size, source = shape(x)[dim], P.cast(source, call.dtype)
     start, length = _slice_bounds(size, start, end, step, call)
     call.sizes.unify(length, call.examples[1].shape[dim])
+    if step == 1 and is_one(numel(shape(x)[dim + 1 :])):  # a lookup would load lane by lane
+        stop = call.sizes.simplify(start + length)
+        after = shapes.narrow(x, dim, stop, call.sizes.simplify(size - stop))
+        parts = shapes.narrow(x, dim, 0, start), source, after
+        return shapes.reshape(shapes.concat(parts, dim), shape(x))
     offset = P.sub(shapes.iota(size), start)
     inside = within(offset, 0, length * step)
     if step > 1:
