@@ -78,7 +78,7 @@ class _Emitter:
         e, pieces = self.e, 1
         if self.plan.pieces > 1:
             each = ix.max(ix.mul(self.size, 2), _PIECE_UPDATES)
-            pieces = e.let(ix.min(ix.div(self.count, each), self.plan.pieces), "pieces")
+            pieces = e.let(ix.max(ix.min(ix.div(self.count, each), self.plan.pieces), 1), "pieces")
         with e.when(as_expr(self.size) > 0):
             self._either(pieces, partial(self._emit_pieces, pieces), self._emit_blocks)
 
