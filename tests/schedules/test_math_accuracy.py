@@ -5,12 +5,14 @@ import re
 import mpmath as mp
 import numpy as np
 import pytest
+import torch
 
 import tessera_tvm as tessera
 from tessera_tvm import numerics
 from tessera_tvm.ir.ops import libm
 from tests.relax_kit import module_of, run
 from tests.schedules.math_references import BINARY, ELEMENTARY, SPECIAL, documented_bounds
+from tests.schedules.qemu_kit import run_on_arm
 from tests.system_tools import require
 
 NAMES = [*ELEMENTARY, *BINARY, *SPECIAL]
@@ -130,6 +132,16 @@ def test_bounds_under_strict_numerics(dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_bounds_on_many_points(dtype, cpu):
     check(dtype, 1 << 15, 300, target=cpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_bounds_on_arm(dtype, tmp_path):
+    inputs = operands(dtype, 512)
+    module = module_of(every_function, *inputs)
+    results, _ = run_on_arm(module, tuple(map(torch.tensor, inputs)), tmp_path, "aarch64")
+    for name, found in zip(NAMES, results, strict=True):
+        assert_accurate(name, found.numpy(), arguments(name, *inputs), 30)
 
 
 @pytest.mark.slow
