@@ -188,6 +188,8 @@ def apply(e: Emitter, call: ir.Call, operands: list[Vector], *, is_stored: bool 
         value = _EXPRESSIONS[name](*operands)
     elif name in _DIVISIONS:
         value = _divide(e, name, *operands, by_constant=_is_number(call.args[1]))
+    elif name == "power" and is_float(dtype) and _is_number(call.args[1]):
+        value = functions.constant_power(e, operands[0], float(call.args[1].value.numpy()))
     elif name in _ROUTINES:
         value = _ROUTINES[name](e, *operands)
     else:

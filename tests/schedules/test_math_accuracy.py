@@ -6,6 +6,8 @@ import mpmath as mp
 import numpy as np
 import pytest
 import torch
+from tvm.relax import const
+from tvm.relax import op as R
 
 import tessera_tvm as tessera
 from tessera_tvm import numerics
@@ -178,3 +180,10 @@ def test_results_that_are_integers_are_exact(dtype):
     powers, logs = run(functions, *(a.astype(dtype) for a in (base, exponent, 10**tens)))
     np.testing.assert_array_equal(powers, base**exponent)
     np.testing.assert_array_equal(logs, tens)
+
+
+def test_constant_powers():
+    x, exponents = operands("float32", 64)[0], (0, 5, -4, 64, 65, 1.7)
+    results = run(lambda x: tuple(R.power(x, const(n, "float32")) for n in exponents), x)
+    for n, found in zip(exponents, results, strict=True):
+        assert_accurate("pow", found, (x, np.full_like(x, n)), 0)

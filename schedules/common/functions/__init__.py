@@ -29,9 +29,21 @@ from tessera_tvm.schedules.common.functions.library import HARDWARE_EXP2, ROUNDE
 from tessera_tvm.schedules.common.functions.real import Real
 from tessera_tvm.schedules.common.vector import Vector
 
-__all__ = ["HARDWARE_EXP2", "ROUNDED", "erf", "exp", "exp_of_negative", "libm", "sigmoid", "tanh"]
+__all__ = [
+    "HARDWARE_EXP2",
+    "ROUNDED",
+    "constant_power",
+    "erf",
+    "exp",
+    "exp_of_negative",
+    "libm",
+    "sigmoid",
+    "tanh",
+]
 
 Function = Callable[..., Real]
+
+_MULTIPLIED = range(-64, 65)
 
 
 def _in_float64(function: Function) -> Function:
@@ -135,3 +147,10 @@ def tanh(e: Emitter, x: Vector) -> Vector:
 
 def erf(e: Emitter, x: Vector) -> Vector:
     return libm(e, "erf", x)
+
+
+def constant_power(e: Emitter, base: Vector, exponent: float) -> Vector:
+    """Returns base ** exponent, by multiplication where that is as accurate and faster."""
+    if exponent in _MULTIPLIED and vec.element(base) == "float32" and (e.strict or not e.simt):
+        return power.whole_power(Real(e, base), int(exponent)).vector
+    return libm(e, "pow", base, e.register(vec.like(exponent, base)).get())

@@ -76,3 +76,12 @@ def power(x: Real, y: Real) -> Real:
     magnitude = (_single_power if x.dtype == "float32" else _double_power)(*split(abs(x)), y)
     is_usual = vec.both(vec.both(x > 0, x < math.inf), abs(y) < math.inf)
     return patch(tirx.Not(is_usual), magnitude, lambda: _with_special_cases(magnitude, x, y))
+
+
+def whole_power(x: Real, exponent: int) -> Real:
+    """Squares and multiplies a float32 in float64, where the rounding errors do not show."""
+    square, result = x.to("float64"), x.to("float64").like(1)
+    for bit in reversed(f"{abs(exponent):b}"):
+        result = (result * square).rounded() if bit == "1" else result
+        square = (square * square).rounded()
+    return (1 / result if exponent < 0 else result).to(x.dtype)
