@@ -57,6 +57,7 @@ from tessera_tvm.passes.schedule import (
     strided_matmul,
     tiling,
     transposed,
+    upsampling,
     winograd,
 )
 from tessera_tvm.passes.step import PREFIX, Step
@@ -95,6 +96,7 @@ LEVELS: dict[str, tuple[Step, ...]] = {
         Step("lower_precision", 0, transform=precision.lower_precision),
     ),
     "schedule": (
+        Step("delay_upsampling", 2, (*_CLEANUP, *rules_of(upsampling))),
         Step("pair_reductions", 2, rules_of(pairing), targets=(CpuTarget,)),
         Step("lower_fft", 0, rules_of(fft), choices=(fft.CHOICE,)),
         Step(

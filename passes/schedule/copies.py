@@ -1,24 +1,25 @@
 """Rearranges data movement and pools, once layouts are settled, so that they touch less memory."""
 
-import math
+from functools import reduce
 
 from tvm import ir
 from tvm.relax import op as R
 
 from tessera_tvm.base.target import CpuTarget
-from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.ops.positions import within
-from tessera_tvm.frontends.ops.shapes import full, iota
-from tessera_tvm.ir.builder import dtype, emit, producer, rank, shape
+from tessera_tvm.ir.builder import dtype, producer, rank, shape
 from tessera_tvm.ir.graph import dims, op_name, permutation, with_args
-from tessera_tvm.ir.types import WIDE_FLOATS, Value, is_empty, matching_axes
-from tessera_tvm.ir.windows import POOLS, Window
+from tessera_tvm.ir.types import Value, is_empty, is_float, matching_axes
+from tessera_tvm.ir.windows import POOLS
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rewriter, rule
+from tessera_tvm.schedules.common import movement
 from tessera_tvm.schedules.dispatch import family_of
-from tessera_tvm.schedules.families import resample
+from tessera_tvm.schedules.families.direct import operators as direct
+from tessera_tvm.schedules.families.pool import pool_by_lines
+from tessera_tvm.schedules.families.winograd import operators as winograd
 
-_PASS_TAPS = 4  # storing an intermediate tensor costs about as much as this many taps
+_READ_PATCHES = (*direct.NAMES, winograd.FUSED.name)
+_MAX_JOINED = 4  # each part adds a branch to the code that reads it
 
 
 @rule("nn.pad")
@@ -47,23 +48,34 @@ def permute_before_merging(call: ir.Call) -> Value | None:
     return R.reshape(R.permute_dims(source, axes), shape(call))
 
 
+@rule(*_READ_PATCHES)
+def convolve_parts(call: ir.Call) -> Value | None:
+    """Lets a convolution that copies its image into a patch read a concatenation in place."""
+    if (joined := producer(call.args[0], "concat")) is None:
+        return None
+    parts, axis = list(joined.args[0].fields), (joined.attrs.axis or 0) % rank(joined)
+    if (
+        len(parts) > _MAX_JOINED
+        or axis != rank(joined) - 1
+        or not rewriter().used_once(call.args[0])
+    ):
+        return None
+    if any(producer(part, "permute_dims") or is_empty(shape(part)) for part in parts):
+        return None  # a transpose is faster as a copy of its own
+    image = reduce(lambda a, b: movement.JOIN(a, b, axis=axis), parts)
+    return with_args(call, image, *call.args[1:])
+
+
 @rule(*POOLS)
 def separate_pool(call: ir.Call) -> Value | None:
-    """Pools one axis at a time where windows overlap enough for that to read fewer elements."""
-    window, target, x = Window.of(call), context().target, call.args[0]
-    if not isinstance(target, CpuTarget) or target.strict or dtype(call) not in WIDE_FLOATS:
+    """Pools down the rows and then along them, on a CPU."""
+    target, is_max = context().target, "max" in op_name(call)
+    if (
+        not isinstance(target, CpuTarget)
+        or family_of(call, target) is None
+        or is_empty(shape(call))
+    ):
         return None
-    taps = [
-        (size + _PASS_TAPS) * math.prod(window.strides[n + 1 :])
-        for n, size in enumerate(window.size)
-    ]
-    if sum(taps) >= math.prod(window.size) + _PASS_TAPS or family_of(call, target) is None:
-        return None
-    is_max = "max" in op_name(call)
-    for n, axis in enumerate(window.spatial_axes):
-        starts = P.sub(P.mul(iota(shape(call)[axis], 1), window.strides[n]), window.before[n])
-        pixels = P.add(starts, P.mul(iota(window.size[n]), window.dilation[n]))
-        pixels = P.where(within(pixels, 0, shape(x)[axis]), pixels, -1)
-        ones = [] if is_max else [full(shape(pixels), 1, dtype(x))]
-        x = emit(resample.OPERATOR(x, pixels, *ones, axis=axis, skips=True))
-    return x if is_max else P.div(x, math.prod(window.size))
+    if target.strict or dtype(call) == "bool" or not (is_max or is_float(dtype(call))):
+        return None  # under strict numerics, taps are combined in a GPU's order
+    return pool_by_lines(call, is_max)

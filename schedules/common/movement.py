@@ -2,49 +2,29 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import partial, reduce
+from collections.abc import Callable
+from functools import partial
 
-from tvm import ir, relax, tirx
+from tvm import ir, relax
 
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.evaluate import EVALUATORS
 from tessera_tvm.ir.graph import dims, op_name, permutation
 from tessera_tvm.ir.types import (
-    Value,
     as_expr,
-    is_static,
-    numel,
+    is_one,
     simplify,
     tensor_type,
     type_shape,
     working_dtype,
 )
 from tessera_tvm.runtime import weight_ops
-from tessera_tvm.schedules.common import borders, casts
+from tessera_tvm.schedules.common import casts
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
-from tessera_tvm.schedules.common.emitter import Emitter
 from tessera_tvm.schedules.common.index import Coord, Index
+from tessera_tvm.schedules.common.reading import Reader, clamped, padded, padded_lanes
 from tessera_tvm.schedules.common.vector import Vector
-
-
-class Reader(ABC):
-    """Evaluates the operands of a movement operator. `Kernel` supplies the implementation."""
-
-    e: Emitter
-
-    @abstractmethod
-    def __call__(self, value: Value, at: Index) -> Vector: ...
-
-    @abstractmethod
-    def for_branch(self) -> Reader:
-        """Returns a reader for use inside a branch, whose values later code must not reuse."""
-
-    def at(self, value: Value, coords: Sequence[Coord]) -> Vector:
-        return self(value, Index(type_shape(value.ty), coords))
 
 
 def _pack_type(call: ir.Call) -> relax.TensorType:
@@ -136,73 +116,7 @@ def _take(read: Reader, call: ir.Call, at: Index) -> Vector:
     end = axis + indices.ty.ndim
     chosen = vec.cast(read.at(indices, at.coords[axis:end]), "int64")
     place = read.e.keep(ix.clamp(chosen, type_shape(source.ty)[axis]), "place")
-    return _clamped(read, source, [*at.coords[:axis], place, *at.coords[end:]], [axis])
-
-
-def _clamped(read: Reader, source: Value, coords: list[Coord], axes: list[int]) -> Vector:
-    """Reads at coordinates that were clamped on `axes`, or gives 0 if such an axis is empty."""
-    count = numel(type_shape(source.ty)[axis] for axis in axes)
-    if isinstance(count, int) and count:
-        return read.at(source, coords)
-    dtype = str(source.ty.dtype)
-    held = casts.register_dtype(dtype)
-    value = read.e.register(vec.splat(vec.number(0, held), max(map(ix.lane_count, coords))))
-    if not isinstance(count, int):
-        with read.e.when(count > 0):
-            value.set(vec.cast(read.for_branch().at(source, coords), held))
-    return casts.convert(value.get(), dtype)
-
-
-def padded(
-    read: Reader,
-    source: Value,
-    coords: list[Coord],
-    axes: list[int],
-    fill: float,
-    mode: str = "constant",
-    reach: int = 0,
-) -> Vector:
-    """Reads `source` at coordinates that may be out of bounds on `axes`, as `nn.pad` does.
-
-    In the constant mode those give `fill`. In the others, they are at most `reach` outside.
-    """
-    shape, e = type_shape(source.ty), read.e
-
-    def at_edge(read: Reader, coords: list[Coord], axes: list[int]) -> Vector:
-        inner = list(coords)
-        for axis in axes:
-            inner[axis] = borders.repeated(mode, coords[axis], shape[axis], reach)
-        value = _clamped(read, source, inner, axes)
-        if mode != "constant" or not axes:
-            return value
-        valid = reduce(vec.both, (ix.inside(coords[axis], shape[axis]) for axis in axes))
-        return e.keep(vec.select(valid, value, fill))
-
-    along = next((axis for axis in axes if isinstance(coords[axis], ix.Lanes)), None)
-    lanes = None if along is None else coords[along]
-    if e.simt or along is None or not isinstance(lanes, ix.Lanes) or not is_static([lanes.stride]):
-        return at_edge(read, coords, axes)
-
-    # A vector that lies wholly inside its axis is loaded whole, and any other lane by lane.
-    size, span = shape[along], (lanes.count - 1) * lanes.stride
-    if mode == "circular":
-        lanes = ix.Lanes(borders.wrapped_once(lanes.base, size), lanes.count, lanes.stride)
-    low, high = (ix.add(lanes.base, end) for end in sorted((0, span)))
-    whole = [*coords[:along], lanes, *coords[along + 1 :]], [n for n in axes if n != along]
-    if is_static((low, high, size)):
-        return at_edge(read, *(whole if low >= 0 and high < size else (coords, axes)))
-    low, high, size = map(as_expr, (low, high, size))
-    dtype = str(source.ty.dtype)
-    held = casts.register_dtype(dtype)
-    value = e.register(vec.splat(vec.number(fill, held), lanes.count))
-    with e.when(tirx.And(low >= 0, high < size)):
-        value.set(vec.cast(at_edge(read.for_branch(), *whole), held))
-    with (
-        e.otherwise(),
-        e.when(tirx.And(high >= 0, low < size)) if mode == "constant" else nullcontext(),
-    ):
-        value.set(vec.cast(at_edge(read.for_branch(), coords, axes), held))
-    return casts.convert(value.get(), dtype)
+    return clamped(read, source, [*at.coords[:axis], place, *at.coords[end:]], [axis])
 
 
 def unpadded(call: ir.Call, at: Index) -> tuple[list[Coord], list[int]]:
@@ -236,20 +150,31 @@ def _pack(read: Reader, call: ir.Call, at: Index) -> Vector:
 
 def _join(read: Reader, call: ir.Call, at: Index) -> Vector:
     axis, dtype, e = int(call.attrs["axis"]), str(call.ty.dtype), read.e
-    sizes, place = [type_shape(part.ty)[axis] for part in call.args], at.coords[axis]
-    is_first = ix.expr(place) < as_expr(sizes[0])
+    size, place = type_shape(call.args[0].ty)[axis], at.coords[axis]
     sides = [
-        [*at.coords[:axis], x, *at.coords[axis + 1 :]] for x in (place, ix.add(place, 0 - sizes[0]))
+        (part, [*at.coords[:axis], x, *at.coords[axis + 1 :]])
+        for part, x in zip(call.args, (place, ix.add(place, 0 - size)), strict=True)
     ]
-    if ix.lane_count(place) > 1:
-        pairs = zip(call.args, sides, strict=True)
-        return e.keep(vec.select(is_first, *(padded(read, x, c, [axis], 0) for x, c in pairs)))
-    count = max(map(ix.lane_count, at.coords))
+
+    def lane_by_lane(read: Reader) -> Vector:
+        values = (padded_lanes(read, x, coords, [axis], 0) for x, coords in sides)
+        return e.keep(vec.select(ix.expr(place) < as_expr(size), *values))
+
+    lanes = ix.lane_count(place)
+    if lanes > 1 and not (isinstance(place, ix.Lanes) and is_one(place.stride)):
+        return lane_by_lane(read)
+    count, first = max(map(ix.lane_count, at.coords)), as_expr(ix.first(place))
     value = e.register(vec.splat(vec.number(0, working_dtype(dtype)), count))
-    with e.when(is_first):
-        value.set(read.for_branch().at(call.args[0], sides[0]))
+    with e.when(first + lanes <= size):
+        value.set(read.for_branch().at(*sides[0]))
     with e.otherwise():
-        value.set(read.for_branch().at(call.args[1], sides[1]))
+        if lanes == 1 or (place.aligned and isinstance(size, int) and size % lanes == 0):
+            value.set(read.for_branch().at(*sides[1]))
+        else:
+            with e.when(first >= size):
+                value.set(read.for_branch().at(*sides[1]))
+            with e.otherwise():
+                value.set(lane_by_lane(read.for_branch()))
     return value.get()
 
 

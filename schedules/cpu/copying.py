@@ -6,7 +6,7 @@ another axis and rearranged in registers.
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from tessera_tvm.ir.graph import op_name
@@ -38,12 +38,16 @@ def _is_near(stride: Stride) -> bool:
 
 
 def for_vectors(
-    e: CpuEmitter, plan: LoopPlan, axes: Sequence[Axis], body: Callable[[Sequence[Coord]], None]
+    e: CpuEmitter,
+    plan: LoopPlan,
+    axes: Sequence[Axis],
+    body: Callable[[Sequence[Coord]], None],
+    interleaving: int = 1,
 ) -> None:
     """Runs `body` on vectors along the last of some loops, apart from any padding at its ends."""
     sizes = tuple(axis.size for axis in axes)
     if not any(axis.walk.padded for axis in axes) or plan.lanes == 1:
-        for_elements(e, plan, sizes, lambda at: body(at.coords))
+        for_elements(e, plan, sizes, lambda at: body(at.coords), interleaving=interleaving)
         return
     length, span, edges = sizes[-1], plan.grain // plan.lanes * plan.lanes, axes[-1].walk.edges
     pieces = e.let(ix.ceil_div(length, span) if span else 1, "pieces")
@@ -168,7 +172,10 @@ class Copy:
             at = self._at(loops)
             self.kernel.store(self.place(at), self.kernel.read(self.value, at))
 
-        for_vectors(self.e, self.plan, self.nest.axes, store)
+        axes = self.nest.axes
+        is_dense = axes and all(map(_is_near, axes[-1].walk.strides))
+        together = elementwise.interleaving(self.kernel.graph) if is_dense else 1
+        for_vectors(self.e, self.plan, axes, store, together)
 
     def _interleaves(self) -> bool:
         """Tells whether vectors are better run across short rows than along them."""
@@ -234,7 +241,9 @@ class Copy:
         """Transposes square tiles in registers. An axis's last tile overlaps the one before."""
         e, sizes = self.e, [axis.size for axis in self.nest.axes]
         height, width = sizes[across], sizes[-1]
-        tall, wide = _BLOCK
+        # Tiles follow the transposed loads, unless other loads run along the stores too.
+        follows_stores = any(map(is_one, self.nest.axes[-1].walk.strides[1:]))
+        tall, wide = _BLOCK[::-1] if follows_stores else _BLOCK
         grid = [*sizes[:-1], ix.ceil_div(width, wide)]
         grid[across] = ix.ceil_div(height, tall)
 
@@ -250,8 +259,10 @@ class Copy:
         cost = ix.mul(ix.min(height, tall), ix.min(width, wide))
         with e.tasks(numel(grid), cost, self.plan.grain) as unit:
             corner = [e.let(coord) for coord in ix.unravel(unit, grid)]
-            with tiles(width, corner[-1], wide) as left, tiles(height, corner[across], tall) as top:
-                corner[across], corner[-1] = top, left
+            order = [(-1, wide), (across, tall)]
+            with ExitStack() as loops:
+                for axis, length in order[::-1] if follows_stores else order:
+                    corner[axis] = loops.enter_context(tiles(sizes[axis], corner[axis], length))
                 self._emit_tile(corner, across, side, staged)
 
     def _emit_tile(self, corner: list[Dim], across: int, side: int, staged: list[Value]) -> None:

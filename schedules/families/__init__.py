@@ -15,6 +15,7 @@ from tessera_tvm.schedules.families.grid_sample import GRID_SAMPLE
 from tessera_tvm.schedules.families.grouped_matmul import GROUPED_MATMUL
 from tessera_tvm.schedules.families.nonzero import NONZERO
 from tessera_tvm.schedules.families.pointwise import POINTWISE
+from tessera_tvm.schedules.families.pool import POOL
 from tessera_tvm.schedules.families.recurrent import RECURRENT
 from tessera_tvm.schedules.families.reduction import GEMV, REDUCTION, STATISTICS, WINDOW
 from tessera_tvm.schedules.families.resample import RESAMPLE
