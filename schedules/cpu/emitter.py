@@ -63,6 +63,18 @@ class CpuEmitter(Emitter):
         yield array
         self.add(tirx.Evaluate(tirx.call_extern("int32", "TVMBackendFreeWorkspace", *device, data)))
 
+    @contextmanager
+    def outlined(self, name: str) -> Iterator[None]:
+        """Compiles a block as a function of its own, so that no other code takes its registers.
+
+        The block must have no parallel loop. Any register that it shares is kept in memory.
+        """
+        scope = ir.StringImm(name)
+        with self.nested(lambda body: tirx.AttrStmt(as_expr(0), "compute_scope", scope, body)):
+            yield
+        # Until its next statement, TVM gives instructions a debug location in the inner function.
+        self.add(tirx.Bind(tirx.Var("returned", "int64"), as_expr(0)))
+
     def share(self, count: Dim, part: Dim, parts: Dim) -> tuple[Dim, Dim]:
         """Cuts `count` items into nearly equal `parts`, and returns one's start and length."""
         start = self.let(ix.div(ix.mul(part, count), parts), "start")

@@ -123,3 +123,22 @@ def test_searches():
     table, x = (noise(2, 37) * 3).round().sort()[0], (noise(2, 45) * 5).round()
     x[0, :4] = torch.tensor([math.nan, math.inf, -math.inf, -0.0])
     assert_identical(tessera.compile(model, (table, x))(table, x), model(table, x))
+
+
+@pytest.mark.extended
+def test_unique_tallies_a_narrow_range_and_sorts_a_wide_one():
+    def model(x):
+        return x.unique(return_inverse=True, return_counts=True)
+
+    narrow = (noise(5000) * 9).long()
+    compiled = tessera.compile(model, (narrow,))
+    assert "tessera.cond" in str(compiled.inspect("graph"))
+    for x in (narrow, narrow << 40, narrow + torch.iinfo(torch.int64).max, narrow * 0):
+        assert_identical(compiled(x), model(x))
+
+
+def test_bincount_refuses_a_negative_element():
+    compiled = tessera.compile(lambda x: x.bincount(), (torch.tensor([3, 0, 3]),))
+    assert compiled(torch.tensor([3, 0, 3])).tolist() == [1, 0, 0, 2]
+    with pytest.raises(tessera.TesseraError, match="index -2 is out of range"):
+        compiled(torch.tensor([3, -2, 3]))

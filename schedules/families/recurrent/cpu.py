@@ -8,6 +8,7 @@ A core then keeps its part of the weights in its own cache. The sums run in orde
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import ClassVar
 
 from tvm import ir, tirx
@@ -136,7 +137,7 @@ class _Emitter:
         batch, rows = self.cell.batch, self.plan.rows
         if isinstance(batch, int):
             return sorted({batch // self.tiles, ix.ceil_div(batch, self.tiles)})
-        return [*(n for n in (1, 2, 4) if n < rows), rows]
+        return sorted({n for n in (1, 2, 4, rows - 1, rows) if 0 < n <= rows})
 
     def _run(self, stage: Stage, step: Dim, direction: Dim, part: Dim, group: Dim) -> None:
         """Computes one stage, for a part of the units and a group of the sequences."""
@@ -155,8 +156,9 @@ class _Emitter:
             with e.range(rows, "row") as row:  # these lines arrive while the tile multiplies
                 for array, offset in self.cell.streams(at._replace(row=top + row), panel * width):
                     e.prefetch(array, offset)
-            for lower, height in zip([0, *heights], heights, strict=False):
-                with e.when((ix.expr(rows) > lower) & (ix.expr(rows) <= height)):
+            for lower, height in pairwise([0, *heights]):
+                fits = (ix.expr(rows) > lower) & (ix.expr(rows) <= height)
+                with e.when(fits), e.outlined("tile"):
                     self._multiply(stage, at, rows, height, panel, sums)
             with e.range(rows, "row") as row:
                 start = ix.mul(row, gates * width)

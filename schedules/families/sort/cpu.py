@@ -11,7 +11,8 @@ Each row's elements are read once, through any fused producers, and stored as in
 A task takes whole rows. With fewer rows than cores, the threads work on pieces of long rows.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tvm import ir, tirx
@@ -31,20 +32,28 @@ from tessera_tvm.schedules.families.sort.team import BLOCK, Entries, Keys, Piece
 from tessera_tvm.schedules.family import Implementation
 from tessera_tvm.schedules.plan import Knobs, Plan, Space, powers_of_two
 
+_REASONS = {
+    "sort": "the rows are short, or much of each is wanted",
+    "extract": "a pass for each of a few results is cheapest",
+    "bound": "the minima of groups leave a few keys to sort",
+    "bracket": "bisection leaves a few keys to sort",
+}
+_SHORT_VECTORS = 16  # of 32-bit keys; counting beats a radix sort up to about this length
 _TASKS_PER_CORE = 8  # of whole rows, so that threads end together
 _BISECTION_CYCLES = 700  # the part of bracketing and collecting that no short row avoids
 
 
 @dataclass(frozen=True)
 class SelectionPlan(Plan):
-    method: str  # "sort", "extract", "bound" or "bracket"
+    method: str  # one of `_REASONS`
+    extract_below: int  # rows of a symbolic length below this use "extract" instead
     lanes: int
     short: int  # the most keys to sort by counting; more are sorted by radix
     digit_bits: int
     cores: int
     grain: int  # the fewest elements in a piece of a row
 
-    PLAIN: ClassVar = {"method": "sort", "short": 0, "cores": 1}
+    PLAIN: ClassVar = {"method": "sort", "extract_below": 0, "short": 0, "cores": 1}
 
 
 def _sizes(call: ir.Call) -> tuple[Dim, Dim, Dim]:
@@ -53,31 +62,47 @@ def _sizes(call: ir.Call) -> tuple[Dim, Dim, Dim]:
     return numel(leading), length, type_shape(ops.result_types(call)[0])[-1]
 
 
-def _method(call: ir.Call, lanes: int) -> tuple[str, str]:
+def _cycles(method: str, length: int, count: int, lanes: int) -> int:
+    """Estimates the time that a method takes for a short row."""
+    vectors = ix.ceil_div(length, lanes)
+    if method == "sort":
+        return (vectors + 2) * length
+    if method == "extract":
+        return count * (3 * vectors + 30)
+    return _BISECTION_CYCLES + 3 * vectors + 30 * count
+
+
+def _method(call: ir.Call, lanes: int) -> str:
     _, length, count = _sizes(call)
-    is_rank = op_name(call) == NTH_ELEMENT.name
-    if same_dim(length, count):
-        return "sort", "every element is wanted"
-    if is_static((length, count)):
-        vectors = ix.ceil_div(length, lanes)
-        counting, bisection = (vectors + 2) * length, _BISECTION_CYCLES + 3 * vectors + 30 * count
-        if not is_rank and count * (3 * vectors + 30) < min(counting, bisection):
-            return "extract", "a pass for each of a few results is cheapest"
-        if counting < bisection or 3 * count > length:
-            return "sort", "the rows are short, or much of each is wanted"
-    if is_rank:
-        return "bracket", "bisection leaves a few keys to sort"
-    return "bound", "the minima of groups leave a few keys to sort"
+    methods = ["bracket"] if op_name(call) == NTH_ELEMENT.name else ["bound", "extract"]
+    if not is_static((length, count)):
+        return "sort" if same_dim(length, count) else methods[0]
+    if 3 * count > length:
+        methods = methods[1:]
+    return min(["sort", *methods], key=lambda method: _cycles(method, length, count, lanes))
 
 
 def _choose(call: ir.Call, target: CpuTarget) -> SelectionPlan:
-    lanes = target.lanes(ops.result_dtype(call))
-    method, reason = _method(call, lanes)
-    passes = 8 if ops.result_dtype(call).endswith("64") else 4
-    digit_bits = (target.l1_bytes // LINE_BYTES).bit_length() - 1  # a bucket for each line of L1
-    # Bisection makes many short passes, each of which is a parallel loop if a row is split.
-    grain = task_grain(target) * (4 if method == "bracket" else 1)
-    return SelectionPlan(reason, method, lanes, 6 * passes * lanes, digit_bits, target.cores, grain)
+    (_, length, count), dtype = _sizes(call), ops.result_dtype(call)
+    method = _method(call, lanes := target.lanes(dtype))
+    extracted: Iterable[int] = ()
+    if method == "bound" and isinstance(count, int) and not isinstance(length, int):
+        extracted = (
+            n
+            for n in powers_of_two(1, 1 << 12)
+            if _cycles("extract", n, count, lanes) < _cycles("bound", n, count, lanes)
+        )
+    return SelectionPlan(
+        _REASONS[method],
+        method,
+        max(extracted, default=-1) + 1,
+        lanes,
+        short=_SHORT_VECTORS * target.vector_bytes // 4,
+        digit_bits=(target.l1_bytes // LINE_BYTES).bit_length() - 1,  # a bucket for each line
+        cores=target.cores,
+        # Bisection makes many short passes, each of which is a parallel loop if a row is split.
+        grain=task_grain(target) * (4 if method == "bracket" else 1),
+    )
 
 
 def _space(default: SelectionPlan, call: ir.Call, target: CpuTarget) -> Space[SelectionPlan]:
@@ -260,6 +285,14 @@ class _Emitter:
         e.for_lanes(piece.length, self.plan.lanes, write, piece.start)
 
 
-IMPLEMENTATION = Implementation(
-    SelectionPlan, _choose, lambda kernel, plan: _Emitter(kernel, plan).emit(), _space
-)
+def _emit(kernel: CpuKernel, plan: SelectionPlan) -> None:
+    if not plan.extract_below:
+        _Emitter(kernel, plan).emit()
+        return
+    with kernel.e.when(ix.expr(_sizes(kernel.call)[1]) < plan.extract_below):
+        _Emitter(kernel, replace(plan, method="extract")).emit()
+    with kernel.e.otherwise():
+        _Emitter(kernel, plan).emit()
+
+
+IMPLEMENTATION = Implementation(SelectionPlan, _choose, _emit, _space)
