@@ -38,7 +38,7 @@ def top_k(x: Value, k: Dim, axis: int, largest: bool = True) -> tuple[Value, Val
     if is_empty(sizes := shapes.replaced(shape(x), axis % rank(x), k)) or is_empty(shape(x)):
         return shapes.full(sizes, 0, dtype(x)), shapes.full(sizes, 0, "int64")
     rows = shapes.move_axis(x, axis, -1)
-    return _moved_back(PARTIAL_SORT(rows, shape_operand([k]), descending=bool(largest)), axis)
+    return _moved_back(PARTIAL_SORT(rows, shape_operand((k,)), descending=bool(largest)), axis)
 
 
 def sort(x: Value, axis: int, descending: bool = False) -> tuple[Value, Value]:

@@ -78,7 +78,7 @@ def _list_bits(kernel: Kernel[E], words: _Words, number: Dim, each_bit: _EachBit
                     coords = ix.unravel(first + bit, shape)
                     for held, coordinate in zip(leading, coords, strict=False):
                         held.set(ix.expr(coordinate))
-                    line.set(first + bit - coords[-1])
+                    line.set(first + bit - ix.expr(coords[-1]))
             for axis, value in enumerate([*(x.get() for x in leading), first + bit - line.get()]):
                 kernel.write(Index(kernel.shape, (place.get(), axis)), value)
             place.set(place.get() + 1)

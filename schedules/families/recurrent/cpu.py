@@ -191,8 +191,8 @@ class _Emitter:
                 weights,
                 FMA.import_into(e, lanes),
             )
-            for row, column, total in tile.results():
-                e.put(sums, ix.add(column, ix.add(ix.mul(sweep, span), row * gates * width)), total)
+            for row, unit, total in tile.results():
+                e.put(sums, ix.add(unit, ix.add(ix.mul(sweep, span), row * gates * width)), total)
 
     def _finish(self, stage: Stage, at: Place, panel: Dim, sums: tirx.Buffer, start: Dim) -> None:
         """Applies the gates to one sequence's sums for one panel, which begin at `start`."""

@@ -211,7 +211,7 @@ class _Emitter:
         e.for_lanes(piece.length, lanes, load, piece.start)
 
     def _sort(self, team: Team, entries: Entries) -> Dim:
-        e, count, plan = self.e, entries.keys.count, self.plan
+        e, count, plan = self.e, entries.keys.length, self.plan
         if team.most > 1 or not plan.short or (isinstance(count, int) and count > plan.short):
             return radix_sort(team, entries, plan.digit_bits)
         if isinstance(count, int):
@@ -241,7 +241,7 @@ class _Emitter:
             self._load(entries, piece, own)
         with team.each_row(parallel=True) as row:
             keys, slack = (
-                Keys(minima.array, minima.at(row), minima.count),
+                Keys(minima.array, minima.at(row), minima.length),
                 ix.div(self.count, 4) + 4,
             )
             found = thresholds.bracket(team.alone(), keys, lambda _: self.count - 1, slack)

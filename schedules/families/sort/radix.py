@@ -32,9 +32,9 @@ def radix_sort(team: Team, entries: Entries, digit_bits: int) -> Dim:
         low.set(vec.smaller(low.get(), least))
         high.set(vec.larger(high.get(), most))
     base, bits = e.let(low.get(), "base"), e.let(bit_length(vec.subtract(high.get(), low.get())))
-    is_long = ix.expr(keys.count) >= ix.mul(team.pieces, 1 << digit_bits)
+    is_long = ix.expr(keys.length) >= ix.mul(team.pieces, 1 << digit_bits)
     widest = e.let(vec.select(is_long, as_expr(digit_bits), min(_SHORT_DIGIT, digit_bits)))
-    leading = ix.ceil_div(bit_length(as_expr(keys.count)) + _EXTRA_BITS, widest) * widest
+    leading = ix.ceil_div(bit_length(as_expr(keys.length)) + _EXTRA_BITS, widest) * widest
     may_insert = (ix.expr(team.pieces) <= _FEW_PIECES) & (leading < bits)
     skipped = e.register(vec.select(may_insert, bits - leading, 0), "skipped")
 
@@ -66,8 +66,8 @@ def _insertion_sort(team: Team, entries: Entries) -> ir.Expr:
     """Sorts by insertion, but stops after a move per key. Returns whether it sorted every row."""
     e, (keys, positions, _), budgets = team.e, entries, team.table("budgets", 1)
     with team.each_row(parallel=True) as row:
-        first, budget = e.let(keys.at(row), "first"), e.register(as_expr(keys.count), "budget")
-        with e.range(ix.max(keys.count - 1, 0)) as i:
+        first, budget = e.let(keys.at(row), "first"), e.register(as_expr(keys.length), "budget")
+        with e.range(ix.max(keys.length - 1, 0)) as i:
             key = e.keep(e.get(keys.array, first + i + 1))
             with e.when((key < e.get(keys.array, first + i)) & (budget.get() > 0)):
                 position, hole = e.keep(e.get(positions, first + i + 1)), e.register(first + i + 1)
@@ -104,11 +104,11 @@ class _DigitPass:
         self.buckets = self.e.let(ix.max(self.mask + 1, team.lanes), "buckets")
 
     def emit(self) -> None:
-        with self.team.each_piece(self.entries.keys.count) as piece:
+        with self.team.each_piece(self.entries.keys.length) as piece:
             self._count(piece)
         with self.team.each_row(parallel=True) as row:
             self._sum(row)
-        with self.team.each_piece(self.entries.keys.count) as piece:
+        with self.team.each_piece(self.entries.keys.length) as piece:
             self._move(piece)
 
     def _histogram(self, piece: Piece) -> Dim:
@@ -127,7 +127,7 @@ class _DigitPass:
         def visit(column: Coord) -> None:
             found = e.keep(e.get(keys.array, at := ix.add(column, first)))
             base, shift, mask = (
-                vec.splat(x.astype(keys.dtype), ix.lane_count(at))
+                vec.splat(as_expr(x).astype(keys.dtype), ix.lane_count(at))
                 for x in (self.base, self.shift, self.mask)
             )
             distance = vec.cast(vec.subtract(found, base), f"u{keys.dtype}")
@@ -163,7 +163,7 @@ class _DigitPass:
         with self._vectors(totals) as (total,):
             e.put(counters, total, zero)
         with (
-            self.team.pieces_of(row, self.entries.keys.count) as piece,
+            self.team.pieces_of(row, self.entries.keys.length) as piece,
             self._vectors(self._histogram(piece), totals) as (own, total),
         ):
             count, before = e.keep(e.get(counters, own)), e.keep(e.get(counters, total))

@@ -27,7 +27,7 @@ def extraction_sort(team: Team, entries: Entries, count: Dim) -> Dim:
             place.set(vec.select(is_left & is_better, own, place.get()))
             best.set(vec.smaller(vec.select(is_left, found, highest(dtype)), best.get()))
 
-        team.scan(keys, Piece(0, 0, 0, keys.count), lanes, compare)
+        team.scan(keys, Piece(0, 0, 0, keys.length), lanes, compare)
         last_key.set(e.reduce_lanes(best.get(), vec.smaller))
         places = vec.select(vec.equal(best.get(), last_key.get()), place.get(), highest(dtype))
         first = e.reduce_lanes(e.keep(places), vec.smaller)
@@ -41,10 +41,10 @@ def counting_sort(team: Team, entries: Entries) -> Dim:
     """Sorts one short row by counting, for a vector of keys at a time, the keys that precede it."""
     e, keys, lanes, dtype = team.e, entries.keys, team.lanes, entries.keys.dtype
     ranks = e.local("ranks", dtype, lanes)
-    with e.range(ix.ceil_div(keys.count, lanes), "block") as block:
+    with e.range(ix.ceil_div(keys.length, lanes), "block") as block:
         start = ix.mul(block, lanes)
         own = e.keep(e.get(keys.array, ix.Lanes(keys.at(0, start), lanes)))
-        size = e.let(ix.min(keys.count - start, lanes), "size")
+        size = e.let(ix.min(keys.length - start, lanes), "size")
         rank = e.register(vec.splat(as_expr(start).astype(dtype), lanes), "rank")
 
         def key(column: Dim) -> Vector:
@@ -57,7 +57,7 @@ def counting_sort(team: Team, entries: Entries) -> Dim:
             is_earlier = vec.splat(as_expr(j).astype(dtype), lanes) < lane_numbers(dtype, lanes)
             precedes = (other < own) | (vec.equal(other, own) & is_earlier)
             rank.set(rank.get() + vec.cast(precedes, dtype))
-        with e.range(keys.count - start - size, "j") as j:
+        with e.range(keys.length - start - size, "j") as j:
             rank.set(rank.get() + vec.cast(key(start + size + j) < own, dtype))
         e.put(ranks, ix.Lanes(0, lanes), rank.get())
         with e.range(size, "lane") as lane:

@@ -22,11 +22,11 @@ class Piece(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """Rows of `count` keys in an array, which begin `stride` apart from `start`."""
+    """Rows of `length` keys in an array, which begin `stride` apart from `start`."""
 
     array: tirx.Buffer
     start: Dim
-    count: Dim
+    length: Dim
     stride: Dim = 0
 
     @property
@@ -146,7 +146,7 @@ class Team:
         """Scans the keys, and returns a function that gives a row's lowest and highest one."""
         e, ranges, lanes = self.e, self.table("ranges", 2), 2 * self.lanes
         combines = vec.smaller, vec.larger
-        with self.each_piece(keys.count) as piece:
+        with self.each_piece(keys.length) as piece:
             ends = highest(keys.dtype), lowest(keys.dtype)
             held = [e.register(vec.splat(vec.number(end, keys.dtype), lanes)) for end in ends]
 

@@ -49,9 +49,9 @@ def bracket(team: Team, keys: Keys, rank: Callable[[Dim], Dim], slack: Dim) -> T
     range_of = team.key_ranges(keys)
     with team.each_row() as row:
         low, high = range_of(row)
-        update(row, low, high, as_expr(0), as_expr(keys.count))
+        update(row, low, high, as_expr(0), as_expr(keys.length))
     with e.loop_while(is_open.get() > 0):
-        with team.each_piece(keys.count) as piece:
+        with team.each_piece(keys.length) as piece:
             pivots = _pivots(*brackets.get(piece.row)[:2])
             counts.set(piece.number, _count_above(team, keys, piece, pivots))
         is_open.set(as_expr(0))
@@ -59,7 +59,7 @@ def bracket(team: Team, keys: Keys, rank: Callable[[Dim], Dim], slack: Dim) -> T
             low, high, below, up_to = brackets.get(row)
             above, wanted = team.combined(counts, row, [operator.add] * 3), rank(row)
             for pivot, count in zip(list(map(e.keep, _pivots(low, high))), above, strict=True):
-                count = e.keep(keys.count - count)
+                count = e.keep(keys.length - count)
                 is_low = (count <= wanted) & (pivot < high)
                 is_high = (count > wanted) & (pivot < high)
                 low = e.keep(vec.select(is_low, vec.add(pivot, as_expr(1)), low))
@@ -81,7 +81,7 @@ def _count_above(team: Team, keys: Keys, piece: Piece, pivots: list[ir.Expr]) ->
             total.set(total.get() + vec.cast(vector > limit, dtype))
 
     team.scan(keys, piece, lanes, count)
-    wide = dtype if isinstance(keys.count, int) and keys.count < 1 << 31 else "int64"
+    wide = dtype if isinstance(keys.length, int) and keys.length < 1 << 31 else "int64"
     return [e.reduce_lanes(e.keep(vec.cast(total.get(), wide)), operator.add) for total in counts]
 
 
@@ -105,7 +105,7 @@ def collect(
         with each_set_bit(e, bit_mask(e, wanted if is_real is None else wanted & is_real)) as bit:
             key = e.keep(e.get(keys.array, keys.at(piece.row, ix.add(start, bit))))
             e.put(keys.array, target + found.get(), key)
-            e.put(positions, target + found.get(), ix.add(start, bit).astype(str(positions.dtype)))
+            e.put(positions, target + found.get(), (bit + start).astype(str(positions.dtype)))
             found.set(found.get() + 1)
             tied.set(tied.get() + vec.cast(vec.equal(key, high), "int64"))
             ceiling.set(vec.select(tied.get() >= ties, lower, high))
