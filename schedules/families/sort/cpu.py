@@ -11,115 +11,30 @@ Each row's elements are read once, through any fused producers, and stored as in
 A task takes whole rows. With fewer rows than cores, the threads work on pieces of long rows.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from dataclasses import replace
 
-from tvm import ir, tirx
+from tvm import tirx
 
-from tessera_tvm.base.target import CpuTarget
-from tessera_tvm.ir import ops
 from tessera_tvm.ir.graph import op_name
-from tessera_tvm.ir.types import Dim, as_expr, highest, is_static, numel, same_dim, type_shape
+from tessera_tvm.ir.types import Dim, as_expr, highest, type_shape
 from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
-from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
-from tessera_tvm.schedules.cpu.loops import task_grain
+from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.families.sort import thresholds
 from tessera_tvm.schedules.families.sort.operators import NTH_ELEMENT, key_dtype, keys_of
+from tessera_tvm.schedules.families.sort.plan import SelectionPlan, choose, row_sizes, space
 from tessera_tvm.schedules.families.sort.radix import radix_sort
 from tessera_tvm.schedules.families.sort.short_rows import counting_sort, extraction_sort
 from tessera_tvm.schedules.families.sort.team import BLOCK, Entries, Keys, Piece, Table, Team
 from tessera_tvm.schedules.family import Implementation
-from tessera_tvm.schedules.plan import Knobs, Plan, Space, powers_of_two
 
-_REASONS = {
-    "sort": "the rows are short, or much of each is wanted",
-    "extract": "a pass for each of a few results is cheapest",
-    "bound": "the minima of groups leave a few keys to sort",
-    "bracket": "bisection leaves a few keys to sort",
-}
-_SHORT_VECTORS = 16  # of 32-bit keys; counting beats a radix sort up to about this length
 _TASKS_PER_CORE = 8  # of whole rows, so that threads end together
-_BISECTION_CYCLES = 700  # the part of bracketing and collecting that no short row avoids
-
-
-@dataclass(frozen=True)
-class SelectionPlan(Plan):
-    method: str  # one of `_REASONS`
-    extract_below: int  # rows of a symbolic length below this use "extract" instead
-    lanes: int
-    short: int  # the most keys to sort by counting; more are sorted by radix
-    digit_bits: int
-    cores: int
-    grain: int  # the fewest elements in a piece of a row
-
-    PLAIN: ClassVar = {"method": "sort", "extract_below": 0, "short": 0, "cores": 1}
-
-
-def _sizes(call: ir.Call) -> tuple[Dim, Dim, Dim]:
-    """Returns the number of rows, their length, and the number of results in each."""
-    *leading, length = type_shape(call.args[0].ty)
-    return numel(leading), length, type_shape(ops.result_types(call)[0])[-1]
-
-
-def _cycles(method: str, length: int, count: int, lanes: int) -> int:
-    """Estimates the time that a method takes for a short row."""
-    vectors = ix.ceil_div(length, lanes)
-    if method == "sort":
-        return (vectors + 2) * length
-    if method == "extract":
-        return count * (3 * vectors + 30)
-    return _BISECTION_CYCLES + 3 * vectors + 30 * count
-
-
-def _method(call: ir.Call, lanes: int) -> str:
-    _, length, count = _sizes(call)
-    methods = ["bracket"] if op_name(call) == NTH_ELEMENT.name else ["bound", "extract"]
-    if not is_static((length, count)):
-        return "sort" if same_dim(length, count) else methods[0]
-    if 3 * count > length:
-        methods = methods[1:]
-    return min(["sort", *methods], key=lambda method: _cycles(method, length, count, lanes))
-
-
-def _choose(call: ir.Call, target: CpuTarget) -> SelectionPlan:
-    (_, length, count), dtype = _sizes(call), ops.result_dtype(call)
-    method = _method(call, lanes := target.lanes(dtype))
-    extracted: Iterable[int] = ()
-    if method == "bound" and isinstance(count, int) and not isinstance(length, int):
-        extracted = (
-            n
-            for n in powers_of_two(1, 1 << 12)
-            if _cycles("extract", n, count, lanes) < _cycles("bound", n, count, lanes)
-        )
-    return SelectionPlan(
-        _REASONS[method],
-        method,
-        max(extracted, default=-1) + 1,
-        lanes,
-        short=_SHORT_VECTORS * target.vector_bytes // 4,
-        digit_bits=(target.l1_bytes // LINE_BYTES).bit_length() - 1,  # a bucket for each line
-        cores=target.cores,
-        # Bisection makes many short passes, each of which is a parallel loop if a row is split.
-        grain=task_grain(target) * (4 if method == "bracket" else 1),
-    )
-
-
-def _space(default: SelectionPlan, call: ir.Call, target: CpuTarget) -> Space[SelectionPlan]:
-    knobs: Knobs = {
-        "short": [0, *powers_of_two(16, 512)],
-        "digit_bits": range(6, 13),
-        "cores": powers_of_two(1, 4 * target.cores),
-        "grain": powers_of_two(BLOCK, 1 << 18),
-    }
-    return Space(default, knobs)
 
 
 class _Emitter:
     def __init__(self, kernel: CpuKernel, plan: SelectionPlan) -> None:
         self.kernel, self.e, self.plan = kernel, kernel.e, plan
         self.x, self.is_rank = kernel.call.args[0], op_name(kernel.call) == NTH_ELEMENT.name
-        self.rows, self.length, count = map(self.e.let, _sizes(kernel.call))
+        self.rows, self.length, count = map(self.e.let, row_sizes(kernel.call))
         self.count = self.e.let(ix.min(count, self.length), "count")
         self.half = self.e.let(ix.mul(ix.ceil_div(self.length, BLOCK) + 1, BLOCK), "half")
         # The groups of a piece's keys, in the "bound" method.
@@ -240,10 +155,8 @@ class _Emitter:
                 e.put(minima.array, own + group, vec.number(highest(minima.dtype), minima.dtype))
             self._load(entries, piece, own)
         with team.each_row(parallel=True) as row:
-            keys, slack = (
-                Keys(minima.array, minima.at(row), minima.length),
-                ix.div(self.count, 4) + 4,
-            )
+            keys = Keys(minima.array, minima.at(row), minima.length)
+            slack = ix.div(self.count, 4) + 4
             found = thresholds.bracket(team.alone(), keys, lambda _: self.count - 1, slack)
             brackets.set(row, found.get(0))
         self._sort_candidates(team, entries, brackets)
@@ -254,10 +167,8 @@ class _Emitter:
         with team.each_piece(self.length) as piece:
             low, high, *_ = brackets.get(piece.row)
             ties = ix.add(self._rank(piece.row), self.count)
-            found = thresholds.collect(
-                team, entries, piece, low if self.is_rank else None, high, ties
-            )
-            counts.set(piece.number, [found])
+            low = low if self.is_rank else None
+            counts.set(piece.number, [thresholds.collect(team, entries, piece, low, high, ties)])
         with team.each_row(parallel=True) as row:
             spare = e.let(entries.keys.at(row), "spare")
             start, total = ix.add(spare, entries.spare), e.register(as_expr(0), "total")
@@ -289,10 +200,10 @@ def _emit(kernel: CpuKernel, plan: SelectionPlan) -> None:
     if not plan.extract_below:
         _Emitter(kernel, plan).emit()
         return
-    with kernel.e.when(ix.expr(_sizes(kernel.call)[1]) < plan.extract_below):
+    with kernel.e.when(ix.expr(row_sizes(kernel.call)[1]) < plan.extract_below):
         _Emitter(kernel, replace(plan, method="extract")).emit()
     with kernel.e.otherwise():
         _Emitter(kernel, plan).emit()
 
 
-IMPLEMENTATION = Implementation(SelectionPlan, _choose, _emit, _space)
+IMPLEMENTATION = Implementation(SelectionPlan, choose, _emit, space)
