@@ -69,7 +69,8 @@ def group_norm(
         for given, default in ((weight, 1), (bias, 0))
     )
     fits = rank(x) > 2 and is_static([groups, shape(x)[1]]) and not is_empty(shape(x))
-    if not fits or {dtype(gamma), dtype(beta)} != {dtype(x)}:
+    # TVM's operator takes only one dtype, and not bfloat16.
+    if not fits or dtype(x) == "bfloat16" or {dtype(gamma), dtype(beta)} != {dtype(x)}:
         return decomposed_group_norm(x, groups, gamma, beta, eps)
     return emit(R.nn.group_norm(x, gamma, beta, groups, 1, list(range(2, rank(x))), eps))
 

@@ -4,7 +4,6 @@ import numpy as np
 from tvm import ir
 from tvm.relax import op as R
 
-from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.ops.normalization import is_plain_group_norm
 from tessera_tvm.ir import evaluate
 from tessera_tvm.ir.builder import constant, dtype, producer, rank, shape, shape_at_rank
@@ -129,9 +128,9 @@ def recognize_group_norm(call: ir.Call) -> Value | None:
     if channels % groups or [a % rank(norm) for a in norm.attrs.axes] != [*range(2, rank(norm))]:
         return None
     if op_name(norm) == "nn.layer_norm":
-        if not (_is_filled(gamma, 1) and _is_filled(beta, 0)):
+        if not (dtype(call) in WIDE_FLOATS and _is_filled(gamma, 1) and _is_filled(beta, 0)):
             return None
-        gamma, beta = (constant(np.full(channels, n, numpy_dtype(dtype(call)))) for n in (1, 0))
+        gamma, beta = (constant(np.full(channels, n, dtype(call))) for n in (1, 0))
     elif is_plain_group_norm(norm) and norm.attrs.num_groups == groups:
         columns = (R.reshape(x, (groups, 1)) for x in (gamma, beta))
         repeated = (R.broadcast_to(x, (groups, channels // groups)) for x in columns)

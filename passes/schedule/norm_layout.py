@@ -12,7 +12,6 @@ from tessera_tvm.passes.rewrite import rule
 from tessera_tvm.passes.schedule.decompose import reference_for
 from tessera_tvm.passes.schedule.sinking import (
     channels_last_order,
-    in_order,
     restored,
     stored_order,
 )
@@ -20,7 +19,7 @@ from tessera_tvm.schedules.dispatch import family_of
 from tessera_tvm.schedules.families.reduction import statistics, terms
 from tessera_tvm.schedules.families.rows import cpu, row
 
-_FEW_ROWS, _LONG_ROW = 32, 1 << 17
+_FEW_ROWS, _LONG_ROW = 8, 1 << 17
 
 
 @rule(statistics.MOMENTS.name)
@@ -59,13 +58,24 @@ def reduce_before_transpose(call: ir.Call) -> Value | None:
     return ir.Tuple([R.permute_dims(both[n], order) for n in (0, 1)])
 
 
-@rule(*row.NORMS)
-def norm_channels_last(call: ir.Call) -> Value | None:
-    (x, *affine), axes = call.args, row.axes_of(call)
-    if len(axes) != 1 or not (order := stored_order(x)) or order[-1] != axes[0]:
+@rule(*row.SOFTMAXES, *row.NORMS)
+def rows_before_transpose(call: ir.Call) -> Value | None:
+    """Computes a softmax or a norm on a tensor as it is stored, if its rows lie differently there.
+
+    A softmax across channels-last is left alone, since its kernel transposes as it reads.
+    """
+    (x, *affine), axes, name = call.args, row.axes_of(call), op_name(call)
+    moved, last = producer(x, "permute_dims"), rank(call) - 1
+    if moved is None or len(axes) != 1:
         return None
-    make = R.nn.layer_norm if op_name(call) == "nn.layer_norm" else R.nn.rms_norm
-    return restored(make(in_order(x, order), *affine, [-1], call.attrs.epsilon), order)
+    order = tuple(map(permutation(moved).index, range(rank(call))))
+    if (axes[0] == last) == (axes[0] == order[-1]) or (name in row.SOFTMAXES and axes[0] != last):
+        return None
+    if axes[0] == last and not isinstance(context().target, CpuTarget):
+        return None  # only a CPU has a kernel for strided rows
+    make, axis = getattr(R.nn, name.removeprefix("nn.")), order.index(axes[0])
+    how = (axis,) if name in row.SOFTMAXES else (*affine, [axis], call.attrs.epsilon)
+    return restored(make(moved.args[0], *how), order)
 
 
 @rule(*row.SOFTMAXES, *row.NORMS)

@@ -47,8 +47,8 @@ def test_norms_between_convolutions_need_no_transposes(symbolic):
     sizes = [dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)] if symbolic else None
     program = tessera.import_model(block, (x,), dynamic_shapes=sizes)
     rules, model = fired(program), tessera.compile(program)
-    assert rules["group_moments_channels_last"] == rules["norm_channels_last"] == 1
-    assert not any("permute" in name for name in kernels_of(model)[1:-1])
+    assert rules["group_moments_channels_last"] == rules["rows_before_transpose"] == 1
+    assert sum("permute" in name for name in kernels_of(model)) <= 1  # that of the input
     for image in [x, tensor(3, 3, 2, 5)][: 1 + symbolic]:
         torch.testing.assert_close(model(image), block(image).detach(), rtol=1e-4, atol=1e-4)
 
@@ -99,6 +99,17 @@ def test_strided_rows(target):
     model = tessera.compile(strided, (x,), target=target)
     assert kernels_of(model)[:3] == ["softmax", "add_log_softmax", "layer_norm"]
     torch.testing.assert_close(model(x), strided(x), rtol=1e-4, atol=2e-5, equal_nan=True)
+
+
+@pytest.mark.extended
+def test_group_norms_of_other_dtypes_and_ranks():
+    def model(*xs):
+        return [F.group_norm(x, 2) for x in xs]
+
+    x = tensor(2, 6, 19)
+    xs = x.half(), x.bfloat16(), x.double(), x[..., 0], x[:0]
+    expected = [y.to(x.dtype) for x, y in zip(xs, model(*(x.double() for x in xs)), strict=True)]
+    torch.testing.assert_close(list(tessera.compile(model, xs)(*xs)), expected)
 
 
 def test_long_rows_are_streamed():

@@ -30,6 +30,7 @@ _STRIP = 512  # the columns whose states a task keeps in L1
 _SHORT = 256  # results of at most this many terms are finished a vector of them at a time
 
 _PREFETCH_LINES = 64  # the least distance at which to prefetch
+_STREAMS = 4
 _MAX_TILE = 16  # the short rows that are finished together
 
 
@@ -153,14 +154,33 @@ class Along(_Loops):
         with share_of(e, ix.mul(axes.steps, parts), piece, pieces) as number:
             step, part = e.let(ix.div(number, parts), "step"), e.let(ix.mod(number, parts), "part")
             if not _is_zero(bundles):
-                with share_of(e, bundles, part, parts) as bundle:
-                    starts = (ix.add(ix.mul(bundle, span), n) for n in range(0, span, lanes))
-                    terms = [self.read(group, step, ix.lanes_at(n, lanes, True)) for n in starts]
-                    total.set(accumulator.add(total.get(), terms))
+                first, count = e.share(bundles, part, parts)
+                with e.range(count, "bundle") as bundle:
+                    columns = self._bundle(ix.mul(first, span), count, bundle, lanes, pieces)
+                    total.set(
+                        accumulator.add(total.get(), [self.read(group, step, n) for n in columns])
+                    )
             with in_last(e, part, parts):
                 rest = ix.mod(axes.width, span)
                 e.for_lanes(rest, lanes, partial(add_rest, step), ix.mul(bundles, span))
         return total.get()
+
+    def _bundle(self, start: Dim, count: Dim, number: Dim, lanes: int, pieces: Dim) -> list[Coord]:
+        """Returns the columns of one of the `count` bundles that cover a row from `start`.
+
+        A long row is read at several places at once, since each has its own requests to memory.
+        """
+        width, bundle = self.axes.width, self.plan.bundle
+        is_cut = is_one(self.axes.steps) and not is_one(pieces)
+        is_long = width >= _PIECE_ELEMENTS if isinstance(width, int) else is_cut
+        streams = min(_STREAMS, bundle) if is_long else 1
+        run = bundle // streams * lanes
+        firsts = (
+            ix.add(start, ix.mul(ix.add(ix.mul(count, n), number), run)) for n in range(streams)
+        )
+        return [
+            ix.lanes_at(ix.add(x, n), lanes, True) for x in firsts for n in range(0, run, lanes)
+        ]
 
     def _merge_lanes(self, state: State, count: int) -> State:
         """Merges neighbouring lanes until `count` are left."""

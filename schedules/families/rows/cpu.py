@@ -3,6 +3,7 @@
 Vectors run along a row that is contiguous. Otherwise each lane has a row of its own.
 """
 
+import operator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -19,11 +20,12 @@ from tessera_tvm.schedules.family import Implementation
 from tessera_tvm.schedules.plan import Space, typical
 
 _MAX_STAGED = 1 << 13  # the elements of an array on the stack
+_BLOCK_VECTORS = 512  # those of a row that are summed in float32
 
 
 @dataclass(frozen=True)
 class CpuPlan(LoopPlan):
-    staged: bool = False  # whether intermediate rows are kept on the stack, or recomputed
+    staged: bool = False  # whether intermediate rows are kept on the stack
 
     PLAIN: ClassVar = LoopPlan.PLAIN | {"staged": False}
 
@@ -47,7 +49,7 @@ def choose(call: ir.Call, target: CpuTarget) -> CpuPlan:
     if is_strided(call):  # several vectors use whole cache lines, and hide the latency of a sum
         lanes *= min(2 * LINE_BYTES // target.vector_bytes, 4)
     staged = _fits(call, lanes, min(target.l1_bytes // 4, _MAX_STAGED))
-    reason = "a row fits L1" if staged else "a row may not fit L1, so each pass recomputes it"
+    reason = "a row fits L1" if staged else "a row may not fit L1"
     return CpuPlan(reason, lanes, task_grain(target) // 2, staged)
 
 
@@ -66,16 +68,21 @@ class _ContiguousRow(Row):
         self.plan = plan
 
     def stage(self, elements: Elements) -> tuple[Elements, Elements]:
-        if not self.plan.staged:
+        """Keeps a row on the stack or, in a kernel without an epilogue, in the result itself."""
+        kernel, start = self.kernel, 0
+        if self.plan.staged:
+            scratch = self.e.local("row", kernel.dtype, self.length)
+        elif kernel.output.same_as(kernel.anchor) and kernel.call.ty.dtype == kernel.dtype:
+            scratch, start = kernel.results[0], ix.mul(self.row, self.length)
+        else:
             return elements, elements
-        scratch = self.e.local("row", self.kernel.dtype, self.length)
 
         def first(column: Coord) -> Vector:
             value = self.e.keep(elements(column))
-            self.e.put(scratch, column, value)
+            self.e.put(scratch, ix.add(column, start), value)
             return value
 
-        return first, lambda column: self.e.get(scratch, column)
+        return first, lambda column: self.e.get(scratch, ix.add(column, start))
 
     def source(self) -> tuple[Elements, Elements]:
         stored = self.kernel.call.args[0] in self.kernel.memory
@@ -83,6 +90,20 @@ class _ContiguousRow(Row):
 
     def reduce(self, identity: Vector, combine: Combine, elements: Elements) -> Vector:
         return self.e.reduce(self.length, self.plan.lanes, identity, combine, elements)
+
+    def sum(self, elements: Elements) -> Vector:
+        """Sums a long row in blocks, and those in float64, so that rounding errors stay small."""
+        e, lanes, zero = self.e, self.plan.lanes, self.number(0)
+        block = _BLOCK_VECTORS * lanes
+        if isinstance(self.length, int) and self.length <= block:
+            return self.reduce(zero, operator.add, elements)
+        total = e.register(vec.number(0, "float64"))
+        with e.range(ix.ceil_div(self.length, block), "block") as number:
+            start = ix.mul(number, block)
+            count = e.let(ix.min(self.length - start, block), "count")
+            part = e.reduce(count, lanes, zero, operator.add, lambda n: elements(ix.add(n, start)))
+            total.set(total.get() + vec.cast(part, "float64"))
+        return vec.cast(total.get(), self.kernel.dtype)
 
     def write(self, elements: Elements) -> None:
         def store(column: Coord) -> None:
