@@ -38,7 +38,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         x = F.silu(self.group(self.first(x)))
-        return self.last(channel_norm(F.instance_norm(x)))
+        return self.last(channel_norm(F.instance_norm(x)).cumsum(2) / 8)
 
 
 @pytest.mark.parametrize("symbolic", with_slow([False, True], extended=[True]))
@@ -48,6 +48,7 @@ def test_norms_between_convolutions_need_no_transposes(symbolic):
     program = tessera.import_model(block, (x,), dynamic_shapes=sizes)
     rules, model = fired(program), tessera.compile(program)
     assert rules["group_moments_channels_last"] == rules["rows_before_transpose"] == 1
+    assert rules["scan_before_transpose"] == 1
     assert sum("permute" in name for name in kernels_of(model)) <= 1  # that of the input
     for image in [x, tensor(3, 3, 2, 5)][: 1 + symbolic]:
         torch.testing.assert_close(model(image), block(image).detach(), rtol=1e-4, atol=1e-4)
@@ -73,6 +74,16 @@ def test_statistics_survive_a_large_mean_and_an_outlier(target):
             np.testing.assert_allclose(
                 result[finite], exact[finite], 2e-7 if target == "cpu" else 1e-3
             )
+
+
+def test_a_few_contiguous_terms_are_reduced_last():
+    def model(x):
+        return *torch.var_mean(x, (0, 2)), x.amax((0, 2))
+
+    x = tensor(40, 5, 3)
+    program = tessera.import_model(model, (x,))
+    assert fired(program)["reduce_outer_axes_first"] == 2
+    torch.testing.assert_close(tessera.compile(program)(x), model(x))
 
 
 def test_a_variance_about_another_centre_is_left_alone():

@@ -12,7 +12,6 @@ CUMULATIVE = Family(
     [operator.CUMULATIVE.name],
     cpu=cpu.IMPLEMENTATION,
     reference=operator.reference,
-    parse=operator.CUMULATIVE,
 )
 SCAN = Family(
     "scan",
