@@ -189,6 +189,6 @@ class Blocked:
                 factor = e.keep(lu.get(panel, row, k) / divisor, "factor")
                 for column, known, lane in zip(lu.vectors, above, lanes, strict=True):
                     old = lu.get(panel, row, column)
-                    lu.put(panel, row, column, vec.select(lane > here, old - known * factor, old))
+                    left = vec.select(vec.equal(lane, here), factor, old)
+                    lu.put(panel, row, column, vec.select(lane > here, old - known * factor, left))
                 consider(row, following)
-                lu.put(panel, row, k, factor)

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tessera_tvm.ir.types import Dim, type_shape
+from tessera_tvm.ir.types import Dim, nbytes, type_shape
 from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
-from tessera_tvm.schedules.cpu.emitter import CpuKernel
+from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
 from tessera_tvm.schedules.families.fft.operators import Layout, Problem
 from tessera_tvm.schedules.families.fft.passes import Workspace
+from tessera_tvm.schedules.plan import typical
 
 _Coords = tuple[Coord, Coord]  # along the last two axes of a tensor
 
@@ -48,11 +49,24 @@ class Lines:
         line = ix.add(self._first, lane)
         return line if self._is_full else ix.min(line, self._problem.inner - 1)
 
-    def _squares(self, count: Dim) -> Iterator[Dim]:
-        """Emits a loop over the whole vectors of a row, unless there can be none."""
-        if not isinstance(count, int) or count >= self._lanes:
-            with self.e.range(ix.div(count, self._lanes), "square") as square:
-                yield self.e.let(ix.mul(square, self._lanes), "start")
+    def _span(self, count: Dim) -> int:
+        """Returns how much of each row is copied at once: a cache line, if the rows have one."""
+        line = max(LINE_BYTES // nbytes((), self._kernel.dtype), self._lanes)
+        return line if self._lanes > 1 and typical(count) >= line else self._lanes
+
+    def _blocks(self, count: Dim) -> Iterator[tuple[Dim, list[Workspace]]]:
+        """Emits a loop along the rows, and yields a start and squares to transpose in.
+
+        The last block overlaps the one before. Rows that are shorter than a block have none.
+        """
+        e, lanes, span = self.e, self._lanes, self._span(count)
+        if isinstance(count, int) and count < span:
+            return
+        with e.range(ix.ceil_div(count, span) * ix.min(ix.div(count, span), 1), "block") as block:
+            even = isinstance(count, int) and count % span == 0
+            start = ix.mul(block, span) if even else ix.min(ix.mul(block, span), count - span)
+            arrays = (e.local("square", self._kernel.dtype, lanes**2) for _ in range(span // lanes))
+            yield e.let(start, "start"), [Workspace(e, array, lanes) for array in arrays]
 
     def _columns(self, layout: Layout, count: Dim) -> Iterator[tuple[list[Dim], _Coords]]:
         """Emits a loop over the elements, if the lines fill a vector and lie side by side."""
@@ -64,15 +78,17 @@ class Lines:
                 yield [width * element + part for part in range(width)], (element, across)
 
     def _scalars(self, layout: Layout, count: Dim) -> Iterator[tuple[Dim, Dim, _Coords]]:
-        """Emits a loop over what vectors do not cover. Yields a number, a lane and their place."""
-        if layout.rows:
-            rest = ix.mod(count, self._lanes)
-        else:
-            rest = 0 if self._is_full else count * ix.max(1 - self._problem.inner // self._lanes, 0)
-        if isinstance(rest, int) and not rest:
+        """Emits a loop for a size too small for vectors. Yields a number, a lane and a place."""
+        size, least = (
+            (count, self._span(count)) if layout.rows else (self._problem.inner, self._lanes)
+        )
+        if isinstance(size, int) and size >= least:
             return
-        with self.e.range(rest, "rest") as offset, self.e.range(self._lanes, "lane") as lane:
-            i, line = self.e.let(count - rest + offset, "i"), self._line(lane)
+        with (
+            self.e.range(count * ix.max(1 - ix.div(size, least), 0)) as i,
+            self.e.range(self._lanes, "lane") as lane,
+        ):
+            line = self._line(lane)
             width = 1 + layout.interleaved
             beside = ix.div(i, width), ix.add(ix.mul(line, width), ix.mod(i, width))
             yield i, lane, (line, i) if layout.rows else beside
@@ -91,14 +107,15 @@ class Lines:
             value = self._kernel.read(source, Index(type_shape(source.ty), (self._outer, *at)))
             return vec.splat(value, ix.lane_count(at[1]))
 
-        for start in self._squares(stream.count) if layout.rows else ():
-            square = Workspace(e, e.local("square", self._kernel.dtype, lanes * lanes), lanes)
+        for start, squares in self._blocks(stream.count) if layout.rows else ():
             with e.range(lanes, "lane") as lane:
-                row = read((self._line(lane), ix.lanes_at(start, lanes, aligned=True)))
-                e.put(square.array, square.slot(lane), row)
-            rows = [e.keep(e.get(square.array, square.slot(n))) for n in range(lanes)]
-            for n, column in enumerate(e.transpose(rows)):
-                e.put(work.array, work.slot(stream.slot(start + n)), column)
+                for k, square in enumerate(squares):
+                    row = read((self._line(lane), ix.lanes_at(start + k * lanes, lanes)))
+                    e.put(square.array, square.slot(lane), row)
+            for k, square in enumerate(squares):
+                rows = [e.keep(e.get(square.array, square.slot(n))) for n in range(lanes)]
+                for n, column in enumerate(e.transpose(rows), k * lanes):
+                    e.put(work.array, work.slot(stream.slot(start + n)), column)
         for numbers, at in () if layout.rows else self._columns(layout, stream.count):
             value, width = e.keep(read(at)), len(numbers)
             for n, i in enumerate(numbers):
@@ -130,14 +147,15 @@ class Lines:
         def write(at: _Coords, value: Vector) -> None:
             kernel.write(Index(kernel.shape, (*leading, *at)), value)
 
-        for start in self._squares(stream.count) if layout.rows else ():
-            square = Workspace(e, e.local("square", kernel.dtype, lanes * lanes), lanes)
-            columns = [number(stream.slot(start + n), None) for n in range(lanes)]
-            for n, row in enumerate(e.transpose(columns)):
-                e.put(square.array, square.slot(n), row)
+        for start, squares in self._blocks(stream.count) if layout.rows else ():
+            for k, square in enumerate(squares):
+                columns = [number(stream.slot(start + k * lanes + n), None) for n in range(lanes)]
+                for n, row in enumerate(e.transpose(columns)):
+                    e.put(square.array, square.slot(n), row)
             with e.range(lanes, "lane") as lane:
-                at = self._line(lane), ix.lanes_at(start, lanes, aligned=True)
-                write(at, e.get(square.array, square.slot(lane)))
+                for k, square in enumerate(squares):
+                    at = self._line(lane), ix.lanes_at(start + k * lanes, lanes)
+                    write(at, e.get(square.array, square.slot(lane)))
         for numbers, at in () if layout.rows else self._columns(layout, stream.count):
             parts = [number(stream.slot(i), None) for i in numbers]
             mixed = [n // 2 + n % 2 * lanes for n in range(2 * lanes)]

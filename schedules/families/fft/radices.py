@@ -8,16 +8,22 @@ from tessera_tvm.ir.loops import Loops, Variable, custom_kernel, load
 from tessera_tvm.ir.types import Dim, Value, as_expr
 from tessera_tvm.schedules.common import ix, vec
 
-UNROLLED = (8, 4, 2, 5, 3)  # the radices that always have straight-line code, in order of use
+UNROLLED = (2, 3, 4, 5, 8)  # the radices that always have straight-line code
 LARGEST = 97  # for a larger prime, Bluestein's algorithm takes fewer operations
 _ODD_PARTS = (1, 3, 5)  # a padded length is one of these times a power of two
 _MAX_PASSES = 64
+# Radix 8 takes over from 4 when one of these powers of two is left. At a longer stride, its points
+# would fill a set of the L1 cache.
+_EIGHTS = (8, 64)
 
 
 def factorize(points: int) -> list[int] | None:
     """Returns the radix of each pass, or None if a prime factor is too large."""
     radices = []
-    for radix in (*UNROLLED, *range(7, LARGEST + 1, 2)):
+    while (power := points & -points) > 1:
+        radices.append(8 if power in _EIGHTS else min(power, 4))
+        points //= radices[-1]
+    for radix in range(3, LARGEST + 1, 2):
         while points % radix == 0:
             radices.append(radix)
             points //= radix
@@ -40,15 +46,19 @@ def _write_factors(loops: Loops, points: Dim, radices: tirx.Buffer) -> Dim:
     rest, count = Variable(loops, "rest", points), Variable(loops, "count", 0)
 
     def divide_out(radix: Dim) -> None:
-        with loops.loop_while(vec.equal(ix.mod(rest.get(), radix), 0)):
-            loops.store(radices, as_expr(radix), count.get())
-            rest.set(ix.div(rest.get(), radix))
-            count.set(count.get() + 1)
+        loops.store(radices, radix, count.get())
+        rest.set(ix.div(rest.get(), radix))
+        count.set(count.get() + 1)
 
-    for radix in UNROLLED:
-        divide_out(radix)
-    with loops.range((LARGEST - 5) // 2) as i:
-        divide_out(7 + 2 * i)
+    with loops.loop_while(vec.equal(ix.mod(rest.get(), 2), 0)):
+        power = loops.let(rest.get() & (0 - rest.get()), "power")
+        takes_eight = tirx.any(*(vec.equal(power, x) for x in _EIGHTS))
+        divide_out(loops.let(vec.select(takes_eight, 8, ix.min(power, 4)), "radix"))
+    with (
+        loops.range(LARGEST // 2) as i,
+        loops.loop_while(vec.equal(ix.mod(rest.get(), 3 + 2 * i), 0)),
+    ):
+        divide_out(3 + 2 * i)
     return rest.get()
 
 
