@@ -1,5 +1,8 @@
 """Discrete Fourier transforms of float32 or float64 tensors, along one axis."""
 
+from collections.abc import Sequence
+from functools import reduce
+
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import shapes
@@ -25,15 +28,25 @@ def _apply(wanted: Transform, axis: int, *parts: Value) -> Value:
     return emit(FFT(*operands, shape_operand([wanted.length]), axis=axis, **wanted.attrs))
 
 
-def whole_spectrum(half: Parts, length: Dim, axis: int = -1) -> Parts:
-    """Extends the first `length // 2 + 1` bins of a real signal's spectrum by their conjugates."""
+def _reversed(x: Value, axis: int) -> Value:
+    """Negates the frequencies along an axis, which leaves the first in its place."""
+    x, axis = emit(x), axis % rank(x)
+    first = shapes.min_dim(shape(x)[axis], 1)
+    zero, others = shapes.split(x, axis, [first, simplify(shape(x)[axis] - first)])
+    return shapes.concat([zero, R.flip(others, axis)], axis)
+
+
+def whole_spectrum(half: Parts, length: Dim, axis: int = -1, others: Sequence[int] = ()) -> Parts:
+    """Extends the first `length // 2 + 1` bins of a real signal's spectrum by their conjugates.
+
+    `others` are any more axes that were transformed.
+    """
     axis, missing = axis % rank(half[0]), shapes.max_dim(simplify((length - 1) // 2), 0)
-    real, imag = (emit(R.flip(shapes.narrow(part, axis, 1, missing), axis)) for part in half)
-    real, imag = (
-        shapes.concat([half[0], real], axis),
-        shapes.concat([half[1], R.negative(imag)], axis),
-    )
-    return shapes.narrow(real, axis, 0, length), shapes.narrow(imag, axis, 0, length)
+    mirrors = (R.flip(shapes.narrow(part, axis, 1, missing), axis) for part in half)
+    real, imag = (reduce(_reversed, others, mirror) for mirror in mirrors)
+    pairs = zip(half, (real, R.negative(imag)), strict=True)
+    real, imag = (shapes.narrow(shapes.concat(pair, axis), axis, 0, length) for pair in pairs)
+    return real, imag
 
 
 def transform(real: Value, imag: Value | None, sign: int, axis: int = -1, norm: int = 0) -> Parts:

@@ -121,6 +121,15 @@ def symbolic_fft_shapes() -> AbstractContextManager[object]:
     return patch("torch._meta_registrations._exec_fft", _restride_fft_result)
 
 
+def direct_overlap_add_shape() -> AbstractContextManager[object]:
+    """Gives `unfold_backward` a shape rule. PyTorch's traces a step for each sample of a frame."""
+
+    def result(frames: torch.Tensor, sizes: Sequence[int], *_: int) -> torch.Tensor:
+        return frames.new_empty(sizes)
+
+    return patch.dict(decomposition_table, {torch.ops.aten.unfold_backward.default: result})
+
+
 def has_autocast_kernel(op: OpOverload, device: str) -> bool:
     """Whether autocast casts this operator's operands on "cpu" or on "cuda"."""
     return _C._dispatch_has_kernel_for_dispatch_key(op.name(), f"Autocast{device.upper()}")

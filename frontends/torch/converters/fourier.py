@@ -9,14 +9,31 @@ from tessera_tvm.frontends.ops import fourier
 from tessera_tvm.frontends.torch.complex import TAKES_COMPLEX, Complex
 from tessera_tvm.frontends.torch.decompose import decomposes
 from tessera_tvm.frontends.torch.table import aten, converts
-from tessera_tvm.ir.builder import shape
+from tessera_tvm.ir.builder import producer, shape
+from tessera_tvm.ir.evaluate import scalar_value
 from tessera_tvm.ir.types import Dim, Value
 
 TAKES_COMPLEX.update((aten._fft_c2c.default, aten._fft_r2c.default, aten._fft_c2r.default))
 
 
+def _is_zeros(x: Value) -> bool:
+    call = producer(x, "full")
+    return call is not None and scalar_value(call.args[1]) == 0
+
+
+def _of_real(x: Value, axes: Sequence[int], mode: int, forward: bool, onesided: bool) -> Complex:
+    *others, last = axes
+    half = Complex(*fourier.half_spectrum(x, -1 if forward else 1, last, mode))
+    half = complex_to_complex(half, others, mode, forward)
+    if onesided:
+        return half
+    return Complex(*fourier.whole_spectrum((half.real, half.imag), shape(x)[last], last, others))
+
+
 @converts(aten._fft_c2c.default)
 def complex_to_complex(x: Complex, axes: Sequence[int], mode: int, forward: bool) -> Complex:
+    if axes and _is_zeros(x.imag):  # as when `fftn` is given a real tensor
+        return _of_real(x.real, sorted(axes), mode, forward, onesided=False)
     for axis in sorted(axes, reverse=True):
         x = Complex(*fourier.transform(x.real, x.imag, -1 if forward else 1, axis, mode))
     return x
@@ -24,10 +41,7 @@ def complex_to_complex(x: Complex, axes: Sequence[int], mode: int, forward: bool
 
 @converts(aten._fft_r2c.default)
 def real_to_complex(x: Value, axes: Sequence[int], mode: int, onesided: bool) -> Complex:
-    parts = fourier.half_spectrum(x, -1, axes[-1], mode)
-    if not onesided:
-        parts = fourier.whole_spectrum(parts, shape(x)[axes[-1]], axes[-1])
-    return complex_to_complex(Complex(*parts), axes[:-1], mode, True)
+    return _of_real(x, axes, mode, True, onesided)
 
 
 @converts(aten._fft_c2r.default)

@@ -215,6 +215,7 @@ def watch_sizes(recorder: ConditionRecorder | None = None) -> Iterator[None]:
             evaluate = _wrap_evaluate(ShapeEnv.evaluate_expr)
             stack.enter_context(patch.object(ShapeEnv, "evaluate_expr", evaluate))
             stack.enter_context(internals.symbolic_fft_shapes())
+            stack.enter_context(internals.direct_overlap_add_shape())
         for name in (*_RELATIONS, *_EXTREMES) if recorder else ():
             compare = _wrap_comparison(name, getattr(torch.SymInt, name))
             stack.enter_context(patch.object(torch.SymInt, name, compare))

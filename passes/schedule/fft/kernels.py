@@ -119,9 +119,11 @@ def _twiddled(x: Value, length: int, sign: int) -> Parts:
 
 
 def _four_step(parts: Sequence[Value], transform: Transform, height: int, pairs: bool) -> Value:
-    """Transforms a batch of lines as matrices of `height` rows. Returns a result like `FFT`'s."""
+    """Transforms lines as matrices of which one side is `height`. The result is like `FFT`'s."""
     (batch, _), length, sign = shape(parts[0]), transform.length, transform.sign
     width, columns, rows = length // height, Layout(rows=False), Layout(rows=True)
+    if {"r2c": height, "c2r": width}.get(transform.kind, 0) % 2:  # an even real step costs half
+        height, width = width, height
     first, second = (replace(transform, kind="c2c", length=n) for n in (height, width))
     lines = width
     if transform.kind == "r2c":

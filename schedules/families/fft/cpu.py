@@ -6,6 +6,7 @@ length, the kernel makes both choices as it runs.
 """
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from tvm import tirx
@@ -19,6 +20,7 @@ from tessera_tvm.schedules.families.fft.lines import Lines
 from tessera_tvm.schedules.families.fft.operators import Problem, Transform
 from tessera_tvm.schedules.families.fft.passes import Passes, Workspace
 
+_ON_STACK = 4096  # elements; with fewer, allocating would take a part of the time
 _COST_PER_POINT = 8  # in elements of an elementwise kernel
 
 
@@ -118,6 +120,12 @@ def _scale(e: Emitter, transform: Transform, dtype: str) -> Vector | None:
     return e.keep(vec.cast(vec.like(1, divisor) / divisor, dtype), "scale")
 
 
+def _allocate(kernel: CpuKernel, size: Dim) -> AbstractContextManager[tirx.Buffer]:
+    if isinstance(size, int) and size <= _ON_STACK:
+        return nullcontext(kernel.e.local("work", kernel.dtype, size))
+    return kernel.e.scratch("work", kernel.dtype, size)
+
+
 def emit(kernel: CpuKernel, plan: LoopPlan) -> None:
     e, problem = kernel.e, Problem.of(kernel.call)
     kind, lanes = problem.transform.kind, plan.lanes
@@ -126,7 +134,7 @@ def emit(kernel: CpuKernel, plan: LoopPlan) -> None:
     groups = ix.mul(problem.outer, ix.ceil_div(problem.inner, lanes))
     with (
         e.tasks(groups, _COST_PER_POINT * lanes * problem.padded, plan.grain) as group,
-        e.scratch("work", kernel.dtype, lanes * problem.workspace) as array,
+        _allocate(kernel, lanes * problem.workspace) as array,
     ):
         work = Workspace(e, array, lanes)
         task, lines = _Task(kernel, problem, work), Lines(kernel, problem, work, group)

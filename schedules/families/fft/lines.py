@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tessera_tvm.ir.types import Dim, nbytes, type_shape
+from tessera_tvm.ir.types import Dim, Value, nbytes, type_shape
 from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
 from tessera_tvm.schedules.families.fft.operators import Layout, Problem
@@ -93,6 +93,12 @@ class Lines:
             beside = ix.div(i, width), ix.add(ix.mul(line, width), ix.mod(i, width))
             yield i, lane, (line, i) if layout.rows else beside
 
+    def _prefetch(self, source: Value, at: _Coords) -> None:
+        """Fetches what a later group reads of a row, since the hardware does not follow columns."""
+        index = Index(type_shape(source.ty), (self._outer, at[0], ix.first(at[1])))
+        if (found := self._kernel.locate(source, index)) is not None:
+            self.e.prefetch(found[0], found[1] + LINE_BYTES // nbytes((), str(source.ty.dtype)))
+
     def load(self) -> None:
         problem, transform = self._problem, self._problem.transform
         streams = _streams(problem.source, transform.inputs, transform.kind == "r2c")
@@ -118,6 +124,7 @@ class Lines:
                     e.put(work.array, work.slot(stream.slot(start + n)), column)
         for numbers, at in () if layout.rows else self._columns(layout, stream.count):
             value, width = e.keep(read(at)), len(numbers)
+            self._prefetch(source, at)
             for n, i in enumerate(numbers):
                 own = list(range(n, width * lanes, width))
                 column = vec.shuffle([value], own) if width > 1 else value

@@ -159,6 +159,12 @@ def test_symbolic_fft_shapes():
     assert result.transpose(0, 1).is_contiguous()
 
 
+def test_direct_overlap_add_shape():
+    with I.direct_overlap_add_shape(), I.FakeTensorMode():
+        size = 10**6  # far too many steps for PyTorch's own rule
+        assert aten.unfold_backward(torch.empty(1, size), [size], 0, size, 1).shape == (size,)
+
+
 def test_has_autocast_kernel():
     for device in ("cpu", "cuda"):
         assert I.has_autocast_kernel(aten.mm.default, device)
