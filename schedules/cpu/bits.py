@@ -21,8 +21,11 @@ def bit_mask(e: Emitter, condition: Vector) -> ir.Expr:
         %word = zext i{count} %bits to i64
         ret i64 %word
     }}"""
-    e.add(tirx.AttrStmt(as_expr(0), "pragma_import_llvm", ir.StringImm(text), tirx.Evaluate(0)))
-    return e.keep(tirx.call_pure_extern("int64", name, vec.cast(condition, "int8")), "mask")
+    mask, source = e.register(as_expr(0), "mask"), ir.StringImm(text)
+    # The import encloses its use, since TVM's own pipeline drops one that encloses nothing.
+    with e.nested(lambda body: tirx.AttrStmt(as_expr(0), "pragma_import_llvm", source, body)):
+        mask.set(tirx.call_pure_extern("int64", name, vec.cast(condition, "int8")))
+    return mask.get()
 
 
 def population(word: ir.Expr) -> ir.Expr:
