@@ -1,4 +1,4 @@
-"""The `matmul`, `skinny_matmul` and `convolution` families, which are computed as GEMMs.
+"""The `matmul`, `skinny_matmul`, `mlp` and `convolution` families, which are computed as GEMMs.
 
 Their anchors exist only in Schedule IR. `pack_weights` makes those of a CPU, and `tile_products`
 the tiled ones for a GPU. Calls that those leave go to the `window` family.
@@ -10,7 +10,7 @@ from tvm import ir
 
 from tessera_tvm.base.target import CpuTarget, Target
 from tessera_tvm.ir.types import Dim, numel, tensor_type
-from tessera_tvm.schedules.families.gemm import cpu, cpu_skinny, gpu, operators
+from tessera_tvm.schedules.families.gemm import cpu, cpu_mlp, cpu_skinny, gpu, operators
 from tessera_tvm.schedules.families.gemm.operators import group_of
 from tessera_tvm.schedules.families.gemm.problem import elements_along_k
 from tessera_tvm.schedules.families.gemm.strided import StridedGemm
@@ -54,4 +54,7 @@ SKINNY_MATMUL = replace(
     anchors=[operators.SKINNY_MATMUL.name],
     cpu=cpu_skinny.IMPLEMENTATION,
     gpu=None,
+)
+MLP = Family(
+    "mlp", [operators.MLP.name], cpu=cpu_mlp.IMPLEMENTATION, inlined=(), flops=cpu_mlp.flops
 )

@@ -7,15 +7,24 @@ The group stays in L2 while the tiles pass over it. Subclasses say where the ope
 import itertools
 import math
 from abc import ABC, abstractmethod
+from typing import Protocol
 
 from tessera_tvm.ir.types import Dim, is_one, is_static, numel, same_dim, type_shape
-from tessera_tvm.schedules.common import Coord, ix, vec
+from tessera_tvm.schedules.common import Coord, Index, ix, vec
 from tessera_tvm.schedules.cpu import microkernels
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
 from tessera_tvm.schedules.cpu.register_tile import RowTiles, Tile
-from tessera_tvm.schedules.families.gemm.cpu_plans import CpuGemm, GemmPlan, itemsize
+from tessera_tvm.schedules.families.gemm.cpu_plans import GemmPlan, itemsize
 
 _LARGE_RESULT = 1 << 15  # elements; a smaller one is likely to be in L2
+
+
+class Sizes(Protocol):
+    batch: Dim
+    m: Dim
+    n: Dim
+
+    def result_index(self, item: Dim, row: Dim, column: Coord) -> Index: ...
 
 
 class BlockedGemm(ABC):
@@ -26,7 +35,7 @@ class BlockedGemm(ABC):
     nth: Dim  # the current row tile's position in the task
     top: Dim  # its first row
 
-    def __init__(self, kernel: CpuKernel, plan: GemmPlan, gemm: CpuGemm, passes: Dim) -> None:
+    def __init__(self, kernel: CpuKernel, plan: GemmPlan, gemm: Sizes, passes: Dim) -> None:
         self.kernel, self.e, self.plan, self.sizes, self.passes = (
             kernel,
             kernel.e,

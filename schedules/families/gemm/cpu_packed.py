@@ -66,7 +66,9 @@ class PackedEmitter(BlockedGemm):
                 first = ix.add(ahead, ix.mul(block, pace))
                 if plan.prefetches:
                     operands.prefetch(first)
-                if plan.prefetches > 1:
+                if plan.prefetches == 2:  # this costs less than a branch
+                    operands.prefetch(ix.add(first, gap))
+                elif plan.prefetches > 2:
                     with e.when(ix.expr(pace) > line):  # with many tiles, a line each is enough
                         for n in range(1, plan.prefetches):
                             operands.prefetch(ix.add(first, ix.mul(n, gap)))

@@ -20,6 +20,9 @@ def _result_type(call: ir.Call) -> relax.TensorType:
 PACKED_MATMUL = Operator("packed_matmul", _result_type)
 # It does not pad. `right` is a `PACK` of (groups, window x input channels, output channels).
 PACKED_CONV = Operator("packed_conv", _result_type)
+# A `PACKED_MATMUL` whose left operand first passes through hidden layers. Their packed weights and
+# their biases follow in turn, and `activations` names the operator that ends each.
+MLP = Operator("mlp", _result_type)
 # For a CPU, a matmul that reads both operands through strides. `strided.py` describes its operands.
 STRIDED_MATMUL = Operator("strided_matmul", _result_type)
 # The same, for so few rows that the right operand is not worth packing.
