@@ -35,7 +35,7 @@ def _is_plain(call: ir.Call) -> bool:
 
 
 def _only_use(value: Value, *names: str) -> ir.Call | None:
-    """Returns the call that computes a value, if nothing else uses it, past reshapes of its rows."""
+    """Returns a value's producer, past any reshapes of its rows, if nothing else uses it."""
     call = producer(value, "reshape", *names) if rewriter().used_once(value) else None
     if call is None or op_name(call) != "reshape":
         return call

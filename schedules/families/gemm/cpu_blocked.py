@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from typing import Protocol
 
 from tessera_tvm.ir.types import Dim, is_one, is_static, numel, same_dim, type_shape
-from tessera_tvm.schedules.common import Coord, Index, ix, vec
+from tessera_tvm.schedules.common import Coord, Index, elementwise, ix, vec
 from tessera_tvm.schedules.cpu import microkernels
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
 from tessera_tvm.schedules.cpu.register_tile import RowTiles, Tile
@@ -174,9 +174,8 @@ class BlockedGemm(ABC):
         """Runs the epilogue on a tile's finished accumulators, and stores the results."""
         e, start, n = self.e, ix.mul(self.first_panel, self.width), self.sizes.n
         columns, lanes = self.columns(), self.plan.lanes
-        # Two vectors at a time overlap the long chains of an activation such as GELU.
-        if isinstance(n, int) and math.gcd(n, self.width) % (2 * lanes) == 0:
-            lanes *= 2
+        if isinstance(n, int) and n % lanes == 0:  # longer vectors, as long as they leave no tail
+            lanes = math.gcd(n, self.width, lanes * elementwise.interleaving(self.kernel.graph))
         with e.range(rows, "row") as row:
             acc = e.let(ix.add(base, ix.mul(row, self.stride)) - start, "acc")
 
