@@ -32,6 +32,7 @@ CpuGemm = PackedGemm | StridedGemm
 FEW_TILES = 4  # with up to this many row tiles, a GEMM is bound by loading its weights
 NEAR_BYTES = 8 << 10  # the prefetch distance of such a GEMM
 LAUNCH_CYCLES = 4000  # a shorter GEMM is not worth waking the thread pool for
+_L3_SHARE = 8  # a core can count on about this many times its L2 in the last-level cache
 _FEW_ROWS = 16  # a symbolic M may well be this small, and should still occupy every thread
 
 
@@ -147,6 +148,18 @@ def _strided_passes(gemm: StridedGemm, cost: _Cost, budget: int, target: CpuTarg
     return passes
 
 
+def _most_tiles(cost: _Cost, result_bytes: int, target: CpuTarget) -> int:
+    """Limits a block of rows if the activations are large, as every group of panels rereads it.
+
+    The weights are then read again for each block, which needs more rows if they come from memory.
+    """
+    cached = _L3_SHARE * target.l2_bytes
+    if cost.packs or cost.tiles * cost.tile_bytes + result_bytes <= cached:
+        return cost.tiles
+    least = 16 if cost.panels * cost.panel_bytes <= cached else 48
+    return max(target.l2_bytes // 2 // cost.tile_bytes, least)
+
+
 def choose(call: ir.Call, target: CpuTarget) -> GemmPlan:
     gemm, dtype = gemm_of(call), str(call.ty.dtype)
     lanes, micro = target.lanes(dtype), FMA
@@ -171,7 +184,9 @@ def choose(call: ir.Call, target: CpuTarget) -> GemmPlan:
     def fits(block: int, group: int) -> bool:
         return not waits or block * rows * group * width * 8 <= MAX_STACK_BYTES or block == 1
 
-    blocks = {ix.ceil_div(tiles, n) for n in range(1, min(tiles, 256) + 1)}
+    most = _most_tiles(cost, tiles * rows * panels * width * itemsize(dtype), target)
+    fewest = ix.ceil_div(tiles, most)
+    blocks = {ix.ceil_div(tiles, n) for n in range(fewest, min(tiles, fewest + 255) + 1)}
     blocks |= {n for n in (1, 8, 16, 32) if n < min(blocks)}  # these fit the stack for any M
     choices = itertools.product(sorted(blocks), range(1, widest + 1))
     fitting = (choice for choice in choices if fits(*choice))
