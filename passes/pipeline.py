@@ -49,6 +49,7 @@ from tessera_tvm.passes.schedule import (
     layout,
     legalize,
     memory,
+    mlp,
     norm_layout,
     outline,
     packing,
@@ -113,6 +114,7 @@ LEVELS: dict[str, tuple[Step, ...]] = {
         Step(
             "pack_weights", 2, (*_CLEANUP, *rules_of(strided_matmul, packing)), targets=(CpuTarget,)
         ),
+        Step("fuse_mlp", 2, rules_of(mlp), targets=(CpuTarget,)),
         Step("tile_products", 2, (*_CLEANUP, *rules_of(tiling)), targets=(GpuTarget,)),
         Step("rearrange_copies", 2, (*_CLEANUP, *rules_of(copies))),
         Step("legalize", 0, transform=legalize.legalize),

@@ -10,7 +10,7 @@ from tessera_tvm.schedules.families.factorization import FACTORIZATION
 from tessera_tvm.schedules.families.fallback import FALLBACK
 from tessera_tvm.schedules.families.fft import FOURIER
 from tessera_tvm.schedules.families.gather import GATHER
-from tessera_tvm.schedules.families.gemm import CONVOLUTION, MATMUL, SKINNY_MATMUL
+from tessera_tvm.schedules.families.gemm import CONVOLUTION, MATMUL, MLP, SKINNY_MATMUL
 from tessera_tvm.schedules.families.grid_sample import GRID_SAMPLE
 from tessera_tvm.schedules.families.grouped_matmul import GROUPED_MATMUL
 from tessera_tvm.schedules.families.nonzero import NONZERO
