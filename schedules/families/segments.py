@@ -16,14 +16,14 @@ from tessera_tvm.ir.loops import Loops, Variable, custom_kernel, load
 from tessera_tvm.ir.ops import Operator
 from tessera_tvm.ir.types import Dim, Value, is_one, numel, type_shape
 from tessera_tvm.schedules.common import Coord, Index, casts, ix, vec
-from tessera_tvm.schedules.cpu.emitter import CpuKernel
+from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
 from tessera_tvm.schedules.cpu.loops import LoopPlan, loop_knobs, task_grain
 from tessera_tvm.schedules.cpu.prefetch import prefetch_gathered
 from tessera_tvm.schedules.families.scatter.operators import combine
 from tessera_tvm.schedules.family import Family, Implementation
 from tessera_tvm.schedules.plan import Space, powers_of_two, typical
 
-_PREFETCH_BYTES = 4096  # of rows in flight, which covers the latency of memory
+_PREFETCH_BYTES = 3072  # of rows in flight, which covers the latency of memory
 
 # `segment_reduce(x, edges, terms, kind=...)` returns x, of shape (outer, segments, inner), after
 # combining `terms[o, k]` into `x[o, n]` for each k from `edges[o, n]` up to `edges[o, n + 1]`. The
@@ -66,7 +66,8 @@ def _choose(call: ir.Call, target: CpuTarget) -> SegmentPlan:
     vectors = target.registers // 2 if isinstance(inner, int) else 4
     block_bytes = min(vectors, ix.ceil_div(typical(inner), lanes)) * target.vector_bytes
     reason = "part of a row accumulates in registers, while later rows are prefetched"
-    ahead = min(_PREFETCH_BYTES // block_bytes, 32)
+    # Out-of-order execution looks far enough ahead when a row is only one cache line.
+    ahead = _PREFETCH_BYTES // block_bytes if block_bytes > LINE_BYTES else 0
     return SegmentPlan(reason, lanes, task_grain(target), vectors, ahead)
 
 
