@@ -54,7 +54,8 @@ def unbroadcast(index: Value, depth: int = 5) -> Value:
         return index if unchanged else emit(with_args(call, *operands))
     if (call := producer(index, "reshape")) is None:
         return index
-    source, whole, sizes = unbroadcast(call.args[0], depth - 1), shape(call.args[0]), []
+    source, whole = unbroadcast(call.args[0], depth - 1), shape(call.args[0])
+    sizes: list[Dim] = []
     for theirs, ours in matching_axes(whole, shape(index)):
         if same_shape(shape(source)[theirs], whole[theirs]):
             sizes += shape(index)[ours]

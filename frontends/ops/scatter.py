@@ -1,4 +1,4 @@
-"""Scatters. Updates apply in order, so the last of several to one position wins."""
+"""Scatters. Of several updates that overwrite one position, the last wins."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -33,7 +33,7 @@ def _gathered_matrices(value: Value) -> tuple[Value, Value, bool] | None:
 def _by_expert(x: Value, weights: Value, ids: Value) -> Value:
     """Multiplies each matrix of `x` by `weights[ids]`, which has the same batch axes."""
     (groups, depth, columns), count, height = shape(weights), numel(shape(ids)), shape(x)[-2]
-    found = emit(counting_sort(shapes.flatten(ids), ops.shape_operand([groups])))
+    found = emit(counting_sort(shapes.flatten(ids), ops.shape_operand((groups,))))
     ends, order = P.mul(shapes.narrow(found[0], 0, 1, groups), height), emit(found[1])
     x = shapes.reshape(shapes.broadcast_to(x, (*shape(ids), height, depth)), (count, height, depth))
     rows = shapes.reshape(indexing.lookup(x, order, 0), (count * height, depth))

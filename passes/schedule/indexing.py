@@ -29,13 +29,18 @@ from tessera_tvm.schedules.families.segments import segment_reduce
 from tessera_tvm.schedules.plan import typical
 
 _SMALL = 1 << 13  # elements; for fewer, another kernel costs more than it saves
+_LONG_ROW = 32  # elements; shorter rows are better left to fuse with their readers
 _LONG_BAG = 128  # terms; a longer sum needs the accuracy of the reduction kernel
+
+
+def _is_small(value: Value) -> bool:
+    return is_static(shape(value)) and numel(shape(value)) < _SMALL
 
 
 def _gathers_rows(value: Value, depth: int = 6) -> bool:
     """Tells whether a gather along an axis but the last is among a value's fusible producers."""
     call = rewriter().producers.get(value)
-    if not depth or not is_pointwise(call) or not rewriter().used_once(value):
+    if call is None or not (depth and is_pointwise(call) and rewriter().used_once(value)):
         return False
     if op_name(call) == "take":
         return int(call.attrs.axis or 0) % rank(call.args[0]) < rank(call.args[0]) - 1
@@ -49,13 +54,13 @@ def scatter_as_segments(call: ir.Call) -> Value | None:
     The sort is stable, so each element still gets its updates in order.
     """
     x, positions, updates = call.args
-    (outer, size, inner), (lines, count, columns) = shape(x), shape(positions)
+    (_, size, inner), (lines, count, columns) = shape(x), shape(positions)
     if not (is_one(lines) and is_one(columns)) or typical(inner) < SHORT_ROW:
         return None
-    few = numel(map(typical, (outer, count, inner))) < _SMALL or typical(count) < typical(size)
-    if few or not _gathers_rows(updates):
+    is_sparse = isinstance(count, int) and count < typical(size)
+    if is_sparse or _is_small(updates) or not _gathers_rows(updates):
         return None
-    groups = emit(counting_sort(R.reshape(positions, (count,)), ops.shape_operand([size])))
+    groups = emit(counting_sort(R.reshape(positions, (count,)), ops.shape_operand((size,))))
     edges = R.reshape(groups[0], (1, size + 1))
     return segment_reduce(x, edges, updates, groups[1], kind=call.attrs["kind"])
 
@@ -67,32 +72,36 @@ def sum_of_embeddings(call: ir.Call) -> Value | None:
     if dtype(call) not in WIDE_FLOATS or list(axes) != [rank(terms) - 2]:
         return None
     *batch, length, inner = shape(terms)
-    if not (isinstance(length, int) and 1 < length <= _LONG_BAG and typical(inner) >= SHORT_ROW):
+    if not (isinstance(length, int) and 1 < length <= _LONG_BAG and typical(inner) >= _LONG_ROW):
         return None
-    if numel(map(typical, shape(terms))) < _SMALL or not _gathers_rows(terms):
+    if _is_small(terms) or not _gathers_rows(terms):
         return None
     bags = numel(batch)
-    edges, rows = (
-        P.mul(shapes.iota(bags + 1), length),
-        shapes.reshape(terms, (bags * length, inner)),
-    )
-    total = segments.reduce("sum", rows, edges, 0)
+    rows = shapes.reshape(terms, (bags * length, inner))
+    total = segments.reduce("sum", rows, P.mul(shapes.iota(bags + 1), length), 0)
     return shapes.reshape(P.div(total, length) if op_name(call) == "mean" else total, shape(call))
 
 
 @rule(ops.CHECK.name)
 def check_without_copy(call: ir.Call) -> Value | None:
     """Lets the readers of a large checked tensor read the original, once the check has run."""
-    if isinstance(count := numel(shape(call)), int) and count < _SMALL:
+    if _is_small(call):
         return None
     return movement.AFTER(call.args[0], check_in_place(*call.args, **dict(call.attrs.items())))
 
 
+def _check_of(value: Value) -> ir.Call | None:
+    """Returns the call that checks `value`, if that is a tensor of checked indices."""
+    after = producer(value, movement.AFTER.name)
+    check = producer(value if after is None else after.args[1], ops.CHECK.name, check_in_place.name)
+    return check if check is not None and check.attrs["code"] == "E_ILLEGAL_ADDRESS" else None
+
+
 def _guards_of(value: Value, depth: int = 8) -> set[Value]:
-    """Returns the checked tensors from which elementwise operators and views compute `value`."""
-    call = rewriter().producers.get(value)
-    if op_name(call) in (ops.CHECK.name, movement.AFTER.name):
+    """Returns the checked indices from which elementwise operators and views compute `value`."""
+    if _check_of(value) is not None:
         return {value}
+    call = rewriter().producers.get(value)
     if not depth or not is_pointwise(call) or op_name(call) == "take":
         return set()
     return set().union(*(_guards_of(x, depth - 1) for x in operands(call)))
@@ -109,8 +118,10 @@ def _unguarded(value: Value, guard: Value) -> Value:
 
 
 def _is_view(value: Value) -> bool:
-    call = rewriter().producers.get(value)
-    return _is_view(call.args[0]) if op_name(call) == "reshape" else op_name(call) in movement.VIEWS
+    """Tells whether a value would have to be copied, although a `take` could read through it."""
+    if (call := producer(value, "reshape")) is not None:
+        return _is_view(call.args[0])
+    return producer(value, *movement.VIEWS) is not None
 
 
 @rule("take")
@@ -119,16 +130,13 @@ def gather_single_elements(call: ir.Call) -> Value | None:
     source, indices = call.args
     if int(call.attrs.axis or 0) % rank(source) < rank(source) - 1 or not is_float(dtype(call)):
         return None
-    if not rank(indices) or typical(shape(indices)[-1]) < 4 * SHORT_ROW or _is_view(source):
+    if not rank(indices) or typical(shape(indices)[-1]) < _LONG_ROW or _is_view(source):
         return None
-    if (is_static(shape(call)) and numel(shape(call)) < _SMALL) or is_empty(shape(source)):
+    if _is_small(call) or is_empty(shape(source)):
         return None
     guards = _guards_of(indices)
-    after = producer(*guards, movement.AFTER.name) if len(guards) == 1 else None
-    is_alike = (
-        after is not None and dtype(after) == "int64" and same_shape(shape(after), shape(call))
-    )
-    if not is_alike or rank(source) > 1:
+    check = _check_of(*guards) if len(guards) == 1 and rank(source) == 1 else None
+    checked = None if check is None else check.args[0]
+    if check is None or dtype(checked) != "int64" or not same_shape(shape(checked), shape(call)):
         return gather(source, indices) if guards and rank(call) > 1 else None
-    check = rewriter().producers[after.args[1]]
     return gather(source, _unguarded(indices, *guards), *check.args, **dict(check.attrs.items()))

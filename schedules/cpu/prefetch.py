@@ -18,7 +18,8 @@ def prefetch_gathered(
         if gathered and isinstance(at.flat, ix.Lanes) and is_one(at.flat.stride):
             _prefetch_run(kernel, value, at.flat, width)
         return
-    call = kernel.graph.values.get(value)
+    if (call := kernel.graph.values.get(value)) is None:
+        return
     name = op_name(call)
     if name in movement.SOURCES:
         prefetch_gathered(kernel, call.args[0], movement.SOURCES[name](call, at), width, gathered)

@@ -12,12 +12,20 @@ from tvm import ir, relax
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.ops import Operator
-from tessera_tvm.ir.types import Dim, as_expr, is_one, nbytes, numel, tensor_type, type_shape
+from tessera_tvm.ir.types import (
+    Dim,
+    as_expr,
+    is_one,
+    is_static,
+    nbytes,
+    numel,
+    tensor_type,
+    type_shape,
+)
 from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
 from tessera_tvm.schedules.cpu.guard import Guard, GuardPlan, choose_guard
 from tessera_tvm.schedules.family import Family, Implementation
-from tessera_tvm.schedules.plan import typical
 
 _CHUNK = 2048  # elements; longer rows are shared between tasks
 
@@ -41,8 +49,12 @@ class GatherPlan(GuardPlan):
 
 def _choose(call: ir.Call, target: CpuTarget) -> GatherPlan:
     base, shape = choose_guard(call, target), type_shape(call.ty)
-    stored, taken = (numel(map(typical, x)) for x in (type_shape(call.args[0].ty), shape))
-    lines = ix.ceil_div(nbytes([base.lanes * stored // taken], str(call.ty.dtype)), LINE_BYTES)
+    stored, taken = numel(type_shape(call.args[0].ty)), numel(shape)
+    if not is_static((stored, taken)):
+        stored, taken = 2, 1
+    lines = ix.ceil_div(
+        nbytes([base.lanes * stored // max(taken, 1)], str(call.ty.dtype)), LINE_BYTES
+    )
     reason = "the next row of the source is prefetched if most of its lines will be read"
     prefetches = lines if len(shape) > 1 and lines <= 4 else 0
     return GatherPlan(reason, base.lanes, base.grain, base.tasks, prefetches)

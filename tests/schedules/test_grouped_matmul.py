@@ -58,6 +58,7 @@ def test_every_plan_matches_the_reference():
     assert_plans_match_reference("grouped_matmul", Experts(), X, ends)
 
 
+@pytest.mark.extended
 def test_gathered_weights_are_not_copied():
     weights = noise(4, 44, 36)
 

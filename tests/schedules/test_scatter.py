@@ -71,7 +71,11 @@ def element_scatters(x, index, values):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, *(pytest.param(x, marks=pytest.mark.extended) for x in ({"opt_level": 0}, GPU))],
+    [
+        {},
+        pytest.param({"opt_level": 0}, marks=pytest.mark.slow),
+        pytest.param(GPU, marks=pytest.mark.extended),
+    ],
     ids=["cpu", "reference", "gpu"],
 )
 def test_elements(options):
@@ -129,6 +133,7 @@ def gathers(x, index):
     return x.gather(1, index) * 2, x.half()[:, index[0] - 9]
 
 
+@pytest.mark.extended
 def test_a_gather_checks_its_own_indices():
     x, index, sizes = noise(9, 50), ints(50, 9, 2101), {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
     model = check(gathers, (x, index), (x[:2], index[:2, :3]), dynamic_shapes=(sizes, sizes))
@@ -138,7 +143,7 @@ def test_a_gather_checks_its_own_indices():
         model(x, index)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["segment_reduce", "counting_sort", "direct_scatter"])
 def test_every_plan_matches_the_reference(family):
     def model(x, index):

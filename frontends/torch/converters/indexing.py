@@ -96,12 +96,13 @@ def masked_scatter(x: Value, mask: Value, source: Value, *, call: Call) -> Value
     mask = indexing.unbroadcast(shapes.broadcast_to(mask, call.shape))
     if is_empty(call.shape):
         return shapes.broadcast_to(x, call.shape)
-    split, row = len(call.shape), ()
+    split = len(call.shape)
     while split and is_one(shape(mask)[split - 1]):
         wider = call.shape[split - 1 :]
         if not same_shape(shape(source)[-len(wider) :], wider):
             break
-        split, row = split - 1, wider
+        split -= 1
+    row = call.shape[split:]
     marks = shapes.broadcast_to(shapes.reshape(mask, shape(mask)[:split]), call.shape[:split])
     counts = reduction.scan("sum", P.cast(shapes.flatten(marks), "int64"), 0)
     positions = shapes.reshape(P.maximum(P.sub(counts, 1), 0), shape(marks))

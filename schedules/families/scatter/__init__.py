@@ -1,7 +1,7 @@
 """The families that combine updates into a tensor at positions, in order and without atomics.
 
 `direct_scatter` runs on a CPU. On a GPU, `scatter` replaces the loops of the operator's reference.
-The rule `scatter_as_segments` turns a scatter of many rows into a `segment_reduce`.
+The rule `scatter_as_segments` turns a scatter of gathered rows into a `segment_reduce`.
 """
 
 from tessera_tvm.ir.types import numel

@@ -13,7 +13,7 @@ from tvm import ir, tirx
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.combiners import identity
-from tessera_tvm.ir.types import Dim, as_expr, is_float, is_one, type_shape
+from tessera_tvm.ir.types import Dim, as_expr, is_float, is_one, is_static, type_shape
 from tessera_tvm.schedules.common import Coord, Index, casts, ix, vec
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
 from tessera_tvm.schedules.cpu.loops import LoopPlan, loop_knobs, task_grain
@@ -72,6 +72,7 @@ class _Emitter:
         self.x, self.positions, self.updates = kernel.call.args
         self.outer, self.size, self.inner = kernel.shape
         self.lines, self.count, columns = type_shape(self.positions.ty)
+        self.columns = _Range(0, self.inner)
         self.moves_rows, self.kind = is_one(columns), str(kernel.call.attrs["kind"])
 
     def emit(self) -> None:
@@ -91,47 +92,46 @@ class _Emitter:
         with self.e.otherwise():
             one()
 
+    def _splits_rows(self) -> bool:
+        """Tells whether a line's blocks are runs of its rows, rather than of its columns."""
+        few = is_static((self.size, self.inner)) and self.size < self.inner // _LINE
+        return self.moves_rows and not few
+
     def _emit_blocks(self) -> None:
-        e, plan = self.e, self.plan
+        e, plan, by_rows = self.e, self.plan, self._splits_rows()
         cost = e.let(ix.mul(ix.add(self.size, self.count), self.inner), "cost")
-        step = max(plan.lanes, _LINE)  # so that tasks do not share cache lines
-        blocks: Dim = 1
+        length = self.size if by_rows else self.inner
+        # Blocks share no cache line, and their vectors start where a whole line's would.
+        step = 1 if by_rows and not is_one(self.inner) else max(plan.lanes, _LINE)
+        steps, blocks = ix.ceil_div(length, step), 1
         if plan.grain and plan.tasks > 1:
-            most = ix.min(
-                self.size if self.moves_rows else ix.div(self.inner, step), ix.div(cost, plan.grain)
-            )
             wanted = ix.ceil_div(plan.tasks, ix.max(self.outer, 1))
+            most = ix.min(steps, ix.div(cost, plan.grain))
             blocks = 1 if is_one(wanted) else e.let(ix.max(ix.min(wanted, most), 1), "blocks")
         with e.tasks(ix.mul(self.outer, blocks), ix.div(cost, blocks), plan.grain) as unit:
-            line, block = e.let(ix.div(unit, blocks), "line"), e.let(ix.mod(unit, blocks), "block")
-            rows, columns = _Range(0, self.size), _Range(0, self.inner)
-            if self.moves_rows:
-                rows = _Range(*e.share(self.size, block, blocks))
-            elif not is_one(blocks):
-                first, steps = e.share(ix.ceil_div(self.inner, step), block, blocks)
-                columns = _Range(first * step, ix.min(steps * step, self.inner - first * step))
+            line, own = e.let(ix.div(unit, blocks), "line"), _Range(0, length)
+            if not is_one(blocks):
+                first, count = e.share(steps, e.let(ix.mod(unit, blocks), "block"), blocks)
+                own = _Range(first * step, e.let(ix.min(count * step, length - first * step)))
+            rows, columns = (own, self.columns) if by_rows else (_Range(0, self.size), own)
             self._copy(line, rows, columns)
             every = partial(self._apply, line, _Range(0, self.count), columns, self._result(line))
-            within = partial(self._apply_within, line, rows)
-            self._either(blocks if self.moves_rows else 1, within, every)
+            self._either(blocks if by_rows else 1, partial(self._apply_within, line, rows), every)
 
     def _emit_pieces(self, pieces: Dim) -> None:
         kernel, e, lanes = self.kernel, self.e, self.plan.lanes
         length = e.let(ix.mul(self.size, self.inner), "length")
         stride = e.let(ix.mul(ix.ceil_div(length, _LINE), _LINE), "stride")
-        keeps_sign = self.kind == "sum" and is_float(kernel.dtype)
-        neutral = e.register(
-            vec.number(-0.0 if keeps_sign else identity(self.kind, kernel.dtype), kernel.dtype)
-        )
+        # Adding -0.0 changes nothing, not even the sign of a zero.
+        start = -0.0 if self.kind == "sum" else identity(self.kind, kernel.dtype)
+        neutral = e.register(vec.number(start, kernel.dtype)).get()
         with e.scratch("partials", kernel.dtype, ix.mul(pieces, stride)) as partials:
             with e.range(pieces, "piece", parallel=bool(self.plan.grain)) as piece:
+                own = _Line(partials, e.let(piece * stride, "own"))
                 e.for_lanes(
-                    length,
-                    lanes,
-                    lambda n: e.put(partials, ix.add(n, piece * stride), neutral.get()),
+                    length, lanes, lambda n: e.put(partials, ix.add(n, own.offset), neutral)
                 )
-                share = _Range(*e.share(self.count, piece, pieces))
-                self._apply(0, share, _Range(0, self.inner), _Line(partials, piece * stride))
+                self._apply(0, _Range(*e.share(self.count, piece, pieces)), self.columns, own)
 
             def merge(offset: Coord) -> None:
                 at = Index(kernel.shape, flat=offset)
@@ -174,16 +174,16 @@ class _Emitter:
             value = combine(self.kind, e.keep(e.get(target.array, at)), value)
         e.put(target.array, at, casts.to_storage(e, value, str(self.x.ty.dtype)))
 
-    def _update_row(self, line: Dim, k: Dim, target: _Line) -> None:
+    def _update_row(self, line: Dim, k: Dim, columns: _Range, target: _Line) -> None:
         update = partial(self._update, line, k, target, self._destination(line, k))
-        self.e.for_lanes(self.inner, self.plan.lanes, update)
+        self.e.for_lanes(columns.length, self.plan.lanes, update, columns.start)
 
     def _apply(self, line: Dim, share: _Range, columns: _Range, target: _Line) -> None:
         """Applies a share of a line's updates."""
         with self.e.range(share.length, "k") as n:
             k = ix.add(share.start, n)
             if self.moves_rows:
-                return self._update_row(line, k, target)
+                return self._update_row(line, k, columns, target)
             with self.e.range(columns.length, "j") as j:
                 column = ix.add(columns.start, j)
                 self._update(line, k, target, self._destination(line, k, column), column)
@@ -202,16 +202,15 @@ class _Emitter:
             total = e.let(found.get(), "total")
             with e.range(total, "n") as n:
                 self._prefetch(line, e.get(picked, ix.min(n + _AHEAD, total - 1)))
-                self._update_row(line, e.let(e.get(picked, n), "k"), self._result(line))
+                k = e.let(e.get(picked, n), "k")
+                self._update_row(line, k, self.columns, self._result(line))
 
     def _prefetch(self, line: Dim, k: Dim) -> None:
         """Prefetches the start of an update's row, from which the hardware can go on."""
         width = min(self.inner, 8 * _LINE) if isinstance(self.inner, int) else 4 * _LINE
         if width >= _LINE:
-            at = Index(
-                type_shape(self.updates.ty),
-                (line, self.e.let(k, "later"), ix.Lanes(0, 2, aligned=True)),
-            )
+            first = line, self.e.let(k, "later"), ix.Lanes(0, 2, aligned=True)
+            at = Index(type_shape(self.updates.ty), first)
             prefetch_gathered(self.kernel, self.updates, at, width, gathered=True)
 
 

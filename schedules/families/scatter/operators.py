@@ -14,9 +14,9 @@ KINDS = ("last", "sum", "prod", "max", "min")
 SHORT_ROW = 8  # elements; finding an update's task costs about as much as applying this many
 
 # `scatter(x, positions, updates, kind=...)` returns x, of shape (outer, size, inner), after
-# combining each `updates[o, k, j]` into `x[o, positions[o, k, j], j]` in the order of k. The int64
-# positions may broadcast along their first and last axes, and are clamped into range. Only the
-# kind "last" takes bools and 16-bit floats.
+# combining each `updates[o, k, j]` into `x[o, positions[o, k, j], j]` in the order of k. A kernel
+# may regroup a long reduction. The int64 positions may broadcast along their first and last axes,
+# and are clamped into range. Only the kind "last" takes bools and 16-bit floats.
 scatter = Operator("scatter", lambda call: call.args[0].ty)
 
 
