@@ -8,11 +8,19 @@ from tvm.relax import op as R
 from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.indexing import lookup
-from tessera_tvm.frontends.ops.positions import within
-from tessera_tvm.frontends.ops.shapes import iota, max_dim, narrow
+from tessera_tvm.frontends.ops.shapes import (
+    concat,
+    full,
+    iota,
+    max_dim,
+    min_dim,
+    narrow,
+    replaced,
+    reshape,
+)
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.evaluate import constant_value
-from tessera_tvm.ir.types import Dim, Value, as_expr, is_empty, is_static, simplify
+from tessera_tvm.ir.types import Dim, Value, is_empty, is_static, simplify
 
 Mode = Literal["constant", "reflect", "edge", "wrap"]
 
@@ -71,13 +79,17 @@ def _as_double(value: Value) -> float | None:
 
 
 def _pad_constant(x: Value, axis: int, before: Dim, after: Dim, value: Value) -> Value:
-    """Appends one slice of `value` and gathers from the result, which is safe on an empty axis."""
-    sizes = list(shape(x))
-    size, sizes[axis] = sizes[axis], 1
-    filler = R.broadcast_to(R.reshape(value, []), [as_expr(s) for s in sizes])
-    source = P.sub(iota(simplify(size + before + after)), before)
-    source = P.where(within(source, 0, size), source, size)
-    return emit(R.take(R.concat([x, filler], axis), source, axis, mode="clip"))
+    """Puts what is kept of `x` between two runs of `value`, for widths of either sign."""
+    size = shape(x)[axis]
+    total = simplify(size + before + after)
+    lead, start = min_dim(max_dim(before, 0), total), min_dim(max_dim(-before, 0), size)
+    kept = max_dim(min_dim(size - start, total - lead), 0)
+    first, last = (
+        full(replaced(shape(x), axis, length), reshape(value, ()), dtype(x))
+        for length in (lead, simplify(total - lead - kept))
+    )
+    joined = concat([first, narrow(x, axis, start, kept), last], axis)
+    return reshape(joined, replaced(shape(x), axis, total))
 
 
 def _pad_from_input(x: Value, axis: int, before: Dim, after: Dim, mode: Mode) -> Value:

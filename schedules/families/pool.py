@@ -4,13 +4,24 @@ For each row of results, the input rows under its windows are combined into a li
 The windows then slide along that line, which has its padding in place, so no tap tests its bounds.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
-from tvm import ir
+from tvm import ir, tirx
 
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.graph import dims
-from tessera_tvm.ir.types import Dim, Value, is_one, lowest, numel, tensor_type, type_shape
+from tessera_tvm.ir.types import (
+    Dim,
+    Value,
+    is_float,
+    is_one,
+    lowest,
+    numel,
+    tensor_type,
+    type_shape,
+)
 from tessera_tvm.ir.windows import Window
 from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
@@ -33,7 +44,7 @@ def pool_by_lines(call: ir.Call, is_max: bool) -> Value | None:
     if window.spatial_axes != list(range(first, first + len(window.size))):
         return None
     planar = is_one(numel(sizes[first + len(window.size) :]))
-    if reach * (1 if planar else _FEWEST_CHANNELS) > _LINE // 2:
+    if max(reach * (1 if planar else _FEWEST_CHANNELS), numel(window.size[:-1])) > _LINE // 2:
         return None
     geometry = {name: getattr(window, name) for name in _GEOMETRY}
     return _OPERATOR(call.args[0], ops.shape_operand(sizes), axis=first, is_max=is_max, **geometry)
@@ -48,7 +59,6 @@ class _Emitter:
         self.planes, self.channels = numel(source[:first]), numel(source[end:])
         self.lengths, self.counts = source[first:end], kernel.shape[first:end]
         self.is_max = bool(attrs["is_max"])
-        self.combine = vec.maximum if self.is_max else vec.add
         self.identity = vec.number(lowest(kernel.dtype) if self.is_max else 0, kernel.dtype)
 
         # A line has `depth` channels of the pixels under `width` windows.
@@ -79,34 +89,66 @@ class _Emitter:
             self._fill_line(plane, row)
             self._slide(plane, row)
 
-    def _fill_line(self, plane: Dim, row: list[Dim]) -> None:
-        e, x, lanes = self.e, self.kernel.call.args[0], self.plan.lanes
-        reach, first = self._reach(self.windows), self.left * self.strides[-1] - self.before[-1]
-        with e.range(ix.ceil_div(reach * self.depth, lanes), "j") as j:
-            e.put(self.line, ix.lanes_at(ix.mul(j, lanes), lanes), self.identity)
-        start = e.let(ix.max(0 - first, 0), "start")
-        count = e.let(ix.max(ix.min(self.lengths[-1] - first, reach) - start, 0), "count")
+    def _combine(self, total: Vector, value: Vector) -> Vector:
+        if not self.is_max:
+            return vec.add(total, value)
+        if not is_float(self.kernel.dtype):
+            return vec.larger(value, total)
+        # A NaN sets every bit, which is a NaN that stays. That is cheaper than `vec.maximum`.
+        bits = vec.reinterpret(vec.larger(value, total), self.kernel.dtype.replace("float", "int"))
+        mask = vec.select(tirx.isnan(value), vec.like(-1, bits), 0)
+        return vec.reinterpret(bits | mask, self.kernel.dtype)
 
-        def add(slot: Dim, offset: Dim, length: Dim) -> None:
-            def step(at: Coord) -> None:
-                value = self.kernel.read(x, Index(type_shape(x.ty), flat=ix.add(at, offset)))
-                at = ix.add(at, slot)
-                e.put(self.line, at, self.combine(value, e.keep(e.get(self.line, at))))
-
-            e.for_lanes(length, lanes, step)
-
+    def _rows_inside(self, plane: Dim, row: list[Dim]) -> tuple[tirx.Buffer, Dim]:
+        """Lists the offsets of the input rows under a row of results, and counts them."""
+        e = self.e
+        offsets, count = e.local("rows", "int64", numel(self.size[:-1])), e.register(ix.expr(0))
         with ExitStack() as loops:
             coords = [plane]
             for n, window in enumerate(row):
                 tap = loops.enter_context(e.range(self.size[n], "tap"))
                 coords.append(window * self.strides[n] + tap * self.dilation[n] - self.before[n])
                 loops.enter_context(e.when(ix.inside(coords[-1], self.lengths[n])))
-            sizes = (self.planes, *self.lengths, self.channels)
-            offset = e.let(ix.ravel((*coords, first + start, self.channel), sizes), "offset")
-            if isinstance(self.channels, int) and self.channels == self.depth:
-                return add(start * self.depth, offset, count * self.depth)
-            with e.range(count, "column") as n:
-                add((start + n) * self.depth, offset + n * self.channels, self.taken)
+            offset = ix.ravel((*coords, 0, 0), (self.planes, *self.lengths, self.channels))
+            e.put(offsets, count.get(), ix.expr(offset))
+            count.set(count.get() + 1)
+        return offsets, e.let(count.get(), "rows")
+
+    def _fill_line(self, plane: Dim, row: list[Dim]) -> None:
+        e, x, lanes = self.e, self.kernel.call.args[0], self.plan.lanes
+        reach, first = self._reach(self.windows), self.left * self.strides[-1] - self.before[-1]
+        start = e.let(ix.min(ix.max(0 - first, 0), reach), "start")
+        count = e.let(ix.max(ix.min(self.lengths[-1] - first, reach) - start, 0), "count")
+        for left, columns in ((0, start), (start + count, reach - start - count)):
+            with e.range(ix.ceil_div(columns * self.depth, lanes), "j") as j:
+                e.put(self.line, ix.lanes_at(left * self.depth + j * lanes, lanes), self.identity)
+        offsets, rows = self._rows_inside(plane, row)
+
+        def combine_rows(column: Dim, at: Coord) -> None:
+            total = e.register(vec.splat(self.identity, ix.lane_count(at)))
+            within = ix.add(at, (first + column) * self.channels + self.channel)
+            with e.range(rows, "row") as n:
+                place = Index(type_shape(x.ty), flat=ix.add(within, e.get(offsets, n)))
+                total.set(self._combine(total.get(), self.kernel.read(x, place)))
+            e.put(self.line, ix.add(at, column * self.depth), total.get())
+
+        if isinstance(self.channels, int) and self.channels == self.depth:
+            return self._cover(count * self.depth, 4 * lanes, partial(combine_rows, start))
+        with e.range(count, "column") as n:
+            self._cover(self.taken, 4 * lanes, partial(combine_rows, start + n))
+
+    def _cover(self, count: Dim, widest: int, body: Callable[[Coord], None]) -> None:
+        """Runs `body` on `count` elements. Where a tail would be scalar, vectors overlap."""
+        e = self.e
+        if isinstance(count := e.let(count, "count"), int):
+            return e.for_lanes(count, widest, body)
+        with ExitStack() as branches:
+            for width in dict.fromkeys((widest, self.plan.lanes)):
+                with e.when(count >= width), e.range(ix.ceil_div(count, width), "j") as j:
+                    body(ix.lanes_at(e.let(ix.min(j * width, count - width), "first"), width))
+                branches.enter_context(e.otherwise())
+            with e.range(count, "j") as j:
+                body(j)
 
     def _slide(self, plane: Dim, row: list[Dim]) -> None:
         e, kernel = self.e, self.kernel
@@ -122,7 +164,7 @@ class _Emitter:
 
             total = e.register(tap(0))
             with e.range(self.size[-1] - 1, "tap") as number:
-                total.set(self.combine(tap(number + 1), total.get()))
+                total.set(self._combine(total.get(), tap(number + 1)))
             value = total.get()
             if not self.is_max:
                 value = value / e.register(vec.like(numel(self.size), value)).get()
@@ -131,9 +173,9 @@ class _Emitter:
 
         lanes = self.plan.lanes * (2 if self.size[-1] > 4 else 1)  # to hide the taps' latency
         if is_one(self.channels):
-            return e.for_lanes(self.windows, lanes, lambda window: store(window, 0))
+            return self._cover(self.windows, lanes, lambda window: store(window, 0))
         with e.range(self.windows, "window") as window:
-            e.for_lanes(self.taken, lanes, lambda channel: store(window, channel))
+            self._cover(self.taken, lanes, lambda channel: store(window, channel))
 
 
 POOL = Family(
