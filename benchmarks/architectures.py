@@ -106,7 +106,7 @@ ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "sam2": _model("Sam2VisionModel", _image(512)),
     "sam3": _model(
         "Sam3VisionModel", _image(336),
-        backbone_config=_SAM_VISION | {"image_size": 336}),
+        backbone_config=_SAM_VISION | {"model_type": "sam3_vit_model", "image_size": 336}),
     "lstm": networks.lstm,
     "gru": networks.gru,
     "unet": networks.unet,

@@ -59,6 +59,7 @@ def profile(name: str, symbolic: bool, channels_last: bool, threads: int) -> Run
 
 
 def of_roofline(row: Row) -> float:
+    """Returns the share of its roofline that a kernel reaches, or 0 if its costs depend on data."""
     return max(row.arithmetic_seconds or 0, row.memory_seconds or 0) / row.seconds
 
 
