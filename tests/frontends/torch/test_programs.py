@@ -133,6 +133,13 @@ def test_complex_tensors_go_in_and_come_out():
     torch.testing.assert_close(tessera.compile(spectra, given)(*given), spectra(*given))
 
 
+def test_a_complex32_result_is_widened_only_for_numpy():
+    x = torch.randn(3, 4)
+    model = tessera.compile(lambda x: x.chalf(), (x,))
+    torch.testing.assert_close(torch.view_as_real(model(x)), torch.view_as_real(x.chalf()))
+    torch.testing.assert_close(torch.from_numpy(model(x.numpy())), x.half().cfloat())
+
+
 def test_a_saved_program_keeps_the_conditions_that_tracing_relied_on(tmp_path):
     class Branch(nn.Module):
         def forward(self, x):
