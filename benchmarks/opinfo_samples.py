@@ -90,7 +90,7 @@ def _layers() -> dict[str, Callable[[], tuple[Any, ...]]]:
     return layers
 
 
-_LAYERS = _layers()
+_LAYERS = {f"nn.functional.{name}": make for name, make in _layers().items()}
 
 
 def operators() -> dict[str, OpInfo]:
@@ -190,7 +190,7 @@ def _small_samples(info: OpInfo) -> list[Sample]:
 def everyday_sample(info: OpInfo) -> Sample | None:
     """Returns a large call of an operator, or None if none of its samples can grow."""
     torch.manual_seed(0)
-    if layer := _LAYERS.get(info.full_name.removeprefix("nn.functional.")):
+    if layer := _LAYERS.get(info.full_name):
         return Sample(info.op, layer(), {})
     is_algebra = any(word in info.name for word in ("linalg", "cholesky", "solve", "det", "lu_"))
     larger = (_enlarged(sample, is_algebra) for sample in _small_samples(info)[:4])
