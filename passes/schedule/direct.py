@@ -65,9 +65,8 @@ def best_method(geometry: Geometry, kind: str, target: CpuTarget) -> Method | No
     """Returns the kernel that fills its vectors best, among those that fit the stack."""
     lanes, outputs = target.lanes(kind), geometry.outputs
     filled = {_DENSE: outputs / (lanes * math.ceil(outputs / lanes))}
-    if outputs <= planar.MAX_OUTPUTS and all(axis.stride == 1 for axis in geometry.axes):
-        row = geometry.typical_positions[-1]
-        filled[_PLANAR] = 0.8 * row / max(geometry.axes[-1].reach(row), lanes / 2)
+    if share := planar.efficiency(geometry, lanes):
+        filled[_PLANAR] = share
     if geometry.groups > 1 and outputs < lanes:
         groups = depthwise.groups_in_vector(geometry, lanes)
         if groups * geometry.inputs <= 4 * lanes:  # else picking the inputs outweighs the products

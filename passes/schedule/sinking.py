@@ -15,10 +15,12 @@ from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS
 from tessera_tvm.passes.rewrite import rewriter
 from tessera_tvm.schedules.families.direct import operators as direct
+from tessera_tvm.schedules.families.winograd import operators as winograd
 
 Order = tuple[int, ...]
 
 _SINKING = "sinking"
+_DIRECT = (*direct.NAMES, winograd.FUSED.name)  # transposed convolutions have become these
 # No transpose sinks through these, so what follows them has no say in the layout before them.
 _BARRIERS = ("matmul", "tessera.int4_matmul", "tessera.attention", "call_tir")
 
@@ -46,12 +48,12 @@ def _leads_to(*names: str) -> bool:
 
 def feeds_convolution() -> bool:
     """Tells whether the call that is being rewritten leads to a convolution."""
-    return _leads_to(*CONVOLUTIONS, *direct.NAMES)
+    return _leads_to(*CONVOLUTIONS, *_DIRECT)
 
 
 def may_cancel() -> bool:
     """Tells whether a transpose after the call that is being rewritten may meet its inverse."""
-    return _leads_to(*CONVOLUTIONS, *direct.NAMES, *POOLS, "permute_dims")
+    return _leads_to(*CONVOLUTIONS, *_DIRECT, *POOLS, "permute_dims")
 
 
 def stored_order(value: Value) -> Order | None:
@@ -63,7 +65,7 @@ def stored_order(value: Value) -> Order | None:
     if call is None or _SINKING in notes:
         return None
     order = _inverse(permutation(call))
-    ours = call.args[0] in notes or producer(call.args[0], *direct.NAMES) is not None
+    ours = call.args[0] in notes or producer(call.args[0], *_DIRECT) is not None
     sinks = ours or (order == channels_last_order(len(order)) and may_cancel())
     return order if sinks else None
 

@@ -11,7 +11,8 @@ from tessera_tvm.ir.types import Shape, Value
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
 from tessera_tvm.passes.schedule.direct import best_method, convolve, direct_target
-from tessera_tvm.schedules.families.direct.geometry import Geometry
+from tessera_tvm.passes.schedule.winograd import in_one_kernel
+from tessera_tvm.schedules.families.direct.geometry import Axis, Geometry
 from tessera_tvm.schedules.families.transposed import CONV_TRANSPOSE, steps_of
 
 
@@ -25,6 +26,47 @@ def _transposed_steps(call: ir.Call) -> list[Shape] | None:
     return [window, (1,) * len(axes), dilation, before, strides]
 
 
+def _by_phase(filters: Value, geometry: Geometry) -> Value:
+    """Lays (taps, input, output) filters out as (phase, *window, input, output).
+
+    All the phases get the same window, in which each has zeros for the inputs that it skips.
+    """
+    axes, places = geometry.axes[1:], []
+    spans = [axis.span for axis in axes]
+    for phase in itertools.product(*(range(axis.phases) for axis in axes)):
+        place = np.full(spans, geometry.taps)
+        taps = np.ix_(*map(Axis.transposed_taps, axes, phase))
+        starts = [axis.window(n)[0] - axis.bounds[0] for axis, n in zip(axes, phase, strict=True)]
+        own = np.ravel_multi_index(taps, [axis.taps for axis in axes])
+        place[tuple(map(slice, starts, np.add(starts, own.shape)))] = own
+        places.append(place)
+    with_zeros = R.nn.pad(filters, [0, 1, 0, 0, 0, 0])
+    return emit(R.take(with_zeros, constant(np.array(places, np.int64)), 0, mode="clip"))
+
+
+def _sorted_by_phase(filters: Value, geometry: Geometry) -> Value:
+    axes = geometry.axes[1:]
+    by_axis = [[axis.transposed_taps(n) for n in range(axis.phases)] for axis in axes]
+    taps = [tap for phase in itertools.product(*by_axis) for tap in itertools.product(*phase)]
+    order = np.ravel_multi_index(tuple(np.transpose(taps)), [axis.taps for axis in axes])
+    return R.take(filters, constant(order.astype(np.int64)), 0, mode="clip")
+
+
+def _may_use_winograd(geometry: Geometry) -> bool:
+    """Tells whether the phases together have a window of 3, as a kernel of twice the stride has."""
+    last = geometry.axes[-1]
+    dense = all(axis.taps >= axis.phases for axis in geometry.axes)
+    return (
+        geometry.groups == 1 and last.span == 3 and dense and "winograd" not in context().disabled
+    )
+
+
+def _suits_subpixel_gemm(geometry: Geometry, lanes: int) -> bool:
+    """Tells whether only the phases, as channels of the reference's GEMM, would fill vectors."""
+    whole = all(axis.taps % axis.phases == 0 and axis.dilation == 1 for axis in geometry.axes)
+    return whole and geometry.groups == 1 and geometry.outputs < lanes <= geometry.phases // 4
+
+
 @rule(CONV_TRANSPOSE.name)
 def direct_transposed_convolution(call: ir.Call) -> Value | None:
     """Multiplies each phase of the result by its own taps, so that no zeros are inserted."""
@@ -35,12 +77,13 @@ def direct_transposed_convolution(call: ir.Call) -> Value | None:
     image = emit(R.permute_dims(call.args[0], (0, *spatial, 1)))
     result = tuple(shape(call)[axis] for axis in (0, *spatial, 1))
     geometry = Geometry(shape(image), result, steps, groups)
-    if (method := best_method(geometry, dtype(call), target)) is None:
+    method = best_method(geometry, dtype(call), target)
+    if method is None or _suits_subpixel_gemm(geometry, target.lanes(dtype(call))):
         return None
-    by_axis = [[x.transposed_taps(n) for n in range(x.phases)] for x in geometry.axes[1:]]
-    taps = [tap for phase in itertools.product(*by_axis) for tap in itertools.product(*phase)]
-    order = constant(np.ravel_multi_index(np.transpose(taps), steps[0]).astype(np.int64))
     filters = R.permute_dims(call.args[1], (*spatial, 1, 0))
-    filters = R.reshape(filters, (geometry.taps, geometry.inputs, result[-1]))
-    y = convolve(method, image, R.take(filters, order, 0, mode="clip"), result, steps, groups)
+    filters, y = emit(R.reshape(filters, (geometry.taps, geometry.inputs, result[-1]))), None
+    if _may_use_winograd(geometry):
+        y = in_one_kernel(image, _by_phase(filters, geometry), result, steps, geometry.taps)
+    if y is None:
+        y = convolve(method, image, _sorted_by_phase(filters, geometry), result, steps, groups)
     return R.permute_dims(y, (0, rank(call) - 1, *range(1, rank(call) - 1)))

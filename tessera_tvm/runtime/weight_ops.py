@@ -37,14 +37,6 @@ def pack(width: int, matrix: np.ndarray) -> np.ndarray:
     return panels
 
 
-def transform_filters(matrix: np.ndarray, taps: int, filters: np.ndarray) -> np.ndarray:
-    """Multiplies each run of taps of HWIO filters by Winograd's `matrix`, giving (position, K, O).
-
-    Zeros pad the width to a multiple of `taps`. The arithmetic is in float64, to round only once.
-    """
-    *window, inputs, outputs = filters.shape
-    widths = [(0, 0)] * filters.ndim
-    widths[-3] = (0, -window[-1] % taps)
-    runs = np.pad(filters.astype(np.float64), widths).reshape(-1, matrix.shape[1], inputs * outputs)
-    result = (matrix @ runs).astype(filters.dtype)
-    return result.swapaxes(0, 1).reshape(len(matrix), -1, outputs)
+def wide_matmul(matrix: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Computes `matrix @ weights` in float64, so that the result is rounded only once."""
+    return (matrix @ weights.astype(np.float64)).astype(weights.dtype)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import tessera_tvm as tessera
 from tessera_tvm.base.target import resolve
-from tessera_tvm.passes.schedule import direct
+from tessera_tvm.passes.schedule import direct, winograd
 from tests.family_kit import assert_plans_match_reference
 
 
@@ -52,6 +52,7 @@ def families(compiled):
 @pytest.fixture(autouse=True)
 def _direct_at_any_size(monkeypatch):
     monkeypatch.setattr(direct, "_beats_packed_gemm", lambda *_: True)
+    monkeypatch.setattr(winograd, "_MIN_CHANNELS", 1 << 20)
 
 
 def cramped(target):
@@ -72,6 +73,7 @@ CASES = {
     ],
     "planar": [
         (nn.Conv2d(19, 3, 3, padding=(2, 1), dilation=(2, 1)), 2, 11, 37),
+        (nn.Conv2d(4, 2, 4, (3, 2), 1), 1, 11, 45),
         (nn.ConvTranspose1d(5, 1, 9, 4, 2), 3, 70),
     ],
 }

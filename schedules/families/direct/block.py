@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from tessera_tvm.ir.types import Dim, numel
-from tessera_tvm.schedules.common import Coord, Emitter, Index, Vector, ix
+from tessera_tvm.schedules.common import Coord, Emitter, Index, Vector, elementwise, ix
 from tessera_tvm.schedules.cpu.emitter import CpuEmitter, CpuKernel
 from tessera_tvm.schedules.families.direct.geometry import Geometry
 from tessera_tvm.schedules.families.direct.plan import BlockPlan
@@ -111,6 +111,11 @@ class Block:
     def tap_offset(self, tap: Sequence[Dim]) -> list[Dim]:
         """Returns the coordinates of a tap within a window."""
         return [ix.mul(at, axis.dilation) for axis, at in zip(self.axes, tap, strict=True)]
+
+    def for_channels(self, count: Dim, lanes: int, body: Callable[[Coord], None]) -> None:
+        """Runs an epilogue over a pixel's channels, with several vectors at once if it is long."""
+        together = elementwise.interleaving(self.kernel.graph) if isinstance(count, int) else 1
+        self.e.for_lanes(count, lanes * together, body)
 
     def write(self, phase: Phase, position: Sequence[Coord], channel: Coord, value: Vector) -> None:
         parts = zip(self.axes, position, phase.origin, strict=True)

@@ -139,7 +139,7 @@ class _Task:
                 at = [*position[:-1], ix.add(position[-1], pixel)]
                 self.block.write(phase, at, ix.add(channel, start), total)
 
-            e.for_lanes(count, self.plan.lanes, write)
+            self.block.for_channels(count, self.plan.lanes, write)
 
 
 def emit(kernel: CpuKernel, plan: BlockPlan) -> None:

@@ -168,7 +168,7 @@ class _Task:
             self.block.write(phase, [*row, column], ix.add(channel, start), total)
 
         with e.range(phase.counts[-1], "column") as column:
-            e.for_lanes(self.stride - skipped, self.plan.lanes, partial(write, column))
+            self.block.for_channels(self.stride - skipped, self.plan.lanes, partial(write, column))
 
 
 def emit(kernel: CpuKernel, plan: BlockPlan) -> None:

@@ -62,6 +62,11 @@ class Axis:
         first, last = self.bounds
         return ix.add(ix.mul(positions - 1, self.stride), last - first + 1)
 
+    @property
+    def span(self) -> int:
+        """The taps of an ordinary window that would cover every phase's."""
+        return self.taps if self.phases == 1 else self.reach(1)
+
     def transposed_taps(self, phase: int) -> Sequence[int]:
         """Returns the taps of a transposed filter that a phase uses, in the order of its inputs."""
         return range((phase + self.before) % self.phases, self.taps, self.phases)[::-1]

@@ -18,7 +18,7 @@ from tessera_tvm.schedules.families.direct.block import Block, loop_nest
 from tessera_tvm.schedules.families.direct.geometry import Geometry
 
 _NARROWEST_SQUARE = 4  # fewer channels are gathered, rather than transposed
-_ROW_CYCLES = 40  # to find a row's bounds, and to start its stream from memory
+_ROW_CYCLES = 150  # to find a row's bounds, and to start its stream from memory
 
 _Read = Callable[[Coord, Coord], Vector]  # reads a row of the image at a column and a channel
 

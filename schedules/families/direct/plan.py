@@ -80,8 +80,10 @@ def _side_names(geometry: Geometry) -> list[str]:
 class _Blocking:
     """The cost model of the blocks for one choice of `Work`."""
 
-    def __init__(self, geometry: Geometry, work: Work, cores: int) -> None:
+    def __init__(self, geometry: Geometry, work: Work, cores: int, least_bytes: int) -> None:
         self.work, self.cores = work, cores
+        # If the smallest block nearly fills its cache, a large window is better off in the next.
+        self.budget = min(max(work.budget, 3 * least_bytes), work.limit)
         self.whole = list(map(ix.ceil_div, geometry.typical_positions, work.units))
         self.repeats = work.slices * math.prod(axis.residues for axis in geometry.axes)
 
@@ -118,7 +120,7 @@ class _Blocking:
 
     def rank(self, sides: Sequence[int]) -> tuple[int, int, float]:
         """Orders blocks by whether they fit, then by the threads left idle, then by time."""
-        excess = max(self.nbytes(sides) - min(self.work.budget, self.work.limit), 0)
+        excess = max(self.nbytes(sides) - self.budget, 0)
         return excess, max(self.cores - self.tasks(sides), 0), self.cycles(sides)
 
 
@@ -130,7 +132,8 @@ def with_block_plan(
     def models(call: ir.Call, target: CpuTarget) -> dict[int, _Blocking]:
         geometry = Geometry.of(call)
         choices = fitting(options(geometry, str(call.ty.dtype), target))
-        return {work.channels: _Blocking(geometry, work, target.cores) for work in choices}
+        least = min(work.nbytes(work.units) for work in choices)
+        return {work.channels: _Blocking(geometry, work, target.cores, least) for work in choices}
 
     def choose(call: ir.Call, target: CpuTarget) -> BlockPlan:
         blocks = ((x, sides) for x in models(call, target).values() for sides in x.candidates())

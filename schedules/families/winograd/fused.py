@@ -39,7 +39,8 @@ class _Task:
     def __init__(self, block: Block, plan: BlockPlan, tiling: Tiling, stack: ExitStack) -> None:
         self.block, self.plan, self.tiling = block, plan, tiling
         self.kernel, self.e, self.inputs = block.kernel, block.e, tiling.geometry.inputs
-        _, self.panels, _, self.width = type_shape(self.kernel.call.args[1].ty)
+        _, phases, self.panels, _, self.width = type_shape(self.kernel.call.args[1].ty)
+        self.all_panels = phases * self.panels  # of one position
         self.band = tiling.band_width(self.width)
 
         def allocate(name: str, dtype: str, size: int) -> tirx.Buffer:
@@ -55,21 +56,22 @@ class _Task:
         self.products = allocate("products", "float32", tiling.positions * self.products_stride)
         self.grid = [self.e.let(count, "tiles") for count in tiling.input_grid(block.counts)]
         tiles = ix.ceil_div(tiling.gemm_rows(block.sizes), plan.tile)
-        self.prefetcher = Prefetcher(block, plan.prefetch * tiling.positions * self.panels * tiles)
+        self.prefetcher = Prefetcher(
+            block, plan.prefetch * tiling.positions * self.all_panels * tiles
+        )
 
     def emit(self, first_band: Dim) -> None:
         e, tiling = self.e, self.tiling
         self.patch.fill(0)
         with loop_nest(e, self.grid, "tile") as tile:
             e.for_lanes(self.inputs, self.plan.lanes, partial(self._transform_input, tile))
-        with e.range(ix.min(tiling.bands - first_band, self.plan.channels), "band") as band:
+        bands = ix.min(tiling.bands - first_band, self.plan.channels)
+        with e.range(bands, "band") as band, self.block.phases() as phase:
             first, count = e.share(self.panels, ix.add(first_band, band), tiling.bands)
             count = count if self.panels % tiling.bands else self.panels // tiling.bands
-            self._multiply(first, count)
-            with self.block.phases() as phase:
-                grid = tiling.result_grid(phase.counts)
-                with loop_nest(e, grid, "tile") as tile:
-                    _ResultTile(self, phase, tile, first, count).emit()
+            self._multiply(ix.add(ix.mul(phase.number, self.panels), first), count)
+            with loop_nest(e, tiling.result_grid(phase.counts), "tile") as tile:
+                _ResultTile(self, phase, tile, first, count).emit()
 
     def pixel(self, y: Dim, x: Dim) -> list[Dim]:
         """Returns the position of a tile's pixel, relative to its corner."""
@@ -96,10 +98,10 @@ class _Task:
         rows = RowTiles(e.let(tiling.gemm_rows(self.block.counts), "rows"), self.plan.tile)
         panel_size = tiling.steps * self.width
         with loop_nest(e, (tiling.positions, count), "gemm") as (position, panel):
-            number = ix.add(ix.mul(position, self.panels), ix.add(first, panel))
+            number = ix.add(ix.mul(position, self.all_panels), ix.add(first, panel))
             right = e.let(ix.mul(number, panel_size), "right")
             following = vec.select(
-                ix.expr(panel) + 1 < count, ix.expr(1), ix.expr(self.panels - panel)
+                ix.expr(panel) + 1 < count, ix.expr(1), ix.expr(self.all_panels - panel)
             )
             ahead = e.let(following * panel_size, "ahead")
             with e.range(rows.count, "tile") as tile:
@@ -174,7 +176,7 @@ class _ResultTile:
         with e.when(is_bad.get() > 0):
             e.for_lanes(self.channels, self.lanes, self._convolve)
         with e.range(self.rows, "y") as y, e.range(self.columns, "x") as x:
-            e.for_lanes(self.channels, self.lanes, partial(self._write, y, x))
+            self.task.block.for_channels(self.channels, self.lanes, partial(self._write, y, x))
 
     def _slot(self, y: Dim, x: Dim, channels: Coord) -> Coord:
         return ix.add(channels, ix.mul(ix.add(ix.mul(y, TILE), x), self.task.band))
@@ -201,18 +203,22 @@ class _ResultTile:
         return self.task.patch.get(self.task.patch.offset(place, channels))
 
     def _has_outlier(self) -> Vector:
-        *outer, down, across = (axis.taps for axis in self.task.block.axes)
+        *outer, down, across = (axis.span for axis in self.task.block.axes)
         pixels = [*outer, down + self.tiling.height - 1, across + TILE - 1]
         return guard.has_outlier(self.e, pixels, self.task.inputs, self.lanes, self._input)
 
     def _convolve(self, channels: Coord) -> None:
         """Computes the tile again, as a direct convolution."""
         e, kernel, lanes = self.e, self.task.kernel, ix.lane_count(channels)
-        *window, inputs, _ = type_shape((filters := kernel.call.args[3]).ty)
+        _, *window, inputs, _ = type_shape((filters := kernel.call.args[3]).ty)
+        # The zeros that pad the filters are left out, since an input may be infinite.
+        extents = [*map(ix.min, window, self.phase.taps[1:]), rolled(e, inputs)]
         with e.range(self.rows, "y") as y:
             totals = [e.register(vec.splat(vec.number(0, "float32"), lanes)) for _ in range(TILE)]
-            with loop_nest(e, [*window, rolled(e, inputs)], "tap") as (*tap, k):
-                weights = kernel.read(filters, (*tap, k, ix.add(channels, self.first)))
+            with loop_nest(e, extents, "tap") as (*steps, k):
+                tap = list(map(ix.add, steps, self.phase.corner[1:]))
+                at = self.phase.number, *tap, k, ix.add(channels, self.first)
+                weights = kernel.read(filters, at)
                 *outer, down, across = 0, *tap
                 for x, total in enumerate(totals):
                     value = self._input([*outer, ix.add(down, y), ix.add(across, x)], k)

@@ -1,12 +1,15 @@
 """The matrices of Winograd's transforms, and the Schedule IR operators that apply them."""
 
-import math
 from functools import cache, partial, reduce
 
 import numpy as np
 from tvm import ir, relax
+from tvm.relax import op as R
 
+from tessera_tvm.ir import evaluate
+from tessera_tvm.ir.builder import constant, current, emit, shape
 from tessera_tvm.ir.ops import Operator
+from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.runtime import weight_ops
 
@@ -46,18 +49,26 @@ INPUT = Operator("winograd_input", _result_type)
 # Transforms the GEMMs' results back. Its operands are those, the result's shape, the image and the
 # HWIO filters. The last two are read only for a tile that must be convolved directly.
 OUTPUT = Operator("winograd_output", _result_type)
-# The whole convolution in one kernel. It is called like a direct one, with a `PACK` of transformed
-# filters. The HWIO filters follow the result's shape, for tiles that must be convolved directly.
+# The whole convolution in one kernel. It is called like a direct one, with transformed filters: a
+# `PACK` of (position, phase, K, output channel). The plain filters, (phase, *window, input channel,
+# output channel), follow the result's shape, for tiles that must be convolved directly.
 FUSED = Operator("winograd_conv", lambda call: relax.TensorType(call.args[2], "float32"))
 
 
-def transformed(filters: Weight, tile: int, axes: int = 2, taps: int = 3) -> Weight:
+def transformed(filters: Value, tile: int, axes: int = 2, taps: int = 3) -> Value:
     """Transforms HWIO filters along their last spatial `axes`, to (position, K, output channel).
 
     A last axis of more than `taps` is cut into pieces. K has the other axes, those, and the inputs.
     """
     matrix = reduce(np.kron, [matrices(tile, taps)[1]] * axes)
-    *window, inputs, outputs = filters.shape
-    pieces = math.prod(window[:-axes]) * math.ceil(window[-1] / taps)
-    transform = partial(weight_ops.transform_filters, matrix, taps)
-    return Weight.derived((len(matrix), pieces * inputs, outputs), "float32", transform, filters)
+    *window, inputs, outputs = shape(filters)
+    widths = [*[0, 0] * (len(window) - 1), 0, -window[-1] % taps, 0, 0, 0, 0]
+    padded = emit(R.nn.pad(filters, widths)) if any(widths) else filters
+    runs = emit(R.reshape(padded, (-1, matrix.shape[1], inputs * outputs)))
+    if known := evaluate.weight(runs):
+        sizes = known.shape[0], len(matrix), inputs * outputs
+        product = Weight.derived(sizes, "float32", partial(weight_ops.wide_matmul, matrix), known)
+        result = current().weight(product, filters.name)
+    else:
+        result = R.matmul(constant(matrix.astype(np.float32)), runs)
+    return emit(R.reshape(emit(R.permute_dims(result, (1, 0, 2))), (len(matrix), -1, outputs)))

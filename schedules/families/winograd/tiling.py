@@ -1,7 +1,8 @@
 """How the fused Winograd kernel cuts a convolution into tiles, and what that costs.
 
 A 3x3 window is transformed along both axes, and any other along the last. The taps of the other
-axes join the GEMM's K. So do the pieces of a long window, which lie one tile apart.
+axes join the GEMM's K. So do the pieces of a long window, which lie one tile apart. The
+phases of a transposed convolution share their transformed inputs.
 """
 
 import math
@@ -38,14 +39,14 @@ class Tiling:
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry
         *outer, last = geometry.axes
-        self.axes = 2 if outer[-1].taps == last.taps == 3 else 1
-        self.piece = last.taps if last.taps <= _LONGEST_PIECE else TILE
+        self.axes = 2 if outer[-1].span == last.span == 3 else 1
+        self.piece = last.span if last.span <= _LONGEST_PIECE else TILE
         self.side = TILE + self.piece - 1  # of a tile of inputs
         self.positions = self.side**self.axes
         self.height, self.dilation = TILE ** (self.axes - 1), last.dilation
         self.units = [*[1] * (len(outer) - 1), self.height, TILE * self.dilation]
         # The tiles of inputs that one tile of results sums over, on each axis of the grid.
-        self.taps = [*(axis.taps for axis in outer), last.taps // self.piece, 1]
+        self.taps = [*(axis.span for axis in outer), last.span // self.piece, 1]
         self.taps[-3] = 1 if self.axes == 2 else self.taps[-3]
         self.steps = math.prod(self.taps) * geometry.inputs
         self.bands = max(geometry.outputs // _BAND_CHANNELS, 1)
@@ -79,7 +80,7 @@ class Tiling:
 
     @property
     def filter_bytes(self) -> int:
-        return 4 * self.positions * self.steps * self.geometry.outputs
+        return 4 * self.positions * self.steps * self.geometry.outputs * self.geometry.phases
 
 
 def options(geometry: Geometry, dtype: str, target: CpuTarget) -> list[Work]:
@@ -93,7 +94,7 @@ def options(geometry: Geometry, dtype: str, target: CpuTarget) -> list[Work]:
 
     def work(count: int) -> Work:
         slices = ix.ceil_div(tiling.bands, count)
-        columns = ix.ceil_div(geometry.outputs, width) * width / slices
+        columns = ix.ceil_div(geometry.outputs, width) * width * geometry.phases / slices
 
         def cycles(positions: Sequence[int]) -> float:
             rows = tiling.gemm_rows(positions)
@@ -101,7 +102,7 @@ def options(geometry: Geometry, dtype: str, target: CpuTarget) -> list[Work]:
             gemms = tiling.positions * rows * (tiling.steps + 4) * columns / (2 * lanes)
             filters = streamed * tiling.filter_bytes / slices / _BYTES_PER_CYCLE
             before = numel(tiling.input_grid(positions)) * vectors * transform
-            after = transform * columns / lanes + _CHECK_CYCLES * count
+            after = transform * columns / lanes + _CHECK_CYCLES * count * geometry.phases
             after *= numel(tiling.result_grid(positions))
             return copy_cycles(geometry, positions, 2 * vectors) + before + gemms + filters + after
 
