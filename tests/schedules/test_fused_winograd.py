@@ -33,8 +33,8 @@ def prepared(layer, shape):
     torch.manual_seed(0)
     layer = copy.deepcopy(layer).eval().requires_grad_(False)
     layer.bias = None
-    layer.weight.normal_().transpose(0, int(layer.transposed))[::3, ..., 1] = 0
-    layer.weight /= 8
+    layer.weight.normal_(std=1 / 8)
+    (layer.weight[:, ::3, ..., 0] if layer.transposed else layer.weight[::3, ..., 1]).zero_()
     return layer, torch.randn(shape)
 
 
