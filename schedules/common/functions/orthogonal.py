@@ -1,12 +1,13 @@
 """Orthogonal polynomials, by their three-term recurrences. Each lane has its own degree."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tessera_tvm.schedules.common.functions.real import Real, Running, where
 
 
-class Recurrence(NamedTuple):
+@dataclass(frozen=True)
+class Recurrence:
     """A family of polynomials whose member of degree 0 is 1."""
 
     first: Callable[[Real], Real]  # the member of degree 1

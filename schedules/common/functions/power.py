@@ -73,7 +73,8 @@ def _with_special_cases(magnitude: Real, x: Real, y: Real) -> Real:
 
 
 def power(x: Real, y: Real) -> Real:
-    magnitude = (_single_power if x.dtype == "float32" else _double_power)(*split(abs(x)), y)
+    k, f = split(abs(x))
+    magnitude = _single_power(k, f, y) if x.dtype == "float32" else _double_power(k, f, y)
     is_usual = vec.both(vec.both(x > 0, x < math.inf), abs(y) < math.inf)
     return patch(tirx.Not(is_usual), magnitude, lambda: _with_special_cases(magnitude, x, y))
 
