@@ -1,5 +1,6 @@
 """Holds each math function to its bound in the manual, and to C's special values."""
 
+import dataclasses
 import re
 
 import mpmath as mp
@@ -12,7 +13,7 @@ from tvm.relax import op as R
 import tessera_tvm as tessera
 from tessera_tvm import numerics
 from tessera_tvm.ir.ops import libm
-from tests.relax_kit import module_of, run
+from tests.relax_kit import module_of, noise, run
 from tests.schedules.math_references import BINARY, ELEMENTARY, SPECIAL, documented_bounds
 from tests.schedules.qemu_kit import run_on_arm
 from tests.system_tools import require
@@ -187,3 +188,15 @@ def test_constant_powers():
     results = run(lambda x: tuple(R.power(x, const(n, "float32")) for n in exponents), x)
     for n, found in zip(exponents, results, strict=True):
         assert_accurate("pow", found, (x, np.full_like(x, n)), 0)
+
+
+def test_interleaved_vectors_cover_rows_of_any_length(target, monkeypatch):
+    monkeypatch.setenv("TESSERA_KERNEL_ASSERT", "1")
+    module = module_of(lambda x, y: R.sin(x) + y, ((3, "n"), "float32"), ((3, 1), "float32"))
+    one, several = (
+        tessera.compile(module, target=dataclasses.replace(target, cores=n)) for n in (1, 3)
+    )
+    for n in (0, 1, 15, 64, 95, 8192 + 77):
+        x, y = noise(3, n), noise(3, 1)
+        np.testing.assert_allclose(one(x, y), np.sin(x) + y, atol=5e-7)
+        np.testing.assert_array_equal(one(x, y), several(x, y))

@@ -37,7 +37,7 @@ def zeta(s: Real, q: Real) -> Real:
         """The terms with a negative base are the difference of two more such sums."""
         behind, half = _hurwitz(s, 1 - part) - _hurwitz(s, 1 - q), s * 0.5
         total = ahead + where(half.trunc().equals(half), behind, -behind)
-        return where(part.equals(0), math.inf, where(s.trunc().equals(s), total, math.nan))
+        return where(q.trunc().equals(q), math.inf, where(s.trunc().equals(s), total, math.nan))
 
     value = patch(vec.either(q < 0, q.equals(0)), ahead, with_negative_terms)
     return where(s.equals(1), math.inf, where(s < 1, math.nan, value))
