@@ -106,9 +106,11 @@ def rows_before_transpose(call: ir.Call) -> Value | None:
         return None
     if axes[0] == last and not isinstance(context().target, CpuTarget):
         return None  # only a CPU has a kernel for strided rows
-    make, axis = getattr(R.nn, name.removeprefix("nn.")), order.index(axes[0])
+    (stored,), axis = moved.args, order.index(axes[0])
+    if name == row.PRECISE_LOG_SOFTMAX.name:
+        return restored(row.PRECISE_LOG_SOFTMAX(stored, axis=axis), order)
     how = (axis,) if name in row.SOFTMAXES else (*affine, [axis], call.attrs.epsilon)
-    return restored(make(moved.args[0], *how), order)
+    return restored(getattr(R.nn, name.removeprefix("nn."))(stored, *how), order)
 
 
 @rule(*row.SOFTMAXES, *row.NORMS)

@@ -145,6 +145,22 @@ def test_the_group_norm_of_onnx_exporters_is_recognized():
     onnx_kit.compare(model, *feeds)
 
 
+@pytest.mark.parametrize(
+    "way", with_slow(["kernel", "reference", "gpu"], extended=["reference", "gpu"])
+)
+def test_the_log_softmax_of_onnx_is_precise_near_zero(way):
+    x = noise(6, 19)
+    x[0, 18], x[1, 2:4], x[2, 0], x[3, 5] = 40, 30, -np.inf, np.nan
+    nodes = "y = LogSoftmax(x)  t = Transpose(x)  z = LogSoftmax(t)"
+    options = {"reference": {"opt_level": 0}, "gpu": {"target": "cuda", "emulate": True}}
+    y, z = tessera.compile(onnx_kit.model_of(nodes, {"x": x}), **options.get(way, {}))(x)
+    wide = torch.tensor(x).double()
+    exact = wide.log_softmax(1)
+    exact[0, 18] = -(wide[0, :18] - 40).exp().sum()
+    np.testing.assert_allclose(y, exact, 1e-5)
+    np.testing.assert_allclose(z, wide.T.log_softmax(1), 1e-5, 1e-15)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(3, 9000, 5), (3, 40, 1), (2, 21, 77)])
 def test_plans_match_the_reference(shape):

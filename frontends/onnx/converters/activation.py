@@ -9,6 +9,7 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import reduction, shapes, special
 from tessera_tvm.ir.builder import dtype, rank, shape
 from tessera_tvm.ir.types import Value, is_empty, numel
+from tessera_tvm.schedules.families.rows.row import PRECISE_LOG_SOFTMAX
 
 converts("Relu")(special.relu)
 converts("Softplus")(special.softplus)
@@ -101,13 +102,8 @@ def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
 
 
 def _log_softmax(x: Value, axis: int) -> Value:
-    """Computes log-softmax with log1p, since ONNX wants results near zero to stay precise."""
-    wide = P.widen(x)
-    shifted = P.sub(wide, reduction.reduce("max", wide, [axis], True))
-    peaks = P.cast(P.eq(shifted, 0), dtype(wide))
-    ties = P.sub(reduction.reduce("sum", peaks, [axis], True), 1)
-    rest = reduction.reduce("sum", P.sub(R.exp(shifted), peaks), [axis], True)
-    return P.cast(P.sub(shifted, special.libm("log1p", P.add(rest, ties))), dtype(x))
+    """ONNX wants results near zero to stay precise, which PyTorch's formula does not give."""
+    return PRECISE_LOG_SOFTMAX(x, axis=axis)
 
 
 def _hardmax(x: Value, axis: int) -> Value:

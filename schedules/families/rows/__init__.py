@@ -10,7 +10,7 @@ from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import Value
 from tessera_tvm.schedules.families.reduction.statistics import moments
 from tessera_tvm.schedules.families.rows import cpu, gpu
-from tessera_tvm.schedules.families.rows.row import NORMS, SOFTMAXES, axes_of
+from tessera_tvm.schedules.families.rows.row import NORMS, PRECISE_LOG_SOFTMAX, SOFTMAXES, axes_of
 from tessera_tvm.schedules.family import Family
 
 
@@ -28,6 +28,11 @@ def _reference(call: ir.Call) -> Value:
     def softmax(x: Value) -> Value:
         shifted = emit(R.subtract(x, R.max(x, axes, keepdims=True)))
         weights = emit(R.exp(shifted))
+        if op_name(call) == PRECISE_LOG_SOFTMAX.name:
+            peaks = emit(R.astype(R.equal(shifted, scalar(0, dtype(x))), dtype(x)))
+            ties = R.subtract(R.sum(peaks, axes, keepdims=True), scalar(1, dtype(x)))
+            rest = R.sum(R.subtract(weights, peaks), axes, keepdims=True)
+            return R.subtract(shifted, ops.libm("log1p", R.add(rest, ties)))
         total = R.sum(weights, axes, keepdims=True)
         if op_name(call) == "nn.softmax":
             return R.divide(weights, total)

@@ -9,10 +9,15 @@ from typing import Any
 from tvm import ir, tirx
 
 from tessera_tvm.ir.graph import op_name
+from tessera_tvm.ir.ops import Operator
 from tessera_tvm.ir.types import Dim, as_expr, numel, type_shape
 from tessera_tvm.schedules.common import Combine, Coord, Index, Kernel, Vector, functions, vec
 
-SOFTMAXES, NORMS = ("nn.softmax", "nn.log_softmax"), ("nn.layer_norm", "nn.rms_norm")
+# A log-softmax along `axis` that leaves the largest term out of the sum, and then takes log1p.
+PRECISE_LOG_SOFTMAX = Operator("precise_log_softmax", lambda call: call.args[0].ty)
+
+SOFTMAXES = ("nn.softmax", "nn.log_softmax", PRECISE_LOG_SOFTMAX.name)
+NORMS = ("nn.layer_norm", "nn.rms_norm")
 
 Elements = Callable[[Coord], Vector]  # reads or computes a row's elements at some columns
 
@@ -87,13 +92,21 @@ def _softmax(row: Row) -> None:
     def weight(column: Coord) -> Vector:
         return functions.exp_of_negative(e, e.keep(x(column) - peak))
 
-    if op_name(row.kernel.call) == "nn.log_softmax":
+    def is_peak(column: Coord) -> Vector:
+        return vec.equal(e.keep(x(column) - peak), 0)
+
+    name, one = op_name(row.kernel.call), row.number(1)
+    if name == "nn.softmax":
+        first_weight, weights = row.stage(weight)
+        scale = e.keep(one / row.sum(first_weight))
+        return row.write(lambda column: weights(column) * scale)
+    if name == "nn.log_softmax":
         log_total = e.keep(functions.libm(e, "log", e.keep(row.sum(weight))))
-        row.write(lambda column: e.keep(x(column) - peak) - log_total)
-        return
-    first_weight, weights = row.stage(weight)
-    scale = e.keep(row.number(1) / row.sum(first_weight))
-    row.write(lambda column: weights(column) * scale)
+    else:
+        ties = e.keep(row.sum(lambda column: vec.select(is_peak(column), one, 0)) - one)
+        rest = row.sum(lambda column: vec.select(is_peak(column), 0, e.keep(weight(column))))
+        log_total = e.keep(functions.libm(e, "log1p", e.keep(rest + ties)))
+    row.write(lambda column: e.keep(x(column) - peak) - log_total)
 
 
 def _norm(row: Row) -> None:
