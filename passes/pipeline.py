@@ -38,6 +38,7 @@ from tessera_tvm.passes.sanitize import (
 )
 from tessera_tvm.passes.sanitize.prepare import prepare
 from tessera_tvm.passes.schedule import (
+    channel_scales,
     copies,
     cpu_attention,
     decompose,
@@ -110,7 +111,12 @@ LEVELS: dict[str, tuple[Step, ...]] = {
         Step("channels_last", 2, (*_CLEANUP, *rules_of(layout, norm_layout))),
         Step("index_operators", 2, (*_CLEANUP, *rules_of(indexing)), targets=(CpuTarget,)),
         Step("winograd", 2, (*_CLEANUP, *rules_of(winograd)), targets=(CpuTarget,)),
-        Step("direct_convolutions", 2, (*_CLEANUP, *rules_of(direct)), targets=(CpuTarget,)),
+        Step(
+            "direct_convolutions",
+            2,
+            (*_CLEANUP, *rules_of(channel_scales, direct)),
+            targets=(CpuTarget,),
+        ),
         Step(
             "pack_weights", 2, (*_CLEANUP, *rules_of(strided_matmul, packing)), targets=(CpuTarget,)
         ),

@@ -184,3 +184,19 @@ def test_random_convolutions(target, seed):
     draw = random.Random(f"{seed} {target.vector_bytes}")
     model, inputs = prepared([random_case(draw) for _ in range(16)], channels_last=bool(seed % 2))
     assert_matches(tessera.compile(model, inputs, target=cramped(target)), model, inputs)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("batch", "fired"), [(1, True), (2, False)])
+def test_squeeze_and_excitation_scales_the_next_filters(batch, fired):
+    before, after = torch.randn(12, 3, 1, 1), torch.randn(5, 12, 1, 1) / 4
+
+    def block(x):
+        x = F.conv2d(x, before)
+        return F.conv2d(x * x.mean((2, 3), keepdim=True).sigmoid(), after)
+
+    x = torch.randn(batch, 3, 6, 7)
+    compiled = tessera.compile(block, (x,))
+    scales_image = f"float32[{batch}, 6, 7, 12] = multiply" in compiled.inspect("schedule")
+    assert scales_image != fired
+    torch.testing.assert_close(compiled(x), block(x))
