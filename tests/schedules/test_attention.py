@@ -143,3 +143,12 @@ def test_a_position_bias_is_stored_once():
     schedule = str(model.inspect("schedule"))
     assert "take(" not in schedule and "pack(" not in schedule and schedule.count("# weight") == 1
     torch.testing.assert_close(model(x), layers(x))
+
+
+@pytest.mark.extended
+def test_a_hidden_nan_reaches_the_same_queries_with_any_threads():
+    q, k, v = operands(1, 48, 48)
+    v[0, 29, 0, 0] = np.nan
+    one, many = (run(lambda *x: attend(*x, causal=True), q, k, v, threads=n) for n in (1, 32))
+    np.testing.assert_array_equal(one, many)
+    assert np.isnan(one[0, 29:, 0, 0]).all() and not np.isnan(one[0, 0]).any()

@@ -56,8 +56,11 @@ class FlashAttention(Staging):
         self.finish()
 
     def _visible(self, end: Dim) -> Dim:
-        """Returns how many keys the queries before `end` can see."""
-        return ix.min(self.keys, end) if self.attrs["causal"] else self.keys
+        """Returns how many keys are computed for the queries before `end`."""
+        if not self.attrs["causal"]:
+            return self.keys
+        step = self.plan.causal_step
+        return ix.min(self.keys, ix.mul(ix.ceil_div(end, step), step))
 
     def _score(
         self, panel: Dim, start: Dim, keys: Dim, loaded: Dim, prefetch: Callable[[Dim], None]

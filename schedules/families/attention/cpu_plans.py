@@ -32,6 +32,9 @@ class AttentionPlan(Plan):
     value_rows: int  # the height of the register tile that accumulates the output
     keys: int  # per block
     dot: str = ""  # the name of the micro-kernel
+    # A causal mask skips the same keys for this many queries, however narrow the panels are. A NaN
+    # in a hidden value then reaches the same results with any number of threads.
+    causal_step: int = 1
 
     PLAIN: ClassVar = dict.fromkeys(("panels", "key_rows", "value_rows", "keys"), 1)
 
@@ -74,7 +77,7 @@ def panel_width(call: ir.Call, target: CpuTarget) -> int:
 
     if target.cores == 1 or panels(widest) >= 4 * target.cores:
         return widest
-    widths = range(widest, 0, -lanes)
+    widths = [x for x in range(widest, 0, -lanes) if widest % x == 0]
     enough = [x for x in widths if panels(x) >= target.cores] or [lanes]
     return min(enough, key=lambda x: ix.ceil_div(panels(x), target.cores) * (x + lanes / 2))
 
@@ -117,6 +120,7 @@ def choose(call: ir.Call, target: CpuTarget) -> AttentionPlan:
         tile_rows(target, width // lanes, value_size, micro),
         block,
         micro.name,
+        _fastest_width(call, target) if call.attrs["causal"] else 1,
     )
 
 

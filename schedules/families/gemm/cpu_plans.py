@@ -151,12 +151,13 @@ def _strided_passes(gemm: StridedGemm, cost: _Cost, budget: int, target: CpuTarg
 def _most_tiles(cost: _Cost, result_bytes: int, target: CpuTarget) -> int:
     """Limits a block of rows if the activations are large, as every group of panels rereads it.
 
-    The weights are then read again for each block, which needs more rows if they come from memory.
+    The panels are then read again for each block. That takes more rows to repay if they come from
+    memory, or must be packed again.
     """
     cached = _L3_SHARE * target.l2_bytes
-    if cost.packs or cost.tiles * cost.tile_bytes + result_bytes <= cached:
+    if cost.tiles * cost.tile_bytes + result_bytes <= cached:
         return cost.tiles
-    least = 16 if cost.panels * cost.panel_bytes <= cached else 48
+    least = 16 if cost.panels * cost.panel_bytes <= cached and not cost.packs else 56
     return max(target.l2_bytes // 2 // cost.tile_bytes, least)
 
 
