@@ -19,6 +19,7 @@ def fused_kernels(model):
     return str(model.inspect("schedule")).count("# plan: mlp")
 
 
+@pytest.mark.extended
 def test_fused_layers_keep_their_bits(target):
     layers, x = chain(), torch.randn(3, 151, 13)
     x[0, 0, 0], x[2, 150, 12] = torch.nan, torch.inf
@@ -44,6 +45,6 @@ def test_symbolic_rows_and_a_hidden_layer_that_is_needed_too():
         torch.testing.assert_close(model(part), both(part))
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_other_plans():
     assert_plans_match_reference("mlp", chain(), torch.randn(50001, 13))

@@ -61,6 +61,7 @@ def test_operands_in_any_order(target):
         check(*case)
 
 
+@pytest.mark.extended
 def test_symbolic_sizes():
     shapes = [("k", "m"), ("n", "k"), (2, "k"), ("k", "n"), ("k", 9), ("k", 20), (1, "k"), (3, "k")]
     orders = ["tt", "nn", "tn", "nt"]
@@ -105,7 +106,7 @@ def test_a_deep_k_is_split_whatever_the_threads():
         np.testing.assert_array_equal(one, many)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 @pytest.mark.parametrize(("sizes", "order", "family"), [CASES[1], CASES[3], CASES[4]])
 def test_other_plans(sizes, order, family):
     inputs = operands(sizes, order)

@@ -32,8 +32,12 @@ def _fit_tile(tile: Sequence[int], space: Space[AttentionPlan], call: ir.Call) -
 def _emit(kernel: CpuKernel, plan: AttentionPlan) -> None:
     e, (batch, queries, heads, _) = kernel.e, kernel.shape
     flash = (Bf16FlashAttention if plan.dot else FlashAttention)(kernel, plan)
-    singles, span = e.let(cpu_plans.single_queries(queries), "singles"), plan.panels * flash.width
+    singles, panels = e.let(cpu_plans.single_queries(queries), "singles"), plan.panels
     together = e.let(queries - singles, "together")
+    if plan.tasks:
+        share = ix.div(numel((batch, heads, ix.ceil_div(together, flash.width))), plan.tasks)
+        panels = ix.max(ix.min(share, panels), 1)
+    span = e.let(ix.mul(panels, flash.width), "span")
     blocks = e.let(ix.ceil_div(together, span), "blocks")
     decoder = Decoder(kernel, plan.lanes, together)
     parts = e.let(ix.mul(singles, decoder.splits), "parts")

@@ -59,7 +59,7 @@ class FlashAttention(Staging):
         """Returns how many keys are computed for the queries before `end`."""
         if not self.attrs["causal"]:
             return self.keys
-        step = self.plan.causal_step
+        step = self.plan.horizon
         return ix.min(self.keys, ix.mul(ix.ceil_div(end, step), step))
 
     def _score(

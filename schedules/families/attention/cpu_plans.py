@@ -7,7 +7,7 @@ from typing import ClassVar
 from tvm import ir
 
 from tessera_tvm.base.target import CpuTarget
-from tessera_tvm.ir.types import Dim, type_shape
+from tessera_tvm.ir.types import Dim, is_static, type_shape
 from tessera_tvm.schedules.common import ix, vec
 from tessera_tvm.schedules.cpu import microkernels
 from tessera_tvm.schedules.cpu.microkernels import FMA
@@ -27,14 +27,15 @@ _QUERY_GROUP, _FEW_QUERIES = 16, 3
 class AttentionPlan(Plan):
     lanes: int
     vectors: int  # of queries per panel
-    panels: int  # per task; they share each block of keys and values
+    panels: int  # per task, at most; they share each block of keys and values
     key_rows: int  # the height of the register tile that computes scores
     value_rows: int  # the height of the register tile that accumulates the output
     keys: int  # per block
     dot: str = ""  # the name of the micro-kernel
     # A causal mask skips the same keys for this many queries, however narrow the panels are. A NaN
     # in a hidden value then reaches the same results with any number of threads.
-    causal_step: int = 1
+    horizon: int = 1
+    tasks: int = 0  # with symbolic sizes, the fewest tasks to aim for at run time
 
     PLAIN: ClassVar = dict.fromkeys(("panels", "key_rows", "value_rows", "keys"), 1)
 
@@ -86,10 +87,8 @@ def _block_keys(call: ir.Call, target: CpuTarget) -> int:
     """Returns the keys per block. This orders the sums, so it must not depend on the threads."""
     (_, keys, _, key_size), value_size = type_shape(call.args[1].ty), type_shape(call.ty)[3]
     dtype, width = str(call.ty.dtype), _fastest_width(call, target)
-    itemsize, rows = (
-        target.vector_bytes // target.lanes(dtype),
-        tile_rows(target, width // target.lanes(dtype), keys),
-    )
+    lanes = target.lanes(dtype)
+    itemsize, rows = target.vector_bytes // lanes, tile_rows(target, width // lanes, keys)
     most = min(target.l1_bytes // 4 // width, target.l2_bytes // 4 // (key_size + value_size))
     blocks = ix.ceil_div(typical(keys), max(min(most // itemsize, _MAX_KEYS), 32))
     return ix.ceil_div(typical(keys), blocks * rows) * rows
@@ -111,16 +110,19 @@ def choose(call: ir.Call, target: CpuTarget) -> AttentionPlan:
         idle = (-tasks % target.cores / target.cores + 0.5) * (target.cores > 1)
         return work / target.cores + idle * (size + 0.5) if tasks >= target.cores else math.inf
 
+    adapts = not is_static(type_shape(call.ty)) and target.cores > 1
+    sizes = range(1, min(most, panels) + 1)
     return AttentionPlan(
         f"the scores of {block} keys stay in a {target.l1_bytes >> 10} KB L1",
         lanes,
         width // lanes,
-        min(range(1, min(most, panels) + 1), key=cost),
+        max(sizes) if adapts else min(sizes, key=cost),
         tile_rows(target, width // lanes, block if isinstance(keys, int) else keys, micro),
         tile_rows(target, width // lanes, value_size, micro),
         block,
         micro.name,
-        _fastest_width(call, target) if call.attrs["causal"] else 1,
+        horizon=_fastest_width(call, target) if call.attrs["causal"] else 1,
+        tasks=4 * target.cores if adapts else 0,
     )
 
 
