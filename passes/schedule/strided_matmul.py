@@ -30,7 +30,7 @@ from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
 from tessera_tvm.passes.schedule.dot_products import microkernel_for
 from tessera_tvm.schedules.common import ix, movement
-from tessera_tvm.schedules.families.gemm.cpu_skinny import MAX_ROWS
+from tessera_tvm.schedules.families.gemm.cpu_skinny import MAX_ROWS, TERMS_PER_ROW
 from tessera_tvm.schedules.families.gemm.operators import SKINNY_MATMUL, STRIDED_MATMUL
 from tessera_tvm.schedules.families.gemm.strided import View
 from tessera_tvm.schedules.plan import typical
@@ -39,7 +39,6 @@ from tessera_tvm.schedules.plan import typical
 _TASKS = 32  # K is split until there are about this many
 _SHORTEST_SPLIT = 512
 _SPLIT_WORK = 1 << 16  # the fewest multiply-adds in a split
-_TERMS_PER_ROW = 16  # with a shorter K, adding up the lanes of dot products costs too much
 _FEW_COLUMNS = 4
 
 
@@ -132,7 +131,7 @@ class _Product:
             return False
         if self.view(self.right).is_row_major:
             return self.m <= MAX_ROWS // 2 and typical(self.n) >= 16
-        long = typical(self.k) >= _TERMS_PER_ROW * max(self.m, 2)
+        long = typical(self.k) >= TERMS_PER_ROW * max(self.m, 2)
         return long and self.m <= MAX_ROWS and not context().target.strict
 
     def split_length(self, skinny: bool) -> Dim:

@@ -63,10 +63,19 @@ def test_operands_in_any_order(target):
 
 @pytest.mark.extended
 def test_symbolic_sizes():
-    shapes = [("k", "m"), ("n", "k"), (2, "k"), ("k", "n"), ("k", 9), ("k", 20), (1, "k"), (3, "k")]
+    shapes = [
+        ("k", "m"),
+        ("n", "k"),
+        (2, "k"),
+        ("k", "n"),
+        ("k", 9),
+        ("k", 20),
+        ("m", "k"),
+        ("n", "k"),
+    ]
     orders = ["tt", "nn", "tn", "nt"]
-    model = compile_products(orders, [(shape, "float32") for shape in shapes], threads=3)
-    for m, n, k in [(1, 1, 1), (5, 70, 0), (0, 3, 4), (50, 35, 300), (8, 17, 50001)]:
+    model = compile_products(orders, [(shape, "float32") for shape in shapes], threads=2)
+    for m, n, k in [(1, 1, 1), (5, 70, 0), (0, 3, 4), (50, 35, 300), (1, 37, 5001)]:
         sizes = {"m": m, "n": n, "k": k}
         inputs = [noise(*(sizes.get(size, size) for size in shape)) for shape in shapes]
         for case in zip(model(*inputs), orders, inputs[::2], inputs[1::2], strict=True):

@@ -75,9 +75,8 @@ class Staging:
         choices = (following.item, self.item), (following.head, self.head), (0, start)
         item, head, start = (e.let(vec.select(is_last, *map(ix.expr, x))) for x in choices)
         keys = e.let(ix.ceil_div(plan.key_rows, ix.ceil_div(self.end - self.first, self.width)))
-        queries = e.let(
-            ix.ceil_div(self.width * plan.key_rows, ix.clamp(visible - 1, self.height) + 1)
-        )
+        height = ix.max(ix.min(visible, self.height), 1)
+        queries = e.let(ix.ceil_div(self.width * plan.key_rows, height))
 
         def prefetch(panel: Dim, tile: Dim) -> None:
             with e.when(ix.expr(panel * keys) < plan.key_rows), e.range(keys, "key") as n:

@@ -6,9 +6,9 @@ from tvm import ir
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.base.tuning_records import Fields
-from tessera_tvm.schedules.common import ix
+from tessera_tvm.schedules.common import ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
-from tessera_tvm.schedules.families.gemm import cpu_plans
+from tessera_tvm.schedules.families.gemm import cpu_plans, cpu_skinny
 from tessera_tvm.schedules.families.gemm.cpu_packed import PackedEmitter
 from tessera_tvm.schedules.families.gemm.cpu_plans import GemmPlan
 from tessera_tvm.schedules.families.gemm.cpu_strided import StridedEmitter
@@ -51,7 +51,15 @@ def _elements_read(plan: GemmPlan, call: ir.Call) -> int:
 
 
 def _emit(kernel: CpuKernel, plan: GemmPlan) -> None:
-    (StridedEmitter if is_strided(kernel.call) else PackedEmitter)(kernel, plan).emit()
+    if not is_strided(kernel.call):
+        PackedEmitter(kernel, plan).emit()
+    elif cpu_skinny.suits_single_row(kernel):
+        with kernel.e.when(vec.equal(StridedGemm(kernel.call).m, 1)):
+            cpu_skinny.emit_single_row(kernel, plan.lanes, plan.parallel)
+        with kernel.e.otherwise():
+            StridedEmitter(kernel, plan).emit()
+    else:
+        StridedEmitter(kernel, plan).emit()
 
 
 IMPLEMENTATION = Implementation(

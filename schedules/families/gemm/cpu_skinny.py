@@ -21,6 +21,7 @@ from tessera_tvm.schedules.family import Implementation
 from tessera_tvm.schedules.plan import Knobs, Plan, Space, powers_of_two, typical
 
 MAX_ROWS = 16
+TERMS_PER_ROW = 16  # with a shorter K, adding up the lanes of dot products costs too much
 _TILE_ROWS = 4
 _CHAINS = 4  # independent accumulators that keep up with memory, despite a multiply-add's latency
 
@@ -66,9 +67,8 @@ def _space(default: SkinnyPlan, call: ir.Call, target: CpuTarget) -> Space[Skinn
 
 
 class _Emitter:
-    def __init__(self, kernel: CpuKernel, plan: SkinnyPlan) -> None:
-        self.kernel, self.e, self.plan = kernel, kernel.e, plan
-        self.gemm = StridedGemm(kernel.call)
+    def __init__(self, kernel: CpuKernel, plan: SkinnyPlan, gemm: StridedGemm) -> None:
+        self.kernel, self.e, self.plan, self.gemm = kernel, kernel.e, plan, gemm
         self.multiply_add = FMA.import_into(self.e, plan.lanes)
         self.zero = vec.number(0, kernel.dtype)
         # The rows of sums have room for an overhanging tile, and lie in different cache sets.
@@ -159,10 +159,25 @@ class _Emitter:
                 e.put(self.sums, self._slot(top + row, start + column), total.get())
 
 
+def suits_single_row(kernel: CpuKernel) -> bool:
+    """Tells whether a strided matmul should check at run time for a symbolic M that is 1."""
+    gemm = StridedGemm(kernel.call)
+    is_long = typical(gemm.k) >= 2 * TERMS_PER_ROW and not kernel.e.strict
+    streams = gemm.right.is_row_major or (gemm.left.is_row_major and is_long)
+    return streams and not isinstance(gemm.m, int) and typical(gemm.n) * typical(gemm.k) >= 1 << 14
+
+
+def emit_single_row(kernel: CpuKernel, lanes: int, parallel: bool) -> None:
+    gemm = StridedGemm(kernel.call)
+    gemm.m = 1
+    streams, columns = (8, 32 * lanes) if gemm.right.is_row_major else (_CHAINS, 8 * _CHAINS)
+    _Emitter(kernel, SkinnyPlan("", lanes, streams, columns, parallel), gemm).emit()
+
+
 IMPLEMENTATION = Implementation(
     SkinnyPlan,
     _choose,
-    lambda kernel, plan: _Emitter(kernel, plan).emit(),
+    lambda kernel, plan: _Emitter(kernel, plan, StridedGemm(kernel.call)).emit(),
     _space,
     key=lambda call, target: StridedGemm(call).key(target, "skinny_matmul"),
 )
