@@ -7,6 +7,7 @@ from torch import nn
 import tessera_tvm as tessera
 from tessera_tvm.base.target import resolve
 from tests.family_kit import assert_plans_match_reference
+from tests.frontends.onnx import kit as onnx_kit
 from tests.frontends.torch.kit import noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -64,3 +65,19 @@ def test_other_ways_to_compile(options):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_plans_match_the_plain_one(device):
     assert_plans_match_reference("recurrent", nn.LSTM(3, 40), noise(3, 7, 3), target=device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        'activations=["Sigmoid","Softplus","Elu"], activation_alpha=[0.7], input_forget=1',
+        'activations=["Sigmoid","ScaledTanh","Affine"], activation_alpha=[0.7,0.4],'
+        'activation_beta=[1.3,0.2], direction="reverse"',
+        'activations=["Sigmoid","ThresholdedRelu","Relu"], activation_alpha=[0.1]',
+    ],
+)
+def test_onnx_activations(options):
+    weights = {"w": onnx_kit.noise(1, 76, 3), "r": onnx_kit.noise(1, 76, 19) / 4}
+    feed = {"x": onnx_kit.noise(4, 2, 3)}
+    onnx_kit.check(f"y, h, c = LSTM<hidden_size=19, {options}>(x, w, r)", feed, **weights)

@@ -140,5 +140,5 @@ def test_unique_tallies_a_narrow_range_and_sorts_a_wide_one():
 def test_bincount_refuses_a_negative_element():
     compiled = tessera.compile(lambda x: x.bincount(), (torch.tensor([3, 0, 3]),))
     assert compiled(torch.tensor([3, 0, 3])).tolist() == [1, 0, 0, 2]
-    with pytest.raises(tessera.TesseraError, match="index -2 is out of range"):
+    with pytest.raises(tessera.errors.TesseraError, match="index -2 is out of range"):
         compiled(torch.tensor([3, -2, 3]))
