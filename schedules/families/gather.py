@@ -52,9 +52,8 @@ def _choose(call: ir.Call, target: CpuTarget) -> GatherPlan:
     stored, taken = numel(type_shape(call.args[0].ty)), numel(shape)
     if not is_static((stored, taken)):
         stored, taken = 2, 1
-    lines = ix.ceil_div(
-        nbytes([base.lanes * stored // max(taken, 1)], str(call.ty.dtype)), LINE_BYTES
-    )
+    step_bytes = nbytes([base.lanes * stored], str(call.ty.dtype))
+    lines = ix.ceil_div(step_bytes, max(taken, 1) * LINE_BYTES)
     reason = "the next row of the source is prefetched if most of its lines will be read"
     prefetches = lines if len(shape) > 1 and lines <= 4 else 0
     return GatherPlan(reason, base.lanes, base.grain, base.tasks, prefetches)

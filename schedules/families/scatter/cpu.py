@@ -23,7 +23,7 @@ from tessera_tvm.schedules.family import Implementation
 from tessera_tvm.schedules.plan import Space, powers_of_two
 
 _BATCH = 2048  # the updates among which a task looks for its own at a time
-_AHEAD = 8  # rows that are prefetched
+_AHEAD = 16  # rows that are prefetched
 _LINE = LINE_BYTES // 4  # elements
 _PIECE_UPDATES = 4096  # the fewest that are worth a piece
 
