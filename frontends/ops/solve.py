@@ -7,8 +7,10 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import diagonal_numbers
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.loops import Loops, Variable, custom_kernel, load
-from tessera_tvm.ir.types import Dim, Value, as_expr, is_empty, numel
+from tessera_tvm.ir.types import Dim, Value, as_expr, is_empty, is_static, numel
 from tessera_tvm.schedules.families.factorization.operators import CHOLESKY, SOLVE_TRIANGULAR
+
+_SHORT = 16  # rows
 
 
 def _stacked(x: Value) -> Value:
@@ -98,6 +100,18 @@ def swapped_order(pivots: Value, size: Dim, *, inverse: bool = False) -> Value:
                 loops.store(order, load(order, n, load(swaps, n, i)), n, i)
                 loops.store(order, held.get(), n, load(swaps, n, i))
 
+    def write_short(loops: Loops, swaps: tirx.Buffer, order: tirx.Buffer) -> None:
+        """Follows each position through the swaps, since loads that may hit a store are slow."""
+        with loops.range(numel(batch), "b", parallel=True) as n, loops.range(size) as i:
+            source = Variable(loops, "source", i)
+            for step in range(steps)[:: 1 if inverse else -1]:
+                here, other = source.get(), load(swaps, n, step)
+                back = tirx.Select(tirx.EQ(here, other), as_expr(step), here)
+                source.set(tirx.Select(tirx.EQ(here, as_expr(step)), other, back))
+            loops.store(order, source.get(), n, i)
+
     rows = shapes.reshape(pivots, (numel(batch), steps))
-    (order,) = custom_kernel("swapped_order", [rows], [((numel(batch), size), "int64")], write)
+    results = [((numel(batch), size), "int64")]
+    is_short = is_static((size, steps)) and size <= _SHORT
+    (order,) = custom_kernel("swapped_order", [rows], results, write_short if is_short else write)
     return shapes.reshape(order, (*batch, size))

@@ -6,6 +6,7 @@ from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import indexing, linalg, shapes, solve
 from tessera_tvm.frontends.ops import promotion as P
+from tessera_tvm.frontends.ops.matrix_exp import matrix_exp
 from tessera_tvm.frontends.ops.positions import diagonal_numbers
 from tessera_tvm.frontends.ops.reduction import reduce
 from tessera_tvm.frontends.torch.decompose import decomposes
@@ -40,6 +41,7 @@ def _status(failed: Value, name: str, check: bool) -> Value:
 
 
 converts(aten.linalg_det, aten.det)(linalg.determinant)
+converts(aten.linalg_matrix_exp, aten.matrix_exp)(matrix_exp)
 
 
 def _lu_results(lu: Value, pivots: Value, check: bool) -> tuple[Value, Value, Value]:

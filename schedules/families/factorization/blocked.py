@@ -1,7 +1,7 @@
 """Blocked LU, Cholesky and triangular solves of one matrix, whose panels are shared by threads.
 
-They are left-looking, so each tile is stored once. LU rounds as plain elimination does, so it picks
-the same pivots and finds the same matrices singular.
+LU rounds as plain elimination does, so it picks the same pivots and finds the same matrices
+singular.
 """
 
 from collections.abc import Iterator
@@ -10,12 +10,10 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tessera_tvm.ir.graph import op_name
-from tessera_tvm.ir.types import Dim, type_shape
+from tessera_tvm.ir.types import Dim
 from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.families.factorization.elimination import Multipliers, Rows
-from tessera_tvm.schedules.families.factorization.operators import LU
 from tessera_tvm.schedules.families.factorization.panels import Panels, is_column_major
 from tessera_tvm.schedules.families.factorization.plans import FactorPlan
 
@@ -55,12 +53,12 @@ class Blocked:
         with self.e.range(count, "tile") as tile:
             yield self.e.let(ix.add(start, ix.mul(tile, self.height)), "top")
 
-    def _solve_rows(
-        self, panels: Panels, panel: Dim, top: Dim, multipliers: Multipliers, **how: bool
-    ) -> None:
-        rows = Rows(panels, panel, top, self.height, in_turn=op_name(self.kernel.call) == LU.name)
-        rows.subtract(multipliers, 0, top)
-        rows.substitute(multipliers, **how)
+    def _finish_band(self, factor: Panels, panel: Dim, band: Dim, *, takes_roots: bool) -> None:
+        multipliers = Multipliers(factor, transposed=True)
+        with self._tiles(band * self.width, (band + 1) * self.width) as top:
+            rows = Rows(factor, panel, top, self.height, in_turn=False)
+            rows.subtract(multipliers, 0, top)
+            rows.substitute(multipliers, unit=False, takes_roots=takes_roots)
 
     def cholesky(self) -> None:
         """Finds the upper factor in bands of rows, each as high as a panel is wide."""
@@ -75,18 +73,12 @@ class Blocked:
 
         transposes = is_column_major(self.kernel, self.kernel.call.args[0]) == upper
         with self._allocate(self.rows, self.rows) as factor:
-            multipliers = Multipliers(factor, transposed=True)
             with self._tasks(factor.count, self.rows) as panel:
                 factor.load(panel, read, transposes, stop=(panel + 1) * width)
             with e.range(factor.count, "band") as band:
-                start = e.let(band * width, "start")
-                with self._tiles(start, start + width) as top:
-                    self._solve_rows(factor, band, top, multipliers, unit=False, takes_roots=True)
-                with (
-                    self._tasks(factor.count - 1 - band, width, start + width) as later,
-                    self._tiles(start, start + width) as top,
-                ):
-                    self._solve_rows(factor, band + 1 + later, top, multipliers, unit=False)
+                self._finish_band(factor, band, band, takes_roots=True)
+                with self._tasks(factor.count - 1 - band, width, (band + 1) * width) as later:
+                    self._finish_band(factor, band + 1 + later, band, takes_roots=False)
             with self._tasks(factor.count, self.rows) as panel:
                 factor.store(panel, write, transposes=not upper)
 
@@ -127,35 +119,47 @@ class Blocked:
                 x.store(0, write)
 
     def lu(self) -> None:
-        """Runs Crout's order: a panel is updated and factored, and then the band to its right."""
-        e, width, height = self.e, self.width, self.height
-        steps = type_shape(self.kernel.call.ty.fields[1])[1]
+        """Applies each factored panel to all later ones, and factors the next in the same step.
+
+        A panel mostly stays with one thread, and the others need not wait while it is factored.
+        """
+        e, width, steps = self.e, self.width, self.kernel.shapes[1][1]
         transposes = is_column_major(self.kernel, self.kernel.call.args[0])
+
+        def swap_rows(panel: Dim, start: Dim, stop: Dim) -> None:
+            with e.range(ix.min(stop, steps) - start, "k") as k:
+                lu.swap_rows(panel, start + k, e.let(e.get(pivots, start + k), "pivot"))
+
         with (
             self._allocate(self.rows, self.columns) as lu,
-            e.scratch("pivots", "int64", width) as pivots,
+            e.scratch("pivots", "int64", steps) as pivots,
         ):
-            multipliers = Multipliers(lu, transposed=False)
+            with e.range(ix.ceil_div(steps, width) + 1, "step") as step:
+                stop = e.let(step * width, "stop")
+                with self._tasks(lu.count - step, self.rows - stop + width, width) as later:
+                    panel = e.let(step + later, "panel")
+                    with e.when(vec.equal(step, 0)):
+                        lu.load(panel, lambda i, j: self._read(0, i, j), transposes)
+                    with e.otherwise():
+                        swap_rows(panel, stop - width, stop)
+                        self._update_panel(lu, panel, stop - width, stop)
+                    with e.when(tirx.And(vec.equal(later, 0), stop < steps)):
+                        self._factor_panel(lu, panel, ix.min(steps - stop, width), pivots)
             with self._tasks(lu.count, self.rows) as panel:
-                lu.load(panel, lambda i, j: self._read(0, i, j), transposes)
-            with e.range(ix.ceil_div(steps, width), "band") as band:
-                start = e.let(band * width, "start")
-                count = e.let(ix.min(steps - start, width), "count")
-                with self._tasks(ix.ceil_div(self.rows - start, height), height, start) as tile:
-                    rows = Rows(lu, band, e.let(start + tile * height, "top"), height, in_turn=True)
-                    rows.subtract(multipliers, 0, start)
-                    rows.store()
-                self._factor_panel(lu, band, count, pivots)
-                with self._tasks(lu.count - 1, width) as other, e.range(count, "k") as k:
-                    panel = other + vec.cast(ix.expr(other) >= band, "int64")
-                    lu.swap_rows(panel, start + k, e.let(e.get(pivots, k), "pivot"))
-                with (
-                    self._tasks(lu.count - 1 - band, width, start + width) as later,
-                    self._tiles(start, start + width) as top,
-                ):
-                    self._solve_rows(lu, band + 1 + later, top, multipliers, unit=True)
-            with self._tasks(lu.count, self.rows) as panel:
+                swap_rows(panel, (panel + 1) * width, steps)
                 lu.store(panel, self._write)
+
+    def _update_panel(self, lu: Panels, panel: Dim, start: Dim, stop: Dim) -> None:
+        """Finishes a panel's rows from `start` to `stop`, and subtracts them from those below."""
+        multipliers = Multipliers(lu, transposed=False)
+        with self._tiles(start, stop) as top:
+            rows = Rows(lu, panel, top, self.height, in_turn=True)
+            rows.subtract(multipliers, start, top)
+            rows.substitute(multipliers, unit=True)
+        with self._tiles(stop, self.rows) as top:
+            rows = Rows(lu, panel, top, self.height, in_turn=True)
+            rows.subtract(multipliers, start, stop)
+            rows.store()
 
     def _factor_panel(self, lu: Panels, panel: Dim, count: Dim, pivots: tirx.Buffer) -> None:
         """Eliminates `count` columns, and searches each next one for its pivot on the way."""
@@ -173,7 +177,7 @@ class Blocked:
             consider(start + i, 0)
         with e.range(count, "k") as k:
             top, pivot_row = e.let(start + k, "top"), e.let(best.get(), "pivot_row")
-            e.put(pivots, k, pivot_row)
+            e.put(pivots, top, pivot_row)
             kernel.write(Index(kernel.shapes[1], (self.matrix, top)), pivot_row, result=1)
             lu.swap_rows(panel, top, pivot_row)
             pivot = lu.get(panel, top, k)

@@ -1,9 +1,12 @@
 """LU, Cholesky and triangular solves of many small matrices, with one matrix in each lane."""
 
+from collections.abc import Iterator
+
 from tvm import tirx
 
-from tessera_tvm.ir.types import Dim, Value, type_shape
+from tessera_tvm.ir.types import Dim, Value, is_one, type_shape
 from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
+from tessera_tvm.schedules.common.strides import Walk
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.families.factorization.operators import nth_row
 
@@ -38,21 +41,45 @@ class Small:
     def _matrix(self, lane: Dim) -> Dim:
         return self.e.let(ix.min(self._first + lane, self._count - 1), "matrix")
 
+    def _squares(self, held: _Matrices) -> Iterator[tuple[Coord, list[Coord]]]:
+        """Emits a loop over vectors of a matrix's elements. Yields those, and their slots."""
+        lanes, size = self._lanes, held.rows * held.columns
+        with self.e.range(ix.ceil_div(size, lanes), "square") as square:
+            start = self.e.let(ix.min(square * lanes, size - lanes), "start")  # the last overlaps
+            yield ix.lanes_at(start, lanes), [held.at(0, start + n) for n in range(lanes)]
+
+    def _is_contiguous(self, source: Value) -> bool:
+        at = Index.in_row(type_shape(source.ty), 0, ix.Lanes(0, 2), axes=2)
+        return all(map(is_one, Walk(self.kernel.graph).visit(source, at).strides))
+
     def _load(self, operand: int) -> _Matrices:
         e, source = self.e, self.kernel.call.args[operand]
-        held = _Matrices(self.kernel, source, self._lanes)
-        with e.range(self._lanes, "lane") as lane:
-            matrix = self._matrix(lane)
-            with e.range(held.rows) as i, e.range(held.columns, "j") as j:
-                held[i, j, lane] = self.kernel.read(source, (matrix, i, j))
+        held, shape = _Matrices(self.kernel, source, self._lanes), type_shape(source.ty)
+        if held.rows * held.columns < self._lanes or not self._is_contiguous(source):
+            with e.range(self._lanes, "lane") as lane:
+                matrix = self._matrix(lane)
+                with e.range(held.rows) as i, e.range(held.columns, "j") as j:
+                    held[i, j, lane] = self.kernel.read(source, (matrix, i, j))
+            return held
+        for elements, slots in self._squares(held):
+            places = (Index.in_row(shape, self._matrix(n), elements, 2) for n in range(self._lanes))
+            vectors = e.transpose([self.kernel.read(source, at) for at in places])
+            for slot, vector in zip(slots, vectors, strict=True):
+                e.put(held.array, slot, vector)
         return held
 
     def _store(self, held: _Matrices) -> None:
-        e = self.e
-        with e.range(self._lanes, "lane") as lane:
-            matrix = self._matrix(lane)
-            with e.range(held.rows) as i, e.range(held.columns, "j") as j:
-                self.kernel.write(Index(self.kernel.shape, (matrix, i, j)), held[i, j, lane])
+        e, kernel = self.e, self.kernel
+        if held.rows * held.columns < self._lanes or not kernel.output.same_as(kernel.anchor):
+            with e.range(self._lanes, "lane") as lane:
+                matrix = self._matrix(lane)
+                with e.range(held.rows) as i, e.range(held.columns, "j") as j:
+                    kernel.write(Index(kernel.shape, (matrix, i, j)), held[i, j, lane])
+            return
+        for elements, slots in self._squares(held):
+            vectors = e.transpose([e.keep(e.get(held.array, slot)) for slot in slots])
+            for lane, vector in enumerate(vectors):
+                kernel.write(Index.in_row(kernel.shape, self._matrix(lane), elements, 2), vector)
 
     def cholesky(self) -> None:
         e, a, upper = self.e, self._load(0), bool(self.kernel.call.attrs["upper"])
