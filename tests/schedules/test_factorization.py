@@ -78,6 +78,15 @@ def test_the_status_names_the_first_failing_step():
 
 
 @pytest.mark.extended
+def test_matrix_exp_squares_each_matrix_as_often_as_it_needs():
+    a = noise(5, 6, 6) * torch.tensor([0, 1e-3, 0.3, 4, torch.inf])[:, None, None]
+    found = tessera.compile(lambda a: linalg.matrix_exp(a), (a,))(a)
+    wanted = linalg.matrix_exp(a[:4].double())
+    assert (linalg.matrix_norm(found[:4] - wanted) < 2e-6 * linalg.matrix_norm(wanted)).all()
+    assert found[4].isnan().all()
+
+
+@pytest.mark.extended
 def test_symbolic_sizes():
     sizes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC, 2: Dim.DYNAMIC},) * 2
     compiled = tessera.compile(solves, (definite(2, 5), noise(2, 5, 3)), dynamic_shapes=sizes)

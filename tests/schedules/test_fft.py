@@ -61,6 +61,7 @@ def test_a_long_transform_is_split_and_its_bits_do_not_depend_on_threads():
     x = noise(1 << 14)
     one, many = (check(lambda x: fft.fft(x), x, threads=threads) for threads in (1, 3))
     assert kernels(one) == 2
+    assert "concat" not in one.inspect("schedule")  # the kernel interleaves the parts itself
     assert torch.equal(one(x), many(x))
 
 
@@ -85,6 +86,12 @@ def test_a_symbolic_length_chooses_its_algorithm_at_run_time():
     compiled = tessera.compile(model, (noise(3, 20, dtype=torch.float32),), dynamic_shapes=sizes)
     for shape in [(2, 4), (9, 15), (200, 960), (3, 77), (8, 101), (2, 202), (2, 100_003)]:
         assert_accurate(compiled, model, noise(*shape, dtype=torch.float32))
+
+
+@pytest.mark.extended
+def test_a_real_tensor_is_transformed_by_halves():
+    compiled = check(lambda x: fft.ifft2(x), noise(2, 9, 10, dtype=torch.float32))
+    assert "r2c" in compiled.inspect("graph")
 
 
 @pytest.mark.extended
