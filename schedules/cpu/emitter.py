@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from tvm import ir, tirx
 
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.loops import buffer, load
 from tessera_tvm.ir.types import Dim, as_expr, nbytes
 from tessera_tvm.schedules.common import Combine, Coord, Emitter, Kernel, Vector, ix, vec
@@ -153,16 +154,26 @@ class CpuEmitter(Emitter):
         return self.keep(combine(rest.get(), self.reduce_lanes(total, combine)))
 
     def transpose(self, rows: list[Vector]) -> list[Vector]:
-        """Transposes a square of vectors, a power of two wide, by swapping ever smaller blocks."""
+        """Transposes a square of vectors, a power of two wide.
+
+        Ever smaller blocks are swapped, down to 16 bytes. Within those, every CPU can interleave.
+        """
         count, rows = len(rows), list(rows)
-        block = count // 2
-        while block:
+        block, group = count // 2, min(count, 16 // numpy_dtype(vec.element(rows[0])).itemsize)
+        while block >= group:
             upper = [n + count - block if n & block else n for n in range(count)]
             for r in (r for r in range(count) if not r & block):
                 pair = [rows[r], rows[r + block]]
                 rows[r] = self.keep(vec.shuffle(pair, upper))
                 rows[r + block] = self.keep(vec.shuffle(pair, [n + block for n in upper]))
             block //= 2
+        half = group // 2
+        low = [n - n % group + n % group // 2 + n % 2 * count for n in range(count)]
+        for _ in range(group.bit_length() - 1):
+            pairs = [[rows[r], rows[r + half]] for r in range(count) if r % group < half]
+            rows = [
+                self.keep(vec.shuffle(x, [n + h for n in low])) for x in pairs for h in (0, half)
+            ]
         return rows
 
     def fail_unless(self, condition: Vector, value: Vector) -> None:

@@ -28,11 +28,12 @@ from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.loops import LoopPlan, for_elements, with_loop_plan
 from tessera_tvm.schedules.family import Family
+from tessera_tvm.schedules.plan import typical
 
 _DTYPES = (*WIDE_FLOATS, "int32")
 _FEW_TAPS = 4  # up to this many are written out as elementwise operators, which fuse
-_CHAINS = 4  # the vectors that share each tap's index and weight, along the later axes
-_ROW_VECTORS = 2  # the same, across rows
+_CHAINS = 4  # the vectors that share each tap's index and weight
+_TASKS = 64  # across rows, fewer vectors share them unless that leaves this many blocks
 _BUFFER_COLUMNS = 256
 _PIECE = 256  # results of each row in one unit of work
 
@@ -159,7 +160,10 @@ class _Emitter:
 
     def _emit_across_rows(self) -> None:
         e, kernel, side = self.e, self.kernel, self.plan.lanes
-        height = side * (1 if isinstance(self.rows, int) and self.rows <= side else _ROW_VECTORS)
+        blocks = typical(self.rows) * ix.ceil_div(typical(self.size), _PIECE) // side
+        height = side * min(
+            _CHAINS if blocks >= _CHAINS * _TASKS else 2, ix.ceil_div(typical(self.rows), side)
+        )
         groups = range(0, height, side)
         grid = (ix.ceil_div(self.rows, height), ix.ceil_div(self.size, _PIECE))
         cost = ix.mul(ix.mul(ix.min(self.size, _PIECE), height), self.count)
