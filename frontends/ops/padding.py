@@ -8,19 +8,19 @@ from tvm.relax import op as R
 from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.indexing import lookup
+from tessera_tvm.frontends.ops.positions import within
 from tessera_tvm.frontends.ops.shapes import (
-    concat,
-    full,
     iota,
     max_dim,
-    min_dim,
     narrow,
     replaced,
     reshape,
 )
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.evaluate import constant_value
+from tessera_tvm.ir.ops import shape_operand
 from tessera_tvm.ir.types import Dim, Value, is_empty, is_static, simplify
+from tessera_tvm.schedules.common.movement import SHIFT
 
 Mode = Literal["constant", "reflect", "edge", "wrap"]
 
@@ -79,17 +79,19 @@ def _as_double(value: Value) -> float | None:
 
 
 def _pad_constant(x: Value, axis: int, before: Dim, after: Dim, value: Value) -> Value:
-    """Puts what is kept of `x` between two runs of `value`, for widths of either sign."""
-    size = shape(x)[axis]
+    """Pads or crops one axis, by widths that may be symbolic and with a value that may vary."""
+    size, number = shape(x)[axis], _as_double(value)
     total = simplify(size + before + after)
-    lead, start = min_dim(max_dim(before, 0), total), min_dim(max_dim(-before, 0), size)
-    kept = max_dim(min_dim(size - start, total - lead), 0)
-    first, last = (
-        full(replaced(shape(x), axis, length), reshape(value, ()), dtype(x))
-        for length in (lead, simplify(total - lead - kept))
-    )
-    joined = concat([first, narrow(x, axis, start, kept), last], axis)
-    return reshape(joined, replaced(shape(x), axis, total))
+    if number is not None and is_static((before, after)) and not is_empty(shape(x)):
+        widths = [(0, 0)] * rank(x)
+        widths[axis] = max(before, 0), max(after, 0)
+        return narrow(pad(x, widths, value=value), axis, max(-before, 0), total)
+    operands = replaced(shape(x), axis, total), replaced([0] * rank(x), axis, before)
+    shifted = emit(SHIFT(x, *map(shape_operand, operands), fill=0.0 if number is None else number))
+    if number is not None:
+        return shifted
+    is_kept = within(iota(total, rank(x) - 1 - axis), before, before + size)
+    return P.where(is_kept, shifted, reshape(value, ()))
 
 
 def _pad_from_input(x: Value, axis: int, before: Dim, after: Dim, mode: Mode) -> Value:

@@ -8,7 +8,7 @@ from tvm.relax import op as R
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.builder import dtype, producer, rank, shape
 from tessera_tvm.ir.graph import dims, op_name, permutation, with_args
-from tessera_tvm.ir.types import Value, is_empty, is_float, matching_axes
+from tessera_tvm.ir.types import Value, is_empty, is_float, is_static, matching_axes, numel
 from tessera_tvm.ir.windows import POOLS
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rewriter, rule
@@ -17,8 +17,10 @@ from tessera_tvm.schedules.dispatch import family_of
 from tessera_tvm.schedules.families.direct import operators as direct
 from tessera_tvm.schedules.families.pool import pool_by_lines
 from tessera_tvm.schedules.families.winograd import operators as winograd
+from tessera_tvm.schedules.plan import typical
 
 _READ_PATCHES = (*direct.NAMES, winograd.FUSED.name)
+_MIN_JOINED = 8  # the fewest contiguous elements of a part that is read in place
 _MAX_JOINED = 4  # each part adds a branch to the code that reads it
 
 
@@ -48,22 +50,38 @@ def permute_before_merging(call: ir.Call) -> Value | None:
     return R.reshape(R.permute_dims(source, axes), shape(call))
 
 
+def _in_place(value: Value) -> Value | None:
+    """Returns a concatenation as `JOIN`s, which its one user computes as it reads them."""
+    joined = producer(value, "concat")
+    if joined is None or not rewriter().used_once(value) or not is_float(dtype(value)):
+        return None
+    parts, axis = list(joined.args[0].fields), (joined.attrs.axis or 0) % rank(joined)
+    if len(parts) > _MAX_JOINED or any(is_empty(shape(part)) for part in parts):
+        return None
+    narrow = (typical(numel(shape(part)[axis:])) < _MIN_JOINED for part in parts)
+    if any(narrow) or any(producer(part, "permute_dims") is not None for part in parts):
+        return None  # those are faster with the loops of a copy of their own
+    return reduce(lambda a, b: movement.JOIN(a, b, axis=axis), parts)
+
+
 @rule(*_READ_PATCHES)
 def convolve_parts(call: ir.Call) -> Value | None:
     """Lets a convolution that copies its image into a patch read a concatenation in place."""
-    if (joined := producer(call.args[0], "concat")) is None:
+    image = _in_place(call.args[0])
+    return None if image is None else with_args(call, image, *call.args[1:])
+
+
+@rule("concat")
+def concat_parts(call: ir.Call) -> Value | None:
+    """Copies the parts of a nested concatenation straight to their final places, on a CPU."""
+    parts = list(call.args[0].fields)
+    if not isinstance(context().target, CpuTarget) or not is_static(shape(call)):
         return None
-    parts, axis = list(joined.args[0].fields), (joined.attrs.axis or 0) % rank(joined)
-    if (
-        len(parts) > _MAX_JOINED
-        or axis != rank(joined) - 1
-        or not rewriter().used_once(call.args[0])
-    ):
+    joins = list(map(_in_place, parts))
+    if all(join is None for join in joins):
         return None
-    if any(producer(part, "permute_dims") or is_empty(shape(part)) for part in parts):
-        return None  # a transpose is faster as a copy of its own
-    image = reduce(lambda a, b: movement.JOIN(a, b, axis=axis), parts)
-    return with_args(call, image, *call.args[1:])
+    pairs = zip(parts, joins, strict=True)
+    return R.concat([part if join is None else join for part, join in pairs], call.attrs.axis)
 
 
 @rule(*POOLS)

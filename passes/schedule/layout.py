@@ -13,6 +13,7 @@ from tvm.relax import op as R
 
 from tessera_tvm.ir.builder import emit, rank, shape
 from tessera_tvm.ir.graph import dims, op_name, reduced_axes, with_args
+from tessera_tvm.ir.ops import shape_operand
 from tessera_tvm.ir.types import Shape, Value, is_empty, is_one, matching_axes, numel
 from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window, channels_last
 from tessera_tvm.passes.context import context
@@ -83,6 +84,14 @@ def pad_channels_last(call: ir.Call) -> Value | None:
     moved = [widths[2 * axis + side] for axis in order for side in (0, 1)]
     padded = R.nn.pad(in_order(call.args[0], order), moved, attrs.pad_mode, attrs.pad_value)
     return restored(padded, order)
+
+
+@rule(movement.SHIFT.name)
+def shift_channels_last(call: ir.Call) -> Value | None:
+    if not (order := stored_order(call.args[0])):
+        return None
+    sizes = (shape_operand(tuple(x.values[axis] for axis in order)) for x in call.args[1:])
+    return restored(with_args(call, in_order(call.args[0], order), *sizes), order)
 
 
 @rule("concat")

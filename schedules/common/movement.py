@@ -13,6 +13,7 @@ from tessera_tvm.ir.graph import dims, op_name, permutation
 from tessera_tvm.ir.types import (
     as_expr,
     is_one,
+    same_dim,
     simplify,
     tensor_type,
     type_shape,
@@ -54,6 +55,10 @@ JOIN = ops.Operator("join", _join_type)
 # Replaces `axis` by two: windows that start `step` apart, and their `size` elements, which lie
 # `dilation` apart.
 WINDOWS = ops.Operator("sliding_windows", _windows_type)
+# `SHIFT(x, shape, before, fill=)` pads or crops `x` to a shape, like `nn.pad` with symbolic widths.
+SHIFT = ops.Operator(
+    "shift", lambda call: tensor_type(dims(call.args[1].values), str(call.args[0].ty.dtype))
+)
 # Gives its first operand, which may be read only after the kernel that computes its second.
 AFTER = ops.Operator("after", lambda call: call.args[0].ty)
 
@@ -121,6 +126,13 @@ def _take(read: Reader, call: ir.Call, at: Index) -> Vector:
 
 def unpadded(call: ir.Call, at: Index) -> tuple[list[Coord], list[int]]:
     """Returns the coordinates of an index in the operand of a pad, and the axes that it pads."""
+    if op_name(call) == SHIFT.name:
+        sizes = zip(type_shape(call.args[0].ty), at.shape, dims(call.args[2].values), strict=True)
+        moved = [not (same_dim(old, new) and same_dim(before, 0)) for old, new, before in sizes]
+        coords = [
+            ix.add(c, 0 - n) for c, n in zip(at.coords, dims(call.args[2].values), strict=True)
+        ]
+        return coords, [axis for axis, is_moved in enumerate(moved) if is_moved]
     widths = dims(call.attrs.pad_width)
     coords = [ix.add(c, -before) for c, before in zip(at.coords, widths[::2], strict=True)]
     return coords, [axis for axis in range(len(coords)) if any(widths[2 * axis : 2 * axis + 2])]
@@ -134,6 +146,10 @@ def _pad(read: Reader, call: ir.Call, at: Index) -> Vector:
     )
     value = padded(read, call.args[0], *unpadded(call, at), fill, str(mode), reach)
     return casts.rounded(read.e, value, str(call.ty.dtype)) if fill else value
+
+
+def _shift(read: Reader, call: ir.Call, at: Index) -> Vector:
+    return padded(read, call.args[0], *unpadded(call, at), float(call.attrs["fill"]))
 
 
 def unpacked(call: ir.Call, at: Index) -> tuple[list[Coord], list[int]]:
@@ -197,6 +213,7 @@ OPERATORS: dict[str, Callable[[Reader, ir.Call, Index], Vector]] = {
     **dict.fromkeys(SOURCES, _view),
     "take": _take,
     "nn.pad": _pad,
+    SHIFT.name: _shift,
     PACK.name: _pack,
     JOIN.name: _join,
     "arange": _arange,
@@ -204,7 +221,7 @@ OPERATORS: dict[str, Callable[[Reader, ir.Call, Index], Vector]] = {
 }
 
 # These cost only index arithmetic, so they are fused into every kernel that reads them.
-VIEWS = frozenset(OPERATORS) - {"take", "nn.pad", PACK.name, JOIN.name}
+VIEWS = frozenset(OPERATORS) - {"take", "nn.pad", SHIFT.name, PACK.name, JOIN.name}
 
 
 def is_supported(call: ir.Call) -> bool:

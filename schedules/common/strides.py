@@ -56,7 +56,7 @@ class Walk:
                 self.visit(operand, at.broadcast_from(type_shape(operand.ty)))
         elif name in movement.SOURCES:
             self.visit(call.args[0], movement.SOURCES[name](call, at))
-        elif name == "nn.pad":
+        elif name in ("nn.pad", movement.SHIFT.name):
             self._visit_padded(call.args[0], *movement.unpadded(call, at))
         elif name == movement.PACK.name:
             self._visit_padded(call.args[0], *movement.unpacked(call, at))

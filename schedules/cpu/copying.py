@@ -4,7 +4,6 @@ Stores are contiguous. If the loads are not, or if the last axis is short, vecto
 another axis and rearranged in registers.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,21 +12,20 @@ from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import (
     Dim,
     Value,
-    is_empty,
     is_one,
     is_static,
     numel,
     same_shape,
-    simplify,
     type_shape,
 )
 from tessera_tvm.schedules.common import Coord, Index, Vector, casts, elementwise, ix, vec
 from tessera_tvm.schedules.common.kernel import Reader
 from tessera_tvm.schedules.common.strides import Axis, Nest, Stride, Walk, stride_of, unmerged_shape
-from tessera_tvm.schedules.cpu.emitter import MAX_SHUFFLED_STRIDE, CpuEmitter, CpuKernel
-from tessera_tvm.schedules.cpu.loops import LoopPlan, for_elements
+from tessera_tvm.schedules.cpu.emitter import MAX_SHUFFLED_STRIDE, CpuKernel
+from tessera_tvm.schedules.cpu.loops import LoopPlan
+from tessera_tvm.schedules.cpu.row_loops import MAX_INTERLEAVED, for_vectors, store_interleaved
 
-MAX_INTERLEAVED = 8  # the longest last axis whose columns are computed apart and interleaved
+_ALIASING = 512  # rows that are a multiple of this many elements apart share a few cache sets
 _MIN_TILE = 4  # a smaller square is not worth transposing in registers
 _BLOCK = (256, 32)  # the elements, along the loads and the stores, that are transposed in cache
 
@@ -35,80 +33,6 @@ _BLOCK = (256, 32)  # the elements, along the loads and the stores, that are tra
 def _is_near(stride: Stride) -> bool:
     """Tells whether a vector with this stride is loaded whole, rather than lane by lane."""
     return isinstance(stride, int) and abs(stride) <= MAX_SHUFFLED_STRIDE
-
-
-def for_vectors(
-    e: CpuEmitter,
-    plan: LoopPlan,
-    axes: Sequence[Axis],
-    body: Callable[[Sequence[Coord]], None],
-    interleaving: int = 1,
-) -> None:
-    """Runs `body` on vectors along the last of some loops, apart from any padding at its ends."""
-    sizes = tuple(axis.size for axis in axes)
-    if not any(axis.walk.padded for axis in axes) or plan.lanes == 1:
-        for_elements(e, plan, sizes, lambda at: body(at.coords), interleaving=interleaving)
-        return
-    length, span, edges = sizes[-1], plan.grain // plan.lanes * plan.lanes, axes[-1].walk.edges
-    pieces = e.let(ix.ceil_div(length, span) if span else 1, "pieces")
-    grid = (*sizes[:-1], pieces)
-    with e.tasks(numel(grid), ix.min(length, span), span) as unit:
-        *outer, piece = (e.let(coord) for coord in ix.unravel(unit, grid))
-
-        def cover(start: Dim, count: Dim) -> None:
-            """Covers a stretch. Its last vector overlaps the one before."""
-            lanes = ix.min(plan.lanes, count) if isinstance(count, int) else plan.lanes
-            with e.range(ix.ceil_div(count, lanes), "j") as j:
-                first = ix.add(start, ix.min(ix.mul(j, lanes), count - lanes))
-                body([*outer, ix.lanes_at(e.let(first, "first"), lanes)])
-
-        def cover_piece() -> None:
-            start = ix.mul(piece, span)
-            count = length if is_one(pieces) else ix.min(length - start, span)
-            e.for_lanes(count, plan.lanes, lambda column: body([*outer, column]), start)
-
-        if isinstance(length, int):
-            cuts = sorted({n for n in edges if isinstance(n, int) and 0 < n < length})
-            if not cuts or not is_one(pieces):
-                return cover_piece()
-            for start, stop in itertools.pairwise((0, *cuts, length)):
-                cover(start, stop - start)
-            return
-        if not edges:
-            return cover_piece()
-        head = max((0, *(n for n in edges if isinstance(n, int))))
-        tail = max((0, *(n for x in edges if isinstance(n := simplify(length - x), int))))
-        with e.when(vec.both(length >= head + tail + plan.lanes, ix.expr(pieces) <= 1)):
-            for start, count in ((0, head), (head, length - (head + tail)), (length - tail, tail)):
-                if not is_empty([count]):
-                    cover(start, count)
-        with e.otherwise():
-            cover_piece()
-
-
-def store_interleaved(
-    kernel: CpuKernel,
-    offset: Coord,
-    columns: Sequence[tuple[int, Callable[[Dim], Vector]]],
-) -> None:
-    """Stores whole rows, a lane for each, at the offsets of their first elements.
-
-    `columns` has runs of columns: the length of each, and a function that computes one of them.
-    """
-    e, lanes, width = kernel.e, ix.lane_count(offset), sum(count for count, _ in columns)
-    held = casts.register_dtype(str(kernel.output.ty.dtype))
-    block, done = e.local("columns", held, width * lanes), 0
-    for count, compute in columns:
-        with e.range(count, "column") as column:
-            slot = ix.lanes_at(ix.mul(ix.add(column, done), lanes), lanes)
-            e.put(block, slot, vec.cast(compute(column), held))
-        done += count
-    if lanes == 1:
-        rows = e.get(block, ix.Lanes(0, width))
-    else:
-        vectors = [e.keep(e.get(block, ix.Lanes(n * lanes, lanes))) for n in range(width)]
-        rows = vec.shuffle(vectors, [n * lanes + row for row in range(lanes) for n in range(width)])
-    kernel.store(Index(kernel.shape, flat=ix.Lanes(ix.first(offset), width * lanes)), rows)
 
 
 class _TileReader(Reader):
@@ -214,11 +138,7 @@ class Copy:
             sizes = (outer[across].size, last.size, self.plan.lanes, *_BLOCK)
             side = 1 << min(n for n in sizes if isinstance(n, int)).bit_length() - 1
             if side >= _MIN_TILE and any(is_one(outer[across].walk.strides[n]) for n in far):
-                return (
-                    across,
-                    side,
-                    list(dict.fromkeys(self._transposed(self.value, across, set()))),
-                )
+                return across, side, self._transposed(self.value, across, set())
         return 0, 0, []
 
     def _transposed(self, value: Value, across: int, seen: set[Value]) -> list[Value]:
@@ -241,8 +161,11 @@ class Copy:
         """Transposes square tiles in registers. An axis's last tile overlaps the one before."""
         e, sizes = self.e, [axis.size for axis in self.nest.axes]
         height, width = sizes[across], sizes[-1]
-        # Tiles follow the transposed loads, unless other loads run along the stores too.
-        follows_stores = any(map(is_one, self.nest.axes[-1].walk.strides[1:]))
+        # Tiles follow the transposed loads, unless other loads run along the stores too, or the
+        # stored rows would evict each other from the cache.
+        pitch, loads = self.nest.axes[across].walk.strides[0], self.nest.axes[-1].walk.strides[1:]
+        aliases = isinstance(pitch, int) and not pitch % _ALIASING
+        follows_stores = aliases or any(map(is_one, loads))
         tall, wide = _BLOCK[::-1] if follows_stores else _BLOCK
         grid = [*sizes[:-1], ix.ceil_div(width, wide)]
         grid[across] = ix.ceil_div(height, tall)

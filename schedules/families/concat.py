@@ -10,9 +10,10 @@ from tessera_tvm.ir.types import Dim, Value, is_empty, is_static, numel, type_sh
 from tessera_tvm.schedules.common import Coord, Index, Vector, ix
 from tessera_tvm.schedules.common.kernel import E, Kernel
 from tessera_tvm.schedules.common.strides import Nest, Walk, stride_of
-from tessera_tvm.schedules.cpu.copying import MAX_INTERLEAVED, Copy, for_vectors, store_interleaved
+from tessera_tvm.schedules.cpu.copying import Copy
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.loops import LoopPlan, with_loop_plan
+from tessera_tvm.schedules.cpu.row_loops import MAX_INTERLEAVED, for_vectors, store_interleaved
 from tessera_tvm.schedules.family import Family
 from tessera_tvm.schedules.gpu.emitter import GpuKernel
 from tessera_tvm.schedules.gpu.threads import Chunks, ThreadPlan, with_thread_plan

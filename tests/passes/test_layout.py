@@ -64,8 +64,8 @@ def test_a_pointwise_convolution_runs_before_upsampling():
 def test_a_convolution_reads_a_concatenation_in_place():
     class Model(Between):
         def __init__(self):
-            super().__init__(lambda x: torch.cat([x[:, :3], x.relu(), x.exp()], 1))
-            self.last = nn.Conv2d(19, 19, 3, padding=1, groups=19)
+            super().__init__(lambda x: torch.cat([x.repeat(1, 2, 1, 1)[:, 5:], x.relu(), x], 1))
+            self.last = nn.Conv2d(27, 27, 3, padding=1, groups=27)
 
     x = noise(1, 8, 6, 9)
     assert "concat" not in check(Model(), (x,)).inspect("schedule")
@@ -81,3 +81,9 @@ def test_pads_and_transposes_move_into_the_copy_before_them():
     torch.testing.assert_close(tessera.compile(program)(x), model(x))
     assert fired(program)["pad_parts"] == fired(program)["permute_before_merging"] == 1
     assert fired(lambda x: F.pad(torch.cat([x, -x], 3), (1, 1)), (x,))["pad_parts"] == 0
+
+
+def test_a_nested_concatenation_is_copied_once():
+    inputs = noise(3, 11), noise(2, 21)
+    text = check(lambda a, b: torch.block_diag(a, b), inputs).inspect("schedule")
+    assert str(text).count("= concat(") == 1

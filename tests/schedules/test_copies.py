@@ -90,3 +90,13 @@ def test_unfold_and_fold():
 )
 def test_every_plan(name, model):
     assert_plans_match_reference(name, model, noise(2, 70, 41))
+
+
+def test_symbolic_pad_widths():
+    class Model(nn.Module):
+        def forward(self, x):
+            rows, columns = x.shape
+            return F.pad(x, (rows - 4, columns, -1, rows), value=-2.5)
+
+    calls = [(noise(*sizes),) for sizes in ((9, 20), (5, 3))]
+    check(Model(), *calls, dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},), **EXACT)
