@@ -99,7 +99,7 @@ def rows_before_transpose(call: ir.Call) -> Value | None:
     """
     (x, *affine), axes, name = call.args, row.axes_of(call), op_name(call)
     moved, last = producer(x, "permute_dims"), rank(call) - 1
-    if moved is None or len(axes) != 1:
+    if moved is None or producer(moved.args[0], "permute_dims") is not None or len(axes) != 1:
         return None
     order = tuple(map(permutation(moved).index, range(rank(call))))
     if (axes[0] == last) == (axes[0] == order[-1]) or (name in row.SOFTMAXES and axes[0] != last):

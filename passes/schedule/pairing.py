@@ -12,17 +12,22 @@ from tessera_tvm.schedules.families.reduction.statistics import EXTREMA, MOMENTS
 _Statistic = tuple[Value, tuple[int, ...]]  # a tensor, and the axes along which it is reduced
 
 
+def _call_of(graph: Graph, value: Value, name: str) -> ir.Call | None:
+    call = graph.values.get(value)
+    return call if op_name(call) == name else None
+
+
 def _variance_of(graph: Graph, call: ir.Call) -> _Statistic | None:
     """Returns (x, axes) if a call in `graph` is the mean of (x - mean(x)) squared, along `axes`."""
-    square = graph.values.get(call.args[0]) if op_name(call) == "mean" else None
-    if op_name(square) != "multiply" or not square.args[0].same_as(square.args[1]):
+    square = _call_of(graph, call.args[0], "multiply") if op_name(call) == "mean" else None
+    if square is None or not square.args[0].same_as(square.args[1]):
         return None
-    if op_name(centred := graph.values.get(square.args[0])) != "subtract":
+    if (centred := _call_of(graph, square.args[0], "subtract")) is None:
         return None
     (x, centre), axes = centred.args, reduced_axes(call)
-    mean = graph.values.get(centre)
-    mean = graph.values.get(mean.args[0]) if op_name(mean) == "reshape" else mean
-    if op_name(mean) != "mean" or not mean.args[0].same_as(x) or reduced_axes(mean) != axes:
+    view = _call_of(graph, centre, "reshape")
+    mean = _call_of(graph, centre if view is None else view.args[0], "mean")
+    if mean is None or not mean.args[0].same_as(x) or reduced_axes(mean) != axes:
         return None
     kept = [1 if axis in axes else size for axis, size in enumerate(type_shape(x.ty))]
     return (x, axes) if same_shape(type_shape(centre.ty), kept) else None
@@ -33,7 +38,7 @@ def mean_with_variance(call: ir.Call) -> Value | None:
     """Takes a variance, and every mean of the same elements, from one call of `moments`."""
     driver = rewriter()
     graph, original = driver.graph, driver.graph.values[driver.origin]
-    if MOMENTS not in driver.notes:
+    if MOMENTS not in driver.notes:  # a mean comes before its variance, so all are found first
         driver.notes[MOMENTS] = True
         for found in filter(None, (_variance_of(graph, x) for x in graph.values.values())):
             driver.notes[MOMENTS, *found] = True
@@ -49,6 +54,7 @@ def mean_with_variance(call: ir.Call) -> Value | None:
 
 @rule("min", "max")
 def minimum_with_maximum(call: ir.Call) -> Value | None:
+    """Takes the minimum and the maximum of the same elements from one call of `extrema`."""
     graph, axes = rewriter().graph, reduced_axes(call)
     source = graph.values[rewriter().origin].args[0]
     users = (graph.values[user] for user in graph.users[source] if user is not None)

@@ -59,7 +59,7 @@ def statistics(x):
     return *(part for pair in pairs for part in pair), *torch.aminmax(x, dim=1)
 
 
-@pytest.mark.parametrize("target", with_slow(["cpu", "cuda"], extended=["cuda"]))
+@pytest.mark.parametrize("target", with_slow(["cpu", "cuda"], "cuda"))
 def test_statistics_survive_a_large_mean_and_an_outlier(target):
     x = tensor(3, 700, 19) / 100 + 1000
     program = tessera.import_model(statistics, (x,))

@@ -18,13 +18,13 @@ from tessera_tvm.schedules.common.reduced_axes import Axes, is_flat
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.loops import LoopPlan, for_elements, loop_knobs, task_grain
 from tessera_tvm.schedules.cpu.pieces import cut, in_last, share_of
+from tessera_tvm.schedules.families.reduction.terms import combiner
 from tessera_tvm.schedules.families.scan.operator import running_dtype
 from tessera_tvm.schedules.family import Implementation
 from tessera_tvm.schedules.plan import Space, typical
 
 _PIECE_ELEMENTS = 1 << 15  # the least that is worth reading twice, to share a line between threads
 _NARROWEST_STRIP, _WIDEST_STRIP = 32, 1024
-_COMBINERS = {"sum": vec.add, "prod": vec.multiply, "max": vec.maximum, "min": vec.minimum}
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class _Scan:
     def _combine(self, earlier: Vector, later: Vector) -> Vector:
         e, earlier = self.e, vec.splat(earlier, ix.lane_count(later))
         if self.kind != "logaddexp":
-            return e.keep(_COMBINERS[self.kind](earlier, later))
+            return e.keep(combiner(self.kind, self.dtype)[0](earlier, later))
         peak = e.keep(vec.maximum(earlier, later))
         ratio = e.keep(functions.exp(e, e.keep(vec.minimum(earlier, later) - peak)))
         total = e.keep(peak + e.keep(functions.libm(e, "log1p", ratio)))
