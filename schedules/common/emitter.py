@@ -1,11 +1,13 @@
 """The base class of the CPU and GPU emitters, which adds registers and vectors to `Loops`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import reduce
 
 from tvm import ir, tirx
 
 from tessera_tvm.ir.loops import Loops, Variable, load
+from tessera_tvm.ir.types import Dim
 from tessera_tvm.schedules.common import index as ix
 from tessera_tvm.schedules.common import vector as vec
 from tessera_tvm.schedules.common.index import Coord
@@ -32,6 +34,12 @@ class Emitter(Loops):
 
     def register(self, value: Vector, name: str = "acc") -> Register:
         return Register(self, value, name)
+
+    @contextmanager
+    def ranges(self, extents: Sequence[Dim], name: str = "i") -> Iterator[list[Dim]]:
+        """Opens one loop for each extent, outermost first, and yields their variables."""
+        with ExitStack() as stack:
+            yield [stack.enter_context(self.range(extent, name)) for extent in extents]
 
     def keep(self, value: Vector, name: str = "v") -> Vector:
         """Computes a value once, at this point, and returns an expression that reads it.

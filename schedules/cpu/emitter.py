@@ -45,6 +45,10 @@ class CpuEmitter(Emitter):
         fenced = tirx.call_llvm_pure_intrin("float32", "llvm.arithmetic.fence", one)
         return self.let(fenced.astype("int64"), "one")
 
+    def rolled(self, extent: Dim) -> Dim:
+        """Hides a loop's extent from LLVM, which would unroll the loop and run out of registers."""
+        return ix.mul(self.opaque_one(), extent)
+
     @contextmanager
     def scratch(self, name: str, dtype: str, size: Dim) -> Iterator[tirx.Buffer]:
         """Allocates an array of any size on the current thread's heap, for the `with` block.

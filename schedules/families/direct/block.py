@@ -3,26 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from tessera_tvm.ir.types import Dim, numel
-from tessera_tvm.schedules.common import Coord, Emitter, Index, Vector, elementwise, ix
-from tessera_tvm.schedules.cpu.emitter import CpuEmitter, CpuKernel
+from tessera_tvm.schedules.common import Coord, Index, Vector, elementwise, ix
+from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.families.direct.geometry import Geometry
 from tessera_tvm.schedules.families.direct.plan import BlockPlan
-
-
-@contextmanager
-def loop_nest(e: Emitter, extents: Sequence[Dim], name: str) -> Iterator[list[Dim]]:
-    """Opens one loop for each extent, and yields their variables."""
-    with ExitStack() as stack:
-        yield [stack.enter_context(e.range(extent, name)) for extent in extents]
-
-
-def rolled(e: CpuEmitter, extent: Dim) -> Dim:
-    """Hides a loop's extent from LLVM, which would unroll the loop and run out of registers."""
-    return ix.mul(e.opaque_one(), extent)
 
 
 class Phase(NamedTuple):

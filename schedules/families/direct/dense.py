@@ -13,7 +13,7 @@ from tessera_tvm.schedules.common import Coord, Vector, casts, ix, vec
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
 from tessera_tvm.schedules.cpu.microkernels import FMA
 from tessera_tvm.schedules.cpu.register_tile import UNROLL, Tile, tile_rows, tile_vectors
-from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks, loop_nest, rolled
+from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks
 from tessera_tvm.schedules.families.direct.geometry import Geometry
 from tessera_tvm.schedules.families.direct.patch import Patch, copy_cycles, is_planar, pixels
 from tessera_tvm.schedules.families.direct.plan import BlockPlan, Work, last_axis_units
@@ -73,11 +73,11 @@ class _Task:
         prefetcher = Prefetcher(self.block, plan.prefetch * tiles)
         with self.block.phases() as phase:
             tiles = ix.ceil_div(phase.counts[-1], plan.tile)
-            with loop_nest(e, [*phase.counts[:-1], tiles], "tile") as (*row, tile):
+            with e.ranges([*phase.counts[:-1], tiles], "tile") as (*row, tile):
                 position = [*row, e.let(ix.mul(tile, plan.tile), "column")]
                 count = ix.min(self.panels - self.first_panel, plan.channels)
                 # A loop that LLVM cannot remove keeps the loop along K deeper than the epilogue's.
-                with e.range(rolled(e, count), "panel") as panel:
+                with e.range(e.rolled(count), "panel") as panel:
                     self._multiply(phase, position, panel, prefetcher.taken.get())
                 self._epilogue(phase, position)
                 prefetcher.step()
@@ -90,7 +90,7 @@ class _Task:
         corner = e.let(patch.offset(self.block.window_start(phase, position)), "corner")
         # In a channels-last patch, the taps of the last axis are one contiguous run.
         merged = not patch.planar and last.dilation == 1
-        looped = [*phase.taps[:-1], 1 if merged else rolled(e, phase.taps[-1])]
+        looped = [*phase.taps[:-1], 1 if merged else e.rolled(phase.taps[-1])]
         run = ix.mul(phase.taps[-1], inputs) if merged else inputs
 
         def left(start: Dim, pixel: int, k: Dim) -> Vector:
@@ -111,7 +111,7 @@ class _Task:
 
         zero = vec.splat(vec.number(0, self.kernel.dtype), plan.lanes)
         tile = Tile(e, plan.tile, self.width // plan.lanes, plan.lanes, lambda *_: zero)
-        with loop_nest(e, looped, "tap") as tap:
+        with e.ranges(looped, "tap") as tap:
             window = e.let(ix.add(corner, patch.offset(self.block.tap_offset(tap))), "window")
             step = ix.mul(ix.add(phase.first_tap, ix.ravel(tap, phase.taps)), inputs)
             weights = e.let(ix.mul(ix.add(ix.mul(number, self.steps), step), self.width), "weights")

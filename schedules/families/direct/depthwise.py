@@ -12,7 +12,7 @@ from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.types import Dim
 from tessera_tvm.schedules.common import Coord, Register, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
-from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks, loop_nest
+from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks
 from tessera_tvm.schedules.families.direct.geometry import Axis, Geometry
 from tessera_tvm.schedules.families.direct.patch import Patch, copy_cycles, pixels
 from tessera_tvm.schedules.families.direct.plan import BlockPlan, Work, last_axis_units
@@ -86,7 +86,7 @@ class _Task:
         e, plan = self.e, self.plan
         self._copy_weights()
         self.patch.fill(ix.mul(self.first, self.geometry.inputs))
-        with self.block.phases() as phase, loop_nest(e, phase.counts[:-1], "row") as row:
+        with self.block.phases() as phase, e.ranges(phase.counts[:-1], "row") as row:
             tiles = ix.ceil_div(phase.counts[-1], plan.tile)
             with e.range(tiles, "tile") as tile, e.range(plan.channels, "vector") as vector:
                 self._multiply(phase, [*row, ix.mul(tile, plan.tile)], vector)
@@ -127,7 +127,7 @@ class _Task:
         zero = vec.splat(vec.number(0, self.kernel.dtype), self.lanes)
         totals = [e.register(zero) for _ in range(self.plan.tile)]
         held = _held_taps(last)
-        with loop_nest(e, [inputs, *phase.taps[:-1]], "tap") as (channel, *outer):
+        with e.ranges([inputs, *phase.taps[:-1]], "tap") as (channel, *outer):
 
             def accumulate(first: Dim, count: int) -> None:
                 tap = [*outer, first]

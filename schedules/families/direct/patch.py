@@ -14,7 +14,7 @@ from tessera_tvm.ir.graph import op_name, permutation
 from tessera_tvm.ir.types import Dim, is_one, same_shape, type_shape
 from tessera_tvm.schedules.common import Coord, Vector, elementwise, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
-from tessera_tvm.schedules.families.direct.block import Block, loop_nest
+from tessera_tvm.schedules.families.direct.block import Block
 from tessera_tvm.schedules.families.direct.geometry import Geometry
 
 _NARROWEST_SQUARE = 4  # fewer channels are gathered, rather than transposed
@@ -101,7 +101,7 @@ class Patch:
         left = e.let(firsts.pop(), "left")
         start = e.let(ix.min(ix.max(0 - left, 0), columns), "start")
         within = e.let(ix.max(ix.min(block.axes[-1].size - left, columns) - start, 0), "within")
-        with loop_nest(e, rows, "row") as row:
+        with e.ranges(rows, "row") as row:
             outer = list(zip(block.axes, firsts, row, strict=False))
             place = [e.let(ix.add(first, ix.mul(n, axis.residues))) for axis, first, n in outer]
             inside = reduce(vec.both, map(ix.inside, place, (axis.size for axis in block.axes)))

@@ -13,7 +13,7 @@ from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.types import Dim
 from tessera_tvm.schedules.common import Coord, ix, vec
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, MAX_SHUFFLED_STRIDE, CpuKernel
-from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks, loop_nest
+from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks
 from tessera_tvm.schedules.families.direct.geometry import Geometry
 from tessera_tvm.schedules.families.direct.patch import Patch, copy_cycles, pixels
 from tessera_tvm.schedules.families.direct.plan import BlockPlan, Work, last_axis_units
@@ -98,11 +98,11 @@ class _Task:
                 if _joins_rows(self.geometry):
                     rows, length = 1, ix.max(ix.add(ix.mul(rows - 1, self.pitch), length), 0)
                 extents = [*planes, rows, ix.ceil_div(length, self.chunk)]
-                with loop_nest(e, extents, "tile") as (*row, tile):
+                with e.ranges(extents, "tile") as (*row, tile):
                     self._multiply(phase, [*row, ix.mul(tile, self.chunk)], first, done)
         with self.block.phases() as phase:
             extents = [*phase.counts[:-1], self.geometry.outputs]
-            with loop_nest(e, extents, "row") as (*row, output):
+            with e.ranges(extents, "row") as (*row, output):
                 write = partial(self._write, phase, row, output)
                 e.for_lanes(phase.counts[-1], self.plan.lanes, write)
 
@@ -118,7 +118,7 @@ class _Task:
         corner = e.let(self.patch.offset(self.block.window_start(phase, position)))
         unrolled = last.taps if last.phases == 1 and last.taps <= _MAX_UNROLLED_TAPS else 1
         looped = [self.plan.channels - done, *phase.taps[:-1], ix.div(phase.taps[-1], unrolled)]
-        with loop_nest(e, looped, "tap") as (channel, *outer, column):
+        with e.ranges(looped, "tap") as (channel, *outer, column):
             channel = ix.add(channel, done)
             for tap in ([*outer, ix.add(column, n)] for n in range(unrolled)):
                 number = ix.add(phase.first_tap, ix.ravel(tap, phase.taps))

@@ -15,7 +15,7 @@ from tessera_tvm.schedules.common import Coord, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
 from tessera_tvm.schedules.cpu.microkernels import FMA
 from tessera_tvm.schedules.cpu.register_tile import UNROLL, RowTiles, Tile
-from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks, loop_nest, rolled
+from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks
 from tessera_tvm.schedules.families.direct.geometry import Geometry
 from tessera_tvm.schedules.families.direct.patch import Patch
 from tessera_tvm.schedules.families.direct.plan import BlockPlan
@@ -63,14 +63,14 @@ class _Task:
     def emit(self, first_band: Dim) -> None:
         e, tiling = self.e, self.tiling
         self.patch.fill(0)
-        with loop_nest(e, self.grid, "tile") as tile:
+        with e.ranges(self.grid, "tile") as tile:
             e.for_lanes(self.inputs, self.plan.lanes, partial(self._transform_input, tile))
         bands = ix.min(tiling.bands - first_band, self.plan.channels)
         with e.range(bands, "band") as band, self.block.phases() as phase:
             first, count = e.share(self.panels, ix.add(first_band, band), tiling.bands)
             count = count if self.panels % tiling.bands else self.panels // tiling.bands
             self._multiply(ix.add(ix.mul(phase.number, self.panels), first), count)
-            with loop_nest(e, tiling.result_grid(phase.counts), "tile") as tile:
+            with e.ranges(tiling.result_grid(phase.counts), "tile") as tile:
                 _ResultTile(self, phase, tile, first, count).emit()
 
     def pixel(self, y: Dim, x: Dim) -> list[Dim]:
@@ -97,7 +97,7 @@ class _Task:
         e, tiling = self.e, self.tiling
         rows = RowTiles(e.let(tiling.gemm_rows(self.block.counts), "rows"), self.plan.tile)
         panel_size = tiling.steps * self.width
-        with loop_nest(e, (tiling.positions, count), "gemm") as (position, panel):
+        with e.ranges((tiling.positions, count), "gemm") as (position, panel):
             number = ix.add(ix.mul(position, self.all_panels), ix.add(first, panel))
             right = e.let(ix.mul(number, panel_size), "right")
             following = vec.select(
@@ -121,7 +121,7 @@ class _Task:
         filters = self.kernel.memory[self.kernel.call.args[1]]
         zero = vec.splat(vec.number(0, "float32"), lanes)
         tile = Tile(e, height, self.width // lanes, lanes, lambda *_: zero)
-        with loop_nest(e, taps, "tap") as tap:
+        with e.ranges(taps, "tap") as tap:
             rows = e.let(ix.add(left, ix.mul(ix.ravel(tap, self.grid), self.inputs)), "rows")
             panel = e.let(ix.add(right, ix.mul(ix.ravel(tap, taps), self.inputs * self.width)))
 
@@ -168,7 +168,7 @@ class _ResultTile:
     def emit(self) -> None:
         e, tiling = self.e, self.tiling
         peaks = guard.Peaks(e, tiling.height, TILE, self.lanes)
-        with e.range(rolled(e, ix.ceil_div(self.channels, self.lanes)), "vector") as vector:
+        with e.range(e.rolled(ix.ceil_div(self.channels, self.lanes)), "vector") as vector:
             self._transform(peaks, slot(vector, self.lanes))
         is_bad = e.register(vec.cast(peaks.is_inaccurate(self.rows, self.columns), "int32"))
         with e.when(ix.expr(ix.max(self.rows, self.columns)) <= tiling.piece):
@@ -212,10 +212,10 @@ class _ResultTile:
         e, kernel, lanes = self.e, self.task.kernel, ix.lane_count(channels)
         _, *window, inputs, _ = type_shape((filters := kernel.call.args[3]).ty)
         # The zeros that pad the filters are left out, since an input may be infinite.
-        extents = [*map(ix.min, window, self.phase.taps[1:]), rolled(e, inputs)]
+        extents = [*map(ix.min, window, self.phase.taps[1:]), e.rolled(inputs)]
         with e.range(self.rows, "y") as y:
             totals = [e.register(vec.splat(vec.number(0, "float32"), lanes)) for _ in range(TILE)]
-            with loop_nest(e, extents, "tap") as (*steps, k):
+            with e.ranges(extents, "tap") as (*steps, k):
                 tap = list(map(ix.add, steps, self.phase.corner[1:]))
                 at = self.phase.number, *tap, k, ix.add(channels, self.first)
                 weights = kernel.read(filters, at)

@@ -13,7 +13,6 @@ import numpy as np
 from tessera_tvm.ir.types import Dim
 from tessera_tvm.schedules.common import Coord, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuEmitter
-from tessera_tvm.schedules.families.direct.block import loop_nest
 from tessera_tvm.schedules.families.winograd.transforms import slot
 
 # How far a tile's GEMM results may exceed a pixel's outputs. Trained networks stay under about 16.
@@ -77,7 +76,7 @@ def has_outlier(
     """
     zero, highest = vec.number(0, "int32"), vec.number(0x7FFFFFFF, "int32")
     largest, least = e.register(zero, "largest"), e.register(highest, "least")
-    with loop_nest(e, pixels, "pixel") as pixel:
+    with e.ranges(pixels, "pixel") as pixel:
         peak = e.reduce(channels, lanes, zero, vec.larger, lambda c: vec.magnitude(read(pixel, c)))
         largest.set(vec.larger(peak, largest.get()))
         least.set(vec.smaller(vec.select(peak > 0, peak, highest), least.get()))
