@@ -66,7 +66,12 @@ def check_with_outliers(model, layer, x):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.extended] * (n > 1)) for n, x in enumerate(CASES)]
+    "name",
+    [
+        "3x3",
+        *(pytest.param(name, marks=pytest.mark.extended) for name in ("long", "transposed", "3-D")),
+        pytest.param("5x5", marks=pytest.mark.slow),
+    ],
 )
 def test_an_outlier_reaches_only_its_own_windows(name):
     layer, x = prepared(*CASES[name])
