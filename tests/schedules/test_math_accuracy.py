@@ -119,13 +119,18 @@ def check(dtype, count=2048, samples=30, profile="fast", **options):
         assert_accurate(name, found[kept], [a[kept] for a in arguments(name, *inputs)], samples)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.extended)])
 def test_bounds(dtype):
     check(dtype)
 
 
-@pytest.mark.extended
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param("float32", marks=pytest.mark.extended),
+        pytest.param("float64", marks=pytest.mark.slow),
+    ],
+)
 def test_bounds_under_strict_numerics(dtype):
     check(dtype, profile="strict")
 
