@@ -62,8 +62,9 @@ def convolve_before_upsampling(call: ir.Call) -> Value | None:
     ):
         return None
     joined = producer(image, "concat")
-    splits = joined is not None and (joined.attrs.axis or 0) % rank(image) == 1
-    parts = list(joined.args[0].fields) if splits and rewriter().used_once(image) else [image]
+    parts = [image]
+    if joined is not None and (joined.attrs.axis or 0) % rank(image) == 1:
+        parts = list(joined.args[0].fields) if rewriter().used_once(image) else parts
     lengths, sources = [shape(part)[1] for part in parts], list(map(_before_repeating, parts))
     if not any(sources) or not is_static(lengths):
         return None

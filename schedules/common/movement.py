@@ -184,7 +184,8 @@ def _join(read: Reader, call: ir.Call, at: Index) -> Vector:
     with e.when(first + lanes <= size):
         value.set(read.for_branch().at(*sides[0]))
     with e.otherwise():
-        if lanes == 1 or (place.aligned and isinstance(size, int) and size % lanes == 0):
+        aligned = isinstance(place, ix.Lanes) and place.aligned
+        if lanes == 1 or (aligned and isinstance(size, int) and size % lanes == 0):
             value.set(read.for_branch().at(*sides[1]))
         else:
             with e.when(first >= size):

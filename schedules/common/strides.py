@@ -129,7 +129,8 @@ def unmerged_shape(graph: Graph, value: Value) -> Shape:
     """Returns a value's shape, with the axes that a fused reshape has merged split again."""
     shape, pending, seen = type_shape(value.ty), [value], {value}
     while pending:
-        call = graph.values.get(pending.pop())
+        if (call := graph.values.get(pending.pop())) is None:
+            continue
         if op_name(call) == "reshape":
             source = type_shape(call.args[0].ty)
             runs = ((shape[a], source[b]) for a, b in matching_axes(shape, source))

@@ -7,6 +7,7 @@ another axis and rearranged in registers.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import TypeGuard
 
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import (
@@ -30,7 +31,7 @@ _MIN_TILE = 4  # a smaller square is not worth transposing in registers
 _BLOCK = (256, 32)  # the elements, along the loads and the stores, that are transposed in cache
 
 
-def _is_near(stride: Stride) -> bool:
+def _is_near(stride: Stride) -> TypeGuard[int]:
     """Tells whether a vector with this stride is loaded whole, rather than lane by lane."""
     return isinstance(stride, int) and abs(stride) <= MAX_SHUFFLED_STRIDE
 
@@ -152,7 +153,7 @@ class Copy:
             return []
         seen.add(value)
         call, shape = self.kernel.graph.values.get(value), type_shape(value.ty)
-        if is_near(across) or op_name(call) not in elementwise.OPERATORS:
+        if call is None or is_near(across) or op_name(call) not in elementwise.OPERATORS:
             return [value]
         whole = (x for x in call.args if same_shape(type_shape(x.ty), shape))
         return [part for x in whole for part in self._transposed(x, across, seen)]

@@ -160,7 +160,7 @@ def _emit_blocks(kernel: CpuKernel, plan: LoopPlan, paired: bool) -> None:
             if call.attrs["channels_last"]:
                 value = block.sample(slot, ix.add(channel, image * area * channels), channels)
                 return kernel.write(Index(kernel.shape, (image, point, channel)), value)
-            value = block.sample(slot, ix.mul(image * channels + channel, area), 1)
+            value = block.sample(slot, ix.mul(ix.add(channel, image * channels), area), 1)
             kernel.write(Index(kernel.shape, (image, channel, point)), value)
 
         if call.attrs["channels_last"]:
