@@ -25,7 +25,7 @@ def _apply(wanted: Transform, axis: int, *parts: Value) -> Value:
         pair = [2] * (wanted.kind != "c2r")
         return shapes.full((*shapes.replaced(sizes, axis, wanted.outputs), *pair), 0, dtype(first))
     operands = [shapes.broadcast_to(part, sizes) for part in parts]
-    return emit(FFT(*operands, shape_operand([wanted.length]), axis=axis, **wanted.attrs))
+    return emit(FFT(*operands, shape_operand((wanted.length,)), axis=axis, **wanted.attrs))
 
 
 def _reversed(x: Value, axis: int) -> Value:

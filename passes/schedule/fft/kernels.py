@@ -33,8 +33,9 @@ _SHORT, _LONG = 512, 4096  # the points below which idle lanes, and idle threads
 def _pairs_of(parts: Sequence[Value]) -> Value | None:
     """Returns the tensor in which the real and the imaginary part alternate, if there is one."""
     views = (producer(part, "reshape") for part in parts)
-    slices = [producer(view.args[0], "strided_slice") for view in views if view is not None]
-    if len(slices) != 2 or any(x is None for x in slices):
+    found = (producer(view.args[0], "strided_slice") for view in views if view is not None)
+    slices = [call for call in found if call is not None]
+    if len(slices) != 2:
         return None
     pairs = slices[0].args[0]
     for part, call in enumerate(slices):

@@ -68,7 +68,8 @@ def _symbolic_tables(points: Dim, of: str) -> Tables:
     notes, key = rewriter().notes, tvm_ffi.StructuralKey(points)
     if key not in notes:  # transforms of one length share their symbols, and so their tables
         notes[key] = ir.Tuple(list(radices.factorize_at_run_time(points)))
-    padded, is_padded, factors, order = notes[key].fields
+    found: Value = notes[key]
+    padded, is_padded, factors, order = found.fields
     tables = Tables(roots_of_unity(shapes.iota(padded), padded, -1, of), order, radices=factors)
     chirp, taps = _chirp(points, is_padded * padded, of)
     parts = [shapes.reshape(x, (is_padded, 1, padded)) for x in shapes.split(taps, 0, [1, 1])]

@@ -134,7 +134,7 @@ class Panels:
                 with e.range(lanes, "line") as line:
                     down, across = ix.lanes_at(row, lanes), ix.lanes_at(column, lanes)
                     at = (down, column + line) if transposes else (row + line, across)
-                    write(*at, self.get(panel, row + line, ix.lanes_at(within, lanes)))
+                    write(at[0], at[1], self.get(panel, row + line, ix.lanes_at(within, lanes)))
             with (
                 e.otherwise(),
                 e.range(ix.min(self.rows - row, lanes), "i") as i,

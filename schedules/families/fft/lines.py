@@ -1,7 +1,7 @@
 """Copies a group of lines between tensors and a workspace, in which each lane holds one line."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tessera_tvm.ir.types import Dim, Value, nbytes, type_shape
 from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
@@ -13,7 +13,8 @@ from tessera_tvm.schedules.plan import typical
 _Coords = tuple[Coord, Coord]  # along the last two axes of a tensor
 
 
-class _Stream(NamedTuple):
+@dataclass(frozen=True)
+class _Stream:
     """The numbers that each line has in one tensor. Number `i` belongs in `slot(i)`."""
 
     count: Dim
@@ -97,7 +98,8 @@ class Lines:
         """Fetches what a later group reads of a row, since the hardware does not follow columns."""
         index = Index(type_shape(source.ty), (self._outer, at[0], ix.first(at[1])))
         if (found := self._kernel.locate(source, index)) is not None:
-            self.e.prefetch(found[0], found[1] + LINE_BYTES // nbytes((), str(source.ty.dtype)))
+            line = LINE_BYTES // nbytes((), str(source.ty.dtype))
+            self.e.prefetch(found[0], ix.first(found[1]) + line)
 
     def load(self) -> None:
         problem, transform = self._problem, self._problem.transform
