@@ -36,7 +36,7 @@ def _emit(kernel: CpuKernel, plan: AttentionPlan) -> None:
     together = e.let(queries - singles, "together")
     if plan.tasks:
         share = ix.div(numel((batch, heads, ix.ceil_div(together, flash.width))), plan.tasks)
-        panels = ix.max(ix.min(share, panels), 1)
+        panels = e.keep(ix.expr(ix.max(ix.min(share, panels), 1)))
     span = e.let(ix.mul(panels, flash.width), "span")
     blocks = e.let(ix.ceil_div(together, span), "blocks")
     decoder = Decoder(kernel, plan.lanes, together)

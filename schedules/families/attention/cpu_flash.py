@@ -107,7 +107,7 @@ class FlashAttention(Staging):
 
     def _mask_at(self, panel: Dim, key: Dim, column: Coord) -> Vector:
         number = ix.add(ix.div(self.first, self.width), panel)
-        place = (number, key, column) if self.mask.ty.ndim == 5 else (0, key)
+        place = (number, key, column) if self.kernel.call.args[3].ty.ndim == 5 else (0, key)
         return semantics.read_mask(self.kernel, self.item, self.head, *place)
 
     def _skip_masked_keys(self, panel: Dim, start: Dim, keys: Dim) -> Dim:

@@ -89,11 +89,16 @@ class BlockedGemm(ABC):
         if group > 1 and plan.tasks > 1:
             share = ix.div(numel((batch, blocks, self.panel_count)), plan.tasks)
             group = ix.max(ix.min(share, group), 1)
-        group = e.let(self.narrowed(group), "group")
+        group = self.opaque(self.narrowed(group), "group")
         if plan.tasks > 1:
             others = ix.max(ix.mul(batch, ix.ceil_div(self.panel_count, group)), 1)
-            blocks = e.let(ix.max(ix.min(ix.ceil_div(plan.tasks, others), tiles), blocks), "blocks")
+            wanted = ix.min(ix.ceil_div(plan.tasks, others), tiles)
+            blocks = self.opaque(ix.max(wanted, blocks), "blocks")
         return blocks, group
+
+    def opaque(self, value: Dim, name: str) -> Dim:
+        """Binds a size that TVM's simplifier would take seconds to substitute into every index."""
+        return value if isinstance(value, int) else self.e.let(self.e.keep(value), name)
 
     def narrowed(self, group: Dim) -> Dim:
         """Returns the panels per task, given how many the plan and the threads allow."""

@@ -191,7 +191,9 @@ def choose(call: ir.Call, target: CpuTarget) -> GemmPlan:
     blocks |= {n for n in (1, 8, 16, 32) if n < min(blocks)}  # these fit the stack for any M
     choices = itertools.product(sorted(blocks), range(1, widest + 1))
     fitting = (choice for choice in choices if fits(*choice))
-    block, group = min(fitting, key=lambda x: (cost.idle_threads(*x), cost.cycles(*x, passes)))
+    block, group = min(
+        fitting, key=lambda x: (cost.idle_threads(*x), cost.cycles(x[0], x[1], passes))
+    )
 
     static = is_static((gemm.batch, gemm.m, gemm.n, gemm.k))
     if isinstance(gemm, StridedGemm):

@@ -12,9 +12,8 @@ from tvm import ir
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.types import Dim, is_static, numel
-from tessera_tvm.schedules.common import Coord, Register, ix, vec
+from tessera_tvm.schedules.common import Coord, Register, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
-from tessera_tvm.schedules.cpu.microkernels import FMA
 from tessera_tvm.schedules.families.gemm.cpu_plans import LAUNCH_CYCLES
 from tessera_tvm.schedules.families.gemm.strided import StridedGemm
 from tessera_tvm.schedules.family import Implementation
@@ -34,6 +33,10 @@ class SkinnyPlan(Plan):
     parallel: bool
 
     PLAIN: ClassVar = {"streams": 1, "parallel": False}
+
+
+def _multiply_add(left: Vector, right: Vector, total: Vector) -> Vector:
+    return vec.add(vec.multiply(right, vec.splat(left, ix.lane_count(right))), total)
 
 
 def _tile_rows(m: int) -> int:
@@ -69,7 +72,6 @@ def _space(default: SkinnyPlan, call: ir.Call, target: CpuTarget) -> Space[Skinn
 class _Emitter:
     def __init__(self, kernel: CpuKernel, plan: SkinnyPlan, gemm: StridedGemm) -> None:
         self.kernel, self.e, self.plan, self.gemm = kernel, kernel.e, plan, gemm
-        self.multiply_add = FMA.import_into(self.e, plan.lanes)
         self.zero = vec.number(0, kernel.dtype)
         # The rows of sums have room for an overhanging tile, and lie in different cache sets.
         self.stride = (ix.ceil_div(plan.columns + plan.streams, plan.lanes) + 1) * plan.lanes
@@ -122,7 +124,7 @@ class _Emitter:
             for row, factors in enumerate(rows):
                 total = e.get(self.sums, self._slot(row, at))
                 for factor, vector in zip(factors, vectors, strict=True):
-                    total = e.keep(self.multiply_add(factor, vector, total))
+                    total = e.keep(_multiply_add(factor, vector, total))
                 e.put(self.sums, self._slot(row, at), total)
 
         e.for_lanes(self.columns, self.plan.lanes, add)
@@ -146,7 +148,7 @@ class _Emitter:
                 for n, row in enumerate(rows):
                     left = e.keep(self.left.get(row, k))
                     for acc, right in zip(accs[n * len(rights) :], rights, strict=False):
-                        acc.set(self.multiply_add(left, right, acc.get()))
+                        acc.set(_multiply_add(left, right, acc.get()))
 
             places = list(itertools.product(range(height), range(plan.streams)))
             partials = [e.register(vec.splat(self.zero, plan.lanes)) for _ in places]

@@ -25,7 +25,7 @@ class StridedEmitter(BlockedGemm):
         e, dtype = self.e, self.kernel.dtype
         self.left, self.right = self.gemm.matrices(self.kernel, self.item)
         self.terms = e.let(self.gemm.terms(self.item), "terms")
-        self.first_column = e.let(ix.mul(self.first_panel, self.width), "first_column")
+        self.first_column = self.opaque(ix.mul(self.first_panel, self.width), "first_column")
         self.panels = e.local("panels", dtype, self.plan.panels * self.panel_size)
         if not self.in_place:
             self.strip = e.local("strip", dtype, self.plan.rows * self.length)
@@ -34,7 +34,7 @@ class StridedEmitter(BlockedGemm):
         self.start = self.e.let(ix.mul(self.k_pass, self.length), "start")
         even = isinstance(self.terms, int) and self.terms % self.length == 0
         rest = ix.max(ix.min(self.terms - self.start, self.length), 0)
-        self.run = self.length if even else self.e.let(rest, "run")
+        self.run = self.length if even else self.opaque(rest, "run")
         if self.gemm.right.is_row_major:
             self._pack_rows()
         else:
