@@ -269,6 +269,19 @@ def test_long_fourier_transforms_are_factored():
     )
 
 
+@pytest.mark.extended
+def test_fourier_transforms_of_a_fixed_length_keep_their_dtype():
+    feed = {"x": noise(2, 300, 1), "window": noise(40), "z": noise(3, 21, 2)}
+    text = "frames = STFT(x, hop, window)  y = DFT<onesided=1, inverse=1>(z)"
+    compiled = tessera.compile(model_of(text, feed, hop=np.array(16)))
+    frames, y = compiled(**feed)
+    pieces = np.lib.stride_tricks.sliding_window_view(feed["x"][..., 0], 40, 1)[:, ::16]
+    wanted = np.fft.rfft(pieces * feed["window"])
+    np.testing.assert_allclose(frames.view(np.complex64)[..., 0], wanted, atol=1e-5)
+    np.testing.assert_allclose(y, np.fft.irfft(feed["z"].view(np.complex64), axis=1), atol=1e-6)
+    assert "float64" not in compiled.inspect("graph")
+
+
 def test_random_operators_follow_their_distributions_and_change_with_each_call():
     feed = {
         "x": np.full(20000, 0.25, np.float32),
