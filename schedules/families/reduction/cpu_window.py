@@ -63,7 +63,7 @@ def _emit_along(kernel: CpuKernel, plan: WindowPlan, spec: Terms) -> None:
     identity = vec.number(spec.identity, dtype)
     with e.tasks(numel(kernel.shape), numel(spec.extents), plan.grain) as unit:
         at, total = Index(kernel.shape, flat=unit), e.register(identity)
-        with terms.window(e, spec.extents[:-1]) as outer:
+        with e.ranges(spec.extents[:-1], "step") as outer:
 
             def term(last: Coord) -> Vector:
                 return vec.cast(spec.term(Reader(kernel), at.coords, [*outer, last]), dtype)
@@ -97,7 +97,7 @@ def _emit_across(kernel: CpuKernel, plan: WindowPlan, spec: Terms) -> None:
             places = [place(row, column).coords for row in range(plan.rows)]
             identity = vec.splat(vec.number(spec.identity, dtype), lanes)
             totals = [e.register(identity) for _ in places]
-            with terms.window(e, looped) as outer:
+            with e.ranges(looped, "step") as outer:
                 rows = zip(places, totals, strict=True)
                 for last, (at, total) in itertools.product(unrolled, rows):
                     term = vec.cast(spec.term(Reader(kernel), at, [*outer, *last]), dtype)

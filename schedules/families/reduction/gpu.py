@@ -70,7 +70,7 @@ def _partial(kernel: GpuKernel, plan: ReductionPlan, spec: Terms, at: Index, par
         total.set(spec.combine(total.get(), e.keep(vec.splat(term, width))))
 
     if plan.splits == 1:
-        with terms.window(e, extents) as step:
+        with e.ranges(extents, "step") as step:
             add(*step)
     else:
         with e.range(ix.ceil_div(numel(extents) - part, plan.splits), "turn") as turn:

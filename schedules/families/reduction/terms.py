@@ -1,7 +1,6 @@
 """Describes reductions, pools, and unpacked GEMMs uniformly, as terms that are combined."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tvm import ir, tirx
@@ -20,7 +19,7 @@ from tessera_tvm.ir.types import (
     working_dtype,
 )
 from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window
-from tessera_tvm.schedules.common import Combine, Coord, Emitter, Index, Vector, ix, movement, vec
+from tessera_tvm.schedules.common import Combine, Coord, Index, Vector, ix, movement, vec
 from tessera_tvm.schedules.common.kernel import E, Kernel, Reader
 
 Coords = Sequence[Coord]
@@ -147,13 +146,6 @@ def of(call: ir.Call) -> Terms:
     if name in REDUCTIONS:
         return _reduction(call)
     return (_pool if name in POOLS else _convolution if name in CONVOLUTIONS else _matmul)(call)
-
-
-@contextmanager
-def window(e: Emitter, extents: Sequence[Dim]) -> Iterator[list[Dim]]:
-    """Opens one loop for each extent, and yields their variables."""
-    with ExitStack() as stack:
-        yield [stack.enter_context(e.range(extent, "step")) for extent in extents]
 
 
 def accumulator(
