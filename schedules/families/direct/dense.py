@@ -21,6 +21,7 @@ from tessera_tvm.schedules.families.direct.prefetch import Prefetcher
 
 _BYTES_PER_CYCLE = 16  # at which filters arrive from beyond L2
 _MAX_PANELS = 16
+_MAX_PLANES = 16  # a tile reads a cache line of each, and more would crowd the filters out of L1
 
 
 def panel_width(geometry: Geometry, dtype: str, target: CpuTarget) -> int:
@@ -62,7 +63,8 @@ class _Task:
         _, self.panels, self.steps, self.width = type_shape(self.filters.ty)
         self.group, self.first_panel = group, first_panel
         # The pixels are loaded as scalars, so the patch can keep the image's own layout.
-        self.patch = Patch(block, geometry.inputs, plan.lanes, planar=is_planar(self.kernel))
+        planar = is_planar(self.kernel) and geometry.inputs <= _MAX_PLANES
+        self.patch = Patch(block, geometry.inputs, plan.lanes, planar=planar)
         self.stride = plan.channels * self.width
         self.sums = self.e.local("sums", self.kernel.dtype, plan.tile * self.stride)
 
