@@ -1,16 +1,14 @@
 """Runs the benchmarks, and writes their tables into docs/performance.md.
 
-    python -m benchmarks.report
+    python -m benchmarks.report [SECTION ...]
 
-The page is written only if every benchmark succeeds, so its tables come from one machine and one
-commit. A table that needs instructions which this CPU lacks is left as it is, under the name of
-the machine that made it.
+Each table is written as soon as it is measured, under the name of its machine and its commit. One
+that needs instructions which this CPU lacks is left as it is.
 """
 
 from __future__ import annotations
 
 import argparse
-import datetime
 import os
 import re
 import subprocess
@@ -37,6 +35,8 @@ class Section:
 _LATENCY = "compare --turns 3"
 SECTIONS = {
     "latency": Section(_LATENCY),
+    "operators": Section("opinfo"),
+    "roofline": Section("roofline"),
     "generation": Section("generation"),
     "tuning": Section("tuning models --budget 30 --only minilm-short resnet50"),
     "language": Section("language"),
@@ -62,51 +62,54 @@ def with_blocks(page: str, blocks: Mapping[str, str]) -> str:
 
 
 def _commit() -> str:
-    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-    return subprocess.check_output(command, cwd=ROOT, text=True).strip()
+    """Returns the commit, marked if any file but the page has changed since."""
+
+    def git(*words: str) -> str:
+        return subprocess.check_output(["git", *words], cwd=ROOT, text=True).strip()
+
+    changed = git("diff", "--name-only", "HEAD", "--", ".", f":!{PAGE.relative_to(ROOT)}")
+    return git("rev-parse", "--short", "HEAD") + ("-dirty" if changed else "")
 
 
 def _provenance() -> str:
     peers = ", ".join(f"{x} {metadata.version(x)}" for x in ("torch", "onnxruntime", "openvino"))
     return (
-        f"Measured on {cpu_name()} with {usable_cores()} cores, at commit `{_commit()}` on"
-        f" {datetime.date.today()}, beside {peers}."
+        f"Measured on {cpu_name()} with {usable_cores()} cores, at commit `{_commit()}`,"
+        f" beside {peers}."
     )
 
 
-def _output(command: str, folder: Path) -> str:
-    """Runs a benchmark with empty caches, and returns its output, which is saved for --resume."""
-    kept = folder / f"{_commit()} {command}.md"
-    if not kept.exists():
-        progress(f"== {command}")
-        module, *arguments = command.split()
-        with tempfile.TemporaryDirectory() as cache:
-            done = subprocess.run(
-                [sys.executable, "-m", f"benchmarks.{module}", *arguments],
-                cwd=ROOT,
-                env=os.environ | {"TESSERA_CACHE_DIR": cache},
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-        if done.returncode:
-            raise SystemExit(f"{done.stdout}\n`{command}` failed. To go on: --resume {folder}")
-        kept.write_text(done.stdout)
-    return kept.read_text()
+def _output(command: str) -> str:
+    """Runs a benchmark with empty caches, and returns what it prints."""
+    progress(f"== {command}")
+    module, *arguments = command.split()
+    with tempfile.TemporaryDirectory() as cache:
+        done = subprocess.run(
+            [sys.executable, "-m", f"benchmarks.{module}", *arguments],
+            cwd=ROOT,
+            env=os.environ | {"TESSERA_CACHE_DIR": cache},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+    if done.returncode:
+        raise SystemExit(f"{done.stdout}\n`{command}` failed")
+    return done.stdout
 
 
 def main() -> None:
+    possible = [name for name, x in SECTIONS.items() if not x.needs or x.needs in cpu_flags()]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--resume", type=Path, help="the folder that an interrupted run named")
-    folder = parser.parse_args().resume or Path(tempfile.mkdtemp(prefix="tessera-report-"))
-    progress(f"Keeping each benchmark's output in {folder}")
-    sections = {name: x for name, x in SECTIONS.items() if not x.needs or x.needs in cpu_flags()}
-    blocks = {"machine": _provenance()}
-    with_blocks(PAGE.read_text(), dict.fromkeys(sections, ""))  # find a missing block now
-    for name, section in sections.items():
-        lead = f"`python -m benchmarks.{section.command}`"
-        lead += f". {blocks['machine']}" if section.needs else ":"
-        blocks[name] = f"{lead}\n\n{_output(section.command, folder)}"
-    PAGE.write_text(with_blocks(PAGE.read_text(), blocks))
+    parser.add_argument(
+        "names", nargs="*", metavar="SECTION", help=f"default: {' '.join(possible)}"
+    )
+    names = parser.parse_args().names or possible
+    if unknown := set(names) - set(possible):
+        parser.error(f"cannot measure {', '.join(unknown)} here; there are {', '.join(possible)}")
+    with_blocks(PAGE.read_text(), dict.fromkeys(names, ""))  # find a missing block now
+    for name in names:
+        command = SECTIONS[name].command
+        block = f"`python -m benchmarks.{command}`. {_provenance()}\n\n{_output(command)}"
+        PAGE.write_text(with_blocks(PAGE.read_text(), {name: block}))
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def test_kernels_are_compared_without_their_names(listing, old, new, differs):
 
 def test_the_report_replaces_its_own_blocks_and_no_other_text():
     page = report.PAGE.read_text()
-    names = ["machine", *report.SECTIONS]
+    names = list(report.SECTIONS)
     written = report.with_blocks(page, {name: rf"\1 {name}" for name in names})
     assert all(f"<!-- report: {name} -->\n\n\\1 {name}\n\n<!-- end" in written for name in names)
     emptied = dict.fromkeys(names, "")
