@@ -143,6 +143,8 @@ def _strided_passes(gemm: StridedGemm, cost: _Cost, budget: int, target: CpuTarg
     passes = ix.ceil_div(cost.panel_bytes * min(cost.panels, 3), budget)
     if not gemm.left.is_row_major:  # a copied tile stays in L1, and serves more panels
         passes = max(passes, ix.ceil_div(cost.tile_bytes, target.l1_bytes // 8))
+    elif cost.tiles * cost.tile_bytes > _L3_SHARE * target.l2_bytes:  # wider groups reread it less
+        passes = max(passes, ix.ceil_div(cost.tile_bytes, target.l1_bytes // 5))
     if gemm.right.is_row_major and cost.tiles <= 2 * FEW_TILES and cost.panels > 8:
         return max(passes, typical(gemm.k) // 64)  # packing dominates, and likes long rows
     return passes
