@@ -70,6 +70,8 @@ def _view(value: Value) -> View:
     call = producer(value, "permute_dims", "reshape", "broadcast_to", "strided_slice")
     if call is None or not movement.is_supported(call):
         return _stored(value)
+    if isinstance(call.args[0], ir.GenericConst):  # it is an immediate, and has no address
+        return _stored(value)
     name, view, sizes = op_name(call), _view(call.args[0]), shape(call.args[0])
     if name == "permute_dims":
         return replace(view, strides=tuple(view.strides[axis] for axis in permutation(call)))

@@ -95,6 +95,14 @@ def test_views_are_read_in_place():
     torch.testing.assert_close(model(*inputs), views(*inputs), atol=1e-4, rtol=1e-5)
 
 
+def test_an_operand_may_be_one_number_broadcast():
+    def sums(x):
+        return torch.ones(1, 40) @ x, x @ torch.full((33, 1), 2.0)
+
+    x = torch.randn(40, 33)
+    torch.testing.assert_close(tessera.compile(sums, (x,))(x), sums(x), atol=1e-4, rtol=1e-5)
+
+
 def test_other_dtypes_and_special_values():
     def products(*xs):
         return tuple(x @ x.T for x in xs), tuple(x[:2] @ x.T for x in xs), xs[0][:, :1] @ xs[0][:1]
