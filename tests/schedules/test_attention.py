@@ -7,7 +7,8 @@ from torch.nn import functional as F
 from tvm.relax import op as R
 
 import tessera_tvm as tessera
-from tessera_tvm.schedules.families.attention import fused_attention
+from tessera_tvm.schedules.families.attention import cpu_plans, fused_attention
+from tests.family_kit import patch_family
 from tests.relax_kit import module_of, noise, run
 
 
@@ -152,3 +153,17 @@ def test_a_hidden_nan_reaches_the_same_queries_with_any_threads():
     one, many = (run(lambda *x: attend(*x, causal=True), q, k, v, threads=n) for n in (1, 32))
     np.testing.assert_array_equal(one, many)
     assert np.isnan(one[0, 29:, 0, 0]).all() and not np.isnan(one[0, 0]).any()
+
+
+def test_no_plan_has_a_tile_past_the_last_feature(monkeypatch):
+    heights = []
+
+    def choose(call, target):
+        plan = dataclasses.replace(cpu_plans.choose(call, target), vectors=1, panels=1)
+        fits = cpu_plans.space(plan, call, target).fits
+        heights[:] = [n for n in range(1, 13) if fits(dataclasses.replace(plan, value_rows=n))]
+        return plan
+
+    patch_family(monkeypatch, "attention", choose=choose)
+    tessera.import_model(module_of(attend, *operands(1, 32, 32))).lower("schedule")
+    assert heights == [1, 2, 3, 4, 7]  # two tiles of 4 or 5 rows would not end at the seventh

@@ -14,6 +14,7 @@ from tessera_tvm.schedules.cpu.microkernels import FMA
 from tessera_tvm.schedules.cpu.register_tile import (
     MAX_STACK_BYTES,
     MAX_VECTORS,
+    RowTiles,
     tile_rows,
     tile_vectors,
 )
@@ -139,6 +140,7 @@ def space(default: AttentionPlan, call: ir.Call, target: CpuTarget) -> Space[Att
         return (
             (tallest + 1) * plan.vectors < target.registers
             and plan.value_rows <= value_size
+            and not RowTiles(value_size, plan.value_rows).overhangs
             and held * target.vector_bytes // plan.lanes <= 2 * MAX_STACK_BYTES
             and plan.panels <= ix.ceil_div(typical(queries), width)
         )
