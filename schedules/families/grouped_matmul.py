@@ -24,6 +24,8 @@ from tessera_tvm.schedules.cpu.register_tile import UNROLL, RowTiles, Tile, tile
 from tessera_tvm.schedules.family import Family, Implementation
 from tessera_tvm.schedules.plan import TYPICAL_SIZE, Plan, Space, powers_of_two, typical
 
+_MAX_SEPARATE_GROUPS = 256  # a matmul for each of more would take too long to compile
+
 
 def _result_type(call: ir.Call) -> relax.TensorType:
     x, weights = (arg.ty for arg in call.args[:2])
@@ -70,10 +72,12 @@ def _accepts(call: ir.Call, target: Target) -> bool:
     """Declines what the `matmul` family does better: dot products, and passes along K."""
     if is_packed(call):
         return True
-    (_, depth, columns), dtype = type_shape(call.args[1].ty), str(call.ty.dtype)
+    (groups, depth, columns), dtype = type_shape(call.args[1].ty), str(call.ty.dtype)
     if not (isinstance(depth, int) and isinstance(columns, int) and depth * columns):
         return False
     assert isinstance(target, CpuTarget)
+    if is_float(dtype) and groups > _MAX_SEPARATE_GROUPS:
+        return True
     if not is_float(dtype) or (dtype == "bfloat16" and target.bfloat16_dot):
         return False
     panel_bytes = depth * panel_width(target, dtype, columns) * numpy_dtype(dtype).itemsize

@@ -1,5 +1,7 @@
 """A grouped matmul multiplies each run of rows by its own matrix, whatever the runs' lengths."""
 
+import dataclasses
+
 import pytest
 import torch
 import transformers.integrations.moe  # noqa: F401  (it defines a grouped matmul for float32)
@@ -7,6 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import tessera_tvm as tessera
+from tessera_tvm.base.target import resolve
 from tests.family_kit import assert_plans_match_reference
 from tests.frontends.torch.kit import noise
 from tests.relax_kit import fired
@@ -71,3 +74,16 @@ def test_gathered_weights_are_not_copied():
     torch.testing.assert_close(
         tessera.compile(program)(*inputs), model(*inputs), rtol=1e-5, atol=1e-4
     )
+
+
+def test_many_groups_share_one_kernel():
+    weights = noise(300, 40, 8)
+
+    def model(x, ids):
+        return x @ weights[ids]
+
+    inputs = noise(3, 1, 40), torch.tensor([299, 0, 7])
+    target = dataclasses.replace(resolve("cpu", 1), l2_bytes=1 << 10)  # no panel fits
+    compiled = tessera.compile(model, inputs, target=target)
+    assert "# plan: grouped_matmul(" in compiled.inspect("schedule")
+    torch.testing.assert_close(compiled(*inputs), model(*inputs), rtol=1e-5, atol=1e-4)
