@@ -18,18 +18,21 @@ from tessera_tvm.ir.types import Dim, Value, is_empty, is_one, matching_axes, nu
 _ARITHMETIC = ("astype", "add", "subtract", "multiply", "floor_mod", "minimum", "maximum")
 
 
-def checked(index: Value, size: Dim, *, wrap: bool = True) -> Value:
+def checked(index: Value, size: Dim, *, wrap: bool = True, uses: Dim = 1) -> Value:
     """Checks indices against an axis of `size`, and returns them as non-negative int64.
 
     Negative indices count from the end if `wrap` is set, and are an error otherwise.
+    `uses` is how often each index is used, so any index passes if that is 0.
     """
     index = emit(index)
     if is_empty(shape(index)):
         return cast(index, "int64")
     if (view := producer(index, "reshape")) is not None:  # a check of its source needs no division
-        return shapes.reshape(checked(view.args[0], size, wrap=wrap), shape(index))
+        return shapes.reshape(checked(view.args[0], size, wrap=wrap, uses=uses), shape(index))
     wide = cast(index, "int64")
     ok = R.logical_and(ge(wide, -size if wrap else 0), lt(wide, size))
+    if not (isinstance(uses, int) and uses):
+        ok = R.logical_or(ok, lt(cast(uses, "int64"), 1))
     message = f"index {{value}} is out of range for an axis of size {shapes.spelled(size)}"
     hint = "check the indices that are passed to the model, such as token ids and positions"
     index = ops.check(index, ok, code="E_ILLEGAL_ADDRESS", message=message, hint=hint)
@@ -64,6 +67,13 @@ def unbroadcast(index: Value, depth: int = 5) -> Value:
         else:
             return index
     return shapes.reshape(source, sizes)
+
+
+def checked_once(index: Value, size: Dim, *, wrap: bool) -> Value:
+    """Checks and returns `unbroadcast(index)`, which may have elements when `index` has none."""
+    index, fewer = emit(index), unbroadcast(index)
+    repeats = (n for n, kept in zip(shape(index), shape(fewer), strict=True) if is_one(kept))
+    return checked(fewer, size, wrap=wrap, uses=numel(repeats))
 
 
 def require(ok: Value, message: str, *, code: str, hint: str) -> None:
@@ -114,7 +124,7 @@ def gather_elements(x: Value, index: Value, axis: int, *, wrap: bool = True) -> 
     """Computes `y[i, j] = x[index[i, j], j]` for axis 0. `index` may be smaller on other axes."""
     x, index = emit(x), emit(index)
     axis, sizes = axis % rank(x), shape(index)
-    index = checked(unbroadcast(index), shape(x)[axis], wrap=wrap)
+    index = checked_once(index, shape(x)[axis], wrap=wrap)
     split = rank(x)  # whole rows of the axes from here on are gathered
     while split > axis + 1 and is_one(shape(index)[split - 1]):
         split -= 1

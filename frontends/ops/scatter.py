@@ -33,7 +33,7 @@ class Destinations:
     def of_elements(sizes: Shape, index: Value, axis: int, *, wrap: bool) -> "Destinations":
         """Checks `index`, and describes the elements that `indexing.gather_elements` would read."""
         axis, whole = axis % len(sizes), shape(index)
-        index = indexing.checked(indexing.unbroadcast(index), sizes[axis], wrap=wrap)
+        index = indexing.checked_once(index, sizes[axis], wrap=wrap)
         if not same_shape(shapes.replaced(whole, axis), shapes.replaced(sizes, axis)):
             offsets = indexing.element_offsets(sizes, shapes.broadcast_to(index, whole), axis)
             return Destinations.along((numel(sizes),), offsets, 0)

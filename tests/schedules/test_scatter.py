@@ -143,6 +143,18 @@ def test_a_gather_checks_its_own_indices():
         model(x, index)
 
 
+def test_an_index_that_is_expanded_to_nothing_is_not_checked():
+    def model(x, first):
+        rows = x[x[:, 0] > 0]
+        index = first.expand_as(rows)
+        return rows.gather(0, index), rows.scatter_add(0, index, rows)
+
+    x, first = noise(4, 3).abs(), torch.tensor([[0]])
+    compiled = check(model, (x, first), (-x, first))
+    with pytest.raises(TesseraError, match="index 4 is out of range"):
+        compiled(x, first + 4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["segment_reduce", "counting_sort", "direct_scatter"])
 def test_every_plan_matches_the_reference(family):

@@ -64,7 +64,8 @@ def reference(call: ir.Call) -> Value:
         with loops.range(outer, "o", parallel=True) as o:
             with loops.range(size) as i, loops.range(inner, "j") as j:
                 loops.store(result, load(source, o, i, j), o, i, j)
-            with loops.range(count, "k") as k, loops.range(inner, "j") as j:
+            applied = ix.mul(count, ix.min(size, 1))  # an empty line has no row to clamp to
+            with loops.range(applied, "k") as k, loops.range(inner, "j") as j:
                 index, value = ix.clamp(load(indices, k), size), load(values, o, k, j)
                 if kind != "last":
                     value = combiners.combine(kind, load(result, o, index, j), value)
