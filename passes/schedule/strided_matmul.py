@@ -192,18 +192,21 @@ def strided_matmul(call: ir.Call) -> Value | None:
     if not all(is_float(x) or x in ("int32", "int64") for x in (*kinds, dtype(call))):
         return None
     product, is_weight = _product(call), evaluate.literal(call.args[1]) is not None
-    if is_one(product.k) and not (product.batch or is_weight) and kinds == {dtype(call)}:
+    is_vector = is_one(product.m) or is_one(product.n)
+    needs_tiles = bool(context().hint(call.span).tile) and not is_vector
+    is_outer = is_one(product.k) and not (product.batch or is_weight or needs_tiles)
+    if is_outer and kinds == {dtype(call)}:
         # An outer product is elementwise. Adding zero turns -0.0 into 0.0, as a sum of terms does.
         terms = R.multiply(product.left, product.right)
         return R.reshape(R.add(terms, scalar(0, dtype(call))), shape(call))
     most_columns = _FEW_COLUMNS if is_weight else MAX_ROWS // 2
     if isinstance(product.n, int) and product.n <= min(most_columns, typical(product.m)):
         flipped = product.transposed()
-        if flipped.is_skinny():
+        if flipped.is_skinny() and not needs_tiles:
             return R.reshape(_transposed(flipped.compute(True, dtype(call))), shape(call))
     if is_weight and is_float(dtype(call)):
         return None
-    skinny = product.is_skinny()
-    if not skinny and (is_one(product.m) or is_one(product.n) or microkernel_for(call).k > 1):
+    skinny = product.is_skinny() and not needs_tiles
+    if not skinny and (is_vector or microkernel_for(call).k > 1):
         return None
     return R.reshape(product.compute(skinny, dtype(call)), shape(call))

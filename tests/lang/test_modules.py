@@ -201,6 +201,9 @@ def test_hints_decide_tiles_and_fusion(target):
     assert small != large
     assert target == "cpu" or "columns=128, depth=64" in large[-1]
     assert plans(schedule.hint(tile_shape=(32, 64, 32))(lambda x: x @ x.T)) == small
+    for part in (lambda x: x[:4] @ x.T, lambda x: x @ x[:4].T, lambda x: x[:, :1] @ x[:1]):
+        hinted = plans(schedule.hint(tile_shape=(32, 64, 32))(part))
+        assert any("# plan: matmul(" in x for x in hinted)
     assert len(plans(lambda x: op.exp(x) + x)) == 1
     assert len(plans(schedule.hint(fuse=False)(lambda x: op.exp(x) + x))) == 2
     assert len(plans(lambda x: op.align(op.exp(x), 32) + x)) > 1
