@@ -13,7 +13,12 @@ from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
 from tessera_tvm.schedules.common import movement
 from tessera_tvm.schedules.families.counting_sort import counting_sort
-from tessera_tvm.schedules.families.grouped_matmul import grouped_matmul, is_packed, panel_width
+from tessera_tvm.schedules.families.grouped_matmul import (
+    GROUPED_MATMUL,
+    grouped_matmul,
+    is_packed,
+    panel_width,
+)
 
 
 def _gathered_matrices(value: Value) -> tuple[Value, Value, bool] | None:
@@ -47,6 +52,8 @@ def group_by_expert(call: ir.Call) -> Value | None:
     """Sorts the rows that are multiplied by gathered weights, instead of copying the weights."""
     if context().opt_level < 2 or not isinstance(context().target, CpuTarget):
         return None
+    if GROUPED_MATMUL.switch(grouped_matmul.name) in context().disabled:
+        return None  # the reference has a matmul for each group, however many there are
     if not is_float(dtype(call)) or any(is_empty(shape(x)) for x in call.args):
         return None
     for on_left, (x, gathered) in enumerate((call.args, list(call.args)[::-1])):

@@ -87,3 +87,7 @@ def test_many_groups_share_one_kernel():
     compiled = tessera.compile(model, inputs, target=target)
     assert "# plan: grouped_matmul(" in compiled.inspect("schedule")
     torch.testing.assert_close(compiled(*inputs), model(*inputs), rtol=1e-5, atol=1e-4)
+    without = tessera.import_model(model, inputs).lower(
+        "schedule", disabled_passes=["grouped_matmul_kernel"]
+    )
+    assert str(without).count("# plan:") < 10
