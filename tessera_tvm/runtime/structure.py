@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import torch
 
 Array: TypeAlias = "np.ndarray | torch.Tensor"  # an output is a torch tensor only on a GPU
-Convert = Callable[[Any], object]  # turns an output into the type that the caller gets
+Convert = Callable[[Any], Any]  # turns an output into the type that the caller gets
 Rebuild = Callable[[Sequence[Array], Convert], Any]
 
 _KEY_VALUE_CACHE = "transformers.cache_utils:DynamicCache"
