@@ -54,6 +54,11 @@ def clamped(read: Reader, source: Value, coords: list[Coord], axes: list[int]) -
     return casts.convert(value.get(), dtype)
 
 
+def _kept(e: Emitter, coord: ix.C) -> ix.C:
+    """Computes a coordinate once. A chain of pads would otherwise repeat it exponentially often."""
+    return coord if isinstance(coord, int | ix.Lanes) else e.keep(coord, "place")
+
+
 def padded_lanes(
     read: Reader,
     source: Value,
@@ -66,7 +71,8 @@ def padded_lanes(
     """Does what `padded` does, with a coordinate of its own for each lane."""
     shape, inner = type_shape(source.ty), list(coords)
     for axis in axes:
-        inner[axis] = borders.repeated(mode, coords[axis], shape[axis], reach)
+        place = _kept(read.e, coords[axis]) if mode in ("circular", "reflect") else coords[axis]
+        inner[axis] = borders.repeated(mode, place, shape[axis], reach)
     value = clamped(read, source, inner, axes)
     if mode != "constant" or not axes:
         return value
@@ -98,7 +104,8 @@ def padded(
     # A vector that lies wholly inside its axis is loaded whole, and any other lane by lane.
     size, span = shape[along], (lanes.count - 1) * lanes.stride
     if mode == "circular":
-        lanes = ix.Lanes(borders.wrapped_once(lanes.base, size), lanes.count, lanes.stride)
+        base = borders.wrapped_once(_kept(e, lanes.base), size)
+        lanes = ix.Lanes(base, lanes.count, lanes.stride)
     low, high = (ix.add(lanes.base, end) for end in sorted((0, span)))
     whole = [*coords[:along], lanes, *coords[along + 1 :]], [n for n in axes if n != along]
     if is_static((low, high, size)):

@@ -57,6 +57,15 @@ def test_symbolic_sizes_may_be_shorter_than_a_vector():
     check(Model(), *calls, dynamic_shapes=({1: Dim.AUTO, 2: Dim.AUTO},), **EXACT)
 
 
+def test_a_chain_of_rolls_stays_short():
+    class Model(nn.Module):
+        def forward(self, x):
+            return F.pad(x.roll(1, 1).roll(2, 1).roll(-4, 1), (1, 2), "reflect")
+
+    compiled = check(Model(), (noise(2, 21),), (noise(2, 3),), dynamic_shapes=({1: Dim.AUTO},))
+    assert len(str(compiled.inspect("tile"))) < 100_000
+
+
 @pytest.mark.parametrize("device", with_slow(["cpu", "cuda"], "cuda"))
 def test_pads_as_epilogues(device):
     def model(x):
