@@ -16,6 +16,8 @@ from tessera_tvm.schedules.cpu.emitter import CpuEmitter, CpuKernel
 from tessera_tvm.schedules.family import Implementation
 from tessera_tvm.schedules.plan import Knobs, Plan, Space, powers_of_two
 
+_LEAST_GRAIN = 1024  # a smaller task costs more to hand out than to do
+
 
 @dataclass(frozen=True)
 class LoopPlan(Plan):
@@ -31,10 +33,16 @@ def task_grain(target: CpuTarget) -> int:
 
 
 def choose_loops(call: ir.Call, target: CpuTarget) -> LoopPlan:
-    lanes = target.lanes(ops.result_dtype(call))
-    return LoopPlan(
-        "one vector at a time, and an L1 cache of data per task", lanes, task_grain(target)
-    )
+    lanes, grain = target.lanes(ops.result_dtype(call)), task_grain(target)
+    elements = numel(type_shape(ops.result_types(call)[0]))
+    # A concatenation runs one parallel loop for each part.
+    loops = len(call.args[0].fields) if call.args and isinstance(call.args[0], ir.Tuple) else 1
+    if isinstance(elements, int) and 4 * grain * loops <= elements < target.cores * grain * loops:
+        share = 1 << (elements // (target.cores * loops) or 1).bit_length() - 1
+        return LoopPlan(
+            "one vector at a time, and a task for each thread", lanes, max(share, _LEAST_GRAIN)
+        )
+    return LoopPlan("one vector at a time, and an L1 cache of data per task", lanes, grain)
 
 
 def loop_knobs(call: ir.Call, target: CpuTarget) -> Knobs:

@@ -10,6 +10,7 @@ from benchmarks import architectures
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.ir.graph import Graph
+from tessera_tvm.profiling.runs import kernel_kind
 from tessera_tvm.schedules import costs
 from tessera_tvm.schedules.gpu.launches import nodes_in
 from tests.marks import with_slow
@@ -22,7 +23,7 @@ FLOPS_PER_CYCLE, BYTES_PER_CYCLE = 32, 8
 
 def starved_kernels(source, inputs, threads=THREADS):
     """Returns the tasks of each large kernel that has fewer than `THREADS`, by its name."""
-    options = check_options("cpu", threads=threads)
+    options = check_options("cpu:x86-64-v3", threads=threads)
     lowering = Lowering(tessera.import_model(source, inputs)._imported, options)
     planned, starved = lowering.module("schedule"), {}
     for name, kernel in lowering.module("tile").functions_items():
@@ -84,9 +85,14 @@ def test_a_plan_for_one_thread_is_noticed():
 
 
 NAMES = list(architectures.ARCHITECTURES)
+# The known exceptions, with their tasks. Whisper's decoder has 32 queries in each of six heads, and
+# a task takes a vector of queries. A recurrent layer's threads meet at every step, so its cost
+# model stops adding them once that outweighs the arithmetic.
+LIMITS = {"whisper": {"attention": 24}, "lstm": {"recurrent": 20}}
 EXTENDED = ["unet", "detector", "graph_network"]
 
 
 @pytest.mark.parametrize("name", with_slow(NAMES, *(set(NAMES) - set(EXTENDED)), extended=EXTENDED))
 def test_every_architecture_divides_its_work(name):
-    assert starved_kernels(*architectures.load(name)) == {}
+    starved = starved_kernels(*architectures.load(name))
+    assert {kernel_kind(x): tasks for x, tasks in starved.items()} == LIMITS.get(name, {})
