@@ -110,8 +110,8 @@ def run_starts(x: Value, axis: int) -> Value:
     axis, size = axis % rank(x), shape(x)[axis]
     later = shapes.max_dim(size - 1, 0)
     unlike = P.ne(shapes.narrow(x, axis, size - later, later), shapes.narrow(x, axis, 0, later))
-    first = shapes.full(shapes.replaced(shape(x), axis, shapes.min_dim(size, 1)), True, "bool")
-    return shapes.reshape(shapes.concat([first, unlike], axis), shape(x))
+    first = shapes.full(shapes.replaced(shape(x), axis, 1), True, "bool")
+    return shapes.narrow(shapes.concat([first, unlike], axis), axis, 0, size)
 
 
 def is_in(x: Value, choices: Value) -> Value:

@@ -142,3 +142,12 @@ def test_bincount_refuses_a_negative_element():
     assert compiled(torch.tensor([3, 0, 3])).tolist() == [1, 0, 0, 2]
     with pytest.raises(tessera.errors.TesseraError, match="index -2 is out of range"):
         compiled(torch.tensor([3, -2, 3]))
+
+
+def test_mode_along_a_symbolic_axis():
+    def mode(x):
+        return x.mode().values
+
+    rows = [torch.tensor([[3.0, 1, 3, 2, 1, 3][:length]] * 2) for length in (6, 1, 3)]
+    model = tessera.compile(mode, (rows[0],), dynamic_shapes=({1: torch.export.Dim("n")},))
+    torch.testing.assert_close([model(x) for x in rows], [mode(x) for x in rows])
