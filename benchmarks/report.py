@@ -35,8 +35,6 @@ class Section:
 _LATENCY = "compare --turns 3"
 SECTIONS = {
     "latency": Section(_LATENCY),
-    "operators": Section("opinfo"),
-    "roofline": Section("roofline"),
     "generation": Section("generation"),
     "tuning": Section("tuning models --budget 30 --only minilm-short resnet50"),
     "language": Section("language"),
