@@ -70,8 +70,11 @@ def prepare(case: str, folder: Path, with_onnx: bool) -> None:
     np.savez(folder / "inputs.npz", *inputs)
     with torch.no_grad():
         np.save(folder / "expected.npy", module(*inputs))
-    if with_onnx:
-        torch.onnx.export(module, inputs, folder / "model.onnx", verbose=False)
+        if with_onnx:
+            try:
+                torch.onnx.export(module, inputs, folder / "model.onnx", verbose=False)
+            except torch.onnx.OnnxExporterError as error:  # the file's runners then fail
+                progress(f"{case}: the export to ONNX failed: {str(error).splitlines()[0]}")
 
 
 def start(case: str, runner: str, folder: Path, threads: int) -> float:
