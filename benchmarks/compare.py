@@ -37,6 +37,8 @@ from tessera_tvm.base.config import usable_cores
 
 TOLERANCE = 1e-4  # the error's norm divided by the output's norm
 NAMES = (*MODULES, *FILES)
+# PyTorch cannot export the first of these to ONNX, and Tessera refuses the second one's file.
+KNOWN_FAILURES = {("mixtral", "tessera-onnx"), ("recommender", "tessera-onnx")}
 TURN_SECONDS = 0.5
 PAUSE_SECONDS = 0.3  # between turns: OpenMP's idle threads spin for 0.2 s
 
@@ -157,8 +159,11 @@ def latency_table(results: Results, runners: list[str]) -> str:
             cells[best] = f"**{cells[best]}**"
         texts = (cells.get(runner, _absent(case, runner)) for runner in runners)
         rows.append([case, *texts, *(times(ratio(case, runner)) for runner in ours)])
-    columns = ([ratio(case, runner) for case in results] for runner in ours)
-    means = (None if None in column else statistics.geometric_mean(column) for column in columns)
+    columns = (
+        [ratio(case, runner) for case in results if (case, runner) not in KNOWN_FAILURES]
+        for runner in ours
+    )
+    means = (statistics.geometric_mean(x) if x and None not in x else None for x in columns)
     rows.append(["geometric mean", *[""] * len(runners), *map(times, means)])
     return markdown_table(["Latency, ms", *runners, *(f"{r} / best peer" for r in ours)], rows)
 
@@ -192,7 +197,8 @@ def main() -> int:
     results = {c: measure(c, args.runners, args.threads, args.turns) for c in args.cases or NAMES}
     print(latency_table(results, args.runners), end="\n\n")
     print(first_result_table(results, args.runners))
-    missing = ((case, r) for case, row in results.items() for r in OURS if r not in row)
+    missing = {(case, r) for case, row in results.items() for r in OURS if r not in row}
+    missing -= KNOWN_FAILURES
     return int(any(r in args.runners and _absent(case, r) == "failed" for case, r in missing))
 
 

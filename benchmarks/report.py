@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from benchmarks.cases import CASES
 from benchmarks.common import cpu_flags, cpu_name, progress
 from tessera_tvm.base.config import usable_cores
 
@@ -32,9 +33,14 @@ class Section:
     needs: str = ""  # a flag in /proc/cpuinfo
 
 
-_LATENCY = "compare --turns 3"
+_LATENCY = f"compare {' '.join(CASES)} mobilenet_v2 efficientnet --turns 3"
+_KINDS = (
+    "compare swin t5 mixtral lstm unet detector recommender graph_network minilm-int8 piper"
+    " --turns 3 --runners tessera tessera-onnx eager onnxruntime openvino"
+)
 SECTIONS = {
     "latency": Section(_LATENCY),
+    "kinds": Section(_KINDS),
     "generation": Section("generation"),
     "tuning": Section("tuning models --budget 30 --only minilm-short resnet50"),
     "language": Section("language"),
