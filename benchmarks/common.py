@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import multiprocessing
 import platform
 import re
@@ -43,6 +44,15 @@ def seconds_in_turns(
             time.sleep(pause)
             best[number] = min(best[number], median_seconds(call, duration))
     return best
+
+
+def add_search_options(parser: argparse.ArgumentParser) -> None:
+    """Adds the options of the two benchmarks that search for slow kernels."""
+    from tessera_tvm.base.config import usable_cores  # other benchmarks time this import
+
+    parser.add_argument("--symbolic", action="store_true", help="leave every size free that can be")
+    parser.add_argument("--channels-last", action="store_true", help="give images as NHWC")
+    parser.add_argument("--threads", type=int, default=usable_cores())
 
 
 def progress(*words: object) -> None:

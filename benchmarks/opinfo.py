@@ -20,9 +20,14 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 import tessera_tvm as tessera
-from benchmarks.common import markdown_table, median_seconds, progress, seconds_in_turns
+from benchmarks.common import (
+    add_search_options,
+    markdown_table,
+    median_seconds,
+    progress,
+    seconds_in_turns,
+)
 from benchmarks.opinfo_samples import Sample, everyday_sample, keep_generator_unseeded, operators
-from tessera_tvm.base.config import usable_cores
 from tessera_tvm.errors import TesseraError
 
 SLOW = 0.8  # an operator is listed if it runs at less than this times eager's speed
@@ -118,9 +123,7 @@ def summary(timings: dict[str, Timing], left_out: Counter[str]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("only", nargs="?", default="", metavar="REGEX")
-    parser.add_argument("--symbolic", action="store_true", help="leave every size free that can be")
-    parser.add_argument("--channels-last", action="store_true", help="run those that take images")
-    parser.add_argument("--threads", type=int, default=usable_cores())
+    add_search_options(parser)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     warnings.simplefilter("ignore")

@@ -16,8 +16,7 @@ from torch.export import Dim
 
 import tessera_tvm as tessera
 from benchmarks import architectures
-from benchmarks.common import markdown_table, median_seconds, progress
-from tessera_tvm.base.config import usable_cores
+from benchmarks.common import add_search_options, markdown_table, median_seconds, progress
 from tessera_tvm.errors import TesseraError
 from tessera_tvm.profiling.runs import Row, Run, kernel_kind
 
@@ -73,9 +72,7 @@ def slow_kernels(run: Run) -> list[Row]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: all")
-    parser.add_argument("--symbolic", action="store_true", help="leave every size free that can be")
-    parser.add_argument("--channels-last", action="store_true", help="give images as NHWC")
-    parser.add_argument("--threads", type=int, default=usable_cores())
+    add_search_options(parser)
     args = parser.parse_args()
     if unknown := set(args.names) - set(known := architectures.ARCHITECTURES):
         parser.error(f"no architecture named {', '.join(unknown)}; there are {', '.join(known)}")

@@ -30,13 +30,13 @@ from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
 from tessera_tvm.passes.schedule.dot_products import microkernel_for
 from tessera_tvm.schedules.common import ix, movement
+from tessera_tvm.schedules.cpu.pieces import TASKS
 from tessera_tvm.schedules.families.gemm.cpu_skinny import MAX_ROWS, TERMS_PER_ROW
 from tessera_tvm.schedules.families.gemm.operators import SKINNY_MATMUL, STRIDED_MATMUL
 from tessera_tvm.schedules.families.gemm.strided import View
 from tessera_tvm.schedules.plan import typical
 
 # These depend on no target, since they decide the order in which terms are added.
-_TASKS = 32  # K is split until there are about this many
 _SHORTEST_SPLIT = 512
 _SPLIT_WORK = 1 << 16  # the fewest multiply-adds in a split
 _FEW_COLUMNS = 4
@@ -142,18 +142,18 @@ class _Product:
         batch = numel(size for size in self.batch if isinstance(size, int))
         shortest = max(_SHORTEST_SPLIT, _SPLIT_WORK // (m * n))
         if not skinny:
-            tasks, enough = ix.ceil_div(m, 128) * ix.ceil_div(n, 128), _TASKS // 4
+            tasks, enough = ix.ceil_div(m, 128) * ix.ceil_div(n, 128), TASKS // 4
             shortest *= 1 if k >= 4 * shortest else 4
         elif self.view(self.right).is_row_major:
-            tasks, enough, shortest = ix.ceil_div(n, 512), _TASKS, max(64, _SPLIT_WORK // (m * n))
+            tasks, enough, shortest = ix.ceil_div(n, 512), TASKS, max(64, _SPLIT_WORK // (m * n))
         else:
-            tasks, enough = ix.ceil_div(n, 4), _TASKS
+            tasks, enough = ix.ceil_div(n, 4), TASKS
         if context().target.strict or batch * tasks >= enough:
             return self.k
         if not isinstance(self.k, int):
             is_small = isinstance(self.m * self.n * numel(self.batch), int)
             return 2 * ix.ceil_div(shortest, 16) * 16 if is_small else self.k
-        splits = min(k // shortest, ix.ceil_div(_TASKS, batch * tasks))
+        splits = min(k // shortest, ix.ceil_div(TASKS, batch * tasks))
         return k if splits < 2 else ix.ceil_div(k, 16 * splits) * 16
 
     def compute(self, skinny: bool, result_dtype: str) -> Value:

@@ -22,11 +22,11 @@ from tessera_tvm.ir.types import Dim, Value, is_one, numel, same_shape
 from tessera_tvm.passes.rewrite import rewriter
 from tessera_tvm.passes.schedule.fft import identities
 from tessera_tvm.passes.schedule.fft.tables import kernel_tables, roots_of_unity
+from tessera_tvm.schedules.cpu.pieces import TASKS
 from tessera_tvm.schedules.families.fft import radices
 from tessera_tvm.schedules.families.fft.operators import Layout, Problem, Transform
 from tessera_tvm.schedules.plan import typical
 
-_TASKS = 32  # a transform with much work is split, if it would otherwise have fewer tasks
 _SHORT, _LONG = 512, 4096  # the points below which idle lanes, and idle threads, are accepted
 
 
@@ -183,7 +183,7 @@ def lower(parts: Sequence[Value], transform: Transform, axis: int, target: CpuTa
     idles = 2 * lines <= lanes and points >= _SHORT
     height, pairs = _height(length), _wants_pairs()
     if height >= lanes:
-        splits = idles or needed > target.l2_bytes or (lines < _TASKS * lanes and points > _LONG)
+        splits = idles or needed > target.l2_bytes or (lines < TASKS * lanes and points > _LONG)
     else:  # Bluestein's algorithm gives a length that can be split, at a higher cost
         splits = (idles or needed > 4 * target.l2_bytes) and radices.factorize(points) is None
     if not splits:
