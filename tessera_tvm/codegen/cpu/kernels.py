@@ -60,6 +60,19 @@ def _align_to_cache_line(allocation: tirx.AllocBuffer) -> tirx.Stmt:
     return tirx.SeqStmt([tirx.AllocBuffer(room), tirx.DeclBuffer(array, data=start)])
 
 
+def _hide_value(binding: tirx.Bind) -> tirx.Stmt:
+    """Passes a bound integer through the stack, from where LLVM moves it back to a register.
+
+    TVM's analyzer substitutes each visible binding into every later condition and tries to prove
+    it. With symbolic sizes, that takes several times as long as LLVM does.
+    """
+    if not str(binding.var.ty).startswith("int"):
+        return binding
+    slot = buffer(binding.var.name, (1,), str(binding.var.ty), "local")
+    store = tirx.BufferStore(slot, binding.value, [as_expr(0)])
+    return tirx.SeqStmt([tirx.AllocBuffer(slot), store, tirx.Bind(binding.var, load(slot, 0))])
+
+
 def _as_uint16(tensor: tirx.Buffer, body: tirx.Stmt) -> tuple[tirx.Buffer, tirx.Stmt]:
     """Replaces a bfloat16 buffer, of which the body uses only the address, with a uint16 one."""
     bits = buffer(tensor.name, tensor.shape, "uint16")
@@ -94,6 +107,7 @@ def lower_kernel(
         body = with_bounds_checks(body)
     if not from_tvm:
         body = tvm_ffi.structural_map(body, (tirx.AllocBuffer, _align_to_cache_line))
+        body = tvm_ffi.structural_map(body, (tirx.Bind, _hide_value))
     body = tvm_ffi.structural_map(body, ((tirx.For, tirx.AttrStmt), _notify_runtime))
     if not from_tvm:
         return c_function(symbol, [*parameters, *sizes], [*statements, body], target)
