@@ -11,11 +11,11 @@ import numpy as np
 
 import tessera_tvm
 from tessera_tvm import profile
+from tessera_tvm.base import progress
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.cli import diagnosis, models
 from tessera_tvm.cli.arrays import check_output_path, write_arrays
 from tessera_tvm.cli.output import Result
-from tessera_tvm.cli.progress import show_progress
 from tessera_tvm.profiling.profiles import check_metrics
 from tessera_tvm.verify.model_under_test import Source
 
@@ -118,7 +118,7 @@ def ir(args: Namespace) -> Result:
     if source.is_compiled:
         listing = source.load().inspect(args.level)
     else:
-        with show_progress(source.name):
+        with progress.shown(source.name):
             program = tessera_tvm.import_model(
                 source.model, source.example_inputs, dynamic_shapes=source.dynamic_shapes
             )
@@ -138,7 +138,7 @@ def _explore(source: Source, args: Namespace) -> Result:
     models.check_destinations(args, args.html)
     options = models.compile_options(args)
     options |= {"dynamic_shapes": source.dynamic_shapes} if source.dynamic_shapes else {}
-    with show_progress(source.name):
+    with progress.shown(source.name):
         build = builds.build(source.model, source.example_inputs, options)
     build.inputs, build.seed = source.inputs, args.seed
     view.view_of(build, measure=True).save(args.html)

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import tessera_tvm
+from tessera_tvm.base import progress
 from tessera_tvm.base.errors import OptionError, TesseraError
 from tessera_tvm.cli import conflicts
 from tessera_tvm.cli.arrays import parse_inputs, split_name
 from tessera_tvm.cli.output import Result, describe_array
-from tessera_tvm.cli.progress import show_progress
 from tessera_tvm.debug import plugins
 from tessera_tvm.debug.model_files import open_source
 from tessera_tvm.runtime.model import CompiledModel, load
@@ -107,7 +107,7 @@ def build_model(source: Source, args: Namespace) -> tuple[CompiledModel, Result]
     if source.is_compiled:
         model = load(source.model, args.threads, timeout=args.timeout)
         return model, {"model": source.name, "load_seconds": time.perf_counter() - start}
-    with show_progress(source.name):
+    with progress.shown(source.name):
         model = tessera_tvm.compile(
             source.model,
             source.example_inputs,

@@ -35,7 +35,7 @@ def assemble(lowering: Lowering) -> Artifact:
     host = target.host if isinstance(target, GpuTarget) else target
     progress.report("compile", "link")
     try:
-        with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
+        with progress.timed("linking"), tempfile.TemporaryDirectory(prefix="tessera-") as folder:
             objects = code.write_objects(Path(folder))
             lowering.dumper.dump_objects(objects)
             library = link(objects, target.triple)
@@ -46,11 +46,13 @@ def assemble(lowering: Lowering) -> Artifact:
         hint = "point TMPDIR at a writable folder with free space"
         raise toolchain_error(f"cannot write object files: {error}", hint) from error
     progress.report("compile", "write_weights")
+    with progress.timed("computing the weights"):
+        weights = _compute_weights(code.layout)
     return Artifact(
         imported.name,
         _with_result_types(imported.signature, lowering.modules["tile"]),
         library,
-        _compute_weights(code.layout),
+        weights,
         tuple(np.array(imported.weights[name].array()) for _, name in imported.signature.state),
         code.layout.arena_bytes,
         tuple(code.layout.sites),

@@ -46,7 +46,8 @@ class Lowering:
             self.dumper.dump_module("import", module)
         for name in pipeline.LEVELS:
             if name not in self.modules:
-                with self.weights.active(), self.context.active():
+                timed = progress.timed(f"the {name.title()} passes")
+                with timed, self.weights.active(), self.context.active():
                     for run in pipeline.lower(module, name):
                         self._record(run)
                 self.modules[name] = run.module
@@ -62,7 +63,7 @@ class Lowering:
             sizes = [symbol.name for symbol in self.imported.signature.symbols]
             progress.report("compile", "generate_code")
             started = time.perf_counter()
-            with pipeline.attribute_errors_to("generate_code"):
+            with progress.timed("code generation"), pipeline.attribute_errors_to("generate_code"):
                 self._code = generate(module, self.weights, sizes, options.target, options.cached)
             self.trace.units, self.trace.device = self._code.units, self._code.device
             self._record(PassRun("generate_code", time.perf_counter() - started, {}, None))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from html import escape
 
+from tessera_tvm.base import progress
 from tessera_tvm.base.display import Document, Table, notebook_shell
 from tessera_tvm.base.tuning_records import Fields, Key, TrialResult
 from tessera_tvm.tuning.scheduler import OnTrial
@@ -120,5 +121,5 @@ def trial_progress(budget: float, verbose: bool) -> Iterator[OnTrial]:
             done = (time.monotonic() - start) / (budget or 1)
             draw(done, f"{count} candidates; {str(task.key)[:50]}")
 
-    with bar() if is_interactive() else contextlib.nullcontext() as draw:
+    with progress.hidden(), bar() if is_interactive() else contextlib.nullcontext() as draw:
         yield notify

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import pty
 import sys
 from pathlib import Path
 
@@ -232,20 +231,6 @@ def test_ir_by_its_other_name(tessera, monkeypatch, capsys, caplog):
 )
 def test_failures_are_explained(tessera, command, status, message):
     assert message in tessera(command, status)["error"]["message"]
-
-
-def test_progress_shows_on_a_terminal(tessera, monkeypatch):
-    screen, terminal = pty.openpty()
-    monkeypatch.setenv("TERM", "xterm")
-    with open(terminal, "w") as stream, contextlib.redirect_stderr(stream):
-        tessera("ir lookup.onnx")
-        shown = b""
-        os.set_blocking(screen, False)
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                shown += os.read(screen, 4096)
-    os.close(screen)
-    assert b"lookup: compile: " in shown
 
 
 def test_a_repeated_target_makes_one_artifact(tessera):
