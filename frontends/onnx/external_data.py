@@ -1,15 +1,23 @@
-"""Finds, checks and memory-maps the external data files that hold an ONNX model's weights."""
+"""Finds, checks and memory-maps the external data files that hold an ONNX model's weights.
+
+This module imports neither ONNX nor TVM, so that a cached model's files can be found without them.
+"""
+
+from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx
 
 from tessera_tvm.base import filetypes
 from tessera_tvm.base.errors import ExportError
+
+if TYPE_CHECKING:
+    import onnx
 
 Stamp = tuple[int, int, int]  # a file's inode, size and modification time
 
@@ -21,16 +29,35 @@ def damaged(tensor: onnx.TensorProto, cause: str) -> ExportError:
 def _stamp(file: Path) -> Stamp | None:
     try:
         status = file.stat()
-    except OSError:
+    except (OSError, ValueError):
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def stamps(model: onnx.ModelProto, path: Path | None) -> dict[Path, Stamp | None]:
-    """Records the state of each file that holds initializers of the model at `path`."""
-    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
-    names = {entry.value.replace("\0", "") for entry in entries if entry.key == "location"}
-    return {path.parent / name: _stamp(path.parent / name) for name in names} if path else {}
+def locate(path: Path | None, location: str, name: str = "") -> Path:
+    """Returns the file that `location` names, for the tensor `name` of the model at `path`."""
+    if path is None:
+        problem = f"is in the external data file {location}, which was not loaded"
+        hint = "pass the path of the model instead of a ModelProto"
+        raise ExportError(f"tensor '{name}' {problem}", hints=hint)
+    folder = path.parent.resolve()
+    file = Path(os.path.realpath(folder / location.replace("\0", "")))
+    # In a download cache, the model and its data are both links into one other folder.
+    beside_model = file.parent == path.resolve().parent
+    if not (file.is_relative_to(folder) or beside_model):
+        message = f"tensor '{name}' names external data outside the model's folder: {location}"
+        hint = "keep the data beside the model, and name it by a relative path"
+        raise ExportError(message, where=str(path), hints=hint)
+    if not os.path.isfile(file):
+        message = f"the external data file {location} is missing"
+        hint = f"the weights are kept in a separate file: put it in {folder}"
+        raise ExportError(message, where=str(path), hints=hint)
+    return file
+
+
+def stamps(files: Iterable[Path]) -> dict[Path, Stamp | None]:
+    """Records the state of each file."""
+    return {file: _stamp(file) for file in files}
 
 
 def check_unchanged(earlier: dict[Path, Stamp | None]) -> None:
@@ -86,7 +113,7 @@ class ExternalData:
     def reader(self, tensor: onnx.TensorProto, length: int) -> Callable[[], np.ndarray]:
         """Validates a tensor's entry, and returns a function that reads its `length` bytes."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        file = self._locate(tensor.name, entries.get("location", ""))
+        file = locate(self._path, entries.get("location", ""), tensor.name)
         try:
             offset, stated = int(entries.get("offset", 0)), int(entries.get("length", length))
         except ValueError:
@@ -111,22 +138,3 @@ class ExternalData:
             if checksum != own:
                 raise refusal(f"does not match the checksum of tensor '{tensor.name}'")
         return lambda: mapping.data()[offset:end]
-
-    def _locate(self, name: str, location: str) -> Path:
-        if self._path is None:
-            problem = f"is in the external data file {location}, which was not loaded"
-            hint = "pass the path of the model instead of a ModelProto"
-            raise ExportError(f"tensor '{name}' {problem}", hints=hint)
-        folder = self._path.parent.resolve()
-        file = Path(os.path.realpath(folder / location.replace("\0", "")))
-        # In a download cache, the model and its data are both links into one other folder.
-        beside_model = file.parent == self._path.resolve().parent
-        if not (file.is_relative_to(folder) or beside_model):
-            message = f"tensor '{name}' names external data outside the model's folder: {location}"
-            hint = "keep the data beside the model, and name it by a relative path"
-            raise ExportError(message, where=str(self._path), hints=hint)
-        if not os.path.isfile(file):
-            message = f"the external data file {location} is missing"
-            hint = f"the weights are kept in a separate file: put it in {folder}"
-            raise ExportError(message, where=str(self._path), hints=hint)
-        return file

@@ -13,7 +13,7 @@ from tessera_tvm.frontends.onnx import converters, random_state, sizes  # noqa: 
 from tessera_tvm.frontends.onnx.dtypes import storage_dtype
 from tessera_tvm.frontends.onnx.initializers import TensorReader
 from tessera_tvm.frontends.onnx.inputs import declared_inputs
-from tessera_tvm.frontends.onnx.loading import load
+from tessera_tvm.frontends.onnx.loading import load, read_file
 from tessera_tvm.frontends.onnx.values import OnnxValue, is_tensor
 from tessera_tvm.frontends.onnx.walker import Walker
 from tessera_tvm.frontends.ops import narrow
@@ -26,16 +26,22 @@ from tessera_tvm.runtime.signature import Signature, SymbolicDim, TensorSpec, Tr
 
 
 def import_onnx(
-    source: onnx.ModelProto | Path, example_inputs: object = None, *, path: Path | None = None
+    source: onnx.ModelProto | Path,
+    example_inputs: object = None,
+    *,
+    path: Path | None = None,
+    contents: memoryview | None = None,
 ) -> ImportedModel:
     """Converts a model to Graph IR. The file's symbolic sizes stay symbolic.
 
     `example_inputs` are checked against the file, and supply any rank that it omits. `path` is the
-    file that a `ModelProto` was read from, which locates its external data.
+    file that a `ModelProto` was read from, which locates its external data. `contents` are that
+    file's bytes, if `load` was given them or `source` is the file.
     """
     if not isinstance(source, onnx.ModelProto):
         source = path = Path(source)
-    model = load(source)
+        contents = read_file(path) if contents is None else contents
+    model = load(source, contents)
     with (
         Weights().active() as weights,
         Builder() as builder,
@@ -46,7 +52,7 @@ def import_onnx(
             name: narrow.tagged(relax.Var(name, tensor_type(dims, storage_dtype(dtype))), dtype)
             for name, (dims, dtype) in declared_inputs(model.graph, example_inputs).items()
         }
-        outputs = Walker(model, TensorReader(path)).convert(inputs)
+        outputs = Walker(model, TensorReader(path, contents)).convert(inputs)
         signature = _signature(inputs, [info.name for info in model.graph.output], outputs)
         if rng.counter is not None:
             first = weights.add("random_counter_first", Weight.of(np.zeros(1, np.int64)))

@@ -11,6 +11,7 @@ from onnx import numpy_helper
 from tessera_tvm.base import filetypes
 from tessera_tvm.base.errors import ExportError
 from tessera_tvm.base.tensors import numpy_dtype
+from tessera_tvm.frontends.onnx import raw_data
 from tessera_tvm.frontends.onnx.dtypes import bit_width, dtype_name, storage_dtype
 from tessera_tvm.frontends.onnx.external_data import ExternalData, damaged
 from tessera_tvm.frontends.ops import narrow
@@ -32,9 +33,8 @@ def check_size(name: str, sizes: Sequence[int]) -> None:
         )
 
 
-def _check_raw_data(tensor: onnx.TensorProto, length: int) -> None:
+def _check_raw_data(tensor: onnx.TensorProto, data: bytes | memoryview, length: int) -> None:
     """Checks the data's length, and that `onnx.load` did not read it from a Git LFS pointer."""
-    data = tensor.raw_data
     if 8 <= len(data) <= filetypes.START_BYTES and _LFS_START.startswith(data[: len(_LFS_START)]):
         message = f"tensor '{tensor.name}' was read from {filetypes.LFS_POINTER.description}"
         raise ExportError(message, hints=filetypes.LFS_POINTER.hint)
@@ -43,10 +43,10 @@ def _check_raw_data(tensor: onnx.TensorProto, length: int) -> None:
 
 
 class TensorReader:
-    """Reads the tensors of one model. `path` is the model's file, if it came from one."""
+    """Reads the tensors of one model. `path` and `contents` are as for `import_onnx`."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._external = ExternalData(path)
+    def __init__(self, path: Path | None, contents: memoryview | None) -> None:
+        self._external, self._contents = ExternalData(path), contents
 
     def value(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
         """Adds the tensor to the open builder as a constant."""
@@ -75,8 +75,11 @@ class TensorReader:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             read = self._external.reader(tensor, length)
             return Weight(sizes, stored, lambda: decode(read()))
+        if (view := raw_data.find(tensor, self._contents)) is not None:
+            _check_raw_data(tensor, view, length)
+            return Weight(sizes, stored, lambda: decode(np.frombuffer(view, np.uint8)))
         if tensor.HasField("raw_data"):
-            _check_raw_data(tensor, length)
+            _check_raw_data(tensor, tensor.raw_data, length)
             # Protobuf copies the bytes at each access, so they are fetched only when they are used.
             return Weight(sizes, stored, lambda: decode(np.frombuffer(tensor.raw_data, np.uint8)))
         try:

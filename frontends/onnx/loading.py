@@ -1,14 +1,15 @@
 """Reads an ONNX model, and refuses a damaged or oversized one before memory is allocated for it."""
 
-import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from tessera_tvm.base import filetypes
 from tessera_tvm.base.errors import ExportError, ModelImportError
+from tessera_tvm.frontends.onnx import raw_data
 
 MAX_NESTING = 24  # of graphs in graphs, and of functions that call functions
 OLDEST_OPSET = 7
@@ -16,9 +17,13 @@ CHECKER_HINT = "check the model with onnx.checker"
 _PROTOBUF_LIMIT = 2**31
 
 
-def load(source: onnx.ModelProto | Path) -> onnx.ModelProto:
-    """Reads and validates a model, and leaves its external data on disk."""
-    model = source if isinstance(source, onnx.ModelProto) else _read(source)
+def load(source: onnx.ModelProto | Path, contents: memoryview | None = None) -> onnx.ModelProto:
+    """Reads and validates a model, and leaves its external data on disk.
+
+    `contents` are the bytes of the file `source`, if they were read already. Large initializers
+    then stay in them, so the result can only be imported along with the same `contents`.
+    """
+    model = source if isinstance(source, onnx.ModelProto) else _parse_file(source, contents)
     where = "" if model is source else str(source)
     if not model.HasField("graph") or not model.graph.output:
         hint = "it may be truncated, or another kind of file"
@@ -69,6 +74,34 @@ def reads_of(node: onnx.NodeProto) -> Iterator[str]:
         yield from (name for name in (*read, *(x.name for x in graph.output)) if name not in own)
 
 
+def external_locations(model: onnx.ModelProto) -> list[str]:
+    """Returns the sorted names of the files that hold any of the model's tensors."""
+    tensors = list(_graph_tensors(model.graph))
+    for function in model.functions:
+        tensors += _attribute_tensors(function.attribute_proto)
+        tensors += _attribute_tensors(x for node in function.node for x in node.attribute)
+    external = (x for x in tensors if x.data_location == onnx.TensorProto.EXTERNAL)
+    return sorted({e.value for x in external for e in x.external_data if e.key == "location"})
+
+
+def _graph_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    yield from (part for x in graph.sparse_initializer for part in (x.values, x.indices))
+    yield from _attribute_tensors(x for node in graph.node for x in node.attribute)
+
+
+def _attribute_tensors(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
+    for attribute in attributes:
+        for field, value in attribute.ListFields():
+            for x in value if field.name in ("tensors", "sparse_tensors", "graphs") else [value]:
+                if isinstance(x, onnx.TensorProto):
+                    yield x
+                elif isinstance(x, onnx.SparseTensorProto):
+                    yield from (x.values, x.indices)
+                elif isinstance(x, onnx.GraphProto):
+                    yield from _graph_tensors(x)
+
+
 def _check_nesting(graph: onnx.GraphProto, depth: int, where: str) -> None:
     if depth > MAX_NESTING:
         message = f"the model nests graphs more than {MAX_NESTING} deep"
@@ -89,30 +122,39 @@ def parse(data: bytes) -> onnx.ModelProto:
         raise ExportError("the bytes are not an ONNX model", where="bytes", hints=hint) from None
 
 
-def _read(path: Path) -> onnx.ModelProto:
-    def refuse(cause: str, hint: str) -> ExportError:
-        return ExportError(f"{path.name} {cause}", where=str(path), hints=hint)
-
+def read_file(path: Path) -> memoryview:
+    """Returns the bytes of a model's file, which no later write to the file can change."""
     try:
         if not path.is_file():
-            raise refuse("is not a file" if path.exists() else "does not exist", "check the path")
-        if found := filetypes.identify_file(path):
-            raise refuse(f"is not an ONNX model: it is {found.description}", found.hint)
-        if path.stat().st_size >= _PROTOBUF_LIMIT:
-            hint = "save the model with its weights as external data"
-            raise refuse("is over 2 GiB, which no ONNX file can be", hint)
-        # Parsing from a mapping leaves protobuf's own copy of the weights as the only one.
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            model = onnx.ModelProto()
-            with memoryview(data) as view:
-                try:
-                    model.ParseFromString(view)  # type: ignore[arg-type]
-                    return model
-                except DecodeError:
-                    starts_like_onnx = data[0] == 0x08  # the tag of ir_version
+            cause = "is not a file" if path.exists() else "does not exist"
+            raise _refusal(path, cause, "check the path")
+        _check_file(path, path.stat().st_size, filetypes.identify_file(path))
+        return np.fromfile(path, np.uint8).data.toreadonly()
     except OSError as error:
-        raise refuse(f"cannot be read: {error.strerror}", "check its permissions") from None
-    if starts_like_onnx:
+        raise _refusal(path, f"cannot be read: {error.strerror}", "check its permissions") from None
+
+
+def _check_file(path: Path, size: int, found: filetypes.FileType | None) -> None:
+    if found:
+        raise _refusal(path, f"is not an ONNX model: it is {found.description}", found.hint)
+    if size >= _PROTOBUF_LIMIT:
+        hint = "save the model with its weights as external data"
+        raise _refusal(path, "is over 2 GiB, which no ONNX file can be", hint)
+
+
+def _parse_file(path: Path, contents: memoryview | None) -> onnx.ModelProto:
+    data = read_file(path) if contents is None else contents
+    _check_file(path, len(data), filetypes.identify(bytes(data[: filetypes.START_BYTES])))
+    try:
+        if contents is not None:
+            return raw_data.parse(contents)
+        return onnx.ModelProto.FromString(data)  # type: ignore[arg-type]
+    except DecodeError:
+        if data[0] != 0x08:  # the tag of ir_version
+            raise _refusal(path, "is not an ONNX model", "pass an .onnx file") from None
         cause = "is a truncated or damaged ONNX file, or nests graphs too deeply"
-        raise refuse(cause, "export or download the model again")
-    raise refuse("is not an ONNX model", "pass an .onnx file")
+        raise _refusal(path, cause, "export or download the model again") from None
+
+
+def _refusal(path: Path, cause: str, hint: str) -> ExportError:
+    return ExportError(f"{path.name} {cause}", where=str(path), hints=hint)

@@ -17,7 +17,7 @@ from tessera_tvm.compiler.options import OPTION_NAMES
 from tessera_tvm.frontends.onnx import external_data
 from tessera_tvm.frontends.onnx.importer import import_onnx
 from tessera_tvm.frontends.onnx.inputs import declared_dtype
-from tessera_tvm.frontends.onnx.loading import initializers
+from tessera_tvm.frontends.onnx.loading import external_locations, initializers
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.runtime.model import CompiledModel
 
@@ -43,7 +43,8 @@ class Runner:
         build: Callable[[ImportedModel], CompiledModel],
     ) -> None:
         self._model, self._path, self._build = model, path, build
-        self._stamps = external_data.stamps(model, path)
+        names = external_locations(model)
+        self._stamps = external_data.stamps(path.parent / x for x in names) if path else {}
         graph = model.graph
         stored = initializers(graph)
         self.required = {x.name: x for x in graph.input if x.name not in stored}

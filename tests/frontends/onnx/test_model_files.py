@@ -9,7 +9,7 @@ from tvm import relax
 
 import tessera_tvm as tessera
 from tessera_tvm.errors import ExportError, ModelImportError, OptionError
-from tessera_tvm.frontends.onnx import converters, registry  # noqa: F401
+from tessera_tvm.frontends.onnx import converters, loading, registry  # noqa: F401
 from tests.frontends.onnx.kit import f32, i64, model_of, noise
 
 FEED = {"x": noise(2, 64)}
@@ -47,6 +47,38 @@ def replace_external(path, **entries):
 
 def append_byte(path):
     path.with_name("weights").write_bytes(WEIGHT.tobytes() + b"\0")
+
+
+def test_large_initializers_stay_in_the_bytes_that_were_read(tmp_path):
+    onnx.save(linear(), path := tmp_path / "model.onnx")
+    assert loading.load(path, loading.read_file(path)).ByteSize() < 1000
+    program = tessera.import_model(path)
+    path.write_bytes(b"gone")
+    np.testing.assert_allclose(tessera.compile(program)(**FEED), FEED["x"] @ WEIGHT, atol=1e-4)
+
+
+def test_a_file_that_ends_anywhere_is_refused(tmp_path):
+    data, path = linear().SerializeToString(), tmp_path / "model.onnx"
+    for length in (*range(1, 60), 40_000, *range(len(data) - 70, len(data) - 20)):
+        path.write_bytes(data[:length])
+        with pytest.raises(ExportError):
+            loading.load(path, loading.read_file(path))
+
+
+def test_external_data_is_found_in_attributes_subgraphs_and_functions():
+    def tensor(location):
+        entry = onnx.StringStringEntryProto(key="location", value=location)
+        return onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL, external_data=[entry])
+
+    def node(**attributes):
+        return onnx.helper.make_node("Any", [], [], **attributes)
+
+    sparse = onnx.SparseTensorProto(values=tensor("a"), indices=tensor("b"))
+    inner = onnx.GraphProto(initializer=[tensor("c")], node=[node(values=[tensor("d")])])
+    graph = onnx.GraphProto(sparse_initializer=[sparse], node=[node(body=inner)])
+    function = onnx.FunctionProto(node=[node(value=tensor("e"))])
+    model = onnx.ModelProto(graph=graph, functions=[function])
+    assert loading.external_locations(model) == list("abcde")
 
 
 def test_external_data_that_changes_after_the_import_is_refused(external):
