@@ -10,7 +10,8 @@ from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.fx.functionalize import is_pure
 from tessera_tvm.frontends.torch.fx.programs import apply_to_inputs
 from tessera_tvm.frontends.torch.internals import OpOverload
-from tessera_tvm.frontends.torch.table import Function, aten, registers
+from tessera_tvm.frontends.torch.operators import aten
+from tessera_tvm.frontends.torch.table import Function, registers
 from tessera_tvm.frontends.torch.tracing import size_conditions
 
 DECOMPOSITIONS: dict[OpOverload, Callable[..., object]] = {}

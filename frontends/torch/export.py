@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.nn.parameter import is_lazy
 
 from tessera_tvm.base.errors import ExportError
+from tessera_tvm.base.isolation import collector_paused
 from tessera_tvm.frontends.torch import internals, pt2_files, pytrees
 from tessera_tvm.frontends.torch.capture import dynamic_inputs, merging, search
 from tessera_tvm.frontends.torch.capture.call_tracer import ModelCall
@@ -145,7 +146,8 @@ def _trace(
     bound = _arguments(module, example_inputs)
     name = getattr(source, "__name__", type(source).__name__).strip("<>")
     tracing_errors = as_export_error("torch.export could not trace the model")
-    with tracing_errors, TRACING_LOCK, pytrees.temporary_registrations():
+    # A trace makes so many objects that Python would search the whole heap for garbage.
+    with tracing_errors, TRACING_LOCK, collector_paused(), pytrees.temporary_registrations():
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, bound.args, bound.kwargs)
         pytrees.register_classes(bound.arguments)

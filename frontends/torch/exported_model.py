@@ -12,9 +12,8 @@ from torch.fx.node import Argument
 
 from tessera_tvm.frontends.torch.fx.programs import user_inputs, user_outputs
 from tessera_tvm.frontends.torch.internals import sympy_expr
-from tessera_tvm.frontends.torch.symbolic_sizes import Substitution
 from tessera_tvm.frontends.torch.tensors import NUMBER_TYPES
-from tessera_tvm.frontends.torch.tracing.size_conditions import Condition
+from tessera_tvm.frontends.torch.tracing.size_conditions import Condition, Substitution
 from tessera_tvm.runtime.signature import Assignment, Layout, Parameter, Tree
 
 Region = tuple[Condition, ...]  # the sizes for which all of the conditions hold

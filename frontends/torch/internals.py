@@ -2,7 +2,7 @@
 
 PyTorch may change any of these in any release. `tests/frontends/torch/test_internals.py` tests each
 one by name, so an upgrade fails there first, and it checks that no other module uses one. The
-exception is `runtime/comm/internals.py`, which lies below the front ends.
+exceptions are `runtime/comm/internals.py`, which lies below the front ends, and `settings.py`.
 
 Importing Dynamo or DTensor takes about a second, so the functions that need them import them.
 Entries that every `torch.compile` call uses are aliases where possible, since a wrapper costs time.
@@ -18,6 +18,7 @@ from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from traceback import StackSummary
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, BinaryIO
 from unittest.mock import patch
 
@@ -34,7 +35,7 @@ from torch.export import ExportedProgram, dynamic_shapes
 from torch.fx import GraphModule, Node
 from torch.fx import _pytree as fx_pytree
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, ShapeGuard
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -53,6 +54,7 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "ShapeEnv",
+    "ShapeGuard",
     "TorchDispatchMode",
     "decomposition_table",
     "enable_python_dispatcher",
@@ -90,6 +92,11 @@ def composite_kernel(op: OpOverload) -> Callable[..., object]:
 def python_kernel(op: OpOverload) -> Callable[..., Any]:
     """Returns the Python kernel that tracing uses in place of a composite operator's C++ one."""
     return op.py_kernels[_COMPOSITE]
+
+
+def python_kernels(op: OpOverload) -> list[Callable[..., object]]:
+    """Lists all of an operator's Python kernels, which tracing prefers to its C++ ones."""
+    return [*op.py_kernels.values(), *op.python_key_table.values()]
 
 
 @contextmanager
@@ -258,6 +265,20 @@ def integer_bounds(values: value_ranges.ValueRanges[sympy.Expr]) -> tuple[int | 
     return tuple(int(x) if x.is_Integer else None for x in (values.lower, values.upper))
 
 
+def size_facts(environment: ShapeEnv) -> tuple[object, ...]:
+    """Returns all that decides an environment's answers, but for its guards, in a fixed order."""
+    asserts = environment.deferred_runtime_asserts.values()
+    return (
+        {symbol: (x.lower, x.upper) for symbol, x in environment.var_to_range.items()},
+        environment.backed_var_to_val,
+        environment.var_to_hint_override,
+        environment.replacements,
+        environment.unbacked_renamings,
+        [x.expr for group in asserts for x in group],
+        *(sorted(x, key=str) for x in (environment.divisible, environment.size_like)),
+    )
+
+
 def evaluate_sympy(expr: sympy.Expr, values: Mapping[sympy.Symbol, object]) -> int | torch.SymInt:
     """Computes a size with Python's operators, so that its symbols' values may be symbolic too."""
     return interp.sympy_interp(reference.PythonReferenceAnalysis, dict(values), expr)
@@ -344,12 +365,15 @@ def protect_real_tensors() -> AbstractContextManager[object]:
     return patch.object(fake_tensor, "should_allow_numbers_as_tensors", may_run)
 
 
-def filter_stack_traces(
-    keep: Callable[[StackSummary], StackSummary],
-) -> AbstractContextManager[object]:
-    """Chooses which frames export records in each node's `stack_trace`."""
-    tracer = proxy_tensor._ModuleStackTracer
-    return patch.object(tracer, "_filter_traceback_frames", lambda _, frames: keep(frames))
+@contextmanager
+def replace_stack_traces(frames: Callable[[], StackSummary]) -> Iterator[None]:
+    """Makes export record `frames()` in each node's `stack_trace`, without reading the stack."""
+    captured = SimpleNamespace(extract=lambda: SimpleNamespace(summary=frames))
+    with (
+        patch.object(torch.fx.proxy, "CapturedTraceback", captured),
+        patch.object(proxy_tensor._ModuleStackTracer, "_filter_traceback_frames", lambda _, x: x),
+    ):
+        yield
 
 
 # Export

@@ -15,10 +15,9 @@ from tessera_tvm.frontends.ops import indexing, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.internals import sympy_expr
+from tessera_tvm.frontends.torch.tracing.size_conditions import Substitution
 from tessera_tvm.ir.builder import emit, read_sizes
 from tessera_tvm.ir.types import Dim, Shape, Value, as_dim, as_expr, same_dim
-
-Substitution = Mapping[sympy.Symbol, sympy.Expr]
 
 _EXPORT_HINT = "export with a dynamic range, or an example, that suits these sizes"
 

@@ -19,9 +19,6 @@ from tessera_tvm.ir.types import Shape, Value
 Entry = TypeVar("Entry")
 Function = TypeVar("Function", bound=Callable[..., object])
 
-aten: Any = torch.ops.aten
-prims: Any = torch.ops.prims
-
 # These say where and how a tensor is stored, which never changes its values.
 _STORAGE = {"device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad"}
 
@@ -53,23 +50,6 @@ class Call:
     def promoted(self) -> str:
         """The dtype to which PyTorch promotes the first two arguments."""
         return dtype_name(torch.result_type(*map(plain_number, self.examples[:2])))  # type: ignore[call-overload]
-
-
-def arguments(
-    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
-) -> dict[str, Any]:
-    """Returns every argument of the operator's schema by name, with the defaults filled in."""
-    return {
-        formal.name: args[i] if i < len(args) else kwargs.get(formal.name, formal.default_value)
-        for i, formal in enumerate(schema_of(op).arguments)
-    }
-
-
-def draws_randomly(node: torch.fx.Node) -> bool:
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return False
-    given = arguments(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
-    return all(given.get(name, True) for name in ("train", "training", "dropout_p", "dropout"))
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,13 @@ def is_plain(value: object) -> TypeGuard[torch.Tensor]:
     return value.layout == torch.strided and not (value.is_nested or value.is_quantized)
 
 
+def has_array(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether a value is a tensor whose elements `to_numpy` can give."""
+    if not is_plain(value) or value.is_meta:
+        return False
+    return value.dtype in _DTYPES or value.dtype in (torch.complex64, torch.complex128)
+
+
 def plain_number(value: object) -> object:
     """Returns a zero of the Python type that a symbolic number has, and any other value as is."""
     return NUMBER_TYPES[type(value)]() if type(value) in NUMBER_TYPES else value

@@ -13,8 +13,8 @@ from tessera_tvm.frontends.torch.capture.search import SearchResult
 from tessera_tvm.frontends.torch.capture.traces import Trace
 from tessera_tvm.frontends.torch.exported_model import Case, ExportedModel, Region, Variable
 from tessera_tvm.frontends.torch.fx.programs import example_of
-from tessera_tvm.frontends.torch.symbolic_sizes import Substitution
 from tessera_tvm.frontends.torch.tensors import NUMBER_TYPES
+from tessera_tvm.frontends.torch.tracing.size_conditions import Substitution
 from tessera_tvm.runtime.signature import IN_ORDER, Layout
 
 _RANGE_HINT = "narrow that range in dynamic_shapes, or use torch.export.Dim.AUTO"

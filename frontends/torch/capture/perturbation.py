@@ -16,7 +16,7 @@ from tessera_tvm.frontends.torch.capture.symbolic_ints import DependsOnText
 from tessera_tvm.frontends.torch.capture.value_numbering import covers
 from tessera_tvm.frontends.torch.exported_model import Case
 from tessera_tvm.frontends.torch.fx.programs import weights_of
-from tessera_tvm.frontends.torch.table import draws_randomly
+from tessera_tvm.frontends.torch.operators import draws_randomly
 from tessera_tvm.runtime.signature import IN_ORDER, Parameter, Tree
 
 _MAX_COMBINATIONS = 8  # of outcomes, for the branches on opaque values

@@ -28,7 +28,7 @@ from tessera_tvm.frontends.torch.fx.programs import (
 )
 from tessera_tvm.frontends.torch.fx.training_mode import check_mode
 from tessera_tvm.frontends.torch.internals import sympy_expr
-from tessera_tvm.frontends.torch.table import draws_randomly
+from tessera_tvm.frontends.torch.operators import draws_randomly
 from tessera_tvm.frontends.torch.tracing import locations
 from tessera_tvm.frontends.torch.tracing.size_conditions import Condition, Purpose
 from tessera_tvm.runtime.signature import Layout

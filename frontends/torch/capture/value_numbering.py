@@ -19,9 +19,9 @@ from tessera_tvm.frontends.torch.fx.programs import (
     weights_of,
 )
 from tessera_tvm.frontends.torch.internals import OpOverload, pytree, sympy_expr
-from tessera_tvm.frontends.torch.symbolic_sizes import Substitution
-from tessera_tvm.frontends.torch.table import arguments, aten, draws_randomly
+from tessera_tvm.frontends.torch.operators import arguments, aten, draws_randomly
 from tessera_tvm.frontends.torch.tensors import NUMBER_TYPES, is_plain
+from tessera_tvm.frontends.torch.tracing.size_conditions import Substitution
 
 _SMALL = 1 << 12  # the most elements of a constant that is compared by value
 _RESHAPES = {aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten}

@@ -4,7 +4,8 @@ from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import shapes, special
-from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.frontends.torch.operators import aten
+from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.ir.builder import dtype, rank
 from tessera_tvm.ir.types import Value
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tessera_tvm.frontends.torch.converters.convolution import per_axis
 from tessera_tvm.frontends.torch.decompose import decomposes
-from tessera_tvm.frontends.torch.table import aten
+from tessera_tvm.frontends.torch.operators import aten
 
 
 def _filter_gradient(

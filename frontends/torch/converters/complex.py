@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tessera_tvm.frontends.torch.complex import Complex, on_parts
-from tessera_tvm.frontends.torch.table import aten, overloads, prims
+from tessera_tvm.frontends.torch.operators import aten, prims
+from tessera_tvm.frontends.torch.table import overloads
 
 Operand = Complex | Tensor | complex
 

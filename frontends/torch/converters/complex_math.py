@@ -13,7 +13,7 @@ from torch import Tensor, where
 
 from tessera_tvm.frontends.torch.complex import Complex, on_parts
 from tessera_tvm.frontends.torch.converters.complex import Operand, bilinear, parts
-from tessera_tvm.frontends.torch.table import aten
+from tessera_tvm.frontends.torch.operators import aten
 
 _LARGE = 20  # above this, cosh(x) and sinh(x) round to exp(x) / 2, even in float64
 _MOST_FACTORS = 8  # the largest integer power that is computed by multiplication

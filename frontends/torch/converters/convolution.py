@@ -8,7 +8,8 @@ from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import convolution, pooling, shapes
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.frontends.torch.operators import aten
+from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.ir.builder import dtype, rank, shape
 from tessera_tvm.ir.types import Value, is_float
 

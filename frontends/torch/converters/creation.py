@@ -5,7 +5,8 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.positions import diagonal_numbers
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
+from tessera_tvm.frontends.torch.operators import aten, prims
+from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype
 from tessera_tvm.ir.types import Value, is_float

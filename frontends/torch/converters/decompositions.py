@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tessera_tvm.frontends.torch.decompose import decomposes
-from tessera_tvm.frontends.torch.table import aten
+from tessera_tvm.frontends.torch.operators import aten
 from tessera_tvm.frontends.torch.tracing.shape_rules import take_along_dim
 
 

@@ -11,7 +11,8 @@ from tessera_tvm.frontends.ops.promotion import Operand
 from tessera_tvm.frontends.ops.special import bit_shift, libm
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.internals import OpOverload, schema_of
-from tessera_tvm.frontends.torch.table import Call, aten, converts, overloads, prims
+from tessera_tvm.frontends.torch.operators import aten, prims
+from tessera_tvm.frontends.torch.table import Call, converts, overloads
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, rank
 from tessera_tvm.ir.types import Value, highest, is_float, lowest, working_dtype

@@ -8,7 +8,8 @@ from torch import Tensor
 from tessera_tvm.frontends.ops import fourier
 from tessera_tvm.frontends.torch.complex import TAKES_COMPLEX, Complex
 from tessera_tvm.frontends.torch.decompose import decomposes
-from tessera_tvm.frontends.torch.table import aten, converts
+from tessera_tvm.frontends.torch.operators import aten
+from tessera_tvm.frontends.torch.table import converts
 from tessera_tvm.ir.builder import producer, shape
 from tessera_tvm.ir.evaluate import scalar_value
 from tessera_tvm.ir.types import Dim, Value

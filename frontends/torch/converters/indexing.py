@@ -7,7 +7,8 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import along
 from tessera_tvm.frontends.ops.shapes import at_least_1d
 from tessera_tvm.frontends.torch.converters.views import storage_positions
-from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
+from tessera_tvm.frontends.torch.operators import aten, prims
+from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.ir.builder import dtype, rank, shape
 from tessera_tvm.ir.types import Dim, Value, is_empty, is_one, numel, same_shape
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from tessera_tvm.frontends.ops import indexing, linalg, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.frontends.torch.table import BY_NAME, Call, Converter, aten, converts
+from tessera_tvm.frontends.torch.operators import aten
+from tessera_tvm.frontends.torch.table import BY_NAME, Call, Converter, converts
 from tessera_tvm.ir.builder import dtype, rank, shape
 from tessera_tvm.ir.types import Dim, Value, is_empty, is_one, numel
 from tessera_tvm.schedules.families.attention import fused_attention

@@ -9,7 +9,8 @@ from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.ops import normalization, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.frontends.torch.operators import aten
+from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.frontends.torch.tensors import dtype_name
 from tessera_tvm.ir.builder import dtype, rank
 from tessera_tvm.ir.types import Value, is_empty, working_dtype

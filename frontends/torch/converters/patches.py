@@ -3,7 +3,8 @@
 from tessera_tvm.frontends.ops import patches, shapes
 from tessera_tvm.frontends.ops.pooling import Window
 from tessera_tvm.frontends.torch.converters.convolution import Ints, per_axis
-from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.frontends.torch.operators import aten
+from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.ir.builder import rank, shape
 from tessera_tvm.ir.types import Value
 

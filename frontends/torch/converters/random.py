@@ -5,7 +5,8 @@ from tvm.relax import op as R
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import random, shapes, sorting
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
+from tessera_tvm.frontends.torch.operators import aten, prims
+from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.ir.builder import dtype, shape
 from tessera_tvm.ir.types import Dim, Value, highest, is_float, is_one
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from tessera_tvm.frontends.ops import recurrent, shapes
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.internals import OpOverloadPacket
-from tessera_tvm.frontends.torch.table import aten, converts
+from tessera_tvm.frontends.torch.operators import aten
+from tessera_tvm.frontends.torch.table import converts
 from tessera_tvm.ir.types import Value
 from tessera_tvm.schedules.families.recurrent.activations import Activation
 from tessera_tvm.schedules.families.recurrent.operator import Kind, Options

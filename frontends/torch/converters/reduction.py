@@ -13,7 +13,8 @@ from tessera_tvm.frontends.ops.reduction import (
     reduce,
     scan,
 )
-from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
+from tessera_tvm.frontends.torch.operators import aten, prims
+from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.ir.builder import rank, shape
 from tessera_tvm.ir.types import Value, numel
 

@@ -20,7 +20,8 @@ from tessera_tvm.frontends.ops.resize import (
     stepped_centres,
 )
 from tessera_tvm.frontends.torch.internals import is_surely_contiguous
-from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.frontends.torch.operators import aten
+from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.builder import dtype, shape
 from tessera_tvm.ir.types import Dim, Value, same_dim

@@ -2,7 +2,8 @@
 
 from tessera_tvm.frontends.ops import indexing
 from tessera_tvm.frontends.ops.promotion import cast
-from tessera_tvm.frontends.torch.table import aten, converts
+from tessera_tvm.frontends.torch.operators import aten
+from tessera_tvm.frontends.torch.table import converts
 from tessera_tvm.ir.types import Value
 
 

@@ -12,7 +12,8 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import along
 from tessera_tvm.frontends.ops.reduction import scan
 from tessera_tvm.frontends.torch.decompose import decomposes
-from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.frontends.torch.operators import aten
+from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, rank, shape, size_tensor
 from tessera_tvm.ir.combiners import identity

@@ -10,7 +10,8 @@ from tessera_tvm.frontends.ops.matrix_exp import matrix_exp
 from tessera_tvm.frontends.ops.positions import diagonal_numbers
 from tessera_tvm.frontends.ops.reduction import reduce
 from tessera_tvm.frontends.torch.decompose import decomposes
-from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.frontends.torch.operators import aten
+from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.frontends.torch.tensors import dtype_name
 from tessera_tvm.ir.builder import rank, shape
 from tessera_tvm.ir.types import Value

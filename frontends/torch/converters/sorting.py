@@ -6,7 +6,8 @@ from tessera_tvm.frontends.ops import indexing, scatter, shapes, sorting
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.reduction import reduce, scan
 from tessera_tvm.frontends.torch.internals import OpOverloadPacket
-from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.frontends.torch.operators import aten
+from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.ir.builder import rank, shape
 from tessera_tvm.ir.types import Dim, Value, is_empty, numel
 from tessera_tvm.schedules.families.sort.operators import sort_keys

@@ -12,7 +12,8 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.promotion import Operand
 from tessera_tvm.frontends.ops.special import libm
 from tessera_tvm.frontends.torch.decompose import decomposes
-from tessera_tvm.frontends.torch.table import Call, aten, converts
+from tessera_tvm.frontends.torch.operators import aten
+from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.ir.types import Value
 
 _MOST_UNROLLED = 8  # terms of the multivariate gamma function

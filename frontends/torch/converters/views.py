@@ -11,7 +11,8 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import within
 from tessera_tvm.frontends.ops.reduction import reduce
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.frontends.torch.table import Call, aten, converts, prims
+from tessera_tvm.frontends.torch.operators import aten, prims
+from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.ir.builder import emit, rank, shape
 from tessera_tvm.ir.types import Dim, Value, as_expr, is_one, is_static, numel
 

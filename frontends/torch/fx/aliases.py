@@ -13,7 +13,7 @@ from torch.fx import Node
 from tessera_tvm.frontends.torch.fx import flatten
 from tessera_tvm.frontends.torch.fx.programs import all_nodes, example_of, kind_of
 from tessera_tvm.frontends.torch.internals import OpOverload, pytree, schema_of
-from tessera_tvm.frontends.torch.table import arguments, aten
+from tessera_tvm.frontends.torch.operators import arguments, aten
 
 LAYOUT_READS = "tessera_layout_reads"  # in a node's meta: the methods that read its layout
 NO_COPY = "no copy"  # a layout read: `contiguous` returned the tensor itself, leaving no node

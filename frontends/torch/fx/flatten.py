@@ -17,13 +17,14 @@ from torch.fx.node import Argument
 from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.fx.programs import (
     apply_to_inputs,
+    attribute_of,
     example_of,
     map_nodes,
     outputs_of,
     with_graph,
 )
 from tessera_tvm.frontends.torch.internals import OpOverload, example_size, pytree
-from tessera_tvm.frontends.torch.table import aten
+from tessera_tvm.frontends.torch.operators import aten
 from tessera_tvm.frontends.torch.tensors import is_plain, memory_key
 from tessera_tvm.frontends.torch.tracing import size_conditions
 
@@ -114,7 +115,7 @@ class _Inliner:
         self, module: GraphModule, node: Node, values: dict[Node, Argument], origin: Node | None
     ) -> Argument:
         if node.op == "get_attr":
-            return self._attribute(node, operator.attrgetter(str(node.target))(module))
+            return self._attribute(node, attribute_of(module, node))
         args = map_nodes(node.args, values)
         if node.target is _NO_GRAD:
             return self.inline(args[1], args[2:])

@@ -21,7 +21,7 @@ from tessera_tvm.frontends.torch.fx.programs import (
     with_graph,
 )
 from tessera_tvm.frontends.torch.internals import OpOverload, example_size
-from tessera_tvm.frontends.torch.table import aten
+from tessera_tvm.frontends.torch.operators import aten
 from tessera_tvm.frontends.torch.tracing import locations, shape_rules, size_conditions
 from tessera_tvm.frontends.torch.tracing.errors import as_export_error
 

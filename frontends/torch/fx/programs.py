@@ -1,6 +1,7 @@
 """Reads the parts of an `ExportedProgram` and of its FX nodes."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +39,11 @@ def apply_to_inputs(function: Callable[..., object], node: Node, *values: object
     """Calls `function` with a node's arguments, in which `values` replace `all_input_nodes`."""
     given = dict(zip(node.all_input_nodes, values, strict=True))
     return function(*map_nodes(node.args, given), **map_nodes(node.kwargs, given))
+
+
+def attribute_of(module: GraphModule, node: Node) -> Any:
+    """Returns the tensor or the body that a `get_attr` node stands for."""
+    return operator.attrgetter(str(node.target))(module)
 
 
 def outputs_of(module: GraphModule) -> Sequence[Argument]:

@@ -1,22 +1,13 @@
 """Checks at run time the conditions on sizes that tracing assumed but did not put in the graph."""
 
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tessera_tvm.base.errors import Location
-from tessera_tvm.base.user_code import is_user_code
 from tessera_tvm.frontends.torch.internals import ShapeEnv
 from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
 from tessera_tvm.frontends.torch.tracing import locations
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.location import to_span
-
-
-def _origin(frame: object) -> Location:
-    if isinstance(frame, traceback.FrameSummary) and is_user_code(frame.filename):
-        return Location(frame.filename, frame.lineno or 0)
-    return locations.INPUT_SIZES
 
 
 class Guards:
@@ -41,7 +32,7 @@ class Guards:
             merged = {s: environment.replace(s) for s in self._sizes.unknown(guard.expr)}
             expr = guard.expr.xreplace(merged)
             if not self._sizes.unknown(expr):
-                span = builder.current().span or to_span(_origin(guard.sloc.framework_loc))
+                span = builder.current().span or to_span(locations.of_guard(guard))
                 with builder.current().at(span):
                     self._sizes.assume(expr)
         self._seen = len(environment.guards)

@@ -36,8 +36,8 @@ from tessera_tvm.frontends.torch.importer.inputs_outputs import (
 from tessera_tvm.frontends.torch.importer.result_check import Converted
 from tessera_tvm.frontends.torch.importer.walker import Walker
 from tessera_tvm.frontends.torch.internals import sympy_expr
+from tessera_tvm.frontends.torch.operators import aten
 from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
-from tessera_tvm.frontends.torch.table import aten
 from tessera_tvm.frontends.torch.tensors import dtype_name, overlap, to_numpy
 from tessera_tvm.frontends.torch.tracing import locations, size_conditions
 from tessera_tvm.ir import builder

@@ -19,13 +19,14 @@ from tessera_tvm.frontends.torch import complex as complex_
 from tessera_tvm.frontends.torch.complex import Complex
 from tessera_tvm.frontends.torch.decompose import decomposed
 from tessera_tvm.frontends.torch.fx.functionalize import out_of_place
-from tessera_tvm.frontends.torch.fx.programs import example_of, map_nodes, outputs_of
+from tessera_tvm.frontends.torch.fx.programs import attribute_of, example_of, map_nodes, outputs_of
 from tessera_tvm.frontends.torch.importer.control_flow import CONTROL
 from tessera_tvm.frontends.torch.importer.guards import Guards
 from tessera_tvm.frontends.torch.importer.result_check import REPORT_HINT, Converted, check_result
 from tessera_tvm.frontends.torch.internals import OpOverload, pytree, sympy_expr, version_of
+from tessera_tvm.frontends.torch.operators import arguments, aten
 from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
-from tessera_tvm.frontends.torch.table import Call, arguments, aten, converter_of
+from tessera_tvm.frontends.torch.table import Call, converter_of
 from tessera_tvm.frontends.torch.tensors import NUMBER_TYPES, dtype_name, require_plain, to_numpy
 from tessera_tvm.frontends.torch.tracing import locations
 from tessera_tvm.ir import builder
@@ -87,7 +88,7 @@ class Walker:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in module.graph.nodes:
             if node.op == "get_attr":
-                held = operator.attrgetter(node.target)(module)
+                held = attribute_of(module, node)
                 values[node] = constant(held) if isinstance(held, torch.Tensor) else held
             elif node.op == "call_function":
                 convert = self._convert if self._expanding else self._convert_located

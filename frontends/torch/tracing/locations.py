@@ -1,15 +1,18 @@
 """Finds the line of the user's own code behind a graph node or an exception."""
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from traceback import StackSummary, extract_tb
+from itertools import islice
+from traceback import FrameSummary, StackSummary, extract_tb, walk_stack
 
 from torch.fx import Node
 
 from tessera_tvm.base.errors import Location
 from tessera_tvm.base.user_code import is_user_code
 from tessera_tvm.frontends.torch import internals
+from tessera_tvm.frontends.torch.internals import ShapeGuard
 from tessera_tvm.frontends.torch.tracing.lock import TRACING_LOCK
 
 INPUT_SIZES = Location(module="the inputs' sizes")  # for a size check that no line accounts for
@@ -17,14 +20,16 @@ INPUT_SIZES = Location(module="the inputs' sizes")  # for a size check that no l
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 
 
-def _innermost_user_frame(frames: StackSummary) -> StackSummary:
-    return StackSummary.from_list([x for x in frames if is_user_code(x.filename, x.lineno)][-1:])
+def _innermost_user_frame() -> StackSummary:
+    frames = ((x.f_code, line) for x, line in walk_stack(sys._getframe()))
+    found = (x for x in frames if is_user_code(x[0].co_filename, x[1]))
+    return StackSummary(FrameSummary(x.co_filename, n, x.co_name) for x, n in islice(found, 1))
 
 
 @contextmanager
 def record_user_lines() -> Iterator[None]:
     """Makes export record the user's innermost frame, not only those of methods named forward."""
-    with TRACING_LOCK, internals.filter_stack_traces(_innermost_user_frame):
+    with TRACING_LOCK, internals.replace_stack_traces(_innermost_user_frame):
         yield
 
 
@@ -35,6 +40,13 @@ def of_node(node: Node) -> Location:
     return Location(file, int(line), modules[-1] if modules else "", node.name)
 
 
+def of_guard(guard: ShapeGuard) -> Location:
+    frame = guard.sloc.framework_loc
+    if isinstance(frame, FrameSummary) and is_user_code(frame.filename):
+        return Location(frame.filename, frame.lineno or 0)
+    return INPUT_SIZES
+
+
 def of_exception(error: BaseException) -> Location:
-    frames = _innermost_user_frame(extract_tb(error.__traceback__))
-    return Location(frames[0].filename, frames[0].lineno or 0) if frames else Location()
+    frames = [x for x in extract_tb(error.__traceback__) if is_user_code(x.filename, x.lineno)]
+    return Location(frames[-1].filename, frames[-1].lineno or 0) if frames else Location()

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.internals import OpOverload, is_fake
-from tessera_tvm.frontends.torch.table import arguments, aten
+from tessera_tvm.frontends.torch.operators import arguments, aten
 from tessera_tvm.frontends.torch.tracing.lock import TRACING_LOCK
 
 _LAYERS = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)

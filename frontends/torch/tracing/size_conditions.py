@@ -12,7 +12,7 @@ A wrapper between the asker and PyTorch adds a stack frame, and can change the c
 import enum
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
@@ -30,8 +30,9 @@ from tessera_tvm.frontends.torch.internals import (
     ShapeEnv,
     sympy_expr,
 )
-from tessera_tvm.frontends.torch.symbolic_sizes import Substitution
 from tessera_tvm.frontends.torch.tracing.lock import TRACING_LOCK
+
+Substitution = Mapping[sympy.Symbol, sympy.Expr]
 
 _RELATIONS = {
     "__eq__": sympy.Eq,

@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.export import Dim
 
 from tessera_tvm.frontends.torch import internals as I
+from tessera_tvm.frontends.torch import settings
 from tessera_tvm.runtime.comm import internals as comm
 
 aten = torch.ops.aten
@@ -131,6 +132,10 @@ def test_decomposition_table():
 
 def test_python_kernel():
     assert I.python_kernel(aten.lstm.input) is I.decomposition_table[aten.lstm.input]
+
+
+def test_python_kernels():
+    assert I.python_kernel(aten.lstm.input) in I.python_kernels(aten.lstm.input)
 
 
 def test_override_python_kernel():
@@ -357,6 +362,14 @@ def test_assume_true(size):
     assert I.shape_env_of(size).var_to_range[I.sympy_expr(size)].upper == 20
 
 
+def test_ShapeGuard(size):
+    assert size < 20 and isinstance(I.shape_env_of(size).guards[0], I.ShapeGuard)
+
+
+def test_size_facts(size):
+    assert size < 20 and I.size_facts(I.shape_env_of(size))[0] == {I.sympy_expr(size): (2, 19)}
+
+
 def test_integer_bounds(size):
     assert I.integer_bounds(I.shape_env_of(size).var_to_range[I.sympy_expr(size)]) == (2, None)
 
@@ -504,9 +517,9 @@ def test_protect_real_tensors():
     assert x.tolist() == [0]
 
 
-def test_filter_stack_traces():
+def test_replace_stack_traces():
     frames = traceback.StackSummary.from_list([("model.py", 7, "step", "")])
-    with I.filter_stack_traces(lambda _: frames):
+    with I.replace_stack_traces(lambda: frames):
         graph = torch.export.export(nn.ReLU(), (X,)).graph
     assert '"model.py", line 7' in list(graph.nodes)[1].meta["stack_trace"]
 
@@ -668,7 +681,7 @@ aten._softmax, self._own, torch.__file__
 def test_no_other_module_uses_a_private_api():
     folders = ("tessera_tvm", "frontends", "passes", "schedules")
     files = {x.resolve() for folder in folders for x in (ROOT / folder).rglob("*.py")}
-    files -= {Path(x.__file__).resolve() for x in (I, comm)}
+    files -= {Path(x.__file__).resolve() for x in (I, comm, settings)}
     texts = {str(x.relative_to(ROOT)): x.read_text() for x in files}
     defined = re.compile(r"(?:def |class |self\.|cls\.|^ *(?=\w+ ?[:=]))(_\w+)", re.MULTILINE)
     own = NOT_PYTORCHS.union(*map(defined.findall, texts.values()))
