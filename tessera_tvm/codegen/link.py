@@ -1,16 +1,24 @@
-"""Links generated objects with the native runtime into one self-contained shared library."""
+"""Links generated objects with the native runtime into one self-contained shared library.
 
-import functools
+This module does not import TVM, so that the runtime can be compiled while TVM loads.
+"""
+
+import contextlib
+import os
+import platform
 import shlex
 import shutil
 import subprocess
 import tempfile
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 from tessera_tvm import runtime
-from tessera_tvm.base import config
+from tessera_tvm.base import affinity, config
+from tessera_tvm.base.cache import cache_key
 from tessera_tvm.base.errors import CompileError
+from tessera_tvm.codegen.object_cache import cached_object
 from tessera_tvm.runtime.host import architecture, is_native
 
 _RUNTIME_SOURCES = Path(runtime.__file__).parent / "native"
@@ -21,6 +29,18 @@ _LINK_FLAGS = (
     "-Wl,-z,defs",  # a missing function is a link error, rather than one at the first call
     "-Wl,-z,noexecstack",
 )
+
+_runtimes: dict[tuple[str, ...], bytes] = {}  # the runtime's object file, by compiler
+_runtime_lock = threading.Lock()  # held while a runtime is compiled
+
+
+def _renew_lock() -> None:
+    """Frees the lock in a forked child, which lacks the thread that may have held it."""
+    global _runtime_lock
+    _runtime_lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def find_compiler(triple: str) -> tuple[str, ...]:
@@ -60,16 +80,44 @@ def link(objects: Sequence[Path], triple: str) -> bytes:
         return _run_compiler(compiler, [*_LINK_FLAGS, *objects, native, "-lm", "-pthread"])
 
 
-def prepare_runtime(triple: str) -> None:
+def prepare_runtime(triple: str = platform.machine()) -> None:
+    """Starts to compile the native runtime in a thread, and returns at once.
+
+    `link` waits for that thread. If it failed, `link` meets the same error and reports it.
+    """
+
+    def prepare(compiler: tuple[str, ...]) -> None:
+        with contextlib.suppress(CompileError, OSError):
+            _compiled_runtime(compiler)
+
+    with contextlib.suppress(CompileError, RuntimeError):  # there may be no thread to spare
+        compiler = find_compiler(triple)
+        if compiler not in _runtimes and not _runtime_lock.locked():
+            work = affinity.unpinned(prepare)
+            threading.Thread(target=work, args=(compiler,), name="tessera-runtime").start()
+
+
+def compile_runtime(triple: str) -> None:
     """Compiles the native runtime ahead of the first link, so that forked children inherit it."""
     _compiled_runtime(find_compiler(triple))
 
 
-@functools.cache
 def _compiled_runtime(compiler: tuple[str, ...]) -> bytes:
-    return _run_compiler(
-        compiler, [*_COMPILE_FLAGS, "-r", "-nostdlib", *sorted(_RUNTIME_SOURCES.glob("*.c"))]
-    )
+    def build() -> bytes:
+        sources = sorted(_RUNTIME_SOURCES.glob("*.c"))
+        return _run_compiler(compiler, [*_COMPILE_FLAGS, "-r", "-nostdlib", *sources])
+
+    with _runtime_lock:
+        if compiler not in _runtimes:
+            _runtimes[compiler] = cached_object(_runtime_key(compiler), build)
+        return _runtimes[compiler]
+
+
+def _runtime_key(compiler: tuple[str, ...]) -> str:
+    """Identifies a compiler by its command, and by each program in it, as in `ccache gcc`."""
+    programs = [Path(path).resolve() for path in map(shutil.which, compiler) if path]
+    versions = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in programs]
+    return cache_key("native runtime", platform.machine(), compiler, versions)
 
 
 def _run_compiler(compiler: Sequence[str], arguments: Sequence[str | Path]) -> bytes:

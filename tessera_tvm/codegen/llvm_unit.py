@@ -1,6 +1,5 @@
 """Compiles TIR functions to object files with LLVM, through the cache of object files."""
 
-import hashlib
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,27 +9,14 @@ import tvm_ffi
 from tvm import tirx
 
 from tessera_tvm.base import config
-from tessera_tvm.base.cache import DiskCache, cache_key
-from tessera_tvm.base.errors import ArtifactError
-
-_OBJECTS = DiskCache(config.kernel_folder, 512 << 20, eviction_odds=1 / 256)
+from tessera_tvm.base.cache import cache_key
+from tessera_tvm.codegen.object_cache import cached_object
 
 
 def object_key(tir: tirx.PrimFunc | Sequence[tirx.PrimFunc], llvm: tvm.target.Target) -> str:
     """Returns a key of the TIR itself, which reflects any change of model, option or schedule."""
     checks_bounds = config.is_set("TESSERA_KERNEL_ASSERT")
     return cache_key(llvm, checks_bounds, tvm.ir.save_json(tvm_ffi.convert(tir)))
-
-
-def _checksum(key: str, contents: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + contents).digest()
-
-
-def _read_checked(path: Path) -> bytes:
-    stored = path.read_bytes()
-    if stored[:32] != _checksum(path.name, stored[32:]):
-        raise ArtifactError(f"{path} is damaged")
-    return stored[32:]
 
 
 class LlvmUnit:
@@ -47,7 +33,7 @@ class LlvmUnit:
     ) -> None:
         self._lower, self._llvm, self._module = lower, llvm, None
         self._contents: bytes | None = None
-        self._key = None if config.is_set("TESSERA_DISABLE_CACHE") else key
+        self._key = key
 
     def module(self) -> tvm.runtime.Module:
         if self._module is None:
@@ -58,14 +44,10 @@ class LlvmUnit:
 
     def object_file(self) -> bytes:
         if self._contents is None:
-            cached = _OBJECTS.find(self._key, _read_checked) if self._key else None
-            self._contents = cached or self._compile()
+            self._contents = cached_object(self._key, self._compile)
         return self._contents
 
     def _compile(self) -> bytes:
         with tempfile.TemporaryDirectory(prefix="tessera-") as folder:
             self.module().write_to_file(str(path := Path(folder, "unit.o")))
-            contents = path.read_bytes()
-        if key := self._key:
-            _OBJECTS.store(key, lambda file: file.write(_checksum(key, contents) + contents))
-        return contents
+            return path.read_bytes()

@@ -13,7 +13,7 @@ from importlib import metadata
 
 from tessera_tvm.base import config
 from tessera_tvm.base.errors import Severity, TesseraError
-from tessera_tvm.codegen.link import find_compiler, prepare_runtime
+from tessera_tvm.codegen.link import compile_runtime, find_compiler
 from tessera_tvm.debug.report import package_version
 
 _SECONDS = 300
@@ -73,7 +73,7 @@ def _packages() -> Iterator[Check]:
 def _toolchain(name: str, architecture: str, severity: Severity) -> Check:
     triple = f"{architecture}-linux-gnu"
     try:
-        prepare_runtime(triple)
+        compile_runtime(triple)
     except TesseraError as error:
         return Check(name, severity, error.message, "; ".join(error.hints))
     return Check(name, Severity.INFO, " ".join(find_compiler(triple)))

@@ -15,7 +15,7 @@ from typing import Literal, TypeVar
 from tessera_tvm.base import isolation, progress
 from tessera_tvm.base.errors import Location, Severity, TesseraError
 from tessera_tvm.base.isolation import Outcome
-from tessera_tvm.codegen.link import prepare_runtime
+from tessera_tvm.codegen.link import compile_runtime
 from tessera_tvm.compiler.assemble import assemble, check_toolchain
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
@@ -247,7 +247,7 @@ def supervise(
     def prepared() -> T:
         tracker = _Tracker()
         with contextlib.suppress(TesseraError):  # the first trial hits it again, and reports it
-            prepare_runtime(check_options(**case.options).target.triple)
+            compile_runtime(check_options(**case.options).target.triple)
             with tracker.phase("export"):
                 plugins.activate(case.plugins)
                 _ = case.model.source if prepare == "source" else case.model.exported

@@ -15,7 +15,7 @@ from tessera_tvm.base import config, isolation, progress
 from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.base.target import CpuTarget, Target
 from tessera_tvm.base.tuning_records import Fields, Key, TrialResult
-from tessera_tvm.codegen.link import prepare_runtime
+from tessera_tvm.codegen.link import compile_runtime
 from tessera_tvm.runtime import container
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.tuning.measurement.measure import Calls, Job
@@ -74,7 +74,7 @@ class Evaluator:
 
     def build(self, plans: Sequence[Fields]) -> list[str]:
         """Builds the plans and the default in child processes. Returns each plan's error, or ""."""
-        prepare_runtime(self.task.options.target.triple)  # once, rather than in every child
+        compile_runtime(self.task.options.target.triple)  # once, rather than in every child
         wanted = {self._file(plan): plan for plan in (*plans, self.task.default)}
         missing = [name for name in wanted if not (self.runner.folder / name).exists()]
         builds = [partial(self._build_in_child, wanted[name], name) for name in missing]
