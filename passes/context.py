@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
@@ -17,6 +17,7 @@ from tessera_tvm.base.target import Target
 from tessera_tvm.base.tuning_records import Key, Lookup, TrialResult, kept_plan
 from tessera_tvm.ir.hints import Hint
 from tessera_tvm.ir.location import location
+from tessera_tvm.ir.node_table import NodeTable
 from tessera_tvm.ir.weights import Weight
 
 Kind = Literal["required", "optional", "plan"]
@@ -78,10 +79,13 @@ class Context(Options):
     step: str = ""  # the name of the running pass
     rewrites: list[Rewrite] = field(default_factory=list)
     raised: BaseException | None = None  # kept here because TVM passes on only an error's text
+    _nodes: NodeTable = field(default_factory=NodeTable)
     _counts: Counter[str] = field(default_factory=Counter)
 
-    def active(self) -> AbstractContextManager[Context]:
-        return scoped(_ACTIVE, self)
+    @contextmanager
+    def active(self) -> Iterator[Context]:
+        with scoped(_ACTIVE, self), self._nodes.active():
+            yield self
 
     def hint(self, span: ir.Span | None) -> Hint:
         return self.hints.get(location(span).node, Hint()) if self.hints else Hint()

@@ -1,24 +1,27 @@
 """The one driver that runs every rewrite rule.
 
-It rebuilds each function from first binding to last. A rule sees a flat, typed call whose operands
+It visits each function from first binding to last. A rule sees a flat, typed call whose operands
 are already rewritten, and returns a replacement or None. Replacements are rewritten in turn, take
 the call's source location, and share any call that was made before.
+
+A binding that no rule changes is kept. One whose operands were replaced keeps its variable if it
+keeps its type, so a change rebuilds only the direct users of the value that changed.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import ModuleType
 
-import tvm_ffi
 from tvm import ir, relax
 
 from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.graph import Graph, graph_functions, op_name, operands, substitute
 from tessera_tvm.ir.location import location
+from tessera_tvm.ir.nodes import CachedBinding, CachedCall
 from tessera_tvm.ir.types import Value
 from tessera_tvm.passes.context import Kind, context
 from tessera_tvm.passes.failure import internal_error
@@ -45,9 +48,9 @@ def rules_of(*modules: ModuleType) -> tuple[Rule, ...]:
     return tuple(x for module in modules for x in vars(module).values() if isinstance(x, Rule))
 
 
-@lru_cache(maxsize=4096)
-def _rules_for(operator: str, rules: tuple[Rule, ...]) -> list[Rule]:
-    return [x for x in rules if operator and x.operators & {operator, ANY}]
+@lru_cache(maxsize=256)
+def _by_operator(rules: tuple[Rule, ...]) -> Callable[[str], list[Rule]]:
+    return cache(lambda name: [x for x in rules if name and x.operators & {name, ANY}])
 
 
 class Rewriter(builder.Builder):
@@ -59,30 +62,53 @@ class Rewriter(builder.Builder):
         super().__init__(blocks)
         self.graph = Graph(function)  # the function as it was before this pass
         self.origin: ir.Var = None  # the variable of `graph` that is being rewritten
-        self.mapped: dict[ir.Var, Value] = {}  # the replacement of each variable of `graph`
+        self.mapped: dict[ir.Var, Value] = {}  # for each variable of `graph` that was replaced
         self.notes: dict[Hashable, Value | bool] = {}  # rules keep their own state here
         self._rules = tuple(rules)
+        self._rules_for = _by_operator(self._rules)
+        self._context = context()
         self._uses: Counter[Value] = Counter()
-        self._emitted: dict[Hashable, list[tuple[Value, Value]]] = defaultdict(list)
+        self._emitted: dict[Hashable, Value] = {}  # by `NodeTable.key`
         self.adopt_weights(self.graph.weights)
 
     def run(self) -> list[Value]:
         """Rewrites every binding, and returns the function's new outputs."""
+        replaced, users = self.mapped.keys(), self.graph.users
         for binding in self.graph.bindings:
-            self.origin, value = binding.var, substitute(binding.value, self.mapped)
-            self.mapped[binding.var] = result = self.rebind(binding, value)
-            forwarded = any(result.same_as(operand) for operand in operands(value))
-            self._uses[result] += len(self.graph.users[binding.var]) - forwarded
+            var, value = binding.var, binding.value
+            self.origin, self.span = var, value.span
+            if replaced.isdisjoint(operands(value)):
+                is_cast = type(binding) is not CachedBinding
+                result = self.append(binding) if is_cast else self._offer(value, binding)
+            elif type(value) is CachedCall:
+                value = self.typed(substitute(value, self.mapped))
+                result = self._offer(value, binding)
+            else:
+                result = self.rebind(binding, value := substitute(value, self.mapped))
+            self._uses[result] += len(users[var])
+            if not result.same_as(var):
+                self.mapped[var] = result
+                self._uses[result] -= any(map(result.same_as, operands(value)))
+        self.span = None
         return [self.mapped.get(output, output) for output in self.graph.outputs]
+
+    def rebuilt(self, outputs: list[Value]) -> relax.Function:
+        """Returns the rewritten function, which is the original one if nothing has changed."""
+        graph = self.graph
+        if self.bindings == graph.bindings and outputs == graph.outputs:
+            return graph.function
+        return self.function(graph.inputs, outputs).with_attrs(dict(graph.function.attrs.items()))
 
     @contextmanager
     def also_applying(self, rules: Sequence[Rule]) -> Iterator[None]:
         """Offers the calls that are emitted within the block to `rules` first."""
-        own, self._rules = self._rules, (*rules, *self._rules)
+        own = self._rules, self._rules_for
+        self._rules = (*rules, *self._rules)
+        self._rules_for = _by_operator(self._rules)
         try:
             yield
         finally:
-            self._rules = own
+            self._rules, self._rules_for = own
 
     def used_once(self, value: Value) -> bool:
         return self._uses[value] <= 1
@@ -91,20 +117,31 @@ class Rewriter(builder.Builder):
         return self._uses[value]
 
     def bind(self, value: Value) -> Value:
+        return self._offer(value, None)
+
+    def _offer(self, value: Value, original: relax.Binding | None) -> Value:
         """Returns the result of an equal earlier call, or else of the first rule that applies."""
-        name = op_name(value)
-        variables = (x for x in operands(value) if isinstance(x, ir.Var))
-        emitted = self._emitted[name, tvm_ffi.structural_hash(value.ty), *variables]
-        for earlier, result in emitted:
-            if tvm_ffi.structural_equal(earlier, value):
-                return result
-        attempts = (self._attempt(candidate, value) for candidate in _rules_for(name, self._rules))
-        result = next((result for result in attempts if result is not None), None)
-        emitted.append((value, super().bind(value) if result is None else result))
-        return emitted[-1][1]
+        result = self._emitted.get(key := self.nodes.key(value))
+        if result is not None:
+            return result
+        for candidate in self._rules_for(op_name(value)):
+            if (result := self._attempt(candidate, value)) is not None:
+                break
+        else:
+            result = self.append(self._binding_of(value, original))
+        self._emitted.setdefault(key, result)
+        return result
+
+    def _binding_of(self, value: Value, original: relax.Binding | None) -> relax.Binding:
+        """Returns a binding of `value` that keeps as much of the original one as it can."""
+        if original is not None and original.value is value:
+            return original
+        if original is not None and original.var.ty is value.ty:
+            return self.nodes.bind(value, original.var)
+        return self.nodes.bind(value)
 
     def _attempt(self, candidate: Rule, call: ir.Call) -> Value | None:
-        shared = context()
+        shared = self._context
         kind: Kind = "required" if candidate.required else "optional"
         if not shared.has_room(kind):
             return None
@@ -139,6 +176,5 @@ def rewrite(
     blocks, done = relax.BlockBuilder(module), {}
     for name, function in graph_functions(module):
         with Rewriter(blocks, function, rules) as driver:
-            rebuilt = driver.function(driver.graph.inputs, outputs(driver.run()))
-        done[name] = rebuilt.with_attrs(dict(function.attrs.items()))
+            done[name] = driver.rebuilt(outputs(driver.run()))
     return ir.IRModule(dict(blocks.get().functions_items()) | done)

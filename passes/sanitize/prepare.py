@@ -44,9 +44,9 @@ def _leaves(value: Value) -> list[Value]:
 def _inline(body: relax.SeqExpr, mapped: dict[Value, Value], module: ir.IRModule) -> Value:
     """Emits a body into the open builder and returns its result. `mapped` gains its variables."""
     flat = builder.current()
-    for binding in (binding for block in body.blocks for binding in block.bindings):
+    for binding in flat.nodes.bindings(body):
         with flat.at(binding.value.span or flat.span):
-            value = _lift_arrays(substitute(binding.value, mapped), mapped)
+            value = _substitute(binding.value, mapped)
             if isinstance(binding, relax.MatchCast) and not binding.ty.is_base_of(binding.value.ty):
                 mapped[binding.var] = flat.match_cast(value, binding.ty)
             elif isinstance(value, ir.Call) and isinstance(value.op, ir.GlobalVar):
@@ -57,7 +57,7 @@ def _inline(body: relax.SeqExpr, mapped: dict[Value, Value], module: ir.IRModule
                 raise _unsupported("a Relax function inside a function")
             else:
                 mapped[binding.var] = flat.emit(value)
-    return _lift_arrays(substitute(body.body, mapped), mapped)
+    return _substitute(body.body, mapped)
 
 
 def _inline_if(choice: relax.If, mapped: dict[Value, Value], module: ir.IRModule) -> Value:
@@ -88,12 +88,12 @@ def _inline_call(call: ir.Call, module: ir.IRModule) -> Value:
     return _inline(callee.body, dict(zip(callee.params, call.args, strict=True)), module)
 
 
-def _lift_arrays(value: ir.Expr, mapped: dict[Value, Value]) -> ir.Expr:
-    arrays = [x for x in operands(value) if isinstance(x, ir.GenericConst) and x.ty.ndim]
-    for array in arrays:
-        if array not in mapped:
-            mapped[array] = builder.constant(np.asarray(array.value.numpy()))
-    return substitute(value, mapped) if arrays else value
+def _substitute(value: ir.Expr, mapped: dict[Value, Value]) -> ir.Expr:
+    """Replaces an expression's variables through `mapped`, and its arrays with weights."""
+    for x in operands(value):
+        if x not in mapped and isinstance(x, ir.GenericConst) and x.ty.ndim:
+            mapped[x] = builder.constant(np.asarray(x.value.numpy()))
+    return substitute(value, mapped)
 
 
 def _unsupported(what: str) -> CompileError:

@@ -54,7 +54,7 @@ def use_tvm_definition(call: ir.Call) -> Value | None:
     if (wide := _widened(call)) is not None:
         return wide
     legalize = call.op.get_attr("FLegalize")
-    result = None if legalize is None else legalize(rewriter().blocks, call)
+    result = None if legalize is None else rewriter().with_tvm(lambda x: legalize(x, call))
     if result is None or result.same_as(call):
         hint = "write it with other Relax operators, or as a TIR function under call_tir"
         if op_name(call).startswith("tessera.") and not family_of_operator(op_name(call)):
@@ -80,7 +80,7 @@ def _own_outputs(outputs: list[Value]) -> list[Value]:
         while (view := builder.producer(root, "reshape")) is not None:
             root = view.args[0]
         if root in taken or root not in driver.producers:
-            copy = driver.blocks.normalize(R.broadcast_to(output, builder.shape(output)))
+            copy = driver.typed(R.broadcast_to(output, builder.shape(output)))
             output = builder.Builder.bind(driver, copy)  # bypasses the driver's CSE
         taken.add(root)
         owned.append(output)

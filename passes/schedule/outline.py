@@ -99,7 +99,7 @@ def _call(graph: Graph, group: list[ir.Var], functions: _Functions, shared: _Nam
 
 
 def _sizes_of(call: ir.Call) -> list[ir.Expr]:
-    return [arg for arg in call.args if next(operands(arg), None) is None]
+    return [arg for arg in call.args if not operands(arg)]
 
 
 def _short_name(call: ir.Call) -> str:

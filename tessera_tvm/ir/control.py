@@ -156,7 +156,7 @@ def _trace(body: Callable[..., Sequence[Value]], parameters: list[Value]) -> _Tr
     inner.weight_of, inner.folded = outer.weight_of, outer.folded
     with inner:
         results = [emit(x) for x in body(*parameters)]
-        bindings, _ = live_bindings(inner.close(), results)
+        bindings, _ = live_bindings(inner.bindings, results)
     captured = _free_variables(bindings, results, parameters)
     new_sizes = set()
     for binding in bindings:

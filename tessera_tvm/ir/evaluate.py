@@ -14,6 +14,7 @@ from tvm import ir, relax
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.graph import dims, op_name, operands, permutation, reduced_axes
+from tessera_tvm.ir.nodes import CachedConstant, CachedVar
 from tessera_tvm.ir.types import Value, is_float, is_static, symbols_in, type_shape
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.runtime import weight_ops
@@ -118,9 +119,10 @@ def fold(call: ir.Call, sources: list[Weight]) -> Weight | None:
 
 def literal(value: Value) -> Weight | None:
     """Returns the weight that `value` stands for, if it is a constant or a weight parameter."""
-    if isinstance(value, ir.GenericConst):
-        return Weight.of(value.value.numpy())
-    return builder.current().weight_of.get(value)
+    open_builder = builder.current()
+    if type(value) is not CachedVar and isinstance(value, ir.GenericConst):
+        return Weight.of(open_builder.nodes.read(value).array)
+    return open_builder.weight_of.get(value)
 
 
 def weight(value: Value) -> Weight | None:
@@ -152,8 +154,10 @@ def constant_value(value: Value) -> np.ndarray | None:
 
 def scalar_value(value: Value) -> float | None:
     """Returns the Python number in `value`, if it is a constant or a weight of one element."""
-    recipe = literal(value)
-    if recipe is None or any(size != 1 for size in recipe.shape):
+    if type(value) is CachedConstant and not value.ty.sizes:
+        number = value.array
+    elif (recipe := literal(value)) is not None and all(size == 1 for size in recipe.shape):
+        number = recipe.array().reshape(())
+    else:
         return None
-    number = recipe.array().reshape(())
-    return float(number) if is_float(recipe.dtype) else number.item()
+    return float(number) if is_float(builder.dtype(value)) else number.item()

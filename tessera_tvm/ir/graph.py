@@ -5,9 +5,13 @@ A function is flat if it is a single dataflow block in which no call is nested i
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from operator import is_
 
 from tvm import ir, relax
 
+from tessera_tvm.ir.node_table import new_call, node_table
+from tessera_tvm.ir.nodes import COMPOUNDS, LEAVES, CachedCall
 from tessera_tvm.ir.types import Dim, Value, as_dim
 from tessera_tvm.runtime.collectives import KINDS
 
@@ -16,7 +20,9 @@ COLLECTIVES = tuple(f"tessera.{kind}" for kind in KINDS)
 
 def op_name(value: ir.Expr | None) -> str:
     """Returns the name of a call's operator without "relax.", or "" for any other value."""
-    if isinstance(value, ir.Call) and isinstance(value.op, ir.Op):
+    if type(value) is CachedCall:
+        return value.op_name
+    if value is not None and isinstance(value, ir.Call) and isinstance(value.op, ir.Op):
         return str(value.op.name).removeprefix("relax.")
     return ""
 
@@ -70,17 +76,11 @@ def operand_orders(call: ir.Call) -> list[Sequence[Value]]:
     return [call.args, call.args[::-1]] if op_name(call) in ("add", "multiply") else [call.args]
 
 
-def operands(value: ir.Expr) -> Iterator[Value]:
-    """Yields the variables and constants that a flat expression reads, but not sizes or shapes."""
-    if isinstance(value, ir.Call | ir.Tuple):
-        if isinstance(value.ty, ir.PrimType):
-            return
-        for part in value.args if isinstance(value, ir.Call) else value.fields:
-            yield from operands(part)
-    elif isinstance(value, ir.TupleGetItem):
-        yield value.tuple_value
-    elif isinstance(value, ir.Var | ir.GenericConst) and not isinstance(value.ty, ir.PrimType):
-        yield value
+def operands(value: ir.Expr) -> Sequence[Value]:
+    """Returns the variables and constants that a flat expression reads, but not sizes or shapes."""
+    if type(value) not in COMPOUNDS:
+        value = node_table().read(value)
+    return value.operands if type(value) in COMPOUNDS else (value,) if type(value) in LEAVES else ()
 
 
 def substitute(value: ir.Expr, mapping: Mapping[Value, Value]) -> ir.Expr:
@@ -88,7 +88,8 @@ def substitute(value: ir.Expr, mapping: Mapping[Value, Value]) -> ir.Expr:
     if isinstance(value, ir.Var | ir.GenericConst):
         return mapping.get(value, value)
     if isinstance(value, ir.Tuple):
-        return ir.Tuple([substitute(field, mapping) for field in value.fields])
+        fields = [substitute(field, mapping) for field in value.fields]
+        return value if all(map(is_, fields, value.fields)) else ir.Tuple(fields)
     if isinstance(value, ir.TupleGetItem):
         return ir.TupleGetItem(substitute(value.tuple_value, mapping), value.index, value.span)
     if isinstance(value, ir.Call) and not isinstance(value.ty, ir.PrimType):
@@ -98,7 +99,7 @@ def substitute(value: ir.Expr, mapping: Mapping[Value, Value]) -> ir.Expr:
 
 def with_args(call: ir.Call, *args: Value) -> Value:
     """Returns a call with the same operator, attributes and span, on other arguments."""
-    return ir.Call(call.op, list(args), call.attrs, call.ty_args, call.span)
+    return new_call(call, list(args), call.span)
 
 
 def dims(values: ir.Tuple | Iterable[Dim]) -> tuple[Dim, ...]:
@@ -126,22 +127,28 @@ class Graph:
     """Indexes a flat function: `values` gives each variable's value, and `users` its readers."""
 
     def __init__(self, function: relax.Function) -> None:
-        self.function = function
-        count = int(function.attrs.get("num_input", len(function.params)))
-        self.inputs, self.weights = list(function.params)[:count], list(function.params)[count:]
-        self.bindings = [binding for block in function.body.blocks for binding in block.bindings]
+        self.function, table = function, node_table()
+        parameters = [table.read(x) for x in function.params[:]]
+        count = int(function.attrs.get("num_input", len(parameters)))
+        self.inputs, self.weights = parameters[:count], parameters[count:]
+        self.bindings = table.bindings(function.body)
         self.values = {binding.var: binding.value for binding in self.bindings}
-        result = function.body.body
+        result = table.read(function.body.body)
         if isinstance(self.values.get(result), ir.Tuple):
-            self.bindings = [b for b in self.bindings if not b.var.same_as(result)]
+            self.bindings = [x for x in self.bindings if x.var is not result]
             result = self.values.pop(result)
         self.outputs = list(result.fields) if isinstance(result, ir.Tuple) else [result]
-        self.users: dict[Value, list[ir.Var | None]] = defaultdict(list)  # None is the caller
+
+    @cached_property
+    def users(self) -> dict[Value, list[ir.Var | None]]:
+        """The variables whose values read each value. None stands for the function's caller."""
+        users: dict[Value, list[ir.Var | None]] = defaultdict(list)
         for var, value in self.values.items():
             for operand in operands(value):
-                self.users[operand].append(var)
+                users[operand].append(var)
         for output in self.outputs:
-            self.users[output].append(None)
+            users[output].append(None)
+        return users
 
     def with_bindings(self, bindings: Sequence[relax.Binding]) -> relax.Function:
         """Returns the function with its bindings replaced by new ones for the same variables."""

@@ -79,7 +79,7 @@ def _source(edited: str | os.PathLike[str]) -> tuple[str, str]:
 
 def _with_operands(value: ir.Expr, given: Iterator[Value]) -> ir.Expr:
     """Returns a flat expression with its tensor operands replaced by `given`, in order."""
-    if next(operands(value), None) is None:
+    if not operands(value):
         return value
     if isinstance(value, ir.Tuple):
         return ir.Tuple([_with_operands(part, given) for part in value.fields])

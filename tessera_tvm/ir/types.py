@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 
 from tessera_tvm.base.tensors import numpy_dtype
+from tessera_tvm.ir.nodes import CachedType
 
 Value: TypeAlias = ir.Expr  # a Relax expression
 Dim: TypeAlias = int | ir.Expr  # an int, or an int64 expression over symbolic sizes
@@ -25,6 +26,8 @@ DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 def as_dim(size: Dim) -> Dim:
     """Returns a literal size as a Python int, and a symbolic one unchanged."""
+    if type(size) is int:
+        return size
     if isinstance(size, tirx.IntImm):
         return int(size.value)
     return int(size) if isinstance(size, np.integer) else size
@@ -43,7 +46,7 @@ def same_dim(a: Dim, b: Dim) -> bool:
     """Returns whether two sizes are provably equal."""
     if isinstance(a, int) and isinstance(b, int):
         return a == b
-    return bool(_ANALYZER.can_prove_equal(as_expr(a), as_expr(b)))
+    return a is b or bool(_ANALYZER.can_prove_equal(as_expr(a), as_expr(b)))
 
 
 def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
@@ -99,7 +102,11 @@ def tensor_type(shape: Iterable[Dim], dtype: str) -> relax.TensorType:
 
 
 def type_shape(ty: relax.TensorType) -> Shape:
-    return tuple(as_dim(size) for size in ty.shape.values)
+    return ty.sizes if type(ty) is CachedType else tuple(map(as_dim, ty.shape.values[:]))
+
+
+def type_dtype(ty: relax.TensorType) -> str:
+    return ty.dtype_name if type(ty) is CachedType else str(ty.dtype)
 
 
 def is_float(dtype: str) -> bool:
@@ -120,7 +127,7 @@ def nbytes(shape: Iterable[Dim], dtype: str) -> Dim:
 
 
 def type_nbytes(ty: relax.TensorType) -> Dim:
-    return nbytes(type_shape(ty), str(ty.dtype))
+    return nbytes(type_shape(ty), type_dtype(ty))
 
 
 def lowest(dtype: str) -> float | int:

@@ -133,7 +133,7 @@ class _Rounding:
 def _emit_final(call: Value) -> Value:
     """Emits a call that the rewrite driver will not offer to the rule again."""
     driver = rewriter()
-    return Builder.bind(driver, driver.blocks.normalize(call))
+    return Builder.bind(driver, driver.typed(call))
 
 
 def _derived_weight(weights: Value, rounded: Callable[[np.ndarray], np.ndarray]) -> Value:
