@@ -1,156 +1,126 @@
 """Generates the code of a Tile IR module: its CPU or GPU kernels, and its host function."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, cast
 
 import tvm
 from tvm import ir, tirx
 
-from tessera_tvm.base import affinity, config
-from tessera_tvm.base.errors import TesseraError
-from tessera_tvm.base.target import GpuTarget, Target
-from tessera_tvm.codegen.abi import SYMBOL, symbol_of
-from tessera_tvm.codegen.cpu.kernels import lower_kernel
-from tessera_tvm.codegen.gpu.device_code import GpuCode, build_unit, check_tools
-from tessera_tvm.codegen.gpu.kernel_printer import DeviceKernel
-from tessera_tvm.codegen.gpu.launcher import split_kernel
-from tessera_tvm.codegen.gpu.toolchain import DeviceUnit
+from tessera_tvm.base import progress
+from tessera_tvm.base.parallel import parallel_map
+from tessera_tvm.base.target import CpuTarget, GpuTarget, Target
+from tessera_tvm.codegen.abi import symbol_of
+from tessera_tvm.codegen.cpu.units import (
+    CpuKernel,
+    batches,
+    compile_batch,
+    kernel_unit,
+    name_kernels,
+)
+from tessera_tvm.codegen.failure import attribute_errors_to
 from tessera_tvm.codegen.host.emitter import MemoryLayout
 from tessera_tvm.codegen.host.entry_points import host_functions
-from tessera_tvm.codegen.llvm_unit import LlvmUnit, object_key
+from tessera_tvm.codegen.llvm_unit import LlvmUnit, object_key, serialized
 from tessera_tvm.ir.graph import kernel_calls
-from tessera_tvm.ir.location import location
 from tessera_tvm.ir.weights import Weights
-from tessera_tvm.passes.failure import internal_error
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
+if TYPE_CHECKING:
+    from tessera_tvm.codegen.gpu.device_code import GpuCode
+
 # For a CPU: its distinct kernels with their names, and its host functions.
 CpuTir = tuple[Sequence[tuple[ir.GlobalVar, tirx.PrimFunc]], Sequence[tirx.PrimFunc]]
-
-_MAX_KERNELS_PER_GPU_UNIT = 16
 
 
 @dataclass(frozen=True)
 class GeneratedCode:
-    units: list[LlvmUnit]  # the last one holds the host function
+    objects: list[bytes]  # the last one holds the host function
+    units: list[LlvmUnit]  # for listings of a CPU's code, with each kernel on its own
     layout: MemoryLayout
     device: GpuCode | None
     symbols: dict[str, list[str]]  # the names of each kernel's functions in the generated code
     cpu_tir: CpuTir  # lets `cpu_units` recreate the units of a cached model
 
     def write_objects(self, folder: Path) -> list[Path]:
-        paths = [folder / f"unit{n}.o" for n in range(len(self.units))]
-        for unit, path in zip(self.units, paths, strict=True):
-            path.write_bytes(unit.object_file())
+        paths = [folder / f"unit{n}.o" for n in range(len(self.objects))]
+        for contents, path in zip(self.objects, paths, strict=True):
+            path.write_bytes(contents)
         return paths
+
+
+@dataclass(frozen=True)
+class _Host:
+    functions: list[tirx.PrimFunc]
+    layout: MemoryLayout
+    object_file: bytes
 
 
 def generate(
     module: ir.IRModule, weights: Weights, size_names: Sequence[str], target: Target, cached: bool
 ) -> GeneratedCode:
     """Compiles a module. `size_names` lists its symbolic sizes in the runtime's order."""
-    llvm, device, kernels = target.llvm, None, []
+
+    def compile_host(module: ir.IRModule) -> _Host:
+        with attribute_errors_to("the host function", None):
+            functions, layout = host_functions(module, weights, size_names, target)
+            key = object_key(serialized(functions), target.llvm) if cached else None
+            return _Host(functions, layout, _host_unit(functions, target.llvm, key).object_file())
+
     if isinstance(target, GpuTarget):
-        units, device, symbols = _generate_gpu_kernels(module, target)
-    else:
-        module, distinct = _generate_cpu_kernels(module, llvm, cached)
-        units, kernels = list(distinct.values()), [(name, module[name]) for name in distinct]
-        symbols = {name.name_hint: [symbol_of(name, module[name])] for name in kernel_calls(module)}
-    with _attribute_errors_to("the host function", None):
-        host, layout = host_functions(module, weights, size_names, target)
-        units.append(LlvmUnit(lambda: host, llvm, object_key(host, llvm) if cached else None))
-        for unit in units:
-            unit.object_file()
-    return GeneratedCode(units, layout, device, symbols, (kernels, host))
+        return _generate_for_gpu(module, target, compile_host)
+    return _generate_for_cpu(module, target, compile_host, cached)
 
 
 def cpu_units(tir: CpuTir, llvm: tvm.target.Target) -> list[LlvmUnit]:
     kernels, host = tir
-    return [*(_kernel_unit(*kernel, llvm) for kernel in kernels), LlvmUnit(lambda: host, llvm)]
+    return [*(kernel_unit([kernel], llvm) for kernel in kernels), _host_unit(host, llvm)]
 
 
-def _kernel_unit(
-    name: ir.GlobalVar, kernel: tirx.PrimFunc, llvm: tvm.target.Target, key: str | None = None
+def _host_unit(
+    functions: Sequence[tirx.PrimFunc], llvm: tvm.target.Target, key: str | None = None
 ) -> LlvmUnit:
-    return LlvmUnit(lambda: [lower_kernel(name, kernel, llvm)], llvm, key)
+    return LlvmUnit(lambda: functions, llvm, key)
 
 
-def _generate_cpu_kernels(
-    module: ir.IRModule, llvm: tvm.target.Target, cached: bool
-) -> tuple[ir.IRModule, dict[ir.GlobalVar, LlvmUnit]]:
-    """Returns the module with a symbol on each kernel, and a unit for each distinct kernel.
+def _generate_for_cpu(
+    module: ir.IRModule,
+    target: CpuTarget,
+    compile_host: Callable[[ir.IRModule], _Host],
+    cached: bool,
+) -> GeneratedCode:
+    """Uses threads, which suffice since LLVM releases the GIL and its modules share no context."""
+    llvm = target.llvm
+    module, kernels = name_kernels(module, llvm)
+    advance = progress.counter(len(kernels), "kernels")
 
-    A kernel's symbol is derived from its contents, so that other models can share its object file.
-    """
-    functions, calls = dict(module.functions_items()), kernel_calls(module)
-    units: dict[ir.GlobalVar, LlvmUnit] = {}
-    first_with_key: dict[str, ir.GlobalVar] = {}
-    for name in calls:
-        stem = re.sub(r"_\d+$", "", symbol_of(name, functions[name]))
-        key = object_key(functions[name].with_attr(SYMBOL, stem), llvm)
-        functions[name] = functions[name].with_attr(SYMBOL, f"{stem}_{key[:8]}")
-        if first_with_key.setdefault(key, name) is name:
-            units[name] = _kernel_unit(name, functions[name], llvm, key if cached else None)
+    def compile_kernels(batch: Sequence[CpuKernel]) -> bytes:
+        contents = compile_batch(batch, llvm, cached)
+        advance(len(batch))
+        return contents
 
-    def build(name: ir.GlobalVar) -> None:
-        with _attribute_errors_to(name.name_hint, calls[name].span):
-            units[name].object_file()
-
-    _parallel_map(build, units)
-    return ir.IRModule(functions), units
-
-
-def _generate_gpu_kernels(
-    module: ir.IRModule, target: GpuTarget
-) -> tuple[list[LlvmUnit], GpuCode, dict[str, list[str]]]:
-    """Returns the unit of the launchers, the device code, and each kernel's device symbols."""
-    check_tools(target)
-    kernels: list[DeviceKernel] = []
-    launchers: list[tirx.PrimFunc] = []
-    origins: dict[str, tuple[str, ir.Span | None]] = {}
-    symbols: dict[str, list[str]] = {}
-    for name, call in kernel_calls(module).items():
-        origin, first = (name.name_hint, call.span), len(kernels)
-        with _attribute_errors_to(*origin):
-            launchers.append(split_kernel(name, module[name], kernels, target.llvm))
-        symbols[name.name_hint] = [kernel.name for kernel in kernels[first:]]
-        origins |= dict.fromkeys(symbols[name.name_hint], origin)
-
-    def build(batch: list[DeviceKernel]) -> DeviceUnit:
-        try:
-            return build_unit(batch, target)
-        except Exception:
-            for kernel in batch if len(batch) > 1 else ():  # find the kernel that is at fault
-                build([kernel])
-            with _attribute_errors_to(*origins[batch[0].name]):
-                raise
-
-    size = min(-(-len(kernels) // config.usable_cores()), _MAX_KERNELS_PER_GPU_UNIT) or 1
-    units = _parallel_map(build, (kernels[n : n + size] for n in range(0, len(kernels), size)))
-    host_units = [LlvmUnit(lambda: launchers, target.llvm)] if launchers else []
-    return host_units, GpuCode(target, units), symbols
+    # The host function is emitted in Python, so it starts first, beside LLVM's largest unit.
+    jobs: list[Callable[[], _Host | bytes]] = [partial(compile_host, module)]
+    jobs += [partial(compile_kernels, batch) for batch in batches(kernels)]
+    results = parallel_map(lambda job: job(), jobs)
+    host, objects = cast(_Host, results[0]), cast(list[bytes], results[1:])
+    tir = [(kernel.name, kernel.function) for kernel in kernels], host.functions
+    symbols = {name.name_hint: [symbol_of(name, module[name])] for name in kernel_calls(module)}
+    units = cpu_units(tir, llvm)
+    return GeneratedCode([*objects, host.object_file], units, host.layout, None, symbols, tir)
 
 
-def _parallel_map(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-    """Maps over threads, which suffice since LLVM releases the GIL and modules share no context."""
-    with ThreadPoolExecutor(config.usable_cores()) as pool:
-        return list(pool.map(affinity.unpinned(function), items))
+def _generate_for_gpu(
+    module: ir.IRModule, target: GpuTarget, compile_host: Callable[[ir.IRModule], _Host]
+) -> GeneratedCode:
+    from tessera_tvm.codegen.gpu.units import compile_kernels
 
-
-@contextmanager
-def _attribute_errors_to(name: str, span: ir.Span | None) -> Iterator[None]:
-    try:
-        yield
-    except TesseraError as error:
-        error.place(location(span))
-        error.place(f"kernel {name}")
-        raise
-    except Exception as error:
-        what = f"code generation for {name}"
-        raise internal_error(what, error, span, code="E_TARGET_CODEGEN") from error
+    launchers, device, symbols = compile_kernels(module, target)
+    host = compile_host(module)
+    with attribute_errors_to("the host function", None):
+        objects = [LlvmUnit(lambda: launchers, target.llvm).object_file()] if launchers else []
+    tir: CpuTir = [], host.functions
+    return GeneratedCode([*objects, host.object_file], [], host.layout, device, symbols, tir)

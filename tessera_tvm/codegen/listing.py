@@ -1,23 +1,31 @@
 """Prints the Target level as text for a person to read."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from tessera_tvm.codegen.gpu.device_code import GpuCode
+from tessera_tvm.base.parallel import parallel_map
 from tessera_tvm.codegen.llvm_unit import LlvmUnit
 
-UNIT = "; Unit"  # the heading of each part that LLVM compiled separately
+if TYPE_CHECKING:
+    from tessera_tvm.codegen.gpu.device_code import GpuCode
+
+UNIT = "; Unit"  # the heading of each kernel, and of the host function
+_NOISE = r"(?m)^(\s*(#dbg_|\.loc\s|\.cfi_|\.file\s)|!|\.Ltmp\d+:).*\n|, !\w+ !\d+"
 
 
 def target_text(units: Sequence[LlvmUnit], device: GpuCode | None) -> str:
     """Returns a GPU's kernels, or a CPU's optimized LLVM IR and assembly without debug info."""
     if device is not None:
         return device.text()
-    noise = re.compile(r"^(\s*(#dbg_|\.loc\s|\.cfi_|\.file\s)|!|\.Ltmp\d+:).*\n|, !\w+ !\d+", re.M)
-    llvm = [noise.sub("", unit.module().inspect_source("ll")) for unit in units]
-    assembly = [
-        noise.sub("", unit.module().inspect_source("asm")).partition("\t.section\t.debug")[0]
-        for unit in units
-    ]
-    llvm, assembly = ([f"{UNIT}\n{part}" for part in parts] for parts in (llvm, assembly))
+    llvm, assembly = zip(*parallel_map(_unit_texts, units), strict=True)
     return "\n".join(["; LLVM IR", *llvm, "; Assembly", *assembly])
+
+
+def _unit_texts(unit: LlvmUnit) -> tuple[str, str]:
+    module = unit.module()
+    llvm, assembly = (re.sub(_NOISE, "", module.inspect_source(form)) for form in ("ll", "asm"))
+    assembly = assembly.partition("\t.section\t.debug")[0]
+    return f"{UNIT}\n{llvm}", f"{UNIT}\n{assembly}"

@@ -83,11 +83,16 @@ def _as_uint16(tensor: tirx.Buffer, body: tirx.Stmt) -> tuple[tirx.Buffer, tirx.
     return bits, tvm_ffi.structural_map(body, (ir.Call, replace))
 
 
+def is_from_tvm(function: tirx.PrimFunc) -> bool:
+    """Tells whether a kernel arrived as TIR, rather than being written by one of our emitters."""
+    return bool(plan_fields(function)["family"] == "fallback")
+
+
 def lower_kernel(
     name: ir.GlobalVar, function: tirx.PrimFunc, target: tvm.target.Target
 ) -> tirx.PrimFunc:
     """Lowers one kernel. A fallback kernel comes from TVM, and needs TVM's passes too."""
-    sizes, from_tvm = implied_sizes(function), plan_fields(function)["family"] == "fallback"
+    sizes, from_tvm = implied_sizes(function), is_from_tvm(function)
     symbol = symbol_of(name, function)
     if from_tvm:
         function = _lower_blocks(function.with_attr("target", target))
