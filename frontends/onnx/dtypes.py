@@ -1,6 +1,7 @@
 """Maps ONNX's element type codes to and from the dtype names of NumPy and ml_dtypes."""
 
 import re
+from functools import cache
 
 import onnx
 
@@ -9,6 +10,7 @@ from tessera_tvm.frontends.ops.narrow import is_narrow
 from tessera_tvm.frontends.table import Unsupported
 
 
+@cache
 def dtype_name(code: int) -> str:
     try:
         name = onnx.helper.tensor_dtype_to_np_dtype(code).name

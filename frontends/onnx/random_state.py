@@ -37,6 +37,11 @@ def loop_scope(number: Value) -> AbstractContextManager[object]:
     return scoped(_ITERATIONS, (*_ITERATIONS.get(), number))
 
 
+def draws() -> int:
+    """Returns how many keys were derived so far."""
+    return _STATE.get().draws
+
+
 def key(seed: float | None) -> Value:
     """Returns the key for one operator. Operators with the same `seed` draw the same numbers."""
     state = _STATE.get()

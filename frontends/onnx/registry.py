@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
 import onnx
@@ -46,20 +46,40 @@ class Converter:
     signature: inspect.Signature
     since: int
     narrow_types: NarrowTypes
+    # The numbers of inputs, each with the names of attributes, that are known to fit the signature.
+    _bound: set[tuple[int, tuple[str, ...]]] = field(default_factory=set, compare=False)
 
     def __call__(
         self, node: Node, inputs: list[OnnxValue], attributes: Mapping[str, object]
     ) -> list[OnnxValue]:
+        keywords = (
+            {**attributes, "node": node} if "node" in self.signature.parameters else attributes
+        )
+        if (use := (len(inputs), tuple(attributes))) not in self._bound:
+            self._check_arguments(node, inputs, attributes, keywords)
+            self._bound.add(use)
+        narrow_type = next((x.dtype for x in inputs if isinstance(x, narrow.Narrow)), None)
+        if narrow_type and self.narrow_types == "refused":
+            raise Unsupported(f"with {narrow_type} tensors")
+        if narrow_type and self.narrow_types == "moved":
+            inputs = [narrow.stored(x) for x in inputs]
+        result = self.function(*inputs, **keywords)
+        results = list(result) if isinstance(result, tuple) else [result]
+        if narrow_type and self.narrow_types == "moved":
+            return [narrow.tagged(x, narrow_type) for x in results]
+        return results
+
+    def _check_arguments(
+        self,
+        node: Node,
+        inputs: list[OnnxValue],
+        attributes: Iterable[str],
+        keywords: Mapping[str, object],
+    ) -> None:
         parameters = self.signature.parameters
         accepted = {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY} - {"node"}
         if unhandled := [name for name in attributes if name not in accepted]:
             raise Unsupported(f"with the attribute {', '.join(unhandled)}")
-        narrow_type = next((x.dtype for x in inputs if isinstance(x, narrow.Narrow)), None)
-        if narrow_type and self.narrow_types == "refused":
-            raise Unsupported(f"with {narrow_type} tensors")
-        if self.narrow_types == "moved":
-            inputs = [narrow.stored(x) for x in inputs]
-        keywords = {**attributes, "node": node} if "node" in parameters else attributes
         try:
             self.signature.bind_partial(*inputs)
         except TypeError:
@@ -68,11 +88,6 @@ class Converter:
             self.signature.bind(*inputs, **keywords)
         except TypeError as error:  # a required input or attribute is missing
             raise invalid_model(f"{node.operator} is {error}") from None
-        result = self.function(*inputs, **keywords)
-        results = list(result) if isinstance(result, tuple) else [result]
-        if narrow_type and self.narrow_types == "moved":
-            return [narrow.tagged(x, narrow_type) for x in results]
-        return results
 
 
 _CONVERTERS: dict[tuple[str, str], list[Converter]] = defaultdict(list)

@@ -1,88 +1,125 @@
-"""Evaluates arithmetic on sizes at compile time, so that computed shapes stay symbolic.
+"""Simplifies and compares symbolic sizes, with what is known about them at this point of the graph.
 
-Exporters compute shapes with chains such as Shape, Gather, Concat and Reshape. `ShapeValues`
-propagates symbolic sizes through those operators, and the functions here reason about them.
+No symbol is negative. A run-time check may raise a symbol's lower bound for all the code after it,
+which spares that code many checks of its own.
 """
 
+import bisect
+import itertools
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 
-import numpy as np
 import tvm
 from tvm import ir, tirx
+from tvm_ffi import StructuralKey
 
-from tessera_tvm.ir import evaluate
-from tessera_tvm.ir.builder import current, dtype, emit, shape
-from tessera_tvm.ir.graph import dims, op_name, operands, reduced_axes
-from tessera_tvm.ir.types import Dim, Value, as_dim, as_expr, is_float, is_static, symbols_in
+from tessera_tvm.base.scopes import scoped
+from tessera_tvm.ir.types import Dim, as_dim, as_expr, symbols_in
 
 LARGEST_SIZE = 2**40
-_MOST_ELEMENTS = 256
-_DATA_MOVEMENT = {"reshape", "expand_dims", "squeeze", "permute_dims", "broadcast_to", "full"}
-_DATA_MOVEMENT |= {"concat", "flip", "strided_slice"}
+_LARGEST_RAISE = 2**16  # of a lower bound, by one check
+_MOST_TERMS = 256  # in an expanded product
+
+
+@dataclass
+class _Facts:
+    """The lower bounds of symbols, and the answers that were derived from them."""
+
+    lows: dict[ir.Var, int] = field(default_factory=dict)
+    simplified: dict[Hashable, Dim] = field(default_factory=dict)
+    proved: dict[Hashable, bool] = field(default_factory=dict)
+
+    def analyzer(self, expression: ir.Expr, end: int = LARGEST_SIZE) -> tvm.sym.Analyzer:
+        analyzer = tvm.sym.Analyzer()
+        for symbol in symbols_in(expression):
+            analyzer.bind(symbol, ir.Range(as_expr(self.lows.get(symbol, 0)), as_expr(end)))
+        return analyzer
+
+
+_FACTS: ContextVar[_Facts] = ContextVar("size_facts")
+
+
+def facts_scope(*, inherit: bool) -> AbstractContextManager[object]:
+    """Forgets at its end whatever is assumed inside it."""
+    return scoped(_FACTS, _Facts(dict(_FACTS.get().lows) if inherit else {}))
+
+
+def size_key(size: Dim) -> Hashable:
+    """Returns a dictionary key that is equal for sizes that are written alike."""
+    return size if isinstance(size, int) else StructuralKey(size)
 
 
 def simplified(size: Dim) -> Dim:
-    """Simplifies `size`, with the knowledge that no symbol is negative."""
     size = as_dim(size)
-    return size if isinstance(size, int) else as_dim(_analyzer(size).simplify(size))
+    if isinstance(size, int | ir.Var):
+        return size
+    facts, key = _FACTS.get(), size_key(size)
+    if (found := facts.simplified.get(key)) is None:
+        found = facts.simplified[key] = as_dim(facts.analyzer(size).simplify(size))
+    return found
 
 
 def provable(condition: bool | ir.Expr) -> bool:
     if isinstance(condition, bool):
         return condition
-    return bool(_analyzer(condition).can_prove(condition))
+    facts, key = _FACTS.get(), StructuralKey(condition)
+    if (found := facts.proved.get(key)) is None:
+        found = facts.proved[key] = bool(facts.analyzer(condition).can_prove(condition))
+    return found
 
 
-def _analyzer(expression: ir.Expr) -> tvm.sym.Analyzer:
-    analyzer = tvm.sym.Analyzer()
-    for symbol in symbols_in(expression):
-        analyzer.bind(symbol, ir.Range(as_expr(0), as_expr(LARGEST_SIZE)))
-    return analyzer
+def assume_at_most(a: Dim, b: Dim) -> None:
+    """Learns from a check that was emitted. Only a check on one symbol teaches anything."""
+    facts, fails = _FACTS.get(), as_expr(a) > as_expr(b)
+    if len(symbols := symbols_in(fails)) != 1:
+        return
+    low = facts.lows.get(symbols[0], 0)
+
+    def may_pass_up_to(size: int) -> bool:
+        return not facts.analyzer(fails, size + 1).can_prove(fails)
+
+    if not may_pass_up_to(low):
+        sizes = range(low, low + _LARGEST_RAISE)
+        facts.lows[symbols[0]] = low + bisect.bisect_left(sizes, True, key=may_pass_up_to)
+        facts.simplified.clear()
+        facts.proved.clear()
 
 
-class _Undecided(Exception):
-    """The result cannot be worked out at compile time."""
-
-
-def _less(a: Dim, b: Dim) -> bool:
-    if provable(a < b):
+def equal(a: Dim, b: Dim) -> bool:
+    """Tests whether two sizes are provably equal."""
+    if isinstance(a, ir.Expr) and a.same_as(b):
         return True
-    if provable(a >= b):
-        return False
-    raise _Undecided
-
-
-def _equal(a: Dim, b: Dim) -> bool:
     gap = simplified(a - b)
-    if isinstance(gap, int):
-        return gap == 0
-    if provable(gap > 0) or provable(gap < 0):
-        return False
-    raise _Undecided
+    return gap == 0 if isinstance(gap, int) else not any(_expanded(gap, {}).values())
 
 
-def _division(function: Callable[[Dim, Dim], Dim], truncates: bool) -> Callable[[Dim, Dim], Dim]:
-    def divide(a: Dim, b: Dim) -> Dim:
-        if isinstance(b, int) and b == 0:
-            raise _Undecided
-        if truncates and not (provable(a >= 0) and provable(b >= 0)):
-            raise _Undecided
-        if isinstance(b, int):
-            return function(a, b)
-        if (quotient := exact_quotient([a], [b])) is None:
-            raise _Undecided  # a kernel checks for a zero divisor, but a shape expression would not
-        return quotient if function is operator.floordiv else 0
-
-    return divide
+def _expanded(size: Dim, atoms: dict[Hashable, int]) -> Counter[tuple[int, ...]]:
+    """Multiplies out sums, which TVM does not. Returns the coefficient of each product of atoms."""
+    size, terms = as_dim(size), Counter[tuple[int, ...]]()
+    if isinstance(size, int):
+        return Counter({(): size})
+    if isinstance(size, tirx.Add | tirx.Sub):
+        terms, right = _expanded(size.a, atoms), _expanded(size.b, atoms)
+        (terms.update if isinstance(size, tirx.Add) else terms.subtract)(right)
+        return terms
+    if isinstance(size, tirx.Mul):
+        left, right = _expanded(size.a, atoms), _expanded(size.b, atoms)
+        if len(left) * len(right) <= _MOST_TERMS:
+            for p, q in itertools.product(left, right):
+                terms[tuple(sorted(p + q))] += left[p] * right[q]
+            return terms
+    return Counter({(atoms.setdefault(size_key(size), len(atoms)),): 1})
 
 
 def exact_quotient(numerator: list[Dim], denominator: list[Dim]) -> Dim | None:
     """Divides two products of sizes. Returns None unless the denominator cancels completely."""
     above, below = _factors(numerator), _factors(denominator)
     for factor in (f for f in below if not isinstance(f, int)):
-        same = [i for i, other in enumerate(above) if provable(simplified(other - factor) == 0)]
+        same = [i for i, other in enumerate(above) if equal(other, factor)]
         if not same:
             return None
         del above[same[0]]
@@ -97,97 +134,3 @@ def _factors(sizes: list[Dim]) -> list[Dim]:
     for size in map(as_dim, sizes):
         found += _factors([size.a, size.b]) if isinstance(size, tirx.Mul) else [size]
     return found
-
-
-_ELEMENTWISE: dict[str, Callable[..., Dim]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "negative": lambda a: 0 - a,
-    "abs": lambda a: 0 - a if _less(a, 0) else a,
-    "divide": _division(operator.floordiv, truncates=True),
-    "mod": _division(operator.mod, truncates=True),
-    "floor_divide": _division(operator.floordiv, truncates=False),
-    "floor_mod": _division(operator.mod, truncates=False),
-    "minimum": lambda a, b: tirx.min(as_expr(a), as_expr(b)),
-    "maximum": lambda a, b: tirx.max(as_expr(a), as_expr(b)),
-    "equal": _equal,
-    "not_equal": lambda a, b: not _equal(a, b),
-    "less": _less,
-    "greater": lambda a, b: _less(b, a),
-    "less_equal": lambda a, b: not _less(b, a),
-    "greater_equal": lambda a, b: not _less(a, b),
-    "where": lambda condition, a, b: a if condition else b,
-}
-
-
-class ShapeValues:
-    """Tracks the elements of small integer tensors, as ints and expressions of symbolic sizes."""
-
-    def __init__(self) -> None:
-        self._memo: dict[Value, np.ndarray | None] = {}
-
-    def of(self, value: Value) -> np.ndarray | None:
-        """Returns the elements of `value` in an object array, or None if they depend on data."""
-        value = emit(value)
-        if value not in self._memo:
-            self._memo[value] = self._evaluate(value)
-        return self._memo[value]
-
-    def _evaluate(self, value: Value) -> np.ndarray | None:
-        sizes = shape(value)
-        if is_float(dtype(value)) or not is_static(sizes) or math.prod(sizes) > _MOST_ELEMENTS:
-            return None
-        if 0 in sizes:
-            return np.empty(sizes, object)
-        if (known := evaluate.constant_value(value)) is not None:
-            return known.astype(object)
-        call = current().producers.get(value)
-        name = op_name(call)
-        if call is None:
-            return None
-        if name == "shape_to_tensor":
-            return _object_array(dims(call.args[0].values), sizes)
-        if not name or name == "call_tir" or dtype(value) not in ("int32", "int64", "bool"):
-            return None
-        arrays = [array for x in operands(call) if (array := self.of(x)) is not None]
-        if len(arrays) != len(list(operands(call))):
-            return None
-        try:
-            return _apply(name, call, arrays, sizes)
-        except _Undecided:
-            return None
-
-
-def _apply(
-    name: str, call: ir.Call, arrays: list[np.ndarray], sizes: tuple[int, ...]
-) -> np.ndarray:
-    if name == "astype":
-        truth = str(call.ty.dtype) == "bool"
-        return _object_array([not _equal(x, 0) if truth else x + 0 for x in arrays[0].flat], sizes)
-    if name in _ELEMENTWISE:
-        columns = [np.broadcast_to(array, sizes).flat for array in arrays]
-        return _object_array(list(map(_ELEMENTWISE[name], *columns)), sizes)
-    if name == "tessera.check" and arrays[1].all():
-        return arrays[0]
-    if name in ("sum", "prod"):
-        result = getattr(np, name)(arrays[0], reduced_axes(call), keepdims=True)
-        return _object_array(list(result.flat), sizes)
-    if name == "take" and is_static(arrays[1].flat):
-        order = np.arange(arrays[0].size).reshape(arrays[0].shape)
-        picked = np.take(order, arrays[1].astype(np.int64), call.attrs.axis, mode="clip")
-        return _object_array([arrays[0].flat[i] for i in np.ravel(picked)], sizes)
-    if (
-        name in _DATA_MOVEMENT
-        and not symbols_in(call.args)
-        and (move := evaluate.EVALUATORS[name](call))
-    ):
-        return _object_array(list(move(*arrays).flat), sizes)
-    raise _Undecided
-
-
-def _object_array(elements: Sequence[Dim], sizes: tuple[int, ...]) -> np.ndarray:
-    array = np.empty(len(elements), object)
-    for i, element in enumerate(elements):
-        array[i] = simplified(element)
-    return array.reshape(sizes)

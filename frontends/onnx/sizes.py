@@ -5,10 +5,10 @@ symbol is ever negative. A parameter named `what` describes a value for error me
 """
 
 import re
-from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tvm import ir, tirx
 from tvm.relax import op as R
@@ -17,11 +17,19 @@ from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.base.scopes import scoped
 from tessera_tvm.frontends.onnx import shape_arithmetic
 from tessera_tvm.frontends.onnx.loading import CHECKER_HINT
-from tessera_tvm.frontends.onnx.shape_arithmetic import LARGEST_SIZE, provable, simplified
+from tessera_tvm.frontends.onnx.shape_arithmetic import (
+    LARGEST_SIZE,
+    equal,
+    provable,
+    simplified,
+    size_key,
+)
+from tessera_tvm.frontends.onnx.shape_values import ShapeValues
 from tessera_tvm.frontends.ops import indexing, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import within
 from tessera_tvm.frontends.table import Unsupported
+from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import current, emit, rank, read_sizes, shape, size_tensor
 from tessera_tvm.ir.types import Dim, Shape, Value, as_expr, is_one, is_static, numel, symbols_in
 
@@ -31,7 +39,7 @@ _HINT = "check the shapes of the model's inputs, and any sizes or axes that are 
 
 @dataclass
 class _State:
-    shape_values: shape_arithmetic.ShapeValues = field(default_factory=shape_arithmetic.ShapeValues)
+    shape_values: ShapeValues = field(default_factory=ShapeValues)
     names: dict[str, ir.Var] = field(default_factory=dict)
     required: set[Hashable] = field(default_factory=set)  # the checks that were emitted
     broadcasts: dict[Hashable, Dim] = field(default_factory=dict)  # by pair of sizes
@@ -40,16 +48,21 @@ class _State:
 _STATE: ContextVar[_State] = ContextVar("sizes")
 
 
-def import_scope() -> AbstractContextManager[object]:
+@contextmanager
+def import_scope() -> Iterator[None]:
     """Holds the symbols and the emitted checks for the import of one model."""
-    return scoped(_STATE, _State())
+    with scoped(_STATE, _State()), shape_arithmetic.facts_scope(inherit=False):
+        yield
 
 
-def subgraph_scope() -> AbstractContextManager[object]:
+@contextmanager
+def subgraph_scope() -> Iterator[None]:
     """Enters a branch or a loop body. A check that is emitted inside holds only there."""
     outer = _STATE.get()
-    inner = replace(outer, required=set(outer.required), broadcasts=dict(outer.broadcasts))
-    return scoped(_STATE, inner)
+    values = ShapeValues(outer.shape_values)
+    inner = _State(values, outer.names, set(outer.required), dict(outer.broadcasts))
+    with scoped(_STATE, inner), shape_arithmetic.facts_scope(inherit=True):
+        yield
 
 
 def symbol(hint: str) -> ir.Var:
@@ -67,11 +80,15 @@ def defined_symbols() -> set[ir.Var]:
     return {*_STATE.get().names.values(), *symbols_in([x.ty for x in current().producers])}
 
 
+def shape_values() -> ShapeValues:
+    return _STATE.get().shape_values
+
+
 def known(x: Value | Sequence[int]) -> list[Dim] | None:
     """Returns the elements of an integer tensor or attribute, or None if they depend on data."""
     if isinstance(x, list | tuple):
         return list(x)
-    array = _STATE.get().shape_values.of(x)
+    array = shape_values().of(x)
     return None if array is None else list(array.flat)
 
 
@@ -97,8 +114,8 @@ def read(x: Value | Sequence[int], what: str = "a size") -> list[Dim]:
     flat = P.cast(shapes.flatten(x), "int64")
     symbols = [symbol("size") for _ in range(count(flat))]
     if symbols:
-        require(within(flat, 0, LARGEST_SIZE), f"{what} is negative or far too large")
-        read_sizes(flat, symbols)
+        ok, message = within(flat, 0, LARGEST_SIZE), f"{what} is negative or far too large"
+        read_sizes(ops.check(flat, ok, code=_CODE, message=message, hint=_HINT), symbols)
     return symbols
 
 
@@ -114,8 +131,9 @@ def require(ok: Value, message: str) -> None:
     """Fails, at import if possible and else at run time, unless every element of `ok` is true."""
     ok = emit(ok)
     if (elements := static(ok)) is None:
-        everywhere = P.cast(reduction.reduce("min", P.cast(ok, "int32"), None), "bool")
-        indexing.require(everywhere, message, code=_CODE, hint=_HINT)
+        if not is_one(numel(shape(ok))):
+            ok = P.cast(reduction.reduce("min", P.cast(ok, "int32"), None), "bool")
+        indexing.require(ok, message, code=_CODE, hint=_HINT)
     elif not all(elements):
         raise mismatch(message)
 
@@ -126,25 +144,24 @@ def mismatch(message: str) -> ModelImportError:
 
 def require_at_most(a: Dim, b: Dim, message: str) -> None:
     if not provable(a <= b) and _is_new_check("<=", a, b):
-        require(P.le(P.cast(a, "int64"), b), message)
+        require(P.le(size_tensor([a]), size_tensor([b])), message)
+        shape_arithmetic.assume_at_most(a, b)
 
 
 def require_equal(a: Dim, b: Dim, what: str) -> None:
     if not equal(a, b) and _is_new_check("==", a, b):
-        require(P.eq(P.cast(a, "int64"), b), f"{what} differ: {a} and {b}")
-
-
-def equal(a: Dim, b: Dim) -> bool:
-    """Tests whether two sizes are provably equal."""
-    gap = simplified(a - b)
-    return isinstance(gap, int) and gap == 0
+        require(P.eq(size_tensor([a]), size_tensor([b])), f"{what} differ: {a} and {b}")
 
 
 def at_least(low: Dim, size: Dim) -> Dim:
+    if is_static((low, size)):
+        return max(low, size)
     return simplified(tirx.max(as_expr(size), as_expr(low)))
 
 
 def at_most(high: Dim, size: Dim) -> Dim:
+    if is_static((high, size)):
+        return min(high, size)
     return simplified(tirx.min(as_expr(size), as_expr(high)))
 
 
@@ -164,7 +181,7 @@ def scalar(x: Value, what: str) -> Value:
 
 
 def _key(*sizes: Dim) -> Hashable:
-    return (*map(str, sizes), *map(hash, symbols_in([as_expr(size) for size in sizes])))
+    return tuple(map(size_key, sizes))
 
 
 def _is_new_check(relation: str, a: Dim, b: Dim) -> bool:

@@ -1,30 +1,32 @@
-"""Converts a graph node by node, inlining subgraphs and functions."""
+"""Converts a graph node by node, inlining subgraphs and functions.
+
+Exporters repeat the same constants and arithmetic on shapes in every layer. A node that repeats an
+earlier one, with the same attributes and inputs, takes that one's results and is not converted.
+"""
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import onnx
 
 from tessera_tvm.base.errors import ExportError, Location, ModelImportError, TesseraError
-from tessera_tvm.frontends.onnx import loading, registry, schemas, sizes
-from tessera_tvm.frontends.onnx.dtypes import dtype_name
-from tessera_tvm.frontends.onnx.initializers import TensorReader, check_size
+from tessera_tvm.frontends.onnx import loading, random_state, registry, schemas
+from tessera_tvm.frontends.onnx.initializers import TensorReader
 from tessera_tvm.frontends.onnx.loading import domain_name, invalid_model
 from tessera_tvm.frontends.onnx.locations import node_location
+from tessera_tvm.frontends.onnx.results import check_declared, emit_results
 from tessera_tvm.frontends.onnx.topological_sort import in_order
-from tessera_tvm.frontends.onnx.values import OnnxValue, is_tensor
-from tessera_tvm.frontends.ops import narrow
+from tessera_tvm.frontends.onnx.values import OnnxValue
 from tessera_tvm.frontends.table import Missing, Unsupported
-from tessera_tvm.ir.builder import constant, current, dtype, emit, shape
-from tessera_tvm.ir.evaluate import literal
+from tessera_tvm.ir.builder import current
 from tessera_tvm.ir.location import to_span
-from tessera_tvm.ir.types import Value
 
 MAX_NODES = 1_000_000  # once functions are inlined and loops unrolled
 _MAX_DEPTH = 2 * loading.MAX_NESTING  # of graphs and function calls together
+_LARGEST_COMPARED = 4096  # bytes in an attribute
+_GRAPHS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 _FAILED = object()  # stands for the results of a node that could not be converted
 
 
@@ -38,6 +40,8 @@ class Scope:
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)  # of a function
     caller: Location | None = None  # in a schema's function body, which has no locations
     depth: int = 0
+    # The inputs and results of each node so far. Keeping the inputs keeps their ids in use.
+    converted: dict[Hashable, tuple[list[OnnxValue], list[OnnxValue]]] = field(default_factory=dict)
 
 
 class _DependsOnFailure(Exception):
@@ -74,7 +78,9 @@ class Walker:
         # Shapes in a subgraph may change from one iteration to the next.
         infos = () if outer.depth else (*graph.value_info, *graph.output)
         declared = {info.name: info.type for info in infos}
-        scope = replace(outer, values=values, declared=declared, depth=outer.depth + 1)
+        scope = replace(
+            outer, values=values, declared=declared, depth=outer.depth + 1, converted={}
+        )
         return self._convert_nodes(graph.node, [output.name for output in graph.output], scope)
 
     def _convert_nodes(
@@ -95,24 +101,42 @@ class Walker:
         return results
 
     def _convert_node(self, node: onnx.NodeProto, scope: Scope) -> None:
-        where = scope.caller or node_location(node)
-        results = [_FAILED] * len(node.output)
+        names = node.output[:]
+        results = [_FAILED] * len(names)
         try:
-            with current().at(to_span(where)):
-                results = _check_results(node, self._apply(node, scope, where), scope)
+            converted = self._results(node, scope)
+            check_declared(names, converted, scope.declared)
+            results = converted
         except Unsupported as refusal:
-            self._missing.add(_qualified_name(node), where, str(refusal))
+            self._missing.add(_qualified_name(node), _location(node, scope), str(refusal))
             self._report_subgraphs(node, scope)
         except _DependsOnFailure:
             self._report_subgraphs(node, scope)
         except TesseraError as error:
-            error.place(where)
+            error.place(_location(node, scope))
             raise
         except Exception as error:  # invalid operands fail in many ways, as in TVM's inference
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             message = f"{_qualified_name(node)} cannot be applied to its inputs: {cause}"
+            where = _location(node, scope)
             raise ModelImportError(message, where=where, hints=loading.CHECKER_HINT) from error
-        scope.values.update(zip(node.output, results, strict=False))
+        scope.values.maps[0].update(zip(names, results, strict=False))
+
+    def _results(self, node: onnx.NodeProto, scope: Scope) -> list[OnnxValue]:
+        """Returns the results of an equal earlier node, or else converts this one."""
+        inputs, attributes = (
+            [_lookup(name, scope) for name in node.input],
+            _bound_attributes(node, scope),
+        )
+        key = _value_number(node, inputs, attributes, scope)
+        if (earlier := scope.converted.get(key)) is not None:
+            return earlier[1]
+        where, draws = _location(node, scope), random_state.draws()
+        with current().at(to_span(where)):
+            results = emit_results(node.output, self._apply(node, inputs, attributes, scope, where))
+        if key is not None and draws == random_state.draws():
+            scope.converted[key] = inputs, results
+        return results
 
     def _is_supported(self, node: onnx.NodeProto, scope: Scope) -> bool:
         domain = domain_name(node.domain)
@@ -127,16 +151,21 @@ class Walker:
                 self._missing.add(_qualified_name(inner), node_location(inner))
             self._report_subgraphs(inner, scope)
 
-    def _apply(self, node: onnx.NodeProto, scope: Scope, where: Location) -> list[OnnxValue]:
+    def _apply(
+        self,
+        node: onnx.NodeProto,
+        inputs: list[OnnxValue],
+        attributes: Mapping[str, onnx.AttributeProto],
+        scope: Scope,
+        where: Location,
+    ) -> list[OnnxValue]:
         """Converts a node by its local function, its converter or its schema's function body."""
         if not self._is_supported(node, scope):
             raise Unsupported("")
-        inputs = [_lookup(name, scope) for name in node.input]
         if any(value is _FAILED for value in inputs):
             raise _DependsOnFailure
         domain = domain_name(node.domain)
         opset = scope.opsets.get(domain, 1)
-        attributes = _bound_attributes(node, scope)
         schema = schemas.schema_of(domain, node.op_type, opset)
         converter = registry.find(domain, node.op_type, opset)
         function = self._functions.get((domain, node.op_type, node.overload))
@@ -195,6 +224,7 @@ class Walker:
             attributes={**{a.name: a for a in function.attribute_proto}, **attributes},
             caller=caller,
             depth=outer.depth + 1,
+            converted=outer.converted,
         )
         made = {name for node in function.node for name in node.output} | set(values)
         outputs = [name if name in made else "" for name in function.output]
@@ -213,10 +243,33 @@ def _qualified_name(node: onnx.NodeProto) -> str:
     return f"{domain_name(node.domain)}::{node.op_type}".removeprefix("::")
 
 
+def _location(node: onnx.NodeProto, scope: Scope) -> Location:
+    return scope.caller or node_location(node)
+
+
 def _lookup(name: str, scope: Scope) -> OnnxValue:
-    if name and name not in scope.values:
-        raise invalid_model(f"'{name}' is used before anything defines it")
-    return scope.values[name] if name else None
+    try:
+        return scope.values[name] if name else None
+    except KeyError:
+        raise invalid_model(f"'{name}' is used before anything defines it") from None
+
+
+def _value_number(
+    node: onnx.NodeProto,
+    inputs: Sequence[OnnxValue],
+    attributes: Mapping[str, onnx.AttributeProto],
+    scope: Scope,
+) -> Hashable:
+    """Returns a key that only equal nodes share, or None for a node that is not worth comparing."""
+    encoded = []
+    for attribute in attributes.values():
+        if attribute.type in _GRAPHS:  # a subgraph may read more than the node's inputs
+            return None
+        encoded.append(attribute.SerializeToString())
+        if len(encoded[-1]) > _LARGEST_COMPARED:
+            return None
+    operator = node.domain, node.op_type, node.overload, scope.opsets.get(domain_name(node.domain))
+    return operator, tuple(map(id, inputs)), tuple(map(bool, node.output)), *encoded
 
 
 def _bound_attributes(node: onnx.NodeProto, scope: Scope) -> dict[str, onnx.AttributeProto]:
@@ -230,45 +283,3 @@ def _bound_attributes(node: onnx.NodeProto, scope: Scope) -> dict[str, onnx.Attr
             bound[attribute.name].CopyFrom(scope.attributes[attribute.ref_attr_name])
             bound[attribute.name].name = attribute.name
     return bound
-
-
-def _check_results(node: onnx.NodeProto, results: list[OnnxValue], scope: Scope) -> list[OnnxValue]:
-    """Emits a node's results, and checks them against the types that the file declares."""
-    if any(node.output[len(results) :]):
-        raise Unsupported(f"with {len(node.output)} outputs")
-    finished = []
-    for name, result in zip(node.output, results, strict=False):
-        if name and is_tensor(result):
-            if not isinstance(result, narrow.Narrow):
-                result = _fold_static_sizes(emit(result))
-            check_size(name, [n if isinstance(n, int) else 1 for n in shape(narrow.stored(result))])
-            if name in scope.declared:
-                _check_declared(name, result, scope.declared[name].tensor_type)
-        finished.append(result)
-    return finished
-
-
-def _fold_static_sizes(value: Value) -> Value:
-    """Replaces a tensor of sizes by a constant, if they all turned out to be static."""
-    if literal(value) is None and (elements := sizes.static(value)) is not None:
-        return constant(np.array(elements, dtype(value)).reshape(shape(value)))
-    return value
-
-
-def _check_declared(name: str, value: narrow.Tensor, declared: onnx.TypeProto.Tensor) -> None:
-    found, actual = narrow.element_type(value), shape(narrow.stored(value))
-    if declared.elem_type and dtype_name(declared.elem_type) != found:
-        message = f"'{name}' is {found}, but the file declares {dtype_name(declared.elem_type)}"
-        raise invalid_model(message)
-    if not declared.HasField("shape"):
-        return
-    stated = [d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in declared.shape.dim]
-    if len(stated) != len(actual) or any(
-        isinstance(a, int) and isinstance(b, int) and a != b
-        for a, b in zip(actual, stated, strict=True)
-    ):
-        raise ModelImportError(
-            f"'{name}' has shape {actual}, but the file declares {tuple(stated)}",
-            code="E_SHAPE_MISMATCH",
-            hints="if the model was edited, clear its value_info and correct its output shapes",
-        )

@@ -6,13 +6,22 @@ from functools import reduce
 from tvm import tirx
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.ops import shapes
+from tessera_tvm.frontends.ops import index_ranges, shapes
 from tessera_tvm.frontends.ops.positions import wrap_negative
 from tessera_tvm.frontends.ops.promotion import add, cast, ge, lt, mul
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.builder import dtype, emit, producer, rank, read_sizes, shape, shape_at_rank
 from tessera_tvm.ir.graph import with_args
-from tessera_tvm.ir.types import Dim, Value, is_empty, is_one, matching_axes, numel, same_shape
+from tessera_tvm.ir.types import (
+    Dim,
+    Value,
+    is_empty,
+    is_one,
+    matching_axes,
+    numel,
+    same_dim,
+    same_shape,
+)
 
 # The elementwise operators that exporters put between an index and its `expand`.
 _ARITHMETIC = ("astype", "add", "subtract", "multiply", "floor_mod", "minimum", "maximum")
@@ -27,17 +36,22 @@ def checked(index: Value, size: Dim, *, wrap: bool = True, uses: Dim = 1) -> Val
     index = emit(index)
     if is_empty(shape(index)):
         return cast(index, "int64")
+    bound = index_ranges.upper_bound(index)
+    if bound is not None and same_dim(shapes.max_dim(bound, size), size):
+        return cast(index, "int64")
     if (view := producer(index, "reshape")) is not None:  # a check of its source needs no division
         return shapes.reshape(checked(view.args[0], size, wrap=wrap, uses=uses), shape(index))
     wide = cast(index, "int64")
-    ok = R.logical_and(ge(wide, -size if wrap else 0), lt(wide, size))
+    ok = lt(wide, size)
+    if bound is None:
+        ok = R.logical_and(ge(wide, -size if wrap else 0), ok)
     if not (isinstance(uses, int) and uses):
         ok = R.logical_or(ok, lt(cast(uses, "int64"), 1))
     message = f"index {{value}} is out of range for an axis of size {shapes.spelled(size)}"
     hint = "check the indices that are passed to the model, such as token ids and positions"
     index = ops.check(index, ok, code="E_ILLEGAL_ADDRESS", message=message, hint=hint)
     index = cast(index, "int64")
-    return wrap_negative(index, size) if wrap else index
+    return wrap_negative(index, size) if wrap and bound is None else index
 
 
 def unbroadcast(index: Value, depth: int = 5) -> Value:

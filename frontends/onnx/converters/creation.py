@@ -9,7 +9,7 @@ from tessera_tvm.frontends.onnx.registry import converts
 from tessera_tvm.frontends.ops import narrow, positions, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.ir.builder import constant, dtype, rank, shape, size_tensor
+from tessera_tvm.ir.builder import constant, dtype, rank, shape
 from tessera_tvm.ir.evaluate import scalar_value
 from tessera_tvm.ir.types import Dim, Value, is_float, numel, working_dtype
 
@@ -46,7 +46,7 @@ def constant_of_shape(target: Value, *, value: narrow.Tensor | None = None) -> n
 
 @converts("Shape", narrow_types="handled")
 def shape_of(x: narrow.Tensor, *, start: int = 0, end: int | None = None) -> Value:
-    return size_tensor(shape(narrow.stored(x))[start:end])
+    return sizes.shape_values().tensor(shape(narrow.stored(x))[start:end])
 
 
 @converts("Size", narrow_types="handled")
@@ -60,7 +60,8 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     start, limit, delta = (sizes.scalar(x, "a bound") for x in (start, limit, delta))
     if result_dtype != working_dtype(result_dtype):
         start, limit, delta = (P.cast(x, dtype_name(stash_type)) for x in (start, limit, delta))
-    sizes.require(P.ne(delta, 0), "the step of a range is zero")
+    if not scalar_value(delta):
+        sizes.require(P.ne(delta, 0), "the step of a range is zero")
     steps = P.cast(shapes.iota(_range_length(start, limit, delta)), dtype(start))
     steps = steps if scalar_value(delta) == 1 else P.mul(steps, delta)
     return P.cast(steps if scalar_value(start) == 0 else P.add(steps, start), result_dtype)

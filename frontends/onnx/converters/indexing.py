@@ -1,4 +1,4 @@
-"""Gathers, scatters and selections. Every index is bounds-checked."""
+"""Gathers, scatters and selections. Every index that could be out of range is checked."""
 
 from collections.abc import Callable
 
@@ -6,13 +6,13 @@ import numpy as np
 
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.registry import Node, choice, converts
-from tessera_tvm.frontends.ops import indexing, scatter, shapes, sorting
+from tessera_tvm.frontends.ops import index_ranges, indexing, scatter, shapes, sorting
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import along, within
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.ir.builder import constant, dtype, rank, shape, size_tensor
+from tessera_tvm.ir.builder import constant, dtype, producer, rank, shape, size_tensor
 from tessera_tvm.ir.evaluate import constant_value
-from tessera_tvm.ir.types import Value, is_float
+from tessera_tvm.ir.types import Value, is_float, is_one, same_dim, same_shape
 
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
@@ -66,7 +66,35 @@ def _coordinates(x: Value, indices: Value, batch_axes: int = 0) -> list[Value]:
     batch = shape(x)[:batch_axes]
     indices = sizes.conform(indices, (*batch, *shape(indices)[batch_axes:]), "the indices")
     grid = [shapes.iota(size, rank(indices) - 2 - axis) for axis, size in enumerate(batch)]
+    joined = producer(indices, "concat")
+    parts = [] if joined is None else list(joined.args[0].fields)
+    if parts and len(parts) == count and all(is_one(shape(part)[-1]) for part in parts):
+        return grid + [shapes.reshape(part, shape(indices)[:-1]) for part in parts]
     return grid + [shapes.select(indices, -1, i) for i in range(count)]
+
+
+def _assign_slice(x: Value, coordinates: list[Value], updates: Value) -> Value | None:
+    """Converts `x[:, k] = updates`, which exporters write as a scatter with a grid of indices.
+
+    Returns None unless each of the coordinates runs along its whole axis, or is one position.
+    """
+    grid, own, fixed = shape(coordinates[0]), shape(x), []
+    if len(grid) != len(coordinates):
+        return None
+    for axis, index in enumerate(map(indexing.unbroadcast, coordinates)):
+        line = shapes.replaced([1] * len(grid), axis, grid[axis])
+        if not same_shape(shape(index), line):
+            return None
+        if not (same_dim(grid[axis], own[axis]) and index_ranges.is_iota(index)):
+            fixed.append(axis)
+    if not all(is_one(grid[axis]) for axis in fixed):
+        return None
+    result = sizes.conform(updates, (*grid, *own[len(grid) :]), "the updates")
+    for axis in fixed:
+        position = indexing.checked_once(coordinates[axis], own[axis], wrap=True)
+        steps = shapes.iota(own[axis], len(own) - 1 - axis)
+        result = P.where(P.eq(steps, shapes.reshape(position, ())), result, x)
+    return result
 
 
 @converts("GatherND", "com.microsoft::GatherND")
@@ -89,7 +117,10 @@ def scatter_elements(
 
 @converts("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    selection = indexing.Selection(shape(x), _coordinates(x, indices))
+    coordinates = _coordinates(x, indices)
+    if reduction == "none" and (result := _assign_slice(x, coordinates, updates)) is not None:
+        return result
+    selection = indexing.Selection(shape(x), coordinates)
     updates = sizes.conform(updates, selection.shape, "the updates")
     return _scatter_reduce(lambda x, *rest: scatter.put(x, selection, *rest), x, updates, reduction)
 

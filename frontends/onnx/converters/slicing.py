@@ -21,44 +21,49 @@ def slice_by_attributes(
 def slice_(
     x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
-    count = sizes.count(starts)
-    axes = size_tensor(range(count)) if axes is None else axes
-    steps = size_tensor([1] * count) if steps is None else steps
+    count, tensor = sizes.count(starts), sizes.shape_values().tensor
+    axes = tensor(range(count)) if axes is None else axes
+    steps = tensor([1] * count) if steps is None else steps
     starts, ends, axes, steps = (
         P.cast(sizes.conform(v, [count], "a slice's bounds"), "int64")
         for v in (starts, ends, axes, steps)
     )
-    sizes.require(P.ne(steps, 0), "the step of a slice is zero")
+    if not all(sizes.static(steps) or [0]):
+        sizes.require(P.ne(steps, 0), "the step of a slice is zero")
     named = sizes.static(axes)
     if named is None:
         defaults = ((starts, 0), (ends, LARGEST_SIZE), (steps, 1))
         starts, ends, steps = (sizes.for_each_axis(v, axes, rank(x), d) for v, d in defaults)
         named = list(range(rank(x)))
+    firsts, lasts, strides = sizes.known(starts), sizes.known(ends), sizes.static(steps)
     for i, axis in enumerate(sizes.axis_indices(named, rank(x))):
-        bounds = [shapes.select(v, 0, i) for v in (starts, ends, steps)]
-        sliced = _slice_symbolic(x, axis, *bounds)
-        x = _slice_at_run_time(x, axis, *bounds) if sliced is None else sliced
+        sliced = None
+        if firsts and lasts and strides:
+            sliced = _slice_symbolic(x, axis, firsts[i], lasts[i], strides[i])
+        if sliced is None:
+            bounds = (shapes.select(v, 0, i) for v in (starts, ends, steps))
+            sliced = _slice_at_run_time(x, axis, *bounds)
+        x = sliced
     return x
 
 
-def _clamped_bound(bound: Value, size: Dim, low: int, high: Dim) -> Dim | None:
+def _clamped_bound(index: Dim, size: Dim, low: int, high: Dim) -> Dim | None:
     """Wraps a negative slice bound and clamps it. Returns None if its sign is unknown."""
-    (index,) = sizes.known(bound) or [None]
     if isinstance(index, int) and abs(index) >= LARGEST_SIZE:
         return high if index > 0 else sizes.at_most(high, low)
-    if index is not None and provable(index >= 0):
+    if provable(index >= 0):
         return sizes.at_most(high, index)
-    if index is not None and provable(index < 0):
+    if provable(index < 0):
         return sizes.at_most(high, sizes.at_least(low, index + size))
     return None
 
 
-def _slice_symbolic(x: Value, axis: int, start: Value, end: Value, steps: Value) -> Value | None:
-    """Slices with bounds that are known in terms of sizes, or returns None if they are not."""
-    size, (step,) = shape(x)[axis], sizes.static(steps) or [0]
+def _slice_symbolic(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Value | None:
+    """Slices with bounds that are given in terms of sizes. Returns None if a sign is unknown."""
+    size = shape(x)[axis]
     high = size if step > 0 else size - 1
     first, last = _clamped_bound(start, size, 0, high), _clamped_bound(end, size, -(step < 0), high)
-    if not step or first is None or last is None:
+    if first is None or last is None:
         return None
     step = max(min(step, LARGEST_SIZE), -LARGEST_SIZE)
     span = last - first if step > 0 else first - last
@@ -97,14 +102,16 @@ def pad(
     mode: padding.Mode = "constant",
 ) -> Value:
     choice("mode", mode, "constant", "reflect", "edge", "wrap")
-    axes = size_tensor(range(rank(x))) if axes is None else axes
+    axes = sizes.shape_values().tensor(range(rank(x))) if axes is None else axes
     count, named = sizes.count(axes), sizes.static(axes)
-    sides = shapes.split(sizes.conform(pads, [2 * count], "the padding"), 0, [count, count])
+    pads = sizes.conform(pads, [2 * count], "the padding")
     if named is None:
-        sides = [sizes.for_each_axis(side, axes, rank(x), 0) for side in sides]
+        sides = shapes.split(pads, 0, [count, count])
+        pads = shapes.concat([sizes.for_each_axis(side, axes, rank(x), 0) for side in sides], 0)
         named = list(range(rank(x)))
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * rank(x)
-    pairs = zip(*map(sizes.read_signed, sides), strict=True)
+    given = sizes.read_signed(pads)
+    pairs = zip(given[: len(named)], given[len(named) :], strict=True)
     for axis, (before, after) in zip(sizes.axis_indices(named, rank(x)), pairs, strict=True):
         size, widths[axis] = shape(x)[axis], (before, after)
         padded = size + before + after

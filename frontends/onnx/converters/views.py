@@ -8,7 +8,8 @@ from tessera_tvm.frontends.onnx.shape_arithmetic import exact_quotient, simplifi
 from tessera_tvm.frontends.onnx.values import OnnxValue
 from tessera_tvm.frontends.ops import indexing, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
-from tessera_tvm.ir.builder import rank, shape, size_tensor
+from tessera_tvm.ir.builder import producer, rank, shape, size_tensor
+from tessera_tvm.ir.graph import permutation
 from tessera_tvm.ir.types import Dim, Shape, Value, is_empty, is_one, is_static, numel
 
 
@@ -100,6 +101,9 @@ def transpose(x: Value, *, perm: list[int] | None = None) -> Value:
     order = list(range(rank(x)))[::-1] if perm is None else sizes.axis_indices(perm, rank(x))
     if len(order) != rank(x):
         raise sizes.mismatch(f"{perm} is not an order of {rank(x)} axes")
+    inner = producer(x, "permute_dims")
+    if inner is not None and [permutation(inner)[axis] for axis in order] == sorted(order):
+        return inner.args[0]  # as exporters do to NonZero, whose indices then need no check
     return shapes.permute(x, order)
 
 

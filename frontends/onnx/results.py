@@ -1,0 +1,56 @@
+"""Emits the results of a node, and checks them against the types that the file declares."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from tessera_tvm.base.errors import ModelImportError
+from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx.dtypes import dtype_name
+from tessera_tvm.frontends.onnx.initializers import check_size
+from tessera_tvm.frontends.onnx.loading import invalid_model
+from tessera_tvm.frontends.onnx.values import OnnxValue, is_tensor
+from tessera_tvm.frontends.ops import narrow
+from tessera_tvm.frontends.table import Unsupported
+from tessera_tvm.ir.builder import emit, shape
+
+
+def emit_results(names: Sequence[str], results: Sequence[OnnxValue]) -> list[OnnxValue]:
+    """Emits the results that have names. Equal tensors of sizes become one and the same value."""
+    if any(names[len(results) :]):
+        raise Unsupported(f"with {len(names)} outputs")
+    finished = []
+    for name, result in zip(names, results, strict=False):
+        if name and is_tensor(result):
+            if not isinstance(result, narrow.Narrow):
+                result = sizes.shape_values().shared(emit(result))
+            check_size(name, [n if isinstance(n, int) else 1 for n in shape(narrow.stored(result))])
+        finished.append(result)
+    return finished
+
+
+def check_declared(
+    names: Sequence[str], results: Sequence[OnnxValue], declared: Mapping[str, onnx.TypeProto]
+) -> None:
+    for name, result in zip(names, results, strict=False):
+        if name and name in declared and is_tensor(result):
+            _check_type(name, result, declared[name].tensor_type)
+
+
+def _check_type(name: str, value: narrow.Tensor, declared: onnx.TypeProto.Tensor) -> None:
+    found, actual = narrow.element_type(value), shape(narrow.stored(value))
+    if declared.elem_type and dtype_name(declared.elem_type) != found:
+        message = f"'{name}' is {found}, but the file declares {dtype_name(declared.elem_type)}"
+        raise invalid_model(message)
+    if not declared.HasField("shape"):
+        return
+    stated = [d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in declared.shape.dim]
+    if len(stated) != len(actual) or any(
+        isinstance(a, int) and isinstance(b, int) and a != b
+        for a, b in zip(actual, stated, strict=True)
+    ):
+        raise ModelImportError(
+            f"'{name}' has shape {actual}, but the file declares {tuple(stated)}",
+            code="E_SHAPE_MISMATCH",
+            hints="if the model was edited, clear its value_info and correct its output shapes",
+        )
