@@ -18,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 Registrations = dict[str, list[Callable[[], object]]]
 
 _DEFERRED: ContextVar[Registrations] = ContextVar("deferred_registrations")
+_EXTENDED: set[str] = set()  # the front ends that have been given a converter
 _USAGE = (
     "write @tessera.converts(torch.ops.mylib.my_op) for PyTorch, "
     'or @tessera.converts("my.domain::MyOp") for ONNX'
@@ -48,6 +49,8 @@ def converts(*operators: object, since: int | None = None) -> Callable[[Function
 
     registrars = []
     if others:
+        # The built-in converters must register first, so that this one replaces them.
+        from tessera_tvm.frontends.torch import converters as _  # noqa: F401
         from tessera_tvm.frontends.torch import table
 
         registrars.append(table.converts(*others))
@@ -61,6 +64,7 @@ def converts(*operators: object, since: int | None = None) -> Callable[[Function
         if not callable(function):
             raise _misuse(f"a converter is a function, not a {type(function).__name__}")
         registrations = [partial(registrar, function) for registrar in registrars]
+        _EXTENDED.update(name for name, given in (("torch", others), ("onnx", names)) if given)
         if (deferred := _DEFERRED.get(None)) is not None:
             deferred[sys._getframe(1).f_globals.get("__name__", "")] += registrations
         else:
@@ -69,6 +73,11 @@ def converts(*operators: object, since: int | None = None) -> Callable[[Function
         return function
 
     return register
+
+
+def is_extended(front_end: str) -> bool:
+    """Tests whether "torch" or "onnx" has a user's converter, whose effect no key can foresee."""
+    return front_end in _EXTENDED
 
 
 def defer_registrations() -> AbstractContextManager[Registrations]:

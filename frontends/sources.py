@@ -1,5 +1,7 @@
 """Picks the front end for a model or a file. Each front end is imported only when it is needed."""
 
+from __future__ import annotations
+
 import errno
 import os
 import sys
@@ -7,14 +9,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import tvm
+from typing import TYPE_CHECKING, Any
 
 from tessera_tvm.base import filetypes
 from tessera_tvm.base.errors import ExportError, OptionError
-from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.runtime.model import CompiledModel
+
+if TYPE_CHECKING:
+    from tessera_tvm.ir.imported import ImportedModel
 
 _KINDS = (
     "give a torch.nn.Module, a function, an ExportedProgram, an ONNX model, a Relax module, "
@@ -35,7 +37,7 @@ class ExportedSource:
 def export_source(source: Any, example_inputs: object, dynamic_shapes: object) -> ExportedSource:
     if isinstance(source, str | os.PathLike):
         source = Path(source)
-    kind = _file_kind(source) if isinstance(source, Path) else _object_kind(source)
+    kind = file_kind(source) if isinstance(source, Path) else _object_kind(source)
     if kind == "torch":
         from tessera_tvm.frontends.torch.export import export
         from tessera_tvm.frontends.torch.importer.program import import_program
@@ -60,25 +62,36 @@ def export_source(source: Any, example_inputs: object, dynamic_shapes: object) -
     return ExportedSource(kind, source, partial(import_relax, source))
 
 
+def is_torch_model(source: object) -> bool:
+    """Tests for a module, a function or an exported program, without importing any framework."""
+    if hasattr(type(source), "_import_into_tessera") or isinstance(source, CompiledModel):
+        return False
+    if _is_instance(source, "tvm", "IRModule"):
+        return False
+    # The front end explains what is wrong with a bare state dict.
+    is_program = _is_instance(source, "torch.export", "ExportedProgram")
+    return is_program or callable(source) or isinstance(source, Mapping)
+
+
+def _is_instance(source: object, module: str, name: str) -> bool:
+    return isinstance(source, getattr(sys.modules.get(module), name, ()))
+
+
 def _object_kind(source: object) -> str:
-    onnx = sys.modules.get("onnx")
+    if is_torch_model(source):
+        return "torch"
     if hasattr(type(source), "_import_into_tessera"):
         return "language"
-    if isinstance(source, tvm.IRModule):
+    if _is_instance(source, "tvm", "IRModule"):
         return "relax"
-    if onnx is not None and isinstance(source, onnx.ModelProto):
+    if _is_instance(source, "onnx", "ModelProto"):
         return "onnx"
     if isinstance(source, CompiledModel):
         raise _compiled_already("this model")
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(source, torch.export.ExportedProgram):
-        return "torch"
-    if callable(source) or isinstance(source, Mapping):  # the front end explains a bare state dict
-        return "torch"
     raise ExportError(f"cannot compile a {type(source).__name__}", where="source", hints=[_KINDS])
 
 
-def _file_kind(path: Path) -> str:
+def file_kind(path: Path) -> str:
     """Identifies a model file by its content, whatever its name."""
     if os.path.isdir(path):
         raise _folder_error(path)

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.nn.parameter import is_lazy
 
 from tessera_tvm.base.errors import ExportError
-from tessera_tvm.base.isolation import collector_paused
+from tessera_tvm.base.garbage import collector_paused
 from tessera_tvm.frontends.torch import internals, pt2_files, pytrees
 from tessera_tvm.frontends.torch.capture import dynamic_inputs, merging, search
 from tessera_tvm.frontends.torch.capture.call_tracer import ModelCall

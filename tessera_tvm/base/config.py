@@ -14,7 +14,7 @@ from tessera_tvm.base import affinity
 from tessera_tvm.base.errors import OptionError
 
 DEFAULT_DEBUG_ROOT = Path("tessera-debug")
-_VARIABLES = """CACHE_DIR DEBUG_DIR DEBUG_IR DISABLE_CACHE DISABLE_FUSION DISABLE_PIPELINE
+_VARIABLES = """CACHE_DIR CACHE_GB DEBUG_DIR DEBUG_IR DISABLE_CACHE DISABLE_FUSION DISABLE_PIPELINE
     DISABLE_PROGRESS DISABLE_TENSORCORES DIST_DEBUG DIST_TIMEOUT DUMP_STATE KEEP_PTX KERNEL_ASSERT
     LOG_LEVEL PROF_TRACE"""
 
@@ -59,6 +59,14 @@ def kernel_folder() -> Path:
 
 def model_folder() -> Path:
     return kernel_folder().with_name("models")
+
+
+def cache_bytes() -> int:
+    """Returns the size limit of the folder of compiled models."""
+    text = variable("TESSERA_CACHE_GB") or "4"
+    if not re.fullmatch(r"[0-9]{1,7}(\.[0-9]*)?", text):
+        raise OptionError(f"TESSERA_CACHE_GB is {text!r}", hints="give a number of gigabytes")
+    return int(float(text) * 2**30)
 
 
 def local_ranks() -> int:

@@ -1,4 +1,4 @@
-"""Makes Python's garbage collector run seldom while models compile.
+"""Holds back Python's garbage collector while models are traced and compiled.
 
 A compilation creates millions of objects and hardly any cycles. At its usual rate, the collector
 would scan them again and again, for about a fifth of the time.
@@ -27,3 +27,14 @@ def seldom_collected() -> Iterator[None]:
         if gc.get_threshold()[0] == _THRESHOLD:  # otherwise the program has set its own
             gc.set_threshold(usual)
         _owner.release()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -28,6 +28,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from tessera_tvm.base import config
+from tessera_tvm.base.garbage import collector_paused
 
 _POLL_SECONDS = 0.02
 _OUTPUT_BYTES = 32_000
@@ -99,17 +100,6 @@ def _count_wait() -> None:
     """Marks the start or the end of a wait for children, during which this child's clock stops."""
     if _parent:
         _parent.waits.value += 1
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _fork() -> int:

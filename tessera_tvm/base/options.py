@@ -3,10 +3,13 @@
 import math
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
+from typing import TypeVar, cast
 
 import numpy as np
 
 from tessera_tvm.base.errors import OptionError
+
+_Item = TypeVar("_Item")
 
 
 def check_names(given: Iterable[str], known: Collection[str]) -> None:
@@ -39,3 +42,11 @@ def check_number(
     hint = f"give a {'whole ' * whole}number from {least} up"
     require(number >= least and not (finite and math.isinf(number)), name, value, hint)
     return number
+
+
+def as_tuple(given: Iterable[_Item] | None) -> tuple[_Item, ...]:
+    """Normalizes an option that may be None, one item (such as a string) or an iterable of them."""
+    if given is None:
+        return ()
+    is_one_item = isinstance(given, str) or not isinstance(given, Iterable)
+    return (cast(_Item, given),) if is_one_item else tuple(given)

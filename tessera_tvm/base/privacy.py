@@ -9,6 +9,7 @@ from pathlib import Path
 from tessera_tvm.base import config
 
 ENTRY_NAMES = "[0-9a-f]" * 64  # matches the file of a cached model or kernel
+BLOB_NAMES = "[0-9a-f]" * 32 + ".blob"
 RECORD_NAMES = "[0-9a-f]" * 32 + ".json"
 TEMPORARY_NAMES = ".tessera-*.tmp"
 
@@ -37,8 +38,8 @@ def restrict(path: Path) -> None:
 def restrict_caches() -> None:
     """Makes the existing caches private, whoever wrote them and under whatever umask."""
     chosen = config.chosen_cache_folder()
-    for folder, pattern in (
-        (config.model_folder(), ENTRY_NAMES),
+    for folder, *patterns in (
+        (config.model_folder(), ENTRY_NAMES, BLOB_NAMES),
         (config.kernel_folder(), ENTRY_NAMES),
         (config.cache_folder(), RECORD_NAMES),
     ):
@@ -46,7 +47,7 @@ def restrict_caches() -> None:
             if not folder.stat().st_mode & _OTHERS:
                 continue
             names = os.listdir(folder)
-            ours = fnmatch.filter(names, pattern) + fnmatch.filter(names, TEMPORARY_NAMES)
+            ours = [x for kind in (*patterns, TEMPORARY_NAMES) for x in fnmatch.filter(names, kind)]
             for name in ours:
                 restrict(folder / name)
             # TESSERA_CACHE_DIR belongs to the user, as does a subfolder that holds other files.

@@ -65,7 +65,7 @@ class Lowering:
             started = time.perf_counter()
             with progress.timed("code generation"), pipeline.attribute_errors_to("generate_code"):
                 self._code = generate(module, self.weights, sizes, options.target, options.cached)
-            self.trace.units, self.trace.device = self._code.units, self._code.device
+            self.trace.add_code(self._code)
             self._record(PassRun("generate_code", time.perf_counter() - started, {}, None))
             self.dumper.dump_code(self._code)
         return self._code

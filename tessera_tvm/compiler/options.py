@@ -3,14 +3,14 @@
 import inspect
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TypeAlias, TypeVar, cast
+from typing import TypeAlias
 
 import tvm
 
 from tessera_tvm.base import config
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.modes import NUMERICS
-from tessera_tvm.base.options import check_flag
+from tessera_tvm.base.options import as_tuple, check_flag
 from tessera_tvm.base.target import CpuTarget, GpuTarget, Target, described_cores, resolve
 from tessera_tvm.codegen.cpu.machine import machine_of
 from tessera_tvm.compiler import pass_context
@@ -22,7 +22,6 @@ from tessera_tvm.runtime.host import architecture
 from tessera_tvm.runtime.model import resolve_threads
 
 TargetSpec: TypeAlias = str | Target | tvm.target.Target  # a target, as a user may give it
-_Item = TypeVar("_Item")
 
 _NOMINAL_CORES = 8  # reproducible builds plan for this many, whatever the machine has
 # Strict numerics disable these, since the target decides the order in which each of them sums.
@@ -158,11 +157,3 @@ def _configure_target(target: Target, precision: str | None, emulate: bool) -> T
         hint = 'add target="cuda" or "rocm"'
         raise OptionError("only a GPU can be emulated", where="emulate", hints=hint)
     return target
-
-
-def as_tuple(given: Iterable[_Item] | None) -> tuple[_Item, ...]:
-    """Normalizes an option that may be None, one item (such as a string) or an iterable of them."""
-    if given is None:
-        return ()
-    is_one_item = isinstance(given, str) or not isinstance(given, Iterable)
-    return (cast(_Item, given),) if is_one_item else tuple(given)

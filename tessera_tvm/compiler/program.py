@@ -1,6 +1,6 @@
 """`import_model`, and the `Program` it returns, which can be lowered or compiled repeatedly."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from tvm import ir
@@ -87,15 +87,22 @@ class Subgraph(Program):
     """One of several graphs that make up a model. `precision` need not find a GEMM in it."""
 
 
+def convert(front_end: Callable[[], ImportedModel]) -> Program:
+    """Runs the import phase."""
+    progress.report("import", "convert its operators")
+    with progress.timed("import"):
+        return recent.remember(Program(front_end()))
+
+
 def import_model(
     source: object, example_inputs: object = None, *, dynamic_shapes: object = None
 ) -> Program:
     """Exports and imports a model, without compiling it. The arguments are those of `compile`."""
     if not isinstance(source, Program):
         progress.report("export", "read or trace the model")
-        exported = export_source(source, example_inputs, dynamic_shapes)
-        progress.report("import", "convert its operators")
-        return recent.remember(Program(exported.convert()))
+        with progress.timed("export"):
+            exported = export_source(source, example_inputs, dynamic_shapes)
+        return convert(exported.convert)
     if dynamic_shapes is not None:
         raise OptionError(
             "a Program's shapes were fixed when it was imported",

@@ -1,22 +1,25 @@
-"""`compile`: checks the options, imports the model, and builds it for each target."""
+"""`compile`, which checks its options and returns the model from the cache or the compiler."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from __future__ import annotations
 
-from tvm import ir
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
+from tessera_tvm.base import progress
+from tessera_tvm.base.garbage import seldom_collected
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.compiler import recent
-from tessera_tvm.compiler.assemble import check_toolchain
-from tessera_tvm.compiler.cache import assemble_cached
-from tessera_tvm.compiler.options import TargetSpec, as_tuple, check_options, check_targets
-from tessera_tvm.compiler.program import Program, Subgraph, import_model
-from tessera_tvm.passes.context import Options
-from tessera_tvm.passes.schedule import tuned
-from tessera_tvm.runtime import variants
+from tessera_tvm.driver import routes
+from tessera_tvm.driver.request import Request
 from tessera_tvm.runtime.artifact import Artifact
-from tessera_tvm.runtime.model import CompiledModel, check_timeout
-from tessera_tvm.tuning.api import quick_tune
+from tessera_tvm.runtime.model import CompiledModel
+
+if TYPE_CHECKING:
+    from tvm import ir
+
+    from tessera_tvm.compiler.options import TargetSpec
 
 
 def compile(
@@ -62,42 +65,38 @@ def compile(
     Raises:
         TesseraError: With the phase that failed, the location in the model, and hints.
     """
-    # These may be iterators, and every target needs them.
-    disabled, extra, kept = map(as_tuple, (disabled_passes, extra_passes, keep_float32))
-    wanted = [
-        check_options(
-            one,
-            opt_level=opt_level,
-            precision=precision,
-            keep_float32=kept,
-            disabled_passes=disabled,
-            extra_passes=extra,
-            threads=threads,
-            guards=guards,
-            emulate=emulate,
-        )
-        for one in check_targets(target)
-    ]
-    check_timeout(timeout)
-    for options in wanted:
-        check_toolchain(options.target)
-    program = import_model(source, example_inputs, dynamic_shapes=dynamic_shapes)
-    artifacts: list[Artifact] = []
-    for options in wanted:
-        options = replace(options, whole_model=not isinstance(program, Subgraph))
-        artifacts.append(_share_weights(_build(program, options, example_inputs), artifacts))
-    model = CompiledModel(variants.choose(artifacts), threads, timeout)
+    given = Request(
+        target=target,
+        opt_level=opt_level,
+        precision=precision,
+        keep_float32=keep_float32,
+        disabled_passes=disabled_passes,
+        extra_passes=extra_passes,
+        threads=threads,
+        guards=guards,
+        emulate=emulate,
+        timeout=timeout,
+    )
+    with compiling(name_of(source)):
+        request = given.validated()
+        return finish(routes.from_source(source, example_inputs, dynamic_shapes, request), request)
+
+
+@contextmanager
+def compiling(name: str) -> Iterator[None]:
+    """Surrounds a compilation, and shows its progress under `name` if it takes long."""
+    with progress.shown(name), seldom_collected():
+        yield
+
+
+def finish(artifact: Artifact, request: Request) -> CompiledModel:
+    model = CompiledModel(artifact, request.threads, request.timeout)
     LOG.info("compiled %r", model)
     return recent.remember(model)
 
 
-def _build(program: Program, options: Options, example_inputs: object) -> Artifact:
-    if options.opt_level == 3 and tuned.CHOICE not in options.disabled:
-        return quick_tune(program._imported, options, example_inputs)
-    return assemble_cached(program._imported, options)
-
-
-def _share_weights(artifact: Artifact, earlier: list[Artifact]) -> Artifact:
-    """Makes an artifact use an earlier target's array of weights, if the two are equal."""
-    equal = (x.weights for x in earlier if variants.same_bytes(x.weights, artifact.weights))
-    return replace(artifact, weights=next(equal, artifact.weights))
+def name_of(source: object) -> str:
+    """Returns what to call a source before it has been read."""
+    if isinstance(source, str | os.PathLike):
+        return os.path.basename(source)
+    return getattr(source, "__name__", type(source).__name__)

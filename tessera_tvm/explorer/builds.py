@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tessera_tvm.base.errors import Location, OptionError, TesseraError
 from tessera_tvm.base.options import check_names
+from tessera_tvm.caching.entries import StoredTrace
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.kernel_info import kernel_facts
 from tessera_tvm.compiler.lowering import Lowering
@@ -133,7 +134,8 @@ def build(source: object, given: object, options: dict[str, Any], until: str = "
     examples, options = as_example(given), dict(options)
     if model := compiled_model(source, options):
         artifact = model._artifact
-        trace = artifact.ir.load() if isinstance(artifact.ir, PassTrace) else None
+        texts = artifact.ir.trace if isinstance(artifact.ir, StoredTrace) else artifact.ir
+        trace = texts if isinstance(texts, PassTrace) else None
         return Build(artifact.name, artifact, trace, None, model.threads, examples)
     check_names(options, ["dynamic_shapes", "timeout", *OPTION_NAMES])
     shapes = options.pop("dynamic_shapes", None)

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 from tessera_tvm.base import errors
-from tessera_tvm.base.options import check_names
-from tessera_tvm.compiler.options import as_tuple
-from tessera_tvm.driver.deferred import DeferredCompiler
-from tessera_tvm.frontends.onnx import loading
-from tessera_tvm.integrations.onnx_node_args import NodeArg, describe, describe_outputs
-from tessera_tvm.integrations.onnx_runner import CPU_OPTIONS, Runner, invalid_argument
+from tessera_tvm.base.options import as_tuple, check_names
+from tessera_tvm.caching.onnx_source import OnnxSource
+from tessera_tvm.driver.api import compiling, name_of
+from tessera_tvm.driver.request import CPU_OPTIONS, Request
+from tessera_tvm.integrations.onnx_interface import Interface, ModelMetadata, NodeArg
+from tessera_tvm.integrations.onnx_runner import Runner, invalid_argument
 
 _PROVIDER = "CPUExecutionProvider"
 ProviderOptions = Mapping[str, object]
@@ -112,17 +111,6 @@ class RunOptions:
     only_execute_path_to_fetches: bool = False
 
 
-@dataclass(frozen=True)
-class ModelMetadata:
-    producer_name: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
-    custom_metadata_map: dict[str, str]
-
-
 class InferenceSession:
     """An ONNX model, compiled for this CPU. `options` are keywords of `tessera_tvm.compile`."""
 
@@ -137,10 +125,10 @@ class InferenceSession:
         self._settings = settings = _checked_session_options(sess_options)
         self.set_providers(providers, provider_options)
         check_names(options, CPU_OPTIONS)
-        compiler = DeferredCompiler(_compile_options(settings, options))
-        path, self._model = _read(path_or_bytes)
-        _fix_dimensions(self._model, settings._sizes)
-        self._runner = Runner(self._model, path, compiler)
+        with compiling(name_of(path_or_bytes)):
+            request = Request(**_compile_options(settings, options)).validated()
+            self._interface = Interface(_read(path_or_bytes), settings._sizes)
+            self._runner = Runner(self._interface, request)
         self._outputs: list[NodeArg] | None = None
 
     def run(
@@ -161,20 +149,17 @@ class InferenceSession:
         return [results[known.index(name)] for name in output_names] if output_names else results
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(map(describe, self._runner.required.values()))
+        return [x.node_arg() for x in self._runner.required.values()]
 
     def get_outputs(self) -> list[NodeArg]:
-        self._outputs = self._outputs or describe_outputs(self._model)
+        self._outputs = self._outputs or self._interface.outputs()
         return list(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return list(map(describe, self._runner.overridable.values()))
+        return [x.node_arg() for x in self._runner.overridable.values()]
 
     def get_modelmeta(self) -> ModelMetadata:
-        model, graph = self._model, self._model.graph
-        version = model.model_version if model.HasField("model_version") else 2**63 - 1
-        texts = model.producer_name, graph.name, graph.doc_string, model.domain, model.doc_string
-        return ModelMetadata(*texts, version, {x.key: x.value for x in model.metadata_props})
+        return self._interface.metadata()
 
     def get_session_options(self) -> SessionOptions:
         return self._settings
@@ -215,16 +200,6 @@ def _compile_options(settings: SessionOptions, options: dict[str, Any]) -> dict[
         "threads": threads if given is None else given,
         "disabled_passes": [*as_tuple(options.get("disabled_passes")), *disabled],
     }
-
-
-def _fix_dimensions(model: onnx.ModelProto, sizes: Mapping[str, int]) -> None:
-    dims = [dim for info in model.graph.input for dim in info.type.tensor_type.shape.dim]
-    for name, size in sizes.items():
-        named = [dim for dim in dims if name and dim.dim_param == name]
-        if not named:  # not an error, since one SessionOptions may serve several models
-            warnings.warn(f"no input has a dimension named {name!r} to override", stacklevel=3)
-        for dim in named:
-            dim.dim_value = size
 
 
 def _warn_of_ignored(settings: SessionOptions | RunOptions, ignored: Sequence[str]) -> None:
@@ -268,10 +243,10 @@ def _checked_session_options(settings: object) -> SessionOptions:
     return settings
 
 
-def _read(source: object) -> tuple[Path | None, onnx.ModelProto]:
+def _read(source: object) -> OnnxSource:
     if isinstance(source, bytes):
-        return None, loading.load(loading.parse(source))
+        return OnnxSource(source)
     if not isinstance(source, str | os.PathLike):
         message, hint = f"cannot load a {type(source).__name__}", "pass a path, or a file's bytes"
         raise errors.ExportError(message, where="path_or_bytes", hints=hint)
-    return Path(source).absolute(), loading.load(Path(source))
+    return OnnxSource.read(Path(source))

@@ -12,9 +12,11 @@ from onnx.backend import base
 
 from tessera_tvm.base.errors import ExportError, OptionError
 from tessera_tvm.base.options import check_names
-from tessera_tvm.driver.deferred import DeferredCompiler
+from tessera_tvm.caching.onnx_source import OnnxSource
+from tessera_tvm.driver.request import CPU_OPTIONS, Request
 from tessera_tvm.frontends.onnx import loading
-from tessera_tvm.integrations.onnx_runner import CPU_OPTIONS, Runner, invalid_argument
+from tessera_tvm.integrations.onnx_interface import Interface
+from tessera_tvm.integrations.onnx_runner import Runner, invalid_argument
 
 OutputsInfo = Sequence[tuple[np.dtype, Sequence[int]]]  # a dtype and a shape for each output
 _TOLERANCES = ("rtol", "atol")  # ONNX's test runner passes these on, and they are ignored
@@ -75,11 +77,14 @@ class Backend(base.Backend):
         if not isinstance(model, onnx.ModelProto):
             message, hint = f"cannot prepare a {type(model).__name__}", "pass onnx.load(path)"
             raise ExportError(message, where="model", hints=hint)
-        options = {name: value for name, value in kwargs.items() if name not in _TOLERANCES}
+        options: dict[str, Any] = {
+            name: value for name, value in kwargs.items() if name not in _TOLERANCES
+        }
         check_names(options, CPU_OPTIONS)
         own = onnx.ModelProto()  # some feeds compile later, and the caller may edit its model
         own.CopyFrom(loading.load(model))
-        return BackendRep(Runner(own, None, DeferredCompiler(options)))
+        request = Request(**options).validated()
+        return BackendRep(Runner(Interface(OnnxSource(own), {}), request))
 
     @classmethod
     def run_node(

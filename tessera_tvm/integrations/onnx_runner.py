@@ -5,55 +5,44 @@ the file omits, or give different sizes to dimensions of one name. Each such kin
 compiled variant of its own.
 """
 
-from collections.abc import Callable, Hashable, Mapping
-from pathlib import Path
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Hashable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx
 
 from tessera_tvm.base.errors import LaunchError
 from tessera_tvm.base.tensors import numpy_dtype
-from tessera_tvm.compiler.options import OPTION_NAMES
+from tessera_tvm.driver import routes
+from tessera_tvm.driver.api import compiling, finish
+from tessera_tvm.driver.request import Request
 from tessera_tvm.frontends.onnx import external_data
-from tessera_tvm.frontends.onnx.importer import import_onnx
-from tessera_tvm.frontends.onnx.inputs import declared_dtype
-from tessera_tvm.frontends.onnx.loading import external_locations, initializers
-from tessera_tvm.ir.imported import ImportedModel
+from tessera_tvm.integrations.onnx_interface import Interface
 from tessera_tvm.runtime.model import CompiledModel
 
-# The options of `compile` that keep a model on this CPU.
-CPU_OPTIONS = [x for x in (*OPTION_NAMES, "timeout") if x not in ("target", "emulate")]
+if TYPE_CHECKING:
+    import onnx
 
 
 def invalid_argument(problem: str, where: str, hint: str) -> LaunchError:
     return LaunchError(problem, code="E_LAUNCH_INVALID_ARGUMENT", where=where, hints=hint)
 
 
-def _is_unranked(ty: onnx.TypeProto) -> bool:
-    return ty.HasField("tensor_type") and not ty.tensor_type.HasField("shape")
-
-
 class Runner:
-    """Compiles a model with `build`: at once if its ranks are known, and again for each variant."""
+    """Compiles a model at once if its ranks are known, and again for each variant."""
 
-    def __init__(
-        self,
-        model: onnx.ModelProto,
-        path: Path | None,
-        build: Callable[[ImportedModel], CompiledModel],
-    ) -> None:
-        self._model, self._path, self._build = model, path, build
-        names = external_locations(model)
-        self._stamps = external_data.stamps(path.parent / x for x in names) if path else {}
-        graph = model.graph
-        stored = initializers(graph)
-        self.required = {x.name: x for x in graph.input if x.name not in stored}
-        # Before IR version 4, every initializer had to be listed as an input.
-        listed = graph.input if model.ir_version >= 4 else ()
-        self.overridable = {x.name: x for x in listed if x.name in stored}
-        self.outputs = [x.name for x in graph.output]
+    def __init__(self, interface: Interface, request: Request) -> None:
+        self._interface, self._request = interface, request
+        self._stamps = interface.source.stamps()
+        self.required = {x.name: x for x in interface.inputs if x.role == "required"}
+        self.overridable = {x.name: x for x in interface.inputs if x.role == "overridable"}
+        self.outputs = interface.output_names
         self._inputs = self.required | self.overridable
-        self._unranked = [name for name, x in self._inputs.items() if _is_unranked(x.type)]
+        self._unranked = [name for name, x in self._inputs.items() if x.is_unranked]
         self._compiled: dict[Hashable, CompiledModel] = {}
         if not any(name in self.required for name in self._unranked):
             self._variant({}, tied=True)
@@ -80,10 +69,11 @@ class Runner:
 
     def _array(self, name: str, value: object) -> np.ndarray:
         """Converts a fed value. Python numbers and lists take the input's dtype; arrays do not."""
-        if isinstance(value, onnx.TensorProto):
-            return onnx.numpy_helper.to_array(value)
+        if isinstance(value, getattr(sys.modules.get("onnx"), "TensorProto", ())):
+            return sys.modules["onnx"].numpy_helper.to_array(value)
         is_untyped = type(value) in (list, tuple, bool, int, float)
-        dtype = numpy_dtype(declared_dtype(self._inputs[name])) if is_untyped else None
+        declared = self._inputs[name].dtype
+        dtype = numpy_dtype(declared) if declared and is_untyped else None
         try:
             return np.asarray(value, dtype)
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:
@@ -98,9 +88,9 @@ class Runner:
 
         Exporters often give one name to sizes that differ, and other runtimes accept that.
         """
-        dims = {name: self._inputs[name].type.tensor_type.shape.dim for name in arrays}
+        dims = {name: self._inputs[name].shape for name in arrays}
         pairs = (p for name, x in arrays.items() for p in zip(dims[name], x.shape, strict=False))
-        sizes = {(dim.dim_param, size) for dim, size in pairs if dim.dim_param}
+        sizes = {(dim, size) for dim, size in pairs if isinstance(dim, str)}
         return len(sizes) > len(dict(sizes))
 
     def _variant(self, arrays: Mapping[str, np.ndarray], tied: bool) -> CompiledModel:
@@ -110,13 +100,18 @@ class Runner:
         key = overridden, tuple(x.ndim for x in examples.values()), tied
         if key not in self._compiled:
             external_data.check_unchanged(self._stamps)
-            model = self._model if tied and not overridden else self._edited(overridden, tied)
-            self._compiled[key] = self._build(import_onnx(model, examples, path=self._path))
+            source, edits = self._interface.source, (self._interface.sizes, overridden, tied)
+            edited = None if edits == ({}, (), True) else (edits, partial(self._edited, *edits[1:]))
+            with compiling(source.name):
+                artifact = routes.from_onnx(source, examples, self._request, edited)
+                self._compiled[key] = finish(artifact, self._request)
         return self._compiled[key]
 
     def _edited(self, overridden: tuple[str, ...], tied: bool) -> onnx.ModelProto:
-        model = onnx.ModelProto()
-        model.CopyFrom(self._model)
+        from tessera_tvm.integrations.onnx_descriptions import fix_dimensions
+
+        model = copy.deepcopy(self._interface.source.model())
+        fix_dimensions(model.graph, self._interface.sizes)
         for tensors in model.graph.initializer, model.graph.sparse_initializer:
             for n in reversed(range(len(tensors))):
                 if getattr(tensors[n], "values", tensors[n]).name in overridden:  # type: ignore[union-attr]

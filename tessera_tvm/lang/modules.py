@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from tessera_tvm.base.isolation import collector_paused
+from tessera_tvm.base.garbage import collector_paused
 from tessera_tvm.compiler.program import import_model
 from tessera_tvm.frontends.torch.internals import pytree
 from tessera_tvm.ir.imported import ImportedModel

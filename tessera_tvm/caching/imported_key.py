@@ -1,0 +1,38 @@
+"""The key of a model that has been imported, for sources that have no key of their own.
+
+It needs TVM, but it also covers whatever a user's converter has done.
+"""
+
+import tvm
+
+from tessera_tvm.base.hashing import array_digest
+from tessera_tvm.base.parallel import parallel_map
+from tessera_tvm.base.target import CpuTarget
+from tessera_tvm.caching.keys import Parts, Uncached
+from tessera_tvm.ir.graph import Graph
+from tessera_tvm.ir.imported import ImportedModel
+from tessera_tvm.passes.context import Options
+
+_MIN_OPERATORS = 64  # with fewer, the passes take hardly any time
+
+
+def imported_key(imported: ImportedModel, options: Options) -> Parts:
+    if not isinstance(options.target, CpuTarget):
+        raise Uncached("it is for a GPU")
+    if options.extra_passes:
+        raise Uncached("passes of your own take part")
+    if len(Graph(imported.module["main"]).values) < _MIN_OPERATORS:
+        raise Uncached(f"it has fewer than {_MIN_OPERATORS} operators")
+    signature = imported.signature
+    digests = parallel_map(lambda x: array_digest(x.array()), imported.weights.values())
+    plain = [item for item in vars(options).items() if item[0] not in ("disabled", "tuned")]
+    return {
+        "the options": (plain, sorted(options.disabled)),
+        "the graph": (
+            tvm.ir.save_json(imported.module),  # includes the source locations that errors show
+            (imported.sizes_checked, imported.hints, imported.random_op_location),
+            (signature.inputs, signature.outputs, signature.symbols),
+            (signature.state, signature.updates),
+        ),
+        "the weights": list(zip(imported.weights, digests, strict=True)),
+    }

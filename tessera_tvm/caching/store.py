@@ -1,0 +1,120 @@
+"""The folder that holds compiled models, as small JSON notes and blobs named by their contents.
+
+Every file is written whole or not at all, and checked when it is read. So no lock is needed, and a
+kill, a full disk or another process can cause a miss but never a wrong hit.
+"""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from tessera_tvm.base import config, hashing, privacy
+from tessera_tvm.base.cache import evict
+from tessera_tvm.base.errors import ArtifactError
+from tessera_tvm.base.files import atomic_write
+from tessera_tvm.base.logging import LOG
+
+Json = Any
+Pieces = Sequence[memoryview]  # a blob's bytes, which may lie in several places in memory
+
+# A file that has never been read counts as this much older, so that a run of models which are
+# compiled only once cannot evict those in use.
+_UNUSED_SECONDS = 24 * 3600
+
+
+def _digest(pieces: Pieces) -> str:
+    state = xxhash.xxh3_128()
+    for piece in pieces:
+        state.update(piece)
+    return state.hexdigest()
+
+
+def _damaged(path: Path) -> ArtifactError:
+    """Removes a damaged file, so that it is written again, and returns the error to raise."""
+    with contextlib.suppress(OSError):
+        path.unlink()
+    return ArtifactError(f"{path} is damaged")
+
+
+def _touch(path: Path) -> None:
+    with contextlib.suppress(OSError):  # a cache may be read-only
+        os.utime(path)
+
+
+class Store:
+    """The cache's folder, as it is configured when the store is created."""
+
+    def __init__(self) -> None:
+        self.folder, self.max_bytes = config.model_folder().absolute(), config.cache_bytes()
+        self._written: list[Path] = []
+
+    def note(self, key: str) -> Json | None:
+        """Returns the note that is stored under `key`, or None if there is no sound one."""
+        path = self.folder / key
+        try:
+            checksum, _, text = path.read_bytes().partition(b"\n")
+        except OSError:
+            return None
+        if checksum != hashing.digest(key.encode() + text).encode():
+            LOG.warning("compiling again, since %s", _damaged(path).message)
+            return None
+        _touch(path)
+        return json.loads(text)
+
+    def add_note(self, key: str, note: Json) -> None:
+        text = json.dumps(note).encode()
+        self._write(key, [hashing.digest(key.encode() + text).encode(), b"\n", text])
+
+    def try_add_note(self, key: str, note: Json) -> None:
+        """Stores a note that only saves time, unless the folder cannot be written."""
+        with contextlib.suppress(OSError, TypeError):  # a text that is not UTF-8 is bytes
+            privacy.make_folder(self.folder)
+            self.add_note(key, note)
+
+    def read_blob(self, name: str, into: Pieces) -> None:
+        """Fills `into` with a blob. Raises ArtifactError if it is damaged, or another OSError."""
+        path = self._blob_path(name)
+        with open(path, "rb") as file:
+            is_whole = all(file.readinto(piece) == len(piece) for piece in into)
+        if not is_whole or _digest(into) != name:
+            raise _damaged(path)
+        _touch(path)
+
+    def add_blob(self, pieces: Pieces) -> str:
+        """Stores a blob unless the folder has it already, and returns its name."""
+        path = self._blob_path(name := _digest(pieces))
+        try:
+            is_stored = path.stat().st_size == sum(map(len, pieces))
+        except FileNotFoundError:
+            is_stored = False
+        if is_stored:
+            _touch(path)
+        else:
+            self._write(path.name, pieces)
+        return name
+
+    def undo(self) -> None:
+        """Removes the files that this store has written, so that a full disk gets its room back."""
+        for path in self._written:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def make_room(self) -> None:
+        """Evicts the least recently used files, other than this store's, down to the size limit."""
+        evict(self.folder, self.max_bytes, spared=set(self._written))
+
+    def _blob_path(self, name: str) -> Path:
+        return self.folder / f"{name}.blob"
+
+    def _write(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+        with atomic_write(path := self.folder / name, durable=False, private=True) as file:
+            file.writelines(pieces)
+        self._written.append(path)
+        with contextlib.suppress(OSError):
+            os.utime(path, (time.time() - _UNUSED_SECONDS,) * 2)

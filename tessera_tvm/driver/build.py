@@ -1,0 +1,48 @@
+"""Builds an imported model for each target, tuning first if that was asked for."""
+
+from dataclasses import replace
+from functools import partial
+
+from tessera_tvm.caching.imported_key import imported_key
+from tessera_tvm.caching.lookup import cached
+from tessera_tvm.compiler.assemble import assemble
+from tessera_tvm.compiler.lowering import Lowering
+from tessera_tvm.compiler.program import Program, Subgraph
+from tessera_tvm.ir.imported import ImportedModel
+from tessera_tvm.passes.context import Options
+from tessera_tvm.passes.schedule import tuned
+from tessera_tvm.runtime import variants
+from tessera_tvm.runtime.artifact import Artifact
+
+
+def build(program: Program, wanted: list[Options], examples: object, is_keyed: bool) -> Artifact:
+    """Returns one artifact for all targets. If it `is_keyed`, the caller sees to caching it."""
+    artifacts: list[Artifact] = []
+    for options in wanted:
+        options = replace(options, whole_model=not isinstance(program, Subgraph))
+        artifact = _build_one(program._imported, options, examples, is_keyed)
+        artifacts.append(_share_weights(artifact, artifacts))
+    return variants.choose(artifacts)
+
+
+def _build_one(
+    imported: ImportedModel, options: Options, examples: object, is_keyed: bool
+) -> Artifact:
+    if options.opt_level == 3 and tuned.CHOICE not in options.disabled:
+        from tessera_tvm.tuning.api import quick_tune
+
+        return quick_tune(imported, options, examples)
+    if is_keyed:
+        return assemble(Lowering(imported, options))
+    key = partial(imported_key, imported, options)
+    subject = f"the imported graph of {imported.name}"
+    found = cached(subject, key, lambda _: assemble(Lowering(imported, options)))
+    # The key leaves out how arguments and results nest, which does not affect the code.
+    signature = replace(imported.signature, outputs=found.signature.outputs)
+    return replace(found, name=imported.name, signature=signature)
+
+
+def _share_weights(artifact: Artifact, earlier: list[Artifact]) -> Artifact:
+    """Makes an artifact use an earlier target's array of weights, if the two are equal."""
+    equal = (x.weights for x in earlier if variants.same_bytes(x.weights, artifact.weights))
+    return replace(artifact, weights=next(equal, artifact.weights))
