@@ -9,6 +9,7 @@ import pytest
 
 import tessera_tvm as tessera
 from tessera_tvm.base import dumps, privacy, tuning_records
+from tessera_tvm.caching import writer
 from tessera_tvm.errors import AutotuneError, OptionError, TesseraError
 
 SAMPLE = Path(__file__).parents[1] / "runtime/samples/version1.tessera"
@@ -37,6 +38,7 @@ def test_new_caches_are_private(tmp_path, monkeypatch):
     chain = " ".join(f"x{n + 1} = Tanh(x{n})" for n in range(70))
     header = '<ir_version: 9, opset_import: ["": 18]> net (float[4] x0) => (float[4] x70)'
     tessera.compile(onnx.parser.parse_model(f"{header} {{ {chain} }}"), opt_level=1)
+    writer.wait()
     tuning_records.save(
         [tuning_records.TuningRecord(tuning_records.Key("matmul", "1x1x1", "float32", "any"))]
     )
@@ -48,7 +50,7 @@ def test_new_caches_are_private(tmp_path, monkeypatch):
 def test_an_old_cache_at_home_becomes_private(tmp_path, monkeypatch):
     monkeypatch.delenv("TESSERA_CACHE_DIR")
     monkeypatch.setenv("HOME", str(tmp_path))
-    create(tmp_path / ".tessera", f"models/{'a' * 64}", f"autotune/{'b' * 32}.json")
+    create(tmp_path / ".tessera", f"models/{'a' * 32}.blob", f"autotune/{'b' * 32}.json")
     privacy.restrict_caches()
     assert not open_to_others(tmp_path)
 

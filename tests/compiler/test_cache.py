@@ -2,16 +2,12 @@ import os
 from pathlib import Path
 
 import numpy as np
-import pytest
-import torch
 from tvm.relax import const
 from tvm.relax import op as R
 
 import tessera_tvm as tessera
-from tessera_tvm.base import cache, tuning_records
-from tessera_tvm.base.tuning_records import Key, TuningRecord
+from tessera_tvm.base import cache
 from tessera_tvm.codegen.llvm_unit import LlvmUnit
-from tessera_tvm.compiler import cache as models
 from tests.relax_kit import module_of, noise
 
 X = noise(9, 20)
@@ -67,52 +63,9 @@ def test_keys_cover_every_source_file_even_behind_a_link(tmp_path, monkeypatch):
         (tmp_path / folder).mkdir()
     (tmp_path / "package/schedules").symlink_to(tmp_path / "outside")
     monkeypatch.setattr(cache, "PACKAGE", tmp_path / "package")
-    monkeypatch.setattr(cache, "_compiler_version", cache._compiler_version.__wrapped__)
+    monkeypatch.setattr(cache, "compiler_version", cache.compiler_version.__wrapped__)
     keys = {cache.cache_key("model")}
     for name in ("outside/emitter.py", "package/pool.c", "package/errors.def"):
         (tmp_path / name).write_text("changed")
         keys.add(cache.cache_key("model"))
     assert len(keys) == 4
-
-
-class Deep(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table = torch.nn.Embedding(9, 8)
-        self.layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(24)))
-        self.register_buffer("calls", torch.zeros(()))
-
-    def forward(self, ids):
-        self.calls += 1
-        return {"y": self.layers(self.table(ids)) + self.calls}
-
-
-@torch.no_grad()
-def test_a_whole_model_is_cached(monkeypatch, records, caplog):
-    lowered, original = [], models.assemble
-    monkeypatch.setattr(models, "assemble", lambda x: lowered.append(x) or original(x))
-    net, ids = Deep().eval(), torch.arange(5)
-
-    def is_new(**options):
-        lowered.clear()
-        model = tessera.compile(net, (ids,), **options)
-        for _ in range(2):
-            torch.testing.assert_close(model(ids), net(ids))
-        net.calls.zero_()
-        return bool(lowered), model
-
-    (first, cold), (second, cached) = is_new(), is_new()
-    assert (first, second) == (True, False)
-    for level in ("graph", "schedule", "tile", "target"):
-        assert str(cached.inspect(level)) == str(cold.inspect(level))
-    with pytest.raises(tessera.errors.RuntimeError, match=r"test_cache\.py"):
-        cached(ids + 5)
-
-    net.layers[-1].bias[0] += 1
-    assert [is_new()[0], is_new()[0]] == [True, False]
-    assert is_new(guards=False)[0] and is_new(disabled_passes=["fuse"])[0]
-    for path in (records / "models").iterdir():
-        path.write_bytes(path.read_bytes()[:-1])
-    assert is_new()[0] and "damaged" in caplog.text
-    tuning_records.save([TuningRecord(Key("matmul", "5x8x8", "float32", "cpu"))])
-    assert is_new()[0]

@@ -1,0 +1,30 @@
+import logging
+
+import pytest
+
+import tessera_tvm as tessera
+from tessera_tvm.driver import build
+from tessera_tvm.frontends import extend
+
+
+@pytest.fixture(autouse=True)
+def no_converters(monkeypatch, caplog):
+    """Forgets that other tests registered converters, for operators that these do not use."""
+    monkeypatch.setattr(extend, "_EXTENDED", set())
+    caplog.set_level(logging.INFO, "tessera_tvm")
+
+
+@pytest.fixture
+def compiled(monkeypatch, caplog):
+    """Gives a `compile` whose result says if it `is_new`. The log holds only that call's lines."""
+    built, original = [], build.assemble
+    monkeypatch.setattr(build, "assemble", lambda x: built.append(x) or original(x))
+
+    def compile(*arguments, entry=tessera.compile, **options):
+        built.clear()
+        caplog.clear()
+        model = entry(*arguments, **options)
+        model.is_new = bool(built)
+        return model
+
+    return compile
