@@ -37,6 +37,7 @@ _LITERALS = frozenset(
 _RECORDS = frozenset({Case, Condition, Location, Variable, *STORED_CLASSES})
 _BODY_OPERATORS = "cond map_impl scan while_loop wrap_with_autocast wrap_with_set_grad_enabled"
 _HIGHER_ORDER = {getattr(torch.ops.higher_order, name) for name in _BODY_OPERATORS.split()}
+_LIBRARY_OPERATORS = {"transformers.grouped_mm_fallback.default"}  # with built-in converters
 _NUMBER_MODULES = ("_operator", "builtins", "math", "torch")  # of functions on symbolic numbers
 
 
@@ -130,6 +131,11 @@ def _target_name(target: object) -> str | None:
     return f"{module}.{name}" if target in _HIGHER_ORDER or module in _NUMBER_MODULES else None
 
 
+def _is_decomposable(op: object) -> bool:
+    is_composite = not isinstance(op, OpOverload) or internals.is_composite(op)
+    return is_composite or op in internals.decomposition_table
+
+
 class _Describer:
     """Turns a model's parts into nested tuples of literals, and collects what those refer to."""
 
@@ -208,6 +214,8 @@ class _Describer:
         target: object = None
         if node.op == "get_attr":
             target = self.describe(attribute_of(module, node))
+        elif str(node.target) in _LIBRARY_OPERATORS and not _is_decomposable(node.target):
+            target = str(internals.schema_of(node.target))  # type: ignore[arg-type]
         elif node.op not in ("placeholder", "output") and not (target := _target_name(node.target)):
             raise _NoKey(f"the operator {node.target}")
         self.locations.append(locations.of_node(node))

@@ -246,6 +246,14 @@ def known_example(number: torch.SymInt) -> int | None:
     return number.node.hint if number.node.has_hint() else None
 
 
+def depends_on_data(example: object) -> bool:
+    """Whether a traced value has a symbol that data decides, or is a tensor with known elements."""
+    if isinstance(example, FakeTensor) and example.constant is not None:
+        return True
+    is_symbolic = isinstance(example, FakeTensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+    return is_symbolic and symbolic_shapes.has_free_unbacked_symbols(example)  # type: ignore[arg-type]
+
+
 def new_symbolic_size(environment: ShapeEnv, name: str, example: int) -> torch.SymInt:
     from torch._dynamo.source import ConstantSource
 
@@ -404,6 +412,8 @@ def relax_export() -> Iterator[None]:
         patch.object(_trace, "produce_guards_and_solve_constraints", _ignore),
         patch.object(non_strict_utils, "_constrain_user_specified_dimhint_range", _ignore),
         patch.object(_trace, "print", _ignore, create=True),  # a failure prints the graph so far
+        # Nothing reads a node's `tensor_meta`, and symbolic sizes make it slow to find.
+        patch.object(proxy_tensor, "_extract_tensor_metadata", _ignore),
         patch.object(lift_constants_pass, "_unused_constant", unused_constant),
     ):
         yield

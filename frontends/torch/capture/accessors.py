@@ -220,7 +220,10 @@ def of_attributes(value: object) -> Iterator[Accessor]:
         attributes = None
     if isinstance(attributes, dict):
         yield of_dict(attributes)
-    slotted = (kind for kind in type(value).__mro__ if "__slots__" in vars(kind))
-    members = (x for kind in slotted for x in vars(kind).values())
-    if slots := [x for x in members if isinstance(x, types.MemberDescriptorType)]:
+    if slots := _slots_of(type(value)):
         yield _of_slots(value, slots)
+
+
+def _slots_of(kind: type) -> list[types.MemberDescriptorType]:
+    slotted = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [x for own in slotted for x in own.values() if isinstance(x, types.MemberDescriptorType)]

@@ -14,9 +14,10 @@ import gc
 import sys
 import types
 import weakref
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -33,6 +34,7 @@ _ABSENT = object()
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _CACHED = type(functools.cache(print))
 _CACHE_DEPTH = 6
+_CONTAINERS = (OrderedDict, dict, set, list)
 _CODE = (type, types.FunctionType, types.ModuleType)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _DYNAMIC_ACCESS = frozenset({"getattr", "setattr", "vars", "__dict__"})
@@ -117,6 +119,11 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner, (x for x in code.co_consts if isinstance(x, str)))
 
 
+def _is_bare(value: object) -> bool:
+    """Whether a value is a standard container with no items and no attributes."""
+    return type(value) in _CONTAINERS and not value and not getattr(value, "__dict__", None)
+
+
 def _is_data(value: object) -> bool:
     return isinstance(value, torch.Tensor) or type(value) in _NUMBERS
 
@@ -145,8 +152,7 @@ class _Names:
         return name in self.known
 
 
-@dataclass(frozen=True)
-class _Saved:
+class _Saved(NamedTuple):
     """An object's accessor, and the items that it had. If `names` is given, only those count."""
 
     path: Path
@@ -158,6 +164,10 @@ class _Saved:
     def items_to_restore(self, substitute: Substitute) -> Items | None:
         """Returns the items to write to restore the object, or None if it needs no restoring."""
         now = self.accessor.read()
+        if not (now or self.items) or (
+            substitute is _unchanged and accessors.same(now, self.items)
+        ):
+            return None
         items = {
             key: map_tuples(substitute, (*self.path, key), value) if self._watches(key) else value
             for key, value in self.items.items()
@@ -229,6 +239,7 @@ class _Walk:
         self.seen: dict[int, Path] = {}
         self._names, self._substitute, self._originals = names, substitute, originals
         self._is_learning = is_learning
+        self._classes: set[int] = set()  # those that are queued already
         self._waiting: dict[Hashable, list[tuple[Path, object, bool]]] = defaultdict(list)
         self._queue: deque[tuple[Path, object, bool]] = deque([((), root, False)])
         while self._queue:
@@ -253,6 +264,8 @@ class _Walk:
         elif isinstance(value, tuple):
             entry = Container(type(value), None, (*range(len(value)),))
             self._queue += (((*path, n), item, is_installed) for n, item in enumerate(value))
+        elif self._is_learning and _is_bare(value):  # a module has a dozen, for its hooks
+            pass
         elif id(value) in self.seen:
             entry = Revisit(self.seen[id(value)])
         elif self._enter(path, value, is_installed):
@@ -291,13 +304,14 @@ class _Walk:
         if not is_module and _is_closed(type(value)):
             return bool(contents)
         is_new = self._originals is not None and id(value) not in self._originals
-        is_plain = _file_of(type(value)) is None or _is_standard(type(value))
-        is_open = not is_installed and (is_module or is_new or is_plain or self._names.is_dynamic)
+        is_whole = is_module or is_new or self._names.is_dynamic or _is_standard(type(value))
+        is_open = is_whole and not is_installed
         attributes = list(accessors.of_attributes(value))
         for accessor in attributes:
             place = (*path, "__dict__") if contents else path
             self._save(place, accessor, None if is_open else self._names, is_installed)
-        if attributes and not is_installed:
+        if attributes and not is_installed and id(type(value)) not in self._classes:
+            self._classes.add(id(type(value)))
             self._queue.append(((*path, "__class__"), type(value), True))
         return bool(contents or attributes)
 
@@ -370,4 +384,4 @@ class _Walk:
 def _is_standard(kind: type) -> bool:
     """Whether a class is Python's or PyTorch's, whose attribute names no model mentions."""
     package = kind.__module__.partition(".")[0]
-    return package == "torch" or package in sys.stdlib_module_names
+    return package == "torch" or package in sys.stdlib_module_names or _file_of(kind) is None

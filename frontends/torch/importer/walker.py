@@ -21,6 +21,7 @@ from tessera_tvm.frontends.torch.decompose import decomposed
 from tessera_tvm.frontends.torch.fx.functionalize import out_of_place
 from tessera_tvm.frontends.torch.fx.programs import attribute_of, example_of, map_nodes, outputs_of
 from tessera_tvm.frontends.torch.importer.control_flow import CONTROL
+from tessera_tvm.frontends.torch.importer.decomposition_cache import DecompositionCache
 from tessera_tvm.frontends.torch.importer.guards import Guards
 from tessera_tvm.frontends.torch.importer.result_check import REPORT_HINT, Converted, check_result
 from tessera_tvm.frontends.torch.internals import OpOverload, pytree, sympy_expr, version_of
@@ -76,6 +77,7 @@ class Walker:
     def __init__(self, sizes: Sizes, guards: Guards, new_key: Callable[[], Value]) -> None:
         self.sizes, self.guards, self._new_key = sizes, guards, new_key
         self.missing = Missing()
+        self._decompositions = DecompositionCache()
         self._expanding = 0
         self._layout_symbols: set[sympy.Symbol] = set()
         self._steps: tuple[Value, ...] = ()  # the counters of the loops around the current node
@@ -202,12 +204,14 @@ class Walker:
                 return converter(op, given, call)
             except Unsupported as error:
                 refusal = error
-        return self._expand(decomposed(op, node), list(inputs.values()), refusal)
+        return self._expand(
+            self._decompositions.get(decomposed, op, node), list(inputs.values()), refusal
+        )
 
     def _on_parts(self, op: OpOverload, node: Node, inputs: list[Converted]) -> Converted:
         refusal, example = Unsupported("for complex numbers"), example_of(node)
-        if (module := complex_.decomposed_on_parts(op, node)) is None:
-            return self._expand(decomposed(op, node), inputs, refusal)
+        if (module := self._decompositions.get(complex_.decomposed_on_parts, op, node)) is None:
+            return self._expand(self._decompositions.get(decomposed, op, node), inputs, refusal)
         parts = self._expand(module, complex_.flat_parts(inputs), refusal)
         dtype = dtype_name(example.dtype.to_real() if example.is_complex() else example.dtype)
         parts = [cast(part, dtype) for part in parts]

@@ -366,6 +366,13 @@ def test_ShapeGuard(size):
     assert size < 20 and isinstance(I.shape_env_of(size).guards[0], I.ShapeGuard)
 
 
+def test_depends_on_data(size):
+    with I.FakeTensorMode(shape_env=I.shape_env_of(size)):
+        x = torch.empty(size)
+        assert not any(map(I.depends_on_data, (x, size, 3, None)))
+        assert all(map(I.depends_on_data, (x.nonzero(), x.sum().item(), torch.tensor(2))))
+
+
 def test_size_facts(size):
     assert size < 20 and I.size_facts(I.shape_env_of(size))[0] == {I.sympy_expr(size): (2, 19)}
 
