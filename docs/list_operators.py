@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from tessera_tvm.frontends.onnx import converters, registry  # noqa: F401
+from tessera_tvm.frontends.onnx import converters, registry
 from tessera_tvm.frontends.torch import complex, decompose, table
 from tessera_tvm.frontends.torch.importer import control_flow
 
@@ -34,6 +34,7 @@ def tables() -> str:
         "Control flow": [op.name() for op in control_flow.CONTROL],
         "Other libraries": table.BY_NAME,
     }
+    converters.import_all()
     domains = defaultdict(list)
     for qualified in registry.registered():
         domain, _, name = qualified.rpartition("::")

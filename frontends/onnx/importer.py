@@ -9,7 +9,7 @@ import onnx
 from tvm import ir, relax
 
 from tessera_tvm.base.errors import ModelImportError
-from tessera_tvm.frontends.onnx import converters, random_state, sizes  # noqa: F401
+from tessera_tvm.frontends.onnx import random_state, sizes
 from tessera_tvm.frontends.onnx.dtypes import storage_dtype
 from tessera_tvm.frontends.onnx.initializers import TensorReader
 from tessera_tvm.frontends.onnx.inputs import declared_inputs

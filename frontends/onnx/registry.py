@@ -49,6 +49,10 @@ class Converter:
     # The numbers of inputs, each with the names of attributes, that are known to fit the signature.
     _bound: set[tuple[int, tuple[str, ...]]] = field(default_factory=set, compare=False)
 
+    @property
+    def module(self) -> str:
+        return getattr(self.function, "__module__", None) or ""
+
     def __call__(
         self, node: Node, inputs: list[OnnxValue], attributes: Mapping[str, object]
     ) -> list[OnnxValue]:
@@ -90,7 +94,9 @@ class Converter:
             raise invalid_model(f"{node.operator} is {error}") from None
 
 
+# By domain and name, the latest first. A user's converters win over any built-in one.
 _CONVERTERS: dict[tuple[str, str], list[Converter]] = defaultdict(list)
+_BUILT_IN: dict[tuple[str, str], list[Converter]] = defaultdict(list)
 
 
 def converts(
@@ -121,21 +127,25 @@ def converts(
             merged += [p for p in others if p.kind is p.KEYWORD_ONLY]
             vars(function)["__signature__"] = inspect.Signature(merged)  # others may inherit these
         converter = Converter(function, inspect.signature(function), since, narrow_types)
+        is_built_in = converter.module.startswith(f"{__package__}.converters.")
         for operator in operators:
             domain, _, name = operator.rpartition("::")
-            _CONVERTERS[domain, name].insert(0, converter)
+            (_BUILT_IN if is_built_in else _CONVERTERS)[domain, name].insert(0, converter)
         return function
 
     return register
 
 
 def find(domain: str, name: str, opset: int) -> Converter | None:
-    return next((c for c in _CONVERTERS.get((domain, name), ()) if c.since <= opset), None)
+    """Looks among the converters that are registered so far. `converters.find` imports the rest."""
+    candidates = (*_CONVERTERS.get((domain, name), ()), *_BUILT_IN.get((domain, name), ()))
+    return next((c for c in candidates if c.since <= opset), None)
 
 
 def registered() -> list[str]:
-    """Returns the names of the operators that have a converter."""
-    return sorted(f"{domain}::{name}" if domain else name for domain, name in _CONVERTERS)
+    """Returns the names of the operators whose converters are registered so far."""
+    operators = {*_BUILT_IN, *_CONVERTERS}
+    return sorted(f"{domain}::{name}" if domain else name for domain, name in operators)
 
 
 def choice(name: str, value: object, *allowed: Option) -> Option:

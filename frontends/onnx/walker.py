@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import onnx
 
 from tessera_tvm.base.errors import ExportError, Location, ModelImportError, TesseraError
-from tessera_tvm.frontends.onnx import loading, random_state, registry, schemas
+from tessera_tvm.frontends.onnx import converters, loading, random_state, registry, schemas
 from tessera_tvm.frontends.onnx.initializers import TensorReader
 from tessera_tvm.frontends.onnx.loading import domain_name, invalid_model
 from tessera_tvm.frontends.onnx.locations import node_location
@@ -142,7 +142,7 @@ class Walker:
         domain = domain_name(node.domain)
         key = domain, node.op_type, scope.opsets.get(domain, 1)
         local = (domain, node.op_type, node.overload) in self._functions
-        return local or bool(registry.find(*key)) or schemas.has_body(schemas.schema_of(*key))
+        return local or bool(converters.find(*key)) or schemas.has_body(schemas.schema_of(*key))
 
     def _report_subgraphs(self, node: onnx.NodeProto, scope: Scope) -> None:
         """Records the unsupported operators in the subgraphs of a node that is not converted."""
@@ -167,7 +167,7 @@ class Walker:
         domain = domain_name(node.domain)
         opset = scope.opsets.get(domain, 1)
         schema = schemas.schema_of(domain, node.op_type, opset)
-        converter = registry.find(domain, node.op_type, opset)
+        converter = converters.find(domain, node.op_type, opset)
         function = self._functions.get((domain, node.op_type, node.overload))
         if function is not None:
             return self._inline_function(function, inputs, attributes, scope, scope.caller)

@@ -10,7 +10,16 @@ from tessera_tvm.frontends.ops import index_ranges, shapes
 from tessera_tvm.frontends.ops.positions import wrap_negative
 from tessera_tvm.frontends.ops.promotion import add, cast, ge, lt, mul
 from tessera_tvm.ir import ops
-from tessera_tvm.ir.builder import dtype, emit, producer, rank, read_sizes, shape, shape_at_rank
+from tessera_tvm.ir.builder import (
+    dtype,
+    emit,
+    producer,
+    rank,
+    read_sizes,
+    shape,
+    shape_at_rank,
+    size_tensor,
+)
 from tessera_tvm.ir.graph import with_args
 from tessera_tvm.ir.types import (
     Dim,
@@ -93,7 +102,7 @@ def checked_once(index: Value, size: Dim, *, wrap: bool) -> Value:
 def require(ok: Value, message: str, *, code: str, hint: str) -> None:
     """Emits a run-time check that fails the call unless the one-element tensor `ok` is true."""
     ok = shapes.reshape(ok, (1,))
-    passed = ops.check(cast(ok, "int64"), ok, code=code, message=message, hint=hint)
+    passed = ops.check(size_tensor([0]), ok, code=code, message=message, hint=hint)
     # Reading a size keeps the check alive although no result depends on it.
     read_sizes(emit(passed), [tirx.Var("checked", "int64")])
 

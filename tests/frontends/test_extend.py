@@ -90,7 +90,7 @@ def test_the_table_of_operators_is_current():
 def test_a_converter_registered_before_the_first_import_replaces_the_built_in_one():
     script = (
         "import tessera_tvm as tessera; mine = tessera.converts('Relu')(lambda x: x);"
-        "from tessera_tvm.frontends.onnx import importer, registry;"
-        "assert registry.find('', 'Relu', 21).function is mine"
+        "from tessera_tvm.frontends.onnx import converters;"
+        "assert converters.find('', 'Relu', 21).function is mine"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

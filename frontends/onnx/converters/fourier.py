@@ -3,7 +3,7 @@
 import onnx
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx import run_time_axes, sizes
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.registry import Node, converts
 from tessera_tvm.frontends.onnx.shape_arithmetic import simplified
@@ -63,7 +63,7 @@ def discrete_fourier(
     if named:
         dims = shapes.around(own, sizes.axis_index(named[0], len(own)))
     else:
-        dims = tuple(sizes.around_axis(own, given))
+        dims = tuple(run_time_axes.around_axis(own, given))
     to_real = inverse and onesided
     natural = 2 * (dims[1] - 1) if to_real else dims[1]
     (size,) = sizes.read([natural] if length is None else sizes.scalar(length, "the length"))

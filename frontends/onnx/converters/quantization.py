@@ -31,12 +31,16 @@ def broadcast_parameter(parameter: Tensor, x: Value, axis: int, block_size: int 
     return indexing.lookup(parameter, P.floor_div(shapes.iota(own[axis]), block_size), axis)
 
 
-def saturate_to(x: Value, to: str) -> Tensor:
-    """Clamps a float tensor of whole numbers to the range of an integer dtype, and casts it."""
+def _clamp_to(x: Value, to: str) -> Value:
+    """Clamps a float tensor to the range of an integer dtype. NaN becomes the lowest value."""
     limits = ml_dtypes.iinfo(numpy_dtype(to))
     x = P.cast(x, "float64") if limits.bits > 16 else P.widen(x)
-    bounded = P.minimum(P.where(P.gt(x, limits.min), x, limits.min), limits.max)
-    return narrow.convert(P.cast(bounded, "int32"), to)
+    return P.minimum(P.where(P.gt(x, limits.min), x, limits.min), limits.max)
+
+
+def saturate_to(x: Value, to: str) -> Tensor:
+    """Clamps a float tensor of whole numbers to the range of an integer dtype, and casts it."""
+    return narrow.convert(P.cast(_clamp_to(x, to), "int32"), to)
 
 
 @converts("QuantizeLinear", "com.microsoft::QuantizeLinear", narrow_types="handled")
@@ -80,11 +84,13 @@ def dequantize(
 
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
-    low = P.minimum(reduction.reduce("min", x, None), 0)
-    high = P.maximum(reduction.reduce("max", x, None), 0)
+    least = reduction.reduce("min", x, None)
+    low, high = P.minimum(least, 0), P.maximum(reduction.reduce("max", x, None), 0)
     scale = P.where(P.eq(low, high), 1, P.div(P.sub(high, low), 255))
-    zero = saturate_to(R.round(P.sub(0, P.div(low, scale))), "uint8")
-    return quantize(x, scale, zero), scale, zero
+    # A positive `least` is clamped to the same zero point as `low`, which then needs no kernel.
+    zero = _clamp_to(emit(R.round(P.sub(0, P.div(least, scale)))), "uint8")
+    y = saturate_to(P.add(R.round(P.div(x, scale)), zero), "uint8")
+    return y, scale, P.cast(P.cast(zero, "int32"), "uint8")
 
 
 def unpack_bits(data: Value, bits: int, count: Dim) -> Value:

@@ -13,6 +13,7 @@ from tessera_tvm.frontends.onnx.registry import converts
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.ir.builder import dtype, rank, shape
+from tessera_tvm.ir.evaluate import constant_value
 from tessera_tvm.ir.types import Value
 
 
@@ -27,9 +28,9 @@ def _minus_zero_point(
     x: Value, zero: Value | None, axis: int, broadcast: Callable[[Value, Value, int], Value]
 ) -> Value:
     """Widens quantized values to int32, and subtracts their zero point along `axis`."""
-    if zero is None:
+    zero = None if zero is None else broadcast(zero, x, axis)
+    if zero is None or ((known := constant_value(zero)) is not None and not known.any()):
         return P.cast(x, "int32")
-    zero = broadcast(zero, x, axis)
     return P.sub(P.cast(x, "int32"), P.cast(zero, "int32"))
 
 

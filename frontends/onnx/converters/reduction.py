@@ -5,7 +5,7 @@ from functools import partial
 
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx import run_time_axes, sizes
 from tessera_tvm.frontends.onnx.registry import Node, converts
 from tessera_tvm.frontends.ops import padding, reduction, shapes, special
 from tessera_tvm.frontends.ops import promotion as P
@@ -64,12 +64,12 @@ def reduce(
 def _over_run_time_axes(reducer: Reducer, x: Value, axes: Value, keep: bool) -> Value:
     """Reduces by splitting each axis into a kept and a reduced one, one of which has size 1."""
     count, own = sizes.count(axes), size_tensor(shape(x))
-    mask = sizes.axis_mask(axes, rank(x))
+    mask = run_time_axes.axis_mask(axes, rank(x))
     kept = sizes.read(P.where(P.gt(mask, 0), 1, own))
     reduced = sizes.read(P.where(P.gt(mask, 0), own, 1))
     pairs = shapes.reshape(x, [size for pair in zip(kept, reduced, strict=True) for size in pair])
     y = reducer(pairs, range(1, 2 * rank(x), 2), False)
-    return y if keep else shapes.reshape(y, sizes.without_axes(kept, mask, count))
+    return y if keep else shapes.reshape(y, run_time_axes.without_axes(kept, mask, count))
 
 
 @converts("ArgMax", "ArgMin")
@@ -97,7 +97,7 @@ def cumulative(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0, n
     if (named := sizes.static(axis)) is not None:
         along_axis = sizes.axis_index(named[0], rank(x))
     else:
-        x, along_axis = shapes.reshape(x, sizes.around_axis(own, axis)), 1
+        x, along_axis = shapes.reshape(x, run_time_axes.around_axis(own, axis)), 1
     x = emit(R.flip(x, along_axis)) if reverse else x
     y = reduction.scan(kind, x, along_axis)
     if exclusive:

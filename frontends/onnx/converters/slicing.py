@@ -1,6 +1,6 @@
 """Slices and padding, whose bounds and axes may all be given at run time."""
 
-from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx import run_time_axes, sizes
 from tessera_tvm.frontends.onnx.registry import choice, converts
 from tessera_tvm.frontends.onnx.shape_arithmetic import LARGEST_SIZE, provable
 from tessera_tvm.frontends.ops import indexing, padding, shapes
@@ -33,7 +33,9 @@ def slice_(
     named = sizes.static(axes)
     if named is None:
         defaults = ((starts, 0), (ends, LARGEST_SIZE), (steps, 1))
-        starts, ends, steps = (sizes.for_each_axis(v, axes, rank(x), d) for v, d in defaults)
+        starts, ends, steps = (
+            run_time_axes.for_each_axis(v, axes, rank(x), d) for v, d in defaults
+        )
         named = list(range(rank(x)))
     firsts, lasts, strides = sizes.known(starts), sizes.known(ends), sizes.static(steps)
     for i, axis in enumerate(sizes.axis_indices(named, rank(x))):
@@ -107,7 +109,9 @@ def pad(
     pads = sizes.conform(pads, [2 * count], "the padding")
     if named is None:
         sides = shapes.split(pads, 0, [count, count])
-        pads = shapes.concat([sizes.for_each_axis(side, axes, rank(x), 0) for side in sides], 0)
+        pads = shapes.concat(
+            [run_time_axes.for_each_axis(side, axes, rank(x), 0) for side in sides], 0
+        )
         named = list(range(rank(x)))
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * rank(x)
     given = sizes.read_signed(pads)

@@ -2,7 +2,7 @@
 
 import itertools
 
-from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx import run_time_axes, sizes
 from tessera_tvm.frontends.onnx.registry import Node, choice, converts
 from tessera_tvm.frontends.onnx.shape_arithmetic import exact_quotient, simplified
 from tessera_tvm.frontends.onnx.values import OnnxValue
@@ -65,10 +65,10 @@ def squeeze(x: Value, given: Value | None = None, *, axes: list[int] | None = No
     own, message = shape(x), "the size of a squeezed axis and 1"
     named = axes or [] if given is None else sizes.static(given)
     if named is None:
-        mask = sizes.axis_mask(given, rank(x))
+        mask = run_time_axes.axis_mask(given, rank(x))
         ones = P.eq(P.where(P.gt(mask, 0), size_tensor(own), 1), 1)
         sizes.require(ones, "a squeezed axis does not have size 1")
-        return shapes.reshape(x, sizes.without_axes(own, mask, sizes.count(given)))
+        return shapes.reshape(x, run_time_axes.without_axes(own, mask, sizes.count(given)))
     if not named:
         for size in (size for size in own if not isinstance(size, int)):
             problem = f"Squeeze without axes was compiled to keep the size {size}, which is now 1"
@@ -85,7 +85,7 @@ def unsqueeze(x: Value, given: Value | None = None, *, axes: list[int] | None = 
     named = axes or [] if given is None else sizes.static(given)
     if named is None:
         total = rank(x) + sizes.count(given)
-        kept = P.sub(1, sizes.axis_mask(given, total))
+        kept = P.sub(1, run_time_axes.axis_mask(given, total))
         sizes.require(P.eq(reduction.reduce("sum", kept, None), rank(x)), "an axis is named twice")
         positions = P.mul(reduction.scan("sum", kept, 0), kept)
         target = indexing.lookup(size_tensor([1, *shape(x)]), positions, 0)

@@ -7,7 +7,7 @@ import pytest
 
 import tessera_tvm as tessera
 from tessera_tvm.errors import TesseraError
-from tessera_tvm.frontends.onnx import registry
+from tessera_tvm.frontends.onnx import converters, registry
 from tessera_tvm.frontends.onnx.importer import import_onnx
 from tessera_tvm.ir.graph import all_values, op_name
 from tests.frontends.onnx.kit import compare, f32, i64, model_of, noise
@@ -133,3 +133,8 @@ def test_an_assignment_in_another_order_stays_a_scatter():
     backwards = "top = Sub(n, one)  rows = Range(top, back, back)"
     for feeds in (ASSIGNED, ASSIGNED[:1]):
         assert operators(assignment(backwards, feeds))["tessera.scatter"]
+
+
+def test_each_operator_has_its_converters_in_one_file():
+    converters.import_all()
+    assert all(len({x.module for x in each}) == 1 for each in registry._BUILT_IN.values())

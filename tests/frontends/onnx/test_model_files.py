@@ -9,7 +9,7 @@ from tvm import relax
 
 import tessera_tvm as tessera
 from tessera_tvm.errors import ExportError, ModelImportError, OptionError
-from tessera_tvm.frontends.onnx import converters, loading, registry  # noqa: F401
+from tessera_tvm.frontends.onnx import loading, registry
 from tests.frontends.onnx.kit import f32, i64, model_of, noise
 
 FEED = {"x": noise(2, 64)}
