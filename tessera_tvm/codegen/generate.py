@@ -24,7 +24,7 @@ from tessera_tvm.codegen.cpu.units import (
 )
 from tessera_tvm.codegen.failure import attribute_errors_to
 from tessera_tvm.codegen.host.emitter import MemoryLayout
-from tessera_tvm.codegen.host.entry_points import host_functions
+from tessera_tvm.codegen.host.entry_points import host_functions, needs_optimization
 from tessera_tvm.codegen.llvm_unit import LlvmUnit, object_key, serialized
 from tessera_tvm.ir.graph import kernel_calls
 from tessera_tvm.ir.weights import Weights
@@ -83,6 +83,8 @@ def cpu_units(tir: CpuTir, llvm: tvm.target.Target) -> list[LlvmUnit]:
 def _host_unit(
     functions: Sequence[tirx.PrimFunc], llvm: tvm.target.Target, key: str | None = None
 ) -> LlvmUnit:
+    if not needs_optimization(functions):
+        llvm = tvm.target.Target({**llvm.export(), "opt-level": 0})
     return LlvmUnit(lambda: functions, llvm, key)
 
 

@@ -32,8 +32,8 @@ class _TensorVariable:
     def as_type(self, ty: relax.TensorType) -> ir.Expr:
         """Defines the symbolic sizes that are new in `ty`, and returns the tensor's address."""
         for variable, size in zip(self._sizes, type_shape(ty), strict=True):
-            if isinstance(size, ir.Var) and size not in self._host.defined:
-                self._host.define_size(size, variable.get())
+            if isinstance(size, ir.Var) and size not in self._host.sizes:
+                self._host.sizes.define(size, variable.get())
         return self.address.get()
 
 
@@ -48,7 +48,7 @@ class _Stack:
     def put(self, position: ir.Expr, source: ir.Expr) -> None:
         host, address = self._host, self.address.get()
         with host.loops.when(position >= self._capacity.get()):
-            larger = host.allocate(2 * position * self._size)
+            larger = host.allocate(2 * position * self._size, varies=True)
             host.copy(larger, address, position * self._size)
             host.free(address)
             self.address.set(larger)
@@ -103,6 +103,6 @@ def emit_loop(host: HostEmitter, call: ir.Call, given: Addresses, emit_body: Emi
         done.set(done.get() + 1)
 
     if stacks:
-        host.define_size(types[count].shape.values[0], done.get())
+        host.sizes.define(types[count].shape.values[0], done.get())
     last = [x.as_type(ty) for x, ty in zip(state, types, strict=False)]
     return [*last, *(stack.address.get() for stack in stacks)]

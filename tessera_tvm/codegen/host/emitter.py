@@ -8,6 +8,7 @@ from tvm import ir, relax, tirx
 
 from tessera_tvm.base.target import GpuTarget, Target
 from tessera_tvm.codegen.abi import call_checked, fail_if
+from tessera_tvm.codegen.host.sizes import Sizes, saturate
 from tessera_tvm.ir import memory
 from tessera_tvm.ir.location import locations
 from tessera_tvm.ir.loops import Loops, Variable, buffer
@@ -45,17 +46,6 @@ class MemoryLayout:
         return self._offsets[weight]
 
 
-def _saturate(size: Dim) -> ir.Expr:
-    """Returns `size`, or a size too large to allocate if computing `size` would overflow."""
-
-    def as_float(part: ir.Expr) -> ir.Expr:
-        is_product = isinstance(part, tirx.Mul)
-        return as_float(part.a) * as_float(part.b) if is_product else part.astype("float64")
-
-    size = as_expr(size)
-    return tirx.Select(as_float(size) < tirx.const(2.0**62, "float64"), size, as_expr(1 << 62))
-
-
 @dataclass
 class HostEmitter:
     """The state of the host function while it is being written."""
@@ -66,15 +56,17 @@ class HostEmitter:
     target: Target
     weight_base: ir.Expr
     arena_base: ir.Expr
-    defined: set[ir.Var]  # the symbolic sizes that have a value so far
+    sizes: Sizes
     layout: MemoryLayout = field(default_factory=MemoryLayout)
 
     def _memory_call(self, dtype: str, action: str, *args: ir.Expr) -> ir.Expr:
         prefix = "tessera_device" if isinstance(self.target, GpuTarget) else "tessera"
         return tirx.call_extern(dtype, f"{prefix}_{action}", *args)
 
-    def allocate(self, size: Dim) -> ir.Expr:
-        block = Variable(self.loops, "block", self._memory_call("int64", "alloc", _saturate(size)))
+    def allocate(self, size: Dim, *, varies: bool = False) -> ir.Expr:
+        """Returns a new block's address. A size `varies` if it depends on more than symbols."""
+        count = saturate(size) if varies else self.sizes.shared(size, saturate)
+        block = Variable(self.loops, "block", self._memory_call("int64", "alloc", count))
         fail_if(self.loops, tirx.EQ(block.get(), as_expr(0)))
         return block.get()
 
@@ -95,10 +87,6 @@ class HostEmitter:
         pointer = tirx.call_intrin(array.data.ty, "tirx.reinterpret", address)
         self.loops.add(tirx.DeclBuffer(array, data=pointer))
         return array
-
-    def define_size(self, symbol: ir.Var, value: ir.Expr) -> None:
-        self.loops.add(tirx.Bind(symbol, value))
-        self.defined.add(symbol)
 
     def enter_site(
         self, name: str, call: ir.Call, failure: Mapping[str, str] | None = None

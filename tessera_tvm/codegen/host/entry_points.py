@@ -7,12 +7,14 @@ needs no part of TVM.
 from collections.abc import Sequence
 
 import tvm
+import tvm_ffi
 from tvm import ir, tirx
 
 from tessera_tvm.base.target import Target
 from tessera_tvm.codegen.abi import c_function
 from tessera_tvm.codegen.host.emitter import HostEmitter, MemoryLayout
 from tessera_tvm.codegen.host.functions import emit_function
+from tessera_tvm.codegen.host.sizes import Sizes
 from tessera_tvm.ir import loops
 from tessera_tvm.ir.graph import Graph
 from tessera_tvm.ir.types import Dim, as_dim, as_expr, symbols_in, type_shape
@@ -25,6 +27,7 @@ class _EntryPoint:
 
     def __init__(self, name: str, arrays: Sequence[str], numbers: Sequence[str] = ()) -> None:
         self.name, self.loops = name, loops.Loops()
+        self.sizes = Sizes(self.loops)
         self.arrays = {array: loops.buffer(array, (1 << 30,), "int64") for array in arrays}
         self.numbers = {number: tirx.Var(number, "int64") for number in numbers}
         self.pointers = [tirx.Var(name, array.data.ty) for name, array in self.arrays.items()]
@@ -34,11 +37,26 @@ class _EntryPoint:
     def bind_sizes(self, symbols: Sequence[ir.Var | None]) -> None:
         for n, symbol in enumerate(symbols):
             if symbol is not None:
-                self.loops.add(tirx.Bind(symbol, loops.load(self.arrays["sizes"], n)))
+                self.sizes.define(symbol, loops.load(self.arrays["sizes"], n))
 
     def finish(self, target: tvm.target.Target) -> tirx.PrimFunc:
         parameters = [*self.pointers, *self.numbers.values()]
-        return c_function(self.name, parameters, [self.loops.body()], target)
+        return c_function(self.name, parameters, self.sizes.resolve(self.loops.body()), target)
+
+
+def needs_optimization(functions: Sequence[tirx.PrimFunc]) -> bool:
+    """Tells whether LLVM should optimize the host functions, which otherwise only make calls.
+
+    A loop's steps may be short. And LLVM cancels some divisions by a size, which may be zero.
+    """
+    found: list[bool] = []
+    divisions = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
+    rules = [
+        (tirx.While, lambda loop: found.append(True)),
+        (divisions, lambda division: found.append(not isinstance(division.b, tirx.IntImm))),
+    ]
+    tvm_ffi.structural_walk([function.body for function in functions], rules)
+    return any(found)
 
 
 def host_functions(
@@ -70,7 +88,7 @@ def host_functions(
         for n, shape in enumerate(shapes)
     ]
     bases = main.numbers["weights"], main.numbers["arena"]
-    host = HostEmitter(main.loops, module, weights, target, *bases, set(by_name.values()))
+    host = HostEmitter(main.loops, module, weights, target, *bases, main.sizes)
     results = emit_function(host, graph, inputs, outputs)
     for n, (output_address, result) in enumerate(zip(outputs, results, strict=True)):
         if output_address is None:

@@ -36,6 +36,9 @@ def emit_function(
     placed: dict[memory.Block, ir.Expr] = {}
     to_free: dict[int, list[ir.Expr]] = defaultdict(list)  # by the position of the last use
 
+    def operand(x: ir.Expr) -> ir.Expr:
+        return address[x] if x in address else host.sizes.shared(x)
+
     def place(block: memory.Block, filled: ir.Expr | None = None) -> ir.Expr:
         """Gives a block its address. `filled` is heap memory that already holds its value."""
         if block.output is not None and outputs[block.output] is not None:
@@ -57,11 +60,11 @@ def emit_function(
         if isinstance(binding, relax.MatchCast):
             sizes = host.read_tensor(address[value], "int64", len(binding.ty.values))
             for n, symbol in enumerate(binding.ty.values):
-                host.define_size(symbol, load(sizes, n))
+                host.sizes.define(symbol, load(sizes, n))
         elif isinstance(value, ir.TupleGetItem):
             address[var] = placed[storage[var][0]]
         elif op_name(value) == "call_tir":
-            name, arguments = value.args[0], [address.get(x, x) for x in value.args[1].fields]
+            name, arguments = value.args[0], [operand(x) for x in value.args[1].fields]
             host.enter_site(name.name_hint, value, host.module[name].attrs.get(FAILURE))
             results = [place(block) for block in storage[var]]
             _call_kernel(host, value, [*arguments, *results])
@@ -86,7 +89,8 @@ def emit_function(
 
 
 def _emit_body(host: HostEmitter, body: Graph, inputs: Addresses) -> list[tuple[ir.Expr, ir.Type]]:
-    addresses = emit_function(host, body, inputs, [None] * len(body.outputs))
+    with host.sizes.scope():
+        addresses = emit_function(host, body, inputs, [None] * len(body.outputs))
     return [(address, x.ty) for address, x in zip(addresses, body.outputs, strict=True)]
 
 
@@ -95,4 +99,6 @@ def _call_kernel(host: HostEmitter, call: ir.Call, arguments: Addresses) -> None
     types = [x.ty for x in call.args[1].fields]
     types += result_type.fields if isinstance(result_type, ir.TupleType) else [result_type]
     sizes = [types[n].shape.values[axis] for n, axis in implied_sizes(host.module[name]).values()]
-    call_checked(host.loops, symbol_of(name, host.module[name]), *arguments, *sizes)
+    call_checked(
+        host.loops, symbol_of(name, host.module[name]), *arguments, *map(host.sizes.shared, sizes)
+    )

@@ -111,12 +111,12 @@ EXPORT int32_t tessera_frame_settle(Frame* frame) {
 /* Returns why the call must stop now, or FAILED_CHECK if it may go on. */
 static int32_t reason_to_stop(Frame* frame) {
   Arguments* arguments = &frame->arguments;
-  if (!arguments->timeout_ns && !arguments->interrupted) return FAILED_CHECK;
-  int64_t now = now_ns();
-  if (arguments->timeout_ns && now - frame->started_ns > arguments->timeout_ns) {
+  if (arguments->timeout_ns && now_ns() - frame->started_ns > arguments->timeout_ns) {
     return FAILED_DEADLINE;
   }
-  if (!arguments->interrupted || now - frame->polled_ns < POLL_NS) return FAILED_CHECK;
+  if (!arguments->interrupted) return FAILED_CHECK;
+  int64_t now = clock_ns(CLOCK_MONOTONIC_COARSE); /* the exact time costs more than a tiny kernel */
+  if (now - frame->polled_ns < POLL_NS) return FAILED_CHECK;
   frame->polled_ns = now;
   int state = arguments->lock();
   int interrupted = arguments->interrupted();

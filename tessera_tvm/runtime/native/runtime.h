@@ -12,11 +12,13 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-static inline int64_t now_ns(void) {
+static inline int64_t clock_ns(clockid_t clock) {
   struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
+  clock_gettime(clock, &time);
   return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
+
+static inline int64_t now_ns(void) { return clock_ns(CLOCK_MONOTONIC); }
 
 /* heap.c: memory that one thread reuses from call to call. */
 
