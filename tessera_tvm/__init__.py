@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from tessera_tvm import errors, logging
 from tessera_tvm.base.modes import policy
-from tessera_tvm.generation.generator import Generator
 from tessera_tvm.runtime.model import CompiledModel, load
 
 if TYPE_CHECKING:
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from tessera_tvm.explorer.view import explore
     from tessera_tvm.frontends.extend import Unsupported, converts
     from tessera_tvm.generation.compile import compile_generator
+    from tessera_tvm.generation.generator import Generator
     from tessera_tvm.integrations.inference_session import InferenceSession
     from tessera_tvm.quantization.search import mix_precision
     from tessera_tvm.tuning.api import tune
@@ -71,6 +71,7 @@ __all__ = [
 _MODULES = {
     "driver.api": ("compile",),
     "generation.compile": ("compile_generator",),
+    "generation.generator": ("Generator",),
     "quantization.search": ("mix_precision",),
     "compiler.program": ("Program", "import_model"),
     "explorer.comparison": ("compare",),

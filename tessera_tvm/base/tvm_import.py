@@ -1,8 +1,9 @@
-"""Imports TVM without the two detours that would take most of the import's time.
+"""Imports TVM without the detours that would take most of the import's time.
 
-`tvm_ffi` imports PyTorch if it is installed, though only to convert torch's dtypes and to speed up
-calls with its tensors. `tvm.runtime` tries its optional `disco` package, which fails in the wheel
-with a C++ exception, and the first of those loads the debug information of every library.
+`tvm_ffi` imports PyTorch and CUDA's bindings if they are installed, though only so that their
+dtypes and streams can be passed to its functions. `tvm.runtime` tries its optional `disco` package,
+which fails in the wheel with a C++ exception, and the first of those loads the debug information
+of every library.
 """
 
 import importlib
@@ -10,7 +11,7 @@ import sys
 import threading
 from importlib.abc import MetaPathFinder
 
-_SKIPPED = ("torch", "tvm.runtime.disco")
+_SKIPPED = ("torch", "cuda", "tvm.runtime.disco")
 
 
 class _Hider(MetaPathFinder):
@@ -25,7 +26,7 @@ class _Hider(MetaPathFinder):
 
 
 def import_tvm() -> None:
-    """Imports TVM, unless that has happened. It still finds a PyTorch that is imported already."""
+    """Imports TVM, unless that has happened. It still finds what is imported already."""
     if "tvm" in sys.modules:
         return
     # The list is replaced rather than edited, since another thread may be walking it.

@@ -10,11 +10,11 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from tessera_tvm.base import config, dumps
+from tessera_tvm.base import config
 from tessera_tvm.base.display import Document, fact_table, format_si
 from tessera_tvm.base.errors import NumericsError, OptionError, TesseraError
 from tessera_tvm.base.modes import NUMERICS
@@ -22,12 +22,9 @@ from tessera_tvm.base.options import check_flag
 from tessera_tvm.base.shared_definitions import CONSTANTS
 from tessera_tvm.base.tensors import is_torch, to_numpy, to_torch
 from tessera_tvm.runtime import collectives, container, host, layouts, pickling, recording
-from tessera_tvm.runtime.artifact import Artifact, Site
+from tessera_tvm.runtime.artifact import Artifact, DeviceCode, Site
 from tessera_tvm.runtime.assignments import Assignments
 from tessera_tvm.runtime.frame import Frame
-from tessera_tvm.runtime.gpu import tensors as gpu_tensors
-from tessera_tvm.runtime.gpu.device_model import DeviceModel
-from tessera_tvm.runtime.gpu.frame import GpuFrame
 from tessera_tvm.runtime.inputs import Input, Sizes, check_modified_input
 from tessera_tvm.runtime.library import Library
 from tessera_tvm.runtime.listing import Listing, check_level
@@ -39,6 +36,10 @@ from tessera_tvm.runtime.structure import (
     flatten_arguments,
     rebuilder,
 )
+
+if TYPE_CHECKING:  # only a model for a GPU imports these
+    from tessera_tvm.runtime.gpu.device_model import DeviceModel
+    from tessera_tvm.runtime.gpu.frame import GpuFrame
 
 MAX_THREADS = CONSTANTS["max_threads"]
 
@@ -203,6 +204,8 @@ class CompiledModel:
 
     def _device_of(self, values: Sequence[object]) -> int | None:
         """Returns the GPU that the inputs are on, if any, after checking that it is the model's."""
+        from tessera_tvm.runtime.gpu import tensors as gpu_tensors
+
         ordinal = gpu_tensors.common_device(values, self.signature.inputs, self._state)
         if ordinal is None:
             return None
@@ -219,6 +222,8 @@ class CompiledModel:
 
     def _dump(self, values: Sequence[object], error: TesseraError) -> None:
         """Saves the model, its state and the inputs of a failed call, for `tessera triage`."""
+        from tessera_tvm.base import dumps
+
         artifact = dataclasses.replace(self._artifact, state=tuple(self._state.values()), others=())
         try:
             if self._device_model:  # if the GPU is lost, this raises before the inputs are read
@@ -251,16 +256,24 @@ class CompiledModel:
             if self._library is None:
                 host.check_runs_here(*(x.machine for x in (self._artifact, *self._artifact.others)))
                 self._library = Library(self._artifact.library, self._threads)
-            if (code := self._artifact.device) and self._device_model is None:
+        if code := self._artifact.device:
+            self._local.frame = self._gpu_frame(self._library, code, ordinal)
+        else:
+            self._local.frame = Frame(self._library, self._artifact, self._timeout)
+        return self._local.frame
+
+    def _gpu_frame(self, library: Library, code: DeviceCode, ordinal: int | None) -> GpuFrame:
+        from tessera_tvm.runtime.gpu.device_model import DeviceModel
+        from tessera_tvm.runtime.gpu.frame import GpuFrame
+        from tessera_tvm.runtime.gpu.tensors import default_device
+
+        with self._lock:
+            if self._device_model is None:
                 if ordinal is None:
-                    ordinal = 0 if code.emulated else gpu_tensors.default_device()
+                    ordinal = 0 if code.emulated else default_device()
                 fixed = {n: x for n, x in self._state.items() if n not in self._resizable}
                 self._device_model = DeviceModel(code, self._artifact.weights, fixed, ordinal)
-        parts = self._library, self._artifact, self._timeout
-        self._local.frame = (
-            GpuFrame(*parts, self._device_model) if self._device_model else Frame(*parts)
-        )
-        return self._local.frame
+        return GpuFrame(library, self._artifact, self._timeout, self._device_model)
 
     def _profile(
         self, inputs: Sequence[object], repeats: int, named: Mapping[str, object] | None = None
@@ -293,7 +306,9 @@ def _require_profile(artifact: Artifact, wanted: str) -> None:
 
 
 def _execute(frame: Frame, dense: list[Array], sizes: list[int], on_gpu: bool) -> list[Array]:
-    return frame.call(dense, sizes, on_gpu) if isinstance(frame, GpuFrame) else frame.run(sizes)
+    if type(frame) is Frame:
+        return frame.run(sizes)
+    return cast("GpuFrame", frame).call(dense, sizes, on_gpu)
 
 
 def load(
