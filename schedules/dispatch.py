@@ -1,5 +1,6 @@
 """Finds the family of an operator or a kernel, and runs its emitter."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tvm import ir, tirx
@@ -7,7 +8,7 @@ from tvm import ir, tirx
 from tessera_tvm.base.target import CpuTarget, GpuTarget, Target
 from tessera_tvm.ir import ops
 from tessera_tvm.ir.graph import Graph, op_name
-from tessera_tvm.ir.loops import MEANING
+from tessera_tvm.ir.loops import MEANING, ROUTINES
 from tessera_tvm.ir.plan import plan_fields
 from tessera_tvm.ir.types import Value, is_empty, type_shape
 from tessera_tvm.schedules.common.kernel import Kernel, anchor_of, is_pointwise
@@ -43,15 +44,17 @@ def subject_of(function: ir.BaseFunc, target: Target) -> tuple[Family, Subject]:
     return family, anchor
 
 
-def lower_kernel(function: ir.BaseFunc, target: Target) -> tirx.PrimFunc:
-    """Returns the Tile IR of a kernel that has a plan."""
+def lower_kernel(
+    function: ir.BaseFunc, target: Target, calls_routines: bool = True
+) -> tuple[tirx.PrimFunc, Mapping[str, tirx.PrimFunc]]:
+    """Returns the Tile IR of a kernel that has a plan, and that of the routines which it calls."""
     fields = plan_fields(function)
     family = FAMILIES[fields.pop("family")]
     implementation = family.on(target)
     plan = implementation.plan(**fields)
     if isinstance(function, tirx.PrimFunc):
-        return with_plan(implementation.emit(function, plan, target), family.name, plan)
-    emitter = GpuEmitter(target) if isinstance(target, GpuTarget) else CpuEmitter()
+        return with_plan(implementation.emit(function, plan, target), family.name, plan), {}
+    emitter = GpuEmitter(target) if isinstance(target, GpuTarget) else CpuEmitter(calls_routines)
     emitter.strict = target.strict
     has_fma = isinstance(target, GpuTarget) or not {"fma", "neon"}.isdisjoint(target.features)
     emitter.fma = has_fma and not target.strict
@@ -60,4 +63,7 @@ def lower_kernel(function: ir.BaseFunc, target: Target) -> tirx.PrimFunc:
         implementation.emit(kernel, plan)
     if kernel.padding is not None and isinstance(target, CpuTarget):
         fill_border(kernel, target)
-    return with_plan(kernel.finish(), family.name, plan)
+    routines = emitter.routines if isinstance(emitter, CpuEmitter) else {}
+    if routines:
+        kernel.attrs[ROUTINES] = list(routines)
+    return with_plan(kernel.finish(), family.name, plan), routines

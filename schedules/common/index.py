@@ -58,10 +58,11 @@ def _is(coord: Coord, number: int) -> bool:
     return isinstance(coord, int) and coord == number
 
 
-def _is_multiple(coord: Coord, count: int) -> bool:
-    if isinstance(coord, tirx.Mul | tirx.Add):
+def is_multiple(coord: Coord, count: int) -> bool:
+    """Tells whether the form of an expression shows it to be a multiple of `count`."""
+    if isinstance(coord, tirx.Mul | tirx.Add | tirx.Sub | tirx.Min | tirx.Max):
         either_or_both = any if isinstance(coord, tirx.Mul) else all
-        return either_or_both(_is_multiple(part, count) for part in (coord.a, coord.b))
+        return either_or_both(is_multiple(part, count) for part in (coord.a, coord.b))
     return isinstance(coord, int | tirx.IntImm) and int(coord) % count == 0
 
 
@@ -76,7 +77,7 @@ def add(a: C, b: C) -> C:
         return Lanes(add(a.base, b.base), a.count, add(a.stride, b.stride))
     if lane_count(b) > 1:
         return expr(a) + b
-    aligned = a.aligned and _is_multiple(b, a.count)
+    aligned = a.aligned and is_multiple(b, a.count)
     return Lanes(add(a.base, b), a.count, a.stride, aligned)
 
 

@@ -4,7 +4,7 @@ Vectors are explicit, because TVM's loop vectorizer miscompiles a binding that i
 and predicates a tail where a narrower vector or a clamped row would cost nothing.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tvm import ir, tirx
@@ -18,8 +18,31 @@ LINE_BYTES = 64  # of a cache line
 MAX_SHUFFLED_STRIDE = 4  # up to this stride, loading whole vectors and shuffling beats a gather
 OFFENDING_VALUE = "tessera.offending_value"  # wraps an assertion with the value to report
 
+# LLVM copies no loop that holds a `noduplicate` call. This one leaves no trace in the machine code.
+_KEEP_ROLLED = """declare void @llvm.sideeffect()
+define void @tessera_keep_rolled() {
+call void @llvm.sideeffect() noduplicate
+ret void
+}"""
+
 
 class CpuEmitter(Emitter):
+    def __init__(self, calls_routines: bool = False) -> None:
+        super().__init__()
+        self.calls_routines = calls_routines  # otherwise their code is emitted in place
+        self.routines: dict[str, tirx.PrimFunc] = {}  # those that the code calls, by symbol
+        self._imported: dict[str, None] = {}
+
+    def import_llvm(self, text: str) -> None:
+        """Defines functions in LLVM IR, which are inlined wherever they are called."""
+        self._imported[text] = None
+
+    def body(self) -> tirx.Stmt:
+        body = super().body()
+        for text in self._imported:
+            body = tirx.AttrStmt(as_expr(0), "pragma_import_llvm", ir.StringImm(text), body)
+        return body
+
     def get(self, array: tirx.Buffer, at: Coord) -> Vector:
         """Loads elements. A small stride takes whole vectors, from the first lane to the last."""
         if not (isinstance(at, ix.Lanes) and isinstance(at.stride, int) and at.count >= 4):
@@ -45,9 +68,18 @@ class CpuEmitter(Emitter):
         fenced = tirx.call_llvm_pure_intrin("float32", "llvm.arithmetic.fence", one)
         return self.let(fenced.astype("int64"), "one")
 
-    def rolled(self, extent: Dim) -> Dim:
-        """Hides a loop's extent from LLVM, which would unroll the loop and run out of registers."""
-        return ix.mul(self.opaque_one(), extent)
+    @contextmanager
+    def rolled(self, extents: Sequence[Dim], name: str = "i") -> Iterator[list[Dim]]:
+        """Opens loops as `ranges` does, but LLVM neither unrolls nor vectorizes them.
+
+        The same then holds for the loops around them. Use it where unrolling would gain nothing,
+        or run out of registers: its copies are most of the time that LLVM takes.
+        """
+        with self.ranges(extents, name) as variables:
+            if not all(isinstance(variable, int) for variable in variables):
+                self.import_llvm(_KEEP_ROLLED)
+                self.add(tirx.Evaluate(tirx.call_extern("void", "tessera_keep_rolled")))
+            yield variables
 
     @contextmanager
     def scratch(self, name: str, dtype: str, size: Dim) -> Iterator[tirx.Buffer]:
@@ -105,20 +137,27 @@ class CpuEmitter(Emitter):
                 yield self.let(ix.add(start, offset), "unit")
 
     def for_lanes(
-        self, count: Dim, width: int, body: Callable[[Coord], None], start: Dim = 0
+        self,
+        count: Dim,
+        width: int,
+        body: Callable[[Coord], None],
+        start: Dim = 0,
+        *,
+        rolled: bool = False,
     ) -> None:
         """Runs `body` on vectors that cover `count` elements from `start`, a multiple of `width`.
 
         A static tail is one narrower vector. A symbolic tail goes one element at a time.
         """
+        loop, is_even = self.rolled if rolled else self.ranges, ix.is_multiple(count, width)
         count = self.let(count, "count")
-        whole, rest = ix.div(count, width), ix.mod(count, width)
+        whole, rest = ix.div(count, width), 0 if is_even else ix.mod(count, width)
         if not isinstance(whole, int) or whole:
-            with self.range(whole, "j") as j:
+            with loop([whole], "j") as (j,):
                 body(ix.lanes_at(ix.add(start, ix.mul(j, width)), width, aligned=True))
         tail = ix.add(start, ix.mul(whole, width))
         if not isinstance(rest, int):
-            with self.range(rest, "j") as j:
+            with loop([rest], "j") as (j,):
                 body(ix.add(tail, j))
         elif rest:
             body(ix.lanes_at(tail, rest))
@@ -130,6 +169,8 @@ class CpuEmitter(Emitter):
         identity: Vector,
         combine: Combine,
         term: Callable[[Coord], Vector],
+        *,
+        rolled: bool = False,
     ) -> Vector:
         """Reduces `term` over `count` elements to a scalar, with vectors of `width` lanes."""
         chains = 4 if width > 1 and (not isinstance(count, int) or count >= 8 * width) else 1
@@ -138,7 +179,7 @@ class CpuEmitter(Emitter):
         step = chains * width
         done: Dim = 0
         if chains > 1:  # independent chains hide the latency of `combine`
-            with self.range(ix.div(count, step), "j") as j:
+            with (self.rolled if rolled else self.ranges)([ix.div(count, step)], "j") as (j,):
                 for n, partial in enumerate(partials):
                     at = ix.Lanes(ix.add(ix.mul(j, step), n * width), width, aligned=True)
                     partial.set(combine(partial.get(), self.keep(term(at))))
@@ -151,7 +192,7 @@ class CpuEmitter(Emitter):
             else:
                 rest.set(combine(rest.get(), self.reduce_lanes(value, combine)))
 
-        self.for_lanes(count - done, width, finish, done)
+        self.for_lanes(count - done, width, finish, done, rolled=rolled)
         total = partials[0].get()
         for partial in partials[1:]:
             total = self.keep(combine(total, partial.get()))

@@ -9,12 +9,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from tvm import ir, tirx
+from tvm import tirx
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.base.tensors import numpy_dtype
-from tessera_tvm.ir.types import as_expr, is_float
-from tessera_tvm.schedules.common import Emitter, Vector, ix, vec
+from tessera_tvm.ir.types import is_float
+from tessera_tvm.schedules.common import Vector, ix, vec
+from tessera_tvm.schedules.cpu.emitter import CpuEmitter
 
 MultiplyAdd = Callable[[Vector, Vector, Vector], Vector]  # (left scalar, right vector, accumulator)
 
@@ -53,7 +54,7 @@ class MicroKernel:
         usable = (name for name, width in self.features.items() if target.vector_bytes <= width)
         return not self.features or any(name in target.features for name in usable)
 
-    def import_into(self, e: Emitter, lanes: int) -> MultiplyAdd | MatrixMultiplyAdd:
+    def import_into(self, e: CpuEmitter, lanes: int) -> MultiplyAdd | MatrixMultiplyAdd:
         """Defines the micro-kernel in the current kernel, and returns a function that calls it."""
         if self.instructions is None:
             return _multiply_add
@@ -65,7 +66,7 @@ class MicroKernel:
         for macro, dtype in zip(("LEFT", "RIGHT"), self.dtypes, strict=True):
             text = text.replace(macro, f"<{words} x i{word_bits(dtype, self.k)}>")
         text = text.replace("ACC", f"<{lanes} x {_LLVM_TYPES[self.accumulator]}>")
-        e.add(tirx.AttrStmt(as_expr(0), "pragma_import_llvm", ir.StringImm(text), tirx.Evaluate(0)))
+        e.import_llvm(text)
 
         def multiply(left: Vector, right: Vector, acc: Vector) -> Vector:
             return tirx.call_pure_extern(str(acc.ty), name, acc, vec.splat(left, words), right)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.types import Dim
 from tessera_tvm.schedules.common import Coord, Emitter, Register, Vector, ix, vec
+from tessera_tvm.schedules.cpu.emitter import CpuEmitter
 from tessera_tvm.schedules.cpu.microkernels import FMA, MatrixMultiplyAdd, MicroKernel, MultiplyAdd
 from tessera_tvm.schedules.plan import typical
 
@@ -50,7 +51,12 @@ class Tile:
     """`rows` by `vectors` accumulators, each initialized to `start(row, column)`."""
 
     def __init__(
-        self, e: Emitter, rows: int, vectors: int, lanes: int, start: Callable[[int, Coord], Vector]
+        self,
+        e: CpuEmitter,
+        rows: int,
+        vectors: int,
+        lanes: int,
+        start: Callable[[int, Coord], Vector],
     ) -> None:
         self.e, self.rows = e, rows
         self.columns = [ix.lanes_at(v * lanes, lanes, aligned=True) for v in range(vectors)]
@@ -119,15 +125,16 @@ class Tile:
         self, steps: Dim, step: Callable[[Dim], None], each_block: Callable[[Dim], None] | None
     ) -> None:
         e = self.e
-        blocks, rest = e.let(ix.div(steps, UNROLL), "blocks"), ix.mod(steps, UNROLL)
+        blocks = e.let(ix.div(steps, UNROLL), "blocks")
         if not isinstance(blocks, int) or blocks:
             with e.range(blocks, "k") as block:
                 if each_block:
                     each_block(block)
                 for n in range(UNROLL):
                     step(ix.add(ix.mul(block, UNROLL), n))
-        if not isinstance(rest, int) or rest:
-            with e.range(rest, "k") as k:
+        if not ix.is_multiple(steps, UNROLL):
+            rest = ix.mod(steps, UNROLL)
+            with e.ranges([rest], "k") if isinstance(rest, int) else e.rolled([rest], "k") as (k,):
                 step(ix.add(ix.mul(blocks, UNROLL), k))
 
     def set(self, value: Callable[[int, Coord], Vector]) -> None:

@@ -27,6 +27,7 @@ from tessera_tvm.codegen.host.emitter import MemoryLayout
 from tessera_tvm.codegen.host.entry_points import host_functions, needs_optimization
 from tessera_tvm.codegen.llvm_unit import LlvmUnit, object_key, serialized
 from tessera_tvm.ir.graph import kernel_calls
+from tessera_tvm.ir.loops import routines_of
 from tessera_tvm.ir.weights import Weights
 
 if TYPE_CHECKING:
@@ -110,7 +111,10 @@ def _generate_for_cpu(
     results = parallel_map(lambda job: job(), jobs)
     host, objects = cast(_Host, results[0]), cast(list[bytes], results[1:])
     tir = [(kernel.name, kernel.function) for kernel in kernels], host.functions
-    symbols = {name.name_hint: [symbol_of(name, module[name])] for name in kernel_calls(module)}
+    symbols = {
+        name.name_hint: [symbol_of(name, module[name]), *routines_of(module[name])]
+        for name in kernel_calls(module)
+    }
     units = cpu_units(tir, llvm)
     return GeneratedCode([*objects, host.object_file], units, host.layout, None, symbols, tir)
 

@@ -15,6 +15,7 @@ from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.frontends.relax import import_relax
 from tessera_tvm.ir.graph import Graph, is_collective, is_control, make_function
+from tessera_tvm.passes.tile.kernels import CALL_ROUTINES
 from tessera_tvm.runtime.signature import Tree
 
 
@@ -26,7 +27,8 @@ def relax_pipeline(**options: Any) -> tvm.transform.Pass:
         imported = import_relax(module)
         with pass_context.without_tvm_names():
             checked = check_options(**{"target": target, **options})
-        lowering = Lowering(imported, replace(checked, whole_model=True))
+        disabled = checked.disabled | {CALL_ROUTINES}
+        lowering = Lowering(imported, replace(checked, whole_model=True, disabled=disabled))
         if not isinstance(lowering.options.target, CpuTarget):
             message = "TVM's VM cannot launch Tessera's GPU kernels"
             raise OptionError(message, where="target", hints="use tessera_tvm.compile")

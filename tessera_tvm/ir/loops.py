@@ -9,6 +9,7 @@ from tessera_tvm.ir import builder
 from tessera_tvm.ir.types import Dim, Shape, Value, as_dim, as_expr, symbols_in, tensor_type
 
 MEANING = "tessera.meaning"  # a function attribute; see `custom_kernel`
+ROUTINES = "tessera.routines"  # a kernel's attribute; see `routines_of`
 
 
 def buffer(name: str, shape: Sequence[Dim], dtype: str, scope: str = "") -> tirx.Buffer:
@@ -23,6 +24,11 @@ def load(source: tirx.Buffer, *index: Dim) -> ir.Expr:
 def arrays_of(function: tirx.PrimFunc) -> list[tirx.Buffer]:
     """Returns the parameters that are tensors rather than sizes."""
     return [parameter for parameter in function.params if tirx.is_buffer_var(parameter)]
+
+
+def routines_of(kernel: ir.BaseFunc) -> list[str]:
+    """Names the routines that a kernel calls: functions of its module, which kernels may share."""
+    return [str(name) for name in kernel.attrs.get(ROUTINES, ())]
 
 
 class Loops:

@@ -15,6 +15,7 @@ from tessera_tvm.ir import memory
 from tessera_tvm.ir.collectives import payload
 from tessera_tvm.ir.graph import Graph, callee, dims, is_collective, op_name
 from tessera_tvm.ir.location import locations
+from tessera_tvm.ir.loops import ROUTINES, routines_of
 from tessera_tvm.ir.plan import PLAN, plan_fields
 from tessera_tvm.ir.types import Dim, as_dim, type_shape
 
@@ -35,7 +36,9 @@ def module_lines(module: ir.IRModule) -> list[Line]:
             values = Graph(module[name]).values.values()
             called = [x for v in values if isinstance(v, ir.Call) for x in (v.op, *v.args)]
             functions = dict.fromkeys(x for x in called if isinstance(x, ir.GlobalVar))
-            names += [x for x in functions if x not in names]
+        else:
+            functions = dict.fromkeys(map(module.get_global_var, routines_of(module[name])))
+        names += [x for x in functions if x not in names]
     gap: list[Line] = [("", [])] * 2
     return [x for name in names for x in (*gap, *_function_lines(name.name_hint, module[name]))][2:]
 
@@ -68,7 +71,7 @@ def _function_lines(name: str, function: ir.BaseFunc) -> list[Line]:
         lines = [(f"# plan: {plan}", []), (f"# reason: {reason}", [])]
     if isinstance(function, relax.Function):
         return [*lines, *_Printer(function).lines(name)]
-    script = function.without_attr(PLAN).script(name=name)
+    script = function.without_attr(PLAN).without_attr(ROUTINES).script(name=name)
     script = re.sub(r"T\.int64\((-?\d+)\)", r"\1", script).replace(", layout=None", "")
     script = re.sub(r"^def main\(", f"def {name}(", script[script.index("@T.") :], flags=re.M)
     return [*lines, *((line, []) for line in script.split("\n"))]

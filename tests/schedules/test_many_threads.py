@@ -10,6 +10,7 @@ from benchmarks import architectures
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.ir.graph import Graph
+from tessera_tvm.ir.plan import PLAN
 from tessera_tvm.profiling.runs import kernel_kind
 from tessera_tvm.schedules import costs
 from tessera_tvm.schedules.gpu.launches import nodes_in
@@ -27,7 +28,7 @@ def starved_kernels(source, inputs, threads=THREADS):
     lowering = Lowering(tessera.import_model(source, inputs)._imported, options)
     planned, starved = lowering.module("schedule"), {}
     for name, kernel in lowering.module("tile").functions_items():
-        if not isinstance(kernel, tirx.PrimFunc):
+        if PLAN not in kernel.attrs:
             continue
         if isinstance(function := planned[name.name_hint], relax.Function):
             graph = Graph(function)

@@ -72,7 +72,7 @@ class Decoder:
             return
         with e.when(ix.expr(self.splits) > 1), e.range(batch * heads * queries, "query") as query:
             self._reset()
-            with e.range(self.splits, "split") as split:
+            with e.rolled([self.splits], "split") as (split,):
                 slot = e.let(self._slot(query, split))
                 peak, total = (
                     e.keep(e.get(self.partials, slot + self.features + n)) for n in (0, 1)
@@ -150,13 +150,15 @@ class Decoder:
             start = e.let(first + ix.mul(block, _KEYS), "start")
             count = e.let(ix.min(end - start, _KEYS), "keys")
             e.for_lanes(_KEYS, lanes, lambda at: e.put(scores, at, self.hidden))
-            with e.range(count, "key") as n:
+            with e.rolled([count], "key") as (n,):
                 e.put(scores, n, score(ix.add(start, n)))
             peak = e.reduce(_KEYS, lanes, self.hidden, vec.larger, partial(e.get, scores))
             shift = self._raise_peak(peak)
-            total = e.reduce(_KEYS, lanes, self.zero, operator.add, partial(weigh, shift))
+            total = e.reduce(
+                _KEYS, lanes, self.zero, operator.add, partial(weigh, shift), rolled=True
+            )
             self.total.set(self.total.get() + total)
-            with e.range(count, "key") as n:
+            with e.rolled([count], "key") as (n,):
                 weight = e.keep(e.get(scores, n))
                 self._add(weight, lambda at: kernel.read(value, (item, start + n, value_head, at)))
 

@@ -79,12 +79,12 @@ class Staging:
         queries = e.let(ix.ceil_div(self.width * plan.key_rows, height))
 
         def prefetch(panel: Dim, tile: Dim) -> None:
-            with e.when(ix.expr(panel * keys) < plan.key_rows), e.range(keys, "key") as n:
+            with e.when(ix.expr(panel * keys) < plan.key_rows), e.rolled([keys], "key") as (n,):
                 key = start + tile * plan.key_rows + panel * keys + n
                 for tensor in (self.key, self.value):
                     own = semantics.kv_head(self.kernel.call, tensor, head)
                     self._prefetch_row(tensor, (item, key, own))
-            with e.when(is_last), e.range(queries, "query") as n:
+            with e.when(is_last), e.rolled([queries], "query") as (n,):
                 query = following.first + panel * self.width + tile * queries + n
                 self._prefetch_row(self.query, (item, query, head))
 
@@ -131,7 +131,7 @@ class Staging:
                 step = ix.add(ix.div(first, self.group), n)
                 e.put(self.scaled, self._slot(panel, self.steps, step, column), vector)
 
-        e.for_lanes(self.key_size, lanes, transpose)
+        e.for_lanes(self.key_size, lanes, transpose, rolled=True)
         e.put(self.peaks, self._slot(panel, 1, 0, column), self.constant(-math.inf))
         e.put(self.denominators, self._slot(panel, 1, 0, column), self.constant(0))
         with e.range(self.features, "feature") as feature:
@@ -153,7 +153,7 @@ class Staging:
         for tensor, block, stride in blocks:
             length = type_shape(tensor.ty)[3]
             head = e.let(semantics.kv_head(self.kernel.call, tensor, self.head), "head")
-            with e.range(ix.mul(ix.ceil_div(count, rows), rows), "key") as n:
+            with e.rolled([ix.mul(ix.ceil_div(count, rows), rows)], "key") as (n,):
                 place = (self.item, e.let(ix.add(start, ix.min(n, count - 1)), "key"), head)
                 copy_row = partial(copy, tensor, place, block, ix.mul(n, stride))
                 e.for_lanes(length, self.plan.lanes, copy_row)
@@ -173,7 +173,7 @@ class Staging:
             block = [result(ix.add(first, min(n, count - 1))) for n in range(lanes)]
             for n, vector in enumerate(e.transpose(block)):
                 e.put(staging, ix.Lanes(n * lanes, lanes), vector)
-            with e.range(ix.min(self.end - start, lanes), "row") as row:
+            with e.rolled([ix.min(self.end - start, lanes)], "row") as (row,):
                 place = Index(self.kernel.shape, (self.item, ix.add(start, row), self.head, at))
                 self.kernel.write(place, e.get(staging, ix.lanes_at(ix.mul(row, lanes), count)))
 

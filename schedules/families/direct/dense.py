@@ -79,7 +79,7 @@ class _Task:
                 position = [*row, e.let(ix.mul(tile, plan.tile), "column")]
                 count = ix.min(self.panels - self.first_panel, plan.channels)
                 # A loop that LLVM cannot remove keeps the loop along K deeper than the epilogue's.
-                with e.range(e.rolled(count), "panel") as panel:
+                with e.range(ix.mul(e.opaque_one(), count), "panel") as panel:
                     self._multiply(phase, position, panel, prefetcher.taken.get())
                 self._epilogue(phase, position)
                 prefetcher.step()
@@ -92,7 +92,7 @@ class _Task:
         corner = e.let(patch.offset(self.block.window_start(phase, position)), "corner")
         # In a channels-last patch, the taps of the last axis are one contiguous run.
         merged = not patch.planar and last.dilation == 1
-        looped = [*phase.taps[:-1], 1 if merged else e.rolled(phase.taps[-1])]
+        looped = [*phase.taps[:-1], 1 if merged else phase.taps[-1]]
         run = ix.mul(phase.taps[-1], inputs) if merged else inputs
 
         def left(start: Dim, pixel: int, k: Dim) -> Vector:
@@ -113,7 +113,7 @@ class _Task:
 
         zero = vec.splat(vec.number(0, self.kernel.dtype), plan.lanes)
         tile = Tile(e, plan.tile, self.width // plan.lanes, plan.lanes, lambda *_: zero)
-        with e.ranges(looped, "tap") as tap:
+        with e.rolled(looped, "tap") as tap:
             window = e.let(ix.add(corner, patch.offset(self.block.tap_offset(tap))), "window")
             step = ix.mul(ix.add(phase.first_tap, ix.ravel(tap, phase.taps)), inputs)
             weights = e.let(ix.mul(ix.add(ix.mul(number, self.steps), step), self.width), "weights")

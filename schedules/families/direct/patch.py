@@ -113,7 +113,7 @@ class Patch:
                 return self.kernel.read(self.kernel.call.args[0], at)
 
             if not self.planar:
-                with e.range(columns - count, "column") as n:
+                with e.rolled([columns - count], "column") as (n,):
                     column = e.let(vec.select(ix.expr(n) < ix.expr(start), ix.expr(n), n + count))
                     self._copy_pixel(lambda *_: self._zero, base, column)
             self._copy_row(read, base, start, count)
@@ -132,7 +132,7 @@ class Patch:
         e, side = self.e, min(self.lanes, 1 << self.channels.bit_length() - 1)
         transposes = is_planar(self.kernel) != self.planar and side >= _NARROWEST_SQUARE
         if not transposes and not self.planar:
-            with e.range(count, "column") as n:
+            with e.rolled([count], "column") as (n,):
                 self._copy_pixel(read, base, ix.add(start, n))
             return
         # Vectors run along the row, and the last one overlaps its neighbour.
@@ -145,7 +145,7 @@ class Patch:
                     self._copy_square(read, base, column, channel, side)
                 else:
                     self._copy(read, base, ix.Lanes(column, width), channel)
-        with e.otherwise(), e.range(count, "column") as n, e.range(self.channels, "channel") as c:
+        with e.otherwise(), e.rolled([count, self.channels], "element") as (n, c):
             self._copy(read, base, ix.add(start, n), c)
 
     def _copy_square(self, read: _Read, base: Dim, column: Dim, channel: Dim, side: int) -> None:

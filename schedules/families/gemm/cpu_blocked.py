@@ -4,19 +4,19 @@ A task multiplies a block of row tiles by a group of packed panels, in one or mo
 The group stays in L2 while the tiles pass over it. Subclasses say where the operands come from.
 """
 
-import itertools
 import math
 from abc import ABC, abstractmethod
 from typing import Protocol
 
-from tessera_tvm.ir.types import Dim, is_one, is_static, numel, same_dim, type_shape
+from tessera_tvm.ir.types import Dim, as_expr, is_one, is_static, numel, same_dim, type_shape
 from tessera_tvm.schedules.common import Coord, Index, elementwise, ix, vec
-from tessera_tvm.schedules.cpu import microkernels
-from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
-from tessera_tvm.schedules.cpu.register_tile import RowTiles, Tile
-from tessera_tvm.schedules.families.gemm.cpu_plans import GemmPlan, itemsize
+from tessera_tvm.schedules.cpu.emitter import CpuKernel
+from tessera_tvm.schedules.cpu.panel_sweep import Results, Sums, TileShape
+from tessera_tvm.schedules.cpu.register_tile import RowTiles
+from tessera_tvm.schedules.families.gemm.cpu_plans import GemmPlan
 
 _LARGE_RESULT = 1 << 15  # elements; a smaller one is likely to be in L2
+_CALL_STEPS = 192  # a routine repays its many arguments with so many steps, over all its panels
 
 
 class Sizes(Protocol):
@@ -44,8 +44,8 @@ class BlockedGemm(ABC):
             passes,
         )
         self.width = plan.vectors * plan.lanes
-        self.multiply_add = microkernels.BY_NAME[plan.dot].import_into(self.e, plan.lanes)
         self.stride = plan.panels * self.width  # of a row of accumulators on the stack
+        self.shortest_call = _CALL_STEPS // plan.panels
         self.tiles = RowTiles(gemm.m, plan.rows)
         self.panel_count = ix.ceil_div(gemm.n, self.width)
         self.blocks, self.group = self._partition()
@@ -60,12 +60,8 @@ class BlockedGemm(ABC):
         """Emits what a row tile does before its first panel."""
 
     @abstractmethod
-    def row_offset(self, row: int) -> Dim:
-        """Returns where a row of the current tile starts, for `sweep`."""
-
-    @abstractmethod
-    def sweep(self, tile: Tile, offsets: list[Dim], p: Dim) -> None:
-        """Accumulates the current pass over the task's panel `p`."""
+    def multiply(self, shape: TileShape, sums: Sums) -> None:
+        """Accumulates the current pass of the current row tile, for each of the task's panels."""
 
     def row_number(self, row: Dim) -> Dim:
         """Returns a row of the current tile. One that overhangs repeats the last row."""
@@ -121,74 +117,63 @@ class BlockedGemm(ABC):
                     self._row_tile(e.let(ix.add(first, self.nth), "tile"))
 
     def _row_tile(self, tile: Dim) -> None:
-        e, tiles = self.e, self.tiles
+        e, plan, tiles = self.e, self.plan, self.tiles
         self.top = e.let(tiles.start(tile), "top")
         base = 0 if is_one(self.passes) else ix.mul(self.nth, self.plan.rows * self.stride)
         self.start_tile()
-        tiles.dispatch(e, tile, lambda rows: self._multiply(rows, base))
+        sums, shape = self._sums(base), TileShape(0, plan.vectors, plan.lanes, plan.dot)
+        tiles.dispatch(e, tile, lambda rows: self.multiply(shape._replace(rows=rows), sums))
         if is_one(self.passes):
             self._epilogue(tiles.size(tile), base)
         else:
             with e.when(self.k_pass + 1 >= self.passes):
                 self._epilogue(tiles.size(tile), base)
 
-    def _multiply(self, rows: int, base: Dim) -> None:
-        """Multiplies one row tile by each of the task's panels, and spills the accumulators."""
-        e, plan = self.e, self.plan
-        offsets = [e.let(self.row_offset(row), "row") for row in range(rows)]
+    def _sums(self, base: Dim) -> Sums:
         count = _clipped(self.panel_count, self.first_panel, self.group)
         if is_one(count) and not is_static([self.columns()]):
             # LLVM gives registers to the deepest loop, which would otherwise be the epilogue's. Its
             # constants would then evict the accumulators, so keep this loop with an opaque count.
-            count = e.opaque_one()
-        with e.range(count, "p") as p:
+            count = self.e.opaque_one()
+        sizes = map(as_expr, (base, self.stride, self.e.let(count, "panels"), self.k_pass))
+        return Sums(self.acc, *sizes, self._results())
 
-            def slot(row: int, column: Coord) -> Coord:
-                start = ix.add(base, row * self.stride)
-                return ix.add(column, ix.add(start, ix.mul(p, self.width)))
+    def _results(self) -> tuple[Results, ...]:
+        """Returns where the epilogue will store a tile's results, and any residual that it reads.
 
-            zero = vec.splat(vec.number(0, self.kernel.dtype), plan.lanes)
-            tile = Tile(e, rows, plan.vectors, plan.lanes, lambda *_: zero)
-            if not is_one(self.passes):
-                with e.when(self.k_pass > 0):
-                    tile.set(lambda row, column: e.get(self.acc, slot(row, column)))
-            self._prefetch_results(rows, p)
-            self.sweep(tile, offsets, p)
-            for row, column, total in tile.results():
-                e.put(self.acc, slot(row, column), total)
-
-    def _prefetch_results(self, rows: int, p: Dim) -> None:
-        """Prefetches where the epilogue will store a panel's results, and any residual it reads."""
-        kernel, e, size = self.kernel, self.e, numel(self.kernel.shape)
-        if isinstance(size, int) and size < _LARGE_RESULT:
-            return
+        There are at least two, wanted or not, so that most kernels can call the same routine.
+        """
+        kernel, size = self.kernel, numel(self.kernel.shape)
         arrays = [
             array
             for var, array in kernel.memory.items()
             if var not in set(kernel.call.args) and same_dim(numel(type_shape(var.ty)), size)
         ]
         arrays += kernel.results if kernel.padding is None else []
-        corner = self.sizes.result_index(self.item, self.top, (self.first_panel + p) * self.width)
-        start = e.let(corner.flat, "result")
-        with e.when(ix.expr(self.k_pass) + 1 >= self.passes):
-            for array, row in itertools.product(arrays, range(rows)):
-                for column in range(0, self.width, LINE_BYTES // itemsize(str(array.dtype))):
-                    e.prefetch(array, start + row * kernel.shape[-1] + column)
+        if isinstance(size, int) and size < _LARGE_RESULT:
+            arrays = []
+        corner = self.sizes.result_index(self.item, self.top, ix.mul(self.first_panel, self.width))
+        place = as_expr(self.e.let(corner.flat, "result")), as_expr(kernel.shape[-1])
+        is_last = vec.cast(ix.expr(self.k_pass) + 1 >= self.passes, "int64")
+        unwanted = [Results(kernel.results[0], *place, as_expr(0))] * (2 - len(arrays))
+        return (*(Results(array, *place, is_last) for array in arrays), *unwanted)
 
     def _epilogue(self, rows: Dim, base: Dim) -> None:
         """Runs the epilogue on a tile's finished accumulators, and stores the results."""
         e, start, n = self.e, ix.mul(self.first_panel, self.width), self.sizes.n
         columns, lanes = self.columns(), self.plan.lanes
         if isinstance(n, int) and n % lanes == 0:  # longer vectors, as long as they leave no tail
-            lanes = math.gcd(n, self.width, lanes * elementwise.interleaving(self.kernel.graph))
-        with e.range(rows, "row") as row:
+            lanes = math.gcd(
+                n, self.width, lanes * max(elementwise.interleaving(self.kernel.graph), 2)
+            )
+        with e.rolled([rows], "row") as (row,):
             acc = e.let(ix.add(base, ix.mul(row, self.stride)) - start, "acc")
 
             def store(column: Coord) -> None:
                 at = self.sizes.result_index(self.item, ix.add(self.top, row), column)
                 self.kernel.write(at, e.get(self.acc, ix.add(column, acc)))
 
-            e.for_lanes(columns, lanes, store, start)
+            e.for_lanes(columns, lanes, store, start, rolled=True)
 
 
 def _clipped(total: Dim, start: Dim, size: Dim) -> Dim:

@@ -14,6 +14,8 @@ from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.types import Dim, Value, numel, type_shape
 from tessera_tvm.schedules.common import Coord, Index, Vector, elementwise, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
+from tessera_tvm.schedules.cpu.microkernels import FMA
+from tessera_tvm.schedules.cpu.panel_sweep import Sums, TileShape, each_panel
 from tessera_tvm.schedules.cpu.register_tile import Tile, tile_rows
 from tessera_tvm.schedules.families.gemm.cpu_blocked import BlockedGemm
 from tessera_tvm.schedules.families.gemm.cpu_plans import GemmPlan
@@ -91,7 +93,7 @@ class _Emitter(BlockedGemm):
             self._hidden_layer(panels, offsets, hidden)
             self.source, self.row_length = hidden, count * width
             self._activate(bias, str(activation))
-            offsets = [self.row_offset(row) for row in rows]
+            offsets = [row * self.row_length for row in rows]
 
     def _hidden_layer(self, panels: Value, offsets: list[Dim], hidden: tirx.Buffer) -> None:
         e, lanes, (count, _, width) = self.e, self.plan.lanes, type_shape(panels.ty)[-3:]
@@ -125,13 +127,12 @@ class _Emitter(BlockedGemm):
             row = ix.add(ix.mul(p, k), step)
             return e.get(self.kernel.memory[panels], ix.add(column, ix.mul(row, width)))
 
-        tile.accumulate(k, left, right, self.multiply_add)
+        tile.accumulate(k, left, right, FMA.import_into(e, self.plan.lanes))
 
-    def row_offset(self, row: int) -> Dim:
-        return row * self.row_length
-
-    def sweep(self, tile: Tile, offsets: list[Dim], p: Dim) -> None:
-        self._multiply_panel(tile, offsets, self.kernel.call.args[1], p)
+    def multiply(self, shape: TileShape, sums: Sums) -> None:
+        offsets: list[Dim] = [row * self.row_length for row in range(shape.rows)]
+        with each_panel(self.e, shape, sums) as (p, tile):
+            self._multiply_panel(tile, offsets, self.kernel.call.args[1], p)
 
 
 IMPLEMENTATION = Implementation(

@@ -4,15 +4,31 @@ Each row tile prefetches its share of the next panels, so that loading the weigh
 arithmetic. The left operand is read in place.
 """
 
-from functools import partial
+from tvm import tirx
 
-from tessera_tvm.ir.types import Dim, is_one
+from tessera_tvm.ir import loops
+from tessera_tvm.ir.types import Dim, Value, as_expr, is_one
 from tessera_tvm.schedules.common import ix, vec
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
-from tessera_tvm.schedules.cpu.register_tile import UNROLL, Tile
+from tessera_tvm.schedules.cpu.microkernels import word_bits
+from tessera_tvm.schedules.cpu.panel_sweep import (
+    Operand,
+    Panels,
+    Prefetch,
+    Rows,
+    Sums,
+    TileShape,
+    sweep,
+)
+from tessera_tvm.schedules.cpu.register_tile import UNROLL
 from tessera_tvm.schedules.families.gemm.cpu_blocked import BlockedGemm
-from tessera_tvm.schedules.families.gemm.cpu_operands import operands_of, step_bytes
-from tessera_tvm.schedules.families.gemm.cpu_plans import FEW_TILES, NEAR_BYTES, GemmPlan
+from tessera_tvm.schedules.families.gemm.cpu_plans import (
+    FEW_TILES,
+    NEAR_BYTES,
+    GemmPlan,
+    step_bytes,
+)
+from tessera_tvm.schedules.families.gemm.operators import group_of
 from tessera_tvm.schedules.families.gemm.problem import PackedGemm
 
 
@@ -20,8 +36,21 @@ class PackedEmitter(BlockedGemm):
     def __init__(self, kernel: CpuKernel, plan: GemmPlan) -> None:
         self.gemm = PackedGemm(kernel.call)
         super().__init__(kernel, plan, self.gemm, plan.passes)
-        self.operands = operands_of(kernel, self.width)
+        self.left, self.right, *scales = map(
+            self._operand, (*kernel.call.args[:2], *kernel.call.args[3:])
+        )
+        self.scales = scales[0] if scales else None
         self.panel_size = ix.mul(self.gemm.k, self.width)
+
+    def _operand(self, tensor: Value) -> Operand:
+        """Returns a stored tensor. A dot product micro-kernel loads it in words."""
+        array, group = self.kernel.memory[tensor], group_of(self.kernel.call)
+        if group == 1:
+            return Operand(array, str(tensor.ty.dtype))
+        dtype = f"int{word_bits(str(tensor.ty.dtype), group)}"
+        words = loops.buffer(f"{array.name}_words", (ix.div(array.shape[0], group),), dtype)
+        self.e.add(tirx.DeclBuffer(words, data=array.data))
+        return Operand(words, dtype)
 
     def narrowed(self, group: Dim) -> Dim:
         """With few rows, single panels keep the prefetches close ahead."""
@@ -29,54 +58,51 @@ class PackedEmitter(BlockedGemm):
             return group
         return vec.select(self.tiles.count <= FEW_TILES, ix.expr(1), ix.expr(group))
 
-    def row_offset(self, row: int) -> Dim:
-        return self.gemm.row_offset(self.item, self.row_number(row))
-
-    def sweep(self, tile: Tile, offsets: list[Dim], p: Dim) -> None:
-        e, plan, gemm, k_pass = self.e, self.plan, self.gemm, self.k_pass
+    def start_pass(self) -> None:
+        """Finds the pass's part of K, which is one segment, a part of the only one, or all."""
+        e, plan, gemm = self.e, self.plan, self.gemm
+        self.length = self.run = gemm.run
+        if plan.passes > 1 and is_one(gemm.segments):
+            self.length = ix.mul(ix.ceil_div(gemm.run, plan.passes * UNROLL), UNROLL)
+            self.shift = start = e.let(ix.mul(self.k_pass, self.length), "start")
+            self.run = e.let(ix.max(ix.min(self.length, gemm.run - start), 0), "run")
+            if ix.is_multiple(gemm.run, UNROLL):
+                self.run = ix.mul(ix.div(self.run, UNROLL), UNROLL)
+        else:
+            self.shift = e.let(gemm.segment_offset(self.k_pass), "shift")
         number = ix.add(ix.mul(gemm.right_matrix(self.item), self.panel_count), self.first_panel)
-        panel = e.let(ix.mul(ix.add(number, p), self.panel_size), "panel")
-        run, cut = gemm.run, plan.passes > 1 and is_one(gemm.segments)
-        if cut:
-            run = ix.mul(ix.ceil_div(gemm.run, plan.passes * UNROLL), UNROLL)
-        with e.range(gemm.segments if plan.passes == 1 else 1, "segment") as inner:
-            segment = ix.add(k_pass, inner)
-            start = e.let(ix.mul(segment, run), "start")
-            shift = start if cut else e.let(gemm.segment_offset(segment), "shift")
-            source = e.let(ix.add(panel, ix.mul(start, self.width)), "source")
+        self.panel = e.let(ix.mul(number, self.panel_size), "panel")
+        self.source = e.let(ix.add(self.panel, ix.mul(self.k_pass, self.length * self.width)))
 
-            # Prefetch what is read after this: the panel's next pass, or else the next group.
-            ahead = ix.add(source, ix.mul(self.panel_size, self.group))
-            if plan.passes > 1:
-                later = ix.expr(ix.add(source, ix.mul(run, self.width)))
-                next_group = ix.expr(ix.add(panel, ix.mul(self.panel_size, self.group)))
-                ahead = vec.select(k_pass + 1 < plan.passes, later, next_group)
-            if not isinstance(self.tiles.count, int) or self.tiles.count == 1:
-                near = ix.add(source, int(NEAR_BYTES / step_bytes(self.kernel.call)))
-                ahead = vec.select(ix.expr(self.tiles.count) <= 1, ix.expr(near), ix.expr(ahead))
-            pace = e.let(ix.ceil_div(UNROLL * self.width, self.count), "pace")
-            ahead = e.let(
-                ix.add(ahead, ix.mul(ix.mul(self.nth, pace), ix.div(run, UNROLL))), "ahead"
-            )
-            gap = e.let(ix.div(pace, max(plan.prefetches, 1)), "gap")
+    def start_tile(self) -> None:
+        offsets = (
+            self.gemm.row_offset(self.item, self.row_number(n)) for n in range(self.plan.rows)
+        )
+        self.starts = tuple(as_expr(self.e.let(ix.add(x, self.shift), "row")) for x in offsets)
+        self.prefetches = (self._prefetch(),) if self.plan.prefetches else ()
 
-            line, operands = int(LINE_BYTES / step_bytes(self.kernel.call)), self.operands
+    def _prefetch(self) -> Prefetch:
+        """Returns the tile's share of what is read next: the next pass, or else the next group."""
+        e, plan, step = self.e, self.plan, step_bytes(self.kernel.call)
+        ahead = ix.add(self.panel, ix.mul(self.panel_size, self.group))
+        if plan.passes > 1:
+            later = ix.expr(ix.add(self.source, ix.mul(self.length, self.width)))
+            ahead = vec.select(self.k_pass + 1 < plan.passes, later, ix.expr(ahead))
+        if not isinstance(self.tiles.count, int) or self.tiles.count == 1:
+            near = ix.add(self.source, int(NEAR_BYTES / step))
+            ahead = vec.select(ix.expr(self.tiles.count) <= 1, ix.expr(near), ix.expr(ahead))
+        pace = e.let(ix.ceil_div(UNROLL * self.width, self.count), "pace")
+        share = ix.mul(ix.mul(self.nth, pace), ix.div(self.length, UNROLL))
+        gap = as_expr(ix.div(pace, plan.prefetches))
+        if plan.prefetches > 2:  # with many tiles, a line each is enough
+            gap = vec.select(ix.expr(pace) > int(LINE_BYTES / step), gap, 0)
+        sizes = map(as_expr, (e.let(ix.add(ahead, share), "ahead"), self.panel_size, pace))
+        packing = 1 if self.scales is None else 2
+        return Prefetch(self.right.array, *sizes, plan.prefetches, as_expr(e.let(gap)), packing)
 
-            def prefetch(block: Dim) -> None:
-                first = ix.add(ahead, ix.mul(block, pace))
-                if plan.prefetches:
-                    operands.prefetch(first)
-                if plan.prefetches == 2:  # this costs less than a branch
-                    operands.prefetch(ix.add(first, gap))
-                elif plan.prefetches > 2:
-                    with e.when(ix.expr(pace) > line):  # with many tiles, a line each is enough
-                        for n in range(1, plan.prefetches):
-                            operands.prefetch(ix.add(first, ix.mul(n, gap)))
-
-            tile.accumulate(
-                e.let(ix.max(ix.min(run, gemm.run - start), 0), "run") if cut else run,
-                lambda row, k: operands.left(ix.add(ix.add(offsets[row], shift), k)),
-                partial(operands.right, source),
-                self.multiply_add,
-                prefetch,
-            )
+    def multiply(self, shape: TileShape, sums: Sums) -> None:
+        taps = self.gemm.segment_axes() if self.plan.passes == 1 else []
+        counts, strides = (tuple(as_expr(tap[n]) for tap in taps) for n in (0, 1))
+        rows = Rows(self.left, self.starts[: shape.rows], counts, strides)
+        panels = Panels(self.right, as_expr(self.source), as_expr(self.panel_size), self.scales)
+        sweep(self.e, shape, sums, rows, panels, self.run, self.prefetches, self.shortest_call)

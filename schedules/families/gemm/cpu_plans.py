@@ -21,7 +21,6 @@ from tessera_tvm.schedules.cpu.register_tile import (
     tile_rows,
     tile_vectors,
 )
-from tessera_tvm.schedules.families.gemm.cpu_operands import step_bytes
 from tessera_tvm.schedules.families.gemm.operators import group_of, is_strided
 from tessera_tvm.schedules.families.gemm.problem import PackedGemm
 from tessera_tvm.schedules.families.gemm.strided import StridedGemm
@@ -59,6 +58,11 @@ def gemm_of(call: ir.Call) -> CpuGemm:
 
 def itemsize(dtype: str) -> int:
     return numpy_dtype(dtype).itemsize
+
+
+def step_bytes(call: ir.Call) -> float:
+    """Returns the bytes of packed weights for one column and one step along K."""
+    return 0.5 if call.args[3:] else group_of(call) * itemsize(str(call.args[1].ty.dtype))
 
 
 def pass_length(call: ir.Call, plan: GemmPlan) -> int:

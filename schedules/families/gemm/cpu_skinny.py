@@ -111,7 +111,7 @@ class _Emitter:
         blocks = e.let(ix.div(self.terms, plan.streams), "blocks")
         with e.range(blocks, "block") as block:
             self._add(ix.mul(block, plan.streams), plan.streams)
-        with e.range(ix.mod(self.terms, plan.streams), "k") as k:
+        with e.rolled([ix.mod(self.terms, plan.streams)], "k") as (k,):
             self._add(ix.add(ix.mul(blocks, plan.streams), k), 1)
 
     def _add(self, start: Dim, count: int) -> None:
@@ -127,7 +127,7 @@ class _Emitter:
                     total = e.keep(_multiply_add(factor, vector, total))
                 e.put(self.sums, self._slot(row, at), total)
 
-        e.for_lanes(self.columns, self.plan.lanes, add)
+        e.for_lanes(self.columns, self.plan.lanes, add, rolled=True)
 
     def _dot_products(self) -> None:
         """Computes the sums in tiles. One that overhangs repeats the last row or column."""

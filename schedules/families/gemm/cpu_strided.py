@@ -4,10 +4,19 @@ Each pass packs a block of it into panels on the stack, so no packed copy goes t
 row-major left operand is read in place, and a transposed one is copied a tile at a time.
 """
 
-from tessera_tvm.ir.types import Dim, is_one
+from tessera_tvm.ir.types import Dim, as_expr, is_one
 from tessera_tvm.schedules.common import Coord, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
-from tessera_tvm.schedules.cpu.register_tile import UNROLL, Tile
+from tessera_tvm.schedules.cpu.panel_sweep import (
+    Operand,
+    Panels,
+    Prefetch,
+    Rows,
+    Sums,
+    TileShape,
+    sweep,
+)
+from tessera_tvm.schedules.cpu.register_tile import UNROLL
 from tessera_tvm.schedules.families.gemm.cpu_blocked import BlockedGemm
 from tessera_tvm.schedules.families.gemm.cpu_plans import GemmPlan, itemsize, pass_length
 from tessera_tvm.schedules.families.gemm.strided import StridedGemm
@@ -55,11 +64,11 @@ class StridedEmitter(BlockedGemm):
             e.put(self.panels, self._slot(p, k, at), self.right.get(ix.add(self.start, k), column))
 
         if not isinstance(whole, int) or whole:
-            with e.range(self.run, "k") as k, e.range(whole, "p") as p:
+            with e.rolled([self.run, whole], "k") as (k, p):
                 for at in vectors:
                     copy(p, k, at)
         if not isinstance(rest, int) or rest:
-            with e.when(ix.expr(ix.mul(whole, width)) < columns), e.range(self.run, "k") as k:
+            with e.when(ix.expr(ix.mul(whole, width)) < columns), e.rolled([self.run], "k") as (k,):
                 for at in vectors:
                     e.put(self.panels, self._slot(whole, k, at), vec.number(0, self.kernel.dtype))
                 e.for_lanes(rest, lanes, lambda at: copy(whole, k, at))
@@ -81,7 +90,7 @@ class StridedEmitter(BlockedGemm):
                 rows = e.transpose([get(ix.lanes_at(k, lanes), n) for n in range(lanes)])
                 for n, row in enumerate(rows):
                     e.put(self.panels, self._slot(0, k + n, ix.lanes_at(target, lanes)), row)
-            with e.range(ix.mod(self.run, lanes), "k") as n, e.range(lanes, "lane") as lane:
+            with e.rolled([ix.mod(self.run, lanes)], "k") as (n,), e.range(lanes, "lane") as lane:
                 k = ix.add(ix.mul(squares, lanes), n)
                 e.put(self.panels, self._slot(0, k, ix.add(target, lane)), get(k, lane))
 
@@ -96,41 +105,36 @@ class StridedEmitter(BlockedGemm):
 
         with e.when(ix.expr(ix.add(self.top, rows)) <= m), e.range(self.run, "k") as k:
             copy(k, ix.lanes_at(0, rows), ix.lanes_at(self.top, rows))
-        with e.otherwise(), e.range(self.run, "k") as k:
+        with e.otherwise(), e.rolled([self.run], "k") as (k,):
             for row in range(rows):
                 copy(k, row, ix.min(ix.add(self.top, row), m - 1))
 
-    def row_offset(self, row: int) -> Dim:
-        return self.left.offset(self.row_number(row), self.start) if self.in_place else row
+    def multiply(self, shape: TileShape, sums: Sums) -> None:
+        e, dtype = self.e, self.kernel.dtype
+        if self.in_place:
+            starts = (self.left.offset(self.row_number(n), self.start) for n in range(shape.rows))
+            rows = Rows(self.left.operand, tuple(as_expr(e.let(x, "row")) for x in starts))
+        else:
+            rows = Rows(Operand(self.strip, dtype), tuple(range(shape.rows)), step=self.plan.rows)
+        panels = Panels(Operand(self.panels, dtype), 0, as_expr(self.panel_size))
+        sweep(e, shape, sums, rows, panels, self.run, self._prefetches(), self.shortest_call)
 
-    def sweep(self, tile: Tile, offsets: list[Dim], p: Dim) -> None:
-        e, left_step, right_step = self.e, self.gemm.left.strides[-1], self.gemm.right.strides[-2]
-        next_right = e.let(self._next_right(p), "next_right")
-        # Each panel prefetches another part of the next row tile.
-        corner = self.top + 2 * self.plan.rows - 1, self.start + ix.mod(p, UNROLL)
-        next_left = e.let(self.left.offset(*corner), "next_left")
+    def _prefetches(self) -> tuple[Prefetch, ...]:
+        """Returns each panel's successor, and then a part of the next row tile for each panel."""
+        left, (down, across) = self.gemm.left.strides[-1], self.gemm.right.strides[-2:]
+        streams = [(self.right, self._next_right(), ix.mul(across, self.width), down)]
+        if not self.in_place:
+            corner = self.left.offset(self.top + 2 * self.plan.rows - 1, self.start)
+            streams.append((self.left, corner, left, left))
+        return tuple(
+            Prefetch(matrix.operand.array, *map(as_expr, (start, stride, ix.mul(step, UNROLL))))
+            for matrix, start, stride, step in streams[: self.plan.prefetches]
+        )
 
-        def left(row: int, k: Dim) -> Vector:
-            if self.in_place:
-                return self.left.load(ix.add(offsets[row], k))
-            return e.get(self.strip, ix.add(ix.mul(k, self.plan.rows), row))
-
-        def prefetch(block: Dim) -> None:
-            k = ix.mul(block, UNROLL)
-            if self.plan.prefetches:
-                self.right.prefetch(ix.add(next_right, ix.mul(k, right_step)))
-            if self.plan.prefetches > 1 and not self.in_place:
-                self.left.prefetch(ix.add(next_left, ix.mul(k, left_step)))
-
-        def right(k: Dim, column: Coord) -> Vector:
-            return e.get(self.panels, self._slot(p, k, column))
-
-        tile.accumulate(self.run, left, right, self.multiply_add, prefetch)
-
-    def _next_right(self, p: Dim) -> Dim:
-        """Returns where a sweep prefetches its panel's successor. Each tile takes another part."""
+    def _next_right(self) -> Dim:
+        """Returns where the first panel's successor starts. Each tile prefetches another part."""
         k: Dim = 0
-        column = self.first_column + ix.mul(p + self.group, self.width)
+        column = self.first_column + ix.mul(self.group, self.width)
         if not is_one(self.passes):
             is_last = self.k_pass + 1 >= self.passes
             k = vec.select(is_last, 0, ix.expr(self.start + self.length))

@@ -102,11 +102,17 @@ class PackedGemm(Gemm):
         corner = map(ix.mul, pixel, self.steps[1])
         return ix.ravel((image, *corner, ix.mul(item, self._channels)), self._left)
 
-    def segment_offset(self, segment: Dim) -> Dim:
+    def segment_axes(self) -> list[tuple[Dim, Dim]]:
+        """Returns the length and the stride of each axis along which a row's segments lie."""
         if not self.is_convolution:
-            return 0
-        tap = map(ix.mul, ix.unravel(segment, self._taps), self.steps[2])
-        return ix.ravel((0, *tap, 0), self._left)
+            return []
+        strides = (ix.mul(numel(self._left[n + 2 :]), x) for n, x in enumerate(self.steps[2]))
+        return [axis for axis in zip(self._taps, strides, strict=True) if not is_one(axis[0])]
+
+    def segment_offset(self, segment: Dim) -> Dim:
+        axes = self.segment_axes()
+        tap = ix.unravel(segment, [length for length, _ in axes])
+        return sum(ix.mul(at, stride) for at, (_, stride) in zip(tap, axes, strict=True))
 
     def right_matrix(self, item: Dim) -> Dim:
         return item if self.is_convolution else self.matrix(item, self.right_batch)

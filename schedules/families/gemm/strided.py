@@ -16,6 +16,7 @@ from tessera_tvm.ir.graph import dims
 from tessera_tvm.ir.types import Dim, Shape, Value, is_one, numel, same_dim, type_shape
 from tessera_tvm.schedules.common import Coord, Index, Vector, casts, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
+from tessera_tvm.schedules.cpu.panel_sweep import Operand
 from tessera_tvm.schedules.families.gemm.problem import matmul_key
 
 
@@ -47,21 +48,15 @@ class Matrix:
         for coord, stride in zip(batch, view.strides[:-2], strict=True):
             start = ix.add(start, ix.mul(coord, stride))
         self.start = kernel.e.let(start, "matrix")
+        self.operand = Operand(kernel.memory[view.source], str(view.source.ty.dtype))
 
     def offset(self, row: Coord, column: Coord) -> Coord:
         down, across = map(ix.mul, (row, column), self.view.strides[-2:])
         return ix.add(ix.add(down, self.start), across)
 
-    def load(self, at: Coord) -> Vector:
-        source = self.view.source
-        stored = self.kernel.e.get(self.kernel.memory[source], at)
-        return vec.cast(casts.from_storage(stored, str(source.ty.dtype)), self.kernel.dtype)
-
     def get(self, row: Coord, column: Coord) -> Vector:
-        return self.load(self.offset(row, column))
-
-    def prefetch(self, at: Dim) -> None:
-        self.kernel.e.prefetch(self.kernel.memory[self.view.source], at)
+        stored = self.kernel.e.get(self.operand.array, self.offset(row, column))
+        return vec.cast(casts.from_storage(stored, self.operand.dtype), self.kernel.dtype)
 
 
 class StridedGemm:

@@ -117,7 +117,7 @@ class _OutputTile:
             rows = [e.let(ix.clamp(top + y, height), "row") for y in range(_DIRECT_ROWS)]
             columns = [e.let(ix.clamp(left + x, width), "column") for x in range(size)]
             accs = [e.register(zero) for _ in pixels]
-            with e.range(inputs, "k") as k:
+            with e.rolled([inputs], "k") as (k,):
                 weights = self.kernel.read(self.filters, (down, across, k, channels))
                 for (y, x), total in zip(pixels, accs, strict=True):
                     value = self.kernel.read(self.image, (self.item, rows[y], columns[x], k))

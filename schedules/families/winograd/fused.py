@@ -10,11 +10,19 @@ from functools import partial
 
 from tvm import tirx
 
-from tessera_tvm.ir.types import Dim, numel, type_shape
+from tessera_tvm.ir.types import Dim, as_expr, numel, type_shape
 from tessera_tvm.schedules.common import Coord, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuKernel
-from tessera_tvm.schedules.cpu.microkernels import FMA
-from tessera_tvm.schedules.cpu.register_tile import UNROLL, RowTiles, Tile
+from tessera_tvm.schedules.cpu.panel_sweep import (
+    Operand,
+    Panels,
+    Prefetch,
+    Rows,
+    Sums,
+    TileShape,
+    sweep,
+)
+from tessera_tvm.schedules.cpu.register_tile import UNROLL, RowTiles
 from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks
 from tessera_tvm.schedules.families.direct.geometry import Geometry
 from tessera_tvm.schedules.families.direct.patch import Patch
@@ -64,7 +72,9 @@ class _Task:
         e, tiling = self.e, self.tiling
         self.patch.fill(0)
         with e.ranges(self.grid, "tile") as tile:
-            e.for_lanes(self.inputs, self.plan.lanes, partial(self._transform_input, tile))
+            e.for_lanes(
+                self.inputs, self.plan.lanes, partial(self._transform_input, tile), rolled=True
+            )
         bands = ix.min(tiling.bands - first_band, self.plan.channels)
         with e.range(bands, "band") as band, self.block.phases() as phase:
             first, count = e.share(self.panels, ix.add(first_band, band), tiling.bands)
@@ -117,28 +127,25 @@ class _Task:
                 rows.dispatch(e, tile, body)
 
     def _register_tile(self, left: Dim, right: Dim, result: Dim, ahead: Dim, height: int) -> None:
-        e, lanes, taps = self.e, self.plan.lanes, self.tiling.taps
-        filters = self.kernel.memory[self.kernel.call.args[1]]
-        zero = vec.splat(vec.number(0, "float32"), lanes)
-        tile = Tile(e, height, self.width // lanes, lanes, lambda *_: zero)
-        with e.ranges(taps, "tap") as tap:
-            rows = e.let(ix.add(left, ix.mul(ix.ravel(tap, self.grid), self.inputs)), "rows")
-            panel = e.let(ix.add(right, ix.mul(ix.ravel(tap, taps), self.inputs * self.width)))
-
-            def prefetch(block: Dim) -> None:
-                start = ix.add(ix.add(panel, ahead), ix.mul(block, UNROLL * self.width))
-                for offset in range(0, UNROLL * self.width // _PREFETCHING_TILES, _LINE):
-                    e.prefetch(filters, ix.add(start, offset))
-
-            tile.accumulate(
-                self.inputs,
-                lambda row, k: e.get(self.tiles, ix.add(rows, ix.add(k, row * self.inputs))),
-                lambda k, at: e.get(filters, ix.add(at, ix.add(panel, ix.mul(k, self.width)))),
-                FMA.import_into(e, lanes),
-                prefetch,
-            )
-        for row, column, total in tile.results():
-            e.put(self.products, ix.add(column, ix.add(result, row * self.band)), total)
+        lanes, filters = self.plan.lanes, self.kernel.memory[self.kernel.call.args[1]]
+        axes = [n for n, count in enumerate(self.tiling.taps) if count > 1]
+        rows = Rows(
+            Operand(self.tiles, "float32"),
+            tuple(as_expr(ix.add(left, row * self.inputs)) for row in range(height)),
+            tuple(as_expr(self.tiling.taps[n]) for n in axes),
+            tuple(as_expr(ix.mul(numel(self.grid[n + 1 :]), self.inputs)) for n in axes),
+        )
+        pace = UNROLL * self.width
+        lines = ix.ceil_div(pace // _PREFETCHING_TILES, _LINE)
+        sweep(
+            self.e,
+            TileShape(height, self.width // lanes, lanes),
+            Sums(self.products, as_expr(result), as_expr(self.band)),
+            rows,
+            Panels(Operand(filters, "float32"), as_expr(right)),
+            self.inputs,
+            (Prefetch(filters, as_expr(ix.add(right, ahead)), 0, pace, lines, _LINE),),
+        )
 
 
 class _ResultTile:
@@ -168,14 +175,14 @@ class _ResultTile:
     def emit(self) -> None:
         e, tiling = self.e, self.tiling
         peaks = guard.Peaks(e, tiling.height, TILE, self.lanes)
-        with e.range(e.rolled(ix.ceil_div(self.channels, self.lanes)), "vector") as vector:
+        with e.rolled([ix.ceil_div(self.channels, self.lanes)], "vector") as (vector,):
             self._transform(peaks, slot(vector, self.lanes))
         is_bad = e.register(vec.cast(peaks.is_inaccurate(self.rows, self.columns), "int32"))
         with e.when(ix.expr(ix.max(self.rows, self.columns)) <= tiling.piece):
             is_bad.set(is_bad.get() | vec.cast(self._has_outlier(), "int32"))
         with e.when(is_bad.get() > 0):
             e.for_lanes(self.channels, self.lanes, self._convolve)
-        with e.range(self.rows, "y") as y, e.range(self.columns, "x") as x:
+        with e.rolled([self.rows, self.columns], "pixel") as (y, x):
             self.task.block.for_channels(self.channels, self.lanes, partial(self._write, y, x))
 
     def _slot(self, y: Dim, x: Dim, channels: Coord) -> Coord:
@@ -212,10 +219,10 @@ class _ResultTile:
         e, kernel, lanes = self.e, self.task.kernel, ix.lane_count(channels)
         _, *window, inputs, _ = type_shape((filters := kernel.call.args[3]).ty)
         # The zeros that pad the filters are left out, since an input may be infinite.
-        extents = [*map(ix.min, window, self.phase.taps[1:]), e.rolled(inputs)]
+        extents = [*map(ix.min, window, self.phase.taps[1:]), inputs]
         with e.range(self.rows, "y") as y:
             totals = [e.register(vec.splat(vec.number(0, "float32"), lanes)) for _ in range(TILE)]
-            with e.ranges(extents, "tap") as (*steps, k):
+            with e.rolled(extents, "tap") as (*steps, k):
                 tap = list(map(ix.add, steps, self.phase.corner[1:]))
                 at = self.phase.number, *tap, k, ix.add(channels, self.first)
                 weights = kernel.read(filters, at)

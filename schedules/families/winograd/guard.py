@@ -76,8 +76,12 @@ def has_outlier(
     """
     zero, highest = vec.number(0, "int32"), vec.number(0x7FFFFFFF, "int32")
     largest, least = e.register(zero, "largest"), e.register(highest, "least")
-    with e.ranges(pixels, "pixel") as pixel:
-        peak = e.reduce(channels, lanes, zero, vec.larger, lambda c: vec.magnitude(read(pixel, c)))
+    with e.rolled(pixels, "pixel") as pixel:
+
+        def magnitude(at: Coord) -> Vector:
+            return vec.magnitude(read(pixel, at))
+
+        peak = e.reduce(channels, lanes, zero, vec.larger, magnitude, rolled=True)
         largest.set(vec.larger(peak, largest.get()))
         least.set(vec.smaller(vec.select(peak > 0, peak, highest), least.get()))
     return least.get() < e.keep(_divided(largest.get(), _MAX_CONTRAST))

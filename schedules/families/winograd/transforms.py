@@ -71,10 +71,10 @@ def transform(
             write(0, x, value)
         return
     half = e.local("half", "float32", inputs * outputs * lanes)
-    with e.range(e.rolled(inputs), "y") as y:
+    with e.rolled([inputs], "y") as (y,):
         for x, value in enumerate(along_row(y)):
             e.put(half, slot(ix.add(ix.mul(y, outputs), x), lanes), value)
-    with e.range(e.rolled(outputs), "x") as x:
+    with e.rolled([outputs], "x") as (x,):
         column = [e.keep(e.get(half, slot(ix.add(x, y * outputs), lanes))) for y in range(inputs)]
         for y, value in enumerate(_matrix_times(e, matrix, column)):
             write(y, x, value)

@@ -9,7 +9,7 @@ from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.codegen.abi import c_function, implied_sizes, symbol_of
 from tessera_tvm.codegen.cpu.bounds_checks import with_bounds_checks
 from tessera_tvm.ir.loops import buffer, load
-from tessera_tvm.ir.plan import plan_fields
+from tessera_tvm.ir.plan import PLAN, plan_fields
 from tessera_tvm.ir.types import as_dim, as_expr
 from tessera_tvm.schedules.common.blocks import apply
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, OFFENDING_VALUE
@@ -85,7 +85,7 @@ def _as_uint16(tensor: tirx.Buffer, body: tirx.Stmt) -> tuple[tirx.Buffer, tirx.
 
 def is_from_tvm(function: tirx.PrimFunc) -> bool:
     """Tells whether a kernel arrived as TIR, rather than being written by one of our emitters."""
-    return bool(plan_fields(function)["family"] == "fallback")
+    return PLAN in function.attrs and plan_fields(function)["family"] == "fallback"
 
 
 def lower_kernel(

@@ -14,6 +14,7 @@ from tessera_tvm.codegen.cpu.kernels import is_from_tvm, lower_kernel
 from tessera_tvm.codegen.failure import Origin, build_batch
 from tessera_tvm.codegen.llvm_unit import LlvmUnit, object_key, serialized
 from tessera_tvm.ir.graph import kernel_calls
+from tessera_tvm.ir.loops import routines_of
 from tessera_tvm.ir.ops import FAILURE
 from tessera_tvm.ir.plan import PLAN
 
@@ -38,6 +39,7 @@ def name_kernels(
     """Returns the module with a symbol on each kernel, and its kernels without the duplicates.
 
     A kernel's symbol is derived from its contents, so that other models can share its object file.
+    The routines that the kernels call are listed too, each with the origin of its first caller.
     """
     functions, calls = dict(module.functions_items()), kernel_calls(module)
 
@@ -54,7 +56,14 @@ def name_kernels(
     for kernel in parallel_map(identify, calls):
         functions[kernel.name] = kernel.function
         distinct.setdefault(kernel.key, kernel)
-    return ir.IRModule(functions), list(distinct.values())
+    routines: dict[str, CpuKernel] = {}
+    for kernel in distinct.values():
+        for symbol in (x for x in routines_of(kernel.function) if x not in routines):
+            name = module.get_global_var(symbol)
+            tir = serialized(function := functions[name].with_attr(SYMBOL, symbol))
+            key = object_key(tir, llvm)
+            routines[symbol] = CpuKernel(name, function, key, len(tir), kernel.origin)
+    return ir.IRModule(functions), [*distinct.values(), *routines.values()]
 
 
 def _without_descriptions(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -72,7 +81,9 @@ def batches(kernels: Sequence[CpuKernel]) -> list[list[CpuKernel]]:
     shared: list[list[CpuKernel]] = []
     for kernel in kernels:
         # A user's TIR may import LLVM functions, whose names could clash with another kernel's.
-        if kernel.size > _MAX_BATCHED_KERNEL or is_from_tvm(kernel.function):
+        # A routine, which has no plan, must not be inlined into its callers.
+        is_apart = is_from_tvm(kernel.function) or PLAN not in kernel.function.attrs
+        if kernel.size > _MAX_BATCHED_KERNEL or is_apart:
             alone.append([kernel])
         elif shared and _size(shared[-1]) + kernel.size <= _MAX_BATCH:
             shared[-1].append(kernel)
