@@ -4,9 +4,11 @@ from tvm import ir, relax
 
 from tessera_tvm.ir.graph import Graph, op_name
 from tessera_tvm.ir.types import Dim, nbytes, numel, type_shape
-from tessera_tvm.schedules.common import elementwise
+from tessera_tvm.schedules.common import elementwise, movement
 from tessera_tvm.schedules.dispatch import family_of_operator
 from tessera_tvm.schedules.family import ShapeOf
+
+_SELECTING = *movement.TAKES, "strided_slice"
 
 
 def flops(call: ir.Call, shape_of: ShapeOf = type_shape) -> Dim:
@@ -47,7 +49,7 @@ def traffic(graph: Graph) -> Dim:
     def read(var: ir.Var) -> Dim:
         users = [graph.values[user] for user in graph.users[var] if user is not None]
         users = [x for x in users if _usually_reads(x, var)]
-        picks = (op_name(x) in ("take", "strided_slice") and x.args[0].same_as(var) for x in users)
+        picks = (op_name(x) in _SELECTING and x.args[0].same_as(var) for x in users)
         return sum(size_of(x.ty) for x in users) if all(picks) else size_of(var.ty)
 
     tensors = (var for var in graph.inputs if isinstance(var.ty, relax.TensorType))

@@ -1,6 +1,5 @@
 """Chooses a CPU GEMM's micro-kernel, and gives 8-bit activations the dtype that it takes."""
 
-import numpy as np
 from tvm import ir
 from tvm.relax import op as R
 
@@ -19,7 +18,9 @@ from tessera_tvm.schedules.cpu.microkernels import FMA, MicroKernel
 
 def _is_within(weights: Value, largest: int) -> bool:
     known = evaluate.constant_value(weights)
-    return known is not None and bool(np.all((-largest <= known) & (known <= largest)))
+    if known is None:
+        return False
+    return bool(-largest <= known.min(initial=0) and known.max(initial=0) <= largest)
 
 
 def _fastest(call: ir.Call, left_dtypes: tuple[str, ...]) -> MicroKernel:

@@ -145,7 +145,7 @@ def _uses_by(graph: Graph, user: ir.Var, var: ir.Var, uses: _Uses) -> Iterator[_
 
 def _repeats(call: ir.Call, operand: ir.Var) -> bool:
     """Tells whether a data movement operator may read an element of an operand many times."""
-    if op_name(call) != "take":
+    if op_name(call) not in movement.TAKES:
         return op_name(call) == movement.WINDOWS.name
     source, indices = call.args
     once = same_dim(numel(type_shape(indices.ty)), numel(type_shape(call.ty)))

@@ -5,7 +5,9 @@ overlap. Tensors of symbolic size are allocated at run time, for exactly their l
 """
 
 import bisect
+import heapq
 
+import numpy as np
 import tvm
 
 from tessera_tvm.ir.graph import Graph, graph_functions
@@ -14,34 +16,50 @@ from tessera_tvm.ir.memory import ARENA_BYTES, OFFSETS, Block, aligned, find_blo
 _CACHED_BYTES = 32 << 20  # an arena up to this size may fit in cache
 
 
-def _lowest_gap(size: int, taken: list[tuple[int, int, int]]) -> int:
-    offset = 0
-    for start, length, _ in taken:
-        if offset + size <= start:
-            break
-        offset = max(offset, start + length)
-    return offset
-
-
 def _oldest_first(sizes: dict[Block, int]) -> tuple[dict[Block, int], int]:
     """Places blocks in order of creation. Returns their offsets, and the peak of live bytes."""
-    offsets, peak = {}, 0
-    live: list[tuple[int, int, int]] = []  # (offset, size, last use), by offset
+    offsets, used, peak = dict.fromkeys(sizes, 0), 0, 0
+    live: list[tuple[int, int, int]] = []  # a heap of (last use, start, end)
+    gaps = [(0, sum(sizes.values()))]  # the free (start, end) ranges, in order
     for block, size in sizes.items():
-        live = [entry for entry in live if entry[2] >= block.first]
-        offsets[block] = _lowest_gap(size, live)
-        bisect.insort(live, (offsets[block], size, block.last))
-        peak = max(peak, sum(entry[1] for entry in live))
+        while live and live[0][0] < block.first:
+            _, start, end = heapq.heappop(live)
+            _free(gaps, start, end)
+            used -= end - start
+        if size:
+            n = next(n for n, (start, end) in enumerate(gaps) if end - start >= size)
+            start, end = gaps[n]
+            gaps[n : n + 1] = [(start + size, end)] if start + size < end else []
+            heapq.heappush(live, (block.last, start, start + size))
+            offsets[block], used = start, used + size
+            peak = max(peak, used)
     return offsets, peak
 
 
+def _free(gaps: list[tuple[int, int]], start: int, end: int) -> None:
+    """Adds a range to the gaps, and merges it with those that it touches."""
+    n = bisect.bisect(gaps, (start, end))
+    if n < len(gaps) and gaps[n][0] == end:
+        end = gaps.pop(n)[1]
+    if n and gaps[n - 1][1] == start:
+        gaps[n - 1] = gaps[n - 1][0], end
+    else:
+        gaps.insert(n, (start, end))
+
+
 def _largest_first(sizes: dict[Block, int]) -> dict[Block, int]:
-    offsets: dict[Block, int] = {}
-    for block in sorted(sizes, key=lambda block: -sizes[block]):
-        others = (x for x in offsets if x.first <= block.last and block.first <= x.last)
-        taken = sorted((offsets[x], sizes[x], x.last) for x in others)
-        offsets[block] = _lowest_gap(sizes[block], taken)
-    return offsets
+    blocks = sorted(sizes, key=lambda block: -sizes[block])
+    firsts, lasts = np.array([x.first for x in blocks]), np.array([x.last for x in blocks])
+    starts, ends = np.zeros((2, len(blocks)), np.int64)
+    for n, block in enumerate(blocks):
+        (live,) = ((lasts[:n] >= block.first) & (firsts[:n] <= block.last)).nonzero()
+        # These blocks may overlap each other. With their ends and their starts sorted apart, an end
+        # lies before the next start only where all of them leave a gap.
+        gap_starts, gap_ends = np.sort(np.append(ends[live], 0)), np.sort(starts[live])
+        (fitting,) = (gap_starts[:-1] + sizes[block] <= gap_ends).nonzero()
+        starts[n] = gap_starts[fitting[0] if len(fitting) else -1]
+        ends[n] = starts[n] + sizes[block]
+    return dict(zip(blocks, starts.tolist(), strict=True))
 
 
 def _offsets(blocks: list[Block]) -> tuple[list[int], int]:

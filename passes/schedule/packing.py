@@ -43,19 +43,25 @@ def _target() -> CpuTarget:
 
 
 def _panels(call: ir.Call, matrix: Value, m: Dim, micro: MicroKernel, key: Key | None) -> Value:
-    """Packs a (K, N) matrix, after interleaving the rows that one micro-kernel step takes."""
-    target, matrix, group = _target(), emit(matrix), micro.k
-    *batch, k, n = shape(matrix)
+    """Packs a (K, N) matrix for the register tile that suits the GEMM."""
+    target, matrix = _target(), emit(matrix)
+    *batch, _, n = shape(matrix)
     vectors = key and tuned_vectors(key)
     vectors = vectors or panel_vectors(target, dtype(call), numel(batch), m, n, micro)
+    return packed(matrix, vectors * target.lanes(dtype(call)), micro.k)
+
+
+def packed(matrix: Value, width: int, group: int) -> Value:
+    """Packs a (K, N) matrix, after interleaving the rows that one micro-kernel step takes."""
+    *batch, k, n = shape(matrix)
     if group > 1:
         runs = R.reshape(matrix, (*batch, k // group, group, n))
         mixed = R.permute_dims(runs, (*range(len(batch) + 1), len(batch) + 2, len(batch) + 1))
         matrix = R.reshape(mixed, (*batch, k // group, n * group))
-    return movement.PACK(matrix, width=vectors * target.lanes(dtype(call)) * group)
+    return movement.PACK(matrix, width=width * group)
 
 
-def _in_whole_groups(x: Value, axis: int, group: int) -> Value:
+def in_whole_groups(x: Value, axis: int, group: int) -> Value:
     """Pads K with zeros to a multiple of the micro-kernel's step."""
     widths = [0] * 2 * rank(x)
     widths[2 * axis + 1] = -shape(x)[axis] % group if group > 1 else 0
@@ -83,7 +89,7 @@ def pack_matmul(call: ir.Call) -> Value | None:
     group = (micro := microkernel_for(call)).k
     if thin or _empty(call) or not (is_float(dtype(call)) or group > 1):
         return None
-    left, right = _in_whole_groups(left, -1, group), _in_whole_groups(right, -2, group)
+    left, right = in_whole_groups(left, -1, group), in_whole_groups(right, -2, group)
     k = shape(left)[-1] // group if group > 1 else shape(left)[-1]
     key = matmul_key(numel(batch), m, n, k, dtype(right), _target())
     panels = _panels(call, right, m, micro, key)
@@ -117,7 +123,7 @@ def pack_convolution(call: ir.Call) -> Value | None:
         return channels_last(call, image, filters, padded=True) if padded else None
     if groups == 1 and set(window.size + window.strides) == {1}:
         return R.matmul(image, R.reshape(filters, shape(filters)[-2:]), dtype(call))
-    image, filters = _in_whole_groups(image, -1, group), _in_whole_groups(filters, -2, group)
+    image, filters = in_whole_groups(image, -1, group), in_whole_groups(filters, -2, group)
     k = numel(shape(filters)[:-1])
     matrices = R.permute_dims(R.reshape(filters, (k, groups, n)), (1, 0, 2))
     steps = {"window": window.size, "strides": window.strides, "dilation": window.dilation}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 from tvm import ir, relax
 
@@ -47,9 +46,17 @@ def _windows_type(call: ir.Call) -> relax.TensorType:
     return tensor_type(sizes, str(call.args[0].ty.dtype))
 
 
+def _take_packed_type(call: ir.Call) -> relax.TensorType:
+    panels, indices = (x.ty for x in call.args)
+    return tensor_type((*type_shape(indices), int(call.attrs["length"])), str(panels.dtype))
+
+
 # Lays (..., rows, columns) out as (..., panels, rows, `width`). The last panel is zero-padded.
 PACK = ops.Operator("pack", _pack_type)
-EVALUATORS[PACK.name] = lambda call: partial(weight_ops.pack, int(call.attrs["width"]))
+EVALUATORS[PACK.name] = lambda call: weight_ops.Pack(int(call.attrs["width"]))
+# `TAKE_PACKED(panels, indices, count=, length=, group=)` takes rows of a (count, length) table from
+# the panels of its transpose, in which `group` elements of a row lie together. Indices are clipped.
+TAKE_PACKED = ops.Operator("take_packed", _take_packed_type)
 # Concatenates two tensors along `axis`. Unlike `concat`, it is fused into its consumer.
 JOIN = ops.Operator("join", _join_type)
 # Replaces `axis` by two: windows that start `step` apart, and their `size` elements, which lie
@@ -122,6 +129,16 @@ def _take(read: Reader, call: ir.Call, at: Index) -> Vector:
     chosen = vec.cast(read.at(indices, at.coords[axis:end]), "int64")
     place = read.e.keep(ix.clamp(chosen, type_shape(source.ty)[axis]), "place")
     return clamped(read, source, [*at.coords[:axis], place, *at.coords[end:]], [axis])
+
+
+def _take_packed(read: Reader, call: ir.Call, at: Index) -> Vector:
+    (panels, indices), (*position, element) = call.args, at.coords
+    group = int(call.attrs["group"])
+    width = type_shape(panels.ty)[-1] // group
+    chosen = vec.cast(read.at(indices, position), "int64")
+    row = read.e.keep(ix.clamp(chosen, int(call.attrs["count"])), "place")
+    lane = ix.add(ix.mul(ix.mod(row, width), group), ix.mod(element, group))
+    return read.at(panels, [ix.div(row, width), ix.div(element, group), lane])
 
 
 def unpadded(call: ir.Call, at: Index) -> tuple[list[Coord], list[int]]:
@@ -213,6 +230,7 @@ def _sizes(read: Reader, call: ir.Call, at: Index) -> Vector:
 OPERATORS: dict[str, Callable[[Reader, ir.Call, Index], Vector]] = {
     **dict.fromkeys(SOURCES, _view),
     "take": _take,
+    TAKE_PACKED.name: _take_packed,
     "nn.pad": _pad,
     SHIFT.name: _shift,
     PACK.name: _pack,
@@ -221,8 +239,9 @@ OPERATORS: dict[str, Callable[[Reader, ir.Call, Index], Vector]] = {
     "shape_to_tensor": _sizes,
 }
 
+TAKES = "take", TAKE_PACKED.name  # these read their first operand at the indices in their second
 # These cost only index arithmetic, so they are fused into every kernel that reads them.
-VIEWS = frozenset(OPERATORS) - {"take", "nn.pad", SHIFT.name, PACK.name, JOIN.name}
+VIEWS = frozenset(OPERATORS) - {*TAKES, "nn.pad", SHIFT.name, PACK.name, JOIN.name}
 
 
 def is_supported(call: ir.Call) -> bool:

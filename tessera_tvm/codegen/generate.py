@@ -28,7 +28,7 @@ from tessera_tvm.codegen.host.entry_points import host_functions, needs_optimiza
 from tessera_tvm.codegen.llvm_unit import LlvmUnit, object_key, serialized
 from tessera_tvm.ir.graph import kernel_calls
 from tessera_tvm.ir.loops import routines_of
-from tessera_tvm.ir.weights import Weights
+from tessera_tvm.ir.weight_layout import WeightLayout
 
 if TYPE_CHECKING:
     from tessera_tvm.codegen.gpu.device_code import GpuCode
@@ -61,7 +61,11 @@ class _Host:
 
 
 def generate(
-    module: ir.IRModule, weights: Weights, size_names: Sequence[str], target: Target, cached: bool
+    module: ir.IRModule,
+    weights: WeightLayout,
+    size_names: Sequence[str],
+    target: Target,
+    cached: bool,
 ) -> GeneratedCode:
     """Compiles a module. `size_names` lists its symbolic sizes in the runtime's order."""
 

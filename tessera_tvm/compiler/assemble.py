@@ -10,16 +10,17 @@ from tvm import ir, relax
 from tessera_tvm.base import progress
 from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.base.target import GpuTarget, Target
-from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.codegen.cpu.machine import machine_of
 from tessera_tvm.codegen.gpu.device_code import check_tools
-from tessera_tvm.codegen.host.emitter import MemoryLayout
 from tessera_tvm.codegen.link import find_compiler, link, toolchain_error
 from tessera_tvm.compiler.kernel_info import kernel_facts
 from tessera_tvm.compiler.lowering import Lowering
+from tessera_tvm.compiler.weight_writer import writing_weights
+from tessera_tvm.ir.equal_weights import EqualWeights
 from tessera_tvm.ir.graph import Graph
-from tessera_tvm.ir.types import DTYPES, nbytes, type_shape
-from tessera_tvm.runtime.artifact import Artifact, allocate_weights
+from tessera_tvm.ir.imported import ImportedModel
+from tessera_tvm.ir.types import DTYPES, type_shape
+from tessera_tvm.runtime.artifact import Artifact, DeviceCode
 from tessera_tvm.runtime.signature import Signature, TensorSpec
 
 
@@ -31,8 +32,31 @@ def check_toolchain(target: Target) -> None:
 
 
 def assemble(lowering: Lowering) -> Artifact:
-    code, imported, target = lowering.code(), lowering.imported, lowering.options.target
+    imported, target = lowering.imported, lowering.options.target
     host = target.host if isinstance(target, GpuTarget) else target
+    with writing_weights(lowering.weight_layout) as wait_for_weights:
+        code = lowering.code()
+        library, device = _link(lowering)
+        progress.report("compile", "write_weights")
+        weights = wait_for_weights()
+    return Artifact(
+        imported.name,
+        _with_result_types(imported.signature, lowering.modules["tile"]),
+        library,
+        weights,
+        _initial_state(imported),
+        code.layout.arena_bytes,
+        tuple(code.layout.sites),
+        machine_of(host),
+        lowering.trace,
+        device,
+        kernel_facts(lowering.modules["schedule"], code),
+        lowering.options.numerics,
+    )
+
+
+def _link(lowering: Lowering) -> tuple[bytes, DeviceCode | None]:
+    code, target = lowering.code(), lowering.options.target
     progress.report("compile", "link")
     try:
         with progress.timed("linking"), tempfile.TemporaryDirectory(prefix="tessera-") as folder:
@@ -45,23 +69,15 @@ def assemble(lowering: Lowering) -> Artifact:
     except OSError as error:
         hint = "point TMPDIR at a writable folder with free space"
         raise toolchain_error(f"cannot write object files: {error}", hint) from error
-    progress.report("compile", "write_weights")
-    with progress.timed("computing the weights"):
-        weights = _compute_weights(code.layout)
-    return Artifact(
-        imported.name,
-        _with_result_types(imported.signature, lowering.modules["tile"]),
-        library,
-        weights,
-        tuple(np.array(imported.weights[name].array()) for _, name in imported.signature.state),
-        code.layout.arena_bytes,
-        tuple(code.layout.sites),
-        machine_of(host),
-        lowering.trace,
-        device,
-        kernel_facts(lowering.modules["schedule"], code),
-        lowering.options.numerics,
-    )
+    return library, device
+
+
+def _initial_state(imported: ImportedModel) -> tuple[np.ndarray, ...]:
+    """Copies the state's initial values. Equal ones, such as empty caches, share one array."""
+    equal = EqualWeights()
+    firsts = [equal.first(imported.weights[name]) for _, name in imported.signature.state]
+    arrays = {weight: np.array(weight.array()) for weight in set(firsts)}
+    return tuple(arrays[weight] for weight in firsts)
 
 
 def _with_result_types(signature: Signature, module: ir.IRModule) -> Signature:
@@ -80,11 +96,3 @@ def _with_result_types(signature: Signature, module: ir.IRModule) -> Signature:
 
     types = (output.ty for output in Graph(module["main"]).outputs)
     return dataclasses.replace(signature, outputs=tuple(map(actual, signature.outputs, types)))
-
-
-def _compute_weights(layout: MemoryLayout) -> np.ndarray:
-    memory = allocate_weights(layout.weight_bytes)
-    for weight, offset in layout.weights.items():
-        space = memory[offset : offset + nbytes(weight.shape, weight.dtype)]
-        space.view(numpy_dtype(weight.dtype)).reshape(weight.shape)[...] = weight.array()
-    return memory

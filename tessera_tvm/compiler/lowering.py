@@ -1,6 +1,7 @@
 """Lowers an imported model through the four levels: Graph, Schedule, Tile and Target."""
 
 import time
+from functools import cached_property
 
 from tvm import ir
 
@@ -11,6 +12,7 @@ from tessera_tvm.codegen.generate import GeneratedCode, generate
 from tessera_tvm.compiler.ir_dumper import IRDumper
 from tessera_tvm.compiler.pass_trace import PassTrace
 from tessera_tvm.ir.imported import ImportedModel
+from tessera_tvm.ir.weight_layout import WeightLayout, lay_out_weights
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.passes import pipeline
 from tessera_tvm.passes.context import Options
@@ -56,15 +58,20 @@ class Lowering:
                 break
         return module
 
+    @cached_property
+    def weight_layout(self) -> WeightLayout:
+        """The places of the weights in the artifact, which the Schedule level decides."""
+        return lay_out_weights(self.module("schedule"), self.weights)
+
     def code(self) -> GeneratedCode:
         """Returns the Target level: the generated code, before it is linked."""
         if self._code is None:
-            module, options = self.module("tile"), self.options
+            weights, module, options = self.weight_layout, self.module("tile"), self.options
             sizes = [symbol.name for symbol in self.imported.signature.symbols]
             progress.report("compile", "generate_code")
             started = time.perf_counter()
             with progress.timed("code generation"), pipeline.attribute_errors_to("generate_code"):
-                self._code = generate(module, self.weights, sizes, options.target, options.cached)
+                self._code = generate(module, weights, sizes, options.target, options.cached)
             self.trace.add_code(self._code)
             self._record(PassRun("generate_code", time.perf_counter() - started, {}, None))
             self.dumper.dump_code(self._code)

@@ -11,7 +11,6 @@ from operator import itemgetter, methodcaller
 import numpy as np
 from tvm import ir, relax
 
-from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.graph import dims, op_name, operands, permutation, reduced_axes
 from tessera_tvm.ir.nodes import CachedConstant, CachedVar
@@ -82,7 +81,7 @@ EVALUATORS: dict[str, Callable[[ir.Call], Evaluator | None]] = {
     **dict.fromkeys(
         ("broadcast_to", "full"), lambda call: partial(np.broadcast_to, shape=type_shape(call.ty))
     ),
-    "permute_dims": lambda call: methodcaller("transpose", permutation(call)),
+    "permute_dims": lambda call: weight_ops.Transpose(tuple(permutation(call))),
     "concat": lambda call: partial(weight_ops.concat, call.attrs.axis or 0),
     "flip": lambda call: partial(np.flip, axis=call.attrs.axis),
     "take": lambda call: partial(np.take, axis=call.attrs.axis, mode="clip"),
@@ -111,10 +110,7 @@ def fold(call: ir.Call, sources: list[Weight]) -> Weight | None:
     if name == "tessera.check":  # a check that fails is left to fail when the model runs
         return sources[0] if sources[1].array().all() else None
     function = _ELEMENTWISE.get(name) or (EVALUATORS[name](call) if name in EVALUATORS else None)
-    if function is None:
-        return None
-    make = partial(weight_ops.apply_and_cast, function, numpy_dtype(dtype))
-    return Weight.derived(shape, dtype, make, *sources)
+    return None if function is None else Weight.derived(shape, dtype, function, *sources)
 
 
 def literal(value: Value) -> Weight | None:

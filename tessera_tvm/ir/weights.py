@@ -5,14 +5,15 @@ This module must not import TVM, since benchmark kits compute weights on machine
 
 from __future__ import annotations
 
-import hashlib
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
+from operator import attrgetter
 
 import numpy as np
 
@@ -20,14 +21,15 @@ from tessera_tvm.base.scopes import scoped
 from tessera_tvm.base.tensors import numpy_dtype
 
 _EAGER_ELEMENTS = 1 << 14
+_name_of = cache(attrgetter("name"))  # NumPy works out a dtype's name anew each time, slowly
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
     """A constant array, given as a recipe: the function `make`, applied to other weights.
 
-    Constant folding and packing only extend recipes. The recipes run one weight at a time when
-    the artifact is written, so no intermediate copy of the whole model ever exists.
+    The result is cast to `dtype`. Constant folding and packing only extend recipes, which run a few
+    at a time when the artifact is written, so no intermediate copy of the whole model ever exists.
     """
 
     shape: tuple[int, ...]
@@ -37,7 +39,7 @@ class Weight:
 
     @staticmethod
     def of(array: np.ndarray) -> Weight:
-        return Weight(array.shape, array.dtype.name, lambda: array)
+        return Weight(array.shape, _name_of(array.dtype), lambda: array)
 
     @staticmethod
     def derived(
@@ -48,39 +50,49 @@ class Weight:
         small = all(math.prod(w.shape) <= _EAGER_ELEMENTS for w in (weight, *operands))
         return Weight.of(weight.array()) if small else weight
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
+
     def array(self) -> np.ndarray:
         """Computes the value. It may be a view of the user's own memory, so never write to it."""
-        order = self._topological_order()
-        readers = Counter(operand for step in order for operand in step.operands)
-        values: dict[Weight, np.ndarray] = {}
+        return next(compute([self]))[1] if self.operands else self._apply()
+
+    def _apply(self, *operands: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
-            for step in order:
-                values[step] = np.asarray(step.make(*(values[w] for w in step.operands)))
-                for operand in step.operands:
-                    readers[operand] -= 1
-                    if not readers[operand]:
-                        del values[operand]
-        return values[self]
+            return np.asarray(self.make(*operands)).astype(numpy_dtype(self.dtype), copy=False)
 
-    def digest(self) -> str:
-        contents = np.ascontiguousarray(self.array()).reshape(-1).view(np.uint8)
-        return hashlib.sha256(contents.data).hexdigest()
 
-    def sources(self) -> frozenset[Weight]:
-        """Returns the large arrays that the recipe starts from."""
-        leaves = (step for step in self._topological_order() if not step.operands)
-        return frozenset(x for x in leaves if x is self or math.prod(x.shape) > _EAGER_ELEMENTS)
+def recipe_steps(
+    weights: Sequence[Weight], is_last: Callable[[Weight], bool] = lambda step: False
+) -> list[Weight]:
+    """Returns the weights and all that they are made from, each after its operands.
 
-    def _topological_order(self) -> list[Weight]:
-        order: dict[Weight, None] = {}
-        stack = [self]
-        while stack:
-            pending = [w for w in stack[-1].operands if w not in order]
-            if pending:
-                stack += pending
-            else:
-                order[stack.pop()] = None
-        return list(order)
+    The operands of a step for which `is_last` holds are not followed.
+    """
+    order: dict[Weight, None] = {}
+    stack = list(reversed(weights))
+    while stack:
+        pending = [x for x in stack[-1].operands if x not in order]
+        if pending and not is_last(stack[-1]):
+            stack += pending
+        else:
+            order[stack.pop()] = None
+    return list(order)
+
+
+def compute(weights: Sequence[Weight]) -> Iterator[tuple[Weight, np.ndarray]]:
+    """Yields each weight with its value. A step runs once, and is freed after its last reader."""
+    steps, wanted = recipe_steps(weights), set(weights)
+    readers = Counter(operand for step in steps for operand in step.operands)
+    values: dict[Weight, np.ndarray] = {}
+    for step in steps:
+        values[step] = step._apply(*(values[x] for x in step.operands))
+        readers.subtract(step.operands)
+        if step in wanted:
+            yield step, values[step]
+        for unread in {x for x in (step, *step.operands) if not readers[x]}:
+            del values[unread]
 
 
 class Weights(dict[str, Weight]):
@@ -96,7 +108,7 @@ class Weights(dict[str, Weight]):
         return name
 
     def nbytes(self) -> int:
-        return sum(math.prod(x.shape) * numpy_dtype(x.dtype).itemsize for x in self.values())
+        return sum(weight.nbytes for weight in self.values())
 
     def active(self) -> AbstractContextManager[Weights]:
         """Makes these the weights that builders and passes read and add to, inside the block."""

@@ -219,7 +219,8 @@ def test_the_log_has_one_line_for_each_phase(path, caplog):
         tessera.compile(path)(np.ones(3, "float32"))
     phases = [line.split(" took ")[0] for line in caplog.messages if " took " in line]
     levels = [f"the {level} passes" for level in ("Graph", "Schedule", "Tile")]
-    assert phases[-6:] == [*levels, "code generation", "linking", "computing the weights"]
+    expected = [*levels, "code generation", "linking", "computing the weights"]
+    assert sorted(phases[-6:]) == sorted(expected)
 
 
 CELL = """

@@ -1,19 +1,18 @@
 """Emits the host function's basic statements, which are calls into the native runtime."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
 
-from tvm import ir, relax, tirx
+from tvm import ir, tirx
 
 from tessera_tvm.base.target import GpuTarget, Target
 from tessera_tvm.codegen.abi import call_checked, fail_if
 from tessera_tvm.codegen.host.sizes import Sizes, saturate
-from tessera_tvm.ir import memory
 from tessera_tvm.ir.location import locations
 from tessera_tvm.ir.loops import Loops, Variable, buffer
 from tessera_tvm.ir.types import Dim, as_expr, nbytes
-from tessera_tvm.ir.weights import Weight, Weights
+from tessera_tvm.ir.weight_layout import WeightLayout
+from tessera_tvm.ir.weights import Weight
 from tessera_tvm.runtime.artifact import Site
 
 Addresses = list[ir.Expr]  # of tensors, as int64 expressions
@@ -23,27 +22,10 @@ Addresses = list[ir.Expr]  # of tensors, as int64 expressions
 class MemoryLayout:
     """The memory that the host function expects from the runtime, and its table of call sites."""
 
-    weights: dict[Weight, int] = field(default_factory=dict)  # the offset of each stored weight
-    weight_bytes: int = 0
+    weights: Mapping[Weight, int]  # the offset of each stored weight
     arena_bytes: int = 0
     sites: list[Site] = field(default_factory=list)
     reads_back: bool = False  # whether the host's actions depend on a tensor's values
-    _offsets: dict[Weight, int] = field(default_factory=dict)  # including the shared weights
-    _similar: dict[Hashable, list[tuple[Weight, relax.Function]]] = field(default_factory=dict)
-    _digest: Callable[[Weight], str] = field(default_factory=lambda: cache(Weight.digest))
-
-    def place_weight(self, weight: Weight, function: relax.Function) -> int:
-        """Returns a weight's offset. Two functions that pack one weight alike share its bytes."""
-        if weight not in self._offsets:
-            similar = self._similar.setdefault((weight.shape, weight.dtype, weight.sources()), [])
-            others = (x for x, user in similar if not user.same_as(function))
-            stored = next((x for x in others if self._digest(x) == self._digest(weight)), weight)
-            if stored is weight:
-                self.weights[weight] = self.weight_bytes
-                self.weight_bytes += memory.aligned(nbytes(weight.shape, weight.dtype))
-                similar.append((weight, function))
-            self._offsets[weight] = self.weights[stored]
-        return self._offsets[weight]
 
 
 @dataclass
@@ -52,12 +34,15 @@ class HostEmitter:
 
     loops: Loops
     module: ir.IRModule
-    weights: Weights
+    weights: WeightLayout
     target: Target
     weight_base: ir.Expr
     arena_base: ir.Expr
     sizes: Sizes
-    layout: MemoryLayout = field(default_factory=MemoryLayout)
+    layout: MemoryLayout = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.layout = MemoryLayout(self.weights.stored)
 
     def _memory_call(self, dtype: str, action: str, *args: ir.Expr) -> ir.Expr:
         prefix = "tessera_device" if isinstance(self.target, GpuTarget) else "tessera"

@@ -18,7 +18,7 @@ from tessera_tvm.codegen.host.sizes import Sizes
 from tessera_tvm.ir import loops
 from tessera_tvm.ir.graph import Graph
 from tessera_tvm.ir.types import Dim, as_dim, as_expr, symbols_in, type_shape
-from tessera_tvm.ir.weights import Weights
+from tessera_tvm.ir.weight_layout import WeightLayout
 from tessera_tvm.runtime.library import DATA_DEPENDENT
 
 
@@ -60,7 +60,7 @@ def needs_optimization(functions: Sequence[tirx.PrimFunc]) -> bool:
 
 
 def host_functions(
-    module: ir.IRModule, weights: Weights, symbol_names: Sequence[str], target: Target
+    module: ir.IRModule, weights: WeightLayout, symbol_names: Sequence[str], target: Target
 ) -> tuple[list[tirx.PrimFunc], MemoryLayout]:
     """Returns `tessera_main` and `tessera_output_dims`, as the runtime's header declares them."""
     graph = Graph(module["main"])

@@ -31,8 +31,7 @@ def emit_function(
 
     address = dict(zip(graph.inputs, inputs, strict=True))
     for var in graph.weights:
-        offset = host.layout.place_weight(host.weights[var.name], graph.function)
-        address[var] = host.weight_base + as_expr(offset)
+        address[var] = host.weight_base + as_expr(host.weights.offsets[var.name])
     placed: dict[memory.Block, ir.Expr] = {}
     to_free: dict[int, list[ir.Expr]] = defaultdict(list)  # by the position of the last use
 

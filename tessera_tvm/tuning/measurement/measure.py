@@ -14,7 +14,7 @@ from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.runtime.artifact import allocate_weights
 from tessera_tvm.runtime.model import CompiledModel, load
 from tessera_tvm.runtime.structure import leaves
-from tessera_tvm.runtime.weight_ops import pack
+from tessera_tvm.runtime.weight_ops import Pack
 from tessera_tvm.tuning.measurement.results import Measurement
 from tessera_tvm.verify.compare import agrees
 from tessera_tvm.verify.values import random_array
@@ -56,7 +56,7 @@ def _random(spec: InputSpec, seed: int | None) -> np.ndarray:
 def _copies(spec_json: str, position: int, width: int) -> list[np.ndarray]:
     """Returns the copies of a random input, packed to `width` unless that is 0."""
     spec = json.loads(spec_json)
-    array = pack(width, _random(spec, position)) if width else _random(spec, position)
+    array = Pack(width)(_random(spec, position)) if width else _random(spec, position)
     size = -(-array.nbytes // 64) * 64
     memory = allocate_weights(size * spec["copies"])
     starts = (n * size for n in range(spec["copies"]))
