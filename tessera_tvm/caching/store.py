@@ -26,6 +26,7 @@ Pieces = Sequence[memoryview]  # a blob's bytes, which may lie in several places
 # A file that has never been read counts as this much older, so that a run of models which are
 # compiled only once cannot evict those in use.
 _UNUSED_SECONDS = 24 * 3600
+_MAX_OPEN_FILES = 128
 
 
 def _digest(pieces: Pieces) -> str:
@@ -52,7 +53,9 @@ class Store:
 
     def __init__(self) -> None:
         self.folder, self.max_bytes = config.model_folder().absolute(), config.cache_bytes()
-        self._written: list[Path] = []
+        self._written: set[Path] = set()
+        self._unnamed: list[Path] = []  # written, but not yet in the folder
+        self._open_files = contextlib.ExitStack()
 
     def note(self, key: str) -> Json | None:
         """Returns the note that is stored under `key`, or None if there is no sound one."""
@@ -68,8 +71,11 @@ class Store:
         return json.loads(text)
 
     def add_note(self, key: str, note: Json) -> None:
+        """Stores a note, once the blobs that were added before it are in the folder."""
         text = json.dumps(note).encode()
+        self._publish()
         self._write(key, [hashing.digest(key.encode() + text).encode(), b"\n", text])
+        self._publish()
 
     def try_add_note(self, key: str, note: Json) -> None:
         """Stores a note that only saves time, unless the folder cannot be written."""
@@ -95,26 +101,44 @@ class Store:
             is_stored = False
         if is_stored:
             _touch(path)
-        else:
+        elif path not in self._written:
             self._write(path.name, pieces)
         return name
 
     def undo(self) -> None:
         """Removes the files that this store has written, so that a full disk gets its room back."""
+        with contextlib.suppress(OSError):
+            self._open_files.close()
         for path in self._written:
             with contextlib.suppress(OSError):
                 path.unlink()
 
     def make_room(self) -> None:
         """Evicts the least recently used files, other than this store's, down to the size limit."""
-        evict(self.folder, self.max_bytes, spared=set(self._written))
+        evict(self.folder, self.max_bytes, spared=self._written)
 
     def _blob_path(self, name: str) -> Path:
         return self.folder / f"{name}.blob"
 
     def _write(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
-        with atomic_write(path := self.folder / name, durable=False, private=True) as file:
+        with contextlib.ExitStack() as stack:
+            path = self.folder / name
+            file = stack.enter_context(atomic_write(path, durable=False, private=True))
             file.writelines(pieces)
-        self._written.append(path)
-        with contextlib.suppress(OSError):
-            os.utime(path, (time.time() - _UNUSED_SECONDS,) * 2)
+            file.flush()
+            self._open_files.push(stack.pop_all())
+        self._written.add(path)
+        self._unnamed.append(path)
+        if len(self._unnamed) == _MAX_OPEN_FILES:
+            self._publish()
+
+    def _publish(self) -> None:
+        """Gives the written files their names.
+
+        They get them together, since a trickle of new files would trip up a program that deletes
+        the folder as soon as its model is compiled.
+        """
+        self._open_files.close()
+        while self._unnamed:
+            with contextlib.suppress(OSError):
+                os.utime(self._unnamed.pop(), (time.time() - _UNUSED_SECONDS,) * 2)

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import shutil
 import signal
 import threading
 
@@ -105,6 +106,7 @@ def interrupt_write(patch, number, interruption):
             whole = b"".join(pieces)
             yield whole[: len(whole) // 2]
             interruption()
+            yield whole[len(whole) // 2 :]
 
         original(self, name, halves() if next(numbers) == number else pieces)
 
@@ -122,7 +124,7 @@ def test_a_kill_during_any_write_leaves_the_cache_sound(compiled, file, monkeypa
         for path in stored_files():
             path.unlink()
         assert status_of(in_child(lambda number=number: killed_at(number))) == -signal.SIGKILL
-        assert len(stored_files()) == number
+        assert len(stored_files()) <= number
         assert is_right(compiled(file), *weights()) and not compiled(file).is_new
 
 
@@ -147,6 +149,15 @@ def test_processes_that_evict_each_other_get_right_answers(compiled, tmp_path, m
 
     children = [in_child(lambda x=x: work(x)) for x in ([0, 1, 1, 2], [1, 0, 2, 2])]
     assert list(map(status_of, children)) == [0, 0]
+
+
+def test_the_folder_can_be_deleted_while_a_model_is_written(compiled, file, monkeypatch):
+    def delete():
+        assert not stored_files("*.blob")
+        shutil.rmtree(config.model_folder())
+
+    interrupt_write(monkeypatch, 6, delete)
+    assert is_right(compiled(file), *weights()) and not config.model_folder().exists()
 
 
 def test_a_large_model_is_written_after_compile_returns(compiled, file, monkeypatch):
