@@ -1,4 +1,4 @@
-"""Compare Tessera's latency and time to a first result with those of other CPU runtimes.
+"""Compare Tessera's latency with that of other CPU runtimes.
 
     python -m benchmarks.compare [CASE ...]
 
@@ -47,7 +47,6 @@ _call: Call  # the function that a runner's process times
 
 @dataclass
 class Result:
-    first_seconds: float
     turns: list[float] = field(default_factory=list)  # the median seconds of each turn
 
     @property
@@ -79,8 +78,8 @@ def prepare(case: str, folder: Path, with_onnx: bool) -> None:
                 progress(f"{case}: the export to ONNX failed: {str(error).splitlines()[0]}")
 
 
-def start(case: str, runner: str, folder: Path, threads: int) -> float:
-    """Builds a runner with empty caches, checks it, and returns the seconds to its first result."""
+def start(case: str, runner: str, folder: Path, threads: int) -> None:
+    """Builds a runner with empty caches, and checks its result."""
     global _call
     for variable in ("TORCHINDUCTOR_CACHE_DIR", "TESSERA_CACHE_DIR"):
         os.environ[variable] = str(folder / f"{runner}-cache")
@@ -93,10 +92,8 @@ def start(case: str, runner: str, folder: Path, threads: int) -> float:
     else:
         inputs = list(np.load(folder / "inputs.npz").values())
         build = functools.partial(FROM_ONNX[runner], str(folder / "model.onnx"), inputs)
-    began = time.perf_counter()
     _call = build(threads)
     actual = np.asarray(_call())
-    seconds = time.perf_counter() - began
 
     expected = np.load(folder / "expected.npy")
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
@@ -104,7 +101,6 @@ def start(case: str, runner: str, folder: Path, threads: int) -> float:
     error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
     if not error < (FILES[case].tolerance if case in FILES else TOLERANCE):
         raise ValueError(f"its output is off by {error:.1e}")
-    return seconds
 
 
 def take_turn() -> float:
@@ -123,7 +119,7 @@ def measure(case: str, runners: list[str], threads: int, turns: int) -> dict[str
             if error := started.exception():
                 progress(f"{case}: {runner} failed: {error}")
             else:
-                results[runner] = Result(started.result())
+                results[runner] = Result()
         for _ in range(turns):
             for runner, result in results.items():
                 time.sleep(PAUSE_SECONDS)
@@ -168,14 +164,6 @@ def latency_table(results: Results, runners: list[str]) -> str:
     return markdown_table(["Latency, ms", *runners, *(f"{r} / best peer" for r in ours)], rows)
 
 
-def first_result_table(results: Results, runners: list[str]) -> str:
-    rows = (
-        [case, *(f"{row[r].first_seconds:.1f}" if r in row else _absent(case, r) for r in runners)]
-        for case, row in results.items()
-    )
-    return markdown_table(["First result, s", *runners], rows)
-
-
 def main() -> int:
     everyone = [*OURS, *PEERS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -195,8 +183,7 @@ def main() -> int:
         parser.error("--threads and --turns must be at least 1")
 
     results = {c: measure(c, args.runners, args.threads, args.turns) for c in args.cases or NAMES}
-    print(latency_table(results, args.runners), end="\n\n")
-    print(first_result_table(results, args.runners))
+    print(latency_table(results, args.runners))
     missing = {(case, r) for case, row in results.items() for r in OURS if r not in row}
     missing -= KNOWN_FAILURES
     return int(any(r in args.runners and _absent(case, r) == "failed" for case, r in missing))

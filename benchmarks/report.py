@@ -47,6 +47,7 @@ SECTIONS = {
     "distributed": Section("distributed"),
     "dynamo": Section("dynamo"),
     "startup": Section("startup"),
+    "loading": Section("loading"),
     "memory": Section("memory"),
     "overheads": Section("overheads"),
     "avx512": Section(_LATENCY, needs="avx512f"),

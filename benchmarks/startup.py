@@ -1,106 +1,106 @@
-"""Measures a model's overheads: compile time, load time, the cost of a call, and memory.
+"""Times the way from a new process to a first result, with empty caches and with full ones.
 
-Every figure comes from a new process, and excludes the time to import modules.
+An ONNX file is timed as a whole process, imports and exit included. A PyTorch module is timed from
+the call of `compile`, in a process that has imported PyTorch and loaded the module, but no more.
 """
 
 from __future__ import annotations
 
 import argparse
 import os
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
-import timeit
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-import tessera_tvm as tessera
-from benchmarks import compare, memory
-from benchmarks.cases import CASES
-from benchmarks.common import in_fresh_process, markdown_table
-from benchmarks.runners import onnx_runtime
-from tessera_tvm.base.config import usable_cores
+from benchmarks.cases import CASES, FILES
+from benchmarks.common import in_fresh_process, markdown_table, progress
+
+TURNS = 3
+_FILES = {"minilm": replace(FILES["minilm-int8"], file="onnx/model.onnx"), **FILES}
+_INPUTS = "import sys, numpy as np; inputs = [np.load(x) for x in sys.argv[2:]]"
+_SESSION = """
+import {} as ort
+session = ort.InferenceSession(sys.argv[1])
+session.run(None, dict(zip([x.name for x in session.get_inputs()], inputs)))
+"""
+_OURS, _ONNX_RUNTIME = map(_SESSION.format, ("tessera_tvm.session", "onnxruntime"))
+_OPENVINO = """
+sys.modules["openvino_telemetry"] = None
+import openvino
+openvino.compile_model(sys.argv[1], "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(inputs)
+"""
 
 
-def compiling(case: str, folder: Path, save: bool) -> float:
-    """Returns the seconds that compiling an already exported program takes."""
+def process_seconds(program: str, arguments: list[str], cache: Path) -> float:
+    command = [sys.executable, "-c", _INPUTS + program, *arguments]
+    start = time.perf_counter()
+    subprocess.run(command, check=True, env=os.environ | {"TESSERA_CACHE_DIR": str(cache)})
+    return time.perf_counter() - start
+
+
+def file_row(name: str, folder: Path) -> list[str]:
+    arguments = [_FILES[name].download()]
+    for number, array in enumerate(_FILES[name].inputs(np.random.default_rng(0))):
+        arguments.append(str(folder / f"{number}.npy"))
+        np.save(arguments[-1], array)
+    programs = _OURS, _OURS, _ONNX_RUNTIME, _OPENVINO
+    turns = [
+        [process_seconds(program, arguments, folder / f"{name}-{turn}") for program in programs]
+        for turn in range(TURNS)
+    ]
+    cold, cached, onnx_runtime, openvino = map(statistics.median, zip(*turns, strict=True))
+    times = (f"{x:.2f}" for x in (cold, cached, onnx_runtime, openvino))
+    return [name, *times, f"{cold / openvino:.1f}x", f"{cached / onnx_runtime:.2f}x"]
+
+
+def module_seconds(case: str, cache: Path | None) -> float:
+    """Returns the seconds of `compile` with this cache, or else those of `torch.export` alone."""
     import torch
 
     module, inputs = CASES[case].load()
-    exported = torch.export.export(module, inputs)
-    tessera.compile(torch.nn.ReLU().eval(), (torch.ones(1),))  # warms up the imports
     start = time.perf_counter()
-    model = tessera.compile(exported)
-    seconds = time.perf_counter() - start
-    if save:
-        model.save(folder / "model.tessera")
-    return seconds
-
-
-def running(runner: str, folder: Path) -> tuple[float, int]:
-    """Returns the seconds to load the model, and the peak memory over a few calls."""
-    import onnxruntime  # noqa: F401
-
-    inputs = list(np.load(folder / "inputs.npz").values())
-    before, start = memory.reset_peak(), time.perf_counter()
-    if runner == "tessera":
-        model = tessera.load(folder / "model.tessera")
-        seconds, call = time.perf_counter() - start, lambda: model(*inputs)
+    if cache is None:
+        torch.export.export(module, inputs)
     else:
-        call = onnx_runtime(str(folder / "model.onnx"), inputs, usable_cores())
-        seconds = time.perf_counter() - start
-    for _ in range(3):
-        call()
-    return seconds, memory.status("VmHWM") - before
+        os.environ["TESSERA_CACHE_DIR"] = str(cache)
+        import tessera_tvm
+
+        tessera_tvm.compile(module, inputs)
+    return time.perf_counter() - start
 
 
-def call_overhead() -> dict[str, float]:
-    import torch
-
-    x = torch.ones(16)
-    model = tessera.compile(torch.nn.ReLU().eval(), (x,))
-    kernel = sum(seconds for _, seconds in model._profile((x,), 1000))
-    calls = {"torch": lambda: model(x), "NumPy": lambda array=x.numpy(): model(array)}  # noqa: B008
-    return {
-        name: min(timeit.repeat(call, number=5000, repeat=5)) / 5000 - kernel
-        for name, call in calls.items()
-    }
+def module_row(case: str, folder: Path) -> list[str]:
+    caches = folder / f"{case}-module", folder / f"{case}-module", None
+    return [case, *(f"{in_fresh_process(module_seconds, case, x):.2f}" for x in caches)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("cases", nargs="*", default=["minilm", "resnet50", "vit"])
-    rows = []
-    for case in parser.parse_args().cases:
-        with tempfile.TemporaryDirectory() as name:
-            os.environ["TESSERA_CACHE_DIR"], folder = name, Path(name)
-            in_fresh_process(compare.prepare, case, folder, True)
-            cold, cached = (
-                in_fresh_process(compiling, case, folder, save) for save in (False, True)
-            )
-            (load, ours), (_, theirs) = (
-                in_fresh_process(running, x, folder) for x in ("tessera", "onnxruntime")
-            )
-        rows.append(
-            [
-                case,
-                *(f"{x:.2f}" for x in (cold, cached, load)),
-                *(f"{x / 1e6:.0f}" for x in (ours, theirs)),
-            ]
-        )
-    header = [
-        "Case",
-        "Cold compile, s",
-        "Cached, s",
-        "Load, s",
-        "Peak MB",
-        "ONNX Runtime's peak MB",
-    ]
-    print(markdown_table(header, rows), end="\n\n")
-    for name, seconds in in_fresh_process(call_overhead).items():
-        print(
-            f"A call with {name} inputs costs {1e6 * seconds:.1f} microseconds beyond its kernel."
-        )
+    parser.add_argument("--files", nargs="*", choices=_FILES, default=list(_FILES))
+    modules = ["minilm", "distilgpt2", "resnet50", "vit", "whisper-encoder"]
+    parser.add_argument("--modules", nargs="*", choices=CASES, default=modules)
+    args = parser.parse_args()
+    file_header = ["ONNX file, s", "Cold", "Cached", "ONNX Runtime", "OpenVINO"]
+    file_header += ["Cold / OpenVINO", "Cached / ONNX Runtime"]
+    module_header = ["PyTorch module, s", "Cold", "Cached", "`torch.export` alone"]
+    with tempfile.TemporaryDirectory() as folder:
+        for header, row, names in (
+            (file_header, file_row, args.files),
+            (module_header, module_row, args.modules),
+        ):
+            rows = []
+            for name in names:
+                rows.append(row(name, Path(folder)))
+                progress(*rows[-1])
+            print(markdown_table(header, rows), end="\n\n")
+    if sys.dont_write_bytecode:
+        print("Python was told to write no bytecode.")
 
 
 if __name__ == "__main__":
