@@ -53,6 +53,10 @@ class Converter:
     def module(self) -> str:
         return getattr(self.function, "__module__", None) or ""
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.module.startswith(f"{__package__}.converters.")
+
     def __call__(
         self, node: Node, inputs: list[OnnxValue], attributes: Mapping[str, object]
     ) -> list[OnnxValue]:
@@ -127,10 +131,9 @@ def converts(
             merged += [p for p in others if p.kind is p.KEYWORD_ONLY]
             vars(function)["__signature__"] = inspect.Signature(merged)  # others may inherit these
         converter = Converter(function, inspect.signature(function), since, narrow_types)
-        is_built_in = converter.module.startswith(f"{__package__}.converters.")
         for operator in operators:
             domain, _, name = operator.rpartition("::")
-            (_BUILT_IN if is_built_in else _CONVERTERS)[domain, name].insert(0, converter)
+            (_BUILT_IN if converter.is_built_in else _CONVERTERS)[domain, name].insert(0, converter)
         return function
 
     return register

@@ -53,7 +53,7 @@ class Walker:
         self._model, self._tensors = model, tensors
         self._functions = {(domain_name(f.domain), f.name, f.overload): f for f in model.functions}
         self._missing = Missing()
-        self._nodes = 0
+        self._nodes = self._user_calls = 0
 
     def convert(self, inputs: Mapping[str, OnnxValue]) -> list[OnnxValue]:
         """Returns the model's outputs. One error names all the operators that were refused."""
@@ -131,12 +131,16 @@ class Walker:
         key = _value_number(node, inputs, attributes, scope)
         if (earlier := scope.converted.get(key)) is not None:
             return earlier[1]
-        where, draws = _location(node, scope), random_state.draws()
+        where, effects = _location(node, scope), self._effects()
         with current().at(to_span(where)):
             results = emit_results(node.output, self._apply(node, inputs, attributes, scope, where))
-        if key is not None and draws == random_state.draws():
+        if key is not None and effects == self._effects():
             scope.converted[key] = inputs, results
         return results
+
+    def _effects(self) -> int:
+        """Counts the conversions that may differ when repeated: random ones, and a user's own."""
+        return random_state.draws() + self._user_calls
 
     def _is_supported(self, node: onnx.NodeProto, scope: Scope) -> bool:
         domain = domain_name(node.domain)
@@ -203,6 +207,7 @@ class Walker:
                 raise invalid_model(f"a subgraph takes {len(names)} inputs, not {len(arguments)}")
             return self._convert_graph(graph, dict(zip(names, arguments, strict=True)), scope)
 
+        self._user_calls += not converter.is_built_in
         while inputs and not node.input[len(inputs) - 1]:
             inputs.pop()
         values = {name: self._attribute(attribute) for name, attribute in attributes.items()}

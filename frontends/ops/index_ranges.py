@@ -6,7 +6,7 @@ from tvm import ir
 from tessera_tvm.ir import evaluate
 from tessera_tvm.ir.builder import dtype, producer, shape
 from tessera_tvm.ir.graph import dims
-from tessera_tvm.ir.types import Dim, Value, is_integer, is_one
+from tessera_tvm.ir.types import Dim, Value, highest, is_integer, is_one
 from tessera_tvm.schedules.families.nonzero import SET_BITS
 
 # Each element of their result is an element of their first operand.
@@ -18,7 +18,8 @@ def upper_bound(index: Value) -> Dim | None:
     while is_integer(dtype(index)):
         if (known := evaluate.literal(index)) is not None:
             array = known.array()
-            return int(array.max(initial=0)) + 1 if array.min(initial=0) >= 0 else None
+            bound = int(array.max(initial=0)) + 1
+            return bound if array.min(initial=0) >= 0 and bound <= highest("int64") else None
         if _counts_from_zero(index):
             return shape(index)[0]
         call = producer(index, *_VIEWS, *(["astype"] if dtype(index) == "int64" else []))

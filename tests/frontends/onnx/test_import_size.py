@@ -44,6 +44,19 @@ def test_equal_random_nodes_draw_different_numbers():
     assert (a != b).all()
 
 
+def test_a_users_converter_sees_every_node(monkeypatch):
+    monkeypatch.setitem(registry._CONVERTERS, ("", "Relu"), [])
+    seen = []
+
+    @tessera.converts("Relu")
+    def relu(x, *, node):
+        seen.extend(node.outputs)
+        return x
+
+    import_onnx(model_of("a = Relu(x)  b = Relu(x)", *ROWS))
+    assert seen == ["a", "b"]
+
+
 def test_a_check_spares_those_that_follow_from_it():
     nodes = """
         a = Conv(x, w)  b = Conv<pads=[1, 1]>(a, w)
@@ -102,6 +115,11 @@ def test_indices_that_may_be_out_of_range_are_checked(nodes):
     model = model_of(nodes, *ROWS, order=i64([3, 0, 2, 1, 4]), **CONSTANTS)
     with pytest.raises(TesseraError, match="index 4 is out of range"):
         tessera.compile(model)(x=noise(5, 4))
+
+
+def test_the_largest_constant_index_is_checked():
+    model = model_of("y = Gather(x, far)", *ROWS, far=i64([2**63 - 1]))
+    assert operators(model)["tessera.check"] == 1
 
 
 def assignment(rows, feeds):
