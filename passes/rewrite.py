@@ -21,7 +21,7 @@ from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.graph import Graph, graph_functions, op_name, operands, substitute
 from tessera_tvm.ir.location import location
-from tessera_tvm.ir.nodes import CachedBinding, CachedCall
+from tessera_tvm.ir.nodes import CachedBinding, CachedCall, Key
 from tessera_tvm.ir.types import Value
 from tessera_tvm.passes.context import Kind, context
 from tessera_tvm.passes.failure import internal_error
@@ -68,7 +68,7 @@ class Rewriter(builder.Builder):
         self._rules_for = _by_operator(self._rules)
         self._context = context()
         self._uses: Counter[Value] = Counter()
-        self._emitted: dict[Hashable, Value] = {}  # by `NodeTable.key`
+        self._emitted: dict[Key, Value] = {}
         self.adopt_weights(self.graph.weights)
 
     def run(self) -> list[Value]:

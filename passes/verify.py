@@ -13,6 +13,7 @@ from tessera_tvm.ir.graph import (
     operands,
 )
 from tessera_tvm.ir.location import location
+from tessera_tvm.ir.nodes import CachedType, CachedVar
 from tessera_tvm.ir.plan import PLAN
 from tessera_tvm.ir.types import DTYPES, type_shape
 from tessera_tvm.ir.weights import active_weights
@@ -23,6 +24,8 @@ def _type_problem(module: ir.IRModule, binding: relax.Binding) -> str | None:
     if isinstance(binding, relax.MatchCast):
         sizes = isinstance(ty, relax.ShapeType) and all(isinstance(n, ir.Var) for n in ty.values)
         return None if sizes else "casts to a type that only a run could check"
+    if type(ty) is CachedType and ty.dtype_name in DTYPES:
+        return None
     for part in ty.fields if isinstance(ty, ir.TupleType) else [ty]:
         if not isinstance(part, relax.TensorType):
             continue
@@ -75,9 +78,10 @@ def verify_interface(before: ir.IRModule, after: ir.IRModule) -> None:
 
 def verify(module: ir.IRModule, level: str) -> None:
     for _, function in graph_functions(module):
-        graph, defined = Graph(function), set(function.params)
+        graph = Graph(function)
+        defined = {*graph.inputs, *graph.weights}
         for binding in graph.bindings:
-            reads = (x for x in operands(binding.value) if isinstance(x, ir.Var))
+            reads = (x for x in operands(binding.value) if type(x) is CachedVar)
             problems = [f"reads {x.name} before it is defined" for x in reads if x not in defined]
             problems += filter(None, (check(module, binding) for check in _CHECKS[level]))
             if problems:

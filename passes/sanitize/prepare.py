@@ -1,6 +1,7 @@
 """Brings any Relax module into the flat form that the other passes expect."""
 
 from functools import partial
+from operator import is_
 
 import numpy as np
 from tvm import ir, relax
@@ -9,6 +10,7 @@ from tessera_tvm.base.errors import CompileError
 from tessera_tvm.ir import builder, control
 from tessera_tvm.ir.graph import Graph, is_control, operands, substitute
 from tessera_tvm.ir.location import location
+from tessera_tvm.ir.nodes import CachedBinding, CachedCall, CachedConstant
 from tessera_tvm.ir.types import Value
 
 
@@ -26,9 +28,9 @@ def prepare(module: ir.IRModule) -> ir.IRModule:
 def _flatten(function: relax.Function, blocks: relax.BlockBuilder) -> relax.Function:
     count = int(function.attrs.get("num_input", len(function.params)))
     with builder.Builder(blocks) as flat:
-        parameters = list(function.params)
+        parameters = function.params[:]
         flat.adopt_weights(parameters[count:])
-        outputs = _leaves(_inline(function.body, {}, blocks.get()))
+        outputs = _leaves(_inline(function.body, {}, blocks.get(), keep=True))
         result = flat.function(parameters[:count], outputs)
     return result.with_attrs(dict(function.attrs.items()) | {"num_input": count})
 
@@ -41,10 +43,30 @@ def _leaves(value: Value) -> list[Value]:
     return [x for n in range(len(value.ty.fields)) for x in _leaves(ir.TupleGetItem(value, n))]
 
 
-def _inline(body: relax.SeqExpr, mapped: dict[Value, Value], module: ir.IRModule) -> Value:
-    """Emits a body into the open builder and returns its result. `mapped` gains its variables."""
+def _is_prepared(binding: relax.Binding, mapped: dict[Value, Value]) -> bool:
+    """Tells whether emitting a binding again would change nothing but its variable."""
+    flat, call = builder.current(), binding.value
+    if type(binding) is not CachedBinding or type(call) is not CachedCall or not call.op_name:
+        return False
+    if any(x in mapped or (type(x) is CachedConstant and x.ty.ndim) for x in call.operands):
+        return False
+    if binding.var.ty is not call.ty or not all(map(is_, map(flat.emit, call.args), call.args)):
+        return False
+    return flat.nodes.has_inferred_type(call, flat.blocks.normalize)
+
+
+def _inline(
+    body: relax.SeqExpr, mapped: dict[Value, Value], module: ir.IRModule, keep: bool = False
+) -> Value:
+    """Emits a body into the open builder and returns its result. `mapped` gains its variables.
+
+    With `keep`, which suits a body that is emitted only once, prepared bindings stay as they are.
+    """
     flat = builder.current()
     for binding in flat.nodes.bindings(body):
+        if keep and _is_prepared(binding, mapped):
+            flat.append(binding)
+            continue
         with flat.at(binding.value.span or flat.span):
             value = _substitute(binding.value, mapped)
             if isinstance(binding, relax.MatchCast) and not binding.ty.is_base_of(binding.value.ty):

@@ -7,25 +7,34 @@ that would compute each element only once. A view joins the kernels of all its c
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tvm import ir
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.graph import Graph, dims, op_name, operands
-from tessera_tvm.ir.types import Shape, is_empty, is_one, numel, same_dim, same_shape, type_shape
+from tessera_tvm.ir.types import (
+    Shape,
+    Value,
+    is_empty,
+    is_one,
+    numel,
+    same_dim,
+    same_shape,
+    type_shape,
+)
 from tessera_tvm.passes.context import context
 from tessera_tvm.schedules.common import elementwise, movement
 from tessera_tvm.schedules.common.kernel import is_pointwise
 from tessera_tvm.schedules.dispatch import family_of
+from tessera_tvm.schedules.family import Family
 
 Groups = dict[ir.Var, list[ir.Var]]  # by a kernel's result, the values that it computes, in order
 
 _MAX_OPERATORS = 64  # in one kernel; this bounds the nesting of its expressions
 
 
-@dataclass(frozen=True)
-class _Use:
+class _Use(NamedTuple):
     """One way in which a kernel reads a value. Two uses are equal if they read the same indices."""
 
     kernel: ir.Var
@@ -34,6 +43,7 @@ class _Use:
 
 
 _Uses = dict[ir.Var, set[_Use]]
+_Reads = dict[Value, list[_Use | None]]  # by operand
 
 
 def single_operators(graph: Graph) -> Groups:
@@ -45,17 +55,19 @@ def fused_operators(graph: Graph) -> Groups:
     position = {var: n for n, var in enumerate(graph.values)}
     members: Groups = defaultdict(list)
     uses: _Uses = {}
+    reads: dict[ir.Var, _Reads] = {}  # by anchor
     for var, call in reversed(graph.values.items()):
         if not is_pointwise(call) and (family := family_of(call, context().target)):
             fuses = family.epilogue and not isinstance(var.ty, ir.TupleType)
             chain = _epilogue(graph, var, position, uses) if fuses else [var]
-            members[chain[-1]] = chain
+            members[chain[-1]], reads[var] = chain, _anchor_reads(var, call, family, chain[-1])
             uses.update({member: {_Use(chain[-1], "result")} for member in chain})
 
     for var, call in reversed(graph.values.items()):
         if var in uses or not is_pointwise(call):
             continue
-        wanted = {use for user in graph.users[var] for use in _uses_by(graph, user, var, uses)}
+        users = graph.users[var]
+        wanted = {use for user in users for use in _uses_by(graph, user, var, uses, reads)}
         accepted = {use for use in wanted if use and len(members[use.kernel]) < _MAX_OPERATORS}
         once = len(wanted) == 1 and not any(use.repeated for use in accepted)
         if accepted == wanted and (once or op_name(call) in movement.VIEWS):
@@ -92,7 +104,8 @@ def _epilogue(graph: Graph, anchor: ir.Var, order: dict[ir.Var, int], taken: _Us
 
 def _is_closed(graph: Graph, chain: list[ir.Var]) -> bool:
     """Tells whether only the last value of a chain is used outside it."""
-    return all(user in set(chain) for member in chain[:-1] for user in graph.users[member])
+    inside = set(chain)
+    return all(user in inside for member in chain[:-1] for user in graph.users[member])
 
 
 def _quantized_prefix(graph: Graph, chain: list[ir.Var]) -> int:
@@ -116,31 +129,41 @@ def _follows(call: ir.Call, shape: Shape, chain: list[ir.Var]) -> bool:
         return bool(sizes and shape) and same_dim(sizes[-1], shape[-1])
     if op_name(call) not in elementwise.OPERATORS:
         return False
-    inside = [arg for arg in call.args if arg in set(chain)]
+    inside = [arg for arg in call.args if any(map(arg.same_as, chain))]
     return all(same_shape(type_shape(arg.ty), type_shape(call.ty)) for arg in inside)
 
 
-def _uses_by(graph: Graph, user: ir.Var, var: ir.Var, uses: _Uses) -> Iterator[_Use | None]:
+def _uses_by(
+    graph: Graph, user: ir.Var, var: ir.Var, uses: _Uses, reads: dict[ir.Var, _Reads]
+) -> Iterator[_Use | None]:
     """Yields how `user` would read `var` in each of its kernels, or None if it must be stored."""
     if user not in uses:
         yield None
         return
     call = graph.values[user]
-    name, family = op_name(call), family_of(call, context().target)
-    assert family is not None
+    name = op_name(call)
     for use in uses[user]:
         if name in elementwise.OPERATORS or name == "broadcast_to":
-            grows = not same_dim(numel(type_shape(var.ty)), numel(type_shape(user.ty)))
+            sizes = type_shape(var.ty), type_shape(user.ty)
+            grows = not (same_shape(*sizes) or same_dim(*map(numel, sizes)))
             indices = (use.indices, _broadcast_axes(var)) if grows else use.indices
             yield _Use(use.kernel, indices, use.repeated or grows)
         elif is_pointwise(call):
             yield _Use(use.kernel, (use.indices, user), use.repeated or _repeats(call, var))
         else:
-            arguments = call.args[0].fields if isinstance(call.args[0], ir.Tuple) else call.args
-            for slot in (n for n, arg in enumerate(arguments) if arg.same_as(var)):
-                inlined = family.inlined is None or slot in family.inlined
-                indices = (user, None if family.reads_together else slot)
-                yield _Use(use.kernel, indices) if inlined else None
+            yield from reads[user].get(var, ())
+
+
+def _anchor_reads(anchor: ir.Var, call: ir.Call, family: Family, kernel: ir.Var) -> _Reads:
+    """Returns how an anchor would read each of its operands, with None if it must be stored."""
+    reads: _Reads = defaultdict(list)
+    is_list = call.args and isinstance(call.args[0], ir.Tuple)
+    arguments = call.args[0].fields if is_list else call.args
+    for slot, arg in enumerate(arguments):
+        inlined = family.inlined is None or slot in family.inlined
+        indices = (anchor, None if family.reads_together else slot)
+        reads[arg].append(_Use(kernel, indices) if inlined else None)
+    return reads
 
 
 def _repeats(call: ir.Call, operand: ir.Var) -> bool:

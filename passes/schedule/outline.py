@@ -1,6 +1,6 @@
 """Moves each group of fused operators into a function. Equal groups share one function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import tvm
 import tvm_ffi
@@ -17,15 +17,13 @@ from tessera_tvm.ir.graph import (
 )
 from tessera_tvm.ir.hints import TILE
 from tessera_tvm.ir.location import join_spans
+from tessera_tvm.ir.node_table import new_call, node_table
 from tessera_tvm.ir.types import symbols_in
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.schedule import grouping
 from tessera_tvm.schedules.common import movement
 from tessera_tvm.schedules.common.kernel import is_pointwise
 from tessera_tvm.schedules.dispatch import family_of
-
-_Functions = dict[ir.GlobalVar, ir.BaseFunc]
-_Names = dict[tvm_ffi.StructuralKey, ir.GlobalVar]
 
 
 def fuse(module: tvm.IRModule) -> tvm.IRModule:
@@ -54,48 +52,74 @@ def outline(module: tvm.IRModule) -> tvm.IRModule:
 
 
 def _outline(module: tvm.IRModule, find_groups: Callable[[Graph], grouping.Groups]) -> tvm.IRModule:
-    functions = dict(module.functions_items())
-    shared: _Names = {}
+    kernels, nodes = _Kernels(module), node_table()
     for name, function in graph_functions(module):
         graph = Graph(function)
-        groups, bindings = find_groups(graph), []
-        for binding in graph.bindings:
-            if binding.var in groups:
-                call = _call(graph, groups[binding.var], functions, shared)
-                binding = relax.VarBinding(binding.var, call)
-            bindings.append(binding)
-        functions[name] = graph.with_bindings(live_bindings(bindings, graph.outputs)[0])
-    return tvm.IRModule(functions)
+        if groups := find_groups(graph):
+            bindings = [
+                nodes.bind(kernels.call(graph, groups[x.var]), x.var) if x.var in groups else x
+                for x in graph.bindings
+            ]
+            kernels.functions[name] = graph.with_bindings(live_bindings(bindings, graph.outputs)[0])
+    return tvm.IRModule(kernels.functions)
 
 
-def _call(graph: Graph, group: list[ir.Var], functions: _Functions, shared: _Names) -> ir.Call:
-    """Builds or reuses the function for a group, and returns a call of it."""
-    calls, inside = [graph.values[var] for var in group], set(group)
-    read = (x for call in calls for x in operands(call) if isinstance(x, ir.Var))
-    inputs = list(dict.fromkeys(x for x in read if x not in inside))
-    sizes = symbols_in([[x.ty for x in inputs], *([call.ty, *_sizes_of(call)] for call in calls)])
+class _Kernels:
+    """Adds a function to a module for each distinct group of operators."""
 
+    def __init__(self, module: tvm.IRModule) -> None:
+        self.functions: dict[ir.GlobalVar, ir.BaseFunc] = dict(module.functions_items())
+        # A repeated layer is found by its pattern, with no function built. Functions that are equal
+        # up to the names of their symbolic sizes are found by their structure.
+        self._by_pattern: dict[Hashable, tuple[ir.GlobalVar, list[ir.Var]]] = {}
+        self._by_structure: dict[tvm_ffi.StructuralKey, ir.GlobalVar] = {}
+
+    def call(self, graph: Graph, group: list[ir.Var]) -> ir.Call:
+        """Returns a call of the function that computes a group."""
+        nodes, calls = node_table(), [graph.values[var] for var in group]
+        keys = [nodes.key(call) for call in calls]
+        numbers = {var: n for n, var in enumerate(group)}
+        steps = tuple(
+            (signature, *(numbers.setdefault(x, len(numbers)) for x in variables))
+            for signature, variables in keys
+        )
+        inputs, tile = list(numbers)[len(group) :], _hinted_tile(calls)
+        if (steps, tile) not in self._by_pattern:
+            parts = ([call.ty, *_sizes_of(call)] for call in calls)
+            sizes = symbols_in([[x.ty for x in inputs], *parts])
+            kernel = _function(group, calls, inputs, sizes)
+            kernel = kernel.with_attr(TILE, list(tile)) if tile else kernel
+            self._by_pattern[steps, tile] = self._add(kernel, _kernel_name(calls)), sizes
+        name, sizes = self._by_pattern[steps, tile]
+        return ir.Call(name, [*inputs, *sizes], None, [], _span(graph, group), group[-1].ty)
+
+    def _add(self, kernel: relax.Function, hint: str) -> ir.GlobalVar:
+        if (name := self._by_structure.get(key := tvm_ffi.StructuralKey(kernel))) is None:
+            name = self._by_structure[key] = ir.GlobalVar(f"{hint}_{len(self.functions)}")
+            relax.expr._update_type(name, kernel.ty)
+            self.functions[name] = kernel
+        return name
+
+
+def _hinted_tile(calls: list[ir.Call]) -> tuple[int, ...]:
+    """Returns the tile that the user asked for, if the anchor's family takes one."""
+    anchor, target = min(calls, key=is_pointwise), context().target
+    tile = context().hint(anchor.span).tile
+    family = family_of(anchor, target) if tile else None
+    return tuple(tile) if tile and family and family.on(target).tiling else ()
+
+
+def _function(
+    group: list[ir.Var], calls: list[ir.Call], inputs: list[ir.Var], sizes: list[ir.Var]
+) -> relax.Function:
     mapped = {x: relax.Var(f"x{n}", x.ty) for n, x in enumerate(inputs)}
     parameters, bindings = [*mapped.values(), *sizes], []
     for var, call in zip(group, calls, strict=True):
         kind = relax.Var if var.same_as(group[-1]) else relax.DataflowVar
         args = [substitute(arg, mapped) for arg in call.args]
         mapped[var] = kind(_short_name(call), var.ty)
-        value = ir.Call(call.op, args, call.attrs, call.ty_args, call.span, var.ty)
-        bindings.append(relax.VarBinding(mapped[var], value))
-    kernel = make_function(parameters, bindings, mapped[group[-1]], {"Primitive": True})
-    anchor = min(calls, key=is_pointwise)
-    if tile := context().hint(anchor.span).tile:
-        family = family_of(anchor, context().target)
-        if family and family.on(context().target).tiling:
-            kernel = kernel.with_attr(TILE, list(tile))
-
-    key = tvm_ffi.StructuralKey(kernel)
-    if key not in shared:
-        shared[key] = ir.GlobalVar(f"{_kernel_name(calls)}_{len(functions)}")
-        relax.expr._update_type(shared[key], kernel.ty)
-        functions[shared[key]] = kernel
-    return ir.Call(shared[key], [*inputs, *sizes], None, [], _span(graph, group), group[-1].ty)
+        bindings.append(relax.VarBinding(mapped[var], new_call(call, args, call.span, var.ty)))
+    return make_function(parameters, bindings, mapped[group[-1]], {"Primitive": True})
 
 
 def _sizes_of(call: ir.Call) -> list[ir.Expr]:

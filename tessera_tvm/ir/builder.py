@@ -23,7 +23,7 @@ from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.graph import live_bindings, make_function, op_name, with_main
 from tessera_tvm.ir.node_table import node_table
 from tessera_tvm.ir.nodes import LEAVES, CachedBinding, CachedType
-from tessera_tvm.ir.types import Dim, Shape, Value, as_expr, tensor_type, type_dtype, type_shape
+from tessera_tvm.ir.types import Dim, Shape, Value, as_expr, type_dtype, type_shape
 from tessera_tvm.ir.weights import Weight, active_weights
 
 _CURRENT: ContextVar[Builder] = ContextVar("builder")
@@ -61,8 +61,8 @@ class Builder:
 
     def weight(self, weight: Weight, hint: str = "constant") -> Value:
         """Adds a parameter that stands for `weight`, named after `hint`."""
-        ty = self.nodes.intern(tensor_type(weight.shape, weight.dtype))
-        var = self.nodes.read(relax.Var(self.weights.add(hint, weight), ty))
+        ty = self.nodes.static_type(tuple(weight.shape), weight.dtype)
+        var = self.nodes.parameter(self.weights.add(hint, weight), ty)
         self.weight_of[var] = weight
         return var
 

@@ -9,12 +9,12 @@ from functools import partial
 from operator import itemgetter, methodcaller
 
 import numpy as np
-from tvm import ir, relax
+from tvm import ir
 
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.graph import dims, op_name, operands, permutation, reduced_axes
-from tessera_tvm.ir.nodes import CachedConstant, CachedVar
-from tessera_tvm.ir.types import Value, is_float, is_static, symbols_in, type_shape
+from tessera_tvm.ir.nodes import CachedConstant, CachedType, CachedVar
+from tessera_tvm.ir.types import Value, is_float, is_static, type_shape
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.runtime import weight_ops
 
@@ -102,10 +102,10 @@ EVALUATORS: dict[str, Callable[[ir.Call], Evaluator | None]] = {
 def fold(call: ir.Call, sources: list[Weight]) -> Weight | None:
     """Returns the result of a flat call on the weights `sources`, if NumPy can compute it."""
     name = op_name(call)
-    if not isinstance(call.ty, relax.TensorType) or call.ty.shape is None:
+    if type(call.ty) is not CachedType:
         return None
-    shape, dtype = type_shape(call.ty), str(call.ty.dtype)
-    if not is_static(shape) or symbols_in(call.args):
+    shape, dtype, nodes = call.ty.sizes, call.ty.dtype_name, builder.current().nodes
+    if not is_static(shape) or any(nodes.symbols(x) for x in call.args if not operands(x)):
         return None
     if name == "tessera.check":  # a check that fails is left to fail when the model runs
         return sources[0] if sources[1].array().all() else None

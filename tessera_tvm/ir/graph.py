@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from operator import is_
 
+import tvm_ffi
 from tvm import ir, relax
 
 from tessera_tvm.ir.node_table import new_call, node_table
@@ -39,7 +40,7 @@ def callee(value: ir.Expr) -> ir.GlobalVar | None:
     """Returns the global name of the kernel that `value` calls, or None if it calls no kernel."""
     if not isinstance(value, ir.Call) or is_control(value):
         return None
-    names = (x for x in (value.op, *value.args[:1]) if isinstance(x, ir.GlobalVar))
+    names = (x for x in (value.op, *value.args[:1]) if type(x) is ir.GlobalVar)
     return next(names, None)
 
 
@@ -85,7 +86,7 @@ def operands(value: ir.Expr) -> Sequence[Value]:
 
 def substitute(value: ir.Expr, mapping: Mapping[Value, Value]) -> ir.Expr:
     """Returns a flat expression with its variables and constants replaced through `mapping`."""
-    if isinstance(value, ir.Var | ir.GenericConst):
+    if type(value) in LEAVES or isinstance(value, ir.Var | ir.GenericConst):
         return mapping.get(value, value)
     if isinstance(value, ir.Tuple):
         fields = [substitute(field, mapping) for field in value.fields]
@@ -104,15 +105,17 @@ def with_args(call: ir.Call, *args: Value) -> Value:
 
 def dims(values: ir.Tuple | Iterable[Dim]) -> tuple[Dim, ...]:
     """Converts an attribute array or a Relax tuple to sizes, with literals as Python ints."""
-    return tuple(as_dim(v) for v in (values.fields if isinstance(values, ir.Tuple) else values))
+    if isinstance(values, tvm_ffi.Array):  # slicing it is much faster than iterating
+        return tuple(map(as_dim, values[:]))
+    return tuple(map(as_dim, values.fields[:] if isinstance(values, ir.Tuple) else values))
 
 
 def permutation(call: ir.Call) -> tuple[int, ...]:
     """Returns the axes of a `permute_dims` call, none of them negative."""
     count = call.args[0].ty.ndim
-    if call.attrs.axes is None:
+    if (axes := call.attrs.axes) is None:
         return tuple(reversed(range(count)))
-    return tuple(axis % count for axis in dims(call.attrs.axes))
+    return tuple(axis % count for axis in dims(axes))
 
 
 def reduced_axes(call: ir.Call) -> tuple[int, ...]:

@@ -25,12 +25,14 @@ from tessera_tvm.ir.nodes import (
     CachedTuple,
     CachedType,
     CachedVar,
+    Key,
 )
-from tessera_tvm.ir.types import Value, as_dim, tensor_type
+from tessera_tvm.ir.types import Value, as_dim, symbols_in, tensor_type
 
 # These are what TVM's Python classes call, after conversions that take longer than the call does.
 _NEW_CALL = tvm_ffi.get_global_func("ir.Call")
 _NEW_VAR = tvm_ffi.get_global_func("relax.DataflowVar")
+_NEW_PARAMETER = tvm_ffi.get_global_func("ir.Var")
 _NO_TYPE = ir.Type.missing()
 
 _Handle = int  # a node's address, which stays its own since the table keeps the node alive
@@ -53,8 +55,10 @@ class NodeTable:
         self._interned: dict[_Handle, tuple[tvm_ffi.Object, tvm_ffi.Object]] = {}
         self._by_structure: dict[tvm_ffi.StructuralKey, tvm_ffi.Object] = {}
         self._op_names: dict[_Handle, str] = {}  # operators are never freed
-        self._result_types: dict[Hashable, ir.Type] = {}  # by `_signature`
-        self._scalars: dict[tuple[np.dtype, bytes], tuple[tvm.runtime.Tensor, ir.Type]] = {}
+        self._result_types: dict[Hashable, ir.Type] = {}  # by signature
+        self._static_types: dict[tuple[tuple[int, ...], str], CachedType] = {}
+        self._scalars: dict[tuple[np.dtype, bytes], tuple[tvm.runtime.Tensor, CachedType]] = {}
+        self._symbols: dict[int, list[ir.Var]] = {}  # by the `id` of an interned node
         self._serials = itertools.count()
 
     def active(self) -> AbstractContextManager[NodeTable]:
@@ -108,10 +112,16 @@ class NodeTable:
         call.key = _key(signature, call)
         return call
 
-    def key(self, value: Value) -> Hashable:
-        """Returns a key that equal calls on the same variables share, as do equal tuple items."""
+    def has_inferred_type(self, call: CachedCall, infer: Callable[[ir.Call], Value]) -> bool:
+        """Tells whether a flat call already has the type that `typed_call` would give it."""
+        if (signature := self.key(call)[0]) not in self._result_types:
+            self.typed_call(call, call.args, None, infer)
+        return self._result_types.get(signature) is call.ty
+
+    def key(self, value: Value) -> Key:
+        """Returns what a call or tuple item computes, and the variables that it does that from."""
         if type(value) is not CachedCall:
-            return value.index, value.tuple_value
+            return value.index, value.operands
         if value.key is None:
             value.key = _key(self._signature(value, value.args), value)
         return value.key
@@ -124,10 +134,26 @@ class NodeTable:
             known = self._interned[handle] = first, node
         return known[0]
 
+    def symbols(self, node: ir.Expr | ir.Type) -> list[ir.Var]:
+        """Returns `symbols_in(node)`. The list must not be changed."""
+        if (key := id(self.intern(node))) not in self._symbols:
+            self._symbols[key] = symbols_in(node)
+        return self._symbols[key]
+
+    def static_type(self, shape: tuple[int, ...], dtype: str) -> CachedType:
+        if (shape, dtype) not in self._static_types:
+            self._static_types[shape, dtype] = self.intern(tensor_type(shape, dtype))
+        return self._static_types[shape, dtype]
+
+    def parameter(self, name: str, ty: CachedType) -> ir.Var:
+        var = CachedVar(_NEW_PARAMETER(name, ty, None), ty)
+        self._values[var.__chandle__()] = var
+        return var
+
     def scalar(self, array: np.ndarray) -> Value:
         """Returns a new constant for a 0-d array. Equal ones share their data."""
         if (key := (array.dtype, array.tobytes())) not in self._scalars:
-            ty = self.intern(tensor_type((), array.dtype.name))
+            ty = self.static_type((), array.dtype.name)
             self._scalars[key] = tvm.runtime.tensor(np.array(array)), ty
         data, ty = self._scalars[key]
         constant = CachedConstant(ir.GenericConst(data, ty), ty)
@@ -181,8 +207,8 @@ class NodeTable:
         return id(self.intern(arg))
 
 
-def _key(signature: Hashable, call: CachedCall) -> Hashable:
-    return signature, *[x for x in call.operands if type(x) is CachedVar]
+def _key(signature: Hashable, call: CachedCall) -> Key:
+    return signature, tuple([x for x in call.operands if type(x) is CachedVar])
 
 
 _ACTIVE: ContextVar[NodeTable] = ContextVar("nodes")

@@ -12,6 +12,9 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, relax
 
+# A call's signature, which is everything about it but the variables that it reads, and those.
+Key = tuple[Hashable, tuple[ir.Var, ...]]
+
 _ARRAY_ITEM = tvm_ffi.get_global_func("ffi.ArrayGetItem")
 
 
@@ -79,7 +82,7 @@ class CachedCall(ir.Call):
         _refer_to(self, node)
         self.op_name, self.args, self.ty, self.span = op_name, args, ty, node.span
         self.operands = _operands_in(args)
-        self.key: Hashable = None  # set by `NodeTable.key`
+        self.key: Key | None = None  # set by `NodeTable.key`
 
 
 class CachedBinding(relax.VarBinding):

@@ -1,6 +1,7 @@
 """Shapes and dtypes of Relax values. A static size is a Python int, and a dtype is its name."""
 
 import math
+import threading
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -16,12 +17,20 @@ Value: TypeAlias = ir.Expr  # a Relax expression
 Dim: TypeAlias = int | ir.Expr  # an int, or an int64 expression over symbolic sizes
 Shape: TypeAlias = tuple[Dim, ...]
 
-_ANALYZER = tvm.sym.Analyzer()
-
 HALF_FLOATS = ("float16", "bfloat16")
 WIDE_FLOATS = ("float32", "float64")
 DTYPES = {"bool", *HALF_FLOATS, *WIDE_FLOATS}  # every dtype that a tensor may have in Graph IR
 DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+
+
+class _PerThread(threading.local):
+    """Holds an analyzer for each thread, since one keeps state while it runs without the GIL."""
+
+    def __init__(self) -> None:
+        self.analyzer = tvm.sym.Analyzer()
+
+
+_THREAD = _PerThread()
 
 
 def as_dim(size: Dim) -> Dim:
@@ -39,18 +48,18 @@ def as_expr(size: Dim) -> ir.Expr:
 
 
 def simplify(size: Dim) -> Dim:
-    return size if isinstance(size, int) else as_dim(_ANALYZER.simplify(as_expr(size)))
+    return size if isinstance(size, int) else as_dim(_THREAD.analyzer.simplify(as_expr(size)))
 
 
 def same_dim(a: Dim, b: Dim) -> bool:
     """Returns whether two sizes are provably equal."""
     if isinstance(a, int) and isinstance(b, int):
         return a == b
-    return a is b or bool(_ANALYZER.can_prove_equal(as_expr(a), as_expr(b)))
+    return a is b or bool(_THREAD.analyzer.can_prove_equal(as_expr(a), as_expr(b)))
 
 
 def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
-    return len(a) == len(b) and all(map(same_dim, a, b))
+    return a is b or (len(a) == len(b) and all(map(same_dim, a, b)))
 
 
 def is_one(size: Dim) -> bool:
