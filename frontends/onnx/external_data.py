@@ -5,7 +5,6 @@ This module imports neither ONNX nor TVM, so that a cached model's files can be 
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -73,6 +72,12 @@ def _changed(file: Path) -> ExportError:
     return ExportError(message, where=str(file), hints="read the model again")
 
 
+def _sha1(data: np.ndarray) -> str:
+    import hashlib
+
+    return hashlib.sha1(data.data).hexdigest()
+
+
 class _Mapping:
     """A memory-mapped data file, whose bytes are read only when a weight is needed."""
 
@@ -99,7 +104,7 @@ class _Mapping:
         return self._data
 
     def digest(self) -> str:
-        self._digest = self._digest or hashlib.sha1(self.data().data).hexdigest()
+        self._digest = self._digest or _sha1(self.data())
         return self._digest
 
 
@@ -134,7 +139,7 @@ class ExternalData:
             raise refusal(f"is {fault}: tensor '{tensor.name}' ends at byte {end:,} of {size:,}")
         # ONNX defines the checksum over the whole file, but some writers hash only the tensor.
         if (checksum := entries.get("checksum", "").lower()) and checksum != mapping.digest():
-            own = hashlib.sha1(mapping.data()[offset:end].data).hexdigest()
+            own = _sha1(mapping.data()[offset:end])
             if checksum != own:
                 raise refusal(f"does not match the checksum of tensor '{tensor.name}'")
         return lambda: mapping.data()[offset:end]

@@ -5,9 +5,7 @@ entry that is damaged, or cannot be written, only means that its work is done ag
 """
 
 import contextlib
-import hashlib
 import os
-import random
 import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -18,7 +16,7 @@ from typing import BinaryIO, TypeVar
 
 import xxhash
 
-from tessera_tvm.base import PACKAGE, privacy
+from tessera_tvm.base import PACKAGE, hashing, privacy
 from tessera_tvm.base.errors import ArtifactError
 from tessera_tvm.base.files import atomic_write
 from tessera_tvm.base.logging import LOG
@@ -58,7 +56,8 @@ def compiler_version() -> str:
 
 def cache_key(*parts: object) -> str:
     """Returns a key that depends on the text of `parts` and on the compiler's own source."""
-    return hashlib.sha256("\n".join(map(str, (compiler_version(), *parts))).encode()).hexdigest()
+    text = "\n".join(map(str, parts))
+    return hashing.digest(text.encode(errors="surrogatepass")) + compiler_version()
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ class DiskCache:
             privacy.make_folder(folder)
             with atomic_write(folder / key, durable=False, private=True) as file:
                 write(file)
-            if random.SystemRandom().random() < self.eviction_odds:
+            if os.urandom(1)[0] < 256 * self.eviction_odds:
                 evict(folder, self.max_bytes)
         except OSError as error:
             LOG.debug("cannot write to the cache in %s: %s", folder, error)

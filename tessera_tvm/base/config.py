@@ -1,12 +1,8 @@
 """Reads environment variables and resource limits. No other module does, apart from `affinity`."""
 
-import difflib
 import math
 import os
 import re
-import shlex
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,6 +22,9 @@ def variable(name: str) -> str:
 
 def c_compiler() -> list[str]:
     """Returns the command that $CC names, or an empty list if it is not set."""
+    import shlex
+    import shutil
+
     command = variable("CC")
     if shutil.which(command):  # an unquoted path may hold spaces
         return [command]
@@ -103,13 +102,18 @@ def misspelt_variables() -> dict[str, str]:
     known, found = _VARIABLES.split(), {}
     for name in tessera_variables():
         ending = name.removeprefix("TESSERA_")
-        if ending not in known and (close := difflib.get_close_matches(ending.upper(), known, 1)):
-            found[name] = f"TESSERA_{close[0]}"
+        if ending not in known:
+            from difflib import get_close_matches
+
+            if close := get_close_matches(ending.upper(), known, 1):
+                found[name] = f"TESSERA_{close[0]}"
     return found
 
 
 def use_temporary_folder(folder: Path) -> None:
     """Sends the temporary files of this process, and of those that it starts, to `folder`."""
+    import tempfile
+
     os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING, Protocol, TextIO, TypeVar
+from typing import Protocol, TextIO, TypeVar
 
-if TYPE_CHECKING:
-    from IPython import InteractiveShell
+from tessera_tvm.base.notebook import notebook_shell
 
 
 class HasHtml(Protocol):
@@ -64,12 +62,6 @@ def _html(part: Part) -> str:
     if isinstance(part, str):
         return f'<p style="white-space:pre-wrap">{escape(part)}</p>'
     return part._repr_html_()
-
-
-def notebook_shell() -> InteractiveShell | None:
-    """Returns the IPython shell, if it has a front end that shows HTML."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return shell if hasattr(shell, "kernel") else None
 
 
 class Displayed:

@@ -10,7 +10,6 @@ from enum import StrEnum
 from typing import Any, ClassVar
 
 from tessera_tvm.base import PACKAGE
-from tessera_tvm.base.display import Document, fact_table
 
 TESSERA_OK = "TESSERA_OK"
 
@@ -105,6 +104,8 @@ class TesseraError(Exception):
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
+        from tessera_tvm.base.display import Document, fact_table
+
         source = self.location.source if self.location else ""
         rows = ("phase", self.phase), ("pass", self.pass_name), ("where", self.where), ("", source)
         hints = (("hint", hint) for hint in self.hints)

@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import secrets
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -28,7 +26,7 @@ def atomic_write(
     """
     name = path_name(path)
     target = Path(os.path.realpath(name))
-    temporary = target.parent / f".tessera-{secrets.token_hex(8)}.tmp"
+    temporary = target.parent / f".tessera-{os.urandom(8).hex()}.tmp"
     try:
         if target.exists() and not target.is_file():
             raise OSError("it is not a regular file")
@@ -83,6 +81,8 @@ def _give_name(file: BinaryIO, path: Path, mode: int | None) -> None:
         # An absolute path ignores src_dir_fd, but without one Python would not follow the link.
         os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
     except OSError:  # as when /proc is not mounted
+        import shutil
+
         with open(_open(path, os.O_CREAT | os.O_EXCL, mode), "wb") as named:
             file.seek(0)
             shutil.copyfileobj(file, named)

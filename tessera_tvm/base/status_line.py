@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Protocol, TextIO
 
 from tessera_tvm.base import config
-from tessera_tvm.base.display import notebook_shell
+from tessera_tvm.base.notebook import notebook_shell
 
 if TYPE_CHECKING:
     from IPython.display import DisplayHandle

@@ -154,16 +154,6 @@ def kept_plan(key: Key) -> tuple[TrialResult, str] | None:
     return (record.kept, key.policy) if record and record.kept else None
 
 
-def fingerprint() -> list[tuple[str, int, int]]:
-    """Returns a value that changes whenever a record does."""
-    found = []
-    with contextlib.suppress(OSError):
-        for path in sorted(config.cache_folder().glob(_FILES)):
-            with contextlib.suppress(OSError):
-                found.append((path.name, path.stat().st_ino, path.stat().st_mtime_ns))
-    return found
-
-
 def _all_records() -> list[TuningRecord]:
     with _as_cache_error(f"read {config.cache_folder()}"):
         found = map(_read, sorted(config.cache_folder().glob(_FILES)))

@@ -7,10 +7,9 @@ changed, and another shape of a model only its code and the weights that it pack
 from __future__ import annotations
 
 import io
-import zlib
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -41,7 +40,7 @@ class StoredTrace:
         import_tvm()
         from tessera_tvm.compiler.pass_trace import PassTrace
 
-        return PassTrace.deserialize(zlib.decompress(self._compressed).decode())
+        return PassTrace.deserialize(self._compressed)
 
     def __call__(self, level: str) -> str:
         return self.trace(level)
@@ -70,18 +69,18 @@ def write(store: Store, artifact: Artifact, trace: PassTrace) -> Json:
     def add(data: bytes) -> tuple[str, int]:
         return store.add_blob([memoryview(data)]), len(data)
 
+    groups = _blob_spans(trace.weight_spans)
+    jobs = [partial(store.add_blob, _pieces(artifact.weights, spans)) for spans in groups]
+    ir, *blobs = parallel_map(lambda job: job(), [lambda: add(trace.serialize()), *jobs])
     # The name is left out, so that a checkpoint under another name can share the code.
     code = replace(artifact, name="", weights=artifact.weights[:0], ir=lambda level: "")
     container.write_contents(code, file := io.BytesIO())
     return {
         "name": artifact.name,
         "code": add(file.getvalue()),
-        "ir": add(zlib.compress(trace.serialize().encode(), 1)),
+        "ir": ir,
         "weight_bytes": artifact.weights.nbytes,
-        "weights": [
-            (store.add_blob(_pieces(artifact.weights, spans)), spans)
-            for spans in _blob_spans(trace.weight_spans)
-        ],
+        "weights": list(zip(blobs, groups, strict=True)),
     }
 
 

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import os
 import platform
 import sys
 from collections.abc import Mapping
@@ -55,6 +56,16 @@ def machine() -> Parts:
         "the C compiler or C library": (config.variable("CC"), platform.libc_ver()),
         "the TESSERA_ variables": sorted(x for x in variables if not x[0].startswith(harmless)),
     }
+
+
+def tuning_records() -> list[tuple[str, int, int]]:
+    """Returns a value that changes whenever a tuning record does."""
+    found = []
+    with contextlib.suppress(OSError), os.scandir(config.cache_folder()) as files:
+        for file in (x for x in files if x.name.endswith(".json")):
+            with contextlib.suppress(OSError):
+                found.append((file.name, file.stat().st_ino, file.stat().st_mtime_ns))
+    return sorted(found)
 
 
 @functools.cache

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import logging
-import shutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
-from tessera_tvm.base import hashing, privacy, tuning_records
+from tessera_tvm.base import hashing, privacy
 from tessera_tvm.base.cache import cache_key
 from tessera_tvm.base.errors import ArtifactError
 from tessera_tvm.base.logging import LOG
@@ -68,7 +67,7 @@ def remembered(question: Parts, answer: Callable[[], Json]) -> Json:
 
 def _digests(parts: Callable[[], Parts]) -> _Digests:
     keys.check_enabled()
-    named = {**parts(), **keys.machine(), "the tuning records": tuning_records.fingerprint()}
+    named = {**parts(), **keys.machine(), "the tuning records": keys.tuning_records()}
     return {name: hashing.digest(repr(value).encode()) for name, value in named.items()}
 
 
@@ -106,6 +105,8 @@ def _history_key(subject: str) -> str:
 
 
 def _start_storing(store: Store, subject: str, key: _Digests, artifact: Artifact) -> None:
+    import shutil
+
     size = artifact.weights.nbytes + sum(x.nbytes for x in artifact.state)
     if 2 * size > store.max_bytes:
         raise Uncached("its weights would take over half of the cache (see TESSERA_CACHE_GB)")

@@ -7,6 +7,7 @@ kill, a full disk or another process can cause a miss but never a wrong hit.
 import contextlib
 import json
 import os
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -56,6 +57,7 @@ class Store:
         self._written: set[Path] = set()
         self._unnamed: list[Path] = []  # written, but not yet in the folder
         self._open_files = contextlib.ExitStack()
+        self._lock = threading.Lock()  # several threads may add blobs
 
     def note(self, key: str) -> Json | None:
         """Returns the note that is stored under `key`, or None if there is no sound one."""
@@ -126,11 +128,12 @@ class Store:
             file = stack.enter_context(atomic_write(path, durable=False, private=True))
             file.writelines(pieces)
             file.flush()
-            self._open_files.push(stack.pop_all())
-        self._written.add(path)
-        self._unnamed.append(path)
-        if len(self._unnamed) == _MAX_OPEN_FILES:
-            self._publish()
+            with self._lock:
+                self._open_files.push(stack.pop_all())
+                self._written.add(path)
+                self._unnamed.append(path)
+                if len(self._unnamed) == _MAX_OPEN_FILES:
+                    self._publish()
 
     def _publish(self) -> None:
         """Gives the written files their names.

@@ -11,7 +11,7 @@ from tessera_tvm.cli import commands, conflicts, diagnosis, tuning
 from tessera_tvm.cli.output import Result
 from tessera_tvm.debug.model_files import EXAMPLES
 from tessera_tvm.debug.report import PHASES
-from tessera_tvm.runtime.listing import LEVELS
+from tessera_tvm.runtime.artifact import LEVELS
 
 _MODEL_HELP = f"a .onnx, .pt2 or .tessera file, model.py[:name], or {' or '.join(EXAMPLES)}"
 

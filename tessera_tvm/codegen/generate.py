@@ -17,6 +17,7 @@ from tessera_tvm.base.target import CpuTarget, GpuTarget, Target
 from tessera_tvm.codegen.abi import symbol_of
 from tessera_tvm.codegen.cpu.units import (
     CpuKernel,
+    SerializedKernels,
     batches,
     compile_batch,
     kernel_unit,
@@ -45,6 +46,7 @@ class GeneratedCode:
     device: GpuCode | None
     symbols: dict[str, list[str]]  # the names of each kernel's functions in the generated code
     cpu_tir: CpuTir  # lets `cpu_units` recreate the units of a cached model
+    serialized: SerializedKernels
 
     def write_objects(self, folder: Path) -> list[Path]:
         paths = [folder / f"unit{n}.o" for n in range(len(self.objects))]
@@ -101,7 +103,7 @@ def _generate_for_cpu(
 ) -> GeneratedCode:
     """Uses threads, which suffice since LLVM releases the GIL and its modules share no context."""
     llvm = target.llvm
-    module, kernels = name_kernels(module, llvm)
+    module, kernels, texts = name_kernels(module, llvm)
     advance = progress.counter(len(kernels), "kernels")
 
     def compile_kernels(batch: Sequence[CpuKernel]) -> bytes:
@@ -119,8 +121,8 @@ def _generate_for_cpu(
         name.name_hint: [symbol_of(name, module[name]), *routines_of(module[name])]
         for name in kernel_calls(module)
     }
-    units = cpu_units(tir, llvm)
-    return GeneratedCode([*objects, host.object_file], units, host.layout, None, symbols, tir)
+    objects, units = [*objects, host.object_file], cpu_units(tir, llvm)
+    return GeneratedCode(objects, units, host.layout, None, symbols, tir, texts)
 
 
 def _generate_for_gpu(
@@ -133,4 +135,4 @@ def _generate_for_gpu(
     with attribute_errors_to("the host function", None):
         objects = [LlvmUnit(lambda: launchers, target.llvm).object_file()] if launchers else []
     tir: CpuTir = [], host.functions
-    return GeneratedCode([*objects, host.object_file], [], host.layout, device, symbols, tir)
+    return GeneratedCode([*objects, host.object_file], [], host.layout, device, symbols, tir, {})

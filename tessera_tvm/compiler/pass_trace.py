@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import json
+import zlib
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 
 import tvm_ffi
-from tvm import ir
+from tvm import ir, tirx
 
 from tessera_tvm.base.target import CpuTarget, Target
+from tessera_tvm.codegen.cpu.units import SerializedKernels
 from tessera_tvm.codegen.generate import CpuTir, GeneratedCode, cpu_units
 from tessera_tvm.codegen.gpu.device_code import GpuCode
 from tessera_tvm.codegen.listing import target_text
@@ -16,6 +20,8 @@ from tessera_tvm.codegen.llvm_unit import LlvmUnit
 from tessera_tvm.ir.printer import module_text
 from tessera_tvm.ir.types import nbytes
 from tessera_tvm.passes.pipeline import PassRun
+
+_STUB = "tessera.stub"  # marks a function that stands for a serialized kernel, and gives its index
 
 
 @dataclass
@@ -32,6 +38,7 @@ class PassTrace:
     device: GpuCode | None = None
     cpu_tir: CpuTir = ((), ())  # lets `deserialize` recreate the units
     weight_spans: list[tuple[int, int]] = field(default_factory=list)  # offsets and sizes
+    _kernels: SerializedKernels = field(default_factory=dict)
     _texts: dict[str, str] = field(default_factory=dict)
 
     def __call__(self, level: str) -> str:
@@ -43,22 +50,59 @@ class PassTrace:
 
     def add_code(self, code: GeneratedCode) -> None:
         self.units, self.device, self.cpu_tir = code.units, code.device, code.cpu_tir
+        self._kernels = code.serialized
         self.weight_spans = [
             (at, nbytes(x.shape, x.dtype)) for x, at in code.layout.weights.items()
         ]
 
-    def serialize(self) -> str:
-        """Returns a CPU model's trace as text, far sooner than its IR could be printed."""
-        nodes = tvm_ffi.convert([[run.module for run in self.runs], self.modules, self.cpu_tir])
-        facts = asdict(self.target), [run[:3] for run in self.runs]
-        return f"{json.dumps(facts)}\n{ir.save_json(nodes)}"
+    def serialize(self) -> bytes:
+        """Returns a CPU model's trace as bytes, far sooner than its IR could be printed.
+
+        Most of a trace is kernels, which code generation has serialized already. They follow a line
+        of facts and the rest of the IR, in which stubs stand for them.
+        """
+        indices = {body: n for n, body in enumerate(self._kernels)}
+
+        def stub(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+            if (index := indices.get(kernel.body)) is None:
+                return kernel
+            return tirx.PrimFunc([], tirx.Evaluate(0), attrs=kernel.attrs).with_attr(_STUB, index)
+
+        nodes = _map_kernels(stub, [[run.module for run in self.runs], self.modules, self.cpu_tir])
+        parts = [zlib.compress(ir.save_json(nodes).encode(), 1), *self._kernels.values()]
+        facts = asdict(self.target), [run[:3] for run in self.runs], list(map(len, parts))
+        return b"".join([json.dumps(facts).encode(), b"\n", *parts])
 
     @staticmethod
-    def deserialize(text: str) -> PassTrace:
-        facts, _, nodes = text.partition("\n")
-        fields, runs = json.loads(facts)
-        results, modules, tir = ir.load_json(nodes)
+    def deserialize(contents: bytes | bytearray) -> PassTrace:
+        file = io.BytesIO(contents)
+        fields, runs, sizes = json.loads(file.readline())
+        nodes, *kernels = (ir.load_json(zlib.decompress(file.read(n)).decode()) for n in sizes)
+
+        def restore(stub: tirx.PrimFunc) -> tirx.PrimFunc:
+            if _STUB not in stub.attrs:
+                return stub
+            kernel, attrs = kernels[int(stub.attrs[_STUB])], stub.without_attr(_STUB).attrs
+            return tirx.PrimFunc(kernel.params, kernel.body, kernel.ret_type, attrs, kernel.span)
+
+        results, modules, tir = _map_kernels(restore, nodes)
         tuples = {name: tuple(x) for name, x in fields.items() if isinstance(x, list)}
         target = CpuTarget(**fields | tuples)
         passes = [PassRun._make((*run, result)) for run, result in zip(runs, results, strict=True)]
         return PassTrace(target, passes, dict(modules.items()), cpu_units(tir, target.llvm))
+
+
+def _map_kernels(change: Callable[[tirx.PrimFunc], tirx.PrimFunc], tree: object) -> tvm_ffi.Array:
+    """Applies a change to each TIR function in nested arrays, maps and modules."""
+
+    def visit(node: object) -> object:
+        if isinstance(node, tirx.PrimFunc):
+            return change(node)
+        if isinstance(node, ir.IRModule):
+            functions = {name: visit(function) for name, function in node.functions_items()}
+            return ir.IRModule(functions, node.attrs, node.global_infos)
+        if isinstance(node, tvm_ffi.Map):
+            return {name: visit(x) for name, x in node.items()}
+        return [*map(visit, node)] if isinstance(node, tvm_ffi.Array) else node
+
+    return tvm_ffi.convert(visit(tvm_ffi.convert(tree)))

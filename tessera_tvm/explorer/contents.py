@@ -19,7 +19,7 @@ from tessera_tvm.explorer.markup import highlight
 from tessera_tvm.ir import printer
 from tessera_tvm.profiling.profiles import METRICS
 from tessera_tvm.profiling.runs import Run
-from tessera_tvm.runtime.listing import LEVELS
+from tessera_tvm.runtime.artifact import LEVELS
 
 _FOLDERS = re.compile(r"(?<=[#;] )/[^;:]*/(?=[^;/]*:\d)")
 _AROUND = 4  # the lines of source to show on each side of a line that the model uses

@@ -14,7 +14,8 @@ from tessera_tvm.explorer import builds
 from tessera_tvm.explorer.explanation import explanation
 from tessera_tvm.lang import partitioning
 from tessera_tvm.lang.tensors import Tensor
-from tessera_tvm.runtime.listing import LEVELS, Listing, check_level
+from tessera_tvm.runtime.artifact import LEVELS
+from tessera_tvm.runtime.listing import Listing, check_level
 
 
 def _build(

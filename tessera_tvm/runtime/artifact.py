@@ -13,6 +13,8 @@ from tessera_tvm.base import config
 from tessera_tvm.base.errors import CompileError, Location
 from tessera_tvm.runtime.signature import Signature
 
+LEVELS = ("graph", "schedule", "tile", "target")  # of the IR that an artifact holds
+
 _HUGE_PAGE = 2 << 20
 
 

@@ -23,9 +23,8 @@ from tessera_tvm.base.files import atomic_write, path_name
 from tessera_tvm.base.shared_definitions import CONSTANTS, ERRORS
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.runtime import snapshots, variants
+from tessera_tvm.runtime.artifact import LEVELS, Artifact, DeviceCode
 from tessera_tvm.runtime.artifact import STORED_CLASSES as ARTIFACT_CLASSES
-from tessera_tvm.runtime.artifact import Artifact, DeviceCode
-from tessera_tvm.runtime.listing import LEVELS
 from tessera_tvm.runtime.signature import STORED_CLASSES as SIGNATURE_CLASSES
 from tessera_tvm.runtime.signature import Signature
 

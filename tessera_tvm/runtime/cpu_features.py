@@ -10,7 +10,6 @@ import ctypes
 import mmap
 import os
 import platform
-import tempfile
 from typing import BinaryIO
 
 import numpy as np
@@ -76,4 +75,6 @@ def _scratch_file() -> BinaryIO:
     try:
         return open(os.memfd_create("tessera-cpuid"), "w+b")
     except (OSError, AttributeError):  # some sandboxes and Python builds have no memfd
+        import tempfile
+
         return tempfile.TemporaryFile()

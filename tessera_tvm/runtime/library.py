@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import os
-import tempfile
 import weakref
 from collections.abc import Callable
 from ctypes import c_char, c_int32, c_int64, c_void_p
@@ -109,6 +108,8 @@ def _open(image: bytes) -> ctypes.CDLL:
     try:
         return _open_from_memory(image)
     except (OSError, AttributeError):  # some sandboxes and Python builds have no memfd
+        import tempfile
+
         with tempfile.NamedTemporaryFile(prefix="tessera-", suffix=".so") as file:
             file.write(image)
             file.flush()

@@ -8,8 +8,7 @@ from typing import Any
 from tessera_tvm.base.display import Displayed
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.files import write_text
-
-LEVELS = ("graph", "schedule", "tile", "target")
+from tessera_tvm.runtime.artifact import LEVELS
 
 
 def check_level(level: str) -> None:

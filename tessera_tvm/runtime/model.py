@@ -15,19 +15,16 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from tessera_tvm.base import config
-from tessera_tvm.base.display import Document, fact_table, format_si
 from tessera_tvm.base.errors import NumericsError, OptionError, TesseraError
 from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.base.options import check_flag
 from tessera_tvm.base.shared_definitions import CONSTANTS
 from tessera_tvm.base.tensors import is_torch, to_numpy, to_torch
-from tessera_tvm.runtime import collectives, container, host, layouts, pickling, recording
+from tessera_tvm.runtime import collectives, container, host, recording
 from tessera_tvm.runtime.artifact import Artifact, DeviceCode, Site
-from tessera_tvm.runtime.assignments import Assignments
 from tessera_tvm.runtime.frame import Frame
 from tessera_tvm.runtime.inputs import Input, Sizes, check_modified_input
 from tessera_tvm.runtime.library import Library
-from tessera_tvm.runtime.listing import Listing, check_level
 from tessera_tvm.runtime.signature import Signature
 from tessera_tvm.runtime.structure import (
     Array,
@@ -37,9 +34,12 @@ from tessera_tvm.runtime.structure import (
     rebuilder,
 )
 
-if TYPE_CHECKING:  # only a model for a GPU imports these
+if TYPE_CHECKING:  # these are imported when they are needed, so that a process starts sooner
+    from tessera_tvm.runtime import pickling
+    from tessera_tvm.runtime.assignments import Assignments
     from tessera_tvm.runtime.gpu.device_model import DeviceModel
     from tessera_tvm.runtime.gpu.frame import GpuFrame
+    from tessera_tvm.runtime.listing import Listing
 
 MAX_THREADS = CONSTANTS["max_threads"]
 
@@ -102,7 +102,11 @@ class CompiledModel:
             return self._run(inputs)
         signature, flat = self.signature, [None] * len(self._inputs)
         given = flatten_arguments(signature.parameters, inputs, named, flat)
-        assignments = Assignments(signature, given) if signature.assignments else None
+        assignments = None
+        if signature.assignments:
+            from tessera_tvm.runtime.assignments import Assignments
+
+            assignments = Assignments(signature, given)
         if not self._state:
             return self._run(flat, assignments)
         with self._lock:
@@ -110,6 +114,8 @@ class CompiledModel:
 
     def inspect(self, level: str = "graph") -> Listing:
         """Returns the model's IR at one level: "graph", "schedule", "tile" or "target"."""
+        from tessera_tvm.runtime.listing import Listing, check_level
+
         check_level(level)
         return Listing(level, self._artifact.ir(level))
 
@@ -119,6 +125,8 @@ class CompiledModel:
 
     def __getstate__(self) -> pickling.ModelState:
         """A copy or a pickle starts from the current state, and is independent from then on."""
+        from tessera_tvm.runtime import pickling
+
         with self._lock:
             if self._device_model:
                 self._device_model.read_state(self._state)
@@ -140,6 +148,8 @@ class CompiledModel:
         )
 
     def _repr_html_(self) -> str:
+        from tessera_tvm.base.display import Document, fact_table, format_si
+
         artifact = self._artifact
         kernel_count = len({site.kernel for site in artifact.sites})
         rows = (
@@ -179,6 +189,8 @@ class CompiledModel:
             if index not in self._state:
                 check_modified_input(index, values, signature.inputs)
         for layout in signature.layouts:
+            from tessera_tvm.runtime import layouts
+
             layouts.check(layout, values[layout.input], signature.inputs[layout.input].name)
         # A symbol that no input decides takes its lowest value.
         given = [sizes[s.name][0] if s.name in sizes else s.low for s in signature.symbols]

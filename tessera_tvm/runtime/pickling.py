@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import copyreg
 import io
+import os
 import pkgutil
-import secrets
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -50,7 +50,7 @@ def _restore_artifact(contents: bytes, signature: Signature) -> ArtifactHandle:
 
 
 def _reduce_class(name: ClassName) -> tuple[Callable[..., str], tuple[str, str]]:
-    return _restore_class, (str(name), _tokens.setdefault(name.cls, secrets.token_hex(16)))
+    return _restore_class, (str(name), _tokens.setdefault(name.cls, os.urandom(16).hex()))
 
 
 def _restore_class(name: str, token: str) -> str:

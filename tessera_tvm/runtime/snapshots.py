@@ -3,8 +3,6 @@
 import errno
 import io
 import mmap
-import shutil
-import tempfile
 
 from tessera_tvm.base import config
 from tessera_tvm.base.errors import CompileError
@@ -32,6 +30,9 @@ def in_memory(file: io.BufferedIOBase, size: int) -> memoryview:
 
 def on_disk(file: io.BufferedIOBase, size: int) -> memoryview:
     """Maps a copy in an unnamed temporary file, so that only the pages in use take memory."""
+    import shutil
+    import tempfile
+
     try:
         with tempfile.TemporaryFile(prefix="tessera-") as copy:
             file.seek(0)

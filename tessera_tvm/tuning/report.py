@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from html import escape
 
 from tessera_tvm.base import progress
-from tessera_tvm.base.display import Document, Table, notebook_shell
+from tessera_tvm.base.display import Document, Table
+from tessera_tvm.base.notebook import notebook_shell
 from tessera_tvm.base.tuning_records import Fields, Key, TrialResult
 from tessera_tvm.tuning.scheduler import OnTrial
 from tessera_tvm.tuning.tasks import Task

@@ -17,7 +17,7 @@ from tessera_tvm.base.tuning_records import Key, TuningRecord
 from tessera_tvm.caching import keys
 from tessera_tvm.driver import build
 from tessera_tvm.frontends.onnx import registry
-from tessera_tvm.runtime.listing import LEVELS
+from tessera_tvm.runtime.artifact import LEVELS
 from tests.caching.kit import X, expected, output_of, overwrite, python, save, weights
 
 EXTERNAL = {"save_as_external_data": True, "location": "net.data"}

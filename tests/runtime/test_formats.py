@@ -16,8 +16,7 @@ import pytest
 import tessera_tvm as tessera
 from tessera_tvm.errors import ArtifactError
 from tessera_tvm.runtime import container, cpu_features, host
-from tessera_tvm.runtime.artifact import Machine
-from tessera_tvm.runtime.listing import LEVELS
+from tessera_tvm.runtime.artifact import LEVELS, Machine
 from tests.runtime.cpp_kit import contents, failure_of, outputs_of, run_example
 from tests.system_tools import require
 

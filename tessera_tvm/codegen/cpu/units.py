@@ -1,6 +1,7 @@
 """Names a module's CPU kernels after their contents, and groups them into units for LLVM."""
 
 import re
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,20 +34,27 @@ class CpuKernel:
     origin: Origin
 
 
+# For the body of each kernel, the compressed JSON of a function that has an equal one.
+SerializedKernels = dict[tirx.Stmt, bytes]
+
+
 def name_kernels(
     module: ir.IRModule, llvm: tvm.target.Target
-) -> tuple[ir.IRModule, list[CpuKernel]]:
+) -> tuple[ir.IRModule, list[CpuKernel], SerializedKernels]:
     """Returns the module with a symbol on each kernel, and its kernels without the duplicates.
 
     A kernel's symbol is derived from its contents, so that other models can share its object file.
     The routines that the kernels call are listed too, each with the origin of its first caller.
+    Serializing is slow, so the text that was hashed is returned too, for the cache to store.
     """
     functions, calls = dict(module.functions_items()), kernel_calls(module)
+    texts: SerializedKernels = {}
 
     def identify(name: ir.GlobalVar) -> CpuKernel:
         function = functions[name]
         stem = re.sub(r"_\d+$", "", symbol_of(name, function))
         tir = serialized(_without_descriptions(function).with_attr(SYMBOL, stem))
+        texts[function.body] = zlib.compress(tir, 1)
         key, origin = object_key(tir, llvm), (name.name_hint, calls[name].span)
         return CpuKernel(
             name, function.with_attr(SYMBOL, f"{stem}_{key[:12]}"), key, len(tir), origin
@@ -61,9 +69,9 @@ def name_kernels(
         for symbol in (x for x in routines_of(kernel.function) if x not in routines):
             name = module.get_global_var(symbol)
             tir = serialized(function := functions[name].with_attr(SYMBOL, symbol))
-            key = object_key(tir, llvm)
+            key, texts[function.body] = object_key(tir, llvm), zlib.compress(tir, 1)
             routines[symbol] = CpuKernel(name, function, key, len(tir), kernel.origin)
-    return ir.IRModule(functions), [*distinct.values(), *routines.values()]
+    return ir.IRModule(functions), [*distinct.values(), *routines.values()], texts
 
 
 def _without_descriptions(function: tirx.PrimFunc) -> tirx.PrimFunc:
