@@ -5,6 +5,7 @@ data movement operators around it. Passes, costs and tuning ask the anchor's fam
 never test its name. `families/__init__.py` lists the families.
 """
 
+import importlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
@@ -64,8 +65,10 @@ class Family:
     name: str
     anchors: Collection[str] = ()  # the names of its operators, as `op_name` gives them
     meanings: Collection[str] = ()  # it replaces `custom_kernel`s that have these meanings
-    cpu: Implementation[Any, CpuTarget] | None = None
-    gpu: Implementation[Any, GpuTarget] | None = None
+    # Either may be the name of a module that defines `IMPLEMENTATION`. It is then imported only
+    # when a model needs it, so that the compiler starts sooner.
+    cpu: Implementation[Any, CpuTarget] | str | None = None
+    gpu: Implementation[Any, GpuTarget] | str | None = None
     accepts: Callable[[ir.Call, Target], bool] = lambda call, target: True
 
     # Computes an anchor with simpler operators or a `custom_kernel`, and returns its results. It
@@ -92,7 +95,9 @@ class Family:
     def on(self, target: Target) -> Implementation[Any, Any]:
         """Returns the implementation for a target that the family supports."""
         implementation = self.gpu if isinstance(target, GpuTarget) else self.cpu
-        assert implementation is not None
+        if isinstance(implementation, str):
+            implementation = importlib.import_module(implementation).IMPLEMENTATION
+        assert isinstance(implementation, Implementation)
         return implementation
 
     def space(self, subject: Subject, target: Target, policy: str = "stable") -> Space[Plan]:

@@ -10,13 +10,15 @@ import tvm
 from torch.utils import _pytree as pytree
 
 import tessera_tvm as tessera
+from tessera_tvm.base.target import resolve
 from tessera_tvm.schedules.families import FAMILIES
 from tessera_tvm.schedules.plan import fields_of
 
 
 def patch_family(monkeypatch, name, device="cpu", **changes):
     """Replaces fields of a family's "cpu" or "gpu" implementation."""
-    implementation = dataclasses.replace(getattr(FAMILIES[name], device), **changes)
+    target = resolve("cpu" if device == "cpu" else "cuda:sm_80", 1)
+    implementation = dataclasses.replace(FAMILIES[name].on(target), **changes)
     family = dataclasses.replace(FAMILIES[name], **{device: implementation})
     monkeypatch.setitem(FAMILIES, name, family)
 

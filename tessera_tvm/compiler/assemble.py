@@ -11,7 +11,6 @@ from tessera_tvm.base import progress
 from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.base.target import GpuTarget, Target
 from tessera_tvm.codegen.cpu.machine import machine_of
-from tessera_tvm.codegen.gpu.device_code import check_tools
 from tessera_tvm.codegen.link import find_compiler, link, toolchain_error
 from tessera_tvm.compiler.kernel_info import kernel_facts
 from tessera_tvm.compiler.lowering import Lowering
@@ -28,6 +27,8 @@ def check_toolchain(target: Target) -> None:
     """Raises if a tool that the target needs is missing, so that no work is wasted."""
     find_compiler(target.triple)
     if isinstance(target, GpuTarget):
+        from tessera_tvm.codegen.gpu.device_code import check_tools
+
         check_tools(target)
 
 

@@ -7,6 +7,7 @@ import json
 import zlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -14,12 +15,14 @@ from tvm import ir, tirx
 from tessera_tvm.base.target import CpuTarget, Target
 from tessera_tvm.codegen.cpu.units import SerializedKernels
 from tessera_tvm.codegen.generate import CpuTir, GeneratedCode, cpu_units
-from tessera_tvm.codegen.gpu.device_code import GpuCode
 from tessera_tvm.codegen.listing import target_text
 from tessera_tvm.codegen.llvm_unit import LlvmUnit
 from tessera_tvm.ir.printer import module_text
 from tessera_tvm.ir.types import nbytes
 from tessera_tvm.passes.pipeline import PassRun
+
+if TYPE_CHECKING:
+    from tessera_tvm.codegen.gpu.device_code import GpuCode
 
 _STUB = "tessera.stub"  # marks a function that stands for a serialized kernel, and gives its index
 

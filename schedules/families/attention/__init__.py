@@ -3,7 +3,7 @@
 from tvm import ir
 
 from tessera_tvm.base.target import GpuTarget, Target
-from tessera_tvm.schedules.families.attention import cpu, gpu, operator
+from tessera_tvm.schedules.families.attention import cpu, operator
 from tessera_tvm.schedules.families.attention.operator import FILLED, fused_attention
 from tessera_tvm.schedules.family import Family
 
@@ -11,14 +11,18 @@ __all__ = ["ATTENTION", "FILLED", "fused_attention"]
 
 
 def _accepts(call: ir.Call, target: Target) -> bool:
-    return gpu.accepts(call, target) if isinstance(target, GpuTarget) else cpu.accepts(call)
+    if not isinstance(target, GpuTarget):
+        return cpu.accepts(call)
+    from tessera_tvm.schedules.families.attention import gpu
+
+    return gpu.accepts(call, target)
 
 
 ATTENTION = Family(
     "attention",
     [operator.OPERATOR.name],
     cpu=cpu.IMPLEMENTATION,
-    gpu=gpu.IMPLEMENTATION,
+    gpu=f"{__name__}.gpu",
     accepts=_accepts,
     reference=operator.reference,
     parse=operator.parse,

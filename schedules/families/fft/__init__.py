@@ -6,8 +6,6 @@ The pass `lower_fft` builds its calls from the `FFT`s of Graph IR, and splits lo
 from tvm import ir
 
 from tessera_tvm.ir.types import Dim, numel
-from tessera_tvm.schedules.cpu.loops import with_loop_plan
-from tessera_tvm.schedules.families.fft import cpu
 from tessera_tvm.schedules.families.fft.operators import BATCHED_FFT, Problem
 from tessera_tvm.schedules.family import Family, ShapeOf
 from tessera_tvm.schedules.plan import typical
@@ -23,7 +21,7 @@ def _flops(call: ir.Call, shape_of: ShapeOf) -> Dim:
 FOURIER = Family(
     "fft",
     [BATCHED_FFT.name],
-    cpu=with_loop_plan(cpu.emit),
+    cpu=f"{__name__}.cpu",
     inlined=(0, 1),
     flops=_flops,
 )

@@ -14,7 +14,7 @@ from tvm import tirx
 from tessera_tvm.ir.types import Dim, type_shape
 from tessera_tvm.schedules.common import Emitter, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
-from tessera_tvm.schedules.cpu.loops import LoopPlan
+from tessera_tvm.schedules.cpu.loops import LoopPlan, with_loop_plan
 from tessera_tvm.schedules.families.fft.butterflies import Complex
 from tessera_tvm.schedules.families.fft.lines import Lines
 from tessera_tvm.schedules.families.fft.operators import Problem, Transform
@@ -147,3 +147,6 @@ def emit(kernel: CpuKernel, plan: LoopPlan) -> None:
         if kind == "r2c":
             task.split_spectrum()
         lines.store(task.passes.position, _scale(e, problem.transform, kernel.dtype))
+
+
+IMPLEMENTATION = with_loop_plan(emit)

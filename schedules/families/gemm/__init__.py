@@ -10,7 +10,7 @@ from tvm import ir
 
 from tessera_tvm.base.target import CpuTarget, Target
 from tessera_tvm.ir.types import Dim, numel, tensor_type
-from tessera_tvm.schedules.families.gemm import cpu, cpu_mlp, cpu_skinny, gpu, operators
+from tessera_tvm.schedules.families.gemm import cpu, cpu_mlp, cpu_skinny, operators
 from tessera_tvm.schedules.families.gemm.operators import group_of
 from tessera_tvm.schedules.families.gemm.problem import elements_along_k
 from tessera_tvm.schedules.families.gemm.strided import StridedGemm
@@ -39,7 +39,7 @@ MATMUL = Family(
     "matmul",
     [operators.PACKED_MATMUL.name, operators.STRIDED_MATMUL.name, operators.TILED_MATMUL.name],
     cpu=cpu.IMPLEMENTATION,
-    gpu=gpu.IMPLEMENTATION,
+    gpu=f"{__name__}.gpu",
     accepts=_accepts,
     inlined=(),
     flops=_flops,

@@ -1,15 +1,13 @@
 """The `grid_sample` family: each result is a weighted sum of the pixels around a point."""
 
 from tessera_tvm.ir.types import is_empty, numel, type_shape
-from tessera_tvm.schedules.cpu.loops import with_loop_plan
-from tessera_tvm.schedules.families.grid_sample import cpu
 from tessera_tvm.schedules.families.grid_sample.operator import OPERATOR, corner_count, reference
 from tessera_tvm.schedules.family import Family
 
 GRID_SAMPLE = Family(
     "grid_sample",
     [OPERATOR.name],
-    cpu=with_loop_plan(cpu.emit),
+    cpu=f"{__name__}.cpu",
     accepts=lambda call, target: not is_empty(type_shape(call.args[0].ty)),
     reference=reference,
     inlined=range(1, 1 << 8),  # all but the image

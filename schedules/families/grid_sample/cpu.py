@@ -22,7 +22,7 @@ from tessera_tvm.ir.types import (
 from tessera_tvm.schedules.common import Coord, Index, Vector, casts, ix, vec
 from tessera_tvm.schedules.common.kernel import Reader
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
-from tessera_tvm.schedules.cpu.loops import LoopPlan, for_elements
+from tessera_tvm.schedules.cpu.loops import LoopPlan, for_elements, with_loop_plan
 from tessera_tvm.schedules.families.grid_sample.operator import (
     Tap,
     corner_count,
@@ -184,3 +184,6 @@ def emit(kernel: CpuKernel, plan: LoopPlan) -> None:
         with e.otherwise():
             zero = tirx.const(0, kernel.dtype)
             for_elements(e, plan.plain(), kernel.shape, lambda at: kernel.write(at, zero))
+
+
+IMPLEMENTATION = with_loop_plan(emit)

@@ -15,7 +15,7 @@ from tessera_tvm.ir.ops import result_dtype
 from tessera_tvm.ir.types import Dim, numel, tensor_type
 from tessera_tvm.ir.windows import CONVOLUTIONS, POOLS, Window
 from tessera_tvm.schedules.families.gemm import operators
-from tessera_tvm.schedules.families.reduction import cpu, cpu_window, gpu, statistics, terms
+from tessera_tvm.schedules.families.reduction import cpu, cpu_window, statistics, terms
 from tessera_tvm.schedules.family import Family, ShapeOf
 
 
@@ -50,7 +50,7 @@ REDUCTION = Family(
     "reduction",
     terms.REDUCTIONS,
     cpu=cpu.IMPLEMENTATION,
-    gpu=gpu.IMPLEMENTATION,
+    gpu=f"{__name__}.gpu",
     flops=_flops,
     math_dtype=lambda call: str((call.args[1] if _multiplies(call) else call).ty.dtype),
 )

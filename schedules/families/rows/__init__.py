@@ -9,7 +9,7 @@ from tessera_tvm.ir.builder import dtype, emit, scalar, shape
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.types import Value
 from tessera_tvm.schedules.families.reduction.statistics import moments
-from tessera_tvm.schedules.families.rows import cpu, gpu
+from tessera_tvm.schedules.families.rows import cpu
 from tessera_tvm.schedules.families.rows.row import NORMS, PRECISE_LOG_SOFTMAX, SOFTMAXES, axes_of
 from tessera_tvm.schedules.family import Family
 
@@ -58,7 +58,7 @@ ROWS = Family(
     "rows",
     (*SOFTMAXES, *NORMS),
     cpu=cpu.IMPLEMENTATION,
-    gpu=gpu.IMPLEMENTATION,
+    gpu=f"{__name__}.gpu",
     accepts=_accepts,
     reference=_reference,
     switches=dict.fromkeys(SOFTMAXES, "softmax_kernel") | dict.fromkeys(NORMS, "norm_kernel"),

@@ -4,17 +4,17 @@
 the loops of its reference.
 """
 
-from tessera_tvm.schedules.families.scan import cpu, gpu, operator
+from tessera_tvm.schedules.families.scan import operator
 from tessera_tvm.schedules.family import Family
 
 CUMULATIVE = Family(
     "cumulative",
     [operator.CUMULATIVE.name],
-    cpu=cpu.IMPLEMENTATION,
+    cpu=f"{__name__}.cpu",
     reference=operator.reference,
 )
 SCAN = Family(
     "scan",
     meanings=[f"scan.{kind}" for kind in operator.KINDS],
-    gpu=gpu.IMPLEMENTATION,
+    gpu=f"{__name__}.gpu",
 )

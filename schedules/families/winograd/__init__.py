@@ -8,10 +8,8 @@ filters too large for that, `winograd` has the transforms as kernels around an o
 from tvm import ir
 
 from tessera_tvm.ir.types import Dim, numel
-from tessera_tvm.schedules.cpu.loops import with_loop_plan
 from tessera_tvm.schedules.families.direct.geometry import Geometry
-from tessera_tvm.schedules.families.direct.plan import with_block_plan
-from tessera_tvm.schedules.families.winograd import cpu, fused, operators, tiling
+from tessera_tvm.schedules.families.winograd import operators, tiling
 from tessera_tvm.schedules.family import Family, ShapeOf
 
 
@@ -24,14 +22,14 @@ def _gemm_flops(call: ir.Call, shape_of: ShapeOf) -> Dim:
 WINOGRAD = Family(
     "winograd",
     [operators.INPUT.name, operators.OUTPUT.name],
-    cpu=with_loop_plan(cpu.emit),
+    cpu=f"{__name__}.cpu",
     inlined=(),
     rarely_read=(2, 3),
 )
 FUSED_WINOGRAD = Family(
     "fused_winograd",
     [operators.FUSED.name],
-    cpu=with_block_plan(tiling.options, fused.emit),
+    cpu=f"{__name__}.fused",
     inlined=(0,),
     flops=_gemm_flops,
     rarely_read=(3,),

@@ -8,7 +8,7 @@ from tessera_tvm.ir.graph import dims, op_name
 from tessera_tvm.ir.types import Dim, type_shape
 from tessera_tvm.schedules.common import Coord, Index, Vector, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
-from tessera_tvm.schedules.cpu.loops import LoopPlan
+from tessera_tvm.schedules.cpu.loops import LoopPlan, with_loop_plan
 from tessera_tvm.schedules.families.winograd import guard, operators
 from tessera_tvm.schedules.families.winograd.transforms import slot, transform
 
@@ -138,3 +138,6 @@ def emit(kernel: CpuKernel, plan: LoopPlan) -> None:
             kernel.e.for_lanes(channels, plan.lanes, partial(_transform_input, kernel, number))
         else:
             _OutputTile(kernel, number, plan.lanes).emit()
+
+
+IMPLEMENTATION = with_loop_plan(emit)

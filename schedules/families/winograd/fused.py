@@ -26,10 +26,10 @@ from tessera_tvm.schedules.cpu.register_tile import UNROLL, RowTiles
 from tessera_tvm.schedules.families.direct.block import Block, Phase, blocks
 from tessera_tvm.schedules.families.direct.geometry import Geometry
 from tessera_tvm.schedules.families.direct.patch import Patch
-from tessera_tvm.schedules.families.direct.plan import BlockPlan
+from tessera_tvm.schedules.families.direct.plan import BlockPlan, with_block_plan
 from tessera_tvm.schedules.families.direct.prefetch import Prefetcher
 from tessera_tvm.schedules.families.winograd import guard, operators
-from tessera_tvm.schedules.families.winograd.tiling import TILE, Tiling
+from tessera_tvm.schedules.families.winograd.tiling import TILE, Tiling, options
 from tessera_tvm.schedules.families.winograd.transforms import slot, transform
 
 _LINE = LINE_BYTES // 4
@@ -245,3 +245,6 @@ def emit(kernel: CpuKernel, plan: BlockPlan) -> None:
     tasks = blocks(kernel, tiling.geometry, plan, tiling.units, outer=slices)
     with tasks as (number, block, _), ExitStack() as stack:
         _Task(block, plan, tiling, stack).emit(ix.mul(number, plan.channels))
+
+
+IMPLEMENTATION = with_block_plan(options, emit)
