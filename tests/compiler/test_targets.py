@@ -64,3 +64,14 @@ def test_several_cpus_are_one_model_that_uses_the_best(tmp_path, monkeypatch):
 def test_a_wrong_list_of_targets_is_refused(target, message):
     with pytest.raises(tessera.errors.OptionError, match=message):
         tessera.compile(layer(), target=target)
+
+
+@pytest.mark.parametrize("target", ["cpu:x86-64-v3", "cpu:x86-64-v4"])
+@pytest.mark.parametrize(("m", "k", "n"), [(48, 64, 192), (50, 24, 100), (96, 400, 64)])
+def test_an_epilogue_evicts_no_accumulator(target, m, k, n):
+    module = module_of(lambda x: R.nn.gelu(R.matmul(x, const(noise(k, n)))), noise(m, k))
+    text = str(tessera.import_model(module).lower("target", target=target))
+    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1$", text, re.MULTILINE)
+    along_k = [body for _, body in loops if body.count("vfmadd231ps") >= 32 and "vbroad" in body]
+    assert along_k
+    assert not any(re.search(r"%[yz]mm\d+, -?\d*\(%r[sb]p\)", body) for body in along_k)

@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import Protocol
 
-from tessera_tvm.ir.types import Dim, as_expr, is_one, is_static, numel, same_dim, type_shape
+from tessera_tvm.ir.types import Dim, as_expr, is_one, numel, same_dim, type_shape
 from tessera_tvm.schedules.common import Coord, Index, elementwise, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.panel_sweep import Results, Sums, TileShape
@@ -131,7 +131,7 @@ class BlockedGemm(ABC):
 
     def _sums(self, base: Dim) -> Sums:
         count = _clipped(self.panel_count, self.first_panel, self.group)
-        if is_one(count) and not is_static([self.columns()]):
+        if is_one(count):
             # LLVM gives registers to the deepest loop, which would otherwise be the epilogue's. Its
             # constants would then evict the accumulators, so keep this loop with an opaque count.
             count = self.e.opaque_one()
