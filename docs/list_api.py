@@ -61,6 +61,12 @@ def _ours(value: Any) -> bool:
     return getattr(value, "__module__", "").startswith("tessera_tvm")
 
 
+def _imported_inside(function: Any) -> dict[str, Any]:
+    """Returns the contents of the modules of ours that a function imports when it is called."""
+    names = (x for x in function.__code__.co_names if x.startswith("tessera_tvm."))
+    return {k: v for name in names for k, v in vars(importlib.import_module(name)).items()}
+
+
 def _summary(value: Any) -> str:
     text = value.__doc__ or ""
     made_up = dataclasses.is_dataclass(value) and text.startswith(f"{value.__name__}(")
@@ -116,7 +122,8 @@ class Reference:
         annotation = function.__annotations__.get("return")
         if not isinstance(annotation, str):  # drop the modules, as in `pathlib.Path`
             annotation = re.sub(r"(\w+\.)+", "", inspect.formatannotation(annotation))
-        named = [function.__globals__.get(word) for word in re.findall(r"\w+", annotation)]
+        known = _imported_inside(function) | function.__globals__
+        named = [known.get(word) for word in re.findall(r"\w+", annotation)]
         classes = [value for value in named if inspect.isclass(value) and _ours(value)]
         self.returned += classes
         return annotation.replace("|", r"\|") if classes and annotation != "Tensor" else None

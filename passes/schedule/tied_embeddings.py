@@ -36,7 +36,7 @@ def _only_looks_up(table: Value) -> bool:
     Sums of rows do not count, since their kernel prefetches each row as a whole.
     """
     graph = rewriter().graph
-    calls = [graph.values.get(user) for user in graph.users.get(table, [None])]
+    calls: list[ir.Call] = [graph.values.get(user) for user in graph.users.get(table, [None])]
     if not all(map(_takes_rows, calls)):
         return False
     counts = (numel(n for n in shape(x.args[1]) if isinstance(n, int)) for x in calls)

@@ -114,8 +114,8 @@ def each_panel(e: CpuEmitter, shape: TileShape, sums: Sums) -> Iterator[tuple[Di
             with e.when(as_expr(results.wanted) > 0):
                 for row in range(shape.rows):
                     first = ix.add(results.start + p * shape.width, ix.mul(row, results.stride))
-                    for column in range(0, shape.width, line):
-                        e.prefetch(results.array, ix.add(first, column))
+                    for offset in range(0, shape.width, line):
+                        e.prefetch(results.array, ix.add(first, offset))
         yield p, tile
         for row, column, total in tile.results():
             e.put(sums.array, slot(row, column), total)

@@ -97,4 +97,4 @@ def _map_leaves(
     fields = getattr(tree, "_fields", None)
     parts = zip(tree, fields or range(len(tree)), strict=True)
     mapped = [_map_leaves(function, part, f"{name}_{field}") for part, field in parts]
-    return type(tree)(*mapped) if fields else tuple(mapped)
+    return getattr(tree, "_make", tuple)(mapped)

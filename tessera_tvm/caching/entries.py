@@ -7,7 +7,7 @@ changed, and another shape of a model only its code and the weights that it pack
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -70,8 +70,9 @@ def write(store: Store, artifact: Artifact, trace: PassTrace) -> Json:
         return store.add_blob([memoryview(data)]), len(data)
 
     groups = _blob_spans(trace.weight_spans)
-    jobs = [partial(store.add_blob, _pieces(artifact.weights, spans)) for spans in groups]
-    ir, *blobs = parallel_map(lambda job: job(), [lambda: add(trace.serialize()), *jobs])
+    jobs: list[Callable[[], Json]] = [lambda: add(trace.serialize())]
+    jobs += [partial(store.add_blob, _pieces(artifact.weights, spans)) for spans in groups]
+    ir, *blobs = parallel_map(lambda job: job(), jobs)
     # The name is left out, so that a checkpoint under another name can share the code.
     code = replace(artifact, name="", weights=artifact.weights[:0], ir=lambda level: "")
     container.write_contents(code, file := io.BytesIO())

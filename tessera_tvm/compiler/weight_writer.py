@@ -67,8 +67,8 @@ class _Writer:
         start = self._layout.stored[weight]
         space = self._memory[start : start + weight.nbytes]
         place = space.view(numpy_dtype(weight.dtype)).reshape(weight.shape)
-        is_packed = isinstance(weight.make, Pack)
-        for pair in weight.make.copies(place, array) if is_packed else [(place, array)]:
+        last = weight.make
+        for pair in last.copies(place, array) if isinstance(last, Pack) else [(place, array)]:
             if pair[0].nbytes > max(self._layout.nbytes // (2 * self.cores), 2 * _PIECE_BYTES):
                 _copy_in_parallel(*pair)
             else:

@@ -75,7 +75,7 @@ def _have_same_bits(a: np.ndarray, b: np.ndarray) -> bool:
     order = np.argsort([-abs(stride) for stride in a.strides], stable=True)
     a, b = (x.view(f"u{x.itemsize}").transpose(order).squeeze() for x in (a, b))
     rows = math.ceil(_BLOCK_BYTES / a[0].nbytes)
-    differing = []
+    differing: list[int] = []
 
     def compare(start: int) -> None:
         if not differing:

@@ -7,6 +7,7 @@ with the model.
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter, methodcaller
+from typing import cast
 
 import numpy as np
 from tvm import ir
@@ -76,7 +77,7 @@ def _reduce(function: Evaluator) -> Callable[[ir.Call], Evaluator | None]:
 EVALUATORS: dict[str, Callable[[ir.Call], Evaluator | None]] = {
     **dict.fromkeys(
         ("reshape", "expand_dims", "squeeze"),
-        lambda call: methodcaller("reshape", type_shape(call.ty)),
+        lambda call: cast(Evaluator, methodcaller("reshape", type_shape(call.ty))),
     ),
     **dict.fromkeys(
         ("broadcast_to", "full"), lambda call: partial(np.broadcast_to, shape=type_shape(call.ty))

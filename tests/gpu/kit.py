@@ -6,6 +6,7 @@ import re
 from tvm.relax import const
 from tvm.relax import op as R
 
+from tessera_tvm.base.target import resolve
 from tessera_tvm.schedules.families import FAMILIES
 from tessera_tvm.schedules.families.attention import fused_attention
 from tests.family_kit import patch_family
@@ -35,7 +36,7 @@ def heavy(dtype="float16"):
 
 
 def force_plan(monkeypatch, name, **fields):
-    original = FAMILIES[name].gpu
+    original = FAMILIES[name].on(resolve("cuda:sm_80", 1))
 
     def choose(call, target):
         return dataclasses.replace(original.choose(call, target), **fields)

@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import Protocol
 
-from tessera_tvm.ir.types import Dim, as_expr, is_one, numel, same_dim, type_shape
+from tessera_tvm.ir.types import Dim, as_expr, is_one, is_static, numel, same_dim, type_shape
 from tessera_tvm.schedules.common import Coord, Index, elementwise, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.panel_sweep import Results, Sums, TileShape
@@ -135,8 +135,8 @@ class BlockedGemm(ABC):
             # LLVM gives registers to the deepest loop, which would otherwise be the epilogue's. Its
             # constants would then evict the accumulators, so keep this loop with an opaque count.
             count = self.e.opaque_one()
-        sizes = map(as_expr, (base, self.stride, self.e.let(count, "panels"), self.k_pass))
-        return Sums(self.acc, *sizes, self._results())
+        start, stride, panels = map(as_expr, (base, self.stride, self.e.let(count, "panels")))
+        return Sums(self.acc, start, stride, panels, as_expr(self.k_pass), self._results())
 
     def _results(self) -> tuple[Results, ...]:
         """Returns where the epilogue will store a tile's results, and any residual that it reads.

@@ -96,9 +96,10 @@ class PackedEmitter(BlockedGemm):
         gap = as_expr(ix.div(pace, plan.prefetches))
         if plan.prefetches > 2:  # with many tiles, a line each is enough
             gap = vec.select(ix.expr(pace) > int(LINE_BYTES / step), gap, 0)
-        sizes = map(as_expr, (e.let(ix.add(ahead, share), "ahead"), self.panel_size, pace))
+        start, stride = map(as_expr, (e.let(ix.add(ahead, share), "ahead"), self.panel_size))
+        pace, gap = as_expr(pace), as_expr(e.let(gap))
         packing = 1 if self.scales is None else 2
-        return Prefetch(self.right.array, *sizes, plan.prefetches, as_expr(e.let(gap)), packing)
+        return Prefetch(self.right.array, start, stride, pace, plan.prefetches, gap, packing)
 
     def multiply(self, shape: TileShape, sums: Sums) -> None:
         taps = self.gemm.segment_axes() if self.plan.passes == 1 else []

@@ -116,13 +116,13 @@ def test_a_moved_line_changes_the_key():
     assert changed(here, key(lambda _, x: x.sin())) == {"source lines"}
 
 
-def test_a_setting_changes_the_key(monkeypatch):
+def test_a_setting_changes_the_key():
     before = key(scale, a=2)
     assert not changed_settings()
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert changed(before, key(scale, a=2)) == {"PyTorch"}
-    with torch.autocast("cpu"):
-        assert changed_settings().keys() == {"mkldnn", "cpu autocast"}
+    with torch.backends.mkldnn.flags(False, allow_tf32=None):
+        assert changed(before, key(scale, a=2)) == {"PyTorch"}
+        with torch.autocast("cpu"):
+            assert changed_settings().keys() == {"mkldnn", "cpu autocast"}
 
 
 def test_the_users_operators_and_decompositions_have_no_key(monkeypatch):
