@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import te, topi
+from tvm import relax, te, topi
 from tvm.s_tir import meta_schedule as ms
 
 from tessera_tvm.base.target import resolve
@@ -24,24 +24,66 @@ from tessera_tvm.base.target import resolve
 
 @dataclass(frozen=True)
 class Operator:
-    """An operator that `define(*placeholders)` builds in TVM. A second operand is a weight."""
+    """An operator that `define(*placeholders)` builds in TVM."""
 
     shapes: tuple[tuple[int, ...], ...]
     define: Callable[..., Any]
+    has_weight: bool = False  # if so, it is the second operand
 
     def function(self) -> Any:
         operands = [te.placeholder(shape, name=f"x{n}") for n, shape in enumerate(self.shapes)]
         function = te.create_prim_func([*operands, self.define(*operands)])
         # MetaSchedule may then repack the weight, at no cost to the kernel.
-        return function.with_attr("layout_free_buffers", [1]) if operands[1:] else function
+        return function.with_attr("layout_free_buffers", [1]) if self.has_weight else function
+
+    def module(self) -> tvm.IRModule:
+        """Returns a Relax module that calls the operator's kernel on its parameters."""
+        blocks, function = relax.BlockBuilder(), self.function()
+        types = [relax.TensorType([*map(int, x.shape)], "float32") for x in function.params]
+        inputs = [relax.Var(f"x{n}", ty) for n, ty in enumerate(types[:-1])]
+        with blocks.function("main", inputs):
+            with blocks.dataflow():
+                call = relax.call_tir(blocks.add_func(function, "kernel"), inputs, types[-1])
+                result = blocks.emit_output(call)
+            blocks.emit_func_output(result)
+        return blocks.get()
+
+
+def _distances(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """The L1 distance between each row of `a` and each row of `b`."""
+    k = te.reduce_axis((0, a.shape[1]), "k")
+    shape = a.shape[0], b.shape[0]
+    return te.compute(shape, lambda i, j: te.sum(te.abs(a[i, k] - b[j, k]), k), "distances")
+
+
+def _min_plus(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """A matmul in the (min, +) semiring, which is one step of all-pairs shortest paths."""
+    k = te.reduce_axis((0, a.shape[1]), "k")
+    return te.compute((a.shape[0], b.shape[1]), lambda i, j: te.min(a[i, k] + b[k, j], k), "paths")
+
+
+def _correlation(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """The cost volume of optical flow: dot products of pixels at up to four steps' distance."""
+    padded, c = topi.nn.pad(b, (0, 4, 4)), te.reduce_axis((0, a.shape[0]), "c")
+    return te.compute(
+        (9, 9, *a.shape[1:]),
+        lambda dy, dx, y, x: te.sum(a[c, y, x] * padded[c, y + dy, x + dx], c),
+        "correlation",
+    )
 
 
 OPERATORS = {
-    "matmul": Operator(((197, 768), (768, 3072)), lambda x, w: topi.nn.matmul(x, w)),
+    "matmul": Operator(((197, 768), (768, 3072)), lambda x, w: topi.nn.matmul(x, w), True),
     "convolution": Operator(
-        ((1, 28, 28, 128), (3, 3, 128, 128)), lambda x, w: topi.nn.conv2d_nhwc(x, w, 1, 1, 1)
+        ((1, 28, 28, 128), (3, 3, 128, 128)), lambda x, w: topi.nn.conv2d_nhwc(x, w, 1, 1, 1), True
     ),
     "softmax": Operator(((1536, 512),), topi.nn.softmax),
+}
+# Tessera has no kernel family for these, so it too tunes them as TIR.
+KERNELS = {
+    "distances": Operator(((512, 256), (768, 256)), _distances),
+    "min_plus": Operator(((384, 512), (512, 384)), _min_plus),
+    "correlation": Operator(((96, 48, 64), (96, 48, 64)), _correlation),
 }
 
 
@@ -80,8 +122,9 @@ def search(name: str, seconds: float, threads: int, path: Path) -> None:
 
     callbacks = [*ms.measure_callback.MeasureCallback.create("default"), Watch()]
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(RuntimeError):
-        ms.tune_tir(
-            OPERATORS[name].function(),
+        ms.relax_integration.tune_relax(
+            (OPERATORS | KERNELS)[name].module(),
+            {},
             _target(threads),
             folder,
             max_trials_global=1 << 20,
@@ -89,7 +132,6 @@ def search(name: str, seconds: float, threads: int, path: Path) -> None:
             builder=ms.builder.LocalBuilder(max_workers=threads, f_build=_build),
             cost_model=ms.cost_model.XGBModel(num_warmup_samples=32, num_tuning_cores=threads),
             measure_callbacks=callbacks,
-            num_tuning_cores=threads,
             seed=0,
         )
     if time.perf_counter() - start < seconds:
