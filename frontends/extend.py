@@ -31,6 +31,7 @@ def converts(*operators: object, since: int | None = None) -> Callable[[Function
     The function takes the operator's tensors as Relax values, and returns one for each result.
     PyTorch's other arguments come by position or, for keyword-only parameters, by name; ONNX's
     attributes come by name. A use that sets one which the function does not take is refused.
+    It can emit a kernel of its own, in TE or TIR, through `relax.BlockBuilder.current()`.
 
     Args:
         operators: ATen or custom PyTorch operators, and names of ONNX operators such as "Relu" or

@@ -18,6 +18,7 @@ from tessera_tvm.frontends.onnx.values import OnnxValue, is_tensor
 from tessera_tvm.frontends.onnx.walker import Walker
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.ops.promotion import add
+from tessera_tvm.ir.block_builder import current_block_builder
 from tessera_tvm.ir.builder import Builder, shape
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.types import Dim, tensor_type
@@ -45,6 +46,7 @@ def import_onnx(
     with (
         Weights().active() as weights,
         Builder() as builder,
+        current_block_builder(),
         sizes.import_scope(),
         random_state.import_scope() as rng,
     ):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import onnx
+from tvm import ir
 
 from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.onnx import sizes
@@ -17,6 +18,8 @@ from tessera_tvm.ir.builder import emit, shape
 
 def emit_results(names: Sequence[str], results: Sequence[OnnxValue]) -> list[OnnxValue]:
     """Emits the results that have names. Equal tensors of sizes become one and the same value."""
+    if len(results) == 1 and isinstance(results[0], ir.Expr):
+        results = _fields(emit(results[0]))
     if any(names[len(results) :]):
         raise Unsupported(f"with {len(names)} outputs")
     finished = []
@@ -27,6 +30,13 @@ def emit_results(names: Sequence[str], results: Sequence[OnnxValue]) -> list[Onn
             check_size(name, [n if isinstance(n, int) else 1 for n in shape(narrow.stored(result))])
         finished.append(result)
     return finished
+
+
+def _fields(value: ir.Expr) -> list[ir.Expr]:
+    """Takes apart the value of a Relax call that has several results."""
+    if not isinstance(value.ty, ir.TupleType):
+        return [value]
+    return [emit(ir.TupleGetItem(value, n)) for n in range(len(value.ty.fields))]
 
 
 def check_declared(

@@ -15,6 +15,7 @@ from tessera_tvm.frontends.torch.importer.guards import Guards
 from tessera_tvm.frontends.torch.importer.walker import Walker
 from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
 from tessera_tvm.ir import builder
+from tessera_tvm.ir.block_builder import current_block_builder
 from tessera_tvm.ir.hints import Hint
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.location import to_span
@@ -161,7 +162,7 @@ def import_tape(tape: Tape, interface: Interface) -> ImportedModel:
     )
     sizes = {name: tirx.Var(name, "int64") for name in dims.names_in(tape.inputs)}
     symbols, hints = tuple(Symbol(name, 1) for name in sizes), dict[str, Hint]()
-    with Weights().active() as weights, builder.Builder() as flat:
+    with Weights().active() as weights, builder.Builder() as flat, current_block_builder():
         variables = [_variable(name, spec, sizes) for name, spec in given]
         constants = [builder.constant(_bits(x), "captured") for x in interface.captured]
         with flat.at(to_span(tape.sites[0].location()) if tape.sites else None):

@@ -41,6 +41,7 @@ from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
 from tessera_tvm.frontends.torch.tensors import dtype_name, overlap, to_numpy
 from tessera_tvm.frontends.torch.tracing import locations, size_conditions
 from tessera_tvm.ir import builder
+from tessera_tvm.ir.block_builder import current_block_builder
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.location import to_span
 from tessera_tvm.ir.types import Value, is_one, same_dim
@@ -62,7 +63,8 @@ def import_program(exported: ExportedModel) -> ImportedModel:
         with autocast.suspended(), Weights().active() as weights, builder.Builder() as open_builder:
             importer = _Importer(exported, weights)
             try:
-                signature = importer.run()
+                with current_block_builder():
+                    signature = importer.run()
             except TesseraError as error:
                 if (failed := importer.converting) is None or failed.is_needed:
                     raise
