@@ -92,8 +92,12 @@ class _Shortcuts(ExitStack):
 
 
 def import_tvm() -> None:
-    """Imports TVM, unless that has happened. It still finds what is imported already."""
+    """Imports TVM, or waits for the thread that is importing it.
+
+    Importing one of TVM's submodules does not wait, and can break the other thread's import.
+    """
     if "tvm" in sys.modules:
+        importlib.import_module("tvm")
         return
     with _Shortcuts() as shortcuts:
         # The list is replaced rather than edited, since another thread may be walking it.
@@ -102,3 +106,11 @@ def import_tvm() -> None:
             importlib.import_module("tvm")
         finally:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not shortcuts]
+
+
+def is_tvm_imported() -> bool:
+    """Tells whether TVM can be used at no cost. It waits for an import that has begun."""
+    if "tvm" not in sys.modules:
+        return False
+    import_tvm()
+    return True

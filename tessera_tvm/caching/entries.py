@@ -24,26 +24,32 @@ if TYPE_CHECKING:
     from tessera_tvm.compiler.pass_trace import PassTrace
 
 Span = tuple[int, int]  # an offset and a size, in bytes
+FindText = Callable[[str, Callable[[], str]], str]  # takes a level, and a way to print it
 
 _SMALL = 64 << 10  # weights under this size share one blob
 _MAX_BLOB = 4 << 20  # larger weights are cut up, so that several threads can read them
 
 
 class StoredTrace:
-    """A cached model's IR, which stays compressed until someone asks for it, and needs TVM then."""
+    """The IR of a model that is in the cache. Only a text that was never printed needs TVM."""
 
-    def __init__(self, compressed: bytes | bytearray) -> None:
-        self._compressed = compressed
+    def __init__(self, trace: PassTrace | bytearray, find_text: FindText) -> None:
+        self._trace, self._find_text = trace, find_text
+        self._texts: dict[str, str] = {}
 
     @cached_property
     def trace(self) -> PassTrace:
+        if not isinstance(self._trace, bytearray):
+            return self._trace
         import_tvm()
         from tessera_tvm.compiler.pass_trace import PassTrace
 
-        return PassTrace.deserialize(self._compressed)
+        return PassTrace.deserialize(self._trace)
 
     def __call__(self, level: str) -> str:
-        return self.trace(level)
+        if level not in self._texts:
+            self._texts[level] = self._find_text(level, lambda: self.trace(level))
+        return self._texts[level]
 
 
 def _blob_spans(weights: Iterable[Span]) -> list[list[Span]]:
@@ -85,7 +91,7 @@ def write(store: Store, artifact: Artifact, trace: PassTrace) -> Json:
     }
 
 
-def read(store: Store, note: Json) -> Artifact:
+def read(store: Store, note: Json, find_text: FindText) -> Artifact:
     """Returns the artifact that `write` stored. Raises OSError if a blob is gone or damaged."""
     code, ir = (bytearray(note[part][1]) for part in ("code", "ir"))
     weights = allocate_weights(note["weight_bytes"])
@@ -95,7 +101,7 @@ def read(store: Store, note: Json) -> Artifact:
     for error in filter(None, errors):
         raise error
     artifact = container.read_contents(io.BytesIO(code), "the cached model")
-    return replace(artifact, name=note["name"], weights=weights, ir=StoredTrace(ir))
+    return replace(artifact, name=note["name"], weights=weights, ir=StoredTrace(ir, find_text))
 
 
 def _try_read(store: Store, name: str, into: list[memoryview]) -> OSError | None:

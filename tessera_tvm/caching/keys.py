@@ -10,13 +10,13 @@ import itertools
 import logging
 import os
 import platform
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 from tessera_tvm.base import config
 from tessera_tvm.base.cache import compiler_version
 from tessera_tvm.base.logging import LOG
+from tessera_tvm.base.tvm_import import is_tvm_imported
 from tessera_tvm.runtime import cpu_features
 
 Parts = Mapping[str, object]  # the name of each part, and a value whose `repr` identifies it
@@ -38,11 +38,12 @@ def check_enabled() -> None:
             raise Uncached(f"{name} is set")
     if LOG.isEnabledFor(logging.DEBUG):
         raise Uncached("the log shows each pass")
-    if "tvm" in sys.modules:
+    if is_tvm_imported():
         from tvm.ir.transform import PassContext
 
         outer = PassContext.current()
-        if any(map(len, (outer.instruments, outer.disabled_pass, outer.config))):
+        settings = outer.instruments, outer.disabled_pass, outer.required_pass, outer.config
+        if any(map(len, settings)):
             raise Uncached("a PassContext observes or changes the passes")
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 from tessera_tvm.base import hashing, privacy
@@ -47,10 +49,11 @@ def cached(subject: str, parts: Callable[[], Parts], build: Callable[[bool], Art
     try:
         if changed := _differences(key, _digests(parts)):
             raise Uncached(f"{changed} changed while it was compiled")
-        _start_storing(store, subject, key, artifact)
+        _start_storing(store, subject, key, artifact, trace := cast("PassTrace", artifact.ir))
     except (Uncached, OSError) as reason:
         LOG.info("%s is not cached, since %s", subject, reason)
-    return artifact
+        return artifact
+    return replace(artifact, ir=entries.StoredTrace(trace, partial(_remembered_text, key)))
 
 
 def remembered(question: Parts, answer: Callable[[], Json]) -> Json:
@@ -65,6 +68,18 @@ def remembered(question: Parts, answer: Callable[[], Json]) -> Json:
     return known
 
 
+def _remembered_text(key: _Digests, level: str, text: Callable[[], str]) -> str:
+    """Keeps the text of an IR level, so that saving the model again needs neither TVM nor LLVM."""
+    import base64
+    import zlib
+
+    def packed() -> str:
+        return base64.b64encode(zlib.compress(text().encode(), 1)).decode()
+
+    question = {"the model": key, "the level": level, **keys.machine()}
+    return zlib.decompress(base64.b64decode(remembered(question, packed))).decode()
+
+
 def _digests(parts: Callable[[], Parts]) -> _Digests:
     keys.check_enabled()
     named = {**parts(), **keys.machine(), "the tuning records": keys.tuning_records()}
@@ -77,8 +92,9 @@ def _differences(first: _Digests, second: _Digests) -> str:
 
 def _find(store: Store, subject: str, key: _Digests) -> Artifact | None:
     if note := store.note(cache_key(key)):
+        store.is_reused = True
         try:
-            artifact = entries.read(store, note)
+            artifact = entries.read(store, note, partial(_remembered_text, key))
         except ArtifactError as error:
             LOG.warning("compiling again, since %s", error.message)
         except OSError:
@@ -104,7 +120,9 @@ def _history_key(subject: str) -> str:
     return hashing.digest(subject.encode(errors="surrogatepass")) * 2
 
 
-def _start_storing(store: Store, subject: str, key: _Digests, artifact: Artifact) -> None:
+def _start_storing(
+    store: Store, subject: str, key: _Digests, artifact: Artifact, trace: PassTrace
+) -> None:
     import shutil
 
     size = artifact.weights.nbytes + sum(x.nbytes for x in artifact.state)
@@ -116,7 +134,7 @@ def _start_storing(store: Store, subject: str, key: _Digests, artifact: Artifact
 
     def write() -> None:
         try:
-            note = entries.write(store, artifact, cast("PassTrace", artifact.ir))
+            note = entries.write(store, artifact, trace)
             store.add_note(cache_key(key), note)
             store.add_note(_history_key(subject), key)
             store.make_room()

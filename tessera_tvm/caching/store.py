@@ -24,8 +24,9 @@ from tessera_tvm.base.logging import LOG
 Json = Any
 Pieces = Sequence[memoryview]  # a blob's bytes, which may lie in several places in memory
 
-# A file that has never been read counts as this much older, so that a run of models which are
-# compiled only once cannot evict those in use.
+# A blob that has never been read counts as this much older, so that a run of models which are
+# compiled only once cannot evict those in use. Its model's note outlasts it, and so can show later
+# that the model was wanted again.
 _UNUSED_SECONDS = 24 * 3600
 _MAX_OPEN_FILES = 128
 
@@ -54,6 +55,7 @@ class Store:
 
     def __init__(self) -> None:
         self.folder, self.max_bytes = config.model_folder().absolute(), config.cache_bytes()
+        self.is_reused = False  # whether the blobs to be added are those of an evicted model
         self._written: set[Path] = set()
         self._unnamed: list[Path] = []  # written, but not yet in the folder
         self._open_files = contextlib.ExitStack()
@@ -143,5 +145,6 @@ class Store:
         """
         self._open_files.close()
         while self._unnamed:
-            with contextlib.suppress(OSError):
-                os.utime(self._unnamed.pop(), (time.time() - _UNUSED_SECONDS,) * 2)
+            if (path := self._unnamed.pop()).suffix == ".blob" and not self.is_reused:
+                with contextlib.suppress(OSError):
+                    os.utime(path, (time.time() - _UNUSED_SECONDS,) * 2)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.base.options import as_tuple
 from tessera_tvm.base.scopes import scoped
-from tessera_tvm.base.tvm_import import import_tvm
+from tessera_tvm.base.tvm_import import import_tvm, is_tvm_imported
 from tessera_tvm.caching import keys
 from tessera_tvm.caching.keys import Parts, Uncached
 from tessera_tvm.caching.lookup import remembered
@@ -101,7 +100,7 @@ class Request:
         return NUMERICS.get() if self.numerics == "fast" else self.numerics
 
     def _opt_level(self) -> int:
-        if self.opt_level is not None or "tvm" not in sys.modules:
+        if self.opt_level is not None or not is_tvm_imported():
             return 2 if self.opt_level is None else self.opt_level
         from tessera_tvm.compiler import pass_context
 

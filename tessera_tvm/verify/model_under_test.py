@@ -60,6 +60,12 @@ class Source:
         # The loader gives the best error for an artifact that is too damaged to recognise.
         return is_artifact(self.model) or self.model.suffix.lower() == ".tessera"
 
+    @property
+    def is_onnx_file(self) -> bool:
+        from tessera_tvm.frontends.sources import file_kind
+
+        return self.is_file and not self.is_compiled and file_kind(self.model) == "onnx"
+
     def load(self, threads: int | None = None) -> CompiledModel:
         """Returns the model of a source that `is_compiled`."""
         return load(self.model, threads) if self.is_file else self.model
@@ -122,6 +128,8 @@ class ModelUnderTest:
         """The user's example inputs, or else those that a saved program was exported with."""
         if self.source.example_inputs is not None:  # checked first, since an export is slow
             return as_example(self.source.example_inputs)
+        if self.source.is_onnx_file:  # it holds none, and a cached one runs without the compiler
+            return None
         if not (saved := self.exported and getattr(self.exported.model, "example_inputs", None)):
             return None
         args, named = saved

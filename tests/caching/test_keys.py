@@ -40,8 +40,10 @@ def test_a_file_is_found_by_its_contents(compiled, file, tmp_path, caplog):
         not cached.is_new and "cache hit" in caplog.text and "CompiledModel copy(" in repr(cached)
     )
     np.testing.assert_array_equal(cached(X), cold(X))
-    for level in LEVELS:
-        assert str(cached.inspect(level)) == str(cold.inspect(level))
+    for level in LEVELS:  # each trace prints its own text here, and `inspect` then shares one
+        text = cold._artifact.ir.trace(level)
+        assert cached._artifact.ir.trace(level) == text
+        assert str(cached.inspect(level)) == str(cold.inspect(level)) == text
     assert "matmul" in str(tessera.graph.explain(cached))
     cached.save(tmp_path / "net.tessera")
     np.testing.assert_array_equal(tessera.load(tmp_path / "net.tessera")(X), cold(X))
@@ -108,6 +110,8 @@ def test_options_and_settings_miss(compiled, file, monkeypatch, caplog):
     with tvm.transform.PassContext(opt_level=1):
         assert misses("the options")
     with tvm.transform.PassContext(disabled_pass=["merge_qkv"]):
+        assert misses("a PassContext")
+    with tvm.transform.PassContext(opt_level=1, required_pass=["fuse"]):
         assert misses("a PassContext")
     monkeypatch.setenv("TESSERA_LOG_LEVEL", "INFO")
     assert not compiled(file, threads=1, timeout=5).is_new
@@ -229,12 +233,35 @@ def test_a_restart_imports_no_framework(compiled, tmp_path):
     assert printed.splitlines() == [f"{sums[0]!s} {sums[1]!s} two layers", "[]"]
 
 
-COLD = """
-import sys, tessera_tvm
-tessera_tvm.compile(sys.argv[1])
-print("torch" in sys.modules, "tvm" in sys.modules)
+COMMANDS = """
+import sys
+from tessera_tvm import cli
+assert not cli.main(["run", sys.argv[1], "--shape", "3x160"])
+assert not cli.main(["compile", sys.argv[1], "--output", sys.argv[2]])
+print(sorted({"onnx", "torch", "tvm", "tvm_ffi"} & sys.modules.keys()))
 """
 
 
-def test_compiling_onnx_imports_no_pytorch(file):
-    assert output_of(python(COLD, file)) == "False True"
+def test_the_commands_run_and_save_a_cached_file_without_the_compiler(file, tmp_path):
+    first, second = tmp_path / "first.tessera", tmp_path / "second.tessera"
+    tessera.compile(file).save(first)
+    assert output_of(python(COMMANDS, file, second)).splitlines()[-1] == "[]"
+    assert first.read_bytes() == second.read_bytes()
+
+
+COLD = """
+import sys, time, tessera_tvm
+from concurrent.futures import ThreadPoolExecutor
+
+def compile_after(module):
+    while module not in sys.modules:
+        time.sleep(0.001)
+    return tessera_tvm.compile(sys.argv[1])
+
+list(ThreadPoolExecutor(3).map(compile_after, ["sys", "tvm", "tvm.runtime"]))
+print("torch" in sys.modules)
+"""
+
+
+def test_threads_compile_onnx_while_tvm_loads_and_import_no_pytorch(file):
+    assert output_of(python(COLD, file)) == "False"

@@ -88,6 +88,17 @@ def test_models_in_use_outlast_those_compiled_once(compiled, file, tmp_path, mon
     assert [compiled(x).is_new for x in (file, last, tmp_path / "1.onnx")] == [False, False, True]
 
 
+def test_new_models_that_take_turns_get_into_a_full_cache(compiled, tmp_path, monkeypatch):
+    files = [save(tmp_path / f"{seed}.onnx", *weights(seed)) for seed in range(4)]
+    for file in files[:2] * 2:
+        compiled(file)
+    size = sum(x.stat().st_size for x in stored_files())
+    monkeypatch.setenv("TESSERA_CACHE_GB", f"{1.1 * size / 2**30:.9f}")
+    for file in files[2:] * 2:
+        compiled(file)
+    assert [compiled(file).is_new for file in files[2:]] == [False, False]
+
+
 def test_a_model_that_would_flush_the_cache_is_left_out(compiled, file, monkeypatch, caplog):
     monkeypatch.setenv("TESSERA_CACHE_GB", "0.0003")
     assert is_right(compiled(file), *weights())
