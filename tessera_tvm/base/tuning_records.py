@@ -8,8 +8,9 @@ import fcntl
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,30 @@ class TuningRecord:
     kept: TrialResult | None = None  # the trial whose plan compiles use
     trials: tuple[TrialResult, ...] = ()
     quick_tuned: bool = False  # opt level 3 has run, whether or not its search reached this kernel
+    # Times are seconds since 1970. A plan is void unless it was kept after it was last withdrawn,
+    # so that merging an old copy of the record cannot bring it back.
+    kept_at: float = field(default_factory=time.time, compare=False)
+    withdrawn: Mapping[str, float] = field(default_factory=dict)  # by the digest of the plan
+
+    @property
+    def revised_at(self) -> float:
+        return max((self.kept_at if self.kept else 0, *self.withdrawn.values()))
+
+    def has_withdrawn(self, trial: TrialResult, since: float = 0) -> bool:
+        return self.withdrawn.get(_digest(trial.plan), -1) >= since
+
+    def without(self, trial: TrialResult) -> TuningRecord:
+        """Returns the record with a plan withdrawn, whether or not that is the one it keeps."""
+        return self.merged(TuningRecord(self.key, withdrawn={_digest(trial.plan): self._later()}))
+
+    def keeping(self, trial: TrialResult) -> TuningRecord:
+        """Returns the record with a new plan kept, and the one that it replaces withdrawn."""
+        rest = self.without(self.kept) if self.kept else self
+        return dataclasses.replace(rest, kept=trial, kept_at=rest._later())
+
+    def _later(self) -> float:
+        """Returns the time, unless the clock of the machine that last wrote the record is ahead."""
+        return max(time.time(), self.revised_at + 1e-3)
 
     @property
     def was_tuned(self) -> bool:
@@ -79,14 +104,20 @@ class TuningRecord:
         """Returns the record as it is stored, where `quick_tuned` is called "settled"."""
         body = dataclasses.asdict(self)
         body["settled"] = body.pop("quick_tuned")
-        return body
+        unused = {"kept_at": not self.kept, "withdrawn": not self.withdrawn}
+        return {name: value for name, value in body.items() if not unused.get(name)}
 
     def merged(self, newer: TuningRecord) -> TuningRecord:
         """Joins two records. A measurement outranks an estimate, and the newer kept plan wins."""
         ordered = sorted((*self.trials, *newer.trials), key=lambda trial: trial.measured)
         trials = tuple({(trial.identity, trial.sizes): trial for trial in ordered}.values())
         quick_tuned = self.quick_tuned or newer.quick_tuned
-        return TuningRecord(self.key, newer.kept or self.kept, trials, quick_tuned)
+        withdrawn = dict(sorted((*self.withdrawn.items(), *newer.withdrawn.items())))
+        joined = TuningRecord(self.key, None, trials, quick_tuned, withdrawn=withdrawn)
+        for record in (newer, self):
+            if record.kept and not joined.has_withdrawn(record.kept, record.kept_at):
+                return dataclasses.replace(joined, kept=record.kept, kept_at=record.kept_at)
+        return joined
 
 
 def at_sizes(sizes: str, trials: Iterable[TrialResult]) -> tuple[TrialResult, ...]:
@@ -124,8 +155,10 @@ def decode(data: Any) -> TuningRecord:
         if best and not best.ratio:
             raise ValueError("it keeps a plan that failed")
         trials = tuple(TrialResult(**trial) for trial in body["trials"])
-        return TuningRecord(Key(**body["key"]), best, trials, bool(body["settled"]))
-    except (TypeError, LookupError) as error:
+        withdrawn = {plan: float(at) for plan, at in body.get("withdrawn", {}).items()}
+        settled, kept_at = bool(body["settled"]), float(body.get("kept_at", 0))
+        return TuningRecord(Key(**body["key"]), best, trials, settled, kept_at, withdrawn)
+    except (TypeError, LookupError, AttributeError) as error:
         raise ValueError("it is not a tuning record") from error
 
 
