@@ -5,9 +5,16 @@ from tvm import ir, relax
 
 from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.ir.imported import ImportedModel
+from tessera_tvm.ir.transformed import LEVEL, refuse_handed_out
 from tessera_tvm.ir.types import symbols_in, type_shape
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.runtime.signature import SymbolicDim, TensorSpec, Tree, flat_signature
+
+
+def import_source(module: tvm.IRModule) -> ImportedModel:
+    """Imports a module that was given as a model, unless its weights were left in a `Program`."""
+    refuse_handed_out(module)
+    return import_relax(module)
 
 
 def import_relax(module: tvm.IRModule) -> ImportedModel:
@@ -22,7 +29,7 @@ def import_relax(module: tvm.IRModule) -> ImportedModel:
     outputs: list[TensorSpec] = []
     result = _result_tree(main.body.body.ty, outputs)
     signature = flat_signature(inputs, outputs, result, symbols)
-    entry = {name: main.with_attr("num_input", len(inputs))}
+    entry = {name: main.without_attr(LEVEL).with_attr("num_input", len(inputs))}
     others = {n: f.without_attr("num_input") for n, f in functions.values()}
     module = tvm.IRModule(others | entry)
     return ImportedModel(module, Weights(), signature, "main", sizes_checked=False)

@@ -57,9 +57,9 @@ def export_source(source: Any, example_inputs: object, dynamic_shapes: object) -
         from tessera_tvm.frontends.onnx.importer import import_onnx
 
         return ExportedSource(kind, source, partial(import_onnx, source, example_inputs))
-    from tessera_tvm.frontends.relax import import_relax
+    from tessera_tvm.frontends.relax import import_source
 
-    return ExportedSource(kind, source, partial(import_relax, source))
+    return ExportedSource(kind, source, partial(import_source, source))
 
 
 def is_torch_model(source: object) -> bool:

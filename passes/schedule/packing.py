@@ -25,6 +25,7 @@ from tessera_tvm.ir.windows import CONVOLUTIONS, Window, channels_last
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.rewrite import rule
 from tessera_tvm.passes.schedule.dot_products import microkernel_for
+from tessera_tvm.passes.schedule.edited import edited_vectors
 from tessera_tvm.passes.schedule.tuned import tuned_vectors
 from tessera_tvm.schedules.common import movement
 from tessera_tvm.schedules.cpu.microkernels import FMA, MicroKernel
@@ -46,7 +47,7 @@ def _panels(call: ir.Call, matrix: Value, m: Dim, micro: MicroKernel, key: Key |
     """Packs a (K, N) matrix for the register tile that suits the GEMM."""
     target, matrix = _target(), emit(matrix)
     *batch, _, n = shape(matrix)
-    vectors = key and tuned_vectors(key)
+    vectors = key and (edited_vectors(key, call.span) or tuned_vectors(key))
     vectors = vectors or panel_vectors(target, dtype(call), numel(batch), m, n, micro)
     return packed(matrix, vectors * target.lanes(dtype(call)), micro.k)
 

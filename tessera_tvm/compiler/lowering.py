@@ -1,6 +1,7 @@
 """Lowers an imported model through the four levels: Graph, Schedule, Tile and Target."""
 
 import time
+from collections.abc import Iterator
 from functools import cached_property
 
 from tvm import ir
@@ -9,7 +10,9 @@ from tessera_tvm.base import progress
 from tessera_tvm.base.errors import NumericsError
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.codegen.generate import GeneratedCode, generate
+from tessera_tvm.compiler.edited_options import check_edited_options
 from tessera_tvm.compiler.ir_dumper import IRDumper
+from tessera_tvm.compiler.levels import LevelIR
 from tessera_tvm.compiler.pass_trace import PassTrace
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.weight_layout import WeightLayout, lay_out_weights
@@ -17,6 +20,7 @@ from tessera_tvm.ir.weights import Weights
 from tessera_tvm.passes import pipeline
 from tessera_tvm.passes.context import Options
 from tessera_tvm.passes.pipeline import PassRun
+from tessera_tvm.passes.schedule import edited
 
 
 class Lowering:
@@ -50,13 +54,32 @@ class Lowering:
             if name not in self.modules:
                 timed = progress.timed(f"the {name.title()} passes")
                 with timed, self.weights.active(), self.context.active():
-                    for run in pipeline.lower(module, name):
+                    for run in self._lower(module, name):
                         self._record(run)
                 self.modules[name] = run.module
             module = self.modules[name]
             if name == level:
                 break
         return module
+
+    def _lower(self, module: ir.IRModule, level: str) -> Iterator[PassRun]:
+        """Runs one level's passes, and then makes the user's edits of that level."""
+        edits = self.imported.edits
+        if not edits or level == "graph":
+            yield from pipeline.lower(module, level)
+            return
+        check_edited_options(edits, self.options)
+        with edited.packing_for(edits):
+            module = yield from pipeline.lower(module, level)
+        self.context.step, started = f"edit_{level}", time.perf_counter()
+        with pipeline.attribute_errors_to(self.context.step):
+            module = edited.apply_edits(module, edits, level)
+        yield PassRun(self.context.step, time.perf_counter() - started, {}, module)
+
+    def level(self, level: str) -> LevelIR:
+        """Returns a level as it is shown to users: as a module, with its weights."""
+        self.module(level)
+        return self.trace.level(level, self.weights)
 
     @cached_property
     def weight_layout(self) -> WeightLayout:
@@ -72,7 +95,7 @@ class Lowering:
             started = time.perf_counter()
             with progress.timed("code generation"), pipeline.attribute_errors_to("generate_code"):
                 self._code = generate(module, weights, sizes, options.target, options.cached)
-            self.trace.add_code(self._code)
+            self.trace.add_code(self._code, weights.offsets)
             self._record(PassRun("generate_code", time.perf_counter() - started, {}, None))
             self.dumper.dump_code(self._code)
         return self._code

@@ -9,16 +9,21 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
 import tvm_ffi
 from tvm import ir, tirx
 
 from tessera_tvm.base.target import CpuTarget, Target
+from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.codegen.cpu.units import SerializedKernels
 from tessera_tvm.codegen.generate import CpuTir, GeneratedCode, cpu_units
 from tessera_tvm.codegen.listing import target_text
 from tessera_tvm.codegen.llvm_unit import LlvmUnit
+from tessera_tvm.compiler.levels import LevelIR
+from tessera_tvm.ir.graph import graph_functions
 from tessera_tvm.ir.printer import module_text
-from tessera_tvm.ir.types import nbytes
+from tessera_tvm.ir.types import nbytes, type_shape
+from tessera_tvm.ir.weights import Weight, Weights
 from tessera_tvm.passes.pipeline import PassRun
 
 if TYPE_CHECKING:
@@ -41,6 +46,7 @@ class PassTrace:
     device: GpuCode | None = None
     cpu_tir: CpuTir = ((), ())  # lets `deserialize` recreate the units
     weight_spans: list[tuple[int, int]] = field(default_factory=list)  # offsets and sizes
+    weight_offsets: dict[str, int] = field(default_factory=dict)  # by the names of parameters
     _kernels: SerializedKernels = field(default_factory=dict)
     _texts: dict[str, str] = field(default_factory=dict)
 
@@ -51,7 +57,26 @@ class PassTrace:
             self._texts[level] = module_text(self.modules[level])
         return self._texts[level]
 
-    def add_code(self, code: GeneratedCode) -> None:
+    def level(self, level: str, weights: Weights | None) -> LevelIR:
+        return LevelIR(level, self.modules[level], weights)
+
+    def compiled_level(self, level: str, memory: np.ndarray) -> LevelIR:
+        """Returns a level with the weights that the compiled model holds in `memory`."""
+
+        def stored(var: ir.Var) -> Weight:
+            shape, dtype = tuple(map(int, type_shape(var.ty))), str(var.ty.dtype)
+            start = self.weight_offsets[var.name]
+            data = memory[start : start + nbytes(shape, dtype)]
+            return Weight.of(data.view(numpy_dtype(dtype)).reshape(shape))
+
+        if level == "graph":
+            return self.level(level, None)
+        functions = (function for _, function in graph_functions(self.modules[level]))
+        parameters = (x for f in functions for x in f.params[int(f.attrs["num_input"]) :])
+        return self.level(level, Weights({var.name: stored(var) for var in parameters}))
+
+    def add_code(self, code: GeneratedCode, weight_offsets: dict[str, int]) -> None:
+        self.weight_offsets = weight_offsets
         self.units, self.device, self.cpu_tir = code.units, code.device, code.cpu_tir
         self._kernels = code.serialized
         self.weight_spans = [
@@ -73,13 +98,14 @@ class PassTrace:
 
         nodes = _map_kernels(stub, [[run.module for run in self.runs], self.modules, self.cpu_tir])
         parts = [zlib.compress(ir.save_json(nodes).encode(), 1), *self._kernels.values()]
-        facts = asdict(self.target), [run[:3] for run in self.runs], list(map(len, parts))
+        runs = [run[:3] for run in self.runs]
+        facts = asdict(self.target), runs, list(map(len, parts)), self.weight_offsets
         return b"".join([json.dumps(facts).encode(), b"\n", *parts])
 
     @staticmethod
     def deserialize(contents: bytes | bytearray) -> PassTrace:
         file = io.BytesIO(contents)
-        fields, runs, sizes = json.loads(file.readline())
+        fields, runs, sizes, offsets = json.loads(file.readline())
         nodes, *kernels = (ir.load_json(zlib.decompress(file.read(n)).decode()) for n in sizes)
 
         def restore(stub: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -92,7 +118,8 @@ class PassTrace:
         tuples = {name: tuple(x) for name, x in fields.items() if isinstance(x, list)}
         target = CpuTarget(**fields | tuples)
         passes = [PassRun._make((*run, result)) for run, result in zip(runs, results, strict=True)]
-        return PassTrace(target, passes, dict(modules.items()), cpu_units(tir, target.llvm))
+        units = cpu_units(tir, target.llvm)
+        return PassTrace(target, passes, dict(modules.items()), units, weight_offsets=offsets)
 
 
 def _map_kernels(change: Callable[[tirx.PrimFunc], tirx.PrimFunc], tree: object) -> tvm_ffi.Array:

@@ -1,24 +1,23 @@
 """`import_model`, and the `Program` it returns, which can be lowered or compiled repeatedly."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
+import numpy as np
 from tvm import ir
 
 from tessera_tvm.base import progress
 from tessera_tvm.base.display import Document, fact_table, format_si
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.compiler import recent
+from tessera_tvm.compiler import editing, recent
+from tessera_tvm.compiler.levels import LevelIR
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import TargetSpec, check_options
 from tessera_tvm.frontends.sources import export_source
 from tessera_tvm.ir.imported import ImportedModel
-from tessera_tvm.ir.parser import Operators, read_edited
 from tessera_tvm.runtime.listing import Listing, check_level
 from tessera_tvm.runtime.signature import Signature
 from tessera_tvm.runtime.structure import describe_interface
-from tessera_tvm.schedules.common.elementwise import OPERATORS
-from tessera_tvm.schedules.families import FAMILIES
 
 
 class Program:
@@ -29,12 +28,33 @@ class Program:
 
     @property
     def module(self) -> ir.IRModule:
-        """The Relax module as it was imported. Weights are the trailing parameters of `main`."""
-        return self._imported.module
+        """A copy of the imported Relax module. Weights are the trailing parameters of `main`."""
+        return self._level().module()
+
+    @property
+    def weights(self) -> Mapping[str, np.ndarray]:
+        """Read-only copies of the weights, by the names of their parameters in `module`."""
+        return self._level().weights()
 
     @property
     def signature(self) -> Signature:
         return self._imported.signature
+
+    def with_constants(self) -> ir.IRModule:
+        """Returns `module` with the weights bound as constants, for TVM's own tools."""
+        return self._level().with_constants()
+
+    def with_module(
+        self, module: ir.IRModule, weights: Mapping[str, object] | None = None
+    ) -> "Program":
+        """Returns a program that has a transformed `module`, and this one's signature and weights.
+
+        `weights` gives the values of new weight parameters, or new values for the old ones.
+        """
+        return Program(editing.with_module(self._imported, module, weights or {}))
+
+    def _level(self) -> LevelIR:
+        return LevelIR("imported", self._imported.module, self._imported.weights)
 
     def lower(
         self,
@@ -65,12 +85,13 @@ class Program:
         )
         lowering = Lowering(self._imported, replace(options, whole_model=True))
         text = lowering.text(level)
-        if level != "graph":
+        if level == "target":
             return Listing(level, text)
-        graph = replace(self._imported, module=lowering.module(level), weights=lowering.weights)
-        parsers = {name: x.parse for x in FAMILIES.values() if x.parse for name in x.anchors}
-        operators = Operators(OPERATORS, parsers)
-        return Listing(level, text, lambda edited: Program(read_edited(graph, edited, operators)))
+
+        def editor(edited: object, weights: Mapping[str, object]) -> Program:
+            return Program(editing.edited_model(lowering, level, edited, weights))
+
+        return Listing(level, text, lambda: replace(lowering.level(level), editor=editor))
 
     def _repr_html_(self) -> str:
         weights = self._imported.weights

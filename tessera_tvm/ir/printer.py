@@ -55,8 +55,13 @@ def plan_text(function: ir.BaseFunc) -> tuple[str, str]:
     """Returns a kernel's plan as text, and the reason for that plan."""
     plan = plan_fields(function)
     family, reason = plan.pop("family"), plan.pop("reason")
-    fields = (f"{key}={str(value)[:40]}" for key, value in sorted(plan.items()) if value != "")
+    fields = (f"{key}={field_text(value)}" for key, value in sorted(plan.items()) if value != "")
     return f"{family}({', '.join(fields)})", str(reason)
+
+
+def field_text(value: object) -> str:
+    """Prints the value of a plan's field. Only a MetaSchedule trace is long enough to be cut."""
+    return str(value)[:40]
 
 
 def one_line(text: object) -> str:
@@ -68,7 +73,7 @@ def _function_lines(name: str, function: ir.BaseFunc) -> list[Line]:
     lines: list[Line] = []
     if PLAN in function.attrs:
         plan, reason = plan_text(function)
-        lines = [(f"# plan: {plan}", []), (f"# reason: {reason}", [])]
+        lines = [(f"# plan: {plan}", []), (f"# reason: {one_line(reason)}", [])]
     if isinstance(function, relax.Function):
         return [*lines, *_Printer(function).lines(name)]
     script = function.without_attr(PLAN).without_attr(ROUTINES).script(name=name)

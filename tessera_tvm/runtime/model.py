@@ -114,10 +114,9 @@ class CompiledModel:
 
     def inspect(self, level: str = "graph") -> Listing:
         """Returns the model's IR at one level: "graph", "schedule", "tile" or "target"."""
-        from tessera_tvm.runtime.listing import Listing, check_level
+        from tessera_tvm.runtime.listing import Listing
 
-        check_level(level)
-        return Listing(level, self._artifact.ir(level))
+        return Listing.of(self._artifact, level)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model as one file for `load`. Any state is saved with its initial values."""

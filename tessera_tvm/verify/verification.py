@@ -304,7 +304,7 @@ class Verifier:
         """The lowering in full precision, with the same options otherwise."""
         options = check_options(**{**self.options, **WITHOUT_PRECISION})
         options = dataclasses.replace(options, bisection=BisectionHooks(self.rewrite_limits))
-        return Lowering(self.tested.imported, options)
+        return Lowering(self.tested.imported.unedited(), options)
 
     @cached_property
     def _full_model(self) -> CompiledModel:
