@@ -21,6 +21,8 @@ def imported_key(imported: ImportedModel, options: Options) -> Parts:
         raise Uncached("it is for a GPU")
     if options.extra_passes:
         raise Uncached("passes of your own take part")
+    if imported.edits:
+        raise Uncached("its kernels were edited")
     if len(Graph(imported.module["main"]).values) < _MIN_OPERATORS:
         raise Uncached(f"it has fewer than {_MIN_OPERATORS} operators")
     signature = imported.signature

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from tessera_tvm.base import config
 from tessera_tvm.base.cache import compiler_version
+from tessera_tvm.base.database_scope import current_database
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.base.tvm_import import is_tvm_imported
 from tessera_tvm.runtime import cpu_features
@@ -32,7 +33,7 @@ class Uncached(Exception):
 
 
 def check_enabled() -> None:
-    """Raises `Uncached` if the cache is turned off, or if someone is watching the passes."""
+    """Raises `Uncached` if the cache is turned off, or the passes are watched or steered."""
     for name in ("TESSERA_DISABLE_CACHE", *_OBSERVING_VARIABLES):
         if config.is_set(name):
             raise Uncached(f"{name} is set")
@@ -45,6 +46,8 @@ def check_enabled() -> None:
         settings = outer.instruments, outer.disabled_pass, outer.required_pass, outer.config
         if any(map(len, settings)):
             raise Uncached("a PassContext observes or changes the passes")
+    if current_database() is not None:
+        raise Uncached("a MetaSchedule database is in scope")
 
 
 def machine() -> Parts:

@@ -9,6 +9,7 @@ import pytest
 import torch
 import tvm
 from tvm.relax import op as R
+from tvm.s_tir.meta_schedule.database import MemoryDatabase
 
 import tessera_tvm as tessera
 from tessera_tvm import numerics, session
@@ -113,6 +114,8 @@ def test_options_and_settings_miss(compiled, file, monkeypatch, caplog):
         assert misses("a PassContext")
     with tvm.transform.PassContext(opt_level=1, required_pass=["fuse"]):
         assert misses("a PassContext")
+    with MemoryDatabase():
+        assert misses("a MetaSchedule database", threads=1)
     monkeypatch.setenv("TESSERA_LOG_LEVEL", "INFO")
     assert not compiled(file, threads=1, timeout=5).is_new
     with pytest.raises(tessera.errors.OptionError, match="guards"):
@@ -258,7 +261,7 @@ def compile_after(module):
         time.sleep(0.001)
     return tessera_tvm.compile(sys.argv[1])
 
-list(ThreadPoolExecutor(3).map(compile_after, ["sys", "tvm", "tvm.runtime"]))
+list(ThreadPoolExecutor(6).map(compile_after, ["sys"] * 3 + ["tvm", "tvm_ffi", "tvm.runtime"]))
 print("torch" in sys.modules)
 """
 
