@@ -2,7 +2,8 @@
 
 from tvm import ir
 
-from tessera_tvm.base.errors import CompileError
+from tessera_tvm.base.errors import CompileError, Location, TesseraError
+from tessera_tvm.base.user_code import raising_line
 from tessera_tvm.ir.location import location
 
 # Each entry is (fragments of TVM's or LLVM's message, what it means, what to do about it).
@@ -38,14 +39,36 @@ def internal_error(
     code: str = "E_GRAPH_INVALID",
 ) -> CompileError:
     """Returns the error for a failure of `what`. `optional` names it in `disabled_passes`."""
+    hint = (
+        f'try disabled_passes=["{optional}"]' if optional else "tessera.bisect finds a way around"
+    )
+    return _error(what, cause, location(span) if span else what, hint, code)
+
+
+def user_pass_error(name: str, cause: Exception) -> TesseraError:
+    """Returns the error for an exception from a user's pass, placed at the line that raised it."""
+    what, line = f"the pass {name}", raising_line(cause)
+    if isinstance(error := cause, TesseraError):
+        error.place(line or what)
+    else:
+        hint = "the pass is one of your extra_passes: " + (
+            "fix this line, or leave the pass out" if line else "leave it out, or move it"
+        )
+        error = _error(what, cause, line or what, hint, "E_GRAPH_INVALID")
+        error.__cause__ = cause
+    error.blame = "pass"
+    return error
+
+
+def _error(
+    what: str, cause: BaseException, where: Location | str, last_hint: str, code: str
+) -> CompileError:
     detail = next((line.strip() for line in str(cause).splitlines() if line.strip()), "")
     message = f"{what} failed with {type(cause).__name__}: {detail[:400]}"
-    hints = [
-        f'try disabled_passes=["{optional}"]' if optional else "tessera.bisect finds a way around"
-    ]
+    hints = [last_hint]
     for fragments, meaning, hint in _KNOWN_ERRORS:
         if any(fragment in str(cause) for fragment in fragments):
             message, hints = f"{meaning}: {message}", [hint, *hints]
             break
     code = "E_OOM" if isinstance(cause, MemoryError) else code
-    return CompileError(message, code=code, where=location(span) if span else what, hints=hints)
+    return CompileError(message, code=code, where=where, hints=hints)

@@ -20,6 +20,7 @@ from tessera_tvm.frontends.onnx.results import check_declared, emit_results
 from tessera_tvm.frontends.onnx.topological_sort import in_order
 from tessera_tvm.frontends.onnx.values import OnnxValue
 from tessera_tvm.frontends.table import Missing, Unsupported
+from tessera_tvm.frontends.user_converters import blame_converter
 from tessera_tvm.ir.builder import current
 from tessera_tvm.ir.location import to_span
 
@@ -114,12 +115,16 @@ class Walker:
             self._report_subgraphs(node, scope)
         except TesseraError as error:
             error.place(_location(node, scope))
+            blame_converter(error, "onnx", _qualified_name(node))
             raise
         except Exception as error:  # invalid operands fail in many ways, as in TVM's inference
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             message = f"{_qualified_name(node)} cannot be applied to its inputs: {cause}"
-            where = _location(node, scope)
-            raise ModelImportError(message, where=where, hints=loading.CHECKER_HINT) from error
+            failure = ModelImportError(message, where=_location(node, scope))
+            failure.__cause__ = error
+            blame_converter(failure, "onnx", _qualified_name(node))
+            failure.hints = failure.hints or [loading.CHECKER_HINT]
+            raise failure from error
         scope.values.maps[0].update(zip(names, results, strict=False))
 
     def _results(self, node: onnx.NodeProto, scope: Scope) -> list[OnnxValue]:

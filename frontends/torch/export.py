@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from tessera_tvm.base.errors import ExportError
 from tessera_tvm.base.garbage import collector_paused
-from tessera_tvm.frontends.torch import internals, pt2_files, pytrees
+from tessera_tvm.frontends.torch import eager_failures, internals, pt2_files, pytrees
 from tessera_tvm.frontends.torch.capture import dynamic_inputs, merging, search
 from tessera_tvm.frontends.torch.capture.call_tracer import ModelCall
 from tessera_tvm.frontends.torch.exported_model import Case, ExportedModel, Variable
@@ -119,10 +119,14 @@ def _arguments(module: torch.nn.Module, inputs: object) -> inspect.BoundArgument
         return signature.bind(*args, **kwargs)
     except TypeError as error:
         problem = "are needed" if inputs is None else "do not fit the model"
-        raise ExportError(
-            f"example_inputs {problem}: {error}",
+        eager = "" if inputs is None else ", so it fails in eager PyTorch too"
+        failure = ExportError(
+            f"example_inputs {problem}{eager}: {error}",
+            where="example_inputs",
             hints=[f"pass a tuple, or a dict of keywords, for ({', '.join(signature.parameters)})"],
-        ) from None
+        )
+        failure.blame = "inputs"
+        raise failure from None
 
 
 def positional_names(bound: inspect.BoundArguments) -> tuple[str, ...]:
@@ -157,4 +161,13 @@ def _trace(
         spec = pytree.tree_structure(dict(zip(positional, bound.args, strict=True)) | bound.kwargs)
         by_name = isinstance(example_inputs, Mapping)
         call = ModelCall(module, spec, positional, by_name, leaves, dtypes)
-        return merging.merge(name, search.search(call, variables), leaves, variables)
+        try:
+            found = search.search(call, variables)
+        except ExportError as error:
+            if error.__cause__ is not None:  # the model or PyTorch raised
+                arguments = ((), bound.kwargs | dict(zip(positional, bound.args, strict=True)))
+                with autocast.mode_for(dtypes):
+                    given = arguments if by_name else (bound.args, bound.kwargs)
+                    eager_failures.check_call(module, *given)
+            raise
+        return merging.merge(name, found, leaves, variables)

@@ -45,7 +45,8 @@ class Location:
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.line else self.file
-        module = f"in {self.module}" if self.module and place else self.module
+        prefix = "in " if place else "module " if self.node else ""
+        module = prefix + self.module if self.module else ""
         node = f"node {self.node}" if self.node and not self.line else ""
         return " ".join(part for part in (place, module, node) if part)
 
@@ -59,7 +60,9 @@ class TesseraError(Exception):
     """The base of every error that Tessera raises.
 
     `where` names the place of the error as text. If that place is in the model, `location` has it
-    as data too. `pass_name` is the compiler pass that was running, if any.
+    as data too. `pass_name` is the compiler pass that was running, if any. `blame` is "inputs" if
+    the model fails on them without Tessera, "pass" or "converter" if the user's own one failed, and
+    otherwise empty.
     """
 
     default_code: ClassVar[str] = "E_UNKNOWN"
@@ -81,6 +84,7 @@ class TesseraError(Exception):
         self.phase = phase or self.default_phase
         self.severity = severity
         self.pass_name = ""
+        self.blame = ""
         self.hints = [hints] if isinstance(hints, str) else list(hints)
         self.location: Location | None = None
         self.where = ""

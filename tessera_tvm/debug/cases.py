@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +22,8 @@ from tessera_tvm.compiler.program import Program
 from tessera_tvm.debug import plugins
 from tessera_tvm.debug.model_files import open_source
 from tessera_tvm.debug.operators import OperatorGraph
+from tessera_tvm.debug.saved_code import SavedCode
+from tessera_tvm.frontends.user_converters import UserConverter
 from tessera_tvm.runtime.model import check_timeout
 from tessera_tvm.verify.inputs import GivenInput
 from tessera_tvm.verify.model_under_test import ModelUnderTest, Source
@@ -44,6 +48,7 @@ class DebugCase:
     is_artifact: bool  # this is known without opening the model, which may run a user's code
     may_be_torch: bool  # if so, it pays to import PyTorch's tracer before forking
     is_fragment: bool = False  # it was cut from a model, so an option may find nothing to act on
+    dropped_converters: tuple[UserConverter, ...] = ()  # a trial imports the model without these
 
     def with_options(self, **options: object) -> DebugCase:
         return replace(self, options={**self.options, **options})
@@ -108,12 +113,19 @@ def open_case(source: object, example_inputs: object, arguments: Mapping[str, An
                 message = f"a crash dump has its own {name}"
                 raise OptionError(message, where=name, hints="give other calls as samples")
         dump, name = dumps.read(described.model), described.model.resolve().name
-        modules = modules + plugins.open_all(dump.plugins)
+        code = SavedCode(described.model) if SavedCode.is_in(described.model) else None
+        with code.modules.active() if code else contextlib.nullcontext():
+            copied = plugins.open_all(dump.plugins)
+        converters = code.converters(copied, is_replaced=bool(modules)) if code else []
+        given_plugins, modules = modules, [*copied, *modules]
+        find = partial(plugins.find_pass, modules=[*given_plugins, *copied])
         stored = {name: value for name, value in dump.options.items() if value is not None}
         if "extra_passes" in stored.keys() - options.keys():
-            stored["extra_passes"] = [plugins.find_pass(n, modules) for n in stored["extra_passes"]]
+            names = stored["extra_passes"]
+            stored["extra_passes"] = code.passes(copied, find) if code else [*map(find, names)]
         options, sampling = stored | options, {"vary": False} | sampling
-        model = ModelUnderTest(lambda: _dumped_source(dump, name), Sampling.checked(**sampling))
+        opened = partial(_dumped_source, dump, name, code, converters, given_plugins)
+        model = ModelUnderTest(opened, Sampling.checked(**sampling))
         is_artifact = dump.model.suffix == ".tessera"
     else:
         model = ModelUnderTest(lambda: _run_if_python(described), Sampling.checked(**sampling))
@@ -165,13 +177,26 @@ def _run_if_python(source: Source) -> Source:
     return replace(open_source(os.fspath(source.model)), **given)
 
 
-def _dumped_source(dump: dumps.Dump, name: str) -> Source:
-    if dump.model.suffix == ".onnx":
-        return Source(name, dump.model, tuple(dump.inputs) or None)
+def _dumped_source(
+    dump: dumps.Dump,
+    name: str,
+    code: SavedCode | None,
+    converters: Sequence[UserConverter],
+    given_plugins: Sequence[ModuleType],
+) -> Source:
+    """Opens a dump's model, and activates its code for the rest of this process."""
+    if code:
+        code.import_operators()
+        code.modules.activate()
     if dump.operators:
         from tessera_tvm.debug.torch_graph import declare_operators
 
         declare_operators(dump.operators)
+    for converter in converters:
+        converter.register()
+    plugins.activate(given_plugins)  # their converters replace the dump's
+    if dump.model.suffix == ".onnx":
+        return Source(name, dump.model, tuple(dump.inputs) or None)
     is_relax = dump.model.suffix == ".json"
     model = tvm.ir.load_json(dump.model.read_text()) if is_relax else dump.model
     return Source(name, model, inputs=[GivenInput(None, x.shape, array=x) for x in dump.inputs])

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from tessera_tvm.base.errors import TesseraError
 
 ADVICE = {
-    "environment": "Fix the installation, the files or the resources. Run `tessera doctor`.",
+    "environment": "Fix the installation, or the file that is missing or damaged.",
     "assertion": "Fix it: either the expectation is wrong, or the code that broke it is.",
     "unsupported_op": "Add a converter or rewrite the line. Otherwise skip, and name the operator.",
-    "numerical_mismatch": "Fix it, and never skip it. `tessera bisect` finds a checked workaround.",
+    "numerical_mismatch": "Fix it, and never skip it.",
     "device_mismatch": "Fix it: put the model and every input on the target's device.",
     "dtype_mismatch": "Fix it with a cast. If the dtype is unsupported, skip, and name the dtype.",
-    "native_error": "If an input is invalid, fix that. Otherwise report it, with `tessera reduce`.",
+    "native_error": "Unless a pass or a kernel of your own is at fault, report it, with a dump.",
     "timeout": "Fix the loop that never ends, or give the model less work or more time.",
 }
 
@@ -66,6 +66,8 @@ def categorize(error: TesseraError) -> str:
     if any(isinstance(cause, NotImplementedError) for cause in causes):
         return "unsupported_op"
     if any(isinstance(cause, AssertionError) for cause in causes):
+        return "assertion"
+    if error.blame == "inputs" and not any(isinstance(cause, IndexError) for cause in causes):
         return "assertion"
     native = RuntimeError, IndexError  # the checks in PyTorch's and TVM's native code raise these
     return "native_error" if any(isinstance(cause, native) for cause in causes) else "assertion"

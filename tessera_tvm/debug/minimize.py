@@ -3,7 +3,7 @@
 import os
 import tempfile
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tessera_tvm.base import dumps
@@ -52,6 +52,7 @@ class Reduction:
         summary = textwrap.indent(repr(self), "# ", lambda _: True)
         with dumps.new_folder(folder) as new:
             for name, contents in self._files.items():
+                (new / name).parent.mkdir(parents=True, exist_ok=True)
                 (new / name).write_bytes(contents)
             (new / "repro.py").write_text(_SCRIPT.format(summary=summary))
         return Path(folder, "repro.py")
@@ -96,11 +97,12 @@ def minimize_case(case: DebugCase, budget: float) -> Reduction:
 
 
 def _no_graph(report: Report) -> OptionError:
+    is_known = report.blame == "inputs" or report.category == "environment"
     return OptionError(
         f"there is no graph to shrink: {report.message}",
         where=report.location or report.where,
         phase=report.phase,
-        hints="`triage_components` finds the submodules that fail",
+        hints=report.hints if is_known else "`triage_components` finds the submodules that fail",
     )
 
 
@@ -121,8 +123,11 @@ def _reduce(case: DebugCase, budget: float) -> Reduction:
     if chosen := min(failing, key=len, default=None):
         case, sample, report = search.fragment(chosen), SampleSpec(), search.reports[chosen]
     with tempfile.TemporaryDirectory() as folder:
-        write_dump(case, sample, report, Path(folder))
-        files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+        report = report.without_tools("reduce")
+        caveats = write_dump(case, sample, report, Path(folder))
+        paths = filter(Path.is_file, Path(folder).rglob("*"))
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    report = replace(report, hints=(*report.hints, *caveats))
     operators = tuple(graph.operators[n] for n in chosen or range(len(graph.operators)))
     return Reduction(report, operators, len(graph.operators), 1 + len(search.reports), files)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
@@ -84,19 +84,6 @@ def _passes_in(module: ModuleType) -> Iterator[Pass]:
     listed = vars(module).get("extra_passes")
     values = [*(listed if isinstance(listed, list | tuple) else ()), *vars(module).values()]
     return (value for value in values if issubclass(type(value), tvm.transform.Pass))
-
-
-def source_files(plugins: Sequence[ModuleType], passes: Sequence[Pass]) -> list[Path]:
-    """Returns the files of the plugins, and of any other modules that define `passes`."""
-    imported = (m for name, m in list(sys.modules.items()) if name != "__main__")
-    plain = (m for m in imported if type(m) is ModuleType)  # a lazy module would load on access
-    others = [m for m in plain if str(vars(m).get("__file__")).endswith(".py")]
-    modules = list(plugins)
-    for wanted in passes:
-        holders = (m for m in (*modules, *others) if any(p is wanted for p in _passes_in(m)))
-        modules += [holder] if (holder := next(holders, None)) else []
-    files = (Path(module.__file__ or "") for module in modules)
-    return [file for file in dict.fromkeys(files) if file.is_file()]
 
 
 def find_pass(name: str, modules: Iterable[ModuleType]) -> Pass:

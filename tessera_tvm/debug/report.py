@@ -20,13 +20,14 @@ from tessera_tvm.base import config
 from tessera_tvm.base.display import Document, fact_table
 from tessera_tvm.base.errors import TESSERA_OK, ArtifactError, Location, Severity, TesseraError
 from tessera_tvm.base.files import write_text
-from tessera_tvm.debug.categories import ADVICE, categorize
+from tessera_tvm.debug.advice import advice_for, without_tools
+from tessera_tvm.debug.categories import categorize
 
 PHASES = ("export", "import", "compile", "run", "verify")
 
 _FORMAT, _VERSION = "tessera-report", 1
 # Raise this when error messages are reworded, so that stored reports still match their failures.
-_MESSAGES_REVISION = "2"
+_MESSAGES_REVISION = "3"
 
 
 @cache
@@ -64,11 +65,12 @@ class Report:
     seconds: dict[str, float] = field(default_factory=dict)  # for each phase that finished
     details: str = ""  # a traceback, and what the child printed
     versions: dict[str, str] = field(default_factory=_environment)
+    blame: str = ""  # "inputs", "pass" or "converter", if the fault is known to be the user's
 
     @staticmethod
     def of_error(model: str, error: TesseraError) -> Report:
         fields: dict[str, Any] = error.as_dict() | {"hints": tuple(error.hints)}
-        fields["location"] = error.location
+        fields["location"], fields["blame"] = error.location, error.blame
         cause = error.__cause__
         details = "".join(traceback.format_exception(cause, limit=-12)) if cause else ""
         return Report(model, category=categorize(error), details=details, **fields)
@@ -79,8 +81,12 @@ class Report:
 
     @property
     def advice(self) -> str:
-        """Says whether to fix or to skip a failure of this category."""
-        return ADVICE.get(self.category or "", "")
+        """Says whether to fix or to skip a failure like this one."""
+        return advice_for(self.code, self.phase or "", self.category or "", self.blame, self.where)
+
+    def without_tools(self, *tools: str) -> Report:
+        """Returns the report without the hints that suggest these tools, such as "bisect"."""
+        return dataclasses.replace(self, hints=without_tools(self.hints, *tools))
 
     def same_failure(self, other: Report) -> bool:
         """Tells whether two reports show the same fault, even at other sizes or places."""
@@ -147,6 +153,7 @@ class Report:
             if (data["format"], data["version"]) != (_FORMAT, _VERSION):
                 raise ValueError(f"this release reads version {_VERSION}, not {data['version']}")
             data["hints"], data["inputs"] = tuple(data["hints"]), tuple(data.get("inputs", ()))
+            data.setdefault("blame", "")
             data["location"] = data["location"] and Location(**data["location"])
             return Report(**{f.name: data[f.name] for f in dataclasses.fields(Report)})
         except (OSError, ValueError, KeyError, TypeError) as error:

@@ -65,10 +65,10 @@ def triage_case(case: DebugCase, dump: str | os.PathLike[str] | None = None) -> 
     if dump is None or report.ok:
         return report
     if report.phase == "export":
-        hint = "no dump was written: there is no graph before export"
+        hints = ["no dump was written: there is no graph before export"]
     else:
-        hint = save_dump(case, trial.sample, report, dump)
-    return replace(report, hints=(*report.hints, hint))
+        hints = save_dump(case, trial.sample, report, dump)
+    return replace(report, hints=(*report.hints, *hints))
 
 
 def first_divergence(case: DebugCase, sample: SampleSpec, mismatch: Report) -> Operator | None:

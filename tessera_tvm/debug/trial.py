@@ -20,6 +20,7 @@ from tessera_tvm.compiler.assemble import assemble, check_toolchain
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.debug import crash_context, plugins
+from tessera_tvm.debug.advice import crash_hints
 from tessera_tvm.debug.cases import DebugCase, describe_options
 from tessera_tvm.debug.crash_context import CrashContext, run_tracked
 from tessera_tvm.debug.operators import Operator
@@ -71,13 +72,14 @@ class Trial:
         samples = [x for x in outcome.events if isinstance(x, _SampleStarted)][-1:]
         if outcome.death:
             report = replace(
-                Report.of_error(case.name, _explain_death(outcome, context, case.limits.seconds)),
+                Report.of_error(case.name, _explain_death(outcome, context, case)),
                 inputs=tuple(x.description for x in samples),
                 options=describe_options(case.options),
             )
         else:
             report = outcome.value
         report = replace(report, details=report.details + ("" if report.ok else outcome.output))
+        report = report.without_tools("bisect", "reduce") if case.is_artifact else report
         rewrites = [x for x in outcome.events if isinstance(x, RewriteRecord)]
         last = RewriteRecord(context.pass_name, context.rule, context.location)
         in_progress = last if context.phase == "compile" else None
@@ -133,6 +135,8 @@ def attempt(
             plugins.activate(case.plugins)
             _ = tested.exported
         with tracker.phase("import"):
+            if case.dropped_converters:
+                _import_again_without_converters(case)
             _ = tested.signature
         with tracker.phase("compile"), progress.listen(crash_context.record):
             model = _compile(case, BisectionHooks(caps, tracker.on_rewrite, on_made))
@@ -143,11 +147,22 @@ def attempt(
             report = _report_success(case, result)
     except TesseraError as error:
         report = Report.of_error(case.name, error)
+        if error.blame == "inputs" or any("in PyTorch too" in hint for hint in error.hints):
+            report = report.without_tools("bisect")
+        if error.phase != "export" and tested.kind not in ("torch", "onnx"):
+            report = report.without_tools("reduce")
         if verifier and verifier.sample:
             report, spec = replace(report, inputs=(str(verifier.sample),)), verifier.sample.spec
         finished = PHASES[: PHASES.index(error.phase)]
         tracker.seconds = {name: x for name, x in tracker.seconds.items() if name in finished}
     return replace(report, seconds=tracker.seconds, options=describe_options(case.options)), spec
+
+
+def _import_again_without_converters(case: DebugCase) -> None:
+    for converter in case.dropped_converters:
+        converter.unregister()
+    for stage in ("imported", "signature"):
+        vars(case.model).pop(stage, None)
 
 
 def _send_rewrite(rewrite: Rewrite) -> None:
@@ -204,11 +219,13 @@ def at_operator(report: Report, operator: Operator) -> Report:
     return replace(report, operator=operator.kind, where=str(place), location=place)
 
 
-def _explain_death(outcome: Outcome, context: CrashContext, timeout: float | None) -> TesseraError:
+def _explain_death(outcome: Outcome, context: CrashContext, case: DebugCase) -> TesseraError:
     code, message = "E_CRASH", f"the process crashed with {outcome.death}"
-    hint = "`tessera bisect` finds the pass behind it; TESSERA_KERNEL_ASSERT=1 checks kernels"
+    passes = check_options(**case.options).extra_passes
+    blame = "pass" if any(x.info.name == context.pass_name for x in passes) else ""
+    hint: str | list[str] = crash_hints(context.phase, blame)
     if outcome.death == "timeout":
-        code, message = "E_TIMEOUT", f"the trial took over {timeout} s"
+        code, message = "E_TIMEOUT", f"the trial took over {case.limits.seconds} s"
         hint = "raise timeout, if the model is only slow"
     elif outcome.death == "memory":
         code, hint = "E_OOM", "raise memory_limit, or use smaller inputs"
@@ -220,13 +237,14 @@ def _explain_death(outcome: Outcome, context: CrashContext, timeout: float | Non
         code = "E_MISALIGNED_ACCESS"
         hint = "look for a misaligned pointer, or a mapped file that was cut short"
     error = TesseraError(message, code=code, phase=context.phase, hints=hint)
-    error.pass_name, error.severity = context.pass_name, Severity.FATAL
+    error.pass_name, error.severity, error.blame = context.pass_name, Severity.FATAL, blame
     sites = next((event for event in outcome.events if isinstance(event, tuple)), ())
     if context.phase == "run" and 0 <= context.site < len(sites):
         site = sites[context.site]
         error.message += f", in kernel {site.kernel}"
         error.place(site.locations[0] if site.locations else f"kernel {site.kernel}")
     stack = outcome.output.rpartition("(most recent call first)")[2]
+    stack = stack.partition(f'File "{isolation.__file__}"')[0]  # the rest started the child
     frames = [(file, int(line)) for file, line in re.findall(r'File "(.+)", line (\d+)', stack)]
     error.place(context.location)
     error.place(innermost_user_line(frames[::-1]))

@@ -287,5 +287,8 @@ class _Comparison:
 
 
 def mismatch(message: str, code: str = "E_VERIFY_MISMATCH") -> NumericsError:
-    hint = "`tessera bisect` finds the pass behind it, and `tessera reduce` a small model"
-    return NumericsError(message, code=code, hints=hint)
+    hints = [
+        "`tessera bisect` finds the pass or the converter behind it",
+        "`tessera reduce` finds a small model that fails in the same way",
+    ]
+    return NumericsError(message, code=code, hints=hints)

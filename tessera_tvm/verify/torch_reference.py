@@ -13,7 +13,9 @@ from tessera_tvm.base import isolation
 from tessera_tvm.base.errors import LaunchError, NumericsError, TesseraError
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.base.tensors import to_numpy, to_torch
+from tessera_tvm.frontends.torch.eager_failures import eager_error
 from tessera_tvm.frontends.torch.pytrees import exportable
+from tessera_tvm.frontends.torch.tracing import locations
 from tessera_tvm.runtime.structure import leaves
 from tessera_tvm.verify.calls import Model
 from tessera_tvm.verify.compare import Expected, Outputs, compare, mismatch
@@ -23,6 +25,7 @@ from tessera_tvm.verify.references import (
     OPERAND_ERRORS,
     BrokenReferenceError,
     Reference,
+    is_refusal,
     wrap_reference_errors,
 )
 from tessera_tvm.verify.samples import Sample
@@ -76,8 +79,17 @@ class TorchReference(Reference):
         if self._tested.eager_model is None:  # a program takes arguments only as it was exported
             by_position = [p.name for p in self.caller.signature.parameters if p.positional]
             args += tuple(named.pop(name) for name in by_position[len(args) :])
-        with wrap_reference_errors(), _StableSorts() if self._sorts else contextlib.nullcontext():
-            return exportable(self._model(*args, **named))
+        sorts = _StableSorts() if self._sorts else contextlib.nullcontext()
+        try:
+            with wrap_reference_errors(), sorts:
+                return exportable(self._model(*args, **named))
+        except TesseraError as error:
+            if is_refusal(error) and isinstance(cause := error.__cause__, Exception):
+                model = self._model if isinstance(self._model, torch.nn.Module) else None
+                eager = eager_error(cause, locations.of_exception(cause, model), (args, named))
+                error.message, error.hints, error.blame = eager.message, eager.hints, eager.blame
+                error.where, error.location = eager.where, eager.location
+            raise
 
     @contextlib.contextmanager
     def _perturb_weights(self, perturb: Perturbation) -> Iterator[None]:

@@ -2,6 +2,7 @@ import os
 import select
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -40,3 +41,17 @@ def time_runs_out_at_a_hang(monkeypatch):
         patch.setattr(time, "monotonic", monotonic)
         yield
     os.close(hung)
+
+
+@pytest.fixture
+def converters_are_restored(monkeypatch):
+    from tessera_tvm.frontends import extend
+    from tessera_tvm.frontends.onnx import registry
+    from tessera_tvm.frontends.torch import converters, table  # noqa: F401
+
+    monkeypatch.setattr(extend, "_EXTENDED", set(extend._EXTENDED))
+    monkeypatch.setattr(registry, "_CONVERTERS", defaultdict(list))
+    before = dict(table.CONVERTERS)
+    yield
+    table.CONVERTERS.clear()
+    table.CONVERTERS.update(before)

@@ -18,10 +18,7 @@ from tessera_tvm.ir.types import Dim, Value
 # The value of an FX node in IR. A number may be a Python number, a size or a 0-d tensor.
 Converted: TypeAlias = Value | Dim | float | Complex | Sequence["Converted"] | None
 
-REPORT_HINT = (
-    "check that the model runs on these inputs in PyTorch, outside autocast; if it does, and the "
-    "converter is not your own, please report this"
-)
+REPORT_HINT = "if the model runs on these inputs in PyTorch, outside autocast, please report this"
 
 
 def check_result(value: Any, example: object, sizes: Sizes) -> Converted:

@@ -16,6 +16,7 @@ from tessera_tvm.frontends.ops import random, shapes
 from tessera_tvm.frontends.ops.promotion import cast
 from tessera_tvm.frontends.table import Missing, Unsupported
 from tessera_tvm.frontends.torch import complex as complex_
+from tessera_tvm.frontends.torch import eager_failures
 from tessera_tvm.frontends.torch.complex import Complex
 from tessera_tvm.frontends.torch.decompose import decomposed
 from tessera_tvm.frontends.torch.fx.functionalize import out_of_place
@@ -30,6 +31,7 @@ from tessera_tvm.frontends.torch.symbolic_sizes import Sizes
 from tessera_tvm.frontends.torch.table import Call, converter_of
 from tessera_tvm.frontends.torch.tensors import NUMBER_TYPES, dtype_name, require_plain, to_numpy
 from tessera_tvm.frontends.torch.tracing import locations
+from tessera_tvm.frontends.user_converters import blame_converter
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.location import to_span
 from tessera_tvm.ir.types import Value, is_empty
@@ -116,6 +118,8 @@ class Walker:
     def _convert_located(self, node: Node, inputs: dict[Node, Converted]) -> Converted:
         """Converts a node under its source line, and attributes any failure to that line."""
         where, name = locations.of_node(node), _name(node.target)
+        if eager_failures.has_unchecked_dtypes(node):
+            eager_failures.check_dtypes(node, where)
         try:
             with builder.current().at(to_span(where)):
                 return self._convert(node, inputs)
@@ -123,10 +127,14 @@ class Walker:
             self.missing.add(name, where, str(refusal))
         except TesseraError as error:
             error.place(where)
+            _attribute(error, node, where)
             raise
         except Exception as error:
             if not self.missing:  # otherwise a placeholder may be the cause, and the import fails
-                raise _converter_error(name, where, error) from error
+                failure = _converter_error(name, where, error)
+                failure.__cause__ = error
+                _attribute(failure, node, where)
+                raise failure from error
         return self._placeholder(example_of(node))
 
     def _placeholder(self, example: object) -> Any:
@@ -249,6 +257,15 @@ def _require_used_results(node: Node, value: Any) -> None:
             position: Any = user.args[1]
             if value[position] is None and example[position] is not None:
                 raise Unsupported(f"when its result {position} is used")
+
+
+def _attribute(error: TesseraError, node: Node, where: Location) -> None:
+    """Blames a failed conversion on operands that PyTorch refuses too, or on a user's converter."""
+    if error.blame:  # it comes from a branch or a loop's body
+        return
+    eager_failures.check_dtypes(node, where)
+    if blame_converter(error, "torch", str(out_of_place(node) or node.target)).blame:
+        error.hints = [hint for hint in error.hints if hint != REPORT_HINT]
 
 
 def _converter_error(name: str, where: Location, error: Exception) -> ModelImportError:

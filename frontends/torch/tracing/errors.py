@@ -17,7 +17,7 @@ _HINTS = {
     "not a known type": "return tensors, in tuples, lists, dicts or dataclasses; for a Hugging "
     "Face model, pass use_cache=False",
 }
-_DEFAULT_HINT = "check that model(*example_inputs) runs, and that torch.export.export accepts it"
+_DEFAULT_HINT = "check that torch.export.export accepts the model, and rewrite what it refuses"
 
 
 def export_error(what: str, error: Exception) -> ExportError:

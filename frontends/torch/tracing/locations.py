@@ -5,12 +5,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from traceback import FrameSummary, StackSummary, extract_tb, walk_stack
+from traceback import FrameSummary, StackSummary, extract_tb, walk_tb
 
 from torch.fx import Node
+from torch.nn import Module
 
 from tessera_tvm.base.errors import Location
-from tessera_tvm.base.user_code import is_user_code
+from tessera_tvm.base.user_code import is_user_code, traced_frames
 from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.internals import ShapeGuard
 from tessera_tvm.frontends.torch.tracing.lock import TRACING_LOCK
@@ -21,7 +22,7 @@ _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 
 
 def _innermost_user_frame() -> StackSummary:
-    frames = ((x.f_code, line) for x, line in walk_stack(sys._getframe()))
+    frames = ((x.f_code, x.f_lineno) for x in traced_frames(sys._getframe()))
     found = (x for x in frames if is_user_code(x[0].co_filename, x[1]))
     return StackSummary(FrameSummary(x.co_filename, n, x.co_name) for x, n in islice(found, 1))
 
@@ -47,6 +48,18 @@ def of_guard(guard: ShapeGuard) -> Location:
     return INPUT_SIZES
 
 
-def of_exception(error: BaseException) -> Location:
+def of_exception(error: BaseException, model: Module | None = None) -> Location:
+    """Returns the user's innermost line, and the innermost submodule of `model` that was running."""
     frames = [x for x in extract_tb(error.__traceback__) if is_user_code(x.filename, x.lineno)]
-    return Location(frames[-1].filename, frames[-1].lineno or 0) if frames else Location()
+    paths = (
+        {id(module): path for path, module in model.named_modules()} if model is not None else {}
+    )
+    owners = (frame.f_locals.get("self") for frame, _ in walk_tb(error.__traceback__))
+    module = [None, *(x for x in owners if id(x) in paths)][-1]
+    path = paths.get(id(module), "")
+    if frames:
+        return Location(frames[-1].filename, frames[-1].lineno or 0, path)
+    if module is None:
+        return Location()
+    kind = type(module).__name__
+    return Location(module=f"module {path} ({kind})" if path else kind)

@@ -22,7 +22,7 @@ import sympy
 import torch
 
 from tessera_tvm.base.errors import Location
-from tessera_tvm.base.user_code import is_user_code
+from tessera_tvm.base.user_code import is_user_code, traced_frames
 from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.internals import (
     DISPATCH_FUNCTIONS,
@@ -89,7 +89,7 @@ def _callers() -> Iterator[FrameType]:
 
 
 def _user_line() -> Location:
-    places = ((x.f_code.co_filename, x.f_lineno) for x in _callers())
+    places = ((x.f_code.co_filename, x.f_lineno) for x in traced_frames(sys._getframe()))
     return next((Location(*at) for at in places if is_user_code(*at)), Location())
 
 
