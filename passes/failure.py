@@ -56,14 +56,23 @@ def user_pass_error(name: str, cause: Exception) -> TesseraError:
         )
         error = _error(what, cause, line or what, hint, "E_GRAPH_INVALID")
         error.__cause__ = cause
-    error.blame = "pass"
+    blame_user_pass(error)
     return error
+
+
+def blame_user_pass(error: TesseraError) -> None:
+    """Marks an error as caused by a user's pass, which leaves nothing to bisect."""
+    error.blame = "pass"
+    error.hints = [x for x in error.hints if "bisect" not in x] or ["check the IR that it returns"]
 
 
 def _error(
     what: str, cause: BaseException, where: Location | str, last_hint: str, code: str
 ) -> CompileError:
-    detail = next((line.strip() for line in str(cause).splitlines() if line.strip()), "")
+    text = str(cause)
+    if isinstance(cause, KeyError) and text.startswith("\"'"):  # TVM quotes a key a second time
+        text = cause.args[0]
+    detail = next((line.strip() for line in text.splitlines() if line.strip()), "")
     message = f"{what} failed with {type(cause).__name__}: {detail[:400]}"
     hints = [last_hint]
     for fragments, meaning, hint in _KNOWN_ERRORS:

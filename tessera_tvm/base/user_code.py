@@ -46,7 +46,7 @@ def raising_line(error: BaseException) -> Location | None:
 
 
 def traced_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """Yields a frame and its callers, as far as the tracer: whoever called that is not the model."""
+    """Yields a frame and its callers, as far as the tracer, whose caller is not the model."""
     while frame:
         code = frame.f_code
         if code.co_name in ("export", "import_program") and code.co_filename.startswith(_TRACER):

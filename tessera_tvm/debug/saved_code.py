@@ -101,7 +101,7 @@ class _Saver:
                 self.modules.add(name)
                 return name
         self.caveats.append(
-            f"a replay can compile {operator}, but cannot verify it without a plugin that defines it"
+            f"a replay can compile {operator}, but verifying it needs a plugin that defines it"
         )
         return None
 

@@ -28,7 +28,7 @@ def loaded() -> dict[str, ModuleType]:
 
 
 def file_of(name: str) -> Path | None:
-    """Returns the source of a module of the user's, or None for one that is installed or missing."""
+    """Returns the source of a user's module, or None for one that is installed or missing."""
     file = None
     if name in sys.modules:
         file = vars(sys.modules[name]).get("__file__")

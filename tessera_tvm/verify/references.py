@@ -131,7 +131,7 @@ class CompiledReference(Reference):
 
     def __init__(self, name: str, caller: Caller, model: ImportedModel, options: Options) -> None:
         super().__init__(caller, model)
-        self.name, self._lowering = name, Lowering(model, options)
+        self.name, self._lowering = name, Lowering(model.unedited(), options)
 
     @cached_property
     def _artifact(self) -> Artifact:

@@ -8,6 +8,8 @@ from tvm import relax, te
 from tvm.relax import op as R
 
 import tessera_tvm as tessera
+from tessera_tvm.codegen.link import compile_runtime
+from tessera_tvm.compiler.options import check_options
 from tessera_tvm.errors import TesseraError
 from tessera_tvm.ir.builder import scalar
 from tests.debug import faults
@@ -17,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("converters_are_restored")
 
 
 def compile_error(*args, **options):
+    compile_runtime(check_options().target.triple)  # or else its compiler outlives the failure
     with pytest.raises(TesseraError) as caught:
         tessera.compile(*args, **options)
     return caught.value

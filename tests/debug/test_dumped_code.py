@@ -121,7 +121,7 @@ def test_a_pass_that_cannot_be_saved_says_so(tmp_path):
     extra = faults.user_pass(lambda _: next(values))
     report = tessera.triage(torch.tanh, (X,), extra_passes=[extra], dump=tmp_path / "dump")
     assert "cannot replay by itself: the pass Mine" in repr(report)
-    with pytest.raises(tessera.errors.OptionError, match="cannot replay.*generator"):
+    with pytest.raises(tessera.errors.OptionError, match=r"cannot replay.*generator"):
         tessera.triage(tmp_path / "dump")
     assert tessera.triage(tmp_path / "dump", extra_passes=[extra]).same_failure(report)
 

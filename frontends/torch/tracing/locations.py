@@ -49,7 +49,7 @@ def of_guard(guard: ShapeGuard) -> Location:
 
 
 def of_exception(error: BaseException, model: Module | None = None) -> Location:
-    """Returns the user's innermost line, and the innermost submodule of `model` that was running."""
+    """Returns the user's innermost line, and the innermost running submodule of `model`."""
     frames = [x for x in extract_tb(error.__traceback__) if is_user_code(x.filename, x.lineno)]
     paths = (
         {id(module): path for path, module in model.named_modules()} if model is not None else {}
