@@ -1,5 +1,8 @@
 """Turns an exception from a pass into an error that names the pass and the user's source line."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tvm import ir
 
 from tessera_tvm.base.errors import CompileError, Location, TesseraError
@@ -56,14 +59,20 @@ def user_pass_error(name: str, cause: Exception) -> TesseraError:
         )
         error = _error(what, cause, line or what, hint, "E_GRAPH_INVALID")
         error.__cause__ = cause
-    blame_user_pass(error)
+    error.blame = "pass"
     return error
 
 
-def blame_user_pass(error: TesseraError) -> None:
-    """Marks an error as caused by a user's pass, which leaves nothing to bisect."""
-    error.blame = "pass"
-    error.hints = [x for x in error.hints if "bisect" not in x] or ["check the IR that it returns"]
+@contextmanager
+def blame_user_pass() -> Iterator[None]:
+    """Marks an error inside as caused by a user's pass, which leaves nothing to bisect."""
+    try:
+        yield
+    except TesseraError as error:
+        error.blame = "pass"
+        hints = [hint for hint in error.hints if "bisect" not in hint]
+        error.hints = hints or ["check the IR that the pass returns"]
+        raise
 
 
 def _error(
