@@ -138,6 +138,15 @@ def search(name: str, seconds: float, threads: int, path: Path) -> None:
         raise SystemExit(f"MetaSchedule gave up on {name} early")
 
 
+def run_unscheduled(name: str, inputs: list[np.ndarray]) -> np.ndarray:
+    """Returns a kernel's result from its plain loops, as TVM alone builds them."""
+    function = KERNELS[name].function()
+    result = np.empty([*map(int, function.params[-1].shape)], np.float32)
+    tensors = [tvm.runtime.tensor(array) for array in (*inputs, result)]
+    tvm.tirx.build(function, target=_target(1))(*tensors)
+    return np.asarray(tensors[-1].numpy())
+
+
 def timer(module_json: str, threads: int) -> Callable[[], float]:
     """Returns a function that measures a saved kernel's seconds per call."""
     module = tvm.ir.load_json(module_json)

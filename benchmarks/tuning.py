@@ -9,7 +9,8 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -82,7 +83,7 @@ def models(args: argparse.Namespace) -> str:
         built = {"default": tessera.compile(program)}
         with _start_plainly() if args.bad else mock.patch.dict(FAMILIES):
             built |= {"start": tessera.compile(program)} if args.bad else {}
-            built["tuned"] = tessera.tune(program, inputs, budget=args.budget)
+            built["tuned"] = tessera.tune(program, inputs, budget=args.budget or 120)
         assert np.array_equal(built["tuned"](*inputs), built["default"](*inputs))
         ms = _in_turns({key: _timer(model, inputs) for key, model in built.items()})
         records = autotune.records()
@@ -127,24 +128,33 @@ def _our_curve(name: str) -> dict[int, Callable[[], float]]:
     return {mark: _timer(tessera.CompiledModel(built), (x,)) for mark, built in artifacts.items()}
 
 
-def operators(args: argparse.Namespace) -> str:
-    threads, rows = config.usable_cores(), []
+def _stock_timers(
+    name: str, marks: Sequence[int], folder: Path, pool: Executor
+) -> dict[Any, Callable[[], float]]:
+    """Returns timers for stock MetaSchedule's best kernel at each elapsed time.
+
+    Its search runs only if the folder does not hold the result yet.
+    """
+    threads, path = config.usable_cores(), folder / f"{name}.json"
     os.environ["TVM_NUM_THREADS"] = str(threads)  # TVM's default is half of the cores
-    args.stock.mkdir(exist_ok=True)
+    folder.mkdir(exist_ok=True)
+    if not path.exists():
+        pool.submit(stock_tuning.search, name, marks[-1], threads, path).result()
+    found, timers = json.loads(path.read_text())["found"], {}
+    for mark in marks:
+        # The batch of trials that was running at this time counts too.
+        best = [entry for entry in found if entry[0] <= mark + 30] or found[:1]
+        timers["stock", mark] = partial(
+            lambda text: pool.submit(_time_stock, text, threads).result(), best[-1][2]
+        )
+    return timers
+
+
+def operators(args: argparse.Namespace) -> str:
+    rows = []
     for name in args.only or _OURS:
-        path = args.stock / f"{name}.json"
         with fresh_process() as stock:  # TVM's pool pins the thread that uses it
-            if not path.exists():
-                stock.submit(stock_tuning.search, name, _STOCK_MARKS[-1], threads, path).result()
-            found, timers = json.loads(path.read_text())["found"], {}
-            for mark in _STOCK_MARKS:
-                # The batch of trials that was running at this time counts too.
-                best = [entry for entry in found if entry[0] <= mark + 30] or found[:1]
-                timers["stock", mark] = partial(
-                    lambda text, pool: pool.submit(_time_stock, text, threads).result(),
-                    best[-1][2],
-                    stock,
-                )
+            timers = _stock_timers(name, _STOCK_MARKS, args.stock, stock)
             timers |= {("ours", mark): timer for mark, timer in _our_curve(name).items()}
             ms = _in_turns(timers, 15)
         ratio = ms["stock", _STOCK_MARKS[-1]] / ms["ours", _OUR_MARKS[-1]]
@@ -153,11 +163,38 @@ def operators(args: argparse.Namespace) -> str:
     return markdown_table(["ms", *(f"{who} {mark} s" for who, mark in ms), "Stock / ours"], rows)
 
 
+def kernels(args: argparse.Namespace) -> str:
+    """Compares `tessera.tune` with stock MetaSchedule on TE kernels that have no family."""
+    rows, budget = [], args.budget or _OUR_MARKS[-1]
+    for name in args.only or stock_tuning.KERNELS:
+        kernel = stock_tuning.KERNELS[name]
+        random = np.random.default_rng(0)
+        inputs = [random.standard_normal(shape, np.float32) for shape in kernel.shapes]
+        with fresh_process() as stock:
+            timers = _stock_timers(name, _STOCK_MARKS[::3], args.stock, stock)
+            autotune.clear()
+            untuned, start = tessera.compile(kernel.module()), time.perf_counter()
+            tuned = tessera.tune(kernel.module(), inputs, budget=budget)
+            count = sum(len(record["trials"]) for record in autotune.records())
+            progress(f"{name}: {count} candidates in {time.perf_counter() - start:.0f} s")
+            np.testing.assert_array_equal(tuned(*inputs), untuned(*inputs))
+            expected = stock.submit(stock_tuning.run_unscheduled, name, inputs).result()
+            np.testing.assert_allclose(tuned(*inputs), expected, rtol=1e-5, atol=1e-4)
+            timers["ours", 0] = _timer(untuned, inputs)
+            timers["ours", budget] = _timer(tuned, inputs)
+            ms = _in_turns(timers, 15)
+        ratio = ms["stock", _STOCK_MARKS[-1]] / ms["ours", budget]
+        rows.append([name, *(f"{x:.3f}" for x in ms.values()), f"{ratio:.2f}"])
+        progress(*rows[-1])
+    return markdown_table(["ms", *(f"{who} {mark:g} s" for who, mark in ms), "Stock / ours"], rows)
+
+
 def main() -> None:
+    commands = {"models": models, "operators": operators, "kernels": kernels}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("models", "operators"))
+    parser.add_argument("what", choices=commands)
     parser.add_argument("--only", nargs="*", metavar="NAME")
-    parser.add_argument("--budget", type=float, default=120, help="seconds for each model")
+    parser.add_argument("--budget", type=float, help="seconds for a model (120) or a kernel (60)")
     parser.add_argument("--bad", action="store_true", help="start from the plainest plans")
     parser.add_argument(
         "--stock",
@@ -168,7 +205,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TESSERA_CACHE_DIR"] = folder
-        print((models if args.what == "models" else operators)(args))
+        print(commands[args.what](args))
 
 
 if __name__ == "__main__":

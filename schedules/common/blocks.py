@@ -2,27 +2,53 @@
 
 import contextlib
 import json
+from typing import TypeVar
 
 import tvm
-from tvm import s_tir, tirx
+import tvm_ffi
+from tvm import ir, s_tir, tirx
 
-from tessera_tvm.base.logging import LOG
-from tessera_tvm.ir.types import symbols_in
+N = TypeVar("N")
 
 
 def apply(function: tirx.PrimFunc, *passes: tvm.transform.Pass) -> tirx.PrimFunc:
-    return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
+    """Runs TVM's passes in a context of their own, which the user's settings do not reach."""
+    with tvm.transform.PassContext():
+        return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
+
+
+def find(root: tirx.Stmt | ir.Expr, kind: type[N]) -> list[N]:
+    found: list[N] = []
+    tvm_ffi.structural_walk(root, (kind, found.append))
+    return found
+
+
+def has_blocks(function: tirx.PrimFunc) -> bool:
+    """Tells whether blocks make all of a function's stores. TVM's checks see no other stores."""
+
+    def only_blocks(statement: tirx.Stmt) -> bool:
+        if isinstance(statement, tirx.SeqStmt):
+            return all(map(only_blocks, statement.seq))
+        if isinstance(statement, tirx.For):
+            return only_blocks(statement.body)
+        return isinstance(statement, s_tir.SBlockRealize)
+
+    root = function.body
+    is_root = isinstance(root, s_tir.SBlockRealize) and root.block.name_hint == "root"
+    return bool(function.attrs.get("s_tir", False)) and is_root and only_blocks(root.block.body)
 
 
 def parallelize(function: tirx.PrimFunc, keep_innermost: bool) -> tirx.PrimFunc:
     """Fuses the leading spatial loops of each block into one parallel loop."""
+    if not has_blocks(function):
+        return function
     schedule = s_tir.Schedule(function)
     for block in schedule.get_child_blocks(schedule.get_sblock("root")):
         kinds = [axis.iter_type for axis in schedule.get(block).iter_vars]
         spatial = next((n for n, kind in enumerate(kinds) if kind != tirx.IterVar.DataPar), None)
         loops = schedule.get_loops(block)
         outer = loops[: max(len(loops) - keep_innermost, 1) if spatial is None else spatial]
-        if outer:
+        if outer and all(schedule.get(x).kind == tirx.ForKind.SERIAL for x in outer):
             # A block that TVM cannot prove independent stays on one thread.
             with contextlib.suppress(s_tir.ScheduleError):
                 schedule.parallel(schedule.fuse(*outer))
@@ -30,22 +56,17 @@ def parallelize(function: tirx.PrimFunc, keep_innermost: bool) -> tirx.PrimFunc:
 
 
 def accepts_traces(function: tirx.PrimFunc) -> bool:
-    """Tells whether MetaSchedule can schedule a function, which needs blocks and static sizes."""
-    shapes = [x.shape if tirx.is_buffer_var(x) else x for x in function.params]
-    return bool(function.attrs.get("s_tir", False)) and not symbols_in(shapes)
+    """Tells whether MetaSchedule can schedule a function: it has blocks, and no schedule yet."""
+    loops = find(function.body, tirx.For) if has_blocks(function) else []
+    return bool(loops) and all(loop.kind == tirx.ForKind.SERIAL for loop in loops)
+
+
+def replay(function: tirx.PrimFunc, trace: str) -> s_tir.Schedule:
+    """Returns the schedule that a MetaSchedule trace in JSON gives a function."""
+    schedule = s_tir.Schedule(function)
+    s_tir.Trace.apply_json_to_schedule(json.loads(trace), schedule)
+    return schedule
 
 
 def apply_trace(function: tirx.PrimFunc, trace: str) -> tirx.PrimFunc:
-    """Schedules a function by a MetaSchedule trace in JSON."""
-    schedule = s_tir.Schedule(function)
-    s_tir.Trace.apply_json_to_schedule(json.loads(trace), schedule)
-    return schedule.mod["main"]
-
-
-def trace_applies(function: tirx.PrimFunc, trace: str) -> bool:
-    """Tells whether a trace, which may come from a stale or damaged record, fits a function."""
-    try:
-        return not trace or apply_trace(function, trace) is not None
-    except (RuntimeError, ValueError, TypeError, LookupError) as error:  # as TVM's errors arrive
-        LOG.debug("a MetaSchedule trace does not apply: %s", error)
-        return False
+    return replay(function, trace).mod["main"]

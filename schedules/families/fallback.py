@@ -2,13 +2,15 @@
 
 On a CPU, the outer spatial loops go to the thread pool, and LLVM vectorizes the innermost. On a
 GPU, an outermost parallel loop becomes a launch with a thread per iteration. Loops that are already
-bound to threads keep their shape, and anything else runs on one thread.
+bound to threads keep their shape, and anything else runs on one thread. A tuned plan replaces all
+that with a MetaSchedule trace.
 """
 
 import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 import tvm_ffi
@@ -18,7 +20,7 @@ from tessera_tvm.base.errors import CompileError
 from tessera_tvm.base.target import CpuTarget, GpuTarget
 from tessera_tvm.ir.loops import arrays_of
 from tessera_tvm.ir.types import as_dim, as_expr, numel, same_dim
-from tessera_tvm.schedules.common import blocks, ix
+from tessera_tvm.schedules.common import blocks, ix, traces
 from tessera_tvm.schedules.cpu.loops import task_grain
 from tessera_tvm.schedules.family import Family, Implementation
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter
@@ -31,22 +33,22 @@ _EXTENT = "thread_extent"
 @dataclass(frozen=True)
 class CpuPlan(Plan):
     parallel: bool
-    trace: str = ""  # a MetaSchedule trace in JSON, which replaces the default schedule
+    trace: str = ""  # replaces the default schedule; see `common/traces.py`
 
     PLAIN: ClassVar = {"parallel": False, "trace": ""}
 
 
 def _with_traces(space: Space[P], function: tirx.PrimFunc) -> Space[P]:
-    """Lets tuning try MetaSchedule's generic rules too, if they can schedule the function."""
+    """Lets tuning try MetaSchedule's traces too, if it can schedule the function."""
     if not blocks.accepts_traces(function):
         return space
     return replace(
-        space, fits=lambda x: blocks.trace_applies(function, vars(x)["trace"]), takes_traces=True
+        space, fits=lambda x: traces.applies(function, vars(x)["trace"]), takes_traces=True
     )
 
 
 def _choose_cpu(function: tirx.PrimFunc, target: CpuTarget) -> CpuPlan:
-    if not function.attrs.get("s_tir", False):
+    if not blocks.has_blocks(function):
         return CpuPlan("its loops are given explicitly", False)
     sizes = [numel(map(as_dim, p.shape)) for p in arrays_of(function)]
     if all(isinstance(size, int) and size <= task_grain(target) for size in sizes):
@@ -60,16 +62,17 @@ def _cpu_space(default: CpuPlan, function: tirx.PrimFunc, target: CpuTarget) -> 
 
 
 def _emit_cpu(function: tirx.PrimFunc, plan: CpuPlan, target: CpuTarget) -> tirx.PrimFunc:
-    if plan.trace:
-        return blocks.apply_trace(function, plan.trace)
-    return blocks.parallelize(function, keep_innermost=True) if plan.parallel else function
+    def default(plain: tirx.PrimFunc) -> tirx.PrimFunc:
+        return blocks.parallelize(plain, keep_innermost=True) if plan.parallel else plain
+
+    return traces.scheduled(function, plan.trace, default)
 
 
 @dataclass(frozen=True)
 class GpuPlan(Plan):
     threads: int
     parallel: bool  # whether to parallelize the spatial loops of a function with blocks
-    trace: str = ""  # a MetaSchedule trace in JSON, which replaces the default schedule
+    trace: str = ""  # replaces the default schedule; see `common/traces.py`
 
     PLAIN: ClassVar = {"trace": ""}
 
@@ -82,7 +85,7 @@ def _choose_gpu(function: tirx.PrimFunc, target: GpuTarget) -> GpuPlan:
     loops = nodes_in(function.body, tirx.For)
     if _thread_axes(function.body) or any(loop.thread_binding is not None for loop in loops):
         return GpuPlan("it is bound to threads already", 0, False)
-    if not function.attrs.get("s_tir", False):
+    if not blocks.has_blocks(function):
         return GpuPlan("a thread for each iteration of its parallel loops", target.warp, False)
     return GpuPlan("a thread for each element of each stage", 128, True)
 
@@ -180,12 +183,24 @@ def _launch_bound(e: GpuEmitter, statement: tirx.Stmt) -> None:
 
 
 def _emit_gpu(function: tirx.PrimFunc, plan: GpuPlan, target: GpuTarget) -> tirx.PrimFunc:
+    finish = partial(_with_launches, plan=plan, target=target)
+
+    def default(plain: tirx.PrimFunc) -> tirx.PrimFunc:
+        return finish(blocks.parallelize(plain, keep_innermost=False) if plan.parallel else plain)
+
+    return traces.scheduled(function, plan.trace, default, finish)
+
+
+def _with_launches(function: tirx.PrimFunc, plan: GpuPlan, target: GpuTarget) -> tirx.PrimFunc:
     if function.attrs.get("s_tir", False):
-        if plan.trace:
-            function = blocks.apply_trace(function, plan.trace)
-        elif plan.parallel:
-            function = blocks.parallelize(function, keep_innermost=False)
         function = _lower_blocks(function)
+    attributes = {x.attr_key for x in nodes_in(function.body, tirx.AttrStmt)}
+    if "virtual_thread" in attributes or (plan.trace and _EXTENT in attributes):
+        loops = tirx.transform
+        virtual = s_tir.transform.InjectVirtualThread()
+        function = blocks.apply(
+            function, loops.FlattenBuffer(), loops.VectorizeLoop(), virtual, loops.UnrollLoop()
+        )
     if _thread_axes(function.body):
         function = blocks.apply(
             function, *map(s_tir.transform.ThreadSync, ("shared", "shared.dyn"))

@@ -26,6 +26,8 @@ from tessera_tvm.tuning.tasks import Task
 # The error that a reordered reduction may have, relative to an output's largest value.
 _TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 _BUILD_LIMITS = isolation.Limits(seconds=60, memory=None)
+_TRACE_BUILD_LIMITS = isolation.Limits(seconds=20, memory=None)  # a longer one is over-unrolled
+_MUCH_FASTER = 0.6
 _file_numbers = itertools.count()
 
 
@@ -56,6 +58,9 @@ class Evaluator:
     compile: Callable[[Fields], Artifact]
     calls: Callable[[Fields], Calls]  # gives the inputs on which to compare a plan with the default
     timeout: float  # for each candidate's job, in seconds
+    # If this is set, plans are compared with it instead, and any much faster one takes its place.
+    # A default that is many times slower than they are would use up the budget.
+    baseline: TrialResult | None = None
     _files: dict[str, str] = dataclasses.field(default_factory=dict)  # by the plan's identity
 
     def evaluate(
@@ -68,8 +73,7 @@ class Evaluator:
                 ratio = None if error else self.task.space.estimate(plan)
                 evaluations.append(Evaluation(TrialResult(plan, ratio, measure, error)))
             else:
-                measurement = self.measure(plan, seconds)
-                evaluations.append(Evaluation(measurement.trial(plan), measurement))
+                evaluations.append(self._compare(plan, seconds))
         return evaluations
 
     def build(self, plans: Sequence[Fields]) -> list[str]:
@@ -78,13 +82,15 @@ class Evaluator:
         wanted = {self._file(plan): plan for plan in (*plans, self.task.default)}
         missing = [name for name in wanted if not (self.runner.folder / name).exists()]
         builds = [partial(self._build_in_child, wanted[name], name) for name in missing]
-        outcomes = isolation.isolated_many(builds, _BUILD_LIMITS, config.usable_cores())
+        limits = _TRACE_BUILD_LIMITS if self.baseline else _BUILD_LIMITS
+        outcomes = isolation.isolated_many(builds, limits, config.usable_cores())
         errors = {name: _build_error(x) for name, x in zip(missing, outcomes, strict=True)}
         return [errors.get(self._file(plan), "") for plan in plans]
 
     def job(self, plan: Fields, seconds: float = SECONDS) -> Job:
+        baseline = self.baseline.plan if self.baseline else self.task.default
         return Job(
-            models=[self._file(self.task.default), self._file(plan)],
+            models=[self._file(baseline), self._file(plan)],
             calls=self.calls(plan),
             threads=threads_of(self.task.options.target),
             seconds=seconds,
@@ -95,6 +101,14 @@ class Evaluator:
     def measure(self, plan: Fields, seconds: float = SECONDS) -> Measurement:
         """Checks and times a plan that has been built."""
         return self.runner.run(self.job(plan, seconds))
+
+    def _compare(self, plan: Fields, seconds: float) -> Evaluation:
+        pace = (self.baseline and self.baseline.ratio) or 1
+        measurement = self.measure(plan, seconds)
+        trial = measurement.trial(plan, pace)
+        if self.baseline and trial.ratio and trial.ratio < _MUCH_FASTER * pace:
+            self.baseline = trial
+        return Evaluation(trial, measurement)
 
     def _file(self, plan: Fields) -> str:
         name = f"candidate-{next(_file_numbers)}.tessera"

@@ -1,5 +1,6 @@
 """Chooses the symbolic sizes and the inputs at which a whole model is tuned."""
 
+import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
@@ -27,7 +28,7 @@ class TuningInputs:
     def __init__(
         self, signature: Signature, examples: object = None, wanted: object = None
     ) -> None:
-        state = dict(signature.state)
+        state, self._is_plain = dict(signature.state), False
         self._specs = {n: spec for n, spec in enumerate(signature.inputs) if n not in state}
         self._examples: dict[int, np.ndarray] = {}
         given: dict[str, Any] = {}
@@ -40,12 +41,23 @@ class TuningInputs:
         several = wanted if isinstance(wanted, Sequence) and wanted else [wanted or {}]
         self.sizes = [_complete_sizes(signature, known, x) for x in several]
 
+    def simplify(self) -> bool:
+        """Makes the integers that have no example all ones. Returns whether that changes any.
+
+        This is for a model that refuses random ones, as it may a divisor, a length or a step of 0.
+        """
+        made_up = (x for n, x in self._specs.items() if n not in self._examples)
+        changes = not self._is_plain and any("float" not in x.dtype for x in made_up)
+        self._is_plain = True
+        return changes
+
     def write(self, folder: Path) -> Calls:
         """Writes the inputs to files, and returns the `calls` of a job on the whole model."""
         calls: Calls = [[] for _ in self.sizes]
         for number, sizes in enumerate(self.sizes):
             for n, spec in self._specs.items():
                 array, name = self._array(n, spec, shape_at(spec, sizes)), f"input-{number}-{n}"
+                name += "-plain" * self._is_plain  # an RPC runner uploads each name once
                 (folder / name).write_bytes(array.tobytes())
                 calls[number].append({"file": name, "shape": array.shape, "dtype": spec.dtype})
         return calls
@@ -55,7 +67,9 @@ class TuningInputs:
             return np.resize(self._examples[n], shape)
         if "float" in spec.dtype:
             return random_array(shape, spec.dtype, n)
-        # An unknown integer may be a divisor, a length or a step, for which a random 0 would fail.
+        # A single integer is most likely a count or a flag, for which 0 would skip the work.
+        if not self._is_plain and math.prod(shape) > 1:
+            return random_array(shape, spec.dtype, n, name=spec.name)
         return np.ones(shape, numpy_dtype(spec.dtype))
 
 

@@ -5,17 +5,18 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tessera_tvm.base import config, tuning_records
-from tessera_tvm.base.tuning_records import Fields, Key, TrialResult
+from tessera_tvm.base.tuning_records import Key, TrialResult
 from tessera_tvm.tuning.evaluator import Evaluator
-from tessera_tvm.tuning.measurement import results
-from tessera_tvm.tuning.strategy import CostModel, EvolutionarySearch, new_cost_model
+from tessera_tvm.tuning.searches import PlanRounds, TraceRounds
+from tessera_tvm.tuning.strategy import CostModel, new_cost_model
 from tessera_tvm.tuning.tasks import Task
 
 # Every task counts as searched for this long already, so that a negligible one gets no round until
-# the others have had many.
+# the others have had many: one with 1% of the time waits for 200 seconds of the largest.
 _INITIAL_SECONDS = 2.0
-_MOST_FAILURES = 8  # a task is given up once it has had this many trials, and all have failed
+# A task is given up once all of this many trials have failed: from the first number for a
+# negligible task, to the second for one that takes all of the time.
+_FEWEST_FAILURES, _MOST_FAILURES = 8, 64
 
 OnTrial = Callable[[Task, TrialResult], None]
 
@@ -26,7 +27,7 @@ class TaskState:
 
     task: Task
     evaluator: Evaluator
-    strategy: EvolutionarySearch
+    rounds: PlanRounds | TraceRounds
     spent: float = 0.0  # seconds
     trials: list[TrialResult] = field(default_factory=list)  # those of this run only
     is_done: bool = False
@@ -43,6 +44,7 @@ class TaskScheduler:
         self.tasks, self.started = list(tasks), dict[Key, TaskState]()
         self._evaluator_of, self._can_measure, self._notify = evaluator_of, can_measure, notify
         self._cost_models = defaultdict[str, CostModel](new_cost_model)  # by kernel family
+        self._total_seconds = sum(task.seconds for task in tasks) or 1.0
 
     def run(self, seconds: float, stopped: Callable[[], bool]) -> None:
         """Searches in rounds, but leaves enough of the `seconds` for `winners` to run."""
@@ -58,43 +60,31 @@ class TaskScheduler:
 
     def winners(self) -> dict[Key, TrialResult]:
         """Returns each task's best plan, if it still beats the default when it is timed again."""
-        found = {}
-        for key, state in self.started.items():
-            state.evaluator.build(plans := self._finalists(state))  # some are from earlier runs
-            winner, trials = results.pick_winner(plans, state.evaluator.measure)
-            state.task.save(trials)
-            if winner:
-                found[key] = winner
-        return found
+        states = self.started.items() if self._can_measure else ()
+        return {key: winner for key, state in states if (winner := state.rounds.winner())}
 
     def _start(self, task: Task) -> TaskState:
-        record = tuning_records.find(task.key)
-        earlier = [x for x in record.trials if x.sizes == task.sizes_text] if record else []
-        batch = min(max(2 * config.usable_cores(), 4), 16)
-        strategy = EvolutionarySearch(task, earlier, self._cost_models[task.family.name], batch)
-        return TaskState(task, self._evaluator_of(task), strategy)
+        evaluator = self._evaluator_of(task)
+        if task.space.takes_traces:
+            return TaskState(task, evaluator, TraceRounds(evaluator))
+        cost_model = self._cost_models[task.family.name]
+        return TaskState(task, evaluator, PlanRounds(evaluator, cost_model))
 
     def _priority(self, task: Task) -> float:
         if (state := self.started.get(task.key)) is None:
             return task.seconds / _INITIAL_SECONDS
         return -1 if state.is_done else task.seconds / (_INITIAL_SECONDS + state.spent)
 
-    def _finalists(self, state: TaskState) -> list[Fields]:
-        trials = state.strategy.trials.values() if self._can_measure else ()
-        return [trial.plan for trial in results.finalists(trials)]
-
     def _reserved_seconds(self) -> float:
-        count = sum(len(self._finalists(state)) for state in self.started.values())
-        return 1.3 * results.FINAL_SECONDS * count
+        states = self.started.values() if self._can_measure else ()
+        return sum(state.rounds.closing_seconds() for state in states)
 
     def _round(self, state: TaskState) -> None:
-        plans = state.strategy.propose()
-        trials = [x.trial for x in state.evaluator.evaluate(plans, self._can_measure)]
-        if trials and self._can_measure:
-            state.strategy.update(trials)
+        trials = state.rounds.run(self._can_measure)
         state.trials += trials
-        failing = len(state.trials) >= _MOST_FAILURES and not any(x.ratio for x in state.trials)
-        state.is_done = failing or not plans
-        state.task.save(trials)
+        share = state.task.seconds / self._total_seconds
+        patience = _FEWEST_FAILURES + share * (_MOST_FAILURES - _FEWEST_FAILURES)
+        failing = len(state.trials) >= patience and not any(x.ratio for x in state.trials)
+        state.is_done = failing or not trials
         for trial in trials:
             self._notify(state.task, trial)

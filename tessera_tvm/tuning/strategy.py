@@ -1,14 +1,13 @@
 """Proposes candidate plans by evolutionary search, ranked by MetaSchedule's XGBoost model.
 
 A candidate is a plan rather than a schedule trace, since a trace cannot change how a weight is
-packed. Only a fallback kernel takes traces, from MetaSchedule's generic rules, as a plan field.
+packed. A kernel that arrives as TIR does take traces, from the search in `metaschedule/`.
 """
 
 import json
-import logging
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -17,17 +16,15 @@ from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.base.tuning_records import Fields, TrialResult
 from tessera_tvm.schedules.plan import fields_of
 from tessera_tvm.tuning import estimates
 from tessera_tvm.tuning.measurement.results import fastest_first
+from tessera_tvm.tuning.metaschedule.context import new_context
 from tessera_tvm.tuning.tasks import Task
 
 _POOL, _PARENTS = 64, 4  # each round ranks this many new plans, bred from this many of the best
 _WARM_UP = 12  # the measurements that the learned model needs before it is asked
-_LOG = logging.getLogger("tessera_tvm.meta_schedule")
-_LOG.setLevel(logging.ERROR)
 
 CostModel: TypeAlias = ms.cost_model.XGBModel
 
@@ -36,21 +33,6 @@ def _as_candidate(plan: Fields) -> ms.MeasureCandidate:
     """Wraps a plan for MetaSchedule, as an attribute of an empty module."""
     module = tvm.IRModule({}, attrs={"plan": json.dumps(plan)})
     return ms.MeasureCandidate(s_tir.Schedule(module), [])
-
-
-def _context(
-    module: tvm.IRModule,
-    target: tvm.target.Target | None = None,
-    space: ms.SpaceGenerator | None = None,
-    seed: int = 1,
-) -> ms.TuneContext:
-    """Bypasses `TuneContext.__init__`, which takes a minute to import TVM's tensor intrinsics."""
-    context = ms.TuneContext.__new__(ms.TuneContext)
-    strategy = None if space is None else ms.search_strategy.ReplayTrace()
-    arguments = module, target, space, strategy, "task", 1, seed, ms.logging.get_logging_func(_LOG)
-    context.__init_handle_by_constructor__(ms._ffi_api.TuneContext, *arguments)
-    ms._ffi_api.TuneContextInitialize(context)
-    return context
 
 
 @derived_object
@@ -81,33 +63,6 @@ def new_cost_model() -> CostModel:
     )
 
 
-def _generic_traces(task: Task, seed: int) -> Iterator[str]:
-    """Yields random schedule traces of a fallback kernel, as JSON."""
-    target, rules = task.options.target, ms.schedule_rule
-    if isinstance(target, CpuTarget):
-        described = tvm.target.Target(dict(target.llvm.export()) | {"num-cores": target.cores})
-        reordering = (rules.AddRFactor,) if task.key.policy == "stable" else ()
-        left_out = (rules.ParallelizeVectorizeUnroll, *reordering)
-        chosen = [x for x in ms.ScheduleRule.create("llvm") if not isinstance(x, left_out)]
-        # The stock rule unrolls up to 512 steps of 64 lanes, on which LLVM can spend minutes.
-        chosen.insert(-1, rules.ParallelizeVectorizeUnroll(16, 2 * target.lanes(), [0, 16], True))
-        stock = ms.Postproc.create("llvm")
-        after = [x for x in stock if not isinstance(x, ms.postproc.RewriteLayout)]
-    else:
-        generic_gpu = {"kind": "cuda", "arch": "sm_80", "max_threads_per_block": 512}
-        described = tvm.target.Target(generic_gpu)
-        chosen = [rules.AutoInline(False, True, True, False, False, False)]
-        chosen.append(rules.AutoBind(1 << 16, [target.warp << n for n in range(4)]))
-        after = [ms.postproc.DisallowDynamicLoop(), ms.postproc.RewriteUnboundBlock(1 << 16)]
-    space = ms.space_generator.PostOrderApply(sch_rules=chosen, postprocs=after, mutator_probs={})
-    module = tvm.IRModule({"main": task.function.with_attr("global_symbol", "main")})
-    context = _context(module, described, space, seed)
-    context.pre_tuning(1 << 20, 1, context.generate_design_space())
-    while candidates := context.generate_measure_candidates():
-        yield json.dumps(candidates[0].sch.trace.as_json(), default=lambda x: x.value)
-        context.notify_runner_results(candidates, [ms.runner.RunnerResult([1.0], None)])
-
-
 class EvolutionarySearch:
     """Mutates and crosses the best plans so far, and lets a cost model pick those to measure."""
 
@@ -121,8 +76,7 @@ class EvolutionarySearch:
         self.random = random.Random(f"{task.key} {len(earlier)}")
         size = [math.log2(1 + x) for x in (estimates.flops(task), estimates.tensor_bytes(task))]
         attributes = {"key": str(task.key), "size": json.dumps(size)}
-        self.context = _context(tvm.IRModule({}, attrs=attributes))
-        self.traces = _generic_traces(task, len(earlier) + 1) if task.space.takes_traces else None
+        self.context = new_context(tvm.IRModule({}, attrs=attributes))
         estimated = fastest_first(x for x in earlier if not x.measured)
         self.seeds = [*self._defaults_by_width(), *(x.plan for x in estimated[:batch])]
         self._train([self.default, *self.trials.values()])
@@ -185,15 +139,12 @@ class EvolutionarySearch:
     def _ranked_children(self) -> list[Fields]:
         parents = [x.plan for x in fastest_first([self.default, *self.trials.values()])[:_PARENTS]]
         pool: dict[str, Fields] = {}
-        for _ in range(self.batch * 2 if self.traces else _POOL * 20):
-            child = self._child(parents)
-            if self.traces and (trace := next(self.traces, None)) and self.random.random() < 0.8:
-                child = self.default.plan | {"trace": trace}
-            pool |= self._unseen([child])
+        for _ in range(_POOL * 20):
+            pool |= self._unseen([self._child(parents)])
             if len(pool) >= _POOL:
                 break
         plans = list(pool.values())
-        if plans and self.cost_model.data_size >= _WARM_UP and not self.traces:
+        if plans and self.cost_model.data_size >= _WARM_UP:
             scores = self.cost_model.predict(self.context, [_as_candidate(x) for x in plans])
             return [plans[n] for n in np.argsort(-scores, kind="stable")]
         return sorted(plans, key=self.task.space.estimate)

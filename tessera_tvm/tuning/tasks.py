@@ -40,6 +40,7 @@ from tessera_tvm.schedules.family import Family, Implementation, PackedOperand, 
 from tessera_tvm.schedules.keys import key_of
 from tessera_tvm.schedules.plan import Plan, Space, fields_of, with_plan
 from tessera_tvm.tuning.measurement.measure import Calls, InputSpec
+from tessera_tvm.tuning.operands import Range, integer_ranges
 
 Sizes = dict[str, int]
 
@@ -122,23 +123,34 @@ class Task:
         call = _typed(self.call, {self.call.args[position]: given})
         return dataclasses.replace(self, function=function, call=call)
 
+    def _integer_ranges(self) -> dict[ir.Var, Range]:
+        """Returns the integers that are safe in each operand of plain loops."""
+        ranges: dict[ir.Var, Range] = {}
+        if isinstance(self.function, tirx.PrimFunc) and not self.family.meanings:
+            given = (x for x in self.call.args[1].fields if isinstance(x.ty, relax.TensorType))
+            for tensor, (low, limit) in zip(given, integer_ranges(self.function), strict=False):
+                other = ranges.get(tensor, (low, limit))  # it may be given twice
+                ranges[tensor] = (low := max(low, other[0])), max(min(limit, other[1]), low + 1)
+        return ranges
+
     def inputs(self, plan: Fields, model_bytes: int) -> Calls:
         """Returns the `calls` of a job that compares `plan` with the default.
 
         On a CPU, weights have enough copies to be as cold as in a model of `model_bytes`.
         """
         weights = self.weights if isinstance(self.options.target, CpuTarget) else set()
-        # The integers that plain loops read may be indices, for which only 0 and 1 are safe.
-        is_opaque = isinstance(self.function, tirx.PrimFunc) and not self.family.meanings
-        calls, limit = [], 2 if is_opaque else 100
+        calls, ranges = [], self._integer_ranges()
         for sizes in self.sizes:
             given = [(x in weights, shape_at(x.ty, sizes), str(x.ty.dtype)) for x in self.tensors]
             own = sum(nbytes(shape, dtype) for is_weight, shape, dtype in given if is_weight)
             copies = min(math.ceil(min(model_bytes, _COLD_BYTES) / max(own, 1)), _MOST_COPIES) or 1
             specs = [
-                InputSpec(shape=shape, dtype=dtype, copies=copies if is_weight else 1, limit=limit)
+                InputSpec(shape=shape, dtype=dtype, copies=copies if is_weight else 1, limit=100)
                 for is_weight, shape, dtype in given
             ]
+            for spec, tensor in zip(specs, self.tensors, strict=True):
+                if tensor in ranges:
+                    spec["low"], spec["limit"] = ranges[tensor]
             if packed := self._packed:
                 spec = specs[list(self.function.params).index(packed.panels)]
                 spec["shape"] = [size_at(n, sizes) for n in packed.matrix]

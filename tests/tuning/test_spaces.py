@@ -10,6 +10,7 @@ from tessera_tvm.base.tuning_records import TrialResult
 from tessera_tvm.schedules.families.attention import fused_attention
 from tessera_tvm.tuning.api import make_tuner
 from tessera_tvm.tuning.evaluator import Evaluator
+from tessera_tvm.tuning.metaschedule.search import TraceSearch
 from tessera_tvm.tuning.runners import open_runner
 from tessera_tvm.tuning.strategy import EvolutionarySearch, new_cost_model
 from tests.marks import with_slow
@@ -35,9 +36,9 @@ def model(dtype):
 
 def sample(task, count):
     """A random walk, which strays further from the default than a short search does."""
-    strategy, plans = EvolutionarySearch(task, (), new_cost_model(), count), {}
     if task.space.takes_traces:
-        return strategy._ranked_children()[:count]
+        return TraceSearch(task, (), count).propose()[-count:]
+    strategy, plans = EvolutionarySearch(task, (), new_cost_model(), count), {}
     plan = task.default
     for step in range(400 * count):
         child = strategy._child([plan])

@@ -8,19 +8,24 @@ from tessera_tvm.base import config
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.codegen.abi import c_function, implied_sizes, symbol_of
 from tessera_tvm.codegen.cpu.bounds_checks import with_bounds_checks
+from tessera_tvm.codegen.cpu.tails import peel_tails, rebuilt
 from tessera_tvm.ir.loops import buffer, load
 from tessera_tvm.ir.plan import PLAN, plan_fields
 from tessera_tvm.ir.types import as_dim, as_expr
-from tessera_tvm.schedules.common.blocks import apply
+from tessera_tvm.schedules.common.blocks import apply, find
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, OFFENDING_VALUE
+from tessera_tvm.schedules.gpu.launches import array_bytes
 
 _REGISTER_SIZED = 64  # elements; LLVM may keep an array this small in registers
+# An array of a kernel from TVM goes on the stack up to the first size, where it may become
+# accumulators, and on the heap beyond the second, whatever its scope.
+_ACCUMULATOR_BYTES, _STACK_BYTES = 4 << 10, 16 << 10
 
 
 def _lower_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """Runs TVM's lowering of scheduled blocks, without its simplifier's unsafe float rewrites."""
     blocks, loops = s_tir.transform, tirx.transform
-    return apply(
+    flat = apply(
         function,
         blocks.CanonicalizeLoop(),
         blocks.LowerInitBlock(),
@@ -31,9 +36,40 @@ def _lower_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
         blocks.LowerOpaqueBlock(),
         loops.FlattenBuffer(),
         loops.BF16ComputeLegalize(),
-        loops.VectorizeLoop(),
-        loops.UnrollLoop(),
     )
+    body = tvm_ffi.structural_map(_place_arrays(flat.body), (tirx.For, _serial_inside))
+    return apply(peel_tails(flat.with_body(body)), loops.VectorizeLoop(), loops.UnrollLoop())
+
+
+def _place_arrays(body: tirx.Stmt) -> tirx.Stmt:
+    """Gives each array the scope that makes TVM put it on the stack or the heap, by its size."""
+    moved: dict[tirx.Buffer, tirx.Buffer] = {}
+    for array in (x.buffer for x in find(body, tirx.AllocBuffer)):
+        size, scope = array_bytes(array), array.scope()
+        if not isinstance(size, int) or size > _STACK_BYTES:
+            scope = "global"
+        elif size <= _ACCUMULATOR_BYTES and scope == "global" and not _is_addressed(array, body):
+            scope = "local"
+        if scope != array.scope():
+            moved[array] = buffer(array.name, array.shape, str(array.dtype), scope)
+    return tvm_ffi.structural_map(body, (ir.Var, lambda x: moved.get(x, x))) if moved else body
+
+
+def _is_addressed(array: tirx.Buffer, body: tirx.Stmt) -> bool:
+    """Tells whether the body takes a pointer to an array, whose type names the array's scope."""
+    return any(array.same_as(x) for call in find(body, ir.Call) for x in call.args)
+
+
+def _serial_inside(loop: tirx.For) -> tirx.Stmt:
+    """Makes the parallel loops inside a parallel loop serial, since TVM cannot nest them."""
+
+    def serial(inner: tirx.For) -> tirx.Stmt:
+        is_parallel = inner.kind == tirx.ForKind.PARALLEL
+        return rebuilt(inner, kind=tirx.ForKind.SERIAL) if is_parallel else inner
+
+    if loop.kind != tirx.ForKind.PARALLEL:
+        return loop
+    return rebuilt(loop, body=tvm_ffi.structural_map(loop.body, (tirx.For, serial)))
 
 
 def _notify_runtime(statement: tirx.For | tirx.AttrStmt) -> tirx.Stmt:

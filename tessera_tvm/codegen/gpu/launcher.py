@@ -15,10 +15,18 @@ class _Launcher:
     def __init__(self, symbol: str, body: tirx.Stmt, kernels: list[DeviceKernel]) -> None:
         self.symbol, self.kernels, self.loops = symbol, kernels, Loops()
         self.addresses: dict[tirx.Buffer, ir.Expr] = {}  # in device memory
-        self.scratch: list[ir.Expr] = []  # the allocations to free at the end
+        self.scratch: list[ir.Expr] = []  # the allocations to free at the end of the scope
         self._first = len(kernels)
         users = [*filter(is_launch, nodes_in(body, tirx.For)), *nodes_in(body, tirx.DeclBuffer)]
         self._on_device = {var for user in users for var in nodes_in(user, ir.Var)}
+
+    def write_scope(self, node: tirx.Stmt) -> None:
+        """Writes a statement, and then frees the device memory that it allocated."""
+        outer, self.scratch = self.scratch, []
+        self.write(node)
+        for block in self.scratch:
+            self.loops.add(tirx.Evaluate(tirx.call_extern("void", "tessera_device_free", block)))
+        self.scratch = outer
 
     def write(self, node: tirx.Stmt) -> None:
         if is_launch(node):
@@ -29,6 +37,12 @@ class _Launcher:
         elif isinstance(node, tirx.While):
             with self.loops.loop_while(node.condition):
                 self.write(node.body)
+        elif isinstance(node, tirx.IfThenElse) and any(map(is_launch, nodes_in(node, tirx.For))):
+            with self.loops.when(node.condition):
+                self.write_scope(node.then_case)
+            if node.else_case is not None:
+                with self.loops.otherwise():
+                    self.write_scope(node.else_case)
         elif isinstance(node, tirx.DeclBuffer):
             self.addresses[node.buffer] = self._address_of(node.data)
         elif isinstance(node, tirx.AllocBuffer) and self._is_on_device(node.buffer):
@@ -72,8 +86,6 @@ def split_kernel(
     arrays = filter(tirx.is_buffer_var, function.params)
     launcher.addresses = {array: tirx.Var(array.name, "int64") for array in arrays}
     parameters = [launcher.addresses.get(parameter, parameter) for parameter in function.params]
-    launcher.write(function.body)
-    for block in launcher.scratch:
-        launcher.loops.add(tirx.Evaluate(tirx.call_extern("void", "tessera_device_free", block)))
+    launcher.write_scope(function.body)
     parameters += implied_sizes(function)
     return c_function(launcher.symbol, parameters, [launcher.loops.body()], llvm)

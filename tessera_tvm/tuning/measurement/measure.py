@@ -22,12 +22,14 @@ from tessera_tvm.verify.values import random_array
 _MIN_ROUNDS = 5
 _HOPELESS_RATIO = 1.5  # timing stops early if a candidate is this much slower in every round
 _ROUND_SECONDS = 0.004
+_SLOW_RATIO = 4  # a candidate that is this much slower at first gets short rounds, or one
 
 
 class InputSpec(TypedDict):
     shape: Sequence[int]
     dtype: str
     file: NotRequired[str]  # holds the values; without a file they are random
+    low: NotRequired[int]  # random integers are at least this, and by default 0
     limit: NotRequired[int]  # random integers are below this
     widths: NotRequired[Sequence[int]]  # for each model, the panel width to pack the input to
     # Calls rotate through this many copies, so that a weight is as cold as it is in its model.
@@ -49,6 +51,10 @@ class Job(TypedDict):
 
 
 def _random(spec: InputSpec, seed: int | None) -> np.ndarray:
+    if "low" in spec and "int" in spec["dtype"]:
+        held = np.iinfo(dtype := numpy_dtype(spec["dtype"]))
+        low, limit = max(spec["low"], held.min), min(spec["limit"], held.max + 1)
+        return np.asarray(np.random.default_rng(seed).integers(low, limit, spec["shape"]), dtype)
     return np.asarray(random_array(spec["shape"], spec["dtype"], seed, limit=spec.get("limit")))
 
 
@@ -135,13 +141,16 @@ def run_job(job: Job, folder: Path) -> Measurement:
         _check(actual, expected, job["tolerance"])
 
     stop = time.perf_counter() + job["seconds"]
-    repeats = min(int(_ROUND_SECONDS / max(models[0].seconds(1).sum(), 1e-7)), 100) + 1
+    first = [model.seconds(1).sum() for model in models]
+    pace = first[-1] if first[-1] > _SLOW_RATIO * first[0] else first[0]
+    repeats = min(int(_ROUND_SECONDS / max(pace, 1e-7)), 100) + 1
     times: list[list[np.ndarray]] = [[] for _ in models]
     ratios: list[float] = []
     while len(ratios) < _MIN_ROUNDS or time.perf_counter() < stop:
         for side in range(len(models))[:: 1 if len(ratios) % 2 else -1]:
             times[side].append(models[side].seconds(repeats))
         ratios.append(float(times[-1][-1].sum() / max(times[0][-1].sum(), 1e-12)))
-        if len(ratios) > 1 and min(ratios) > _HOPELESS_RATIO:
+        is_slow = min(ratios[0], first[-1] / max(first[0], 1e-12)) > _SLOW_RATIO
+        if (is_slow or len(ratios) > 1) and min(ratios) > _HOPELESS_RATIO:
             break
     return Measurement([np.median(x, axis=0).tolist() for x in times], ratios)

@@ -31,10 +31,12 @@ class Measurement:
         is_significant = count > 0 and wins >= count / 2 + 0.8 * count**0.5
         return is_significant and statistics.median(self.ratios) <= 1 - least
 
-    def trial(self, plan: Fields) -> TrialResult:
+    def trial(self, plan: Fields, baseline: float = 1) -> TrialResult:
+        """Returns a plan's trial, given the baseline's own ratio to the default plan."""
         if self.code:
             return TrialResult(plan, note=f"{self.code}: {self.error}")
-        return TrialResult(plan, max(round(statistics.median(self.ratios), 4), 1e-4))
+        ratio = max(baseline * statistics.median(self.ratios), 1e-6)
+        return TrialResult(plan, float(f"{ratio:.4g}"))
 
     def as_json(self) -> str:
         return json.dumps({name: value for name, value in vars(self).items() if value})

@@ -1,0 +1,127 @@
+"""Chooses MetaSchedule's schedule rules, postprocessors and mutators for a kernel and a target.
+
+These of its rules are left out, since our back ends do not lower what they make: tensor intrinsics,
+layout rewrites of weights, reductions across a GPU's threads, and software pipelines.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.meta_schedule import mutator, postproc, schedule_rule
+
+from tessera_tvm.base.target import CpuTarget, GpuTarget, Target
+from tessera_tvm.schedules.plan import powers_of_two
+from tessera_tvm.tuning.metaschedule import extensions
+from tessera_tvm.tuning.metaschedule.context import describe, new_context
+from tessera_tvm.tuning.metaschedule.register_tiling import Ranking, RegisterTiling
+
+_JOBS_PER_CORE = 16
+_MOST_LAYOUTS = 3
+_MOST_BLOCKS = 1 << 16  # of a launch that `AutoBind` makes
+
+
+class SearchSpace:
+    """The schedules of a static function. Unless `reorder` is set, they keep its bits."""
+
+    def __init__(self, function: tirx.PrimFunc, target: Target, reorder: bool, seed: int) -> None:
+        self.module = tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
+        self.target, self.reorder, self.seed = target, reorder, seed
+        self._rankings: dict[str, list[Ranking]] = {}
+        self.generator = ms.space_generator.PostOrderApply(
+            sch_rules=self._gpu_rules(target)
+            if isinstance(target, GpuTarget)
+            else self._cpu_rules(target, self._stock_tiling()),
+            postprocs=self._postprocs(function),
+            mutator_probs=self._mutators(),
+        )
+
+    def register_tiled(self, rank: int) -> Iterator[s_tir.Schedule]:
+        """Yields a design for each layout of `RegisterTiling`, with its `rank`-th best tile."""
+        if not isinstance(target := self.target, CpuTarget):
+            return
+        for layout in range(_MOST_LAYOUTS):
+            rules = self._cpu_rules(target, [RegisterTiling(target, layout, rank, self._rankings)])
+            space = ms.space_generator.PostOrderApply(None, rules, [], {})
+            context = new_context(self.module, describe(target), space, seed=self.seed)
+            designs = context.generate_design_space()
+            if layout >= max(map(len, self._rankings.values()), default=0):
+                return
+            yield from designs
+
+    def _inlining(self, into_producer: bool) -> list[ms.ScheduleRule]:
+        """Inlines as MetaSchedule does: only cheap blocks on a CPU, and any on a GPU."""
+        is_cpu = isinstance(self.target, CpuTarget)
+        costly = ["tirx.exp"] if is_cpu else None
+        rules = []
+        for backward in (False, True) if into_producer else (False,):
+            rule = schedule_rule.AutoInline(
+                backward, not backward, True, is_cpu, is_cpu, is_cpu, costly
+            )
+            rules.append(rule if self.reorder else extensions.ExactInline(rule, backward))
+        return [schedule_rule.InlineConstantScalars(), *rules]
+
+    def _stock_tiling(self) -> list[ms.ScheduleRule]:
+        cached = schedule_rule.ReuseType("may", [1, 2], "global")
+        tiling = schedule_rule.MultiLevelTiling("SSRSRS", None, 64, reuse_write=cached)
+        return [schedule_rule.AddRFactor(_JOBS_PER_CORE, 64), tiling] if self.reorder else [tiling]
+
+    def _cpu_rules(self, target: CpuTarget, tiling: list[ms.ScheduleRule]) -> list[ms.ScheduleRule]:
+        # The stock rule also unrolls 512 steps of 64 lanes, on which LLVM can spend minutes.
+        loops = schedule_rule.ParallelizeVectorizeUnroll(
+            _JOBS_PER_CORE, 4 * target.lanes(), [0, 16, 64], True
+        )
+        return [*self._inlining(False), *tiling, loops, schedule_rule.RandomComputeLocation()]
+
+    def _gpu_rules(self, target: GpuTarget) -> list[ms.ScheduleRule]:
+        tiling = schedule_rule.MultiLevelTiling(
+            "SSSRRSRS",
+            ["blockIdx.x", "vthread.x", "threadIdx.x"],
+            max_innermost_factor=16,
+            vector_load_lens=[1, 2, 4, 8],
+            reuse_read=schedule_rule.ReuseType("must", [4], "shared"),
+            reuse_write=schedule_rule.ReuseType("must", [3], "local"),
+        )
+        unrolling = schedule_rule.ParallelizeVectorizeUnroll(-1, -1, [0, 16, 64, 512], False)
+        threads = powers_of_two(target.warp, target.max_threads)
+        return [
+            tiling,
+            *self._inlining(True),
+            unrolling,
+            schedule_rule.AutoBind(_MOST_BLOCKS, threads),
+        ]
+
+    def _postprocs(self, function: tirx.PrimFunc) -> list[ms.Postproc]:
+        checks = [postproc.DisallowDynamicLoop()]
+        # Tiling two reduction axes interleaves them, which changes a float's bits.
+        orders = {
+            nest[0].block.name_hint: extensions.reduction_order(nest)
+            for nest in extensions.reductions(function.body)
+            if any("float" in str(x.source.dtype) for x in nest[0].block.writes)
+        }
+
+        def keeps_order(nest: extensions.Nest) -> bool:
+            order = orders.get(nest[0].block.name_hint, [])
+            return len(order) < 2 or order == extensions.reduction_order(nest)
+
+        if not self.reorder and any(len(order) > 1 for order in orders.values()):
+            checks.append(extensions.Require(keeps_order))
+        rewrites = [postproc.RewriteParallelVectorizeUnroll(), postproc.RewriteReductionBlock()]
+        if isinstance(self.target, CpuTarget):
+            fits = extensions.Require(partial(extensions.fits_registers, self.target))
+            return [*checks, fits, *rewrites]
+        binding = [postproc.RewriteCooperativeFetch(), postproc.RewriteUnboundBlock(_MOST_BLOCKS)]
+        return [*checks, *binding, *rewrites, postproc.VerifyGPUCode()]
+
+    def _mutators(self) -> dict[ms.Mutator, float]:
+        if isinstance(self.target, GpuTarget):
+            return ms.Mutator.create("cuda")
+        return {
+            mutator.MutateTileSize(): 0.5,
+            extensions.MutateChoice(self.seed): 0.35,
+            mutator.MutateComputeLocation(): 0.08,
+            mutator.MutateUnroll(): 0.04,
+            mutator.MutateParallel(_JOBS_PER_CORE): 0.03,
+        }
