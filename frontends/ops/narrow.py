@@ -67,8 +67,13 @@ def convert(x: Tensor, to: str, saturate: bool = True, round_mode: str = "up") -
         return P.cast(x, to)
     if not is_float(to):
         limits = ml_dtypes.iinfo(numpy_dtype(to))
-        if is_float(dtype(x)):  # out of range is undefined, and ONNX's reference gives zero
-            x = P.where(R.logical_and(P.gt(x, limits.min - 1), P.lt(x, limits.max + 1)), x, 0)
+        if is_float(dtype(x)):
+            # Out of range is undefined. ONNX's reference casts with ml_dtypes, of which some
+            # releases keep the low bits and others give zero, so this follows the installed one.
+            wraps = _bit_pattern(limits.max + 2, to) != 0
+            low, high = (-(2.0**31), 2.0**31) if wraps else (limits.min - 1, limits.max + 1)
+            x = P.widen(x)
+            x = P.where(R.logical_and(P.gt(x, low), P.lt(x, high)), x, 0)
         encoded = R.bitwise_and(P.cast(x, "int64"), P.cast(2**limits.bits - 1, "int64"))
     elif to == "float8_e8m0fnu":
         encoded = _encode_exponent(P.cast(x, "float32"), saturate, round_mode)

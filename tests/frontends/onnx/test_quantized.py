@@ -5,6 +5,7 @@ import onnx
 import onnxruntime.quantization as tools
 import pytest
 
+import tessera_tvm as tessera
 from tests.frontends.onnx.kit import check, compare, f32, i64, integers, model_of, noise
 
 MS = "com.microsoft"
@@ -112,3 +113,10 @@ def test_a_network_that_onnx_runtime_quantized(form, tmp_path):
         weight_type=unsigned,
     )
     compare(onnx.load(path), feed)
+
+
+@pytest.mark.parametrize("to", [onnx.TensorProto.INT4, onnx.TensorProto.UINT4])
+def test_floats_out_of_a_narrow_range_are_cast_as_the_reference_does(to):
+    x = np.arange(-20, 20, dtype=np.float32)
+    y = tessera.compile(model_of(f"y = Cast<to={to}>(x)", {"x": x}))(x)
+    assert y.tolist() == x.astype(onnx.helper.tensor_dtype_to_np_dtype(to)).tolist()
