@@ -1,5 +1,11 @@
-"""The tensor language's `Tensor`, and the functions that make one."""
+"""The tensor language's `Tensor`, and the functions that make one.
 
+`tensor[(2, 3), "fp32"]` is a type, which serves as an example input and as an annotation.
+"""
+
+import sys
+
+from tessera_tvm.lang.annotations import TensorModule
 from tessera_tvm.lang.dims import dim
 from tessera_tvm.lang.ops.calculus import coordinate
 from tessera_tvm.lang.ops.creation import (
@@ -25,3 +31,5 @@ __all__ = [
     "parameter",
     "zeros",
 ]
+
+sys.modules[__name__].__class__ = TensorModule

@@ -12,10 +12,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from tessera_tvm.base.garbage import collector_paused
+from tessera_tvm.compiler import recent
 from tessera_tvm.compiler.program import import_model
 from tessera_tvm.frontends.torch.internals import pytree
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.lang import evaluation, partitioning, truncation
+from tessera_tvm.lang.annotations import DeclaredTypes
 from tessera_tvm.lang.calls import CURRENT_CALL, ModuleCall
 from tessera_tvm.lang.errors import option_error
 from tessera_tvm.lang.exporting import export
@@ -64,6 +66,7 @@ class Module:
         functools.update_wrapper(self, function, updated=())
         self.name: str = name or getattr(function, "__name__", type(function).__name__)
         self._function, self._is_step = function, is_step
+        self._declared = DeclaredTypes(function)
         self._owned: dict[Hashable, object] = {}  # the layers and parameters that it has made
         # The latest call's arguments are kept as placeholders, with their nesting.
         self._latest: tuple[pytree.TreeSpec, list[object]] | None = None
@@ -86,13 +89,17 @@ class Module:
     def __call__(self, /, *args: object, **named: object) -> Any:
         leaves, nesting = pytree.tree_flatten((args, named))
         leaves = list(map(_array_as_tensor, leaves))
+        args, named = nesting.unflatten(leaves)
+        self._declared.check(args, named)
         self._latest = nesting, list(map(_as_placeholder, leaves))
         call = ModuleCall(self.name, self._function, self._owned, CURRENT_CALL.get())
         if SCOPE.get().is_deferred:
-            return call.record(*nesting.unflatten(leaves))
+            return call.record(args, named)
         # A call makes thousands of nodes and no cycles, and collection would cost a fifth of it.
         with collector_paused(), self._failures.recording():
-            return self._run(call, *nesting.unflatten(leaves))
+            result = self._run(call, args, named)
+        recent.remember(self)
+        return result
 
     def _run(self, call: ModuleCall, args: Sequence[object], named: Mapping[str, object]) -> object:
         """Records and computes an outermost call. If that fails, no assignment takes effect."""
@@ -124,13 +131,16 @@ class Module:
         """Traces the module. The front ends recognize a model of the language by this method."""
         if example_inputs is None and self._latest:
             args, named = self._latest[0].unflatten(self._latest[1])
+        elif example_inputs is None:
+            args, named = self._declared.as_arguments()
         elif isinstance(example_inputs, Mapping) and _are_keywords(self._function, example_inputs):
             args, named = (), dict(example_inputs)
-        elif isinstance(example_inputs, tuple | list | None):
-            args, named = tuple(example_inputs or ()), {}
+        elif isinstance(example_inputs, tuple | list):
+            args, named = tuple(example_inputs), {}
         else:
             args, named = (example_inputs,), {}
         args, named = pytree.tree_map(lambda x: _as_placeholder(_array_as_tensor(x)), (args, named))
+        self._declared.check(args, named)
         return export(ModuleCall(self.name, self._function, self._owned), args, named)
 
     def __repr__(self) -> str:
