@@ -13,7 +13,8 @@ from tessera_tvm.base import progress
 from tessera_tvm.base.errors import OptionError, TesseraError
 from tessera_tvm.base.target import CpuTarget, GpuTarget
 from tessera_tvm.passes.context import context
-from tessera_tvm.passes.failure import internal_error
+from tessera_tvm.passes.extra import run_extra_pass
+from tessera_tvm.passes.failure import blame_user_pass, internal_error, user_pass_error
 from tessera_tvm.passes.graph import (
     activations,
     attention,
@@ -36,6 +37,7 @@ from tessera_tvm.passes.sanitize import (
     sizes,
     statistics,
 )
+from tessera_tvm.passes.sanitize.kernels import all_unchecked
 from tessera_tvm.passes.sanitize.prepare import prepare
 from tessera_tvm.passes.schedule import (
     channel_scales,
@@ -150,13 +152,15 @@ _Runs = Generator[PassRun, None, ir.IRModule]
 def lower(module: ir.IRModule, level: str) -> _Runs:
     """Lowers a module from the previous level to `level`, under the active context."""
     if level == "graph":
+        module = module if context().sizes_checked else all_unchecked(module)
         module = yield from _run_steps(module, SANITIZE, level)
         for extra in context().extra_passes:
             context().step = name = str(extra.info.name)
             if context().allows("", None):
                 changed = yield from _run_pass(extra, module)
-                with attribute_errors_to(name):  # the module was sound before the user's pass
-                    changed = yield from _run_steps(changed, SANITIZE, level)
+                # The module was sound before the user's pass.
+                with attribute_errors_to(name), blame_user_pass():
+                    changed = yield from _run_steps(all_unchecked(changed), SANITIZE, level)
                     verify_interface(module, changed)
                 module = changed
     return (yield from _run_steps(module, LEVELS[level], level))
@@ -189,9 +193,13 @@ def _run_pass(tvm_pass: ir.transform.Pass, module: ir.IRModule, step: Step | Non
     with attribute_errors_to(name):
         try:
             # A pass may update its module in place, so it gets a copy of the caller's.
-            module = tvm_pass(ir.IRModule(dict(module.functions_items())))
+            copy = ir.IRModule(dict(module.functions_items()))
+            module = tvm_pass(copy) if step else run_extra_pass(tvm_pass, copy, shared.opt_level)
         except Exception as from_tvm:
             error, shared.raised = shared.raised or from_tvm, None
+            if step is None and isinstance(error, Exception):
+                failure = user_pass_error(name, error)
+                raise failure from failure.__cause__
             if isinstance(error, TesseraError) or not isinstance(error, Exception):
                 raise error from error.__cause__
             optional = name if step and step.opt_level else None
@@ -213,6 +221,13 @@ def _required_by_name() -> dict[str, bool]:
 def is_pass_name(name: str) -> bool:
     """Returns whether `name` is one of Tessera's passes, rules or choices."""
     return name.removeprefix(PREFIX) in _required_by_name()
+
+
+def lowest_level(name: str) -> int:
+    """Returns the lowest opt level at which a pass runs, or else any pass that has the rule."""
+    steps, name = [step for steps in LEVELS.values() for step in steps], name.removeprefix(PREFIX)
+    levels = (x.opt_level for x in steps if name in (x.name, *(rule.name for rule in x.rules)))
+    return min(levels, default=0)
 
 
 def disabled_names(names: Iterable[str]) -> frozenset[str]:

@@ -32,7 +32,8 @@ class Step:
     def as_pass(self) -> ir.transform.Pass:
         def run(module: ir.IRModule, _: ir.transform.PassContext) -> ir.IRModule:
             try:
-                return self.transform(module) if self.transform else self._rewrite(module)
+                with ir.transform.PassContext():  # the user's must not change what TVM does for us
+                    return self.transform(module) if self.transform else self._rewrite(module)
             except BaseException as error:
                 context().raised = error
                 raise

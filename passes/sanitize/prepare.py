@@ -1,4 +1,4 @@
-"""Brings any Relax module into the flat form that the other passes expect."""
+"""Brings any Relax module into the flat form that the other passes expect, and checks its TIR."""
 
 from functools import partial
 from operator import is_
@@ -12,6 +12,7 @@ from tessera_tvm.ir.graph import Graph, is_control, operands, substitute
 from tessera_tvm.ir.location import location
 from tessera_tvm.ir.nodes import CachedBinding, CachedCall, CachedConstant
 from tessera_tvm.ir.types import Value
+from tessera_tvm.passes.sanitize.kernels import check_kernels
 
 
 def prepare(module: ir.IRModule) -> ir.IRModule:
@@ -22,7 +23,8 @@ def prepare(module: ir.IRModule) -> ir.IRModule:
         controls = filter(is_control, Graph(done[name]).values.values())
         names += [x for call in controls for x in call.args if isinstance(x, ir.GlobalVar)]
     kept = dict(blocks.get().functions_items())
-    return ir.IRModule({n: f for n, f in kept.items() if not isinstance(f, relax.Function)} | done)
+    kernels = {n: f for n, f in kept.items() if not isinstance(f, relax.Function)}
+    return check_kernels(ir.IRModule(kernels | done))
 
 
 def _flatten(function: relax.Function, blocks: relax.BlockBuilder) -> relax.Function:

@@ -71,7 +71,8 @@ def _suits_subpixel_gemm(geometry: Geometry, lanes: int) -> bool:
 def direct_transposed_convolution(call: ir.Call) -> Value | None:
     """Multiplies each phase of the result by its own taps, so that no zeros are inserted."""
     target, steps = direct_target(call), _transposed_steps(call)
-    if context().opt_level < 2 or target is None or steps is None:
+    is_wanted = context().opt_level >= 2 and "direct_convolutions" not in context().disabled
+    if not is_wanted or target is None or steps is None:
         return None
     spatial, groups = range(2, rank(call)), int(call.attrs["groups"])
     image = emit(R.permute_dims(call.args[0], (0, *spatial, 1)))

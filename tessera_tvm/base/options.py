@@ -48,5 +48,7 @@ def as_tuple(given: Iterable[_Item] | None) -> tuple[_Item, ...]:
     """Normalizes an option that may be None, one item (such as a string) or an iterable of them."""
     if given is None:
         return ()
+    if isinstance(given, tuple):
+        return given
     is_one_item = isinstance(given, str) or not isinstance(given, Iterable)
     return (cast(_Item, given),) if is_one_item else tuple(given)

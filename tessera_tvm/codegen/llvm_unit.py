@@ -37,9 +37,10 @@ class LlvmUnit:
     key: str | None = None
 
     def module(self) -> tvm.runtime.Module:
-        functions = tvm.IRModule({str(f.attrs["global_symbol"]): f for f in self.lower()})
         build = tvm.get_global_func("target.build.llvm")
-        return build(tirx.transform.LowerIntrin()(functions), self.llvm)
+        with tvm.transform.PassContext():  # the user's is not in the key, so it must change nothing
+            functions = tvm.IRModule({str(f.attrs["global_symbol"]): f for f in self.lower()})
+            return build(tirx.transform.LowerIntrin()(functions), self.llvm)
 
     def object_file(self) -> bytes:
         return cached_object(self.key, self._compile)

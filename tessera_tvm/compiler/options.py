@@ -41,6 +41,7 @@ def check_options(
     emulate: bool = False,
 ) -> Options:
     """Validates the options for one target, under the active `PassContext` and numerics."""
+    given_level, names = opt_level, as_tuple(disabled_passes)
     opt_level = pass_context.opt_level() if opt_level is None else opt_level
     if isinstance(opt_level, bool) or opt_level not in (0, 1, 2, 3):
         hint = "use 0 (plain loops), 1 (no fusion), 2 (everything) or 3 (tuning too)"
@@ -50,7 +51,7 @@ def check_options(
         if not isinstance(candidate, tvm.transform.Pass):
             hint = "give an instance, or wrap a function with tvm.transform.module_pass"
             raise OptionError(f"{candidate!r} is not a TVM pass", where="extra_passes", hints=hint)
-    disabled = disabled_names([*as_tuple(disabled_passes), *pass_context.disabled_passes(extra)])
+    disabled = disabled_names(pass_context.disabled_passes(names, extra))
     if config.is_set("TESSERA_DISABLE_FUSION"):
         disabled |= {"fuse"}
     if precision not in (None, *PRECISIONS):
@@ -66,7 +67,7 @@ def check_options(
         _configure_target(machine, precision, check_flag("emulate", emulate)),
         int(opt_level),
         disabled,
-        pass_context.enabled(extra),
+        pass_context.selected(extra, given_level, names),
         check_flag("guards", guards),
         precision,
         _check_keep_float32(keep_float32, precision),

@@ -37,9 +37,11 @@ class _CurrentBuilder(relax.BlockBuilder):
         if expr.ty.is_missing():
             blocks._begin_dataflow_block()
             try:
-                relax.expr._update_type(expr, blocks.normalize(expr).ty)
+                ty = blocks.normalize(expr).ty
             finally:
                 blocks._end_block()
+            if expr.ty.is_missing():  # TVM has typed a flat expression in place
+                relax.expr._update_type(expr, ty)
         return expr
 
     emit_output = emit

@@ -4,7 +4,7 @@ import time
 from functools import cache
 
 import numpy as np
-from tvm import relax
+from tvm import relax, transform
 
 from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.base.logging import LOG
@@ -29,7 +29,8 @@ def _best_seconds(
         second = relax.const(right, right.dtype.name) if is_weight else inputs[1]
         blocks.emit_func_output(blocks.emit(relax.op.matmul(inputs[0], second)))
     try:
-        options = check_options(device, threads=threads, precision=PRECISIONS.get(dtype))
+        with transform.PassContext():  # the machine's peak does not depend on the user's context
+            options = check_options(device, threads=threads, precision=PRECISIONS.get(dtype))
         model = CompiledModel(assemble(Lowering(import_relax(blocks.get()), options)), threads)
         times, stop = list[float](), time.perf_counter() + _SECONDS
         while len(times) < _FEWEST_TRIES or time.perf_counter() < stop:

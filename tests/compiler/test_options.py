@@ -101,9 +101,11 @@ def test_a_pass_context_gives_its_level_and_its_disabled_passes():
     with PassContext(opt_level=3, disabled_pass=["tessera.fuse"]):
         assert check_options().opt_level == 2
         assert program.lower("schedule").text == unfused != usual
+    refused = pytest.raises(tessera.errors.OptionError, match="or rule called 'LegalizeOps'")
+    with PassContext(disabled_pass=["LegalizeOps"]), refused:
+        program.lower()
     with PassContext(disabled_pass=["FuseOps"]):
-        with pytest.raises(tessera.errors.OptionError, match="no pass or rule called 'FuseOps'"):
-            program.lower()
+        assert program.lower("schedule").text == unfused
         assert not check_options(extra_passes=[relax.transform.FuseOps()]).extra_passes
 
 
