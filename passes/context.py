@@ -19,6 +19,7 @@ from tessera_tvm.ir.hints import Hint
 from tessera_tvm.ir.location import location
 from tessera_tvm.ir.node_table import NodeTable
 from tessera_tvm.ir.weights import Weight
+from tessera_tvm.passes.database import DatabaseView
 
 Kind = Literal["required", "optional", "plan"]
 
@@ -60,6 +61,7 @@ class Options:
     whole_model: bool = False  # if so, a precision that finds nothing to narrow is an error
     cached: bool = True  # whether to use the cache of object files
     tuned: Lookup = kept_plan  # looks up a kernel's tuned plan
+    database: DatabaseView | None = field(default_factory=DatabaseView.in_scope)  # outranks `tuned`
     bisection: BisectionHooks = field(default_factory=BisectionHooks)
     # If set, `lower_precision` adds a bool weight for each layer, which switches its precision.
     gates: dict[str, Weight] | None = None

@@ -11,7 +11,7 @@ import contextlib
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 
 import tvm
 import tvm_ffi
@@ -31,16 +31,13 @@ _WORKLOAD, _RECORD = "tessera.workload", "tessera.record"
 Record = ms.database.TuningRecord
 
 
-def tvm_target(target: Target, *keys: str) -> tvm.target.Target:
-    """Describes a target as a record does, with any further `keys`."""
+@cache
+def tvm_target(target: Target) -> tvm.target.Target:
+    """Describes a target as a record does."""
     if isinstance(target, CpuTarget):
-        options = dict(target.llvm.export()) | {"num-cores": target.cores}
-    else:
-        options = {
-            "kind": target.vendor,
-            "arch" if target.vendor == "cuda" else "mcpu": target.arch,
-        }
-    return tvm.target.Target(options | {"keys": [*options.get("keys", ()), *keys]})
+        return tvm.target.Target(dict(target.llvm.export()) | {"num-cores": target.cores})
+    model = "arch" if target.vendor == "cuda" else "mcpu"
+    return tvm.target.Target({"kind": target.vendor, model: target.arch})
 
 
 def entry_module(key: Key) -> tvm.IRModule:

@@ -108,7 +108,8 @@ def _build_parser() -> ArgumentParser:
 def _add_tuning_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("tuning").add_argument
     add("--budget", type=_NUMBER, default=60.0, help="seconds to search (default: 60)")
-    add("--dry-run", action="store_true", help="list the kernels and their plans, and tune nothing")
+    add("--dry-run", action="store_true", help="list every kernel, and tune nothing")
+    add("--database", metavar="FOLDER", help="use and fill the MetaSchedule JSON database there")
     add("--verbose", action="store_true", help="print each candidate")
     add("--sizes", **_repeated("NAME=N,..."), help="the symbolic sizes to tune at")
     add("--reorder", action="store_true", help="also try plans that sum in another order")

@@ -35,7 +35,7 @@ def tune(args: Namespace) -> Result:
         names = (parameter.name for parameter in program.signature.parameters)
         examples = dict(zip(names, positional, strict=False)) | named
     options = models.compile_options(args) | {"threads": args.threads}
-    tuner = make_tuner(program, examples, None, sizes, args.reorder, **options)
+    tuner = make_tuner(program, examples, None, sizes, args.reorder, args.database, **options)
     if not args.dry_run:
         run_tuner(tuner, args.budget, args.rpc, args.kit, args.verbose)
         if args.output:

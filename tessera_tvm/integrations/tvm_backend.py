@@ -1,4 +1,4 @@
-"""Registers `relax_pipeline="tessera"` with TVM, and the function that times jobs over RPC.
+"""Registers with TVM `relax_pipeline="tessera"`, its tuning tasks, and a job timer for RPC.
 
 TVM calls `register` through an entry point whenever it is imported, so the imports here are lazy.
 """
@@ -6,31 +6,47 @@ TVM calls `register` through an entry point whenever it is imported, so the impo
 from __future__ import annotations
 
 import json
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tessera_tvm.tuning.measurement import RPC_FUNCTION
 
 if TYPE_CHECKING:
-    import tvm
+    from collections.abc import Sequence
 
+    import tvm
+    from tvm.s_tir.meta_schedule import ExtractedTask
+
+    from tessera_tvm.integrations.tvm_tasks import Extractor
     from tessera_tvm.tuning.measurement.worker import Worker
 
 
 def register() -> None:
     import tvm_ffi
     from tvm.relax import pipeline
+    from tvm.s_tir.meta_schedule import relax_integration
 
     tvm_ffi.register_global_func(RPC_FUNCTION, _measure, override=True)
     if "tessera" not in pipeline.PIPELINE_MAP:
         pipeline.register_pipeline("tessera")(_pipeline)
+        # TVM has no hook for this: it keeps the global function from before any backend loads.
+        stock = relax_integration._extract_task_func
+        relax_integration._extract_task_func = partial(_extract_tasks, stock)
 
 
 def _pipeline(**options: object) -> tvm.transform.Pass:
     from tessera_tvm.integrations.tvm_pipeline import relax_pipeline
 
     return relax_pipeline(**options)
+
+
+def _extract_tasks(
+    stock: Extractor, module: tvm.IRModule, target: tvm.target.Target, equality: str
+) -> Sequence[ExtractedTask]:
+    from tessera_tvm.integrations.tvm_tasks import extract_tasks
+
+    return extract_tasks(stock, module, target, equality)
 
 
 @cache

@@ -15,6 +15,7 @@ from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.frontends.relax import import_relax
 from tessera_tvm.ir.graph import Graph, is_collective, is_control, make_function
+from tessera_tvm.ir.workloads import with_workloads
 from tessera_tvm.passes.tile.kernels import CALL_ROUTINES
 from tessera_tvm.runtime.signature import Tree
 
@@ -48,7 +49,7 @@ def relax_pipeline(**options: Any) -> tvm.transform.Pass:
         arrays = {v: np.array(lowering.weights[v.name].array(), order="C") for v in graph.weights}
         main = main.bind_params({v: relax.const(x, str(x.dtype)) for v, x in arrays.items()})
         tile["main"] = main.with_attr("global_symbol", "main")
-        return _lower_for_vm()(tile)
+        return with_workloads(_lower_for_vm()(tile), lowering.module("schedule"))
 
     return tvm.transform.module_pass(run, opt_level=0, name="tessera")
 

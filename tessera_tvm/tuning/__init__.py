@@ -1,6 +1,7 @@
-"""Searches for faster kernel plans, with MetaSchedule's cost model and generic rules.
+"""Searches for faster kernel plans. docs/tuning.md says which parts are MetaSchedule's.
 
 A `Tuner` splits a model into tasks, one for each distinct kernel. A `TaskScheduler` shares the time
-between them, an `EvolutionarySearch` proposes each task's candidates, and an `Evaluator` builds,
-checks and times those. `operators/` tunes a model of one operator in the same way.
+between them, a strategy proposes each task's candidates, and an `Evaluator` builds, checks and
+times those. `Verdicts` keeps and withdraws plans, in the cache and in a MetaSchedule database.
+`operators/` tunes a model of one operator in the same way.
 """

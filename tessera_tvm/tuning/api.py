@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tvm.s_tir.meta_schedule import Database
+
 from tessera_tvm.base import tuning_records
 from tessera_tvm.base.display import show
 from tessera_tvm.base.errors import AutotuneError, LaunchError, OptionError
@@ -21,6 +23,7 @@ from tessera_tvm.passes.context import Options
 from tessera_tvm.passes.schedule import tuned
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.model import CompiledModel, check_timeout
+from tessera_tvm.tuning.database import open_database
 from tessera_tvm.tuning.inputs import TuningInputs
 from tessera_tvm.tuning.report import is_interactive, trial_progress
 from tessera_tvm.tuning.tuner import Tuner
@@ -36,6 +39,7 @@ def tune(
     budget: float = 60.0,
     sizes: Mapping[str, int] | Sequence[Mapping[str, int]] | None = None,
     reorder: bool = False,
+    database: Database | str | os.PathLike[str] | None = None,
     rpc: str | None = None,
     kit: str | os.PathLike[str] | None = None,
     verbose: bool = False,
@@ -52,6 +56,8 @@ def tune(
         sizes: The values of symbolic sizes to tune at, or several sets of them. By default, the
             example's.
         reorder: Also try plans that sum in another order, and so round differently.
+        database: A MetaSchedule database, or the folder of a JSON one, whose records are applied
+            and to which the results are added. By default, that of an enclosing `with` block.
         rpc: Measure on "host:port" of a TVM RPC server, or "host:port/key" of a tracker.
         kit: Measure nothing, and write the candidates to this file, to be run on another machine.
         verbose: Print each candidate, and the table of results.
@@ -60,7 +66,7 @@ def tune(
     check_timeout(timeout)
     check_flag("verbose", verbose)
     tuner = make_tuner(
-        source, example_inputs, dynamic_shapes, sizes, reorder, target=target, **options
+        source, example_inputs, dynamic_shapes, sizes, reorder, database, target=target, **options
     )
     run_tuner(tuner, budget, rpc, kit, verbose)
     if verbose or is_interactive():
@@ -74,6 +80,7 @@ def make_tuner(
     dynamic_shapes: object = None,
     sizes: object = None,
     reorder: bool = False,
+    database: object = None,
     **options: Any,
 ) -> Tuner:
     policy = "fast" if check_flag("reorder", reorder) else "stable"
@@ -81,8 +88,11 @@ def make_tuner(
     checked = replace(check_options(**options), whole_model=True)
     _check_tunable(checked)
     check_toolchain(checked.target)
+    writer = open_database(database, checked.database)
+    checked = replace(checked, database=writer.view if writer else checked.database)
     imported = import_model(source, examples, dynamic_shapes=dynamic_shapes)._imported
-    return Tuner(imported, checked, TuningInputs(imported.signature, examples, sizes), policy)
+    inputs = TuningInputs(imported.signature, examples, sizes)
+    return Tuner(imported, checked, inputs, policy, writer)
 
 
 def _check_tunable(options: Options) -> None:
@@ -111,12 +121,18 @@ def run_tuner(
     if kit is not None and not tuner.tasks:
         message = f"{tuner.imported.name} has no kernel to tune, so there is no kit to write"
         raise OptionError(message, where="kit", hints="compile it as it is")
+    if kit is not None and tuner.writer and tuner.writer.is_required:
+        hint = "leave it out; once the kit's records are merged, tune with it on the device"
+        message = "a kit is measured elsewhere, so the database would get no record"
+        raise OptionError(message, where="database", hints=hint)
     target = tuner.options.target
     if rpc is not None and (not budget or (isinstance(target, GpuTarget) and target.emulated)):
         hint = "give a budget, and leave emulate out"
         raise OptionError(f"nothing would be measured on {rpc}", where="rpc", hints=hint)
     with trial_progress(budget, verbose) as notify:
         tuner.tune(float(budget), rpc, None if kit is None else os.fspath(kit), notify)
+    if budget and (warning := tuner.report.warning()):
+        LOG.warning("%s", warning)
 
 
 def quick_tune(imported: ImportedModel, options: Options, examples: object) -> Artifact:
@@ -127,9 +143,9 @@ def quick_tune(imported: ImportedModel, options: Options, examples: object) -> A
         inputs = TuningInputs(imported.signature)
     tuner = Tuner(imported, options, inputs, "stable")
     records = {x.key: tuning_records.find(x.key) or TuningRecord(x.key) for x in tuner.tasks}
-    tuner.tasks = [task for task in tuner.tasks if not records[task.key].was_tuned]
+    tuner.tasks = [x for x in tuner.tasks if not (records[x.key].was_tuned or tuner.kept(x.key))]
     try:
-        tuner.tune(QUICK_SECONDS, needs_device=True)
+        tuner.tune(QUICK_SECONDS, is_quick=True)
         if tuner.report.measured:
             tuning_records.save(TuningRecord(x.key, quick_tuned=True) for x in tuner.tasks)
     except AutotuneError as error:

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import sys
+import textwrap
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from html import escape
@@ -15,21 +17,43 @@ from tessera_tvm.base.tuning_records import Fields, Key, TrialResult
 from tessera_tvm.tuning.scheduler import OnTrial
 from tessera_tvm.tuning.tasks import Task
 
-_MOST_ROWS = 12
+_NOTABLE_SHARE = 0.25  # of the model's time; a warning says so if this much cannot be searched
 
 
 @dataclass(frozen=True)
 class Row:
-    """The results for one task."""
+    """The results for the kernels that share one workload."""
 
     key: Key
+    kernels: list[str]  # their names in Schedule IR and in profiles
     where: str
     sites: int
-    plans: int  # an upper bound on the size of its search space
+    plans: int | None  # an upper bound on the size of its search space; None if it takes traces
     before: float  # the seconds that one call of the model spends in it
     after: float
     trials: list[TrialResult]  # those of this run only
     kept: TrialResult | None  # its `note` is the policy under which it was found
+    obstacle: str = ""  # why it cannot be tuned
+    spent: float = 0.0  # the seconds of the budget that it took
+    note: str = ""  # anything else to know of it, such as that its kept plan was withdrawn
+
+    @property
+    def name(self) -> str:
+        return ", ".join(self.kernels)
+
+    @property
+    def trouble(self) -> str:
+        """Says why tuning could do nothing for it, if that is so."""
+        if self.obstacle:
+            return f"cannot be tuned: {self.obstacle}"
+        if self.trials and not any(trial.ratio for trial in self.trials):
+            return f"had no candidate that works; the first failed with {self.trials[0].note}"
+        return ""
+
+    def plan(self, verbose: bool) -> str:
+        if self.kept is None:
+            return "not tunable" if self.obstacle else "default"
+        return plan_text(self.kept.plan) if verbose else "tuned" if self.kept.ratio else "database"
 
 
 @dataclass
@@ -49,24 +73,50 @@ class Report:
     def table(self, verbose: bool = False) -> str:
         return str(self.document(verbose))
 
+    def share(self, row: Row) -> float:
+        return row.before / (sum(x.before for x in self.rows) or 1)
+
+    def warning(self) -> str:
+        """Names the kernels that tuning could not help, if they take much of the time."""
+        rows = [row for row in self.rows if row.trouble]
+        if (share := sum(map(self.share, rows))) < _NOTABLE_SHARE:
+            return ""
+        return (
+            f"{share:.1%} of the time of {self.model} is in kernels that were not tuned, "
+            f"above all {rows[0].name}, which {rows[0].trouble}"
+        )
+
     def document(self, verbose: bool = False) -> Document:
         times = ["before ms", "after ms"] if self.measured else ["estimated ms", "plans"]
-        lines = [["kernel", "sites", *times, "tried", "failed", "plan"]]
-        for row in self.rows if verbose else self.rows[:_MOST_ROWS]:
-            second = f"{1e3 * row.after:.3f}" if self.measured else f"{row.plans:,}"
-            counts = len(row.trials), sum(not x.ratio for x in row.trials)
-            plan = (plan_text(row.kept.plan) if verbose else "tuned") if row.kept else "default"
-            name = str(row.key)[: None if verbose else 56]
-            first = f"{1e3 * row.before:.3f}"
-            lines.append([name, str(row.sites), first, second, *map(str, counts), plan])
-        rest = len(self.rows) - len(lines) + 1
+        counts = ["budget s", "tried", "failed"] * any(row.trials for row in self.rows)
+        header = ["kernel", "workload", "sites", "share", *times, *counts, "plan"]
+        lines = []
+        for row in self.rows:
+            plans = "traces" if row.plans is None else f"{row.plans:,}"
+            workload = textwrap.shorten(str(row.key), 1000 if verbose else 48, placeholder=" ...")
+            line = [row.name, workload, str(row.sites), f"{self.share(row):.1%}"]
+            line += [
+                f"{1e3 * row.before:.3f}",
+                f"{1e3 * row.after:.3f}" if self.measured else plans,
+            ]
+            failed = sum(not trial.ratio for trial in row.trials)
+            line += [f"{row.spent:.1f}", str(len(row.trials)), str(failed)] * bool(counts)
+            lines.append([*line, row.plan(verbose)])
         at = "".join(f" at {plan_text(sizes)}" for sizes in self.sizes if sizes)
         change = "not measured"
         if self.measured:
             change = f"{1e3 * self.before:.3f} ms before, {1e3 * self.after:.3f} ms after"
-            change += f" ({self.before / self.after:.3f}x)"
-        table, more = Table(lines[0], lines[1:], "<>>>>>"), f"and {rest} smaller kernels"
-        return Document(f"{self.model}{at}: {change}", table, more * bool(rest))
+            change += f" ({self.before / self.after:.3f}x)" if self.after else ""
+        table = Table(header, lines, "<<" + ">" * (len(header) - 3))
+        return Document(f"{self.model}{at}: {change}", table, *self._remarks())
+
+    def _remarks(self) -> list[str]:
+        """Returns a sentence for each distinct remark, with the kernels that it is about."""
+        names = defaultdict[str, list[str]](list)
+        for row in self.rows:
+            for remark in filter(None, (row.trouble, row.note)):
+                names[remark] += row.kernels
+        return [f"{', '.join(kernels)}: {remark}" for remark, kernels in names.items()]
 
 
 def plan_text(fields: Fields) -> str:
@@ -117,10 +167,10 @@ def trial_progress(budget: float, verbose: bool) -> Iterator[OnTrial]:
         count += 1
         if verbose:
             outcome = trial.note or f"{trial.ratio:.3f}" + " (not measured)" * (not trial.measured)
-            print(f"{task.key}: {plan_text(trial.plan)}: {outcome}", file=sys.stderr)
+            print(f"{task.kernels[0]}: {plan_text(trial.plan)}: {outcome}", file=sys.stderr)
         if draw:
             done = (time.monotonic() - start) / (budget or 1)
-            draw(done, f"{count} candidates; {str(task.key)[:50]}")
+            draw(done, f"{count} candidates; {task.kernels[0]}")
 
     with progress.hidden(), bar() if is_interactive() else contextlib.nullcontext() as draw:
         yield notify

@@ -19,8 +19,6 @@ from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.ir.graph import (
     Graph,
-    callee,
-    graph_functions,
     make_function,
     op_name,
     operands,
@@ -37,7 +35,6 @@ from tessera_tvm.runtime.signature import Signature, Symbol, SymbolicDim, Tensor
 from tessera_tvm.schedules.common.kernel import is_pointwise
 from tessera_tvm.schedules.dispatch import subject_of
 from tessera_tvm.schedules.family import Family, Implementation, PackedOperand, Subject
-from tessera_tvm.schedules.keys import key_of
 from tessera_tvm.schedules.plan import Plan, Space, fields_of, with_plan
 from tessera_tvm.tuning.measurement.measure import Calls, InputSpec
 from tessera_tvm.tuning.operands import Range, integer_ranges
@@ -216,31 +213,3 @@ def size_at(size: Dim, sizes: Sizes) -> int:
 
 def shape_at(ty: relax.TensorType, sizes: Sizes) -> list[int]:
     return [size_at(size, sizes) for size in type_shape(ty)]
-
-
-def find_tasks(lowering: Lowering, sizes: list[Sizes], policy: str) -> list[Task]:
-    """Returns a task for each key, unless it has only one plan or its sizes depend on data."""
-    module, target = lowering.module("schedule"), lowering.options.target
-    named = set(symbols_in([x.ty for x in Graph(module["main"]).inputs]))
-    tasks: dict[Key, Task] = {}
-    known: dict[ir.GlobalVar, Task] = {}
-    for _, function in graph_functions(module):
-        graph = Graph(function)
-        for call in graph.values.values():
-            if (name := callee(call)) is None:
-                continue
-            if name not in known:
-                kernel, weights = module[name], set(graph.weights)
-                family, subject = subject_of(kernel, target)
-                key = dataclasses.replace(key_of(kernel, family, subject, target), policy=policy)
-                space = family.space(subject, target, policy)
-                task = Task(key, family, space, kernel, call, weights, lowering.options, sizes)
-                known[name] = tasks.setdefault(key, task)
-            known[name].kernels.append(name.name_hint)
-    return [
-        task
-        for task in tasks.values()
-        if named.issuperset(task.symbols)
-        and (task.space.size > 1 or task.space.takes_traces)
-        and f"plan_{task.family.name}" not in lowering.options.disabled
-    ]

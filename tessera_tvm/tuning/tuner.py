@@ -1,15 +1,12 @@
 """The tuning driver, which profiles a model, searches, and keeps the plans that make it faster."""
 
-import contextlib
 import dataclasses
-import signal
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from tessera_tvm.base import tuning_records
-from tessera_tvm.base.errors import AutotuneError
+from tessera_tvm.base.errors import AutotuneError, OptionError
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.base.tuning_records import Key, Lookup, TrialResult
@@ -17,18 +14,24 @@ from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.passes.context import Options
+from tessera_tvm.passes.schedule.tuned import Found
 from tessera_tvm.runtime.artifact import Artifact
+from tessera_tvm.schedules.plan import TYPICAL_SIZE
 from tessera_tvm.tuning import estimates
 from tessera_tvm.tuning.bundle import write_kit
+from tessera_tvm.tuning.database import DatabaseWriter
 from tessera_tvm.tuning.evaluator import Evaluator, save_without_ir, threads_of, tolerance_of
 from tessera_tvm.tuning.inputs import TuningInputs
+from tessera_tvm.tuning.interrupts import defer_ctrl_c
+from tessera_tvm.tuning.kernels import find_tasks, obstacle, sizes_from_data
 from tessera_tvm.tuning.measurement.measure import Job
-from tessera_tvm.tuning.measurement.results import Measurement
+from tessera_tvm.tuning.measurement.results import MIN_GAIN, Measurement
 from tessera_tvm.tuning.measurement.worker import Worker
 from tessera_tvm.tuning.report import Report, Row
 from tessera_tvm.tuning.runners import Runner, open_runner
 from tessera_tvm.tuning.scheduler import OnTrial, TaskScheduler, TaskState
-from tessera_tvm.tuning.tasks import Task, find_tasks
+from tessera_tvm.tuning.tasks import Task
+from tessera_tvm.tuning.verdicts import Verdicts
 
 MODEL_TIMEOUT = 900.0
 _MIN_KERNEL_TIMEOUT = 10.0
@@ -36,52 +39,45 @@ _MIN_MODEL_GAIN = 0.005
 _MODEL_SECONDS, _MIN_MODEL_ROUNDS = 1.5, 16  # how long the tuned model is timed, at least
 
 Winners = dict[Key, TrialResult]
-Times = Mapping[Key | None, float]  # a call's seconds in each task, and under None in other kernels
-
-
-@contextlib.contextmanager
-def _defer_ctrl_c() -> Iterator[Callable[[], bool]]:
-    """Delays a first Ctrl-C to the end of the block, and yields a test for whether one came."""
-    pressed: list[bool] = []
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield lambda: False
-        return
-
-    def note(*_: object) -> None:
-        pressed.append(True)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield lambda: bool(pressed)
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        if pressed:  # this also replaces the error into which TVM turns a second Ctrl-C
-            raise KeyboardInterrupt
+Times = Mapping[Key, float]  # the seconds that one call of the model spends in each task
 
 
 class Tuner:
     """Tunes one model. Under the "fast" `policy`, unlike "stable", plans may reorder reductions."""
 
     def __init__(
-        self, imported: ImportedModel, options: Options, inputs: TuningInputs, policy: str
+        self,
+        imported: ImportedModel,
+        options: Options,
+        inputs: TuningInputs,
+        policy: str,
+        writer: DatabaseWriter | None = None,
     ) -> None:
+        if imported.edits:
+            message = "this program's kernels were edited, and tuning would lose the edits"
+            hint = "tune the original program, and then edit it"
+            raise OptionError(message, where=imported.name, hints=hint)
         self.imported, self.options, self.inputs, self.policy = imported, options, inputs, policy
-        untuned = self.lower(lambda key: None)
-        self.tasks = find_tasks(untuned, inputs.sizes, policy)
-        for task in self.tasks:
+        self.writer = writer
+        self._untuned = self.lower(lambda key: None)
+        self._all_tasks = find_tasks(self._untuned, inputs.sizes, policy)
+        for task in self._all_tasks:
             task.seconds = estimates.seconds(task) * len(task.kernels)
-        is_tuned = any(self._kept(task.key) for task in self.tasks)
-        self._lowering = self.lower(self._kept) if is_tuned else untuned
+        self._obstacles = {x.key: obstacle(x, inputs.sizes[0]) for x in self._all_tasks}
+        self.tasks = [task for task in self._all_tasks if not self._obstacles[task.key]]
+        self._verdicts = Verdicts(self._all_tasks, options, policy)
+        self.kept = self._verdicts.kept
         self._artifact: Artifact | None = None
+        self._lowering = self._lower_kept()
+        self._withdrawn: set[Key] = set()
+        self._baseline = "before"  # the runner's file of the model that winners have to beat
         self.report = Report(imported.name, inputs.sizes)
         self._fill_report({}, {}, {})
 
     def lower(self, tuned: Lookup, disabled: Sequence[str] = ()) -> Lowering:
         """Lowers the model with the plans that `tuned` gives, and without the `disabled` passes."""
-        all_disabled = self.options.disabled | frozenset(disabled)
-        options = dataclasses.replace(self.options, tuned=tuned, disabled=all_disabled)
+        off = self.options.disabled | frozenset(disabled)
+        options = dataclasses.replace(self.options, tuned=tuned, database=None, disabled=off)
         return Lowering(self.imported, options)
 
     @property
@@ -102,19 +98,23 @@ class Tuner:
         rpc: str | None = None,
         kit_path: str | None = None,
         notify: OnTrial = lambda task, trial: None,
-        needs_device: bool = False,
+        is_quick: bool = False,
     ) -> None:
         """Searches for `budget` seconds, stores the results, and updates `artifact` and `report`.
 
-        Where no candidate can run, they are only built and ranked, or with `needs_device` skipped.
+        Where no candidate can run, they are only built and ranked. A search that `is_quick` then
+        does nothing, and never questions the plans that were kept earlier.
         """
-        if not self.tasks or not budget:
+        if not budget or (is_quick and not self.tasks):
             return
         tuning_records.save(())
-        with open_runner(rpc) as runner, _defer_ctrl_c() as stopped:
+        if self.writer:
+            self.writer.check_writable()
+        with open_runner(rpc) as runner, defer_ctrl_c() as stopped:
             can_measure = kit_path is None and self._profile(runner)
-            if needs_device and not can_measure:
+            if is_quick and not can_measure:
                 return
+            defaults = self._withdraw_beaten(runner) if can_measure and not is_quick else {}
             evaluator_of = partial(self.evaluator, runner=runner)
             scheduler = TaskScheduler(self.tasks, evaluator_of, can_measure, notify)
             scheduler.run(budget, stopped)
@@ -122,35 +122,41 @@ class Tuner:
             self._fill_report(scheduler.started, *self._keep_if_faster(runner, new))
             if kit_path is not None:
                 write_kit(kit_path, scheduler.started.values())
+            elif self.writer and can_measure:
+                self._verdicts.commit(self.writer, self._timed_trials(scheduler.started, defaults))
+            elif self.writer:
+                LOG.warning("the database gets no record, since nothing was measured")
 
-    def _kept(self, key: Key) -> tuple[TrialResult, str] | None:
-        """Looks up a stored plan under this tuner's policy, or else under the stable one."""
-        keys = (dataclasses.replace(key, policy=x) for x in dict.fromkeys((self.policy, "stable")))
-        return next(filter(None, map(tuning_records.kept_plan, keys)), None)
+    def _lower_kept(self) -> Lowering:
+        is_tuned = any(self.kept(task.key) for task in self._all_tasks)
+        return self.lower(self.kept) if is_tuned else self._untuned
 
     def _is_kept(self, key: Key, trial: TrialResult) -> bool:
-        kept = self._kept(key)
+        kept = self.kept(key)
         return kept is not None and kept[0].plan == trial.plan
 
-    def _winner_or_kept(self, winners: Winners, key: Key) -> tuple[TrialResult, str] | None:
+    def _winner_or_kept(self, winners: Winners, key: Key) -> Found:
         winner = winners.get(dataclasses.replace(key, policy=self.policy))
-        return (winner, self.policy) if winner else self._kept(key)
+        return (winner, self.policy) if winner else self.kept(key)
 
     def _times(self, lowering: Lowering, artifact: Artifact, sites: Sequence[float]) -> Times:
         tasks = find_tasks(lowering, self.inputs.sizes, self.policy)
         keys = {kernel: task.key for task in tasks for kernel in task.kernels}
-        totals = defaultdict[Key | None, float](float)
+        totals = defaultdict[Key, float](float)
         for site, seconds in zip(artifact.sites, sites, strict=True):
-            totals[keys.get(site.kernel)] += seconds
+            totals[keys[site.kernel]] += seconds
         return totals
 
     def _measure_models(self, runner: Runner, names: list[str], seconds: float) -> Measurement:
+        # A stock MetaSchedule record may sum in another order, whatever this tuner's policy is.
+        kept = ((task.key, self.kept(task.key)) for task in self._all_tasks)
+        keys = [dataclasses.replace(key, policy=x[1]) for key, x in kept if x]
         job = Job(
             models=names,
             calls=self.inputs.write(runner.folder),
             threads=threads_of(self.options.target),
             seconds=seconds,
-            tolerance=10 * max((tolerance_of(task.key) for task in self.tasks), default=0),
+            tolerance=10 * max(map(tolerance_of, [*keys, *(x.key for x in self.tasks)]), default=0),
             timeout=MODEL_TIMEOUT,
         )
         return runner.run(job)
@@ -172,22 +178,65 @@ class Tuner:
                 hints="give example_inputs that it accepts; tessera.triage finds other faults",
             )
         times = self._times(self._lowering, self.artifact, result.sites[0])
-        for task in self.tasks:
+        for task in self._all_tasks:
             task.seconds = times[task.key]
         self.report.measured = True
         self.report.before = self.report.after = sum(times.values())
         return True
 
+    @property
+    def _model_seconds(self) -> float:
+        return min(max(_MODEL_SECONDS, 2 * _MIN_MODEL_ROUNDS * self.report.before), 20)
+
+    def _withdraw_beaten(self, runner: Runner) -> Times:
+        """Withdraws the kept plans that the default now beats. Returns the defaults' times."""
+        defaults: Times = {task.key: task.seconds for task in self._all_tasks}
+        if self._lowering is self._untuned:
+            return defaults
+        artifact = assemble(self._untuned)
+        save_without_ir(artifact, runner.folder / "default")
+        beaten = {task.key for task in self.tasks if self.kept(task.key)}
+        for _ in range(2):  # a plan has to lose twice, so that noise does not withdraw it
+            result = self._measure_models(runner, ["before", "default"], self._model_seconds)
+            if result.code:
+                LOG.warning("the kept plans and the defaults cannot be compared: %s", result.error)
+                return defaults
+            kept = self._times(self._lowering, self.artifact, result.sites[0])
+            defaults = self._times(self._untuned, artifact, result.sites[1])
+            if not (beaten := {x for x in beaten if defaults[x] < (1 - MIN_GAIN) * kept[x]}):
+                return defaults
+        self._verdicts.withdraw(beaten)
+        self._withdrawn |= beaten
+        self._lowering = self._lower_kept()
+        self._artifact = artifact if self._lowering is self._untuned else None
+        save_without_ir(self.artifact, runner.folder / "standing")
+        self._baseline = "standing"
+        for task in self._all_tasks:
+            task.seconds = (defaults if task.key in beaten else kept)[task.key]
+        self.report.before = self.report.after = sum(x.seconds for x in self._all_tasks)
+        return defaults
+
+    def _timed_trials(
+        self, started: Mapping[Key, TaskState], defaults: Times
+    ) -> Iterator[tuple[Task, TrialResult, float]]:
+        """Yields each working trial and kept plan, with its seconds for one call of the kernel."""
+        for task in self.tasks:
+            kept = [x[0] for x in [self.kept(task.key)] if x]
+            trials = [*(started[task.key].trials if task.key in started else ()), *kept]
+            default = defaults[task.key] / len(task.kernels) / len(task.sizes)
+            for trial in {x.identity: x for x in trials}.values():
+                if trial.ratio and default:
+                    yield task, trial, trial.ratio * default
+
     def _keep_if_faster(self, runner: Runner, winners: Winners) -> tuple[Times, Times]:
         """Stores the winners if the whole model gains. Returns its times without and with them."""
-        seconds = min(max(_MODEL_SECONDS, 2 * _MIN_MODEL_ROUNDS * self.report.before), 20)
         for attempt in ("after", "after-again"):
             if not winners:
                 break
             lowering = self.lower(partial(self._winner_or_kept, winners))
             artifact = assemble(lowering)
             save_without_ir(artifact, runner.folder / attempt)
-            result = self._measure_models(runner, ["before", attempt], seconds)
+            result = self._measure_models(runner, [self._baseline, attempt], self._model_seconds)
             if result.code:
                 LOG.warning("no plan is kept, since the tuned model failed: %s", result.error)
                 break
@@ -197,7 +246,7 @@ class Tuner:
             if faster != winners and attempt == "after":
                 winners = faster  # a plan that wins by itself may lose among the other kernels
             elif result.is_gain(_MIN_MODEL_GAIN):
-                tuning_records.save(tuning_records.TuningRecord(*x) for x in winners.items())
+                self._verdicts.keep(winners)
                 self._lowering, self._artifact = lowering, artifact
                 self.report.before, self.report.after = sum(before.values()), sum(after.values())
                 return before, after
@@ -206,16 +255,30 @@ class Tuner:
         return {}, {}
 
     def _fill_report(self, started: Mapping[Key, TaskState], before: Times, after: Times) -> None:
-        self.report.rows = [
+        rows = [
             Row(
                 task.key,
+                list(dict.fromkeys(task.kernels)),
                 task.where,
                 len(task.kernels),
-                task.space.size,
+                None if task.space.takes_traces else task.space.size,
                 before.get(task.key, task.seconds),
                 after.get(task.key, task.seconds),
                 started[task.key].trials if task.key in started else [],
-                (kept := self._kept(task.key)) and dataclasses.replace(kept[0], note=kept[1]),
+                (kept := self.kept(task.key)) and dataclasses.replace(kept[0], note=kept[1]),
+                self._obstacles[task.key],
+                started[task.key].spent if task.key in started else 0.0,
+                self._note(task),
             )
-            for task in sorted(self.tasks, key=lambda task: -task.seconds)
+            for task in self._all_tasks
         ]
+        self.report.rows = sorted(rows, key=lambda row: -row.before)
+
+    def _note(self, task: Task) -> str:
+        if task.key in self._withdrawn:
+            return "its kept plan was withdrawn, since the default is faster now"
+        if self.report.measured and not task.seconds:
+            return "did not run on these inputs; give an example that reaches it"
+        if not self._obstacles[task.key] and sizes_from_data(task, self.inputs.sizes[0]):
+            return f"a size depends on the data, so candidates are timed with it at {TYPICAL_SIZE}"
+        return ""
