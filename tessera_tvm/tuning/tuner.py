@@ -168,6 +168,8 @@ class Tuner:
             return False
         save_without_ir(self.artifact, runner.folder / "before")
         result = self._measure_models(runner, ["before"], 0.2)
+        if result.code and not result.lacks_device and self.inputs.simplify():
+            result = self._measure_models(runner, ["before"], 0.2)
         if result.lacks_device and isinstance(runner, Worker):
             LOG.warning("candidates are not measured: %s", result.error)
             return False

@@ -1,4 +1,5 @@
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -72,6 +73,10 @@ def tile_text(module=None, **options):
     return str(tessera.import_model(module or model()).lower("tile", **options))
 
 
+def lanes_in(text):
+    return int(re.search(r"vectorized\((?:T\.int64\()?(\d+)", text)[1])
+
+
 def is_applied(text):
     return "from a MetaSchedule database" in str(text)
 
@@ -85,7 +90,7 @@ def test_the_fastest_record_is_applied_by_every_way_of_compiling(tmp_path):
         lowered = relax.get_pipeline("tessera")(model())
         executable = tvm.compile(model(), "llvm", relax_pipeline="tessera")
     for found in (compiled.inspect("tile").text, text, lowered.script()):
-        assert "vectorized(T.int64(8))" in found
+        assert lanes_in(found) == 8
     np.testing.assert_allclose(compiled(A, B), PRODUCT, atol=1e-4)
     run = relax.VirtualMachine(executable, tvm.cpu())["main"]
     np.testing.assert_allclose(run(*map(tvm.runtime.tensor, (A, B))).numpy(), PRODUCT, atol=1e-4)
@@ -157,7 +162,7 @@ def test_a_record_that_is_not_applied_is_said(schedule, details, options, said, 
 
 def test_the_next_record_replaces_one_that_does_not_apply(caplog):
     with commit(recorded(_transpose_operand, seconds=1e-6), split_by(4)):
-        assert "vectorized(T.int64(4))" in tile_text()
+        assert lanes_in(tile_text()) == 4
     assert "a MetaSchedule record of mm is not applied" in caplog.text
 
 
@@ -266,8 +271,8 @@ def test_stock_tools_read_the_trials_and_tessera_takes_only_the_kept_one(tmp_pat
     autotune.clear()
     with LLVM, ms.database.JSONDatabase(work_dir=str(tmp_path)):
         stock = relax.transform.MetaScheduleApplyDatabase()(model())
-        assert "vectorized(T.int64(8))" in tile_text()
-    assert "vectorized(T.int64(4))" in stock.script()
+        assert lanes_in(tile_text()) == 8
+    assert lanes_in(stock.script()) == 4
 
 
 @pytest.mark.extended
