@@ -9,14 +9,18 @@ from tessera_tvm.base.hashing import array_digest
 from tessera_tvm.base.parallel import parallel_map
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.caching.keys import Parts, Uncached
+from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.ir.graph import Graph
-from tessera_tvm.ir.imported import ImportedModel
-from tessera_tvm.passes.context import Options
+from tessera_tvm.passes.schedule.legalize import use_tvm_definition
 
 _MIN_OPERATORS = 64  # with fewer, the passes take hardly any time
 
 
-def imported_key(imported: ImportedModel, options: Options) -> Parts:
+def imported_key(lowering: Lowering) -> Parts:
+    """Returns the key of a compilation. Some obstacles to it show only once the passes have run."""
+    imported, options = lowering.imported, lowering.options
+    if any(use_tvm_definition.name in run.rules for run in lowering.trace.runs):
+        raise Uncached("it takes an operator's definition from TVM, where yours may be registered")
     if not isinstance(options.target, CpuTarget):
         raise Uncached("it is for a GPU")
     if options.extra_passes:

@@ -32,11 +32,11 @@ def _build_one(
         from tessera_tvm.tuning.api import quick_tune
 
         return quick_tune(imported, options, examples)
+    lowering = Lowering(imported, options)
     if is_keyed:
-        return assemble(Lowering(imported, options))
-    key = partial(imported_key, imported, options)
+        return assemble(lowering)
     subject = f"the imported graph of {imported.name}"
-    found = cached(subject, key, lambda _: assemble(Lowering(imported, options)))
+    found = cached(subject, partial(imported_key, lowering), lambda _: assemble(lowering))
     # The key leaves out how arguments and results nest, which does not affect the code.
     signature = replace(imported.signature, outputs=found.signature.outputs)
     return replace(found, name=imported.name, signature=signature)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import tvm
+from tvm import relax
 from tvm.relax import op as R
 from tvm.s_tir.meta_schedule.database import MemoryDatabase
 
@@ -146,6 +147,24 @@ def test_a_converter_misses_and_so_does_what_it_reads(compiled, file, monkeypatc
     np.testing.assert_allclose(compiled(file)(X), abs(X @ first) @ second, atol=1e-4)
     functions.append(R.negative)
     np.testing.assert_allclose(compiled(file)(X), -X @ first @ second, atol=1e-4)
+
+
+def test_a_relax_operator_follows_its_legalization(compiled, caplog):
+    name, factors = "relax.cache_test_scale", []
+    tvm.ir.register_op_attr(name, "FInferType", lambda call, _: call.args[0].ty)
+    tvm.ir.register_op_attr(name, "FPurity", True)
+    tvm.ir.register_op_attr(
+        name, "FLegalize", lambda _, call: R.multiply(call.args[0], relax.const(factors[-1]))
+    )
+    blocks, y = relax.BlockBuilder(), relax.Var("x", relax.TensorType(X.shape, "float32"))
+    with blocks.function("main", [y]):
+        for _ in range(64):
+            y = blocks.emit(R.negative(y))
+        blocks.emit_func_output(tvm.ir.Call(tvm.ir.Op.get(name), [y]))
+    for factor in (2.0, 3.0):
+        factors.append(factor)
+        np.testing.assert_array_equal(compiled(blocks.get())(X), factor * X)
+        assert "an operator's definition from TVM" in caplog.text
 
 
 def test_a_session_keys_its_fixed_sizes_and_outlives_its_file(compiled, file):
