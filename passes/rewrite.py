@@ -2,7 +2,7 @@
 
 It visits each function from first binding to last. A rule sees a flat, typed call whose operands
 are already rewritten, and returns a replacement or None. Replacements are rewritten in turn, take
-the call's source location, and share any call that was made before.
+their source locations as `provenance` says, and share any call that was made before.
 
 A binding that no rule changes is kept. One whose operands were replaced keeps its variable if it
 keeps its type, so a change rebuilds only the direct users of the value that changed.
@@ -25,6 +25,7 @@ from tessera_tvm.ir.nodes import CachedBinding, CachedCall, Key
 from tessera_tvm.ir.types import Value
 from tessera_tvm.passes.context import Kind, context
 from tessera_tvm.passes.failure import internal_error
+from tessera_tvm.passes.provenance import Provenance
 
 ANY = "*"
 Apply = Callable[[ir.Call], Value | None]  # returns the call's replacement, or None to keep it
@@ -69,6 +70,7 @@ class Rewriter(builder.Builder):
         self._context = context()
         self._uses: Counter[Value] = Counter()
         self._emitted: dict[Key, Value] = {}
+        self._provenance = Provenance(self.producers)
         self.adopt_weights(self.graph.weights)
 
     def run(self) -> list[Value]:
@@ -97,6 +99,7 @@ class Rewriter(builder.Builder):
         graph = self.graph
         if self.bindings == graph.bindings and outputs == graph.outputs:
             return graph.function
+        self.bindings = self._provenance.corrected(self.bindings, self.nodes)
         return self.function(graph.inputs, outputs).with_attrs(dict(graph.function.attrs.items()))
 
     @contextmanager
@@ -122,10 +125,16 @@ class Rewriter(builder.Builder):
     def _offer(self, value: Value, original: relax.Binding | None) -> Value:
         """Returns the result of an equal earlier call, or else of the first rule that applies."""
         result = self._emitted.get(key := self.nodes.key(value))
+        is_original = original is not None and type(value) is CachedCall
         if result is not None:
+            if is_original:
+                self._provenance.merged(value, result)
             return result
+        count = len(self.bindings)
         for candidate in self._rules_for(op_name(value)):
             if (result := self._attempt(candidate, value)) is not None:
+                if is_original:
+                    self._provenance.replaced(value, result, self.bindings[count:])
                 break
         else:
             result = self.append(self._binding_of(value, original))

@@ -10,7 +10,7 @@ from tvm.relax import op as R
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.builder import constant, dtype, emit, rank, shape
 from tessera_tvm.ir.graph import Graph, op_name
-from tessera_tvm.ir.location import join_spans
+from tessera_tvm.ir.location import Role, join_spans, with_role
 from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.windows import CONVOLUTIONS
 from tessera_tvm.passes.rewrite import rewriter, rule
@@ -82,4 +82,7 @@ def merge_projections(call: ir.Call) -> Value | None:
     if op_name(original) == "matmul" and (source := original.args[0]) not in driver.notes:
         driver.notes[source] = True  # set first, since this rule sees the merged matmul too
         driver.notes.update({(var,): part for var, part in _merge(source).items()})
-    return driver.notes.pop((driver.origin,), None)
+    if (part := driver.notes.pop((driver.origin,), None)) is None:
+        return None
+    with driver.at(with_role(driver.span, Role.INSERTED)):  # the attention's kernel reads the slice
+        return emit(part)

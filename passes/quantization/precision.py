@@ -18,7 +18,7 @@ from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.frontends.ops.promotion import cast
 from tessera_tvm.ir.builder import Builder, dtype
 from tessera_tvm.ir.graph import all_values, op_name, with_args
-from tessera_tvm.ir.location import locations
+from tessera_tvm.ir.location import own_locations
 from tessera_tvm.ir.types import Value, is_one, type_shape
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.ir.windows import CONVOLUTIONS, gemm_like
@@ -59,7 +59,7 @@ PRECISIONS = {
 
 def _layer_names(span: ir.Span | None) -> list[str]:
     """Returns the names by which `keep_float32` knows a GEMM: module paths, or else node names."""
-    return [place.module or place.node or str(place) for place in locations(span)] or [""]
+    return [x.module or x.node or str(x) for x in own_locations(span)] or [""]
 
 
 def _is_within(layer: str, name: str) -> bool:

@@ -16,7 +16,7 @@ from tessera_tvm.ir.graph import (
     substitute,
 )
 from tessera_tvm.ir.hints import TILE
-from tessera_tvm.ir.location import join_spans
+from tessera_tvm.ir.location import LAYOUT_CHANGE, Role, join_spans, role_of, to_span
 from tessera_tvm.ir.node_table import new_call, node_table
 from tessera_tvm.ir.types import symbols_in
 from tessera_tvm.passes.context import context
@@ -43,7 +43,10 @@ def _allowed_groups(graph: Graph) -> grouping.Groups:
 
 def _span(graph: Graph, group: list[ir.Var]) -> ir.Span:
     """Joins a group's source locations, with the anchor's first, which is the one shown."""
-    return join_spans(c.span for c in sorted((graph.values[v] for v in group), key=is_pointwise))
+    calls = [graph.values[var] for var in group]
+    calls.sort(key=lambda call: (is_pointwise(call), op_name(call) in movement.OPERATORS))
+    span = join_spans(call.span for call in calls)
+    return to_span(LAYOUT_CHANGE) if span is not None and role_of(span) is Role.INSERTED else span
 
 
 def outline(module: tvm.IRModule) -> tvm.IRModule:

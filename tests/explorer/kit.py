@@ -1,5 +1,7 @@
-"""A small model with modules, a shared layer and a weight whose digits are easy to find."""
+"""Small models with nested modules. One has a weight whose digits are easy to find."""
 
+import numpy as np
+import onnx
 import torch
 from tvm import relax
 
@@ -33,6 +35,71 @@ class Net(torch.nn.Module):
 def example():
     torch.manual_seed(0)
     return Net().eval(), (torch.randn(8, 32),)
+
+
+class Unit(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = torch.nn.Conv2d(8, 8, 3, padding=1, bias=False)
+        self.bn = torch.nn.BatchNorm2d(8)
+
+    def forward(self, x):
+        return self.bn(self.conv(x)).relu()
+
+
+class Residual(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return x + self.inner(x)
+
+
+class ConvNet(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stages = torch.nn.Sequential(*(Residual(Residual(Unit())) for _ in range(3)))
+
+    def forward(self, x):
+        x = self.stages(x)
+        return torch.softmax(x.flatten(1), -1)
+
+
+def conv_example():
+    torch.manual_seed(0)
+    return ConvNet().eval(), (torch.randn(1, 8, 6, 6),)
+
+
+def conv_onnx():
+    """Returns `ConvNet` as ONNX, with the node names that PyTorch's exporter gives."""
+    nodes, x, random = [], "x", np.random.default_rng(0)
+    shapes = {}
+
+    def node(kind, scope, *inputs, **attributes):
+        name = f"{scope}/{kind}"
+        nodes.append(onnx.helper.make_node(kind, inputs, [name], name, **attributes))
+        return name
+
+    for n in range(3):
+        outer = f"/stages/stages.{n}"
+        unit = f"{outer}/inner/inner"
+        statistics = [f"bn{n}_{name}" for name in ("scale", "shift", "mean", "variance")]
+        shapes |= {f"conv{n}": (8, 8, 3, 3)} | dict.fromkeys(statistics, (8,))
+        y = node("Conv", f"{unit}/conv", x, f"conv{n}", pads=[1] * 4)
+        y = node("Relu", unit, node("BatchNormalization", f"{unit}/bn", y, *statistics))
+        x = node("Add", outer, x, node("Add", f"{outer}/inner", x, y))
+    y = node("Softmax", "", node("Flatten", "", x))
+    weights = [
+        onnx.numpy_helper.from_array(random.uniform(0.5, 1, shape).astype("float32"), name)
+        for name, shape in shapes.items()
+    ]
+    ends = (
+        [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)]
+        for name, shape in (("x", (1, 8, 6, 6)), (y, (1, 288)))
+    )
+    graph = onnx.helper.make_graph(nodes, "ConvNet", *ends, weights)
+    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 18)])
 
 
 @relax.transform.function_pass(opt_level=0, name="Broken")
