@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import OPTION_NAMES, check_options
 from tessera_tvm.compiler.pass_trace import PassTrace
 from tessera_tvm.compiler.program import import_model
+from tessera_tvm.explorer.saved_lines import saved_lines
 from tessera_tvm.ir.printer import Line, module_lines
 from tessera_tvm.profiling.runs import Run, run_of
 from tessera_tvm.runtime import container
@@ -59,15 +59,7 @@ class Build:
         """Returns the "graph", "schedule" or "tile" IR, or no lines if it was not reached."""
         if self.trace is not None:
             return module_lines(self.trace.modules[level]) if level in self.trace.modules else []
-        if self.artifact is None:
-            return []
-        known: dict[str, list[Location]] = defaultdict(list)
-        for location in dict.fromkeys(x for site in self.artifact.sites for x in site.locations):
-            known[str(location)].append(location)
-        return [
-            (line, [x for note in line.partition("  # ")[2].split("; ") for x in known[note]])
-            for line in self.artifact.ir(level).splitlines()
-        ]
+        return saved_lines(self.artifact, level) if self.artifact else []
 
     def kernels(self) -> Sequence[KernelFacts]:
         if self.artifact:
@@ -129,6 +121,13 @@ def compiled_model(source: object, options: dict[str, Any]) -> CompiledModel | N
     return source
 
 
+def _name_of(source: object) -> str:
+    """Names a model that may not get through its import."""
+    if isinstance(source, str | os.PathLike):
+        return os.path.basename(source)
+    return str(getattr(source, "__name__", type(source).__name__))
+
+
 def build(source: object, given: object, options: dict[str, Any], until: str = "") -> Build:
     """Compiles, or lowers to the level `until`. A failure of the model is stored, not raised."""
     examples, options = as_example(given), dict(options)
@@ -141,8 +140,8 @@ def build(source: object, given: object, options: dict[str, Any], until: str = "
     shapes = options.pop("dynamic_shapes", None)
     timeout = check_timeout(options.pop("timeout", None)) or _TIMEOUT
     checked = check_options(**options)
-    name, threads = type(source).__name__, options.get("threads")
-    result = Build(name, threads=threads, examples=examples, timeout=timeout)
+    threads = options.get("threads")
+    result = Build(_name_of(source), threads=threads, examples=examples, timeout=timeout)
     try:
         program = import_model(source, examples, dynamic_shapes=shapes)
         lowering = Lowering(program._imported, checked)

@@ -7,24 +7,27 @@ the numbers of the locations that they came from.
 import linecache
 import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
+from html import escape
+from itertools import pairwise
 
 from tessera_tvm.base.display import format_si
-from tessera_tvm.base.errors import Location
+from tessera_tvm.base.errors import Location, TesseraError
 from tessera_tvm.explorer import sections
-from tessera_tvm.explorer.builds import Build, operators
+from tessera_tvm.explorer.builds import Build, Operator, operators
 from tessera_tvm.explorer.diffs import diff_lines
+from tessera_tvm.explorer.kernel_details import Json, kernel_details
 from tessera_tvm.explorer.markup import highlight
+from tessera_tvm.explorer.sections import called_name
 from tessera_tvm.ir import printer
-from tessera_tvm.profiling.profiles import METRICS
+from tessera_tvm.ir.location import LAYOUT_CHANGE
 from tessera_tvm.profiling.runs import Run
 from tessera_tvm.runtime.artifact import LEVELS
 
-_FOLDERS = re.compile(r"(?<=[#;] )/[^;:]*/(?=[^;/]*:\d)")
+_FOLDERS = re.compile(r"(?<=[#;] )/[^;:]*/(?=[^;/]*(?::\d| node ))")
 _AROUND = 4  # the lines of source to show on each side of a line that the model uses
-
-Json = dict[str, object]
 
 
 class Contents:
@@ -36,24 +39,37 @@ class Contents:
         self.lines = {level: build.lines(level) for level in LEVELS[:-1]}
         self.kernels = build.kernels()
         self.passes = build.trace.runs if build.trace else []
-        with_ir = [x for x in self.passes if x.module]
-        self.notes = dict.fromkeys((x for x in LEVELS if not self.lines.get(x)), "not reached")
-        if (level := next(iter(self.notes))) != "target" and with_ir:
-            self.lines[level] = printer.any_module_lines(with_ir[-1].module)
-            self.notes[level] = f"as far as the pass {with_ir[-1].name}"
-        if build.artifact:
-            self.notes.clear()
+        self.notes: dict[str, str] = {}  # what to say in place of, or above, each part of the page
+        if build.error:
+            self._note_failure(build.error)
+        elif not build.trace:
+            self.notes["passes"] = "A saved model does not record its passes. Explore its source."
+
+    def _note_failure(self, error: TesseraError) -> None:
+        """Says what was not reached, and shows the last IR there was at the level that failed."""
+        stage = f"The pass {error.pass_name}" if error.pass_name else f"The {error.phase} phase"
+        missing = [level for level in LEVELS if not self.lines.get(level)]
+        self.notes = dict.fromkeys(missing, f"{stage} failed, so this level was not reached.")
+        if not self.passes and not error.pass_name:
+            self.notes["passes"] = f"{stage} failed, before any pass ran."
+        if not self.kernels:
+            self.notes["kernels"] = f"{stage} failed, before any kernel was planned."
+        last = next((x for x in reversed(self.passes) if x.module), None)
+        finished = self.build.trace.modules.values() if self.build.trace else ()
+        if last and missing[0] != "target" and not any(x is last.module for x in finished):
+            self.lines[missing[0]] = printer.any_module_lines(last.module)
+            self.notes[missing[0]] = f"{stage} failed. This is the IR after the pass {last.name}."
 
     def _numbers(self, locations: Iterable[Location]) -> list[int]:
-        known = self.locations
-        return [known.setdefault(x, len(known)) for x in locations if x != Location()]
+        known, unlinked = self.locations, (Location(), LAYOUT_CHANGE)
+        return [known.setdefault(x, len(known)) for x in locations if x not in unlinked]
 
     def _section(self, section: sections.Section, called: set[str]) -> Json:
         shown = [_shortened(line) for line, _ in section.lines]
         links = {
-            n: [self._numbers(locations), _called(line) * (_called(line) in called)]
+            n: [self._numbers(locations), called_name(line) * (called_name(line) in called)]
             for n, (line, locations) in enumerate(section.lines)
-            if locations or _called(line) in called
+            if locations or called_name(line) in called
         }
         lines = highlight(shown, section.language)
         return {"kernel": section.kernel, "part": section.part, "lines": lines, "links": links}
@@ -68,36 +84,6 @@ class Contents:
         levels["target"] = [self._section(x, set()) for x in sections.of_target(text, self.kernels)]
         return levels
 
-    def _kernels(self) -> list[Json]:
-        """Describes each kernel, from the slowest to the fastest."""
-        locations, launches = defaultdict[str, list[int]](list), Counter[str]()
-        for line, found in self.lines["schedule"]:
-            if call := _called(line):
-                locations[call] += self._numbers(found)
-                launches[call] += 1
-        for site in self.build.artifact.sites if self.build.artifact else ():
-            locations[site.kernel] += self._numbers(site.locations)
-        rows = self.run.by_kernel() if isinstance(self.run, Run) else {}
-        cells = {title: cell for metric in METRICS.values() for title, cell in metric.items()}
-        kernels: list[Json] = []
-        for x in sorted(self.kernels, key=lambda x: -rows[x.name].seconds if x.name in rows else 0):
-            row = rows.get(x.name)
-            metrics = {title: cell(row) for title, cell in cells.items()} if row else {}
-            metrics["occupancy"] = "-" if x.occupancy is None else f"{x.occupancy:.0%}"
-            kernels.append(
-                {
-                    "name": x.name,
-                    "symbol": next(iter(x.symbols), ""),
-                    "plan": x.plan,
-                    "reason": x.reason,
-                    "launches": launches[x.name],
-                    "locations": list(dict.fromkeys(locations[x.name])),
-                    "ms": 1e3 * row.seconds if row else None,
-                    "metrics": {title: cell for title, cell in metrics.items() if cell != "-"},
-                }
-            )
-        return kernels
-
     def _passes(self) -> list[Json]:
         passes, before, error = list[Json](), list[str](), self.build.error
         for run in self.passes:
@@ -109,60 +95,71 @@ class Contents:
             passes.append({"name": run.name, "ms": 1e3 * run.seconds, "rules": rules, "diff": diff})
             before = after
         if error and error.pass_name:
-            passes += [{"name": error.pass_name, "failed": True, "rules": str(error), "diff": []}]
+            failed = f"This pass failed: {error.message}"
+            passes += [{"name": error.pass_name, "failed": True, "rules": failed, "diff": []}]
         return passes
 
-    def _sources(self) -> list[Json]:
+    def _sources(self, nodes: list[Operator]) -> list[Json]:
         """Returns excerpts of the model's source. A node with no source line is shown by name."""
         files: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-        nodes = []
+        named: dict[str, list[Json]] = defaultdict(list)
+        became: dict[Location, dict[str, None]] = defaultdict(dict)
+        for node in nodes:
+            for location in node.locations:
+                became[location][node.name] = None
         for location, number in self.locations.items():
             if location.line:
                 files[location.file][location.line].append(number)
-            else:
-                (html,) = highlight([printer.one_line(location)], "text")
-                nodes.append({"number": "", "html": html, "locations": [number]})
+                continue
+            name = printer.one_line(replace(location, file="")) or "the whole model"
+            note = f"  <i class=c># {escape(', '.join(became[location]))}</i>"
+            html = escape(name, False) + note * bool(became[location])
+            named[location.file].append({"number": "", "html": html, "locations": [number]})
         found: list[Json] = [{"file": x, "lines": _excerpts(x, used)} for x, used in files.items()]
-        return [*found, {"file": "Nodes", "lines": nodes}] if nodes else found
+        return found + [{"file": x or "Nodes", "lines": lines} for x, lines in named.items()]
 
     def _summary(self) -> str:
         artifact, run = self.build.artifact, self.run
         if artifact is None:
             return "failed"
         time = f"{1e3 * run.seconds:.3f} ms a call" if isinstance(run, Run) else f"not timed: {run}"
-        size = f"{len(self.kernels)} kernels, {format_si(artifact.weights.nbytes, 'B')} of weights"
+        kernels = f"{len(self.kernels)} kernel" + "s" * (len(self.kernels) != 1)
+        size = f"{kernels}, {format_si(artifact.weights.nbytes, 'B')} of weights"
         return " \N{MIDDLE DOT} ".join([(artifact.device or artifact.machine).name, size, time])
 
     def data(self) -> Json:
-        error = self.build.error
-        nodes = [
-            x._asdict() | {"locations": self._numbers(x.locations)}
-            for x in operators(self.lines["graph"])
-        ]
+        error, graph = self.build.error, operators(self.lines["graph"])
         data: Json = {
             "name": self.build.name,
             "summary": self._summary(),
+            "nodes": [x._asdict() | {"locations": self._numbers(x.locations)} for x in graph],
             "error": error and str(error),
             "failing": self._numbers([error.location] if error and error.location else []),
             "notes": self.notes,
-            "nodes": nodes,
             "levels": self._levels(),
-            "kernels": self._kernels(),
+            "kernels": kernel_details(self.build, self.lines["schedule"], self.run, self._numbers),
             "passes": self._passes(),
         }
         # These come last, when every location has its number.
-        return data | {"sources": self._sources(), "modules": [x.module for x in self.locations]}
+        return data | {"sources": self._sources(graph), "places": list(map(_place, self.locations))}
+
+
+def _place(location: Location) -> Json:
+    """Returns a location's module, and the rest of it without the file's folders."""
+    file = os.path.basename(location.file)
+    where = printer.one_line(Location(file, location.line, node=location.node))
+    return {"module": location.module or _scope_of(location.node), "where": where}
+
+
+def _scope_of(node: str) -> str:
+    """Returns the module that an ONNX node's name implies: "/a/a.0/b/Conv" is in "a.0.b"."""
+    scopes = node.split("/")[1:-1] if node.startswith("/") else []
+    return ".".join(x for x, after in pairwise([*scopes, ""]) if not after.startswith(f"{x}."))
 
 
 def _shortened(line: str) -> str:
     """Removes the folders from the file names in a line's comment."""
     return _FOLDERS.sub("", line) if "  # " in line else line
-
-
-def _called(line: str) -> str:
-    """Returns the name of the kernel or operator that a line of Schedule IR calls."""
-    name, _, arguments = line.partition(" = ")[2].partition("(")
-    return arguments.partition(",")[0] if name == "call_tir" else name
 
 
 def _excerpts(file: str, used: dict[int, list[int]]) -> list[Json]:

@@ -4,12 +4,12 @@ import difflib
 import re
 from collections.abc import Iterator, Sequence
 
-_NUMBERING = re.compile(r"\bv\d+\b|(?<=\w)_+\d+\b|  # (?:arena \+|output) \d+")
+_NUMBERING = re.compile(r"\bv\d+\b|(?<=\w)_+\d+\b|  # .*")
 _CONTEXT = 2
 
 
 def diff_lines(before: Sequence[str], after: Sequence[str]) -> Iterator[str]:
-    """Yields a unified diff that ignores changes in the numbering of values, kernels and slots."""
+    """Yields a unified diff that ignores comments, and the numbering of values and kernels."""
     old, new = ([_NUMBERING.sub("", line) for line in side] for side in (before, after))
     if old == new:
         return

@@ -1,6 +1,7 @@
 """Questions about a model's graph, which `tessera_tvm.graph` exports.
 
-Each function takes what `compile` takes, with its options, or else a compiled model.
+Each function takes what `compile` takes, with its options, or else a compiled model. The default
+model is the last one that was imported, compiled or called.
 """
 
 from collections.abc import Iterable
@@ -25,6 +26,10 @@ def _build(
 
     A tensor of the tensor language stands for the program that will compute it.
     """
+    model = recent.latest() if model is None else model
+    if model is None:
+        hint = "give one, or compile or call one first"
+        raise OptionError("there is no model to look at", hints=hint)
     with partitioning.plan_only() as plans:
         source = partitioning.pending_program(model._node) if isinstance(model, Tensor) else model
         build = builds.build(source, examples, options, until)
@@ -33,7 +38,7 @@ def _build(
     return build, plan_parts(plans[-1]) if plans else ()
 
 
-def check(model: object, example_inputs: object = None, **options: object) -> Document:
+def check(model: object = None, example_inputs: object = None, **options: object) -> Document:
     """Raises a `TesseraError` unless every value is defined, typed and shaped as Graph IR needs."""
     build, _ = _build(model, example_inputs, options, "graph")
     count = sum(x.name != "input" for x in builds.operators(build.lines("graph")))
@@ -48,23 +53,23 @@ def dump_ir(
     show: bool = True,
     **options: object,
 ) -> Listing:
-    """Shows and returns one level of IR. The default model is the last one imported or compiled."""
+    """Shows and returns one level of IR."""
     if isinstance(example_inputs, str):
         level, example_inputs = example_inputs, None
     elif isinstance(model, str) and model in LEVELS:
         level, model = model, None
     check_level(level)
-    model = recent.latest() if model is None else model
-    if model is None:
-        raise OptionError("there is no model to dump", hints="give one, or compile one first")
     build, _ = _build(model, example_inputs, options, level.removeprefix("target"))
-    text_of = build.artifact.ir if build.artifact else build.trace
-    assert text_of is not None
-    listing = Listing(level, text_of(level))
+    if build.artifact:
+        listing = Listing.of(build.artifact, level)
+    else:
+        trace = build.trace
+        assert trace is not None
+        listing = Listing(level, trace(level), lambda: trace.level(level, None))
     return display.show(listing) if show else listing
 
 
-def trace(model: object, example_inputs: object = None, **options: object) -> Document:
+def trace(model: object = None, example_inputs: object = None, **options: object) -> Document:
     """Lists the operators of Graph IR in the order that they run, with the values they read."""
     build, _ = _build(model, example_inputs, options, "graph")
     rows = [
@@ -75,7 +80,7 @@ def trace(model: object, example_inputs: object = None, **options: object) -> Do
 
 
 def explain(
-    model: object, example_inputs: object = None, *, show: bool = True, **options: object
+    model: object = None, example_inputs: object = None, *, show: bool = True, **options: object
 ) -> Document:
     """Shows and returns what fused, what did not and why, the tiles, memory and collectives."""
     build, sharding = _build(model, example_inputs, options, "schedule")

@@ -26,6 +26,12 @@ class Section:
     lines: list[Line] = field(default_factory=list)
 
 
+def called_name(line: str) -> str:
+    """Returns the name of the kernel or operator that a line of IR calls."""
+    name, _, arguments = line.partition(" = ")[2].partition("(")
+    return arguments.partition(",")[0] if name == "call_tir" else name
+
+
 def of_module(lines: Sequence[Line], kernels: set[str]) -> Iterator[Section]:
     """Splits a module's IR into its functions, each of which ends with two empty lines."""
     section, named = Section(""), False

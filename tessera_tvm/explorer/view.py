@@ -5,18 +5,27 @@ import gzip
 import json
 import os
 import re
+from collections.abc import Iterator
 from html import escape
 from importlib import metadata
 from pathlib import Path
+from typing import cast
 
 from tessera_tvm.base.errors import CompileError, TesseraError
 from tessera_tvm.base.files import atomic_write
 from tessera_tvm.explorer import builds
-from tessera_tvm.explorer.contents import Contents, Json
+from tessera_tvm.explorer.contents import Contents
+from tessera_tvm.explorer.kernel_details import Json
 
 _PAGE = Path(__file__).parent / "page"
-_SCRIPTS = ("dom.js", "picture.js", "panes.js", "tables.js", "search.js", "main.js")
-_HEIGHT = 780  # pixels, in a notebook
+_SCRIPTS = ("dom", "tabs", "diagram", "picture", "panes", "tables", "detail", "search", "main")
+_HEIGHT = 860  # pixels, in a notebook
+_NOTEBOOK_BYTES = 1_000_000  # a larger page leaves out target code there
+
+
+def _compact(script: str) -> str:
+    """Removes indentation and whole lines of comment, since a notebook stores every page."""
+    return re.sub(r"^\s*(?://.*\n\s*)*", "", script, flags=re.MULTILINE)
 
 
 def _layout_script() -> str:
@@ -28,7 +37,19 @@ def _layout_script() -> str:
         message = f"cannot read the graph layout library: {error}"
         raise CompileError(message, code="E_TOOLCHAIN", hints="pip install netron") from None
     notice = "/* Dagre (c) Chris Pettitt, and Netron (c) Lutz Roeder. MIT licence. */"
-    return notice + re.sub(r"^export .*", "", source, flags=re.MULTILINE)
+    return notice + _compact(re.sub(r"^export .*", "", source, flags=re.MULTILINE))
+
+
+def _ever_smaller(data: Json) -> Iterator[Json]:
+    """Yields the page's data, and then the same without each form of the target's code in turn."""
+    yield data
+    levels, notes = cast(dict[str, list[Json]], data["levels"]), cast(Json, data["notes"])
+    parts = list(dict.fromkeys(str(section["part"]) for section in levels["target"]))
+    for count in range(1, len(parts) + 1):
+        kept = [section for section in levels["target"] if section["part"] in parts[count:]]
+        left_out = " and ".join(parts[:count])
+        note = f"{left_out} would make this notebook too large. The view's save method keeps it."
+        yield data | {"levels": levels | {"target": kept}, "notes": notes | {"target": note}}
 
 
 class View:
@@ -45,7 +66,7 @@ class View:
             "style": (_PAGE / "style.css").read_text(),
             "data": base64.b64encode(packed).decode(),
             "layout": _layout_script(),
-            "script": "\n".join((_PAGE / name).read_text() for name in _SCRIPTS),
+            "script": "".join(_compact((_PAGE / f"{x}.js").read_text()) for x in _SCRIPTS),
         }
         return re.sub(r"\{\{(\w+)\}\}", lambda x: parts[x[1]], (_PAGE / "page.html").read_text())
 
@@ -55,10 +76,13 @@ class View:
             file.write(page)
 
     def _repr_html_(self) -> str:
+        for data in _ever_smaller(self._data):
+            if len(page := View(data, self.error).html()) <= _NOTEBOOK_BYTES:
+                break
         # A sandboxed frame keeps views apart from each other, and from the notebook.
         style = f"width:100%;height:{_HEIGHT}px;border:0"
         frame = f'title="Tessera explorer" sandbox="allow-scripts" style="{style}"'
-        return f'<iframe {frame} srcdoc="{escape(self.html())}"></iframe>'
+        return f'<iframe {frame} srcdoc="{escape(page)}"></iframe>'
 
     def __repr__(self) -> str:
         summary = f"<View of {self._data['name']}: {self._data['summary']}; save it as HTML>"

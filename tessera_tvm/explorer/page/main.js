@@ -5,57 +5,70 @@ async function unpack() {
   return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
-function start(data) {
-  // Source locations link the levels. Selecting a kernel selects all of its locations.
-  function select({ locations, kernel: name }) {
-    const named = data.kernels.find((kernel) => kernel.name === name);
-    const picked = new Set(locations.length || !named ? locations : named.locations);
-    const reached = data.kernels.filter((kernel) => locations.length && touches(kernel.locations, picked));
-    const kernel = named || reached[0];
-    const selection = { locations: picked, kernel, candidates: reached.length ? reached : [kernel] };
-    for (const pane of panes) pane.mark(selection);
-    for (const other of data.kernels) other.row.classList.toggle("picked", other === kernel);
-    reveal(kernel?.row);
-    picture.mark(picked);
-    describe(selection, select);
-  }
+// Source locations link the levels. Selecting a kernel alone selects all of its locations.
+// Of the kernels that compute some locations, those whose anchor is one of them come first.
+function selectionOf(kernels, asked, name) {
+  const named = kernels.find((kernel) => kernel.name === name);
+  const locations = new Set(asked.length || !named ? asked : named.locations);
+  const reached = kernels.filter((kernel) => asked.length && touches(kernel.locations, locations));
+  reached.sort((a, b) => touches(b.anchors, locations) - touches(a.anchors, locations));
+  const kernel = named || reached[0];
+  const leading = new Set(kernel?.anchors.filter((location) => locations.has(location)));
+  return { asked, locations, leading, kernel, candidates: reached.length ? reached : [kernel] };
+}
 
-  function showTab(name) {
-    for (const tab of document.querySelectorAll("[data-tab]")) {
-      tab.classList.toggle("on", tab.dataset.tab === name);
-      byId(tab.dataset.tab).hidden = tab.dataset.tab !== name;
-      tab.onclick = () => showTab(tab.dataset.tab);
-    }
-    byId("zoom").hidden = name !== "picture";
+function enableShortcuts(tabs) {
+  document.onkeydown = (event) => {
+    if (event.target === byId("search") || event.altKey || event.ctrlKey || event.metaKey) return;
+    if (event.key === "/") {
+      event.preventDefault();
+      byId("search").focus({ preventScroll: true });
+      byId("search").select();
+    } else if (tabs.buttons[event.key - 1]) tabs.focus(event.key - 1);
+  };
+}
+
+function start(data) {
+  function select({ locations, kernel, from, isFirst }) {
+    const selection = { ...selectionOf(data.kernels, locations, kernel), from, isFirst };
+    describe(selection, data, select); // first, since its height decides that of the panes
+    for (const pane of [...panes, picture]) pane.mark(selection);
   }
 
   byId("name").textContent = data.name;
   byId("summary").textContent = byId("summary").title = data.summary;
   byId("error").textContent = data.error;
   byId("error").hidden = !data.error;
+  byId("detail").classList.toggle("brief", !data.kernels.length);
+  for (const kernel of data.kernels) {
+    kernel.locations = kernel.sites.flat();
+    kernel.anchors = kernel.sites.flatMap((site) => site.slice(0, 1));
+  }
 
-  const level = (id) => [id, data.levels[id], data.notes[id], select];
   const panes = [
-    new SourcePane(data.sources, select),
-    new LevelPane(...level("graph")),
-    new LevelPane(...level("schedule")),
-    new KernelPane(...level("tile"), (kernel) => kernel.name),
-    new KernelPane(...level("target"), (kernel) => kernel.symbol),
+    new SourcePane(data, select),
+    new LevelPane("graph", data, select),
+    new LevelPane("schedule", data, select),
+    new KernelPane("tile", data, select, (kernel) => kernel.name),
+    new KernelPane("target", data, select, (kernel) => kernel.symbol),
+    new KernelTable(data, select),
+    new PassList(data),
   ];
   const picture = new Picture(data, select);
-  listKernels(data.kernels, select);
-  listPasses(data.passes);
-  enableSearch(panes, data.kernels);
-  showTab(data.error ? "passes" : "picture");
-  picture.draw();
-  select({ locations: data.failing, kernel: data.error ? undefined : data.kernels[0]?.name });
+  const tabs = new Tabs(() => [...panes, picture].forEach((pane) => pane.reveal()));
+  document.querySelectorAll(".body").forEach(enableKeys);
+  enableShortcuts(tabs);
+  enableSearch(panes, tabs);
+  tabs.show(data.error ? "passes" : "schedule");
+  if (data.error && !data.passes.length) tabs.enlarge("source"); // there is nothing else to see
+  const slowest = data.error ? undefined : data.kernels[0]?.name;
+  select({ locations: data.failing, kernel: slowest, isFirst: !data.error });
 
-  byId("smaller").onclick = () => picture.zoom(0.8);
-  byId("larger").onclick = () => picture.zoom(1.25);
   byId("theme").onclick = () => {
     const isDark = Number(getComputedStyle(document.body).color.match(/\d+/)[0]) > 128;
     document.documentElement.style.colorScheme = isDark ? "light" : "dark";
   };
+  new ResizeObserver(() => picture.resize()).observe(byId("picture"));
   document.body.dataset.ready = "true";
 }
 

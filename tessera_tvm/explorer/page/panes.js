@@ -1,71 +1,86 @@
 // The text panes, which show the source and the four levels of IR.
+//
+// Every pane has `mark`, which shows a selection, and `reveal`, which scrolls to it. Search reads
+// the `texts` of a pane's `sections`, and calls `open` to get the element of one of those lines.
+
+function plainText(html) {
+  const entities = { "&lt;": "<", "&gt;": ">", "&amp;": "&" };
+  return html.replace(/<[^>]*>/g, "").replace(/&\w+;/g, (x) => entities[x] || x);
+}
 
 class Pane {
   constructor(id, select) {
-    this.head = byId(id).querySelector("h2");
-    this.body = byId(id).querySelector(".body");
+    this.id = id;
+    this.body = bodyOf(id);
     this.select = select;
     this.links = [];
   }
 
-  link(line, locations, kernel) {
+  link(line, link) {
     line.classList.add("link");
-    line.onclick = () => this.select({ locations, kernel });
-    this.links.push({ line, locations, kernel });
+    this.links.push({ line, ...link });
+    actionable(line, () => this.select({ ...link, from: this }));
   }
 
-  mark({ locations, kernel }) {
-    const isPicked = (link) =>
-      link.locations.length ? touches(link.locations, locations) : link.kernel && link.kernel === kernel?.name;
-    for (const link of this.links) link.line.classList.toggle("picked", Boolean(isPicked(link)));
-    const picked = this.links.filter(isPicked);
-    const outer = this.body.getBoundingClientRect();
-    const isSeen = ({ line }) => {
-      const { top } = line.getBoundingClientRect();
-      return top >= outer.top && top + 18 <= outer.top + this.body.clientHeight;
+  mark({ locations, leading, kernel, from }) {
+    const isPicked = (link) => {
+      if (link.locations.length) return touches(link.locations, locations);
+      return Boolean(kernel) && link.kernel === kernel.name;
     };
+    for (const link of this.links) link.line.classList.toggle("picked", isPicked(link));
+    const picked = this.links.filter(isPicked);
     const calls = picked.filter((link) => link.locations.length);
-    const best = calls.filter((link) => link.kernel === kernel?.name);
-    const wanted = best.length ? best : calls.length ? calls : picked;
-    if (!wanted.some(isSeen)) reveal(wanted[0]?.line);
+    const bestFirst = [
+      calls.filter((link) => kernel && link.kernel === kernel.name),
+      calls.filter((link) => touches(link.locations, leading)),
+      calls,
+      picked,
+    ];
+    this.wanted = bestFirst.find((links) => links.length)?.[0].line;
+    if (from !== this) this.reveal();
   }
 
-  lineAt(section, number) {
+  reveal() {
+    reveal(this.wanted);
+  }
+
+  texts(section) {
+    return (section.plain ??= section.lines.map(plainText));
+  }
+
+  open(section, number) {
+    section.elements[number].onclick?.();
     return section.elements[number];
   }
 }
 
 class SourcePane extends Pane {
-  constructor(files, select) {
+  constructor({ sources, error }, select) {
     super("source", select);
-    this.sections = files.map(({ lines }) => ({ lines: lines.map((line) => line.html) }));
-    const blocks = files.flatMap(({ file, lines }, n) => {
+    this.sections = sources.map(({ lines }) => ({ lines: lines.map((line) => line.html) }));
+    const files = sources.map(({ file, lines }, n) => {
       this.sections[n].elements = lines.map(({ number, html, locations }, k) => {
         const line = codeLine(html);
-        line.prepend(make("span", "number", String(number)));
+        line.dataset.number = number;
         line.classList.toggle("gap", k > 0 && number > lines[k - 1].number + 1);
-        if (locations.length) this.link(line, locations);
+        if (locations.length) this.link(line, { locations });
         return line;
       });
       const title = make("div", "file", file.split("/").at(-1));
       title.title = file;
-      return [title, ...this.sections[n].elements];
+      return block(lines[0].number ? "code numbered" : "code", [title, ...this.sections[n].elements]);
     });
-    const nothing = make("p", "empty", "The model records no source.");
-    this.body.append(files.length ? block("code", blocks) : nothing);
+    const nothing = error ? "The error names no line of the model." : "The model records no source.";
+    this.body.append(files.length ? block("", files) : note(nothing));
   }
 }
 
 // Shows the whole of Graph IR or Schedule IR.
 class LevelPane extends Pane {
-  constructor(id, sections, note, select) {
+  constructor(id, data, select) {
     super(id, select);
-    this.sections = sections;
-    this.choices = make("span");
-    const widen = button("↔", () => widen.classList.toggle("on", byId(id).classList.toggle("wide")));
-    widen.classList.add("widen");
-    widen.title = "Widen";
-    this.head.append(make("span", "dim", note || ""), this.choices, widen);
+    this.sections = data.levels[id];
+    this.note = data.notes[id];
   }
 
   show(sections) {
@@ -74,14 +89,17 @@ class LevelPane extends Pane {
     this.links = [];
     for (const section of sections) {
       section.elements = section.lines.map((html, number) => {
-        const line = codeLine(html);
-        const link = section.links[number];
-        if (link) this.link(line, link[0], link[1] || undefined);
-        else if (section.kernel && html && sections === this.sections) this.link(line, [], section.kernel);
+        const [locations, kernel] = section.links[number] || [];
+        const line = codeLine(locations ? html.replace(/ = ([\w.]+)\(/, " = <i class=f>$1</i>(") : html);
+        line.classList.toggle("call", Boolean(locations));
+        if (locations) this.link(line, { locations, kernel: kernel || undefined });
+        else if (section.kernel && html && sections === this.sections) {
+          this.link(line, { locations: [], kernel: section.kernel });
+        }
         return line;
       });
     }
-    this.body.replaceChildren(block("code", sections.flatMap((section) => section.elements)));
+    this.body.replaceChildren(note(this.note), block("code", sections.flatMap((x) => x.elements)));
     this.body.scrollTo(0, 0);
   }
 
@@ -91,12 +109,13 @@ class LevelPane extends Pane {
   }
 }
 
-// Shows Tile IR or the target's code, for one kernel at a time.
+// Shows Tile IR or the target's code for one kernel at a time, or the host's code if none is selected.
 class KernelPane extends LevelPane {
-  constructor(id, sections, note, select, ownerOf) {
-    super(id, sections, note, select);
+  constructor(id, data, select, ownerOf) {
+    super(id, data, select);
     this.ownerOf = ownerOf;
-    this.parts = [...new Set(sections.map((section) => section.part))].reverse();
+    this.kernels = data.kernels;
+    this.parts = [...new Set(this.sections.map((section) => section.part))].reverse();
     this.part = this.parts[0];
   }
 
@@ -108,14 +127,14 @@ class KernelPane extends LevelPane {
       this.part = part;
       this.mark(this.selection);
     };
-    const parts = this.parts.filter(Boolean);
-    this.choices.replaceChildren(...parts.map((x) => button(x, choose(x), x === this.part)));
+    const choices = this.parts.filter(Boolean).map((x) => button(x, choose(x), x === this.part));
+    if (choices.length) replaceButtons(byId("parts"), choices);
     Pane.prototype.mark.call(this, selection);
   }
 
-  lineAt(section, number, kernels) {
+  open(section, number) {
     this.part = section.part;
-    const kernel = kernels.find((x) => section.kernel && this.ownerOf(x) === section.kernel);
+    const kernel = this.kernels.find((x) => section.kernel && this.ownerOf(x) === section.kernel);
     this.select({ locations: [], kernel: kernel?.name });
     return section.elements[number];
   }

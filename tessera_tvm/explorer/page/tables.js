@@ -1,68 +1,122 @@
-// Draws the table of kernels, the selected kernel's details, and the passes with their diffs.
+// The table of kernels, and the passes with their diffs. Both are panes, as `panes.js` describes.
 
-const milliseconds = (ms) => (ms === null || ms === undefined ? "" : ms.toFixed(3));
+const percent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
 
-function table(header, items, cellsOf, click) {
-  const row = (tag, cells) => make("tr", "", ...cells.map((cell) => make(tag, "", String(cell))));
+// `columns` maps each title to a function from an item to its cell. Empty columns are left out.
+function table(columns, items, action) {
+  const used = Object.entries(columns).filter(([, cell]) => items.some((item) => cell(item)));
   const body = make("tbody");
   for (const item of items) {
-    item.row = row("td", cellsOf(item));
-    item.row.onclick = () => click(item);
-    body.append(item.row);
+    item.row = make("tr", "", ...used.map(([, cell]) => make("td", "", cell(item) || "")));
+    body.append(actionable(item.row, () => action(item)));
   }
-  return make("table", "", make("thead", "", row("th", header)), body);
+  const head = make("tr", "", ...used.map(([title]) => make("th", "", title)));
+  return make("table", "", make("thead", "", head), body);
 }
 
-function listKernels(kernels, select) {
-  const metrics = [...new Set(kernels.flatMap((kernel) => Object.keys(kernel.metrics)))];
-  const cellsOf = (kernel) => [
-    kernel.name,
-    kernel.launches,
-    milliseconds(kernel.ms),
-    ...metrics.map((name) => kernel.metrics[name] || ""),
-  ];
-  const click = (kernel) => select({ locations: [], kernel: kernel.name });
-  byId("kernels").append(table(["kernel", "launches", "ms", ...metrics], kernels, cellsOf, click));
+// Lets a long name wrap after its dots and underscores.
+const breakable = (name) => make("span", "", ...name.split(/(?<=[._])(?!\d+$)/).flatMap((x) => [x, make("wbr")]));
+
+function shareBar(share) {
+  const bar = make("span", "share", percent(share));
+  bar.style.setProperty("--share", `${100 * share}%`);
+  return bar;
 }
 
-function describe({ kernel, candidates, locations }, select) {
-  if (!kernel) {
-    const hint = locations.size
-      ? "No kernel computes this: it is a view or a constant, or was rewritten into a neighbour."
-      : "Select a source line, an operator or a kernel, to follow it through every level.";
-    return byId("detail").replaceChildren(make("span", "dim", hint));
+class KernelTable {
+  constructor({ kernels, places, notes }, select) {
+    this.id = "kernels";
+    this.kernels = kernels;
+    const titles = new Set(kernels.flatMap((kernel) => Object.keys(kernel.metrics)));
+    const placeOf = (kernel) => {
+      const { module, where } = places[kernel.locations[0]] || {};
+      return module || where || (kernel.inserted ? "inserted layout change" : "unknown");
+    };
+    const columns = {
+      kernel: (x) => breakable(x.name),
+      launches: (x) => String(x.sites.length),
+      ms: (x) => x.ms?.toFixed(3),
+      time: (x) => x.share !== null && shareBar(x.share),
+      ...Object.fromEntries([...titles].map((title) => [title, (x) => x.metrics[title]])),
+      threads: (x) => x.gpu.map((launch) => launch.threads).join(", "),
+      shared: (x) => x.gpu.map((launch) => launch.shared).join(", "),
+      "first used at": (x) => breakable(placeOf(x)),
+    };
+    const choose = (kernel) => select({ locations: [], kernel: kernel.name });
+    const nothing = notes.kernels || "The model needs no kernel.";
+    bodyOf("kernels").append(kernels.length ? table(columns, kernels, choose) : note(nothing));
+    this.sections = [{ elements: kernels.map((kernel) => kernel.row) }];
   }
-  const choose = (other) => () => select({ locations: [...locations], kernel: other.name });
-  const names = candidates.map((other) => button(other.name, choose(other), other === kernel));
-  const facts = [`${kernel.launches} ${kernel.launches === 1 ? "launch" : "launches"}`];
-  if (kernel.ms !== null) facts.push(`${milliseconds(kernel.ms)} ms in all`);
-  for (const [name, value] of Object.entries(kernel.metrics)) facts.push(`${value} ${name}`);
-  byId("detail").replaceChildren(
-    make("div", "", ...names, facts.join(" · ")),
-    make("div", "", make("code", "", kernel.plan)),
-    make("div", "dim", kernel.reason),
-  );
+
+  mark({ kernel }) {
+    this.row = kernel?.row;
+    for (const other of this.kernels) other.row.classList.toggle("picked", other === kernel);
+    this.reveal();
+  }
+
+  reveal() {
+    reveal(this.row);
+  }
+
+  texts() {
+    return this.kernels.map((kernel) => kernel.name);
+  }
+
+  open(section, number) {
+    section.elements[number].onclick();
+    return section.elements[number];
+  }
 }
 
-function listPasses(passes) {
-  const kinds = { "+": "added", "-": "removed", "@": "hunk" };
-  const open = (pass) => {
-    for (const other of passes) other.row.classList.toggle("picked", other === pass);
-    const lines = pass.diff.map((line) => make("div", `line ${kinds[line[0]] || ""}`, line));
-    const note = pass.rules || (lines.length ? pass.name : "This pass left the IR as it was.");
-    byId("diff").replaceChildren(make("p", "empty", note), block("code", lines));
+function diffLine(text) {
+  const kind = { "+": "added", "-": "removed", "@": "hunk" }[text[0]] || "";
+  const at = text.search(/(?<=\S) {2}# /);
+  const parts = at < 0 ? [text] : [text.slice(0, at), make("i", "c", text.slice(at))];
+  return hanging(make("div", `line call ${kind}`, ...parts));
+}
+
+class PassList {
+  constructor({ passes, notes }) {
+    this.id = "passes";
+    this.sections = passes;
+    const count = (pass, sign) => pass.diff.filter((line) => line[0] === sign).length;
+    const columns = {
+      pass: (x) => breakable(x.name),
+      ms: (x) => (x.failed ? "failed" : x.ms.toFixed(0)),
+      lines: (x) => x.diff.length && `+${count(x, "+")} −${count(x, "-")}`,
+    };
+    byId("pass-list").hidden = !passes.length;
+    byId("pass-list").append(table(columns, passes, (pass) => this.show(pass)));
+    const failed = passes.find((pass) => pass.failed);
+    failed?.row.classList.add("failed");
+    if (failed) this.show(failed);
+    else byId("diff").append(note(notes.passes || "Select a pass, to see what it changed."));
+  }
+
+  show(pass) {
+    if (this.shown === pass) return;
+    this.shown = pass;
+    for (const other of this.sections) other.row.classList.toggle("picked", other === pass);
+    const lines = pass.diff.map(diffLine);
+    const summary = note(pass.rules || (lines.length ? "" : "This pass left the IR as it was."));
+    pass.elements = [pass.row, summary, ...lines];
+    byId("diff").replaceChildren(summary, block("code", lines));
     byId("diff").scrollTo(0, 0);
-  };
-  const count = (pass, sign) => pass.diff.filter((line) => line[0] === sign).length;
-  const cellsOf = (pass) => [
-    pass.name,
-    pass.failed ? "failed" : pass.ms.toFixed(0),
-    pass.diff.length ? `+${count(pass, "+")} −${count(pass, "-")}` : "",
-  ];
-  byId("pass-list").append(table(["pass", "ms", "lines"], passes, cellsOf, open));
-  const hint = passes.length ? "Select a pass." : "No pass is on record. A saved model has none.";
-  byId("diff").append(make("p", "empty", hint));
-  const failed = passes.find((pass) => pass.failed);
-  failed?.row.classList.add("failed");
-  if (failed) open(failed);
+    this.reveal();
+  }
+
+  mark() {}
+
+  reveal() {
+    reveal(this.shown?.row);
+  }
+
+  texts(pass) {
+    return [pass.name, pass.rules, ...pass.diff];
+  }
+
+  open(pass, number) {
+    this.show(pass);
+    return pass.elements[number];
+  }
 }
