@@ -18,6 +18,7 @@ from tessera_tvm.ir.edits import CallSite, Edits, KernelEdit, PlanEdit
 from tessera_tvm.ir.graph import all_values, callee
 from tessera_tvm.ir.location import location
 from tessera_tvm.ir.plan import PLAN, plan_fields
+from tessera_tvm.ir.printer import field_text
 from tessera_tvm.ir.types import type_shape
 from tessera_tvm.passes.context import Options, context
 from tessera_tvm.passes.tile.limits import verify_kernel
@@ -55,7 +56,8 @@ def call_sites(module: ir.IRModule, target: Target) -> dict[CallSite, ir.Call]:
 
 def knobs_of(kernel: ir.BaseFunc) -> Fields:
     """Returns the fields of a kernel's plan, without its family and reason."""
-    return {k: v for k, v in plan_fields(kernel).items() if k not in ("family", "reason")}
+    fields = (x for x in plan_fields(kernel).items() if x[0] not in ("family", "reason"))
+    return {name: str(x) if isinstance(x, str) else x for name, x in fields}  # not TVM's strings
 
 
 def apply_edits(module: ir.IRModule, edits: Edits, level: str) -> ir.IRModule:
@@ -122,14 +124,22 @@ def checked_plan(kernel: ir.BaseFunc, edit: PlanEdit, options: Options) -> Plan:
     family, subject = subject_of(kernel, options.target)
     whole = family.space(subject, options.target, "fast")
     space = whole if options.numerics == "fast" else whole.stable()
-    if edit.fields == knobs_of(kernel):
+    before = knobs_of(kernel)
+    changed = [name for name, value in edit.fields.items() if value != before.get(name)]
+    if not changed:
         return type(space.default)(reason=edit.reason, **edit.fields)
-    if plan := space.plan(edit.fields, edit.reason):
-        return plan
 
     def refusal(message: str, *hints: str) -> CompileError:
         return CompileError(message, code="E_TILE_LOWERING", where=edit.where, hints=hints)
 
+    # A trace for only some sizes, which is a JSON object, leaves the other fields to the rest.
+    if str(edit.fields.get("trace")).startswith("[") and (
+        moot := [x for x in changed if x != "trace"]
+    ):
+        message = f"a trace decides the schedule of {edit.kernel}, so {moot[0]} has no effect"
+        raise refusal(message, "remove the trace from the plan too")
+    if plan := space.plan(edit.fields, edit.reason):
+        return plan
     usual = fields_of(space.default)
     for name, value in edit.fields.items():
         allowed = space.knobs.get(name, ())
@@ -144,7 +154,6 @@ def checked_plan(kernel: ir.BaseFunc, edit: PlanEdit, options: Options) -> Plan:
             raise refusal(message, reason)
         others = f"change {', '.join(space.knobs)}" if space.knobs else "it has no other plan"
         raise refusal(message, f"it needs {name}={usual[name]}; {others}")
-    changed = [name for name, x in edit.fields.items() if x != knobs_of(kernel).get(name)]
     fitting = _nearest_fitting(space, edit.fields, changed)
     raise refusal(
         f"{_fields_text({name: edit.fields[name] for name in changed})} does not fit the other"
@@ -155,7 +164,7 @@ def checked_plan(kernel: ir.BaseFunc, edit: PlanEdit, options: Options) -> Plan:
 
 
 def _fields_text(fields: Fields) -> str:
-    return ", ".join(f"{name}={value}" for name, value in fields.items())
+    return ", ".join(f"{name}={field_text(value)}" for name, value in fields.items())
 
 
 def _values_text(values: Sequence[object]) -> str:

@@ -1,6 +1,9 @@
 """Ties the edits of Schedule IR and Tile IR to the options that the edited IR was made with."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+
+from tvm.ir.transform import Pass, Sequential
 
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.target import CpuTarget, GpuTarget
@@ -12,7 +15,6 @@ from tessera_tvm.passes.schedule import tuned
 def deciding_options(options: Options) -> dict[str, object]:
     """Returns the options that decide which kernels there are. Each may alter those after it."""
     target = options.target
-    is_gpu = isinstance(target, GpuTarget)
     return {
         "numerics": options.numerics,
         "precision": options.precision,
@@ -22,12 +24,18 @@ def deciding_options(options: Options) -> dict[str, object]:
             if isinstance(target, GpuTarget)
             else replace(target, cores=1)
         ),
-        "threads": 1 if is_gpu else target.cores,  # type: ignore[union-attr]
+        "threads": 1 if isinstance(target, GpuTarget) else target.cores,
         "opt_level": options.opt_level,
         "guards": options.guards,
         "disabled_passes": sorted(options.disabled - {tuned.CHOICE}),
-        "extra_passes": list(options.extra_passes),
+        "extra_passes": _flattened(options.extra_passes),
     }
+
+
+def _flattened(passes: Iterable[Pass]) -> list[Pass]:
+    """Opens each `Sequential`, which is built anew for each compile that skips a part of it."""
+    parts = (_flattened(x.passes) if isinstance(x, Sequential) else [x] for x in passes)
+    return [x for part in parts for x in part]
 
 
 def check_edited_options(edits: Edits, options: Options) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import tvm_ffi
@@ -12,6 +12,7 @@ from tessera_tvm.base.errors import Location, ModelImportError, OptionError, Tes
 from tessera_tvm.compiler.edited_options import deciding_options
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.ir import schedule_text, transformed
+from tessera_tvm.ir.block_builder import as_unchecked
 from tessera_tvm.ir.edited_text import EditedText, did_you_mean
 from tessera_tvm.ir.edits import CallSite, Edits, KernelEdit, PlanEdit
 from tessera_tvm.ir.graph import callee
@@ -19,6 +20,8 @@ from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.location import locations
 from tessera_tvm.ir.parser import Operators, read_edited
 from tessera_tvm.ir.plan import PLAN, plan_fields
+from tessera_tvm.ir.weights import Weights
+from tessera_tvm.passes.sanitize.kernels import check_kernels
 from tessera_tvm.passes.schedule.edited import call_sites, checked_plan, knobs_of
 from tessera_tvm.schedules.common.elementwise import OPERATORS
 from tessera_tvm.schedules.families import FAMILIES
@@ -34,7 +37,7 @@ def edited_model(
         hint = "give the edited text, its path, or a tvm.IRModule"
         raise OptionError(f"a {type(edited).__name__} is not IR", where="edit", hints=hint)
     is_module = isinstance(edited, ir.IRModule)
-    if weights and not (is_module and level == "graph"):
+    if not (is_module and level == "graph") and len(weights):
         hint = "give them to Program.with_module, and lower the result"
         raise OptionError("only a module of Graph IR takes weights", where="weights", hints=hint)
     if level == "graph":
@@ -108,7 +111,7 @@ def _plan_edits(lowering: Lowering, plans: _Plans) -> list[PlanEdit]:
     return edits
 
 
-def _lower_again(lowering: Lowering, level: str, new: list[PlanEdit | KernelEdit]) -> Lowering:
+def _lower_again(lowering: Lowering, level: str, new: Sequence[PlanEdit | KernelEdit]) -> Lowering:
     """Lowers with some more edits, so that any that cannot take effect is refused at once."""
     if not new:
         return lowering
@@ -118,7 +121,7 @@ def _lower_again(lowering: Lowering, level: str, new: list[PlanEdit | KernelEdit
     kept = [x for x in earlier if isinstance(x, KernelEdit) or replaced.isdisjoint(x.sites)]
     edits = Edits((*kept, *new), deciding_options(lowering.options))
     result = Lowering(replace(lowering.imported, edits=edits), lowering.options)
-    result.module("tile" if level == "tile" or len(kept) else level)
+    result.module("tile" if level == "tile" or kept else level)
     if plans:
         _check_others_kept(lowering, result, plans)
     return result
@@ -161,7 +164,18 @@ def _from_module(lowering: Lowering, level: str, module: ir.IRModule) -> Importe
             kernels.append(KernelEdit(name, level, actual, _replacement(name, original, function)))
         else:
             raise ModelImportError(f"the Relax function {name} has changed", where=name, hints=hint)
+    if level == "schedule" and kernels:
+        _check_bodies(lowering, kernels)
     return _lower_again(lowering, level, [*_plan_edits(lowering, plans), *kernels]).imported
+
+
+def _check_bodies(lowering: Lowering, edits: Sequence[KernelEdit]) -> None:
+    """Refuses a kernel that is provably wrong. The guards that this check would add are dropped."""
+    module = ir.IRModule(dict(lowering.module("schedule").functions_items()))
+    for edit in edits:
+        module[edit.kernel] = as_unchecked(edit.replacement)
+    with Weights(lowering.weights).active(), lowering.options.context().active():
+        check_kernels(module)
 
 
 def _by_name(module: ir.IRModule) -> dict[str, ir.BaseFunc]:
@@ -176,7 +190,7 @@ def _is_same(a: ir.BaseFunc, b: ir.BaseFunc) -> bool:
 def _plan_in(
     name: str, original: ir.BaseFunc, kernel: ir.BaseFunc
 ) -> tuple[dict[str, object], str, Location]:
-    before, where = plan_fields(original) if PLAN in original.attrs else {}, Location(node=name)
+    before, where = plan_fields(original) if PLAN in original.attrs else {}, Location(module=name)
     after = plan_fields(kernel) if PLAN in kernel.attrs else {}
     for field in sorted(before.keys() ^ after.keys()):
         hints = [*did_you_mean(field, before.keys() - {field}), "keep every field of the plan"]

@@ -12,6 +12,7 @@ from tessera_tvm.ir.imported import bind_weights
 from tessera_tvm.ir.transformed import handed_out
 from tessera_tvm.ir.weight_layout import weights_of
 from tessera_tvm.ir.weights import Weight, Weights
+from tessera_tvm.ir.workloads import with_workloads
 
 
 class WeightValues(Mapping[str, np.ndarray]):
@@ -51,16 +52,21 @@ class LevelIR:
     level: str
     _module: ir.IRModule
     _weights: Weights | None  # a compiled model no longer has those of Graph IR
+    _schedule: ir.IRModule | None = None  # lets MetaSchedule extract the tasks of Tile IR
     editor: Callable[[object, Mapping[str, object]], object] | None = None
 
     def module(self) -> ir.IRModule:
-        return handed_out(self._module, self.level)
+        return self._handed_out(self._module)
 
     def weights(self) -> WeightValues:
         return WeightValues(weights_of(self._module, self._known_weights()))
 
     def with_constants(self) -> ir.IRModule:
-        return bind_weights(self.module(), self._known_weights())
+        return self._handed_out(bind_weights(self._module, self._known_weights()))
+
+    def _handed_out(self, module: ir.IRModule) -> ir.IRModule:
+        module = handed_out(module, self.level)
+        return module if self._schedule is None else with_workloads(module, self._schedule)
 
     def _known_weights(self) -> Weights:
         if self._weights is None:

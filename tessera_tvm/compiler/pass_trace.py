@@ -58,7 +58,8 @@ class PassTrace:
         return self._texts[level]
 
     def level(self, level: str, weights: Weights | None) -> LevelIR:
-        return LevelIR(level, self.modules[level], weights)
+        schedule = self.modules["schedule"] if level == "tile" else None
+        return LevelIR(level, self.modules[level], weights, schedule)
 
     def compiled_level(self, level: str, memory: np.ndarray) -> LevelIR:
         """Returns a level with the weights that the compiled model holds in `memory`."""

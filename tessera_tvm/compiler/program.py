@@ -51,7 +51,9 @@ class Program:
 
         `weights` gives the values of new weight parameters, or new values for the old ones.
         """
-        return Program(editing.with_module(self._imported, module, weights or {}))
+        return Program(
+            editing.with_module(self._imported, module, {} if weights is None else weights)
+        )
 
     def _level(self) -> LevelIR:
         return LevelIR("imported", self._imported.module, self._imported.weights)

@@ -5,6 +5,7 @@ call is reused. Any other call is built by the function of the same name in `tvm
 """
 
 import ast
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
@@ -36,7 +37,14 @@ class Operators(NamedTuple):
 
 def read_edited(original: ImportedModel, edited: EditedText, operators: Operators) -> ImportedModel:
     """Returns `original` with its `main` parsed from `edited`."""
-    main = graph_text.parse_main(edited, text := printer.module_text(original.module))
+    text = printer.module_text(original.module)
+    # TVM names a kernel after a Python function, which may be "<lambda>".
+    names = (x.name_hint for x in original.module.get_global_vars())
+    for name in sorted((x for x in names if not x.isidentifier()), key=len, reverse=True):
+        identifier = re.sub(r"\W|^(?=\d)", "_", name)
+        text = text.replace(name, identifier)
+        edited = replace(edited, text=edited.text.replace(name, identifier))
+    main = graph_text.parse_main(edited, text)
     before = ast.parse(text).body[0]
     assert isinstance(before, ast.FunctionDef)
     with original.weights.active():

@@ -1,7 +1,6 @@
 """Reads the plans in edited Schedule IR text, and finds any other change to that text."""
 
 import io
-import itertools
 import re
 import tokenize
 from collections.abc import Iterator
@@ -69,10 +68,11 @@ def changed_plans(edited: EditedText, module: ir.IRModule) -> dict[str, WrittenP
 
 def _headings(edited: EditedText) -> Iterator[tuple[str, str, int]]:
     """Yields each "plan" and "reason" comment and the name in each "def", with its line."""
-    for before, token in itertools.pairwise(itertools.chain([None], _tokens(edited))):
-        line = token.start[0]
-        if before and before.string == "def":
-            yield "def", token.string, line
+    word = ""
+    for token in _tokens(edited):
+        line, previous, word = token.start[0], word, token.string
+        if previous == "def":
+            yield "def", token.line[token.start[1] :].partition("(")[0].strip(), line
         elif token.type == tokenize.COMMENT and (match := _HEADING.fullmatch(token.string)):
             kind, rest = match.groups()
             if kind in ("plan", "reason"):
@@ -102,11 +102,7 @@ def _read_plan(edited: EditedText, text: str, line: int, family: str, before: Fi
         fields[name] = _read_value(edited, name, value, line, before[name])
     for name in (x for x in before if x not in fields and not isinstance(before[x], str)):
         raise edited.error(f"the plan lacks {name}", line, f"it was {name}={before[name]}")
-    fields = {name: fields.get(name, "") for name in before}  # empty strings are not printed
-    if fields.get("trace") and fields != before:
-        message = "the trace decides this kernel's schedule, so its other fields have no effect"
-        raise edited.error(message, line, "remove the trace from the plan too")
-    return fields
+    return {name: fields.get(name, "") for name in before}  # empty strings are not printed
 
 
 def _read_value(edited: EditedText, name: str, text: str, line: int, before: object) -> object:
@@ -116,7 +112,7 @@ def _read_value(edited: EditedText, name: str, text: str, line: int, before: obj
                 "keep it or remove it. To schedule the kernel yourself, edit the listing's module"
             )
             raise edited.error("a trace cannot be edited as text", line, hint)
-        return before
+        return str(before)
     if isinstance(before, str):
         return text.strip("'\"")
     if isinstance(before, bool):

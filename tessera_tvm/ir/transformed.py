@@ -17,17 +17,21 @@ from tessera_tvm.ir.printer import one_line, type_text
 from tessera_tvm.ir.types import symbols_in
 from tessera_tvm.ir.weights import Weight, Weights
 
-LEVEL = "tessera.level"  # the attribute of `main` that says where a module was handed out
+LEVEL = "tessera.level"  # the attribute that says where a module was handed out
 
 
 def handed_out(module: ir.IRModule, level: str) -> ir.IRModule:
     """Returns a marked copy of a module, which its new owner may change in place."""
-    return with_main(module, module["main"].with_attr(LEVEL, level))
+    main = module["main"]
+    module = with_main(module, main.with_attr(LEVEL, level))
+    has_weights = len(main.params) > int(main.attrs["num_input"])
+    # A pass that builds a new `main` drops its attributes, but keeps those of the module.
+    return module.with_attr(LEVEL, level) if has_weights else module
 
 
 def level_of(module: ir.IRModule) -> str:
     """Returns "imported" or the name of a level for a module that was handed out, or else ""."""
-    return str(main_of(module).attrs.get(LEVEL, ""))
+    return str(main_of(module).attrs.get(LEVEL, "") or (module.attrs or {}).get(LEVEL, ""))
 
 
 def main_of(module: object) -> relax.Function:
@@ -51,7 +55,7 @@ def refuse_handed_out(module: ir.IRModule) -> None:
         raise _refusal(
             "this module came from a Program, and does not hold the values of its weights",
             f"compile {again}(module), which keeps the weights and the signature",
-            f'to pass the weights as inputs instead, remove the attribute "{LEVEL}" of main',
+            "to pass the weights as inputs instead, set main's num_input to count them too",
         )
 
 

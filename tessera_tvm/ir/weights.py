@@ -100,7 +100,7 @@ class Weights(dict[str, Weight]):
 
     def add(self, hint: str, weight: Weight) -> str:
         """Stores `weight` under an unused name that resembles `hint`, and returns that name."""
-        name = re.sub(r"\W", "_", hint, flags=re.ASCII)
+        name = re.sub(r"\W|^(?=\d)", "_", hint, flags=re.ASCII)  # TVMScript needs an identifier
         stem, serial = re.sub(r"__\d+$", "", name), len(self)
         while name in self:
             name, serial = f"{stem}__{serial}", serial + 1

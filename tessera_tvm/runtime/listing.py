@@ -105,7 +105,7 @@ class Listing(Displayed):
                 "only a Program's Graph, Schedule and Tile IR can be edited",
                 hints='start from tessera.import_model(...).lower("graph"), or "schedule"',
             )
-        return editor(text, weights or {})
+        return editor(text, {} if weights is None else weights)
 
     def _level(self) -> Level:
         if self._ir is not None:
