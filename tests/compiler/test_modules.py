@@ -1,6 +1,7 @@
 """Each level is a TVM module with weights, which can be transformed and compiled."""
 
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -102,7 +103,11 @@ def test_tvmscript_is_read_back():
     module = tvm.script.from_source(program.module.script().replace("R.nn.relu", "R.abs"))
     model = tessera.compile(program.with_module(module))
     torch.testing.assert_close(model(X), net[2](net[0](X).abs()))
-    assert any("abs(" in x and x.endswith(" 1") for x in model.inspect().text.splitlines())
+    before, after = (
+        re.search(rf"{name}\(.*(#.*)", x.text)[1]
+        for name, x in [("relu", program.lower()), ("abs", model.inspect())]
+    )
+    assert before == after
 
 
 def test_weights_can_be_bound_or_replaced(program):
