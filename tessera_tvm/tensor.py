@@ -5,7 +5,6 @@
 
 import sys
 
-from tessera_tvm.lang.annotations import TensorModule
 from tessera_tvm.lang.dims import dim
 from tessera_tvm.lang.ops.calculus import coordinate
 from tessera_tvm.lang.ops.creation import (
@@ -17,6 +16,7 @@ from tessera_tvm.lang.ops.creation import (
     parameter,
     zeros,
 )
+from tessera_tvm.lang.ops.tensor_types import TensorModule
 from tessera_tvm.lang.tensors import Tensor
 
 __all__ = [

@@ -8,7 +8,7 @@ from tvm import ir, relax
 
 from tessera_tvm.base.errors import CompileError
 from tessera_tvm.ir import builder, control
-from tessera_tvm.ir.graph import Graph, is_control, operands, substitute
+from tessera_tvm.ir.graph import Graph, is_control, op_name, operands, substitute
 from tessera_tvm.ir.location import location
 from tessera_tvm.ir.nodes import CachedBinding, CachedCall, CachedConstant
 from tessera_tvm.ir.types import Value
@@ -66,10 +66,11 @@ def _inline(
     """
     flat = builder.current()
     for binding in flat.nodes.bindings(body):
-        if keep and _is_prepared(binding, mapped):
+        borrowed = _kernels_span(binding.value, module)
+        if keep and borrowed is None and _is_prepared(binding, mapped):
             flat.append(binding)
             continue
-        with flat.at(binding.value.span or flat.span):
+        with flat.at(binding.value.span or borrowed or flat.span):
             value = _substitute(binding.value, mapped)
             if isinstance(binding, relax.MatchCast) and not binding.ty.is_base_of(binding.value.ty):
                 mapped[binding.var] = flat.match_cast(value, binding.ty)
@@ -82,6 +83,13 @@ def _inline(
             else:
                 mapped[binding.var] = flat.emit(value)
     return _substitute(body.body, mapped)
+
+
+def _kernels_span(value: Value, module: ir.IRModule) -> ir.Span | None:
+    """Returns the location of the TIR function that is called, if the call has none itself."""
+    if not op_name(value).startswith("call_tir") or value.span is not None:
+        return None
+    return module[value.args[0]].span if value.args[0] in module.functions else None
 
 
 def _inline_if(choice: relax.If, mapped: dict[Value, Value], module: ir.IRModule) -> Value:

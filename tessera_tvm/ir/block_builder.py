@@ -1,5 +1,7 @@
 """Gives users' converters and passes a `relax.BlockBuilder.current()` to emit kernels into."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -8,9 +10,11 @@ from typing import NoReturn
 import tvm_ffi
 from tvm import ir, relax, tirx
 
-from tessera_tvm.base.errors import CompileError
+from tessera_tvm.base.errors import CompileError, Location
 from tessera_tvm.base.scopes import scoped
+from tessera_tvm.base.user_code import is_user_code
 from tessera_tvm.ir import builder
+from tessera_tvm.ir.location import to_span
 from tessera_tvm.ir.types import Value
 
 UNCHECKED = "tessera.unchecked"  # marks a user's TIR function, until the sanitizers have read it
@@ -69,7 +73,7 @@ class _CurrentBuilder(relax.BlockBuilder):
         return builder.current().producers.get(var) if _PASS_BLOCKS.get() is None else None
 
     def add_func(self, func: ir.BaseFunc, func_name: str) -> ir.GlobalVar:
-        return _blocks().add_func(as_unchecked(func), func_name)
+        return _blocks().add_func(as_unchecked(_located(func)), func_name)
 
     def update_func(self, gv: ir.GlobalVar, updated_func: ir.BaseFunc) -> None:
         _blocks().update_func(gv, as_unchecked(updated_func))
@@ -88,6 +92,15 @@ class _CurrentBuilder(relax.BlockBuilder):
 
     def emit_func_output(self, *args: object, **kwargs: object) -> NoReturn:
         _refuse("end the model's function", "return the value instead")
+
+
+def _located(function: ir.BaseFunc) -> ir.BaseFunc:
+    """Gives a kernel the line of the pass that adds it, since its calls have none in the model."""
+    if _PASS_BLOCKS.get() is None or not isinstance(function, tirx.PrimFunc):
+        return function
+    frames = ((x.f_code.co_filename, line) for x, line in traceback.walk_stack(sys._getframe()))
+    span = next((to_span(Location(*frame)) for frame in frames if is_user_code(*frame)), None)
+    return tirx.PrimFunc(function.params, function.body, function.ret_type, function.attrs, span)
 
 
 def _refuse(what: str, hint: str) -> NoReturn:

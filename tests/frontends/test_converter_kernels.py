@@ -141,6 +141,8 @@ def test_a_pass_emits_kernels_and_they_are_checked():
     extra = [replacing_negative(make)]
     model = tessera.compile(module_of(relax.op.negative, X), extra_passes=extra)
     np.testing.assert_allclose(model(X), abs(X) * 4 + 1)
+    lines = model.inspect("schedule").text.splitlines()
+    assert any("double" in line and "test_converter_kernels.py" in line for line in lines)
     with pytest.raises(TesseraError, match="add_one declares a") as caught:
         tessera.compile(module_of(relax.op.negative, X[:2]), extra_passes=extra)
     assert caught.value.pass_name == "Replace"

@@ -144,7 +144,7 @@ def _wanted_results(bound: BoundCall) -> list[tirx.Buffer]:
     driver, wanted = rewriter(), set(range(len(bound.outputs)))
     uses = [driver.graph.values.get(user) for user in driver.graph.users[driver.origin]]
     if all(isinstance(use, ir.TupleGetItem) for use in uses):
-        wanted = {use.index for use in uses}
+        wanted = {use.index for use in uses if use is not None}
     return [x for n, x in enumerate(bound.outputs) if n in wanted and not _among(x, bound.inputs)]
 
 
