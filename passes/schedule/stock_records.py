@@ -4,7 +4,7 @@ import json
 import statistics
 
 import tvm
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 from tvm.s_tir.meta_schedule.trace_apply import schedule_using_anchor_trace
 from tvm.target import codegen
 
@@ -82,7 +82,10 @@ def _as_trial(
     fields = fields_of(space.default) | {"trace": trace}
     if (plan := space.plan(fields)) is None:
         raise ValueError("its trace does not fit the kernel")
-    verify_kernel(lower_kernel(with_plan(function, family.name, plan), target)[0], target)
+    kernel, _ = lower_kernel(with_plan(function, family.name, plan), target)
+    verify_kernel(kernel, target)
+    if any("allreduce" in getattr(x.op, "name", "") for x in nodes_in(kernel.body, ir.Call)):
+        raise ValueError("it reduces across a GPU's threads, which Tessera cannot lower")
     blocks = nodes_in(schedule.mod["main"].body, s_tir.SBlock)
     if any("meta_schedule.layout_rewrite_preproc" in x.annotations for x in blocks):
         view.warn(

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import tvm
-from tvm import s_tir, tirx
+from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
 from tessera_tvm.base.errors import AutotuneError, OptionError
@@ -20,7 +20,10 @@ from tessera_tvm.ir.workloads import workload_of
 from tessera_tvm.passes import database as stored
 from tessera_tvm.passes.database import DatabaseView
 from tessera_tvm.schedules.common import traces
+from tessera_tvm.tuning.estimates import symbol_values
 from tessera_tvm.tuning.tasks import Task
+
+Traces = dict[traces.Values, str]
 
 _READ_ONLY = (
     ms.database.UnionDatabase,
@@ -122,13 +125,19 @@ def _read_folder(folder: Path, may_create: bool) -> ms.Database:
         ) from error
 
 
+def task_traces(task: Task, trial: TrialResult) -> tuple[Traces, Traces]:
+    """Splits a trial's traces into those that run at the task's sizes, and the others."""
+    if not (found := traces.by_sizes(trial.plan.get("trace", ""))):
+        return {}, {}
+    tuned = {(), *(symbol_values(dataclasses.replace(task, sizes=[x])) for x in task.sizes)}
+    others = {sizes: text for sizes, text in found.items() if sizes not in tuned}
+    return {sizes: text for sizes, text in found.items() if sizes in tuned}, others
+
+
 def _replayed(task: Task, trial: TrialResult) -> Iterator[tuple[tvm.IRModule, s_tir.Trace]]:
     """Yields a trial's traces with their workloads. A symbolic kernel has one for each size."""
-    if isinstance(task.function, tirx.PrimFunc) and trial.plan.get("trace"):
-        for sizes, text in traces.by_sizes(trial.plan["trace"]).items():
-            module = workload_of(
-                traces.specialized(task.function, sizes) if sizes else task.function
-            )
-            schedule = s_tir.Schedule(module)
-            s_tir.Trace.apply_json_to_schedule(json.loads(text), schedule)
-            yield module, schedule.trace
+    for sizes, text in task_traces(task, trial)[0].items():
+        module = workload_of(traces.specialized(task.function, sizes))
+        schedule = s_tir.Schedule(module)
+        s_tir.Trace.apply_json_to_schedule(json.loads(text), schedule)
+        yield module, schedule.trace

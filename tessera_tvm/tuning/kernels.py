@@ -1,20 +1,26 @@
 """Lists every kernel of a model as a task, and says why one cannot be tuned."""
 
 import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from tvm import ir, tirx
 
+from tessera_tvm.base.tuning_records import Key
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.ir.graph import Graph, callee, graph_functions
 from tessera_tvm.ir.plan import plan_fields
 from tessera_tvm.ir.types import symbols_in
 from tessera_tvm.passes.schedule.plans import ASKED_FOR
+from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.schedules.dispatch import subject_of
 from tessera_tvm.schedules.keys import key_of
 from tessera_tvm.schedules.plan import TYPICAL_SIZE
 from tessera_tvm.tuning.tasks import Sizes, Task
 
 FIXED = "fixed"  # as a key's policy, this keeps kernels apart from equal ones that can be tuned
+
+Times = Mapping[Key, float]  # the seconds that one call of the model spends in each task
 
 
 def find_tasks(lowering: Lowering, sizes: list[Sizes], policy: str) -> list[Task]:
@@ -52,6 +58,15 @@ def _task(
     assumed = dict.fromkeys(sizes_from_data(task, sizes[0]), TYPICAL_SIZE)
     task.sizes = [x | assumed for x in sizes]
     return task
+
+
+def times_by_task(tasks: Sequence[Task], artifact: Artifact, sites: Sequence[float]) -> Times:
+    """Sums the seconds that were measured at each of an artifact's call sites."""
+    keys = {kernel: task.key for task in tasks for kernel in task.kernels}
+    totals = defaultdict[Key, float](float)
+    for site, seconds in zip(artifact.sites, sites, strict=True):
+        totals[keys[site.kernel]] += seconds
+    return totals
 
 
 def sizes_from_data(task: Task, given: Sizes) -> list[str]:

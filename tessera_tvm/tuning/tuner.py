@@ -1,8 +1,7 @@
 """The tuning driver, which profiles a model, searches, and keeps the plans that make it faster."""
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from tessera_tvm.base import tuning_records
@@ -23,7 +22,7 @@ from tessera_tvm.tuning.database import DatabaseWriter
 from tessera_tvm.tuning.evaluator import Evaluator, save_without_ir, threads_of, tolerance_of
 from tessera_tvm.tuning.inputs import TuningInputs
 from tessera_tvm.tuning.interrupts import defer_ctrl_c
-from tessera_tvm.tuning.kernels import find_tasks, obstacle, sizes_from_data
+from tessera_tvm.tuning.kernels import Times, find_tasks, obstacle, sizes_from_data, times_by_task
 from tessera_tvm.tuning.measurement.measure import Job
 from tessera_tvm.tuning.measurement.results import MIN_GAIN, Measurement
 from tessera_tvm.tuning.measurement.worker import Worker
@@ -39,7 +38,6 @@ _MIN_MODEL_GAIN = 0.005
 _MODEL_SECONDS, _MIN_MODEL_ROUNDS = 1.5, 16  # how long the tuned model is timed, at least
 
 Winners = dict[Key, TrialResult]
-Times = Mapping[Key, float]  # the seconds that one call of the model spends in each task
 
 
 class Tuner:
@@ -123,7 +121,8 @@ class Tuner:
             if kit_path is not None:
                 write_kit(kit_path, scheduler.started.values())
             elif self.writer and can_measure:
-                self._verdicts.commit(self.writer, self._timed_trials(scheduler.started, defaults))
+                trials = {key: state.trials for key, state in scheduler.started.items()}
+                self._verdicts.commit(self.writer, trials, defaults)
             elif self.writer:
                 LOG.warning("the database gets no record, since nothing was measured")
 
@@ -140,12 +139,7 @@ class Tuner:
         return (winner, self.policy) if winner else self.kept(key)
 
     def _times(self, lowering: Lowering, artifact: Artifact, sites: Sequence[float]) -> Times:
-        tasks = find_tasks(lowering, self.inputs.sizes, self.policy)
-        keys = {kernel: task.key for task in tasks for kernel in task.kernels}
-        totals = defaultdict[Key, float](float)
-        for site, seconds in zip(artifact.sites, sites, strict=True):
-            totals[keys[site.kernel]] += seconds
-        return totals
+        return times_by_task(find_tasks(lowering, self.inputs.sizes, self.policy), artifact, sites)
 
     def _measure_models(self, runner: Runner, names: list[str], seconds: float) -> Measurement:
         # A stock MetaSchedule record may sum in another order, whatever this tuner's policy is.
@@ -197,7 +191,7 @@ class Tuner:
             return defaults
         artifact = assemble(self._untuned)
         save_without_ir(artifact, runner.folder / "default")
-        beaten = {task.key for task in self.tasks if self.kept(task.key)}
+        beaten = {task.key for task in self.tasks if self._verdicts.is_in_use(task)}
         for _ in range(2):  # a plan has to lose twice, so that noise does not withdraw it
             result = self._measure_models(runner, ["before", "default"], self._model_seconds)
             if result.code:
@@ -217,18 +211,6 @@ class Tuner:
             task.seconds = (defaults if task.key in beaten else kept)[task.key]
         self.report.before = self.report.after = sum(x.seconds for x in self._all_tasks)
         return defaults
-
-    def _timed_trials(
-        self, started: Mapping[Key, TaskState], defaults: Times
-    ) -> Iterator[tuple[Task, TrialResult, float]]:
-        """Yields each working trial and kept plan, with its seconds for one call of the kernel."""
-        for task in self.tasks:
-            kept = [x[0] for x in [self.kept(task.key)] if x]
-            trials = [*(started[task.key].trials if task.key in started else ()), *kept]
-            default = defaults[task.key] / len(task.kernels) / len(task.sizes)
-            for trial in {x.identity: x for x in trials}.values():
-                if trial.ratio and default:
-                    yield task, trial, trial.ratio * default
 
     def _keep_if_faster(self, runner: Runner, winners: Winners) -> tuple[Times, Times]:
         """Stores the winners if the whole model gains. Returns its times without and with them."""

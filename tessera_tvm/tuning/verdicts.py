@@ -7,8 +7,9 @@ from tessera_tvm.base import tuning_records
 from tessera_tvm.base.tuning_records import Key, TrialResult, TuningRecord
 from tessera_tvm.passes.context import Options
 from tessera_tvm.passes.schedule.tuned import Found, from_database
-from tessera_tvm.tuning.database import DatabaseWriter
-from tessera_tvm.tuning.kernels import FIXED
+from tessera_tvm.schedules.common import traces
+from tessera_tvm.tuning.database import DatabaseWriter, task_traces
+from tessera_tvm.tuning.kernels import FIXED, Times
 from tessera_tvm.tuning.tasks import Task
 
 
@@ -39,27 +40,43 @@ class Verdicts:
             record, beaten = self._record(key), self.kept(key)
             self._store((record.without(beaten[0]) if beaten else record).keeping(winner))
 
+    def is_in_use(self, task: Task) -> bool:
+        """Tells whether a task has a kept plan that takes effect at the task's sizes."""
+        if (kept := self.kept(task.key)) is None:
+            return False
+        return not kept[0].plan.get("trace") or bool(task_traces(task, kept[0])[0])
+
     def withdraw(self, keys: Iterable[Key]) -> None:
+        """Withdraws plans, except for any traces for sizes at which they were not timed."""
         for key in keys:
-            if beaten := self.kept(key):
-                for each in self._keys(key):
-                    self._store(self._record(each).without(beaten[0]))
+            if (kept := self.kept(key)) is None:
+                continue
+            beaten, policy = kept
+            for each in self._keys(key):
+                record = self._record(each).without(beaten)
+                if each.policy == policy and (others := task_traces(self._tasks[key], beaten)[1]):
+                    plan = beaten.plan | {"trace": traces.joined(others)}
+                    record = record.keeping(dataclasses.replace(beaten, plan=plan))
+                self._store(record)
 
     def commit(
-        self, writer: DatabaseWriter, trials: Iterable[tuple[Task, TrialResult, float]]
+        self, writer: DatabaseWriter, trials: Mapping[Key, Sequence[TrialResult]], defaults: Times
     ) -> None:
-        """Adds to the database what has changed, and the kept plans that only the cache held."""
-        view, trials = writer.view, list(trials)
-        searched = {task.key for task, _, _ in trials}
-        for key in self._tasks:
-            trial, policy = self.kept(key) or (None, self._policy)
+        """Adds to the database the trials, the verdicts, and plans that only the cache held."""
+        view, timed = writer.view, []
+        for key, task in self._tasks.items():
+            kept, policy = self.kept(key) or (None, self._policy)
             own = dataclasses.replace(key, policy=policy)
-            entry = view.entry(own, self._target)
-            if trial and trial.ratio and entry.kept != trial:
-                view.written[own] = entry.keeping(trial)
-            elif key in searched and not trial:
-                view.written[own] = entry  # which notes that the default was not beaten
-        writer.commit(view.written.values(), trials, self._target)
+            entry, tried = view.entry(own, self._target), [*trials.get(key, ())]
+            if kept and kept.ratio and entry.kept != kept:
+                view.written[own] = entry.keeping(kept)
+            elif tried and not kept:
+                view.written[own] = entry  # which notes that nothing has beaten the default
+            tried += [kept] if kept and own in view.written else []
+            default = defaults[key] / len(task.kernels) / len(task.sizes)
+            distinct = {x.identity: x for x in tried}.values()
+            timed += [(task, x, x.ratio * default) for x in distinct if x.ratio and default]
+        writer.commit(view.written.values(), timed, self._target)
 
     def _keys(self, key: Key) -> list[Key]:
         return [dataclasses.replace(key, policy=x) for x in dict.fromkeys((self._policy, "stable"))]

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tvm
-from tvm import relax, s_tir, te
+from tvm import relax, s_tir, te, tirx, topi
 from tvm.relax import op as R
 from tvm.s_tir import meta_schedule as ms
 from tvm.script import tirx as T
@@ -17,9 +17,12 @@ from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.errors import AutotuneError, OptionError
 from tessera_tvm.ir.workloads import workload_of
+from tessera_tvm.schedules.common import traces
 from tessera_tvm.tuning.api import make_tuner
+from tessera_tvm.tuning.metaschedule.context import new_context
 from tests.relax_kit import noise
 from tests.tuning.kit import X, after_trials, layer, slow_down_default
+from tests.tuning.test_metaschedule import calling
 
 LLVM = tvm.target.Target({"kind": "llvm", "num-cores": 2})
 CUDA = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
@@ -33,9 +36,11 @@ def product(a, b, then=None):
     return te.compute(c.shape, lambda i, j: then(c[i, j]), "D") if then else c
 
 
-def model(then=None, after=lambda x: x):
+def model(then=None, after=lambda x: x, rows=64):
     blocks = relax.BlockBuilder()
-    inputs = [relax.Var(name, relax.TensorType([64, 64], "float32")) for name in "ab"]
+    inputs = [
+        relax.Var(x, relax.TensorType([n, 64], "float32")) for x, n in (("a", rows), ("b", 64))
+    ]
     with blocks.function("main", inputs):
         with blocks.dataflow():
             call = blocks.emit_te(
@@ -227,7 +232,7 @@ def test_a_tensor_intrinsic_needs_the_instructions_that_it_was_tuned_with(caplog
 
 
 def test_stock_tasks_are_the_kernels_that_are_left_to_them(caplog):
-    module = model(after=lambda x: R.cumsum(R.nn.softmax(x), 1))
+    module = model(after=lambda x: R.cumsum(R.nn.softmax(x), 1), rows=512)
     (expected,) = ms.relax_integration.extract_tasks(module, LLVM)
     program = tessera.import_model(module)
     levels = [program.lower(level).module for level in ("graph", "schedule", "tile")]
@@ -257,22 +262,72 @@ def test_a_familys_plan_goes_through_a_folder(tmp_path, monkeypatch, caplog):
     assert "it was tuned for cpu:" in caplog.text
 
 
-def _trace(schedule):
-    schedule(scheduled := s_tir.Schedule(model()["mm"]))
+def _trace(schedule, function=None):
+    function = model()["mm"] if function is None else function
+    schedule(scheduled := s_tir.Schedule(function))
     return json.dumps(scheduled.trace.as_json(), default=lambda x: x.value)
 
 
 def test_stock_tools_read_the_trials_and_tessera_takes_only_the_kept_one(tmp_path):
     tuner = make_tuner(model(), database=tmp_path)
     (task,) = tuner.tasks
-    kept, lucky = (TrialResult(task.default | {"trace": _trace(split_by(n))}, 0.5) for n in (8, 4))
+    kept, lucky = (
+        TrialResult(task.default | {"trace": _trace(split_by(n))}, n / 10) for n in (8, 4)
+    )
     tuner._verdicts.keep({task.key: kept})
-    tuner._verdicts.commit(tuner.writer, [(task, kept, 2e-3), (task, lucky, 1e-3)])
+    tuner._verdicts.commit(tuner.writer, {task.key: [lucky]}, {task.key: 1e-3})
     autotune.clear()
     with LLVM, ms.database.JSONDatabase(work_dir=str(tmp_path)):
         stock = relax.transform.MetaScheduleApplyDatabase()(model())
         assert lanes_in(tile_text()) == 8
     assert lanes_in(stock.script()) == 4
+
+
+def test_a_symbolic_kernel_is_stored_and_withdrawn_size_by_size():
+    database, module = ms.database.MemoryDatabase(), model(rows=tirx.Var("n", "int64"))
+    tuner = make_tuner(module, sizes={"n": 64}, database=database)
+    (task,) = tuner.tasks
+    found = {(n,): _trace(split_by(8), traces.specialized(task.function, (n,))) for n in (16, 64)}
+    tuner._verdicts.keep(
+        {task.key: TrialResult(task.default | {"trace": traces.joined(found)}, 0.5)}
+    )
+    tuner._verdicts.commit(tuner.writer, {}, {task.key: 1e-3})
+    shapes = [[*x.args_info[0].shape] for x in database.get_all_tuning_records() if x.args_info]
+    assert shapes == [[64, 64]] and tuner._verdicts.is_in_use(task)
+    tuner._verdicts.withdraw([task.key])
+    assert list(traces.by_sizes(tuner.kept(task.key)[0].plan["trace"])) == [(16,)]
+    assert not tuner._verdicts.is_in_use(task)
+
+
+@pytest.mark.parametrize("kind", ["llvm", "cuda"])
+@pytest.mark.parametrize(
+    "define", [product, lambda a, b: topi.nn.softmax(a + b), lambda a, b: topi.sum(a * b)]
+)
+@pytest.mark.extended
+def test_what_the_stock_rules_make_is_right_or_is_said(kind, define, caplog):
+    limits = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
+    target = LLVM if kind == "llvm" else tvm.target.Target(dict(CUDA.export()) | limits)
+    options = {} if kind == "llvm" else {"target": "cuda:sm_80", "emulate": True}
+    module = calling(define, (64, 64), (64, 64))
+    (task,) = ms.relax_integration.extract_tasks(module, target)
+    rules = ms.ScheduleRule.create(kind), ms.Postproc.create(kind), {}
+    context = new_context(
+        task.mod,
+        target,
+        ms.space_generator.PostOrderApply(None, *rules),
+        ms.search_strategy.ReplayTrace(),
+    )
+    context.pre_tuning(2, 2, context.generate_design_space())
+    expected = tessera.compile(module)(A, B)
+    for candidate in context.generate_measure_candidates():
+        database, trace = ms.database.MemoryDatabase(), candidate.sch.trace
+        workload = database.commit_workload(task.mod)
+        database.commit_tuning_record(ms.database.TuningRecord(trace, workload, [1.0], target, []))
+        caplog.clear()
+        with database:
+            compiled = tessera.compile(module, **options)
+        assert is_applied(compiled.inspect("schedule")) != ("across a GPU's threads" in caplog.text)
+        np.testing.assert_allclose(compiled(A, B), expected, atol=1e-3)
 
 
 @pytest.mark.extended
