@@ -20,7 +20,8 @@ from tessera_tvm.tuning.tasks import Sizes, Task
 
 FIXED = "fixed"  # as a key's policy, this keeps kernels apart from equal ones that can be tuned
 
-Times = Mapping[Key, float]  # the seconds that one call of the model spends in each task
+# The seconds that one call of the model spends in each task, and under None in host code.
+Times = Mapping[Key | None, float]
 
 
 def find_tasks(lowering: Lowering, sizes: list[Sizes], policy: str) -> list[Task]:
@@ -63,9 +64,9 @@ def _task(
 def times_by_task(tasks: Sequence[Task], artifact: Artifact, sites: Sequence[float]) -> Times:
     """Sums the seconds that were measured at each of an artifact's call sites."""
     keys = {kernel: task.key for task in tasks for kernel in task.kernels}
-    totals = defaultdict[Key, float](float)
+    totals = defaultdict[Key | None, float](float)
     for site, seconds in zip(artifact.sites, sites, strict=True):
-        totals[keys[site.kernel]] += seconds
+        totals[keys.get(site.kernel)] += seconds
     return totals
 
 

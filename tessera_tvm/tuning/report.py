@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import sys
-import textwrap
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -93,7 +92,7 @@ class Report:
         lines = []
         for row in self.rows:
             plans = "traces" if row.plans is None else f"{row.plans:,}"
-            workload = textwrap.shorten(str(row.key), 1000 if verbose else 48, placeholder=" ...")
+            workload = str(row.key) if verbose else _shortened(row.key)
             line = [row.name, workload, str(row.sites), f"{self.share(row):.1%}"]
             line += [
                 f"{1e3 * row.before:.3f}",
@@ -117,6 +116,12 @@ class Report:
             for remark in filter(None, (row.trouble, row.note)):
                 names[remark] += row.kernels
         return [f"{', '.join(kernels)}: {remark}" for remark, kernels in names.items()]
+
+
+def _shortened(key: Key) -> str:
+    """Describes a workload by its sizes. The kernel's name has its operators already."""
+    shape = key.shape if len(key.shape) <= 32 else f"{key.shape[:29]}..."
+    return f"{key.op} {shape} {key.dtype}" if "#" not in key.op else f"{shape} {key.dtype}"
 
 
 def plan_text(fields: Fields) -> str:

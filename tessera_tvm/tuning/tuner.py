@@ -40,6 +40,14 @@ _MODEL_SECONDS, _MIN_MODEL_ROUNDS = 1.5, 16  # how long the tuned model is timed
 Winners = dict[Key, TrialResult]
 
 
+def _found_nothing(state: TaskState | None) -> str:
+    """Says so if a search ended with no candidate, and no earlier one had any."""
+    if state is None or state.trials or not state.is_done:
+        return ""
+    record = tuning_records.find(state.task.key)
+    return "" if record and record.trials else "the search finds no other plan that fits it"
+
+
 class Tuner:
     """Tunes one model. Under the "fast" `policy`, unlike "stable", plans may reorder reductions."""
 
@@ -250,7 +258,7 @@ class Tuner:
                 after.get(task.key, task.seconds),
                 started[task.key].trials if task.key in started else [],
                 (kept := self.kept(task.key)) and dataclasses.replace(kept[0], note=kept[1]),
-                self._obstacles[task.key],
+                self._obstacles[task.key] or _found_nothing(started.get(task.key)),
                 started[task.key].spent if task.key in started else 0.0,
                 self._note(task),
             )

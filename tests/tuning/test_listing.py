@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tessera_tvm.base import tuning_records as store
 from tessera_tvm.base.tuning_records import Key, TrialResult, TuningRecord
 from tessera_tvm.tuning.api import make_tuner
 from tessera_tvm.tuning.scheduler import TaskScheduler
+from tessera_tvm.tuning.searches import PlanRounds
 from tests.family_kit import patch_family
 from tests.relax_kit import module_of, noise
 from tests.tuning.kit import layer, slow_down_default
@@ -39,6 +41,16 @@ def test_kernels_after_a_size_that_depends_on_the_data():
     text = listed(tuner)
     assert any("matmul" in task.kernels[0] for task in tuner.tasks)
     assert "candidates are timed with it at 256" in text and "cannot be tuned" in text
+
+
+def test_a_branch_that_is_not_taken_and_a_search_that_finds_nothing(monkeypatch, capsys):
+    def branching(x):
+        return torch.cond(x.sum() > 1e9, torch.tanh, torch.sin, (x,))
+
+    monkeypatch.setattr(PlanRounds, "run", lambda *_: [])
+    tessera.tune(branching, (torch.randn(32, 64),), budget=60, verbose=True)
+    remarks = capsys.readouterr().err
+    assert re.search(r"tanh_\d+: did not run", remarks) and "finds no other plan" in remarks
 
 
 def test_a_disabled_plan_is_said():
