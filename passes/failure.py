@@ -43,7 +43,9 @@ def internal_error(
 ) -> CompileError:
     """Returns the error for a failure of `what`. `optional` names it in `disabled_passes`."""
     hint = (
-        f'try disabled_passes=["{optional}"]' if optional else "tessera.bisect finds a way around"
+        f'try disabled_passes=["{optional}"]'
+        if optional
+        else "tessera.bisect looks for a way around"
     )
     return _error(what, cause, location(span) if span else what, hint, code)
 

@@ -13,7 +13,7 @@ from torch.fx import Node, map_arg
 from tessera_tvm.base.errors import ExportError, Location
 from tessera_tvm.frontends.torch.capture.snapshots import Snapshot
 from tessera_tvm.frontends.torch.fx.programs import example_of
-from tessera_tvm.frontends.torch.internals import OpOverload, pytree
+from tessera_tvm.frontends.torch.internals import OpOverload, is_fake, pytree
 from tessera_tvm.frontends.torch.tracing import locations
 
 _ABOUT_DTYPES = re.compile(r"dtype|scalar type|input type|not implemented for '", re.IGNORECASE)
@@ -36,6 +36,12 @@ def eager_error(error: Exception, where: Location, inputs: object = ()) -> Expor
 
 def check_call(model: torch.nn.Module, args: Sequence[object], named: Mapping[str, object]) -> None:
     """Calls a model on copies of its inputs, and raises an `ExportError` if it raises."""
+    tensors = filter(
+        torch.is_tensor, (*pytree.tree_leaves((args, dict(named))), *model.parameters())
+    )
+    has_other_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if has_other_ranks or any(x.is_meta or is_fake(x) for x in tensors):
+        return  # the call could wait for a rank, or fail for want of values
     copies = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, dict(named)))
     with _state_restored(model), torch.random.fork_rng(devices=[]), torch.no_grad():
         try:

@@ -164,7 +164,7 @@ def _trace(
         try:
             found = search.search(call, variables)
         except ExportError as error:
-            if error.__cause__ is not None:  # the model or PyTorch raised
+            if error.__cause__ is not None and "data-dependent" not in error.message:
                 arguments = ((), bound.kwargs | dict(zip(positional, bound.args, strict=True)))
                 with autocast.mode_for(dtypes):
                     given = arguments if by_name else (bound.args, bound.kwargs)

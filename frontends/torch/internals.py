@@ -79,6 +79,12 @@ def unwrap_custom_op(operator: object) -> object:
     return getattr(operator, "_opoverload", operator)
 
 
+def custom_op_parts(name: str) -> tuple[object, str, object] | None:
+    """Returns the function, the schema and the fake function of a `torch.library.custom_op`."""
+    found = torch._library.custom_ops.OPDEFS.get(name)
+    return None if found is None else (found._init_fn, found._schema, found._abstract_fn)
+
+
 def is_composite(op: OpOverload) -> bool:
     """Whether eager PyTorch runs this operator by calling other operators."""
     return op._can_decompose()

@@ -124,7 +124,7 @@ def open_case(source: object, example_inputs: object, arguments: Mapping[str, An
             names = stored["extra_passes"]
             stored["extra_passes"] = code.passes(copied, find) if code else [*map(find, names)]
         options, sampling = stored | options, {"vary": False} | sampling
-        opened = partial(_dumped_source, dump, name, code, converters, given_plugins)
+        opened = partial(_dumped_source, dump, name, code, converters, copied, given_plugins)
         model = ModelUnderTest(opened, Sampling.checked(**sampling))
         is_artifact = dump.model.suffix == ".tessera"
     else:
@@ -182,11 +182,12 @@ def _dumped_source(
     name: str,
     code: SavedCode | None,
     converters: Sequence[UserConverter],
+    copied_plugins: Sequence[ModuleType],
     given_plugins: Sequence[ModuleType],
 ) -> Source:
     """Opens a dump's model, and activates its code for the rest of this process."""
     if code:
-        code.import_operators()
+        code.define_operators(copied_plugins)
         code.modules.activate()
     if dump.operators:
         from tessera_tvm.debug.torch_graph import declare_operators

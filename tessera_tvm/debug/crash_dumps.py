@@ -1,6 +1,7 @@
 """Saves a failing model's source, sample, options and report as a crash dump."""
 
 import os
+import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -39,7 +40,7 @@ def save_dump(
                 raise outcome.value or TesseraError(f"saving it ended in {outcome.death}")
     except TesseraError as error:
         return [f"no dump was written: {error.message}"]
-    return [*outcome.value, f"replay it with: tessera triage {os.fspath(path)}"]
+    return [*outcome.value, f"replay it with: tessera triage {shlex.quote(os.fspath(path))}"]
 
 
 def write_dump(case: DebugCase, spec: SampleSpec, report: Report, folder: Path) -> list[str]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -20,6 +20,8 @@ from tessera_tvm.frontends.torch.tracing import locations
 from tessera_tvm.verify.model_under_test import Source
 from tessera_tvm.verify.torch_arguments import copy_tensors
 from tessera_tvm.verify.torch_interpreter import METADATA_CHECK, Interpreter, is_tensor
+
+_DEFINED: list[object] = []  # PyTorch forgets a custom operator once its object is collected
 
 
 def _is_operator(node: Node) -> bool:
@@ -115,6 +117,18 @@ def save_standalone(program: ExportedProgram, path: Path) -> list[str]:
     targets = {node.target for graph in graphs for node in graph.nodes}
     custom = (op for op in targets if isinstance(op, OpOverload) and op.namespace != "aten")
     return sorted(str(schema_of(op)) for op in custom)
+
+
+def define_operator(
+    name: str, function: Callable[..., object], schema: str, fake: Callable[..., object] | None
+) -> None:
+    """Defines a custom operator from its `custom_op_parts`, unless this process has it already."""
+    space, _, short = name.partition("::")
+    if not hasattr(getattr(torch.ops, space), short):
+        defined = torch.library.custom_op(name, function, mutates_args=(), schema=schema)
+        _DEFINED.append(defined)
+        if fake:
+            defined.register_fake(fake)
 
 
 def declare_operators(schemas: Sequence[str]) -> None:

@@ -91,7 +91,11 @@ def forget_modules():
         sys.modules.pop(name, None)
 
 
-@pytest.mark.parametrize("definitions", ["from mine import *", PASSES], ids=["module", "script"])
+@pytest.mark.parametrize(
+    "definitions",
+    ["from mine import *", pytest.param(PASSES, marks=pytest.mark.extended)],
+    ids=["module", "script"],
+)
 def test_every_kind_of_pass_replays_without_the_script(definitions, project, tmp_path, monkeypatch):
     (project / "script.py").write_text(SCRIPT.format(definitions=definitions))
     reports = runpy.run_path("script.py", run_name="__main__")["reports"]
@@ -120,7 +124,7 @@ def test_a_pass_that_cannot_be_saved_says_so(tmp_path):
     values = (x for x in ())
     extra = faults.user_pass(lambda _: next(values))
     report = tessera.triage(torch.tanh, (X,), extra_passes=[extra], dump=tmp_path / "dump")
-    assert "cannot replay by itself: the pass Mine" in repr(report)
+    assert "cannot replay without a --plugin: the pass Mine" in repr(report)
     with pytest.raises(tessera.errors.OptionError, match=r"cannot replay.*generator"):
         tessera.triage(tmp_path / "dump")
     assert tessera.triage(tmp_path / "dump", extra_passes=[extra]).same_failure(report)
@@ -157,11 +161,12 @@ tessera.converts(twice)(lambda x: x + x + x)
 """
 
 
-@pytest.mark.extended
-def test_a_reduction_with_a_custom_operator_and_its_converter_replays_alone(project, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("definitions", ["from lazy import *", OPERATOR], ids=["module", "script"])
+def test_a_custom_operator_and_its_converter_replay_alone(definitions, project, tmp_path):
     (project / "lazy.py").write_text(OPERATOR)
-    import lazy
-
-    script = tessera.minimize(lambda x: lazy.twice(x.relu()), (X,)).save(tmp_path / "repro")
+    work = "tessera.minimize(lambda x: twice(x.relu()), (torch.ones(3),)).save('../repro')"
+    subprocess.run([sys.executable, "-c", f"{definitions}\n{work}"], check=True)
+    script = tmp_path / "repro/repro.py"
     done = subprocess.run([sys.executable, script], cwd="/", text=True, capture_output=True)
     assert done.returncode == 1 and "E_VERIFY_MISMATCH" in done.stdout, done.stdout + done.stderr
