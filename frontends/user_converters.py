@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tessera_tvm.base.errors import Location, TesseraError
 from tessera_tvm.base.user_code import raising_line
 
+# A front end that was never imported has no converters, and is not imported to find that out.
 _TORCH, _ONNX = "tessera_tvm.frontends.torch.converters", "tessera_tvm.frontends.onnx.registry"
 
 
@@ -45,38 +46,13 @@ class UserConverter:
         short = (x.removesuffix(".default").rpartition("::")[2] for x in self.operators)
         return operator in (*self.operators, *short)
 
-    def register(self) -> None:
-        if self.front_end == "torch":
-            from tessera_tvm.frontends.torch import converters, table  # noqa: F401
-
-            table.converts(*self.operators)(self.function)
-        else:
-            from tessera_tvm.frontends.onnx import registry
-
-            registry.converts(*self.operators, since=self.since)(self.function)
-
-    def unregister(self) -> None:
-        """Gives the operators their built-in converters back, for the rest of this process."""
-        if self.front_end == "onnx":
-            for entries in sys.modules[_ONNX]._CONVERTERS.values():
-                entries[:] = [x for x in entries if x.function is not self.function]
-            return
-        from tessera_tvm.frontends.torch.converters import BUILT_IN
-        from tessera_tvm.frontends.torch.table import CONVERTERS
-
-        for op in [op for op in CONVERTERS if str(op) in self.operators]:
-            del CONVERTERS[op]
-            CONVERTERS.update({op: BUILT_IN[op]} if op in BUILT_IN else {})
-
 
 def registered(front_end: str) -> list[UserConverter]:
     """Returns the user's converters for a front end, in an order in which to register them."""
     entries: list[tuple[Callable[..., object], str, int]] = []
     if front_end == "torch" and _TORCH in sys.modules:
-        from tessera_tvm.frontends.torch.converters import BUILT_IN
-        from tessera_tvm.frontends.torch.table import CONVERTERS
-
-        added = ((op, x.function) for op, x in CONVERTERS.items() if x is not BUILT_IN.get(op))
+        table, built_in = sys.modules[_TORCH].CONVERTERS, sys.modules[_TORCH].BUILT_IN
+        added = ((op, x.function) for op, x in table.items() if x is not built_in.get(op))
         entries = [(function, str(op), 1) for op, function in added]
     elif front_end == "onnx" and _ONNX in sys.modules:
         for (domain, name), latest_first in sys.modules[_ONNX]._CONVERTERS.items():

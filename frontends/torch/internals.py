@@ -364,9 +364,14 @@ def disable_modes() -> Iterator[None]:
         yield
 
 
-def silence_fake_errors() -> AbstractContextManager[object]:
-    """Stops fake tensors from logging each exception that an operator raises."""
-    return patch.object(fake_tensor.log, "disabled", True)
+@contextmanager
+def silence_fake_errors() -> Iterator[None]:
+    """Stops fake tensors and symbolic sizes from logging each exception that they raise."""
+    with (
+        patch.object(fake_tensor.log, "disabled", True),
+        patch.object(symbolic_shapes.log, "disabled", True),
+    ):
+        yield
 
 
 def protect_real_tensors() -> AbstractContextManager[object]:

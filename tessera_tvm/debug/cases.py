@@ -16,10 +16,11 @@ import tvm
 from tessera_tvm.base import dumps
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.isolation import Limits
-from tessera_tvm.base.options import check_names, check_number
+from tessera_tvm.base.options import as_tuple, check_names, check_number
 from tessera_tvm.compiler.options import OPTION_NAMES, check_options
+from tessera_tvm.compiler.pass_context import Selection
 from tessera_tvm.compiler.program import Program
-from tessera_tvm.debug import plugins
+from tessera_tvm.debug import converter_tables, plugins
 from tessera_tvm.debug.model_files import open_source
 from tessera_tvm.debug.operators import OperatorGraph
 from tessera_tvm.debug.saved_code import SavedCode
@@ -103,8 +104,7 @@ def open_case(source: object, example_inputs: object, arguments: Mapping[str, An
     sampling = {name: options.pop(name) for name in options.keys() & {"samples", "vary", "seed"}}
     modules = plugins.open_all(options.pop("plugins", ()))
     if added := plugins.passes_of(modules):
-        given = check_options(extra_passes=options.get("extra_passes", ())).extra_passes
-        options["extra_passes"] = [*given, *added]
+        options["extra_passes"] = [*as_tuple(options.get("extra_passes", ())), *added]
     asked = options | sampling | {"dynamic_shapes": dynamic_shapes, "plugins": modules or None}
     described = Source.of(source, example_inputs, dynamic_shapes)
     if is_dump := described.is_file and dumps.is_dump(described.model):
@@ -122,7 +122,9 @@ def open_case(source: object, example_inputs: object, arguments: Mapping[str, An
         stored = {name: value for name, value in dump.options.items() if value is not None}
         if "extra_passes" in stored.keys() - options.keys():
             names = stored["extra_passes"]
-            stored["extra_passes"] = code.passes(copied, find) if code else [*map(find, names)]
+            passes = code.passes(copied, find) if code else [*map(find, names)]
+            is_changed = options.keys() & {"opt_level", "disabled_passes"}
+            stored["extra_passes"] = passes if is_changed else Selection(passes)
         options, sampling = stored | options, {"vary": False} | sampling
         opened = partial(_dumped_source, dump, name, code, converters, copied, given_plugins)
         model = ModelUnderTest(opened, Sampling.checked(**sampling))
@@ -194,7 +196,7 @@ def _dumped_source(
 
         declare_operators(dump.operators)
     for converter in converters:
-        converter.register()
+        converter_tables.register(converter)
     plugins.activate(given_plugins)  # their converters replace the dump's
     if dump.model.suffix == ".onnx":
         return Source(name, dump.model, tuple(dump.inputs) or None)

@@ -65,6 +65,10 @@ def write_dump(case: DebugCase, spec: SampleSpec, report: Report, folder: Path) 
         caveats = saved_code.save(folder, passes, converters, verified, modules)
     limits = {"timeout": case.limits.seconds, "memory_limit": case.limits.memory}
     options = describe_options(case.options) | limits | {"tolerance": case.tolerance}
+    checked = check_options(**case.options)
+    if not case.is_artifact:  # an enclosing PassContext may have set these
+        options |= {"opt_level": checked.opt_level} if checked.opt_level != 2 else {}
+        options |= {"disabled_passes": sorted(checked.disabled)} if checked.disabled else {}
     dumps.write(folder, name, inputs, options, report.as_dict(), [f.name for f in files], operators)
     for file_name in ("report.md", "report.json"):
         report.save(folder / file_name)

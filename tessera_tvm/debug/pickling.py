@@ -92,9 +92,10 @@ class Saver:
             return None
         self.modules.add(value.__module__)
         named = vars(self.importable[value.__module__]).get(value.__name__)
+        path = value.__module__, value.__name__
         if named is value:
-            return value.__module__, value.__name__
-        return (value.__module__, value.__name__, _WRAPPED) if _wrapped(named) is value else None
+            return path
+        return (*path, _WRAPPED) if _wrapped(named) is value else None
 
     def reduce_pass(self, value: Pass) -> tuple[Callable[..., object], tuple[object, ...]]:
         """Says how to make a pass again: from its members, its function or its name."""

@@ -8,12 +8,14 @@ from typing import Any, Literal, NamedTuple
 from tvm.ir.transform import Pass, Sequential
 
 from tessera_tvm.base.errors import OptionError
+from tessera_tvm.base.options import as_tuple
 from tessera_tvm.compiler.options import check_options
+from tessera_tvm.compiler.pass_context import Selection
 from tessera_tvm.debug.cases import DebugCase
 from tessera_tvm.debug.trial import RewriteRecord
 from tessera_tvm.frontends import user_converters
 from tessera_tvm.frontends.user_converters import UserConverter
-from tessera_tvm.passes.pipeline import disabled_names
+from tessera_tvm.passes.pipeline import disabled_names, is_pass_name
 
 
 class Part(NamedTuple):
@@ -62,9 +64,16 @@ class Suspects:
     def options(self, removed: Collection[Part]) -> dict[str, Any]:
         """Returns the arguments for `compile` that leave passes and rules out."""
         changes: dict[str, Any] = {}
-        if positions := {x.position for x in removed if x.kind == "pass"}:
-            changes["extra_passes"] = _without(self._options.extra_passes, positions, count())
-        if names := [x.name for x in removed if x.kind == "rule"]:
+        positions = {x.position for x in removed if x.kind == "pass"}
+        names = [x.name for x in removed if x.kind == "rule"]
+        # If `disabled_passes` names a pass of the user's, neither option can change alone.
+        given = as_tuple(self._case.options.get("disabled_passes", ()))
+        are_linked = bool(positions or names) and not all(is_pass_name(str(x)) for x in given)
+        if positions or are_linked:
+            kept = _without(self._options.extra_passes, positions, count())
+            is_selected = isinstance(self._case.options.get("extra_passes"), Selection)
+            changes["extra_passes"] = Selection(kept) if is_selected else kept
+        if names or are_linked:
             changes["disabled_passes"] = [*sorted(self._options.disabled), *names]
         return changes
 

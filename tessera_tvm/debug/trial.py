@@ -19,7 +19,7 @@ from tessera_tvm.codegen.link import compile_runtime
 from tessera_tvm.compiler.assemble import assemble, check_toolchain
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
-from tessera_tvm.debug import crash_context, plugins
+from tessera_tvm.debug import converter_tables, crash_context, plugins
 from tessera_tvm.debug.advice import crash_hints
 from tessera_tvm.debug.cases import DebugCase, describe_options
 from tessera_tvm.debug.crash_context import CrashContext, run_tracked
@@ -160,7 +160,7 @@ def attempt(
 
 def _import_again_without_converters(case: DebugCase) -> None:
     for converter in case.dropped_converters:
-        converter.unregister()
+        converter_tables.unregister(converter)
     for stage in ("imported", "signature"):
         vars(case.model).pop(stage, None)
 

@@ -289,6 +289,6 @@ class _Comparison:
 def mismatch(message: str, code: str = "E_VERIFY_MISMATCH") -> NumericsError:
     hints = [
         "`tessera bisect` finds the pass or the converter behind it",
-        "`tessera reduce` finds a small model that fails in the same way",
+        "`tessera reduce`, or tessera.minimize, finds a small model that fails in the same way",
     ]
     return NumericsError(message, code=code, hints=hints)

@@ -130,6 +130,15 @@ def test_a_pass_that_cannot_be_saved_says_so(tmp_path):
     assert tessera.triage(tmp_path / "dump", extra_passes=[extra]).same_failure(report)
 
 
+def test_a_dump_made_under_a_pass_context_replays_without_it(tmp_path):
+    extra = tvm.transform.module_pass(lambda module, _: 1 / 0, 2, "Mine")
+    with tvm.transform.PassContext(opt_level=0, required_pass=["Mine"]):
+        report = tessera.triage(torch.tanh, (X,), extra_passes=[extra], dump=tmp_path / "dump")
+    again = tessera.triage(tmp_path / "dump")
+    assert again.pass_name == "Mine" and again.same_failure(report)
+    assert again.options["opt_level"] == 0
+
+
 def test_bytecode_of_another_python_is_refused(tmp_path):
     extra = tvm.transform.module_pass(lambda module, _: 1 / 0, 0, "Mine")
     tessera.triage(torch.tanh, (X,), extra_passes=[extra], dump=tmp_path / "dump")
