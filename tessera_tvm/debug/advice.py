@@ -54,7 +54,7 @@ def crash_hints(phase: str, blame: str) -> list[str]:
     return {
         "export": ["check that the model runs on these inputs without Tessera"],
         "import": [
-            "`tessera reduce`, or tessera.minimize, finds the operator whose converter crashes"
+            "`tessera reduce`, or tessera.minimize, finds the operator that crashes"
         ],
         "compile": ["`tessera bisect` finds the rewrite behind it"],
         "run": [
