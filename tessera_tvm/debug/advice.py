@@ -53,9 +53,7 @@ def crash_hints(phase: str, blame: str) -> list[str]:
         return ["the pass is your own: a report's details have the Python stack at the crash"]
     return {
         "export": ["check that the model runs on these inputs without Tessera"],
-        "import": [
-            "`tessera reduce`, or tessera.minimize, finds the operator that crashes"
-        ],
+        "import": ["`tessera reduce`, or tessera.minimize, finds the operator that crashes"],
         "compile": ["`tessera bisect` finds the rewrite behind it"],
         "run": [
             "`tessera bisect` finds the pass or the converter behind it",
