@@ -68,7 +68,9 @@ def _bert():
 MODELS = {"resnet": architectures.resnet18, "bert": _bert, "onnx": lambda: (conv_onnx(),)}
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(
+    scope="module", params=[pytest.param("resnet", marks=pytest.mark.extended), "bert", "onnx"]
+)
 def program(request):
     return tessera.import_model(*MODELS[request.param]())
 

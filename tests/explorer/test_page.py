@@ -32,7 +32,10 @@ from tests.explorer.browser import (
 from tests.explorer.kit import SECRET, broken_pass, conv_example, conv_onnx, example
 from tests.system_tools import require
 
-KINDS = ("torch", "onnx", "artifact", "late_failure")
+KINDS = [
+    "torch",
+    *(pytest.param(x, marks=pytest.mark.extended) for x in ("onnx", "artifact", "late_failure")),
+]
 TABS = ("graph", "schedule", "tile", "target", "kernels", "passes")
 CONVOLUTION = re.compile(r"self\.bn\(self\.conv\(x\)\)\.relu\(\)|stages\.0/.*/Conv")
 HOSTILE = (
