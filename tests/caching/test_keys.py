@@ -113,7 +113,7 @@ def test_options_and_settings_miss(compiled, file, monkeypatch, caplog):
         assert misses("the options")
     with tvm.transform.PassContext(disabled_pass=["merge_qkv"]):
         assert misses("a PassContext")
-    with tvm.transform.PassContext(opt_level=1, required_pass=["fuse"]):
+    with tvm.transform.PassContext(required_pass=["fuse"]):
         assert misses("a PassContext")
     with MemoryDatabase():
         assert misses("a MetaSchedule database", threads=1)
