@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tessera_tvm as tessera
-from tessera_tvm import graph, tensor
+from tessera_tvm import graph, op, tensor
 from tessera_tvm.errors import TesseraError
 
 X, W = np.ones((2, 3), np.float32), np.ones((3, 4), np.float32)
@@ -57,3 +57,11 @@ def test_arguments_are_checked_against_annotations(arguments, code):
 def test_a_malformed_type_is_refused(key):
     with pytest.raises(TesseraError):
         tensor[key]
+
+
+def test_queries_default_to_the_last_model():
+    first, second = graph.module("first")(op.relu), graph.module("second")(op.exp)
+    for module in (first, second, first):
+        module(X)
+        assert f"{module.name}: ok" in graph.check()
+    assert "relu" in graph.trace()
