@@ -12,6 +12,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, cached_property
+from typing import TypeAlias
 
 import tvm
 import tvm_ffi
@@ -28,7 +29,7 @@ from tessera_tvm.ir.workloads import workload_of
 OWN = "tessera"  # among the keys of a record's target, this marks a record that `tune` wrote
 _WORKLOAD, _RECORD = "tessera.workload", "tessera.record"
 
-Record = ms.database.TuningRecord
+Record: TypeAlias = ms.database.TuningRecord
 
 
 @cache
@@ -43,8 +44,9 @@ def tvm_target(target: Target) -> tvm.target.Target:
 def entry_module(key: Key) -> tvm.IRModule:
     """Returns the workload of a key's entries, which the entries for all machines share."""
     root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", tirx.Evaluate(0)))
-    attributes = {"s_tir": True, _WORKLOAD: f"{key} {key.mesh} {key.policy}"}
-    return workload_of(tirx.PrimFunc([], root).with_attrs(attributes))
+    name = f"{key} {key.mesh} {key.policy}"
+    attributes = {"global_symbol": "main", "s_tir": True, _WORKLOAD: name}
+    return tvm.IRModule({"main": tirx.PrimFunc([], root).with_attrs(attributes)})
 
 
 def entry_trace(record: TuningRecord) -> s_tir.Trace:
@@ -94,7 +96,8 @@ class DatabaseView:
             records = self.database.get_all_tuning_records()
         except RuntimeError:
             return None
-        by_workload, found = defaultdict(list), defaultdict(list)
+        by_workload = defaultdict[ms.database.Workload, list[Record]](list)
+        found = defaultdict[tvm_ffi.StructuralKey, list[Record]](list)
         for record in records:
             by_workload[record.workload].append(record)
         for workload, group in by_workload.items():

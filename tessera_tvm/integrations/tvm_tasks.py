@@ -13,7 +13,7 @@ from tvm.s_tir.meta_schedule import ExtractedTask
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.ir.plan import PLAN
 from tessera_tvm.ir.types import symbols_in
-from tessera_tvm.ir.workloads import unscheduled, workload_of
+from tessera_tvm.ir.workloads import own_attributes, unscheduled, workload_of
 
 Extractor = Callable[[tvm.IRModule, tvm.target.Target, str], Sequence[ExtractedTask]]
 
@@ -30,7 +30,7 @@ def extract_tasks(
         function = task.mod["main"]
         if not function.attrs.get("s_tir", False):
             LOG.info("%s is no task for MetaSchedule, since it has no blocks", task.task_name)
-        elif not is_planned:
+        elif not own_attributes(function):
             tasks.append(task)
         elif symbols_in([x.shape if tirx.is_buffer_var(x) else x for x in function.params]):
             message = "%s is no task for MetaSchedule, as its sizes are symbolic: use tessera.tune"

@@ -2,18 +2,22 @@
 
 import numpy as np
 import tvm
-from tvm import tirx
-
-from tessera_tvm.ir.plan import PLAN
+from tvm import ir, tirx
 
 _SOURCE = "tessera.schedule_ir"  # a module's attribute; a tensor, so that it prints as metadata
 
 
+def own_attributes(function: ir.BaseFunc) -> list[str]:
+    return [name for name in map(str, function.attrs.keys()) if name.startswith("tessera.")]
+
+
 def workload_of(function: tirx.PrimFunc) -> tvm.IRModule:
-    """Returns a kernel as stock `extract_tasks` would, had it never been given a plan."""
+    """Returns a kernel as stock `extract_tasks` would, without its plan or other marks of ours."""
     from tvm.s_tir.meta_schedule.tune_context import _normalize_mod
 
-    return _normalize_mod(function.without_attr(PLAN))
+    for name in own_attributes(function):
+        function = function.without_attr(name)
+    return _normalize_mod(function)
 
 
 def with_workloads(lowered: tvm.IRModule, schedule: tvm.IRModule) -> tvm.IRModule:

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 import tvm
 from tvm import relax, s_tir, te, tirx, topi
 from tvm.relax import op as R
@@ -242,6 +243,27 @@ def test_stock_tasks_are_the_kernels_that_are_left_to_them(caplog):
         tvm.ir.assert_structural_equal(task.dispatched[0], expected.mod)
     assert not ms.relax_integration.extract_tasks(relax.get_pipeline("tessera")(layer()), LLVM)
     assert "tessera.tune tunes Tessera's own" in caplog.text
+
+
+def test_a_converters_kernel_is_one_workload_at_every_level(monkeypatch):
+    monkeypatch.setattr("tessera_tvm.frontends.extend._EXTENDED", set())
+
+    @torch.library.custom_op("database::product", mutates_args=())
+    def operator(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return a @ b
+
+    operator.register_fake(lambda a, b: torch.empty_like(a))
+    emit = tessera.converts(torch.ops.database.product)
+    inputs = torch.from_numpy(A), torch.from_numpy(B)
+    emit(lambda a, b: relax.BlockBuilder.current().emit_te(product, a, b))
+    program = tessera.import_model(lambda a, b: operator(a, b), inputs)
+    modules = program.module, program.lower("schedule").module
+    first, last = (ms.relax_integration.extract_tasks(x, LLVM)[0].mod for x in modules)
+    tvm.ir.assert_structural_equal(first, last)
+    with recorded(split_by(8), function=first["main"]):
+        compiled = tessera.compile(program)
+    assert is_applied(compiled.inspect("schedule"))
+    np.testing.assert_allclose(compiled(*inputs), PRODUCT, atol=1e-4)
 
 
 @pytest.mark.extended

@@ -8,7 +8,7 @@ from tvm.relax import op as R
 from tvm.script import tirx as T
 
 import tessera_tvm as tessera
-from tessera_tvm import autotune
+from tessera_tvm import autotune, graph, op
 from tessera_tvm.base import tuning_records as store
 from tessera_tvm.base.tuning_records import Key, TrialResult, TuningRecord
 from tessera_tvm.tuning.api import make_tuner
@@ -51,6 +51,14 @@ def test_a_branch_that_is_not_taken_and_a_search_that_finds_nothing(monkeypatch,
     tessera.tune(branching, (torch.randn(32, 64),), budget=60, verbose=True)
     remarks = capsys.readouterr().err
     assert re.search(r"tanh_\d+: did not run", remarks) and "finds no other plan" in remarks
+
+
+def test_a_tile_that_was_asked_for_is_not_tuned():
+    def square(x):
+        return op.matmul(x, x.T, tile_shape=(32, 64, 32))
+
+    program = tessera.import_model(graph.module(square), (op.tensor((512, 256)),))
+    assert "cannot be tuned: the tile" in listed(make_tuner(program))
 
 
 def test_a_disabled_plan_is_said():
