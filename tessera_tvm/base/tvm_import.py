@@ -16,6 +16,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TypeVar
 
+from tessera_tvm.base import legalizations
+
 _SKIPPED = ("torch", "cuda", "tvm.runtime.disco")
 _Result = TypeVar("_Result")
 
@@ -106,6 +108,7 @@ def import_tvm() -> None:
             importlib.import_module("tvm")
         finally:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not shortcuts]
+    legalizations.remember_stock()  # TVM's entry point does this too, unless it is turned off
 
 
 def is_tvm_imported() -> bool:

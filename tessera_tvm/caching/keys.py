@@ -13,7 +13,7 @@ import platform
 from collections.abc import Mapping
 from pathlib import Path
 
-from tessera_tvm.base import config
+from tessera_tvm.base import config, legalizations
 from tessera_tvm.base.cache import compiler_version
 from tessera_tvm.base.database_scope import current_database
 from tessera_tvm.base.logging import LOG
@@ -46,6 +46,8 @@ def check_enabled() -> None:
         settings = outer.instruments, outer.disabled_pass, outer.required_pass, outer.config
         if any(map(len, settings)):
             raise Uncached("a PassContext observes or changes the passes")
+        if legalizations.may_be_replaced():
+            raise Uncached("an operator of TVM's may have a legalization of your own")
     if current_database() is not None:
         raise Uncached("a MetaSchedule database is in scope")
 

@@ -10,6 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tessera_tvm.base import legalizations
 from tessera_tvm.tuning.measurement import RPC_FUNCTION
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ def register() -> None:
     from tvm.relax import pipeline
     from tvm.s_tir.meta_schedule import relax_integration
 
+    legalizations.remember_stock()
     tvm_ffi.register_global_func(RPC_FUNCTION, _measure, override=True)
     if "tessera" not in pipeline.PIPELINE_MAP:
         pipeline.register_pipeline("tessera")(_pipeline)

@@ -287,3 +287,20 @@ print("torch" in sys.modules)
 
 def test_threads_compile_onnx_while_tvm_loads_and_import_no_pytorch(file):
     assert output_of(python(COLD, file)) == "False"
+
+
+LEGALIZED = """
+import sys, tvm, tessera_tvm
+from tessera_tvm.base.logging import LOG, logging
+LOG.addHandler(logging.StreamHandler(sys.stdout))
+LOG.setLevel("INFO")
+tessera_tvm.compile(sys.argv[1])
+tvm.ir.register_op_attr("relax.tril", "FLegalize", lambda _, call: call.args[0], level=20)
+tessera_tvm.compile(sys.argv[1])
+"""
+
+
+def test_a_replaced_legalization_misses_the_cache(file):
+    tessera.compile(file)
+    log = output_of(python(LEGALIZED, file))
+    assert log.count("cache hit") == 1 and "a legalization of your own" in log
