@@ -7,6 +7,7 @@ from tvm import ir, s_tir, tirx
 from tessera_tvm.base import config
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.codegen.abi import c_function, implied_sizes, symbol_of
+from tessera_tvm.codegen.cpu.adders import move_additions
 from tessera_tvm.codegen.cpu.bounds_checks import with_bounds_checks
 from tessera_tvm.codegen.cpu.tails import peel_tails, rebuilt
 from tessera_tvm.ir.loops import buffer, load
@@ -38,6 +39,7 @@ def _lower_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
         loops.BF16ComputeLegalize(),
     )
     body = tvm_ffi.structural_map(_place_arrays(flat.body), (tirx.For, _serial_inside))
+    body = tvm_ffi.structural_map(body, (tirx.For, move_additions))
     return apply(peel_tails(flat.with_body(body)), loops.VectorizeLoop(), loops.UnrollLoop())
 
 

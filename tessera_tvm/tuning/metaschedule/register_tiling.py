@@ -9,46 +9,57 @@ operand or run vectors along any axis, and never changes the order of a sum. The
             reduction axes, in their own order
                 the tile: unrolled axes, and then the vector axis
             write the tile, through any elementwise consumer
+
+A *blocked* design puts a group of tiles in place of each tile. They take turns at a few steps of the
+first reduction axis, and so share what those steps load into L1.
 """
 
 from __future__ import annotations
 
 import contextlib
-import math
+import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
-from tvm.s_tir.schedule import LoopRV, SBlockRV
+from tvm.s_tir.schedule import ExprRV, LoopRV, SBlockRV
 
 from tessera_tvm.base.target import CpuTarget
+from tessera_tvm.codegen.cpu.adders import AS_FMA, is_plain_addition
+from tessera_tvm.schedules.common.blocks import find
 from tessera_tvm.tuning.metaschedule.tiles import Layout, Reduction, Tile
 
 # MetaSchedule's later rules skip a loop that has any annotation, and a block that has the second.
 _SCHEDULED, _TILED = "tessera.scheduled", "meta_schedule.tiling_structure"
-_ANY_FACTOR = 1 << 30
+_ANY = 1 << 30  # as a limit on a factor
 
 Ranking = tuple[Layout, list[Tile]]
 
 
+class Variant(NamedTuple):
+    """Chooses one design, and the decisions that it starts with."""
+
+    layout: int  # a position in each reduction's `layouts`
+    tile: int  # a position in that layout's `tiles`
+    blocked: bool
+
+
 @derived_object
 class RegisterTiling(ms.schedule_rule.PyScheduleRule):
-    """Gives each reduction its `layout`-th best layout, and decides on its `rank`-th best tile.
-
-    `rankings` remembers each block's layouts and tiles, for the rules of one function to share.
-    """
+    """`rankings` remembers each block's layouts and tiles, for a function's rules to share."""
 
     def __init__(
-        self, target: CpuTarget, layout: int, rank: int, rankings: dict[str, list[Ranking]]
+        self, target: CpuTarget, variant: Variant, rankings: dict[str, list[Ranking]]
     ) -> None:
-        self.target, self.layout, self.rank, self.rankings = target, layout, rank, rankings
+        self.target, self.variant, self.rankings = target, variant, rankings
 
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
         pass
 
     def clone(self) -> RegisterTiling:
-        return RegisterTiling(self.target, self.layout, self.rank, self.rankings)
+        return RegisterTiling(self.target, self.variant, self.rankings)
 
     def apply(self, sch: s_tir.Schedule, block: SBlockRV) -> list[s_tir.Schedule]:
         node = sch.get(block)
@@ -56,11 +67,11 @@ class RegisterTiling(ms.schedule_rule.PyScheduleRule):
             return [sch]
         if (name := node.name_hint) not in self.rankings:
             self.rankings[name] = [(x, reduction.tiles(x)) for x in reduction.layouts()]
-        layout, tiles = self.rankings[name][self.layout % len(self.rankings[name])]
-        tile = tiles[self.rank % len(tiles)]
-        tasks = reduction.tasks(tile, layout, bool(layout.packed) or self.rank % 2 == 1)
+        variant, ranking = self.variant, self.rankings[name]
+        layout, tiles = ranking[variant.layout % len(ranking)]
+        tile = tiles[variant.tile % len(tiles)]
         try:
-            _schedule(tiled := sch.copy(), block, reduction, layout, tile, tasks)
+            _schedule(tiled := sch.copy(), block, reduction, layout, tile, variant)
         except s_tir.ScheduleError:  # TVM cannot prove that it is safe
             return [sch]
         return [tiled]
@@ -82,13 +93,35 @@ def _vectorize(sch: s_tir.Schedule, loops: Sequence[LoopRV], axis: int, unroll: 
     sch.annotate(loops[axis], _SCHEDULED, 1)
 
 
+def _vectorize_copy(sch: s_tir.Schedule, loops: Sequence[LoopRV], axis: int, lanes: int) -> None:
+    _, vector = sch.split(loops[axis], [None, lanes])
+    _vectorize(sch, [vector, *loops[axis + 1 :]], 0, unroll=False)
+
+
+def _sample(sch: s_tir.Schedule, values: list[int], weights: list[float], first: int) -> ExprRV:
+    return sch.sample_categorical(values, [x / sum(weights) for x in weights], values.index(first))
+
+
+def _balance_additions(
+    sch: s_tir.Schedule, block: SBlockRV, loop: LoopRV, target: CpuTarget, at_first: bool
+) -> None:
+    """Lets the search run some additions as FMAs. It may start with half of the adders' work."""
+    nodes = find(sch.get(block).body, ir.Expr)
+    additions = sum(map(is_plain_addition, nodes))
+    if additions and not {"fma", "neon"}.isdisjoint(target.features):
+        work = additions + sum(isinstance(x, tirx.Min | tirx.Max) for x in nodes)
+        first = min(work // 2, additions) if at_first else 0
+        counts = list(range(additions + 1))
+        sch.annotate(loop, AS_FMA, _sample(sch, counts, [1] * len(counts), first))
+
+
 def _schedule(
     sch: s_tir.Schedule,
     block: SBlockRV,
     reduction: Reduction,
     layout: Layout,
     tile: Tile,
-    tasks: Tile,
+    variant: Variant,
 ) -> None:
     loops, axes = sch.get_loops(block), sch.get(block).iter_vars
     extents = [getattr(sch.get(loop).extent, "value", None) for loop in loops]
@@ -99,25 +132,35 @@ def _schedule(
     write = sch.cache_write(block, 0, "local")
     _move_last(sch, block, layout.axis)
 
+    tasks = reduction.tasks(tile, layout, by_panel=variant.tile % 2 == 1)
+    cuts = [tasks, reduction.counts(tile)]
+    if variant.blocked:
+        groups, steps = reduction.blocks(tile, tasks)
+        cuts.insert(1, groups)
+        turns = [reduction.reduced[0] // steps, steps]
+        reduced[:1] = sch.split(reduced[0], sch.sample_perfect_tile(reduced[0], 2, _ANY, turns))
     levels = []
     for n, loop in enumerate(x for x, spatial in zip(loops, is_spatial, strict=True) if spatial):
         sizes = reduction.sizes(n, layout)
         weights = [1 if n == layout.axis else 1 / size for size in sizes]
-        odds = [weight / sum(weights) for weight in weights]
-        size = sch.sample_categorical(sizes, odds, decision=sizes.index(tile[n]))
-        tiles, inner = sch.split(loop, [None, size])
-        shares = [tasks[n], math.ceil(reduction.extents[n] / tile[n]) // tasks[n]]
-        factors = sch.sample_perfect_tile(tiles, 2, _ANY_FACTOR, decision=shares)
+        tiles, inner = sch.split(loop, [None, _sample(sch, sizes, weights, tile[n])])
+        shares = [b // a for a, b in itertools.pairwise([1, *(cut[n] for cut in cuts)])]
+        factors = sch.sample_perfect_tile(tiles, len(cuts), _ANY, shares)
         levels.append((*sch.split(tiles, factors), inner))
-    outer, middle, inner = zip(*levels, strict=True)
-    sch.reorder(*outer, *middle, *reduced, *inner)
+    outer, middle, *group, inner = zip(*levels, strict=True)
+    sch.reorder(*outer, *middle, reduced[0], *itertools.chain(*group), *reduced[1:], *inner)
     task = sch.fuse(*outer)
     sch.reverse_compute_at(write, middle[-1], preserve_unit_loops=True)
     for array in layout.packed:
         _pack(sch, block, reduction, array.name, layout.axis, task)
 
     _vectorize(sch, inner, layout.axis, unroll=True)
-    _vectorize(sch, sch.get_loops(write)[-len(inner) :], layout.axis, unroll=True)
+    _balance_additions(sch, block, inner[layout.axis], reduction.target, variant.tile % 3 < 2)
+    written = sch.get_loops(write)[-len(inner) :]
+    if variant.blocked:
+        _vectorize_copy(sch, written, layout.axis, reduction.lanes)
+    else:
+        _vectorize(sch, written, layout.axis, unroll=True)
     sch.parallel(task)
     sch.annotate(task, _SCHEDULED, 1)
     consumers = sch.get_consumers(write)
@@ -141,7 +184,5 @@ def _pack(
     if len({x.strides for x in loads}) == 1:
         sch.compute_at(copy, task, preserve_unit_loops=True)
     _move_last(sch, copy, dim)
-    loops = sch.get_loops(copy)[-len(loads[0].array.shape) :]
-    _, lanes = sch.split(loops[dim], [None, reduction.lanes])
-    _vectorize(sch, [lanes, *loops[dim + 1 :]], 0, unroll=False)
+    _vectorize_copy(sch, sch.get_loops(copy)[-len(loads[0].array.shape) :], dim, reduction.lanes)
     sch.annotate(copy, _TILED, "SS")

@@ -4,6 +4,7 @@ These of its rules are left out, since our back ends do not lower what they make
 layout rewrites of weights, reductions across a GPU's threads, and software pipelines.
 """
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 
@@ -16,7 +17,7 @@ from tessera_tvm.base.target import CpuTarget, GpuTarget, Target
 from tessera_tvm.schedules.plan import powers_of_two
 from tessera_tvm.tuning.metaschedule import extensions
 from tessera_tvm.tuning.metaschedule.context import describe, new_context
-from tessera_tvm.tuning.metaschedule.register_tiling import Ranking, RegisterTiling
+from tessera_tvm.tuning.metaschedule.register_tiling import Ranking, RegisterTiling, Variant
 
 _JOBS_PER_CORE = 16
 _MOST_LAYOUTS = 3
@@ -39,11 +40,12 @@ class SearchSpace:
         )
 
     def register_tiled(self, rank: int) -> Iterator[s_tir.Schedule]:
-        """Yields a design for each layout of `RegisterTiling`, with its `rank`-th best tile."""
+        """Yields the designs of `RegisterTiling`, each with its `rank`-th best tile."""
         if not isinstance(target := self.target, CpuTarget):
             return
-        for layout in range(_MOST_LAYOUTS):
-            rules = self._cpu_rules(target, [RegisterTiling(target, layout, rank, self._rankings)])
+        for layout, blocked in itertools.product(range(_MOST_LAYOUTS), (False, True)):
+            variant = Variant(layout, rank, blocked)
+            rules = self._cpu_rules(target, [RegisterTiling(target, variant, self._rankings)])
             space = ms.space_generator.PostOrderApply(None, rules, [], {})
             context = new_context(self.module, describe(target), space, seed=self.seed)
             designs = context.generate_design_space()

@@ -21,7 +21,7 @@ from tessera_tvm.tuning.tasks import Task
 
 _POPULATION_PER_TRIAL, _GENERATIONS = 3, 2  # replaying a trace costs a tenth of a trial
 _WARM_UP = 16  # the measurements that the cost model needs before it is asked
-_SEED_TILES = 10  # for each layout
+_SEED_TILES, _MOST_SEEDS = 6, 40  # for each layout, and in all
 _MOST_RESUMED = 128  # stored trials that the cost model learns from again
 _ATTEMPTS = 3  # rounds without a new candidate, after which the search ends
 _AT_ROOT, _IN_TASK = -1, 0  # decisions on where a producer is computed
@@ -104,7 +104,7 @@ class TraceSearch:
         )
         designs = [*context.generate_design_space(), *space.register_tiled(0)]
         context.pre_tuning(1 << 30, self.batch, designs, self.database, self.cost_model)
-        self._seeds = self._seeded(space)
+        self._seeds = itertools.islice(self._seeded(space), _MOST_SEEDS)
         best = fastest_first(self.trials.values())
         half, step = _MOST_RESUMED // 2, len(best) // _MOST_RESUMED * 2 + 1
         self._learn([*best[:half], *best[half::step]])

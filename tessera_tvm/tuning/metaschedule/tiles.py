@@ -1,4 +1,4 @@
-"""Ranks the register tiles of a reduction by the loads and arithmetic that they need."""
+"""Ranks a reduction's register tiles by their loads and arithmetic, and fits them to caches."""
 
 from __future__ import annotations
 
@@ -10,14 +10,16 @@ from typing import NamedTuple
 from tvm import ir, s_tir, sym, tirx
 
 from tessera_tvm.base.target import CpuTarget
-from tessera_tvm.ir.types import symbols_in
+from tessera_tvm.ir.types import nbytes, symbols_in
 from tessera_tvm.schedules.common.blocks import find
+from tessera_tvm.schedules.cpu.emitter import LINE_BYTES
 
 _HEIGHTS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16)  # of a tile, along an axis of scalars
 _VECTORS = (1, 2, 3, 4, 6, 8)
 _IRREGULAR = 1_000_003  # stands for the stride of an index that is not linear
 _LATENCY, _PORTS = 4, 2  # of a typical core's vector arithmetic; it has as many ports for loads
-_TASKS_PER_CORE = 3
+_TASKS_PER_CORE = 2
+_BLOCK_STEPS = 24  # of a reduction that is cut into blocks, between spills of the accumulators
 
 Tile = tuple[int, ...]  # a size for each spatial axis
 
@@ -27,6 +29,19 @@ class Load(NamedTuple):
     strides: tuple[int, ...]  # in elements, for each spatial axis
     dims: tuple[int | None, ...]  # for each axis, the one dimension that it steps through by 1
     offsets: tuple[int, ...]  # the strides of the reduction axes
+    steps: Sequence[dict[int, int]]  # for each axis, reduced ones last: its step in each dimension
+
+    def span_bytes(self, extents: Sequence[int], slack: int) -> int:
+        """Returns the size of the part of the array that so many steps of each axis read.
+
+        Each row counts as `slack` bytes longer, since short rows waste lines and prefetches.
+        """
+        spans = [1] * len(self.array.shape)
+        for extent, steps in zip(extents, self.steps, strict=True):
+            for dim, step in steps.items():
+                spans[dim] = min(spans[dim] + abs(step) * (extent - 1), int(self.array.shape[dim]))
+        row = int(nbytes(spans[-1:], str(self.array.dtype)))
+        return math.prod(spans[:-1]) * (row + slack)
 
 
 class Layout(NamedTuple):
@@ -41,6 +56,7 @@ class Reduction:
     """A block that reduces into one array, which it indexes by its spatial axes in order."""
 
     extents: Tile
+    reduced: Sequence[int]  # the extents of the reduction axes
     loads: Sequence[Load]
     lanes: int
     target: CpuTarget
@@ -52,7 +68,7 @@ class Reduction:
         reduced = [x for x in axes if x.iter_type == tirx.IterVar.CommReduce]
         if block.init is None or not isinstance(store, tirx.BufferStore):
             return None
-        if not spatial or len(spatial) + len(reduced) < len(axes):
+        if not spatial or not reduced or len(spatial) + len(reduced) < len(axes):
             return None
         if [*map(symbols_in, store.indices)] != [[x.var] for x in spatial]:
             return None
@@ -63,6 +79,7 @@ class Reduction:
         variables = [x.var for x in (*spatial, *reduced)]
         return Reduction(
             tuple(x.dom.extent.value for x in spatial),
+            [x.dom.extent.value for x in reduced],
             [_describe(x, variables, len(spatial)) for x in loads],
             target.lanes(str(store.buffer.dtype)),
             target,
@@ -126,32 +143,66 @@ class Reduction:
                 copies += size / (self.lanes if load.strides[axis] == 1 else 1)
         spills = max(accumulators + vectors + 2 - self.target.registers, 0)
         cycles = max(max(accumulators, loads) / _PORTS, _LATENCY) + loads / 8 + spills
-        # The last tile along an axis does less work than the others, but not in proportion.
+        # A partial tile does less work than the others, but not in proportion, and adds code.
         count = math.prod(
-            (n / size + math.ceil(n / size)) / 2 for n, size in zip(self.extents, tile, strict=True)
+            1.03 * (n / size + 2 * math.ceil(n / size)) / 3 if n % size else n // size
+            for n, size in zip(self.extents, tile, strict=True)
         )
         transposes = 1 if axis == len(tile) - 1 else 1.1
         return cycles * count * transposes + copies
 
-    def tasks(self, tile: Tile, layout: Layout, by_panel: bool) -> Tile:
-        """Returns the number of parallel tasks along each axis.
+    def counts(self, tile: Tile) -> Tile:
+        """Returns the number of tiles along each axis."""
+        return tuple(math.ceil(n / size) for n, size in zip(self.extents, tile, strict=True))
 
-        Axes along which tiles share no operand are cut first. With `by_panel` so is the vector
-        axis, so that a task reuses one panel of the operands that vectors are loaded from.
+    def tasks(self, tile: Tile, layout: Layout, by_panel: bool) -> Tile:
+        """Returns the parallel tasks along each axis: enough for the cores, and each within L2.
+
+        With `by_panel`, a task is one tile wide, and so reuses one panel of an operand.
         """
-        counts = [math.ceil(n / size) for n, size in zip(self.extents, tile, strict=True)]
-        tasks = [
-            count
-            if (by_panel if n == layout.axis else all(x.strides[n] for x in self.loads))
-            else 1
-            for n, count in enumerate(counts)
-        ]
-        wanted = _TASKS_PER_CORE * self.target.cores if self.target.cores > 1 else 1
-        for n in sorted(range(len(tile)), key=lambda n: n == layout.axis):
-            others = math.prod(tasks) // tasks[n]
-            divisors = (x for x in range(tasks[n], counts[n]) if counts[n] % x == 0)
-            tasks[n] = next((x for x in divisors if x * others >= wanted), counts[n])
-        return tuple(tasks)
+        counts, cores = self.counts(tile), self.target.cores
+        start = [count if by_panel and n == layout.axis else 1 for n, count in enumerate(counts)]
+        least = _TASKS_PER_CORE * cores if cores > 1 else 1
+        return self._cut(tile, start, self.reduced, self.target.l2_bytes, least)
+
+    def blocks(self, tile: Tile, tasks: Tile) -> tuple[Tile, int]:
+        """Cuts tasks into blocks that stay in L1 for some steps of the first reduction axis.
+
+        Returns the number of blocks along each axis, and the number of those steps.
+        """
+        first, *others = self.reduced
+        most = max(_BLOCK_STEPS // math.prod(others), 1)
+        steps = max(n for n in range(1, most + 1) if first % n == 0)
+        return self._cut(tile, tasks, [steps, *others], self.target.l1_bytes, 1), steps
+
+    def _cut(
+        self, tile: Tile, start: Sequence[int], reduced: Sequence[int], room: int, least: int
+    ) -> Tile:
+        """Cuts the tiles into at least `least` equal parts that each fit in `room` bytes.
+
+        Each cut goes along the axis on which it loses the least reuse.
+        """
+        counts, parts = self.counts(tile), tuple(start)
+        slack = LINE_BYTES // 2 if room <= self.target.l1_bytes else 2 * LINE_BYTES
+
+        def size(parts: Tile) -> int:
+            extents = [x * count // n for x, count, n in zip(tile, counts, parts, strict=True)]
+            results = math.prod(extents) * self.target.vector_bytes // self.lanes
+            return results + sum(x.span_bytes([*extents, *reduced], slack) for x in self.loads)
+
+        def gain(finer: Tile) -> float:
+            return math.log(size(parts) / size(finer), math.prod(finer) / math.prod(parts))
+
+        while size(parts) > room or math.prod(parts) < least:
+            choices = []
+            for axis, count in enumerate(counts):
+                finer = range(parts[axis] + start[axis], count + 1, start[axis])
+                if n := next((n for n in finer if count % n == 0), None):
+                    choices.append((*parts[:axis], n, *parts[axis + 1 :]))
+            if not choices or (gain(max(choices, key=gain)) < 0.2 and math.prod(parts) >= least):
+                break
+            parts = max(choices, key=gain)
+        return parts
 
 
 def vector_count(width: int, lanes: int) -> int:
@@ -170,4 +221,4 @@ def _describe(load: ir.TensorLoad, variables: Sequence[ir.Var], spatial: int) ->
             steps[n][dim] = linear[n].value if is_known else _IRREGULAR * (n + 1)
             strides[n] += steps[n][dim] * math.prod(shape[dim + 1 :])
     dims = [next(iter(x)) if list(x.values()) == [1] else None for x in steps[:spatial]]
-    return Load(load.source, tuple(strides[:spatial]), tuple(dims), tuple(strides[spatial:]))
+    return Load(load.source, tuple(strides[:spatial]), tuple(dims), tuple(strides[spatial:]), steps)
