@@ -17,6 +17,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import tvm
 from tvm.relax import const
 from tvm.relax import op as R
 
@@ -169,7 +170,9 @@ def kernels(args: argparse.Namespace) -> str:
     for name in args.only or stock_tuning.KERNELS:
         kernel = stock_tuning.KERNELS[name]
         random = np.random.default_rng(0)
-        inputs = [random.standard_normal(shape, np.float32) for shape in kernel.shapes]
+        # Stock's inputs are aligned to a cache line too, which NumPy's own arrays are not.
+        arrays = (random.standard_normal(shape, np.float32) for shape in kernel.shapes)
+        inputs = [np.from_dlpack(tvm.runtime.tensor(array)) for array in arrays]
         with fresh_process() as stock:
             timers = _stock_timers(name, _STOCK_MARKS[::3], args.stock, stock)
             autotune.clear()

@@ -18,6 +18,7 @@ from tessera_tvm.base.tuning_records import Fields, Key, TrialResult
 from tessera_tvm.codegen.link import compile_runtime
 from tessera_tvm.runtime import container
 from tessera_tvm.runtime.artifact import Artifact
+from tessera_tvm.tuning.baseline import Baseline
 from tessera_tvm.tuning.measurement.measure import Calls, Job
 from tessera_tvm.tuning.measurement.results import SECONDS, Measurement
 from tessera_tvm.tuning.runners import Runner
@@ -27,7 +28,6 @@ from tessera_tvm.tuning.tasks import Task
 _TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 _BUILD_LIMITS = isolation.Limits(seconds=60, memory=None)
 _TRACE_BUILD_LIMITS = isolation.Limits(seconds=20, memory=None)  # a longer one is over-unrolled
-_MUCH_FASTER = 0.6
 _file_numbers = itertools.count()
 
 
@@ -58,9 +58,7 @@ class Evaluator:
     compile: Callable[[Fields], Artifact]
     calls: Callable[[Fields], Calls]  # gives the inputs on which to compare a plan with the default
     timeout: float  # for each candidate's job, in seconds
-    # If this is set, plans are compared with it instead, and any much faster one takes its place.
-    # A default that is many times slower than they are would use up the budget.
-    baseline: TrialResult | None = None
+    baseline: Baseline | None = None  # what plans are compared with, if not always the default
     _files: dict[str, str] = dataclasses.field(default_factory=dict)  # by the plan's identity
 
     def evaluate(
@@ -103,11 +101,14 @@ class Evaluator:
         return self.runner.run(self.job(plan, seconds))
 
     def _compare(self, plan: Fields, seconds: float) -> Evaluation:
-        pace = (self.baseline and self.baseline.ratio) or 1
         measurement = self.measure(plan, seconds)
-        trial = measurement.trial(plan, pace)
-        if self.baseline and trial.ratio and trial.ratio < _MUCH_FASTER * pace:
-            self.baseline = trial
+        if self.baseline is None or measurement.code:
+            return Evaluation(measurement.trial(plan), measurement)
+        if self.baseline.was_disturbed(measurement):
+            measurement = self.measure(plan, seconds)
+        trial = self.baseline.trial(plan, measurement)
+        if self.baseline.plan is plan:  # beside a slow baseline, it ran with cold caches
+            trial = self.baseline.trial(plan, measurement := self.measure(plan, seconds))
         return Evaluation(trial, measurement)
 
     def _file(self, plan: Fields) -> str:

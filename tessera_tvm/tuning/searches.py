@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tessera_tvm.base import config, tuning_records
 from tessera_tvm.base.tuning_records import Fields, TrialResult
 from tessera_tvm.schedules.common import traces
+from tessera_tvm.tuning.baseline import Baseline
 from tessera_tvm.tuning.evaluator import Evaluator
 from tessera_tvm.tuning.measurement import results
 from tessera_tvm.tuning.metaschedule.search import TraceSearch
@@ -68,7 +69,7 @@ class TraceRounds:
                 evaluator,
                 task=tasks[n],
                 calls=lambda plan, n=n: [evaluator.calls(plan)[n]],  # type: ignore[misc]
-                baseline=TrialResult(self.task.default, 1.0),
+                baseline=Baseline(self.task.default),
             )
             self.searches.append((TraceSearch(tasks[n], _stored(tasks[n]), 2 * _batch()), own))
         self._turns = list(self.searches)

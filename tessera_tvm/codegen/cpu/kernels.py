@@ -9,6 +9,7 @@ from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.codegen.abi import c_function, implied_sizes, symbol_of
 from tessera_tvm.codegen.cpu.adders import move_additions
 from tessera_tvm.codegen.cpu.bounds_checks import with_bounds_checks
+from tessera_tvm.codegen.cpu.indices import with_wide_indices
 from tessera_tvm.codegen.cpu.tails import peel_tails, rebuilt
 from tessera_tvm.ir.loops import buffer, load
 from tessera_tvm.ir.plan import PLAN, plan_fields
@@ -39,8 +40,11 @@ def _lower_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
         loops.BF16ComputeLegalize(),
     )
     body = tvm_ffi.structural_map(_place_arrays(flat.body), (tirx.For, _serial_inside))
+    if not any(loop.kind == tirx.ForKind.VECTORIZED for loop in find(body, tirx.For)):
+        return apply(flat.with_body(body), loops.UnrollLoop())
     body = tvm_ffi.structural_map(body, (tirx.For, move_additions))
-    return apply(peel_tails(flat.with_body(body)), loops.VectorizeLoop(), loops.UnrollLoop())
+    vectors = apply(peel_tails(flat.with_body(body)), loops.VectorizeLoop())
+    return apply(vectors.with_body(with_wide_indices(vectors.body)), loops.UnrollLoop())
 
 
 def _place_arrays(body: tirx.Stmt) -> tirx.Stmt:

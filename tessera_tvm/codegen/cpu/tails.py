@@ -149,8 +149,6 @@ def _whole_vectors(loop: tirx.For) -> tirx.Stmt:
 def peel_tails(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """Prepares the loops of a function without blocks for TVM's vectorizer."""
     body = function.body
-    if not any(loop.kind == tirx.ForKind.VECTORIZED for loop in find(body, tirx.For)):
-        return function
     peeler = _Peeler(body)
     body = tvm_ffi.structural_map(body, (tirx.For, peeler.absorb_guard))
     for tail in peeler.tails:

@@ -31,15 +31,17 @@ class Measurement:
         is_significant = count > 0 and wins >= count / 2 + 0.8 * count**0.5
         return is_significant and statistics.median(self.ratios) <= 1 - least
 
-    def trial(self, plan: Fields, baseline: float = 1) -> TrialResult:
-        """Returns a plan's trial, given the baseline's own ratio to the default plan."""
+    def trial(self, plan: Fields) -> TrialResult:
         if self.code:
             return TrialResult(plan, note=f"{self.code}: {self.error}")
-        ratio = max(baseline * statistics.median(self.ratios), 1e-6)
-        return TrialResult(plan, float(f"{ratio:.4g}"))
+        return TrialResult(plan, rounded(statistics.median(self.ratios)))
 
     def as_json(self) -> str:
         return json.dumps({name: value for name, value in vars(self).items() if value})
+
+
+def rounded(ratio: float) -> float:
+    return float(f"{max(ratio, 1e-6):.4g}")
 
 
 def fastest_first(trials: Iterable[TrialResult]) -> list[TrialResult]:

@@ -10,8 +10,8 @@ operand or run vectors along any axis, and never changes the order of a sum. The
                 the tile: unrolled axes, and then the vector axis
             write the tile, through any elementwise consumer
 
-A *blocked* design puts a group of tiles in place of each tile. They take turns at a few steps of the
-first reduction axis, and so share what those steps load into L1.
+A *blocked* design puts a group of tiles in place of each tile. They take turns at a few steps of
+the first reduction axis, and so share what those steps load into L1.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class Variant(NamedTuple):
 
     layout: int  # a position in each reduction's `layouts`
     tile: int  # a position in that layout's `tiles`
-    blocked: bool
+    depth: int  # about how many steps of the reduction a turn takes; 0 if it is not blocked
 
 
 @derived_object
@@ -134,8 +134,8 @@ def _schedule(
 
     tasks = reduction.tasks(tile, layout, by_panel=variant.tile % 2 == 1)
     cuts = [tasks, reduction.counts(tile)]
-    if variant.blocked:
-        groups, steps = reduction.blocks(tile, tasks)
+    if variant.depth:
+        groups, steps = reduction.blocks(tile, tasks, variant.depth)
         cuts.insert(1, groups)
         turns = [reduction.reduced[0] // steps, steps]
         reduced[:1] = sch.split(reduced[0], sch.sample_perfect_tile(reduced[0], 2, _ANY, turns))
@@ -157,7 +157,7 @@ def _schedule(
     _vectorize(sch, inner, layout.axis, unroll=True)
     _balance_additions(sch, block, inner[layout.axis], reduction.target, variant.tile % 3 < 2)
     written = sch.get_loops(write)[-len(inner) :]
-    if variant.blocked:
+    if variant.depth:
         _vectorize_copy(sch, written, layout.axis, reduction.lanes)
     else:
         _vectorize(sch, written, layout.axis, unroll=True)

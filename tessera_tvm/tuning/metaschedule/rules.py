@@ -4,8 +4,6 @@ These of its rules are left out, since our back ends do not lower what they make
 layout rewrites of weights, reductions across a GPU's threads, and software pipelines.
 """
 
-import itertools
-from collections.abc import Iterator
 from functools import partial
 
 import tvm
@@ -20,7 +18,6 @@ from tessera_tvm.tuning.metaschedule.context import describe, new_context
 from tessera_tvm.tuning.metaschedule.register_tiling import Ranking, RegisterTiling, Variant
 
 _JOBS_PER_CORE = 16
-_MOST_LAYOUTS = 3
 _MOST_BLOCKS = 1 << 16  # of a launch that `AutoBind` makes
 
 
@@ -39,19 +36,27 @@ class SearchSpace:
             mutator_probs=self._mutators(),
         )
 
-    def register_tiled(self, rank: int) -> Iterator[s_tir.Schedule]:
-        """Yields the designs of `RegisterTiling`, each with its `rank`-th best tile."""
+    def register_tiled(self, variant: Variant) -> list[s_tir.Schedule]:
+        """Returns a variant's design, or none if no reduction has so many layouts."""
         if not isinstance(target := self.target, CpuTarget):
-            return
-        for layout, blocked in itertools.product(range(_MOST_LAYOUTS), (False, True)):
-            variant = Variant(layout, rank, blocked)
-            rules = self._cpu_rules(target, [RegisterTiling(target, variant, self._rankings)])
-            space = ms.space_generator.PostOrderApply(None, rules, [], {})
-            context = new_context(self.module, describe(target), space, seed=self.seed)
-            designs = context.generate_design_space()
-            if layout >= max(map(len, self._rankings.values()), default=0):
-                return
-            yield from designs
+            return []
+        rules = self._cpu_rules(target, [RegisterTiling(target, variant, self._rankings)])
+        space = ms.space_generator.PostOrderApply(None, rules, [], {})
+        context = new_context(self.module, describe(target), space, seed=self.seed)
+        designs = list(context.generate_design_space())
+        return designs if any(variant.layout < len(x) for x in self._rankings.values()) else []
+
+    def finished(self, design: s_tir.Schedule, place: int) -> s_tir.Schedule | None:
+        """Postprocesses a design, with every producer computed in the loop of that number."""
+        trace, schedule = design.trace, s_tir.Schedule(self.module)
+        for step in (x for x in trace.insts if x.kind.name == "SampleComputeLocation"):
+            trace = trace.with_decision(step, place, remove_postproc=True)
+        try:
+            trace.apply_to_schedule(schedule, remove_postproc=True)
+        except s_tir.ScheduleError:
+            return None
+        schedule.enter_postproc()
+        return schedule if all(x.apply(schedule) for x in self.generator.postprocs) else None
 
     def _inlining(self, into_producer: bool) -> list[ms.ScheduleRule]:
         """Inlines as MetaSchedule does: only cheap blocks on a CPU, and any on a GPU."""

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import tvm
@@ -16,12 +18,15 @@ from tessera_tvm.schedules.common import blocks, traces
 from tessera_tvm.tuning.estimates import symbol_values
 from tessera_tvm.tuning.measurement.results import fastest_first
 from tessera_tvm.tuning.metaschedule.context import describe, new_context
+from tessera_tvm.tuning.metaschedule.register_tiling import Variant
 from tessera_tvm.tuning.metaschedule.rules import SearchSpace
 from tessera_tvm.tuning.tasks import Task
 
-_POPULATION_PER_TRIAL, _GENERATIONS = 3, 2  # replaying a trace costs a tenth of a trial
+_POPULATION_PER_TRIAL, _GENERATIONS = 2, 2  # replaying a trace costs a tenth of a trial
 _WARM_UP = 16  # the measurements that the cost model needs before it is asked
-_SEED_TILES, _MOST_SEEDS = 6, 40  # for each layout, and in all
+_LAYOUTS, _DEPTHS = range(3), (0, 12, 32)  # of `RegisterTiling`'s variants
+_SEED_TILES, _MOST_SEEDS = 8, 48  # for each variant, and in all
+_POOR = 1.3  # a variant that is this much slower than the best trial gets no more seeds
 _MOST_RESUMED = 128  # stored trials that the cost model learns from again
 _ATTEMPTS = 3  # rounds without a new candidate, after which the search ends
 _AT_ROOT, _IN_TASK = -1, 0  # decisions on where a producer is computed
@@ -53,6 +58,7 @@ class TraceSearch:
         )
         self._schedules: dict[str, s_tir.Schedule] = {}  # of the plans that await their trials
         self._modules: set[int] = set()  # hashes, since several traces may give one program
+        self._ratios: dict[int, float] = {}  # by those hashes
         self._seeds: Iterator[s_tir.Schedule] = iter(())
         knobs = (task.default | {name: x} for name, xs in task.space.knobs.items() for x in xs)
         estimated = [x.plan for x in earlier if not x.measured and self._is_ours(x.plan)]
@@ -91,8 +97,8 @@ class TraceSearch:
         space = SearchSpace(self.function, target, task.key.policy != "stable", seed)
         strategy = ms.search_strategy.EvolutionarySearch(
             population_size=_POPULATION_PER_TRIAL * self.batch,
-            init_measured_ratio=0.6,
-            init_min_unmeasured=min(self.batch, 4),
+            init_measured_ratio=0.7,
+            init_min_unmeasured=1,
             max_fail_count=10,
             genetic_num_iters=_GENERATIONS,
             genetic_max_fail_count=4,
@@ -102,7 +108,9 @@ class TraceSearch:
         self.context = context = new_context(
             space.module, describe(target), space.generator, strategy, threads, seed
         )
-        designs = [*context.generate_design_space(), *space.register_tiled(0)]
+        designs = list(context.generate_design_space())
+        for layout, depth in itertools.product(_LAYOUTS, _DEPTHS[:2]):
+            designs += space.register_tiled(Variant(layout, 0, depth))
         context.pre_tuning(1 << 30, self.batch, designs, self.database, self.cost_model)
         self._seeds = itertools.islice(self._seeded(space), _MOST_SEEDS)
         best = fastest_first(self.trials.values())
@@ -111,20 +119,17 @@ class TraceSearch:
 
     def _seeded(self, space: SearchSpace) -> Iterator[s_tir.Schedule]:
         """Yields the best register tiles, with their producers computed first and in each task."""
-        for rank in range(_SEED_TILES):
-            for design, place in itertools.product(
-                space.register_tiled(rank), (_AT_ROOT, _IN_TASK)
-            ):
-                trace = design.trace
-                for step in (x for x in trace.insts if x.kind.name == "SampleComputeLocation"):
-                    trace = trace.with_decision(step, place, remove_postproc=True)
-                try:
-                    trace.apply_to_schedule(schedule := s_tir.Schedule(space.module), True)
-                except traces.TVM_ERRORS:
-                    continue
-                schedule.enter_postproc()
-                if all(x.apply(schedule) for x in space.generator.postprocs):
-                    yield schedule
+        tried = defaultdict[tuple[int, int], list[int]](list)  # the programs of each variant
+        for tile, depth, layout in itertools.product(range(_SEED_TILES), _DEPTHS, _LAYOUTS):
+            ratios = [self._ratios[x] for x in tried[layout, depth] if x in self._ratios]
+            if tile > 1 and ratios and min(ratios) > _POOR * min(self._ratios.values()):
+                continue
+            designs = space.register_tiled(Variant(layout, tile, depth))
+            for design, place in itertools.product(designs, (_AT_ROOT, _IN_TASK)):
+                if schedule := space.finished(design, place):
+                    tried[layout, depth].append(program := _program_hash(schedule))
+                    if program not in self._modules:
+                        yield schedule
 
     def _evolve(self) -> list[s_tir.Schedule]:
         candidates = self.context.generate_measure_candidates() if self.context else None
@@ -167,7 +172,8 @@ class TraceSearch:
             except traces.TVM_ERRORS:  # the record is stale
                 del self.trials[trial.identity]
                 continue
-            self._modules.add(_program_hash(schedule))
+            self._modules.add(program := _program_hash(schedule))
+            self._ratios[program] = trial.ratio or math.inf
             seconds = [trial.ratio] if trial.ratio else None
             candidates.append(ms.MeasureCandidate(schedule, []))
             results.append(ms.runner.RunnerResult(seconds, None))

@@ -19,7 +19,6 @@ _VECTORS = (1, 2, 3, 4, 6, 8)
 _IRREGULAR = 1_000_003  # stands for the stride of an index that is not linear
 _LATENCY, _PORTS = 4, 2  # of a typical core's vector arithmetic; it has as many ports for loads
 _TASKS_PER_CORE = 2
-_BLOCK_STEPS = 24  # of a reduction that is cut into blocks, between spills of the accumulators
 
 Tile = tuple[int, ...]  # a size for each spatial axis
 
@@ -156,22 +155,23 @@ class Reduction:
         return tuple(math.ceil(n / size) for n, size in zip(self.extents, tile, strict=True))
 
     def tasks(self, tile: Tile, layout: Layout, by_panel: bool) -> Tile:
-        """Returns the parallel tasks along each axis: enough for the cores, and each within L2.
+        """Returns the parallel tasks along each axis: enough for the cores, and of about L2's size.
 
         With `by_panel`, a task is one tile wide, and so reuses one panel of an operand.
         """
         counts, cores = self.counts(tile), self.target.cores
         start = [count if by_panel and n == layout.axis else 1 for n, count in enumerate(counts)]
         least = _TASKS_PER_CORE * cores if cores > 1 else 1
-        return self._cut(tile, start, self.reduced, self.target.l2_bytes, least)
+        return self._cut(tile, start, self.reduced, 3 * self.target.l2_bytes // 2, least)
 
-    def blocks(self, tile: Tile, tasks: Tile) -> tuple[Tile, int]:
+    def blocks(self, tile: Tile, tasks: Tile, depth: int) -> tuple[Tile, int]:
         """Cuts tasks into blocks that stay in L1 for some steps of the first reduction axis.
 
-        Returns the number of blocks along each axis, and the number of those steps.
+        Returns the number of blocks along each axis, and the number of those steps, which make at
+        most `depth` steps of the whole reduction.
         """
         first, *others = self.reduced
-        most = max(_BLOCK_STEPS // math.prod(others), 1)
+        most = max(depth // math.prod(others), 1)
         steps = max(n for n in range(1, most + 1) if first % n == 0)
         return self._cut(tile, tasks, [steps, *others], self.target.l1_bytes, 1), steps
 
