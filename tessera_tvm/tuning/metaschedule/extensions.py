@@ -1,4 +1,4 @@
-"""The small rule, mutator and postprocessors that we add to MetaSchedule's own."""
+"""The small rules, mutator and postprocessors that we add to MetaSchedule's own."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.ir.types import symbols_in
 from tessera_tvm.schedules.common.blocks import find
 from tessera_tvm.tuning.metaschedule.tiles import vector_count
+
+_STRIP_ROWS = [4, 8, 16, 32, 64]
 
 Nest = tuple[s_tir.SBlockRealize, tuple[tirx.For, ...]]  # a block, and the loops around it
 
@@ -51,6 +53,30 @@ class ExactInline(ms.schedule_rule.PyScheduleRule):
 
 
 @derived_object
+class Strips(ms.schedule_rule.PyScheduleRule):
+    """May cut the last stage of a stencil into strips of rows, in which its producers can run."""
+
+    def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
+        pass
+
+    def clone(self) -> Strips:
+        return Strips()
+
+    def apply(self, sch: s_tir.Schedule, block: SBlockRV) -> list[s_tir.Schedule]:
+        axes = sch.get(block).iter_vars
+        if len(axes) < 2 or any(x.iter_type != tirx.IterVar.DataPar for x in axes):
+            return [sch]
+        producers, loops = sch.get_producers(block), sch.get_loops(block)
+        if sch.get_consumers(block) or not producers or len(loops) != len(axes):
+            return [sch]
+        if any(sch.get(x).init is not None for x in producers):
+            return [sch]
+        cut, odds = sch.copy(), [1 / len(_STRIP_ROWS)] * len(_STRIP_ROWS)
+        cut.split(loops[-2], [None, cut.sample_categorical(_STRIP_ROWS, odds)])
+        return [sch, cut]
+
+
+@derived_object
 class MutateChoice(ms.mutator.PyMutator):
     """Moves a few of a trace's categorical decisions, such as a tile's sizes, to nearby ones."""
 
@@ -70,7 +96,8 @@ class MutateChoice(ms.mutator.PyMutator):
         for sample in self.random.sample(samples, min(self.random.randint(1, 2), len(samples))):
             old = int(trace.get_decision(sample))
             others = [n for n in range(len(sample.attrs[0])) if n != old]
-            (new,) = self.random.choices(others, [1 / abs(n - old) for n in others])
+            odds = [float(getattr(x, "value", x)) for x in sample.attrs[1]]
+            (new,) = self.random.choices(others, [odds[n] / abs(n - old) for n in others])
             trace = trace.with_decision(sample, new, remove_postproc=True)
         return trace
 

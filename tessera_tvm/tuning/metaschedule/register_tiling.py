@@ -142,7 +142,10 @@ def _schedule(
     levels = []
     for n, loop in enumerate(x for x, spatial in zip(loops, is_spatial, strict=True) if spatial):
         sizes = reduction.sizes(n, layout)
-        weights = [1 if n == layout.axis else 1 / size for size in sizes]
+        weights = [
+            (1 if n == layout.axis else 1 / size) / (5 if reduction.extents[n] % size else 1)
+            for size in sizes
+        ]
         tiles, inner = sch.split(loop, [None, _sample(sch, sizes, weights, tile[n])])
         shares = [b // a for a, b in itertools.pairwise([1, *(cut[n] for cut in cuts)])]
         factors = sch.sample_perfect_tile(tiles, len(cuts), _ANY, shares)

@@ -73,7 +73,8 @@ class SearchSpace:
     def _stock_tiling(self) -> list[ms.ScheduleRule]:
         cached = schedule_rule.ReuseType("may", [1, 2], "global")
         tiling = schedule_rule.MultiLevelTiling("SSRSRS", None, 64, reuse_write=cached)
-        return [schedule_rule.AddRFactor(_JOBS_PER_CORE, 64), tiling] if self.reorder else [tiling]
+        splitting = [schedule_rule.AddRFactor(_JOBS_PER_CORE, 64)] if self.reorder else []
+        return [*splitting, tiling, extensions.Strips()]
 
     def _cpu_rules(self, target: CpuTarget, tiling: list[ms.ScheduleRule]) -> list[ms.ScheduleRule]:
         # The stock rule also unrolls 512 steps of 64 lanes, on which LLVM can spend minutes.

@@ -142,9 +142,9 @@ class Reduction:
                 copies += size / (self.lanes if load.strides[axis] == 1 else 1)
         spills = max(accumulators + vectors + 2 - self.target.registers, 0)
         cycles = max(max(accumulators, loads) / _PORTS, _LATENCY) + loads / 8 + spills
-        # A partial tile does less work than the others, but not in proportion, and adds code.
+        # A partial tile does less work than the others, but not in proportion, and slows LLVM.
         count = math.prod(
-            1.03 * (n / size + 2 * math.ceil(n / size)) / 3 if n % size else n // size
+            1.12 * (n / size + 2 * math.ceil(n / size)) / 3 if n % size else n // size
             for n, size in zip(self.extents, tile, strict=True)
         )
         transposes = 1 if axis == len(tile) - 1 else 1.1
