@@ -17,8 +17,10 @@ from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.schedules.common import blocks, traces
 from tessera_tvm.tuning import estimates
 from tessera_tvm.tuning.api import make_tuner
+from tessera_tvm.tuning.baseline import Baseline
 from tessera_tvm.tuning.inputs import TuningInputs
 from tessera_tvm.tuning.measurement.measure import _random
+from tessera_tvm.tuning.measurement.results import Measurement
 from tessera_tvm.tuning.metaschedule import extensions
 from tessera_tvm.tuning.metaschedule.context import describe
 from tessera_tvm.tuning.metaschedule.search import TraceSearch
@@ -80,9 +82,10 @@ def test_register_tiles_that_do_not_divide_keep_the_bits(define, shapes, monkeyp
     monkeypatch.setenv("TESSERA_KERNEL_ASSERT", "1")
     module, inputs = calling(define, *shapes), [noise(*x) for x in shapes]
     tuner, expected = make_tuner(module), tessera.compile(module)(*inputs)
-    plans = traced(TraceSearch(tuner.tasks[0], (), 2).propose())
-    assert len(plans) == 2
-    for plan in plans:
+    search = TraceSearch(tuner.tasks[0], (), 9)
+    plans = traced(search.propose())
+    blocked = next(x for x in plans if '"SamplePerfectTile"' in x["trace"].split("Categorical")[0])
+    for plan in (plans[0], blocked):
         model = compiled_with(tuner, plan)
         assert "T.vectorized" in model.inspect("tile")
         np.testing.assert_array_equal(model(*inputs), expected)
@@ -90,13 +93,39 @@ def test_register_tiles_that_do_not_divide_keep_the_bits(define, shapes, monkeyp
 
 @pytest.mark.parametrize("reorder", [False, True])
 def test_only_reorder_interleaves_the_axes_of_a_sum(reorder):
-    module = calling(convolution, (1, 8, 8, 8), (8, 8, 3, 3))
+    def double_sums(a, b):
+        r, s = (te.reduce_axis((0, 8), name) for name in "rs")
+        return te.compute((8, 8), lambda i, j: te.sum(a[i, r, s] * b[j, r, s], [r, s]))
+
+    module = calling(double_sums, (8, 8, 8), (8, 8, 8))
     (task,) = make_tuner(module, reorder=reorder).tasks
     orders = []
     for plan in evolved(task, 8):
         nests = extensions.reductions(blocks.apply_trace(task.function, plan["trace"]).body)
         orders += map(extensions.reduction_order, nests)
     assert orders and any(x != sorted(x) for x in orders) == reorder
+
+
+def test_additions_run_as_fmas_with_the_same_bits():
+    module, target = calling(distances, (8, 16), (32, 16)), "cpu:x86-64-v3"
+    tuner, a, b = make_tuner(module, target=target), noise(8, 16), noise(32, 16)
+    model = compiled_with(tuner, traced(TraceSearch(tuner.tasks[0], (), 1).propose())[0])
+    untuned = tessera.CompiledModel(tuner.artifact)
+    assert "\tvfm" in model.inspect("target") and "\tvfm" not in untuned.inspect("target")
+    a[0, :3], b[0, :3], b[1, 0] = (np.inf, -0.0, 1e-42), (1, 0.0, 3e-42), np.nan
+    np.testing.assert_array_equal(model(a, b), untuned(a, b))
+
+
+def test_a_slowed_baseline_does_not_make_a_candidate_look_fast():
+    def timed(baseline, candidate):
+        return Measurement([[baseline], [candidate]], [candidate / baseline])
+
+    baseline = Baseline({"name": "default"})
+    assert baseline.trial({"name": "fast"}, timed(100, 10)).ratio == 0.1
+    assert baseline.plan == {"name": "fast"}
+    assert [baseline.trial({}, timed(10, x)).ratio for x in (9, 20)] == [0.09, 0.2]
+    assert baseline.was_disturbed(timed(50, 10)) and not baseline.was_disturbed(timed(11, 10))
+    assert baseline.trial({}, timed(50, 10)).ratio > 0.08 and baseline.plan == {"name": "fast"}
 
 
 def test_the_search_learns_from_stored_trials_and_does_not_repeat_them():
@@ -133,7 +162,9 @@ def test_gpu_schedules_with_shared_memory_are_right(target, define, shapes):
     module, inputs = calling(define, *shapes), [noise(*x) for x in shapes]
     tuner = make_tuner(module, target=target, emulate=True)
     expected = tessera.CompiledModel(tuner.artifact)(*inputs)
-    for plan in evolved(tuner.tasks[0], 4)[:2]:
+    for plan in (
+        traced(TraceSearch(tuner.tasks[0], (), 1).propose()) + evolved(tuner.tasks[0], 4)[:1]
+    ):
         assert "vthread.x" in plan["trace"]
         model = compiled_with(tuner, plan)
         assert "call.shared<" in model.inspect("target")

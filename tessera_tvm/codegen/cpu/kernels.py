@@ -11,6 +11,7 @@ from tessera_tvm.codegen.cpu.adders import move_additions
 from tessera_tvm.codegen.cpu.bounds_checks import with_bounds_checks
 from tessera_tvm.codegen.cpu.indices import with_wide_indices
 from tessera_tvm.codegen.cpu.tails import peel_tails, rebuilt
+from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.loops import buffer, load
 from tessera_tvm.ir.plan import PLAN, plan_fields
 from tessera_tvm.ir.types import as_dim, as_expr
@@ -44,7 +45,15 @@ def _lower_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
         return apply(flat.with_body(body), loops.UnrollLoop())
     body = tvm_ffi.structural_map(body, (tirx.For, move_additions))
     vectors = apply(peel_tails(flat.with_body(body)), loops.VectorizeLoop())
-    return apply(vectors.with_body(with_wide_indices(vectors.body)), loops.UnrollLoop())
+    body = tvm_ffi.structural_map(with_wide_indices(vectors.body), (tirx.Broadcast, _as_bits))
+    return apply(vectors.with_body(body), loops.UnrollLoop())
+
+
+def _as_bits(vector: tirx.Broadcast) -> ir.Expr:
+    """Broadcasts a bfloat16 value as its bits, the only form that TVM can then store."""
+    if str(vector.value.ty) != "bfloat16" or op_name(vector.value) != "tirx.reinterpret":
+        return vector
+    return tirx.reinterpret(str(vector.ty), tirx.Broadcast(vector.value.args[0], vector.lanes))
 
 
 def _place_arrays(body: tirx.Stmt) -> tirx.Stmt:

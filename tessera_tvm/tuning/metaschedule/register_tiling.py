@@ -29,6 +29,7 @@ from tvm.s_tir.schedule import ExprRV, LoopRV, SBlockRV
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.codegen.cpu.adders import AS_FMA, is_plain_addition
 from tessera_tvm.schedules.common.blocks import find
+from tessera_tvm.schedules.common.traces import TVM_ERRORS
 from tessera_tvm.tuning.metaschedule.tiles import Layout, Reduction, Tile
 
 # MetaSchedule's later rules skip a loop that has any annotation, and a block that has the second.
@@ -72,7 +73,7 @@ class RegisterTiling(ms.schedule_rule.PyScheduleRule):
         tile = tiles[variant.tile % len(tiles)]
         try:
             _schedule(tiled := sch.copy(), block, reduction, layout, tile, variant)
-        except s_tir.ScheduleError:  # TVM cannot prove that it is safe
+        except TVM_ERRORS:  # TVM cannot prove that it is safe
             return [sch]
         return [tiled]
 
@@ -167,9 +168,12 @@ def _schedule(
     sch.parallel(task)
     sch.annotate(task, _SCHEDULED, 1)
     consumers = sch.get_consumers(write)
-    if len(consumers) == 1 and sch.get(consumers[0]).init is None:
-        with contextlib.suppress(s_tir.ScheduleError):
-            sch.reverse_compute_inline(consumers[0])
+    if len(consumers) == 1 and len(sch.get_producers(consumers[0])) == 1:
+        consumer = sch.get(consumers[0])
+        shape = tuple(getattr(x.dom.extent, "value", None) for x in consumer.iter_vars)
+        if consumer.init is None and shape == reduction.extents:
+            with contextlib.suppress(s_tir.ScheduleError):
+                sch.reverse_compute_inline(consumers[0])
     for tiled in (block, write):
         sch.annotate(tiled, _TILED, "SSRS")
 

@@ -13,11 +13,13 @@ from tvm.s_tir import meta_schedule as ms
 
 from tessera_tvm.base import config
 from tessera_tvm.base.logging import LOG
+from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.base.tuning_records import Fields, TrialResult
 from tessera_tvm.schedules.common import blocks, traces
 from tessera_tvm.tuning.estimates import symbol_values
 from tessera_tvm.tuning.measurement.results import fastest_first
 from tessera_tvm.tuning.metaschedule.context import describe, new_context
+from tessera_tvm.tuning.metaschedule.gpu_tiles import with_tiles
 from tessera_tvm.tuning.metaschedule.register_tiling import Variant
 from tessera_tvm.tuning.metaschedule.rules import SearchSpace
 from tessera_tvm.tuning.tasks import Task
@@ -39,7 +41,7 @@ def _as_json(trace: s_tir.Trace) -> str:
 class TraceSearch:
     """Searches for a kernel's best trace at the task's first set of sizes.
 
-    The first candidates are the untraced plans and the tiles that `RegisterTiling` ranks highest.
+    The first candidates are the untraced plans and tiles that are derived from the target.
     The best measured ones then join each population, and the cost model learns from them all.
     """
 
@@ -108,16 +110,18 @@ class TraceSearch:
         self.context = context = new_context(
             space.module, describe(target), space.generator, strategy, threads, seed
         )
-        designs = list(context.generate_design_space())
+        designs = space.stock_designs()
         for layout, depth in itertools.product(_LAYOUTS, _DEPTHS[:2]):
             designs += space.register_tiled(Variant(layout, 0, depth))
         context.pre_tuning(1 << 30, self.batch, designs, self.database, self.cost_model)
-        self._seeds = itertools.islice(self._seeded(space), _MOST_SEEDS)
+        is_gpu = isinstance(target, GpuTarget)
+        seeds = _gpu_seeds(space, designs[0]) if is_gpu else self._cpu_seeds(space)
+        self._seeds = itertools.islice(seeds, _MOST_SEEDS)
         best = fastest_first(self.trials.values())
         half, step = _MOST_RESUMED // 2, len(best) // _MOST_RESUMED * 2 + 1
         self._learn([*best[:half], *best[half::step]])
 
-    def _seeded(self, space: SearchSpace) -> Iterator[s_tir.Schedule]:
+    def _cpu_seeds(self, space: SearchSpace) -> Iterator[s_tir.Schedule]:
         """Yields the best register tiles, with their producers computed first and in each task."""
         tried = defaultdict[tuple[int, int], list[int]](list)  # the programs of each variant
         for tile, depth, layout in itertools.product(range(_SEED_TILES), _DEPTHS, _LAYOUTS):
@@ -126,7 +130,7 @@ class TraceSearch:
                 continue
             designs = space.register_tiled(Variant(layout, tile, depth))
             for design, place in itertools.product(designs, (_AT_ROOT, _IN_TASK)):
-                if schedule := space.finished(design, place):
+                if schedule := space.finished(_with_producers_at(design.trace, place)):
                     tried[layout, depth].append(program := _program_hash(schedule))
                     if program not in self._modules:
                         yield schedule
@@ -184,6 +188,18 @@ class TraceSearch:
             self.cost_model.update(self.context, candidates, results)
         except traces.TVM_ERRORS as error:  # a failed candidate may have no features either
             LOG.debug("the cost model cannot learn from %s: %s", self.task.key, error)
+
+
+def _with_producers_at(trace: s_tir.Trace, loop: int) -> s_tir.Trace:
+    for step in (x for x in trace.insts if x.kind.name == "SampleComputeLocation"):
+        trace = trace.with_decision(step, loop, remove_postproc=True)
+    return trace
+
+
+def _gpu_seeds(space: SearchSpace, design: s_tir.Schedule) -> Iterator[s_tir.Schedule]:
+    for depth, work, threads in itertools.product((16, 32), (4, 2, 1), (256, 128)):
+        if schedule := space.finished(with_tiles(design.trace, threads, work, depth)):
+            yield schedule
 
 
 def _program_hash(schedule: s_tir.Schedule) -> int:
