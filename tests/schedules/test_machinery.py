@@ -3,7 +3,7 @@
 import pytest
 from tvm import te
 
-from tessera_tvm.schedules.common import blocks
+from tessera_tvm.schedules.common import traces
 
 
 @pytest.mark.parametrize(
@@ -21,5 +21,5 @@ from tessera_tvm.schedules.common import blocks
 def test_a_damaged_trace_does_not_apply(trace):
     x = te.placeholder((8,))
     function = te.create_prim_func([x, te.compute((8,), lambda i: x[i] + 1)])
-    assert blocks.trace_applies(function, "[[], []]")
-    assert not blocks.trace_applies(function, trace)
+    assert traces.applies(function, "[[], []]")
+    assert not traces.applies(function, trace)

@@ -8,7 +8,6 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tessera_tvm.codegen.cpu.tails import rebuilt
-from tessera_tvm.ir.types import symbols_in
 
 AS_FMA = "tessera.additions_as_fma"  # annotates a loop with how many of a store's additions move
 
@@ -20,13 +19,6 @@ def is_plain_addition(node: ir.Expr) -> bool:
     return not isinstance(node.a, tirx.Mul) and not isinstance(node.b, tirx.Mul)
 
 
-def _times(value: ir.Expr, sign: int) -> ir.Expr:
-    """Multiplies by a sign that is hidden from LLVM, which would otherwise drop the product."""
-    dtype = str(value.ty)
-    hidden = tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", tirx.const(sign, dtype))
-    return tirx.Mul(value, hidden)
-
-
 def move_additions(loop: tirx.For) -> tirx.Stmt:
     if AS_FMA not in loop.annotations:
         return loop
@@ -36,9 +28,10 @@ def move_additions(loop: tirx.For) -> tirx.Stmt:
         nonlocal remaining
         if remaining <= 0 or not is_plain_addition(node):
             return node
-        remaining -= 1
-        if loop.loop_var not in set(symbols_in(node.b)):  # its product would stay a scalar
-            return type(node)(_times(node.a, 1), node.b)
-        return tirx.Add(_times(node.b, 1 if isinstance(node, tirx.Add) else -1), node.a)
+        remaining, dtype = remaining - 1, str(node.ty)
+        sign = tirx.const(1 if isinstance(node, tirx.Add) else -1, dtype)
+        # LLVM would turn an FMA by a sign that it can see back into an addition.
+        hidden = tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", sign)
+        return tirx.call_intrin(dtype, "tirx.fma", node.b, hidden, node.a)
 
     return rebuilt(loop, body=tvm_ffi.structural_map(loop.body, ((tirx.Add, tirx.Sub), as_fma)))
