@@ -23,7 +23,8 @@ from tessera_tvm.tuning.measurement.measure import _random
 from tessera_tvm.tuning.measurement.results import Measurement
 from tessera_tvm.tuning.metaschedule import extensions
 from tessera_tvm.tuning.metaschedule.context import describe
-from tessera_tvm.tuning.metaschedule.search import TraceSearch
+from tessera_tvm.tuning.metaschedule.rules import SearchSpace
+from tessera_tvm.tuning.metaschedule.search import TraceSearch, _as_json, _with_producers_at
 from tessera_tvm.tuning.operands import integer_ranges
 from tests.relax_kit import noise
 from tests.tuning.kit import after_trials
@@ -114,6 +115,21 @@ def test_additions_run_as_fmas_with_the_same_bits():
     assert "\tvfm" in model.inspect("target") and "\tvfm" not in untuned.inspect("target")
     a[0, :3], b[0, :3], b[1, 0] = (np.inf, -0.0, 1e-42), (1, 0.0, 3e-42), np.nan
     np.testing.assert_array_equal(model(a, b), untuned(a, b))
+
+
+def test_a_stencil_may_be_computed_in_strips():
+    def blur(x):
+        rows = te.compute((23, 40), lambda i, j: (x[i, j] + x[i, j + 1]) * 0.3, "rows")
+        return te.compute((22, 40), lambda i, j: rows[i, j] + rows[i + 1, j], "blurred")
+
+    tuner, x = make_tuner(calling(blur, (23, 41))), noise(23, 41)
+    (task,) = tuner.tasks
+    space = SearchSpace(task.function, task.options.target, False, 1)
+    _, strips = space.stock_designs()
+    schedule = space.finished(_with_producers_at(strips.trace, 0))
+    assert isinstance(schedule.mod["main"].body.block.body, tirx.For)  # one nest holds both stages
+    model = compiled_with(tuner, task.default | {"trace": _as_json(schedule.trace)})
+    np.testing.assert_array_equal(model(x), tessera.CompiledModel(tuner.artifact)(x))
 
 
 def test_a_slowed_baseline_does_not_make_a_candidate_look_fast():
