@@ -1,4 +1,5 @@
 """Tunes TIR kernels with MetaSchedule's evolutionary search, mutators and cost model.
 
-`search` drives it, `rules` chooses its rules for a target, and `register_tiling` is a rule of ours.
+`search` drives it, and `rules` chooses its rules for a target. `register_tiling` and `extensions`
+add rules of ours, and `tiles` and `gpu_tiles` decide the first candidates.
 """
