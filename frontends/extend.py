@@ -56,8 +56,7 @@ def converts(*operators: object, since: int | None = None) -> Callable[[Function
 
         registrars.append(table.converts(*others))
     if names:
-        # The built-in converters must register first, so that this one replaces them.
-        from tessera_tvm.frontends.onnx import converters, registry  # noqa: F401
+        from tessera_tvm.frontends.onnx import registry
 
         registrars.append(registry.converts(*names, since=since or 1))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -46,12 +47,9 @@ class Converter:
     signature: inspect.Signature
     since: int
     narrow_types: NarrowTypes
+    module: str  # the one that registered it, which need not have defined it
     # The numbers of inputs, each with the names of attributes, that are known to fit the signature.
     _bound: set[tuple[int, tuple[str, ...]]] = field(default_factory=set, compare=False)
-
-    @property
-    def module(self) -> str:
-        return getattr(self.function, "__module__", None) or ""
 
     @property
     def is_built_in(self) -> bool:
@@ -122,6 +120,7 @@ def converts(
             "moved": the function then sees their stored bits, and its results get their dtype.
         attributes_of: Another converter, whose attributes this one takes as `**attributes`.
     """
+    module = sys._getframe(1).f_globals.get("__name__", "")
 
     def register(function: Function) -> Function:
         if attributes_of is not None:
@@ -130,7 +129,7 @@ def converts(
             merged = [p for p in own if p.kind is not p.VAR_KEYWORD]
             merged += [p for p in others if p.kind is p.KEYWORD_ONLY]
             vars(function)["__signature__"] = inspect.Signature(merged)  # others may inherit these
-        converter = Converter(function, inspect.signature(function), since, narrow_types)
+        converter = Converter(function, inspect.signature(function), since, narrow_types, module)
         for operator in operators:
             domain, _, name = operator.rpartition("::")
             (_BUILT_IN if converter.is_built_in else _CONVERTERS)[domain, name].insert(0, converter)

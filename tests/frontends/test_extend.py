@@ -86,7 +86,6 @@ def test_the_table_of_operators_is_current():
     subprocess.run([sys.executable, DOCS / "list_operators.py", "--check"], check=True)
 
 
-@pytest.mark.slow
 def test_a_converter_registered_before_the_first_import_replaces_the_built_in_one():
     script = (
         "import tessera_tvm as tessera; mine = tessera.converts('Relu')(lambda x: x);"

@@ -117,6 +117,17 @@ def test_unwrap_custom_op():
     assert I.unwrap_custom_op(copy) is torch.ops.test_internals.copy.default
 
 
+def test_custom_op_parts():
+    @torch.library.custom_op("internals_test::halved", mutates_args=())
+    def halved(x: torch.Tensor) -> torch.Tensor:
+        return x / 2
+
+    halved.register_fake(torch.empty_like)
+    function, schema, fake = I.custom_op_parts("internals_test::halved")
+    assert torch.equal(function(X), X / 2) and "Tensor x" in schema and fake is torch.empty_like
+    assert I.custom_op_parts("aten::add") is None
+
+
 def test_is_composite():
     assert I.is_composite(aten.einsum.default) and not I.is_composite(aten.mm.default)
 
