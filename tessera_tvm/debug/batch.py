@@ -22,7 +22,8 @@ from tessera_tvm.compiler.options import check_options
 from tessera_tvm.debug.cases import CODE_OPTIONS, DebugCase, open_case
 from tessera_tvm.debug.model_files import open_source
 from tessera_tvm.debug.report import PHASES, Report
-from tessera_tvm.debug.trial import run_trial, supervise
+from tessera_tvm.debug.supervision import supervise
+from tessera_tvm.debug.trial import run_trial
 from tessera_tvm.verify.inputs import Arguments, Example, as_example, split_example
 from tessera_tvm.verify.model_under_test import ModelUnderTest, Source
 from tessera_tvm.verify.samples import GivenCall, SampleSpec, Sampling

@@ -6,8 +6,9 @@ from typing import Any
 from tessera_tvm.debug.cases import DebugCase, describe_options, open_case
 from tessera_tvm.debug.fault_search import Fault, FaultSearch
 from tessera_tvm.debug.report import Report
+from tessera_tvm.debug.supervision import supervise
 from tessera_tvm.debug.suspects import Suspects
-from tessera_tvm.debug.trial import RewriteRecord, supervise
+from tessera_tvm.debug.trial import RewriteRecord
 
 
 @dataclass(frozen=True, repr=False)

@@ -20,7 +20,7 @@ from tessera_tvm.base.options import as_tuple, check_names, check_number
 from tessera_tvm.compiler.options import OPTION_NAMES, check_options
 from tessera_tvm.compiler.pass_context import Selection
 from tessera_tvm.compiler.program import Program
-from tessera_tvm.debug import converter_tables, plugins
+from tessera_tvm.debug import converter_tables, plugins, saved_database
 from tessera_tvm.debug.model_files import open_source
 from tessera_tvm.debug.operators import OperatorGraph
 from tessera_tvm.debug.saved_code import SavedCode
@@ -187,10 +187,11 @@ def _dumped_source(
     copied_plugins: Sequence[ModuleType],
     given_plugins: Sequence[ModuleType],
 ) -> Source:
-    """Opens a dump's model, and activates its code for the rest of this process."""
+    """Opens a dump's model, and activates its code and records for the rest of this process."""
     if code:
         code.define_operators(copied_plugins)
         code.modules.activate()
+    saved_database.activate(dump.model.parent)
     if dump.operators:
         from tessera_tvm.debug.torch_graph import declare_operators
 

@@ -16,7 +16,7 @@ from tessera_tvm.base import dumps, isolation
 from tessera_tvm.base.errors import OptionError, TesseraError
 from tessera_tvm.base.tensors import to_numpy
 from tessera_tvm.compiler.options import check_options
-from tessera_tvm.debug import plugins, saved_code
+from tessera_tvm.debug import plugins, saved_code, saved_database
 from tessera_tvm.debug.cases import DebugCase, describe_options
 from tessera_tvm.debug.report import Report
 from tessera_tvm.frontends import user_converters
@@ -44,28 +44,29 @@ def save_dump(
 
 
 def write_dump(case: DebugCase, spec: SampleSpec, report: Report, folder: Path) -> list[str]:
-    """Fills an empty folder, and returns what a replay will lack.
+    """Fills an empty folder, and returns notes on what it holds and what a replay will lack.
 
     Call this in a child, since it modifies the exported model.
     """
+    checked = check_options(**case.options)
     with wrap_errors("saving the model", report.phase or "export", "E_ARTIFACT_IO"):
         plugins.activate(case.plugins)
         if report.phase == "import":
             inputs = _inputs_for_import(case.model)
         else:
             inputs = [array for _, array in sorted(case.model.sampler.sample(spec).arrays.items())]
+        if checked.database and not case.is_artifact and report.phase not in ("export", "import"):
+            saved_database.save(folder, case.model.imported, checked, case.limits)
         has_run = report.phase in ("run", "verify")
         name, operators = _write_model(case.model, spec if has_run else None, folder)
         modules = [x for x in dict.fromkeys(case.plugins) if Path(x.__file__ or "").is_file()]
         files = [Path(shutil.copy(str(module.__file__), folder)) for module in modules]
         custom = [schema.partition("(")[0] for schema in operators]
         converters = _converters_to_save(case.model, custom, modules)
-        passes = check_options(**case.options).extra_passes
         verified = custom if report.phase == "verify" else []
-        caveats = saved_code.save(folder, passes, converters, verified, modules)
+        caveats = saved_code.save(folder, checked.extra_passes, converters, verified, modules)
     limits = {"timeout": case.limits.seconds, "memory_limit": case.limits.memory}
     options = describe_options(case.options) | limits | {"tolerance": case.tolerance}
-    checked = check_options(**case.options)
     if not case.is_artifact:  # an enclosing PassContext may have set these
         options |= {"opt_level": checked.opt_level} if checked.opt_level != 2 else {}
         options |= {"disabled_passes": sorted(checked.disabled)} if checked.disabled else {}

@@ -14,7 +14,8 @@ from tessera_tvm.debug.crash_dumps import write_dump
 from tessera_tvm.debug.delta_debugging import OperatorSearch
 from tessera_tvm.debug.operators import Operator
 from tessera_tvm.debug.report import Report
-from tessera_tvm.debug.trial import run_trial, supervise
+from tessera_tvm.debug.supervision import supervise
+from tessera_tvm.debug.trial import run_trial
 from tessera_tvm.verify.samples import SampleSpec
 from tessera_tvm.verify.verification import WITHOUT_PRECISION
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dis
 import importlib
 import inspect
+import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -81,11 +82,16 @@ class Saver:
 
     def reference(self, value: object) -> _Reference | None:
         """Returns where an importable module keeps a value, and notes the modules that it needs."""
+        for name in ("environ", "environb"):  # which may hold credentials
+            if value is getattr(os, name):
+                return "os", name
         if isinstance(value, CodeType):
             self.has_bytecode = True
             steps = dis.get_instructions(value)
             self.modules.update(x.argval for x in steps if x.opname == "IMPORT_NAME")
-        if type(value) is ModuleType and value.__name__ not in self._script_names:
+        if type(value) is ModuleType and value.__name__ in self._script_names:
+            raise pickle.PicklingError(f"it would take every global of {value.__name__} with it")
+        if type(value) is ModuleType:
             self.modules.add(value.__name__)
             return (value.__name__,) if value.__name__ in self.importable else None
         if not isinstance(value, type | FunctionType) or value.__module__ not in self.importable:

@@ -28,7 +28,7 @@ def save(
     operators: Sequence[str],
     plugins: Sequence[ModuleType],
 ) -> list[str]:
-    """Writes the code, and returns what a replay will lack. Call this in a child process.
+    """Writes the code, in a child process. Returns notes on what was copied or left out.
 
     `operators` are the names of the model's custom PyTorch operators.
     """
@@ -44,9 +44,10 @@ def save(
     needed = saver.modules - {module.__name__ for module in plugins}
     for file in (Path(module.__file__ or "") for module in plugins):
         needed.update(user_modules.imports_of(file) if file.is_file() else ())
-    manifest["modules"] = user_modules.copy(needed, folder / _MODULES)
+    manifest["modules"] = copies = user_modules.copy(needed, folder / _MODULES)
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-    return saver.caveats
+    note = f"the dump holds copies of your files {', '.join(copies)}"
+    return [*saver.caveats, note] if copies else saver.caveats
 
 
 class SavedCode:

@@ -12,8 +12,10 @@ from tessera_tvm.debug.crash_context import run_tracked
 from tessera_tvm.debug.crash_dumps import save_dump
 from tessera_tvm.debug.delta_debugging import OperatorSearch
 from tessera_tvm.debug.operators import Operator
+from tessera_tvm.debug.outcomes import at_operator
 from tessera_tvm.debug.report import Report
-from tessera_tvm.debug.trial import Trial, at_operator, attempt, preload, run_trial, supervise
+from tessera_tvm.debug.supervision import preload, supervise
+from tessera_tvm.debug.trial import Trial, attempt, run_trial
 from tessera_tvm.verify.samples import SampleSpec
 
 _TIES = "if its input has equal elements, both answers are right: the order of ties is unspecified"

@@ -50,7 +50,11 @@ def _is_local_package(name: str) -> bool:
 
 def imports_of(file: Path, package: str = "") -> Iterator[str]:
     """Yields the names that a file may import as modules, inside its functions too."""
-    for node in ast.walk(ast.parse(file.read_bytes())):
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):  # importing it would fail before it imported anything
+        return
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and (package or not node.level):

@@ -86,7 +86,7 @@ def make_tuner(
     policy = "fast" if check_flag("reorder", reorder) else "stable"
     check_names(options, OPTION_NAMES)
     checked = replace(check_options(**options), whole_model=True)
-    _check_tunable(checked)
+    _check_tunable(checked, options)
     check_toolchain(checked.target)
     writer = open_database(database, checked.database)
     checked = replace(checked, database=writer.view if writer else checked.database)
@@ -95,16 +95,21 @@ def make_tuner(
     return Tuner(imported, checked, inputs, policy, writer)
 
 
-def _check_tunable(options: Options) -> None:
+def _check_tunable(options: Options, given: Mapping[str, object]) -> None:
     """Refuses options under which a compile would ignore tuned plans."""
     if options.opt_level < 2:
-        raise OptionError("tuning starts from opt level 2", where="opt_level", hints="leave it out")
+        message, hint = "tuning starts from opt level 2", "leave it out"
+        if given.get("opt_level") is None:
+            message += f", and the enclosing PassContext has level {options.opt_level}"
+            hint = "give opt_level=2, or call tune outside that context"
+        raise OptionError(message, where="opt_level", hints=hint)
     if options.numerics != "fast":
         message = f"the {options.numerics} numerics profile uses no tuned plans"
         raise OptionError(message, where="numerics", hints='tune under the "fast" profile')
     if tuned.CHOICE in options.disabled:
         message = f"with {tuned.CHOICE} disabled, no plan that is found would be used"
-        raise OptionError(message, where="disabled_passes", hints="leave that name out")
+        hint = "leave that name out of disabled_passes, and of a PassContext's disabled_pass"
+        raise OptionError(message, where="disabled_passes", hints=hint)
 
 
 def run_tuner(

@@ -75,7 +75,7 @@ class DatabaseWriter:
             self.folder.mkdir(parents=True, exist_ok=True)
             with open(self.folder / "database_workload.json", "a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                yield _read_folder(self.folder, may_create=True)
+                yield read_folder(self.folder, may_create=True)
         except (OSError, RuntimeError, ValueError) as error:
             raise AutotuneError(
                 f"cannot write the database: {stored.summary(error)}",
@@ -101,10 +101,10 @@ def open_database(given: object, in_scope: DatabaseView | None) -> DatabaseWrite
     folder = Path(given).absolute()
     if folder.exists() and not folder.is_dir():
         raise OptionError(f"{folder} is not a folder", where="database", hints=hint)
-    return DatabaseWriter(DatabaseView(_read_folder(folder, may_create=False)), True, folder)
+    return DatabaseWriter(DatabaseView(read_folder(folder, may_create=False)), True, folder)
 
 
-def _read_folder(folder: Path, may_create: bool) -> ms.Database:
+def read_folder(folder: Path, may_create: bool) -> ms.Database:
     records = folder / "database_tuning_record.json"
     try:
         if not may_create and not records.exists():

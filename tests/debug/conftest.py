@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tessera_tvm.debug.trial import warm_up_export
+from tessera_tvm.debug.supervision import warm_up_export
 from tests.debug import faults
 
 

@@ -120,6 +120,24 @@ def test_a_dump_uses_its_own_copy_of_a_module_that_has_changed(project):
     assert "'new'" in tessera.triage("dump").message and sys.modules["mine"] is mine
 
 
+def test_a_dump_lists_its_copies_and_leaves_the_environment_out(project, monkeypatch):
+    monkeypatch.setenv("PRIVATE", "made-up-token")
+    (project / "lazy.py").write_text("this is not Python")
+    (project / "script.py").write_text(
+        "import torch, tvm, tessera_tvm as tessera\n"
+        "from os import environ\n"
+        "def run(module, _):\n"
+        "    environ['ABSENT']\n"
+        "    import lazy\n"
+        "extra = tvm.transform.module_pass(run, 0)\n"
+        "report = tessera.triage(torch.tanh, (torch.ones(2),), extra_passes=[extra], dump='dump')"
+    )
+    report = runpy.run_path("script.py", run_name="__main__")["report"]
+    assert "copies of your files lazy.py" in repr(report)
+    assert not any(b"made-up-token" in x.read_bytes() for x in (project / "dump").glob("*.*"))
+    assert tessera.triage("dump").same_failure(report)
+
+
 def test_a_pass_that_cannot_be_saved_says_so(tmp_path):
     values = (x for x in ())
     extra = faults.user_pass(lambda _: next(values))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import tvm
+import tvm_ffi
 from tvm import relax, s_tir, te, tirx, topi
 from tvm.relax import op as R
 from tvm.s_tir import meta_schedule as ms
@@ -397,3 +398,29 @@ def test_what_is_no_database_is_refused(tmp_path, capsys):
     (script := tmp_path / "net.py").write_text("import torch\nmodel = torch.nn.ReLU()\n")
     assert cli.main(["tune", str(script), "--shape", "8", "--database", str(tmp_path)])
     assert "cannot read the database" in capsys.readouterr().err
+
+
+def test_a_dump_keeps_the_models_records_and_replays_with_them(tmp_path, monkeypatch):
+    database = commit(recorded(split_by(8)), split_by(4), function=model(rows=32)["mm"])
+    apply_trace = traces.blocks.apply_trace
+    with monkeypatch.context() as patch:  # a schedule that gives wrong results
+        patch.setattr(traces.blocks, "apply_trace", lambda *x: without_sums(apply_trace(*x)))
+        with database:
+            report = tessera.triage(model(), (A, B), vary=False, dump=tmp_path / "dump")
+        assert report.code == "E_VERIFY_MISMATCH"
+        assert tessera.triage(tmp_path / "dump").same_failure(report)
+    assert len(ms.database.JSONDatabase(work_dir=str(tmp_path / "dump/database"))) == 1
+    assert ms.Database.current() is None
+
+
+def without_sums(kernel):
+    def last_term(node):
+        return node.b if str(node.ty) == "float32" else node
+
+    return kernel.with_body(tvm_ffi.structural_map(kernel.body, (tirx.Add, last_term)))
+
+
+def test_tune_names_the_pass_context_that_forbids_it():
+    with tvm.transform.PassContext(opt_level=0), pytest.raises(OptionError) as caught:
+        tessera.tune(model(), budget=0)
+    assert "PassContext" in caught.value.message and "opt_level=2" in caught.value.hints[0]
