@@ -16,7 +16,9 @@ from tessera_tvm.frontends.torch.fx.programs import example_of
 from tessera_tvm.frontends.torch.internals import OpOverload, is_fake, pytree
 from tessera_tvm.frontends.torch.tracing import locations
 
-_ABOUT_DTYPES = re.compile(r"dtype|scalar type|input type|not implemented for '", re.IGNORECASE)
+_ABOUT_DTYPES = re.compile(
+    r"dtype|scalar type|input type|not implemented for '|bool", re.IGNORECASE
+)
 
 
 def eager_error(error: Exception, where: Location, inputs: object = ()) -> ExportError:
@@ -74,11 +76,13 @@ def _has_same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def has_unchecked_dtypes(node: Node) -> bool:
-    """Tests for a norm whose operands differ in dtype, which only its real kernel may refuse."""
-    if "_norm" not in node.name:
+    """Tests for dtypes that only a real kernel may refuse: mixed in a norm, or bools as numbers."""
+    is_norm = "_norm" in node.name
+    if not is_norm and torch.Tag.pointwise not in getattr(node.target, "tags", ()):
         return False
     examples = map(example_of, node.all_input_nodes)
-    return len({x.dtype for x in examples if isinstance(x, torch.Tensor)}) > 1
+    dtypes = {x.dtype for x in examples if isinstance(x, torch.Tensor)}
+    return len(dtypes) > 1 if is_norm else dtypes == {torch.bool}
 
 
 def check_dtypes(node: Node, where: Location) -> None:

@@ -74,6 +74,15 @@ def test_a_failure_in_eager_pytorch_is_reported_as_that(model, inputs, category,
     assert not any(word in repr(report) for word in ("bisect", "level", "report", "reduce"))
 
 
+@pytest.mark.parametrize("model", [nn.ReLU().eval(), torch.abs])
+def test_bools_that_eager_pytorch_refuses_do_not_compile(model):
+    assert "fails in eager PyTorch" in compile_error(model, (X > 0,)).message
+
+
+def test_a_single_layer_is_placed_by_its_class():
+    assert compile_error(nn.ReLU().eval(), (X > 0,)).where == "ReLU node relu"
+
+
 def test_bad_inputs_are_not_bisected():
     found = tessera.bisect(nn.ReLU().eval(), (X > 0,))
     assert "fails in eager PyTorch" in found.report.message

@@ -108,9 +108,11 @@ class CallTracer:
                 warnings.catch_warnings(),
                 self.generator.installed(),
             ):
-                return torch.export.export(root, args, named, dynamic_shapes=shapes, strict=False)
+                made = torch.export.export(root, args, named, dynamic_shapes=shapes, strict=False)
         finally:
             self.state.origin.restore()
+        locations.name_root(made.graph, type(call.module))
+        return made
 
     def perturbed(
         self, perturbation: Perturbation, true_at: frozenset[Hashable] = frozenset()

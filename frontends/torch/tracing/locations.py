@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import islice
 from traceback import FrameSummary, StackSummary, extract_tb, walk_tb
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.nn import Module
 
 from tessera_tvm.base.errors import Location
@@ -18,6 +18,7 @@ from tessera_tvm.frontends.torch.tracing.lock import TRACING_LOCK
 
 INPUT_SIZES = Location(module="the inputs' sizes")  # for a size check that no line accounts for
 
+_BARE_LAYER = re.compile(r"torch\.nn\.modules\.\w+\.(?!Module$)\w+")
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 
 
@@ -34,11 +35,20 @@ def record_user_lines() -> Iterator[None]:
         yield
 
 
+def name_root(graph: Graph, kind: type) -> None:
+    """Records the class of a model that is one of PyTorch's layers, and so has no user's line."""
+    if _BARE_LAYER.fullmatch(name := f"{kind.__module__}.{kind.__qualname__}"):
+        for stack in (node.meta.get("nn_module_stack") or {} for node in graph.nodes):
+            stack.update({key: ("", name) for key, (path, _) in stack.items() if not path})
+
+
 def of_node(node: Node) -> Location:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     file, line = next((at for at in reversed(frames) if is_user_code(at[0], int(at[1]))), ("", 0))
-    modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    return Location(file, int(line), modules[-1] if modules else "", node.name)
+    path, kind = [("", ""), *(node.meta.get("nn_module_stack") or {}).values()][-1]
+    if not file and not path and _BARE_LAYER.fullmatch(str(kind)):
+        file = kind.rpartition(".")[2]
+    return Location(file, int(line), path, node.name)
 
 
 def of_guard(guard: ShapeGuard) -> Location:
