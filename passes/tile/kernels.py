@@ -9,6 +9,7 @@ from tessera_tvm.ir.location import location
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.failure import internal_error
 from tessera_tvm.passes.tile.limits import verify_kernel
+from tessera_tvm.passes.tile.run_time_checks import with_run_time_checks
 from tessera_tvm.passes.tile.strict import make_strict
 from tessera_tvm.schedules.dispatch import lower_kernel
 
@@ -46,6 +47,7 @@ def _emit_kernel(
     target = context().target
     try:
         kernel, called = lower_kernel(function, target, CALL_ROUTINES not in context().disabled)
+        kernel = with_run_time_checks(kernel, context())
         kernel = make_strict(kernel, target) if target.strict else kernel
         verify_kernel(kernel, target)
         for symbol, routine in called.items():

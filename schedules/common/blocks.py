@@ -55,6 +55,21 @@ def parallelize(function: tirx.PrimFunc, keep_innermost: bool) -> tirx.PrimFunc:
     return schedule.mod["main"]
 
 
+def with_safe_vectors(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Makes a vectorized loop serial if it defines an array or a variable, once blocks are lowered.
+
+    TVM's vectorizer lets all lanes share such an array, and loses such a variable.
+    """
+
+    def visit(loop: tirx.For) -> tirx.Stmt:
+        is_vector = loop.kind == tirx.ForKind.VECTORIZED
+        if is_vector and (find(loop.body, tirx.AllocBuffer) or find(loop.body, tirx.Bind)):
+            return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+        return loop
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, visit)))
+
+
 def accepts_traces(function: tirx.PrimFunc) -> bool:
     """Tells whether MetaSchedule can schedule a function: it has blocks, and no schedule yet."""
     loops = find(function.body, tirx.For) if has_blocks(function) else []

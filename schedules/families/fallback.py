@@ -198,6 +198,7 @@ def _with_launches(function: tirx.PrimFunc, plan: GpuPlan, target: GpuTarget) ->
     if "virtual_thread" in attributes or (plan.trace and _EXTENT in attributes):
         loops = tirx.transform
         virtual = s_tir.transform.InjectVirtualThread()
+        function = blocks.with_safe_vectors(function)
         function = blocks.apply(
             function, loops.FlattenBuffer(), loops.VectorizeLoop(), virtual, loops.UnrollLoop()
         )

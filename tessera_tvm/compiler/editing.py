@@ -9,10 +9,10 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tessera_tvm.base.errors import Location, ModelImportError, OptionError, TesseraError
+from tessera_tvm.compiler.edited_kernels import checked_edit
 from tessera_tvm.compiler.edited_options import deciding_options
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.ir import schedule_text, transformed
-from tessera_tvm.ir.block_builder import as_unchecked
 from tessera_tvm.ir.edited_text import EditedText, did_you_mean
 from tessera_tvm.ir.edits import CallSite, Edits, KernelEdit, PlanEdit
 from tessera_tvm.ir.graph import callee
@@ -20,8 +20,6 @@ from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.ir.location import locations
 from tessera_tvm.ir.parser import Operators, read_edited
 from tessera_tvm.ir.plan import PLAN, plan_fields
-from tessera_tvm.ir.weights import Weights
-from tessera_tvm.passes.sanitize.kernels import check_kernels
 from tessera_tvm.passes.schedule.edited import call_sites, checked_plan, knobs_of
 from tessera_tvm.schedules.common.elementwise import OPERATORS
 from tessera_tvm.schedules.families import FAMILIES
@@ -164,18 +162,8 @@ def _from_module(lowering: Lowering, level: str, module: ir.IRModule) -> Importe
             kernels.append(KernelEdit(name, level, actual, _replacement(name, original, function)))
         else:
             raise ModelImportError(f"the Relax function {name} has changed", where=name, hints=hint)
-    if level == "schedule" and kernels:
-        _check_bodies(lowering, kernels)
+    kernels = [checked_edit(lowering, edit) for edit in kernels]
     return _lower_again(lowering, level, [*_plan_edits(lowering, plans), *kernels]).imported
-
-
-def _check_bodies(lowering: Lowering, edits: Sequence[KernelEdit]) -> None:
-    """Refuses a kernel that is provably wrong. The guards that this check would add are dropped."""
-    module = ir.IRModule(dict(lowering.module("schedule").functions_items()))
-    for edit in edits:
-        module[edit.kernel] = as_unchecked(edit.replacement)
-    with Weights(lowering.weights).active(), lowering.options.context().active():
-        check_kernels(module)
 
 
 def _by_name(module: ir.IRModule) -> dict[str, ir.BaseFunc]:

@@ -17,6 +17,7 @@ from tessera_tvm.frontends.relax import import_relax
 from tessera_tvm.ir.graph import Graph, is_collective, is_control, make_function
 from tessera_tvm.ir.workloads import with_workloads
 from tessera_tvm.passes.tile.kernels import CALL_ROUTINES
+from tessera_tvm.passes.tile.run_time_checks import CHECK_AT_RUN_TIME
 from tessera_tvm.runtime.signature import Tree
 
 
@@ -28,7 +29,7 @@ def relax_pipeline(**options: Any) -> tvm.transform.Pass:
         imported = import_relax(module)
         with pass_context.without_tvm_names():
             checked = check_options(**{"target": target, **options})
-        disabled = checked.disabled | {CALL_ROUTINES}
+        disabled = checked.disabled | {CALL_ROUTINES, CHECK_AT_RUN_TIME}
         lowering = Lowering(imported, replace(checked, whole_model=True, disabled=disabled))
         if not isinstance(lowering.options.target, CpuTarget):
             message = "TVM's VM cannot launch Tessera's GPU kernels"

@@ -261,3 +261,139 @@ def test_plain_loops_run_at_any_size_with_any_local_array(s_tir):
     )
     x = noise(2048, 2048)
     np.testing.assert_array_equal(tessera.compile(calling(function, tensor(*x.shape)))(x), x.T)
+
+
+def by_index(*lines):
+    parameters = PAIR.replace(", b:", ', at: T.Buffer((8,), "int32"), b:')
+    return calling(kernel(parameters, *lines), tensor(8, 4), tensor(8, dtype="int32"))
+
+
+ORDER = np.int32([3, 1, 7, 0, 2, 6, 5, 4])
+LOADED = {
+    "gather": (
+        ["for i in T.parallel(8):", "  for j in range(4):", "    b[i, j] = a[at[i], j]"],
+        X[ORDER],
+    ),
+    "scatter": ([GRID, "  t = at[i]", "  b[t, j] = a[i, j]"], X[ORDER.argsort()]),
+    "vectorized": (
+        [
+            "for j in range(4):",
+            "  for i in T.vectorized(8):",
+            "    t = at[i]",
+            "    b[i, j] = a[t, j]",
+        ],
+        X[ORDER],
+    ),
+    "extent": (
+        [GRID, "  b[i, j] = 0.0", "  for k in range(at[i]):", "    b[i, j] += a[k, j]"],
+        (X.cumsum(0) - X)[ORDER],
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [*((name, {}) for name in LOADED), ("gather", EMULATED_GPU)]
+)
+def test_an_index_from_memory_is_checked_as_the_kernel_runs(name, options):
+    lines, expected = LOADED[name]
+    model = tessera.compile(by_index(*lines), **options)
+    with fails("E_ILLEGAL_ADDRESS", "kernel mine reached element .* of 8"):
+        model(X, ORDER * 1000)
+    np.testing.assert_allclose(model(X, ORDER), expected, atol=1e-6)
+
+
+def test_a_loaded_index_is_checked_against_its_own_axis_or_clamped():
+    module = by_index(GRID, "  b[i, j] = a[j, at[i]]")
+    with fails("E_ILLEGAL_ADDRESS", "element -1 of 4"):
+        tessera.compile(module)(X, ORDER % 4 - 1)
+    clamped = tessera.compile(module, guards=False)(X, ORDER - 1)
+    np.testing.assert_array_equal(clamped, X[:4, (ORDER - 1).clip(0, 3)].T)
+
+
+def test_a_loaded_index_whose_element_is_not_used_is_no_fault():
+    module = by_index(
+        GRID, "  b[i, j] = T.Select(at[i] >= 0 and a[at[i], j] > 0, a[at[i], j], 0.0)"
+    )
+    expected = np.where((ORDER > 0)[:, None], X[ORDER - 1].clip(0), 0)
+    np.testing.assert_array_equal(tessera.compile(module)(X, ORDER - 1), expected)
+
+
+@pytest.mark.parametrize("options", [{}, EMULATED_GPU])
+def test_a_divisor_from_memory_is_checked(options):
+    model = tessera.compile(by_index(GRID, '  b[i, j] = T.Cast("float32", 9 // at[i])'), **options)
+    with pytest.raises(TesseraError, match="kernel mine failed"):
+        model(X, ORDER)
+    np.testing.assert_array_equal(model(X, ORDER + 1)[:, 0], 9 // (ORDER + 1))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [GRID, "  b[i, j] = a[i * (7 - i) * 100000, j]"],
+        [GRID, "  b[i, j] = T.if_then_else(i < 6, a[i + 3, j], 0.0)"],
+        [GRID, "  b[i, j] = 0.0", "for i in range(0, 16, 2):", "  b[i, 0] = 1.0"],
+        [GRID, "  b[i, j] = 0.0", "  if a[i, j] > -100.0:", "    b[i, j] = a[i + 1, j]"],
+    ],
+)
+def test_an_index_that_cannot_be_proved_right_is_checked_as_the_kernel_runs(lines):
+    model = tessera.compile(calling(kernel(PAIR, *lines), tensor(8, 4)))
+    with fails("E_ILLEGAL_ADDRESS", "kernel mine reached element .* of 8"):
+        model(X)
+
+
+def test_a_kernel_that_is_proved_right_runs_without_checks():
+    def network(blocks, x):
+        y = relax.op.nn.conv2d(x, relax.const(noise(2, 1, 3, 3)), strides=2, padding=1)
+        return relax.op.reshape(relax.op.concat([y, y], 1), (40, 4))
+
+    module = relax.transform.LegalizeOps()(module_with(network, tensor(2, 1, 9, 8)))
+    assert "tessera_bound" not in tessera.import_model(module).lower("tile").text
+
+
+@pytest.mark.parametrize("declaration", ["t", "t: T.let[T.float32]"])
+def test_each_lane_of_a_vectorized_loop_has_its_own_variables(declaration):
+    loops = "for j in range(4):", "  for i in T.vectorized(8):"
+    body = f"    {declaration} = a[i, j]", "    b[i, j] = T.if_then_else(t > 0, t, 0.0)"
+    model = tessera.compile(calling(kernel(PAIR, *loops, *body), tensor(8, 4)))
+    np.testing.assert_array_equal(model(X), X.clip(0))
+
+
+def rows_of(a, at):
+    return te.compute((at.shape[0], a.shape[1]), lambda i, j: a[at[i], j], "rows")
+
+
+def test_a_gather_is_still_checked_after_it_is_scheduled():
+    types = tensor(M, 4), tensor(N, dtype="int32")
+    program = tessera.import_model(module_with(lambda bb, *x: bb.emit_te(rows_of, *x), *types))
+    listing = program.lower("schedule")
+    schedule = tvm.s_tir.Schedule(listing.module)
+    schedule.work_on("rows_of")
+    rows, columns = schedule.get_loops(schedule.get_sblock("rows"))
+    schedule.parallel(rows)
+    schedule.vectorize(columns)
+    model = tessera.compile(listing.edit(schedule.mod))
+    np.testing.assert_array_equal(model(X, ORDER[:5]), X[ORDER[:5]])
+    with fails("E_ILLEGAL_ADDRESS", "element 7 of 7"):
+        model(X[:7], ORDER)
+
+
+@pytest.mark.parametrize("level", ["schedule", "tile"])
+def test_an_edited_kernel_is_checked_at_every_size(level):
+    def pick(a):
+        return te.compute(a.shape, lambda i: a[i] * 2)
+
+    original = module_with(lambda bb, x: bb.emit_te(pick, x), tensor(N))
+    listing = tessera.import_model(original).lower(level)
+
+    def edited(index):
+        module, x = listing.module, te.placeholder([N], "float32")
+        function = te.create_prim_func([x, te.compute(x.shape, lambda i: x[index(i)])])
+        module["pick"] = function.without_attr("global_symbol")
+        return listing.edit(module)
+
+    with fails("E_ILLEGAL_ADDRESS", "reaches n"):
+        edited(lambda i: i + 1)
+    model = tessera.compile(edited(lambda i: i * 0 + 3))
+    np.testing.assert_array_equal(model(X[0]), X[0, [3] * 4])
+    with fails("E_ILLEGAL_ADDRESS", "element 3 of 2"):
+        model(X[0, :2])

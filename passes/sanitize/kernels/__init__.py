@@ -10,6 +10,7 @@ from tessera_tvm.base.errors import CompileError
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.block_builder import UNCHECKED, as_unchecked
 from tessera_tvm.ir.graph import all_values, kernel_calls, op_name
+from tessera_tvm.ir.loaded_values import with_check_mark
 from tessera_tvm.ir.types import Value
 from tessera_tvm.passes.rewrite import rewrite, rule
 from tessera_tvm.passes.sanitize.kernels.body import check_body
@@ -37,12 +38,14 @@ def check_kernels(module: ir.IRModule) -> ir.IRModule:
         name, blocks = call.args[0], builder.current().blocks
         if name in marked:
             bound = bind_call(call, marked[name])
-            check_body(bound)
+            unproved = check_body(bound)
             kernel, operands = in_host_convention(bound)
             if kernel is not bound.function:
-                name = blocks.add_func(kernel, name.name_hint)
-            elif op_name(call) == "call_tir":
-                return None
+                name = blocks.add_func(with_check_mark(kernel, unproved), name.name_hint)
+            else:
+                marked[name] = with_check_mark(kernel, unproved)
+                if op_name(call) == "call_tir":
+                    return None
             return relax.call_tir(name, operands, call.ty)
         if name in called and not isinstance(functions.get(name), tirx.PrimFunc):
             raise CompileError(

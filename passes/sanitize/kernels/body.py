@@ -1,7 +1,7 @@
 """Finds the accesses of a user's kernel that would crash, give garbage or damage its operands.
 
 A fault is reported only with a witness: the first or last iteration of each loop, at which it
-happens. Indices that are read from memory, and accesses through views, are trusted.
+happens. What cannot be decided that way is left to `passes/tile/run_time_checks.py`.
 """
 
 import itertools
@@ -24,9 +24,8 @@ from tessera_tvm.passes.sanitize.kernels.conditions import (
     fail_when,
     without_zero_divisors,
 )
+from tessera_tvm.passes.sanitize.kernels.proofs import MOST_VARIABLES, is_unproved, ranges
 from tessera_tvm.passes.sanitize.kernels.signature import BoundCall
-
-_MOST_VARIABLES = 5  # of one index, whose corners are all tried
 
 
 class _Fault(NamedTuple):
@@ -39,8 +38,11 @@ class _Fault(NamedTuple):
     code: str
 
 
-def check_body(bound: BoundCall) -> None:
-    """Refuses a kernel with a fault at every size, and guards the sizes at which it has one."""
+def check_body(bound: BoundCall) -> set[str]:
+    """Refuses a kernel with a fault at every size, and guards the sizes at which it has one.
+
+    Returns the names of the arrays whose indices must be checked as the kernel runs.
+    """
     _check_calls(bound)
     found = accesses(bound.function, bound.values)
     for access in found:
@@ -67,6 +69,7 @@ def check_body(bound: BoundCall) -> None:
             fail_when(
                 happens, f"{bound.name} {problem}, when {size_text(happens)}", code=code, hint=hint
             )
+    return {access.array.name for access in found if is_unproved(bound, access)}
 
 
 def _check_calls(bound: BoundCall) -> None:
@@ -90,17 +93,10 @@ def _depends_only_on(expr: ir.Expr, sizes: set[ir.Var]) -> bool:
     return is_integral and sizes.issuperset(nodes_of(expr, ir.Var))
 
 
-def _ranges(loops: Sequence[Loop]) -> tvm.sym.Analyzer:
-    analyzer = tvm.sym.Analyzer()
-    for var, start, extent in {loop.var: loop for loop in loops}.values():
-        analyzer.bind(var, ir.Range.from_min_extent(start, extent.astype(str(start.ty))))
-    return analyzer
-
-
 def _corners(loops: Sequence[Loop], index: ir.Expr) -> Iterator[dict[ir.Var, ir.Expr]]:
     """Yields iterations in which each loop is at one of its ends, the last ones first."""
     used = set(symbols_in(index))
-    own = [loop.var for loop in loops if loop.var in used][:_MOST_VARIABLES]
+    own = [loop.var for loop in loops if loop.var in used][:MOST_VARIABLES]
     for others, *ends in itertools.product((True, False), repeat=len(own) + 1):
         is_last, corner = dict(zip(own, ends, strict=True)), dict[ir.Var, ir.Expr]()
         for var, start, extent in loops:
@@ -118,7 +114,7 @@ def _out_of_bounds(bound: BoundCall, access: Access) -> Iterator[_Fault]:
     ):
         return
     shape = [bound.size(size) for size in array.shape]
-    indices, analyzer = [x.astype("int64") for x in access.indices], _ranges(scope.loops)
+    indices, analyzer = [x.astype("int64") for x in access.indices], ranges(scope.loops)
     offset = sum((x * numel(shape[n + 1 :]) for n, x in enumerate(indices)), as_expr(0))
     outside = tirx.Or(offset < 0, offset >= numel(shape))
     for axis, (index, size) in enumerate(zip(indices, shape, strict=True)):
@@ -200,8 +196,8 @@ def _interval(access: Access, axis: int) -> tuple[ir.Expr, ir.Expr] | None:
     assert access.indices is not None
     if "x" in str((index := access.indices[axis]).ty):
         return None
-    ranges = {var: tvm.sym.IntervalSet(low, low + n - 1) for var, low, n in access.scope.loops}
-    reach = tvm.sym.Analyzer().int_set(index, ranges)
+    sets = {var: tvm.sym.IntervalSet(low, low + n - 1) for var, low, n in access.scope.loops}
+    reach = tvm.sym.Analyzer().int_set(index, sets)
     ends = reach.min_value, reach.max_value
     is_bounded = all("int" in str(x.ty) for x in ends)
     return (ends[0].astype("int64"), ends[1].astype("int64")) if is_bounded else None

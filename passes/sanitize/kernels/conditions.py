@@ -11,6 +11,7 @@ from tvm.relax import op as R
 from tessera_tvm.frontends.ops import indexing
 from tessera_tvm.frontends.ops.promotion import cast
 from tessera_tvm.ir.builder import emit
+from tessera_tvm.ir.loaded_values import DIVISIONS
 from tessera_tvm.ir.types import Value, simplify, symbols_in
 
 _COMPARISONS = {
@@ -21,7 +22,6 @@ _COMPARISONS = {
     tirx.GT: R.greater,
     tirx.GE: R.greater_equal,
 }
-_DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 _CONNECTIVES = {tirx.And: R.logical_and, tirx.Or: R.logical_or}
 
 
@@ -53,7 +53,7 @@ def without_zero_divisors(expr: ir.Expr) -> ir.Expr:
         zero, one = (tirx.const(n, str(divisor.ty)) for n in (0, 1))
         return type(division)(division.a, tirx.Select(tirx.EQ(divisor, zero), one, divisor))
 
-    return tvm_ffi.structural_map(expr, (_DIVISIONS, change))
+    return tvm_ffi.structural_map(expr, (DIVISIONS, change))
 
 
 def fail_when(condition: ir.Expr, message: str, *, code: str, hint: str) -> None:

@@ -15,7 +15,7 @@ from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.loops import buffer, load
 from tessera_tvm.ir.plan import PLAN, plan_fields
 from tessera_tvm.ir.types import as_dim, as_expr
-from tessera_tvm.schedules.common.blocks import apply, find
+from tessera_tvm.schedules.common.blocks import apply, find, with_safe_vectors
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, OFFENDING_VALUE
 from tessera_tvm.schedules.gpu.launches import array_bytes
 
@@ -40,6 +40,7 @@ def _lower_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
         loops.FlattenBuffer(),
         loops.BF16ComputeLegalize(),
     )
+    flat = with_safe_vectors(flat)
     body = tvm_ffi.structural_map(_place_arrays(flat.body), (tirx.For, _serial_inside))
     if not any(loop.kind == tirx.ForKind.VECTORIZED for loop in find(body, tirx.For)):
         return apply(flat.with_body(body), loops.UnrollLoop())

@@ -42,7 +42,10 @@ class GpuCode:
         binaries = [emulator.link(self.units)] if emulated else [x.binary for x in self.units]
         ptx = [x.assembly.encode() for x in self.units] if _platform(target) == "cuda" else []
         checks = config.is_set("TESSERA_KERNEL_ASSERT") or any(
-            "call.fail_check(" in kernel.text for unit in self.units for kernel in unit.kernels
+            f"call.{failure}(" in kernel.text
+            for unit in self.units
+            for kernel in unit.kernels
+            for failure in ("fail_check", "bound", "zero_divisor")
         )
         code = kernels, tuple(binaries), tuple(ptx)
         return DeviceCode(target.vendor, target.arch, emulated, replayable, checks, *code)

@@ -195,6 +195,12 @@ void TVMFFIErrorSetRaisedFromCStr(const char* kind, const char* message) {
   TVMFFIErrorSetRaisedFromCStrParts(kind, &message, 1);
 }
 
+/* Records a division by zero in a user's kernel, and returns a divisor to go on with. */
+int64_t tessera_zero_divisor(void) {
+  TVMFFIErrorSetRaisedFromCStr("", "an integer was divided by zero");
+  return 1;
+}
+
 static void* alloc_workspace(int device_type, int device, uint64_t bytes, int code, int bits) {
   (void)device_type, (void)device, (void)code, (void)bits;
   return tessera_alloc((int64_t)bytes);

@@ -103,6 +103,15 @@ struct Call {
     return {(T*)(shared_memory() + offset), size, status(), site};
   }
   DEVICE void fail_check(i64 value) const { report(status(), site, FAILED_CHECK, value, 0); }
+  // These two record a fault in a user's kernel, and return an index or a divisor to go on with.
+  DEVICE i64 bound(i64 first, i64 last, i64 size) const {
+    report(status(), site, FAILED_BOUNDS, first < 0 ? first : last, size);
+    return 0;
+  }
+  DEVICE i64 zero_divisor() const {
+    fail_check(0);
+    return 1;
+  }
   // Returns whether no other kernel has failed. All threads of a launch agree on that.
   DEVICE bool is_sound() const {
     int failed = status()->site;
