@@ -75,8 +75,17 @@ class _Checker:
         return safe if index.ty.dtype.bits < 32 else safe.astype(str(index.ty))
 
     def _indices(self, array: tirx.Buffer, indices: Sequence[ir.Expr]) -> list[ir.Expr]:
-        checks_all, pairs = array.name in self._unproved, zip(indices, array.shape, strict=True)
-        return [self._index(x, n) if checks_all or self._is_loaded(x) else x for x, n in pairs]
+        checked, spare = [], tirx.const(0, "int64")
+        for index, size in zip(indices, array.shape, strict=True):
+            # After a literal index, as in a[0, i], a computed one may run on into the later rows.
+            reach = (spare + 1) * size
+            spare = reach - index - 1 if isinstance(index, tirx.IntImm) else spare * 0
+            if self._is_loaded(index):
+                index = self._index(index, size)
+            elif array.name in self._unproved:
+                index = self._index(index, reach)
+            checked.append(index)
+        return checked
 
     def _load(self, node: ir.TensorLoad) -> ir.Expr:
         return tirx.BufferLoad(node.source, self._indices(node.source, node.indices))

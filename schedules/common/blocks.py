@@ -56,7 +56,7 @@ def parallelize(function: tirx.PrimFunc, keep_innermost: bool) -> tirx.PrimFunc:
 
 
 def with_safe_vectors(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Makes a vectorized loop serial if it defines an array or a variable, once blocks are lowered.
+    """Makes a vectorized loop serial if it defines an array or a variable.
 
     TVM's vectorizer lets all lanes share such an array, and loses such a variable.
     """

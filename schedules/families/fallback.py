@@ -65,7 +65,8 @@ def _emit_cpu(function: tirx.PrimFunc, plan: CpuPlan, target: CpuTarget) -> tirx
     def default(plain: tirx.PrimFunc) -> tirx.PrimFunc:
         return blocks.parallelize(plain, keep_innermost=True) if plan.parallel else plain
 
-    return traces.scheduled(function, plan.trace, default)
+    # This is for TVM's own pipeline. Ours does it again, once allocations have their places.
+    return blocks.with_safe_vectors(traces.scheduled(function, plan.trace, default))
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,7 @@ def test_a_buffer_must_be_contiguous(view):
             "E_ILLEGAL_ADDRESS",
             "axis 1 has size 4.*reaches 4",
         ),
+        ([GRID, "  if i < 4:", "    b[i, j] = a[i, j]"], "E_GRAPH_INVALID", "end of axis 0"),
         (["T.evaluate(0)"], "E_GRAPH_INVALID", "never writes its result b"),
         (["for i, j in T.grid(7, 4):", "  b[i, j] = a[i, j]"], "E_GRAPH_INVALID", "end of axis 0"),
         ([GRID, "  b[i, j] = b[i, j] + a[i, j]"], "E_GRAPH_INVALID", "b before writing it"),
@@ -125,6 +126,8 @@ def test_a_kernel_that_would_give_garbage_is_refused(lines, code, words):
             np.pad(X[1:], [(0, 1), (0, 0)]),
         ),
         (["for i in range(32):", "  b[0, i] = a[0, i]"], X),
+        (["for i in range(40):", "  if i < 32:", "    b[0, i] = a[0, i]"], X),
+        ([GRID, "  if i < 4:", "    b[i, j] = a[i, j]", "  else:", "    b[i, j] = a[i, j]"], X),
         (
             [GRID, "  b[i, j] = 0.0", "  for k in range(i):", "    b[i, j] += a[i - k - 1, j]"],
             X.cumsum(0) - X,
@@ -354,8 +357,10 @@ def test_a_kernel_that_is_proved_right_runs_without_checks():
 def test_each_lane_of_a_vectorized_loop_has_its_own_variables(declaration):
     loops = "for j in range(4):", "  for i in T.vectorized(8):"
     body = f"    {declaration} = a[i, j]", "    b[i, j] = T.if_then_else(t > 0, t, 0.0)"
-    model = tessera.compile(calling(kernel(PAIR, *loops, *body), tensor(8, 4)))
-    np.testing.assert_array_equal(model(X), X.clip(0))
+    module = calling(kernel(PAIR, *loops, *body), tensor(8, 4))
+    np.testing.assert_array_equal(tessera.compile(module)(X), X.clip(0))
+    machine = relax.VirtualMachine(tvm.compile(module, "llvm", relax_pipeline="tessera"), tvm.cpu())
+    np.testing.assert_array_equal(machine["main"](tvm.runtime.tensor(X)).numpy(), X.clip(0))
 
 
 def rows_of(a, at):

@@ -199,5 +199,11 @@ def _interval(access: Access, axis: int) -> tuple[ir.Expr, ir.Expr] | None:
     sets = {var: tvm.sym.IntervalSet(low, low + n - 1) for var, low, n in access.scope.loops}
     reach = tvm.sym.Analyzer().int_set(index, sets)
     ends = reach.min_value, reach.max_value
+    if access.scope.conditions and all(isinstance(x, tirx.IntImm) for x in ends):
+        analyzer = ranges(access.scope.loops)
+        with analyzer.constraint_scope(all_of(access.scope.conditions)):
+            known = analyzer.const_int_bound(index)
+        low, high = max(ends[0].value, known.min_value), min(ends[1].value, known.max_value)
+        return as_expr(low), as_expr(high)
     is_bounded = all("int" in str(x.ty) for x in ends)
     return (ends[0].astype("int64"), ends[1].astype("int64")) if is_bounded else None
