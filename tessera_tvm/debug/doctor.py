@@ -49,17 +49,19 @@ def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
+def _meets(version: str, relation: str, bound: str) -> bool:
+    if relation == ">=":
+        return _release(version) >= _release(bound)
+    return fnmatch.fnmatch(version.partition("+")[0], bound) == (relation == "==")
+
+
 def _packages() -> Iterator[Check]:
     for requirement in metadata.requires("tessera-tvm") or ():
         if "extra ==" in requirement:
             continue
-        name, relation, bound, *_ = *re.split("(==|>=)", requirement), ">=", "0"
-        version = package_version(name)
-        if version and (
-            fnmatch.fnmatch(version.partition("+")[0], bound)
-            if relation == "=="
-            else _release(version) >= _release(bound)
-        ):
+        name = re.split("[=!>]", requirement)[0]
+        version, clauses = package_version(name), re.findall("([=!>]=)([^,]+)", requirement)
+        if version and all(_meets(version, *clause) for clause in clauses):
             yield Check(name, Severity.INFO, version)
         else:
             message = f"{version or 'missing'}, and Tessera needs {requirement}"

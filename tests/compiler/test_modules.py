@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -178,7 +179,8 @@ def test_a_broken_module_is_refused(program):
 
 
 @pytest.mark.extended
-def test_a_compiled_model_gives_its_levels(program, tmp_path, capsys):
+def test_a_compiled_model_gives_its_levels(program, tmp_path, capsys, monkeypatch):
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)  # or else TVM shows HTML
     model = tessera.compile(program)
     for level in ("graph", "schedule", "tile"):
         listing = model.inspect(level)

@@ -148,11 +148,11 @@ def test_a_position_bias_is_stored_once():
 
 @pytest.mark.extended
 def test_a_hidden_nan_reaches_the_same_queries_with_any_threads():
-    q, k, v = operands(1, 48, 48)
-    v[0, 29, 0, 0] = np.nan
+    q, k, v = operands(1, 200, 200)  # several blocks of queries, at any vector width
+    v[0, 150, 0, 0] = np.nan
     one, many = (run(lambda *x: attend(*x, causal=True), q, k, v, threads=n) for n in (1, 32))
     np.testing.assert_array_equal(one, many)
-    assert np.isnan(one[0, 29:, 0, 0]).all() and not np.isnan(one[0, 0]).any()
+    assert np.isnan(one[0, 150:, 0, 0]).all() and not np.isnan(one[0, 0]).any()
 
 
 def test_no_plan_has_a_tile_past_the_last_feature(monkeypatch):
