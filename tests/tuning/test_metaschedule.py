@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -30,6 +31,14 @@ from tests.relax_kit import noise
 from tests.tuning.kit import after_trials
 
 N = tirx.Var("n", "int64")
+
+
+@pytest.fixture(autouse=True)
+def the_search_repeats(monkeypatch):
+    """MetaSchedule's threads race for random numbers, and its untrained model draws NumPy's."""
+    one_core = SimpleNamespace(usable_cores=lambda: 1)
+    monkeypatch.setattr("tessera_tvm.tuning.metaschedule.search.config", one_core)
+    np.random.seed(0)
 
 
 def distances(a, b):
@@ -101,7 +110,7 @@ def test_only_reorder_interleaves_the_axes_of_a_sum(reorder):
     module = calling(double_sums, (8, 8, 8), (8, 8, 8))
     (task,) = make_tuner(module, reorder=reorder).tasks
     orders = []
-    for plan in evolved(task, 8):
+    for plan in evolved(task, 40):
         nests = extensions.reductions(blocks.apply_trace(task.function, plan["trace"]).body)
         orders += map(extensions.reduction_order, nests)
     assert orders and any(x != sorted(x) for x in orders) == reorder
