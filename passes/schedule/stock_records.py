@@ -1,6 +1,5 @@
 """Turns the records that stock MetaSchedule made of a TIR kernel into a plan for that kernel."""
 
-import json
 import statistics
 
 import tvm
@@ -11,11 +10,12 @@ from tvm.target import codegen
 from tessera_tvm.base.errors import TesseraError
 from tessera_tvm.base.target import CpuTarget, Target
 from tessera_tvm.base.tuning_records import TrialResult
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.ir.workloads import workload_of
 from tessera_tvm.passes.database import OWN, DatabaseView, Record, is_of, summary, tvm_target
 from tessera_tvm.passes.tile.limits import verify_kernel
+from tessera_tvm.schedules.common import traces
 from tessera_tvm.schedules.dispatch import lower_kernel, subject_of
-from tessera_tvm.schedules.gpu.launches import nodes_in
 from tessera_tvm.schedules.plan import fields_of, with_plan
 
 _FAILED_SECONDS = 1e9  # MetaSchedule gives a candidate that failed a time above this
@@ -41,7 +41,7 @@ def stock_trial(
     for record in working[:_MOST_TRIED]:
         try:
             return _as_trial(view, name, record, function, target)
-        except (TesseraError, RuntimeError, ValueError, TypeError, LookupError) as error:
+        except (TesseraError, *traces.TVM_ERRORS) as error:
             why = error.message if isinstance(error, TesseraError) else summary(error)
             view.warn(f"a MetaSchedule record of {name} is not applied: {why}")
     return None
@@ -78,7 +78,7 @@ def _as_trial(
         schedule_using_anchor_trace(schedule, record.trace, tvm_target(target))
     _check_schedule(schedule, function, target)
     _check_steps(record, target)
-    trace = json.dumps(schedule.trace.as_json(), default=lambda x: x.value)
+    trace = traces.as_json(schedule.trace)
     fields = fields_of(space.default) | {"trace": trace}
     if (plan := space.plan(fields)) is None:
         raise ValueError("its trace does not fit the kernel")

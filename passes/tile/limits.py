@@ -7,16 +7,11 @@ from tvm import ir, tirx
 from tessera_tvm.base.errors import CompileError
 from tessera_tvm.base.target import GpuTarget, Target
 from tessera_tvm.base.tensors import numpy_dtype
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.schedules.gpu import atoms
 from tessera_tvm.schedules.gpu.emitter import OFFSET
 from tessera_tvm.schedules.gpu.facts import Facts
-from tessera_tvm.schedules.gpu.launches import (
-    array_bytes,
-    extern_name,
-    is_launch,
-    nodes_in,
-    shared_bytes,
-)
+from tessera_tvm.schedules.gpu.launches import array_bytes, extern_name, is_launch, shared_bytes
 
 _PRIVATE_BYTES = 64 << 10
 _DTYPES = {"f16": "float16", "bf16": "bfloat16", "tf32": "float32"}

@@ -11,9 +11,9 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from tessera_tvm.base.target import GpuTarget
-from tessera_tvm.ir.accesses import nodes_of
-from tessera_tvm.ir.loaded_values import DIVISIONS, RUN_TIME_CHECKS, checked_arrays, loaded_test
+from tessera_tvm.ir.loaded_values import RUN_TIME_CHECKS, checked_arrays, loaded_test
 from tessera_tvm.ir.plan import plan_fields
+from tessera_tvm.ir.tir_nodes import DIVISIONS, nodes_in
 from tessera_tvm.passes.context import Options
 
 # TVM's own pipeline disables this, since its runtime lacks the functions that record a failure.
@@ -51,7 +51,7 @@ class _Checker:
         return call
 
     def _can_fail(self, nodes: Sequence[ir.Expr]) -> bool:
-        return not self._failures.isdisjoint(nodes_of(nodes, ir.Call))
+        return not self._failures.isdisjoint(nodes_in(nodes, ir.Call))
 
     def _index(self, index: ir.Expr, size: ir.Expr) -> ir.Expr:
         if isinstance(index, tirx.Ramp) and isinstance(index.stride, tirx.IntImm):

@@ -8,8 +8,8 @@ from tvm import ir, tirx
 from tessera_tvm.base.errors import NumericsError
 from tessera_tvm.base.target import GpuTarget, Target
 from tessera_tvm.ir.graph import op_name
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.schedules.common.functions import ROUNDED
-from tessera_tvm.schedules.gpu.launches import nodes_in
 
 # The math library's functions that each platform rounds in its own way.
 _INEXACT = re.compile(

@@ -2,25 +2,18 @@
 
 import contextlib
 import json
-from typing import TypeVar
 
 import tvm
 import tvm_ffi
-from tvm import ir, s_tir, tirx
+from tvm import s_tir, tirx
 
-N = TypeVar("N")
+from tessera_tvm.ir.tir_nodes import nodes_in
 
 
 def apply(function: tirx.PrimFunc, *passes: tvm.transform.Pass) -> tirx.PrimFunc:
     """Runs TVM's passes in a context of their own, which the user's settings do not reach."""
     with tvm.transform.PassContext():
         return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
-
-
-def find(root: tirx.Stmt | ir.Expr, kind: type[N]) -> list[N]:
-    found: list[N] = []
-    tvm_ffi.structural_walk(root, (kind, found.append))
-    return found
 
 
 def has_blocks(function: tirx.PrimFunc) -> bool:
@@ -63,7 +56,7 @@ def with_safe_vectors(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
     def visit(loop: tirx.For) -> tirx.Stmt:
         is_vector = loop.kind == tirx.ForKind.VECTORIZED
-        if is_vector and (find(loop.body, tirx.AllocBuffer) or find(loop.body, tirx.Bind)):
+        if is_vector and (nodes_in(loop.body, tirx.AllocBuffer) or nodes_in(loop.body, tirx.Bind)):
             return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
         return loop
 
@@ -72,7 +65,7 @@ def with_safe_vectors(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def accepts_traces(function: tirx.PrimFunc) -> bool:
     """Tells whether MetaSchedule can schedule a function: it has blocks, and no schedule yet."""
-    loops = find(function.body, tirx.For) if has_blocks(function) else []
+    loops = nodes_in(function.body, tirx.For) if has_blocks(function) else []
     return bool(loops) and all(loop.kind == tirx.ForKind.SERIAL for loop in loops)
 
 

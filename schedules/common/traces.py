@@ -39,6 +39,10 @@ def specialized(function: tirx.PrimFunc, values: Values) -> tirx.PrimFunc:
     return s_tir.renew_defs(explicit.specialize(constants))
 
 
+def as_json(trace: s_tir.Trace) -> str:
+    return json.dumps(trace.as_json(), default=lambda x: x.value)
+
+
 def by_sizes(text: str) -> dict[Values, str]:
     """Splits a plan's `trace` by sizes. A trace that holds at any size has the key `()`."""
     if not text.lstrip().startswith("{"):

@@ -19,12 +19,13 @@ from tvm import ir, s_tir, tirx
 from tessera_tvm.base.errors import CompileError
 from tessera_tvm.base.target import CpuTarget, GpuTarget
 from tessera_tvm.ir.loops import arrays_of
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.ir.types import as_dim, as_expr, numel, same_dim
 from tessera_tvm.schedules.common import blocks, ix, traces
 from tessera_tvm.schedules.cpu.loops import task_grain
 from tessera_tvm.schedules.family import Family, Implementation
 from tessera_tvm.schedules.gpu.emitter import GpuEmitter
-from tessera_tvm.schedules.gpu.launches import array_bytes, nodes_in
+from tessera_tvm.schedules.gpu.launches import array_bytes
 from tessera_tvm.schedules.plan import Knobs, P, Plan, Space, powers_of_two
 
 _EXTENT = "thread_extent"

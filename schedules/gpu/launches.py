@@ -1,21 +1,11 @@
 """Queries on the TIR of a finished GPU kernel, for its verifier and the code generator."""
 
-from typing import TypeVar
-
-import tvm_ffi
 from tvm import ir, tirx
 
 from tessera_tvm.ir.graph import op_name
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.ir.types import Dim, as_dim, nbytes
 from tessera_tvm.schedules.gpu.emitter import OFFSET
-
-N = TypeVar("N")
-
-
-def nodes_in(root: tirx.Stmt | ir.Expr, kind: type[N]) -> list[N]:
-    found: list[N] = []
-    tvm_ffi.structural_walk(root, (kind, found.append))
-    return found
 
 
 def is_launch(statement: tirx.Stmt) -> bool:

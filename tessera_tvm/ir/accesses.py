@@ -8,6 +8,7 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from tessera_tvm.ir.graph import op_name
+from tessera_tvm.ir.tir_nodes import nodes_in
 
 # An "address" is passed on, or viewed as another buffer, and may then be read or written.
 Kind = Literal["read", "write", "address"]
@@ -47,16 +48,10 @@ def with_values(expr: ir.Expr, values: Mapping[ir.Var, ir.Expr]) -> ir.Expr:
     return tvm_ffi.structural_map(expr, (ir.Var, lambda var: values.get(var, var)))
 
 
-def nodes_of(root: object, kinds: type | tuple[type, ...]) -> list[tvm_ffi.Object]:
-    found: list[tvm_ffi.Object] = []
-    tvm_ffi.structural_walk(tvm_ffi.convert(root), (kinds, found.append))
-    return found
-
-
 def accesses(function: tirx.PrimFunc, values: Mapping[ir.Var, ir.Expr]) -> list[Access]:
     """Returns the accesses in program order, in terms of loop variables and of `values`."""
     reader = _Reader(values)
-    reader.statement(function.body, Scope(is_exact=not nodes_of(function.body, _EXITS)))
+    reader.statement(function.body, Scope(is_exact=not nodes_in(function.body, _EXITS)))
     return reader.found
 
 
@@ -92,7 +87,7 @@ class _Reader:
         self._expression(value, scope)
         if not isinstance(var.ty, ir.PrimType):
             self._view(var, value)
-        elif not nodes_of(value, ir.TensorLoad):
+        elif not nodes_in(value, ir.TensorLoad):
             self._values[var] = self._resolved(value)
 
     def _view(self, view: ir.Var, address: ir.Expr) -> None:

@@ -4,10 +4,10 @@ from tvm import ir, relax, s_tir, tirx
 
 from tessera_tvm.base.target import CpuTarget, Target
 from tessera_tvm.ir.ops import result_types
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.ir.types import as_dim, nbytes
 from tessera_tvm.schedules import costs
 from tessera_tvm.schedules.common import traces
-from tessera_tvm.schedules.common.blocks import find
 from tessera_tvm.schedules.plan import TYPICAL_SIZE, typical
 from tessera_tvm.tuning.tasks import Task, shape_at, size_at
 
@@ -53,7 +53,7 @@ def _operations(statement: tirx.Stmt | None) -> float:
     if isinstance(statement, tirx.While | tirx.AttrStmt):
         return _operations(statement.body)
     is_store = isinstance(statement, tirx.BufferStore)
-    return max(len(find(statement, ir.TensorLoad)) - 1, 1) if is_store else 0
+    return max(len(nodes_in(statement, ir.TensorLoad)) - 1, 1) if is_store else 0
 
 
 def flops(task: Task) -> float:

@@ -9,7 +9,7 @@ from tvm.relax import op as R
 import tessera_tvm as tessera
 from tessera_tvm.codegen.cpu import units
 from tessera_tvm.codegen.llvm_unit import LlvmUnit
-from tessera_tvm.schedules.gpu.launches import nodes_in
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tests.relax_kit import module_of, noise
 
 INPUTS = [noise(n) for n in (3, 5, 9, 20)]

@@ -11,9 +11,9 @@ from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.ir.graph import Graph
 from tessera_tvm.ir.plan import PLAN
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.profiling.runs import kernel_kind
 from tessera_tvm.schedules import costs
-from tessera_tvm.schedules.gpu.launches import nodes_in
 from tests.marks import with_slow
 
 THREADS = 32

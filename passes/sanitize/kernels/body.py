@@ -12,10 +12,11 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from tessera_tvm.ir.accesses import Access, Loop, accesses, nodes_of, with_values
+from tessera_tvm.ir.accesses import Access, Loop, accesses, with_values
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.location import location
 from tessera_tvm.ir.printer import size_text
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.ir.types import as_dim, as_expr, is_empty, numel, simplify, symbols_in
 from tessera_tvm.passes.rewrite import rewriter
 from tessera_tvm.passes.sanitize.kernels.conditions import (
@@ -62,7 +63,7 @@ def check_body(bound: BoundCall) -> set[str]:
         if happens is True or decided(condition, runs) is True:
             bound.refuse(problem, hint, code)
         if (
-            not nodes_of(happens, ir.Call)
+            not nodes_in(happens, ir.Call)
             and (key := tvm_ffi.StructuralKey(happens)) not in guarded
         ):
             guarded.add(key)
@@ -73,7 +74,7 @@ def check_body(bound: BoundCall) -> set[str]:
 
 
 def _check_calls(bound: BoundCall) -> None:
-    for call in nodes_of(bound.function.body, ir.Call):
+    for call in nodes_in(bound.function.body, ir.Call):
         if not (name := op_name(call)) or "packed" in name:
             called = call.args[0] if name else call.op
             hint = "write the computation in the kernel, or give it a call_tir of its own"
@@ -89,8 +90,8 @@ def _line(access: Access) -> str:
 
 
 def _depends_only_on(expr: ir.Expr, sizes: set[ir.Var]) -> bool:
-    is_integral = all("float" not in str(x.ty) for x in nodes_of(expr, ir.Expr))
-    return is_integral and sizes.issuperset(nodes_of(expr, ir.Var))
+    is_integral = all("float" not in str(x.ty) for x in nodes_in(expr, ir.Expr))
+    return is_integral and sizes.issuperset(nodes_in(expr, ir.Var))
 
 
 def _corners(loops: Sequence[Loop], index: ir.Expr) -> Iterator[dict[ir.Var, ir.Expr]]:

@@ -11,7 +11,7 @@ from tvm.relax import op as R
 from tessera_tvm.frontends.ops import indexing
 from tessera_tvm.frontends.ops.promotion import cast
 from tessera_tvm.ir.builder import emit
-from tessera_tvm.ir.loaded_values import DIVISIONS
+from tessera_tvm.ir.tir_nodes import DIVISIONS
 from tessera_tvm.ir.types import Value, simplify, symbols_in
 
 _COMPARISONS = {

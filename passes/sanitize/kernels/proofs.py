@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import tvm
 from tvm import ir, tirx
 
-from tessera_tvm.ir.accesses import Access, Loop, nodes_of
+from tessera_tvm.ir.accesses import Access, Loop
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.passes.sanitize.kernels.conditions import all_of
 from tessera_tvm.passes.sanitize.kernels.signature import BoundCall
 
@@ -24,11 +25,11 @@ def is_unproved(bound: BoundCall, access: Access) -> bool:
     """Tells whether an access might leave its array in an iteration that is not a corner."""
     if access.indices is None:
         return False
-    scope, sizes = access.scope, {x for v in bound.values.values() for x in nodes_of(v, ir.Var)}
+    scope, sizes = access.scope, {x for v in bound.values.values() for x in nodes_in(v, ir.Var)}
     counters = {loop.var for loop in scope.loops}
 
     def is_known(expr: ir.Expr, variables: set[ir.Var]) -> bool:
-        return not nodes_of(expr, ir.TensorLoad) and variables.issuperset(nodes_of(expr, ir.Var))
+        return not nodes_in(expr, ir.TensorLoad) and variables.issuperset(nodes_in(expr, ir.Var))
 
     is_box = all(is_known(x, sizes) for loop in scope.loops for x in (loop.start, loop.extent))
     corners_decide = is_box and scope.is_exact and not scope.conditions
@@ -50,13 +51,13 @@ def is_unproved(bound: BoundCall, access: Access) -> bool:
 
 
 def _is_affine(index: ir.Expr, counters: set[ir.Var]) -> bool:
-    used = counters.intersection(nodes_of(index, ir.Var))
+    used = counters.intersection(nodes_in(index, ir.Var))
     if not used or isinstance(index, ir.Var):
         return True
     if isinstance(index, tirx.Cast):
         return _is_affine(index.value, counters)
     if len(used) > MOST_VARIABLES or not isinstance(index, tirx.Add | tirx.Sub | tirx.Mul):
         return False
-    varying = [x for x in (index.a, index.b) if not used.isdisjoint(nodes_of(x, ir.Var))]
+    varying = [x for x in (index.a, index.b) if not used.isdisjoint(nodes_in(x, ir.Var))]
     is_product = isinstance(index, tirx.Mul) and len(varying) == 2
     return not is_product and all(_is_affine(x, counters) for x in varying)

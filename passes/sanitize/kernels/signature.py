@@ -8,10 +8,11 @@ import tvm_ffi
 from tvm import ir, relax, s_tir, tirx
 
 from tessera_tvm.base.errors import CompileError
-from tessera_tvm.ir.accesses import nodes_of, with_values
+from tessera_tvm.ir.accesses import with_values
 from tessera_tvm.ir.graph import dims, op_name
 from tessera_tvm.ir.ops import result_types
 from tessera_tvm.ir.printer import size_text
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.ir.types import (
     Dim,
     as_expr,
@@ -135,9 +136,9 @@ def _check_kind(bound: BoundCall, array: ir.Var, ty: ir.Type, role: str) -> None
 
 
 def _defined_in(body: tirx.Stmt) -> Iterator[ir.Var]:
-    for node in nodes_of(body, (tirx.For, tirx.IterVar, tirx.Bind, tirx.Let)):
+    for node in nodes_in(body, (tirx.For, tirx.IterVar, tirx.Bind, tirx.Let)):
         yield node.loop_var if isinstance(node, tirx.For) else node.var
-    for match in nodes_of(body, s_tir.MatchBufferRegion):
+    for match in nodes_in(body, s_tir.MatchBufferRegion):
         view = match.buffer
         yield from symbols_in([*view.shape, *view.strides, view.elem_offset])
 

@@ -14,8 +14,9 @@ from tessera_tvm.codegen.cpu.tails import peel_tails, rebuilt
 from tessera_tvm.ir.graph import op_name
 from tessera_tvm.ir.loops import buffer, load
 from tessera_tvm.ir.plan import PLAN, plan_fields
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.ir.types import as_dim, as_expr
-from tessera_tvm.schedules.common.blocks import apply, find, with_safe_vectors
+from tessera_tvm.schedules.common.blocks import apply, with_safe_vectors
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, OFFENDING_VALUE
 from tessera_tvm.schedules.gpu.launches import array_bytes
 
@@ -42,7 +43,7 @@ def _lower_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
     )
     flat = with_safe_vectors(flat)
     body = tvm_ffi.structural_map(_place_arrays(flat.body), (tirx.For, _serial_inside))
-    if not any(loop.kind == tirx.ForKind.VECTORIZED for loop in find(body, tirx.For)):
+    if not any(loop.kind == tirx.ForKind.VECTORIZED for loop in nodes_in(body, tirx.For)):
         return apply(flat.with_body(body), loops.UnrollLoop())
     body = tvm_ffi.structural_map(body, (tirx.For, move_additions))
     vectors = apply(peel_tails(flat.with_body(body)), loops.VectorizeLoop())
@@ -60,7 +61,7 @@ def _as_bits(vector: tirx.Broadcast) -> ir.Expr:
 def _place_arrays(body: tirx.Stmt) -> tirx.Stmt:
     """Gives each array the scope that makes TVM put it on the stack or the heap, by its size."""
     moved: dict[tirx.Buffer, tirx.Buffer] = {}
-    for array in (x.buffer for x in find(body, tirx.AllocBuffer)):
+    for array in (x.buffer for x in nodes_in(body, tirx.AllocBuffer)):
         size, scope = array_bytes(array), array.scope()
         if not isinstance(size, int) or size > _STACK_BYTES:
             scope = "global"
@@ -73,7 +74,7 @@ def _place_arrays(body: tirx.Stmt) -> tirx.Stmt:
 
 def _is_addressed(array: tirx.Buffer, body: tirx.Stmt) -> bool:
     """Tells whether the body takes a pointer to an array, whose type names the array's scope."""
-    return any(array.same_as(x) for call in find(body, ir.Call) for x in call.args)
+    return any(array.same_as(x) for call in nodes_in(body, ir.Call) for x in call.args)
 
 
 def _serial_inside(loop: tirx.For) -> tirx.Stmt:

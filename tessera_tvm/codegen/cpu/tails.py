@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import tvm_ffi
 from tvm import ir, sym, tirx
 
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.ir.types import symbols_in
-from tessera_tvm.schedules.common.blocks import apply, find
+from tessera_tvm.schedules.common.blocks import apply
 
 _MOST_TAILS = 6  # each one may double the code, so any further guards stay
 
@@ -56,7 +57,7 @@ class _Peeler:
     def __init__(self, body: tirx.Stmt) -> None:
         self.tails: list[_Tail] = []
         self.analyzer = sym.Analyzer()
-        loops = [loop for loop in find(body, tirx.For) if _is_counted(loop)]
+        loops = [loop for loop in nodes_in(body, tirx.For) if _is_counted(loop)]
         self.counters = {loop.loop_var for loop in loops}
         for loop in loops if len(loops) == len(self.counters) else ():
             self.analyzer.bind(loop.loop_var, ir.Range(loop.min, loop.extent))
@@ -86,7 +87,7 @@ class _Peeler:
             return None
         var, length, end = nest[0].loop_var, nest[0].extent.value, term.b.value
         used, inner = set(symbols_in(term.a)), {loop.loop_var for loop in nest[1:]}
-        if var not in used or used & inner or used - self.counters or find(term, ir.TensorLoad):
+        if var not in used or used & inner or used - self.counters or nodes_in(term, ir.TensorLoad):
             return None
         analyzer = self.analyzer
         base = analyzer.simplify(_substituted(term.a, var, _constant(var, 0)))
@@ -123,7 +124,7 @@ class _Peeler:
             return result
 
         def visit(loop: tirx.For) -> tirx.Stmt:
-            if loop.loop_var in needed and tail.extent in set(find(loop.body, ir.Var)):
+            if loop.loop_var in needed and tail.extent in set(nodes_in(loop.body, ir.Var)):
                 return rebuilt(loop, body=copies(loop.body))
             return loop
 

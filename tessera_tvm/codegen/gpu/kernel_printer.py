@@ -22,10 +22,11 @@ from tessera_tvm.codegen.gpu.expression_printer import (
     strip_parens,
     unsupported,
 )
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.ir.types import Dim, as_dim, as_expr, numel
 from tessera_tvm.schedules.common.index import ravel
 from tessera_tvm.schedules.gpu.emitter import ACCESS_BYTES, OFFSET
-from tessera_tvm.schedules.gpu.launches import nodes_in, shared_bytes
+from tessera_tvm.schedules.gpu.launches import shared_bytes
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from tessera_tvm.codegen.abi import c_function, call_checked, fail_if, implied_s
 from tessera_tvm.codegen.gpu.expression_printer import unsupported
 from tessera_tvm.codegen.gpu.kernel_printer import DeviceKernel, print_launch
 from tessera_tvm.ir.loops import Loops, load
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.ir.types import as_expr
-from tessera_tvm.schedules.gpu.launches import array_bytes, is_launch, nodes_in
+from tessera_tvm.schedules.gpu.launches import array_bytes, is_launch
 
 
 class _Launcher:

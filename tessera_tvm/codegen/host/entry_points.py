@@ -17,6 +17,7 @@ from tessera_tvm.codegen.host.functions import emit_function
 from tessera_tvm.codegen.host.sizes import Sizes
 from tessera_tvm.ir import loops
 from tessera_tvm.ir.graph import Graph
+from tessera_tvm.ir.tir_nodes import DIVISIONS
 from tessera_tvm.ir.types import Dim, as_dim, as_expr, symbols_in, type_shape
 from tessera_tvm.ir.weight_layout import WeightLayout
 from tessera_tvm.runtime.library import DATA_DEPENDENT
@@ -50,10 +51,9 @@ def needs_optimization(functions: Sequence[tirx.PrimFunc]) -> bool:
     A loop's steps may be short. And LLVM cancels some divisions by a size, which may be zero.
     """
     found: list[bool] = []
-    divisions = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
     rules = [
         (tirx.While, lambda loop: found.append(True)),
-        (divisions, lambda division: found.append(not isinstance(division.b, tirx.IntImm))),
+        (DIVISIONS, lambda division: found.append(not isinstance(division.b, tirx.IntImm))),
     ]
     tvm_ffi.structural_walk([function.body for function in functions], rules)
     return any(found)

@@ -6,6 +6,7 @@ import tvm
 from tvm.s_tir import meta_schedule as ms
 
 from tessera_tvm.base.target import CpuTarget, Target
+from tessera_tvm.passes.database import tvm_target
 
 _LOG = logging.getLogger("tessera_tvm.meta_schedule")
 _LOG.setLevel(logging.ERROR)
@@ -14,7 +15,7 @@ _LOG.setLevel(logging.ERROR)
 def describe(target: Target) -> tvm.target.Target:
     """Returns the TVM target from which MetaSchedule's rules read the device's limits."""
     if isinstance(target, CpuTarget):
-        return tvm.target.Target(dict(target.llvm.export()) | {"num-cores": target.cores})
+        return tvm_target(target)
     # The rules are the same for both vendors, and TVM generates no code from this. Its "rocm" kind
     # warns where ROCm is not installed, and from sm_80 on the rules would add software pipelines,
     # which we do not lower.

@@ -13,8 +13,8 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.schedule import SBlockRV
 
 from tessera_tvm.base.target import CpuTarget
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.ir.types import symbols_in
-from tessera_tvm.schedules.common.blocks import find
 from tessera_tvm.tuning.metaschedule.tiles import vector_count
 
 _STRIP_ROWS = [4, 8, 16, 32, 64]
@@ -48,7 +48,7 @@ class ExactInline(ms.schedule_rule.PyScheduleRule):
         if sch.get(block).name_hint == "root":
             return [sch]
         producers = sch.get_producers(block) if self.into_producer else [block]
-        stores = [x for each in producers for x in find(sch.get(each).body, tirx.BufferStore)]
+        stores = [x for each in producers for x in nodes_in(sch.get(each).body, tirx.BufferStore)]
         return [sch] if any(_is_product(x.value) for x in stores) else self.inline.apply(sch, block)
 
 

@@ -28,7 +28,7 @@ from tvm.s_tir.schedule import ExprRV, LoopRV, SBlockRV
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.codegen.cpu.adders import AS_FMA, is_plain_addition
-from tessera_tvm.schedules.common.blocks import find
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.schedules.common.traces import TVM_ERRORS
 from tessera_tvm.tuning.metaschedule.tiles import Layout, Reduction, Tile
 
@@ -107,7 +107,7 @@ def _balance_additions(
     sch: s_tir.Schedule, block: SBlockRV, loop: LoopRV, target: CpuTarget, at_first: bool
 ) -> None:
     """Lets the search run some additions as FMAs. It may start with half of the adders' work."""
-    nodes = find(sch.get(block).body, ir.Expr)
+    nodes = nodes_in(sch.get(block).body, ir.Expr)
     additions = sum(map(is_plain_addition, nodes))
     if additions and not {"fma", "neon"}.isdisjoint(target.features):
         work = additions + sum(isinstance(x, tirx.Min | tirx.Max) for x in nodes)

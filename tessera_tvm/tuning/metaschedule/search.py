@@ -1,7 +1,6 @@
 """Proposes the schedules of a TIR kernel with MetaSchedule's `EvolutionarySearch`."""
 
 import itertools
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -35,7 +34,7 @@ _AT_ROOT, _IN_TASK = -1, 0  # decisions on where a producer is computed
 
 
 def _as_json(trace: s_tir.Trace) -> str:
-    return json.dumps(trace.simplified(False).as_json(), default=lambda x: x.value)
+    return traces.as_json(trace.simplified(False))
 
 
 class TraceSearch:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from tvm import ir, s_tir, sym, tirx
 
 from tessera_tvm.base.target import CpuTarget
+from tessera_tvm.ir.tir_nodes import nodes_in
 from tessera_tvm.ir.types import nbytes, symbols_in
-from tessera_tvm.schedules.common.blocks import find
 from tessera_tvm.schedules.cpu.emitter import LINE_BYTES
 
 _HEIGHTS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16)  # of a tile, along an axis of scalars
@@ -71,7 +71,9 @@ class Reduction:
             return None
         if [*map(symbols_in, store.indices)] != [[x.var] for x in spatial]:
             return None
-        loads = [x for x in find(store.value, ir.TensorLoad) if not x.source.same_as(store.buffer)]
+        loads = [
+            x for x in nodes_in(store.value, ir.TensorLoad) if not x.source.same_as(store.buffer)
+        ]
         sizes = [*(x.dom.extent for x in axes), *(n for x in loads for n in x.source.shape)]
         if not all(isinstance(n, tirx.IntImm) and n.value > 0 for n in sizes):
             return None
