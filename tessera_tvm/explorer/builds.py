@@ -16,6 +16,7 @@ from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import OPTION_NAMES, check_options
 from tessera_tvm.compiler.pass_trace import PassTrace
 from tessera_tvm.compiler.program import import_model
+from tessera_tvm.driver.api import name_of
 from tessera_tvm.explorer.saved_lines import saved_lines
 from tessera_tvm.ir.printer import Line, module_lines
 from tessera_tvm.profiling.runs import Run, run_of
@@ -121,13 +122,6 @@ def compiled_model(source: object, options: dict[str, Any]) -> CompiledModel | N
     return source
 
 
-def _name_of(source: object) -> str:
-    """Names a model that may not get through its import."""
-    if isinstance(source, str | os.PathLike):
-        return os.path.basename(source)
-    return str(getattr(source, "__name__", type(source).__name__))
-
-
 def build(source: object, given: object, options: dict[str, Any], until: str = "") -> Build:
     """Compiles, or lowers to the level `until`. A failure of the model is stored, not raised."""
     examples, options = as_example(given), dict(options)
@@ -141,7 +135,7 @@ def build(source: object, given: object, options: dict[str, Any], until: str = "
     timeout = check_timeout(options.pop("timeout", None)) or _TIMEOUT
     checked = check_options(**options)
     threads = options.get("threads")
-    result = Build(_name_of(source), threads=threads, examples=examples, timeout=timeout)
+    result = Build(name_of(source), threads=threads, examples=examples, timeout=timeout)
     try:
         program = import_model(source, examples, dynamic_shapes=shapes)
         lowering = Lowering(program._imported, checked)
