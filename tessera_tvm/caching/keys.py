@@ -11,12 +11,14 @@ import logging
 import os
 import platform
 from collections.abc import Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 
 from tessera_tvm.base import config, legalizations
 from tessera_tvm.base.cache import compiler_version
 from tessera_tvm.base.database_scope import current_database
 from tessera_tvm.base.logging import LOG
+from tessera_tvm.base.privacy import RECORD_NAMES
 from tessera_tvm.base.tvm_import import is_tvm_imported
 from tessera_tvm.runtime import cpu_features
 
@@ -68,7 +70,9 @@ def tuning_records() -> list[tuple[str, int, int]]:
     """Returns a value that changes whenever a tuning record does."""
     found = []
     with contextlib.suppress(OSError), os.scandir(config.cache_folder()) as files:
-        for file in (x for x in files if x.name.endswith(".json")):
+        # The suffix comes first, since the pattern is slow to compile and most folders need none.
+        candidates = (x for x in files if x.name.endswith(".json"))
+        for file in (x for x in candidates if fnmatch(x.name, RECORD_NAMES)):
             with contextlib.suppress(OSError):
                 found.append((file.name, file.stat().st_ino, file.stat().st_mtime_ns))
     return sorted(found)
