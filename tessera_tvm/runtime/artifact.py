@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -101,6 +101,8 @@ class Artifact:
     device: DeviceCode | None = None
     kernels: tuple[KernelFacts, ...] = field(default=(), repr=False)
     numerics: str = "fast"  # the numerics profile that it was compiled under
+    # A generator's sampling defaults, as JSON with a version of its own.
+    generation: Mapping[str, object] = field(default_factory=dict, repr=False)
     others: tuple[Artifact, ...] = field(default=(), repr=False)  # variants for other CPUs
 
 

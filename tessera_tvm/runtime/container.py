@@ -107,6 +107,8 @@ def _write_variant(artifact: Artifact, section: Callable[..., tuple[int, int]]) 
     signature = artifact.signature
     if signature.resizable or signature.assignments or signature.layouts:
         header["state_shapes"] = [value.shape for value in artifact.state]
+    if artifact.generation:
+        header["generation"] = artifact.generation
     if device := artifact.device:
         header["device"] = {
             **{key: _encode(getattr(device, key)) for key in _DEVICE_FIELDS},
@@ -227,6 +229,7 @@ def _parse(contents: memoryview, header: Header) -> Artifact:
         name=header["name"],
         kernels=_decode(header.get("kernels", [])),
         numerics=header.get("numerics", "fast"),
+        generation=dict(header.get("generation", {})),
         signature=signature,
         library=bytes(section(header["library"])),
         weights=np.frombuffer(section(header["weights"]), np.uint8),
