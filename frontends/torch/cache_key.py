@@ -37,7 +37,8 @@ _LITERALS = frozenset(
 _RECORDS = frozenset({Case, Condition, Location, Variable, *STORED_CLASSES})
 _BODY_OPERATORS = "cond map_impl scan while_loop wrap_with_autocast wrap_with_set_grad_enabled"
 _HIGHER_ORDER = {getattr(torch.ops.higher_order, name) for name in _BODY_OPERATORS.split()}
-_LIBRARY_OPERATORS = {"transformers.grouped_mm_fallback.default"}  # with built-in converters
+# These have built-in converters.
+_LIBRARY_OPERATORS = {"tessera.paged_attention.default", "transformers.grouped_mm_fallback.default"}
 _NUMBER_MODULES = ("_operator", "builtins", "math", "torch")  # of functions on symbolic numbers
 
 

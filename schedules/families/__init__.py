@@ -14,6 +14,7 @@ from tessera_tvm.schedules.families.gemm import CONVOLUTION, MATMUL, MLP, SKINNY
 from tessera_tvm.schedules.families.grid_sample import GRID_SAMPLE
 from tessera_tvm.schedules.families.grouped_matmul import GROUPED_MATMUL
 from tessera_tvm.schedules.families.nonzero import NONZERO
+from tessera_tvm.schedules.families.paged_attention import PAGED_ATTENTION
 from tessera_tvm.schedules.families.pointwise import POINTWISE
 from tessera_tvm.schedules.families.pool import POOL
 from tessera_tvm.schedules.families.recurrent import RECURRENT
