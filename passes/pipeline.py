@@ -63,6 +63,7 @@ from tessera_tvm.passes.schedule import (
     tiling,
     transposed,
     upsampling,
+    weight_only,
     winograd,
 )
 from tessera_tvm.passes.step import PREFIX, Step
@@ -107,7 +108,7 @@ LEVELS: dict[str, tuple[Step, ...]] = {
         Step(
             "decompose",
             0,
-            rules_of(transposed, decompose, cpu_attention, grouped_matmul),
+            rules_of(transposed, decompose, cpu_attention, grouped_matmul, weight_only),
             choices=decompose.CHOICES,
         ),
         Step("dot_products", 2, (*_CLEANUP, *rules_of(dot_products)), targets=(CpuTarget,)),

@@ -22,7 +22,8 @@ Order = tuple[int, ...]
 _SINKING = "sinking"
 _DIRECT = (*direct.NAMES, winograd.FUSED.name)  # transposed convolutions have become these
 # No transpose sinks through these, so what follows them has no say in the layout before them.
-_BARRIERS = ("matmul", "tessera.int4_matmul", "tessera.attention", "call_tir")
+_MATMULS = "matmul", "tessera.int4_matmul", "tessera.packed_quantized_matmul"
+_BARRIERS = (*_MATMULS, "tessera.attention", "call_tir")
 
 
 def channels_last_order(count: int) -> Order:

@@ -57,10 +57,11 @@ class CpuEmitter(Emitter):
         lanes = [loaded.index(lane * gap) for lane in range(count)]
         return vec.shuffle(vectors, lanes if at.stride > 0 else lanes[::-1])
 
-    def prefetch(self, array: tirx.Buffer, at: Dim) -> None:
-        """Prefetches a cache line into L2. Any address is safe."""
-        address = tirx.address_of(load(array, at))
-        self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))
+    def prefetch(self, array: tirx.Buffer, at: Dim, level: int = 2) -> None:
+        """Prefetches a cache line into L2, or into L1 if `level` is 1. Any address is safe."""
+        address, locality = tirx.address_of(load(array, at)), 4 - level
+        call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, locality, 1)
+        self.add(tirx.Evaluate(call))
 
     def opaque_one(self) -> ir.Expr:
         """Returns the number 1 in a form that LLVM cannot fold."""

@@ -123,6 +123,30 @@ def _pmaddwd(lanes: int) -> list[str]:
     ]
 
 
+def _pmaddwd_int16(lanes: int) -> list[str]:
+    """Multiplies pairs of int16 by pairs of int16."""
+    name, halves = _PMADDWD[lanes], f"<{2 * lanes} x i16>"
+    return [
+        f"declare ACC @llvm.x86.{name}({halves}, {halves})",
+        f"%x = bitcast LEFT %a to {halves}",
+        f"%y = bitcast RIGHT %b to {halves}",
+        f"%p = call ACC @llvm.x86.{name}({halves} %x, {halves} %y)",
+        *_ACCUMULATE,
+    ]
+
+
+def _widening_pairs(lanes: int) -> list[str]:
+    """Multiplies pairs of int16 by pairs of int16, for a CPU without a dot product."""
+    halves, wide = f"<{2 * lanes} x i16>", f"<{2 * lanes} x i32>"
+    lines = [f"%h{word} = bitcast LEFT %{word} to {halves}" for word in "ab"]
+    lines += [f"%w{word} = sext {halves} %h{word} to {wide}" for word in "ab"]
+    lines.append(f"%p = mul {wide} %wa, %wb")
+    for side in (0, 1):
+        picks = ", ".join(f"i32 {2 * lane + side}" for lane in range(lanes))
+        lines.append(f"%p{side} = shufflevector {wide} %p, {wide} poison, ACC <{picks}>")
+    return [*lines, "%s = add ACC %p0, %p1", "%r = add ACC %c, %s"]
+
+
 def _pmaddubsw(lanes: int) -> list[str]:
     """Sums pairs of products in saturating int16, and then pairs of those in int32."""
     halves, parts = f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
@@ -206,7 +230,11 @@ _BEST_FIRST = (
     MicroKernel("bfdot", 2, _BF16, "float32", _neon("bfdot.v4f32.v8bf16", _HALVES), {"bf16": 16}),
     _portable("bfloat16_pairs", 2, _BF16, "float32", _bfloat16_pairs),
 )
-BY_NAME = {kernel.name: kernel for kernel in (FMA, *_BEST_FIRST)}
+_INT16 = (
+    MicroKernel("pmaddwd_int16", 2, ("int16", "int16"), "int32", _pmaddwd_int16, _X86),
+    MicroKernel("widening_pairs", 2, ("int16", "int16"), "int32", _widening_pairs),
+)
+BY_NAME = {kernel.name: kernel for kernel in (FMA, *_BEST_FIRST, *_INT16)}
 
 
 def available(target: CpuTarget) -> list[MicroKernel]:
@@ -218,3 +246,8 @@ def available(target: CpuTarget) -> list[MicroKernel]:
 def for_pairs(target: CpuTarget, dtype: str) -> MicroKernel:
     """Returns the fastest micro-kernel whose words are pairs of `dtype`, or else `FMA`."""
     return next((x for x in available(target) if x.k == 2 and x.dtypes == (dtype, dtype)), FMA)
+
+
+def for_int16(target: CpuTarget) -> MicroKernel:
+    """Returns the fastest micro-kernel for int16 times int8. One for bytes takes two steps."""
+    return next(x for x in (BY_NAME["vpdpbusd"], BY_NAME["sdot"], *_INT16) if x.runs_on(target))

@@ -27,6 +27,7 @@ from tessera_tvm.schedules.families.search import SEARCH
 from tessera_tvm.schedules.families.segments import SEGMENT_REDUCE
 from tessera_tvm.schedules.families.sort import SELECTION, SORT
 from tessera_tvm.schedules.families.transposed import TRANSPOSED
+from tessera_tvm.schedules.families.weight_only import QUANTIZED_MATMUL
 from tessera_tvm.schedules.families.winograd import FUSED_WINOGRAD, WINOGRAD
 from tessera_tvm.schedules.family import Family
 

@@ -1,0 +1,136 @@
+"""The CPU kernel of the `quantized_matmul` family.
+
+It first quantizes all rows. Then each task multiplies a block of them by a range of panels, and
+runs the epilogue on the sums. The tasks are cut at run time, to suit the number of rows.
+"""
+
+import math
+from contextlib import nullcontext
+
+from tvm import tirx
+
+from tessera_tvm.ir.types import Dim, as_expr, type_shape
+from tessera_tvm.runtime.quantized_panels import BLOCK, BLOCK_LINES, PANEL
+from tessera_tvm.schedules.common import Coord, Index, elementwise, ix, vec
+from tessera_tvm.schedules.cpu.emitter import CpuKernel
+from tessera_tvm.schedules.cpu.routines import call_routine
+from tessera_tvm.schedules.families.weight_only import plans
+from tessera_tvm.schedules.families.weight_only.activations import (
+    ROW_WORDS,
+    QuantizedRows,
+    quantize_row,
+)
+from tessera_tvm.schedules.families.weight_only.operators import QuantizedGemm
+from tessera_tvm.schedules.families.weight_only.plans import QuantizedPlan
+from tessera_tvm.schedules.families.weight_only.tiles import STREAMS, Block, Panels, multiply_block
+from tessera_tvm.schedules.family import Implementation
+
+_FEW_ROWS = 8  # memory is the limit for so few, so tasks take longer streams and equal shares
+_LONG_STREAMS = 8  # times as many panels as with more rows
+_TASK_PRODUCTS = 1 << 16  # fewer are not worth another thread
+_TASK_ELEMENTS = 1 << 13  # of the activations that one task quantizes
+
+
+class _Emitter:
+    def __init__(self, kernel: CpuKernel, plan: QuantizedPlan) -> None:
+        self.kernel, self.e, self.plan = kernel, kernel.e, plan
+        self.gemm = QuantizedGemm(kernel.call)
+        self.left, self.weights, self.scales = kernel.call.args
+        self.m = self.opaque(self.gemm.m, "m")
+
+    def opaque(self, value: Dim, name: str) -> Dim:
+        """Binds a size that TVM's simplifier would be slow to substitute into every index."""
+        return value if isinstance(value, int) else self.e.let(self.e.keep(value), name)
+
+    def emit(self) -> None:
+        e, height = self.e, self.plan.rows
+        words = ix.mul(ix.ceil_div(self.m, height), height * self.gemm.blocks * ROW_WORDS)
+        with (
+            e.scratch("terms", "int32", words) as terms,
+            e.scratch("units", "float32", self.m) as units,
+            e.scratch("corrections", "int32", self.m) as corrections,
+        ):
+            self.rows = QuantizedRows(terms, units, corrections, as_expr(height))
+            self.quantize()
+            self.multiply()
+
+    def quantize(self) -> None:
+        e, plan, gemm, shape = self.e, self.plan, self.gemm, type_shape(self.left.ty)
+        with e.tasks(self.m, gemm.k, _TASK_ELEMENTS if plan.tasks > 1 else 0) as row:
+            staged = e.local("staged", "float32", gemm.blocks * BLOCK)
+
+            def stage(k: Coord) -> None:
+                e.put(staged, k, self.kernel.read(self.left, Index.in_row(shape, row, k)))
+
+            if gemm.k % BLOCK:
+                e.put(staged, ix.Lanes(gemm.k - gemm.k % BLOCK, BLOCK), vec.number(0, "float32"))
+            e.for_lanes(gemm.k, plan.lanes, stage, rolled=True)
+            blocks, row = as_expr(gemm.blocks), as_expr(row)
+            call_routine(e, quantize_row, plan.dot, plan.lanes, staged, blocks, self.rows, row)
+
+    def _by_rows(self, few: int, many: int) -> Dim:
+        if isinstance(self.m, int):
+            return few if self.m <= _FEW_ROWS else many
+        return vec.select(self.m <= _FEW_ROWS, as_expr(few), as_expr(many))
+
+    def _ranges(self, blocks: Dim, bundles: Dim) -> Dim:
+        """Returns into how many ranges the panels are cut, given the number of blocks of rows."""
+        gemm, plan = self.gemm, self.plan
+        longest = _LONG_STREAMS * plan.panels, plan.panels
+        needed = self._by_rows(*(ix.ceil_div(gemm.panels, n) for n in longest))
+        worthwhile = ix.ceil_div(ix.mul(self.m, gemm.k * gemm.n), _TASK_PRODUCTS)
+        wanted = ix.ceil_div(ix.clamp(worthwhile - 1, plan.tasks) + 1, ix.max(blocks, 1))
+        return ix.min(ix.mul(ix.ceil_div(needed, wanted), wanted), bundles)
+
+    def multiply(self) -> None:
+        e, plan, gemm = self.e, self.plan, self.gemm
+        strips = self.opaque(ix.ceil_div(self.m, plan.rows), "strips")
+        blocks = self.opaque(ix.ceil_div(strips, plan.strips), "blocks")
+        granule = self.opaque(self._by_rows(1, STREAMS), "granule")  # of a range, in panels
+        granules = self.opaque(ix.ceil_div(gemm.panels, granule), "granules")
+        ranges = self.opaque(self._ranges(blocks, granules), "ranges")
+        with e.range(ix.mul(blocks, ranges), "task", parallel=plan.tasks > 1) as task:
+            block, part = (e.let(x) for x in ix.unravel(task, (blocks, ranges)))
+            top, rows = self._share(strips, block, blocks, plan.rows, self.m)
+            first, count = self._share(granules, part, ranges, granule, gemm.panels)
+            words = self.kernel.memory[self.weights]
+            panels = Panels(words, gemm.bits, *map(as_expr, (gemm.blocks, first, count)))
+            bundle = STREAMS * gemm.blocks * BLOCK_LINES[8] * PANEL
+            with (
+                e.scratch("sums", "int32", rows * count * PANEL) as sums,
+                e.scratch("expanded", "int32", bundle) if gemm.bits == 4 else nullcontext() as copy,
+            ):
+                block = Block(as_expr(top), as_expr(rows), sums)
+                call_routine(
+                    e, multiply_block, plan.machine, plan.rows, self.rows, panels, block, copy
+                )
+                self.epilogue(sums, top, rows, first, count)
+
+    def _share(self, count: Dim, part: Dim, parts: Dim, size: Dim, total: Dim) -> tuple[Dim, Dim]:
+        """Cuts `total`, as `count` items of `size`, into parts. Returns one's start and length."""
+        first, items = self.e.share(count, part, parts)
+        start = self.opaque(ix.mul(first, size), "start")
+        return start, self.opaque(ix.min(ix.mul(items, size), total - start), "length")
+
+    def epilogue(self, sums: tirx.Buffer, top: Dim, rows: Dim, first: Dim, count: Dim) -> None:
+        """Scales the sums of some rows with `count` panels, and stores the kernel's results."""
+        e, kernel, n = self.e, self.kernel, self.gemm.n
+        start, width = ix.mul(first, PANEL), ix.mul(count, PANEL)
+        columns = ix.min(n - start, width) if n % PANEL else width
+        lanes = math.gcd(PANEL, self.plan.lanes * elementwise.interleaving(kernel.graph))
+        with e.rolled([rows], "row") as (offset,):
+            row, base = e.let(ix.add(top, offset), "row"), e.let(offset * width - start, "base")
+            unit, correction = (e.keep(e.get(x, row)) for x in self.rows[1:3])
+
+            def store(column: Coord) -> None:
+                biased = e.get(sums, ix.add(column, base))
+                total = vec.subtract(biased, vec.splat(correction, ix.lane_count(column)))
+                scaled = e.keep(vec.cast(total, "float32") * kernel.read(self.scales, [column]))
+                kernel.write(Index.in_row(kernel.shape, row, column), scaled * unit)
+
+            e.for_lanes(columns, lanes, store, start, rolled=True)
+
+
+IMPLEMENTATION = Implementation(
+    QuantizedPlan, plans.choose, lambda kernel, plan: _Emitter(kernel, plan).emit(), plans.space
+)
