@@ -38,9 +38,9 @@ class FlashAttention(Staging):
         self.start(task)
         self.scores = e.local("scores", self.kernel.dtype, (self.height + KEY_GROUP) * self.width)
         self.weights = self._weights()
-        visible = self._visible(self.end)
-        with e.range(ix.ceil_div(visible, plan.keys), "block") as key_block:
-            start = e.let(ix.mul(key_block, plan.keys), "first_key")
+        visible, skipped = self._visible(self.end), e.let(self._blocks_before(self.first))
+        with e.range(ix.add(ix.ceil_div(visible, plan.keys), -skipped), "block") as key_block:
+            start = e.let(ix.mul(ix.add(key_block, skipped), plan.keys), "first_key")
             loaded = e.let(ix.min(visible - start, plan.keys), "keys")
             self._load_block(start, loaded)
             prefetch = self.prefetcher(start + plan.keys, visible, following)
@@ -54,6 +54,10 @@ class FlashAttention(Staging):
                     self._score(panel, start, keys, loaded, partial(prefetch, panel))
                     self._accumulate(panel, keys, self._softmax(slots, keys, before))
         self.finish()
+
+    def _blocks_before(self, query: Dim) -> Dim:
+        """Returns how many first blocks of keys are hidden from this query and all later ones."""
+        return 0
 
     def _visible(self, end: Dim) -> Dim:
         """Returns how many keys are computed for the queries before `end`."""
@@ -70,7 +74,6 @@ class FlashAttention(Staging):
         A tile's rows past `keys` cannot change a peak: they are hidden, or repeat the last key.
         """
         e, plan = self.e, self.plan
-        first_query = ix.add(self.first, ix.mul(panel, self.width))
         with e.range(ix.ceil_div(keys, plan.key_rows), "tile") as n:
             prefetch(n)
             top = e.let(ix.mul(n, plan.key_rows), "top")
@@ -81,29 +84,34 @@ class FlashAttention(Staging):
                 lambda k, column: e.get(self.scaled, self._slot(panel, self.steps, k, column)),
                 self.multiply_add,
             )
+            self._store_scores(tile, panel, start, top, loaded)
 
-            def store(is_diagonal: bool) -> None:
-                for position, column in enumerate(self.columns):
-                    slot = self._slot(panel, 1, 0, column)
-                    peak = e.get(self.peaks, slot)
-                    for row, accs in enumerate(tile.accs):
-                        key = start + ix.min(top + row, loaded - 1)
-                        score = self._masked(self._scaled(accs[position].get()), panel, key, column)
-                        if is_diagonal:
-                            lane = vec.cast(ix.expr(column), "int32")
-                            is_seen = lane >= vec.cast(ix.expr(key - first_query), "int32")
-                            score = e.keep(vec.select(is_seen, score, -math.inf))
-                        e.put(self.scores, self._slot(0, 0, top + row, column), score)
-                        peak = e.keep(vec.larger(score, peak))
-                    e.put(self.peaks, slot, peak)
+    def _store_scores(self, tile: Tile, panel: Dim, start: Dim, top: Dim, loaded: Dim) -> None:
+        """Masks and stores a tile, whose first key is number `top` of the block at `start`."""
+        e, plan, first_query = self.e, self.plan, ix.add(self.first, ix.mul(panel, self.width))
 
-            if not self.attrs["causal"]:
-                store(is_diagonal=False)
-                return
-            with e.when(ix.expr(start + top + plan.key_rows - 1) > first_query):
-                store(is_diagonal=True)
-            with e.otherwise():
-                store(is_diagonal=False)
+        def store(is_diagonal: bool) -> None:
+            for position, column in enumerate(self.columns):
+                slot = self._slot(panel, 1, 0, column)
+                peak = e.get(self.peaks, slot)
+                for row, accs in enumerate(tile.accs):
+                    key = start + ix.min(top + row, loaded - 1)
+                    score = self._masked(self._scaled(accs[position].get()), panel, key, column)
+                    if is_diagonal:
+                        lane = vec.cast(ix.expr(column), "int32")
+                        is_seen = lane >= vec.cast(ix.expr(key - first_query), "int32")
+                        score = e.keep(vec.select(is_seen, score, -math.inf))
+                    e.put(self.scores, self._slot(0, 0, top + row, column), score)
+                    peak = e.keep(vec.larger(score, peak))
+                e.put(self.peaks, slot, peak)
+
+        if not self.attrs["causal"]:
+            store(is_diagonal=False)
+            return
+        with e.when(ix.expr(start + top + plan.key_rows - 1) > first_query):
+            store(is_diagonal=True)
+        with e.otherwise():
+            store(is_diagonal=False)
 
     def _mask_at(self, panel: Dim, key: Dim, column: Coord) -> Vector:
         number = ix.add(ix.div(self.first, self.width), panel)

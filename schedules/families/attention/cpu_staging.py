@@ -28,10 +28,8 @@ class Task(NamedTuple):
 class Staging:
     def __init__(self, kernel: CpuKernel, plan: AttentionPlan) -> None:
         self.kernel, self.e, self.plan, self.attrs = kernel, kernel.e, plan, kernel.call.attrs
-        self.query, self.key, self.value, *masks = kernel.call.args
-        self.mask = masks[0] if masks else None
-        self.features = kernel.shape[3]
-        _, self.keys, _, self.key_size = type_shape(self.key.ty)
+        self._bind_operands()
+        self.features, self.key_size = kernel.shape[-1], type_shape(self.query.ty)[-1]
         self.width = plan.vectors * plan.lanes
         self.columns = [ix.Lanes(v * plan.lanes, plan.lanes) for v in range(plan.vectors)]
         micro = microkernels.BY_NAME[plan.dot]
@@ -42,6 +40,15 @@ class Staging:
         self.value_stride = (ix.ceil_div(self.features, line) | 1) * line
         self.height = ix.ceil_div(plan.keys, plan.key_rows) * plan.key_rows  # of a block
         self.operand_dtype = "int32" if self.group > 1 else kernel.dtype
+
+    def _bind_operands(self) -> None:
+        self.query, self.key, self.value, *masks = self.kernel.call.args
+        self.mask = masks[0] if masks else None
+        self.keys = type_shape(self.key.ty)[1]
+
+    def _place(self, query: Dim) -> tuple[Dim, ...]:
+        """Returns the coordinates of one of the task's queries, and of its result."""
+        return self.item, query, self.head
 
     def _query_steps(self, features: list[Vector]) -> list[Vector]:
         return [x * self.constant(self.attrs["scale"]) for x in features]
@@ -122,10 +129,11 @@ class Staging:
     def _load_queries(self, panel: Dim, column: Coord, start: Dim) -> None:
         e, lanes = self.e, self.plan.lanes
         rows = [e.let(ix.min(ix.add(start, n), self.end - 1), "row") for n in range(lanes)]
+        places = list(map(self._place, rows))
 
         def transpose(at: Coord) -> None:
             count, first = ix.lane_count(at), ix.first(at)
-            block = [self._read(self.query, (self.item, row, self.head, at)) for row in rows]
+            block = [self._read(self.query, (*place, at)) for place in places]
             widened = [vec.pad_lanes(vec.splat(x, count), lanes) for x in block]
             for n, vector in enumerate(self._query_steps(e.transpose(widened)[:count])):
                 step = ix.add(ix.div(first, self.group), n)
@@ -174,7 +182,7 @@ class Staging:
             for n, vector in enumerate(e.transpose(block)):
                 e.put(staging, ix.Lanes(n * lanes, lanes), vector)
             with e.rolled([ix.min(self.end - start, lanes)], "row") as (row,):
-                place = Index(self.kernel.shape, (self.item, ix.add(start, row), self.head, at))
+                place = Index(self.kernel.shape, (*self._place(ix.add(start, row)), at))
                 self.kernel.write(place, e.get(staging, ix.lanes_at(ix.mul(row, lanes), count)))
 
         e.for_lanes(self.features, lanes, transpose)

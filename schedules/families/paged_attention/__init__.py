@@ -10,6 +10,10 @@ __all__ = ["PAGED_ATTENTION", "paged_attention"]
 PAGED_ATTENTION = Family(
     "paged_attention",
     [operator.OPERATOR.name],
+    cpu=f"{__name__}.cpu",
+    accepts=operator.accepts,
     reference=reference,
+    inlined=(),
+    rarely_read=(1,),
     flops=operator.flops,
 )

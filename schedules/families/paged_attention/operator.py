@@ -5,12 +5,14 @@
 
 from tvm import ir, relax
 
+from tessera_tvm.base.target import Target
 from tessera_tvm.ir.ops import Operator
 from tessera_tvm.ir.types import Dim, Value, numel, tensor_type, type_shape
-from tessera_tvm.schedules.common import ix
+from tessera_tvm.schedules.common import Coord, ix
 from tessera_tvm.schedules.family import ShapeOf
 
 COUNT, LENGTH, FIRST_PAGE = range(3)  # the columns of a page table
+_MAX_HEAD_SIZE, _MAX_COLUMNS = 1024, 32  # a head's state lives on the stack, and is unrolled
 
 
 def _result_type(call: ir.Call) -> relax.TensorType:
@@ -29,7 +31,8 @@ def paged_attention(operands: dict[str, Value | None], **attributes: float) -> V
     """
     names = ["query", "pool", "table", "column", "key", "value", "sinks", "bias"]
     given = {name: x for name in names if (x := operands[name]) is not None}
-    return OPERATOR(*given.values(), operands=" ".join(given), **attributes)
+    rows = {"zero_empty_rows": True, "zero_nan_rows": False}  # as `tessera.attention` has them
+    return OPERATOR(*given.values(), operands=" ".join(given), **rows, **attributes)
 
 
 class Layer:
@@ -70,8 +73,8 @@ class Layer:
             end = ix.min(end, position - ix.mod(position, self.chunk) + self.chunk)
         return end
 
-    def bias_index(self, key: Dim, position: Dim) -> Dim:
-        return ix.clamp(key - position + self.reach, 2 * self.reach + 1)
+    def bias_index(self, key: Coord, position: Coord) -> Dim:
+        return ix.clamp(ix.expr(key) - ix.expr(position) + self.reach, 2 * self.reach + 1)
 
     def head_column(self, head: Dim, *, is_value: bool) -> Dim:
         """Returns where a head's keys or values start, in columns from the layer's first."""
@@ -79,6 +82,14 @@ class Layer:
             return ix.mul(head, self.key_size // self.unit)
         keys = self.kv_heads * self.key_size // self.unit
         return ix.add(ix.mul(head, self.value_size // self.unit), keys)
+
+
+def accepts(call: ir.Call, target: Target) -> bool:
+    """Declines pages that are not whole vectors of keys, and heads that take too many vectors."""
+    layer = Layer(call)
+    largest = max(layer.key_size, layer.value_size)
+    fits = largest <= _MAX_HEAD_SIZE and largest // layer.unit <= _MAX_COLUMNS
+    return fits and layer.slots in (16, 32, 64)
 
 
 def flops(call: ir.Call, shape_of: ShapeOf) -> Dim:
