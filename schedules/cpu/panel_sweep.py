@@ -63,7 +63,8 @@ class Panels(NamedTuple):
 class Prefetch(NamedTuple):
     """The cache lines to prefetch in each block of `UNROLL` steps, which lie `gap` apart.
 
-    Beyond two `lines`, a gap of zero leaves out all but the first.
+    Beyond two `lines`, a gap of zero leaves out all but the first. With `streams`, only that many
+    lie `gap` apart. The others follow those directly, and only if `is_fast` is positive.
     """
 
     array: tirx.Buffer
@@ -73,6 +74,8 @@ class Prefetch(NamedTuple):
     lines: int = 1
     gap: Dim = 0
     packing: int = 1  # the offsets count so many elements for each one of the array
+    streams: int = 0
+    is_fast: Dim = 0
 
 
 class Results(NamedTuple):
@@ -188,17 +191,24 @@ def _gemm_tile(
 
 
 def _prefetch(e: CpuEmitter, lines: Prefetch, start: Dim, block: Dim) -> None:
+    streams = lines.streams or lines.lines
+    line = LINE_BYTES // numpy_dtype(str(lines.array.dtype)).itemsize
+
     def fetch(number: int) -> None:
-        at = ix.add(ix.add(start, ix.mul(block, lines.pace)), ix.mul(number, lines.gap))
-        e.prefetch(lines.array, ix.div(at, lines.packing))
+        at = ix.add(ix.add(start, ix.mul(block, lines.pace)), ix.mul(number % streams, lines.gap))
+        e.prefetch(lines.array, ix.div(ix.add(at, number // streams * line), lines.packing))
 
     fetch(0)
     if lines.lines == 2:  # this costs less than a branch
         fetch(1)
     elif lines.lines > 2:
         with e.when(as_expr(lines.gap) > 0):
-            for number in range(1, lines.lines):
+            for number in range(1, streams):
                 fetch(number)
+            if streams < lines.lines:
+                with e.when(as_expr(lines.is_fast) > 0):
+                    for number in range(streams, lines.lines):
+                        fetch(number)
 
 
 def _dequantized(e: CpuEmitter, pairs: Vector, half: Dim, scale: Vector) -> Vector:

@@ -9,6 +9,7 @@ from tvm.relax import const
 from tvm.relax import op as R
 
 import tessera_tvm as tessera
+from tessera_tvm.base.target import resolve
 from tests.relax_kit import module_of, noise, run
 
 
@@ -37,6 +38,22 @@ def test_a_matmul_with_a_long_k_takes_several_passes(target):
     model = tessera.compile(module_of(lambda x: R.matmul(x, const(w)), x), target=small)
     assert "passes=1," not in model.inspect("schedule")
     close(model(x), x @ w)
+
+
+@pytest.mark.parametrize(
+    ("l2_bytes", "k"), [(2 << 20, 701), pytest.param(1 << 20, 3000, marks=pytest.mark.extended)]
+)
+def test_few_rows_load_the_weights_in_streams_and_keep_their_bits(l2_bytes, k):
+    target = resolve("cpu", 2).without_amx()
+    target = dataclasses.replace(target, vector_bytes=64, registers=32, l2_bytes=l2_bytes)
+    weights, x = noise(k, 250), noise(100, k)
+    module = module_of(lambda x: R.nn.relu(R.matmul(x, const(weights))), (("m", k), "float32"))
+    model = tessera.compile(module, target=target)
+    assert f"streams={l2_bytes >> 18}" in model.inspect("schedule")
+    whole = model(x)
+    np.testing.assert_allclose(whole, np.maximum(x.astype("f8") @ weights, 0), 1e-5, 1e-3)
+    for rows in range(31):
+        np.testing.assert_array_equal(model(x[:rows]), whole[:rows])
 
 
 def test_batches_broadcast_and_vectors_multiply(target):

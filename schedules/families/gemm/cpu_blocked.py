@@ -100,6 +100,10 @@ class BlockedGemm(ABC):
         """Returns the panels per task, given how many the plan and the threads allow."""
         return group
 
+    def waiting_tiles(self) -> int:
+        """Returns the most row tiles whose accumulators are on the stack at once."""
+        return 1 if is_one(self.passes) else self.plan.tiles
+
     def emit(self) -> None:
         e, plan, tiles, blocks = self.e, self.plan, self.tiles, self.blocks
         grid = (self.sizes.batch, blocks, ix.ceil_div(self.panel_count, self.group))
@@ -108,7 +112,7 @@ class BlockedGemm(ABC):
             first = e.let(ix.div(ix.mul(block, tiles.count), blocks), "first_tile")
             self.count = e.let(ix.div(ix.mul(block + 1, tiles.count), blocks) - first, "tiles")
             self.first_panel = e.let(ix.mul(group, self.group), "first_panel")
-            height = plan.rows * (1 if is_one(self.passes) else plan.tiles)
+            height = plan.rows * self.waiting_tiles()
             self.acc = e.local("acc", self.kernel.dtype, height * self.stride)
             self.start_task()
             with e.range(self.passes, "k_pass") as self.k_pass:
@@ -120,6 +124,8 @@ class BlockedGemm(ABC):
         e, plan, tiles = self.e, self.plan, self.tiles
         self.top = e.let(tiles.start(tile), "top")
         base = 0 if is_one(self.passes) else ix.mul(self.nth, self.plan.rows * self.stride)
+        if not isinstance(self.passes, int):
+            base = e.let(vec.select(self.passes > 1, as_expr(base), as_expr(0)), "base")
         self.start_tile()
         sums, shape = self._sums(base), TileShape(0, plan.vectors, plan.lanes, plan.dot)
         tiles.dispatch(e, tile, lambda rows: self.multiply(shape._replace(rows=rows), sums))

@@ -20,11 +20,12 @@ from tessera_tvm.schedules.cpu.panel_sweep import (
     TileShape,
     sweep,
 )
-from tessera_tvm.schedules.cpu.register_tile import UNROLL
+from tessera_tvm.schedules.cpu.register_tile import UNROLL, RowTiles
 from tessera_tvm.schedules.families.gemm.cpu_blocked import BlockedGemm
 from tessera_tvm.schedules.families.gemm.cpu_plans import (
     FEW_TILES,
     NEAR_BYTES,
+    PAGE_BYTES,
     GemmPlan,
     step_bytes,
 )
@@ -35,7 +36,14 @@ from tessera_tvm.schedules.families.gemm.problem import PackedGemm
 class PackedEmitter(BlockedGemm):
     def __init__(self, kernel: CpuKernel, plan: GemmPlan) -> None:
         self.gemm = PackedGemm(kernel.call)
-        super().__init__(kernel, plan, self.gemm, plan.passes)
+        passes: Dim = plan.passes
+        if plan.streams:  # with few rows, a pass reads a page for each stream
+            panel_bytes = self.gemm.k * plan.vectors * plan.lanes * step_bytes(kernel.call)
+            short = max(int(panel_bytes) // (plan.streams * PAGE_BYTES), plan.passes)
+            is_few = RowTiles(self.gemm.m, plan.rows).count <= FEW_TILES
+            passes = vec.select(is_few, ix.expr(short), ix.expr(plan.passes))
+            passes = kernel.e.let(kernel.e.keep(passes), "passes")
+        super().__init__(kernel, plan, self.gemm, passes)
         self.left, self.right, *scales = map(
             self._operand, (*kernel.call.args[:2], *kernel.call.args[3:])
         )
@@ -58,12 +66,19 @@ class PackedEmitter(BlockedGemm):
             return group
         return vec.select(self.tiles.count <= FEW_TILES, ix.expr(1), ix.expr(group))
 
+    def waiting_tiles(self) -> int:
+        if self.plan.streams and self.plan.passes == 1:
+            return min(self.plan.tiles, FEW_TILES)
+        return super().waiting_tiles()
+
     def start_pass(self) -> None:
         """Finds the pass's part of K, which is one segment, a part of the only one, or all."""
-        e, plan, gemm = self.e, self.plan, self.gemm
+        e, gemm = self.e, self.gemm
         self.length = self.run = gemm.run
-        if plan.passes > 1 and is_one(gemm.segments):
-            self.length = ix.mul(ix.ceil_div(gemm.run, plan.passes * UNROLL), UNROLL)
+        if not is_one(self.passes) and is_one(gemm.segments):
+            self.length = ix.mul(ix.ceil_div(gemm.run, ix.mul(self.passes, UNROLL)), UNROLL)
+            if self.plan.streams:
+                self.length = self.opaque(self.length, "length")
             self.shift = start = e.let(ix.mul(self.k_pass, self.length), "start")
             self.run = e.let(ix.max(ix.min(self.length, gemm.run - start), 0), "run")
             if ix.is_multiple(gemm.run, UNROLL):
@@ -85,9 +100,11 @@ class PackedEmitter(BlockedGemm):
         """Returns the tile's share of what is read next: the next pass, or else the next group."""
         e, plan, step = self.e, self.plan, step_bytes(self.kernel.call)
         ahead = ix.add(self.panel, ix.mul(self.panel_size, self.group))
-        if plan.passes > 1:
+        if not is_one(self.passes):
             later = ix.expr(ix.add(self.source, ix.mul(self.length, self.width)))
-            ahead = vec.select(self.k_pass + 1 < plan.passes, later, ix.expr(ahead))
+            ahead = vec.select(self.k_pass + 1 < self.passes, later, ix.expr(ahead))
+        if plan.streams:
+            return self._prefetch_in_streams(ahead)
         if not isinstance(self.tiles.count, int) or self.tiles.count == 1:
             near = ix.add(self.source, int(NEAR_BYTES / step))
             ahead = vec.select(ix.expr(self.tiles.count) <= 1, ix.expr(near), ix.expr(ahead))
@@ -100,6 +117,23 @@ class PackedEmitter(BlockedGemm):
         pace, gap = as_expr(pace), as_expr(e.let(gap))
         packing = 1 if self.scales is None else 2
         return Prefetch(self.right.array, start, stride, pace, plan.prefetches, gap, packing)
+
+    def _prefetch_in_streams(self, ahead: Dim) -> Prefetch:
+        """Cuts what is read next into parts that are prefetched side by side.
+
+        The hardware prefetcher follows a stream in each page, so it then has more loads in flight.
+        """
+        e, plan = self.e, self.plan
+        line, streams = int(LINE_BYTES / step_bytes(self.kernel.call)), plan.streams
+        pace = as_expr(e.let(ix.ceil_div(UNROLL * self.width, self.count), "pace"))
+        is_cut = ix.expr(self.count) < FEW_TILES  # with more tiles, one stream keeps up
+        gap = vec.select(pace > line, ix.div(pace, streams), 0)
+        gap = e.let(vec.select(is_cut, ix.div(self.length * self.width, streams), gap), "gap")
+        pace = e.let(vec.select(is_cut, ix.ceil_div(pace, streams), pace), "pace")
+        start = e.let(ix.add(ahead, ix.mul(ix.mul(self.nth, pace), ix.div(self.length, UNROLL))))
+        is_fast = vec.select(is_cut, as_expr(pace - line), 0)
+        place = map(as_expr, (start, self.panel_size, pace))
+        return Prefetch(self.right.array, *place, plan.prefetches, gap, 1, streams, is_fast)
 
     def multiply(self, shape: TileShape, sums: Sums) -> None:
         taps = self.gemm.segment_axes() if self.plan.passes == 1 else []

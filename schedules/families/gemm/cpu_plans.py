@@ -30,6 +30,8 @@ CpuGemm = PackedGemm | StridedGemm
 
 FEW_TILES = 4  # with up to this many row tiles, a GEMM is bound by loading its weights
 NEAR_BYTES = 8 << 10  # the prefetch distance of such a GEMM
+PAGE_BYTES = 4 << 10  # a hardware prefetcher follows one stream in each page
+_L2_PER_STREAM = 256 << 10  # cores with a larger L2 keep more loads in flight
 LAUNCH_CYCLES = 4000  # a shorter GEMM is not worth waking the thread pool for
 _L3_SHARE = 8  # a core can count on about this many times its L2 in the last-level cache
 _FEW_ROWS = 16  # a symbolic M may well be this small, and should still occupy every thread
@@ -47,9 +49,10 @@ class GemmPlan(Plan):
     parallel: bool
     dot: str = ""  # the name of the micro-kernel
     tasks: int = 0  # with symbolic sizes, the fewest tasks to aim for at run time
+    streams: int = 0  # with a symbolic M, the parts of the next weights to prefetch side by side
 
     PLAIN: ClassVar = dict.fromkeys(("rows", "tiles", "panels", "passes"), 1)
-    PLAIN |= {"prefetches": 0, "parallel": False, "tasks": 0}
+    PLAIN |= {"prefetches": 0, "parallel": False, "tasks": 0, "streams": 0}
 
 
 def gemm_of(call: ir.Call) -> CpuGemm:
@@ -167,6 +170,17 @@ def _most_tiles(cost: _Cost, result_bytes: int, target: CpuTarget) -> int:
     return max(target.l2_bytes // 2 // cost.tile_bytes, least)
 
 
+def _streams(call: ir.Call, target: CpuTarget, cost: _Cost, lines: int) -> int:
+    """Returns how many streams load the weights, or 0 if these are too small to gain by that."""
+    gemm, most = PackedGemm(call), min(target.l2_bytes // _L2_PER_STREAM, 8)
+    if isinstance(gemm.m, int) or not is_static((gemm.k,)) or not is_one(gemm.segments):
+        return 0
+    streams = max((n for n in range(3, most + 1) if lines % n == 0), default=0)
+    is_large = cost.panels * cost.panel_bytes >= target.l2_bytes // 4
+    is_long = cost.panel_bytes >= 2 * streams * PAGE_BYTES
+    return streams if is_large and is_long and step_bytes(call) >= 2 else 0
+
+
 def choose(call: ir.Call, target: CpuTarget) -> GemmPlan:
     gemm, dtype = gemm_of(call), str(call.ty.dtype)
     lanes, micro = target.lanes(dtype), FMA
@@ -201,15 +215,16 @@ def choose(call: ir.Call, target: CpuTarget) -> GemmPlan:
         fitting, key=lambda x: (cost.idle_threads(*x), cost.cycles(x[0], x[1], passes))
     )
 
-    static = is_static((gemm.batch, gemm.m, gemm.n, gemm.k))
+    static, streams = is_static((gemm.batch, gemm.m, gemm.n, gemm.k)), 0
     if isinstance(gemm, StridedGemm):
         prefetches = (2 - gemm.left.is_row_major) * (typical(gemm.k) >= 16 * UNROLL)
     else:
         sharing = block if isinstance(gemm.m, int) else min(block, 2)
         # Weights come from memory unless they all fit L2 and several tasks reuse them.
-        streams = panels * panel_bytes > budget or tiles == block
+        from_memory = panels * panel_bytes > budget or tiles == block
         lines = UNROLL * width * step_bytes(call) / LINE_BYTES
-        prefetches = math.ceil(lines / sharing) if streams else 0
+        streams = _streams(call, target, cost, math.ceil(lines))
+        prefetches = math.ceil(lines / (1 if streams else sharing)) if from_memory or streams else 0
     return GemmPlan(
         f"{rows * vectors} accumulators of {target.registers} registers; "
         f"{group * panel_bytes // passes >> 10} KB of panels in a {target.l2_bytes >> 10} KB L2",
@@ -223,6 +238,7 @@ def choose(call: ir.Call, target: CpuTarget) -> GemmPlan:
         parallel=not static or cost.arithmetic > LAUNCH_CYCLES,
         dot=micro.name,
         tasks=0 if is_static((gemm.m, gemm.n)) or target.cores == 1 else 3 * target.cores,
+        streams=streams,
     )
 
 
