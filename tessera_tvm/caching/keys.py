@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatch
 from pathlib import Path
 
-from tessera_tvm.base import config, legalizations
+from tessera_tvm.base import amx, config, legalizations
 from tessera_tvm.base.cache import compiler_version
 from tessera_tvm.base.database_scope import current_database
 from tessera_tvm.base.logging import LOG
@@ -87,6 +87,8 @@ def cpu_identity() -> tuple[str, ...]:
         facts = [platform.machine(), *sorted(cpu_features.supported_sets())]
     except OSError as error:
         raise Uncached(f"the CPU cannot be identified: {error}") from None
+    if "amx-tile" in facts and not amx.is_usable():
+        facts.append("without AMX")
     facts += [line for line in first if line.startswith(_CPU_FIELDS)]
     for size in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")):
         with contextlib.suppress(OSError):

@@ -48,7 +48,7 @@ def assemble(lowering: Lowering) -> Artifact:
         _initial_state(imported),
         code.layout.arena_bytes,
         tuple(code.layout.sites),
-        machine_of(host),
+        machine_of(host, lowering.modules["tile"]),
         lowering.trace,
         device,
         kernel_facts(lowering.modules["schedule"], code),

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import tvm
 
-from tessera_tvm.base import config
+from tessera_tvm.base import amx, config
 from tessera_tvm.base.errors import OptionError
 from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.base.options import as_tuple, check_flag
@@ -141,7 +141,7 @@ def _apply_numerics(options: Options, numerics: str) -> Options:
         if isinstance(target, GpuTarget):
             target = replace(target, strict=True, mmas=())
         else:
-            target = replace(target, strict=True, bfloat16_dot=False)
+            target = replace(target.without_amx(), strict=True, bfloat16_dot=False)
     return replace(options, target=target, disabled=disabled, numerics=numerics)
 
 
@@ -157,4 +157,4 @@ def _configure_target(target: Target, precision: str | None, emulate: bool) -> T
     if emulate:
         hint = 'add target="cuda" or "rocm"'
         raise OptionError("only a GPU can be emulated", where="emulate", hints=hint)
-    return target
+    return target.without_amx() if amx.is_disabled() else target

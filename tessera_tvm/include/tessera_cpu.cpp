@@ -90,7 +90,12 @@ std::string incompatibility(const Machine& machine) {
   for (const std::string& name : machine.features) {
     if (!here.count(name)) missing.push_back(name);
   }
-  return missing.empty() ? "" : "this CPU lacks " + join(missing, [](auto name) { return name; });
+  if (!missing.empty()) return "this CPU lacks " + join(missing, [](auto name) { return name; });
+  if (std::count(machine.features.begin(), machine.features.end(), "amx-tile") &&
+      syscall(shared::arch_prctl, shared::request_permission, shared::tile_data)) {
+    return "the operating system does not let this process use AMX";
+  }
+  return "";
 }
 
 // Like base/config.py, this limits the affinity by OMP_NUM_THREADS and by each cgroup's quota.

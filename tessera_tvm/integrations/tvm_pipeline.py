@@ -30,10 +30,12 @@ def relax_pipeline(**options: Any) -> tvm.transform.Pass:
         with pass_context.without_tvm_names():
             checked = check_options(**{"target": target, **options})
         disabled = checked.disabled | {CALL_ROUTINES, CHECK_AT_RUN_TIME}
-        lowering = Lowering(imported, replace(checked, whole_model=True, disabled=disabled))
-        if not isinstance(lowering.options.target, CpuTarget):
+        if not isinstance(checked.target, CpuTarget):
             message = "TVM's VM cannot launch Tessera's GPU kernels"
             raise OptionError(message, where="target", hints="use tessera_tvm.compile")
+        # TVM's runtime does not ask Linux for permission to use AMX.
+        checked = replace(checked, target=checked.target.without_amx())
+        lowering = Lowering(imported, replace(checked, whole_model=True, disabled=disabled))
         tile = lowering.module("tile")
         graph = Graph(tile["main"])
         if any(is_control(x) or is_collective(x) for x in graph.values.values()):

@@ -10,6 +10,7 @@ from tessera_tvm.ir.types import Dim, Shape, Value, as_dim, as_expr, symbols_in,
 
 MEANING = "tessera.meaning"  # a function attribute; see `custom_kernel`
 ROUTINES = "tessera.routines"  # a kernel's attribute; see `routines_of`
+USES_AMX = "tessera.uses_amx"  # marks a kernel that may run only once Linux has permitted AMX
 
 
 def buffer(name: str, shape: Sequence[Dim], dtype: str, scope: str = "") -> tirx.Buffer:

@@ -3,6 +3,7 @@
 import functools
 import platform
 
+from tessera_tvm.base import amx
 from tessera_tvm.base.errors import ArtifactError
 from tessera_tvm.base.shared_definitions import ERRORS
 from tessera_tvm.runtime import cpu_features
@@ -24,8 +25,11 @@ def incompatibility(machine: Machine) -> str:
     """Says why this CPU cannot run code for `machine`, or returns an empty string if it can."""
     if not is_native(machine.triple):
         return f"this machine is {platform.machine()}, not {architecture(machine.triple)}"
-    missing = [name for name in machine.features if name not in _cpu_flags()]
-    return f"this CPU lacks {', '.join(missing)}" if missing else ""
+    if missing := [name for name in machine.features if name not in _cpu_flags()]:
+        return f"this CPU lacks {', '.join(missing)}"
+    if "amx-tile" in machine.features and not amx.is_permitted():
+        return "the operating system does not let this process use AMX"
+    return ""
 
 
 def check_runs_here(machine: Machine, *others: Machine) -> None:

@@ -5,12 +5,13 @@ import platform
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tvm
 import tvm_ffi
 from tvm.target import codegen
 
+from tessera_tvm.base import amx
 from tessera_tvm.base.errors import OptionError
 
 _TRIPLES = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu"}
@@ -20,7 +21,7 @@ _HINT = 'use "cpu" for this machine, or name one: "cpu:x86-64-v3", "cpu:znver4",
 # Instruction sets that generated code can use, and that a loaded artifact therefore asks for.
 _INSTRUCTION_SETS = """sse3 ssse3 sse4.1 sse4.2 popcnt avx avx2 fma f16c bmi bmi2 movbe avx512f
     avx512bw avx512cd avx512dq avx512vl avx512vbmi avx512vnni avxvnni avx512bf16 neon sve dotprod
-    i8mm bf16"""
+    i8mm bf16 amx-tile amx-int8 amx-bf16"""
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,14 @@ class CpuTarget:
     @property
     def llvm(self) -> tvm.target.Target:
         return _llvm_target(self.cpu, self.triple, self.attributes)
+
+    @property
+    def has_amx(self) -> bool:
+        """Whether kernels may use Intel AMX, whose tiles they fill with 64-byte vectors."""
+        return self.vector_bytes == 64 and set(amx.SETS) <= set(self.features)
+
+    def without_amx(self) -> Self:
+        return replace(self, features=tuple(x for x in self.features if x not in amx.SETS))
 
     def lanes(self, dtype: str = "float32") -> int:
         """Returns the elements in a vector register. Narrow types are computed in 32-bit lanes."""
@@ -92,7 +101,8 @@ def _host(cores: int) -> CpuTarget:
         if (name in implied and not on)
         or (name not in implied and on and name in _INSTRUCTION_SETS.split())
     )
-    return replace(_describe(cpu, triple, tuple(attributes), cores), **_host_caches())
+    host = replace(_describe(cpu, triple, tuple(attributes), cores), **_host_caches())
+    return host if host.has_amx and amx.is_usable() else host.without_amx()
 
 
 def _host_caches() -> dict[str, Any]:
