@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tessera_tvm.frontends.extend import Unsupported, converts
     from tessera_tvm.generation.compile import compile_generator
     from tessera_tvm.generation.generator import Generator
+    from tessera_tvm.integrations.huggingface.api import accelerate
     from tessera_tvm.integrations.inference_session import InferenceSession
     from tessera_tvm.quantization.search import mix_precision
     from tessera_tvm.tuning.api import tune
@@ -38,6 +39,7 @@ __all__ = [
     "Program",
     "Report",
     "Unsupported",
+    "accelerate",
     "autotune",
     "bisect",
     "compare",
@@ -83,6 +85,7 @@ _MODULES = {
     "debug.lint": ("find_risks",),
     "debug.batch": ("triage_components", "triage_folder"),
     "debug.triage": ("scan_opt_levels", "triage"),
+    "integrations.huggingface.api": ("accelerate",),
     "integrations.inference_session": ("InferenceSession",),
     "tuning.api": ("tune",),
 }

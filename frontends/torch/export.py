@@ -23,7 +23,7 @@ from tessera_tvm.frontends.torch.fx.training_mode import check_mode
 from tessera_tvm.frontends.torch.internals import pytree, sympy_expr
 from tessera_tvm.frontends.torch.tensors import as_tensor
 from tessera_tvm.frontends.torch.tracing.errors import as_export_error
-from tessera_tvm.frontends.torch.tracing.lock import TRACING_LOCK
+from tessera_tvm.frontends.torch.tracing.threads import tracing_alone
 
 
 class _Function(torch.nn.Module):
@@ -151,7 +151,7 @@ def _trace(
     name = getattr(source, "__name__", type(source).__name__).strip("<>")
     tracing_errors = as_export_error("torch.export could not trace the model")
     # A trace makes so many objects that Python would search the whole heap for garbage.
-    with tracing_errors, TRACING_LOCK, collector_paused(), pytrees.temporary_registrations():
+    with tracing_errors, tracing_alone(), collector_paused(), pytrees.temporary_registrations():
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, bound.args, bound.kwargs)
         pytrees.register_classes(bound.arguments)

@@ -12,9 +12,10 @@ from __future__ import annotations
 
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import partial, wraps
 from operator import attrgetter
 from pathlib import Path
 from traceback import StackSummary
@@ -32,7 +33,7 @@ from torch._subclasses import fake_tensor, functional_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch._tensor_str import PRINT_OPTS
 from torch.export import ExportedProgram, dynamic_shapes
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, _symbolic_trace
 from torch.fx import _pytree as fx_pytree
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, ShapeGuard
@@ -187,6 +188,8 @@ def is_in_forward_ad() -> bool:
 
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")  # the dicts that hold a module's members
 
+COMPILED_CALL = "_compiled_call_impl"  # the attribute that `nn.Module.compile` sets
+
 # A getter and a setter for each global setting that has no public pair.
 PRIVATE_SETTINGS = (
     (_C._get_float32_matmul_precision, torch.set_float32_matmul_precision),
@@ -203,8 +206,12 @@ def share_members(source: torch.nn.Module, target: torch.nn.Module) -> None:
 
 def has_user_hooks(module: torch.nn.Module) -> bool:
     """Whether a module has forward hooks, besides those that `ExportedProgram.module` adds."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return any(getattr(hook, "__module__", "") != "torch.export._unlift" for hook in hooks)
+    return any(getattr(x, "__module__", "") != "torch.export._unlift" for x in call_hooks(module))
+
+
+def call_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
+    """Lists the hooks that run before and after a module's `forward`."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def unpatched_call(module: torch.nn.Module) -> Callable[..., object]:
@@ -329,6 +336,24 @@ STRIDE_FUNCTIONS = re.compile(
 def trace_fake(function: Callable[..., object], *examples: object) -> GraphModule:
     """Records the ATen operators that a function runs on fake tensors like `examples`."""
     return proxy_tensor.make_fx(function, tracing_mode="fake")(*examples)
+
+
+def patch_modules_in_one_thread() -> AbstractContextManager[object]:
+    """Makes a tracer's replacements for `nn.Module`'s methods apply to its own thread alone."""
+    original = _symbolic_trace._Patcher.patch_method
+
+    def patch_method(
+        patcher: Any, cls: type, name: str, traced: Any, *args: Any, **kw: Any
+    ) -> None:
+        usual, thread = getattr(cls, name), threading.get_ident()
+
+        @wraps(usual)
+        def method(*args: object, **kwargs: object) -> object:
+            return (traced if threading.get_ident() == thread else usual)(*args, **kwargs)
+
+        original(patcher, cls, name, method, *args, **kw)
+
+    return patch.object(_symbolic_trace._Patcher, "patch_method", patch_method)
 
 
 def functionalized(function: Callable[..., object]) -> Callable[..., object]:

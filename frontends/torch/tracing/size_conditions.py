@@ -31,6 +31,7 @@ from tessera_tvm.frontends.torch.internals import (
     sympy_expr,
 )
 from tessera_tvm.frontends.torch.tracing.lock import TRACING_LOCK
+from tessera_tvm.frontends.torch.tracing.threads import tracing_alone
 
 Substitution = Mapping[sympy.Symbol, sympy.Expr]
 
@@ -213,6 +214,7 @@ def watch_sizes(recorder: ConditionRecorder | None = None) -> Iterator[None]:
         stack.enter_context(patch.object(_LOCAL, "recorder", recorder))
         if not _LOCAL.is_watching:
             stack.enter_context(patch.object(_LOCAL, "is_watching", True))
+            stack.enter_context(tracing_alone())
             evaluate = _wrap_evaluate(ShapeEnv.evaluate_expr)
             stack.enter_context(patch.object(ShapeEnv, "evaluate_expr", evaluate))
             stack.enter_context(internals.symbolic_fft_shapes())

@@ -9,6 +9,7 @@ import io
 import logging
 import re
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -549,6 +550,32 @@ def test_relax_export():
     fixing = Net(lambda x: x.view(6))
     with I.relax_export():
         torch.export.export(fixing, (X,), dynamic_shapes=({0: Dim("n")},))
+
+
+def test_patch_modules_in_one_thread():
+    other, seen = nn.Linear(3, 3), []
+
+    def forward(x):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(other, X).result())
+        return x.sin()
+
+    with I.patch_modules_in_one_thread():
+        program = torch.export.export(Net(forward), (X,))
+    assert seen[0].equal(other(X)) and targets(program.graph) == [aten.sin.default]
+
+
+def test_call_hooks():
+    layer = nn.ReLU()
+    layer.register_forward_hook(max)
+    layer.register_forward_pre_hook(min)
+    assert I.call_hooks(layer) == [min, max]
+
+
+def test_COMPILED_CALL():
+    layer = nn.ReLU()
+    layer.compile(backend="eager")
+    assert callable(vars(layer)[I.COMPILED_CALL])
 
 
 def test_map_inputs():

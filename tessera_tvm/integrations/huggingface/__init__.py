@@ -1,0 +1,1 @@
+"""`accelerate`, which compiles Hugging Face models behind their own interface."""
