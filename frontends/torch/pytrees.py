@@ -42,7 +42,7 @@ def temporary_registrations() -> Iterator[None]:
 
 
 def register_classes(value: object) -> None:
-    """Lets export look inside the dataclasses and Hugging Face caches that `value` holds."""
+    """Lets export look inside the dataclasses, `UserDict`s and caches that `value` holds."""
     for leaf in pytree.tree_leaves(value):
         kind = type(leaf)
         if kind in pytree.SUPPORTED_NODES:
@@ -51,11 +51,25 @@ def register_classes(value: object) -> None:
             torch.export.register_dataclass(kind, serialized_type_name=f"{_path(kind)}@{id(kind)}")
             _REGISTERED.get().append(kind)
             register_classes(leaf)
+        elif issubclass(kind, collections.UserDict):  # such as a tokenizer's BatchEncoding
+            _register_mapping(kind)
+            register_classes(leaf)
         elif _path(kind) == _CACHE:
             from transformers.integrations import executorch
 
             executorch.register_dynamic_cache_export_support()
             _REGISTERED.get().append(kind)
+
+
+def _register_mapping(kind: type) -> None:
+    pytree.register_pytree_node(
+        kind,
+        lambda x: (list(x.values()), list(x)),
+        lambda values, keys: kind(dict(zip(keys, values, strict=True))),
+        serialized_type_name=f"{_path(kind)}@{id(kind)}",
+        flatten_with_keys_fn=lambda x: ([(pytree.MappingKey(k), x[k]) for k in x], list(x)),
+    )
+    _REGISTERED.get().append(kind)
 
 
 def _are_plain(layers: Sequence[object]) -> bool:

@@ -33,6 +33,7 @@ from tessera_tvm.runtime.signature import (
     TensorSpec,
     Tree,
 )
+from tessera_tvm.runtime.structure import with_output_names
 
 _COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 
@@ -175,5 +176,5 @@ def import_tape(tape: Tape, interface: Interface) -> ImportedModel:
         )
         module = flat.finish(variables, results)
     call = interface.parameters, interface.result, symbols, state, interface.updates
-    signature = Signature(inputs, outputs, *call, share=interface.share)
+    signature = with_output_names(Signature(inputs, outputs, *call, share=interface.share))
     return ImportedModel(module, weights, signature, interface.name, hints=hints)

@@ -98,7 +98,8 @@ class CompiledModel:
         return tuple(x.device.name if x.device else f"cpu:{x.machine.name}" for x in variants)
 
     def __call__(self, /, *inputs: object, **named: object) -> Any:
-        if not named and len(inputs) == self._flat_count:
+        count = len(inputs)
+        if not named and count == self._flat_count and (count != 1 or _is_array(inputs[0])):
             return self._run(inputs)
         signature, flat = self.signature, [None] * len(self._inputs)
         given = flatten_arguments(signature.parameters, inputs, named, flat)
@@ -363,6 +364,10 @@ def check_timeout(timeout: float | None) -> float | None:
             hints="leave it out for no limit",
         )
     return float(timeout)
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(value, "ndim")
 
 
 def _unchanged(tensor: Array) -> Array:

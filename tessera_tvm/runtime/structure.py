@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import reprlib
 import sys
+from collections import UserDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 Array: TypeAlias = "np.ndarray | torch.Tensor"  # an output is a torch tensor only on a GPU
 Convert = Callable[[Any], Any]  # turns an output into the type that the caller gets
 Rebuild = Callable[[Sequence[Array], Convert], Any]
+_Path = tuple[str | int, ...]
 
 _KEY_VALUE_CACHE = "transformers.cache_utils:DynamicCache"
 
@@ -61,6 +63,29 @@ def leaves(tree: Tree) -> Iterator[Tree]:
         yield from leaves(child)
 
 
+def with_output_names(signature: Signature) -> Signature:
+    """Names each output by the keys and fields that lead to it, such as `hidden_states.0`.
+
+    An output that only positions lead to keeps its name, as does one whose name would be taken.
+    """
+    outputs, renamed = list(signature.outputs), set()
+    for path, leaf in _leaves_with_paths(signature.result, ()):
+        name = ".".join(map(str, path))
+        is_new = leaf.value not in renamed and all(x.name != name for x in outputs)
+        if is_new and any(isinstance(key, str) and key for key in path):
+            outputs[leaf.value] = dataclasses.replace(outputs[leaf.value], name=name)
+            renamed.add(leaf.value)
+    return dataclasses.replace(signature, outputs=tuple(outputs))
+
+
+def _leaves_with_paths(tree: Tree, path: _Path) -> Iterator[tuple[_Path, Tree]]:
+    if not tree.children:
+        yield from ((path, leaf) for leaf in leaves(tree))
+    for key, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
+        is_cache = tree.kind == "object" and tree.value == _KEY_VALUE_CACHE  # one unnamed field
+        yield from _leaves_with_paths(child, path if is_cache else (*path, key))
+
+
 def describe_interface(signature: Signature) -> list[tuple[str, str]]:
     """Formats the inputs that a caller gives and the outputs that it gets, each with a label."""
     inputs = (signature.inputs[x.value] for p in signature.parameters for x in leaves(p.tree))
@@ -78,6 +103,8 @@ def flatten_arguments(
     flat: list[Any],
 ) -> dict[str, object]:
     """Puts each tensor of a call at its index in `flat`, and returns the arguments by name."""
+    if len(args) == 1 and isinstance(args[0], UserDict) and _starts_with_tensor(parameters):
+        args, named = (), {**args[0], **named}  # a tokenizer's result holds keyword arguments
     positional = [parameter.name for parameter in parameters if parameter.positional]
     if len(args) > len(positional):
         problem = f"expected {len(positional)} positional inputs, but got {len(args)}"
@@ -96,6 +123,10 @@ def flatten_arguments(
     for parameter in parameters:
         _flatten(parameter.tree, given[parameter.name], parameter.name, flat)
     return given
+
+
+def _starts_with_tensor(parameters: Sequence[Parameter]) -> bool:
+    return bool(parameters) and parameters[0].tree.kind in ("tensor", "constant")
 
 
 def _flatten(tree: Tree, value: object, path: str, flat: list[object]) -> None:
@@ -218,7 +249,7 @@ def _copy(array: Array) -> Array:
 def _construct(cls: type, fields: dict[Any, object]) -> object:
     if hasattr(cls, "n_sequence_fields"):  # a struct sequence, such as torch.max returns
         return cls(fields.values())
-    if issubclass(cls, dict) and not dataclasses.is_dataclass(cls):
+    if issubclass(cls, dict | UserDict) and not dataclasses.is_dataclass(cls):
         return cls(fields)
     try:
         return cls(**fields)
@@ -237,5 +268,6 @@ def _find_class(name: str) -> type:
     if not isinstance(found, type):
         return Record
     is_named_tuple = issubclass(found, tuple) and hasattr(found, "__match_args__")
-    holds_fields = is_named_tuple or issubclass(found, dict) or dataclasses.is_dataclass(found)
+    is_dict = issubclass(found, dict | UserDict)
+    holds_fields = is_named_tuple or is_dict or dataclasses.is_dataclass(found)
     return found if holds_fields or name == _KEY_VALUE_CACHE else Record

@@ -1,6 +1,7 @@
 """Parses `dynamic_shapes` into variables, and makes example inputs for any values of them."""
 
 import inspect
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from inspect import Parameter
@@ -135,7 +136,7 @@ def _named_leaves(bound: inspect.BoundArguments) -> Iterator[tuple[str, Any]]:
 
 def _entries(bound: inspect.BoundArguments, shapes: object) -> list[object]:
     """Returns the entry of `dynamic_shapes` for each flat input."""
-    arguments = dict(bound.arguments)
+    arguments = {k: dict(x) if isinstance(x, UserDict) else x for k, x in bound.arguments.items()}
     if shapes is None or (isinstance(shapes, dict | tuple | list) and not shapes):
         return [None] * len(pytree.tree_leaves(arguments))
     for name, formal in bound.signature.parameters.items():

@@ -47,6 +47,7 @@ from tessera_tvm.ir.location import to_span
 from tessera_tvm.ir.types import Value, is_one, same_dim
 from tessera_tvm.ir.weights import Weights
 from tessera_tvm.runtime.signature import Layout, Signature, Tree
+from tessera_tvm.runtime.structure import with_output_names
 
 _STAGE = "model.stage"  # the name of the state input that holds the stage's number
 _LARGEST_INT = 2.0**62
@@ -64,7 +65,7 @@ def import_program(exported: ExportedModel) -> ImportedModel:
             importer = _Importer(exported, weights)
             try:
                 with current_block_builder():
-                    signature = importer.run()
+                    signature = with_output_names(importer.run())
             except TesseraError as error:
                 if (failed := importer.converting) is None or failed.is_needed:
                     raise

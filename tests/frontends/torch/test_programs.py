@@ -166,3 +166,16 @@ def test_kernels_are_replaced_under_the_one_tracing_lock():
     """With a second lock, two threads could each wait for the one that the other holds."""
     with shape_rules.symbolic_kernels(), ThreadPoolExecutor(1) as pool:
         assert not pool.submit(TRACING_LOCK.acquire, blocking=False).result()
+
+
+def test_outputs_are_named_by_their_keys_and_fields(tmp_path):
+    def model(x):
+        y = x + 1
+        return x * 2, {"sum": y, "again": y, "layers": [x - 1], "best": x.max(0)}, {"output_0": -x}
+
+    x = torch.arange(3.0)
+    tessera.compile(model, (x,)).save(tmp_path / "model.tessera")
+    names = [spec.name for spec in tessera.load(tmp_path / "model.tessera").signature.outputs]
+    nested = "1.sum 1.again 1.layers.0 1.best.values 1.best.indices 2.output_0"
+    assert names == ["output_0", *nested.split()]
+    assert tessera.compile(lambda x: {"logits": -x}, (x,)).signature.outputs[0].name == "logits"

@@ -77,3 +77,22 @@ def test_a_mixture_of_experts_with_a_sliding_window():
     torch.testing.assert_close(actual.logits, expected.logits)
     (layer,) = expected.past_key_values.layers
     torch.testing.assert_close(actual.past_key_values, ((layer.keys, layer.values),))
+
+
+@pytest.mark.parametrize("kind", [transformers.BatchEncoding, transformers.BatchFeature])
+def test_a_tokenizers_result_is_keyword_arguments(kind):
+    batch = kind({"input_ids": IDS})
+    compiled = tessera.compile(lambda input_ids: input_ids * 2, batch)
+    assert compiled(batch).equal(IDS * 2) and compiled(**batch).equal(IDS * 2)
+
+
+def test_a_tokenizers_result_is_one_argument():
+    def model(batch):
+        return transformers.BatchEncoding({"kept": batch.input_ids * batch["attention_mask"]})
+
+    def batch(ids):
+        return transformers.BatchEncoding({"input_ids": ids, "attention_mask": ids > 1})
+
+    sizes = dict.fromkeys(batch(IDS), {1: Dim("length")})  # noqa: RUF024
+    compiled = tessera.compile(model, (batch(IDS),), dynamic_shapes={"batch": sizes})
+    assert compiled(batch(IDS[:, :3])).kept.tolist() == [[3, 0, 4]]
