@@ -1,0 +1,129 @@
+"""Compiles a Hugging Face model as steps of generation, which `Decoder` runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch.export import Dim
+
+from tessera_tvm.base.errors import ExportError
+from tessera_tvm.base.options import require
+from tessera_tvm.base.tensors import to_torch
+from tessera_tvm.driver import api
+from tessera_tvm.runtime.model import CompiledModel
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from tessera_tvm.generation.tracing.step import Shape, Step
+
+_CHUNK = 512  # the most tokens in one call, which bounds the intermediate values
+_ACCELERATE = "use tessera.accelerate(model).generate(...)"
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """What `accelerate` generates with, and what it must know of the model to call it rightly."""
+
+    step: CompiledModel
+    shapes: list[Shape]
+    project_source: CompiledModel | None  # from the encoder's output to cross-attention's entries
+    source_shapes: list[Shape]
+    obeys_source_mask: bool
+    takes_positions: bool
+    skipped_token: int | None  # one that the model leaves out when it counts positions
+    extent_only_grows: bool
+    gapless_beyond: float  # in a longer sequence, a masked token in the middle changes distances
+    stray_window: float  # one that the library's cache applies, and the model itself does not
+    neutral_token_types: frozenset[str]
+
+
+def compile_step(
+    model: PreTrainedModel, max_length: int | None = None, **options: Any
+) -> CompiledModel:
+    """Compiles the step of a decoder-only model. `options` are those of `compile`."""
+    if not all(hasattr(model, name) for name in ("forward", "set_attn_implementation")):
+        raise _not_a_decoder(f"it is a {type(model).__name__}", "give a Hugging Face causal model")
+    if model.config.is_encoder_decoder:
+        raise _not_a_decoder("it has an encoder, and a Generator has none", _ACCELERATE)
+    from tessera_tvm.generation.tracing.positions import longrope_switch
+    from tessera_tvm.generation.tracing.trial import proven_step
+
+    if switch := longrope_switch(model):  # where some models compute the whole cache again
+        max_length = switch if max_length is None else max_length
+        hint = f"its rotary frequencies switch after {switch} tokens; for more, {_ACCELERATE}"
+        require(
+            not isinstance(max_length, int) or max_length <= switch, "max_length", max_length, hint
+        )
+    return _compile_step(*proven_step(model, max_length), options)
+
+
+def compile_steps(model: PreTrainedModel, options: Mapping[str, Any]) -> Steps:
+    """Compiles all that a model's `generate` runs, apart from its encoder."""
+    from tessera_tvm.generation.tracing import calling, positions, probing, trial
+
+    step, max_length = trial.proven_step(model, None)
+    source_shapes = step.shapes(is_cross=True)
+    spans = [0 if x.bias is not None else x.window or x.chunk or math.inf for x in step.layers]
+    padding = getattr(model.config.get_text_config(decoder=True), "pad_token_id", None)
+    return Steps(
+        step=_compile_step(step, max_length, options),
+        shapes=step.shapes(is_cross=False),
+        project_source=_compile_projection(step, options) if source_shapes else None,
+        source_shapes=source_shapes,
+        obeys_source_mask=bool(source_shapes) and probing.obeys_source_mask(model, step.by_pattern),
+        takes_positions=calling.takes_positions(model),
+        skipped_token=padding if positions.skips_padding(model) else None,
+        extent_only_grows=not positions.longrope_switch(model),
+        gapless_beyond=min(spans),
+        stray_window=probing.stray_window(model, step.layers),
+        neutral_token_types=trial.neutral_token_types(model),
+    )
+
+
+def _not_a_decoder(problem: str, hint: str) -> ExportError:
+    message = f"cannot make a Generator of this model: {problem}"
+    return ExportError(message, code="E_UNSUPPORTED_OP", where="the model", hints=hint)
+
+
+def _compile_step(step: Step, max_length: int, options: Mapping[str, Any]) -> CompiledModel:
+    from tessera_tvm.generation.tracing.calling import sample_tokens
+    from tessera_tvm.generation.tracing.trial import empty_cache
+
+    if options.get("precision") not in (None, "tf32") and step.dtype == torch.float32:
+        step.dtype = torch.float16  # rounds less than the weights do, and halves what is read
+    count = Dim("count", min=1, max=min(_CHUNK, max_length))
+    rows = Dim("rows", min=1, max=max_length)
+    examples = {"tokens": sample_tokens(step.model, 7), "positions": torch.arange(7)}
+    examples["wanted"] = torch.arange(2, 7)
+    sizes: dict[str, object] = {"tokens": {0: count}, "positions": {0: count}, "wanted": {0: rows}}
+    for prefix in ("", "source_") if step.shapes(is_cross=True) else ("",):
+        cache = empty_cache(step, is_cross=bool(prefix))
+        sequences, width = [cache.add(), cache.add()], cache.pool[0, :, 0].size
+        cache.append(sequences, [20, 20], np.zeros((40, width), cache.pool.dtype))
+        examples[f"{prefix}pool"] = to_torch(cache.pool)
+        examples[f"{prefix}table"] = to_torch(cache.table(sequences, [3, 4]))
+        sizes[f"{prefix}pool"] = {0: Dim(f"{prefix}pages", min=1)}
+        table = Dim(f"{prefix}sequences", min=1), Dim(f"{prefix}columns", min=3)
+        sizes[f"{prefix}table"] = dict(enumerate(table))
+    if step.has_extent:
+        examples["extent"], sizes["extent"] = torch.tensor(7), None
+    return _compile(step, examples, sizes, options)
+
+
+def _compile_projection(step: Step, options: Mapping[str, Any]) -> CompiledModel:
+    from tessera_tvm.generation.tracing.calling import sample_source
+
+    examples = {"states": sample_source(step.model, 5)}
+    return _compile(step.source_entries, examples, {"states": {0: Dim("count", min=1)}}, options)
+
+
+def _compile(
+    source: Callable[..., object], examples: object, sizes: object, options: Mapping[str, Any]
+) -> CompiledModel:
+    return api.compile(source, examples, dynamic_shapes=sizes, **options)
