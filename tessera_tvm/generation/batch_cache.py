@@ -40,7 +40,7 @@ def _retire(idle: list[Decoder], decoder: Decoder) -> None:
 
 
 class BatchCache(Cache):
-    """Holds one `generate` call's keys and values. A later call on the same model can continue it."""
+    """Holds a `generate` call's keys and values. A later call on that model can continue it."""
 
     is_compileable, is_croppable, offloading = False, True, False  # type: ignore[assignment]
 
