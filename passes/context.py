@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 from tvm import ir
 
 from tessera_tvm.base.logging import LOG, TRACE
@@ -20,6 +21,7 @@ from tessera_tvm.ir.location import location
 from tessera_tvm.ir.node_table import NodeTable
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.passes.database import DatabaseView
+from tessera_tvm.runtime.calibration import Calibration
 
 Kind = Literal["required", "optional", "plan"]
 
@@ -57,6 +59,9 @@ class Options:
     guards: bool
     precision: str | None = None
     keep_float32: tuple[str, ...] = ()
+    calibration: Calibration | None = None
+    # What calibration measured, by the number of each layer in the survey of the weights.
+    input_moments: Mapping[int, np.ndarray] = field(default_factory=dict)
     numerics: str = "fast"
     whole_model: bool = False  # if so, a precision that finds nothing to narrow is an error
     cached: bool = True  # whether to use the cache of object files
@@ -65,6 +70,9 @@ class Options:
     bisection: BisectionHooks = field(default_factory=BisectionHooks)
     # If set, `lower_precision` adds a bool weight for each layer, which switches its precision.
     gates: dict[str, Weight] | None = None
+    # If set, `lower_precision` adds the inputs of layers to the results, and lists here for each
+    # of those the numbers of the layers that read it.
+    probes: list[list[int]] | None = None
 
     def context(self) -> Context:
         return Context(**vars(self))

@@ -24,7 +24,7 @@ from tessera_tvm.passes.graph import (
     simplify,
 )
 from tessera_tvm.passes.graph.constants import fold_constants
-from tessera_tvm.passes.quantization import integers, precision
+from tessera_tvm.passes.quantization import blocks, integers, precision
 from tessera_tvm.passes.rewrite import rules_of
 from tessera_tvm.passes.sanitize import (
     canonicalize,
@@ -95,6 +95,7 @@ LEVELS: dict[str, tuple[Step, ...]] = {
     "graph": (
         # `lower` runs SANITIZE and the user's own passes before these.
         Step("integer_products", 2, rules_of(integers)),
+        Step("block_products", 2, rules_of(blocks)),
         Step("simplify", 1, _CLEANUP),
         Step("recognize", 2, (*_CLEANUP, *rules_of(activations, norms, attention))),
         Step("fold_batch_norm", 2, (*_CLEANUP, *rules_of(batch_norm))),

@@ -1,6 +1,5 @@
 """Gives a kernel to every operator that has none, and memory of its own to every output."""
 
-import numpy as np
 import tvm
 from tvm import ir, relax
 from tvm.relax import op as R
@@ -8,7 +7,6 @@ from tvm.relax import op as R
 from tessera_tvm.base.errors import CompileError
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.graph import COLLECTIVES, op_name, operands, substitute
-from tessera_tvm.ir.quantized import INT4_GROUP
 from tessera_tvm.ir.types import HALF_FLOATS, Value
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.passes.context import context
@@ -30,18 +28,6 @@ def _widened(call: ir.Call) -> Value | None:
         x: builder.emit(R.astype(x, "float32")) for x in operands(call) if builder.dtype(x) == half
     }
     return R.astype(substitute(call, wide), half) if wide else None
-
-
-@rule("tessera.int4_matmul", required=True)
-def dequantize_int4(call: ir.Call) -> Value | None:
-    left, quantized, scales = call.args
-    groups, columns = builder.shape(scales)
-    shifts = builder.constant(np.array([[0], [4]], np.uint8))
-    halves = R.right_shift(R.reshape(quantized, (groups, INT4_GROUP // 2, 1, columns)), shifts)
-    numbers = R.astype(R.bitwise_and(halves, builder.scalar(15, "uint8")), builder.dtype(call))
-    centred = R.subtract(numbers, builder.scalar(8, builder.dtype(call)))
-    weights = R.multiply(centred, R.reshape(scales, (groups, 1, 1, columns)))
-    return R.matmul(left, R.reshape(weights, (groups * INT4_GROUP, columns)))
 
 
 @rule(ANY, required=True)
@@ -88,4 +74,4 @@ def _own_outputs(outputs: list[Value]) -> list[Value]:
 
 
 def legalize(module: tvm.IRModule) -> tvm.IRModule:
-    return rewrite(module, (dequantize_int4, use_tvm_definition, constant_in_memory), _own_outputs)
+    return rewrite(module, (use_tvm_definition, constant_in_memory), _own_outputs)

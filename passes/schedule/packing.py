@@ -28,7 +28,7 @@ from tessera_tvm.passes.schedule.dot_products import microkernel_for
 from tessera_tvm.passes.schedule.edited import edited_vectors
 from tessera_tvm.passes.schedule.tuned import tuned_vectors
 from tessera_tvm.schedules.common import movement
-from tessera_tvm.schedules.cpu.microkernels import FMA, MicroKernel
+from tessera_tvm.schedules.cpu.microkernels import MicroKernel
 from tessera_tvm.schedules.dispatch import family_of
 from tessera_tvm.schedules.families.gemm.cpu_plans import panel_vectors
 from tessera_tvm.schedules.families.gemm.operators import PACKED_CONV, PACKED_MATMUL
@@ -96,14 +96,6 @@ def pack_matmul(call: ir.Call) -> Value | None:
     panels = _panels(call, right, m, micro, key)
     operands = _widened(left, group), panels, ops.shape_operand(shape(call))
     return PACKED_MATMUL(*operands, dtype=dtype(call), group=group, dot=micro.name)
-
-
-@rule("tessera.int4_matmul")
-def pack_int4_matmul(call: ir.Call) -> Value | None:
-    left, *weights = call.args
-    quantized, scales = (_panels(call, x, numel(shape(call)[:-1]), FMA, None) for x in weights)
-    sizes = ops.shape_operand(shape(call))
-    return PACKED_MATMUL(left, quantized, sizes, scales, dtype=dtype(call), group=1)
 
 
 @rule(*CONVOLUTIONS)

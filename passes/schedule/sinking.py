@@ -22,7 +22,7 @@ Order = tuple[int, ...]
 _SINKING = "sinking"
 _DIRECT = (*direct.NAMES, winograd.FUSED.name)  # transposed convolutions have become these
 # No transpose sinks through these, so what follows them has no say in the layout before them.
-_MATMULS = "matmul", "tessera.int4_matmul", "tessera.packed_quantized_matmul"
+_MATMULS = "matmul", "tessera.block_matmul", "tessera.packed_quantized_matmul"
 _BARRIERS = (*_MATMULS, "tessera.attention", "call_tir")
 
 

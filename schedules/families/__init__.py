@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 from tessera_tvm.schedules.families.attention import ATTENTION
+from tessera_tvm.schedules.families.block_matmul import BLOCK_MATMUL
 from tessera_tvm.schedules.families.check import CHECK
 from tessera_tvm.schedules.families.concat import CONCAT
 from tessera_tvm.schedules.families.counting_sort import COUNTING_SORT

@@ -12,6 +12,7 @@ from tessera_tvm.caching.keys import Parts, Uncached
 from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.ir.graph import Graph
 from tessera_tvm.passes.schedule.legalize import use_tvm_definition
+from tessera_tvm.runtime.calibration import UNKEYED
 
 _MIN_OPERATORS = 64  # with fewer, the passes take hardly any time
 
@@ -25,6 +26,8 @@ def imported_key(lowering: Lowering) -> Parts:
         raise Uncached("it is for a GPU")
     if options.extra_passes:
         raise Uncached("passes of your own take part")
+    if options.calibration and options.calibration.key is None:
+        raise Uncached(UNKEYED)
     if imported.edits:
         raise Uncached("its kernels were edited")
     if len(Graph(imported.module["main"]).values) < _MIN_OPERATORS:

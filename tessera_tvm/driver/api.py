@@ -31,6 +31,7 @@ def compile(
     opt_level: int | None = None,
     precision: str | None = None,
     keep_float32: Iterable[str] = (),
+    calibration: object = None,
     disabled_passes: Iterable[str] = (),
     extra_passes: Iterable[ir.transform.Pass] = (),
     threads: int | None = None,
@@ -55,6 +56,8 @@ def compile(
             "bf16" or "int8"; or only their weights, with "int8-weights" or "int4-weights". The
             model may be in float32, float16 or bfloat16.
         keep_float32: Paths of modules, or names of ONNX nodes, that `precision` leaves alone.
+        calibration: A list of typical calls, each a tuple or a dict of arguments. With
+            "int4-weights", the weights are rounded so as to change the results of those the least.
         disabled_passes: Names of passes or single rules to leave out.
         extra_passes: TVM passes to run on Graph IR, after the sanitizers.
         threads: How many cores a call uses. By default, all that the process may use.
@@ -70,6 +73,7 @@ def compile(
         opt_level=opt_level,
         precision=precision,
         keep_float32=keep_float32,
+        calibration=calibration,
         disabled_passes=disabled_passes,
         extra_passes=extra_passes,
         threads=threads,

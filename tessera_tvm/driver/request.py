@@ -13,6 +13,7 @@ from tessera_tvm.base.tvm_import import import_tvm, is_tvm_imported
 from tessera_tvm.caching import keys
 from tessera_tvm.caching.keys import Parts, Uncached
 from tessera_tvm.caching.lookup import remembered
+from tessera_tvm.runtime.calibration import UNKEYED, Calibration, check_calibration
 from tessera_tvm.runtime.model import check_timeout, resolve_threads
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Request:
     opt_level: int | None = None
     precision: str | None = None
     keep_float32: Iterable[str] = ()
+    calibration: object = None
     disabled_passes: Iterable[str] = ()
     extra_passes: Iterable[ir.transform.Pass] = ()
     threads: int | None = None
@@ -44,6 +46,7 @@ class Request:
         # The caller's own may be iterators, or lists that it edits later.
         for name in ("keep_float32", "disabled_passes", "extra_passes"):
             object.__setattr__(self, name, as_tuple(getattr(self, name)))
+        object.__setattr__(self, "calibration", self._calibration())
 
     def validated(self) -> Request:
         """Refuses bad options before any work starts, and takes in those of the `PassContext`.
@@ -76,7 +79,7 @@ class Request:
             wanted = [check_options(target, **given) for target in check_targets(self.target)]
         for options in wanted:
             check_toolchain(options.target)
-        return wanted
+        return [replace(options, calibration=self._calibration()) for options in wanted]
 
     def key_parts(self) -> Parts:
         """Returns the options' part of a key, if they are plain values and name one CPU."""
@@ -88,12 +91,18 @@ class Request:
         lists = self.keep_float32, self.disabled_passes
         if any(type(x) not in _PLAIN_TYPES for group in (values, *lists) for x in group):
             raise Uncached("an option is not a plain value")
+        if (calibration := self._calibration()) and calibration.key is None:
+            raise Uncached(UNKEYED)
         return {
             "the target": self.target,
+            "the calibration": calibration,
             "the options": (self._opt_level(), values[1:], lists),
             "the number of threads": resolve_threads(self.threads),
             "the numerics profile": self._profile(),
         }
+
+    def _calibration(self) -> Calibration | None:
+        return check_calibration(self.calibration, self.precision)
 
     def _profile(self) -> str:
         """A later compile keeps a profile that was asked for, or else takes the active one."""

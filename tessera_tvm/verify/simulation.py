@@ -2,7 +2,7 @@
 
 The operands of each GEMM and convolution are rounded, but the arithmetic stays in float32, so no
 quantized kernel runs. The rounding follows the manual, independently of the pass that it checks.
-The two share only the choice of which operators to narrow.
+The two share the choice of which operators to narrow, and the 4-bit values, which a search finds.
 """
 
 import dataclasses
@@ -16,17 +16,23 @@ from tessera_tvm.compiler.lowering import Lowering
 from tessera_tvm.compiler.options import check_options
 from tessera_tvm.frontends.ops.promotion import add, cast, maximum, mul
 from tessera_tvm.ir import evaluate, ops
-from tessera_tvm.ir.builder import Builder, dtype, emit, rank, scalar, shape
+from tessera_tvm.ir.builder import Builder, dtype, emit, scalar
 from tessera_tvm.ir.graph import op_name, with_args
-from tessera_tvm.ir.quantized import INT4_GROUP
 from tessera_tvm.ir.types import Value
 from tessera_tvm.ir.weights import Weight, Weights
 from tessera_tvm.ir.windows import gemm_like
 from tessera_tvm.passes.context import Options
 from tessera_tvm.passes.quantization.integers import reduction_axes
-from tessera_tvm.passes.quantization.precision import narrow_gemm
+from tessera_tvm.passes.quantization.precision import (
+    WEIGHT_BITS,
+    narrow_embedding,
+    narrow_gemm,
+    narrowing,
+)
+from tessera_tvm.passes.quantization.survey import Matrix, survey
 from tessera_tvm.passes.quantization.weights import is_never_negative
 from tessera_tvm.passes.rewrite import Rule, rewrite, rewriter
+from tessera_tvm.runtime.weight_rounding import GROUP
 from tessera_tvm.verify.calls import Caller
 from tessera_tvm.verify.perturbation import Perturbation
 from tessera_tvm.verify.references import CompiledReference
@@ -46,8 +52,9 @@ class Simulation(CompiledReference):
         self._precision = options.precision or ""
         self._rounding = _Rounding(self._precision)
         module, weights = full.module("graph"), Weights(full.weights)
-        with weights.active(), options.context().active():
-            simulate = Rule("simulate", narrow_gemm.operators, self._rounding.rewrite, True)
+        with weights.active(), options.context().active(), narrowing(module) as (module, rules):
+            operators = frozenset(name for rule in rules for name in rule.operators)
+            simulate = Rule("simulate", operators, self._rounding.rewrite, True)
             module = rewrite(module, [simulate])
         imported = dataclasses.replace(full.imported, module=module, weights=weights)
         simpler = check_options(opt_level=min(options.opt_level, 1), guards=options.guards)
@@ -76,6 +83,8 @@ class _Rounding:
 
     def rewrite(self, call: Value) -> Value | None:
         driver = rewriter()
+        if op_name(call) == "take":
+            return _lookup(call)
         if self._precision == "tf32":  # a kernel's plan may or may not use TF32
             if dtype(call) != "float32":
                 return None
@@ -96,9 +105,9 @@ class _Rounding:
             return [self._rounded(cast(x, "float32")) for x in call.args]
         left, right = call.args
         axes = reduction_axes(call)
-        is_int4 = self._precision == "int4-weights" and shape(right)[0] % INT4_GROUP == 0
-        if is_int4 and rank(right) == 2:
-            weights = _derived_weight(right, _as_int4)
+        matrix = survey().matrix_of(call) if self._precision in WEIGHT_BITS else None
+        if matrix and matrix.bits == 4:
+            weights = rewriter().weight(_expanded(matrix), "rounded")
         else:
             weights = _derived_weight(right, partial(_as_int8, tuple(axes[1])))
         if self._precision != "int8":
@@ -130,6 +139,20 @@ class _Rounding:
         return emit(R.divide(quantized, factor))
 
 
+def _lookup(call: Value) -> Value | None:
+    matrix = survey().embedding_of(call)
+    if matrix is None or narrow_embedding.apply(call) is None:
+        return None
+    if matrix.bits == 4:
+        rounded = Weight.derived(
+            matrix.weight.shape[::-1], "float32", np.transpose, _expanded(matrix)
+        )
+        table = rewriter().weight(rounded, "rounded")
+    else:
+        table = _derived_weight(call.args[0], partial(_as_int8, (1,)))
+    return cast(_emit_final(with_args(call, table, call.args[1])), dtype(call))
+
+
 def _emit_final(call: Value) -> Value:
     """Emits a call that the rewrite driver will not offer to the rule again."""
     driver = rewriter()
@@ -148,10 +171,13 @@ def _as_int8(axes: tuple[int, ...], weights: np.ndarray) -> np.ndarray:
     return np.rint(weights / scale) * scale
 
 
-def _as_int4(weights: np.ndarray) -> np.ndarray:
-    """In each group of rows the weight of largest magnitude maps to -8, and none maps above 7."""
-    groups = weights.astype(np.float32).reshape(-1, INT4_GROUP, weights.shape[1])
-    high, low = groups.max(1, keepdims=True), groups.min(1, keepdims=True)
-    scale = np.where(-low > high, low, high) / -8
-    quantized = np.rint(groups / np.where(scale == 0, 1, scale))
-    return (np.minimum(quantized, 7) * scale).reshape(weights.shape)
+def _expanded(matrix: Matrix) -> Weight:
+    return Weight.derived(matrix.weight.shape, "float32", _dequantized, *matrix.recipes)
+
+
+def _dequantized(values: np.ndarray, scales: np.ndarray, *grids: np.ndarray) -> np.ndarray:
+    integers = values.astype(np.float32)
+    if grids:
+        steps, offsets = (np.repeat(x, GROUP, 0)[: len(values)] for x in grids)
+        integers = integers * steps + offsets
+    return integers * scales

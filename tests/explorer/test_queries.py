@@ -93,7 +93,7 @@ def test_an_edit_is_compiled_and_has_the_locations_of_its_text(listing, tmp_path
         ("3", "not a tensor"),
         ("add(x, 2.0)", "needs its dtype"),
         ("x + x", "write add"),
-        ("tessera.int4_matmul(x, x, x)", "no operator"),
+        ("tessera.block_matmul(x, x, x)", "no operator"),
         ("tessera.attention(x, x, x, scale=1, causal='False')", "causal cannot be"),
     ],
 )

@@ -83,8 +83,7 @@ def test_packed_kernels_agree_with_plain_loops(layers, precision, least, most):
     for target in _targets():
         model = tessera.compile(program, precision=precision, target=target)
         assert error_of(model(x), plain) < least * 4
-    is_dot = re.search("_pairs|pmaddwd|sdot|mmla", str(model.inspect("schedule")))
-    assert bool(is_dot) == ("weights" not in precision)
+    assert re.search("_pairs|pmaddwd|sdot|mmla", str(model.inspect("schedule")))
 
 
 @torch.no_grad()
