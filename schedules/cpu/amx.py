@@ -4,8 +4,9 @@ Every tile has 16 rows of 64 bytes. A row of a left tile runs along K. A row of 
 32-bit word for each of 16 columns, and a word holds four int8 or two bfloat16 elements along K.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import product
 from typing import NamedTuple
 
 from tvm import ir, tirx
@@ -46,17 +47,20 @@ class TileAt(NamedTuple):
 
 
 @contextmanager
-def configured(kernel: CpuKernel) -> Iterator[None]:
+def configured(kernel: CpuKernel, needed: ir.Expr | None = None) -> Iterator[None]:
     """Lets the current thread use tiles within the block, which must lie inside one task.
 
     The configuration never outlives a task, since another library may use the same thread, and
-    since live tiles make every context switch save 8 KB.
+    since live tiles make every context switch save 8 KB. Where the condition `needed` is false,
+    the block must not use tiles.
     """
-    kernel.attrs[USES_AMX] = True
-    kernel.e.import_llvm(_CONFIGURE)
-    kernel.e.add(tirx.Evaluate(tirx.call_extern("void", "tessera_configure_tiles")))
+    e, kernel.attrs[USES_AMX] = kernel.e, True
+    e.import_llvm(_CONFIGURE)
+    with nullcontext() if needed is None else e.when(needed):
+        e.add(tirx.Evaluate(tirx.call_extern("void", "tessera_configure_tiles")))
     yield
-    _instruction(kernel.e, "tilerelease")
+    with nullcontext() if needed is None else e.when(needed):
+        _instruction(e, "tilerelease")
 
 
 def clear(e: CpuEmitter, tile: int) -> None:
@@ -65,6 +69,11 @@ def clear(e: CpuEmitter, tile: int) -> None:
 
 def load_tile(e: CpuEmitter, tile: int, at: TileAt) -> None:
     _instruction(e, "tileloadd64", tile, *_address(at))
+
+
+def load_tiles(e: CpuEmitter, tiles: Sequence[int], places: Sequence[TileAt]) -> None:
+    for tile, at in zip(tiles, places, strict=True):
+        load_tile(e, tile, at)
 
 
 def store_tile(e: CpuEmitter, tile: int, at: TileAt) -> None:
@@ -86,6 +95,12 @@ def multiply(
         return
     for row in range(ROWS):
         e.prefetch(upcoming.array, upcoming.row(row), level=1)
+
+
+def multiply_block(e: CpuEmitter, name: str, upcoming: Sequence[TileAt | None]) -> None:
+    """Adds the four products of `LEFT` and `RIGHT` to `SUMS`, with a tile to prefetch for each."""
+    for sums, operands, tile in zip(SUMS, product(LEFT, RIGHT), upcoming, strict=True):
+        multiply(e, name, sums, *operands, tile)
 
 
 def _address(at: TileAt) -> tuple[ir.Expr, ir.Expr]:

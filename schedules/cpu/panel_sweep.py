@@ -13,13 +13,14 @@ from tvm import tirx
 
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.quantized import INT4_GROUP
-from tessera_tvm.ir.types import Dim, as_expr, numel
-from tessera_tvm.schedules.common import Coord, Vector, casts, ix, vec
+from tessera_tvm.ir.types import Dim, as_expr, numel, same_dim, type_shape
+from tessera_tvm.schedules.common import Coord, Index, Vector, casts, ix, vec
 from tessera_tvm.schedules.cpu import microkernels
-from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuEmitter
+from tessera_tvm.schedules.cpu.emitter import LINE_BYTES, CpuEmitter, CpuKernel
 from tessera_tvm.schedules.cpu.register_tile import UNROLL, Tile
 from tessera_tvm.schedules.cpu.routines import call_routine
 
+_LARGE_RESULT = 1 << 15  # elements; a smaller one is likely to be in L2
 _SHORTEST_CALL = 32  # steps along K; with fewer, a call costs too much beside the arithmetic
 
 
@@ -85,6 +86,25 @@ class Results(NamedTuple):
     start: Dim
     stride: Dim
     wanted: Dim  # 0 leaves them out
+
+
+def epilogue_results(kernel: CpuKernel, corner: Index, wanted: Dim) -> tuple[Results, ...]:
+    """Returns where the epilogue will store a tile's results, and any residual that it reads.
+
+    There are at least two, wanted or not, so that most kernels can call the same routine.
+    """
+    size = numel(kernel.shape)
+    arrays = [
+        array
+        for var, array in kernel.memory.items()
+        if var not in set(kernel.call.args) and same_dim(numel(type_shape(var.ty)), size)
+    ]
+    arrays += kernel.results if kernel.padding is None else []
+    if isinstance(size, int) and size < _LARGE_RESULT:
+        arrays = []
+    place = as_expr(kernel.e.let(corner.flat, "result")), as_expr(kernel.shape[-1])
+    unwanted = [Results(kernel.results[0], *place, as_expr(0))] * (2 - len(arrays))
+    return (*(Results(array, *place, wanted) for array in arrays), *unwanted)
 
 
 class Sums(NamedTuple):

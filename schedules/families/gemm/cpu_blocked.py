@@ -8,14 +8,13 @@ import math
 from abc import ABC, abstractmethod
 from typing import Protocol
 
-from tessera_tvm.ir.types import Dim, as_expr, is_one, is_static, numel, same_dim, type_shape
+from tessera_tvm.ir.types import Dim, as_expr, is_one, is_static, numel
 from tessera_tvm.schedules.common import Coord, Index, elementwise, ix, vec
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
-from tessera_tvm.schedules.cpu.panel_sweep import Results, Sums, TileShape
+from tessera_tvm.schedules.cpu.panel_sweep import Results, Sums, TileShape, epilogue_results
 from tessera_tvm.schedules.cpu.register_tile import RowTiles
 from tessera_tvm.schedules.families.gemm.cpu_plans import GemmPlan
 
-_LARGE_RESULT = 1 << 15  # elements; a smaller one is likely to be in L2
 _CALL_STEPS = 192  # a routine repays its many arguments with so many steps, over all its panels
 
 
@@ -145,24 +144,9 @@ class BlockedGemm(ABC):
         return Sums(self.acc, start, stride, panels, as_expr(self.k_pass), self._results())
 
     def _results(self) -> tuple[Results, ...]:
-        """Returns where the epilogue will store a tile's results, and any residual that it reads.
-
-        There are at least two, wanted or not, so that most kernels can call the same routine.
-        """
-        kernel, size = self.kernel, numel(self.kernel.shape)
-        arrays = [
-            array
-            for var, array in kernel.memory.items()
-            if var not in set(kernel.call.args) and same_dim(numel(type_shape(var.ty)), size)
-        ]
-        arrays += kernel.results if kernel.padding is None else []
-        if isinstance(size, int) and size < _LARGE_RESULT:
-            arrays = []
         corner = self.sizes.result_index(self.item, self.top, ix.mul(self.first_panel, self.width))
-        place = as_expr(self.e.let(corner.flat, "result")), as_expr(kernel.shape[-1])
         is_last = vec.cast(ix.expr(self.k_pass) + 1 >= self.passes, "int64")
-        unwanted = [Results(kernel.results[0], *place, as_expr(0))] * (2 - len(arrays))
-        return (*(Results(array, *place, is_last) for array in arrays), *unwanted)
+        return epilogue_results(self.kernel, corner, is_last)
 
     def _epilogue(self, rows: Dim, base: Dim) -> None:
         """Runs the epilogue on a tile's finished accumulators, and stores the results."""
