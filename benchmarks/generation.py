@@ -1,128 +1,84 @@
-"""Compares decoding speed with eager PyTorch's, and with the limit set by memory bandwidth."""
+"""Times text generation and speech recognition against CTranslate2, llama.cpp and eager PyTorch."""
 
 from __future__ import annotations
 
 import argparse
-import itertools
+import os
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from pathlib import Path
 
-import numpy as np
-import torch
 import transformers
 
-import tessera_tvm as tessera
-from benchmarks.common import markdown_table
-from tessera_tvm.base.config import usable_cores
-from tessera_tvm.runtime.artifact import allocate_weights
+from benchmarks import generation_peers as peers
+from benchmarks.common import markdown_table, progress
+from benchmarks.generation_peers import Turn, Workload
 
-PROMPT = "Explain, step by step, how a compiler turns source code into a running program."
-
-
-def bandwidth(memory: np.ndarray) -> float:
-    """Measures the bytes per second that all cores read: the better of NumPy's max and a GEMV."""
-    values, threads = memory.view(np.float32), usable_cores()
-    matrix, parts = (
-        torch.from_numpy(values).view(-1, 1024),
-        np.array_split(memory.view(np.int32), threads),
-    )
-    with ThreadPoolExecutor(threads) as pool:
-        times = []
-        for read in (lambda: list(pool.map(np.max, parts)), lambda: matrix @ matrix[0]):
-            for _ in range(3):
-                start = time.perf_counter()
-                read()
-                times.append(time.perf_counter() - start)
-    return memory.nbytes / min(times)
+_SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_T5, _WHISPER = "google/flan-t5-small", "openai/whisper-base"
+WORKLOADS = {
+    "decode-float32": Workload(_SMOL, "float32", 16, 64),
+    "decode-int8": Workload(_SMOL, "int8", 16, 128),
+    "decode-int4": Workload(_SMOL, "int4", 16, 128),
+    **{f"prompt-{x}": Workload(_SMOL, x, 1024, 1) for x in ("float32", "int8", "int4")},
+    "long-int8": Workload(_SMOL, "int8", 2048, 128),
+    "batch-int8": Workload(_SMOL, "int8", 32, 64, sequences=8),
+    "t5-float32": Workload(_T5, "float32", 128, 32, sequences=2, beams=4),
+    "whisper-float32": Workload(_WHISPER, "float32", 0, 64),
+    "whisper-int8": Workload(_WHISPER, "int8", 0, 64, beams=5),
+}
+_RUNNERS = "Tessera", "CTranslate2", "llama.cpp", "Eager"
 
 
-def eager_tokens(model: Any, prompt: list[int], count: int) -> list[int]:
-    ids = torch.tensor([prompt])
-    options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
-    return model.generate(ids, attention_mask=ids >= 0, **options)[0, len(prompt) :].tolist()
+def _medians(runners: list[Turn | None], turns: int) -> list[float | None]:
+    """Times the runners in turns, after a turn that warms them up."""
 
+    def after_pause(runner: Turn) -> float:
+        time.sleep(0.3)  # for the last runner's threads to stop spinning
+        return runner()
 
-def seconds(call: Callable[[], Any]) -> float:
-    time.sleep(0.3)  # for the last runner's threads to stop spinning
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
-def agreement(generator: Any, prompt: list[int], tokens: list[int]) -> Iterator[bool]:
-    """Yields whether the generator predicts each of eager's tokens from the preceding ones."""
-    generator.rewind()
-    for fed, expected in zip(itertools.chain([prompt], tokens), tokens, strict=False):
-        yield int(generator.feed(fed).argmax()) == expected
+    rounds = [[x and after_pause(x) for x in runners] for _ in range(turns + 1)]
+    return [times[0] and statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=" ".join(WORKLOADS))
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument(
+        "--llama-cpp",
+        type=Path,
+        default=os.environ.get("LLAMA_BIN"),
+        help="the folder of llama-batched-bench and llama-quantize; by default $LLAMA_BIN",
+    )
     args = parser.parse_args()
+    if unknown := set(args.names) - set(WORKLOADS):
+        parser.error(f"there is no workload {min(unknown)}")
+    transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        args.model, dtype=torch.float32
-    ).eval()
-    chat = tokenizer.apply_chat_template(
-        [{"role": "user", "content": PROMPT}], add_generation_prompt=True, tokenize=False
-    )
-    prompt, count = tokenizer.encode(chat), args.tokens
-    ours = {
-        precision or "float32": tessera.compile_generator(model, precision=precision)
-        for precision in (None, "bf16", "int8-weights", "int4-weights")
-    }
-    runners: dict[str, Any] = {"eager": lambda n: eager_tokens(model, prompt, n)}
-    runners |= {name: lambda n, g=g: list(g.generate(prompt, n)) for name, g in ours.items()}
-    expected = runners["eager"](count)
-    assert runners["float32"](count) == expected, "the greedy tokens differ from eager's"
-
-    weight_bytes = 4 * sum(x.numel() for x in model.parameters())
-    memory = allocate_weights(weight_bytes // 4096 * 4096)
-    memory.view(np.float32)[:] = 1
-    limits, times = [], {name: [] for name in runners}
-    for _ in range(args.turns):
-        limits.append(bandwidth(memory))
-        for name, run in runners.items():
-            times[name].append([seconds(lambda n=n, run=run: run(n)) for n in (1, count)])
-    limit, rows = statistics.median(limits), []
-    rates = {
-        name: statistics.median((count - 1) / (b - a) for a, b in x) for name, x in times.items()
-    }
-    for name, rate in rates.items():
-        first = 1e3 * statistics.median(a for a, _ in times[name])
-        same = sum(agreement(ours[name], prompt, expected)) if name in ours else count
-        share = f"{rate * weight_bytes / limit:.0%}" if name in ("eager", "float32") else ""
-        rows.append(
-            [
-                name,
-                f"{rate:.1f}",
-                f"{rate / rates['eager']:.2f}x",
-                share,
-                f"{first:.0f}",
-                f"{same} of {count}",
+    rows, ratios = [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.names or WORKLOADS:
+            work = WORKLOADS[name]
+            runners = [
+                peers.with_tessera(work),
+                peers.with_ctranslate2(work, Path(scratch)),
+                peers.with_llama_cpp(work, Path(scratch), args.llama_cpp),
+                peers.with_eager(work),
             ]
-        )
-    print(f"The prompt has {len(prompt)} tokens, and memory is read at {limit / 1e9:.1f} GB/s.\n")
-    print(
-        markdown_table(
-            [
-                "Decoder",
-                "Tokens/s",
-                "Times eager",
-                "Of the memory's limit",
-                "First token, ms",
-                "Eager's choices",
-            ],
-            rows,
-        )
-    )
+            ours, *others = times = _medians(runners, args.turns)
+            ratio = min(filter(None, others), default=0) / ours
+            ratios += [ratio] if ratio else []
+            sizes = f"{work.prompt_tokens or 'audio'} + {work.new_tokens}"
+            cells = [f"{1e3 * x:,.0f}" if x else "" for x in times]
+            rows.append([name, sizes, *cells, f"{ratio:.2f}x" if ratio else ""])
+            progress(*rows[-1])
+    header = ["Workload", "Tokens", *(f"{x}, ms" for x in _RUNNERS), "Against the fastest"]
+    print(markdown_table(header, rows))
+    if ratios:
+        mean, worst = statistics.geometric_mean(ratios), min(ratios)
+        print(f"\nThe geometric mean is {mean:.2f}x, and the worst {worst:.2f}x.")
 
 
 if __name__ == "__main__":
