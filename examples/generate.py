@@ -17,20 +17,19 @@ parser.add_argument("prompt")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--precision", choices=["bf16", "int8-weights", "int4-weights"])
 parser.add_argument("--tokens", type=int, default=128)
-parser.add_argument("--temperature", type=float, default=0.0)
+parser.add_argument("--temperature", type=float, help="by default, the model's own")
 args = parser.parse_args()
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
 model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
 generator = tessera.compile_generator(model.eval(), precision=args.precision)
 
-text = args.prompt
-if tokenizer.chat_template:
-    chat = [{"role": "user", "content": text}]
-    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-stream = generator.generate(
-    tokenizer.encode(text), args.tokens, stop=tokenizer.eos_token_id, temperature=args.temperature
-)
+if tokenizer.chat_template:  # a template has its own special tokens, so encoding must add none
+    chat = [{"role": "user", "content": args.prompt}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+else:
+    prompt = tokenizer.encode(args.prompt)
+stream = generator.generate(prompt, args.tokens, temperature=args.temperature)
 
 tokens, shown, start = [], 0, time.perf_counter()
 for token in stream:

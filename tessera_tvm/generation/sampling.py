@@ -7,15 +7,17 @@ random numbers are NumPy's.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence, Set
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import asdict, dataclass, fields, replace
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 
-from tessera_tvm.base.errors import NumericsError
+from tessera_tvm.base.errors import ArtifactError, NumericsError
 from tessera_tvm.base.options import check_names, check_number, require
 
+_VERSION = 1
 _FIRST_CANDIDATES = 64  # top-p sorts this many tokens first, which is usually enough
 
 
@@ -55,6 +57,22 @@ class Sampling:
         given = {name: value for name, value in changes.items() if value is not None}
         return replace(self, **given)  # type: ignore[arg-type]
 
+    def stored(self) -> dict[str, object]:
+        """Returns the settings in the form that an artifact's header has for them."""
+        plain = {name: np.array(value).tolist() for name, value in asdict(self).items()}
+        return {"version": _VERSION, "sampling": plain}
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Sampling:
+        """Reads what `stored` returned. An artifact without it has no defaults of its own."""
+        if (version := stored.get("version", _VERSION)) != _VERSION:
+            raise ArtifactError(
+                f"the generator's defaults are of version {version}, and not {_VERSION}",
+                where="the artifact's header",
+                hints="upgrade Tessera, or compile the generator again",
+            )
+        return cls().updated(**stored.get("sampling", {}))
+
 
 def _token_ids(name: str, given: object) -> tuple[int, ...]:
     ids = set(given) if isinstance(given, Set) else set(np.array(given, object).ravel())
@@ -73,20 +91,13 @@ class Sampler:
         self.sampling, self.new_tokens = sampling, list[int]()
         self._prompt, self._random = list(prompt), np.random.default_rng(seed)
 
-    def choose(self, logits: np.ndarray) -> int:
-        scores = self.scores(logits)
-        token = int(scores.argmax())  # a NaN counts as the largest
-        if not math.isfinite(scores[token]):
-            raise NumericsError(
-                f"no token can be chosen, since the highest score is {scores[token]}",
-                code="E_NAN_INF",
-                phase="run",
-                where=f"position {len(self._prompt) + len(self.new_tokens)}",
-                hints="check the weights and their dtype, and that some token is not suppressed",
-            )
+    def choose(self, scores: np.ndarray) -> int:
+        """Takes the next token, given its `scores`."""
         if self.sampling.temperature:
             tokens, weights = candidates(scores, self.sampling)
             token = int(self._random.choice(tokens, p=weights / weights.sum()))
+        else:
+            token = int(scores.argmax())
         self.new_tokens.append(token)
         return token
 
@@ -102,6 +113,14 @@ class Sampler:
             scores[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
         if banned := self._banned():
             scores[_within(banned, scores)] = -np.inf
+        if not math.isfinite(highest := scores.max()):
+            raise NumericsError(
+                f"no token can be chosen, since the highest score is {highest}",
+                code="E_NAN_INF",
+                phase="run",
+                where=f"position {len(self._prompt) + len(self.new_tokens)}",
+                hints="check the weights and their dtype, and that some token is not suppressed",
+            )
         return scores
 
     def _banned(self) -> list[int]:
