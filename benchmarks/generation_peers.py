@@ -1,4 +1,4 @@
-"""Sets up each runner of `benchmarks.generation`. All make equally many tokens, end token or not."""
+"""Sets up the runners of `benchmarks.generation`, which all make the same number of tokens."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ def logits_of(model, tokens):
     return model(torch.tensor(tokens)[None]).logits[0].numpy()
 
 
-@pytest.mark.parametrize("name", with_slow(CONFIGS, "mistral", "gpt2"))
+@pytest.mark.parametrize("name", with_slow(CONFIGS, "mistral", "gpt2", extended=["llama"]))
 def test_any_cut_of_a_sequence_gives_the_models_logits(name):
     model = build(CONFIGS[name]())
     generator, expected = tessera.compile_generator(model, 96), logits_of(model, TOKENS)
@@ -46,7 +46,7 @@ def test_any_cut_of_a_sequence_gives_the_models_logits(name):
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     """A model without an end token, and the path of its saved generator."""
-    model, path = build(CONFIGS["llama"]()), tmp_path_factory.mktemp("lm") / "lm.tessera"
+    model, path = build(transformers.LlamaConfig(**SIZES)), tmp_path_factory.mktemp("lm") / "lm"
     model.generation_config.eos_token_id = None
     tessera.compile_generator(model, 16).save(path)
     return model, path
@@ -131,6 +131,7 @@ def test_a_sequence_that_fails_leaves_the_others_as_they_were(llama):
     assert good.tokens == list(generator.generate([5, 6], 6, temperature=2, seed=0))
 
 
+@pytest.mark.extended
 def test_a_saved_generator_has_its_models_defaults_and_needs_no_pytorch(llama, tmp_path):
     model, prompt = copy.deepcopy(llama[0]), torch.tensor([[3, 4, 9]])
     config = model.generation_config
@@ -157,7 +158,9 @@ assert not {{"torch", "tvm", "transformers"}} & set(sys.modules)
 
 def test_a_generator_with_a_contiguous_cache_still_runs():
     """Release 1045fc8 wrote the file, without its IR and locations. The tokens are eager's."""
-    generator = tessera.Generator(tessera.load(Path(__file__).with_name("contiguous-cache.tessera")))
+    generator = tessera.Generator(
+        tessera.load(Path(__file__).with_name("contiguous-cache.tessera"))
+    )
     first, second = [5, 0, 18, 14, 9, 0, 10, 10], [19, 7, 14, 6, 19, 19, 19, 19]
     assert list(generator.generate([5, 6, 7], 8)) == first and generator.max_length == 16
     generator.rewind(3)
