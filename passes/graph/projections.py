@@ -16,7 +16,8 @@ from tessera_tvm.ir.windows import CONVOLUTIONS
 from tessera_tvm.passes.rewrite import rewriter, rule
 
 # Reshapes, norms and rotary embeddings may lie between a projection and its attention.
-_MAX_DISTANCE = 10
+_MAX_DISTANCE = 14
+_ATTENTIONS = {"tessera.attention", "tessera.paged_attention"}
 
 
 class _Projection(NamedTuple):
@@ -30,7 +31,7 @@ def _feeds_attention(graph: Graph, var: ir.Var) -> bool:
     for _ in range(_MAX_DISTANCE):
         reached = {user for x in reached for user in graph.users[x] if user is not None}
         names = {user: op_name(graph.values[user]) for user in reached}
-        if "tessera.attention" in names.values():
+        if _ATTENTIONS.intersection(names.values()):
             return True
         reached = {user for user, name in names.items() if name not in ("matmul", *CONVOLUTIONS)}
     return False

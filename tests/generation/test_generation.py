@@ -41,6 +41,7 @@ def test_any_cut_of_a_sequence_gives_the_models_logits(name):
         logits = generator.feed(TOKENS[generator.position : end])
         np.testing.assert_allclose(logits, expected[end - 1], atol=2e-5 * np.abs(expected).max())
     assert "paged_attention" in generator.model.inspect("schedule")  # the cache is read in place
+    assert str(generator.model.inspect("graph")).count("matmul(") <= 2 * 5 + 2  # one for Q, K and V
 
 
 @pytest.fixture(scope="module")
