@@ -8,6 +8,7 @@ import types
 from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -110,7 +111,11 @@ def of_class(target: type) -> Accessor:
 
 def _of_slots(target: object, members: list[types.MemberDescriptorType]) -> Accessor:
     def read() -> Items:
-        return {x.__name__: x.__get__(target) for x in members if hasattr(target, x.__name__)}
+        items: Items = {}
+        for member in members:
+            with suppress(AttributeError):  # an empty slot, which `hasattr` may find in the class
+                items[member.__name__] = member.__get__(target)
+        return items
 
     def write(items: Items) -> None:
         now = read()

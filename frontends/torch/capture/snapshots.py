@@ -42,6 +42,9 @@ _DYNAMIC_ACCESS = frozenset({"getattr", "setattr", "vars", "__dict__"})
 _CLOSED_PACKAGES = frozenset(
     {"_pytest", "asyncio", "concurrent", "logging", "sympy", "tessera_tvm", "threading", "tvm"}
 )
+# These keep their state in modules alone. Their code is not followed, since it mentions the names
+# of most of transformers, and of progress bars that other threads change.
+_STATELESS_PACKAGES = frozenset({"sentence_transformers"})
 _OPEN_PARTS_OF_TORCH = ("torch.ao", "torch.distributions", "torch.optim", "torch.nn.utils")
 _RANDOM_MODULES = ("numpy", "numpy.random", "random")
 # The attributes through which each kind of callable reaches the code and values that it wraps.
@@ -111,6 +114,10 @@ def _is_closed(kind: type) -> bool:
     if package == "torch":
         return not kind.__module__.startswith(_OPEN_PARTS_OF_TORCH)
     return package in _CLOSED_PACKAGES
+
+
+def _is_stateless(code: type | types.FunctionType) -> bool:
+    return str(code.__module__).partition(".")[0] in _STATELESS_PACKAGES
 
 
 @functools.lru_cache(maxsize=4096)
@@ -276,6 +283,8 @@ class _Walk:
 
     def _enter(self, path: Path, value: object, is_installed: bool) -> bool:
         """Queues what an object refers to. Returns False if the walk does not look inside it."""
+        if isinstance(value, type | types.FunctionType) and _is_stateless(value):
+            return False
         if isinstance(value, types.FunctionType):
             self._enter_function(path, value, is_installed)
         elif isinstance(value, type):

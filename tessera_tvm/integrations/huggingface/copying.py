@@ -25,12 +25,12 @@ def copy_tree(
     root: Module,
     class_of: Callable[[Module], type[Module]],
     tensor_of: Callable[[torch.Tensor, str], torch.Tensor],
-    shared: tuple[type, ...] = (),
+    shallow: tuple[type, ...] = (),
 ) -> dict[Module, Module]:
     """Returns the copy of each module under `root`.
 
     `tensor_of` takes each weight with its path, once even if it is tied. Every other attribute is
-    copied deeply, unless it is an instance of a `shared` class.
+    copied deeply, unless it is an instance of a `shallow` class.
     """
     paths = {module: path for path, module in root.named_modules()}
     copies = {module: object.__new__(class_of(module)) for module in paths}
@@ -40,8 +40,8 @@ def copy_tree(
         for name, value in (*weights, *vars(module).items()):
             if isinstance(value, torch.Tensor) and id(value) not in memo:
                 memo[id(value)] = tensor_of(value, f"{path}.{name}".lstrip("."))
-            elif isinstance(value, shared):
-                memo[id(value)] = value
+            elif isinstance(value, shallow):
+                memo[id(value)] = copy.copy(value)
     for module, made in copies.items():
         for name, value in list(vars(module).items()):
             if name in TABLES:
@@ -61,7 +61,7 @@ def _copied(value: object, memo: dict[int, object], path: str) -> object:
 
 
 def plain_copies(root: Module) -> dict[Module, Module]:
-    """Copies an accelerated model to ordinary modules, which share its weights and tokenizers."""
+    """Copies an accelerated model to ordinary modules, which share its weights and vocabulary."""
 
     def plain(tensor: torch.Tensor, _: str) -> torch.Tensor:
         values = tensor.plain if isinstance(tensor, ReadOnlyTensor) else tensor

@@ -7,6 +7,7 @@ of a cache or a dict of features, which a model changes in place.
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -90,7 +91,8 @@ def _contents(value: object, path: Path) -> tuple[Any, Mapping[Any, object]]:
 
 def name_of(path: Path) -> str:
     """Names a leaf of a pair of positional and keyword arguments."""
-    return "_".join(map(str, path[1:] if path[:1] == (1,) else ("argument", *path[1:])))
+    named = list(itertools.dropwhile(lambda key: isinstance(key, int), path))
+    return "_".join(map(str, named or ("argument", *path[1:])))
 
 
 def rebuild(node: Node, leaves: Sequence[object], given: Sequence[Any] = ()) -> Any:

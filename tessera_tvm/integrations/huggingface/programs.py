@@ -123,8 +123,7 @@ def compile_call(
     for model in (x for x in subject.root.modules() if isinstance(x, PreTrainedModel)):
         maybe_install_capturing_hooks(model)  # or the first trace would change the model
     call, request = subject.call, _for_part(request, subject.path)
-    config = getattr(subject.module, "config", None)
-    usual, own, fixed = sizes.examples(call.paths, call.leaves, subject.roles, config)
+    usual, own, fixed = sizes.examples(call.paths, call.leaves, subject.roles, subject.module)
     failures: list[TesseraError] = []
     for example in (usual, own, fixed) if is_first else (own, fixed):
         if example is own:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import nn
 from torch.export import Dim
 
 from tessera_tvm.integrations.huggingface.flattening import Leaf, Path
@@ -115,15 +116,23 @@ def _usual_sizes(paths: Sequence[Path], sizes: dict[str, int], config: object) -
     return usual
 
 
+def _longest(module: nn.Module) -> int | None:
+    """Returns the size of a model's one table of positions. It saves tracing a longer input."""
+    tables = [x for path, x in module.named_modules() if path.endswith(".position_embeddings")]
+    size = getattr(tables[0], "num_embeddings", 0) if len(tables) == 1 else 0
+    return size if size > _USUAL["length"] else None
+
+
 def examples(
-    paths: Sequence[Path], leaves: Sequence[Leaf], roles: Sequence[Axes], config: object
+    paths: Sequence[Path], leaves: Sequence[Leaf], roles: Sequence[Axes], module: nn.Module
 ) -> Iterator[Example]:
     """Yields three ways to trace a call, from the most general to the least.
 
     The first has the usual sizes. The second has the call's own, and the third fixes them.
     """
-    usual = _usual_sizes(paths, _sizes(roles, leaves), config)
-    dims = {role: Dim(role, min=1) for role in usual if role not in _MAY_BE_FIXED}
+    usual = _usual_sizes(paths, _sizes(roles, leaves), getattr(module, "config", None))
+    limits = {"length": _longest(module)} if any(x[-1] == "input_ids" for x in paths) else {}
+    dims = {x: Dim(x, min=1, max=limits.get(x)) for x in usual if x not in _MAY_BE_FIXED}
 
     def shapes(named: dict[str, Dim]) -> list[object]:
         entries = (
