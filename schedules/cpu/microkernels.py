@@ -162,6 +162,20 @@ def _pmaddubsw(lanes: int) -> list[str]:
     ]
 
 
+def _pmaddubsw_int16(lanes: int) -> list[str]:
+    """Adds pairs of products to the two int16 halves of each lane, which the caller keeps small."""
+    name, halves, parts = _PMADDUBSW[lanes], f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
+    return [
+        f"declare {halves} @llvm.x86.{name}({parts}, {parts})",
+        f"%x = bitcast LEFT %a to {parts}",
+        f"%y = bitcast RIGHT %b to {parts}",
+        f"%p = call {halves} @llvm.x86.{name}({parts} %x, {parts} %y)",
+        f"%h = bitcast ACC %c to {halves}",
+        f"%s = add {halves} %h, %p",
+        f"%r = bitcast {halves} %s to ACC",
+    ]
+
+
 def _int16_pairs(lanes: int) -> list[str]:
     """Splits even and odd bytes into 16-bit numbers, for a CPU without a dot product."""
     halves, wide = f"<{2 * lanes} x i16>", f"<{2 * lanes} x i32>"
@@ -234,7 +248,8 @@ _INT16 = (
     MicroKernel("pmaddwd_int16", 2, ("int16", "int16"), "int32", _pmaddwd_int16, _X86),
     MicroKernel("widening_pairs", 2, ("int16", "int16"), "int32", _widening_pairs),
 )
-BY_NAME = {kernel.name: kernel for kernel in (FMA, *_BEST_FIRST, *_INT16)}
+PMADDUBSW_INT16 = MicroKernel("pmaddubsw_int16", 4, _INT8, "int32", _pmaddubsw_int16, _X86)
+BY_NAME = {kernel.name: kernel for kernel in (FMA, *_BEST_FIRST, *_INT16, PMADDUBSW_INT16)}
 
 
 def available(target: CpuTarget) -> list[MicroKernel]:

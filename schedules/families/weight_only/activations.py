@@ -51,6 +51,13 @@ def takes_signed_weights(dot: str) -> bool:
     return microkernels.BY_NAME[dot].dtypes[0] == "int8"
 
 
+def multiplier(e: CpuEmitter, dot: str, lanes: int) -> microkernels.MultiplyAdd:
+    """Returns a micro-kernel as a function of weights, activations and an accumulator."""
+    multiply_add = microkernels.BY_NAME[dot].import_into(e, lanes)
+    assert not isinstance(multiply_add, microkernels.MatrixMultiplyAdd)
+    return multiply_add
+
+
 def viewed(value: Vector, dtype: str) -> Vector:
     """Reinterprets a vector of integers as integers of another width."""
     bits = ix.lane_count(value) * microkernels.word_bits(vec.element(value), 1)
@@ -105,12 +112,24 @@ def _unit(e: CpuEmitter, lanes: int, source: tirx.Buffer, blocks: Dim) -> Vector
     )
 
 
+def byte_terms(e: CpuEmitter, integers: Vector) -> list[Vector]:
+    """Returns words of the signed high bytes, and words of the signed low bytes."""
+    high = (integers + vec.like(128, integers)) >> vec.like(8, integers)
+    return [viewed(e.keep(vec.cast(x, "int8")), "int32") for x in (high, integers)]
+
+
 def _terms(e: CpuEmitter, dot: str, integers: Vector) -> list[Vector]:
     if takes_bytes(dot):
-        high = (integers + vec.like(128, integers)) >> vec.like(8, integers)
-        terms = [vec.cast(x, "int8") for x in (high, integers)]
-    else:
-        terms = [
-            vec.shuffle([integers], list(range(n, ix.lane_count(integers), 2))) for n in (0, 1)
-        ]
-    return [viewed(e.keep(term), "int32") for term in terms]
+        return byte_terms(e, integers)
+    halves = (list(range(n, ix.lane_count(integers), 2)) for n in (0, 1))
+    return [viewed(e.keep(vec.shuffle([integers], half)), "int32") for half in halves]
+
+
+def integers_of(e: CpuEmitter, dot: str, terms: tirx.Buffer, at: Dim, count: int) -> Vector:
+    """Returns `count` elements as int16, given where their first term lies."""
+    words = [e.get(terms, ix.Lanes(at + n * TERM_WORDS, count // 4)) for n in (0, 1)]
+    if takes_bytes(dot):
+        high, low = (vec.cast(e.keep(viewed(x, "int8")), "int16") for x in words)
+        return high * vec.like(256, high) + low
+    halves = [e.keep(viewed(x, "int16")) for x in words]
+    return vec.shuffle(halves, [n // 2 + n % 2 * count // 2 for n in range(count)])
