@@ -18,7 +18,7 @@ class QuantizedMatrix(NamedTuple):
 
     With 8 bits, the int8 `values` are those integers. With 4 bits, `values` is uint8 from 0 to 15,
     and the integers of row k are `values[k] * steps[k // 32] + offsets[k // 32]`, which must fit
-    int8. `steps` is uint8, and `offsets` is int8.
+    int8. `steps` is uint8 below 128, and `offsets` is int8.
     """
 
     values: Value

@@ -5,7 +5,9 @@ one or two rows, so there the 4-bit values are multiplied as they are, and each 
 take its step and its offset.
 """
 
+import operator
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 
 from tvm import tirx
@@ -133,7 +135,7 @@ def _write_records(
         record = e.let((place * 2 * blocks + group) * _RECORD, "record")
         for number, term in enumerate(byte_terms(e, integers)):
             e.put(records, ix.Lanes(record + number * _STEPS, _STEPS), term)
-        total = e.reduce_lanes(e.keep(vec.cast(integers, "int32")), lambda a, b: a + b)
+        total = e.reduce_lanes(e.keep(vec.cast(integers, "int32")), operator.add)
         e.put(records, record + 2 * _STEPS, total)
 
 
@@ -146,41 +148,51 @@ def _tile(
     records: tirx.Buffer,
 ) -> list[list[Vector]]:
     """Returns the sums of each row with each vector of some panels."""
-    lanes, zeros = machine.lanes, vec.splat(vec.number(0, "int32"), machine.lanes)
-    # Without a dot product of bytes, a group's sums are pairs of int16, which cannot overflow.
-    in_pairs = not takes_bytes(machine.dot)
-    multiply = multiplier(e, microkernels.PMADDUBSW_INT16.name if in_pairs else machine.dot, lanes)
+    zeros = vec.splat(vec.number(0, "int32"), machine.lanes)
     starts = [e.let(panels.start(number), "panel") for number in numbers]
     columns = machine.vectors(starts)
     accs = [[e.register(zeros) for _ in columns] for _ in range(rows)]
+    together = min(PANEL // machine.lanes, 2)  # vectors that share each broadcast
     with e.rolled([2 * panels.blocks], "group") as (number,):
-        group = _Group(e, lanes, panels, number)
+        group = _Group(e, machine.lanes, panels, number)
         places = [e.let((row * 2 * panels.blocks + number) * _RECORD) for row in range(rows)]
-
-        def word(row: int, offset: int) -> Vector:
-            return vec.splat(e.get(records, places[row] + offset), lanes)
-
-        for vector, column in enumerate(columns):
-            if vector * lanes % PANEL == 0:
-                group.prefetch(column)
-            sums = [[e.register(zeros) for _ in range(2)] for _ in range(rows)]
-            for step in range(_STEPS):
-                values = viewed(group.values(column, step), "int32")
-                for row, term in product(range(rows), range(2)):
-                    partial = sums[row][term]
-                    partial.set(multiply(values, word(row, term * _STEPS + step), partial.get()))
-            offsets = group.factors(column, "int32", "o000")
-            if takes_signed_weights(machine.dot):
-                offsets = e.keep(offsets - vec.like(BIAS, offsets))
-            for row, (high, low) in enumerate(sums):
-                acc = accs[row][vector]
-                total = vec.add(acc.get(), offsets * word(row, 2 * _STEPS))
-                if in_pairs:
-                    for partial, pattern in ((high, "0s0s"), (low, "s0s0")):
-                        steps = group.factors(column, "int32", pattern)
-                        total = multiplier(e, machine.dot, lanes)(partial.get(), steps, total)
-                else:
-                    joined = e.keep(high.get() * vec.like(256, zeros) + low.get())
-                    total = vec.add(total, joined * group.factors(column, "int32", "s000"))
-                acc.set(total)
+        for first in range(0, len(columns), together):
+            if first * machine.lanes % PANEL == 0:
+                group.prefetch(columns[first])
+            sums = _group_sums(machine, group, columns[first : first + together], records, places)
+            for (row, vector), total in sums.items():
+                acc = accs[row][first + vector]
+                acc.set(vec.add(acc.get(), total))
     return [[acc.get() for acc in row] for row in accs]
+
+
+def _group_sums(
+    machine: Machine, group: _Group, columns: list[Dim], records: tirx.Buffer, places: list[Dim]
+) -> dict[tuple[int, int], Vector]:
+    """Returns one group's sums by row and vector, given where each row's record lies."""
+    e, lanes, zeros = group.e, machine.lanes, vec.splat(vec.number(0, "int32"), machine.lanes)
+    # Without a dot product of bytes, the sums are pairs of int16. Eight steps cannot overflow those.
+    in_pairs = not takes_bytes(machine.dot)
+    multiply = multiplier(e, microkernels.PMADDUBSW_INT16.name if in_pairs else machine.dot, lanes)
+    tile = list(product(range(len(places)), range(len(columns))))
+    partials = {at: [e.register(zeros), e.register(zeros)] for at in tile}
+
+    def word(row: int, offset: int) -> Vector:
+        return vec.splat(e.get(records, places[row] + offset), lanes)
+
+    def finished(row: int, vector: int) -> Vector:
+        factors = partial(group.factors, columns[vector], "int32")
+        high, low = (x.get() for x in partials[row, vector])
+        bias = vec.like(BIAS if takes_signed_weights(machine.dot) else 0, zeros)
+        total = e.keep((factors("o000") - bias) * word(row, 2 * _STEPS))
+        if not in_pairs:
+            return e.keep(total + (high * vec.like(256, high) + low) * factors("s000"))
+        scale = multiplier(e, machine.dot, lanes)
+        return e.keep(scale(high, factors("0s0s"), scale(low, factors("s0s0"), total)))
+
+    for step in range(_STEPS):
+        values = [viewed(group.values(column, step), "int32") for column in columns]
+        for term, (row, vector) in product(range(2), tile):
+            acc = partials[row, vector][term]
+            acc.set(multiply(values[vector], word(row, term * _STEPS + step), acc.get()))
+    return {at: finished(*at) for at in tile}
