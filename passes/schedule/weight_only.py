@@ -8,14 +8,18 @@ import numpy as np
 from tvm import ir
 from tvm.relax import op as R
 
-from tessera_tvm.ir.builder import constant, emit, scalar, shape
+from tessera_tvm.ir.builder import constant, dtype, emit, producer, scalar, shape
+from tessera_tvm.ir.graph import op_name, operand_orders
 from tessera_tvm.ir.types import Value, numel
 from tessera_tvm.ir.weight_only import QUANTIZED_MATMUL, QUANTIZED_TAKE, QuantizedMatrix, matrix_of
-from tessera_tvm.passes.rewrite import rule
+from tessera_tvm.passes.context import context
+from tessera_tvm.passes.rewrite import rewriter, rule
 from tessera_tvm.runtime.quantized_panels import (
     BIAS,
     BLOCK,
     BLOCK_LINES,
+    PANEL,
+    alternate,
     pack_int4,
     pack_int8,
     panels_shape,
@@ -26,6 +30,8 @@ from tessera_tvm.schedules.families.weight_only.operators import (
     derived_weight,
     take_scales,
 )
+
+_GATES = "nn.silu", "nn.gelu", "nn.gelu_tanh", "sigmoid"
 
 
 def _packed(matrix: QuantizedMatrix) -> tuple[Value, int]:
@@ -40,7 +46,44 @@ def _packed(matrix: QuantizedMatrix) -> tuple[Value, int]:
 @rule(QUANTIZED_MATMUL.name, required=True)
 def pack_quantized_matmul(call: ir.Call) -> Value | None:
     panels, bits = _packed(matrix := matrix_of(call))
-    return PACKED_QUANTIZED_MATMUL(call.args[0], panels, matrix.scales, bits=bits)
+    operands = call.args[0], panels, matrix.scales
+    return PACKED_QUANTIZED_MATMUL(*operands, bits=bits, columns=shape(call)[-1], gate="")
+
+
+def _only_use(value: Value, *names: str) -> ir.Call | None:
+    """Returns a value's producer, if nothing else uses the value and no hint keeps it apart."""
+    call = producer(value, *names) if rewriter().used_once(value) else None
+    return call if call is not None and context().hint(call.span).fuse else None
+
+
+def _plain_matmul(value: Value) -> ir.Call | None:
+    call = _only_use(value, PACKED_QUANTIZED_MATMUL.name)
+    return call if call is not None and not call.attrs["gate"] else None
+
+
+@rule("multiply")
+def fuse_quantized_gate(call: ir.Call) -> Value | None:
+    """Computes a gated linear unit, f(x @ a) * (x @ b), in one kernel."""
+    for activated, linear in operand_orders(call):
+        activation = _only_use(activated, *_GATES)
+        a, b = (
+            None if activation is None else _plain_matmul(activation.args[0]),
+            _plain_matmul(linear),
+        )
+        if a is None or b is None or not a.args[0].same_as(b.args[0]):
+            continue
+        columns, bits = shape(call)[-1], a.attrs["bits"]
+        if columns % PANEL or any(a.attrs[x] != b.attrs[x] for x in ("bits", "columns")):
+            continue
+        panels, scales = (
+            derived_weight((2 * shape(x)[0], *shape(x)[1:]), dtype(x), alternate, x, y)
+            for x, y in zip(a.args[1:], b.args[1:], strict=True)
+        )
+        gate = op_name(activation).removeprefix("nn.")
+        return PACKED_QUANTIZED_MATMUL(
+            a.args[0], panels, scales, bits=bits, columns=columns, gate=gate
+        )
+    return None
 
 
 def _fields(words: Value, shifts: list[int], bits: int) -> Value:

@@ -45,6 +45,13 @@ def pack_int4(values: np.ndarray, steps: np.ndarray, offsets: np.ndarray) -> np.
     return _as_panels(np.concatenate(lines, -1).reshape(len(words), -1))
 
 
+def alternate(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Takes a panel of each of two packed matrices in turn, or a panel's worth of their scales."""
+    if first.ndim == 1:
+        return alternate(first.reshape(-1, PANEL), second.reshape(-1, PANEL)).ravel()
+    return np.stack([first, second], 1).reshape(-1, *first.shape[1:])
+
+
 def _columns(matrix: np.ndarray, multiple: int) -> np.ndarray:
     """Returns the bytes of a matrix's transpose, padded to whole panels and a `multiple` of K."""
     k, n = matrix.shape

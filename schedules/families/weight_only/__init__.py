@@ -8,11 +8,15 @@ from tvm import ir
 
 from tessera_tvm.base.target import Target
 from tessera_tvm.ir.graph import op_name
-from tessera_tvm.ir.types import numel, type_shape
+from tessera_tvm.ir.types import Dim, numel, type_shape
 from tessera_tvm.ir.weight_only import QUANTIZED_MATMUL as MATMUL
 from tessera_tvm.ir.weight_only import QUANTIZED_TAKE as TAKE
-from tessera_tvm.schedules.families.weight_only.operators import PACKED_QUANTIZED_MATMUL, reference
-from tessera_tvm.schedules.family import Family
+from tessera_tvm.schedules.families.weight_only.operators import (
+    PACKED_QUANTIZED_MATMUL,
+    QuantizedGemm,
+    reference,
+)
+from tessera_tvm.schedules.family import Family, ShapeOf
 
 # A whole row's sum must fit 32 bits, so a longer row would keep too few bits of each element.
 MAX_K = 1 << 16
@@ -22,7 +26,14 @@ def _accepts(call: ir.Call, target: Target) -> bool:
     if op_name(call) == PACKED_QUANTIZED_MATMUL.name:
         return True
     k, n = type_shape(call.args[1].ty)
-    return not target.strict and 0 < k <= MAX_K and n > 0
+    return 0 < k <= MAX_K and n > 0
+
+
+def _flops(call: ir.Call, shape_of: ShapeOf) -> Dim:
+    if op_name(call) == TAKE.name:
+        return numel(shape_of(call.ty))
+    matrices = 1 if op_name(call) == MATMUL.name else QuantizedGemm(call).matrices
+    return 2 * matrices * numel(shape_of(call.ty)) * shape_of(call.args[0].ty)[-1]
 
 
 QUANTIZED_MATMUL = Family(
@@ -32,6 +43,6 @@ QUANTIZED_MATMUL = Family(
     accepts=_accepts,
     reference=reference,
     inlined=(0,),
-    flops=lambda call, shape_of: 2 * numel(shape_of(call.ty)) * shape_of(call.args[0].ty)[-1],
+    flops=_flops,
     math_dtype=lambda call: "int8",
 )

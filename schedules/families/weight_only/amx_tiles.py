@@ -17,7 +17,8 @@ from tessera_tvm.schedules.cpu import amx
 from tessera_tvm.schedules.cpu.amx import TileAt
 from tessera_tvm.schedules.cpu.emitter import CpuEmitter
 from tessera_tvm.schedules.cpu.panel_sweep import Results
-from tessera_tvm.schedules.families.weight_only.tiles import STREAMS, Block, Panels, expand_panels
+from tessera_tvm.schedules.families.weight_only.int4 import expand_panels
+from tessera_tvm.schedules.families.weight_only.task import STREAMS, Block, Panels
 
 STRIP = amx.ROWS // 2
 MOST_ROWS = 2 * STRIP  # of one call
@@ -33,6 +34,7 @@ class Upcoming(NamedTuple):
     words: tirx.Buffer
     start: Dim
     pace: Dim
+    columns: Dim  # of the results that are prefetched too, for each panel
 
 
 def expanded_size(panels: Panels) -> Dim:
@@ -129,7 +131,7 @@ def _prefetch(
         with e.when(tirx.And(k < STRIP, as_expr(x.wanted) > 0)):
             for number in numbers:
                 for row in (2 * k, 2 * k + 1):
-                    e.prefetch(x.array, x.start + row * x.stride + number * PANEL)
+                    e.prefetch(x.array, x.start + row * x.stride + number * upcoming.columns)
 
 
 def _store_sums(

@@ -4,40 +4,34 @@ It first quantizes all rows. Then each task multiplies a block of them by a rang
 runs the epilogue on the sums. The tasks are cut at run time, to suit the number of rows.
 """
 
-import math
 from contextlib import AbstractContextManager, nullcontext
 
 from tvm import tirx
 
-from tessera_tvm.ir.types import Dim, as_expr, type_shape
-from tessera_tvm.runtime.quantized_panels import BLOCK, BLOCK_LINES, PANEL
-from tessera_tvm.schedules.common import Coord, Index, elementwise, ix, vec
+from tessera_tvm.ir.types import Dim, as_expr
+from tessera_tvm.runtime.quantized_panels import BLOCK_LINES, PANEL
+from tessera_tvm.schedules.common import Index, ix, vec
 from tessera_tvm.schedules.cpu import amx
 from tessera_tvm.schedules.cpu.emitter import CpuKernel
 from tessera_tvm.schedules.cpu.panel_sweep import epilogue_results
 from tessera_tvm.schedules.cpu.routines import call_routine
-from tessera_tvm.schedules.families.weight_only import amx_tiles, plans
-from tessera_tvm.schedules.families.weight_only.activations import (
-    ROW_WORDS,
-    QuantizedRows,
-    quantize_row,
-)
+from tessera_tvm.schedules.families.weight_only import amx_tiles, plans, stages
+from tessera_tvm.schedules.families.weight_only.activations import ROW_WORDS, QuantizedRows
 from tessera_tvm.schedules.families.weight_only.operators import QuantizedGemm
 from tessera_tvm.schedules.families.weight_only.plans import QuantizedPlan
-from tessera_tvm.schedules.families.weight_only.tiles import STREAMS, Block, Panels, multiply_block
+from tessera_tvm.schedules.families.weight_only.task import STREAMS, Block, Panels
+from tessera_tvm.schedules.families.weight_only.tiles import multiply_block
 from tessera_tvm.schedules.family import Implementation
 
 _FEW_ROWS = 8  # memory is the limit for so few, so tasks take longer streams and equal shares
 _LONG_STREAMS = 8  # times as many panels as with more rows
 _TASK_PRODUCTS = 1 << 16  # fewer are not worth another thread
-_TASK_ELEMENTS = 1 << 13  # of the activations that one task quantizes
 
 
 class _Emitter:
     def __init__(self, kernel: CpuKernel, plan: QuantizedPlan) -> None:
         self.kernel, self.e, self.plan = kernel, kernel.e, plan
         self.gemm = QuantizedGemm(kernel.call)
-        self.left, self.weights, self.scales = kernel.call.args
         self.m = self.opaque(self.gemm.m, "m")
         self.has_amx = plan.amx and not (isinstance(self.m, int) and self.m <= plan.rows)
         self.height = amx_tiles.MOST_ROWS if self.has_amx else plan.rows  # tasks take multiples
@@ -58,22 +52,8 @@ class _Emitter:
             e.scratch("corrections", "int32", self.m) as corrections,
         ):
             self.rows = QuantizedRows(terms, units, corrections, as_expr(strip))
-            self.quantize()
+            stages.quantize_rows(self.kernel, self.plan, self.m, self.rows)
             self.multiply()
-
-    def quantize(self) -> None:
-        e, plan, gemm, shape = self.e, self.plan, self.gemm, type_shape(self.left.ty)
-        with e.tasks(self.m, gemm.k, _TASK_ELEMENTS if plan.tasks > 1 else 0) as row:
-            staged = e.local("staged", "float32", gemm.blocks * BLOCK)
-
-            def stage(k: Coord) -> None:
-                e.put(staged, k, self.kernel.read(self.left, Index.in_row(shape, row, k)))
-
-            if gemm.k % BLOCK:
-                e.put(staged, ix.Lanes(gemm.k - gemm.k % BLOCK, BLOCK), vec.number(0, "float32"))
-            e.for_lanes(gemm.k, plan.lanes, stage, rolled=True)
-            blocks, row = as_expr(gemm.blocks), as_expr(row)
-            call_routine(e, quantize_row, plan.dot, plan.lanes, staged, blocks, self.rows, row)
 
     def _by_rows(self, few: int, many: int, limit: int = _FEW_ROWS) -> Dim:
         if isinstance(self.m, int) or few == many:
@@ -85,7 +65,7 @@ class _Emitter:
         gemm, plan = self.gemm, self.plan
         longest = _LONG_STREAMS * plan.panels, plan.panels
         needed = self._by_rows(*(ix.ceil_div(gemm.panels, n) for n in longest))
-        worthwhile = ix.ceil_div(ix.mul(self.m, gemm.k * gemm.n), _TASK_PRODUCTS)
+        worthwhile = ix.ceil_div(ix.mul(self.m, gemm.k * gemm.panels * PANEL), _TASK_PRODUCTS)
         wanted = ix.ceil_div(ix.clamp(worthwhile - 1, plan.tasks) + 1, ix.max(blocks, 1))
         return ix.min(ix.mul(ix.ceil_div(needed, wanted), wanted), bundles)
 
@@ -93,15 +73,18 @@ class _Emitter:
         e, plan, gemm = self.e, self.plan, self.gemm
         strips = self.opaque(ix.ceil_div(self.m, self.height), "strips")
         blocks = self.opaque(ix.ceil_div(strips, plan.strips), "blocks")
-        granule = self.opaque(self._by_rows(1, STREAMS), "granule")  # of a range, in panels
+        granule = self.opaque(
+            self._by_rows(gemm.matrices, STREAMS), "granule"
+        )  # of a range, in panels
         granules = self.opaque(ix.ceil_div(gemm.panels, granule), "granules")
         ranges = self.opaque(self._ranges(blocks, granules), "ranges")
         with e.range(ix.mul(blocks, ranges), "task", parallel=plan.tasks > 1) as task:
             block, part = (e.let(x) for x in ix.unravel(task, (blocks, ranges)))
             top, rows = self._share(strips, block, blocks, self.height, self.m)
             first, count = self._share(granules, part, ranges, granule, gemm.panels)
-            words = self.kernel.memory[self.weights]
+            words = self.kernel.memory[self.kernel.call.args[1]]
             panels = Panels(words, gemm.bits, *map(as_expr, (gemm.blocks, first, count)))
+            stages.prefetch_scales(self.kernel, panels)
             (self._task_with_amx if self.has_amx else self._task)(panels, top, rows)
 
     def _expanded(self, words: Dim) -> AbstractContextManager[tirx.Buffer | None]:
@@ -119,12 +102,12 @@ class _Emitter:
             self.e.scratch("sums", "int32", rows * panels.count * PANEL) as sums,
             self._expanded(STREAMS * self.gemm.blocks * BLOCK_LINES[8] * PANEL) as copy,
         ):
-            self._with_vectors(panels, Block(as_expr(top), as_expr(rows), sums), copy)
-            self.epilogue(sums, top, rows, panels.first, panels.count)
+            self._with_vectors(panels, block := Block(as_expr(top), as_expr(rows), sums), copy)
+            stages.write_results(self.kernel, self.plan, self.rows, panels, block)
 
     def _task_with_amx(self, panels: Panels, top: Dim, rows: Dim) -> None:
         """Runs the epilogue after each pair of strips, while their sums are in L1."""
-        e, height = self.e, self.height
+        e, height, columns = self.e, self.height, PANEL // self.gemm.matrices
         takes_tiles, pairs = as_expr(self.m) > self.plan.rows, e.let(ix.ceil_div(rows, height))
         with (
             e.scratch("sums", "int32", height * panels.count * PANEL) as sums,
@@ -141,49 +124,32 @@ class _Emitter:
                 live = self.opaque(ix.min(rows - pair * height, height), "live")
                 block = Block(as_expr(start), as_expr(live), sums)
                 with e.when(takes_tiles):
-                    corner = Index.in_row(self.kernel.shape, start, panels.first * PANEL)
+                    corner = Index.in_row(self.kernel.shape, start, panels.first * columns)
                     results = epilogue_results(self.kernel, corner, as_expr(1))
-                    ahead = self._upcoming(panels, pair, pairs), results
+                    ahead = self._upcoming(panels, pair, pairs, columns), results
                     call_routine(
                         e, amx_tiles.multiply_strips, self.rows.terms, source, block, *ahead
                     )
                 if not isinstance(self.m, int):
                     with e.otherwise():
                         self._with_vectors(panels, block, copy)
-                self.epilogue(sums, start, live, panels.first, panels.count)
+                stages.write_results(self.kernel, self.plan, self.rows, panels, block)
 
-    def _upcoming(self, panels: Panels, pair: Dim, pairs: Dim) -> amx_tiles.Upcoming:
+    def _upcoming(self, panels: Panels, pair: Dim, pairs: Dim, columns: int) -> amx_tiles.Upcoming:
         """Returns a pair's share of the next task's weights. Few pairs leave no time for any."""
         after = panels.first + panels.count
         start = vec.select(after < self.gemm.panels, after, 0) * panels.size
         start += ix.div(pair * panels.count * panels.size, pairs)
         pace = ix.ceil_div(2 * BLOCK_LINES[panels.bits] * PANEL, pairs)
         pace = vec.select(as_expr(pairs) > 2, as_expr(pace), 0)
-        return amx_tiles.Upcoming(panels.words, as_expr(self.e.let(start)), self.e.let(pace))
+        sizes = self.e.let(start), self.e.let(pace), columns
+        return amx_tiles.Upcoming(panels.words, *map(as_expr, sizes))
 
     def _share(self, count: Dim, part: Dim, parts: Dim, size: Dim, total: Dim) -> tuple[Dim, Dim]:
         """Cuts `total`, as `count` items of `size`, into parts. Returns one's start and length."""
         first, items = self.e.share(count, part, parts)
         start = self.opaque(ix.mul(first, size), "start")
         return start, self.opaque(ix.min(ix.mul(items, size), total - start), "length")
-
-    def epilogue(self, sums: tirx.Buffer, top: Dim, rows: Dim, first: Dim, count: Dim) -> None:
-        """Scales the sums of some rows with `count` panels, and stores the kernel's results."""
-        e, kernel, n = self.e, self.kernel, self.gemm.n
-        start, width = ix.mul(first, PANEL), ix.mul(count, PANEL)
-        columns = ix.min(n - start, width) if n % PANEL else width
-        lanes = math.gcd(PANEL, self.plan.lanes * elementwise.interleaving(kernel.graph))
-        with e.rolled([rows], "row") as (offset,):
-            row, base = e.let(ix.add(top, offset), "row"), e.let(offset * width - start, "base")
-            unit, correction = (e.keep(e.get(x, row)) for x in self.rows[1:3])
-
-            def store(column: Coord) -> None:
-                biased = e.get(sums, ix.add(column, base))
-                total = vec.subtract(biased, vec.splat(correction, ix.lane_count(column)))
-                scaled = e.keep(vec.cast(total, "float32") * kernel.read(self.scales, [column]))
-                kernel.write(Index.in_row(kernel.shape, row, column), scaled * unit)
-
-            e.for_lanes(columns, lanes, store, start, rolled=True)
 
 
 IMPLEMENTATION = Implementation(

@@ -68,7 +68,9 @@ class _Group:
         """Returns words whose bytes, as `pattern` says, hold the step (s), the offset (o) or 0."""
         words = self.e.get(self.words, ix.Lanes(column + self.last_line, self.lanes))
         parts, size = self.e.keep(viewed(words >> self.shift, "uint8")), 4 * self.lanes
-        picks = [size if x == "0" else n + "so".index(x) for n in range(0, size, 4) for x in pattern]
+        picks = [
+            size if x == "0" else n + "so".index(x) for n in range(0, size, 4) for x in pattern
+        ]
         return self.e.keep(viewed(vec.shuffle([parts, vec.like(0, parts)], picks), dtype))
 
 
@@ -171,7 +173,7 @@ def _group_sums(
 ) -> dict[tuple[int, int], Vector]:
     """Returns one group's sums by row and vector, given where each row's record lies."""
     e, lanes, zeros = group.e, machine.lanes, vec.splat(vec.number(0, "int32"), machine.lanes)
-    # Without a dot product of bytes, the sums are pairs of int16. Eight steps cannot overflow those.
+    # Without a dot product of bytes, the sums are pairs of int16. Eight steps fit those.
     in_pairs = not takes_bytes(machine.dot)
     multiply = multiplier(e, microkernels.PMADDUBSW_INT16.name if in_pairs else machine.dot, lanes)
     tile = list(product(range(len(places)), range(len(columns))))

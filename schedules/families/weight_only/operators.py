@@ -16,11 +16,12 @@ from tessera_tvm.runtime.quantized_panels import BLOCK, expand_int4
 
 
 def _result_type(call: ir.Call) -> relax.TensorType:
-    left, _, scales = (type_shape(x.ty) for x in call.args)
-    return tensor_type((*left[:-1], *scales), "float32")
+    return tensor_type((*type_shape(call.args[0].ty)[:-1], int(call.attrs["columns"])), "float32")
 
 
-# It takes `(left, panels, scales)` and the weights' `bits`. See `runtime/quantized_panels.py`.
+# It takes `(left, panels, scales)`, the weights' `bits` and the result's `columns`. The layout is
+# in `runtime/quantized_panels.py`. If `gate` names an activation f, the result is
+# `f(left @ a) * (left @ b)`, and the panels and the scales of a and b alternate.
 PACKED_QUANTIZED_MATMUL = Operator("packed_quantized_matmul", _result_type)
 
 
@@ -33,6 +34,8 @@ class QuantizedGemm:
         self.k, self.n = int(k), int(type_shape(call.ty)[-1])
         self.panels, self.blocks = int(type_shape(call.args[1].ty)[0]), -(-self.k // BLOCK)
         self.bits = int(call.attrs["bits"])
+        self.gate = str(call.attrs["gate"])
+        self.matrices = 2 if self.gate else 1
 
 
 def derived_weight(

@@ -10,7 +10,7 @@ from tessera_tvm.runtime.quantized_panels import BLOCK
 from tessera_tvm.schedules.cpu import microkernels
 from tessera_tvm.schedules.families.weight_only.amx_tiles import MOST_ROWS
 from tessera_tvm.schedules.families.weight_only.operators import QuantizedGemm
-from tessera_tvm.schedules.families.weight_only.tiles import STREAMS, Machine
+from tessera_tvm.schedules.families.weight_only.task import STREAMS, Machine
 from tessera_tvm.schedules.plan import Plan, Space, powers_of_two
 
 _MAX_TILE_ROWS = 6  # every smaller tile is compiled too

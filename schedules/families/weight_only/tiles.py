@@ -120,13 +120,16 @@ class _Tile:
         expanded: tirx.Buffer | None,
         stream: Dim,
     ) -> None:
-        """Multiplies by some panels, or by their expanded copies, of which `stream` is the first."""
+        """Multiplies by some panels, or by their copies in `expanded`, from that of `stream`."""
         e = self.e
         starts = stored = [e.let(panels.start(number), "panel") for number in numbers]
         if expanded is not None:
             size = panels.blocks * (BLOCK_LINES[8] * PANEL)
             starts = [e.let(ix.add(stream, n) * size, "copy") for n in range(len(numbers))]
-        weights, columns = panels.words if expanded is None else expanded, self.machine.vectors(starts)
+        weights, columns = (
+            panels.words if expanded is None else expanded,
+            self.machine.vectors(starts),
+        )
         with e.rolled([panels.blocks * _STEPS], "step") as (step,):
             ahead = e.let(strip.lead + step * _UNROLL * strip.pace, "ahead")
             for start in stored:
@@ -135,7 +138,9 @@ class _Tile:
                 for start, line in product(stored, range(1, _UNROLL)):
                     e.prefetch(panels.words, start + ahead + line * PANEL, level=1)
             block, rest = step >> as_expr(_STEPS.bit_length() - 1), step & as_expr(_STEPS - 1)
-            terms = e.let(strip.start + block * (strip.height * ROW_WORDS) + rest * _UNROLL, "terms")
+            terms = e.let(
+                strip.start + block * (strip.height * ROW_WORDS) + rest * _UNROLL, "terms"
+            )
             for line in range(_UNROLL):
                 places = [column + step * (_UNROLL * PANEL) + line * PANEL for column in columns]
                 self._accumulate(strip.terms, terms + line, weights, places)
