@@ -97,6 +97,9 @@ class PagedCache:
     ) -> list[CachedSequence]:
         """Replaces `sequences` by one that continues `sequences[n]` for each n in `parents`."""
         self._check_known(sequences)
+        parents = list(parents)
+        if parents and not 0 <= min(parents) <= max(parents) < len(sequences):
+            raise _invalid("a parent is not among the sequences", f"use 0 to {len(sequences) - 1}")
         chosen, unclaimed = [sequences[n] for n in parents], dict.fromkeys(sequences, True)
         heirs = [x if unclaimed.pop(x, False) else self.fork(x) for x in chosen]
         for sequence in unclaimed:
@@ -116,7 +119,7 @@ class PagedCache:
 
     def table(self, sequences: Sequence[CachedSequence], counts: Sequence[int]) -> np.ndarray:
         """Returns the page table for a step in which the sequences have `counts` new tokens."""
-        self._check_known(sequences)
+        self._check_step(sequences, counts)
         width = max([1, *(len(x.pages) for x in sequences)])
         rows = [
             [count, x.length, *x.pages, *[0] * (width - len(x.pages))]
@@ -129,10 +132,10 @@ class PagedCache:
     ) -> None:
         """Stores the entries of a step's tokens in place. If it fails, it has changed nothing."""
         _, columns, slots, unit = self.pool.shape
-        self._check_known(sequences)
-        if len(set(sequences)) != len(counts) or len(sequences) != len(counts):
-            raise _invalid("each sequence needs one count", "list each sequence once")
-        if min(counts, default=0) < 0 or entries.shape != (sum(counts), columns * unit):
+        self._check_step(sequences, counts)
+        if len(set(sequences)) != len(sequences):
+            raise _invalid("a sequence is listed twice", "give all its new tokens as one count")
+        if entries.shape != (sum(counts), columns * unit):
             problem = f"entries of shape {list(entries.shape)} do not fit the counts {list(counts)}"
             raise _invalid(problem, f"give a row of {columns * unit} for each token")
         self._grow(sum(map(self._pages_wanted, sequences, counts)))
@@ -174,6 +177,12 @@ class PagedCache:
     def _check_known(self, sequences: Iterable[CachedSequence]) -> None:
         if not self._sequences.issuperset(sequences):
             raise _invalid("a sequence was freed, or is another cache's", "add a new sequence")
+
+    def _check_step(self, sequences: Sequence[CachedSequence], counts: Sequence[int]) -> None:
+        self._check_known(sequences)
+        if len(sequences) != len(counts) or min(counts, default=0) < 0:
+            problem = f"{len(sequences)} sequences cannot have the counts {list(counts)}"
+            raise _invalid(problem, "give each sequence its number of new tokens")
 
     def _pages_for(self, tokens: int) -> int:
         return -(-int(tokens) // self.pool.shape[2])

@@ -35,11 +35,11 @@ def choose(call: ir.Call, target: CpuTarget) -> PagedPlan:
         f"the scores of {keys} keys stay in L1, and a few queries read each page once, in place",
         lanes,
         vectors,
-        max(min(target.l2_bytes // 4 // held, 8), 1),
+        max(target.l2_bytes // 2 // held, 1),
         key_rows,
         tile_rows(target, vectors, layer.value_size),
         keys,
         tasks=4 * target.cores,
-        decode_rows=tile_rows(target, _DECODE_VECTORS, TYPICAL_SIZE * 3),
+        decode_rows=(target.registers - 1) // _DECODE_VECTORS - 1,
         decode_vectors=_DECODE_VECTORS,
     )
