@@ -6,6 +6,7 @@ that it makes to the model are ours.
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast, Seq2SeqLMOutpu
 
 from tessera_tvm.base.tensors import to_numpy, to_torch
 from tessera_tvm.generation.batch_cache import BatchCache, refusal
+from tessera_tvm.generation.cross_weights import cross_weights
 from tessera_tvm.generation.quick_loop import QuickLoop, one_torch_thread
 from tessera_tvm.generation.steps import Steps, compile_steps
 
@@ -27,9 +29,10 @@ if TYPE_CHECKING:
 __all__ = ["CompiledGeneration", "compile_steps"]
 
 _ORIGINAL = "use the original model for that"
-_REFUSED_OPTIONS = "output_attentions", "output_hidden_states", "assistant_early_exit", "use_mtp"
+_REFUSED_OPTIONS = "output_hidden_states", "assistant_early_exit", "use_mtp"
 
-_generating: ContextVar[object] = ContextVar("the model that is generating", default=None)
+# The model whose `generate` is running in this thread, and the steps with which that call started.
+_generating: ContextVar[tuple[object, Any]] = ContextVar("generating", default=(None, None))
 
 
 class CompiledGeneration(QuickLoop):
@@ -47,10 +50,7 @@ class CompiledGeneration(QuickLoop):
     def generate(self: Any, *args: Any, **named: Any) -> Any:
         if named.get("cache_implementation") == "paged":
             raise refusal("continuous batching", "cache_implementation", "leave it out")
-        if named.get("return_token_timestamps"):
-            raise refusal("word timestamps", "return_token_timestamps", _ORIGINAL)
-        _ = self._tessera_steps  # a model that cannot generate is refused before anything runs
-        token = _generating.set(self)
+        token = _generating.set((self, self._tessera_steps))
         try:
             with one_torch_thread():
                 return super().generate(*args, **named)  # type: ignore[misc]
@@ -62,6 +62,8 @@ class CompiledGeneration(QuickLoop):
         raise refusal("continuous batching", "generate_batch", hint)
 
     def _validate_generation_mode(self, mode: object, config: GenerationConfig, *more: Any) -> None:
+        if config.output_attentions and not getattr(config, "return_token_timestamps", False):
+            raise refusal("output_attentions", "output_attentions", _ORIGINAL)
         for name in _REFUSED_OPTIONS:
             if getattr(config, name, None):
                 raise refusal(name, name, _ORIGINAL)
@@ -69,11 +71,19 @@ class CompiledGeneration(QuickLoop):
             raise refusal("a quantized cache", "cache_implementation", "leave it out")
         super()._validate_generation_mode(mode, config, *more)  # type: ignore[misc]
 
+    def _prepare_text_encoder_decoder_kwargs_for_generation(
+        self, generation_config: GenerationConfig, **named: Any
+    ) -> dict[str, Any]:
+        """Word timestamps need none of the encoder's attention weights."""
+        named["generation_config"] = config = copy.copy(generation_config)
+        config.output_attentions = False
+        return super()._prepare_text_encoder_decoder_kwargs_for_generation(**named)  # type: ignore[misc]
+
     def _prepare_cache_for_generation(
         self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *_: object
     ) -> None:
         if model_kwargs.get("cache") is None and generation_config.use_cache is not False:
-            model_kwargs["cache"] = BatchCache(self._tessera_steps)
+            model_kwargs["cache"] = BatchCache(_steps_of(self))
 
     def _supports_logits_to_keep(self) -> bool:
         return True
@@ -82,6 +92,11 @@ class CompiledGeneration(QuickLoop):
         if cache is not None:
             cache.reorder_cache(beam_idx)
         return cache
+
+
+def _steps_of(model: Any) -> Steps:
+    generating, steps = _generating.get()
+    return steps if generating is model else model._tessera_steps
 
 
 def _with_steps(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,7 +110,7 @@ def _with_steps(forward: Callable[..., Any]) -> Callable[..., Any]:
         if "past_key_values" in given:
             given["cache"] = given.pop("past_key_values")
         wants_cache = given.get("use_cache") and "labels" not in given
-        if wants_cache or "cache" in given or _generating.get() is self:
+        if wants_cache or "cache" in given or _generating.get()[0] is self:
             return _run_steps(self, given)
         return forward(self, *args, **named)
 
@@ -105,7 +120,7 @@ def _with_steps(forward: Callable[..., Any]) -> Callable[..., Any]:
 def _run_steps(model: Any, given: dict[str, Any]) -> Any:
     """Does what the model's `forward` does with the `given` arguments, or refuses one by name."""
     cache, use_cache = given.pop("cache", None), given.pop("use_cache", True)
-    steps: Steps = model._tessera_steps
+    steps = _steps_of(model)
     if cache is None:
         cache = BatchCache(steps)
     elif not isinstance(cache, BatchCache) or cache.steps is not steps:
@@ -117,6 +132,8 @@ def _run_steps(model: Any, given: dict[str, Any]) -> Any:
         for x in ("input_ids", "attention_mask", "position_ids")
     )
     keep, as_dict = given.pop("logits_to_keep", 0), given.pop("return_dict", True)
+    is_generating = _generating.get()[0] is model  # and so has refused any other use of the weights
+    times_words = bool(is_generating and prefix and given.pop("output_attentions", False))
     encoded, source_mask = given.pop("encoder_outputs", None), given.pop("attention_mask", None)
     inputs = {
         x: given.pop(x) for x in (model.main_input_name, "inputs_embeds") if prefix and x in given
@@ -134,10 +151,16 @@ def _run_steps(model: Any, given: dict[str, Any]) -> Any:
             masks = {} if source_mask is None else {"attention_mask": source_mask}
             encoded = model.get_encoder()(**inputs, **masks, return_dict=True)
         cache.set_sources(encoded if isinstance(encoded, Tensor) else encoded[0], source_mask)
-    keep = min(keep or tokens.shape[1], tokens.shape[1])
-    logits = cache.advance(tokens, mask, _text_positions(positions, tokens.shape), keep)
+    keep = keep if 0 < keep < tokens.shape[1] and not times_words else tokens.shape[1]
+    positions = _text_positions(positions, tokens.shape)
+    logits, weights = to_torch(cache.advance(tokens, mask, positions, keep, times_words)), {}
+    if times_words:
+        keys = cache.source_keys()
+        logits, queries = logits.tensor_split([-keys[0, :, :, 0].numel()], 2)
+        weights = {"cross_attentions": cross_weights(queries, keys, steps.step.threads)}
+        weights["decoder_attentions"] = ()
     kind = Seq2SeqLMOutput if prefix else CausalLMOutputWithPast
-    result = kind(logits=to_torch(logits), cache=cache if use_cache else None)
+    result = kind(logits=logits, cache=cache if use_cache else None, **weights)
     return result if as_dict else result.to_tuple()
 
 

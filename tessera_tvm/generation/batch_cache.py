@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,7 @@ class BatchCache(Cache):
         self._is_real = np.ones((0, 0), bool)  # by row and column, false for padding
         self._extent = 0
         self._dense: dict[bool, DynamicCache] = {}
+        self._source_keys: tuple[list[CachedSequence], Tensor] = [], torch.empty(0)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> BatchCache:
         """A copy has pages of its own, and belongs to the same model."""
@@ -135,11 +137,16 @@ class BatchCache(Cache):
         ]
 
     def advance(
-        self, tokens: np.ndarray, mask: np.ndarray | None, positions: np.ndarray | None, keep: int
+        self,
+        tokens: np.ndarray,
+        mask: np.ndarray | None,
+        positions: np.ndarray | None,
+        keep: int,
+        with_queries: bool,
     ) -> np.ndarray:
         """Adds columns of tokens, and returns the logits of the last `keep`, or zeros for padding.
 
-        `mask` covers the cached columns too.
+        `mask` covers the cached columns too. `with_queries` is as in `Decoder.feed`.
         """
         (batch, count), seen = tokens.shape, self.get_seq_length()
         is_real = self._checked_mask(mask, batch, count)
@@ -161,11 +168,11 @@ class BatchCache(Cache):
             rows = (
                 (x[real], y[real], *more) for (x, y, *more), real in zip(rows, is_new, strict=True)
             )  # type: ignore[assignment]
+        run = partial(self._decoder.feed, extent=extent, with_queries=with_queries)
         if self._sequences:
-            feeds = [Feed(x, *row) for x, row in zip(self._sequences, rows, strict=True)]
-            logits = self._decoder.feed(feeds, extent)
+            logits = run([Feed(x, *row) for x, row in zip(self._sequences, rows, strict=True)])
         else:
-            logits = self._start(list(rows), extent)
+            logits = self._start(list(rows), run)
         self._is_real, self._extent, self._dense = is_real, extent, {}
         if len(logits) == batch * keep:
             return logits.reshape(batch, keep, -1)
@@ -173,7 +180,9 @@ class BatchCache(Cache):
         padded[is_new[:, -keep:]] = logits
         return padded
 
-    def _start(self, rows: Sequence[tuple[Any, ...]], extent: int) -> np.ndarray:
+    def _start(
+        self, rows: Sequence[tuple[Any, ...]], run: Callable[[list[Feed]], np.ndarray]
+    ) -> np.ndarray:
         """Runs each distinct prompt once. A row holds the fields of a `Feed`, but its sequence."""
         pages, feeds, numbers, parents = self._decoder.cache, [], {}, []  # type: ignore[var-annotated]
         for row in rows:
@@ -182,7 +191,7 @@ class BatchCache(Cache):
                 numbers[key] = len(feeds)
                 feeds.append(Feed(pages.add(), *row))
             parents.append(numbers[key])
-        logits = self._decoder.feed(feeds, extent)
+        logits = run(feeds)
         self._sequences = pages.reorder([x.sequence for x in feeds], parents)
         if len(feeds) == len(rows):
             return logits
@@ -209,6 +218,13 @@ class BatchCache(Cache):
             what = f"over {window} tokens, since its config has a window that its layers ignore"
             raise refusal(what, "sliding_window", "set model.config.sliding_window = None")
         return is_real
+
+    def source_keys(self) -> Tensor:
+        """Returns cross-attention's keys in float32, as (row, layer, head, key, feature)."""
+        if self._source_keys[0] != self._sources:
+            keys = torch.stack([layer.keys for layer in self.cross_attention_cache.layers], 1)
+            self._source_keys = self._sources, keys.float()
+        return self._source_keys[1]
 
     @property
     def layers(self) -> list[Any]:  # type: ignore[override]

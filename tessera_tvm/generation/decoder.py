@@ -4,7 +4,8 @@ A step takes the new `tokens` of several sequences one after another, their `pos
 of the tokens whose logits are `wanted`, and a cache's `pool` and `table`. It returns those logits,
 and the new tokens' entries for the cache. Some steps take more:
 
-- `source_pool` and `source_table` hold the keys and values of an encoder's output.
+- `source_pool` and `source_table` hold the keys and values of an encoder's output. Such a step also
+  returns the wanted tokens' queries for those keys.
 - `extent` is the length from which a model derives its rotary frequencies.
 
 The signature bounds the tokens of one call by `count`, and those of a sequence by `rows`.
@@ -73,10 +74,13 @@ class Decoder:
         feeds = [Feed(x, ids, np.arange(x.length, x.length + len(ids))) for x, ids in new]
         return self.feed(feeds)
 
-    def feed(self, feeds: Sequence[Feed], extent: int | None = None) -> np.ndarray:
+    def feed(
+        self, feeds: Sequence[Feed], extent: int | None = None, *, with_queries: bool = False
+    ) -> np.ndarray:
         """Adds tokens to sequences, and returns the kept logits. A failure changes no sequence.
 
         Without an `extent`, each sequence's own length decides its rotary frequencies.
+        `with_queries` puts cross-attention's queries after each row of logits.
         """
         lengths = [x.sequence.length for x in feeds]
         ends = [length + len(x.tokens) for length, x in zip(lengths, feeds, strict=True)]
@@ -92,7 +96,8 @@ class Decoder:
         if (total := sum(ends) - sum(lengths)) > self._chunk:
             self.cache.reserve(total)
         try:
-            parts = [self._step(x, n) for group, n in groups for x in _chunks(group, self._chunk)]
+            calls = ((x, n) for group, n in groups for x in _chunks(group, self._chunk))
+            parts = [self._step(*call, with_queries) for call in calls]
         except BaseException:
             for feed, length in zip(feeds, lengths, strict=True):
                 if feed.sequence.length > length:
@@ -100,7 +105,7 @@ class Decoder:
             raise
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def _step(self, feeds: Sequence[Feed], extent: int) -> np.ndarray:
+    def _step(self, feeds: Sequence[Feed], extent: int, with_queries: bool) -> np.ndarray:
         sequences, counts = [x.sequence for x in feeds], [len(x.tokens) for x in feeds]
         ends = zip(feeds, itertools.accumulate(counts), strict=True)
         wanted = [index for x, end in ends for index in range(end - x.keep, end)]
@@ -118,9 +123,9 @@ class Decoder:
             inputs["source_table"] = self.sources.table(*zip(*rows, strict=True))
         if self._has_extent:
             inputs["extent"] = np.array(extent, np.int64)
-        logits, entries = self.model(**inputs)
+        logits, entries, *queries = self.model(**inputs)
         self.cache.append(sequences, counts, entries)
-        return logits[: len(wanted)]
+        return (np.hstack([logits, *queries]) if with_queries else logits)[: len(wanted)]
 
 
 def _chunks(feeds: Sequence[Feed], size: int) -> Iterator[list[Feed]]:

@@ -117,8 +117,8 @@ class Step(torch.nn.Module):
         source_pool: Tensor | None = None,
         source_table: Tensor | None = None,
         extent: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        layers, new = iter(self.layers), list[Tensor]()
+    ) -> tuple[Tensor, ...]:
+        layers, new, queries = iter(self.layers), list[Tensor](), list[Tensor]()
         offsets, source_offsets = (
             itertools.accumulate((n * (k + v) for n, k, v in self.shapes(is_cross=x)), initial=0)
             for x in (False, True)
@@ -129,6 +129,7 @@ class Step(torch.nn.Module):
             options = {"scale": layer.scale, "softcap": call.softcap, "sinks": call.sinks}
             query = query.to(value.dtype)
             if layer.is_cross:
+                queries.append(query.flatten(1).index_select(0, wanted) * layer.scale)
                 cached = source_pool, source_table, next(source_offsets)
                 options |= {"kv_heads": layer.kv_heads, "value_size": layer.value_size}
                 return paged_attention(query, None, None, *cached, causal=False, **options)  # type: ignore[arg-type]
@@ -140,7 +141,7 @@ class Step(torch.nn.Module):
             return paged_attention(query, key, value, pool, table, next(offsets), **options)  # type: ignore[arg-type]
 
         logits = self.run(attend, tokens, positions, wanted, extent)
-        return logits, entries_of(new, self.dtype)
+        return logits, entries_of(new, self.dtype), *([torch.cat(queries, 1)] if queries else [])
 
     def source_entries(self, states: Tensor) -> Tensor:
         """Returns cross-attention's entries for the encoder's output, which is (token, feature)."""

@@ -127,7 +127,7 @@ def _check_two_sequences(step: Step, model: PreTrainedModel) -> None:
         arrays += [source_cache.pool, source_cache.table(encoded, counts)]
         ids = torch.cat([x[part] for x, part in zip(tokens, parts, strict=True)])
         positions, wanted = to_torch(cache.positions(sequences, counts)), torch.arange(1, len(ids))
-        logits, entries = step(ids, positions, wanted, *map(to_torch, arrays))
+        logits, entries, *_ = step(ids, positions, wanted, *map(to_torch, arrays))
         cache.append(sequences, counts, to_numpy(entries))
         right = torch.cat([x[part] for x, part in zip(expected, parts, strict=True)])
         if not _is_close(logits, right[wanted], step.dtype):
