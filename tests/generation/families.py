@@ -87,3 +87,26 @@ def build(name):
     loader = hf.AutoModelForCausalLM if name in DECODERS else hf.AutoModelForSeq2SeqLM
     torch.manual_seed(0)
     return randomized(loader.from_config(hf.AutoConfig.for_model(kind, **COMMON | settings)))
+
+
+def whisper():
+    """Its windows have 100 frames. Tokens from 70 on are special, and from 80 on timestamps."""
+    sizes = {name: x for name, x in BART.items() if name != "max_position_embeddings"}
+    sizes |= {"num_mel_bins": 8, "max_source_positions": 50, "max_target_positions": 48}
+    tokens = {"pad_token_id": 70, "bos_token_id": 70, "eos_token_id": 70}
+    tokens |= {"decoder_start_token_id": 71, "begin_suppress_tokens": [5, 70]}
+    torch.manual_seed(0)
+    model = hf.WhisperForConditionalGeneration(hf.WhisperConfig(vocab_size=131, **sizes | tokens))
+    model.generation_config = hf.GenerationConfig(
+        **tokens,
+        max_length=24,
+        suppress_tokens=[1, 2, *range(71, 79)],
+        is_multilingual=True,
+        lang_to_id={"<|en|>": 72, "<|de|>": 73, "<|fr|>": 74},
+        task_to_id={"transcribe": 75, "translate": 76},
+        prev_sot_token_id=77,
+        no_timestamps_token_id=79,
+        max_initial_timestamp_index=5,
+        alignment_heads=[[0, 1], [1, 2], [1, 3]],
+    )
+    return randomized(model)
