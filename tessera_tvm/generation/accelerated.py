@@ -139,7 +139,8 @@ def _run_steps(model: Any, given: dict[str, Any]) -> Any:
         x: given.pop(x) for x in (model.main_input_name, "inputs_embeds") if prefix and x in given
     }
     for name, value in given.items():
-        if value is not False and (name not in steps.neutral_token_types or value.any()):
+        is_empty = value is False or (isinstance(value, dict) and not any(value.values()))
+        if not is_empty and (name not in steps.neutral_token_types or value.any()):
             raise refusal(name, name, _ORIGINAL)
     if tokens is None or tokens.ndim != 2 or not tokens.size or tokens.dtype.kind not in "iu":
         name = f"{prefix}input_ids"
@@ -150,6 +151,7 @@ def _run_steps(model: Any, given: dict[str, Any]) -> Any:
         if encoded is None:
             masks = {} if source_mask is None else {"attention_mask": source_mask}
             encoded = model.get_encoder()(**inputs, **masks, return_dict=True)
+        source_mask = getattr(encoded, "attention_mask", source_mask)  # a shortened one, for audio
         cache.set_sources(encoded if isinstance(encoded, Tensor) else encoded[0], source_mask)
     keep = keep if 0 < keep < tokens.shape[1] and not times_words else tokens.shape[1]
     positions = _text_positions(positions, tokens.shape)

@@ -209,6 +209,9 @@ class BatchCache(Cache):
         if self._sequences and not np.array_equal(is_real[:, :seen], self._is_real):
             what = "other rows or padding than its cache was filled with"
             raise refusal(what, where, "keep them as they were, or start without a cache")
+        if not self.steps.ignores_padding and not is_real.all():
+            what = "padding, which changes this architecture's results"
+            raise refusal(what, where, "generate for one prompt at a time")
         if mask is not None and not is_real[:, -1].all():
             raise refusal("padding on the right", where, 'set tokenizer.padding_side = "left"')
         if seen + count > self.steps.gapless_beyond and (is_real[:, :-1] > is_real[:, 1:]).any():

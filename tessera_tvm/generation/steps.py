@@ -35,6 +35,7 @@ class Steps:
     project_source: CompiledModel | None  # from the encoder's output to cross-attention's entries
     source_shapes: list[Shape]
     obeys_source_mask: bool
+    ignores_padding: bool
     takes_positions: bool
     skipped_token: int | None  # one that the model leaves out when it counts positions
     extent_only_grows: bool
@@ -68,7 +69,7 @@ def compile_steps(model: PreTrainedModel, options: Mapping[str, Any]) -> Steps:
     from tessera_tvm.generation.tracing import calling, positions, probing, trial
 
     step, max_length = trial.proven_step(model, None)
-    source_shapes = step.shapes(is_cross=True)
+    source_shapes, ignores_padding = step.shapes(is_cross=True), trial.ignores_padding(step, model)
     spans = [0 if x.bias is not None else x.window or x.chunk or math.inf for x in step.layers]
     padding = getattr(model.config.get_text_config(decoder=True), "pad_token_id", None)
     return Steps(
@@ -77,6 +78,7 @@ def compile_steps(model: PreTrainedModel, options: Mapping[str, Any]) -> Steps:
         project_source=_compile_projection(step, options) if source_shapes else None,
         source_shapes=source_shapes,
         obeys_source_mask=bool(source_shapes) and probing.obeys_source_mask(model, step.by_pattern),
+        ignores_padding=ignores_padding,
         takes_positions=calling.takes_positions(model),
         skipped_token=padding if positions.skips_padding(model) else None,
         extent_only_grows=not positions.longrope_switch(model),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,6 +11,11 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from tessera_tvm.generation.tracing.interception import unsupported_model
+
+
+@dataclass
+class _Encoded(BaseModelOutput):
+    attention_mask: Tensor | None = None  # which some encoders return, if they shorten their input
 
 
 def decoder_prefix(model: PreTrainedModel) -> str:
@@ -48,7 +54,9 @@ def logits_of(
     if positions is not None and takes_positions(model):
         arguments[f"{prefix}position_ids"] = positions[None]
     if source is not None:
-        arguments["encoder_outputs"] = BaseModelOutput(last_hidden_state=source[None])  # type: ignore[arg-type]
+        arguments["encoder_outputs"] = _Encoded(
+            source[None], attention_mask=more.get("attention_mask")
+        )  # type: ignore[arg-type]
     logits = getattr(model(**arguments, return_dict=True), "logits", None)
     if not isinstance(logits, Tensor) or logits.ndim != 3:
         raise unsupported_model("it gives no logits", "load it with a head, such as ForCausalLM")

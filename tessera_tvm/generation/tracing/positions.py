@@ -32,11 +32,19 @@ def position_embeddings(model: PreTrainedModel) -> list[Module]:
 
 def skips_padding(model: PreTrainedModel) -> bool:
     """Whether positions are counted from the token ids, which may leave out padding tokens."""
-    return any("position_ids" not in _parameters(x) for x in position_embeddings(model))
+    names = map(_parameters, position_embeddings(model))
+    return any("input_ids" in x and "position_ids" not in x for x in names)
 
 
 def feed_positions(model: PreTrainedModel, positions: Callable[[], Tensor], count: int) -> None:
     """Makes the model's position embeddings use `positions()`, which are less than `count`."""
+    decoder = model.get_decoder()
+    if model.config.is_encoder_decoder and "position_ids" in _parameters(decoder):
+        decoder.register_forward_pre_hook(
+            lambda _, args, named: (args, named | {"position_ids": positions()[None]}),
+            with_kwargs=True,
+        )
+        return
     for module in position_embeddings(model):
         if "position_ids" in _parameters(module):
             module.forward = partial(_embed, module.forward, positions)

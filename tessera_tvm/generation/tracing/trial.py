@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 
 from tessera_tvm.base.errors import ExportError, TesseraError
 from tessera_tvm.base.options import require
 from tessera_tvm.base.tensors import to_numpy, to_torch
 from tessera_tvm.frontends.torch.tracing import locations
 from tessera_tvm.generation.paged_cache import PagedCache, page_shape
-from tessera_tvm.generation.tracing.calling import logits_of, sample_source, sample_tokens
+from tessera_tvm.generation.tracing.calling import (
+    decoder_prefix,
+    logits_of,
+    sample_source,
+    sample_tokens,
+    takes_positions,
+)
 from tessera_tvm.generation.tracing.interception import private_copy, unsupported_model
 from tessera_tvm.generation.tracing.probing import Attention, Recording, measure
 from tessera_tvm.generation.tracing.step import Step
@@ -111,27 +118,54 @@ def _check_two_sequences(step: Step, model: PreTrainedModel) -> None:
     """Feeds two sequences side by side in two steps, and compares the logits with the model's."""
     tokens = sample_tokens(model, 7), sample_tokens(model, 5).flip(0)
     states = sample_source(model, 9)
-    sources = (None, None) if states is None else states.split([5, 4])
-    expected = [
-        logits_of(model, x, torch.arange(len(x)), y) for x, y in zip(tokens, sources, strict=True)
-    ]
-    cache, source_cache = (
-        empty_cache(step, is_cross=x and states is not None) for x in (False, True)
-    )
-    sequences, encoded = [cache.add(), cache.add()], [source_cache.add(), source_cache.add()]
-    if states is not None:
-        source_cache.append(encoded, [5, 4], to_numpy(step.source_entries(states)))
+    sources = [] if states is None else states.split([5, 4])
+    rows = itertools.zip_longest(tokens, sources)
+    expected = [logits_of(model, x, torch.arange(len(x)), source) for x, source in rows]
+    run = _runner(step, len(tokens), sources)
     for parts in ((slice(0, 4), slice(0, 2)), (slice(4, 7), slice(2, 5))):
-        counts = [x.stop - x.start for x in parts]
+        positions = torch.cat([torch.arange(x.start, x.stop) for x in parts])
+        logits = run([x[part] for x, part in zip(tokens, parts, strict=True)], positions)
+        right = torch.cat([x[part] for x, part in zip(expected, parts, strict=True)])
+        if not _is_close(logits, right[1:], step.dtype):
+            raise unsupported_model("it remembers more of earlier tokens than keys and values")
+
+
+def _runner(
+    step: Step, count: int, sources: Sequence[Tensor]
+) -> Callable[[Sequence[Tensor], Tensor], Tensor]:
+    """Returns a function that adds tokens to `count` sequences, and gives all logits but the first."""
+    cache, source_cache = (empty_cache(step, is_cross=x) for x in (False, bool(sources)))
+    sequences, encoded = ([x.add() for _ in range(count)] for x in (cache, source_cache))
+    if sources:
+        entries = step.source_entries(torch.cat(list(sources)))
+        source_cache.append(encoded, list(map(len, sources)), to_numpy(entries))
+
+    def run(tokens: Sequence[Tensor], positions: Tensor) -> Tensor:
+        counts = list(map(len, tokens))
         arrays = [cache.pool, cache.table(sequences, counts)]
         arrays += [source_cache.pool, source_cache.table(encoded, counts)]
-        ids = torch.cat([x[part] for x, part in zip(tokens, parts, strict=True)])
-        positions, wanted = to_torch(cache.positions(sequences, counts)), torch.arange(1, len(ids))
-        logits, entries, *_ = step(ids, positions, wanted, *map(to_torch, arrays))
+        inputs = torch.cat(list(tokens)), positions, torch.arange(1, len(positions))
+        logits, entries, *_ = step(*inputs, *map(to_torch, arrays))
         cache.append(sequences, counts, to_numpy(entries))
-        right = torch.cat([x[part] for x, part in zip(expected, parts, strict=True)])
-        if not _is_close(logits, right[wanted], step.dtype):
-            raise unsupported_model("it remembers more of earlier tokens than keys and values")
+        return logits
+
+    return run
+
+
+def ignores_padding(step: Step, model: PreTrainedModel) -> bool:
+    """Whether leaving out a prompt's padding gives what the model does with it, and its own cache."""
+    model, prefix = private_copy(model, is_intercepted=False), decoder_prefix(model)
+    tokens, source, mask = sample_tokens(model, 4), sample_source(model, 5), torch.arange(4) > 0
+    positions = (torch.arange(4) - int(takes_positions(model))).clamp(min=0)
+    cache = (
+        DynamicCache() if source is None else EncoderDecoderCache(DynamicCache(), DynamicCache())
+    )
+    with torch.no_grad(), _as_refusal():
+        for part in (slice(0, 3), slice(3, 4)):
+            more = {"cache": cache, f"{prefix}attention_mask": mask[None, : part.stop].long()}
+            expected = logits_of(model, tokens[part], positions[part], source, **more)
+        found = _runner(step, 1, [] if source is None else [source])([tokens[1:]], positions[1:])
+    return _is_close(found[-1:], expected, step.dtype)
 
 
 def empty_cache(step: Step, *, is_cross: bool) -> PagedCache:
