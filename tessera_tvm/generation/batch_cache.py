@@ -130,7 +130,7 @@ class BatchCache(Cache):
             for x, y in ((to_numpy(states[n]), is_real[n]) for n in firsts)
         ]
         sources = [pages.add() for _ in rows]
-        entries = project(states=rows[0] if len(rows) == 1 else np.concatenate(rows))
+        entries = project(rows[0] if len(rows) == 1 else np.concatenate(rows))
         pages.append(sources, [len(row) for row in rows], entries)
         self._sources = [
             sources[n - 1] for n in np.searchsorted(firsts, range(len(states)), "right")
@@ -155,7 +155,7 @@ class BatchCache(Cache):
             if self.steps.takes_positions and not is_real.all():
                 raise refusal("padding but no position_ids", "position_ids", "pass them too")
             positions = np.arange(seen, seen + count)
-        positions = np.broadcast_to(positions, tokens.shape)
+        positions = np.broadcast_to(positions, tokens.shape).astype(np.int64)
         if count > 1 and (tokens[:, :-1] == self.steps.skipped_token).any():
             what = "the padding token inside the decoder's prompt, for this architecture"
             raise refusal(what, "decoder_input_ids", "generate for one input at a time")
@@ -163,7 +163,7 @@ class BatchCache(Cache):
 
         sources = self._sources or [None] * batch
         kept = is_new[:, -keep:].sum(1).tolist()
-        rows = zip(tokens, positions, kept, sources, strict=True)
+        rows = zip(tokens.astype(np.int64), positions, kept, sources, strict=True)
         if not is_new.all():
             rows = (
                 (x[real], y[real], *more) for (x, y, *more), real in zip(rows, is_new, strict=True)

@@ -1,12 +1,12 @@
 """Runs a compiled step of generation over a paged cache. It needs NumPy alone.
 
 A step takes the new `tokens` of several sequences one after another, their `positions`, the indices
-of the tokens whose logits are `wanted`, and a cache's `pool` and `table`. It returns those logits,
-and the new tokens' entries for the cache. Some steps take more:
+of the tokens whose logits are `wanted`, and a cache's `pool` and `table`. It returns their
+`logits`, and the new tokens' `entries` for the cache. Some steps take more:
 
-- `source_pool` and `source_table` hold the keys and values of an encoder's output. Such a step also
-  returns the wanted tokens' queries for those keys.
 - `extent` is the length from which a model derives its rotary frequencies.
+- `source_pool` and `source_table` follow it, and hold the keys and values of an encoder's output.
+  Such a step also returns the wanted tokens' `queries` for those keys.
 
 The signature bounds the tokens of one call by `count`, and those of a sequence by `rows`.
 """
@@ -31,7 +31,7 @@ class Feed:
     """New tokens for one sequence. Logits are computed for the last `keep` of them."""
 
     sequence: CachedSequence
-    tokens: np.ndarray
+    tokens: np.ndarray  # in int64, like the positions
     positions: np.ndarray
     keep: int = 1
     source: CachedSequence | None = None  # what cross-attention reads, in `Decoder.sources`
@@ -109,23 +109,19 @@ class Decoder:
         sequences, counts = [x.sequence for x in feeds], [len(x.tokens) for x in feeds]
         ends = zip(feeds, itertools.accumulate(counts), strict=True)
         wanted = [index for x, end in ends for index in range(end - x.keep, end)]
-        inputs = {
-            "tokens": np.concatenate([x.tokens for x in feeds], dtype=np.int64),
-            "positions": np.concatenate([x.positions for x in feeds], dtype=np.int64),
-            "wanted": np.array(wanted or [0], np.int64),
-            "pool": self.cache.pool,
-            "table": self.cache.table(sequences, counts),
-        }
+        arrays = [(x.tokens, x.positions) for x in feeds]
+        inputs = [*(map(np.concatenate, zip(*arrays, strict=True)) if feeds[1:] else arrays[0])]
+        inputs += np.array(wanted or [0]), self.cache.pool, self.cache.table(sequences, counts)
+        if self._has_extent:
+            inputs.append(np.array(extent))
         if self.sources:  # neighbours with one source share a row, so that it is read once
             runs = itertools.groupby(feeds, lambda x: x.source)
             rows = [(source, sum(len(x.tokens) for x in run)) for source, run in runs]
-            inputs["source_pool"] = self.sources.pool
-            inputs["source_table"] = self.sources.table(*zip(*rows, strict=True))
-        if self._has_extent:
-            inputs["extent"] = np.array(extent, np.int64)
-        logits, entries, *queries = self.model(**inputs)
-        self.cache.append(sequences, counts, entries)
-        return (np.hstack([logits, *queries]) if with_queries else logits)[: len(wanted)]
+            inputs += self.sources.pool, self.sources.table(*zip(*rows, strict=True))
+        results = self.model(*inputs)
+        self.cache.append(sequences, counts, results["entries"])
+        logits = results["logits"]
+        return (np.hstack([logits, results["queries"]]) if with_queries else logits)[: len(wanted)]
 
 
 def _chunks(feeds: Sequence[Feed], size: int) -> Iterator[list[Feed]]:

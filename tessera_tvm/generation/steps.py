@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _CHUNK = 512  # the most tokens in one call, which bounds the intermediate values
 _ACCELERATE = "use tessera.accelerate(model).generate(...)"
+
+_Input = tuple[object, dict[int, Dim] | None]  # an example, and its symbolic sizes
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,37 +97,43 @@ def _not_a_decoder(problem: str, hint: str) -> ExportError:
 
 def _compile_step(step: Step, max_length: int, options: Mapping[str, Any]) -> CompiledModel:
     from tessera_tvm.generation.tracing.calling import sample_tokens
-    from tessera_tvm.generation.tracing.trial import empty_cache
 
     if options.get("precision") not in (None, "tf32") and step.dtype == torch.float32:
         step.dtype = torch.float16  # rounds less than the weights do, and halves what is read
     count = Dim("count", min=1, max=min(_CHUNK, max_length))
     rows = Dim("rows", min=1, max=max_length)
-    examples = {"tokens": sample_tokens(step.model, 7), "positions": torch.arange(7)}
-    examples["wanted"] = torch.arange(2, 7)
-    sizes: dict[str, object] = {"tokens": {0: count}, "positions": {0: count}, "wanted": {0: rows}}
-    for prefix in ("", "source_") if step.shapes(is_cross=True) else ("",):
-        cache = empty_cache(step, is_cross=bool(prefix))
-        sequences, width = [cache.add(), cache.add()], cache.pool[0, :, 0].size
-        cache.append(sequences, [20, 20], np.zeros((40, width), cache.pool.dtype))
-        examples[f"{prefix}pool"] = to_torch(cache.pool)
-        examples[f"{prefix}table"] = to_torch(cache.table(sequences, [3, 4]))
-        sizes[f"{prefix}pool"] = {0: Dim(f"{prefix}pages", min=1)}
-        table = Dim(f"{prefix}sequences", min=1), Dim(f"{prefix}columns", min=3)
-        sizes[f"{prefix}table"] = dict(enumerate(table))
-    if step.has_extent:
-        examples["extent"], sizes["extent"] = torch.tensor(7), None
-    return _compile(step, examples, sizes, options)
+    examples = [sample_tokens(step.model, 7), torch.arange(7), torch.arange(2, 7)]
+    inputs: list[_Input] = list(zip(examples, ({0: count}, {0: count}, {0: rows}), strict=True))
+    inputs += _cache_inputs(step, "")
+    has_source = bool(step.shapes(is_cross=True))
+    inputs += [(torch.tensor(7), None)] if step.has_extent or has_source else []
+    inputs += _cache_inputs(step, "source_") if has_source else []
+    return _compile(step, inputs, options)
+
+
+def _cache_inputs(step: Step, prefix: str) -> list[_Input]:
+    """Returns a pool and a table for seven new tokens."""
+    from tessera_tvm.generation.tracing.trial import empty_cache
+
+    cache = empty_cache(step, is_cross=bool(prefix))
+    sequences, width = [cache.add(), cache.add()], cache.pool[0, :, 0].size
+    cache.append(sequences, [20, 20], np.zeros((40, width), cache.pool.dtype))
+    table = {0: Dim(f"{prefix}sequences", min=1), 1: Dim(f"{prefix}columns", min=3)}
+    return [
+        (to_torch(cache.pool), {0: Dim(f"{prefix}pages", min=1)}),
+        (to_torch(cache.table(sequences, [3, 4])), table),
+    ]
 
 
 def _compile_projection(step: Step, options: Mapping[str, Any]) -> CompiledModel:
     from tessera_tvm.generation.tracing.calling import sample_source
 
-    examples = {"states": sample_source(step.model, 5)}
-    return _compile(step.source_entries, examples, {"states": {0: Dim("count", min=1)}}, options)
+    states = sample_source(step.model, 5), {0: Dim("count", min=1)}
+    return _compile(step.source_entries, [states], options)
 
 
 def _compile(
-    source: Callable[..., object], examples: object, sizes: object, options: Mapping[str, Any]
+    source: Callable[..., object], inputs: Sequence[_Input], options: Mapping[str, Any]
 ) -> CompiledModel:
+    examples, sizes = zip(*inputs, strict=True)
     return api.compile(source, examples, dynamic_shapes=sizes, **options)

@@ -1,5 +1,7 @@
 """Tiny models with random weights, one for each way in which architectures differ."""
 
+import copy
+
 import torch
 import transformers as hf
 
@@ -70,6 +72,14 @@ ENCODER_DECODERS = {
     "pegasus": ("pegasus", BART),
     "m2m100": ("m2m_100", BART),
     "mvp": ("mvp", BART),
+    "bert2gpt2": (
+        "encoder-decoder",
+        {
+            "encoder": COMMON | PLAIN | {"model_type": "bert", "intermediate_size": 48},
+            "decoder": COMMON | PLAIN | {"model_type": "gpt2", "add_cross_attention": True},
+            "decoder_start_token_id": 1,
+        },
+    ),
 }
 FAMILIES = DECODERS | ENCODER_DECODERS
 
@@ -86,7 +96,9 @@ def build(name):
     kind, settings = FAMILIES[name]
     loader = hf.AutoModelForCausalLM if name in DECODERS else hf.AutoModelForSeq2SeqLM
     torch.manual_seed(0)
-    return randomized(loader.from_config(hf.AutoConfig.for_model(kind, **COMMON | settings)))
+    return randomized(
+        loader.from_config(hf.AutoConfig.for_model(kind, **copy.deepcopy(COMMON | settings)))
+    )
 
 
 def whisper():

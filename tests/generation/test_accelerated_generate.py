@@ -210,6 +210,17 @@ def test_distances_that_the_pages_would_change_are_refused():
 
 
 @pytest.mark.slow
+def test_padding_is_refused_where_the_librarys_cache_treats_it_otherwise():
+    sizes = families.PLAIN | {"intermediate_size": 48}
+    config = hf.GitConfig(vision_config=sizes, **sizes, **families.COMMON)
+    model = families.randomized(hf.GitForCausalLM(config))
+    fast = tessera.accelerate(model)
+    assert fast.generate(IDS[1:], max_new_tokens=4).equal(model.generate(IDS[1:], max_new_tokens=4))
+    with pytest.raises(LaunchError, match="padding, which changes"):
+        fast.generate(IDS, max_new_tokens=4)
+
+
+@pytest.mark.slow
 def test_a_second_copy_finds_its_step_in_the_cache(caplog):
     tessera.accelerate(families.build("llama")).generate(IDS, max_new_tokens=1)
     with caplog.at_level(logging.INFO):

@@ -114,10 +114,10 @@ class Step(torch.nn.Module):
         wanted: Tensor,
         pool: Tensor,
         table: Tensor,
+        extent: Tensor | None = None,
         source_pool: Tensor | None = None,
         source_table: Tensor | None = None,
-        extent: Tensor | None = None,
-    ) -> tuple[Tensor, ...]:
+    ) -> dict[str, Tensor]:
         layers, new, queries = iter(self.layers), list[Tensor](), list[Tensor]()
         offsets, source_offsets = (
             itertools.accumulate((n * (k + v) for n, k, v in self.shapes(is_cross=x)), initial=0)
@@ -141,7 +141,8 @@ class Step(torch.nn.Module):
             return paged_attention(query, key, value, pool, table, next(offsets), **options)  # type: ignore[arg-type]
 
         logits = self.run(attend, tokens, positions, wanted, extent)
-        return logits, entries_of(new, self.dtype), *([torch.cat(queries, 1)] if queries else [])
+        results = {"logits": logits, "entries": entries_of(new, self.dtype)}
+        return results | ({"queries": torch.cat(queries, 1)} if queries else {})
 
     def source_entries(self, states: Tensor) -> Tensor:
         """Returns cross-attention's entries for the encoder's output, which is (token, feature)."""

@@ -133,7 +133,7 @@ def _check_two_sequences(step: Step, model: PreTrainedModel) -> None:
 def _runner(
     step: Step, count: int, sources: Sequence[Tensor]
 ) -> Callable[[Sequence[Tensor], Tensor], Tensor]:
-    """Returns a function that adds tokens to `count` sequences, and gives all logits but the first."""
+    """Returns a function that feeds `count` sequences, and gives all logits but the first."""
     cache, source_cache = (empty_cache(step, is_cross=x) for x in (False, bool(sources)))
     sequences, encoded = ([x.add() for _ in range(count)] for x in (cache, source_cache))
     if sources:
@@ -145,15 +145,16 @@ def _runner(
         arrays = [cache.pool, cache.table(sequences, counts)]
         arrays += [source_cache.pool, source_cache.table(encoded, counts)]
         inputs = torch.cat(list(tokens)), positions, torch.arange(1, len(positions))
-        logits, entries, *_ = step(*inputs, *map(to_torch, arrays))
-        cache.append(sequences, counts, to_numpy(entries))
-        return logits
+        pool, table, *source = map(to_torch, arrays)
+        results = step(*inputs, pool, table, positions.max() + 1, *source)
+        cache.append(sequences, counts, to_numpy(results["entries"]))
+        return results["logits"]
 
     return run
 
 
 def ignores_padding(step: Step, model: PreTrainedModel) -> bool:
-    """Whether leaving out a prompt's padding gives what the model does with it, and its own cache."""
+    """Whether leaving out a prompt's padding gives what the model gives with its own cache."""
     model, prefix = private_copy(model, is_intercepted=False), decoder_prefix(model)
     tokens, source, mask = sample_tokens(model, 4), sample_source(model, 5), torch.arange(4) > 0
     positions = (torch.arange(4) - int(takes_positions(model))).clamp(min=0)
