@@ -7,13 +7,14 @@ table that is also the last layer's matrix, are still stored once.
 from __future__ import annotations
 
 import math
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
-from tvm import ir
+from tvm import ir, relax
 
 from tessera_tvm.base.scopes import scoped
 from tessera_tvm.ir import evaluate
@@ -77,10 +78,7 @@ class Survey:
         self._tables: dict[Matrix, bool] = {}  # whether each is looked up as an embedding is
         self.layers: list[Matrix] = []  # in an order that is the same in every compilation
         for _, function in graph_functions(module):
-            with Builder() as reader:
-                graph = Graph(function)
-                reader.adopt_weights(graph.weights)
-                reader.producers.update(graph.values)
+            with reading(function) as graph:
                 self._visit(graph)
         last = [x for x in self.layers if x.is_last]
         if _count(last) <= _LAST_LAYERS_SHARE * _count(self.layers):
@@ -143,6 +141,16 @@ class Survey:
             elif matrix := self._table_of(call):
                 is_embedding = var in given and var not in before_scores
                 self._tables[matrix] = self._tables.get(matrix, True) and is_embedding
+
+
+@contextmanager
+def reading(function: relax.Function) -> Iterator[Graph]:
+    """Opens a builder that knows a function's bindings, so that its constants can be evaluated."""
+    with Builder() as reader:
+        graph = Graph(function)
+        reader.adopt_weights(graph.weights)
+        reader.producers.update(graph.values)
+        yield graph
 
 
 def _count(matrices: list[Matrix]) -> int:

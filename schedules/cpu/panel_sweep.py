@@ -12,7 +12,6 @@ from typing import NamedTuple
 from tvm import tirx
 
 from tessera_tvm.base.tensors import numpy_dtype
-from tessera_tvm.ir.quantized import INT4_GROUP
 from tessera_tvm.ir.types import Dim, as_expr, numel, same_dim, type_shape
 from tessera_tvm.schedules.common import Coord, Index, Vector, casts, ix, vec
 from tessera_tvm.schedules.cpu import microkernels
@@ -53,12 +52,11 @@ class Rows(NamedTuple):
 
 
 class Panels(NamedTuple):
-    """Packed panels of the right operand. With `scales`, a byte holds two rows of 4-bit weights."""
+    """Packed panels of the right operand."""
 
     source: Operand
     start: Dim
     stride: Dim = 0
-    scales: Operand | None = None
 
 
 class Prefetch(NamedTuple):
@@ -74,7 +72,6 @@ class Prefetch(NamedTuple):
     pace: Dim  # from one block to the next
     lines: int = 1
     gap: Dim = 0
-    packing: int = 1  # the offsets count so many elements for each one of the array
     streams: int = 0
     is_fast: Dim = 0
 
@@ -189,14 +186,7 @@ def _gemm_tile(
         return read(rows.source, ix.add(ix.add(rows.starts[row], shift), ix.mul(k, rows.step)))
 
     def right(start: Dim, k: Dim, column: Coord) -> Vector:
-        if panels.scales is None:
-            return read(panels.source, ix.add(column, ix.add(start, ix.mul(k, shape.width))))
-        # Written this way, LLVM can tell which half of a byte each unrolled step takes.
-        row = as_expr(ix.add(ix.mul(ix.div(start, 4 * shape.width), 4), k))
-        pairs = e.get(panels.source.array, ix.add(column, (row >> as_expr(1)) * shape.width))
-        group = row >> as_expr(INT4_GROUP.bit_length() - 1)
-        scale = e.keep(read(panels.scales, ix.add(column, group * shape.width)))
-        return _dequantized(e, pairs, row & as_expr(1), scale)
+        return read(panels.source, ix.add(column, ix.add(start, ix.mul(k, shape.width))))
 
     def prefetch(p: Dim, done: Dim, block: Dim) -> None:
         for x in prefetches:
@@ -216,7 +206,7 @@ def _prefetch(e: CpuEmitter, lines: Prefetch, start: Dim, block: Dim) -> None:
 
     def fetch(number: int) -> None:
         at = ix.add(ix.add(start, ix.mul(block, lines.pace)), ix.mul(number % streams, lines.gap))
-        e.prefetch(lines.array, ix.div(ix.add(at, number // streams * line), lines.packing))
+        e.prefetch(lines.array, ix.add(at, number // streams * line))
 
     fetch(0)
     if lines.lines == 2:  # this costs less than a branch
@@ -229,11 +219,3 @@ def _prefetch(e: CpuEmitter, lines: Prefetch, start: Dim, block: Dim) -> None:
                 with e.when(as_expr(lines.is_fast) > 0):
                     for number in range(streams, lines.lines):
                         fetch(number)
-
-
-def _dequantized(e: CpuEmitter, pairs: Vector, half: Dim, scale: Vector) -> Vector:
-    """Returns the 4-bit weights in one half of each byte."""
-    pairs = vec.cast(pairs, "int32")
-    shift = vec.splat(vec.cast(half * 4, "int32"), ix.lane_count(pairs))
-    quantized = e.keep(vec.cast((pairs >> shift) & vec.like(15, pairs), vec.element(scale)))
-    return quantized * scale + e.keep(scale * -8.0)

@@ -11,7 +11,6 @@ from tessera_tvm.base.target import resolve
 from tessera_tvm.base.tensors import to_numpy
 from tessera_tvm.compiler.assemble import assemble
 from tessera_tvm.compiler.lowering import Lowering
-from tessera_tvm.ir.graph import Graph
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.passes.context import Options
 from tessera_tvm.runtime.artifact import Artifact
@@ -34,15 +33,11 @@ def calibrate(imported: ImportedModel, options: Options) -> dict[int, np.ndarray
     host, level = resolve("cpu", resolve_threads(None)), min(options.opt_level, 2)
     probing = replace(options, target=host, opt_level=level, probes=probes, gates=None)
     lowering = Lowering(imported.unedited(), probing)
-    results = Graph(lowering.module("graph")["main"]).outputs[len(imported.signature.outputs) :]
+    lowering.module("graph")
     if not probes:
-        raise calibration_error(
-            "calibration would change nothing: no layer to round lies outside a branch or loop",
-            "leave it out, or give sizes for which the model takes one path",
-        )
-    specs = (
-        TensorSpec(f"probe {n}", "float32", (None,) * x.ty.ndim) for n, x in enumerate(results)
-    )
+        message = "calibration would change nothing, since no layer to round lies outside a loop"
+        raise calibration_error(message, "leave it out")
+    specs = (TensorSpec(f"probe {n}", "float32", (None, None)) for n in range(len(probes)))
     signature = replace(imported.signature, outputs=(*imported.signature.outputs, *specs))
     lowering.imported = replace(lowering.imported, signature=signature)
     meters = [_Meter() for _ in probes]
@@ -84,15 +79,14 @@ class _Meter:
         self._total: np.ndarray | None = None
         self._seen = self._summed = 0
 
-    def add(self, inputs: np.ndarray) -> None:
-        rows = inputs.reshape(-1, inputs.shape[-1])
+    def add(self, rows: np.ndarray) -> None:
         self._waiting.append(rows[(np.abs(rows) < 1e12).all(1)])  # the sums must stay finite
         self._seen += len(self._waiting[-1])
         if self._seen - self._summed >= rows.shape[1]:
             self._sum_waiting()
 
     def _sum_waiting(self) -> None:
-        if self._waiting:
+        if self._seen > self._summed:
             rows, self._waiting, self._summed = np.concatenate(self._waiting), [], self._seen
             product = rows.T @ rows
             self._total = product if self._total is None else np.add(product, self._total, product)

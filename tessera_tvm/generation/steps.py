@@ -15,6 +15,7 @@ from tessera_tvm.base.errors import ExportError
 from tessera_tvm.base.options import require
 from tessera_tvm.base.tensors import to_torch
 from tessera_tvm.driver import api
+from tessera_tvm.generation.calibration import check_tokens
 from tessera_tvm.runtime.model import CompiledModel
 
 if TYPE_CHECKING:
@@ -100,6 +101,8 @@ def _compile_step(step: Step, max_length: int, options: Mapping[str, Any]) -> Co
 
     if options.get("precision") not in (None, "tf32") and step.dtype == torch.float32:
         step.dtype = torch.float16  # rounds less than the weights do, and halves what is read
+    first_token = getattr(step.model.config.get_text_config(), "bos_token_id", None)
+    options = {**options, "calibration": check_tokens(options.get("calibration"), first_token)}
     count = Dim("count", min=1, max=min(_CHUNK, max_length))
     rows = Dim("rows", min=1, max=max_length)
     examples = [sample_tokens(step.model, 7), torch.arange(7), torch.arange(2, 7)]

@@ -14,8 +14,6 @@ from tessera_tvm.ir.types import Value, tensor_type, type_shape
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.runtime.block_panels import dequantize_blocks
 
-INT4_GROUP = 32
-
 
 def _type(call: ir.Call) -> relax.TensorType:
     return tensor_type((*type_shape(call.args[0].ty)[:-1], int(call.attrs["columns"])), "float32")

@@ -165,3 +165,37 @@ def test_a_precision_with_nothing_to_act_on_is_refused(net, dtype, options):
 def test_the_precision_that_a_model_has_is_accepted():
     program = tessera.import_model(nn.Linear(16, 4).bfloat16(), (torch.ones(2, 16).bfloat16(),))
     assert program.lower(precision="bf16").text == program.lower().text
+
+
+def _two_heads():
+    torch.manual_seed(0)
+    layers = nn.ModuleDict({name: nn.Linear(32, 32) for name in ("wanted", "other")})
+    layers.forward = lambda x: {name: layer(x) for name, layer in layers.items()}
+    return layers.eval(), [(torch.randn(5, 32),) for _ in range(2)]
+
+
+@pytest.mark.extended
+def test_the_users_metric_decides_what_stays_in_float32():
+    def metric(result, expected):
+        return expected["wanted"].sub_(result["wanted"]).abs().mean()
+
+    found = tessera.mix_precision(*_two_heads(), precision="int8", tolerance=1e-5, metric=metric)
+    assert found.keep_float32 == ("wanted",)
+    assert found.sensitivity["wanted"] > 1e-4 > found.error >= found.sensitivity["other"] == 0
+
+
+@pytest.mark.parametrize(
+    ("metric", "words"),
+    [
+        ("mse", "metric cannot be 'mse'"),
+        (lambda model: 0, "cannot be called with two arguments"),
+        _slow(lambda a, b: a["missing"], "raised KeyError on sample 1"),
+        _slow(lambda a, b: a["other"] - b["other"], r"returned a Tensor\[5, 32\]"),
+        _slow(lambda a, b: None, "returned a NoneType"),
+        _slow(lambda a, b: 1.0, "gives 1 for float32 itself"),
+        _slow(lambda a, b: float("nan"), "gives inf for float32 itself"),
+    ],
+)
+def test_a_bad_metric_is_refused(metric, words):
+    with pytest.raises(OptionError, match=words):
+        tessera.mix_precision(*_two_heads(), precision="int8", tolerance=0.1, metric=metric)

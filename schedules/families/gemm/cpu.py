@@ -20,7 +20,7 @@ from tessera_tvm.schedules.plan import Space, fields_of, typical
 
 
 def _packed_operand(call: ir.Call, target: CpuTarget) -> PackedOperand | None:
-    if is_strided(call) or call.args[3:]:  # 4-bit weights keep their width, as do their scales
+    if is_strided(call):
         return None
     gemm, group = PackedGemm(call), group_of(call)
     matrix = (*gemm.right_batch, gemm.right[-2], gemm.n * group)

@@ -44,10 +44,7 @@ class PackedEmitter(BlockedGemm):
             passes = vec.select(is_few, ix.expr(short), ix.expr(plan.passes))
             passes = kernel.e.let(kernel.e.keep(passes), "passes")
         super().__init__(kernel, plan, self.gemm, passes)
-        self.left, self.right, *scales = map(
-            self._operand, (*kernel.call.args[:2], *kernel.call.args[3:])
-        )
-        self.scales = scales[0] if scales else None
+        self.left, self.right = map(self._operand, kernel.call.args[:2])
         self.panel_size = ix.mul(self.gemm.k, self.width)
 
     def _operand(self, tensor: Value) -> Operand:
@@ -115,8 +112,7 @@ class PackedEmitter(BlockedGemm):
             gap = vec.select(ix.expr(pace) > int(LINE_BYTES / step), gap, 0)
         start, stride = map(as_expr, (e.let(ix.add(ahead, share), "ahead"), self.panel_size))
         pace, gap = as_expr(pace), as_expr(e.let(gap))
-        packing = 1 if self.scales is None else 2
-        return Prefetch(self.right.array, start, stride, pace, plan.prefetches, gap, packing)
+        return Prefetch(self.right.array, start, stride, pace, plan.prefetches, gap)
 
     def _prefetch_in_streams(self, ahead: Dim) -> Prefetch:
         """Cuts what is read next into parts that are prefetched side by side.
@@ -133,11 +129,11 @@ class PackedEmitter(BlockedGemm):
         start = e.let(ix.add(ahead, ix.mul(ix.mul(self.nth, pace), ix.div(self.length, UNROLL))))
         is_fast = vec.select(is_cut, as_expr(pace - line), 0)
         place = map(as_expr, (start, self.panel_size, pace))
-        return Prefetch(self.right.array, *place, plan.prefetches, gap, 1, streams, is_fast)
+        return Prefetch(self.right.array, *place, plan.prefetches, gap, streams, is_fast)
 
     def multiply(self, shape: TileShape, sums: Sums) -> None:
         taps = self.gemm.segment_axes() if self.plan.passes == 1 else []
         counts, strides = (tuple(as_expr(tap[n]) for tap in taps) for n in (0, 1))
         rows = Rows(self.left, self.starts[: shape.rows], counts, strides)
-        panels = Panels(self.right, as_expr(self.source), as_expr(self.panel_size), self.scales)
+        panels = Panels(self.right, as_expr(self.source), as_expr(self.panel_size))
         sweep(self.e, shape, sums, rows, panels, self.run, self.prefetches, self.shortest_call)

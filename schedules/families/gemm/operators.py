@@ -16,7 +16,6 @@ def _result_type(call: ir.Call) -> relax.TensorType:
 
 # For a CPU, `right` is a `PACK` of (..., K, N) in which each `group` rows were first interleaved,
 # for the micro-kernel that `dot` names.
-# A fourth operand holds the scales of 4-bit weights, packed in the same way.
 PACKED_MATMUL = Operator("packed_matmul", _result_type)
 # It does not pad. `right` is a `PACK` of (groups, window x input channels, output channels).
 PACKED_CONV = Operator("packed_conv", _result_type)

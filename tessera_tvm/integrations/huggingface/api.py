@@ -31,8 +31,13 @@ def accelerate(thing: T, /, **options: Any) -> T:
     Args:
         thing: A `transformers` model or pipeline, a `SentenceTransformer` or a `CrossEncoder`.
         options: Those of `compile`, but for the example inputs and `dynamic_shapes`.
+            `calibration` takes sequences of token ids, or "sample" for text that the model writes.
     """
     check_names(options, _OPTIONS)
+    if options.get("calibration") is not None:
+        from tessera_tvm.integrations.huggingface.calibration import check_calibration
+
+        options["calibration"] = check_calibration(options["calibration"], thing)
     request = Request(**options)
     request.validated()
     options = {name: getattr(request, name) for name in options}  # an iterator is now a tuple
@@ -51,7 +56,11 @@ def accelerate(thing: T, /, **options: Any) -> T:
 
 def _whole(options: dict[str, Any]) -> dict[str, Any]:
     """Returns the options for a pipeline's other models, which have other layers."""
-    return {name: value for name, value in options.items() if name != "keep_float32"}
+    return {
+        name: value
+        for name, value in options.items()
+        if name not in ("keep_float32", "calibration")
+    }
 
 
 def _is_instance(thing: object, module: str, name: str) -> bool:

@@ -24,6 +24,7 @@ from tessera_tvm.driver.request import Request
 from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.tracing import locations
 from tessera_tvm.integrations.huggingface import sizes
+from tessera_tvm.integrations.huggingface.calibration import for_call
 from tessera_tvm.integrations.huggingface.flattening import Flattened, Node, name_of, rebuild
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.model import CompiledModel
@@ -123,6 +124,7 @@ def compile_call(
     for model in (x for x in subject.root.modules() if isinstance(x, PreTrainedModel)):
         maybe_install_capturing_hooks(model)  # or the first trace would change the model
     call, request = subject.call, _for_part(request, subject.path)
+    request = replace(request, calibration=for_call(request.calibration, subject.root, call))
     usual, own, fixed = sizes.examples(call.paths, call.leaves, subject.roles, subject.module)
     failures: list[TesseraError] = []
     for example in (usual, own, fixed) if is_first else (own, fixed):
@@ -151,13 +153,15 @@ def _build(flat: _FlatCall, example: sizes.Example, request: Request, is_part: b
         if not (is_part and error.where == "precision"):
             raise
     # A part of a model, such as an embedding, may have nothing that `precision` applies to.
-    return routes.from_source(flat, leaves, shapes, replace(request, precision=None))
+    return routes.from_source(
+        flat, leaves, shapes, replace(request, precision=None, calibration=None)
+    )
 
 
 def _for_part(request: Request, path: str) -> Request:
     """Returns the options for the module at `path`, which has only some of the model's layers."""
     kept = request.keep_float32
     if any(f"{path}.".startswith(f"{name}.") for name in kept):
-        return replace(request, precision=None, keep_float32=())
+        return replace(request, precision=None, keep_float32=(), calibration=None)
     inside = [name for name in kept if not path or name.startswith(f"{path}.")]
     return replace(request, keep_float32=inside)
