@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.onnx import sizes
+from tessera_tvm.frontends.onnx.forms import MAX_ELEMENT_RANK
 from tessera_tvm.frontends.ops import indexing, reduction, scatter, shapes, sorting
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import along
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.builder import shape, size_tensor
 from tessera_tvm.ir.types import Dim, Value, numel
-
-_MAX_RANK = 8  # of an element
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class DynamicSequence:
     """A sequence of tensors of one rank, which are flattened and concatenated in `data`."""
 
     data: Value
-    dims: Value  # a row of `_MAX_RANK` sizes for each element, padded with ones
+    dims: Value  # a row of `MAX_ELEMENT_RANK` sizes for each element, padded with ones
     template: Template
 
     @property
@@ -67,13 +66,13 @@ def common_template(a: Template, b: Template) -> Template:
 
 
 def template_of(dims: Sequence[Dim]) -> Template:
-    if len(dims) > _MAX_RANK:
-        raise Unsupported(f"with a sequence of run-time length and over {_MAX_RANK} axes")
+    if len(dims) > MAX_ELEMENT_RANK:
+        raise Unsupported(f"with a sequence of run-time length and over {MAX_ELEMENT_RANK} axes")
     return tuple(size if isinstance(size, int) else None for size in dims)
 
 
 def _dims_row(dims: Sequence[Dim]) -> Value:
-    return shapes.unsqueeze(size_tensor([*dims, *[1] * (_MAX_RANK - len(dims))]), 0)
+    return shapes.unsqueeze(size_tensor([*dims, *[1] * (MAX_ELEMENT_RANK - len(dims))]), 0)
 
 
 def as_dynamic(sequence: object) -> DynamicSequence:
@@ -82,7 +81,7 @@ def as_dynamic(sequence: object) -> DynamicSequence:
         return sequence
     if isinstance(sequence, EmptySequence):
         data = shapes.full([0], 0, sequence.dtype)
-        return DynamicSequence(data, shapes.full([0, _MAX_RANK], 0, "int64"), None)
+        return DynamicSequence(data, shapes.full([0, MAX_ELEMENT_RANK], 0, "int64"), None)
     if not isinstance(sequence, list):
         raise sizes.mismatch("a value that must be a sequence is not one")
     template = functools.reduce(common_template, (template_of(shape(x)) for x in sequence))
@@ -137,7 +136,7 @@ def concat(sequence: DynamicSequence, axis: int, stacked: bool) -> Value:
     first = P.maximum(reduction.reduce("max", sequence.dims, [0]), 0)
     dims = sequence.shape_from(first)
     axis = sizes.axis_index(axis, len(dims) + stacked)
-    free = P.eq(shapes.iota(_MAX_RANK), -1 if stacked else axis)
+    free = P.eq(shapes.iota(MAX_ELEMENT_RANK), -1 if stacked else axis)
     sizes.require(R.logical_or(P.eq(sequence.dims, first), free), "the shapes in a sequence differ")
     if stacked:
         return shapes.move_axis(shapes.reshape(sequence.data, (sequence.length, *dims)), 0, axis)
@@ -155,6 +154,6 @@ def split(x: Value, axis: int, lengths: Value, keep_axis: bool) -> DynamicSequen
     data = scatter.scatter(rows, _rows_in_data(lengths, outer), rows, 0, None)
     dims = shapes.replaced(shape(x), axis, *[1] * keep_axis)
     template = template_of(shapes.replaced(shape(x), axis, *[None] * keep_axis))
-    cut = P.eq(shapes.iota(_MAX_RANK), axis if keep_axis else -1)
+    cut = P.eq(shapes.iota(MAX_ELEMENT_RANK), axis if keep_axis else -1)
     data = shapes.flatten(data)
     return DynamicSequence(data, P.where(cut, along(lengths, 0, 2), _dims_row(dims)), template)

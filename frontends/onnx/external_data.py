@@ -6,7 +6,9 @@ This module imports neither ONNX nor TVM, so that a cached model's files can be 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     import onnx
 
 Stamp = tuple[int, int, int]  # a file's inode, size and modification time
+FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"  # ONNX Runtime's name
+_HASH = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 
 
 def damaged(tensor: onnx.TensorProto, cause: str) -> ExportError:
@@ -33,25 +37,56 @@ def _stamp(file: Path) -> Stamp | None:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def locate(path: Path | None, location: str, name: str = "") -> Path:
-    """Returns the file that `location` names, for the tensor `name` of the model at `path`."""
-    if path is None:
-        problem = f"is in the external data file {location}, which was not loaded"
-        hint = "pass the path of the model instead of a ModelProto"
-        raise ExportError(f"tensor '{name}' {problem}", hints=hint)
-    folder = path.parent.resolve()
-    file = Path(os.path.realpath(folder / location.replace("\0", "")))
-    # In a download cache, the model and its data are both links into one other folder.
-    beside_model = file.parent == path.resolve().parent
-    if not (file.is_relative_to(folder) or beside_model):
-        message = f"tensor '{name}' names external data outside the model's folder: {location}"
-        hint = "keep the data beside the model, and name it by a relative path"
-        raise ExportError(message, where=str(path), hints=hint)
-    if not os.path.isfile(file):
-        message = f"the external data file {location} is missing"
-        hint = f"the weights are kept in a separate file: put it in {folder}"
-        raise ExportError(message, where=str(path), hints=hint)
-    return file
+@dataclass(frozen=True)
+class DataFolder:
+    """The folder that a model's external data is named from, and the model's file if it has one."""
+
+    folder: Path
+    model: Path | None = None
+
+    @staticmethod
+    def of(model: Path | None) -> DataFolder | None:
+        return DataFolder(model.parent, model) if model else None
+
+    def locate(self, location: str, name: str = "") -> Path:
+        """Returns the file that `location` names, for the tensor `name`."""
+        folder, where = self.folder.resolve(), str(self.model or self.folder)
+        named = folder / location.replace("\0", "")
+        file = Path(os.path.realpath(named))
+        climbs = not Path(os.path.normpath(named)).is_relative_to(folder)
+        if climbs or not (file.is_relative_to(folder) or self._is_download(file)):
+            message = f"tensor '{name}' names external data outside the model's folder: {location}"
+            hint = "keep the data beside the model, and name it by a relative path"
+            raise ExportError(message, where=where, hints=hint)
+        if not os.path.isfile(file):
+            message = f"the external data file {location} is missing"
+            hint = f"the weights are kept in a separate file: put it in {folder}"
+            raise ExportError(message, where=where, hints=hint)
+        return file
+
+    def _is_download(self, file: Path) -> bool:
+        """Tests whether `file`, which a link leads to, is in the download cache of the model.
+
+        The Hugging Face Hub's cache links `REPO/snapshots/REVISION/NAME` to `REPO/blobs/HASH`,
+        which may in turn link to `blobs/HA/HASH` in a store that all repositories share.
+        """
+        store = _shared_store(file)
+        if self.model:
+            model = self.model.resolve()
+            if file.parent == model.parent or (store and store == _shared_store(model)):
+                return True
+        snapshots = (x for x in self.folder.resolve().parents if x.name == "snapshots")
+        return bool(_HASH.fullmatch(file.name)) and any(
+            file.parent == repository / "blobs" or store == repository.parent / "blobs"
+            for repository in (x.parent for x in snapshots if "--" in x.parent.name)
+        )
+
+
+def _shared_store(file: Path) -> Path | None:
+    """Returns the Hub's shared blob store, if `file` is one of its blobs."""
+    store = file.parent.parent
+    is_blob = _HASH.fullmatch(file.name) and file.parent.name == file.name[:2]
+    return store if is_blob and store.name == "blobs" else None
 
 
 def stamps(files: Iterable[Path]) -> dict[Path, Stamp | None]:
@@ -63,7 +98,7 @@ def check_unchanged(earlier: dict[Path, Stamp | None]) -> None:
     """Raises an error if a file's size or modification time differs from what `stamps` recorded."""
     for file, stamp in earlier.items():
         now = _stamp(file)
-        if not (now and stamp) or now[1:] != stamp[1:]:
+        if (now and now[1:]) != (stamp and stamp[1:]):
             raise _changed(file)
 
 
@@ -109,16 +144,22 @@ class _Mapping:
 
 
 class ExternalData:
-    """The external data of one model. `path` is the model's file, if it came from one."""
+    """The external data of one model. A model that came from no file may have no `folder`."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
+    def __init__(self, folder: DataFolder | None) -> None:
+        self._folder = folder
         self._files: dict[Path, _Mapping] = {}
 
     def reader(self, tensor: onnx.TensorProto, length: int) -> Callable[[], np.ndarray]:
         """Validates a tensor's entry, and returns a function that reads its `length` bytes."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        file = locate(self._path, entries.get("location", ""), tensor.name)
+        location = entries.get("location", "")
+        if self._folder is None:
+            problem = f"is in the external data file {location}, which was not loaded"
+            hint = "pass the path of the model instead of a ModelProto or bytes"
+            other = f"or name the folder in a session's config entry {FOLDER_ENTRY}"
+            raise ExportError(f"tensor '{tensor.name}' {problem}", hints=[hint, other])
+        file = self._folder.locate(location, tensor.name)
         try:
             offset, stated = int(entries.get("offset", 0)), int(entries.get("length", length))
         except ValueError:
@@ -130,7 +171,7 @@ class ExternalData:
         mapping, end = self._files[file], offset + length
 
         def refusal(problem: str) -> ExportError:
-            message = f"the external data file {entries['location']} {problem}"
+            message = f"the external data file {location} {problem}"
             return ExportError(message, where=str(file), hints="export or download the model again")
 
         size, is_whole_file = mapping.data().size, not {"offset", "length"} & entries.keys()

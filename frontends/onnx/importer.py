@@ -1,6 +1,6 @@
 """Imports an ONNX model as a Relax module, with its weights and its signature."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,13 +8,13 @@ import numpy as np
 import onnx
 from tvm import ir, relax
 
-from tessera_tvm.base.errors import ModelImportError
-from tessera_tvm.frontends.onnx import random_state, sizes
+from tessera_tvm.frontends.onnx import containers, random_state, sizes
 from tessera_tvm.frontends.onnx.dtypes import storage_dtype
+from tessera_tvm.frontends.onnx.external_data import DataFolder
+from tessera_tvm.frontends.onnx.forms import Form
 from tessera_tvm.frontends.onnx.initializers import TensorReader
 from tessera_tvm.frontends.onnx.inputs import declared_inputs
 from tessera_tvm.frontends.onnx.loading import load, read_file
-from tessera_tvm.frontends.onnx.values import OnnxValue, is_tensor
 from tessera_tvm.frontends.onnx.walker import Walker
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.frontends.ops.promotion import add
@@ -32,12 +32,18 @@ def import_onnx(
     *,
     path: Path | None = None,
     contents: memoryview | None = None,
+    folder: DataFolder | None = None,
+    forms: Mapping[str, Form] | None = None,
 ) -> ImportedModel:
     """Converts a model to Graph IR. The file's symbolic sizes stay symbolic.
 
     `example_inputs` are checked against the file, and supply any rank that it omits. `path` is the
     file that a `ModelProto` was read from, which locates its external data. `contents` are that
-    file's bytes, if `load` was given them or `source` is the file.
+    file's bytes, if `load` was given them or `source` is the file. `folder` locates the external
+    data, if that is not beside `path`.
+
+    `forms` describes the inputs that are sequences or absent, whose tensors the graph must list in
+    their place. Outputs may be sequences or absent only if it is given, even empty.
     """
     if not isinstance(source, onnx.ModelProto):
         source = path = Path(source)
@@ -54,8 +60,10 @@ def import_onnx(
             name: narrow.tagged(relax.Var(name, tensor_type(dims, storage_dtype(dtype))), dtype)
             for name, (dims, dtype) in declared_inputs(model.graph, example_inputs).items()
         }
-        outputs = Walker(model, TensorReader(path, contents)).convert(inputs)
-        signature = _signature(inputs, [info.name for info in model.graph.output], outputs)
+        walker = Walker(model, TensorReader(folder or DataFolder.of(path), contents))
+        results = walker.convert(containers.assemble_inputs(inputs, forms or {}))
+        named, tree = containers.flatten_outputs(model.graph.output, results, forms is not None)
+        signature, outputs = _signature(inputs, named, tree), [x for _, x in named]
         if rng.counter is not None:
             first = weights.add("random_counter_first", Weight.of(np.zeros(1, np.int64)))
             signature = _with_counter(signature, first)
@@ -79,18 +87,12 @@ def _with_counter(signature: Signature, first: str) -> Signature:
 
 
 def _signature(
-    inputs: dict[str, narrow.Tensor], names: Sequence[str], outputs: Sequence[OnnxValue]
+    inputs: dict[str, narrow.Tensor], outputs: Sequence[tuple[str, narrow.Tensor]], result: Tree
 ) -> Signature:
     dims = [size for x in inputs.values() for size in shape(narrow.stored(x))]
     symbols = {size: size.name for size in dims if not isinstance(size, int)}
 
-    def spec(name: str, value: OnnxValue) -> TensorSpec:
-        if not is_tensor(value):
-            raise ModelImportError(
-                f"output '{name}' is a sequence or an empty optional",
-                code="E_UNSUPPORTED_OP",
-                hints="return tensors: ConcatFromSequence joins a sequence into one",
-            )
+    def spec(name: str, value: narrow.Tensor) -> TensorSpec:
         stored_shape = shape(narrow.stored(value))
         return TensorSpec(name, narrow.element_type(value), tuple(map(dim, stored_shape)))
 
@@ -99,7 +101,5 @@ def _signature(
             return size
         return SymbolicDim(symbols[size]) if isinstance(size, ir.Var) and size in symbols else None
 
-    leaves = tuple(Tree("tensor", i) for i in range(len(outputs)))
-    result = leaves[0] if len(leaves) == 1 else Tree("tuple", children=leaves)
-    specs = [spec(*pair) for pair in inputs.items()], list(map(spec, names, outputs))
+    specs = [spec(*pair) for pair in inputs.items()], [spec(*pair) for pair in outputs]
     return flat_signature(*specs, result, list(symbols.values()))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,7 +12,7 @@ from tessera_tvm.base.errors import ExportError
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.onnx import raw_data
 from tessera_tvm.frontends.onnx.dtypes import bit_width, dtype_name, storage_dtype
-from tessera_tvm.frontends.onnx.external_data import ExternalData, damaged
+from tessera_tvm.frontends.onnx.external_data import DataFolder, ExternalData, damaged
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.ir import builder
 from tessera_tvm.ir.types import Value
@@ -33,6 +32,10 @@ def check_size(name: str, sizes: Sequence[int]) -> None:
         )
 
 
+def byte_length(tensor: onnx.TensorProto) -> int:
+    return -(-math.prod(tensor.dims) * bit_width(dtype_name(tensor.data_type)) // 8)
+
+
 def _check_raw_data(tensor: onnx.TensorProto, data: bytes | memoryview, length: int) -> None:
     """Checks the data's length, and that `onnx.load` did not read it from a Git LFS pointer."""
     if 8 <= len(data) <= filetypes.START_BYTES and _LFS_START.startswith(data[: len(_LFS_START)]):
@@ -43,10 +46,10 @@ def _check_raw_data(tensor: onnx.TensorProto, data: bytes | memoryview, length: 
 
 
 class TensorReader:
-    """Reads the tensors of one model. `path` and `contents` are as for `import_onnx`."""
+    """Reads the tensors of one model. `folder` and `contents` are as for `import_onnx`."""
 
-    def __init__(self, path: Path | None, contents: memoryview | None) -> None:
-        self._external, self._contents = ExternalData(path), contents
+    def __init__(self, folder: DataFolder | None, contents: memoryview | None) -> None:
+        self._external, self._contents = ExternalData(folder), contents
 
     def value(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
         """Adds the tensor to the open builder as a constant."""
@@ -64,8 +67,7 @@ class TensorReader:
     def _dense(self, tensor: onnx.TensorProto) -> Weight:
         sizes, dtype = tuple(tensor.dims), dtype_name(tensor.data_type)
         check_size(tensor.name, sizes)
-        bits, stored = bit_width(dtype), storage_dtype(dtype)
-        length = -(-math.prod(sizes) * bits // 8)
+        bits, stored, length = bit_width(dtype), storage_dtype(dtype), byte_length(tensor)
 
         def decode(data: np.ndarray) -> np.ndarray:
             if bits < 8:

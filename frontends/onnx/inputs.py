@@ -52,7 +52,10 @@ def declared_dtype(info: onnx.ValueInfoProto) -> str:
         raise ModelImportError(
             f"input '{info.name}' is not supported {refusal}",
             code="E_UNSUPPORTED_OP",
-            hints="a model's inputs and outputs must be tensors of real numbers or bools",
+            hints=[
+                "a model's inputs and outputs must be tensors of real numbers or bools",
+                "tessera_tvm.InferenceSession also takes sequences and optionals of them",
+            ],
         ) from None
 
 

@@ -74,14 +74,19 @@ def reads_of(node: onnx.NodeProto) -> Iterator[str]:
         yield from (name for name in (*read, *(x.name for x in graph.output)) if name not in own)
 
 
-def external_locations(model: onnx.ModelProto) -> list[str]:
-    """Returns the sorted names of the files that hold any of the model's tensors."""
+def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    """Returns the model's tensors whose data is in other files."""
     tensors = list(_graph_tensors(model.graph))
     for function in model.functions:
         tensors += _attribute_tensors(function.attribute_proto)
         tensors += _attribute_tensors(x for node in function.node for x in node.attribute)
-    external = (x for x in tensors if x.data_location == onnx.TensorProto.EXTERNAL)
-    return sorted({e.value for x in external for e in x.external_data if e.key == "location"})
+    return [x for x in tensors if x.data_location == onnx.TensorProto.EXTERNAL]
+
+
+def external_locations(model: onnx.ModelProto) -> list[str]:
+    """Returns the sorted names of the files that hold any of the model's tensors."""
+    entries = (entry for tensor in external_tensors(model) for entry in tensor.external_data)
+    return sorted({entry.value for entry in entries if entry.key == "location"})
 
 
 def _graph_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import onnx
 from tvm import ir
 
-from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.dtypes import dtype_name
 from tessera_tvm.frontends.onnx.initializers import check_size
@@ -41,26 +40,33 @@ def _fields(value: ir.Expr) -> list[ir.Expr]:
 
 def check_declared(
     names: Sequence[str], results: Sequence[OnnxValue], declared: Mapping[str, onnx.TypeProto]
-) -> None:
+) -> list[str]:
+    """Refuses a dtype that is not the declared one, and describes each stale declared shape.
+
+    Tools that edit a model often leave the old shapes in it, and other runtimes accept that.
+    """
+    stale = []
     for name, result in zip(names, results, strict=False):
         if name and name in declared and is_tensor(result):
-            _check_type(name, result, declared[name].tensor_type)
+            _check_dtype(name, result, declared[name].tensor_type)
+            stale += _shape_conflict(name, result, declared[name].tensor_type)
+    return stale
 
 
-def _check_type(name: str, value: narrow.Tensor, declared: onnx.TypeProto.Tensor) -> None:
-    found, actual = narrow.element_type(value), shape(narrow.stored(value))
+def _check_dtype(name: str, value: narrow.Tensor, declared: onnx.TypeProto.Tensor) -> None:
+    found = narrow.element_type(value)
     if declared.elem_type and dtype_name(declared.elem_type) != found:
         message = f"'{name}' is {found}, but the file declares {dtype_name(declared.elem_type)}"
         raise invalid_model(message)
-    if not declared.HasField("shape"):
-        return
+
+
+def _shape_conflict(name: str, value: narrow.Tensor, declared: onnx.TypeProto.Tensor) -> list[str]:
+    actual = shape(narrow.stored(value))
     stated = [d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in declared.shape.dim]
-    if len(stated) != len(actual) or any(
+    conflicts = len(stated) != len(actual) or any(
         isinstance(a, int) and isinstance(b, int) and a != b
         for a, b in zip(actual, stated, strict=True)
-    ):
-        raise ModelImportError(
-            f"'{name}' has shape {actual}, but the file declares {tuple(stated)}",
-            code="E_SHAPE_MISMATCH",
-            hints="if the model was edited, clear its value_info and correct its output shapes",
-        )
+    )
+    if conflicts and declared.HasField("shape"):
+        return [f"'{name}' has shape {actual}, but the file declares {tuple(stated)}"]
+    return []

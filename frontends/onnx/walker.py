@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 import onnx
 
 from tessera_tvm.base.errors import ExportError, Location, ModelImportError, TesseraError
+from tessera_tvm.base.logging import ONNX_LOG
 from tessera_tvm.frontends.onnx import converters, loading, random_state, registry, schemas
 from tessera_tvm.frontends.onnx.initializers import TensorReader
 from tessera_tvm.frontends.onnx.loading import domain_name, invalid_model
@@ -54,6 +55,7 @@ class Walker:
         self._model, self._tensors = model, tensors
         self._functions = {(domain_name(f.domain), f.name, f.overload): f for f in model.functions}
         self._missing = Missing()
+        self._stale_shapes: list[str] = []
         self._nodes = self._user_calls = 0
 
     def convert(self, inputs: Mapping[str, OnnxValue]) -> list[OnnxValue]:
@@ -61,6 +63,8 @@ class Walker:
         scope = Scope(ChainMap(), loading.opsets(self._model))
         with suppress(_DependsOnFailure):
             outputs = self._convert_graph(self._model.graph, inputs, scope)
+            if stale := self._stale_shapes:
+                ONNX_LOG.warning("ignoring stale shapes (%d in all): %s", len(stale), stale[0])
             if not self._missing:
                 return outputs
         raise self._missing.error()
@@ -106,7 +110,7 @@ class Walker:
         results = [_FAILED] * len(names)
         try:
             converted = self._results(node, scope)
-            check_declared(names, converted, scope.declared)
+            self._stale_shapes += check_declared(names, converted, scope.declared)
             results = converted
         except Unsupported as refusal:
             self._missing.add(_qualified_name(node), _location(node, scope), str(refusal))

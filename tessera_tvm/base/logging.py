@@ -8,6 +8,7 @@ from tessera_tvm.base.errors import OptionError
 
 TRACE = 5
 LOG = logging.getLogger("tessera_tvm")
+ONNX_LOG = LOG.getChild("onnx")  # for what ONNX Runtime would warn of too
 
 _STANDARD_LEVELS = ("FATAL", "ERROR", "WARNING", "INFO", "DEBUG")
 _LEVELS = {name: getattr(logging, name) for name in _STANDARD_LEVELS} | {"TRACE": TRACE}

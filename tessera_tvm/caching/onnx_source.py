@@ -18,11 +18,13 @@ from tessera_tvm.caching.lookup import remembered
 from tessera_tvm.caching.store import Json
 from tessera_tvm.frontends import extend
 from tessera_tvm.frontends.onnx import external_data
+from tessera_tvm.frontends.onnx.external_data import DataFolder
 from tessera_tvm.runtime import snapshots
 
 if TYPE_CHECKING:
     import onnx
 
+    from tessera_tvm.frontends.onnx.forms import Form
     from tessera_tvm.ir.imported import ImportedModel
 
 _PROTOBUF_LIMIT = 2**31
@@ -32,28 +34,33 @@ class OnnxSource:
     """A model as a copy of its file's bytes, or as a `ModelProto`, which has no key of its own.
 
     What is hashed is what is parsed, so nothing that later happens to the file can matter.
+    `folder` locates the external data, if that is not beside `path`.
     """
 
     def __init__(
-        self, model: bytes | memoryview | onnx.ModelProto, path: Path | None = None
+        self,
+        model: bytes | memoryview | onnx.ModelProto,
+        path: Path | None = None,
+        folder: DataFolder | None = None,
     ) -> None:
-        self.path = path
+        self.path, self._folder = path, folder or DataFolder.of(path)
         self._contents = memoryview(model) if isinstance(model, bytes | memoryview) else None
         self._parsed = None if isinstance(model, bytes | memoryview) else model
 
     @staticmethod
-    def read(path: Path) -> OnnxSource:
+    def read(path: Path, folder: DataFolder | None = None) -> OnnxSource:
         with contextlib.suppress(OSError, ValueError):
             if path.is_file() and (size := path.stat().st_size) < _PROTOBUF_LIMIT:
                 with open(path, "rb") as file:
-                    return OnnxSource(snapshots.in_memory(file, size), path.absolute())
+                    return OnnxSource(snapshots.in_memory(file, size), path.absolute(), folder)
         from tessera_tvm.frontends.onnx import loading
 
-        return OnnxSource(loading.read_file(path), path.absolute())  # this says what is wrong
+        contents = loading.read_file(path)  # this says what is wrong
+        return OnnxSource(contents, path.absolute(), folder)
 
-    def __reduce__(self) -> tuple[type[OnnxSource], tuple[object, Path | None]]:
+    def __reduce__(self) -> tuple[type[OnnxSource], tuple[object, ...]]:
         model = self._parsed if self._contents is None else bytes(self._contents)
-        return OnnxSource, (model, self.path)
+        return OnnxSource, (model, self.path, self._folder)
 
     @property
     def subject(self) -> str:
@@ -76,11 +83,20 @@ class OnnxSource:
             self._parsed = parsed = loading.load(given, contents if self.path else None)
         return parsed
 
-    def convert(self, model: onnx.ModelProto, examples: object) -> ImportedModel:
-        """Imports `model()`, or an edited copy of it."""
+    def convert(
+        self, model: onnx.ModelProto, examples: object, forms: Mapping[str, Form] | None = None
+    ) -> ImportedModel:
+        """Imports `model()`, or an edited copy of it. `forms` are as for `import_onnx`."""
         from tessera_tvm.frontends.onnx.importer import import_onnx
 
-        return import_onnx(model, examples, path=self.path, contents=self._contents)
+        return import_onnx(
+            model,
+            examples,
+            path=self.path,
+            contents=self._contents,
+            folder=self._folder,
+            forms=forms,
+        )
 
     def drop_model(self) -> None:
         """Frees the parsed model, if it can be parsed again."""
@@ -94,7 +110,7 @@ class OnnxSource:
     def stamps(self) -> dict[Path, external_data.Stamp | None]:
         """Records the state of the files of external data, so that a later change is noticed."""
         names = (x.replace("\0", "") for x in self._external_locations)
-        return external_data.stamps(self.path.parent / x for x in names) if self.path else {}
+        return external_data.stamps(self._folder.folder / x for x in names) if self._folder else {}
 
     @cached_property
     def _external_locations(self) -> list[str]:
@@ -112,8 +128,8 @@ class OnnxSource:
         if extend.is_extended("onnx"):
             raise Uncached("a converter of your own may take part")
         try:
-            path, names = self.path, self._external_locations
-            external = [file_digest(external_data.locate(path, x)) for x in names] if path else []
+            folder, names = self._folder, self._external_locations
+            external = [file_digest(folder.locate(x)) for x in names] if folder else []
         except ExportError as error:  # the import reports this, if it needs that file
             raise Uncached(error.message) from None
         return {

@@ -7,7 +7,7 @@ compiler. Whatever has neither key is looked up once it has been imported.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,6 +24,7 @@ from tessera_tvm.runtime.artifact import Artifact
 if TYPE_CHECKING:
     import onnx
 
+    from tessera_tvm.frontends.onnx.forms import Form
     from tessera_tvm.frontends.torch.exported_model import ExportedModel
 
 
@@ -47,19 +48,24 @@ def from_onnx(
     examples: object,
     request: Request,
     edited: tuple[object, Callable[[], onnx.ModelProto]] | None = None,
+    forms: Mapping[str, Form] | None = None,
 ) -> Artifact:
-    """Compiles an ONNX model. `edited` names some edits, and makes a copy that has them."""
+    """Compiles an ONNX model. `edited` names some edits, and makes a copy that has them.
+
+    `forms` are as for `import_onnx`.
+    """
     edits, read_model = edited or (None, source.model)
 
     def parts() -> Parts:
-        return {**request.key_parts(), **source.key_parts(examples), "the session's inputs": edits}
+        inputs = {"the session's inputs": (edits, forms)}
+        return {**request.key_parts(), **source.key_parts(examples), **inputs}
 
     def compile_model(is_keyed: bool) -> Artifact:
         wanted, model = request.options(), read_model()
         from tessera_tvm.compiler.program import convert
         from tessera_tvm.driver.build import build
 
-        program = convert(lambda: source.convert(model, examples))
+        program = convert(lambda: source.convert(model, examples, forms))
         return build(program, wanted, examples, is_keyed)
 
     artifact = cached(source.subject, parts, compile_model)

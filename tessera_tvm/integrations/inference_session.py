@@ -1,159 +1,149 @@
-"""Implements ONNX Runtime's Python interface, so that its users need only change an import."""
+"""Implements ONNX Runtime's `InferenceSession`, so that its users need only change an import."""
 
+from __future__ import annotations
+
+import functools
 import os
+import threading
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import IntEnum
-from numbers import Integral
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tessera_tvm.base import errors
-from tessera_tvm.base.options import as_tuple, check_names
+from tessera_tvm.base.options import check_names, require
 from tessera_tvm.caching.onnx_source import OnnxSource
 from tessera_tvm.driver.api import compiling, name_of
 from tessera_tvm.driver.request import CPU_OPTIONS, Request
+from tessera_tvm.frontends.onnx.external_data import FOLDER_ENTRY, DataFolder
+from tessera_tvm.integrations.onnx_feeds import Value, invalid_argument
 from tessera_tvm.integrations.onnx_interface import Interface, ModelMetadata, NodeArg
-from tessera_tvm.integrations.onnx_runner import Runner, invalid_argument
+from tessera_tvm.integrations.onnx_runner import Runner, plain_call
+from tessera_tvm.integrations.onnx_runtime.environment import PROVIDER
+from tessera_tvm.integrations.onnx_runtime.exceptions import also, catchable
+from tessera_tvm.integrations.onnx_runtime.io_binding import IOBinding
+from tessera_tvm.integrations.onnx_runtime.options import (
+    RunOptions,
+    SessionOptions,
+    check_run_options,
+    checked_session_options,
+    compile_options,
+)
+from tessera_tvm.integrations.onnx_runtime.profile import Profile
+from tessera_tvm.integrations.onnx_runtime.values import OrtValue, unwrapped
 
-_PROVIDER = "CPUExecutionProvider"
 ProviderOptions = Mapping[str, object]
 Providers = Sequence[str | tuple[str, ProviderOptions]]
+Source = str | bytes | os.PathLike[str]
 
-
-def get_available_providers() -> list[str]:
-    return [_PROVIDER]
-
-
-def get_device() -> str:
-    return "CPU"
-
-
-class GraphOptimizationLevel(IntEnum):
-    ORT_DISABLE_ALL = 0
-    ORT_ENABLE_BASIC = 1
-    ORT_ENABLE_EXTENDED = 2
-    ORT_ENABLE_LAYOUT = 3
-    ORT_ENABLE_ALL = 99
-
-
-class ExecutionMode(IntEnum):
-    ORT_SEQUENTIAL = 0
-    ORT_PARALLEL = 1
-
-
-# For each of our passes, the lowest level at which ONNX Runtime makes the same rewrites.
-_PASS_LEVELS = {
-    "fold_batch_norm": GraphOptimizationLevel.ORT_ENABLE_BASIC,
-    **dict.fromkeys(
-        ("integer_products", "recognize", "merge_qkv"), GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    ),
-}
-_MEMORY_SETTINGS = ("enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse")
-_ON_BY_DEFAULT = (*_MEMORY_SETTINGS, "use_per_session_threads")
-
-
-@dataclass(slots=True)  # so that a misspelt setting is refused, as ONNX Runtime does
-class SessionOptions:
-    """A session's settings. The thread count, optimization level and fixed sizes take effect.
-
-    A setting that asks for a file is refused. A setting that tunes only ONNX Runtime gives a
-    warning.
-    """
-
-    intra_op_num_threads: int = 0
-    inter_op_num_threads: int = 0
-    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
-    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
-    enable_cpu_mem_arena: bool = True
-    enable_mem_pattern: bool = True
-    enable_mem_reuse: bool = True
-    enable_profiling: bool = False
-    optimized_model_filepath: str = ""
-    log_severity_level: int = -1
-    log_verbosity_level: int = 0
-    logid: str = ""
-    profile_file_prefix: str = "onnxruntime_profile_"
-    execution_order: int = 0
-    use_deterministic_compute: bool = False  # a session gives the same bits in every run
-    use_per_session_threads: bool = True
-    _sizes: dict[str, int] = field(default_factory=dict, repr=False)
-    _entries: dict[str, str] = field(default_factory=dict, repr=False)
-
-    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        """Fixes the symbolic dimension `name` at `size`."""
-        if not isinstance(size, Integral) or size < 0:
-            message = f"the size of {name!r} cannot be {size!r}"
-            raise errors.OptionError(message, where="size", hints="give a whole number, 0 or more")
-        self._sizes[name] = int(size)
-
-    def add_session_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
-
-    def get_session_config_entry(self, key: str) -> str:
-        if key not in self._entries:
-            hint = "add it with add_session_config_entry"
-            raise errors.OptionError(f"there is no entry {key!r}", where="key", hints=hint)
-        return self._entries[key]
-
-
-@dataclass(slots=True)
-class RunOptions:
-    """The settings of one call. `terminate` refuses the calls that start after it is set."""
-
-    terminate: bool = False
-    log_severity_level: int = -1
-    log_verbosity_level: int = 0
-    logid: str = ""
-    only_execute_path_to_fetches: bool = False
+_IGNORED_KEYWORDS = ("enable_fallback", "disabled_optimizers", "read_config_from_model")
 
 
 class InferenceSession:
     """An ONNX model, compiled for this CPU. `options` are keywords of `tessera_tvm.compile`."""
 
+    _installed: Mapping[str, object] | None = None  # the options of `install`, while it is active
+
+    @catchable
     def __init__(
         self,
-        path_or_bytes: str | bytes | os.PathLike[str],
+        path_or_bytes: Source,
         sess_options: SessionOptions | None = None,
         providers: Providers | None = None,
         provider_options: Sequence[ProviderOptions] | None = None,
         **options: object,
     ) -> None:
-        self._settings = settings = _checked_session_options(sess_options)
-        self.set_providers(providers, provider_options)
-        check_names(options, CPU_OPTIONS)
+        if not isinstance(self, InferenceSession):  # after `install`, it may be ONNX Runtime's
+            self.__class__ = _moved(type(self))
+        self._sess_options = settings = checked_session_options(sess_options)
+        InferenceSession.set_providers(self, providers, provider_options)
         with compiling(name_of(path_or_bytes)):
-            request = Request(**_compile_options(settings, options)).validated()
-            self._interface = Interface(_read(path_or_bytes), settings._sizes)
-            self._runner = Runner(self._interface, request)
+            request = Request(**_merged_options(settings, options)).validated()
+            self._interface = _read(path_or_bytes, settings)
+            self._runner = Runner(self._interface, request, settings._weights)
         self._outputs: list[NodeArg] | None = None
+        self._profile = Profile(settings.profile_file_prefix) if settings.enable_profiling else None
+        # Libraries read these three, although ONNX Runtime keeps them private.
+        self._providers = [PROVIDER]
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
 
     def run(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, object],
         run_options: RunOptions | None = None,
-    ) -> list[np.ndarray]:
-        """Returns the outputs that are named, or else all of them."""
+    ) -> list[Any]:
+        """Returns the outputs that are named, or else all of them.
+
+        A tensor is an array, a sequence is a list of arrays, and an absent optional is None.
+        """
+        return self._compute(output_names, input_feed, run_options)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self._compute(output_names, input_dict_ort_values, run_options)))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, object],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: object,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Runs in a new thread, which calls `callback(outputs, user_data, error or "")`."""
+        feed = dict(input_feed) if isinstance(input_feed, Mapping) else input_feed
+
+        def work() -> None:
+            try:
+                results, problem = self._compute(output_names, feed, run_options), ""
+            except Exception as error:  # the caller would otherwise wait for ever
+                results, problem = [], str(error) or repr(error)
+            callback(results, user_data, problem)
+
+        threading.Thread(target=work).start()
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    @catchable
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        """Computes the bound outputs from the bound inputs."""
+        require(isinstance(iobinding, IOBinding), "iobinding", iobinding, "use io_binding()")
+        iobinding._run(functools.partial(self._compute, run_options=run_options))
+
+    @catchable
+    def _compute(
+        self,
+        names: Sequence[str] | None,
+        feed: Mapping[str, object],
+        run_options: RunOptions | None,
+    ) -> list[Value]:
         known = self._runner.outputs
-        if unknown := [name for name in output_names or () if name not in known]:
+        if unknown := [name for name in names or () if name not in known]:
             problem = f"the model has no output named {unknown[0]!r}"
             hint = f"give None, or a list of some of: {', '.join(known)}"
             raise invalid_argument(problem, "output_names", hint)
         if run_options is not None:
-            _check_run_options(run_options)
-        results = self._runner.run(input_feed)
-        return [results[known.index(name)] for name in output_names] if output_names else results
+            check_run_options(run_options)
+        if isinstance(feed, Mapping):
+            feed = {name: unwrapped(value) for name, value in feed.items()}
+        results = self._runner.run(feed, self._profile.call if self._profile else plain_call)
+        return [results[known.index(name)] for name in names] if names else results
 
     def get_inputs(self) -> list[NodeArg]:
         return [x.node_arg() for x in self._runner.required.values()]
 
     def get_outputs(self) -> list[NodeArg]:
         self._outputs = self._outputs or self._interface.outputs()
-        return list(self._outputs)
+        return [NodeArg(x.name, x.type, list(x.shape)) for x in self._outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return [x.node_arg() for x in self._runner.overridable.values()]
@@ -162,13 +152,13 @@ class InferenceSession:
         return self._interface.metadata()
 
     def get_session_options(self) -> SessionOptions:
-        return self._settings
+        return self._sess_options
 
     def get_providers(self) -> list[str]:
-        return [_PROVIDER]
+        return [PROVIDER]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {_PROVIDER: {}}
+        return {PROVIDER: {}}
 
     def set_providers(
         self,
@@ -177,76 +167,71 @@ class InferenceSession:
     ) -> None:
         """Warns of any provider but the CPU's and carries on, as ONNX Runtime's CPU build does."""
         entries = [providers] if isinstance(providers, str) else providers or ()
-        for name in (x[0] if isinstance(x, tuple) else x for x in entries):
-            if name != _PROVIDER:
+        for name in (x if isinstance(x, str) else x[0] for x in entries):
+            if name != PROVIDER:
                 warnings.warn(f"there is no {name}, so the model runs on the CPU", stacklevel=2)
-        inline = (x[1:] for x in entries if isinstance(x, tuple))
-        if any(map(any, inline)) or any(provider_options or ()):
-            warnings.warn("provider options have no effect", stacklevel=2)
+
+    def disable_fallback(self) -> None:
+        """Has no effect, since there is only one provider."""
+
+    def enable_fallback(self) -> None:
+        """Has no effect, since there is only one provider."""
+
+    @catchable
+    def end_profiling(self) -> str:
+        """Writes the profile that `enable_profiling` began, and returns its file's name or ""."""
+        path = self._profile.save() if self._profile else ""
+        self._profile = None
+        return path
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profile.start_time if self._profile else 0
 
 
-def _compile_options(settings: SessionOptions, options: dict[str, Any]) -> dict[str, Any]:
-    """Merges the session's keywords with what its `SessionOptions` imply for `compile`."""
-    threads, given = settings.intra_op_num_threads or None, options.get("threads")
-    if None not in (threads, given) and threads != given:
-        message = f"threads is {given!r}, but intra_op_num_threads is {threads!r}"
-        raise errors.OptionError(message, where="threads", hints="give one of them")
-    level = settings.graph_optimization_level
-    if level not in list(GraphOptimizationLevel):
-        message, hint = f"there is no optimization level {level!r}", "give a GraphOptimizationLevel"
-        raise errors.OptionError(message, where="graph_optimization_level", hints=hint)
-    disabled = [name for name, least in _PASS_LEVELS.items() if int(level) < least]
-    return options | {
-        "threads": threads if given is None else given,
-        "disabled_passes": [*as_tuple(options.get("disabled_passes")), *disabled],
-    }
+@functools.cache
+def _moved(cls: type) -> type[InferenceSession]:
+    """Returns a subclass of `cls` in which Tessera's methods hide ONNX Runtime's.
+
+    `cls` is ONNX Runtime's session class, or a library's subclass of that.
+    """
+
+    def reduce(session: InferenceSession) -> tuple[object, ...]:
+        return _uninitialized, (cls,), session.__getstate__()
+
+    real = next(x for x in cls.__mro__ if x.__module__.startswith("onnxruntime.capi"))
+    bases = (InferenceSession, real) if cls is real else (cls, InferenceSession, real)
+    return type(cls.__name__, bases, {"__module__": __name__, "__reduce__": reduce})
 
 
-def _warn_of_ignored(settings: SessionOptions | RunOptions, ignored: Sequence[str]) -> None:
-    """Warns of settings that change no result, as refusing them would stop working programs."""
-    if settings.log_severity_level in (0, 1) or settings.log_verbosity_level:
-        ignored = [*ignored, "the log level (use tessera_tvm.logging.set_level)"]
-    if ignored:
-        message = f"these {type(settings).__name__} have no effect: {', '.join(ignored)}"
-        warnings.warn(message, stacklevel=4)
+def _uninitialized(cls: type) -> InferenceSession:
+    return object.__new__(_moved(cls))
 
 
-def _check_run_options(settings: object) -> None:
-    if not isinstance(settings, RunOptions):
-        kind = f"{type(settings).__module__}.{type(settings).__name__}"
-        hint = "pass a tessera_tvm.session.RunOptions"
-        raise errors.OptionError(f"run_options is a {kind}", where="run_options", hints=hint)
-    if settings.terminate:
-        hint = "set run_options.terminate to False"
-        raise errors.TimeoutError("the call was terminated", where="run_options", hints=hint)
-    ignored = ["only_execute_path_to_fetches"] if settings.only_execute_path_to_fetches else []
-    _warn_of_ignored(settings, ignored)
+def _merged_options(settings: SessionOptions, given: Mapping[str, object]) -> dict[str, Any]:
+    """Returns the options of `compile`. A session's own settings win over those of `install`."""
+    options = {name: value for name, value in given.items() if name not in _IGNORED_KEYWORDS}
+    if (installed := InferenceSession._installed) is None:
+        check_names(options, CPU_OPTIONS)
+        return compile_options(settings, options)
+    for name in [name for name in options if name not in CPU_OPTIONS]:
+        # ONNX Runtime ignores any keyword, and a library's call cannot be corrected by its user.
+        warnings.warn(f"InferenceSession has no option {name!r}, so it has no effect", stacklevel=4)
+        del options[name]
+    defaults = {**installed, "threads": None} if settings.intra_op_num_threads else installed
+    return compile_options(settings, {**defaults, **options})
 
 
-def _checked_session_options(settings: object) -> SessionOptions:
-    if not isinstance(settings, SessionOptions | None):
-        kind = f"{type(settings).__module__}.{type(settings).__name__}"
-        hint = "pass a tessera_tvm.session.SessionOptions"
-        raise errors.OptionError(f"sess_options is a {kind}", where="sess_options", hints=hint)
-    if settings is None:
-        return SessionOptions()
-    for name, hint in (
-        ("enable_profiling", "TESSERA_PROF_TRACE=FILE writes a trace of every call"),
-        ("optimized_model_filepath", "tessera_tvm.compile(path).save(FILE) keeps a compiled model"),
-    ):
-        if getattr(settings, name):
-            message = f"SessionOptions.{name} asks for a file that is not written"
-            raise errors.OptionError(message, where=name, hints=["leave it out", hint])
-    ignored = [name for name in _ON_BY_DEFAULT if not getattr(settings, name)]
-    ignored += [name for name in ("execution_mode", "execution_order") if getattr(settings, name)]
-    _warn_of_ignored(settings, [*ignored, *settings._entries])
-    return settings
-
-
-def _read(source: object) -> OnnxSource:
-    if isinstance(source, bytes):
-        return OnnxSource(source)
-    if not isinstance(source, str | os.PathLike):
+def _read(source: Source, settings: SessionOptions) -> Interface:
+    if not isinstance(source, bytes | str | os.PathLike):
         message, hint = f"cannot load a {type(source).__name__}", "pass a path, or a file's bytes"
         raise errors.ExportError(message, where="path_or_bytes", hints=hint)
-    return OnnxSource.read(Path(source))
+    named = settings._entries.get(FOLDER_ENTRY)
+    folder = DataFolder(Path(named).absolute()) if named else None
+    try:
+        if isinstance(source, bytes):
+            return Interface(OnnxSource(source, folder=folder), settings._sizes)
+        return Interface(OnnxSource.read(Path(source), folder), settings._sizes)
+    except errors.ExportError as error:
+        exists = isinstance(source, bytes) or os.path.exists(source)
+        also(error, "InvalidProtobuf" if exists else "NoSuchFile", "Fail")
+        raise

@@ -15,8 +15,9 @@ from tessera_tvm.base.options import check_names
 from tessera_tvm.caching.onnx_source import OnnxSource
 from tessera_tvm.driver.request import CPU_OPTIONS, Request
 from tessera_tvm.frontends.onnx import loading
+from tessera_tvm.integrations.onnx_feeds import Value, invalid_argument
 from tessera_tvm.integrations.onnx_interface import Interface
-from tessera_tvm.integrations.onnx_runner import Runner, invalid_argument
+from tessera_tvm.integrations.onnx_runner import Runner
 
 OutputsInfo = Sequence[tuple[np.dtype, Sequence[int]]]  # a dtype and a shape for each output
 _TOLERANCES = ("rtol", "atol")  # ONNX's test runner passes these on, and they are ignored
@@ -54,7 +55,7 @@ class BackendRep(base.BackendRep):
     def __reduce__(self) -> tuple[type[BackendRep], tuple[Runner]]:
         return type(self), (self._runner,)
 
-    def run(self, inputs: object, **kwargs: object) -> tuple[np.ndarray, ...]:
+    def run(self, inputs: object, **kwargs: object) -> tuple[Value, ...]:
         """Runs on a list, a dict or one array. Index the result by position or by name."""
         if unknown := [name for name in kwargs if name not in _TOLERANCES]:
             hint = "give compile's options to prepare"

@@ -32,13 +32,16 @@ class ModelMetadata:
 class Input:
     name: str
     type: str
-    shape: list[int | str | None]
-    dtype: str | None  # None unless it is a tensor of numbers
+    shape: list[int | str | None]  # for a sequence, these three describe its elements
+    dtype: str | None  # None unless it holds numbers
     is_unranked: bool
+    is_sequence: bool
+    is_optional: bool
+    is_read: bool  # by a node, or as an output
     role: str  # "required", "overridable" if it has an initializer, or "constant"
 
     def node_arg(self) -> NodeArg:
-        return NodeArg(self.name, self.type, list(self.shape))
+        return NodeArg(self.name, self.type, [] if self.is_sequence else list(self.shape))
 
 
 class Interface:
@@ -56,6 +59,7 @@ class Interface:
             for x in declared["inputs"]
         ]
         self.output_names: list[str] = declared["outputs"]
+        self.returns_only_tensors: bool = declared["returns_only_tensors"]
 
     def outputs(self) -> list[NodeArg]:
         return [NodeArg(*x) for x in self._fact("inferred_outputs", self.sizes)]

@@ -1,122 +1,137 @@
 """Runs an ONNX model on any feed that ONNX allows, for `InferenceSession` and the ONNX backend.
 
 One compiled signature cannot take every feed. A feed may override initializers, choose a rank that
-the file omits, or give different sizes to dimensions of one name. Each such kind of feed gets a
-compiled variant of its own.
+the file omits, leave an input out, or give different sizes to dimensions of one name. Each such
+kind of feed gets a compiled variant of its own.
 """
 
 from __future__ import annotations
 
 import copy
-import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tessera_tvm.base.errors import LaunchError
-from tessera_tvm.base.tensors import numpy_dtype
+from tessera_tvm.base.errors import LaunchError, ModelImportError
+from tessera_tvm.base.hashing import array_digest
 from tessera_tvm.driver import routes
 from tessera_tvm.driver.api import compiling, finish
 from tessera_tvm.driver.request import Request
 from tessera_tvm.frontends.onnx import external_data
+from tessera_tvm.frontends.onnx.forms import Form, unpack
+from tessera_tvm.integrations.onnx_feeds import Feed, Value
 from tessera_tvm.integrations.onnx_interface import Interface
 from tessera_tvm.runtime.model import CompiledModel
 
 if TYPE_CHECKING:
     import onnx
 
+Call = Callable[[CompiledModel, Mapping[str, np.ndarray]], object]
 
-def invalid_argument(problem: str, where: str, hint: str) -> LaunchError:
-    return LaunchError(problem, code="E_LAUNCH_INVALID_ARGUMENT", where=where, hints=hint)
+
+@dataclass(frozen=True)
+class _Variant:
+    """What a compiled model assumes about its feeds."""
+
+    overridden: tuple[str, ...] = ()  # initializers
+    ranks: tuple[int, ...] = ()  # of the inputs for which the file has none
+    forms: tuple[tuple[str, Form], ...] = ()
+    tied: bool = True  # whether dimensions of one name are equal
+
+
+def plain_call(model: CompiledModel, arrays: Mapping[str, np.ndarray]) -> object:
+    return model(**arrays)
+
+
+def _outputs(results: object) -> list[Value]:
+    """Returns the graph's outputs, given the result of a compiled model."""
+    outputs = results if isinstance(results, tuple) else [results]
+    return [unpack(**x) if isinstance(x, dict) else x for x in outputs]
 
 
 class Runner:
-    """Compiles a model at once if its ranks are known, and again for each variant."""
+    """Compiles a model at once if the file says enough about its inputs, and again for a variant.
 
-    def __init__(self, interface: Interface, request: Request) -> None:
+    `weights` take the place of the initializers of their names.
+    """
+
+    def __init__(
+        self,
+        interface: Interface,
+        request: Request,
+        weights: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
         self._interface, self._request = interface, request
+        self._weights = {name: np.array(x) for name, x in (weights or {}).items()}
         self._stamps = interface.source.stamps()
         self.required = {x.name: x for x in interface.inputs if x.role == "required"}
         self.overridable = {x.name: x for x in interface.inputs if x.role == "overridable"}
         self.outputs = interface.output_names
         self._inputs = self.required | self.overridable
         self._unranked = [name for name, x in self._inputs.items() if x.is_unranked]
-        self._compiled: dict[Hashable, CompiledModel] = {}
-        if not any(name in self.required for name in self._unranked):
-            self._variant({}, tied=True)
+        self._compiled: dict[_Variant, CompiledModel] = {}
+        self._packs = True  # until the model turns out to need the lengths of its sequences
+        required = self.required.values()
+        depends_on_feed = any(x.is_unranked or x.is_sequence or x.is_optional for x in required)
+        if not depends_on_feed or any(x.dtype is None for x in required):  # the latter is refused
+            self._compile(_Variant(), {})
 
-    def run(self, feed: Mapping[str, object]) -> list[np.ndarray]:
-        """Returns every output, in the graph's order."""
-        arrays = self._arrays(feed)
+    def run(self, given: Mapping[str, object], call: Call = plain_call) -> list[Value]:
+        """Returns every output, in the graph's order. `call` calls the compiled model."""
+        feed = Feed(self._inputs, given, self._packs)
         try:
-            results = self._variant(arrays, tied=True)(**arrays)
-        except LaunchError:
-            if not self._names_disagree(arrays):
+            results = self._run(feed, call)
+        except ModelImportError:
+            if not any(form.kind == "packed" for form in feed.forms.values()):
                 raise
-            results = self._variant(arrays, tied=False)(**arrays)
-        return list(results) if isinstance(results, tuple) else [results]
+        else:
+            return _outputs(results)
+        results = self._run(Feed(self._inputs, given, packs=False), call)
+        self._packs = False
+        return _outputs(results)
 
-    def _arrays(self, feed: Mapping[str, object]) -> dict[str, np.ndarray]:
-        if not isinstance(feed, Mapping):
-            raise self._wrong_feed(f"the feed must be a dict, but it is a {type(feed).__name__}")
-        if unknown := [name for name in feed if name not in self._inputs]:
-            raise self._wrong_feed(f"the model has no input named {unknown[0]!r}")
-        if missing := [name for name in self.required if name not in feed]:
-            raise self._wrong_feed(f"the feed lacks the input {missing[0]!r}")
-        return {name: self._array(name, value) for name, value in feed.items()}
-
-    def _array(self, name: str, value: object) -> np.ndarray:
-        """Converts a fed value. Python numbers and lists take the input's dtype; arrays do not."""
-        if isinstance(value, getattr(sys.modules.get("onnx"), "TensorProto", ())):
-            return sys.modules["onnx"].numpy_helper.to_array(value)
-        is_untyped = type(value) in (list, tuple, bool, int, float)
-        declared = self._inputs[name].dtype
-        dtype = numpy_dtype(declared) if declared and is_untyped else None
+    def _run(self, feed: Feed, call: Call) -> object:
         try:
-            return np.asarray(value, dtype)
-        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-            raise self._wrong_feed(f"input {name!r} is not an array: {error}") from None
+            return call(self._model_for(feed, tied=True), feed.arrays)
+        except LaunchError:
+            if not feed.names_disagree():
+                raise
+        return call(self._model_for(feed, tied=False), feed.arrays)
 
-    def _wrong_feed(self, problem: str) -> LaunchError:
-        hint = f"give a NumPy array for each of: {', '.join(self.required)}"
-        return invalid_argument(problem, "the feed", hint)
+    def _model_for(self, feed: Feed, tied: bool) -> CompiledModel:
+        overridden = tuple(name for name in self.overridable if name in feed.arrays)
+        examples = {name: feed.arrays[name] for name in self._unranked if name in feed.arrays}
+        ranks = tuple(x.ndim for x in examples.values())
+        variant = _Variant(overridden, ranks, tuple(feed.forms.items()), tied)
+        return self._compiled.get(variant) or self._compile(variant, examples)
 
-    def _names_disagree(self, arrays: Mapping[str, np.ndarray]) -> bool:
-        """Tests whether the feed gives different sizes to dimensions that share a name.
+    def _compile(self, variant: _Variant, examples: Mapping[str, np.ndarray]) -> CompiledModel:
+        external_data.check_unchanged(self._stamps)
+        source, sizes = self._interface.source, self._interface.sizes
+        weights = {name: array_digest(x) for name, x in self._weights.items()}
+        has_optionals = any(x.is_optional for x in self._inputs.values())
+        edits = sizes, weights, variant.overridden, variant.forms, not variant.tied, has_optionals
+        # A variant without edits and forms shares its entry in the cache with `compile`.
+        edited = (edits, partial(self._edited, variant)) if any(edits) else None
+        is_plain = not variant.forms and self._interface.returns_only_tensors
+        forms = None if is_plain else dict(variant.forms)
+        with compiling(source.name):
+            artifact = routes.from_onnx(source, examples, self._request, edited, forms)
+            self._compiled[variant] = finish(artifact, self._request)
+        return self._compiled[variant]
 
-        Exporters often give one name to sizes that differ, and other runtimes accept that.
-        """
-        dims = {name: self._inputs[name].shape for name in arrays}
-        pairs = (p for name, x in arrays.items() for p in zip(dims[name], x.shape, strict=False))
-        sizes = {(dim, size) for dim, size in pairs if isinstance(dim, str)}
-        return len(sizes) > len(dict(sizes))
-
-    def _variant(self, arrays: Mapping[str, np.ndarray], tied: bool) -> CompiledModel:
-        """Returns the compiled model for a feed. `tied` makes sizes of one name equal."""
-        overridden = tuple(name for name in self.overridable if name in arrays)
-        examples = {name: arrays[name] for name in self._unranked if name in arrays}
-        key = overridden, tuple(x.ndim for x in examples.values()), tied
-        if key not in self._compiled:
-            external_data.check_unchanged(self._stamps)
-            source, edits = self._interface.source, (self._interface.sizes, overridden, tied)
-            edited = None if edits == ({}, (), True) else (edits, partial(self._edited, *edits[1:]))
-            with compiling(source.name):
-                artifact = routes.from_onnx(source, examples, self._request, edited)
-                self._compiled[key] = finish(artifact, self._request)
-        return self._compiled[key]
-
-    def _edited(self, overridden: tuple[str, ...], tied: bool) -> onnx.ModelProto:
+    def _edited(self, variant: _Variant) -> onnx.ModelProto:
+        from tessera_tvm.integrations import onnx_edits
         from tessera_tvm.integrations.onnx_descriptions import fix_dimensions
 
         model = copy.deepcopy(self._interface.source.model())
         fix_dimensions(model.graph, self._interface.sizes)
-        for tensors in model.graph.initializer, model.graph.sparse_initializer:
-            for n in reversed(range(len(tensors))):
-                if getattr(tensors[n], "values", tensors[n]).name in overridden:  # type: ignore[union-attr]
-                    del tensors[n]
-        for info in () if tied else model.graph.input:
-            for dim in info.type.tensor_type.shape.dim:
-                dim.ClearField("dim_param")
+        onnx_edits.flatten_inputs(model.graph, dict(variant.forms))
+        onnx_edits.replace_initializers(model.graph, self._weights)
+        onnx_edits.remove_initializers(model.graph, variant.overridden)
+        if not variant.tied:
+            onnx_edits.untie_dimensions(model.graph)
         return model

@@ -1,17 +1,22 @@
 """Runs an ONNX model in ONNX Runtime or ONNX's evaluator, as the reference for that model."""
 
 import copy
-import importlib.util
+import importlib
 import re
 from collections.abc import Mapping, Sequence
+from inspect import unwrap
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
 from tessera_tvm.base.logging import LOG
-from tessera_tvm.frontends.onnx.loading import subgraphs
+from tessera_tvm.frontends.onnx.external_data import DataFolder, ExternalData
+from tessera_tvm.frontends.onnx.initializers import byte_length
+from tessera_tvm.frontends.onnx.loading import external_tensors, subgraphs
 from tessera_tvm.ir.imported import ImportedModel
 from tessera_tvm.verify.calls import Caller
 from tessera_tvm.verify.compare import Outputs, named_outputs
@@ -28,17 +33,49 @@ _NARROW_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorP
 
 def load_model(source: OnnxSource) -> onnx.ModelProto:
     """Returns the model, together with any weights that it keeps in other files."""
-    return source if isinstance(source, onnx.ModelProto) else onnx.load(source, format="protobuf")
+    if isinstance(source, onnx.ModelProto):
+        return source
+    model = onnx.load(source, format="protobuf", load_external_data=False)
+    data = ExternalData(DataFolder.of(source))  # ONNX's own reader refuses a download cache's links
+    for tensor in external_tensors(model):
+        tensor.raw_data = data.reader(tensor, byte_length(tensor))().tobytes()
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+    return model
 
 
 def refusal_errors() -> tuple[type[Exception], ...]:
     """Lists the errors that `Runner` raises for a model or inputs that it does not accept."""
-    if not importlib.util.find_spec("onnxruntime"):
+    if (ort := _native_module()) is None:
         return OPERAND_ERRORS
-    from onnxruntime.capi import onnxruntime_pybind11_state as ort
-
     invalid = ort.InvalidArgument, ort.InvalidGraph, ort.InvalidProtobuf
     return *OPERAND_ERRORS, *invalid, ort.Fail, ort.NotImplemented, ort.RuntimeException
+
+
+def _native_module() -> ModuleType | None:
+    """Returns ONNX Runtime's extension module, if the real package is installed.
+
+    `session.install()` puts Tessera behind the package's public names, so those are not used here.
+    """
+    try:
+        module = importlib.import_module("onnxruntime.capi.onnxruntime_pybind11_state")
+    except ImportError:
+        return None
+    return None if module.SessionOptions.__module__.startswith("tessera_tvm") else module
+
+
+def _real_session(ort: ModuleType, source: OnnxSource) -> Any:
+    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    model = source if isinstance(source, Path) else source.SerializeToString()
+    # `session.install()` wraps the constructor too.
+    session, initialize = object.__new__(InferenceSession), unwrap(InferenceSession.__init__)
+    initialize(session, model, options, ["CPUExecutionProvider"])
+    return session
 
 
 class Runner:
@@ -46,16 +83,9 @@ class Runner:
 
     def __init__(self, source: OnnxSource) -> None:
         self._source, session = source, None
-        if importlib.util.find_spec("onnxruntime"):
-            import onnxruntime
-
-            options = onnxruntime.SessionOptions()
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.log_severity_level = 4
-            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-            model = source if isinstance(source, Path) else source.SerializeToString()
+        if ort := _native_module():
             try:
-                session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+                session = _real_session(ort, source)
             except refusal_errors() as error:
                 LOG.debug("ONNX Runtime does not accept the model: %s", error)
         values = [*session.get_inputs(), *session.get_outputs()] if session else []

@@ -243,8 +243,8 @@ def float_plus_bool(_):
 
 
 @fault("import", "assertion", "E_SHAPE_MISMATCH")
-def wrong_declared_shape(_):
-    return case(graph("(float[3] x) => (float[4] y) {y = Relu(x)}"))
+def sizes_that_do_not_broadcast(_):
+    return case(graph("(float[3] x, float[4] b) => (float[4] y) {y = Add(x, b)}"))
 
 
 @fault("import", "assertion", "E_GRAPH_INVALID")

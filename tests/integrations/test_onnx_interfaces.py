@@ -1,7 +1,10 @@
 """`InferenceSession` against ONNX Runtime's own, and the ONNX backend."""
 
+import json
 import pickle
+import queue
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -81,6 +84,107 @@ def test_results(sessions, names, changes):
 def test_wrong_calls(sessions, names, feed, text):
     with pytest.raises(errors.LaunchError, match=text):
         sessions[0].run(names, feed)
+
+
+def test_errors_are_onnx_runtimes_too(sessions, tmp_path):
+    def run(made, feed, **settings):
+        options = (session if made is sessions[0] else onnxruntime).RunOptions()
+        options.terminate = settings.get("terminate", False)
+        made.run(None, feed, options)
+
+    unknown = parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 18]> net (float x) => (float y) { y = Odd(x) }'
+    )
+    for action in (
+        lambda module, made: run(made, FEED | {"x": FEED["x"][0]}),
+        lambda module, made: run(made, FEED | {"x": np.ones((3, 2))}),
+        lambda module, made: run(made, FEED, terminate=True),
+        lambda module, made: made.run(["nope"], FEED),
+        lambda module, made: module.InferenceSession(tmp_path / "missing.onnx"),
+        lambda module, made: module.InferenceSession(b"not a model"),
+        lambda module, made: module.InferenceSession(unknown.SerializeToString()),
+    ):
+        with pytest.raises(Exception, match="ONNXRuntimeError") as theirs:
+            action(onnxruntime, sessions[1])
+        with pytest.raises(theirs.type) as ours:
+            action(session, sessions[0])
+        copied = pickle.loads(pickle.dumps(ours.value))
+        assert isinstance(copied, errors.TesseraError) and isinstance(copied, theirs.type)
+        assert str(copied) == str(ours.value) and copied.hints
+
+
+def test_ort_values(sessions):
+    x = np.arange(6, dtype="f").reshape(3, 2)
+    questions = "shape data_type element_type device_name is_tensor has_value data_ptr"
+    ours, theirs = (m.OrtValue.ortvalue_from_numpy(x) for m in (session, onnxruntime))
+    for name in (*questions.split(), "tensor_size_in_bytes", "is_tensor_sequence"):
+        assert getattr(ours, name)() == getattr(theirs, name)()
+    ours.update_inplace(x + 1)
+    assert theirs.numpy()[0, 0] == 1 and np.shares_memory(np.from_dlpack(ours), x)
+    assert session.OrtValue.from_dlpack(x).data_ptr() == ours.data_ptr()
+    assert session.OrtValue.ortvalue_from_shape_and_type([2], 7).numpy().dtype == np.int64
+    feed = {name: session.OrtValue.ortvalue_from_numpy(value) for name, value in FEED.items()}
+    results = [x.numpy() for x in sessions[0].run_with_ort_values(None, feed)]
+    assert_same(results, sessions[1].run(None, FEED))
+    with pytest.raises(errors.OptionError, match="device_type cannot be 'cuda'"):
+        session.OrtValue.ortvalue_from_numpy(x, "cuda")
+    with pytest.raises(errors.LaunchError, match="the new data is float64"):
+        ours.update_inplace(np.ones((3, 2)))
+
+
+def test_io_binding(sessions):
+    def results(module, made):
+        x, y, z = np.ones((3, 2), "f"), np.zeros((3, 2), "f"), np.zeros(3)
+        binding = made.io_binding()
+        binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+        binding.bind_cpu_input("h", FEED["h"])
+        binding.bind_ortvalue_input("ids:0", module.OrtValue.ortvalue_from_numpy(FEED["ids:0"]))
+        binding.bind_output("both")
+        binding.bind_ortvalue_output("z", module.OrtValue.ortvalue_from_numpy(z))
+        binding.bind_output("y", "cpu", 0, onnx.TensorProto.FLOAT, y.shape, y.ctypes.data)
+        made.run_with_iobinding(binding)
+        first = binding.copy_outputs_to_cpu()[0]
+        x += 5
+        made.run_with_iobinding(binding)
+        return [first, y, z, *(value.numpy().copy() for value in binding.get_outputs())]
+
+    assert_same(results(session, sessions[0]), results(onnxruntime, sessions[1]))
+
+
+def test_a_bound_buffer_that_does_not_fit_is_left_alone(sessions):
+    binding, y, z = sessions[0].io_binding(), np.zeros((3, 2), "f"), np.zeros(2)
+    for name, value in FEED.items():
+        binding.bind_cpu_input(name, value)
+    with pytest.raises(errors.LaunchError, match="no output is bound"):
+        sessions[0].run_with_iobinding(binding)
+    for name, buffer in ("y", y), ("z", z):
+        binding.bind_ortvalue_output(name, session.OrtValue.ortvalue_from_numpy(buffer))
+    with pytest.raises(errors.LaunchError, match=r"'z' is float64\[3\], but .* float64\[2\]"):
+        sessions[0].run_with_iobinding(binding)
+    assert not y.any()
+    with pytest.raises(errors.LaunchError, match="no input named 'y'"):
+        binding.bind_cpu_input("y", y)
+    with pytest.raises(errors.OptionError, match="buffer_ptr"):
+        binding.bind_input("x", "cpu", 0, np.float32, [3, 2], 0)
+
+
+def test_run_async(sessions):
+    answers = queue.Queue()
+    sessions[0].run_async(None, FEED, lambda *answer: answers.put(answer), "mine")
+    results, *rest = answers.get(timeout=60)
+    assert_same(results, sessions[1].run(None, FEED))
+    assert rest == ["mine", ""]
+    sessions[0].run_async(None, {}, lambda *answer: answers.put(answer), None)
+    assert "lacks the input" in answers.get(timeout=60)[2]
+
+
+def test_a_profile(tmp_path):
+    made = session_with(enable_profiling=True, profile_file_prefix=str(tmp_path / "warmup"))
+    for _ in range(2):
+        made.run(None, {"x": np.ones(3, "f")})
+    events = json.loads(Path(made.end_profiling()).read_text())
+    assert [x["cat"] for x in events] == ["Session", "Node"] * 2
+    assert events[1]["args"]["provider"] == "CPUExecutionProvider" and made.end_profiling() == ""
 
 
 def test_a_pickled_session_can_still_compile_for_a_new_feed(sessions):
@@ -167,7 +271,9 @@ def test_a_later_compile_has_the_sessions_options():
 @pytest.mark.parametrize(
     ("settings", "text"),
     [
-        ({"enable_profiling": True}, "asks for a file"),
+        ({"_entries": {"session.set_denormal_as_zero": "1"}}, "set_denormal_as_zero='1' would"),
+        ({"_entries": {"session.load_model_format": "ORT"}}, "load_model_format"),
+        ({"keywords": {"precison": "int8"}}, "no option 'precison'"),
         ({"optimized_model_filepath": "best.onnx"}, "asks for a file"),
         ({"graph_optimization_level": "all"}, "no optimization level"),
         ({"intra_op_num_threads": 1, "keywords": {"threads": 2}}, "intra_op_num_threads is 1"),
@@ -182,24 +288,26 @@ def test_settings_that_are_refused(settings, text):
 @pytest.mark.parametrize(
     ("settings", "text"),
     [
-        ({"enable_cpu_mem_arena": False}, "enable_cpu_mem_arena"),
-        ({"execution_mode": session.ExecutionMode.ORT_PARALLEL}, "execution_mode"),
-        ({"log_severity_level": 0}, "log level"),
-        ({"_entries": {"session.disable_prepacking": "1"}}, "disable_prepacking"),
+        ({"_entries": {"session.of_the_future": "1"}}, "of_the_future is unknown"),
         ({"_sizes": {"batch": 1}}, "no input has a dimension named 'batch'"),
-        ({"keywords": {"providers": [("CPUExecutionProvider", {"a": 1})]}}, "provider options"),
     ],
 )
-def test_settings_that_only_tune_onnx_runtime_are_named(settings, text):
+def test_settings_that_may_be_mistakes_are_named(settings, text):
     with pytest.warns(UserWarning, match=text):
         session_with(**settings)
 
 
-def test_settings_that_already_hold_are_accepted():
+def test_harmless_settings_are_accepted():
+    providers = [("CPUExecutionProvider", {"arena_extend_strategy": "kSameAsRequested"})]
     with warnings.catch_warnings(action="error"):
-        keywords = {"providers": [("CPUExecutionProvider", {})]}
         session_with(
-            keywords, inter_op_num_threads=1, log_severity_level=3, use_deterministic_compute=True
+            {"providers": providers, "enable_fallback": 0, "disabled_optimizers": ["Any"]},
+            inter_op_num_threads=1,
+            log_severity_level=0,
+            enable_mem_pattern=False,
+            execution_mode=session.ExecutionMode.ORT_PARALLEL,
+            graph_optimization_level=onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+            _entries={"session.intra_op.allow_spinning": "0", "session.set_denormal_as_zero": "0"},
         )
 
 
@@ -209,8 +317,12 @@ def test_run_options(sessions):
     with pytest.raises(AttributeError):
         options.terminated = True
     options.only_execute_path_to_fetches = True
-    with pytest.warns(UserWarning, match="only_execute_path_to_fetches"):
-        sessions[0].run(None, FEED, options)
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    assert options.get_run_config_entry("memory.enable_memory_arena_shrinkage") == "cpu:0"
+    with pytest.raises(RuntimeError, match="no entry"):
+        options.get_run_config_entry("other")
+    with warnings.catch_warnings(action="error"):
+        assert_same(sessions[0].run(None, FEED, options), sessions[1].run(None, FEED))
 
 
 @pytest.mark.parametrize("source", [b"not a model", b"", "missing.onnx", 3])

@@ -10,6 +10,7 @@ from tvm import relax
 import tessera_tvm as tessera
 from tessera_tvm.errors import ExportError, ModelImportError, OptionError
 from tessera_tvm.frontends.onnx import loading, registry
+from tessera_tvm.verify.onnx_reference import load_model
 from tests.frontends.onnx.kit import f32, i64, model_of, noise
 
 FEED = {"x": noise(2, 64)}
@@ -161,6 +162,53 @@ def test_external_data_outside_the_folder_is_refused(external, tmp_path, way):
         edit_external(external, location="../weights" if way == "relative" else str(outside))
     with pytest.raises(ExportError, match="outside the model's folder"):
         tessera.compile(external)
+
+
+def as_hub_download(model, cache, shared):
+    """Moves a model's files into a cache laid out like the Hugging Face Hub's, and returns it."""
+    snapshot, own = cache / "models--a--b/snapshots/0/onnx", cache / "models--a--b/blobs"
+    snapshot.mkdir(parents=True), own.mkdir()
+    for name, digest in (model.name, "a" * 64), ("weights", "b" * 64):
+        blob = cache / "blobs" / digest[:2] / digest if name in shared else own / digest
+        blob.parent.mkdir(parents=True, exist_ok=True)
+        model.with_name(name).rename(blob)
+        if name in shared:
+            (own / digest).symlink_to(f"../../blobs/{digest[:2]}/{digest}")
+        (snapshot / name).symlink_to(f"../../../blobs/{digest}")
+    return snapshot / model.name
+
+
+@pytest.mark.parametrize("shared", [(), ("weights",), ("Linear.BIN",), ("Linear.BIN", "weights")])
+def test_external_data_in_the_hubs_cache(external, tmp_path, shared):
+    path = as_hub_download(external, tmp_path / "hub", shared)
+    (weight,) = load_model(path).graph.initializer  # as verification reads it
+    np.testing.assert_array_equal(onnx.numpy_helper.to_array(weight), WEIGHT)
+    tessera.import_model(path)
+
+
+def test_the_cache_follows_a_link_to_another_blob(external, tmp_path):
+    path = as_hub_download(external, tmp_path / "hub", ("Linear.BIN", "weights"))
+    np.testing.assert_allclose(tessera.compile(path)(**FEED), FEED["x"] @ WEIGHT, atol=1e-4)
+    (other := tmp_path / "hub/blobs/bb" / ("bb" + "c" * 62)).write_bytes((-WEIGHT).tobytes())
+    path.with_name("weights").unlink()
+    path.with_name("weights").symlink_to(other)
+    np.testing.assert_allclose(tessera.compile(path)(**FEED), FEED["x"] @ -WEIGHT, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "target", ["climb", "hub/token", "hub/blobs/bb/notes", "other/blobs/bb/" + "b" * 64]
+)
+def test_the_hubs_cache_opens_no_other_file(external, tmp_path, target):
+    if target == "climb":
+        edit_external(external, location="../../../blobs/" + "b" * 64)
+    path = as_hub_download(external, tmp_path / "hub", () if target == "climb" else ("weights",))
+    if target != "climb":
+        (file := tmp_path / target).parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(WEIGHT.tobytes())
+        path.with_name("weights").unlink()
+        path.with_name("weights").symlink_to(file)
+    with pytest.raises(ExportError, match="outside the model's folder"):
+        tessera.compile(path)
 
 
 def test_sizes_past_the_limit_are_refused():
