@@ -64,6 +64,7 @@ class Options:
     input_moments: Mapping[int, np.ndarray] = field(default_factory=dict)
     numerics: str = "fast"
     whole_model: bool = False  # if so, a precision that finds nothing to narrow is an error
+    is_part: bool = False  # of a model; if so, neither that nor an unmatched `keep_float32` is
     cached: bool = True  # whether to use the cache of object files
     tuned: Lookup = kept_plan  # looks up a kernel's tuned plan
     database: DatabaseView | None = field(default_factory=DatabaseView.in_scope)  # outranks `tuned`

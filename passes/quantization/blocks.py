@@ -87,7 +87,7 @@ def _match(matrix: Value) -> _Blocks | None:
     if zeros is None or dtype(values) not in ("int8", "uint8") or shape(values) != sizes:
         return None
     weight = _with_k_first(values, axis)
-    return weight and _Blocks(weight, found[0], zeros, found[1])
+    return None if weight is None else _Blocks(weight, found[0], zeros, found[1])
 
 
 @rule("matmul")

@@ -135,7 +135,8 @@ def lower_precision(module: ir.IRModule) -> ir.IRModule:
             if shared.probes is not None:
                 module = with_probes(module, shared.probes)
             module = rewrite(module, [*folds, *rules])
-    if shared.precision and shared.has_room("required"):  # unless a bisection cut the pass short
+    # A bisection may have cut the pass short.
+    if shared.precision and not shared.is_part and shared.has_room("required"):
         _check_layer_names()
         if shared.whole_model and not shared.keep_float32:
             _check_effect(module, shared.precision)

@@ -44,7 +44,7 @@ class _Probing:
 
     def find(self, name: str) -> list[_Probe]:
         """Returns the probes of a function and of the branches in it."""
-        own, inner = self._own.setdefault(name, {}), []
+        own, inner = self._own.setdefault(name, {}), list[_Probe]()
         with reading(self._module[name]) as graph:
             for call in graph.values.values():
                 if op_name(call) == _COND:

@@ -34,6 +34,8 @@ def calibrate(imported: ImportedModel, options: Options) -> dict[int, np.ndarray
     probing = replace(options, target=host, opt_level=level, probes=probes, gates=None)
     lowering = Lowering(imported.unedited(), probing)
     lowering.module("graph")
+    if not probes and options.is_part:
+        return {}
     if not probes:
         message = "calibration would change nothing, since no layer to round lies outside a loop"
         raise calibration_error(message, "leave it out")

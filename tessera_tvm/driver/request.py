@@ -40,6 +40,9 @@ class Request:
     guards: bool = True
     emulate: bool = False
     timeout: float | None = None
+    # Whether the source is only a part of the user's model. `precision` and the names of
+    # `keep_float32` may then find nothing to apply to.
+    is_part: bool = False
     numerics: str = field(default_factory=NUMERICS.get, init=False)
 
     def __post_init__(self) -> None:
@@ -79,7 +82,7 @@ class Request:
             wanted = [check_options(target, **given) for target in check_targets(self.target)]
         for options in wanted:
             check_toolchain(options.target)
-        return [replace(options, calibration=self._calibration()) for options in wanted]
+        return [replace(x, calibration=self._calibration(), is_part=self.is_part) for x in wanted]
 
     def key_parts(self) -> Parts:
         """Returns the options' part of a key, if they are plain values and name one CPU."""
@@ -87,7 +90,7 @@ class Request:
             raise Uncached("its target is not one named CPU")
         if self.extra_passes or self.opt_level == 3:
             raise Uncached("passes of your own take part" if self.extra_passes else "it is tuned")
-        values = self.opt_level, self.precision, self.guards, self.emulate
+        values = self.opt_level, self.precision, self.guards, self.emulate, self.is_part
         lists = self.keep_float32, self.disabled_passes
         if any(type(x) not in _PLAIN_TYPES for group in (values, *lists) for x in group):
             raise Uncached("an option is not a plain value")
@@ -116,5 +119,5 @@ class Request:
         return pass_context.opt_level()
 
 
-# The options of `compile` that keep a model on this CPU.
-CPU_OPTIONS = [x.name for x in fields(Request) if x.init and x.name not in ("target", "emulate")]
+OPTIONS = [x.name for x in fields(Request) if x.init and x.name != "is_part"]
+CPU_OPTIONS = [x for x in OPTIONS if x not in ("target", "emulate")]  # they keep it on this CPU

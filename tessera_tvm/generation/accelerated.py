@@ -21,12 +21,10 @@ from tessera_tvm.base.tensors import to_numpy, to_torch
 from tessera_tvm.generation.batch_cache import BatchCache, refusal
 from tessera_tvm.generation.cross_weights import cross_weights
 from tessera_tvm.generation.quick_loop import QuickLoop, one_torch_thread
-from tessera_tvm.generation.steps import Steps, compile_steps
+from tessera_tvm.generation.steps import Steps
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig
-
-__all__ = ["CompiledGeneration", "compile_steps"]
 
 _ORIGINAL = "use the original model for that"
 _REFUSED_OPTIONS = "output_hidden_states", "assistant_early_exit", "use_mtp"
@@ -161,7 +159,7 @@ def _run_steps(model: Any, given: dict[str, Any]) -> Any:
         logits, queries = logits.tensor_split([-keys[0, :, :, 0].numel()], 2)
         weights = {"cross_attentions": cross_weights(queries, keys, steps.step.threads)}
         weights["decoder_attentions"] = ()
-    kind = Seq2SeqLMOutput if prefix else CausalLMOutputWithPast
+    kind: Any = Seq2SeqLMOutput if prefix else CausalLMOutputWithPast
     result = kind(logits=logits, cache=cache if use_cache else None, **weights)
     return result if as_dict else result.to_tuple()
 

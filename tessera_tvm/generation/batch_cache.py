@@ -161,7 +161,7 @@ class BatchCache(Cache):
             raise refusal(what, "decoder_input_ids", "generate for one input at a time")
         extent = max(int(positions.max()) + 1, self._extent * self.steps.extent_only_grows)
 
-        sources = self._sources or [None] * batch
+        sources: Sequence[CachedSequence | None] = self._sources or [None for _ in range(batch)]
         kept = is_new[:, -keep:].sum(1).tolist()
         rows = zip(tokens.astype(np.int64), positions, kept, sources, strict=True)
         if not is_new.all():
@@ -225,7 +225,8 @@ class BatchCache(Cache):
     def source_keys(self) -> Tensor:
         """Returns cross-attention's keys in float32, as (row, layer, head, key, feature)."""
         if self._source_keys[0] != self._sources:
-            keys = torch.stack([layer.keys for layer in self.cross_attention_cache.layers], 1)
+            layers: list[Any] = self.cross_attention_cache.layers
+            keys = torch.stack([layer.keys for layer in layers], 1)
             self._source_keys = self._sources, keys.float()
         return self._source_keys[1]
 
@@ -266,5 +267,8 @@ def _dense_cache(
         entries[row, is_real[row]] = pages.read(sequence)
     parts = iter(to_torch(entries).split([n * size for n, *sizes in shapes for size in sizes], 2))
     return DynamicCache(
-        [[next(parts).unflatten(2, (n, x)).transpose(1, 2) for x in sizes] for n, *sizes in shapes]
+        [
+            tuple(next(parts).unflatten(2, (heads, size)).transpose(1, 2) for size in sizes)
+            for heads, *sizes in shapes
+        ]
     )

@@ -88,7 +88,7 @@ def sample_tokens(first_token: int | None, step: CompiledModel) -> np.ndarray:
     )
     has_first = first_token is not None and 0 <= first_token < decoder.vocabulary
     if has_first:  # some models need it, and others see it only in special places
-        tokens[::2, 0] = first_token
+        tokens[::2, 0] = first_token or 0
     for n in range(1, tokens.shape[1]):
         logits = decoder.run(list(zip(sequences, tokens[:, n - 1 : n], strict=True)))
         logits = np.nan_to_num(logits.astype(np.float32), copy=False)

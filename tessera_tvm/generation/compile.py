@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tessera_tvm.base.logging import LOG
 from tessera_tvm.base.options import check_names
-from tessera_tvm.driver.request import CPU_OPTIONS
+from tessera_tvm.driver.request import OPTIONS
 from tessera_tvm.generation.generator import Generator
 from tessera_tvm.generation.sampling import Sampling
 
@@ -57,7 +57,7 @@ def compile_generator(
     """
     from tessera_tvm.generation.steps import compile_step
 
-    check_names(options, ["max_length", "target", "emulate", *CPU_OPTIONS])
+    check_names(options, ["max_length", *OPTIONS])
     stored = _sampling_of(getattr(model, "generation_config", None)).stored()
     step = compile_step(model, max_length, **options)
     others = tuple(replace(variant, generation=stored) for variant in step._artifact.others)

@@ -16,6 +16,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -53,7 +54,7 @@ class Decoder:
             return PagedCache(page, inputs[name].dtype)
 
         self.model, self.max_length, self._chunk = model, limits["rows"], limits["count"]
-        self.vocabulary = int(signature.outputs[0].shape[-1])
+        self.vocabulary = cast(int, signature.outputs[0].shape[-1])
         self.cache = cache_for("pool")
         self.sources = cache_for("source_pool") if "source_pool" in inputs else None
         self._has_extent = "extent" in inputs
@@ -63,11 +64,8 @@ class Decoder:
         """Whether `model` is a compiled step."""
         if not isinstance(model, CompiledModel):
             return False
-        inputs, symbols = model.signature.inputs, model.signature.symbols
-        return {x.name for x in inputs} >= _INPUTS and {x.name for x in symbols} >= {
-            "count",
-            "rows",
-        }
+        symbols = {x.name for x in model.signature.symbols}
+        return {x.name for x in model.signature.inputs} >= _INPUTS and symbols >= {"count", "rows"}
 
     def run(self, new: Sequence[tuple[CachedSequence, np.ndarray]]) -> np.ndarray:
         """Adds tokens to sequences, and returns the logits that follow each one's last token."""

@@ -38,7 +38,7 @@ _BANS: dict[type, Callable[[Any, int], Tensor | None]] = {
 class _QuickProcessors(library.LogitsProcessorList):
     """Bans tokens by their index, where the library searches the vocabulary for them."""
 
-    def __call__(self, input_ids: Tensor, scores: Tensor, **more: Any) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Any, scores: Any, **more: Any) -> Any:
         is_own = False  # whether `scores` is a copy that nothing else has seen
         for processor in self:
             if (bans := _BANS.get(type(processor))) is None or scores.dtype != torch.float32:

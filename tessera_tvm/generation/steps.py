@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import difflib
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.export import Dim
 
-from tessera_tvm.base.errors import ExportError
-from tessera_tvm.base.options import require
+from tessera_tvm.base.errors import ExportError, OptionError
+from tessera_tvm.base.options import as_tuple, require
 from tessera_tvm.base.tensors import to_torch
-from tessera_tvm.driver import api
+from tessera_tvm.driver import api, routes
+from tessera_tvm.driver.request import Request
 from tessera_tvm.generation.calibration import check_tokens
 from tessera_tvm.runtime.model import CompiledModel
 
@@ -58,6 +60,8 @@ def compile_step(
     from tessera_tvm.generation.tracing.positions import longrope_switch
     from tessera_tvm.generation.tracing.trial import proven_step
 
+    options["keep_float32"] = as_tuple(options.get("keep_float32"))
+    check_module_paths(model, options["keep_float32"])
     if switch := longrope_switch(model):  # where some models compute the whole cache again
         max_length = switch if max_length is None else max_length
         hint = f"its rotary frequencies switch after {switch} tokens; for more, {_ACCELERATE}"
@@ -89,6 +93,14 @@ def compile_steps(model: PreTrainedModel, options: Mapping[str, Any]) -> Steps:
         stray_window=probing.stray_window(model, step.layers),
         neutral_token_types=trial.neutral_token_types(model),
     )
+
+
+def check_module_paths(model: torch.nn.Module, kept: Iterable[str]) -> None:
+    """Checks `keep_float32` for a model that is compiled in parts, of which none has all layers."""
+    paths = [path for path, _ in model.named_modules() if path]
+    for name in (x for x in kept if x not in paths):
+        hint = f"the nearest are: {', '.join(difflib.get_close_matches(str(name), paths, 3, 0))}"
+        raise OptionError(f"the model has no module {name!r}", where="keep_float32", hints=hint)
 
 
 def _not_a_decoder(problem: str, hint: str) -> ExportError:
@@ -139,4 +151,8 @@ def _compile(
     source: Callable[..., object], inputs: Sequence[_Input], options: Mapping[str, Any]
 ) -> CompiledModel:
     examples, sizes = zip(*inputs, strict=True)
-    return api.compile(source, examples, dynamic_shapes=sizes, **options)
+    with api.compiling(api.name_of(source)):
+        request = Request(**options).validated()
+        kept = [f"model.{name}" for name in request.keep_float32]  # the path from a `Step`
+        request = replace(request, keep_float32=kept, is_part=bool(kept))
+        return api.finish(routes.from_source(source, examples, sizes, request), request)

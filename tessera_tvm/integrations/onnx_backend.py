@@ -60,7 +60,8 @@ class BackendRep(base.BackendRep):
         if unknown := [name for name in kwargs if name not in _TOLERANCES]:
             hint = "give compile's options to prepare"
             raise OptionError(f"run has no option {unknown[0]!r}", where=unknown[0], hints=hint)
-        return self._outputs(*self._runner.run(_by_name(list(self._runner.required), inputs)))
+        results: list[Any] = self._runner.run(_by_name(list(self._runner.required), inputs))
+        return self._outputs(*results)
 
 
 class Backend(base.Backend):

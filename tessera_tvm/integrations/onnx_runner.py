@@ -11,7 +11,7 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -46,7 +46,7 @@ def plain_call(model: CompiledModel, arrays: Mapping[str, np.ndarray]) -> object
     return model(**arrays)
 
 
-def _outputs(results: object) -> list[Value]:
+def _outputs(results: Any) -> list[Value]:
     """Returns the graph's outputs, given the result of a compiled model."""
     outputs = results if isinstance(results, tuple) else [results]
     return [unpack(**x) if isinstance(x, dict) else x for x in outputs]

@@ -168,7 +168,7 @@ def _add_stand_in() -> None:
         metadata.version("onnxruntime")
     except metadata.PackageNotFoundError:
         sys.meta_path.append(finder := stand_in.MetadataFinder())
-        _undo.callback(lambda: finder in sys.meta_path and sys.meta_path.remove(finder))
+        _undo.callback(lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None)
 
 
 def _replace(namespace: MutableMapping[str, Any], key: str, value: object) -> None:

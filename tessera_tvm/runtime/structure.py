@@ -104,7 +104,8 @@ def flatten_arguments(
 ) -> dict[str, object]:
     """Puts each tensor of a call at its index in `flat`, and returns the arguments by name."""
     if len(args) == 1 and isinstance(args[0], UserDict) and _starts_with_tensor(parameters):
-        args, named = (), {**args[0], **named}  # a tokenizer's result holds keyword arguments
+        named = {**args[0], **named}  # a tokenizer's result holds keyword arguments
+        args = ()
     positional = [parameter.name for parameter in parameters if parameter.positional]
     if len(args) > len(positional):
         problem = f"expected {len(positional)} positional inputs, but got {len(args)}"

@@ -128,7 +128,7 @@ class PackedEmitter(BlockedGemm):
         pace = e.let(vec.select(is_cut, ix.ceil_div(pace, streams), pace), "pace")
         start = e.let(ix.add(ahead, ix.mul(ix.mul(self.nth, pace), ix.div(self.length, UNROLL))))
         is_fast = vec.select(is_cut, as_expr(pace - line), 0)
-        place = map(as_expr, (start, self.panel_size, pace))
+        place = as_expr(start), as_expr(self.panel_size), as_expr(pace)
         return Prefetch(self.right.array, *place, plan.prefetches, gap, streams, is_fast)
 
     def multiply(self, shape: TileShape, sums: Sums) -> None:

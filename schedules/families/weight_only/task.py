@@ -49,7 +49,7 @@ class Panels(NamedTuple):
     bits: int
     blocks: Dim
     first: Dim
-    count: Dim
+    count: Dim  # type: ignore[assignment]
 
     @property
     def size(self) -> Dim:

@@ -54,9 +54,8 @@ def logits_of(
     if positions is not None and takes_positions(model):
         arguments[f"{prefix}position_ids"] = positions[None]
     if source is not None:
-        arguments["encoder_outputs"] = _Encoded(
-            source[None], attention_mask=more.get("attention_mask")
-        )  # type: ignore[arg-type]
+        mask = more.get("attention_mask")
+        arguments["encoder_outputs"] = _Encoded(source[None], attention_mask=mask)  # type: ignore[arg-type]
     logits = getattr(model(**arguments, return_dict=True), "logits", None)
     if not isinstance(logits, Tensor) or logits.ndim != 3:
         raise unsupported_model("it gives no logits", "load it with a head, such as ForCausalLM")

@@ -91,7 +91,9 @@ def _attend(
         raise unsupported_model("its attention splits a sequence into batches")
     scale = more.get("scaling")
     call = AttentionCall(
-        *map(_token_major, (query, key, value)),  # type: ignore[arg-type]
+        _token_major(query),
+        _token_major(key),
+        _token_major(value),
         terms=tuple(x for x in (attention_mask, more.get("position_bias")) if x is not None),
         scale=query.shape[-1] ** -0.5 if scale is None else float(scale),
         softcap=float(more.get("softcap") or 0),

@@ -10,6 +10,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -77,13 +78,13 @@ def _look_up(
     return F.embedding(torch.where(input_ids == padding, len(table) - 1, positions()), table)
 
 
-def changing_rotaries(model: PreTrainedModel) -> Iterator[tuple[Module, str]]:
+def changing_rotaries(model: PreTrainedModel) -> Iterator[tuple[Any, str]]:
     """Yields each rotary embedding whose frequencies depend on the length, with its kind."""
     for module in model.modules():
         kinds = getattr(module, "rope_type", None)
         for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
             if _is_changing(kind):
-                yield module, kind
+                yield module, str(kind)
 
 
 def _is_changing(kind: object) -> bool:
@@ -97,20 +98,17 @@ def feed_extent(model: PreTrainedModel, extent: Callable[[], Tensor]) -> None:
 
 
 def _rotate(
-    module: Module,
+    module: Any,
     extent: Callable[[], Tensor],
     x: Tensor,
     position_ids: Tensor,
     layer_type: str | None = None,
 ) -> object:
     fixed, config = copy.copy(module), module.config
-    kind = module.rope_type[layer_type] if layer_type else module.rope_type  # type: ignore[index]
+    kind = module.rope_type[layer_type] if layer_type else module.rope_type
     if _is_changing(kind):
-        prefix, limit, length = (
-            f"{layer_type}_" if layer_type else "",
-            module.original_max_seq_len,
-            extent(),
-        )
+        prefix = f"{layer_type}_" if layer_type else ""
+        limit, length = module.original_max_seq_len, extent()
         if kind == "longrope":
             parameters = (
                 config.rope_parameters[layer_type] if layer_type else config.rope_parameters

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -136,7 +137,8 @@ def stray_window(model: PreTrainedModel, layers: Sequence[Layer]) -> float:
     The library's cache still drops the keys outside it, though a prompt sees them all.
     """
     cache = DynamicCache(config=model.config.get_text_config(decoder=True))
-    windows = [x.sliding_window for x in cache.layers if getattr(x, "is_sliding", False)]
+    sliding: list[Any] = [x for x in cache.layers if getattr(x, "is_sliding", False)]
+    windows = [x.sliding_window for x in sliding]
     is_obeyed = len(windows) <= sum(bool(x.window or x.chunk) for x in layers)
     return torch.inf if is_obeyed else min(windows)
 

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
-import difflib
 import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from tessera_tvm.base.errors import ExportError, OptionError
+from tessera_tvm.base.errors import ExportError
 from tessera_tvm.base.options import check_names
-from tessera_tvm.driver.request import Request
+from tessera_tvm.driver.request import OPTIONS, Request
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
 T = TypeVar("T")
 
-_OPTIONS = [x.name for x in dataclasses.fields(Request) if x.init]
 _LIBRARY_HOOKS = ("torch.nn.utils.", "transformers.")  # such as weight norm and hidden states
 
 
@@ -33,7 +30,7 @@ def accelerate(thing: T, /, **options: Any) -> T:
         options: Those of `compile`, but for the example inputs and `dynamic_shapes`.
             `calibration` takes sequences of token ids, or "sample" for text that the model writes.
     """
-    check_names(options, _OPTIONS)
+    check_names(options, OPTIONS)
     if options.get("calibration") is not None:
         from tessera_tvm.integrations.huggingface.calibration import check_calibration
 
@@ -81,9 +78,11 @@ def _model(model: Any, options: dict[str, Any]) -> Module:
         hint = 'load it with backend="torch", or see tessera_tvm.session.install'
         raise _refusal(f"the model's backend is {model.backend}", "backend", hint)
     _check_modules(model, may_be_training=is_sentence_model)  # encode and predict call eval()
-    _check_weights(model, Request(**options))
+    _check_weights(model)
+    from tessera_tvm.generation.steps import check_module_paths
     from tessera_tvm.integrations.huggingface.wrapping import accelerated
 
+    check_module_paths(model, options.get("keep_float32", ()))
     return accelerated(model, options)
 
 
@@ -123,7 +122,7 @@ def _check_modules(model: Module, may_be_training: bool) -> None:
             raise _refusal(message, where, "load the model without a device_map, or use a subclass")
 
 
-def _check_weights(model: Module, request: Request) -> None:
+def _check_weights(model: Module) -> None:
     from tessera_tvm.frontends.torch.tensors import is_plain
 
     for name, weight in (*model.named_parameters(), *model.named_buffers()):
@@ -133,7 +132,3 @@ def _check_weights(model: Module, request: Request) -> None:
         if not weight.is_cpu:
             hint = 'move the model with .cpu(); target="cuda" then runs it on a GPU'
             raise _refusal(f"a weight is on {weight.device}", name, hint)
-    paths = [path for path, _ in model.named_modules() if path]
-    for name in (x for x in request.keep_float32 if x not in paths):
-        hint = f"the nearest are: {', '.join(difflib.get_close_matches(name, paths, 3, 0))}"
-        raise OptionError(f"the model has no module {name!r}", where="keep_float32", hints=hint)

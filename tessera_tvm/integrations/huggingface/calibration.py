@@ -53,8 +53,8 @@ def check_calibration(given: object, thing: object) -> TokenCalibration:
     return calibration
 
 
-def _text_model(root: Module | None) -> PreTrainedModel | None:
-    modules = root.modules() if root is not None and hasattr(root, "modules") else ()
+def _text_model(root: object) -> PreTrainedModel | None:
+    modules = root.modules() if hasattr(root, "modules") else ()
     return next((x for x in modules if hasattr(x, "main_input_name")), None)
 
 

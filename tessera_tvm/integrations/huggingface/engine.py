@@ -101,7 +101,7 @@ class Engine:
         with _compiling, torch.inference_mode(False), torch.no_grad(), profile:
             yield
 
-    def derived(self, module: Module, make: Callable[[Module, dict[str, Any]], T]) -> T:
+    def derived(self, module: Module, make: Callable[[Any, dict[str, Any]], T]) -> T:
         """Returns `make(ordinary copy of module, options)`, kept until the model changes."""
         known, key = self._current().derived, (module, make, NUMERICS.get())
         if key not in known:

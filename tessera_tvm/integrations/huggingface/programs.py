@@ -15,7 +15,6 @@ from tessera_tvm.base.errors import (
     ExportError,
     LaunchError,
     ModelImportError,
-    OptionError,
     TesseraError,
 )
 from tessera_tvm.base.logging import LOG
@@ -123,8 +122,9 @@ def compile_call(
     """
     for model in (x for x in subject.root.modules() if isinstance(x, PreTrainedModel)):
         maybe_install_capturing_hooks(model)  # or the first trace would change the model
-    call, request = subject.call, _for_part(request, subject.path)
-    request = replace(request, calibration=for_call(request.calibration, subject.root, call))
+    call = subject.call
+    calibration = for_call(request.calibration, subject.root, call)
+    request = replace(request, calibration=calibration, is_part=bool(subject.path))
     usual, own, fixed = sizes.examples(call.paths, call.leaves, subject.roles, subject.module)
     failures: list[TesseraError] = []
     for example in (usual, own, fixed) if is_first else (own, fixed):
@@ -133,7 +133,8 @@ def compile_call(
         flat = _FlatCall(subject.root, subject.module, subject.method, call)
         try:
             with api.compiling(api.name_of(flat)):
-                artifact = _build(flat, example, request, is_part=bool(subject.path))
+                leaves, shapes = tuple(example.leaves), tuple(example.shapes)
+                artifact = routes.from_source(flat, leaves, shapes, request)
         except (ExportError, ModelImportError) as error:
             LOG.info("a trace of %s failed: %s", api.name_of(flat), error.message)
             failures.append(error)
@@ -143,25 +144,3 @@ def compile_call(
             LOG.warning("%s is compiled for each new size, since %s", api.name_of(flat), why)
         return Program(api.finish(adopt(artifact), request), flat.tessera_results.nodes)
     raise failures[-1]
-
-
-def _build(flat: _FlatCall, example: sizes.Example, request: Request, is_part: bool) -> Artifact:
-    leaves, shapes = tuple(example.leaves), tuple(example.shapes)
-    try:
-        return routes.from_source(flat, leaves, shapes, request)
-    except OptionError as error:
-        if not (is_part and error.where == "precision"):
-            raise
-    # A part of a model, such as an embedding, may have nothing that `precision` applies to.
-    return routes.from_source(
-        flat, leaves, shapes, replace(request, precision=None, calibration=None)
-    )
-
-
-def _for_part(request: Request, path: str) -> Request:
-    """Returns the options for the module at `path`, which has only some of the model's layers."""
-    kept = request.keep_float32
-    if any(f"{path}.".startswith(f"{name}.") for name in kept):
-        return replace(request, precision=None, keep_float32=(), calibration=None)
-    inside = [name for name in kept if not path or name.startswith(f"{path}.")]
-    return replace(request, keep_float32=inside)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -53,7 +54,7 @@ class ReadOnlyTensor(torch.Tensor):
         kwargs, name = kwargs or {}, getattr(function, "__name__", "").partition(".")[0]
         if name == "__get__" and not isinstance(fact := function(args[0].plain), torch.Tensor):
             return fact  # a shape, a dtype or a device, which libraries ask for at every call
-        first, *rest = *args, *kwargs.values()
+        first, *rest = itertools.chain(args, kwargs.values())
         if function in _REQUIRES_GRAD and isinstance(first, cls):
             return first if rest == [False] else refuse("train a weight", first.path)
         writes = _WRITES.fullmatch(name) or kwargs.get("inplace")

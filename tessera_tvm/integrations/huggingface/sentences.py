@@ -57,7 +57,7 @@ class AcceleratedSentenceModel(Accelerated):
         with _tokenizing:
             return super().preprocess(*args, **kwargs)  # type: ignore[misc]
 
-    def __call__(self, /, *args: Any, **kwargs: object) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         name = _wanted.get()
         if name and (lengths := self._lengths(*args, **kwargs)) is not None:
             return {name: self._in_groups(args[0], lengths, name)}
@@ -109,6 +109,7 @@ def groups(lengths: Sequence[int]) -> list[slice]:
 
 def _ignores_padding(model: nn.Module, _: object) -> bool:
     """Whether every module is one of those through which padding cannot reach the result."""
+    first: Any
     first, *rest = model.children()
     if type(first) is not Transformer or any(type(x) not in _HEADS for x in rest):
         return False
@@ -123,7 +124,7 @@ def entry_points(original: type) -> dict[str, Callable[..., object]]:
     """Returns a class's `encode` or `predict`, changed to say which result it reads."""
     if original not in _LIBRARY_MODELS:  # a subclass may read anything
         return {}
-    method = CrossEncoder.predict if original is CrossEncoder else SentenceTransformer.encode
+    method = getattr(original, "predict" if original is CrossEncoder else "encode")
     signature = inspect.signature(method)
 
     @functools.wraps(method)

@@ -9,7 +9,10 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from transformers import GenerationMixin
 
+from tessera_tvm.generation.accelerated import CompiledGeneration
+from tessera_tvm.generation.steps import compile_steps
 from tessera_tvm.integrations.huggingface import copying
 from tessera_tvm.integrations.huggingface.engine import Engine
 from tessera_tvm.integrations.huggingface.modules import Accelerated, compiled_members, engine_of
@@ -26,7 +29,7 @@ def accelerated(model: Module, options: Mapping[str, Any], path: str = "") -> Mo
         return weights[-1]
 
     with torch.inference_mode(False):
-        copies = copying.copy_tree(model, lambda x: _class_for(copying.plain_class(x)), owned)
+        copies = copying.copy_tree(model, _class_of, owned)
     root = copies[model]
     for name, module in root.named_modules():
         own = vars(module)
@@ -47,19 +50,27 @@ def _is_sentence_model(kind: type) -> bool:
     return bool(library) and issubclass(kind, (library.SentenceTransformer, library.CrossEncoder))  # type: ignore[union-attr]
 
 
+def _class_of(module: Module) -> type[Module]:
+    return _class_for(copying.plain_class(module))  # type: ignore[arg-type]
+
+
 @functools.cache
 def _class_for(original: type[Module]) -> type[Module]:
     """Derives a class with the name of `original`, by which libraries recognize a model."""
-    members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members = names | compiled_members(original)
     members |= {"original_class": original, "__reduce_ex__": _reduce, "__deepcopy__": _deepcopy}
-    members |= compiled_members(original)
     mixin: type[Accelerated] = Accelerated
     if _is_sentence_model(original):
         from tessera_tvm.integrations.huggingface import sentences
 
         mixin = sentences.AcceleratedSentenceModel
         members |= sentences.entry_points(original)
-    return type(original.__name__, (mixin,) if original is Module else (mixin, original), members)
+    made = type(original.__name__, (mixin,) if original is Module else (mixin, original), members)
+    if not issubclass(original, GenerationMixin):
+        return made
+    steps = property(lambda self: engine_of(self).derived(self, compile_steps))
+    return type(original.__name__, (CompiledGeneration, made), names | {"_tessera_steps": steps})
 
 
 def _reduce(module: Module, _: int) -> tuple[Callable[..., Module], tuple[object, ...]]:

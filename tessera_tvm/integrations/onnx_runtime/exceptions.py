@@ -39,7 +39,7 @@ def also(error: TesseraError, *kinds: str) -> TesseraError:
     if not hasattr(error, "_onnx_runtime_kinds"):
         native = sys.modules.get(NATIVE_MODULE)
         classes = tuple(getattr(native, name, CLASSES[name]) for name in kinds)
-        error.__class__ = _combined(type(error), kinds, classes)
+        error.__class__ = _combined(type(error), kinds, classes)  # type: ignore[arg-type]
     return error
 
 

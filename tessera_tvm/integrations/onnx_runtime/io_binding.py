@@ -132,10 +132,13 @@ def _known(name: str, role: str, names: Sequence[str]) -> str:
     return name
 
 
-def _array_at(address: int, element_type: ElementType, shape: Sequence[int] | None) -> np.ndarray:
+def _array_at(
+    address: int, element_type: ElementType | None, shape: Sequence[int] | None
+) -> np.ndarray:
     dtype, sizes = values.dtype_of(element_type), values.checked_shape(shape)
     if not (length := math.prod(sizes) * dtype.itemsize):
         return np.empty(sizes, dtype)  # an empty tensor may have no address
     is_address = isinstance(address, int | np.integer) and address > 0
     require(bool(is_address), "buffer_ptr", address, "give the address of the tensor's data")
-    return np.ndarray(sizes, dtype, (ctypes.c_char * length).from_address(int(address)))
+    memory = (ctypes.c_char * length).from_address(int(address))
+    return np.ndarray(sizes, dtype, memoryview(memory))

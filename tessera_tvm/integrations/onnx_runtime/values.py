@@ -37,7 +37,7 @@ _CODES = {name: code for code, (_, name) in ELEMENT_TYPES.items()}
 ElementType = int | DTypeLike
 
 
-def dtype_of(element_type: ElementType) -> np.dtype:
+def dtype_of(element_type: ElementType | None) -> np.dtype:
     """Returns the dtype that a NumPy type or one of ONNX's codes stands for."""
     if isinstance(element_type, int):
         name = ELEMENT_TYPES.get(element_type, ("", ""))[1]
