@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -142,13 +142,14 @@ def _cache_inputs(step: Step, prefix: str) -> list[_Input]:
 
 def _compile_projection(step: Step, options: Mapping[str, Any]) -> CompiledModel:
     from tessera_tvm.generation.tracing.calling import sample_source
+    from tessera_tvm.generation.tracing.step import SourceEntries
 
     states = sample_source(step.model, 5), {0: Dim("count", min=1)}
-    return _compile(step.source_entries, [states], options)
+    return _compile(SourceEntries(step), [states], options)
 
 
 def _compile(
-    source: Callable[..., object], inputs: Sequence[_Input], options: Mapping[str, Any]
+    source: torch.nn.Module, inputs: Sequence[_Input], options: Mapping[str, Any]
 ) -> CompiledModel:
     examples, sizes = zip(*inputs, strict=True)
     with api.compiling(api.name_of(source)):

@@ -158,6 +158,17 @@ class Step(torch.nn.Module):
         return entries_of(new, self.dtype)
 
 
+class SourceEntries(torch.nn.Module):
+    """`Step.source_entries` as a module, whose layers have the same paths as in the step."""
+
+    def __init__(self, step: Step) -> None:
+        super().__init__()
+        self.model, self._compute, self.training = step.model, step.source_entries, False
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self._compute(states)
+
+
 def _with_key_bias(
     query: Tensor, key: Tensor, value: Tensor, layer: Layer, positions: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
