@@ -63,9 +63,9 @@ def itemsize(dtype: str) -> int:
     return numpy_dtype(dtype).itemsize
 
 
-def step_bytes(call: ir.Call) -> float:
+def step_bytes(call: ir.Call) -> int:
     """Returns the bytes of packed weights for one column and one step along K."""
-    return 0.5 if call.args[3:] else group_of(call) * itemsize(str(call.args[1].ty.dtype))
+    return group_of(call) * itemsize(str(call.args[1].ty.dtype))
 
 
 def pass_length(call: ir.Call, plan: GemmPlan) -> int:
@@ -175,7 +175,9 @@ def _streams(call: ir.Call, target: CpuTarget, cost: _Cost, lines: int) -> int:
     gemm, most = PackedGemm(call), min(target.l2_bytes // _L2_PER_STREAM, 8)
     if isinstance(gemm.m, int) or not is_static((gemm.k,)) or not is_one(gemm.segments):
         return 0
-    streams = max((n for n in range(3, most + 1) if lines % n == 0), default=0)
+    # Two streams repay the branches between prefetches only where two lines need none.
+    fewest = 2 if lines == 2 and group_of(call) == 1 else 3
+    streams = max((n for n in range(fewest, most + 1) if lines % n == 0), default=0)
     is_large = cost.panels * cost.panel_bytes >= target.l2_bytes // 4
     is_long = cost.panel_bytes >= 2 * streams * PAGE_BYTES
     return streams if is_large and is_long and step_bytes(call) >= 2 else 0
@@ -258,8 +260,6 @@ def space(default: GemmPlan, call: ir.Call, target: CpuTarget) -> Space[GemmPlan
         knobs |= {"passes": range(1, max(2 * default.passes, 8) + 1), "prefetches": range(3)}
     elif not is_one(gemm.segments):
         knobs["passes"] = [1, gemm.segments] if isinstance(gemm.segments, int) else [1]
-    elif call.args[3:]:  # 4-bit weights keep their width, since their scales are packed too
-        del knobs["vectors"]
 
     def fits(plan: GemmPlan) -> bool:
         spare = microkernels.BY_NAME[plan.dot].spare_registers(plan.vectors)
