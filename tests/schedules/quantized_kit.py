@@ -63,3 +63,15 @@ class Quantized(torch.nn.Module):
         x, weights = x.double().abs(), dequantized(*self.buffers()).double().abs()
         unit = torch.maximum(x.amax(-1, keepdim=True) / 32639, x.sum(-1, keepdim=True) / 16e6)
         return 0.51 * unit * weights.sum(0)
+
+
+class Gated(torch.nn.Module):
+    def __init__(self, activation, bits=(4, 4), n=208, leaks=False):
+        super().__init__()
+        self.gate, self.up = (Quantized(70, n, x) for x in bits)
+        self.activation, self.leaks = activation, leaks
+
+    def forward(self, x):
+        gate = self.gate(x := x.tanh())
+        result = self.up(x) * self.activation(gate) + 1
+        return result + gate if self.leaks else result

@@ -1,4 +1,4 @@
-"""Intel AMX. The code is generated on any machine, and run on those that have the instructions."""
+"""Intel AMX. Its code is generated on any machine, and run there natively or in software."""
 
 import pytest
 import torch
@@ -6,7 +6,8 @@ import torch
 import tessera_tvm as tessera
 from tessera_tvm.base.target import resolve
 from tests.marks import with_slow
-from tests.schedules.quantized_kit import Quantized
+from tests.schedules.amx_kit import emulated_amx
+from tests.schedules.quantized_kit import Gated, Quantized
 
 HOST = resolve("cpu", 2)
 TARGET = HOST if HOST.has_amx else resolve("cpu:sapphirerapids", 2)
@@ -33,13 +34,39 @@ def runs_here(model, instruction, x):
     return HOST.has_amx
 
 
-@pytest.mark.parametrize("bits", with_slow([8, 4], extended=[4]))
+@pytest.mark.parametrize("bits", with_slow([8, 4], 4, extended=[8]))
 def test_quantized_weights_give_the_bits_of_the_vector_kernel(bits):
     torch.manual_seed(bits)
     layer, x = Quantized(200, 300, bits), torch.randn(300, 200) * torch.randn(300, 1).exp()
     model = compiled(layer, 200)
     if runs_here(model, "tdpbsud", x):
-        single_rows = torch.cat([model(row) for row in x.split(1)])
-        assert ((single_rows - layer(x)).abs() <= layer.error_bound(x)).all()
-        for rows in (*range(36), 127, 129, 300):
-            assert torch.equal(model(x[:rows]), single_rows[:rows])
+        check_rows(model, layer, x)
+
+
+def check_rows(model, layer, x):
+    single_rows = torch.cat([model(row) for row in x.split(1)])
+    assert ((single_rows - layer(x)).abs() <= layer.error_bound(x)).all()
+    for rows in (*range(36), 127, 129, 300):
+        assert torch.equal(model(x[:rows]), single_rows[:rows])
+
+
+@pytest.mark.parametrize("bits", with_slow([8, 4], 8, extended=[4]))
+def test_in_software(bits):
+    torch.manual_seed(bits)
+    layer, x = Quantized(200, 300, bits), torch.randn(300, 200) * torch.randn(300, 1).exp()
+    with emulated_amx() as target:
+        model = compiled(layer, 200, target)
+    assert "amx=True" in model.inspect("schedule")
+    check_rows(model, layer, x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_gated_unit_in_software_stays_in_bounds(bits, monkeypatch):
+    monkeypatch.setenv("TESSERA_KERNEL_ASSERT", "1")
+    unit, x = Gated(torch.nn.functional.silu, (bits, bits)), torch.randn(41, 70)
+    with emulated_amx() as target:
+        model = compiled(unit, 70, target)
+    assert "amx=True" in model.inspect("schedule") and "gate='silu'" in model.inspect("schedule")
+    for rows in (1, 7, 9, 41):
+        torch.testing.assert_close(model(x[:rows]), unit(x[:rows]), rtol=1e-3, atol=1e-3)

@@ -12,7 +12,7 @@ from tessera_tvm.base.target import resolve
 from tests.family_kit import assert_plans_match_reference
 from tests.marks import with_slow
 from tests.schedules.qemu_kit import run_on_arm
-from tests.schedules.quantized_kit import Quantized, dequantized
+from tests.schedules.quantized_kit import Gated, Quantized, dequantized
 
 ANY_ROWS = ({0: torch.export.Dim("rows", min=0)},)
 # These cover each height of a tile, and one or several strips, blocks and ranges of panels.
@@ -129,18 +129,6 @@ def test_some_options_keep_float32_activations(options):
     model = tessera.compile(table, (indices,), **options)
     assert "packed_quantized_matmul" not in model.inspect("schedule")
     torch.testing.assert_close(model(indices), table(indices), rtol=1e-6, atol=1e-6)
-
-
-class Gated(torch.nn.Module):
-    def __init__(self, activation, bits=(4, 4), n=208, leaks=False):
-        super().__init__()
-        self.gate, self.up = (Quantized(70, n, x) for x in bits)
-        self.activation, self.leaks = activation, leaks
-
-    def forward(self, x):
-        gate = self.gate(x := x.tanh())
-        result = self.up(x) * self.activation(gate) + 1
-        return result + gate if self.leaks else result
 
 
 @pytest.mark.parametrize(
