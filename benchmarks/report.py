@@ -42,6 +42,8 @@ SECTIONS = {
     "latency": Section(_LATENCY),
     "kinds": Section(_KINDS),
     "generation": Section("generation"),
+    "perplexity": Section("perplexity"),
+    "encoding": Section("encoding"),
     "tuning": Section("tuning models --budget 30 --only minilm-short resnet50"),
     "language": Section("language"),
     "distributed": Section("distributed"),

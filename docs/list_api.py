@@ -30,8 +30,8 @@ MODULES = {
     "profiler": "profiling.md",
     "errors": "errors.md",
     "logging": "errors.md#logging-and-variables",
-    "session": "integrations.md#inferencesession",
-    "onnx_backend": "integrations.md#the-onnx-backend",
+    "session": "onnx-runtime.md#inferencesession",
+    "onnx_backend": "onnx-runtime.md#the-onnx-backend",
 }
 # Result classes that no public function's return annotation names.
 RESULTS = ["lang.modules:Module"]
