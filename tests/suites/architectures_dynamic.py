@@ -1,0 +1,7 @@
+"""The architectures with a symbolic batch, and a symbolic length of text, called at two sizes."""
+
+from functools import partial
+
+from tests.suites import architectures
+
+groups, cases = architectures.groups, partial(architectures.cases, is_dynamic=True)
