@@ -8,7 +8,7 @@ from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.onnx.dynamic_sequences import DynamicSequence, EmptySequence
 from tessera_tvm.frontends.onnx.forms import Form
 from tessera_tvm.frontends.onnx.loading import invalid_model
-from tessera_tvm.frontends.onnx.values import OnnxValue, is_tensor
+from tessera_tvm.frontends.onnx.values import AnyRank, OnnxValue, RowMaps, is_tensor
 from tessera_tvm.frontends.ops import narrow
 from tessera_tvm.ir.builder import emit
 from tessera_tvm.runtime.signature import Tree
@@ -38,7 +38,7 @@ def flatten_outputs(
 ) -> tuple[list[tuple[str, narrow.Tensor]], Tree]:
     """Returns the named tensors that the model computes, and how its result is built from them.
 
-    A sequence of run-time length becomes a dict of the arguments of `forms.unpack`.
+    An output that the run gives its form becomes a dict of the arguments of `forms.unpack`.
     """
     tensors: list[tuple[str, narrow.Tensor]] = []
 
@@ -50,17 +50,23 @@ def flatten_outputs(
         name = info.name
         if is_tensor(value):
             return leaf(name, value)
+        if isinstance(value, AnyRank):
+            both = leaf(f"{name}[data]", value.data), leaf(f"{name}[dims]", value.dims)
+            return Tree("dict", children=both, keys=("data", "dims"))
         if info.type.HasField("tensor_type"):
             found = "absent" if value is None else "a sequence"
             raise invalid_model(f"output '{name}' is {found}, but the file declares a tensor")
         if not allows_containers:
             raise ModelImportError(
-                f"output '{name}' is a sequence or an empty optional",
+                f"output '{name}' is a sequence, a map or an empty optional",
                 code="E_UNSUPPORTED_OP",
                 hints="use tessera_tvm.InferenceSession, or join a sequence by ConcatFromSequence",
             )
         if value is None:
             return Tree("constant", None)
+        if isinstance(value, RowMaps):
+            keys = Tree("tuple", children=tuple(Tree("constant", key) for key in value.keys))
+            return Tree("dict", children=(leaf(name, value.rows), keys), keys=("data", "keys"))
         if isinstance(value, DynamicSequence):
             rank = Tree("constant", len(value.template or ()))
             parts = leaf(f"{name}[data]", value.data), leaf(f"{name}[dims]", value.dims), rank

@@ -6,7 +6,7 @@ This module imports neither ONNX nor TVM, so that a cached model can be called w
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -46,8 +46,17 @@ class Form:
         return dict(zip(self.tensors(name), elements, strict=True))
 
 
-def unpack(data: np.ndarray, dims: np.ndarray, rank: int) -> list[np.ndarray]:
-    """Returns the elements of a packed sequence."""
+def unpack(
+    data: np.ndarray,
+    dims: np.ndarray | None = None,
+    rank: int | None = None,
+    keys: Sequence[int | str] = (),
+) -> Any:
+    """Returns a map for each row, a tensor of the shape `dims`, or a packed sequence's elements."""
+    if dims is None:
+        return [dict(zip(keys, row, strict=True)) for row in data.tolist()]
+    if rank is None:
+        return data.reshape(dims)
     elements, start = [], 0
     for shape in dims[:, :rank].tolist():
         elements.append(data[start : start + math.prod(shape)].reshape(shape))

@@ -60,7 +60,8 @@ def import_onnx(
             name: narrow.tagged(relax.Var(name, tensor_type(dims, storage_dtype(dtype))), dtype)
             for name, (dims, dtype) in declared_inputs(model.graph, example_inputs).items()
         }
-        walker = Walker(model, TensorReader(folder or DataFolder.of(path), contents))
+        reader = TensorReader(folder or DataFolder.of(path), contents)
+        walker = Walker(model, reader, any_rank=forms is not None)
         results = walker.convert(containers.assemble_inputs(inputs, forms or {}))
         named, tree = containers.flatten_outputs(model.graph.output, results, forms is not None)
         signature, outputs = _signature(inputs, named, tree), [x for _, x in named]

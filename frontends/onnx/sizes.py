@@ -30,7 +30,7 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import within
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir import ops
-from tessera_tvm.ir.builder import current, emit, rank, read_sizes, shape, size_tensor
+from tessera_tvm.ir.builder import current, emit, producer, rank, read_sizes, shape, size_tensor
 from tessera_tvm.ir.types import Dim, Shape, Value, as_expr, is_one, is_static, numel, symbols_in
 
 _CODE = "E_SHAPE_MISMATCH"
@@ -43,6 +43,7 @@ class _State:
     names: dict[str, ir.Var] = field(default_factory=dict)
     required: set[Hashable] = field(default_factory=set)  # the checks that were emitted
     broadcasts: dict[Hashable, Dim] = field(default_factory=dict)  # by pair of sizes
+    conditions: dict[Hashable, bool] = field(default_factory=dict)  # see `assuming`
 
 
 _STATE: ContextVar[_State] = ContextVar("sizes")
@@ -60,9 +61,39 @@ def subgraph_scope() -> Iterator[None]:
     """Enters a branch or a loop body. A check that is emitted inside holds only there."""
     outer = _STATE.get()
     values = ShapeValues(outer.shape_values)
-    inner = _State(values, outer.names, set(outer.required), dict(outer.broadcasts))
+    inner = _State(
+        values, outer.names, set(outer.required), dict(outer.broadcasts), outer.conditions
+    )
     with scoped(_STATE, inner), shape_arithmetic.facts_scope(inherit=True):
         yield
+
+
+def _condition_key(condition: Value) -> Hashable:
+    """Returns a key that equal comparisons of sizes share."""
+    if (view := producer(condition, "reshape")) is not None:
+        return _condition_key(view.args[0])
+    if (comparison := producer(condition, "equal")) is not None:
+        left, right = map(known, comparison.args)
+        if left and right:
+            return _key(*left), _key(*right)
+    return condition
+
+
+@contextmanager
+def assuming(condition: Value, truth: bool) -> Iterator[None]:
+    """Makes each `If` on this condition take one branch, for the code that is converted inside."""
+    conditions, key = _STATE.get().conditions, _condition_key(condition)
+    conditions[key] = truth
+    try:
+        yield
+    finally:
+        del conditions[key]
+
+
+def assumed(condition: Value) -> bool | None:
+    """Returns a condition's value, if it is a constant or is being assumed."""
+    elements = static(condition)
+    return bool(elements[0]) if elements else _STATE.get().conditions.get(_condition_key(condition))
 
 
 def symbol(hint: str) -> ir.Var:

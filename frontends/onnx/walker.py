@@ -13,11 +13,20 @@ import onnx
 
 from tessera_tvm.base.errors import ExportError, Location, ModelImportError, TesseraError
 from tessera_tvm.base.logging import ONNX_LOG
-from tessera_tvm.frontends.onnx import converters, loading, random_state, registry, schemas
+from tessera_tvm.frontends.onnx import (
+    converters,
+    loading,
+    random_state,
+    rank_branches,
+    registry,
+    schemas,
+)
+from tessera_tvm.frontends.onnx.default_attributes import DEFAULTS
 from tessera_tvm.frontends.onnx.initializers import TensorReader
 from tessera_tvm.frontends.onnx.loading import domain_name, invalid_model
 from tessera_tvm.frontends.onnx.locations import node_location
 from tessera_tvm.frontends.onnx.results import check_declared, emit_results
+from tessera_tvm.frontends.onnx.subgraph_values import RanksDiffer
 from tessera_tvm.frontends.onnx.topological_sort import in_order
 from tessera_tvm.frontends.onnx.values import OnnxValue
 from tessera_tvm.frontends.table import Missing, Unsupported
@@ -27,6 +36,7 @@ from tessera_tvm.ir.location import to_span
 
 MAX_NODES = 1_000_000  # once functions are inlined and loops unrolled
 _MAX_DEPTH = 2 * loading.MAX_NESTING  # of graphs and function calls together
+_MAX_SPLITS = 64  # branches of different ranks, each of which may double the rest of the graph
 _LARGEST_COMPARED = 4096  # bytes in an attribute
 _GRAPHS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 _FAILED = object()  # stands for the results of a node that could not be converted
@@ -51,12 +61,13 @@ class _DependsOnFailure(Exception):
 
 
 class Walker:
-    def __init__(self, model: onnx.ModelProto, tensors: TensorReader) -> None:
-        self._model, self._tensors = model, tensors
+    def __init__(self, model: onnx.ModelProto, tensors: TensorReader, any_rank: bool) -> None:
+        """With `any_rank`, the rank of an output may be left to the run."""
+        self._model, self._tensors, self._any_rank = model, tensors, any_rank
         self._functions = {(domain_name(f.domain), f.name, f.overload): f for f in model.functions}
         self._missing = Missing()
         self._stale_shapes: list[str] = []
-        self._nodes = self._user_calls = 0
+        self._nodes = self._user_calls = self._splits = 0
 
     def convert(self, inputs: Mapping[str, OnnxValue]) -> list[OnnxValue]:
         """Returns the model's outputs. One error names all the operators that were refused."""
@@ -98,12 +109,44 @@ class Walker:
                 f"over {MAX_NODES:,} nodes",
                 hints="look for a function that calls itself",
             )
-        for node in in_order(nodes):
-            self._convert_node(node, scope)
+        ordered = list(in_order(nodes))
+        for number, node in enumerate(ordered):
+            try:
+                self._convert_node(node, scope)
+            except RanksDiffer as split:
+                return self._both_ways(split, ordered[number:], outputs, scope)
         results = [_lookup(name, scope) for name in outputs]
         if any(result is _FAILED for result in results):
             raise _DependsOnFailure
         return results
+
+    def _both_ways(
+        self, split: RanksDiffer, nodes: list[onnx.NodeProto], outputs: Sequence[str], scope: Scope
+    ) -> list[OnnxValue]:
+        """Converts the rest of a graph, whose first node is an `If` with results of two ranks."""
+        where, self._splits = _location(nodes[0], scope), self._splits + 1
+        if self._splits > _MAX_SPLITS:
+            self._missing.add("If", where, f"over {_MAX_SPLITS} times with branches of two ranks")
+        if self._missing:
+            raise _DependsOnFailure
+
+        def rest() -> list[OnnxValue]:
+            inner = replace(
+                scope, values=scope.values.new_child(), converted=dict(scope.converted), declared={}
+            )
+            with suppress(_DependsOnFailure):
+                results = self._convert_nodes(nodes, outputs, inner)
+                if not self._missing:
+                    return results
+            refusal, self._missing = self._missing.error(), Missing()
+            raise refusal
+
+        types = (scope.declared.get(name, onnx.TypeProto()).tensor_type for name in outputs)
+        declared = [len(x.shape.dim) if x.HasField("shape") else None for x in types]
+        with current().at(to_span(where)):
+            return rank_branches.both_ways(
+                split, rest, declared, self._any_rank and scope.depth == 1
+            )
 
     def _convert_node(self, node: onnx.NodeProto, scope: Scope) -> None:
         names = node.output[:]
@@ -117,6 +160,8 @@ class Walker:
             self._report_subgraphs(node, scope)
         except _DependsOnFailure:
             self._report_subgraphs(node, scope)
+        except RanksDiffer:
+            raise
         except TesseraError as error:
             error.place(_location(node, scope))
             blame_converter(error, "onnx", _qualified_name(node))
@@ -220,6 +265,9 @@ class Walker:
         while inputs and not node.input[len(inputs) - 1]:
             inputs.pop()
         values = {name: self._attribute(attribute) for name, attribute in attributes.items()}
+        if converter.is_built_in and node.domain == "com.microsoft":
+            defaults = DEFAULTS.get(node.op_type, {})
+            values = {k: x for k, x in values.items() if k not in defaults or x != defaults[k]}
         opset = scope.opsets.get(domain_name(node.domain), 1)
         return converter(registry.Node(node.op_type, opset, list(node.output), run), inputs, values)
 

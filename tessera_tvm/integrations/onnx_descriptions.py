@@ -37,7 +37,9 @@ def declared(model: onnx.ModelProto) -> Json:
     return {
         "inputs": inputs,
         "outputs": [x.name for x in model.graph.output],
-        "returns_only_tensors": all(x.type.HasField("tensor_type") for x in model.graph.output),
+        # After an `If`, even an output's rank may be left to the run.
+        "returns_only_tensors": all(x.type.HasField("tensor_type") for x in model.graph.output)
+        and all(node.op_type != "If" for node in model.graph.node),
     }
 
 
@@ -78,6 +80,9 @@ def _dtype(tensor: onnx.TypeProto.Tensor) -> str | None:
 def _type_name(ty: onnx.TypeProto) -> str:
     if ty.HasField("optional_type"):
         return f"optional({_type_name(ty.optional_type.elem_type)})"
+    if ty.HasField("map_type"):
+        key = onnx.TensorProto.DataType.Name(ty.map_type.key_type).lower()
+        return f"map({key},{_type_name(ty.map_type.value_type)})"
     if ty.HasField("sequence_type"):
         return f"seq({_type_name(ty.sequence_type.elem_type)})"
     return f"tensor({onnx.TensorProto.DataType.Name(ty.tensor_type.elem_type).lower()})"

@@ -24,7 +24,7 @@ Evaluator = Callable[..., np.ndarray]
 _SAME_IN_NUMPY = """abs add subtract multiply negative square sqrt exp log sin cos tanh floor ceil
     trunc sign maximum minimum equal not_equal less less_equal greater greater_equal where isnan
     isinf isfinite logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor
-    bitwise_not floor_divide"""
+    bitwise_not floor_divide left_shift right_shift"""
 
 _ELEMENTWISE: dict[str, Evaluator] = {x: getattr(np, x) for x in _SAME_IN_NUMPY.split()} | {
     "divide": weight_ops.divide,

@@ -37,6 +37,7 @@ class Loops:
 
     def __init__(self) -> None:
         self._scopes: list[list[tirx.Stmt]] = [[]]
+        self._around_while: list[list[tirx.Stmt]] = []  # the scope that holds each open `while`
 
     def add(self, statement: tirx.Stmt) -> None:
         self._scopes[-1].append(statement)
@@ -75,8 +76,12 @@ class Loops:
         last = self._scopes[-1].pop()
         return self.nested(lambda body: tirx.IfThenElse(last.condition, last.then_case, body))
 
-    def loop_while(self, condition: ir.Expr) -> AbstractContextManager[None]:
-        return self.nested(lambda body: tirx.While(condition, body))
+    @contextmanager
+    def loop_while(self, condition: ir.Expr) -> Iterator[None]:
+        self._around_while.append(self._scopes[-1])
+        with self.nested(lambda body: tirx.While(condition, body)):
+            yield
+        self._around_while.pop()
 
     def let(self, value: Dim, name: str = "t") -> Dim:
         """Binds a scalar to a variable, so that it is computed once."""
@@ -90,7 +95,8 @@ class Loops:
     def local(self, name: str, dtype: str, size: int = 1) -> tirx.Buffer:
         """Allocates a small mutable array on the stack."""
         array = buffer(name, (size,), dtype, "local")
-        self.add(tirx.AllocBuffer(array))
+        # Inside a `while`, TVM would move it to the heap and free it at the wrong place.
+        [*self._around_while, self._scopes[-1]][0].append(tirx.AllocBuffer(array))
         return array
 
     def store(self, target: tirx.Buffer, value: ir.Expr, *index: Dim) -> None:

@@ -33,23 +33,10 @@ def branch(
     condition: Value, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto, node: Node
 ) -> tuple[OnnxValue, ...]:
     condition = _condition(condition)
-    if (known := sizes.static(condition)) is not None:
-        return tuple(node.run(then_branch if known[0] else else_branch, []))
-    structures: list[subgraph_values.Structure] = []
-
-    def trace(graph: onnx.GraphProto) -> list[Value]:
-        with sizes.subgraph_scope():
-            results = node.run(graph, [])
-            structures[:] = structures or map(structure_of, results)
-            return flatten(results, structures)
-
-    branches = partial(trace, then_branch), partial(trace, else_branch)
-    while True:
-        try:
-            tensors = control.cond(condition, *branches)
-            return tuple(unflatten(tensors, structures))
-        except subgraph_values.Retrace as change:
-            structures[:] = change.structures
+    if (known := sizes.assumed(condition)) is not None:
+        return tuple(node.run(then_branch if known else else_branch, []))
+    sides = (partial(node.run, graph, []) for graph in (then_branch, else_branch))
+    return tuple(subgraph_values.branch_on(condition, *sides))
 
 
 class _OutputSizesVary(Exception):

@@ -1,7 +1,8 @@
-"""RNN, GRU and LSTM."""
+"""RNN, GRU and LSTM, and the LSTM with quantized weights."""
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tessera_tvm.frontends.onnx import sizes
 from tessera_tvm.frontends.onnx.registry import Node, choice, converts
@@ -112,3 +113,20 @@ def layer(
     states = shapes.reshape(states, (*shape(x)[:2], count, size))
     states = states if layout else shapes.swap_axes(states, 1, 2)
     return states, *(shapes.swap_axes(state, 1, batch_axis) for state in last)
+
+
+@converts("com.microsoft::DynamicQuantizeLSTM", attributes_of=layer)
+def quantized_lstm(*operands: Value | None, **attributes: Any) -> tuple[Value, ...]:
+    """Dequantizes the weights, which are transposed. Inputs and states stay in float32."""
+    if len(operands) != 12:
+        raise sizes.mismatch(f"DynamicQuantizeLSTM takes 12 inputs, and has {len(operands)}")
+    x, weights, recurrence, *others = operands[:8]
+
+    def dequantized(values: Value, *grid: Value) -> Value:
+        values, dims = shapes.swap_axes(P.cast(values, "float32"), 1, 2), shape(grid[0])
+        scale, zero = (shapes.reshape(P.cast(n, "float32"), (*dims, 1, 1)[:3]) for n in grid)
+        return P.mul(P.sub(values, zero), scale)
+
+    matrices = dequantized(weights, *operands[8:10]), dequantized(recurrence, *operands[10:])
+    attributes["node"] = attributes["node"].as_operator("LSTM")
+    return layer(x, *matrices, *others, **attributes)

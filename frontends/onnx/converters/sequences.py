@@ -1,5 +1,7 @@
 """Sequences and optionals. A sequence stays a list of tensors while its length is static."""
 
+from dataclasses import replace
+
 import onnx
 
 from tessera_tvm.frontends.onnx import dynamic_sequences, sizes
@@ -12,8 +14,8 @@ from tessera_tvm.frontends.onnx.values import OnnxValue, TensorSequence, is_tens
 from tessera_tvm.frontends.ops import indexing, reduction, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.positions import wrap_negative
-from tessera_tvm.ir.builder import dtype, rank, shape
-from tessera_tvm.ir.evaluate import constant_value
+from tessera_tvm.ir.builder import dtype, producer, rank, shape
+from tessera_tvm.ir.evaluate import constant_value, scalar_value
 from tessera_tvm.ir.types import Dim, Value
 
 _LONGEST_LIST = 1024
@@ -93,6 +95,14 @@ def concat(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Value:
     return views.concat(*sequence, axis=axis)
 
 
+def _filling(x: Value) -> float | None:
+    """Returns the number that every element of `x` is, if that is evident."""
+    if (view := producer(x, "broadcast_to", "reshape")) is not None:
+        return _filling(view.args[0])
+    filled = producer(x, "full")
+    return scalar_value(x) if filled is None else _filling(filled.args[1])
+
+
 @converts("SplitToSequence")
 def split(
     x: Value, given: Value | None = None, *, axis: int = 0, keepdims: int = 1
@@ -109,7 +119,12 @@ def split(
     total = reduction.reduce("sum", given, None)
     sizes.require(P.eq(total, size), "the parts do not fill the axis")
     if not isinstance(count, int) or count > _LONGEST_LIST:
-        return dynamic_sequences.split(x, axis, given, keep)
+        sequence = dynamic_sequences.split(x, axis, given, keep)
+        if keep and (each := _filling(given)) is not None:
+            return replace(
+                sequence, template=shapes.replaced(sequence.template or (), axis, int(each))
+            )
+        return sequence
     known = constant_value(given)
     parts = shapes.split(x, axis, sizes.read(given) if known is None else known.tolist())
     parts = parts if keep else [shapes.select(part, axis, 0) for part in parts]

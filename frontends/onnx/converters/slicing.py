@@ -21,7 +21,10 @@ def slice_by_attributes(
 def slice_(
     x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
-    count, tensor = sizes.count(starts), sizes.shape_values().tensor
+    if axes is None and steps is None and not is_static(shape(starts)):
+        starts, ends = _for_all_axes(starts, ends, rank(x))
+    known = (v for v in (axes, steps, starts) if v is not None and is_static(shape(v)))
+    count, tensor = sizes.count(next(known, ends)), sizes.shape_values().tensor
     axes = tensor(range(count)) if axes is None else axes
     steps = tensor([1] * count) if steps is None else steps
     starts, ends, axes, steps = (
@@ -47,6 +50,18 @@ def slice_(
             sliced = _slice_at_run_time(x, axis, *bounds)
         x = sliced
     return x
+
+
+def _for_all_axes(starts: Value, ends: Value, count: int) -> list[Value]:
+    """Extends bounds, of which only the run knows how many there are, to `count` axes."""
+    (given,) = shape(ends := sizes.conform(ends, shape(starts), "a slice's bounds"))
+    sizes.require_at_most(given, count, "a slice has bounds for more axes than there are")
+    places = P.minimum(shapes.iota(count), given)
+    longer = (
+        shapes.concat([P.cast(bounds, "int64"), size_tensor([default])], 0)
+        for bounds, default in ((starts, 0), (ends, LARGEST_SIZE))
+    )
+    return [indexing.lookup(bounds, places, 0) for bounds in longer]
 
 
 def _clamped_bound(index: Dim, size: Dim, low: int, high: Dim) -> Dim | None:

@@ -46,7 +46,8 @@ def model_of(nodes, *feeds, opset=21, **constants):
     read = {"", *(name for node in graph.node for name in node.input)}
     made = [name for node in graph.node for name in node.output]
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in made if name not in read)
-    domains = [onnx.helper.make_opsetid("", opset), onnx.helper.make_opsetid("com.microsoft", 1)]
+    versions = {"": opset, "com.microsoft": 1, "ai.onnx.ml": 3}
+    domains = [onnx.helper.make_opsetid(*x) for x in versions.items()]
     return onnx.helper.make_model(graph, opset_imports=domains, ir_version=10)
 
 

@@ -1,11 +1,14 @@
 """The com.microsoft operators that ONNX Runtime's transformer optimizer writes."""
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 import tessera_tvm as tessera
-from tessera_tvm.errors import ModelImportError
-from tests.frontends.onnx.kit import check, i32, i64, integers, model_of, noise
+from tessera_tvm.errors import ModelImportError, TesseraError
+from tessera_tvm.frontends.onnx.default_attributes import DEFAULTS
+from tests.frontends.onnx.kit import check, f32, i32, i64, integers, model_of, noise
 
 MS = "com.microsoft"
 
@@ -128,3 +131,30 @@ def test_converters_that_inherit_attributes_still_refuse_bad_nodes(node, text):
     feed = {"m": noise(2, 2), "q": integers(2, 2), "s": noise(), "z": integers()}
     with pytest.raises(ModelImportError, match=text):
         tessera.compile(model_of(f"y = {MS}.{node}", feed))
+
+
+def test_every_attribute_may_be_spelled_at_its_default():
+    for schema in onnxruntime.capi.onnxruntime_pybind11_state.get_all_operator_schema():
+        for name, value in DEFAULTS.get(schema.name, {}).items():
+            attribute = schema.attributes.get(name) if schema.domain == "com.microsoft" else None
+            stored = onnx.AttributeProto.FromString(attribute._default_value if attribute else b"")
+            if stored.type:
+                default = onnx.helper.get_attribute_value(stored)
+                assert value == (default.decode() if isinstance(default, bytes) else default), name
+    text = 'y = com.microsoft.FusedGemm<activation="Relu", activation_gamma={}>(a, b)'
+    feed = {"a": noise(2, 3), "b": noise(3, 4)}
+    check(text.format(0.0), feed)
+    with pytest.raises(TesseraError, match="activation_gamma"):
+        check(text.format(2.0), feed)
+
+
+@pytest.mark.extended
+def test_an_lstm_with_quantized_weights():
+    """ONNX Runtime also rounds the inputs and states to 8 bits, so the reference is in floats."""
+    feed, scales = {"x": noise(5, 2, 3)}, f32(np.linspace(0.002, 0.01, 16))[None]
+    w, r = (integers(1, n, 16, dtype=np.int8) for n in (3, 4))
+    text = f'y = {MS}.DynamicQuantizeLSTM<hidden_size=4>(x, w, r, "", "", "", "", "", s, z, s, z)'
+    model = model_of(text, feed, w=w, r=r, s=scales, z=np.ones((1, 16), np.int8))
+    w, r = ((f32(x) - 1).swapaxes(1, 2) * scales[..., None] for x in (w, r))
+    expected = check("y = LSTM<hidden_size=4>(x, w, r)", feed, w=w, r=r)(**feed)
+    np.testing.assert_allclose(tessera.compile(model)(**feed), expected, atol=1e-6)
