@@ -10,9 +10,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tessera_tvm.frontends.ops import shapes
-from tessera_tvm.frontends.torch.decompose import try_pure_graph
+from tessera_tvm.frontends.torch.decompose import ON_COMPLEX, try_pure_graph
 from tessera_tvm.frontends.torch.fx.programs import apply_to_inputs
-from tessera_tvm.frontends.torch.internals import OpOverload, pytree
+from tessera_tvm.frontends.torch.internals import OpOverload
 from tessera_tvm.frontends.torch.table import Function, registers
 from tessera_tvm.ir.builder import rank
 from tessera_tvm.ir.types import Value
@@ -49,13 +49,13 @@ def on_parts(*operators: object) -> Callable[[Function], Function]:
     return registers(ON_PARTS, lambda function: function, operators)
 
 
+def on_complex(*operators: object) -> Callable[[Function], Function]:
+    """Registers PyTorch code that computes operators on complex tensors, with other operators."""
+    return registers(ON_COMPLEX, lambda function: function, operators)
+
+
 def is_complex(example: object) -> TypeGuard[torch.Tensor]:
     return isinstance(example, torch.Tensor) and example.is_complex()
-
-
-def involves_complex(node: Node) -> bool:
-    examples = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
-    return any(map(is_complex, pytree.tree_leaves(examples)))
 
 
 def part_like(example: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tessera_tvm.base.logging import LOG
+from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.fx.functionalize import is_pure
 from tessera_tvm.frontends.torch.fx.programs import apply_to_inputs
@@ -15,6 +16,9 @@ from tessera_tvm.frontends.torch.table import Function, registers
 from tessera_tvm.frontends.torch.tracing import size_conditions
 
 DECOMPOSITIONS: dict[OpOverload, Callable[..., object]] = {}
+ON_COMPLEX: dict[OpOverload, Callable[..., object]] = {}  # only for calls with complex tensors
+# For the operators of other libraries, which exist only once the user has imported those.
+BY_NAME: dict[str, Callable[..., object]] = {}
 
 
 def decomposes(*operators: object) -> Callable[[Function], Function]:
@@ -22,8 +26,19 @@ def decomposes(*operators: object) -> Callable[[Function], Function]:
     return registers(DECOMPOSITIONS, lambda function: function, operators)
 
 
-def _candidates(op: OpOverload) -> Iterator[Callable[..., object]]:
+def involves_complex(node: Node) -> bool:
+    examples = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
+    return any(
+        torch.is_tensor(x) and x.is_complex() for x in internals.pytree.tree_leaves(examples)
+    )
+
+
+def _candidates(op: OpOverload, is_complex: bool) -> Iterator[Callable[..., object]]:
     """Yields an operator's decompositions, the preferred one first."""
+    if is_complex and op in ON_COMPLEX:
+        yield ON_COMPLEX[op]
+    if op.name() in BY_NAME:
+        yield BY_NAME[op.name()]
     if op in DECOMPOSITIONS:
         yield DECOMPOSITIONS[op]
     if internals.is_composite(op):  # this is what eager PyTorch itself runs
@@ -34,7 +49,7 @@ def _candidates(op: OpOverload) -> Iterator[Callable[..., object]]:
 
 def pure_graph(run: Callable[..., object], examples: Sequence[object]) -> GraphModule:
     """Traces a function to a graph that has no in-place operators."""
-    with torch.no_grad(), size_conditions.watch_sizes():
+    with torch.no_grad(), size_conditions.keep_sizes_free():
         module = internals.trace_fake(run, *examples)
         if not is_pure(module):
             module = internals.trace_fake(internals.functionalized(module), *examples)
@@ -45,9 +60,14 @@ def pure_graph(run: Callable[..., object], examples: Sequence[object]) -> GraphM
 
 
 def try_pure_graph(run: Callable[..., object], examples: Sequence[object]) -> GraphModule | None:
-    """Returns the `pure_graph` of a decomposition, or None if PyTorch cannot trace one."""
+    """Returns the `pure_graph` of a decomposition, or None if PyTorch cannot trace one.
+
+    One that would fix a symbolic size is refused, or the model would serve only that size.
+    """
     try:
         module = pure_graph(run, examples)
+    except size_conditions.SizeFixed:
+        raise Unsupported("with a symbolic size that its decomposition would fix") from None
     except Exception:
         # A decomposition can fail in any way on arguments or symbolic sizes that it does not
         # handle. The next is tried, and after the last the operator is reported as unsupported.
@@ -69,8 +89,17 @@ def _apply(decomposition: Callable[..., object], node: Node) -> Callable[..., ob
 def decomposed(op: OpOverload, node: Node) -> GraphModule | None:
     """Returns a graph that computes `node` from `node.all_input_nodes` without `op`, or None."""
     examples = [x.meta["val"] for x in node.all_input_nodes]
-    for candidate in _candidates(op):
-        module = try_pure_graph(_apply(candidate, node), examples)
-        if module is not None and all(inner.target is not op for inner in module.graph.nodes):
+    is_complex, refusal = involves_complex(node), None
+    for candidate in _candidates(op, is_complex):
+        try:
+            module = try_pure_graph(_apply(candidate, node), examples)
+        except Unsupported as error:
+            module, refusal = None, error
+        if module is not None and not any(
+            inner.target is op and involves_complex(inner) == is_complex
+            for inner in module.graph.nodes
+        ):
             return module
+    if refusal:
+        raise refusal
     return None

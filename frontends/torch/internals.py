@@ -75,6 +75,9 @@ schema_of: Callable[[OpOverload], torch.FunctionSchema] = attrgetter("_schema")
 overload_name: Callable[[OpOverload], str] = attrgetter("_overloadname")
 
 
+operator_names: Callable[[], list[str]] = _C._dispatch_get_all_op_names  # such as "aten::add.out"
+
+
 def unwrap_custom_op(operator: object) -> object:
     """Returns the overload behind a `torch.library.custom_op`, and any other value as it is."""
     return getattr(operator, "_opoverload", operator)
@@ -159,6 +162,17 @@ set_grad_enabled = _C._set_grad_enabled
 get_data_attribute = _C._autograd._get_data_attr
 fused_attention = torch._native_multi_head_attention
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
+
+
+assert_tensor = torch._assert_async
+# The owner and the name of the native functions behind `pack_padded_sequence` and its inverse.
+PACK, PAD = (torch._VF, "_pack_padded_sequence"), (torch._VF, "_pad_packed_sequence")
+
+
+def flex_indexing(target: object, args: Sequence[Any]) -> Sequence[torch.Tensor] | None:
+    """Returns the tensor and the indices, if a node of a `flex_attention` mod indexes a tensor."""
+    is_wrapped = target is torch.ops.higher_order.flat_apply and str(args[2]).endswith(".ModIndex")
+    return args[3:] if is_wrapped else None
 
 
 def is_vmap_call(target: object) -> bool:

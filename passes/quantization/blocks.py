@@ -1,6 +1,7 @@
 """Finds matmuls whose weights are dequantized in blocks along K, and keeps those weights packed.
 
-ONNX spells them as `MatMulNBits`, or as `DequantizeLinear` with a block size before a `MatMul`.
+ONNX spells them as `MatMulNBits`, or as `DequantizeLinear` before a `MatMul`, and torchao by
+giving the blocks an axis of their own. A scale for each column makes a single block.
 """
 
 from functools import partial
@@ -12,11 +13,21 @@ from tvm.relax import op as R
 
 from tessera_tvm.base.target import CpuTarget
 from tessera_tvm.frontends.ops.promotion import cast
+from tessera_tvm.frontends.ops.shapes import replaced
 from tessera_tvm.ir import evaluate
-from tessera_tvm.ir.builder import current, dtype, producer, rank, shape
+from tessera_tvm.ir.builder import (
+    current,
+    dtype,
+    emit,
+    producer,
+    rank,
+    scalar,
+    shape,
+    shape_at_rank,
+)
 from tessera_tvm.ir.graph import permutation
 from tessera_tvm.ir.quantized import BLOCK_MATMUL
-from tessera_tvm.ir.types import Value, is_empty
+from tessera_tvm.ir.types import Shape, Value, is_empty, numel
 from tessera_tvm.ir.weights import Weight
 from tessera_tvm.passes.context import context
 from tessera_tvm.passes.quantization.layers import is_float_gemm
@@ -33,7 +44,7 @@ class _Blocks(NamedTuple):
 
     values: Weight
     scales: Weight  # a row for each block
-    zeros: Weight  # the same, or one number
+    zeros: Weight  # the same, or one row for all
     size: int
 
 
@@ -50,44 +61,66 @@ def _with_k_first(value: Value, axis: int) -> Weight | None:
     return Weight.derived(weight.shape[::-1], weight.dtype, Transpose((1, 0)), weight)
 
 
-def _per_block(value: Value, axis: int, sizes: tuple[int, ...]) -> tuple[Weight, int] | None:
-    """Matches a table whose entries are repeated along `axis`. Returns it, and how often."""
+def _repeated(value: Value, axis: int, sizes: Shape) -> tuple[Value, int] | None:
+    """Matches a table whose entries a `take` repeats along `axis`. Returns it, and how often."""
     take = producer(_uncast(value), "take")
     if take is None or shape(take) != sizes or take.attrs.axis != axis or rank(take.args[0]) != 2:
         return None
-    table, blocks = _with_k_first(take.args[0], axis), evaluate.constant_value(take.args[1])
-    if table is None or blocks is None or not (size := int((blocks == 0).sum())):
+    blocks = evaluate.constant_value(take.args[1])
+    if blocks is None or not (size := int((blocks == 0).sum())):
         return None
     is_regular = np.array_equal(blocks, np.arange(sizes[axis]) // size)
-    if size == sizes[axis]:  # a single block may be padded to any size
-        size += -size % _BLOCK_MULTIPLE
-    return (table, size) if is_regular and table.shape[0] == blocks[-1] + 1 else None
+    return (
+        (take.args[0], size) if is_regular and shape(take.args[0])[axis] == blocks[-1] + 1 else None
+    )
+
+
+def _per_block(value: Value, axis: int, sizes: Shape) -> tuple[Weight, int] | None:
+    """Returns a scale or zero point as a table with a row for each block, and a block's size.
+
+    `sizes` are those of the dequantized tensor. With three of them, K is split into (block, place).
+    """
+    found, place = _repeated(value, axis, sizes), axis + len(sizes) - 2
+    if found is None and shape_at_rank(value, len(sizes))[place] == 1:
+        one_each = R.broadcast_to(value, replaced(sizes, place, 1))
+        found = emit(one_each if len(sizes) == 2 else R.squeeze(one_each, place)), sizes[place]
+    if found is None or (table := _with_k_first(found[0], axis)) is None:
+        return None
+    padding = -found[1] % _BLOCK_MULTIPLE if table.shape[0] == 1 else 0
+    return table, found[1] + padding
 
 
 def _match(matrix: Value) -> _Blocks | None:
     axis = 0
     if (moved := producer(matrix, "permute_dims")) is not None:
         matrix, axis = moved.args[0], permutation(moved)[0]
-    if (rounded := producer(matrix, "astype")) is not None:  # to the dtype of a 16-bit matmul
-        matrix = rounded.args[0]
-    if (scaled := producer(matrix, "multiply")) is None or dtype(scaled) != "float32":
+    whole = shape(matrix)
+    while (step := producer(matrix, "astype", "reshape")) is not None:
+        if dtype(step.args[0]) != "float32":
+            break
+        matrix = step.args[0]  # rounded to the dtype of a 16-bit matmul, or with its blocks joined
+    sizes = shape(matrix)
+    joined = (*sizes[:axis], numel(sizes[axis : axis + 2]), *sizes[axis + 2 :])
+    if dtype(matrix) != "float32" or whole != (joined if len(sizes) == 3 else sizes):
         return None
-    sizes, (values, scales) = shape(scaled), scaled.args
-    if not (found := _per_block(scales, axis, sizes)) or found[1] % _BLOCK_MULTIPLE:
+    values, scales, zeros = matrix, scalar(1, "float32"), scalar(0, "float32")
+    if (scaled := producer(values, "multiply")) is not None:
+        values, scales = scaled.args
+    if (shifted := producer(_uncast(values), "subtract")) is not None:
+        values, zeros = shifted.args
+    is_exact = dtype(values) in ("float32", "int32")  # so that the subtraction cannot wrap or round
+    if (cast := producer(values, "astype")) is None or not is_exact:
         return None
-    zeros: Weight | None = Weight.of(np.zeros((), np.float32))
-    if (shifted := producer(values, "subtract")) is not None:
-        values, given = shifted.args
-        if rank(given):
-            zeros, size = _per_block(given, axis, sizes) or (None, 0)
-            zeros = zeros if size == found[1] else None
-        else:
-            zeros = evaluate.weight(given)
-    values = _uncast(values)
-    if zeros is None or dtype(values) not in ("int8", "uint8") or shape(values) != sizes:
+    values = _uncast(cast.args[0])
+    if dtype(values) not in ("int8", "uint8") or shape(values) != sizes:
         return None
-    weight = _with_k_first(values, axis)
-    return None if weight is None else _Blocks(weight, found[0], zeros, found[1])
+    weight = _with_k_first(emit(R.reshape(values, whole)), axis)
+    if weight is None or not (found := _per_block(scales, axis, sizes)):
+        return None
+    table, size = _per_block(zeros, axis, sizes) or (None, 0)
+    if table is None or found[1] % _BLOCK_MULTIPLE or (size != found[1] and table.shape[0] > 1):
+        return None
+    return _Blocks(weight, found[0], table, found[1])
 
 
 @rule("matmul")
@@ -97,7 +130,7 @@ def recognize_block_matmul(call: ir.Call) -> Value | None:
         return None
     if rank(right) != 2 or any(is_empty(shape(x)) for x in call.args):
         return None
-    if (blocks := _match(right)) is None:
+    if evaluate.weight(right) is None or (blocks := _match(right)) is None:
         return None
     (k, n), values = blocks.values.shape, blocks.values.array()
     lowest, highest = int(values.min()), int(values.max())

@@ -53,6 +53,10 @@ def _fits_dtype(value: Value, storage: str) -> bool:
         return True
     if (step := producer(value, "reshape", "astype", "broadcast_to")) is not None:
         return _fits_dtype(step.args[0], storage)
+    if (rounded := producer(value, "round")) is not None:  # as a model chooses a zero point
+        high = producer(rounded.args[0], "minimum")
+        if high is not None and (low := producer(high.args[0], "maximum")) is not None:
+            return all(_fits_dtype(x.args[1], storage) for x in (low, high))
     known = evaluate.constant_value(value)
     return known is not None and bool((known.astype(storage) == known).all())
 

@@ -58,6 +58,7 @@ def _native_module() -> ModuleType | None:
     `session.install()` puts Tessera behind the package's public names, so those are not used here.
     """
     try:
+        importlib.import_module("onnxruntime")
         module = importlib.import_module("onnxruntime.capi.onnxruntime_pybind11_state")
     except ImportError:
         return None

@@ -89,7 +89,9 @@ def test_a_tvm_target_gives_its_cores_and_its_host():
     assert (gpu.arch, gpu.triple) == ("sm_80", "aarch64-linux-gnu")
 
 
-def test_a_pass_context_gives_its_level_and_its_disabled_passes():
+def test_a_pass_context_gives_its_level_and_its_disabled_passes(monkeypatch):
+    # Other tests give LegalizeOps as a pass of their own, after which a context may name it.
+    monkeypatch.setattr("tessera_tvm.compiler.pass_context._USERS_NAMES", set())
     program = tessera.import_model(layer())
     plain, unfused, usual = (
         program.lower("schedule", **options).text

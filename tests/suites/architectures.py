@@ -42,6 +42,7 @@ def cases(group, is_dynamic=False):
 def _working_model(group, points):
     """Returns a model, and its inputs and results at each of the points."""
     hf.logging.set_verbosity_error()
+    problems = []
     for build in small_models.candidates(group):
         try:
             model = _Tensors(build())
@@ -49,10 +50,10 @@ def _working_model(group, points):
             calls = [(x, model(x)) for x in given]
             if agree(model(given[0]), calls[0][1], 0, 0):
                 return model, calls
-            problem = "its results are random"
+            problems.append("its results are random")
         except Exception as error:
-            problem = first_line(error)
-    raise Outcome("unfit", problem)
+            problems.append(first_line(error))
+    raise Outcome("unfit", problems[0])
 
 
 def _tolerances(expected):

@@ -6,12 +6,12 @@ import re
 import torch
 import transformers as hf
 
-_MOST_PARAMETERS = 30_000_000
+_MOST_PARAMETERS = 120_000_000
 _VOCABULARY = 300
 
 # By a pattern for a setting's name, the most that it may be.
 _FEWER = {
-    r"(num_|n_)?(\w+_)?(layers?|blocks)|depth": 2,
+    r"(?!.*(conv|extract))(\w+_)?(layers?|blocks)|depth": 2,
     r"(num|n)_(\w+_)?experts": 4,
     r"num_experts_per_tok|moe_topk|moe_k": 2,
     r"n_group|topk_group|first_k_dense_replace": 1,
@@ -22,10 +22,17 @@ _NARROWER = {
     r"(\w+_)?(hidden|embed|embedding)_(size|dim)|d_model|n_embd|dim": 64,
     r"(\w+_)?(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim|ff_dim)|d_ff|d_inner|n_inner": 96,
     r"(num_|n_)?(\w+_)?(attention_)?heads?": 4,
-    r"head_dim|d_kv|d_head|kv_channels|rotary_dim": 16,
     r"\w+_lora_rank": 32,
 }
-_RECIPES = _FEWER | _NARROWER, _FEWER, dict(list(_FEWER.items())[:1])
+_SMALL_HEADS = {r"head_dim|d_kv|d_head|kv_channels|rotary_dim": 16, r"emb_dim": 64}
+_TWO_HEADS = {r"(\w+_)?hidden_size": 256, r"(num_)?(\w+_)?heads": 2}  # of the usual 128 features
+_RECIPES = (
+    _FEWER | _NARROWER | _SMALL_HEADS,
+    _FEWER | _NARROWER,
+    _TWO_HEADS | _FEWER | _NARROWER,
+    _FEWER,
+    {},
+)
 
 
 def _shrunk(config, limits):
@@ -36,6 +43,7 @@ def _shrunk(config, limits):
         if isinstance(value, hf.PreTrainedConfig):
             defaults = type(value)().to_dict()
             own = {k: x for k, x in value.to_dict().items() if x != defaults.get(k)}
+            own.pop("layer_types", None)  # it follows from the number of layers
             changes[name] = own | _shrunk(value, limits) | {"model_type": value.model_type}
         elif type(value) is int and most is not None and value > most:
             changes[name] = most
@@ -55,7 +63,12 @@ def candidates(model_type):
         if size > _MOST_PARAMETERS:
             raise ValueError(f"it still has {size} parameters")
         torch.manual_seed(0)
-        return hf.AutoModel.from_config(config, dtype=torch.float32).eval()
+        model = hf.AutoModel.from_config(config, dtype=torch.float32).eval()
+        for weight in (x for x in model.parameters() if x.is_floating_point()):
+            weight.data += 0.02 * torch.randn(
+                weight.shape
+            )  # zeros would hide faults, and make ties
+        return model
 
     return [lambda limits=limits: build(limits) for limits in _RECIPES]
 
@@ -73,6 +86,7 @@ def inputs(model, batch, length):
     wanted = {main} if isinstance(main, str) else set(main)
     if hasattr(model, "get_text_features") and hasattr(model, "get_image_features"):
         wanted = {"input_ids", "pixel_values"}
+    wanted |= {name for name, formal in names.items() if formal.default is formal.empty}
     made, lengths = {}, {}
     if "input_ids" in wanted:
         made["input_ids"] = torch.randint(3, 20, (batch, length), generator=random)

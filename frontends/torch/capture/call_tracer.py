@@ -27,7 +27,12 @@ from tessera_tvm.frontends.torch.capture.tensor_methods import TensorMethodMode
 from tessera_tvm.frontends.torch.exported_model import Slot, Variable
 from tessera_tvm.frontends.torch.fx import autocast, dtensors
 from tessera_tvm.frontends.torch.internals import assume_true, is_fake, pytree, sympy_expr
-from tessera_tvm.frontends.torch.tracing import locations, shape_rules, size_conditions
+from tessera_tvm.frontends.torch.tracing import (
+    locations,
+    packed_sequences,
+    shape_rules,
+    size_conditions,
+)
 from tessera_tvm.runtime.signature import Assignment, Tree
 
 T = TypeVar("T")
@@ -105,6 +110,7 @@ class CallTracer:
                 internals.relax_export(),
                 internals.silence_fake_errors(),
                 shape_rules.allow_symbolic_flags(),
+                packed_sequences.traceable(),
                 warnings.catch_warnings(),
                 self.generator.installed(),
             ):

@@ -12,6 +12,7 @@ from tessera_tvm.base.user_code import is_user_code
 from tessera_tvm.frontends.torch import internals
 from tessera_tvm.frontends.torch.fx.aliases import LAYOUT_READS, NO_COPY
 from tessera_tvm.frontends.torch.internals import FakeTensor, pytree
+from tessera_tvm.frontends.torch.tracing import least_squares
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _GET_DATA = torch.Tensor.data.__get__  # type: ignore[attr-defined]
@@ -71,6 +72,8 @@ class TensorMethodMode(TorchFunctionMode):
             return function(*args, **kwargs)
         if function == _GET_DATA:  # export would lose track of its result
             return tensor.detach()
+        if function is torch.linalg.lstsq:
+            return torch.return_types.linalg_lstsq(least_squares.lstsq(*args, **kwargs))  # type: ignore[attr-defined,arg-type]
         if type(tensor) is not FakeTensor:
             self.written += [tensor] if _WRITES.fullmatch(getattr(function, "__name__", "")) else []
             self._requires_grad += [(tensor, tensor.requires_grad)] * _sets_requires_grad(function)

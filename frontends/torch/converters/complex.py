@@ -20,11 +20,16 @@ _LINEAR = {
     (0,): """alias clone contiguous detach lift_fresh_copy resolve_conj resolve_neg view.default
         _unsafe_view reshape squeeze unsqueeze expand permute transpose.int t select.int
         slice.Tensor index.Tensor index_select gather flip roll repeat diagonal.default unfold neg
-        sum mean cumsum cat stack""",
-    (0, 1): "add.Tensor add.Scalar sub.Tensor sub.Scalar copy.default slice_scatter select_scatter",
-    (0, 2): "index_put",
+        sum mean cumsum cat stack tril triu take unfold_backward reflection_pad1d reflection_pad2d
+        reflection_pad3d replication_pad1d replication_pad2d replication_pad3d im2col col2im""",
+    (0, 1): "copy.default slice_scatter select_scatter",
+    (0, 2): "index_put put masked_scatter masked_fill",
+    (0, 3): "scatter.src scatter.value scatter_add index_copy index_fill",
     (1, 2): "where.self",
 }
+# These only ask whether a number is zero.
+_ON_TRUTH = """any all nonzero nonzero_static count_nonzero logical_not logical_and logical_or
+    logical_xor"""
 
 
 def parts(x: object) -> Complex:
@@ -68,6 +73,39 @@ def bilinear(multiply: Callable[..., Tensor], a: Operand, b: Operand) -> Complex
     )
 
 
+def _sum(op: Callable[..., Tensor], a: Operand, b: Operand, alpha: complex = 1) -> Complex:
+    if isinstance(alpha, complex):
+        return _linear(op, (0, 1), a, bilinear(operator.mul, parts(b), alpha))
+    return _linear(op, (0, 1), a, b, alpha=alpha)
+
+
+@on_parts(aten.index_add.default)
+def index_add(x: Complex, axis: int, index: Tensor, source: Complex, alpha: complex = 1) -> Complex:
+    return _linear(aten.index_add, (0, 3), x, axis, index, bilinear(operator.mul, source, alpha))
+
+
+@on_parts(aten.convolution.default)
+def convolution(x: Complex, weight: Complex, bias: Complex | None, *geometry: object) -> Complex:
+    y = bilinear(lambda a, b: aten.convolution(a, b, None, *geometry), x, weight)
+    if bias is None:
+        return y
+    return _sum(torch.add, y, bias.map(lambda part: part.reshape(-1, *[1] * (y.real.ndim - 2))))
+
+
+def _is_nonzero(x: Operand) -> Tensor:
+    return (x.real != 0) | (x.imag != 0) if isinstance(x, Complex) else x != 0  # type: ignore[return-value]
+
+
+def _on_truth(op: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    return op(*(_is_nonzero(x) if isinstance(x, Complex) else x for x in args), **kwargs)
+
+
+for _name in _ON_TRUTH.split():
+    for _op in overloads(f"aten.{_name}"):
+        on_parts(_op)(partial(_on_truth, _op))
+
+on_parts(aten.add.Tensor, aten.add.Scalar)(partial(_sum, torch.add))
+on_parts(aten.sub.Tensor, aten.sub.Scalar)(partial(_sum, torch.sub))
 on_parts(aten.mul.Tensor, aten.mul.Scalar)(partial(bilinear, operator.mul))
 on_parts(aten.matmul, aten.mm.default, aten.bmm.default)(partial(bilinear, torch.matmul))
 on_parts(aten.complex.default)(Complex)
@@ -103,5 +141,5 @@ def pad(x: Complex, widths: Sequence[int], value: complex = 0) -> Complex:
 @on_parts(aten._to_copy, prims.convert_element_type)
 def convert(x: Complex, dtype: torch.dtype | None = None, **_storage: object) -> Complex | Tensor:
     if dtype == torch.bool:
-        return (x.real != 0) | (x.imag != 0)
+        return _is_nonzero(x)
     return parts(x) if dtype is None or dtype.is_complex else x.real

@@ -6,6 +6,7 @@ No part overflows unless its true value does. Zeros, infinities and NaNs give th
 
 import math
 import operator
+from collections.abc import Callable
 from functools import partial, reduce
 
 import torch
@@ -134,6 +135,101 @@ def power(base: Complex | Tensor, exponent: complex) -> Complex:
     size = whole.real.abs() + whole.imag.abs()
     fits = size.isfinite() & (size >= torch.finfo(size.dtype).tiny)
     return Complex(where(fits, product.real, general.real), where(fits, product.imag, general.imag))
+
+
+@on_parts(aten.pow.Tensor_Tensor, aten.pow.Scalar)
+def general_power(base: Operand, exponent: Operand) -> Complex:
+    x, y = parts(base), parts(exponent)
+    if not isinstance(x.real, Tensor):
+        x = x.map(partial(y.real.new_full, (), dtype=torch.result_type(y.real, 1.0)))
+    return exp(_multiply(log(x), y))
+
+
+@on_parts(aten.log1p.default)
+def log1p(x: Complex) -> Complex:
+    far = log(Complex(x.real + 1, x.imag))
+    near = (x.real * (x.real + 2) + x.imag**2).log1p() / 2
+    return Complex(where(x.real.abs() + x.imag.abs() < 0.5, near, far.real), far.imag)
+
+
+@on_parts(aten.expm1.default)
+def expm1(x: Complex) -> Complex:
+    far, near = exp(x), x.real.expm1() * x.imag.cos() - 2 * (x.imag / 2).sin() ** 2
+    return Complex(where(x.real.abs() < 1, near, far.real - 1), far.imag)
+
+
+@on_parts(aten.tanh.default)
+def tanh(x: Complex) -> Complex:
+    """This and the inverse functions below use Kahan's formulas, in which nothing cancels."""
+    tangent, sine = x.imag.tan(), x.real.sinh()
+    secant = 1 + tangent**2
+    divisor, is_flat = 1 + secant * sine**2, x.real.abs() > _LARGE
+    tail = where(x.real.isinf(), 0, 4 * tangent / secant * (-2 * x.real.abs()).exp())
+    real = where(is_flat, x.real.sign(), secant * x.real.cosh() * sine / divisor)
+    return Complex(real, where(is_flat, tail, tangent / divisor))
+
+
+def _roots(x: Complex) -> tuple[Complex, Complex]:
+    return sqrt(Complex(1 - x.real, -x.imag)), sqrt(Complex(1 + x.real, x.imag))
+
+
+@on_parts(aten.asin.default)
+def asin(x: Complex) -> Complex:
+    a, b = _roots(x)
+    real = torch.atan2(x.real, a.real * b.real - a.imag * b.imag)
+    return Complex(real, (a.real * b.imag - a.imag * b.real).asinh())
+
+
+@on_parts(aten.acos.default)
+def acos(x: Complex) -> Complex:
+    a, b = _roots(x)
+    return Complex(2 * torch.atan2(a.real, b.real), (b.real * a.imag - b.imag * a.real).asinh())
+
+
+@on_parts(aten.acosh.default)
+def acosh(x: Complex) -> Complex:
+    angle = acos(x)
+    return Complex(angle.imag.abs(), angle.real.copysign(x.imag))
+
+
+@on_parts(aten.atanh.default)
+def atanh(x: Complex) -> Complex:
+    size, height = x.real.abs(), x.imag
+    is_far = torch.hypot(size, height) > 1 / torch.finfo(size.dtype).eps
+    real = (4 * size / torch.hypot(1 - size, height) ** 2).log1p() / 4
+    imag = torch.atan2(2 * height, (1 - size) * (1 + size) - height**2) / 2
+    real, imag = where(is_far, reciprocal(x).real, real), where(is_far, math.pi / 2, imag)
+    return Complex(real.copysign(x.real), imag.copysign(height))
+
+
+on_parts(aten.tan.default)(lambda x: _over_i(tanh(_times_i(x))))
+on_parts(aten.atan.default)(lambda x: _over_i(atanh(_times_i(x))))
+on_parts(aten.asinh.default)(lambda x: _over_i(asin(_times_i(x))))
+on_parts(aten.log2.default)(lambda x: divide(log(x), math.log(2)))
+on_parts(aten.log10.default)(lambda x: divide(log(x), math.log(10)))
+on_parts(aten.exp2.default)(lambda x: exp(_multiply(x, math.log(2))))
+on_parts(aten.rsqrt.default)(lambda x: reciprocal(sqrt(x)))
+
+
+def _products(
+    multiply: Callable[..., Tensor],
+    add: Callable[..., Tensor],
+    x: Operand,
+    *axis: object,
+    **_: object,
+) -> Complex:
+    """Multiplies magnitudes and adds angles. Quarter turns stay exact, as in real numbers."""
+    wide = parts(x).map(Tensor.double)
+    turns = add(torch.atan2(wide.imag, wide.real) / (math.pi / 2), *axis)
+    size, rest = multiply(torch.hypot(wide.real, wide.imag), *axis), turns - turns.round()
+    quarter, y = turns.round() % 4, Complex((rest * math.pi / 2).cos(), (rest * math.pi / 2).sin())
+    size = where(quarter >= 2, -size, size)
+    is_odd = quarter % 2 == 1
+    return Complex(size * where(is_odd, -y.imag, y.real), size * where(is_odd, y.real, y.imag))
+
+
+on_parts(aten.prod.default, aten.prod.dim_int)(partial(_products, torch.prod, torch.sum))
+on_parts(aten.cumprod.default)(partial(_products, torch.cumprod, torch.cumsum))
 
 
 @on_parts(aten.sgn.default)

@@ -1,14 +1,17 @@
 """Operators that create, copy or cast tensors."""
 
+import functools
+
+from tvm.relax import op as R
+
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops import shapes
 from tessera_tvm.frontends.ops.positions import diagonal_numbers
-from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.frontends.torch.operators import aten, prims
 from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.ir import ops
-from tessera_tvm.ir.builder import dtype
+from tessera_tvm.ir.builder import dtype, emit
 from tessera_tvm.ir.types import Value, is_float
 
 
@@ -31,9 +34,23 @@ def copy(_target: Value, source: P.Operand, *, call: Call) -> Value:
 
 @converts(aten.view.dtype)
 def reinterpret(x: Value, *, call: Call) -> Value:
-    if numpy_dtype(dtype(x)).itemsize != numpy_dtype(call.dtype).itemsize:
-        raise Unsupported("between dtypes of different widths")
-    return x if dtype(x) == call.dtype else ops.bitcast(x, call.dtype)
+    """Between dtypes of different widths, the narrower elements lie in little-endian order."""
+    old, new = (8 * numpy_dtype(name).itemsize for name in (dtype(x), call.dtype))
+    if old != new:
+        ratio, narrow = max(old, new) // min(old, new), min(old, new)
+        x, wide = _bitcast(x, f"uint{old}"), f"uint{max(old, new)}"
+        shifts = [P.cast(n * narrow, wide) for n in range(ratio)]
+        if old > new:
+            x = shapes.stack([P.cast(R.right_shift(x, n), f"uint{new}") for n in shifts], -1)
+        else:
+            parts = shapes.reshape(P.cast(x, wide), (*call.shape, ratio))
+            placed = (R.left_shift(shapes.select(parts, -1, n), by) for n, by in enumerate(shifts))
+            x = functools.reduce(R.bitwise_or, placed)
+    return _bitcast(shapes.reshape(x, call.shape), call.dtype)
+
+
+def _bitcast(x: Value, to: str) -> Value:
+    return x if dtype(x) == to else emit(ops.bitcast(x, to))
 
 
 @converts(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)

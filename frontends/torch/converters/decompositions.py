@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tessera_tvm.frontends.torch.decompose import decomposes
 from tessera_tvm.frontends.torch.operators import aten
-from tessera_tvm.frontends.torch.tracing.shape_rules import take_along_dim
+from tessera_tvm.frontends.torch.tracing.shape_rules import pad_sequence, take_along_dim
 
 
 @decomposes(aten.addbmm)
@@ -31,6 +31,7 @@ def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -
 
 
 decomposes(aten.take_along_dim.default)(take_along_dim)
+decomposes(aten.pad_sequence)(pad_sequence)
 
 
 @decomposes(aten.cosine_similarity)
@@ -117,41 +118,3 @@ def linspace(
     step, index = (end - start) / max(steps - 1, 1), torch.arange(steps)
     from_start = (index < steps // 2) | (index == 0)
     return torch.where(from_start, start + step * index, end - step * (steps - 1 - index)).to(dtype)
-
-
-# The fake quantization that quantization-aware training leaves in a model.
-
-
-def _fake_quantize(
-    x: Tensor, scale: Tensor, zero: Tensor | int, low: int, high: int
-) -> tuple[Tensor, Tensor]:
-    """Quantizes and dequantizes `x`. Also returns a mask of the elements that were in range."""
-    quantized = (x * scale.reciprocal()).round() + zero
-    rounded = (quantized.clamp(low, high) - zero) * scale
-    return rounded.to(x.dtype), (quantized >= low) & (quantized <= high)
-
-
-@decomposes(aten.fake_quantize_per_tensor_affine_cachemask)
-def fake_quantize_per_tensor(
-    x: Tensor, scale: float, zero: int, low: int, high: int
-) -> tuple[Tensor, Tensor]:
-    return _fake_quantize(x, torch.full((), scale, dtype=torch.float32), zero, low, high)
-
-
-@decomposes(aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams)
-def fake_quantize_if_enabled(
-    x: Tensor, scale: Tensor, zero: Tensor, on: Tensor, *limits: int
-) -> tuple[Tensor, Tensor]:
-    rounded, inside = _fake_quantize(x, scale.reshape(()), zero.reshape(()), *limits)
-    off = on.reshape(()) == 0
-    return torch.where(off, x, rounded), inside | off
-
-
-@decomposes(aten.fake_quantize_per_channel_affine_cachemask)
-def fake_quantize_per_channel(
-    x: Tensor, scale: Tensor, zero: Tensor, axis: int, *limits: int
-) -> tuple[Tensor, Tensor]:
-    if zero.is_floating_point():  # PyTorch rounds after adding a float zero point, not before
-        raise NotImplementedError
-    sizes = (-1, *[1] * (x.ndim - 1 - axis))
-    return _fake_quantize(x, scale.reshape(sizes), zero.reshape(sizes), *limits)

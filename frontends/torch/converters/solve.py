@@ -45,14 +45,14 @@ converts(aten.linalg_det, aten.det)(linalg.determinant)
 converts(aten.linalg_matrix_exp, aten.matrix_exp)(matrix_exp)
 
 
-def _lu_results(lu: Value, pivots: Value, check: bool) -> tuple[Value, Value, Value]:
+def lu_results(lu: Value, pivots: Value, check: bool) -> tuple[Value, Value, Value]:
     status = _status(P.eq(linalg.diagonal(lu), 0), "linalg.lu_factor", check)
     return lu, P.cast(P.add(pivots, 1), "int32"), status
 
 
-@converts(aten.linalg_lu_factor_ex)
 def lu_factor(x: Value, *, check_errors: bool) -> tuple[Value, Value, Value]:
-    return _lu_results(*linalg.lu_factor(x), check_errors)
+    """Serves real matrices for the converter in `complex_solve.py`."""
+    return lu_results(*linalg.lu_factor(x), check_errors)
 
 
 @converts(aten.linalg_cholesky_ex)
@@ -106,13 +106,13 @@ def solve_general(
     right = shapes.unsqueeze(b, -1) if is_vector else b
     x = solve.lu_solve(lu, pivots, _transposed(right, not left), transposed=not left)
     x = shapes.reshape(_transposed(x, not left), call.shape)
-    return x, *_lu_results(lu, pivots, check_errors)
+    return x, *lu_results(lu, pivots, check_errors)
 
 
 @converts(aten.linalg_inv_ex)
 def inverse(x: Value, *, check_errors: bool) -> tuple[Value, Value]:
     lu, pivots = linalg.lu_factor(x)
-    return solve.lu_inverse(lu, pivots), _lu_results(lu, pivots, check_errors)[2]
+    return solve.lu_inverse(lu, pivots), lu_results(lu, pivots, check_errors)[2]
 
 
 @decomposes(aten.triangular_solve)
@@ -131,8 +131,8 @@ def cholesky_factor(x: Tensor, upper: bool = False) -> Tensor:
 
 @decomposes(aten.cholesky_solve)
 def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
-    lower, divide = factor.mT if upper else factor, torch.linalg.solve_triangular
-    return divide(lower.mT, divide(lower, b, upper=False), upper=True)
+    lower, divide = factor.mH if upper else factor, torch.linalg.solve_triangular
+    return divide(lower.mH, divide(lower, b, upper=False), upper=True)
 
 
 @converts(aten.cholesky_inverse)
@@ -140,9 +140,14 @@ def cholesky_inverse(factor: Value, upper: bool) -> Value:
     return solve.cholesky_inverse(_transposed(factor, upper))
 
 
+def signed_pivots(lu: Tensor, pivots: Tensor) -> Tensor:
+    """Returns the factors of the determinant: U's diagonal, negated where rows were swapped."""
+    factors = lu.diagonal(0, -2, -1)
+    return torch.where(pivots != torch.arange(1, lu.shape[-1] + 1), -factors, factors)
+
+
 @decomposes(aten._linalg_slogdet)
 def slogdet(x: Tensor) -> tuple[Tensor, ...]:
     lu, pivots, _ = torch.linalg.lu_factor_ex(x)
-    factors = lu.diagonal(0, -2, -1)
-    signed = torch.where(pivots != torch.arange(1, x.shape[-1] + 1), -factors, factors)
-    return signed.sign().prod(-1), factors.abs().log().sum(-1), lu, pivots
+    factors = signed_pivots(lu, pivots)
+    return factors.sgn().prod(-1), factors.abs().log().sum(-1), lu, pivots

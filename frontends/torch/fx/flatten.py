@@ -126,11 +126,20 @@ class _Inliner:
             return results
         if node.target is operator.getitem and not isinstance(args[0], Node):
             return args[0][args[1]]
+        if node.target is aten.unbind.int:  # functionalizing a write through it would fix sizes
+            return self._selections(node, *args)
         if origin is None and _hides_view(node):
             return self.inline(composite_graph(node), map_nodes(node.all_input_nodes, values), node)
         made = self.graph.node_copy(node, values.__getitem__)
         made.meta = (origin.meta | {"val": example_of(node)}) if origin else made.meta
         return made
+
+    def _selections(self, unbind: Node, source: Node, axis: int = 0) -> list[Node]:
+        parts = []
+        for number, example in enumerate(example_of(unbind)):
+            parts.append(self.graph.call_function(aten.select.int, (source, axis, number)))
+            parts[-1].meta = unbind.meta | {"val": example}
+        return parts
 
     def _attribute(self, node: Node, held: GraphModule | torch.Tensor) -> Any:
         if all(user.target in (_NO_GRAD, _AUTOCAST) for user in node.users):

@@ -61,13 +61,19 @@ def is_pure(module: GraphModule) -> bool:
     return not any(map(_needs_rewrite, all_nodes(module)))
 
 
+def _wraps_tensors(weight: object) -> bool:
+    """Whether a weight is a subclass with plain tensors inside, as torchao's quantized ones are."""
+    return hasattr(weight, "__tensor_flatten__")
+
+
 def to_functional(aliases: AliasAnalysis, dtypes: autocast.Dtypes | None = None) -> ExportedProgram:
     """Returns a program whose writes to buffers and inputs have become extra results.
 
     This edits `aliases.program`, so the analysis cannot be used afterwards. `dtypes` are those of
-    an autocast around a program that was traced without it.
+    an autocast around a program that was traced without it. Wrapped weights are unwrapped.
     """
-    if is_pure(aliases.original.graph_module) and not dtypes:
+    is_wrapped = any(map(_wraps_tensors, aliases.original.state_dict.values()))
+    if is_pure(aliases.original.graph_module) and not (dtypes or is_wrapped):
         return aliases.original
     program = aliases.program
     autocast.wrap(program.graph, dtypes or {})
@@ -83,7 +89,7 @@ def to_functional(aliases: AliasAnalysis, dtypes: autocast.Dtypes | None = None)
         as_export_error("the model's writes and casts could not be rewritten"),
         warnings.catch_warnings(action="ignore", category=FutureWarning),
         shape_rules.symbolic_kernels(),
-        size_conditions.watch_sizes(),
+        size_conditions.keep_sizes_free(),
         torch.no_grad(),
     ):
         pure = program.run_decompositions({})

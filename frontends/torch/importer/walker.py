@@ -16,9 +16,9 @@ from tessera_tvm.frontends.ops import random, shapes
 from tessera_tvm.frontends.ops.promotion import cast
 from tessera_tvm.frontends.table import Missing, Unsupported
 from tessera_tvm.frontends.torch import complex as complex_
-from tessera_tvm.frontends.torch import eager_failures
+from tessera_tvm.frontends.torch import eager_failures, flex_attention
 from tessera_tvm.frontends.torch.complex import Complex
-from tessera_tvm.frontends.torch.decompose import decomposed
+from tessera_tvm.frontends.torch.decompose import decomposed, involves_complex
 from tessera_tvm.frontends.torch.fx.functionalize import out_of_place
 from tessera_tvm.frontends.torch.fx.programs import attribute_of, example_of, map_nodes, outputs_of
 from tessera_tvm.frontends.torch.importer.control_flow import CONTROL
@@ -169,6 +169,10 @@ class Walker:
             return None
         if target in CONTROL:
             return check_result(CONTROL[target](self, *args), example, self.sizes)
+        if target is torch.ops.higher_order.flex_attention:
+            refusal = Unsupported("with this score_mod or mask_mod")
+            results = self._expand(*flex_attention.expansion(node, inputs), refusal)
+            return check_result(results, example, self.sizes)
         if _name(target).startswith("auto_functionalized"):
             raise Unsupported(f"for {_name(args[0])}, which writes to its arguments")
         if not isinstance(target, OpOverload):
@@ -200,7 +204,7 @@ class Walker:
         is_awaited = op.namespace == "_c10d_functional"  # other ranks wait for a collective
         if is_all_empty and not is_awaited and (empty := self._placeholder(example)) is not _FAILED:
             return empty
-        if complex_.involves_complex(node) and results and op not in complex_.TAKES_COMPLEX:
+        if involves_complex(node) and results and op not in complex_.TAKES_COMPLEX:
             return self._on_parts(op, node, list(inputs.values()))
         if any(x is None and isinstance(example_of(n), _NUMBERS) for n, x in inputs.items()):
             raise Unsupported("with a stride or an offset that depends on data")

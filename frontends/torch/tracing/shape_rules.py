@@ -6,7 +6,7 @@ as plain integers. During a trace, the kernels here replace theirs.
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 from unittest.mock import patch
 
@@ -49,6 +49,17 @@ def take_along_dim(x: torch.Tensor, index: torch.Tensor, dim: int | None = None)
     return x.expand(sizes).gather(dim, index.expand(sizes) % x.shape[dim])
 
 
+def pad_sequence(
+    sequences: list[torch.Tensor], batch_first: bool = False, fill: float = 0, side: str = "right"
+) -> torch.Tensor:
+    """Computes `pad_sequence` without asking which sequence is the longest."""
+    longest, rows = reduce(torch.sym_max, (x.shape[0] for x in sequences)), []
+    for x in sequences:
+        parts = [x, x.new_full((longest - x.shape[0], *x.shape[1:]), fill)]
+        rows.append(torch.cat(parts if side == "right" else parts[::-1]).to(sequences[0].dtype))
+    return torch.stack(rows, 0 if batch_first else 1)
+
+
 @contextmanager
 def symbolic_kernels() -> Iterator[None]:
     """Installs the kernels above in place of PyTorch's."""
@@ -57,6 +68,7 @@ def symbolic_kernels() -> Iterator[None]:
             *((op, partial(_recurrent, op, internals.python_kernel(op))) for op in _LAYERS),
             (aten.max_pool1d.default, _max_pool1d),
             (aten.take_along_dim.default, take_along_dim),
+            (aten.pad_sequence.default, pad_sequence),
         )
         for op, kernel in kernels:
             stack.enter_context(internals.override_python_kernel(op, kernel))

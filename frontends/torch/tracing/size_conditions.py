@@ -142,12 +142,24 @@ def _is_dispatching() -> bool:
     return any(frame.f_code.co_name in DISPATCH_FUNCTIONS for frame in _callers())
 
 
+class SizeFixed(Exception):
+    """Code that must keep sizes symbolic has read one as a number. The argument is the size."""
+
+
 class _Local(threading.local):
     is_watching = False
+    forbids_fixing = False
     recorder: ConditionRecorder | None = None
 
 
 _LOCAL = _Local()
+
+
+def _fixes_size(fact: sympy.Basic, purpose: Purpose, is_test: bool) -> bool:
+    """Whether a guard would allow a size only one value, although the operator allows others."""
+    if is_test and purpose in (Purpose.STRIDE, Purpose.REQUIREMENT):
+        return False
+    return isinstance(fact, sympy.Eq) and fact.rhs.is_Integer and fact.lhs.is_polynomial() is True
 
 
 def _wrap_evaluate(original: Callable[..., sympy.Basic]) -> Callable[..., sympy.Basic]:
@@ -161,6 +173,8 @@ def _wrap_evaluate(original: Callable[..., sympy.Basic]) -> Callable[..., sympy.
         else:
             fact = sympy.Eq(expr, hint, evaluate=False)
         purpose = _purpose(fact, _LOCAL.recorder is None)
+        if _LOCAL.forbids_fixing and _fixes_size(fact, purpose, isinstance(hint, bool)):
+            raise SizeFixed(fact.args[0])
         if purpose is not Purpose.STRIDE and not isinstance(hint, bool):
             # A polynomial that becomes an int is fixed, since tracing each value would never end.
             purpose = Purpose.REQUIREMENT if expr.is_polynomial() else purpose
@@ -222,4 +236,14 @@ def watch_sizes(recorder: ConditionRecorder | None = None) -> Iterator[None]:
         for name in (*_RELATIONS, *_EXTREMES) if recorder else ():
             compare = _wrap_comparison(name, getattr(torch.SymInt, name))
             stack.enter_context(patch.object(torch.SymInt, name, compare))
+        yield
+
+
+@contextmanager
+def keep_sizes_free() -> Iterator[None]:
+    """Watches sizes, and raises `SizeFixed` in place of a guard that would fix one.
+
+    It surrounds what is traced after the export, which must serve all the sizes that it allows.
+    """
+    with watch_sizes(), patch.object(_LOCAL, "forbids_fixing", True):
         yield

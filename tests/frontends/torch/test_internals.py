@@ -110,6 +110,36 @@ def test_overload_name():
     assert I.overload_name(aten.add.Scalar) == "Scalar"
 
 
+def test_operator_names():
+    assert {"aten::add.Tensor", "aten::_foreach_add.List"} <= set(I.operator_names())
+
+
+def test_assert_tensor():
+    I.assert_tensor(torch.tensor(True), "unseen")
+    with pytest.raises(RuntimeError, match="seen"):
+        I.assert_tensor(torch.tensor(False), "seen")
+
+
+def test_PACK(monkeypatch):
+    monkeypatch.setattr(*I.PACK, lambda x, lengths, batch_first: (-x, lengths), raising=True)
+    assert nn.utils.rnn.pack_padded_sequence(X, [2, 2, 1]).data.equal(-X)
+
+
+def test_PAD(monkeypatch):
+    packed = nn.utils.rnn.pack_padded_sequence(X, [2, 2, 1])
+    monkeypatch.setattr(*I.PAD, lambda data, sizes, first, fill, steps: (steps, fill))
+    assert nn.utils.rnn.pad_packed_sequence(packed, padding_value=7.0) == (2, 7)
+
+
+def test_flex_indexing():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    net = Net(lambda x: flex_attention(x, x, x, lambda s, b, h, i, j: s + X[h, j]))
+    mod = torch.export.export(net, (torch.ones(1, 2, 3, 16),)).graph_module.sdpa_score0
+    (found,) = filter(None, (I.flex_indexing(x.target, x.args) for x in mod.graph.nodes))
+    assert [x.meta["val"].ndim for x in found] == [2, 0, 0]
+
+
 def test_unwrap_custom_op():
     @torch.library.custom_op("test_internals::copy", mutates_args=())
     def copy(x: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,83 @@
+"""Nothing after the export may fix a size that the export left free."""
+
+import pytest
+import torch
+from torch.export import Dim
+
+import tessera_tvm as tessera
+from tessera_tvm.errors import ModelImportError
+from tessera_tvm.frontends.torch import decompose
+from tests.frontends.torch.kit import check, noise
+from tests.marks import with_slow
+
+ROWS = ({0: Dim("rows", min=2)},)
+
+
+def test_a_decomposition_that_would_fix_a_size_is_refused(monkeypatch):
+    @torch.library.custom_op("free_sizes::total", mutates_args=())
+    def total(x: torch.Tensor) -> torch.Tensor:
+        return x.sum(0)
+
+    total.register_fake(lambda x: x.new_empty(x.shape[1:]))
+    monkeypatch.setitem(decompose.BY_NAME, "free_sizes::total", lambda x: sum(x.unbind()))
+    tessera.import_model(lambda x: total(x), (noise(3, 2),))
+    with pytest.raises(ModelImportError, match="symbolic size that its decomposition would fix"):
+        tessera.import_model(lambda x: total(x), (noise(3, 2),), dynamic_shapes=ROWS)
+
+
+VIEWS = {
+    "unbind": lambda x: x.unbind(1)[2],
+    "split": lambda x: x.split([1, 3], 1)[1],
+    "equal parts": lambda x: x.split(3, 1)[1],
+    "chunk": lambda x: x.chunk(2, 1)[0],
+    "tensor_split": lambda x: x.tensor_split(2, 1)[1],
+    "narrow": lambda x: x.narrow(0, 1, x.shape[0] - 1),
+    "diagonal": lambda x: x.view(-1, 2, 2).diagonal(0, 1, 2),
+    "unflatten": lambda x: x.unflatten(1, (2, 2)).mT.unbind(2)[0],
+    "squeeze": lambda x: x[:, None].squeeze(1).T,
+    "dtype": lambda x: x.view(torch.int32),
+}
+
+
+@pytest.mark.parametrize("name", with_slow(VIEWS, *list(VIEWS)[2:], extended=["split"]))
+def test_a_write_through_a_view(name):
+    def model(x):
+        VIEWS[name](y := x * 10).clamp_(min=1)
+        return y
+
+    check(model, (noise(6, 4),), (noise(9, 4),), dynamic_shapes=ROWS)
+
+
+@pytest.mark.extended
+def test_pad_sequence_whichever_is_longer():
+    def model(a, b):
+        return torch.nn.utils.rnn.pad_sequence([a, b], padding_value=2.0, padding_side="left")
+
+    calls = [(noise(m, 2), noise(n, 2)) for m, n in ((3, 5), (7, 4), (6, 6))]
+    check(model, *calls, dynamic_shapes=({0: Dim.DYNAMIC},) * 2)
+
+
+@pytest.mark.extended
+def test_spectra_with_a_symbolic_batch_and_length():
+    def model(x):
+        spectrum = torch.stft(x, 16, 4, window=torch.hann_window(16), return_complex=True)
+        return spectrum, torch.fft.irfft(torch.fft.rfft(x, size := 2 * x.shape[1]), size)
+
+    sizes = ({0: Dim("batch", min=2), 1: Dim("length", min=20)},)
+    check(model, (noise(2, 40),), (noise(3, 57),), dynamic_shapes=sizes, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.extended
+def test_relative_positions_with_a_guarded_lookup():
+    table = noise(2 * 40 - 1, 3)
+
+    def model(x, ids):
+        count = x.shape[0]
+        distances = torch.arange(count)[None] - torch.arange(count)[:, None]
+        scores = (x @ table[39 - count + 1 : 39 + count].T).flatten()
+        shifted = torch.cat([scores, scores[:count]]).view(count, -1).flip(0)[:, :count]
+        wrapped = table[(distances + ids[:, None]) % count].sum(2)
+        return shifted + wrapped + x[(distances % count).clamp(max=7) % count, ids % 3]
+
+    calls = [(noise(n, 3), torch.arange(n) * 5 - 7) for n in (6, 11)]
+    check(model, *calls, dynamic_shapes=({0: Dim("n", min=2, max=40)},) * 2)
