@@ -27,9 +27,16 @@ class _Unfit(Exception):
 
 
 def both_ways(
-    split: RanksDiffer, rest: Rest, declared: Sequence[int | None], allows_any_rank: bool
+    split: RanksDiffer,
+    rest: Rest,
+    declared: Sequence[int | None],
+    allows_any_rank: bool,
+    is_inlined: bool,
 ) -> list[OnnxValue]:
-    """Returns the graph's outputs. `declared` holds their ranks in the file, where it has them."""
+    """Returns the graph's outputs. `declared` holds their ranks in the file, where it has them.
+
+    If they differ in a graph that `is_inlined`, the graph around it is split instead.
+    """
     condition = split.condition
 
     def assuming(side: bool, any_rank: Sequence[int] = ()) -> list[OnnxValue]:
@@ -54,6 +61,8 @@ def both_ways(
         except RanksDiffer as outputs:
             pairs = list(zip(*outputs.ranks, strict=True))
         varying = [n for n, (a, b) in enumerate(pairs) if a != b]
+        if is_inlined:
+            raise split
         if allows_any_rank:
             sides = lambda: assuming(first, varying), lambda: assuming(not first, varying)
             return branch_on(chooses_first, *sides)

@@ -76,6 +76,7 @@ def _condition_key(condition: Value) -> Hashable:
         left, right = map(known, comparison.args)
         if left and right:
             return _key(*left), _key(*right)
+        return tuple(comparison.args)
     return condition
 
 

@@ -20,6 +20,7 @@ from tessera_tvm.frontends.onnx import (
     rank_branches,
     registry,
     schemas,
+    sizes,
 )
 from tessera_tvm.frontends.onnx.default_attributes import DEFAULTS
 from tessera_tvm.frontends.onnx.initializers import TensorReader
@@ -52,6 +53,7 @@ class Scope:
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)  # of a function
     caller: Location | None = None  # in a schema's function body, which has no locations
     depth: int = 0
+    region: object = None  # differs between graphs that a run-time branch or a loop separates
     # The inputs and results of each node so far. Keeping the inputs keeps their ids in use.
     converted: dict[Hashable, tuple[list[OnnxValue], list[OnnxValue]]] = field(default_factory=dict)
 
@@ -110,18 +112,25 @@ class Walker:
                 hints="look for a function that calls itself",
             )
         ordered = list(in_order(nodes))
+        is_inlined = scope.region is sizes.shape_values()
+        scope = replace(scope, region=sizes.shape_values())
         for number, node in enumerate(ordered):
             try:
                 self._convert_node(node, scope)
             except RanksDiffer as split:
-                return self._both_ways(split, ordered[number:], outputs, scope)
+                return self._both_ways(split, ordered[number:], outputs, scope, is_inlined)
         results = [_lookup(name, scope) for name in outputs]
         if any(result is _FAILED for result in results):
             raise _DependsOnFailure
         return results
 
     def _both_ways(
-        self, split: RanksDiffer, nodes: list[onnx.NodeProto], outputs: Sequence[str], scope: Scope
+        self,
+        split: RanksDiffer,
+        nodes: list[onnx.NodeProto],
+        outputs: Sequence[str],
+        scope: Scope,
+        is_inlined: bool,
     ) -> list[OnnxValue]:
         """Converts the rest of a graph, whose first node is an `If` with results of two ranks."""
         where, self._splits = _location(nodes[0], scope), self._splits + 1
@@ -144,9 +153,8 @@ class Walker:
         types = (scope.declared.get(name, onnx.TypeProto()).tensor_type for name in outputs)
         declared = [len(x.shape.dim) if x.HasField("shape") else None for x in types]
         with current().at(to_span(where)):
-            return rank_branches.both_ways(
-                split, rest, declared, self._any_rank and scope.depth == 1
-            )
+            any_rank = self._any_rank and scope.depth == 1
+            return rank_branches.both_ways(split, rest, declared, any_rank, is_inlined)
 
     def _convert_node(self, node: onnx.NodeProto, scope: Scope) -> None:
         names = node.output[:]
@@ -286,6 +294,7 @@ class Walker:
             attributes={**{a.name: a for a in function.attribute_proto}, **attributes},
             caller=caller,
             depth=outer.depth + 1,
+            region=outer.region,
             converted=outer.converted,
         )
         made = {name for node in function.node for name in node.output} | set(values)

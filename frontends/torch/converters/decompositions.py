@@ -7,7 +7,7 @@ from types import NotImplementedType
 import torch
 from torch import Tensor
 
-from tessera_tvm.frontends.torch.decompose import decomposes
+from tessera_tvm.frontends.torch.decompose import BY_NAME, decomposes
 from tessera_tvm.frontends.torch.operators import aten
 from tessera_tvm.frontends.torch.tracing.shape_rules import pad_sequence, take_along_dim
 
@@ -118,3 +118,54 @@ def linspace(
     step, index = (end - start) / max(steps - 1, 1), torch.arange(steps)
     from_start = (index < steps // 2) | (index == 0)
     return torch.where(from_start, start + step * index, end - step * (steps - 1 - index)).to(dtype)
+
+
+@decomposes(aten.hash_tensor)
+def hash_tensor(
+    x: Tensor, dim: Sequence[int] = (), *, keepdim: bool = False, mode: int = 0
+) -> Tensor:
+    """Takes the exclusive or of the elements' 64 bits, as the parity of each bit's count."""
+    words = x.double().view(torch.int64) if x.is_floating_point() else x.long()
+    places = torch.arange(64)
+    counts = words[..., None] >> places & 1
+    if x.ndim:
+        counts = counts.sum([n % x.ndim for n in dim or range(x.ndim)], keepdim)
+    return ((counts & 1) << places).sum(-1).view(torch.uint64)
+
+
+def _chunked_losses(
+    x: Tensor,
+    table: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    weight: Tensor | None,
+    ignored: int,
+    *_: object,
+) -> Tensor:
+    logits = torch.nn.functional.linear(x, table, bias)
+    return torch.nn.functional.cross_entropy(
+        logits, target, weight, ignore_index=ignored, reduction="none"
+    )
+
+
+def _chunked_loss(
+    x: Tensor,
+    table: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    weight: Tensor | None,
+    reduction: str,
+    ignored: int,
+    smoothing: float,
+    *others: object,
+) -> tuple[Tensor, ...] | NotImplementedType:
+    if any(others[-3:]):  # its gradients are wanted too
+        return NotImplemented
+    logits = torch.nn.functional.linear(x, table, bias)
+    options = {"ignore_index": ignored, "reduction": reduction, "label_smoothing": smoothing}
+    loss = torch.nn.functional.cross_entropy(logits, target, weight, **options)  # type: ignore[arg-type]
+    return loss, x.new_empty(0, 0), x.new_empty(0, 0), x.new_empty(0)
+
+
+BY_NAME["torch_nn::_linear_cross_entropy_batch_chunked"] = _chunked_loss
+BY_NAME["torch_nn::_linear_cross_entropy_batch_chunked_no_reduction"] = _chunked_losses

@@ -99,3 +99,9 @@ def inactive_dropout(x: Value, rate: float, train: bool) -> Value:
     if train and rate:
         raise Unsupported("in training mode")
     return x
+
+
+@converts(aten.rrelu)
+def rrelu(x: Value, lower: float, upper: float, training: bool, *, call: Call) -> Value:
+    slope = uniform(x, lower, upper, call=call) if training else (lower + upper) / 2
+    return P.where(P.gt(x, 0), x, P.mul(x, slope))

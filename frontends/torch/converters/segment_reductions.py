@@ -113,6 +113,12 @@ def _limits(x: Tensor, given: Sequence[float] | None, margin: float) -> tuple[Te
     return low - apart, high + apart
 
 
+def _even_edges(x: Tensor, bins: int, given: Sequence[float] | None) -> Tensor:
+    low, high = _limits(x, given, 0.5)
+    steps, width = torch.arange(bins + 1), (high - low) / bins
+    return torch.where(2 * steps < bins, low + steps * width, high - (bins - steps) * width)
+
+
 def _count_bins(bins: Tensor, count: int, inside: Tensor, weights: Tensor) -> Tensor:
     bins = torch.where(inside, bins.clamp(0, count - 1), count)
     return weights.new_zeros(count + 1).index_add(0, bins, weights)[:count]
@@ -130,10 +136,7 @@ def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
 def even_histogram(
     x: Tensor, bins: int = 100, *, range: Sequence[float] | None = None, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    low, high = _limits(x, range, 0.5)
-    steps, width = torch.arange(bins + 1), (high - low) / bins
-    edges = torch.where(2 * steps < bins, low + steps * width, high - (bins - steps) * width)
-    return histogram(x, edges, **options)
+    return histogram(x, _even_edges(x, bins, range), **options)
 
 
 @decomposes(aten.histogram.bins_tensor)
@@ -145,3 +148,30 @@ def histogram(
     weight = torch.ones_like(x) if weight is None else weight.flatten()
     counts = _count_bins(indices, edges.shape[0] - 1, (x >= edges[0]) & (x <= edges[-1]), weight)
     return counts / counts.sum() / edges.diff() if density else counts, edges.clone()
+
+
+@decomposes(aten.histogramdd)
+def histogramdd(
+    x: Tensor,
+    bins: int | Sequence[Any],
+    range: Sequence[float] | None = None,
+    weight: Tensor | None = None,
+    density: bool = False,
+) -> tuple[Tensor, list[Tensor]]:
+    """`bins` gives each coordinate a number of bins or their edges."""
+    columns = x.reshape(-1, x.shape[-1]).unbind(1)
+    cells, inside, volumes, edges = torch.tensor(0), torch.tensor(True), x.new_ones(()), []
+    for n, column in enumerate(columns):
+        given = bins if isinstance(bins, int) else bins[n]
+        if isinstance(given, int):
+            given = _even_edges(column, given, range[2 * n : 2 * n + 2] if range else None)
+        count, edges = given.shape[0] - 1, [*edges, given.clone()]
+        places = torch.searchsorted(given, column, right=True) - 1
+        cells, volumes = (
+            cells * count + places.clamp(0, count - 1),
+            volumes[..., None] * given.diff(),
+        )
+        inside = inside & (column >= given[0]) & (column <= given[-1])
+    weight = torch.ones_like(columns[0]) if weight is None else weight.flatten()
+    counts = _count_bins(cells, volumes.numel(), inside, weight).reshape(volumes.shape)
+    return counts / counts.sum() / volumes if density else counts, edges

@@ -28,6 +28,14 @@ def zeta(s: Operand, q: Operand, *, call: Call) -> Value:
     return P.cast(libm("zeta", _double(s), _double(q)), call.dtype)
 
 
+def _incomplete_gamma(name: str, a: Value, x: Value, *, call: Call) -> Value:
+    return P.cast(libm(name, _double(a), _double(x)), call.dtype)
+
+
+converts(aten.igamma)(partial(_incomplete_gamma, "igamma"))
+converts(aten.igammac)(partial(_incomplete_gamma, "igammac"))
+
+
 @converts(aten.polygamma)
 def polygamma(n: int, x: Value, *, call: Call) -> Value:
     x = P.widen(P.cast(x, call.dtype))

@@ -25,6 +25,7 @@ from tessera_tvm.schedules.common.functions import (
     trigonometric,
     zeta,
 )
+from tessera_tvm.schedules.common.functions.incomplete_gamma import incomplete_gamma
 from tessera_tvm.schedules.common.functions.library import HARDWARE_EXP2, ROUNDED
 from tessera_tvm.schedules.common.functions.real import Real
 from tessera_tvm.schedules.common.vector import Vector
@@ -99,6 +100,8 @@ _FUNCTIONS: dict[str, Function] = {
     "ndtri": error_function.ndtri,
     "digamma": _in_float64(gamma.digamma),
     "positive_trigamma": _in_float64(gamma.positive_trigamma),
+    "igamma": _in_float64(partial(incomplete_gamma, upper=False)),
+    "igammac": _in_float64(partial(incomplete_gamma, upper=True)),
     "zeta": _in_float64(zeta.zeta),
     **orthogonal.POLYNOMIALS,
     **{

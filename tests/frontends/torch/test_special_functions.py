@@ -51,3 +51,12 @@ def test_one_draw_without_replacement_follows_the_weights():
     draws = tessera.compile(lambda w: torch.multinomial(w, 1), (weights,))(weights)
     assert set(draws.flatten().tolist()) == {1, 3}
     assert abs((draws == 1).float().mean() - 0.25) < 0.03
+
+
+@pytest.mark.extended
+def test_incomplete_gamma_functions():
+    values = torch.tensor([-1, 0, 1e-4, 0.5, 1, 2.5, 30, 33, 1e3, 1020, 2e6, 2.001e6, torch.inf])
+    a, x = torch.cartesian_prod(values, values).double().unbind(1)
+    compiled = tessera.compile(lambda a, x: (torch.igamma(a, x), torch.igammac(a, x)), (a, x))
+    expected = torch.igamma(a, x), torch.igammac(a, x)
+    torch.testing.assert_close(compiled(a, x), expected, rtol=1e-8, atol=1e-8, equal_nan=True)

@@ -131,3 +131,16 @@ def test_complex_systems():
         model,
         (torch.randn(2, 4, 4, dtype=torch.cdouble), torch.randn(2, 4, 3, dtype=torch.cdouble)),
     )
+
+
+@pytest.mark.extended
+def test_ldl_has_lapacks_pivots():
+    def model(a, b):
+        factors, pivots, status = linalg.ldl_factor_ex(a)
+        return factors, pivots, status, linalg.ldl_solve(factors[1:], pivots[1:], b)
+
+    torch.manual_seed(0)
+    a, b = torch.randn(9, 7, 7).double(), torch.randn(8, 7, 2).double()
+    a[0, 3], a[0, :, 3] = 0, 0
+    assert (linalg.ldl_factor_ex(a)[1] < 0).any()
+    check(model, (a, b))
