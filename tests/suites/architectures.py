@@ -69,8 +69,9 @@ def _check(group, is_dynamic):
     axes = {name: [0, *([lengths[name]] if name in lengths else [])] for name in example}
     shapes = ({x: dict.fromkeys(axes[x], Dim.DYNAMIC) for x in example},) if is_dynamic else None
     try:
-        sizes = Dim("batch", min=2, max=64), Dim("length", min=4, max=32)
-        named = ({x: dict(zip(axes[x], sizes, strict=False)) for x in example},)
+        batch, text = Dim("batch", min=2, max=64), Dim("length", min=4, max=32)
+        sizes = {x: (batch, Dim.DYNAMIC if example[x].is_floating_point() else text) for x in axes}
+        named = ({x: dict(zip(axes[x], sizes[x], strict=False)) for x in example},)
         compiled = tessera.compile(model, (example,), dynamic_shapes=shapes and named, threads=1)
         for inputs, results in calls:
             for found, expected in zip(compiled(inputs), results, strict=True):

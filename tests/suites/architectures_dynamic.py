@@ -1,4 +1,4 @@
-"""The architectures with a symbolic batch, and a symbolic length of text, called at two sizes."""
+"""The architectures with a symbolic batch and length of text or audio, called at two sizes."""
 
 from functools import partial
 

@@ -102,11 +102,13 @@ def inputs(model, batch, length):
         made["pixel_values"] = torch.randn(shape, generator=random)
     if "input_values" in wanted:
         made["input_values"] = torch.randn(batch, 400 * length, generator=random)
+        lengths["input_values"] = 1
     if "input_features" in wanted:
         bins = _setting(config, ["num_mel_bins", "input_feat_per_channel"], 80)
         is_whisper = hasattr(config, "max_source_positions") and hasattr(config, "num_mel_bins")
         shape = (bins, 2 * config.max_source_positions) if is_whisper else (8 * length, bins)
         made["input_features"] = torch.randn(batch, *shape, generator=random)
+        lengths |= {} if is_whisper else {"input_features": 1}
     if "decoder_input_ids" in names:
         made["decoder_input_ids"] = torch.randint(3, 20, (batch, 5), generator=random)
     made = {name: x for name, x in made.items() if name in names}
