@@ -10,6 +10,7 @@ from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.ops.padding import pad
 from tessera_tvm.frontends.ops.positions import along
 from tessera_tvm.frontends.ops.shapes import reshape
+from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir.builder import emit, rank, shape
 from tessera_tvm.ir.types import Dim, Value, is_one, is_static, simplify
 from tessera_tvm.schedules.families.transposed import CONV_TRANSPOSE
@@ -54,6 +55,8 @@ def transposed_convolution(
     x, weight = emit(x), emit(weight)
     _require_supported_rank(x)
     channels, per_group, *kernel = shape(weight)
+    if not is_static(kernel):
+        raise Unsupported("with a symbolic kernel size")
     spatial = range(len(kernel))
     grouped = reshape(weight, (groups, channels // groups, per_group, *kernel))
     weight = R.permute_dims(grouped, [0, 2, 1, *(3 + i for i in spatial)])

@@ -31,8 +31,9 @@ def _apply(wanted: Transform, axis: int, *parts: Value) -> Value:
 def _reversed(x: Value, axis: int) -> Value:
     """Negates the frequencies along an axis, which leaves the first in its place."""
     x, axis = emit(x), axis % rank(x)
-    first = shapes.min_dim(shape(x)[axis], 1)
-    zero, others = shapes.split(x, axis, [first, simplify(shape(x)[axis] - first)])
+    if not isinstance(size := shape(x)[axis], int):
+        return indexing.lookup(x, P.floor_mod(P.sub(size, shapes.iota(size)), size), axis)
+    zero, others = shapes.split(x, axis, [min(size, 1), max(size - 1, 0)])
     return shapes.concat([zero, R.flip(others, axis)], axis)
 
 

@@ -41,7 +41,8 @@ def diagonal(x: Value, offset: int = 0, first: int = -2, second: int = -1) -> Va
     x = shapes.permute(x, [a for a in range(rank(x)) if a not in (first, second)] + [first, second])
     *batch, rows, columns = shape(x)
     row, column = max(-offset, 0), max(offset, 0)
-    length = shapes.max_dim(shapes.min_dim(rows - row, columns - column), 0)
+    length = shapes.min_dim(rows - row, columns - column)
+    length = shapes.max_dim(length, 0) if offset else length
     positions = add(mul(shapes.iota(length), columns + 1), row * columns + column)
     return indexing.lookup(shapes.reshape(x, (*batch, rows * columns)), positions, -1)
 

@@ -65,7 +65,9 @@ def group_norm(
     """Normalizes each group of channels. The weight and the bias have one element per channel."""
     x = emit(x)
     gamma, beta = (
-        shapes.full(shape(x)[1:2], default, dtype(x)) if given is None else given
+        shapes.full(shape(x)[1:2], default, dtype(x))
+        if given is None
+        else shapes.reshape(given, shape(x)[1:2])
         for given, default in ((weight, 1), (bias, 0))
     )
     fits = rank(x) > 2 and is_static([groups, shape(x)[1]]) and not is_empty(shape(x))

@@ -349,7 +349,11 @@ STRIDE_FUNCTIONS = re.compile(
 
 def trace_fake(function: Callable[..., object], *examples: object) -> GraphModule:
     """Records the ATen operators that a function runs on fake tensors like `examples`."""
-    return proxy_tensor.make_fx(function, tracing_mode="fake")(*examples)
+    sizes = (n for x in pytree.tree_leaves(examples) for n in getattr(x, "shape", [x]))
+    is_symbolic = any(isinstance(n, torch.SymInt) for n in sizes)
+    # Without the Python dispatcher, many shape rules are the C++ ones, which need plain integers.
+    with enable_python_dispatcher() if is_symbolic else nullcontext(), silence_fake_errors():
+        return proxy_tensor.make_fx(function, tracing_mode="fake")(*examples)
 
 
 def patch_modules_in_one_thread() -> AbstractContextManager[object]:

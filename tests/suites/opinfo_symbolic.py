@@ -43,7 +43,8 @@ def _other_inputs(sample):
         for change in (-1,) if is_factored else (3, -1):  # repeated rows make a matrix singular
             new = {n: max(n + change, 2) for n in changed}
             if any(n != size for n, size in new.items()):
-                yield [_resized(x, [new.get(n, n) for n in x.shape]) for x in tensors]
+                resized = [_resized(x, [new.get(n, n) for n in x.shape]) for x in tensors]
+                yield [x.sort()[0] if "embedding_bag" in sample.name else x for x in resized]
 
 
 def _check(sample):

@@ -1,4 +1,4 @@
-"""The operators of `ai.onnx.ml` that scale, encode and select features."""
+"""The operators of `ai.onnx.ml` that scale, encode and select features, and `TfIdfVectorizer`."""
 
 from collections.abc import Sequence
 
@@ -136,3 +136,44 @@ def zip_map(
     keys: tuple[int | str, ...] = (*classlabels_int64s, *classlabels_strings)
     rows = as_rows(x)
     return RowMaps(sizes.conform(rows, (shape(rows)[0], len(keys)), "the scores"), keys)
+
+
+@converts("TfIdfVectorizer")
+def count_ngrams(
+    x: Value,
+    *,
+    max_gram_length: int,
+    max_skip_count: int,
+    min_gram_length: int,
+    mode: str,
+    ngram_counts: Sequence[int],
+    ngram_indexes: Sequence[int],
+    pool_int64s: Sequence[int],
+    weights: Sequence[float] = (),
+) -> Value:
+    """Compares each n-gram of the pool with the tokens at each position and stride."""
+    rows, counts = as_rows(x, "int64"), []
+    for size, pool in enumerate(np.split(np.array(pool_int64s), ngram_counts[1:]), 1):
+        grams = pool.reshape(-1, size)
+        total = shapes.full((shape(rows)[0], len(grams)), 0, "float32")
+        is_counted = min_gram_length <= size <= max_gram_length and len(grams)
+        for stride in range(1, 2 + max_skip_count * (size > 1)) if is_counted else ():
+            places = P.add(shapes.iota(shape(rows)[1], 1), constant(stride * np.arange(size)))
+            tokens = indexing.lookup(rows, P.minimum(places, shape(rows)[1] - 1), 1)
+            same = P.eq(shapes.unsqueeze(tokens, 1), constant(grams[:, None]))
+            found = reduce("min", emit(R.logical_and(same, P.lt(places, shape(rows)[1]))), [3])
+            total = P.add(total, reduce("sum", P.cast(found, "float32"), [2]))
+        counts.append(total)
+    width = max(ngram_indexes) + 1
+    if len(set(ngram_indexes)) != len(ngram_indexes):
+        raise Unsupported("with n-grams that share an index")
+    sources = np.full(width, len(ngram_indexes))
+    sources[list(ngram_indexes)] = range(len(ngram_indexes))
+    result = shapes.concat(counts, 1)
+    if choice("mode", mode, "TF", "IDF", "TFIDF") != "TF":
+        result = P.minimum(result, 1) if mode == "IDF" else result
+        result = P.mul(result, _by_feature(weights, result)) if weights else result
+    result = indexing.lookup(
+        padding.pad(result, [(0, 0), (0, 1)], "constant", 0), constant(sources), 1
+    )
+    return shapes.reshape(result, (*shape(x)[:-1], width))

@@ -50,7 +50,10 @@ def diagonal_scatter(x: Tensor, source: Tensor, *diagonal: int, **named: int) ->
 
 @decomposes(aten._pdist_forward)
 def pdist(x: Tensor, p: float = 2) -> Tensor:
-    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1)
+    count, rows = x.shape[0], torch.arange(x.shape[0])
+    starts, pairs = rows * (2 * count - rows - 1) // 2, torch.arange(count * (count - 1) // 2)
+    first = torch.searchsorted(starts, pairs, right=True) - 1
+    second = pairs - starts[first] + first + 1
     return torch.linalg.vector_norm(x[first] - x[second], p, -1)
 
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from tvm.relax import op as R
+
 from tessera_tvm.frontends.ops import indexing, linalg, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
@@ -65,7 +67,8 @@ def attention(
 ) -> Value:
     features = shape(query)[-1]
     if not isinstance(features if scale is None else scale, int | float):
-        raise Unsupported("with a symbolic scale")
+        root = R.rsqrt(P.cast(features, "float64"))
+        query, scale = P.mul(query, P.cast(root if scale is None else scale, call.dtype)), 1.0
     if is_empty(shape(key)):
         raise Unsupported("with no keys")
     *batch, heads, _, _ = (1, *call.shape)[len(call.shape) > 2 :]

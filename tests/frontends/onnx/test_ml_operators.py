@@ -7,7 +7,7 @@ import pytest
 import tessera_tvm as tessera
 from tessera_tvm import session
 from tessera_tvm.errors import TesseraError
-from tests.frontends.onnx.kit import check, i64, model_of, noise
+from tests.frontends.onnx.kit import check, i64, integers, model_of, noise
 from tests.marks import with_slow
 
 MODES = "LEQ", "LT", "GTE", "GT", "EQ", "NEQ"
@@ -115,6 +115,20 @@ def test_features():
         + "g = ai.onnx.ml.ArrayFeatureExtractor(x, n)",
         {"x": noise(6, 4).round(), "n": i64([0, 3, 1])},
     )
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
+def test_ngrams(mode):
+    pool = {
+        "pool_int64s": [1, 2, 0, 1, 2, 2],
+        "ngram_counts": [0, 2],
+        "ngram_indexes": [3, 0, 1, 2],
+    }
+    lengths = {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 2}
+    text = node("y", "TfIdfVectorizer", mode=mode, weights=[0.5, 1, 2, 3], **pool, **lengths)
+    feeds = [{"x": integers(*shape, dtype=np.int64, low=0, high=2)} for shape in ((4, 7), (2, 1))]
+    check(text.replace("ai.onnx.ml.", ""), *feeds)
 
 
 def test_a_session_returns_a_zip_map_as_dicts():

@@ -81,3 +81,20 @@ def test_relative_positions_with_a_guarded_lookup():
 
     calls = [(noise(n, 3), torch.arange(n) * 5 - 7) for n in (6, 11)]
     check(model, *calls, dynamic_shapes=({0: Dim("n", min=2, max=40)},) * 2)
+
+
+EVERY_SIZE = {
+    "det": lambda x: torch.linalg.det(x @ x.mT + 1),
+    "ifft2": torch.fft.ifft2,
+    "padded fft": lambda x: torch.fft.ifft2(x, s=(3, 10)),
+    "attention": lambda x: torch.nn.functional.scaled_dot_product_attention(x, x.sin(), x.cos()),
+    "pdist": lambda x: torch.pdist(x[0]),
+}
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", EVERY_SIZE)
+def test_every_size_is_symbolic(name):
+    sizes = (dict.fromkeys(range(3), Dim.AUTO),)
+    calls = (noise(2, 4, 6),), (noise(3, 5, 7),)
+    check(lambda x: EVERY_SIZE[name](x), *calls, dynamic_shapes=sizes, rtol=1e-4, atol=1e-4)
