@@ -5,7 +5,8 @@ from functools import reduce
 
 from tvm.relax import op as R
 
-from tessera_tvm.frontends.ops import shapes
+from tessera_tvm.frontends.ops import indexing, shapes
+from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.ir.builder import dtype, emit, rank, shape
 from tessera_tvm.ir.ops import shape_operand
 from tessera_tvm.ir.types import Dim, Value, is_empty, simplify

@@ -13,7 +13,7 @@ from tessera_tvm.frontends.ops.positions import within
 from tessera_tvm.frontends.ops.reduction import reduce, scan
 from tessera_tvm.frontends.ops.scatter import scatter
 from tessera_tvm.ir.builder import dtype, emit, rank, read_sizes, shape
-from tessera_tvm.ir.control import cond
+from tessera_tvm.ir.control import Iteration, cond, loop
 from tessera_tvm.ir.ops import shape_operand
 from tessera_tvm.ir.types import Dim, Value, is_empty, is_integer, is_one, numel
 from tessera_tvm.schedules.families.nonzero import PACK_MASK, SET_BITS
@@ -196,9 +196,14 @@ def _unique_by_sorting(x: Value, axis: int, consecutive: bool) -> Unique:
         rows, order = sort(shapes.flatten(rows), 0)
         rows = shapes.unsqueeze(rows, 1)
     elif not consecutive:
-        for column in reversed(range(width)):
-            keys = indexing.lookup(shapes.select(rows, 1, column), order, 0)
-            order = indexing.lookup(order, argsort(keys, 0), 0)
+
+        def sort_by_next(state: list[Value]) -> Iteration:
+            column, order = P.sub(state[0], 1), state[1]
+            keys = indexing.lookup(indexing.lookup(rows, column, 1), order, 0)
+            return P.gt(column, 0), [column, indexing.lookup(order, argsort(keys, 0), 0)], []
+
+        if not is_empty([width]):
+            order = loop(P.gt(width, 0), [P.cast(width, "int64"), order], sort_by_next)[0][1]
         rows = indexing.lookup(rows, order, 0)
     if is_one(width):
         starts = run_starts(shapes.flatten(rows), 0)

@@ -417,6 +417,12 @@ def silence_fake_errors() -> Iterator[None]:
         yield
 
 
+def hide_frames_of(file: str) -> AbstractContextManager[object]:
+    """Makes symbolic sizes look past a file's frames for the `assert` that is testing them."""
+    files = symbolic_shapes.uninteresting_files() | {file}
+    return patch.object(symbolic_shapes, "uninteresting_files", lambda: files)
+
+
 def protect_real_tensors() -> AbstractContextManager[object]:
     """Stops fake mode from really running `add_` and a few like it when no operand is fake."""
     original = fake_tensor.should_allow_numbers_as_tensors

@@ -231,6 +231,7 @@ def watch_sizes(recorder: ConditionRecorder | None = None) -> Iterator[None]:
             stack.enter_context(tracing_alone())
             evaluate = _wrap_evaluate(ShapeEnv.evaluate_expr)
             stack.enter_context(patch.object(ShapeEnv, "evaluate_expr", evaluate))
+            stack.enter_context(internals.hide_frames_of(__file__))
             stack.enter_context(internals.symbolic_fft_shapes())
             stack.enter_context(internals.direct_overlap_add_shape())
         for name in (*_RELATIONS, *_EXTREMES) if recorder else ():

@@ -5,7 +5,7 @@ import torch
 from torch.export import Dim
 
 import tessera_tvm as tessera
-from tessera_tvm.errors import ModelImportError
+from tessera_tvm.errors import ModelImportError, TesseraError
 from tessera_tvm.frontends.torch import decompose
 from tests.frontends.torch.kit import check, noise
 from tests.marks import with_slow
@@ -88,6 +88,7 @@ EVERY_SIZE = {
     "ifft2": torch.fft.ifft2,
     "padded fft": lambda x: torch.fft.ifft2(x, s=(3, 10)),
     "attention": lambda x: torch.nn.functional.scaled_dot_product_attention(x, x.sin(), x.cos()),
+    "unique": lambda x: (x[:, :2, :2] > 0).long().unique(dim=0) + x.round().unique(dim=1).sum(),
     "pdist": lambda x: torch.pdist(x[0]),
 }
 
@@ -98,3 +99,13 @@ def test_every_size_is_symbolic(name):
     sizes = (dict.fromkeys(range(3), Dim.AUTO),)
     calls = (noise(2, 4, 6),), (noise(3, 5, 7),)
     check(lambda x: EVERY_SIZE[name](x), *calls, dynamic_shapes=sizes, rtol=1e-4, atol=1e-4)
+
+
+def test_an_assert_on_data_is_checked_at_each_call():
+    scope = {}  # pytest would rewrite an assert in this file
+    source = "def model(x, n):\n assert n.max().item() <= x.shape[0]\n return x + n.max()"
+    exec(compile(source, "model.py", "exec"), scope)
+    compiled = check(scope["model"], (noise(3), torch.tensor([1, 3])), dynamic_shapes=(*ROWS, None))
+    assert compiled(noise(5), torch.tensor([5, 0])).shape == (5,)
+    with pytest.raises(TesseraError):
+        compiled(noise(3), torch.tensor([1, 4]))

@@ -559,6 +559,13 @@ def test_silence_fake_errors():
     assert not log.disabled
 
 
+def test_hide_frames_of():
+    environment = I.ShapeEnv()
+    assert environment._get_user_frame().f_code.co_filename == __file__
+    with I.hide_frames_of(__file__):
+        assert environment._get_user_frame().f_code.co_filename != __file__
+
+
 def test_protect_real_tensors():
     x = torch.zeros(1)
     with I.protect_real_tensors(), I.FakeTensorMode(allow_non_fake_inputs=True):
