@@ -108,8 +108,9 @@ def masked_scatter(x: Value, mask: Value, source: Value, *, call: Call) -> Value
     counts = reduction.scan("sum", P.cast(shapes.flatten(marks), "int64"), 0)
     positions = shapes.reshape(P.maximum(P.sub(counts, 1), 0), shape(marks))
     rows = shapes.reshape(source, (numel(shape(source)[: rank(source) - len(row)]), *row))
-    if is_empty(shape(rows)):
-        rows, positions = shapes.full((1, *row), 0, call.dtype), P.cast(marks, "int64")
+    if not isinstance(count := shape(rows)[0], int) or not count:  # there may be no row to read
+        rows = shapes.concat([rows, shapes.full((1, *row), 0, call.dtype)], 0)
+        positions = P.where(marks, P.add(positions, P.cast(P.ge(positions, count), "int64")), 0)
     return P.where(mask, indexing.take(rows, positions, 0, wrap=False), x)
 
 

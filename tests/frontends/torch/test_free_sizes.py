@@ -109,3 +109,14 @@ def test_an_assert_on_data_is_checked_at_each_call():
     assert compiled(noise(5), torch.tensor([5, 0])).shape == (5,)
     with pytest.raises(TesseraError):
         compiled(noise(3), torch.tensor([1, 4]))
+
+
+def test_a_masked_scatter_of_no_rows():
+    def model(x, extra):
+        chosen = x[:, 0] > 0
+        return x.masked_scatter(chosen[:, None], x[chosen] * 2).masked_scatter(x > 9, extra)
+
+    x, sizes = noise(4, 3), (None, {0: Dim("count")})
+    compiled = check(model, (x, noise(2)), (-x.abs(), noise(2)), dynamic_shapes=sizes)
+    with pytest.raises(TesseraError, match="out of range"):
+        compiled(torch.tensor([[10.0] * 3, *[[0.0] * 3] * 3]), noise(2))
