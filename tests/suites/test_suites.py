@@ -1,4 +1,4 @@
-"""The outside suites against `expected_failures.toml`: a seeded slice by default, the rest if slow."""
+"""Checks the outside suites against `expected_failures.toml`: a seeded slice, and each in full."""
 
 import importlib
 import random

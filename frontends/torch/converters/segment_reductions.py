@@ -160,7 +160,8 @@ def histogramdd(
 ) -> tuple[Tensor, list[Tensor]]:
     """`bins` gives each coordinate a number of bins or their edges."""
     columns = x.reshape(-1, x.shape[-1]).unbind(1)
-    cells, inside, volumes, edges = torch.tensor(0), torch.tensor(True), x.new_ones(()), []
+    cells, inside, volumes = torch.tensor(0), torch.tensor(True), x.new_ones(())
+    edges: list[Tensor] = []
     for n, column in enumerate(columns):
         given = bins if isinstance(bins, int) else bins[n]
         if isinstance(given, int):

@@ -15,7 +15,7 @@ _LARGE = 1e6  # the loops take about 8 sqrt(a) steps; from here on an approximat
 
 
 def _series(a: Real, x: Real) -> Real:
-    """Sums x**n / ((a + 1) ... (a + n)), for x < a + 1. A lane that has converged stays as it is."""
+    """Sums x**n / ((a + 1) ... (a + n)), for x < a + 1. A converged lane stays as it is."""
     divisor, term, total = Running(a), Running(a.like(1)), Running(a.like(1))
     with a.e.loop_while(a.e.any_lane(term.now() > _CONVERGED)):
         divisor.set(divisor.get() + 1)
