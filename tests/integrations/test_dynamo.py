@@ -189,7 +189,7 @@ def test_random_numbers_follow_the_seed():
 def test_an_unsupported_operator_names_its_line():
     class Spectrum(nn.Module):
         def forward(self, x):
-            return torch.linalg.eigvalsh(x) + 1
+            return torch.special.airy_ai(x) + 1
 
     class Model(nn.Module):
         def __init__(self):
@@ -203,7 +203,7 @@ def test_an_unsupported_operator_names_its_line():
     with lenient, pytest.raises(errors.ModelImportError) as caught:
         compiled(Model())(torch.eye(3))
     assert caught.value.code == "E_UNSUPPORTED_OP"
-    assert "eigvalsh" in caught.value.location.source
+    assert "airy_ai" in caught.value.location.source
     assert caught.value.location.module == "blocks.0"
 
 

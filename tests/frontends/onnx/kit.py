@@ -46,7 +46,7 @@ def model_of(nodes, *feeds, opset=21, **constants):
     read = {"", *(name for node in graph.node for name in node.input)}
     made = [name for node in graph.node for name in node.output]
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in made if name not in read)
-    versions = {"": opset, "com.microsoft": 1, "ai.onnx.ml": 3}
+    versions = {"": opset, "com.microsoft": 1} | ({"ai.onnx.ml": 3} if ".ml." in nodes else {})
     domains = [onnx.helper.make_opsetid(*x) for x in versions.items()]
     return onnx.helper.make_model(graph, opset_imports=domains, ir_version=10)
 

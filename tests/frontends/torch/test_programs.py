@@ -67,13 +67,13 @@ def test_weights_that_change_between_import_and_compile_are_not_mixed():
 
 def test_missing_operators_are_listed_together_with_their_lines():
     def model(x):
-        values = torch.linalg.eigvalsh(x)
-        return torch.geqrf(x + values)
+        values = torch.special.airy_ai(x)
+        return torch.linalg.eig(x + values)
 
-    with pytest.raises(ModelImportError, match=r"(?s)eigvalsh.*test_programs.*geqrf") as caught:
+    with pytest.raises(ModelImportError, match=r"(?s)airy_ai.*test_programs.*eig") as caught:
         tessera.import_model(model, torch.eye(3))
     assert caught.value.code == "E_UNSUPPORTED_OP"
-    assert "eigvalsh" in caught.value.location.source
+    assert "airy_ai" in caught.value.location.source
 
 
 def test_a_branch_on_data_names_its_line():

@@ -99,7 +99,7 @@ def other_rank(x):
 
 
 def unsupported(x):
-    return torch.linalg.eigvalsh(x.T @ x)[None] if x.shape[0] < 3 else x
+    return torch.special.airy_ai(x) if x.shape[0] < 3 else x
 
 
 @pytest.mark.parametrize("model", [raises, other_rank, unsupported])
