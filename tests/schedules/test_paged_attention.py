@@ -243,6 +243,6 @@ def test_layers_share_one_kernel_and_the_trace_is_a_key():
             return x
 
     compiled = tessera.compile(Stack(), examples := (query, pool, table))
-    assert compiled.inspect("schedule").count("# plan: paged_attention(") == 1
+    assert str(compiled.inspect("schedule")).count("# plan: paged_attention(") == 1
     torch.testing.assert_close(compiled(*examples), Stack()(*examples))
     assert trace_key(export(Stack(), examples, None)) is not None
