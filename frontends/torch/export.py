@@ -73,7 +73,8 @@ def of_program(
     names = [known[n] if n < len(known) else f"arg{n}" for n in range(args.num_children)]
     spec = pytree.TreeSpec(dict, [*names, *kwargs.context], [*args.children(), *kwargs.children()])
     environment, variables = environment_of(program), {}
-    for symbol in environment.backed_var_to_val if environment else ():
+    traced = environment.backed_var_to_val if environment else ()
+    for symbol in (x for x in traced if x.is_Symbol):  # a loaded file also lists formulas
         bounds = program.range_constraints.get(symbol) or environment.var_to_range[symbol]  # type: ignore[union-attr]
         low, high = internals.integer_bounds(bounds)
         # Tracing assumes that every size is at least 2, but its graph is meant to serve 1 too.

@@ -263,6 +263,13 @@ def shape_env_of(size: torch.SymInt) -> ShapeEnv:
     return size.node.shape_env
 
 
+def is_always_one(size: object) -> bool:
+    """Whether the ranges and the guards of a trace make a symbolic size equal to 1."""
+    if not isinstance(size, torch.SymInt) or size.node.expr.is_Symbol or example_size(size) != 1:
+        return False
+    return symbolic_shapes.statically_known_true(size == 1)
+
+
 def example_size(size: int | torch.SymInt) -> int:
     """Returns the value that a size had in tracing, or 2 if it depends on data."""
     return symbolic_shapes.optimization_hint(size, fallback=2)

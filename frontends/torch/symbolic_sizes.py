@@ -14,7 +14,7 @@ from tvm.relax import op as R
 from tessera_tvm.frontends.ops import indexing, shapes
 from tessera_tvm.frontends.ops import promotion as P
 from tessera_tvm.frontends.table import Unsupported
-from tessera_tvm.frontends.torch.internals import sympy_expr
+from tessera_tvm.frontends.torch.internals import is_always_one, sympy_expr
 from tessera_tvm.frontends.torch.tracing.size_conditions import Substitution
 from tessera_tvm.ir.builder import emit, read_sizes
 from tessera_tvm.ir.types import Dim, Shape, Value, as_dim, as_expr, same_dim
@@ -134,6 +134,8 @@ class Sizes:
     def dim(self, size: int | torch.SymInt | sympy.Expr) -> Dim:
         if isinstance(size, int):
             return size
+        if is_always_one(size):  # only a plain 1 is broadcast
+            return 1
         return as_dim(self._size(sympy_expr(size)))
 
     def shape(self, tensor: torch.Tensor) -> Shape:
@@ -210,7 +212,7 @@ class Sizes:
         expr = sympy_expr(expected)
         if self.unknown(expr):
             self._sizes.setdefault(expr, size)
-        wanted = self.dim(expr)
+        wanted = self.dim(expected)
         self.require_equal(size, wanted)
         return wanted
 

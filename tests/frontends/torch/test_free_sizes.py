@@ -120,3 +120,28 @@ def test_a_masked_scatter_of_no_rows():
     compiled = check(model, (x, noise(2)), (-x.abs(), noise(2)), dynamic_shapes=sizes)
     with pytest.raises(TesseraError, match="out of range"):
         compiled(torch.tensor([[10.0] * 3, *[[0.0] * 3] * 3]), noise(2))
+
+
+ONE_ROW = {
+    "by its range": lambda x, bias: x + bias[:1][max(0, 1 - x.shape[0]) :],
+    "by a guard": lambda x, bias: x + bias[: x.shape[0] // 4],
+}
+
+
+@pytest.mark.parametrize("is_saved", [False, pytest.param(True, marks=pytest.mark.extended)])
+@pytest.mark.parametrize("name", ONE_ROW)
+def test_a_symbolic_size_that_is_one_is_broadcast(name, is_saved, tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x, bias):
+            return ONE_ROW[name](x, bias)
+
+    inputs, sizes = (noise(5, 3), noise(9, 3)), ({0: Dim.AUTO}, None)
+    if is_saved:
+        torch.export.save(
+            torch.export.export(Model(), inputs, dynamic_shapes=sizes), tmp_path / "m.pt2"
+        )
+        compiled = tessera.compile(tmp_path / "m.pt2")
+    else:
+        compiled = tessera.compile(Model(), inputs, dynamic_shapes=sizes)
+    for x in noise(5, 3), noise(7, 3):
+        torch.testing.assert_close(compiled(x, inputs[1]), ONE_ROW[name](x, inputs[1]))

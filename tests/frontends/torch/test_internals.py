@@ -559,6 +559,13 @@ def test_silence_fake_errors():
     assert not log.disabled
 
 
+def test_is_always_one():
+    size = I.ShapeEnv().create_unbacked_symint()
+    torch._check(size >= 2)
+    assert I.is_always_one(1 - torch.sym_max(0, 1 - size))
+    assert not I.is_always_one(size - 1) and not I.is_always_one(size)
+
+
 def test_hide_frames_of():
     environment = I.ShapeEnv()
     assert environment._get_user_frame().f_code.co_filename == __file__
