@@ -45,10 +45,18 @@ _ON_SIZES: dict[str, Callable[..., ir.Expr]] = {
     "Not": tirx.Not,
     "Piecewise": tirx.Select,
 }
+
+
+def _nonzero(divisor: ir.Expr) -> ir.Expr:
+    """A constant stays one: TVM takes exponential time over nested divisors of unknown sign."""
+    if isinstance(divisor, tirx.IntImm):
+        return as_expr(int(divisor) or 1)
+    return tirx.Select(tirx.EQ(divisor, as_expr(0)), as_expr(1), divisor)
+
+
 # These replace a zero divisor with 1, for a condition that is evaluated even where it is moot.
 _WITHOUT_TRAPS = _ON_SIZES | {
-    name: lambda a, b, op=op: op(a, tirx.Select(tirx.EQ(b, as_expr(0)), as_expr(1), b))
-    for name, op in _DIVISIONS.items()
+    name: lambda a, b, op=op: op(a, _nonzero(b)) for name, op in _DIVISIONS.items()
 }
 _ON_TENSORS: dict[str, Callable[..., Value]] = {
     "Add": P.add,

@@ -145,3 +145,11 @@ def test_a_symbolic_size_that_is_one_is_broadcast(name, is_saved, tmp_path):
         compiled = tessera.compile(Model(), inputs, dynamic_shapes=sizes)
     for x in noise(5, 3), noise(7, 3):
         torch.testing.assert_close(compiled(x, inputs[1]), ONE_ROW[name](x, inputs[1]))
+
+
+def test_a_guard_keeps_its_constant_divisors():
+    def model(x):
+        return x if ((x.shape[0] - 3) // 4 - 1) // 2 % 3 else -x
+
+    compiled = check(model, (noise(17),), (noise(9),), (noise(2),), dynamic_shapes=ROWS)
+    assert "rows) // 4) // 2 % 3" in str(compiled.inspect("graph"))
