@@ -12,6 +12,7 @@ from tvm import tirx
 from tessera_tvm.base import config
 from tessera_tvm.base.cache import cache_key
 from tessera_tvm.base.hashing import digest
+from tessera_tvm.codegen.divisions import without_nested_lets
 from tessera_tvm.codegen.object_cache import cached_object
 
 
@@ -39,7 +40,8 @@ class LlvmUnit:
     def module(self) -> tvm.runtime.Module:
         build = tvm.get_global_func("target.build.llvm")
         with tvm.transform.PassContext():  # the user's is not in the key, so it must change nothing
-            functions = tvm.IRModule({str(f.attrs["global_symbol"]): f for f in self.lower()})
+            lowered = map(without_nested_lets, self.lower())
+            functions = tvm.IRModule({str(f.attrs["global_symbol"]): f for f in lowered})
             return build(tirx.transform.LowerIntrin()(functions), self.llvm)
 
     def object_file(self) -> bytes:

@@ -153,3 +153,14 @@ def test_a_guard_keeps_its_constant_divisors():
 
     compiled = check(model, (noise(17),), (noise(9),), (noise(2),), dynamic_shapes=ROWS)
     assert "rows) // 4) // 2 % 3" in str(compiled.inspect("graph"))
+
+
+def test_nested_divisions_by_sizes():
+    def shifted(scores):  # XLNet's relative shift
+        length, places = scores.shape[0], scores.shape[0] * 2
+        x = torch.cat([scores, scores.cos()], 1).reshape(places, -1)[1:].reshape(length, -1)
+        signed = (2 - length) // (length - 20) % (length // (1 - length) - 1)
+        return x.index_select(1, torch.arange(length)) + scores @ scores + signed
+
+    sizes = ({0: Dim.AUTO, 1: Dim.AUTO},)
+    check(shifted, (noise(6, 6),), (noise(9, 9),), dynamic_shapes=sizes)
