@@ -63,8 +63,9 @@ def converts(*operators: object, since: int | None = None) -> Callable[[Function
     def register(function: Function) -> Function:
         if not callable(function):
             raise _misuse(f"a converter is a function, not a {type(function).__name__}")
-        registrations = [partial(registrar, function) for registrar in registrars]
-        _EXTENDED.update(name for name, given in (("torch", others), ("onnx", names)) if given)
+        extended = [name for name, given in (("torch", others), ("onnx", names)) if given]
+        registrations: list[Callable[[], object]] = [partial(_EXTENDED.update, extended)]
+        registrations += [partial(registrar, function) for registrar in registrars]
         if (deferred := _DEFERRED.get(None)) is not None:
             deferred[sys._getframe(1).f_globals.get("__name__", "")] += registrations
         else:

@@ -4,6 +4,7 @@ import logging
 import pytest
 
 from tessera_tvm.errors import TesseraError
+from tessera_tvm.frontends import extend
 from tests import system_tools
 
 gc.set_threshold(50_000)
@@ -15,6 +16,12 @@ def records(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("records")
     monkeypatch.setenv("TESSERA_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def files_are_cached(monkeypatch):
+    """Forgets that other tests registered converters, which turns off the cache of model files."""
+    monkeypatch.setattr(extend, "_EXTENDED", set())
 
 
 def pytest_addoption(parser):

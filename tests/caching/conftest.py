@@ -4,13 +4,10 @@ import pytest
 
 import tessera_tvm as tessera
 from tessera_tvm.driver import build
-from tessera_tvm.frontends import extend
 
 
 @pytest.fixture(autouse=True)
-def no_converters(monkeypatch, caplog):
-    """Forgets that other tests registered converters, for operators that these do not use."""
-    monkeypatch.setattr(extend, "_EXTENDED", set())
+def misses_are_logged(caplog):
     caplog.set_level(logging.INFO, "tessera_tvm")
 
 

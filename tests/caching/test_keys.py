@@ -149,6 +149,15 @@ def test_a_converter_misses_and_so_does_what_it_reads(compiled, file, monkeypatc
     np.testing.assert_allclose(compiled(file)(X), -X @ first @ second, atol=1e-4)
 
 
+def test_a_plugin_of_triage_leaves_files_cached(compiled, file, tmp_path, caplog):
+    (tmp_path / "plugin.py").write_text(
+        "import tessera_tvm\ntessera_tvm.converts('my::Unused')(lambda x: x)"
+    )
+    assert tessera.triage(file, plugins=[tmp_path / "plugin.py"], vary=False).ok
+    compiled(file)
+    assert "is not cached" not in caplog.text and not compiled(file).is_new
+
+
 def test_a_relax_operator_follows_its_legalization(compiled, caplog):
     name, factors = "relax.cache_test_scale", []
     tvm.ir.register_op_attr(name, "FInferType", lambda call, _: call.args[0].ty)

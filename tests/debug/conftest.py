@@ -45,11 +45,9 @@ def time_runs_out_at_a_hang(monkeypatch):
 
 @pytest.fixture
 def converters_are_restored(monkeypatch):
-    from tessera_tvm.frontends import extend
     from tessera_tvm.frontends.onnx import registry
     from tessera_tvm.frontends.torch import converters, table  # noqa: F401
 
-    monkeypatch.setattr(extend, "_EXTENDED", set(extend._EXTENDED))
     monkeypatch.setattr(registry, "_CONVERTERS", defaultdict(list))
     before = dict(table.CONVERTERS)
     yield

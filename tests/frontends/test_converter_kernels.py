@@ -43,9 +43,8 @@ increment.register_fake(torch.empty_like)
 
 
 @pytest.fixture(autouse=True)
-def converters(monkeypatch):
+def converters():
     """Registers the converters for one test, since a converter changes how models are cached."""
-    monkeypatch.setattr("tessera_tvm.frontends.extend._EXTENDED", set())
 
     @tessera.converts(split, "kernels.test::Split")
     def _(x):

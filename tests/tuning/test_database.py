@@ -246,9 +246,7 @@ def test_stock_tasks_are_the_kernels_that_are_left_to_them(caplog):
     assert "tessera.tune tunes Tessera's own" in caplog.text
 
 
-def test_a_converters_kernel_is_one_workload_at_every_level(monkeypatch):
-    monkeypatch.setattr("tessera_tvm.frontends.extend._EXTENDED", set())
-
+def test_a_converters_kernel_is_one_workload_at_every_level():
     @torch.library.custom_op("database::product", mutates_args=())
     def operator(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return a @ b
