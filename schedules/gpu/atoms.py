@@ -123,9 +123,11 @@ class MatrixCore(Atom):
         outer, k = ix.mod(lane, 16), ix.div(lane, 16) * (self.k // 4)
         if tile.k_major:
             e.call("load_words", address(*into), address(tile.array, tile.at(outer, k)))
-            return
-        for word in range(2):
-            self._gather(e, into.at(word), tile, outer, k + word * (self.k // 8))
+        else:
+            for word in range(2):
+                self._gather(e, into.at(word), tile, outer, k + word * (self.k // 8))
+        if self.dtype == "float32":
+            e.call("round_to_tf32<2>", address(*into))
 
     def multiply(self, e: GpuEmitter, acc: Fragment, left: Fragment, right: Fragment) -> None:
         name = f"mma_m16n16k{self.k}_{_SUFFIXES[self.dtype]}"

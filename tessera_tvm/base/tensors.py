@@ -38,6 +38,12 @@ def dtype_name(tensor: np.ndarray | np.generic | torch.Tensor) -> str:
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
+def current_gpu() -> int:
+    """Returns PyTorch's current GPU, or 0 if PyTorch has used none."""
+    torch = sys.modules.get("torch")
+    return torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
+
+
 def torch_dtype(name: str) -> torch.dtype:
     """Returns the dtype in which a result goes to a caller that passed torch tensors."""
     if not hasattr(sys.modules["torch"], name):

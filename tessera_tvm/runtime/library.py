@@ -81,6 +81,11 @@ class Library:
     def close_device(self) -> Callable[..., object]:
         return self._function("tessera_device_close", None, c_void_p)
 
+    @cached_property
+    def graph_launch(self) -> c_void_p:
+        """The function of native/graph.c. A stored model that lacks it launches one by one."""
+        return ctypes.cast(getattr(self._dll, "tessera_graph_launch", 0), c_void_p)
+
     def _function(self, name: str, result: type | None, *arguments: type) -> Callable[..., int]:
         function = self._dll[name]
         function.restype, function.argtypes = result, arguments

@@ -19,7 +19,7 @@ from tessera_tvm.base.errors import NumericsError, OptionError, TesseraError
 from tessera_tvm.base.modes import NUMERICS
 from tessera_tvm.base.options import check_flag
 from tessera_tvm.base.shared_definitions import CONSTANTS
-from tessera_tvm.base.tensors import is_torch, to_numpy, to_torch
+from tessera_tvm.base.tensors import current_gpu, is_torch, to_numpy, to_torch
 from tessera_tvm.runtime import collectives, container, host, recording
 from tessera_tvm.runtime.artifact import Artifact, DeviceCode, Site
 from tessera_tvm.runtime.frame import Frame
@@ -59,6 +59,7 @@ class CompiledModel:
         self._library: Library | None = None  # loaded by the first call
         self._device_model: DeviceModel | None = None
         self._local = threading.local()
+        self._captured: dict[tuple[int, int], Frame] = {}  # kept for the user's replays
         self._lock = threading.RLock()  # guards the loading of the library, and the state
 
         signature = artifact.signature
@@ -173,7 +174,8 @@ class CompiledModel:
         if (wanted := NUMERICS.get()) != "fast":
             _require_profile(self._artifact, wanted)
         ordinal = self._device_of(values) if self._artifact.device else None
-        frame, on_gpu = self._frame(ordinal), ordinal is not None
+        on_gpu = ordinal is not None
+        frame = self._frame_for_stream() if on_gpu else self._frame()
         torch = sys.modules.get("torch")
         sizes: Sizes = {}
         dense: list[Any] = [None] * len(values)  # keeps any copies alive through the call
@@ -274,15 +276,25 @@ class CompiledModel:
             self._local.frame = Frame(self._library, self._artifact, self._timeout)
         return self._local.frame
 
+    def _frame_for_stream(self) -> Frame:
+        """Returns this thread's frame or, while the user captures a graph, that capture's own."""
+        from tessera_tvm.runtime.gpu.capture import CapturedFrame, current_capture
+
+        library, model = self._library, self._device_model
+        if not (library and model and (capture := current_capture(model.gpu))):
+            return self._frame()
+        if capture not in self._captured:
+            self._captured[capture] = CapturedFrame(library, self._artifact, self._timeout, model)
+        return self._captured[capture]
+
     def _gpu_frame(self, library: Library, code: DeviceCode, ordinal: int | None) -> GpuFrame:
         from tessera_tvm.runtime.gpu.device_model import DeviceModel
         from tessera_tvm.runtime.gpu.frame import GpuFrame
-        from tessera_tvm.runtime.gpu.tensors import default_device
 
         with self._lock:
             if self._device_model is None:
                 if ordinal is None:
-                    ordinal = 0 if code.emulated else default_device()
+                    ordinal = 0 if code.emulated else current_gpu()
                 fixed = {n: x for n, x in self._state.items() if n not in self._resizable}
                 self._device_model = DeviceModel(code, self._artifact.weights, fixed, ordinal)
         return GpuFrame(library, self._artifact, self._timeout, self._device_model)

@@ -33,6 +33,7 @@ def test_float16_gemms_use_matrix_instructions_and_spill_nothing(target, machine
     model = tessera.compile(heavy(), target=target)
     for binary in model._artifact.device.binaries:
         assert (binary[:4], struct.unpack_from("<H", binary, 18)[0]) == (b"\x7fELF", machine)
+        assert machine != EM_AMDGPU or binary[8] == 3  # the ELF ABI of code object version 5
     listing = model.inspect("target")
     used = {k: v for k, v in resources(listing).items() if re.search("matmul|conv|attention", k)}
     assert len(used) == 3

@@ -5,7 +5,6 @@ import dataclasses
 import pickle
 import re
 import types
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,8 +14,9 @@ from tvm.relax import op as R
 
 import tessera_tvm as tessera
 from tessera_tvm.errors import ArtifactError, LaunchError, TesseraError
-from tessera_tvm.runtime.gpu import device_model, driver
-from tessera_tvm.runtime.library import open_library
+from tessera_tvm.runtime.gpu import device_model, driver, tensors
+from tessera_tvm.runtime.gpu.tensors import empty as allocate_output
+from tests.gpu.spy import Spy
 from tests.relax_kit import module_of, noise
 from tests.system_tools import require
 
@@ -27,51 +27,6 @@ TABLE = noise(10, 8)
 def artifact():
     module = module_of(lambda x, i: R.exp(R.take(x, i, 0)), TABLE, (("n",), "int64"))
     return tessera.compile(module, target="cuda", emulate=True)._artifact
-
-
-class Spy:
-    """Puts the emulated driver in place of the system's, under a model that treats it as real."""
-
-    def __init__(self, artifact, monkeypatch):
-        self.driver = driver.Driver(open_library(artifact.device.binaries[0]), "CUDA")
-        self.calls, self.arguments = Counter(), {}
-        for name in ("launch_graph", "begin_capture", "stream_wait", "load_module"):
-            self.driver.raw[name] = self._counted(name, self.driver.raw[name])
-        monkeypatch.setattr(device_model, "system_driver", lambda vendor: self.driver)
-        code = dataclasses.replace(artifact.device, emulated=False)
-        self.model = tessera.CompiledModel(dataclasses.replace(artifact, device=code))
-        self.gpu = driver.Gpu(self.driver, 0)
-
-    def _counted(self, name, function):
-        def counted(*arguments):
-            self.calls[name] += 1
-            self.arguments[name] = arguments
-            return function(*arguments)
-
-        return counted
-
-    def fail(self, name, code):
-        self.driver.raw[name] = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: code)
-
-    def tensor(self, like, ordinal=0):
-        """Returns a fake CUDA tensor whose values are in the emulated device's memory."""
-        spy = self
-        with self.gpu.current():
-            address = self.gpu.allocate(like.nbytes, "a test")
-            self.driver.call("upload", address, like.data_ptr(), like.nbytes, None)
-
-        class OnGpu(torch.Tensor):
-            is_cuda, is_cpu, device = True, False, torch.device("cuda", ordinal)
-
-            def data_ptr(self):
-                return address
-
-            def fetch(self):
-                with spy.gpu.current():
-                    spy.driver.call("download", like.data_ptr(), address, like.nbytes, None)
-                return like
-
-        return torch.zeros_like(like).as_subclass(OnGpu)
 
 
 @pytest.fixture
@@ -86,17 +41,15 @@ def test_a_guard_stops_one_call_and_graphs_replay_the_rest(spy):
         with pytest.raises(TesseraError, match="index 17 is out of range") as caught:
             spy.model(TABLE, np.array([0, 17, 1]))
         assert caught.value.code == "E_ILLEGAL_ADDRESS"
-    assert (spy.calls["begin_capture"], spy.calls["launch_graph"]) == (1, 7)
+    assert (spy.calls["create_graph"], spy.calls["launch_graph"]) == (1, 7)
     assert spy.model(TABLE, np.zeros(0, "i8")).shape == (0, 8)
     np.testing.assert_allclose(spy.model(TABLE, np.arange(10)), np.exp(TABLE), 1e-6)
 
 
 def test_device_tensors_are_used_in_place_on_the_current_stream(spy, monkeypatch):
-    stream, empty = spy.driver.make("create_stream", 0), torch.empty
-    monkeypatch.setattr(
-        torch.cuda, "current_stream", lambda _: types.SimpleNamespace(cuda_stream=stream)
-    )
-    result = spy.tensor(empty(2, 8))
+    spy.stream = stream = spy.new_stream()
+    result = spy.empty((2, 8), "float32")
+    monkeypatch.setattr(tensors, "empty", allocate_output)
     monkeypatch.setattr(torch, "empty", lambda shape, dtype, device: result)
     table, index = spy.tensor(torch.tensor(TABLE)), spy.tensor(torch.tensor([4, 2]))
     for _ in range(2):
@@ -152,7 +105,7 @@ def test_the_drivers_functions_have_the_parameters_of_its_header():
 
     for cuda, _, parameters in driver.FUNCTIONS.values():
         if cuda:
-            declared = repr(cydriver.__pyx_capi__[re.sub("_v2|WithFlags", "", cuda)])
+            declared = repr(cydriver.__pyx_capi__[re.sub("_v[23]|WithFlags", "", cuda)])
             types_ = re.search(r"\((.*)\)", declared)[1].split(", ")
             narrow = [x in (ctypes.c_int, ctypes.c_uint) for x in parameters]
             words = r"(unsigned )?int|CUresult|CUdevice|\w+_attribute|\w+Mode"

@@ -1,15 +1,13 @@
 """Describes a GPU by the properties that kernel plans are derived from."""
 
 import re
-import subprocess
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import tvm
 
 from tessera_tvm.base.errors import OptionError
-from tessera_tvm.base.target import cpu
+from tessera_tvm.base.target import cpu, local_gpu
 from tessera_tvm.base.target.cpu import CpuTarget
 
 VENDORS = ("cuda", "rocm")
@@ -118,46 +116,33 @@ _PORTABLE_KB = 99  # the shared memory that every NVIDIA GPU from sm_80 on gives
 def named(vendor: str, name: str) -> GpuTarget:
     """Describes a GPU. An empty name means this machine's, or else the most portable one."""
     known, is_cuda = _ARCHITECTURES[vendor], vendor == "cuda"
-    chosen = name or (_local_nvidia_arch() if is_cuda else _local_amd_arch())
-    arch = chosen or ("sm_80" if is_cuda else "gfx942")
-    arch = arch.removesuffix("a") if is_cuda else arch  # no kernel needs what sm_90a adds
+    local = None if name else local_gpu.find(vendor)
+    asked = local.arch if local else name
+    asked = asked.removesuffix("a") if is_cuda else asked  # no kernel needs what sm_90a adds
+    arch = (_ptx_arch(asked) if is_cuda else asked) or ("sm_80" if is_cuda else "gfx942")
     if arch not in known:
         raise OptionError(
-            f"there is no back end for the GPU {vendor}:{chosen}",
+            f"there is no back end for the GPU {vendor}:{asked}",
             where="target",
             hints=f"the {vendor} targets are {', '.join(known)}",
         )
     kilobytes, sms, gigabytes, mmas = known[arch]
+    shared_bytes = (kilobytes if arch == asked else min(kilobytes, _PORTABLE_KB)) << 10
     return GpuTarget(
         vendor,
         arch,
         cpu.from_llvm({}, 1),
         warp=32 if is_cuda else 64,
-        shared_bytes=(kilobytes if chosen else min(kilobytes, _PORTABLE_KB)) << 10,
-        sms=sms,
+        shared_bytes=min(kilobytes << 10, local.shared_bytes) if local else shared_bytes,
+        sms=local.sms if local else sms,
         bandwidth=gigabytes * 1e9,
         mmas=mmas,
         async_copy=is_cuda and bool(mmas),
     )
 
 
-def _local_nvidia_arch() -> str:
-    """Asks nvidia-smi, since a process that has started CUDA cannot use it after a fork."""
-    command = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    try:
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    found = re.match(r"(\d+)\.(\d)", answer)
-    return f"sm_{found[1]}{found[2]}" if found else ""
-
-
-def _local_amd_arch() -> str:
-    for node in sorted(Path("/sys/class/kfd/kfd/topology/nodes").glob("*/properties")):
-        try:
-            found = re.search(r"gfx_target_version (\d+)(\d\d)(\d\d)", node.read_text())
-        except OSError:
-            continue
-        if found:
-            return f"gfx{found[1]}{int(found[2]):x}{int(found[3]):x}"
-    return ""
+def _ptx_arch(arch: str) -> str:
+    """Returns the newest listed architecture whose PTX runs on `arch`, or else `arch` itself."""
+    number = int(arch[3:]) if re.fullmatch("sm_[0-9]{2,3}", arch) else 0
+    older = [name for name in _ARCHITECTURES["cuda"] if int(name[3:]) <= number]
+    return older[-1] if older else arch

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from functools import cache
+from importlib import resources
 
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.codegen.gpu.kernel_printer import DeviceKernel
@@ -36,8 +37,9 @@ def build(kernels: Sequence[DeviceKernel], target: GpuTarget) -> DeviceUnit:
 
 @cache
 def _compiled_driver() -> bytes:
-    parts = source_of("emulator", ()), header("emulator.cc"), header("emulated_driver.cc")
-    return _compile("\n".join(parts), "-O2")
+    nodes = (resources.files("tessera_tvm.runtime") / "native/graph_nodes.h").read_text()
+    own = map(header, ("emulator.cc", "emulated_driver.cc", "emulated_streams.cc"))
+    return _compile("\n".join((source_of("emulator", ()), nodes, *own)), "-O2")
 
 
 def link(units: Sequence[DeviceUnit]) -> bytes:

@@ -15,6 +15,8 @@ from tessera_tvm.codegen.link import toolchain_error
 
 SOURCE, ASSEMBLY, BINARY = "hip", "s", "hsaco"
 _OLDEST = 18  # the first Clang that has gfx942 and these builtins
+# Newer Clangs default to a code object that ROCm 6.0 cannot load.
+_CODE_OBJECT = "-mcode-object-version=5"
 _HINT = (
     "install ROCm and set ROCM_PATH if it is not /opt/rocm; or, on Debian or Ubuntu, "
     "`apt install clang-19 lld-19 rocm-device-libs`"
@@ -78,8 +80,8 @@ def build(kernels: Sequence[DeviceKernel], target: GpuTarget) -> DeviceUnit:
     for library in _libraries(clang, target.arch) if any(x.math for x in kernels) else ():
         options += ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(library)]
     source = source_of("rocm", kernels).encode()
-    assembly = run_tool([clang, *options, "-S"], {"kernels.hip": source}, "kernels.s")
-    device = ["--target=amdgcn-amd-amdhsa", f"-mcpu={target.arch}", "-nogpulib"]
+    assembly = run_tool([clang, *options, _CODE_OBJECT, "-S"], {"kernels.hip": source}, "kernels.s")
+    device = ["--target=amdgcn-amd-amdhsa", f"-mcpu={target.arch}", "-nogpulib", _CODE_OBJECT]
     binary = run_tool([clang, *device], {"kernels.s": assembly}, "kernels.hsaco")
     return DeviceUnit(kernels, binary, assembly.decode(), _resources(assembly.decode()))
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from tessera_tvm.base import config, errors
 
 OUT_OF_MEMORY, NO_BINARY, NOT_READY = 2, 209, 600
+_RELAXED = 2  # the capture mode in which a thread may allocate and wait while a stream is captured
 
 # A driver function's name, or a callable, and the argument with which it frees a resource.
 Cleanup = tuple[str | Callable[..., object], object]
@@ -27,6 +28,8 @@ FUNCTIONS: dict[str, tuple[str, str, tuple[type, ...]]] = {
     "pop_context": ("cuCtxPopCurrent_v2", "", (_P,)),
     "get_device": ("", "hipGetDevice", (_P,)),
     "set_device": ("", "hipSetDevice", (c_int,)),
+    "peek_error": ("", "hipPeekAtLastError", ()),
+    "clear_error": ("", "hipGetLastError", ()),
     "load_module": ("cuModuleLoadData", "hipModuleLoadData", (_P, c_char_p)),
     "unload_module": ("cuModuleUnload", "hipModuleUnload", (_P,)),
     "function": ("cuModuleGetFunction", "hipModuleGetFunction", (_P, _P, c_char_p)),
@@ -38,8 +41,6 @@ FUNCTIONS: dict[str, tuple[str, str, tuple[type, ...]]] = {
     "upload": ("cuMemcpyHtoDAsync_v2", "hipMemcpyHtoDAsync", _COPY),
     "download": ("cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync", _COPY),
     "copy": ("cuMemcpyDtoDAsync_v2", "hipMemcpyDtoDAsync", _COPY),
-    "create_stream": ("cuStreamCreate", "hipStreamCreateWithFlags", (_P, c_uint)),
-    "destroy_stream": ("cuStreamDestroy_v2", "hipStreamDestroy", (_P,)),
     "synchronize": ("cuStreamSynchronize", "hipStreamSynchronize", (_P,)),
     "stream_wait": ("cuStreamWaitEvent", "hipStreamWaitEvent", (_P, _P, c_uint)),
     "create_event": ("cuEventCreate", "hipEventCreateWithFlags", (_P, c_uint)),
@@ -47,8 +48,15 @@ FUNCTIONS: dict[str, tuple[str, str, tuple[type, ...]]] = {
     "query_event": ("cuEventQuery", "hipEventQuery", (_P,)),
     "wait_event": ("cuEventSynchronize", "hipEventSynchronize", (_P,)),
     "destroy_event": ("cuEventDestroy_v2", "hipEventDestroy", (_P,)),
-    "begin_capture": ("cuStreamBeginCapture_v2", "hipStreamBeginCapture", (_P, c_int)),
-    "end_capture": ("cuStreamEndCapture", "hipStreamEndCapture", (_P, _P)),
+    # HIP's function has only the first three parameters.
+    "capture_info": ("cuStreamGetCaptureInfo_v3", "hipStreamGetCaptureInfo", (_P,) * 7),
+    "swap_capture_mode": (
+        "cuThreadExchangeStreamCaptureMode",
+        "hipThreadExchangeStreamCaptureMode",
+        (_P,),
+    ),
+    "create_graph": ("cuGraphCreate", "hipGraphCreate", (_P, c_uint)),
+    "add_kernel": ("cuGraphAddKernelNode_v2", "hipGraphAddKernelNode", (_P, _P, _P, c_size_t, _P)),
     "instantiate": (
         "cuGraphInstantiateWithFlags",
         "hipGraphInstantiateWithFlags",
@@ -83,6 +91,8 @@ class Driver:
                 try:
                     self.raw[key] = function = library[symbol]
                 except AttributeError:
+                    if name == "emulated":  # it is stored with a runtime that needs no more of it
+                        continue
                     message = f"the {name} driver is too old: it lacks {symbol}"
                     raise errors.RuntimeError(message, code="E_DRIVER", hints="update it") from None
                 function.argtypes = parameters
@@ -91,6 +101,9 @@ class Driver:
     def call(self, function: str, *arguments: object) -> None:
         if code := self.raw[function](*arguments):
             raise self.error(code, str(FUNCTIONS[function][self.name == "HIP"]))
+
+    def address_of(self, function: str) -> c_void_p:
+        return ctypes.cast(self.raw[function], c_void_p)  # type: ignore[arg-type]
 
     def make(self, function: str, *arguments: object) -> int:
         """Calls a function, and returns the handle or address that its first parameter receives."""
@@ -122,20 +135,30 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Makes this the thread's current device, as most of the driver's functions require."""
-        driver, before = self.driver, c_int()
+        """Makes this the thread's current device, as most of the driver's functions require.
+
+        Inside, allocating and waiting do not break a capture of another stream. HIP keeps a
+        thread's last error, which PyTorch would take for its own, so one from inside is cleared.
+        """
+        driver, raw, before, mode = self.driver, self.driver.raw, c_int(), c_int(_RELAXED)
+        swap_mode = raw.get("swap_capture_mode", lambda _: 0)
         if self._context is None:
+            had_error = raw["peek_error"]()
             driver.call("get_device", byref(before))
             driver.call("set_device", self.ordinal)
         else:
             driver.call("push_context", self._context)
+        swap_mode(byref(mode))
         try:
             yield
         finally:
+            swap_mode(byref(mode))
             if self._context is None:
-                driver.raw["set_device"](before)
+                raw["set_device"](before)
+                if not had_error:
+                    raw["clear_error"]()
             else:
-                driver.raw["pop_context"](byref(c_void_p()))
+                raw["pop_context"](byref(c_void_p()))
 
     def allocate(self, size: int, what: str) -> int:
         address = c_void_p()

@@ -1,4 +1,4 @@
-"""One thread's context for calling a model on a GPU: its stream, buffers and captured graphs."""
+"""One thread's context for calling a model on a GPU: its stream, buffers and graphs."""
 
 import ctypes
 import time
@@ -50,9 +50,7 @@ class GpuFrame(Frame):
         super().__init__(library, artifact, timeout)
         self._model, self._gpu, self._timeout = model, model.gpu, timeout
         self._driver = driver = model.gpu.driver
-        self._device = device = Device(
-            *(ctypes.cast(driver.raw[name], c_void_p) for name in _DRIVER_FUNCTIONS)  # type: ignore[arg-type]
-        )
+        self._device = device = Device(*map(driver.address_of, _DRIVER_FUNCTIONS))
         self._buffers: dict[Hashable, tuple[int, int]] = {}  # device memory, as (address, size)
         cleanup: list[Cleanup] = []
         finalize(self, _close, model, library, cleanup, self._buffers)
@@ -67,7 +65,7 @@ class GpuFrame(Frame):
             cleanup.append(("destroy_event", self._idle))
             cleanup.append((library.close_device, ctypes.pointer(device)))
             # A graph cannot check the timeout between its kernels.
-            replays = model.code.replayable and timeout is None
+            replays = model.code.replayable and timeout is None and library.graph_launch
             self._graphs = GraphCache(driver, self._idle) if replays else None
             cleanup += [(self._graphs.close, None)] if self._graphs else []
             cleanup.append(("wait_event", self._idle))
@@ -153,12 +151,15 @@ class GpuFrame(Frame):
         if state or self._to_host:
             self._driver.call("wait_event", self._idle)
 
-    def _submit_to(self, stream: int) -> int:
-        own, self._device.stream = self._device.stream, stream
+    def _add_nodes(self, builder: int) -> int:
+        """Runs the host's code, whose launches become the nodes of a graph."""
+        device = self._device
+        own = device.stream, device.launch
         try:
+            device.stream, device.launch = builder, self._library.graph_launch
             return super()._execute()
         finally:
-            self._device.stream = own
+            device.stream, device.launch = own
 
     def _execute(self) -> int:
         """Replays the call's graph or issues its launches, and returns nonzero if it failed."""
@@ -166,7 +167,7 @@ class GpuFrame(Frame):
         failure = self._arguments.failure
         if self._graphs and not self._arguments.site_ns:
             failure.cause = 0
-            graph = self._graphs.find((*self.inputs, *self._outputs, *self._sizes), self._submit_to)
+            graph = self._graphs.find((*self.inputs, *self._outputs, *self._sizes), self._add_nodes)
             if failure.cause == Cause.INTERRUPT:
                 return 1
         if graph:

@@ -41,11 +41,6 @@ def mismatch(message: str, hint: str = "move it with x.to(device)") -> LaunchErr
     return LaunchError(message, code="E_LAUNCH_DEVICE_MISMATCH", hints=hint)
 
 
-def default_device() -> int:
-    torch = sys.modules.get("torch")
-    return torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
-
-
 def current_stream(ordinal: int) -> int:
     return sys.modules["torch"].cuda.current_stream(ordinal).cuda_stream
 

@@ -233,7 +233,7 @@ void sync_warp() { warp_wide(nullptr, nullptr, nullptr, nullptr); }
 void check_access(const void* address, int bytes, bool writes) {
   if (u64(address) & (bytes - 1)) fail(FAILED_ALIGNMENT, bytes);
   u64 offset = (const char*)address - shared;
-  if (offset >= SHARED_BYTES) return;
+  if (offset >= SHARED_BYTES) return writes ? note_write(address, bytes) : void();
   if (offset + bytes > shared_size) return fail(FAILED_BOUNDS, offset + bytes - 1, shared_size);
   for (u64 at = offset / GRAIN; at * GRAIN < offset + bytes; at++) {
     Shadow& shadow = shadows[at];

@@ -19,6 +19,8 @@ u32 shuffle_word(u32 word, int lane);
 char* shared_memory();
 // Returns the host address of a range of device memory, or null if it is not allocated.
 void* resolve(void* address, i64 bytes);
+// Tells the driver of a write to global memory, which must not race with another stream.
+void note_write(const void* address, int bytes);
 // Checks an access for its alignment and, in shared memory, for races.
 void check_access(const void* address, int bytes, bool writes);
 
@@ -58,14 +60,6 @@ void load_matrices(u32* words, const void* row);
 void load_matrices_transposed(u32* words, const void* row);
 void pack_f16(u32* word, float low, float high);
 void pack_bf16(u32* word, float low, float high);
-
-template <int Count>
-DEVICE void round_to_tf32(u32* words) {
-  for (int n = 0; n < Count; n++) {
-    bool is_finite = (words[n] & 0x7f800000) != 0x7f800000;
-    if (is_finite) words[n] = (words[n] + 0x1000) & ~0x1fffu;
-  }
-}
 
 #define MMA(name) void name(float* c, const u32* a, const u32* b);
 MMA(mma_m16n8k16_f16) MMA(mma_m16n8k16_bf16) MMA(mma_m16n8k8_tf32)

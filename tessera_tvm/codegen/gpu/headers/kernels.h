@@ -134,3 +134,15 @@ DEVICE void gather_word(u32* word, const T* source, i64 stride) {
   for (int n = 0; n < 4 / sizeof(T); n++) run.lanes[n] = read(source + n * int(stride));
   *word = bits_as<u32>(run);
 }
+
+#ifndef __CUDA_ARCH__
+// Rounds to the nearest, as NVIDIA's `cvt.rna.tf32` does. A matrix instruction would truncate.
+template <int Count>
+DEVICE void round_to_tf32(u32* words) {
+  UNROLL
+  for (int n = 0; n < Count; n++) {
+    bool is_nan = (words[n] & 0x7fffffff) > 0x7f800000;
+    words[n] = is_nan ? 0x7fffe000 : (words[n] + 0x1000) & ~0x1fffu;
+  }
+}
+#endif
