@@ -12,6 +12,7 @@ from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.ir.types import Dim, Value, as_expr
 from tessera_tvm.schedules.common import Coord, Index, casts, ix, vec
 from tessera_tvm.schedules.gpu.emitter import (
+    ACCESS_BYTES,
     Condition,
     GpuEmitter,
     GpuKernel,
@@ -92,13 +93,23 @@ class TileLoader:
                 number = e.let(turn * e.block_size + e.thread, "chunk")
                 row, chunk = ix.div(number, per_row), ix.mod(number, per_row)
             else:  # the same, but in a form whose turn-invariant part the compiler can hoist
-                row = ix.div(e.thread, per_row) + turn * (e.block_size // per_row)
+                row = self._spread(ix.div(e.thread, per_row)) + turn * (e.block_size // per_row)
                 chunk = ix.mod(e.thread, per_row)
             row, column = e.let(row, "row"), e.let(ix.mul(chunk, self.lanes), "column")
             exact = self.rows * per_row % e.block_size == 0
             with e.when_all(None if exact else row < self.rows):
                 lanes = self.lanes
                 yield ix.lanes_at(turn * lanes, lanes), row, ix.lanes_at(column, lanes, True)
+
+    def _spread(self, row: Dim) -> Dim:
+        """Permutes each 8 rows, so that the short rows that are stored together share no bank."""
+        per_row = self.length // self.lanes
+        is_padded = self.nbytes == ACCESS_BYTES and self.stride == self.length + self.lanes
+        if per_row not in (2, 4) or not is_padded:
+            return row
+        together = 8 // per_row  # shared memory takes 8 accesses of 16 bytes at once
+        within = ix.mod(row, together) * per_row + ix.div(ix.mod(row, 8), together)
+        return ix.div(row, 8) * 8 + within
 
     def tile(self, slot: Dim, k_major: bool = True) -> SharedTile:
         start = ix.mul(slot, self.rows * self.stride)

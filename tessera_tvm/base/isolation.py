@@ -65,6 +65,10 @@ _parent: _Link | None = None  # only a child has one
 _keep_alive: list[object] = []  # inherited objects whose destructors would harm the parent
 
 
+def is_child() -> bool:
+    return _parent is not None
+
+
 def send(event: object) -> None:
     """Adds an event to this child's outcome. Outside a child, this does nothing."""
     if _parent:

@@ -108,14 +108,15 @@ def reduce(args: Namespace) -> Result:
 
 
 def doctor(_: Namespace) -> Result:
-    """Check the installation and the toolchains."""
+    """Check the installation, the toolchains and the GPU."""
     from tessera_tvm.debug.doctor import run_checks
 
     checks, lines = run_checks(), []
     for check in checks:
         state = "ok" if check.severity == Severity.INFO else check.severity.lower()
-        lines.append(f"{state:<8}{check.name:<16}{check.message}")
-        lines += [f"{'':<24}{check.hint}"] if check.hint else []
+        first, *rest = check.message.split("\n")
+        lines.append(f"{state:<8}{check.name:<16}{first}")
+        lines += [f"{'':<24}{line}" for line in (*rest, check.hint) if line]
     status = int(any(check.severity == Severity.ERROR for check in checks))
     found = [dataclasses.asdict(check) for check in checks]
     return {"ok": not status, "checks": found, "text": "\n".join(lines), "status": status}

@@ -21,6 +21,7 @@ from tessera_tvm.compiler.options import OPTION_NAMES, check_options
 from tessera_tvm.compiler.pass_context import Selection
 from tessera_tvm.compiler.program import Program
 from tessera_tvm.debug import converter_tables, plugins, saved_database
+from tessera_tvm.debug.host_copies import on_host
 from tessera_tvm.debug.model_files import open_source
 from tessera_tvm.debug.operators import OperatorGraph
 from tessera_tvm.debug.saved_code import SavedCode
@@ -102,6 +103,7 @@ def open_case(source: object, example_inputs: object, arguments: Mapping[str, An
     options = dict(arguments)
     dynamic_shapes = options.pop("dynamic_shapes", None)
     sampling = {name: options.pop(name) for name in options.keys() & {"samples", "vary", "seed"}}
+    source, example_inputs, sampling = on_host(source), on_host(example_inputs), on_host(sampling)
     modules = plugins.open_all(options.pop("plugins", ()))
     if added := plugins.passes_of(modules):
         options["extra_passes"] = [*as_tuple(options.get("extra_passes", ())), *added]

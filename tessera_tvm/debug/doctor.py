@@ -18,6 +18,8 @@ from tessera_tvm.debug.report import package_version
 
 _SECONDS = 300
 _REINSTALL = "reinstall Tessera with pip, which brings the versions that it needs"
+_NO_GPU = "none was found"
+_SEND = "do not use this GPU yet, and send us the output of `tessera doctor --json`"
 _ANSWER = "tessera doctor: "
 
 
@@ -110,6 +112,34 @@ def _gpu_tools(target: str, emulate: bool = False) -> str:
     return check_tools(gpu)
 
 
+def _local_vendor() -> str | None:
+    from tessera_tvm.base.target import gpu, local_gpu
+
+    return next(filter(local_gpu.find, gpu.VENDORS), None)
+
+
+def _local_gpu() -> str:
+    from tessera_tvm.base.target import local_gpu
+
+    if (vendor := _local_vendor()) is None:
+        return _NO_GPU
+    _gpu_tools(vendor)
+    return "{}:{}, {} multiprocessors, {:,} bytes of shared memory".format(
+        vendor, *local_gpu.find(vendor) or ()
+    )
+
+
+def _gpu_kernels() -> str:
+    if (vendor := _local_vendor()) is None:
+        return _NO_GPU
+    from tessera_tvm.debug import gpu_selftest
+
+    passed, lines = gpu_selftest.run_all(vendor)
+    if not passed:
+        raise TesseraError(lines, code="E_VERIFY_MISMATCH")
+    return lines
+
+
 _GPU = Severity.WARNING, "see docs/gpu.md"
 # Each probe has a name, a function, and the severity and hint for its failure. The small model
 # forks, so it must come before CUDA starts.
@@ -119,6 +149,8 @@ _PROBES: list[tuple[str, Callable[[], str], Severity, str]] = [
     ("CUDA tools", partial(_gpu_tools, "cuda"), *_GPU),
     ("ROCm tools", partial(_gpu_tools, "rocm"), *_GPU),
     ("GPU emulator", partial(_gpu_tools, "cuda", emulate=True), *_GPU),
+    ("GPU", _local_gpu, *_GPU),
+    ("GPU kernels", _gpu_kernels, Severity.ERROR, _SEND),  # only if the one before found a GPU
 ]
 
 
@@ -152,5 +184,8 @@ def _run_probes() -> Iterator[Check]:
             output, ending = late.stdout or b"", f"no answer in {_SECONDS} s"
         printed = re.findall(f"(?m)^{_ANSWER}(.*)", output.decode(errors="replace"))
         answers += [*map(json.loads, printed), (False, ending)]
+    can_build, gpu = answers[len(_PROBES) - 2]
+    if not can_build or gpu == _NO_GPU:
+        del answers[len(_PROBES) - 1 :]
     for (name, _, severity, hint), (passed, message) in zip(_PROBES, answers, strict=False):
         yield Check(name, Severity.INFO if passed else severity, message, "" if passed else hint)

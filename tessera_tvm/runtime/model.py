@@ -287,10 +287,14 @@ class CompiledModel:
             self._captured[capture] = CapturedFrame(library, self._artifact, self._timeout, model)
         return self._captured[capture]
 
-    def _gpu_frame(self, library: Library, code: DeviceCode, ordinal: int | None) -> GpuFrame:
+    def _gpu_frame(self, library: Library, code: DeviceCode, ordinal: int | None) -> Frame:
         from tessera_tvm.runtime.gpu.device_model import DeviceModel
         from tessera_tvm.runtime.gpu.frame import GpuFrame
 
+        if _needs_new_process(code):
+            from tessera_tvm.runtime.gpu.spawned import SpawnedFrame
+
+            return SpawnedFrame(library, self._artifact, self._timeout)
         with self._lock:
             if self._device_model is None:
                 if ordinal is None:
@@ -327,6 +331,12 @@ def _require_profile(artifact: Artifact, wanted: str) -> None:
         message = f"the numerics profile is {wanted}, but {artifact.name} {problem}"
         hint = "compile it again under this profile"
         raise NumericsError(message, code="E_NONDETERMINISTIC", phase="run", hints=hint)
+
+
+def _needs_new_process(code: DeviceCode) -> bool:
+    from tessera_tvm.base import isolation
+
+    return isolation.is_child() and not code.emulated
 
 
 def _execute(frame: Frame, dense: list[Array], sizes: list[int], on_gpu: bool) -> list[Array]:

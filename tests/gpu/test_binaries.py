@@ -36,11 +36,12 @@ def test_float16_gemms_use_matrix_instructions_and_spill_nothing(target, machine
         assert machine != EM_AMDGPU or binary[8] == 3  # the ELF ABI of code object version 5
     listing = model.inspect("target")
     used = {k: v for k, v in resources(listing).items() if re.search("matmul|conv|attention", k)}
-    assert len(used) == 3
+    tiled = [name for name, row in used.items() if row["shared_bytes"]]  # the rest add up splits
+    assert len(tiled) == 3
     assert ("fetched" in listing) == (machine == EM_AMDGPU)  # NVIDIA's copies skip the registers
     for name, row in used.items():
-        assert instruction in assembly_of(listing, name)
-        assert row["registers"] > 0 and row["shared_bytes"] > 0
+        assert (instruction in assembly_of(listing, name)) == (name in tiled)
+        assert row["registers"] > 0
         assert row["spilled_bytes"] == row["stack_bytes"] == 0
 
 

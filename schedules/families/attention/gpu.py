@@ -1,6 +1,8 @@
 """Flash attention on a GPU. A block of queries takes the keys a tile at a time.
 
 Each warp owns whole queries, so the online softmax needs only shuffles among the lanes of a row.
+If there are too few queries to fill the GPU, as in decoding, blocks also split the keys, and a
+second launch merges their softmaxes in a fixed order.
 """
 
 import dataclasses
@@ -28,6 +30,10 @@ from tessera_tvm.schedules.gpu.warp import WarpTile, blocks_per_sm, epilogue_byt
 from tessera_tvm.schedules.plan import Plan, Space, typical
 
 _QUERIES = (8, 16, 32)  # the numbers of queries that a warp may take
+_SPLITS = (2, 4, 8, 16, 32)
+_SPLIT_UNIT = 64  # a split is a multiple of every tile of keys
+_CONTEXT = 2048  # the keys that a symbolic length stands for, where there are few queries
+_LAUNCH = 4000  # the cycles that one more launch costs
 
 
 @dataclass(frozen=True)
@@ -38,8 +44,9 @@ class AttentionPlan(Plan):
     stages: int  # this and the following are as in a GEMM's plan
     padding: int
     mma: str
+    splits: int = 1  # blocks that share a query's keys
 
-    PLAIN: ClassVar = {"stages": 1}
+    PLAIN: ClassVar = {"stages": 1, "splits": 1}
 
 
 def _padded_features(call: ir.Call) -> tuple[int, int]:
@@ -58,6 +65,23 @@ def _shared_bytes(call: ir.Call, atom: atoms.Atom, plan: AttentionPlan) -> int:
     )
 
 
+def _split_length(keys: Dim, splits: int) -> Dim:
+    return keys if splits == 1 else ix.mul(ix.ceil_div(keys, splits * _SPLIT_UNIT), _SPLIT_UNIT)
+
+
+def _splits(call: ir.Call, target: GpuTarget) -> list[int]:
+    """Returns the split counts worth trying. A symbolic batch counts as 1."""
+    (batch, queries, heads, _), keys = type_shape(call.ty), type_shape(call.args[1].ty)[1]
+    if target.strict or call.attrs["causal"] or not isinstance(queries, int):
+        return [1]
+    if not isinstance(batch, int) and queries > 16:  # its partial results could be large
+        return [1]
+    blocks = math.prod(n for n in (batch, heads, ix.ceil_div(queries, 64)) if isinstance(n, int))
+    length = keys if isinstance(keys, int) else _CONTEXT
+    most = min(length // _SPLIT_UNIT, 4 * target.sms // max(blocks, 1))
+    return [1, *(n for n in _SPLITS if n <= most)]
+
+
 def _candidates(call: ir.Call, target: GpuTarget) -> Iterator[AttentionPlan]:
     """Yields every plan that fits the registers and the shared memory."""
     sizes = [type_shape(x.ty)[-1] for x in call.args[1:3]]
@@ -68,6 +92,7 @@ def _candidates(call: ir.Call, target: GpuTarget) -> Iterator[AttentionPlan]:
     itemsize = numpy_dtype(dtype).itemsize
     atom, words = atoms.atom_for(target, dtype, mma), max(itemsize // 4, 1)
     lanes = min(dividing_lanes(padding, size) for size in sizes)
+    splits = _splits(call, target)
     for queries, warps, keys, stages in itertools.product(
         _QUERIES, (1, 2, 4, 8), (16, 32, 64), (2, 1) if target.pipeline else (1,)
     ):
@@ -80,7 +105,7 @@ def _candidates(call: ir.Call, target: GpuTarget) -> Iterator[AttentionPlan]:
         plan = AttentionPlan("", queries, warps, keys, stages, padding, mma)
         fits = registers <= 200 and _shared_bytes(call, atom, plan) <= target.shared_bytes
         if fits and queries % atom.m == 0:
-            yield plan
+            yield from (dataclasses.replace(plan, splits=n) for n in splits)
 
 
 def _cycles(call: ir.Call, target: GpuTarget, plan: AttentionPlan) -> float:
@@ -89,7 +114,8 @@ def _cycles(call: ir.Call, target: GpuTarget, plan: AttentionPlan) -> float:
     span, width = plan.queries * plan.warps, sum(_padded_features(call))
     itemsize = numpy_dtype(str(call.ty.dtype)).itemsize
     sequences = math.prod(n for n in (batch, heads) if isinstance(n, int))
-    blocks = ix.ceil_div(sequences * ix.ceil_div(typical(queries), span), target.sms)
+    tiles = sequences * ix.ceil_div(typical(queries), span)
+    blocks = ix.ceil_div(tiles * plan.splits, target.sms)
     rate = 128 if plan.mma == atoms.FMA else 3072 / itemsize
     atom, threads = atoms.atom_for(target, str(call.ty.dtype), plan.mma), plan.warps * target.warp
     accumulators = span * (plan.keys + _padded_features(call)[1])
@@ -99,7 +125,11 @@ def _cycles(call: ir.Call, target: GpuTarget, plan: AttentionPlan) -> float:
     arithmetic = span * (plan.keys * (width / rate + 0.1) + 2) * max(6 / plan.warps / together, 1)
     memory = plan.keys * width * itemsize * (plan.warps / 128 + 1 / 40)
     step = arithmetic + memory + (400 if plan.stages > 1 else 1200) / together
-    return blocks * step * ix.ceil_div(typical(type_shape(call.args[1].ty)[1]), plan.keys)
+    keys = type_shape(call.args[1].ty)[1]
+    keys = _CONTEXT if not isinstance(keys, int) and typical(queries) <= 16 else typical(keys)
+    partials = 4 * plan.splits * sequences * typical(queries) * _padded_features(call)[1]  # bytes
+    merging = _LAUNCH + 100 * plan.splits + 2 * partials / 40 / target.sms if plan.splits > 1 else 0
+    return blocks * step * ix.ceil_div(_split_length(keys, plan.splits), plan.keys) + merging
 
 
 def _choose(call: ir.Call, target: GpuTarget) -> AttentionPlan:
@@ -114,7 +144,7 @@ def accepts(call: ir.Call, target: GpuTarget) -> bool:
 
 def _space(default: AttentionPlan, call: ir.Call, target: GpuTarget) -> Space[AttentionPlan]:
     cycles = partial(_cycles, call, target)
-    return Space.listing(default, _candidates(call, target), cycles, ordering=("keys",))
+    return Space.listing(default, _candidates(call, target), cycles, ordering=("keys", "splits"))
 
 
 def _fit_tile(tile: Sequence[int], space: Space[AttentionPlan], call: ir.Call) -> Fields | None:
@@ -133,6 +163,8 @@ class _Emitter:
         self.keys, self.span = type_shape(self.key.ty)[1], plan.queries * plan.warps
         self.atom = atoms.atom_for(self.e.target, str(kernel.call.ty.dtype), plan.mma)
         self.lines = sorted({row for row, _ in self.atom.cells})  # the rows that a lane holds
+        self.split: Dim = 0
+        self.partial_shape = (plan.splits, *kernel.shape)
 
     def number(self, value: float) -> Vector:
         return vec.number(value, self.kernel.dtype)
@@ -140,15 +172,23 @@ class _Emitter:
     def emit(self) -> None:
         e, plan, (key_size, width) = self.e, self.plan, _padded_features(self.kernel.call)
         grid = (self.kernel.shape[0], self.heads, ix.ceil_div(self.queries, self.span))
-        with e.launch(numel(grid), plan.warps * e.target.warp) as block:
+        length, is_split = _split_length(self.keys, plan.splits), plan.splits > 1
+        if is_split:
+            dtype, rows = self.kernel.dtype, numel(self.partial_shape[:-1])
+            self.partials = e.scratch("partials", dtype, (ix.mul(rows, self.features),))
+            self.statistics = e.scratch("statistics", dtype, (ix.mul(rows, 2),))
+        with e.launch(ix.mul(numel(grid), plan.splits), plan.warps * e.target.warp) as block:
+            if is_split:
+                self.split, block = e.let(ix.mod(block, plan.splits)), ix.div(block, plan.splits)
+            begin = e.let(ix.mul(self.split, length), "begin")
             self.item, self.head, number = (e.let(c) for c in ix.unravel(block, grid))
             # Under a causal mask the last queries take longest, so they start first.
             first = e.let(ix.max(grid[2] - 1 - number, 0) * self.span, "first_query")
             self.own = e.let(ix.div(e.thread, e.target.warp) * plan.queries, "own")
             self.top = e.let(first + self.own, "top")
             queries = self._loader(self.query, first, (self.span, key_size), 1)
-            keys = self._loader(self.key, 0, (plan.keys, key_size), plan.stages)
-            values = self._loader(self.value, 0, (plan.keys, width), plan.stages)
+            keys = self._loader(self.key, begin, (plan.keys, key_size), plan.stages)
+            values = self._loader(self.value, begin, (plan.keys, width), plan.stages)
             queries.fetch(0, 0)
             queries.finish(0)
 
@@ -160,15 +200,19 @@ class _Emitter:
                 e.put(self.peaks, n, self.number(-math.inf))
                 e.put(self.denominators, n, self.number(0))
             visible = ix.min(self.keys, first + self.span) if self.attrs["causal"] else self.keys
-            steps = ix.ceil_div(visible, plan.keys)
+            if is_split:
+                visible = ix.max(ix.min(visible - begin, length), 0)
+            steps = e.let(ix.ceil_div(visible, plan.keys), "steps")
             with pipeline(e, (keys, values), steps, plan.stages, queries.is_async) as (step, slot):
                 scores = WarpTile(e, self.atom, plan.queries, plan.keys, key_size)
                 scores.accumulate(queries.tile(0).shifted(self.own), keys.tile(slot))
-                self._softmax(scores, e.let(step * plan.keys, "first_key"))
+                self._softmax(scores, e.let(ix.add(begin, step * plan.keys), "first_key"))
                 weights = scores if self.atom.chains else self._shared_weights(scores)
                 self.output.accumulate(weights, values.tile(slot, k_major=False))
-            self._normalize()
+            self._finish_rows()
             self.output.epilogue(self.features, self._write)
+        if is_split:
+            self._merge()
 
     def _loader(self, tensor: Value, start: Dim, tile: tuple[int, int], slots: int) -> TileLoader:
         shape = _, positions, _, length = type_shape(tensor.ty)
@@ -240,12 +284,22 @@ class _Emitter:
         e.warp_barrier()
         return tile
 
-    def _normalize(self) -> None:
+    def _finish_rows(self) -> None:
+        """Normalizes the output or, for a split, stores each row's peak and denominator."""
         e, results = self.e, self.output.acc
         with e.unrolled(self.output.down, "i") as i:
             for n, line in enumerate(self.lines):
-                part = e.keep(e.get(self.denominators, i * len(self.lines) + n))
+                at = i * len(self.lines) + n
+                part = e.keep(e.get(self.denominators, at))
                 total = e.warp_reduce(part, self.atom.row_lanes, vec.add)
+                if self.plan.splits > 1:
+                    row, column = self.atom.origin(self.output.lane)
+                    query = e.let(self.top + i * self.atom.m + row + line, "query")
+                    with e.when_all(vec.equal(column, 0), query < self.queries):
+                        place = self._statistics_at(self.split, self.item, query, self.head)
+                        e.put(self.statistics, place, e.get(self.peaks, at))
+                        e.put(self.statistics, place + 1, total)
+                    continue
                 scale = e.keep(semantics.normalizer(self.kernel.call, total))
                 with self._line(self.output, i, line) as cells:
                     for slot, _, _ in cells:
@@ -255,8 +309,34 @@ class _Emitter:
         query = self.e.let(self.top + row, "query")
         within = in_bounds(query, self.queries, self.span), in_bounds(column, self.features, 16)
         with self.e.when_all(*within):
-            at = Index(self.kernel.shape, (self.item, query, self.head, column))
-            self.kernel.write(at, values)
+            at = self.item, query, self.head, column
+            if self.plan.splits == 1:
+                self.kernel.write(Index(self.kernel.shape, at), values)
+            else:
+                self.e.put(self.partials, Index(self.partial_shape, (self.split, *at)).flat, values)
+
+    def _statistics_at(self, *coords: Dim) -> Dim:
+        return self.e.let(ix.mul(ix.ravel(coords, self.partial_shape[:-1]), 2), "place")
+
+    def _merge(self) -> None:
+        """Emits the launch that rescales the splits' outputs to one peak, and adds them."""
+        e, call, splits = self.e, self.kernel.call, self.plan.splits
+        with e.for_each(numel(self.kernel.shape)) as number:
+            at = [e.let(x) for x in ix.unravel(number, self.kernel.shape)]
+            peak = e.register(self.number(-math.inf), "peak")
+            with e.unrolled(splits, "split") as split:
+                own = e.get(self.statistics, self._statistics_at(split, *at[:-1]))
+                peak.set(vec.larger(e.keep(own), peak.get()))
+            shift = e.keep(semantics.safe_shift(peak.get()), "shift")
+            total, output = (e.register(self.number(0), name) for name in ("total", "output"))
+            with e.unrolled(splits, "split") as split:
+                place = self._statistics_at(split, *at[:-1])
+                decay = semantics.shifted_exp(e, e.get(self.statistics, place), shift)
+                total.set(total.get() + e.get(self.statistics, place + 1) * decay)
+                part = e.get(self.partials, Index(self.partial_shape, (split, *at)).flat)
+                output.set(output.get() + part * semantics.factor(call, decay))
+            scale = semantics.normalizer(call, total.get())
+            self.kernel.write(Index(self.kernel.shape, at), output.get() * scale)
 
 
 IMPLEMENTATION = Implementation(

@@ -2,6 +2,9 @@
 
 A block steps along K, with a ring of operand tiles in shared memory that is filled ahead of the
 arithmetic. Each warp keeps its part of the block's accumulators in registers.
+
+With split-K, several blocks share a tile, each with its own stretch of K. A second launch adds
+their sums in a fixed order and runs the epilogue, so results repeat exactly.
 """
 
 import itertools
@@ -10,13 +13,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
-from tvm import ir
+from tvm import ir, tirx
 
 from tessera_tvm.base.target import GpuTarget
 from tessera_tvm.base.tensors import numpy_dtype
 from tessera_tvm.base.tuning_records import Fields, Key
-from tessera_tvm.ir.types import Dim, numel
-from tessera_tvm.schedules.common import Coord, Vector, ix
+from tessera_tvm.ir.types import Dim, Shape, numel
+from tessera_tvm.schedules.common import Coord, Index, Vector, ix
 from tessera_tvm.schedules.families.gemm.problem import TiledGemm, elements_read
 from tessera_tvm.schedules.family import Implementation, Tiling
 from tessera_tvm.schedules.gpu import atoms
@@ -29,6 +32,9 @@ _SIZES = (16, 32, 64, 128, 256)
 _WARPS = ((2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
 _LATENCY = 800  # of global memory, in cycles
 _BAND = 8  # rows of blocks that run together, and so share the right operand in L2
+_SPLITS = (2, 4, 8, 16, 32)
+_SPLIT_UNIT = 128  # a split is a multiple of every `depth`, so that the tile cannot change the bits
+_LAUNCH = 4000  # the cycles that one more launch costs
 
 
 @dataclass(frozen=True)
@@ -41,15 +47,36 @@ class GemmPlan(Plan):
     stages: int  # pipeline stages; 1 fetches nothing ahead
     padding: int  # elements after each row in shared memory, to avoid bank conflicts
     mma: str  # the matrix instruction's shape, or "fma"
+    splits: int = 1  # blocks that share a tile's K
 
     PLAIN: ClassVar = dict.fromkeys(("rows", "columns", "depth"), 16)
-    PLAIN |= {"warps_down": 1, "warps_across": 1, "stages": 1, "mma": atoms.FMA}
+    PLAIN |= {"warps_down": 1, "warps_across": 1, "stages": 1, "mma": atoms.FMA, "splits": 1}
+
+
+def _right_padding(plan: GemmPlan, gemm: TiledGemm) -> int:
+    """A warp gathers 8 columns of a row-major TF32 operand at once, so rows lie 8 banks apart."""
+    is_gathered = not gemm.transposed and gemm.dtype == "float32" and plan.mma != atoms.FMA
+    return plan.padding * (2 if is_gathered else 1)
 
 
 def _shared_bytes(plan: GemmPlan, gemm: TiledGemm) -> int:
     right = (plan.columns, plan.depth) if gemm.transposed else (plan.depth, plan.columns)
-    elements = sum(rows * (n + plan.padding) for rows, n in ((plan.rows, plan.depth), right))
+    elements = plan.rows * (plan.depth + plan.padding)
+    elements += right[0] * (right[1] + _right_padding(plan, gemm))
     return plan.stages * elements * numpy_dtype(gemm.dtype).itemsize
+
+
+def _split_length(k: Dim, splits: int) -> Dim:
+    return k if splits == 1 else ix.mul(ix.ceil_div(k, splits * _SPLIT_UNIT), _SPLIT_UNIT)
+
+
+def _splits(gemm: TiledGemm, target: GpuTarget) -> list[int]:
+    """Returns the split counts worth trying: only a small result leaves SMs without a tile."""
+    results, k = numel((gemm.batch, gemm.m, gemm.n)), gemm.k
+    if target.strict or not isinstance(results, int) or not isinstance(k, int):
+        return [1]
+    most = min(k // _SPLIT_UNIT, target.sms * 128 * 128 // max(results, 1))
+    return [1, *(n for n in _SPLITS if n <= most and (n - 1) * _split_length(k, n) < k)]
 
 
 def _candidates(gemm: TiledGemm, target: GpuTarget) -> Iterator[GemmPlan]:
@@ -61,6 +88,7 @@ def _candidates(gemm: TiledGemm, target: GpuTarget) -> Iterator[GemmPlan]:
     right_lanes = lanes if gemm.transposed else dividing_lanes(most, gemm.n)
     direct = target.async_copy and target.pipeline and min(lanes, right_lanes) * itemsize >= 4
     stages = (1,) if not target.pipeline else (2, 3, 4) if direct else (2,)
+    splits = _splits(gemm, target)
     for rows, columns, (down, across), step_bytes, slots in itertools.product(
         _SIZES, _SIZES, _WARPS, (64, 128, 256), stages
     ):
@@ -75,7 +103,7 @@ def _candidates(gemm: TiledGemm, target: GpuTarget) -> Iterator[GemmPlan]:
             continue
         plan = GemmPlan("", rows, columns, k, down, across, slots, most, mma)
         if _shared_bytes(plan, gemm) <= target.shared_bytes:
-            yield plan
+            yield from (replace(plan, splits=n) for n in splits)
 
 
 def _cycles(gemm: TiledGemm, target: GpuTarget, plan: GemmPlan) -> float:
@@ -84,7 +112,7 @@ def _cycles(gemm: TiledGemm, target: GpuTarget, plan: GemmPlan) -> float:
     batch = gemm.batch if isinstance(gemm.batch, int) else 4
     tiles = ix.ceil_div(typical(gemm.m), plan.rows)
     tiles *= ix.ceil_div(typical(gemm.n), plan.columns)
-    blocks = ix.ceil_div(batch * tiles, target.sms)
+    blocks = ix.ceil_div(batch * tiles * plan.splits, target.sms)
     shared_bytes = _shared_bytes(plan, gemm)
     threads = plan.warps_down * plan.warps_across * target.warp
     together = min(blocks, blocks_per_sm(target, shared_bytes, threads, plan.rows * plan.columns))
@@ -96,7 +124,10 @@ def _cycles(gemm: TiledGemm, target: GpuTarget, plan: GemmPlan) -> float:
     waiting = _LATENCY / max(plan.stages - 1, 0.5) / together
     step = max(busy + 150 / together, waiting) + 0.2 * waiting
     ends = (_LATENCY + plan.rows * plan.columns / 8) / together
-    return blocks * (ix.ceil_div(typical(gemm.k), plan.depth) * step + ends)
+    steps = ix.ceil_div(_split_length(typical(gemm.k), plan.splits), plan.depth)
+    sums = 4 * plan.splits * batch * typical(gemm.m) * typical(gemm.n)  # bytes to write and read
+    combining = _LAUNCH + 2 * sums / 40 / target.sms if plan.splits > 1 else 0
+    return blocks * (steps * step + ends) + combining
 
 
 def _choose(call: ir.Call, target: GpuTarget) -> GemmPlan:
@@ -111,7 +142,8 @@ def _choose(call: ir.Call, target: GpuTarget) -> GemmPlan:
 
 def _space(default: GemmPlan, call: ir.Call, target: GpuTarget) -> Space[GemmPlan]:
     gemm = TiledGemm(call)
-    return Space.listing(default, _candidates(gemm, target), partial(_cycles, gemm, target))
+    cycles = partial(_cycles, gemm, target)
+    return Space.listing(default, _candidates(gemm, target), cycles, ordering=("splits",))
 
 
 def _key(call: ir.Call, target: GpuTarget) -> Key:
@@ -139,28 +171,35 @@ def _emit(kernel: GpuKernel, plan: GemmPlan) -> None:
     atom = atoms.atom_for(e.target, gemm.dtype, plan.mma)
     down, across = ix.ceil_div(gemm.m, plan.rows), ix.ceil_div(gemm.n, plan.columns)
     threads = plan.warps_down * plan.warps_across * warp
-    with e.launch(numel((gemm.batch, down, across)), threads) as block:
-        item, tile_row, tile_column = _tile_of(kernel, block, down, across)
+    tiles, length = numel((gemm.batch, down, across)), _split_length(gemm.k, plan.splits)
+    shape = plan.splits, gemm.batch, gemm.m, gemm.n
+    sums = e.scratch("sums", kernel.dtype, (numel(shape),)) if plan.splits > 1 else None
+    with e.launch(ix.mul(tiles, plan.splits), threads) as block:
+        split = 0 if sums is None else e.let(ix.div(block, tiles), "split")
+        begin = e.let(ix.mul(split, length), "begin")
+        number = block if sums is None else ix.mod(block, tiles)
+        item, tile_row, tile_column = _tile_of(kernel, number, down, across)
         top, first = e.let(tile_row * plan.rows, "top"), e.let(tile_column * plan.columns, "first")
 
         def shifted(at: Coord, start: Dim) -> Coord:
             return ix.lanes_at(e.let(start + ix.first(at)), ix.lane_count(at), aligned=True)
 
         def locate_left(step: Dim, row: Dim, k: Coord) -> Located:
-            row, k = shifted(row, top), shifted(k, step * plan.depth)
+            row, k = shifted(row, top), shifted(k, ix.add(begin, step * plan.depth))
             at, conditions = gemm.left_index(item, row, k)
             within = in_bounds(row, gemm.m, plan.rows), in_bounds(k, gemm.k, plan.depth)
             return at, [*within, *conditions]
 
         def locate_right(step: Dim, row: Dim, column: Coord) -> Located:
             n, k = (row, column) if gemm.transposed else (column, row)
-            n, k = shifted(n, first), shifted(k, step * plan.depth)
+            n, k = shifted(n, first), shifted(k, ix.add(begin, step * plan.depth))
             at = gemm.right_index(item, *((n, k) if gemm.transposed else (k, n)))
             return at, [in_bounds(n, gemm.n, plan.columns), in_bounds(k, gemm.k, plan.depth)]
 
         a, b = kernel.call.args[:2]
         ring = plan.stages, plan.padding
         left = TileLoader(kernel, a, locate_left, (plan.rows, plan.depth), gemm.run, *ring)
+        ring = plan.stages, _right_padding(plan, gemm)
         if gemm.transposed:
             right = TileLoader(kernel, b, locate_right, (plan.columns, plan.depth), gemm.k, *ring)
         else:
@@ -172,7 +211,8 @@ def _emit(kernel: GpuKernel, plan: GemmPlan) -> None:
         tile = WarpTile(e, atom, int(rows), int(columns), plan.depth)
         own_row = e.let(ix.div(e.thread, warp * plan.warps_across) * int(rows), "own_row")
         own_column = e.let(ix.mod(ix.div(e.thread, warp), plan.warps_across) * int(columns), "own")
-        steps = ix.ceil_div(gemm.k, plan.depth)
+        own_length = length if sums is None else ix.max(ix.min(gemm.k - begin, length), 0)
+        steps = e.let(ix.ceil_div(own_length, plan.depth), "steps")
         with pipeline(e, (left, right), steps, plan.stages) as (_, slot):
             operand = right.tile(slot, gemm.transposed).shifted(own_column)
             tile.accumulate(left.tile(slot).shifted(own_row), operand)
@@ -181,9 +221,27 @@ def _emit(kernel: GpuKernel, plan: GemmPlan) -> None:
             row, column = shifted(row, top + own_row), shifted(column, first + own_column)
             within = in_bounds(row, gemm.m, plan.rows), in_bounds(column, gemm.n, plan.columns)
             with e.when_all(*within):
-                kernel.write(gemm.result_index(item, row, column), values)
+                if sums is None:
+                    kernel.write(gemm.result_index(item, row, column), values)
+                else:
+                    e.put(sums, Index(shape, (split, item, row, column)).flat, values)
 
         tile.epilogue(gemm.n, write)
+    if sums is not None:
+        _combine(kernel, gemm, sums, shape)
+
+
+def _combine(kernel: GpuKernel, gemm: TiledGemm, sums: tirx.Buffer, shape: Shape) -> None:
+    """Emits the launch that adds the splits' sums, whose shape is (split, item, M, N)."""
+    e, lanes = kernel.e, dividing_lanes(max_lanes(kernel.dtype), gemm.n)
+    chunks = gemm.batch, gemm.m, ix.div(gemm.n, lanes)
+    with e.for_each(numel(chunks)) as number:
+        item, row, chunk = (e.let(x) for x in ix.unravel(number, chunks))
+        column = ix.lanes_at(e.let(ix.mul(chunk, lanes), "column"), lanes, aligned=True)
+        total = e.register(e.get(sums, Index(shape, (0, item, row, column)).flat), "total")
+        with e.unrolled(shape[0] - 1, "split") as split:
+            total.set(total.get() + e.get(sums, Index(shape, (split + 1, item, row, column)).flat))
+        kernel.write(gemm.result_index(item, row, column), total.get())
 
 
 IMPLEMENTATION = Implementation(

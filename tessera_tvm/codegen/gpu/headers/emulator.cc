@@ -7,6 +7,9 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+static void check(const void* address, int bytes, bool writes);
+static void observe(const void* site, const void* address, int bytes, bool writes);
+
 namespace {
 
 const int MAX_THREADS = 1024, MAX_COPIES = 512, STACK_BYTES = 256 << 10;
@@ -161,11 +164,12 @@ void ldmatrix(Thread* lanes, int) {
 }
 
 template <bool Transposed>
-void read_matrices(u32* words, const void* row) {
+void read_matrices(const void* site, u32* words, const void* row) {
+  observe(site, row, 16, false);
   // Other lanes receive this row, so it must have been ready for the whole warp.
   int own = self;
-  self = own ^ 1, check_access(row, 16, false);
-  self = own, check_access(row, 16, false);
+  self = own ^ 1, check(row, 16, false);
+  self = own, check(row, 16, false);
   warp_wide(ldmatrix<Transposed>, words, row, nullptr);
 }
 
@@ -230,7 +234,26 @@ char* shared_memory() { return shared; }
 void sync_block() { wait(AT_BLOCK); }
 void sync_warp() { warp_wide(nullptr, nullptr, nullptr, nullptr); }
 
+// If this is set, it sees every access, so that bank conflicts and uncoalesced loads can be counted.
+// `site` identifies the instruction. An address in shared memory is an offset.
+extern "C" {
+__attribute__((visibility("default"))) void (*access_observer)(
+    const void* site, int block, int thread, u64 address, int bytes, bool is_shared, bool writes);
+}
+
+static void observe(const void* site, const void* address, int bytes, bool writes) {
+  if (!access_observer) return;
+  u64 offset = (const char*)address - shared;
+  bool is_shared = offset < SHARED_BYTES;
+  access_observer(site, block, self, is_shared ? offset : u64(address), bytes, is_shared, writes);
+}
+
 void check_access(const void* address, int bytes, bool writes) {
+  observe(__builtin_return_address(0), address, bytes, writes);
+  check(address, bytes, writes);
+}
+
+static void check(const void* address, int bytes, bool writes) {
   if (u64(address) & (bytes - 1)) fail(FAILED_ALIGNMENT, bytes);
   u64 offset = (const char*)address - shared;
   if (offset >= SHARED_BYTES) return writes ? note_write(address, bytes) : void();
@@ -262,8 +285,9 @@ u32 shuffle_word(u32 word, int lane) {
 // An asynchronous copy completes as late as hardware may let it: when its thread waits for it.
 void start_copy(void* target, const void* source, int bytes, bool exists) {
   Thread& own = threads[self];
-  if (exists) check_access(source, bytes, false);
-  check_access(target, bytes, true);
+  const void* site = __builtin_return_address(0);
+  if (exists) observe(site, source, bytes, false), check(source, bytes, false);
+  observe(site, target, bytes, true), check(target, bytes, true);
   u64 offset = (char*)target - shared;
   bool fits = offset < SHARED_BYTES && offset + bytes <= shared_size;
   if (!fits || own.copy_count == MAX_COPIES) return fail(FAILED_RACE, offset);
@@ -286,8 +310,12 @@ void finish_copies(int pending) {
   memmove(own.copies, own.copies + done, (own.copy_count -= done) * sizeof(Copy));
 }
 
-void load_matrices(u32* words, const void* row) { read_matrices<false>(words, row); }
-void load_matrices_transposed(u32* words, const void* row) { read_matrices<true>(words, row); }
+void load_matrices(u32* words, const void* row) {
+  read_matrices<false>(__builtin_return_address(0), words, row);
+}
+void load_matrices_transposed(u32* words, const void* row) {
+  read_matrices<true>(__builtin_return_address(0), words, row);
+}
 void pack_f16(u32* word, float lo, float hi) { *word = f16(lo).bits | u32(f16(hi).bits) << 16; }
 void pack_bf16(u32* word, float lo, float hi) { *word = bf16(lo).bits | u32(bf16(hi).bits) << 16; }
 
