@@ -39,6 +39,7 @@ class Plan:
     reason: str  # why this plan was chosen; shown in Schedule IR and by `explain`
 
     PLAIN: ClassVar[Fields] = {}  # the field values that turn the family's optimizations off
+    ABSENT: ClassVar[Fields] = {}  # what a record means by leaving out a field, if not the usual
 
     def plain(self) -> Self:
         return dataclasses.replace(self, reason="plain loops, as a reference", **self.PLAIN)
@@ -112,7 +113,7 @@ class Space(Generic[P]):
         usual = fields_of(self.default)
         # A record may predate a field that has a default.
         optional = (x.name for x in dataclasses.fields(self.default) if x.default is not MISSING)
-        fields = {name: usual[name] for name in optional} | fields
+        fields = {name: usual[name] for name in optional} | self.default.ABSENT | fields
         if fields.keys() != usual.keys():
             return None
         for name, value in fields.items():

@@ -11,11 +11,8 @@ from tvm.relax import op as R
 
 from tessera_tvm.base.errors import ModelImportError
 from tessera_tvm.frontends.onnx import sizes
-from tessera_tvm.frontends.onnx.subgraph_values import RanksDiffer, branch_on
-from tessera_tvm.frontends.onnx.values import AnyRank, OnnxValue, is_tensor
-from tessera_tvm.frontends.ops import narrow, shapes
-from tessera_tvm.ir.builder import rank, shape, size_tensor
-from tessera_tvm.ir.types import Value
+from tessera_tvm.frontends.onnx.subgraph_values import RanksDiffer, as_any_rank, branch_on
+from tessera_tvm.frontends.onnx.values import OnnxValue
 
 Rest = Callable[[], list[OnnxValue]]  # converts the `If` and the nodes after it
 
@@ -42,7 +39,7 @@ def both_ways(
     def assuming(side: bool, any_rank: Sequence[int] = ()) -> list[OnnxValue]:
         try:
             with sizes.assuming(condition, side):
-                return [_as_any_rank(x) if n in any_rank else x for n, x in enumerate(rest())]
+                return [as_any_rank(x) if n in any_rank else x for n, x in enumerate(rest())]
         except ModelImportError as error:
             raise _Unfit(side, error) from error
 
@@ -71,11 +68,3 @@ def both_ways(
         return only(first == is_first, reason)
     except _Unfit as unfit:
         return only(not unfit.side, f"after it {unfit.error.message}")
-
-
-def _as_any_rank(value: OnnxValue) -> OnnxValue:
-    if not is_tensor(value) or isinstance(value, narrow.Narrow):
-        return value
-    tensor: Value = value
-    dims = size_tensor(shape(tensor)) if rank(tensor) else shapes.full([0], 0, "int64")
-    return AnyRank(shapes.flatten(tensor), dims)

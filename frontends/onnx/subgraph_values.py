@@ -9,10 +9,10 @@ from typing import Literal
 from tessera_tvm.frontends.onnx import dynamic_sequences, sizes
 from tessera_tvm.frontends.onnx.dynamic_sequences import DynamicSequence, as_dynamic
 from tessera_tvm.frontends.onnx.values import AnyRank, OnnxValue, RowMaps, is_tensor
-from tessera_tvm.frontends.ops import narrow
+from tessera_tvm.frontends.ops import narrow, shapes
 from tessera_tvm.frontends.table import Unsupported
 from tessera_tvm.ir import control
-from tessera_tvm.ir.builder import emit, rank
+from tessera_tvm.ir.builder import emit, rank, shape, size_tensor
 from tessera_tvm.ir.types import Value
 
 
@@ -63,6 +63,14 @@ def structure_of(value: OnnxValue) -> Structure:
     return Structure("dynamic", template=template)
 
 
+def as_any_rank(value: OnnxValue) -> OnnxValue:
+    if not is_tensor(value) or isinstance(value, narrow.Narrow):
+        return value
+    tensor: Value = value
+    dims = size_tensor(shape(tensor)) if rank(tensor) else shapes.full([0], 0, "int64")
+    return AnyRank(shapes.flatten(tensor), dims)
+
+
 def _generalize(structure: Structure, value: OnnxValue) -> Structure:
     """Returns a structure that covers both `structure` and `value`."""
     found = structure_of(value)
@@ -71,6 +79,8 @@ def _generalize(structure: Structure, value: OnnxValue) -> Structure:
         return replace(structure, template=template)
     if structure.kind == "list" and found.kind in ("list", "dynamic") and found != structure:
         return Structure("dynamic")
+    if {structure, found} == {Structure("tensor"), Structure("any rank")}:
+        return Structure("any rank")
     if found != structure:
         raise Unsupported("when a value's type or presence is known only at run time")
     return structure
@@ -85,6 +95,7 @@ def flatten(values: Sequence[OnnxValue], structures: Sequence[Structure]) -> lis
         raise Retrace(needed)
     tensors = []
     for value, structure in zip(values, structures, strict=True):
+        value = as_any_rank(value) if structure.kind == "any rank" else value
         if structure.kind == "dynamic":
             sequence = as_dynamic(value)
             tensors += [sequence.data, sequence.dims]

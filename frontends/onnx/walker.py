@@ -102,8 +102,13 @@ class Walker:
         return self._convert_nodes(graph.node, [output.name for output in graph.output], scope)
 
     def _convert_nodes(
-        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        outputs: Sequence[str],
+        scope: Scope,
+        whole: Scope | None = None,
     ) -> list[OnnxValue]:
+        """If these are only the last nodes of a graph, `whole` is the scope that it began with."""
         self._nodes += len(nodes)
         if scope.depth > _MAX_DEPTH or self._nodes > MAX_NODES:
             raise ExportError(
@@ -112,13 +117,14 @@ class Walker:
                 hints="look for a function that calls itself",
             )
         ordered = list(in_order(nodes))
-        is_inlined = scope.region is sizes.shape_values()
+        whole = whole or scope
+        is_inlined = whole.region is sizes.shape_values()
         scope = replace(scope, region=sizes.shape_values())
         for number, node in enumerate(ordered):
             try:
                 self._convert_node(node, scope)
             except RanksDiffer as split:
-                return self._both_ways(split, ordered[number:], outputs, scope, is_inlined)
+                return self._both_ways(split, ordered[number:], outputs, scope, whole, is_inlined)
         results = [_lookup(name, scope) for name in outputs]
         if any(result is _FAILED for result in results):
             raise _DependsOnFailure
@@ -130,6 +136,7 @@ class Walker:
         nodes: list[onnx.NodeProto],
         outputs: Sequence[str],
         scope: Scope,
+        whole: Scope,
         is_inlined: bool,
     ) -> list[OnnxValue]:
         """Converts the rest of a graph, whose first node is an `If` with results of two ranks."""
@@ -144,17 +151,21 @@ class Walker:
                 scope, values=scope.values.new_child(), converted=dict(scope.converted), declared={}
             )
             with suppress(_DependsOnFailure):
-                results = self._convert_nodes(nodes, outputs, inner)
+                results = self._convert_nodes(nodes, outputs, inner, whole)
                 if not self._missing:
                     return results
             refusal, self._missing = self._missing.error(), Missing()
             raise refusal
 
-        types = (scope.declared.get(name, onnx.TypeProto()).tensor_type for name in outputs)
+        types = (whole.declared.get(name, onnx.TypeProto()).tensor_type for name in outputs)
         declared = [len(x.shape.dim) if x.HasField("shape") else None for x in types]
         with current().at(to_span(where)):
             any_rank = self._any_rank and scope.depth == 1
-            return rank_branches.both_ways(split, rest, declared, any_rank, is_inlined)
+            try:
+                return rank_branches.both_ways(split, rest, declared, any_rank, is_inlined)
+            except Unsupported as refusal:
+                self._missing.add("If", where, str(refusal))
+                raise _DependsOnFailure from None
 
     def _convert_node(self, node: onnx.NodeProto, scope: Scope) -> None:
         names = node.output[:]

@@ -64,6 +64,16 @@ def _unexpanded(x: Tensor) -> Tensor:
     return x[tuple(slice(0, 1) if same else slice(None) for same in is_repeated)]
 
 
+def _flash(operands: list[Tensor], mask: Tensor, scale: float) -> Tensor:
+    """The operator takes one head size, so zeros widen the values, or the queries and keys."""
+    key_size, value_size = (x.shape[3] for x in operands[1:])
+    if internals.sympy_expr(key_size) == internals.sympy_expr(value_size):
+        return _FLASH(*operands, attn_mask=mask, scale=scale)[0]
+    width = torch.sym_max(key_size, value_size)
+    padded = (aten.constant_pad_nd(x, (0, width - x.shape[3])) for x in operands)
+    return _FLASH(*padded, attn_mask=mask, scale=scale)[0].narrow(3, 0, value_size)
+
+
 def _attend(
     query: Tensor,
     key: Tensor,
@@ -83,7 +93,7 @@ def _attend(
     if _only_adds(score_mod):
         bias = _for_all(score_mod, (torch.zeros((), dtype=wide),), *score_buffers)(*indices)
         mask = torch.where(seen, _unexpanded(bias).to(wide), -math.inf)
-        result = _FLASH(*(x.to(wide) for x in (query, key, value)), attn_mask=mask, scale=scale)[0]
+        result = _flash([x.to(wide) for x in (query, key, value)], mask, scale)
         scores = scores + mask
     else:
         scores = torch.where(

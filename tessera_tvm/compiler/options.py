@@ -133,6 +133,8 @@ def _apply_numerics(options: Options, numerics: str) -> Options:
     target, disabled = options.target, options.disabled | {"tuned_plans"}
     if isinstance(target, CpuTarget):
         target = replace(target, cores=_NOMINAL_CORES)
+    else:
+        target = target.typical()
     if numerics == "strict":
         if options.precision:
             message = f"{options.precision} arithmetic varies by target, so it cannot be strict"

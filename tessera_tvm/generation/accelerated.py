@@ -122,7 +122,7 @@ def _run_steps(model: Any, given: dict[str, Any]) -> Any:
     if cache is None:
         cache = BatchCache(steps)
     elif not isinstance(cache, BatchCache) or cache.steps is not steps:
-        hint = "leave it out, or pass a cache that this model returned"
+        hint = "leave it out, or pass one that this model returned when given use_cache=True"
         raise refusal(f"a {type(cache).__name__} that it did not make", "cache", hint)
     prefix = "decoder_" if model.config.is_encoder_decoder else ""
     tokens, mask, positions = (

@@ -2,7 +2,9 @@
 
 import os
 import re
+import threading
 import types
+from collections import UserDict
 from functools import partial
 
 import numpy as np
@@ -84,6 +86,28 @@ def test_triage_takes_a_model_that_is_on_the_gpu(forks_cannot_use_the_driver):
     report = tessera.triage(net.eval(), (x,), samples=[(x + 1,)], target="cuda", emulate=True)
     assert report.ok, report.to_markdown()
     assert net[0].weight.is_cuda
+
+
+def test_tensors_are_found_in_methods_mappings_and_programs():
+    net, x = torch.nn.Linear(2, 2), torch.ones(2)
+    program = torch.export.export(net, (x,))
+    net.weight = program.state_dict["weight"] = torch.nn.Parameter(torch.eye(2).as_subclass(OnGpu))
+    net.lock = threading.Lock()
+    assert not on_host(net.forward).__self__.weight.is_cuda and on_host(net).lock is net.lock
+    assert not on_host(UserDict(ids=x.as_subclass(OnGpu)))["ids"].is_cuda
+    torch.testing.assert_close(tessera.compile(on_host(program))(x), x + net.bias.detach())
+
+
+def test_triage_takes_a_model_that_has_run_on_the_gpu(monkeypatch):
+    net, ids = Counting().eval(), torch.tensor([1, 4])
+    model = tessera.compile(net, (ids,), target="cuda", emulate=True)
+    model(ids)
+    torch.testing.assert_close(on_host(model)(ids), model(ids))
+    monkeypatch.setattr(runtime, "_needs_new_process", lambda code: True)
+    raw, parent = model._device_model.gpu.driver.raw, os.getpid()
+    push = raw["push_context"]
+    monkeypatch.setitem(raw, "push_context", lambda x: push(x) if os.getpid() == parent else 3)
+    assert tessera.triage(model, (ids,)).ok
 
 
 _QUICK = "recurrent", "float16 GEMM"

@@ -6,7 +6,9 @@ import subprocess
 import pytest
 from cuda.bindings.driver import CUdevice_attribute
 
+from tessera_tvm import numerics
 from tessera_tvm.base.target import cuda_probe, local_gpu, resolve
+from tessera_tvm.compiler.options import check_options
 from tessera_tvm.errors import OptionError
 
 DRIVER = """
@@ -98,3 +100,9 @@ def test_rocm_is_the_first_visible_gpu(variables, expected, tmp_path, monkeypatc
     for vendor in ("ROCR", "HIP", "CUDA"):
         monkeypatch.setenv(name := f"{vendor}_VISIBLE_DEVICES", variables.get(name, ""))
     assert facts("rocm") == (*expected, 64 << 10)
+
+
+def test_deterministic_plans_do_not_depend_on_the_card(driver, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    with numerics.profile("deterministic"):
+        assert check_options("cuda").target == check_options("cuda:sm_90").target

@@ -1,6 +1,7 @@
 """Split-K, and attention that is split along the keys."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 import tessera_tvm as tessera
+from tessera_tvm.schedules.families.gemm.gpu import GemmPlan
+from tessera_tvm.schedules.plan import Space, fields_of
 from tests.gpu.kit import force_plan, matmul
 
 TARGETS = "cuda:sm_90", "rocm:gfx942"
@@ -72,3 +75,21 @@ def test_decoding_splits_the_keys(target, dtype, tolerance):
         torch.testing.assert_close(model(*given).double(), expected, atol=4 * tolerance, rtol=0)
     given[2][0, 1, 700, 5] = given[1][0, 0, 1500, 0] = torch.nan
     assert torch.equal(model(*given)[:, :, 2].isnan(), run(*given)[:, :, 2].isnan())
+
+
+def test_a_record_from_before_splits_means_none():
+    default = GemmPlan("", 16, 16, 32, 1, 1, 2, 8, "fma", splits=4)
+    space = Space.listing(default, [default, replace(default, splits=1)], lambda _: 1)
+    old = {k: v for k, v in fields_of(default).items() if k != "splits"}
+    assert space.plan(old).splits == 1
+
+
+def test_a_symbolic_batch_is_not_split():
+    q, k = torch.ones(2, 4, 1, 32), torch.ones(2, 4, 4096, 32)
+    for sizes, is_split in (None, True), ([{0: Dim("batch")}] * 3, False):
+        program = tessera.import_model(
+            lambda q, k, v: F.scaled_dot_product_attention(q, k, v),
+            (q, k, k + 1),
+            dynamic_shapes=sizes,
+        )
+        assert (splits_of(program.lower("schedule", target="cuda:sm_90")) != [1]) == is_split

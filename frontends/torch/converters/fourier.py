@@ -77,3 +77,32 @@ def short_time_fourier(
     spectrum = transform(frames, norm="ortho" if normalized else None).mT
     wants_complex = frames.is_complex() if return_complex is None else return_complex
     return spectrum if wants_complex else torch.view_as_real(spectrum)
+
+
+@decomposes(aten.fft_fftfreq.default)
+def fftfreq(n: int, d: float = 1.0, *, dtype: torch.dtype | None = None, **_: object) -> Tensor:
+    return _frequencies((torch.arange(n) + n // 2) % n - n // 2, n, d, dtype)
+
+
+@decomposes(aten.fft_rfftfreq.default)
+def rfftfreq(n: int, d: float = 1.0, *, dtype: torch.dtype | None = None, **_: object) -> Tensor:
+    return _frequencies(torch.arange(n // 2 + 1), n, d, dtype)
+
+
+def _frequencies(bins: Tensor, n: int, spacing: float, dtype: torch.dtype | None) -> Tensor:
+    return (bins.double() / n / spacing).to(dtype or torch.get_default_dtype())
+
+
+@decomposes(aten.kaiser_window.default, aten.kaiser_window.periodic, aten.kaiser_window.beta)
+def kaiser_window(
+    n: int,
+    periodic: bool = True,
+    beta: float = 12.0,
+    *,
+    dtype: torch.dtype | None = None,
+    **_: object,
+) -> Tensor:
+    length = torch.full((), n, dtype=torch.float64)
+    place = torch.where(length > 1, 2 * torch.arange(n) / (length - (not periodic)) - 1, 0)
+    window = torch.i0(beta * (1 - place * place).sqrt()) / torch.i0(torch.full_like(length, beta))
+    return window.to(dtype or torch.get_default_dtype())

@@ -1,7 +1,9 @@
 """Reductions and prefix scans."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from torch import Tensor
 from tvm.relax import op as R
 
 from tessera_tvm.frontends.ops import promotion as P
@@ -13,6 +15,7 @@ from tessera_tvm.frontends.ops.reduction import (
     reduce,
     scan,
 )
+from tessera_tvm.frontends.torch.complex import on_complex
 from tessera_tvm.frontends.torch.operators import aten, prims
 from tessera_tvm.frontends.torch.table import Call, converts
 from tessera_tvm.ir.builder import rank, shape
@@ -97,6 +100,16 @@ def variance(
     total = P.cast(count, "float64")
     freedom = P.maximum(P.sub(total, 1 if correction is None else correction), 0)
     return P.cast(P.mul(biased, P.div(total, freedom)), call.dtype)
+
+
+@on_complex(aten.var.correction)
+def complex_variance(x: Tensor, dim: list[int] | None = None, **options: Any) -> Tensor:
+    return x.real.var(dim, **options) + x.imag.var(dim, **options)
+
+
+@on_complex(aten.std.correction)
+def complex_deviation(x: Tensor, dim: list[int] | None = None, **options: Any) -> Tensor:
+    return complex_variance(x, dim, **options).sqrt()
 
 
 @converts(aten.logsumexp.default)

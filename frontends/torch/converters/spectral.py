@@ -18,7 +18,19 @@ from tessera_tvm.ir.types import Value, is_empty
 
 Operand = Value | Complex
 
-_WITH_KERNELS = aten.geqrf, aten.ormqr, aten._linalg_eigh, aten._linalg_svd
+
+@torch.library.custom_op("tessera::geqrf", mutates_args=())
+def _geqrf(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Stands for `torch.geqrf`, which has no shape rule for symbolic sizes."""
+    return torch.geqrf(x)
+
+
+@_geqrf.register_fake
+def _geqrf_shapes(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(*x.shape[:-2], torch.sym_min(*x.shape[-2:]))
+
+
+_WITH_KERNELS = aten.geqrf, torch.ops.tessera.geqrf, aten.ormqr, aten._linalg_eigh, aten._linalg_svd
 TAKES_COMPLEX.update(op for packet in _WITH_KERNELS for op in overloads(packet))
 
 
@@ -40,7 +52,7 @@ def _as_rows(x: Operand) -> Value:
     return stacked([shapes.unsqueeze(part, -2) for part in flat_parts([x])])
 
 
-@converts(aten.geqrf)
+@converts(aten.geqrf, torch.ops.tessera.geqrf)
 def geqrf(x: Operand, *, call: Call) -> list[Operand]:
     pairs = zip(householder.factor(matrices(x)), call.result, strict=True)
     return [result(*pair, call) for pair in pairs]
@@ -68,7 +80,7 @@ def householder_product(packed: Tensor, taus: Tensor) -> Tensor:
 
 @decomposes(aten.linalg_qr)
 def qr(x: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
-    packed, taus = torch.geqrf(x)
+    packed, taus = _geqrf(x)
     count = x.shape[-2] if mode == "complete" else taus.shape[-1]
     q = x.new_empty(0) if mode == "r" else _columns_of_q(packed, taus, count)
     return q, packed[..., torch.arange(count), :].triu()

@@ -47,6 +47,7 @@ class AttentionPlan(Plan):
     splits: int = 1  # blocks that share a query's keys
 
     PLAIN: ClassVar = {"stages": 1, "splits": 1}
+    ABSENT: ClassVar = {"splits": 1}
 
 
 def _padded_features(call: ir.Call) -> tuple[int, int]:
@@ -70,13 +71,11 @@ def _split_length(keys: Dim, splits: int) -> Dim:
 
 
 def _splits(call: ir.Call, target: GpuTarget) -> list[int]:
-    """Returns the split counts worth trying. A symbolic batch counts as 1."""
+    """Returns the split counts worth trying. A symbolic result could need any amount of scratch."""
     (batch, queries, heads, _), keys = type_shape(call.ty), type_shape(call.args[1].ty)[1]
-    if target.strict or call.attrs["causal"] or not isinstance(queries, int):
+    blocks = numel((batch, heads, ix.ceil_div(queries, 64)))
+    if target.strict or call.attrs["causal"] or not isinstance(blocks, int):
         return [1]
-    if not isinstance(batch, int) and queries > 16:  # its partial results could be large
-        return [1]
-    blocks = math.prod(n for n in (batch, heads, ix.ceil_div(queries, 64)) if isinstance(n, int))
     length = keys if isinstance(keys, int) else _CONTEXT
     most = min(length // _SPLIT_UNIT, 4 * target.sms // max(blocks, 1))
     return [1, *(n for n in _SPLITS if n <= most)]

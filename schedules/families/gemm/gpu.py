@@ -51,6 +51,7 @@ class GemmPlan(Plan):
 
     PLAIN: ClassVar = dict.fromkeys(("rows", "columns", "depth"), 16)
     PLAIN |= {"warps_down": 1, "warps_across": 1, "stages": 1, "mma": atoms.FMA, "splits": 1}
+    ABSENT: ClassVar = {"splits": 1}
 
 
 def _right_padding(plan: GemmPlan, gemm: TiledGemm) -> int:

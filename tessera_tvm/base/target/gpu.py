@@ -1,8 +1,8 @@
 """Describes a GPU by the properties that kernel plans are derived from."""
 
 import re
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import tvm
 
@@ -56,6 +56,10 @@ class GpuTarget:
     @property
     def has_tf32(self) -> bool:
         return any(mma.dtype == "float32" for mma in self.mmas)
+
+    def typical(self) -> Self:
+        """Returns the target with a typical card's multiprocessors, in place of this machine's."""
+        return replace(self, sms=_ARCHITECTURES[self.vendor][self.arch][1])
 
     def mma(self, dtype: str) -> Mma | None:
         """Returns the matrix instruction for GEMMs of this dtype, if one may be used."""

@@ -1,9 +1,10 @@
 """Runs a GPU model in a new process, for a forked child, which cannot use its parent's driver.
 
-Triage compiles and verifies in forked children. Only flat NumPy arrays go to the new process, so it
-needs none of the user's code. It keeps no state: that goes back and forth like any updated input.
+Triage compiles and verifies in forked children. The new process gets only the artifact's file and
+flat NumPy arrays, so it needs none of the user's code. State goes back and forth like an input.
 """
 
+import io
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -14,12 +15,12 @@ import numpy as np
 
 from tessera_tvm.base import errors
 from tessera_tvm.base.tensors import to_numpy
+from tessera_tvm.runtime import container
 from tessera_tvm.runtime.artifact import Artifact
 from tessera_tvm.runtime.frame import Frame
 from tessera_tvm.runtime.gpu.device_model import DeviceModel
 from tessera_tvm.runtime.gpu.frame import GpuFrame
 from tessera_tvm.runtime.library import Library, finalize
-from tessera_tvm.runtime.pickling import ArtifactHandle
 from tessera_tvm.runtime.structure import Array
 
 
@@ -34,7 +35,8 @@ class SpawnedFrame(Frame):
             command = [sys.executable, "-c", script, str(theirs.fileno()), *sys.path]
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
         finalize(self, _stop, self._process)
-        self._ask(ArtifactHandle(artifact), timeout)
+        container.write_contents(artifact, file := io.BytesIO())
+        self._ask(file.getvalue(), timeout)
 
     def call(self, values: Sequence[Array], sizes: list[int], on_gpu: bool) -> list[Array]:
         return self._ask([to_numpy(value) for value in values], sizes)
@@ -78,8 +80,8 @@ def serve() -> None:
             pipe.send(error)
 
 
-def _open(handle: ArtifactHandle, timeout: float | None) -> GpuFrame:
-    artifact = handle.artifact
+def _open(contents: bytes, timeout: float | None) -> GpuFrame:
+    artifact = container.read_contents(io.BytesIO(contents), "the model")
     assert artifact.device is not None
     model = DeviceModel(artifact.device, artifact.weights, {}, 0)
     return GpuFrame(Library(artifact.library, 1), artifact, timeout, model)

@@ -61,3 +61,16 @@ def test_a_squeeze_whose_rank_depends_on_the_input():
     assert compiled(**feeds[0]).shape == (3,)
     with pytest.raises(TesseraError, match="another rank"):
         compiled(**feeds[1])
+
+
+def test_two_squeezes():
+    def squeezed(x):
+        return x.squeeze(0).squeeze(0) * 2
+
+    x = noise(1, 1, 4)  # the file declares the rank that this gives
+    model = exported(squeezed, {"x": x}, {"x": [0, 1]})
+    np.testing.assert_array_equal(tessera.compile(model)(x), squeezed(torch.tensor(x)), strict=True)
+    runner = session.InferenceSession(model.SerializeToString())
+    for x in noise(2, 1, 4), noise(1, 5, 4), noise(1, 1, 4):
+        expected = squeezed(torch.tensor(x))
+        np.testing.assert_array_equal(runner.run(None, {"x": x})[0], expected, strict=True)

@@ -96,3 +96,23 @@ def test_packed_sequences(name):
     for wrong in [0, 1], [4, 1]:
         with pytest.raises(TesseraError):
             compiled(noise(2, 3, 3), torch.tensor(wrong))
+
+
+@pytest.mark.parametrize("size", with_slow([8, 24], extended=[24]))
+def test_flex_attention_with_another_size_of_values(size):
+    inputs = noise(1, 2, 7, 16), -noise(1, 2, 7, 16), noise(1, 2, 7, size)
+    check(lambda q, k, v: flex_attention(q, k, v), inputs)
+
+
+def test_frequencies_a_kaiser_window_and_complex_variance():
+    def model(x):
+        n, spectrum = x.shape[1], torch.fft.fft(x)
+        windows = torch.kaiser_window(n), torch.kaiser_window(n, False, 5.0), torch.kaiser_window(1)
+        frequencies = (
+            torch.fft.fftfreq(n),
+            torch.fft.fftfreq(n + 1, 0.1),
+            torch.fft.rfftfreq(n, 2.0),
+        )
+        return *windows, *frequencies, spectrum.var(1), spectrum.std(0, correction=0, keepdim=True)
+
+    check(model, (noise(3, 8),))

@@ -144,3 +144,14 @@ def test_ldl_has_lapacks_pivots():
     a[0, 3], a[0, :, 3] = 0, 0
     assert (linalg.ldl_factor_ex(a)[1] < 0).any()
     check(model, (a, b))
+
+
+def test_qr_at_any_size():
+    def factors(x):
+        return tuple(linalg.qr(x))
+
+    sizes = ({0: Dim("batch"), 1: Dim("rows"), 2: Dim("columns")},)
+    model = tessera.compile(factors, (torch.randn(3, 5, 4),), dynamic_shapes=sizes)
+    for shape in (2, 6, 3), (1, 2, 7), (4, 3, 3), (2, 1, 1):
+        x = torch.randn(shape)
+        torch.testing.assert_close(model(x), factors(x), atol=1e-4, rtol=1e-4)
