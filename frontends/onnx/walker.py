@@ -118,13 +118,12 @@ class Walker:
             )
         ordered = list(in_order(nodes))
         whole = whole or scope
-        is_inlined = whole.region is sizes.shape_values()
         scope = replace(scope, region=sizes.shape_values())
         for number, node in enumerate(ordered):
             try:
                 self._convert_node(node, scope)
             except RanksDiffer as split:
-                return self._both_ways(split, ordered[number:], outputs, scope, whole, is_inlined)
+                return self._both_ways(split, ordered[number:], outputs, scope, whole)
         results = [_lookup(name, scope) for name in outputs]
         if any(result is _FAILED for result in results):
             raise _DependsOnFailure
@@ -137,7 +136,6 @@ class Walker:
         outputs: Sequence[str],
         scope: Scope,
         whole: Scope,
-        is_inlined: bool,
     ) -> list[OnnxValue]:
         """Converts the rest of a graph, whose first node is an `If` with results of two ranks."""
         where, self._splits = _location(nodes[0], scope), self._splits + 1
@@ -161,6 +159,7 @@ class Walker:
         declared = [len(x.shape.dim) if x.HasField("shape") else None for x in types]
         with current().at(to_span(where)):
             any_rank = self._any_rank and scope.depth == 1
+            is_inlined = whole.region is scope.region
             try:
                 return rank_branches.both_ways(split, rest, declared, any_rank, is_inlined)
             except Unsupported as refusal:

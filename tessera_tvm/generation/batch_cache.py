@@ -212,10 +212,10 @@ class BatchCache(Cache):
         if not self.steps.ignores_padding and not is_real.all():
             what = "padding, which changes this architecture's results"
             raise refusal(what, where, "generate for one prompt at a time")
-        if not is_real.any(1).all():
-            hint = "give each row a token; leave out prefill_chunk_size for a padded batch"
-            raise refusal("a row that is all padding so far", where, hint)
         if mask is not None and not is_real[:, -1].all():
+            if not is_real.any(1).all():
+                hint = "give each row a token; leave out prefill_chunk_size for a padded batch"
+                raise refusal("a row that is all padding so far", where, hint)
             raise refusal("padding on the right", where, 'set tokenizer.padding_side = "left"')
         if seen + count > self.steps.gapless_beyond and (is_real[:, :-1] > is_real[:, 1:]).any():
             what = "masked tokens between others, since it has a window or a position bias"

@@ -14,6 +14,7 @@ import torch
 
 import tessera_tvm as tessera
 from tessera_tvm import runtime
+from tessera_tvm.base.tensors import dtype_name
 from tessera_tvm.runtime.gpu import device_model, driver, tensors
 from tessera_tvm.runtime.library import open_library
 
@@ -110,4 +111,4 @@ class Spy:
         return torch.zeros_like(host).as_subclass(OnGpu)
 
     def tensor(self, like, ordinal=0):
-        return self.empty(like.shape, str(like.dtype).removeprefix("torch."), ordinal).store(like)
+        return self.empty(like.shape, dtype_name(like), ordinal).store(like)

@@ -38,6 +38,7 @@ def test_float16_gemms_use_matrix_instructions_and_spill_nothing(target, machine
     used = {k: v for k, v in resources(listing).items() if re.search("matmul|conv|attention", k)}
     tiled = [name for name, row in used.items() if row["shared_bytes"]]  # the rest add up splits
     assert len(tiled) == 3
+    assert len(used) == 3 + len(re.findall(r"splits=(?!1\b)", str(model.inspect("schedule"))))
     assert ("fetched" in listing) == (machine == EM_AMDGPU)  # NVIDIA's copies skip the registers
     for name, row in used.items():
         assert (instruction in assembly_of(listing, name)) == (name in tiled)

@@ -12,7 +12,6 @@ import pytest
 from onnx import parser
 
 from tessera_tvm import errors, session
-from tessera_tvm.caching import writer
 from tessera_tvm.verify import onnx_reference
 from tests.caching.kit import output_of
 
@@ -159,7 +158,6 @@ def test_a_new_program_and_its_workers(tmp_path, real, method):
     (tmp_path / "program.py").write_text(PROGRAM)
     (tmp_path / "net.onnx").write_bytes(DATA)
     session.InferenceSession(tmp_path / "net.onnx")
-    writer.wait()
     command = [sys.executable, tmp_path / "program.py", tmp_path / "net.onnx", real, method]
     assert output_of(subprocess.Popen(command, stdout=subprocess.PIPE, text=True)).splitlines() == [
         "('tessera', -2.0, 'E_LAUNCH_INVALID_ARGUMENT', [])",

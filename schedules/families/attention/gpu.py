@@ -25,15 +25,19 @@ from tessera_tvm.schedules.families.attention import operator, semantics
 from tessera_tvm.schedules.family import Implementation, Tiling
 from tessera_tvm.schedules.gpu import atoms
 from tessera_tvm.schedules.gpu.emitter import GpuKernel, dividing_lanes, in_bounds, max_lanes
+from tessera_tvm.schedules.gpu.splits import (
+    combining_cycles,
+    own_length,
+    split_counts,
+    split_length,
+)
 from tessera_tvm.schedules.gpu.staging import Located, SharedTile, TileLoader, pipeline
 from tessera_tvm.schedules.gpu.warp import WarpTile, blocks_per_sm, epilogue_bytes
 from tessera_tvm.schedules.plan import Plan, Space, typical
 
 _QUERIES = (8, 16, 32)  # the numbers of queries that a warp may take
-_SPLITS = (2, 4, 8, 16, 32)
 _SPLIT_UNIT = 64  # a split is a multiple of every tile of keys
 _CONTEXT = 2048  # the keys that a symbolic length stands for, where there are few queries
-_LAUNCH = 4000  # the cycles that one more launch costs
 
 
 @dataclass(frozen=True)
@@ -66,10 +70,6 @@ def _shared_bytes(call: ir.Call, atom: atoms.Atom, plan: AttentionPlan) -> int:
     )
 
 
-def _split_length(keys: Dim, splits: int) -> Dim:
-    return keys if splits == 1 else ix.mul(ix.ceil_div(keys, splits * _SPLIT_UNIT), _SPLIT_UNIT)
-
-
 def _splits(call: ir.Call, target: GpuTarget) -> list[int]:
     """Returns the split counts worth trying. A symbolic result could need any amount of scratch."""
     (batch, queries, heads, _), keys = type_shape(call.ty), type_shape(call.args[1].ty)[1]
@@ -78,7 +78,7 @@ def _splits(call: ir.Call, target: GpuTarget) -> list[int]:
         return [1]
     length = keys if isinstance(keys, int) else _CONTEXT
     most = min(length // _SPLIT_UNIT, 4 * target.sms // max(blocks, 1))
-    return [1, *(n for n in _SPLITS if n <= most)]
+    return split_counts(most)
 
 
 def _candidates(call: ir.Call, target: GpuTarget) -> Iterator[AttentionPlan]:
@@ -126,9 +126,10 @@ def _cycles(call: ir.Call, target: GpuTarget, plan: AttentionPlan) -> float:
     step = arithmetic + memory + (400 if plan.stages > 1 else 1200) / together
     keys = type_shape(call.args[1].ty)[1]
     keys = _CONTEXT if not isinstance(keys, int) and typical(queries) <= 16 else typical(keys)
-    partials = 4 * plan.splits * sequences * typical(queries) * _padded_features(call)[1]  # bytes
-    merging = _LAUNCH + 100 * plan.splits + 2 * partials / 40 / target.sms if plan.splits > 1 else 0
-    return blocks * step * ix.ceil_div(_split_length(keys, plan.splits), plan.keys) + merging
+    results = sequences * typical(queries) * _padded_features(call)[1]
+    rescaling = 100 * plan.splits if plan.splits > 1 else 0
+    steps = ix.ceil_div(split_length(keys, plan.splits, _SPLIT_UNIT), plan.keys)
+    return blocks * step * steps + (combining_cycles(target, plan.splits, results) + rescaling)
 
 
 def _choose(call: ir.Call, target: GpuTarget) -> AttentionPlan:
@@ -171,7 +172,7 @@ class _Emitter:
     def emit(self) -> None:
         e, plan, (key_size, width) = self.e, self.plan, _padded_features(self.kernel.call)
         grid = (self.kernel.shape[0], self.heads, ix.ceil_div(self.queries, self.span))
-        length, is_split = _split_length(self.keys, plan.splits), plan.splits > 1
+        length, is_split = split_length(self.keys, plan.splits, _SPLIT_UNIT), plan.splits > 1
         if is_split:
             dtype, rows = self.kernel.dtype, numel(self.partial_shape[:-1])
             self.partials = e.scratch("partials", dtype, (ix.mul(rows, self.features),))
@@ -200,7 +201,7 @@ class _Emitter:
                 e.put(self.denominators, n, self.number(0))
             visible = ix.min(self.keys, first + self.span) if self.attrs["causal"] else self.keys
             if is_split:
-                visible = ix.max(ix.min(visible - begin, length), 0)
+                visible = own_length(visible, begin, length)
             steps = e.let(ix.ceil_div(visible, plan.keys), "steps")
             with pipeline(e, (keys, values), steps, plan.stages, queries.is_async) as (step, slot):
                 scores = WarpTile(e, self.atom, plan.queries, plan.keys, key_size)

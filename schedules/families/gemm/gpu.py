@@ -24,7 +24,14 @@ from tessera_tvm.schedules.families.gemm.problem import TiledGemm, elements_read
 from tessera_tvm.schedules.family import Implementation, Tiling
 from tessera_tvm.schedules.gpu import atoms
 from tessera_tvm.schedules.gpu.emitter import GpuKernel, dividing_lanes, in_bounds, max_lanes
+from tessera_tvm.schedules.gpu.splits import (
+    combining_cycles,
+    own_length,
+    split_counts,
+    split_length,
+)
 from tessera_tvm.schedules.gpu.staging import Located, TileLoader, pipeline
+from tessera_tvm.schedules.gpu.threads import Chunks
 from tessera_tvm.schedules.gpu.warp import WarpTile, blocks_per_sm
 from tessera_tvm.schedules.plan import Plan, Space, typical
 
@@ -32,9 +39,7 @@ _SIZES = (16, 32, 64, 128, 256)
 _WARPS = ((2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
 _LATENCY = 800  # of global memory, in cycles
 _BAND = 8  # rows of blocks that run together, and so share the right operand in L2
-_SPLITS = (2, 4, 8, 16, 32)
 _SPLIT_UNIT = 128  # a split is a multiple of every `depth`, so that the tile cannot change the bits
-_LAUNCH = 4000  # the cycles that one more launch costs
 
 
 @dataclass(frozen=True)
@@ -67,17 +72,15 @@ def _shared_bytes(plan: GemmPlan, gemm: TiledGemm) -> int:
     return plan.stages * elements * numpy_dtype(gemm.dtype).itemsize
 
 
-def _split_length(k: Dim, splits: int) -> Dim:
-    return k if splits == 1 else ix.mul(ix.ceil_div(k, splits * _SPLIT_UNIT), _SPLIT_UNIT)
-
-
 def _splits(gemm: TiledGemm, target: GpuTarget) -> list[int]:
     """Returns the split counts worth trying: only a small result leaves SMs without a tile."""
     results, k = numel((gemm.batch, gemm.m, gemm.n)), gemm.k
     if target.strict or not isinstance(results, int) or not isinstance(k, int):
         return [1]
     most = min(k // _SPLIT_UNIT, target.sms * 128 * 128 // max(results, 1))
-    return [1, *(n for n in _SPLITS if n <= most and (n - 1) * _split_length(k, n) < k)]
+    return [
+        n for n in split_counts(most) if n == 1 or (n - 1) * split_length(k, n, _SPLIT_UNIT) < k
+    ]
 
 
 def _candidates(gemm: TiledGemm, target: GpuTarget) -> Iterator[GemmPlan]:
@@ -125,9 +128,8 @@ def _cycles(gemm: TiledGemm, target: GpuTarget, plan: GemmPlan) -> float:
     waiting = _LATENCY / max(plan.stages - 1, 0.5) / together
     step = max(busy + 150 / together, waiting) + 0.2 * waiting
     ends = (_LATENCY + plan.rows * plan.columns / 8) / together
-    steps = ix.ceil_div(_split_length(typical(gemm.k), plan.splits), plan.depth)
-    sums = 4 * plan.splits * batch * typical(gemm.m) * typical(gemm.n)  # bytes to write and read
-    combining = _LAUNCH + 2 * sums / 40 / target.sms if plan.splits > 1 else 0
+    steps = ix.ceil_div(split_length(typical(gemm.k), plan.splits, _SPLIT_UNIT), plan.depth)
+    combining = combining_cycles(target, plan.splits, batch * typical(gemm.m) * typical(gemm.n))
     return blocks * (steps * step + ends) + combining
 
 
@@ -172,7 +174,8 @@ def _emit(kernel: GpuKernel, plan: GemmPlan) -> None:
     atom = atoms.atom_for(e.target, gemm.dtype, plan.mma)
     down, across = ix.ceil_div(gemm.m, plan.rows), ix.ceil_div(gemm.n, plan.columns)
     threads = plan.warps_down * plan.warps_across * warp
-    tiles, length = numel((gemm.batch, down, across)), _split_length(gemm.k, plan.splits)
+    tiles = numel((gemm.batch, down, across))
+    length = split_length(gemm.k, plan.splits, _SPLIT_UNIT)
     shape = plan.splits, gemm.batch, gemm.m, gemm.n
     sums = e.scratch("sums", kernel.dtype, (numel(shape),)) if plan.splits > 1 else None
     with e.launch(ix.mul(tiles, plan.splits), threads) as block:
@@ -212,8 +215,8 @@ def _emit(kernel: GpuKernel, plan: GemmPlan) -> None:
         tile = WarpTile(e, atom, int(rows), int(columns), plan.depth)
         own_row = e.let(ix.div(e.thread, warp * plan.warps_across) * int(rows), "own_row")
         own_column = e.let(ix.mod(ix.div(e.thread, warp), plan.warps_across) * int(columns), "own")
-        own_length = length if sums is None else ix.max(ix.min(gemm.k - begin, length), 0)
-        steps = e.let(ix.ceil_div(own_length, plan.depth), "steps")
+        own_k = length if sums is None else own_length(gemm.k, begin, length)
+        steps = e.let(ix.ceil_div(own_k, plan.depth), "steps")
         with pipeline(e, (left, right), steps, plan.stages) as (_, slot):
             operand = right.tile(slot, gemm.transposed).shifted(own_column)
             tile.accumulate(left.tile(slot).shifted(own_row), operand)
@@ -234,11 +237,9 @@ def _emit(kernel: GpuKernel, plan: GemmPlan) -> None:
 
 def _combine(kernel: GpuKernel, gemm: TiledGemm, sums: tirx.Buffer, shape: Shape) -> None:
     """Emits the launch that adds the splits' sums, whose shape is (split, item, M, N)."""
-    e, lanes = kernel.e, dividing_lanes(max_lanes(kernel.dtype), gemm.n)
-    chunks = gemm.batch, gemm.m, ix.div(gemm.n, lanes)
-    with e.for_each(numel(chunks)) as number:
-        item, row, chunk = (e.let(x) for x in ix.unravel(number, chunks))
-        column = ix.lanes_at(e.let(ix.mul(chunk, lanes), "column"), lanes, aligned=True)
+    e, chunks = kernel.e, Chunks(shape[1:], max_lanes(kernel.dtype))
+    with e.for_each(chunks.count) as number:
+        item, row, column = chunks.index(e, number).coords
         total = e.register(e.get(sums, Index(shape, (0, item, row, column)).flat), "total")
         with e.unrolled(shape[0] - 1, "split") as split:
             total.set(total.get() + e.get(sums, Index(shape, (split + 1, item, row, column)).flat))

@@ -88,6 +88,6 @@ def _open(contents: bytes, timeout: float | None) -> GpuFrame:
 
 
 def _call(frame: GpuFrame, values: list[np.ndarray], sizes: list[int]) -> list[np.ndarray]:
-    dense = [np.array(value, order="C") for value in values]
+    dense = [np.asarray(value, order="C") for value in values]
     frame.inputs[:] = [value.ctypes.data for value in dense]
     return [to_numpy(result) for result in frame.call(dense, sizes, False)]

@@ -2,18 +2,17 @@
 //
 // Work is done as it is submitted, so a missing event would change no result. Instead, each stream
 // has a vector clock, and work fails if it conflicts with another stream's that may still be running.
-#include <pthread.h>
 
 namespace {
 
 enum { CAPTURE_GLOBAL, CAPTURE_THREAD_LOCAL, CAPTURE_RELAXED };
 
-// A kernel launch, or a copy within the device if there is no `kernel`.
+// A kernel launch.
 struct Node {
   Node* next;
   const Entry* kernel;
   int blocks, shared_bytes;
-  i64 arguments[];  // of a copy: the target, the source and the size
+  i64 arguments[];
 };
 
 struct Graph {
@@ -73,15 +72,11 @@ int begin_work(Stream& stream) {
 }
 
 int execute(const Node* node) {
-  const i64* given = node->arguments;
-  if (!node->kernel) return transfer(given[0], true, given[1], true, given[2]);
-  if (!run_grid(node->kernel, given, node->blocks, node->shared_bytes)) return OUT_OF_MEMORY;
-  return work.conflicts ? UNORDERED : OK;
+  bool ran = run_grid(node->kernel, node->arguments, node->blocks, node->shared_bytes);
+  return !ran ? OUT_OF_MEMORY : work.conflicts ? UNORDERED : OK;
 }
 
-size_t size_of(const Entry* kernel) {
-  return sizeof(Node) + (kernel ? kernel->argument_count : 3) * sizeof(i64);
-}
+size_t size_of(const Entry* kernel) { return sizeof(Node) + kernel->argument_count * sizeof(i64); }
 
 int new_launch(Node** node, const Function* function, const unsigned* grid, const unsigned* block,
                unsigned shared_bytes, void** parameters) {
@@ -92,12 +87,6 @@ int new_launch(Node** node, const Function* function, const unsigned* grid, cons
   if (!(*node = (Node*)calloc(1, size_of(kernel)))) return OUT_OF_MEMORY;
   (*node)->kernel = kernel, (*node)->blocks = *grid, (*node)->shared_bytes = shared_bytes;
   for (int n = 0; n < kernel->argument_count; n++) (*node)->arguments[n] = *(i64*)parameters[n];
-  return OK;
-}
-
-int new_copy(Node** node, u64 target, u64 source, size_t bytes) {
-  if (!(*node = (Node*)calloc(1, size_of(nullptr)))) return OUT_OF_MEMORY;
-  (*node)->arguments[0] = target, (*node)->arguments[1] = source, (*node)->arguments[2] = bytes;
   return OK;
 }
 
@@ -126,10 +115,11 @@ int wait_for(const Event* event) {
   return finished.join(event->after), OK;
 }
 
-int copy_with_host(u64 target, u64 source, size_t bytes, bool uploads, Stream* stream) {
+// Only a model that cannot be captured copies memory, so a copy is never a node.
+int copy(u64 target, bool to_device, u64 source, bool from_device, size_t bytes, Stream* stream) {
   Lock lock;
   if (int status = begin_work(stream_of(stream))) return status;
-  return transfer(target, uploads, source, !uploads, bytes);
+  return transfer(target, to_device, source, from_device, bytes);
 }
 
 }  // namespace
@@ -171,16 +161,13 @@ API cuStreamWaitEvent(Stream* handle, Event* event, unsigned) {
 }
 
 API cuMemcpyHtoDAsync_v2(u64 target, u64 source, size_t bytes, Stream* stream) {
-  return copy_with_host(target, source, bytes, true, stream);
+  return copy(target, true, source, false, bytes, stream);
 }
 API cuMemcpyDtoHAsync_v2(u64 target, u64 source, size_t bytes, Stream* stream) {
-  return copy_with_host(target, source, bytes, false, stream);
+  return copy(target, false, source, true, bytes, stream);
 }
 API cuMemcpyDtoDAsync_v2(u64 target, u64 source, size_t bytes, Stream* stream) {
-  Node* node;
-  if (int status = new_copy(&node, target, source, bytes)) return status;
-  Lock lock;
-  return submit(node, stream_of(stream));
+  return copy(target, true, source, true, bytes, stream);
 }
 API cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                    unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
